@@ -1,0 +1,52 @@
+"""A JAX inference engine for open language models: speed with unchanged answers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from jaxinfer.errors import GenerationError, JaxinferError, ModelError, RequestError
+
+if TYPE_CHECKING:
+    from jaxinfer.engine.completion import Completion
+    from jaxinfer.engine.llm import LLM
+    from jaxinfer.engine.params import SamplingParams
+    from jaxinfer.functional import Generation, generate, logits
+    from jaxinfer.loading.model import load
+    from jaxinfer.models.decoder import Model
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "Completion",
+    "Generation",
+    "GenerationError",
+    "JaxinferError",
+    "Model",
+    "ModelError",
+    "RequestError",
+    "SamplingParams",
+    "generate",
+    "load",
+    "logits",
+]
+
+# Imported on first use, so that `jaxinfer --help` does not wait for JAX.
+_HOMES = {
+    "LLM": "engine.llm",
+    "Completion": "engine.completion",
+    "Generation": "functional",
+    "Model": "models.decoder",
+    "SamplingParams": "engine.params",
+    "generate": "functional",
+    "load": "loading.model",
+    "logits": "functional",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")
+    return getattr(import_module(f"jaxinfer.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,80 @@
+"""The attention layers' state.
+
+A forward pass only reads it, and hands back each layer's entries for the new tokens. `commit` then
+keeps those on the accepted path, so a rejected draft never touches a page.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxinfer.ops.attention import HEAD_ALIGNMENT, PagedInputs, TreeInputs
+from jaxinfer.ops.route import Route
+
+PAGE_SIZE = 16
+
+Entry = tuple[Array, Array]  # a layer's new keys and values, [batch, nodes, kv_heads, stored head size]
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+@dataclass(frozen=True)
+class PoolLayout:
+    layers: int
+    kv_heads: int
+    head_size: int
+    dtype: DTypeLike
+
+    @property
+    def stored_head_size(self) -> int:
+        return self.head_size + -self.head_size % HEAD_ALIGNMENT
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.layers * 2 * self.kv_heads * self.stored_head_size * jnp.dtype(self.dtype).itemsize
+
+    def allocate(self, pages: int) -> Array:
+        """One array serves all the layers, so that committing a path is one write."""
+        return jnp.zeros((self.layers, 2, self.kv_heads, pages, PAGE_SIZE, self.stored_head_size), self.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PagedCache:
+    pool: Array  # [layers, 2, kv_heads, pages, page_size, stored head size]
+    page_table: Array  # int32 [batch, pages of a row]
+    lengths: Array  # int32 [batch]
+
+    @classmethod
+    def empty(cls, layout: PoolLayout, batch: int, capacity: int) -> "PagedCache":
+        """A pool of its own, with room for `capacity` tokens in each row."""
+        pages = batch * max(1, pages_for(capacity))
+        page_table = jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1)
+        return cls(layout.allocate(pages), page_table, jnp.zeros(batch, jnp.int32))
+
+    def attend(
+        self, route: Route, layer: Array, queries: Array, keys: Array, values: Array, mask: Array
+    ) -> tuple[Array, Entry]:
+        """Attention for new tokens, [batch, nodes, heads, head_size], and the entry that would store them."""
+        head_size = queries.shape[-1]
+        padding = [(0, 0)] * 3 + [(0, self.pool.shape[-1] - head_size)]
+        # Rounded now, so that a key has the same value in the tree as later in its page.
+        keys, values = (jnp.pad(x.astype(self.pool.dtype), padding) for x in (keys, values))
+        tree = TreeInputs(jnp.pad(queries, padding), keys, values, mask)
+        output = route.attention(tree, PagedInputs(self.pool, layer, self.page_table, self.lengths), head_size**-0.5)
+        return output[..., :head_size], (keys, values)
+
+    def commit(self, route: Route, entries: Sequence[Entry], path: Array) -> "PagedCache":
+        """Appends the nodes marked in `path`, bool [batch, nodes], to their rows."""
+        positions = self.lengths[:, None] + jnp.cumsum(path, axis=1, dtype=jnp.int32) - 1
+        pages = jnp.take_along_axis(self.page_table, positions // PAGE_SIZE, axis=1, mode="clip")
+        slots = jnp.where(path, pages * PAGE_SIZE + positions % PAGE_SIZE, -1).ravel()
+        stacked = jnp.stack([side for entry in entries for side in entry])
+        pool = route.write_pages(self.pool, stacked.reshape(len(entries), 2, len(slots), *stacked.shape[-2:]), slots)
+        return replace(self, pool=pool, lengths=self.lengths + path.sum(axis=1, dtype=jnp.int32))

@@ -1,0 +1,1 @@
+"""Trees of drafted tokens, their verification, and the loop that repeats both."""

@@ -1,0 +1,33 @@
+"""Penalties on repeats. Each node counts its row's tokens and its own ancestors, as if it were decoded alone."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.tree import Tree
+
+
+def penalize(logits: Array, sequences: Sequences, tree: Tree, ancestry: Array) -> Array:
+    """[batch, nodes, vocab] -> the same. It costs nothing unless some row has a penalty."""
+    repetition, frequency, presence = (value[:, None, None] for value in sequences.penalties)
+    batch, nodes, vocab_size = logits.shape
+
+    def apply(logits: Array) -> Array:
+        rows, positions = jnp.arange(batch)[:, None], jnp.arange(sequences.tokens.shape[1])
+
+        def count_before(ends: Array) -> Array:
+            counted = (positions < ends[:, None]).astype(jnp.int32)
+            return jnp.zeros((batch, vocab_size), jnp.int32).at[rows, sequences.tokens].add(counted)[:, None]
+
+        drafted = ancestry.at[:, :, 0].set(False).astype(jnp.int32)  # the root is among the row's tokens
+        on_path = jnp.zeros(logits.shape, jnp.int32)
+        on_path = on_path.at[rows[..., None], jnp.arange(nodes)[:, None], tree.tokens[:, None, :]].add(drafted)
+        seen = count_before(sequences.lengths) + on_path
+        generated = seen - count_before(sequences.prompt_lengths)
+
+        logits = jnp.where(seen > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
+        return jnp.where(generated > 0, logits - frequency * generated - presence, logits)
+
+    needed = jnp.any((repetition != 1) | (frequency != 0) | (presence != 0))
+    return jax.lax.cond(needed, apply, lambda logits: logits, logits)

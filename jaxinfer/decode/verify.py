@@ -1,0 +1,57 @@
+"""From the target's logits at every node to the tokens that each row gains."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.decode.penalties import penalize
+from jaxinfer.decode.sequences import Sequences, Status
+from jaxinfer.decode.tree import Tree
+from jaxinfer.models.decoder import Model
+
+SUCCESSORS = 8
+
+
+class Verdict(NamedTuple):
+    """What the target thought of a tree."""
+
+    path: Array  # bool [batch, nodes]: the nodes whose choice became output
+    successors: Array  # [batch, nodes, SUCCESSORS]: the likeliest next tokens at each node
+    probabilities: Array  # theirs
+
+
+def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logits: Array) -> tuple[Sequences, Verdict]:
+    """Chooses a token at every node, and appends the choices along the path that the drafts got right."""
+    batch, nodes, vocab_size = logits.shape
+    depths = ancestry.sum(axis=-1, dtype=jnp.int32) - 1
+    positions = sequences.lengths[:, None] + depths  # where each node's choice would stand
+
+    penalized = penalize(logits[..., : model.token_count], sequences, tree, ancestry)
+    choices = model.route.sample(penalized, sequences.rule, positions, tree.live)
+
+    count = min(SUCCESSORS, vocab_size)
+    log_total, successors = model.route.summarize(logits.reshape(-1, vocab_size), count, tree.live.ravel())
+    of_interest = jnp.concatenate([choices[..., None], successors.reshape(batch, nodes, count)], axis=-1)
+    logprobs = jnp.take_along_axis(logits, of_interest, axis=-1, mode="clip") - log_total.reshape(batch, nodes, 1)
+
+    # The status that a row would have after each node's choice.
+    broken = ~jnp.isfinite(logprobs[..., 0])
+    ended = jnp.any(choices[..., None] == jnp.array(model.end_tokens, jnp.int32), axis=-1)
+    at_limit = positions + 1 >= sequences.limits[:, None]
+    outcomes = [Status.BROKEN.value, Status.STOPPED.value, Status.AT_LIMIT.value]
+    status = jnp.select([broken, ended, at_limit], outcomes, Status.RUNNING.value)
+
+    final = status != Status.RUNNING.value
+    after_the_end = jnp.any(ancestry & ~jnp.eye(nodes, dtype=bool) & final[:, None, :], axis=-1)
+    path = tree.accepted(choices, ancestry) & ~after_the_end
+
+    emitted = path & ~broken
+    slots = jnp.arange(batch)[:, None], jnp.where(emitted, positions, sequences.tokens.shape[1])
+    sequences = sequences._replace(
+        tokens=sequences.tokens.at[slots].set(choices, mode="drop"),
+        logprobs=sequences.logprobs.at[slots].set(logprobs[..., 0], mode="drop"),
+        lengths=sequences.lengths + emitted.sum(axis=1, dtype=jnp.int32),
+        status=jnp.maximum(sequences.status, jnp.where(path, status, 0).max(axis=1).astype(jnp.int32)),
+    )
+    return sequences, Verdict(path, of_interest[..., 1:], jnp.exp(logprobs[..., 1:]))

@@ -1,0 +1,1 @@
+"""Requests on the host: their text, their turn, and the `LLM` class."""

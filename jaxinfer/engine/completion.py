@@ -1,0 +1,26 @@
+"""What a request returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Times include any compiling that the request had to wait for; see `LLM.warm_up`."""
+
+    ttft_s: float  # from the call to the first token
+    decode_tokens_per_s: float  # the tokens after the first, over the time after the first
+    steps: int  # passes of the model after prefill
+    cached_tokens: int  # prompt tokens that did not have to be computed
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]  # up to and including the end token, or the token that completes a stop string
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[float]  # of each of token_ids under the model, before penalties, temperature and filters
+    stats: Stats

@@ -1,0 +1,24 @@
+"""The errors that a caller can do something about. Each message names the cause."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class JaxinferError(Exception):
+    """The base of them all."""
+
+
+class ModelError(JaxinferError, ValueError):
+    """A model cannot be found, read or run as asked."""
+
+
+class RequestError(JaxinferError, ValueError):
+    """A prompt or a sampling value is out of bounds. Nothing was generated."""
+
+
+class GenerationError(JaxinferError):
+    """A request failed while it ran. `completions` holds its batch's results, with None for each failure."""
+
+    def __init__(self, message: str, completions: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.completions = list(completions)

@@ -1,0 +1,195 @@
+"""The engine as pure functions, for use inside the caller's own `jit`, `grad` and `vmap`."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxinfer.cache.paged import PagedCache
+from jaxinfer.decode.limits import check_context, check_sampling_value, check_token_ids
+from jaxinfer.decode.loop import State, decode, prefill
+from jaxinfer.decode.sequences import Penalties, Sequences, Status
+from jaxinfer.draft import make_drafter, resolve_drafter
+from jaxinfer.errors import RequestError
+from jaxinfer.models.decoder import Model, forward, output_logits
+from jaxinfer.ops.route import Route
+from jaxinfer.ops.sampling import SamplingRule
+
+
+class Generation(NamedTuple):
+    """What `generate` returns. Rows hold zeros past their length."""
+
+    tokens: Array  # [batch, max_tokens]: the new tokens, a final end token included
+    logprobs: Array  # [batch, max_tokens]: theirs under the model, before penalties, temperature and filters
+    lengths: Array  # [batch]
+    stopped: Array  # bool [batch]: the row ended on an end token
+    failed: Array  # bool [batch]: its logits were not finite, or a traced argument was out of bounds
+    steps: Array  # [batch]: passes of the model after prefill
+
+
+def logits(model: Model, tokens: ArrayLike) -> Array:
+    """[batch, length] -> float32 [batch, length, vocab]. Differentiable when the model is not quantized."""
+    tokens = _as_token_matrix(tokens)
+    check_context(tokens.shape[1], model.config.context_length, new_tokens=0)
+    if _is_concrete(tokens):
+        check_token_ids(np.unique(np.asarray(tokens)), model.config.vocab_size)
+    return _jit_logits(model, tokens)
+
+
+def _causal_logits(model: Model, tokens: Array) -> Array:
+    batch, length = tokens.shape
+    mask = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch, length, length))
+    hidden, _ = forward(model, tokens, mask, PagedCache.empty(model.pool_layout, batch, 0))
+    return output_logits(model, hidden, jnp.ones(tokens.shape, bool))
+
+
+_differentiable_logits = jax.custom_jvp(_causal_logits)
+_jit_logits = jax.jit(_differentiable_logits)
+
+
+@_differentiable_logits.defjvp
+def _logits_jvp(primals: tuple[Model, Array], tangents: tuple[Model, Any]) -> tuple[Array, Array]:
+    """Kernels have no derivatives, so differentiation takes the XLA route."""
+    model, tokens = primals
+    if model.quant:
+        raise TypeError("a quantized model cannot be differentiated; load it with quant=None")
+    return jax.jvp(
+        lambda params: _causal_logits(replace(model, params=params, route=Route()), tokens),
+        (model.params,),
+        (tangents[0].params,),
+    )
+
+
+def generate(
+    model: Model,
+    tokens: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    key: Array | None = None,
+    max_tokens: int = 64,
+    temperature: ArrayLike | None = None,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
+    repetition_penalty: ArrayLike = 1.0,
+    frequency_penalty: ArrayLike = 0.0,
+    presence_penalty: ArrayLike = 0.0,
+    draft: str = "auto",
+) -> Generation:
+    """Continues a batch of prompts, speculatively, in one compiled program.
+
+    Args:
+        tokens: [batch, width], padded on the right with anything.
+        lengths: [batch], of the prompts.
+        key: one PRNG key, or one for each row.
+        max_tokens: static, as is `draft`.
+        temperature: 1 by default with a key, and 0 (greedy) without. It and the other sampling values
+            mean what they do in `SamplingParams`. Each is a scalar or [batch], and may be traced.
+    """
+    tokens, lengths = _as_token_matrix(tokens), jnp.asarray(lengths, jnp.int32)
+    batch = len(tokens)
+    if lengths.shape != (batch,):
+        raise RequestError(f"lengths must have shape {[batch]}, not {list(lengths.shape)}")
+    if _is_concrete(tokens) and _is_concrete(lengths):
+        _check_prompts(model, np.asarray(tokens), np.asarray(lengths))
+    check_sampling_value("max_tokens", max_tokens)
+    if temperature is None:
+        temperature = 0.0 if key is None else 1.0
+    if key is None and (not _is_concrete(temperature) or np.any(temperature)):
+        raise RequestError("sampling needs a key; pass key=jax.random.key(0), or leave the temperature out")
+
+    def each_row(name: str, value: ArrayLike, dtype: type = jnp.float32) -> Array:
+        if _is_concrete(value):
+            for one in np.ravel(value).tolist():
+                check_sampling_value(name, one)
+        return jnp.broadcast_to(jnp.asarray(value, dtype), batch)
+
+    rule = SamplingRule(
+        each_row("temperature", temperature),
+        each_row("top_k", top_k, jnp.int32),
+        each_row("top_p", top_p),
+        each_row("min_p", min_p),
+        _row_seeds(key, batch),
+    )
+    penalties = Penalties(
+        each_row("repetition_penalty", repetition_penalty),
+        each_row("frequency_penalty", frequency_penalty),
+        each_row("presence_penalty", presence_penalty),
+    )
+    return _generate(model, tokens, lengths, rule, penalties, int(max_tokens), resolve_drafter(draft))
+
+
+@functools.partial(jax.jit, static_argnames=["max_tokens", "draft"])
+def _generate(
+    model: Model, tokens: Array, lengths: Array, rule: SamplingRule, penalties: Penalties, max_tokens: int, draft: str
+) -> Generation:
+    (batch, width), config = tokens.shape, model.config
+    tokens = jnp.where(jnp.arange(width) < lengths[:, None], tokens, 0)
+    valid = (lengths >= 1) & (lengths <= min(width, config.context_length - 1))
+    valid &= jnp.all((tokens >= 0) & (tokens < config.vocab_size), axis=1)
+    valid &= (rule.temperature >= 0) & (rule.top_k >= 0) & (rule.top_p > 0) & (rule.min_p >= 0)
+    buffer = jnp.pad(jnp.where(valid[:, None], tokens, 0), [(0, 0), (0, max_tokens)])
+    sequences = Sequences(
+        tokens=buffer,
+        logprobs=jnp.zeros(buffer.shape, jnp.float32),
+        lengths=lengths,
+        prompt_lengths=lengths,
+        limits=jnp.minimum(lengths + max_tokens, config.context_length),
+        status=jnp.where(valid, Status.RUNNING.value, Status.BROKEN.value).astype(jnp.int32),
+        steps=jnp.zeros_like(lengths),
+        rule=rule,
+        penalties=penalties,
+    )
+
+    chunk = min(width, model.route.prefill_chunks[-1])
+    sequences, cache = jax.lax.while_loop(
+        lambda carry: jnp.any(carry[0].running & (carry[0].lengths == lengths)),
+        lambda carry: prefill(model, *carry, chunk),
+        (sequences, PagedCache.empty(model.pool_layout, batch, width + max_tokens)),
+    )
+    sequences = decode(model, State(sequences, cache, make_drafter(draft, model)), max_tokens).sequences
+
+    new = lengths[:, None] + jnp.arange(max_tokens)
+    return Generation(
+        tokens=sequences.tokens_at(new),
+        logprobs=jnp.take_along_axis(sequences.logprobs, new, axis=1, mode="clip"),
+        lengths=sequences.lengths - lengths,
+        stopped=sequences.status == Status.STOPPED.value,
+        failed=sequences.status == Status.BROKEN.value,
+        steps=sequences.steps,
+    )
+
+
+def _is_concrete(value: object) -> bool:
+    return not isinstance(value, jax.core.Tracer)
+
+
+def _as_token_matrix(tokens: ArrayLike) -> Array:
+    tokens = jnp.asarray(tokens)
+    if tokens.ndim != 2 or tokens.size == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise RequestError(f"tokens must be integers of shape [batch, length], not {tokens.dtype} {list(tokens.shape)}")
+    return tokens.astype(jnp.int32)
+
+
+def _check_prompts(model: Model, tokens: np.ndarray, lengths: np.ndarray) -> None:
+    for row, length in zip(tokens, lengths.tolist(), strict=True):
+        if not 1 <= length <= len(row):
+            raise RequestError(f"a prompt's length must be from 1 to the width of tokens, {len(row)}, not {length}")
+        check_context(length, model.config.context_length, new_tokens=1)
+        check_token_ids(row[:length], model.config.vocab_size)
+
+
+def _row_seeds(key: Array | None, batch: int) -> Array:
+    if key is None:
+        return jnp.zeros((batch, 2), jnp.uint32)
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    if key.shape not in ((), (batch,)):
+        raise RequestError(f"key must be one key or {batch} of them, not {list(key.shape)}")
+    keys = key if key.shape else jax.random.split(key, batch)
+    return jax.vmap(lambda one: jax.random.bits(one, (2,), jnp.uint32))(keys)

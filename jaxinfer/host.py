@@ -1,0 +1,25 @@
+"""Facts about the machine that the process runs on."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+
+def cache_folder() -> Path:
+    """Where compiled code is kept. It is safe to delete."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxinfer"
+
+
+def available_memory() -> int:
+    """The bytes that this process can still take, within its container's limit if it has one."""
+    available = psutil.virtual_memory().available
+    try:
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):  # no such group, or "max"
+        return available
+    return min(available, limit - psutil.Process().memory_info().rss)
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,63 @@
+"""Chat templates, rendered in a sandbox with the names that transformers gives them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from jaxinfer.errors import ModelError, RequestError
+
+Message = Mapping[str, Any]
+
+
+class ChatTemplate:
+    def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        names = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+        try:
+            self._template = environment.from_string(text, globals={**names, **special_tokens})
+        except TemplateSyntaxError as error:
+            raise ModelError(f"the chat template is not valid at line {error.lineno}: {error.message}") from error
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The conversation as text, up to where the assistant speaks next."""
+        _check_messages(messages)
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        except (TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            raise RequestError(f"the chat template refused the messages: {error}") from error
+
+
+def _check_messages(messages: object) -> None:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise RequestError(f"messages must be a list of one or more dicts with a role and a content, not {messages!r:.80}")
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
+            raise RequestError(f"message {index} needs a role and a content, both text, and is {message!r:.80}")
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks the assistant's words for training. Here it only passes them through."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    # Jinja's own filter escapes HTML.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)

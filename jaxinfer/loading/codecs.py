@@ -1,0 +1,84 @@
+"""Text to ids and back, from either of the two tokenizer formats."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from jaxinfer.errors import ModelError
+from jaxinfer.loading.source import Source
+
+
+class Codec(Protocol):
+    size: int  # one past the highest id
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Leaves out special tokens."""
+
+
+class JsonCodec:
+    """tokenizer.json."""
+
+    def __init__(self, source: Source) -> None:
+        from tokenizers import Tokenizer
+
+        text = source.read_text("tokenizer.json")
+        try:
+            self._tokenizer = Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"{source.folder / 'tokenizer.json'} is damaged ({error}); download it again") from error
+        # Some files keep these from training, and would change a prompt in silence.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids))
+
+
+class SentencePieceCodec:
+    """tokenizer.model, with the tokens and options that tokenizer_config.json adds."""
+
+    def __init__(self, source: Source, settings: Mapping[str, Any]) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        path = source.path("tokenizer.model")
+        try:
+            self._pieces, self._unprefixed = (SentencePieceProcessor(model_file=str(path)) for _ in range(2))
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ModelError(f"{path} is not a SentencePiece model ({error}); download it again") from error
+        self._unprefixed.override_normalizer_spec(add_dummy_prefix=False)
+        # A text gains a leading space at its start; in legacy mode, after each special token too.
+        self._at_start = self._unprefixed if settings.get("add_prefix_space") is False else self._pieces
+        self._after_special = self._at_start if settings.get("legacy") else self._unprefixed
+
+        pieces = self._pieces
+        self._start = [pieces.bos_id()] if settings.get("add_bos_token", True) and pieces.bos_id() >= 0 else []
+        self._end = [pieces.eos_id()] if settings.get("add_eos_token") and pieces.eos_id() >= 0 else []
+        self._special = {token for token in range(len(pieces)) if pieces.is_control(token) or pieces.is_unknown(token)}
+        self._whole: dict[str, int] = {pieces.id_to_piece(token): token for token in self._special}
+        self._whole |= source.read_json("added_tokens.json", optional=True)
+        for token, entry in (settings.get("added_tokens_decoder") or {}).items():
+            self._whole[entry["content"]] = int(token)
+            if entry.get("special"):
+                self._special.add(int(token))
+        self._whole_text = {token: text for text, token in self._whole.items()}
+        self._splitter = re.compile(f"({'|'.join(map(re.escape, sorted(self._whole, key=len, reverse=True)))})")
+        self.size: int = max(len(pieces), max(self._whole_text) + 1)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        first, *rest = self._splitter.split(text)
+        ids = self._at_start.encode(first)
+        for whole, after in zip(rest[::2], rest[1::2], strict=True):
+            ids += [self._whole[whole], *self._after_special.encode(after)]
+        return self._start + ids + self._end if add_special_tokens else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        shown = [token for token in ids if token not in self._special and token < self.size]
+        # The library passes a piece that it does not know through as text.
+        pieces = [self._pieces.id_to_piece(token) if token < len(self._pieces) else self._whole_text.get(token, "") for token in shown]
+        return self._pieces.decode_pieces(pieces) if pieces else ""

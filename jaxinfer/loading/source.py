@@ -1,0 +1,125 @@
+"""Where a model's files are: a folder, or a Hugging Face repository fetched a file at a time."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.errors import ModelError
+
+_LFS_POINTER = b"version https://git-lfs"
+_HUB_TIMEOUT_S = 10
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    remote_files: frozenset[str] = frozenset()  # those that can be fetched into the folder
+
+    def has(self, file: str) -> bool:
+        return file in self.remote_files or (self.folder / file).is_file()
+
+    def file_names(self) -> list[str]:
+        return sorted({*self.remote_files, *(path.name for path in self.folder.iterdir())})
+
+    def path(self, file: str) -> Path:
+        path = self.folder / file
+        if not self.has(file):
+            raise ModelError(f"{self.name} lacks {file}; download or copy the whole model")
+        if not path.is_file():
+            _download(self.name, file, revision=self.folder.name)
+        try:
+            with path.open("rb") as stream:
+                start = stream.read(len(_LFS_POINTER))
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from error
+        if start == _LFS_POINTER:
+            raise ModelError(f"{path} is a Git LFS pointer and not the file itself; run `git lfs pull` there")
+        return path
+
+    def read_text(self, file: str) -> str:
+        data = self.path(file).read_bytes()
+        try:
+            # As a text-mode read would, since a template's line ends reach the prompt.
+            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            raise ModelError(f"{self.folder / file} is not UTF-8 text ({error.reason}); download it again") from error
+
+    def read_json(self, file: str, *, optional: bool = False) -> dict[str, Any]:
+        if optional and not self.has(file):
+            return {}
+        try:
+            value = json.loads(self.read_text(file))
+        except json.JSONDecodeError as error:
+            raise ModelError(f"{self.folder / file} is not valid JSON ({error}); mend it or download it again") from error
+        if not isinstance(value, dict):
+            raise ModelError(f"{self.folder / file} must hold a JSON object, not {type(value).__name__}")
+        return value
+
+
+def open_source(name_or_folder: str | PathLike[str]) -> Source:
+    name, path = str(name_or_folder), Path(name_or_folder).expanduser()
+    if path.is_dir():
+        return Source(name, path)
+    if path.exists():
+        raise ModelError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
+    if not isinstance(name_or_folder, str) or name.startswith((".", "~")) or path.is_absolute() or name.count("/") > 1:
+        raise ModelError(f"there is no folder {name}")
+    return _open_repository(name)
+
+
+def _open_repository(name: str) -> Source:
+    import huggingface_hub as hub
+
+    try:
+        with _explaining_hub_errors(name):
+            files = frozenset(file.rfilename for file in hub.model_info(name, timeout=_HUB_TIMEOUT_S).siblings or ())
+    except ModelError:
+        cached = hub.try_to_load_from_cache(name, "config.json") if _is_repository_name(name) else None
+        if not isinstance(cached, str):
+            raise
+        return Source(name, Path(cached).parent)
+    if "config.json" not in files:
+        raise ModelError(f"{name} lacks config.json; choose a repository in the transformers format")
+    # The folder is named after the commit, which pins every later download.
+    return Source(name, _download(name, "config.json", revision=None).parent, files)
+
+
+def _is_repository_name(name: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _download(name: str, file: str, revision: str | None) -> Path:
+    import huggingface_hub as hub
+
+    with _explaining_hub_errors(name):
+        return Path(hub.hf_hub_download(name, file, revision=revision))
+
+
+@contextmanager
+def _explaining_hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{name} is gated; accept its terms at huggingface.co/{name}, then set HF_TOKEN") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        message = f"{name} is neither a folder nor a model on Hugging Face; check the name, or set HF_TOKEN if it is private"
+        raise ModelError(message) from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        raise ModelError(f"Hugging Face answered {status} for {name}; check the name and HF_TOKEN, or give a folder") from error
+    except Exception as error:  # the HTTP client's own errors differ between versions of the hub library
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise ModelError(f"cannot download {name} ({reason}); check the network and the disk, or give a folder") from error

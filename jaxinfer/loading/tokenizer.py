@@ -1,0 +1,61 @@
+"""A model's tokenizer, with its chat template."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from jaxinfer.errors import RequestError
+from jaxinfer.loading.chat import ChatTemplate, Message
+from jaxinfer.loading.codecs import Codec, JsonCodec, SentencePieceCodec
+from jaxinfer.loading.source import Source
+
+
+class Tokenizer:
+    def __init__(self, source: Source) -> None:
+        self._name = source.name
+        settings = source.read_json("special_tokens_map.json", optional=True)
+        settings |= source.read_json("tokenizer_config.json", optional=True)
+        self._codec: Codec = JsonCodec(source) if source.has("tokenizer.json") else SentencePieceCodec(source, settings)
+
+        named = {key: value for key, value in settings.items() if key.endswith("_token")}
+        texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+        self._special_tokens = {key: text for key, text in texts.items() if isinstance(text, str)}
+
+        template = source.read_text("chat_template.jinja") if source.has("chat_template.jinja") else settings.get("chat_template")
+        if isinstance(template, list):
+            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        self._template_text: str | None = template
+
+    @property
+    def size(self) -> int:
+        """One past the highest id."""
+        return self._codec.size
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        ids = self.encode(self._special_tokens.get("eos_token", ""), add_special_tokens=False)
+        return tuple(ids) if len(ids) == 1 else ()
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the prompt is not valid Unicode at character {error.start}") from error
+        return self._codec.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        # A template writes the start token itself, if the model wants one.
+        return self.encode(self._template.render(messages), add_special_tokens=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Leaves out special tokens."""
+        return self._codec.decode(ids)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if not self._template_text:
+            raise RequestError(f"{self._name} has no chat template; give it raw text, with --raw or LLM.generate")
+        return ChatTemplate(self._template_text, self._special_tokens)
+
+
+def find_tokenizer(source: Source) -> Tokenizer | None:
+    return Tokenizer(source) if source.has("tokenizer.json") or source.has("tokenizer.model") else None

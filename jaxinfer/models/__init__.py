@@ -1,0 +1,1 @@
+"""Models as pure functions: one decoder, and a small file for each family."""

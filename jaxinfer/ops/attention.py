@@ -1,0 +1,88 @@
+"""The reference for attention over pages and a tree, and for writing to pages."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+HEAD_ALIGNMENT = 32  # the kernels want head sizes padded to a multiple of this
+_KEYS_PER_BLOCK = 256
+_MASKED = -1e30  # finite, so that a query that sees nothing yields zeros and not NaN
+
+
+class TreeInputs(NamedTuple):
+    """The new tokens. A node sees itself and its ancestors, which come before it; a dead node sees nothing."""
+
+    queries: Array  # float32 [batch, nodes, heads, head_size]
+    keys: Array  # [batch, nodes, kv_heads, head_size], in the pool's dtype
+    values: Array
+    mask: Array  # bool [batch, nodes, nodes]
+
+
+class PagedInputs(NamedTuple):
+    """The earlier tokens, which every node sees. Slots past a row's length may hold anything."""
+
+    pool: Array  # [layers, 2, kv_heads, pages, page_size, head_size]: keys, then values
+    layer: Array  # int32 []
+    page_table: Array  # int32 [batch, pages of a row]
+    lengths: Array  # int32 [batch]
+
+
+class _Softmax(NamedTuple):
+    """A softmax-weighted sum in progress, for [batch, kv_heads, group, nodes] queries."""
+
+    peak: Array
+    total: Array
+    weighted: Array
+
+
+def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
+    batch, nodes, heads, head_size = tree.queries.shape
+    kv_heads, _, page_size = past.pool.shape[2:5]
+    queries = tree.queries.reshape(batch, nodes, kv_heads, heads // kv_heads, head_size).transpose(0, 2, 3, 1, 4)
+    table_width = past.page_table.shape[1]
+    block_pages = min(table_width, -(-_KEYS_PER_BLOCK // page_size))
+    block_size = block_pages * page_size
+
+    def absorb(state: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
+        visible = visible[:, None, None]
+        scores = jnp.einsum("bhgnd,bkhd->bhgnk", queries, keys.astype(jnp.float32), precision="highest") * scale
+        scores = jnp.where(visible, scores, _MASKED)
+        peak = jnp.maximum(state.peak, scores.max(axis=-1, keepdims=True))
+        weights, fade = jnp.where(visible, jnp.exp(scores - peak), 0), jnp.exp(state.peak - peak)
+        weighted = jnp.einsum("bhgnk,bkhd->bhgnd", weights, values.astype(jnp.float32), precision="highest")
+        return _Softmax(peak, state.total * fade + weights.sum(axis=-1, keepdims=True), state.weighted * fade + weighted)
+
+    def absorb_block(block: Array | int, state: _Softmax) -> _Softmax:
+        positions = block * block_size + jnp.arange(block_size)
+        present = positions < past.lengths[:, None]
+        slots = past.page_table.at[:, positions // page_size].get(mode="clip") * page_size + positions % page_size
+        rows = _pool_rows(past.pool, past.layer, slots)
+        keys, values = jnp.where(present[..., None, None], past.pool.reshape(-1, head_size)[rows], 0)
+        return absorb(state, keys, values, present[:, None])
+
+    column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+    state = _Softmax(column + _MASKED, column, jnp.zeros_like(queries))
+    if block_pages == table_width:  # without a loop, it can be differentiated
+        state = absorb_block(0, state)
+    else:
+        state = jax.lax.fori_loop(0, -(-past.lengths.max() // block_size), absorb_block, state)
+    state = absorb(state, tree.keys, tree.values, tree.mask)
+    output = state.weighted / jnp.where(state.total == 0, 1, state.total)
+    return output.transpose(0, 3, 1, 2, 4).reshape(tree.queries.shape)
+
+
+def write_pages(pool: Array, entries: Array, slots: Array) -> Array:
+    """Stores [layers, 2, tokens, kv_heads, head_size] at page * page_size + offset. A negative slot skips its token."""
+    flat = pool.reshape(-1, pool.shape[-1])
+    rows = jax.vmap(lambda layer: _pool_rows(pool, layer, slots))(jnp.arange(len(pool), dtype=jnp.int32))
+    rows = jnp.where(slots[:, None] >= 0, rows, len(flat))
+    return flat.at[rows].set(entries, mode="drop").reshape(pool.shape)
+
+
+def _pool_rows(pool: Array, layer: Array, slots: Array) -> Array:
+    """[...] -> [2, ..., kv_heads] rows of the flattened pool. XLA transposes a pool indexed on an inner axis."""
+    _, _, kv_heads, pages, page_size, _ = pool.shape
+    sides = jnp.arange(2, dtype=jnp.int32).reshape(2, *[1] * slots.ndim, 1)
+    return ((layer * 2 + sides) * kv_heads + jnp.arange(kv_heads, dtype=jnp.int32)) * pages * page_size + slots[..., None]

@@ -1,0 +1,1 @@
+"""The C++ kernels of the native route, and their build."""

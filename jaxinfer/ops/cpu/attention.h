@@ -1,0 +1,194 @@
+// Attention of a tree of new tokens over their sequence's pages and over their own ancestors.
+//
+// Every sum runs over keys in position order, and a key is treated alike in a page and in the tree.
+// So a token gets the same bits in prefill, alone, and at any place in any tree.
+#pragma once
+
+#include <cmath>
+
+#include "dot.h"
+#include "parallel.h"
+
+namespace jaxinfer {
+
+// Values are summed this many dimensions at a time. The head size is a multiple of it.
+constexpr int kSlab = 32;
+
+template <class T>
+struct Attention {
+  const float* queries;       // [batch, nodes, heads, head_size]
+  const T *keys, *values;     // [batch, nodes, kv_heads, head_size], of the tree
+  const bool* mask;           // [batch, nodes, nodes]; a node that does not see itself is dead
+  const T* pool;              // [2, kv_heads, pages, page_size, head_size], of this layer
+  const int32_t* page_table;  // [batch, table_width]
+  const int32_t* lengths;     // [batch]
+  float* output;              // like the queries
+  float scale;
+  int64_t batch, nodes, heads, kv_heads, head_size, pages, page_size, table_width;
+};
+
+// Up to kMaxQueries queries that share a sequence and a KV head.
+template <class T>
+class QueryBlock {
+ public:
+  static constexpr int64_t kMaxQueries = 18;
+
+  // Queries are numbered node by node, and by head within a node.
+  QueryBlock(const Attention<T>& a, int64_t row, int64_t kv_head, int64_t first_query)
+      : a_(a), row_(row), kv_head_(kv_head), cached_(a.lengths[row]) {
+    const int64_t group = a.heads / a.kv_heads;
+    for (int64_t query = first_query; query < std::min(first_query + kMaxQueries, a.nodes * group); ++query) {
+      const int64_t node = query / group;
+      const int64_t offset = ((row * a.nodes + node) * a.heads + kv_head * group + query % group) * a.head_size;
+      const bool* sees = a.mask + (row * a.nodes + node) * a.nodes;
+      if (sees[node]) {
+        queries_[count_++] = {offset, sees};
+        tree_keys_ = node + 1;  // parents come before their children
+      } else {
+        std::fill_n(a.output + offset, a.head_size, 0.f);
+      }
+    }
+    stride_ = round_up(cached_ + tree_keys_ + kTileColumns, kCacheLine / sizeof(float));
+  }
+
+  void attend() {
+    if (count_ == 0) return;
+    static thread_local Scratch<float> scratch;
+    arranged_ = scratch.reserve(count_ * (2 * a_.head_size + stride_));
+    sums_ = arranged_ + count_ * a_.head_size;
+    weights_ = sums_ + count_ * a_.head_size;
+    std::fill_n(sums_, count_ * a_.head_size, 0.f);
+    for (int64_t q = 0; q < count_; ++q)
+      arrange_row<Product>(a_.queries + queries_[q].offset, a_.head_size, arranged_ + q * a_.head_size);
+
+    for (int64_t first = 0; first < cached_; first += a_.page_size) score(page_run(kKeys, first));
+    score(tree_run(a_.keys));
+    float totals[kMaxQueries];
+    for (int64_t q = 0; q < count_; ++q) totals[q] = exponentiate(weights_ + q * stride_, queries_[q].sees);
+    for (int64_t first = 0; first < cached_; first += a_.page_size) add_values<false>(page_run(kValues, first));
+    add_values<true>(tree_run(a_.values));
+
+    for (int64_t q = 0; q < count_; ++q)
+      for (int64_t d = 0; d < a_.head_size; ++d)
+        a_.output[queries_[q].offset + d] = sums_[q * a_.head_size + loaded_index<T>(d)] / totals[q];
+  }
+
+ private:
+  using Product = FloatProduct<T>;
+  enum Side { kKeys, kValues };
+  struct Query {
+    int64_t offset;
+    const bool* sees;
+  };
+  // Consecutive keys or values, `stride` apart, and the page to fetch while they are read.
+  struct Run {
+    const T *start, *ahead;
+    int64_t first, count, stride;
+  };
+
+  const T* page_at(Side side, int64_t position) const {
+    const int64_t page = a_.page_table[row_ * a_.table_width + position / a_.page_size];
+    return a_.pool + ((side * a_.kv_heads + kv_head_) * a_.pages + page) * a_.page_size * a_.head_size;
+  }
+
+  Run page_run(Side side, int64_t first) const {
+    const int64_t next = first + a_.page_size;
+    const T* ahead = next < cached_ ? page_at(side, next) : page_at(kValues, 0);
+    return {page_at(side, first), ahead, first, std::min(a_.page_size, cached_ - first), a_.head_size};
+  }
+
+  Run tree_run(const T* tree) const {
+    const T* start = tree + (row_ * a_.nodes * a_.kv_heads + kv_head_) * a_.head_size;
+    return {start, start, cached_, tree_keys_, a_.kv_heads * a_.head_size};
+  }
+
+  void score(const Run& run) {
+    for (int64_t key = 0; key < run.count; key += kTileColumns) {
+      const T* keys[kTileColumns];
+      for (int c = 0; c < kTileColumns; ++c) keys[c] = run.start + std::min(key + c, run.count - 1) * run.stride;
+      const Prefetch next{run.ahead + key * run.stride, kTileColumns * kChunk * sizeof(T)};
+      for (int64_t q = 0; q < count_; q += kTileRows) {
+        with_constant<kTileRows>(count_ - q, [&](auto rows) __attribute__((always_inline)) {
+          float dots[rows][kTileColumns];
+          if (a_.head_size % kSlab) __builtin_unreachable();
+          dot_tile<Product, rows>(arranged_ + q * a_.head_size, keys, a_.head_size, next, dots);
+          // What spills past the run is overwritten by the next one, or never read.
+          for (int r = 0; r < rows; ++r) std::copy_n(dots[r], kTileColumns, weights_ + (q + r) * stride_ + run.first + key);
+        });
+      }
+    }
+  }
+
+  // Turns a query's scores into softmax numerators, and returns the denominator.
+  float exponentiate(float* scores, const bool* sees) const {
+    const int64_t size = cached_ + tree_keys_, padded = round_up(size, kLanes);
+    for (int64_t node = 0; node < tree_keys_; ++node)
+      if (!sees[node]) scores[cached_ + node] = -kInfinity;
+    std::fill(scores + size, scores + padded, -kInfinity);
+    const float peak = largest(scores, padded);
+    for (int64_t i = 0; i < padded; i += kLanes) store(scores + i, exp_nonpositive((load(scores + i) - peak) * a_.scale));
+
+    // Position p always adds to lane p % kLanes.
+    Vec whole = {};
+    int64_t position = 0;
+    for (; position + kLanes <= cached_; position += kLanes) whole += load(scores + position);
+    float lanes[kLanes];
+    store(lanes, whole);
+    for (int64_t i = position; i < size; ++i)
+      if (i < cached_ || sees[i - cached_]) lanes[position++ % kLanes] += scores[i];
+    return sum_lanes(load(lanes));
+  }
+
+  template <bool kMasked>
+  void add_values(const Run& run) {
+    constexpr int kVectors = kSlab / kLanes, kMaxRows = kLanes == 4 ? 1 : kTileRows;
+    for (int64_t q = 0; q < count_; q += kMaxRows) {
+      with_constant<kMaxRows>(count_ - q, [&](auto rows) __attribute__((always_inline)) {
+        for (int64_t slab = 0; slab < a_.head_size; slab += kSlab) {
+          auto stored = [&](int i) { return sums_ + (q + i / kVectors) * a_.head_size + slab + i % kVectors * kLanes; };
+          Vec sums[rows * kVectors];
+          JAXINFER_UNROLL
+          for (int i = 0; i < rows * kVectors; ++i) sums[i] = load(stored(i));
+
+          const float* weights = weights_ + q * stride_ + run.first;
+          for (int64_t key = 0, at = slab; key < run.count; ++key, at += run.stride) {
+            for (size_t i = 0; i < kSlab; i += kCacheLine / sizeof(T)) __builtin_prefetch(run.ahead + at + i);
+            JAXINFER_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
+              Vec value = load_part(run.start + at + v / 2 * kChunk, v % 2);
+              JAXINFER_UNROLL
+              for (int r = 0; r < rows; ++r) {
+                if (kMasked && !queries_[q + r].sees[key]) continue;
+                sums[r * kVectors + v] = mul_add(splat(weights[r * stride_ + key]), value, sums[r * kVectors + v]);
+              }
+            }
+          }
+          JAXINFER_UNROLL
+          for (int i = 0; i < rows * kVectors; ++i) store(stored(i), sums[i]);
+        }
+      });
+    }
+  }
+
+  const Attention<T> a_;
+  const int64_t row_, kv_head_, cached_;
+  Query queries_[kMaxQueries];
+  int64_t count_ = 0, tree_keys_ = 0, stride_;
+  float *arranged_, *sums_;  // [count, head_size], in the order of `load_part`
+  float* weights_;           // [count, stride]: the cached keys, then the tree's
+};
+
+template <class T>
+void attention(const Workers& workers, const Attention<T>& a) {
+  constexpr int64_t kQueries = QueryBlock<T>::kMaxQueries;
+  const int64_t queries = a.nodes * (a.heads / a.kv_heads), blocks = ceil_div(queries, kQueries);
+  const int64_t keys = *std::max_element(a.lengths, a.lengths + a.batch) + a.nodes;
+  const int64_t block_cost = 4 * keys * a.head_size * std::min(queries, kQueries);
+  // Heads are outermost, so that every range holds long and short sequences alike.
+  parallel_for(workers, a.kv_heads * a.batch * blocks, block_cost, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i)
+      QueryBlock<T>(a, i / blocks % a.batch, i / blocks / a.batch, i % blocks * kQueries).attend();
+  });
+}
+
+}  // namespace jaxinfer

@@ -1,0 +1,134 @@
+// Dot products of a few left rows with four right rows, held in registers.
+// The float matmul and attention's scores are both made of these tiles.
+#pragma once
+
+#include "simd.h"
+
+namespace jaxinfer {
+
+// Rows are read in chunks of two vectors.
+constexpr int kChunk = 2 * kLanes;
+constexpr int kTileColumns = 4;
+constexpr int kTileRows = kLanes == 16 ? 6 : kLanes == 8 ? 3 : 2;
+
+// One of a chunk's two vectors. bfloat16 widens fastest into its even and its odd elements.
+JAXINFER_INLINE Vec load_part(const float* chunk, int part) { return load(chunk + part * kLanes); }
+JAXINFER_INLINE Vec load_part(const Float16* chunk, int part) { return load_float16(chunk + part * kLanes); }
+JAXINFER_INLINE Vec load_part(const BFloat16* chunk, int part) {
+  Bits pairs = load<Bits>(chunk);
+  return Vec(part == 0 ? pairs << 16 : pairs & 0xFFFF0000u);
+}
+
+// Where `load_part` puts element `i` of a row of T.
+template <class T>
+constexpr int64_t loaded_index(int64_t i) {
+  return std::is_same_v<T, BFloat16> ? i / kChunk * kChunk + i % 2 * kLanes + i % kChunk / 2 : i;
+}
+
+// Multiplies float rows with rows of Right, in float32.
+template <class R>
+struct FloatProduct {
+  using Left = float;
+  using Right = R;
+  static constexpr int kParts = 2;
+
+  // Copies a chunk into the order that its partner will be loaded in.
+  static JAXINFER_INLINE void arrange(const float* __restrict from, float* __restrict to) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      to[loaded_index<R>(2 * lane)] = from[2 * lane];
+      to[loaded_index<R>(2 * lane + 1)] = from[2 * lane + 1];
+    }
+  }
+  template <class T>
+  static JAXINFER_INLINE Vec part(const T* chunk, int index) {
+    return load_part(chunk, index);
+  }
+  static JAXINFER_INLINE Vec add(Vec left, Vec right, Vec sum) { return mul_add(left, right, sum); }
+};
+
+#if defined(JAXINFER_AVX512_BF16)
+// Rounds the left rows to bfloat16, and multiplies two elements a lane.
+struct BFloat16Product {
+  using Left = BFloat16;
+  using Right = BFloat16;
+  static constexpr int kParts = 1;
+
+  static JAXINFER_INLINE void arrange(const float* from, BFloat16* to) {
+    for (int i = 0; i < kChunk; ++i) {
+      uint32_t bits = bit_cast<uint32_t>(from[i]);
+      uint32_t nearest_even = bits + 0x7FFF + (bits >> 16 & 1);
+      to[i].bits = from[i] == from[i] ? nearest_even >> 16 : 0x7FC0;
+    }
+  }
+  static JAXINFER_INLINE Vec part(const BFloat16* chunk, int) { return load(chunk); }
+  static JAXINFER_INLINE Vec add(Vec left, Vec right, Vec sum) {
+    return _mm512_dpbf16_ps(sum, bit_cast<__m512bh>(left), bit_cast<__m512bh>(right));
+  }
+};
+
+template <class T>
+using FastestProduct = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16Product, FloatProduct<T>>;
+#else
+template <class T>
+using FastestProduct = FloatProduct<T>;
+#endif
+
+// Copies a row as `dot_tile` wants its left side, padded with zeros to whole chunks.
+template <class Product>
+void arrange_row(const float* from, int64_t width, typename Product::Left* to) {
+  int64_t whole = width / kChunk * kChunk;
+  for (int64_t i = 0; i < whole; i += kChunk) Product::arrange(from + i, to + i);
+  if (whole == width) return;
+  float tail[kChunk] = {};
+  std::copy(from + whole, from + width, tail);
+  Product::arrange(tail, to + whole);
+}
+
+// Memory to pull into the cache while a tile computes: `stride` bytes for each chunk.
+struct Prefetch {
+  const void* start;
+  int64_t stride;
+};
+
+// sums[r][c] = dot(arranged row r of `left`, right[c]), whatever kRows, r and c are.
+template <class Product, int kRows>
+JAXINFER_INLINE void dot_tile(const typename Product::Left* left, const typename Product::Right* const* right,
+                              int64_t width, Prefetch prefetch, float (*sums)[kTileColumns]) {
+  using Right = typename Product::Right;
+  const int64_t left_stride = round_up(width, kChunk), whole = width / kChunk * kChunk;
+  Vec lanes[kRows][kTileColumns] = {};
+
+  auto add_chunk = [&](int64_t at, auto right_chunk) __attribute__((always_inline)) {
+    JAXINFER_UNROLL
+    for (int part = 0; part < Product::kParts; ++part) {
+      Vec rows[kRows];
+      JAXINFER_UNROLL
+      for (int r = 0; r < kRows; ++r) rows[r] = Product::part(left + r * left_stride + at, part);
+      JAXINFER_UNROLL
+      for (int c = 0; c < kTileColumns; ++c) {
+        Vec column = Product::part(right_chunk(c), part);
+        JAXINFER_UNROLL
+        for (int r = 0; r < kRows; ++r) lanes[r][c] = Product::add(rows[r], column, lanes[r][c]);
+      }
+      // Loading the chunk again is cheaper than the spills that keeping it would cause.
+      asm volatile("" ::: "memory");
+    }
+  };
+
+  const char* ahead = static_cast<const char*>(prefetch.start);
+  for (int64_t at = 0; at < whole; at += kChunk, ahead += prefetch.stride) {
+    JAXINFER_UNROLL
+    for (size_t line = 0; line < kTileColumns * kChunk * sizeof(Right); line += kCacheLine)
+      __builtin_prefetch(ahead + line);
+    add_chunk(at, [&](int c) { return right[c] + at; });
+  }
+  if (whole < width) {
+    Right tail[kTileColumns][kChunk] = {};
+    for (int c = 0; c < kTileColumns; ++c) std::copy(right[c] + whole, right[c] + width, tail[c]);
+    add_chunk(whole, [&](int c) { return tail[c]; });
+  }
+  JAXINFER_UNROLL
+  for (int r = 0; r < kRows; ++r) sum_lanes_of_four(lanes[r], sums[r]);
+}
+
+}  // namespace jaxinfer

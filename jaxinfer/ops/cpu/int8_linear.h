@@ -1,0 +1,62 @@
+// y = x @ weight.T, for int8 weights in tiles of 16 columns. Each tile is one stream of memory,
+// read once however many rows there are.
+#pragma once
+
+#include "int8_group.h"
+#include "linear.h"
+
+namespace jaxinfer {
+
+// Rows go through the weights in bands, whose running sums fit the L1 cache.
+constexpr int64_t kBandRows = 32;
+
+// Writes a row's blocks, `stride` blocks apart, padded with zeros to whole groups.
+inline void quantize_row(const float* x, int64_t width, Block* to, int64_t stride) {
+  for (int64_t at = 0; at < round_up(width, kGroupInputs); at += kBlockInputs, to += stride) {
+    if (at + kBlockInputs <= width) {
+      quantize_block(x + at, *to);
+    } else {
+      float tail[kBlockInputs] = {};
+      std::copy(x + std::min(at, width), x + width, tail);
+      quantize_block(tail, *to);
+    }
+  }
+}
+
+// weights: [tiles][groups][kGroupBytes]; scales: float16 [tiles][groups][kGroupColumns].
+inline void int8_linear(const Workers& workers, const Matmul& m, const uint8_t* weights, const uint16_t* scales) {
+  const std::vector<int64_t> rows = m.clear_dead_rows();
+  const int64_t row_count = rows.size(), groups = ceil_div(m.inputs, kGroupInputs);
+  const int64_t blocks_per_row = groups * kBlocksPerGroup;
+  auto band_rows = [&](int64_t first) { return std::min(kBandRows, row_count - first); };
+
+  static thread_local Scratch<Block> scratch;
+  Block* blocks = scratch.reserve(row_count * blocks_per_row);  // [band][block][row of the band]
+  parallel_for(workers, ceil_div(row_count, kBandRows), kBandRows * m.inputs, [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin * kBandRows; first < end * kBandRows; first += kBandRows)
+      for (int64_t r = 0; r < band_rows(first); ++r)
+        quantize_row(m.x + rows[first + r] * m.inputs, m.inputs, blocks + first * blocks_per_row + r, band_rows(first));
+  });
+
+  auto multiply = [&](int64_t tile, int64_t first) {
+    const int64_t count = band_rows(first), column = tile * kGroupColumns;
+    const Block* band = blocks + first * blocks_per_row;
+    RowSums sums[kBandRows];
+    std::fill_n(sums, count, RowSums{});
+    for (int64_t group = tile * groups; group < (tile + 1) * groups; ++group, band += kBlocksPerGroup * count) {
+      __builtin_prefetch(scales + (group + 8) * kGroupColumns);
+      add_group(weights + group * kGroupBytes, scales + group * kGroupColumns, band, count, sums);
+    }
+    for (int64_t r = 0; r < count; ++r)
+      for (int64_t v = 0, at = column; v < kGroupColumns / kLanes && at < m.outputs; ++v, at += kLanes)
+        store_some(m.y + rows[first + r] * m.outputs + at, m.outputs - at, sums[r].total[v]);
+  };
+
+  const int64_t tile_cost = kGroupColumns * m.inputs * row_count;
+  parallel_for(workers, ceil_div(m.outputs, kGroupColumns), tile_cost, [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile)
+      for (int64_t first = 0; first < row_count; first += kBandRows) multiply(tile, first);
+  });
+}
+
+}  // namespace jaxinfer

@@ -1,0 +1,100 @@
+"""The CPU route: C++ kernels behind `jax.ffi`. A row's bits never depend on the rows beside it."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
+
+from jaxinfer.ops.attention import PagedInputs, TreeInputs
+from jaxinfer.ops.cpu.build import InstructionSet, build_library
+from jaxinfer.ops.route import INT8_GROUP, Route
+from jaxinfer.ops.sampling import SamplingRule
+
+_TILE = 16  # columns of an int8 weight that are stored together
+
+
+@functools.cache
+def load_library(isa: InstructionSet) -> ctypes.CDLL:
+    return ctypes.CDLL(str(build_library(isa)))
+
+
+@functools.cache
+def _register(isa: InstructionSet, kernel: str) -> str:
+    target = f"jaxinfer.{isa.name}.{kernel}"
+    handler = getattr(load_library(isa), f"jaxinfer_{kernel}")
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
+    return target
+
+
+def _floats(*shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, jnp.float32)
+
+
+@dataclass(frozen=True)
+class NativeRoute(Route):
+    isa: InstructionSet
+
+    @property
+    def name(self) -> str:
+        return f"native-{self.isa.name}"
+
+    @property
+    def free_rows(self) -> int:
+        return 8 if "avx512vnni" in self.isa.features else 5 if "avx2" in self.isa.features else 1
+
+    @property
+    def prefill_chunks(self) -> tuple[int, ...]:
+        return (32, 128)
+
+    def _kernel(self, name: str, results: Any, **options: Any) -> Callable[..., Any]:
+        return jax.ffi.ffi_call(_register(self.isa, name), results, vmap_method="sequential", **options)
+
+    def linear(self, x: Array, weight: Array, live: Array) -> Array:
+        return self._kernel("linear", _floats(len(x), len(weight)))(x, live, weight)
+
+    def pack_int8(self, values: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Makes bytes [tiles, inputs / 4, 16, 4] that hold value + 128, and scales [tiles, groups, 16]."""
+        if padding := -len(values) % _TILE:
+            values, scales = np.pad(values, [(0, padding), (0, 0)]), np.pad(scales, [(0, 0), (0, padding)])
+        tiles = len(values) // _TILE
+        fours = values.view(np.uint32).reshape(tiles, _TILE, -1).transpose(0, 2, 1)
+        packed = np.bitwise_xor(fours, np.uint32(0x80808080), order="C")
+        return packed[..., None].view(np.uint8), scales.reshape(-1, tiles, _TILE).transpose(1, 0, 2)
+
+    def int8_rows(self, values: Array, scales: Array, rows: Array) -> Array:
+        tile, column = jnp.divmod(rows, _TILE)
+        integers = values[tile, :, column].reshape(len(rows), -1).astype(jnp.float32) - 128
+        return integers * jnp.repeat(scales[tile, :, column].astype(jnp.float32), INT8_GROUP, axis=1)
+
+    def int8_linear(self, x: Array, values: Array, scales: Array, live: Array, outputs: int, dtype: DTypeLike) -> Array:
+        return self._kernel("int8_linear", _floats(len(x), outputs))(x, live, values, scales)
+
+    def rms_norm(self, x: Array, gain: Array, epsilon: float) -> Array:
+        return self._kernel("rms_norm", _floats(*x.shape))(x, gain, epsilon=np.float32(epsilon))
+
+    def swiglu(self, gate_up: Array) -> Array:
+        return self._kernel("swiglu", _floats(len(gate_up), gate_up.shape[1] // 2))(gate_up)
+
+    def rope(self, x: Array, positions: Array, frequencies: Array) -> Array:
+        return self._kernel("rope", _floats(*x.shape))(x, positions, frequencies)
+
+    def attention(self, tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
+        return self._kernel("attention", _floats(*tree.queries.shape))(*tree, *past, scale=np.float32(scale))
+
+    def write_pages(self, pool: Array, entries: Array, slots: Array) -> Array:
+        written = ShapeDtypeStruct(pool.shape, pool.dtype)
+        return self._kernel("write_pages", written, input_output_aliases={0: 0})(pool, entries, slots)
+
+    def sample(self, logits: Array, rule: SamplingRule, positions: Array, live: Array) -> Array:
+        return self._kernel("sample", ShapeDtypeStruct(live.shape, jnp.int32))(logits, live, positions, *rule)
+
+    def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
+        results = _floats(len(logits)), ShapeDtypeStruct((len(logits), count), jnp.int32)
+        return self._kernel("summarize", results)(logits, live)

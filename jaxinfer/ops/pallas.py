@@ -1,0 +1,27 @@
+"""The GPU route: Pallas kernels for attention and int8 weights, and XLA for the rest."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+import pallas_kernels
+from jaxinfer.ops.attention import PagedInputs, TreeInputs
+from jaxinfer.ops.route import Route
+
+
+@dataclass(frozen=True)
+class PallasRoute(Route):
+    interpret: bool = False  # runs the kernels on any device, slowly, to check them
+
+    @property
+    def name(self) -> str:
+        return "pallas-interpret" if self.interpret else "pallas"
+
+    def int8_linear(self, x: Array, values: Array, scales: Array, live: Array, outputs: int, dtype: DTypeLike) -> Array:
+        x = jnp.pad(x.astype(dtype), [(0, 0), (0, values.shape[1] - x.shape[1])])
+        return pallas_kernels.int8_matmul(x, values, scales, interpret=self.interpret)
+
+    def attention(self, tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
+        return pallas_kernels.paged_tree_attention(*tree, *past, scale=scale, interpret=self.interpret)

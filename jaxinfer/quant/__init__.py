@@ -1,0 +1,1 @@
+"""Quantized weights, and the operations that take a weight of either kind."""

@@ -1,0 +1,147 @@
+"""Grouped-query attention of a tree of new tokens over a paged cache and over their own ancestors."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+from pallas_kernels._common import TARGET_PROGRAMS, block_size, dot, pad_to_blocks
+
+_BLOCK_BYTES = 16 * 1024  # of queries, keys or values, so that the smallest shared memory holds two stages
+_MAX_SPLITS = 16
+_MASKED = -1e30  # finite, so that a split that sees no key yields zeros and not NaN
+
+
+class _Softmax(NamedTuple):
+    """A softmax-weighted sum in progress."""
+
+    peak: Array  # [queries]
+    total: Array  # [queries]
+    weighted: Array  # [queries, head_size]
+
+
+@functools.partial(jax.jit, static_argnames=["scale", "interpret"])
+def paged_tree_attention(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    mask: Array,
+    pool: Array,
+    layer: Array | int,
+    page_table: Array,
+    lengths: Array,
+    *,
+    scale: float,
+    interpret: bool = False,
+) -> Array:
+    """Each node attends to its row's cached tokens, and to the nodes that `mask` shows it.
+
+    A causal mask makes it prefill, and a single node plain decoding. Returns float32 in the shape of `queries`.
+
+    Args:
+        queries: [batch, nodes, heads, head_size].
+        keys, values: the nodes' own, [batch, nodes, kv_heads, head_size].
+        mask: bool [batch, nodes, nodes]. A node sees no node after itself.
+        pool: [layers, 2, kv_heads, pages, page_size, head_size], keys then values. It is only read.
+        layer: which of the pool's layers.
+        page_table: int32 [batch, pages of a row].
+        lengths: int32 [batch], the cached tokens. No slot or table entry past them is read.
+    """
+    batch, nodes, heads, head_size = queries.shape
+    _, _, kv_heads, pages, page_size, _ = pool.shape
+    if heads % kv_heads or not keys.shape == values.shape == (batch, nodes, kv_heads, pool.shape[-1]):
+        raise ValueError(f"queries {queries.shape}, keys {keys.shape} and values {values.shape} do not fit {pool.shape}")
+    group = heads // kv_heads
+    width = block_size(head_size, 1024)
+    block_keys = block_size(_BLOCK_BYTES // (width * pool.dtype.itemsize), 64)
+    block_queries = block_size(nodes * group, block_keys)
+
+    # All the heads that share a KV head become rows of one matrix, so its keys are read once.
+    by_kv_head = queries.reshape(batch, nodes, kv_heads, group, head_size).swapaxes(1, 2)
+    rows = pad_to_blocks(by_kv_head.reshape(batch, kv_heads, -1, head_size).astype(pool.dtype), block_queries, width)
+    keys, values = (pad_to_blocks(x.swapaxes(1, 2).astype(pool.dtype), block_keys, width) for x in (keys, values))
+    row_mask = pad_to_blocks(jnp.repeat(mask, group, axis=1).astype(jnp.int8), block_queries, block_keys)
+
+    query_blocks = rows.shape[2] // block_queries
+    most_blocks = pl.cdiv(page_table.shape[1] * page_size, block_keys)
+    splits = max(1, min(TARGET_PROGRAMS // (batch * kv_heads * query_blocks), most_blocks, _MAX_SPLITS))
+
+    whole = pl.BlockSpec()
+    tree_spec = pl.BlockSpec((None, None, *keys.shape[2:]), lambda b, h, q, s: (b, h, 0, 0))
+    column = jax.ShapeDtypeStruct((splits, *rows.shape[:3]), jnp.float32)
+    column_spec = pl.BlockSpec((None, None, None, block_queries), lambda b, h, q, s: (s, b, h, q))
+    sizes = {"kv_heads": kv_heads, "pages": pages, "page_size": page_size, "group": group, "splits": splits}
+    peak, total, weighted = pl.pallas_call(
+        functools.partial(_kernel, scale=scale, block_keys=block_keys, **sizes),
+        out_shape=[column, column, jax.ShapeDtypeStruct((splits, *rows.shape), jnp.float32)],
+        grid=(batch, kv_heads, query_blocks, splits),
+        in_specs=[
+            pl.BlockSpec((None, None, block_queries, width), lambda b, h, q, s: (b, h, q, 0)),
+            tree_spec,
+            tree_spec,
+            pl.BlockSpec((None, block_queries, keys.shape[2]), lambda b, h, q, s: (b, q, 0)),
+            *[whole] * 4,
+        ],
+        out_specs=[
+            column_spec,
+            column_spec,
+            pl.BlockSpec((None, None, None, block_queries, width), lambda b, h, q, s: (s, b, h, q, 0)),
+        ],
+        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
+        interpret=interpret,
+        name="paged_tree_attention",
+    )(rows, keys, values, row_mask, pool.reshape(-1, head_size), jnp.full(1, layer, jnp.int32), page_table, lengths)
+
+    fade = jnp.exp(peak - peak.max(axis=0))
+    total = (total * fade).sum(axis=0)
+    output = (weighted * fade[..., None]).sum(axis=0) / jnp.where(total == 0, 1, total)[..., None]
+    return output[:, :, : nodes * group, :head_size].reshape(by_kv_head.shape).swapaxes(1, 2).reshape(queries.shape)
+
+
+def _kernel(
+    *refs: Any, scale: float, block_keys: int, kv_heads: int, pages: int, page_size: int, group: int, splits: int
+) -> None:
+    """One block of queries against one split of the cached keys. The last split takes the tree too."""
+    query_block, tree_keys, tree_values, tree_mask, pool, layer, page_table, lengths, *outputs = refs
+    row, kv_head, block_index, split = (pl.program_id(axis) for axis in range(4))
+    queries, length = query_block[...], lengths[row]
+    block_queries, width = queries.shape
+    dimensions = jnp.arange(width, dtype=jnp.int32)[None, :]
+    first_key = (layer[0] * 2 * kv_heads + kv_head) * (pages * page_size)
+    first_value = first_key + kv_heads * pages * page_size
+
+    def absorb(state: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
+        scores = jnp.where(visible, dot(queries, keys, transpose_b=True) * scale, _MASKED)
+        peak = jnp.maximum(state.peak, scores.max(axis=1))
+        weights, fade = jnp.where(visible, jnp.exp(scores - peak[:, None]), 0), jnp.exp(state.peak - peak)
+        weighted = state.weighted * fade[:, None] + dot(weights.astype(values.dtype), values)
+        return _Softmax(peak, state.total * fade + weights.sum(axis=1), weighted)
+
+    def absorb_cached(block: Array, state: _Softmax) -> _Softmax:
+        positions = block * block_keys + jnp.arange(block_keys, dtype=jnp.int32)
+        present = positions < length
+        page = pltriton.load(page_table.at[row, positions // page_size], mask=present, other=0)
+        slots = (page * page_size + positions % page_size)[:, None]
+        wanted = present[:, None] & (dimensions < pool.shape[1])
+        keys = pltriton.load(pool.at[first_key + slots, dimensions], mask=wanted, other=0)
+        values = pltriton.load(pool.at[first_value + slots, dimensions], mask=wanted, other=0)
+        return absorb(state, keys, values, present[None, :])
+
+    def absorb_tree(block: Array, state: _Softmax) -> _Softmax:
+        nodes = pl.ds(pl.multiple_of(block * block_keys, block_keys), block_keys)
+        return absorb(state, tree_keys[nodes, :], tree_values[nodes, :], tree_mask[:, nodes] != 0)
+
+    column = jnp.zeros(block_queries, jnp.float32)
+    state = _Softmax(column + _MASKED, column, jnp.zeros(queries.shape, jnp.float32))
+    blocks = (length + block_keys - 1) // block_keys
+    state = jax.lax.fori_loop(blocks * split // splits, blocks * (split + 1) // splits, absorb_cached, state)
+
+    last_node = ((block_index + 1) * block_queries - 1) // group
+    tree_blocks = jnp.minimum(last_node // block_keys + 1, tree_keys.shape[0] // block_keys)
+    state = jax.lax.fori_loop(0, jnp.where(split == splits - 1, tree_blocks, 0), absorb_tree, state)
+    for output, value in zip(outputs, state, strict=True):
+        output[...] = value
