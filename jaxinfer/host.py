@@ -1,6 +1,7 @@
 """Facts about the machine that the process runs on."""
 
 import os
+import sys
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,15 @@ def available_memory() -> int:
     except (OSError, ValueError):  # no such group, or "max"
         return available
     return min(available, limit - psutil.Process().memory_info().rss)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def format_bytes(count: float) -> str:

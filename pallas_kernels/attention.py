@@ -54,7 +54,9 @@ def paged_tree_attention(
     batch, nodes, heads, head_size = queries.shape
     _, _, kv_heads, pages, page_size, _ = pool.shape
     if heads % kv_heads or not keys.shape == values.shape == (batch, nodes, kv_heads, pool.shape[-1]):
-        raise ValueError(f"queries {queries.shape}, keys {keys.shape} and values {values.shape} do not fit {pool.shape}")
+        raise ValueError(
+            f"queries {queries.shape}, keys {keys.shape} and values {values.shape} do not fit {pool.shape}"
+        )
     group = heads // kv_heads
     width = block_size(head_size, 1024)
     block_keys = block_size(_BLOCK_BYTES // (width * pool.dtype.itemsize), 64)

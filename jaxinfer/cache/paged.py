@@ -6,6 +6,7 @@ keeps those on the accepted path, so a rejected draft never touches a page.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,13 @@ from jaxinfer.ops.route import Route
 
 PAGE_SIZE = 16
 
-Entry = tuple[Array, Array]  # a layer's new keys and values, [batch, nodes, kv_heads, stored head size]
+
+class Entry(NamedTuple):
+    """What one layer would store for the new tokens."""
+
+    keys: Array  # [batch, nodes, kv_heads, stored head size]
+    values: Array
+    receipt: Array  # a scalar that exists only once the layer has read the pool
 
 
 def pages_for(tokens: int) -> int:
@@ -68,13 +75,16 @@ class PagedCache:
         keys, values = (jnp.pad(x.astype(self.pool.dtype), padding) for x in (keys, values))
         tree = TreeInputs(jnp.pad(queries, padding), keys, values, mask)
         output = route.attention(tree, PagedInputs(self.pool, layer, self.page_table, self.lengths), head_size**-0.5)
-        return output[..., :head_size], (keys, values)
+        return output[..., :head_size], Entry(keys, values, receipt=output[0, 0, 0, 0])
 
     def commit(self, route: Route, entries: Sequence[Entry], path: Array) -> "PagedCache":
         """Appends the nodes marked in `path`, bool [batch, nodes], to their rows."""
         positions = self.lengths[:, None] + jnp.cumsum(path, axis=1, dtype=jnp.int32) - 1
         pages = jnp.take_along_axis(self.page_table, positions // PAGE_SIZE, axis=1, mode="clip")
         slots = jnp.where(path, pages * PAGE_SIZE + positions % PAGE_SIZE, -1).ravel()
-        stacked = jnp.stack([side for entry in entries for side in entry])
+        # This changes no slot. It shows XLA that the write follows the last read, or XLA would copy
+        # the pool to be safe; an optimization barrier is dropped before that decision.
+        slots = jnp.maximum(slots, jnp.minimum(entries[-1].receipt.view(jnp.int32), -1))
+        stacked = jnp.stack([side for entry in entries for side in (entry.keys, entry.values)])
         pool = route.write_pages(self.pool, stacked.reshape(len(entries), 2, len(slots), *stacked.shape[-2:]), slots)
         return replace(self, pool=pool, lengths=self.lengths + path.sum(axis=1, dtype=jnp.int32))

@@ -61,7 +61,9 @@ def step(model: Model, state: State) -> State:
         extended, verdict = verify(model, sequences, tree, ancestry, logits)
         extended = extended._replace(steps=sequences.steps + sequences.running)
     with jax.named_scope("commit"):
-        return State(extended, cache.commit(model.route, entries, verdict.path), drafter.observe(sequences, tree, verdict))
+        return State(
+            extended, cache.commit(model.route, entries, verdict.path), drafter.observe(sequences, tree, verdict)
+        )
 
 
 def decode(model: Model, state: State, max_steps: Array | int) -> State:

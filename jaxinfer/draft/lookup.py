@@ -51,7 +51,9 @@ class Lookup:
 
     @classmethod
     def empty(cls, model: Model) -> "Lookup":
-        return cls(SuccessorTable.empty(model.config.vocab_size), SuccessorTable.empty(_PAIR_ROWS), model.route.free_rows)
+        return cls(
+            SuccessorTable.empty(model.config.vocab_size), SuccessorTable.empty(_PAIR_ROWS), model.route.free_rows
+        )
 
     def propose(self, sequences: Sequences) -> Tree:
         nodes = max(2, min(_MAX_NODES, _MAX_ROWS // len(sequences.lengths)))

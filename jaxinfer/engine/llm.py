@@ -173,11 +173,15 @@ class LLM:
         if not ids:
             raise RequestError("the prompt has 0 tokens and needs at least 1; no start token stands in for it")
         if self.context_length <= len(ids) < self.model.config.context_length:
-            raise RequestError(f"the prompt has {len(ids)} tokens, and the cache holds {self.cache_tokens}; raise --cache-tokens")
+            raise RequestError(
+                f"the prompt has {len(ids)} tokens, and the cache holds {self.cache_tokens}; raise --cache-tokens"
+            )
         check_context(len(ids), self.model.config.context_length, new_tokens=1)
         check_token_ids(ids, self.model.config.vocab_size)
         continues = not _is_conversation(prompt)
-        return Request(list(map(int, ids)), params or SamplingParams(), self.context_length, self.tokenizer, continues=continues)
+        return Request(
+            list(map(int, ids)), params or SamplingParams(), self.context_length, self.tokenizer, continues=continues
+        )
 
 
 def _is_conversation(prompt: object) -> bool:

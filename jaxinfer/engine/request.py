@@ -67,5 +67,7 @@ class Request:
     def _finish(self, reason: FinishReason) -> None:
         prompt, output = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
         decode_s = max(time.perf_counter() - self._first_token_at, 1e-9)
-        stats = Stats(self._first_token_at - self._started_at, (len(output) - 1) / decode_s, self._steps, cached_tokens=0)
+        stats = Stats(
+            self._first_token_at - self._started_at, (len(output) - 1) / decode_s, self._steps, cached_tokens=0
+        )
         self.outcome = Completion("".join(self.chunks), output, prompt, reason, self._logprobs, stats)

@@ -29,7 +29,13 @@ def run_prefill(
 
 @functools.partial(jax.jit, donate_argnames=["pool", "drafter"])
 def run_decode(
-    model: Model, sequences: Sequences, pool: Array, page_table: Array, cached: Array, drafter: loop.Drafter, steps: Array
+    model: Model,
+    sequences: Sequences,
+    pool: Array,
+    page_table: Array,
+    cached: Array,
+    drafter: loop.Drafter,
+    steps: Array,
 ) -> loop.State:
     return loop.decode(model, loop.State(sequences, PagedCache(pool, page_table, cached), drafter), steps)
 
@@ -98,14 +104,25 @@ class Runner:
             status=column(lambda _: Status.RUNNING, padding=Status.AT_LIMIT),
             steps=np.zeros(rows, np.int32),
             rule=SamplingRule(param("temperature"), param("top_k", np.int32), param("top_p"), param("min_p"), seeds),
-            penalties=Penalties(param("repetition_penalty", padding=1), param("frequency_penalty"), param("presence_penalty")),
+            penalties=Penalties(
+                param("repetition_penalty", padding=1), param("frequency_penalty"), param("presence_penalty")
+            ),
         )
         return sequences, page_table, column(lambda one: one.cached)
 
     def _unpack(self, requests: Sequence[Request], sequences: Sequences, cache: PagedCache) -> None:
         self._pool = cache.pool
-        wanted = sequences.tokens, sequences.logprobs, sequences.lengths, sequences.steps, sequences.status, cache.lengths
-        for request, tokens, logprobs, length, steps, status, cached in zip(requests, *jax.device_get(wanted), strict=False):
+        wanted = (
+            sequences.tokens,
+            sequences.logprobs,
+            sequences.lengths,
+            sequences.steps,
+            sequences.status,
+            cache.lengths,
+        )
+        for request, tokens, logprobs, length, steps, status, cached in zip(
+            requests, *jax.device_get(wanted), strict=False
+        ):
             new = slice(len(request.tokens), length)
             request.cached = int(cached)
             request.extend(tokens[new].tolist(), logprobs[new].tolist(), int(steps), Status(status))

@@ -80,5 +80,8 @@ class SentencePieceCodec:
     def decode(self, ids: Sequence[int]) -> str:
         shown = [token for token in ids if token not in self._special and token < self.size]
         # The library passes a piece that it does not know through as text.
-        pieces = [self._pieces.id_to_piece(token) if token < len(self._pieces) else self._whole_text.get(token, "") for token in shown]
+        pieces = [
+            self._pieces.id_to_piece(token) if token < len(self._pieces) else self._whole_text.get(token, "")
+            for token in shown
+        ]
         return self._pieces.decode_pieces(pieces) if pieces else ""

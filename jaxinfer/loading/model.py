@@ -62,7 +62,9 @@ def read_model(
     _check_fit(source.name, config, quant, dtype)
 
     tensors = list_tensors(source)
-    config = replace(config, tied_head=config.tied_head and not family.tensor_rows(config, "head", None).keys() & tensors)
+    config = replace(
+        config, tied_head=config.tied_head and not family.tensor_rows(config, "head", None).keys() & tensors
+    )
     total, done = _check_tensors(source.name, family, config, tensors), 0
 
     def read(field: str, layer: int | None, shape: tuple[int, ...]) -> Weight:
@@ -135,7 +137,9 @@ def _check_tensors(model_name: str, family: Family, config: Config, tensors: Map
     def check(field: str, layer: int | None, shape: tuple[int, ...]) -> int:
         for name, rows in family.tensor_rows(config, field, layer).items():
             if name not in tensors:
-                raise ModelError(f"{model_name} lacks the tensor {name}; check that config.json belongs to these weights")
+                raise ModelError(
+                    f"{model_name} lacks the tensor {name}; check that config.json belongs to these weights"
+                )
             tensor, expected = tensors[name], (rows, *shape[1:])
             if tensor.shape != expected:
                 raise ModelError(
@@ -149,7 +153,9 @@ def _check_tensors(model_name: str, family: Family, config: Config, tensors: Map
 
     total = sum(jax.tree.leaves(build_params(config, check)))
     if unused:
-        raise ModelError(f"{model_name} has the tensor {min(unused)}, which config.json does not account for; check that it belongs to these weights")
+        raise ModelError(
+            f"{model_name} has the tensor {min(unused)}, which config.json does not account for; check that it belongs to these weights"
+        )
     return total
 
 

@@ -55,7 +55,9 @@ class Source:
         try:
             value = json.loads(self.read_text(file))
         except json.JSONDecodeError as error:
-            raise ModelError(f"{self.folder / file} is not valid JSON ({error}); mend it or download it again") from error
+            raise ModelError(
+                f"{self.folder / file} is not valid JSON ({error}); mend it or download it again"
+            ) from error
         if not isinstance(value, dict):
             raise ModelError(f"{self.folder / file} must hold a JSON object, not {type(value).__name__}")
         return value
@@ -115,11 +117,17 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
     except errors.GatedRepoError as error:
         raise ModelError(f"{name} is gated; accept its terms at huggingface.co/{name}, then set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        message = f"{name} is neither a folder nor a model on Hugging Face; check the name, or set HF_TOKEN if it is private"
+        message = (
+            f"{name} is neither a folder nor a model on Hugging Face; check the name, or set HF_TOKEN if it is private"
+        )
         raise ModelError(message) from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        raise ModelError(f"Hugging Face answered {status} for {name}; check the name and HF_TOKEN, or give a folder") from error
+        raise ModelError(
+            f"Hugging Face answered {status} for {name}; check the name and HF_TOKEN, or give a folder"
+        ) from error
     except Exception as error:  # the HTTP client's own errors differ between versions of the hub library
         reason = str(error).partition("\n")[0] or type(error).__name__
-        raise ModelError(f"cannot download {name} ({reason}); check the network and the disk, or give a folder") from error
+        raise ModelError(
+            f"cannot download {name} ({reason}); check the network and the disk, or give a folder"
+        ) from error

@@ -20,7 +20,11 @@ class Tokenizer:
         texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
         self._special_tokens = {key: text for key, text in texts.items() if isinstance(text, str)}
 
-        template = source.read_text("chat_template.jinja") if source.has("chat_template.jinja") else settings.get("chat_template")
+        template = (
+            source.read_text("chat_template.jinja")
+            if source.has("chat_template.jinja")
+            else settings.get("chat_template")
+        )
         if isinstance(template, list):
             template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
         self._template_text: str | None = template

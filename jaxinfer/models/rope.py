@@ -25,7 +25,9 @@ def read_rope_frequencies(config: Settings, head_size: int, context_length: int)
     elif kind == "dynamic":  # it differs from the default only past the context length, where nothing runs
         rope.number("factor")
     elif kind != "default":
-        raise ModelError(f"config.json: rope_type {kind!r} is not supported; only default, linear, dynamic and llama3 are")
+        raise ModelError(
+            f"config.json: rope_type {kind!r} is not supported; only default, linear, dynamic and llama3 are"
+        )
 
     if unknown := sorted(rope.unread - {"original_max_position_embeddings"}):
         raise ModelError(f"config.json: the RoPE setting {', '.join(unknown)} is not supported with rope_type {kind!r}")

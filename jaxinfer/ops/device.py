@@ -1,5 +1,6 @@
 """JAX's default device: which route suits it, and its memory."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -44,6 +45,15 @@ def choose_route(name: str = "auto") -> Route:
         load_library(route.isa)
         return route
     raise ModelError(f"unknown route {name!r}; choose auto, native, pallas, pallas-interpret or xla")
+
+
+def available_routes() -> list[str]:
+    """The names that `choose_route` takes here, fastest first."""
+    names = ["pallas"] if _has_triton_gpu() else []
+    if jax.default_backend() == "cpu":
+        with contextlib.suppress(BuildError):
+            names += [NativeRoute(isa).name for isa in supported_instruction_sets()]
+    return [*names, "xla", "pallas-interpret"]
 
 
 def _fastest_route(backend: str) -> Route:

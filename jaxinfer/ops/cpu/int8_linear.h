@@ -2,25 +2,37 @@
 // read once however many rows there are.
 #pragma once
 
-#include "int8_group.h"
 #include "linear.h"
+
+// Each of these defines how activations become bytes (Block, row_scale, quantize_block), and
+// add_group(weights, scales, blocks[kBlocksPerGroup][rows], rows, sums), which adds one group's
+// products to every row's total.
+#if defined(JAXINFER_AVX512)
+#include "int8_avx512.h"
+#elif defined(JAXINFER_AVX2)
+#include "int8_avx2.h"
+#else
+#include "int8_portable.h"
+#endif
 
 namespace jaxinfer {
 
 // Rows go through the weights in bands, whose running sums fit the L1 cache.
 constexpr int64_t kBandRows = 32;
 
-// Writes a row's blocks, `stride` blocks apart, padded with zeros to whole groups.
-inline void quantize_row(const float* x, int64_t width, Block* to, int64_t stride) {
+// Writes a row's blocks, `stride` blocks apart, padded with zeros to whole groups. Returns its scale.
+inline float quantize_row(const float* x, int64_t width, Block* to, int64_t stride) {
+  const float scale = row_scale(x, width);
   for (int64_t at = 0; at < round_up(width, kGroupInputs); at += kBlockInputs, to += stride) {
     if (at + kBlockInputs <= width) {
-      quantize_block(x + at, *to);
+      quantize_block(x + at, scale, *to);
     } else {
       float tail[kBlockInputs] = {};
       std::copy(x + std::min(at, width), x + width, tail);
-      quantize_block(tail, *to);
+      quantize_block(tail, scale, *to);
     }
   }
+  return scale;
 }
 
 // weights: [tiles][groups][kGroupBytes]; scales: float16 [tiles][groups][kGroupColumns].
@@ -30,12 +42,14 @@ inline void int8_linear(const Workers& workers, const Matmul& m, const uint8_t* 
   const int64_t blocks_per_row = groups * kBlocksPerGroup;
   auto band_rows = [&](int64_t first) { return std::min(kBandRows, row_count - first); };
 
+  std::vector<float> row_scales(row_count);
   static thread_local Scratch<Block> scratch;
   Block* blocks = scratch.reserve(row_count * blocks_per_row);  // [band][block][row of the band]
   parallel_for(workers, ceil_div(row_count, kBandRows), kBandRows * m.inputs, [&](int64_t begin, int64_t end) {
     for (int64_t first = begin * kBandRows; first < end * kBandRows; first += kBandRows)
       for (int64_t r = 0; r < band_rows(first); ++r)
-        quantize_row(m.x + rows[first + r] * m.inputs, m.inputs, blocks + first * blocks_per_row + r, band_rows(first));
+        row_scales[first + r] = quantize_row(m.x + rows[first + r] * m.inputs, m.inputs,
+                                             blocks + first * blocks_per_row + r, band_rows(first));
   });
 
   auto multiply = [&](int64_t tile, int64_t first) {
@@ -48,8 +62,8 @@ inline void int8_linear(const Workers& workers, const Matmul& m, const uint8_t* 
       add_group(weights + group * kGroupBytes, scales + group * kGroupColumns, band, count, sums);
     }
     for (int64_t r = 0; r < count; ++r)
-      for (int64_t v = 0, at = column; v < kGroupColumns / kLanes && at < m.outputs; ++v, at += kLanes)
-        store_some(m.y + rows[first + r] * m.outputs + at, m.outputs - at, sums[r].total[v]);
+      for (int64_t v = 0, at = column; v < kGroupVectors && at < m.outputs; ++v, at += kLanes)
+        store_some(m.y + rows[first + r] * m.outputs + at, m.outputs - at, sums[r].total[v] * row_scales[first + r]);
   };
 
   const int64_t tile_cost = kGroupColumns * m.inputs * row_count;

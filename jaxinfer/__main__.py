@@ -1,0 +1,3 @@
+from jaxinfer.cli.main import main
+
+main(prog_name="jaxinfer")

@@ -1,0 +1,132 @@
+"""`jaxinfer bench`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jaxinfer.cli.options import PROMPTS_FILE, model_options, sampling_options
+from jaxinfer.cli.startup import load_llm, warm_up
+from jaxinfer.errors import RequestError
+from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
+from jaxinfer.host import format_bytes, peak_memory
+
+if TYPE_CHECKING:
+    from jaxinfer.engine.llm import LLM
+    from jaxinfer.engine.params import SamplingParams
+
+Row = dict[str, Any]
+
+_TREE_SIZES = (1, 4, 8, 16, 32)
+_STEP_CONTEXT = 256
+
+# A row's key, its heading in the table, and its format.
+_COLUMNS = {
+    "category": ("category", ""),
+    "prompts": ("prompts", ""),
+    "tokens_per_s": ("tokens/s", ".1f"),
+    "tokens_per_step": ("tokens/step", ".2f"),
+    "ttft_s": ("first token, s", ".2f"),
+    "nodes": ("nodes", ""),
+    "step_ms": ("ms/step", ".2f"),
+    "single_steps": ("in single steps", ".2f"),
+    "weights_gb_per_s": ("weights, GB/s", ".1f"),
+}
+
+
+@click.command()
+@click.option("--prompts", "prompts_file", type=PROMPTS_FILE, help="Use these prompts, not the built-in ones.")
+@click.option("--raw", is_flag=True, help="Use no chat template.")
+@click.option("--steps", is_flag=True, help="Time single steps by the size of their tree, in place of prompts.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
+@model_options
+@sampling_options(max_tokens=128)
+def bench(
+    prompts_file: Path | None, raw: bool, steps: bool, as_json: bool, model: dict[str, Any], sampling: dict[str, Any]
+) -> None:
+    """Measure decoding speed, one request at a time."""
+    import jax
+
+    from jaxinfer.engine.params import SamplingParams
+    from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth
+
+    prompts, params = read_prompts(prompts_file or BUILT_IN_PROMPTS), SamplingParams(**sampling)
+    llm = load_llm(model)
+    weights, pool = sum(leaf.nbytes for leaf in jax.tree.leaves(llm.model)), llm.model.pool_layout
+    compile_s, peak = warm_up(llm), peak_memory()
+    report = {
+        "model": model["model"],
+        "weights": llm.model.quant or llm.model.dtype,
+        "route": llm.model.route.name,
+        "draft": llm.draft,
+        "temperature": params.temperature,
+        "compile_s": compile_s,
+        "weight_bytes": weights,
+        "cache_bytes": llm.cache_tokens * pool.bytes_per_token,
+        "peak_host_bytes": peak,
+        "results": _time_steps(llm) if steps else _time_prompts(llm, prompts, params, raw=raw),
+        "bandwidth_gb_per_s": measure_bandwidth(llm.model.route, bytes_per_step(llm.model)) / 1e9,
+    }
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    else:
+        _print_report(report)
+
+
+def _time_prompts(llm: "LLM", prompts: list[FilePrompt], params: "SamplingParams", *, raw: bool) -> list[Row]:
+    from rich.console import Console
+    from rich.progress import track
+
+    from jaxinfer.evals.speed import Speed, by_category
+    from jaxinfer.evals.steps import bytes_per_step
+
+    results, console = [], Console(stderr=True)
+    # No refresh between prompts: its thread would take a core from the model.
+    for prompt in track(
+        prompts, "Timing", auto_refresh=False, console=console, transient=True, disable=not console.is_terminal
+    ):
+        try:
+            results.append((prompt.category, Speed.of(llm.generate([prompt.for_model(raw=raw)], params)[0])))
+        except RequestError as error:
+            raise RequestError(f"{prompt.place}: {error}") from error
+    return [
+        {
+            "category": category,
+            "prompts": speed.requests,
+            "tokens_per_s": speed.tokens_per_s,
+            "tokens_per_step": speed.tokens_per_step,
+            "ttft_s": speed.mean_ttft_s,
+            "weights_gb_per_s": speed.steps_per_s * bytes_per_step(llm.model) / 1e9,
+        }
+        for category, speed in by_category(results).items()
+    ]
+
+
+def _time_steps(llm: "LLM") -> list[Row]:
+    from jaxinfer.evals.steps import bytes_per_step, time_steps
+
+    seconds = time_steps(llm.model, _TREE_SIZES, context=_STEP_CONTEXT, steps=4, rounds=15)
+    weight_gb = bytes_per_step(llm.model) / 1e9
+    return [
+        {"nodes": nodes, "step_ms": 1e3 * step, "single_steps": step / seconds[1], "weights_gb_per_s": weight_gb / step}
+        for nodes, step in seconds.items()
+    ]
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    rows = report["results"]
+    table = Table(*(Column(_COLUMNS[key][0], justify="right") for key in rows[0]), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*(format(value, _COLUMNS[key][1]) for key, value in row.items()))
+    click.echo("{model}: {weights}, route {route}, draft {draft}, temperature {temperature}".format_map(report))
+    Console(markup=False).print(table)
+    click.echo("Memory reads at {bandwidth_gb_per_s:.1f} GB/s. Compiling took {compile_s:.1f} s.".format_map(report))
+    weights, cache, peak = (format_bytes(report[key]) for key in ("weight_bytes", "cache_bytes", "peak_host_bytes"))
+    click.echo(
+        f"Weights take {weights} and the cache {cache}. Host memory peaked at {peak} while loading and compiling."
+    )

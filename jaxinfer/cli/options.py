@@ -1,0 +1,70 @@
+"""The options that several commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from jaxinfer.defaults import DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+PROMPTS_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+route_option = click.option(
+    "--route", default="auto", metavar="NAME", help="Which kernels run: auto, native, pallas or xla. See `info`."
+)
+
+
+def _gather(into: str, **options: Decorator) -> Decorator:
+    """Adds the options to a command, which gets their values as one dict."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gathered(**values: Any) -> None:
+            group = {name: values.pop(name) for name in options}
+            command(**values, **{into: group})
+
+        wrapped: Command = gathered
+        for option in reversed(options.values()):
+            wrapped = option(wrapped)
+        return wrapped
+
+    return decorate
+
+
+# The arguments of `LLM`.
+model_options = _gather(
+    "model",
+    model=click.option("-m", "--model", default=DEFAULT_MODEL, metavar="NAME_OR_DIR", help="A hub name or a folder."),
+    quant=click.option("--quant", type=click.Choice(["int8"]), help="Quantize the weights as they load."),
+    dtype=click.option(
+        "--dtype",
+        type=click.Choice(["bfloat16", "float16", "float32"]),
+        help="Of the cache and of unquantized weights; the checkpoint's by default.",
+    ),
+    draft=click.option("--draft", default="auto", metavar="NAME", help="auto, lookup or none. The output is the same."),
+    max_batch=click.option("--max-batch", default=DEFAULT_MAX_BATCH, help="The most prompts that run together."),
+    cache_tokens=click.option("--cache-tokens", type=int, help="The cache's size; from free memory by default."),
+    route=route_option,
+)
+
+
+def sampling_options(max_tokens: int = DEFAULT_MAX_TOKENS) -> Decorator:
+    """The arguments of `SamplingParams`."""
+    return _gather(
+        "sampling",
+        max_tokens=click.option("--max-tokens", default=max_tokens, help="The most tokens to generate."),
+        temperature=click.option("--temperature", default=0.0, help="0 is greedy."),
+        top_k=click.option("--top-k", default=0, help="Keep the K likeliest tokens; 0 keeps all."),
+        top_p=click.option("--top-p", default=1.0, help="Keep the fewest tokens that add up to P."),
+        min_p=click.option("--min-p", default=0.0, help="Keep tokens at least P times as likely as the best."),
+        repetition_penalty=click.option("--repetition-penalty", default=1.0, help="Above 1 discourages repeats."),
+        frequency_penalty=click.option("--frequency-penalty", default=0.0, help="Taken off for each earlier use."),
+        presence_penalty=click.option("--presence-penalty", default=0.0, help="Taken off for any earlier use."),
+        seed=click.option("--seed", type=int, help="Makes sampling repeatable."),
+        stop=click.option("--stop", multiple=True, help="End at this text. May be given several times."),
+    )

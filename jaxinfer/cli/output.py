@@ -1,0 +1,30 @@
+"""How a reply is shown."""
+
+import dataclasses
+import json
+import sys
+from typing import TYPE_CHECKING
+
+from jaxinfer.cli.startup import note
+
+if TYPE_CHECKING:
+    from jaxinfer.engine.completion import Completion
+
+
+def write(text: str) -> None:
+    """Unlike click.echo, it passes on exactly what the model wrote."""
+    sys.stdout.write(text.encode(sys.stdout.encoding or "utf-8", "replace").decode(sys.stdout.encoding or "utf-8"))
+    sys.stdout.flush()
+
+
+def write_json(completion: "Completion") -> None:
+    write(json.dumps(dataclasses.asdict(completion)) + "\n")
+
+
+def note_speed(completion: "Completion") -> None:
+    from jaxinfer.evals.speed import Speed
+
+    speed = Speed.of(completion)
+    cut = " (cut off by --max-tokens or the context)" if completion.finish_reason == "length" else ""
+    rates = f" | {speed.tokens_per_s:.1f} tokens/s | {speed.tokens_per_step:.2f} tokens/step" if speed.steps else ""
+    note(f"{len(completion.token_ids)} tokens{cut} | first token in {speed.ttft_s:.2f} s{rates}")

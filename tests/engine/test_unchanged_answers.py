@@ -1,0 +1,40 @@
+"""The CPU route's promise, on a real model. JAXINFER_TEST_PROMPTS and JAXINFER_TEST_MODEL choose others."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
+from tests.checkpoints import SMOLLM
+
+GREEDY_AND_SEEDED = [{}, {"temperature": 0.7, "seed": 1}]
+
+
+def assert_same_answers(model, quant, prompts, all_params):
+    plain, drafted = (
+        LLM(model, quant=quant, draft=draft, route="native", cache_tokens=8192) for draft in ("none", "lookup")
+    )
+    for params in all_params:
+        expected = [plain.chat(prompt, params) for prompt in prompts]
+        alone = [drafted.chat(prompt, params) for prompt in prompts]
+        for results in (alone, drafted.generate(prompts, params), plain.generate(prompts, params)):
+            assert [one.token_ids for one in results] == [one.token_ids for one in expected]
+            assert [one.logprobs for one in results] == [one.logprobs for one in expected]
+        assert sum(one.stats.steps for one in alone) < sum(one.stats.steps for one in expected)
+
+
+def test_a_few_prompts():
+    prompts = [prompt.for_model() for prompt in read_prompts(BUILT_IN_PROMPTS)[1::4]]
+    assert_same_answers(SMOLLM, "int8", prompts, [SamplingParams(max_tokens=32, **one) for one in GREEDY_AND_SEEDED])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", ["int8", None])
+def test_all_prompts(quant):
+    prompts = [
+        prompt.for_model() for prompt in read_prompts(Path(os.environ.get("JAXINFER_TEST_PROMPTS", BUILT_IN_PROMPTS)))
+    ]
+    all_params = [SamplingParams(max_tokens=128, **one) for one in GREEDY_AND_SEEDED]
+    assert_same_answers(os.environ.get("JAXINFER_TEST_MODEL", SMOLLM), quant, prompts, all_params)
