@@ -50,7 +50,7 @@ def time_steps(model: Model, sizes: Sequence[int], *, context: int, steps: int, 
     for _ in range(rounds + 1):  # the first compiles
         for nodes in sizes:
             cache = replace(cache, lengths=jnp.array([context], jnp.int32))
-            state = jax.block_until_ready(State(_greedy_row(context + 1, width), cache, FullTree(nodes)))
+            state = jax.block_until_ready(State(greedy_row(context + 1, width), cache, FullTree(nodes)))
             started = time.perf_counter()
             state = jax.block_until_ready(_decode(model, state, steps))
             seconds[nodes].append((time.perf_counter() - started) / steps)
@@ -84,7 +84,7 @@ def _best_seconds(read: Callable[[jax.Array], jax.Array], matrix: jax.Array) -> 
     return min(times)
 
 
-def _greedy_row(length: int, width: int) -> Sequences:
+def greedy_row(length: int, width: int) -> Sequences:
     def ints(value: int) -> jax.Array:
         return jnp.full(1, value, jnp.int32)
 

@@ -1,0 +1,166 @@
+"""Checks the Pallas route on this machine's GPU, and times it. It needs no network and no install, only JAX.
+
+Each part runs in a process of its own, so that a compiler abort or a hang costs that part alone.
+"""
+
+import argparse
+import functools
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer import functional
+from jaxinfer.evals.kernels import attention_inputs
+from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth, time_steps
+from jaxinfer.evals.synthetic import SHAPES, random_model
+from jaxinfer.ops.device import choose_route, device_name
+from jaxinfer.ops.route import Route
+from jaxinfer.quant.int8 import round_to_int8
+
+BUDGET_S = 460
+PART_LIMIT_S = 150
+TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}  # of the largest error, against the largest value
+
+Findings = Iterator[tuple[bool, str]]  # whether it is as it should be, and what was seen
+
+
+def compare(label: str, actual: jax.Array, expected: jax.Array, dtype: str) -> tuple[bool, str]:
+    error = float(jnp.abs(actual - expected).max() / jnp.abs(expected).max())
+    return error <= TOLERANCES[dtype], f"{label}, {dtype}: error {error:.1e}"
+
+
+def check_matmul(route: Route, dry_run: bool) -> Findings:
+    shapes = [(1, 4096, 6144), (16, 14_336, 4096), (32, 576, 49_155), (512, 4096, 4096), (7, 960, 2560)]
+    for index, (rows, inputs, outputs) in enumerate([(3, 576, 70), (70, 72, 131)] if dry_run else shapes):
+        dtype = "float32" if index % 3 == 1 else "bfloat16"
+        x = jax.random.normal(jax.random.key(0), (rows, inputs))
+        weight = round_to_int8(jax.random.normal(jax.random.key(1), (outputs, inputs)))
+        actual, expected = (
+            one.int8_linear(x, *weight, jnp.ones(rows, bool), outputs, dtype) for one in (route, Route())
+        )
+        yield compare(f"{rows} x {inputs} x {outputs}", actual, expected, dtype)
+
+
+def check_attention(route: Route, dry_run: bool) -> Findings:
+    cases = [  # lengths, nodes, heads, KV heads, head size, dtype
+        ([0, 70], 5, 3, 1, 32, "float32"),
+        ([33], 40, 2, 2, 96, "bfloat16"),
+        ([4000], 1, 32, 8, 128, "bfloat16"),
+        ([1, 517, 2048], 16, 32, 8, 64, "bfloat16"),
+        ([300, 16], 8, 28, 4, 128, "float32"),
+        ([1000], 512, 32, 8, 128, "bfloat16"),
+    ]
+    for case in cases[:2] if dry_run else cases:
+        lengths, nodes, heads, kv_heads, size, dtype = case
+        inputs = attention_inputs(*case, chain=nodes > 32)
+        actual, expected = (jax.jit(one.attention, static_argnums=2)(*inputs, size**-0.5) for one in (route, Route()))
+        yield compare(f"{nodes} nodes after {lengths}, {heads}/{kv_heads} heads of {size}", actual, expected, dtype)
+
+
+def check_loop(route: Route, dry_run: bool) -> Findings:
+    """In float32 the tokens must agree. In bfloat16, rounding may part them, and it reports how often."""
+    prompts = np.tile(np.random.default_rng(0).integers(0, 131, (4, 10)), 4)
+    for dtype in ["float32"] if dry_run else ["float32", "bfloat16"]:
+        model = random_model(SHAPES["tiny"], route, dtype, "int8")
+        run = functools.partial(
+            functional.generate,
+            tokens=prompts,
+            lengths=np.array([40, 3, 17, 32]),
+            key=jax.random.key(0),
+            max_tokens=24 if dry_run else 64,
+            temperature=np.array([0, 0, 0.3, 1]),
+            top_p=0.9,
+        )
+        drafted = run(model, draft="lookup")
+        yield bool(drafted.steps.sum() < (drafted.lengths - 1).sum()), f"{dtype}: {drafted.steps.tolist()} steps"
+        others = {"plain decoding": model} | (
+            {"the xla route": replace(model, route=Route())} if dtype == "float32" else {}
+        )
+        for name, other in others.items():
+            same = int((run(other, draft="none").tokens == drafted.tokens).all(axis=1).sum())
+            yield same == len(prompts) or dtype != "float32", f"{dtype}: {same} of {len(prompts)} rows equal {name}"
+
+
+def time_shape(shape: str, quant: str | None, route: Route, dry_run: bool) -> Findings:
+    model = random_model(SHAPES["tiny" if dry_run else shape], route, "bfloat16", quant)
+    size, context, steps = bytes_per_step(model), 20 if dry_run else 1024, 1 if dry_run else 32
+    bandwidth = measure_bandwidth(route, size)
+    yield True, f"{size / 1e9:.2f} GB a step, {context} tokens cached, memory reads at {bandwidth / 1e9:.0f} GB/s"
+    single = None
+    for nodes in (1, 8) if dry_run else (1, 8, 16, 32):
+        seconds = time_steps(model, [nodes], context=context, steps=steps, rounds=1 if dry_run else 3)[nodes]
+        single = single or seconds
+        share = size / seconds / bandwidth
+        yield (
+            True,
+            f"{nodes:2} nodes: {1e3 * seconds:.2f} ms, {seconds / single:.2f} single steps, {share:.0%} of bandwidth",
+        )
+
+
+PARTS: dict[str, Callable[[Route, bool], Findings]] = {
+    "matmul": check_matmul,
+    "attention": check_attention,
+    "loop": check_loop,
+    **{
+        f"{shape}-{quant or 'bf16'}": functools.partial(time_shape, shape, quant)
+        for shape in ("Llama-3.1-8B", "Llama-3.2-1B")
+        for quant in ("int8", None)
+    },
+}
+
+
+def run_part(name: str, dry_run: bool) -> bool:
+    route = choose_route("pallas-interpret" if dry_run else "pallas")
+    print(
+        f"{name}{' at tiny shapes' * dry_run}: route {route.name}, {device_name()}, JAX {jax.__version__}", flush=True
+    )
+    passed = True
+    for fine, seen in PARTS[name](route, dry_run):
+        print(f"  {seen}{'' if fine else '  <- WRONG'}", flush=True)
+        passed &= fine
+    return passed
+
+
+def run_all(names: list[str], dry_run: bool) -> bool:
+    deadline, failures = time.monotonic() + BUDGET_S, {}
+    for name in names:
+        limit = min(PART_LIMIT_S, deadline - time.monotonic())
+        command = [sys.executable, __file__, "--here", name, *["--dry-run"] * dry_run]
+        try:
+            if status := subprocess.run(command, timeout=max(limit, 0), check=False).returncode:
+                failures[name] = f"exit status {status}"
+        except subprocess.TimeoutExpired:
+            failures[name] = "out of time"
+    for name, reason in failures.items():
+        print(f"FAILED {name}: {reason}")
+    print(f"{len(names) - len(failures)} of {len(names)} parts passed")
+    return not failures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--dry-run", action="store_true", help="tiny shapes, in the interpreter, on any device")
+    parser.add_argument("--here", choices=PARTS, help="run one part in this process")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"unknown part {min(unknown)}")
+    passed = (
+        run_part(options.here, options.dry_run)
+        if options.here
+        else run_all(options.parts or list(PARTS), options.dry_run)
+    )
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from jaxinfer import LLM, SamplingParams
+
+PARAMS = SamplingParams(max_tokens=12)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return LLM(tiny)
+
+
+def run(*arguments, stdin=""):
+    result = subprocess.run(
+        [sys.executable, "-m", "jaxinfer", *map(str, arguments)], input=stdin.encode(), capture_output=True
+    )
+    assert b"Traceback" not in result.stderr, result.stderr.decode()
+    return result.returncode, result.stdout.decode(), result.stderr.decode()
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_generate_sends_text_to_stdout_and_speed_to_stderr(tiny, llm):
+    status, out, err = run("generate", "-m", tiny, "--max-tokens", 12, "-", stdin="Hi")
+    assert (status, out) == (0, llm.chat([user("Hi")], PARAMS).text + "\n")
+    assert re.search(r"route native-.*\n.*first token in .* s \| .* tokens/s \| .* tokens/step", err)
+
+
+def test_a_file_of_prompts_comes_back_in_order_around_a_bad_one(tiny, llm, tmp_path):
+    prompts = [f"prompt {number}" for number in range(10)]
+    (tmp_path / "prompts.txt").write_text("\n".join([*prompts[:3], "x" * 400, *prompts[3:]]))
+    options = "--raw", "--json", "--max-tokens", 12, "--max-batch", 2
+    status, out, err = run("generate", "-m", tiny, "--prompts", tmp_path / "prompts.txt", *options)
+    rows = [json.loads(line) for line in out.splitlines()]
+    assert status == 1
+    assert "line 4: the prompt has 400 tokens" in err
+    assert "400 tokens" in rows.pop(3)["error"]
+    assert [row["token_ids"] for row in rows] == [one.token_ids for one in llm.generate(prompts, PARAMS)]
+
+
+def test_chat_remembers_until_it_is_cleared(tiny, llm):
+    first = llm.chat([user("a")], PARAMS).text
+    second = llm.chat([user("a"), {"role": "assistant", "content": first}, user("b")], PARAMS).text
+    status, out, _ = run("chat", "-m", tiny, "--max-tokens", 12, stdin="a\nb\n/clear\na\n")
+    assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
+
+
+def test_bench_names_its_route_and_reports_each_category(tiny, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a", "category": "x"}\n{"prompt": "b", "category": "y"}')
+    _, out, _ = run("bench", "-m", tiny, "--prompts", tmp_path / "prompts.jsonl", "--draft", "none", "--json")
+    report = json.loads(out)
+    assert report["route"].startswith("native-")
+    rows = [(row["category"], row["prompts"], row["tokens_per_step"]) for row in report["results"]]
+    assert rows == [("x", 1, 1), ("y", 1, 1), ("all", 2, 1)]
+
+
+def test_bench_times_steps(tiny):
+    _, out, _ = run("bench", "-m", tiny, "--steps")
+    assert re.findall(r"^ +(\d+) ", out, re.MULTILINE) == ["1", "4", "8", "16", "32"]
+
+
+def test_info_names_the_route():
+    assert re.search(r"^route +native-", run("info")[1], re.MULTILINE)
+
+
+def test_a_mistake_gets_one_line():
+    assert run("generate", "Hi", "--top-p", "nan") == (1, "", "Error: top_p must be above 0 and at most 1, not nan\n")
+
+
+def test_help_does_not_import_jax():
+    program = "import sys, jaxinfer.cli.main; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

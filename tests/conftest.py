@@ -1,0 +1,55 @@
+import os
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import pytest
+from hypothesis import settings
+
+from tests.checkpoints import copy_checkpoint, write_byte_tokenizer, write_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder with a small random Llama, a tokenizer of bytes, and no end token."""
+    folder = tmp_path_factory.mktemp("tiny")
+    write_model(folder)
+    write_byte_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def editable(tiny, tmp_path):
+    return copy_checkpoint(tiny, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def model(tiny):
+    import jaxinfer
+
+    return jaxinfer.load(tiny)
+
+
+@pytest.fixture(scope="session")
+def oracle(tiny):
+    from transformers import LlamaForCausalLM
+
+    return LlamaForCausalLM.from_pretrained(tiny).eval()
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows with each program that XLA compiles."""
+    import jax.monitoring
+
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,112 @@
+"""The loop under a drafter that knows the future, so that every step accepts a long path."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxinfer
+from jaxinfer.cache.paged import PagedCache
+from jaxinfer.decode.loop import State, decode, prefill
+from jaxinfer.decode.sequences import Status
+from jaxinfer.decode.tree import Tree
+from jaxinfer.evals.steps import greedy_row
+from jaxinfer.ops.route import Route
+from tests.checkpoints import torch_logits
+from tests.statistics import fits
+
+PROMPT = np.arange(10, 21)
+WIDTH = 64
+
+
+class Prophet(NamedTuple):
+    """Offers the next five tokens, each after a wrong sibling."""
+
+    future: jax.Array
+
+    def propose(self, sequences):
+        right = self.future[sequences.lengths[0] + jnp.arange(5)]
+        tokens = jnp.concatenate([sequences.last_tokens, jnp.stack([(right + 1) % 258, right], axis=1).ravel()])
+        return Tree(tokens[None], jnp.array([[0, 0, 0, 2, 2, 4, 4, 6, 6, 8, 8]]), jnp.ones((1, 11), bool))
+
+    def observe(self, sequences, tree, verdict):
+        return self
+
+
+@jax.jit
+def run(model, future, limit):
+    sequences = greedy_row(len(PROMPT), WIDTH)
+    sequences = sequences._replace(tokens=sequences.tokens.at[0, : len(PROMPT)].set(PROMPT), limits=jnp.array([limit]))
+    cache = PagedCache.empty(model.pool_layout, 1, WIDTH)
+    sequences, cache = prefill(model, sequences, replace(cache, pool=cache.pool + jnp.nan), 16)
+    return decode(model, State(sequences, cache, Prophet(future)), WIDTH)
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    result = jaxinfer.generate(model, PROMPT[None], [len(PROMPT)], max_tokens=WIDTH - len(PROMPT), draft="none")
+    return np.concatenate([PROMPT, result.tokens[0]]), np.concatenate([np.zeros(len(PROMPT)), result.logprobs[0]])
+
+
+def assert_ends_at(state, plain, length, status):
+    sequences, kept = state.sequences, np.arange(WIDTH) < length
+    assert (sequences.lengths[0], state.cache.lengths[0], sequences.status[0]) == (length, length - 1, status)
+    np.testing.assert_array_equal(sequences.tokens[0], plain[0] * kept)
+    np.testing.assert_array_equal(sequences.logprobs[0], plain[1] * kept)
+    written = np.isfinite(state.cache.pool).any(axis=(0, 1, 2, 5)).ravel()
+    np.testing.assert_array_equal(written, np.arange(WIDTH) < length - 1)
+    assert sequences.steps[0] == -(-(length - len(PROMPT) - 1) // 6)
+
+
+@pytest.mark.parametrize("limit", [12, 13, 16, 17, 18, 33, WIDTH])
+def test_a_path_is_cut_at_the_limit(model, plain, limit):
+    assert_ends_at(run(model, plain[0], limit), plain, limit, Status.AT_LIMIT)
+
+
+def test_a_path_is_cut_at_an_end_token(model, plain):
+    output = plain[0][len(PROMPT) :].tolist()
+    index = next(index for index in range(8, 12) if output[index] not in output[:index])
+    state = run(replace(model, end_tokens=(0, output[index])), plain[0], WIDTH)
+    assert_ends_at(state, plain, len(PROMPT) + index + 1, Status.STOPPED)
+
+
+@dataclass(frozen=True)
+class TwoTries(Route):
+    """A biased rule: the likeliest token, which is what a drafter would offer, gets a second chance."""
+
+    def sample(self, logits, rule, positions, live):
+        first, second = (Route.sample(self, logits, rule, positions + shift, live) for shift in (0, 1000))
+        return jnp.where(second == logits.argmax(-1), second, first)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_speculative_samples_follow_the_target(model, oracle, biased):
+    rows, top_k, temperature = 3000, 3, 0.8
+
+    def next_tokens(prefix):
+        logits = torch_logits(oracle, [prefix])[0, -1].astype(np.float64) / temperature
+        best = np.argsort(-logits)[:top_k].tolist()
+        return zip(best, np.exp(logits[best]) / np.exp(logits[best]).sum(), strict=True)
+
+    # The exact chance of every reply of four tokens.
+    replies = {(): 1.0}
+    for _ in range(4):
+        replies = {
+            (*reply, token): chance * p for reply, chance in replies.items() for token, p in next_tokens([5, *reply])
+        }
+    result = jaxinfer.generate(
+        replace(model, route=TwoTries()) if biased else model,
+        np.full((rows, 1), 5),
+        np.ones(rows, int),
+        key=jax.random.key(0),
+        max_tokens=4,
+        temperature=temperature,
+        top_k=top_k,
+    )
+    assert (result.steps < 3).sum() > 30
+    index = {reply: number for number, reply in enumerate(replies)}
+    draws = np.array([index[tuple(row)] for row in result.tokens.tolist()])
+    assert fits(draws, np.array(list(replies.values()))) != biased

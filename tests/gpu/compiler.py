@@ -1,0 +1,129 @@
+"""Compiles the engine's programs for an NVIDIA card that is not here, and prints what they hold as JSON.
+
+Run as a process of its own, with JAX's CUDA plugin on the path: a compiler error can abort it.
+"""
+
+import functools
+import json
+import math
+import re
+import sys
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
+
+from jaxinfer.draft import make_drafter
+from jaxinfer.engine.runner import run_decode, run_prefill
+from jaxinfer.evals.steps import greedy_row
+from jaxinfer.evals.synthetic import SHAPES, random_model
+from jaxinfer.ops.pallas import PallasRoute
+
+POOL_PAGES = 3001  # a number that appears in no other shape
+
+
+class Card(NamedTuple):
+    name: str
+    major: int
+    shared_bytes: int
+
+
+CARDS = {
+    "sm_80": Card("NVIDIA A100", 8, 166_912),
+    "sm_90": Card("NVIDIA H100", 9, 232_448),
+    "sm_100": Card("NVIDIA B200", 10, 232_448),
+    "sm_120": Card("NVIDIA RTX PRO 6000", 12, 101_376),
+}
+
+
+def as_textproto(fields):
+    return " ".join(
+        f"{key} {{ {as_textproto(value)} }}" if isinstance(value, dict) else f"{key}: {value}"
+        for key, value in fields.items()
+    )
+
+
+def imaginary_device(card):
+    capability = {"major": card.major} | ({"feature_extension": "ACCELERATED_FEATURES"} if card.major >= 9 else {})
+    limits = {
+        "cuda_compute_capability": capability,
+        "core_count": 132,
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 1.98,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        **dict.fromkeys(["registers_per_block_limit", "registers_per_core_limit"], 2**16),
+        **{f"block_dim_limit_{axis}": 2**bits - 1 for axis, bits in zip("xyz", (31, 16, 16), strict=True)},
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": card.shared_bytes,
+        "shared_memory_per_core": card.shared_bytes + 1024,
+        "l2_cache_size": 50 * 2**20,
+        "device_memory_size": 85 * 10**9,
+        "memory_bandwidth": 3350 * 10**9,
+        **dict.fromkeys(["driver_version", "runtime_version"], '"13.0.0"'),
+    }
+    target = {
+        "platform_name": '"CUDA"',
+        "device_description_str": f'"{card.name}"',
+        "gpu_device_info": limits,
+        "runtime_version": {"major": 13},
+        "dnn_version_info": {"major": 9, "minor": 10},
+    }
+    jax.devices()  # loads the plugin
+    return topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=as_textproto(target)).devices[
+        0
+    ]
+
+
+def large_results(text, elements):
+    """The instructions outside fusions that make a new array of at least that many elements."""
+    found, fused = [], set(re.findall(r"(?:calls|to_apply)=(%[\w.\-]+)", text))
+    for computation in text.split("\n\n"):
+        header = re.match(r"\s*(?:ENTRY )?(%[\w.\-]+) \(", computation)
+        if header is None or header[1] in fused:
+            continue
+        for name, shape, operation in re.findall(r"(%[\w.\-]+) = \w+\[([\d,]+)\]\S* ([\w\-]+)\(", computation):
+            view = operation in ("parameter", "get-tuple-element", "bitcast")
+            if not view and math.prod(map(int, shape.split(","))) >= elements:
+                found.append(name)
+    return found
+
+
+def compile_programs(card, shape, dtype, quant):
+    device = imaginary_device(card)
+
+    def arguments():
+        model = random_model(SHAPES[shape], PallasRoute(), dtype, quant)
+        row = (
+            greedy_row(1, 8192),
+            model.pool_layout.allocate(POOL_PAGES),
+            jnp.zeros((1, 512), jnp.int32),
+            jnp.zeros(1, jnp.int32),
+        )
+        return (model, *row), (make_drafter("lookup", model), jnp.int32(1))
+
+    place = functools.partial(jax.ShapeDtypeStruct, sharding=SingleDeviceSharding(device))
+    common, loop_only = jax.tree.map(lambda leaf: place(leaf.shape, leaf.dtype), jax.eval_shape(arguments))
+    config = SHAPES[shape]
+    report = {"pool_bytes": common[2].size * common[2].dtype.itemsize}
+    for name, program, rest in (("decode", run_decode, loop_only), ("prefill", run_prefill, (512,))):
+        with use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(device.device_kind, None, "cuda"))):
+            lowered = program.trace(*common, *rest).lower(lowering_platforms=("cuda",))
+        compiled = lowered.compile()
+        text, memory = compiled.as_text(), compiled.memory_analysis()
+        report[name] = {
+            "kernels": len(re.findall(r'custom_call_target="[^"]*triton', text)),
+            "weight_sized": large_results(text, config.hidden_size**2),
+            "pool_sized": large_results(text, common[2].size),
+            "temp_bytes": memory.temp_size_in_bytes,
+            "aliased_bytes": memory.alias_size_in_bytes,
+        }
+    return report
+
+
+if __name__ == "__main__":
+    target, shape, dtype, quant = sys.argv[1:]
+    print(json.dumps(compile_programs(CARDS[target], shape, dtype, None if quant == "none" else quant)))

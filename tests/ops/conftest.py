@@ -1,0 +1,31 @@
+from pathlib import Path
+
+import pytest
+import simde_py
+
+from jaxinfer.ops.cpu.build import INSTRUCTION_SETS, InstructionSet, supported_instruction_sets
+from jaxinfer.ops.device import choose_route
+from jaxinfer.ops.native import NativeRoute
+
+NATIVE = [isa.name for isa in INSTRUCTION_SETS]
+
+
+def route_named(name):
+    """An instruction set that this CPU lacks runs through SIMDe's implementation of its intrinsics."""
+    isa = next((isa for isa in INSTRUCTION_SETS if isa.name == name), None)
+    if isa is None:
+        return choose_route(name)
+    if isa in supported_instruction_sets():
+        return NativeRoute(isa)
+    includes = f"-I{Path(__file__).parent / 'emulated'}", f"-I{simde_py.get_include()}"
+    return NativeRoute(InstructionSet(f"{name}-emulated", flags=(*isa.flags, *includes, "-O1", "-w", "-Wno-psabi")))
+
+
+@pytest.fixture(scope="session", params=NATIVE)
+def native(request):
+    return route_named(request.param)
+
+
+@pytest.fixture(scope="session", params=[*NATIVE, "xla", "pallas-interpret"])
+def route(request):
+    return route_named(request.param)

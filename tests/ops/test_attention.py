@@ -1,0 +1,80 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxinfer.cache.paged import PAGE_SIZE, PagedCache, PoolLayout
+from jaxinfer.evals.kernels import attention_inputs
+
+CASES = [  # lengths, nodes, heads, KV heads, head size, dtype
+    ([0, 16, 301], 7, 6, 2, 64, "float32"),
+    ([47], 1, 7, 1, 96, "bfloat16"),
+    ([5, 130], 70, 2, 2, 32, "float16"),
+]
+
+
+def attend_by_hand(tree, past, scale):
+    queries, keys, values, pool = (np.asarray(x).astype(np.float64) for x in (*tree[:3], past.pool))
+    mask, page_table, output = np.asarray(tree.mask), np.asarray(past.page_table), np.zeros(queries.shape)
+    group = queries.shape[2] // keys.shape[2]
+    for row, node, head in np.ndindex(queries.shape[:3]):
+        if mask[row, node].any():
+            cached = pool[1, :, head // group][:, page_table[row]].reshape(2, -1, pool.shape[-1])[
+                :, : int(past.lengths[row])
+            ]
+            seen_keys = np.concatenate([cached[0], keys[row, mask[row, node], head // group]])
+            seen_values = np.concatenate([cached[1], values[row, mask[row, node], head // group]])
+            weights = np.exp(seen_keys @ queries[row, node, head] * scale)
+            output[row, node, head] = weights @ seen_values / weights.sum()
+    return output
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case[-1])
+def test_attention_over_shuffled_and_poisoned_pages(route, case):
+    inputs = attention_inputs(*case, chain=case[1] > 32)
+    actual = jax.jit(route.attention, static_argnums=2)(*inputs, 0.2)
+    # Tensor cores round the softmax weights to the cache's type.
+    rounds_weights = route.name.startswith("pallas") and case[-1] != "float32"
+    np.testing.assert_allclose(actual, attend_by_hand(*inputs, 0.2), atol=1e-2 if rounds_weights else 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_token_gets_the_same_bits_in_prefill_alone_and_in_a_tree(native, dtype):
+    rng, length = np.random.default_rng(0), 45
+    parts = [jnp.asarray(rng.normal(size=(1, length, heads, 80)), jnp.float32) for heads in (3, 1, 1)]
+
+    @jax.jit
+    def run(cache, tokens, mask, path):
+        output, entry = cache.attend(native, jnp.int32(0), *(part[:, tokens] for part in parts), mask[None])
+        return output[0], cache.commit(native, [entry], path[None])
+
+    def chain(cache, start, end):
+        return run(cache, np.arange(start, end), np.tri(end - start, dtype=bool), np.ones(end - start, bool))
+
+    empty = PagedCache.empty(PoolLayout(1, 1, 80, dtype), 1, length)
+    expected, _ = chain(empty, 0, length)
+    _, cache = chain(empty, 0, 30)
+
+    # Tokens 30, 31 and 32 form a path, with strangers between them.
+    path = np.array([1, 0, 1, 0, 1], bool)
+    mask = np.array([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0], [1, 0, 1, 0, 0], [1, 1, 0, 1, 0], path], bool)
+    output, cache = run(cache, np.array([30, 3, 31, 7, 32]), mask, path)
+    np.testing.assert_array_equal(output[path], expected[30:33])
+    for token in range(33, length):
+        output, cache = chain(cache, token, token + 1)
+        np.testing.assert_array_equal(output[0], expected[token])
+
+
+def test_only_the_given_slots_are_written(route):
+    pool = np.random.default_rng(0).normal(size=(2, 2, 3, 4, PAGE_SIZE, 32)).astype(np.float32)
+    entries = np.random.default_rng(1).normal(size=(2, 2, 3, 3, 32)).astype(np.float32)
+    written = jax.jit(route.write_pages)(pool, entries, np.array([63, -1, 16], np.int32))
+    expected = pool.copy()
+    expected[:, :, :, 3, 15], expected[:, :, :, 1, 0] = entries[:, :, 0], entries[:, :, 2]
+    np.testing.assert_array_equal(written, expected)
+
+
+def test_a_page_outside_the_pool_is_refused(native):
+    tree, past = attention_inputs([20], 1, 1, 1, 32, "float32")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="page < pages"):
+        native.attention(tree, past._replace(page_table=past.page_table + 99), 1.0).block_until_ready()

@@ -1,0 +1,100 @@
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import jaxinfer
+from tests.checkpoints import torch_logits
+
+PROMPTS = np.tile(np.random.default_rng(0).integers(2, 258, (3, 10)), 15)
+LENGTHS = np.array([150, 1, 32])
+
+
+def test_generate_inside_jit_gives_the_tokens_of_transformers(model, oracle):
+    result = jax.jit(lambda *args: jaxinfer.generate(*args, max_tokens=30, repetition_penalty=1.2))(
+        model, PROMPTS, LENGTHS
+    )
+    for prompt, length, tokens, logprobs in zip(PROMPTS, LENGTHS, result.tokens, result.logprobs, strict=True):
+        whole = oracle.generate(torch.tensor(prompt[None, :length]), max_new_tokens=30, repetition_penalty=1.2).numpy()
+        np.testing.assert_array_equal(tokens, whole[0, length:])
+        expected = jax.nn.log_softmax(torch_logits(oracle, whole)[0, length - 1 : -1])[np.arange(30), tokens]
+        np.testing.assert_allclose(logprobs, expected, atol=2e-4)
+
+
+def test_penalties_count_a_node_s_own_ancestors(model, oracle):
+    # Negative penalties make repeats, and so long accepted paths.
+    result = jaxinfer.generate(model, PROMPTS, LENGTHS, max_tokens=30, frequency_penalty=0.2, presence_penalty=-3.0)
+    assert result.steps.sum() < 3 * 29
+    for prompt, length, tokens in zip(PROMPTS, LENGTHS, result.tokens.tolist(), strict=True):
+        for index, logits in enumerate(torch_logits(oracle, [[*prompt[:length], *tokens]])[0, length - 1 : -1]):
+            for token, count in Counter(tokens[:index]).items():
+                logits[token] -= 0.2 * count - 3
+            assert logits.argmax() == tokens[index]
+
+
+@pytest.mark.parametrize("quant", [None, "int8"])
+def test_the_pallas_route_gives_the_reference_s_tokens(tiny, quant):
+    options = {
+        "key": jax.random.key(1),
+        "max_tokens": 30,
+        "temperature": np.array([0, 0.8, 0.3]),
+        "presence_penalty": -2.0,
+    }
+    expected = jaxinfer.generate(jaxinfer.load(tiny, quant, route="xla"), PROMPTS, LENGTHS, draft="none", **options)
+    actual = jaxinfer.generate(jaxinfer.load(tiny, quant, route="pallas-interpret"), PROMPTS, LENGTHS, **options)
+    np.testing.assert_array_equal(actual.tokens, expected.tokens)
+    assert actual.steps.sum() < expected.steps.sum()
+
+
+def test_a_row_with_its_own_key_is_the_same_alone(model):
+    keys = jax.random.split(jax.random.key(0), 3)
+    together = jaxinfer.generate(model, PROMPTS, LENGTHS, key=keys, max_tokens=30)
+    alone = jaxinfer.generate(model, PROMPTS[2:, :32], LENGTHS[2:], key=keys[2:], max_tokens=30, draft="none")
+    np.testing.assert_array_equal(alone.tokens[0], together.tokens[2])
+    np.testing.assert_array_equal(alone.logprobs[0], together.logprobs[2])
+
+
+def test_bad_rows_are_refused_or_under_jit_marked(model):
+    tokens = PROMPTS.copy()
+    tokens[2, 5] = 258
+    with pytest.raises(jaxinfer.RequestError, match=r"258 .* 257"):
+        jaxinfer.generate(model, tokens, LENGTHS)
+    with pytest.raises(jaxinfer.RequestError, match="needs a key"):
+        jaxinfer.generate(model, PROMPTS, LENGTHS, temperature=0.5)
+    result = jax.jit(lambda *args: jaxinfer.generate(*args, max_tokens=30))(model, tokens, np.array([150, 0, 32]))
+    assert result.failed.tolist() == [False, True, True]
+    assert result.lengths.tolist() == [30, 0, 0]
+
+
+def test_gradients_equal_those_of_torch(model, oracle):
+    tokens = PROMPTS[:, :12]
+    gradient = jax.grad(lambda model: jnp.mean(jaxinfer.logits(model, tokens) ** 2))(model)
+    layer = oracle.model.layers[0]
+    weights = layer.mlp.down_proj.weight, layer.self_attn.v_proj.weight, oracle.model.embed_tokens.weight
+    expected = torch.autograd.grad(oracle(torch.tensor(tokens)).logits.square().mean(), weights)
+    actual = gradient.params.layers[0].down, gradient.params.layers[0].qkv[-32:], gradient.params.embedding
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_padding_of_the_vocabulary_is_never_emitted(model):
+    result = jaxinfer.generate(replace(model, token_count=20), PROMPTS, LENGTHS, key=jax.random.key(0), max_tokens=30)
+    assert 0 < result.tokens.max() < 20
+
+
+def test_importing_changes_nothing():
+    program = """
+import os, sys, jax
+before = dict(os.environ), dict(jax.config.values)
+from jaxinfer import *
+assert before == (dict(os.environ), {name: jax.config.values[name] for name in before[1]})
+assert not jax._src.xla_bridge.backends_are_initialized()
+assert not {"torch", "transformers", "huggingface_hub"} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
