@@ -43,9 +43,9 @@ def check_matmul(route: Route, dry_run: bool) -> Findings:
     for index, (rows, inputs, outputs) in enumerate([(3, 576, 70), (70, 72, 131)] if dry_run else shapes):
         dtype = "float32" if index % 3 == 1 else "bfloat16"
         x = jax.random.normal(jax.random.key(0), (rows, inputs))
-        weight = round_to_int8(jax.random.normal(jax.random.key(1), (outputs, inputs)))
+        values, scales = round_to_int8(jax.random.normal(jax.random.key(1), (outputs, inputs)))
         actual, expected = (
-            one.int8_linear(x, *weight, jnp.ones(rows, bool), outputs, dtype) for one in (route, Route())
+            one.int8_linear(x, values, scales, jnp.ones(rows, bool), outputs, dtype) for one in (route, Route())
         )
         yield compare(f"{rows} x {inputs} x {outputs}", actual, expected, dtype)
 

@@ -199,6 +199,7 @@ def _count_pages(model: Model, max_batch: int, cache_tokens: int | None) -> int:
         return min(max_batch * pages_for(model.config.context_length), affordable // step * step)
     if (needed := pages_for(cache_tokens) * page_bytes) > free:
         raise ModelError(
-            f"a cache of {cache_tokens} tokens needs {format_bytes(needed)}, and {format_bytes(free)} are free; lower --cache-tokens"
+            f"a cache of {cache_tokens} tokens needs {format_bytes(needed)}, and {format_bytes(free)} are free; "
+            "lower --cache-tokens"
         )
     return pages_for(cache_tokens)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -82,14 +83,17 @@ class Runner:
         reach = max((min(one.limit, len(one.tokens) + _MAX_TOKENS_PER_RUN) for one in requests), default=1)
         width = min(self._context_length, max(_SMALLEST_WIDTH, _bucket(reach)))
 
-        def column(value: Callable[[Request], float], dtype: type = np.int32, padding: float = 0) -> np.ndarray:
+        # NumPy arrays stand in for JAX's, hence Any: the jitted call moves them all to the device at once.
+        def zeros(*shape: int, dtype: type = np.int32) -> Any:
+            return np.zeros((rows, *shape), dtype)
+
+        def column(value: Callable[[Request], float], dtype: type = np.int32, padding: float = 0) -> Any:
             return np.array([value(one) for one in requests] + [padding] * (rows - len(requests)), dtype)
 
-        def param(name: str, dtype: type = np.float32, padding: float = 0) -> np.ndarray:
+        def param(name: str, dtype: type = np.float32, padding: float = 0) -> Any:
             return column(lambda one: getattr(one.params, name), dtype, padding)
 
-        tokens, page_table = np.zeros((rows, width), np.int32), np.zeros((rows, pages_for(width)), np.int32)
-        seeds = np.zeros((rows, 2), np.uint32)
+        tokens, page_table, seeds = zeros(width), zeros(pages_for(width)), zeros(2, dtype=np.uint32)
         for row, request in enumerate(requests):
             pages = request.pages[: page_table.shape[1]]
             tokens[row, : len(request.tokens)], page_table[row, : len(pages)] = request.tokens, pages
@@ -97,12 +101,12 @@ class Runner:
 
         sequences = Sequences(
             tokens=tokens,
-            logprobs=np.zeros(tokens.shape, np.float32),
+            logprobs=zeros(width, dtype=np.float32),
             lengths=column(lambda one: len(one.tokens), padding=1),
             prompt_lengths=column(lambda one: one.prompt_length),
             limits=column(lambda one: one.limit),
             status=column(lambda _: Status.RUNNING, padding=Status.AT_LIMIT),
-            steps=np.zeros(rows, np.int32),
+            steps=zeros(),
             rule=SamplingRule(param("temperature"), param("top_k", np.int32), param("top_p"), param("min_p"), seeds),
             penalties=Penalties(
                 param("repetition_penalty", padding=1), param("frequency_penalty"), param("presence_penalty")

@@ -12,6 +12,8 @@ class Detokenizer:
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
         self._window = list(prompt)
+        self._context = 0  # tokens of the window that were there when it was last shortened
+        self._shown = 0  # characters of its text that are already out
         self._shorten()
 
     def push(self, token: int) -> str:

@@ -67,7 +67,7 @@ def bytes_per_step(model: Model) -> int:
 
 
 def measure_bandwidth(route: Route, size: int) -> float:
-    """The best bytes/s at which the device reads `size` bytes (at most 1 GiB), by a sum or by the route's own matmul."""
+    """The best bytes/s at which a sum, or the route's own matmul, reads `size` bytes (at most 1 GiB)."""
     ones = host_buffer((max(1, min(size, 1 << 30) // 4096), 1024), np.float32)
     ones[...] = 1
     matrix, vector, live = to_device(ones), jnp.ones((1, 1024), jnp.float32), jnp.ones(1, bool)

@@ -45,7 +45,10 @@ def random_model(config: Config, route: Route, dtype: str, quant: str | None) ->
         if len(shape) == 1:
             return jnp.ones(shape, jnp.float32)
         weight = _random_matrix(next(keys), shape, dtype)
-        return Int8Weight(*round_to_int8(weight), shape=weight.shape) if quant else weight
+        if not quant:
+            return weight
+        values, scales = round_to_int8(weight)
+        return Int8Weight(values, scales, weight.shape)
 
     return Model(build_params(config, make), config, route, dtype, end_tokens=(), token_count=config.vocab_size)
 

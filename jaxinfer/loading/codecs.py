@@ -7,6 +7,9 @@ from typing import Any, Protocol
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.source import Source
 
+# The protobuf `normalizer_spec { add_dummy_prefix: false }`. Appended to a model, it overrides that field.
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+
 
 class Codec(Protocol):
     size: int  # one past the highest id
@@ -48,10 +51,10 @@ class SentencePieceCodec:
 
         path = source.path("tokenizer.model")
         try:
-            self._pieces, self._unprefixed = (SentencePieceProcessor(model_file=str(path)) for _ in range(2))
+            self._pieces = SentencePieceProcessor(model_file=str(path))
+            self._unprefixed = SentencePieceProcessor(model_proto=path.read_bytes() + _NO_DUMMY_PREFIX)
         except (OSError, RuntimeError, ValueError) as error:
             raise ModelError(f"{path} is not a SentencePiece model ({error}); download it again") from error
-        self._unprefixed.override_normalizer_spec(add_dummy_prefix=False)
         # A text gains a leading space at its start; in legacy mode, after each special token too.
         self._at_start = self._unprefixed if settings.get("add_prefix_space") is False else self._pieces
         self._after_special = self._at_start if settings.get("legacy") else self._unprefixed

@@ -126,7 +126,8 @@ def _check_fit(name: str, config: Config, quant: str | None, dtype: str) -> None
     if smallest > free:
         advice = f"even --quant int8 needs {format_bytes(smallest)}, so choose a smaller model"
     raise ModelError(
-        f"{name} needs {format_bytes(needed)} in {quant or dtype}, and the {device_name()} has {format_bytes(free)} free; {advice}"
+        f"{name} needs {format_bytes(needed)} in {quant or dtype}, "
+        f"and the {device_name()} has {format_bytes(free)} free; {advice}"
     )
 
 
@@ -154,7 +155,8 @@ def _check_tensors(model_name: str, family: Family, config: Config, tensors: Map
     total = sum(jax.tree.leaves(build_params(config, check)))
     if unused:
         raise ModelError(
-            f"{model_name} has the tensor {min(unused)}, which config.json does not account for; check that it belongs to these weights"
+            f"{model_name} has the tensor {min(unused)}, which config.json does not account for; "
+            "check that it belongs to these weights"
         )
     return total
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jax
-import jaxlib
+from jaxlib.version import __version__ as jaxlib_version
 
 from jaxinfer.errors import ModelError
 from jaxinfer.host import cache_folder
@@ -57,7 +57,7 @@ def build_library(isa: InstructionSet) -> Path:
     flags = [*COMMON_FLAGS, *isa.flags, *(f"-m{feature}" for feature in isa.features)]
     sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
     # The macros name both the compiler's version and the CPU.
-    key = hashlib.sha256(repr((sources, flags, jaxlib.__version__, _native_macros())).encode()).hexdigest()
+    key = hashlib.sha256(repr((sources, flags, jaxlib_version, _native_macros())).encode()).hexdigest()
     library = cache_folder() / "kernels" / f"{isa.name}-{key[:16]}.so"
     if library.exists():
         return library
