@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from jaxinfer.errors import GenerationError, JaxinferError, ModelError, RequestError
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.completion import Completion
-    from jaxinfer.engine.llm import LLM
+    from jaxinfer.engine.completion import Completion, Stats
+    from jaxinfer.engine.llm import LLM, Stream
     from jaxinfer.engine.params import SamplingParams
     from jaxinfer.functional import Generation, generate, logits
     from jaxinfer.loading.model import load
@@ -24,6 +24,8 @@ __all__ = [
     "ModelError",
     "RequestError",
     "SamplingParams",
+    "Stats",
+    "Stream",
     "generate",
     "load",
     "logits",
@@ -36,6 +38,8 @@ _HOMES = {
     "Generation": "functional",
     "Model": "models.decoder",
     "SamplingParams": "engine.params",
+    "Stats": "engine.completion",
+    "Stream": "engine.llm",
     "generate": "functional",
     "load": "loading.model",
     "logits": "functional",

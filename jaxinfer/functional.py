@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxinfer.cache.paged import PagedCache
-from jaxinfer.decode.limits import check_context, check_sampling_value, check_token_ids
+from jaxinfer.decode.limits import check_context, check_sampling_value, check_token_ids, within_bounds
 from jaxinfer.decode.loop import State, decode, prefill
 from jaxinfer.decode.sequences import Penalties, Sequences, Status
 from jaxinfer.draft import make_drafter, resolve_drafter
@@ -104,6 +104,8 @@ def generate(
         raise RequestError("sampling needs a key; pass key=jax.random.key(0), or leave the temperature out")
 
     def each_row(name: str, value: ArrayLike, dtype: type = jnp.float32) -> Array:
+        if np.shape(value) not in ((), (batch,)):
+            raise RequestError(f"{name} must be one value or {batch} of them, not {list(np.shape(value))}")
         if _is_concrete(value):
             for one in np.ravel(value).tolist():
                 check_sampling_value(name, one)
@@ -132,7 +134,10 @@ def _generate(
     tokens = jnp.where(jnp.arange(width) < lengths[:, None], tokens, 0)
     valid = (lengths >= 1) & (lengths <= min(width, config.context_length - 1))
     valid &= jnp.all((tokens >= 0) & (tokens < config.vocab_size), axis=1)
-    valid &= (rule.temperature >= 0) & (rule.top_k >= 0) & (rule.top_p > 0) & (rule.min_p >= 0)
+    for name in ("temperature", "top_k", "top_p", "min_p"):
+        valid &= within_bounds(name, getattr(rule, name))
+    for name, values in penalties._asdict().items():
+        valid &= within_bounds(f"{name}_penalty", values)
     buffer = jnp.pad(jnp.where(valid[:, None], tokens, 0), [(0, 0), (0, max_tokens)])
     sequences = Sequences(
         tokens=buffer,
@@ -187,6 +192,8 @@ def _check_prompts(model: Model, tokens: np.ndarray, lengths: np.ndarray) -> Non
 def _row_seeds(key: Array | None, batch: int) -> Array:
     if key is None:
         return jnp.zeros((batch, 2), jnp.uint32)
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise RequestError(f"key must come from jax.random.key, and is {key!r:.80}")
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     if key.shape not in ((), (batch,)):

@@ -4,8 +4,6 @@ import os
 import sys
 from pathlib import Path
 
-import psutil
-
 
 def cache_folder() -> Path:
     """Where compiled code is kept. It is safe to delete."""
@@ -14,6 +12,8 @@ def cache_folder() -> Path:
 
 def available_memory() -> int:
     """The bytes that this process can still take, within its container's limit if it has one."""
+    import psutil
+
     available = psutil.virtual_memory().available
     try:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
@@ -25,6 +25,8 @@ def available_memory() -> int:
 def peak_memory() -> int:
     """The most bytes that this process has had resident."""
     if sys.platform == "win32":
+        import psutil
+
         return psutil.Process().memory_info().peak_wset
     import resource
 

@@ -57,6 +57,9 @@ def paged_tree_attention(
         raise ValueError(
             f"queries {queries.shape}, keys {keys.shape} and values {values.shape} do not fit {pool.shape}"
         )
+    if (mask.shape, page_table.shape[:-1], lengths.shape) != ((batch, nodes, nodes), (batch,), (batch,)):
+        shapes = f"mask {mask.shape}, page_table {page_table.shape} and lengths {lengths.shape}"
+        raise ValueError(f"{shapes} do not fit {batch} rows of {nodes} nodes")
     group = heads // kv_heads
     width = block_size(head_size, 1024)
     block_keys = block_size(_BLOCK_BYTES // (width * pool.dtype.itemsize), 64)
@@ -66,6 +69,8 @@ def paged_tree_attention(
     by_kv_head = queries.reshape(batch, nodes, kv_heads, group, head_size).swapaxes(1, 2)
     rows = pad_to_blocks(by_kv_head.reshape(batch, kv_heads, -1, head_size).astype(pool.dtype), block_queries, width)
     keys, values = (pad_to_blocks(x.swapaxes(1, 2).astype(pool.dtype), block_keys, width) for x in (keys, values))
+    # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
+    keys, values = jnp.where(jnp.isfinite(values), keys, jnp.nan), jnp.where(jnp.isfinite(values), values, 0)
     row_mask = pad_to_blocks(jnp.repeat(mask, group, axis=1).astype(jnp.int8), block_queries, block_keys)
 
     query_blocks = rows.shape[2] // block_queries

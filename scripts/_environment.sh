@@ -1,7 +1,6 @@
-# Sourced by the scripts beside it. Keeps a virtual environment in step with pyproject.toml.
+# Sourced by the scripts beside it. Keeps the virtual environment $venv in step with pyproject.toml.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-venv=${JAXINFER_VENV:-$root/.venv}
 
 find_python() {
     local python

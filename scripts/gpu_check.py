@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer import functional
+from jaxinfer.cache.paged import PAGE_SIZE, PagedCache, PoolLayout
 from jaxinfer.evals.kernels import attention_inputs
 from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth, time_steps
 from jaxinfer.evals.synthetic import SHAPES, random_model
@@ -66,6 +67,25 @@ def check_attention(route: Route, dry_run: bool) -> Findings:
         yield compare(f"{nodes} nodes after {lengths}, {heads}/{kv_heads} heads of {size}", actual, expected, dtype)
 
 
+def check_large_pool(route: Route, dry_run: bool) -> Findings:
+    """Past 4 GiB, kernels address memory in another way. This writes and reads the far end of such a pool."""
+    layout = PoolLayout(layers=32, kv_heads=8, head_size=128, dtype="bfloat16")
+    pages, last_layer = 4 if dry_run else 4096, jnp.int32(layout.layers - 1)
+    keys = jax.random.split(jax.random.key(0), 3)
+    qkv = tuple(jax.random.normal(key, (1, 32, layout.kv_heads, layout.head_size)) for key in keys)
+    mask = jnp.tri(32, dtype=bool)[None]
+
+    @functools.partial(jax.jit, static_argnums=[0, 1])
+    def attend_twice(route: Route, pages: int) -> jax.Array:
+        cache = PagedCache(layout.allocate(pages), jnp.array([[pages - 1, pages - 2]]), jnp.zeros(1, jnp.int32))
+        _, entry = cache.attend(route, last_layer, qkv[0], qkv[1], qkv[2], mask)
+        cache = cache.commit(route, [entry] * layout.layers, mask[:, -1])
+        return cache.attend(route, last_layer, qkv[2], qkv[0], qkv[1], mask)[0]
+
+    label = f"the end of {pages * PAGE_SIZE * layout.bytes_per_token / 1e9:.1f} GB"
+    yield compare(label, attend_twice(route, pages), attend_twice(Route(), 2), "bfloat16")
+
+
 def check_loop(route: Route, dry_run: bool) -> Findings:
     """In float32 the tokens must agree. In bfloat16, rounding may part them, and it reports how often."""
     prompts = np.tile(np.random.default_rng(0).integers(0, 131, (4, 10)), 4)
@@ -109,6 +129,7 @@ def time_shape(shape: str, quant: str | None, route: Route, dry_run: bool) -> Fi
 PARTS: dict[str, Callable[[Route, bool], Findings]] = {
     "matmul": check_matmul,
     "attention": check_attention,
+    "large-pool": check_large_pool,
     "loop": check_loop,
     **{
         f"{shape}-{quant or 'bf16'}": functools.partial(time_shape, shape, quant)

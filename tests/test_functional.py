@@ -70,6 +70,8 @@ def test_bad_rows_are_refused_or_under_jit_marked(model):
     result = jax.jit(lambda *args: jaxinfer.generate(*args, max_tokens=30))(model, tokens, np.array([150, 0, 32]))
     assert result.failed.tolist() == [False, True, True]
     assert result.lengths.tolist() == [30, 0, 0]
+    penalized = jax.jit(lambda x: jaxinfer.generate(model, PROMPTS, LENGTHS, max_tokens=1, repetition_penalty=x))
+    assert penalized(np.array([0, 1, np.nan])).failed.tolist() == [True, False, True]
 
 
 def test_gradients_equal_those_of_torch(model, oracle):

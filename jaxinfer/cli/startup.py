@@ -54,6 +54,8 @@ def load_llm(options: Mapping[str, Any]) -> "LLM":
     finally:
         bar.live.stop()
     note(f"{options['model']}: {llm.model.quant or llm.model.dtype}, route {llm.model.route.name}, draft {llm.draft}")
+    if llm.context_length < (longest := llm.model.config.context_length):
+        note(f"The cache holds {llm.cache_tokens} of the model's {longest} tokens of context; see --cache-tokens")
     return llm
 
 

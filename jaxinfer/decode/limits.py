@@ -1,4 +1,4 @@
-"""What the loop can be asked for. These checks run on the host, before anything reaches the device."""
+"""What the loop can be asked for."""
 
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
@@ -9,17 +9,23 @@ from jaxinfer.errors import RequestError
 _LARGE = 1e6  # far beyond any use, and far from overflowing float32
 _INT32_MAX = 2**31 - 1
 
-_RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
+# Each value's kind, its test (which takes arrays too), and the same in words.
+_RULES: dict[str, tuple[type, Callable[[Any], Any], str]] = {
     "max_tokens": (Integral, lambda n: n >= 1, "a whole number of at least 1"),
-    "temperature": (Real, lambda x: 0 <= x <= _LARGE, "from 0 to 1e6"),
-    "top_k": (Integral, lambda n: 0 <= n <= _INT32_MAX, f"a whole number from 0 (off) to {_INT32_MAX}"),
-    "top_p": (Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
-    "min_p": (Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
-    "repetition_penalty": (Real, lambda x: 1 / _LARGE <= x <= _LARGE, "from 1e-6 to 1e6"),
+    "temperature": (Real, lambda x: (x >= 0) & (x <= _LARGE), "from 0 to 1e6"),
+    "top_k": (Integral, lambda n: (n >= 0) & (n <= _INT32_MAX), f"a whole number from 0 (off) to {_INT32_MAX}"),
+    "top_p": (Real, lambda x: (x > 0) & (x <= 1), "above 0 and at most 1"),
+    "min_p": (Real, lambda x: (x >= 0) & (x <= 1), "from 0 to 1"),
+    "repetition_penalty": (Real, lambda x: (x >= 1 / _LARGE) & (x <= _LARGE), "from 1e-6 to 1e6"),
     "frequency_penalty": (Real, lambda x: abs(x) <= _LARGE, "from -1e6 to 1e6"),
     "presence_penalty": (Real, lambda x: abs(x) <= _LARGE, "from -1e6 to 1e6"),
     "seed": (Integral, lambda n: 0 <= n < 2**64, "a whole number from 0 to 2**64 - 1"),
 }
+
+
+def within_bounds(name: str, values: Any) -> Any:
+    """For traced values, which cannot raise."""
+    return _RULES[name][1](values)
 
 
 def check_sampling_value(name: str, value: object) -> None:

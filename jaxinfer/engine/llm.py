@@ -95,18 +95,28 @@ class LLM:
         for name, value in (("max_batch", max_batch), ("cache_tokens", 1 if cache_tokens is None else cache_tokens)):
             if type(value) is not int or value < 1:
                 raise ModelError(f"{name} must be a whole number of at least 1, not {value!r}")
-        self.draft = resolve_drafter(draft)
+        self._draft = resolve_drafter(draft)
         source = open_source(model)
         tokenizer = find_tokenizer(source)
         if tokenizer is None:
             raise ModelError(f"{source.name} has neither tokenizer.json nor tokenizer.model; copy the whole model")
         self.tokenizer = tokenizer
-        self.model = read_model(source, tokenizer, quant, dtype, route, progress)
+        self._model = read_model(source, tokenizer, quant, dtype, route, progress)
 
         pages = _count_pages(self.model, max_batch, cache_tokens)
         self.cache_tokens = pages * PAGE_SIZE
         self.context_length = min(self.model.config.context_length, self.cache_tokens)
         self._scheduler = Scheduler(Runner(self.model, self.draft, pages, self.context_length), pages, max_batch)
+
+    @property
+    def model(self) -> Model:
+        """The pytree, which `jaxinfer.logits` and `jaxinfer.generate` take too."""
+        return self._model
+
+    @property
+    def draft(self) -> str:
+        """The drafter in use."""
+        return self._draft
 
     def generate(
         self, prompts: str | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
@@ -116,6 +126,8 @@ class LLM:
         `params` serves all the prompts, or is a list with an item for each. If some requests fail while
         running, the others finish, and `GenerationError.completions` holds their results.
         """
+        if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
+            raise RequestError(f"prompts must be a text or a list of prompts, not {prompts!r:.80}")
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):

@@ -31,6 +31,7 @@ class Request:
         self._steps = 0
         self._detokenizer = Detokenizer(tokenizer.decode, prompt if continues else [])
         self._stops = StopScanner(params.stop or ())
+        self._stop_tokens = set(map(tokenizer.special_id, params.stop or ()))  # these never show in the text
         self._started_at = self._first_token_at = time.perf_counter()
 
     @property
@@ -39,26 +40,36 @@ class Request:
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float], steps: int, status: Status) -> None:
         """Takes what a run on the device added."""
+        try:
+            self._extend(tokens, logprobs, steps, status)
+        except BaseException:  # half taken, the request could run on past its end
+            self.outcome = self.outcome or GenerationError("the request was interrupted")
+            raise
+
+    def _extend(self, tokens: Sequence[int], logprobs: Sequence[float], steps: int, status: Status) -> None:
         if tokens and not self._logprobs:
             self._first_token_at = time.perf_counter()
-        self._steps += steps
-        for count, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True), start=1):
-            self.tokens.append(token)
-            self._logprobs.append(logprob)
-            if status != Status.STOPPED or count < len(tokens):  # an end token is no part of the text
+        stopped, taken = False, 0
+        while taken < len(tokens) and not stopped:
+            token, taken = tokens[taken], taken + 1
+            # An end token is no part of the text.
+            stopped = token in self._stop_tokens or (status == Status.STOPPED and taken == len(tokens))
+            if not stopped:
                 self._show(self._stops.push(self._detokenizer.push(token)))
-            if self._stops.found:
-                return self._finish("stop")
+                stopped = self._stops.found
+        self.tokens += tokens[:taken]
+        self._logprobs += logprobs[:taken]
+        self._steps += min(steps, taken)  # the device knows no stop strings, and may have run on
 
-        if status == Status.BROKEN:
+        if stopped or status == Status.AT_LIMIT:
+            if not self._stops.found:
+                self._show(self._stops.push(self._detokenizer.flush()) + self._stops.flush())
+            self._finish("stop" if stopped or self._stops.found else "length")
+        elif status == Status.BROKEN:
             self.outcome = GenerationError(
                 f"the model's logits are NaN or infinite at position {len(self.tokens)}; "
                 "its weights may be damaged, or need --dtype float32"
             )
-        elif status != Status.RUNNING:
-            self._show(self._stops.push(self._detokenizer.flush()) + self._stops.flush())
-            self._finish("stop" if status == Status.STOPPED or self._stops.found else "length")
-        return None
 
     def _show(self, text: str) -> None:
         if text:

@@ -43,19 +43,24 @@ class Scheduler:
             self.runner.warm_up(min(batch, self.max_batch))
 
     def advance(self) -> None:
-        """Does one short piece of work: a chunk of a prompt, or a few steps of the whole batch."""
-        with self._lock:
+        """Does one short piece of work: a chunk of a prompt, or a few steps of the whole batch.
+
+        While another thread is doing so, it only waits a little: that thread's work serves the caller too.
+        """
+        if not self._lock.acquire(timeout=_SECONDS_PER_RUN):
+            return
+        try:
             self._retire()
             self._admit()
-            try:
-                self._run()
-            except BaseException:
-                self.runner.recover()
-                for request in self._running:
-                    request.cached = 0
-                raise
-            finally:
-                self._retire()
+            self._run()
+            self._retire()
+        except BaseException:
+            for request in self._running:
+                request.cached = 0
+            self.runner.recover()
+            raise
+        finally:
+            self._lock.release()
 
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self.max_batch:

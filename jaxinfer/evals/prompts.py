@@ -77,6 +77,7 @@ def _from_json(item: Any, place: str) -> FilePrompt:
         category = str(record.get("category") or "all")
         if isinstance(record.get("prompt"), str) and record.get("messages") is None:
             return FilePrompt(record["prompt"], category, place)
-        if isinstance(record.get("messages"), list) and record.get("prompt") is None:
-            return FilePrompt(record["messages"], category, place)
-    raise RequestError(f'{place}: expected text under "prompt" or a list under "messages", and found {item!r:.80}')
+        messages = record.get("messages") if record.get("prompt") is None else None
+        if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
+            return FilePrompt(messages, category, place)
+    raise RequestError(f'{place}: expected text under "prompt" or objects under "messages", and found {item!r:.80}')

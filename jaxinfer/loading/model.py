@@ -17,13 +17,15 @@ from jaxinfer.loading.source import Source, open_source
 from jaxinfer.loading.tensors import FLOAT_TYPES, Tensor, list_tensors
 from jaxinfer.loading.tokenizer import Tokenizer, find_tokenizer
 from jaxinfer.models.config import Config
-from jaxinfer.models.decoder import Model, build_params
+from jaxinfer.models.decoder import Model, build_params, pool_layout
 from jaxinfer.models.families import Family, read_family, text_settings
 from jaxinfer.ops.device import choose_route, device_name, free_memory, host_buffer, to_device
 from jaxinfer.quant.int8 import int8_bytes, quantize_int8
 from jaxinfer.quant.weight import Weight
 
 Progress = Callable[[int, int], None]  # weights read so far, and in all
+
+_SMALLEST_USEFUL_CACHE = 1024  # tokens
 
 
 def load(
@@ -57,6 +59,7 @@ def read_model(
         raise ModelError(f"unknown quant {quant!r}; choose int8, or none at all")
     raw = source.read_json("config.json")
     family, config = read_family(raw)
+    end_tokens = _end_tokens(source, raw, tokenizer)  # before the weights: a cache that has those is then complete
     dtype = checkpoint_dtype(source, raw) if dtype is None else _float_name(dtype)
     route = choose_route(route_name)
     _check_fit(source.name, config, quant, dtype)
@@ -82,7 +85,7 @@ def read_model(
         return to_device(_join(slices(), shape, dtype if len(shape) == 2 else "float32"))
 
     token_count = min(config.vocab_size, tokenizer.size) if tokenizer else config.vocab_size
-    return Model(build_params(config, read), config, route, dtype, _end_tokens(source, raw, tokenizer), token_count)
+    return Model(build_params(config, read), config, route, dtype, end_tokens, token_count)
 
 
 def checkpoint_dtype(source: Source, raw: Mapping[str, Any]) -> str:
@@ -118,10 +121,11 @@ def _join(slices: Iterator[np.ndarray], shape: tuple[int, ...], dtype: str) -> n
 
 
 def _check_fit(name: str, config: Config, quant: str | None, dtype: str) -> None:
-    needed, free = weight_bytes(config, quant, dtype), free_memory()
+    cache = min(_SMALLEST_USEFUL_CACHE, config.context_length) * pool_layout(config, dtype).bytes_per_token
+    needed, free = weight_bytes(config, quant, dtype) + cache, free_memory()
     if needed <= free:
         return
-    smallest = weight_bytes(config, "int8", dtype)
+    smallest = weight_bytes(config, "int8", dtype) + cache
     advice = f"--quant int8 would fit, in {format_bytes(smallest)}"
     if smallest > free:
         advice = f"even --quant int8 needs {format_bytes(smallest)}, so choose a smaller model"

@@ -46,6 +46,11 @@ class Tokenizer:
             raise RequestError(f"the prompt is not valid Unicode at character {error.start}") from error
         return self._codec.encode(text, add_special_tokens=add_special_tokens)
 
+    def special_id(self, text: str) -> int | None:
+        """The special token that `text` spells, if any."""
+        ids = self.encode(text, add_special_tokens=False)
+        return ids[0] if len(ids) == 1 and text.strip() and not self.decode(ids) else None
+
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         # A template writes the start token itself, if the model wants one.
         return self.encode(self._template.render(messages), add_special_tokens=False)

@@ -70,7 +70,9 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scale: float) -> A
         state = absorb_block(0, state)
     else:
         state = jax.lax.fori_loop(0, -(-past.lengths.max() // block_size), absorb_block, state)
-    state = absorb(state, tree.keys, tree.values, tree.mask)
+    # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
+    sound = jnp.isfinite(tree.values)
+    state = absorb(state, jnp.where(sound, tree.keys, jnp.nan), jnp.where(sound, tree.values, 0), tree.mask)
     output = state.weighted / jnp.where(state.total == 0, 1, state.total)
     return output.transpose(0, 3, 1, 2, 4).reshape(tree.queries.shape)
 

@@ -13,7 +13,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jaxinfer.ops.attention import PagedInputs, TreeInputs
-from jaxinfer.ops.cpu.build import InstructionSet, build_library
+from jaxinfer.ops.cpu.build import BuildError, InstructionSet, build_library
 from jaxinfer.ops.route import INT8_GROUP, Route
 from jaxinfer.ops.sampling import SamplingRule
 
@@ -22,7 +22,11 @@ _TILE = 16  # columns of an int8 weight that are stored together
 
 @functools.cache
 def load_library(isa: InstructionSet) -> ctypes.CDLL:
-    return ctypes.CDLL(str(build_library(isa)))
+    path = build_library(isa)
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(f"cannot load the kernels ({error}); delete {path}, or set XDG_CACHE_HOME or CXX") from error
 
 
 @functools.cache

@@ -96,6 +96,13 @@ def test_a_stop_string_cuts_text_ids_and_logprobs_alike(llm):
     assert "".join(llm.stream("Hello", params)) == cut.text
 
 
+def test_a_stop_string_may_spell_a_special_token(llm):
+    options = {"max_tokens": 300, "temperature": 100, "frequency_penalty": 1e4, "seed": 0}  # draws every token
+    whole = llm.generate("Hello", SamplingParams(**options))[0].token_ids
+    cut = llm.generate("Hello", SamplingParams(**options, stop="</s>"))[0]
+    assert (cut.token_ids, cut.finish_reason) == (whole[: whole.index(1) + 1], "stop")
+
+
 def test_each_end_id_of_the_generation_config_stops(llm, editable):
     endless = llm.generate(["Hello", "x"], SamplingParams(max_tokens=9))
     ends = [one.token_ids[5] for one in endless]
@@ -150,7 +157,7 @@ def test_a_bad_sampling_value_is_named(name, value):
         SamplingParams(**{name: value})
 
 
-@pytest.mark.parametrize(("route", "quant"), [("native", "int8"), ("xla", None)])
+@pytest.mark.parametrize(("route", "quant"), [("native", "int8"), ("xla", None), ("pallas-interpret", None)])
 def test_nan_fails_one_request_and_leaves_no_trace_in_its_pages(editable, route, quant):
     edit_tensors(editable, lambda tensors: tensors["model.embed_tokens.weight"][0].fill(np.nan))
     llm, params = LLM(editable, route=route, quant=quant, max_batch=2), SamplingParams(max_tokens=8)
@@ -159,7 +166,7 @@ def test_nan_fails_one_request_and_leaves_no_trace_in_its_pages(editable, route,
         llm.generate(["Hello", [0] + [4] * 20, "x"], params)
     first, failed, last = caught.value.completions
     assert failed is None
-    assert answers([first, last]) == answers(expected)
+    assert [first.token_ids, last.token_ids] == [one.token_ids for one in expected]
 
 
 def test_a_dropped_stream_returns_its_pages(llm):

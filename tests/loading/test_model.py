@@ -68,8 +68,8 @@ def test_without_a_stated_dtype_the_tensors_decide(editable):
 
 def test_a_model_too_large_is_refused_before_its_weights_are_needed(editable, monkeypatch):
     (editable / WEIGHTS).unlink()
-    monkeypatch.setattr(loading, "free_memory", lambda: 300_000)
-    with pytest.raises(jaxinfer.ModelError, match=r"needs 0.5 MB .* 0.3 MB free; --quant int8 would fit"):
+    monkeypatch.setattr(loading, "free_memory", lambda: 700_000)
+    with pytest.raises(jaxinfer.ModelError, match=r"needs 0.8 MB .* 0.7 MB free; --quant int8 would fit"):
         jaxinfer.load(editable)
 
 
