@@ -52,6 +52,15 @@ def test_the_pallas_route_gives_the_reference_s_tokens(tiny, quant):
     assert actual.steps.sum() < expected.steps.sum()
 
 
+def test_the_xla_route_reads_back_its_bfloat16_cache(tiny):
+    model = jaxinfer.load(tiny, dtype="bfloat16", route="xla")
+    result = jaxinfer.generate(model, PROMPTS[:1], LENGTHS[:1], max_tokens=8, draft="none")
+    uncached = jaxinfer.logits(model, np.concatenate([PROMPTS[:1], result.tokens], axis=1))[0, 149:-1]
+    np.testing.assert_allclose(
+        result.logprobs[0], jax.nn.log_softmax(uncached)[np.arange(8), result.tokens[0]], atol=0.05
+    )
+
+
 def test_a_row_with_its_own_key_is_the_same_alone(model):
     keys = jax.random.split(jax.random.key(0), 3)
     together = jaxinfer.generate(model, PROMPTS, LENGTHS, key=keys, max_tokens=30)

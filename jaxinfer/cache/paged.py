@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.ops.attention import HEAD_ALIGNMENT, PagedInputs, TreeInputs
+from jaxinfer.ops.attention import HEAD_ALIGNMENT, PagedInputs, TreeInputs, element_type
 from jaxinfer.ops.route import Route
 
 PAGE_SIZE = 16
@@ -72,7 +72,7 @@ class PagedCache:
         head_size = queries.shape[-1]
         padding = [(0, 0)] * 3 + [(0, self.pool.shape[-1] - head_size)]
         # Rounded now, so that a key has the same value in the tree as later in its page.
-        keys, values = (jnp.pad(x.astype(self.pool.dtype), padding) for x in (keys, values))
+        keys, values = (jnp.pad(x.astype(element_type(self.pool)), padding) for x in (keys, values))
         tree = TreeInputs(jnp.pad(queries, padding), keys, values, mask)
         output = route.attention(tree, PagedInputs(self.pool, layer, self.page_table, self.lengths), head_size**-0.5)
         return output[..., :head_size], Entry(keys, values, receipt=output[0, 0, 0, 0])

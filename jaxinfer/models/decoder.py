@@ -57,7 +57,7 @@ class Model:
 
     @property
     def pool_layout(self) -> PoolLayout:
-        return pool_layout(self.config, self.dtype)
+        return pool_layout(self.config, self.route.pool_dtype(self.dtype))
 
 
 def pool_layout(config: Config, dtype: str) -> PoolLayout:

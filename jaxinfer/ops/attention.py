@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 HEAD_ALIGNMENT = 32  # the kernels want head sizes padded to a multiple of this
 _KEYS_PER_BLOCK = 256
@@ -37,6 +38,11 @@ class _Softmax(NamedTuple):
     weighted: Array
 
 
+def element_type(pool: Array) -> DTypeLike:
+    """A pool of uint16 holds the bits of bfloat16; see `Route.pool_dtype`."""
+    return jnp.bfloat16 if pool.dtype == jnp.uint16 else pool.dtype
+
+
 def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
     batch, nodes, heads, head_size = tree.queries.shape
     kv_heads, _, page_size = past.pool.shape[2:5]
@@ -61,7 +67,8 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scale: float) -> A
         present = positions < past.lengths[:, None]
         slots = past.page_table.at[:, positions // page_size].get(mode="clip") * page_size + positions % page_size
         rows = _pool_rows(past.pool, past.layer, slots)
-        keys, values = jnp.where(present[..., None, None], past.pool.reshape(-1, head_size)[rows], 0)
+        stored = past.pool.reshape(-1, head_size)[rows].view(element_type(past.pool))
+        keys, values = jnp.where(present[..., None, None], stored, 0)
         return absorb(state, keys, values, present[:, None])
 
     column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
@@ -82,7 +89,7 @@ def write_pages(pool: Array, entries: Array, slots: Array) -> Array:
     flat = pool.reshape(-1, pool.shape[-1])
     rows = jax.vmap(lambda layer: _pool_rows(pool, layer, slots))(jnp.arange(len(pool), dtype=jnp.int32))
     rows = jnp.where(slots[:, None] >= 0, rows, len(flat))
-    return flat.at[rows].set(entries, mode="drop").reshape(pool.shape)
+    return flat.at[rows].set(entries.view(pool.dtype), mode="drop").reshape(pool.shape)
 
 
 def _pool_rows(pool: Array, layer: Array, slots: Array) -> Array:

@@ -57,6 +57,9 @@ class NativeRoute(Route):
     def prefill_chunks(self) -> tuple[int, ...]:
         return (32, 128)
 
+    def pool_dtype(self, dtype: str) -> str:
+        return dtype
+
     def _kernel(self, name: str, results: Any, **options: Any) -> Callable[..., Any]:
         return jax.ffi.ffi_call(_register(self.isa, name), results, vmap_method="sequential", **options)
 

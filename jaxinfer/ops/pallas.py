@@ -19,6 +19,9 @@ class PallasRoute(Route):
     def name(self) -> str:
         return "pallas-interpret" if self.interpret else "pallas"
 
+    def pool_dtype(self, dtype: str) -> str:
+        return dtype
+
     def int8_linear(self, x: Array, values: Array, scales: Array, live: Array, outputs: int, dtype: DTypeLike) -> Array:
         x = jnp.pad(x.astype(dtype), [(0, 0), (0, values.shape[1] - x.shape[1])])
         return pallas_kernels.int8_matmul(x, values, scales, interpret=self.interpret)

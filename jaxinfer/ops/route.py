@@ -35,6 +35,10 @@ class Route:
         """The sizes that a piece of a prompt is padded to, in rising order."""
         return (32, 128, 512)
 
+    def pool_dtype(self, dtype: str) -> str:
+        """How the cache is stored. On a CPU, XLA widens a whole bfloat16 array to reach any part of it."""
+        return "uint16" if dtype == "bfloat16" else dtype
+
     def linear(self, x: Array, weight: Array, live: Array) -> Array:
         """[rows, inputs] x [outputs, inputs] -> [rows, outputs]."""
         precision = "highest" if weight.dtype == jnp.float32 else None

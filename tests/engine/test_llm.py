@@ -64,9 +64,10 @@ def test_changing_a_sampling_value_compiles_nothing(llm, compilations):
     assert compilations
 
 
-def test_the_pool_is_never_copied(tiny):
+@pytest.mark.parametrize("route", ["native", "xla"])
+def test_the_pool_is_never_copied(tiny, route):
     for draft in ("none", "lookup"):
-        one = LLM(tiny, dtype="bfloat16", draft=draft, cache_tokens=100_000)._scheduler.runner
+        one = LLM(tiny, dtype="bfloat16", draft=draft, route=route, cache_tokens=100_000)._scheduler.runner
         sequences, page_table, cached = one._pack([], 1)
         common = one.model, sequences, one._pool, page_table, cached
         for lowered in (
