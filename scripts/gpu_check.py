@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer import functional
+from jaxinfer import ModelError, functional
 from jaxinfer.cache.paged import PAGE_SIZE, PagedCache, PoolLayout
 from jaxinfer.evals.kernels import attention_inputs
 from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth, time_steps
@@ -140,7 +140,10 @@ PARTS: dict[str, Callable[[Route, bool], Findings]] = {
 
 
 def run_part(name: str, dry_run: bool) -> bool:
-    route = choose_route("pallas-interpret" if dry_run else "pallas")
+    try:
+        route = choose_route("pallas-interpret" if dry_run else "pallas")
+    except ModelError as error:
+        sys.exit(f"{name}: {error}; try --dry-run")
     print(
         f"{name}{' at tiny shapes' * dry_run}: route {route.name}, {device_name()}, JAX {jax.__version__}", flush=True
     )
