@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from jaxinfer.errors import GenerationError, JaxinferError, ModelError, RequestError
 
 if TYPE_CHECKING:
+    from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
     from jaxinfer.engine.completion import Completion, Stats
     from jaxinfer.engine.llm import LLM, Stream
     from jaxinfer.engine.params import SamplingParams
@@ -17,11 +18,14 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Completion",
+    "DraftState",
+    "Drafter",
     "Generation",
     "GenerationError",
     "JaxinferError",
     "Model",
     "ModelError",
+    "Proposal",
     "RequestError",
     "SamplingParams",
     "Stats",
@@ -35,8 +39,11 @@ __all__ = [
 _HOMES = {
     "LLM": "engine.llm",
     "Completion": "engine.completion",
+    "Drafter": "decode.drafter",
+    "DraftState": "decode.drafter",
     "Generation": "functional",
     "Model": "models.decoder",
+    "Proposal": "decode.drafter",
     "SamplingParams": "engine.params",
     "Stats": "engine.completion",
     "Stream": "engine.llm",

@@ -11,10 +11,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxinfer.cache.paged import PagedCache
+from jaxinfer.decode.costs import Costs
+from jaxinfer.decode.drafter import Drafter
 from jaxinfer.decode.limits import check_context, check_sampling_value, check_token_ids, within_bounds
 from jaxinfer.decode.loop import State, decode, prefill
 from jaxinfer.decode.sequences import Penalties, Sequences, Status
-from jaxinfer.draft import make_drafter, resolve_drafter
+from jaxinfer.draft import as_drafter
 from jaxinfer.errors import RequestError
 from jaxinfer.models.decoder import Model, forward, output_logits
 from jaxinfer.ops.route import Route
@@ -79,7 +81,7 @@ def generate(
     repetition_penalty: ArrayLike = 1.0,
     frequency_penalty: ArrayLike = 0.0,
     presence_penalty: ArrayLike = 0.0,
-    draft: str = "auto",
+    draft: str | Model | Drafter = "auto",
 ) -> Generation:
     """Continues a batch of prompts, speculatively, in one compiled program.
 
@@ -87,9 +89,10 @@ def generate(
         tokens: [batch, width], padded on the right with anything.
         lengths: [batch], of the prompts.
         key: one PRNG key, or one for each row.
-        max_tokens: static, as is `draft`.
+        max_tokens: static.
         temperature: 1 by default with a key, and 0 (greedy) without. It and the other sampling values
             mean what they do in `SamplingParams`. Each is a scalar or [batch], and may be traced.
+        draft: "lookup" (which "auto" means here), "none", a smaller `Model` with the same tokenizer, or a `Drafter`.
     """
     tokens, lengths = _as_token_matrix(tokens), jnp.asarray(lengths, jnp.int32)
     batch = len(tokens)
@@ -123,12 +126,18 @@ def generate(
         each_row("frequency_penalty", frequency_penalty),
         each_row("presence_penalty", presence_penalty),
     )
-    return _generate(model, tokens, lengths, rule, penalties, int(max_tokens), resolve_drafter(draft))
+    return _generate(model, as_drafter(draft), tokens, lengths, rule, penalties, int(max_tokens))
 
 
-@functools.partial(jax.jit, static_argnames=["max_tokens", "draft"])
+@functools.partial(jax.jit, static_argnames="max_tokens")
 def _generate(
-    model: Model, tokens: Array, lengths: Array, rule: SamplingRule, penalties: Penalties, max_tokens: int, draft: str
+    model: Model,
+    drafter: Drafter,
+    tokens: Array,
+    lengths: Array,
+    rule: SamplingRule,
+    penalties: Penalties,
+    max_tokens: int,
 ) -> Generation:
     (batch, width), config = tokens.shape, model.config
     tokens = jnp.where(jnp.arange(width) < lengths[:, None], tokens, 0)
@@ -139,25 +148,21 @@ def _generate(
     for name, values in penalties._asdict().items():
         valid &= within_bounds(f"{name}_penalty", values)
     buffer = jnp.pad(jnp.where(valid[:, None], tokens, 0), [(0, 0), (0, max_tokens)])
-    sequences = Sequences(
-        tokens=buffer,
-        logprobs=jnp.zeros(buffer.shape, jnp.float32),
-        lengths=lengths,
-        prompt_lengths=lengths,
+    sequences = Sequences.greedy(buffer, lengths)._replace(
         limits=jnp.minimum(lengths + max_tokens, config.context_length),
         status=jnp.where(valid, Status.RUNNING.value, Status.BROKEN.value).astype(jnp.int32),
-        steps=jnp.zeros_like(lengths),
         rule=rule,
         penalties=penalties,
     )
 
     chunk = min(width, model.route.prefill_chunks[-1])
-    sequences, cache = jax.lax.while_loop(
-        lambda carry: jnp.any(carry[0].running & (carry[0].lengths == lengths)),
-        lambda carry: prefill(model, *carry, chunk),
-        (sequences, PagedCache.empty(model.pool_layout, batch, width + max_tokens)),
+    state = jax.lax.while_loop(
+        lambda state: jnp.any(state.sequences.running & (state.sequences.lengths == lengths)),
+        lambda state: prefill(model, drafter, state, chunk),
+        State.alone(model, drafter, sequences),
     )
-    sequences = decode(model, State(sequences, cache, make_drafter(draft, model)), max_tokens).sequences
+    costs = Costs.assumed(model, drafter.small_model(), batch)  # nothing can be timed inside the caller's jit
+    sequences = decode(model, drafter, costs, state, max_tokens).sequences
 
     new = lengths[:, None] + jnp.arange(max_tokens)
     return Generation(

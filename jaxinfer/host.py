@@ -1,6 +1,8 @@
 """Facts about the machine that the process runs on."""
 
 import os
+import platform
+import re
 import sys
 from pathlib import Path
 
@@ -31,6 +33,16 @@ def peak_memory() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def processor_name() -> str:
+    """The CPU's model, and how many of its threads this process may use."""
+    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        named = re.findall(r"^(?:model name|model|CPU part)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        named = [platform.processor()]
+    return f"{' '.join(dict.fromkeys(named))}, {threads} threads"
 
 
 def format_bytes(count: float) -> str:

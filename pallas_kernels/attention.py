@@ -44,8 +44,8 @@ def paged_tree_attention(
 
     Args:
         queries: [batch, nodes, heads, head_size].
-        keys, values: the nodes' own, [batch, nodes, kv_heads, head_size].
-        mask: bool [batch, nodes, nodes]. A node sees no node after itself.
+        keys, values: [batch, tree, kv_heads, head_size]. The nodes' own, and any of earlier passes.
+        mask: bool [batch, nodes, tree]. Node i sees no key after i + tree - nodes.
         pool: [layers, 2, kv_heads, pages, page_size, head_size], keys then values. It is only read.
         layer: which of the pool's layers.
         page_table: int32 [batch, pages of a row].
@@ -53,11 +53,12 @@ def paged_tree_attention(
     """
     batch, nodes, heads, head_size = queries.shape
     _, _, kv_heads, pages, page_size, _ = pool.shape
-    if heads % kv_heads or not keys.shape == values.shape == (batch, nodes, kv_heads, pool.shape[-1]):
+    tree = max(keys.shape[1], nodes)
+    if heads % kv_heads or not keys.shape == values.shape == (batch, tree, kv_heads, pool.shape[-1]):
         raise ValueError(
             f"queries {queries.shape}, keys {keys.shape} and values {values.shape} do not fit {pool.shape}"
         )
-    if (mask.shape, page_table.shape[:-1], lengths.shape) != ((batch, nodes, nodes), (batch,), (batch,)):
+    if (mask.shape, page_table.shape[:-1], lengths.shape) != ((batch, nodes, tree), (batch,), (batch,)):
         shapes = f"mask {mask.shape}, page_table {page_table.shape} and lengths {lengths.shape}"
         raise ValueError(f"{shapes} do not fit {batch} rows of {nodes} nodes")
     group = heads // kv_heads
@@ -83,7 +84,7 @@ def paged_tree_attention(
     column_spec = pl.BlockSpec((None, None, None, block_queries), lambda b, h, q, s: (s, b, h, q))
     sizes = {"kv_heads": kv_heads, "pages": pages, "page_size": page_size, "group": group, "splits": splits}
     peak, total, weighted = pl.pallas_call(
-        functools.partial(_kernel, scale=scale, block_keys=block_keys, **sizes),
+        functools.partial(_kernel, scale=scale, block_keys=block_keys, first_node=tree - nodes, **sizes),
         out_shape=[column, column, jax.ShapeDtypeStruct((splits, *rows.shape), jnp.float32)],
         grid=(batch, kv_heads, query_blocks, splits),
         in_specs=[
@@ -110,7 +111,15 @@ def paged_tree_attention(
 
 
 def _kernel(
-    *refs: Any, scale: float, block_keys: int, kv_heads: int, pages: int, page_size: int, group: int, splits: int
+    *refs: Any,
+    scale: float,
+    block_keys: int,
+    first_node: int,
+    kv_heads: int,
+    pages: int,
+    page_size: int,
+    group: int,
+    splits: int,
 ) -> None:
     """One block of queries against one split of the cached keys. The last split takes the tree too."""
     query_block, tree_keys, tree_values, tree_mask, pool, layer, page_table, lengths, *outputs = refs
@@ -147,7 +156,7 @@ def _kernel(
     blocks = (length + block_keys - 1) // block_keys
     state = jax.lax.fori_loop(blocks * split // splits, blocks * (split + 1) // splits, absorb_cached, state)
 
-    last_node = ((block_index + 1) * block_queries - 1) // group
+    last_node = first_node + ((block_index + 1) * block_queries - 1) // group
     tree_blocks = jnp.minimum(last_node // block_keys + 1, tree_keys.shape[0] // block_keys)
     state = jax.lax.fori_loop(0, jnp.where(split == splits - 1, tree_blocks, 0), absorb_tree, state)
     for output, value in zip(outputs, state, strict=True):

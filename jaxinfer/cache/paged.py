@@ -27,6 +27,13 @@ class Entry(NamedTuple):
     receipt: Array  # a scalar that exists only once the layer has read the pool
 
 
+class Held(NamedTuple):
+    """Uncommitted entries of earlier passes, which let a tree grow a few nodes at a time."""
+
+    entries: list[Entry]  # each layer's, with `room` nodes
+    size: Array  # where the next pass puts its own
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
@@ -50,6 +57,10 @@ class PoolLayout:
         """One array serves all the layers, so that committing a path is one write."""
         return jnp.zeros((self.layers, 2, self.kv_heads, pages, PAGE_SIZE, self.stored_head_size), self.dtype)
 
+    def hold(self, batch: int, room: int) -> Held:
+        side = jnp.zeros((batch, room, self.kv_heads, self.stored_head_size), element_type(self.dtype))
+        return Held([Entry(side, side, jnp.float32(0))] * self.layers, jnp.int32(0))
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -66,13 +77,27 @@ class PagedCache:
         return cls(layout.allocate(pages), page_table, jnp.zeros(batch, jnp.int32))
 
     def attend(
-        self, route: Route, layer: Array, queries: Array, keys: Array, values: Array, mask: Array
+        self,
+        route: Route,
+        layer: Array,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        mask: Array,
+        held: tuple[Entry, Array] | None = None,
     ) -> tuple[Array, Entry]:
-        """Attention for new tokens, [batch, nodes, heads, head_size], and the entry that would store them."""
+        """Attention for new tokens, [batch, nodes, heads, head_size], and the entry that would store them.
+
+        With `held`, an earlier entry and a place in it, they join that entry, and the mask spans all of it.
+        """
         head_size = queries.shape[-1]
         padding = [(0, 0)] * 3 + [(0, self.pool.shape[-1] - head_size)]
         # Rounded now, so that a key has the same value in the tree as later in its page.
-        keys, values = (jnp.pad(x.astype(element_type(self.pool)), padding) for x in (keys, values))
+        keys, values = (jnp.pad(x.astype(element_type(self.pool.dtype)), padding) for x in (keys, values))
+        if held:
+            earlier, place = held
+            keys = jax.lax.dynamic_update_slice_in_dim(earlier.keys, keys, place, axis=1)
+            values = jax.lax.dynamic_update_slice_in_dim(earlier.values, values, place, axis=1)
         tree = TreeInputs(jnp.pad(queries, padding), keys, values, mask)
         output = route.attention(tree, PagedInputs(self.pool, layer, self.page_table, self.lengths), head_size**-0.5)
         return output[..., :head_size], Entry(keys, values, receipt=output[0, 0, 0, 0])

@@ -1,6 +1,7 @@
 """`jaxinfer bench`."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,17 +22,21 @@ Row = dict[str, Any]
 _TREE_SIZES = (1, 4, 8, 16, 32)
 _STEP_CONTEXT = 256
 
-# A row's key, its heading in the table, and its format.
-_COLUMNS = {
-    "category": ("category", ""),
-    "prompts": ("prompts", ""),
-    "tokens_per_s": ("tokens/s", ".1f"),
-    "tokens_per_step": ("tokens/step", ".2f"),
-    "ttft_s": ("first token, s", ".2f"),
-    "nodes": ("nodes", ""),
-    "step_ms": ("ms/step", ".2f"),
-    "single_steps": ("in single steps", ".2f"),
-    "weights_gb_per_s": ("weights, GB/s", ".1f"),
+_DEPTHS_SHOWN = 4
+
+# A row's key, its heading in the table, and how its value is shown.
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "category": ("category", str),
+    "prompts": ("n", str),
+    "tokens_per_s": ("tokens\n/s", "{:.1f}".format),
+    "tokens_per_step": ("tokens\n/step", "{:.2f}".format),
+    "acceptance_by_depth": ("% accepted\nby depth", lambda x: " ".join(f"{100 * p:3.0f}" for p in x[:_DEPTHS_SHOWN])),
+    "ttft_s": ("first\ntoken, s", "{:.2f}".format),
+    "draft_share": ("draft's\nshare", "{:.0%}".format),
+    "nodes": ("nodes", str),
+    "step_ms": ("ms/step", "{:.2f}".format),
+    "single_steps": ("in single steps", "{:.2f}".format),
+    "weights_gb_per_s": ("weights,\nGB/s", "{:.1f}".format),
 }
 
 
@@ -48,12 +53,13 @@ def bench(
     """Measure decoding speed, one request at a time."""
     import jax
 
+    from jaxinfer.engine.llm import cache_bytes_per_token
     from jaxinfer.engine.params import SamplingParams
     from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth
 
     prompts, params = read_prompts(prompts_file or BUILT_IN_PROMPTS), SamplingParams(**sampling)
     llm = load_llm(model)
-    weights, pool = sum(leaf.nbytes for leaf in jax.tree.leaves(llm.model)), llm.model.pool_layout
+    weights = sum(leaf.nbytes for leaf in jax.tree.leaves((llm.model, llm.drafter)))
     compile_s, peak = warm_up(llm), peak_memory()
     report = {
         "model": model["model"],
@@ -63,7 +69,7 @@ def bench(
         "temperature": params.temperature,
         "compile_s": compile_s,
         "weight_bytes": weights,
-        "cache_bytes": llm.cache_tokens * pool.bytes_per_token,
+        "cache_bytes": llm.cache_tokens * cache_bytes_per_token(llm.model, llm.drafter),
         "peak_host_bytes": peak,
         "results": _time_steps(llm) if steps else _time_prompts(llm, prompts, params, raw=raw),
         "bandwidth_gb_per_s": measure_bandwidth(llm.model.route, bytes_per_step(llm.model)) / 1e9,
@@ -96,7 +102,9 @@ def _time_prompts(llm: "LLM", prompts: list[FilePrompt], params: "SamplingParams
             "prompts": speed.requests,
             "tokens_per_s": speed.tokens_per_s,
             "tokens_per_step": speed.tokens_per_step,
+            "acceptance_by_depth": speed.acceptance_by_depth,
             "ttft_s": speed.mean_ttft_s,
+            "draft_share": speed.draft_share,
             "weights_gb_per_s": speed.steps_per_s * bytes_per_step(llm.model) / 1e9,
         }
         for category, speed in by_category(results).items()
@@ -120,9 +128,11 @@ def _print_report(report: dict[str, Any]) -> None:
     from rich.table import Column, Table
 
     rows = report["results"]
-    table = Table(*(Column(_COLUMNS[key][0], justify="right") for key in rows[0]), box=box.SIMPLE_HEAD)
+    table = Table(
+        *(Column(_COLUMNS[key][0], justify="right") for key in rows[0]), box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
+    )
     for row in rows:
-        table.add_row(*(format(value, _COLUMNS[key][1]) for key, value in row.items()))
+        table.add_row(*(_COLUMNS[key][1](value) for key, value in row.items()))
     click.echo("{model}: {weights}, route {route}, draft {draft}, temperature {temperature}".format_map(report))
     Console(markup=False).print(table)
     click.echo("Memory reads at {bandwidth_gb_per_s:.1f} GB/s. Compiling took {compile_s:.1f} s.".format_map(report))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxinfer.cli.options import PROMPTS_FILE, model_options, sampling_options
-from jaxinfer.cli.output import note_speed, write, write_json
+from jaxinfer.cli.output import note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import load_llm, warm_up
 from jaxinfer.errors import JaxinferError, RequestError
 from jaxinfer.evals.prompts import FilePrompt, decode_text, read_prompts
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 )
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON completion a line.")
+@click.option("--show-draft", is_flag=True, help="Colour guessed tokens: green by lookup, cyan by the draft model.")
 @model_options
 @sampling_options()
 def generate(
@@ -33,6 +34,7 @@ def generate(
     prompts_file: Path | None,
     raw: bool,
     as_json: bool,
+    show_draft: bool,
     model: dict[str, Any],
     sampling: dict[str, Any],
 ) -> None:
@@ -55,7 +57,7 @@ def generate(
     streams, failed = deque(map(start, prompts[:lookahead])), False
     for index, shown in enumerate(prompts):
         try:
-            _show(streams.popleft(), as_json=as_json)
+            _show(streams.popleft(), as_json=as_json, show_draft=show_draft)
         except JaxinferError as error:
             failed = True
             click.echo(f"Error: {shown.place}: {error}" if shown.place else f"Error: {error}", err=True)
@@ -77,17 +79,19 @@ def _gather_prompts(prompt: str | None, prompts_file: Path | None) -> Sequence[F
     return [FilePrompt(text, category="all", place="")]
 
 
-def _show(stream: "Stream | RequestError", *, as_json: bool) -> None:
+def _show(stream: "Stream | RequestError", *, as_json: bool, show_draft: bool) -> None:
     if isinstance(stream, RequestError):
         raise stream
     try:
         for chunk in stream:
             if not as_json:
-                write(chunk)
+                write(paint(chunk, stream.source) if show_draft else chunk)
     finally:
         if not as_json:
             write("\n")
     if stream.completion:
         if as_json:
             write_json(stream.completion)
+        if show_draft:
+            note_sources(stream.completion)
         note_speed(stream.completion)

@@ -3,18 +3,34 @@
 import dataclasses
 import json
 import sys
+from collections import Counter
 from typing import TYPE_CHECKING
+
+import click
 
 from jaxinfer.cli.startup import note
 
 if TYPE_CHECKING:
     from jaxinfer.engine.completion import Completion
 
+_SOURCE_COLOURS = {"lookup": "green", "model": "cyan"}
+
 
 def write(text: str) -> None:
     """Unlike click.echo, it passes on exactly what the model wrote."""
     sys.stdout.write(text.encode(sys.stdout.encoding or "utf-8", "replace").decode(sys.stdout.encoding or "utf-8"))
     sys.stdout.flush()
+
+
+def paint(text: str, source: str | None) -> str:
+    """Colours text by its source."""
+    colour = _SOURCE_COLOURS.get(source or "")
+    return click.style(text, fg=colour) if colour else text
+
+
+def note_sources(completion: "Completion") -> None:
+    counts = Counter(completion.token_sources).most_common()
+    click.echo(" | ".join(paint(f"{source} {count}", source) for source, count in counts), err=True)
 
 
 def write_json(completion: "Completion") -> None:

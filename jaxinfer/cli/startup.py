@@ -60,10 +60,10 @@ def load_llm(options: Mapping[str, Any]) -> "LLM":
 
 
 def warm_up(llm: "LLM", batch: int = 1) -> float:
-    """Compiles, and returns the seconds that it took."""
+    """Compiles, times steps if it has not before, and returns the seconds that it took."""
     from rich.console import Console
 
     started = time.perf_counter()
-    with Console(stderr=True).status("Compiling"):
+    with Console(stderr=True).status("Compiling, and timing steps"):
         llm.warm_up(batch)
     return time.perf_counter() - started

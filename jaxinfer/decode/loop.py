@@ -1,26 +1,20 @@
 """Prefill, and the loop: draft a tree, verify it in one pass, commit the accepted path, and test for the end."""
 
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.cache.paged import PagedCache
+from jaxinfer.decode.budget import Budget
+from jaxinfer.decode.costs import Costs
+from jaxinfer.decode.drafter import Drafter, DraftState, as_tree
+from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.tree import Tree
-from jaxinfer.decode.verify import Verdict, verify
+from jaxinfer.decode.verify import verify
 from jaxinfer.models.decoder import Model, forward, output_logits
-
-
-class Drafter(Protocol):
-    """A pytree that guesses. It decides how fast tokens come, and never which."""
-
-    def propose(self, sequences: Sequences) -> Tree:
-        """A tree rooted at each row's last token."""
-
-    def observe(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> Self:
-        """Learns from the target. `sequences` is as `propose` saw it."""
 
 
 class State(NamedTuple):
@@ -28,49 +22,81 @@ class State(NamedTuple):
 
     sequences: Sequences
     cache: PagedCache
-    drafter: Drafter
+    draft: DraftState
+    ledger: Ledger
+
+    @classmethod
+    def alone(cls, model: Model, drafter: Drafter, sequences: Sequences) -> "State":
+        """For a batch that has a cache and a drafter to itself, and whose page table counts from 0."""
+        batch, pages = len(sequences.lengths), sequences.page_table.size
+        cache = PagedCache(model.pool_layout.allocate(pages), jnp.copy(sequences.page_table), jnp.zeros(batch, "int32"))
+        rows, ledger = jax.tree.map(lambda row: jnp.stack([row] * batch), (drafter.new_row(), Ledger.new_row()))
+        return cls(sequences, cache, DraftState(drafter.new_shared(model, pages), rows), ledger)
 
 
-def prefill(model: Model, sequences: Sequences, cache: PagedCache, chunk: int) -> tuple[Sequences, PagedCache]:
-    """Caches up to `chunk` more tokens of each row. A row whose prompt this completes gains its first token."""
-    missing = jnp.where(sequences.running, sequences.lengths - cache.lengths, 0)
-    missing = jnp.where(sequences.lengths > sequences.prompt_lengths, jnp.maximum(missing - 1, 0), missing)
+def take_in(
+    model: Model, sequences: Sequences, cache: PagedCache, counts: Array, chunk: int
+) -> tuple[Array, PagedCache]:
+    """Caches each row's next `counts` tokens, but at most `chunk`. Returns their hidden states too."""
     offsets = jnp.arange(chunk, dtype=jnp.int32)
-    live = offsets < missing[:, None]
+    live = offsets < counts[:, None]
     tokens = jnp.where(live, sequences.tokens_at(cache.lengths[:, None] + offsets), 0)
     hidden, entries = forward(model, tokens, jnp.tri(chunk, dtype=bool) & live[..., None], cache)
-    cache = cache.commit(model.route, entries, live)
+    return hidden, cache.commit(model.route, entries, live)
 
-    root = Tree.root(sequences.last_tokens)._replace(live=(live[:, 0] & (cache.lengths == sequences.lengths))[:, None])
+
+def prefill(model: Model, drafter: Drafter, state: State, chunk: int) -> State:
+    """Caches up to `chunk` more tokens of each row. A row whose prompt this completes gains its first token."""
+    sequences = state.sequences
+    missing = jnp.where(sequences.running, sequences.lengths - state.cache.lengths, 0)
+    missing = jnp.where(sequences.lengths > sequences.prompt_lengths, jnp.maximum(missing - 1, 0), missing)
+    hidden, cache = take_in(model, sequences, state.cache, missing, chunk)
+
+    complete = (missing > 0) & (cache.lengths == sequences.lengths)
+    root = Tree.root(sequences.last_tokens)._replace(live=complete[:, None])
     last_hidden = jnp.take_along_axis(hidden, jnp.clip(missing - 1, 0, chunk - 1)[:, None, None], axis=1)
     sequences, _ = verify(model, sequences, root, root.ancestry(), output_logits(model, last_hidden, root.live))
-    return sequences, cache
+    return State(sequences, cache, drafter.prefill(state.draft, sequences, chunk), state.ledger)
 
 
-def step(model: Model, state: State) -> State:
-    sequences, cache, drafter = state
+def step(model: Model, drafter: Drafter, costs: Costs, state: State) -> State:
+    sequences, cache, draft, ledger = state
     with jax.named_scope("draft"):
-        tree = drafter.propose(sequences)
-        tree = tree._replace(live=tree.live & sequences.running[:, None])
+        budget = Budget.of(costs, sequences.running, ledger.speedup, ledger.trust)
+        proposal, draft = drafter.propose(draft, sequences, budget)
+        tree, chances = as_tree(proposal, sequences, budget.nodes, model.token_count)
         ancestry = tree.ancestry()
+        tree = tree._replace(live=budget.pays(budget.path_chances(chances, ancestry)))
+        ancestry &= tree.live[..., None]
 
     hidden, entries = forward(model, tree.tokens, ancestry, cache)
     logits = output_logits(model, hidden, tree.live)
 
     with jax.named_scope("verify"):
         extended, verdict = verify(model, sequences, tree, ancestry, logits)
-        extended = extended._replace(steps=sequences.steps + sequences.running)
     with jax.named_scope("commit"):
+        depths = ancestry.sum(axis=-1) - 1
+        sources = jnp.broadcast_to(proposal.sources, jnp.shape(proposal.tokens))[:, : budget.nodes]
+        sources = jnp.clip(sources, 0, len(drafter.sources) - 1)
         return State(
-            extended, cache.commit(model.route, entries, verdict.path), drafter.observe(sequences, tree, verdict)
+            extended.credit(sequences.lengths[:, None] + depths - 1, sources, verdict.path & (depths > 0))._replace(
+                steps=sequences.steps + sequences.running
+            ),
+            cache.commit(model.route, entries, verdict.path),
+            drafter.observe(draft, sequences, tree, verdict)._replace(step=None),
+            ledger.record(tree, depths, chances, verdict, costs, proposal.seconds),
         )
 
 
-def decode(model: Model, state: State, max_steps: Array | int) -> State:
+def decode(model: Model, drafter: Drafter, costs: Costs, state: State, max_steps: Array | int) -> State:
     """Steps until every row has ended, or `max_steps` times."""
 
     def unfinished(carry: tuple[Array, State]) -> Array:
         taken, state = carry
         return (taken < max_steps) & state.sequences.running.any()
 
-    return jax.lax.while_loop(unfinished, lambda carry: (carry[0] + 1, step(model, carry[1])), (jnp.int32(0), state))[1]
+    def advance(carry: tuple[Array, State]) -> tuple[Array, State]:
+        taken, state = carry
+        return taken + 1, step(model, drafter, costs, state)
+
+    return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state))[1]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinfer.cache.paged import pages_for
 from jaxinfer.ops.sampling import SamplingRule
 
 
@@ -29,6 +30,8 @@ class Sequences(NamedTuple):
 
     tokens: Array  # [batch, width]: the prompt, then the output
     logprobs: Array  # [batch, width], of the generated tokens
+    sources: Array  # int8 [batch, width]: 1 + an index into `Drafter.sources`, or 0 if nothing guessed the token
+    page_table: Array  # [batch, pages of a row]: where the row is cached, in the target's pool and in any other
     lengths: Array
     prompt_lengths: Array
     limits: Array  # the length at which a row ends
@@ -36,6 +39,28 @@ class Sequences(NamedTuple):
     steps: Array
     rule: SamplingRule
     penalties: Penalties
+
+    @classmethod
+    def greedy(cls, tokens: Array, lengths: Array) -> "Sequences":
+        """Prompts that run to the end of their buffer, each in pages of its own."""
+        batch, width = tokens.shape
+
+        def each(value: float, dtype: type = jnp.float32) -> Array:
+            return jnp.full(batch, value, dtype)
+
+        return cls(
+            tokens=tokens,
+            logprobs=jnp.zeros(tokens.shape, jnp.float32),
+            sources=jnp.zeros(tokens.shape, jnp.int8),
+            page_table=jnp.arange(batch * pages_for(width), dtype=jnp.int32).reshape(batch, -1),
+            lengths=lengths,
+            prompt_lengths=jnp.copy(lengths),
+            limits=each(width, jnp.int32),
+            status=each(Status.RUNNING.value, jnp.int32),
+            steps=each(0, jnp.int32),
+            rule=SamplingRule(each(0), each(0, jnp.int32), each(1), each(0), jnp.zeros((batch, 2), jnp.uint32)),
+            penalties=Penalties(each(1), each(0), each(0)),
+        )
 
     @property
     def running(self) -> Array:
@@ -48,3 +73,8 @@ class Sequences(NamedTuple):
     def tokens_at(self, positions: Array) -> Array:
         """[batch, n] -> [batch, n]. A position outside the buffer reads its nearest end."""
         return jnp.take_along_axis(self.tokens, jnp.maximum(positions, 0), axis=1, mode="clip")
+
+    def credit(self, positions: Array, sources: Array, guessed: Array) -> "Sequences":
+        """Notes which source guessed the token at each position. All three are [batch, n]."""
+        slots = jnp.arange(len(positions))[:, None], jnp.where(guessed, positions, self.tokens.shape[1])
+        return self._replace(sources=self.sources.at[slots].set((sources + 1).astype(jnp.int8), mode="drop"))

@@ -17,6 +17,7 @@ class Verdict(NamedTuple):
     """What the target thought of a tree."""
 
     path: Array  # bool [batch, nodes]: the nodes whose choice became output
+    choices: Array  # [batch, nodes]: the token that it chose to follow each live node
     successors: Array  # [batch, nodes, SUCCESSORS]: the likeliest next tokens at each node
     probabilities: Array  # theirs
 
@@ -54,4 +55,4 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
         lengths=sequences.lengths + emitted.sum(axis=1, dtype=jnp.int32),
         status=jnp.maximum(sequences.status, jnp.where(path, status, 0).max(axis=1).astype(jnp.int32)),
     )
-    return sequences, Verdict(path, of_interest[..., 1:], jnp.exp(logprobs[..., 1:]))
+    return sequences, Verdict(path, choices, of_interest[..., 1:], jnp.exp(logprobs[..., 1:]))

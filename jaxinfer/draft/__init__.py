@@ -1,18 +1,32 @@
-"""Drafters: pytrees that meet `jaxinfer.decode.loop.Drafter`."""
+"""The built-in drafters. Each follows `jaxinfer.decode.drafter.Drafter`."""
 
-from jaxinfer.decode.loop import Drafter
+import jax
+import numpy as np
+
+from jaxinfer.decode.drafter import Drafter
 from jaxinfer.draft.lookup import Lookup
+from jaxinfer.draft.model import ModelDrafter
 from jaxinfer.draft.none import NoDrafter
 from jaxinfer.errors import ModelError
 from jaxinfer.models.decoder import Model
 
-
-def resolve_drafter(name: str) -> str:
-    """The drafter that `name` stands for."""
-    if name not in ("auto", "lookup", "none"):
-        raise ModelError(f"unknown drafter {name!r}; choose auto, lookup or none")
-    return "lookup" if name == "auto" else name
+WITHOUT_A_MODEL: dict[str, Drafter] = {"auto": Lookup(), "lookup": Lookup(), "none": NoDrafter()}
 
 
-def make_drafter(name: str, model: Model) -> Drafter:
-    return Lookup.empty(model) if resolve_drafter(name) == "lookup" else NoDrafter()
+def as_drafter(draft: object) -> Drafter:
+    """From a drafter, a loaded model, or a name that needs nothing loaded."""
+    if isinstance(draft, str) and draft in WITHOUT_A_MODEL:
+        return WITHOUT_A_MODEL[draft]
+    if isinstance(draft, Model):
+        return ModelDrafter(draft)
+    if not isinstance(draft, Drafter):
+        raise ModelError(
+            f"unknown drafter {draft!r:.80}; give auto, lookup, none, a Drafter, or a model from jaxinfer.load"
+        )
+    for leaf in jax.tree.leaves(draft):
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+            raise ModelError(
+                f"{type(draft).__name__} must be a pytree of arrays, and has a {type(leaf).__name__} for a leaf; "
+                "use jax.tree_util.register_dataclass, and mark other fields as static"
+            )
+    return draft

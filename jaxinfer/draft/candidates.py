@@ -16,6 +16,10 @@ class Candidates(NamedTuple):
     def scaled(self, factor: Array | float) -> "Candidates":
         return self._replace(chances=self.chances * jnp.asarray(factor)[..., None])
 
+    def of_nodes(self, nodes: Array) -> "Candidates":
+        """From [batch, room, count], the lists of [batch, n] nodes."""
+        return Candidates(*(jnp.take_along_axis(field, nodes[..., None], axis=1, mode="clip") for field in self))
+
     def best(self, count: int) -> "Candidates":
         chances, order = jax.lax.top_k(self.chances, count)
         return Candidates(jnp.take_along_axis(self.tokens, order, axis=-1, mode="clip"), chances)

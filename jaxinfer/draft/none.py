@@ -1,15 +1,16 @@
 """Plain decoding: a tree of one node."""
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass
 
+import jax
+
+from jaxinfer.decode.budget import Budget
+from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
 from jaxinfer.decode.sequences import Sequences
-from jaxinfer.decode.tree import Tree
-from jaxinfer.decode.verify import Verdict
 
 
-class NoDrafter(NamedTuple):
-    def propose(self, sequences: Sequences) -> Tree:
-        return Tree.root(sequences.last_tokens)
-
-    def observe(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> Self:
-        return self
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NoDrafter(Drafter):
+    def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
+        return Proposal.chain(sequences.tokens[:, :0], 0.0), state

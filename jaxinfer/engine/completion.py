@@ -14,6 +14,9 @@ class Stats:
     decode_tokens_per_s: float  # the tokens after the first, over the time after the first
     steps: int  # passes of the model after prefill
     cached_tokens: int  # prompt tokens that did not have to be computed
+    offered_by_depth: list[int]  # steps that verified a guess 1, 2, ... tokens ahead, with all before it right
+    accepted_by_depth: list[int]  # those in which it was right too
+    draft_share: float  # of the decoding time: the draft's passes and the target's, each at its measured cost
 
 
 @dataclass(frozen=True)
@@ -24,3 +27,4 @@ class Completion:
     finish_reason: FinishReason
     logprobs: list[float]  # of each of token_ids under the model, before penalties, temperature and filters
     stats: Stats
+    token_sources: list[str]  # of each of token_ids: what guessed it ("lookup", "model"), or else "target"

@@ -9,10 +9,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxinfer.cache.paged import PAGE_SIZE, pages_for
+from jaxinfer.decode.drafter import Drafter
 from jaxinfer.decode.limits import check_context, check_token_ids
 from jaxinfer.defaults import DEFAULT_MAX_BATCH, DEFAULT_MODEL
-from jaxinfer.draft import resolve_drafter
 from jaxinfer.engine.completion import Completion
+from jaxinfer.engine.drafting import Draft, DraftChoice
 from jaxinfer.engine.params import SamplingParams
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.runner import Runner
@@ -45,13 +46,18 @@ class Stream(Iterator[str]):
             outcome = request.outcome  # read first: another thread may finish the request meanwhile
             if self._sent < len(request.chunks):
                 self._sent += 1
-                return request.chunks[self._sent - 1]
+                return request.chunks[self._sent - 1].text
             if isinstance(outcome, GenerationError):
                 raise outcome
             if outcome is not None:
                 break
             self._scheduler.advance()
         raise StopIteration
+
+    @property
+    def source(self) -> str | None:
+        """Where the token that ended the latest chunk came from; see `Completion.token_sources`."""
+        return self._request.chunks[self._sent - 1].source if self._sent else None
 
     @property
     def completion(self) -> Completion | None:
@@ -73,7 +79,10 @@ class LLM:
         model: a Hugging Face repository, or a folder with config.json, safetensors and a tokenizer.
         quant: "int8" quantizes every matrix as it is read.
         dtype: of the cache and of unquantized matrices. By default, the checkpoint's.
-        draft: "auto", "lookup" or "none". It changes the speed and not the output.
+        draft: what guesses ahead, which changes the speed and not the output. "lookup" copies from earlier
+            text; a smaller model (a name, a folder or a `Model`) works with lookup; "auto" is lookup with the
+            model's small sibling, if it has one. Also "none", or a `Drafter` of your own.
+        draft_quant: as `quant`, for a draft model that is loaded here.
         max_batch: the most requests that run together.
         cache_tokens: the size of the cache, which running requests share. It also bounds the context.
         route: which kernels run the model; see `jaxinfer info`.
@@ -86,7 +95,8 @@ class LLM:
         *,
         quant: str | None = None,
         dtype: DTypeLike | None = None,
-        draft: str = "auto",
+        draft: Draft = "auto",
+        draft_quant: str | None = "int8",
         max_batch: int = DEFAULT_MAX_BATCH,
         cache_tokens: int | None = None,
         route: str = "auto",
@@ -95,18 +105,19 @@ class LLM:
         for name, value in (("max_batch", max_batch), ("cache_tokens", 1 if cache_tokens is None else cache_tokens)):
             if type(value) is not int or value < 1:
                 raise ModelError(f"{name} must be a whole number of at least 1, not {value!r}")
-        self._draft = resolve_drafter(draft)
         source = open_source(model)
         tokenizer = find_tokenizer(source)
         if tokenizer is None:
             raise ModelError(f"{source.name} has neither tokenizer.json nor tokenizer.model; copy the whole model")
         self.tokenizer = tokenizer
+        choice = DraftChoice(draft, draft_quant, source, tokenizer)
         self._model = read_model(source, tokenizer, quant, dtype, route, progress)
+        self._draft, self._drafter = choice.load(route, progress)
 
-        pages = _count_pages(self.model, max_batch, cache_tokens)
+        pages = _count_pages(self.model, self.drafter, max_batch, cache_tokens)
         self.cache_tokens = pages * PAGE_SIZE
         self.context_length = min(self.model.config.context_length, self.cache_tokens)
-        self._scheduler = Scheduler(Runner(self.model, self.draft, pages, self.context_length), pages, max_batch)
+        self._scheduler = Scheduler(Runner(self.model, self.drafter, pages, self.context_length), pages, max_batch)
 
     @property
     def model(self) -> Model:
@@ -115,8 +126,13 @@ class LLM:
 
     @property
     def draft(self) -> str:
-        """The drafter in use."""
+        """The name of the drafter in use."""
         return self._draft
+
+    @property
+    def drafter(self) -> Drafter:
+        """The pytree, which `jaxinfer.generate` takes too."""
+        return self._drafter
 
     def generate(
         self, prompts: str | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
@@ -165,7 +181,7 @@ class LLM:
         return Stream(self._scheduler, self._request(prompt_or_messages, params))
 
     def warm_up(self, batch: int = 1) -> None:
-        """Compiles now for up to `batch` requests at once, so that they do not wait for it."""
+        """Compiles and times steps now, for up to `batch` requests at once, so that they do not wait for it."""
         self._scheduler.warm_up(batch)
 
     def _request(self, prompt: Any, params: SamplingParams | None) -> Request:
@@ -200,8 +216,12 @@ def _is_conversation(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
-def _count_pages(model: Model, max_batch: int, cache_tokens: int | None) -> int:
-    page_bytes, free = model.pool_layout.bytes_per_token * PAGE_SIZE, free_memory()
+def cache_bytes_per_token(model: Model, drafter: Drafter) -> int:
+    return sum(one.pool_layout.bytes_per_token for one in (model, drafter.small_model()) if one)
+
+
+def _count_pages(model: Model, drafter: Drafter, max_batch: int, cache_tokens: int | None) -> int:
+    page_bytes, free = cache_bytes_per_token(model, drafter) * PAGE_SIZE, free_memory()
     if cache_tokens is None:
         # A CPU shares its memory with everything else on the machine.
         budget = min(free // 2, _DEFAULT_CPU_CACHE_BYTES) if jax.default_backend() == "cpu" else free // 2

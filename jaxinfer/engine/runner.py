@@ -1,55 +1,81 @@
-"""Runs requests on the device. It owns the pool and the drafter, and pads each batch to one of a few shapes."""
+"""Runs requests on the device. It owns the state that stays there, and pads each batch to one of a few shapes."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxinfer.cache.paged import PagedCache, pages_for
 from jaxinfer.decode import loop
+from jaxinfer.decode.costs import MAX_NODES, Costs, tree_nodes
+from jaxinfer.decode.drafter import Drafter, DraftState
+from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Penalties, Sequences, Status
-from jaxinfer.draft import make_drafter
-from jaxinfer.engine.request import Request
+from jaxinfer.draft.none import NoDrafter
+from jaxinfer.engine import timing
+from jaxinfer.engine.request import Notes, Request, Token
 from jaxinfer.models.decoder import Model
 from jaxinfer.ops.sampling import SamplingRule
 
 MAX_STEPS_PER_RUN = 32
-_MAX_TOKENS_PER_RUN = 64 * MAX_STEPS_PER_RUN  # no tree is deeper than 64
+_MAX_TOKENS_PER_RUN = MAX_NODES * MAX_STEPS_PER_RUN
 _SMALLEST_WIDTH = 8192
 
 
-@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="pool")
-def run_prefill(
-    model: Model, sequences: Sequences, pool: Array, page_table: Array, cached: Array, chunk: int
-) -> tuple[Sequences, PagedCache]:
-    return loop.prefill(model, sequences, PagedCache(pool, page_table, cached), chunk)
+class Resident(NamedTuple):
+    """What stays on the device between runs. Each run takes it over, and hands it back."""
+
+    pool: Array
+    draft: Any  # `DraftState.shared`
 
 
-@functools.partial(jax.jit, donate_argnames=["pool", "drafter"])
+class Batch(NamedTuple):
+    """What travels between the host and the device at each run."""
+
+    sequences: Sequences
+    cached: Array
+    notes: Notes
+
+
+def _join(resident: Resident, batch: Batch) -> loop.State:
+    cache = PagedCache(resident.pool, batch.sequences.page_table, batch.cached)
+    return loop.State(batch.sequences, cache, DraftState(resident.draft, batch.notes.draft), batch.notes.ledger)
+
+
+def _split(state: loop.State) -> tuple[Resident, Batch]:
+    notes = Notes(state.draft.rows, state.ledger)
+    return Resident(state.cache.pool, state.draft.shared), Batch(state.sequences, state.cache.lengths, notes)
+
+
+@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="resident")
+def run_prefill(model: Model, drafter: Drafter, resident: Resident, batch: Batch, chunk: int) -> tuple[Resident, Batch]:
+    return _split(loop.prefill(model, drafter, _join(resident, batch), chunk))
+
+
+@functools.partial(jax.jit, donate_argnames="resident")
 def run_decode(
-    model: Model,
-    sequences: Sequences,
-    pool: Array,
-    page_table: Array,
-    cached: Array,
-    drafter: loop.Drafter,
-    steps: Array,
-) -> loop.State:
-    return loop.decode(model, loop.State(sequences, PagedCache(pool, page_table, cached), drafter), steps)
+    model: Model, drafter: Drafter, resident: Resident, batch: Batch, costs: Costs, steps: Array
+) -> tuple[Resident, Batch]:
+    return _split(loop.decode(model, drafter, costs, _join(resident, batch), steps))
 
 
 class Runner:
-    def __init__(self, model: Model, draft: str, pages: int, context_length: int) -> None:
-        self.model = model
-        self._draft, self._pages, self._context_length = draft, pages, context_length
-        self._pool = model.pool_layout.allocate(pages)
-        self._drafter = make_drafter(draft, model)
+    def __init__(self, model: Model, drafter: Drafter, pages: int, context_length: int) -> None:
+        self.model, self.drafter = model, drafter
+        self._pages, self._context_length = pages, context_length
+        self._resident = self._allocate()
+        self._blank_notes = Notes(jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())), Ledger.new_row())
+        self._costs: dict[int, Costs] = {}
 
     def prefill(self, request: Request) -> None:
         """Takes in the next chunk of the request's prompt."""
+        if request.cached == 0:
+            request.notes = request.notes._replace(draft=self._blank_notes.draft)
         chunks, missing = self.model.route.prefill_chunks, len(request.tokens) - request.cached
         self._prefill([request], next((size for size in chunks if size >= missing), chunks[-1]))
 
@@ -65,21 +91,33 @@ class Runner:
 
     def recover(self) -> None:
         """Replaces the state that an interrupted run was given and never handed back."""
-        self._pool.delete()
-        self._pool = self.model.pool_layout.allocate(self._pages)
-        self._drafter = make_drafter(self._draft, self.model)
+        for leaf in jax.tree.leaves(self._resident):
+            leaf.delete()
+        self._resident = self._allocate()
+
+    def costs(self, rows: int) -> Costs:
+        """Measured on first use, unless there is no tree to size."""
+        if rows not in self._costs:
+            plain = isinstance(self.drafter, NoDrafter) or tree_nodes(rows) == 1
+            find = Costs.assumed if plain else timing.measured_costs
+            self._costs[rows] = find(self.model, self.drafter.small_model(), rows)
+        return self._costs[rows]
+
+    def _allocate(self) -> Resident:
+        # Under jit, each leaf gets a buffer of its own, which a run can then take over.
+        shared = jax.jit(lambda drafter, model: drafter.new_shared(model, self._pages))(self.drafter, self.model)
+        return Resident(self.model.pool_layout.allocate(self._pages), shared)
 
     def _prefill(self, requests: Sequence[Request], chunk: int) -> None:
-        sequences, page_table, cached = self._pack(requests, rows=1)
-        self._unpack(requests, *run_prefill(self.model, sequences, self._pool, page_table, cached, chunk))
+        self._resident, batch = run_prefill(self.model, self.drafter, self._resident, self._pack(requests, 1), chunk)
+        self._unpack(requests, batch)
 
     def _decode(self, requests: Sequence[Request], rows: int, steps: int) -> None:
-        sequences, page_table, cached = self._pack(requests, rows)
-        state = run_decode(self.model, sequences, self._pool, page_table, cached, self._drafter, np.int32(steps))
-        self._drafter = state.drafter
-        self._unpack(requests, state.sequences, state.cache)
+        batch, costs = self._pack(requests, rows), self.costs(rows)
+        self._resident, batch = run_decode(self.model, self.drafter, self._resident, batch, costs, np.int32(steps))
+        self._unpack(requests, batch)
 
-    def _pack(self, requests: Sequence[Request], rows: int) -> tuple[Sequences, np.ndarray, np.ndarray]:
+    def _pack(self, requests: Sequence[Request], rows: int) -> Batch:
         reach = max((min(one.limit, len(one.tokens) + _MAX_TOKENS_PER_RUN) for one in requests), default=1)
         width = min(self._context_length, max(_SMALLEST_WIDTH, _bucket(reach)))
 
@@ -102,6 +140,8 @@ class Runner:
         sequences = Sequences(
             tokens=tokens,
             logprobs=zeros(width, dtype=np.float32),
+            sources=zeros(width, dtype=np.int8),
+            page_table=page_table,
             lengths=column(lambda one: len(one.tokens), padding=1),
             prompt_lengths=column(lambda one: one.prompt_length),
             limits=column(lambda one: one.limit),
@@ -112,24 +152,18 @@ class Runner:
                 param("repetition_penalty", padding=1), param("frequency_penalty"), param("presence_penalty")
             ),
         )
-        return sequences, page_table, column(lambda one: one.cached)
+        notes = [one.notes for one in requests] + [self._blank_notes] * (rows - len(requests))
+        return Batch(sequences, column(lambda one: one.cached), jax.tree.map(lambda *row: np.stack(row), *notes))
 
-    def _unpack(self, requests: Sequence[Request], sequences: Sequences, cache: PagedCache) -> None:
-        self._pool = cache.pool
-        wanted = (
-            sequences.tokens,
-            sequences.logprobs,
-            sequences.lengths,
-            sequences.steps,
-            sequences.status,
-            cache.lengths,
-        )
-        for request, tokens, logprobs, length, steps, status, cached in zip(
-            requests, *jax.device_get(wanted), strict=False
-        ):
-            new = slice(len(request.tokens), length)
+    def _unpack(self, requests: Sequence[Request], batch: Batch) -> None:
+        batch, names = jax.device_get(batch), ("target", *self.drafter.sources)
+        for row, request in enumerate(requests):
+            sequence, cached, request.notes = jax.tree.map(operator.itemgetter(row), batch)
+            new = slice(len(request.tokens), sequence.lengths)
+            sources = (names[source] for source in sequence.sources[new])
+            tokens = list(map(Token, sequence.tokens[new].tolist(), sequence.logprobs[new].tolist(), sources))
             request.cached = int(cached)
-            request.extend(tokens[new].tolist(), logprobs[new].tolist(), int(steps), Status(status))
+            request.extend(tokens, int(sequence.steps), Status(sequence.status))
 
 
 def _bucket(count: int) -> int:

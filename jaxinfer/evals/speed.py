@@ -1,7 +1,8 @@
 """Decoding speed over a set of prompts."""
 
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxinfer.engine.completion import Completion
 
@@ -15,14 +16,27 @@ class Speed:
     seconds: float = 0.0
     steps: int = 0
     ttft_s: float = 0.0
+    draft_s: float = 0.0
+    offered: Counter[int] = field(default_factory=Counter)  # by depth
+    accepted: Counter[int] = field(default_factory=Counter)
 
     @classmethod
     def of(cls, completion: Completion) -> "Speed":
         tokens, stats = len(completion.token_ids) - 1, completion.stats
-        return cls(1, tokens, tokens / stats.decode_tokens_per_s if tokens else 0.0, stats.steps, stats.ttft_s)
+        seconds = tokens / stats.decode_tokens_per_s if tokens else 0.0
+        offered, accepted = (Counter(dict(enumerate(x, 1))) for x in (stats.offered_by_depth, stats.accepted_by_depth))
+        return cls(1, tokens, seconds, stats.steps, stats.ttft_s, stats.draft_share * seconds, offered, accepted)
 
     def __add__(self, other: "Speed") -> "Speed":
         return Speed(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    @property
+    def acceptance_by_depth(self) -> list[float]:
+        return [self.accepted[depth] / offered for depth, offered in sorted(self.offered.items()) if offered]
+
+    @property
+    def draft_share(self) -> float:
+        return self.draft_s / self.seconds if self.seconds else 0.0
 
     @property
     def tokens_per_s(self) -> float:

@@ -19,6 +19,9 @@ class Codec(Protocol):
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves out special tokens."""
 
+    def pieces(self) -> dict[int, str | None]:
+        """Each id's piece of text, or None for a special or added token."""
+
 
 class JsonCodec:
     """tokenizer.json."""
@@ -41,6 +44,10 @@ class JsonCodec:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids))
+
+    def pieces(self) -> dict[int, str | None]:
+        pieces = {token: piece for piece, token in self._tokenizer.get_vocab().items()}
+        return pieces | dict.fromkeys(self._tokenizer.get_added_tokens_decoder())
 
 
 class SentencePieceCodec:
@@ -88,3 +95,7 @@ class SentencePieceCodec:
             for token in shown
         ]
         return self._pieces.decode_pieces(pieces) if pieces else ""
+
+    def pieces(self) -> dict[int, str | None]:
+        pieces = {token: self._pieces.id_to_piece(token) for token in range(len(self._pieces))}
+        return pieces | dict.fromkeys(self._whole_text)

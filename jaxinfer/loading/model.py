@@ -55,8 +55,7 @@ def read_model(
     route_name: str,
     progress: Progress | None = None,
 ) -> Model:
-    if quant not in (None, "int8"):
-        raise ModelError(f"unknown quant {quant!r}; choose int8, or none at all")
+    check_quant(quant, "quant")
     raw = source.read_json("config.json")
     family, config = read_family(raw)
     end_tokens = _end_tokens(source, raw, tokenizer)  # before the weights: a cache that has those is then complete
@@ -86,6 +85,11 @@ def read_model(
 
     token_count = min(config.vocab_size, tokenizer.size) if tokenizer else config.vocab_size
     return Model(build_params(config, read), config, route, dtype, end_tokens, token_count)
+
+
+def check_quant(quant: str | None, argument: str) -> None:
+    if quant not in (None, "int8"):
+        raise ModelError(f"unknown {argument} {quant!r}; choose int8, or none at all")
 
 
 def checkpoint_dtype(source: Source, raw: Mapping[str, Any]) -> str:

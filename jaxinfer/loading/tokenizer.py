@@ -59,6 +59,10 @@ class Tokenizer:
         """Leaves out special tokens."""
         return self._codec.decode(ids)
 
+    def pieces(self) -> dict[int, str | None]:
+        """Each id's piece of text, or None for a special or added token."""
+        return self._codec.pieces()
+
     @cached_property
     def _template(self) -> ChatTemplate:
         if not self._template_text:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.cache.paged import Entry, PagedCache, PoolLayout
+from jaxinfer.cache.paged import Entry, Held, PagedCache, PoolLayout
 from jaxinfer.models.config import Config
 from jaxinfer.ops.route import Route
 from jaxinfer.quant.int8 import Int8Weight
@@ -78,13 +78,16 @@ def build_params(config: Config, make: Callable[[str, int | None, tuple[int, ...
     )
 
 
-def forward(model: Model, tokens: Array, mask: Array, cache: PagedCache) -> tuple[Array, list[Entry]]:
+def forward(
+    model: Model, tokens: Array, mask: Array, cache: PagedCache, held: Held | None = None
+) -> tuple[Array, list[Entry]]:
     """Runs new tokens after the cached ones.
 
     Args:
         tokens: [batch, nodes].
         mask: bool [batch, nodes, nodes]. A node sees itself and its ancestors, which gives it its
             position. A node that sees nothing is padding.
+        held: nodes of earlier passes. The new ones join them, and the mask and the entries span them all.
 
     Returns:
         Hidden states, [batch, nodes, hidden], and each layer's entry for `cache.commit`.
@@ -98,18 +101,19 @@ def forward(model: Model, tokens: Array, mask: Array, cache: PagedCache) -> tupl
     def project(x: Array, weight: Weight) -> Array:
         return matmul(route, x, weight, live, model.dtype)
 
-    def attention(x: Array, layer: Layer, index: Array) -> tuple[Array, Entry]:
+    def attention(x: Array, layer: Layer, index: Array, earlier: tuple[Entry, Array] | None) -> tuple[Array, Entry]:
         qkv = project(x, layer.qkv).reshape(len(x), -1, config.head_size)
         turned = route.rope(qkv[:, : -config.kv_heads], positions, frequencies)
         heads = turned[:, : config.heads], turned[:, config.heads :], qkv[:, -config.kv_heads :]
         queries, keys, values = (part.reshape(batch, nodes, -1, config.head_size) for part in heads)
-        mixed, entry = cache.attend(route, index, queries, keys, values, mask)
+        mixed, entry = cache.attend(route, index, queries, keys, values, mask, earlier)
         return project(mixed.reshape(len(x), -1), layer.attention_out), entry
 
     @jax.jit  # traced once, and not once for each layer
-    def block(x: Array, layer: Layer, index: Array) -> tuple[Array, Entry]:
+    def block(x: Array, layer: Layer, index: Array, earlier: tuple[Entry, Array] | None) -> tuple[Array, Entry]:
         with jax.named_scope("attention"):
-            update, entry = attention(route.rms_norm(x, layer.attention_norm, config.norm_epsilon), layer, index)
+            normed = route.rms_norm(x, layer.attention_norm, config.norm_epsilon)
+            update, entry = attention(normed, layer, index, earlier)
             x += update
         with jax.named_scope("mlp"):
             gate_up = project(route.rms_norm(x, layer.mlp_norm, config.norm_epsilon), layer.gate_up)
@@ -118,7 +122,7 @@ def forward(model: Model, tokens: Array, mask: Array, cache: PagedCache) -> tupl
     x = take_rows(route, model.params.embedding, tokens.ravel())  # [batch * nodes, hidden]
     entries = []
     for index, layer in enumerate(model.params.layers):
-        x, entry = block(x, layer, jnp.int32(index))
+        x, entry = block(x, layer, jnp.int32(index), (held.entries[index], held.size) if held else None)
         entries.append(entry)
     return x.reshape(batch, nodes, -1), entries
 

@@ -16,9 +16,9 @@ class TreeInputs(NamedTuple):
     """The new tokens. A node sees itself and its ancestors, which come before it; a dead node sees nothing."""
 
     queries: Array  # float32 [batch, nodes, heads, head_size]
-    keys: Array  # [batch, nodes, kv_heads, head_size], in the pool's dtype
+    keys: Array  # [batch, tree, kv_heads, head_size], in the pool's dtype; it may hold nodes of earlier passes
     values: Array
-    mask: Array  # bool [batch, nodes, nodes]
+    mask: Array  # bool [batch, nodes, tree]
 
 
 class PagedInputs(NamedTuple):
@@ -38,9 +38,9 @@ class _Softmax(NamedTuple):
     weighted: Array
 
 
-def element_type(pool: Array) -> DTypeLike:
+def element_type(pool_dtype: DTypeLike) -> DTypeLike:
     """A pool of uint16 holds the bits of bfloat16; see `Route.pool_dtype`."""
-    return jnp.bfloat16 if pool.dtype == jnp.uint16 else pool.dtype
+    return jnp.bfloat16 if jnp.dtype(pool_dtype) == jnp.uint16 else pool_dtype
 
 
 def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
@@ -67,7 +67,7 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scale: float) -> A
         present = positions < past.lengths[:, None]
         slots = past.page_table.at[:, positions // page_size].get(mode="clip") * page_size + positions % page_size
         rows = _pool_rows(past.pool, past.layer, slots)
-        stored = past.pool.reshape(-1, head_size)[rows].view(element_type(past.pool))
+        stored = past.pool.reshape(-1, head_size)[rows].view(element_type(past.pool.dtype))
         keys, values = jnp.where(present[..., None, None], stored, 0)
         return absorb(state, keys, values, present[:, None])
 

@@ -22,10 +22,10 @@ class SamplingRule(NamedTuple):
     seed: Array  # uint32 [batch, 2]
 
 
-def gumbel_noise(seed: Array, positions: Array, vocab_size: int) -> Array:
-    """uint32 [batch, 2], [batch, nodes] -> [batch, nodes, vocab]."""
+def gumbel_noise(seed: Array, positions: Array, tokens: Array) -> Array:
+    """uint32 [batch, 2], [batch, nodes], and tokens [..., count] -> [batch, nodes, count]."""
     words = seed[:, 0, None, None], seed[:, 1, None, None]
-    counters = positions.astype(jnp.uint32)[..., None], jnp.arange(vocab_size, dtype=jnp.uint32)
+    counters = positions.astype(jnp.uint32)[..., None], tokens.astype(jnp.uint32)
     bits, _ = threefry2x32_p.bind(*jnp.broadcast_arrays(*words, *counters))
     uniform = ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
     return -jnp.log(-jnp.log(uniform))
@@ -43,7 +43,7 @@ def sample(logits: Array, rule: SamplingRule, positions: Array) -> Array:
     floor = jax.lax.cond(needs_sort, lambda: _lowest_kept(scores, rule), lambda: no_floor)
     floor = jnp.maximum(floor, jnp.log(rule.min_p)[:, None, None])
 
-    noise = jnp.where(greedy, 0, gumbel_noise(rule.seed, positions, vocab_size))
+    noise = jnp.where(greedy, 0, gumbel_noise(rule.seed, positions, jnp.arange(vocab_size)))
     return jnp.argmax(jnp.where(scores < floor, -jnp.inf, scores + noise), axis=-1).astype(jnp.int32)
 
 

@@ -17,14 +17,14 @@ constexpr int kSlab = 32;
 template <class T>
 struct Attention {
   const float* queries;       // [batch, nodes, heads, head_size]
-  const T *keys, *values;     // [batch, nodes, kv_heads, head_size], of the tree
-  const bool* mask;           // [batch, nodes, nodes]; a node that does not see itself is dead
+  const T *keys, *values;     // [batch, tree_size, kv_heads, head_size]
+  const bool* mask;           // [batch, nodes, tree_size]; a node that sees nothing is dead
   const T* pool;              // [2, kv_heads, pages, page_size, head_size], of this layer
   const int32_t* page_table;  // [batch, table_width]
   const int32_t* lengths;     // [batch]
   float* output;              // like the queries
   float scale;
-  int64_t batch, nodes, heads, kv_heads, head_size, pages, page_size, table_width;
+  int64_t batch, nodes, tree_size, heads, kv_heads, head_size, pages, page_size, table_width;
 };
 
 // Up to kMaxQueries queries that share a sequence and a KV head.
@@ -40,10 +40,12 @@ class QueryBlock {
     for (int64_t query = first_query; query < std::min(first_query + kMaxQueries, a.nodes * group); ++query) {
       const int64_t node = query / group;
       const int64_t offset = ((row * a.nodes + node) * a.heads + kv_head * group + query % group) * a.head_size;
-      const bool* sees = a.mask + (row * a.nodes + node) * a.nodes;
-      if (sees[node]) {
+      const bool* sees = a.mask + (row * a.nodes + node) * a.tree_size;
+      int64_t end = a.tree_size;
+      while (end > 0 && !sees[end - 1]) --end;
+      if (end > 0) {
         queries_[count_++] = {offset, sees};
-        tree_keys_ = node + 1;  // parents come before their children
+        tree_keys_ = std::max(tree_keys_, end);
       } else {
         std::fill_n(a.output + offset, a.head_size, 0.f);
       }
@@ -62,11 +64,11 @@ class QueryBlock {
       arrange_row<Product>(a_.queries + queries_[q].offset, a_.head_size, arranged_ + q * a_.head_size);
 
     for (int64_t first = 0; first < cached_; first += a_.page_size) score(page_run(kKeys, first));
-    score(tree_run(a_.keys));
+    for_each_tree_run(a_.keys, [&](const Run& run) { score(run); });
     float totals[kMaxQueries];
     for (int64_t q = 0; q < count_; ++q) totals[q] = exponentiate(weights_ + q * stride_, queries_[q].sees);
     for (int64_t first = 0; first < cached_; first += a_.page_size) add_values<false>(page_run(kValues, first));
-    add_values<true>(tree_run(a_.values));
+    for_each_tree_run(a_.values, [&](const Run& run) { add_values<true>(run); });
 
     for (int64_t q = 0; q < count_; ++q)
       for (int64_t d = 0; d < a_.head_size; ++d)
@@ -97,9 +99,17 @@ class QueryBlock {
     return {page_at(side, first), ahead, first, std::min(a_.page_size, cached_ - first), a_.head_size};
   }
 
-  Run tree_run(const T* tree) const {
-    const T* start = tree + (row_ * a_.nodes * a_.kv_heads + kv_head_) * a_.head_size;
-    return {start, start, cached_, tree_keys_, a_.kv_heads * a_.head_size};
+  // Skips the nodes that no query sees.
+  template <class Body>
+  void for_each_tree_run(const T* tree, const Body& body) const {
+    auto seen = [&](int64_t node) {
+      return std::any_of(queries_, queries_ + count_, [=](const Query& query) { return query.sees[node]; });
+    };
+    for (int64_t first = 0, end = 0; first < tree_keys_; first = ++end) {
+      while (end < tree_keys_ && seen(end)) ++end;
+      const T* start = tree + ((row_ * a_.tree_size + first) * a_.kv_heads + kv_head_) * a_.head_size;
+      if (end > first) body(Run{start, start, cached_ + first, end - first, a_.kv_heads * a_.head_size});
+    }
   }
 
   void score(const Run& run) {
@@ -158,7 +168,7 @@ class QueryBlock {
               Vec value = load_part(run.start + at + v / 2 * kChunk, v % 2);
               JAXINFER_UNROLL
               for (int r = 0; r < rows; ++r) {
-                if (kMasked && !queries_[q + r].sees[key]) continue;
+                if (kMasked && !queries_[q + r].sees[run.first - cached_ + key]) continue;
                 sums[r * kVectors + v] = mul_add(splat(weights[r * stride_ + key]), value, sums[r * kVectors + v]);
               }
             }

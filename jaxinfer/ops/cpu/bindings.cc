@@ -87,9 +87,10 @@ ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Any keys, Any
   const int64_t batch = dim(queries, 0), nodes = dim(queries, 1), heads = dim(queries, 2), size = dim(queries, 3);
   const int64_t kv_heads = dim(pool, 2), pages = dim(pool, 3), page_size = dim(pool, 4), width = dim(page_table, 1);
   REQUIRE(has_shape(queries, {batch, nodes, heads, size}) && has_shape(*output, {batch, nodes, heads, size}));
-  REQUIRE(has_shape(keys, {batch, nodes, kv_heads, size}) && has_shape(values, {batch, nodes, kv_heads, size}));
+  const int64_t tree = dim(keys, 1);
+  REQUIRE(has_shape(keys, {batch, tree, kv_heads, size}) && has_shape(values, {batch, tree, kv_heads, size}));
   REQUIRE(has_shape(pool, {dim(pool, 0), 2, kv_heads, pages, page_size, size}));
-  REQUIRE(has_shape(mask, {batch, nodes, nodes}) && has_shape(page_table, {batch, width}));
+  REQUIRE(nodes <= tree && has_shape(mask, {batch, nodes, tree}) && has_shape(page_table, {batch, width}));
   REQUIRE(has_shape(lengths, {batch}) && has_shape(layer_index, {}));
   REQUIRE(keys.element_type() == pool.element_type() && values.element_type() == pool.element_type());
   REQUIRE(batch > 0 && page_size > 0 && kv_heads > 0 && heads % kv_heads == 0 && size % kSlab == 0);
@@ -110,8 +111,8 @@ ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Any keys, Any
     const T* layer_pool = data_as<T>(pool) + layer * 2 * kv_heads * pages * page_size * size;
     attention<T>(workers_of(threads),
                  {queries.typed_data(), data_as<T>(keys), data_as<T>(values), mask.typed_data(), layer_pool,
-                  page_table.typed_data(), lengths.typed_data(), output->typed_data(), scale, batch, nodes, heads,
-                  kv_heads, size, pages, page_size, width});
+                  page_table.typed_data(), lengths.typed_data(), output->typed_data(), scale, batch, nodes, tree,
+                  heads, kv_heads, size, pages, page_size, width});
   });
 }
 

@@ -1,0 +1,50 @@
+"""What a pass of a model costs, by the number of live nodes in the whole batch."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinfer.models.decoder import Model
+
+MAX_NODES = 16  # in a row's tree
+_MAX_BATCH_NODES = 64
+_MAX_DRAFT_PASS_NODES = 8
+_NOMINAL_BYTES_PER_S = 3e10
+
+
+def tree_nodes(batch: int) -> int:
+    """The room in each row's tree."""
+    return max(1, min(MAX_NODES, _MAX_BATCH_NODES // batch))
+
+
+def draft_pass_nodes(batch: int) -> int:
+    """The room for each row in one pass of a draft model."""
+    return min(_MAX_DRAFT_PASS_NODES, tree_nodes(batch))
+
+
+class Costs(NamedTuple):
+    """Seconds, indexed by live nodes from 0 to the room in all the trees. Neither curve falls or bends downward."""
+
+    verify: Array | np.ndarray
+    draft: Array | np.ndarray  # zeros without a draft model
+
+    @classmethod
+    def assumed(cls, target: Model, small: Model | None, batch: int) -> "Costs":
+        """From the models' sizes, for where nothing can be timed. Only their ratios mean anything."""
+        nodes = np.arange(batch * tree_nodes(batch) + 1)
+
+        def roofline(model: Model) -> np.ndarray:
+            size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model.params))
+            passes = np.maximum(1, nodes / model.route.free_rows) + 0.1 * nodes / model.route.free_rows
+            return (passes * size / _NOMINAL_BYTES_PER_S).astype(np.float32)
+
+        return cls(roofline(target), roofline(small) if small else np.zeros(len(nodes), np.float32))
+
+    def of_verifying(self, nodes: Array) -> Array:
+        return jnp.take(self.verify, nodes, mode="clip")
+
+    def of_drafting(self, nodes: Array) -> Array:
+        return jnp.take(self.draft, nodes, mode="clip")

@@ -1,0 +1,87 @@
+"""The protocol that every drafter follows. A drafter decides how fast tokens come, and never which."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxinfer.decode.budget import Budget
+from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.tree import Tree
+from jaxinfer.decode.verify import Verdict
+from jaxinfer.models.decoder import Model
+
+
+class DraftState(NamedTuple):
+    """What a drafter remembers. Each field is any pytree of arrays."""
+
+    shared: Any = None  # serves all requests, and lasts as long as the engine
+    rows: Any = None  # leaves are [batch, ...], and each row follows its request from batch to batch
+    step: Any = None  # lasts from `propose` to `observe`
+
+
+class Proposal(NamedTuple):
+    """Guesses, as a tree. Arrays are [batch, nodes]. Node 0 is the row's last token, and parents precede children."""
+
+    tokens: Array
+    parents: Array
+    chances: Array  # that the node is accepted, given that its parent is; 0 for padding
+    sources: ArrayLike = 0  # indices into `Drafter.sources`
+    seconds: ArrayLike = 0.0  # that drafting took, by the budget's costs
+
+    @classmethod
+    def chain(cls, tokens: Array, chances: ArrayLike) -> "Proposal":
+        """From [batch, count] tokens that would follow one another."""
+        with_root = [(0, 0), (1, 0)]
+        parents = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        return cls(*(jnp.pad(x, with_root) for x in (tokens, parents, jnp.broadcast_to(chances, tokens.shape))))
+
+
+class Drafter(ABC):
+    """A pytree whose leaves are its weights, with pure methods. Only `propose` is required."""
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """Names for where its guesses come from."""
+        return (type(self).__name__,)
+
+    def small_model(self) -> Model | None:
+        """A model that it runs, if any. The engine times its passes, and leaves room for its cache."""
+        return None
+
+    def new_shared(self, target: Model, pages: int) -> Any:
+        """`DraftState.shared`, for an engine whose cache has that many pages."""
+        return None
+
+    def new_row(self) -> Any:
+        """`DraftState.rows` for a new request, without the batch axis."""
+        return None
+
+    def prefill(self, state: DraftState, sequences: Sequences, chunk: int) -> DraftState:
+        """Called each time that the target has taken in up to `chunk` tokens of the prompts."""
+        return state
+
+    @abstractmethod
+    def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
+        """Guesses what follows. Of the first `budget.nodes` nodes, the engine verifies those that pay."""
+
+    def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
+        """Learns from the target. `sequences` is as `propose` saw it, and `tree.live` marks what was verified."""
+        return state
+
+
+def as_tree(proposal: Proposal, sequences: Sequences, nodes: int, token_count: int) -> tuple[Tree, Array]:
+    """A sound tree and its chances, whatever was proposed. Unsound nodes, and so their children, get no chance."""
+    tokens, parents, chances = (jnp.asarray(field) for field in proposal[:3])
+    if not tokens.shape == parents.shape == chances.shape or tokens.shape[:-1] != sequences.lengths.shape:
+        shapes = f"{list(tokens.shape)}, {list(parents.shape)} and {list(chances.shape)}"
+        raise TypeError(f"a proposal's tokens, parents and chances must each be [batch, nodes], and are {shapes}")
+    tokens, parents, chances = tokens[:, :nodes], parents[:, :nodes], chances[:, :nodes].astype(jnp.float32)
+    index = jnp.arange(tokens.shape[1])
+    sound = (tokens >= 0) & (tokens < token_count) & (parents >= 0) & (parents < index) & (chances > 0)
+    tokens = jnp.where(index == 0, sequences.last_tokens[:, None], jnp.where(sound, tokens, 0).astype(jnp.int32))
+    live = (sound | (index == 0)) & sequences.running[:, None]
+    tree = Tree(tokens, jnp.where(sound, parents, 0).astype(jnp.int32), live)
+    return tree, jnp.where(live, jnp.where(index == 0, 1, jnp.minimum(chances, 1)), 0)

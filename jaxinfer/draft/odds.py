@@ -1,0 +1,51 @@
+"""From a draft model's logits and lookup's guesses to the chance that the target picks each token.
+
+The target picks the argmax of its logits plus temperature * noise, and the noise is known. If its logits
+are the draft model's plus an error, the chances are a softmax of the draft's noisy scores. The weights
+below were fitted by log loss, on SmolLM2-1.7B-Instruct's replies with the 135M model drafting.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.draft.candidates import Candidates
+from jaxinfer.draft.guesses import GUESSES
+from jaxinfer.ops.route import Route
+from jaxinfer.ops.sampling import SamplingRule, gumbel_noise
+
+_MODEL_CANDIDATES = 16
+_SHARPNESS = 1.07
+_LOOKUP_WEIGHT = 0.75
+
+
+def weigh(
+    route: Route, logits: Array, live: Array, guesses: Candidates, rule: SamplingRule, positions: Array
+) -> Candidates:
+    """[batch, nodes, vocab] -> the best [batch, nodes, GUESSES], for the token at each of `positions`."""
+    batch, nodes, vocab_size = logits.shape
+    count = min(_MODEL_CANDIDATES, vocab_size)
+    log_total, likeliest = route.summarize(logits.reshape(-1, vocab_size), count, live.ravel())
+    likeliest = likeliest.reshape(batch, nodes, count)
+
+    same = likeliest[..., :, None] == guesses.tokens[..., None, :]
+    tokens = jnp.concatenate([likeliest, guesses.tokens], axis=-1)
+    support = jnp.concatenate([jnp.sum(same * guesses.chances[..., None, :], axis=-1), guesses.chances], axis=-1)
+    distinct = jnp.concatenate([jnp.ones_like(likeliest, bool), ~same.any(axis=-2) & (guesses.chances > 0)], axis=-1)
+
+    temperature = rule.temperature[:, None, None]
+    logprobs = jnp.take_along_axis(logits, tokens, axis=-1, mode="clip") - log_total.reshape(batch, nodes, 1)
+    noisy = logprobs + temperature * gumbel_noise(rule.seed, positions, tokens)
+    scores = _SHARPNESS * noisy + _LOOKUP_WEIGHT * support
+    chances = jax.nn.softmax(scores, where=distinct & _within_filters(logprobs, count, rule))
+    return Candidates(tokens, jnp.nan_to_num(chances)).best(GUESSES)
+
+
+def _within_filters(logprobs: Array, count: int, rule: SamplingRule) -> Array:
+    """Whether top-k, top-p and min-p would keep each candidate. The first `count` are the model's likeliest."""
+    temperature, top_k, top_p, min_p = (value[:, None, None] for value in rule[:4])
+    weights = jnp.exp((logprobs - logprobs[..., :1]) / jnp.where(temperature > 0, temperature, 1))
+    likelier = logprobs[..., None, :count] > logprobs[..., None]
+    share_ahead = jnp.sum(likelier * weights[..., None, :count], axis=-1) / weights[..., :count].sum(-1, keepdims=True)
+    kept = ((top_k == 0) | (likelier.sum(axis=-1) < top_k)) & (share_ahead <= top_p) & (weights >= min_p)
+    return kept | (temperature == 0)

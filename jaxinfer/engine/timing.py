@@ -1,0 +1,102 @@
+"""Measures what a pass of a model costs on this device, once, and keeps the result on disk."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jaxinfer
+from jaxinfer.cache.paged import PagedCache, pages_for
+from jaxinfer.decode.costs import Costs, draft_pass_nodes, tree_nodes
+from jaxinfer.host import cache_folder, processor_name
+from jaxinfer.models.decoder import Model, forward, output_logits
+from jaxinfer.ops.device import device_name
+
+logger = logging.getLogger(__name__)
+
+_FORMAT_VERSION = 1
+_CONTEXT = 256
+_LIVE_NODES = (1, 2, 4, 5, 6, 8, 12, 16, 32, 64)
+_FEWEST_ROUNDS, _MOST_ROUNDS, _PATIENCE_S = 3, 15, 4.0
+
+
+def measured_costs(target: Model, small: Model | None, batch: int) -> Costs:
+    """For a batch of that many rows, padding included."""
+    nodes = np.arange(batch * tree_nodes(batch) + 1)
+    verify = _curve(_remembered(target, batch, tree_nodes(batch)), nodes)
+    draft = _curve(_remembered(small, batch, draft_pass_nodes(batch)), nodes) if small else np.zeros_like(verify)
+    return Costs(verify, draft)
+
+
+def time_passes(model: Model, batch: int, nodes: int) -> dict[int, float]:
+    """Median seconds of a [batch, nodes] pass, by its live nodes. Sizes take turns, in case the machine drifts."""
+    sizes = sorted({size for size in _LIVE_NODES if batch // 2 <= size < batch * nodes} | {batch * nodes})
+    pages = pages_for(_CONTEXT)
+    page_table = jnp.tile(jnp.arange(pages, dtype=jnp.int32), (batch, 1))
+    cache = PagedCache(model.pool_layout.allocate(pages), page_table, jnp.full(batch, _CONTEXT, jnp.int32))
+    order = np.arange(batch * nodes).reshape(nodes, batch).T  # the rows fill evenly
+
+    def seconds(size: int) -> float:
+        started = time.perf_counter()
+        _one_pass(model, cache, order < size).block_until_ready()
+        return time.perf_counter() - started
+
+    seconds(sizes[0])  # compiles
+    rounds: list[list[float]] = []
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _PATIENCE_S):
+        rounds.append([seconds(size) for size in sizes])
+    return dict(zip(sizes, np.median(rounds, axis=0).tolist(), strict=True))
+
+
+@jax.jit
+def _one_pass(model: Model, cache: PagedCache, live: Array) -> Array:
+    tokens = jnp.arange(live.size).reshape(live.shape) % model.token_count
+    hidden, _ = forward(model, tokens, jnp.tri(live.shape[1], dtype=bool) & live[..., None], cache)
+    logits = output_logits(model, hidden, live)
+    return model.route.summarize(logits.reshape(live.size, -1), 1, live.ravel())[0]
+
+
+def _curve(seconds: dict[int, float], nodes: np.ndarray) -> np.ndarray:
+    """A rising, convex curve under the measurements: noise only ever adds time."""
+    sizes = np.array(sorted(seconds))
+    times = np.minimum.accumulate([seconds[size] for size in sizes[::-1]])[::-1]
+    curve = np.full(len(nodes), times[0])
+    for left, right in itertools.combinations(range(len(sizes)), 2):
+        slope = (times[right] - times[left]) / (sizes[right] - sizes[left])
+        if np.all(times[left] + slope * (sizes - sizes[left]) <= times * (1 + 1e-9)):
+            curve = np.maximum(curve, times[left] + slope * (nodes - sizes[left]))
+    return curve.astype(np.float32)
+
+
+def _remembered(model: Model, batch: int, nodes: int) -> dict[int, float]:
+    software = _FORMAT_VERSION, jaxinfer.__version__, jax.__version__, model.route.name
+    work = model.config, model.quant, model.dtype, batch, nodes
+    key = hashlib.sha256(repr((software, device_name(), processor_name(), work)).encode()).hexdigest()[:24]
+    path = cache_folder() / "costs" / f"{key}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # missing or damaged
+        seconds = {int(size): float(value) for size, value in json.loads(path.read_bytes())["seconds"].items()}
+        if seconds and all(0 < value < np.inf for value in seconds.values()):
+            return seconds
+
+    seconds = time_passes(model, batch, nodes)
+    try:
+        _write_atomically(path, json.dumps({"version": _FORMAT_VERSION, "seconds": seconds}))
+    except OSError as error:
+        logger.warning("Cannot keep the measured cost of a step in %s: %s", path.parent, error.strerror)
+    return seconds
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        (Path(folder) / path.name).write_text(text)
+        (Path(folder) / path.name).replace(path)

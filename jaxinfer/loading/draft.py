@@ -1,0 +1,65 @@
+"""Finding a draft model, and checking that it speaks the target's language."""
+
+import re
+from dataclasses import dataclass
+from os import PathLike
+
+from jaxinfer.errors import ModelError
+from jaxinfer.loading.model import Progress, read_model
+from jaxinfer.loading.source import Source, open_source
+from jaxinfer.loading.tokenizer import Tokenizer, find_tokenizer
+from jaxinfer.models.decoder import Model
+
+# A pattern for the target's name, and its sibling's. Each target is at least six times its sibling's size.
+_SIBLINGS = {
+    r"SmolLM2-1\.7B-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    r"SmolLM2-1\.7B": "HuggingFaceTB/SmolLM2-135M",
+    r"Llama-3(\.[13])?-(8|70|405)B-Instruct": "meta-llama/Llama-3.2-1B-Instruct",
+    r"Llama-3(\.1)?-(8|70|405)B": "meta-llama/Llama-3.2-1B",
+    r"Qwen2\.5-(3|7|14|32|72)B-Instruct": "Qwen/Qwen2.5-0.5B-Instruct",
+    r"Qwen2\.5-(3|7|14|32|72)B": "Qwen/Qwen2.5-0.5B",
+    r"Qwen2\.5-Coder-(3|7|14|32)B-Instruct": "Qwen/Qwen2.5-Coder-0.5B-Instruct",
+    r"Qwen3-(4|8|14|32)B": "Qwen/Qwen3-0.6B",
+}
+
+
+def known_sibling(name: str) -> str | None:
+    """A small model of the same family, going by the target's repository or folder name."""
+    return next((sibling for pattern, sibling in _SIBLINGS.items() if re.search(pattern, name, re.IGNORECASE)), None)
+
+
+@dataclass(frozen=True)
+class DraftSource:
+    """A model that has been found fit to draft, before any weights are read."""
+
+    source: Source
+    tokenizer: Tokenizer
+
+    @classmethod
+    def open(cls, name_or_folder: str | PathLike[str], target: Source, target_tokenizer: Tokenizer) -> "DraftSource":
+        try:
+            source = open_source(name_or_folder)
+        except ModelError as error:
+            raise ModelError(f"the drafter is not auto, lookup, none or a model at hand: {error}") from error
+        tokenizer = find_tokenizer(source)
+        if tokenizer is None:
+            raise ModelError(f"{source.name} has no tokenizer to compare with that of {target.name}; copy it there")
+        if difference := _first_difference(tokenizer, target_tokenizer):
+            raise ModelError(
+                f"{source.name} cannot draft for {target.name}, as their tokenizers differ ({difference}); "
+                "choose a model of the same family, or --draft lookup"
+            )
+        return cls(source, tokenizer)
+
+    def read(self, quant: str | None, route_name: str, progress: Progress | None) -> Model:
+        return read_model(self.source, self.tokenizer, quant, None, route_name, progress)
+
+
+def _first_difference(one: Tokenizer, other: Tokenizer) -> str | None:
+    """Added tokens do not count: releases of one family rename their reserved ones."""
+    ours, theirs = one.pieces(), other.pieces()
+    for token in sorted(ours.keys() | theirs.keys()):
+        pair = ours.get(token, ""), theirs.get(token, "")
+        if pair[0] != pair[1] and None not in pair:
+            return f"id {token} is " + " and ".join(repr(piece) if piece else "absent" for piece in pair)
+    return None
