@@ -20,11 +20,13 @@ import numpy as np
 
 from jaxinfer import ModelError, functional
 from jaxinfer.cache.paged import PAGE_SIZE, PagedCache, PoolLayout
+from jaxinfer.engine.timing import time_passes
 from jaxinfer.evals.kernels import attention_inputs
-from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth, time_steps
+from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth, time_drafted_steps, time_steps
 from jaxinfer.evals.synthetic import SHAPES, random_model
 from jaxinfer.ops.device import choose_route, device_name
 from jaxinfer.ops.route import Route
+from jaxinfer.ops.rows import Rows
 from jaxinfer.quant.int8 import round_to_int8
 
 BUDGET_S = 460
@@ -46,7 +48,8 @@ def check_matmul(route: Route, dry_run: bool) -> Findings:
         x = jax.random.normal(jax.random.key(0), (rows, inputs))
         values, scales = round_to_int8(jax.random.normal(jax.random.key(1), (outputs, inputs)))
         actual, expected = (
-            one.int8_linear(x, values, scales, jnp.ones(rows, bool), outputs, dtype) for one in (route, Route())
+            one.int8_linear(Rows(x, jnp.ones(rows, bool)), values, scales, (outputs, inputs), dtype)
+            for one in (route, Route())
         )
         yield compare(f"{rows} x {inputs} x {outputs}", actual, expected, dtype)
 
@@ -110,6 +113,29 @@ def check_loop(route: Route, dry_run: bool) -> Findings:
             yield same == len(prompts) or dtype != "float32", f"{dtype}: {same} of {len(prompts)} rows equal {name}"
 
 
+def check_draft_loop(route: Route, dry_run: bool) -> Findings:
+    """A model's int8 copy drafts for it. They nearly always agree, so few steps show that its cache is right."""
+    target, small = (random_model(SHAPES["tiny"], route, "float32", quant) for quant in (None, "int8"))
+    small = replace(small, params=replace(small.params, final_norm=small.params.final_norm * 30))  # makes it sure
+    prompts, tokens = np.random.default_rng(0).integers(0, 131, (2, 20)), 24 if dry_run else 96
+    run = functools.partial(functional.generate, target, prompts, np.array([20, 3]), max_tokens=tokens)
+    plain, drafted = run(draft="none"), run(draft=small)
+    same = int((plain.tokens == drafted.tokens).all(axis=1).sum())
+    yield same == len(prompts), f"{same} of {len(prompts)} rows equal plain decoding"
+    yield bool((drafted.steps <= tokens // 2).all()), f"{drafted.steps.tolist()} steps for {tokens} tokens"
+
+
+def time_draft_model(route: Route, dry_run: bool) -> Findings:
+    """Llama-3.2-1B at int8 drafting for Llama-3.1-8B in bfloat16. With random weights, only the times mean anything."""
+    target = random_model(SHAPES["tiny" if dry_run else "Llama-3.1-8B"], route, "bfloat16", None)
+    small = random_model(SHAPES["tiny" if dry_run else "Llama-3.2-1B"], route, "bfloat16", "int8")
+    for name, model, nodes in (("the draft model", small, 8), ("the target", target, 16))[: 2 - dry_run]:
+        times = time_passes(model, 1, nodes)
+        yield True, f"a pass of {name}: {1e3 * times[1]:.2f} ms, and {1e3 * times[nodes]:.2f} with {nodes} nodes"
+    seconds, passes = time_drafted_steps(target, small, context=20 if dry_run else 1024, steps=2 if dry_run else 8)
+    yield passes >= 1, f"a step of the loop: {1e3 * seconds:.2f} ms, with {passes:.1f} passes of the draft model"
+
+
 def time_shape(shape: str, quant: str | None, route: Route, dry_run: bool) -> Findings:
     model = random_model(SHAPES["tiny" if dry_run else shape], route, "bfloat16", quant)
     size, context, steps = bytes_per_step(model), 20 if dry_run else 1024, 1 if dry_run else 32
@@ -131,6 +157,8 @@ PARTS: dict[str, Callable[[Route, bool], Findings]] = {
     "attention": check_attention,
     "large-pool": check_large_pool,
     "loop": check_loop,
+    "draft-loop": check_draft_loop,
+    "1B-drafts-for-8B": time_draft_model,
     **{
         f"{shape}-{quant or 'bf16'}": functools.partial(time_shape, shape, quant)
         for shape in ("Llama-3.1-8B", "Llama-3.2-1B")

@@ -21,6 +21,17 @@ def tiny(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def untimed_costs():
+    """Measured costs would make the size of a tree, and so the number of steps, depend on the machine's load."""
+    from jaxinfer.decode.costs import Costs
+    from jaxinfer.engine import runner
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "measured_costs", Costs.assumed)
+        yield
+
+
 @pytest.fixture
 def editable(tiny, tmp_path):
     return copy_checkpoint(tiny, tmp_path)

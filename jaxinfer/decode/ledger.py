@@ -15,6 +15,12 @@ _FADE = 0.97  # of the running sums, at each step
 # Each running ratio starts from this much imagined evidence, and returns to it when there is no other.
 _PRIOR_STEPS, _PRIOR_SPEEDUP = 3.0, 1.5
 _PRIOR_HITS = 3.0
+_BENEFIT_OF_DOUBT = 1.15  # a sound drafter has runs of bad luck
+
+
+def trust(hits: Array, expected_hits: Array) -> Array:
+    """The factor, at most 1, that a drafter's chances deserve."""
+    return jnp.minimum(_BENEFIT_OF_DOUBT * (hits + _PRIOR_HITS) / (expected_hits + _PRIOR_HITS), 1)
 
 
 class Ledger(NamedTuple):
@@ -44,7 +50,7 @@ class Ledger(NamedTuple):
 
     @property
     def trust(self) -> Array:
-        return jnp.minimum((self.hits + _PRIOR_HITS) / (self.expected_hits + _PRIOR_HITS), 1)
+        return trust(self.hits, self.expected_hits)
 
     def record(
         self, tree: Tree, depths: Array, chances: Array, verdict: Verdict, costs: Costs, draft_s: ArrayLike

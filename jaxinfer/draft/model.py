@@ -30,7 +30,7 @@ from jaxinfer.models.decoder import Model, forward, output_logits
 _MAX_PASSES = 8
 _ROOM_PER_NODE = 3  # the model turns down many of the nodes that lookup grew
 _CATCH_UP_CHUNK = 32
-_OPTIMISM = 1.3  # a pass also offers second choices, and opens the way for the next pass
+_OPTIMISM = 1.6  # a pass also offers second choices, and opens the way for the next pass
 
 
 class _Shared(NamedTuple):

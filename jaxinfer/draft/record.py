@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinfer.decode.ledger import trust
 from jaxinfer.draft.candidates import Candidates
 
 _FADE = 0.98  # at each step; so a model that was given up is tried again now and then
 _PRIOR_MISSES, _PRIOR_RESCUE_RATE = 3.0, 0.65
-_PRIOR_HITS = 4.0
 
 
 class Reading(NamedTuple):
@@ -49,8 +49,8 @@ class Record(NamedTuple):
 
     @property
     def trust(self) -> Array:
-        return jnp.minimum((self.model_hits + _PRIOR_HITS) / (self.expected_hits + _PRIOR_HITS), 1)
+        return trust(self.model_hits, self.expected_hits)
 
     def add(self, readings: Reading, choices: Array, counted: Array) -> "Record":
-        new = 1, readings.lookup_token == choices, readings.model_token == choices, readings.model_chance
+        new = counted, readings.lookup_token == choices, readings.model_token == choices, readings.model_chance
         return Record(*(old * _FADE + jnp.where(counted, x, 0).sum(axis=1) for old, x in zip(self, new, strict=True)))

@@ -17,8 +17,8 @@ from jaxinfer.decode.drafter import Drafter, DraftState
 from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Penalties, Sequences, Status
 from jaxinfer.draft.none import NoDrafter
-from jaxinfer.engine import timing
 from jaxinfer.engine.request import Notes, Request, Token
+from jaxinfer.engine.timing import measured_costs
 from jaxinfer.models.decoder import Model
 from jaxinfer.ops.sampling import SamplingRule
 
@@ -99,7 +99,7 @@ class Runner:
         """Measured on first use, unless there is no tree to size."""
         if rows not in self._costs:
             plain = isinstance(self.drafter, NoDrafter) or tree_nodes(rows) == 1
-            find = Costs.assumed if plain else timing.measured_costs
+            find = Costs.assumed if plain else measured_costs
             self._costs[rows] = find(self.model, self.drafter.small_model(), rows)
         return self._costs[rows]
 

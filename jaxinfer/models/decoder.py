@@ -11,6 +11,7 @@ from jax import Array
 from jaxinfer.cache.paged import Entry, Held, PagedCache, PoolLayout
 from jaxinfer.models.config import Config
 from jaxinfer.ops.route import Route
+from jaxinfer.ops.rows import Rows
 from jaxinfer.quant.int8 import Int8Weight
 from jaxinfer.quant.weight import Weight, matmul, take_rows
 
@@ -98,26 +99,20 @@ def forward(
     positions = (cache.lengths[:, None] + mask.sum(axis=-1, dtype=jnp.int32) - 1).ravel()
     frequencies = jnp.array(config.rope_frequencies, jnp.float32)
 
-    def project(x: Array, weight: Weight) -> Array:
-        return matmul(route, x, weight, live, model.dtype)
-
-    def attention(x: Array, layer: Layer, index: Array, earlier: tuple[Entry, Array] | None) -> tuple[Array, Entry]:
-        qkv = project(x, layer.qkv).reshape(len(x), -1, config.head_size)
-        turned = route.rope(qkv[:, : -config.kv_heads], positions, frequencies)
-        heads = turned[:, : config.heads], turned[:, config.heads :], qkv[:, -config.kv_heads :]
-        queries, keys, values = (part.reshape(batch, nodes, -1, config.head_size) for part in heads)
-        mixed, entry = cache.attend(route, index, queries, keys, values, mask, earlier)
-        return project(mixed.reshape(len(x), -1), layer.attention_out), entry
+    def project(weight: Weight, x: Array, **fused: Any) -> Array:
+        return matmul(route, Rows(x, live, epsilon=config.norm_epsilon, **fused), weight, model.dtype)
 
     @jax.jit  # traced once, and not once for each layer
     def block(x: Array, layer: Layer, index: Array, earlier: tuple[Entry, Array] | None) -> tuple[Array, Entry]:
         with jax.named_scope("attention"):
-            normed = route.rms_norm(x, layer.attention_norm, config.norm_epsilon)
-            update, entry = attention(normed, layer, index, earlier)
-            x += update
+            qkv = project(layer.qkv, x, gain=layer.attention_norm).reshape(len(x), -1, config.head_size)
+            heads = route.split_heads(qkv, config.kv_heads, positions, frequencies, live)
+            queries, keys, values = (part.reshape(batch, nodes, -1, config.head_size) for part in heads)
+            mixed, entry = cache.attend(route, index, queries, keys, values, mask, earlier)
+            x = project(layer.attention_out, mixed.reshape(len(x), -1), residual=x)
         with jax.named_scope("mlp"):
-            gate_up = project(route.rms_norm(x, layer.mlp_norm, config.norm_epsilon), layer.gate_up)
-            return x + project(route.swiglu(gate_up), layer.down), entry
+            gate_up = project(layer.gate_up, x, gain=layer.mlp_norm)
+            return project(layer.down, gate_up, gated=True, residual=x), entry
 
     x = take_rows(route, model.params.embedding, tokens.ravel())  # [batch * nodes, hidden]
     entries = []
@@ -130,5 +125,5 @@ def forward(
 def output_logits(model: Model, hidden: Array, live: Array) -> Array:
     """[batch, nodes, hidden] -> float32 [batch, nodes, vocab]."""
     with jax.named_scope("head"):
-        x = model.route.rms_norm(hidden.reshape(live.size, -1), model.params.final_norm, model.config.norm_epsilon)
-        return matmul(model.route, x, model.head, live.ravel(), model.dtype).reshape(*live.shape, -1)
+        rows = Rows(hidden.reshape(live.size, -1), live.ravel(), model.params.final_norm, model.config.norm_epsilon)
+        return matmul(model.route, rows, model.head, model.dtype).reshape(*live.shape, -1)

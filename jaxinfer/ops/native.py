@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxinfer.ops.attention import PagedInputs, TreeInputs
 from jaxinfer.ops.cpu.build import BuildError, InstructionSet, build_library
 from jaxinfer.ops.route import INT8_GROUP, Route
+from jaxinfer.ops.rows import Rows
 from jaxinfer.ops.sampling import SamplingRule
 
 _TILE = 16  # columns of an int8 weight that are stored together
@@ -63,8 +64,13 @@ class NativeRoute(Route):
     def _kernel(self, name: str, results: Any, **options: Any) -> Callable[..., Any]:
         return jax.ffi.ffi_call(_register(self.isa, name), results, vmap_method="sequential", **options)
 
-    def linear(self, x: Array, weight: Array, live: Array) -> Array:
-        return self._kernel("linear", _floats(len(x), len(weight)))(x, live, weight)
+    def _matmul(self, name: str, rows: Rows, outputs: int, *weight: Array) -> Array:
+        gain, residual = (np.zeros(0, np.float32) if x is None else x for x in (rows.gain, rows.residual))
+        kernel = self._kernel(name, _floats(len(rows.x), outputs))
+        return kernel(rows.x, rows.live, gain, residual, *weight, epsilon=np.float32(rows.epsilon), gated=rows.gated)
+
+    def linear(self, rows: Rows, weight: Array) -> Array:
+        return self._matmul("linear", rows, len(weight), weight)
 
     def pack_int8(self, values: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Makes bytes [tiles, inputs / 4, 16, 4] that hold value + 128, and scales [tiles, groups, 16]."""
@@ -80,17 +86,15 @@ class NativeRoute(Route):
         integers = values[tile, :, column].reshape(len(rows), -1).astype(jnp.float32) - 128
         return integers * jnp.repeat(scales[tile, :, column].astype(jnp.float32), INT8_GROUP, axis=1)
 
-    def int8_linear(self, x: Array, values: Array, scales: Array, live: Array, outputs: int, dtype: DTypeLike) -> Array:
-        return self._kernel("int8_linear", _floats(len(x), outputs))(x, live, values, scales)
+    def int8_linear(self, rows: Rows, values: Array, scales: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+        return self._matmul("int8_linear", rows, shape[0], values, scales)
 
-    def rms_norm(self, x: Array, gain: Array, epsilon: float) -> Array:
-        return self._kernel("rms_norm", _floats(*x.shape))(x, gain, epsilon=np.float32(epsilon))
-
-    def swiglu(self, gate_up: Array) -> Array:
-        return self._kernel("swiglu", _floats(len(gate_up), gate_up.shape[1] // 2))(gate_up)
-
-    def rope(self, x: Array, positions: Array, frequencies: Array) -> Array:
-        return self._kernel("rope", _floats(*x.shape))(x, positions, frequencies)
+    def split_heads(
+        self, qkv: Array, kv_heads: int, positions: Array, frequencies: Array, live: Array
+    ) -> tuple[Array, Array, Array]:
+        rows, heads, size = qkv.shape
+        results = tuple(_floats(rows, count, size) for count in (heads - 2 * kv_heads, kv_heads, kv_heads))
+        return self._kernel("split_heads", results)(qkv, live, positions, frequencies)
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
         return self._kernel("attention", _floats(*tree.queries.shape))(*tree, *past, scale=np.float32(scale))

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 import pallas_kernels
 from jaxinfer.ops.attention import PagedInputs, TreeInputs
 from jaxinfer.ops.route import Route
+from jaxinfer.ops.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,9 @@ class PallasRoute(Route):
     def pool_dtype(self, dtype: str) -> str:
         return dtype
 
-    def int8_linear(self, x: Array, values: Array, scales: Array, live: Array, outputs: int, dtype: DTypeLike) -> Array:
-        x = jnp.pad(x.astype(dtype), [(0, 0), (0, values.shape[1] - x.shape[1])])
-        return pallas_kernels.int8_matmul(x, values, scales, interpret=self.interpret)
+    def int8_linear(self, rows: Rows, values: Array, scales: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+        x = jnp.pad(rows.inputs().astype(dtype), [(0, 0), (0, values.shape[1] - shape[1])])
+        return rows.plus_residual(pallas_kernels.int8_matmul(x, values, scales, interpret=self.interpret))
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
         return pallas_kernels.paged_tree_attention(*tree, *past, scale=scale, interpret=self.interpret)

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxinfer.ops import attention, sampling
+from jaxinfer.ops.rows import Rows
 
 INT8_GROUP = 64  # consecutive inputs that share a scale
 
@@ -18,7 +19,7 @@ class Route:
     """The reference route.
 
     Activations are float32 between operations. `live` marks the rows whose results matter: a route
-    may skip the others, and then returns zeros for them.
+    may skip the others, and then returns anything for them.
     """
 
     @property
@@ -39,11 +40,12 @@ class Route:
         """How the cache is stored. On a CPU, XLA widens a whole bfloat16 array to reach any part of it."""
         return "uint16" if dtype == "bfloat16" else dtype
 
-    def linear(self, x: Array, weight: Array, live: Array) -> Array:
+    def linear(self, rows: Rows, weight: Array) -> Array:
         """[rows, inputs] x [outputs, inputs] -> [rows, outputs]."""
         precision = "highest" if weight.dtype == jnp.float32 else None
-        x = x.astype(weight.dtype)
-        return jnp.einsum("ri,oi->ro", x, weight, precision=precision, preferred_element_type=jnp.float32)
+        x = rows.inputs().astype(weight.dtype)
+        y = jnp.einsum("ri,oi->ro", x, weight, precision=precision, preferred_element_type=jnp.float32)
+        return rows.plus_residual(y)
 
     def pack_int8(self, values: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Lays out int8 [outputs, groups * 64] and float16 [groups, outputs] as this route reads them."""
@@ -53,24 +55,23 @@ class Route:
         """Some rows of a packed weight in float32: [rows] -> [rows, groups * 64]."""
         return values[rows] * jnp.repeat(scales[:, rows].T.astype(jnp.float32), INT8_GROUP, axis=1)
 
-    def int8_linear(self, x: Array, values: Array, scales: Array, live: Array, outputs: int, dtype: DTypeLike) -> Array:
-        """`linear` with a packed weight. `dtype` is the model's, which `x` may be rounded to."""
+    def int8_linear(self, rows: Rows, values: Array, scales: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+        """`linear` with a packed weight. `dtype` is the model's, which the inputs may be rounded to."""
         weight = values * jnp.repeat(scales.T.astype(jnp.float32), INT8_GROUP, axis=1)
-        return self.linear(x, weight[:, : x.shape[1]].astype(dtype), live)
+        return self.linear(rows, weight[:, : shape[1]].astype(dtype))
 
-    def rms_norm(self, x: Array, gain: Array, epsilon: float) -> Array:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
+    def split_heads(
+        self, qkv: Array, kv_heads: int, positions: Array, frequencies: Array, live: Array
+    ) -> tuple[Array, Array, Array]:
+        """[rows, heads + 2 * kv_heads, 2 * half] -> queries, keys and values.
 
-    def swiglu(self, gate_up: Array) -> Array:
-        gate, up = jnp.split(gate_up, 2, axis=-1)
-        return jax.nn.silu(gate) * up
-
-    def rope(self, x: Array, positions: Array, frequencies: Array) -> Array:
-        """Turns dimensions i and i + half of [rows, heads, 2 * half] by position * frequencies[i]."""
+        RoPE turns dimensions i and i + half of the queries and keys by position * frequencies[i].
+        """
         angles = positions.astype(jnp.float32)[:, None, None] * frequencies
         cos, sin = jnp.cos(angles), jnp.sin(angles)
-        low, high = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+        low, high = jnp.split(qkv[:, :-kv_heads], 2, axis=-1)
+        turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+        return turned[:, :-kv_heads], turned[:, -kv_heads:], qkv[:, -kv_heads:]
 
     def attention(self, tree: attention.TreeInputs, past: attention.PagedInputs, scale: float) -> Array:
         return attention.paged_tree_attention(tree, past, scale)

@@ -5,16 +5,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxinfer.ops.route import Route
+from jaxinfer.ops.rows import Rows
 from jaxinfer.quant.int8 import Int8Weight
 
 Weight = Array | Int8Weight  # [outputs, inputs]
 
 
-def matmul(route: Route, x: Array, weight: Weight, live: Array, dtype: DTypeLike) -> Array:
+def matmul(route: Route, rows: Rows, weight: Weight, dtype: DTypeLike) -> Array:
     """[rows, inputs] -> float32 [rows, outputs]."""
     if isinstance(weight, Int8Weight):
-        return route.int8_linear(x, weight.values, weight.scales, live, weight.shape[0], dtype)
-    return route.linear(x, weight, live)
+        return route.int8_linear(rows, weight.values, weight.scales, weight.shape, dtype)
+    return route.linear(rows, weight)
 
 
 def take_rows(route: Route, weight: Weight, rows: Array) -> Array:

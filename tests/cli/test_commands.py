@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 
+import click
 import pytest
 
 from jaxinfer import LLM, SamplingParams
@@ -59,6 +60,15 @@ def test_bench_names_its_route_and_reports_each_category(tiny, tmp_path):
     assert report["route"].startswith("native-")
     rows = [(row["category"], row["prompts"], row["tokens_per_step"]) for row in report["results"]]
     assert rows == [("x", 1, 1), ("y", 1, 1), ("all", 2, 1)]
+
+
+def test_show_draft_colours_the_guessed_tokens_and_keeps_the_text(tiny):
+    options = "--raw", "--max-tokens", 60, "--presence-penalty", -9, "--show-draft"
+    _, out, err = run("generate", "-m", tiny, "--draft", tiny, *options, "abc")
+    expected = LLM(tiny, draft="none").generate("abc", SamplingParams(max_tokens=60, presence_penalty=-9))[0]
+    assert click.unstyle(out) == expected.text + "\n"
+    assert f"draft lookup + {tiny} (int8)" in err
+    assert sum(map(int, re.findall(r"(?:target|lookup|model) (\d+)", err))) == 60
 
 
 def test_bench_times_steps(tiny):

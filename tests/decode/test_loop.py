@@ -1,7 +1,6 @@
 """The loop under a drafter that knows the future, so that every step accepts a long path."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,40 +8,37 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.cache.paged import PagedCache
 from jaxinfer.decode.loop import State, decode, prefill
 from jaxinfer.decode.sequences import Status
-from jaxinfer.decode.tree import Tree
-from jaxinfer.evals.steps import greedy_row
 from jaxinfer.ops.route import Route
 from tests.checkpoints import torch_logits
+from tests.drafting import FREE, greedy_rows
 from tests.statistics import fits
 
 PROMPT = np.arange(10, 21)
 WIDTH = 64
 
 
-class Prophet(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Prophet(jaxinfer.Drafter):
     """Offers the next five tokens, each after a wrong sibling."""
 
     future: jax.Array
 
-    def propose(self, sequences):
+    def propose(self, state, sequences, budget):
         right = self.future[sequences.lengths[0] + jnp.arange(5)]
         tokens = jnp.concatenate([sequences.last_tokens, jnp.stack([(right + 1) % 258, right], axis=1).ravel()])
-        return Tree(tokens[None], jnp.array([[0, 0, 0, 2, 2, 4, 4, 6, 6, 8, 8]]), jnp.ones((1, 11), bool))
-
-    def observe(self, sequences, tree, verdict):
-        return self
+        parents, chances = jnp.array([[0, 0, 0, 2, 2, 4, 4, 6, 6, 8, 8]]), jnp.array([[1, *[0.1, 0.9] * 5]])
+        return jaxinfer.Proposal(tokens[None], parents, chances), state
 
 
 @jax.jit
 def run(model, future, limit):
-    sequences = greedy_row(len(PROMPT), WIDTH)
-    sequences = sequences._replace(tokens=sequences.tokens.at[0, : len(PROMPT)].set(PROMPT), limits=jnp.array([limit]))
-    cache = PagedCache.empty(model.pool_layout, 1, WIDTH)
-    sequences, cache = prefill(model, sequences, replace(cache, pool=cache.pool + jnp.nan), 16)
-    return decode(model, State(sequences, cache, Prophet(future)), WIDTH)
+    sequences = greedy_rows([PROMPT], WIDTH)._replace(limits=jnp.array([limit]))
+    state = State.alone(model, Prophet(future), sequences)
+    state = state._replace(cache=replace(state.cache, pool=state.cache.pool + jnp.nan))
+    return decode(model, Prophet(future), FREE, prefill(model, Prophet(future), state, 16), WIDTH)
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +55,9 @@ def assert_ends_at(state, plain, length, status):
     written = np.isfinite(state.cache.pool).any(axis=(0, 1, 2, 5)).ravel()
     np.testing.assert_array_equal(written, np.arange(WIDTH) < length - 1)
     assert sequences.steps[0] == -(-(length - len(PROMPT) - 1) // 6)
+    # The first token, every sixth after it, and the last are the target's own.
+    guessed = [(place - len(PROMPT)) % 6 > 0 and len(PROMPT) < place < length - 1 for place in range(WIDTH)]
+    np.testing.assert_array_equal(sequences.sources[0], guessed)
 
 
 @pytest.mark.parametrize("limit", [12, 13, 16, 17, 18, 33, WIDTH])
@@ -82,6 +81,17 @@ class TwoTries(Route):
         return jnp.where(second == logits.argmax(-1), second, first)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Chain(jaxinfer.Drafter):
+    """Offers the rest of one reply to a prompt of one token."""
+
+    reply: jax.Array
+
+    def propose(self, state, sequences, budget):
+        return jaxinfer.Proposal.chain(self.reply[sequences.lengths[:, None] - 1 + jnp.arange(2)], 0.7), state
+
+
 @pytest.mark.parametrize("biased", [False, True])
 def test_speculative_samples_follow_the_target(model, oracle, biased):
     rows, top_k, temperature = 3000, 3, 0.8
@@ -97,16 +107,15 @@ def test_speculative_samples_follow_the_target(model, oracle, biased):
         replies = {
             (*reply, token): chance * p for reply, chance in replies.items() for token, p in next_tokens([5, *reply])
         }
-    result = jaxinfer.generate(
-        replace(model, route=TwoTries()) if biased else model,
-        np.full((rows, 1), 5),
-        np.ones(rows, int),
-        key=jax.random.key(0),
-        max_tokens=4,
-        temperature=temperature,
-        top_k=top_k,
-    )
-    assert (result.steps < 3).sum() > 30
+    target = replace(model, route=TwoTries()) if biased else model
+    likeliest = Chain(jnp.array(max(replies, key=replies.get)))
+
+    def sample(key):
+        options = {"max_tokens": 4, "temperature": temperature, "top_k": top_k, "draft": likeliest}
+        return jaxinfer.generate(target, [[5]], [1], key=key, **options)
+
+    result = jax.lax.map(sample, jax.random.split(jax.random.key(0), rows))
+    assert (result.steps < 3).sum() > 300
     index = {reply: number for number, reply in enumerate(replies)}
-    draws = np.array([index[tuple(row)] for row in result.tokens.tolist()])
+    draws = np.array([index[tuple(row)] for row in result.tokens[:, 0].tolist()])
     assert fits(draws, np.array(list(replies.values()))) != biased

@@ -66,15 +66,11 @@ def test_changing_a_sampling_value_compiles_nothing(llm, compilations):
 
 @pytest.mark.parametrize("route", ["native", "xla"])
 def test_the_pool_is_never_copied(tiny, route):
-    for draft in ("none", "lookup"):
+    for draft in ("none", tiny):
         one = LLM(tiny, dtype="bfloat16", draft=draft, route=route, cache_tokens=100_000)._scheduler.runner
-        sequences, page_table, cached = one._pack([], 1)
-        common = one.model, sequences, one._pool, page_table, cached
-        for lowered in (
-            runner.run_decode.lower(*common, one._drafter, np.int32(1)),
-            runner.run_prefill.lower(*common, 32),
-        ):
-            assert lowered.compile().memory_analysis().temp_size_in_bytes < one._pool.nbytes / 4
+        common = one.model, one.drafter, one._resident, one._pack([], 1)
+        for lowered in (runner.run_decode.lower(*common, one.costs(1), 1), runner.run_prefill.lower(*common, 32)):
+            assert lowered.compile().memory_analysis().temp_size_in_bytes < one._resident.pool.nbytes / 4
 
 
 def test_a_stream_joins_to_the_text(llm):

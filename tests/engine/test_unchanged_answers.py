@@ -6,16 +6,15 @@ from pathlib import Path
 import pytest
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
 from tests.checkpoints import SMOLLM
 
 GREEDY_AND_SEEDED = [{}, {"temperature": 0.7, "seed": 1}]
 
 
-def assert_same_answers(model, quant, prompts, all_params):
-    plain, drafted = (
-        LLM(model, quant=quant, draft=draft, route="native", cache_tokens=8192) for draft in ("none", "lookup")
-    )
+def assert_same_answers(model, quant, draft, prompts, all_params):
+    plain, drafted = (LLM(model, quant=quant, draft=one, route="native", cache_tokens=8192) for one in ("none", draft))
     for params in all_params:
         expected = [plain.chat(prompt, params) for prompt in prompts]
         alone = [drafted.chat(prompt, params) for prompt in prompts]
@@ -27,7 +26,9 @@ def assert_same_answers(model, quant, prompts, all_params):
 
 def test_a_few_prompts():
     prompts = [prompt.for_model() for prompt in read_prompts(BUILT_IN_PROMPTS)[1::4]]
-    assert_same_answers(SMOLLM, "int8", prompts, [SamplingParams(max_tokens=32, **one) for one in GREEDY_AND_SEEDED])
+    assert_same_answers(
+        SMOLLM, "int8", "lookup", prompts, [SamplingParams(max_tokens=32, **one) for one in GREEDY_AND_SEEDED]
+    )
 
 
 @pytest.mark.slow
@@ -37,4 +38,4 @@ def test_all_prompts(quant):
         prompt.for_model() for prompt in read_prompts(Path(os.environ.get("JAXINFER_TEST_PROMPTS", BUILT_IN_PROMPTS)))
     ]
     all_params = [SamplingParams(max_tokens=128, **one) for one in GREEDY_AND_SEEDED]
-    assert_same_answers(os.environ.get("JAXINFER_TEST_MODEL", SMOLLM), quant, prompts, all_params)
+    assert_same_answers(os.environ.get("JAXINFER_TEST_MODEL", DEFAULT_MODEL), quant, "auto", prompts, all_params)

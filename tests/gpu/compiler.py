@@ -15,9 +15,12 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
 
-from jaxinfer.draft import make_drafter
-from jaxinfer.engine.runner import run_decode, run_prefill
-from jaxinfer.evals.steps import greedy_row
+from jaxinfer.decode.costs import Costs
+from jaxinfer.decode.loop import State
+from jaxinfer.decode.sequences import Sequences
+from jaxinfer.draft import as_drafter
+from jaxinfer.engine.request import Notes
+from jaxinfer.engine.runner import Batch, Resident, run_decode, run_prefill
 from jaxinfer.evals.synthetic import SHAPES, random_model
 from jaxinfer.ops.pallas import PallasRoute
 
@@ -92,23 +95,22 @@ def large_results(text, elements):
     return found
 
 
-def compile_programs(card, shape, dtype, quant):
+def compile_programs(card, shape, dtype, quant, draft):
     device = imaginary_device(card)
 
     def arguments():
         model = random_model(SHAPES[shape], PallasRoute(), dtype, quant)
-        row = (
-            greedy_row(1, 8192),
-            model.pool_layout.allocate(POOL_PAGES),
-            jnp.zeros((1, 512), jnp.int32),
-            jnp.zeros(1, jnp.int32),
-        )
-        return (model, *row), (make_drafter("lookup", model), jnp.int32(1))
+        small = random_model(SHAPES[draft], PallasRoute(), dtype, "int8") if draft in SHAPES else None
+        drafter = as_drafter(small or draft)
+        state = State.alone(model, drafter, Sequences.greedy(jnp.zeros((1, 8192), jnp.int32), jnp.ones(1, jnp.int32)))
+        resident = Resident(model.pool_layout.allocate(POOL_PAGES), drafter.new_shared(model, POOL_PAGES))
+        batch = Batch(state.sequences, state.cache.lengths, Notes(state.draft.rows, state.ledger))
+        return (model, drafter, resident, batch), (Costs.assumed(model, small, 1), jnp.int32(1))
 
     place = functools.partial(jax.ShapeDtypeStruct, sharding=SingleDeviceSharding(device))
     common, loop_only = jax.tree.map(lambda leaf: place(leaf.shape, leaf.dtype), jax.eval_shape(arguments))
-    config = SHAPES[shape]
-    report = {"pool_bytes": common[2].size * common[2].dtype.itemsize}
+    config, pools = SHAPES[shape], [leaf for leaf in jax.tree.leaves(common[2]) if POOL_PAGES in leaf.shape]
+    report = {"pool_bytes": sum(pool.size * pool.dtype.itemsize for pool in pools)}
     for name, program, rest in (("decode", run_decode, loop_only), ("prefill", run_prefill, (512,))):
         with use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(device.device_kind, None, "cuda"))):
             lowered = program.trace(*common, *rest).lower(lowering_platforms=("cuda",))
@@ -116,8 +118,8 @@ def compile_programs(card, shape, dtype, quant):
         text, memory = compiled.as_text(), compiled.memory_analysis()
         report[name] = {
             "kernels": len(re.findall(r'custom_call_target="[^"]*triton', text)),
-            "weight_sized": large_results(text, config.hidden_size**2),
-            "pool_sized": large_results(text, common[2].size),
+            "weight_sized": large_results(text, SHAPES.get(draft, config).hidden_size ** 2),
+            "pool_sized": large_results(text, min(pool.size for pool in pools)),
             "temp_bytes": memory.temp_size_in_bytes,
             "aliased_bytes": memory.alias_size_in_bytes,
         }
@@ -125,5 +127,5 @@ def compile_programs(card, shape, dtype, quant):
 
 
 if __name__ == "__main__":
-    target, shape, dtype, quant = sys.argv[1:]
-    print(json.dumps(compile_programs(CARDS[target], shape, dtype, None if quant == "none" else quant)))
+    target, shape, dtype, quant, draft = sys.argv[1:]
+    print(json.dumps(compile_programs(CARDS[target], shape, dtype, None if quant == "none" else quant, draft)))

@@ -26,21 +26,28 @@ def compiled(*arguments):
 
 
 @needs_plugin
-@pytest.mark.parametrize(("card", "quant"), [*((card, "int8") for card in CARDS), ("sm_90", "none")])
-def test_the_8b_loop_compiles_and_copies_neither_the_cache_nor_a_weight(card, quant):
-    report = compiled(card, "Llama-3.1-8B", "bfloat16", quant)
-    assert report["decode"]["kernels"] >= (5 * 32 + 1 if quant == "int8" else 32)
+@pytest.mark.parametrize(
+    ("card", "quant", "draft"),
+    [
+        *((card, "int8", "lookup") for card in CARDS if card != "sm_90"),
+        ("sm_90", "none", "Llama-3.2-1B"),
+        *(pytest.param(card, "int8", "Llama-3.2-1B", marks=pytest.mark.slow) for card in CARDS),
+    ],
+)
+def test_the_8b_loop_compiles_and_copies_neither_a_cache_nor_a_weight(card, quant, draft):
+    report, with_model = compiled(card, "Llama-3.1-8B", "bfloat16", quant, draft), draft != "lookup"
+    assert report["decode"]["kernels"] >= (5 * 32 + 1 if quant == "int8" else 32) + with_model * (5 * 16 + 1)
     for program in ("decode", "prefill"):
         assert report[program]["aliased_bytes"] >= report["pool_bytes"]
         assert report[program]["temp_bytes"] < report["pool_bytes"] / 10
-    # The one large result is the write into the pool, in place.
-    assert len(report["decode"]["weight_sized"]) == 1
+    # The only large results are the writes into the pools, in place. The draft model's has one to catch up, too.
+    assert len(report["decode"]["weight_sized"]) == 1 + 2 * with_model
     assert report["decode"]["weight_sized"] == report["decode"]["pool_sized"]
 
 
 @needs_plugin
 def test_odd_shapes_in_float32_compile_for_the_smallest_shared_memory():
-    assert compiled("sm_120", "tiny", "float32", "int8")["decode"]["kernels"] == 5 * 2 + 1
+    assert compiled("sm_120", "tiny", "float32", "int8", "tiny")["decode"]["kernels"] >= 2 * (5 * 2 + 1)
 
 
 def test_a_copy_would_be_noticed():

@@ -12,7 +12,7 @@ def run(*arguments):
 def test_the_dry_run_passes():
     result = run("--dry-run")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.endswith("8 of 8 parts passed\n")
+    assert result.stdout.endswith("10 of 10 parts passed\n")
 
 
 def test_a_failing_part_does_not_stop_the_next():

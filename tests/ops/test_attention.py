@@ -38,6 +38,13 @@ def test_attention_over_shuffled_and_poisoned_pages(route, case):
     np.testing.assert_allclose(actual, attend_by_hand(*inputs, 0.2), atol=1e-2 if rounds_weights else 1e-5)
 
 
+def test_a_few_nodes_query_a_larger_tree(route):
+    tree, past = attention_inputs([20, 3], 70, 4, 2, 32, "float32")
+    some = tree._replace(queries=tree.queries[:, 63:68], mask=tree.mask[:, 63:68])
+    actual = jax.jit(route.attention, static_argnums=2)(some, past, 0.2)
+    np.testing.assert_allclose(actual, attend_by_hand(some, past, 0.2), atol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_token_gets_the_same_bits_in_prefill_alone_and_in_a_tree(native, dtype):
     rng, length = np.random.default_rng(0), 45

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxinfer.ops.rows import Rows
 from jaxinfer.quant.int8 import quantize_int8, round_to_int8
 from jaxinfer.quant.weight import matmul, take_rows
 
@@ -22,9 +23,10 @@ def relative_error(actual, expected):
     return np.linalg.norm(np.asarray(actual) - expected) / np.linalg.norm(expected)
 
 
-def multiply(route, x, weight, kind, live=None):
+def multiply(route, x, weight, kind, live=None, **fused):
     stored = quantize_int8([weight], weight.shape, route) if kind == "int8" else jnp.asarray(weight, kind)
-    return np.asarray(matmul(route, jnp.asarray(x), stored, np.ones(len(x), bool) if live is None else live, "float32"))
+    rows = Rows(jnp.asarray(x), np.ones(len(x), bool) if live is None else live, **fused)
+    return np.asarray(matmul(route, rows, stored, "float32"))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -40,6 +42,27 @@ def test_int8_weights(route):
         # The native route rounds activations to 8 bits too.
         tolerance = 1e-2 if route.name.startswith("native") else 1e-6
         assert relative_error(multiply(route, x, weight, "int8"), x @ dequantized(weight).T) < tolerance
+
+
+@pytest.mark.parametrize("kind", ["float32", "int8"])
+def test_a_fused_norm_gate_or_residual(route, kind):
+    x, gain, weight, residual = (
+        normal(5, 202) * [[1], [1e-3], [30], [200], [0]],
+        normal(202),
+        normal(67, 202),
+        normal(5, 67),
+    )
+    up = normal(6, 202)[1:]
+    normed = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * gain
+    gated = x * (1 + np.tanh(x / 2)) / 2 * up
+    for inputs, wide, fused in (
+        (normed, x, {"gain": gain, "epsilon": 1e-5}),
+        (gated, np.hstack([x, up]), {"gated": True}),
+    ):
+        actual = multiply(route, wide.astype(np.float32), weight, kind, residual=residual, **fused)
+        expected = inputs @ (dequantized(weight) if kind == "int8" else weight).T + residual
+        for row in range(len(x)):
+            assert relative_error(actual[row], expected[row]) < (1e-2 if kind == "int8" else 1e-5)
 
 
 def test_int8_rows_are_read_back_from_the_packing(route):
@@ -71,11 +94,11 @@ def test_a_row_ignores_its_neighbours(native, kind):
     for rows in (slice(0, 1), slice(1, 3), slice(5, 12), slice(44, 45)):
         np.testing.assert_array_equal(multiply(native, x[rows], weight, kind), together[rows])
     live = np.arange(45) % 3 == 1
-    np.testing.assert_array_equal(multiply(native, x, weight, kind, live), np.where(live[:, None], together, 0))
+    np.testing.assert_array_equal(multiply(native, x, weight, kind, live)[live], together[live])
     assert np.isnan(together[2]).all()
     assert not together[3].any()
 
 
 def test_a_wrong_shape_is_refused(native):
     with pytest.raises(jax.errors.JaxRuntimeError, match="has_shape"):
-        native.linear(jnp.ones((2, 8)), jnp.ones((4, 9)), jnp.ones(2, bool)).block_until_ready()
+        native.linear(Rows(jnp.ones((2, 8)), jnp.ones(2, bool)), jnp.ones((4, 9))).block_until_ready()

@@ -61,25 +61,40 @@ ffi::Error for_each_row(ffi::ThreadPool& pool, int64_t rows, int64_t row_cost, c
   return ffi::Error::Success();
 }
 
-ffi::Error Linear(ffi::ThreadPool pool, Floats x, Bools live, Any weight, Out<Floats> y) {
-  const Matmul m{x.typed_data(), live.typed_data(), y->typed_data(), dim(x, 0), dim(x, 1), dim(*y, 1)};
-  REQUIRE(has_shape(x, {m.rows, m.inputs}) && has_shape(live, {m.rows}) && has_shape(*y, {m.rows, m.outputs}));
-  REQUIRE(has_shape(weight, {m.outputs, m.inputs}));
-  return with_float_type(weight, [&](auto element) {
-    using T = decltype(element);
-    linear<FastestProduct<T>>(workers_of(pool), m, data_as<T>(weight));
+// An empty gain or residual is none.
+template <class Body>
+ffi::Error with_matmul(Floats x, Bools live, Floats gain, Floats residual, float epsilon, bool gated, Floats y,
+                       const Body& body) {
+  auto optional = [](Floats buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; };
+  const Matmul m{x.typed_data(), live.typed_data(), optional(gain), optional(residual),      epsilon,
+                 gated,          y.typed_data(),    dim(x, 0),      dim(x, 1) / (1 + gated), dim(y, 1)};
+  REQUIRE(has_shape(x, {m.rows, m.inputs * (1 + gated)}) && has_shape(y, {m.rows, m.outputs}));
+  REQUIRE(has_shape(live, {m.rows}) && (!m.residual || has_shape(residual, {m.rows, m.outputs})));
+  REQUIRE(!m.gain || (!gated && has_shape(gain, {m.inputs})));
+  return body(m);
+}
+
+ffi::Error Linear(ffi::ThreadPool pool, Floats x, Bools live, Floats gain, Floats residual, Any weight, float epsilon,
+                  bool gated, Out<Floats> y) {
+  return with_matmul(x, live, gain, residual, epsilon, gated, *y, [&](const Matmul& m) {
+    REQUIRE(has_shape(weight, {m.outputs, m.inputs}));
+    return with_float_type(weight, [&](auto element) {
+      using T = decltype(element);
+      linear<FastestProduct<T>>(workers_of(pool), m, data_as<T>(weight));
+    });
   });
 }
 
-ffi::Error Int8Linear(ffi::ThreadPool pool, Floats x, Bools live, ffi::Buffer<ffi::U8> values,
-                      ffi::Buffer<ffi::F16> scales, Out<Floats> y) {
-  const Matmul m{x.typed_data(), live.typed_data(), y->typed_data(), dim(x, 0), dim(x, 1), dim(*y, 1)};
-  const int64_t tiles = ceil_div(m.outputs, kGroupColumns), groups = ceil_div(m.inputs, kGroupInputs);
-  REQUIRE(has_shape(x, {m.rows, m.inputs}) && has_shape(live, {m.rows}) && has_shape(*y, {m.rows, m.outputs}));
-  REQUIRE(has_shape(values, {tiles, groups * kGroupInputs / 4, kGroupColumns, 4}));
-  REQUIRE(has_shape(scales, {tiles, groups, kGroupColumns}));
-  int8_linear(workers_of(pool), m, values.typed_data(), scales.typed_data());
-  return ffi::Error::Success();
+ffi::Error Int8Linear(ffi::ThreadPool pool, Floats x, Bools live, Floats gain, Floats residual,
+                      ffi::Buffer<ffi::U8> values, ffi::Buffer<ffi::F16> scales, float epsilon, bool gated,
+                      Out<Floats> y) {
+  return with_matmul(x, live, gain, residual, epsilon, gated, *y, [&](const Matmul& m) {
+    const int64_t tiles = ceil_div(m.outputs, kGroupColumns), groups = ceil_div(m.inputs, kGroupInputs);
+    REQUIRE(has_shape(values, {tiles, groups * kGroupInputs / 4, kGroupColumns, 4}));
+    REQUIRE(has_shape(scales, {tiles, groups, kGroupColumns}));
+    int8_linear(workers_of(pool), m, values.typed_data(), scales.typed_data());
+    return ffi::Error::Success();
+  });
 }
 
 ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Any keys, Any values, Bools mask, Any pool,
@@ -135,30 +150,21 @@ ffi::Error WritePages(ffi::ThreadPool threads, Any pool, Any entries, Ints slots
   });
 }
 
-ffi::Error RmsNorm(ffi::ThreadPool pool, Floats x, Floats gain, float epsilon, Out<Floats> y) {
-  const int64_t rows = dim(x, 0), width = dim(x, 1);
-  REQUIRE(has_shape(x, {rows, width}) && has_shape(gain, {width}) && has_shape(*y, {rows, width}));
-  return for_each_row(pool, rows, width, [&](int64_t row) {
-    rms_norm(x.typed_data() + row * width, gain.typed_data(), width, epsilon, y->typed_data() + row * width);
-  });
-}
-
-ffi::Error Swiglu(ffi::ThreadPool pool, Floats gate_up, Out<Floats> y) {
-  const int64_t rows = dim(*y, 0), width = dim(*y, 1);
-  REQUIRE(has_shape(gate_up, {rows, 2 * width}) && has_shape(*y, {rows, width}));
-  return for_each_row(pool, rows, 4 * width, [&](int64_t row) {
-    const float* gate = gate_up.typed_data() + row * 2 * width;
-    swiglu(gate, gate + width, width, y->typed_data() + row * width);
-  });
-}
-
-ffi::Error Rope(ffi::ThreadPool pool, Floats x, Ints positions, Floats frequencies, Out<Floats> y) {
-  const int64_t rows = dim(x, 0), heads = dim(x, 1), half = dim(frequencies, 0), width = heads * 2 * half;
-  REQUIRE(has_shape(x, {rows, heads, 2 * half}) && has_shape(*y, {rows, heads, 2 * half}));
-  REQUIRE(has_shape(positions, {rows}) && has_shape(frequencies, {half}));
-  return for_each_row(pool, rows, width, [&](int64_t row) {
-    rope(x.typed_data() + row * width, heads, half, positions.typed_data()[row], frequencies.typed_data(),
-         y->typed_data() + row * width);
+// x: [rows, heads + 2 * kv_heads, head_size]. Splits it, and turns the queries and the keys.
+ffi::Error SplitHeads(ffi::ThreadPool pool, Floats x, Bools live, Ints positions, Floats frequencies,
+                      Out<Floats> queries, Out<Floats> keys, Out<Floats> values) {
+  const int64_t rows = dim(x, 0), heads = dim(*queries, 1), kv_heads = dim(*keys, 1), half = dim(frequencies, 0);
+  const int64_t query_width = heads * 2 * half, key_width = kv_heads * 2 * half, width = query_width + 2 * key_width;
+  REQUIRE(has_shape(x, {rows, heads + 2 * kv_heads, 2 * half}) && has_shape(*queries, {rows, heads, 2 * half}));
+  REQUIRE(has_shape(*keys, {rows, kv_heads, 2 * half}) && has_shape(*values, {rows, kv_heads, 2 * half}));
+  REQUIRE(has_shape(live, {rows}) && has_shape(positions, {rows}) && has_shape(frequencies, {half}));
+  return for_each_row(pool, rows, width / 4, [&](int64_t row) {
+    if (!live.typed_data()[row]) return;
+    const float* from = x.typed_data() + row * width;
+    const Rotation rotation(positions.typed_data()[row], frequencies.typed_data(), half);
+    rotation.turn(from, heads, queries->typed_data() + row * query_width);
+    rotation.turn(from + query_width, kv_heads, keys->typed_data() + row * key_width);
+    std::copy_n(from + query_width + key_width, key_width, values->typed_data() + row * key_width);
   });
 }
 
@@ -202,19 +208,23 @@ auto taking() {
   return with_arguments<Arguments...>(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>());
 }
 
+template <class... Weight>
+auto matmul_taking() {
+  auto arguments = taking<Floats, Bools, Floats, Floats, Weight...>();
+  return std::move(arguments).template Attr<float>("epsilon").template Attr<bool>("gated").template Ret<Floats>();
+}
+
 }  // namespace
 
 #define EXPORT(name, function, ...) XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_##name, function, (__VA_ARGS__))
 
 #pragma GCC visibility push(default)
-EXPORT(linear, Linear, taking<Floats, Bools, Any>().Ret<Floats>());
-EXPORT(int8_linear, Int8Linear, taking<Floats, Bools, ffi::Buffer<ffi::U8>, ffi::Buffer<ffi::F16>>().Ret<Floats>());
+EXPORT(linear, Linear, matmul_taking<Any>());
+EXPORT(int8_linear, Int8Linear, matmul_taking<ffi::Buffer<ffi::U8>, ffi::Buffer<ffi::F16>>());
 EXPORT(attention, PagedAttention,
        taking<Floats, Any, Any, Bools, Any, Ints, Ints, Ints>().Attr<float>("scale").Ret<Floats>());
 EXPORT(write_pages, WritePages, taking<Any, Any, Ints>().Ret<Any>());
-EXPORT(rms_norm, RmsNorm, taking<Floats, Floats>().Attr<float>("epsilon").Ret<Floats>());
-EXPORT(swiglu, Swiglu, taking<Floats>().Ret<Floats>());
-EXPORT(rope, Rope, taking<Floats, Ints, Floats>().Ret<Floats>());
+EXPORT(split_heads, SplitHeads, taking<Floats, Bools, Ints, Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
 EXPORT(sample, Sample, taking<Floats, Bools, Ints, Floats, Ints, Floats, Floats, ffi::Buffer<ffi::U32>>().Ret<Ints>());
 EXPORT(summarize, Summarize, taking<Floats, Bools>().Ret<Floats>().Ret<Ints>());
 #pragma GCC visibility pop

@@ -2,7 +2,8 @@
 // read once however many rows there are.
 #pragma once
 
-#include "linear.h"
+#include "matmul.h"
+#include "parallel.h"
 
 // Each of these defines how activations become bytes (Block, row_scale, quantize_block), and
 // add_group(weights, scales, blocks[kBlocksPerGroup][rows], rows, sums), which adds one group's
@@ -37,7 +38,7 @@ inline float quantize_row(const float* x, int64_t width, Block* to, int64_t stri
 
 // weights: [tiles][groups][kGroupBytes]; scales: float16 [tiles][groups][kGroupColumns].
 inline void int8_linear(const Workers& workers, const Matmul& m, const uint8_t* weights, const uint16_t* scales) {
-  const std::vector<int64_t> rows = m.clear_dead_rows();
+  const std::vector<int64_t> rows = m.live_rows();
   const int64_t row_count = rows.size(), groups = ceil_div(m.inputs, kGroupInputs);
   const int64_t blocks_per_row = groups * kBlocksPerGroup;
   auto band_rows = [&](int64_t first) { return std::min(kBandRows, row_count - first); };
@@ -45,11 +46,11 @@ inline void int8_linear(const Workers& workers, const Matmul& m, const uint8_t* 
   std::vector<float> row_scales(row_count);
   static thread_local Scratch<Block> scratch;
   Block* blocks = scratch.reserve(row_count * blocks_per_row);  // [band][block][row of the band]
-  parallel_for(workers, ceil_div(row_count, kBandRows), kBandRows * m.inputs, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin * kBandRows; first < end * kBandRows; first += kBandRows)
-      for (int64_t r = 0; r < band_rows(first); ++r)
-        row_scales[first + r] = quantize_row(m.x + rows[first + r] * m.inputs, m.inputs,
-                                             blocks + first * blocks_per_row + r, band_rows(first));
+  parallel_for(workers, row_count, m.input_cost(), [&](int64_t begin, int64_t end) {
+    for (int64_t r = begin; r < end; ++r) {
+      const int64_t first = r / kBandRows * kBandRows;
+      row_scales[r] = quantize_row(m.input(rows[r]), m.inputs, blocks + first * blocks_per_row + r - first, band_rows(first));
+    }
   });
 
   auto multiply = [&](int64_t tile, int64_t first) {
@@ -61,9 +62,12 @@ inline void int8_linear(const Workers& workers, const Matmul& m, const uint8_t* 
       __builtin_prefetch(scales + (group + 8) * kGroupColumns);
       add_group(weights + group * kGroupBytes, scales + group * kGroupColumns, band, count, sums);
     }
-    for (int64_t r = 0; r < count; ++r)
-      for (int64_t v = 0, at = column; v < kGroupVectors && at < m.outputs; ++v, at += kLanes)
-        store_some(m.y + rows[first + r] * m.outputs + at, m.outputs - at, sums[r].total[v] * row_scales[first + r]);
+    for (int64_t r = 0; r < count; ++r) {
+      float scaled[kGroupColumns];
+      for (int v = 0; v < kGroupVectors; ++v) store(scaled + v * kLanes, sums[r].total[v] * row_scales[first + r]);
+      if (column + kGroupColumns <= m.outputs) m.output(rows[first + r], column, scaled, kGroupColumns);
+      else m.output(rows[first + r], column, scaled, m.outputs - column);
+    }
   };
 
   const int64_t tile_cost = kGroupColumns * m.inputs * row_count;

@@ -2,26 +2,10 @@
 #pragma once
 
 #include "dot.h"
+#include "matmul.h"
 #include "parallel.h"
 
 namespace jaxinfer {
-
-struct Matmul {
-  const float* x;    // [rows, inputs]
-  const bool* live;  // [rows]
-  float* y;          // [rows, outputs]
-  int64_t rows, inputs, outputs;
-
-  // Zeroes the output of the rows that nobody wants, and lists the others.
-  std::vector<int64_t> clear_dead_rows() const {
-    std::vector<int64_t> wanted;
-    for (int64_t row = 0; row < rows; ++row) {
-      if (live[row]) wanted.push_back(row);
-      else std::fill_n(y + row * outputs, outputs, 0.f);
-    }
-    return wanted;
-  }
-};
 
 template <class Product>
 void linear(const Workers& workers, const Matmul& m, const typename Product::Right* weight) {
@@ -29,12 +13,12 @@ void linear(const Workers& workers, const Matmul& m, const typename Product::Rig
   // A panel of weights and a block of rows stay in the L2 cache together.
   constexpr int64_t kPanelColumns = 16, kBlockRows = 4 * kTileRows;
 
-  const std::vector<int64_t> rows = m.clear_dead_rows();
+  const std::vector<int64_t> rows = m.live_rows();
   const int64_t row_count = rows.size(), stride = round_up(m.inputs, kChunk);
   static thread_local Scratch<typename Product::Left> scratch;
   auto* left = scratch.reserve(row_count * stride);
-  parallel_for(workers, row_count, m.inputs, [&](int64_t begin, int64_t end) {
-    for (int64_t r = begin; r < end; ++r) arrange_row<Product>(m.x + rows[r] * m.inputs, m.inputs, left + r * stride);
+  parallel_for(workers, row_count, m.input_cost(), [&](int64_t begin, int64_t end) {
+    for (int64_t r = begin; r < end; ++r) arrange_row<Product>(m.input(rows[r]), m.inputs, left + r * stride);
   });
 
   auto multiply = [&](int64_t first_row, int64_t column) {
@@ -51,7 +35,7 @@ void linear(const Workers& workers, const Matmul& m, const typename Product::Rig
       with_constant<kTileRows>(row_count - row, [&](auto count) {
         float sums[count][kTileColumns];
         dot_tile<Product, count>(left + row * stride, right, m.inputs, next, sums);
-        for (int r = 0; r < count; ++r) std::copy_n(sums[r], columns, m.y + rows[row + r] * m.outputs + column);
+        for (int r = 0; r < count; ++r) m.output(rows[row + r], column, sums[r], columns);
       });
     }
   };

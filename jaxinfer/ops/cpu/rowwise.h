@@ -28,18 +28,26 @@ inline void swiglu(const float* gate, const float* up, int64_t width, float* y) 
   }
 }
 
-// Turns each head's dimensions i and i + half by position * frequencies[i].
-inline void rope(const float* x, int64_t heads, int64_t half, int32_t position, const float* frequencies, float* y) {
-  static thread_local Scratch<float> scratch;
-  float *cosines = scratch.reserve(2 * half), *sines = cosines + half;
-  for (int64_t i = 0; i < half; ++i) {
-    cosines[i] = std::cos(position * frequencies[i]);
-    sines[i] = std::sin(position * frequencies[i]);
+// RoPE: turns each head's dimensions i and i + half by position * frequencies[i].
+class Rotation {
+ public:
+  Rotation(int32_t position, const float* frequencies, int64_t half) : half_(half), cosines_(half), sines_(half) {
+    for (int64_t i = 0; i < half; ++i) {
+      cosines_[i] = std::cos(position * frequencies[i]);
+      sines_[i] = std::sin(position * frequencies[i]);
+    }
   }
-  for (int64_t head = 0; head < heads; ++head, x += 2 * half, y += 2 * half) {
-    for (int64_t i = 0; i < half; ++i) y[i] = x[i] * cosines[i] - x[half + i] * sines[i];
-    for (int64_t i = 0; i < half; ++i) y[half + i] = x[half + i] * cosines[i] + x[i] * sines[i];
+
+  void turn(const float* x, int64_t heads, float* y) const {
+    for (int64_t head = 0; head < heads; ++head, x += 2 * half_, y += 2 * half_) {
+      for (int64_t i = 0; i < half_; ++i) y[i] = x[i] * cosines_[i] - x[half_ + i] * sines_[i];
+      for (int64_t i = 0; i < half_; ++i) y[half_ + i] = x[half_ + i] * cosines_[i] + x[i] * sines_[i];
+    }
   }
-}
+
+ private:
+  const int64_t half_;
+  std::vector<float> cosines_, sines_;
+};
 
 }  // namespace jaxinfer

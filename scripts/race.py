@@ -1,0 +1,114 @@
+"""Races jaxinfer at int8 against llama.cpp and transformers on a CPU, and draws the result.
+
+The runners take each prompt in turn, so that a machine whose speed drifts treats them alike.
+Build llama.cpp for this CPU, and give it the same models as Q8_0. It needs the `race` extra.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import click
+import psutil
+
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.defaults import DEFAULT_MODEL
+from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
+from jaxinfer.evals.speed import Speed, by_category
+from jaxinfer.loading.draft import known_sibling
+from scripts.racing.chart import draw
+from scripts.racing.peers import CONTEXT, Transformers, llama_cpp_settings, llama_server
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+Results = dict[str, dict[str, Speed]]  # by runner, then by category
+
+
+@click.command(help=__doc__)
+@click.option("--server", type=FILE, required=True, help="The llama-server binary.")
+@click.option("--gguf", type=FILE, required=True)
+@click.option("--draft-gguf", type=FILE, required=True, help="llama.cpp's draft model.")
+@click.option("-m", "--model", default=DEFAULT_MODEL)
+@click.option("--draft", "drafts", multiple=True, help="A drafter to run beside none and auto.")
+@click.option("--prompts", type=FILE, default=BUILT_IN_PROMPTS)
+@click.option("--threads", default=psutil.cpu_count(logical=False), help="For the peers.")
+@click.option("--transformers-dtype", type=click.Choice(["bfloat16", "float32"]), default="float32")
+@click.option("--transformers-tokens", default=128, help="Fewer new tokens for the slowest runner.")
+@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Where to draw, as SVG or PNG.")
+def main(
+    server: Path,
+    gguf: Path,
+    draft_gguf: Path,
+    model: str,
+    drafts: tuple[str, ...],
+    prompts: Path,
+    threads: int,
+    transformers_dtype: str,
+    transformers_tokens: int,
+    chart: Path | None,
+) -> None:
+    params, questions = SamplingParams(max_tokens=128), read_prompts(prompts)
+    llms = {
+        f"jaxinfer, {draft}": LLM(model, quant="int8", draft=draft, cache_tokens=CONTEXT)
+        for draft in ("none", "auto", *drafts)
+    }
+    for name, llm in llms.items():
+        llm.warm_up()
+        click.echo(f"{name}: {model} at int8, route {llm.model.route.name}, draft {llm.draft}")
+
+    timings: dict[str, list[tuple[str, Speed]]] = {}
+    unchanged = dict.fromkeys(llms, 0)
+    with ExitStack() as servers:
+        peers: dict[str, Callable[[list[int]], Speed]] = {
+            f"llama.cpp, {name}": servers.enter_context(llama_server(server, gguf, threads, params.max_tokens, options))
+            for name, options in llama_cpp_settings(draft_gguf).items()
+        }
+        peers["transformers"] = Transformers(
+            model, known_sibling(model), transformers_dtype, threads, transformers_tokens
+        )
+        for prompt in questions:
+            ours = {name: llm.generate([prompt.for_model()], params)[0] for name, llm in llms.items()}
+            plain = ours["jaxinfer, none"]
+            speeds = {name: Speed.of(completion) for name, completion in ours.items()}
+            speeds |= {name: peer(plain.prompt_token_ids) for name, peer in peers.items()}
+            for name, completion in ours.items():
+                unchanged[name] += (completion.token_ids, completion.logprobs) == (plain.token_ids, plain.logprobs)
+            for name, speed in speeds.items():
+                timings.setdefault(name, []).append((prompt.category, speed))
+            rates = " | ".join(f"{name} {speed.tokens_per_s:.1f}" for name, speed in speeds.items())
+            click.echo(f"{prompt.place}: {rates}", err=True)
+
+    results = {name: by_category(speeds) for name, speeds in timings.items()}
+    report(results)
+    for name in list(llms)[1:]:
+        click.echo(f"{name} gave plain decoding's answer on {unchanged[name]} of {len(questions)} prompts.")
+    if chart:
+        shown = {"transformers": results["transformers"], "llama.cpp Q8_0, best setting": best_of_llama_cpp(results)}
+        shown |= {"jaxinfer int8, plain": results["jaxinfer, none"], "jaxinfer int8": results["jaxinfer, auto"]}
+        rates_shown = {name: {key: one.tokens_per_s for key, one in sums.items()} for name, sums in shown.items()}
+        draw(rates_shown, f"{Path(model).name}, {threads} CPU cores", chart)
+
+
+def best_of_llama_cpp(results: Results) -> dict[str, Speed]:
+    """In each category, and in all of them together, whichever setting was fastest there."""
+    settings = [sums for name, sums in results.items() if name.startswith("llama.cpp")]
+    return {key: max((sums[key] for sums in settings), key=lambda one: one.tokens_per_s) for key in settings[0]}
+
+
+def report(results: Results) -> None:
+    click.echo("category  tokens/s  x best llama.cpp  tokens/step  first token, s  draft's share  runner")
+    for category, peer in best_of_llama_cpp(results).items():
+        for name, sums in results.items():
+            speed = sums[category]
+            ours = f"{speed.tokens_per_step:.2f}", f"{speed.draft_share:.0%}"
+            per_step, share = ours if speed.steps else ("", "")
+            click.echo(
+                f"{category:<10}{speed.tokens_per_s:8.1f}{speed.tokens_per_s / peer.tokens_per_s:18.2f}"
+                f"{per_step:>13}{speed.mean_ttft_s:16.2f}{share:>15}  {name}"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""The other engines. Each is a function from a prompt's ids to the speed of a greedy reply."""
+
+import json
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from jaxinfer.evals.speed import Speed
+
+CONTEXT = 2048
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def llama_cpp_settings(draft_gguf: Path) -> dict[str, dict[str, object]]:
+    """Of each kind of speculation, the fastest options that were tried."""
+    return {
+        "plain": {},
+        "draft model": {
+            "--spec-type": "draft-simple",
+            "--spec-draft-model": draft_gguf,
+            "--spec-draft-n-max": 7,
+            "--spec-draft-p-min": 0.6,
+        },
+        "n-gram": {"--spec-type": "ngram-simple", "--spec-ngram-simple-size-n": 3, "--spec-ngram-simple-size-m": 7},
+    }
+
+
+@contextmanager
+def llama_server(
+    binary: Path, gguf: Path, threads: int, max_tokens: int, settings: dict[str, object]
+) -> Iterator[Callable[[list[int]], Speed]]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+
+    def run(prompt: list[int]) -> Speed:
+        body = json.dumps({"prompt": prompt, "n_predict": max_tokens, "temperature": 0, "cache_prompt": False})
+        request = urllib.request.Request(f"{url}/completion", body.encode(), {"Content-Type": "application/json"})
+        with _DIRECT.open(request, timeout=3600) as response:
+            timings = json.load(response)["timings"]
+        tokens = timings["predicted_n"] - 1  # its clock starts at the first token, as ours does
+        return Speed(1, tokens, timings["predicted_ms"] / 1e3, ttft_s=timings["prompt_ms"] / 1e3)
+
+    options = {"--model": gguf, "--host": "127.0.0.1", "--port": port, "--threads": threads, "--ctx-size": CONTEXT}
+    options |= {"--parallel": 1, "--cache-ram": 0, **settings}
+    command = [str(binary.resolve()), *(str(word) for option in options.items() for word in option)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(300):
+                try:
+                    _DIRECT.open(f"{url}/health", timeout=5).close()
+                    break
+                except OSError:
+                    if server.poll() is not None:
+                        raise click.ClickException(f"this failed: {' '.join(command)}") from None
+                    time.sleep(1)
+            yield run
+        finally:
+            server.terminate()
+
+
+class Transformers:
+    """`generate`, with an assistant model if there is one."""
+
+    def __init__(self, name: str, assistant: str | None, dtype: str, threads: int, max_tokens: int) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        torch.set_num_threads(threads)
+        self._model, self._assistant = (
+            AutoModelForCausalLM.from_pretrained(one, dtype=dtype) if one else None for one in (name, assistant)
+        )
+        self._max_tokens = max_tokens
+
+    def __call__(self, prompt: list[int]) -> Speed:
+        import torch
+
+        assert self._model is not None
+        clock, ids = _Clock(), torch.tensor([prompt])
+        options = {"max_new_tokens": self._max_tokens, "do_sample": False, "assistant_model": self._assistant}
+        self._model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
+        (started, _), (first, _), *rest = clock.marks  # the prompt, then the tokens of the pass that took it in
+        seconds = rest[-1][0] - first if rest else 0.0
+        return Speed(1, sum(count for _, count in rest), seconds, ttft_s=first - started)
+
+
+class _Clock:
+    """A streamer that notes when tokens came, and how many."""
+
+    def __init__(self) -> None:
+        self.marks: list[tuple[float, int]] = []
+
+    def put(self, tokens: Any) -> None:
+        self.marks.append((time.perf_counter(), tokens.numel()))
+
+    def end(self) -> None:
+        pass
