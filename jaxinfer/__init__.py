@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING
 from jaxinfer.errors import GenerationError, JaxinferError, ModelError, RequestError
 
 if TYPE_CHECKING:
+    from jaxinfer.decode.budget import Budget
     from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
+    from jaxinfer.decode.sequences import Sequences
+    from jaxinfer.decode.tree import Tree
+    from jaxinfer.decode.verify import Verdict
     from jaxinfer.engine.completion import Completion, Stats
     from jaxinfer.engine.llm import LLM, Stream
     from jaxinfer.engine.params import SamplingParams
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "Budget",
     "Completion",
     "DraftState",
     "Drafter",
@@ -28,8 +33,11 @@ __all__ = [
     "Proposal",
     "RequestError",
     "SamplingParams",
+    "Sequences",
     "Stats",
     "Stream",
+    "Tree",
+    "Verdict",
     "generate",
     "load",
     "logits",
@@ -38,6 +46,7 @@ __all__ = [
 # Imported on first use, so that `jaxinfer --help` does not wait for JAX.
 _HOMES = {
     "LLM": "engine.llm",
+    "Budget": "decode.budget",
     "Completion": "engine.completion",
     "Drafter": "decode.drafter",
     "DraftState": "decode.drafter",
@@ -45,8 +54,11 @@ _HOMES = {
     "Model": "models.decoder",
     "Proposal": "decode.drafter",
     "SamplingParams": "engine.params",
+    "Sequences": "decode.sequences",
     "Stats": "engine.completion",
     "Stream": "engine.llm",
+    "Tree": "decode.tree",
+    "Verdict": "decode.verify",
     "generate": "functional",
     "load": "loading.model",
     "logits": "functional",

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -18,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer import ModelError, functional
+from jaxinfer import Model, ModelError, functional
 from jaxinfer.cache.paged import PAGE_SIZE, PagedCache, PoolLayout
 from jaxinfer.engine.timing import time_passes
 from jaxinfer.evals.kernels import attention_inputs
@@ -114,11 +115,16 @@ def check_loop(route: Route, dry_run: bool) -> Findings:
 
 
 def check_draft_loop(route: Route, dry_run: bool) -> Findings:
-    """A model's int8 copy drafts for it. They nearly always agree, so few steps show that its cache is right."""
-    target, small = (random_model(SHAPES["tiny"], route, "float32", quant) for quant in (None, "int8"))
-    small = replace(small, params=replace(small.params, final_norm=small.params.final_norm * 30))  # makes it sure
+    """A model's int8 copy drafts for it. Sampled text leaves lookup nothing, so saved steps are the model's work."""
+
+    def sure_model(quant: str | None) -> Model:
+        model = random_model(SHAPES["tiny"], route, "float32", quant)
+        return replace(model, params=replace(model.params, final_norm=model.params.final_norm * 30))
+
+    target, small = sure_model(None), sure_model("int8")
     prompts, tokens = np.random.default_rng(0).integers(0, 131, (2, 20)), 24 if dry_run else 96
-    run = functools.partial(functional.generate, target, prompts, np.array([20, 3]), max_tokens=tokens)
+    options: dict[str, Any] = {"key": jax.random.key(0), "max_tokens": tokens, "temperature": 10.0}
+    run = functools.partial(functional.generate, target, prompts, np.array([20, 3]), **options)
     plain, drafted = run(draft="none"), run(draft=small)
     same = int((plain.tokens == drafted.tokens).all(axis=1).sum())
     yield same == len(prompts), f"{same} of {len(prompts)} rows equal plain decoding"

@@ -1,6 +1,7 @@
 import os
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # compiling takes most of the time
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads spin, and starve the other test worker
 
 import pytest
@@ -29,6 +30,9 @@ def untimed_costs():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "measured_costs", Costs.assumed)
+        patch.setattr(
+            runner, "measured_plain_step", lambda model, batch: Costs.assumed(model, None, batch).verify[batch]
+        )
         yield
 
 

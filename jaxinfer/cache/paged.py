@@ -30,8 +30,12 @@ class Entry(NamedTuple):
 class Held(NamedTuple):
     """Uncommitted entries of earlier passes, which let a tree grow a few nodes at a time."""
 
-    entries: list[Entry]  # each layer's, with `room` nodes
+    entries: list[Entry]  # each layer's
     size: Array  # where the next pass puts its own
+
+    @property
+    def room(self) -> int:
+        return self.entries[0].keys.shape[1]
 
 
 def pages_for(tokens: int) -> int:

@@ -32,7 +32,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "tokens_per_step": ("tokens\n/step", "{:.2f}".format),
     "acceptance_by_depth": ("% accepted\nby depth", lambda x: " ".join(f"{100 * p:3.0f}" for p in x[:_DEPTHS_SHOWN])),
     "ttft_s": ("first\ntoken, s", "{:.2f}".format),
-    "draft_share": ("draft's\nshare", "{:.0%}".format),
+    "draft_share": ("draft's\nshare, est.", "{:.0%}".format),
     "nodes": ("nodes", str),
     "step_ms": ("ms/step", "{:.2f}".format),
     "single_steps": ("in single steps", "{:.2f}".format),
@@ -53,7 +53,7 @@ def bench(
     """Measure decoding speed, one request at a time."""
     import jax
 
-    from jaxinfer.engine.llm import cache_bytes_per_token
+    from jaxinfer.engine.drafting import cache_bytes_per_token
     from jaxinfer.engine.params import SamplingParams
     from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth
 

@@ -43,8 +43,15 @@ class Costs(NamedTuple):
 
         return cls(roofline(target), roofline(small) if small else np.zeros(len(nodes), np.float32))
 
+    @classmethod
+    def plain(cls, batch: int, seconds: float = 1.0) -> "Costs":
+        """With room for the roots alone."""
+        return cls(np.full(batch + 1, seconds, np.float32), np.zeros(batch + 1, np.float32))
+
     def of_verifying(self, nodes: Array) -> Array:
         return jnp.take(self.verify, nodes, mode="clip")
 
     def of_drafting(self, nodes: Array) -> Array:
-        return jnp.take(self.draft, nodes, mode="clip")
+        """Past the curve's end, it goes on at the last slope."""
+        beyond = jnp.maximum(nodes + 1 - len(self.draft), 0)
+        return jnp.take(self.draft, nodes, mode="clip") + beyond * (self.draft[-1] - self.draft[-2])

@@ -15,7 +15,7 @@ from jaxinfer.models.decoder import Model
 
 
 class DraftState(NamedTuple):
-    """What a drafter remembers. Each field is any pytree of arrays."""
+    """What a drafter remembers. Each field is any pytree of arrays. After an interrupted run, all start anew."""
 
     shared: Any = None  # serves all requests, and lasts as long as the engine
     rows: Any = None  # leaves are [batch, ...], and each row follows its request from batch to batch
@@ -60,7 +60,7 @@ class Drafter(ABC):
         return None
 
     def prefill(self, state: DraftState, sequences: Sequences, chunk: int) -> DraftState:
-        """Called each time that the target has taken in up to `chunk` tokens of the prompts."""
+        """Called each time that the target has taken in each row's next `chunk` tokens, or what was left."""
         return state
 
     @abstractmethod

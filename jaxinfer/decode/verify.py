@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
     path: Array  # bool [batch, nodes]: the nodes whose choice became output
     choices: Array  # [batch, nodes]: the token that it chose to follow each live node
     successors: Array  # [batch, nodes, SUCCESSORS]: the likeliest next tokens at each node
-    probabilities: Array  # theirs
+    probabilities: Array  # theirs; 0 at a node that is not live
 
 
 def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logits: Array) -> tuple[Sequences, Verdict]:
@@ -55,4 +55,5 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
         lengths=sequences.lengths + emitted.sum(axis=1, dtype=jnp.int32),
         status=jnp.maximum(sequences.status, jnp.where(path, status, 0).max(axis=1).astype(jnp.int32)),
     )
-    return sequences, Verdict(path, choices, of_interest[..., 1:], jnp.exp(logprobs[..., 1:]))
+    probabilities = jnp.where(tree.live[..., None], jnp.exp(logprobs[..., 1:]), 0)
+    return sequences, Verdict(path, choices, of_interest[..., 1:], probabilities)

@@ -24,9 +24,9 @@ def as_drafter(draft: object) -> Drafter:
             f"unknown drafter {draft!r:.80}; give auto, lookup, none, a Drafter, or a model from jaxinfer.load"
         )
     for leaf in jax.tree.leaves(draft):
-        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | float):
             raise ModelError(
-                f"{type(draft).__name__} must be a pytree of arrays, and has a {type(leaf).__name__} for a leaf; "
+                f"{type(draft).__name__} must be a pytree of arrays, and has a leaf of type {type(leaf).__name__}; "
                 "use jax.tree_util.register_dataclass, and mark other fields as static"
             )
     return draft

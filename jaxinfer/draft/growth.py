@@ -39,8 +39,8 @@ class Growth(NamedTuple):
         nodes = jax.tree.map(lambda one: jnp.zeros((len(one), room, *one.shape[1:]), one.dtype).at[:, 0].set(one), root)
         return cls(nodes, jnp.zeros(nodes.offers.tokens.shape, bool), jnp.int32(1))
 
-    def grow(self, tables: Tables, sequences: Sequences, budget: Budget) -> "Growth":
-        """Turns offers into nodes, whose own offers come from lookup."""
+    def grow(self, tables: Tables, sequences: Sequences, budget: Budget, most: int) -> "Growth":
+        """Turns up to `most` offers into nodes, whose own offers come from lookup."""
         batch, room, guesses = self.taken.shape
         rows = jnp.arange(batch)
 
@@ -67,7 +67,7 @@ class Growth(NamedTuple):
 
         def unfinished(carry: tuple[Growth, Array, Array]) -> Array:
             growth, _, path_chance = carry
-            return (growth.size < room) & jnp.any(path_chance > 0)
+            return (growth.size < self.size + most) & jnp.any(path_chance > 0)
 
         return jax.lax.while_loop(unfinished, add_node, (self, *best_offer(self)))[0]
 

@@ -25,7 +25,8 @@ class Lookup(Drafter):
         return Tables.empty(target.config.vocab_size)
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
-        nodes = Growth.from_roots(state.shared, sequences, budget.nodes).grow(state.shared, sequences, budget).nodes
+        growth = Growth.from_roots(state.shared, sequences, budget.nodes)
+        nodes = growth.grow(state.shared, sequences, budget, budget.nodes - 1).nodes
         return Proposal(nodes.tokens, nodes.parents, nodes.chances), state
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:

@@ -6,7 +6,7 @@ tokens than their time is worth: so none is made in a long copy, or below a doub
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,12 @@ from jaxinfer.draft.growth import Growth
 from jaxinfer.draft.guesses import GUESSES, Tables
 from jaxinfer.draft.odds import weigh
 from jaxinfer.draft.record import Reading, Record
+from jaxinfer.draft.seating import Seating, Slots
 from jaxinfer.models.decoder import Model, forward, output_logits
 
 _MAX_PASSES = 8
-_ROOM_PER_NODE = 3  # the model turns down many of the nodes that lookup grew
-_CATCH_UP_CHUNK = 32
+_CATCH_UP_TOKENS = 32  # in a pass, over the whole batch
+_SURE_COPY = 0.85  # a chance from lookup that needs no second opinion
 _OPTIMISM = 1.6  # a pass also offers second choices, and opens the way for the next pass
 
 
@@ -44,11 +45,11 @@ class _Row(NamedTuple):
 
 
 class _Work(NamedTuple):
-    """One step's drafting. The first pass starts with the lag: tokens before the root that are not yet cached."""
+    """One step's drafting."""
 
     growth: Growth
     held: Held
-    slots: Array  # [batch, room]: where each node's keys are held, or -1 if the model has not read it
+    slots: Slots
     readings: Reading  # [batch, room]
     seconds: Array
 
@@ -57,7 +58,7 @@ class _Step(NamedTuple):
     """What `observe` needs, for the nodes that were proposed."""
 
     held: Held
-    slots: Array
+    slots: Slots
     readings: Reading
 
 
@@ -85,62 +86,58 @@ class ModelDrafter(Drafter):
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         batch, tables, record = len(sequences.lengths), state.shared.tables, state.rows.record
-        width, room = draft_pass_nodes(batch), _ROOM_PER_NODE * budget.nodes
-        capacity = width * min(_MAX_PASSES, budget.nodes)
+        width, passes = draft_pass_nodes(batch), min(_MAX_PASSES, budget.nodes)
+        room = budget.nodes + width * passes  # more than is proposed, as the model turns down many of lookup's nodes
 
-        growth = Growth.from_roots(tables, sequences, room).grow(tables, sequences, budget)
+        growth = Growth.from_roots(tables, sequences, room).grow(tables, sequences, budget, budget.nodes - 1)
         unread = jnp.full((batch, room), -1, jnp.int32)
-        wanted = _worth_reading(growth, unread < 0, record, budget, width).any(axis=1)
-        cache, seconds = self._catch_up(_cache(state, sequences), sequences, wanted, width, budget)
-        lag = _lag(sequences, cache)
+        wanted = _worth_reading(growth, unread < 0, record, budget).any(axis=1)
+        cache, seconds = self._catch_up(_cache(state, sequences), sequences, wanted, budget)
 
         def next_nodes(work: _Work) -> Array:
-            candidates = (work.slots < 0) & (lag < width)[:, None]
-            return _worth_reading(work.growth, candidates, record, budget, width) & (work.held.size < capacity)
+            candidates = (work.slots.of_nodes < 0) & (work.slots.lag < width)[:, None]
+            return _worth_reading(work.growth, candidates, record, budget) & (work.held.size < work.held.room)
 
         def read_and_grow(carry: tuple[_Work, Array]) -> tuple[_Work, Array]:
             work = self._read(*carry, cache, sequences, record, budget)
-            work = work._replace(growth=work.growth.grow(tables, sequences, budget))
+            work = work._replace(growth=work.growth.grow(tables, sequences, budget, width))
             return work, next_nodes(work)
 
-        work = _Work(growth, self.model.pool_layout.hold(batch, capacity), unread, Reading.blank(batch, room), seconds)
+        held = self.model.pool_layout.hold(batch, width * passes)
+        work = _Work(growth, held, Slots(unread, _lag(sequences, cache)), Reading.blank(batch, room), seconds)
         work, _ = jax.lax.while_loop(lambda carry: carry[1].any(), read_and_grow, (work, next_nodes(work)))
 
         proposal, places = work.growth.best(budget.nodes)
-        slots, readings = jax.tree.map(lambda x: jnp.take_along_axis(x, places, axis=1), (work.slots, work.readings))
-        parent_slots, hunches = (
-            jnp.take_along_axis(x, proposal.parents, axis=1) for x in (slots, readings.lookup_token)
-        )
-        from_model = (parent_slots >= 0) & (proposal.tokens != hunches)
-        state = _with_cache(state, cache)._replace(step=_Step(work.held, slots, readings))
+        slots, readings = _of_nodes((work.slots.of_nodes, work.readings), places)
+        parent_slots, lookup_tokens = _of_nodes((slots, readings.lookup_token), proposal.parents)
+        from_model = (parent_slots >= 0) & (proposal.tokens != lookup_tokens)
+        state = _with_cache(state, cache)._replace(step=_Step(work.held, Slots(slots, work.slots.lag), readings))
         return proposal._replace(sources=from_model.astype(jnp.int32), seconds=work.seconds), state
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
         held, slots, readings = state.step
-        cache, read = _cache(state, sequences), verdict.path & (slots >= 0)
-        index = jnp.arange(held.entries[0].keys.shape[1])
-        path = _lag_slots(index, slots, _lag(sequences, cache)) | jnp.any(
-            read[..., None] & (slots[..., None] == index), axis=1
-        )
-        cache = cache.commit(self.model.route, held.entries, path)
-        record = state.rows.record.add(readings, verdict.choices, read)
+        path = slots.of_paths(verdict.path[:, None], held.room)[:, 0]
+        cache = _cache(state, sequences).commit(self.model.route, held.entries, path)
+        record = state.rows.record.add(readings, verdict.choices, verdict.path & (slots.of_nodes >= 0))
         tables = state.shared.tables.learn(sequences, tree, verdict)
         return DraftState(_Shared(tables, cache.pool), _Row(cache.lengths, record))
 
     def _catch_up(
-        self, cache: PagedCache, sequences: Sequences, wanted: Array, width: int, budget: Budget
+        self, cache: PagedCache, sequences: Sequences, wanted: Array, budget: Budget
     ) -> tuple[PagedCache, Array]:
         """Caches the tokens of the wanted rows whose lag would not fit a pass. Returns the seconds too."""
+        width = draft_pass_nodes(len(wanted))
+        chunk = max(width, _CATCH_UP_TOKENS // len(wanted))
 
         def behind(cache: PagedCache) -> Array:
             lag = _lag(sequences, cache)
-            return jnp.where(wanted & (lag >= width), jnp.minimum(lag, _CATCH_UP_CHUNK), 0)
+            return jnp.where(wanted & (lag >= width), jnp.minimum(lag, chunk), 0)
 
         def take_chunk(carry: tuple[PagedCache, Array]) -> tuple[PagedCache, Array]:
             cache, seconds = carry
             counts = behind(cache)
             seconds += budget.costs.of_drafting(counts.sum())
-            return take_in(self.model, sequences, cache, counts, _CATCH_UP_CHUNK)[1], seconds
+            return take_in(self.model, sequences, cache, counts, chunk)[1], seconds
 
         return jax.lax.while_loop(lambda carry: behind(carry[0]).any(), take_chunk, (cache, jnp.float32(0)))
 
@@ -149,44 +146,26 @@ class ModelDrafter(Drafter):
     ) -> _Work:
         """One pass of the model, over as many of the wanted nodes as fit."""
         nodes, held = work.growth.nodes, work.held
-        width, capacity = draft_pass_nodes(len(wanted)), held.entries[0].keys.shape[1]
-        columns, index = jnp.arange(width), jnp.arange(capacity)
+        width = draft_pass_nodes(len(wanted))
+        seats = Seating.of(wanted, nodes.ancestry, work.slots, held.size, width, held.room)
+        lagging = sequences.tokens_at(cache.lengths[:, None] + jnp.arange(width))
+        tokens = jnp.where(seats.is_node, _of_nodes(nodes.tokens, seats.nodes), lagging)
+        hidden, entries = forward(self.model, tokens, seats.mask, cache, held)
+        logits = output_logits(self.model, hidden, seats.is_node)
 
-        lag = _lag(sequences, cache)
-        leading = jnp.where(wanted[:, 0], lag, 0)[:, None]  # the lag goes with the root
-        column = leading + jnp.cumsum(wanted, axis=1, dtype=jnp.int32) - 1
-        wanted &= column < width
-        slots = jnp.where(wanted, held.size + column, work.slots)
-        in_column = wanted[:, None, :] & (column[:, None, :] == columns[:, None])  # [batch, width, room]
-        is_node, node = in_column.any(axis=-1), in_column.argmax(axis=-1)
-
-        ancestry = jnp.take_along_axis(nodes.ancestry, node[..., None], axis=1)
-        sees_nodes = jnp.any(ancestry[..., None] & (slots[:, None, :, None] == index), axis=2)
-        sees_lag = _lag_slots(index, slots, lag)[:, None]
-        is_lag = (columns < leading)[..., None] & (index <= held.size + columns[:, None])
-        mask = (is_node[..., None] & sees_nodes) | ((is_node[..., None] | is_lag) & sees_lag)
-        lagging = sequences.tokens_at(cache.lengths[:, None] + columns)
-        tokens = jnp.where(is_node, jnp.take_along_axis(nodes.tokens, node, axis=1), lagging)
-
-        hidden, entries = forward(self.model, tokens, mask, cache, held)
-        logits = output_logits(self.model, hidden, is_node)
-        guesses = nodes.offers.of_nodes(node)
-        positions = cache.lengths[:, None] + mask.sum(axis=-1)
-        odds = weigh(self.model.route, logits, is_node, guesses, sequences.rule, positions)
+        guesses, positions = nodes.offers.of_nodes(seats.nodes), cache.lengths[:, None] + seats.mask.sum(axis=-1)
+        odds = weigh(self.model.route, logits, seats.is_node, guesses, sequences.rule, positions)
         trust = record.trust[:, None]
         offers = merge(odds.scaled(trust), guesses.scaled(1 - trust)).best(GUESSES)
-
-        def update(old: Array, new: Array) -> Array:
-            extra = (1,) * (old.ndim - 2)
-            new = jnp.take_along_axis(new, column.reshape(*column.shape, *extra), axis=1, mode="clip")
-            return jnp.where(wanted.reshape(*wanted.shape, *extra), new, old)
-
-        offers, readings = jax.tree.map(update, (nodes.offers, work.readings), (offers, Reading.of(guesses, odds)))
-        seconds = work.seconds + budget.costs.of_drafting(mask.any(axis=-1).sum())
-        return _Work(work.growth.revise(offers, budget), Held(entries, held.size + width), slots, readings, seconds)
+        new = offers, Reading.of(guesses, odds)
+        offers, readings = jax.tree.map(seats.update, (nodes.offers, work.readings), new)
+        seconds = work.seconds + budget.costs.of_drafting(seats.mask.any(axis=-1).sum())
+        return _Work(
+            work.growth.revise(offers, budget), Held(entries, held.size + width), seats.slots, readings, seconds
+        )
 
 
-def _worth_reading(growth: Growth, unread: Array, record: Record, budget: Budget, width: int) -> Array:
+def _worth_reading(growth: Growth, unread: Array, record: Record, budget: Budget) -> Array:
     """The nodes for the next pass, with their ancestors; or none, if the pass would not pay."""
     nodes = growth.nodes
     kept = budget.pays(nodes.path_chances)
@@ -198,9 +177,10 @@ def _worth_reading(growth: Growth, unread: Array, record: Record, budget: Budget
         return jnp.maximum(nodes.path_chances * budget.trusted(chances) - bar, 0)
 
     known = nodes.offers.chances[..., 0]
-    gains = jnp.where(kept & unread, surplus(known + (1 - known) * record.rescue_rate[:, None]) - surplus(known), 0)
+    hoped = known + (1 - known) * record.rescue_rate[:, None]
+    gains = jnp.where(kept & unread & (known < _SURE_COPY), surplus(hoped) - surplus(known), 0)
     wanted = unread & jnp.any(nodes.ancestry & (gains > 0)[..., None], axis=1)
-    seconds = budget.costs.of_drafting(jnp.minimum(wanted.sum(axis=1), width).sum())
+    seconds = budget.costs.of_drafting(jnp.minimum(wanted.sum(axis=1), draft_pass_nodes(len(wanted))).sum())
     return wanted & (_OPTIMISM * gains.sum() > budget.tokens_per_s * seconds)
 
 
@@ -216,6 +196,6 @@ def _lag(sequences: Sequences, cache: PagedCache) -> Array:
     return jnp.where(sequences.running, sequences.lengths - 1 - cache.lengths, 0)
 
 
-def _lag_slots(index: Array, slots: Array, lag: Array) -> Array:
-    """bool [batch, capacity]: the lag is held just before the root."""
-    return (index < slots[:, :1]) & (index >= slots[:, :1] - lag[:, None])
+def _of_nodes(arrays: Any, nodes: Array) -> Any:
+    """A pytree of [batch, room] -> the same of [batch, n]."""
+    return jax.tree.map(lambda array: jnp.take_along_axis(array, nodes, axis=1), arrays)

@@ -6,15 +6,21 @@ from os import PathLike
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.draft import WITHOUT_A_MODEL, as_drafter
 from jaxinfer.errors import ModelError
+from jaxinfer.host import format_bytes
 from jaxinfer.loading.draft import DraftSource, known_sibling
 from jaxinfer.loading.model import Progress, check_quant
 from jaxinfer.loading.source import Source
 from jaxinfer.loading.tokenizer import Tokenizer
 from jaxinfer.models.decoder import Model
+from jaxinfer.ops.device import free_memory
 
 logger = logging.getLogger(__name__)
 
 Draft = str | PathLike[str] | Model | Drafter
+
+
+def cache_bytes_per_token(model: Model, drafter: Drafter) -> int:
+    return sum(one.pool_layout.bytes_per_token for one in (model, drafter.small_model()) if one)
 
 
 class DraftChoice:
@@ -25,22 +31,37 @@ class DraftChoice:
         self._draft, self._quant, self._target, self._tokenizer = draft, quant, target, tokenizer
         self._chosen: DraftSource | Drafter
         if isinstance(draft, str | PathLike) and draft not in WITHOUT_A_MODEL:
-            self._chosen = DraftSource.open(draft, target, tokenizer)
+            try:
+                self._chosen = DraftSource.open(draft, target, tokenizer)
+            except ModelError as error:
+                bare_word = isinstance(draft, str) and draft.isalnum()
+                raise ModelError(f"{error} (or did you mean auto, lookup or none?)" if bare_word else error) from error
         else:
             self._chosen = as_drafter(draft)
 
-    def load(self, route_name: str, progress: Progress | None) -> tuple[str, Drafter]:
+    def load(self, target: Model, route_name: str, cache_tokens: int, progress: Progress | None) -> tuple[str, Drafter]:
+        """The cache's size is settled without the drafter, which must not move the limit on a request's length."""
+
+        def fitting(name: str, drafter: Drafter) -> tuple[str, Drafter]:
+            needed, free = cache_tokens * cache_bytes_per_token(target, drafter), free_memory()
+            if drafter.small_model() and needed > free:
+                raise ModelError(
+                    f"with the draft model, a cache of {cache_tokens} tokens needs {format_bytes(needed)}, "
+                    f"and {format_bytes(free)} are free; lower --cache-tokens"
+                )
+            return name, drafter
+
         def read(source: DraftSource) -> tuple[str, Drafter]:
             model = source.read(self._quant, route_name, progress)
-            return f"lookup + {source.source.name} ({model.quant or model.dtype})", as_drafter(model)
+            return fitting(f"lookup + {source.source.name} ({model.quant or model.dtype})", as_drafter(model))
 
         if isinstance(self._chosen, DraftSource):
             return read(self._chosen)
         if not isinstance(self._draft, str):
-            return " + ".join(self._chosen.sources), self._chosen
+            return fitting(" + ".join(self._chosen.sources), self._chosen)
         if self._draft == "auto" and (sibling := known_sibling(self._target.name)):
             try:
                 return read(DraftSource.open(sibling, self._target, self._tokenizer))
             except ModelError as error:
-                logger.warning("Drafting with lookup alone, without %s: %s", sibling, error.__cause__ or error)
+                logger.warning("Drafting with lookup alone, without %s: %s", sibling, error)
         return "none" if self._draft == "none" else "lookup", self._chosen

@@ -112,11 +112,11 @@ class LLM:
         self.tokenizer = tokenizer
         choice = DraftChoice(draft, draft_quant, source, tokenizer)
         self._model = read_model(source, tokenizer, quant, dtype, route, progress)
-        self._draft, self._drafter = choice.load(route, progress)
 
-        pages = _count_pages(self.model, self.drafter, max_batch, cache_tokens)
+        pages = _count_pages(self.model, max_batch, cache_tokens)
         self.cache_tokens = pages * PAGE_SIZE
         self.context_length = min(self.model.config.context_length, self.cache_tokens)
+        self._draft, self._drafter = choice.load(self.model, route, self.cache_tokens, progress)
         self._scheduler = Scheduler(Runner(self.model, self.drafter, pages, self.context_length), pages, max_batch)
 
     @property
@@ -216,12 +216,8 @@ def _is_conversation(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
-def cache_bytes_per_token(model: Model, drafter: Drafter) -> int:
-    return sum(one.pool_layout.bytes_per_token for one in (model, drafter.small_model()) if one)
-
-
-def _count_pages(model: Model, drafter: Drafter, max_batch: int, cache_tokens: int | None) -> int:
-    page_bytes, free = cache_bytes_per_token(model, drafter) * PAGE_SIZE, free_memory()
+def _count_pages(model: Model, max_batch: int, cache_tokens: int | None) -> int:
+    page_bytes, free = model.pool_layout.bytes_per_token * PAGE_SIZE, free_memory()
     if cache_tokens is None:
         # A CPU shares its memory with everything else on the machine.
         budget = min(free // 2, _DEFAULT_CPU_CACHE_BYTES) if jax.default_backend() == "cpu" else free // 2

@@ -17,8 +17,9 @@ from jaxinfer.decode.drafter import Drafter, DraftState
 from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Penalties, Sequences, Status
 from jaxinfer.draft.none import NoDrafter
+from jaxinfer.engine.allowance import Allowance
 from jaxinfer.engine.request import Notes, Request, Token
-from jaxinfer.engine.timing import measured_costs
+from jaxinfer.engine.timing import measured_costs, measured_plain_step
 from jaxinfer.models.decoder import Model
 from jaxinfer.ops.sampling import SamplingRule
 
@@ -40,6 +41,13 @@ class Batch(NamedTuple):
     sequences: Sequences
     cached: Array
     notes: Notes
+
+
+class _Plan(NamedTuple):
+    """How batches of one size are run."""
+
+    costs: Costs
+    allowance: Allowance | None  # if the route needs one
 
 
 def _join(resident: Resident, batch: Batch) -> loop.State:
@@ -70,7 +78,7 @@ class Runner:
         self._pages, self._context_length = pages, context_length
         self._resident = self._allocate()
         self._blank_notes = Notes(jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())), Ledger.new_row())
-        self._costs: dict[int, Costs] = {}
+        self._plans: dict[int, _Plan] = {}
 
     def prefill(self, request: Request) -> None:
         """Takes in the next chunk of the request's prompt."""
@@ -80,14 +88,24 @@ class Runner:
         self._prefill([request], next((size for size in chunks if size >= missing), chunks[-1]))
 
     def decode(self, requests: Sequence[Request], steps: int) -> None:
-        self._decode(requests, _bucket(len(requests)), steps)
+        rows = _bucket(len(requests))
+        costs, allowance = self._plan(rows)
+        if allowance is None:
+            self._decode(requests, rows, costs, steps)
+            return
+        before = _progress(requests)
+        costs = costs if allowance.may_draft else Costs.plain(rows, allowance.plain_step_s)
+        self._decode(requests, rows, costs, steps)
+        allowance.book(*_progress(requests) - before)
 
     def warm_up(self, batch: int) -> None:
         """Compiles for up to `batch` requests at once, by running batches of padding."""
         for chunk in self.model.route.prefill_chunks:
             self._prefill([], chunk)
         for rows in sorted({_bucket(count) for count in range(1, batch + 1)}):
-            self._decode([], rows, 0)
+            costs, allowance = self._plan(rows)
+            for one in (costs, Costs.plain(rows)) if allowance else (costs,):
+                self._decode([], rows, one, 0)
 
     def recover(self) -> None:
         """Replaces the state that an interrupted run was given and never handed back."""
@@ -95,13 +113,16 @@ class Runner:
             leaf.delete()
         self._resident = self._allocate()
 
-    def costs(self, rows: int) -> Costs:
+    def _plan(self, rows: int) -> _Plan:
         """Measured on first use, unless there is no tree to size."""
-        if rows not in self._costs:
-            plain = isinstance(self.drafter, NoDrafter) or tree_nodes(rows) == 1
-            find = Costs.assumed if plain else measured_costs
-            self._costs[rows] = find(self.model, self.drafter.small_model(), rows)
-        return self._costs[rows]
+        if rows not in self._plans:
+            if isinstance(self.drafter, NoDrafter) or tree_nodes(rows) == 1:
+                self._plans[rows] = _Plan(Costs.plain(rows), None)
+            else:
+                costs = measured_costs(self.model, self.drafter.small_model(), rows)
+                flat = not self.model.route.skips_dead_rows
+                self._plans[rows] = _Plan(costs, Allowance(measured_plain_step(self.model, rows)) if flat else None)
+        return self._plans[rows]
 
     def _allocate(self) -> Resident:
         # Under jit, each leaf gets a buffer of its own, which a run can then take over.
@@ -112,8 +133,8 @@ class Runner:
         self._resident, batch = run_prefill(self.model, self.drafter, self._resident, self._pack(requests, 1), chunk)
         self._unpack(requests, batch)
 
-    def _decode(self, requests: Sequence[Request], rows: int, steps: int) -> None:
-        batch, costs = self._pack(requests, rows), self.costs(rows)
+    def _decode(self, requests: Sequence[Request], rows: int, costs: Costs, steps: int) -> None:
+        batch = self._pack(requests, rows)
         self._resident, batch = run_decode(self.model, self.drafter, self._resident, batch, costs, np.int32(steps))
         self._unpack(requests, batch)
 
@@ -164,6 +185,12 @@ class Runner:
             tokens = list(map(Token, sequence.tokens[new].tolist(), sequence.logprobs[new].tolist(), sources))
             request.cached = int(cached)
             request.extend(tokens, int(sequence.steps), Status(sequence.status))
+
+
+def _progress(requests: Sequence[Request]) -> np.ndarray:
+    """The average request's tokens, and its seconds of decoding."""
+    each = [(len(one.tokens), float(one.notes.ledger.draft_s + one.notes.ledger.verify_s)) for one in requests]
+    return np.mean(each, axis=0)
 
 
 def _bucket(count: int) -> int:

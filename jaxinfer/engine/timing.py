@@ -37,6 +37,11 @@ def measured_costs(target: Model, small: Model | None, batch: int) -> Costs:
     return Costs(verify, draft)
 
 
+def measured_plain_step(target: Model, batch: int) -> float:
+    """Seconds, in a program whose trees have room for the root alone."""
+    return max(_remembered(target, batch, 1).values())
+
+
 def time_passes(model: Model, batch: int, nodes: int) -> dict[int, float]:
     """Median seconds of a [batch, nodes] pass, by its live nodes. Sizes take turns, in case the machine drifts."""
     sizes = sorted({size for size in _LIVE_NODES if batch // 2 <= size < batch * nodes} | {batch * nodes})

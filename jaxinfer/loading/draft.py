@@ -37,10 +37,7 @@ class DraftSource:
 
     @classmethod
     def open(cls, name_or_folder: str | PathLike[str], target: Source, target_tokenizer: Tokenizer) -> "DraftSource":
-        try:
-            source = open_source(name_or_folder)
-        except ModelError as error:
-            raise ModelError(f"the drafter is not auto, lookup, none or a model at hand: {error}") from error
+        source = open_source(name_or_folder)
         tokenizer = find_tokenizer(source)
         if tokenizer is None:
             raise ModelError(f"{source.name} has no tokenizer to compare with that of {target.name}; copy it there")

@@ -55,6 +55,10 @@ class NativeRoute(Route):
         return 8 if "avx512vnni" in self.isa.features else 5 if "avx2" in self.isa.features else 1
 
     @property
+    def skips_dead_rows(self) -> bool:
+        return True
+
+    @property
     def prefill_chunks(self) -> tuple[int, ...]:
         return (32, 128)
 

@@ -32,6 +32,10 @@ class Route:
         return 32
 
     @property
+    def skips_dead_rows(self) -> bool:
+        return False
+
+    @property
     def prefill_chunks(self) -> tuple[int, ...]:
         """The sizes that a piece of a prompt is padded to, in rising order."""
         return (32, 128, 512)

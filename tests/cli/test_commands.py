@@ -5,8 +5,10 @@ import sys
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.cli.main import main
 
 PARAMS = SamplingParams(max_tokens=12)
 
@@ -62,13 +64,15 @@ def test_bench_names_its_route_and_reports_each_category(tiny, tmp_path):
     assert rows == [("x", 1, 1), ("y", 1, 1), ("all", 2, 1)]
 
 
-def test_show_draft_colours_the_guessed_tokens_and_keeps_the_text(tiny):
-    options = "--raw", "--max-tokens", 60, "--presence-penalty", -9, "--show-draft"
-    _, out, err = run("generate", "-m", tiny, "--draft", tiny, *options, "abc")
-    expected = LLM(tiny, draft="none").generate("abc", SamplingParams(max_tokens=60, presence_penalty=-9))[0]
-    assert click.unstyle(out) == expected.text + "\n"
-    assert f"draft lookup + {tiny} (int8)" in err
-    assert sum(map(int, re.findall(r"(?:target|lookup|model) (\d+)", err))) == 60
+def test_show_draft_colours_the_guessed_tokens_and_keeps_the_text(tiny, monkeypatch):
+    monkeypatch.setattr("jaxinfer.cli.startup.own_the_process", lambda: None)
+    options = "--raw", "--max-tokens", "60", "--presence-penalty", "-9", "--show-draft"
+    result = CliRunner().invoke(main, ["generate", "-m", str(tiny), *options, "abc"])
+    stream = LLM(tiny).stream("abc", SamplingParams(max_tokens=60, presence_penalty=-9))
+    chunks = [click.style(chunk, fg="green") if stream.source == "lookup" else chunk for chunk in stream]
+    assert result.stdout_bytes.decode() == "".join(chunks) + "\n"
+    assert f"lookup {stream.completion.token_sources.count('lookup')}" in result.stderr
+    assert "\x1b[32m" in result.stdout
 
 
 def test_bench_times_steps(tiny):

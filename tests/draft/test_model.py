@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from jaxinfer.decode.budget import Budget
+from jaxinfer.decode.costs import Costs
 from jaxinfer.decode.loop import State, decode, prefill
 from jaxinfer.draft.model import ModelDrafter
 from tests.checkpoints import torch_logits
 from tests.drafting import cpu_like, greedy_rows
 
 WIDTH = 144
+CPU = cpu_like(2)
 PROMPTS = [list(range(10, 30)), [5, 6]]
 
 
@@ -34,8 +36,8 @@ def advance(target, small, state, costs, steps=WIDTH):
 
 
 @jax.jit
-def propose(small, state):
-    budget = Budget.of(cpu_like(2), state.sequences.running, state.ledger.speedup, state.ledger.trust)
+def propose(small, state, costs=CPU):
+    budget = Budget.of(costs, state.sequences.running, state.ledger.speedup, state.ledger.trust)
     return ModelDrafter(small).propose(state.draft, state.sequences, budget)[0]
 
 
@@ -61,14 +63,14 @@ def test_its_cache_equals_the_target_s_after_skipping_and_catching_up(model):
 
 
 def test_the_chances_down_a_branching_tree_follow_the_model(model, oracle):
-    small = sharpened(model, 3)
+    small = sharpened(model, 4)
     state = start(model, small, rows())
-    proposal = jax.tree.map(np.asarray, propose(small, state))
+    proposal = jax.tree.map(np.asarray, propose(small, state, Costs(np.ones(33), np.full(33, 1e-3))))
     tokens, parents, chances, sources = (field[0] for field in proposal[:4])
     paths = {0: [*PROMPTS[0], tokens[0]]}
     for node in np.flatnonzero(chances)[1:]:
         paths[node] = [*paths[parents[node]], tokens[node]]
-        expected = jax.nn.softmax(1.07 * 3 * torch_logits(oracle, [paths[parents[node]]])[0, -1])[tokens[node]]
+        expected = jax.nn.softmax(1.07 * 4 * torch_logits(oracle, [paths[parents[node]]])[0, -1])[tokens[node]]
         assert sources[node] == 0 or chances[node] == pytest.approx(float(expected), abs=0.03)
     assert max(map(len, paths.values())) >= len(PROMPTS[0]) + 3
     assert len(set(parents[list(paths)[1:]])) < len(paths) - 1
@@ -87,7 +89,7 @@ def test_it_stops_when_unsure_and_skips_a_long_copy(model):
     passes = {}
     for name, factor in (("sure", 30), ("unsure", 0.01)):
         small = sharpened(model, factor)
-        passes[name] = propose(small, start(model, small, rows())).seconds / cpu_like(2).draft[2]
+        passes[name] = propose(small, start(model, small, rows())).seconds / CPU.draft[2]
     assert passes["sure"] > 2.5
     assert passes["unsure"] == pytest.approx(1)
 
@@ -107,4 +109,4 @@ def test_a_useless_model_is_given_up(model, damage):
     np.testing.assert_array_equal(drafted.sequences.tokens, plain.sequences.tokens)
     seconds = (drafted.ledger.draft_s + drafted.ledger.verify_s)[1]
     assert drafted.ledger.draft_s[1] > 0
-    assert seconds < (WIDTH - 3) * cpu_like(2).verify[2] / 0.9
+    assert seconds < (WIDTH - 3) * CPU.verify[2] / 0.9

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from jaxinfer import LLM, ModelError, SamplingParams
-from jaxinfer.engine import runner
+from jaxinfer.engine import drafting, runner
 from jaxinfer.loading import draft
 from tests.checkpoints import SMOLLM, edit_json, write_byte_tokenizer, write_model
-from tests.drafting import cpu_like
+from tests.drafting import FREE, Braggart, cpu_like
 
 PROMPTS = ["Hello", "abc " * 50, [5, 6, 7] * 11]
 PARAMS = [
@@ -80,7 +80,7 @@ def test_another_tokenizer_is_refused_before_any_weight_is_read(tiny, editable):
     (editable / "tokenizer.json").unlink()
     with pytest.raises(ModelError, match="no tokenizer to compare"):
         LLM(tiny, draft=editable)
-    with pytest.raises(ModelError, match=r"not auto, lookup, none or a model at hand: there is no folder \./absent"):
+    with pytest.raises(ModelError, match=r"there is no folder \./absent"):
         LLM(tiny, draft="./absent")
     with pytest.raises(ModelError, match="draft_quant 'int3'"):
         LLM(tiny, draft_quant="int3")
@@ -119,3 +119,25 @@ def test_auto_takes_the_sibling_or_says_why_not(tiny, editable, monkeypatch, cap
 )
 def test_known_siblings(name, sibling):
     assert draft.known_sibling(name) == sibling
+
+
+def test_the_draft_model_never_shortens_the_context(tiny, editable, monkeypatch, caplog):
+    monkeypatch.setattr(draft, "_SIBLINGS", {tiny.name: str(editable)})
+    monkeypatch.setattr("jaxinfer.engine.llm._DEFAULT_CPU_CACHE_BYTES", 200_000)
+    assert LLM(tiny).context_length == LLM(tiny, draft="none").context_length < 320
+    monkeypatch.setattr(drafting, "free_memory", lambda: 250_000)
+    assert LLM(tiny).draft == "lookup"
+    assert "lower --cache-tokens" in caplog.text
+    with pytest.raises(ModelError, match="with the draft model, a cache of 192 tokens"):
+        LLM(tiny, draft=editable)
+
+
+def test_where_empty_places_cost_time_a_useless_drafter_gets_a_narrow_program(tiny, monkeypatch):
+    monkeypatch.setattr(runner, "measured_costs", lambda *_: FREE)
+    monkeypatch.setattr(runner, "measured_plain_step", lambda *_: 0.5)
+    monkeypatch.setattr("jaxinfer.engine.scheduler.MAX_STEPS_PER_RUN", 1)
+    run_decode, widths = runner.run_decode, []
+    monkeypatch.setattr(runner, "run_decode", lambda *args: widths.append(len(args[4].verify) - 1) or run_decode(*args))
+    LLM(tiny, route="xla", draft=Braggart(0)).generate("Hello", SamplingParams(max_tokens=129, temperature=1, seed=0))
+    assert 2 * widths.count(16) + widths.count(1) < 128 / 0.9
+    assert 16 in widths[64:]

@@ -69,7 +69,7 @@ def test_the_pool_is_never_copied(tiny, route):
     for draft in ("none", tiny):
         one = LLM(tiny, dtype="bfloat16", draft=draft, route=route, cache_tokens=100_000)._scheduler.runner
         common = one.model, one.drafter, one._resident, one._pack([], 1)
-        for lowered in (runner.run_decode.lower(*common, one.costs(1), 1), runner.run_prefill.lower(*common, 32)):
+        for lowered in (runner.run_decode.lower(*common, one._plan(1).costs, 1), runner.run_prefill.lower(*common, 32)):
             assert lowered.compile().memory_analysis().temp_size_in_bytes < one._resident.pool.nbytes / 4
 
 

@@ -18,7 +18,11 @@ needs_plugin = pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA pl
 
 def compiled(*arguments):
     # scripts/test installs the plugin there.
-    environment = os.environ | {"PYTHONPATH": str(Path(sys.prefix) / "gpu-compiler"), "JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {
+        "PYTHONPATH": str(Path(sys.prefix) / "gpu-compiler"),
+        "JAX_PLATFORMS": "cpu",
+        "XLA_FLAGS": "",
+    }
     command = [sys.executable, "-m", "tests.gpu.compiler", *arguments]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
