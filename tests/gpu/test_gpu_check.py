@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
 
 
@@ -9,10 +11,14 @@ def run(*arguments):
     return subprocess.run([sys.executable, SCRIPT, *arguments], capture_output=True, text=True)
 
 
-def test_the_dry_run_passes():
-    result = run("--dry-run")
+# At tiny shapes, the other three timing parts would repeat the last of these.
+@pytest.mark.parametrize(
+    "parts", ["matmul attention large-pool", "loop", "draft-loop", "1B-drafts-for-8B", "Llama-3.1-8B-int8"]
+)
+def test_the_dry_run_passes(parts):
+    result, count = run("--dry-run", *parts.split()), len(parts.split())
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.endswith("10 of 10 parts passed\n")
+    assert result.stdout.endswith(f"{count} of {count} parts passed\n")
 
 
 def test_a_failing_part_does_not_stop_the_next():
