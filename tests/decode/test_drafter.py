@@ -11,6 +11,7 @@ import jaxinfer
 from jaxinfer import LLM, Drafter, ModelError, Proposal, SamplingParams
 from jaxinfer.decode.loop import State, decode, prefill
 from tests.drafting import Braggart, cpu_like, greedy_rows
+from tests.generating import answers
 
 PARAMS = [SamplingParams(max_tokens=20 + 9 * n, temperature=0.4 * n, seed=n, presence_penalty=-3) for n in range(3)]
 PROMPTS = ["Hello", "abc " * 20, "x"]
@@ -48,10 +49,6 @@ class Counting(Drafter):
 
     def observe(self, state, sequences, tree, verdict):
         return state._replace(rows={"seen": state.step + verdict.path.sum(axis=1)})
-
-
-def answers(completions):
-    return [(one.token_ids, one.logprobs) for one in completions]
 
 
 def test_no_proposal_changes_an_answer(tiny):

@@ -10,6 +10,7 @@ from jaxinfer.engine import drafting, runner
 from jaxinfer.loading import draft
 from tests.checkpoints import SMOLLM, edit_json, write_byte_tokenizer, write_model
 from tests.drafting import FREE, Braggart, cpu_like
+from tests.generating import answers, interrupt_a_run
 
 PROMPTS = ["Hello", "abc " * 50, [5, 6, 7] * 11]
 PARAMS = [
@@ -19,16 +20,12 @@ PARAMS = [
 ]
 
 
-def answers(completions):
-    return [(one.token_ids, one.logprobs) for one in completions]
-
-
 @pytest.fixture(autouse=True)
 def cheap_drafts(monkeypatch):
     monkeypatch.setattr(runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
 
 
-def test_a_draft_model_changes_no_bit_and_survives_an_interruption(tiny, monkeypatch):
+def test_a_draft_model_changes_no_bit_and_survives_an_interruption(tiny):
     expected = LLM(tiny, draft="none", max_batch=1).generate(PROMPTS, PARAMS)
     llm = LLM(tiny, draft=tiny, max_batch=2)
     drafted = llm.generate(PROMPTS, PARAMS)
@@ -39,17 +36,9 @@ def test_a_draft_model_changes_no_bit_and_survives_an_interruption(tiny, monkeyp
         assert "model" in one.token_sources
         assert 0 < one.stats.draft_share < 1
 
-    stream, run_decode = llm.stream(PROMPTS[1], PARAMS[1]), runner.run_decode
+    stream = llm.stream(PROMPTS[1], PARAMS[1])
     text = next(stream) + next(stream)
-
-    def interrupted(*arguments):
-        run_decode(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(runner, "run_decode", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            llm.generate("x")
+    interrupt_a_run(llm)
     rest = [(chunk, stream.source) for chunk in stream]
     assert text + "".join(chunk for chunk, _ in rest) == expected[1].text
     assert "model" in {source for _, source in rest[-40:]}

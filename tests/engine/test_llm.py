@@ -9,6 +9,7 @@ import torch
 from jaxinfer import LLM, GenerationError, RequestError, SamplingParams
 from jaxinfer.engine import runner
 from tests.checkpoints import edit_json, edit_tensors
+from tests.generating import answers, interrupt_a_run
 
 PROMPTS = ["Hello", "abc " * 50, "x", "你好 🙂" * 4, [5, 6, 7] * 11]
 REPETITIVE = {"presence_penalty": -3.0, "frequency_penalty": 0.2, "repetition_penalty": 1.1}
@@ -19,10 +20,6 @@ def llm(tiny):
     llm = LLM(tiny, max_batch=4)
     yield llm
     assert llm._scheduler.allocator.free == llm._scheduler.allocator.total
-
-
-def answers(completions):
-    return [(one.token_ids, one.logprobs, one.text, one.finish_reason) for one in completions]
 
 
 def test_greedy_tokens_equal_those_of_transformers(llm, oracle):
@@ -174,19 +171,11 @@ def test_a_dropped_stream_returns_its_pages(llm):
     assert allocator.free == allocator.total
 
 
-def test_an_interrupted_run_loses_nothing(llm, monkeypatch):
-    params, run_decode = SamplingParams(max_tokens=200), runner.run_decode
+def test_an_interrupted_run_loses_nothing(llm):
+    params = SamplingParams(max_tokens=200)
     expected, stream = llm.generate("Hello", params)[0].text, llm.stream("Hello", params)
     start = next(stream) + next(stream)
-
-    def interrupted(*arguments):
-        run_decode(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(runner, "run_decode", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            llm.generate("x")
+    interrupt_a_run(llm)
     assert start + "".join(stream) == expected
 
 

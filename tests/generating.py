@@ -1,0 +1,23 @@
+"""What the tests of `LLM` share."""
+
+import pytest
+
+from jaxinfer.engine import runner
+
+
+def answers(completions):
+    return [(one.token_ids, one.logprobs, one.text, one.finish_reason) for one in completions]
+
+
+def interrupt_a_run(llm):
+    """As Ctrl-C would, after the run has taken over the state on the device."""
+    run_decode = runner.run_decode
+
+    def interrupted(*arguments):
+        run_decode(*arguments)
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "run_decode", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate("x")
