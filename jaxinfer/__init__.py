@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxinfer.functional import Generation, generate, logits
     from jaxinfer.loading.model import load
     from jaxinfer.models.decoder import Model
+    from jaxinfer.quantizing.run import quantize
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "generate",
     "load",
     "logits",
+    "quantize",
 ]
 
 # Imported on first use, so that `jaxinfer --help` does not wait for JAX.
@@ -62,6 +64,7 @@ _HOMES = {
     "generate": "functional",
     "load": "loading.model",
     "logits": "functional",
+    "quantize": "quantizing.run",
 }
 
 

@@ -3,3 +3,8 @@
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_MAX_BATCH = 8
 DEFAULT_MAX_TOKENS = 1024
+DEFAULT_CALIBRATION_TOKENS = 8192
+
+QUANTS = ("int8", "int4", "fp8", "fp4", "nvfp4", "mxfp4")
+KV_DTYPES = ("int8", "fp8")
+METHODS = ("rtn", "gptq", "awq", "awq+gptq", "smoothquant")

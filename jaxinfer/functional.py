@@ -21,6 +21,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.models.decoder import Model, forward, output_logits
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.sampling import SamplingRule
+from jaxinfer.quant.weight import formats_in
 
 
 class Generation(NamedTuple):
@@ -58,8 +59,10 @@ _jit_logits = jax.jit(_differentiable_logits)
 def _logits_jvp(primals: tuple[Model, Array], tangents: tuple[Model, Any]) -> tuple[Array, Array]:
     """Kernels have no derivatives, so differentiation takes the XLA route."""
     model, tokens = primals
-    if model.quant:
+    if formats_in(model.params):
         raise TypeError("a quantized model cannot be differentiated; load it with quant=None")
+    if model.kv_dtype:
+        raise TypeError("a model with an 8-bit cache cannot be differentiated; load it with kv_dtype=None")
     return jax.jvp(
         lambda params: _causal_logits(replace(model, params=params, route=Route()), tokens),
         (model.params,),

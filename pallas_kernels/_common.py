@@ -20,6 +20,29 @@ def pad_to_blocks(x: Array, *blocks: int) -> Array:
     return jnp.pad(x, [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)])
 
 
+def check_addressable(array: Array, name: str) -> None:
+    """Pallas reaches into an array of up to 4 GiB by signed 32-bit offsets."""
+    if array.size >= 2**31 and array.size * array.dtype.itemsize <= 2**32:
+        raise ValueError(f"{name} has {array.size} bytes, and an array of bytes must be under 2 GiB or over 4 GiB")
+
+
+def widen(codes: Array, kind: str) -> Array:
+    """What each code stands for, in float32. Bit tricks stand in for conversions that a card lacks, or is slow at."""
+    if kind == "float16":
+        return codes.astype(jnp.float32)
+    bits = codes.astype(jnp.int32)
+    if kind == "e8m0":
+        return jax.lax.bitcast_convert_type(bits << 23, jnp.float32)
+    if kind in ("e4m3", "e2m1"):
+        # Set in a float16, a narrower float is too small by a power of two. Subnormals come out right too.
+        half = (bits & 128) << 8 | (bits & 127) << 7 if kind == "e4m3" else (bits & 8) << 12 | (bits & 7) << 9
+        value = jax.lax.bitcast_convert_type(half.astype(jnp.int16), jnp.float16).astype(jnp.float32)
+        return value * (2.0**8 if kind == "e4m3" else 2.0**14)
+    # The last bits of 2**23 count ones.
+    offset = 128 if kind == "int8" else 0
+    return jax.lax.bitcast_convert_type((bits & 255) ^ (0x4B000000 | offset), jnp.float32) - (2.0**23 + offset)
+
+
 def dot(a: Array, b: Array, *, transpose_b: bool = False) -> Array:
     # Left to itself, Triton rounds float32 to TF32.
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else jax.lax.Precision.DEFAULT

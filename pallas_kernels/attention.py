@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from pallas_kernels._common import TARGET_PROGRAMS, block_size, dot, pad_to_blocks
+from pallas_kernels._common import TARGET_PROGRAMS, block_size, check_addressable, dot, pad_to_blocks, widen
 
 _BLOCK_BYTES = 16 * 1024  # of queries, keys or values, so that the smallest shared memory holds two stages
 _MAX_SPLITS = 16
@@ -36,6 +36,7 @@ def paged_tree_attention(
     lengths: Array,
     *,
     scale: float,
+    pool_scales: Array | None = None,
     interpret: bool = False,
 ) -> Array:
     """Each node attends to its row's cached tokens, and to the nodes that `mask` shows it.
@@ -50,6 +51,8 @@ def paged_tree_attention(
         layer: which of the pool's layers.
         page_table: int32 [batch, pages of a row].
         lengths: int32 [batch], the cached tokens. No slot or table entry past them is read.
+        pool_scales: float32 [layers, 2, kv_heads, pages, page_size, 1], for a pool of int8, or of uint8 that
+            holds the bits of FP8 (e4m3). Such a pool is widened in registers to the type of `keys`.
     """
     batch, nodes, heads, head_size = queries.shape
     _, _, kv_heads, pages, page_size, _ = pool.shape
@@ -61,15 +64,18 @@ def paged_tree_attention(
     if (mask.shape, page_table.shape[:-1], lengths.shape) != ((batch, nodes, tree), (batch,), (batch,)):
         shapes = f"mask {mask.shape}, page_table {page_table.shape} and lengths {lengths.shape}"
         raise ValueError(f"{shapes} do not fit {batch} rows of {nodes} nodes")
-    group = heads // kv_heads
+    if (pool.dtype.itemsize == 1) != (pool_scales is not None and pool_scales.shape == (*pool.shape[:-1], 1)):
+        raise ValueError(f"a pool needs pool_scales {[*pool.shape[:-1], 1]} if it has 8 bits, and only then")
+    check_addressable(pool, "pool")
+    group, dtype = heads // kv_heads, pool.dtype if pool_scales is None else keys.dtype
     width = block_size(head_size, 1024)
-    block_keys = block_size(_BLOCK_BYTES // (width * pool.dtype.itemsize), 64)
+    block_keys = block_size(_BLOCK_BYTES // (width * dtype.itemsize), 64)
     block_queries = block_size(nodes * group, block_keys)
 
     # All the heads that share a KV head become rows of one matrix, so its keys are read once.
     by_kv_head = queries.reshape(batch, nodes, kv_heads, group, head_size).swapaxes(1, 2)
-    rows = pad_to_blocks(by_kv_head.reshape(batch, kv_heads, -1, head_size).astype(pool.dtype), block_queries, width)
-    keys, values = (pad_to_blocks(x.swapaxes(1, 2).astype(pool.dtype), block_keys, width) for x in (keys, values))
+    rows = pad_to_blocks(by_kv_head.reshape(batch, kv_heads, -1, head_size).astype(dtype), block_queries, width)
+    keys, values = (pad_to_blocks(x.swapaxes(1, 2).astype(dtype), block_keys, width) for x in (keys, values))
     # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
     keys, values = jnp.where(jnp.isfinite(values), keys, jnp.nan), jnp.where(jnp.isfinite(values), values, 0)
     row_mask = pad_to_blocks(jnp.repeat(mask, group, axis=1).astype(jnp.int8), block_queries, block_keys)
@@ -78,7 +84,8 @@ def paged_tree_attention(
     most_blocks = pl.cdiv(page_table.shape[1] * page_size, block_keys)
     splits = max(1, min(TARGET_PROGRAMS // (batch * kv_heads * query_blocks), most_blocks, _MAX_SPLITS))
 
-    whole = pl.BlockSpec()
+    scales = None if pool_scales is None else pool_scales.ravel()
+    past = pool.reshape(-1, head_size), scales, jnp.full(1, layer, jnp.int32), page_table, lengths
     tree_spec = pl.BlockSpec((None, None, *keys.shape[2:]), lambda b, h, q, s: (b, h, 0, 0))
     column = jax.ShapeDtypeStruct((splits, *rows.shape[:3]), jnp.float32)
     column_spec = pl.BlockSpec((None, None, None, block_queries), lambda b, h, q, s: (s, b, h, q))
@@ -92,7 +99,7 @@ def paged_tree_attention(
             tree_spec,
             tree_spec,
             pl.BlockSpec((None, block_queries, keys.shape[2]), lambda b, h, q, s: (b, q, 0)),
-            *[whole] * 4,
+            *jax.tree.map(lambda _: pl.BlockSpec(), past),
         ],
         out_specs=[
             column_spec,
@@ -102,7 +109,7 @@ def paged_tree_attention(
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
         interpret=interpret,
         name="paged_tree_attention",
-    )(rows, keys, values, row_mask, pool.reshape(-1, head_size), jnp.full(1, layer, jnp.int32), page_table, lengths)
+    )(rows, keys, values, row_mask, *past)
 
     fade = jnp.exp(peak - peak.max(axis=0))
     total = (total * fade).sum(axis=0)
@@ -122,7 +129,7 @@ def _kernel(
     splits: int,
 ) -> None:
     """One block of queries against one split of the cached keys. The last split takes the tree too."""
-    query_block, tree_keys, tree_values, tree_mask, pool, layer, page_table, lengths, *outputs = refs
+    query_block, tree_keys, tree_values, tree_mask, pool, pool_scales, layer, page_table, lengths, *outputs = refs
     row, kv_head, block_index, split = (pl.program_id(axis) for axis in range(4))
     queries, length = query_block[...], lengths[row]
     block_queries, width = queries.shape
@@ -141,11 +148,18 @@ def _kernel(
         positions = block * block_keys + jnp.arange(block_keys, dtype=jnp.int32)
         present = positions < length
         page = pltriton.load(page_table.at[row, positions // page_size], mask=present, other=0)
-        slots = (page * page_size + positions % page_size)[:, None]
+        slots = page * page_size + positions % page_size
         wanted = present[:, None] & (dimensions < pool.shape[1])
-        keys = pltriton.load(pool.at[first_key + slots, dimensions], mask=wanted, other=0)
-        values = pltriton.load(pool.at[first_value + slots, dimensions], mask=wanted, other=0)
-        return absorb(state, keys, values, present[None, :])
+
+        def read(first: Array) -> Array:
+            stored = pltriton.load(pool.at[(first + slots)[:, None], dimensions], mask=wanted, other=0)
+            if pool_scales is None:
+                return stored
+            scales = pltriton.load(pool_scales.at[first + slots], mask=present, other=0)
+            values = widen(stored, "int8" if stored.dtype == jnp.int8 else "e4m3")
+            return (values * scales[:, None]).astype(queries.dtype)
+
+        return absorb(state, read(first_key), read(first_value), present[None, :])
 
     def absorb_tree(block: Array, state: _Softmax) -> _Softmax:
         nodes = pl.ds(pl.multiple_of(block * block_keys, block_keys), block_keys)

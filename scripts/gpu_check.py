@@ -5,6 +5,7 @@ Each part runs in a process of its own, so that a compiler abort or a hang costs
 
 import argparse
 import functools
+import itertools
 import subprocess
 import sys
 import time
@@ -22,17 +23,23 @@ import numpy as np
 from jaxinfer import Model, ModelError, functional
 from jaxinfer.cache.paged import PAGE_SIZE, PagedCache, PoolLayout
 from jaxinfer.engine.timing import time_passes
-from jaxinfer.evals.kernels import attention_inputs
-from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth, time_drafted_steps, time_steps
+from jaxinfer.evals.kernels import attention_inputs, random_weight
+from jaxinfer.evals.steps import best_seconds, bytes_per_step, measure_bandwidth, time_drafted_steps, time_steps
 from jaxinfer.evals.synthetic import SHAPES, random_model
 from jaxinfer.ops.device import choose_route, device_name
+from jaxinfer.ops.formats import INT8, LAYOUTS
+from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.rows import Rows
-from jaxinfer.quant.int8 import round_to_int8
 
-BUDGET_S = 460
+BUDGET_S = 560
 PART_LIMIT_S = 150
-TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}  # of the largest error, against the largest value
+TOLERANCES = {
+    "float32": 1e-4,
+    "bfloat16": 2e-2,
+    "int8": 2e-2,
+    "fp8": 2e-2,
+}  # of the largest error, against the largest value
 
 Findings = Iterator[tuple[bool, str]]  # whether it is as it should be, and what was seen
 
@@ -43,28 +50,47 @@ def compare(label: str, actual: jax.Array, expected: jax.Array, dtype: str) -> t
 
 
 def check_matmul(route: Route, dry_run: bool) -> Findings:
+    """Each layout takes three of the shapes."""
     shapes = [(1, 4096, 6144), (16, 14_336, 4096), (32, 576, 49_155), (512, 4096, 4096), (7, 960, 2560)]
-    for index, (rows, inputs, outputs) in enumerate([(3, 576, 70), (70, 72, 131)] if dry_run else shapes):
-        dtype = "float32" if index % 3 == 1 else "bfloat16"
-        x = jax.random.normal(jax.random.key(0), (rows, inputs))
-        values, scales = round_to_int8(jax.random.normal(jax.random.key(1), (outputs, inputs)))
+    cases = zip([*LAYOUTS.values()] * (1 if dry_run else 3), itertools.cycle([(3, 192, 70)] if dry_run else shapes))
+    for index, (kind, (rows, inputs, outputs)) in enumerate(cases):
+        dtype = "float32" if index % 4 == 1 else "bfloat16"
+        x, weight = random_rows(rows, inputs), jax.device_put(random_weight(kind, outputs, inputs))
         actual, expected = (
-            one.int8_linear(Rows(x, jnp.ones(rows, bool)), values, scales, (outputs, inputs), dtype)
-            for one in (route, Route())
+            jax.jit(one.quantized_linear, static_argnums=2)(x, weight, dtype) for one in (route, Route())
         )
-        yield compare(f"{rows} x {inputs} x {outputs}", actual, expected, dtype)
+        yield compare(f"{kind.layout}, {rows} x {inputs} x {outputs}", actual, expected, dtype)
+
+
+def check_int8_activations(route: Route, dry_run: bool) -> Findings:
+    """What the route pallas-int8 changes: a matmul of prefill, on the integer tensor cores."""
+    rows, inputs, outputs = (128, 128, 70) if dry_run else (512, 4096, 28_672)
+    x, weight = random_rows(rows, inputs), jax.device_put(random_weight(INT8, outputs, inputs))
+    expected = Route().quantized_linear(x, weight, "float32")
+    for one in (route, PallasRoute(interpret=dry_run, int8_activations=True)):
+        multiply = functools.partial(jax.jit(one.quantized_linear, static_argnums=2), x, weight, "bfloat16")
+        yield compare(f"{one.name}, {rows} x {inputs} x {outputs}", multiply(), expected, "bfloat16")
+        yield True, f"{one.name}: {1e3 * best_seconds(multiply):.3f} ms"
+
+
+def random_rows(rows: int, inputs: int) -> Rows:
+    return Rows(jax.random.normal(jax.random.key(0), (rows, inputs)), jnp.ones(rows, bool))
 
 
 def check_attention(route: Route, dry_run: bool) -> Findings:
     cases = [  # lengths, nodes, heads, KV heads, head size, dtype
         ([0, 70], 5, 3, 1, 32, "float32"),
         ([33], 40, 2, 2, 96, "bfloat16"),
+        ([70], 3, 4, 2, 64, "int8"),
+        ([70], 3, 4, 2, 64, "fp8"),
+        ([4000, 9], 16, 32, 8, 128, "int8"),
+        ([1000], 512, 32, 8, 128, "fp8"),
         ([4000], 1, 32, 8, 128, "bfloat16"),
         ([1, 517, 2048], 16, 32, 8, 64, "bfloat16"),
         ([300, 16], 8, 28, 4, 128, "float32"),
         ([1000], 512, 32, 8, 128, "bfloat16"),
     ]
-    for case in cases[:2] if dry_run else cases:
+    for case in cases[:4] if dry_run else cases:
         lengths, nodes, heads, kv_heads, size, dtype = case
         inputs = attention_inputs(*case, chain=nodes > 32)
         actual, expected = (jax.jit(one.attention, static_argnums=2)(*inputs, size**-0.5) for one in (route, Route()))
@@ -73,8 +99,13 @@ def check_attention(route: Route, dry_run: bool) -> Findings:
 
 def check_large_pool(route: Route, dry_run: bool) -> Findings:
     """Past 4 GiB, kernels address memory in another way. This writes and reads the far end of such a pool."""
-    layout = PoolLayout(layers=32, kv_heads=8, head_size=128, dtype="bfloat16")
-    pages, last_layer = 4 if dry_run else 4096, jnp.int32(layout.layers - 1)
+    for dtype in ["int8"] if dry_run else ["bfloat16", "int8"]:
+        layout = PoolLayout(layers=32, kv_heads=8, head_size=128, dtype=dtype)
+        yield _check_pool(route, layout, 4 if dry_run else layout.usable_pages(4096, route))
+
+
+def _check_pool(route: Route, layout: PoolLayout, pages: int) -> tuple[bool, str]:
+    last_layer = jnp.int32(layout.layers - 1)
     keys = jax.random.split(jax.random.key(0), 3)
     qkv = tuple(jax.random.normal(key, (1, 32, layout.kv_heads, layout.head_size)) for key in keys)
     mask = jnp.tri(32, dtype=bool)[None]
@@ -87,7 +118,7 @@ def check_large_pool(route: Route, dry_run: bool) -> Findings:
         return cache.attend(route, last_layer, qkv[2], qkv[0], qkv[1], mask)[0]
 
     label = f"the end of {pages * PAGE_SIZE * layout.bytes_per_token / 1e9:.1f} GB"
-    yield compare(label, attend_twice(route, pages), attend_twice(Route(), 2), "bfloat16")
+    return compare(label, attend_twice(route, pages), attend_twice(Route(), 2), layout.dtype)
 
 
 def check_loop(route: Route, dry_run: bool) -> Findings:
@@ -142,13 +173,15 @@ def time_draft_model(route: Route, dry_run: bool) -> Findings:
     yield passes >= 1, f"a step of the loop: {1e3 * seconds:.2f} ms, with {passes:.1f} passes of the draft model"
 
 
-def time_shape(shape: str, quant: str | None, route: Route, dry_run: bool) -> Findings:
-    model = random_model(SHAPES["tiny" if dry_run else shape], route, "bfloat16", quant)
+def time_shape(
+    shape: str, quant: str | None, kv_dtype: str | None, sizes: tuple[int, ...], route: Route, dry_run: bool
+) -> Findings:
+    model = random_model(SHAPES["tiny" if dry_run else shape], route, "bfloat16", quant, kv_dtype)
     size, context, steps = bytes_per_step(model), 20 if dry_run else 1024, 1 if dry_run else 32
     bandwidth = measure_bandwidth(route, size)
     yield True, f"{size / 1e9:.2f} GB a step, {context} tokens cached, memory reads at {bandwidth / 1e9:.0f} GB/s"
     single = None
-    for nodes in (1, 8) if dry_run else (1, 8, 16, 32):
+    for nodes in (1, 8) if dry_run else sizes:
         seconds = time_steps(model, [nodes], context=context, steps=steps, rounds=1 if dry_run else 3)[nodes]
         single = single or seconds
         share = size / seconds / bandwidth
@@ -160,15 +193,22 @@ def time_shape(shape: str, quant: str | None, route: Route, dry_run: bool) -> Fi
 
 PARTS: dict[str, Callable[[Route, bool], Findings]] = {
     "matmul": check_matmul,
+    "int8-activations": check_int8_activations,
     "attention": check_attention,
     "large-pool": check_large_pool,
     "loop": check_loop,
     "draft-loop": check_draft_loop,
     "1B-drafts-for-8B": time_draft_model,
     **{
-        f"{shape}-{quant or 'bf16'}": functools.partial(time_shape, shape, quant)
+        f"{shape}-{quant or 'bf16'}": functools.partial(time_shape, shape, quant, None, (1, 8, 16, 32))
         for shape in ("Llama-3.1-8B", "Llama-3.2-1B")
         for quant in ("int8", None)
+    },
+    **{
+        f"Llama-3.1-8B-{quant}{f'-{kv_dtype}-cache' if kv_dtype else ''}": functools.partial(
+            time_shape, "Llama-3.1-8B", quant, kv_dtype, (1, 16)
+        )
+        for quant, kv_dtype in (("int4", "int8"), ("fp8", "fp8"), ("nvfp4", None), ("mxfp4", None))
     },
 }
 

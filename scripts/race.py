@@ -1,7 +1,7 @@
-"""Races jaxinfer at int8 against llama.cpp and transformers on a CPU, and draws the result.
+"""Races jaxinfer against llama.cpp and transformers on a CPU, and draws the result.
 
 The runners take each prompt in turn, so that a machine whose speed drifts treats them alike.
-Build llama.cpp for this CPU, and give it the same models as Q8_0. It needs the `race` extra.
+Build llama.cpp for this CPU, and give it the same models, quantized alike. It needs the `race` extra.
 """
 
 import sys
@@ -15,7 +15,7 @@ import click
 import psutil
 
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.defaults import DEFAULT_MODEL
+from jaxinfer.defaults import DEFAULT_MODEL, QUANTS
 from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
 from jaxinfer.evals.speed import Speed, by_category
 from jaxinfer.loading.draft import known_sibling
@@ -31,17 +31,19 @@ Results = dict[str, dict[str, Speed]]  # by runner, then by category
 @click.option("--gguf", type=FILE, required=True)
 @click.option("--draft-gguf", type=FILE, required=True, help="llama.cpp's draft model.")
 @click.option("-m", "--model", default=DEFAULT_MODEL)
+@click.option("--quant", type=click.Choice(QUANTS), default="int8")
 @click.option("--draft", "drafts", multiple=True, help="A drafter to run beside none and auto.")
 @click.option("--prompts", type=FILE, default=BUILT_IN_PROMPTS)
 @click.option("--threads", default=psutil.cpu_count(logical=False), help="For the peers.")
 @click.option("--transformers-dtype", type=click.Choice(["bfloat16", "float32"]), default="float32")
-@click.option("--transformers-tokens", default=128, help="Fewer new tokens for the slowest runner.")
+@click.option("--transformers-tokens", default=128, help="Fewer new tokens for the slowest runner; 0 leaves it out.")
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Where to draw, as SVG or PNG.")
 def main(
     server: Path,
     gguf: Path,
     draft_gguf: Path,
     model: str,
+    quant: str,
     drafts: tuple[str, ...],
     prompts: Path,
     threads: int,
@@ -51,12 +53,12 @@ def main(
 ) -> None:
     params, questions = SamplingParams(max_tokens=128), read_prompts(prompts)
     llms = {
-        f"jaxinfer, {draft}": LLM(model, quant="int8", draft=draft, cache_tokens=CONTEXT)
+        f"jaxinfer, {draft}": LLM(model, quant=quant, draft=draft, cache_tokens=CONTEXT)
         for draft in ("none", "auto", *drafts)
     }
     for name, llm in llms.items():
         llm.warm_up()
-        click.echo(f"{name}: {model} at int8, route {llm.model.route.name}, draft {llm.draft}")
+        click.echo(f"{name}: {model} at {llm.model.precision}, route {llm.model.route.name}, draft {llm.draft}")
 
     timings: dict[str, list[tuple[str, Speed]]] = {}
     unchanged = dict.fromkeys(llms, 0)
@@ -65,9 +67,9 @@ def main(
             f"llama.cpp, {name}": servers.enter_context(llama_server(server, gguf, threads, params.max_tokens, options))
             for name, options in llama_cpp_settings(draft_gguf).items()
         }
-        peers["transformers"] = Transformers(
-            model, known_sibling(model), transformers_dtype, threads, transformers_tokens
-        )
+        if transformers_tokens:
+            sibling = known_sibling(model)
+            peers["transformers"] = Transformers(model, sibling, transformers_dtype, threads, transformers_tokens)
         for prompt in questions:
             ours = {name: llm.generate([prompt.for_model()], params)[0] for name, llm in llms.items()}
             plain = ours["jaxinfer, none"]
@@ -85,8 +87,9 @@ def main(
     for name in list(llms)[1:]:
         click.echo(f"{name} gave plain decoding's answer on {unchanged[name]} of {len(questions)} prompts.")
     if chart:
-        shown = {"transformers": results["transformers"], "llama.cpp Q8_0, best setting": best_of_llama_cpp(results)}
-        shown |= {"jaxinfer int8, plain": results["jaxinfer, none"], "jaxinfer int8": results["jaxinfer, auto"]}
+        shown = {name: sums for name, sums in results.items() if name == "transformers"}
+        shown["llama.cpp, best setting"] = best_of_llama_cpp(results)
+        shown |= {f"jaxinfer {quant}, plain": results["jaxinfer, none"], f"jaxinfer {quant}": results["jaxinfer, auto"]}
         rates_shown = {name: {key: one.tokens_per_s for key, one in sums.items()} for name, sums in shown.items()}
         draw(rates_shown, f"{Path(model).name}, {threads} CPU cores", chart)
 

@@ -4,6 +4,7 @@ A forward pass only reads it, and hands back each layer's entries for the new to
 keeps those on the accepted path, so a rejected draft never touches a page.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,17 +14,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.ops.attention import HEAD_ALIGNMENT, PagedInputs, TreeInputs, element_type
+from jaxinfer.ops.attention import HEAD_ALIGNMENT, PagedInputs, Stored, TreeInputs, element_type, elements_of
+from jaxinfer.ops.quantized import Scaled
 from jaxinfer.ops.route import Route
 
 PAGE_SIZE = 16
+CODE_TYPES = {"int8": jnp.dtype("int8"), "fp8": jnp.dtype("uint8")}  # older GPUs can read FP8 only as bytes
 
 
 class Entry(NamedTuple):
     """What one layer would store for the new tokens."""
 
-    keys: Array  # [batch, nodes, kv_heads, stored head size]
-    values: Array
+    keys: Stored  # [batch, nodes, kv_heads, stored head size]
+    values: Stored
     receipt: Array  # a scalar that exists only once the layer has read the pool
 
 
@@ -35,7 +38,7 @@ class Held(NamedTuple):
 
     @property
     def room(self) -> int:
-        return self.entries[0].keys.shape[1]
+        return elements_of(self.entries[0].keys).shape[1]
 
 
 def pages_for(tokens: int) -> int:
@@ -47,7 +50,7 @@ class PoolLayout:
     layers: int
     kv_heads: int
     head_size: int
-    dtype: DTypeLike
+    dtype: str  # a float type, or "int8" or "fp8" with a float32 scale for each key and each value
 
     @property
     def stored_head_size(self) -> int:
@@ -55,21 +58,35 @@ class PoolLayout:
 
     @property
     def bytes_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.stored_head_size * jnp.dtype(self.dtype).itemsize
+        size = self.stored_head_size
+        vector = size + 4 if self.dtype in CODE_TYPES else size * jnp.dtype(self.dtype).itemsize
+        return self.layers * 2 * self.kv_heads * vector
 
-    def allocate(self, pages: int) -> Array:
-        """One array serves all the layers, so that committing a path is one write."""
-        return jnp.zeros((self.layers, 2, self.kv_heads, pages, PAGE_SIZE, self.stored_head_size), self.dtype)
+    def usable_pages(self, pages: int, route: Route) -> int:
+        """At least that many, and a number that the route can read."""
+        page_codes = self.layers * 2 * self.kv_heads * PAGE_SIZE * self.stored_head_size
+        return route.addressable_pages(pages, page_codes) if self.dtype in CODE_TYPES else pages
+
+    def allocate(self, pages: int) -> Stored:
+        """One pool serves all the layers, so that committing a path is one write."""
+        return self._zeros((self.layers, 2, self.kv_heads, pages, PAGE_SIZE), self.dtype)
 
     def hold(self, batch: int, room: int) -> Held:
-        side = jnp.zeros((batch, room, self.kv_heads, self.stored_head_size), element_type(self.dtype))
+        dtype = self.dtype if self.dtype in CODE_TYPES else element_type(self.dtype)
+        side = self._zeros((batch, room, self.kv_heads), dtype)
         return Held([Entry(side, side, jnp.float32(0))] * self.layers, jnp.int32(0))
+
+    def _zeros(self, vectors: tuple[int, ...], dtype: DTypeLike) -> Stored:
+        shape = (*vectors, self.stored_head_size)
+        if self.dtype in CODE_TYPES:
+            return Scaled(jnp.zeros(shape, CODE_TYPES[self.dtype]), jnp.zeros((*vectors, 1), jnp.float32))
+        return jnp.zeros(shape, dtype)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PagedCache:
-    pool: Array  # [layers, 2, kv_heads, pages, page_size, stored head size]
+    pool: Stored  # [layers, 2, kv_heads, pages, page_size, stored head size]
     page_table: Array  # int32 [batch, pages of a row]
     lengths: Array  # int32 [batch]
 
@@ -94,17 +111,26 @@ class PagedCache:
 
         With `held`, an earlier entry and a place in it, they join that entry, and the mask spans all of it.
         """
-        head_size = queries.shape[-1]
-        padding = [(0, 0)] * 3 + [(0, self.pool.shape[-1] - head_size)]
-        # Rounded now, so that a key has the same value in the tree as later in its page.
-        keys, values = (jnp.pad(x.astype(element_type(self.pool.dtype)), padding) for x in (keys, values))
+        head_size, elements = queries.shape[-1], elements_of(self.pool)
+        padding = [(0, 0)] * 3 + [(0, elements.shape[-1] - head_size)]
+
+        def rounded(x: Array) -> Stored:
+            """Now, so that a key has the same value in the tree as later in its page."""
+            x = jnp.pad(x, padding)
+            return (
+                Scaled.of(x, elements.dtype)
+                if isinstance(self.pool, Scaled)
+                else x.astype(element_type(elements.dtype))
+            )
+
+        new = rounded(keys), rounded(values)
         if held:
             earlier, place = held
-            keys = jax.lax.dynamic_update_slice_in_dim(earlier.keys, keys, place, axis=1)
-            values = jax.lax.dynamic_update_slice_in_dim(earlier.values, values, place, axis=1)
-        tree = TreeInputs(jnp.pad(queries, padding), keys, values, mask)
+            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=place, axis=1)
+            new = jax.tree.map(put, (earlier.keys, earlier.values), new)
+        tree = TreeInputs(jnp.pad(queries, padding), *new, mask)
         output = route.attention(tree, PagedInputs(self.pool, layer, self.page_table, self.lengths), head_size**-0.5)
-        return output[..., :head_size], Entry(keys, values, receipt=output[0, 0, 0, 0])
+        return output[..., :head_size], Entry(*new, receipt=output[0, 0, 0, 0])
 
     def commit(self, route: Route, entries: Sequence[Entry], path: Array) -> "PagedCache":
         """Appends the nodes marked in `path`, bool [batch, nodes], to their rows."""
@@ -114,6 +140,10 @@ class PagedCache:
         # This changes no slot. It shows XLA that the write follows the last read, or XLA would copy
         # the pool to be safe; an optimization barrier is dropped before that decision.
         slots = jnp.maximum(slots, jnp.minimum(entries[-1].receipt.view(jnp.int32), -1))
-        stacked = jnp.stack([side for entry in entries for side in (entry.keys, entry.values)])
-        pool = route.write_pages(self.pool, stacked.reshape(len(entries), 2, len(slots), *stacked.shape[-2:]), slots)
+
+        def write(pool: Array, *sides: Array) -> Array:
+            stacked = jnp.stack(sides).reshape(len(entries), 2, len(slots), *sides[0].shape[-2:])
+            return route.write_pages(pool, stacked, slots)
+
+        pool = jax.tree.map(write, self.pool, *(side for entry in entries for side in (entry.keys, entry.values)))
         return replace(self, pool=pool, lengths=self.lengths + path.sum(axis=1, dtype=jnp.int32))

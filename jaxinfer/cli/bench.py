@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.options import PROMPTS_FILE, model_options, sampling_options
+from jaxinfer.cli.options import INPUT_FILE, model_options, sampling_options
 from jaxinfer.cli.startup import load_llm, warm_up
 from jaxinfer.errors import RequestError
 from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
@@ -41,7 +41,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 @click.command()
-@click.option("--prompts", "prompts_file", type=PROMPTS_FILE, help="Use these prompts, not the built-in ones.")
+@click.option("--prompts", "prompts_file", type=INPUT_FILE, help="Use these prompts, not the built-in ones.")
 @click.option("--raw", is_flag=True, help="Use no chat template.")
 @click.option("--steps", is_flag=True, help="Time single steps by the size of their tree, in place of prompts.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
@@ -63,7 +63,7 @@ def bench(
     compile_s, peak = warm_up(llm), peak_memory()
     report = {
         "model": model["model"],
-        "weights": llm.model.quant or llm.model.dtype,
+        "weights": llm.model.precision,
         "route": llm.model.route.name,
         "draft": llm.draft,
         "temperature": params.temperature,

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.options import PROMPTS_FILE, model_options, sampling_options
+from jaxinfer.cli.options import INPUT_FILE, model_options, sampling_options
 from jaxinfer.cli.output import note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import load_llm, warm_up
 from jaxinfer.errors import JaxinferError, RequestError
-from jaxinfer.evals.prompts import FilePrompt, decode_text, read_prompts
+from jaxinfer.evals.files import decode_text
+from jaxinfer.evals.prompts import FilePrompt, read_prompts
 
 if TYPE_CHECKING:
     from jaxinfer.engine.llm import Stream
@@ -21,9 +22,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("prompt", required=False)
-@click.option(
-    "--prompts", "prompts_file", type=PROMPTS_FILE, help="JSON Lines, a JSON array, or a prompt on each line."
-)
+@click.option("--prompts", "prompts_file", type=INPUT_FILE, help="JSON Lines, a JSON array, or a prompt on each line.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON completion a line.")
 @click.option("--show-draft", is_flag=True, help="Colour guessed tokens: green by lookup, cyan by the draft model.")

@@ -16,7 +16,8 @@ def info(route: str) -> None:
     """Show the versions, the device, and the route that a model would run on."""
     import jax
 
-    from jaxinfer.ops.device import available_routes, choose_route, device_name, free_memory
+    from jaxinfer.ops.device import available_routes, choose_route, device_name
+    from jaxinfer.ops.memory import free_memory
 
     own_the_process()
     facts = {

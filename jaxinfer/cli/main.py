@@ -7,8 +7,10 @@ import click
 from jaxinfer import __version__
 from jaxinfer.cli.bench import bench
 from jaxinfer.cli.chat import chat
+from jaxinfer.cli.evaluate import evaluate
 from jaxinfer.cli.generate import generate
 from jaxinfer.cli.info import info
+from jaxinfer.cli.quantize import quantize
 from jaxinfer.errors import JaxinferError
 
 
@@ -22,7 +24,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[generate, chat, bench, info],
+    commands=[generate, chat, quantize, evaluate, bench, info],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(__version__)

@@ -7,19 +7,22 @@ from typing import Any
 
 import click
 
-from jaxinfer.defaults import DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL
+from jaxinfer.defaults import DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES, QUANTS
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 
-PROMPTS_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
+model_option = click.option(
+    "-m", "--model", default=DEFAULT_MODEL, metavar="NAME_OR_DIR", help="A hub name or a folder."
+)
 route_option = click.option(
     "--route", default="auto", metavar="NAME", help="Which kernels run: auto, native, pallas or xla. See `info`."
 )
 
 
-def _gather(into: str, **options: Decorator) -> Decorator:
+def gather(into: str, **options: Decorator) -> Decorator:
     """Adds the options to a command, which gets their values as one dict."""
 
     def decorate(command: Command) -> Command:
@@ -37,15 +40,16 @@ def _gather(into: str, **options: Decorator) -> Decorator:
 
 
 # The arguments of `LLM`.
-model_options = _gather(
+model_options = gather(
     "model",
-    model=click.option("-m", "--model", default=DEFAULT_MODEL, metavar="NAME_OR_DIR", help="A hub name or a folder."),
-    quant=click.option("--quant", type=click.Choice(["int8"]), help="Quantize the weights as they load."),
+    model=model_option,
+    quant=click.option("--quant", type=click.Choice(QUANTS), help="Round the weights as they load; fp4 is nvfp4."),
     dtype=click.option(
         "--dtype",
         type=click.Choice(["bfloat16", "float16", "float32"]),
         help="Of the cache and of unquantized weights; the checkpoint's by default.",
     ),
+    kv_dtype=click.option("--kv-dtype", type=click.Choice(KV_DTYPES), help="Keep the cache in 8 bits."),
     draft=click.option(
         "--draft",
         default="auto",
@@ -54,7 +58,7 @@ model_options = _gather(
     ),
     draft_quant=click.option(
         "--draft-quant",
-        type=click.Choice(["int8", "none"]),
+        type=click.Choice([*QUANTS, "none"]),
         default="int8",
         callback=lambda context, option, value: None if value == "none" else value,
         help="Of the draft model; int8 by default.",
@@ -67,7 +71,7 @@ model_options = _gather(
 
 def sampling_options(max_tokens: int = DEFAULT_MAX_TOKENS) -> Decorator:
     """The arguments of `SamplingParams`."""
-    return _gather(
+    return gather(
         "sampling",
         max_tokens=click.option("--max-tokens", default=max_tokens, help="The most tokens to generate."),
         temperature=click.option("--temperature", default=0.0, help="0 is greedy."),

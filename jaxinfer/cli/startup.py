@@ -1,8 +1,11 @@
 """What a command does before its first token, with progress on stderr."""
 
+import contextlib
+import functools
+import gc
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,6 +14,9 @@ from jaxinfer.host import cache_folder
 
 if TYPE_CHECKING:
     from jaxinfer.engine.llm import LLM
+    from jaxinfer.loading.model import Progress
+
+_SECONDS_PER_LINE = 30
 
 
 def note(message: str) -> None:
@@ -34,26 +40,45 @@ def own_the_process() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def load_llm(options: Mapping[str, Any]) -> "LLM":
+@contextlib.contextmanager
+def stages(*, in_logs: bool = True) -> Iterator[Callable[[str], "Progress"]]:
+    """Gives each named stage a bar. Where there is no terminal, it writes a line now and then."""
+    import rich.progress
     from rich.console import Console
-    from rich.progress import Progress
 
+    console = Console(stderr=True)
+    # No refresh of its own: that thread would take a core from the model.
+    bar = rich.progress.Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
+    task, last_line = bar.add_task(""), time.monotonic()
+
+    def show(name: str, done: int, total: int) -> None:
+        nonlocal last_line
+        bar.start()  # no sooner, as a download draws a bar of its own
+        if name != bar.tasks[0].description:
+            bar.reset(task, description=name)
+        bar.update(task, completed=done, total=total, refresh=True)
+        if in_logs and bar.disable and (done == total or time.monotonic() > last_line + _SECONDS_PER_LINE):
+            last_line = time.monotonic()
+            note(f"{name}: {done} of {total}")
+
+    try:
+        yield lambda name: functools.partial(show, name)
+    finally:
+        bar.live.stop()
+
+
+def describe(llm: "LLM", options: Mapping[str, Any]) -> str:
+    return f"{options['model']}: {llm.model.precision}, route {llm.model.route.name}, draft {llm.draft}"
+
+
+def load_llm(options: Mapping[str, Any]) -> "LLM":
     from jaxinfer.engine.llm import LLM
 
     own_the_process()
-    console = Console(stderr=True)
-    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task("Loading weights")
-
-    def show(done: int, total: int) -> None:
-        bar.start()  # no sooner, as a download draws a bar of its own
-        bar.update(task, completed=done, total=total)
-
-    try:
-        llm = LLM(**options, progress=show)
-    finally:
-        bar.live.stop()
-    note(f"{options['model']}: {llm.model.quant or llm.model.dtype}, route {llm.model.route.name}, draft {llm.draft}")
+    gc.collect()  # an earlier model's memory must be free before this one is measured against it
+    with stages(in_logs=False) as stage:
+        llm = LLM(**options, progress=stage("Loading weights"))
+    note(describe(llm, options))
     if llm.context_length < (longest := llm.model.config.context_length):
         note(f"The cache holds {llm.cache_tokens} of the model's {longest} tokens of context; see --cache-tokens")
     return llm

@@ -27,6 +27,7 @@ from jaxinfer.draft.odds import weigh
 from jaxinfer.draft.record import Reading, Record
 from jaxinfer.draft.seating import Seating, Slots
 from jaxinfer.models.decoder import Model, forward, output_logits
+from jaxinfer.ops.attention import Stored
 
 _MAX_PASSES = 8
 _CATCH_UP_TOKENS = 32  # in a pass, over the whole batch
@@ -36,7 +37,7 @@ _OPTIMISM = 1.6  # a pass also offers second choices, and opens the way for the 
 
 class _Shared(NamedTuple):
     tables: Tables
-    pool: Array  # the model's cache, under the target's page numbers
+    pool: Stored  # the model's cache, under the target's page numbers
 
 
 class _Row(NamedTuple):

@@ -7,12 +7,14 @@ from jaxinfer.decode.drafter import Drafter
 from jaxinfer.draft import WITHOUT_A_MODEL, as_drafter
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
+from jaxinfer.loading.blueprint import check_quant
+from jaxinfer.loading.checkpoint import original_name
 from jaxinfer.loading.draft import DraftSource, known_sibling
-from jaxinfer.loading.model import Progress, check_quant
+from jaxinfer.loading.model import Progress
 from jaxinfer.loading.source import Source
 from jaxinfer.loading.tokenizer import Tokenizer
 from jaxinfer.models.decoder import Model
-from jaxinfer.ops.device import free_memory
+from jaxinfer.ops.memory import free_memory
 
 logger = logging.getLogger(__name__)
 
@@ -53,13 +55,13 @@ class DraftChoice:
 
         def read(source: DraftSource) -> tuple[str, Drafter]:
             model = source.read(self._quant, route_name, progress)
-            return fitting(f"lookup + {source.source.name} ({model.quant or model.dtype})", as_drafter(model))
+            return fitting(f"lookup + {source.source.name} ({model.precision})", as_drafter(model))
 
         if isinstance(self._chosen, DraftSource):
             return read(self._chosen)
         if not isinstance(self._draft, str):
             return fitting(" + ".join(self._chosen.sources), self._chosen)
-        if self._draft == "auto" and (sibling := known_sibling(self._target.name)):
+        if self._draft == "auto" and (sibling := known_sibling(original_name(self._target))):
             try:
                 return read(DraftSource.open(sibling, self._target, self._tokenizer))
             except ModelError as error:

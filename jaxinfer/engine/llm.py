@@ -20,12 +20,13 @@ from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.errors import GenerationError, ModelError, RequestError
 from jaxinfer.host import format_bytes
+from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.chat import Message
 from jaxinfer.loading.model import Progress, read_model
 from jaxinfer.loading.source import open_source
-from jaxinfer.loading.tokenizer import find_tokenizer
+from jaxinfer.loading.tokenizer import require_tokenizer
 from jaxinfer.models.decoder import Model
-from jaxinfer.ops.device import free_memory
+from jaxinfer.ops.memory import free_memory
 
 Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation
 
@@ -76,9 +77,10 @@ class LLM:
     """A model with its tokenizer, cache and drafter.
 
     Args:
-        model: a Hugging Face repository, or a folder with config.json, safetensors and a tokenizer.
-        quant: "int8" quantizes every matrix as it is read.
+        model: a Hugging Face repository, or a folder: in transformers' format, or from `quantize`.
+        quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4" rounds the matrices as they are read.
         dtype: of the cache and of unquantized matrices. By default, the checkpoint's.
+        kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.
         draft: what guesses ahead, which changes the speed and not the output. "lookup" copies from earlier
             text; a smaller model (a name, a folder or a `Model`) works with lookup; "auto" is lookup with the
             model's small sibling, if it has one. Also "none", or a `Drafter` of your own.
@@ -95,6 +97,7 @@ class LLM:
         *,
         quant: str | None = None,
         dtype: DTypeLike | None = None,
+        kv_dtype: str | None = None,
         draft: Draft = "auto",
         draft_quant: str | None = "int8",
         max_batch: int = DEFAULT_MAX_BATCH,
@@ -106,12 +109,9 @@ class LLM:
             if type(value) is not int or value < 1:
                 raise ModelError(f"{name} must be a whole number of at least 1, not {value!r}")
         source = open_source(model)
-        tokenizer = find_tokenizer(source)
-        if tokenizer is None:
-            raise ModelError(f"{source.name} has neither tokenizer.json nor tokenizer.model; copy the whole model")
-        self.tokenizer = tokenizer
+        self.tokenizer = tokenizer = require_tokenizer(source)
         choice = DraftChoice(draft, draft_quant, source, tokenizer)
-        self._model = read_model(source, tokenizer, quant, dtype, route, progress)
+        self._model = read_model(Blueprint.read(source), tokenizer, quant, dtype, kv_dtype, route, progress)
 
         pages = _count_pages(self.model, max_batch, cache_tokens)
         self.cache_tokens = pages * PAGE_SIZE
@@ -224,10 +224,13 @@ def _count_pages(model: Model, max_batch: int, cache_tokens: int | None) -> int:
         affordable = max(1, budget // page_bytes)
         # Rounded down to a few steps, so that a later process finds its compiled programs in the cache.
         step = max(1, 1 << affordable.bit_length() >> 3)
-        return min(max_batch * pages_for(model.config.context_length), affordable // step * step)
-    if (needed := pages_for(cache_tokens) * page_bytes) > free:
+        pages = min(max_batch * pages_for(model.config.context_length), affordable // step * step)
+    else:
+        pages = pages_for(cache_tokens)
+    pages = model.pool_layout.usable_pages(pages, model.route)
+    if cache_tokens is not None and pages * page_bytes > free:
         raise ModelError(
-            f"a cache of {cache_tokens} tokens needs {format_bytes(needed)}, and {format_bytes(free)} are free; "
-            "lower --cache-tokens"
+            f"a cache of {cache_tokens} tokens needs {format_bytes(pages * page_bytes)}, "
+            f"and {format_bytes(free)} are free; lower --cache-tokens"
         )
-    return pages_for(cache_tokens)
+    return pages

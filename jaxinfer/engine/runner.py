@@ -21,6 +21,7 @@ from jaxinfer.engine.allowance import Allowance
 from jaxinfer.engine.request import Notes, Request, Token
 from jaxinfer.engine.timing import measured_costs, measured_plain_step
 from jaxinfer.models.decoder import Model
+from jaxinfer.ops.attention import Stored
 from jaxinfer.ops.sampling import SamplingRule
 
 MAX_STEPS_PER_RUN = 32
@@ -31,7 +32,7 @@ _SMALLEST_WIDTH = 8192
 class Resident(NamedTuple):
     """What stays on the device between runs. Each run takes it over, and hands it back."""
 
-    pool: Array
+    pool: Stored
     draft: Any  # `DraftState.shared`
 
 

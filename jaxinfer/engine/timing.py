@@ -5,9 +5,7 @@ import hashlib
 import itertools
 import json
 import logging
-import tempfile
 import time
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +13,13 @@ import numpy as np
 from jax import Array
 
 import jaxinfer
+from jaxinfer.atomic import replacing_file
 from jaxinfer.cache.paged import PagedCache, pages_for
 from jaxinfer.decode.costs import Costs, draft_pass_nodes, tree_nodes
 from jaxinfer.host import cache_folder, processor_name
 from jaxinfer.models.decoder import Model, forward, output_logits
 from jaxinfer.ops.device import device_name
+from jaxinfer.quant.weight import formats_in
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,8 @@ def _curve(seconds: dict[int, float], nodes: np.ndarray) -> np.ndarray:
 
 def _remembered(model: Model, batch: int, nodes: int) -> dict[int, float]:
     software = _FORMAT_VERSION, jaxinfer.__version__, jax.__version__, model.route.name
-    work = model.config, model.quant, model.dtype, batch, nodes
+    layouts = sorted(kind.layout for kind in formats_in(model.params))
+    work = model.config, layouts, model.precision, model.dtype, batch, nodes
     key = hashlib.sha256(repr((software, device_name(), processor_name(), work)).encode()).hexdigest()[:24]
     path = cache_folder() / "costs" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # missing or damaged
@@ -94,14 +95,8 @@ def _remembered(model: Model, batch: int, nodes: int) -> dict[int, float]:
 
     seconds = time_passes(model, batch, nodes)
     try:
-        _write_atomically(path, json.dumps({"version": _FORMAT_VERSION, "seconds": seconds}))
+        with replacing_file(path) as fresh:
+            fresh.write_text(json.dumps({"version": _FORMAT_VERSION, "seconds": seconds}))
     except OSError as error:
         logger.warning("Cannot keep the measured cost of a step in %s: %s", path.parent, error.strerror)
     return seconds
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        (Path(folder) / path.name).write_text(text)
-        (Path(folder) / path.name).replace(path)

@@ -3,9 +3,11 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.cache.paged import PAGE_SIZE, pages_for
+from jaxinfer.cache.paged import CODE_TYPES, PAGE_SIZE, pages_for
 from jaxinfer.decode.tree import Tree
-from jaxinfer.ops.attention import PagedInputs, TreeInputs
+from jaxinfer.ops.attention import PagedInputs, Stored, TreeInputs
+from jaxinfer.ops.formats import Format
+from jaxinfer.ops.quantized import Quantized, Scaled
 
 
 def random_tree(rng: np.random.Generator, batch: int, nodes: int) -> Tree:
@@ -14,6 +16,18 @@ def random_tree(rng: np.random.Generator, batch: int, nodes: int) -> Tree:
     live = np.ones((batch, nodes), bool)
     live[0, -1] = nodes == 1
     return Tree(jnp.zeros((batch, nodes), jnp.int32), jnp.asarray(parents), jnp.asarray(live))
+
+
+def random_weight(kind: Format, outputs: int, inputs: int) -> Quantized:
+    """On the host. It holds every code that is a number, those that rounding never gives too."""
+    rng = np.random.default_rng(0)
+    arrays = {name: rng.integers(0, 256, shape, np.uint8) for name, (shape, _) in kind.arrays(outputs, inputs).items()}
+    if kind.element == "e4m3":
+        arrays["codes"][arrays["codes"] & 127 == 127] -= 1
+    scales = {"float16": arrays["scales"].astype(np.float16) / 64 - 1, "e4m3": arrays["scales"] % 127}
+    arrays["scales"] = (scales | {"e8m0": arrays["scales"] % 8 + 120}).get(kind.scale, arrays["scales"])
+    arrays["row_scales"] = rng.uniform(0.5, 2, outputs).astype(np.float32)
+    return Quantized(**arrays, shape=(outputs, inputs), format=kind)
 
 
 def attention_inputs(
@@ -27,8 +41,15 @@ def attention_inputs(
         page, offset = np.divmod(np.arange(length), PAGE_SIZE)
         pool[1][:, :, page_table[row, page], offset] = rng.normal(size=(2, kv_heads, length, head_size))
 
-    queries = jnp.asarray(rng.normal(size=(batch, nodes, heads, head_size)), dtype).astype(jnp.float32)
-    keys, values = (jnp.asarray(rng.normal(size=(batch, nodes, kv_heads, head_size)), dtype) for _ in range(2))
+    def stored(x: np.ndarray) -> Stored:
+        return (
+            Scaled.of(jnp.asarray(x, jnp.float32), CODE_TYPES[dtype]) if dtype in CODE_TYPES else jnp.asarray(x, dtype)
+        )
+
+    queries = jnp.asarray(
+        rng.normal(size=(batch, nodes, heads, head_size)), "bfloat16" if dtype in CODE_TYPES else dtype
+    )
+    keys, values = (stored(rng.normal(size=(batch, nodes, kv_heads, head_size))) for _ in range(2))
     mask = jnp.tile(jnp.tri(nodes, dtype=bool), (batch, 1, 1)) if chain else random_tree(rng, batch, nodes).ancestry()
-    past = PagedInputs(jnp.asarray(pool, dtype), jnp.int32(1), jnp.asarray(page_table), jnp.asarray(lengths, jnp.int32))
-    return TreeInputs(queries, keys, values, mask), past
+    past = PagedInputs(stored(pool), jnp.int32(1), jnp.asarray(page_table), jnp.asarray(lengths, jnp.int32))
+    return TreeInputs(queries.astype(jnp.float32), keys, values, mask), past

@@ -1,32 +1,49 @@
 """How far one model's predictions are from another's."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.errors import RequestError
 from jaxinfer.functional import logits
+from jaxinfer.loading.model import Progress
 from jaxinfer.models.decoder import Model
+
+
+class Predictions(NamedTuple):
+    """For the second half of each window, where a model has context to go by."""
+
+    windows: np.ndarray  # [windows, width]
+    logprobs: np.ndarray  # [windows, width / 2, vocab], of the token that follows each
+
+    @property
+    def perplexity(self) -> float:
+        following = self.windows[:, 1 - self.logprobs.shape[1] :, None]
+        return float(np.exp(-np.take_along_axis(self.logprobs[:, :-1], following, axis=-1).mean(dtype=np.float64)))
 
 
 class Divergence(NamedTuple):
     kl: float  # mean KL(reference || candidate), in nats
+    kl_error: float  # its standard error, from the spread of the windows; NaN with only one
     top1_agreement: float
     positions: int
 
 
-def divergence(reference: Model, candidate: Model, tokens: Sequence[int], *, windows: int, width: int) -> Divergence:
-    """Scores the second half of each of the first `windows` windows of `width` tokens."""
-    if len(tokens) < windows * width:
-        raise RequestError(f"the text has {len(tokens)} tokens, and {windows} windows need {windows * width}")
-    kl, agree = [], []
-    for window in np.reshape(tokens[: windows * width], (windows, 1, width)):
-        expected, actual = (
-            jax.nn.log_softmax(logits(model, window)[0, width // 2 :]) for model in (reference, candidate)
-        )
-        kl.append(np.asarray(jnp.sum(jnp.exp(expected) * (expected - actual), axis=-1)))
-        agree.append(np.asarray(expected.argmax(axis=-1) == actual.argmax(axis=-1)))
-    return Divergence(float(np.mean(kl)), float(np.mean(agree)), np.size(kl))
+def predict(model: Model, windows: np.ndarray, progress: Progress | None = None) -> Predictions:
+    """Kept on the host, so that two models need not be in memory together."""
+    count, width = windows.shape
+    logprobs = np.empty((count, width - width // 2, model.token_count), np.float32)
+    for index, window in enumerate(windows):
+        logprobs[index] = jax.nn.log_softmax(logits(model, window[None])[0, width // 2 :, : model.token_count])
+        if progress:
+            progress(index + 1, count)
+    return Predictions(windows, logprobs)
+
+
+def divergence(reference: Predictions, candidate: Predictions) -> Divergence:
+    shared = min(one.logprobs.shape[-1] for one in (reference, candidate))  # one may have added tokens
+    pairs = list(zip(reference.logprobs[..., :shared], candidate.logprobs[..., :shared], strict=True))
+    kl = [(np.exp(expected) * (expected - actual)).sum(axis=-1).mean(dtype=np.float64) for expected, actual in pairs]
+    agree = np.array([expected.argmax(axis=-1) == actual.argmax(axis=-1) for expected, actual in pairs])
+    error = np.std(kl, ddof=1) / np.sqrt(len(kl)) if len(kl) > 1 else np.nan
+    return Divergence(float(np.mean(kl)), float(error), float(agree.mean()), agree.size)

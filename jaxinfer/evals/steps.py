@@ -1,5 +1,6 @@
 """What one step of the loop costs for a tree of a given size, and what the memory bus would allow."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from jaxinfer.decode.loop import State, decode
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.draft.model import ModelDrafter
 from jaxinfer.models.decoder import Model
-from jaxinfer.ops.device import host_buffer, to_device
+from jaxinfer.ops.memory import host_buffer, to_device
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.rows import Rows
 
@@ -87,13 +88,13 @@ def measure_bandwidth(route: Route, size: int) -> float:
     ones[...] = 1
     matrix, vector, live = to_device(ones), jnp.ones((1, 1024), jnp.float32), jnp.ones(1, bool)
     readers = jax.jit(jnp.sum), jax.jit(lambda matrix: route.linear(Rows(vector, live), matrix))
-    return matrix.nbytes / min(_best_seconds(read, matrix) for read in readers)
+    return matrix.nbytes / min(best_seconds(functools.partial(read, matrix)) for read in readers)
 
 
-def _best_seconds(read: Callable[[jax.Array], jax.Array], matrix: jax.Array) -> float:
+def best_seconds(run: Callable[[], jax.Array]) -> float:
     times = []
     for _ in range(5):
         started = time.perf_counter()
-        jax.block_until_ready([read(matrix) for _ in range(4)])  # several, to hide the cost of a launch
+        jax.block_until_ready([run() for _ in range(4)])  # several, to hide the cost of a launch
         times.append((time.perf_counter() - started) / 4)
     return min(times)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.models.config import Config
-from jaxinfer.models.decoder import Model, build_params
+from jaxinfer.models.decoder import Model, build_params, format_of
 from jaxinfer.models.families import read_family
+from jaxinfer.ops.formats import FORMATS
 from jaxinfer.ops.route import Route
-from jaxinfer.quant.int8 import Int8Weight, round_to_int8
+from jaxinfer.quant.rounding import round_to_nearest
 from jaxinfer.quant.weight import Weight
 
 
@@ -37,20 +38,17 @@ SHAPES = {
 }
 
 
-def random_model(config: Config, route: Route, dtype: str, quant: str | None) -> Model:
-    """Made on the device, and the same each time. With `quant`, the route must read int8 weights unpacked."""
+def random_model(config: Config, route: Route, dtype: str, quant: str | None, kv_dtype: str | None = None) -> Model:
+    """Made on the device, and the same each time. With `quant`, the route must read weights unpacked."""
     keys = iter(jax.random.split(jax.random.key(0), 3 + config.layers * len(config.layer_shapes)))
 
     def make(field: str, layer: int | None, shape: tuple[int, ...]) -> Weight:
         if len(shape) == 1:
             return jnp.ones(shape, jnp.float32)
-        weight = _random_matrix(next(keys), shape, dtype)
-        if not quant:
-            return weight
-        values, scales = round_to_int8(weight)
-        return Int8Weight(values, scales, weight.shape)
+        weight, kind = _random_matrix(next(keys), shape, dtype), format_of(layer, FORMATS[quant] if quant else None)
+        return round_to_nearest(weight, kind) if kind else weight
 
-    return Model(build_params(config, make), config, route, dtype, end_tokens=(), token_count=config.vocab_size)
+    return Model(build_params(config, make), config, route, dtype, (), config.vocab_size, kv_dtype)
 
 
 @functools.partial(jax.jit, static_argnames=["shape", "dtype"])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from os import PathLike
 
 from jaxinfer.errors import ModelError
+from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.model import Progress, read_model
 from jaxinfer.loading.source import Source, open_source
 from jaxinfer.loading.tokenizer import Tokenizer, find_tokenizer
@@ -41,7 +42,7 @@ class DraftSource:
         tokenizer = find_tokenizer(source)
         if tokenizer is None:
             raise ModelError(f"{source.name} has no tokenizer to compare with that of {target.name}; copy it there")
-        if difference := _first_difference(tokenizer, target_tokenizer):
+        if difference := first_difference(tokenizer, target_tokenizer):
             raise ModelError(
                 f"{source.name} cannot draft for {target.name}, as their tokenizers differ ({difference}); "
                 "choose a model of the same family, or --draft lookup"
@@ -49,10 +50,13 @@ class DraftSource:
         return cls(source, tokenizer)
 
     def read(self, quant: str | None, route_name: str, progress: Progress | None) -> Model:
-        return read_model(self.source, self.tokenizer, quant, None, route_name, progress)
+        """A model that is stored quantized stays as it is."""
+        blueprint = Blueprint.read(self.source)
+        quant = None if blueprint.stored_format else quant
+        return read_model(blueprint, self.tokenizer, quant, None, None, route_name, progress)
 
 
-def _first_difference(one: Tokenizer, other: Tokenizer) -> str | None:
+def first_difference(one: Tokenizer, other: Tokenizer) -> str | None:
     """Added tokens do not count: releases of one family rename their reserved ones."""
     ours, theirs = one.pieces(), other.pieces()
     for token in sorted(ours.keys() | theirs.keys()):

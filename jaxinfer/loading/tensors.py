@@ -1,10 +1,12 @@
 """Reads safetensors files in slices, so that loading needs little memory beyond its result."""
 
+import json
+import math
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-import jax.numpy  # noqa: F401  It teaches NumPy the name "bfloat16".
+import jax.numpy  # noqa: F401  It teaches NumPy the names of the narrow floats.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -12,6 +14,8 @@ from jaxinfer.errors import ModelError
 from jaxinfer.loading.source import Source
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_TYPES = FLOAT_TYPES | {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
+_TYPES |= {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
 _INDEX = "model.safetensors.index.json"
 _SLICE_ELEMENTS = 1 << 22
 
@@ -19,18 +23,26 @@ _SLICE_ELEMENTS = 1 << 22
 class Tensor(NamedTuple):
     name: str
     file: Path
+    offset: int
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
 
+    def read(self) -> np.ndarray:
+        return self._read(0, self.shape)
+
     def slices(self) -> Iterator[np.ndarray]:
         """Runs of whole rows, in order."""
-        rows = self.shape[0]
-        step = max(1, _SLICE_ELEMENTS // self.shape[-1])
+        (rows, *rest), step = self.shape, max(1, _SLICE_ELEMENTS // math.prod(self.shape[1:]))
         for start in range(0, rows, step):
-            # Opened anew each time: the pages of a mapped file count as the process's until it is closed.
-            with safe_open(self.file, "numpy") as file:
-                part = file.get_slice(self.name)[start : min(start + step, rows)]
-            yield part
+            yield self._read(start * math.prod(rest), (min(step, rows - start), *rest))
+
+    def _read(self, first: int, shape: tuple[int, ...]) -> np.ndarray:
+        # Not through the library, which has no FP8 for NumPy, and whose mapped pages count as the process's.
+        if self.dtype not in _TYPES:
+            raise ModelError(f"{self.name} is {self.dtype}, which is not supported")
+        dtype = np.dtype(_TYPES[self.dtype])
+        start, size = self.offset + first * dtype.itemsize, math.prod(shape) * dtype.itemsize
+        return np.fromfile(self.file, np.uint8, size, offset=start).view(dtype).reshape(shape)
 
 
 def list_tensors(source: Source) -> dict[str, Tensor]:
@@ -38,10 +50,13 @@ def list_tensors(source: Source) -> dict[str, Tensor]:
     tensors = {}
     for path in map(source.path, _weight_files(source)):
         try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118  It is no dict.
-                    header = file.get_slice(name)
-                    tensors[name] = Tensor(name, path, tuple(header.get_shape()), header.get_dtype())
+            with safe_open(path, "numpy") as checked, path.open("rb") as file:
+                header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+                for name in checked.keys():  # noqa: SIM118  It is no dict.
+                    entry = header[name]
+                    tensors[name] = Tensor(
+                        name, path, start + entry["data_offsets"][0], (*entry["shape"],), entry["dtype"]
+                    )
         except SafetensorError as error:
             raise ModelError(f"{path} is cut off or damaged ({error}); delete it and download it again") from error
     return tensors

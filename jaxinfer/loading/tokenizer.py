@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.loading.chat import ChatTemplate, Message
 from jaxinfer.loading.codecs import Codec, JsonCodec, SentencePieceCodec
 from jaxinfer.loading.source import Source
@@ -39,6 +39,10 @@ class Tokenizer:
         ids = self.encode(self._special_tokens.get("eos_token", ""), add_special_tokens=False)
         return tuple(ids) if len(ids) == 1 else ()
 
+    @property
+    def can_chat(self) -> bool:
+        return bool(self._template_text)
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
@@ -72,3 +76,9 @@ class Tokenizer:
 
 def find_tokenizer(source: Source) -> Tokenizer | None:
     return Tokenizer(source) if source.has("tokenizer.json") or source.has("tokenizer.model") else None
+
+
+def require_tokenizer(source: Source) -> Tokenizer:
+    if (tokenizer := find_tokenizer(source)) is None:
+        raise ModelError(f"{source.name} has neither tokenizer.json nor tokenizer.model; copy the whole model")
+    return tokenizer

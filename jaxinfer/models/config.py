@@ -23,6 +23,12 @@ class Config:
     tied_head: bool
 
     @property
+    def outer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight that is in no layer."""
+        table = self.vocab_size, self.hidden_size
+        return {"embedding": table, **({} if self.tied_head else {"head": table}), "final_norm": (self.hidden_size,)}
+
+    @property
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each field of a `Layer`."""
         hidden = self.hidden_size
@@ -60,6 +66,13 @@ class Settings:
         if value != int(value):
             raise ModelError(f"config.json: {key} must be a whole number, not {value!r}")
         return int(value)
+
+    def choice(self, key: str, supported: tuple[Any, ...], default: Any = None) -> Any:
+        value = self.get(key, default)
+        if value not in supported:
+            choices = ", ".join(map(repr, supported))
+            raise ModelError(f"config.json: {key} = {value!r:.80} is not supported; supported: {choices}")
+        return supported[supported.index(value)]
 
     def section(self, key: str) -> dict[str, Any]:
         value = self.get(key, {})

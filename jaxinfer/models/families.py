@@ -22,7 +22,7 @@ FAMILIES = {"llama": Family(llama.read_config, llama.tensor_rows)}
 # Keys that say nothing about the forward pass.
 _INERT = re.compile(
     r"_.*|.*_token_id|.*dropout|.*_version|transformers.*|architectures|(torch_)?dtype"
-    r"|initializer_range|is_llama_config|pretraining_tp|use_cache"
+    r"|initializer_range|is_llama_config|pretraining_tp|quantization_config|use_cache"
 )
 
 
@@ -37,7 +37,6 @@ def read_family(raw: Mapping[str, Any]) -> tuple[Family, Config]:
     name = settings.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         raise ModelError(f"config.json: model_type {name!r} is not supported; supported: {', '.join(FAMILIES)}")
-    settings.expect("quantization_config", None)
     config = FAMILIES[name].read_config(settings)
     if unknown := sorted(key for key in settings.unread if not _INERT.fullmatch(key)):
         logger.warning("Ignoring keys of config.json that a %s model does not have: %s", name, ", ".join(unknown))

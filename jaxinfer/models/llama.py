@@ -35,7 +35,7 @@ def read_config(settings: Settings) -> Config:
 
 
 def tensor_rows(config: Config, field: str, layer: int | None) -> dict[str, int]:
-    """The checkpoint's tensors that stack up to a field of `Params` or `Layer`, and the rows of each."""
+    """The checkpoint's modules whose weights stack up to a field of `Params` or `Layer`, and the rows of each."""
     hidden, queries, keys = config.hidden_size, config.heads * config.head_size, config.kv_heads * config.head_size
     parts = {
         "embedding": {"model.embed_tokens": config.vocab_size},
@@ -49,4 +49,4 @@ def tensor_rows(config: Config, field: str, layer: int | None) -> dict[str, int]
         "down": {"mlp.down_proj": hidden},
     }[field]
     prefix = "" if layer is None else f"model.layers.{layer}."
-    return {f"{prefix}{name}.weight": rows for name, rows in parts.items()}
+    return {prefix + name: rows for name, rows in parts.items()}

@@ -7,6 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxinfer.ops.quantized import Scaled
+
+Stored = Array | Scaled  # keys or values, as a cache holds them
+
 HEAD_ALIGNMENT = 32  # the kernels want head sizes padded to a multiple of this
 _KEYS_PER_BLOCK = 256
 _MASKED = -1e30  # finite, so that a query that sees nothing yields zeros and not NaN
@@ -16,15 +20,15 @@ class TreeInputs(NamedTuple):
     """The new tokens. A node sees itself and its ancestors, which come before it; a dead node sees nothing."""
 
     queries: Array  # float32 [batch, nodes, heads, head_size]
-    keys: Array  # [batch, tree, kv_heads, head_size], in the pool's dtype; it may hold nodes of earlier passes
-    values: Array
+    keys: Stored  # [batch, tree, kv_heads, head_size], in the pool's dtype; it may hold nodes of earlier passes
+    values: Stored
     mask: Array  # bool [batch, nodes, tree]
 
 
 class PagedInputs(NamedTuple):
     """The earlier tokens, which every node sees. Slots past a row's length may hold anything."""
 
-    pool: Array  # [layers, 2, kv_heads, pages, page_size, head_size]: keys, then values
+    pool: Stored  # [layers, 2, kv_heads, pages, page_size, head_size]: keys, then values
     layer: Array  # int32 []
     page_table: Array  # int32 [batch, pages of a row]
     lengths: Array  # int32 [batch]
@@ -43,9 +47,17 @@ def element_type(pool_dtype: DTypeLike) -> DTypeLike:
     return jnp.bfloat16 if jnp.dtype(pool_dtype) == jnp.uint16 else pool_dtype
 
 
+def elements_of(stored: Stored) -> Array:
+    return stored.codes if isinstance(stored, Scaled) else stored
+
+
+def as_floats(stored: Stored) -> Array:
+    return stored.dequantize() if isinstance(stored, Scaled) else stored.view(element_type(stored.dtype))
+
+
 def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
     batch, nodes, heads, head_size = tree.queries.shape
-    kv_heads, _, page_size = past.pool.shape[2:5]
+    kv_heads, _, page_size = elements_of(past.pool).shape[2:5]
     queries = tree.queries.reshape(batch, nodes, kv_heads, heads // kv_heads, head_size).transpose(0, 2, 3, 1, 4)
     table_width = past.page_table.shape[1]
     block_pages = min(table_width, -(-_KEYS_PER_BLOCK // page_size))
@@ -66,8 +78,8 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scale: float) -> A
         positions = block * block_size + jnp.arange(block_size)
         present = positions < past.lengths[:, None]
         slots = past.page_table.at[:, positions // page_size].get(mode="clip") * page_size + positions % page_size
-        rows = _pool_rows(past.pool, past.layer, slots)
-        stored = past.pool.reshape(-1, head_size)[rows].view(element_type(past.pool.dtype))
+        rows = _pool_rows(elements_of(past.pool), past.layer, slots)
+        stored = as_floats(jax.tree.map(lambda pool: pool.reshape(-1, pool.shape[-1])[rows], past.pool))
         keys, values = jnp.where(present[..., None, None], stored, 0)
         return absorb(state, keys, values, present[:, None])
 
@@ -78,8 +90,9 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scale: float) -> A
     else:
         state = jax.lax.fori_loop(0, -(-past.lengths.max() // block_size), absorb_block, state)
     # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
-    sound = jnp.isfinite(tree.values)
-    state = absorb(state, jnp.where(sound, tree.keys, jnp.nan), jnp.where(sound, tree.values, 0), tree.mask)
+    keys, values = as_floats(tree.keys), as_floats(tree.values)
+    sound = jnp.isfinite(values)
+    state = absorb(state, jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0), tree.mask)
     output = state.weighted / jnp.where(state.total == 0, 1, state.total)
     return output.transpose(0, 3, 1, 2, 4).reshape(tree.queries.shape)
 

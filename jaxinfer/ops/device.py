@@ -1,24 +1,17 @@
-"""JAX's default device: which route suits it, and its memory."""
+"""JAX's default device, and which route suits it."""
 
 import contextlib
 import functools
 import logging
-import math
 
 import jax
-import numpy as np
-from jax import Array
-from jax.typing import DTypeLike
 
 from jaxinfer.errors import ModelError
-from jaxinfer.host import available_memory
 from jaxinfer.ops.cpu.build import BuildError, supported_instruction_sets
 from jaxinfer.ops.native import NativeRoute, load_library
 from jaxinfer.ops.route import Route
 
 logger = logging.getLogger(__name__)
-
-_ALIGNMENT = 64  # at which the CPU backend adopts a host array instead of copying it
 
 
 @functools.cache
@@ -29,12 +22,12 @@ def choose_route(name: str = "auto") -> Route:
         return _fastest_route(backend)
     if name == "xla":
         return Route()
-    if name in ("pallas", "pallas-interpret"):
-        if name == "pallas" and not _has_triton_gpu():
-            raise ModelError(f"route 'pallas' needs an NVIDIA GPU from Ampere on, and JAX runs on {device_name()}")
+    if name in ("pallas", "pallas-int8", "pallas-interpret"):
+        if name != "pallas-interpret" and not _has_triton_gpu():
+            raise ModelError(f"route {name!r} needs an NVIDIA GPU from Ampere on, and JAX runs on {device_name()}")
         from jaxinfer.ops.pallas import PallasRoute  # Pallas is slow to import
 
-        return PallasRoute(interpret=name != "pallas")
+        return PallasRoute(interpret=name == "pallas-interpret", int8_activations=name == "pallas-int8")
     if name.partition("-")[0] == "native":
         if backend != "cpu":
             raise ModelError(f"route {name!r} needs the CPU, and JAX runs on {device_name()}; set JAX_PLATFORMS=cpu")
@@ -44,12 +37,12 @@ def choose_route(name: str = "auto") -> Route:
             raise ModelError(f"this CPU has no route {name!r}; it has {', '.join(route.name for route in routes)}")
         load_library(route.isa)
         return route
-    raise ModelError(f"unknown route {name!r}; choose auto, native, pallas, pallas-interpret or xla")
+    raise ModelError(f"unknown route {name!r}; choose auto, native, pallas, pallas-int8, pallas-interpret or xla")
 
 
 def available_routes() -> list[str]:
     """The names that `choose_route` takes here, fastest first."""
-    names = ["pallas"] if _has_triton_gpu() else []
+    names = ["pallas", "pallas-int8"] if _has_triton_gpu() else []
     if jax.default_backend() == "cpu":
         with contextlib.suppress(BuildError):
             names += [NativeRoute(isa).name for isa in supported_instruction_sets()]
@@ -76,25 +69,3 @@ def _has_triton_gpu() -> bool:
 
 def device_name() -> str:
     return jax.local_devices()[0].device_kind
-
-
-def free_memory() -> int:
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else available_memory()
-
-
-def host_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """An empty array that `to_device` need not copy on a CPU. NumPy backs a large one with huge pages."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def to_device(array: np.ndarray) -> Array:
-    """Hands over an array that the caller is done with."""
-    if array.ctypes.data % _ALIGNMENT or not array.flags.c_contiguous:
-        aligned = host_buffer(array.shape, array.dtype)
-        aligned[...] = array
-        array = aligned
-    return jax.device_put(array, may_alias=True).block_until_ready()

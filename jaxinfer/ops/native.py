@@ -3,7 +3,8 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import jax
@@ -14,11 +15,14 @@ from jax.typing import DTypeLike
 
 from jaxinfer.ops.attention import PagedInputs, TreeInputs
 from jaxinfer.ops.cpu.build import BuildError, InstructionSet, build_library
-from jaxinfer.ops.route import INT8_GROUP, Route
+from jaxinfer.ops.memory import host_buffer
+from jaxinfer.ops.quantized import Quantized, Scaled
+from jaxinfer.ops.route import Route
 from jaxinfer.ops.rows import Rows
 from jaxinfer.ops.sampling import SamplingRule
 
-_TILE = 16  # columns of an int8 weight that are stored together
+_TILE = 16  # outputs of a quantized weight that are stored together
+_NO_FLOATS = np.zeros(0, np.float32)
 
 
 @functools.cache
@@ -42,6 +46,13 @@ def _floats(*shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, jnp.float32)
 
 
+def _in_tiles(array: np.ndarray) -> np.ndarray:
+    """[outputs, ...] -> [tiles, ..., 16], padded with zeros."""
+    if padding := -len(array) % _TILE:
+        array = np.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1))
+    return np.moveaxis(array.reshape(-1, _TILE, *array.shape[1:]), 1, -1)
+
+
 @dataclass(frozen=True)
 class NativeRoute(Route):
     isa: InstructionSet
@@ -59,6 +70,10 @@ class NativeRoute(Route):
         return True
 
     @property
+    def ignores_neighbours(self) -> bool:
+        return True
+
+    @property
     def prefill_chunks(self) -> tuple[int, ...]:
         return (32, 128)
 
@@ -68,30 +83,33 @@ class NativeRoute(Route):
     def _kernel(self, name: str, results: Any, **options: Any) -> Callable[..., Any]:
         return jax.ffi.ffi_call(_register(self.isa, name), results, vmap_method="sequential", **options)
 
-    def _matmul(self, name: str, rows: Rows, outputs: int, *weight: Array) -> Array:
-        gain, residual = (np.zeros(0, np.float32) if x is None else x for x in (rows.gain, rows.residual))
-        kernel = self._kernel(name, _floats(len(rows.x), outputs))
-        return kernel(rows.x, rows.live, gain, residual, *weight, epsilon=np.float32(rows.epsilon), gated=rows.gated)
+    def _matmul(self, name: str, rows: Rows, outputs: int, *weight: Any, **attributes: str) -> Array:
+        gain, residual = (_NO_FLOATS if x is None else x for x in (rows.gain, rows.residual))
+        kernel, epsilon = self._kernel(name, _floats(len(rows.x), outputs)), np.float32(rows.epsilon)
+        return kernel(rows.x, rows.live, gain, residual, *weight, epsilon=epsilon, gated=rows.gated, **attributes)
 
     def linear(self, rows: Rows, weight: Array) -> Array:
         return self._matmul("linear", rows, len(weight), weight)
 
-    def pack_int8(self, values: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Makes bytes [tiles, inputs / 4, 16, 4] that hold value + 128, and scales [tiles, groups, 16]."""
-        if padding := -len(values) % _TILE:
-            values, scales = np.pad(values, [(0, padding), (0, 0)]), np.pad(scales, [(0, 0), (0, padding)])
-        tiles = len(values) // _TILE
-        fours = values.view(np.uint32).reshape(tiles, _TILE, -1).transpose(0, 2, 1)
-        packed = np.bitwise_xor(fours, np.uint32(0x80808080), order="C")
-        return packed[..., None].view(np.uint8), scales.reshape(-1, tiles, _TILE).transpose(1, 0, 2)
+    def pack(self, weight: Quantized) -> Quantized:
+        """Into tiles; see cpu/tile.h. Codes become [tiles, words, 16, bytes], and the rest [tiles, ..., 16]."""
+        words = _in_tiles(weight.codes.view(np.uint16 if weight.format.element == "e4m3" else np.uint32))
+        offset = words.dtype.type(0x80808080 if weight.format.element == "int8" else 0)
+        codes = np.bitwise_xor(words, offset, out=host_buffer(words.shape, words.dtype))[..., None].view(np.uint8)
+        scales, zeros = jax.tree.map(lambda array: _in_tiles(array.T), (weight.scales, weight.zeros))
+        return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=_in_tiles(weight.row_scales))
 
-    def int8_rows(self, values: Array, scales: Array, rows: Array) -> Array:
+    def select_rows(self, weight: Quantized, rows: Array) -> Quantized:
         tile, column = jnp.divmod(rows, _TILE)
-        integers = values[tile, :, column].reshape(len(rows), -1).astype(jnp.float32) - 128
-        return integers * jnp.repeat(scales[tile, :, column].astype(jnp.float32), INT8_GROUP, axis=1)
+        codes = weight.codes[tile, :, column].reshape(len(rows), -1) ^ (128 if weight.format.element == "int8" else 0)
+        scales, zeros = jax.tree.map(lambda array: array[tile, :, column].T, (weight.scales, weight.zeros))
+        row_scales, shape = weight.row_scales[tile, column], (len(rows), weight.shape[1])
+        return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales, shape=shape)
 
-    def int8_linear(self, rows: Rows, values: Array, scales: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
-        return self._matmul("int8_linear", rows, shape[0], values, scales)
+    def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
+        zeros = np.zeros(0, np.uint8) if weight.zeros is None else weight.zeros
+        arrays = weight.codes, weight.scales, zeros, weight.row_scales
+        return self._matmul("quantized_linear", rows, weight.shape[0], *arrays, layout=weight.format.layout)
 
     def split_heads(
         self, qkv: Array, kv_heads: int, positions: Array, frequencies: Array, live: Array
@@ -101,7 +119,9 @@ class NativeRoute(Route):
         return self._kernel("split_heads", results)(qkv, live, positions, frequencies)
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
-        return self._kernel("attention", _floats(*tree.queries.shape))(*tree, *past, scale=np.float32(scale))
+        pairs = (x if isinstance(x, Scaled) else (x, _NO_FLOATS) for x in (tree.keys, tree.values, past.pool))
+        arguments = tree.queries, tree.mask, *chain(*pairs), past.layer, past.page_table, past.lengths
+        return self._kernel("attention", _floats(*tree.queries.shape))(*arguments, scale=np.float32(scale))
 
     def write_pages(self, pool: Array, entries: Array, slots: Array) -> Array:
         written = ShapeDtypeStruct(pool.shape, pool.dtype)

@@ -1,4 +1,4 @@
-"""The GPU route: Pallas kernels for attention and int8 weights, and XLA for the rest."""
+"""The GPU route: Pallas kernels for attention and quantized weights, and XLA for the rest."""
 
 from dataclasses import dataclass
 
@@ -7,25 +7,44 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import pallas_kernels
-from jaxinfer.ops.attention import PagedInputs, TreeInputs
+from jaxinfer.ops.attention import PagedInputs, TreeInputs, as_floats
+from jaxinfer.ops.quantized import Quantized, Scaled
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.rows import Rows
+
+_FEWEST_INT8_ROWS = 128  # more than the trees of a batch hold, so that it changes prefill alone
 
 
 @dataclass(frozen=True)
 class PallasRoute(Route):
     interpret: bool = False  # runs the kernels on any device, slowly, to check them
+    int8_activations: bool = False  # where many rows meet int8 weights
 
     @property
     def name(self) -> str:
-        return "pallas-interpret" if self.interpret else "pallas"
+        return "pallas" + "-int8" * self.int8_activations + "-interpret" * self.interpret
 
     def pool_dtype(self, dtype: str) -> str:
         return dtype
 
-    def int8_linear(self, rows: Rows, values: Array, scales: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
-        x = jnp.pad(rows.inputs().astype(dtype), [(0, 0), (0, values.shape[1] - shape[1])])
-        return rows.plus_residual(pallas_kernels.int8_matmul(x, values, scales, interpret=self.interpret))
+    def addressable_pages(self, pages: int, page_bytes: int) -> int:
+        """Offsets into an array of bytes overflow between 2 and 4 GiB."""
+        return pages if pages * page_bytes < 2**31 else max(pages, 2**32 // page_bytes + 1)
+
+    def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
+        kind, inputs = weight.format, weight.shape[1]
+        x = jnp.pad(rows.inputs(), [(0, 0), (0, kind.padded(inputs) - inputs)])
+        if self.int8_activations and kind.element == "int8" and len(x) >= _FEWEST_INT8_ROWS:
+            y = pallas_kernels.int8_matmul(x, weight.codes, weight.scales, interpret=self.interpret)
+        else:
+            arrays = x.astype(dtype), weight.codes, weight.scales, weight.zeros
+            y = pallas_kernels.quantized_matmul(
+                *arrays, element=kind.element, scale=kind.scale, interpret=self.interpret
+            )
+        return rows.plus_residual(y * weight.row_scales)
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
-        return pallas_kernels.paged_tree_attention(*tree, *past, scale=scale, interpret=self.interpret)
+        pool, scales = past.pool if isinstance(past.pool, Scaled) else (past.pool, None)
+        keys, values = (as_floats(x).astype(pool.dtype if scales is None else jnp.bfloat16) for x in tree[1:3])
+        arrays = tree.queries, keys, values, tree.mask, pool, past.layer, past.page_table, past.lengths
+        return pallas_kernels.paged_tree_attention(*arrays, scale=scale, pool_scales=scales, interpret=self.interpret)

@@ -1,17 +1,15 @@
 """Every operation that the engine runs, as plain XLA. The other routes override what they do faster."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxinfer.ops import attention, sampling
+from jaxinfer.ops.quantized import Quantized
 from jaxinfer.ops.rows import Rows
-
-INT8_GROUP = 64  # consecutive inputs that share a scale
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,11 @@ class Route:
         return False
 
     @property
+    def ignores_neighbours(self) -> bool:
+        """Whether a row gets the same bits in any batch, tree or chunk."""
+        return False
+
+    @property
     def prefill_chunks(self) -> tuple[int, ...]:
         """The sizes that a piece of a prompt is padded to, in rising order."""
         return (32, 128, 512)
@@ -44,6 +47,10 @@ class Route:
         """How the cache is stored. On a CPU, XLA widens a whole bfloat16 array to reach any part of it."""
         return "uint16" if dtype == "bfloat16" else dtype
 
+    def addressable_pages(self, pages: int, page_bytes: int) -> int:
+        """The fewest pages from `pages` up that an 8-bit pool can have."""
+        return pages
+
     def linear(self, rows: Rows, weight: Array) -> Array:
         """[rows, inputs] x [outputs, inputs] -> [rows, outputs]."""
         precision = "highest" if weight.dtype == jnp.float32 else None
@@ -51,18 +58,19 @@ class Route:
         y = jnp.einsum("ri,oi->ro", x, weight, precision=precision, preferred_element_type=jnp.float32)
         return rows.plus_residual(y)
 
-    def pack_int8(self, values: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Lays out int8 [outputs, groups * 64] and float16 [groups, outputs] as this route reads them."""
-        return values, scales
+    def pack(self, weight: Quantized) -> Quantized:
+        """Lays out a weight on the host as this route reads it."""
+        return weight
 
-    def int8_rows(self, values: Array, scales: Array, rows: Array) -> Array:
-        """Some rows of a packed weight in float32: [rows] -> [rows, groups * 64]."""
-        return values[rows] * jnp.repeat(scales[:, rows].T.astype(jnp.float32), INT8_GROUP, axis=1)
+    def select_rows(self, weight: Quantized, rows: Array) -> Quantized:
+        """Some rows of a packed weight, unpacked."""
+        scales, zeros = jax.tree.map(lambda array: array[:, rows], (weight.scales, weight.zeros))
+        codes, row_scales, shape = weight.codes[rows], weight.row_scales[rows], (len(rows), weight.shape[1])
+        return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales, shape=shape)
 
-    def int8_linear(self, rows: Rows, values: Array, scales: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+    def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
         """`linear` with a packed weight. `dtype` is the model's, which the inputs may be rounded to."""
-        weight = values * jnp.repeat(scales.T.astype(jnp.float32), INT8_GROUP, axis=1)
-        return self.linear(rows, weight[:, : shape[1]].astype(dtype))
+        return self.linear(rows, weight.dequantize().astype(dtype))
 
     def split_heads(
         self, qkv: Array, kv_heads: int, positions: Array, frequencies: Array, live: Array

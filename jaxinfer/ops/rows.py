@@ -25,5 +25,10 @@ class Rows(NamedTuple):
             return self.x
         return self.x * jax.lax.rsqrt(jnp.mean(self.x * self.x, axis=-1, keepdims=True) + self.epsilon) * self.gain
 
+    def reordered(self, order: Array) -> "Rows":
+        """With input `order[i]` in place i."""
+        x = self.x[:, jnp.concatenate([order, order + len(order)]) if self.gated else order]
+        return self._replace(x=x, gain=None if self.gain is None else self.gain[order])
+
     def plus_residual(self, y: Array) -> Array:
         return y if self.residual is None else self.residual + y

@@ -1,1 +1,1 @@
-"""Quantized weights, and the operations that take a weight of either kind."""
+"""How one matrix is quantized, and the operations that take a weight of any kind."""

@@ -12,7 +12,7 @@ def draw(rates: dict[str, dict[str, float]], title: str, path: Path) -> None:
 
     figure = Figure(figsize=(8, 3.4), layout="constrained")
     axes, categories, width = figure.subplots(), list(next(iter(rates.values()))), 0.84 / len(rates)
-    for index, ((name, by_category), colour) in enumerate(zip(rates.items(), _COLOURS, strict=True)):
+    for index, ((name, by_category), colour) in enumerate(zip(rates.items(), _COLOURS[-len(rates) :], strict=True)):
         places = [place + (index - (len(rates) - 1) / 2) * width for place in range(len(categories))]
         bars = axes.bar(places, [by_category[category] for category in categories], width, label=name, color=colour)
         axes.bar_label(bars, fmt="%.0f", fontsize=8)

@@ -3,8 +3,11 @@
 import os
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
+import jaxinfer
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
@@ -31,8 +34,18 @@ def test_a_few_prompts():
     )
 
 
+@pytest.mark.parametrize(("quant", "kv_dtype"), [("int4", "int8"), ("fp8", "fp8"), ("nvfp4", None), ("mxfp4", None)])
+def test_every_format_on_a_tiny_model(tiny, quant, kv_dtype):
+    model, prompts = jaxinfer.load(tiny, quant, kv_dtype=kv_dtype), np.tile([[5, 6, 7], [9, 8, 9]], 7)
+    options = {"key": jax.random.key(0), "temperature": np.array([0, 0.5]), "presence_penalty": -9, "max_tokens": 40}
+    plain, drafted = (jaxinfer.generate(model, prompts, [21, 4], draft=one, **options) for one in ("none", "lookup"))
+    np.testing.assert_array_equal(drafted.tokens, plain.tokens)
+    np.testing.assert_array_equal(drafted.logprobs, plain.logprobs)
+    assert np.all(drafted.steps < plain.steps)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("quant", ["int8", None])
+@pytest.mark.parametrize("quant", ["int8", "int4", "fp8", "nvfp4", "mxfp4", None])
 def test_all_prompts(quant):
     prompts = [
         prompt.for_model() for prompt in read_prompts(Path(os.environ.get("JAXINFER_TEST_PROMPTS", BUILT_IN_PROMPTS)))

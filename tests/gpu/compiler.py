@@ -3,7 +3,6 @@
 Run as a process of its own, with JAX's CUDA plugin on the path: a compiler error can abort it.
 """
 
-import functools
 import json
 import math
 import re
@@ -21,8 +20,11 @@ from jaxinfer.decode.sequences import Sequences
 from jaxinfer.draft import as_drafter
 from jaxinfer.engine.request import Notes
 from jaxinfer.engine.runner import Batch, Resident, run_decode, run_prefill
+from jaxinfer.evals.kernels import attention_inputs, random_weight
 from jaxinfer.evals.synthetic import SHAPES, random_model
+from jaxinfer.ops.formats import LAYOUTS
 from jaxinfer.ops.pallas import PallasRoute
+from jaxinfer.ops.rows import Rows
 
 POOL_PAGES = 3001  # a number that appears in no other shape
 
@@ -95,11 +97,41 @@ def large_results(text, elements):
     return found
 
 
-def compile_programs(card, shape, dtype, quant, draft):
+def compile_for(device, program, *arguments):
+    def placed(leaf):
+        is_array = hasattr(leaf, "shape")
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=SingleDeviceSharding(device)) if is_array else leaf
+
+    with use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(device.device_kind, None, "cuda"))):
+        lowered = program.trace(*jax.tree.map(placed, arguments)).lower(lowering_platforms=("cuda",))
+    return lowered.compile()
+
+
+def count_kernels(text):
+    return len(re.findall(r'custom_call_target="[^"]*triton', text))
+
+
+def compile_kernels(card):
+    """Every layout's matmul for a tree and for prefill, the integer one, and attention over both 8-bit caches."""
+    weights = [random_weight(kind, 1000, 1024) for kind in LAYOUTS.values()]
+    rows = [Rows(jnp.ones((count, 1024)), jnp.ones(count, bool)) for count in (16, 512)]
+    caches = [attention_inputs([100], 16, 32, 8, 128, dtype) for dtype in ("int8", "fp8")]
+
+    @jax.jit
+    def program(weights, rows, caches):
+        route, rounding = PallasRoute(), PallasRoute(int8_activations=True)
+        products = [route.quantized_linear(rows[0], weight, "bfloat16") for weight in weights]
+        products += [rounding.quantized_linear(rows[1], weight, "bfloat16") for weight in weights[:5]]
+        return products, [route.attention(*cache, 0.1) for cache in caches]
+
+    return count_kernels(compile_for(imaginary_device(card), program, weights, rows, caches).as_text())
+
+
+def compile_programs(card, shape, dtype, quant, kv_dtype, draft):
     device = imaginary_device(card)
 
     def arguments():
-        model = random_model(SHAPES[shape], PallasRoute(), dtype, quant)
+        model = random_model(SHAPES[shape], PallasRoute(), dtype, quant, kv_dtype)
         small = random_model(SHAPES[draft], PallasRoute(), dtype, "int8") if draft in SHAPES else None
         drafter = as_drafter(small or draft)
         state = State.alone(model, drafter, Sequences.greedy(jnp.zeros((1, 8192), jnp.int32), jnp.ones(1, jnp.int32)))
@@ -107,17 +139,14 @@ def compile_programs(card, shape, dtype, quant, draft):
         batch = Batch(state.sequences, state.cache.lengths, Notes(state.draft.rows, state.ledger))
         return (model, drafter, resident, batch), (Costs.assumed(model, small, 1), jnp.int32(1))
 
-    place = functools.partial(jax.ShapeDtypeStruct, sharding=SingleDeviceSharding(device))
-    common, loop_only = jax.tree.map(lambda leaf: place(leaf.shape, leaf.dtype), jax.eval_shape(arguments))
+    common, loop_only = jax.eval_shape(arguments)
     config, pools = SHAPES[shape], [leaf for leaf in jax.tree.leaves(common[2]) if POOL_PAGES in leaf.shape]
     report = {"pool_bytes": sum(pool.size * pool.dtype.itemsize for pool in pools)}
     for name, program, rest in (("decode", run_decode, loop_only), ("prefill", run_prefill, (512,))):
-        with use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(device.device_kind, None, "cuda"))):
-            lowered = program.trace(*common, *rest).lower(lowering_platforms=("cuda",))
-        compiled = lowered.compile()
+        compiled = compile_for(device, program, *common, *rest)
         text, memory = compiled.as_text(), compiled.memory_analysis()
         report[name] = {
-            "kernels": len(re.findall(r'custom_call_target="[^"]*triton', text)),
+            "kernels": count_kernels(text),
             "weight_sized": large_results(text, SHAPES.get(draft, config).hidden_size ** 2),
             "pool_sized": large_results(text, min(pool.size for pool in pools)),
             "temp_bytes": memory.temp_size_in_bytes,
@@ -127,5 +156,6 @@ def compile_programs(card, shape, dtype, quant, draft):
 
 
 if __name__ == "__main__":
-    target, shape, dtype, quant, draft = sys.argv[1:]
-    print(json.dumps(compile_programs(CARDS[target], shape, dtype, None if quant == "none" else quant, draft)))
+    card, *settings = sys.argv[1:]
+    settings = [None if word == "none" else word for word in settings]
+    print(json.dumps(compile_programs(CARDS[card], *settings) if settings else compile_kernels(CARDS[card])))

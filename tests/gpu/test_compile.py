@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxinfer.ops.formats import LAYOUTS
 from tests.gpu.compiler import CARDS, large_results
 
 ROOT = Path(__file__).parents[2]
@@ -31,27 +32,37 @@ def compiled(*arguments):
 
 @needs_plugin
 @pytest.mark.parametrize(
-    ("card", "quant", "draft"),
+    ("card", "quant", "kv_dtype", "draft"),
     [
-        *((card, "int8", "lookup") for card in CARDS if card != "sm_90"),
-        ("sm_90", "none", "Llama-3.2-1B"),
-        *(pytest.param(card, "int8", "Llama-3.2-1B", marks=pytest.mark.slow) for card in CARDS),
+        ("sm_80", "int4", "fp8", "lookup"),
+        ("sm_90", "none", "none", "Llama-3.2-1B"),
+        *(
+            pytest.param(card, *rest, marks=pytest.mark.slow)
+            for card in CARDS
+            for rest in (("int8", "none", "Llama-3.2-1B"), ("nvfp4", "int8", "lookup"))
+        ),
     ],
 )
-def test_the_8b_loop_compiles_and_copies_neither_a_cache_nor_a_weight(card, quant, draft):
-    report, with_model = compiled(card, "Llama-3.1-8B", "bfloat16", quant, draft), draft != "lookup"
-    assert report["decode"]["kernels"] >= (5 * 32 + 1 if quant == "int8" else 32) + with_model * (5 * 16 + 1)
+def test_the_8b_loop_compiles_and_copies_neither_a_cache_nor_a_weight(card, quant, kv_dtype, draft):
+    report, with_model = compiled(card, "Llama-3.1-8B", "bfloat16", quant, kv_dtype, draft), draft != "lookup"
+    assert report["decode"]["kernels"] >= (32 if quant == "none" else 5 * 32 + 1) + with_model * (5 * 16 + 1)
     for program in ("decode", "prefill"):
         assert report[program]["aliased_bytes"] >= report["pool_bytes"]
         assert report[program]["temp_bytes"] < report["pool_bytes"] / 10
     # The only large results are the writes into the pools, in place. The draft model's has one to catch up, too.
-    assert len(report["decode"]["weight_sized"]) == 1 + 2 * with_model
+    assert len(report["decode"]["weight_sized"]) == 1 + (kv_dtype != "none") + 2 * with_model
     assert report["decode"]["weight_sized"] == report["decode"]["pool_sized"]
 
 
 @needs_plugin
+@pytest.mark.parametrize("card", CARDS)
+def test_every_kernel_compiles(card):
+    assert compiled(card) == len(LAYOUTS) + 5 + 2
+
+
+@needs_plugin
 def test_odd_shapes_in_float32_compile_for_the_smallest_shared_memory():
-    assert compiled("sm_120", "tiny", "float32", "int8", "tiny")["decode"]["kernels"] >= 2 * (5 * 2 + 1)
+    assert compiled("sm_120", "tiny", "float32", "int4", "int8", "tiny")["decode"]["kernels"] >= 2 * (5 * 2 + 1)
 
 
 def test_a_copy_would_be_noticed():

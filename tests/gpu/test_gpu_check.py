@@ -11,9 +11,16 @@ def run(*arguments):
     return subprocess.run([sys.executable, SCRIPT, *arguments], capture_output=True, text=True)
 
 
-# At tiny shapes, the other three timing parts would repeat the last of these.
+# At tiny shapes, the other timing parts would repeat the last of these.
 @pytest.mark.parametrize(
-    "parts", ["matmul attention large-pool", "loop", "draft-loop", "1B-drafts-for-8B", "Llama-3.1-8B-int8"]
+    "parts",
+    [
+        "matmul int8-activations attention large-pool",
+        "loop",
+        "draft-loop",
+        "1B-drafts-for-8B",
+        "Llama-3.1-8B-int4-int8-cache",
+    ],
 )
 def test_the_dry_run_passes(parts):
     result, count = run("--dry-run", *parts.split()), len(parts.split())

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.loading import model as loading
-from jaxinfer.loading import tensors
+from jaxinfer.loading import blueprint, tensors
 from jaxinfer.loading.source import open_source
 from tests.checkpoints import SMOLLM, edit_json, edit_tensors
 
@@ -53,7 +52,7 @@ def test_a_damaged_checkpoint_gets_one_line(editable, message):
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize("quant", [None, "int8"])
+@pytest.mark.parametrize("quant", [None, "int4"])
 def test_reading_in_slices_gives_the_same_weights(tiny, monkeypatch, quant):
     whole = jaxinfer.load(tiny, quant)
     monkeypatch.setattr(tensors, "_SLICE_ELEMENTS", 2000)
@@ -66,10 +65,14 @@ def test_without_a_stated_dtype_the_tensors_decide(editable):
     assert jaxinfer.load(editable, dtype=None).dtype == "float16"
 
 
-def test_a_model_too_large_is_refused_before_its_weights_are_needed(editable, monkeypatch):
+@pytest.mark.parametrize(
+    ("free", "advice"),
+    [(700_000, "--quant int8 would fit"), (430_000, "--quant int4 would fit"), (1, "even --quant int4")],
+)
+def test_a_model_too_large_is_refused_before_its_weights_are_needed(editable, monkeypatch, free, advice):
     (editable / WEIGHTS).unlink()
-    monkeypatch.setattr(loading, "free_memory", lambda: 700_000)
-    with pytest.raises(jaxinfer.ModelError, match=r"needs 0.8 MB .* 0.7 MB free; --quant int8 would fit"):
+    monkeypatch.setattr(blueprint, "free_memory", lambda: free)
+    with pytest.raises(jaxinfer.ModelError, match=rf"needs 0.8 MB .* {free / 1e6:.1f} MB free; {advice}"):
         jaxinfer.load(editable)
 
 

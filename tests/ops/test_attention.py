@@ -5,16 +5,29 @@ import pytest
 
 from jaxinfer.cache.paged import PAGE_SIZE, PagedCache, PoolLayout
 from jaxinfer.evals.kernels import attention_inputs
+from jaxinfer.ops.pallas import PallasRoute
+from jaxinfer.ops.quantized import Scaled
 
 CASES = [  # lengths, nodes, heads, KV heads, head size, dtype
     ([0, 16, 301], 7, 6, 2, 64, "float32"),
     ([47], 1, 7, 1, 96, "bfloat16"),
     ([5, 130], 70, 2, 2, 32, "float16"),
+    ([0, 37], 5, 4, 2, 64, "int8"),
+    ([0, 70], 3, 3, 1, 96, "fp8"),
 ]
 
 
+def floats(stored):
+    if not isinstance(stored, Scaled):
+        return np.asarray(stored).astype(np.float64)
+    codes = np.asarray(stored.codes)
+    return (codes if codes.dtype == np.int8 else codes.view("float8_e4m3fn")).astype(np.float64) * np.asarray(
+        stored.scales
+    )
+
+
 def attend_by_hand(tree, past, scale):
-    queries, keys, values, pool = (np.asarray(x).astype(np.float64) for x in (*tree[:3], past.pool))
+    queries, keys, values, pool = (floats(x) for x in (*tree[:3], past.pool))
     mask, page_table, output = np.asarray(tree.mask), np.asarray(past.page_table), np.zeros(queries.shape)
     group = queries.shape[2] // keys.shape[2]
     for row, node, head in np.ndindex(queries.shape[:3]):
@@ -45,7 +58,7 @@ def test_a_few_nodes_query_a_larger_tree(route):
     np.testing.assert_allclose(actual, attend_by_hand(some, past, 0.2), atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "fp8"])
 def test_a_token_gets_the_same_bits_in_prefill_alone_and_in_a_tree(native, dtype):
     rng, length = np.random.default_rng(0), 45
     parts = [jnp.asarray(rng.normal(size=(1, length, heads, 80)), jnp.float32) for heads in (3, 1, 1)]
@@ -85,3 +98,27 @@ def test_a_page_outside_the_pool_is_refused(native):
     tree, past = attention_inputs([20], 1, 1, 1, 32, "float32")
     with pytest.raises(jax.errors.JaxRuntimeError, match="page < pages"):
         native.attention(tree, past._replace(page_table=past.page_table + 99), 1.0).block_until_ready()
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.int8, 0.5 / 127), (np.uint8, 16 / 448)])
+def test_a_vector_in_8_bits_is_within_half_a_step_and_keeps_nan(dtype, error):
+    x = (np.random.default_rng(0).normal(size=(5, 64)) * [[1], [1e-9], [1e9], [0], [1]]).astype(np.float32)
+    x[4, 7] = np.nan
+    back = floats(Scaled.of(jnp.asarray(x), np.dtype(dtype)))
+    assert np.all(np.abs(back - x)[:4] <= 1.001 * error * np.abs(x[:4]).max(axis=1, keepdims=True))
+    assert np.isnan(back[4]).all()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "fp8"])
+def test_an_8_bit_pool_holds_nearly_twice_the_tokens(dtype):
+    wide, narrow = (PoolLayout(2, 3, 64, one) for one in ("bfloat16", dtype))
+    size = sum(leaf.nbytes for leaf in narrow.allocate(5))
+    assert size == 5 * PAGE_SIZE * narrow.bytes_per_token <= wide.allocate(5).nbytes / 1.88
+
+
+def test_a_gpu_s_pool_of_bytes_is_kept_out_of_the_range_where_offsets_overflow():
+    layout, route = PoolLayout(32, 8, 128, "int8"), PallasRoute(interpret=True)  # 1 MiB of codes a page
+    assert [layout.usable_pages(pages, route) for pages in (2047, 2048, 4096, 5000)] == [2047, 4097, 4097, 5000]
+    tree, past = attention_inputs([20], 1, 8, 8, 128, "int8")
+    with pytest.raises(ValueError, match="under 2 GiB or over 4 GiB"):
+        jax.eval_shape(lambda: route.attention(tree, past._replace(pool=layout.allocate(3000)), 1.0))

@@ -13,12 +13,12 @@ from jaxinfer.ops.device import choose_route
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
 def test_every_instruction_set_compiles(isa):
-    assert b"jaxinfer_int8_linear" in build_library(isa).read_bytes()
+    assert b"jaxinfer_quantized_linear" in build_library(isa).read_bytes()
 
 
 def test_two_processes_build_at_once(tmp_path):
     command = [sys.executable, "-m", "jaxinfer", "info", "--route", "native-portable"]
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": """sh -c 'c++ "$@" -O0' c++"""}  # quicker
     processes = [subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) for _ in range(2)]
     assert [process.wait() for process in processes] == [0, 0]
     assert [path.suffix for path in (tmp_path / "jaxinfer" / "kernels").iterdir()] == [".so"]

@@ -1,11 +1,18 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxinfer.evals.kernels import random_weight
+from jaxinfer.ops.formats import FORMATS, INT4, INT8, LAYOUTS
+from jaxinfer.ops.pallas import PallasRoute
+from jaxinfer.ops.quantized import Quantized
 from jaxinfer.ops.rows import Rows
-from jaxinfer.quant.int8 import quantize_int8, round_to_int8
-from jaxinfer.quant.weight import matmul, take_rows
+from jaxinfer.quant.rounding import round_to_nearest
+from jaxinfer.quant.weight import matmul, place, stack, take_rows
+from tests.quantized import relative_error, values_of
 
 SHAPES = [(1, 576, 67), (7, 72, 5), (41, 960, 131)]  # rows, inputs, outputs
 
@@ -15,18 +22,15 @@ def normal(*shape):
 
 
 def dequantized(weight):
-    values, scales = map(np.asarray, round_to_int8(weight))
-    return (values * np.repeat(scales.T.astype(np.float64), 64, axis=1))[:, : weight.shape[1]]
+    return values_of(round_to_nearest(weight, INT8))
 
 
-def relative_error(actual, expected):
-    return np.linalg.norm(np.asarray(actual) - expected) / np.linalg.norm(expected)
-
-
-def multiply(route, x, weight, kind, live=None, **fused):
-    stored = quantize_int8([weight], weight.shape, route) if kind == "int8" else jnp.asarray(weight, kind)
+def multiply(route, x, weight, kind=None, live=None, **fused):
+    """`kind` is a dtype or a format to give the weight."""
+    if kind:
+        weight = jax.device_get(round_to_nearest(weight, FORMATS[kind])) if kind in FORMATS else weight.astype(kind)
     rows = Rows(jnp.asarray(x), np.ones(len(x), bool) if live is None else live, **fused)
-    return np.asarray(matmul(route, rows, stored, "float32"))
+    return np.asarray(matmul(route, rows, place(weight, route), "float32"))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -36,12 +40,39 @@ def test_float_weights(route, dtype):
         assert relative_error(multiply(route, x, weight, dtype), x.astype(np.float64) @ weight.T) < 1e-6
 
 
-def test_int8_weights(route):
-    for rows, inputs, outputs in [*SHAPES, (2, 64, 49_155)]:
-        x, weight = normal(rows, inputs), normal(outputs, inputs)
-        # The native route rounds activations to 8 bits too.
-        tolerance = 1e-2 if route.name.startswith("native") else 1e-6
-        assert relative_error(multiply(route, x, weight, "int8"), x @ dequantized(weight).T) < tolerance
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_quantized_weights(route, layout):
+    native = route.name.startswith("native")
+    # The integer CPU kernels round activations to 8 bits too.
+    tolerance = 1.2e-2 if native and LAYOUTS[layout].element != "e4m3" else 1e-6
+    for rows, inputs, outputs in SHAPES if native else [(7, 256, 5) if "int4" in layout else (70, 170, 131)]:
+        x, weight = normal(rows, inputs), random_weight(LAYOUTS[layout], outputs, inputs)
+        assert relative_error(multiply(route, x, weight), x @ values_of(weight).T) < tolerance
+
+
+def test_a_vocabulary_that_fills_no_tile_and_inputs_that_are_split(route):
+    for inputs, outputs in [(64, 49_155), (1024, 20)]:
+        x, weight = normal(2, inputs), random_weight(INT4, outputs, inputs)
+        assert relative_error(multiply(route, x, weight), x @ values_of(weight).T) < 1.2e-2
+
+
+def test_only_many_rows_are_rounded_for_the_integer_tensor_cores():
+    route, weight = PallasRoute(interpret=True, int8_activations=True), random_weight(INT8, 70, 200)
+    few, many = (
+        relative_error(multiply(route, x, weight), x @ values_of(weight).T) for x in (normal(64, 200), normal(130, 200))
+    )
+    assert few < 1e-6 < 1e-3 < many < 1e-2
+
+
+def test_parts_that_are_stored_in_different_ways(route):
+    order = np.random.default_rng(0).permutation(64).astype(np.int32)
+    parts = [replace(random_weight(INT4, 5, 64), order=order), random_weight(INT4, 3, 64), normal(4, 64)]
+    x, gain, residual = normal(2, 64), normal(64), normal(2, 12)
+    normed = x / np.sqrt((x * x).mean(axis=1, keepdims=True)) * gain
+    expected = np.hstack(
+        [normed[:, order] @ values_of(parts[0]).T, normed @ values_of(parts[1]).T, normed @ parts[2].T]
+    )
+    assert relative_error(multiply(route, x, stack(parts), gain=gain, residual=residual), expected + residual) < 1.2e-2
 
 
 @pytest.mark.parametrize("kind", ["float32", "int8"])
@@ -65,10 +96,11 @@ def test_a_fused_norm_gate_or_residual(route, kind):
             assert relative_error(actual[row], expected[row]) < (1e-2 if kind == "int8" else 1e-5)
 
 
-def test_int8_rows_are_read_back_from_the_packing(route):
-    weight, rows = normal(37, 72), np.array([36, 0, 17])
-    taken = take_rows(route, quantize_int8([weight[:20], weight[20:]], weight.shape, route), jnp.asarray(rows))
-    np.testing.assert_allclose(taken, dequantized(weight)[rows], rtol=1e-6)
+@pytest.mark.parametrize("quant", ["int8", "int4", "fp8"])
+def test_rows_are_read_back_from_the_packing(route, quant):
+    parts, rows = [random_weight(FORMATS[quant], count, 72) for count in (20, 17)], np.array([36, 0, 17])
+    taken = take_rows(route, place(stack(parts), route), jnp.asarray(rows))
+    np.testing.assert_allclose(taken, np.vstack([values_of(part) for part in parts])[rows], rtol=1e-6)
 
 
 def test_int8_sums_do_not_overflow_at_the_extremes(native):
@@ -77,7 +109,10 @@ def test_int8_sums_do_not_overflow_at_the_extremes(native):
         [np.ones((1, 128)), -np.ones((1, 128)), np.tile([1.0, 1, 0, 0, 0, 0, 0, 0], (1, 16)), signs]
     )
     patterns = np.concatenate([patterns, [np.arange(128) % 16 < 2]]).astype(np.float32)
-    np.testing.assert_allclose(multiply(native, patterns, patterns, "int8"), patterns @ patterns.T, rtol=0.02, atol=0.3)
+    codes = np.clip(patterns * 128, -128, 127).astype(np.int8)  # other tools' checkpoints hold -128
+    ones = np.ones((2, len(codes)), np.float16), np.ones(len(codes), np.float32)
+    weight = Quantized(codes.view(np.uint8), *ones, codes.shape, INT8)
+    np.testing.assert_allclose(multiply(native, patterns, weight), patterns @ codes.T, rtol=0.02, atol=40)
 
 
 def test_an_outlier_spoils_only_its_own_block(native):
@@ -86,7 +121,7 @@ def test_an_outlier_spoils_only_its_own_block(native):
     assert relative_error(multiply(native, x, weight, "int8"), x @ dequantized(weight).T) < 1.5e-2
 
 
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8", "int4", "fp8", "nvfp4", "mxfp4"])
 def test_a_row_ignores_its_neighbours(native, kind):
     x, weight = normal(45, 200), normal(300, 200)
     x[2, 5], x[3] = np.nan, 0

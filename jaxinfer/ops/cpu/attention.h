@@ -20,6 +20,8 @@ struct Attention {
   const T *keys, *values;     // [batch, tree_size, kv_heads, head_size]
   const bool* mask;           // [batch, nodes, tree_size]; a node that sees nothing is dead
   const T* pool;              // [2, kv_heads, pages, page_size, head_size], of this layer
+  // Of 8-bit keys and values: one for each vector of `head_size`.
+  const float *key_scales, *value_scales, *pool_scales;
   const int32_t* page_table;  // [batch, table_width]
   const int32_t* lengths;     // [batch]
   float* output;              // like the queries
@@ -64,11 +66,11 @@ class QueryBlock {
       arrange_row<Product>(a_.queries + queries_[q].offset, a_.head_size, arranged_ + q * a_.head_size);
 
     for (int64_t first = 0; first < cached_; first += a_.page_size) score(page_run(kKeys, first));
-    for_each_tree_run(a_.keys, [&](const Run& run) { score(run); });
+    for_each_tree_run(a_.keys, a_.key_scales, [&](const Run& run) { score(run); });
     float totals[kMaxQueries];
     for (int64_t q = 0; q < count_; ++q) totals[q] = exponentiate(weights_ + q * stride_, queries_[q].sees);
     for (int64_t first = 0; first < cached_; first += a_.page_size) add_values<false>(page_run(kValues, first));
-    for_each_tree_run(a_.values, [&](const Run& run) { add_values<true>(run); });
+    for_each_tree_run(a_.values, a_.value_scales, [&](const Run& run) { add_values<true>(run); });
 
     for (int64_t q = 0; q < count_; ++q)
       for (int64_t d = 0; d < a_.head_size; ++d)
@@ -77,6 +79,7 @@ class QueryBlock {
 
  private:
   using Product = FloatProduct<T>;
+  static constexpr bool kScaled = sizeof(T) == 1;
   enum Side { kKeys, kValues };
   struct Query {
     int64_t offset;
@@ -86,30 +89,43 @@ class QueryBlock {
   struct Run {
     const T *start, *ahead;
     int64_t first, count, stride;
+    const float* scales;
   };
 
-  const T* page_at(Side side, int64_t position) const {
+  // Counted in vectors of `head_size`.
+  int64_t page_at(Side side, int64_t position) const {
     const int64_t page = a_.page_table[row_ * a_.table_width + position / a_.page_size];
-    return a_.pool + ((side * a_.kv_heads + kv_head_) * a_.pages + page) * a_.page_size * a_.head_size;
+    return ((side * a_.kv_heads + kv_head_) * a_.pages + page) * a_.page_size;
   }
 
   Run page_run(Side side, int64_t first) const {
-    const int64_t next = first + a_.page_size;
-    const T* ahead = next < cached_ ? page_at(side, next) : page_at(kValues, 0);
-    return {page_at(side, first), ahead, first, std::min(a_.page_size, cached_ - first), a_.head_size};
+    const int64_t next = first + a_.page_size, here = page_at(side, first);
+    const int64_t ahead = next < cached_ ? page_at(side, next) : page_at(kValues, 0);
+    if (kScaled) __builtin_prefetch(a_.pool_scales + ahead);
+    return {a_.pool + here * a_.head_size, a_.pool + ahead * a_.head_size, first, std::min(a_.page_size, cached_ - first),
+            a_.head_size, kScaled ? a_.pool_scales + here : nullptr};
   }
 
   // Skips the nodes that no query sees.
   template <class Body>
-  void for_each_tree_run(const T* tree, const Body& body) const {
+  void for_each_tree_run(const T* tree, const float* scales, const Body& body) const {
     auto seen = [&](int64_t node) {
       return std::any_of(queries_, queries_ + count_, [=](const Query& query) { return query.sees[node]; });
     };
     for (int64_t first = 0, end = 0; first < tree_keys_; first = ++end) {
       while (end < tree_keys_ && seen(end)) ++end;
-      const T* start = tree + ((row_ * a_.tree_size + first) * a_.kv_heads + kv_head_) * a_.head_size;
-      if (end > first) body(Run{start, start, cached_ + first, end - first, a_.kv_heads * a_.head_size});
+      const int64_t at = (row_ * a_.tree_size + first) * a_.kv_heads + kv_head_;
+      const T* start = tree + at * a_.head_size;
+      if (end > first)
+        body(Run{start, start, cached_ + first, end - first, a_.kv_heads * a_.head_size, kScaled ? scales + at : nullptr});
     }
+  }
+
+  // A key's scale multiplies its scores, and a value's its softmax weights.
+  void apply_scales(const Run& run) {
+    const int64_t stride = run.stride / a_.head_size;
+    for (int64_t q = 0; q < count_; ++q)
+      for (int64_t key = 0; key < run.count; ++key) weights_[q * stride_ + run.first + key] *= run.scales[key * stride];
   }
 
   void score(const Run& run) {
@@ -127,6 +143,7 @@ class QueryBlock {
         });
       }
     }
+    if (kScaled) apply_scales(run);
   }
 
   // Turns a query's scores into softmax numerators, and returns the denominator.
@@ -152,6 +169,7 @@ class QueryBlock {
   template <bool kMasked>
   void add_values(const Run& run) {
     constexpr int kVectors = kSlab / kLanes, kMaxRows = kLanes == 4 ? 1 : kTileRows;
+    if (kScaled) apply_scales(run);
     for (int64_t q = 0; q < count_; q += kMaxRows) {
       with_constant<kMaxRows>(count_ - q, [&](auto rows) __attribute__((always_inline)) {
         for (int64_t slab = 0; slab < a_.head_size; slab += kSlab) {

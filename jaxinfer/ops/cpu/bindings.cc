@@ -1,8 +1,8 @@
 // The kernels as XLA custom calls. Shapes, types and indices are checked here, and only here.
 
 #include "attention.h"
-#include "int8_linear.h"
 #include "linear.h"
+#include "quantized_linear.h"
 #include "rowwise.h"
 #include "sampling.h"
 #include "xla/ffi/api/ffi.h"
@@ -13,6 +13,7 @@ namespace {
 namespace ffi = xla::ffi;
 using Any = ffi::AnyBuffer;
 using Bools = ffi::Buffer<ffi::PRED>;
+using Bytes = ffi::Buffer<ffi::U8>;
 using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
 template <class Buffer>
@@ -40,6 +41,17 @@ ffi::Error with_float_type(const Any& buffer, const Body& body) {
     case ffi::BF16: body(BFloat16{}); break;
     case ffi::F16: body(Float16{}); break;
     default: return ffi::Error::InvalidArgument("jaxinfer's kernels need float32, bfloat16 or float16");
+  }
+  return ffi::Error::Success();
+}
+
+// The same for a cache, in which unsigned bytes are FP8.
+template <class Body>
+ffi::Error with_cache_type(const Any& buffer, const Body& body) {
+  switch (buffer.element_type()) {
+    case ffi::S8: body(int8_t{}); break;
+    case ffi::U8: body(E4M3{}); break;
+    default: return with_float_type(buffer, body);
   }
   return ffi::Error::Success();
 }
@@ -85,20 +97,35 @@ ffi::Error Linear(ffi::ThreadPool pool, Floats x, Bools live, Floats gain, Float
   });
 }
 
-ffi::Error Int8Linear(ffi::ThreadPool pool, Floats x, Bools live, Floats gain, Floats residual,
-                      ffi::Buffer<ffi::U8> values, ffi::Buffer<ffi::F16> scales, float epsilon, bool gated,
-                      Out<Floats> y) {
+template <class Tile>
+ffi::Error tiled_linear(ffi::ThreadPool& pool, const Matmul& m, Bytes codes, Any scales, Bytes zeros, Floats row_scales) {
+  using Scale = typename Tile::Scale;
+  const int64_t tiles = ceil_div(m.outputs, kColumns), inputs = Tile::padded(m.inputs), groups = inputs / Tile::kGroup;
+  const int64_t word = Tile::kElement == Element::kE4M3 ? 2 : 4;
+  REQUIRE(has_shape(codes, {tiles, inputs * Tile::kBits / 8 / word, kColumns, word}));
+  REQUIRE(has_shape(scales, {tiles, groups, kColumns}) && ffi::ByteWidth(scales.element_type()) == sizeof(Scale));
+  REQUIRE(Tile::kElement != Element::kInt4 || has_shape(zeros, {tiles, ceil_div(groups, 2), kColumns}));
+  REQUIRE(has_shape(row_scales, {tiles, kColumns}));
+  const Tile first{codes.typed_data(), data_as<Scale>(scales), zeros.typed_data()};
+  quantized_linear(workers_of(pool), m, first, row_scales.typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error QuantizedLinear(ffi::ThreadPool pool, Floats x, Bools live, Floats gain, Floats residual, Bytes codes,
+                           Any scales, Bytes zeros, Floats row_scales, float epsilon, bool gated,
+                           std::string_view layout, Out<Floats> y) {
   return with_matmul(x, live, gain, residual, epsilon, gated, *y, [&](const Matmul& m) {
-    const int64_t tiles = ceil_div(m.outputs, kGroupColumns), groups = ceil_div(m.inputs, kGroupInputs);
-    REQUIRE(has_shape(values, {tiles, groups * kGroupInputs / 4, kGroupColumns, 4}));
-    REQUIRE(has_shape(scales, {tiles, groups, kGroupColumns}));
-    int8_linear(workers_of(pool), m, values.typed_data(), scales.typed_data());
-    return ffi::Error::Success();
+    ffi::Error result;
+    auto multiply = [&](auto tile) { result = tiled_linear<decltype(tile)>(pool, m, codes, scales, zeros, row_scales); };
+    REQUIRE(with_format(layout, multiply));
+    return result;
   });
 }
 
-ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Any keys, Any values, Bools mask, Any pool,
-                          Ints layer_index, Ints page_table, Ints lengths, float scale, Out<Floats> output) {
+// The scales are read only if the cache has 8 bits.
+ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Bools mask, Any keys, Floats key_scales, Any values,
+                          Floats value_scales, Any pool, Floats pool_scales, Ints layer_index, Ints page_table,
+                          Ints lengths, float scale, Out<Floats> output) {
   const int64_t batch = dim(queries, 0), nodes = dim(queries, 1), heads = dim(queries, 2), size = dim(queries, 3);
   const int64_t kv_heads = dim(pool, 2), pages = dim(pool, 3), page_size = dim(pool, 4), width = dim(page_table, 1);
   REQUIRE(has_shape(queries, {batch, nodes, heads, size}) && has_shape(*output, {batch, nodes, heads, size}));
@@ -109,6 +136,11 @@ ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Any keys, Any
   REQUIRE(has_shape(lengths, {batch}) && has_shape(layer_index, {}));
   REQUIRE(keys.element_type() == pool.element_type() && values.element_type() == pool.element_type());
   REQUIRE(batch > 0 && page_size > 0 && kv_heads > 0 && heads % kv_heads == 0 && size % kSlab == 0);
+  const bool scaled = ffi::ByteWidth(pool.element_type()) == 1;
+  if (scaled) {
+    REQUIRE(has_shape(key_scales, {batch, tree, kv_heads, 1}) && has_shape(value_scales, {batch, tree, kv_heads, 1}));
+    REQUIRE(has_shape(pool_scales, {dim(pool, 0), 2, kv_heads, pages, page_size, 1}));
+  }
 
   const int64_t layer = *layer_index.typed_data();
   REQUIRE(0 <= layer && layer < dim(pool, 0));
@@ -121,13 +153,15 @@ ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Any keys, Any
     }
   }
 
-  return with_float_type(pool, [&](auto element) {
+  const int64_t earlier_vectors = layer * 2 * kv_heads * pages * page_size;
+  return with_cache_type(pool, [&](auto element) {
     using T = decltype(element);
-    const T* layer_pool = data_as<T>(pool) + layer * 2 * kv_heads * pages * page_size * size;
     attention<T>(workers_of(threads),
-                 {queries.typed_data(), data_as<T>(keys), data_as<T>(values), mask.typed_data(), layer_pool,
-                  page_table.typed_data(), lengths.typed_data(), output->typed_data(), scale, batch, nodes, tree,
-                  heads, kv_heads, size, pages, page_size, width});
+                 {queries.typed_data(), data_as<T>(keys), data_as<T>(values), mask.typed_data(),
+                  data_as<T>(pool) + earlier_vectors * size, key_scales.typed_data(), value_scales.typed_data(),
+                  scaled ? pool_scales.typed_data() + earlier_vectors : nullptr, page_table.typed_data(),
+                  lengths.typed_data(), output->typed_data(), scale, batch, nodes, tree, heads, kv_heads, size, pages,
+                  page_size, width});
   });
 }
 
@@ -211,7 +245,7 @@ auto taking() {
 template <class... Weight>
 auto matmul_taking() {
   auto arguments = taking<Floats, Bools, Floats, Floats, Weight...>();
-  return std::move(arguments).template Attr<float>("epsilon").template Attr<bool>("gated").template Ret<Floats>();
+  return std::move(arguments).template Attr<float>("epsilon").template Attr<bool>("gated");
 }
 
 }  // namespace
@@ -219,10 +253,11 @@ auto matmul_taking() {
 #define EXPORT(name, function, ...) XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_##name, function, (__VA_ARGS__))
 
 #pragma GCC visibility push(default)
-EXPORT(linear, Linear, matmul_taking<Any>());
-EXPORT(int8_linear, Int8Linear, matmul_taking<ffi::Buffer<ffi::U8>, ffi::Buffer<ffi::F16>>());
+EXPORT(linear, Linear, matmul_taking<Any>().Ret<Floats>());
+EXPORT(quantized_linear, QuantizedLinear,
+       matmul_taking<Bytes, Any, Bytes, Floats>().Attr<std::string_view>("layout").Ret<Floats>());
 EXPORT(attention, PagedAttention,
-       taking<Floats, Any, Any, Bools, Any, Ints, Ints, Ints>().Attr<float>("scale").Ret<Floats>());
+       taking<Floats, Bools, Any, Floats, Any, Floats, Any, Floats, Ints, Ints, Ints>().Attr<float>("scale").Ret<Floats>());
 EXPORT(write_pages, WritePages, taking<Any, Any, Ints>().Ret<Any>());
 EXPORT(split_heads, SplitHeads, taking<Floats, Bools, Ints, Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
 EXPORT(sample, Sample, taking<Floats, Bools, Ints, Floats, Ints, Floats, Floats, ffi::Buffer<ffi::U32>>().Ret<Ints>());

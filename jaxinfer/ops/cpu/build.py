@@ -7,13 +7,13 @@ import os
 import shlex
 import shutil
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 from jaxlib.version import __version__ as jaxlib_version
 
+from jaxinfer.atomic import replacing_file
 from jaxinfer.errors import ModelError
 from jaxinfer.host import cache_folder
 
@@ -64,12 +64,8 @@ def build_library(isa: InstructionSet) -> Path:
 
     logger.info("Compiling the %s CPU kernels; later runs reuse them", isa.name)
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        # The rename is atomic, so processes that start together never load half a file.
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            fresh = Path(folder) / library.name
+        with replacing_file(library) as fresh:  # so that processes that start together never load half a file
             _run_compiler(*flags, "-isystem", jax.ffi.include_dir(), str(SOURCES / "bindings.cc"), "-o", str(fresh))
-            fresh.replace(library)
     except OSError as error:
         raise BuildError(f"cannot write to {library.parent} ({error.strerror}); set XDG_CACHE_HOME") from error
     return library

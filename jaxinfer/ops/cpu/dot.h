@@ -2,7 +2,7 @@
 // The float matmul and attention's scores are both made of these tiles.
 #pragma once
 
-#include "simd.h"
+#include "elements.h"
 
 namespace jaxinfer {
 
@@ -13,7 +13,10 @@ constexpr int kTileRows = kLanes == 16 ? 6 : 2;  // three would spill out of 16 
 
 // One of a chunk's two vectors. bfloat16 widens fastest into its even and its odd elements.
 JAXINFER_INLINE Vec load_part(const float* chunk, int part) { return load(chunk + part * kLanes); }
-JAXINFER_INLINE Vec load_part(const Float16* chunk, int part) { return load_float16(chunk + part * kLanes); }
+template <class T>
+JAXINFER_INLINE Vec load_part(const T* chunk, int part) {
+  return load_floats(chunk + part * kLanes);
+}
 JAXINFER_INLINE Vec load_part(const BFloat16* chunk, int part) {
   Bits pairs = load<Bits>(chunk);
   return Vec(part == 0 ? pairs << 16 : pairs & 0xFFFF0000u);

@@ -1,0 +1,90 @@
+"""What the commands that compare two models share: which the baseline is, and the text that both are scored on."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jaxinfer.cli.options import INPUT_FILE, gather
+from jaxinfer.cli.startup import note, own_the_process
+from jaxinfer.defaults import KV_DTYPES, QUANTS
+from jaxinfer.errors import ModelError, RequestError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from jaxinfer.engine.llm import LLM
+    from jaxinfer.loading.model import Progress
+
+_SCORING_SEED = 1  # not that of calibration
+
+baseline_options = gather(
+    "baseline",
+    baseline=click.option("--baseline", metavar="NAME_OR_DIR", help="By default, the model before it was quantized."),
+    baseline_quant=click.option("--baseline-quant", type=click.Choice(QUANTS)),
+    baseline_kv_dtype=click.option("--baseline-kv-dtype", type=click.Choice(KV_DTYPES)),
+)
+text_options = gather(
+    "text",
+    text=click.option(
+        "--text", type=INPUT_FILE, help="To score, plain or as JSON Lines. By default the baseline writes it."
+    ),
+    windows=click.option("--windows", type=click.IntRange(min=1), default=8, help="Of 512 tokens, from its start."),
+)
+
+
+def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `LLM` for the baseline. It checks both models now, as the second loads only much later."""
+    from jaxinfer.loading.blueprint import Blueprint
+    from jaxinfer.loading.checkpoint import original_name
+    from jaxinfer.loading.draft import first_difference
+    from jaxinfer.loading.source import open_source
+    from jaxinfer.loading.tokenizer import require_tokenizer
+
+    own_the_process()
+    source = open_source(model["model"])
+    blueprint, name = Blueprint.read(source), baseline["baseline"] or original_name(source)
+    blueprint.choose_format(model["quant"])
+    settings = {"model": name, "quant": baseline["baseline_quant"], "kv_dtype": baseline["baseline_kv_dtype"]}
+    same = name == source.name and (blueprint.stored_format or settings["quant"] == model["quant"])
+    if not baseline["baseline"] and same and settings["kv_dtype"] == model["kv_dtype"]:
+        raise click.UsageError(f"{name} would be compared with itself; give --baseline NAME_OR_DIR, or --quant")
+    try:
+        other = open_source(name)
+    except ModelError as error:
+        raise ModelError(f"the baseline: {error}; see --baseline") from error
+    if difference := first_difference(require_tokenizer(source), require_tokenizer(other)):
+        raise ModelError(f"{source.name} cannot be compared with {name}, as their tokenizers differ ({difference})")
+    return {**model, **settings}
+
+
+def windows_of_file(model: Mapping[str, Any], text: Mapping[str, Any]) -> "np.ndarray | None":
+    from jaxinfer.evals.texts import WINDOW, cut_windows, read_tokens
+    from jaxinfer.loading.blueprint import Blueprint
+    from jaxinfer.loading.source import open_source
+    from jaxinfer.loading.tokenizer import require_tokenizer
+
+    if text["text"] is None:
+        return None
+    source = open_source(model["model"])
+    tokenizer, width = require_tokenizer(source), min(WINDOW, Blueprint.read(source).config.context_length)
+    tokens = read_tokens(text["text"], tokenizer)
+    windows = cut_windows(tokens, tokenizer, width)[: text["windows"]]
+    if not len(windows):
+        raise RequestError(f"{text['text']} has {len(tokens)} tokens, and a window needs {width}")
+    if len(windows) < text["windows"]:
+        note(f"{text['text']} fills only {len(windows)} of the {text['windows']} windows")
+    return windows
+
+
+def scored_windows(
+    llm: "LLM", windows: "np.ndarray | None", text: Mapping[str, Any], stage: Callable[[str], "Progress"]
+) -> "np.ndarray":
+    """`windows`, or else new ones that the model writes."""
+    from jaxinfer.evals.texts import WINDOW, cut_windows, write_tokens
+
+    if windows is not None:
+        return windows
+    width = min(WINDOW, llm.model.config.context_length)
+    tokens = write_tokens(llm, text["windows"] * width, _SCORING_SEED, stage("Writing text"))
+    return cut_windows(tokens, llm.tokenizer, width)[: text["windows"]]

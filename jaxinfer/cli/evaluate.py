@@ -1,0 +1,213 @@
+"""`jaxinfer eval`."""
+
+import json
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jaxinfer.cli.comparison import (
+    baseline_options,
+    baseline_settings,
+    scored_windows,
+    text_options,
+    windows_of_file,
+)
+from jaxinfer.cli.options import INPUT_FILE, model_options
+from jaxinfer.cli.startup import describe, load_llm, note, stages
+from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
+
+if TYPE_CHECKING:
+    from jaxinfer.evals.gate import Line
+    from jaxinfer.evals.gsm8k import Problem
+
+_NOT_NEGATIVE = click.FloatRange(min=0)
+
+
+def _parse_lengths(context: click.Context, option: click.Parameter, value: str | None) -> list[int] | None:
+    return None if value is None else [click.IntRange(min=1)(n, option, context) for n in value.split(",")]
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+problems_option = click.option("--problems", type=click.IntRange(min=1), help="Use only the first so many.")
+lengths_option = click.option(
+    "--lengths", metavar="N,N,N", callback=_parse_lengths, help="Of the documents; by default up to 4096 tokens."
+)
+prompts_option = click.option(
+    "--prompts", "prompts_file", type=INPUT_FILE, help="For speed and consistency; by default five built-in ones."
+)
+
+
+@click.group("eval")
+def evaluate() -> None:
+    """Measure a model's answers, alone or against a baseline."""
+
+
+@evaluate.command()
+@model_options
+@baseline_options
+@text_options
+@json_option
+def quality(model: dict[str, Any], baseline: dict[str, Any], text: dict[str, Any], as_json: bool) -> None:
+    """KL divergence, top-1 agreement and perplexity, against a baseline."""
+    from jaxinfer.evals.quality import divergence, predict
+
+    model |= {"draft": "none"}
+    settings, windows = baseline_settings(model, baseline), windows_of_file(model, text)
+    names, predictions = [], []
+    for options in (settings, model):
+        llm = load_llm(options)
+        with stages() as stage:
+            windows = scored_windows(llm, windows, text, stage)
+            predictions.append(predict(llm.model, windows, stage("Predictions")))
+        names.append(describe(llm, options))
+        del llm  # before the next one loads
+    drift, (old, new) = divergence(*predictions), (one.perplexity for one in predictions)
+    report = {"baseline": names[0], "model": names[1], **drift._asdict(), "baseline_perplexity": old, "perplexity": new}
+    error = "" if math.isnan(drift.kl_error) else f" +- {drift.kl_error:.5f}"
+    _print(
+        report,
+        f"KL divergence {drift.kl:.5f}{error}, top-1 agreement {drift.top1_agreement:.1%}, "
+        f"perplexity {new:.3f} against {old:.3f}, over {drift.positions} positions",
+        as_json,
+    )
+
+
+@evaluate.command()
+@click.argument("file", type=INPUT_FILE)
+@problems_option
+@model_options
+@json_option
+def gsm8k(file: Path, problems: int | None, model: dict[str, Any], as_json: bool) -> None:
+    """Solve the word problems of FILE, which is in GSM8K's format."""
+    from jaxinfer.evals.gsm8k import solve
+
+    chosen, llm = _problems(file, problems), load_llm(model)
+    with stages() as stage:
+        right = solve(llm, chosen, stage("GSM8K"))
+    report = {
+        "model": describe(llm, model),
+        "problems": len(right),
+        "accuracy": sum(right) / len(right),
+        "right": right,
+    }
+    _print(report, f"GSM8K: {sum(right)} of {len(right)} right, {report['accuracy']:.1%}", as_json)
+
+
+@evaluate.command()
+@lengths_option
+@model_options
+@json_option
+def recall(lengths: list[int] | None, model: dict[str, Any], as_json: bool) -> None:
+    """Find a fact hidden at three depths, in documents of three lengths."""
+    from jaxinfer.evals.recall import default_lengths, recall
+
+    llm = load_llm(model)
+    with stages() as stage:
+        trials = recall(llm, lengths or default_lengths(llm.context_length), stage("Recall"))
+    lines = [f"{one.length:6} tokens, {one.depth:.0%} in: {'found' if one.found else 'MISSED'}" for one in trials]
+    _print({"model": describe(llm, model), "trials": [one._asdict() for one in trials]}, "\n".join(lines), as_json)
+
+
+@evaluate.command()
+@prompts_option
+@model_options
+@json_option
+def consistency(prompts_file: Path | None, model: dict[str, Any], as_json: bool) -> None:
+    """Compare replies with those made without drafting, and without the cache."""
+    from jaxinfer.evals.consistency import consistency, reply_to
+
+    prompts, llm = _prompts(prompts_file), load_llm(model)
+    with stages() as stage:
+        same = consistency(llm.model, reply_to(llm, prompts, stage("Replies")))
+    summary = "Of {} replies, {} are the same without drafting, and {} without caching".format(*same)
+    _print({"model": describe(llm, model), **same._asdict()}, summary, as_json)
+
+
+@evaluate.command()
+@model_options
+@baseline_options
+@text_options
+@click.option("--gsm8k", "gsm8k_file", type=INPUT_FILE, help="Word problems in GSM8K's format.")
+@problems_option
+@lengths_option
+@prompts_option
+@click.option("--max-kl", type=_NOT_NEGATIVE, default=0.05, help="In nats.")
+@click.option("--max-perplexity-rise", type=_NOT_NEGATIVE, default=10.0, help="In percent.")
+@click.option("--max-gsm8k-drop", type=_NOT_NEGATIVE, default=0.3, help="In points.")
+@click.option("--max-slowdown", type=_NOT_NEGATIVE, default=20.0, help="In percent.")
+@json_option
+def gate(
+    model: dict[str, Any],
+    baseline: dict[str, Any],
+    text: dict[str, Any],
+    gsm8k_file: Path | None,
+    problems: int | None,
+    lengths: list[int] | None,
+    prompts_file: Path | None,
+    max_kl: float,
+    max_perplexity_rise: float,
+    max_gsm8k_drop: float,
+    max_slowdown: float,
+    as_json: bool,
+) -> None:
+    """Run all of them on a baseline and on the model, and exit with 1 on a regression."""
+    from jaxinfer.evals.gate import Limits, Suite, judge, run_suite
+    from jaxinfer.evals.recall import default_lengths
+
+    chosen, prompts = _problems(gsm8k_file, problems), _prompts(prompts_file)
+    settings, windows = baseline_settings(model, baseline), windows_of_file(model, text)
+    names, results = [], []
+    for options in (settings, model):
+        llm = load_llm(options)
+        with stages() as stage:
+            windows, lengths = scored_windows(llm, windows, text, stage), lengths or default_lengths(llm.context_length)
+            results.append(run_suite(llm, Suite(windows, chosen, lengths, prompts), stage))
+        names.append(describe(llm, options))
+        del llm  # before the next one loads
+
+    before, after = results
+    lines = judge(before, after, Limits(max_kl, max_perplexity_rise, max_gsm8k_drop, max_slowdown))
+    failed = any(line.verdict == "FAIL" for line in lines)
+    report = {"before": names[0], "after": names[1], "passed": not failed, "lines": [one._asdict() for one in lines]}
+    report["gsm8k_right"] = {"before": before.solved, "after": after.solved}
+    _print(report, f"Before: {names[0]}\nAfter:  {names[1]}\n\n{_table(lines)}\n\n{_conclusion(lines)}", as_json)
+    sys.exit(failed)
+
+
+def _problems(file: Path | None, count: int | None) -> list["Problem"]:
+    from jaxinfer.evals.gsm8k import read_problems
+
+    if file is None and count:
+        raise click.UsageError("--problems needs --gsm8k FILE")
+    problems = read_problems(file)[:count] if file else []
+    if count and len(problems) < count:
+        note(f"{file} has only {len(problems)} problems")
+    return problems
+
+
+def _prompts(file: Path | None) -> list[FilePrompt]:
+    """By default, the last built-in one of each category."""
+    return read_prompts(file) if file else list({one.category: one for one in read_prompts(BUILT_IN_PROMPTS)}.values())
+
+
+def _table(lines: Sequence["Line"]) -> str:
+    rows = [("", "before", "after", "", ""), *lines]
+    return "\n".join("{:<22}{:>9}{:>10}  {:<8}{}".format(*row).rstrip() for row in rows)
+
+
+def _conclusion(lines: Sequence["Line"]) -> str:
+    def those(*verdicts: str) -> str:
+        return ", ".join(line.measure for line in lines if line.verdict in verdicts)
+
+    if failures := those("FAIL"):
+        return f"FAILED: {failures}"
+    return f"Passed, with no verdict on: {rest}" if (rest := those("unsure", "not run")) else "Passed"
+
+
+def _print(report: Mapping[str, Any], summary: str, as_json: bool) -> None:
+    strict = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in report.items()}
+    click.echo(json.dumps(strict) if as_json else summary)

@@ -1,0 +1,88 @@
+"""GSM8K (Cobbe et al., arXiv 2110.14168): word problems with a number for an answer, and how to compare two runs."""
+
+import math
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxinfer.engine.llm import LLM
+from jaxinfer.engine.params import SamplingParams
+from jaxinfer.errors import RequestError
+from jaxinfer.evals.files import json_records, read_text
+from jaxinfer.evals.texts import as_question, complete
+from jaxinfer.loading.model import Progress
+
+_PARAMS = SamplingParams(max_tokens=320, stop="\nQuestion:")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?\d+(?:,\d{3})*(?:\.\d+)?")
+_FINAL = re.compile(r"####|\\boxed|answer is", re.IGNORECASE)
+_Z = 1.96  # for 95%
+
+
+class Problem(NamedTuple):
+    question: str
+    answer: Decimal
+
+
+def read_problems(path: Path) -> list[Problem]:
+    """JSON items with a "question", and an "answer" that is a number or ends in #### and a number."""
+    problems = [_problem(item, place) for place, item in json_records(read_text(path), path)]
+    if not problems:
+        raise RequestError(f"{path} holds no problems")
+    return problems
+
+
+def _problem(item: Any, place: str) -> Problem:
+    match item:
+        case {"question": str(question), "answer": str() | int() | float() as stated}:
+            if _NUMBER.fullmatch(number := str(stated).rpartition("####")[2].strip()):
+                return Problem(question, _value(number))
+    raise RequestError(f'{place}: expected a "question", and an "answer" that ends in #### and a number')
+
+
+def final_number(reply: str) -> Decimal | None:
+    """The first after the last mark of a final answer, or else the last of all."""
+    *before, after = _FINAL.split(reply)
+    numbers = (_NUMBER.findall(after)[:1] if before else []) or _NUMBER.findall(reply)
+    return _value(numbers[-1]) if numbers else None
+
+
+def _value(number: str) -> Decimal:
+    return Decimal(re.sub("[$,]", "", number))
+
+
+def solve(llm: LLM, problems: Sequence[Problem], progress: Progress | None = None) -> list[bool]:
+    """Which it gets right: greedy, and with no examples."""
+    replies, right = complete(llm, [(as_question(llm, one.question), _PARAMS) for one in problems]), []
+    for problem, reply in zip(problems, replies, strict=True):
+        right.append(final_number(reply.text) == problem.answer)
+        if progress:
+            progress(len(right), len(problems))
+    return right
+
+
+class Paired(NamedTuple):
+    """Two runs on the same problems. Only those on which they disagree tell them apart."""
+
+    problems: int
+    gained: int
+    lost: int
+
+    @classmethod
+    def of(cls, before: Sequence[bool], after: Sequence[bool]) -> "Paired":
+        changes = [new - old for old, new in zip(before, after, strict=True)]
+        return cls(len(changes), changes.count(1), changes.count(-1))
+
+    @property
+    def change(self) -> float:
+        """In points."""
+        return 100 * (self.gained - self.lost) / self.problems
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Of the change, at 95%: Wald's, with half an answer added to each of the four outcomes (Agresti and Min)."""
+        count = self.problems + 2
+        centre, discordant = (self.gained - self.lost) / count, (self.gained + self.lost + 1) / count
+        margin = _Z * math.sqrt((discordant - centre**2) / count)
+        return 100 * max(centre - margin, -1), 100 * min(centre + margin, 1)

@@ -1,0 +1,80 @@
+"""Windows of tokens to calibrate or to score on: from a file, or written by a model."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxinfer.engine.completion import Completion
+from jaxinfer.engine.llm import LLM, Prompt
+from jaxinfer.engine.params import SamplingParams
+from jaxinfer.errors import RequestError
+from jaxinfer.evals.files import is_json, json_records, read_text
+from jaxinfer.loading.model import Progress
+from jaxinfer.loading.tokenizer import Tokenizer
+
+WINDOW = 512  # tokens
+
+_OPENINGS = ("The", "In 19", "def ", "Question:", "She", "According to", "Chapter", "1.", "When", "Dear", "A new", "#")
+_TOKENS_PER_TEXT = 256
+
+
+def read_tokens(path: Path, tokenizer: Tokenizer) -> list[int]:
+    """From plain text, or from JSON items: strings, or objects with "text", "prompt" or "messages"."""
+    text = read_text(path)
+    if not is_json(text, path):
+        return tokenizer.encode(text, add_special_tokens=False)
+    return [token for place, item in json_records(text, path) for token in _encode(item, place, tokenizer)]
+
+
+def _encode(item: Any, place: str, tokenizer: Tokenizer) -> list[int]:
+    try:
+        match item:
+            case str(text) | {"text": str(text)} | {"prompt": str(text)}:
+                return tokenizer.encode(f"{text}\n\n", add_special_tokens=False)
+            case {"messages": [dict(), *_] as messages}:
+                return tokenizer.encode_chat(messages)
+    except RequestError as error:
+        raise RequestError(f"{place}: {error}") from error
+    raise RequestError(f'{place}: expected "text", "prompt" or "messages", and found {item!r:.80}')
+
+
+def write_tokens(llm: LLM, count: int, seed: int, progress: Progress | None = None) -> list[int]:
+    """Text that the model samples from a few opening words, the same for each seed."""
+    tokens: list[int] = []
+    seeds = itertools.count(seed << 32)
+    while len(tokens) < count:
+        params = [
+            SamplingParams(max_tokens=_TOKENS_PER_TEXT, temperature=1, top_p=0.95, seed=next(seeds))
+            for _ in range(-(-(count - len(tokens)) // _TOKENS_PER_TEXT))
+        ]
+        for one in complete(llm, [(_OPENINGS[(each.seed or 0) % len(_OPENINGS)], each) for each in params]):
+            tokens += one.prompt_token_ids + one.token_ids
+            if progress:
+                progress(min(len(tokens), count), count)
+    return tokens
+
+
+def as_question(llm: LLM, text: str) -> list[int]:
+    """A user's turn, or for a model that cannot chat, a question to continue from."""
+    if llm.tokenizer.can_chat:
+        return llm.tokenizer.encode_chat([{"role": "user", "content": text}])
+    return llm.tokenizer.encode(f"Question: {text}\nAnswer:")
+
+
+def complete(llm: LLM, requests: Sequence[tuple[Prompt, SamplingParams]]) -> Iterator[Completion]:
+    """In batches, and yielding each result as soon as it is its turn."""
+    for stream in [llm.stream(*request) for request in requests]:
+        "".join(stream)
+        assert stream.completion is not None
+        yield stream.completion
+
+
+def cut_windows(tokens: Sequence[int], tokenizer: Tokenizer, width: int) -> np.ndarray:
+    """All the whole windows, [windows, width]. Each opens with the start token, if the model has one."""
+    start = tokenizer.encode("")[:1]
+    step = width - len(start)
+    windows = [[*start, *tokens[at : at + step]] for at in range(0, len(tokens) - step + 1, step)]
+    return np.array(windows, np.int32).reshape(-1, width)

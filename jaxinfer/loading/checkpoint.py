@@ -1,0 +1,171 @@
+"""jaxinfer's own checkpoints: Orbax weights and a manifest, beside the model's config and tokenizer.
+
+checkpoints/README.md defines the format. Whatever an earlier version wrote must keep loading.
+"""
+
+import contextlib
+import json
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxinfer.atomic import replacing_folder
+from jaxinfer.errors import ModelError
+from jaxinfer.loading.source import Source
+from jaxinfer.models.config import Config
+from jaxinfer.models.decoder import build_params
+from jaxinfer.ops.formats import LAYOUTS, Format
+from jaxinfer.ops.quantized import Quantized
+
+VERSION = 1
+_MANIFEST, _WEIGHTS, _PLAIN = "jaxinfer.json", "weights", "plain"
+_COMPANIONS = (
+    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
+)
+
+HostWeight = np.ndarray | Quantized
+
+
+def weight_name(field: str, layer: int | None) -> str:
+    return field if layer is None else f"layer_{layer}_{field}"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    made: Mapping[str, Any]  # how, and from what
+    layouts: Mapping[str, str]  # by weight
+    checksums: Mapping[str, int]
+
+    @classmethod
+    def find(cls, source: Source) -> "Manifest | None":
+        if not source.has(_MANIFEST):
+            return None
+        stated, path = source.read_json(_MANIFEST), source.folder / _MANIFEST
+        if type(version := stated.get("version")) is int and version > VERSION:
+            raise ModelError(
+                f"{path} has format version {version}, and this jaxinfer reads up to {VERSION}; upgrade it"
+            )
+        match stated:
+            case {"version": 1, "made": dict(made), "layouts": dict(layouts), "crc32": dict(checksums)}:
+                if all(layout in (_PLAIN, *LAYOUTS) for layout in layouts.values()):
+                    return cls(made, layouts, checksums)
+        raise ModelError(f"{path} is damaged; copy the checkpoint again, or make it anew")
+
+    @property
+    def format(self) -> Format | None:
+        """That of most matrices."""
+        layouts = [layout for layout in self.layouts.values() if layout != _PLAIN]
+        return LAYOUTS[max(layouts, key=layouts.count)] if layouts else None
+
+
+def original_name(source: Source) -> str:
+    """The model that a checkpoint was made from, or else the source's own name."""
+    manifest = Manifest.find(source)
+    return str(manifest.made.get("source", source.name)) if manifest else source.name
+
+
+class CheckpointWeights:
+    def __init__(self, source: Source, manifest: Manifest, config: Config) -> None:
+        self._name, self._manifest = source.name, manifest
+        self.config = replace(config, tied_head=config.tied_head and "head" not in manifest.layouts)
+        expected: set[str] = set()
+        build_params(self.config, lambda field, layer, shape: expected.add(weight_name(field, layer)))
+        if strays := expected ^ manifest.layouts.keys():
+            raise ModelError(f"config.json and {_MANIFEST} of {source.name} disagree on whether it has {min(strays)}")
+        for file in source.remote_files:
+            if file.startswith(f"{_WEIGHTS}/"):
+                source.path(file)
+        try:
+            self._stored = _checkpointer().restore((source.folder / _WEIGHTS).absolute())
+        except Exception as error:  # Orbax and TensorStore raise many kinds
+            raise self._damaged(f"{_WEIGHTS} cannot be read: {_first_line(error)}") from error
+
+    def pieces(self, field: str, layer: int | None, shape: tuple[int, ...]) -> Iterator[HostWeight]:
+        """Each weight can be taken once, which frees it."""
+        name = weight_name(field, layer)
+        arrays, kind = self._stored.pop(name, {}), LAYOUTS.get(self._manifest.layouts[name])
+        if not arrays or _checksum(arrays) != self._manifest.checksums.get(name):
+            raise self._damaged(f"{name} fails its checksum")
+        found = {key: (array.shape, array.dtype.name) for key, array in arrays.items()}
+        if found != kind.arrays(*shape) if kind else arrays["values"].shape != shape:
+            raise ModelError(
+                f"{name} is not {list(shape)}, as config.json implies; check that it belongs to {self._name}"
+            )
+        yield Quantized(**arrays, shape=(shape[0], shape[1]), format=kind) if kind else arrays["values"]
+
+    def _damaged(self, reason: str) -> ModelError:
+        return ModelError(f"{self._name} is cut off or damaged ({reason}); copy it again, or make it anew")
+
+
+@contextlib.contextmanager
+def new_checkpoint(out: Path, *, overwrite: bool) -> Iterator[Path]:
+    """A folder for `write_checkpoint`, which becomes `out` if all goes well. What would go wrong shows at once."""
+
+    def check_replaceable() -> None:
+        if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+            return
+        if not (out / _MANIFEST).is_file():
+            raise ModelError(f"{out} exists and is not a jaxinfer checkpoint, so it is never replaced; choose another")
+        if not overwrite:
+            raise ModelError(f"{out} already holds a checkpoint; pass --overwrite to replace it")
+        if others := {path.name for path in out.iterdir()} - {_MANIFEST, _WEIGHTS, *_COMPANIONS}:
+            raise ModelError(f"replacing {out} would delete {min(others)}, which is no part of a checkpoint; move it")
+
+    try:
+        check_replaceable()
+        with replacing_folder(out.resolve()) as folder:
+            yield folder
+            check_replaceable()  # again, as hours may have passed
+    except OSError as error:
+        raise ModelError(f"cannot write {out}: {error.strerror or error}") from error
+
+
+def write_checkpoint(folder: Path, source: Source, weights: Mapping[str, HostWeight], made: Mapping[str, Any]) -> None:
+    """`weights` go by `weight_name`. The config and the tokenizer are those of `source`."""
+    for file in filter(source.has, _COMPANIONS):
+        shutil.copyfile(source.path(file), folder / file)
+    stored = {name: _arrays(weight) for name, weight in weights.items()}
+    try:
+        _checkpointer().save(folder / _WEIGHTS, stored)
+    except Exception as error:
+        raise OSError("No space left on device" if "No space" in str(error) else _first_line(error)) from error
+    for marker in folder.glob(f"{_WEIGHTS}/commit_success.txt"):
+        marker.write_text("")  # Orbax puts this machine's path there
+    manifest = {
+        "version": VERSION,
+        "made": made,
+        "layouts": {name: one.format.layout if isinstance(one, Quantized) else _PLAIN for name, one in weights.items()},
+        "crc32": {name: _checksum(arrays) for name, arrays in stored.items()},
+    }
+    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+def _arrays(weight: HostWeight) -> dict[str, np.ndarray]:
+    if not isinstance(weight, Quantized):
+        return {"values": weight}
+    assert weight.order is None, "the format has no place for one"
+    return {key: getattr(weight, key) for key in weight.format.arrays(*weight.shape)}
+
+
+def _checksum(arrays: Mapping[str, np.ndarray]) -> int:
+    total = 0
+    for key in sorted(arrays):
+        total = zlib.crc32(np.ascontiguousarray(arrays[key]).view(np.uint8).data, total)
+    return total
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # it takes a second
+
+    # Codes hardly compress.
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200] or type(error).__name__

@@ -1,0 +1,32 @@
+"""AutoAWQ's GEMM layout: codes and zeros in words of eight outputs, the even ones first."""
+
+import numpy as np
+
+from jaxinfer.errors import ModelError
+from jaxinfer.loading.foreign.module import SCALE_TYPES, Module, Scheme, assemble, kernel_format, nibbles_of
+from jaxinfer.models.config import Settings
+from jaxinfer.ops.quantized import Quantized, join_nibbles
+
+
+def read_scheme(settings: Settings) -> Scheme:
+    settings.expect("bits", 4)
+    settings.expect("zero_point", True)
+    if (layout := str(settings.get("version") or settings.get("format", "gemm")).lower()) != "gemm":
+        raise ModelError(f"config.json: AWQ version {layout!r} is not supported; only 'gemm' is")
+    if settings.get("backend") == "llm-awq":
+        raise ModelError("config.json: the AWQ backend 'llm-awq' is not supported; only AutoAWQ's layout is")
+    stated_group = None if settings.get("group_size") == -1 else settings.count("group_size", 128)
+
+    def read(module: Module) -> Quantized:
+        outputs, inputs, group = module.outputs, module.inputs, stated_group or module.inputs
+        codes = _by_output(module.read("qweight", ["I32"], (inputs, outputs // 8)))
+        zeros = _by_output(module.read("qzeros", ["I32"], (inputs // group, outputs // 8)))
+        scales = module.read("scales", SCALE_TYPES, (inputs // group, outputs)).T
+        return assemble(module, "int4", join_nibbles(codes), scales, group, zeros)
+
+    return Scheme(kernel_format("int4", stated_group), frozenset({"qweight", "qzeros", "scales"}), read)
+
+
+def _by_output(words: np.ndarray) -> np.ndarray:
+    """[n, outputs / 8] -> [outputs, n]."""
+    return nibbles_of(words).reshape(len(words), -1, 2, 4).swapaxes(2, 3).reshape(len(words), -1).T

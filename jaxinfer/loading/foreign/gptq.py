@@ -1,0 +1,37 @@
+"""AutoGPTQ's and GPTQModel's layout: words of consecutive inputs, and zeros in words of consecutive outputs."""
+
+import numpy as np
+
+from jaxinfer.errors import ModelError
+from jaxinfer.loading.foreign.module import SCALE_TYPES, Module, Scheme, assemble, kernel_format, nibbles_of
+from jaxinfer.models.config import Settings
+from jaxinfer.ops.quantized import Quantized
+
+
+def read_scheme(settings: Settings) -> Scheme:
+    bits = settings.choice("bits", (4, 8))
+    layout = settings.choice("checkpoint_format", ("gptq", "gptq_v2"), settings.get("format", "gptq"))
+    settings.expect("is_marlin_format", False)
+    settings.expect("pack_dtype", "int32")
+    settings.expect("rotation", None)
+    if settings.get("dynamic"):
+        raise ModelError("config.json: GPTQ settings that differ by module (dynamic) are not supported")
+    stated_group = None if settings.get("group_size") == -1 else settings.count("group_size", 128)
+
+    def read(module: Module) -> Quantized:
+        outputs, inputs, group = module.outputs, module.inputs, stated_group or module.inputs
+        groups = -(-inputs // group)
+        codes = module.read("qweight", ["I32"], (inputs * bits // 32, outputs)).T
+        scales = module.read("scales", SCALE_TYPES, (groups, outputs)).T
+        zeros = module.read("qzeros", ["I32"], (groups, outputs * bits // 32)).view(np.uint32)
+        if layout == "gptq":  # the first version stores each zero less one
+            zeros = zeros + np.uint32(0x11111111 if bits == 4 else 0x01010101)
+        shuffle = module.read("g_idx", ["I32", "I64"], (inputs,)) if "g_idx" in module.tensors else None
+        if bits == 4:
+            return assemble(module, "int4", codes, scales, group, nibbles_of(zeros).T, shuffle)
+        if (zeros != 0x80808080).any():
+            raise ModelError(f"{module.name} is asymmetric, and 8-bit weights must be symmetric; choose a 4-bit one")
+        return assemble(module, "int8", codes.view(np.uint32) ^ np.uint32(0x80808080), scales, group, None, shuffle)
+
+    kind = kernel_format("int4" if bits == 4 else "int8", stated_group)
+    return Scheme(kind, frozenset({"qweight", "qzeros", "scales", "g_idx"}), read)

@@ -1,0 +1,119 @@
+"""What the readers share: the tensors of one matrix, and the way from codes and scales to a `Quantized`."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxinfer.errors import ModelError
+from jaxinfer.loading.tensors import Tensor
+from jaxinfer.ops.formats import LAYOUTS, Element, Format
+from jaxinfer.ops.quantized import Quantized, join_nibbles
+
+SCALE_TYPES = ("F16", "BF16", "F32", "F8_E8M0")
+
+
+@dataclass(frozen=True)
+class Module:
+    """The tensors under one name, such as model.layers.0.mlp.up_proj."""
+
+    name: str
+    outputs: int
+    inputs: int
+    tensors: Mapping[str, Tensor]  # by the last part of their names
+
+    def read(self, part: str, dtypes: Collection[str], shape: tuple[int, ...] | None = None) -> np.ndarray:
+        if part not in self.tensors:
+            raise ModelError(
+                f"the checkpoint lacks {self.name}.{part}; check that config.json belongs to these weights"
+            )
+        tensor = self.tensors[part]
+        if tensor.dtype not in dtypes or shape not in (None, tensor.shape):
+            expected = " or ".join(dtypes) + (f" {list(shape)}" if shape else "")
+            raise ModelError(
+                f"{tensor.name} is {tensor.dtype} {list(tensor.shape)}, and config.json implies {expected}; "
+                "check that it belongs to these weights"
+            )
+        return tensor.read()
+
+    def group_scales(self, part: str, blocks: Collection[tuple[int, int]]) -> tuple[np.ndarray, int]:
+        """[outputs, groups] and a group's size, from a scale for the matrix, each row, or one of `blocks`."""
+        scales = self.read(part, SCALE_TYPES)
+        scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
+        for rows, group in [(self.outputs, self.inputs), (1, self.inputs), *blocks]:
+            if scales.shape == (-(-self.outputs // rows), -(-self.inputs // group)):
+                return scales[np.arange(self.outputs) // rows], group
+        raise ModelError(f"{self.name}.{part} has shape {list(scales.shape)}, which fits no block size in config.json")
+
+
+class Scheme(NamedTuple):
+    format: Format  # of most matrices, as far as the config tells
+    parts: frozenset[str]  # the tensors of a matrix that `read` takes, or knows to be of no use
+    read: Callable[[Module], Quantized]
+
+
+def kernel_format(element: Element, group: int | None) -> Format:
+    """The one with the largest groups that divide `group`. None stands for a whole row."""
+    offered = [one for one in LAYOUTS.values() if (one.element, one.scale) == (element, "float16")]
+    if fitting := [one for one in offered if (group or one.group) % one.group == 0]:
+        return max(fitting, key=lambda one: one.group)
+    smallest = min(one.group for one in offered)
+    raise ModelError(f"{element} weights in groups of {group} are not supported; it takes a multiple of {smallest}")
+
+
+def nibbles_of(packed: np.ndarray) -> np.ndarray:
+    """Each byte of the last axis as two, the low nibble first."""
+    pairs = np.ascontiguousarray(packed).view(np.uint8)
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
+
+
+def assemble(
+    module: Module,
+    element: Element,
+    codes: np.ndarray,
+    scales: np.ndarray,
+    group: int,
+    zeros: np.ndarray | None = None,
+    groups_of_inputs: np.ndarray | None = None,
+) -> Quantized:
+    """From codes [outputs, bytes], float scales and zeros [outputs, groups], and each input's group if shuffled."""
+    kind = kernel_format(element, None if group >= module.inputs else group)
+    codes, order = np.ascontiguousarray(codes).view(np.uint8), _order(module, groups_of_inputs, group)
+    if order is not None:
+        codes = join_nibbles(nibbles_of(codes).take(order, axis=1)) if kind.bits == 4 else codes.take(order, axis=1)
+    if element == "e4m3" and ((codes & 127) == 127).any():
+        raise ModelError(f"{module.name} holds NaN; download the checkpoint again, or choose another")
+
+    theirs = np.minimum(np.arange(0, kind.padded(module.inputs), kind.group) // group, scales.shape[1] - 1)
+    scales, row_scales = _split(scales[:, theirs].astype(np.float32))
+    if zeros is not None:
+        zeros = join_nibbles(np.pad(zeros[:, theirs], [(0, 0), (0, len(theirs) % 2)])).T
+    return replace(padded(module, kind, codes, scales, row_scales), zeros=zeros, order=order)
+
+
+def padded(module: Module, kind: Format, codes: np.ndarray, scales: np.ndarray, row_scales: np.ndarray) -> Quantized:
+    """From scales [outputs, groups] that are stored as the format's."""
+    inputs = kind.padded(module.inputs)
+    codes = np.pad(codes, [(0, 0), (0, inputs * kind.bits // 8 - codes.shape[1])])
+    scales = np.pad(scales, [(0, 0), (0, inputs // kind.group - scales.shape[1])])
+    return Quantized(codes, scales.T, row_scales, (module.outputs, module.inputs), kind)
+
+
+def _split(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Into float16 scales and float32 row scales. It is exact, unless a row's scales are float32 and differ."""
+    if (scales == scales[:, :1]).all():
+        return np.ones_like(scales, np.float16), scales[:, 0]
+    row_scales = np.ldexp(np.float32(1), np.frexp(np.abs(scales).max(axis=1))[1] - 15)
+    return (scales / row_scales[:, None]).astype(np.float16), row_scales
+
+
+def _order(module: Module, groups_of_inputs: np.ndarray | None, group: int) -> np.ndarray | None:
+    """The inputs sorted by group, if activation order has shuffled them."""
+    in_order = np.arange(module.inputs) // group
+    if groups_of_inputs is None or np.array_equal(groups_of_inputs, in_order):
+        return None
+    order = np.argsort(groups_of_inputs, kind="stable").astype(np.int32)
+    if not np.array_equal(groups_of_inputs[order], in_order):
+        raise ModelError(f"the g_idx of {module.name} does not put {group} inputs in each group")
+    return order

@@ -1,0 +1,116 @@
+// y = x @ weight.T, for quantized weights in tiles. Each tile is read once however many rows there are.
+//
+// A product defines how activations are held (Block), and add_span(tile, span, blocks[][rows], rows, sums),
+// which adds 64 inputs' products to every row's total.
+#pragma once
+
+#include <string_view>
+
+#include "float8_product.h"
+#include "matmul.h"
+#include "parallel.h"
+
+#if defined(JAXINFER_AVX512)
+#include "integer_avx512.h"
+#elif defined(JAXINFER_AVX2)
+#include "integer_avx2.h"
+#else
+#include "integer_portable.h"
+#endif
+
+namespace jaxinfer {
+
+// Calls `body` with an empty tile of the format that ops/formats.py names so. False if there is none.
+template <class Body>
+bool with_format(std::string_view name, const Body& body) {
+  auto is = [&](std::string_view layout, auto tile) { return name == layout && (body(tile), true); };
+  return is("int8/64/float16", Tile<Element::kInt8, 64, Float16>{}) ||
+         is("int8/32/float16", Tile<Element::kInt8, 32, Float16>{}) ||
+         is("int4/32/uint8", Tile<Element::kInt4, 32, uint8_t>{}) ||
+         is("int4/32/float16", Tile<Element::kInt4, 32, Float16>{}) ||
+         is("int4/64/float16", Tile<Element::kInt4, 64, Float16>{}) ||
+         is("int4/128/float16", Tile<Element::kInt4, 128, Float16>{}) ||
+         is("e4m3/64/float16", Tile<Element::kE4M3, 64, Float16>{}) ||
+         is("e2m1/32/e8m0", Tile<Element::kE2M1, 32, E8M0>{}) ||
+         is("e2m1/16/e4m3", Tile<Element::kE2M1, 16, E4M3>{});
+}
+
+// Rows go through the weights in bands, whose running sums fit the L1 cache.
+constexpr int64_t kBandRows = 32;
+
+// Writes a row's blocks, `stride` blocks apart, padded with zeros to whole spans. Returns its scale.
+template <class Tile, class Block>
+float fill_blocks(const float* x, int64_t width, Block* to, int64_t stride) {
+  const float scale = Block::row_scale(x, width);
+  auto fill = [&](const float* inputs) __attribute__((always_inline)) {
+    float ordered[Block::kInputs];
+    for (int i = 0; i < Block::kInputs; ++i) ordered[i] = inputs[Tile::input_order(i)];
+    to->fill(ordered, scale);
+  };
+  for (int64_t at = 0; at < round_up(width, kSpanInputs); at += Block::kInputs, to += stride) {
+    if (at + Block::kInputs <= width) {
+      fill(x + at);
+    } else {
+      float tail[Block::kInputs] = {};
+      std::copy(x + std::min(at, width), x + width, tail);
+      fill(tail);
+    }
+  }
+  return scale;
+}
+
+// column_scales: [tiles * kColumns].
+template <class Tile>
+void quantized_linear(const Workers& workers, const Matmul& m, const Tile& first_tile, const float* column_scales) {
+  using Product = std::conditional_t<Tile::kElement == Element::kE4M3, Float8Product<Tile>, IntegerProduct<Tile>>;
+  using Block = typename Product::Block;
+  using Sums = typename Product::Sums;
+  constexpr int64_t kBlocksPerSpan = kSpanInputs / Block::kInputs;
+
+  const std::vector<int64_t> rows = m.live_rows();
+  const int64_t row_count = rows.size(), spans = ceil_div(m.inputs, kSpanInputs), row_blocks = spans * kBlocksPerSpan;
+  auto band_rows = [&](int64_t first) { return std::min(kBandRows, row_count - first); };
+
+  std::vector<float> row_scales(row_count);
+  static thread_local Scratch<Block> scratch;
+  Block* blocks = scratch.reserve(row_count * row_blocks);  // [band][block][row of the band]
+  parallel_for(workers, row_count, m.input_cost(), [&](int64_t begin, int64_t end) {
+    for (int64_t r = begin; r < end; ++r) {
+      const int64_t first = r / kBandRows * kBandRows;
+      Block* to = blocks + first * row_blocks + r - first;
+      row_scales[r] = Tile::kUnit * fill_blocks<Tile>(m.input(rows[r]), m.inputs, to, band_rows(first));
+    }
+  });
+
+  auto multiply = [&](int64_t index, int64_t first, auto count, Sums* sums) __attribute__((always_inline)) {
+    const Tile tile = first_tile.advanced(index, m.inputs);
+    const int64_t column = index * kColumns;
+    const Block* band = blocks + first * row_blocks;
+    for (int64_t r = 0; r < count; ++r) sums[r] = {};
+    for (int64_t span = 0; span < spans; ++span, band += kBlocksPerSpan * count) {
+      tile.prefetch_scales(span * kSpanInputs);
+      Product::add_span(tile, span, band, count, sums);
+    }
+    for (int64_t r = 0; r < count; ++r) {
+      float scaled[kColumns];
+      for (int v = 0; v < kColumnVectors; ++v)
+        store(scaled + v * kLanes, sums[r].total[v] * row_scales[first + r] * load(column_scales + column + v * kLanes));
+      if (column + kColumns <= m.outputs) m.output(rows[first + r], column, scaled, kColumns);
+      else m.output(rows[first + r], column, scaled, m.outputs - column);
+    }
+  };
+
+  parallel_for(workers, ceil_div(m.outputs, kColumns), kColumns * m.inputs * row_count, [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile) {
+      if (kLanes == 8 && row_count == 1) {  // its sums stay in registers, which leaves AVX2 time to unpack
+        Sums sums;
+        multiply(tile, 0, std::integral_constant<int64_t, 1>{}, &sums);
+      } else {
+        Sums sums[kBandRows];
+        for (int64_t first = 0; first < row_count; first += kBandRows) multiply(tile, first, band_rows(first), sums);
+      }
+    }
+  });
+}
+
+}  // namespace jaxinfer

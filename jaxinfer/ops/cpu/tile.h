@@ -1,0 +1,93 @@
+// How quantized weights lie in memory. A tile is 16 columns, and one stream: the first word of each
+// column's codes, then the second of each, and so on. A word is four bytes, or two for FP8.
+#pragma once
+
+#include "elements.h"
+
+namespace jaxinfer {
+
+constexpr int kColumns = 16;
+constexpr int kColumnVectors = kColumns / kLanes;
+constexpr int kSpanInputs = 64;  // a tile is multiplied this many inputs at a time
+
+enum class Element { kInt8, kInt4, kE2M1, kE4M3 };
+
+template <Element kElement_, int kGroup_, class Scale_>
+struct Tile {
+  using Scale = Scale_;
+  static constexpr Element kElement = kElement_;
+  static constexpr int kGroup = kGroup_;  // inputs that share a scale
+  static constexpr int kSpanGroup = std::min(kGroup, kSpanInputs);
+  static constexpr int kBits = kElement == Element::kInt8 || kElement == Element::kE4M3 ? 8 : 4;
+  // What the kernels' sums must be multiplied by, as they read FP4 doubled and FP8 too small.
+  static constexpr float kUnit = kElement == Element::kE2M1 ? 0.5f : kElement == Element::kE4M3 ? kFloat8Shortfall : 1;
+
+  const uint8_t* codes;
+  const Scale* scales;   // [groups][kColumns]
+  const uint8_t* zeros;  // [groups / 2][kColumns], an even group in the low nibble; for int4 alone
+
+  static constexpr int64_t padded(int64_t inputs) { return round_up(inputs, std::max(kGroup, kSpanInputs)); }
+
+  // The tile that many further on.
+  Tile advanced(int64_t tiles, int64_t inputs) const {
+    const int64_t groups = padded(inputs) / kGroup, columns = tiles * kColumns;
+    return {codes + columns * padded(inputs) * kBits / 8, scales + columns * groups,
+            kElement == Element::kInt4 ? zeros + columns * ceil_div(groups, 2) : nullptr};
+  }
+
+  JAXINFER_INLINE const uint8_t* codes_at(size_t input) const { return codes + input * (kColumns * kBits / 8); }
+
+  JAXINFER_INLINE void prefetch(size_t input, int inputs) const {
+    constexpr int kDistance = 2048;
+    JAXINFER_UNROLL
+    for (int line = 0; line < inputs * kColumns * kBits / 8; line += kCacheLine)
+      __builtin_prefetch(codes_at(input) + kDistance + line);
+  }
+
+  JAXINFER_INLINE void prefetch_scales(size_t input) const {
+    const size_t group = (input + 8 * kSpanInputs) / kGroup;
+    __builtin_prefetch(scales + group * kColumns);
+    if (kElement == Element::kInt4) __builtin_prefetch(zeros + group / 2 * kColumns);
+  }
+
+  // Of the columns in one vector.
+  JAXINFER_INLINE Vec scale(size_t input, int vector) const {
+    return load_floats(scales + input / kGroup * kColumns + vector * kLanes);
+  }
+
+  // Unpacks 4 * kSteps inputs of one group, for the columns in one vector: four bytes a column, that
+  // hold weight + 128. Four-bit codes come out in the order of `input_order`.
+  template <int kSteps>
+  JAXINFER_INLINE void unpack(size_t input, int vector, Bits (&steps)[kSteps]) const {
+    constexpr uint32_t kEveryByte = 0x01010101;
+    static constexpr uint8_t kTwiceE2M1[16] = {128, 129, 130, 131, 132, 134, 136, 140,
+                                               128, 127, 126, 125, 124, 122, 120, 116};
+    Bits offset = {};
+    if constexpr (kElement == Element::kInt4) {
+      const size_t group = input / kGroup;
+      const Bits pairs = Bits(widen(zeros + group / 2 * kColumns + vector * kLanes));
+      offset = (128 - (pairs >> group % 2 * 4 & 15)) * kEveryByte;
+    }
+    JAXINFER_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const Bits word = load<Bits>(codes_at(input) + 4 * (step * kBits / 8 * kColumns + vector * kLanes));
+      const Bits nibbles = word >> step % 2 * 4 & 15 * kEveryByte;
+      if constexpr (kElement == Element::kInt8) steps[step] = word;
+      else if constexpr (kElement == Element::kInt4) steps[step] = nibbles + offset;
+      else steps[step] = look_up(kTwiceE2M1, nibbles);
+    }
+  }
+
+  // The input that comes i-th out of `unpack`: a word's low nibbles are its even inputs.
+  static constexpr int input_order(int i) { return kBits == 8 ? i : i / 8 * 8 + i % 4 * 2 + i % 8 / 4; }
+};
+
+// The largest magnitude, but never so small that dividing by it overflows. Compared as integers,
+// NaN is the largest, and so reaches the result.
+JAXINFER_INLINE float peak_of(const float* x, int64_t count) {
+  int32_t peak = bit_cast<int32_t>(1e-25f);
+  for (int64_t i = 0; i < count; ++i) peak = std::max(peak, bit_cast<int32_t>(x[i]) & 0x7FFFFFFF);
+  return bit_cast<float>(peak);
+}
+
+}  // namespace jaxinfer

@@ -1,0 +1,34 @@
+"""The default device's memory, and handing arrays to it."""
+
+import math
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxinfer.host import available_memory
+
+_ALIGNMENT = 64  # at which the CPU backend adopts a host array instead of copying it
+
+
+def free_memory() -> int:
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else available_memory()
+
+
+def host_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An empty array that `to_device` need not copy on a CPU. NumPy backs a large one with huge pages."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def to_device(array: np.ndarray) -> Array:
+    """Hands over an array that the caller is done with."""
+    if array.ctypes.data % _ALIGNMENT or not array.flags.c_contiguous:
+        aligned = host_buffer(array.shape, array.dtype)
+        aligned[...] = array
+        array = aligned
+    return jax.device_put(array, may_alias=True).block_until_ready()

@@ -1,0 +1,118 @@
+"""Rounding to nearest, with a search for each group's scale."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.ops.formats import Format, encode, nearest
+from jaxinfer.ops.quantized import Quantized, join_nibbles
+
+# The scales that are tried, as multiples of the one that just covers the group. A smaller one clips the
+# largest weights to serve the rest better. A larger one moves a float format's uneven steps.
+_TRIALS = {
+    "int8": (1 + 2**-11,),  # half a float16 step more, so that rounding the scale clips nothing
+    "int4": (0.74, 0.82, 0.87, 0.9, 0.93, 0.96, 0.99, 1.02, 1.05),
+    "fp8": (1, 1.15, 1.32, 1.52, 1.74),
+    "nvfp4": (0.84, 0.92, 1, 1.09, 1.19, 1.37, 1.5),
+    "mxfp4": (0.7, 1.4),
+}
+_WEIGHTS_PER_RUN = 1 << 17
+_LARGEST_CODE = {"int8": 127, "int4": 15, "e4m3": 448, "e2m1": 6}
+_LARGEST_SCALE = {"float16": 1, "uint8": 255, "e4m3": 448}
+_SMALLEST_SCALE = {"float16": 2**-24, "uint8": 1, "e4m3": 2**-9, "e8m0": 2**-100}
+
+
+class Grid(NamedTuple):
+    """The values that each group's weights may take."""
+
+    scales: Array  # float32 [outputs, groups], each a value that the format can store
+    zeros: Array  # the same; all 0 in a format without them
+    row_scales: Array  # [outputs, 1]
+
+    @property
+    def steps(self) -> Array:
+        return self.scales * self.row_scales
+
+
+def nearest_level(x: Array, zeros: Array, kind: Format) -> Array:
+    """In steps of the grid, from its zero."""
+    return nearest(x + zeros, kind.element) - zeros if kind.has_zeros else nearest(x, kind.element)
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def round_to_nearest(weight: Array, kind: Format, importance: Array | None = None) -> Quantized:
+    """`importance`, [inputs], weighs each input's squared error in the search."""
+
+    def round_rows(rows: Array) -> tuple[Array, Grid]:
+        grid = _fit_grid(rows, kind, importance)
+        levels = nearest_level(_in_groups(rows, kind) * (1 / grid.steps)[..., None], grid.zeros[..., None], kind)
+        return codes_of(levels.reshape(len(rows), -1), grid, kind), grid
+
+    codes, grid = _in_runs(round_rows, weight)
+    return store(codes, grid, kind, weight.shape[1])
+
+
+def fit_grid(weight: Array, kind: Format, importance: Array) -> Grid:
+    return _in_runs(lambda rows: _fit_grid(rows, kind, importance), weight)
+
+
+def _in_runs(function: Callable[[Array], Any], weight: Array) -> Any:
+    """A few rows at a time, so that the search's passes over them stay in a CPU's cache."""
+    rows, inputs = weight.shape
+    runs = -(-weight.size // _WEIGHTS_PER_RUN)
+    results = jax.lax.map(function, jnp.pad(weight, [(0, -rows % runs), (0, 0)]).reshape(runs, -1, inputs))
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:rows], results)
+
+
+def _fit_grid(weight: Array, kind: Format, importance: Array | None) -> Grid:
+    groups = _in_groups(weight, kind)
+    weights = 1.0 if importance is None else _in_groups(importance[None], kind)
+    low, high = jnp.minimum(groups.min(axis=-1), 0), jnp.maximum(groups.max(axis=-1), 0)
+    covering = (high - low if kind.has_zeros else jnp.maximum(high, -low)) / _LARGEST_CODE[kind.element]
+
+    trials = _TRIALS[kind.name]
+    row_scales = jnp.ones((len(weight), 1), jnp.float32)
+    if kind.scale != "e8m0":
+        row_scales = jnp.maximum(covering.max(axis=1, keepdims=True), 1e-20) * (
+            max(trials) / _LARGEST_SCALE[kind.scale]
+        )
+    # So that a weight that is not finite shows in the outputs.
+    row_scales = jnp.where(jnp.isfinite(weight.sum(axis=1, keepdims=True, dtype=jnp.float32)), row_scales, jnp.nan)
+
+    def candidate(factor: Array | float) -> tuple[Array, Array]:
+        scales = jnp.maximum(nearest(covering * factor / row_scales, kind.scale), _SMALLEST_SCALE[kind.scale])
+        centred = nearest(7.5 - (high + low) / (2 * scales * row_scales), "int4")
+        return scales, centred if kind.has_zeros else jnp.zeros_like(scales)
+
+    def error(factor: Array) -> Array:
+        scales, zeros = candidate(factor)
+        x = groups * (1 / (scales * row_scales))[..., None]
+        errors = weights * jnp.square(nearest_level(x, zeros[..., None], kind) - x)
+        return errors @ jnp.ones(kind.group, jnp.float32) * jnp.square(scales)  # on a CPU, four times a sum's speed
+
+    factors = jnp.array(trials, jnp.float32)
+    scales, zeros = candidate(factors[jax.lax.map(error, factors).argmin(axis=0)] if len(trials) > 1 else trials[0])
+    return Grid(scales, zeros, row_scales)
+
+
+def codes_of(levels: Array, grid: Grid, kind: Format) -> Array:
+    """From levels [outputs, padded inputs]."""
+    groups = levels.reshape(*grid.zeros.shape, kind.group) + grid.zeros[..., None]
+    codes = encode(groups, kind.element).reshape(levels.shape)
+    return join_nibbles(codes) if kind.bits == 4 else codes
+
+
+def store(codes: Array, grid: Grid, kind: Format, inputs: int) -> Quantized:
+    scales, zeros = encode(grid.scales, kind.scale).T, None
+    if kind.has_zeros:
+        zeros = join_nibbles(jnp.pad(encode(grid.zeros, "int4"), [(0, 0), (0, len(scales) % 2)])).T
+    return Quantized(codes, scales, grid.row_scales[:, 0], (len(codes), inputs), kind, zeros)
+
+
+def _in_groups(matrix: Array, kind: Format) -> Array:
+    padding = kind.padded(matrix.shape[1]) - matrix.shape[1]
+    return jnp.pad(matrix.astype(jnp.float32), [(0, 0), (0, padding)]).reshape(len(matrix), -1, kind.group)

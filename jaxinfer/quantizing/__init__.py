@@ -1,0 +1,1 @@
+"""Quantizing a whole model, with calibration, into a checkpoint."""

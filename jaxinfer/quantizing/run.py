@@ -1,0 +1,165 @@
+"""From a model to a quantized checkpoint."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxinfer
+from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS, QUANTS
+from jaxinfer.engine.llm import LLM
+from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.evals.texts import WINDOW, cut_windows, read_tokens, write_tokens
+from jaxinfer.loading.blueprint import Blueprint
+from jaxinfer.loading.checkpoint import HostWeight, new_checkpoint, weight_name, write_checkpoint
+from jaxinfer.loading.model import Progress, join
+from jaxinfer.loading.source import open_source
+from jaxinfer.loading.tokenizer import require_tokenizer
+from jaxinfer.models.decoder import count_weights, format_of
+from jaxinfer.ops.device import choose_route
+from jaxinfer.ops.formats import FORMATS, Format
+from jaxinfer.ops.route import Route
+from jaxinfer.quantizing.layers import Calibration
+
+logger = logging.getLogger(__name__)
+
+_FEWEST_TOKENS = 128
+_CALIBRATION_SEED = 0
+
+
+def quantize(
+    model: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    quant: str = "int4",
+    method: str = "rtn",
+    data: str | PathLike[str] | None = None,
+    calibration_tokens: int = DEFAULT_CALIBRATION_TOKENS,
+    overwrite: bool = False,
+    route: str = "auto",
+    progress: Callable[[str, int, int], None] | None = None,
+) -> dict[str, Any]:
+    """Writes a checkpoint that `load` and `LLM` take on any device. Returns its record of how it was made.
+
+    Args:
+        model: a Hugging Face repository or a folder, unquantized.
+        out: the folder to write. If anything goes wrong, it stays as it was.
+        quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4".
+        method: "rtn" rounds to nearest. "gptq", "awq", "awq+gptq" and "smoothquant" calibrate on text.
+        data: that text, plain or as JSON Lines. Without it, the model writes its own.
+        calibration_tokens: how much of it to use.
+        overwrite: lets it replace a checkpoint at `out`. Nothing else is ever replaced.
+        route: which kernels run the calibration.
+        progress: called with the name of a stage, the work done in it, and its total.
+    """
+    _check_arguments(quant, method, data, calibration_tokens)
+    source = open_source(model)
+    blueprint, kind, kernels = Blueprint.read(source), FORMATS[quant], choose_route(route)
+    if blueprint.stored_format:
+        raise ModelError(f"{source.name} is already {blueprint.stored_format.name}; start from the original model")
+    dtype = blueprint.choose_dtype(None)
+    blueprint.check_fit(kind, dtype, None)
+
+    def stage(name: str) -> Progress:
+        return functools.partial(progress or (lambda *_: None), name)
+
+    with new_checkpoint(Path(out).expanduser(), overwrite=overwrite) as folder:
+        windows = None
+        if method != "rtn":
+            windows = _choose_windows(blueprint, quant, route, data, calibration_tokens, stage("Writing text"))
+        weights, count = _quantize_weights(blueprint, kind, method, windows, kernels, dtype, stage("Quantizing"))
+        size = sum(array.nbytes for array in jax.tree.leaves(weights))
+        made = {
+            "source": source.name,
+            "dtype": dtype,
+            "quant": kind.name,
+            "method": method,
+            "calibration": None if windows is None else _describe(windows, data, kernels),
+            "weight_bytes": size,
+            "bits_per_weight": round(8 * size / count, 3),
+            "jaxinfer": jaxinfer.__version__,
+            "jax": jax.__version__,
+        }
+        write_checkpoint(folder, source, weights, made)
+    return made
+
+
+def _check_arguments(quant: str, method: str, data: object, calibration_tokens: int) -> None:
+    for name, value, choices in (("quant", quant, QUANTS), ("method", method, METHODS)):
+        if value not in choices:
+            raise ModelError(f"unknown {name} {value!r}; choose {', '.join(choices)}")
+    if method == "rtn" and data is not None:
+        raise RequestError("method rtn uses no data; choose --method gptq, awq or smoothquant, or leave out --data")
+    if type(calibration_tokens) is not int or calibration_tokens < _FEWEST_TOKENS:
+        raise RequestError(f"calibration_tokens must be at least {_FEWEST_TOKENS}, not {calibration_tokens!r}")
+
+
+def _choose_windows(
+    blueprint: Blueprint, quant: str, route: str, data: str | PathLike[str] | None, count: int, progress: Progress
+) -> np.ndarray:
+    """[windows, width], spread evenly over the text."""
+    tokenizer = require_tokenizer(blueprint.source)
+    if data is None:
+        writer = LLM(blueprint.source.name, quant=quant, draft="none", route=route, max_batch=16, cache_tokens=8192)
+        tokens = write_tokens(writer, count, _CALIBRATION_SEED, progress)
+    else:
+        tokens = read_tokens(Path(data).expanduser(), tokenizer)
+    if len(tokens) < _FEWEST_TOKENS:
+        raise RequestError(f"{data} has {len(tokens)} tokens, and calibration needs at least {_FEWEST_TOKENS}")
+    width = min(WINDOW, blueprint.config.context_length, count, len(tokens))
+    windows = cut_windows(tokens, tokenizer, width)
+    if len(windows) < count // width:
+        logger.warning("%s gives only %d of the %d tokens that were asked for", data, windows.size, count)
+        return windows
+    return windows[np.linspace(0, len(windows) - 1, count // width).round().astype(int)]
+
+
+def _describe(windows: np.ndarray, data: str | PathLike[str] | None, route: Route) -> dict[str, Any]:
+    return {
+        "text": "written by the model" if data is None else Path(data).name,
+        "tokens": windows.size,
+        "sha256_of_tokens": hashlib.sha256(windows.tobytes()).hexdigest(),
+        "route": route.name,
+    }
+
+
+def _quantize_weights(
+    blueprint: Blueprint,
+    kind: Format,
+    method: str,
+    windows: np.ndarray | None,
+    route: Route,
+    dtype: str,
+    progress: Progress,
+) -> tuple[dict[str, HostWeight], int]:
+    """Also returns the number of weights."""
+    stored = blueprint.open_weights()
+    config, weights = stored.config, {}
+
+    def read(field: str, layer: int | None, shape: tuple[int, ...], kind: Format | None) -> Any:
+        return join(stored.pieces(field, layer, shape), format_of(layer, kind), dtype)
+
+    def keep(field: str, layer: int | None, weight: Any) -> None:
+        if not np.isfinite(getattr(weight, "row_scales", weight)).all():
+            raise ModelError(f"{weight_name(field, layer)} of {blueprint.source.name}, or its input, is not finite")
+        weights[weight_name(field, layer)] = weight
+
+    progress(0, config.layers)
+    for field, shape in config.outer_shapes.items():
+        keep(field, None, read(field, None, shape, kind))
+    calibration = None
+    if windows is not None:
+        calibration = Calibration(config, route, dtype, kind, method, Calibration.embed(weights["embedding"], windows))
+    for layer in range(config.layers):
+        shapes = config.layer_shapes.items()
+        fields = {field: read(field, layer, shape, None if calibration else kind) for field, shape in shapes}
+        for field, weight in (calibration.quantize_layer(fields) if calibration else fields).items():
+            keep(field, layer, weight)
+        progress(layer + 1, config.layers)
+    return weights, count_weights(config)

@@ -1,0 +1,97 @@
+from dataclasses import replace
+from decimal import Decimal
+
+import numpy as np
+import pytest
+
+from jaxinfer import LLM, RequestError, SamplingParams
+from jaxinfer.evals.consistency import Consistency, consistency
+from jaxinfer.evals.gate import Limits, Results, judge, judge_gsm8k
+from jaxinfer.evals.gsm8k import Paired, Problem, final_number, read_problems, solve
+from jaxinfer.evals.quality import Predictions
+from jaxinfer.evals.recall import Trial, hide_fact, recall
+from tests.checkpoints import SMOLLM
+
+
+@pytest.mark.parametrize(
+    ("reply", "number"),
+    [
+        ("3 + 4 = 7.", "7"),
+        ("She pays $1,250.50 in all.", "1250.5"),
+        ("The answer is 18, from 9 * 2.", "18"),
+        ("So 2 * 6 = 12.\n#### 12\n", "12"),
+        (r"We get \boxed{-5} after 3 days", "-5"),
+        ("It leaves 10-4", "4"),
+        ("It is 6, so that is what the answer is.", "6"),
+        ("No idea", None),
+    ],
+)
+def test_the_final_number_of_a_reply(reply, number):
+    assert final_number(reply) == (number and Decimal(number))
+
+
+def test_problems_are_read_and_a_bad_one_is_named(tmp_path):
+    good = '{"question": "a", "answer": "2 + 2\\n#### 1,004"}\r\n\r\n{"question": "b", "answer": 5}\r\n'
+    (path := tmp_path / "problems.jsonl").write_text(good, encoding="utf-16", newline="")
+    assert read_problems(path) == [Problem("a", 1004), Problem("b", 5)]
+    path.write_text(good + '{"question": "c", "answer": "between 3 and 4"}', newline="")
+    with pytest.raises(RequestError, match="line 4"):
+        read_problems(path)
+
+
+def test_the_interval_covers_the_true_change_95_times_in_100():
+    draws = np.random.default_rng(0).multinomial(200, [0.04, 0.08, 0.88], 2000)
+    intervals = np.array([Paired(200, gained, lost).interval for gained, lost, _ in draws])
+    assert 0.94 < np.mean((intervals[:, 0] < -4) & (intervals[:, 1] > -4)) < 0.965
+
+
+@pytest.mark.parametrize(
+    ("problems", "gained", "lost", "verdict"),
+    [(200, 0, 0, "unsure"), (200, 5, 8, "unsure"), (200, 3, 30, "FAIL"), (200, 20, 2, "ok"), (1319, 0, 0, "ok")],
+)
+def test_gsm8k_has_a_verdict_only_if_the_sample_allows(problems, gained, lost, verdict):
+    index = np.arange(problems)
+    line = judge_gsm8k((index >= gained).tolist(), (index < problems - lost).tolist(), 0.3)
+    assert (line.verdict, "too few to tell" in line.remark) == (verdict, verdict == "unsure")
+
+
+def predictions(*chances):
+    return Predictions(np.zeros((1, 4), int), np.log(np.tile(chances, (1, 2, 1))))
+
+
+GOOD = Results(1000, predictions(0.5, 0.5), [True] * 20, [Trial(9, 0.5, True)], Consistency(2, 2, 2), True, 10)
+REGRESSIONS = {
+    "": {"consistency": Consistency(2, 1, 1), "promises_consistency": False},
+    "KL divergence": {"predictions": predictions(0.9, 0.1)},
+    "Perplexity": {"predictions": predictions(0.44, 0.56)},
+    "KL divergence, Perplexity": {"predictions": predictions(np.nan, np.nan)},
+    "GSM8K": {"solved": [False] * 20},
+    "Facts recalled": {"trials": [Trial(9, 0.5, False)]},
+    "Same without drafting": {"consistency": Consistency(2, 1, 2)},
+    "Same without caching": {"consistency": Consistency(2, 2, 1)},
+    "Tokens/s": {"tokens_per_s": 7},
+}
+
+
+@pytest.mark.parametrize("failing", REGRESSIONS)
+def test_each_regression_fails_its_own_line(failing):
+    lines = judge(GOOD, replace(GOOD, **REGRESSIONS[failing]), Limits(0.05, 10, 0.3, 20))
+    assert ", ".join(line.measure for line in lines if line.verdict == "FAIL") == failing
+
+
+def test_consistency_notices_a_changed_token(tiny):
+    llm = LLM(tiny)
+    right, other = llm.generate(["abc", "def"], SamplingParams(max_tokens=8))
+    wrong = replace(other, token_ids=[*other.token_ids[:-1], other.token_ids[-1] ^ 1])
+    assert consistency(llm.model, [right, wrong]) == (2, 1, 1)
+
+
+def test_a_real_model_finds_a_fact_and_adds():
+    llm = LLM(SMOLLM, quant="int8", draft="none", max_batch=1)
+    for depth in (0.1, 0.9):
+        prompt, code = hide_fact(llm, 1000, depth)
+        text = llm.tokenizer.decode(prompt)
+        assert 950 < len(prompt) <= 968
+        assert text.index(code) / len(text) == pytest.approx(depth, abs=0.04)
+    assert sum(trial.found for trial in recall(llm, [150])) >= 2
+    assert solve(llm, [Problem("What is 2 + 2?", answer) for answer in (4, 5)]) == [True, False]

@@ -1,0 +1,24 @@
+"""What a quantized weight stands for, by NumPy and ml_dtypes alone."""
+
+import numpy as np
+
+TYPES = {"int8": "int8", "e4m3": "float8_e4m3fn", "e2m1": "float4_e2m1fn", "e8m0": "float8_e8m0fnu"}
+
+
+def values_of(weight):
+    def nibbles(pairs):
+        return np.stack([pairs % 16, pairs // 16], axis=-1).reshape(len(pairs), -1)
+
+    def floats(codes, name):
+        return np.ascontiguousarray(codes).view(TYPES.get(name, codes.dtype)).astype(np.float64)
+
+    kind, codes = weight.format, np.asarray(weight.codes)
+    values, groups = floats(nibbles(codes) if kind.bits == 4 else codes, kind.element), np.arange(weight.shape[1])
+    values, groups = values[:, groups], groups // kind.group
+    if weight.zeros is not None:
+        values -= nibbles(np.asarray(weight.zeros).T)[:, groups]
+    return values * floats(np.asarray(weight.scales).T, kind.scale)[:, groups] * np.asarray(weight.row_scales)[:, None]
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(np.asarray(actual) - expected) / np.linalg.norm(expected)

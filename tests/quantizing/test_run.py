@@ -1,0 +1,79 @@
+import json
+
+import numpy as np
+import pytest
+
+import jaxinfer
+from jaxinfer.evals.quality import divergence, predict
+from tests.checkpoints import edit_tensors, write_byte_tokenizer, write_model
+
+TEXT = "The quick brown fox jumps over the lazy dog, and then sleeps until the rain has stopped. " * 12
+WINDOWS = np.random.default_rng(0).integers(66, 92, (2, 64))  # letters
+
+
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """A model in which a few inputs of every matrix are large, and a text for it."""
+    folder = tmp_path_factory.mktemp("uneven")
+    write_model(folder, hidden_size=64, intermediate_size=64, num_attention_heads=4, initializer_range=0.08)
+    write_byte_tokenizer(folder)
+
+    def enlarge(tensors):
+        for name, value in tensors.items():
+            if "layernorm" in name or "v_proj" in name or "up_proj" in name:
+                value[::16] *= 12
+            if value.ndim == 2 and "layers" in name:
+                value[:, ::16] /= 12
+
+    edit_tensors(folder, enlarge)
+    (folder / "text.txt").write_text(TEXT)
+    return folder
+
+
+def kl(folder, quantized):
+    return divergence(*(predict(model, WINDOWS) for model in (jaxinfer.load(folder), quantized))).kl
+
+
+@pytest.mark.parametrize(
+    ("quant", "method", "share"),
+    [("int4", "gptq", 1), ("int4", "awq", 0.5), ("int4", "awq+gptq", 0.5), ("int8", "smoothquant", 0.5)],
+)
+def test_calibration_beats_rounding(uneven, tmp_path, quant, method, share):
+    stages = []
+    options = {"data": uneven / "text.txt", "calibration_tokens": 640, "progress": lambda *step: stages.append(step)}
+    made = jaxinfer.quantize(uneven, tmp_path, quant=quant, method=method, **options)
+    assert kl(uneven, jaxinfer.load(tmp_path)) < share * kl(uneven, jaxinfer.load(uneven, quant))
+    assert stages == [("Quantizing", layer, 2) for layer in range(3)]
+    assert made == json.loads((tmp_path / "jaxinfer.json").read_text())["made"]
+    assert (made["method"], made["calibration"]["tokens"]) == (method, 640)
+
+
+def test_without_data_the_model_writes_its_own(uneven, tmp_path):
+    made = jaxinfer.quantize(uneven, tmp_path, method="awq", calibration_tokens=640)
+    assert made["calibration"]["text"] == "written by the model"
+    assert kl(uneven, jaxinfer.load(tmp_path)) < 0.5 * kl(uneven, jaxinfer.load(uneven, "int4"))
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "message"),
+    [
+        ({"method": "gptq"}, "Too short.", "has 10 tokens"),
+        ({"method": "gptq"}, '{"text": "a"}\n{"body": "b"}', 'line 2: expected "text"'),
+        ({"method": "rtn"}, TEXT, "rtn uses no data"),
+        ({"method": "magic"}, TEXT, "unknown method 'magic'"),
+        ({"quant": "int3"}, TEXT, "unknown quant 'int3'"),
+        ({"method": "awq", "calibration_tokens": 3}, TEXT, "at least 128"),
+    ],
+    ids=range(6),
+)
+def test_a_mistake_is_named_and_leaves_nothing(tiny, tmp_path, options, text, message):
+    (tmp_path / "data").write_text(text)
+    with pytest.raises(jaxinfer.JaxinferError, match=message):
+        jaxinfer.quantize(tiny, tmp_path / "out", data=tmp_path / "data", **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_a_weight_that_is_not_finite_is_named(editable, tmp_path):
+    edit_tensors(editable, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].put(5, np.inf))
+    with pytest.raises(jaxinfer.ModelError, match=r"layer_1_gate_up .* not finite"):
+        jaxinfer.quantize(editable, tmp_path / "out")
