@@ -47,7 +47,7 @@ def test_the_interval_covers_the_true_change_95_times_in_100():
 
 @pytest.mark.parametrize(
     ("problems", "gained", "lost", "verdict"),
-    [(200, 0, 0, "unsure"), (200, 5, 8, "unsure"), (200, 3, 30, "FAIL"), (200, 20, 2, "ok"), (1319, 0, 0, "ok")],
+    [(200, 0, 0, "unsure"), (200, 5, 8, "unsure"), (200, 3, 30, "FAIL"), (200, 20, 2, "ok"), (651, 0, 0, "unsure"), (652, 0, 0, "ok")],
 )
 def test_gsm8k_has_a_verdict_only_if_the_sample_allows(problems, gained, lost, verdict):
     index = np.arange(problems)
@@ -86,7 +86,7 @@ def test_consistency_notices_a_changed_token(tiny):
     assert consistency(llm.model, [right, wrong]) == (2, 1, 1)
 
 
-def test_a_real_model_finds_a_fact_and_adds():
+def test_a_real_model_finds_a_fact_and_gives_a_number():
     llm = LLM(SMOLLM, quant="int8", draft="none", max_batch=1)
     for depth in (0.1, 0.9):
         prompt, code = hide_fact(llm, 1000, depth)
@@ -94,4 +94,4 @@ def test_a_real_model_finds_a_fact_and_adds():
         assert 950 < len(prompt) <= 968
         assert text.index(code) / len(text) == pytest.approx(depth, abs=0.04)
     assert sum(trial.found for trial in recall(llm, [150])) >= 2
-    assert solve(llm, [Problem("What is 2 + 2?", answer) for answer in (4, 5)]) == [True, False]
+    assert solve(llm, [Problem("How many days are there in a week? Give only the number.", answer) for answer in (7, 5)]) == [True, False]

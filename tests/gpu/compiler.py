@@ -114,17 +114,18 @@ def count_kernels(text):
 def compile_kernels(card):
     """Every layout's matmul for a tree and for prefill, the integer one, and attention over both 8-bit caches."""
     weights = [random_weight(kind, 1000, 1024) for kind in LAYOUTS.values()]
-    rows = [Rows(jnp.ones((count, 1024)), jnp.ones(count, bool)) for count in (16, 512)]
+    xs = [jnp.ones((count, 1024)) for count in (16, 512)]
     caches = [attention_inputs([100], 16, 32, 8, 128, dtype) for dtype in ("int8", "fp8")]
 
     @jax.jit
-    def program(weights, rows, caches):
+    def program(weights, xs, caches):
+        rows = [Rows(x, jnp.ones(len(x), bool)) for x in xs]
         route, rounding = PallasRoute(), PallasRoute(int8_activations=True)
         products = [route.quantized_linear(rows[0], weight, "bfloat16") for weight in weights]
         products += [rounding.quantized_linear(rows[1], weight, "bfloat16") for weight in weights[:5]]
         return products, [route.attention(*cache, 0.1) for cache in caches]
 
-    return count_kernels(compile_for(imaginary_device(card), program, weights, rows, caches).as_text())
+    return count_kernels(compile_for(imaginary_device(card), program, weights, xs, caches).as_text())
 
 
 def compile_programs(card, shape, dtype, quant, kv_dtype, draft):
