@@ -22,8 +22,8 @@ def pad_to_blocks(x: Array, *blocks: int) -> Array:
 
 def check_addressable(array: Array, name: str) -> None:
     """Pallas reaches into an array of up to 4 GiB by signed 32-bit offsets."""
-    if array.size >= 2**31 and array.size * array.dtype.itemsize <= 2**32:
-        raise ValueError(f"{name} has {array.size} bytes, and an array of bytes must be under 2 GiB or over 4 GiB")
+    if array.size > 2**31 and array.size * array.dtype.itemsize <= 2**32:
+        raise ValueError(f"{name} has {array.size} bytes, and an array of bytes must be up to 2 GiB or over 4 GiB")
 
 
 def widen(codes: Array, kind: str) -> Array:

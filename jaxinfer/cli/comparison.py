@@ -22,6 +22,7 @@ baseline_options = gather(
     "baseline",
     baseline=click.option("--baseline", metavar="NAME_OR_DIR", help="By default, the model before it was quantized."),
     baseline_quant=click.option("--baseline-quant", type=click.Choice(QUANTS)),
+    baseline_route=click.option("--baseline-route", metavar="NAME", help="By default, that of the model."),
     baseline_kv_dtype=click.option("--baseline-kv-dtype", type=click.Choice(KV_DTYPES)),
 )
 text_options = gather(
@@ -46,13 +47,15 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
     blueprint, name = Blueprint.read(source), baseline["baseline"] or original_name(source)
     blueprint.choose_format(model["quant"])
     settings = {"model": name, "quant": baseline["baseline_quant"], "kv_dtype": baseline["baseline_kv_dtype"]}
-    same = name == source.name and (blueprint.stored_format or settings["quant"] == model["quant"])
-    if not baseline["baseline"] and same and settings["kv_dtype"] == model["kv_dtype"]:
-        raise click.UsageError(f"{name} would be compared with itself; give --baseline NAME_OR_DIR, or --quant")
+    settings["route"] = baseline["baseline_route"] or model["route"]
     try:
         other = open_source(name)
     except ModelError as error:
         raise ModelError(f"the baseline: {error}; see --baseline") from error
+    compared = ("kv_dtype", "route") if blueprint.stored_format else ("kv_dtype", "route", "quant")
+    same = other.folder.samefile(source.folder) and all(settings[key] == model[key] for key in compared)
+    if same and not baseline["baseline"]:
+        raise click.UsageError(f"{name} would be compared with itself; give --baseline NAME_OR_DIR, or --quant")
     if difference := first_difference(require_tokenizer(source), require_tokenizer(other)):
         raise ModelError(f"{source.name} cannot be compared with {name}, as their tokenizers differ ({difference})")
     return {**model, **settings}
@@ -68,7 +71,7 @@ def windows_of_file(model: Mapping[str, Any], text: Mapping[str, Any]) -> "np.nd
         return None
     source = open_source(model["model"])
     tokenizer, width = require_tokenizer(source), min(WINDOW, Blueprint.read(source).config.context_length)
-    tokens = read_tokens(text["text"], tokenizer)
+    tokens = read_tokens(text["text"], tokenizer, text["windows"] * width)
     windows = cut_windows(tokens, tokenizer, width)[: text["windows"]]
     if not len(windows):
         raise RequestError(f"{text['text']} has {len(tokens)} tokens, and a window needs {width}")

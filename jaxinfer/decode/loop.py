@@ -29,7 +29,8 @@ class State(NamedTuple):
     def alone(cls, model: Model, drafter: Drafter, sequences: Sequences) -> "State":
         """For a batch that has a cache and a drafter to itself, and whose page table counts from 0."""
         batch, pages = len(sequences.lengths), sequences.page_table.size
-        cache = PagedCache(model.pool_layout.allocate(pages), jnp.copy(sequences.page_table), jnp.zeros(batch, "int32"))
+        pool = model.pool_layout.allocate(model.pool_layout.usable_pages(pages, model.route))
+        cache = PagedCache(pool, jnp.copy(sequences.page_table), jnp.zeros(batch, "int32"))
         rows, ledger = jax.tree.map(lambda row: jnp.stack([row] * batch), (drafter.new_row(), Ledger.new_row()))
         return cls(sequences, cache, DraftState(drafter.new_shared(model, pages), rows), ledger)
 

@@ -225,10 +225,10 @@ def _count_pages(model: Model, max_batch: int, cache_tokens: int | None) -> int:
         # Rounded down to a few steps, so that a later process finds its compiled programs in the cache.
         step = max(1, 1 << affordable.bit_length() >> 3)
         pages = min(max_batch * pages_for(model.config.context_length), affordable // step * step)
-    else:
-        pages = pages_for(cache_tokens)
-    pages = model.pool_layout.usable_pages(pages, model.route)
-    if cache_tokens is not None and pages * page_bytes > free:
+        usable = model.pool_layout.usable_pages(pages, model.route)
+        return usable if usable == pages or usable * page_bytes <= 0.75 * free else pages // 2
+    pages = model.pool_layout.usable_pages(pages_for(cache_tokens), model.route)
+    if pages * page_bytes > free:
         raise ModelError(
             f"a cache of {cache_tokens} tokens needs {format_bytes(pages * page_bytes)}, "
             f"and {format_bytes(free)} are free; lower --cache-tokens"

@@ -15,13 +15,14 @@ from jaxinfer.loading.model import Progress
 from jaxinfer.models.decoder import Model
 
 _MAX_TOKENS = 64
+_BATCH = 8
 
 
 class Consistency(NamedTuple):
     """How many greedy replies come out the same."""
 
     prompts: int
-    without_drafting: int  # and in one batch
+    without_drafting: int  # and in batches
     without_caching: int  # from one pass over the whole text, which reads no page
 
 
@@ -38,19 +39,22 @@ def reply_to(llm: LLM, prompts: Sequence[FilePrompt], progress: Progress | None 
 
 
 def consistency(model: Model, replies: Sequence[Completion]) -> Consistency:
-    prompts, texts = ([one.prompt_token_ids + one.token_ids * whole for one in replies] for whole in (0, 1))
+    batches = [replies[start : start + _BATCH] for start in range(0, len(replies), _BATCH)]
+    undrafted = sum(_count_same_without_drafting(model, batch) for batch in batches)
+    return Consistency(len(replies), undrafted, sum(_is_same_without_caching(model, one) for one in replies))
+
+
+def _count_same_without_drafting(model: Model, replies: Sequence[Completion]) -> int:
+    prompts = [one.prompt_token_ids for one in replies]
     lengths = np.array([len(prompt) for prompt in prompts])
     plain = functional.generate(model, _padded(prompts), lengths, max_tokens=_MAX_TOKENS, draft="none")
-    undrafted = sum(
-        row[: len(one.token_ids)].tolist() == one.token_ids for one, row in zip(replies, plain.tokens, strict=True)
-    )
+    rows = zip(replies, plain.tokens.tolist(), strict=True)
+    return sum(row[: len(one.token_ids)] == one.token_ids for one, row in rows)
 
-    def choices(text: list[int], start: int) -> list[int]:
-        scores = functional.logits(model, np.array([text]))[0, start - 1 : -1, : model.token_count]
-        return scores.argmax(axis=-1).tolist()
 
-    uncached = sum(choices(text, start) == text[start:] for text, start in zip(texts, lengths.tolist(), strict=True))
-    return Consistency(len(replies), undrafted, uncached)
+def _is_same_without_caching(model: Model, reply: Completion) -> bool:
+    scores = functional.logits(model, np.array([reply.prompt_token_ids + reply.token_ids]))
+    return scores[0, len(reply.prompt_token_ids) - 1 : -1, : model.token_count].argmax(-1).tolist() == reply.token_ids
 
 
 def _padded(rows: Sequence[list[int]]) -> np.ndarray:

@@ -91,7 +91,7 @@ def judge(before: Results, after: Results, limits: Limits) -> list[Line]:
             "Facts recalled",
             f"{found} of {len(before.trials)}",
             f"{kept} of {len(after.trials)}",
-            _verdict(kept >= found),
+            _verdict(kept >= found) if found else "unsure",
         ),
         _judge_consistency("Same without drafting", "without_drafting", before, after),
         _judge_consistency("Same without caching", "without_caching", before, after),
@@ -110,7 +110,8 @@ def judge_gsm8k(before: Sequence[bool], after: Sequence[bool], tolerance: float)
         return Line("GSM8K", "", "", "not run", "give --gsm8k FILE")
     paired = Paired.of(before, after)
     low, high = paired.interval
-    verdict: Verdict = "FAIL" if high < -tolerance else "ok" if low >= -tolerance else "unsure"
+    dropped = paired.change < -tolerance and high < 0  # past the tolerance, and not by chance
+    verdict: Verdict = "FAIL" if dropped else "ok" if low >= -tolerance else "unsure"
     remark = f"{paired.change:+.1f} points ({paired.gained} gained, {paired.lost} lost; 95%: {low:+.1f} to {high:+.1f})"
     if verdict == "unsure":
         remark += f"; {paired.problems} problems are too few to tell whether it lost more than {tolerance:g}"

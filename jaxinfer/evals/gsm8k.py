@@ -16,7 +16,10 @@ from jaxinfer.loading.model import Progress
 
 _PARAMS = SamplingParams(max_tokens=320, stop="\nQuestion:")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?\d+(?:,\d{3})*(?:\.\d+)?")
-_FINAL = re.compile(r"####|\\boxed|answer is", re.IGNORECASE)
+# A mark of the final answer, and a number that no arithmetic follows.
+_FINAL = re.compile(
+    rf"(?:####|\\boxed\{{|answer is)[\s:*\\(]*((?>{_NUMBER.pattern}))(?! ?[-+*/=] ?\$?\d)", re.IGNORECASE
+)
 _Z = 1.96  # for 95%
 
 
@@ -42,9 +45,9 @@ def _problem(item: Any, place: str) -> Problem:
 
 
 def final_number(reply: str) -> Decimal | None:
-    """The first after the last mark of a final answer, or else the last of all."""
-    *before, after = _FINAL.split(reply)
-    numbers = (_NUMBER.findall(after)[:1] if before else []) or _NUMBER.findall(reply)
+    """The last that is marked as the answer, or else the last of all."""
+    reply = reply.replace("{,}", ",")  # LaTeX's
+    numbers = _FINAL.findall(reply) or _NUMBER.findall(reply)
     return _value(numbers[-1]) if numbers else None
 
 

@@ -19,26 +19,42 @@ WINDOW = 512  # tokens
 
 _OPENINGS = ("The", "In 19", "def ", "Question:", "She", "According to", "Chapter", "1.", "When", "Dear", "A new", "#")
 _TOKENS_PER_TEXT = 256
+_WHOLE_FILE_CHARACTERS, _PIECE_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN = 500_000, 20_000, 16
 
 
-def read_tokens(path: Path, tokenizer: Tokenizer) -> list[int]:
-    """From plain text, or from JSON items: strings, or objects with "text", "prompt" or "messages"."""
-    text = read_text(path)
-    if not is_json(text, path):
-        return tokenizer.encode(text, add_special_tokens=False)
-    return [token for place, item in json_records(text, path) for token in _encode(item, place, tokenizer)]
+def read_tokens(path: Path, tokenizer: Tokenizer, wanted: int, *, spread: bool = False) -> list[int]:
+    """From plain text, or from JSON items: strings, or objects with "text", "prompt" or "messages".
+
+    Of a large file it takes a part that holds `wanted` tokens with room to spare: the start, or pieces from all over.
+    """
+    text, budget = read_text(path), max(_WHOLE_FILE_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * wanted)
+    if is_json(text, path):
+        pieces = [(place, _content(item, place)) for place, item in json_records(text, path)]
+    else:
+        step = len(text) + 1 if len(text) <= budget else _PIECE_CHARACTERS
+        pieces = [(str(path), text[start : start + step]) for start in range(0, len(text), step)]
+    sizes = np.cumsum([len(str(content)) for _, content in pieces])
+    if pieces and sizes[-1] > budget:
+        pieces = pieces[:: sizes[-1] // budget] if spread else pieces[: np.searchsorted(sizes, budget) + 1]
+    return [token for place, content in pieces for token in _encode(content, place, tokenizer)]
 
 
-def _encode(item: Any, place: str, tokenizer: Tokenizer) -> list[int]:
+def _content(item: Any, place: str) -> str | list[Any]:
+    match item:
+        case str(text) | {"text": str(text)} | {"prompt": str(text)}:
+            return f"{text}\n\n"
+        case {"messages": [dict(), *_] as messages}:
+            return list(messages)
+    raise RequestError(f'{place}: expected "text", "prompt" or "messages", and found {item!r:.80}')
+
+
+def _encode(content: str | list[Any], place: str, tokenizer: Tokenizer) -> list[int]:
     try:
-        match item:
-            case str(text) | {"text": str(text)} | {"prompt": str(text)}:
-                return tokenizer.encode(f"{text}\n\n", add_special_tokens=False)
-            case {"messages": [dict(), *_] as messages}:
-                return tokenizer.encode_chat(messages)
+        if isinstance(content, str):
+            return tokenizer.encode(content, add_special_tokens=False)
+        return tokenizer.encode_chat(content)
     except RequestError as error:
         raise RequestError(f"{place}: {error}") from error
-    raise RequestError(f'{place}: expected "text", "prompt" or "messages", and found {item!r:.80}')
 
 
 def write_tokens(llm: LLM, count: int, seed: int, progress: Progress | None = None) -> list[int]:

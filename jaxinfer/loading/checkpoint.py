@@ -5,7 +5,9 @@ checkpoints/README.md defines the format. Whatever an earlier version wrote must
 
 import contextlib
 import json
+import os
 import shutil
+import uuid
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +18,7 @@ import numpy as np
 
 from jaxinfer.atomic import replacing_folder
 from jaxinfer.errors import ModelError
-from jaxinfer.loading.source import Source
+from jaxinfer.loading.source import Source, is_inside
 from jaxinfer.models.config import Config
 from jaxinfer.models.decoder import build_params
 from jaxinfer.ops.formats import LAYOUTS, Format
@@ -41,6 +43,7 @@ class Manifest:
     made: Mapping[str, Any]  # how, and from what
     layouts: Mapping[str, str]  # by weight
     checksums: Mapping[str, int]
+    file_sizes: Mapping[str, int]
 
     @classmethod
     def find(cls, source: Source) -> "Manifest | None":
@@ -52,9 +55,15 @@ class Manifest:
                 f"{path} has format version {version}, and this jaxinfer reads up to {VERSION}; upgrade it"
             )
         match stated:
-            case {"version": 1, "made": dict(made), "layouts": dict(layouts), "crc32": dict(checksums)}:
-                if all(layout in (_PLAIN, *LAYOUTS) for layout in layouts.values()):
-                    return cls(made, layouts, checksums)
+            case {
+                "version": 1,
+                "made": dict(made),
+                "layouts": dict(layouts),
+                "crc32": dict(sums),
+                "files": dict(sizes),
+            }:
+                if all(layout in (_PLAIN, *LAYOUTS) for layout in layouts.values()) and all(map(is_inside, sizes)):
+                    return cls(made, layouts, sums, sizes)
         raise ModelError(f"{path} is damaged; copy the checkpoint again, or make it anew")
 
     @property
@@ -78,9 +87,9 @@ class CheckpointWeights:
         build_params(self.config, lambda field, layer, shape: expected.add(weight_name(field, layer)))
         if strays := expected ^ manifest.layouts.keys():
             raise ModelError(f"config.json and {_MANIFEST} of {source.name} disagree on whether it has {min(strays)}")
-        for file in source.remote_files:
-            if file.startswith(f"{_WEIGHTS}/"):
-                source.path(file)
+        for file, size in manifest.file_sizes.items():
+            if (actual := source.path(file).stat().st_size) != size:
+                raise self._damaged(f"{file} has {actual} of {size} bytes")
         try:
             self._stored = _checkpointer().restore((source.folder / _WEIGHTS).absolute())
         except Exception as error:  # Orbax and TensorStore raise many kinds
@@ -114,14 +123,22 @@ def new_checkpoint(out: Path, *, overwrite: bool) -> Iterator[Path]:
             raise ModelError(f"{out} exists and is not a jaxinfer checkpoint, so it is never replaced; choose another")
         if not overwrite:
             raise ModelError(f"{out} already holds a checkpoint; pass --overwrite to replace it")
-        if others := {path.name for path in out.iterdir()} - {_MANIFEST, _WEIGHTS, *_COMPANIONS}:
+        if others := {path.name for path in out.iterdir()} - {_MANIFEST, _WEIGHTS, *_COMPANIONS, ".DS_Store"}:
             raise ModelError(f"replacing {out} would delete {min(others)}, which is no part of a checkpoint; move it")
 
+    if "[" in str(target := out.resolve()):  # Orbax would take it for a pattern, and write no index
+        raise ModelError(f"Orbax cannot write under a path with [ in it, as {target} has; choose another, and move it")
+    if os.path.ismount(target):
+        raise ModelError(f"{out} is a mount point, which cannot be replaced in one step; choose a folder inside it")
     try:
         check_replaceable()
-        with replacing_folder(out.resolve()) as folder:
+        with replacing_folder(target) as folder:
             yield folder
-            check_replaceable()  # again, as hours may have passed
+            try:
+                check_replaceable()  # again, as hours may have passed
+            except ModelError as error:
+                spare = folder.rename(target.with_name(f"{target.name}-{uuid.uuid4().hex[:8]}"))
+                raise ModelError(f"{error}. The new checkpoint is in {spare}") from None
     except OSError as error:
         raise ModelError(f"cannot write {out}: {error.strerror or error}") from error
 
@@ -137,11 +154,13 @@ def write_checkpoint(folder: Path, source: Source, weights: Mapping[str, HostWei
         raise OSError("No space left on device" if "No space" in str(error) else _first_line(error)) from error
     for marker in folder.glob(f"{_WEIGHTS}/commit_success.txt"):
         marker.write_text("")  # Orbax puts this machine's path there
+    files = sorted(path for path in (folder / _WEIGHTS).rglob("*") if path.is_file())
     manifest = {
         "version": VERSION,
         "made": made,
         "layouts": {name: one.format.layout if isinstance(one, Quantized) else _PLAIN for name, one in weights.items()},
         "crc32": {name: _checksum(arrays) for name, arrays in stored.items()},
+        "files": {path.relative_to(folder).as_posix(): path.stat().st_size for path in files},
     }
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jaxinfer.errors import ModelError
@@ -61,6 +61,11 @@ class Source:
         if not isinstance(value, dict):
             raise ModelError(f"{self.folder / file} must hold a JSON object, not {type(value).__name__}")
         return value
+
+
+def is_inside(file: object) -> bool:
+    """Whether a name that a model's file gives stays within its folder."""
+    return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts
 
 
 def open_source(name_or_folder: str | PathLike[str]) -> Source:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import jax.numpy  # noqa: F401  It teaches NumPy the names of the narrow floats.
@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxinfer.errors import ModelError
-from jaxinfer.loading.source import Source
+from jaxinfer.loading.source import Source, is_inside
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _TYPES = FLOAT_TYPES | {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
@@ -67,16 +67,15 @@ def _weight_files(source: Source) -> list[str]:
         return ["model.safetensors"]
     if source.has(_INDEX):
         homes = source.read_json(_INDEX).get("weight_map")
-        if not isinstance(homes, dict) or not all(_is_inside(file) for file in homes.values()):
+        if not isinstance(homes, dict) or not all(is_inside(file) for file in homes.values()):
             raise ModelError(f"{source.folder / _INDEX} needs a weight_map from tensor names to files in its folder")
         return sorted(set(homes.values()))
+    only = [name for name in source.file_names() if name.endswith(".safetensors")]
+    if len(only) == 1 and source.has("quantize_config.json"):  # AutoGPTQ names it after its settings
+        return only
     if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in source.file_names()):
         raise ModelError(
             f"{source.name} has only pickle weights, which can run code when read; "
             "save it as safetensors with transformers' save_pretrained"
         )
     raise ModelError(f"{source.name} has neither model.safetensors nor {_INDEX}; download or copy the whole model")
-
-
-def _is_inside(file: object) -> bool:
-    return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts

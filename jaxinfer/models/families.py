@@ -22,7 +22,7 @@ FAMILIES = {"llama": Family(llama.read_config, llama.tensor_rows)}
 # Keys that say nothing about the forward pass.
 _INERT = re.compile(
     r"_.*|.*_token_id|.*dropout|.*_version|transformers.*|architectures|(torch_)?dtype"
-    r"|initializer_range|is_llama_config|pretraining_tp|quantization_config|use_cache"
+    r"|initializer_range|is_llama_config|pretraining_tp|(quantization|compression)_config|use_cache"
 )
 
 

@@ -29,7 +29,7 @@ class PallasRoute(Route):
 
     def addressable_pages(self, pages: int, page_bytes: int) -> int:
         """Offsets into an array of bytes overflow between 2 and 4 GiB."""
-        return pages if pages * page_bytes < 2**31 else max(pages, 2**32 // page_bytes + 1)
+        return pages if pages * page_bytes <= 2**31 else max(pages, 2**32 // page_bytes + 1)
 
     def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
         kind, inputs = weight.format, weight.shape[1]

@@ -16,6 +16,7 @@ from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS, QUANTS
 from jaxinfer.engine.llm import LLM
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.evals.texts import WINDOW, cut_windows, read_tokens, write_tokens
+from jaxinfer.host import available_memory, format_bytes
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.checkpoint import HostWeight, new_checkpoint, weight_name, write_checkpoint
 from jaxinfer.loading.model import Progress, join
@@ -24,6 +25,7 @@ from jaxinfer.loading.tokenizer import require_tokenizer
 from jaxinfer.models.decoder import count_weights, format_of
 from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.formats import FORMATS, Format
+from jaxinfer.ops.memory import free_memory
 from jaxinfer.ops.route import Route
 from jaxinfer.quantizing.layers import Calibration
 
@@ -64,7 +66,7 @@ def quantize(
     if blueprint.stored_format:
         raise ModelError(f"{source.name} is already {blueprint.stored_format.name}; start from the original model")
     dtype = blueprint.choose_dtype(None)
-    blueprint.check_fit(kind, dtype, None)
+    _check_room(blueprint, kind, dtype, method, calibration_tokens)
 
     def stage(name: str) -> Progress:
         return functools.partial(progress or (lambda *_: None), name)
@@ -76,7 +78,7 @@ def quantize(
         weights, count = _quantize_weights(blueprint, kind, method, windows, kernels, dtype, stage("Quantizing"))
         size = sum(array.nbytes for array in jax.tree.leaves(weights))
         made = {
-            "source": source.name,
+            "source": str(source.folder.resolve()) if Path(model).expanduser().is_dir() else source.name,
             "dtype": dtype,
             "quant": kind.name,
             "method": method,
@@ -100,6 +102,19 @@ def _check_arguments(quant: str, method: str, data: object, calibration_tokens: 
         raise RequestError(f"calibration_tokens must be at least {_FEWEST_TOKENS}, not {calibration_tokens!r}")
 
 
+def _check_room(blueprint: Blueprint, kind: Format, dtype: str, method: str, tokens: int) -> None:
+    """The result gathers on the host. The device holds a few copies of one matrix's inputs, and of their products."""
+    result, widest = blueprint.weight_bytes(kind, dtype), blueprint.config.mlp_size
+    working = 0 if method == "rtn" else 4 * widest * (6 * tokens + 5 * widest * method.endswith("gptq"))
+    on_host = result + working * (jax.default_backend() == "cpu")
+    for place, needed, free in (("host", on_host, available_memory()), ("device", working, free_memory())):
+        if needed > free:
+            raise ModelError(
+                f"quantizing {blueprint.source.name} by {method} needs about {format_bytes(needed)} on the {place}, "
+                f"and {format_bytes(free)} are free" + "; lower --calibration-tokens" * bool(working)
+            )
+
+
 def _choose_windows(
     blueprint: Blueprint, quant: str, route: str, data: str | PathLike[str] | None, count: int, progress: Progress
 ) -> np.ndarray:
@@ -109,7 +124,7 @@ def _choose_windows(
         writer = LLM(blueprint.source.name, quant=quant, draft="none", route=route, max_batch=16, cache_tokens=8192)
         tokens = write_tokens(writer, count, _CALIBRATION_SEED, progress)
     else:
-        tokens = read_tokens(Path(data).expanduser(), tokenizer)
+        tokens = read_tokens(Path(data).expanduser(), tokenizer, count, spread=True)
     if len(tokens) < _FEWEST_TOKENS:
         raise RequestError(f"{data} has {len(tokens)} tokens, and calibration needs at least {_FEWEST_TOKENS}")
     width = min(WINDOW, blueprint.config.context_length, count, len(tokens))

@@ -23,6 +23,10 @@ from tests.checkpoints import SMOLLM
         (r"We get \boxed{-5} after 3 days", "-5"),
         ("It leaves 10-4", "4"),
         ("It is 6, so that is what the answer is.", "6"),
+        ("#### Step 2: sell them\nShe sells 14 eggs.", "14"),
+        (r"\boxed{1{,}200}", "1200"),
+        ("The answer is 13 + 4 = 17.", "17"),
+        ("The answer is: **$5** for 2 days", "5"),
         ("No idea", None),
     ],
 )
@@ -47,7 +51,14 @@ def test_the_interval_covers_the_true_change_95_times_in_100():
 
 @pytest.mark.parametrize(
     ("problems", "gained", "lost", "verdict"),
-    [(200, 0, 0, "unsure"), (200, 5, 8, "unsure"), (200, 3, 30, "FAIL"), (200, 20, 2, "ok"), (651, 0, 0, "unsure"), (652, 0, 0, "ok")],
+    [
+        (200, 0, 0, "unsure"),
+        (200, 5, 8, "unsure"),
+        (200, 5, 14, "FAIL"),
+        (200, 20, 2, "ok"),
+        (651, 0, 0, "unsure"),
+        (652, 0, 0, "ok"),
+    ],
 )
 def test_gsm8k_has_a_verdict_only_if_the_sample_allows(problems, gained, lost, verdict):
     index = np.arange(problems)
@@ -94,4 +105,6 @@ def test_a_real_model_finds_a_fact_and_gives_a_number():
         assert 950 < len(prompt) <= 968
         assert text.index(code) / len(text) == pytest.approx(depth, abs=0.04)
     assert sum(trial.found for trial in recall(llm, [150])) >= 2
-    assert solve(llm, [Problem("How many days are there in a week? Give only the number.", answer) for answer in (7, 5)]) == [True, False]
+    assert solve(
+        llm, [Problem("How many days are there in a week? Give only the number.", answer) for answer in (7, 5)]
+    ) == [True, False]

@@ -57,9 +57,12 @@ def edit_large_files(folder, edit):
 
 DAMAGE = {
     "fails its checksum": lambda folder: edit_json(folder / MANIFEST, crc32={}),
-    "cut off or damaged": lambda folder: edit_large_files(folder, lambda data: data[:-2000]),
+    r"has \d+ of \d+ bytes": lambda folder: edit_large_files(folder, lambda data: data[:-2000]),
     "or damaged": lambda folder: edit_large_files(folder, lambda data: data[:1000] + b"??" + data[1002:]),
-    "weights cannot be read": lambda folder: shutil.rmtree(folder / "weights"),
+    "lacks weights/": lambda folder: shutil.rmtree(folder / "weights"),
+    "weights cannot be read": lambda folder: (path := folder / "weights/_METADATA").write_bytes(
+        path.read_bytes()[::-1]
+    ),
     "version 99.*upgrade": lambda folder: edit_json(folder / MANIFEST, version=99),
     "jaxinfer.json is damaged": lambda folder: edit_json(folder / MANIFEST, layouts={"embedding": "int3"}),
     "disagree on whether it has layer_1": lambda folder: edit_json(folder / "config.json", num_hidden_layers=1),
@@ -114,6 +117,20 @@ def test_a_second_writer_is_refused(tiny, tmp_path):
             jaxinfer.quantize(tiny, tmp_path / "out")
         (folder / "file").touch()
     assert (tmp_path / "out" / "file").exists()
+
+
+def test_finished_work_is_kept_if_its_place_was_taken_meanwhile(tiny, tmp_path):
+    with pytest.raises(jaxinfer.ModelError, match="The new checkpoint is in") as caught:
+        jaxinfer.quantize(tiny, tmp_path / "out", progress=lambda *_: (tmp_path / "out").write_text("mine"))
+    assert jaxinfer.load(str(caught.value).split()[-1]).quant == "int4"
+    assert (tmp_path / "out").read_text() == "mine"
+
+
+def test_a_path_with_brackets_is_read_but_not_written(tiny, saved, tmp_path):
+    out = copy_checkpoint(saved, tmp_path / "runs [old]")
+    with pytest.raises(jaxinfer.ModelError, match=r"a path with \["):
+        jaxinfer.quantize(tiny, out, overwrite=True)
+    assert jaxinfer.load(out).quant == "int4"
 
 
 MISHAPS = """

@@ -36,6 +36,11 @@ def test_gptq_and_awq_give_the_logits_of_their_own_layers(name):
     assert relative_error(last_logits(WRITTEN / name, "native"), expected["logits"]) < 0.05
 
 
+def test_in_float16_a_gpu_s_products_of_codes_and_scales_do_not_overflow():
+    model = jaxinfer.load(WRITTEN / "gptq-8-shuffled", dtype="float16", route="pallas-interpret")
+    assert relative_error(jaxinfer.logits(model, TOKENS)[0, -1], last_logits(WRITTEN / "gptq-8-shuffled")) < 1e-2
+
+
 def test_gptq_s_second_version_a_separate_config_and_empty_biases(tmp_path):
     def edit(tensors):
         for name in [name for name in tensors if name.endswith("qzeros")]:
@@ -44,6 +49,7 @@ def test_gptq_s_second_version_a_separate_config_and_empty_biases(tmp_path):
 
     edit_tensors(folder := copy_checkpoint(WRITTEN / "gptq-4-shuffled", tmp_path), edit)
     edit_json(folder / "config.json", drop=["quantization_config"])
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
     (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "checkpoint_format": "gptq_v2"}')
     np.testing.assert_array_equal(last_logits(folder), last_logits(WRITTEN / "gptq-4-shuffled"))
 

@@ -118,7 +118,7 @@ def test_an_8_bit_pool_holds_nearly_twice_the_tokens(dtype):
 
 def test_a_gpu_s_pool_of_bytes_is_kept_out_of_the_range_where_offsets_overflow():
     layout, route = PoolLayout(32, 8, 128, "int8"), PallasRoute(interpret=True)  # 1 MiB of codes a page
-    assert [layout.usable_pages(pages, route) for pages in (2047, 2048, 4096, 5000)] == [2047, 4097, 4097, 5000]
+    assert [layout.usable_pages(pages, route) for pages in (2048, 2049, 4096, 5000)] == [2048, 4097, 4097, 5000]
     tree, past = attention_inputs([20], 1, 8, 8, 128, "int8")
-    with pytest.raises(ValueError, match="under 2 GiB or over 4 GiB"):
+    with pytest.raises(ValueError, match="up to 2 GiB or over 4 GiB"):
         jax.eval_shape(lambda: route.attention(tree, past._replace(pool=layout.allocate(3000)), 1.0))

@@ -20,7 +20,8 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
 
 
 def find_scheme(source: Source, raw: Mapping[str, Any]) -> Scheme | None:
-    stated = Settings(text_settings(raw)).section("quantization_config")
+    settings = Settings(text_settings(raw))
+    stated = settings.section("quantization_config") or settings.section("compression_config")
     if not stated and source.has("quantize_config.json"):  # where early GPTQ checkpoints keep it
         stated = {"quant_method": "gptq"} | source.read_json("quantize_config.json")
     if not stated:

@@ -24,7 +24,7 @@ def read_scheme(settings: Settings) -> Scheme:
         codes = module.read("qweight", ["I32"], (inputs * bits // 32, outputs)).T
         scales = module.read("scales", SCALE_TYPES, (groups, outputs)).T
         zeros = module.read("qzeros", ["I32"], (groups, outputs * bits // 32)).view(np.uint32)
-        if layout == "gptq":  # the first version stores each zero less one
+        if layout == "gptq":  # the first version stores each zero less one; GPTQModel borrows across the word
             zeros = zeros + np.uint32(0x11111111 if bits == 4 else 0x01010101)
         shuffle = module.read("g_idx", ["I32", "I64"], (inputs,)) if "g_idx" in module.tensors else None
         if bits == 4:

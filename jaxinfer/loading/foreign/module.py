@@ -104,7 +104,8 @@ def _split(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Into float16 scales and float32 row scales. It is exact, unless a row's scales are float32 and differ."""
     if (scales == scales[:, :1]).all():
         return np.ones_like(scales, np.float16), scales[:, 0]
-    row_scales = np.ldexp(np.float32(1), np.frexp(np.abs(scales).max(axis=1))[1] - 15)
+    # Below 64, so that any code times its scale is within float16 too.
+    row_scales = np.ldexp(np.float32(1), np.frexp(np.abs(scales).max(axis=1))[1] - 6)
     return (scales / row_scales[:, None]).astype(np.float16), row_scales
 
 
