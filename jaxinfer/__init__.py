@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from jaxinfer.errors import GenerationError, JaxinferError, ModelError, RequestError
+from jaxinfer.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jaxinfer.decode.budget import Budget
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from jaxinfer.models.decoder import Model
     from jaxinfer.quantizing.run import quantize
 
-__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Budget",

@@ -29,6 +29,7 @@ from jaxinfer.evals.synthetic import SHAPES, random_model
 from jaxinfer.ops.device import choose_route, device_name
 from jaxinfer.ops.formats import INT8, LAYOUTS
 from jaxinfer.ops.pallas import PallasRoute
+from jaxinfer.ops.quantized import Quantized
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.rows import Rows
 
@@ -55,26 +56,31 @@ def check_matmul(route: Route, dry_run: bool) -> Findings:
     cases = zip([*LAYOUTS.values()] * (1 if dry_run else 3), itertools.cycle([(3, 192, 70)] if dry_run else shapes))
     for index, (kind, (rows, inputs, outputs)) in enumerate(cases):
         dtype = "float32" if index % 4 == 1 else "bfloat16"
-        x, weight = random_rows(rows, inputs), jax.device_put(random_weight(kind, outputs, inputs))
-        actual, expected = (
-            jax.jit(one.quantized_linear, static_argnums=2)(x, weight, dtype) for one in (route, Route())
+        x, weight = (
+            jax.random.normal(jax.random.key(0), (rows, inputs)),
+            jax.device_put(random_weight(kind, outputs, inputs)),
         )
+        actual, expected = (product(one, x, weight, dtype) for one in (route, Route()))
         yield compare(f"{kind.layout}, {rows} x {inputs} x {outputs}", actual, expected, dtype)
 
 
 def check_int8_activations(route: Route, dry_run: bool) -> Findings:
     """What the route pallas-int8 changes: a matmul of prefill, on the integer tensor cores."""
     rows, inputs, outputs = (128, 128, 70) if dry_run else (512, 4096, 28_672)
-    x, weight = random_rows(rows, inputs), jax.device_put(random_weight(INT8, outputs, inputs))
-    expected = Route().quantized_linear(x, weight, "float32")
+    x, weight = (
+        jax.random.normal(jax.random.key(0), (rows, inputs)),
+        jax.device_put(random_weight(INT8, outputs, inputs)),
+    )
+    expected = product(Route(), x, weight, "float32")
     for one in (route, PallasRoute(interpret=dry_run, int8_activations=True)):
-        multiply = functools.partial(jax.jit(one.quantized_linear, static_argnums=2), x, weight, "bfloat16")
+        multiply = functools.partial(product, one, x, weight, "bfloat16")
         yield compare(f"{one.name}, {rows} x {inputs} x {outputs}", multiply(), expected, "bfloat16")
         yield True, f"{one.name}: {1e3 * best_seconds(multiply):.3f} ms"
 
 
-def random_rows(rows: int, inputs: int) -> Rows:
-    return Rows(jax.random.normal(jax.random.key(0), (rows, inputs)), jnp.ones(rows, bool))
+@functools.partial(jax.jit, static_argnames=["route", "dtype"])
+def product(route: Route, x: jax.Array, weight: Quantized, dtype: str) -> jax.Array:
+    return route.quantized_linear(Rows(x, jnp.ones(len(x), bool)), weight, dtype)
 
 
 def check_attention(route: Route, dry_run: bool) -> Findings:

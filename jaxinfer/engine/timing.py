@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-import jaxinfer
 from jaxinfer.atomic import replacing_file
 from jaxinfer.cache.paged import PagedCache, pages_for
 from jaxinfer.decode.costs import Costs, draft_pass_nodes, tree_nodes
@@ -20,6 +19,7 @@ from jaxinfer.host import cache_folder, processor_name
 from jaxinfer.models.decoder import Model, forward, output_logits
 from jaxinfer.ops.device import device_name
 from jaxinfer.quant.weight import formats_in
+from jaxinfer.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def _curve(seconds: dict[int, float], nodes: np.ndarray) -> np.ndarray:
 
 
 def _remembered(model: Model, batch: int, nodes: int) -> dict[int, float]:
-    software = _FORMAT_VERSION, jaxinfer.__version__, jax.__version__, model.route.name
+    software = _FORMAT_VERSION, __version__, jax.__version__, model.route.name
     layouts = sorted(kind.layout for kind in formats_in(model.params))
     work = model.config, layouts, model.precision, model.dtype, batch, nodes
     key = hashlib.sha256(repr((software, device_name(), processor_name(), work)).encode()).hexdigest()[:24]

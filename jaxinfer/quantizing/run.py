@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import numpy as np
 
-import jaxinfer
 from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS, QUANTS
 from jaxinfer.engine.llm import LLM
 from jaxinfer.errors import ModelError, RequestError
@@ -28,6 +27,7 @@ from jaxinfer.ops.formats import FORMATS, Format
 from jaxinfer.ops.memory import free_memory
 from jaxinfer.ops.route import Route
 from jaxinfer.quantizing.layers import Calibration
+from jaxinfer.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def quantize(
             "calibration": None if windows is None else _describe(windows, data, kernels),
             "weight_bytes": size,
             "bits_per_weight": round(8 * size / count, 3),
-            "jaxinfer": jaxinfer.__version__,
+            "jaxinfer": __version__,
             "jax": jax.__version__,
         }
         write_checkpoint(folder, source, weights, made)

@@ -31,7 +31,7 @@ def test_the_gate_passes_a_fresh_int8_checkpoint_against_its_source(tiny):
     assert result.exit_code == 0, result.output
     assert result.stdout.startswith(f"Before: {tiny}: float32, route native-")
     assert "too few to tell" in result.stdout
-    assert result.stdout.endswith("Passed, with no verdict on: GSM8K\n")
+    assert result.stdout.endswith("Passed, with no verdict on: GSM8K, Facts recalled\n")
 
 
 def test_the_gate_fails_a_damaged_model(tiny, editable):

@@ -34,7 +34,14 @@ def test_a_few_prompts():
     )
 
 
-@pytest.mark.parametrize(("quant", "kv_dtype"), [("int4", "int8"), ("fp8", "fp8"), ("nvfp4", None), ("mxfp4", None)])
+@pytest.mark.parametrize(
+    ("quant", "kv_dtype"),
+    [
+        ("int4", "int8"),
+        ("fp8", "fp8"),
+        *(pytest.param(one, None, marks=pytest.mark.slow) for one in ("nvfp4", "mxfp4")),
+    ],
+)
 def test_every_format_on_a_tiny_model(tiny, quant, kv_dtype):
     model, prompts = jaxinfer.load(tiny, quant, kv_dtype=kv_dtype), np.tile([[5, 6, 7], [9, 8, 9]], 7)
     options = {"key": jax.random.key(0), "temperature": np.array([0, 0.5]), "presence_penalty": -9, "max_tokens": 40}

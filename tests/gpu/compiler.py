@@ -26,7 +26,7 @@ from jaxinfer.ops.formats import LAYOUTS
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.rows import Rows
 
-POOL_PAGES = 3001  # a number that appears in no other shape
+POOL_PAGES = 4099  # a number that appears in no other shape, and puts an 8-bit pool past 4 GiB
 
 
 class Card(NamedTuple):

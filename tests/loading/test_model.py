@@ -67,7 +67,7 @@ def test_without_a_stated_dtype_the_tensors_decide(editable):
 
 @pytest.mark.parametrize(
     ("free", "advice"),
-    [(700_000, "--quant int8 would fit"), (430_000, "--quant int4 would fit"), (1, "even --quant int4")],
+    [(700_000, "--quant int8 would fit"), (480_000, "--quant int4 would fit"), (1, "even --quant int4")],
 )
 def test_a_model_too_large_is_refused_before_its_weights_are_needed(editable, monkeypatch, free, advice):
     (editable / WEIGHTS).unlink()

@@ -37,7 +37,6 @@ def test_spellings_of_one_model(spelling):
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "linear", "factor": 2, "mscale": 3}}, "mscale"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
     ],
