@@ -91,6 +91,11 @@ class NativeRoute(Route):
     def linear(self, rows: Rows, weight: Array) -> Array:
         return self._matmul("linear", rows, len(weight), weight)
 
+    def take_rows(self, table: Array, rows: Array) -> Array:
+        """XLA would widen all of a bfloat16 table first."""
+        taken = ShapeDtypeStruct((len(rows), table.shape[1]), table.dtype)
+        return self._kernel("take_rows", taken)(table, rows.astype(jnp.int32))
+
     def pack(self, weight: Quantized) -> Quantized:
         """Into tiles; see cpu/tile.h. Codes become [tiles, words, 16, bytes], and the rest [tiles, ..., 16]."""
         words = _in_tiles(weight.codes.view(np.uint16 if weight.format.element == "e4m3" else np.uint32))
@@ -98,6 +103,15 @@ class NativeRoute(Route):
         codes = np.bitwise_xor(words, offset, out=host_buffer(words.shape, words.dtype))[..., None].view(np.uint8)
         scales, zeros = jax.tree.map(lambda array: _in_tiles(array.T), (weight.scales, weight.zeros))
         return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=_in_tiles(weight.row_scales))
+
+    def unpack(self, weight: Quantized) -> Quantized:
+        def in_rows(tiles: np.ndarray) -> np.ndarray:
+            return np.moveaxis(tiles, -1, 1).reshape(-1, *tiles.shape[1:-1])[: weight.shape[0]]
+
+        words = np.ascontiguousarray(in_rows(weight.codes.view(f"uint{8 * weight.codes.shape[-1]}")[..., 0]))
+        codes = words.view(np.uint8) ^ np.uint8(128 if weight.format.element == "int8" else 0)
+        scales, zeros = jax.tree.map(lambda array: in_rows(array).T, (weight.scales, weight.zeros))
+        return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=in_rows(weight.row_scales))
 
     def select_rows(self, weight: Quantized, rows: Array) -> Quantized:
         tile, column = jnp.divmod(rows, _TILE)

@@ -58,8 +58,15 @@ class Route:
         y = jnp.einsum("ri,oi->ro", x, weight, precision=precision, preferred_element_type=jnp.float32)
         return rows.plus_residual(y)
 
+    def take_rows(self, table: Array, rows: Array) -> Array:
+        return table[rows]
+
     def pack(self, weight: Quantized) -> Quantized:
         """Lays out a weight on the host as this route reads it."""
+        return weight
+
+    def unpack(self, weight: Quantized) -> Quantized:
+        """Undoes `pack`."""
         return weight
 
     def select_rows(self, weight: Quantized, rows: Array) -> Quantized:

@@ -34,7 +34,7 @@ def matmul(route: Route, rows: Rows, weight: Weight, dtype: DTypeLike) -> Array:
 def take_rows(route: Route, weight: Array | Quantized, rows: Array) -> Array:
     """[rows] -> float32 [rows, inputs]."""
     if not isinstance(weight, Quantized):
-        return weight[rows].astype(jnp.float32)
+        return route.take_rows(weight, rows).astype(jnp.float32)
     values = route.select_rows(weight, rows).dequantize()
     return values if weight.order is None else values[:, jnp.argsort(weight.order)]
 

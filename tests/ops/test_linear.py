@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.evals.kernels import random_weight
+from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.formats import FORMATS, INT4, INT8, LAYOUTS
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.quantized import Quantized
@@ -137,3 +138,10 @@ def test_a_row_ignores_its_neighbours(native, kind):
 def test_a_wrong_shape_is_refused(native):
     with pytest.raises(jax.errors.JaxRuntimeError, match="has_shape"):
         native.linear(Rows(jnp.ones((2, 8)), jnp.ones(2, bool)), jnp.ones((4, 9))).block_until_ready()
+
+
+def test_rows_of_a_bfloat16_table_are_taken_without_widening_it():
+    table, rows = jnp.asarray(np.random.default_rng(0).normal(size=(999, 37)), jnp.bfloat16), jnp.array([5, 998, 2000])
+    take = jax.jit(choose_route("native").take_rows).lower(table, rows).compile()
+    np.testing.assert_array_equal(take(table, rows), np.asarray(table)[[5, 998, 998]])
+    assert take.memory_analysis().temp_size_in_bytes < table.nbytes / 4

@@ -184,6 +184,18 @@ ffi::Error WritePages(ffi::ThreadPool threads, Any pool, Any entries, Ints slots
   });
 }
 
+// An index outside the table reads its nearest row, as XLA's gather does.
+ffi::Error TakeRows(ffi::ThreadPool pool, Any table, Ints indices, Out<Any> taken) {
+  const int64_t size = dim(table, 0), width = dim(table, 1), rows = dim(indices, 0);
+  REQUIRE(size > 0 && has_shape(table, {size, width}) && has_shape(indices, {rows}));
+  REQUIRE(has_shape(*taken, {rows, width}) && taken->element_type() == table.element_type());
+  const int64_t bytes = table.size_bytes() / size;
+  return for_each_row(pool, rows, bytes, [&](int64_t row) {
+    const int64_t index = std::clamp<int64_t>(indices.typed_data()[row], 0, size - 1);
+    std::memcpy(data_as<char>(*taken) + row * bytes, data_as<char>(table) + index * bytes, bytes);
+  });
+}
+
 // x: [rows, heads + 2 * kv_heads, head_size]. Splits it, and turns the queries and the keys.
 ffi::Error SplitHeads(ffi::ThreadPool pool, Floats x, Bools live, Ints positions, Floats frequencies,
                       Out<Floats> queries, Out<Floats> keys, Out<Floats> values) {
@@ -259,6 +271,7 @@ EXPORT(quantized_linear, QuantizedLinear,
 EXPORT(attention, PagedAttention,
        taking<Floats, Bools, Any, Floats, Any, Floats, Any, Floats, Ints, Ints, Ints>().Attr<float>("scale").Ret<Floats>());
 EXPORT(write_pages, WritePages, taking<Any, Any, Ints>().Ret<Any>());
+EXPORT(take_rows, TakeRows, taking<Any, Ints>().Ret<Any>());
 EXPORT(split_heads, SplitHeads, taking<Floats, Bools, Ints, Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
 EXPORT(sample, Sample, taking<Floats, Bools, Ints, Floats, Ints, Floats, Floats, ffi::Buffer<ffi::U32>>().Ret<Ints>());
 EXPORT(summarize, Summarize, taking<Floats, Bools>().Ret<Floats>().Ret<Ints>());
