@@ -16,6 +16,10 @@ class RequestError(JaxinferError, ValueError):
     """A prompt or a sampling value is out of bounds. Nothing was generated."""
 
 
+class ContextError(RequestError):
+    """A prompt is too long."""
+
+
 class GenerationError(JaxinferError):
     """A request failed while it ran. `completions` holds its batch's results, with None for each failure."""
 

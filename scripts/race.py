@@ -53,7 +53,7 @@ def main(
 ) -> None:
     params, questions = SamplingParams(max_tokens=128), read_prompts(prompts)
     llms = {
-        f"jaxinfer, {draft}": LLM(model, quant=quant, draft=draft, cache_tokens=CONTEXT)
+        f"jaxinfer, {draft}": LLM(model, quant=quant, draft=draft, cache_tokens=CONTEXT, prefix_cache=False)
         for draft in ("none", "auto", *drafts)
     }
     for name, llm in llms.items():

@@ -1,1 +1,1 @@
-"""What layers remember of earlier tokens: pages on the device, and their allocator on the host."""
+"""What layers remember of earlier tokens: pages on the device, who holds them, and their snapshots on disk."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from jaxinfer.cli.load import load_options, measure_load
 from jaxinfer.cli.options import INPUT_FILE, model_options, sampling_options
 from jaxinfer.cli.startup import load_llm, warm_up
 from jaxinfer.errors import RequestError
@@ -37,6 +38,14 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "step_ms": ("ms/step", "{:.2f}".format),
     "single_steps": ("in single steps", "{:.2f}".format),
     "weights_gb_per_s": ("weights,\nGB/s", "{:.1f}".format),
+    "load": ("load", str),
+    "requests": ("n", str),
+    "cached_share": ("prompts\ncached", "{:.0%}".format),
+    "total_tokens_per_s": ("total\ntokens/s", "{:.1f}".format),
+    "ttft_median_s": ("first token, s\nmedian", "{:.2f}".format),
+    "ttft_p95_s": ("p95", "{:.2f}".format),
+    "token_median_ms": ("ms/token\nmedian", "{:.1f}".format),
+    "token_p95_ms": ("p95", "{:.1f}".format),
 }
 
 
@@ -45,12 +54,19 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 @click.option("--raw", is_flag=True, help="Use no chat template.")
 @click.option("--steps", is_flag=True, help="Time single steps by the size of their tree, in place of prompts.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
+@load_options
 @model_options
 @sampling_options(max_tokens=128)
 def bench(
-    prompts_file: Path | None, raw: bool, steps: bool, as_json: bool, model: dict[str, Any], sampling: dict[str, Any]
+    prompts_file: Path | None,
+    raw: bool,
+    steps: bool,
+    as_json: bool,
+    load: dict[str, Any],
+    model: dict[str, Any],
+    sampling: dict[str, Any],
 ) -> None:
-    """Measure decoding speed, one request at a time."""
+    """Measure decoding speed, one request at a time; or, with --load, the speed under traffic."""
     import jax
 
     from jaxinfer.engine.drafting import cache_bytes_per_token
@@ -58,6 +74,16 @@ def bench(
     from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth
 
     prompts, params = read_prompts(prompts_file or BUILT_IN_PROMPTS), SamplingParams(**sampling)
+    if load["load"]:
+        if raw or steps or params != SamplingParams(max_tokens=params.max_tokens):
+            raise click.UsageError("--load sends greedy chats, so it takes no --raw, --steps or sampling options")
+        traffic = measure_load(load, model, prompts, params.max_tokens)
+        click.echo(json.dumps(traffic, indent=2) if as_json else traffic["runner"])
+        if not as_json:
+            _print_table(traffic["results"])
+        return
+    if load["url"]:
+        raise click.UsageError("--url needs --load")
     llm = load_llm(model)
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves((llm.model, llm.drafter)))
     compile_s, peak = warm_up(llm), peak_memory()
@@ -122,19 +148,22 @@ def _time_steps(llm: "LLM") -> list[Row]:
     ]
 
 
-def _print_report(report: dict[str, Any]) -> None:
+def _print_table(rows: list[Row]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
 
-    rows = report["results"]
     table = Table(
         *(Column(_COLUMNS[key][0], justify="right") for key in rows[0]), box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
     )
     for row in rows:
         table.add_row(*(_COLUMNS[key][1](value) for key, value in row.items()))
-    click.echo("{model}: {weights}, route {route}, draft {draft}, temperature {temperature}".format_map(report))
     Console(markup=False).print(table)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    click.echo("{model}: {weights}, route {route}, draft {draft}, temperature {temperature}".format_map(report))
+    _print_table(report["results"])
     click.echo("Memory reads at {bandwidth_gb_per_s:.1f} GB/s. Compiling took {compile_s:.1f} s.".format_map(report))
     weights, cache, peak = (format_bytes(report[key]) for key in ("weight_bytes", "cache_bytes", "peak_host_bytes"))
     click.echo(

@@ -117,13 +117,13 @@ def recall(lengths: list[int] | None, model: dict[str, Any], as_json: bool) -> N
 @model_options
 @json_option
 def consistency(prompts_file: Path | None, model: dict[str, Any], as_json: bool) -> None:
-    """Compare replies with those made without drafting, and without the cache."""
+    """Compare replies with those made without drafting, without the cache, and from the prefix cache."""
     from jaxinfer.evals.consistency import consistency, reply_to
 
     prompts, llm = _prompts(prompts_file), load_llm(model)
     with stages() as stage:
-        same = consistency(llm.model, reply_to(llm, prompts, stage("Replies")))
-    summary = "Of {} replies, {} are the same without drafting, and {} without caching".format(*same)
+        same = consistency(llm, reply_to(llm, prompts, stage("Replies")))
+    summary = "Of {} replies, {} are the same without drafting, {} without caching, and {} when repeated".format(*same)
     _print({"model": describe(llm, model), **same._asdict()}, summary, as_json)
 
 

@@ -11,6 +11,7 @@ from jaxinfer.cli.evaluate import evaluate
 from jaxinfer.cli.generate import generate
 from jaxinfer.cli.info import info
 from jaxinfer.cli.quantize import quantize
+from jaxinfer.cli.serve import serve
 from jaxinfer.errors import JaxinferError
 
 
@@ -24,7 +25,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[generate, chat, quantize, evaluate, bench, info],
+    commands=[generate, chat, serve, quantize, evaluate, bench, info],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(__version__)

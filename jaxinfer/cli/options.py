@@ -7,7 +7,14 @@ from typing import Any
 
 import click
 
-from jaxinfer.defaults import DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES, QUANTS
+from jaxinfer.defaults import (
+    DEFAULT_CACHE_DIR_GB,
+    DEFAULT_MAX_BATCH,
+    DEFAULT_MAX_TOKENS,
+    DEFAULT_MODEL,
+    KV_DTYPES,
+    QUANTS,
+)
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -65,6 +72,16 @@ model_options = gather(
     ),
     max_batch=click.option("--max-batch", default=DEFAULT_MAX_BATCH, help="The most prompts that run together."),
     cache_tokens=click.option("--cache-tokens", type=int, help="The cache's size; from free memory by default."),
+    cache_fraction=click.option("--cache-fraction", type=float, help="The same, as a share of free memory."),
+    prefix_cache=click.option(
+        "--prefix-cache/--no-prefix-cache",
+        default=True,
+        help="Reuse the work on prompts with the same start.",
+    ),
+    cache_dir=click.option(
+        "--cache-dir", type=click.Path(file_okay=False, path_type=Path), help="Keep that on disk, across restarts."
+    ),
+    cache_dir_gb=click.option("--cache-dir-gb", default=DEFAULT_CACHE_DIR_GB, help="The most that it takes there."),
     route=route_option,
 )
 

@@ -84,11 +84,11 @@ def load_llm(options: Mapping[str, Any]) -> "LLM":
     return llm
 
 
-def warm_up(llm: "LLM", batch: int = 1) -> float:
+def warm_up(llm: "LLM", batch: int = 1, tokens: int = 1) -> float:
     """Compiles, times steps if it has not before, and returns the seconds that it took."""
     from rich.console import Console
 
     started = time.perf_counter()
     with Console(stderr=True).status("Compiling, and timing steps"):
-        llm.warm_up(batch)
+        llm.warm_up(batch, tokens)
     return time.perf_counter() - started

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxinfer.cache.paged import PagedCache
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.tree import Tree
@@ -20,6 +21,7 @@ class DraftState(NamedTuple):
     shared: Any = None  # serves all requests, and lasts as long as the engine
     rows: Any = None  # leaves are [batch, ...], and each row follows its request from batch to batch
     step: Any = None  # lasts from `propose` to `observe`
+    cache: PagedCache | None = None  # of the small model. It has the target's page numbers, and may lag behind
 
 
 class Proposal(NamedTuple):
@@ -48,11 +50,11 @@ class Drafter(ABC):
         return (type(self).__name__,)
 
     def small_model(self) -> Model | None:
-        """A model that it runs, if any. The engine times its passes, and leaves room for its cache."""
+        """A model that it runs, if any. The engine times its passes, and keeps its cache."""
         return None
 
-    def new_shared(self, target: Model, pages: int) -> Any:
-        """`DraftState.shared`, for an engine whose cache has that many pages."""
+    def new_shared(self, target: Model) -> Any:
+        """`DraftState.shared`."""
         return None
 
     def new_row(self) -> Any:
@@ -60,7 +62,11 @@ class Drafter(ABC):
         return None
 
     def prefill(self, state: DraftState, sequences: Sequences, chunk: int) -> DraftState:
-        """Called each time that the target has taken in each row's next `chunk` tokens, or what was left."""
+        """Called each time that the target has taken in each row's next `chunk` tokens, or what was left.
+
+        It is not called for tokens that the prefix cache supplies. With a small model it must bring `state.cache`
+        up to `chunk` tokens nearer to the target's, as a page is shared only once both have filled it.
+        """
         return state
 
     @abstractmethod

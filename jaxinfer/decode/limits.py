@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import Any
 
-from jaxinfer.errors import RequestError
+from jaxinfer.defaults import MAX_TOP_LOGPROBS
+from jaxinfer.errors import ContextError, RequestError
 
 _LARGE = 1e6  # far beyond any use, and far from overflowing float32
 _INT32_MAX = 2**31 - 1
@@ -19,6 +20,8 @@ _RULES: dict[str, tuple[type, Callable[[Any], Any], str]] = {
     "repetition_penalty": (Real, lambda x: (x >= 1 / _LARGE) & (x <= _LARGE), "from 1e-6 to 1e6"),
     "frequency_penalty": (Real, lambda x: abs(x) <= _LARGE, "from -1e6 to 1e6"),
     "presence_penalty": (Real, lambda x: abs(x) <= _LARGE, "from -1e6 to 1e6"),
+    "logit_bias": (Real, lambda x: abs(x) <= _LARGE, "from -1e6 to 1e6"),
+    "top_logprobs": (Integral, lambda n: 0 <= n <= MAX_TOP_LOGPROBS, f"a whole number from 0 to {MAX_TOP_LOGPROBS}"),
     "seed": (Integral, lambda n: 0 <= n < 2**64, "a whole number from 0 to 2**64 - 1"),
 }
 
@@ -45,4 +48,4 @@ def check_token_ids(ids: Iterable[Any], vocab_size: int) -> None:
 def check_context(prompt_length: int, context_length: int, *, new_tokens: int) -> None:
     if prompt_length + new_tokens > context_length:
         including = ", output included" if new_tokens else ""
-        raise RequestError(f"the prompt has {prompt_length} tokens, and the context holds {context_length}{including}")
+        raise ContextError(f"the prompt has {prompt_length} tokens, and the context holds {context_length}{including}")

@@ -13,7 +13,7 @@ from jaxinfer.decode.drafter import Drafter, DraftState, as_tree
 from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.tree import Tree
-from jaxinfer.decode.verify import verify
+from jaxinfer.decode.verify import score_prompt, verify
 from jaxinfer.models.decoder import Model, forward, output_logits
 
 
@@ -29,10 +29,15 @@ class State(NamedTuple):
     def alone(cls, model: Model, drafter: Drafter, sequences: Sequences) -> "State":
         """For a batch that has a cache and a drafter to itself, and whose page table counts from 0."""
         batch, pages = len(sequences.lengths), sequences.page_table.size
-        pool = model.pool_layout.allocate(model.pool_layout.usable_pages(pages, model.route))
-        cache = PagedCache(pool, jnp.copy(sequences.page_table), jnp.zeros(batch, "int32"))
+
+        def new_cache(owner: Model) -> PagedCache:
+            pool = owner.pool_layout.allocate(owner.pool_layout.usable_pages(pages, owner.route))
+            return PagedCache(pool, jnp.copy(sequences.page_table), jnp.zeros(batch, "int32"))
+
         rows, ledger = jax.tree.map(lambda row: jnp.stack([row] * batch), (drafter.new_row(), Ledger.new_row()))
-        return cls(sequences, cache, DraftState(drafter.new_shared(model, pages), rows), ledger)
+        small = drafter.small_model()
+        draft = DraftState(drafter.new_shared(model), rows, cache=new_cache(small) if small else None)
+        return cls(sequences, new_cache(model), draft, ledger)
 
 
 def take_in(
@@ -52,6 +57,7 @@ def prefill(model: Model, drafter: Drafter, state: State, chunk: int) -> State:
     missing = jnp.where(sequences.running, sequences.lengths - state.cache.lengths, 0)
     missing = jnp.where(sequences.lengths > sequences.prompt_lengths, jnp.maximum(missing - 1, 0), missing)
     hidden, cache = take_in(model, sequences, state.cache, missing, chunk)
+    sequences = score_prompt(model, sequences, hidden, state.cache.lengths, missing)
 
     complete = (missing > 0) & (cache.lengths == sequences.lengths)
     root = Tree.root(sequences.last_tokens)._replace(live=complete[:, None])
@@ -63,7 +69,8 @@ def prefill(model: Model, drafter: Drafter, state: State, chunk: int) -> State:
 def step(model: Model, drafter: Drafter, costs: Costs, state: State) -> State:
     sequences, cache, draft, ledger = state
     with jax.named_scope("draft"):
-        budget = Budget.of(costs, sequences.running, ledger.speedup, ledger.trust)
+        trust = ledger.trust if sequences.speculative is None else ledger.trust * sequences.speculative
+        budget = Budget.of(costs, sequences.running, ledger.speedup, trust)
         proposal, draft = drafter.propose(draft, sequences, budget)
         tree, chances = as_tree(proposal, sequences, budget.nodes, model.token_count)
         ancestry = tree.ancestry()

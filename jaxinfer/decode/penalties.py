@@ -1,4 +1,4 @@
-"""Penalties on repeats. Each node counts its row's tokens and its own ancestors, as if it were decoded alone."""
+"""Biases, and penalties on repeats. A node counts its row's tokens and its own ancestors, as it would alone."""
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,9 @@ from jaxinfer.decode.tree import Tree
 
 
 def penalize(logits: Array, sequences: Sequences, tree: Tree, ancestry: Array) -> Array:
-    """[batch, nodes, vocab] -> the same. It costs nothing unless some row has a penalty."""
+    """[batch, nodes, vocab] -> the same. It costs nothing unless some row has a bias or a penalty."""
     repetition, frequency, presence = (value[:, None, None] for value in sequences.penalties)
-    batch, nodes, vocab_size = logits.shape
+    (batch, nodes, vocab_size), bias = logits.shape, sequences.bias
 
     def apply(logits: Array) -> Array:
         rows, positions = jnp.arange(batch)[:, None], jnp.arange(sequences.tokens.shape[1])
@@ -27,7 +27,12 @@ def penalize(logits: Array, sequences: Sequences, tree: Tree, ancestry: Array) -
         generated = seen - count_before(sequences.prompt_lengths)
 
         logits = jnp.where(seen > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
-        return jnp.where(generated > 0, logits - frequency * generated - presence, logits)
+        logits = jnp.where(generated > 0, logits - frequency * generated - presence, logits)
+        if bias is None:
+            return logits
+        return logits + jnp.zeros((batch, vocab_size), logits.dtype).at[rows, bias.tokens].add(bias.values)[:, None]
 
     needed = jnp.any((repetition != 1) | (frequency != 0) | (presence != 0))
+    if bias is not None:
+        needed |= jnp.any(bias.values != 0)
     return jax.lax.cond(needed, apply, lambda logits: logits, logits)

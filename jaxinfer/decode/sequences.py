@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.cache.paged import pages_for
+from jaxinfer.decode.alternatives import Alternatives
 from jaxinfer.ops.sampling import SamplingRule
 
 
@@ -25,11 +26,18 @@ class Penalties(NamedTuple):
     presence: Array  # subtracted once if a token was generated
 
 
+class Bias(NamedTuple):
+    """What is added to the logits of some tokens. Both are [batch, count], and padded with zeros."""
+
+    tokens: Array
+    values: Array
+
+
 class Sequences(NamedTuple):
-    """Fields are [batch] unless marked."""
+    """Fields are [batch] unless marked. Those that are None cost nothing."""
 
     tokens: Array  # [batch, width]: the prompt, then the output
-    logprobs: Array  # [batch, width], of the generated tokens
+    logprobs: Array  # [batch, width], of the generated tokens, and of a scored prompt
     sources: Array  # int8 [batch, width]: 1 + an index into `Drafter.sources`, or 0 if nothing guessed the token
     page_table: Array  # [batch, pages of a row]: where the row is cached, in the target's pool and in any other
     lengths: Array
@@ -39,6 +47,10 @@ class Sequences(NamedTuple):
     steps: Array
     rule: SamplingRule
     penalties: Penalties
+    bias: Bias | None = None
+    speculative: Array | None = None  # a row that is not gets a tree of one node
+    alternatives: Alternatives | None = None
+    scores_prompt: Array | None = None  # it needs `alternatives`
 
     @classmethod
     def greedy(cls, tokens: Array, lengths: Array) -> "Sequences":

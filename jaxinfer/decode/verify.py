@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinfer.decode.alternatives import Alternatives
 from jaxinfer.decode.penalties import penalize
 from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.decode.tree import Tree
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.decoder import Model, output_logits
 
 SUCCESSORS = 8
 
@@ -55,5 +57,32 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
         lengths=sequences.lengths + emitted.sum(axis=1, dtype=jnp.int32),
         status=jnp.maximum(sequences.status, jnp.where(path, status, 0).max(axis=1).astype(jnp.int32)),
     )
+    if (alternatives := sequences.alternatives) is not None:
+        kept = emitted & alternatives.wanted[:, None]
+        sequences = sequences._replace(
+            alternatives=jax.lax.cond(
+                kept.any(), lambda: alternatives.record(model.route, logits, positions, kept)[0], lambda: alternatives
+            )
+        )
     probabilities = jnp.where(tree.live[..., None], jnp.exp(logprobs[..., 1:]), 0)
     return sequences, Verdict(path, choices, of_interest[..., 1:], probabilities)
+
+
+def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Array, counts: Array) -> Sequences:
+    """Notes how likely the prompt's tokens were, from the hidden states of the `counts` tokens after the cached."""
+    alternatives, offsets = sequences.alternatives, jnp.arange(hidden.shape[1])
+    if alternatives is None or sequences.scores_prompt is None:
+        return sequences
+    positions = cached[:, None] + offsets + 1
+    kept = (offsets < counts[:, None]) & (positions < sequences.prompt_lengths[:, None])
+    kept &= sequences.scores_prompt[:, None]
+
+    def score() -> tuple[Array, Alternatives]:
+        logits = output_logits(model, hidden, kept)
+        recorded, log_total = alternatives.record(model.route, logits, positions, kept)
+        given = jnp.take_along_axis(logits, sequences.tokens_at(positions)[..., None], axis=-1)[..., 0]
+        slots = jnp.arange(len(kept))[:, None], jnp.where(kept, positions, sequences.tokens.shape[1])
+        return sequences.logprobs.at[slots].set(given - log_total, mode="drop"), recorded
+
+    logprobs, recorded = jax.lax.cond(kept.any(), score, lambda: (sequences.logprobs, alternatives))
+    return sequences._replace(logprobs=logprobs, alternatives=recorded)

@@ -21,7 +21,7 @@ class Lookup(Drafter):
     def sources(self) -> tuple[str, ...]:
         return ("lookup",)
 
-    def new_shared(self, target: Model, pages: int) -> Tables:
+    def new_shared(self, target: Model) -> Tables:
         return Tables.empty(target.config.vocab_size)
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:

@@ -17,7 +17,7 @@ from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.costs import draft_pass_nodes
 from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
 from jaxinfer.decode.loop import take_in
-from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.decode.tree import Tree
 from jaxinfer.decode.verify import Verdict
 from jaxinfer.draft.candidates import merge
@@ -27,22 +27,11 @@ from jaxinfer.draft.odds import weigh
 from jaxinfer.draft.record import Reading, Record
 from jaxinfer.draft.seating import Seating, Slots
 from jaxinfer.models.decoder import Model, forward, output_logits
-from jaxinfer.ops.attention import Stored
 
 _MAX_PASSES = 8
 _CATCH_UP_TOKENS = 32  # in a pass, over the whole batch
 _SURE_COPY = 0.85  # a chance from lookup that needs no second opinion
 _OPTIMISM = 1.6  # a pass also offers second choices, and opens the way for the next pass
-
-
-class _Shared(NamedTuple):
-    tables: Tables
-    pool: Stored  # the model's cache, under the target's page numbers
-
-
-class _Row(NamedTuple):
-    cached: Array  # it lags behind the target's while the model is skipped
-    record: Record
 
 
 class _Work(NamedTuple):
@@ -75,25 +64,27 @@ class ModelDrafter(Drafter):
     def small_model(self) -> Model:
         return self.model
 
-    def new_shared(self, target: Model, pages: int) -> _Shared:
-        return _Shared(Tables.empty(target.config.vocab_size), self.model.pool_layout.allocate(pages))
+    def new_shared(self, target: Model) -> Tables:
+        return Tables.empty(target.config.vocab_size)
 
-    def new_row(self) -> _Row:
-        return _Row(jnp.int32(0), Record.blank())
+    def new_row(self) -> Record:
+        return Record.blank()
 
     def prefill(self, state: DraftState, sequences: Sequences, chunk: int) -> DraftState:
-        cache = _cache(state, sequences)
-        return _with_cache(state, take_in(self.model, sequences, cache, _lag(sequences, cache), chunk)[1])
+        cache = _cache(state)
+        # Rows that have just ended too: others may share their pages.
+        lag = jnp.where(sequences.status == Status.BROKEN.value, 0, sequences.lengths - 1 - cache.lengths)
+        return state._replace(cache=take_in(self.model, sequences, cache, lag, chunk)[1])
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
-        batch, tables, record = len(sequences.lengths), state.shared.tables, state.rows.record
+        batch, tables, record = len(sequences.lengths), state.shared, state.rows
         width, passes = draft_pass_nodes(batch), min(_MAX_PASSES, budget.nodes)
         room = budget.nodes + width * passes  # more than is proposed, as the model turns down many of lookup's nodes
 
         growth = Growth.from_roots(tables, sequences, room).grow(tables, sequences, budget, budget.nodes - 1)
         unread = jnp.full((batch, room), -1, jnp.int32)
         wanted = _worth_reading(growth, unread < 0, record, budget).any(axis=1)
-        cache, seconds = self._catch_up(_cache(state, sequences), sequences, wanted, budget)
+        cache, seconds = self._catch_up(_cache(state), sequences, wanted, budget)
 
         def next_nodes(work: _Work) -> Array:
             candidates = (work.slots.of_nodes < 0) & (work.slots.lag < width)[:, None]
@@ -112,16 +103,15 @@ class ModelDrafter(Drafter):
         slots, readings = _of_nodes((work.slots.of_nodes, work.readings), places)
         parent_slots, lookup_tokens = _of_nodes((slots, readings.lookup_token), proposal.parents)
         from_model = (parent_slots >= 0) & (proposal.tokens != lookup_tokens)
-        state = _with_cache(state, cache)._replace(step=_Step(work.held, Slots(slots, work.slots.lag), readings))
+        state = state._replace(cache=cache, step=_Step(work.held, Slots(slots, work.slots.lag), readings))
         return proposal._replace(sources=from_model.astype(jnp.int32), seconds=work.seconds), state
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
         held, slots, readings = state.step
         path = slots.of_paths(verdict.path[:, None], held.room)[:, 0]
-        cache = _cache(state, sequences).commit(self.model.route, held.entries, path)
-        record = state.rows.record.add(readings, verdict.choices, verdict.path & (slots.of_nodes >= 0))
-        tables = state.shared.tables.learn(sequences, tree, verdict)
-        return DraftState(_Shared(tables, cache.pool), _Row(cache.lengths, record))
+        cache = _cache(state).commit(self.model.route, held.entries, path)
+        record = state.rows.add(readings, verdict.choices, verdict.path & (slots.of_nodes >= 0))
+        return DraftState(state.shared.learn(sequences, tree, verdict), record, cache=cache)
 
     def _catch_up(
         self, cache: PagedCache, sequences: Sequences, wanted: Array, budget: Budget
@@ -185,12 +175,9 @@ def _worth_reading(growth: Growth, unread: Array, record: Record, budget: Budget
     return wanted & (_OPTIMISM * gains.sum() > budget.tokens_per_s * seconds)
 
 
-def _cache(state: DraftState, sequences: Sequences) -> PagedCache:
-    return PagedCache(state.shared.pool, sequences.page_table, state.rows.cached)
-
-
-def _with_cache(state: DraftState, cache: PagedCache) -> DraftState:
-    return DraftState(state.shared._replace(pool=cache.pool), state.rows._replace(cached=cache.lengths))
+def _cache(state: DraftState) -> PagedCache:
+    assert state.cache is not None
+    return state.cache
 
 
 def _lag(sequences: Sequences, cache: PagedCache) -> Array:

@@ -28,3 +28,6 @@ class Completion:
     logprobs: list[float]  # of each of token_ids under the model, before penalties, temperature and filters
     stats: Stats
     token_sources: list[str]  # of each of token_ids: what guessed it ("lookup", "model"), or else "target"
+    top_logprobs: list[dict[int, float]] | None = None  # if asked for: the likeliest ids at each of token_ids
+    prompt_logprobs: list[float] | None = None  # if asked for: of each prompt token after the first
+    prompt_top_logprobs: list[dict[int, float]] | None = None  # if both were asked for

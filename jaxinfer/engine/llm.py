@@ -1,36 +1,33 @@
 """The `LLM` class: text in, text out."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import Any
+from pathlib import Path
 
-import jax
-import numpy as np
 from jax.typing import DTypeLike
 
-from jaxinfer.cache.paged import PAGE_SIZE, pages_for
+from jaxinfer.cache.paged import PAGE_SIZE
+from jaxinfer.cache.snapshots import SnapshotFolder
 from jaxinfer.decode.drafter import Drafter
-from jaxinfer.decode.limits import check_context, check_token_ids
-from jaxinfer.defaults import DEFAULT_MAX_BATCH, DEFAULT_MODEL
+from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_BATCH, DEFAULT_MODEL
+from jaxinfer.engine.archive import Archive
 from jaxinfer.engine.completion import Completion
 from jaxinfer.engine.drafting import Draft, DraftChoice
+from jaxinfer.engine.intake import Intake, Prompt, is_conversation
+from jaxinfer.engine.pager import Pager
 from jaxinfer.engine.params import SamplingParams
+from jaxinfer.engine.pool_size import count_pages
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.errors import GenerationError, ModelError, RequestError
-from jaxinfer.host import format_bytes
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.chat import Message
 from jaxinfer.loading.model import Progress, read_model
 from jaxinfer.loading.source import open_source
 from jaxinfer.loading.tokenizer import require_tokenizer
 from jaxinfer.models.decoder import Model
-from jaxinfer.ops.memory import free_memory
-
-Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation
-
-_DEFAULT_CPU_CACHE_BYTES = 2 << 30
 
 
 class Stream(Iterator[str]):
@@ -50,7 +47,7 @@ class Stream(Iterator[str]):
                 return request.chunks[self._sent - 1].text
             if isinstance(outcome, GenerationError):
                 raise outcome
-            if outcome is not None:
+            if outcome is not None and not request.lease.pages:  # it holds them until they are in the prefix cache
                 break
             self._scheduler.advance()
         raise StopIteration
@@ -74,7 +71,7 @@ class Stream(Iterator[str]):
 
 
 class LLM:
-    """A model with its tokenizer, cache and drafter.
+    """A model with its tokenizer, cache and drafter. Any number of threads may call it, and they share a batch.
 
     Args:
         model: a Hugging Face repository, or a folder: in transformers' format, or from `quantize`.
@@ -87,6 +84,10 @@ class LLM:
         draft_quant: as `quant`, for a draft model that is loaded here.
         max_batch: the most requests that run together.
         cache_tokens: the size of the cache, which running requests share. It also bounds the context.
+        cache_fraction: the same, as a share of free memory. By default a half, but at most 2 GiB on a CPU.
+        prefix_cache: reuses what earlier requests computed, where a prompt starts as they did.
+        cache_dir: a folder in which that outlives eviction and the process.
+        cache_dir_gb: the most that it takes there.
         route: which kernels run the model; see `jaxinfer info`.
         progress: called with the number of weights read so far, and their total.
     """
@@ -102,22 +103,31 @@ class LLM:
         draft_quant: str | None = "int8",
         max_batch: int = DEFAULT_MAX_BATCH,
         cache_tokens: int | None = None,
+        cache_fraction: float | None = None,
+        prefix_cache: bool = True,
+        cache_dir: str | PathLike[str] | None = None,
+        cache_dir_gb: float = DEFAULT_CACHE_DIR_GB,
         route: str = "auto",
         progress: Progress | None = None,
     ) -> None:
-        for name, value in (("max_batch", max_batch), ("cache_tokens", 1 if cache_tokens is None else cache_tokens)):
-            if type(value) is not int or value < 1:
-                raise ModelError(f"{name} must be a whole number of at least 1, not {value!r}")
+        _check_sizes(max_batch, cache_tokens, cache_fraction, cache_dir_gb)
+        if cache_dir is not None and not prefix_cache:
+            raise ModelError("cache_dir keeps the prefix cache on disk, so it cannot go with prefix_cache off")
+        folder = None if cache_dir is None else SnapshotFolder(Path(cache_dir), int(cache_dir_gb * 1e9))
         source = open_source(model)
         self.tokenizer = tokenizer = require_tokenizer(source)
         choice = DraftChoice(draft, draft_quant, source, tokenizer)
         self._model = read_model(Blueprint.read(source), tokenizer, quant, dtype, kv_dtype, route, progress)
 
-        pages = _count_pages(self.model, max_batch, cache_tokens)
+        pages = count_pages(self.model, max_batch, cache_tokens, cache_fraction)
         self.cache_tokens = pages * PAGE_SIZE
         self.context_length = min(self.model.config.context_length, self.cache_tokens)
         self._draft, self._drafter = choice.load(self.model, route, self.cache_tokens, progress)
-        self._scheduler = Scheduler(Runner(self.model, self.drafter, pages, self.context_length), pages, max_batch)
+        runner = Runner(self.model, self.drafter, pages, self.context_length)
+        archive = Archive(folder, runner) if folder else None
+        pager = Pager(pages, has_draft_pool=len(runner.models) > 1, shares=prefix_cache, archive=archive)
+        self._scheduler = Scheduler(runner, pager, max_batch)
+        self._intake = Intake(self.model, tokenizer, self.context_length)
 
     @property
     def model(self) -> Model:
@@ -151,7 +161,7 @@ class LLM:
         requests = []
         for index, (prompt, one) in enumerate(zip(prompts, each, strict=True)):
             try:
-                requests.append(self._request(prompt, one))
+                requests.append(self._intake.request(prompt, one))
             except RequestError as error:
                 raise RequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
 
@@ -172,65 +182,26 @@ class LLM:
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Completion:
         """The assistant's next turn, through the model's chat template."""
-        if not _is_conversation(messages):
+        if not is_conversation(messages):
             raise RequestError(f"messages must be a list of dicts with a role and a content, not {messages!r:.80}")
         return self.generate([messages], params)[0]
 
     def stream(self, prompt_or_messages: Prompt, params: SamplingParams | None = None) -> Stream:
         """An iterator of text chunks, which join to the text that `generate` or `chat` gives."""
-        return Stream(self._scheduler, self._request(prompt_or_messages, params))
+        return Stream(self._scheduler, self._intake.request(prompt_or_messages, params))
 
-    def warm_up(self, batch: int = 1) -> None:
-        """Compiles and times steps now, for up to `batch` requests at once, so that they do not wait for it."""
-        self._scheduler.warm_up(batch)
-
-    def _request(self, prompt: Any, params: SamplingParams | None) -> Request:
-        if not isinstance(params, SamplingParams | None):
-            raise RequestError(f"params must be SamplingParams, not {params!r:.80}")
-        if isinstance(prompt, str):
-            ids = self.tokenizer.encode(prompt)
-        elif _is_conversation(prompt):
-            ids = self.tokenizer.encode_chat(prompt)
-        elif isinstance(prompt, np.ndarray | jax.Array) and prompt.ndim == 1:
-            ids = prompt.tolist()
-        elif isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
-            ids = list(prompt)
-        else:
-            raise RequestError(f"a prompt is text, a list of token ids or a list of messages, not {prompt!r:.80}")
-
-        if not ids:
-            raise RequestError("the prompt has 0 tokens and needs at least 1; no start token stands in for it")
-        if self.context_length <= len(ids) < self.model.config.context_length:
-            raise RequestError(
-                f"the prompt has {len(ids)} tokens, and the cache holds {self.cache_tokens}; raise --cache-tokens"
-            )
-        check_context(len(ids), self.model.config.context_length, new_tokens=1)
-        check_token_ids(ids, self.model.config.vocab_size)
-        continues = not _is_conversation(prompt)
-        return Request(
-            list(map(int, ids)), params or SamplingParams(), self.context_length, self.tokenizer, continues=continues
-        )
+    def warm_up(self, batch: int = 1, tokens: int = 1) -> None:
+        """Compiles and times steps now, for up to `batch` requests at once of up to that many tokens each."""
+        self._scheduler.warm_up(batch, tokens)
 
 
-def _is_conversation(prompt: object) -> bool:
-    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
-
-
-def _count_pages(model: Model, max_batch: int, cache_tokens: int | None) -> int:
-    page_bytes, free = model.pool_layout.bytes_per_token * PAGE_SIZE, free_memory()
-    if cache_tokens is None:
-        # A CPU shares its memory with everything else on the machine.
-        budget = min(free // 2, _DEFAULT_CPU_CACHE_BYTES) if jax.default_backend() == "cpu" else free // 2
-        affordable = max(1, budget // page_bytes)
-        # Rounded down to a few steps, so that a later process finds its compiled programs in the cache.
-        step = max(1, 1 << affordable.bit_length() >> 3)
-        pages = min(max_batch * pages_for(model.config.context_length), affordable // step * step)
-        usable = model.pool_layout.usable_pages(pages, model.route)
-        return usable if usable == pages or usable * page_bytes <= 0.75 * free else pages // 2
-    pages = model.pool_layout.usable_pages(pages_for(cache_tokens), model.route)
-    if pages * page_bytes > free:
-        raise ModelError(
-            f"a cache of {cache_tokens} tokens needs {format_bytes(pages * page_bytes)}, "
-            f"and {format_bytes(free)} are free; lower --cache-tokens"
-        )
-    return pages
+def _check_sizes(max_batch: int, cache_tokens: int | None, cache_fraction: float | None, cache_dir_gb: float) -> None:
+    for name, value in (("max_batch", max_batch), ("cache_tokens", 1 if cache_tokens is None else cache_tokens)):
+        if type(value) is not int or value < 1:
+            raise ModelError(f"{name} must be a whole number of at least 1, not {value!r}")
+    if cache_fraction is not None and not (isinstance(cache_fraction, float) and 0 < cache_fraction < 1):
+        raise ModelError(f"cache_fraction must be above 0 and below 1, not {cache_fraction!r}")
+    if cache_fraction and cache_tokens:
+        raise ModelError("give cache_tokens or cache_fraction, not both")
+    if not (isinstance(cache_dir_gb, int | float) and 0 < cache_dir_gb < math.inf):
+        raise ModelError(f"cache_dir_gb must be a positive number, not {cache_dir_gb!r}")

@@ -1,16 +1,16 @@
 """How a request is sampled, and when it ends."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 
 from jaxinfer.decode.limits import check_sampling_value
-from jaxinfer.defaults import DEFAULT_MAX_TOKENS
+from jaxinfer.defaults import DEFAULT_MAX_TOKENS, MAX_BIASED_TOKENS
 from jaxinfer.errors import RequestError
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Penalties apply first, then the temperature, top-k, top-p and min-p. No value here compiles anything.
+    """Penalties and biases apply first, then the temperature, top-k, top-p and min-p. None compiles anything.
 
     Attributes:
         max_tokens: the most tokens to generate. The context limit may come first.
@@ -23,6 +23,10 @@ class SamplingParams:
         presence_penalty: is taken off once if the token was generated.
         seed: fixes the output, whatever the drafter and the batch. None draws a new one for each request.
         stop: one or more strings that end the output. The text is cut where the first begins.
+        logit_bias: is added to the logits of up to 300 token ids.
+        top_logprobs: how many of the likeliest tokens to report at each position, up to 20.
+        prompt_logprobs: scores the prompt's tokens too. The prefix cache cannot supply those.
+        speculative: False verifies no guesses for this request. The output is the same.
     """
 
     max_tokens: int = DEFAULT_MAX_TOKENS
@@ -35,13 +39,33 @@ class SamplingParams:
     presence_penalty: float = 0.0
     seed: int | None = None
     stop: str | Sequence[str] | None = ()
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    speculative: bool = True
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if field.name not in ("seed", "stop"):
-                check_sampling_value(field.name, getattr(self, field.name))
-        if self.seed is not None:
-            check_sampling_value("seed", self.seed)
+        for name, value in ((one.name, getattr(self, one.name)) for one in fields(self)):
+            if name in ("prompt_logprobs", "speculative"):
+                if not isinstance(value, bool):
+                    raise RequestError(f"{name} must be True or False, not {value!r}")
+            elif name not in ("stop", "logit_bias") and (name, value) != ("seed", None):
+                check_sampling_value(name, value)
+        self._settle_stop()
+        self._settle_bias()
+
+    def _settle_bias(self) -> None:
+        if self.logit_bias is None:
+            return
+        if not isinstance(self.logit_bias, Mapping) or len(self.logit_bias) > MAX_BIASED_TOKENS:
+            raise RequestError(
+                f"logit_bias must be a dict of at most {MAX_BIASED_TOKENS} token ids, not {self.logit_bias!r:.80}"
+            )
+        for value in self.logit_bias.values():
+            check_sampling_value("logit_bias", value)
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+
+    def _settle_stop(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else () if self.stop is None else self.stop
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise RequestError(f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}")

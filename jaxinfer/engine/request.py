@@ -3,10 +3,12 @@
 import secrets
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxinfer.cache.allocator import Key
 from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Status
 from jaxinfer.engine.completion import Completion, FinishReason, Stats
@@ -20,6 +22,7 @@ class Token(NamedTuple):
     id: int
     logprob: float
     source: str
+    alternatives: dict[int, float]  # the likeliest ids at its position, and their log-probabilities
 
 
 class Chunk(NamedTuple):
@@ -34,6 +37,17 @@ class Notes(NamedTuple):
     ledger: Ledger
 
 
+@dataclass
+class Lease:
+    """A request's part of the cache. It has a new one each time that it is admitted."""
+
+    pages: list[int] = field(default_factory=list)
+    cached: int = 0  # tokens in those pages
+    draft_cached: int | None = None  # the same for a draft model, which may lag
+    published: int = 0  # pages that are full, and never written again
+    since_ns: int = field(default_factory=time.time_ns)
+
+
 class Request:
     def __init__(
         self, prompt: list[int], params: SamplingParams, context_length: int, tokenizer: Tokenizer, *, continues: bool
@@ -44,13 +58,16 @@ class Request:
         self.prompt_length = len(prompt)
         self.limit = min(len(prompt) + params.max_tokens, context_length)
         self.tokens = list(prompt)  # then the output
-        self.pages: list[int] = []
-        self.cached = 0  # tokens in those pages
-        self.notes = Notes(None, Ledger.new_row())  # the runner sets the drafter's part when nothing is cached
+        self.keys: list[Key] = []  # of their full pages
+        self.lease = Lease()
+        self.cached_tokens = 0  # of the prompt, that it never had to compute
+        self.reached = 0  # the most tokens that it has had in the cache
+        self.notes = Notes(None, Ledger.new_row())  # the runner sets the drafter's part at each admission
+        self.scored: list[Token] = []  # the prompt after its first token, if `params` asks
+        self.output: list[Token] = []
         self.chunks: list[Chunk] = []  # of the text so far
         self.outcome: Completion | GenerationError | None = None
 
-        self._output: list[Token] = []
         self._steps = 0
         self._detokenizer = Detokenizer(tokenizer.decode, prompt if continues else [])
         self._stops = StopScanner(params.stop or ())
@@ -59,7 +76,16 @@ class Request:
 
     @property
     def needs_prefill(self) -> bool:
-        return self.cached < len(self.tokens) - 1 or len(self.tokens) == self.prompt_length
+        return self.lease.cached < len(self.tokens) - 1 or not self.output
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.params.prompt_logprobs and len(self.scored) < self.prompt_length - 1
+
+    @property
+    def reusable(self) -> int:
+        """The tokens that a cache may supply: those whose logits are not needed."""
+        return len(self.scored) if self.is_scoring else len(self.tokens) - 1
 
     def extend(self, tokens: Sequence[Token], steps: int, status: Status) -> None:
         """Takes what a run on the device added."""
@@ -70,12 +96,12 @@ class Request:
             raise
 
     def _extend(self, tokens: Sequence[Token], steps: int, status: Status) -> None:
-        if tokens and not self._output:
+        if tokens and not self.output:
             self._first_token_at = time.perf_counter()
         stopped, taken = False, 0
         while taken < len(tokens) and not stopped:
             token, taken = tokens[taken], taken + 1
-            self._output.append(token)
+            self.output.append(token)
             # An end token is no part of the text.
             stopped = token.id in self._stop_tokens or (status == Status.STOPPED and taken == len(tokens))
             if not stopped:
@@ -84,7 +110,7 @@ class Request:
         self.tokens += [token.id for token in tokens[:taken]]
         self._steps += min(steps, taken)  # the device knows no stop strings, and may have run on
 
-        if stopped or status == Status.AT_LIMIT:
+        if stopped or len(self.tokens) == self.limit:
             if not self._stops.found:
                 self._show(self._stops.push(self._detokenizer.flush()) + self._stops.flush())
             self._finish("stop" if stopped or self._stops.found else "length")
@@ -96,20 +122,26 @@ class Request:
 
     def _show(self, text: str) -> None:
         if text:
-            self.chunks.append(Chunk(text, self._output[-1].source))
+            self.chunks.append(Chunk(text, self.output[-1].source))
 
     def _finish(self, reason: FinishReason) -> None:
-        ids, logprobs, sources = map(list, zip(*self._output, strict=True))
+        ids, logprobs, sources, alternatives = map(list, zip(*self.output, strict=True))
         decode_s, ledger = max(time.perf_counter() - self._first_token_at, 1e-9), self.notes.ledger
         depth = np.count_nonzero(ledger.offered)
         stats = Stats(
             ttft_s=self._first_token_at - self._started_at,
             decode_tokens_per_s=(len(ids) - 1) / decode_s,
             steps=self._steps,
-            cached_tokens=0,
+            cached_tokens=self.cached_tokens,
             offered_by_depth=ledger.offered[:depth].tolist(),
             accepted_by_depth=ledger.accepted[:depth].tolist(),
             draft_share=float(ledger.draft_s / (ledger.draft_s + ledger.verify_s)) if ledger.draft_s else 0.0,
         )
         text = "".join(chunk.text for chunk in self.chunks)
-        self.outcome = Completion(text, ids, self.tokens[: self.prompt_length], reason, logprobs, stats, sources)
+        ranked, scored = self.params.top_logprobs > 0, self.params.prompt_logprobs
+        self.outcome = Completion(
+            *(text, ids, self.tokens[: self.prompt_length], reason, logprobs, stats, sources),
+            top_logprobs=alternatives if ranked else None,
+            prompt_logprobs=[token.logprob for token in self.scored] if scored else None,
+            prompt_top_logprobs=[token.alternatives for token in self.scored] if scored and ranked else None,
+        )

@@ -1,46 +1,59 @@
-"""Decides which requests run next. They join and leave between short runs of the loop."""
+"""Decides what runs next. Requests join and leave between short runs of the loop."""
 
+import contextlib
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 
-from jaxinfer.cache.allocator import PageAllocator
-from jaxinfer.cache.paged import pages_for
-from jaxinfer.engine.request import Request
-from jaxinfer.engine.runner import MAX_STEPS_PER_RUN, Runner
+from jaxinfer.decode.costs import MAX_NODES
+from jaxinfer.engine.pager import Pager
+from jaxinfer.engine.request import Lease, Request
+from jaxinfer.engine.runner import Runner
+
+MAX_STEPS_PER_RUN = 32
 
 _SECONDS_PER_RUN = 0.04  # short enough for text to flow, long enough to hide the trip to the host
+_SECONDS_PER_CHUNK = 0.2  # that a prompt may keep streams waiting, if a chunk can be so small
+_TOKENS_PER_STEP = 4  # that a run finds room for; a row that gains more waits for the next run
 
 
 class Scheduler:
-    """First come, first served. A request starts once the pages for its longest output are free."""
+    """First come, first served. When the pages run out, the latest request gives up its own and waits again."""
 
-    def __init__(self, runner: Runner, pages: int, max_batch: int) -> None:
-        self.runner = runner
-        self.allocator = PageAllocator(pages)
-        self.max_batch = max_batch
-        self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []
+    def __init__(self, runner: Runner, pager: Pager, max_batch: int) -> None:
+        self.runner, self.pager, self.max_batch = runner, pager, max_batch
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # the oldest first
+        self.interrupted: list[Request] = []  # by the latest failure
+        self.preemptions = 0
         # Dropping a stream cancels it, which the garbage collector may do in the middle of a run.
         self._cancelled: deque[Request] = deque()
         self._lock = threading.Lock()
         self._steps_per_run = 1
+        self._tokens_per_chunk = 0.0
+        self._prefills = 0
+        self._streams_go_next = False
 
     def submit(self, request: Request) -> None:
-        self._waiting.append(request)
+        self.waiting.append(request)
 
     def cancel(self, request: Request) -> None:
         """Stops a request, now or at the end of the run in progress. Harmless once it has ended."""
+        if request.outcome is not None:
+            return
         self._cancelled.append(request)
         if self._lock.acquire(blocking=False):
             try:
-                self._retire()
+                self._drop_cancelled()
             finally:
                 self._lock.release()
 
-    def warm_up(self, batch: int) -> None:
-        with self._lock:
-            self.runner.warm_up(min(batch, self.max_batch))
+    def warm_up(self, batch: int, tokens: int) -> None:
+        with self._lock, self._recovering():
+            self.runner.warm_up(min(batch, self.max_batch), tokens)
+            if self.pager.archive:
+                self.pager.archive.warm_up()
 
     def advance(self) -> None:
         """Does one short piece of work: a chunk of a prompt, or a few steps of the whole batch.
@@ -50,44 +63,122 @@ class Scheduler:
         if not self._lock.acquire(timeout=_SECONDS_PER_RUN):
             return
         try:
-            self._retire()
-            self._admit()
-            self._run()
-            self._retire()
-        except BaseException:
-            for request in self._running:
-                request.cached = 0
-            self.runner.recover()
-            raise
+            with self._recovering():
+                self._drop_cancelled()
+                self._admit()
+                self._run()
+                self._retire()
+                self._drop_cancelled()
         finally:
             self._lock.release()
 
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """An interrupted run takes the pools with it. Its requests start again from their tokens."""
+        try:
+            yield
+        except BaseException:
+            self.interrupted, self.running = self.running, []
+            for request in reversed(self.interrupted):
+                request.lease = Lease()
+                self._requeue(request)
+            self.pager.forget()
+            self.runner.recover()
+            raise
+
     def _admit(self) -> None:
-        while self._waiting and len(self._running) < self.max_batch:
-            needed = pages_for(self._waiting[0].limit - 1)  # the last token is never cached
-            if needed > self.allocator.free:
+        while self.waiting and len(self.running) < self.max_batch:
+            # Each running request keeps a page to grow into, so that a newcomer is not preempted at once.
+            promised = sum(self.pager.demand(request) + 1 for request in self.running)
+            if promised + self.pager.demand(self.waiting[0]) > self.pager.allocator.available:
                 return
-            request = self._waiting.popleft()
-            request.pages = self.allocator.take(needed)
-            self._running.append(request)
+            self.running.append(self.waiting.popleft())
+            self.pager.open(self.running[-1])
 
     def _run(self) -> None:
-        if unready := next((request for request in self._running if request.needs_prefill), None):
-            self.runner.prefill(unready)
-        elif self._running:
+        """Chunks of prompts and runs of the batch take turns."""
+        ended = [request for request in self.running if request.outcome is not None]
+        unready = [request for request in self.running if request.outcome is None and request.needs_prefill]
+        ready = [request for request in self.running if request.outcome is None and not request.needs_prefill]
+        self._streams_go_next = not (ready and (self._streams_go_next or not (ended or unready)))
+        if not self._streams_go_next:
+            self._decode(ready)
+        elif ended:
+            self._catch_up(ended[0])
+        elif unready:
+            # Every other chunk goes to the prompt that is nearest its end, so a long one holds up no short one.
+            self._prefills += 1
+            self._prefill(min(unready, key=_uncached) if self._prefills % 2 else unready[0], hurried=bool(ready))
+
+    def _catch_up(self, request: Request) -> None:
+        """A chunk for the draft model alone, as the conversation's next turn will want these pages."""
+        lag = self.pager.draft_lag(request)
+        self.runner.prefill(request, lag)
+        self.pager.settle(request)
+        if self.pager.draft_lag(request) == lag:  # a drafter that does not fill its cache
+            self._remove(request)
+
+    def _prefill(self, request: Request, *, hurried: bool) -> None:
+        if self.pager.reuse(request) or not request.needs_prefill:
+            return
+        chunks = self.runner.chunks
+        brief = [size for size in chunks if size <= self._tokens_per_chunk] or chunks[:1]
+        tokens = min(_uncached(request), (brief if hurried else chunks)[-1])
+        if self._make_room(request, request.lease.cached + tokens):
             started = time.perf_counter()
-            self.runner.decode(self._running, self._steps_per_run)
-            affordable = int(self._steps_per_run * _SECONDS_PER_RUN / (time.perf_counter() - started))
-            self._steps_per_run = max(1, min(affordable, 2 * self._steps_per_run, MAX_STEPS_PER_RUN))
+            self.runner.prefill(request, tokens)
+            if tokens >= chunks[0]:
+                self._tokens_per_chunk = tokens * _SECONDS_PER_CHUNK / (time.perf_counter() - started)
+            self.pager.settle(request)
+
+    def _decode(self, ready: list[Request]) -> None:
+        ready = [one for one in ready if one in self.running and self._make_room(one, len(one.tokens))]
+        if not ready:
+            return
+        hoped = MAX_NODES + _TOKENS_PER_STEP * (self._steps_per_run - 1)
+        for request in ready:
+            self.pager.resize(request, min(request.lease.cached + hoped, request.limit - 1))
+        started = time.perf_counter()
+        self.runner.decode(ready, self._steps_per_run)
+        affordable = int(self._steps_per_run * _SECONDS_PER_RUN / (time.perf_counter() - started))
+        self._steps_per_run = max(1, min(affordable, 2 * self._steps_per_run, MAX_STEPS_PER_RUN))
+        for request in ready:
+            self.pager.settle(request)
+
+    def _make_room(self, request: Request, tokens: int) -> bool:
+        """Preempts the latest requests until it has pages for that many tokens. It may be one of them."""
+        while not self.pager.resize(request, tokens):
+            latest = self.running.pop()
+            self.pager.close(latest)
+            self._requeue(latest)
+            self.preemptions += latest.outcome is None
+            if latest is request:
+                return False
+        return True
+
+    def _requeue(self, request: Request) -> None:
+        if request.outcome is None:
+            request.notes = request.notes._replace(draft=None)
+            self.waiting.appendleft(request)
 
     def _retire(self) -> None:
-        leaving = [request for request in self._running if request.outcome is not None]
+        for request in [one for one in self.running if one.outcome is not None]:
+            if not (request.output and self.pager.draft_lag(request)):
+                self._remove(request)
+
+    def _drop_cancelled(self) -> None:
         while self._cancelled:
-            leaving.append(self._cancelled.popleft())
-        for request in leaving:
-            if request in self._running:
-                self._running.remove(request)
-                self.allocator.release(request.pages)
-                request.pages = []
-            elif request.outcome is None and request in list(self._waiting):
-                self._waiting.remove(request)
+            request = self._cancelled.popleft()
+            if request in self.running:
+                self._remove(request)
+            elif request in list(self.waiting):
+                self.waiting.remove(request)
+
+    def _remove(self, request: Request) -> None:
+        self.running.remove(request)
+        self.pager.close(request)
+
+
+def _uncached(request: Request) -> int:
+    """Once it has output, its last token waits for the next step."""
+    return len(request.tokens) - bool(request.output) - request.lease.cached

@@ -24,6 +24,7 @@ class Consistency(NamedTuple):
     prompts: int
     without_drafting: int  # and in batches
     without_caching: int  # from one pass over the whole text, which reads no page
+    when_repeated: int  # which takes the prompt from the prefix cache, if that is on
 
 
 def reply_to(llm: LLM, prompts: Sequence[FilePrompt], progress: Progress | None = None) -> list[Completion]:
@@ -38,10 +39,19 @@ def reply_to(llm: LLM, prompts: Sequence[FilePrompt], progress: Progress | None 
     return replies
 
 
-def consistency(model: Model, replies: Sequence[Completion]) -> Consistency:
+def consistency(llm: LLM, replies: Sequence[Completion]) -> Consistency:
     batches = [replies[start : start + _BATCH] for start in range(0, len(replies), _BATCH)]
-    undrafted = sum(_count_same_without_drafting(model, batch) for batch in batches)
-    return Consistency(len(replies), undrafted, sum(_is_same_without_caching(model, one) for one in replies))
+    return Consistency(
+        len(replies),
+        sum(_count_same_without_drafting(llm.model, batch) for batch in batches),
+        sum(_is_same_without_caching(llm.model, one) for one in replies),
+        sum(_is_same_when_repeated(llm, one) for one in replies),
+    )
+
+
+def _is_same_when_repeated(llm: LLM, reply: Completion) -> bool:
+    (again,) = llm.generate([reply.prompt_token_ids], SamplingParams(max_tokens=len(reply.token_ids)))
+    return again.token_ids == reply.token_ids
 
 
 def _count_same_without_drafting(model: Model, replies: Sequence[Completion]) -> int:

@@ -62,7 +62,7 @@ def run_suite(llm: LLM, suite: Suite, stage: Callable[[str], Progress]) -> Resul
         weight_bytes=sum(leaf.nbytes for leaf in jax.tree.leaves(llm.model)),
         tokens_per_s=sum(map(Speed.of, replies), Speed()).tokens_per_s,
         trials=recall(llm, suite.lengths, stage("Recall")),
-        consistency=consistency(llm.model, replies),
+        consistency=consistency(llm, replies),
         promises_consistency=llm.model.route.ignores_neighbours,
         predictions=predict(llm.model, suite.windows, stage("Predictions")),
         solved=solve(llm, suite.problems, stage("GSM8K")),
@@ -95,6 +95,7 @@ def judge(before: Results, after: Results, limits: Limits) -> list[Line]:
         ),
         _judge_consistency("Same without drafting", "without_drafting", before, after),
         _judge_consistency("Same without caching", "without_caching", before, after),
+        _judge_consistency("Same when repeated", "when_repeated", before, after),
         Line(
             "Tokens/s",
             f"{before.tokens_per_s:.1f}",

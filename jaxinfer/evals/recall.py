@@ -52,14 +52,18 @@ def recall(llm: LLM, lengths: Sequence[int], progress: Progress | None = None) -
     return trials
 
 
+def filler(rng: random.Random, sentences: int) -> list[str]:
+    return [" ".join(map(rng.choice, _FILLER)) for _ in range(sentences)]
+
+
 def hide_fact(llm: LLM, length: int, depth: float) -> tuple[list[int], str]:
     """The longest prompt that leaves room for the reply, and the code in it."""
     rng = random.Random(f"{length} {depth}")
-    code, filler = str(rng.randrange(100_000, 1_000_000)), [" ".join(map(rng.choice, _FILLER)) for _ in range(length)]
+    code, text = str(rng.randrange(100_000, 1_000_000)), filler(rng, length)
 
     def prompt(sentences: int) -> list[int]:
         at = round(depth * sentences)
-        return as_question(llm, " ".join([*filler[:at], _FACT.format(code), *filler[at:sentences]]) + _QUESTION)
+        return as_question(llm, " ".join([*text[:at], _FACT.format(code), *text[at:sentences]]) + _QUESTION)
 
     fitting = bisect.bisect_right(range(length), length - _PARAMS.max_tokens, key=lambda count: len(prompt(count)))
     if not fitting:

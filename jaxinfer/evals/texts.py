@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.engine.completion import Completion
-from jaxinfer.engine.llm import LLM, Prompt
+from jaxinfer.engine.intake import Prompt
+from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.params import SamplingParams
 from jaxinfer.errors import RequestError
 from jaxinfer.evals.files import is_json, json_records, read_text

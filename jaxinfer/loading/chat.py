@@ -11,8 +11,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.loading.tools import spell_out
 
 Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
 
 
 class ChatTemplate:
@@ -23,16 +25,22 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
         try:
-            self._template = environment.from_string(text, globals={**names, **special_tokens})
+            parsed = environment.parse(text)
+            self.knows_tools = any(node.name == "tools" for node in parsed.find_all(nodes.Name))
+            self._template = environment.from_string(parsed, globals={**names, **special_tokens})
         except TemplateSyntaxError as error:
             raise ModelError(f"the chat template is not valid at line {error.lineno}: {error.message}") from error
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
         """The conversation as text, up to where the assistant speaks next."""
         _check_messages(messages)
+        fixed = {"add_generation_prompt": True, "tools": tools if tools and self.knows_tools else None}
+        if taken := variables.keys() & {"messages", *fixed, *self._template.globals}:
+            raise RequestError(f"the chat template's {min(taken)} cannot be set")
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
-        except (TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            messages = messages if self.knows_tools else spell_out(messages, tools)
+            return self._template.render({"documents": None, **variables, **fixed, "messages": messages})
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise RequestError(f"the chat template refused the messages: {error}") from error
 
 

@@ -9,6 +9,12 @@ from jaxinfer.loading.source import Source
 
 # The protobuf `normalizer_spec { add_dummy_prefix: false }`. Appended to a model, it overrides that field.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+_LONG_TEXT = 20_000  # characters
+
+# A byte-level vocabulary writes a printable byte as itself, and the others as the characters from 256 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 256)}
 
 
 class Codec(Protocol):
@@ -21,6 +27,14 @@ class Codec(Protocol):
 
     def pieces(self) -> dict[int, str | None]:
         """Each id's piece of text, or None for a special or added token."""
+
+    def spell(self, token: int) -> bytes: ...
+
+
+def _spell_piece(piece: str) -> bytes:
+    """In SentencePiece's way."""
+    byte = re.fullmatch("<0x([0-9A-F]{2})>", piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
 
 
 class JsonCodec:
@@ -38,8 +52,12 @@ class JsonCodec:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._is_byte_level = self._tokenizer.decoder is not None and self._tokenizer.decoder.decode(["\u0120"]) == " "
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if len(text) > _LONG_TEXT:  # only a batch lets other threads run meanwhile
+            return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -47,7 +65,15 @@ class JsonCodec:
 
     def pieces(self) -> dict[int, str | None]:
         pieces = {token: piece for piece, token in self._tokenizer.get_vocab().items()}
-        return pieces | dict.fromkeys(self._tokenizer.get_added_tokens_decoder())
+        return pieces | dict.fromkeys(self._added)
+
+    def spell(self, token: int) -> bytes:
+        piece = self._tokenizer.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._is_byte_level and _BYTES.keys() >= set(piece):
+            return bytes(_BYTES[letter] for letter in piece)
+        return _spell_piece(piece)
 
 
 class SentencePieceCodec:
@@ -99,3 +125,8 @@ class SentencePieceCodec:
     def pieces(self) -> dict[int, str | None]:
         pieces = {token: self._pieces.id_to_piece(token) for token in range(len(self._pieces))}
         return pieces | dict.fromkeys(self._whole_text)
+
+    def spell(self, token: int) -> bytes:
+        if token in self._whole_text or token >= len(self._pieces):
+            return self._whole_text.get(token, "").encode()
+        return _spell_piece(self._pieces.id_to_piece(token))

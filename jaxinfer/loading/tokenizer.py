@@ -1,10 +1,11 @@
 """A model's tokenizer, with its chat template."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from jaxinfer.errors import ModelError, RequestError
-from jaxinfer.loading.chat import ChatTemplate, Message
+from jaxinfer.loading.chat import ChatTemplate, Message, Tool
 from jaxinfer.loading.codecs import Codec, JsonCodec, SentencePieceCodec
 from jaxinfer.loading.source import Source
 
@@ -25,9 +26,9 @@ class Tokenizer:
             if source.has("chat_template.jinja")
             else settings.get("chat_template")
         )
-        if isinstance(template, list):
-            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        self._template_text: str | None = template
+        by_name = {one["name"]: one["template"] for one in template} if isinstance(template, list) else {}
+        self._template_text: str | None = by_name.get("default") if isinstance(template, list) else template
+        self._tool_template_text: str | None = by_name.get("tool_use")
 
     @property
     def size(self) -> int:
@@ -43,6 +44,10 @@ class Tokenizer:
     def can_chat(self) -> bool:
         return bool(self._template_text)
 
+    @property
+    def knows_tools(self) -> bool:
+        return self._tool_template.knows_tools
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
@@ -55,9 +60,18 @@ class Tokenizer:
         ids = self.encode(text, add_special_tokens=False)
         return ids[0] if len(ids) == 1 and text.strip() and not self.decode(ids) else None
 
+    def render_chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
+    ) -> str:
+        """A template writes the start token itself, if the model wants one, so this is encoded without."""
+        return (self._tool_template if tools else self._template).render(messages, tools, variables or {})
+
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        # A template writes the start token itself, if the model wants one.
-        return self.encode(self._template.render(messages), add_special_tokens=False)
+        return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+    def spell(self, token: int) -> bytes:
+        """A token's bytes in the middle of a text, which may be part of a character. A special one gives its name."""
+        return self._codec.spell(token)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves out special tokens."""
@@ -72,6 +86,11 @@ class Tokenizer:
         if not self._template_text:
             raise RequestError(f"{self._name} has no chat template; give it raw text, with --raw or LLM.generate")
         return ChatTemplate(self._template_text, self._special_tokens)
+
+    @cached_property
+    def _tool_template(self) -> ChatTemplate:
+        text = self._tool_template_text
+        return ChatTemplate(text, self._special_tokens) if text else self._template
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,11 +36,6 @@ def llama_cpp_settings(draft_gguf: Path) -> dict[str, dict[str, object]]:
 def llama_server(
     binary: Path, gguf: Path, threads: int, max_tokens: int, settings: dict[str, object]
 ) -> Iterator[Callable[[list[int]], Speed]]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-
     def run(prompt: list[int]) -> Speed:
         body = json.dumps({"prompt": prompt, "n_predict": max_tokens, "temperature": 0, "cache_prompt": False})
         request = urllib.request.Request(f"{url}/completion", body.encode(), {"Content-Type": "application/json"})
@@ -49,8 +44,18 @@ def llama_server(
         tokens = timings["predicted_n"] - 1  # its clock starts at the first token, as ours does
         return Speed(1, tokens, timings["predicted_ms"] / 1e3, ttft_s=timings["prompt_ms"] / 1e3)
 
-    options = {"--model": gguf, "--host": "127.0.0.1", "--port": port, "--threads": threads, "--ctx-size": CONTEXT}
-    options |= {"--parallel": 1, "--cache-ram": 0, **settings}
+    options = {"--threads": threads, "--ctx-size": CONTEXT, "--parallel": 1, "--cache-ram": 0, **settings}
+    with running_llama_server(binary, gguf, options) as url:
+        yield run
+
+
+@contextmanager
+def running_llama_server(binary: Path, gguf: Path, settings: Mapping[str, object]) -> Iterator[str]:
+    """Yields its address."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    url, options = f"http://127.0.0.1:{port}", {"--model": gguf, "--host": "127.0.0.1", "--port": port, **settings}
     command = [str(binary.resolve()), *(str(word) for option in options.items() for word in option)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
@@ -62,7 +67,7 @@ def llama_server(
                     if server.poll() is not None:
                         raise click.ClickException(f"this failed: {' '.join(command)}") from None
                     time.sleep(1)
-            yield run
+            yield url
         finally:
             server.terminate()
 

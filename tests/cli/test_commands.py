@@ -80,6 +80,14 @@ def test_bench_times_steps(tiny):
     assert re.findall(r"^ +(\d+) ", out, re.MULTILINE) == ["1", "4", "8", "16", "32"]
 
 
+def test_bench_times_users(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxinfer.cli.startup.own_the_process", lambda: None)
+    (tmp_path / "prompts.txt").write_text("a\nb\nc")
+    options = "--load", "users", "--users", "2", "--prompts", str(tmp_path / "prompts.txt"), "--draft", "none"
+    out = CliRunner().invoke(main, ["bench", "-m", str(tiny), *options]).stdout
+    assert re.search(r"route native-.*p95.*users: 2 +3 +0%( +[\d.]+){5}", out, re.DOTALL)
+
+
 def test_info_names_the_route():
     assert re.search(r"^route +native-", run("info")[1], re.MULTILINE)
 

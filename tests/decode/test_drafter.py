@@ -22,7 +22,7 @@ PROMPTS = ["Hello", "abc " * 20, "x"]
 class Vandal(Drafter):
     """Breaks every rule of a tree, at random, and repeats recent tokens so that some guesses are right."""
 
-    def new_shared(self, target, pages):
+    def new_shared(self, target):
         return jax.random.key(0)
 
     def propose(self, state, sequences, budget):

@@ -26,8 +26,8 @@ def sharpened(model, factor):
 @jax.jit
 def start(target, small, sequences):
     state = State.alone(target, ModelDrafter(small), sequences)
-    shared = state.draft.shared._replace(pool=state.draft.shared.pool + jnp.nan)
-    return prefill(target, ModelDrafter(small), state._replace(draft=state.draft._replace(shared=shared)), 96)
+    cache = replace(state.draft.cache, pool=state.draft.cache.pool + jnp.nan)
+    return prefill(target, ModelDrafter(small), state._replace(draft=state.draft._replace(cache=cache)), 96)
 
 
 @jax.jit
@@ -52,12 +52,12 @@ def test_its_cache_equals_the_target_s_after_skipping_and_catching_up(model):
     state = start(model, small, rows())
     for draft_cost, steps in [(0.05, 4), (100, 3), (0.05, 2), (100, 40), (0.05, 3)]:
         state = advance(model, small, state, cpu_like(2, draft_cost), steps)
-        lag = state.cache.lengths - state.draft.rows.cached
+        lag = state.cache.lengths - state.draft.cache.lengths
         assert (lag >= steps).all() if draft_cost > 1 else (lag < 16).all()
     ours, theirs = (
-        np.asarray(pool).reshape(2, 2, 2, 2, WIDTH, -1) for pool in (state.draft.shared.pool, state.cache.pool)
+        np.asarray(pool).reshape(2, 2, 2, 2, WIDTH, -1) for pool in (state.draft.cache.pool, state.cache.pool)
     )
-    for row, length in enumerate(state.draft.rows.cached):
+    for row, length in enumerate(state.draft.cache.lengths):
         np.testing.assert_array_equal(ours[:, :, :, row, :length], theirs[:, :, :, row, :length])
         assert np.isnan(ours[:, :, :, row, length:]).all()
 

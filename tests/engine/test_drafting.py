@@ -112,7 +112,7 @@ def test_known_siblings(name, sibling):
 
 def test_the_draft_model_never_shortens_the_context(tiny, editable, monkeypatch, caplog):
     monkeypatch.setattr(draft, "_SIBLINGS", {tiny.name: str(editable)})
-    monkeypatch.setattr("jaxinfer.engine.llm._DEFAULT_CPU_CACHE_BYTES", 200_000)
+    monkeypatch.setattr("jaxinfer.engine.pool_size._DEFAULT_CPU_CACHE_BYTES", 200_000)
     assert LLM(tiny).context_length == LLM(tiny, draft="none").context_length < 320
     monkeypatch.setattr(drafting, "free_memory", lambda: 250_000)
     assert LLM(tiny).draft == "lookup"

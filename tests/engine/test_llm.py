@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from jaxinfer import LLM, GenerationError, RequestError, SamplingParams
+from jaxinfer.cache import transfer
 from jaxinfer.engine import runner
 from tests.checkpoints import edit_json, edit_tensors
 from tests.generating import answers, interrupt_a_run
@@ -19,7 +20,7 @@ REPETITIVE = {"presence_penalty": -3.0, "frequency_penalty": 0.2, "repetition_pe
 def llm(tiny):
     llm = LLM(tiny, max_batch=4)
     yield llm
-    assert llm._scheduler.allocator.free == llm._scheduler.allocator.total
+    assert llm._scheduler.pager.allocator.held == 0
 
 
 def test_greedy_tokens_equal_those_of_transformers(llm, oracle):
@@ -65,9 +66,14 @@ def test_changing_a_sampling_value_compiles_nothing(llm, compilations):
 def test_the_pool_is_never_copied(tiny, route):
     for draft in ("none", tiny):
         one = LLM(tiny, dtype="bfloat16", draft=draft, route=route, cache_tokens=100_000)._scheduler.runner
-        common = one.model, one.drafter, one._resident, one._pack([], 1)
-        for lowered in (runner.run_decode.lower(*common, one._plan(1).costs, 1), runner.run_prefill.lower(*common, 32)):
-            assert lowered.compile().memory_analysis().temp_size_in_bytes < one._resident.pool.nbytes / 4
+        common, pool = (one.model, one.drafter, one.resident, one._pack([], 1, 32, 1)), one.resident.pools[0]
+        for lowered in (
+            runner.run_decode.lower(*common, one._plan(1).costs, 1),
+            runner.run_prefill.lower(*common, 32),
+            transfer.copy_out.lower(one.model.route, pool, 0),
+            transfer.copy_in.lower(one.model.route, pool, 0, transfer.from_bytes(pool, np.zeros(pool.nbytes, "u1"))),
+        ):
+            assert lowered.compile().memory_analysis().temp_size_in_bytes < pool.nbytes / 4
 
 
 def test_a_stream_joins_to_the_text(llm):
@@ -164,11 +170,11 @@ def test_nan_fails_one_request_and_leaves_no_trace_in_its_pages(editable, route,
 
 
 def test_a_dropped_stream_returns_its_pages(llm):
-    stream, allocator = llm.stream("Hello"), llm._scheduler.allocator
+    stream, allocator = llm.stream("Hello"), llm._scheduler.pager.allocator
     next(stream)
-    assert allocator.free < allocator.total
+    assert allocator.held > 0
     del stream
-    assert allocator.free == allocator.total
+    assert allocator.held == 0
 
 
 def test_an_interrupted_run_loses_nothing(llm):

@@ -17,7 +17,8 @@ GREEDY_AND_SEEDED = [{}, {"temperature": 0.7, "seed": 1}]
 
 
 def assert_same_answers(model, quant, draft, prompts, all_params):
-    plain, drafted = (LLM(model, quant=quant, draft=one, route="native", cache_tokens=8192) for one in ("none", draft))
+    options = {"quant": quant, "route": "native", "cache_tokens": 8192, "prefix_cache": False}
+    plain, drafted = (LLM(model, draft=one, **options) for one in ("none", draft))
     for params in all_params:
         expected = [plain.chat(prompt, params) for prompt in prompts]
         alone = [drafted.chat(prompt, params) for prompt in prompts]

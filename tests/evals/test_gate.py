@@ -70,16 +70,17 @@ def predictions(*chances):
     return Predictions(np.zeros((1, 4), int), np.log(np.tile(chances, (1, 2, 1))))
 
 
-GOOD = Results(1000, predictions(0.5, 0.5), [True] * 20, [Trial(9, 0.5, True)], Consistency(2, 2, 2), True, 10)
+GOOD = Results(1000, predictions(0.5, 0.5), [True] * 20, [Trial(9, 0.5, True)], Consistency(2, 2, 2, 2), True, 10)
 REGRESSIONS = {
-    "": {"consistency": Consistency(2, 1, 1), "promises_consistency": False},
+    "": {"consistency": Consistency(2, 1, 1, 1), "promises_consistency": False},
     "KL divergence": {"predictions": predictions(0.9, 0.1)},
     "Perplexity": {"predictions": predictions(0.44, 0.56)},
     "KL divergence, Perplexity": {"predictions": predictions(np.nan, np.nan)},
     "GSM8K": {"solved": [False] * 20},
     "Facts recalled": {"trials": [Trial(9, 0.5, False)]},
-    "Same without drafting": {"consistency": Consistency(2, 1, 2)},
-    "Same without caching": {"consistency": Consistency(2, 2, 1)},
+    "Same without drafting": {"consistency": Consistency(2, 1, 2, 2)},
+    "Same without caching": {"consistency": Consistency(2, 2, 1, 2)},
+    "Same when repeated": {"consistency": Consistency(2, 2, 2, 1)},
     "Tokens/s": {"tokens_per_s": 7},
 }
 
@@ -94,7 +95,7 @@ def test_consistency_notices_a_changed_token(tiny):
     llm = LLM(tiny)
     right, other = llm.generate(["abc", "def"], SamplingParams(max_tokens=8))
     wrong = replace(other, token_ids=[*other.token_ids[:-1], other.token_ids[-1] ^ 1])
-    assert consistency(llm.model, [right, wrong]) == (2, 1, 1)
+    assert consistency(llm, [right, wrong]) == (2, 1, 1, 1)
 
 
 def test_a_real_model_finds_a_fact_and_gives_a_number():

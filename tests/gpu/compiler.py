@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
 
 from jaxinfer.decode.costs import Costs
-from jaxinfer.decode.loop import State
-from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.ledger import Ledger
 from jaxinfer.draft import as_drafter
+from jaxinfer.engine.batch import Shape, pack
 from jaxinfer.engine.request import Notes
-from jaxinfer.engine.runner import Batch, Resident, run_decode, run_prefill
+from jaxinfer.engine.runner import Resident, run_decode, run_prefill
 from jaxinfer.evals.kernels import attention_inputs, random_weight
 from jaxinfer.evals.synthetic import SHAPES, random_model
 from jaxinfer.ops.formats import LAYOUTS
@@ -135,16 +136,17 @@ def compile_programs(card, shape, dtype, quant, kv_dtype, draft):
         model = random_model(SHAPES[shape], PallasRoute(), dtype, quant, kv_dtype)
         small = random_model(SHAPES[draft], PallasRoute(), dtype, "int8") if draft in SHAPES else None
         drafter = as_drafter(small or draft)
-        state = State.alone(model, drafter, Sequences.greedy(jnp.zeros((1, 8192), jnp.int32), jnp.ones(1, jnp.int32)))
-        resident = Resident(model.pool_layout.allocate(POOL_PAGES), drafter.new_shared(model, POOL_PAGES))
-        batch = Batch(state.sequences, state.cache.lengths, Notes(state.draft.rows, state.ledger))
-        return (model, drafter, resident, batch), (Costs.assumed(model, small, 1), jnp.int32(1))
+        pools = [one.pool_layout.allocate(POOL_PAGES) for one in (model, small) if one]
+        return (model, drafter, Resident(pools, drafter.new_shared(model))), Costs.assumed(model, small, 1)
 
-    common, loop_only = jax.eval_shape(arguments)
+    common, costs = jax.eval_shape(arguments)
+    blank = Notes(jax.device_get(common[1].new_row()), Ledger.new_row())
     config, pools = SHAPES[shape], [leaf for leaf in jax.tree.leaves(common[2]) if POOL_PAGES in leaf.shape]
     report = {"pool_bytes": sum(pool.size * pool.dtype.itemsize for pool in pools)}
-    for name, program, rest in (("decode", run_decode, loop_only), ("prefill", run_prefill, (512,))):
-        compiled = compile_for(device, program, *common, *rest)
+    programs = {"decode": (run_decode, 160, (costs, np.int32(1))), "prefill": (run_prefill, 512, (512,))}
+    for name, (program, window, rest) in programs.items():
+        batch = pack([], Shape(1, 8192, window, config.vocab_size), blank)
+        compiled = compile_for(device, program, *common, batch, *rest)
         text, memory = compiled.as_text(), compiled.memory_analysis()
         report[name] = {
             "kernels": count_kernels(text),

@@ -12,7 +12,7 @@ from jaxinfer.loading.tokenizer import find_tokenizer
 from tests.checkpoints import edit_json
 
 TEMPLATE = """{{ bos_token }}{% for m in messages %}
-  {% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}
+  {% if m.role == 'critic' %}{{ raise_exception('no critics here') }}{% endif %}
   {% if m.role == 'user' %}[INST] {{ m.content | tojson }} [/INST]{% else %}
 {% generation %}{{ m.content + eos_token }}{% endgeneration %}{% endif %}
 {% endfor %}"""
@@ -58,6 +58,7 @@ def test_ids_equal_those_of_transformers(folder, as_json):
     for text in TEXTS[:3]:
         assert ours.encode(text) == theirs.encode(text)
         assert ours.decode(ours.encode(text)) == text
+        assert b"".join(map(ours.spell, ours.encode(text))) == f"<s> {text}".encode()
     assert {2, 600} < set(ours.encode(TEXTS[3]))
     ids = ours.encode_chat(CHAT)
     assert ids == theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
@@ -72,8 +73,8 @@ def test_a_continuation_keeps_its_leading_space_and_whole_characters(folder):
 
 
 def test_a_template_may_refuse_and_may_not_escape(folder):
-    with pytest.raises(RequestError, match="no tools here"):
-        find_tokenizer(open_source(folder)).encode_chat([{"role": "tool", "content": ""}])
+    with pytest.raises(RequestError, match="no critics here"):
+        find_tokenizer(open_source(folder)).encode_chat([{"role": "critic", "content": ""}])
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
     with pytest.raises(RequestError, match="unsafe"):
         find_tokenizer(open_source(folder)).encode_chat(CHAT)

@@ -1,0 +1,57 @@
+"""`jaxinfer bench --load`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from jaxinfer.cli.options import gather
+from jaxinfer.cli.startup import describe, load_llm, warm_up
+from jaxinfer.evals.prompts import FilePrompt
+
+_ROOM_TO_TALK = 512  # tokens, after a conversation's opening
+
+load_options = gather(
+    "load",
+    load=click.option(
+        "--load",
+        type=click.Choice(["users", "conversations", "agent"]),
+        help="Time traffic: users who share the prompts, long conversations, or an agent's 20 calls.",
+    ),
+    users=click.option("--users", type=click.IntRange(min=1), default=8, help="Or conversations, with --load."),
+    context=click.option("--context", type=click.IntRange(min=1), default=4096, help="Tokens of each conversation."),
+    url=click.option("--url", help="Send the load to this server's /v1, with $JAXINFER_API_KEY. -m is its tokenizer."),
+)
+
+
+def measure_load(
+    load: Mapping[str, Any], model: Mapping[str, Any], prompts: Sequence[FilePrompt], max_tokens: int
+) -> dict[str, Any]:
+    from jaxinfer.evals import load as traffic
+    from jaxinfer.evals.clients import Client, HttpClient, library_client
+    from jaxinfer.loading.source import open_source
+    from jaxinfer.loading.tokenizer import require_tokenizer
+
+    kind, users, context = load["load"], load["users"], load["context"]
+    ask: Client
+    if load["url"]:
+        ask = HttpClient(load["url"], os.environ.get("JAXINFER_API_KEY"))
+        facts = [f"{key} {ask.card[key]}" for key in ("precision", "route", "draft") if key in ask.card]
+        runner = ", ".join([f"{ask.card['id']} at {load['url']}", *facts])
+    else:
+        if kind == "conversations" and not (model["cache_tokens"] or model["cache_fraction"]):
+            model = {**model, "cache_tokens": users * (context + _ROOM_TO_TALK)}  # so that they are held
+        llm = load_llm(model)
+        warm_up(llm, 1 if kind == "agent" else users, context + _ROOM_TO_TALK)
+        ask, runner = library_client(llm), describe(llm, model)
+
+    if kind == "users":
+        conversations: list[Any] = [prompt.for_model() for prompt in prompts]
+        results = {f"users: {users}": traffic.users(ask, conversations, users, max_tokens)}
+    elif kind == "conversations":
+        tokenizer = require_tokenizer(open_source(model["model"]))
+        results = dict(zip(("cold", "held"), traffic.conversations(ask, tokenizer, users, context), strict=True))
+    else:
+        results = {"agent": traffic.agent(ask)}
+    return {"runner": runner, "results": [{"load": name, **one.summary()} for name, one in results.items()]}

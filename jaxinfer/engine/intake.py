@@ -1,0 +1,63 @@
+"""From a prompt in any of its forms to a checked `Request`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.decode.limits import check_context, check_token_ids
+from jaxinfer.engine.params import SamplingParams
+from jaxinfer.engine.request import Request
+from jaxinfer.errors import ContextError, RequestError
+from jaxinfer.loading.chat import Message
+from jaxinfer.loading.tokenizer import Tokenizer
+from jaxinfer.models.decoder import Model
+
+Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation
+
+
+def is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+@dataclass(frozen=True)
+class Intake:
+    model: Model
+    tokenizer: Tokenizer
+    context_length: int  # the model's, or less if the cache is smaller
+
+    def request(self, prompt: Any, params: SamplingParams | None) -> Request:
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError(f"params must be SamplingParams, not {params!r:.80}")
+        return self.requests(prompt, [params or SamplingParams()])[0]
+
+    def requests(self, prompt: Any, each: Sequence[SamplingParams], *, is_reply: bool = False) -> list[Request]:
+        """`is_reply` says that the ids came from a chat template, so the output is no continuation of their text."""
+        ids = self._encode(prompt)
+        if not ids:
+            raise RequestError("the prompt has 0 tokens and needs at least 1; no start token stands in for it")
+        if self.context_length <= len(ids) < self.model.config.context_length:
+            raise ContextError(
+                f"the prompt has {len(ids)} tokens, and the cache holds {self.context_length}; raise --cache-tokens"
+            )
+        check_context(len(ids), self.model.config.context_length, new_tokens=1)
+        check_token_ids(ids, self.model.config.vocab_size)
+        try:
+            check_token_ids((token for params in each for token in params.logit_bias or ()), self.model.token_count)
+        except RequestError as error:
+            raise RequestError(f"logit_bias: {error}") from None
+        ids, continues = list(map(int, ids)), not (is_reply or is_conversation(prompt))
+        return [Request(ids, params, self.context_length, self.tokenizer, continues=continues) for params in each]
+
+    def _encode(self, prompt: Any) -> list[Any]:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt)
+        if is_conversation(prompt):
+            return self.tokenizer.encode_chat(prompt)
+        if isinstance(prompt, np.ndarray | jax.Array) and prompt.ndim == 1:
+            return prompt.tolist()
+        if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
+            return list(prompt)
+        raise RequestError(f"a prompt is text, a list of token ids or a list of messages, not {prompt!r:.80}")

@@ -1,0 +1,86 @@
+"""/v1/chat/completions."""
+
+import secrets
+import string
+from collections.abc import Sequence
+
+from jaxinfer.engine.intake import Intake
+from jaxinfer.engine.request import Token
+from jaxinfer.server.answer import Answer, Json
+from jaxinfer.server.pump import Update
+from jaxinfer.server.reply import THINK, ReplyParser
+from jaxinfer.server.schema import ChatBody
+from jaxinfer.server.tool_calls import Call
+
+_ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other
+
+
+class ChatAnswer(Answer):
+    id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    body: ChatBody
+
+    def __init__(self, body: ChatBody, intake: Intake, model: str) -> None:
+        self._tokenizer, tools = intake.tokenizer, body.offered_tools
+        max_tokens = body.max_completion_tokens or body.max_tokens or intake.context_length
+        params = [body.sampling(n, max_tokens=max_tokens, top_logprobs=body.top_logprobs) for n in range(body.n)]
+        messages = [message.for_template() for message in body.messages]
+        prompt = self._tokenizer.render_chat(messages, tools, body.chat_template_kwargs)
+        ids = self._tokenizer.encode(prompt, add_special_tokens=False)
+        super().__init__(body, intake.requests(ids, params, is_reply=True), model)
+        self._parsers = [ReplyParser(tools, thinking=prompt.rstrip().endswith(THINK)) for _ in params]
+        self._calls = [0] * body.n
+
+    def openings(self) -> list[Json]:
+        """OpenAI's clients expect the choices to open in order, and empty."""
+        opening = {"delta": {"role": "assistant", "content": None}, "logprobs": None, "finish_reason": None}
+        return [{"index": index, **opening} for index in range(self.body.n)]
+
+    def piece(self, update: Update) -> Json | None:
+        index, completion = update.choice, update.completion
+        parts = self._parsers[index].push(update.text, last=completion is not None)
+        calls = parts.calls if self.body.parallel_tool_calls else parts.calls[: 1 - self._calls[index]]
+        delta: Json = {
+            "reasoning_content": parts.thinking,
+            "content": parts.answer,
+            "tool_calls": [_call(place, call) for place, call in enumerate(calls, self._calls[index])],
+        }
+        delta = {key: value for key, value in delta.items() if value}
+        self._calls[index] += len(calls)
+        if not (delta or completion or self.body.logprobs):
+            return None
+        reason = completion and completion.finish_reason
+        return {
+            "index": index,
+            "delta": delta,
+            "logprobs": {"content": [self._ranked(one) for one in update.tokens]} if self.body.logprobs else None,
+            "finish_reason": "tool_calls" if reason == "stop" and self._calls[index] else reason,
+        }
+
+    def joined(self, pieces: Sequence[Json]) -> Json:
+        deltas = [piece["delta"] for piece in pieces]
+        answer, thinking = ("".join(one.get(key, "") for one in deltas) for key in ("content", "reasoning_content"))
+        calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
+        message: Json = {"role": "assistant", "content": answer or (None if calls else ""), "refusal": None}
+        if thinking:
+            message["reasoning_content"] = thinking
+        if calls:
+            message["tool_calls"] = [{key: value for key, value in call.items() if key != "index"} for call in calls]
+        ranked = [token for piece in pieces if piece["logprobs"] for token in piece["logprobs"]["content"]]
+        return {
+            "index": pieces[0]["index"],
+            "message": message,
+            "logprobs": {"content": ranked} if self.body.logprobs else None,
+            "finish_reason": pieces[-1]["finish_reason"],
+        }
+
+    def _ranked(self, token: Token) -> Json:
+        def entry(token_id: int, logprob: float) -> Json:
+            spelling = self._tokenizer.spell(token_id)
+            return {"token": spelling.decode(errors="backslashreplace"), "bytes": list(spelling), "logprob": logprob}
+
+        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*one) for one in token.alternatives.items()]}
+
+
+def _call(index: int, call: Call) -> Json:
+    name = "".join(secrets.choice(_ID_LETTERS) for _ in range(_ID_LENGTH))
+    return {"index": index, "id": name, "type": "function", "function": call._asdict()}

@@ -1,0 +1,103 @@
+"""/v1/completions."""
+
+import codecs
+from collections.abc import Sequence
+
+from jaxinfer.engine.intake import Intake, is_conversation
+from jaxinfer.engine.request import Request, Token
+from jaxinfer.errors import RequestError
+from jaxinfer.server.answer import Answer, Json
+from jaxinfer.server.limits import MAX_PROMPT_SCORES
+from jaxinfer.server.pump import Update
+from jaxinfer.server.schema import CompletionBody
+
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+_Row = tuple[str, float | None, dict[str, float] | None, int]  # nothing predicts a prompt's first token
+
+
+class CompletionAnswer(Answer):
+    id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    body: CompletionBody
+
+    def __init__(self, body: CompletionBody, intake: Intake, model: str) -> None:
+        self._tokenizer, self._max_tokens = intake.tokenizer, body.max_completion_tokens or body.max_tokens
+        scores = {"top_logprobs": body.logprobs or 0, "prompt_logprobs": body.echo and body.logprobs is not None}
+        # The engine always makes a token. With max_tokens at 0, it is not shown.
+        params = [body.sampling(n, max_tokens=max(self._max_tokens, 1), **scores) for n in range(body.n)]
+        requests = []
+        for index, prompt in enumerate(body.prompt):
+            try:
+                if is_conversation(prompt):
+                    raise RequestError("a prompt is text or token ids; messages go to /v1/chat/completions")
+                requests += intake.requests(prompt, params)
+            except RequestError as error:
+                raise type(error)(f"prompt {index}: {error}" if len(body.prompt) > 1 else str(error)) from None
+        count = sum(one.prompt_length for one in requests if one.is_scoring) * (1 + (body.logprobs or 0))
+        if count > MAX_PROMPT_SCORES:
+            raise RequestError(f"echo would return {count} log-probabilities, and the limit is {MAX_PROMPT_SCORES}")
+        super().__init__(body, requests, model)
+        self._offsets: dict[int, _Offset] = {}
+
+    def generated(self, request: Request) -> int:
+        return min(len(request.output), self._max_tokens)
+
+    def piece(self, update: Update) -> Json | None:
+        index, request = update.choice, self.requests[update.choice]
+        text, tokens, reason = update.text, update.tokens, update.completion and update.completion.finish_reason
+        if not self._max_tokens:
+            text, tokens, reason = "", [], "length"
+        rows: list[_Row] = []
+        if index not in self._offsets:
+            given, ids = self.body.prompt[index // self.body.n], request.tokens[: request.prompt_length]
+            prompt = given if isinstance(given, str) else self._tokenizer.decode(ids)
+            self._offsets[index] = _Offset(len(prompt))
+            if self.body.echo:
+                text, rows = prompt + text, self._prompt_rows(request, prompt)
+        if self.body.logprobs is None:
+            return {"index": index, "text": text, "logprobs": None, "finish_reason": reason} if text or reason else None
+        for token in tokens:
+            shown = self._tokenizer.spell(token.id)
+            is_special = self._tokenizer.special_id(shown.decode(errors="replace")) == token.id
+            rows.append(self._row(token, self._offsets[index].advance(b"" if is_special else shown)))
+        logprobs = {name: [row[column] for row in rows] for column, name in enumerate(_COLUMNS)}
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def joined(self, pieces: Sequence[Json]) -> Json:
+        whole = {**pieces[-1], "text": "".join(piece["text"] for piece in pieces)}
+        if self.body.logprobs is not None:
+            whole["logprobs"] = {name: [x for piece in pieces for x in piece["logprobs"][name]] for name in _COLUMNS}
+        return whole
+
+    def _prompt_rows(self, request: Request, prompt: str) -> list[_Row]:
+        if self.body.logprobs is None:
+            return []
+        offset, ids = _Offset(0), request.tokens[: request.prompt_length]
+        first, *rest = (offset.advance(self._tokenizer.spell(token), within=prompt) for token in ids)
+        return [(self._spelt(ids[0]), None, None, first), *map(self._row, request.scored, rest)]
+
+    def _row(self, token: Token, offset: int) -> _Row:
+        ranked: dict[str, float] = {}
+        for token_id, logprob in (*token.alternatives.items(), (token.id, token.logprob)):
+            ranked.setdefault(self._spelt(token_id), logprob)  # of two tokens with one spelling, the likelier
+        return self._spelt(token.id), token.logprob, ranked, offset
+
+    def _spelt(self, token: int) -> str:
+        spelling = self._tokenizer.spell(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+class _Offset:
+    """The characters that tokens have spelt so far."""
+
+    def __init__(self, start: int) -> None:
+        self._characters, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def advance(self, spelling: bytes, within: str | None = None) -> int:
+        """A start token, or the space that SentencePiece puts first, may not be `within` the text."""
+        before, text = self._characters, self._decoder.decode(spelling)
+        forms = (text, text.removeprefix(" "), "")
+        self._characters += len(next(one for one in forms if within is None or within.startswith(one, before)))
+        return before

@@ -1,0 +1,78 @@
+"""What the server accepts, and the checks that come before anything is tokenized."""
+
+import asyncio
+import json
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Request
+
+from jaxinfer.server.errors import ApiError
+
+MAX_DEPTH = 64
+MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+MAX_PROMPT_SCORES = 1_000_000  # log-probabilities of the prompts, in one answer
+
+_BODY_TIMEOUT_S = 60
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int
+    queue: int  # sequences that may wait, beside those that run
+    batch: int
+    context: int
+
+    @property
+    def sequences(self) -> int:
+        return self.queue + self.batch
+
+
+def check_key(request: Request, key: str | None) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if key and not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())):
+        message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"
+        raise ApiError(401, message, code="invalid_api_key")
+
+
+async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
+    # A web page can post other types to a server on loopback without the browser asking first.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "the body must be JSON; send the header 'Content-Type: application/json'")
+    too_deep = ApiError(400, f"the body nests deeper than {MAX_DEPTH} levels")
+    try:
+        body = json.loads(await _read(request, max_bytes))
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, f"the body must be a JSON object, not {body!r:.80}")
+    if nests_too_deep(body):
+        raise too_deep
+    return body
+
+
+def nests_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+    return bool(level)
+
+
+async def _read(request: Request, max_bytes: int) -> bytearray:
+    too_large = ApiError(413, f"the body is larger than {max_bytes} bytes; see --max-body-mb")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > max_bytes:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {_BODY_TIMEOUT_S} s") from None
+    return body

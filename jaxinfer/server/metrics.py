@@ -1,0 +1,70 @@
+"""What /metrics reports."""
+
+from collections.abc import Callable, Iterator
+
+import jax.monitoring
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from jaxinfer.engine.completion import Completion
+from jaxinfer.engine.scheduler import Scheduler
+
+_FIRST_TOKEN_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
+_TOKEN_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1)
+
+
+class Metrics(Collector):
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"jaxinfer_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"jaxinfer_{name}", meaning, buckets=buckets, registry=registry)
+
+        def gauges(name: str, meaning: str, **readers: Callable[[], int]) -> None:
+            gauge = Gauge(f"jaxinfer_{name}", meaning, ["state"], registry=registry)
+            for state, read in readers.items():
+                gauge.labels(state).set_function(read)
+
+        self._requests = counter("requests", "Requests to generate, by status; 499 is a client that left", "status")
+        self._tokens = counter("tokens", "Of finished sequences; cached ones are among the prompt's", "kind")
+        self._steps = counter("steps", "Passes of the model that finished sequences took after prefill")
+        self._compilations = counter("compilations", "Programs compiled since start-up")
+        self._first_token = histogram("first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_S)
+        self._token = histogram("token_seconds", "A sequence's mean time for each later token", _TOKEN_S)
+        pager = scheduler.pager
+        gauges("sequences", "Sequences", running=lambda: len(scheduler.running), waiting=lambda: len(scheduler.waiting))
+        gauges(
+            "pages",
+            "Pages of 16 tokens; idle ones are the prefix cache's",
+            held=lambda: pager.allocator.held,
+            idle=lambda: pager.allocator.idle,
+            free=lambda: pager.allocator.available - pager.allocator.idle,
+        )
+        jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
+
+    def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("jaxinfer_preemptions", "Sequences sent back to wait", self._scheduler.preemptions)
+
+    def answered(self, status: int) -> None:
+        self._requests.labels(status).inc()
+
+    def finished(self, completion: Completion) -> None:
+        stats = completion.stats
+        self._tokens.labels("prompt").inc(len(completion.prompt_token_ids))
+        self._tokens.labels("cached").inc(stats.cached_tokens)
+        self._tokens.labels("generated").inc(len(completion.token_ids))
+        self._steps.inc(stats.steps)
+        self._first_token.observe(stats.ttft_s)
+        if stats.decode_tokens_per_s:
+            self._token.observe(1 / stats.decode_tokens_per_s)
+
+    def _count_compilation(self, event: str, duration_secs: float, **_: str | int) -> None:
+        if event.endswith("backend_compile_duration"):
+            self._compilations.inc()

@@ -1,0 +1,65 @@
+"""The server's socket, and its orderly end."""
+
+import asyncio
+import ipaddress
+import os
+import signal
+import socket
+
+import uvicorn
+
+from jaxinfer.errors import JaxinferError
+from jaxinfer.server.app import Service, create_app
+from jaxinfer.server.errors import ApiError
+
+_LAST_WORDS_S = 5  # for clients to take their errors, once the time to drain is over
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Early, so that a port in use is found before the model loads. Connections are refused until `listen`."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        bound = socket.socket(family, kind, protocol)
+        if os.name == "posix":
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise JaxinferError(f"cannot listen on {host} port {port}: {error}; see --host and --port") from error
+    return bound
+
+
+def is_loopback(bound: socket.socket) -> bool:
+    return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
+
+
+def listen(bound: socket.socket) -> str:
+    """Returns the base URL."""
+    host, port = bound.getsockname()[:2]
+    try:
+        bound.listen()
+    except OSError as error:
+        raise JaxinferError(f"cannot listen on {host} port {port}: {error}; see --port") from error
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+
+class Server(uvicorn.Server):
+    """On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
+
+    def __init__(self, service: Service, api_key: str | None, drain_s: float) -> None:
+        app, patience = create_app(service, api_key), int(drain_s) + _LAST_WORDS_S
+        super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience))
+        self._pump, self._drain_s = service.pump, drain_s
+        # From now, and not only while it runs. uvicorn then raises the signal again, and finds this harmless handler.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.handle_exit)
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        try:
+            super().run(sockets)
+        finally:
+            self._pump.stop()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        too_late = ApiError(503, "the server is shutting down")
+        asyncio.get_running_loop().call_later(self._drain_s, self._pump.fail, too_late)
+        await super().shutdown(sockets)

@@ -1,0 +1,194 @@
+"""The scheduler, the pager and the allocator, over a device that stores each token's whole history as its key."""
+
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from jaxinfer import SamplingParams
+from jaxinfer.decode.sequences import Status
+from jaxinfer.engine import scheduler
+from jaxinfer.engine.batch import run_limit
+from jaxinfer.engine.pager import Pager
+from jaxinfer.engine.request import Request, Token
+
+TOKENIZER = SimpleNamespace(decode=lambda ids: "x" * len(ids), special_id=lambda text: None)
+
+
+def following(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+class Device:
+    """A runner and an archive in one. It checks every read and every write."""
+
+    chunks = (32, 64)
+
+    def __init__(self, pages, has_draft, has_disk=False):
+        self.pager = Pager(pages, has_draft_pool=has_draft, shares=True, archive=self if has_disk else None)
+        self.scheduler = scheduler.Scheduler(self, self.pager, max_batch=3)
+        self.pools, self.disk = [{} for _ in range(1 + has_draft)], {}
+        self.rng, self.runs, self.computed, self.interrupted = random.Random(0), [], 0, False
+
+    def submit(self, prompt, max_tokens):
+        context = 16 * self.pager.allocator.total
+        request = Request(
+            prompt[: context - 1], SamplingParams(max_tokens=max_tokens), context, TOKENIZER, continues=True
+        )
+        self.scheduler.submit(request)
+        return request
+
+    def finish(self):
+        for _ in range(3000):
+            if not (self.scheduler.running or self.scheduler.waiting):
+                return
+            self.scheduler.advance()
+        pytest.fail("the scheduler is stuck")
+
+    def prefill(self, request, tokens):
+        chunk, lease = next((size for size in self.chunks if size >= tokens), self.chunks[-1]), request.lease
+        self.runs.append("prefill")
+        self._cache(0, request, request.tokens, min(lease.cached + chunk, len(request.tokens) - bool(request.output)))
+        if lease.cached == len(request.tokens):
+            request.extend([Token(following(request.tokens), 0, "", {})], 0, Status.RUNNING)
+        if lease.draft_cached is not None:
+            self._cache(1, request, request.tokens, min(lease.draft_cached + chunk, len(request.tokens) - 1))
+
+    def decode(self, requests, steps):
+        self.runs.append("decode")
+        for request in requests:
+            tokens = list(request.tokens)
+            for _ in range(min(self.rng.choice([1, 3, 16]), run_limit(request) - len(tokens))):
+                tokens.append(following(tokens))
+            assert len(tokens) > len(request.tokens)
+            self._cache(0, request, tokens, len(tokens) - 1)
+            if request.lease.draft_cached is not None and self.rng.random() < 0.3:
+                self._cache(1, request, tokens, len(tokens) - 1)
+            request.extend([Token(one, 0, "", {}) for one in tokens[len(request.tokens) :]], 1, Status.RUNNING)
+        if self.interrupted:
+            raise KeyboardInterrupt
+
+    def recover(self):
+        self.pools = [{} for _ in self.pools]
+
+    def keep(self, key, page, age, patient):
+        for index, pool in enumerate(self.pools):
+            self.disk[index, key] = [pool[page, slot] for slot in range(16)]
+
+    def restore(self, index, key, page):
+        for slot, value in enumerate(self.disk.get((index, key), [])):
+            self._write(index, page, slot, value)
+        return (index, key) in self.disk
+
+    def _cache(self, index, request, tokens, end):
+        field, history = ("cached", "draft_cached")[index], 0
+        start = getattr(request.lease, field)
+        for position in range(end):
+            page, history = request.lease.pages[position // 16], hash((history, tokens[position]))
+            if position < start:
+                assert self.pools[index][page, position % 16] == history
+            else:
+                self._write(index, page, position % 16, history)
+                self.computed += index == 0
+        setattr(request.lease, field, end)
+
+    def _write(self, index, page, slot, value):
+        assert self.pager.allocator._holders[page] == 1
+        assert page not in self.pager.allocator._keys
+        self.pools[index][page, slot] = value
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    ticks = iter(range(10**9))
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 100))
+
+
+def test_no_page_is_lost_or_written_while_shared_and_every_answer_is_right():
+    seen = Counter()
+
+    class Traffic(RuleBasedStateMachine):
+        @initialize(pages=st.integers(1, 14), has_draft=st.booleans(), has_disk=st.booleans())
+        def start(self, pages, has_draft, has_disk):
+            self.device, self.requests, self.cancelled = Device(pages, has_draft, has_disk), [], set()
+
+        @rule(
+            earlier=st.integers(0), kept=st.sampled_from([0, 16, 40, 999]), new=st.integers(1, 70), n=st.integers(1, 3)
+        )
+        def submit(self, earlier, kept, new, n):
+            start = self.requests[earlier % len(self.requests)].tokens[:kept] if self.requests else []
+            self.requests += [self.device.submit(start + [new] * new, 1 + earlier % 90) for _ in range(n)]
+
+        @rule(times=st.integers(1, 12))
+        def advance(self, times):
+            for _ in range(times):
+                self.device.scheduler.advance()
+                self.pages_add_up()
+
+        @rule(which=st.integers(0))
+        def cancel(self, which):
+            if self.requests:
+                self.cancelled.add(request := self.requests[which % len(self.requests)])
+                self.device.scheduler.cancel(request)
+
+        @rule()
+        def interrupt(self):
+            self.device.interrupted = True
+            try:
+                self.device.scheduler.advance()
+            except KeyboardInterrupt:
+                seen["interruptions"] += 1
+            self.device.interrupted = False
+
+        @rule(step=st.integers(2, 5))
+        def lose_snapshots(self, step):
+            for name in list(self.device.disk)[::step]:
+                del self.device.disk[name]
+
+        @invariant()
+        def pages_add_up(self):
+            allocator = self.device.pager.allocator
+            assert allocator._holders == Counter(page for one in self.requests for page in one.lease.pages)
+            assert sorted([*allocator._free, *allocator._holders, *allocator._idle]) == list(range(allocator.total))
+            assert set(allocator._idle) <= set(allocator._keys) == set(allocator._pages.values())
+            seen["shared"] += max(allocator._holders.values(), default=0) > 1
+
+        def teardown(self):
+            if not hasattr(self, "device"):
+                return
+            self.device.finish()
+            assert self.device.pager.allocator.held == 0
+            for one in self.requests:
+                assert one in self.cancelled or len(one.tokens) == one.limit
+                assert all(
+                    one.tokens[at] == following(one.tokens[:at]) for at in range(one.prompt_length, len(one.tokens))
+                )
+                assert one.cached_tokens < one.prompt_length
+            seen["preemptions"] += self.device.scheduler.preemptions
+
+    run_state_machine_as_test(Traffic, settings=settings(max_examples=150, stateful_step_count=25))
+    assert min(seen[kind] for kind in ("shared", "preemptions", "interruptions")) > 10
+
+
+def test_samples_of_a_prompt_compute_it_once_and_fit_where_copies_would_not():
+    device = Device(pages=16, has_draft=True)
+    samples = [device.submit([7] * 161, 1) for _ in range(3)]
+    device.finish()
+    assert device.computed == 161 + 2
+    assert sum(one.cached_tokens for one in samples) == 2 * 160
+
+
+def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
+    device = Device(pages=200, has_draft=False)
+    device.submit([1], 900)
+    device.scheduler.advance()
+    long, short = device.submit([2] * 1000, 1), device.submit([3] * 20, 1)
+    for _ in range(8):
+        device.scheduler.advance()
+    assert device.runs[:8] == ["prefill", "decode"] * 4
+    assert short.outcome
+    assert 0 < long.lease.cached < 1000

@@ -1,0 +1,52 @@
+"""Scores of prompts and of alternatives, biases, and turning speculation off."""
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from jaxinfer import LLM, RequestError, SamplingParams
+from tests.checkpoints import torch_logits
+from tests.generating import answers
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return LLM(tiny, max_batch=4)
+
+
+@pytest.mark.parametrize("length", [1, 32, 33, 200])
+def test_scores_equal_those_of_transformers_even_for_a_cached_prompt(llm, oracle, length):
+    prompt = np.random.default_rng(length).integers(258, size=length).tolist()
+    llm.generate([prompt], SamplingParams(max_tokens=1))
+    params = SamplingParams(max_tokens=100, top_logprobs=20, prompt_logprobs=True, presence_penalty=-5)
+    one, _ = llm.generate([prompt, "a neighbour"], [params, SamplingParams(max_tokens=50)])
+    tokens = prompt + one.token_ids
+    expected = log_softmax(torch_logits(oracle, [tokens])[0, :-1], axis=-1)
+    np.testing.assert_allclose(
+        one.prompt_logprobs + one.logprobs, expected[np.arange(len(expected)), tokens[1:]], atol=1e-3
+    )
+    for ranked, row in zip(one.prompt_top_logprobs + one.top_logprobs, expected, strict=True):
+        np.testing.assert_allclose(list(ranked.values()), np.sort(row)[:-21:-1], atol=1e-3)
+        np.testing.assert_allclose(list(ranked.values()), row[list(ranked)], atol=1e-3)
+    assert one.stats.steps < 99
+
+
+def test_a_bias_moves_only_its_own_request(llm, oracle):
+    plain = llm.generate("Hello", SamplingParams(max_tokens=30))[0]
+    bias = {plain.token_ids[0]: -100, 0: 1.5, 77: 2.5}
+    biased, beside = llm.generate(
+        ["Hello"] * 2, [SamplingParams(max_tokens=30, logit_bias=one) for one in (bias, None)]
+    )
+    logits = torch_logits(oracle, [biased.prompt_token_ids + biased.token_ids])[0, 4:-1]
+    logits[:, list(bias)] += list(bias.values())
+    assert biased.token_ids == logits.argmax(-1).tolist() != plain.token_ids
+    assert answers([beside]) == answers([plain])
+    with pytest.raises(RequestError, match="logit_bias: token id 258"):
+        llm.generate("Hello", SamplingParams(logit_bias={258: 1}))
+
+
+def test_a_request_that_is_not_speculative_takes_a_step_for_each_token(llm):
+    params = [SamplingParams(max_tokens=60, presence_penalty=-5, speculative=one) for one in (True, False)]
+    fast, slow = llm.generate(["abc"] * 2, params)
+    assert answers([fast]) == answers([slow])
+    assert fast.stats.steps < slow.stats.steps == 59
