@@ -1,5 +1,6 @@
 """From the target's logits at every node to the tokens that each row gains."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ from jaxinfer.decode.tree import Tree
 from jaxinfer.models.decoder import Model, output_logits
 
 SUCCESSORS = 8
+
+_SCORED_AT_ONCE = 32  # every prefill reserves memory for their logits, whether or not it scores
 
 
 class Verdict(NamedTuple):
@@ -76,13 +79,18 @@ def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Arra
     positions = cached[:, None] + offsets + 1
     kept = (offsets < counts[:, None]) & (positions < sequences.prompt_lengths[:, None])
     kept &= sequences.scores_prompt[:, None]
+    size = math.gcd(len(offsets), _SCORED_AT_ONCE)
 
-    def score() -> tuple[Array, Alternatives]:
-        logits = output_logits(model, hidden, kept)
-        recorded, log_total = alternatives.record(model.route, logits, positions, kept)
-        given = jnp.take_along_axis(logits, sequences.tokens_at(positions)[..., None], axis=-1)[..., 0]
-        slots = jnp.arange(len(kept))[:, None], jnp.where(kept, positions, sequences.tokens.shape[1])
-        return sequences.logprobs.at[slots].set(given - log_total, mode="drop"), recorded
+    def score(block: Array, scores: tuple[Array, Alternatives]) -> tuple[Array, Alternatives]:
+        states, places, live = (
+            jax.lax.dynamic_slice_in_dim(whole, block * size, size, axis=1) for whole in (hidden, positions, kept)
+        )
+        logits = output_logits(model, states, live)
+        recorded, log_total = scores[1].record(model.route, logits, places, live)
+        given = jnp.take_along_axis(logits, sequences.tokens_at(places)[..., None], axis=-1)[..., 0]
+        slots = jnp.arange(len(live))[:, None], jnp.where(live, places, sequences.tokens.shape[1])
+        return scores[0].at[slots].set(given - log_total, mode="drop"), recorded
 
-    logprobs, recorded = jax.lax.cond(kept.any(), score, lambda: (sequences.logprobs, alternatives))
+    blocks = jnp.where(kept, offsets // size + 1, 0).max()
+    logprobs, recorded = jax.lax.fori_loop(0, blocks, score, (sequences.logprobs, alternatives))
     return sequences._replace(logprobs=logprobs, alternatives=recorded)

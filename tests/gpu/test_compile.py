@@ -34,8 +34,8 @@ def compiled(*arguments):
 @pytest.mark.parametrize(
     ("card", "quant", "kv_dtype", "draft"),
     [
-        ("sm_80", "int4", "fp8", "lookup"),
         ("sm_90", "none", "none", "Llama-3.2-1B"),
+        pytest.param("sm_80", "int4", "fp8", "lookup", marks=pytest.mark.slow),
         *(
             pytest.param(card, *rest, marks=pytest.mark.slow)
             for card in CARDS
@@ -61,6 +61,7 @@ def test_every_kernel_compiles(card):
 
 
 @needs_plugin
+@pytest.mark.slow
 def test_odd_shapes_in_float32_compile_for_the_smallest_shared_memory():
     assert compiled("sm_120", "tiny", "float32", "int4", "int8", "tiny")["decode"]["kernels"] >= 2 * (5 * 2 + 1)
 

@@ -16,9 +16,7 @@ def run(*arguments):
     "parts",
     [
         "matmul int8-activations attention large-pool",
-        "loop",
-        "draft-loop",
-        "1B-drafts-for-8B",
+        *(pytest.param(part, marks=pytest.mark.slow) for part in ("loop", "draft-loop", "1B-drafts-for-8B")),
         "Llama-3.1-8B-int4-int8-cache",
     ],
 )

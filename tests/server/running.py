@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-import httpx
+import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -23,7 +23,7 @@ class Server:
         assert self.process.poll() is None, self.log
         self.url = self.log.partition("Serving at")[2].split()[0]
         self.root = self.url.removesuffix("/v1")
-        self.http = httpx.Client(
+        self.http = httpx2.Client(
             base_url=self.root, headers={"Authorization": f"Bearer {KEY}"}, trust_env=False, timeout=120
         )
         self.client = openai.OpenAI(base_url=self.url, api_key=KEY, max_retries=0)

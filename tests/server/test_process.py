@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 import numpy as np
 import openai
 import pytest
@@ -23,7 +23,7 @@ def test_sigterm_drains_and_a_restart_resumes_from_disk(tiny, tmp_path):
         server.process.terminate()
         texts = [chunk.choices[0].text for chunk in chunks if chunk.choices[0].index == 19]
         server.process.wait(60)
-        with pytest.raises(httpx.TransportError):
+        with pytest.raises(httpx2.TransportError):
             server.http.get("/health")
 
     with Server(tmp_path, *options, "--drain-seconds", 0) as server:
