@@ -30,5 +30,5 @@ install_once() {
 }
 
 pip_install() {
-    "$venv/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check "$@"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
 }

@@ -8,13 +8,12 @@ import pytest
 from jaxinfer.errors import ModelError
 from jaxinfer.ops.cpu.build import INSTRUCTION_SETS, build_library
 from jaxinfer.ops.device import choose_route
-from tests.ops.conftest import NATIVE
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
-@pytest.mark.parametrize("name", NATIVE)
-def test_every_instruction_set_compiles(name):
-    isa = next(isa for isa in INSTRUCTION_SETS if isa.name == name)
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
+def test_every_instruction_set_compiles(isa):
     assert b"jaxinfer_quantized_linear" in build_library(isa).read_bytes()
 
 
