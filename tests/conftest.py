@@ -1,7 +1,12 @@
 import os
+from importlib.metadata import version
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # compiling takes most of the time
+os.environ.setdefault(  # compiling takes most of the time, and the older emitters halve it
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
+)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads spin, and starve the other test worker
 
 import pytest

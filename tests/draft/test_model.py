@@ -82,7 +82,7 @@ def test_it_shares_the_target_s_noise(model, temperature):
     model = sharpened(model, 20)
     state = advance(model, model, start(model, model, rows(temperature=temperature)), cpu_like(2, 0.02))
     assert state.ledger.accepted[:, 0].sum() > 0.75 * state.sequences.steps.sum()
-    assert (state.sequences.steps < 40).all()
+    assert (state.sequences.steps < WIDTH / 3).all()  # lookup alone takes over 120
 
 
 def test_it_stops_when_unsure_and_skips_a_long_copy(model):

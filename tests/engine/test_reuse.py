@@ -13,6 +13,7 @@ import pytest
 import jaxinfer
 from jaxinfer import LLM, ModelError, SamplingParams
 from jaxinfer.cache.snapshots import FORMAT_VERSION
+from jaxinfer.engine import scheduler
 from jaxinfer.models.fingerprint import fingerprint
 from tests.checkpoints import edit_json, edit_tensors
 from tests.generating import answers
@@ -32,15 +33,17 @@ def generate(llm, count=1):
 @pytest.mark.parametrize(
     "options", [{"quant": "int8", "dtype": "bfloat16"}, pytest.param({"kv_dtype": "int8"}, marks=pytest.mark.slow)]
 )
-def test_alone_among_others_preempted_from_memory_and_from_disk(tiny, tmp_path, options):
+def test_alone_among_others_preempted_from_memory_and_from_disk(tiny, tmp_path, monkeypatch, options):
+    monkeypatch.setattr(scheduler, "MAX_STEPS_PER_RUN", 1)  # or the machine's load would decide who overlaps
+    monkeypatch.setattr(scheduler, "_SECONDS_PER_CHUNK", 1e9)
     expected, _ = generate(LLM(tiny, draft="none", max_batch=1, prefix_cache=False, **options), 8)
-    llm = LLM(tiny, draft=tiny, cache_tokens=16 * 44, cache_dir=tmp_path, **options)
+    llm = LLM(tiny, draft=tiny, cache_tokens=16 * 36, cache_dir=tmp_path, **options)
     assert generate(llm) == (expected[:1], 0)
     assert generate(llm) == (expected[:1], 64)
     assert generate(llm, 8)[0] == expected
     assert llm._scheduler.preemptions > 0
 
-    restarted = LLM(tiny, draft=tiny, cache_tokens=16 * 44, cache_dir=tmp_path, **options)
+    restarted = LLM(tiny, draft=tiny, cache_tokens=16 * 36, cache_dir=tmp_path, **options)
     assert generate(restarted) == (expected[:1], 64)
     (later,) = restarted.generate([[*restarted.tokenizer.encode(PROMPTS[7]), *expected[7][0][:50]]], PARAMS[0])
     assert later.stats.cached_tokens == 112

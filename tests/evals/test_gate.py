@@ -106,6 +106,5 @@ def test_a_real_model_finds_a_fact_and_gives_a_number():
         assert 950 < len(prompt) <= 968
         assert text.index(code) / len(text) == pytest.approx(depth, abs=0.04)
     assert sum(trial.found for trial in recall(llm, [150])) >= 2
-    assert solve(
-        llm, [Problem("How many days are there in a week? Give only the number.", answer) for answer in (7, 5)]
-    ) == [True, False]
+    question = "Tom has 3 apples and buys 4 more. How many apples does he have now?"
+    assert solve(llm, [Problem(question, answer) for answer in (7, 5)]) == [True, False]
