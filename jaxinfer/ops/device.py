@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import logging
 
 import jax
@@ -25,6 +26,11 @@ def choose_route(name: str = "auto") -> Route:
     if name in ("pallas", "pallas-int8", "pallas-interpret"):
         if name != "pallas-interpret" and not _has_triton_gpu():
             raise ModelError(f"route {name!r} needs an NVIDIA GPU from Ampere on, and JAX runs on {device_name()}")
+        if not _jax_has_triton():
+            raise ModelError(
+                f"route {name!r} needs Pallas's Triton backend, which JAX {jax.__version__} lacks; "
+                "install 'jax<0.12.2', or choose the route xla"
+            )
         from jaxinfer.ops.pallas import PallasRoute  # Pallas is slow to import
 
         return PallasRoute(interpret=name == "pallas-interpret", int8_activations=name == "pallas-int8")
@@ -46,7 +52,8 @@ def available_routes() -> list[str]:
     if jax.default_backend() == "cpu":
         with contextlib.suppress(BuildError):
             names += [NativeRoute(isa).name for isa in supported_instruction_sets()]
-    return [*names, "xla", "pallas-interpret"]
+    names += ["xla", "pallas-interpret"]
+    return [name for name in names if not name.startswith("pallas") or _jax_has_triton()]
 
 
 def _fastest_route(backend: str) -> Route:
@@ -60,6 +67,10 @@ def _fastest_route(backend: str) -> Route:
         reason = str(error)
     logger.warning("Using the much slower xla route: %s", reason)
     return Route()
+
+
+def _jax_has_triton() -> bool:
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
 def _has_triton_gpu() -> bool:

@@ -7,7 +7,7 @@ import pytest
 
 from jaxinfer.errors import ModelError
 from jaxinfer.ops.cpu.build import INSTRUCTION_SETS, build_library
-from jaxinfer.ops.device import choose_route
+from jaxinfer.ops.device import available_routes, choose_route
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
@@ -40,3 +40,10 @@ def test_without_a_compiler_it_says_so_once_and_uses_xla():
 def test_a_route_that_is_asked_for_is_never_replaced(name, message):
     with pytest.raises(ModelError, match=message):
         choose_route(name)
+
+
+def test_a_jax_without_triton_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    assert "pallas-interpret" not in available_routes()
+    with pytest.raises(ModelError, match=r"Triton backend.*jax<0\.12\.2"):
+        choose_route.__wrapped__("pallas-interpret")
