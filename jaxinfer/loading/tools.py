@@ -8,17 +8,18 @@ from typing import Any
 _INSTRUCTIONS = """You can call these functions:
 <tools>{tools}</tools>
 
-If a function would help, reply with the calls alone, in exactly this form:
-<tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>
-Each result comes back in a <tool_response>. Use the results to answer in plain words."""
+Answer in plain words when you have the results, or need no function. To call functions, reply with nothing but this:
+<tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>"""
+# In words, as a small model copies any tag that it sees.
+_RESULT, _AFTER_RESULTS = "The function returned: {content}\n", "Answer in plain words if that is enough."
 
 
 def spell_out(messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     plain: list[Mapping[str, Any]] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = "\n".join(f"<tool_response>{message['content']}</tool_response>" for message in run)
-            plain.append({"role": "user", "content": results})
+            results = "".join(_RESULT.format(content=message["content"]) for message in run)
+            plain.append({"role": "user", "content": results + _AFTER_RESULTS})
         else:
             plain += map(_with_calls_as_text, run)
     if not tools:

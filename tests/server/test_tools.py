@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.loading.source import open_source
 from jaxinfer.loading.tokenizer import find_tokenizer
 from tests.checkpoints import BYTE_TOKENS, edit_json, edit_tensors, write_byte_tokenizer, write_model
@@ -91,4 +92,23 @@ def test_a_template_without_tools_gets_them_spelt_out(tiny):
     system, _, call, result, _ = find_tokenizer(open_source(tiny)).render_chat(HISTORY, TOOLS).split("</s>\n")
     assert json.dumps(TOOLS) in system
     assert call == '<s>assistant: <tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]</tool_call>'
-    assert result == "<s>user: <tool_response>Dry</tool_response>"
+    assert result.startswith("<s>user: The function returned: Dry\n")
+
+
+@pytest.mark.slow
+def test_a_real_model_calls_a_tool_and_uses_its_result(tmp_path):
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters}
+    asked = {"model": "m", "tools": [{"type": "function", "function": function}], "temperature": 0, "max_tokens": 60}
+    options = "--quant", "int8", "--draft", "none", "--max-batch", 1, "--cache-tokens", 512
+    with Server(tmp_path, "-m", DEFAULT_MODEL, *options) as server:
+        for city in ("Lima", "Paris", "Nairobi"):
+            messages = [{"role": "user", "content": f"What is the weather in {city}?"}]
+            with server.client.chat.completions.stream(messages=messages, **asked) as stream:
+                message = stream.get_final_completion().choices[0].message
+            (call,) = message.tool_calls
+            assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": city})
+            messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "18 C, sunny"}]
+            answer = server.client.chat.completions.create(messages=messages, **asked).choices[0].message.content
+            assert "18" in answer
+            assert "<" not in answer
