@@ -42,7 +42,11 @@ class Proposal(NamedTuple):
 
 
 class Drafter(ABC):
-    """A pytree whose leaves are its weights, with pure methods. Only `propose` is required."""
+    """A pytree whose leaves are its weights, with pure methods. Only `propose` is required.
+
+    JAX 0.10.2's `jit` can take one dataclass for another whose fields hold the same. If a process uses two such
+    drafters, give each a static field that tells them apart.
+    """
 
     @property
     def sources(self) -> tuple[str, ...]:

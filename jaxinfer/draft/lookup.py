@@ -1,6 +1,6 @@
 """The drafter that needs no model and no training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 
@@ -17,9 +17,11 @@ from jaxinfer.models.decoder import Model
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Lookup(Drafter):
+    name: str = field(default="lookup", metadata={"static": True})  # see `Drafter`
+
     @property
     def sources(self) -> tuple[str, ...]:
-        return ("lookup",)
+        return (self.name,)
 
     def new_shared(self, target: Model) -> Tables:
         return Tables.empty(target.config.vocab_size)

@@ -1,6 +1,6 @@
 """Plain decoding: a tree of one node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 
@@ -12,5 +12,7 @@ from jaxinfer.decode.sequences import Sequences
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NoDrafter(Drafter):
+    name: str = field(default="none", metadata={"static": True})  # see `Drafter`
+
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         return Proposal.chain(sequences.tokens[:, :0], 0.0), state

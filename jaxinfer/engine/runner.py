@@ -62,8 +62,8 @@ def run_decode(
     return _split(loop.decode(model, drafter, costs, _join(resident, batch), steps))
 
 
-# Under jit, each leaf gets a buffer of its own, which a run can then take over.
-_new_shared = jax.jit(lambda drafter, model: drafter.new_shared(model))
+# Under jit, each leaf gets a buffer of its own, which a run can then take over. For `kind`, see `Drafter`.
+_new_shared = jax.jit(lambda kind, drafter, model: kind.new_shared(drafter, model), static_argnums=0)
 
 
 class Runner:
@@ -122,7 +122,7 @@ class Runner:
 
     def _allocate(self) -> Resident:
         pools = [one.pool_layout.allocate(self.pages) for one in self.models]
-        return Resident(pools, _new_shared(self.drafter, self.model))
+        return Resident(pools, _new_shared(type(self.drafter), self.drafter, self.model))
 
     def _prefill(self, requests: Sequence[Request], chunk: int, width: int = 1) -> None:
         batch = self._pack(requests, 1, chunk, width)

@@ -10,6 +10,7 @@ import pytest
 import jaxinfer
 from jaxinfer import LLM, Drafter, ModelError, Proposal, SamplingParams
 from jaxinfer.decode.loop import State, decode, prefill
+from jaxinfer.draft import as_drafter
 from tests.drafting import Braggart, cpu_like, greedy_rows
 from tests.generating import answers
 
@@ -91,3 +92,7 @@ def test_mistakes_are_named(tiny, model):
         LLM(tiny, draft=7)
     with pytest.raises(TypeError, match=r"\[batch, nodes\], and are \[3\]"):
         jaxinfer.generate(model, [[5]], [1], draft=Flat())
+
+
+def test_jit_cannot_take_one_built_in_drafter_for_another():
+    assert jax.tree.structure(as_drafter("lookup")) != jax.tree.structure(as_drafter("none"))
