@@ -154,7 +154,8 @@ write()
 
 def test_a_full_disk_or_a_kill_leaves_what_was_there_and_the_next_write_clears_up(tiny, saved, tmp_path):
     out = copy_checkpoint(saved, tmp_path)
-    result = subprocess.run([sys.executable, "-c", MISHAPS, tiny, out], capture_output=True, text=True)
+    # -B, or the limit on the size of files would cut Python's cached bytecode short too.
+    result = subprocess.run([sys.executable, "-B", "-c", MISHAPS, tiny, out], capture_output=True, text=True)
     assert (result.returncode, result.stdout.startswith(f"cannot write {out}")) == (-9, True), result.stderr
     assert contents(out) == contents(saved)
     assert len(list(tmp_path.iterdir())) == 2
