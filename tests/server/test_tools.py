@@ -92,7 +92,7 @@ def test_a_template_without_tools_gets_them_spelt_out(tiny):
     system, _, call, result, _ = find_tokenizer(open_source(tiny)).render_chat(HISTORY, TOOLS).split("</s>\n")
     assert json.dumps(TOOLS) in system
     assert call == '<s>assistant: <tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]</tool_call>'
-    assert result.startswith("<s>user: The function returned: Dry\n")
+    assert result == "<s>user: The function returned: Dry\nAnswer in plain words if that is enough."
 
 
 @pytest.mark.slow
