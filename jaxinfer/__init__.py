@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxinfer.engine.params import SamplingParams
     from jaxinfer.functional import Generation, generate, logits
     from jaxinfer.loading.model import load
-    from jaxinfer.models.decoder import Model
+    from jaxinfer.models.model import Model
     from jaxinfer.quantizing.run import quantize
 
 __all__ = [
@@ -53,7 +53,7 @@ _HOMES = {
     "Drafter": "decode.drafter",
     "DraftState": "decode.drafter",
     "Generation": "functional",
-    "Model": "models.decoder",
+    "Model": "models.model",
     "Proposal": "decode.drafter",
     "SamplingParams": "engine.params",
     "Sequences": "decode.sequences",

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxinfer.cache.paged import PagedCache
 from jaxinfer.decode.costs import Costs
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.decode.limits import check_context, check_sampling_value, check_token_ids, within_bounds
@@ -18,7 +17,9 @@ from jaxinfer.decode.loop import State, decode, prefill
 from jaxinfer.decode.sequences import Penalties, Sequences, Status
 from jaxinfer.draft import as_drafter
 from jaxinfer.errors import RequestError
-from jaxinfer.models.decoder import Model, forward, output_logits
+from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.models.model import Model
+from jaxinfer.ops.placement import WHOLE
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.sampling import SamplingRule
 from jaxinfer.quant.weight import formats_in
@@ -45,9 +46,13 @@ def logits(model: Model, tokens: ArrayLike) -> Array:
 
 
 def _causal_logits(model: Model, tokens: Array) -> Array:
+    return model.on_each_device(_share_of_logits, WHOLE)(tokens)
+
+
+def _share_of_logits(model: Model, tokens: Array) -> Array:
     batch, length = tokens.shape
     mask = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch, length, length))
-    hidden, _ = forward(model, tokens, mask, PagedCache.empty(model.pool_layout, batch, 0))
+    hidden, _ = forward(model, tokens, mask, model.empty_cache(batch, 0))
     return output_logits(model, hidden, jnp.ones(tokens.shape, bool))
 
 
@@ -129,10 +134,15 @@ def generate(
         each_row("frequency_penalty", frequency_penalty),
         each_row("presence_penalty", presence_penalty),
     )
-    return _generate(model, as_drafter(draft), tokens, lengths, rule, penalties, int(max_tokens))
+    return _jit_generate(model, as_drafter(draft), tokens, lengths, rule, penalties, max_tokens=int(max_tokens))
 
 
 @functools.partial(jax.jit, static_argnames="max_tokens")
+def _jit_generate(model: Model, *arguments: Any, max_tokens: int) -> Generation:
+    program = functools.partial(_generate, max_tokens=max_tokens)
+    return model.on_each_device(program, *[WHOLE] * len(arguments))(*arguments)
+
+
 def _generate(
     model: Model,
     drafter: Drafter,

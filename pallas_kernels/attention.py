@@ -24,7 +24,7 @@ class _Softmax(NamedTuple):
     weighted: Array  # [queries, head_size]
 
 
-@functools.partial(jax.jit, static_argnames=["scale", "interpret"])
+@functools.partial(jax.jit, static_argnames=["scale", "window", "interpret"])
 def paged_tree_attention(
     queries: Array,
     keys: Array,
@@ -36,6 +36,8 @@ def paged_tree_attention(
     lengths: Array,
     *,
     scale: float,
+    window: int | None = None,
+    sinks: Array | None = None,
     pool_scales: Array | None = None,
     interpret: bool = False,
 ) -> Array:
@@ -51,6 +53,9 @@ def paged_tree_attention(
         layer: which of the pool's layers.
         page_table: int32 [batch, pages of a row].
         lengths: int32 [batch], the cached tokens. No slot or table entry past them is read.
+        window: the most keys that a node sees, its own included. No older one is read, and positions wrap
+            around the page table, which need hold only the window.
+        sinks: float32 [heads]. One more score in each softmax, which has no value.
         pool_scales: float32 [layers, 2, kv_heads, pages, page_size, 1], for a pool of int8, or of uint8 that
             holds the bits of FP8 (e4m3). Such a pool is widened in registers to the type of `keys`.
     """
@@ -78,6 +83,11 @@ def paged_tree_attention(
     keys, values = (pad_to_blocks(x.swapaxes(1, 2).astype(dtype), block_keys, width) for x in (keys, values))
     # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
     keys, values = jnp.where(jnp.isfinite(values), keys, jnp.nan), jnp.where(jnp.isfinite(values), values, 0)
+    firsts = None  # the first position that each query sees
+    if window:
+        firsts = lengths[:, None] + mask.sum(axis=-1, dtype=jnp.int32) - window
+        firsts = pad_to_blocks(jnp.repeat(firsts, group, axis=1), block_queries)
+        mask &= jax.lax.cumsum(mask.astype(jnp.int32), axis=2, reverse=True) <= window
     row_mask = pad_to_blocks(jnp.repeat(mask, group, axis=1).astype(jnp.int8), block_queries, block_keys)
 
     query_blocks = rows.shape[2] // block_queries
@@ -91,7 +101,7 @@ def paged_tree_attention(
     column_spec = pl.BlockSpec((None, None, None, block_queries), lambda b, h, q, s: (s, b, h, q))
     sizes = {"kv_heads": kv_heads, "pages": pages, "page_size": page_size, "group": group, "splits": splits}
     peak, total, weighted = pl.pallas_call(
-        functools.partial(_kernel, scale=scale, block_keys=block_keys, first_node=tree - nodes, **sizes),
+        functools.partial(_kernel, scale=scale, block_keys=block_keys, first_node=tree - nodes, window=window, **sizes),
         out_shape=[column, column, jax.ShapeDtypeStruct((splits, *rows.shape), jnp.float32)],
         grid=(batch, kv_heads, query_blocks, splits),
         in_specs=[
@@ -99,6 +109,7 @@ def paged_tree_attention(
             tree_spec,
             tree_spec,
             pl.BlockSpec((None, block_queries, keys.shape[2]), lambda b, h, q, s: (b, q, 0)),
+            pl.BlockSpec((None, block_queries), lambda b, h, q, s: (b, q)) if window else None,
             *jax.tree.map(lambda _: pl.BlockSpec(), past),
         ],
         out_specs=[
@@ -109,10 +120,14 @@ def paged_tree_attention(
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
         interpret=interpret,
         name="paged_tree_attention",
-    )(rows, keys, values, row_mask, *past)
+    )(rows, keys, values, row_mask, firsts, *past)
 
-    fade = jnp.exp(peak - peak.max(axis=0))
-    total = (total * fade).sum(axis=0)
+    highest = peak.max(axis=0)
+    if sinks is not None:
+        sinks = pad_to_blocks(jnp.tile(sinks.reshape(kv_heads, group), nodes), block_queries)
+        highest = jnp.maximum(highest, sinks)
+    fade = jnp.exp(peak - highest)
+    total = (total * fade).sum(axis=0) + (0 if sinks is None else jnp.exp(sinks - highest))
     output = (weighted * fade[..., None]).sum(axis=0) / jnp.where(total == 0, 1, total)[..., None]
     return output[:, :, : nodes * group, :head_size].reshape(by_kv_head.shape).swapaxes(1, 2).reshape(queries.shape)
 
@@ -122,6 +137,7 @@ def _kernel(
     scale: float,
     block_keys: int,
     first_node: int,
+    window: int | None,
     kv_heads: int,
     pages: int,
     page_size: int,
@@ -129,10 +145,12 @@ def _kernel(
     splits: int,
 ) -> None:
     """One block of queries against one split of the cached keys. The last split takes the tree too."""
-    query_block, tree_keys, tree_values, tree_mask, pool, pool_scales, layer, page_table, lengths, *outputs = refs
+    query_block, tree_keys, tree_values, tree_mask, firsts, *past = refs
+    pool, pool_scales, layer, page_table, lengths, *outputs = past
     row, kv_head, block_index, split = (pl.program_id(axis) for axis in range(4))
     queries, length = query_block[...], lengths[row]
     block_queries, width = queries.shape
+    oldest = jnp.maximum(length + 1 - window, 0) if window else 0
     dimensions = jnp.arange(width, dtype=jnp.int32)[None, :]
     first_key = (layer[0] * 2 * kv_heads + kv_head) * (pages * page_size)
     first_value = first_key + kv_heads * pages * page_size
@@ -145,9 +163,10 @@ def _kernel(
         return _Softmax(peak, state.total * fade + weights.sum(axis=1), weighted)
 
     def absorb_cached(block: Array, state: _Softmax) -> _Softmax:
-        positions = block * block_keys + jnp.arange(block_keys, dtype=jnp.int32)
+        positions = oldest + block * block_keys + jnp.arange(block_keys, dtype=jnp.int32)
         present = positions < length
-        page = pltriton.load(page_table.at[row, positions // page_size], mask=present, other=0)
+        place = positions // page_size % page_table.shape[1] if window else positions // page_size
+        page = pltriton.load(page_table.at[row, place], mask=present, other=0)
         slots = page * page_size + positions % page_size
         wanted = present[:, None] & (dimensions < pool.shape[1])
 
@@ -159,7 +178,8 @@ def _kernel(
             values = widen(stored, "int8" if stored.dtype == jnp.int8 else "e4m3")
             return (values * scales[:, None]).astype(queries.dtype)
 
-        return absorb(state, read(first_key), read(first_value), present[None, :])
+        visible = present[None, :] & (positions[None, :] >= firsts[...][:, None]) if window else present[None, :]
+        return absorb(state, read(first_key), read(first_value), visible)
 
     def absorb_tree(block: Array, state: _Softmax) -> _Softmax:
         nodes = pl.ds(pl.multiple_of(block * block_keys, block_keys), block_keys)
@@ -167,7 +187,7 @@ def _kernel(
 
     column = jnp.zeros(block_queries, jnp.float32)
     state = _Softmax(column + _MASKED, column, jnp.zeros(queries.shape, jnp.float32))
-    blocks = (length + block_keys - 1) // block_keys
+    blocks = (length - oldest + block_keys - 1) // block_keys
     state = jax.lax.fori_loop(blocks * split // splits, blocks * (split + 1) // splits, absorb_cached, state)
 
     last_node = first_node + ((block_index + 1) * block_queries - 1) // group

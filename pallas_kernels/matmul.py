@@ -1,7 +1,6 @@
 """Matmuls whose quantized weights are unpacked in registers."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,15 +9,12 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from pallas_kernels._common import TARGET_PROGRAMS, block_size, check_addressable, dot, pad_to_blocks, widen
+from pallas_kernels._blocks import Outputs, Product, in_blocks
+from pallas_kernels._common import check_addressable, dot, widen
 
-_MIN_STEPS_PER_SPLIT = 4  # fewer would leave the load pipeline nothing to overlap
 _SMALLEST_STEP = 64  # inputs
 _CODES_PER_BYTE = {"int8": 1, "e4m3": 1, "int4": 2, "e2m1": 2}
 _SCALE_DTYPES = {"float16": "float16", "uint8": "uint8", "e4m3": "uint8", "e8m0": "uint8"}
-
-# (step, which of the block's outputs exist, the block's part of each array) -> float32 [outputs, rows]
-_Step = Callable[..., Array]
 
 
 @functools.partial(jax.jit, static_argnames=["element", "scale", "interpret"])
@@ -44,6 +40,10 @@ def quantized_matmul(
         element: "int8" (two's complement), "int4" (unsigned), "e4m3" (FP8) or "e2m1" (FP4).
         scale: "float16"; or for scales in uint8, "uint8", "e4m3" or "e8m0".
     """
+    return in_blocks(quantized_product(x, codes, scales, zeros, element, scale), interpret)
+
+
+def quantized_product(x: Array, codes: Array, scales: Array, zeros: Array | None, element: str, scale: str) -> Product:
     group = _check(x, codes, scales, element, scale)
     if zeros is not None and zeros.shape != (pl.cdiv(len(scales), 2), len(codes)):
         raise ValueError(f"zeros must be {[pl.cdiv(len(scales), 2), len(codes)]}, not {list(zeros.shape)}")
@@ -51,17 +51,17 @@ def quantized_matmul(
     step_inputs = max(group, 128 if per_byte == 2 and x.shape[1] % 128 == 0 else _SMALLEST_STEP)
     step_bytes, step_groups = step_inputs // per_byte, step_inputs // group
 
-    def add_step(step: Array, inside: Array, x: Any, codes: Any, scales: Any, zeros: Any = None) -> Array:
+    def add_step(step: Array, block: Outputs, x: Any, codes: Any, scales: Any, zeros: Any = None) -> Array:
         columns = pl.ds(pl.multiple_of(step * step_bytes, step_bytes), step_bytes)
         groups = (step * step_groups + jnp.arange(step_groups, dtype=jnp.int32))[None, :]
-        outputs = jnp.arange(len(inside), dtype=jnp.int32)[:, None]
-        load = functools.partial(pltriton.load, mask=inside[:, None], other=0)
+        outputs = block.indices[:, None]
+        load = functools.partial(pltriton.load, mask=block.inside[:, None], other=0)
 
         def for_each_byte(of_groups: Array) -> Array:
             spread = jnp.broadcast_to(of_groups[:, :, None], (*of_groups.shape, step_bytes // step_groups))
             return spread.reshape(-1, step_bytes)
 
-        stored, factors = load(codes.at[:, columns]), widen(load(scales.at[groups, outputs]), scale)
+        stored, factors = load(codes.at[block.run, columns]), widen(load(scales.at[groups, outputs]), scale)
         offsets: Any = 0.0
         if zeros is not None:
             pairs = load(zeros.at[groups // 2, outputs]).astype(jnp.int32)
@@ -77,10 +77,8 @@ def quantized_matmul(
 
     # A byte's two codes meet their inputs in two dots, which spares interleaving them.
     halves = jnp.moveaxis(x.reshape(len(x), -1, per_byte), -1, 0)
-    steps = x.shape[1] // step_inputs
-    return _in_blocks(
-        add_step, [halves], codes, [scales] if zeros is None else [scales, zeros], steps, f"{element}_matmul", interpret
-    )
+    right = [codes, scales] if zeros is None else [codes, scales, zeros]
+    return Product(f"{element}_matmul", add_step, x.shape[1] // step_inputs, [halves], right)
 
 
 @functools.partial(jax.jit, static_argnames=["interpret"])
@@ -93,14 +91,16 @@ def int8_matmul(x: Array, codes: Array, scales: Array, *, interpret: bool = Fals
     x_scales = jnp.maximum(jnp.abs(grouped).max(axis=-1), 1e-25) / 127
     x_codes = jnp.rint(grouped / x_scales[..., None]).astype(jnp.int8).reshape(1, *x.shape)
 
-    def add_step(step: Array, inside: Array, x: Any, x_scales: Any, codes: Any, scales: Any) -> Array:
+    def add_step(step: Array, block: Outputs, x: Any, x_scales: Any, codes: Any, scales: Any) -> Array:
         columns = pl.ds(pl.multiple_of(step * group, group), group)
-        weight = pltriton.load(codes.at[:, columns], mask=inside[:, None], other=0).astype(jnp.int8)
-        factors = pltriton.load(scales.at[step, :], mask=inside, other=0).astype(jnp.float32)
+        weight = pltriton.load(codes.at[block.run, columns], mask=block.inside[:, None], other=0).astype(jnp.int8)
+        factors = pltriton.load(scales.at[step, block.run], mask=block.inside, other=0).astype(jnp.float32)
         sums = jax.lax.dot_general(weight, x[0, :, columns], (((1,), (1,)), ((), ())), None, jnp.int32)
         return sums.astype(jnp.float32) * factors[:, None] * x_scales[0, :, step][None, :]
 
-    return _in_blocks(add_step, [x_codes, x_scales], codes, [scales], len(scales), "int8_by_int8_matmul", interpret)
+    return in_blocks(
+        Product("int8_by_int8_matmul", add_step, len(scales), [x_codes, x_scales], [codes, scales]), interpret
+    )
 
 
 def _check(x: Array, codes: Array, scales: Array, element: str, scale: str) -> int:
@@ -115,43 +115,3 @@ def _check(x: Array, codes: Array, scales: Array, element: str, scale: str) -> i
         raise ValueError(f"{inputs} inputs in {groups} groups: it takes a multiple of 64, in groups of 16 to 128")
     check_addressable(codes, "codes")
     return inputs // groups
-
-
-def _in_blocks(
-    add_step: _Step, left: list[Array], codes: Array, of_groups: list[Array], steps: int, name: str, interpret: bool
-) -> Array:
-    """Sums the steps for each block of rows and outputs. `left` are [any, rows, any], `of_groups` [any, outputs]."""
-    rows, outputs = left[0].shape[1], len(codes)
-    block_rows = block_size(rows, 64)
-    block_outputs = block_size(outputs, 128 if block_rows == 64 else 64)
-    blocks = pl.cdiv(rows, block_rows), pl.cdiv(outputs, block_outputs)
-    # With few rows, only splitting the inputs as well keeps every multiprocessor busy.
-    most_splits = max(1, min(pl.cdiv(TARGET_PROGRAMS, blocks[0] * blocks[1]), steps // _MIN_STEPS_PER_SPLIT))
-    splits = max(count for count in range(1, most_splits + 1) if steps % count == 0)
-
-    def kernel(*refs: Any) -> None:
-        *arrays, out = refs
-        inside = pl.program_id(1) * block_outputs + jnp.arange(block_outputs, dtype=jnp.int32) < outputs
-        first = pl.program_id(2) * (steps // splits)
-
-        def add(step: Array, total: Array) -> Array:
-            return total + add_step(first + step, inside, *arrays)
-
-        total = jax.lax.fori_loop(0, steps // splits, add, jnp.zeros((block_outputs, block_rows), jnp.float32))
-        pltriton.store(out, total.T, mask=inside[None, :])
-
-    partial_sums = pl.pallas_call(
-        kernel,
-        out_shape=jax.ShapeDtypeStruct((splits, blocks[0] * block_rows, outputs), jnp.float32),
-        grid=(*blocks, splits),
-        in_specs=[
-            *(pl.BlockSpec((len(x), block_rows, x.shape[2]), lambda row, output, split: (0, row, 0)) for x in left),
-            pl.BlockSpec((block_outputs, codes.shape[1]), lambda row, output, split: (output, 0)),
-            *(pl.BlockSpec((len(x), block_outputs), lambda row, output, split: (0, output)) for x in of_groups),
-        ],
-        out_specs=pl.BlockSpec((None, block_rows, block_outputs), lambda row, output, split: (split, row, output)),
-        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2 if left[0].dtype == jnp.float32 else 4),
-        interpret=interpret,
-        name=name,
-    )(*(pad_to_blocks(array, block_rows, 1) for array in left), codes, *of_groups)
-    return partial_sums.sum(axis=0)[:rows]

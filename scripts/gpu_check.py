@@ -21,20 +21,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer import Model, ModelError, functional
-from jaxinfer.cache.paged import PAGE_SIZE, PagedCache, PoolLayout
+from jaxinfer.cache.paged import PAGE_SIZE, Pages, PoolLayout
 from jaxinfer.engine.timing import time_passes
-from jaxinfer.evals.kernels import attention_inputs, random_weight
+from jaxinfer.evals.kernels import attention_inputs, delta_inputs, random_weight
 from jaxinfer.evals.steps import best_seconds, bytes_per_step, measure_bandwidth, time_drafted_steps, time_steps
 from jaxinfer.evals.synthetic import SHAPES, random_model
+from jaxinfer.models.config import DeltaNet
+from jaxinfer.ops.attention import Scoring
 from jaxinfer.ops.device import choose_route, device_name
-from jaxinfer.ops.formats import INT8, LAYOUTS
+from jaxinfer.ops.experts import Picks
+from jaxinfer.ops.formats import FORMATS, INT8, LAYOUTS
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.quantized import Quantized
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.rows import Rows
+from jaxinfer.quant.weight import matmul
 
-BUDGET_S = 560
-PART_LIMIT_S = 150
+PART_LIMIT_S = 240
 TOLERANCES = {
     "float32": 1e-4,
     "bfloat16": 2e-2,
@@ -95,12 +98,56 @@ def check_attention(route: Route, dry_run: bool) -> Findings:
         ([1, 517, 2048], 16, 32, 8, 64, "bfloat16"),
         ([300, 16], 8, 28, 4, 128, "float32"),
         ([1000], 512, 32, 8, 128, "bfloat16"),
+        ([3000], 16, 24, 4, 256, "bfloat16"),
     ]
-    for case in cases[:4] if dry_run else cases:
+    for index, case in enumerate(cases[:4] if dry_run else cases):
         lengths, nodes, heads, kv_heads, size, dtype = case
         inputs = attention_inputs(*case, chain=nodes > 32)
-        actual, expected = (jax.jit(one.attention, static_argnums=2)(*inputs, size**-0.5) for one in (route, Route()))
-        yield compare(f"{nodes} nodes after {lengths}, {heads}/{kv_heads} heads of {size}", actual, expected, dtype)
+        scoring = Scoring(size**-0.5, *((max(lengths) // 3, jnp.linspace(-2, 4, heads)) if index % 3 == 0 else ()))
+        actual, expected = (
+            jax.jit(functools.partial(one.attention, scoring=scoring))(*inputs) for one in (route, Route())
+        )
+        label = f"{nodes} nodes after {lengths}, {heads}/{kv_heads} heads of {size}"
+        yield compare(label + ", a window and sinks" * bool(scoring.window), actual, expected, dtype)
+
+
+def check_experts(route: Route, dry_run: bool) -> Findings:
+    cases = [  # rows, picks, experts, inputs, outputs, format
+        (3, 2, 4, 72, 20, "mxfp4"),
+        (1, 2, 8, 4096, 4096, "int4"),
+        (16, 8, 128, 2048, 1536, "fp8"),
+        (512, 4, 32, 2880, 2880, "mxfp4"),
+        (16, 8, 32, 1000, 1000, None),
+    ]
+    for rows, count, total, inputs, outputs, quant in cases[:1] if dry_run else cases:
+        x, logits = (jax.random.normal(jax.random.key(0), (rows, size)) for size in (inputs, total))
+        shape = total * outputs, inputs
+        weight = (
+            random_weight(FORMATS[quant], *shape) if quant else jax.random.normal(jax.random.key(1), shape, "bfloat16")
+        )
+        experts, weight = jax.lax.top_k(logits, count)[1], jax.device_put(weight)
+        actual, expected = (grouped_product(one, x, experts, weight, total) for one in (route, Route()))
+        yield compare(f"{rows} rows, {count} of {total} experts, {quant}", actual, expected, "bfloat16")
+
+
+@functools.partial(jax.jit, static_argnames=["route", "total"])
+def grouped_product(route: Route, x: jax.Array, experts: jax.Array, weight: Any, total: int) -> jax.Array:
+    return matmul(route, Rows(x, jnp.ones(len(x), bool)), weight, "bfloat16", Picks(experts, experts, total))
+
+
+def check_delta(route: Route, dry_run: bool) -> Findings:
+    """A whole chunk at once, against two of half its size with a commit between."""
+    nodes, shape = (8, DeltaNet(1, 2, 16, 16, 4)) if dry_run else (512, DeltaNet(16, 48, 128, 128, 4))
+    (tree, states), half = delta_inputs([5], nodes, shape, chain=True), nodes // 2
+    first, second = (
+        tree._replace(qkv=tree.qkv[:, run], rates=tree.rates[:, run], mask=tree.mask[:, run, run])
+        for run in (slice(half), slice(half, None))
+    )
+    rule = functools.partial(jax.jit(route.delta_rule), layer=jnp.int32(1))
+    steps = jax.tree.map(lambda part: jnp.stack([part, part], axis=1), rule(first, states)[1])
+    later = states._replace(pool=route.advance_states(states, steps, first.mask[:, -1]))
+    yield compare(f"{nodes} tokens", rule(tree, states)[0][:, half:], rule(second, later)[0], "float32")
+    yield True, f"a layer's chunk: {1e3 * best_seconds(lambda: rule(tree, states)[0]):.3f} ms"
 
 
 def check_large_pool(route: Route, dry_run: bool) -> Findings:
@@ -118,10 +165,13 @@ def _check_pool(route: Route, layout: PoolLayout, pages: int) -> tuple[bool, str
 
     @functools.partial(jax.jit, static_argnums=[0, 1])
     def attend_twice(route: Route, pages: int) -> jax.Array:
-        cache = PagedCache(layout.allocate(pages), jnp.array([[pages - 1, pages - 2]]), jnp.zeros(1, jnp.int32))
-        _, entry = cache.attend(route, last_layer, qkv[0], qkv[1], qkv[2], mask)
-        cache = cache.commit(route, [entry] * layout.layers, mask[:, -1])
-        return cache.attend(route, last_layer, qkv[2], qkv[0], qkv[1], mask)[0]
+        cache, scoring = (
+            Pages(layout.allocate(pages), jnp.array([[pages - 1, pages - 2]]), jnp.zeros(1, jnp.int32)),
+            Scoring(0.1),
+        )
+        _, entry = cache.attend(route, last_layer, qkv, mask, scoring)
+        cache = Pages(cache.commit(route, [entry] * layout.layers, mask[:, -1]), cache.table, cache.lengths + 32)
+        return cache.attend(route, last_layer, qkv[::-1], mask, scoring)[0]
 
     label = f"the end of {pages * PAGE_SIZE * layout.bytes_per_token / 1e9:.1f} GB"
     return compare(label, attend_twice(route, pages), attend_twice(Route(), 2), layout.dtype)
@@ -151,11 +201,11 @@ def check_loop(route: Route, dry_run: bool) -> Findings:
             yield same == len(prompts) or dtype != "float32", f"{dtype}: {same} of {len(prompts)} rows equal {name}"
 
 
-def check_draft_loop(route: Route, dry_run: bool) -> Findings:
+def check_draft_loop(shape: str, route: Route, dry_run: bool) -> Findings:
     """A model's int8 copy drafts for it. Sampled text leaves lookup nothing, so saved steps are the model's work."""
 
     def sure_model(quant: str | None) -> Model:
-        model = random_model(SHAPES["tiny"], route, "float32", quant)
+        model = random_model(SHAPES[shape], route, "float32", quant)
         return replace(model, params=replace(model.params, final_norm=model.params.final_norm * 30))
 
     target, small = sure_model(None), sure_model("int8")
@@ -180,21 +230,30 @@ def time_draft_model(route: Route, dry_run: bool) -> Findings:
 
 
 def time_shape(
-    shape: str, quant: str | None, kv_dtype: str | None, sizes: tuple[int, ...], route: Route, dry_run: bool
+    shape: str,
+    quant: str | None,
+    kv_dtype: str | None,
+    sizes: tuple[int, ...],
+    route: Route,
+    dry_run: bool,
+    context: int = 1024,
 ) -> Findings:
-    model = random_model(SHAPES["tiny" if dry_run else shape], route, "bfloat16", quant, kv_dtype)
-    size, context, steps = bytes_per_step(model), 20 if dry_run else 1024, 1 if dry_run else 32
+    stand_in = {"Qwen3.5-27B": "tiny-hybrid", "Mixtral-8x7B": "tiny-experts"}.get(shape, "tiny")
+    model = random_model(SHAPES[stand_in if dry_run else shape], route, "bfloat16", quant, kv_dtype)
+    size, context, steps = bytes_per_step(model), 20 if dry_run else context, 1 if dry_run else 32
     bandwidth = measure_bandwidth(route, size)
     yield True, f"{size / 1e9:.2f} GB a step, {context} tokens cached, memory reads at {bandwidth / 1e9:.0f} GB/s"
     single = None
     for nodes in (1, 8) if dry_run else sizes:
         seconds = time_steps(model, [nodes], context=context, steps=steps, rounds=1 if dry_run else 3)[nodes]
         single = single or seconds
-        share = size / seconds / bandwidth
+        share = bytes_per_step(model, nodes) / seconds / bandwidth
         yield (
             True,
             f"{nodes:2} nodes: {1e3 * seconds:.2f} ms, {seconds / single:.2f} single steps, {share:.0%} of bandwidth",
         )
+    if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
+        yield True, f"memory peaked at {peak / 1e9:.1f} GB"
 
 
 PARTS: dict[str, Callable[[Route, bool], Findings]] = {
@@ -203,7 +262,13 @@ PARTS: dict[str, Callable[[Route, bool], Findings]] = {
     "attention": check_attention,
     "large-pool": check_large_pool,
     "loop": check_loop,
-    "draft-loop": check_draft_loop,
+    "experts": check_experts,
+    "delta": check_delta,
+    "draft-loop": functools.partial(check_draft_loop, "tiny"),
+    "hybrid-loop": functools.partial(check_draft_loop, "tiny-hybrid"),
+    "experts-loop": functools.partial(check_draft_loop, "tiny-experts"),
+    "Qwen3.5-27B-fp8-250k": functools.partial(time_shape, "Qwen3.5-27B", "fp8", None, (1, 16), context=250_000),
+    "Mixtral-8x7B-int4": functools.partial(time_shape, "Mixtral-8x7B", "int4", None, (1, 16)),
     "1B-drafts-for-8B": time_draft_model,
     **{
         f"{shape}-{quant or 'bf16'}": functools.partial(time_shape, shape, quant, None, (1, 8, 16, 32))
@@ -234,8 +299,8 @@ def run_part(name: str, dry_run: bool) -> bool:
     return passed
 
 
-def run_all(names: list[str], dry_run: bool) -> bool:
-    deadline, failures = time.monotonic() + BUDGET_S, {}
+def run_all(names: list[str], dry_run: bool, minutes: float) -> bool:
+    deadline, failures = time.monotonic() + 60 * minutes, {}
     for name in names:
         limit = min(PART_LIMIT_S, deadline - time.monotonic())
         command = [sys.executable, __file__, "--here", name, *["--dry-run"] * dry_run]
@@ -254,6 +319,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; all by default")
     parser.add_argument("--dry-run", action="store_true", help="tiny shapes, in the interpreter, on any device")
+    parser.add_argument("--minutes", type=float, default=9.3, help="parts that do not fit in this time fail")
     parser.add_argument("--here", choices=PARTS, help="run one part in this process")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
@@ -261,7 +327,7 @@ def main() -> None:
     passed = (
         run_part(options.here, options.dry_run)
         if options.here
-        else run_all(options.parts or list(PARTS), options.dry_run)
+        else run_all(options.parts or list(PARTS), options.dry_run, options.minutes)
     )
     sys.exit(0 if passed else 1)
 

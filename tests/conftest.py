@@ -1,3 +1,4 @@
+import functools
 import os
 from importlib.metadata import version
 
@@ -13,6 +14,7 @@ import pytest
 from hypothesis import settings
 
 from tests.checkpoints import copy_checkpoint, write_byte_tokenizer, write_model
+from tests.families import write_family
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,6 +27,18 @@ def tiny(tmp_path_factory):
     write_model(folder)
     write_byte_tokenizer(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def written(tmp_path_factory):
+    """Gives a family's folder and its torch model."""
+
+    @functools.cache
+    def write(family):
+        folder = tmp_path_factory.mktemp(family)
+        return folder, write_family(folder, family)
+
+    return write
 
 
 @pytest.fixture(scope="session", autouse=True)

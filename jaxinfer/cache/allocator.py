@@ -1,4 +1,4 @@
-"""Who holds which page of the pool, and which pages can be found again by what they hold."""
+"""Who holds which page of the pool, and which pages can be found again by what they hold. It serves slots too."""
 
 import hashlib
 import heapq
@@ -75,6 +75,9 @@ class PageAllocator:
             self._holders[page] += 1
             self._idle.pop(page, None)
         return page
+
+    def evict_first(self, page: int) -> None:
+        self._idle.move_to_end(page, last=False)
 
     def is_held(self, key: Key) -> bool:
         return self._pages.get(key) in self._holders

@@ -1,20 +1,16 @@
-"""The attention layers' state.
-
-A forward pass only reads it, and hands back each layer's entries for the new tokens. `commit` then
-keeps those on the accepted path, so a rejected draft never touches a page.
-"""
+"""The attention layers' state: a pool of pages of keys and values, and a table of each row's pages."""
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.ops.attention import HEAD_ALIGNMENT, PagedInputs, Stored, TreeInputs, element_type, elements_of
+from jaxinfer.ops.attention import HEAD_ALIGNMENT, PagedInputs, Scoring, Stored, TreeInputs, element_type, elements_of
 from jaxinfer.ops.quantized import Scaled
 from jaxinfer.ops.route import Route
 
@@ -30,15 +26,9 @@ class Entry(NamedTuple):
     receipt: Array  # a scalar that exists only once the layer has read the pool
 
 
-class Held(NamedTuple):
-    """Uncommitted entries of earlier passes, which let a tree grow a few nodes at a time."""
-
-    entries: list[Entry]  # each layer's
-    size: Array  # where the next pass puts its own
-
-    @property
-    def room(self) -> int:
-        return elements_of(self.entries[0].keys).shape[1]
+def put(earlier: Any, new: Any, place: Array) -> Any:
+    """Writes a pass's nodes among those of earlier passes. Both are pytrees of [batch, nodes, ...]."""
+    return jax.tree.map(functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=place, axis=1), earlier, new)
 
 
 def pages_for(tokens: int) -> int:
@@ -71,10 +61,10 @@ class PoolLayout:
         """One pool serves all the layers, so that committing a path is one write."""
         return self._zeros((self.layers, 2, self.kv_heads, pages, PAGE_SIZE), self.dtype)
 
-    def hold(self, batch: int, room: int) -> Held:
+    def blank_entry(self, batch: int, room: int) -> Entry:
         dtype = self.dtype if self.dtype in CODE_TYPES else element_type(self.dtype)
         side = self._zeros((batch, room, self.kv_heads), dtype)
-        return Held([Entry(side, side, jnp.float32(0))] * self.layers, jnp.int32(0))
+        return Entry(side, side, jnp.float32(0))
 
     def _zeros(self, vectors: tuple[int, ...], dtype: DTypeLike) -> Stored:
         shape = (*vectors, self.stored_head_size)
@@ -83,67 +73,61 @@ class PoolLayout:
         return jnp.zeros(shape, dtype)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class PagedCache:
-    pool: Stored  # [layers, 2, kv_heads, pages, page_size, stored head size]
-    page_table: Array  # int32 [batch, pages of a row]
-    lengths: Array  # int32 [batch]
+class Pages(NamedTuple):
+    """A batch's part of a pool."""
 
-    @classmethod
-    def empty(cls, layout: PoolLayout, batch: int, capacity: int) -> "PagedCache":
-        """A pool of its own, with room for `capacity` tokens in each row."""
-        pages = batch * max(1, pages_for(capacity))
-        page_table = jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1)
-        return cls(layout.allocate(pages), page_table, jnp.zeros(batch, jnp.int32))
+    pool: Stored  # [layers, 2, kv_heads, pages, page_size, stored head size]
+    table: Array  # int32 [batch, pages of a row]; positions wrap around it
+    lengths: Array  # int32 [batch]
 
     def attend(
         self,
         route: Route,
         layer: Array,
-        queries: Array,
-        keys: Array,
-        values: Array,
+        heads: Sequence[Array],
         mask: Array,
+        scoring: Scoring,
         held: tuple[Entry, Array] | None = None,
     ) -> tuple[Array, Entry]:
-        """Attention for new tokens, [batch, nodes, heads, head_size], and the entry that would store them.
+        """Attention for new queries, keys and values, [batch, nodes, heads, head_size], and the entry for them.
 
         With `held`, an earlier entry and a place in it, they join that entry, and the mask spans all of it.
         """
-        head_size, elements = queries.shape[-1], elements_of(self.pool)
-        padding = [(0, 0)] * 3 + [(0, elements.shape[-1] - head_size)]
+        head_size, elements = heads[0].shape[-1], elements_of(self.pool)
+        queries, keys, values = (jnp.pad(x, [(0, 0)] * 3 + [(0, elements.shape[-1] - head_size)]) for x in heads)
 
         def rounded(x: Array) -> Stored:
             """Now, so that a key has the same value in the tree as later in its page."""
-            x = jnp.pad(x, padding)
-            return (
-                Scaled.of(x, elements.dtype)
-                if isinstance(self.pool, Scaled)
-                else x.astype(element_type(elements.dtype))
-            )
+            scaled = isinstance(self.pool, Scaled)
+            return Scaled.of(x, elements.dtype) if scaled else x.astype(element_type(elements.dtype))
 
         new = rounded(keys), rounded(values)
         if held:
-            earlier, place = held
-            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=place, axis=1)
-            new = jax.tree.map(put, (earlier.keys, earlier.values), new)
-        tree = TreeInputs(jnp.pad(queries, padding), *new, mask)
-        output = route.attention(tree, PagedInputs(self.pool, layer, self.page_table, self.lengths), head_size**-0.5)
+            new = put(held[0][:2], new, held[1])
+        past = PagedInputs(self.pool, layer, self.table, self.lengths)
+        output = route.attention(TreeInputs(queries, *new, mask), past, scoring)
         return output[..., :head_size], Entry(*new, receipt=output[0, 0, 0, 0])
 
-    def commit(self, route: Route, entries: Sequence[Entry], path: Array) -> "PagedCache":
-        """Appends the nodes marked in `path`, bool [batch, nodes], to their rows."""
-        positions = self.lengths[:, None] + jnp.cumsum(path, axis=1, dtype=jnp.int32) - 1
-        pages = jnp.take_along_axis(self.page_table, positions // PAGE_SIZE, axis=1, mode="clip")
-        slots = jnp.where(path, pages * PAGE_SIZE + positions % PAGE_SIZE, -1).ravel()
-        # This changes no slot. It shows XLA that the write follows the last read, or XLA would copy
-        # the pool to be safe; an optimization barrier is dropped before that decision.
-        slots = jnp.maximum(slots, jnp.minimum(entries[-1].receipt.view(jnp.int32), -1))
+    def commit(self, route: Route, entries: Sequence[Entry], path: Array) -> Stored:
+        """Appends the nodes marked in `path`, bool [batch, nodes], to their rows. Returns the pool."""
+        capacity, taken = self.table.shape[1] * PAGE_SIZE, jnp.cumsum(path, axis=1, dtype=jnp.int32)
+        positions = (self.lengths[:, None] + taken - 1) % capacity
+        pages = jnp.take_along_axis(self.table, positions // PAGE_SIZE, axis=1, mode="clip")
+        kept = path & (taken > taken[:, -1:] - capacity)  # a chunk may lap a ring
+        slots = after_reading(
+            jnp.where(kept, pages * PAGE_SIZE + positions % PAGE_SIZE, -1).ravel(), entries[-1].receipt
+        )
 
         def write(pool: Array, *sides: Array) -> Array:
             stacked = jnp.stack(sides).reshape(len(entries), 2, len(slots), *sides[0].shape[-2:])
             return route.write_pages(pool, stacked, slots)
 
-        pool = jax.tree.map(write, self.pool, *(side for entry in entries for side in (entry.keys, entry.values)))
-        return replace(self, pool=pool, lengths=self.lengths + path.sum(axis=1, dtype=jnp.int32))
+        return jax.tree.map(write, self.pool, *(side for entry in entries for side in (entry.keys, entry.values)))
+
+
+def after_reading(slots: Array, receipt: Array) -> Array:
+    """Changes no slot from -1 up. It shows XLA that a write follows the last read, or XLA would copy the pool.
+
+    An optimization barrier is dropped before that decision.
+    """
+    return jnp.maximum(slots, jnp.minimum(receipt.view(jnp.int32), -1))

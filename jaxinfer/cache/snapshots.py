@@ -51,6 +51,9 @@ class SnapshotFolder:
     def is_behind(self) -> bool:
         return len(self._pending) >= _MOST_PENDING // 2
 
+    def has(self, name: str) -> bool:
+        return name in self._pending or self._file(name).exists()
+
     def touch(self, name: str, age: int) -> bool:
         """Whether the page is here."""
         if name in self._pending:

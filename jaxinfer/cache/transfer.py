@@ -1,41 +1,38 @@
-"""Moves single pages between a pool and the host, where each is [layers, 2, page_size, kv_heads, width]."""
+"""Copies one page, or one slot, out of the pools and back. Keys and values are [layers, 2, tokens, kv_heads, width]."""
 
 import functools
 import math
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jaxinfer.cache.layers import CacheLayout, Pools
 from jaxinfer.cache.paged import PAGE_SIZE
-from jaxinfer.ops.attention import Stored
 from jaxinfer.ops.route import Route
 
-
-@functools.partial(jax.jit, static_argnames="route")
-def copy_out(route: Route, pool: Stored, page: Array) -> list[Array]:
-    def read(leaf: Array) -> Array:
-        *heads, pages, page_size, width = leaf.shape
-        rows = jnp.arange(math.prod(heads)) * pages + page
-        return route.take_rows(leaf.reshape(-1, page_size * width), rows).reshape(*heads, -1, width).swapaxes(2, 3)
-
-    return [read(leaf) for leaf in jax.tree.leaves(pool)]
+Unit = Literal["page", "slot"]
 
 
-@functools.partial(jax.jit, static_argnames="route", donate_argnames="pool")
-def copy_in(route: Route, pool: Stored, page: Array, content: list[np.ndarray]) -> Stored:
-    slots = page * PAGE_SIZE + jnp.arange(PAGE_SIZE, dtype=jnp.int32)
+def copy_out(route: Route, layout: CacheLayout, unit: Unit, pools: Pools, place: Array) -> Pools:
+    if unit == "page":
+        return Pools(pages=jax.tree.map(functools.partial(_read_pages, route, place[None]), pools.pages))
+    rings = jax.tree.map(functools.partial(_read_pages, route, layout.ring_of(place)), pools.rings)
+    return Pools(rings=rings, states=jax.tree.map(lambda pool: pool[place], pools.states))
+
+
+def copy_in(route: Route, layout: CacheLayout, unit: Unit, pools: Pools, place: Array, content: Pools) -> Pools:
+    pages = place[None] if unit == "page" else layout.ring_of(place)
+    slots = (pages[:, None] * PAGE_SIZE + jnp.arange(PAGE_SIZE, dtype=jnp.int32)).ravel()
     write = functools.partial(route.write_pages, slots=slots)
-    return jax.tree.map(write, pool, jax.tree.unflatten(jax.tree.structure(pool), content))
+    if unit == "page":
+        return pools._replace(pages=jax.tree.map(write, pools.pages, content.pages))
+    states = jax.tree.map(lambda pool, state: pool.at[place].set(state), pools.states, content.states)
+    return pools._replace(rings=jax.tree.map(write, pools.rings, content.rings), states=states)
 
 
-def from_bytes(pool: Stored, data: np.ndarray) -> list[np.ndarray]:
-    """Splits what `copy_out` gave, joined, into what `copy_in` takes."""
-    content = []
-    for leaf in jax.tree.leaves(pool):
-        layers, sides, kv_heads, _, page_size, width = leaf.shape
-        shape = layers, sides, page_size, kv_heads, width
-        part, data = np.split(data, [math.prod(shape) * leaf.dtype.itemsize])
-        content.append(part.view(leaf.dtype).reshape(shape))
-    return content
+def _read_pages(route: Route, pages: Array, pool: Array) -> Array:
+    *heads, count, page_size, width = pool.shape
+    rows = jnp.arange(math.prod(heads))[:, None] * count + pages
+    return route.take_rows(pool.reshape(-1, page_size * width), rows.ravel()).reshape(*heads, -1, width).swapaxes(2, 3)

@@ -91,6 +91,7 @@ def bench(
         "model": model["model"],
         "weights": llm.model.precision,
         "route": llm.model.route.name,
+        "devices": llm.model.placement.shares,
         "draft": llm.draft,
         "temperature": params.temperature,
         "compile_s": compile_s,
@@ -141,9 +142,13 @@ def _time_steps(llm: "LLM") -> list[Row]:
     from jaxinfer.evals.steps import bytes_per_step, time_steps
 
     seconds = time_steps(llm.model, _TREE_SIZES, context=_STEP_CONTEXT, steps=4, rounds=15)
-    weight_gb = bytes_per_step(llm.model) / 1e9
     return [
-        {"nodes": nodes, "step_ms": 1e3 * step, "single_steps": step / seconds[1], "weights_gb_per_s": weight_gb / step}
+        {
+            "nodes": nodes,
+            "step_ms": 1e3 * step,
+            "single_steps": step / seconds[1],
+            "weights_gb_per_s": bytes_per_step(llm.model, nodes) / 1e9 / step,
+        }
         for nodes, step in seconds.items()
     ]
 
@@ -162,7 +167,8 @@ def _print_table(rows: list[Row]) -> None:
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    click.echo("{model}: {weights}, route {route}, draft {draft}, temperature {temperature}".format_map(report))
+    route = report["route"] + f" on {report['devices']} devices" * (report["devices"] > 1)
+    click.echo("{model}: {weights}, route {0}, draft {draft}, temperature {temperature}".format(route, **report))
     _print_table(report["results"])
     click.echo("Memory reads at {bandwidth_gb_per_s:.1f} GB/s. Compiling took {compile_s:.1f} s.".format_map(report))
     weights, cache, peak = (format_bytes(report[key]) for key in ("weight_bytes", "cache_bytes", "peak_host_bytes"))

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.options import INPUT_FILE, model_options, sampling_options
+from jaxinfer.cli.devices import join_hosts
+from jaxinfer.cli.options import INPUT_FILE, host_options, model_options, sampling_options
 from jaxinfer.cli.output import note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import load_llm, warm_up
 from jaxinfer.errors import JaxinferError, RequestError
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON completion a line.")
 @click.option("--show-draft", is_flag=True, help="Colour guessed tokens: green by lookup, cyan by the draft model.")
 @model_options
+@host_options
 @sampling_options()
 def generate(
     prompt: str | None,
@@ -35,6 +37,7 @@ def generate(
     as_json: bool,
     show_draft: bool,
     model: dict[str, Any],
+    hosts: dict[str, Any],
     sampling: dict[str, Any],
 ) -> None:
     """Answer PROMPT, standard input (-), or a file of prompts."""
@@ -42,6 +45,7 @@ def generate(
     from jaxinfer.engine.params import SamplingParams
 
     params = SamplingParams(**sampling)
+    join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model)
     warm_up(llm, len(prompts))
 

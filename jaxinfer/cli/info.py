@@ -1,33 +1,94 @@
 """`jaxinfer info`."""
 
 import platform
+import sys
+from collections import Counter
+from collections.abc import Iterator
 
 import click
 
 from jaxinfer import __version__
-from jaxinfer.cli.options import route_option
+from jaxinfer.cli.options import route_option, tensor_parallel_option
 from jaxinfer.cli.startup import own_the_process
+from jaxinfer.errors import ModelError
 from jaxinfer.host import cache_folder, format_bytes
+
+Facts = Iterator[tuple[str, object]]
 
 
 @click.command()
+@click.option("-m", "--model", metavar="NAME_OR_DIR", help="Say, from its config alone, if it runs and what it needs.")
+@tensor_parallel_option
 @route_option
-def info(route: str) -> None:
-    """Show the versions, the device, and the route that a model would run on."""
+def info(model: str | None, tensor_parallel: int, route: str) -> None:
+    """Show the versions, the device and the route; and with -m, the memory that a model needs."""
+    own_the_process()
+    _show(_machine(route))
+    if model is not None:
+        click.echo()
+        _show(_model(model, tensor_parallel))
+
+
+def _show(facts: Facts) -> None:
+    for name, value in facts:
+        click.echo(f"{name:<15}{value}")
+
+
+def _machine(route: str) -> Facts:
     import jax
 
     from jaxinfer.ops.device import available_routes, choose_route, device_name
     from jaxinfer.ops.memory import free_memory
 
-    own_the_process()
-    facts = {
-        "jaxinfer": __version__,
-        "python": platform.python_version(),
-        "jax": jax.__version__,
-        "device": f"{device_name()}, {format_bytes(free_memory())} free",
-        "route": choose_route(route).name,
-        "all routes": ", ".join(available_routes()),
-        "compiled code": cache_folder(),
-    }
-    for name, value in facts.items():
-        click.echo(f"{name:<15}{value}")
+    count = f"{jax.device_count()} x " * (jax.device_count() > 1)
+    yield from {"jaxinfer": __version__, "python": platform.python_version(), "jax": jax.__version__}.items()
+    yield "device", f"{count}{device_name()}, {format_bytes(free_memory())} free"
+    yield "route", choose_route(route).name
+    yield "all routes", ", ".join(available_routes())
+    yield "compiled code", cache_folder()
+
+
+def _model(name: str, shares: int) -> Facts:
+    from jaxinfer.loading.blueprint import Blueprint
+    from jaxinfer.loading.shares import check_shares, device_counts
+    from jaxinfer.loading.source import open_source
+    from jaxinfer.models.families import text_settings
+    from jaxinfer.models.model import cache_layout
+    from jaxinfer.models.weights import count_weights
+    from jaxinfer.ops.formats import FORMATS
+
+    source = open_source(name)
+    source.read_json("config.json")  # a file that cannot be read is an error, and no verdict
+    yield "model", name
+    try:
+        blueprint = Blueprint.read(source)
+        dtype = blueprint.choose_dtype(blueprint.stated_dtype or "bfloat16")
+    except ModelError as error:
+        yield "supported", f"no: {error}"
+        sys.exit(1)
+    config, stored = blueprint.config, blueprint.stored_format
+    check_shares(config, shares)
+    layout, each = cache_layout(config, dtype, shares), f" on each of {shares} devices" * (shares > 1)
+    kinds = {"pages": "of full attention", "rings": "with a sliding window", "states": "of Gated DeltaNet"}
+
+    yield "supported", f"yes, as {text_settings(blueprint.raw)['model_type']}"
+    yield "weights", f"{count_weights(config):,}"
+    yield "layers", ", ".join(f"{count} {kinds[kind]}" for kind, count in Counter(layout.kinds).items())
+    if experts := config.experts:
+        yield "experts", f"{experts.picks} of {experts.total} for each token"
+    yield "context", f"{config.context_length:,} tokens"
+    yield "splits over", f"{', '.join(map(str, device_counts(config)))} devices"
+
+    yield "", ""
+    yield "format", f"memory for the weights{each}"
+    for plain in [dtype] if stored else dict.fromkeys([dtype, "float32"]):
+        yield f"{stored.name}, stored" if stored else plain, format_bytes(blueprint.weight_bytes(None, plain, shares))
+    for kind in dict.fromkeys(FORMATS.values()) if blueprint.has_plain_matrices else ():
+        yield kind.name, format_bytes(blueprint.weight_bytes(kind, dtype, shares))
+
+    yield "", ""
+    yield "cache", f"memory for 1k tokens of context{each}"
+    for label, kv_dtype in {dtype: dtype, "float32": "float32", "int8 or fp8": "int8"}.items():
+        layout = cache_layout(config, kv_dtype, shares)
+        fixed = f", and {format_bytes(layout.bytes_per_slot)} for each sequence" * (layout.bytes_per_slot > 0)
+        yield label, format_bytes(1024 * layout.bytes_per_token) + fixed

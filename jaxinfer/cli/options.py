@@ -27,6 +27,9 @@ model_option = click.option(
 route_option = click.option(
     "--route", default="auto", metavar="NAME", help="Which kernels run: auto, native, pallas or xla. See `info`."
 )
+tensor_parallel_option = click.option(
+    "--tensor-parallel", default=1, type=click.IntRange(min=1), metavar="N", help="Split the model over N devices."
+)
 
 
 def gather(into: str, **options: Decorator) -> Decorator:
@@ -46,7 +49,7 @@ def gather(into: str, **options: Decorator) -> Decorator:
     return decorate
 
 
-# The arguments of `LLM`.
+# The arguments of `LLM`; `load_llm` makes the mesh.
 model_options = gather(
     "model",
     model=model_option,
@@ -83,6 +86,16 @@ model_options = gather(
     ),
     cache_dir_gb=click.option("--cache-dir-gb", default=DEFAULT_CACHE_DIR_GB, help="The most that it takes there."),
     route=route_option,
+    tensor_parallel=tensor_parallel_option,
+)
+
+host_options = gather(
+    "hosts",
+    coordinator=click.option(
+        "--coordinator", metavar="HOST:PORT", help="Span several hosts: the first one's address, the same on all."
+    ),
+    hosts=click.option("--hosts", type=click.IntRange(min=2), help="How many run this command."),
+    host_index=click.option("--host-index", type=click.IntRange(min=0), help="This one's number, from 0."),
 )
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from jaxinfer.cli.options import model_options
+from jaxinfer.cli.devices import join_hosts
+from jaxinfer.cli.options import host_options, model_options
 from jaxinfer.cli.startup import load_llm, note, warm_up
 
 _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's cap on a CPU does not apply
@@ -19,6 +20,7 @@ _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's ca
 @click.option("--max-body-mb", default=4.0, type=click.FloatRange(0.001, 1000), help="A larger request gets 413.")
 @click.option("--drain-seconds", default=60.0, type=click.FloatRange(0, 1e6), help="To finish requests after SIGTERM.")
 @model_options
+@host_options
 def serve(
     host: str,
     port: int,
@@ -28,6 +30,7 @@ def serve(
     max_body_mb: float,
     drain_seconds: float,
     model: dict[str, Any],
+    hosts: dict[str, Any],
 ) -> None:
     """Serve the model with OpenAI's API."""
     if api_key is not None and not (api_key and api_key == api_key.strip()):
@@ -36,16 +39,22 @@ def serve(
         from jaxinfer.server.app import Service
         from jaxinfer.server.limits import Limits
         from jaxinfer.server.process import Server, bind, is_loopback, listen
+        from jaxinfer.server.relay import follow
     except ModuleNotFoundError as error:
         raise click.ClickException(f"serve needs {error.name}; install jaxinfer with its `serve` extra") from error
 
-    bound = bind(host, port)
-    if not (api_key or is_loopback(bound)):
+    bound = None if hosts["host_index"] else bind(host, port)
+    if bound and not (api_key or is_loopback(bound)):
         note(f"Anyone who can reach {host} can use this model; see --api-key")
     if model["cache_tokens"] is None and model["cache_fraction"] is None:
         model["cache_fraction"] = _CACHE_FRACTION
+    join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model)
     warm_up(llm, model["max_batch"], llm.context_length)
+    if bound is None:
+        note("Following the first host")
+        follow(llm)
+        return
     if llm.tokenizer.can_chat and not llm.tokenizer.knows_tools:
         note("The chat template knows no tools, so a request's tools are described in its system message")
 

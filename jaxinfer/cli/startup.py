@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from jaxinfer.cli.devices import make_mesh
 from jaxinfer.host import cache_folder
 
 if TYPE_CHECKING:
@@ -68,7 +69,8 @@ def stages(*, in_logs: bool = True) -> Iterator[Callable[[str], "Progress"]]:
 
 
 def describe(llm: "LLM", options: Mapping[str, Any]) -> str:
-    return f"{options['model']}: {llm.model.precision}, route {llm.model.route.name}, draft {llm.draft}"
+    devices = f" on {shares} devices" if (shares := llm.model.placement.shares) > 1 else ""
+    return f"{options['model']}: {llm.model.precision}, route {llm.model.route.name}{devices}, draft {llm.draft}"
 
 
 def load_llm(options: Mapping[str, Any]) -> "LLM":
@@ -76,8 +78,10 @@ def load_llm(options: Mapping[str, Any]) -> "LLM":
 
     own_the_process()
     gc.collect()  # an earlier model's memory must be free before this one is measured against it
+    arguments = dict(options)
+    mesh = make_mesh(arguments.pop("tensor_parallel"))
     with stages(in_logs=False) as stage:
-        llm = LLM(**options, progress=stage("Loading weights"))
+        llm = LLM(**arguments, mesh=mesh, progress=stage("Loading weights"))
     note(describe(llm, options))
     if llm.context_length < (longest := llm.model.config.context_length):
         note(f"The cache holds {llm.cache_tokens} of the model's {longest} tokens of context; see --cache-tokens")

@@ -1,12 +1,14 @@
 """How much drafting pays.
 
 The aim is tokens a second. So a second is worth the tokens that the batch has lately made in one, and a
-node pays when its chance of acceptance exceeds the worth of the time that it adds to the step.
+tree is as large as leaves its nodes' chances of acceptance furthest above the worth of the time that they add.
+
+In a dense model each node adds more time than the one before. With experts the first nodes add most, as later
+ones find theirs already read: a long copy can pay there although no part of it would.
 """
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,10 +20,11 @@ _LOWEST_PRICE = 0.02  # growing a node takes a little time too
 class Budget(NamedTuple):
     """The terms of one step."""
 
-    prices: Array  # [nodes]: the chance of acceptance that a row's k-th likeliest node needs; 0 for the root
+    prices: Array  # [nodes]: the least chance with which a row's k-th likeliest node can pay; 0 for the root
     trust: Array  # [batch]: accepted guesses, over those that the drafter expected
     tokens_per_s: Array  # the worth of a second
     costs: Costs
+    charges: Array  # [nodes]: the worth of the time that the k-th node adds
 
     @classmethod
     def of(cls, costs: Costs, running: Array, speedup: Array, trust: Array) -> "Budget":
@@ -29,8 +32,10 @@ class Budget(NamedTuple):
         rows = jnp.maximum(running.sum(), 1)
         seconds = costs.of_verifying(rows * jnp.arange(1, len(costs.verify[1:]) // len(running) + 1))
         tokens_per_s = jnp.sum(speedup, where=running) / seconds[0]
-        prices = jnp.maximum(tokens_per_s * jnp.diff(seconds) / rows, _LOWEST_PRICE)
-        return cls(jax.lax.cummax(jnp.pad(prices, (1, 0))), trust, tokens_per_s, costs)
+        charges = jnp.pad(jnp.maximum(tokens_per_s * jnp.diff(seconds) / rows, _LOWEST_PRICE), (1, 0))
+        onward = jnp.tri(len(charges), dtype=bool).T
+        means = jnp.cumsum(charges * onward, axis=1) / jnp.maximum(jnp.cumsum(onward, axis=1), 1)  # [first, last]
+        return cls(jnp.min(means, axis=1, where=onward, initial=jnp.inf), trust, tokens_per_s, costs, charges)
 
     @property
     def nodes(self) -> int:
@@ -51,7 +56,12 @@ class Budget(NamedTuple):
 
     def pays(self, path_chances: Array) -> Array:
         """Which nodes are worth verifying. If a node is, so is its parent."""
-        return path_chances > self.price_at(rank(path_chances))
+        ranks = rank(path_chances)
+        surplus = path_chances - self.charges.at[ranks].get(mode="fill", fill_value=jnp.inf)
+        up_to = ranks[..., None, :] <= ranks[..., :, None]
+        totals = jnp.where(up_to, surplus[..., None, :], 0).sum(axis=-1)
+        last = jnp.take_along_axis(ranks, totals.argmax(axis=-1, keepdims=True), axis=-1)
+        return (ranks <= last) & (path_chances > 0)
 
 
 def rank(chances: Array) -> Array:

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
 
 MAX_NODES = 16  # in a row's tree
 _MAX_BATCH_NODES = 64
@@ -26,7 +25,7 @@ def draft_pass_nodes(batch: int) -> int:
 
 
 class Costs(NamedTuple):
-    """Seconds, indexed by live nodes from 0 to the room in all the trees. Neither curve falls or bends downward."""
+    """Seconds, indexed by live nodes from 0 to the room in all the trees. Neither curve falls."""
 
     verify: Array | np.ndarray
     draft: Array | np.ndarray  # zeros without a draft model
@@ -37,9 +36,15 @@ class Costs(NamedTuple):
         nodes = np.arange(batch * tree_nodes(batch) + 1)
 
         def roofline(model: Model) -> np.ndarray:
-            size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model.params))
-            passes = np.maximum(1, nodes / model.route.free_rows) + 0.1 * nodes / model.route.free_rows
-            return (passes * size / _NOMINAL_BYTES_PER_S).astype(np.float32)
+            def passes(read: np.ndarray | float, rows: np.ndarray) -> np.ndarray:
+                return np.maximum(read, rows / model.route.free_rows) + 0.1 * rows / model.route.free_rows
+
+            size = model.dense_bytes * passes(1, nodes)
+            if experts := model.config.experts:
+                size += model.expert_bytes * passes(
+                    experts.share_read(np.maximum(nodes, 1)), nodes * experts.share_read(1)
+                )
+            return (size / _NOMINAL_BYTES_PER_S).astype(np.float32)
 
         return cls(roofline(target), roofline(small) if small else np.zeros(len(nodes), np.float32))
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxinfer.cache.paged import PagedCache
+from jaxinfer.cache.layers import Cache
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.tree import Tree
 from jaxinfer.decode.verify import Verdict
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
 
 
 class DraftState(NamedTuple):
@@ -21,7 +21,7 @@ class DraftState(NamedTuple):
     shared: Any = None  # serves all requests, and lasts as long as the engine
     rows: Any = None  # leaves are [batch, ...], and each row follows its request from batch to batch
     step: Any = None  # lasts from `propose` to `observe`
-    cache: PagedCache | None = None  # of the small model. It has the target's page numbers, and may lag behind
+    cache: Cache | None = None  # of the small model. It has the target's page numbers, and may lag behind
 
 
 class Proposal(NamedTuple):
@@ -69,7 +69,8 @@ class Drafter(ABC):
         """Called each time that the target has taken in each row's next `chunk` tokens, or what was left.
 
         It is not called for tokens that the prefix cache supplies. With a small model it must bring `state.cache`
-        up to `chunk` tokens nearer to the target's, as a page is shared only once both have filled it.
+        up to `chunk` tokens nearer to the target's, as a page is shared only once both have filled it, and
+        no further than `sequences.before_pause` allows.
         """
         return state
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.cache.paged import PagedCache
+from jaxinfer.cache.layers import Cache
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.costs import Costs
 from jaxinfer.decode.drafter import Drafter, DraftState, as_tree
@@ -14,35 +14,29 @@ from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.tree import Tree
 from jaxinfer.decode.verify import score_prompt, verify
-from jaxinfer.models.decoder import Model, forward, output_logits
+from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.models.model import Model
 
 
 class State(NamedTuple):
     """Once a row's prompt is in, the cache holds all of its tokens but the last."""
 
     sequences: Sequences
-    cache: PagedCache
+    cache: Cache
     draft: DraftState
     ledger: Ledger
 
     @classmethod
     def alone(cls, model: Model, drafter: Drafter, sequences: Sequences) -> "State":
         """For a batch that has a cache and a drafter to itself, and whose page table counts from 0."""
-        batch, pages = len(sequences.lengths), sequences.page_table.size
-
-        def new_cache(owner: Model) -> PagedCache:
-            pool = owner.pool_layout.allocate(owner.pool_layout.usable_pages(pages, owner.route))
-            return PagedCache(pool, jnp.copy(sequences.page_table), jnp.zeros(batch, "int32"))
-
+        batch, width = sequences.tokens.shape
         rows, ledger = jax.tree.map(lambda row: jnp.stack([row] * batch), (drafter.new_row(), Ledger.new_row()))
         small = drafter.small_model()
-        draft = DraftState(drafter.new_shared(model), rows, cache=new_cache(small) if small else None)
-        return cls(sequences, new_cache(model), draft, ledger)
+        draft = DraftState(drafter.new_shared(model), rows, cache=small.empty_cache(batch, width) if small else None)
+        return cls(sequences, model.empty_cache(batch, width), draft, ledger)
 
 
-def take_in(
-    model: Model, sequences: Sequences, cache: PagedCache, counts: Array, chunk: int
-) -> tuple[Array, PagedCache]:
+def take_in(model: Model, sequences: Sequences, cache: Cache, counts: Array, chunk: int) -> tuple[Array, Cache]:
     """Caches each row's next `counts` tokens, but at most `chunk`. Returns their hidden states too."""
     offsets = jnp.arange(chunk, dtype=jnp.int32)
     live = offsets < counts[:, None]
@@ -56,6 +50,7 @@ def prefill(model: Model, drafter: Drafter, state: State, chunk: int) -> State:
     sequences = state.sequences
     missing = jnp.where(sequences.running, sequences.lengths - state.cache.lengths, 0)
     missing = jnp.where(sequences.lengths > sequences.prompt_lengths, jnp.maximum(missing - 1, 0), missing)
+    missing = sequences.before_pause(state.cache.lengths, missing)
     hidden, cache = take_in(model, sequences, state.cache, missing, chunk)
     sequences = score_prompt(model, sequences, hidden, state.cache.lengths, missing)
 

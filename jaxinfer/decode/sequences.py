@@ -51,6 +51,7 @@ class Sequences(NamedTuple):
     speculative: Array | None = None  # a row that is not gets a tree of one node
     alternatives: Alternatives | None = None
     scores_prompt: Array | None = None  # it needs `alternatives`
+    pauses: Array | None = None  # prefill caches no more tokens than this
 
     @classmethod
     def greedy(cls, tokens: Array, lengths: Array) -> "Sequences":
@@ -81,6 +82,10 @@ class Sequences(NamedTuple):
     @property
     def last_tokens(self) -> Array:
         return self.tokens_at(self.lengths[:, None] - 1)[:, 0]
+
+    def before_pause(self, cached: Array, counts: Array) -> Array:
+        """How many of `counts` more tokens prefill may cache."""
+        return counts if self.pauses is None else jnp.minimum(counts, self.pauses - cached)
 
     def tokens_at(self, positions: Array) -> Array:
         """[batch, n] -> [batch, n]. A position outside the buffer reads its nearest end."""

@@ -11,7 +11,8 @@ from jaxinfer.decode.alternatives import Alternatives
 from jaxinfer.decode.penalties import penalize
 from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.decode.tree import Tree
-from jaxinfer.models.decoder import Model, output_logits
+from jaxinfer.models.decoder import output_logits
+from jaxinfer.models.model import Model
 
 SUCCESSORS = 8
 

@@ -8,7 +8,7 @@ from jaxinfer.draft.lookup import Lookup
 from jaxinfer.draft.model import ModelDrafter
 from jaxinfer.draft.none import NoDrafter
 from jaxinfer.errors import ModelError
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
 
 WITHOUT_A_MODEL: dict[str, Drafter] = {"auto": Lookup(), "lookup": Lookup(), "none": NoDrafter()}
 
@@ -18,11 +18,13 @@ def as_drafter(draft: object) -> Drafter:
     if isinstance(draft, str) and draft in WITHOUT_A_MODEL:
         return WITHOUT_A_MODEL[draft]
     if isinstance(draft, Model):
-        return ModelDrafter(draft)
+        draft = ModelDrafter(draft)
     if not isinstance(draft, Drafter):
         raise ModelError(
             f"unknown drafter {draft!r:.80}; give auto, lookup, none, a Drafter, or a model from jaxinfer.load"
         )
+    if (small := draft.small_model()) and small.placement.axis:
+        raise ModelError("a draft model runs whole on each device; load it without a mesh")
     for leaf in jax.tree.leaves(draft):
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic | float):
             raise ModelError(

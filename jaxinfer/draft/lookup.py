@@ -11,7 +11,7 @@ from jaxinfer.decode.tree import Tree
 from jaxinfer.decode.verify import Verdict
 from jaxinfer.draft.growth import Growth
 from jaxinfer.draft.guesses import Tables
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
 
 
 @jax.tree_util.register_dataclass

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.cache.paged import Held, PagedCache
+from jaxinfer.cache.layers import Cache, Held
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.costs import draft_pass_nodes
 from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
@@ -26,7 +26,8 @@ from jaxinfer.draft.guesses import GUESSES, Tables
 from jaxinfer.draft.odds import weigh
 from jaxinfer.draft.record import Reading, Record
 from jaxinfer.draft.seating import Seating, Slots
-from jaxinfer.models.decoder import Model, forward, output_logits
+from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.models.model import Model
 
 _MAX_PASSES = 8
 _CATCH_UP_TOKENS = 32  # in a pass, over the whole batch
@@ -74,7 +75,9 @@ class ModelDrafter(Drafter):
         cache = _cache(state)
         # Rows that have just ended too: others may share their pages.
         lag = jnp.where(sequences.status == Status.BROKEN.value, 0, sequences.lengths - 1 - cache.lengths)
-        return state._replace(cache=take_in(self.model, sequences, cache, lag, chunk)[1])
+        return state._replace(
+            cache=take_in(self.model, sequences, cache, sequences.before_pause(cache.lengths, lag), chunk)[1]
+        )
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         batch, tables, record = len(sequences.lengths), state.shared, state.rows
@@ -95,7 +98,7 @@ class ModelDrafter(Drafter):
             work = work._replace(growth=work.growth.grow(tables, sequences, budget, width))
             return work, next_nodes(work)
 
-        held = self.model.pool_layout.hold(batch, width * passes)
+        held = self.model.cache_layout.hold(batch, width * passes)
         work = _Work(growth, held, Slots(unread, _lag(sequences, cache)), Reading.blank(batch, room), seconds)
         work, _ = jax.lax.while_loop(lambda carry: carry[1].any(), read_and_grow, (work, next_nodes(work)))
 
@@ -113,18 +116,16 @@ class ModelDrafter(Drafter):
         record = state.rows.add(readings, verdict.choices, verdict.path & (slots.of_nodes >= 0))
         return DraftState(state.shared.learn(sequences, tree, verdict), record, cache=cache)
 
-    def _catch_up(
-        self, cache: PagedCache, sequences: Sequences, wanted: Array, budget: Budget
-    ) -> tuple[PagedCache, Array]:
+    def _catch_up(self, cache: Cache, sequences: Sequences, wanted: Array, budget: Budget) -> tuple[Cache, Array]:
         """Caches the tokens of the wanted rows whose lag would not fit a pass. Returns the seconds too."""
         width = draft_pass_nodes(len(wanted))
         chunk = max(width, _CATCH_UP_TOKENS // len(wanted))
 
-        def behind(cache: PagedCache) -> Array:
+        def behind(cache: Cache) -> Array:
             lag = _lag(sequences, cache)
             return jnp.where(wanted & (lag >= width), jnp.minimum(lag, chunk), 0)
 
-        def take_chunk(carry: tuple[PagedCache, Array]) -> tuple[PagedCache, Array]:
+        def take_chunk(carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
             cache, seconds = carry
             counts = behind(cache)
             seconds += budget.costs.of_drafting(counts.sum())
@@ -133,7 +134,7 @@ class ModelDrafter(Drafter):
         return jax.lax.while_loop(lambda carry: behind(carry[0]).any(), take_chunk, (cache, jnp.float32(0)))
 
     def _read(
-        self, work: _Work, wanted: Array, cache: PagedCache, sequences: Sequences, record: Record, budget: Budget
+        self, work: _Work, wanted: Array, cache: Cache, sequences: Sequences, record: Record, budget: Budget
     ) -> _Work:
         """One pass of the model, over as many of the wanted nodes as fit."""
         nodes, held = work.growth.nodes, work.held
@@ -175,12 +176,12 @@ def _worth_reading(growth: Growth, unread: Array, record: Record, budget: Budget
     return wanted & (_OPTIMISM * gains.sum() > budget.tokens_per_s * seconds)
 
 
-def _cache(state: DraftState) -> PagedCache:
+def _cache(state: DraftState) -> Cache:
     assert state.cache is not None
     return state.cache
 
 
-def _lag(sequences: Sequences, cache: PagedCache) -> Array:
+def _lag(sequences: Sequences, cache: Cache) -> Array:
     return jnp.where(sequences.running, sequences.lengths - 1 - cache.lengths, 0)
 
 

@@ -1,4 +1,6 @@
-"""Copies a runner's pages to disk and back. Each model's are filed apart, so a change of drafter loses none."""
+"""Copies a runner's pages and slots to disk and back. Each model's are filed apart."""
+
+import itertools
 
 import jax
 import numpy as np
@@ -6,7 +8,7 @@ import numpy as np
 from jaxinfer.cache.allocator import Key
 from jaxinfer.cache.paged import PAGE_SIZE
 from jaxinfer.cache.snapshots import SnapshotFolder
-from jaxinfer.cache.transfer import copy_in, copy_out, from_bytes
+from jaxinfer.cache.transfer import Unit
 from jaxinfer.engine.runner import Runner
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
@@ -15,40 +17,61 @@ from jaxinfer.models.fingerprint import fingerprint
 
 class Archive:
     def __init__(self, folder: SnapshotFolder, runner: Runner) -> None:
-        self.folder, self._runner = folder, runner
-        self._sizes = [model.pool_layout.bytes_per_token * PAGE_SIZE for model in runner.models]
-        if 2 * sum(self._sizes) > folder.max_bytes:
+        self.folder, self._runner, self._indices = folder, runner, range(len(runner.models))
+        units: tuple[Unit, ...] = ("page", "slot") if runner.slots else ("page",)
+        self._shapes = {(index, unit): runner.shapes_of(index, unit) for index in self._indices for unit in units}
+        if 2 * (smallest := sum(sum(self._sizes(*key)) for key in self._shapes)) > folder.max_bytes:
             raise ModelError(
-                f"{PAGE_SIZE} tokens take {format_bytes(sum(self._sizes))} on disk, "
+                f"{PAGE_SIZE} tokens take {format_bytes(smallest)} on disk, "
                 f"and the cap is {format_bytes(folder.max_bytes)}; raise --cache-dir-gb"
             )
         self._fingerprints = [fingerprint(model) for model in runner.models]
 
-    def keep(self, key: Key, page: int, age: int, *, patient: bool) -> None:
-        """Unless `patient`, it skips the page when the disk is behind."""
-        for index in range(len(self._sizes)):
-            if not self.folder.touch(name := self._name(index, key), age) and (patient or not self.folder.is_behind):
-                self.folder.save(name, self._get(index, page), age)
+    def has(self, key: Key) -> bool:
+        return self.folder.has(self._name(0, key, "page"))
+
+    def keep(self, key: Key, place: int, age: int, *, patient: bool, unit: Unit = "page") -> None:
+        """Unless `patient`, it gives up when the disk is behind."""
+        for index in self._indices:
+            name = self._name(index, key, unit)
+            if not self.folder.touch(name, age) and (patient or not self.folder.is_behind):
+                self.folder.save(name, self._get(index, unit, place), age)
 
     def restore(self, index: int, key: Key, page: int) -> bool:
-        """Fills a page of the pool with that index, if there is a sound snapshot of it."""
-        data = self.folder.load(self._name(index, key), self._sizes[index])
-        if data is not None:
-            self._put(index, page, data)
+        """Fills a page of the model with that index, if there is a sound snapshot of it."""
+        if (data := self._load(index, key, "page")) is not None:
+            self._put(index, "page", page, data)
         return data is not None
 
+    def restore_all(self, key: Key, unit: Unit, place: int) -> bool:
+        """Fills that place for every model, or else for none."""
+        found = [data for index in self._indices if (data := self._load(index, key, unit)) is not None]
+        if len(found) < len(self._indices):
+            return False
+        for index, data in enumerate(found):
+            self._put(index, unit, place, data)
+        return True
+
     def warm_up(self) -> None:
-        """Compiles both copies, by putting a page back where it was."""
-        for index in range(len(self._sizes)):
-            self._put(index, 0, np.concatenate([part.reshape(-1).view(np.uint8) for part in self._get(index, 0)]))
+        """Compiles the copies, by putting something back where it was."""
+        for index, unit in self._shapes:
+            parts = [part.reshape(-1).view(np.uint8) for part in self._get(index, unit, 0)]
+            self._put(index, unit, 0, np.concatenate([np.zeros(0, np.uint8), *parts]))
 
-    def _get(self, index: int, page: int) -> list[np.ndarray]:
-        pool, route = self._runner.resident.pools[index], self._runner.models[index].route
-        return jax.device_get(copy_out(route, pool, np.int32(page)))
+    def _load(self, index: int, key: Key, unit: Unit) -> np.ndarray | None:
+        return self.folder.load(self._name(index, key, unit), sum(self._sizes(index, unit)))
 
-    def _put(self, index: int, page: int, data: np.ndarray) -> None:
-        pools, route = self._runner.resident.pools, self._runner.models[index].route
-        pools[index] = copy_in(route, pools[index], np.int32(page), from_bytes(pools[index], data))
+    def _get(self, index: int, unit: Unit, place: int) -> list[np.ndarray]:
+        return jax.tree.leaves(jax.device_get(self._runner.copy_out(index, unit, place)))
 
-    def _name(self, index: int, key: Key) -> str:
-        return f"{self._fingerprints[index]}-{key.hex()}"
+    def _put(self, index: int, unit: Unit, place: int, data: np.ndarray) -> None:
+        shapes, structure = jax.tree.flatten(self._shapes[index, unit])
+        parts = np.split(data, list(itertools.accumulate(self._sizes(index, unit))))[:-1]
+        arrays = [part.view(one.dtype).reshape(one.shape) for part, one in zip(parts, shapes, strict=True)]
+        self._runner.copy_in(index, unit, place, jax.tree.unflatten(structure, arrays))
+
+    def _sizes(self, index: int, unit: Unit) -> list[int]:
+        return [one.size * one.dtype.itemsize for one in jax.tree.leaves(self._shapes[index, unit])]
+
+    def _name(self, index: int, key: Key, unit: Unit) -> str:
+        return f"{self._fingerprints[index]}-{key.hex()}" + "-slot" * (unit == "slot")

@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     sequences: Sequences
     cached: Array
     draft_cached: Array
+    slots: Array
     notes: Notes
 
 
@@ -95,18 +96,19 @@ def pack(requests: Sequence[Request], shape: Shape, blank: Notes) -> Batch:
         speculative=param("speculative", bool),
         alternatives=Alternatives(param("top_logprobs", bool), zeros(*ranked), zeros(*ranked, dtype=np.float32)),
         scores_prompt=column(lambda one: one.is_scoring, bool),
+        pauses=column(lambda one: one.lease.pause or width),
     )
     notes = [blank._replace(ledger=one.notes.ledger) if one.notes.draft is None else one.notes for one in requests]
     stacked = jax.tree.map(lambda *row: np.stack(row), *notes, *[blank] * (rows - len(requests)))
     cached = column(lambda one: one.lease.cached), column(lambda one: one.lease.draft_cached or 0)
-    return Batch(sequences, *cached, stacked)
+    return Batch(sequences, *cached, column(lambda one: one.lease.slot), stacked)
 
 
 def unpack(requests: Sequence[Request], batch: Batch, source_names: Sequence[str]) -> None:
     """Hands each request what the run added to it."""
     batch = jax.device_get(batch)
     for row, request in enumerate(requests):
-        sequence, cached, draft_cached, request.notes = jax.tree.map(operator.itemgetter(row), batch)
+        sequence, cached, draft_cached, _, request.notes = jax.tree.map(operator.itemgetter(row), batch)
         if request.is_scoring:
             scored = range(len(request.scored) + 1, min(cached + 1, request.prompt_length))
             request.scored += _tokens(sequence, scored, request.params.top_logprobs, source_names)

@@ -1,7 +1,11 @@
 """From the `draft` argument of `LLM` to a drafter and its name."""
 
 import logging
+from dataclasses import replace
 from os import PathLike
+from typing import Any
+
+import jax
 
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.draft import WITHOUT_A_MODEL, as_drafter
@@ -13,8 +17,9 @@ from jaxinfer.loading.draft import DraftSource, known_sibling
 from jaxinfer.loading.model import Progress
 from jaxinfer.loading.source import Source
 from jaxinfer.loading.tokenizer import Tokenizer
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
 from jaxinfer.ops.memory import free_memory
+from jaxinfer.ops.placement import Placement
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +27,7 @@ Draft = str | PathLike[str] | Model | Drafter
 
 
 def cache_bytes_per_token(model: Model, drafter: Drafter) -> int:
-    return sum(one.pool_layout.bytes_per_token for one in (model, drafter.small_model()) if one)
+    return sum(one.cache_layout.bytes_per_token for one in (model, drafter.small_model()) if one)
 
 
 class DraftChoice:
@@ -45,13 +50,16 @@ class DraftChoice:
         """The cache's size is settled without the drafter, which must not move the limit on a request's length."""
 
         def fitting(name: str, drafter: Drafter) -> tuple[str, Drafter]:
-            needed, free = cache_tokens * cache_bytes_per_token(target, drafter), free_memory()
+            needed, free = (
+                cache_tokens * cache_bytes_per_token(target, drafter),
+                free_memory(target.placement.local_devices),
+            )
             if drafter.small_model() and needed > free:
                 raise ModelError(
                     f"with the draft model, a cache of {cache_tokens} tokens needs {format_bytes(needed)}, "
                     f"and {format_bytes(free)} are free; lower --cache-tokens"
                 )
-            return name, drafter
+            return name, _on_each_device(drafter, target.placement.unsplit)
 
         def read(source: DraftSource) -> tuple[str, Drafter]:
             model = source.read(self._quant, route_name, progress)
@@ -67,3 +75,14 @@ class DraftChoice:
             except ModelError as error:
                 logger.warning("Drafting with lookup alone, without %s: %s", sibling, error)
         return "none" if self._draft == "none" else "lookup", self._chosen
+
+
+def _on_each_device(drafter: Drafter, placement: Placement) -> Drafter:
+    if placement.mesh is None:
+        return drafter
+
+    def moved(node: Any) -> Any:
+        copies = placement.assemble(jax.device_put(node, device) for device in placement.local_devices)
+        return replace(copies, placement=placement) if isinstance(node, Model) else copies
+
+    return jax.tree.map(moved, drafter, is_leaf=lambda node: isinstance(node, Model))

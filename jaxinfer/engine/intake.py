@@ -13,7 +13,7 @@ from jaxinfer.engine.request import Request
 from jaxinfer.errors import ContextError, RequestError
 from jaxinfer.loading.chat import Message
 from jaxinfer.loading.tokenizer import Tokenizer
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
 
 Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation
 

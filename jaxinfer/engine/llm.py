@@ -1,10 +1,13 @@
 """The `LLM` class: text in, text out."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxinfer.cache.paged import PAGE_SIZE
@@ -17,17 +20,24 @@ from jaxinfer.engine.drafting import Draft, DraftChoice
 from jaxinfer.engine.intake import Intake, Prompt, is_conversation
 from jaxinfer.engine.pager import Pager
 from jaxinfer.engine.params import SamplingParams
-from jaxinfer.engine.pool_size import count_pages
+from jaxinfer.engine.pool_size import count_pages, count_slots
+from jaxinfer.engine.programs import models_of
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.engine.slot_pager import SlotPager
 from jaxinfer.errors import GenerationError, ModelError, RequestError
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.chat import Message
 from jaxinfer.loading.model import Progress, read_model
 from jaxinfer.loading.source import open_source
 from jaxinfer.loading.tokenizer import require_tokenizer
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
+from jaxinfer.ops.placement import Placement
+
+logger = logging.getLogger(__name__)
+
+_BOOKMARKS_PER_ROW = 3
 
 
 class Stream(Iterator[str]):
@@ -89,6 +99,8 @@ class LLM:
         cache_dir: a folder in which that outlives eviction and the process.
         cache_dir_gb: the most that it takes there.
         route: which kernels run the model; see `jaxinfer info`.
+        mesh: splits the model and its cache over these devices. If they span processes, each process must make
+            the same calls in the same order, from one thread.
         progress: called with the number of weights read so far, and their total.
     """
 
@@ -108,25 +120,37 @@ class LLM:
         cache_dir: str | PathLike[str] | None = None,
         cache_dir_gb: float = DEFAULT_CACHE_DIR_GB,
         route: str = "auto",
+        mesh: Mesh | None = None,
         progress: Progress | None = None,
     ) -> None:
         _check_sizes(max_batch, cache_tokens, cache_fraction, cache_dir_gb)
         if cache_dir is not None and not prefix_cache:
             raise ModelError("cache_dir keeps the prefix cache on disk, so it cannot go with prefix_cache off")
+        if cache_dir is not None and Placement.on(mesh).spans_hosts:
+            raise ModelError("cache_dir needs all of the mesh on one host")
         folder = None if cache_dir is None else SnapshotFolder(Path(cache_dir), int(cache_dir_gb * 1e9))
         source = open_source(model)
         self.tokenizer = tokenizer = require_tokenizer(source)
         choice = DraftChoice(draft, draft_quant, source, tokenizer)
-        self._model = read_model(Blueprint.read(source), tokenizer, quant, dtype, kv_dtype, route, progress)
+        self._model = read_model(Blueprint.read(source), tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
 
-        pages = count_pages(self.model, max_batch, cache_tokens, cache_fraction)
+        placement = self.model.placement
+        pages = placement.agree(count_pages(self.model, max_batch, cache_tokens, cache_fraction))
         self.cache_tokens = pages * PAGE_SIZE
         self.context_length = min(self.model.config.context_length, self.cache_tokens)
         self._draft, self._drafter = choice.load(self.model, route, self.cache_tokens, progress)
-        runner = Runner(self.model, self.drafter, pages, self.context_length)
+        if (first := placement.agree(list(self.drafter.sources))) != list(self.drafter.sources):
+            raise ModelError(f"this host drafts with {self.draft}, and the first with {' + '.join(first)}; see --draft")
+        wanted = max_batch * (1 + _BOOKMARKS_PER_ROW * prefix_cache)
+        slots = placement.agree(count_slots(models_of(self.model, self.drafter), pages, wanted, cache_fraction))
+        if 0 < slots < max_batch:
+            logger.warning("Memory holds the windows and states of %d sequences, so no more run at once", slots)
+
+        runner = Runner(self.model, self.drafter, pages, slots, self.context_length)
         archive = Archive(folder, runner) if folder else None
-        pager = Pager(pages, has_draft_pool=len(runner.models) > 1, shares=prefix_cache, archive=archive)
-        self._scheduler = Scheduler(runner, pager, max_batch)
+        sharing: dict[str, Any] = {"has_draft_pool": len(runner.models) > 1, "shares": prefix_cache, "archive": archive}
+        pager = SlotPager(pages, slots, runner.copy_slot, **sharing) if slots else Pager(pages, **sharing)
+        self._scheduler = Scheduler(runner, pager, max_batch, placement)
         self._intake = Intake(self.model, tokenizer, self.context_length)
 
     @property

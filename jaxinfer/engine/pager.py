@@ -12,11 +12,19 @@ _RESTORED_PAGES_PER_TURN = 64
 _NS_PER_PAGE = 1000  # by which a later page counts as older, so that a conversation's end leaves the disk first
 
 
+def age_of(lease: Lease, page: int) -> int:
+    return lease.since_ns - page * _NS_PER_PAGE
+
+
 class Pager:
     def __init__(self, pages: int, *, has_draft_pool: bool, shares: bool, archive: Archive | None = None) -> None:
         self.allocator = PageAllocator(pages)
         self.shares, self.archive = shares, archive
         self._has_draft_pool = has_draft_pool
+
+    @property
+    def can_open(self) -> bool:
+        return True
 
     def open(self, request: Request) -> None:
         request.lease = Lease(draft_cached=0 if self._has_draft_pool else None)
@@ -62,12 +70,10 @@ class Pager:
         request.reached = max(request.reached, lease.cached)
         if self.shares:
             extend_keys(request.keys, request.tokens)
-            filled = (lease.cached if lease.draft_cached is None else lease.draft_cached) // PAGE_SIZE
-            for index in range(lease.published, filled):
+            for index in range(lease.published, self._shareable(lease) // PAGE_SIZE):
                 self.allocator.publish(lease.pages[index], request.keys[index])
                 if self.archive:
-                    age = lease.since_ns - index * _NS_PER_PAGE
-                    self.archive.keep(request.keys[index], lease.pages[index], age, patient=patient)
+                    self.archive.keep(request.keys[index], lease.pages[index], age_of(lease, index), patient=patient)
                 lease.published += 1
 
     def draft_lag(self, request: Request) -> int:
@@ -76,6 +82,9 @@ class Pager:
         if not self.shares or lease.draft_cached is None:
             return 0
         return max(lease.cached // PAGE_SIZE * PAGE_SIZE - lease.draft_cached, 0)
+
+    def _shareable(self, lease: Lease) -> int:
+        return lease.cached if lease.draft_cached is None else lease.draft_cached
 
     def _may_reuse(self, request: Request, index: int) -> bool:
         if not self.shares or (index + 1) * PAGE_SIZE > request.reusable:

@@ -1,11 +1,13 @@
-"""How many pages the cache gets."""
+"""How many pages and slots the cache gets."""
+
+from collections.abc import Sequence
 
 import jax
 
 from jaxinfer.cache.paged import PAGE_SIZE, pages_for
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
 from jaxinfer.ops.memory import free_memory
 
 _DEFAULT_CPU_CACHE_BYTES = 2 << 30  # a CPU shares its memory with everything else on the machine
@@ -14,7 +16,9 @@ _CONTEXTS_PER_ROW = 16  # or a small model would take gigabytes for conversation
 
 def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: float | None) -> int:
     """For that many tokens, or else that fraction of the free memory."""
-    layout, free = model.pool_layout, free_memory()
+    layout, free = model.cache_layout.pages, free_memory(model.placement.local_devices)
+    if layout is None:  # every layer keeps a slot, and pages only count tokens
+        return pages_for(tokens or 2 * max_batch * model.config.context_length)
     page_bytes = layout.bytes_per_token * PAGE_SIZE
     if tokens is not None:
         pages = layout.usable_pages(pages_for(tokens), model.route)
@@ -25,13 +29,33 @@ def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: floa
             )
         return pages
 
+    contexts = max_batch * (_CONTEXTS_PER_ROW if fraction else 1)
+    pages = min(contexts * pages_for(model.config.context_length), _affordable(free, fraction, page_bytes))
+    usable = layout.usable_pages(pages, model.route)
+    return usable if usable == pages or usable * page_bytes <= 0.75 * free else pages // 2
+
+
+def count_slots(models: Sequence[Model], pages: int, wanted: int, fraction: float | None) -> int:
+    """From the memory that the pages leave. There are none if no model needs them."""
+    layouts = [model.cache_layout for model in models]
+    if not (slot_bytes := sum(layout.bytes_per_slot for layout in layouts)):
+        return 0
+    free = free_memory(models[0].placement.local_devices) - pages * PAGE_SIZE * sum(
+        one.bytes_per_token for one in layouts
+    )
+    if slot_bytes > free:
+        raise ModelError(
+            f"a sequence's windows and states need {format_bytes(slot_bytes)}, "
+            f"and the cache's pages leave {format_bytes(max(free, 0))}; lower --cache-tokens"
+        )
+    return min(wanted, _affordable(free, fraction, slot_bytes))
+
+
+def _affordable(free: int, fraction: float | None, size: int) -> int:
     budget = int(free * (fraction or 0.5))
     if fraction is None and jax.default_backend() == "cpu":
         budget = min(budget, _DEFAULT_CPU_CACHE_BYTES)
-    affordable = max(1, budget // page_bytes)
+    count = max(1, budget // size)
     # Rounded down to a few steps, so that a later process finds its compiled programs in the cache.
-    step = max(1, 1 << affordable.bit_length() >> 3)
-    contexts = max_batch * (_CONTEXTS_PER_ROW if fraction else 1)
-    pages = min(contexts * pages_for(model.config.context_length), affordable // step * step)
-    usable = layout.usable_pages(pages, model.route)
-    return usable if usable == pages or usable * page_bytes <= 0.75 * free else pages // 2
+    step = max(1, 1 << count.bit_length() >> 3)
+    return count // step * step

@@ -46,6 +46,11 @@ class Lease:
     draft_cached: int | None = None  # the same for a draft model, which may lag
     published: int = 0  # pages that are full, and never written again
     since_ns: int = field(default_factory=time.time_ns)
+    # For a model whose layers keep slots; see `SlotPager`.
+    slot: int = 0
+    pause: int | None = None  # where prefill stops next
+    last_pause: int = 0
+    fork: int = 0  # where its tokens part from all that are cached
 
 
 class Request:
@@ -53,7 +58,7 @@ class Request:
         self, prompt: list[int], params: SamplingParams, context_length: int, tokenizer: Tokenizer, *, continues: bool
     ) -> None:
         """`continues` says that the output goes on from the prompt's text, and so keeps a leading space."""
-        self.params = params
+        self.params, self.continues = params, continues
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         self.prompt_length = len(prompt)
         self.limit = min(len(prompt) + params.max_tokens, context_length)

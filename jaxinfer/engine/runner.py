@@ -1,33 +1,24 @@
 """Runs requests on the device, and owns the state that stays there."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxinfer.cache.paged import PagedCache
-from jaxinfer.decode import loop
+from jaxinfer.cache.layers import Pools
+from jaxinfer.cache.transfer import Unit
 from jaxinfer.decode.costs import Costs, tree_nodes
-from jaxinfer.decode.drafter import Drafter, DraftState
+from jaxinfer.decode.drafter import Drafter
 from jaxinfer.decode.ledger import Ledger
 from jaxinfer.draft.none import NoDrafter
 from jaxinfer.engine.allowance import Allowance
 from jaxinfer.engine.batch import MAX_TOKENS_PER_RUN, Batch, Shape, pack, rows_for, run_limit, unpack, widths_up_to
+from jaxinfer.engine.programs import Resident, Site, copy_in, copy_out, models_of, new_resident, run_decode, run_prefill
 from jaxinfer.engine.request import Notes, Request
 from jaxinfer.engine.timing import measured_costs, measured_plain_step
-from jaxinfer.models.decoder import Model
-from jaxinfer.ops.attention import Stored
-
-
-class Resident(NamedTuple):
-    """What stays on the device between runs. Each run takes it over, and hands it back."""
-
-    pools: list[Stored]  # the target's, then a draft model's
-    draft: Any  # `DraftState.shared`
+from jaxinfer.models.model import Model
 
 
 class _Plan(NamedTuple):
@@ -37,40 +28,11 @@ class _Plan(NamedTuple):
     allowance: Allowance | None  # if the route needs one
 
 
-def _join(resident: Resident, batch: Batch) -> loop.State:
-    (pool, *draft_pool), page_table = resident.pools, batch.sequences.page_table
-    draft_cache = PagedCache(draft_pool[0], page_table, batch.draft_cached) if draft_pool else None
-    draft = DraftState(resident.draft, batch.notes.draft, cache=draft_cache)
-    return loop.State(batch.sequences, PagedCache(pool, page_table, batch.cached), draft, batch.notes.ledger)
-
-
-def _split(state: loop.State) -> tuple[Resident, Batch]:
-    caches = [cache for cache in (state.cache, state.draft.cache) if cache]
-    batch = Batch(state.sequences, caches[0].lengths, caches[-1].lengths, Notes(state.draft.rows, state.ledger))
-    return Resident([cache.pool for cache in caches], state.draft.shared), batch
-
-
-@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="resident")
-def run_prefill(model: Model, drafter: Drafter, resident: Resident, batch: Batch, chunk: int) -> tuple[Resident, Batch]:
-    return _split(loop.prefill(model, drafter, _join(resident, batch), chunk))
-
-
-@functools.partial(jax.jit, donate_argnames="resident")
-def run_decode(
-    model: Model, drafter: Drafter, resident: Resident, batch: Batch, costs: Costs, steps: Array
-) -> tuple[Resident, Batch]:
-    return _split(loop.decode(model, drafter, costs, _join(resident, batch), steps))
-
-
-# Under jit, each leaf gets a buffer of its own, which a run can then take over. For `kind`, see `Drafter`.
-_new_shared = jax.jit(lambda kind, drafter, model: kind.new_shared(drafter, model), static_argnums=0)
-
-
 class Runner:
-    def __init__(self, model: Model, drafter: Drafter, pages: int, context_length: int) -> None:
-        self.model, self.drafter = model, drafter
-        self.models = [one for one in (model, drafter.small_model()) if one]  # each has a pool
-        self.pages, self._context_length = pages, context_length
+    def __init__(self, model: Model, drafter: Drafter, pages: int, slots: int, context_length: int) -> None:
+        self.model, self.drafter, self.models = model, drafter, models_of(model, drafter)
+        self.pages, self.slots, self._context_length = pages, slots, context_length
+        self._sites = list(map(Site.of, self.models))
         self.chunks = model.route.prefill_chunks
         self.resident = self._allocate()
         self._blank_notes = Notes(jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())), Ledger.new_row())
@@ -95,6 +57,8 @@ class Runner:
 
     def warm_up(self, batch: int, tokens: int) -> None:
         """Compiles for up to `batch` requests at once, of up to that many tokens, by running batches of padding."""
+        if self.slots:
+            self.copy_slot(0, 0)
         for width in widths_up_to(tokens, self._context_length):
             for chunk in self.chunks:
                 self._prefill([], chunk, width)
@@ -102,6 +66,21 @@ class Runner:
                 costs, allowance = self._plan(rows)
                 for one in (costs, Costs.plain(rows)) if allowance else (costs,):
                     self._decode([], rows, one, 0, width)
+
+    def copy_out(self, index: int, unit: Unit, place: int) -> Pools:
+        """From the pools of the model with that index."""
+        return copy_out(self._sites[index], unit, self.resident.pools[index], np.int32(place))
+
+    def shapes_of(self, index: int, unit: Unit) -> Pools:
+        return copy_out.eval_shape(self._sites[index], unit, self.resident.pools[index], np.int32(0))
+
+    def copy_in(self, index: int, unit: Unit, place: int, content: Pools) -> None:
+        pools = self.resident.pools
+        pools[index] = copy_in(self._sites[index], unit, pools[index], np.int32(place), content)
+
+    def copy_slot(self, source: int, target: int) -> None:
+        for index in range(len(self.models)):
+            self.copy_in(index, "slot", target, self.copy_out(index, "slot", source))
 
     def recover(self) -> None:
         """Replaces the state that an interrupted run was given and never handed back."""
@@ -121,8 +100,7 @@ class Runner:
         return self._plans[rows]
 
     def _allocate(self) -> Resident:
-        pools = [one.pool_layout.allocate(self.pages) for one in self.models]
-        return Resident(pools, _new_shared(type(self.drafter), self.drafter, self.model))
+        return new_resident(type(self.drafter), self.model, self.drafter, self.pages, self.slots)
 
     def _prefill(self, requests: Sequence[Request], chunk: int, width: int = 1) -> None:
         batch = self._pack(requests, 1, chunk, width)

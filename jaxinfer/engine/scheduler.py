@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+import zlib
 from collections import deque
 from collections.abc import Iterator
 
@@ -10,6 +11,8 @@ from jaxinfer.decode.costs import MAX_NODES
 from jaxinfer.engine.pager import Pager
 from jaxinfer.engine.request import Lease, Request
 from jaxinfer.engine.runner import Runner
+from jaxinfer.errors import RequestError
+from jaxinfer.ops.placement import Placement
 
 MAX_STEPS_PER_RUN = 32
 
@@ -21,7 +24,8 @@ _TOKENS_PER_STEP = 4  # that a run finds room for; a row that gains more waits f
 class Scheduler:
     """First come, first served. When the pages run out, the latest request gives up its own and waits again."""
 
-    def __init__(self, runner: Runner, pager: Pager, max_batch: int) -> None:
+    def __init__(self, runner: Runner, pager: Pager, max_batch: int, placement: Placement | None = None) -> None:
+        self.placement = placement or Placement()
         self.runner, self.pager, self.max_batch = runner, pager, max_batch
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
@@ -87,13 +91,23 @@ class Scheduler:
             raise
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.max_batch:
+        while self.waiting and len(self.running) < self.max_batch and self.pager.can_open:
             # Each running request keeps a page to grow into, so that a newcomer is not preempted at once.
             promised = sum(self.pager.demand(request) + 1 for request in self.running)
             if promised + self.pager.demand(self.waiting[0]) > self.pager.allocator.available:
                 return
+            if self.placement.spans_hosts:
+                self._compare_with_first_host(self.waiting[0])
             self.running.append(self.waiting.popleft())
             self.pager.open(self.running[-1])
+
+    def _compare_with_first_host(self, request: Request) -> None:
+        mine = zlib.crc32(repr((request.tokens, request.params)).encode())
+        request.seed, first = self.placement.agree([request.seed, mine])
+        if first != mine:
+            raise RequestError(
+                "this host has another prompt or other sampling values than the first; give all the same"
+            )
 
     def _run(self) -> None:
         """Chunks of prompts and runs of the batch take turns."""
@@ -124,11 +138,13 @@ class Scheduler:
         chunks = self.runner.chunks
         brief = [size for size in chunks if size <= self._tokens_per_chunk] or chunks[:1]
         tokens = min(_uncached(request), (brief if hurried else chunks)[-1])
+        if request.lease.pause:
+            tokens = min(tokens, request.lease.pause - request.lease.cached)
         if self._make_room(request, request.lease.cached + tokens):
             started = time.perf_counter()
             self.runner.prefill(request, tokens)
             if tokens >= chunks[0]:
-                self._tokens_per_chunk = tokens * _SECONDS_PER_CHUNK / (time.perf_counter() - started)
+                self._tokens_per_chunk = tokens * _SECONDS_PER_CHUNK / self._since(started)
             self.pager.settle(request)
 
     def _decode(self, ready: list[Request]) -> None:
@@ -140,10 +156,14 @@ class Scheduler:
             self.pager.resize(request, min(request.lease.cached + hoped, request.limit - 1))
         started = time.perf_counter()
         self.runner.decode(ready, self._steps_per_run)
-        affordable = int(self._steps_per_run * _SECONDS_PER_RUN / (time.perf_counter() - started))
+        affordable = int(self._steps_per_run * _SECONDS_PER_RUN / self._since(started))
         self._steps_per_run = max(1, min(affordable, 2 * self._steps_per_run, MAX_STEPS_PER_RUN))
         for request in ready:
             self.pager.settle(request)
+
+    def _since(self, started: float) -> float:
+        """By the first host's clock, as every host must run the same programs."""
+        return self.placement.agree(time.perf_counter() - started)
 
     def _make_room(self, request: Request, tokens: int) -> bool:
         """Preempts the latest requests until it has pages for that many tokens. It may be one of them."""

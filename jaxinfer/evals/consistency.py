@@ -12,7 +12,7 @@ from jaxinfer.engine.params import SamplingParams
 from jaxinfer.evals.prompts import FilePrompt
 from jaxinfer.evals.texts import as_question
 from jaxinfer.loading.model import Progress
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
 
 _MAX_TOKENS = 64
 _BATCH = 8

@@ -1,11 +1,17 @@
 """Random inputs for the kernels, with NaN wherever a kernel must not look."""
 
+from dataclasses import astuple
+
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxinfer.cache.paged import CODE_TYPES, PAGE_SIZE, pages_for
+from jaxinfer.cache.recurrent import StateLayout
 from jaxinfer.decode.tree import Tree
+from jaxinfer.models.config import DeltaNet
 from jaxinfer.ops.attention import PagedInputs, Stored, TreeInputs
+from jaxinfer.ops.delta import DeltaInputs, States
 from jaxinfer.ops.formats import Format
 from jaxinfer.ops.quantized import Quantized, Scaled
 
@@ -53,3 +59,20 @@ def attention_inputs(
     mask = jnp.tile(jnp.tri(nodes, dtype=bool), (batch, 1, 1)) if chain else random_tree(rng, batch, nodes).ancestry()
     past = PagedInputs(stored(pool), jnp.int32(1), jnp.asarray(page_table), jnp.asarray(lengths, jnp.int32))
     return TreeInputs(queries.astype(jnp.float32), keys, values, mask), past
+
+
+def delta_inputs(lengths: list[int], nodes: int, shape: DeltaNet, *, chain: bool = False) -> tuple[DeltaInputs, States]:
+    """A tree for each row, or a chain, after the states of layer 1. The slots are in reverse order."""
+    rng, batch, layout = np.random.default_rng(0), len(lengths), StateLayout(2, *astuple(shape))
+
+    def normal(*sizes: int) -> Array:
+        return jnp.asarray(rng.normal(size=sizes), jnp.float32)
+
+    slots, pool = jnp.arange(batch, 0, -1, dtype=jnp.int32), layout.allocate(batch + 1).matrices + np.nan
+    begun = jnp.array(lengths)[:, None, None, None] > 0
+    pool = pool.at[slots, 1].set(jnp.where(begun, normal(batch, *pool.shape[2:]), np.nan))
+    mask = jnp.tile(jnp.tri(nodes, dtype=bool), (batch, 1, 1)) if chain else random_tree(rng, batch, nodes).ancestry()
+    qkv, rates = normal(batch, nodes, layout.channels), normal(batch, nodes, 2 * shape.heads)
+    speeds, earlier = jnp.linspace(-4, 2, shape.heads), layout.blank_entry(batch, 0).steps
+    tree = DeltaInputs(qkv, rates, speeds, normal(shape.heads), mask, earlier)
+    return tree, States(pool, slots, jnp.array(lengths, jnp.int32))

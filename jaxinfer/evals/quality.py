@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxinfer.functional import logits
 from jaxinfer.loading.model import Progress
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
 
 
 class Predictions(NamedTuple):

@@ -16,13 +16,11 @@ from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
 from jaxinfer.decode.loop import State, decode
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.draft.model import ModelDrafter
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
 from jaxinfer.ops.memory import host_buffer, to_device
+from jaxinfer.ops.placement import WHOLE
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.rows import Rows
-
-_decode = jax.jit(decode, donate_argnames="state")
-_prefill_drafter = jax.jit(lambda drafter, *arguments: drafter.prefill(*arguments), static_argnums=3)
 
 
 @jax.tree_util.register_dataclass
@@ -31,10 +29,11 @@ class FullTree(Drafter):
     """Drafts arbitrary tokens, and is sure of each."""
 
     nodes: int = field(metadata={"static": True})
+    stride: int = field(metadata={"static": True})  # neighbouring ids might pick the same experts
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         index = jnp.broadcast_to(jnp.arange(self.nodes), (len(sequences.lengths), self.nodes))
-        return Proposal(index, jnp.zeros_like(index), jnp.ones(index.shape)), state
+        return Proposal(index * self.stride, jnp.zeros_like(index), jnp.ones(index.shape)), state
 
 
 def time_steps(model: Model, sizes: Sequence[int], *, context: int, steps: int, rounds: int) -> dict[int, float]:
@@ -46,7 +45,9 @@ def time_steps(model: Model, sizes: Sequence[int], *, context: int, steps: int, 
     for _ in range(rounds + 1):  # the first compiles
         for nodes in sizes:
             free = Costs(np.ones(nodes + 1), np.zeros(nodes + 1))
-            seconds[nodes].append(_run_steps(model, FullTree(nodes), free, context, steps)[0])
+            seconds[nodes].append(
+                _run_steps(model, FullTree(nodes, model.token_count // nodes), free, context, steps)[0]
+            )
     return {nodes: statistics.median(times[1:]) for nodes, times in seconds.items()}
 
 
@@ -59,27 +60,40 @@ def time_drafted_steps(target: Model, small: Model, *, context: int, steps: int)
 
 
 def _run_steps(model: Model, drafter: Drafter, costs: Costs, context: int, steps: int) -> tuple[float, State]:
-    tokens = jnp.zeros((1, context + 2 + MAX_NODES * steps), jnp.int32)
-    tokens = tokens.at[0, : context + 1].set(jnp.arange(context + 1) % model.token_count)  # no repeats to copy
-    state = State.alone(model, drafter, Sequences.greedy(tokens, jnp.full(1, context + 1, jnp.int32)))
-    state = state._replace(
-        cache=replace(state.cache, lengths=state.cache.lengths + context),
-        draft=_prefill_drafter(drafter, state.draft, state.sequences, context),
-        ledger=state.ledger._replace(hits=state.ledger.hits + 1e9),  # so that trust outlasts the misses
-    )
-    jax.block_until_ready(state)
+    state = jax.block_until_ready(_start(model, drafter, context, steps))
     started = time.perf_counter()
     state = jax.block_until_ready(_decode(replace(model, end_tokens=()), drafter, costs, state, steps))
     seconds = (time.perf_counter() - started) / steps
-    if state.sequences.steps[0] != steps:
-        raise RuntimeError(f"the loop ended after {state.sequences.steps[0]} of {steps} steps")
+    if (taken := np.asarray(state.sequences.steps)[0]) != steps:
+        raise RuntimeError(f"the loop ended after {taken} of {steps} steps")
     return seconds, state
 
 
-def bytes_per_step(model: Model) -> int:
-    """The weights that a step reads whole: all but an embedding that is not also the head."""
-    read = model.params.layers, model.params.final_norm, model.head
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(read))
+@functools.partial(jax.jit, static_argnames=["context", "steps"])
+def _start(model: Model, drafter: Drafter, context: int, steps: int) -> State:
+    def start(model: Model, drafter: Drafter) -> State:
+        tokens = jnp.zeros((1, context + 2 + MAX_NODES * steps), jnp.int32)
+        tokens = tokens.at[0, : context + 1].set(jnp.arange(context + 1) % model.token_count)  # no repeats to copy
+        state = State.alone(model, drafter, Sequences.greedy(tokens, jnp.full(1, context + 1, jnp.int32)))
+        return state._replace(
+            cache=replace(state.cache, lengths=state.cache.lengths + context),
+            draft=drafter.prefill(state.draft, state.sequences, context),
+            ledger=state.ledger._replace(hits=state.ledger.hits + 1e9),  # so that trust outlasts the misses
+        )
+
+    return model.on_each_device(start, WHOLE, outputs=model.placement.split)(drafter)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def _decode(model: Model, drafter: Drafter, costs: Costs, state: State, steps: int) -> State:
+    own = model.placement.split
+    return model.on_each_device(decode, WHOLE, WHOLE, own, WHOLE, outputs=own)(drafter, costs, state, steps)
+
+
+def bytes_per_step(model: Model, nodes: int = 1) -> int:
+    """The weights that a step reads. Of experts, those that so many nodes would touch if each picked at random."""
+    experts = model.config.experts
+    return model.dense_bytes + (round(model.expert_bytes * experts.share_read(nodes)) if experts else 0)
 
 
 def measure_bandwidth(route: Route, size: int) -> float:

@@ -19,11 +19,14 @@ from jaxinfer.loading.published import PublishedWeights
 from jaxinfer.loading.source import Source
 from jaxinfer.loading.tensors import FLOAT_TYPES, list_tensors
 from jaxinfer.models.config import Config
-from jaxinfer.models.decoder import build_params, format_of, pool_layout
-from jaxinfer.models.families import Family, read_family, text_settings
+from jaxinfer.models.families import read_family, text_settings
+from jaxinfer.models.families.common import Family
+from jaxinfer.models.model import cache_layout
+from jaxinfer.models.weights import Spec, specs
 from jaxinfer.ops.device import device_name
 from jaxinfer.ops.formats import FORMATS, Format
 from jaxinfer.ops.memory import free_memory
+from jaxinfer.ops.placement import Placement
 from jaxinfer.quant.weight import quantized_bytes
 
 _SMALLEST_USEFUL_CACHE = 1024  # tokens
@@ -46,6 +49,16 @@ class Blueprint:
     def stored_format(self) -> Format | None:
         return self.storage.format if self.storage else None
 
+    @property
+    def has_plain_matrices(self) -> bool:
+        """In its layers, for `quant` to round."""
+        return not self.stored_format or (isinstance(self.storage, Scheme) and self.storage.only_experts)
+
+    @property
+    def stated_dtype(self) -> str | None:
+        settings = text_settings(self.raw)
+        return settings.get("dtype") or settings.get("torch_dtype")
+
     def open_weights(self) -> CheckpointWeights | PublishedWeights:
         if isinstance(self.storage, Manifest):
             return CheckpointWeights(self.source, self.storage, self.config)
@@ -54,7 +67,7 @@ class Blueprint:
     def choose_format(self, quant: str | None) -> Format | None:
         """For the matrices that are stored plain."""
         check_quant(quant, "quant")
-        kind, stored = FORMATS[quant] if quant else None, self.stored_format
+        kind, stored = FORMATS[quant] if quant else None, None if self.has_plain_matrices else self.stored_format
         if kind and stored and kind.name != stored.name and (quant, stored.element) != ("fp4", "e2m1"):
             raise ModelError(
                 f"{self.source.name} is already {stored.name}, and rounding twice would cost quality; "
@@ -65,40 +78,43 @@ class Blueprint:
     def choose_dtype(self, dtype: DTypeLike | None) -> str:
         """None stands for the checkpoint's."""
         if dtype is None:
-            settings = text_settings(self.raw)
-            dtype = settings.get("dtype") or settings.get("torch_dtype") or self._tensor_dtype()
+            dtype = self.stated_dtype or self._tensor_dtype()
         name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
         if name not in FLOAT_TYPES.values():
             raise ModelError(f"dtype {name!r} is not supported; choose {', '.join(FLOAT_TYPES.values())}")
         return name
 
-    def weight_bytes(self, kind: Format | None, dtype: str) -> int:
+    def weight_bytes(self, kind: Format | None, dtype: str, shares: int = 1) -> int:
+        """On each of that many devices."""
         kind = self.stored_format if isinstance(self.storage, Manifest) else kind
 
-        def size(field: str, layer: int | None, shape: tuple[int, ...]) -> int:
-            if len(shape) == 1:
-                return 4 * shape[0]
-            used = format_of(layer, kind) if layer is None else self.stored_format or kind
-            return quantized_bytes(used, *shape) if used else math.prod(shape) * jnp.dtype(dtype).itemsize
+        def size(spec: Spec) -> int:
+            is_stored = spec.layer is not None and (spec.experts or not self.has_plain_matrices)
+            used = spec.format((self.stored_format or kind) if is_stored else kind)
+            plain = math.prod(spec.shape) * (4 if spec.is_float32 else jnp.dtype(dtype).itemsize)
+            return (quantized_bytes(used, *spec.shape) if used else plain) // (shares if spec.is_split(shares) else 1)
 
-        return sum(jax.tree.leaves(build_params(self.config, size)))
+        return sum(map(size, specs(self.config)))
 
-    def check_fit(self, kind: Format | None, dtype: str, kv_dtype: str | None) -> None:
-        tokens = min(_SMALLEST_USEFUL_CACHE, self.config.context_length)
-        cache = tokens * pool_layout(self.config, kv_dtype or dtype).bytes_per_token
-        needed, free, used = self.weight_bytes(kind, dtype) + cache, free_memory(), self.stored_format or kind
+    def check_fit(self, kind: Format | None, dtype: str, kv_dtype: str | None, placement: Placement) -> None:
+        shares, free = placement.shares, free_memory(placement.local_devices)
+        layout = cache_layout(self.config, kv_dtype or dtype, shares)
+        cache = min(_SMALLEST_USEFUL_CACHE, self.config.context_length) * layout.bytes_per_token + layout.bytes_per_slot
+        needed, used = self.weight_bytes(kind, dtype, shares) + cache, self.stored_format or kind
         if needed <= free:
             return
         advice = "choose a smaller model"
-        for quant in () if self.stored_format else ("int8", "int4"):
-            size = self.weight_bytes(FORMATS[quant], dtype) + cache
+        for quant in ("int8", "int4") if self.has_plain_matrices else ():
+            size = self.weight_bytes(FORMATS[quant], dtype, shares) + cache
             if size <= free:
                 advice = f"--quant {quant} would fit, in {format_bytes(size)}"
                 break
             advice = f"even --quant {quant} needs {format_bytes(size)}, so choose a smaller model"
+        each = f" on each of {shares} devices" if shares > 1 else ""
+        more = "; or see --tensor-parallel" if jax.device_count() > shares and jax.default_backend() != "cpu" else ""
         raise ModelError(
-            f"{self.source.name} needs {format_bytes(needed)} in {used.name if used else dtype}, "
-            f"and the {device_name()} has {format_bytes(free)} free; {advice}"
+            f"{self.source.name} needs {format_bytes(needed)} in {used.name if used else dtype}{each}, "
+            f"and the {device_name()} has {format_bytes(free)} free; {advice}{more}"
         )
 
     def _tensor_dtype(self) -> str:

@@ -20,7 +20,7 @@ from jaxinfer.atomic import replacing_folder
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.source import Source, is_inside
 from jaxinfer.models.config import Config
-from jaxinfer.models.decoder import build_params
+from jaxinfer.models.weights import Spec, specs
 from jaxinfer.ops.formats import LAYOUTS, Format
 from jaxinfer.ops.quantized import Quantized
 
@@ -34,8 +34,8 @@ _COMPANIONS = (
 HostWeight = np.ndarray | Quantized
 
 
-def weight_name(field: str, layer: int | None) -> str:
-    return field if layer is None else f"layer_{layer}_{field}"
+def weight_name(spec: Spec) -> str:
+    return spec.field if spec.layer is None else f"layer_{spec.layer}_{spec.field}"
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,7 @@ class CheckpointWeights:
     def __init__(self, source: Source, manifest: Manifest, config: Config) -> None:
         self._name, self._manifest = source.name, manifest
         self.config = replace(config, tied_head=config.tied_head and "head" not in manifest.layouts)
-        expected: set[str] = set()
-        build_params(self.config, lambda field, layer, shape: expected.add(weight_name(field, layer)))
-        if strays := expected ^ manifest.layouts.keys():
+        if strays := set(map(weight_name, specs(self.config))) ^ manifest.layouts.keys():
             raise ModelError(f"config.json and {_MANIFEST} of {source.name} disagree on whether it has {min(strays)}")
         for file, size in manifest.file_sizes.items():
             if (actual := source.path(file).stat().st_size) != size:
@@ -95,9 +93,9 @@ class CheckpointWeights:
         except Exception as error:  # Orbax and TensorStore raise many kinds
             raise self._damaged(f"{_WEIGHTS} cannot be read: {_first_line(error)}") from error
 
-    def pieces(self, field: str, layer: int | None, shape: tuple[int, ...]) -> Iterator[HostWeight]:
+    def pieces(self, spec: Spec) -> Iterator[HostWeight]:
         """Each weight can be taken once, which frees it."""
-        name = weight_name(field, layer)
+        name, shape = weight_name(spec), spec.shape
         arrays, kind = self._stored.pop(name, {}), LAYOUTS.get(self._manifest.layouts[name])
         if not arrays or _checksum(arrays) != self._manifest.checksums.get(name):
             raise self._damaged(f"{name} fails its checksum")

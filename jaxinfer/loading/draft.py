@@ -9,7 +9,7 @@ from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.model import Progress, read_model
 from jaxinfer.loading.source import Source, open_source
 from jaxinfer.loading.tokenizer import Tokenizer, find_tokenizer
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.model import Model
 
 # A pattern for the target's name, and its sibling's. Each target is at least six times its sibling's size.
 _SIBLINGS = {
@@ -21,6 +21,8 @@ _SIBLINGS = {
     r"Qwen2\.5-(3|7|14|32|72)B": "Qwen/Qwen2.5-0.5B",
     r"Qwen2\.5-Coder-(3|7|14|32)B-Instruct": "Qwen/Qwen2.5-Coder-0.5B-Instruct",
     r"Qwen3-(4|8|14|32)B": "Qwen/Qwen3-0.6B",
+    r"Qwen3\.5-(9|27)B(?!-Base)": "Qwen/Qwen3.5-0.8B",
+    r"gemma-3-(12|27)b-it": "google/gemma-3-1b-it",
 }
 
 

@@ -1,22 +1,27 @@
 """Builds a `Model` from a checkpoint, a tensor at a time."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from typing import Any
 
 import jax
-import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.blueprint import Blueprint, check_kv_dtype
 from jaxinfer.loading.checkpoint import HostWeight
+from jaxinfer.loading.shares import check_shares, share_of
 from jaxinfer.loading.source import Source, open_source
 from jaxinfer.loading.tokenizer import Tokenizer, find_tokenizer
-from jaxinfer.models.decoder import Model, build_params, count_weights, format_of
 from jaxinfer.models.families import text_settings
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import Spec, build_params, count_weights
 from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.formats import Format
+from jaxinfer.ops.placement import Placement
 from jaxinfer.ops.quantized import Quantized
 from jaxinfer.quant.rounding import round_to_nearest
 from jaxinfer.quant.weight import Weight, place, stack
@@ -31,6 +36,7 @@ def load(
     *,
     kv_dtype: str | None = None,
     route: str = "auto",
+    mesh: Mesh | None = None,
 ) -> Model:
     """Loads a model as a pytree, for `jaxinfer.logits` and `jaxinfer.generate`.
 
@@ -40,9 +46,10 @@ def load(
         dtype: of the cache and of unquantized matrices. None keeps the checkpoint's.
         kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.
         route: which kernels run it; see `jaxinfer info`.
+        mesh: splits the model over these devices: along the axis named "tensor", or the only one.
     """
     source = open_source(name_or_folder)
-    return read_model(Blueprint.read(source), find_tokenizer(source), quant, dtype, kv_dtype, route)
+    return read_model(Blueprint.read(source), find_tokenizer(source), quant, dtype, kv_dtype, route, mesh=mesh)
 
 
 def read_model(
@@ -53,40 +60,57 @@ def read_model(
     kv_dtype: str | None,
     route_name: str,
     progress: Progress | None = None,
+    mesh: Mesh | None = None,
 ) -> Model:
     check_kv_dtype(kv_dtype)
+    placement = Placement.on(mesh)
+    check_shares(blueprint.config, placement.shares)
     kind = blueprint.choose_format(quant)
     # Before the weights: a hub cache that has those is then complete.
     end_tokens = _end_tokens(blueprint.source, blueprint.raw, tokenizer)
     float_type, route = blueprint.choose_dtype(dtype), choose_route(route_name)
-    blueprint.check_fit(kind, float_type, kv_dtype)
+    blueprint.check_fit(kind, float_type, kv_dtype, placement)
 
     weights = blueprint.open_weights()
     config, done, total = weights.config, 0, count_weights(weights.config)
 
-    def read(field: str, layer: int | None, shape: tuple[int, ...]) -> Weight:
+    def read(spec: Spec) -> Weight:
         nonlocal done
-        weight = place(join(weights.pieces(field, layer, shape), format_of(layer, kind), float_type), route)
-        done += int(np.prod(shape))
+        among = placement if spec.is_split(placement.shares) else placement.unsplit
+        # Rounding comes before cutting, for the same weights on any mesh; unless a cut would fall inside a group.
+        late = kind and spec.split == "inputs" and among.shares > 1 and spec.shape[1] // among.shares % kind.group
+        whole = join(weights.pieces(spec), spec, *((None, "float32") if late else (kind, float_type)))
+
+        def on_device(device: Any, index: int) -> Weight:
+            share = share_of(whole, spec, index, among.shares)
+            return place(join([share], spec, kind, float_type) if late else share, route, device)
+
+        weight = among.assemble(itertools.starmap(on_device, among.local_shares().items()))
+        done += math.prod(spec.shape)
         if progress:
             progress(done, total)
         return weight
 
     token_count = min(config.vocab_size, tokenizer.size) if tokenizer else config.vocab_size
-    return Model(build_params(config, read), config, route, float_type, end_tokens, token_count, kv_dtype)
+    return Model(build_params(config, read), config, route, float_type, end_tokens, token_count, kv_dtype, placement)
 
 
-def join(pieces: Iterable[HostWeight], kind: Format | None, dtype: str) -> Any:
+def join(pieces: Iterable[HostWeight], spec: Spec, kind: Format | None, dtype: str) -> Any:
     """One weight on the host. Plain pieces are converted as they come, so a matrix is never whole in a wider type."""
+    kind, dtype = spec.format(kind), "float32" if spec.is_float32 else dtype
 
     def convert(piece: HostWeight) -> HostWeight:
         if isinstance(piece, Quantized):
             return piece
-        if piece.ndim == 1:
-            return piece.astype(np.float32)
         return jax.device_get(round_to_nearest(piece, kind)) if kind else piece.astype(dtype, copy=False)
 
-    return stack([convert(piece) for piece in pieces])
+    weight = stack([convert(piece) for piece in pieces])
+    if spec.experts and (isinstance(weight, tuple) or getattr(weight, "order", None) is not None):
+        raise ModelError(
+            f"the experts of layer {spec.layer} differ in format, or have shuffled inputs (desc_act), "
+            "which is not supported; choose another checkpoint, or the original model with --quant"
+        )
+    return weight
 
 
 def _end_tokens(source: Source, raw: Mapping[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:

@@ -1,103 +1,28 @@
 """The one forward pass. Prefill is a chain, plain decoding a tree of one node, and speculation a larger tree."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.cache.paged import Entry, Held, PagedCache, PoolLayout
-from jaxinfer.models.config import Config
-from jaxinfer.ops.formats import INT8, Format
-from jaxinfer.ops.quantized import Quantized
-from jaxinfer.ops.route import Route
+from jaxinfer.cache.layers import Cache, Held
+from jaxinfer.models.config import Attention, Block
+from jaxinfer.models.layer import LayerPass
+from jaxinfer.models.mixers import attend, recall
+from jaxinfer.models.mlp import feed_forward
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import Layer
+from jaxinfer.ops.experts import Picks
 from jaxinfer.ops.rows import Rows
-from jaxinfer.quant.weight import Weight, formats_in, matmul, take_rows
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Array
-    qkv: Weight  # the query, key and value projections, stacked
-    attention_out: Weight
-    mlp_norm: Array
-    gate_up: Weight
-    down: Weight
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Params:
-    embedding: Array | Quantized
-    layers: tuple[Layer, ...]  # not stacked: XLA would copy each slice before handing it to a kernel
-    final_norm: Array
-    head: Weight | None = None  # None when it is the embedding
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Model:
-    """A pytree whose leaves are the weights."""
-
-    params: Params = field(repr=False)
-    config: Config = field(metadata={"static": True}, repr=False)
-    route: Route = field(metadata={"static": True})
-    dtype: str = field(metadata={"static": True})  # of the cache, and of matrices that are not quantized
-    end_tokens: tuple[int, ...] = field(metadata={"static": True})
-    token_count: int = field(metadata={"static": True})  # ids from here up only pad the vocabulary
-    kv_dtype: str | None = field(default=None, metadata={"static": True})  # of the cache, if it has 8 bits
-
-    @property
-    def quant(self) -> str | None:
-        """The format of the layers' matrices. Several are joined by a plus."""
-        return "+".join(sorted({kind.name for kind in formats_in(self.params.layers)})) or None
-
-    @property
-    def precision(self) -> str:
-        """For people to read."""
-        return (self.quant or self.dtype) + (f" with an {self.kv_dtype} cache" if self.kv_dtype else "")
-
-    @property
-    def head(self) -> Weight:
-        return self.params.embedding if self.params.head is None else self.params.head
-
-    @property
-    def pool_layout(self) -> PoolLayout:
-        return pool_layout(self.config, self.kv_dtype or self.route.pool_dtype(self.dtype))
-
-
-def pool_layout(config: Config, dtype: str) -> PoolLayout:
-    return PoolLayout(config.layers, config.kv_heads, config.head_size, dtype)
-
-
-def build_params(config: Config, make: Callable[[str, int | None, tuple[int, ...]], Any]) -> Params:
-    """Calls make(field, layer, shape) for each weight: the largest first, while memory is still empty."""
-    return Params(
-        **{name: make(name, None, shape) for name, shape in config.outer_shapes.items()},
-        layers=tuple(
-            Layer(**{name: make(name, layer, shape) for name, shape in config.layer_shapes.items()})
-            for layer in range(config.layers)
-        ),
-    )
-
-
-def count_weights(config: Config) -> int:
-    return sum(jax.tree.leaves(build_params(config, lambda field, layer, shape: math.prod(shape))))
-
-
-def format_of(layer: int | None, kind: Format | None) -> Format | None:
-    """The embedding and the head, which are in no layer, are sensitive: if quantized at all, they are int8."""
-    return INT8 if kind and layer is None else kind
+from jaxinfer.quant.weight import matmul, take_rows
 
 
 def forward(
-    model: Model, tokens: Array, mask: Array, cache: PagedCache, held: Held | None = None
-) -> tuple[Array, list[Entry]]:
-    """Runs new tokens after the cached ones.
+    model: Model, tokens: Array, mask: Array, cache: Cache, held: Held | None = None
+) -> tuple[Array, list[Any]]:
+    """Runs new tokens after the cached ones. A model on a mesh needs `Model.on_each_device` around it.
 
     Args:
         tokens: [batch, nodes].
@@ -108,54 +33,47 @@ def forward(
     Returns:
         Hidden states, [batch, nodes, hidden], and each layer's entry for `cache.commit`.
     """
-    (batch, nodes), route = tokens.shape, model.route
+    config, kinds = model.config, cache.layout.kinds
 
-    @jax.jit  # traced once, and not once for each layer
-    def block(x: Array, layer: Layer, index: Array, earlier: tuple[Entry, Array] | None) -> tuple[Array, Entry]:
-        def project(name: str, rows: Rows) -> Array:
-            return matmul(route, rows, getattr(layer, name), model.dtype)
+    @functools.partial(jax.jit, static_argnums=0)  # traced once for each sort of block, and not for each layer
+    def run(block: Block, layer: Layer, x: Array, index: Array, earlier: Any) -> tuple[Array, Any]:
+        def project(name: str, rows: Rows, picks: Picks | None = None) -> Array:
+            return matmul(model.route, rows, getattr(layer, name), model.dtype, picks)
 
-        return run_layer(model.config, route, layer, project, x, mask, cache, index, earlier)
+        shared = config.norm_epsilon, model.route, model.placement, mask, cache
+        return run_layer(LayerPass(*shared, layer, project, index, earlier), block, x)
 
-    x = take_rows(route, model.params.embedding, tokens.ravel())  # [batch * nodes, hidden]
-    entries = []
-    for index, layer in enumerate(model.params.layers):
-        x, entry = block(x, layer, jnp.int32(index), (held.entries[index], held.size) if held else None)
+    x, entries = _embed(model, tokens.ravel()), []  # [batch * nodes, hidden]
+    for at, (block, layer) in enumerate(zip(config.blocks, model.params.layers, strict=True)):
+        x, entry = run(block, layer, x, jnp.int32(kinds[:at].count(kinds[at])), held and (held.entries[at], held.size))
         entries.append(entry)
-    return x.reshape(batch, nodes, -1), entries
+    return x.reshape(*tokens.shape, -1), entries
 
 
-def run_layer(
-    config: Config,
-    route: Route,
-    layer: Layer,
-    project: Callable[[str, Rows], Array],
-    x: Array,
-    mask: Array,
-    cache: PagedCache,
-    index: Array,
-    earlier: tuple[Entry, Array] | None = None,
-) -> tuple[Array, Entry]:
-    """`project` multiplies by the layer's matrix of that name, so that calibration can step in there."""
-    live = mask.any(axis=-1).ravel()
-    positions = (cache.lengths[:, None] + mask.sum(axis=-1, dtype=jnp.int32) - 1).ravel()
-    frequencies = jnp.array(config.rope_frequencies, jnp.float32)
-
-    with jax.named_scope("attention"):
-        qkv = project("qkv", Rows(x, live, layer.attention_norm, config.norm_epsilon))
-        heads = route.split_heads(
-            qkv.reshape(len(x), -1, config.head_size), config.kv_heads, positions, frequencies, live
-        )
-        queries, keys, values = (part.reshape(*mask.shape[:2], -1, config.head_size) for part in heads)
-        mixed, entry = cache.attend(route, index, queries, keys, values, mask, earlier)
-        x = project("attention_out", Rows(mixed.reshape(len(x), -1), live, residual=x))
-    with jax.named_scope("mlp"):
-        gate_up = project("gate_up", Rows(x, live, layer.mlp_norm, config.norm_epsilon))
-        return project("down", Rows(gate_up, live, gated=True, residual=x)), entry
+def run_layer(run: LayerPass, block: Block, x: Array) -> tuple[Array, Any]:
+    mixer = block.mixer.share(run.placement.shares)
+    x, entry = attend(run, mixer, x) if isinstance(mixer, Attention) else recall(run, mixer, x)
+    return feed_forward(run, block, x), entry
 
 
 def output_logits(model: Model, hidden: Array, live: Array) -> Array:
     """[batch, nodes, hidden] -> float32 [batch, nodes, vocab]."""
     with jax.named_scope("head"):
-        rows = Rows(hidden.reshape(live.size, -1), live.ravel(), model.params.final_norm, model.config.norm_epsilon)
-        return matmul(model.route, rows, model.head, model.dtype).reshape(*live.shape, -1)
+        config, gain = model.config, _scaled(model.params.final_norm, model.config.logit_scale)
+        rows = Rows(hidden.reshape(live.size, -1), live.ravel(), gain, config.norm_epsilon)
+        logits = matmul(model.route, rows, model.head, model.dtype).reshape(*live.shape, -1)
+        return logits if logits.shape[-1] == config.vocab_size else model.placement.joined(logits)
+
+
+def _embed(model: Model, tokens: Array) -> Array:
+    table, placement = model.params.embedding, model.placement
+    if (size := table.shape[0]) == model.config.vocab_size:
+        x = take_rows(model.route, table, tokens)
+    else:  # each device has a run of the vocabulary
+        own = (tokens // size == placement.index())[:, None]
+        x = placement.total(jnp.where(own, take_rows(model.route, table, tokens % size), 0))
+    return _scaled(x, model.config.embedding_scale)
+
+
+def _scaled(x: Array, factor: float) -> Array:
+    return x if factor == 1 else x * factor

@@ -8,23 +8,54 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.config import Attention, Block, Config, DeltaNet
+from jaxinfer.models.model import Model
 from jaxinfer.ops.quantized import Quantized
 from jaxinfer.ops.route import Route
 
 
 def fingerprint(model: Model) -> str:
     """It reads every weight. The route counts too, as each rounds in its own way."""
-    config = model.config
-    settings = model.route.name, model.dtype, model.kv_dtype, config.heads, config.kv_heads, config.head_size
-    digest = xxhash.xxh3_128(" ".join(map(str, settings)).encode())
-    digest.update(np.array([config.norm_epsilon, *config.rope_frequencies], "<f4").tobytes())
+    config, digest = model.config, xxhash.xxh3_128(f"{model.route.name} {model.dtype} {model.kv_dtype}".encode())
+    if llama := _llama_attention(config):
+        digest.update(f" {llama.heads} {llama.kv_heads} {llama.head_size}".encode())
+        numbers = [config.norm_epsilon, *llama.rope.frequencies]
+    else:
+        numbers = [config.norm_epsilon, config.embedding_scale, *(x for one in config.blocks for x in _numbers(one))]
+    digest.update(np.array(numbers, "<f4").tobytes())
     for weight in jax.tree.leaves(model.params, is_leaf=lambda node: isinstance(node, Quantized)):
-        # An array keeps the copy that is fetched from it, so a GPU's weights are fetched from a passing one.
-        source = weight if jax.default_backend() == "cpu" else jax.tree.map(jnp.copy, weight)
-        for part in _parts(jax.device_get(source), model.route):
-            digest.update(part.encode() if isinstance(part, str) else np.ascontiguousarray(part).view(np.uint8).data)
+        for share in range(len(model.placement.local_devices) if model.placement.axis else 1):
+            for part in _parts(_fetch(weight, share), model.route):
+                digest.update(
+                    part.encode() if isinstance(part, str) else np.ascontiguousarray(part).view(np.uint8).data
+                )
     return digest.hexdigest()
+
+
+def _llama_attention(config: Config) -> Attention | None:
+    """That of every layer, if the weights and its sizes say all about the model."""
+    block, mixer = config.blocks[0], config.blocks[0].mixer
+    if not isinstance(mixer, Attention) or len(set(config.blocks)) > 1 or config.embedding_scale != 1:
+        return None
+    plain = Attention(mixer.heads, mixer.kv_heads, mixer.head_size, mixer.head_size**-0.5, mixer.rope)
+    return plain if block == Block(plain, block.mlp_size) and mixer.rope.magnitude == 1 else None
+
+
+def _numbers(block: Block) -> Iterator[float]:
+    """What the shapes of its weights leave unsaid."""
+    mixer, experts = block.mixer, block.experts
+    if isinstance(mixer, DeltaNet):
+        yield mixer.key_heads
+    else:
+        yield from (mixer.heads, mixer.scale, mixer.window or 0, mixer.rope.magnitude, *mixer.rope.frequencies)
+    yield from block.gate
+    yield from (experts.picks, experts.normalized, experts.interleaved) if experts else ()
+
+
+def _fetch(weight: Any, share: int) -> Any:
+    own = jax.tree.map(lambda array: array.addressable_data(share), weight)
+    # An array keeps the copy that is fetched from it, so a GPU's weights are fetched from a passing one.
+    return jax.device_get(own if jax.default_backend() == "cpu" else jax.tree.map(jnp.copy, own))
 
 
 def _parts(weight: Any, route: Route) -> Iterator[str | np.ndarray]:

@@ -12,6 +12,7 @@ from jaxinfer.ops.quantized import Scaled
 Stored = Array | Scaled  # keys or values, as a cache holds them
 
 HEAD_ALIGNMENT = 32  # the kernels want head sizes padded to a multiple of this
+UNLIMITED = 2**30  # a window that hides nothing
 _KEYS_PER_BLOCK = 256
 _MASKED = -1e30  # finite, so that a query that sees nothing yields zeros and not NaN
 
@@ -32,6 +33,12 @@ class PagedInputs(NamedTuple):
     layer: Array  # int32 []
     page_table: Array  # int32 [batch, pages of a row]
     lengths: Array  # int32 [batch]
+
+
+class Scoring(NamedTuple):
+    scale: float
+    window: int | None = None  # the most keys that a query sees, its own included. Positions then wrap around the table
+    sinks: Array | None = None  # [heads]: one more score in each softmax, which has no value
 
 
 class _Softmax(NamedTuple):
@@ -55,18 +62,22 @@ def as_floats(stored: Stored) -> Array:
     return stored.dequantize() if isinstance(stored, Scaled) else stored.view(element_type(stored.dtype))
 
 
-def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
+def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Scoring) -> Array:
     batch, nodes, heads, head_size = tree.queries.shape
     kv_heads, _, page_size = elements_of(past.pool).shape[2:5]
     queries = tree.queries.reshape(batch, nodes, kv_heads, heads // kv_heads, head_size).transpose(0, 2, 3, 1, 4)
     table_width = past.page_table.shape[1]
     block_pages = min(table_width, -(-_KEYS_PER_BLOCK // page_size))
     block_size = block_pages * page_size
+    window = scoring.window or UNLIMITED
+    oldest = jnp.maximum(past.lengths + 1 - window, 0)[:, None]  # the first position that a root sees
+    too_old = past.lengths[:, None] + tree.mask.sum(axis=-1, dtype=jnp.int32) - window  # and that each node does
+    in_window = jax.lax.cumsum(tree.mask.astype(jnp.int32), axis=2, reverse=True) <= window if scoring.window else True
 
     def absorb(state: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
         visible = visible[:, None, None]
-        scores = jnp.einsum("bhgnd,bkhd->bhgnk", queries, keys.astype(jnp.float32), precision="highest") * scale
-        scores = jnp.where(visible, scores, _MASKED)
+        scores = jnp.einsum("bhgnd,bkhd->bhgnk", queries, keys.astype(jnp.float32), precision="highest")
+        scores = jnp.where(visible, scores * scoring.scale, _MASKED)
         peak = jnp.maximum(state.peak, scores.max(axis=-1, keepdims=True))
         weights, fade = jnp.where(visible, jnp.exp(scores - peak), 0), jnp.exp(state.peak - peak)
         weighted = jnp.einsum("bhgnk,bkhd->bhgnd", weights, values.astype(jnp.float32), precision="highest")
@@ -75,24 +86,26 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scale: float) -> A
         )
 
     def absorb_block(block: Array | int, state: _Softmax) -> _Softmax:
-        positions = block * block_size + jnp.arange(block_size)
+        positions = oldest + block * block_size + jnp.arange(block_size, dtype=jnp.int32)
         present = positions < past.lengths[:, None]
-        slots = past.page_table.at[:, positions // page_size].get(mode="clip") * page_size + positions % page_size
-        rows = _pool_rows(elements_of(past.pool), past.layer, slots)
+        pages = jnp.take_along_axis(past.page_table, positions // page_size % table_width, axis=1)
+        rows = _pool_rows(elements_of(past.pool), past.layer, pages * page_size + positions % page_size)
         stored = as_floats(jax.tree.map(lambda pool: pool.reshape(-1, pool.shape[-1])[rows], past.pool))
         keys, values = jnp.where(present[..., None, None], stored, 0)
-        return absorb(state, keys, values, present[:, None])
+        return absorb(state, keys, values, present[:, None] & (positions[:, None] >= too_old[..., None]))
 
     column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     state = _Softmax(column + _MASKED, column, jnp.zeros_like(queries))
+    if scoring.sinks is not None:
+        state = state._replace(peak=column + scoring.sinks.reshape(kv_heads, -1, 1, 1), total=column + 1)
     if block_pages == table_width:  # without a loop, it can be differentiated
         state = absorb_block(0, state)
     else:
-        state = jax.lax.fori_loop(0, -(-past.lengths.max() // block_size), absorb_block, state)
+        state = jax.lax.fori_loop(0, -(-jnp.minimum(past.lengths.max(), window) // block_size), absorb_block, state)
     # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
     keys, values = as_floats(tree.keys), as_floats(tree.values)
     sound = jnp.isfinite(values)
-    state = absorb(state, jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0), tree.mask)
+    state = absorb(state, jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0), tree.mask & in_window)
     output = state.weighted / jnp.where(state.total == 0, 1, state.total)
     return output.transpose(0, 3, 1, 2, 4).reshape(tree.queries.shape)
 

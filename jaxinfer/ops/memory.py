@@ -1,6 +1,8 @@
-"""The default device's memory, and handing arrays to it."""
+"""A device's memory, and handing arrays to it."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,9 +14,12 @@ from jaxinfer.host import available_memory
 _ALIGNMENT = 64  # at which the CPU backend adopts a host array instead of copying it
 
 
-def free_memory() -> int:
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else available_memory()
+def free_memory(devices: Sequence[Any] = ()) -> int:
+    """On the fullest of those devices, or on the default one. CPU devices share the host's."""
+    each = [device.memory_stats() or {} for device in devices or jax.local_devices()[:1]]
+    if "bytes_limit" not in each[0]:
+        return available_memory() // len(each)
+    return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in each)
 
 
 def host_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -25,10 +30,10 @@ def host_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def to_device(array: np.ndarray) -> Array:
+def to_device(array: np.ndarray, device: Any = None) -> Array:
     """Hands over an array that the caller is done with."""
     if array.ctypes.data % _ALIGNMENT or not array.flags.c_contiguous:
         aligned = host_buffer(array.shape, array.dtype)
         aligned[...] = array
         array = aligned
-    return jax.device_put(array, may_alias=True).block_until_ready()
+    return jax.device_put(array, device, may_alias=True).block_until_ready()

@@ -13,8 +13,11 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
-from jaxinfer.ops.attention import PagedInputs, TreeInputs
+from jaxinfer.ops.attention import UNLIMITED, PagedInputs, Scoring, TreeInputs
 from jaxinfer.ops.cpu.build import BuildError, InstructionSet, build_library
+from jaxinfer.ops.delta import DeltaInputs, States, Steps
+from jaxinfer.ops.experts import Picks
+from jaxinfer.ops.heads import Turn
 from jaxinfer.ops.memory import host_buffer
 from jaxinfer.ops.quantized import Quantized, Scaled
 from jaxinfer.ops.route import Route
@@ -44,6 +47,14 @@ def _register(isa: InstructionSet, kernel: str) -> str:
 
 def _floats(*shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _optional(array: Array | None) -> Array | np.ndarray:
+    return _NO_FLOATS if array is None else array
+
+
+def _inputs(rows: Rows) -> tuple[Array | np.ndarray, ...]:
+    return rows.x, _optional(rows.gain), np.array(rows.gate or (), np.float32)
 
 
 def _in_tiles(array: np.ndarray) -> np.ndarray:
@@ -83,13 +94,23 @@ class NativeRoute(Route):
     def _kernel(self, name: str, results: Any, **options: Any) -> Callable[..., Any]:
         return jax.ffi.ffi_call(_register(self.isa, name), results, vmap_method="sequential", **options)
 
-    def _matmul(self, name: str, rows: Rows, outputs: int, *weight: Any, **attributes: str) -> Array:
-        gain, residual = (_NO_FLOATS if x is None else x for x in (rows.gain, rows.residual))
-        kernel, epsilon = self._kernel(name, _floats(len(rows.x), outputs)), np.float32(rows.epsilon)
-        return kernel(rows.x, rows.live, gain, residual, *weight, epsilon=epsilon, gated=rows.gated, **attributes)
+    def prepare(self, rows: Rows) -> Array:
+        kernel = self._kernel("prepare", _floats(len(rows.x), rows.x.shape[1] // (2 if rows.gate else 1)))
+        return kernel(*_inputs(rows), rows.live, epsilon=np.float32(rows.epsilon))
+
+    def _matmul(self, rows: Rows, wanted: Array, weight: Array | Quantized, experts: int = 1) -> Array:
+        """`wanted` is the live rows, or the expert of each."""
+        result = _floats(len(wanted), weight.shape[0] // experts)
+        arguments = *_inputs(rows), wanted, _optional(rows.residual)
+        attributes = {"epsilon": np.float32(rows.epsilon), "experts": np.int64(experts)}
+        if not isinstance(weight, Quantized):
+            return self._kernel("linear", result)(*arguments, weight, **attributes)
+        zeros = np.zeros(0, np.uint8) if weight.zeros is None else weight.zeros
+        arrays = weight.codes, weight.scales, zeros, weight.row_scales
+        return self._kernel("quantized_linear", result)(*arguments, *arrays, layout=weight.format.layout, **attributes)
 
     def linear(self, rows: Rows, weight: Array) -> Array:
-        return self._matmul("linear", rows, len(weight), weight)
+        return self._matmul(rows, rows.live, weight)
 
     def take_rows(self, table: Array, rows: Array) -> Array:
         """XLA would widen all of a bfloat16 table first."""
@@ -121,25 +142,49 @@ class NativeRoute(Route):
         return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales, shape=shape)
 
     def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
-        zeros = np.zeros(0, np.uint8) if weight.zeros is None else weight.zeros
-        arrays = weight.codes, weight.scales, zeros, weight.row_scales
-        return self._matmul("quantized_linear", rows, weight.shape[0], *arrays, layout=weight.format.layout)
+        return self._matmul(rows, rows.live, weight)
 
-    def split_heads(
-        self, qkv: Array, kv_heads: int, positions: Array, frequencies: Array, live: Array
-    ) -> tuple[Array, Array, Array]:
+    def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> Picks:
+        results = ShapeDtypeStruct((len(logits), picks), jnp.int32), _floats(len(logits), picks)
+        experts, weights = self._kernel("pick_experts", results)(logits, live, normalized=normalized)
+        return Picks(experts, weights, logits.shape[1])
+
+    def grouped_linear(self, rows: Rows, picks: Picks, weight: Array | Quantized, dtype: DTypeLike) -> Array:
+        return self._matmul(rows, picks.experts.ravel(), weight, picks.total)
+
+    def mix_experts(self, outputs: Array, picks: Picks) -> Array:
+        mixed = _floats(len(picks.experts), outputs.shape[1])
+        return self._kernel("mix_experts", mixed)(outputs, picks.experts, picks.weights)
+
+    def split_heads(self, qkv: Array, kv_heads: int, turn: Turn, live: Array) -> tuple[Array, Array, Array]:
         rows, heads, size = qkv.shape
         results = tuple(_floats(rows, count, size) for count in (heads - 2 * kv_heads, kv_heads, kv_heads))
-        return self._kernel("split_heads", results)(qkv, live, positions, frequencies)
+        arguments = qkv, live, turn.positions, turn.frequencies, _optional(turn.query_gain), _optional(turn.key_gain)
+        kernel = self._kernel("split_heads", results)
+        return kernel(*arguments, magnitude=np.float32(turn.magnitude), epsilon=np.float32(turn.epsilon))
 
-    def attention(self, tree: TreeInputs, past: PagedInputs, scale: float) -> Array:
+    def attention(self, tree: TreeInputs, past: PagedInputs, scoring: Scoring) -> Array:
         pairs = (x if isinstance(x, Scaled) else (x, _NO_FLOATS) for x in (tree.keys, tree.values, past.pool))
-        arguments = tree.queries, tree.mask, *chain(*pairs), past.layer, past.page_table, past.lengths
-        return self._kernel("attention", _floats(*tree.queries.shape))(*arguments, scale=np.float32(scale))
+        arguments = tree.queries, tree.mask, *chain(*pairs), *past[1:], _optional(scoring.sinks)
+        kernel = self._kernel("attention", _floats(*tree.queries.shape))
+        return kernel(*arguments, scale=np.float32(scoring.scale), window=np.int64(scoring.window or UNLIMITED))
 
     def write_pages(self, pool: Array, entries: Array, slots: Array) -> Array:
         written = ShapeDtypeStruct(pool.shape, pool.dtype)
         return self._kernel("write_pages", written, input_output_aliases={0: 0})(pool, entries, slots)
+
+    def convolve(self, inputs: Array, taps: Array, weights: Array, live: Array) -> Array:
+        return self._kernel("convolve", _floats(*live.shape, inputs.shape[-1]))(inputs, taps, live, weights)
+
+    def delta_rule(self, tree: DeltaInputs, states: States, layer: Array) -> tuple[Array, Steps]:
+        keys, updates, decays = (_floats(*tree.qkv.shape[:2], *part.shape[2:]) for part in tree.earlier)
+        kernel = self._kernel("delta_rule", (updates, keys, updates, decays))
+        outputs, *steps = kernel(*jax.tree.leaves(tree), *states, layer)
+        return outputs, Steps(*steps)
+
+    def advance_states(self, states: States, steps: Steps, path: Array) -> Array:
+        kernel = self._kernel("advance_states", _floats(*states.pool.shape), input_output_aliases={0: 0})
+        return kernel(*states, *(part.reshape(-1, *part.shape[2:]) for part in steps), path)
 
     def sample(self, logits: Array, rule: SamplingRule, positions: Array, live: Array) -> Array:
         return self._kernel("sample", ShapeDtypeStruct(live.shape, jnp.int32))(logits, live, positions, *rule)

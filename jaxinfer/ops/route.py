@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.ops import attention, sampling
+from jaxinfer.ops import attention, delta, experts, heads, sampling
 from jaxinfer.ops.quantized import Quantized
 from jaxinfer.ops.rows import Rows
 
@@ -51,6 +51,10 @@ class Route:
         """The fewest pages from `pages` up that an 8-bit pool can have."""
         return pages
 
+    def prepare(self, rows: Rows) -> Array:
+        """The norm or the gate, where no matmul follows."""
+        return rows.inputs()
+
     def linear(self, rows: Rows, weight: Array) -> Array:
         """[rows, inputs] x [outputs, inputs] -> [rows, outputs]."""
         precision = "highest" if weight.dtype == jnp.float32 else None
@@ -79,24 +83,46 @@ class Route:
         """`linear` with a packed weight. `dtype` is the model's, which the inputs may be rounded to."""
         return self.linear(rows, weight.dequantize().astype(dtype))
 
-    def split_heads(
-        self, qkv: Array, kv_heads: int, positions: Array, frequencies: Array, live: Array
-    ) -> tuple[Array, Array, Array]:
-        """[rows, heads + 2 * kv_heads, 2 * half] -> queries, keys and values.
+    def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> experts.Picks:
+        return experts.pick(logits, picks, normalized, live)
 
-        RoPE turns dimensions i and i + half of the queries and keys by position * frequencies[i].
+    def grouped_linear(self, rows: Rows, picks: experts.Picks, weight: Array | Quantized, dtype: DTypeLike) -> Array:
+        """Multiplies by the picked experts' matrices, which `weight` holds one after another. Others are not read.
+
+        There is an input for each row, or one for each of its picks. Returns [rows * picks, outputs].
         """
-        angles = positions.astype(jnp.float32)[:, None, None] * frequencies
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        low, high = jnp.split(qkv[:, :-kv_heads], 2, axis=-1)
-        turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
-        return turned[:, :-kv_heads], turned[:, -kv_heads:], qkv[:, -kv_heads:]
+        outputs = weight.shape[0] // picks.total
 
-    def attention(self, tree: attention.TreeInputs, past: attention.PagedInputs, scale: float) -> Array:
-        return attention.paged_tree_attention(tree, past, scale)
+        def multiply(expert: Array, x: Array) -> Array:
+            own, inputs = expert * outputs + jnp.arange(outputs), Rows(x, picks.experts[:, 0] >= 0)
+            if isinstance(weight, Quantized):
+                return self.quantized_linear(inputs, self.select_rows(weight, own), dtype)
+            return self.linear(inputs, self.take_rows(weight, own))
+
+        return experts.each_expert(rows.inputs(), picks, outputs, multiply)
+
+    def mix_experts(self, outputs: Array, picks: experts.Picks) -> Array:
+        """[rows * picks, width] -> the weighted sums, [rows, width]."""
+        return experts.mix(outputs, picks)
+
+    def split_heads(self, qkv: Array, kv_heads: int, turn: heads.Turn, live: Array) -> tuple[Array, Array, Array]:
+        """[rows, heads + 2 * kv_heads, head_size] -> queries, keys and values."""
+        return heads.split_heads(qkv, kv_heads, turn)
+
+    def attention(self, tree: attention.TreeInputs, past: attention.PagedInputs, scoring: attention.Scoring) -> Array:
+        return attention.paged_tree_attention(tree, past, scoring)
 
     def write_pages(self, pool: Array, entries: Array, slots: Array) -> Array:
         return attention.write_pages(pool, entries, slots)
+
+    def convolve(self, inputs: Array, taps: Array, weights: Array, live: Array) -> Array:
+        return delta.convolve(inputs, taps, weights)
+
+    def delta_rule(self, tree: delta.DeltaInputs, states: delta.States, layer: Array) -> tuple[Array, delta.Steps]:
+        return delta.delta_rule(tree, states, layer)
+
+    def advance_states(self, states: delta.States, steps: delta.Steps, path: Array) -> Array:
+        return delta.advance_states(states, steps, path)
 
     def sample(self, logits: Array, rule: sampling.SamplingRule, positions: Array, live: Array) -> Array:
         return sampling.sample(logits, rule, positions)

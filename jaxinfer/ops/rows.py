@@ -1,10 +1,31 @@
 """The input of a matmul, with the small operations that a route may fuse into it."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+
+class Gate(NamedTuple):
+    """gate * sigmoid(slope * gate + cubic * gate**3) * (up + offset), which covers every family's activation."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf  # on the gate from above, and on the size of up
+    offset: float = 0.0
+    bare: bool = False  # leaves out the first factor
+
+    def apply(self, gate: Array, up: Array) -> Array:
+        if self.limit < math.inf:
+            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        opening = jax.nn.sigmoid(gate * (self.slope + self.cubic * gate * gate if self.cubic else self.slope))
+        return (opening if self.bare else gate * opening) * (up + self.offset)
+
+
+SILU, SIGMOID = Gate(), Gate(bare=True)
+GELU = Gate(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # its form with tanh, as a sigmoid
 
 
 class Rows(NamedTuple):
@@ -14,21 +35,23 @@ class Rows(NamedTuple):
     live: Array  # bool [rows]; the results of the others may be anything
     gain: Array | None = None  # of an RMS norm
     epsilon: float = 0.0
-    gated: bool = False  # x is twice as wide, and the input is silu(first half) * second half
+    gate: Gate | None = None  # then x is twice as wide, and its first half gates its second
     residual: Array | None = None
 
     def inputs(self) -> Array:
-        if self.gated:
-            gate, up = jnp.split(self.x, 2, axis=-1)
-            return jax.nn.silu(gate) * up
-        if self.gain is None:
-            return self.x
-        return self.x * jax.lax.rsqrt(jnp.mean(self.x * self.x, axis=-1, keepdims=True) + self.epsilon) * self.gain
+        if self.gate:
+            return self.gate.apply(*jnp.split(self.x, 2, axis=-1))
+        return rms_norm(self.x, self.gain, self.epsilon)
 
     def reordered(self, order: Array) -> "Rows":
         """With input `order[i]` in place i."""
-        x = self.x[:, jnp.concatenate([order, order + len(order)]) if self.gated else order]
+        x = self.x[:, jnp.concatenate([order, order + len(order)]) if self.gate else order]
         return self._replace(x=x, gain=None if self.gain is None else self.gain[order])
 
     def plus_residual(self, y: Array) -> Array:
         return y if self.residual is None else self.residual + y
+
+
+def rms_norm(x: Array, gain: Array | None, epsilon: float) -> Array:
+    """Without a gain there is no norm."""
+    return x if gain is None else x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain

@@ -1,5 +1,6 @@
 """What a model does with a weight, plain or quantized."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,9 +12,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxinfer.ops.experts import Picks
 from jaxinfer.ops.formats import Format
 from jaxinfer.ops.memory import host_buffer, to_device
-from jaxinfer.ops.quantized import Quantized
+from jaxinfer.ops.quantized import Quantized, join_nibbles, split_nibbles
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.rows import Rows
 
@@ -21,8 +23,11 @@ from jaxinfer.ops.rows import Rows
 Weight = Array | Quantized | tuple[Array | Quantized, ...]
 
 
-def matmul(route: Route, rows: Rows, weight: Weight, dtype: DTypeLike) -> Array:
-    """[rows, inputs] -> float32 [rows, outputs]."""
+def matmul(route: Route, rows: Rows, weight: Weight, dtype: DTypeLike, picks: Picks | None = None) -> Array:
+    """[rows, inputs] -> float32 [rows, outputs]. With `picks`, it is `Route.grouped_linear`."""
+    if picks is not None:
+        assert not isinstance(weight, tuple), "loading refuses such experts"
+        return route.grouped_linear(rows, picks, weight, dtype)
     if isinstance(weight, tuple):
         parts = [matmul(route, rows._replace(residual=None), part, dtype) for part in weight]
         return rows.plus_residual(jnp.concatenate(parts, axis=1))
@@ -64,11 +69,41 @@ def stack(parts: Sequence[Any]) -> Any:
     return replace(first, **arrays, shape=(len(arrays["codes"]), first.shape[1]))
 
 
-def place(weight: Any, route: Route) -> Any:
-    """Hands a weight on the host to the device, laid out for the route."""
+def cut_outputs(weight: Any, rows: np.ndarray) -> Any:
+    """Some rows of a weight on the host, in rising order."""
+    if isinstance(weight, Quantized):
+        return Route().select_rows(weight, rows)  # type: ignore[arg-type]
+    if not isinstance(weight, tuple):
+        return weight[rows]
+    edges = np.cumsum([0, *(part.shape[0] for part in weight)])
+    owns = (rows[(rows >= first) & (rows < end)] - first for first, end in itertools.pairwise(edges))
+    return stack([cut_outputs(part, own) for part, own in zip(weight, owns, strict=True) if len(own)])
+
+
+def cut_inputs(weight: Any, first: int, count: int) -> Any:
+    """Consecutive columns of a weight on the host. They are whole groups, if it is quantized."""
+    if not isinstance(weight, Quantized):
+        return weight[:, first : first + count]
+    kind = weight.format
+
+    def cut(array: np.ndarray, inputs_each: int) -> np.ndarray:
+        own = array[:, first // inputs_each : (first + count) // inputs_each]
+        return np.pad(own, [(0, 0), (0, (kind.padded(count) - count) // inputs_each)])
+
+    zeros = None
+    if kind.has_zeros:
+        nibbles = cut(np.asarray(split_nibbles(weight.zeros.T)), kind.group)
+        zeros = join_nibbles(np.pad(nibbles, [(0, 0), (0, nibbles.shape[1] % 2)])).T
+    codes, scales = cut(weight.codes, 8 // kind.bits), cut(weight.scales.T, kind.group).T
+    return replace(weight, codes=codes, scales=scales, zeros=zeros, shape=(weight.shape[0], count))
+
+
+def place(weight: Any, route: Route, device: Any = None) -> Any:
+    """Hands a weight on the host to a device, laid out for the route."""
     if isinstance(weight, tuple):
-        return tuple(place(part, route) for part in weight)
-    return jax.tree.map(to_device, route.pack(weight) if isinstance(weight, Quantized) else weight)
+        return tuple(place(part, route, device) for part in weight)
+    packed = route.pack(weight) if isinstance(weight, Quantized) else weight
+    return jax.tree.map(lambda array: to_device(array, device), packed)
 
 
 def _alike(one: Any, other: Any) -> bool:

@@ -14,22 +14,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer.cache.paged import PagedCache
-from jaxinfer.models.config import Config
-from jaxinfer.models.decoder import Layer, pool_layout, run_layer
+from jaxinfer.cache.layers import Cache
+from jaxinfer.models.config import Attention, Block, Config
+from jaxinfer.models.decoder import run_layer
+from jaxinfer.models.layer import LayerPass
+from jaxinfer.models.model import cache_layout
+from jaxinfer.models.weights import Layer, specs
+from jaxinfer.ops.experts import Picks
 from jaxinfer.ops.formats import Format
+from jaxinfer.ops.placement import Placement
 from jaxinfer.ops.quantized import Quantized
 from jaxinfer.ops.route import Route
-from jaxinfer.ops.rows import Rows
+from jaxinfer.ops.rows import Gate, Rows
 from jaxinfer.quant.balancing import awq_factors, energies, smoothing_factors
 from jaxinfer.quant.gptq import round_with_feedback
 from jaxinfer.quant.rounding import round_to_nearest
-from jaxinfer.quant.weight import matmul, place, take_rows
+from jaxinfer.quant.weight import matmul, place, stack, take_rows
 
 _BALANCING = {"awq": awq_factors, "awq+gptq": awq_factors, "smoothquant": smoothing_factors}
 
 # What scales each matrix's inputs, and so can take its balancing factors: a norm, or a matrix's last rows.
 _FEEDERS = {"qkv": "attention_norm", "attention_out": "qkv", "gate_up": "mlp_norm", "down": "gate_up"}
+_FEWEST_EXPERT_TOKENS = 16  # an expert that saw fewer is rounded to nearest
 
 
 @dataclass
@@ -42,56 +48,79 @@ class Calibration:
     hidden: Array  # [windows, width, hidden]: the inputs of the next layer
 
     @staticmethod
-    def embed(embedding: Quantized, windows: np.ndarray) -> Array:
+    def embed(config: Config, embedding: Quantized, windows: np.ndarray) -> Array:
         rows = take_rows(Route(), jax.tree.map(jnp.asarray, embedding), jnp.asarray(windows.ravel()))
-        return rows.reshape(*windows.shape, -1)
+        return rows.reshape(*windows.shape, -1) * config.embedding_scale
 
-    def quantize_layer(self, plain: Mapping[str, Any]) -> dict[str, Any]:
+    def quantize_layer(self, block: Block, plain: Mapping[str, Any]) -> dict[str, Any]:
         """Takes and returns the fields of a `Layer`, on the host."""
         (windows, width, _), fields = self.hidden.shape, dict(plain)
+        alone = replace(self.config, blocks=(block,))
+        exact = {spec.field for spec in specs(alone) if spec.exact}
 
-        def project(name: str, rows: Rows) -> Array:
-            weight, inputs = jnp.asarray(plain[name]), _inputs(rows.x, rows.gain, rows.epsilon, rows.gated)
+        def project(name: str, rows: Rows, picks: Picks | None = None) -> Array:
+            if name in exact:
+                return self.route.linear(rows, jnp.asarray(plain[name]))
+            inputs = _inputs(rows.x, rows.gain, rows.epsilon, rows.gate)
             evidence = _without_giants(inputs)
-            if self.method in _BALANCING:
-                ties = self._ties(name)
+            if picks:
+                fields[name] = self._round_experts(plain[name], evidence, picks)
+                return matmul(self.route, rows, place(fields[name], self.route), self.dtype, picks)
+            weight = jnp.asarray(plain[name])
+            # The norm before a shared expert feeds the others too.
+            if self.method in _BALANCING and name in _FEEDERS and not (name == "gate_up" and block.experts):
+                ties = _ties(block, name, weight.shape[1])
                 factors = _BALANCING[self.method](weight, self.kind, evidence, ties)
                 weight, inputs, evidence = weight * factors, inputs / factors, evidence / factors
-                feeder, firsts = _FEEDERS[name], np.unique(ties, return_index=True)[1]
-                fields[feeder] = _divided(fields[feeder], np.asarray(factors)[firsts])
-            if self.method.endswith("gptq"):
-                fields[name] = jax.device_get(round_with_feedback(weight, self.kind, evidence))
-            else:
-                fields[name] = jax.device_get(round_to_nearest(weight, self.kind, energies(evidence)))
+                firsts = np.unique(ties, return_index=True)[1]
+                for feeder in fields.keys() & {_FEEDERS[name], f"{_FEEDERS[name]}_bias"}:
+                    fields[feeder] = _divided(fields[feeder], np.asarray(factors)[firsts])
+            fields[name] = self._round(weight, evidence)
             by_window = inputs.reshape(windows, width, -1)
             return rows.plus_residual(_multiply(self.route, by_window, place(fields[name], self.route), self.dtype))
 
-        layout = pool_layout(replace(self.config, layers=1), self.route.pool_dtype(self.dtype))
+        cache = Cache.empty(cache_layout(alone, self.route.pool_dtype(self.dtype)), self.route, windows, 0)
         x, mask = self.hidden.reshape(windows * width, -1), jnp.tile(jnp.tri(width, dtype=bool), (windows, 1, 1))
-        cache = PagedCache.empty(layout, windows, 0)
-        x, _ = run_layer(self.config, self.route, Layer(**plain), project, x, mask, cache, jnp.int32(0))
-        self.hidden = x.reshape(self.hidden.shape)
+        layer = Layer(**{name: jnp.asarray(one) if one.ndim == 1 else one for name, one in plain.items()})
+        run = LayerPass(self.config.norm_epsilon, self.route, Placement(), mask, cache, layer, project, jnp.int32(0))
+        self.hidden = run_layer(run, block, x)[0].reshape(self.hidden.shape)
         return fields
 
-    def _ties(self, name: str) -> np.ndarray:
-        """Which of its feeder's values scales each input. The heads of a group share their values."""
-        config, inputs = self.config, np.arange(self.config.layer_shapes[name][1])
-        if name != "attention_out":
-            return inputs
-        head, dimension = np.divmod(inputs, config.head_size)
-        return head // (config.heads // config.kv_heads) * config.head_size + dimension
+    def _round(self, weight: Array, evidence: Array) -> Quantized:
+        if self.method.endswith("gptq"):
+            return jax.device_get(round_with_feedback(weight, self.kind, evidence))
+        return jax.device_get(round_to_nearest(weight, self.kind, energies(evidence)))
+
+    def _round_experts(self, matrices: np.ndarray, evidence: Array, picks: Picks) -> Quantized:
+        """Each by the tokens that picked it. They are repeated up to a power of two, so that few shapes compile."""
+        experts, rounded = np.asarray(picks.experts).ravel(), []
+        for expert, weight in enumerate(map(jnp.asarray, np.split(matrices, picks.total))):
+            own = np.flatnonzero(experts == expert) // (len(experts) // len(evidence))
+            if len(own) < _FEWEST_EXPERT_TOKENS:
+                rounded.append(jax.device_get(round_to_nearest(weight, self.kind)))
+            else:
+                rounded.append(self._round(weight, evidence[np.resize(own, 1 << (len(own) - 1).bit_length())]))
+        return stack(rounded)
+
+
+def _ties(block: Block, name: str, inputs: int) -> np.ndarray:
+    """Which of its feeder's values scales each input. The heads of a group share their values."""
+    if name != "attention_out" or not isinstance(shape := block.mixer, Attention):
+        return np.arange(inputs)
+    head, dimension = np.divmod(np.arange(inputs), shape.head_size)
+    return head // (shape.heads // shape.kv_heads) * shape.head_size + dimension
 
 
 def _divided(feeder: Any, factors: np.ndarray) -> Any:
-    if not isinstance(feeder, Quantized):
-        return feeder / factors
     divisors = np.pad(factors, (feeder.shape[0] - len(factors), 0), constant_values=1)
-    return replace(feeder, row_scales=feeder.row_scales / divisors)
+    return (
+        replace(feeder, row_scales=feeder.row_scales / divisors) if isinstance(feeder, Quantized) else feeder / divisors
+    )
 
 
-@functools.partial(jax.jit, static_argnames=["epsilon", "gated"])
-def _inputs(x: Array, gain: Array | None, epsilon: float, gated: bool) -> Array:
-    return Rows(x, jnp.ones(len(x), bool), gain, epsilon, gated).inputs()
+@functools.partial(jax.jit, static_argnames=["epsilon", "gate"])
+def _inputs(x: Array, gain: Array | None, epsilon: float, gate: Gate | None) -> Array:
+    return Rows(x, jnp.ones(len(x), bool), gain, epsilon, gate).inputs()
 
 
 @jax.jit

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import logging
 from collections.abc import Callable
 from os import PathLike
@@ -21,7 +22,7 @@ from jaxinfer.loading.checkpoint import HostWeight, new_checkpoint, weight_name,
 from jaxinfer.loading.model import Progress, join
 from jaxinfer.loading.source import open_source
 from jaxinfer.loading.tokenizer import require_tokenizer
-from jaxinfer.models.decoder import count_weights, format_of
+from jaxinfer.models.weights import Spec, count_weights, specs
 from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.formats import FORMATS, Format
 from jaxinfer.ops.memory import free_memory
@@ -104,8 +105,14 @@ def _check_arguments(quant: str, method: str, data: object, calibration_tokens: 
 
 def _check_room(blueprint: Blueprint, kind: Format, dtype: str, method: str, tokens: int) -> None:
     """The result gathers on the host. The device holds a few copies of one matrix's inputs, and of their products."""
-    result, widest = blueprint.weight_bytes(kind, dtype), blueprint.config.mlp_size
-    working = 0 if method == "rtn" else 4 * widest * (6 * tokens + 5 * widest * method.endswith("gptq"))
+    result, experts = blueprint.weight_bytes(kind, dtype), blueprint.config.experts
+    widest = max(spec.inputs or 0 for spec in specs(blueprint.config))
+    of_experts = experts.picks * max(experts.size, blueprint.config.hidden_size) if experts else 0
+    working = (
+        0
+        if method == "rtn"
+        else 4 * (6 * tokens * max(widest, of_experts) + 5 * widest * widest * method.endswith("gptq"))
+    )
     on_host = result + working * (jax.default_backend() == "cpu")
     for place, needed, free in (("host", on_host, available_memory()), ("device", working, free_memory())):
         if needed > free:
@@ -157,24 +164,22 @@ def _quantize_weights(
     stored = blueprint.open_weights()
     config, weights = stored.config, {}
 
-    def read(field: str, layer: int | None, shape: tuple[int, ...], kind: Format | None) -> Any:
-        return join(stored.pieces(field, layer, shape), format_of(layer, kind), dtype)
-
-    def keep(field: str, layer: int | None, weight: Any) -> None:
+    def keep(spec: Spec, weight: Any) -> None:
         if not np.isfinite(getattr(weight, "row_scales", weight)).all():
-            raise ModelError(f"{weight_name(field, layer)} of {blueprint.source.name}, or its input, is not finite")
-        weights[weight_name(field, layer)] = weight
+            raise ModelError(f"{weight_name(spec)} of {blueprint.source.name}, or its input, is not finite")
+        weights[weight_name(spec)] = weight
 
-    progress(0, config.layers)
-    for field, shape in config.outer_shapes.items():
-        keep(field, None, read(field, None, shape, kind))
     calibration = None
-    if windows is not None:
-        calibration = Calibration(config, route, dtype, kind, method, Calibration.embed(weights["embedding"], windows))
-    for layer in range(config.layers):
-        shapes = config.layer_shapes.items()
-        fields = {field: read(field, layer, shape, None if calibration else kind) for field, shape in shapes}
-        for field, weight in (calibration.quantize_layer(fields) if calibration else fields).items():
-            keep(field, layer, weight)
-        progress(layer + 1, config.layers)
+    for layer, group in itertools.groupby(specs(config), lambda spec: spec.layer):
+        progress(layer or 0, len(config.blocks))
+        own = list(group)
+        fields = {spec.field: join(stored.pieces(spec), spec, None if calibration else kind, dtype) for spec in own}
+        if calibration and layer is not None:
+            fields = calibration.quantize_layer(config.blocks[layer], fields)
+        for spec in own:
+            keep(spec, fields[spec.field])
+        if windows is not None and layer is None:
+            hidden = Calibration.embed(config, fields["embedding"], windows)
+            calibration = Calibration(config, route, dtype, kind, method, hidden)
+    progress(len(config.blocks), len(config.blocks))
     return weights, count_weights(config)

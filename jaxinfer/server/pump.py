@@ -11,6 +11,7 @@ from jaxinfer.engine.request import Request, Token
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.errors import GenerationError
 from jaxinfer.server.errors import ApiError
+from jaxinfer.server.relay import HEARTBEAT_S, tell_cancelled, tell_turn
 
 logger = logging.getLogger(__name__)
 
@@ -105,13 +106,19 @@ class Pump:
     def _take_jobs(self) -> bool:
         """Waits for work. Returns False when it is time to stop."""
         dropped = [job for job in self._jobs if job.abandoned]
-        for request in (request for job in dropped for request in job.requests):
+        unwanted = [request for job in dropped for request in job.requests]
+        tell_cancelled(self._scheduler, unwanted)
+        for request in unwanted:
             self._scheduler.cancel(request)
         with self._changed:
             self._jobs = [job for job in self._jobs if job.sent and job not in dropped]
-            self._changed.wait_for(lambda: self._jobs or self._arrived or self._scheduler.running or self._stopping)
-            for job in self._arrived:
-                for request in job.requests:
-                    self._scheduler.submit(request)
+            self._changed.wait_for(
+                lambda: self._jobs or self._arrived or self._scheduler.running or self._stopping, HEARTBEAT_S
+            )
+            arrived = [request for job in self._arrived for request in job.requests]
+            for request in arrived:
+                self._scheduler.submit(request)
             self._jobs, self._arrived = self._jobs + self._arrived, []
-            return not self._stopping or bool(self._scheduler.running and not self._jobs)  # pages to publish
+            goes_on = not self._stopping or bool(self._scheduler.running and not self._jobs)  # pages to publish
+        tell_turn(self._scheduler, arrived, goes_on=goes_on)
+        return goes_on

@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxinfer
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.costs import Costs
 from jaxinfer.decode.tree import Tree
@@ -32,3 +33,13 @@ def test_trees_shrink_as_the_batch_grows_and_as_trust_falls():
 
 def test_where_a_node_costs_a_whole_step_nothing_is_drafted():
     assert verified(Costs(NODES[:17], 0 * NODES[:17]), 0.99) == 1
+
+
+def test_with_experts_a_long_copy_pays_where_no_short_guess_does(written):
+    costs = Costs.assumed(jaxinfer.load(written("mixtral")[0], route="xla"), None, 1)
+    steps = np.diff(costs.verify[1:]) / costs.verify[1]
+    assert steps[0] > 0.4 > 0.02 > steps[-1]
+    for chance in (0.3, 0.6, 0.8, 0.95):
+        rates = np.cumsum(chance ** NODES[:16]) / costs.verify[1:] * costs.verify[1]
+        assert verified(costs, chance, speedup=rates.max()) == rates.argmax() + 1
+    assert (verified(costs, 0.3), verified(costs, 0.95, speedup=3)) == (1, 16)

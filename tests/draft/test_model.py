@@ -26,7 +26,7 @@ def sharpened(model, factor):
 @jax.jit
 def start(target, small, sequences):
     state = State.alone(target, ModelDrafter(small), sequences)
-    cache = replace(state.draft.cache, pool=state.draft.cache.pool + jnp.nan)
+    cache = replace(state.draft.cache, pools=jax.tree.map(lambda pool: pool + jnp.nan, state.draft.cache.pools))
     return prefill(target, ModelDrafter(small), state._replace(draft=state.draft._replace(cache=cache)), 96)
 
 
@@ -55,7 +55,7 @@ def test_its_cache_equals_the_target_s_after_skipping_and_catching_up(model):
         lag = state.cache.lengths - state.draft.cache.lengths
         assert (lag >= steps).all() if draft_cost > 1 else (lag < 16).all()
     ours, theirs = (
-        np.asarray(pool).reshape(2, 2, 2, 2, WIDTH, -1) for pool in (state.draft.cache.pool, state.cache.pool)
+        np.asarray(cache.pools.pages).reshape(2, 2, 2, 2, WIDTH, -1) for cache in (state.draft.cache, state.cache)
     )
     for row, length in enumerate(state.draft.cache.lengths):
         np.testing.assert_array_equal(ours[:, :, :, row, :length], theirs[:, :, :, row, :length])

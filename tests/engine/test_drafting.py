@@ -114,7 +114,7 @@ def test_the_draft_model_never_shortens_the_context(tiny, editable, monkeypatch,
     monkeypatch.setattr(draft, "_SIBLINGS", {tiny.name: str(editable)})
     monkeypatch.setattr("jaxinfer.engine.pool_size._DEFAULT_CPU_CACHE_BYTES", 200_000)
     assert LLM(tiny).context_length == LLM(tiny, draft="none").context_length < 320
-    monkeypatch.setattr(drafting, "free_memory", lambda: 250_000)
+    monkeypatch.setattr(drafting, "free_memory", lambda devices: 250_000)
     assert LLM(tiny).draft == "lookup"
     assert "lower --cache-tokens" in caplog.text
     with pytest.raises(ModelError, match="with the draft model, a cache of 192 tokens"):

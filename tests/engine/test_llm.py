@@ -2,13 +2,13 @@ import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
 import torch
 
 from jaxinfer import LLM, GenerationError, RequestError, SamplingParams
-from jaxinfer.cache import transfer
-from jaxinfer.engine import runner
+from jaxinfer.engine import programs
 from tests.checkpoints import edit_json, edit_tensors
 from tests.generating import answers, interrupt_a_run
 
@@ -58,22 +58,26 @@ def test_changing_a_sampling_value_compiles_nothing(llm, compilations):
     ):
         llm.generate(PROMPTS, SamplingParams(max_tokens=5 + len(values), **values))
     assert not compilations
-    runner.jax.jit(lambda x: x + 1)(1)
+    jax.jit(lambda x: x + 1)(1)
     assert compilations
 
 
 @pytest.mark.parametrize("route", ["native", "xla"])
-def test_the_pool_is_never_copied(tiny, route):
-    for draft in ("none", tiny):
-        one = LLM(tiny, dtype="bfloat16", draft=draft, route=route, cache_tokens=100_000)._scheduler.runner
-        common, pool = (one.model, one.drafter, one.resident, one._pack([], 1, 32, 1)), one.resident.pools[0]
-        for lowered in (
-            runner.run_decode.lower(*common, one._plan(1).costs, 1),
-            runner.run_prefill.lower(*common, 32),
-            transfer.copy_out.lower(one.model.route, pool, 0),
-            transfer.copy_in.lower(one.model.route, pool, 0, transfer.from_bytes(pool, np.zeros(pool.nbytes, "u1"))),
-        ):
-            assert lowered.compile().memory_analysis().temp_size_in_bytes < pool.nbytes / 4
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(one, marks=pytest.mark.slow) for one in ("qwen3_5_text", "gemma3_text"))]
+)
+def test_the_pools_are_never_copied(tiny, written, family, route):
+    folder = tiny if family == "llama" else written(family)[0]
+    for draft in ("none", folder):
+        llm = LLM(folder, dtype="bfloat16", draft=draft, route=route, cache_tokens=100_000, max_batch=4096)
+        one = llm._scheduler.runner
+        common, pools = (one.model, one.drafter, one.resident, one._pack([], 1, 32, 1)), one.resident.pools[0]
+        lowered = [programs.run_decode.lower(*common, one._plan(1).costs, 1), programs.run_prefill.lower(*common, 32)]
+        for unit in ("page", "slot"):
+            place = programs.Site.of(one.model), unit, pools, np.int32(0)
+            lowered += [programs.copy_out.lower(*place), programs.copy_in.lower(*place, one.shapes_of(0, unit))]
+        smallest = min(leaf.nbytes for leaf in jax.tree.leaves(pools))
+        assert max(program.compile().memory_analysis().temp_size_in_bytes for program in lowered) < smallest / 4
 
 
 def test_a_stream_joins_to_the_text(llm):

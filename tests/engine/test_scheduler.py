@@ -15,6 +15,7 @@ from jaxinfer.engine import scheduler
 from jaxinfer.engine.batch import run_limit
 from jaxinfer.engine.pager import Pager
 from jaxinfer.engine.request import Request, Token
+from jaxinfer.engine.slot_pager import SlotPager
 
 TOKENIZER = SimpleNamespace(decode=lambda ids: "x" * len(ids), special_id=lambda text: None)
 
@@ -28,8 +29,10 @@ class Device:
 
     chunks = (32, 64)
 
-    def __init__(self, pages, has_draft, has_disk=False):
-        self.pager = Pager(pages, has_draft_pool=has_draft, shares=True, archive=self if has_disk else None)
+    def __init__(self, pages, has_draft, has_disk=False, slots=0):
+        sharing = {"has_draft_pool": has_draft, "shares": True, "archive": self if has_disk else None}
+        self.pager = SlotPager(pages, slots, self.copy_slot, **sharing) if slots else Pager(pages, **sharing)
+        self.slots = {} if slots else None
         self.scheduler = scheduler.Scheduler(self, self.pager, max_batch=3)
         self.pools, self.disk = [{} for _ in range(1 + has_draft)], {}
         self.rng, self.runs, self.computed, self.interrupted = random.Random(0), [], 0, False
@@ -52,11 +55,13 @@ class Device:
     def prefill(self, request, tokens):
         chunk, lease = next((size for size in self.chunks if size >= tokens), self.chunks[-1]), request.lease
         self.runs.append("prefill")
-        self._cache(0, request, request.tokens, min(lease.cached + chunk, len(request.tokens) - bool(request.output)))
+        pause = lease.pause or 10**9
+        end = min(lease.cached + chunk, len(request.tokens) - bool(request.output), pause)
+        self._cache(0, request, request.tokens, end)
         if lease.cached == len(request.tokens):
             request.extend([Token(following(request.tokens), 0, "", {})], 0, Status.RUNNING)
         if lease.draft_cached is not None:
-            self._cache(1, request, request.tokens, min(lease.draft_cached + chunk, len(request.tokens) - 1))
+            self._cache(1, request, request.tokens, min(lease.draft_cached + chunk, len(request.tokens) - 1, pause))
 
     def decode(self, requests, steps):
         self.runs.append("decode")
@@ -75,9 +80,28 @@ class Device:
     def recover(self):
         self.pools = [{} for _ in self.pools]
 
-    def keep(self, key, page, age, patient):
+    def copy_slot(self, source, target):
+        for index in range(len(self.pools)):
+            self._write_slot(index, target, self.slots[index, source])
+
+    def has(self, key):
+        return (0, key) in self.disk
+
+    def keep(self, key, place, age, patient, unit="page"):
         for index, pool in enumerate(self.pools):
-            self.disk[index, key] = [pool[page, slot] for slot in range(16)]
+            if unit == "page":
+                self.disk[index, key] = [pool[place, slot] for slot in range(16)]
+            else:
+                self.disk[index, key + b"slot"] = self.slots[index, place]
+
+    def restore_all(self, key, unit, place):
+        name, indices = key + b"slot" * (unit == "slot"), range(len(self.pools))
+        if found := all((index, name) in self.disk for index in indices):
+            for index in indices:
+                self.restore(index, key, place) if unit == "page" else self._write_slot(
+                    index, place, self.disk[index, name]
+                )
+        return found
 
     def restore(self, index, key, page):
         for slot, value in enumerate(self.disk.get((index, key), [])):
@@ -91,10 +115,18 @@ class Device:
             page, history = request.lease.pages[position // 16], hash((history, tokens[position]))
             if position < start:
                 assert self.pools[index][page, position % 16] == history
+                assert self.slots is None or position < start - 1 or self.slots[index, request.lease.slot] == history
             else:
                 self._write(index, page, position % 16, history)
                 self.computed += index == 0
         setattr(request.lease, field, end)
+        if self.slots is not None:
+            self._write_slot(index, request.lease.slot, history)
+
+    def _write_slot(self, index, slot, value):
+        assert self.pager.slots._holders[slot] == 1
+        assert slot not in self.pager.slots._keys
+        self.slots[index, slot] = value
 
     def _write(self, index, page, slot, value):
         assert self.pager.allocator._holders[page] == 1
@@ -108,13 +140,19 @@ def steady_clock(monkeypatch):
     monkeypatch.setattr(scheduler, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 100))
 
 
-def test_no_page_is_lost_or_written_while_shared_and_every_answer_is_right():
+@pytest.mark.parametrize("slot_counts", [[0], [1, 2, 4, 9]], ids=["pages", "slots"])
+def test_no_page_is_lost_or_written_while_shared_and_every_answer_is_right(slot_counts):
     seen = Counter()
 
     class Traffic(RuleBasedStateMachine):
-        @initialize(pages=st.integers(1, 14), has_draft=st.booleans(), has_disk=st.booleans())
-        def start(self, pages, has_draft, has_disk):
-            self.device, self.requests, self.cancelled = Device(pages, has_draft, has_disk), [], set()
+        @initialize(
+            pages=st.integers(1, 14),
+            has_draft=st.booleans(),
+            has_disk=st.booleans(),
+            slots=st.sampled_from(slot_counts),
+        )
+        def start(self, pages, has_draft, has_disk, slots):
+            self.device, self.requests, self.cancelled = Device(pages, has_draft, has_disk, slots), [], set()
 
         @rule(
             earlier=st.integers(0), kept=st.sampled_from([0, 16, 40, 999]), new=st.integers(1, 70), n=st.integers(1, 3)
@@ -162,6 +200,7 @@ def test_no_page_is_lost_or_written_while_shared_and_every_answer_is_right():
                 return
             self.device.finish()
             assert self.device.pager.allocator.held == 0
+            assert self.device.slots is None or self.device.pager.slots.held == 0
             for one in self.requests:
                 assert one in self.cancelled or len(one.tokens) == one.limit
                 assert all(
@@ -192,3 +231,18 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
     assert device.runs[:8] == ["prefill", "decode"] * 4
     assert short.outcome
     assert 0 < long.lease.cached < 1000
+
+
+def test_where_a_model_with_slots_can_start_from():
+    device, system = Device(pages=400, has_draft=True, slots=16), [1] * 700
+
+    def skipped(prompt):
+        request = device.submit(prompt, 30)
+        device.finish()
+        return request.cached_tokens
+
+    assert skipped(first := system + [2] * 100) == 0
+    assert skipped(first) == 784  # its end
+    assert skipped(first[:-5] + [3] * 50) == 784  # the next turn, whose template dropped a few tokens
+    assert skipped(system + [4] * 100) == 512  # a milestone
+    assert skipped(system + [5] * 100) == 688  # where the last two parted

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import jaxinfer
 from jaxinfer.engine import timing
 
 NOISY = {1: 61.0, 2: 60.0, 4: 66.0, 5: 95.0, 6: 80.0, 8: 96.0, 16: 176.0}
@@ -41,3 +42,9 @@ def test_a_batch_is_timed_from_half_empty_to_full(model):
     seconds = timing.time_passes(model, 8, 8)
     assert (min(seconds), max(seconds)) == (4, 64)
     assert min(seconds.values()) > 0
+
+
+def test_the_curve_of_a_model_with_experts_may_flatten(written, timed, monkeypatch):
+    monkeypatch.setattr(timing, "time_passes", lambda *_: {1: 10.0, 2: 16.0, 4: 30.0, 8: 28.0, 16: 36.0})
+    verify = timing.measured_costs(jaxinfer.load(written("mixtral")[0]), None, 1).verify
+    np.testing.assert_allclose(verify[[1, 2, 3, 4, 8, 12]], [10, 16, 22, 28, 28, 32])

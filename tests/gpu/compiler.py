@@ -15,19 +15,23 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
 
+from jaxinfer.cache.paged import pages_for
 from jaxinfer.decode.costs import Costs
 from jaxinfer.decode.ledger import Ledger
 from jaxinfer.draft import as_drafter
-from jaxinfer.engine.batch import Shape, pack
+from jaxinfer.engine.batch import Shape, pack, widths_up_to
+from jaxinfer.engine.programs import new_resident, run_decode, run_prefill
 from jaxinfer.engine.request import Notes
-from jaxinfer.engine.runner import Resident, run_decode, run_prefill
 from jaxinfer.evals.kernels import attention_inputs, random_weight
 from jaxinfer.evals.synthetic import SHAPES, random_model
+from jaxinfer.ops.attention import Scoring
+from jaxinfer.ops.experts import Picks
 from jaxinfer.ops.formats import LAYOUTS
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.rows import Rows
 
 POOL_PAGES = 4099  # a number that appears in no other shape, and puts an 8-bit pool past 4 GiB
+SLOTS = 32  # as many as an engine has by default
 
 
 class Card(NamedTuple):
@@ -113,7 +117,7 @@ def count_kernels(text):
 
 
 def compile_kernels(card):
-    """Every layout's matmul for a tree and for prefill, the integer one, and attention over both 8-bit caches."""
+    """Every layout's matmul for a tree and for prefill, the integer and grouped ones, and both 8-bit caches."""
     weights = [random_weight(kind, 1000, 1024) for kind in LAYOUTS.values()]
     xs = [jnp.ones((count, 1024)) for count in (16, 512)]
     caches = [attention_inputs([100], 16, 32, 8, 128, dtype) for dtype in ("int8", "fp8")]
@@ -124,28 +128,37 @@ def compile_kernels(card):
         route, rounding = PallasRoute(), PallasRoute(int8_activations=True)
         products = [route.quantized_linear(rows[0], weight, "bfloat16") for weight in weights]
         products += [rounding.quantized_linear(rows[1], weight, "bfloat16") for weight in weights[:5]]
-        return products, [route.attention(*cache, 0.1) for cache in caches]
+        for each, weight in zip(rows, (weights[3], xs[1].astype(jnp.bfloat16)), strict=True):
+            products.append(
+                route.grouped_linear(each, Picks(each.x[:, :2].astype(jnp.int32), None, 8), weight, "bfloat16")
+            )
+        scorings = Scoring(0.1), Scoring(0.1, 50, xs[0][0, :32])
+        return products, [route.attention(*cache, scoring) for cache, scoring in zip(caches, scorings, strict=True)]
 
     return count_kernels(compile_for(imaginary_device(card), program, weights, xs, caches).as_text())
 
 
-def compile_programs(card, shape, dtype, quant, kv_dtype, draft):
-    device = imaginary_device(card)
+def compile_programs(card, shape, dtype, quant, kv_dtype, draft, tokens=None):
+    """With `tokens`, the cache holds that many, and so does the row."""
+    device, pages = imaginary_device(card), pages_for(int(tokens)) if tokens else POOL_PAGES
 
     def arguments():
         model = random_model(SHAPES[shape], PallasRoute(), dtype, quant, kv_dtype)
         small = random_model(SHAPES[draft], PallasRoute(), dtype, "int8") if draft in SHAPES else None
         drafter = as_drafter(small or draft)
-        pools = [one.pool_layout.allocate(POOL_PAGES) for one in (model, small) if one]
-        return (model, drafter, Resident(pools, drafter.new_shared(model))), Costs.assumed(model, small, 1)
+        return (model, drafter, new_resident(type(drafter), model, drafter, pages, SLOTS)), Costs.assumed(
+            model, small, 1
+        )
 
     common, costs = jax.eval_shape(arguments)
     blank = Notes(jax.device_get(common[1].new_row()), Ledger.new_row())
-    config, pools = SHAPES[shape], [leaf for leaf in jax.tree.leaves(common[2]) if POOL_PAGES in leaf.shape]
+    config, pools = SHAPES[shape], jax.tree.leaves(common[2].pools)
     report = {"pool_bytes": sum(pool.size * pool.dtype.itemsize for pool in pools)}
     programs = {"decode": (run_decode, 160, (costs, np.int32(1))), "prefill": (run_prefill, 512, (512,))}
     for name, (program, window, rest) in programs.items():
-        batch = pack([], Shape(1, 8192, window, config.vocab_size), blank)
+        batch = pack(
+            [], Shape(1, widths_up_to(int(tokens or 1), config.context_length)[-1], window, config.vocab_size), blank
+        )
         compiled = compile_for(device, program, *common, batch, *rest)
         text, memory = compiled.as_text(), compiled.memory_analysis()
         report[name] = {
@@ -154,6 +167,8 @@ def compile_programs(card, shape, dtype, quant, kv_dtype, draft):
             "pool_sized": large_results(text, min(pool.size for pool in pools)),
             "temp_bytes": memory.temp_size_in_bytes,
             "aliased_bytes": memory.alias_size_in_bytes,
+            "total_bytes": sum(getattr(memory, f"{part}_size_in_bytes") for part in ("argument", "output", "temp"))
+            - memory.alias_size_in_bytes,
         }
     return report
 

@@ -57,13 +57,29 @@ def test_the_8b_loop_compiles_and_copies_neither_a_cache_nor_a_weight(card, quan
 @needs_plugin
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_compiles(card):
-    assert compiled(card) == len(LAYOUTS) + 5 + 2
+    assert compiled(card) == len(LAYOUTS) + 5 + 2 + 2
 
 
 @needs_plugin
 @pytest.mark.slow
 def test_odd_shapes_in_float32_compile_for_the_smallest_shared_memory():
     assert compiled("sm_120", "tiny", "float32", "int4", "int8", "tiny")["decode"]["kernels"] >= 2 * (5 * 2 + 1)
+
+
+@needs_plugin
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "quant", "tokens", "kernels"),
+    [("Qwen3.5-27B", "fp8", 250_000, 4 * 64 + 16 + 1), ("Mixtral-8x7B", "int4", 32_768, 5 * 32 + 1)],
+)
+def test_the_large_models_fit_an_h100_and_copy_no_pool(shape, quant, tokens, kernels):
+    report = compiled("sm_90", shape, "bfloat16", quant, "none", "lookup", str(tokens))
+    print(report)
+    for program in (report["decode"], report["prefill"]):
+        assert program["total_bytes"] < 80e9
+        assert program["kernels"] >= kernels
+        assert program["aliased_bytes"] >= report["pool_bytes"]
+    assert report["decode"]["temp_bytes"] < report["pool_bytes"] / 10
 
 
 def test_a_copy_would_be_noticed():

@@ -71,7 +71,7 @@ def test_without_a_stated_dtype_the_tensors_decide(editable):
 )
 def test_a_model_too_large_is_refused_before_its_weights_are_needed(editable, monkeypatch, free, advice):
     (editable / WEIGHTS).unlink()
-    monkeypatch.setattr(blueprint, "free_memory", lambda: free)
+    monkeypatch.setattr(blueprint, "free_memory", lambda devices: free)
     with pytest.raises(jaxinfer.ModelError, match=rf"needs 0.8 MB .* {free / 1e6:.1f} MB free; {advice}"):
         jaxinfer.load(editable)
 

@@ -5,7 +5,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import jaxinfer
-from jaxinfer.cache.paged import PagedCache
 from jaxinfer.decode.tree import Tree
 from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
 from jaxinfer.models.decoder import forward, output_logits
@@ -46,7 +45,7 @@ def test_each_node_of_a_tree_is_scored_as_its_own_path(tiny, oracle, route):
 
     @jax.jit
     def score(model, tree):
-        cache = PagedCache.empty(model.pool_layout, 1, 31)
+        cache = model.empty_cache(1, 31)
         _, entries = forward(model, prompt, np.tri(31, dtype=bool)[None], cache)
         cache = cache.commit(model.route, entries, np.ones((1, 31), bool))
         return output_logits(model, forward(model, tree.tokens, tree.ancestry(), cache)[0], tree.live)[0]

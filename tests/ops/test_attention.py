@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxinfer.cache.paged import PAGE_SIZE, PagedCache, PoolLayout
+from jaxinfer.cache.paged import PAGE_SIZE, Pages, PoolLayout
 from jaxinfer.evals.kernels import attention_inputs
+from jaxinfer.ops.attention import Scoring
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.quantized import Scaled
 
@@ -26,7 +27,11 @@ def floats(stored):
     )
 
 
-def attend_by_hand(tree, past, scale):
+def attend(route, tree, past, *scoring):
+    return jax.jit(lambda *inputs: route.attention(*inputs, Scoring(*scoring)))(tree, past)
+
+
+def attend_by_hand(tree, past, scale, window=999, sinks=None):
     queries, keys, values, pool = (floats(x) for x in (*tree[:3], past.pool))
     mask, page_table, output = np.asarray(tree.mask), np.asarray(past.page_table), np.zeros(queries.shape)
     group = queries.shape[2] // keys.shape[2]
@@ -35,43 +40,63 @@ def attend_by_hand(tree, past, scale):
             cached = pool[1, :, head // group][:, page_table[row]].reshape(2, -1, pool.shape[-1])[
                 :, : int(past.lengths[row])
             ]
-            seen_keys = np.concatenate([cached[0], keys[row, mask[row, node], head // group]])
-            seen_values = np.concatenate([cached[1], values[row, mask[row, node], head // group]])
+            seen_keys = np.concatenate([cached[0], keys[row, mask[row, node], head // group]])[-window:]
+            seen_values = np.concatenate([cached[1], values[row, mask[row, node], head // group]])[-window:]
             weights = np.exp(seen_keys @ queries[row, node, head] * scale)
-            output[row, node, head] = weights @ seen_values / weights.sum()
+            output[row, node, head] = (
+                weights @ seen_values / (weights.sum() + (0 if sinks is None else np.exp(sinks[head])))
+            )
     return output
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[-1])
 def test_attention_over_shuffled_and_poisoned_pages(route, case):
     inputs = attention_inputs(*case, chain=case[1] > 32)
-    actual = jax.jit(route.attention, static_argnums=2)(*inputs, 0.2)
+    actual = attend(route, *inputs, 0.2)
     # Tensor cores round the softmax weights to the cache's type.
     rounds_weights = route.name.startswith("pallas") and case[-1] != "float32"
     np.testing.assert_allclose(actual, attend_by_hand(*inputs, 0.2), atol=1e-2 if rounds_weights else 1e-5)
 
 
+@pytest.mark.parametrize(("window", "nodes"), [(37, 9), (2, 40)])
+def test_a_window_reads_nothing_older_and_a_sink_takes_its_share(route, window, nodes):
+    lengths, sinks = [0, 20, 52, 301], np.array([-30, 0, 2, 9], np.float32)
+    tree, past = attention_inputs(lengths, nodes, 4, 2, 32, "float32", chain=nodes > 32)
+    pool = np.array(past.pool)
+    for table, length in zip(np.asarray(past.page_table), lengths, strict=True):
+        page, offset = np.divmod(np.arange(length + 1 - window), PAGE_SIZE)
+        pool[:, :, :, table[page], offset] = np.nan
+    actual = attend(route, tree, past._replace(pool=pool), 0.2, window, sinks)
+    np.testing.assert_allclose(actual, attend_by_hand(tree, past, 0.2, window, sinks), atol=1e-5)
+
+
 def test_a_few_nodes_query_a_larger_tree(route):
     tree, past = attention_inputs([20, 3], 70, 4, 2, 32, "float32")
     some = tree._replace(queries=tree.queries[:, 63:68], mask=tree.mask[:, 63:68])
-    actual = jax.jit(route.attention, static_argnums=2)(some, past, 0.2)
+    actual = attend(route, some, past, 0.2)
     np.testing.assert_allclose(actual, attend_by_hand(some, past, 0.2), atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "fp8"])
-def test_a_token_gets_the_same_bits_in_prefill_alone_and_in_a_tree(native, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "window"),
+    [("float32", None), ("bfloat16", None), ("int8", None), ("fp8", None), ("float32", 13), ("int8", 2)],
+)
+def test_a_token_gets_the_same_bits_in_prefill_alone_and_in_a_tree(native, dtype, window):
     rng, length = np.random.default_rng(0), 45
     parts = [jnp.asarray(rng.normal(size=(1, length, heads, 80)), jnp.float32) for heads in (3, 1, 1)]
 
     @jax.jit
     def run(cache, tokens, mask, path):
-        output, entry = cache.attend(native, jnp.int32(0), *(part[:, tokens] for part in parts), mask[None])
-        return output[0], cache.commit(native, [entry], path[None])
+        heads = [part[:, tokens] for part in parts]
+        output, entry = cache.attend(native, jnp.int32(0), heads, mask[None], Scoring(0.1, window))
+        return output[0], Pages(cache.commit(native, [entry], path[None]), cache.table, cache.lengths + path.sum())
 
     def chain(cache, start, end):
         return run(cache, np.arange(start, end), np.tri(end - start, dtype=bool), np.ones(end - start, bool))
 
-    empty = PagedCache.empty(PoolLayout(1, 1, 80, dtype), 1, length)
+    empty = Pages(
+        PoolLayout(1, 1, 80, dtype).allocate(3), jnp.arange(1 if window else 3)[None], jnp.zeros(1, jnp.int32)
+    )
     expected, _ = chain(empty, 0, length)
     _, cache = chain(empty, 0, 30)
 
@@ -97,7 +122,7 @@ def test_only_the_given_slots_are_written(route):
 def test_a_page_outside_the_pool_is_refused(native):
     tree, past = attention_inputs([20], 1, 1, 1, 32, "float32")
     with pytest.raises(jax.errors.JaxRuntimeError, match="page < pages"):
-        native.attention(tree, past._replace(page_table=past.page_table + 99), 1.0).block_until_ready()
+        native.attention(tree, past._replace(page_table=past.page_table + 99), Scoring(1.0)).block_until_ready()
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(np.int8, 0.5 / 127), (np.uint8, 16 / 448)])
@@ -121,4 +146,4 @@ def test_a_gpu_s_pool_of_bytes_is_kept_out_of_the_range_where_offsets_overflow()
     assert [layout.usable_pages(pages, route) for pages in (2048, 2049, 4096, 5000)] == [2048, 4097, 4097, 5000]
     tree, past = attention_inputs([20], 1, 8, 8, 128, "int8")
     with pytest.raises(ValueError, match="up to 2 GiB or over 4 GiB"):
-        jax.eval_shape(lambda: route.attention(tree, past._replace(pool=layout.allocate(3000)), 1.0))
+        jax.eval_shape(lambda: route.attention(tree, past._replace(pool=layout.allocate(3000)), Scoring(1.0)))

@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 from jaxinfer.evals.kernels import random_weight
 from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.formats import FORMATS, INT4, INT8, LAYOUTS
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.quantized import Quantized
-from jaxinfer.ops.rows import Rows
+from jaxinfer.ops.rows import GELU, SIGMOID, SILU, Gate, Rows
 from jaxinfer.quant.rounding import round_to_nearest
 from jaxinfer.quant.weight import matmul, place, stack, take_rows
 from tests.quantized import relative_error, values_of
@@ -89,12 +90,24 @@ def test_a_fused_norm_gate_or_residual(route, kind):
     gated = x * (1 + np.tanh(x / 2)) / 2 * up
     for inputs, wide, fused in (
         (normed, x, {"gain": gain, "epsilon": 1e-5}),
-        (gated, np.hstack([x, up]), {"gated": True}),
+        (gated, np.hstack([x, up]), {"gate": SILU}),
     ):
         actual = multiply(route, wide.astype(np.float32), weight, kind, residual=residual, **fused)
         expected = inputs @ (dequantized(weight) if kind == "int8" else weight).T + residual
         for row in range(len(x)):
             assert relative_error(actual[row], expected[row]) < (1e-2 if kind == "int8" else 1e-5)
+
+
+def test_every_family_s_gate(route):
+    gate, up = torch.tensor(4 * normal(3, 37)), torch.tensor(4 * normal(4, 37)[1:])
+    capped = gate.clamp(max=3)
+    for kind, expected in {
+        GELU: torch.nn.functional.gelu(gate, approximate="tanh") * up,
+        SIGMOID: gate.sigmoid() * up,
+        Gate(1.702, limit=3, offset=1): capped * (1.702 * capped).sigmoid() * (up.clamp(-3, 3) + 1),
+    }.items():
+        actual = route.prepare(Rows(jnp.asarray(np.hstack([gate, up])), jnp.ones(3, bool), gate=kind))
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("quant", ["int8", "int4", "fp8"])

@@ -6,6 +6,7 @@ import pytest
 import jaxinfer
 from jaxinfer.evals.quality import divergence, predict
 from tests.checkpoints import edit_tensors, write_byte_tokenizer, write_model
+from tests.families import SETTINGS
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then sleeps until the rain has stopped. " * 12
 WINDOWS = np.random.default_rng(0).integers(66, 92, (2, 64))  # letters
@@ -77,3 +78,20 @@ def test_a_weight_that_is_not_finite_is_named(editable, tmp_path):
     edit_tensors(editable, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].put(5, np.inf))
     with pytest.raises(jaxinfer.ModelError, match=r"layer_1_gate_up .* not finite"):
         jaxinfer.quantize(editable, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        pytest.param(family, method, marks=[pytest.mark.slow] * ((family, method) != ("gpt_oss", "awq")))
+        for family in SETTINGS
+        for method in ("awq", "gptq")
+    ],
+)
+def test_every_family_calibrates_and_loads_again(written, tmp_path, family, method):
+    """At int8, where rounding is too fine to hide a factor that went to the wrong place."""
+    folder, _ = written(family)
+    (tmp_path / "text.txt").write_text(TEXT)
+    options = {"quant": "int8", "method": method, "data": tmp_path / "text.txt", "calibration_tokens": 512}
+    jaxinfer.quantize(folder, tmp_path / "out", **options)
+    assert kl(folder, jaxinfer.load(tmp_path / "out", route="xla")) < 0.01

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxinfer.errors import ModelError
-from jaxinfer.loading.foreign import awq, compressed, fp8, gptq
+from jaxinfer.loading.foreign import awq, compressed, fp8, gptq, mxfp4
 from jaxinfer.loading.foreign.module import Scheme
 from jaxinfer.loading.source import Source
-from jaxinfer.models.config import Settings
 from jaxinfer.models.families import text_settings
+from jaxinfer.models.settings import Settings
 
 _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     "gptq": gptq.read_scheme,
@@ -16,6 +16,7 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     "compressed-tensors": compressed.read_scheme,
     "fp8": fp8.read_scheme,
     "fbgemm_fp8": fp8.read_scheme,
+    "mxfp4": mxfp4.read_scheme,
 }
 
 

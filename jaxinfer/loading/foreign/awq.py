@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.foreign.module import SCALE_TYPES, Module, Scheme, assemble, kernel_format, nibbles_of
-from jaxinfer.models.config import Settings
+from jaxinfer.models.settings import Settings
 from jaxinfer.ops.quantized import Quantized, join_nibbles
 
 

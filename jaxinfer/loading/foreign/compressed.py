@@ -7,7 +7,7 @@ import numpy as np
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.foreign.fp8 import block_size
 from jaxinfer.loading.foreign.module import Module, Scheme, assemble, kernel_format, nibbles_of, padded
-from jaxinfer.models.config import Settings
+from jaxinfer.models.settings import Settings
 from jaxinfer.ops.formats import MXFP4, NVFP4, Element, Format
 from jaxinfer.ops.quantized import Quantized
 

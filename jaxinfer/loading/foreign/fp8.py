@@ -2,7 +2,7 @@
 
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.foreign.module import Module, Scheme, assemble, kernel_format
-from jaxinfer.models.config import Settings
+from jaxinfer.models.settings import Settings
 from jaxinfer.ops.quantized import Quantized
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.foreign.module import SCALE_TYPES, Module, Scheme, assemble, kernel_format, nibbles_of
-from jaxinfer.models.config import Settings
+from jaxinfer.models.settings import Settings
 from jaxinfer.ops.quantized import Quantized
 
 
@@ -14,7 +14,7 @@ def read_scheme(settings: Settings) -> Scheme:
     settings.expect("is_marlin_format", False)
     settings.expect("pack_dtype", "int32")
     settings.expect("rotation", None)
-    if settings.get("dynamic"):
+    if not all(key.startswith("-:") for key in settings.section("dynamic")):  # that only leaves modules plain
         raise ModelError("config.json: GPTQ settings that differ by module (dynamic) are not supported")
     stated_group = None if settings.get("group_size") == -1 else settings.count("group_size", 128)
 

@@ -51,6 +51,7 @@ class Scheme(NamedTuple):
     format: Format  # of most matrices, as far as the config tells
     parts: frozenset[str]  # the tensors of a matrix that `read` takes, or knows to be of no use
     read: Callable[[Module], Quantized]
+    only_experts: bool = False  # the other matrices are plain
 
 
 def kernel_format(element: Element, group: int | None) -> Format:

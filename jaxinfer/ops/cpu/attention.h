@@ -22,10 +22,12 @@ struct Attention {
   const T* pool;              // [2, kv_heads, pages, page_size, head_size], of this layer
   // Of 8-bit keys and values: one for each vector of `head_size`.
   const float *key_scales, *value_scales, *pool_scales;
-  const int32_t* page_table;  // [batch, table_width]
+  const int32_t* page_table;  // [batch, table_width]; positions wrap around
   const int32_t* lengths;     // [batch]
+  const float* sinks;         // [heads], or null
   float* output;              // like the queries
   float scale;
+  int64_t window;  // the most keys that a query sees, its own included
   int64_t batch, nodes, tree_size, heads, kv_heads, head_size, pages, page_size, table_width;
 };
 
@@ -37,16 +39,21 @@ class QueryBlock {
 
   // Queries are numbered node by node, and by head within a node.
   QueryBlock(const Attention<T>& a, int64_t row, int64_t kv_head, int64_t first_query)
-      : a_(a), row_(row), kv_head_(kv_head), cached_(a.lengths[row]) {
+      : a_(a),
+        row_(row),
+        kv_head_(kv_head),
+        base_(first_visible(a, a.lengths[row] + 1) / kLanes * kLanes),
+        oldest_(first_visible(a, a.lengths[row] + 1) - base_),
+        cached_(a.lengths[row] - base_) {
     const int64_t group = a.heads / a.kv_heads;
     for (int64_t query = first_query; query < std::min(first_query + kMaxQueries, a.nodes * group); ++query) {
-      const int64_t node = query / group;
-      const int64_t offset = ((row * a.nodes + node) * a.heads + kv_head * group + query % group) * a.head_size;
+      const int64_t node = query / group, head = kv_head * group + query % group;
+      const int64_t offset = ((row * a.nodes + node) * a.heads + head) * a.head_size;
       const bool* sees = a.mask + (row * a.nodes + node) * a.tree_size;
       int64_t end = a.tree_size;
       while (end > 0 && !sees[end - 1]) --end;
       if (end > 0) {
-        queries_[count_++] = {offset, sees};
+        queries_[count_++] = {offset, sees, a.sinks ? a.sinks[head] / a.scale : -kInfinity};
         tree_keys_ = std::max(tree_keys_, end);
       } else {
         std::fill_n(a.output + offset, a.head_size, 0.f);
@@ -65,11 +72,11 @@ class QueryBlock {
     for (int64_t q = 0; q < count_; ++q)
       arrange_row<Product>(a_.queries + queries_[q].offset, a_.head_size, arranged_ + q * a_.head_size);
 
-    for (int64_t first = 0; first < cached_; first += a_.page_size) score(page_run(kKeys, first));
+    for_each_page_run(kKeys, [&](const Run& run) { score(run); });
     for_each_tree_run(a_.keys, a_.key_scales, [&](const Run& run) { score(run); });
     float totals[kMaxQueries];
-    for (int64_t q = 0; q < count_; ++q) totals[q] = exponentiate(weights_ + q * stride_, queries_[q].sees);
-    for (int64_t first = 0; first < cached_; first += a_.page_size) add_values<false>(page_run(kValues, first));
+    for (int64_t q = 0; q < count_; ++q) totals[q] = exponentiate(weights_ + q * stride_, queries_[q]);
+    for_each_page_run(kValues, [&](const Run& run) { add_values<false>(run); });
     for_each_tree_run(a_.values, a_.value_scales, [&](const Run& run) { add_values<true>(run); });
 
     for (int64_t q = 0; q < count_; ++q)
@@ -84,6 +91,7 @@ class QueryBlock {
   struct Query {
     int64_t offset;
     const bool* sees;
+    float sink;  // a score that has no value
   };
   // Consecutive keys or values, `stride` apart, and the page to fetch while they are read.
   struct Run {
@@ -92,18 +100,26 @@ class QueryBlock {
     const float* scales;
   };
 
+  static int64_t first_visible(const Attention<T>& a, int64_t length) { return std::max<int64_t>(length - a.window, 0); }
+
   // Counted in vectors of `head_size`.
-  int64_t page_at(Side side, int64_t position) const {
-    const int64_t page = a_.page_table[row_ * a_.table_width + position / a_.page_size];
-    return ((side * a_.kv_heads + kv_head_) * a_.pages + page) * a_.page_size;
+  int64_t place_of(Side side, int64_t key) const {
+    const int64_t position = base_ + key;
+    const int64_t page = a_.page_table[row_ * a_.table_width + position / a_.page_size % a_.table_width];
+    return ((side * a_.kv_heads + kv_head_) * a_.pages + page) * a_.page_size + position % a_.page_size;
   }
 
-  Run page_run(Side side, int64_t first) const {
-    const int64_t next = first + a_.page_size, here = page_at(side, first);
-    const int64_t ahead = next < cached_ ? page_at(side, next) : page_at(kValues, 0);
-    if (kScaled) __builtin_prefetch(a_.pool_scales + ahead);
-    return {a_.pool + here * a_.head_size, a_.pool + ahead * a_.head_size, first, std::min(a_.page_size, cached_ - first),
-            a_.head_size, kScaled ? a_.pool_scales + here : nullptr};
+  template <class Body>
+  void for_each_page_run(Side side, const Body& body) const {
+    if (oldest_ == cached_) return;
+    int64_t here = place_of(side, oldest_), next = round_up(base_ + oldest_ + 1, a_.page_size) - base_;
+    for (int64_t first = oldest_; first < cached_; first = next, next += a_.page_size) {
+      const int64_t ahead = next < cached_ ? place_of(side, next) : place_of(kValues, oldest_);
+      if (kScaled) __builtin_prefetch(a_.pool_scales + ahead);
+      body(Run{a_.pool + here * a_.head_size, a_.pool + ahead * a_.head_size, first, std::min(next, cached_) - first,
+               a_.head_size, kScaled ? a_.pool_scales + here : nullptr});
+      here = ahead;
+    }
   }
 
   // Skips the nodes that no query sees.
@@ -147,12 +163,16 @@ class QueryBlock {
   }
 
   // Turns a query's scores into softmax numerators, and returns the denominator.
-  float exponentiate(float* scores, const bool* sees) const {
+  float exponentiate(float* scores, const Query& query) const {
+    const bool* sees = query.sees;
     const int64_t size = cached_ + tree_keys_, padded = round_up(size, kLanes);
-    for (int64_t node = 0; node < tree_keys_; ++node)
-      if (!sees[node]) scores[cached_ + node] = -kInfinity;
+    const int64_t length = base_ + cached_ + std::count(sees, sees + tree_keys_, true);
+    const int64_t too_old = first_visible(a_, length) - base_;
+    std::fill_n(scores, std::min(too_old, cached_), -kInfinity);
+    for (int64_t node = 0, key = cached_; node < tree_keys_; ++node)
+      if (!sees[node] || key++ < too_old) scores[cached_ + node] = -kInfinity;
     std::fill(scores + size, scores + padded, -kInfinity);
-    const float peak = largest(scores, padded);
+    const float peak = std::max(largest(scores, padded), query.sink);
     for (int64_t i = 0; i < padded; i += kLanes) store(scores + i, exp_nonpositive((load(scores + i) - peak) * a_.scale));
 
     // Position p always adds to lane p % kLanes.
@@ -163,7 +183,7 @@ class QueryBlock {
     store(lanes, whole);
     for (int64_t i = position; i < size; ++i)
       if (i < cached_ || sees[i - cached_]) lanes[position++ % kLanes] += scores[i];
-    return sum_lanes(load(lanes));
+    return sum_lanes(load(lanes)) + std::exp((query.sink - peak) * a_.scale);
   }
 
   template <bool kMasked>
@@ -199,7 +219,8 @@ class QueryBlock {
   }
 
   const Attention<T> a_;
-  const int64_t row_, kv_head_, cached_;
+  const int64_t row_, kv_head_;
+  const int64_t base_, oldest_, cached_;  // keys are counted from the position `base_`, just before the window
   Query queries_[kMaxQueries];
   int64_t count_ = 0, tree_keys_ = 0, stride_;
   float *arranged_, *sums_;  // [count, head_size], in the order of `load_part`
@@ -211,7 +232,7 @@ void attention(const Workers& workers, const Attention<T>& a) {
   constexpr int64_t kQueries = QueryBlock<T>::kMaxQueries;
   const int64_t queries = a.nodes * (a.heads / a.kv_heads), blocks = ceil_div(queries, kQueries);
   const int64_t keys = *std::max_element(a.lengths, a.lengths + a.batch) + a.nodes;
-  const int64_t block_cost = 4 * keys * a.head_size * std::min(queries, kQueries);
+  const int64_t block_cost = 4 * std::min(keys, a.window) * a.head_size * std::min(queries, kQueries);
   // Heads are outermost, so that every range holds long and short sequences alike.
   parallel_for(workers, a.kv_heads * a.batch * blocks, block_cost, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i)

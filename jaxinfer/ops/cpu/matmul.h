@@ -5,35 +5,70 @@
 
 namespace jaxinfer {
 
-struct Matmul {
-  const float* x;         // [rows, inputs], or if gated, [rows, 2 * inputs]
-  const bool* live;       // [rows]; the others are neither read nor written
-  const float* gain;      // [inputs] of an RMS norm, or null
-  const float* residual;  // like y, or null
+// Rows, as a matmul takes them in.
+struct Inputs {
+  const float* x;     // [rows, width], or with a gate, [rows, 2 * width]
+  const float* gain;  // [width] of an RMS norm, or null
+  const Gate* gate;   // or null
   float epsilon;
-  bool gated;
-  float* y;  // [rows, outputs]
-  int64_t rows, inputs, outputs;
-
-  std::vector<int64_t> live_rows() const {
-    std::vector<int64_t> wanted;
-    for (int64_t row = 0; row < rows; ++row)
-      if (live[row]) wanted.push_back(row);
-    return wanted;
-  }
+  int64_t width;
 
   // Valid until the thread's next call.
-  const float* input(int64_t row) const {
+  const float* row(int64_t index) const {
     static thread_local Scratch<float> scratch;
-    const float* from = x + row * inputs * (gated ? 2 : 1);
-    if (!gated && !gain) return from;
-    float* to = scratch.reserve(inputs);
-    if (gated) swiglu(from, from + inputs, inputs, to);
-    else rms_norm(from, gain, inputs, epsilon, to);
+    const float* from = x + index * width * (gate ? 2 : 1);
+    if (!gate && !gain) return from;
+    float* to = scratch.reserve(width);
+    if (gate) apply_gate(*gate, from, from + width, width, to);
+    else rms_norm(from, gain, width, epsilon, to);
     return to;
   }
 
-  int64_t input_cost() const { return inputs * (gated ? 32 : 12); }
+  int64_t cost() const { return width * (gate ? 32 : 12); }
+};
+
+// The rows that are wanted, in groups that meet the same columns of the weight.
+struct Groups {
+  struct Group {
+    int64_t first_column, begin, end;  // `begin` and `end` index `rows`
+  };
+  std::vector<int64_t> rows;
+  std::vector<Group> groups;
+
+  static Groups of_live(const bool* live, int64_t count) {
+    Groups all;
+    for (int64_t row = 0; row < count; ++row)
+      if (live[row]) all.rows.push_back(row);
+    all.groups.push_back({0, 0, int64_t(all.rows.size())});
+    return all;
+  }
+
+  // The weight holds each expert's `outputs` columns in turn. A row whose expert is negative is not wanted.
+  static Groups of_experts(const int32_t* experts, int64_t count, int64_t outputs) {
+    Groups all;
+    for (int64_t row = 0; row < count; ++row)
+      if (experts[row] >= 0) all.rows.push_back(row);
+    std::stable_sort(all.rows.begin(), all.rows.end(), [=](int64_t a, int64_t b) { return experts[a] < experts[b]; });
+    for (int64_t i = 0; i < int64_t(all.rows.size()); ++i) {
+      const int64_t first_column = experts[all.rows[i]] * outputs;
+      if (all.groups.empty() || all.groups.back().first_column != first_column) all.groups.push_back({first_column, i, i});
+      ++all.groups.back().end;
+    }
+    return all;
+  }
+
+  int64_t mean_size() const { return ceil_div(rows.size(), std::max<size_t>(groups.size(), 1)); }
+};
+
+struct Matmul {
+  Inputs in;
+  Groups wanted;          // the other rows are neither read nor written
+  int64_t repeats;        // consecutive rows of y that come from one row of x
+  const float* residual;  // like y, or null
+  float* y;               // [rows, outputs]
+  int64_t outputs;
+
+  const float* input(int64_t row) const { return in.row(row / repeats); }
 
   JAXINFER_INLINE void output(int64_t row, int64_t column, const float* sums, int64_t count) const {
     const int64_t at = row * outputs + column;

@@ -67,47 +67,57 @@ void quantized_linear(const Workers& workers, const Matmul& m, const Tile& first
   using Sums = typename Product::Sums;
   constexpr int64_t kBlocksPerSpan = kSpanInputs / Block::kInputs;
 
-  const std::vector<int64_t> rows = m.live_rows();
-  const int64_t row_count = rows.size(), spans = ceil_div(m.inputs, kSpanInputs), row_blocks = spans * kBlocksPerSpan;
-  auto band_rows = [&](int64_t first) { return std::min(kBandRows, row_count - first); };
+  const std::vector<int64_t>& rows = m.wanted.rows;
+  const std::vector<Groups::Group>& groups = m.wanted.groups;
+  const int64_t inputs = m.in.width, spans = ceil_div(inputs, kSpanInputs), row_blocks = spans * kBlocksPerSpan;
 
-  std::vector<float> row_scales(row_count);
+  std::vector<float> row_scales(rows.size());
   static thread_local Scratch<Block> scratch;
-  Block* blocks = scratch.reserve(row_count * row_blocks);  // [band][block][row of the band]
-  parallel_for(workers, row_count, m.input_cost(), [&](int64_t begin, int64_t end) {
+  Block* blocks = scratch.reserve(rows.size() * row_blocks);  // [band][block][row of the band]
+  parallel_for(workers, rows.size(), m.in.cost(), [&](int64_t begin, int64_t end) {
+    auto group = groups.begin();
     for (int64_t r = begin; r < end; ++r) {
-      const int64_t first = r / kBandRows * kBandRows;
+      while (group->end <= r) ++group;
+      const int64_t first = r - (r - group->begin) % kBandRows, band_rows = std::min(kBandRows, group->end - first);
       Block* to = blocks + first * row_blocks + r - first;
-      row_scales[r] = Tile::kUnit * fill_blocks<Tile>(m.input(rows[r]), m.inputs, to, band_rows(first));
+      row_scales[r] = Tile::kUnit * fill_blocks<Tile>(m.input(rows[r]), inputs, to, band_rows);
     }
   });
 
-  auto multiply = [&](int64_t index, int64_t first, auto count, Sums* sums) __attribute__((always_inline)) {
-    const Tile tile = first_tile.advanced(index, m.inputs);
-    const int64_t column = index * kColumns;
+  // `column` is the output that the tile starts at. An expert's first and last tiles may reach into its neighbours.
+  auto multiply = [&](int64_t index, int64_t column, int64_t first, auto count, Sums* sums) __attribute__((always_inline)) {
+    const Tile tile = first_tile.advanced(index, inputs);
     const Block* band = blocks + first * row_blocks;
     for (int64_t r = 0; r < count; ++r) sums[r] = {};
     for (int64_t span = 0; span < spans; ++span, band += kBlocksPerSpan * count) {
       tile.prefetch_scales(span * kSpanInputs);
       Product::add_span(tile, span, band, count, sums);
     }
+    const int64_t from = std::max<int64_t>(column, 0), to = std::min(column + kColumns, m.outputs);
     for (int64_t r = 0; r < count; ++r) {
       float scaled[kColumns];
-      for (int v = 0; v < kColumnVectors; ++v)
-        store(scaled + v * kLanes, sums[r].total[v] * row_scales[first + r] * load(column_scales + column + v * kLanes));
-      if (column + kColumns <= m.outputs) m.output(rows[first + r], column, scaled, kColumns);
-      else m.output(rows[first + r], column, scaled, m.outputs - column);
+      for (int v = 0; v < kColumnVectors; ++v) {
+        const Vec scales = load(column_scales + index * kColumns + v * kLanes);
+        store(scaled + v * kLanes, sums[r].total[v] * row_scales[first + r] * scales);
+      }
+      if (to - from == kColumns) m.output(rows[first + r], column, scaled, kColumns);
+      else m.output(rows[first + r], from, scaled + from - column, to - from);
     }
   };
 
-  parallel_for(workers, ceil_div(m.outputs, kColumns), kColumns * m.inputs * row_count, [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; ++tile) {
-      if (kLanes == 8 && row_count == 1) {  // its sums stay in registers, which leaves AVX2 time to unpack
+  const int64_t tiles = ceil_div(m.outputs, kColumns) + (m.outputs % kColumns != 0);
+  parallel_for(workers, groups.size() * tiles, kColumns * inputs * m.wanted.mean_size(), [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      const Groups::Group& group = groups[item / tiles];
+      const int64_t tile = group.first_column / kColumns + item % tiles, column = tile * kColumns - group.first_column;
+      if (column >= m.outputs) continue;
+      if (kLanes == 8 && group.end - group.begin == 1) {  // its sums stay in registers, which leaves AVX2 time to unpack
         Sums sums;
-        multiply(tile, 0, std::integral_constant<int64_t, 1>{}, &sums);
+        multiply(tile, column, group.begin, std::integral_constant<int64_t, 1>{}, &sums);
       } else {
         Sums sums[kBandRows];
-        for (int64_t first = 0; first < row_count; first += kBandRows) multiply(tile, first, band_rows(first), sums);
+        for (int64_t first = group.begin; first < group.end; first += kBandRows)
+          multiply(tile, column, first, std::min(kBandRows, group.end - first), sums);
       }
     }
   });

@@ -8,40 +8,57 @@
 
 namespace jaxinfer {
 
-inline void rms_norm(const float* x, const float* gain, int64_t width, float epsilon, float* y) {
+inline float sum_of_squares(const float* x, int64_t width) {
   Vec squares = {};
   for (int64_t i = 0; i < width; i += kLanes) {
     Vec next = load_some(x + i, width - i, 0);
     squares = mul_add(next, next, squares);
   }
-  const float inverse = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
+  return sum_lanes(squares);
+}
+
+inline void rms_norm(const float* x, const float* gain, int64_t width, float epsilon, float* y) {
+  const float inverse = 1 / std::sqrt(sum_of_squares(x, width) / width + epsilon);
   for (int64_t i = 0; i < width; ++i) y[i] = x[i] * inverse * gain[i];
 }
 
-// y = silu(gate) * up
-inline void swiglu(const float* gate, const float* up, int64_t width, float* y) {
+JAXINFER_INLINE Vec sigmoid(Vec x) {
+  const Vec decay = exp_nonpositive(Vec(Bits(x) | 0x80000000u));
+  return where(x < 0.f, decay, splat(1)) / (1.f + decay);
+}
+
+// `Gate` in ops/rows.py states the formula.
+struct Gate {
+  float slope, cubic, limit, offset, bare;
+};
+
+inline void apply_gate(const Gate gate, const float* gates, const float* ups, int64_t width, float* y) {
+  const Vec limit = splat(gate.limit);
   for (int64_t i = 0; i < width; i += kLanes) {
-    Vec g = load_some(gate + i, width - i, 0);
-    Vec decay = exp_nonpositive(Vec(Bits(g) | 0x80000000u));
-    Vec sigmoid = where(g < 0.f, decay, splat(1)) / (1.f + decay);
-    store_some(y + i, width - i, g * sigmoid * load_some(up + i, width - i, 0));
+    Vec g = load_some(gates + i, width - i, 0), up = load_some(ups + i, width - i, 0);
+    g = where(g > limit, limit, g);
+    up = where(up > limit, limit, where(up < -limit, -limit, up));
+    const Vec opening = sigmoid(g * (gate.slope + gate.cubic * g * g));
+    store_some(y + i, width - i, (gate.bare ? opening : g * opening) * (up + gate.offset));
   }
 }
 
-// RoPE: turns each head's dimensions i and i + half by position * frequencies[i].
+// RoPE: turns a head's dimensions i and i + half by position * frequencies[i], and leaves any after those.
 class Rotation {
  public:
-  Rotation(int32_t position, const float* frequencies, int64_t half) : half_(half), cosines_(half), sines_(half) {
+  Rotation(int32_t position, const float* frequencies, int64_t half, float magnitude)
+      : half_(half), cosines_(half), sines_(half) {
     for (int64_t i = 0; i < half; ++i) {
-      cosines_[i] = std::cos(position * frequencies[i]);
-      sines_[i] = std::sin(position * frequencies[i]);
+      cosines_[i] = std::cos(position * frequencies[i]) * magnitude;
+      sines_[i] = std::sin(position * frequencies[i]) * magnitude;
     }
   }
 
-  void turn(const float* x, int64_t heads, float* y) const {
-    for (int64_t head = 0; head < heads; ++head, x += 2 * half_, y += 2 * half_) {
-      for (int64_t i = 0; i < half_; ++i) y[i] = x[i] * cosines_[i] - x[half_ + i] * sines_[i];
-      for (int64_t i = 0; i < half_; ++i) y[half_ + i] = x[half_ + i] * cosines_[i] + x[i] * sines_[i];
+  void turn(float* __restrict head) const {
+    for (int64_t i = 0; i < half_; ++i) {
+      const float low = head[i], high = head[half_ + i];
+      head[i] = low * cosines_[i] - high * sines_[i];
+      head[half_ + i] = high * cosines_[i] + low * sines_[i];
     }
   }
 

@@ -1,0 +1,58 @@
+"""Cuts a model into a share for each device: heads, MLP columns, experts, and the vocabulary."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxinfer.errors import ModelError
+from jaxinfer.models.config import Attention, Config
+from jaxinfer.models.weights import Run, Spec
+from jaxinfer.ops.quantized import Quantized
+from jaxinfer.quant.weight import cut_inputs, cut_outputs
+
+_MOST_DEVICES = 64
+
+
+def device_counts(config: Config) -> list[int]:
+    """Those that the model can be split over."""
+    return [shares for shares in range(1, _MOST_DEVICES + 1) if not any(_obstacles(config, shares))]
+
+
+def check_shares(config: Config, shares: int) -> None:
+    if obstacle := next(_obstacles(config, shares), None):
+        counts = ", ".join(map(str, device_counts(config)))
+        raise ModelError(f"the model's {obstacle} do not divide among {shares} devices; it can be split over {counts}")
+
+
+def _obstacles(config: Config, shares: int) -> Iterator[str]:
+    for block in dict.fromkeys(config.blocks):
+        mixer, experts = block.mixer, block.experts.total if block.experts else 0
+        for count, name in ((mixer.heads, "heads"), (block.mlp_size, "MLP columns"), (experts, "experts")):
+            if count % shares:
+                yield f"{count} {name}"
+        key_heads = mixer.kv_heads if isinstance(mixer, Attention) else mixer.key_heads
+        if key_heads % shares and shares % key_heads:
+            yield f"{key_heads} key heads"
+
+
+def share_of(weight: Any, spec: Spec, index: int, shares: int) -> Any:
+    """Of a weight on the host."""
+    if not spec.is_split(shares):
+        return weight
+    if spec.split == "inputs":
+        count = spec.shape[1] // shares
+        if isinstance(weight, Quantized) and (count % weight.format.group or weight.order is not None):
+            reason = "are shuffled" if weight.order is not None else f"are in groups of {weight.format.group}"
+            raise ModelError(
+                f"the {spec.shape[1]} inputs of {spec.field} {reason} in this checkpoint, so they cannot be split "
+                f"{shares} ways; use fewer devices, or the original model with --quant"
+            )
+        return cut_inputs(weight, index * count, count)
+
+    rows, start = [], 0
+    for units, width in [Run(spec.shape[0])] if spec.split == "experts" else spec.runs:
+        first, count = index * units // shares, max(1, units // shares)
+        rows.append(start + np.arange(first * width, (first + count) * width))
+        start += units * width
+    return cut_outputs(weight, np.concatenate(rows))

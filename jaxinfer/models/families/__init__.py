@@ -1,0 +1,47 @@
+"""Finds the family that a config.json belongs to. Each has a small file here."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jaxinfer.errors import ModelError
+from jaxinfer.models.config import Config
+from jaxinfer.models.families import gemma, gpt_oss, granite, llama, mistral, qwen, qwen3_5
+from jaxinfer.models.families.common import Family
+from jaxinfer.models.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+FAMILIES = {  # by model_type
+    name: family
+    for module in (llama, mistral, qwen, qwen3_5, gemma, granite, gpt_oss)
+    for name, family in module.FAMILIES.items()
+}
+
+# Keys that say nothing about a forward pass over text.
+_INERT = re.compile(
+    r"_.*|.*_token_(id|index)|.*dropout|.*_version|transformers.*|architectures|(torch_)?dtype"
+    r"|initializer_range|is_llama_config|pretraining_tp|(quantization|compression)_config|use_cache"
+    r"|cache_implementation|output_router_logits|router_(aux_loss_coef|jitter_noise)|(vision|mm|mtp)_.*"
+)
+
+
+def text_settings(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the language model, which a multimodal config nests in text_config."""
+    nested = Settings(raw).section("text_config")
+    outer = {key: value for key, value in raw.items() if key != "text_config"}
+    tied = {"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {}
+    return nested | outer | {key: value for key, value in nested.items() if value is not None} | tied
+
+
+def read_family(raw: Mapping[str, Any]) -> tuple[Family, Config]:
+    stated = text_settings(raw)
+    name = stated.pop("model_type", None)
+    if not isinstance(name, str) or (family := FAMILIES.get(name.removesuffix("_text"))) is None:
+        raise ModelError(f"config.json: model_type {name!r} is not supported; supported: {', '.join(FAMILIES)}")
+    settings = Settings({**family.defaults, **stated})
+    config = family.read_config(settings)
+    if unknown := sorted(key for key in settings.unread & stated.keys() if not _INERT.fullmatch(key)):
+        logger.warning("Ignoring keys of config.json that a %s model does not have: %s", name, ", ".join(unknown))
+    return family, config

@@ -1,0 +1,109 @@
+"""What a family is, and the settings and tensor names that most of them share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from jaxinfer.errors import ModelError
+from jaxinfer.models.config import Attention, Block, Config, Experts
+from jaxinfer.models.rope import read_rope, rope_settings
+from jaxinfer.models.settings import Settings
+
+# For each field of `Params` and `Layer`, the tensor that holds each of its runs. {} stands for an expert's number.
+Names = Mapping[str, Sequence[str]]
+
+NAMES: dict[str, Sequence[str]] = {
+    "embedding": ["model.embed_tokens.weight"],
+    "head": ["lm_head.weight"],
+    "final_norm": ["model.norm.weight"],
+    "attention_norm": ["input_layernorm.weight"],
+    "qkv": [f"self_attn.{part}_proj.weight" for part in "qkv"],
+    "qkv_bias": [f"self_attn.{part}_proj.bias" for part in "qkv"],
+    "query_norm": ["self_attn.q_norm.weight"],
+    "key_norm": ["self_attn.k_norm.weight"],
+    "attention_out": ["self_attn.o_proj.weight"],
+    "attention_out_bias": ["self_attn.o_proj.bias"],
+    "mlp_norm": ["post_attention_layernorm.weight"],
+    "gate_up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
+    "down": ["mlp.down_proj.weight"],
+    "router": ["mlp.gate.weight"],
+    "experts_gate_up": ["mlp.experts.gate_up_proj"] * 2,
+    "experts_down": ["mlp.experts.down_proj"],
+}
+
+
+class Family(NamedTuple):
+    read_config: Callable[[Settings], Config]
+    defaults: Mapping[str, Any] = {}  # what transformers assumes of a key that is left out
+    namings: Sequence[Names] = (NAMES,)  # the ways in which its checkpoints name their tensors
+    less_one: Sequence[str] = ()  # the norms whose gains are stored less one
+    transposed: Sequence[str] = ()  # the matrices that are stored [inputs, outputs]
+
+
+def read_decoder(
+    settings: Settings,
+    mlp_key: str = "intermediate_size",
+    rope: Mapping[str, Any] | None = None,
+    *,
+    partial_rope: bool = False,
+    **attention: Any,
+) -> Config:
+    """A Llama, for a family to alter. `attention` sets fields of every layer's `Attention`."""
+    settings.expect("hidden_act", "silu")
+    hidden_size, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
+    kv_heads, head_size = settings.count("num_key_value_heads", heads), settings.count("head_dim", hidden_size // heads)
+    if heads % kv_heads:
+        raise ModelError(f"config.json: num_attention_heads {heads} is no multiple of num_key_value_heads {kv_heads}")
+    stated = rope_settings(settings) if rope is None else rope
+    if not partial_rope:
+        Settings(stated).expect("partial_rotary_factor", 1)
+    turns, context_length = read_rope(stated, head_size, settings.count("max_position_embeddings", 2048))
+    biased = settings.flag("attention_bias")
+    mixer = Attention(heads, kv_heads, head_size, head_size**-0.5, turns, qkv_bias=biased, out_bias=biased)
+    return Config(
+        vocab_size=settings.count("vocab_size"),
+        hidden_size=hidden_size,
+        context_length=context_length,
+        norm_epsilon=settings.number("rms_norm_eps", 1e-6),
+        tied_head=bool(settings.get("tie_word_embeddings", False)),
+        blocks=(Block(replace(mixer, **attention), settings.count(mlp_key)),) * settings.count("num_hidden_layers"),
+    )
+
+
+def altered(config: Config, layers: Sequence[bool] | None = None, **changes: Any) -> Config:
+    """Sets fields of those layers' blocks, or of all."""
+    chosen = zip(config.blocks, layers or [True] * len(config.blocks), strict=True)
+    return replace(config, blocks=tuple(replace(block, **changes) if wanted else block for block, wanted in chosen))
+
+
+def layers_of_type(settings: Settings, kind: str, otherwise: Callable[[int], bool]) -> list[bool]:
+    """Which layers are of that kind, and not full attention. Older configs give a rule, and no list."""
+    count, stated = settings.count("num_hidden_layers"), settings.get("layer_types")
+    if stated is None:
+        return list(map(otherwise, range(count)))
+    if not isinstance(stated, list) or len(stated) != count:
+        raise ModelError(f"config.json: layer_types must list {count} layers, and is {stated!r:.80}")
+    return [Settings({"layer_types": one}).choice("layer_types", (kind, "full_attention")) == kind for one in stated]
+
+
+def with_window(config: Config, settings: Settings, otherwise: Callable[[int], bool], **attention: Any) -> Config:
+    """Gives the sliding layers their window, unless it spans the whole context."""
+    sliding = layers_of_type(settings, "sliding_attention", otherwise)
+    window = settings.count("sliding_window", config.context_length)
+    full = config.blocks[0].mixer
+    assert isinstance(full, Attention)
+    mixer = replace(full, window=window if window < config.context_length else None, **attention)
+    return altered(config, sliding, mixer=mixer)
+
+
+def read_experts(settings: Settings, size_key: str = "intermediate_size", **options: bool) -> Experts:
+    total = settings.count("num_local_experts", settings.get("num_experts"))
+    if (picks := settings.count("num_experts_per_tok")) > total:
+        raise ModelError(f"config.json: num_experts_per_tok is {picks}, and there are only {total} experts")
+    return Experts(total, picks, settings.count(size_key), **options)
+
+
+def expert_names(module: str, gate: str, up: str, down: str) -> dict[str, Sequence[str]]:
+    """Where each expert has tensors of its own."""
+    gate, up, down = (f"{module}.experts.{{}}.{part}.weight" for part in (gate, up, down))
+    return {"experts_gate_up": [gate, up], "experts_down": [down]}

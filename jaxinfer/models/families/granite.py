@@ -1,0 +1,39 @@
+"""GraniteMoE: a Mixtral with four multipliers."""
+
+from dataclasses import replace
+
+from jaxinfer.models.config import Config
+from jaxinfer.models.families.common import (
+    NAMES,
+    Family,
+    altered,
+    read_decoder,
+    read_experts,
+)
+from jaxinfer.models.settings import Settings
+
+_PUBLISHED = {
+    "router": ["block_sparse_moe.router.layer.weight"],
+    "experts_gate_up": ["block_sparse_moe.input_linear.weight"] * 2,
+    "experts_down": ["block_sparse_moe.output_linear.weight"],
+}
+_IN_MEMORY = {
+    "router": ["block_sparse_moe.router.weight"],
+    "experts_gate_up": ["block_sparse_moe.experts.gate_up_proj"] * 2,
+    "experts_down": ["block_sparse_moe.experts.down_proj"],
+}
+
+
+def read_config(settings: Settings) -> Config:
+    config = read_decoder(settings, scale=settings.number("attention_multiplier", 1))
+    # Granite shrinks all that layers add to the hidden state. Only norms read that, so we enlarge its start instead.
+    shrink = settings.number("residual_multiplier", 1)
+    return replace(
+        altered(config, mlp_size=0, experts=read_experts(settings)),
+        embedding_scale=settings.number("embedding_multiplier", 1) / shrink,
+        norm_epsilon=config.norm_epsilon / shrink**2,
+        logit_scale=1 / settings.number("logits_scaling", 1),
+    )
+
+
+FAMILIES = {"granitemoe": Family(read_config, namings=[NAMES | _PUBLISHED, NAMES | _IN_MEMORY])}

@@ -1,0 +1,18 @@
+"""Llama 2, Llama 3 and SmolLM2."""
+
+from jaxinfer.models.config import Config
+from jaxinfer.models.families.common import (
+    Family,
+    read_decoder,
+)
+from jaxinfer.models.settings import Settings
+
+
+def read_config(settings: Settings) -> Config:
+    settings.expect("mlp_bias", False)
+    settings.expect("rope_interleaved", False)
+    settings.expect("sliding_window", None)
+    return read_decoder(settings)
+
+
+FAMILIES = {"llama": Family(read_config)}

@@ -1,0 +1,53 @@
+"""Qwen2 and 2.5, which have biases; Qwen3, which norms queries and keys; and Qwen3 with experts."""
+
+from jaxinfer.errors import ModelError
+from jaxinfer.models.config import Config
+from jaxinfer.models.families.common import (
+    NAMES,
+    Family,
+    altered,
+    expert_names,
+    read_decoder,
+    read_experts,
+    with_window,
+)
+from jaxinfer.models.settings import Settings
+
+SEPARATE_EXPERTS = expert_names("mlp", gate="gate_proj", up="up_proj", down="down_proj")
+_DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28}
+
+
+def read_qwen2(settings: Settings) -> Config:
+    settings.expect("use_mrope", False)
+    config = read_decoder(settings, qkv_bias=True, out_bias=False)
+    return _with_window(config, settings, settings.get("max_window_layers"))
+
+
+def read_qwen3(settings: Settings) -> Config:
+    return _with_window(read_decoder(settings, normed=True), settings, settings.get("max_window_layers"))
+
+
+def read_qwen3_moe(settings: Settings) -> Config:
+    config = _with_window(read_decoder(settings, normed=True), settings, 0)
+    dense, step = settings.get("mlp_only_layers", []), settings.count("decoder_sparse_step", 1)
+    if not isinstance(dense, list):
+        raise ModelError(f"config.json: mlp_only_layers must be a list, not {dense!r:.80}")
+    sparse = [layer not in dense and (layer + 1) % step == 0 for layer in range(len(config.blocks))]
+    experts = read_experts(settings, "moe_intermediate_size", normalized=settings.flag("norm_topk_prob"))
+    return altered(config, sparse, mlp_size=0, experts=experts)
+
+
+def _with_window(config: Config, settings: Settings, first: object) -> Config:
+    settings.ignore("sliding_window", "max_window_layers", "layer_types")
+    if not settings.flag("use_sliding_window"):
+        return config
+    if not isinstance(first, int):
+        raise ModelError(f"config.json: max_window_layers must be a whole number, not {first!r:.80}")
+    return with_window(config, settings, lambda layer: layer >= first)
+
+
+FAMILIES = {
+    "qwen2": Family(read_qwen2, _DEFAULTS),
+    "qwen3": Family(read_qwen3, _DEFAULTS | {"head_dim": 128}),
+    "qwen3_moe": Family(read_qwen3_moe, _DEFAULTS, [NAMES | SEPARATE_EXPERTS, NAMES]),
+}

@@ -1,0 +1,64 @@
+"""Qwen3.5's text model, dense or with experts: most layers are Gated DeltaNet, and the rest gated attention."""
+
+from jaxinfer.errors import ModelError
+from jaxinfer.models.config import Config, DeltaNet
+from jaxinfer.models.families.common import (
+    NAMES,
+    Family,
+    altered,
+    layers_of_type,
+    read_decoder,
+    read_experts,
+)
+from jaxinfer.models.families.qwen import SEPARATE_EXPERTS
+from jaxinfer.models.rope import rope_settings
+from jaxinfer.models.settings import Settings
+
+_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32_768}
+_LESS_ONE = ("attention_norm", "mlp_norm", "query_norm", "key_norm", "final_norm")
+_NAMES = NAMES | {
+    "delta_in": [*["linear_attn.in_proj_qkv.weight"] * 3, "linear_attn.in_proj_z.weight"],
+    "delta_rates": ["linear_attn.in_proj_b.weight", "linear_attn.in_proj_a.weight"],
+    "convolution": ["linear_attn.conv1d.weight"] * 3,
+    "log_speeds": ["linear_attn.A_log"],
+    "rate_bias": ["linear_attn.dt_bias"],
+    "delta_norm": ["linear_attn.norm.weight"],
+    "delta_out": ["linear_attn.out_proj.weight"],
+}
+_MOE_NAMES = _NAMES | {
+    "router": ["mlp.gate.weight", "mlp.shared_expert_gate.weight"],
+    "gate_up": ["mlp.shared_expert.gate_proj.weight", "mlp.shared_expert.up_proj.weight"],
+    "down": ["mlp.shared_expert.down_proj.weight"],
+}
+
+
+def read_dense(settings: Settings, mlp_key: str = "intermediate_size") -> Config:
+    settings.expect("attn_output_gate", True)
+    settings.expect("mlp_only_layers", [])
+    settings.ignore("mamba_ssm_dtype")  # the state is always float32
+    # An image's rows and columns turn different dimensions. For text they are one position.
+    rope = rope_settings(settings) | {"mrope_section": None, "mrope_interleaved": None}
+    config = read_decoder(settings, mlp_key, rope, partial_rope=True, normed=True, gated=True)
+
+    keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    delta = DeltaNet(*(settings.count(f"linear_{key}") for key in keys))
+    if delta.heads % delta.key_heads:
+        raise ModelError(
+            f"config.json: linear_num_value_heads {delta.heads} "
+            f"is no multiple of linear_num_key_heads {delta.key_heads}"
+        )
+    interval = settings.count("full_attention_interval", 4)
+    return altered(
+        config, layers_of_type(settings, "linear_attention", lambda at: (at + 1) % interval > 0), mixer=delta
+    )
+
+
+def read_moe(settings: Settings) -> Config:
+    config = read_dense(settings, "shared_expert_intermediate_size")
+    return altered(config, experts=read_experts(settings, "moe_intermediate_size"))
+
+
+FAMILIES = {
+    "qwen3_5": Family(read_dense, _DEFAULTS, [_NAMES], _LESS_ONE),
+    "qwen3_5_moe": Family(read_moe, _DEFAULTS, [_MOE_NAMES, _MOE_NAMES | SEPARATE_EXPERTS], _LESS_ONE),
+}

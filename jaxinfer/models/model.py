@@ -1,0 +1,91 @@
+"""A model: its weights, and everything static that a program needs to run them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any
+
+import jax
+
+from jaxinfer.cache.layers import Cache, CacheLayout, Kind
+from jaxinfer.cache.paged import PoolLayout, pages_for
+from jaxinfer.cache.recurrent import StateLayout
+from jaxinfer.models.config import Attention, Config, DeltaNet
+from jaxinfer.models.weights import Params, build_params
+from jaxinfer.ops.placement import WHOLE, Placement
+from jaxinfer.ops.route import Route
+from jaxinfer.quant.weight import Weight, formats_in
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Model:
+    """A pytree whose leaves are the weights."""
+
+    params: Params = field(repr=False)
+    config: Config = field(metadata={"static": True}, repr=False)
+    route: Route = field(metadata={"static": True})
+    dtype: str = field(metadata={"static": True})  # of the cache, and of matrices that are not quantized
+    end_tokens: tuple[int, ...] = field(metadata={"static": True})
+    token_count: int = field(metadata={"static": True})  # ids from here up only pad the vocabulary
+    kv_dtype: str | None = field(default=None, metadata={"static": True})  # of the cache, if it has 8 bits
+    placement: Placement = field(default=Placement(), metadata={"static": True}, repr=False)
+
+    @property
+    def quant(self) -> str | None:
+        """The format of the layers' matrices. Several are joined by a plus."""
+        return "+".join(sorted({kind.name for kind in formats_in(self.params.layers)})) or None
+
+    @property
+    def precision(self) -> str:
+        """For people to read."""
+        return (self.quant or self.dtype) + (f" with an {self.kv_dtype} cache" if self.kv_dtype else "")
+
+    @property
+    def head(self) -> Weight:
+        return self.params.embedding if self.params.head is None else self.params.head
+
+    @property
+    def cache_layout(self) -> CacheLayout:
+        """Of one device's share."""
+        return cache_layout(self.config, self.kv_dtype or self.route.pool_dtype(self.dtype), self.placement.shares)
+
+    @property
+    def expert_bytes(self) -> int:
+        return _bytes([(layer.experts_gate_up, layer.experts_down) for layer in self.params.layers])
+
+    @property
+    def dense_bytes(self) -> int:
+        """The weights that every pass reads whole: all but experts, and an embedding that is not also the head."""
+        return _bytes((self.params.layers, self.params.final_norm, self.head)) - self.expert_bytes
+
+    def empty_cache(self, batch: int, capacity: int) -> Cache:
+        return Cache.empty(self.cache_layout, self.route, batch, capacity)
+
+    def on_each_device(self, program: Callable[..., Any], *inputs: Any, outputs: Any = WHOLE) -> Callable[..., Any]:
+        """Binds program(model, ...) to the model. The other arguments and the results go as in `Placement.each`."""
+        split, shares = self.placement.split, self.placement.shares
+        own = replace(self, params=build_params(self.config, lambda spec: split if spec.is_split(shares) else WHOLE))
+        return functools.partial(self.placement.each(program, (own, *inputs), outputs), self)
+
+
+def _bytes(weights: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
+
+
+@functools.cache
+def cache_layout(config: Config, dtype: str, shares: int = 1) -> CacheLayout:
+    mixers = [block.mixer.share(shares) for block in config.blocks]
+    kinds = tuple(map(kind_of, mixers))
+    layouts: dict[str, Any] = {}
+    for kind, mixer in dict(zip(kinds, mixers, strict=True)).items():
+        if isinstance(mixer, DeltaNet):
+            layouts[kind] = StateLayout(kinds.count(kind), *astuple(mixer))
+        else:
+            layouts[kind] = PoolLayout(kinds.count(kind), mixer.kv_heads, mixer.head_size, dtype)
+            layouts |= {"ring_pages": pages_for(mixer.window)} if mixer.window else {}
+    return CacheLayout(kinds, **layouts)
+
+
+def kind_of(mixer: Attention | DeltaNet) -> Kind:
+    return "states" if isinstance(mixer, DeltaNet) else "rings" if mixer.window else "pages"

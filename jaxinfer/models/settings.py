@@ -1,0 +1,59 @@
+"""A strict reader for config.json."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxinfer.errors import ModelError
+
+
+class Settings:
+    """A JSON object that remembers which of its keys nobody has read. A null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self.unread = set(self._values)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.unread.discard(key)
+        return self._values.get(key, default)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if value is None:
+            raise ModelError(f"config.json lacks {key}")
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise ModelError(f"config.json: {key} must be a positive number, not {value!r}")
+        return value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.number(key, default)
+        if value != int(value):
+            raise ModelError(f"config.json: {key} must be a whole number, not {value!r}")
+        return int(value)
+
+    def choice(self, key: str, supported: tuple[Any, ...], default: Any = None) -> Any:
+        value = self.get(key, default)
+        if value not in supported:
+            choices = ", ".join(map(repr, supported))
+            raise ModelError(f"config.json: {key} = {value!r:.80} is not supported; supported: {choices}")
+        return supported[supported.index(value)]
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self.choice(key, (False, True), default)
+
+    def ignore(self, *keys: str) -> None:
+        self.unread -= set(keys)
+
+    def section(self, key: str) -> dict[str, Any]:
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise ModelError(f"config.json: {key} must be an object, not {value!r}")
+        return value
+
+    def expect(self, key: str, supported: Any) -> None:
+        """Refuses a setting that would change the arithmetic in a way that is not implemented."""
+        value = self.get(key, supported)
+        if value != supported:
+            only = "" if supported is None else f"; only {supported!r} is"
+            raise ModelError(f"config.json: {key} = {value!r:.80} is not supported{only}")

@@ -1,0 +1,100 @@
+// Attention and its pages, as custom calls.
+#pragma once
+
+#include "attention.h"
+#include "bind.h"
+#include "rowwise.h"
+
+namespace jaxinfer {
+
+// The scales are read only if the cache has 8 bits.
+inline ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Bools mask, Any keys, Floats key_scales,
+                                 Any values, Floats value_scales, Any pool, Floats pool_scales, Ints layer_index,
+                                 Ints page_table, Ints lengths, Floats sinks, float scale, int64_t window,
+                                 Out<Floats> output) {
+  const int64_t batch = dim(queries, 0), nodes = dim(queries, 1), heads = dim(queries, 2), size = dim(queries, 3);
+  const int64_t kv_heads = dim(pool, 2), pages = dim(pool, 3), page_size = dim(pool, 4), width = dim(page_table, 1);
+  REQUIRE(has_shape(queries, {batch, nodes, heads, size}) && has_shape(*output, {batch, nodes, heads, size}));
+  const int64_t tree = dim(keys, 1);
+  REQUIRE(has_shape(keys, {batch, tree, kv_heads, size}) && has_shape(values, {batch, tree, kv_heads, size}));
+  REQUIRE(has_shape(pool, {dim(pool, 0), 2, kv_heads, pages, page_size, size}));
+  REQUIRE(nodes <= tree && has_shape(mask, {batch, nodes, tree}) && has_shape(page_table, {batch, width}));
+  REQUIRE(has_shape(lengths, {batch}) && has_shape(layer_index, {}) && (!optional(sinks) || has_shape(sinks, {heads})));
+  REQUIRE(keys.element_type() == pool.element_type() && values.element_type() == pool.element_type());
+  REQUIRE(batch > 0 && page_size > 0 && kv_heads > 0 && heads % kv_heads == 0 && size % kSlab == 0 && window > 0);
+  const bool scaled = ffi::ByteWidth(pool.element_type()) == 1;
+  if (scaled) {
+    REQUIRE(has_shape(key_scales, {batch, tree, kv_heads, 1}) && has_shape(value_scales, {batch, tree, kv_heads, 1}));
+    REQUIRE(has_shape(pool_scales, {dim(pool, 0), 2, kv_heads, pages, page_size, 1}));
+  }
+
+  const int64_t layer = *layer_index.typed_data();
+  REQUIRE(0 <= layer && layer < dim(pool, 0));
+  for (int64_t row = 0; row < batch; ++row) {
+    const int64_t length = lengths.typed_data()[row];
+    REQUIRE(0 <= length && std::min(length, window - 1) <= width * page_size);
+    for (int64_t i = 0; i < std::min(width, ceil_div(length, page_size)); ++i) {
+      const int64_t page = page_table.typed_data()[row * width + i];
+      REQUIRE(0 <= page && page < pages);
+    }
+  }
+
+  const int64_t earlier_vectors = layer * 2 * kv_heads * pages * page_size;
+  return with_cache_type(pool, [&](auto element) {
+    using T = decltype(element);
+    attention<T>(workers_of(threads),
+                 {queries.typed_data(), data_as<T>(keys), data_as<T>(values), mask.typed_data(),
+                  data_as<T>(pool) + earlier_vectors * size, key_scales.typed_data(), value_scales.typed_data(),
+                  scaled ? pool_scales.typed_data() + earlier_vectors : nullptr, page_table.typed_data(),
+                  lengths.typed_data(), optional(sinks), output->typed_data(), scale, window, batch, nodes, tree, heads,
+                  kv_heads, size, pages, page_size, width});
+  });
+}
+
+// entries: [layers, 2, tokens, kv_heads, head_size]. A negative slot skips its token.
+inline ffi::Error WritePages(ffi::ThreadPool threads, Any pool, Any entries, Ints slots, Out<Any> written) {
+  const int64_t layers = dim(pool, 0), kv_heads = dim(pool, 2), size = dim(pool, 5), tokens = dim(slots, 0);
+  const int64_t capacity = dim(pool, 3) * dim(pool, 4), bytes = size * ffi::ByteWidth(pool.element_type());
+  const int32_t* slot = slots.typed_data();
+  REQUIRE(has_shape(pool, {layers, 2, kv_heads, dim(pool, 3), dim(pool, 4), size}) && has_shape(slots, {tokens}));
+  REQUIRE(has_shape(entries, {layers, 2, tokens, kv_heads, size}) && entries.element_type() == pool.element_type());
+  REQUIRE(written->untyped_data() == pool.untyped_data());
+  for (int64_t token = 0; token < tokens; ++token) REQUIRE(slot[token] < capacity);
+
+  return for_each_row(threads, 2 * layers, tokens * kv_heads * bytes, [&](int64_t side) {
+    for (int64_t head = 0; head < kv_heads; ++head)
+      for (int64_t token = 0; token < tokens; ++token)
+        if (slot[token] >= 0)
+          std::memcpy(data_as<char>(pool) + ((side * kv_heads + head) * capacity + slot[token]) * bytes,
+                      data_as<char>(entries) + ((side * tokens + token) * kv_heads + head) * bytes, bytes);
+  });
+}
+
+// x: [rows, heads + 2 * kv_heads, head_size]. Splits it, and norms and turns the queries and the keys.
+inline ffi::Error SplitHeads(ffi::ThreadPool pool, Floats x, Bools live, Ints positions, Floats frequencies,
+                             Floats query_gain, Floats key_gain, float magnitude, float epsilon, Out<Floats> queries,
+                             Out<Floats> keys, Out<Floats> values) {
+  const int64_t rows = dim(x, 0), size = dim(x, 2), half = dim(frequencies, 0);
+  const int64_t heads = dim(*queries, 1), kv_heads = dim(*keys, 1), width = (heads + 2 * kv_heads) * size;
+  REQUIRE(has_shape(x, {rows, heads + 2 * kv_heads, size}) && has_shape(*queries, {rows, heads, size}));
+  REQUIRE(has_shape(*keys, {rows, kv_heads, size}) && has_shape(*values, {rows, kv_heads, size}));
+  REQUIRE(has_shape(live, {rows}) && has_shape(positions, {rows}) && has_shape(frequencies, {half}) && 2 * half <= size);
+  for (Floats gain : {query_gain, key_gain}) REQUIRE(!optional(gain) || has_shape(gain, {size}));
+  return for_each_row(pool, rows, width / 4, [&](int64_t row) {
+    if (!live.typed_data()[row]) return;
+    const float* from = x.typed_data() + row * width;
+    const Rotation rotation(positions.typed_data()[row], frequencies.typed_data(), half, magnitude);
+    auto turn = [&](int64_t count, const float* gain, float* to) {
+      for (to += row * count * size; count--; from += size, to += size) {
+        if (gain) rms_norm(from, gain, size, epsilon, to);
+        else std::copy_n(from, size, to);
+        rotation.turn(to);
+      }
+    };
+    turn(heads, optional(query_gain), queries->typed_data());
+    turn(kv_heads, optional(key_gain), keys->typed_data());
+    std::copy_n(from, kv_heads * size, values->typed_data() + row * kv_heads * size);
+  });
+}
+
+}  // namespace jaxinfer

@@ -1,0 +1,34 @@
+"""From a layer's projection to its queries, keys and values."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.ops.rows import rms_norm
+
+
+class Turn(NamedTuple):
+    """What queries and keys go through: an RMS norm if they have gains, and then RoPE.
+
+    That turns dimensions i and i + half by position * frequencies[i], and leaves any after those.
+    """
+
+    positions: Array  # int32 [rows]
+    frequencies: Array  # [half]
+    magnitude: float = 1.0  # multiplies what is turned
+    query_gain: Array | None = None
+    key_gain: Array | None = None
+    epsilon: float = 0.0
+
+
+def split_heads(qkv: Array, kv_heads: int, turn: Turn) -> tuple[Array, Array, Array]:
+    angles, half = turn.positions.astype(jnp.float32)[:, None, None] * turn.frequencies, len(turn.frequencies)
+    cos, sin = jnp.cos(angles) * turn.magnitude, jnp.sin(angles) * turn.magnitude
+
+    def turned(heads: Array, gain: Array | None) -> Array:
+        low, high, rest = jnp.split(rms_norm(heads, gain, turn.epsilon), [half, 2 * half], axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
+
+    queries, keys, values = jnp.split(qkv, [qkv.shape[1] - 2 * kv_heads, qkv.shape[1] - kv_heads], axis=1)
+    return turned(queries, turn.query_gain), turned(keys, turn.key_gain), values

@@ -1,0 +1,104 @@
+"""Which devices a model is on, and how a program runs on each of them."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxinfer.errors import ModelError
+
+T = TypeVar("T")
+
+AXIS = "tensor"
+WHOLE = PartitionSpec()  # every device has a copy
+
+
+@dataclass(frozen=True)
+class Placement:
+    """An array that is split is its shares, stacked along its first axis. Programs see only one share."""
+
+    mesh: Mesh | None = None  # None is JAX's default device
+    axis: str | None = None  # that the model is split over; with None, each device has all of it
+
+    @classmethod
+    def on(cls, mesh: Mesh | None) -> "Placement":
+        if mesh is None:
+            return cls()
+        if not isinstance(mesh, Mesh):
+            raise ModelError(f"mesh must come from jax.make_mesh, and is {mesh!r:.80}")
+        if len(mesh.axis_names) > 1 and AXIS not in mesh.axis_names:
+            raise ModelError(f"a mesh with several axes needs one named {AXIS!r}, and this has {list(mesh.axis_names)}")
+        if mesh.is_multi_process and len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
+            raise ModelError("a mesh that spans processes must have devices of all of them")
+        return cls(mesh, AXIS if AXIS in mesh.axis_names else mesh.axis_names[0])
+
+    @property
+    def shares(self) -> int:
+        return self.mesh.shape[self.axis] if self.mesh and self.axis else 1
+
+    @property
+    def split(self) -> PartitionSpec:
+        return PartitionSpec(self.axis)
+
+    @property
+    def unsplit(self) -> "Placement":
+        return replace(self, axis=None)
+
+    @property
+    def local_devices(self) -> list[Any]:
+        return list(self.mesh.local_devices) if self.mesh else jax.local_devices()[:1]
+
+    @property
+    def spans_hosts(self) -> bool:
+        return bool(self.mesh and self.mesh.is_multi_process)
+
+    def each(self, program: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
+        """Runs a program on each device's share. Its arguments and results are `split` or `WHOLE`."""
+        if self.mesh is None:
+            return program
+        return jax.shard_map(program, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+    def index(self) -> Array | int:
+        """Inside `each`: which share this is."""
+        return jax.lax.axis_index(self.axis) if self.axis else 0
+
+    def total(self, x: Array) -> Array:
+        return jax.lax.psum(x, self.axis) if self.axis else x
+
+    def joined(self, x: Array) -> Array:
+        """All the shares, side by side on the last axis."""
+        return jax.lax.all_gather(x, self.axis, axis=x.ndim - 1, tiled=True) if self.axis else x
+
+    def local_shares(self) -> dict[Any, int]:
+        """The share of each of this host's devices. None is the default one."""
+        if self.mesh is None or self.axis is None:
+            return dict.fromkeys(self.local_devices if self.mesh else [None], 0)
+        axis = self.mesh.axis_names.index(self.axis)
+        return {one: at[axis] for at, one in np.ndenumerate(self.mesh.devices) if one in self.local_devices}
+
+    def agree(self, value: T) -> T:
+        """The first host's value, which JSON must be able to hold. Every host must ask at the same point."""
+        if not self.spans_hosts:
+            return value
+        data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
+        padded = np.resize(data, max(256, 1 << size.bit_length()))  # few sizes, so few programs
+        return json.loads(multihost_utils.broadcast_one_to_all(padded).astype(np.uint8)[:size].tobytes())
+
+    def assemble(self, on_devices: Iterable[Any]) -> Any:
+        """One pytree, from what each of this host's devices holds of it."""
+
+        def assembled(*arrays: Array) -> Array:
+            if self.mesh is None:
+                return arrays[0]
+            shape = tuple(size * self.shares if axis == 0 else size for axis, size in enumerate(arrays[0].shape))
+            sharding = NamedSharding(self.mesh, self.split if self.axis else WHOLE)
+            return jax.make_array_from_single_device_arrays(shape, sharding, list(arrays))
+
+        return jax.tree.map(assembled, *on_devices)

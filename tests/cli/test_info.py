@@ -1,0 +1,41 @@
+import re
+import shutil
+
+import jax
+import pytest
+from click.testing import CliRunner
+
+import jaxinfer
+from jaxinfer.cli import info as info_command
+from jaxinfer.cli.main import main
+from tests.checkpoints import edit_json
+
+
+def info(folder):
+    result = CliRunner().invoke(main, ["info", "-m", str(folder)], catch_exceptions=False)
+    return result.exit_code, result.stdout
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text"])
+def test_the_config_alone_tells_the_memory_that_loading_takes(written, tmp_path, monkeypatch, family):
+    folder, oracle = written(family)
+    shutil.copy(folder / "config.json", tmp_path)
+    monkeypatch.setattr(info_command, "format_bytes", str)
+    status, text = info(tmp_path)
+    assert status == 0
+    assert f"yes, as {family}\nweights        {oracle.num_parameters():,}" in text
+
+    def size(tree):
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+    for quant in (None, "int4"):
+        model = jaxinfer.load(folder, quant, route="xla")
+        assert re.search(rf"^{quant or 'float32'} +{size(model)}$", text, re.MULTILINE)
+    pages, *rest = model.empty_cache(1, 1024).pools
+    assert f"float32        {size(pages)}, and {size(rest)} for each sequence" in text
+
+
+def test_a_model_that_does_not_run_is_told_why(editable):
+    edit_json(editable / "config.json", hidden_act="relu")
+    status, text = info(editable)
+    assert (status, "supported      no: config.json: hidden_act = 'relu'" in text) == (1, True)

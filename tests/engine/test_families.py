@@ -1,0 +1,101 @@
+"""Every family with the rest of the engine: drafting, batching, formats, preemption and both caches."""
+
+import numpy as np
+import pytest
+
+import jaxinfer
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.engine import programs, scheduler
+from jaxinfer.evals.quality import divergence, predict
+from tests.checkpoints import torch_logits
+from tests.families import SETTINGS, write_family
+from tests.generating import answers
+
+START = "A start that all of these prompts have in common, and that fills pages. "
+PROMPTS = [f"{START}{n} is where they part, and then each goes on for a while" for n in range(4)]
+PARAMS = [SamplingParams(max_tokens=70, temperature=0.3 * n, seed=n) for n in range(4)]
+slow = pytest.mark.slow
+
+
+def each_family(*quick):
+    return pytest.mark.parametrize(
+        "family", [pytest.param(family, marks=[slow] * (family not in quick)) for family in SETTINGS]
+    )
+
+
+@each_family("gpt_oss", "qwen3_5_moe_text")
+def test_drafted_batched_preempted_from_memory_and_from_disk(written, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(scheduler, "MAX_STEPS_PER_RUN", 1)  # or the machine's load would decide who overlaps
+    monkeypatch.setattr(scheduler, "_SECONDS_PER_CHUNK", 1e9)
+    folder, _ = written(family)
+    options = {"quant": "int8", "dtype": "bfloat16", "cache_tokens": 320, "max_batch": 2}
+    expected = answers(
+        LLM(folder, **options | {"max_batch": 1}, draft="none", prefix_cache=False).generate(PROMPTS, PARAMS)
+    )
+
+    def first_reply(llm):
+        (reply,) = llm.generate(PROMPTS[0], PARAMS[0])
+        llm._scheduler.pager.archive.folder.flush()
+        assert answers([reply]) == expected[:1]
+        return reply
+
+    llm = LLM(folder, **options, draft=folder, cache_dir=tmp_path)
+    cold, warm = first_reply(llm), first_reply(llm)
+    assert answers(llm.generate(PROMPTS, PARAMS)) == expected
+    assert llm._scheduler.preemptions > 0
+    restarted = first_reply(LLM(folder, **options, draft=folder, cache_dir=tmp_path))
+    assert [one.stats.cached_tokens for one in (cold, warm, restarted)] == [0, 112, 112]
+    # The draft model is the target's twin, so this shows that its state is right too.
+    assert all(one.token_sources.count("model") > 20 for one in (cold, warm, restarted))
+
+
+@slow
+@pytest.mark.parametrize("damage", ["-slot.page", "[0-9a-f].page"])
+def test_a_damaged_snapshot_of_a_hybrid_costs_no_answer(written, tmp_path, caplog, damage):
+    def reply():
+        llm = LLM(written("qwen3_5_text")[0], draft="none", cache_dir=tmp_path)
+        (one,) = llm.generate(PROMPTS[0], PARAMS[0])
+        llm._scheduler.pager.archive.folder.flush()
+        return one.logprobs, one.stats.cached_tokens
+
+    expected, _ = reply()
+    victim = min(tmp_path.rglob(f"*{damage}"))
+    victim.write_bytes(victim.read_bytes()[:-1])
+    assert [reply(), reply()] == [(expected, 0), (expected, 112)]
+    assert "is damaged" in caplog.text
+
+
+@slow
+@pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.parametrize(
+    ("quant", "kv_dtype", "kl"),
+    [("int8", "int8", 0.02), ("fp8", "fp8", 0.2), ("int4", None, 0.5), ("nvfp4", None, 0.5), ("mxfp4", None, 0.6)],
+)
+def test_each_format_stays_near_transformers_and_drafting_changes_nothing(written, family, quant, kv_dtype, kl):
+    folder, oracle = written(family)
+    model, tokens = jaxinfer.load(folder, quant, kv_dtype=kv_dtype), np.tile(np.arange(40, 60), (1, 3))
+    ours = predict(model, tokens)
+    theirs = torch_logits(oracle, tokens)[:, 30:, : model.token_count]
+    theirs -= np.log(np.exp(theirs).sum(axis=-1, keepdims=True))
+    assert divergence(ours._replace(logprobs=theirs), ours).kl < kl
+    plain, drafted = (jaxinfer.generate(model, tokens, [60], max_tokens=40, draft=one) for one in ("none", model))
+    np.testing.assert_array_equal(plain.logprobs, drafted.logprobs)
+    assert drafted.steps[0] < plain.steps[0]
+
+
+def test_windows_keep_a_fixed_amount_however_long_the_context(written):
+    layout = jaxinfer.load(written("gemma3_text")[0]).cache_layout
+    one_layer = 2 * 2 * 32 * 4  # keys and values, of two heads padded to 32, in float32
+    assert (layout.bytes_per_token, layout.bytes_per_slot) == (one_layer, 32 * one_layer)
+    assert jaxinfer.load(written("mistral")[0]).cache_layout.bytes_per_token == 0
+
+
+@pytest.mark.parametrize("route", ["native", pytest.param("xla", marks=slow)])
+def test_prefill_needs_no_more_working_memory_for_a_longer_context(tmp_path, route):
+    write_family(tmp_path, "qwen3_5_moe_text", max_position_embeddings=32_768)
+    sizes = []
+    for tokens in (2048, 20_480):
+        runner = LLM(tmp_path, draft="none", route=route, cache_tokens=tokens)._scheduler.runner
+        arguments = runner.model, runner.drafter, runner.resident, runner._pack([], 1, 128, tokens), 128
+        sizes.append(programs.run_prefill.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
+    assert sizes[1] - sizes[0] < 16 * (20_480 - 2048)  # a few numbers for each token

@@ -1,0 +1,57 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxinfer
+from jaxinfer.models.decoder import forward, output_logits
+from tests.checkpoints import torch_logits
+from tests.families import SETTINGS
+
+TOKENS = np.random.default_rng(0).integers(0, 258, 120)
+NODES = 40
+PATHS = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 1, 3, 5], [0, 2, 6], [0, 1, 3, 5, 7], [0, 1, 3, 5, 7, 8]]
+# Between them, these have every feature.
+ON_ALL_ROUTES = ("gemma3_text", "gpt_oss", "qwen3_5_moe_text")
+
+
+@jax.jit
+def run(model, cache, tokens, mask, path):
+    hidden, entries = forward(model, tokens, mask, cache)
+    return output_logits(model, hidden, mask.any(axis=-1))[0], cache.commit(model.route, entries, path)
+
+
+def take(model, cache, tokens, paths, accepted):
+    """One pass, padded to one shape."""
+    mask, path = np.zeros((1, NODES, NODES), bool), np.zeros((1, NODES), bool)
+    for node, seen in enumerate(paths):
+        mask[0, node, seen] = True
+    path[0, accepted] = True
+    logits, cache = run(model, cache, np.resize(tokens, (1, NODES)), mask, path)
+    return logits[: len(paths)], cache
+
+
+@pytest.mark.parametrize(
+    ("family", "route"),
+    [
+        pytest.param(family, route, marks=[pytest.mark.slow] * (route != "native" and family not in ON_ALL_ROUTES))
+        for family in SETTINGS
+        for route in ("native", "xla", "pallas-interpret")
+    ],
+)
+def test_prefill_decoding_and_trees_equal_transformers(written, caplog, family, route):
+    folder, oracle = written(family)
+    model, text, worst = jaxinfer.load(folder, route=route), [], 0
+    assert not caplog.text
+    cache = jax.tree.map(lambda x: x + np.nan if x.dtype == np.float32 else x, model.empty_cache(1, 128))
+
+    for count in (NODES, 5, 1, 1, "tree", 1, 27, "tree", 1):  # the trees start at 47 and 79, and so cross a page's edge
+        paths = PATHS if count == "tree" else [list(range(end + 1)) for end in range(count)]
+        tokens, accepted = TOKENS[len(text) :][: len(paths)], PATHS[5] if count == "tree" else paths[-1]
+        logits, cache = take(model, cache, tokens, paths, accepted)
+        if count == "tree":
+            expected = [torch_logits(oracle, [[*text, *tokens[path]]])[0, -1] for path in paths]
+        else:
+            expected = torch_logits(oracle, [[*text, *tokens]])[0, len(text) :]
+        np.testing.assert_allclose(logits, expected, atol=2e-4)
+        text, worst = [*text, *tokens[accepted]], max(worst, np.abs(logits - np.array(expected)).max())
+    print(f"largest difference: {worst:.1e}")

@@ -1,0 +1,66 @@
+"""Checks that need four devices. They run in a process of their own, as JAX counts its devices once."""
+
+import sys
+import tempfile
+
+import jax
+import numpy as np
+
+import jaxinfer
+from jaxinfer import LLM, SamplingParams
+
+PROMPTS = ["A prompt that is long enough to fill several pages of the cache", "Another"]
+TOKENS = np.random.default_rng(0).integers(0, 258, (2, 40))
+
+
+def engine(folder):
+    params, mesh = SamplingParams(max_tokens=48), jax.make_mesh((4,), ["x"])
+    expected = [one.token_ids for one in LLM(folder, draft="none", max_batch=1).generate(PROMPTS, params)]
+    with tempfile.TemporaryDirectory() as kept:
+        for cached in (0, 48):
+            llm = LLM(folder, draft=folder, mesh=mesh, max_batch=1, cache_dir=kept)
+            replies = llm.generate(PROMPTS, params)
+            llm._scheduler.pager.archive.folder.flush()
+            assert [one.token_ids for one in replies] == expected
+            assert replies[0].stats.cached_tokens == cached
+            assert "model" in replies[0].token_sources
+
+    def share(tree):
+        leaves = jax.tree.leaves(tree)
+        return sum(leaf.addressable_data(3).nbytes for leaf in leaves)
+
+    whole = jaxinfer.load(folder)
+    assert share(llm.model) < 0.33 * sum(leaf.nbytes for leaf in jax.tree.leaves(whole))
+    assert llm.model.cache_layout.bytes_per_token <= whole.cache_layout.bytes_per_token / 2  # there are two KV heads
+    assert llm.model.cache_layout.bytes_per_slot <= whole.cache_layout.bytes_per_slot / 2
+
+
+def functions(folder):
+    """Inside the caller's own jit, on a mesh that has another axis too."""
+    mesh = jax.make_mesh((2, 2), ["data", "tensor"])
+    whole, split = jaxinfer.load(folder), jaxinfer.load(folder, mesh=mesh)
+    np.testing.assert_allclose(jaxinfer.logits(split, TOKENS), jaxinfer.logits(whole, TOKENS), atol=2e-4)
+    generate = jax.jit(lambda model: jaxinfer.generate(model, TOKENS, [40, 9], max_tokens=20, draft=whole).tokens)
+    np.testing.assert_array_equal(generate(split), generate(whole))
+
+    gradient = jax.jit(jax.grad(lambda model: jaxinfer.logits(model, TOKENS).var()))
+    with jax.set_mesh(mesh):
+        ours = jax.device_get(gradient(split).params)
+    theirs = gradient(whole).params
+    np.testing.assert_allclose(ours.embedding, theirs.embedding, atol=1e-4)
+    np.testing.assert_allclose(ours.layers[0].attention_norm, theirs.layers[0].attention_norm, atol=1e-4)
+
+
+def formats(folder):
+    """Where the cuts fall between groups, the weights are those of one device."""
+    mesh = jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
+    for quant, route in (("int4", "xla"), ("nvfp4", "pallas-interpret"), ("int8", "native")):
+        whole, split = (
+            jaxinfer.logits(jaxinfer.load(folder, quant, route=route, mesh=one), TOKENS) for one in (None, mesh)
+        )
+        assert np.abs(np.asarray(split) - whole).mean() < (0.05 if quant == "int8" else 1e-4)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 4)
+    globals()[sys.argv[1]](sys.argv[2])

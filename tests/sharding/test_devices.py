@@ -1,0 +1,62 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxinfer import ModelError
+from jaxinfer.evals.kernels import random_weight
+from jaxinfer.evals.synthetic import SHAPES
+from jaxinfer.loading.shares import check_shares, share_of
+from jaxinfer.models.weights import Run, Spec
+from jaxinfer.ops.formats import LAYOUTS
+from jaxinfer.quant.weight import stack
+from tests.families import SETTINGS, write_family
+from tests.quantized import values_of
+
+
+def check(name, folder):
+    command = [sys.executable, "-m", "tests.sharding.on_devices", name, str(folder)]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(family, marks=[pytest.mark.slow] * (family != "qwen3_5_moe_text")) for family in SETTINGS]
+)
+def test_four_devices_give_one_device_s_tokens_with_a_drafter(written, family):
+    check("engine", written(family)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text"])
+def test_the_functions_and_their_gradients(written, family):
+    check("functions", written(family)[0])
+
+
+@pytest.mark.slow
+def test_quantized_shares_on_every_route(tmp_path):
+    write_family(tmp_path, "qwen3_moe", intermediate_size=192)
+    check("formats", tmp_path)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_quantized_matrix_is_cut_without_rounding_it_again(layout):
+    kind = LAYOUTS[layout]
+    weight = random_weight(kind, 12, 6 * kind.group)
+    spec = Spec("down", 0, (Run(12),), 6 * kind.group, "inputs")
+    shares = [values_of(share_of(weight, spec, index, 2)) for index in range(2)]
+    np.testing.assert_array_equal(np.hstack(shares), values_of(weight))
+    with pytest.raises(ModelError, match=f"groups of {kind.group} .* 4 ways"):
+        share_of(weight, spec, 0, 4)
+
+    mixed = stack([weight, np.ones((2, 6 * kind.group), np.float32)])
+    queries, keys = share_of(mixed, spec._replace(runs=(Run(6, 2), Run(1, 2)), split="runs"), 2, 3)
+    np.testing.assert_array_equal(values_of(queries), values_of(weight)[8:])
+    assert len(keys) == 2
+
+
+def test_a_count_that_does_not_divide_is_told_those_that_do():
+    with pytest.raises(ModelError, match=r"24 heads do not divide among 5 devices; it can be split over 1, 2, 4, 8$"):
+        check_shares(SHAPES["Qwen3.5-27B"], 5)

@@ -1,0 +1,77 @@
+"""Two processes on loopback, through the command line."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.cli.main import main
+from tests.server.running import Server
+
+PROMPT = "A prompt that is long enough to fill several pages of the cache"
+
+
+@pytest.fixture
+def options(written):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    folder, _ = written("gpt_oss")
+    model = ["-m", folder, "--draft", folder, "--max-batch", 1]
+    return [*model, "--tensor-parallel", 2, "--coordinator", address, "--hosts", 2, "--host-index"]
+
+
+@pytest.fixture
+def expected(written):
+    return LLM(written("gpt_oss")[0], draft="none").generate(PROMPT, SamplingParams(max_tokens=48))[0]
+
+
+@contextlib.contextmanager
+def host(*arguments):
+    with subprocess.Popen([sys.executable, "-m", "jaxinfer", *map(str, arguments)], stdout=subprocess.PIPE) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_two_processes_give_one_device_s_tokens_with_a_drafter(options, expected):
+    command = "generate", PROMPT, "--raw", "--json", "--max-tokens", 48, *options
+    with host(*command, 0) as first, host(*command, 1) as second:
+        for process in (first, second):
+            reply = json.loads(process.communicate(timeout=600)[0])
+            assert (process.returncode, reply["token_ids"]) == (0, expected.token_ids)
+            assert sum(reply["stats"]["accepted_by_depth"]) > 0
+
+
+@pytest.mark.slow
+def test_the_second_host_follows_the_server_through_a_cancellation_to_its_end(options, expected, tmp_path):
+    with host("serve", *options, 1) as second:
+        with Server(tmp_path, *options, 0) as server:
+            connection = server.abandonable({"prompt": "x", "max_tokens": 400, "n": 9, "stream": True, "stop": "zzz"})
+            connection.getresponse().read(1)
+            connection.close()
+            server.wait_for_sequences(0, 0)
+            server.client.completions.create(model="m", prompt="unseeded", max_tokens=20, logit_bias={"5": 2})
+            reply = server.client.completions.create(model="m", prompt=PROMPT, max_tokens=48, temperature=0)
+            assert reply.choices[0].text == expected.text
+        assert second.wait(60) == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--hosts 2", "go together"),
+        ("--hosts 2 --host-index 0 --coordinator nowhere", "HOST:PORT"),
+        ("--hosts 2 --host-index 2 --coordinator 127.0.0.1:1", "below --hosts"),
+        ("--hosts 2 --host-index 1 --coordinator 127.0.0.1:1 --tensor-parallel 3", "cannot be 3"),
+    ],
+)
+def test_mistakes_are_named_before_anything_waits(arguments, message):
+    result = CliRunner().invoke(main, ["generate", "x", *arguments.split()])
+    assert (result.exit_code, message in result.stderr) == (2, True)
