@@ -58,7 +58,8 @@ def in_blocks(product: Product, interpret: bool, groups: Array | None = None, co
         def add(step: Array, total: Array) -> Array:
             return total + product.add_step(first_step + step, Outputs(group * outputs + first_output, inside), *arrays)
 
-        taken = steps // splits if groups is None else jnp.where(group < 0, 0, steps // splits)
+        # Triton gives a choice between two constants the type of its condition.
+        taken = steps // splits * (1 if groups is None else jnp.minimum(group + 1, 1))
         total = jax.lax.fori_loop(0, taken, add, jnp.zeros((block_outputs, block_rows), jnp.float32))
         pltriton.store(out, total.T, mask=inside[None, :])
 

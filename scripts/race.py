@@ -29,7 +29,7 @@ Results = dict[str, dict[str, Speed]]  # by runner, then by category
 @click.command(help=__doc__)
 @click.option("--server", type=FILE, required=True, help="The llama-server binary.")
 @click.option("--gguf", type=FILE, required=True)
-@click.option("--draft-gguf", type=FILE, required=True, help="llama.cpp's draft model.")
+@click.option("--draft-gguf", type=FILE, help="llama.cpp's draft model, if there is one.")
 @click.option("-m", "--model", default=DEFAULT_MODEL)
 @click.option("--quant", type=click.Choice(QUANTS), default="int8")
 @click.option("--draft", "drafts", multiple=True, help="A drafter to run beside none and auto.")
@@ -41,7 +41,7 @@ Results = dict[str, dict[str, Speed]]  # by runner, then by category
 def main(
     server: Path,
     gguf: Path,
-    draft_gguf: Path,
+    draft_gguf: Path | None,
     model: str,
     quant: str,
     drafts: tuple[str, ...],

@@ -20,6 +20,11 @@ def cpu_like(batch=1, draft=0.1):
     return Costs(verify, draft * verify)
 
 
+def free_costs(target, small, batch):
+    """In place of `Costs.assumed`, by which a model's twin is too dear to draft for it."""
+    return Costs(np.ones(16 * batch + 1, np.float32), np.zeros(16 * batch + 1, np.float32))
+
+
 def greedy_rows(prompts, width):
     tokens = jnp.array([[*prompt, *[0] * (width - len(prompt))] for prompt in prompts])
     return Sequences.greedy(tokens, jnp.array([len(prompt) for prompt in prompts]))

@@ -1,7 +1,9 @@
 """From --tensor-parallel and the options for several hosts to a mesh."""
 
 import contextlib
+import os
 import re
+import sys
 from typing import TYPE_CHECKING
 
 import click
@@ -25,6 +27,9 @@ def join_hosts(devices: int, coordinator: str | None, hosts: int | None, host_in
     import jax
 
     click.secho(f"Waiting for {hosts} hosts at {coordinator}", err=True, dim=True)
+    # The CPU's collectives announce themselves on descriptor 1, so Python's output moves to a copy of it.
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+    os.dup2(2, 1)
     jax.distributed.initialize(coordinator, hosts, host_index, coordinator_bind_address=_bound(coordinator))
     _split_the_cpu(devices // hosts)
 

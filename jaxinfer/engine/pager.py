@@ -119,3 +119,4 @@ class Pager:
         if drafted and lease.draft_cached is not None:
             lease.draft_cached = lease.cached
         request.cached_tokens += max(min(lease.cached, request.prompt_length) - request.reached, 0)
+        request.reached = max(request.reached, lease.cached)

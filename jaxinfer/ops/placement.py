@@ -1,5 +1,6 @@
 """Which devices a model is on, and how a program runs on each of them."""
 
+import functools
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxinfer.errors import ModelError
 
@@ -62,7 +63,12 @@ class Placement:
         """Runs a program on each device's share. Its arguments and results are `split` or `WHOLE`."""
         if self.mesh is None:
             return program
-        return jax.shard_map(program, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        mapped = jax.shard_map(program, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        if AxisType.Auto in self.mesh.axis_types:
+            return mapped
+        # On explicit axes, shard_map moves nothing by itself.
+        shardings = jax.tree.map(functools.partial(NamedSharding, self.mesh), inputs)
+        return lambda *arguments: mapped(*jax.reshard(arguments, shardings))
 
     def index(self) -> Array | int:
         """Inside `each`: which share this is."""

@@ -171,7 +171,6 @@ def _quantize_weights(
 
     calibration = None
     for layer, group in itertools.groupby(specs(config), lambda spec: spec.layer):
-        progress(layer or 0, len(config.blocks))
         own = list(group)
         fields = {spec.field: join(stored.pieces(spec), spec, None if calibration else kind, dtype) for spec in own}
         if calibration and layer is not None:
@@ -181,5 +180,5 @@ def _quantize_weights(
         if windows is not None and layer is None:
             hidden = Calibration.embed(config, fields["embedding"], windows)
             calibration = Calibration(config, route, dtype, kind, method, hidden)
-    progress(len(config.blocks), len(config.blocks))
+        progress(0 if layer is None else layer + 1, len(config.blocks))
     return weights, count_weights(config)

@@ -18,16 +18,17 @@ CONTEXT = 2048
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def llama_cpp_settings(draft_gguf: Path) -> dict[str, dict[str, object]]:
+def llama_cpp_settings(draft_gguf: Path | None) -> dict[str, dict[str, object]]:
     """Of each kind of speculation, the fastest options that were tried."""
+    with_model: dict[str, object] = {
+        "--spec-type": "draft-simple",
+        "--spec-draft-model": draft_gguf,
+        "--spec-draft-n-max": 7,
+        "--spec-draft-p-min": 0.6,
+    }
     return {
         "plain": {},
-        "draft model": {
-            "--spec-type": "draft-simple",
-            "--spec-draft-model": draft_gguf,
-            "--spec-draft-n-max": 7,
-            "--spec-draft-p-min": 0.6,
-        },
+        **({"draft model": with_model} if draft_gguf else {}),
         "n-gram": {"--spec-type": "ngram-simple", "--spec-ngram-simple-size-n": 3, "--spec-ngram-simple-size-m": 7},
     }
 

@@ -5,9 +5,11 @@ import pytest
 
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.engine import programs, scheduler
+from jaxinfer.decode.costs import Costs
+from jaxinfer.engine import programs, runner, scheduler
 from jaxinfer.evals.quality import divergence, predict
 from tests.checkpoints import torch_logits
+from tests.drafting import free_costs
 from tests.families import SETTINGS, write_family
 from tests.generating import answers
 
@@ -15,6 +17,12 @@ START = "A start that all of these prompts have in common, and that fills pages.
 PROMPTS = [f"{START}{n} is where they part, and then each goes on for a while" for n in range(4)]
 PARAMS = [SamplingParams(max_tokens=70, temperature=0.3 * n, seed=n) for n in range(4)]
 slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def drafting_is_free(monkeypatch):
+    monkeypatch.setattr(runner, "measured_costs", free_costs)
+    monkeypatch.setattr(Costs, "assumed", free_costs)
 
 
 def each_family(*quick):
@@ -28,7 +36,7 @@ def test_drafted_batched_preempted_from_memory_and_from_disk(written, tmp_path, 
     monkeypatch.setattr(scheduler, "MAX_STEPS_PER_RUN", 1)  # or the machine's load would decide who overlaps
     monkeypatch.setattr(scheduler, "_SECONDS_PER_CHUNK", 1e9)
     folder, _ = written(family)
-    options = {"quant": "int8", "dtype": "bfloat16", "cache_tokens": 320, "max_batch": 2}
+    options = {"quant": "int8", "dtype": "bfloat16", "cache_tokens": 288, "max_batch": 2}
     expected = answers(
         LLM(folder, **options | {"max_batch": 1}, draft="none", prefix_cache=False).generate(PROMPTS, PARAMS)
     )
@@ -46,7 +54,7 @@ def test_drafted_batched_preempted_from_memory_and_from_disk(written, tmp_path, 
     restarted = first_reply(LLM(folder, **options, draft=folder, cache_dir=tmp_path))
     assert [one.stats.cached_tokens for one in (cold, warm, restarted)] == [0, 112, 112]
     # The draft model is the target's twin, so this shows that its state is right too.
-    assert all(one.token_sources.count("model") > 20 for one in (cold, warm, restarted))
+    assert all(one.stats.accepted_by_depth[0] > 0.9 * one.stats.steps for one in (cold, warm, restarted))
 
 
 @slow
@@ -95,7 +103,7 @@ def test_prefill_needs_no_more_working_memory_for_a_longer_context(tmp_path, rou
     write_family(tmp_path, "qwen3_5_moe_text", max_position_embeddings=32_768)
     sizes = []
     for tokens in (2048, 20_480):
-        runner = LLM(tmp_path, draft="none", route=route, cache_tokens=tokens)._scheduler.runner
-        arguments = runner.model, runner.drafter, runner.resident, runner._pack([], 1, 128, tokens), 128
+        one = LLM(tmp_path, draft="none", route=route, cache_tokens=tokens)._scheduler.runner
+        arguments = one.model, one.drafter, one.resident, one._pack([], 1, 128, tokens), 128
         sizes.append(programs.run_prefill.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
     assert sizes[1] - sizes[0] < 16 * (20_480 - 2048)  # a few numbers for each token

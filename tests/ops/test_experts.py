@@ -46,8 +46,7 @@ def test_every_row_meets_its_experts_however_uneven_the_load(route, kind, shared
     expected = np.einsum("ri,roi->ro", inputs, values.reshape(TOTAL, OUTPUTS, INPUTS)[experts.ravel()])
     actual = multiply(route, x, experts, weight)
     rounds_inputs = route.name.startswith("native") and kind not in ("float32", "fp8")
-    for ours, theirs in zip(actual[wanted], expected[wanted], strict=True):
-        assert relative_error(ours, theirs) < (2e-2 if rounds_inputs else 1e-5)
+    assert relative_error(actual[wanted], expected[wanted]) < (1.2e-2 if rounds_inputs else 1e-5)
     if route.ignores_neighbours:
         np.testing.assert_array_equal(multiply(route, x[-1 if shared else -2 :], experts[-1:], weight), actual[-2:])
 

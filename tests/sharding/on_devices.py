@@ -8,6 +8,8 @@ import numpy as np
 
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.engine import runner, timing
+from tests.drafting import free_costs
 
 PROMPTS = ["A prompt that is long enough to fill several pages of the cache", "Another"]
 TOKENS = np.random.default_rng(0).integers(0, 258, (2, 40))
@@ -16,6 +18,7 @@ TOKENS = np.random.default_rng(0).integers(0, 258, (2, 40))
 def engine(folder):
     params, mesh = SamplingParams(max_tokens=48), jax.make_mesh((4,), ["x"])
     expected = [one.token_ids for one in LLM(folder, draft="none", max_batch=1).generate(PROMPTS, params)]
+    runner.measured_costs = free_costs
     with tempfile.TemporaryDirectory() as kept:
         for cached in (0, 48):
             llm = LLM(folder, draft=folder, mesh=mesh, max_batch=1, cache_dir=kept)
@@ -23,7 +26,9 @@ def engine(folder):
             llm._scheduler.pager.archive.folder.flush()
             assert [one.token_ids for one in replies] == expected
             assert replies[0].stats.cached_tokens == cached
-            assert "model" in replies[0].token_sources
+            assert replies[0].stats.steps < 24
+
+    assert min(timing.time_passes(llm.model, 1, 2).values()) > 0
 
     def share(tree):
         leaves = jax.tree.leaves(tree)
@@ -40,6 +45,8 @@ def functions(folder):
     mesh = jax.make_mesh((2, 2), ["data", "tensor"])
     whole, split = jaxinfer.load(folder), jaxinfer.load(folder, mesh=mesh)
     np.testing.assert_allclose(jaxinfer.logits(split, TOKENS), jaxinfer.logits(whole, TOKENS), atol=2e-4)
+    by_row = jax.device_put(TOKENS, jax.NamedSharding(mesh, jax.P("data")))
+    np.testing.assert_array_equal(jaxinfer.logits(split, by_row), jaxinfer.logits(split, TOKENS))
     generate = jax.jit(lambda model: jaxinfer.generate(model, TOKENS, [40, 9], max_tokens=20, draft=whole).tokens)
     np.testing.assert_array_equal(generate(split), generate(whole))
 

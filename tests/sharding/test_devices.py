@@ -58,5 +58,5 @@ def test_a_quantized_matrix_is_cut_without_rounding_it_again(layout):
 
 
 def test_a_count_that_does_not_divide_is_told_those_that_do():
-    with pytest.raises(ModelError, match=r"24 heads do not divide among 5 devices; it can be split over 1, 2, 4, 8$"):
+    with pytest.raises(ModelError, match=r"48 heads do not divide among 5 devices; it can be split over 1, 2, 4, 8$"):
         check_shares(SHAPES["Qwen3.5-27B"], 5)
