@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxinfer.ops.attention import HEAD_ALIGNMENT, PagedInputs, Scoring, Stored, TreeInputs, element_type, elements_of
 from jaxinfer.ops.quantized import Scaled
@@ -59,18 +58,17 @@ class PoolLayout:
 
     def allocate(self, pages: int) -> Stored:
         """One pool serves all the layers, so that committing a path is one write."""
-        return self._zeros((self.layers, 2, self.kv_heads, pages, PAGE_SIZE), self.dtype)
+        return self._zeros((self.layers, 2, self.kv_heads, pages, PAGE_SIZE))
 
     def blank_entry(self, batch: int, room: int) -> Entry:
-        dtype = self.dtype if self.dtype in CODE_TYPES else element_type(self.dtype)
-        side = self._zeros((batch, room, self.kv_heads), dtype)
+        side = self._zeros((batch, room, self.kv_heads))
         return Entry(side, side, jnp.float32(0))
 
-    def _zeros(self, vectors: tuple[int, ...], dtype: DTypeLike) -> Stored:
+    def _zeros(self, vectors: tuple[int, ...]) -> Stored:
         shape = (*vectors, self.stored_head_size)
         if self.dtype in CODE_TYPES:
             return Scaled(jnp.zeros(shape, CODE_TYPES[self.dtype]), jnp.zeros((*vectors, 1), jnp.float32))
-        return jnp.zeros(shape, dtype)
+        return jnp.zeros(shape, self.dtype)
 
 
 class Pages(NamedTuple):
@@ -98,12 +96,13 @@ class Pages(NamedTuple):
 
         def rounded(x: Array) -> Stored:
             """Now, so that a key has the same value in the tree as later in its page."""
-            scaled = isinstance(self.pool, Scaled)
-            return Scaled.of(x, elements.dtype) if scaled else x.astype(element_type(elements.dtype))
+            if isinstance(self.pool, Scaled):
+                return Scaled.of(x, elements.dtype)
+            return x if x.dtype == elements.dtype else x.astype(element_type(elements.dtype))
 
         new = rounded(keys), rounded(values)
         if held:
-            new = put(held[0][:2], new, held[1])
+            new = put(held[0][:2], jax.tree.map(lambda x, like: x.view(like.dtype), new, held[0][:2]), held[1])
         past = PagedInputs(self.pool, layer, self.table, self.lengths)
         output = route.attention(TreeInputs(queries, *new, mask), past, scoring)
         return output[..., :head_size], Entry(*new, receipt=output[0, 0, 0, 0])
@@ -119,8 +118,8 @@ class Pages(NamedTuple):
         )
 
         def write(pool: Array, *sides: Array) -> Array:
-            stacked = jnp.stack(sides).reshape(len(entries), 2, len(slots), *sides[0].shape[-2:])
-            return route.write_pages(pool, stacked, slots)
+            stacked = jnp.stack([side.view(pool.dtype) for side in sides])
+            return route.write_pages(pool, stacked.reshape(len(entries), 2, len(slots), *sides[0].shape[-2:]), slots)
 
         return jax.tree.map(write, self.pool, *(side for entry in entries for side in (entry.keys, entry.values)))
 

@@ -1,5 +1,7 @@
 """Biases, and penalties on repeats. A node counts its row's tokens and its own ancestors, as it would alone."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,8 +10,10 @@ from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.tree import Tree
 
 
-def penalize(logits: Array, sequences: Sequences, tree: Tree, ancestry: Array) -> Array:
-    """[batch, nodes, vocab] -> the same. It costs nothing unless some row has a bias or a penalty."""
+def with_penalties(
+    choose: Callable[[Array], Array], logits: Array, sequences: Sequences, tree: Tree, ancestry: Array
+) -> Array:
+    """Chooses from [batch, nodes, vocab]. Unless some row has a bias or a penalty, that is not even copied."""
     repetition, frequency, presence = (value[:, None, None] for value in sequences.penalties)
     (batch, nodes, vocab_size), bias = logits.shape, sequences.bias
 
@@ -35,4 +39,4 @@ def penalize(logits: Array, sequences: Sequences, tree: Tree, ancestry: Array) -
     needed = jnp.any((repetition != 1) | (frequency != 0) | (presence != 0))
     if bias is not None:
         needed |= jnp.any(bias.values != 0)
-    return jax.lax.cond(needed, apply, lambda logits: logits, logits)
+    return jax.lax.cond(needed, lambda logits: choose(apply(logits)), choose, logits)

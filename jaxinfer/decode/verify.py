@@ -1,5 +1,6 @@
 """From the target's logits at every node to the tokens that each row gains."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.decode.alternatives import Alternatives
-from jaxinfer.decode.penalties import penalize
+from jaxinfer.decode.penalties import with_penalties
 from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.decode.tree import Tree
 from jaxinfer.models.decoder import output_logits
@@ -34,8 +35,8 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
     depths = ancestry.sum(axis=-1, dtype=jnp.int32) - 1
     positions = sequences.lengths[:, None] + depths  # where each node's choice would stand
 
-    penalized = penalize(logits[..., : model.token_count], sequences, tree, ancestry)
-    choices = model.route.sample(penalized, sequences.rule, positions, tree.live)
+    sample = functools.partial(model.route.sample, rule=sequences.rule, positions=positions, live=tree.live)
+    choices = with_penalties(sample, logits[..., : model.token_count], sequences, tree, ancestry)
 
     count = min(SUCCESSORS, vocab_size)
     log_total, successors = model.route.summarize(logits.reshape(-1, vocab_size), count, tree.live.ravel())

@@ -1,4 +1,4 @@
-"""Whether to draft at all, on a route where a tree's empty places cost as much as its nodes."""
+"""Whether to draft at all, where the mere room for a tree can cost more than its guesses gain."""
 
 from dataclasses import dataclass
 

@@ -25,7 +25,7 @@ class _Plan(NamedTuple):
     """How batches of one size are run."""
 
     costs: Costs
-    allowance: Allowance | None  # if the route needs one
+    allowance: Allowance | None  # if drafting could lose
 
 
 class Runner:
@@ -95,8 +95,9 @@ class Runner:
                 self._plans[rows] = _Plan(Costs.plain(rows), None)
             else:
                 costs = measured_costs(self.model, self.drafter.small_model(), rows)
-                flat = not self.model.route.skips_dead_rows
-                self._plans[rows] = _Plan(costs, Allowance(measured_plain_step(self.model, rows)) if flat else None)
+                # With experts, drafting may gain less than even skipping a tree's empty places costs.
+                chancy = not self.model.route.skips_dead_rows or self.model.config.experts
+                self._plans[rows] = _Plan(costs, Allowance(measured_plain_step(self.model, rows)) if chancy else None)
         return self._plans[rows]
 
     def _allocate(self) -> Resident:

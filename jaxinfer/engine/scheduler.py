@@ -1,6 +1,7 @@
 """Decides what runs next. Requests join and leave between short runs of the loop."""
 
 import contextlib
+import math
 import threading
 import time
 import zlib
@@ -156,7 +157,7 @@ class Scheduler:
             self.pager.resize(request, min(request.lease.cached + hoped, request.limit - 1))
         started = time.perf_counter()
         self.runner.decode(ready, self._steps_per_run)
-        affordable = int(self._steps_per_run * _SECONDS_PER_RUN / self._since(started))
+        affordable = math.ceil(self._steps_per_run * _SECONDS_PER_RUN / self._since(started))
         self._steps_per_run = max(1, min(affordable, 2 * self._steps_per_run, MAX_STEPS_PER_RUN))
         for request in ready:
             self.pager.settle(request)

@@ -8,7 +8,7 @@ from jaxinfer.cache.paged import Entry
 from jaxinfer.cache.recurrent import DeltaWeights, StateEntry
 from jaxinfer.models.config import Attention, DeltaNet
 from jaxinfer.models.layer import LayerPass, plus
-from jaxinfer.ops.attention import Scoring
+from jaxinfer.ops.attention import Scoring, elements_of
 from jaxinfer.ops.heads import Turn
 from jaxinfer.ops.rows import SIGMOID, SILU, Gate, Rows
 
@@ -25,13 +25,11 @@ def attend(run: LayerPass, shape: Attention, x: Array) -> tuple[Array, Entry]:
     positions = (run.cache.lengths[:, None] + run.mask.sum(axis=-1, dtype=jnp.int32) - 1).ravel()
     frequencies = jnp.array(shape.rope.frequencies, jnp.float32)
     turn = Turn(positions, frequencies, shape.rope.magnitude, weights.query_norm, weights.key_norm, run.epsilon)
-    heads = [run.by_node(part) for part in run.route.split_heads(qkv, shape.kv_heads, turn, run.live)]
+    pages = run.cache.rings if shape.window else run.cache.pages
+    heads = run.route.split_heads(qkv, shape.kv_heads, turn, run.live, elements_of(pages.pool).dtype.name)
 
-    pages, scoring = (
-        run.cache.rings if shape.window else run.cache.pages,
-        Scoring(shape.scale, shape.window, weights.sinks),
-    )
-    mixed, entry = pages.attend(run.route, run.index, heads, run.mask, scoring, run.earlier)
+    scoring = Scoring(shape.scale, shape.window, weights.sinks)
+    mixed, entry = pages.attend(run.route, run.index, list(map(run.by_node, heads)), run.mask, scoring, run.earlier)
     rows = Rows(mixed.reshape(len(x), -1), run.live) if gates is None else _gated(run, SIGMOID, gates, mixed)
     return run.project_back(x, "attention_out", rows, weights.attention_out_bias, weights.attention_out_norm), entry
 

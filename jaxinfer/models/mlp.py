@@ -22,12 +22,15 @@ def feed_forward(run: LayerPass, block: Block, x: Array) -> Array:
 
     logits = plus(run.project("router", normed), run.weights.router_bias)
     picks = run.route.pick_experts(logits[:, : experts.total], experts.picks, experts.normalized, run.live)
-    y = _mixture(run, experts, block.gate, normed, _on_this_device(run, picks))
+    alone = run.placement.shares == 1
+    y = x if alone else jnp.zeros_like(x)
     if block.mlp_size:
         shared = run.project("down", activations())
         gated = jnp.concatenate([jnp.broadcast_to(logits[:, -1:], shared.shape), shared], axis=1)
         y += run.route.prepare(Rows(gated, run.live, gate=SIGMOID))
-    return x + run.placement.total(y)
+    picks = _on_this_device(run, picks)
+    y = run.route.mix_experts(_through_experts(run, experts, block.gate, normed, picks), picks, y)
+    return y if alone else x + run.placement.total(y)
 
 
 def _on_this_device(run: LayerPass, picks: Picks) -> Picks:
@@ -39,7 +42,7 @@ def _on_this_device(run: LayerPass, picks: Picks) -> Picks:
     return Picks(jnp.where(own, picks.experts % count, -1), picks.weights, count)
 
 
-def _mixture(run: LayerPass, experts: Experts, gate: Gate, normed: Rows, picks: Picks) -> Array:
+def _through_experts(run: LayerPass, experts: Experts, gate: Gate, normed: Rows, picks: Picks) -> Array:
     def project(name: str, rows: Rows, biases: Array | None) -> Array:
         y = run.project(name, rows, picks)
         return y if biases is None else y + biases.reshape(picks.total, -1)[picks.experts.ravel()]
@@ -48,4 +51,4 @@ def _mixture(run: LayerPass, experts: Experts, gate: Gate, normed: Rows, picks: 
     if experts.interleaved:
         gate_up = jnp.concatenate([gate_up[:, ::2], gate_up[:, 1::2]], axis=1)
     activations = Rows(gate_up, picks.experts.ravel() >= 0, gate=gate)
-    return run.route.mix_experts(project("experts_down", activations, run.weights.experts_down_bias), picks)
+    return project("experts_down", activations, run.weights.experts_down_bias)

@@ -88,9 +88,6 @@ class NativeRoute(Route):
     def prefill_chunks(self) -> tuple[int, ...]:
         return (32, 128)
 
-    def pool_dtype(self, dtype: str) -> str:
-        return dtype
-
     def _kernel(self, name: str, results: Any, **options: Any) -> Callable[..., Any]:
         return jax.ffi.ffi_call(_register(self.isa, name), results, vmap_method="sequential", **options)
 
@@ -152,13 +149,15 @@ class NativeRoute(Route):
     def grouped_linear(self, rows: Rows, picks: Picks, weight: Array | Quantized, dtype: DTypeLike) -> Array:
         return self._matmul(rows, picks.experts.ravel(), weight, picks.total)
 
-    def mix_experts(self, outputs: Array, picks: Picks) -> Array:
-        mixed = _floats(len(picks.experts), outputs.shape[1])
-        return self._kernel("mix_experts", mixed)(outputs, picks.experts, picks.weights)
+    def mix_experts(self, outputs: Array, picks: Picks, start: Array) -> Array:
+        return self._kernel("mix_experts", _floats(*start.shape))(outputs, picks.experts, picks.weights, start)
 
-    def split_heads(self, qkv: Array, kv_heads: int, turn: Turn, live: Array) -> tuple[Array, Array, Array]:
+    def split_heads(
+        self, qkv: Array, kv_heads: int, turn: Turn, live: Array, dtype: str = "float32"
+    ) -> tuple[Array, Array, Array]:
         rows, heads, size = qkv.shape
-        results = tuple(_floats(rows, count, size) for count in (heads - 2 * kv_heads, kv_heads, kv_heads))
+        stored = ShapeDtypeStruct((rows, kv_heads, size), dtype if dtype == "uint16" else jnp.float32)
+        results = _floats(rows, heads - 2 * kv_heads, size), stored, stored
         arguments = qkv, live, turn.positions, turn.frequencies, _optional(turn.query_gain), _optional(turn.key_gain)
         kernel = self._kernel("split_heads", results)
         return kernel(*arguments, magnitude=np.float32(turn.magnitude), epsilon=np.float32(turn.epsilon))

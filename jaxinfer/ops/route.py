@@ -101,12 +101,17 @@ class Route:
 
         return experts.each_expert(rows.inputs(), picks, outputs, multiply)
 
-    def mix_experts(self, outputs: Array, picks: experts.Picks) -> Array:
-        """[rows * picks, width] -> the weighted sums, [rows, width]."""
-        return experts.mix(outputs, picks)
+    def mix_experts(self, outputs: Array, picks: experts.Picks, start: Array) -> Array:
+        """Adds the weighted sums of [rows * picks, width] to `start`, [rows, width]."""
+        return start + experts.mix(outputs, picks)
 
-    def split_heads(self, qkv: Array, kv_heads: int, turn: heads.Turn, live: Array) -> tuple[Array, Array, Array]:
-        """[rows, heads + 2 * kv_heads, head_size] -> queries, keys and values."""
+    def split_heads(
+        self, qkv: Array, kv_heads: int, turn: heads.Turn, live: Array, dtype: str = "float32"
+    ) -> tuple[Array, Array, Array]:
+        """[rows, heads + 2 * kv_heads, head_size] -> queries, keys and values.
+
+        A route may already round the last two for a pool of `dtype`.
+        """
         return heads.split_heads(qkv, kv_heads, turn)
 
     def attention(self, tree: attention.TreeInputs, past: attention.PagedInputs, scoring: attention.Scoring) -> Array:

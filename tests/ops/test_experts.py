@@ -58,7 +58,7 @@ def test_experts_are_picked_and_mixed(route, normalized):
     assert picks.experts.tolist() == [[1, 3], [-1, -1], [0, 2]]
     outputs = jnp.array([1, 10, np.nan, np.nan, 100, 1000])[:, None]
     expected = np.array([[3.5], [0], [440]]) / (0.8 if normalized else 1)
-    np.testing.assert_allclose(route.mix_experts(outputs, picks), expected, rtol=1e-5)
+    np.testing.assert_allclose(route.mix_experts(outputs, picks, jnp.ones((3, 1))), 1 + expected, rtol=1e-5)
 
 
 def test_an_expert_that_does_not_exist_is_refused(native):

@@ -18,7 +18,7 @@ TOKENS = np.random.default_rng(0).integers(0, 258, (2, 40))
 def engine(folder):
     params, mesh = SamplingParams(max_tokens=48), jax.make_mesh((4,), ["x"])
     expected = [one.token_ids for one in LLM(folder, draft="none", max_batch=1).generate(PROMPTS, params)]
-    runner.measured_costs = free_costs
+    runner.measured_costs, runner.measured_plain_step = free_costs, lambda *_: 1
     with tempfile.TemporaryDirectory() as kept:
         for cached in (0, 48):
             llm = LLM(folder, draft=folder, mesh=mesh, max_batch=1, cache_dir=kept)

@@ -42,12 +42,13 @@ ffi::Error with_float_type(const Any& buffer, const Body& body) {
   return ffi::Error::Success();
 }
 
-// The same for a cache, in which unsigned bytes are FP8.
+// The same for a cache, in which unsigned integers are the bits of FP8 or bfloat16.
 template <class Body>
 ffi::Error with_cache_type(const Any& buffer, const Body& body) {
   switch (buffer.element_type()) {
     case ffi::S8: body(int8_t{}); break;
     case ffi::U8: body(E4M3{}); break;
+    case ffi::U16: body(BFloat16{}); break;
     default: return with_float_type(buffer, body);
   }
   return ffi::Error::Success();

@@ -71,29 +71,39 @@ inline ffi::Error WritePages(ffi::ThreadPool threads, Any pool, Any entries, Int
 }
 
 // x: [rows, heads + 2 * kv_heads, head_size]. Splits it, and norms and turns the queries and the keys.
+// Keys and values come out in float32, or as the bits of bfloat16.
 inline ffi::Error SplitHeads(ffi::ThreadPool pool, Floats x, Bools live, Ints positions, Floats frequencies,
                              Floats query_gain, Floats key_gain, float magnitude, float epsilon, Out<Floats> queries,
-                             Out<Floats> keys, Out<Floats> values) {
+                             Out<Any> keys, Out<Any> values) {
   const int64_t rows = dim(x, 0), size = dim(x, 2), half = dim(frequencies, 0);
   const int64_t heads = dim(*queries, 1), kv_heads = dim(*keys, 1), width = (heads + 2 * kv_heads) * size;
   REQUIRE(has_shape(x, {rows, heads + 2 * kv_heads, size}) && has_shape(*queries, {rows, heads, size}));
   REQUIRE(has_shape(*keys, {rows, kv_heads, size}) && has_shape(*values, {rows, kv_heads, size}));
   REQUIRE(has_shape(live, {rows}) && has_shape(positions, {rows}) && has_shape(frequencies, {half}) && 2 * half <= size);
   for (Floats gain : {query_gain, key_gain}) REQUIRE(!optional(gain) || has_shape(gain, {size}));
+  const bool narrow = keys->element_type() == ffi::U16;
+  REQUIRE((narrow || keys->element_type() == ffi::F32) && values->element_type() == keys->element_type());
   return for_each_row(pool, rows, width / 4, [&](int64_t row) {
     if (!live.typed_data()[row]) return;
     const float* from = x.typed_data() + row * width;
     const Rotation rotation(positions.typed_data()[row], frequencies.typed_data(), half, magnitude);
     auto turn = [&](int64_t count, const float* gain, float* to) {
-      for (to += row * count * size; count--; from += size, to += size) {
+      for (; count--; from += size, to += size) {
         if (gain) rms_norm(from, gain, size, epsilon, to);
         else std::copy_n(from, size, to);
         rotation.turn(to);
       }
     };
-    turn(heads, optional(query_gain), queries->typed_data());
-    turn(kv_heads, optional(key_gain), keys->typed_data());
-    std::copy_n(from, kv_heads * size, values->typed_data() + row * kv_heads * size);
+    auto keep = [&, count = kv_heads * size](const float* heads, const Any& to) {
+      if (narrow) std::transform(heads, heads + count, data_as<uint16_t>(to) + row * count, bfloat16_bits);
+      else std::copy_n(heads, count, data_as<float>(to) + row * count);
+    };
+    static thread_local Scratch<float> scratch;
+    float* turned = scratch.reserve(kv_heads * size);
+    turn(heads, optional(query_gain), queries->typed_data() + row * heads * size);
+    turn(kv_heads, optional(key_gain), turned);
+    keep(turned, *keys);
+    keep(from, *values);
   });
 }
 

@@ -99,11 +99,13 @@ inline ffi::Error PickExperts(ffi::ThreadPool pool, Floats logits, Bools live, b
   });
 }
 
-inline ffi::Error MixExperts(ffi::ThreadPool pool, Floats outputs, Ints experts, Floats weights, Out<Floats> y) {
+inline ffi::Error MixExperts(ffi::ThreadPool pool, Floats outputs, Ints experts, Floats weights, Floats start,
+                             Out<Floats> y) {
   const int64_t rows = dim(experts, 0), picks = dim(experts, 1), width = dim(outputs, 1);
   REQUIRE(has_shape(experts, {rows, picks}) && has_shape(weights, {rows, picks}));
-  REQUIRE(has_shape(outputs, {rows * picks, width}) && has_shape(*y, {rows, width}));
+  REQUIRE(has_shape(outputs, {rows * picks, width}) && has_shape(start, {rows, width}) && has_shape(*y, {rows, width}));
   return for_each_row(pool, rows, picks * width / 4, [&](int64_t row) {
+    std::copy_n(start.typed_data() + row * width, width, y->typed_data() + row * width);
     mix_experts(outputs.typed_data() + row * picks * width, experts.typed_data() + row * picks,
                 weights.typed_data() + row * picks, picks, width, y->typed_data() + row * width);
   });

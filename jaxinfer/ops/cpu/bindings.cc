@@ -21,11 +21,11 @@ EXPORT(linear, Linear, matmul_taking<Any>().Ret<Floats>());
 EXPORT(quantized_linear, QuantizedLinear,
        matmul_taking<Bytes, Any, Bytes, Floats>().Attr<std::string_view>("layout").Ret<Floats>());
 EXPORT(pick_experts, PickExperts, taking<Floats, Bools>().Attr<bool>("normalized").Ret<Ints>().Ret<Floats>());
-EXPORT(mix_experts, MixExperts, taking<Floats, Ints, Floats>().Ret<Floats>());
+EXPORT(mix_experts, MixExperts, taking<Floats, Ints, Floats, Floats>().Ret<Floats>());
 
 EXPORT(split_heads, SplitHeads,
        taking<Floats, Bools, Ints, Floats, Floats, Floats>()
-           .Attr<float>("magnitude").Attr<float>("epsilon").Ret<Floats>().Ret<Floats>().Ret<Floats>());
+           .Attr<float>("magnitude").Attr<float>("epsilon").Ret<Floats>().Ret<Any>().Ret<Any>());
 EXPORT(attention, PagedAttention,
        taking<Floats, Bools, Any, Floats, Any, Floats, Any, Floats, Ints, Ints, Ints, Floats>()
            .Attr<float>("scale").Attr<int64_t>("window").Ret<Floats>());

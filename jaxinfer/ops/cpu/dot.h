@@ -57,11 +57,7 @@ struct BFloat16Product {
   static constexpr int kParts = 1;
 
   static JAXINFER_INLINE void arrange(const float* from, BFloat16* to) {
-    for (int i = 0; i < kChunk; ++i) {
-      uint32_t bits = bit_cast<uint32_t>(from[i]);
-      uint32_t nearest_even = bits + 0x7FFF + (bits >> 16 & 1);
-      to[i].bits = from[i] == from[i] ? nearest_even >> 16 : 0x7FC0;
-    }
+    for (int i = 0; i < kChunk; ++i) to[i].bits = bfloat16_bits(from[i]);
   }
   static JAXINFER_INLINE Vec part(const BFloat16* chunk, int) { return load(chunk); }
   static JAXINFER_INLINE Vec add(Vec left, Vec right, Vec sum) {

@@ -15,10 +15,9 @@ inline void pick_experts(const float* logits, int64_t size, int64_t picks, bool 
     for (int64_t i = 0; i < picks; ++i) weights[i] /= total;
 }
 
-// outputs: [picks, width]. A negative expert adds nothing.
+// Adds [picks, width] to y. A negative expert adds nothing.
 inline void mix_experts(const float* outputs, const int32_t* experts, const float* weights, int64_t picks, int64_t width,
                         float* __restrict y) {
-  std::fill_n(y, width, 0.f);
   for (int64_t pick = 0; pick < picks; ++pick)
     if (experts[pick] >= 0)
       for (int64_t i = 0; i < width; ++i) y[i] += weights[pick] * outputs[pick * width + i];

@@ -61,6 +61,11 @@ JAXINFER_INLINE To bit_cast(From value) {
   return load<To>(&value);
 }
 
+JAXINFER_INLINE uint16_t bfloat16_bits(float x) {
+  const uint32_t bits = bit_cast<uint32_t>(x), nearest_even = bits + 0x7FFF + (bits >> 16 & 1);
+  return x == x ? nearest_even >> 16 : 0x7FC0;
+}
+
 JAXINFER_INLINE Vec splat(float x) { return x - Vec{}; }
 
 // The first `count` floats at `from`; the other lanes hold `padding`.

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import jaxinfer
+from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
+from tests.checkpoints import SMOLLM, torch_logits
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(SMOLLM, id="smollm2"), pytest.param(GRANITE, id="granite", marks=pytest.mark.slow)]
+)
+def test_float32_equals_transformers(name):
+    llm = jaxinfer.LLM(name, dtype="float32", cache_tokens=2048)
+    oracle = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    chats = [prompt.for_model() for prompt in read_prompts(BUILT_IN_PROMPTS)[:10]]
+    completions = llm.generate(chats, jaxinfer.SamplingParams(max_tokens=64))
+
+    batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    replies = oracle.generate(**batch, max_new_tokens=64, do_sample=False)[:, batch["input_ids"].shape[1] :].tolist()
+    for completion, ids, mask, reply in zip(
+        completions, batch["input_ids"], batch["attention_mask"], replies, strict=True
+    ):
+        end = reply.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in reply else 64
+        assert completion.prompt_token_ids == ids[mask == 1].tolist()
+        assert completion.token_ids == reply[:end]
+        assert completion.text == tokenizer.decode(reply, skip_special_tokens=True)
+
+    tokens = [completions[-1].prompt_token_ids + completions[-1].token_ids]
+    error = np.abs(jaxinfer.logits(llm.model, tokens) - torch_logits(oracle, tokens)).max()
+    print(f"largest difference in {len(tokens[0])} positions: {error:.1e}")
+    assert error < 2e-3
