@@ -12,6 +12,7 @@ from jaxinfer.cache.allocator import Key
 from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Status
 from jaxinfer.engine.completion import Completion, FinishReason, Stats
+from jaxinfer.engine.harmony import HarmonyDetokenizer, speaks_harmony
 from jaxinfer.engine.params import SamplingParams
 from jaxinfer.engine.text import Detokenizer, StopScanner
 from jaxinfer.errors import GenerationError
@@ -74,7 +75,11 @@ class Request:
         self.outcome: Completion | GenerationError | None = None
 
         self._steps = 0
-        self._detokenizer = Detokenizer(tokenizer.decode, prompt if continues else [])
+        self._detokenizer = (
+            HarmonyDetokenizer(tokenizer)
+            if not continues and speaks_harmony(tokenizer)
+            else Detokenizer(tokenizer.decode, prompt if continues else [])
+        )
         self._stops = StopScanner(params.stop or ())
         self._stop_tokens = set(map(tokenizer.special_id, params.stop or ()))  # these never show in the text
         self._started_at = self._first_token_at = time.perf_counter()

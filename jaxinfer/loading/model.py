@@ -114,12 +114,11 @@ def join(pieces: Iterable[HostWeight], spec: Spec, kind: Format | None, dtype: s
 
 
 def _end_tokens(source: Source, raw: Mapping[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    """Those of generation_config.json, else of config.json, as in transformers; else the tokenizer's."""
-    generation = source.read_json("generation_config.json", optional=True)
-    for stated in (generation.get("eos_token_id"), text_settings(raw).get("eos_token_id")):
-        if stated is not None:
-            ids = stated if isinstance(stated, list) else [stated]
-            if not all(type(token) is int for token in ids):
-                raise ModelError(f"{source.name}: eos_token_id must be an id or a list of ids, not {stated!r}")
-            return tuple(ids)
-    return tokenizer.end_tokens if tokenizer else ()
+    """Those of generation_config.json. Else both config.json's and the tokenizer's, which may be the one to end a turn."""
+    stated = source.read_json("generation_config.json", optional=True).get("eos_token_id")
+    own = tokenizer.end_tokens if tokenizer and stated is None else ()
+    stated = text_settings(raw).get("eos_token_id") if stated is None else stated
+    ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    if not all(type(token) is int for token in ids):
+        raise ModelError(f"{source.name}: eos_token_id must be an id or a list of ids, not {stated!r}")
+    return tuple(dict.fromkeys([*ids, *own]))

@@ -115,3 +115,10 @@ def test_a_key_that_is_left_out_means_what_it_does_to_transformers(family):
 def test_what_would_change_the_arithmetic_is_refused_by_name(family, change, named):
     with pytest.raises(jaxinfer.ModelError, match=named):
         read_family(json.loads(family_config(family).to_json_string()) | change)
+
+
+def test_without_a_generation_config_the_tokenizer_s_end_token_ends_a_reply_too(editable):
+    (editable / "generation_config.json").unlink()
+    edit_json(editable / "config.json", eos_token_id=7)
+    edit_json(editable / "tokenizer_config.json", eos_token="</s>")
+    assert jaxinfer.load(editable).end_tokens == (7, 1)

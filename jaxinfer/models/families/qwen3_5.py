@@ -34,6 +34,7 @@ _MOE_NAMES = _NAMES | {
 
 def read_dense(settings: Settings, mlp_key: str = "intermediate_size") -> Config:
     settings.expect("attn_output_gate", True)
+    settings.choice("output_gate_type", ("swish", "silu"), "silu")
     settings.expect("mlp_only_layers", [])
     settings.ignore("mamba_ssm_dtype")  # the state is always float32
     # An image's rows and columns turn different dimensions. For text they are one position.
