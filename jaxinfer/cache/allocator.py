@@ -76,8 +76,12 @@ class PageAllocator:
             self._idle.pop(page, None)
         return page
 
-    def evict_first(self, page: int) -> None:
-        self._idle.move_to_end(page, last=False)
+    def evict_first(self, key: Key) -> None:
+        if (page := self._pages.get(key)) is not None and page in self._idle:
+            self._idle.move_to_end(page, last=False)
+
+    def has(self, key: Key) -> bool:
+        return key in self._pages
 
     def is_held(self, key: Key) -> bool:
         return self._pages.get(key) in self._holders

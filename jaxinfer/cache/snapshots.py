@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 _MAGIC = b"jaxinfer page\n"
 _HEADER = struct.Struct("<16sI28x16s")  # the magic, the version and the checksum, in 64 bytes
 _MOST_PENDING = 64  # pages in memory that wait for the disk
+_LARGE_BYTES = 1 << 25  # of these, such as bookmarks, only one waits
 _SLACK = 0.1  # of the cap: what may be written between two counts of the folder
 _ABANDONED_AFTER_S = 600
 
@@ -67,6 +68,8 @@ class SnapshotFolder:
     def save(self, name: str, arrays: Sequence[np.ndarray], age: int) -> None:
         self._slots.acquire()
         try:
+            if sum(array.nbytes for array in arrays) > _LARGE_BYTES:
+                self.flush()
             self._pending[name] = written = self._writer.submit(self._write, name, arrays, age)
         except RuntimeError:  # the interpreter is shutting down
             self._slots.release()

@@ -69,7 +69,6 @@ def bench(
     """Measure decoding speed, one request at a time; or, with --load, the speed under traffic."""
     import jax
 
-    from jaxinfer.engine.drafting import cache_bytes_per_token
     from jaxinfer.engine.params import SamplingParams
     from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth
 
@@ -96,7 +95,7 @@ def bench(
         "temperature": params.temperature,
         "compile_s": compile_s,
         "weight_bytes": weights,
-        "cache_bytes": llm.cache_tokens * cache_bytes_per_token(llm.model, llm.drafter),
+        "cache_bytes": llm.cache_bytes,
         "peak_host_bytes": peak,
         "results": _time_steps(llm) if steps else _time_prompts(llm, prompts, params, raw=raw),
         "bandwidth_gb_per_s": measure_bandwidth(llm.model.route, bytes_per_step(llm.model)) / 1e9,

@@ -1,6 +1,7 @@
 """`jaxinfer chat`."""
 
 import contextlib
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,8 @@ from jaxinfer.errors import JaxinferError
 
 if TYPE_CHECKING:
     from jaxinfer.engine.llm import Stream
+
+_THOUGHT = re.compile(r"^\s*<think>.*?</think>\s*", re.DOTALL)  # models expect their history without it
 
 
 @click.command()
@@ -37,7 +40,8 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _show_reply(llm.stream(asked, params))}]
+                answer = _THOUGHT.sub("", _show_reply(llm.stream(asked, params)))
+                messages = [*asked, {"role": "assistant", "content": answer}]
             except JaxinferError as error:
                 failed = True
                 click.echo(f"Error: {error}", err=True)

@@ -52,7 +52,7 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
         other = open_source(name)
     except ModelError as error:
         raise ModelError(f"the baseline: {error}; see --baseline") from error
-    compared = ("kv_dtype", "route") if blueprint.stored_format else ("kv_dtype", "route", "quant")
+    compared = ("kv_dtype", "route") + ("quant",) * blueprint.has_plain_matrices
     same = other.folder.samefile(source.folder) and all(settings[key] == model[key] for key in compared)
     if same and not baseline["baseline"]:
         raise click.UsageError(f"{name} would be compared with itself; give --baseline NAME_OR_DIR, or --quant")

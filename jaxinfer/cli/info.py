@@ -3,7 +3,8 @@
 import platform
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,6 +13,9 @@ from jaxinfer.cli.options import route_option, tensor_parallel_option
 from jaxinfer.cli.startup import own_the_process
 from jaxinfer.errors import ModelError
 from jaxinfer.host import cache_folder, format_bytes
+
+if TYPE_CHECKING:
+    from jaxinfer.loading.blueprint import Blueprint
 
 Facts = Iterator[tuple[str, object]]
 
@@ -26,10 +30,11 @@ def info(model: str | None, tensor_parallel: int, route: str) -> None:
     _show(_machine(route))
     if model is not None:
         click.echo()
-        _show(_model(model, tensor_parallel))
+        _show([("model", model)])
+        _show(_needs(*_read_or_refuse(model), tensor_parallel))
 
 
-def _show(facts: Facts) -> None:
+def _show(facts: Iterable[tuple[str, object]]) -> None:
     for name, value in facts:
         click.echo(f"{name:<15}{value}")
 
@@ -48,24 +53,28 @@ def _machine(route: str) -> Facts:
     yield "compiled code", cache_folder()
 
 
-def _model(name: str, shares: int) -> Facts:
+def _read_or_refuse(name: str) -> tuple["Blueprint", str]:
+    """Also returns the model's dtype."""
     from jaxinfer.loading.blueprint import Blueprint
-    from jaxinfer.loading.shares import check_shares, device_counts
     from jaxinfer.loading.source import open_source
+
+    source = open_source(name)
+    source.read_json("config.json")  # a file that cannot be read is an error, and no verdict
+    try:
+        blueprint = Blueprint.read(source)
+        return blueprint, blueprint.choose_dtype(blueprint.stated_dtype or "bfloat16")
+    except ModelError as error:
+        _show([("supported", f"no: {error}")])
+        sys.exit(1)
+
+
+def _needs(blueprint: "Blueprint", dtype: str, shares: int) -> Facts:
+    from jaxinfer.loading.shares import check_shares, device_counts
     from jaxinfer.models.families import text_settings
     from jaxinfer.models.model import cache_layout
     from jaxinfer.models.weights import count_weights
     from jaxinfer.ops.formats import FORMATS
 
-    source = open_source(name)
-    source.read_json("config.json")  # a file that cannot be read is an error, and no verdict
-    yield "model", name
-    try:
-        blueprint = Blueprint.read(source)
-        dtype = blueprint.choose_dtype(blueprint.stated_dtype or "bfloat16")
-    except ModelError as error:
-        yield "supported", f"no: {error}"
-        sys.exit(1)
     config, stored = blueprint.config, blueprint.stored_format
     check_shares(config, shares)
     layout, each = cache_layout(config, dtype, shares), f" on each of {shares} devices" * (shares > 1)

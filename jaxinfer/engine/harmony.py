@@ -23,22 +23,27 @@ class HarmonyDetokenizer:
 
     def push(self, token: int) -> str:
         spelling = self._tokenizer.spell(token)
-        if self._body:
-            return self.flush() if spelling in (b"<|end|>", b"<|call|>", b"<|return|>") else self._body.push(token)
-        if spelling != b"<|message|>":
+        if self._body is None:
             self._header += spelling
-            return ""
-        header, self._header = self._header.decode(errors="replace"), b""
-        self._body, opening, self._closing = Detokenizer(self._tokenizer.decode, []), "", ""
-        if called := re.search(r"to=(?:functions\.)?([^\s<]+)", header):
-            opening, self._closing = f'<tool_call>{{"name": {json.dumps(called[1])}, "arguments": ', "}</tool_call>"
-        elif "<|channel|>analysis" in header:
-            opening, self._closing = "<think>", "</think>"
-        return opening
+            return self._open() if spelling == b"<|message|>" else ""
+        if spelling not in (b"<|end|>", b"<|call|>", b"<|return|>"):
+            return self._body.push(token)
+        body, self._body = self._body, None
+        return body.flush()
 
     def flush(self) -> str:
-        """Ends the message. Text that never opened one is the answer."""
-        if self._body is None:
-            return "" if b"<|" in self._header else self._header.decode(errors="replace")
-        body, self._body = self._body, None
-        return body.flush() + self._closing
+        """Text that never opened a message is the answer."""
+        stray = "" if b"<|" in self._header else self._header.decode(errors="replace")
+        return (self._body.flush() if self._body else "") + self._closing + stray
+
+    def _open(self) -> str:
+        """A message is closed only now, so that several thoughts in a row make one."""
+        header, before = self._header.decode(errors="replace"), self._closing
+        self._header, self._body, self._closing = b"", Detokenizer(self._tokenizer.decode, []), ""
+        if called := re.search(r"to=(?:functions\.)?([^\s<]+)", header):
+            self._closing = "}</tool_call>"
+            return f'{before}<tool_call>{{"name": {json.dumps(called[1])}, "arguments": '
+        if "<|channel|>analysis" in header:
+            self._closing = "</think>"
+            return "\n" if before == self._closing else f"{before}<think>"
+        return before

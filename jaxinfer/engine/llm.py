@@ -16,7 +16,7 @@ from jaxinfer.decode.drafter import Drafter
 from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_BATCH, DEFAULT_MODEL
 from jaxinfer.engine.archive import Archive
 from jaxinfer.engine.completion import Completion
-from jaxinfer.engine.drafting import Draft, DraftChoice
+from jaxinfer.engine.drafting import Draft, DraftChoice, cache_bytes_per_token
 from jaxinfer.engine.intake import Intake, Prompt, is_conversation
 from jaxinfer.engine.pager import Pager
 from jaxinfer.engine.params import SamplingParams
@@ -139,8 +139,8 @@ class LLM:
         self.cache_tokens = pages * PAGE_SIZE
         self.context_length = min(self.model.config.context_length, self.cache_tokens)
         self._draft, self._drafter = choice.load(self.model, route, self.cache_tokens, progress)
-        if (first := placement.agree(list(self.drafter.sources))) != list(self.drafter.sources):
-            raise ModelError(f"this host drafts with {self.draft}, and the first with {' + '.join(first)}; see --draft")
+        if not placement.is_same_on_all_hosts(repr((self.drafter.sources, self.model.precision, max_batch))):
+            raise ModelError(f"the hosts differ in --draft, --quant or --max-batch; this one drafts with {self.draft}")
         wanted = max_batch * (1 + _BOOKMARKS_PER_ROW * prefix_cache)
         slots = placement.agree(count_slots(models_of(self.model, self.drafter), pages, wanted, cache_fraction))
         if 0 < slots < max_batch:
@@ -167,6 +167,15 @@ class LLM:
     def drafter(self) -> Drafter:
         """The pytree, which `jaxinfer.generate` takes too."""
         return self._drafter
+
+    @property
+    def cache_bytes(self) -> int:
+        """Of all the pools, on each device."""
+        slot_bytes = sum(one.cache_layout.bytes_per_slot for one in models_of(self.model, self.drafter))
+        return (
+            self.cache_tokens * cache_bytes_per_token(self.model, self.drafter)
+            + self._scheduler.runner.slots * slot_bytes
+        )
 
     def generate(
         self, prompts: str | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None

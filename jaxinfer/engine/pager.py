@@ -43,7 +43,7 @@ class Pager:
         held = len(request.lease.pages)
         while self._may_reuse(request, held) and self.allocator.is_held(request.keys[held]):
             held += 1
-        return max(pages_for(len(request.tokens)) - held, 0)
+        return max(pages_for(len(request.tokens)) - self._skippable(request, held), 0)
 
     def resize(self, request: Request, tokens: int) -> bool:
         """Leaves it the pages for that many tokens, or as many as can be had. Returns whether that was all."""
@@ -82,6 +82,10 @@ class Pager:
         if not self.shares or lease.draft_cached is None:
             return 0
         return max(lease.cached // PAGE_SIZE * PAGE_SIZE - lease.draft_cached, 0)
+
+    def _skippable(self, request: Request, pages: int) -> int:
+        """How many of its first pages it can use, if they are there."""
+        return pages
 
     def _shareable(self, lease: Lease) -> int:
         return lease.cached if lease.draft_cached is None else lease.draft_cached

@@ -17,8 +17,12 @@ _CONTEXTS_PER_ROW = 16  # or a small model would take gigabytes for conversation
 def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: float | None) -> int:
     """For that many tokens, or else that fraction of the free memory."""
     layout, free = model.cache_layout.pages, free_memory(model.placement.local_devices)
-    if layout is None:  # every layer keeps a slot, and pages only count tokens
-        return pages_for(tokens or 2 * max_batch * model.config.context_length)
+    if layout is None:
+        # Every layer keeps a slot, so pages only count tokens. A draft model's may be real, and no larger than these.
+        token_bytes = model.cache_layout.rings.bytes_per_token if model.cache_layout.rings else 1
+        longest = pages_for(model.config.context_length)
+        affordable = min(_affordable(free, fraction, token_bytes * PAGE_SIZE), 2 * max_batch * longest)
+        return pages_for(tokens) if tokens else max(longest, affordable)
     page_bytes = layout.bytes_per_token * PAGE_SIZE
     if tokens is not None:
         pages = layout.usable_pages(pages_for(tokens), model.route)
@@ -46,7 +50,7 @@ def count_slots(models: Sequence[Model], pages: int, wanted: int, fraction: floa
     if slot_bytes > free:
         raise ModelError(
             f"a sequence's windows and states need {format_bytes(slot_bytes)}, "
-            f"and the cache's pages leave {format_bytes(max(free, 0))}; lower --cache-tokens"
+            f"and the cache's pages leave {format_bytes(max(free, 0))}; see --cache-tokens and --kv-dtype"
         )
     return min(wanted, _affordable(free, fraction, slot_bytes))
 

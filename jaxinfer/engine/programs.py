@@ -57,11 +57,10 @@ def _run(
     work: Callable[..., loop.State], model: Model, drafter: Drafter, resident: Resident, batch: Batch, **rest: Any
 ) -> tuple[Resident, Batch]:
     def program(model: Model, drafter: Drafter, resident: Resident, batch: Batch, rest: Any) -> tuple[Resident, Batch]:
-        cache, *draft_cache = (
-            Cache(owner.cache_layout, pools, batch.sequences.page_table, batch.slots, cached)
-            for owner, pools, cached in zip(models_of(model, drafter), resident.pools, batch[1:3], strict=False)
-        )
-        draft = DraftState(resident.draft, batch.notes.draft, cache=draft_cache[0] if draft_cache else None)
+        places, small = (batch.sequences.page_table, batch.slots), drafter.small_model()
+        cache = Cache(model.cache_layout, resident.pools[0], *places, batch.cached)
+        draft_cache = Cache(small.cache_layout, resident.pools[1], *places, batch.draft_cached) if small else None
+        draft = DraftState(resident.draft, batch.notes.draft, cache=draft_cache)
         state = work(model, drafter, state=loop.State(batch.sequences, cache, draft, batch.notes.ledger), **rest)
         caches, notes = [one for one in (state.cache, state.draft.cache) if one], Notes(state.draft.rows, state.ledger)
         batch = Batch(state.sequences, caches[0].lengths, caches[-1].lengths, batch.slots, notes)

@@ -52,6 +52,7 @@ class Lease:
     pause: int | None = None  # where prefill stops next
     last_pause: int = 0
     fork: int = 0  # where its tokens part from all that are cached
+    milestones: list[Key] = field(default_factory=list)  # the bookmarks that it left on the chance of a use
 
 
 class Request:

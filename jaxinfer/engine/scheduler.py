@@ -4,7 +4,6 @@ import contextlib
 import math
 import threading
 import time
-import zlib
 from collections import deque
 from collections.abc import Iterator
 
@@ -12,7 +11,7 @@ from jaxinfer.decode.costs import MAX_NODES
 from jaxinfer.engine.pager import Pager
 from jaxinfer.engine.request import Lease, Request
 from jaxinfer.engine.runner import Runner
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import GenerationError
 from jaxinfer.ops.placement import Placement
 
 MAX_STEPS_PER_RUN = 32
@@ -97,18 +96,16 @@ class Scheduler:
             promised = sum(self.pager.demand(request) + 1 for request in self.running)
             if promised + self.pager.demand(self.waiting[0]) > self.pager.allocator.available:
                 return
-            if self.placement.spans_hosts:
-                self._compare_with_first_host(self.waiting[0])
-            self.running.append(self.waiting.popleft())
-            self.pager.open(self.running[-1])
+            request = self.waiting.popleft()
+            if not self.placement.spans_hosts or self._all_hosts_have(request):
+                self.running.append(request)
+                self.pager.open(request)
 
-    def _compare_with_first_host(self, request: Request) -> None:
-        mine = zlib.crc32(repr((request.tokens, request.params)).encode())
-        request.seed, first = self.placement.agree([request.seed, mine])
-        if first != mine:
-            raise RequestError(
-                "this host has another prompt or other sampling values than the first; give all the same"
-            )
+    def _all_hosts_have(self, request: Request) -> bool:
+        request.seed = self.placement.agree(request.seed)
+        if not (same := self.placement.is_same_on_all_hosts(repr((request.tokens, request.params)))):
+            request.outcome = GenerationError("the hosts have different prompts or sampling values; give all the same")
+        return same
 
     def _run(self) -> None:
         """Chunks of prompts and runs of the batch take turns."""

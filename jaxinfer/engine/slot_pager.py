@@ -13,7 +13,7 @@ from jaxinfer.engine.pager import Pager, age_of
 from jaxinfer.engine.request import Lease, Request
 
 _UNSETTLED_END = 8  # tokens of a prompt that the next turn may not share, as templates drop the opening of a thought
-_FIRST_MILESTONE = 128  # then at each doubling, so that any shared start saves at least half of itself
+_FIRST_MILESTONE = 128  # then at each doubling, so that a long prompt leaves few
 
 
 class SlotPager(Pager):
@@ -41,6 +41,8 @@ class SlotPager(Pager):
 
     def close(self, request: Request) -> None:
         self.slots.release([request.lease.slot])
+        for key in reversed(request.lease.milestones):
+            self.slots.evict_first(key)
         super().close(request)
 
     def forget(self) -> None:
@@ -51,7 +53,8 @@ class SlotPager(Pager):
         """Skips to the latest bookmark, and sets the next pause."""
         lease = request.lease
         if self.shares:
-            if lease.fork <= lease.cached == lease.published * PAGE_SIZE:
+            all_published = lease.cached == lease.published * PAGE_SIZE
+            if all_published and lease.cached >= lease.fork:  # on the way to its fork, it has looked already
                 self._resume(request)
             milestone = max(_FIRST_MILESTONE, 1 << lease.cached.bit_length())
             pauses = lease.fork, lease.last_pause, min(milestone, lease.last_pause)
@@ -67,6 +70,10 @@ class SlotPager(Pager):
 
     def draft_lag(self, request: Request) -> int:
         return 0
+
+    def _skippable(self, request: Request, pages: int) -> int:
+        own = len(request.lease.pages)
+        return next((count for count in range(pages, own, -1) if self.slots.has(request.keys[count - 1])), own)
 
     def _shareable(self, lease: Lease) -> int:
         """No bookmark could make use of later pages."""
@@ -107,7 +114,7 @@ class SlotPager(Pager):
         return True
 
     def _bookmark(self, request: Request, *, lasting: bool, patient: bool) -> None:
-        """One that is not `lasting` is the first to make room, and stays off the disk."""
+        """One that is not `lasting` stays off the disk, and is the first to make room once its request is over."""
         lease, index = request.lease, request.lease.cached // PAGE_SIZE - 1
         if lease.draft_cached not in (None, lease.cached):
             return
@@ -119,7 +126,6 @@ class SlotPager(Pager):
             self._copy_slot(lease.slot, bookmark)
             self.slots.publish(bookmark, key)
             self.slots.release([bookmark])
-            if not lasting:
-                self.slots.evict_first(bookmark)
+            lease.milestones += [] if lasting else [key]
         if lasting and self.archive:
             self.archive.keep(key, lease.slot, age_of(lease, index + 1), patient=patient, unit="slot")

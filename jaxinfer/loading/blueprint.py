@@ -89,8 +89,7 @@ class Blueprint:
         kind = self.stored_format if isinstance(self.storage, Manifest) else kind
 
         def size(spec: Spec) -> int:
-            is_stored = spec.layer is not None and (spec.experts or not self.has_plain_matrices)
-            used = spec.format((self.stored_format or kind) if is_stored else kind)
+            used = spec.format(self.stored_format if self._is_stored_quantized(spec) else kind)
             plain = math.prod(spec.shape) * (4 if spec.is_float32 else jnp.dtype(dtype).itemsize)
             return (quantized_bytes(used, *spec.shape) if used else plain) // (shares if spec.is_split(shares) else 1)
 
@@ -115,6 +114,15 @@ class Blueprint:
         raise ModelError(
             f"{self.source.name} needs {format_bytes(needed)} in {used.name if used else dtype}{each}, "
             f"and the {device_name()} has {format_bytes(free)} free; {advice}{more}"
+        )
+
+    def _is_stored_quantized(self, spec: Spec) -> bool:
+        """By another tool."""
+        if not isinstance(scheme := self.storage, Scheme) or spec.layer is None:
+            return False
+        module = self.family.namings[0][spec.field][0].format(0).removesuffix(".weight")
+        return bool(spec.experts or not scheme.only_experts) and not scheme.leaves_plain(
+            f"model.layers.{spec.layer}.{module}"
         )
 
     def _tensor_dtype(self) -> str:

@@ -27,6 +27,8 @@ class ChatTemplate:
         try:
             parsed = environment.parse(text)
             self.knows_tools = any(node.name == "tools" for node in parsed.find_all(nodes.Name))
+            # gpt-oss's adds it to a string. OpenAI's API lets a tool go without.
+            self._needs_descriptions = "+ tool.description" in text
             self._template = environment.from_string(parsed, globals={**names, **special_tokens})
         except TemplateSyntaxError as error:
             raise ModelError(f"the chat template is not valid at line {error.lineno}: {error.message}") from error
@@ -34,6 +36,8 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
         """The conversation as text, up to where the assistant speaks next."""
         _check_messages(messages)
+        if self._needs_descriptions:
+            tools = [{**tool, "function": {"description": "", **tool["function"]}} for tool in tools]
         fixed = {"add_generation_prompt": True, "tools": tools if tools and self.knows_tools else None}
         if taken := variables.keys() & {"messages", *fixed, *self._template.globals}:
             raise RequestError(f"the chat template's {min(taken)} cannot be set")

@@ -114,7 +114,7 @@ def join(pieces: Iterable[HostWeight], spec: Spec, kind: Format | None, dtype: s
 
 
 def _end_tokens(source: Source, raw: Mapping[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    """Those of generation_config.json. Else both config.json's and the tokenizer's, which may be the one to end a turn."""
+    """Those of generation_config.json. Else config.json's, and the tokenizer's, which may end a turn."""
     stated = source.read_json("generation_config.json", optional=True).get("eos_token_id")
     own = tokenizer.end_tokens if tokenizer and stated is None else ()
     stated = text_settings(raw).get("eos_token_id") if stated is None else stated

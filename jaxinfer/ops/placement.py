@@ -2,6 +2,7 @@
 
 import functools
 import json
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -96,6 +97,10 @@ class Placement:
         size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
         padded = np.resize(data, max(256, 1 << size.bit_length()))  # few sizes, so few programs
         return json.loads(multihost_utils.broadcast_one_to_all(padded).astype(np.uint8)[:size].tobytes())
+
+    def is_same_on_all_hosts(self, text: str) -> bool:
+        sums = multihost_utils.process_allgather(np.uint32(zlib.crc32(text.encode()))) if self.spans_hosts else [0]
+        return len(np.unique(sums)) == 1
 
     def assemble(self, on_devices: Iterable[Any]) -> Any:
         """One pytree, from what each of this host's devices holds of it."""

@@ -155,6 +155,8 @@ class _Message(_Object):
 
     def for_template(self) -> dict[str, Any]:
         fields = self.model_dump(exclude_none=True, exclude=set() if self.tool_calls else {"tool_calls"})
+        if self.reasoning_content and not any(part.text for part in self.content or ()):
+            fields["thinking"] = self.reasoning_content  # gpt-oss's template calls it so, and refuses it beside content
         role = "system" if self.role == "developer" else self.role
         return fields | {"role": role, "content": "\n".join(part.text for part in self.content or ())}
 

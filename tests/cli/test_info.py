@@ -8,6 +8,9 @@ from click.testing import CliRunner
 import jaxinfer
 from jaxinfer.cli import info as info_command
 from jaxinfer.cli.main import main
+from jaxinfer.loading.blueprint import Blueprint
+from jaxinfer.loading.source import open_source
+from jaxinfer.quant.weight import quantized_bytes
 from tests.checkpoints import edit_json
 
 
@@ -39,3 +42,24 @@ def test_a_model_that_does_not_run_is_told_why(editable):
     edit_json(editable / "config.json", hidden_act="relu")
     status, text = info(editable)
     assert (status, "supported      no: config.json: hidden_act = 'relu'" in text) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"quant_method": "gptq", "bits": 4, "dynamic": {"lm_head": {}, "-:.*attn.*": {}}},
+        {"quant_method": "awq", "modules_to_not_convert": ["self_attn"]},
+        {"quant_method": "fp8", "ignored_layers": [f"model.language_model.layers.{n}.self_attn" for n in range(2)]},
+    ],
+)
+def test_modules_that_a_quantized_checkpoint_leaves_plain_are_counted_so(editable, stated):
+    def size(**settings):
+        edit_json(editable / "config.json", quantization_config=settings)
+        blueprint = Blueprint.read(open_source(editable))
+        return blueprint.weight_bytes(None, "float32"), blueprint.stored_format
+
+    (whole, kind), (partly, _) = size(quant_method=stated["quant_method"], bits=4), size(**stated)
+    attention = [(160, 72), (72, 96)]
+    assert partly - whole == 2 * sum(
+        4 * rows * inputs - quantized_bytes(kind, rows, inputs) for rows, inputs in attention
+    )

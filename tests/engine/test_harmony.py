@@ -9,6 +9,7 @@ from jaxinfer.loading.tokenizer import require_tokenizer
 from jaxinfer.server.reply import Parts, ReplyParser
 from jaxinfer.server.tool_calls import Call
 
+MARKS = ("start", "end", "message", "channel", "constrain", "call", "return")
 THOUGHT = "<|channel|>analysis<|message|>Zürich?<|end|><|start|>assistant"
 CALL = Call("weather", '{"city": "Zürich"}')
 
@@ -23,12 +24,13 @@ CALL = Call("weather", '{"city": "Zürich"}')
         ),
         (f" to=functions.weather<|channel|>commentary json<|message|>{CALL.arguments}<|call|>", Parts("", "", [CALL])),
         (f"{THOUGHT}<|channel|>fin<|return|>", Parts("Zürich?")),
+        (f"{THOUGHT}{THOUGHT}<|channel|>final<|message|>Yes<|return|>", Parts("Zürich?\nZürich?", "Yes")),
         ("No header at all<|return|>", Parts("", "No header at all")),
     ],
 )
 def test_channels_become_thinking_an_answer_and_calls(editable, written, expected):
     extended = tokenizers.Tokenizer.from_file(str(editable / "tokenizer.json"))
-    extended.add_special_tokens([f"<|{mark}|>" for mark in "start end message channel constrain call return".split()])
+    extended.add_special_tokens([f"<|{mark}|>" for mark in MARKS])
     extended.save(str(editable / "tokenizer.json"))
     tokenizer = require_tokenizer(open_source(editable))
     request = Request([5], SamplingParams(), 999, tokenizer, continues=False)

@@ -241,8 +241,20 @@ def test_where_a_model_with_slots_can_start_from():
         device.finish()
         return request.cached_tokens
 
+    for number in range(20):  # so that the slots are full
+        skipped([10 + number] * 30)
     assert skipped(first := system + [2] * 100) == 0
     assert skipped(first) == 784  # its end
     assert skipped(first[:-5] + [3] * 50) == 784  # the next turn, whose template dropped a few tokens
     assert skipped(system + [4] * 100) == 512  # a milestone
     assert skipped(system + [5] * 100) == 688  # where the last two parted
+
+
+def test_pages_without_a_bookmark_do_not_count_as_shared():
+    device = Device(pages=32, has_draft=False, slots=1)
+    device.submit([1] * 320, 60)
+    for _ in range(9):
+        device.scheduler.advance()
+    assert device.pager.demand(second := device.submit([1] * 320, 60)) == 20
+    device.finish()
+    assert (second.cached_tokens, device.scheduler.preemptions) == (0, 0)

@@ -50,6 +50,12 @@ def test_two_processes_give_one_device_s_tokens_with_a_drafter(options, expected
 
 
 @pytest.mark.slow
+def test_different_prompts_fail_on_every_host(options):
+    with host("generate", "one", *options, 0) as first, host("generate", "two", *options, 1) as second:
+        assert [process.wait(300) for process in (first, second)] == [1, 1]
+
+
+@pytest.mark.slow
 def test_the_second_host_follows_the_server_through_a_cancellation_to_its_end(options, expected, tmp_path):
     with host("serve", *options, 1) as second:
         with Server(tmp_path, *options, 0) as server:

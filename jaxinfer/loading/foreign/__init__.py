@@ -1,6 +1,8 @@
 """Checkpoints that other tools quantized. Their codes are moved into our layout, and never rounded again."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxinfer.errors import ModelError
@@ -33,4 +35,15 @@ def find_scheme(source: Source, raw: Mapping[str, Any]) -> Scheme | None:
             f"config.json: quantization_config with quant_method {method!r} is not supported; "
             f"supported: {', '.join(_SCHEMES)}"
         )
-    return _SCHEMES[method](Settings(stated))
+    return _SCHEMES[method](Settings(stated))._replace(exceptions=tuple(_exceptions(Settings(stated))))
+
+
+def _exceptions(settings: Settings) -> Iterator[str]:
+    """Each tool lists them in its own way."""
+    lists = (settings.get(key, []) for key in ("modules_to_not_convert", "ignored_layers", "ignore", "dynamic"))
+    for entry in (str(one) for listed in lists if isinstance(listed, list | dict) for one in listed):
+        kind, marked, pattern = entry.replace("language_model.", "").partition(":")
+        if entry in settings.section("dynamic") and kind != "-":
+            continue
+        with contextlib.suppress(re.error):
+            yield re.compile(f"^(?:{pattern})" if marked else rf"(^|\.){re.escape(kind)}(\.|$)").pattern

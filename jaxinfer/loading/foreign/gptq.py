@@ -14,7 +14,7 @@ def read_scheme(settings: Settings) -> Scheme:
     settings.expect("is_marlin_format", False)
     settings.expect("pack_dtype", "int32")
     settings.expect("rotation", None)
-    if not all(key.startswith("-:") for key in settings.section("dynamic")):  # that only leaves modules plain
+    if any(value and not key.startswith("-:") for key, value in settings.section("dynamic").items()):
         raise ModelError("config.json: GPTQ settings that differ by module (dynamic) are not supported")
     stated_group = None if settings.get("group_size") == -1 else settings.count("group_size", 128)
 

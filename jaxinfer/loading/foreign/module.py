@@ -1,5 +1,6 @@
 """What the readers share: the tensors of one matrix, and the way from codes and scales to a `Quantized`."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -52,6 +53,11 @@ class Scheme(NamedTuple):
     parts: frozenset[str]  # the tensors of a matrix that `read` takes, or knows to be of no use
     read: Callable[[Module], Quantized]
     only_experts: bool = False  # the other matrices are plain
+    exceptions: tuple[str, ...] = ()  # patterns for the modules that config.json says are plain
+
+    def leaves_plain(self, module: str) -> bool:
+        """For estimates of size. Loading goes by the tensors themselves."""
+        return any(re.search(pattern, module) for pattern in self.exceptions)
 
 
 def kernel_format(element: Element, group: int | None) -> Format:
