@@ -45,7 +45,8 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
 
     # The status that a row would have after each node's choice.
     broken = ~jnp.isfinite(logprobs[..., 0])
-    ended = jnp.any(choices[..., None] == jnp.array(model.end_tokens, jnp.int32), axis=-1)
+    # JAX 0.11.2 crashes on an empty constant inside shard_map.
+    ended = jnp.any(choices[..., None] == jnp.array(model.end_tokens or (-1,), jnp.int32), axis=-1)
     at_limit = positions + 1 >= sequences.limits[:, None]
     outcomes = [Status.BROKEN.value, Status.STOPPED.value, Status.AT_LIMIT.value]
     status = jnp.select([broken, ended, at_limit], outcomes, Status.RUNNING.value)

@@ -25,7 +25,6 @@ from jaxinfer.ops.rows import Rows
 from jaxinfer.ops.sampling import SamplingRule
 
 _TILE = 16  # outputs of a quantized weight that are stored together
-_NO_FLOATS = np.zeros(0, np.float32)
 
 
 @functools.cache
@@ -49,12 +48,13 @@ def _floats(*shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _optional(array: Array | None) -> Array | np.ndarray:
-    return _NO_FLOATS if array is None else array
+def _optional(array: Any, dtype: DTypeLike = jnp.float32) -> Array:
+    """An empty array stands for none. As a NumPy constant inside `shard_map`, it would crash JAX 0.11.2's compiler."""
+    return jnp.zeros(0, dtype) if array is None else array
 
 
-def _inputs(rows: Rows) -> tuple[Array | np.ndarray, ...]:
-    return rows.x, _optional(rows.gain), np.array(rows.gate or (), np.float32)
+def _inputs(rows: Rows) -> tuple[Array, ...]:
+    return rows.x, _optional(rows.gain), _optional(rows.gate and np.array(rows.gate, np.float32))
 
 
 def _in_tiles(array: np.ndarray) -> np.ndarray:
@@ -102,8 +102,7 @@ class NativeRoute(Route):
         attributes = {"epsilon": np.float32(rows.epsilon), "experts": np.int64(experts)}
         if not isinstance(weight, Quantized):
             return self._kernel("linear", result)(*arguments, weight, **attributes)
-        zeros = np.zeros(0, np.uint8) if weight.zeros is None else weight.zeros
-        arrays = weight.codes, weight.scales, zeros, weight.row_scales
+        arrays = weight.codes, weight.scales, _optional(weight.zeros, jnp.uint8), weight.row_scales
         return self._kernel("quantized_linear", result)(*arguments, *arrays, layout=weight.format.layout, **attributes)
 
     def linear(self, rows: Rows, weight: Array) -> Array:
@@ -163,7 +162,7 @@ class NativeRoute(Route):
         return kernel(*arguments, magnitude=np.float32(turn.magnitude), epsilon=np.float32(turn.epsilon))
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scoring: Scoring) -> Array:
-        pairs = (x if isinstance(x, Scaled) else (x, _NO_FLOATS) for x in (tree.keys, tree.values, past.pool))
+        pairs = (x if isinstance(x, Scaled) else (x, _optional(None)) for x in (tree.keys, tree.values, past.pool))
         arguments = tree.queries, tree.mask, *chain(*pairs), *past[1:], _optional(scoring.sinks)
         kernel = self._kernel("attention", _floats(*tree.queries.shape))
         return kernel(*arguments, scale=np.float32(scoring.scale), window=np.int64(scoring.window or UNLIMITED))
