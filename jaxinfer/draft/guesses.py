@@ -38,7 +38,7 @@ class Tables(NamedTuple):
     def learn(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> "Tables":
         """Every verified node teaches them, accepted or not."""
         before = jnp.take_along_axis(tree.tokens, tree.parents, axis=1)
-        before = before.at[:, :1].set(sequences.tokens_at(sequences.lengths[:, None] - 2))
+        before = before.at[:, 0].set(sequences.tokens_at(sequences.lengths[:, None] - 2)[:, 0])
         seen = Candidates(verdict.successors, verdict.probabilities)
         valid = tree.live & jnp.isfinite(verdict.probabilities).all(axis=-1)
         singles = self.singles.refresh(tree.tokens.astype(jnp.uint32), seen, valid)

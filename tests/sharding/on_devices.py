@@ -28,6 +28,7 @@ def engine(folder):
             assert replies[0].stats.cached_tokens == cached
             assert replies[0].stats.steps < 24
 
+    llm.warm_up()  # the program without room for guesses too
     assert min(timing.time_passes(llm.model, 1, 2).values()) > 0
 
     def share(tree):
