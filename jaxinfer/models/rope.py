@@ -63,6 +63,8 @@ def _llama3_kept(frequencies: np.ndarray, rope: Settings, trained: int) -> np.nd
 
 def _yarn_kept(pairs: int, rope: Settings, theta: float, trained: int) -> np.ndarray:
     """Peng et al., arXiv 2309.00071. The blend is linear in the pair's index."""
+    if theta <= 1:
+        raise ModelError(f"config.json: YaRN needs a rope_theta above 1, not {theta}")
     turns = rope.number("beta_fast", 32), rope.number("beta_slow", 1)
     fast, slow = (pairs * math.log(trained / (2 * math.pi * count), theta) for count in turns)
     if rope.flag("truncate", True):
