@@ -9,6 +9,8 @@ import jax
 
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.draft import WITHOUT_A_MODEL, as_drafter
+from jaxinfer.engine.pool_size import pool_bytes
+from jaxinfer.engine.programs import models_of
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
 from jaxinfer.loading.blueprint import check_quant
@@ -24,10 +26,6 @@ from jaxinfer.ops.placement import Placement
 logger = logging.getLogger(__name__)
 
 Draft = str | PathLike[str] | Model | Drafter
-
-
-def cache_bytes_per_token(model: Model, drafter: Drafter) -> int:
-    return sum(one.cache_layout.bytes_per_token for one in (model, drafter.small_model()) if one)
 
 
 class DraftChoice:
@@ -50,10 +48,8 @@ class DraftChoice:
         """The cache's size is settled without the drafter, which must not move the limit on a request's length."""
 
         def fitting(name: str, drafter: Drafter) -> tuple[str, Drafter]:
-            needed, free = (
-                cache_tokens * cache_bytes_per_token(target, drafter),
-                free_memory(target.placement.local_devices),
-            )
+            needed = pool_bytes(models_of(target, drafter), cache_tokens)
+            free = free_memory(target.placement.local_devices)
             if drafter.small_model() and needed > free:
                 raise ModelError(
                     f"with the draft model, a cache of {cache_tokens} tokens needs {format_bytes(needed)}, "

@@ -16,11 +16,11 @@ from jaxinfer.decode.drafter import Drafter
 from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_BATCH, DEFAULT_MODEL
 from jaxinfer.engine.archive import Archive
 from jaxinfer.engine.completion import Completion
-from jaxinfer.engine.drafting import Draft, DraftChoice, cache_bytes_per_token
+from jaxinfer.engine.drafting import Draft, DraftChoice
 from jaxinfer.engine.intake import Intake, Prompt, is_conversation
 from jaxinfer.engine.pager import Pager
 from jaxinfer.engine.params import SamplingParams
-from jaxinfer.engine.pool_size import count_pages, count_slots
+from jaxinfer.engine.pool_size import count_pages, count_slots, pool_bytes
 from jaxinfer.engine.programs import models_of
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.runner import Runner
@@ -142,7 +142,8 @@ class LLM:
         if not placement.is_same_on_all_hosts(repr((self.drafter.sources, self.model.precision, max_batch))):
             raise ModelError(f"the hosts differ in --draft, --quant or --max-batch; this one drafts with {self.draft}")
         wanted = max_batch * (1 + _BOOKMARKS_PER_ROW * prefix_cache)
-        slots = placement.agree(count_slots(models_of(self.model, self.drafter), pages, wanted, cache_fraction))
+        models = models_of(self.model, self.drafter)
+        slots = placement.agree(count_slots(models, self.cache_tokens, wanted, cache_fraction))
         if 0 < slots < max_batch:
             logger.warning("Memory holds the windows and states of %d sequences, so no more run at once", slots)
 
@@ -171,11 +172,8 @@ class LLM:
     @property
     def cache_bytes(self) -> int:
         """Of all the pools, on each device."""
-        slot_bytes = sum(one.cache_layout.bytes_per_slot for one in models_of(self.model, self.drafter))
-        return (
-            self.cache_tokens * cache_bytes_per_token(self.model, self.drafter)
-            + self._scheduler.runner.slots * slot_bytes
-        )
+        runner = self._scheduler.runner
+        return pool_bytes(runner.models, self.cache_tokens, runner.slots)
 
     def generate(
         self, prompts: str | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None

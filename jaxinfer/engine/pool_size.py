@@ -39,14 +39,16 @@ def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: floa
     return usable if usable == pages or usable * page_bytes <= 0.75 * free else pages // 2
 
 
-def count_slots(models: Sequence[Model], pages: int, wanted: int, fraction: float | None) -> int:
-    """From the memory that the pages leave. There are none if no model needs them."""
-    layouts = [model.cache_layout for model in models]
-    if not (slot_bytes := sum(layout.bytes_per_slot for layout in layouts)):
+def pool_bytes(models: Sequence[Model], tokens: int = 0, slots: int = 0) -> int:
+    """On each device."""
+    return sum(tokens * one.cache_layout.bytes_per_token + slots * one.cache_layout.bytes_per_slot for one in models)
+
+
+def count_slots(models: Sequence[Model], tokens: int, wanted: int, fraction: float | None) -> int:
+    """From the memory that the pages of that many tokens leave. There are none if no model needs them."""
+    if not (slot_bytes := pool_bytes(models, slots=1)):
         return 0
-    free = free_memory(models[0].placement.local_devices) - pages * PAGE_SIZE * sum(
-        one.bytes_per_token for one in layouts
-    )
+    free = free_memory(models[0].placement.local_devices) - pool_bytes(models, tokens)
     if slot_bytes > free:
         raise ModelError(
             f"a sequence's windows and states need {format_bytes(slot_bytes)}, "

@@ -35,7 +35,7 @@ def models_of(model: Model, drafter: Drafter) -> list[Model]:
 @functools.partial(jax.jit, static_argnames=["kind", "pages", "slots"])
 def new_resident(kind: type[Drafter], model: Model, drafter: Drafter, pages: int, slots: int) -> Resident:
     def allocate(model: Model, drafter: Drafter) -> Resident:
-        pools = [one.cache_layout.allocate(one.route, pages, max(slots, 1)) for one in models_of(model, drafter)]
+        pools = [one.cache_layout.allocate(one.route, pages, slots) for one in models_of(model, drafter)]
         return Resident(pools, kind.new_shared(drafter, model))
 
     return model.on_each_device(allocate, WHOLE, outputs=_shares(model, drafter))(drafter)

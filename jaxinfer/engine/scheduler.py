@@ -155,7 +155,7 @@ class Scheduler:
         started = time.perf_counter()
         self.runner.decode(ready, self._steps_per_run)
         affordable = math.ceil(self._steps_per_run * _SECONDS_PER_RUN / self._since(started))
-        self._steps_per_run = max(1, min(affordable, 2 * self._steps_per_run, MAX_STEPS_PER_RUN))
+        self._steps_per_run = min(affordable, 2 * self._steps_per_run, MAX_STEPS_PER_RUN)
         for request in ready:
             self.pager.settle(request)
 

@@ -71,7 +71,7 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Scoring) 
     block_size = block_pages * page_size
     window = scoring.window or UNLIMITED
     oldest = jnp.maximum(past.lengths + 1 - window, 0)[:, None]  # the first position that a root sees
-    too_old = past.lengths[:, None] + tree.mask.sum(axis=-1, dtype=jnp.int32) - window  # and that each node does
+    firsts = past.lengths[:, None] + tree.mask.sum(axis=-1, dtype=jnp.int32) - window  # and that each node does
     in_window = jax.lax.cumsum(tree.mask.astype(jnp.int32), axis=2, reverse=True) <= window if scoring.window else True
 
     def absorb(state: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
@@ -92,7 +92,7 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Scoring) 
         rows = _pool_rows(elements_of(past.pool), past.layer, pages * page_size + positions % page_size)
         stored = as_floats(jax.tree.map(lambda pool: pool.reshape(-1, pool.shape[-1])[rows], past.pool))
         keys, values = jnp.where(present[..., None, None], stored, 0)
-        return absorb(state, keys, values, present[:, None] & (positions[:, None] >= too_old[..., None]))
+        return absorb(state, keys, values, present[:, None] & (positions[:, None] >= firsts[..., None]))
 
     column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     state = _Softmax(column + _MASKED, column, jnp.zeros_like(queries))
