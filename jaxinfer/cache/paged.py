@@ -91,21 +91,26 @@ class Pages(NamedTuple):
 
         With `held`, an earlier entry and a place in it, they join that entry, and the mask spans all of it.
         """
-        head_size, elements = heads[0].shape[-1], elements_of(self.pool)
-        queries, keys, values = (jnp.pad(x, [(0, 0)] * 3 + [(0, elements.shape[-1] - head_size)]) for x in heads)
-
-        def rounded(x: Array) -> Stored:
-            """Now, so that a key has the same value in the tree as later in its page."""
-            if isinstance(self.pool, Scaled):
-                return Scaled.of(x, elements.dtype)
-            return x if x.dtype == elements.dtype else x.astype(element_type(elements.dtype))
-
-        new = rounded(keys), rounded(values)
+        new = self.entry(*heads[1:])[:2]
         if held:
             new = put(held[0][:2], jax.tree.map(lambda x, like: x.view(like.dtype), new, held[0][:2]), held[1])
         past = PagedInputs(self.pool, layer, self.table, self.lengths)
-        output = route.attention(TreeInputs(queries, *new, mask), past, scoring)
-        return output[..., :head_size], Entry(*new, receipt=output[0, 0, 0, 0])
+        output = route.attention(TreeInputs(self._padded(heads[0]), *new, mask), past, scoring)
+        return output[..., : heads[0].shape[-1]], Entry(*new, receipt=output[0, 0, 0, 0])
+
+    def entry(self, keys: Array, values: Array) -> Entry:
+        """Rounded now, so that a key has the same value in the tree as later in its page."""
+        dtype = elements_of(self.pool).dtype
+
+        def rounded(x: Array) -> Stored:
+            if isinstance(self.pool, Scaled):
+                return Scaled.of(x, dtype)
+            return x if x.dtype == dtype else x.astype(element_type(dtype))
+
+        return Entry(rounded(self._padded(keys)), rounded(self._padded(values)), receipt=jnp.float32(0))
+
+    def _padded(self, heads: Array) -> Array:
+        return jnp.pad(heads, [(0, 0)] * 3 + [(0, elements_of(self.pool).shape[-1] - heads.shape[-1])])
 
     def commit(self, route: Route, entries: Sequence[Entry], path: Array) -> Stored:
         """Appends the nodes marked in `path`, bool [batch, nodes], to their rows. Returns the pool."""

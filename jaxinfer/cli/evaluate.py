@@ -55,7 +55,7 @@ def quality(model: dict[str, Any], baseline: dict[str, Any], text: dict[str, Any
     """KL divergence, top-1 agreement and perplexity, against a baseline."""
     from jaxinfer.evals.quality import divergence, predict
 
-    model |= {"draft": "none"}
+    model |= {"draft": "none", "draft_lookup": True}
     settings, windows = baseline_settings(model, baseline), windows_of_file(model, text)
     names, predictions = [], []
     for options in (settings, model):

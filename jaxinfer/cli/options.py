@@ -64,7 +64,7 @@ model_options = gather(
         "--draft",
         default="auto",
         metavar="NAME_OR_DIR",
-        help="auto, lookup, none, or a smaller model with the same tokenizer. The output is the same.",
+        help="auto, lookup, none, a trained drafter, or a smaller model with the same tokenizer. Output is the same.",
     ),
     draft_quant=click.option(
         "--draft-quant",
@@ -72,6 +72,9 @@ model_options = gather(
         default="int8",
         callback=lambda context, option, value: None if value == "none" else value,
         help="Of the draft model; int8 by default.",
+    ),
+    draft_lookup=click.option(
+        "--draft-lookup/--no-draft-lookup", default=True, help="Merge its guesses with lookup's, or measure it alone."
     ),
     max_batch=click.option("--max-batch", default=DEFAULT_MAX_BATCH, help="The most prompts that run together."),
     cache_tokens=click.option("--cache-tokens", type=int, help="The cache's size; from free memory by default."),

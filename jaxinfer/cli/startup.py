@@ -5,7 +5,7 @@ import functools
 import gc
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -42,7 +42,7 @@ def own_the_process() -> None:
 
 
 @contextlib.contextmanager
-def stages(*, in_logs: bool = True) -> Iterator[Callable[[str], "Progress"]]:
+def stages(*, in_logs: bool = True, self_logging: Container[str] = ()) -> Iterator[Callable[[str], "Progress"]]:
     """Gives each named stage a bar. Where there is no terminal, it writes a line now and then."""
     import rich.progress
     from rich.console import Console
@@ -58,7 +58,8 @@ def stages(*, in_logs: bool = True) -> Iterator[Callable[[str], "Progress"]]:
         if name != bar.tasks[0].description:
             bar.reset(task, description=name)
         bar.update(task, completed=done, total=total, refresh=True)
-        if in_logs and bar.disable and (done == total or time.monotonic() > last_line + _SECONDS_PER_LINE):
+        is_due = done == total or time.monotonic() > last_line + _SECONDS_PER_LINE
+        if in_logs and bar.disable and is_due and name not in self_logging:
             last_line = time.monotonic()
             note(f"{name}: {done} of {total}")
 

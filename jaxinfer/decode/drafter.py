@@ -23,6 +23,19 @@ class DraftState(NamedTuple):
     step: Any = None  # lasts from `propose` to `observe`
     cache: Cache | None = None  # of the small model. It has the target's page numbers, and may lag behind
 
+    @property
+    def own_cache(self) -> Cache:
+        assert self.cache is not None, "only a drafter with a small model has one"
+        return self.cache
+
+
+class Seen(NamedTuple):
+    """The tokens that the target has just cached. In each row they come in order, with others between them."""
+
+    states: Array  # [batch, nodes, taps * hidden]
+    kept: Array  # bool [batch, nodes]; the other nodes' fields may hold anything
+    following: Array  # [batch, nodes]: the token after each
+
 
 class Proposal(NamedTuple):
     """Guesses, as a tree. Arrays are [batch, nodes]. Node 0 is the row's last token, and parents precede children."""
@@ -53,9 +66,18 @@ class Drafter(ABC):
         """Names for where its guesses come from."""
         return (type(self).__name__,)
 
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """Which of the target's hidden states `absorb` gets, as indices into transformers' `hidden_states`."""
+        return ()
+
     def small_model(self) -> Model | None:
-        """A model that it runs, if any. The engine times its passes, and keeps its cache."""
+        """A model that it runs, if any. The engine keeps its cache, and times its passes unless it has taps."""
         return None
+
+    def borrowing(self, target: Model) -> "Drafter":
+        """Called inside each program, so that it can use the target's weights without holding a copy."""
+        return self
 
     def new_shared(self, target: Model) -> Any:
         """`DraftState.shared`."""
@@ -72,6 +94,10 @@ class Drafter(ABC):
         up to `chunk` tokens nearer to the target's, as a page is shared only once both have filled it, and
         no further than `sequences.before_pause` allows.
         """
+        return state
+
+    def absorb(self, state: DraftState, seen: Seen) -> DraftState:
+        """With taps, it is called after each `prefill` and `observe`. It must then keep `state.cache` level."""
         return state
 
     @abstractmethod

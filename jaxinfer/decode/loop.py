@@ -9,12 +9,12 @@ from jax import Array
 from jaxinfer.cache.layers import Cache
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.costs import Costs
-from jaxinfer.decode.drafter import Drafter, DraftState, as_tree
+from jaxinfer.decode.drafter import Drafter, DraftState, Seen, as_tree
 from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.tree import Tree
 from jaxinfer.decode.verify import score_prompt, verify
-from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.models.decoder import forward_tapped, output_logits
 from jaxinfer.models.model import Model
 
 
@@ -36,33 +36,46 @@ class State(NamedTuple):
         return cls(sequences, model.empty_cache(batch, width), draft, ledger)
 
 
-def take_in(model: Model, sequences: Sequences, cache: Cache, counts: Array, chunk: int) -> tuple[Array, Cache]:
-    """Caches each row's next `counts` tokens, but at most `chunk`. Returns their hidden states too."""
+class Chunk(NamedTuple):
+    cache: Cache
+    hidden: Array
+    states: Array | None  # at the taps
+
+
+def take_in(
+    model: Model, sequences: Sequences, cache: Cache, counts: Array, chunk: int, taps: tuple[int, ...] = ()
+) -> Chunk:
+    """Caches each row's next `counts` tokens, but at most `chunk`."""
     offsets = jnp.arange(chunk, dtype=jnp.int32)
     live = offsets < counts[:, None]
     tokens = jnp.where(live, sequences.tokens_at(cache.lengths[:, None] + offsets), 0)
-    hidden, entries = forward(model, tokens, jnp.tri(chunk, dtype=bool) & live[..., None], cache)
-    return hidden, cache.commit(model.route, entries, live)
+    hidden, entries, states = forward_tapped(model, tokens, jnp.tri(chunk, dtype=bool) & live[..., None], cache, taps)
+    return Chunk(cache.commit(model.route, entries, live), hidden, states)
 
 
 def prefill(model: Model, drafter: Drafter, state: State, chunk: int) -> State:
     """Caches up to `chunk` more tokens of each row. A row whose prompt this completes gains its first token."""
-    sequences = state.sequences
+    sequences, drafter = state.sequences, drafter.borrowing(model)
     missing = jnp.where(sequences.running, sequences.lengths - state.cache.lengths, 0)
     missing = jnp.where(sequences.lengths > sequences.prompt_lengths, jnp.maximum(missing - 1, 0), missing)
     missing = sequences.before_pause(state.cache.lengths, missing)
-    hidden, cache = take_in(model, sequences, state.cache, missing, chunk)
+    cache, hidden, states = take_in(model, sequences, state.cache, missing, chunk, drafter.taps)
     sequences = score_prompt(model, sequences, hidden, state.cache.lengths, missing)
 
     complete = (missing > 0) & (cache.lengths == sequences.lengths)
     root = Tree.root(sequences.last_tokens)._replace(live=complete[:, None])
     last_hidden = jnp.take_along_axis(hidden, jnp.clip(missing - 1, 0, chunk - 1)[:, None, None], axis=1)
     sequences, _ = verify(model, sequences, root, root.ancestry(), output_logits(model, last_hidden, root.live))
-    return State(sequences, cache, drafter.prefill(state.draft, sequences, chunk), state.ledger)
+
+    draft, positions = drafter.prefill(state.draft, sequences, chunk), state.cache.lengths[:, None] + jnp.arange(chunk)
+    if states is not None:
+        seen = Seen(states, positions < cache.lengths[:, None], sequences.tokens_at(positions + 1))
+        draft = drafter.absorb(draft, seen)
+    return State(sequences, cache, draft, state.ledger)
 
 
 def step(model: Model, drafter: Drafter, costs: Costs, state: State) -> State:
-    sequences, cache, draft, ledger = state
+    (sequences, cache, draft, ledger), drafter = state, drafter.borrowing(model)
     with jax.named_scope("draft"):
         trust = ledger.trust if sequences.speculative is None else ledger.trust * sequences.speculative
         budget = Budget.of(costs, sequences.running, ledger.speedup, trust)
@@ -72,12 +85,13 @@ def step(model: Model, drafter: Drafter, costs: Costs, state: State) -> State:
         tree = tree._replace(live=budget.pays(budget.path_chances(chances, ancestry)))
         ancestry &= tree.live[..., None]
 
-    hidden, entries = forward(model, tree.tokens, ancestry, cache)
+    hidden, entries, states = forward_tapped(model, tree.tokens, ancestry, cache, drafter.taps)
     logits = output_logits(model, hidden, tree.live)
 
     with jax.named_scope("verify"):
         extended, verdict = verify(model, sequences, tree, ancestry, logits)
     with jax.named_scope("commit"):
+        draft = drafter.observe(draft, sequences, tree, verdict)._replace(step=None)
         depths = ancestry.sum(axis=-1) - 1
         sources = jnp.broadcast_to(proposal.sources, jnp.shape(proposal.tokens))[:, : budget.nodes]
         sources = jnp.clip(sources, 0, len(drafter.sources) - 1)
@@ -86,7 +100,7 @@ def step(model: Model, drafter: Drafter, costs: Costs, state: State) -> State:
                 steps=sequences.steps + sequences.running
             ),
             cache.commit(model.route, entries, verdict.path),
-            drafter.observe(draft, sequences, tree, verdict)._replace(step=None),
+            draft if states is None else drafter.absorb(draft, Seen(states, verdict.path, verdict.choices)),
             ledger.record(tree, depths, chances, verdict, costs, proposal.seconds),
         )
 

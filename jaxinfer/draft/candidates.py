@@ -13,6 +13,10 @@ class Candidates(NamedTuple):
     tokens: Array
     chances: Array
 
+    @classmethod
+    def none(cls, *shape: int) -> "Candidates":
+        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+
     def scaled(self, factor: Array | float) -> "Candidates":
         return self._replace(chances=self.chances * jnp.asarray(factor)[..., None])
 

@@ -10,7 +10,7 @@ from jaxinfer.decode.budget import Budget, rank
 from jaxinfer.decode.drafter import Proposal
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.draft.candidates import Candidates
-from jaxinfer.draft.guesses import Tables, longer_matches, suffix_matches
+from jaxinfer.draft.guesses import Guesser, Tip, longer_matches
 
 
 class Nodes(NamedTuple):
@@ -31,18 +31,18 @@ class Growth(NamedTuple):
     size: Array  # the places used; all rows fill theirs together
 
     @classmethod
-    def from_roots(cls, tables: Tables, sequences: Sequences, room: int) -> "Growth":
-        tokens, matches, chances = sequences.last_tokens, suffix_matches(sequences), sequences.running * jnp.float32(1)
-        offers = tables.guess(sequences, matches, sequences.tokens_at(sequences.lengths[:, None] - 2)[:, 0], tokens)
+    def from_roots(cls, guesser: Guesser, sequences: Sequences, room: int, tip: Tip | None = None) -> "Growth":
+        tip, chances = tip or Tip.of_roots(sequences), sequences.running * jnp.float32(1)
+        tokens, matches, offers = tip.token, tip.matches, guesser.guess(sequences, tip)
         ancestry = jnp.broadcast_to(jnp.arange(room) == 0, (len(tokens), room))
         root = Nodes(tokens, jnp.zeros_like(tokens), chances, chances, ancestry, matches, offers)
         nodes = jax.tree.map(lambda one: jnp.zeros((len(one), room, *one.shape[1:]), one.dtype).at[:, 0].set(one), root)
         return cls(nodes, jnp.zeros(nodes.offers.tokens.shape, bool), jnp.int32(1))
 
-    def grow(self, tables: Tables, sequences: Sequences, budget: Budget, most: int) -> "Growth":
-        """Turns up to `most` offers into nodes, whose own offers come from lookup."""
+    def grow(self, guesser: Guesser, sequences: Sequences, budget: Budget, most: int | None = None) -> "Growth":
+        """Turns up to `most` offers into nodes; by default, as many as a tree has room for below its root."""
         batch, room, guesses = self.taken.shape
-        rows = jnp.arange(batch)
+        rows, end = jnp.arange(batch), self.size + (budget.nodes - 1 if most is None else most)
 
         def best_offer(growth: Growth) -> tuple[Array, Array]:
             """Its flat index, and its path's chance, or 0 if it would not pay."""
@@ -57,7 +57,8 @@ class Growth(NamedTuple):
             parent, place = jnp.divmod(offer, guesses)
             token, chance = (field[rows, parent, place] for field in nodes.offers)
             matches = longer_matches(sequences, nodes.matches[rows, parent], token)
-            offers = tables.guess(sequences, matches, nodes.tokens[rows, parent], token)
+            depth = nodes.ancestry[rows, parent].sum(axis=-1, dtype=jnp.int32)
+            offers = guesser.guess(sequences, Tip(matches, nodes.tokens[rows, parent], token, depth))
             ancestry, real = nodes.ancestry[rows, parent] | (jnp.arange(room) == size), path_chance > 0
             node = Nodes(token, parent, chance * real, path_chance, ancestry, matches, offers)
             nodes = jax.tree.map(lambda all_, one: jax.lax.dynamic_update_index_in_dim(all_, one, size, 1), nodes, node)
@@ -67,7 +68,7 @@ class Growth(NamedTuple):
 
         def unfinished(carry: tuple[Growth, Array, Array]) -> Array:
             growth, _, path_chance = carry
-            return (growth.size < self.size + most) & jnp.any(path_chance > 0)
+            return (growth.size < end) & jnp.any(path_chance > 0)
 
         return jax.lax.while_loop(unfinished, add_node, (self, *best_offer(self)))[0]
 

@@ -4,7 +4,7 @@ They come from three sources: what followed the longest earlier match in the con
 target has found likely after the last two tokens, and after the last one.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,35 @@ _PAIR_TRUST = 0.4
 _SINGLE_TRUST = 0.35
 
 
+class Tip(NamedTuple):
+    """The end of a path in each row's tree."""
+
+    matches: Array  # [batch, width]; see `suffix_matches`
+    before: Array
+    token: Array
+    depth: Array  # 0 at the root
+
+    @classmethod
+    def of_roots(cls, sequences: Sequences) -> "Tip":
+        before = sequences.tokens_at(sequences.lengths[:, None] - 2)[:, 0]
+        return cls(suffix_matches(sequences), before, sequences.last_tokens, jnp.zeros_like(before))
+
+
+class Guesser(Protocol):
+    def guess(self, sequences: Sequences, tip: Tip) -> Candidates:
+        """[batch, GUESSES] to follow each row's path."""
+
+
+class NoTables(NamedTuple):
+    """For a drafter that works without lookup."""
+
+    def learn(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> "NoTables":
+        return self
+
+    def guess(self, sequences: Sequences, tip: Tip) -> Candidates:
+        return Candidates.none(len(tip.token), GUESSES)
+
+
 class Tables(NamedTuple):
     singles: SuccessorTable
     pairs: SuccessorTable
@@ -44,8 +73,8 @@ class Tables(NamedTuple):
         singles = self.singles.refresh(tree.tokens.astype(jnp.uint32), seen, valid)
         return Tables(singles, self.pairs.refresh(_pair_key(before, tree.tokens), seen, valid))
 
-    def guess(self, sequences: Sequences, matches: Array, before: Array, token: Array) -> Candidates:
-        """[batch, GUESSES] to follow each row's path, which ends in (before, token) and has those matches."""
+    def guess(self, sequences: Sequences, tip: Tip) -> Candidates:
+        matches, before, token, _ = tip
         width = matches.shape[1]
         positions = jnp.arange(width, dtype=jnp.int32)
         # The longest match that something follows; among equals, the latest.

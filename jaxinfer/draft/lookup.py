@@ -28,7 +28,7 @@ class Lookup(Drafter):
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         growth = Growth.from_roots(state.shared, sequences, budget.nodes)
-        nodes = growth.grow(state.shared, sequences, budget, budget.nodes - 1).nodes
+        nodes = growth.grow(state.shared, sequences, budget).nodes
         return Proposal(nodes.tokens, nodes.parents, nodes.chances), state
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.draft.candidates import Candidates
+from jaxinfer.draft.candidates import Candidates, merge
 from jaxinfer.draft.guesses import GUESSES
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.sampling import SamplingRule, gumbel_noise
@@ -17,6 +17,7 @@ from jaxinfer.ops.sampling import SamplingRule, gumbel_noise
 _MODEL_CANDIDATES = 16
 _SHARPNESS = 1.07
 _LOOKUP_WEIGHT = 0.75
+_DISSENT, _ASSENT = 0.6, 3.0
 
 
 def weigh(
@@ -39,6 +40,31 @@ def weigh(
     scores = _SHARPNESS * noisy + _LOOKUP_WEIGHT * support
     chances = jax.nn.softmax(scores, where=distinct & _within_filters(logprobs, count, rule))
     return Candidates(tokens, jnp.nan_to_num(chances)).best(GUESSES)
+
+
+def own_odds(
+    route: Route, logits: Array, live: Array, vocabulary: Array | None, rule: SamplingRule, positions: Array
+) -> Candidates:
+    """As `weigh`, without lookup, for a head whose rows are the tokens of `vocabulary`."""
+    batch, nodes, size = logits.shape
+    count = min(_MODEL_CANDIDATES, size)
+    log_total, likeliest = route.summarize(logits.reshape(-1, size), count, live.ravel())
+    likeliest = likeliest.reshape(batch, nodes, count)
+    logprobs = jnp.take_along_axis(logits, likeliest, axis=-1, mode="clip") - log_total.reshape(batch, nodes, 1)
+    tokens = likeliest if vocabulary is None else jnp.take(vocabulary, likeliest, mode="clip")
+
+    noisy = logprobs + rule.temperature[:, None, None] * gumbel_noise(rule.seed, positions, tokens)
+    chances = jax.nn.softmax(noisy, where=_within_filters(logprobs, count, rule))
+    chances *= jnp.exp(logprobs).sum(axis=-1, keepdims=True)
+    return Candidates(tokens, jnp.where(live[..., None], jnp.nan_to_num(chances), 0)).best(GUESSES)
+
+
+def blend(odds: Candidates, guesses: Candidates) -> Candidates:
+    """For a network that copies badly, so that lookup is a witness of its own. Either stands if the other is silent."""
+    support = jnp.sum(odds.chances[..., None], axis=-2, where=odds.tokens[..., None] == guesses.tokens[..., None, :])
+    weights = 1 - _DISSENT * odds.chances.sum(axis=-1, keepdims=True) + _ASSENT * support
+    added = weights * guesses.chances / (1 - guesses.chances.sum(axis=-1, keepdims=True))
+    return merge(odds, Candidates(guesses.tokens, added)).scaled(1 / (1 + added.sum(axis=-1))).best(GUESSES)
 
 
 def _within_filters(logprobs: Array, count: int, rule: SamplingRule) -> Array:

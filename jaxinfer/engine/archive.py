@@ -12,7 +12,7 @@ from jaxinfer.cache.transfer import Unit
 from jaxinfer.engine.runner import Runner
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
-from jaxinfer.models.fingerprint import fingerprint
+from jaxinfer.models.fingerprint import dependent_fingerprint, fingerprint
 
 
 class Archive:
@@ -26,6 +26,10 @@ class Archive:
                 f"and the cap is {format_bytes(folder.max_bytes)}; raise --cache-dir-gb"
             )
         self._fingerprints = [fingerprint(model) for model in runner.models]
+        # Such a drafter's pages come from the target's states, so it cannot catch up on one that is missing.
+        self.is_all_or_none = bool(runner.drafter.taps) and len(runner.models) > 1
+        if self.is_all_or_none:
+            self._fingerprints[1] = dependent_fingerprint(runner.models[1], runner.drafter, self._fingerprints[0])
 
     def has(self, key: Key) -> bool:
         return self.folder.has(self._name(0, key, "page"))

@@ -9,15 +9,18 @@ import jax
 
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.draft import WITHOUT_A_MODEL, as_drafter
+from jaxinfer.draft.model import ModelDrafter
+from jaxinfer.draft.rider import Rider
 from jaxinfer.engine.pool_size import pool_bytes
 from jaxinfer.engine.programs import models_of
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
 from jaxinfer.loading.blueprint import check_quant
 from jaxinfer.loading.checkpoint import original_name
-from jaxinfer.loading.draft import DraftSource, known_sibling
+from jaxinfer.loading.draft import DraftSource, known_sibling, open_draft
 from jaxinfer.loading.model import Progress
 from jaxinfer.loading.source import Source
+from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.loading.tokenizer import Tokenizer
 from jaxinfer.models.model import Model
 from jaxinfer.ops.memory import free_memory
@@ -31,13 +34,19 @@ Draft = str | PathLike[str] | Model | Drafter
 class DraftChoice:
     """Checked before the target loads, and loaded after it: mistakes show at once, and the target has memory first."""
 
-    def __init__(self, draft: Draft, quant: str | None, target: Source, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, draft: Draft, quant: str | None, with_lookup: bool, target: Source, tokenizer: Tokenizer
+    ) -> None:
         check_quant(quant, "draft_quant")
         self._draft, self._quant, self._target, self._tokenizer = draft, quant, target, tokenizer
-        self._chosen: DraftSource | Drafter
+        self._with_lookup = with_lookup
+        self._chosen: DraftSource | SpeculatorSource | Drafter
+        is_named = isinstance(draft, str | PathLike) and draft not in WITHOUT_A_MODEL
+        if not (with_lookup or is_named):
+            raise ModelError("to draft without lookup, give --draft the name or the folder of a model or a drafter")
         if isinstance(draft, str | PathLike) and draft not in WITHOUT_A_MODEL:
             try:
-                self._chosen = DraftSource.open(draft, target, tokenizer)
+                self._chosen = open_draft(draft, target, tokenizer)
             except ModelError as error:
                 bare_word = isinstance(draft, str) and draft.isalnum()
                 raise ModelError(f"{error} (or did you mean auto, lookup or none?)" if bare_word else error) from error
@@ -57,17 +66,22 @@ class DraftChoice:
                 )
             return name, _on_each_device(drafter, target.placement.unsplit)
 
-        def read(source: DraftSource) -> tuple[str, Drafter]:
-            model = source.read(self._quant, route_name, progress)
-            return fitting(f"lookup + {source.source.name} ({model.precision})", as_drafter(model))
+        def read(source: DraftSource | SpeculatorSource) -> tuple[str, Drafter]:
+            drafter: ModelDrafter | Rider
+            if isinstance(source, DraftSource):
+                drafter = ModelDrafter(source.read(self._quant, route_name, progress))
+            else:
+                drafter = source.read(self._quant, target)
+            name = "lookup + " * self._with_lookup + f"{source.source.name} ({drafter.small_model().precision})"
+            return fitting(name, replace(drafter, with_lookup=self._with_lookup))
 
-        if isinstance(self._chosen, DraftSource):
+        if not isinstance(self._chosen, Drafter):
             return read(self._chosen)
         if not isinstance(self._draft, str):
             return fitting(" + ".join(self._chosen.sources), self._chosen)
         if self._draft == "auto" and (sibling := known_sibling(original_name(self._target))):
             try:
-                return read(DraftSource.open(sibling, self._target, self._tokenizer))
+                return read(open_draft(sibling, self._target, self._tokenizer))
             except ModelError as error:
                 logger.warning("Drafting with lookup alone, without %s: %s", sibling, error)
         return "none" if self._draft == "none" else "lookup", self._chosen

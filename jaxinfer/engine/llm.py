@@ -89,9 +89,11 @@ class LLM:
         dtype: of the cache and of unquantized matrices. By default, the checkpoint's.
         kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.
         draft: what guesses ahead, which changes the speed and not the output. "lookup" copies from earlier
-            text; a smaller model (a name, a folder or a `Model`) works with lookup; "auto" is lookup with the
-            model's small sibling, if it has one. Also "none", or a `Drafter` of your own.
+            text; a smaller model (a name, a folder or a `Model`) works with lookup, and so does a trained
+            drafter (DFlash, EAGLE-3, or from `distill_drafter`); "auto" is lookup with the model's small
+            sibling, if it has one. Also "none", or a `Drafter` of your own.
         draft_quant: as `quant`, for a draft model that is loaded here.
+        draft_lookup: False has such a model draft alone, to measure it.
         max_batch: the most requests that run together.
         cache_tokens: the size of the cache, which running requests share. It also bounds the context.
         cache_fraction: the same, as a share of free memory. By default a half, but at most 2 GiB on a CPU.
@@ -113,6 +115,7 @@ class LLM:
         kv_dtype: str | None = None,
         draft: Draft = "auto",
         draft_quant: str | None = "int8",
+        draft_lookup: bool = True,
         max_batch: int = DEFAULT_MAX_BATCH,
         cache_tokens: int | None = None,
         cache_fraction: float | None = None,
@@ -129,17 +132,18 @@ class LLM:
         if cache_dir is not None and Placement.on(mesh).spans_hosts:
             raise ModelError("cache_dir needs all of the mesh on one host")
         folder = None if cache_dir is None else SnapshotFolder(Path(cache_dir), int(cache_dir_gb * 1e9))
-        source = open_source(model)
+        blueprint = Blueprint.read(source := open_source(model))
         self.tokenizer = tokenizer = require_tokenizer(source)
-        choice = DraftChoice(draft, draft_quant, source, tokenizer)
-        self._model = read_model(Blueprint.read(source), tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
+        choice = DraftChoice(draft, draft_quant, draft_lookup, source, tokenizer)
+        self._model = read_model(blueprint, tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
 
         placement = self.model.placement
         pages = placement.agree(count_pages(self.model, max_batch, cache_tokens, cache_fraction))
         self.cache_tokens = pages * PAGE_SIZE
         self.context_length = min(self.model.config.context_length, self.cache_tokens)
         self._draft, self._drafter = choice.load(self.model, route, self.cache_tokens, progress)
-        if not placement.is_same_on_all_hosts(repr((self.drafter.sources, self.model.precision, max_batch))):
+        settings = self.drafter.sources, self.drafter.taps, draft_lookup, self.model.precision, max_batch
+        if not placement.is_same_on_all_hosts(repr(settings)):
             raise ModelError(f"the hosts differ in --draft, --quant or --max-batch; this one drafts with {self.draft}")
         wanted = max_batch * (1 + _BOOKMARKS_PER_ROW * prefix_cache)
         models = models_of(self.model, self.drafter)

@@ -110,10 +110,12 @@ class Pager:
         if not (self.archive and aligned and self.allocator.available and self._may_reuse(request, index)):
             return False
         key, (page,) = request.keys[index], self.allocator.take(1)
-        if not self.archive.restore(0, key, page):
+        together = self.archive.is_all_or_none
+        if not (self.archive.restore_all(key, "page", page) if together else self.archive.restore(0, key, page)):
             self.allocator.release([page])
             return False
-        self._skip(request, page, drafted=lease.draft_cached == lease.cached and self.archive.restore(1, key, page))
+        drafted = together or (lease.draft_cached == lease.cached and self.archive.restore(1, key, page))
+        self._skip(request, page, drafted=drafted)
         return True
 
     def _skip(self, request: Request, page: int, *, drafted: bool) -> None:

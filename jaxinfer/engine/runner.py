@@ -94,7 +94,7 @@ class Runner:
             if isinstance(self.drafter, NoDrafter) or tree_nodes(rows) == 1:
                 self._plans[rows] = _Plan(Costs.plain(rows), None)
             else:
-                costs = measured_costs(self.model, self.drafter.small_model(), rows)
+                costs = measured_costs(self.model, None if self.drafter.taps else self.drafter.small_model(), rows)
                 # With experts, drafting may gain less than even skipping a tree's empty places costs.
                 chancy = not self.model.route.skips_dead_rows or self.model.config.experts
                 self._plans[rows] = _Plan(costs, Allowance(measured_plain_step(self.model, rows)) if chancy else None)

@@ -17,6 +17,7 @@ from jaxinfer.loading.foreign import find_scheme
 from jaxinfer.loading.foreign.module import Scheme
 from jaxinfer.loading.published import PublishedWeights
 from jaxinfer.loading.source import Source
+from jaxinfer.loading.speculator_config import kind_of
 from jaxinfer.loading.tensors import FLOAT_TYPES, list_tensors
 from jaxinfer.models.config import Config
 from jaxinfer.models.families import read_family, text_settings
@@ -43,6 +44,8 @@ class Blueprint:
     @classmethod
     def read(cls, source: Source) -> "Blueprint":
         manifest, raw = Manifest.find(source), source.read_json("config.json")
+        if kind_of(raw):
+            raise ModelError(f"{source.name} is a drafter; give it to --draft, and the model that it drafts for to -m")
         return cls(source, raw, *read_family(raw), manifest or find_scheme(source, raw))
 
     @property
@@ -86,7 +89,7 @@ class Blueprint:
 
     def weight_bytes(self, kind: Format | None, dtype: str, shares: int = 1) -> int:
         """On each of that many devices."""
-        kind = self.stored_format if isinstance(self.storage, Manifest) else kind
+        kind = self.stored_format or kind if isinstance(self.storage, Manifest) else kind
 
         def size(spec: Spec) -> int:
             used = spec.format(self.stored_format if self._is_stored_quantized(spec) else kind)

@@ -30,6 +30,8 @@ _COMPANIONS = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
 )
+MODEL_FILES = (_MANIFEST, _WEIGHTS, *_COMPANIONS)
+DRAFTER_FILES = ("jaxinfer-drafter.json", "config.json", "model.safetensors")
 
 HostWeight = np.ndarray | Quantized
 
@@ -89,9 +91,9 @@ class CheckpointWeights:
             if (actual := source.path(file).stat().st_size) != size:
                 raise self._damaged(f"{file} has {actual} of {size} bytes")
         try:
-            self._stored = _checkpointer().restore((source.folder / _WEIGHTS).absolute())
+            self._stored = checkpointer().restore((source.folder / _WEIGHTS).absolute())
         except Exception as error:  # Orbax and TensorStore raise many kinds
-            raise self._damaged(f"{_WEIGHTS} cannot be read: {_first_line(error)}") from error
+            raise self._damaged(f"{_WEIGHTS} cannot be read: {first_line(error)}") from error
 
     def pieces(self, spec: Spec) -> Iterator[HostWeight]:
         """Each weight can be taken once, which frees it."""
@@ -111,17 +113,18 @@ class CheckpointWeights:
 
 
 @contextlib.contextmanager
-def new_checkpoint(out: Path, *, overwrite: bool) -> Iterator[Path]:
+def new_checkpoint(out: Path, *, overwrite: bool, own: tuple[str, ...] = MODEL_FILES) -> Iterator[Path]:
     """A folder for `write_checkpoint`, which becomes `out` if all goes well. What would go wrong shows at once."""
 
     def check_replaceable() -> None:
         if not out.exists() or (out.is_dir() and not any(out.iterdir())):
             return
-        if not (out / _MANIFEST).is_file():
-            raise ModelError(f"{out} exists and is not a jaxinfer checkpoint, so it is never replaced; choose another")
+        if not (out / own[0]).is_file():
+            kind = "checkpoint" if own == MODEL_FILES else "drafter"
+            raise ModelError(f"{out} exists and is not a jaxinfer {kind}, so it is never replaced; choose another")
         if not overwrite:
             raise ModelError(f"{out} already holds a checkpoint; pass --overwrite to replace it")
-        if others := {path.name for path in out.iterdir()} - {_MANIFEST, _WEIGHTS, *_COMPANIONS, ".DS_Store"}:
+        if others := {path.name for path in out.iterdir()} - {*own, ".DS_Store"}:
             raise ModelError(f"replacing {out} would delete {min(others)}, which is no part of a checkpoint; move it")
 
     if "[" in str(target := out.resolve()):  # Orbax would take it for a pattern, and write no index
@@ -146,10 +149,7 @@ def write_checkpoint(folder: Path, source: Source, weights: Mapping[str, HostWei
     for file in filter(source.has, _COMPANIONS):
         shutil.copyfile(source.path(file), folder / file)
     stored = {name: _arrays(weight) for name, weight in weights.items()}
-    try:
-        _checkpointer().save(folder / _WEIGHTS, stored)
-    except Exception as error:
-        raise OSError("No space left on device" if "No space" in str(error) else _first_line(error)) from error
+    save_arrays(folder / _WEIGHTS, stored)
     for marker in folder.glob(f"{_WEIGHTS}/commit_success.txt"):
         marker.write_text("")  # Orbax puts this machine's path there
     files = sorted(path for path in (folder / _WEIGHTS).rglob("*") if path.is_file())
@@ -161,6 +161,13 @@ def write_checkpoint(folder: Path, source: Source, weights: Mapping[str, HostWei
         "files": {path.relative_to(folder).as_posix(): path.stat().st_size for path in files},
     }
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+def save_arrays(folder: Path, arrays: Any) -> None:
+    try:
+        checkpointer().save(folder, arrays)
+    except Exception as error:
+        raise OSError("No space left on device" if "No space" in str(error) else first_line(error)) from error
 
 
 def _arrays(weight: HostWeight) -> dict[str, np.ndarray]:
@@ -177,12 +184,12 @@ def _checksum(arrays: Mapping[str, np.ndarray]) -> int:
     return total
 
 
-def _checkpointer() -> Any:
+def checkpointer() -> Any:
     import orbax.checkpoint as ocp  # it takes a second
 
     # Codes hardly compress.
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return str(error).partition("\n")[0][:200] or type(error).__name__

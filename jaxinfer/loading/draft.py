@@ -8,6 +8,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.model import Progress, read_model
 from jaxinfer.loading.source import Source, open_source
+from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.loading.tokenizer import Tokenizer, find_tokenizer
 from jaxinfer.models.model import Model
 
@@ -39,8 +40,7 @@ class DraftSource:
     tokenizer: Tokenizer
 
     @classmethod
-    def open(cls, name_or_folder: str | PathLike[str], target: Source, target_tokenizer: Tokenizer) -> "DraftSource":
-        source = open_source(name_or_folder)
+    def open(cls, source: Source, target: Source, target_tokenizer: Tokenizer) -> "DraftSource":
         tokenizer = find_tokenizer(source)
         if tokenizer is None:
             raise ModelError(f"{source.name} has no tokenizer to compare with that of {target.name}; copy it there")
@@ -56,6 +56,11 @@ class DraftSource:
         blueprint = Blueprint.read(self.source)
         quant = None if blueprint.stored_format else quant
         return read_model(blueprint, self.tokenizer, quant, None, None, route_name, progress)
+
+
+def open_draft(name: str | PathLike[str], target: Source, tokenizer: Tokenizer) -> DraftSource | SpeculatorSource:
+    source = open_source(name)
+    return SpeculatorSource.find(source, target) or DraftSource.open(source, target, tokenizer)
 
 
 def first_difference(one: Tokenizer, other: Tokenizer) -> str | None:

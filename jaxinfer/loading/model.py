@@ -7,6 +7,8 @@ from os import PathLike
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -18,13 +20,14 @@ from jaxinfer.loading.source import Source, open_source
 from jaxinfer.loading.tokenizer import Tokenizer, find_tokenizer
 from jaxinfer.models.families import text_settings
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import Spec, build_params, count_weights
+from jaxinfer.models.weights import Spec, build_params, count_weights, specs
 from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.formats import Format
 from jaxinfer.ops.placement import Placement
 from jaxinfer.ops.quantized import Quantized
+from jaxinfer.ops.route import Route
 from jaxinfer.quant.rounding import round_to_nearest
-from jaxinfer.quant.weight import Weight, place, stack
+from jaxinfer.quant.weight import Weight, place, stack, take_rows
 
 Progress = Callable[[int, int], None]  # work done so far, and in all
 
@@ -111,6 +114,17 @@ def join(pieces: Iterable[HostWeight], spec: Spec, kind: Format | None, dtype: s
             "which is not supported; choose another checkpoint, or the original model with --quant"
         )
     return weight
+
+
+def read_tables(blueprint: Blueprint) -> tuple[np.ndarray, np.ndarray]:
+    """The embedding and the head, on the host and not quantized. If they are tied, they are one array."""
+    weights, tables = blueprint.open_weights(), []
+    for spec in itertools.takewhile(lambda spec: spec.inputs, specs(weights.config)):
+        table = join(weights.pieces(spec), spec, None, blueprint.choose_dtype(None))
+        if isinstance(table, Quantized):
+            table = take_rows(Route(), jax.tree.map(jnp.asarray, table), jnp.arange(table.shape[0]))
+        tables.append(np.asarray(table))
+    return tables[0], tables[-1]
 
 
 def _end_tokens(source: Source, raw: Mapping[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from jaxinfer.errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
 _HUB_TIMEOUT_S = 10
+_MODEL_SUFFIXES = (".json", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,18 @@ class Source:
 def is_inside(file: object) -> bool:
     """Whether a name that a model's file gives stays within its folder."""
     return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts
+
+
+def full_name(source: Source) -> str:
+    """A repository's, or a folder's whole path."""
+    return str(source.folder.resolve()) if Path(source.name).expanduser().is_dir() else source.name
+
+
+def revision_of(source: Source) -> str:
+    """Changes when its files do: a repository's commit, or when a folder's were last written."""
+    if not Path(source.name).expanduser().is_dir():
+        return source.folder.name
+    return str(max(path.stat().st_mtime_ns for path in source.folder.iterdir() if path.suffix in _MODEL_SUFFIXES))
 
 
 def open_source(name_or_folder: str | PathLike[str]) -> Source:

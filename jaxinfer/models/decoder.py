@@ -1,6 +1,7 @@
 """The one forward pass. Prefill is a chain, plain decoding a tree of one node, and speculation a larger tree."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -33,21 +34,57 @@ def forward(
     Returns:
         Hidden states, [batch, nodes, hidden], and each layer's entry for `cache.commit`.
     """
-    config, kinds = model.config, cache.layout.kinds
+    states, entries = run_layers(model, _embed(model, tokens), mask, cache, held)
+    return states[-1], entries
+
+
+def forward_tapped(
+    model: Model, tokens: Array, mask: Array, cache: Cache, taps: Sequence[int]
+) -> tuple[Array, list[Any], Array | None]:
+    """`forward`, and the states after each of those numbers of layers, side by side.
+
+    They are transformers' `hidden_states`: the one after all the layers has been through the final norm.
+    """
+    states, entries = run_layers(model, _embed(model, tokens), mask, cache)
+    live, last = mask.any(axis=-1).ravel(), states[-1]
+    if len(entries) in taps:
+        rows = Rows(last.reshape(live.size, -1), live, model.params.final_norm, model.config.norm_epsilon)
+        states[-1] = model.route.prepare(rows).reshape(last.shape)
+    return last, entries, jnp.concatenate([states[tap] for tap in taps], axis=-1) if taps else None
+
+
+def run_layers(
+    model: Model, x: Array, mask: Array, cache: Cache, held: Held | None = None, positions: Array | None = None
+) -> tuple[list[Array], list[Any]]:
+    """From [batch, nodes, hidden]: those states and the ones after each layer, and the layers' entries."""
 
     @functools.partial(jax.jit, static_argnums=0)  # traced once for each sort of block, and not for each layer
     def run(block: Block, layer: Layer, x: Array, index: Array, earlier: Any) -> tuple[Array, Any]:
-        def project(name: str, rows: Rows, picks: Picks | None = None) -> Array:
-            return matmul(model.route, rows, getattr(layer, name), model.dtype, picks)
+        return run_layer(layer_pass(model, layer, index, mask, cache, earlier, positions), block, x)
 
-        shared = config.norm_epsilon, model.route, model.placement, mask, cache
-        return run_layer(LayerPass(*shared, layer, project, index, earlier), block, x)
-
-    x, entries = _embed(model, tokens.ravel()), []  # [batch * nodes, hidden]
-    for at, (block, layer) in enumerate(zip(config.blocks, model.params.layers, strict=True)):
-        x, entry = run(block, layer, x, jnp.int32(kinds[:at].count(kinds[at])), held and (held.entries[at], held.size))
+    kinds, states, entries = cache.layout.kinds, [x.reshape(-1, x.shape[-1])], []
+    for at, (block, layer) in enumerate(zip(model.config.blocks, model.params.layers, strict=True)):
+        index = jnp.int32(kinds[:at].count(kinds[at]))
+        state, entry = run(block, layer, states[-1], index, held and (held.entries[at], held.size))
+        states.append(state)
         entries.append(entry)
-    return x.reshape(*tokens.shape, -1), entries
+    return [state.reshape(x.shape) for state in states], entries
+
+
+def layer_pass(
+    model: Model,
+    layer: Layer,
+    index: Array,
+    mask: Array,
+    cache: Cache,
+    earlier: Any = None,
+    positions: Array | None = None,
+) -> LayerPass:
+    def project(name: str, rows: Rows, picks: Picks | None = None) -> Array:
+        return matmul(model.route, rows, getattr(layer, name), model.dtype, picks)
+
+    shared = model.config.norm_epsilon, model.route, model.placement, mask, cache
+    return LayerPass(*shared, layer, project, index, earlier, positions)
 
 
 def run_layer(run: LayerPass, block: Block, x: Array) -> tuple[Array, Any]:
@@ -65,14 +102,19 @@ def output_logits(model: Model, hidden: Array, live: Array) -> Array:
         return logits if logits.shape[-1] == config.vocab_size else model.placement.joined(logits)
 
 
-def _embed(model: Model, tokens: Array) -> Array:
-    table, placement = model.params.embedding, model.placement
+def embedding_rows(model: Model, tokens: Array, *, of_head: bool = False) -> Array:
+    """[...] -> [..., hidden], before any scaling."""
+    table, placement, flat = model.head if of_head else model.params.embedding, model.placement, tokens.ravel()
     if (size := table.shape[0]) == model.config.vocab_size:
-        x = take_rows(model.route, table, tokens)
+        x = take_rows(model.route, table, flat)
     else:  # each device has a run of the vocabulary
-        own = (tokens // size == placement.index())[:, None]
-        x = placement.total(jnp.where(own, take_rows(model.route, table, tokens % size), 0))
-    return _scaled(x, model.config.embedding_scale)
+        own = (flat // size == placement.index())[:, None]
+        x = placement.total(jnp.where(own, take_rows(model.route, table, flat % size), 0))
+    return x.reshape(*tokens.shape, -1)
+
+
+def _embed(model: Model, tokens: Array) -> Array:
+    return _scaled(embedding_rows(model, tokens), model.config.embedding_scale)
 
 
 def _scaled(x: Array, factor: float) -> Array:

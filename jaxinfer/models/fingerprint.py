@@ -1,6 +1,7 @@
 """A name for everything that decides a model's keys and values. Snapshots are filed under it, so it must not drift."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -30,6 +31,12 @@ def fingerprint(model: Model) -> str:
                     part.encode() if isinstance(part, str) else np.ascontiguousarray(part).view(np.uint8).data
                 )
     return digest.hexdigest()
+
+
+def dependent_fingerprint(body: Model, drafter: Any, target: str) -> str:
+    """Of a drafter that reads the hidden states of the model with that fingerprint."""
+    own = fingerprint(replace(body, params=drafter))
+    return xxhash.xxh3_128_hexdigest(f"{target} {own} {list(drafter.taps)}".encode())
 
 
 def _llama_attention(config: Config) -> Attention | None:

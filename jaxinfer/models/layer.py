@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.cache.layers import Cache
@@ -24,10 +25,17 @@ class LayerPass:
     project: Callable[..., Array]  # (a field's name, rows, any picks); calibration steps in here
     index: Array  # among the layers of its kind
     earlier: Any = None  # its entry of earlier passes, and where this pass goes in it
+    stated_positions: Array | None = None  # [batch, nodes], for a mask that is no tree
 
     @property
     def live(self) -> Array:
         return self.mask.any(axis=-1).ravel()
+
+    @property
+    def positions(self) -> Array:
+        if self.stated_positions is not None:
+            return self.stated_positions.ravel()
+        return (self.cache.lengths[:, None] + self.mask.sum(axis=-1, dtype=jnp.int32) - 1).ravel()
 
     def normed(self, x: Array, gain: Array | None) -> Rows:
         return Rows(x, self.live, gain, self.epsilon)

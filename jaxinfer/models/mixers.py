@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.cache.paged import Entry
+from jaxinfer.cache.paged import Entry, Pages
 from jaxinfer.cache.recurrent import DeltaWeights, StateEntry
 from jaxinfer.models.config import Attention, DeltaNet
 from jaxinfer.models.layer import LayerPass, plus
@@ -14,24 +14,32 @@ from jaxinfer.ops.rows import SIGMOID, SILU, Gate, Rows
 
 
 @jax.named_scope("attention")
-def attend(run: LayerPass, shape: Attention, x: Array) -> tuple[Array, Entry]:
+def attend(run: LayerPass, shape: Attention, x: Array, inputs: Rows | None = None) -> tuple[Array, Entry]:
+    """`inputs` take the place of x's norm."""
+    weights = run.weights
+    heads, gates = project_heads(run, shape, inputs or run.normed(x, weights.attention_norm))
+    scoring = Scoring(shape.scale, shape.window, weights.sinks)
+    mixed, entry = _pages(run, shape).attend(run.route, run.index, heads, run.mask, scoring, run.earlier)
+    rows = Rows(mixed.reshape(len(x), -1), run.live) if gates is None else _gated(run, SIGMOID, gates, mixed)
+    return run.project_back(x, "attention_out", rows, weights.attention_out_bias, weights.attention_out_norm), entry
+
+
+def project_heads(run: LayerPass, shape: Attention, inputs: Rows) -> tuple[list[Array], Array | None]:
+    """Queries, keys and values, each [batch, nodes, heads, head_size], and any gates."""
     weights, gates = run.weights, None
-    qkv = plus(run.project("qkv", run.normed(x, weights.attention_norm)), weights.qkv_bias)
-    qkv = qkv.reshape(len(x), -1, shape.head_size)
+    qkv = plus(run.project("qkv", inputs), weights.qkv_bias).reshape(len(inputs.x), -1, shape.head_size)
     if shape.gated:
         pairs, rest = jnp.split(qkv, [2 * shape.heads], axis=1)
         qkv, gates = jnp.concatenate([pairs[:, ::2], rest], axis=1), pairs[:, 1::2]
 
-    positions = (run.cache.lengths[:, None] + run.mask.sum(axis=-1, dtype=jnp.int32) - 1).ravel()
     frequencies = jnp.array(shape.rope.frequencies, jnp.float32)
-    turn = Turn(positions, frequencies, shape.rope.magnitude, weights.query_norm, weights.key_norm, run.epsilon)
-    pages = run.cache.rings if shape.window else run.cache.pages
-    heads = run.route.split_heads(qkv, shape.kv_heads, turn, run.live, elements_of(pages.pool).dtype.name)
+    turn = Turn(run.positions, frequencies, shape.rope.magnitude, weights.query_norm, weights.key_norm, run.epsilon)
+    heads = run.route.split_heads(qkv, shape.kv_heads, turn, run.live, elements_of(_pages(run, shape).pool).dtype.name)
+    return list(map(run.by_node, heads)), gates
 
-    scoring = Scoring(shape.scale, shape.window, weights.sinks)
-    mixed, entry = pages.attend(run.route, run.index, list(map(run.by_node, heads)), run.mask, scoring, run.earlier)
-    rows = Rows(mixed.reshape(len(x), -1), run.live) if gates is None else _gated(run, SIGMOID, gates, mixed)
-    return run.project_back(x, "attention_out", rows, weights.attention_out_bias, weights.attention_out_norm), entry
+
+def _pages(run: LayerPass, shape: Attention) -> Pages:
+    return run.cache.rings if shape.window else run.cache.pages
 
 
 @jax.named_scope("delta")

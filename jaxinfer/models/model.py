@@ -52,12 +52,12 @@ class Model:
 
     @property
     def expert_bytes(self) -> int:
-        return _bytes([(layer.experts_gate_up, layer.experts_down) for layer in self.params.layers])
+        return bytes_of([(layer.experts_gate_up, layer.experts_down) for layer in self.params.layers])
 
     @property
     def dense_bytes(self) -> int:
         """The weights that every pass reads whole: all but experts, and an embedding that is not also the head."""
-        return _bytes((self.params.layers, self.params.final_norm, self.head)) - self.expert_bytes
+        return bytes_of((self.params.layers, self.params.final_norm, self.head)) - self.expert_bytes
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return Cache.empty(self.cache_layout, self.route, batch, capacity)
@@ -69,7 +69,7 @@ class Model:
         return functools.partial(self.placement.each(program, (own, *inputs), outputs), self)
 
 
-def _bytes(weights: Any) -> int:
+def bytes_of(weights: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
 
 

@@ -1,0 +1,81 @@
+"""What the drafters that read the target's hidden states have in common."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.decode.budget import Budget
+from jaxinfer.decode.costs import Costs
+from jaxinfer.decode.drafter import Drafter, DraftState
+from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.tree import Tree
+from jaxinfer.decode.verify import Verdict
+from jaxinfer.draft.candidates import Candidates
+from jaxinfer.draft.guesses import NoTables, Tables
+from jaxinfer.draft.odds import own_odds
+from jaxinfer.draft.record import Record
+from jaxinfer.models.model import Model, bytes_of
+from jaxinfer.models.speculator import Speculator
+
+
+class Row(NamedTuple):
+    latest: Array  # [hidden]: what the speculator made of the last cached token
+    record: Record
+
+
+@dataclass(frozen=True)
+class Rider(Drafter):
+    net: Speculator
+    with_lookup: bool = field(default=True, metadata={"static": True})
+    lender: Model | None = None  # the target, inside a program
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return ("lookup", "model")
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.net.taps
+
+    @property
+    def target(self) -> Model:
+        assert self.lender is not None
+        return self.lender
+
+    def small_model(self) -> Model:
+        return self.net.body
+
+    def borrowing(self, target: Model) -> Self:
+        return replace(self, lender=target)
+
+    def new_shared(self, target: Model) -> Tables | NoTables:
+        return Tables.empty(target.config.vocab_size) if self.with_lookup else NoTables()
+
+    def new_row(self) -> Row:
+        return Row(jnp.zeros(self.net.body.config.hidden_size, jnp.float32), Record.blank())
+
+    def with_own_costs(self, budget: Budget) -> Budget:
+        """A pass is taken to cost the target's, in proportion to the weights that it reads."""
+        params = self.net.body.params
+        own = bytes_of((params.layers, self.net.lead, self.target.head if params.head is None else params.head))
+        return budget._replace(costs=Costs(budget.costs.verify, budget.costs.verify * (own / self.target.dense_bytes)))
+
+    def odds(self, hidden: Array, live: Array, sequences: Sequences, positions: Array) -> Candidates:
+        """From its outputs, [batch, nodes, hidden], for the tokens at `positions`."""
+        logits = self.net.logits(self.target, hidden, live)
+        return own_odds(self.net.body.route, logits, live, self.net.vocabulary, sequences.rule, positions)
+
+    def learn(
+        self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict, record: Record
+    ) -> DraftState:
+        tables = state.shared.learn(sequences, tree, verdict)
+        return state._replace(shared=tables, rows=state.rows._replace(record=record))
+
+
+def with_latest(state: DraftState, outputs: Array, kept: Array) -> DraftState:
+    """Notes each row's output at its last kept node."""
+    last = jnp.where(kept, jnp.arange(kept.shape[1]), 0).max(axis=1)
+    latest = jnp.where(kept.any(axis=1, keepdims=True), outputs[jnp.arange(len(kept)), last], state.rows.latest)
+    return state._replace(rows=state.rows._replace(latest=latest))

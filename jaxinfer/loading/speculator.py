@@ -1,0 +1,215 @@
+"""Reading DFlash, EAGLE-3 and jaxinfer's block drafters, and writing the last.
+
+checkpoints/README.md defines that format. Whatever an earlier version wrote must keep loading.
+"""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from safetensors.numpy import save
+
+from jaxinfer.draft.block import BlockDrafter
+from jaxinfer.draft.eagle import EagleDrafter
+from jaxinfer.draft.rider import Rider
+from jaxinfer.errors import ModelError
+from jaxinfer.host import format_bytes
+from jaxinfer.loading.blueprint import Blueprint
+from jaxinfer.loading.checkpoint import DRAFTER_FILES
+from jaxinfer.loading.model import join
+from jaxinfer.loading.source import Source
+from jaxinfer.loading.speculator_config import SpeculatorConfig, kind_of, read_speculator_config
+from jaxinfer.loading.tensors import FLOAT_TYPES, Tensor, list_tensors
+from jaxinfer.models.config import Config
+from jaxinfer.models.decoder import embedding_rows
+from jaxinfer.models.families.common import NAMES
+from jaxinfer.models.model import Model
+from jaxinfer.models.speculator import Speculator
+from jaxinfer.models.weights import Layer, Params, Run, Spec, specs
+from jaxinfer.ops.formats import FORMATS
+from jaxinfer.ops.memory import free_memory
+from jaxinfer.ops.placement import WHOLE
+from jaxinfer.ops.route import Route
+from jaxinfer.quant.weight import place, quantized_bytes
+
+VERSION = 1
+_MANIFEST, _CONFIG, _WEIGHTS = DRAFTER_FILES
+_OFFSETS = "d2t"  # EAGLE's: row i of the head is token i + d2t[i]
+_NOT_READ = re.compile(r"t2d|.*rotary_emb\.inv_freq")
+
+
+class Part(NamedTuple):
+    """A weight, and the tensor that holds each of its runs."""
+
+    spec: Spec
+    names: tuple[str, ...]
+
+    @property
+    def key(self) -> str:
+        return self.spec.field if self.spec.layer is None else f"{self.spec.layer}.{self.spec.field}"
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        runs = zip(self.names, self.spec.runs, strict=True)
+        return {name: (run.units * run.width, *self.spec.shape[1:]) for name, run in runs}
+
+
+def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[Part]:
+    """Without the embedding, and without a head that is borrowed."""
+    hidden, eagle = config.body.hidden_size, config.kind == "EAGLE-3"
+
+    def part(field: str, name: str, rows: int, inputs: int | None = None) -> Part:
+        return Part(Spec(field, None, (Run(rows),), inputs), (f"{name}.weight",))
+
+    yield part("fuse", "fc", hidden, len(config.taps) * target.hidden_size)
+    yield part("fuse_norm", "midlayer.hidden_norm" if eagle else "hidden_norm", hidden)
+    yield part("final_norm", "norm", hidden)
+    if eagle:
+        yield part("head", "lm_head", config.body.vocab_size, hidden)
+    if config.kind == "block":
+        yield part("lead", "lead", config.guesses * hidden, 2 * hidden)
+    for spec in specs(config.body):
+        if spec.layer is not None:
+            names = tuple(("midlayer." if eagle else f"layers.{spec.layer}.") + name for name in NAMES[spec.field])
+            yield Part(spec._replace(inputs=2 * hidden) if eagle and spec.field == "qkv" else spec, names)
+
+
+def build_speculator(config: SpeculatorConfig, weights: Mapping[str, Any], route: Route, dtype: str) -> Speculator:
+    """`weights` go by `Part.key`, and may include an "embedding", a "head" and its "vocabulary"."""
+
+    def layer(index: int) -> Layer:
+        own = (key.split(".") for key in weights if key.startswith(f"{index}."))
+        return Layer(**{field: weights[f"{index}.{field}"] for _, field in own})
+
+    optional: Callable[[str], Any] = weights.get
+    layers = tuple(map(layer, range(len(config.body.blocks))))
+    params = Params(optional("embedding"), layers, weights["final_norm"], optional("head"))
+    body = Model(params, config.body, route, dtype, (), config.body.vocab_size)
+    return Speculator(
+        body, weights["fuse"], weights["fuse_norm"], config.taps, optional("vocabulary"), optional("lead")
+    )
+
+
+@dataclass(frozen=True)
+class SpeculatorSource:
+    """A trained drafter whose tensors have been found to fit the target, before any is read."""
+
+    source: Source
+    config: SpeculatorConfig
+    tensors: Mapping[str, Tensor]
+    parts: tuple[Part, ...]
+    vocabulary: np.ndarray | None
+
+    @classmethod
+    def find(cls, source: Source, target: Source) -> "SpeculatorSource | None":
+        """None for a model that stands alone."""
+        raw, blueprint = source.read_json(_CONFIG), Blueprint.read(target)
+        try:
+            if (kind := kind_of(raw)) is None:
+                return None
+            if kind == "block":
+                _check_version(source)
+            config, tensors = read_speculator_config(kind, raw, blueprint.config), list_tensors(source)
+            parts, hidden = list(parts_of(config, blueprint.config)), config.body.hidden_size
+            if kind == "EAGLE-3" and ("embed_tokens.weight" in tensors or hidden != blueprint.config.hidden_size):
+                spec = Spec("embedding", None, (Run(blueprint.config.vocab_size),), hidden)
+                parts.append(Part(spec, ("embed_tokens.weight",)))
+            _check_tensors(tensors, parts)
+            vocabulary = _read_vocabulary(tensors, config.body.vocab_size, blueprint.config.vocab_size)
+        except ModelError as error:
+            raise ModelError(f"{source.name} cannot draft for {target.name}: {error}") from error
+        return cls(source, config, tensors, tuple(parts), vocabulary)
+
+    def read(self, quant: str | None, target: Model) -> Rider:
+        config, kind = self.config, FORMATS[quant] if quant else None
+        self._check_fit(quant, target)
+
+        def weight(spec: Spec, pieces: Any) -> Any:
+            # The target's states have a few huge values, which would crush the others in their group.
+            return place(join(pieces, spec, None if spec.field == "fuse" else kind, target.dtype), target.route)
+
+        weights = {
+            part.key: weight(part.spec, (piece for name in part.names for piece in self.tensors[name].slices()))
+            for part in self.parts
+        }
+        if self.vocabulary is not None:
+            weights["vocabulary"] = jnp.asarray(self.vocabulary)
+            if "head" not in weights:
+                rows = np.asarray(_head_rows(target, self.vocabulary))
+                weights["head"] = weight(Spec("head", None, (Run(len(rows)),), rows.shape[1]), [rows])
+        net = build_speculator(config, weights, target.route, target.dtype)
+        if config.kind == "EAGLE-3":
+            return EagleDrafter(net)
+        return BlockDrafter(net, guesses=config.guesses, mask_token=config.mask_token)
+
+    def _check_fit(self, quant: str | None, target: Model) -> None:
+        def size(spec: Spec) -> int:
+            kind = spec.format(FORMATS[quant] if quant else None)
+            return (
+                quantized_bytes(kind, *spec.shape) if kind else math.prod(spec.shape) * jnp.dtype(target.dtype).itemsize
+            )
+
+        needed, free = sum(size(part.spec) for part in self.parts), free_memory(target.placement.local_devices)
+        if needed > free:
+            raise ModelError(
+                f"{self.source.name} needs {format_bytes(needed)}, and the model leaves {format_bytes(free)} free; "
+                "see --draft-quant and --quant"
+            )
+
+
+@jax.jit
+def _head_rows(target: Model, tokens: np.ndarray) -> Array:
+    return target.on_each_device(functools.partial(embedding_rows, of_head=True), WHOLE)(tokens)
+
+
+def write_drafter(
+    folder: Path, raw: Mapping[str, Any], target: Config, weights: Mapping[str, Any], made: Mapping[str, Any]
+) -> None:
+    """`raw` is its config.json, and `weights` are as for `build_speculator`."""
+    tensors = {_OFFSETS: np.asarray(weights["vocabulary"], np.int64) - np.arange(len(weights["vocabulary"]))}
+    for part in parts_of(read_speculator_config("block", raw, target), target):
+        whole = np.asarray(weights[part.key]).astype("float32" if part.spec.is_float32 else "bfloat16")
+        ends = np.cumsum([shape[0] for shape in part.shapes.values()])
+        tensors |= dict(zip(part.names, map(np.ascontiguousarray, np.split(whole, ends[:-1])), strict=True))
+    (folder / _WEIGHTS).write_bytes(save(tensors))
+    for name, content in ((_CONFIG, raw), (_MANIFEST, {"version": VERSION, "made": made})):
+        (folder / name).write_text(json.dumps(content, indent=1) + "\n")
+
+
+def _check_version(source: Source) -> None:
+    version = source.read_json(_MANIFEST).get("version")
+    if type(version) is not int or version < 1:
+        raise ModelError(f"{_MANIFEST} is damaged; copy the drafter again")
+    if version > VERSION:
+        raise ModelError(f"it has format version {version}, and this jaxinfer reads up to {VERSION}; upgrade it")
+
+
+def _check_tensors(tensors: Mapping[str, Tensor], parts: list[Part]) -> None:
+    expected = {name: shape for part in parts for name, shape in part.shapes.items()}
+    for name, shape in expected.items():
+        if (tensor := tensors.get(name)) is None:
+            raise ModelError(f"it lacks the tensor {name}")
+        if tensor.shape != shape or tensor.dtype not in FLOAT_TYPES:
+            raise ModelError(f"{name} is {tensor.dtype} {list(tensor.shape)}, and must be floats of {list(shape)}")
+    if strays := [name for name in tensors.keys() - {*expected, _OFFSETS} if not _NOT_READ.fullmatch(name)]:
+        raise ModelError(f"it has the tensor {min(strays)}, which its architecture does not account for")
+
+
+def _read_vocabulary(tensors: Mapping[str, Tensor], rows: int, vocab_size: int) -> np.ndarray | None:
+    if rows == vocab_size:
+        return None
+    if _OFFSETS not in tensors or tensors[_OFFSETS].shape != (rows,):
+        raise ModelError(f"it needs the tensor {_OFFSETS}, with the token of each of its {rows} rows")
+    tokens = tensors[_OFFSETS].read().astype(np.int64) + np.arange(rows)
+    if not 0 <= tokens.min() <= tokens.max() < vocab_size:
+        raise ModelError(f"{_OFFSETS} names tokens outside the vocabulary, 0 to {vocab_size - 1}")
+    return tokens.astype(np.int32)

@@ -1,0 +1,106 @@
+"""A few layers that guess a target's next tokens from its hidden states, and borrow its embedding or its head.
+
+There are two kinds. A block guesses several tokens in one pass (DFlash: Chen et al., arXiv 2602.06036). EAGLE-3
+(Li et al., arXiv 2503.01840) guesses one, and its output stands in for the target's states at the next.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.cache.layers import Cache, Held
+from jaxinfer.cache.paged import Entry
+from jaxinfer.models.config import Attention
+from jaxinfer.models.decoder import embedding_rows, layer_pass, output_logits, run_layers
+from jaxinfer.models.mixers import attend, project_heads
+from jaxinfer.models.mlp import feed_forward
+from jaxinfer.models.model import Model
+from jaxinfer.ops.rows import Rows
+from jaxinfer.quant.weight import Weight, matmul
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Speculator:
+    body: Model  # its embedding or its head is None where the target's serves
+    fuse: Array  # [hidden, taps * the target's hidden]
+    fuse_norm: Array
+    taps: tuple[int, ...] = field(metadata={"static": True})  # as in `forward_tapped`
+    vocabulary: Array | None = None  # the token of each row of its head, if that has only some
+    lead: Weight | None = None  # [guesses * hidden, 2 * hidden]; see `open_block`
+
+    def fused(self, states: Array, live: Array) -> Array:
+        """The target's, [batch, nodes, taps * hidden] -> [batch, nodes, hidden]."""
+        rows = Rows(states.reshape(live.size, -1), live.ravel())
+        return self.body.route.linear(rows, self.fuse).reshape(*live.shape, -1)
+
+    def normed(self, x: Array, gain: Array, live: Array) -> Array:
+        rows = Rows(x.reshape(live.size, -1), live.ravel(), gain, self.body.config.norm_epsilon)
+        return self.body.route.prepare(rows).reshape(x.shape)
+
+    def embed(self, target: Model, tokens: Array) -> Array:
+        if (own := self.body.params.embedding) is None:
+            return embedding_rows(target, tokens)
+        return embedding_rows(replace(self.body, config=replace(self.body.config, vocab_size=own.shape[0])), tokens)
+
+    def logits(self, target: Model, hidden: Array, live: Array) -> Array:
+        """[batch, nodes, hidden] -> [batch, nodes, the rows of the head]."""
+        if self.body.params.head is not None:
+            return output_logits(self.body, hidden, live)
+        params = replace(target.params, final_norm=self.body.params.final_norm)
+        config = replace(target.config, logit_scale=1.0, norm_epsilon=self.body.config.norm_epsilon)
+        return output_logits(replace(target, params=params, config=config), hidden, live)
+
+
+def remember(net: Speculator, states: Array, kept: Array, cache: Cache) -> tuple[Array, Cache]:
+    """Caches the context of a block: each layer's keys and values come straight from the target's states.
+
+    `kept`, [batch, nodes], marks the rows' next tokens. Returns the context too, [batch, nodes, hidden].
+    """
+    body, context = net.body, net.normed(net.fused(states, kept), net.fuse_norm, kept)
+    rows, entries = Rows(context.reshape(kept.size, -1), kept.ravel()), []
+    for at, (block, layer) in enumerate(zip(body.config.blocks, body.params.layers, strict=True)):
+        assert isinstance(block.mixer, Attention)
+        run = layer_pass(body, layer, jnp.int32(at), in_order(kept), cache)
+        (_, keys, values), _ = project_heads(run, block.mixer, rows)
+        entries.append(cache.pages.entry(keys, values))
+    return context, cache.commit(body.route, entries, kept)
+
+
+def open_block(net: Speculator, latest: Array, root: Array, live: Array) -> Array:
+    """A block's first states, [batch, guesses, hidden], from the latest context and the root's embedding.
+
+    DFlash starts from the embeddings of the root and of mask tokens, and must learn to fetch both by attention.
+    """
+    assert net.lead is not None
+    inputs = jnp.concatenate([latest, net.normed(root, jnp.ones(root.shape[-1], jnp.float32), live)], axis=-1)
+    return matmul(net.body.route, Rows(inputs, live), net.lead, net.body.dtype).reshape(len(root), -1, root.shape[-1])
+
+
+def run_block(net: Speculator, x: Array, live: Array, cache: Cache) -> Array:
+    """[batch, size, hidden] -> the same. Each place sees the cached context and all of its block."""
+    batch, size, _ = x.shape
+    # A kernel may skip the keys after a node, unless there is room for earlier passes.
+    held = cache.layout.hold(batch, 2 * size)
+    mask = jnp.broadcast_to(live[:, None, None] & (jnp.arange(2 * size) < size), (batch, size, 2 * size))
+    return run_layers(net.body, x, mask, cache, held, cache.lengths[:, None] + jnp.arange(size))[0][-1]
+
+
+def run_eagle(
+    net: Speculator, before: Array, embedded: Array, mask: Array, cache: Cache, held: Held | None = None
+) -> tuple[Array, list[Entry]]:
+    """As `forward`, from the state before each token and the token's embedding, both [batch, nodes, hidden]."""
+    (block,), (layer,), live = net.body.config.blocks, net.body.params.layers, mask.any(axis=-1)
+    assert isinstance(block.mixer, Attention)
+    run = layer_pass(net.body, layer, jnp.int32(0), mask, cache, held and (held.entries[0], held.size))
+    halves = net.normed(embedded, layer.attention_norm, live), net.normed(before, net.fuse_norm, live)
+    inputs = Rows(jnp.concatenate(halves, axis=-1).reshape(live.size, -1), run.live)
+    x, entry = attend(run, block.mixer, before.reshape(live.size, -1), inputs)
+    return feed_forward(run, block, x).reshape(before.shape), [entry]
+
+
+def in_order(kept: Array) -> Array:
+    """The mask of a chain of the kept nodes."""
+    return jnp.tri(kept.shape[1], dtype=bool) & kept[:, :, None] & kept[:, None, :]
