@@ -8,7 +8,7 @@ from jaxinfer.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jaxinfer.decode.budget import Budget
-    from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
+    from jaxinfer.decode.drafter import Drafter, DraftState, Proposal, Seen
     from jaxinfer.decode.sequences import Sequences
     from jaxinfer.decode.tree import Tree
     from jaxinfer.decode.verify import Verdict
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from jaxinfer.loading.model import load
     from jaxinfer.models.model import Model
     from jaxinfer.quantizing.run import quantize
+    from jaxinfer.train.drafter import distill_drafter
+    from jaxinfer.train.options import Training
+    from jaxinfer.train.student import distill_student
 
 __all__ = [
     "LLM",
@@ -34,11 +37,15 @@ __all__ = [
     "Proposal",
     "RequestError",
     "SamplingParams",
+    "Seen",
     "Sequences",
     "Stats",
     "Stream",
+    "Training",
     "Tree",
     "Verdict",
+    "distill_drafter",
+    "distill_student",
     "generate",
     "load",
     "logits",
@@ -56,11 +63,15 @@ _HOMES = {
     "Model": "models.model",
     "Proposal": "decode.drafter",
     "SamplingParams": "engine.params",
+    "Seen": "decode.drafter",
     "Sequences": "decode.sequences",
     "Stats": "engine.completion",
     "Stream": "engine.llm",
+    "Training": "train.options",
     "Tree": "decode.tree",
     "Verdict": "decode.verify",
+    "distill_drafter": "train.drafter",
+    "distill_student": "train.student",
     "generate": "functional",
     "load": "loading.model",
     "logits": "functional",

@@ -5,6 +5,10 @@ DEFAULT_MAX_BATCH = 8
 DEFAULT_MAX_TOKENS = 1024
 DEFAULT_CALIBRATION_TOKENS = 8192
 DEFAULT_CACHE_DIR_GB = 10.0
+DEFAULT_GUESSES = 5
+DEFAULT_DRAFTER_LAYERS = 2
+DEFAULT_LABEL_TEMPERATURE = 1.0
+DEFAULT_HARD_SHARE = 0.1
 
 # As in OpenAI's API.
 MAX_TOP_LOGPROBS = 20
@@ -12,4 +16,4 @@ MAX_BIASED_TOKENS = 300
 
 QUANTS = ("int8", "int4", "fp8", "fp4", "nvfp4", "mxfp4")
 KV_DTYPES = ("int8", "fp8")
-METHODS = ("rtn", "gptq", "awq", "awq+gptq", "smoothquant")
+METHODS = ("rtn", "gptq", "awq", "awq+gptq", "smoothquant", "qat")

@@ -34,7 +34,7 @@ def join_hosts(devices: int, coordinator: str | None, hosts: int | None, host_in
     _split_the_cpu(devices // hosts)
 
 
-def make_mesh(devices: int) -> "Mesh | None":
+def make_mesh(devices: int, option: str = "--tensor-parallel") -> "Mesh | None":
     """Of as many devices from each host."""
     if devices == 1:
         return None
@@ -48,9 +48,7 @@ def make_mesh(devices: int) -> "Mesh | None":
     hosts = range(jax.process_count())
     chosen = [device for host in hosts for device in jax.local_devices(host)[: devices // len(hosts)]]
     if len(chosen) < devices:
-        raise click.UsageError(
-            f"--tensor-parallel is {devices}, and JAX has {len(chosen)} {jax.default_backend()} devices"
-        )
+        raise click.UsageError(f"{option} is {devices}, and JAX has {len(chosen)} {jax.default_backend()} devices")
     return Mesh(chosen, [AXIS])
 
 

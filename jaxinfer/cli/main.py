@@ -7,6 +7,7 @@ import click
 from jaxinfer import __version__
 from jaxinfer.cli.bench import bench
 from jaxinfer.cli.chat import chat
+from jaxinfer.cli.distill import distill
 from jaxinfer.cli.evaluate import evaluate
 from jaxinfer.cli.generate import generate
 from jaxinfer.cli.info import info
@@ -25,7 +26,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[generate, chat, serve, quantize, evaluate, bench, info],
+    commands=[generate, chat, serve, quantize, distill, evaluate, bench, info],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(__version__)

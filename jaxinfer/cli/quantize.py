@@ -2,24 +2,30 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
 from jaxinfer.cli.options import INPUT_FILE, model_option, route_option
-from jaxinfer.cli.startup import note, own_the_process, stages
+from jaxinfer.cli.startup import note, own_the_process
+from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
 from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS, QUANTS
 from jaxinfer.host import format_bytes
+from jaxinfer.train.options import Training
 
 
 @click.command()
 @model_option
 @click.option("--quant", type=click.Choice(QUANTS), default="int4", help="The format; fp4 is nvfp4.")
-@click.option("--method", type=click.Choice(METHODS), default="rtn", help="rtn rounds; the others calibrate on text.")
-@click.option("--data", type=INPUT_FILE, help="That text, plain or as JSON Lines. By default the model writes it.")
-@click.option("--calibration-tokens", default=DEFAULT_CALIBRATION_TOKENS, help="How much of it to use.")
+@click.option("--method", type=click.Choice(METHODS), default="rtn", help="rtn rounds, qat trains, the rest calibrate.")
+@click.option(
+    "--data", type=INPUT_FILE, help="Their text, plain or as JSON Lines. To calibrate, the model can write it."
+)
+@click.option("--calibration-tokens", default=DEFAULT_CALIBRATION_TOKENS, help="How much of it to calibrate on.")
 @click.option("--out", type=click.Path(path_type=Path), help="By default, checkpoints/MODEL-FORMAT-METHOD.")
 @click.option("--overwrite", is_flag=True, help="Replace a checkpoint that is there.")
 @route_option
+@training_options
 def quantize(
     model: str,
     quant: str,
@@ -29,13 +35,15 @@ def quantize(
     out: Path | None,
     overwrite: bool,
     route: str,
+    training: dict[str, Any],
 ) -> None:
-    """Write a quantized checkpoint, which -m then loads."""
+    """Write a quantized checkpoint, which -m then loads. The options from --minutes on are for qat."""
     from jaxinfer.quantizing.run import quantize
 
     own_the_process()
     out = out or Path("checkpoints", f"{Path(model).resolve().name}-{quant}-{method}")
-    with stages() as stage:
+    settings = as_training(training)
+    with training_stages() as progress:
         made = quantize(
             model,
             out,
@@ -45,8 +53,13 @@ def quantize(
             calibration_tokens=calibration_tokens,
             overwrite=overwrite,
             route=route,
-            progress=lambda name, done, total: stage(name)(done, total),
+            training=None if settings == Training() else settings,
+            progress=progress,
         )
     size = f"{format_bytes(made['weight_bytes'])}, {made['bits_per_weight']:.2f} bits a weight"
-    click.echo(f"{out}: {made['quant']} by {method}, {size}")
+    title = f"{out}: {made['quant']} by {method}, {size}"
+    if "training" in made:
+        echo_held_out(title, made["training"])
+    else:
+        click.echo(title)
     note(f"To see what it cost: jaxinfer eval gate -m {shlex.quote(str(out))}")

@@ -56,7 +56,14 @@ def round_to_nearest(weight: Array, kind: Format, importance: Array | None = Non
     return store(codes, grid, kind, weight.shape[1])
 
 
-def fit_grid(weight: Array, kind: Format, importance: Array) -> Grid:
+@functools.partial(jax.jit, static_argnames="kind")
+def in_steps(weight: Array, kind: Format) -> tuple[Array, Grid]:
+    """What `round_to_nearest` rounds, [outputs, groups, group], and its grid."""
+    grid = fit_grid(weight, kind, None)
+    return _in_groups(weight, kind) * (1 / grid.steps)[..., None], grid
+
+
+def fit_grid(weight: Array, kind: Format, importance: Array | None) -> Grid:
     return _in_runs(lambda rows: _fit_grid(rows, kind, importance), weight)
 
 

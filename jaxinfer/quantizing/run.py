@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,14 +20,16 @@ from jaxinfer.host import available_memory, format_bytes
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.checkpoint import HostWeight, new_checkpoint, weight_name, write_checkpoint
 from jaxinfer.loading.model import Progress, join
-from jaxinfer.loading.source import open_source
+from jaxinfer.loading.source import full_name, open_source
 from jaxinfer.loading.tokenizer import require_tokenizer
+from jaxinfer.models.config import Config
 from jaxinfer.models.weights import Spec, count_weights, specs
 from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.formats import FORMATS, Format
 from jaxinfer.ops.memory import free_memory
 from jaxinfer.ops.route import Route
 from jaxinfer.quantizing.layers import Calibration
+from jaxinfer.train.options import Training
 from jaxinfer.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -44,6 +46,7 @@ def quantize(
     method: str = "rtn",
     data: str | PathLike[str] | None = None,
     calibration_tokens: int = DEFAULT_CALIBRATION_TOKENS,
+    training: Training | None = None,
     overwrite: bool = False,
     route: str = "auto",
     progress: Callable[[str, int, int], None] | None = None,
@@ -54,51 +57,63 @@ def quantize(
         model: a Hugging Face repository or a folder, unquantized.
         out: the folder to write. If anything goes wrong, it stays as it was.
         quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4".
-        method: "rtn" rounds to nearest. "gptq", "awq", "awq+gptq" and "smoothquant" calibrate on text.
-        data: that text, plain or as JSON Lines. Without it, the model writes its own.
-        calibration_tokens: how much of it to use.
+        method: "rtn" rounds to nearest. "gptq", "awq", "awq+gptq" and "smoothquant" calibrate on text,
+            and "qat" trains on it.
+        data: that text, plain or as JSON Lines. To calibrate without it, the model writes its own.
+        calibration_tokens: how much of it to calibrate on.
+        training: for "qat", as in `distill_drafter`. The same call goes on with one that was interrupted.
         overwrite: lets it replace a checkpoint at `out`. Nothing else is ever replaced.
         route: which kernels run the calibration.
         progress: called with the name of a stage, the work done in it, and its total.
     """
-    _check_arguments(quant, method, data, calibration_tokens)
+    _check_arguments(quant, method, data, calibration_tokens, training)
     source = open_source(model)
     blueprint, kind, kernels = Blueprint.read(source), FORMATS[quant], choose_route(route)
     if blueprint.stored_format:
         raise ModelError(f"{source.name} is already {blueprint.stored_format.name}; start from the original model")
     dtype = blueprint.choose_dtype(None)
-    _check_room(blueprint, kind, dtype, method, calibration_tokens)
+
+    def record(weights: Mapping[str, HostWeight], config: Config, **how: Any) -> dict[str, Any]:
+        size = sum(array.nbytes for array in jax.tree.leaves(weights))
+        what = {"source": full_name(source), "dtype": dtype, "quant": kind.name, "method": method}
+        sizes = {"weight_bytes": size, "bits_per_weight": round(8 * size / count_weights(config), 3)}
+        return what | how | sizes | {"jaxinfer": __version__, "jax": jax.__version__}
 
     def stage(name: str) -> Progress:
         return functools.partial(progress or (lambda *_: None), name)
 
+    if method == "qat":
+        from jaxinfer.train.qat import qat_plan  # optax and flax take a second
+        from jaxinfer.train.run import run_training
+
+        assert data is not None
+        with run_training(qat_plan(blueprint, kind, route), data, out, training, overwrite, progress) as trained:
+            weights = trained.course.export(trained.params)
+            made = record(weights, trained.course.config, calibration=None, training=trained.record)
+            write_checkpoint(trained.folder, source, weights, made)
+        return made
+
+    _check_room(blueprint, kind, dtype, method, calibration_tokens)
     with new_checkpoint(Path(out).expanduser(), overwrite=overwrite) as folder:
         windows = None
         if method != "rtn":
             windows = _choose_windows(blueprint, quant, route, data, calibration_tokens, stage("Writing text"))
-        weights, count = _quantize_weights(blueprint, kind, method, windows, kernels, dtype, stage("Quantizing"))
-        size = sum(array.nbytes for array in jax.tree.leaves(weights))
-        made = {
-            "source": str(source.folder.resolve()) if Path(model).expanduser().is_dir() else source.name,
-            "dtype": dtype,
-            "quant": kind.name,
-            "method": method,
-            "calibration": None if windows is None else _describe(windows, data, kernels),
-            "weight_bytes": size,
-            "bits_per_weight": round(8 * size / count, 3),
-            "jaxinfer": __version__,
-            "jax": jax.__version__,
-        }
+        weights, config = _quantize_weights(blueprint, kind, method, windows, kernels, dtype, stage("Quantizing"))
+        made = record(weights, config, calibration=None if windows is None else _describe(windows, data, kernels))
         write_checkpoint(folder, source, weights, made)
     return made
 
 
-def _check_arguments(quant: str, method: str, data: object, calibration_tokens: int) -> None:
+def _check_arguments(quant: str, method: str, data: object, calibration_tokens: int, training: object) -> None:
     for name, value, choices in (("quant", quant, QUANTS), ("method", method, METHODS)):
         if value not in choices:
             raise ModelError(f"unknown {name} {value!r}; choose {', '.join(choices)}")
     if method == "rtn" and data is not None:
         raise RequestError("method rtn uses no data; choose --method gptq, awq or smoothquant, or leave out --data")
+    if method == "qat" and data is None:
+        raise RequestError("method qat trains on a file of text, conversations or prompts; give one with --data")
+    if method != "qat" and training is not None:
+        raise RequestError(f"method {method} does not train; choose --method qat, or leave out the training's options")
     if type(calibration_tokens) is not int or calibration_tokens < _FEWEST_TOKENS:
         raise RequestError(f"calibration_tokens must be at least {_FEWEST_TOKENS}, not {calibration_tokens!r}")
 
@@ -159,8 +174,8 @@ def _quantize_weights(
     route: Route,
     dtype: str,
     progress: Progress,
-) -> tuple[dict[str, HostWeight], int]:
-    """Also returns the number of weights."""
+) -> tuple[dict[str, HostWeight], Config]:
+    """Also returns the config, as the stored weights have it."""
     stored = blueprint.open_weights()
     config, weights = stored.config, {}
 
@@ -181,4 +196,4 @@ def _quantize_weights(
             hidden = Calibration.embed(config, fields["embedding"], windows)
             calibration = Calibration(config, route, dtype, kind, method, hidden)
         progress(0 if layer is None else layer + 1, len(config.blocks))
-    return weights, count_weights(config)
+    return weights, config

@@ -19,16 +19,21 @@ from jaxinfer.cache.paged import pages_for
 from jaxinfer.decode.costs import Costs
 from jaxinfer.decode.ledger import Ledger
 from jaxinfer.draft import as_drafter
+from jaxinfer.draft.block import BlockDrafter
+from jaxinfer.draft.eagle import EagleDrafter
 from jaxinfer.engine.batch import Shape, pack, widths_up_to
 from jaxinfer.engine.programs import new_resident, run_decode, run_prefill
 from jaxinfer.engine.request import Notes
 from jaxinfer.evals.kernels import attention_inputs, random_weight
 from jaxinfer.evals.synthetic import SHAPES, random_model
+from jaxinfer.loading.speculator import build_speculator, parts_of
+from jaxinfer.loading.speculator_config import read_speculator_config
 from jaxinfer.ops.attention import Scoring
 from jaxinfer.ops.experts import Picks
 from jaxinfer.ops.formats import LAYOUTS
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.rows import Rows
+from jaxinfer.train.drafter import shape_for
 
 POOL_PAGES = 4099  # a number that appears in no other shape, and puts an 8-bit pool past 4 GiB
 SLOTS = 32  # as many as an engine has by default
@@ -138,6 +143,18 @@ def compile_kernels(card):
     return count_kernels(compile_for(imaginary_device(card), program, weights, xs, caches).as_text())
 
 
+def blank_drafter(kind, target):
+    raw = shape_for(target.config, guesses=5, layers=1) | {"draft_vocab_size": 32_000}
+    config = read_speculator_config(kind, raw, target.config)
+    parts = list(parts_of(config, target.config))
+    weights = {
+        part.key: jnp.zeros(part.spec.shape, "float32" if part.spec.is_float32 else target.dtype) for part in parts
+    }
+    weights |= {"head": jnp.zeros((32_000, raw["hidden_size"]), target.dtype), "vocabulary": jnp.arange(32_000)}
+    net = build_speculator(config, weights, target.route, target.dtype)
+    return BlockDrafter(net, guesses=5) if kind == "block" else EagleDrafter(net)
+
+
 def compile_programs(card, shape, dtype, quant, kv_dtype, draft, tokens=None):
     """With `tokens`, the cache holds that many, and so does the row."""
     device, pages = imaginary_device(card), pages_for(int(tokens)) if tokens else POOL_PAGES
@@ -145,7 +162,7 @@ def compile_programs(card, shape, dtype, quant, kv_dtype, draft, tokens=None):
     def arguments():
         model = random_model(SHAPES[shape], PallasRoute(), dtype, quant, kv_dtype)
         small = random_model(SHAPES[draft], PallasRoute(), dtype, "int8") if draft in SHAPES else None
-        drafter = as_drafter(small or draft)
+        drafter = blank_drafter(draft, model) if draft in ("block", "EAGLE-3") else as_drafter(small or draft)
         return (model, drafter, new_resident(type(drafter), model, drafter, pages, SLOTS)), Costs.assumed(
             model, small, 1
         )

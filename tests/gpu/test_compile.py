@@ -55,6 +55,15 @@ def test_the_8b_loop_compiles_and_copies_neither_a_cache_nor_a_weight(card, quan
 
 
 @needs_plugin
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["block", "EAGLE-3"])
+def test_a_trained_drafter_adds_one_write_in_place(kind):
+    report = compiled("sm_90", "Llama-3.1-8B", "bfloat16", "none", "none", kind)
+    assert report["decode"]["aliased_bytes"] >= report["pool_bytes"]
+    assert len(report["decode"]["weight_sized"]) == 2
+
+
+@needs_plugin
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_compiles(card):
     assert compiled(card) == len(LAYOUTS) + 5 + 2 + 2

@@ -2,14 +2,18 @@
 
 import sys
 import tempfile
+from functools import partial
+from pathlib import Path
 
 import jax
 import numpy as np
 
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.draft.rider import Rider
 from jaxinfer.engine import runner, timing
 from tests.drafting import free_costs
+from tests.speculators import CONFIGS, write_speculator, write_target
 
 PROMPTS = ["A prompt that is long enough to fill several pages of the cache", "Another"]
 TOKENS = np.random.default_rng(0).integers(0, 258, (2, 40))
@@ -67,6 +71,40 @@ def formats(folder):
             jaxinfer.logits(jaxinfer.load(folder, quant, route=route, mesh=one), TOKENS) for one in (None, mesh)
         )
         assert np.abs(np.asarray(split) - whole).mean() < (0.05 if quant == "int8" else 1e-4)
+
+
+def trained_drafters(folder):
+    """They borrow a table that is split among the devices."""
+    params, mesh = SamplingParams(max_tokens=48), jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
+    runner.measured_costs, runner.measured_plain_step = free_costs, lambda *_: 1
+    Rider.with_own_costs = lambda _, budget: budget
+    target = write_target(Path(folder, "target"))
+    for kind in CONFIGS:
+        drafter = write_speculator(Path(folder, kind), kind)
+        whole, split = (
+            LLM(target, draft=drafter, mesh=one, max_batch=1).generate(PROMPTS, params) for one in (None, mesh)
+        )
+        assert [(one.token_ids, one.stats.steps) for one in split] == [
+            (one.token_ids, one.stats.steps) for one in whole
+        ]
+
+
+def training(folder):
+    """Four devices take the steps that one does."""
+    with tempfile.TemporaryDirectory() as work:
+        (data := Path(work, "data.txt")).write_text("".join(f"What is {n} and {n}?\n" for n in range(60)))
+        for name, train in (
+            ("student", partial(jaxinfer.distill_student, layers=1)),
+            ("drafter", jaxinfer.distill_drafter),
+        ):
+            scores = []
+            for mesh in (None, jax.make_mesh((2, 2), ["x", "y"])):
+                settings = jaxinfer.Training(
+                    steps=30, batch=4, width=64, reply_tokens=16, learning_rate=0.005, mesh=mesh
+                )
+                made = train(folder, data, Path(work, name), training=settings, overwrite=True)
+                scores.append(next(iter(made.get("training", made)["held_out"].values())))
+            assert abs(scores[1]["after"] - scores[0]["after"]) < 0.02 * abs(scores[0]["after"] - scores[0]["before"])
 
 
 if __name__ == "__main__":

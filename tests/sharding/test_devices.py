@@ -41,6 +41,16 @@ def test_quantized_shares_on_every_route(tmp_path):
     check("formats", tmp_path)
 
 
+@pytest.mark.slow
+def test_trained_drafters_for_a_split_model(tmp_path):
+    check("trained_drafters", tmp_path)
+
+
+@pytest.mark.slow
+def test_training_shares_its_rows_among_devices(tiny):
+    check("training", tiny)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_quantized_matrix_is_cut_without_rounding_it_again(layout):
     kind = LAYOUTS[layout]

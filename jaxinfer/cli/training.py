@@ -1,0 +1,54 @@
+"""The options and the output of the commands that train."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import click
+
+from jaxinfer.cli.devices import make_mesh
+from jaxinfer.cli.options import gather
+from jaxinfer.cli.startup import stages
+from jaxinfer.train.options import DEFAULT_MINUTES, Training
+
+# The fields of `Training`; `as_training` makes the mesh.
+training_options = gather(
+    "training",
+    minutes=click.option("--minutes", type=float, help=f"The budget, in all; {DEFAULT_MINUTES:g} by default."),
+    steps=click.option("--steps", type=int, help="A budget in steps, for a result that repeats."),
+    learning_rate=click.option("--learning-rate", type=float, help="At its peak."),
+    batch=click.option("--batch", type=int, help="The rows of a step."),
+    width=click.option("--width", default=Training.width, help="The most tokens of a row."),
+    reply_tokens=click.option(
+        "--reply-tokens", default=Training.reply_tokens, help="The most that the teacher writes."
+    ),
+    held_out=click.option("--held-out", default=Training.held_out, help="The examples that are kept for measuring."),
+    seed=click.option("--seed", default=Training.seed, help="For their order, and for new weights."),
+    disk_gb=click.option("--disk-gb", default=Training.disk_gb, help="The most that the teacher's states take."),
+    checkpoint_minutes=click.option("--checkpoint-minutes", default=Training.checkpoint_minutes, help="Between them."),
+    data_parallel=click.option(
+        "--data-parallel", default=1, type=click.IntRange(min=1), metavar="N", help="Share each step among N devices."
+    ),
+)
+
+
+def as_training(values: Mapping[str, Any]) -> Training:
+    fields = dict(values)
+    mesh = make_mesh(fields.pop("data_parallel"), "--data-parallel")
+    return Training(**fields, mesh=mesh)
+
+
+@contextlib.contextmanager
+def training_stages() -> Iterator[Callable[[str, int, int], None]]:
+    """The loop writes lines of its own, with the loss."""
+    with stages(self_logging=["Training"]) as stage:
+        yield lambda name, done, total: stage(name)(done, total)
+
+
+def echo_held_out(title: str, record: Mapping[str, Any]) -> None:
+    work = "{steps} steps on {examples} examples, in {minutes} minutes; the teacher took route {teacher_route}"
+    click.echo(f"{title}, from {work.format_map(record)}")
+    for name, score in record["held_out"].items():
+        error = "" if score["error"] is None else f" +- {score['error']:.4f}"
+        change = f"{score['after'] - score['before']:+.4f}{error}"
+        click.echo(f"Held-out {name}: {score['before']:.4f} -> {score['after']:.4f} ({change})")

@@ -1,0 +1,209 @@
+"""Distilling a block drafter from its target."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax.linen import initializers
+from jax import Array
+
+from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES
+from jaxinfer.loading.blueprint import Blueprint
+from jaxinfer.loading.checkpoint import DRAFTER_FILES
+from jaxinfer.loading.model import read_tables
+from jaxinfer.loading.source import open_source
+from jaxinfer.loading.speculator import build_speculator, parts_of, write_drafter
+from jaxinfer.loading.speculator_config import BLOCK_TYPE, MAX_GUESSES, read_speculator_config
+from jaxinfer.models.config import Config
+from jaxinfer.models.decoder import output_logits
+from jaxinfer.models.speculator import open_block, remember, run_block
+from jaxinfer.train.anchors import AnchorRoute
+from jaxinfer.train.course import Course, Sums, compute_dtype
+from jaxinfer.train.lessons import Lesson
+from jaxinfer.train.options import Training, check_count
+from jaxinfer.train.run import Plan, Stages, run_training
+from jaxinfer.train.teacher import Teacher
+
+_ANCHORS = 64  # the places in a reply from which a row guesses
+_HEAD_SIZE = 64
+_COVERAGE, _VOCABULARY_STEP = 0.99, 256  # the head has the tokens that make up that share of the replies
+_LABEL_TEMPERATURE = 0.5  # the target mostly picks its favourite
+_LEAST_HOPE = 0.25  # of a wrong guess; see `loss`
+_FIRST_LOGIT_SIZE = 2.0
+_SAMPLED_LESSONS = 64
+
+
+def distill_drafter(
+    model: str | PathLike[str],
+    data: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    guesses: int = DEFAULT_GUESSES,
+    layers: int = DEFAULT_DRAFTER_LAYERS,
+    teacher_quant: str | None = None,
+    training: Training | None = None,
+    overwrite: bool = False,
+    route: str = "auto",
+    progress: Stages | None = None,
+) -> dict[str, Any]:
+    """Trains a drafter that `LLM(model, draft=out)` uses. Returns its record of how it was made.
+
+    Args:
+        model: the target: a Hugging Face repository or a folder.
+        data: a file of prompts like those that it will draft for. The target writes the replies.
+        out: the folder to write. If the call is interrupted, the same call goes on from its last checkpoint.
+        guesses: the tokens that one pass proposes.
+        layers: the drafter's.
+        teacher_quant: as `quant` in `LLM`, for the target while it teaches.
+        training: the budget, and other settings of the loop.
+        overwrite: lets it replace a checkpoint at `out`, and drop an unfinished training with other settings.
+        route: which kernels run the target.
+        progress: called with the name of a stage, the work done in it, and its total.
+    """
+    check_count("guesses", guesses, 1, MAX_GUESSES)
+    check_count("layers", layers, 1)
+    target = Blueprint.read(open_source(model))
+    raw = shape_for(target.config, guesses, layers)
+    config = read_speculator_config("block", raw, target.config)
+    plan = Plan(
+        Teacher(target, teacher_quant, route, config.taps),
+        functools.partial(DrafterCourse, target, raw),
+        {"guesses": guesses, "layers": layers},
+        trained_weights=sum(math.prod(part.spec.shape) for part in parts_of(config, target.config)),
+        learning_rate=0.9 / config.body.hidden_size,
+        rows=4,
+        prompts_only=True,
+        files=DRAFTER_FILES,
+    )
+    with run_training(plan, data, out, training, overwrite, progress) as (folder, course, params, made):
+        write_drafter(folder, course.raw, target.config, course.weights(params, course.fixed), made)
+    return made
+
+
+def shape_for(target: Config, guesses: int, layers: int) -> dict[str, Any]:
+    """As its config.json has it."""
+    depth, heads = len(target.blocks), max(1, target.hidden_size // _HEAD_SIZE)
+    return {
+        "model_type": BLOCK_TYPE,
+        "guesses": guesses,
+        "taps": sorted({depth // 10, 2 * depth // 3, depth}),
+        "num_target_layers": depth,
+        "vocab_size": target.vocab_size,
+        "hidden_size": target.hidden_size,
+        "intermediate_size": 2 * target.hidden_size,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // max(group for group in (1, 2, 3, 4) if heads % group == 0),
+        "head_dim": _HEAD_SIZE,
+        "rope_theta": 100_000,
+        "rms_norm_eps": 1e-6,
+    }
+
+
+class _Row(NamedTuple):
+    states: Any  # [width, taps * hidden]
+    roots: Any  # [anchors]: their positions
+    embedded: Any  # [anchors, hidden]
+    answers: Any  # [anchors, guesses]: the head's row for each token that followed; -1 if it has none
+    asked: Any  # bool [anchors, guesses]: the reply goes on that far
+
+
+class DrafterCourse(Course):
+    def __init__(self, target: Blueprint, raw: Mapping[str, Any], lessons: Sequence[Lesson], options: Training) -> None:
+        vocabulary = _common_tokens(lessons, target.config.vocab_size)
+        self.raw = {**raw, "draft_vocab_size": len(vocabulary)}
+        self._config, self._target = read_speculator_config("block", self.raw, target.config), target.config
+        self._seed, self._width = options.seed, max(len(lesson.tokens) for lesson in lessons)
+        self._embedding, head = read_tables(target)
+        self._head_rows = np.full(target.config.vocab_size, -1, np.int32)
+        self._head_rows[vocabulary] = np.arange(len(vocabulary))
+        head = head[vocabulary].astype(np.float32)
+        self.fixed = {"head": head, "vocabulary": vocabulary, "input_scales": 1 / _typical_sizes(lessons)}
+
+    def first_params(self) -> dict[str, Array]:
+        draw = initializers.lecun_normal(in_axis=-1, out_axis=-2)
+        params, key = {}, jax.random.key(self._seed)
+        for at, part in enumerate(parts_of(self._config, self._target)):
+            shape = part.spec.shape
+            params[part.key] = draw(jax.random.fold_in(key, at), shape) if part.spec.inputs else jnp.ones(shape)
+        head = self.fixed["head"]
+        params["final_norm"] *= _FIRST_LOGIT_SIZE / np.linalg.norm(head - head.mean(axis=0), axis=1).mean()
+        return params
+
+    def optimizer(self) -> optax.GradientTransformation:
+        matrices = functools.partial(jax.tree.map, lambda weight: weight.ndim == 2)
+        return optax.chain(optax.scale_by_adam(b2=0.98), optax.add_decayed_weights(0.1, matrices))
+
+    def weights(self, params: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
+        """For `build_speculator`. `fuse` is learned as if all of the target's states had one size."""
+        return {**params, **fixed, "fuse": params["fuse"] * fixed["input_scales"]}
+
+    def group(self, lessons: Iterable[Lesson]) -> Iterator[list[Lesson]]:
+        return ([lesson] for lesson in lessons)
+
+    def row(self, lessons: list[Lesson], random: np.random.Generator) -> _Row:
+        ((tokens, reply_start, states),) = lessons
+        tokens, states = tokens[: self._width], states[: self._width]  # a held-out one may be longer
+        roots = random.permutation(np.arange(reply_start, len(tokens) - 1))[:_ANCHORS]
+        roots = np.pad(roots, (0, _ANCHORS - len(roots)), constant_values=len(tokens) - 1).astype(np.int32)
+        guessed = roots[:, None] + 1 + np.arange(self._config.guesses)
+        padded = np.zeros((self._width, states.shape[1]), states.dtype)
+        padded[: len(states)] = states
+        answers = self._head_rows[tokens.take(guessed, mode="clip")]
+        return _Row(padded, roots, self._embedding[tokens[roots]].astype(np.float32), answers, guessed < len(tokens))
+
+    def logits(self, params: Any, fixed: Any, batch: _Row) -> Array:
+        """[rows, anchors, guesses, the head's rows], by the functions that draft."""
+        dtype, (rows, width, _) = compute_dtype(), batch.states.shape
+        weights = jax.tree.map(lambda one: one.astype(dtype) if one.ndim == 2 else one, self.weights(params, fixed))
+        net = build_speculator(self._config, weights, AnchorRoute(rows), dtype)
+        everything = jnp.ones((rows, width), bool)
+        context, cache = remember(net, batch.states.astype(jnp.float32), everything, net.body.empty_cache(rows, width))
+
+        # Each anchor is a sequence of its own, which has its row's pages up to its root.
+        lengths, live = batch.roots.ravel(), jnp.ones(batch.roots.size, bool)
+        cache = replace(cache, page_table=cache.page_table.repeat(_ANCHORS, axis=0), lengths=lengths)
+        latest = jnp.take_along_axis(context, batch.roots[..., None] - 1, axis=1).reshape(len(live), -1)
+        hidden = run_block(net, open_block(net, latest, batch.embedded.reshape(latest.shape), live), live, cache)
+        return output_logits(net.body, hidden, jnp.ones(hidden.shape[:2], bool)).reshape(*batch.answers.shape, -1)
+
+    def loss(self, params: Any, fixed: Any, batch: _Row) -> Sums:
+        """Cross-entropy with the target's odds. A guess is of use only after right ones, and weighs accordingly."""
+        logprobs = jax.nn.log_softmax(self.logits(params, fixed, batch))
+        before = batch.roots[..., None] + jnp.arange(self._config.guesses)
+        final = batch.states[..., -self._target.hidden_size :].astype(jnp.float32)
+        final = final.at[jnp.arange(len(final))[:, None, None], before].get(mode="clip")
+        labels = jax.nn.softmax(final * (self._target.logit_scale / _LABEL_TEMPERATURE) @ fixed["head"].T)
+
+        known = batch.answers >= 0
+        chances = jnp.exp(jnp.take_along_axis(jax.lax.stop_gradient(logprobs), batch.answers[..., None], axis=-1))
+        hopes = _LEAST_HOPE + (1 - _LEAST_HOPE) * chances[..., 0] * known
+        weights = jnp.cumprod(hopes, axis=-1) / hopes * (batch.asked & known)
+        return -jnp.sum(weights * jnp.sum(labels * logprobs, axis=-1)), weights.sum()
+
+    def scores(self, params: Any, fixed: Any, batch: _Row) -> dict[str, Sums]:
+        """How often the first choices are all right up to each depth."""
+        right = jnp.cumprod(self.logits(params, fixed, batch).argmax(axis=-1) == batch.answers, axis=-1) * batch.asked
+        depths = range(self._config.guesses)
+        return {f"accepted to depth {at + 1}": (right[..., at].sum(), batch.asked[..., at].sum()) for at in depths}
+
+
+def _common_tokens(lessons: Sequence[Lesson], vocab_size: int) -> np.ndarray:
+    counts = np.bincount(np.concatenate([one.tokens[one.reply_start :] for one in lessons]), minlength=vocab_size)
+    ranked = np.argsort(-counts, kind="stable")
+    size = np.searchsorted(np.cumsum(counts[ranked]), _COVERAGE * counts.sum()) + 1
+    return np.sort(ranked[: size + -size % _VOCABULARY_STEP]).astype(np.int32)
+
+
+def _typical_sizes(lessons: Sequence[Lesson]) -> np.ndarray:
+    """Of each of the states' values, in replies: the first token's can be a thousand times as large."""
+    states = np.concatenate([one.states[one.reply_start :] for one in lessons[:_SAMPLED_LESSONS]]).astype(np.float32)
+    sizes = np.sqrt(np.mean(np.square(states), axis=0))
+    return np.maximum(sizes, 1e-4 * np.median(sizes) + 1e-20)

@@ -1,0 +1,105 @@
+"""From a file of prompts, conversations or text to checked examples."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxinfer.errors import RequestError
+from jaxinfer.evals.files import is_json, json_records, lines_of
+from jaxinfer.loading.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_KEYS, _REPLY_KEYS = ("prompt", "question"), ("answer", "completion", "response")
+_SHORTEST_REPLY = 8  # that a prompt must leave room for
+_PIECE_CHARACTERS = 100_000  # of plain text; the tokenizer takes far more memory than its input
+
+
+class Example(NamedTuple):
+    prompt: tuple[int, ...]  # of a text, its first token
+    reply: tuple[int, ...] = ()  # the teacher writes one if there is none
+
+
+def read_examples(text: str, path: Path, tokenizer: Tokenizer, width: int, *, prompts_only: bool) -> list[Example]:
+    """Each is there once, so that none is both learned and held out.
+
+    With `prompts_only`, replies are dropped, a text is a start to go on from, and each plain line is a prompt.
+    """
+    if is_json(text, path):
+        records = json_records(text, path)
+    elif prompts_only:
+        records = [(place, line.strip()) for place, line in lines_of(text, path)]
+    else:
+        pieces = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
+        records = [(str(path), piece) for piece in pieces if piece.strip()]
+
+    examples: list[Example] = []
+    too_long = []
+    for place, item in records:
+        try:
+            found = list(_examples_of(item, tokenizer, width, prompts_only=prompts_only))
+        except RequestError as error:
+            raise RequestError(f"{place}: {error}") from error
+        if any(len(one.prompt) + _SHORTEST_REPLY > width for one in found):
+            too_long.append(place)
+        else:
+            examples += found
+    if too_long:
+        logger.warning(
+            "Leaving out %d prompts that fill a row of %d tokens, from %s on; see --width",
+            *(len(too_long), width, too_long[0]),
+        )
+    examples = list(dict.fromkeys(examples))
+    if len(examples) < 2:
+        raise RequestError(f"{path} has {len(examples)} examples that fit; one is held out, so it needs at least 2")
+    return examples
+
+
+def shuffled(examples: Sequence[Example], seed: int) -> list[Example]:
+    return [examples[at] for at in np.random.default_rng(seed).permutation(len(examples))]
+
+
+def _examples_of(item: Any, tokenizer: Tokenizer, width: int, *, prompts_only: bool) -> Iterator[Example]:
+    if isinstance(item, str):
+        item = {"prompt" if prompts_only else "text": item}
+    if not isinstance(item, dict) or all(item.get(key) is None for key in ("messages", *_PROMPT_KEYS, "text")):
+        raise RequestError(f'expected "prompt", "question", "messages" or "text", and found {item!r:.80}')
+    if all(item.get(key) is None for key in ("messages", *_PROMPT_KEYS)):
+        text, start = _text_under(item, "text"), tokenizer.encode("")[:1]
+        tokens, step = tokenizer.encode(text, add_special_tokens=False), width - len(start)
+        for window in ((*start, *tokens[at : at + step]) for at in range(0, len(tokens), step)):
+            if len(window) > 1:
+                yield Example(window[: width // 2]) if prompts_only else Example(window[:1], window[1:])
+        return
+    prompt, reply = _exchange(item, tokenizer)
+    if prompts_only or reply == "":
+        yield Example(tuple(prompt))
+    elif type(reply) not in (str, int, float):
+        raise RequestError(f"a reply must be text, not {reply!r:.80}")
+    else:
+        written = *tokenizer.encode(str(reply), add_special_tokens=False), *tokenizer.end_tokens
+        yield Example(tuple(prompt), written[: width - len(prompt)])
+
+
+def _exchange(item: dict[str, Any], tokenizer: Tokenizer) -> tuple[list[int], object]:
+    """A prompt's tokens, and the reply that the file gives."""
+    if (messages := item.get("messages")) is None:
+        text = _text_under(item, next(key for key in _PROMPT_KEYS if item.get(key) is not None))
+        reply = next((item[key] for key in _REPLY_KEYS if item.get(key) is not None), "")
+        asked = [{"role": "user", "content": text}]
+        return tokenizer.encode_chat(asked) if tokenizer.can_chat else tokenizer.encode(text), reply
+    if not (isinstance(messages, list) and messages and all(isinstance(one, dict) for one in messages)):
+        raise RequestError(f'"messages" must be a list of objects with a role and a content, not {messages!r:.80}')
+    *before, last = messages
+    if before and last.get("role") == "assistant":
+        return tokenizer.encode_chat(before), last.get("content")
+    return tokenizer.encode_chat(messages), ""
+
+
+def _text_under(item: dict[str, Any], key: str) -> str:
+    if not isinstance(text := item[key], str) or not text.strip():
+        raise RequestError(f'"{key}" must be some text, not {text!r:.80}')
+    return text

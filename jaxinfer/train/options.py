@@ -1,0 +1,80 @@
+"""What the three kinds of training can be told."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from jaxinfer.errors import RequestError
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+DEFAULT_MINUTES = 60.0
+SHORTEST_WIDTH = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """How long and on what to train. None leaves a value to the kind of training.
+
+    Args:
+        minutes: the budget, the teacher's work included. An hour, unless there are `steps`.
+        steps: a budget that gives the same result on a faster or a slower day.
+        learning_rate: at its peak. For a student and for QAT it is relative to the size of each weight's values.
+        batch: the rows of a step, over all devices.
+        width: the most tokens of a row, and so of an example.
+        reply_tokens: the most that the teacher writes for a prompt.
+        held_out: the examples that are kept for measuring, but at most a fifth of them.
+        seed: for the order of the examples, and for new weights.
+        disk_gb: the most that the teacher's states take on disk.
+        checkpoint_minutes: between checkpoints, each of which is measured.
+        mesh: each of its devices takes a share of the rows. They must be on one host.
+    """
+
+    minutes: float | None = None
+    steps: int | None = None
+    learning_rate: float | None = None
+    batch: int | None = None
+    width: int = 512
+    reply_tokens: int = 256
+    held_out: int = 32
+    seed: int = 0
+    disk_gb: float = 20.0
+    checkpoint_minutes: float = 5.0
+    mesh: "Mesh | None" = None
+
+    def __post_init__(self) -> None:
+        if self.minutes is not None and self.steps is not None:
+            raise RequestError("give minutes or steps, not both")
+        for name in ("minutes", "learning_rate", "disk_gb", "checkpoint_minutes"):
+            if self._is_given(name):
+                check_positive(name, getattr(self, name))
+        least = {"steps": 1, "batch": 1, "width": SHORTEST_WIDTH, "reply_tokens": 2, "held_out": 1, "seed": 0}
+        for name in filter(self._is_given, least):
+            check_count(name, getattr(self, name), least[name])
+        if self.mesh is not None and getattr(self.mesh, "is_multi_process", True):
+            raise RequestError(f"mesh must come from jax.make_mesh and lie on one host, and is {self.mesh!r:.80}")
+        if self.batch and self.batch % self.devices:
+            raise RequestError(f"a batch of {self.batch} rows cannot be shared evenly by {self.devices} devices")
+
+    @property
+    def seconds(self) -> float:
+        return math.inf if self.steps else 60 * (self.minutes or DEFAULT_MINUTES)
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.size if self.mesh else 1
+
+    def _is_given(self, name: str) -> bool:
+        return getattr(self, name) is not None or getattr(Training, name) is not None
+
+
+def check_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise RequestError(f"{name} must be a positive number, not {value!r}")
+
+
+def check_count(name: str, value: object, least: int, most: float = math.inf) -> None:
+    if type(value) is not int or not least <= value <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise RequestError(f"{name} must be a whole number {bounds}, not {value!r}")

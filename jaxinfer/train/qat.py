@@ -1,0 +1,82 @@
+"""Quantization-aware training: the quantized model learns to predict as the unquantized one does.
+
+Each matrix keeps the grid that rounding chose. Its weights move freely in steps of that grid, and the forward pass
+sees the nearest levels; gradients pass straight through the rounding (Bengio et al., arXiv 1308.3432).
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.loading.blueprint import Blueprint
+from jaxinfer.loading.checkpoint import HostWeight, weight_name
+from jaxinfer.loading.model import join
+from jaxinfer.models.weights import Spec, count_weights, specs
+from jaxinfer.ops.formats import Format
+from jaxinfer.quant.rounding import Grid, codes_of, in_steps, nearest_level, store
+from jaxinfer.train.imitation import Imitation, bytes_per_token, default_rows
+from jaxinfer.train.run import Plan
+from jaxinfer.train.teacher import Teacher
+
+
+class QatCourse(Imitation):
+    """The embedding and the head are rounded once, and not trained. Norms and other vectors are."""
+
+    def __init__(self, model: Blueprint, kind: Format, width: int) -> None:
+        stored = model.open_weights()
+        super().__init__(stored.config, model, width, temperature=1.0, hard_share=0.0)
+        self._kind, self._params, self._tables = kind, {}, {}
+        for spec in specs(self.config):
+            name = weight_name(spec)
+            if spec.is_float32:
+                self._params[name] = jnp.array(join(stored.pieces(spec), spec, None, "float32"))
+            elif spec.layer is None:
+                self._tables[name] = join(stored.pieces(spec), spec, kind, "float32")
+                self.fixed[name] = self._tables[name].dequantize()
+            else:
+                self._params[name], self.fixed[name] = in_steps(join(stored.pieces(spec), spec, None, "float32"), kind)
+
+    def first_params(self) -> dict[str, Array]:
+        return self._params
+
+    def weight(self, spec: Spec, params: Any, fixed: Any) -> Array:
+        name = weight_name(spec)
+        if spec.is_float32 or spec.layer is None:
+            return (params if spec.is_float32 else fixed)[name]
+        free, grid = params[name], fixed[name]
+        still = jax.lax.stop_gradient(free)
+        levels = _levels(still, grid, self._kind) + (free - still)
+        return (levels * grid.steps[..., None]).reshape(len(free), -1)[:, : spec.inputs]
+
+    def export(self, params: Mapping[str, Any]) -> dict[str, HostWeight]:
+        weights = dict(self._tables)
+        for spec in specs(self.config):
+            if (name := weight_name(spec)) not in weights:
+                own = params[name]
+                weights[name] = own if spec.is_float32 else _stored(own, self.fixed[name], self._kind, spec.shape[1])
+        return jax.device_get(weights)
+
+
+def qat_plan(model: Blueprint, kind: Format, route: str) -> Plan[QatCourse]:
+    return Plan(
+        Teacher(model, None, route, (len(model.config.blocks),)),
+        lambda _, options: QatCourse(model, kind, options.width),
+        {"quant": kind.name},
+        trained_weights=count_weights(model.config),
+        learning_rate=1e-3,
+        rows=default_rows(),
+        bytes_per_token=bytes_per_token(model.config),
+    )
+
+
+def _levels(free: Array, grid: Grid, kind: Format) -> Array:
+    return nearest_level(free, grid.zeros[..., None], kind)
+
+
+@functools.partial(jax.jit, static_argnames=["kind", "inputs"])
+def _stored(free: Array, grid: Grid, kind: Format, inputs: int) -> HostWeight:
+    return store(codes_of(_levels(free, grid, kind).reshape(len(free), -1), grid, kind), grid, kind, inputs)

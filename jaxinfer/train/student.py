@@ -1,0 +1,163 @@
+"""Distilling a model that stands alone from a larger one."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from os import PathLike
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinfer.defaults import DEFAULT_HARD_SHARE, DEFAULT_LABEL_TEMPERATURE
+from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.loading.blueprint import Blueprint
+from jaxinfer.loading.checkpoint import weight_name, write_checkpoint
+from jaxinfer.loading.draft import first_difference
+from jaxinfer.loading.model import join
+from jaxinfer.loading.source import full_name, open_source
+from jaxinfer.loading.tokenizer import require_tokenizer
+from jaxinfer.models.families import read_family, text_settings
+from jaxinfer.models.model import kind_of
+from jaxinfer.models.weights import Spec, count_weights, specs
+from jaxinfer.train.imitation import Imitation, bytes_per_token, default_rows
+from jaxinfer.train.options import Training, check_count, check_positive
+from jaxinfer.train.run import Plan, Stages, run_training
+from jaxinfer.train.teacher import Teacher
+
+_LAYER_TYPES = {"pages": "full_attention", "rings": "sliding_attention", "states": "linear_attention"}
+
+
+def distill_student(
+    teacher: str | PathLike[str],
+    data: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    student: str | PathLike[str] | None = None,
+    layers: int | Sequence[int] | None = None,
+    temperature: float = DEFAULT_LABEL_TEMPERATURE,
+    hard_share: float = DEFAULT_HARD_SHARE,
+    teacher_quant: str | None = None,
+    training: Training | None = None,
+    overwrite: bool = False,
+    route: str = "auto",
+    progress: Stages | None = None,
+) -> dict[str, Any]:
+    """Trains a model that `load` and `LLM` take, also as a draft model. Returns its record of how it was made.
+
+    Args:
+        teacher: a Hugging Face repository or a folder.
+        data: a file of text, conversations or prompts. The teacher writes the replies that it lacks.
+        out: the folder to write. If the call is interrupted, the same call goes on from its last checkpoint.
+        student: the model to start from, with the same tokenizer. By default, the teacher.
+        layers: which of its layers to keep: a list of indices, or how many, evenly spread.
+        temperature: softens both models' odds.
+        hard_share: of the loss, that comes from the text's own tokens.
+
+    The others are as in `distill_drafter`.
+    """
+    if student is None and layers is None:
+        raise RequestError("give a smaller model to start from with --student, or the layers to keep with --layers")
+    check_positive("temperature", temperature)
+    if not (isinstance(hard_share, Real) and 0 <= hard_share <= 1):
+        raise RequestError(f"hard_share must be from 0 to 1, not {hard_share!r}")
+    large = Blueprint.read(open_source(teacher))
+    small = large if student is None else Blueprint.read(open_source(student))
+    _check_pair(large, small)
+    kept = _kept_layers(layers, len(small.config.blocks))
+    config = read_family(raw := _with_layers(small, kept))[1]
+
+    plan = Plan(
+        Teacher(large, teacher_quant, route, (len(large.config.blocks),)),
+        lambda _, options: StudentCourse(small, kept, large, options.width, temperature, hard_share),
+        {"student": full_name(small.source), "layers": kept, "temperature": temperature, "hard_share": hard_share},
+        trained_weights=count_weights(config),
+        learning_rate=5e-4,
+        rows=default_rows(),
+        bytes_per_token=bytes_per_token(config),
+    )
+    with run_training(plan, data, out, training, overwrite, progress) as (folder, course, params, record):
+        made = {"source": full_name(small.source), "dtype": course.dtype, "method": "distill", "training": record}
+        write_checkpoint(folder, large.source, course.export(params), made)  # it has learned the teacher's template
+        (folder / "config.json").write_text(json.dumps(raw, indent=1) + "\n")
+    return made
+
+
+class StudentCourse(Imitation):
+    def __init__(
+        self,
+        start: Blueprint,
+        kept: Sequence[int],
+        teacher: Blueprint,
+        width: int,
+        temperature: float,
+        hard_share: float,
+    ) -> None:
+        self._stored, self._kept, self.dtype = start.open_weights(), kept, start.choose_dtype(None)
+        config = replace(self._stored.config, blocks=tuple(start.config.blocks[layer] for layer in kept))
+        super().__init__(config, teacher, width, temperature, hard_share)
+
+    def first_params(self) -> dict[str, Array]:
+        def read(spec: Spec) -> Array:
+            original = spec if spec.layer is None else spec._replace(layer=self._kept[spec.layer])
+            return jnp.array(join(self._stored.pieces(original), spec, None, "float32"))
+
+        return {weight_name(spec): read(spec) for spec in specs(self.config)}
+
+    def weight(self, spec: Spec, params: Any, fixed: Any) -> Array:
+        return params[weight_name(spec)]
+
+    def final_weight(self, spec: Spec, params: Any, fixed: Any) -> Array:
+        bits = jnp.finfo("float32" if spec.is_float32 else self.dtype)
+        return jax.lax.reduce_precision(params[weight_name(spec)], bits.nexp, bits.nmant)
+
+    def export(self, params: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        types = {weight_name(spec): "float32" if spec.is_float32 else self.dtype for spec in specs(self.config)}
+        return {name: params[name].astype(dtype) for name, dtype in types.items()}
+
+
+def _check_pair(teacher: Blueprint, student: Blueprint) -> None:
+    name = student.source.name
+    if student.stored_format:
+        raise ModelError(f"{name} is {student.stored_format.name}; a student starts from unquantized weights")
+    if difference := first_difference(require_tokenizer(student.source), require_tokenizer(teacher.source)):
+        raise ModelError(f"{name} cannot learn from {teacher.source.name}, as their tokenizers differ ({difference})")
+    if (count := min(require_tokenizer(teacher.source).size, teacher.config.vocab_size)) > student.config.vocab_size:
+        raise ModelError(f"{teacher.source.name} has {count} tokens, and {name} only {student.config.vocab_size}")
+
+
+def _kept_layers(layers: int | Sequence[int] | None, count: int) -> list[int]:
+    """An even spread has the first and the last, which a model misses most."""
+    if not isinstance(layers, Sequence):
+        check_count("layers", count if layers is None else layers, 1, count)
+        return np.linspace(0, count - 1, layers or count).round().astype(int).tolist()
+    for layer in layers:
+        check_count("a layer's index", layer, 0, count - 1)
+    if not layers or list(layers) != sorted(set(layers)):
+        raise RequestError(f"layers must be in rising order, and each there once, not {list(layers)}")
+    return list(layers)
+
+
+def _with_layers(model: Blueprint, kept: Sequence[int]) -> dict[str, Any]:
+    """Its config.json. A rule that tells layers apart becomes a list."""
+    every, blocks = model.config.blocks, tuple(model.config.blocks[layer] for layer in kept)
+    if len(kept) == len(every):
+        return dict(model.raw)
+    changes: dict[str, Any] = {"num_hidden_layers": len(kept)}
+    if stated := text_settings(model.raw).get("layer_types"):
+        changes["layer_types"] = [stated[layer] for layer in kept]
+    elif len({block.mixer for block in every}) > 1:
+        changes["layer_types"] = [_LAYER_TYPES[kind_of(block.mixer)] for block in blocks]
+    if len({block.experts for block in every}) > 1:
+        changes |= {
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": [at for at, one in enumerate(blocks) if not one.experts],
+        }
+    nested = model.raw.get("text_config")
+    raw = {**model.raw, **({"text_config": nested | changes} if nested else changes)}
+    if read_family(raw)[1].blocks != blocks:
+        raise ModelError(f"config.json of {model.source.name} has no way to describe the layers {list(kept)} alone")
+    return raw

@@ -1,0 +1,78 @@
+"""The folder of an unfinished training: its settings, its lessons and its latest checkpoint."""
+
+import json
+import logging
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxinfer.atomic import replacing_file, replacing_folder
+from jaxinfer.errors import ModelError
+from jaxinfer.loading.checkpoint import checkpointer, first_line, save_arrays
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+_SETTINGS, _NOTES, _ARRAYS = "training.json", "notes.json", "arrays"
+
+
+class Workshop:
+    def __init__(self, out: Path) -> None:
+        target = out.resolve()
+        self.folder = target.with_name(f"{target.name}.unfinished")
+        self.lessons, self._checkpoint = self.folder / "lessons", self.folder / "checkpoint"
+
+    def open(self, of_lessons: Mapping[str, Any], of_training: Mapping[str, Any], *, overwrite: bool) -> None:
+        """Goes on with what was begun with those settings. With others, `overwrite` drops what depends on them."""
+        settings = json.loads(json.dumps({"version": VERSION, "lessons": of_lessons, "training": of_training}))
+        stored = self._stored_settings() or settings
+        for part, outdated in (("lessons", [self.lessons, self._checkpoint]), ("training", [self._checkpoint])):
+            ours, theirs = settings[part], stored[part]
+            changed = [name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name)]
+            if changed and any(path.exists() for path in outdated) and not overwrite:
+                raise ModelError(
+                    f"{self.folder} holds a training whose {changed[0]} is {theirs.get(changed[0])}, and not "
+                    f"{ours.get(changed[0])}; repeat its command to go on, or pass --overwrite to start again"
+                )
+            for path in filter(Path.exists, outdated if changed else ()):
+                shutil.rmtree(path)
+        with replacing_file(self.folder / _SETTINGS) as fresh:
+            fresh.write_text(json.dumps(settings, indent=1) + "\n")
+
+    def save(self, state: Any, notes: Mapping[str, Any]) -> None:
+        with replacing_folder(self._checkpoint) as fresh:
+            save_arrays(fresh / _ARRAYS, jax.device_get(jax.tree.leaves(state)))
+            (fresh / _NOTES).write_text(json.dumps(notes))
+
+    def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
+        """The latest state, on the host, and its notes."""
+        if not self._checkpoint.exists():
+            return None
+        try:
+            arrays = checkpointer().restore(self._checkpoint / _ARRAYS)
+            if [one.shape for one in arrays] != [one.shape for one in jax.tree.leaves(like)]:
+                raise ValueError("its arrays have other shapes")
+            state = jax.tree.unflatten(jax.tree.structure(like), arrays)
+            return state, json.loads((self._checkpoint / _NOTES).read_bytes())
+        except Exception as error:  # Orbax and TensorStore raise many kinds
+            raise ModelError(
+                f"{self._checkpoint} cannot be read ({first_line(error)}); delete it to train from the start"
+            ) from error
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _stored_settings(self) -> dict[str, Any] | None:
+        if not self.folder.exists() or (self.folder.is_dir() and not any(self.folder.iterdir())):
+            return None
+        try:
+            stored = json.loads((self.folder / _SETTINGS).read_bytes())
+        except (OSError, ValueError):
+            stored = None
+        match stored:
+            case {"version": 1, "lessons": dict(), "training": dict()}:
+                return stored
+        raise ModelError(f"{self.folder} holds no training that this version can go on with; move it, or change --out")

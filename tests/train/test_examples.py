@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+import jaxinfer
+from jaxinfer import RequestError
+from jaxinfer.evals.files import read_text
+from jaxinfer.loading.source import open_source
+from jaxinfer.loading.tokenizer import require_tokenizer
+from jaxinfer.train.examples import read_examples
+
+GOOD = '{"prompt": "One"}\n{"prompt": "Two"}\n'
+
+
+@pytest.fixture
+def read(tiny, tmp_path):
+    """Gives each example's two parts as bytes would spell them."""
+    tokenizer = require_tokenizer(open_source(tiny))
+
+    def read(text, *, prompts_only=False, name="data.jsonl", encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        examples = read_examples(read_text(tmp_path / name), tmp_path / name, tokenizer, 48, prompts_only=prompts_only)
+        return [tuple(tokenizer.decode(list(part)) for part in example) for example in examples]
+
+    return read
+
+
+def test_every_form_of_an_example(read):
+    turns = [{"role": "user", "content": "C"}, {"role": "assistant", "content": "c"}]
+    items = [{"prompt": "A"}, {"question": "B", "answer": 7}, {"messages": turns}, {"text": "Some"}, {"prompt": "A"}]
+    text = "\n".join(map(json.dumps, items))
+    a, b, c = (f"user: {letter}\nassistant: " for letter in "ABC")
+    assert read(text) == [(a, ""), (b, "7"), (c, "c"), ("S", "ome")]
+    assert read(text, prompts_only=True) == [(a, ""), (b, ""), (c, ""), ("Some", "")]
+    assert read(json.dumps(items, indent=1).replace("\n", "\r\n"), encoding="utf-16") == read(text)
+
+
+def test_plain_text_is_cut_into_rows_or_taken_as_a_prompt_on_each_line(read):
+    text = "One line\n\nAnd another\n" * 5
+    assert "".join(map("".join, read(text, name="data.txt"))) == text
+    assert len(read(text, name="data.txt", prompts_only=True)) == 2
+
+
+def test_a_prompt_that_fills_a_row_is_left_out_and_named(read, caplog):
+    assert len(read(GOOD + json.dumps({"prompt": "x" * 40}))) == 2
+    assert "line 3" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "cut', ""),
+        ('{"instruction": "Hi"}', 'expected "prompt", "question", "messages" or "text"'),
+        ('{"prompt": " "}', '"prompt" must be some text'),
+        ('{"prompt": "Hi", "answer": ["a"]}', "a reply must be text"),
+        ('{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant"}]}', "a reply must be text"),
+        ('{"messages": "Hi"}', '"messages" must be a list'),
+        ('{"messages": [{"content": "Hi"}]}', "role"),
+    ],
+)
+def test_bad_data_names_its_line_before_anything_is_written(tiny, tmp_path, line, message):
+    (data := tmp_path / "data.jsonl").write_text(GOOD + "\n" + line)
+    with pytest.raises(RequestError, match=f"line 4.*{message}"):
+        jaxinfer.distill_student(tiny, data, tmp_path / "out", layers=1)
+    assert list(tmp_path.iterdir()) == [data]

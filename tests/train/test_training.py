@@ -1,0 +1,171 @@
+"""Each kind of training learns on a tiny model, and ends the same after a kill."""
+
+import functools
+import json
+import logging
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+from tokenizers import Tokenizer
+
+import jaxinfer
+from jaxinfer import LLM, ModelError, RequestError, SamplingParams, Training
+from jaxinfer.draft.rider import Rider
+from jaxinfer.engine import runner
+from tests.checkpoints import torch_logits
+from tests.drafting import free_costs
+from tests.families import SETTINGS
+from tests.generating import answers
+
+SHORT = Training(steps=40, width=64, reply_tokens=24, held_out=8, batch=2)
+UNSEEN = "<s>user: 19 + 21?</s>\n<s>assistant: 19 and 21 make 40."
+
+
+class KilledError(Exception):
+    pass
+
+
+def killed(train, out, training, stage, at, **settings):
+    def progress(name, done, total):
+        if (name, done) == (stage, at):
+            raise KilledError
+
+    with pytest.raises(KilledError):
+        train(out=out, training=replace(training, checkpoint_minutes=1e-9), progress=progress, **settings)
+    assert not out.exists()
+    return out.with_name(f"{out.name}.unfinished")
+
+
+def train_twice(train, folder, training, caplog):
+    """Once in one go, and once with kills. Returns the first's record."""
+    made, out = train(out=folder / "whole", training=training), folder / "resumed"
+    workshop = killed(train, out, training, "Teaching", 11)
+    for name in ("index.jsonl", "states.bin"):  # as if in the middle of a write
+        with (workshop / "lessons" / name).open("ab") as file:
+            file.write(b"[[1,2")
+    killed(train, out, training, "Training", 2)
+    with caplog.at_level(logging.INFO, "jaxinfer"):
+        train(out=out, training=training)
+    assert "Going on from step 2" in caplog.text
+    assert f"Step {training.steps} of {training.steps}: loss" in caplog.text
+    assert not workshop.exists()
+    return made
+
+
+def checksums(folder):
+    return json.loads((folder / "jaxinfer.json").read_text())["crc32"]
+
+
+def divergence(oracle, folder, **settings):
+    model = jaxinfer.load(folder, **settings)
+    tokens = [Tokenizer.from_file(str(folder / "tokenizer.json")).encode(UNSEEN).ids]
+    ours, theirs = (log_softmax(one, -1) for one in (jaxinfer.logits(model, tokens), torch_logits(oracle, tokens)))
+    return np.sum(np.exp(theirs) * (theirs - ours), -1).mean()
+
+
+def test_a_drafter(tiny, sums, tmp_path, caplog, monkeypatch):
+    train = functools.partial(jaxinfer.distill_drafter, tiny, sums, guesses=3, layers=1)
+    made = train_twice(train, tmp_path, replace(SHORT, steps=120), caplog)
+    whole, resumed = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "resumed"))
+    assert whole == resumed
+    first = made["held_out"]["accepted to depth 1"]
+    assert first["after"] > first["before"] + max(0.15, 3 * first["error"])
+
+    monkeypatch.setattr(runner, "measured_costs", free_costs)
+    monkeypatch.setattr(Rider, "with_own_costs", lambda _, budget: budget)
+    plain, drafted = (
+        LLM(tiny, max_batch=1, **draft).chat([{"role": "user", "content": "19 + 21?"}], SamplingParams(max_tokens=24))
+        for draft in ({"draft": "none"}, {"draft": tmp_path / "whole", "draft_lookup": False})
+    )
+    assert answers([drafted]) == answers([plain])
+    assert drafted.stats.steps < 0.8 * plain.stats.steps
+
+
+def test_a_student(tiny, oracle, sums, tmp_path, caplog):
+    train = functools.partial(jaxinfer.distill_student, tiny, sums, layers=[0])
+    made = train_twice(train, tmp_path, replace(SHORT, learning_rate=0.02), caplog)
+    assert checksums(tmp_path / "whole") == checksums(tmp_path / "resumed")
+    scores = made["training"]["held_out"]
+    assert scores["top-1 agreement"]["after"] > scores["top-1 agreement"]["before"] + 0.1
+    assert divergence(oracle, tmp_path / "whole") < 0.7 * scores["KL"]["before"]
+    assert len(jaxinfer.load(tmp_path / "whole").params.layers) == 1
+
+
+def test_qat(tiny, oracle, sums, tmp_path, caplog):
+    train = functools.partial(jaxinfer.quantize, tiny, quant="int4", method="qat", data=sums)
+    made = train_twice(train, tmp_path, replace(SHORT, learning_rate=3e-3), caplog)
+    assert checksums(tmp_path / "whole") == checksums(tmp_path / "resumed")
+    scores = made["training"]["held_out"]
+    assert scores["KL"]["after"] < 0.75 * scores["KL"]["before"]
+    assert divergence(oracle, tmp_path / "whole") < 0.75 * divergence(oracle, tiny, quant="int4")
+
+
+def test_other_settings_do_not_take_over_an_unfinished_training(tiny, sums, tmp_path):
+    train, out = functools.partial(jaxinfer.distill_student, tiny, sums, layers=1), tmp_path / "out"
+    lessons = killed(train, out, SHORT, "Teaching", 11) / "lessons" / "states.bin"
+    size = lessons.stat().st_size
+    with pytest.raises(ModelError, match="whose seed is 0, and not 1; repeat its command to go on, or pass --overw"):
+        train(out=out, training=replace(SHORT, seed=1))
+    assert lessons.stat().st_size == size
+    killed(train, out, replace(SHORT, seed=1), "Teaching", 2, overwrite=True)
+    assert lessons.stat().st_size < size / 4
+
+
+def test_a_model_is_never_replaced_by_what_learns_from_it(tiny, sums, tmp_path):
+    jaxinfer.quantize(tiny, tmp_path, quant="int8")
+    with pytest.raises(ModelError, match="is not a jaxinfer drafter"):
+        jaxinfer.distill_drafter(tiny, sums, tmp_path, overwrite=True)
+    with pytest.raises(RequestError, match="is the teacher"):
+        jaxinfer.distill_student(tmp_path, sums, tmp_path, student=tiny, overwrite=True)
+    with pytest.raises(ModelError, match="lower --batch or --width"):
+        jaxinfer.distill_student(tiny, sums, tmp_path, layers=1, training=Training(batch=10**7))
+
+
+def test_the_least_time_gives_a_model_and_a_warning(tiny, sums, tmp_path, caplog):
+    made = jaxinfer.distill_student(tiny, sums, tmp_path, layers=1, training=replace(SHORT, steps=None, minutes=1e-6))
+    assert (made["training"]["examples"], made["training"]["steps"]) == (1, 2)
+    assert "only 2 steps" in caplog.text
+
+
+def test_the_lessons_stay_under_the_cap(tiny, sums, tmp_path):
+    train = functools.partial(jaxinfer.distill_student, tiny, sums, layers=1)
+    workshop = killed(train, tmp_path / "out", replace(SHORT, disk_gb=1e-4), "Training", 1)
+    assert 0.8e5 < sum(path.stat().st_size for path in (workshop / "lessons").iterdir()) <= 1e5
+    with pytest.raises(RequestError, match="raise --disk-gb"):
+        train(out=tmp_path / "other", training=replace(SHORT, disk_gb=1e-5))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"minutes": 1, "steps": 1}, "minutes or steps, not both"),
+        ({"minutes": float("nan")}, "minutes must be a positive number, not nan"),
+        ({"steps": 0}, "steps must be a whole number of at least 1"),
+        ({"width": None}, "width must be a whole number"),
+        ({"mesh": 2}, "mesh must come from jax.make_mesh"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(RequestError, match=message):
+        Training(**settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SETTINGS)
+def test_every_family_can_be_trained_each_way(written, sums, tmp_path, family):
+    (folder, oracle), training = written(family), replace(SHORT, learning_rate=3e-3)
+    jaxinfer.quantize(folder, tmp_path / "qat", method="qat", data=sums, training=training)
+    assert divergence(oracle, tmp_path / "qat") < divergence(oracle, folder, quant="int4")
+
+    made = jaxinfer.distill_student(folder, sums, tmp_path / "student", layers=[1], training=training)["training"]
+    assert made["held_out"]["KL"]["after"] < made["held_out"]["KL"]["before"]
+    jaxinfer.distill_drafter(folder, sums, tmp_path / "drafter", training=training)
+    replies = [
+        answers(LLM(folder, draft=draft, max_batch=1).generate(UNSEEN, SamplingParams(max_tokens=30)))
+        for draft in ("none", tmp_path / "student", tmp_path / "drafter")
+    ]
+    assert replies[0] == replies[1] == replies[2]
+    jax.clear_caches()
