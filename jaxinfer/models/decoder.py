@@ -105,6 +105,7 @@ def output_logits(model: Model, hidden: Array, live: Array) -> Array:
 def embedding_rows(model: Model, tokens: Array, *, of_head: bool = False) -> Array:
     """[...] -> [..., hidden], before any scaling."""
     table, placement, flat = model.head if of_head else model.params.embedding, model.placement, tokens.ravel()
+    assert not isinstance(table, tuple), "only stacked matrices can differ in format"
     if (size := table.shape[0]) == model.config.vocab_size:
         x = take_rows(model.route, table, flat)
     else:  # each device has a run of the vocabulary
