@@ -17,7 +17,7 @@ from jaxinfer.ops.sampling import SamplingRule, gumbel_noise
 _MODEL_CANDIDATES = 16
 _SHARPNESS = 1.07
 _LOOKUP_WEIGHT = 0.75
-_DISSENT, _ASSENT = 0.6, 3.0
+_DISSENT, _ASSENT = 0.6, 3.0  # chosen, not fitted: how a trained drafter's odds lower or raise those of a guess
 
 
 def weigh(
