@@ -25,6 +25,7 @@ from jaxinfer.ops.rows import Rows
 from jaxinfer.ops.sampling import SamplingRule
 
 _TILE = 16  # outputs of a quantized weight that are stored together
+_FREE_ROWS = {"avx512": 8, "avx2": 5, "neon": 4}
 
 
 @functools.cache
@@ -74,7 +75,7 @@ class NativeRoute(Route):
 
     @property
     def free_rows(self) -> int:
-        return 8 if "avx512vnni" in self.isa.features else 5 if "avx2" in self.isa.features else 1
+        return _FREE_ROWS.get(self.isa.name.partition("-")[0], 1)
 
     @property
     def skips_dead_rows(self) -> bool:

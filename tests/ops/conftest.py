@@ -8,7 +8,8 @@ from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.native import NativeRoute
 
 # Building one for emulation takes a minute, and avx512-bf16 runs all of avx512's code but one kernel's inner loop.
-NATIVE = [pytest.param(isa.name, marks=[pytest.mark.slow] * (isa.name == "avx512")) for isa in INSTRUCTION_SETS]
+_SLOW = ("avx512", "neon")
+NATIVE = [pytest.param(isa.name, marks=[pytest.mark.slow] * (isa.name in _SLOW)) for isa in INSTRUCTION_SETS]
 
 
 def route_named(name):

@@ -12,7 +12,7 @@ from jaxinfer.ops.device import available_routes, choose_route
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 @pytest.mark.slow
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("isa", [isa for isa in INSTRUCTION_SETS if isa.name != "neon"], ids=lambda isa: isa.name)
 def test_every_instruction_set_compiles(isa):
     assert b"jaxinfer_quantized_linear" in build_library(isa).read_bytes()
 
@@ -35,7 +35,7 @@ def test_without_a_compiler_it_says_so_once_and_uses_xla():
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("pallas", "NVIDIA GPU"), ("native-neon", "portable"), ("tpu", "unknown")]
+    ("name", "message"), [("pallas", "NVIDIA GPU"), ("native-sve", "portable"), ("tpu", "unknown")]
 )
 def test_a_route_that_is_asked_for_is_never_replaced(name, message):
     with pytest.raises(ModelError, match=message):

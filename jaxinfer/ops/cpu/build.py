@@ -9,6 +9,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 from jaxlib.version import __version__ as jaxlib_version
@@ -27,21 +28,31 @@ class BuildError(ModelError):
     """The kernels cannot be compiled on this machine."""
 
 
+class Feature(NamedTuple):
+    macro: str  # that the compiler defines for a CPU that has it
+    flag: str  # that turns it on
+
+
 @dataclass(frozen=True)
 class InstructionSet:
     name: str
-    features: tuple[str, ...] = ()  # as the compiler's -m flags spell them
+    features: tuple[Feature, ...] = ()
     flags: tuple[str, ...] = ()
 
 
-_AVX2 = ("avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+def _x86(*names: str) -> tuple[Feature, ...]:
+    return tuple(Feature(f"__{name.upper()}__", f"-m{name}") for name in names)
+
+
+_AVX2 = _x86("avx2", "fma", "f16c")
+_AVX512 = _AVX2 + _x86("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 # Fastest first.
 INSTRUCTION_SETS = (
-    InstructionSet("avx512-bf16", (*_AVX512, "avx512bf16"), ("-DJAXINFER_AVX512", "-DJAXINFER_AVX512_BF16")),
+    InstructionSet("avx512-bf16", _AVX512 + _x86("avx512bf16"), ("-DJAXINFER_AVX512", "-DJAXINFER_AVX512_BF16")),
     InstructionSet("avx512", _AVX512, ("-DJAXINFER_AVX512",)),
     InstructionSet("avx2", _AVX2, ("-DJAXINFER_AVX2",)),
+    InstructionSet("neon", (Feature("__ARM_FEATURE_DOTPROD", "-march=armv8.2-a+dotprod"),), ("-DJAXINFER_NEON",)),
     InstructionSet("portable"),
 )
 
@@ -49,12 +60,12 @@ INSTRUCTION_SETS = (
 def supported_instruction_sets() -> list[InstructionSet]:
     """Those that both this CPU and its compiler have, fastest first."""
     defined = _native_macros().split()
-    return [isa for isa in INSTRUCTION_SETS if all(f"__{feature.upper()}__" in defined for feature in isa.features)]
+    return [isa for isa in INSTRUCTION_SETS if all(feature.macro in defined for feature in isa.features)]
 
 
 def build_library(isa: InstructionSet) -> Path:
     """Returns the shared library for `isa`, compiling it unless an earlier process has."""
-    flags = [*COMMON_FLAGS, *isa.flags, *(f"-m{feature}" for feature in isa.features)]
+    flags = [*COMMON_FLAGS, *isa.flags, *(feature.flag for feature in isa.features)]
     sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
     # The macros name both the compiler's version and the CPU.
     key = hashlib.sha256(repr((sources, flags, jaxlib_version, _native_macros())).encode()).hexdigest()

@@ -19,6 +19,8 @@ JAXINFER_INLINE Words widen(const int8_t* from) {
   return Words(_mm512_cvtepi8_epi32(load<__m128i>(from)));
 #elif defined(JAXINFER_AVX2)
   return Words(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#elif defined(JAXINFER_NEON)
+  return bit_cast<Words>(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))));
 #else
   return Words{from[0], from[1], from[2], from[3]};
 #endif
@@ -57,6 +59,8 @@ JAXINFER_INLINE Bits look_up(const uint8_t (&table)[16], Bits indices) {
   return Bits(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
 #elif defined(JAXINFER_AVX2)
   return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
+#elif defined(JAXINFER_NEON)
+  return bit_cast<Bits>(vqtbl1q_u8(vld1q_u8(table), bit_cast<uint8x16_t>(indices)));
 #else
   uint8_t bytes[sizeof indices];
   store(bytes, indices);

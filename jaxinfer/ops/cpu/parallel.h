@@ -20,6 +20,8 @@ struct Workers {
 JAXINFER_INLINE void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
 #endif
 }
 

@@ -14,6 +14,8 @@
 #include "integer_avx512.h"
 #elif defined(JAXINFER_AVX2)
 #include "integer_avx2.h"
+#elif defined(JAXINFER_NEON)
+#include "integer_neon.h"
 #else
 #include "integer_portable.h"
 #endif

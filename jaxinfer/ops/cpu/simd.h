@@ -12,6 +12,8 @@
 
 #if defined(JAXINFER_AVX512) || defined(JAXINFER_AVX2)
 #include <immintrin.h>
+#elif defined(JAXINFER_NEON)
+#include <arm_neon.h>
 #endif
 
 #define JAXINFER_INLINE inline __attribute__((always_inline))
@@ -86,6 +88,8 @@ JAXINFER_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(JAXINFER_AVX2)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(JAXINFER_NEON)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -101,6 +105,8 @@ JAXINFER_INLINE Vec load_float16(const void* from) {
   return _mm512_cvtph_ps(load<__m256i>(from));
 #elif defined(JAXINFER_AVX2)
   return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(JAXINFER_NEON)
+  return vcvt_f32_f16(load<float16x4_t>(from));
 #else
   typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
   const Bits bits = __builtin_convertvector(load<Halves>(from), Bits), magnitude = bits & 0x7FFF;
