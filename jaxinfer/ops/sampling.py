@@ -4,12 +4,15 @@ The noise depends on (seed, position, token) alone. So a seed gives the same tex
 drafted, whatever else is in the batch, and however JAX's random numbers are configured.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.random import threefry2x32_p
+
+_DIGIT_BITS = 4
 
 
 class SamplingRule(NamedTuple):
@@ -38,10 +41,7 @@ def sample(logits: Array, rule: SamplingRule, positions: Array) -> Array:
     temperature = jnp.where(greedy, 1, rule.temperature[:, None, None])
     scores = (logits - logits.max(axis=-1, keepdims=True)) / temperature
 
-    needs_sort = jnp.any((rule.temperature > 0) & ((rule.top_k > 0) | (rule.top_p < 1)))
-    no_floor = jnp.full_like(scores[..., :1], -jnp.inf)
-    floor = jax.lax.cond(needs_sort, lambda: _lowest_kept(scores, rule), lambda: no_floor)
-    floor = jnp.maximum(floor, jnp.log(rule.min_p)[:, None, None])
+    floor = jnp.maximum(_lowest_kept(scores, rule), jnp.log(rule.min_p)[:, None, None])
 
     noise = jnp.where(greedy, 0, gumbel_noise(rule.seed, positions, jnp.arange(vocab_size)))
     return jnp.argmax(jnp.where(scores < floor, -jnp.inf, scores + noise), axis=-1).astype(jnp.int32)
@@ -49,11 +49,32 @@ def sample(logits: Array, rule: SamplingRule, positions: Array) -> Array:
 
 def _lowest_kept(scores: Array, rule: SamplingRule) -> Array:
     """The lowest score that top-k, and then top-p, let through."""
-    vocab_size = scores.shape[-1]
-    ranked = jnp.sort(scores, axis=-1, descending=True)
-    count = jnp.where(rule.top_k > 0, jnp.minimum(rule.top_k, vocab_size), vocab_size)
-    in_top_k = ranked >= jnp.take_along_axis(ranked, count[:, None, None] - 1, axis=-1)
-    probabilities = jax.nn.softmax(ranked, where=in_top_k)
-    top_p = rule.top_p[:, None, None]
-    in_nucleus = (jnp.cumsum(probabilities, axis=-1) - probabilities < top_p) | (top_p >= 1)
-    return jnp.min(ranked, axis=-1, keepdims=True, where=in_top_k & in_nucleus, initial=0)
+    sampled, top_k, top_p = (value[:, None, None] for value in (rule.temperature > 0, rule.top_k, rule.top_p))
+    no_floor = jnp.full_like(scores[..., :1], -jnp.inf)
+
+    def floor_where(cuts: Array, search: Callable[[], Array]) -> Array:
+        return jax.lax.cond(cuts.any(), lambda: jnp.where(cuts, search(), no_floor), lambda: no_floor)
+
+    def nucleus() -> Array:
+        weights = jnp.where(scores < by_count, 0, jnp.exp(scores))
+        return _score_reaching(scores, weights, top_p * weights.sum(axis=-1, keepdims=True))
+
+    by_count = floor_where(sampled & (top_k > 0), lambda: _score_reaching(scores, jnp.ones_like(scores), top_k))
+    return jnp.maximum(by_count, floor_where(sampled & (top_p < 1), nucleus))
+
+
+def _score_reaching(scores: Array, weights: Array, goal: Array) -> Array:
+    """The highest score such that the weights of those at or above it add up to `goal`; -inf if there is none.
+
+    No score is positive, so the bits of their sizes rank them. Each pass settles a few bits, and nothing is sorted.
+    """
+    sizes, digits = jnp.abs(scores).view(jnp.uint32), jnp.arange(1, 2**_DIGIT_BITS, dtype=jnp.uint32)
+
+    def settle(place: Array, found: Array) -> Array:
+        shift = (32 - _DIGIT_BITS * (place + 1)).astype(jnp.uint32)
+        below = sizes[..., None, :] < (found + (digits << shift))[..., None]
+        short = jnp.where(below, weights[..., None, :], 0).sum(axis=-1) < goal
+        return found + (short.sum(axis=-1, keepdims=True, dtype=jnp.uint32) << shift)
+
+    found = jax.lax.fori_loop(0, 32 // _DIGIT_BITS, settle, jnp.zeros_like(sizes[..., :1]))
+    return -jnp.minimum(found, jnp.float32(jnp.inf).view(jnp.uint32)).view(jnp.float32)
