@@ -9,10 +9,9 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from pallas_kernels._common import TARGET_PROGRAMS, block_size, pad_to_blocks
+from pallas_kernels._common import Tiles, block_size, choose_splits, pad_to_blocks
 
 MOST_BLOCK_ROWS = 64
-_MIN_STEPS_PER_SPLIT = 4  # fewer would leave the load pipeline nothing to overlap
 
 
 class Outputs(NamedTuple):
@@ -38,16 +37,14 @@ class Product(NamedTuple):
     right: list[Array]  # the first is [outputs, any]
 
 
-def in_blocks(product: Product, interpret: bool, groups: Array | None = None, count: int = 1) -> Array:
+def in_blocks(product: Product, tiles: Tiles, interpret: bool, groups: Array | None = None, count: int = 1) -> Array:
     """Sums the steps. With `groups`, each block of rows meets that one of the weight's `count` parts, or none if -1."""
     left, steps = product.left, product.steps
     rows, outputs = left[0].shape[1], len(product.right[0]) // count
     block_rows = block_size(rows, MOST_BLOCK_ROWS) if groups is None else rows // len(groups)
-    block_outputs = block_size(outputs, 128 if block_rows == MOST_BLOCK_ROWS else 64)
+    block_outputs = block_size(outputs, tiles.outputs or (128 if block_rows == MOST_BLOCK_ROWS else 64))
     blocks = pl.cdiv(rows, block_rows), pl.cdiv(outputs, block_outputs)
-    # With few rows, only splitting the inputs as well keeps every multiprocessor busy.
-    most_splits = max(1, min(pl.cdiv(TARGET_PROGRAMS, blocks[0] * blocks[1]), steps // _MIN_STEPS_PER_SPLIT))
-    splits = max(number for number in range(1, most_splits + 1) if steps % number == 0)
+    splits = choose_splits(steps, blocks[0] * blocks[1], tiles)
 
     def kernel(groups: Any, *refs: Any) -> None:
         *arrays, out = refs
@@ -73,7 +70,9 @@ def in_blocks(product: Product, interpret: bool, groups: Array | None = None, co
             *(pl.BlockSpec() for _ in product.right),
         ],
         out_specs=pl.BlockSpec((None, block_rows, block_outputs), lambda row, output, split: (split, row, output)),
-        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2 if left[0].dtype == jnp.float32 else 4),
+        compiler_params=pltriton.CompilerParams(
+            num_warps=4, num_stages=2 if left[0].dtype == jnp.float32 else tiles.stages
+        ),
         interpret=interpret,
         name=product.name,
     )(groups, *(pad_to_blocks(array, block_rows, 1) for array in left), *product.right)

@@ -1,5 +1,7 @@
 """What the kernels share."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,6 +10,21 @@ from jax.experimental import pallas as pl
 # Work is split until there are this many programs: two for each multiprocessor of a large card.
 TARGET_PROGRAMS = 256
 SMALLEST_BLOCK = 16  # of any side of a Triton dot
+_MIN_STEPS_PER_SPLIT = 4  # fewer would leave the load pipeline nothing to overlap
+
+
+class Tiles(NamedTuple):
+    """How a matmul is cut up. It changes the speed, and the order of the sums."""
+
+    outputs: int | None = None  # of each program, a power of two; by default 64, or 128 for many rows
+    programs: int = TARGET_PROGRAMS  # the inputs are split until there are about this many
+    stages: int = 4  # loads in flight
+
+
+def choose_splits(steps: int, blocks: int, tiles: Tiles) -> int:
+    """With few rows, only splitting the inputs as well keeps every multiprocessor busy."""
+    most = max(1, min(pl.cdiv(tiles.programs, blocks), steps // _MIN_STEPS_PER_SPLIT))
+    return max(number for number in range(1, most + 1) if steps % number == 0)
 
 
 def block_size(size: int, largest: int) -> int:
@@ -38,9 +55,13 @@ def widen(codes: Array, kind: str) -> Array:
         half = (bits & 128) << 8 | (bits & 127) << 7 if kind == "e4m3" else (bits & 8) << 12 | (bits & 7) << 9
         value = jax.lax.bitcast_convert_type(half.astype(jnp.int16), jnp.float16).astype(jnp.float32)
         return value * (2.0**8 if kind == "e4m3" else 2.0**14)
-    # The last bits of 2**23 count ones.
     offset = 128 if kind == "int8" else 0
-    return jax.lax.bitcast_convert_type((bits & 255) ^ (0x4B000000 | offset), jnp.float32) - (2.0**23 + offset)
+    return raised((bits & 255) ^ offset) - (2.0**23 + offset)
+
+
+def raised(numbers: Array) -> Array:
+    """2**23 plus each whole number below that, in float32, whose last bits then count ones."""
+    return jax.lax.bitcast_convert_type(numbers.astype(jnp.int32) | 0x4B000000, jnp.float32)
 
 
 def dot(a: Array, b: Array, *, transpose_b: bool = False) -> Array:

@@ -9,7 +9,15 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from pallas_kernels._common import TARGET_PROGRAMS, block_size, check_addressable, dot, pad_to_blocks, widen
+from pallas_kernels._common import (
+    SMALLEST_BLOCK,
+    TARGET_PROGRAMS,
+    block_size,
+    check_addressable,
+    dot,
+    pad_to_blocks,
+    widen,
+)
 
 _BLOCK_BYTES = 16 * 1024  # of queries, keys or values, so that the smallest shared memory holds two stages
 _MAX_SPLITS = 16
@@ -43,7 +51,7 @@ def paged_tree_attention(
 ) -> Array:
     """Each node attends to its row's cached tokens, and to the nodes that `mask` shows it.
 
-    A causal mask makes it prefill, and a single node plain decoding. Returns float32 in the shape of `queries`.
+    A causal mask makes it prefill, and a single node plain decoding. The result is like `queries`.
 
     Args:
         queries: [batch, nodes, heads, head_size].
@@ -77,12 +85,6 @@ def paged_tree_attention(
     block_keys = block_size(_BLOCK_BYTES // (width * dtype.itemsize), 64)
     block_queries = block_size(nodes * group, block_keys)
 
-    # All the heads that share a KV head become rows of one matrix, so its keys are read once.
-    by_kv_head = queries.reshape(batch, nodes, kv_heads, group, head_size).swapaxes(1, 2)
-    rows = pad_to_blocks(by_kv_head.reshape(batch, kv_heads, -1, head_size).astype(dtype), block_queries, width)
-    keys, values = (pad_to_blocks(x.swapaxes(1, 2).astype(dtype), block_keys, width) for x in (keys, values))
-    # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
-    keys, values = jnp.where(jnp.isfinite(values), keys, jnp.nan), jnp.where(jnp.isfinite(values), values, 0)
     firsts = None  # the first position that each query sees
     if window:
         firsts = lengths[:, None] + mask.sum(axis=-1, dtype=jnp.int32) - window
@@ -90,25 +92,22 @@ def paged_tree_attention(
         mask &= jax.lax.cumsum(mask.astype(jnp.int32), axis=2, reverse=True) <= window
     row_mask = pad_to_blocks(jnp.repeat(mask, group, axis=1).astype(jnp.int8), block_queries, block_keys)
 
-    query_blocks = rows.shape[2] // block_queries
+    query_blocks = pl.cdiv(nodes * group, block_queries)
     most_blocks = pl.cdiv(page_table.shape[1] * page_size, block_keys)
     splits = max(1, min(TARGET_PROGRAMS // (batch * kv_heads * query_blocks), most_blocks, _MAX_SPLITS))
 
     scales = None if pool_scales is None else pool_scales.ravel()
     past = pool.reshape(-1, head_size), scales, jnp.full(1, layer, jnp.int32), page_table, lengths
-    tree_spec = pl.BlockSpec((None, None, *keys.shape[2:]), lambda b, h, q, s: (b, h, 0, 0))
-    column = jax.ShapeDtypeStruct((splits, *rows.shape[:3]), jnp.float32)
+    column = jax.ShapeDtypeStruct((splits, batch, kv_heads, query_blocks * block_queries), jnp.float32)
     column_spec = pl.BlockSpec((None, None, None, block_queries), lambda b, h, q, s: (s, b, h, q))
     sizes = {"kv_heads": kv_heads, "pages": pages, "page_size": page_size, "group": group, "splits": splits}
     peak, total, weighted = pl.pallas_call(
         functools.partial(_kernel, scale=scale, block_keys=block_keys, first_node=tree - nodes, window=window, **sizes),
-        out_shape=[column, column, jax.ShapeDtypeStruct((splits, *rows.shape), jnp.float32)],
+        out_shape=[column, column, jax.ShapeDtypeStruct((*column.shape, width), jnp.float32)],
         grid=(batch, kv_heads, query_blocks, splits),
         in_specs=[
-            pl.BlockSpec((None, None, block_queries, width), lambda b, h, q, s: (b, h, q, 0)),
-            tree_spec,
-            tree_spec,
-            pl.BlockSpec((None, block_queries, keys.shape[2]), lambda b, h, q, s: (b, q, 0)),
+            *[pl.BlockSpec()] * 3,
+            pl.BlockSpec((None, block_queries, row_mask.shape[2]), lambda b, h, q, s: (b, q, 0)),
             pl.BlockSpec((None, block_queries), lambda b, h, q, s: (b, q)) if window else None,
             *jax.tree.map(lambda _: pl.BlockSpec(), past),
         ],
@@ -120,16 +119,48 @@ def paged_tree_attention(
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
         interpret=interpret,
         name="paged_tree_attention",
-    )(rows, keys, values, row_mask, firsts, *past)
+    )(*(x.astype(dtype) for x in (queries, keys, values)), row_mask, firsts, *past)
 
-    highest = peak.max(axis=0)
     if sinks is not None:
-        sinks = pad_to_blocks(jnp.tile(sinks.reshape(kv_heads, group), nodes), block_queries)
-        highest = jnp.maximum(highest, sinks)
-    fade = jnp.exp(peak - highest)
-    total = (total * fade).sum(axis=0) + (0 if sinks is None else jnp.exp(sinks - highest))
-    output = (weighted * fade[..., None]).sum(axis=0) / jnp.where(total == 0, 1, total)[..., None]
-    return output[:, :, : nodes * group, :head_size].reshape(by_kv_head.shape).swapaxes(1, 2).reshape(queries.shape)
+        sinks = pad_to_blocks(jnp.tile(sinks.reshape(kv_heads, group), nodes), SMALLEST_BLOCK)
+    return pl.pallas_call(
+        functools.partial(_merge, group=group),
+        out_shape=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
+        grid=(batch, kv_heads, pl.cdiv(nodes * group, SMALLEST_BLOCK)),
+        in_specs=[
+            *[pl.BlockSpec((splits, None, None, SMALLEST_BLOCK), lambda b, h, q: (0, b, h, q))] * 2,
+            pl.BlockSpec((splits, None, None, SMALLEST_BLOCK, width), lambda b, h, q: (0, b, h, q, 0)),
+            None if sinks is None else pl.BlockSpec((None, SMALLEST_BLOCK), lambda b, h, q: (h, q)),
+        ],
+        compiler_params=pltriton.CompilerParams(num_warps=4),
+        interpret=interpret,
+        name="merge_attention",
+    )(peak, total, weighted, sinks)
+
+
+def _merge(peaks: Any, totals: Any, weighteds: Any, sinks: Any, out: Any, *, group: int) -> None:
+    """Joins the splits' softmaxes for a block of queries, and puts each query back with its node."""
+    splits, block_queries, width = weighteds.shape
+    highest = functools.reduce(jnp.maximum, [peaks[split] for split in range(splits)])
+    total: Any = 0.0
+    if sinks is not None:
+        highest = jnp.maximum(highest, sinks[...])
+        total = jnp.exp(sinks[...] - highest)
+    weighted: Any = 0.0
+    for split in range(splits):
+        fade = jnp.exp(peaks[split] - highest)
+        total, weighted = total + totals[split] * fade, weighted + weighteds[split] * fade[:, None]
+
+    place, inside = _query_places(out, group, block_queries, width)
+    pltriton.store(place, (weighted / jnp.where(total == 0, 1, total)[:, None]).astype(out.dtype), mask=inside)
+
+
+def _query_places(array: Any, group: int, count: int, width: int) -> tuple[Any, Array]:
+    """This program's queries, and those that exist. The heads that share a KV head are rows of one matrix."""
+    query = (pl.program_id(2) * count + jnp.arange(count, dtype=jnp.int32))[:, None]
+    node, head = query // group, pl.program_id(1) * group + query % group
+    dimensions = jnp.arange(width, dtype=jnp.int32)[None, :]
+    return array.at[pl.program_id(0), node, head, dimensions], (node < array.shape[1]) & (dimensions < array.shape[3])
 
 
 def _kernel(
@@ -145,11 +176,12 @@ def _kernel(
     splits: int,
 ) -> None:
     """One block of queries against one split of the cached keys. The last split takes the tree too."""
-    query_block, tree_keys, tree_values, tree_mask, firsts, *past = refs
+    all_queries, tree_keys, tree_values, tree_mask, firsts, *past = refs
     pool, pool_scales, layer, page_table, lengths, *outputs = past
     row, kv_head, block_index, split = (pl.program_id(axis) for axis in range(4))
-    queries, length = query_block[...], lengths[row]
-    block_queries, width = queries.shape
+    (block_queries, width), length = outputs[-1].shape, lengths[row]
+    place, inside = _query_places(all_queries, group, block_queries, width)
+    queries = pltriton.load(place, mask=inside, other=0)
     oldest = jnp.maximum(length + 1 - window, 0) if window else 0
     dimensions = jnp.arange(width, dtype=jnp.int32)[None, :]
     first_key = (layer[0] * 2 * kv_heads + kv_head) * (pages * page_size)
@@ -182,8 +214,16 @@ def _kernel(
         return absorb(state, read(first_key), read(first_value), visible)
 
     def absorb_tree(block: Array, state: _Softmax) -> _Softmax:
-        nodes = pl.ds(pl.multiple_of(block * block_keys, block_keys), block_keys)
-        return absorb(state, tree_keys[nodes, :], tree_values[nodes, :], tree_mask[:, nodes] != 0)
+        nodes = (block * block_keys + jnp.arange(block_keys, dtype=jnp.int32))[:, None]
+        wanted = (nodes < tree_keys.shape[1]) & (dimensions < pool.shape[1])
+        keys, values = (
+            pltriton.load(side.at[row, nodes, kv_head, dimensions], mask=wanted, other=0)
+            for side in (tree_keys, tree_values)
+        )
+        # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
+        sound = jnp.abs(values.astype(jnp.float32)) < jnp.inf
+        visible = tree_mask[:, pl.ds(pl.multiple_of(block * block_keys, block_keys), block_keys)] != 0
+        return absorb(state, jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0), visible)
 
     column = jnp.zeros(block_queries, jnp.float32)
     state = _Softmax(column + _MASKED, column, jnp.zeros(queries.shape, jnp.float32))
@@ -191,7 +231,7 @@ def _kernel(
     state = jax.lax.fori_loop(blocks * split // splits, blocks * (split + 1) // splits, absorb_cached, state)
 
     last_node = first_node + ((block_index + 1) * block_queries - 1) // group
-    tree_blocks = jnp.minimum(last_node // block_keys + 1, tree_keys.shape[0] // block_keys)
+    tree_blocks = jnp.minimum(last_node // block_keys + 1, pl.cdiv(tree_keys.shape[1], block_keys))
     state = jax.lax.fori_loop(0, jnp.where(split == splits - 1, tree_blocks, 0), absorb_tree, state)
     for output, value in zip(outputs, state, strict=True):
         output[...] = value

@@ -1,19 +1,15 @@
 """The matmul of a mixture of experts: each row meets its own expert's matrix, and no other matrix is read."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
-from pallas_kernels._blocks import MOST_BLOCK_ROWS, Outputs, Product, in_blocks
-from pallas_kernels._common import block_size, dot, pad_to_blocks
-from pallas_kernels.matmul import quantized_product
-
-_STEP = 64  # inputs
+from pallas_kernels._blocks import MOST_BLOCK_ROWS, in_blocks
+from pallas_kernels._common import Tiles, block_size
+from pallas_kernels.matmul import float_product, quantized_product
 
 
 @functools.partial(jax.jit, static_argnames=["count", "element", "scale", "interpret"])
@@ -53,25 +49,13 @@ def grouped_matmul(
 
     x = x[sources // (rows // len(x))]
     product = (
-        _float_product(x, weight) if scales is None else quantized_product(x, weight, scales, zeros, element, scale)
+        float_product(x, weight) if scales is None else quantized_product(x, weight, scales, zeros, element, scale)
     )
     y = in_blocks(
-        product._replace(name=f"grouped_{product.name}"), interpret, jnp.where(owners < count, owners, -1), count
+        product._replace(name=f"grouped_{product.name}"),
+        Tiles(),
+        interpret,
+        jnp.where(owners < count, owners, -1),
+        count,
     )
     return y.at[places].get(mode="fill", fill_value=0)
-
-
-def _float_product(x: Array, weight: Array) -> Product:
-    inputs = x.shape[1]
-    if (weight.shape[1:], weight.dtype) != ((inputs,), x.dtype):
-        raise ValueError(f"the weight must be {x.dtype} with {inputs} inputs, not {weight.dtype} {list(weight.shape)}")
-
-    def add_step(step: Array, block: Outputs, x: Any, weight: Any) -> Array:
-        columns, inside = pl.ds(pl.multiple_of(step * _STEP, _STEP), _STEP), block.inside[:, None]
-        if inputs % _STEP:
-            inside &= (step * _STEP + jnp.arange(_STEP, dtype=jnp.int32) < inputs)[None, :]
-        return dot(
-            pltriton.load(weight.at[block.run, columns], mask=inside, other=0), x[0, :, columns], transpose_b=True
-        )
-
-    return Product("matmul", add_step, pl.cdiv(inputs, _STEP), [pad_to_blocks(x, _STEP)[None]], [weight])

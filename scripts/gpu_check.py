@@ -1,4 +1,6 @@
-"""Checks the Pallas route on this machine's GPU, and times it. It needs no network and no install, only JAX.
+"""Checks the Pallas route on this machine's GPU, and times it. It needs no network and no install.
+
+JAX is enough, but for the last parts, which time transformers.
 
 Each part runs in a process of its own, so that a compiler abort or a hang costs that part alone.
 """
@@ -6,6 +8,7 @@ Each part runs in a process of its own, so that a compiler abort or a hang costs
 import argparse
 import functools
 import itertools
+import os
 import subprocess
 import sys
 import time
@@ -26,16 +29,19 @@ from jaxinfer.engine.timing import time_passes
 from jaxinfer.evals.kernels import attention_inputs, delta_inputs, random_weight
 from jaxinfer.evals.steps import best_seconds, bytes_per_step, measure_bandwidth, time_drafted_steps, time_steps
 from jaxinfer.evals.synthetic import SHAPES, random_model
+from jaxinfer.evals.tuning import try_graphs
 from jaxinfer.models.config import DeltaNet
 from jaxinfer.ops.attention import Scoring
-from jaxinfer.ops.device import choose_route, device_name
+from jaxinfer.ops.device import available_routes, choose_route, device_name
 from jaxinfer.ops.experts import Picks
 from jaxinfer.ops.formats import FORMATS, INT8, LAYOUTS
+from jaxinfer.ops.heads import Turn
 from jaxinfer.ops.pallas import PallasRoute
-from jaxinfer.ops.quantized import Quantized
+from jaxinfer.ops.plans import Tuning
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.rows import Rows
 from jaxinfer.quant.weight import matmul
+from scripts.racing.static_cache import time_compiled_steps
 
 PART_LIMIT_S = 240
 TOLERANCES = {
@@ -82,8 +88,8 @@ def check_int8_activations(route: Route, dry_run: bool) -> Findings:
 
 
 @functools.partial(jax.jit, static_argnames=["route", "dtype"])
-def product(route: Route, x: jax.Array, weight: Quantized, dtype: str) -> jax.Array:
-    return route.quantized_linear(Rows(x, jnp.ones(len(x), bool)), weight, dtype)
+def product(route: Route, x: jax.Array, weight: Any, dtype: str) -> jax.Array:
+    return matmul(route, Rows(x, jnp.ones(len(x), bool)), weight, dtype)
 
 
 def check_attention(route: Route, dry_run: bool) -> Findings:
@@ -109,6 +115,17 @@ def check_attention(route: Route, dry_run: bool) -> Findings:
         )
         label = f"{nodes} nodes after {lengths}, {heads}/{kv_heads} heads of {size}"
         yield compare(label + ", a window and sinks" * bool(scoring.window), actual, expected, dtype)
+
+
+def check_heads(route: Route, dry_run: bool) -> Findings:
+    for rows, heads, kv_heads, size, half, normed in [(16, 32, 8, 128, 64, False), (5, 7, 1, 80, 20, True)]:
+        qkv = jax.random.normal(jax.random.key(0), (rows, heads + 2 * kv_heads, size))
+        turn = Turn(jnp.arange(rows), jnp.linspace(0, 1, half), 1.1, *(qkv[0, :2] if normed else ()))
+        actual, expected = (
+            jnp.concatenate(one.split_heads(qkv, kv_heads, turn, turn.positions >= 0), axis=1)
+            for one in (route, Route())
+        )
+        yield compare(f"{heads}/{kv_heads} heads of {size}{', with norms' * normed}", actual, expected, "float32")
 
 
 def check_experts(route: Route, dry_run: bool) -> Findings:
@@ -256,10 +273,39 @@ def time_shape(
         yield True, f"memory peaked at {peak / 1e9:.1f} GB"
 
 
+def check_hopper(route: Route, dry_run: bool) -> Findings:
+    """What the route pallas-hopper changes, beside the usual kernels."""
+    if "pallas-hopper" not in available_routes() and not (dry_run and jax.__version_info__ >= (0, 11)):
+        yield True, "not run: it needs a Hopper card, or for a dry run JAX 0.11"
+        return
+    hopper, (inputs, outputs) = PallasRoute(interpret=dry_run, hopper=True), (128, 64) if dry_run else (4096, 28_672)
+    for quant, rows in itertools.product(["fp8", "int8", None], [3] if dry_run else [16, 512]):
+        x, plain = (jax.random.normal(jax.random.key(n), (n, inputs)) for n in (rows, outputs))
+        weight = jax.device_put(random_weight(FORMATS[quant], outputs, inputs)) if quant else plain.astype("bfloat16")
+        usual, mosaic = (functools.partial(product, one, x, weight, "bfloat16") for one in (route, hopper))
+        yield compare(f"{quant or 'bf16'}, {rows} x {inputs} x {outputs}", mosaic(), usual(), "bfloat16")
+        yield True, f"{1e3 * best_seconds(mosaic):.3f} ms, and {1e3 * best_seconds(usual):.3f} on {route.name}"
+
+
+def check_one_graph(route: Route, dry_run: bool) -> Findings:
+    assert isinstance(route, PallasRoute)
+    model = random_model(SHAPES["tiny" if dry_run else "Llama-3.2-1B"], route, "bfloat16", "int8")
+    for one_graph, seconds, fault in try_graphs(model, route, Tuning()):
+        seen = fault or f"{1e3 * seconds:.2f} ms a step"
+        yield not fault, f"{'one graph' if one_graph else 'several graphs'}: {seen}"
+
+
+def time_transformers(shape: str, route: Route, dry_run: bool) -> Findings:
+    config, device = (SHAPES["tiny"], "cpu") if dry_run else (SHAPES[shape], "cuda")
+    seconds, error = time_compiled_steps(config, device, context=20 if dry_run else 1024, steps=2 if dry_run else 32)
+    yield error < 0.2, f"bfloat16 on {device}: {1e3 * seconds:.2f} ms a step; logits within {error:.1e} of uncached"
+
+
 PARTS: dict[str, Callable[[Route, bool], Findings]] = {
     "matmul": check_matmul,
     "int8-activations": check_int8_activations,
     "attention": check_attention,
+    "heads": check_heads,
     "large-pool": check_large_pool,
     "loop": check_loop,
     "experts": check_experts,
@@ -281,10 +327,15 @@ PARTS: dict[str, Callable[[Route, bool], Findings]] = {
         )
         for quant, kv_dtype in (("int4", "int8"), ("fp8", "fp8"), ("nvfp4", None), ("mxfp4", None))
     },
+    "hopper": check_hopper,
+    "one-graph": check_one_graph,
+    **{f"transformers-{one}": functools.partial(time_transformers, one) for one in ("Llama-3.1-8B", "Llama-3.2-1B")},
 }
 
 
 def run_part(name: str, dry_run: bool) -> bool:
+    if name.startswith("transformers"):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch needs the card's memory
     try:
         route = choose_route("pallas-interpret" if dry_run else "pallas")
     except ModelError as error:

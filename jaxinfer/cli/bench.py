@@ -10,6 +10,7 @@ import click
 from jaxinfer.cli.load import load_options, measure_load
 from jaxinfer.cli.options import INPUT_FILE, model_options, sampling_options
 from jaxinfer.cli.startup import load_llm, warm_up
+from jaxinfer.cli.tune import tune
 from jaxinfer.errors import RequestError
 from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
 from jaxinfer.host import format_bytes, peak_memory
@@ -53,6 +54,9 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 @click.option("--prompts", "prompts_file", type=INPUT_FILE, help="Use these prompts, not the built-in ones.")
 @click.option("--raw", is_flag=True, help="Use no chat template.")
 @click.option("--steps", is_flag=True, help="Time single steps by the size of their tree, in place of prompts.")
+@click.option(
+    "--tune", "tuning", is_flag=True, help="Find the fastest kernels for this model on this GPU, and keep them."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
 @load_options
 @model_options
@@ -61,6 +65,7 @@ def bench(
     prompts_file: Path | None,
     raw: bool,
     steps: bool,
+    tuning: bool,
     as_json: bool,
     load: dict[str, Any],
     model: dict[str, Any],
@@ -73,6 +78,11 @@ def bench(
     from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth
 
     prompts, params = read_prompts(prompts_file or BUILT_IN_PROMPTS), SamplingParams(**sampling)
+    if tuning:
+        if prompts_file or raw or steps or as_json or load["load"] or load["url"]:
+            raise click.UsageError("--tune takes only the model's options")
+        tune(model)
+        return
     if load["load"]:
         if raw or steps or params != SamplingParams(max_tokens=params.max_tokens):
             raise click.UsageError("--load sends greedy chats, so it takes no --raw, --steps or sampling options")

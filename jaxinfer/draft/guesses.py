@@ -6,7 +6,6 @@ target has found likely after the last two tokens, and after the last one.
 
 from typing import NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -91,12 +90,14 @@ class Tables(NamedTuple):
 
 def suffix_matches(sequences: Sequences) -> Array:
     """int8 [batch, width]: for each position, how many tokens up to it equal the row's last ones."""
-
-    def extend(back: Array, matches: Array) -> Array:
-        token = sequences.tokens_at(sequences.lengths[:, None] + back)[:, 0]
-        return longer_matches(sequences, matches, jnp.where(sequences.lengths + back >= 0, token, -1))
-
-    return jax.lax.fori_loop(-_LONGEST_MATCH, 0, extend, jnp.zeros(sequences.tokens.shape, jnp.int8))
+    width = sequences.tokens.shape[1]
+    places = sequences.lengths[:, None] + jnp.arange(-_LONGEST_MATCH, 0)
+    last = jnp.where(places >= 0, sequences.tokens_at(places), -1)
+    padded = jnp.pad(sequences.tokens, [(0, 0), (_LONGEST_MATCH - 1, 0)], constant_values=-2)
+    matches = jnp.zeros(sequences.tokens.shape, jnp.int8)
+    for at in range(_LONGEST_MATCH):  # unrolled, it is one kernel
+        matches = jnp.where(padded[:, at : at + width] == last[:, at, None], matches + 1, 0)
+    return matches
 
 
 def longer_matches(sequences: Sequences, matches: Array, token: Array) -> Array:

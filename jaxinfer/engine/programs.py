@@ -46,8 +46,16 @@ def run_prefill(model: Model, drafter: Drafter, resident: Resident, batch: Batch
     return _run(functools.partial(loop.prefill, chunk=chunk), model, drafter, resident, batch)
 
 
-@functools.partial(jax.jit, donate_argnames="resident")
-def run_decode(
+def run_decode(model: Model, *arguments: Any) -> tuple[Resident, Batch]:
+    return decode_program(model.route)(model, *arguments)
+
+
+@functools.cache
+def decode_program(route: Route) -> Any:
+    return jax.jit(_decode, donate_argnames="resident", compiler_options=route.loop_options)
+
+
+def _decode(
     model: Model, drafter: Drafter, resident: Resident, batch: Batch, costs: Costs, steps: Array
 ) -> tuple[Resident, Batch]:
     return _run(loop.decode, model, drafter, resident, batch, costs=costs, max_steps=steps)

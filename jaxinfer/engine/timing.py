@@ -108,7 +108,7 @@ def _curve(seconds: dict[int, float], nodes: np.ndarray, *, convex: bool = True)
 def _remembered(model: Model, batch: int, nodes: int) -> dict[int, float]:
     if model.placement.spans_hosts:  # they must all run the passes, whatever each has on its disk
         return time_passes(model, batch, nodes)
-    software = _FORMAT_VERSION, __version__, jax.__version__, model.route.name
+    software = _FORMAT_VERSION, __version__, jax.__version__, model.route
     layouts = sorted(kind.layout for kind in formats_in(model.params))
     work = model.config, layouts, model.precision, model.dtype, model.placement.shares, batch, nodes
     key = hashlib.sha256(repr((software, device_name(), processor_name(), work)).encode()).hexdigest()[:24]

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxinfer.decode.costs import MAX_NODES, Costs
 from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
 from jaxinfer.decode.loop import State, decode
 from jaxinfer.decode.sequences import Sequences
+from jaxinfer.draft.lookup import Lookup
 from jaxinfer.draft.model import ModelDrafter
 from jaxinfer.models.model import Model
 from jaxinfer.ops.memory import host_buffer, to_device
@@ -59,10 +61,17 @@ def time_drafted_steps(target: Model, small: Model, *, context: int, steps: int)
     return statistics.median(seconds for seconds, _ in runs), float(runs[0][1].ledger.draft_s[0]) / unit / steps
 
 
+def try_loop(model: Model) -> tuple[float, np.ndarray]:
+    """Seconds a step with lookup growing its trees, and the tokens that a few such steps give."""
+    costs = Costs(np.ones(17), np.zeros(17))
+    runs = [_run_steps(model, Lookup(), costs, context=64, steps=8) for _ in range(4)][1:]
+    return statistics.median(seconds for seconds, _ in runs), np.asarray(runs[0][1].sequences.tokens)
+
+
 def _run_steps(model: Model, drafter: Drafter, costs: Costs, context: int, steps: int) -> tuple[float, State]:
     state = jax.block_until_ready(_start(model, drafter, context, steps))
-    started = time.perf_counter()
-    state = jax.block_until_ready(_decode(replace(model, end_tokens=()), drafter, costs, state, steps))
+    run, started = _decode_program(model.route), time.perf_counter()
+    state = jax.block_until_ready(run(replace(model, end_tokens=()), drafter, costs, state, steps))
     seconds = (time.perf_counter() - started) / steps
     if (taken := np.asarray(state.sequences.steps)[0]) != steps:
         raise RuntimeError(f"the loop ended after {taken} of {steps} steps")
@@ -84,7 +93,11 @@ def _start(model: Model, drafter: Drafter, context: int, steps: int) -> State:
     return model.on_each_device(start, WHOLE, outputs=model.placement.split)(drafter)
 
 
-@functools.partial(jax.jit, donate_argnames="state")
+@functools.cache
+def _decode_program(route: Route) -> Any:
+    return jax.jit(_decode, donate_argnames="state", compiler_options=route.loop_options)
+
+
 def _decode(model: Model, drafter: Drafter, costs: Costs, state: State, steps: int) -> State:
     own = model.placement.split
     return model.on_each_device(decode, WHOLE, WHOLE, own, WHOLE, outputs=own)(drafter, costs, state, steps)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import logging
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -12,7 +13,13 @@ from jaxinfer.ops.cpu.build import BuildError, supported_instruction_sets
 from jaxinfer.ops.native import NativeRoute, load_library
 from jaxinfer.ops.route import Route
 
+if TYPE_CHECKING:
+    from jaxinfer.ops.plans import Tuning
+
 logger = logging.getLogger(__name__)
+
+_PALLAS_ROUTES = "pallas", "pallas-tuned", "pallas-int8", "pallas-hopper", "pallas-interpret"
+_AMPERE, _HOPPER = 8, 9
 
 
 @functools.cache
@@ -23,17 +30,8 @@ def choose_route(name: str = "auto") -> Route:
         return _fastest_route(backend)
     if name == "xla":
         return Route()
-    if name in ("pallas", "pallas-int8", "pallas-interpret"):
-        if name != "pallas-interpret" and not _has_triton_gpu():
-            raise ModelError(f"route {name!r} needs an NVIDIA GPU from Ampere on, and JAX runs on {device_name()}")
-        if not _jax_has_triton():
-            raise ModelError(
-                f"route {name!r} needs Pallas's Triton backend, which JAX {jax.__version__} lacks; "
-                "install 'jax<0.12.2', or choose the route xla"
-            )
-        from jaxinfer.ops.pallas import PallasRoute  # Pallas is slow to import
-
-        return PallasRoute(interpret=name == "pallas-interpret", int8_activations=name == "pallas-int8")
+    if name in _PALLAS_ROUTES:
+        return _pallas_route(name)
     if name.partition("-")[0] == "native":
         if backend != "cpu":
             raise ModelError(f"route {name!r} needs the CPU, and JAX runs on {device_name()}; set JAX_PLATFORMS=cpu")
@@ -43,12 +41,33 @@ def choose_route(name: str = "auto") -> Route:
             raise ModelError(f"this CPU has no route {name!r}; it has {', '.join(route.name for route in routes)}")
         load_library(route.isa)
         return route
-    raise ModelError(f"unknown route {name!r}; choose auto, native, pallas, pallas-int8, pallas-interpret or xla")
+    raise ModelError(f"unknown route {name!r}; choose auto, native, {', '.join(_PALLAS_ROUTES)} or xla")
+
+
+def _pallas_route(name: str) -> Route:
+    if name != "pallas-interpret" and _gpu_generation() < _AMPERE:
+        raise ModelError(f"route {name!r} needs an NVIDIA GPU from Ampere on, and JAX runs on {device_name()}")
+    if name == "pallas-hopper" and _gpu_generation() != _HOPPER:
+        raise ModelError(f"route {name!r} needs a Hopper GPU, such as an H100, and JAX runs on {device_name()}")
+    if not _jax_has_triton():
+        raise ModelError(
+            f"route {name!r} needs Pallas's Triton backend, which JAX {jax.__version__} lacks; "
+            "install 'jax<0.12.2', or choose the route xla"
+        )
+    from jaxinfer.ops.pallas import PallasRoute  # Pallas is slow to import
+
+    tuning = _saved_tuning() if name == "pallas-tuned" else None
+    if name == "pallas-tuned" and tuning is None:
+        raise ModelError(f"route {name!r} needs `jaxinfer bench --tune` to have run on this card, with this JAX")
+    return PallasRoute(name == "pallas-interpret", name == "pallas-int8", name == "pallas-hopper", tuning)
 
 
 def available_routes() -> list[str]:
-    """The names that `choose_route` takes here, fastest first."""
-    names = ["pallas", "pallas-int8"] if _has_triton_gpu() else []
+    """The names that `choose_route` takes here. The first is that of "auto"."""
+    names = []
+    if _gpu_generation() >= _AMPERE:
+        names += ["pallas-tuned"] * bool(_saved_tuning()) + ["pallas", "pallas-int8"]
+        names += ["pallas-hopper"] * (_gpu_generation() == _HOPPER)
     if jax.default_backend() == "cpu":
         with contextlib.suppress(BuildError):
             names += [NativeRoute(isa).name for isa in supported_instruction_sets()]
@@ -57,8 +76,8 @@ def available_routes() -> list[str]:
 
 
 def _fastest_route(backend: str) -> Route:
-    if _has_triton_gpu():
-        return choose_route("pallas")
+    if _gpu_generation() >= _AMPERE:
+        return choose_route("pallas-tuned" if _saved_tuning() else "pallas")
     try:
         if backend == "cpu":
             return choose_route("native")
@@ -73,9 +92,18 @@ def _jax_has_triton() -> bool:
     return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
-def _has_triton_gpu() -> bool:
+def _saved_tuning() -> "Tuning | None":
+    if not _jax_has_triton():
+        return None
+    from jaxinfer.ops.plans import saved_tuning
+
+    return saved_tuning()
+
+
+def _gpu_generation() -> int:
+    """NVIDIA's major compute capability, or 0."""
     major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
-    return jax.default_backend() == "gpu" and major.isdigit() and int(major) >= 8
+    return int(major) if jax.default_backend() == "gpu" and major.isdigit() else 0
 
 
 def device_name() -> str:

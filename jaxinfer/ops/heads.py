@@ -21,10 +21,14 @@ class Turn(NamedTuple):
     key_gain: Array | None = None
     epsilon: float = 0.0
 
+    def cosines_and_sines(self) -> tuple[Array, Array]:
+        """Each [rows, half]."""
+        angles = self.positions.astype(jnp.float32)[:, None] * self.frequencies
+        return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
+
 
 def split_heads(qkv: Array, kv_heads: int, turn: Turn) -> tuple[Array, Array, Array]:
-    angles, half = turn.positions.astype(jnp.float32)[:, None, None] * turn.frequencies, len(turn.frequencies)
-    cos, sin = jnp.cos(angles) * turn.magnitude, jnp.sin(angles) * turn.magnitude
+    (cos, sin), half = (part[:, None] for part in turn.cosines_and_sines()), len(turn.frequencies)
 
     def turned(heads: Array, gain: Array | None) -> Array:
         low, high, rest = jnp.split(rms_norm(heads, gain, turn.epsilon), [half, 2 * half], axis=-1)

@@ -1,6 +1,7 @@
 """Every operation that the engine runs, as plain XLA. The other routes override what they do faster."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,11 @@ class Route:
     def prefill_chunks(self) -> tuple[int, ...]:
         """The sizes that a piece of a prompt is padded to, in rising order."""
         return (32, 128, 512)
+
+    @property
+    def loop_options(self) -> dict[str, Any] | None:
+        """For the compiler of the decoding loop."""
+        return None
 
     def pool_dtype(self, dtype: str) -> str:
         """How the cache is stored. On a CPU, XLA widens a whole bfloat16 array to reach any part of it."""

@@ -1,1 +1,1 @@
-"""The parts of `race.py`."""
+"""The peers and the chart, for the benchmarks beside this folder."""

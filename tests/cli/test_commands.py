@@ -88,6 +88,12 @@ def test_bench_times_users(tiny, tmp_path, monkeypatch):
     assert re.search(r"route native-.*p95.*users: 2 +3 +0%( +[\d.]+){5}", out, re.DOTALL)
 
 
+def test_a_cpu_has_nothing_to_tune(tiny):
+    status, _, error = run("bench", "-m", tiny, "--tune")
+    assert status != 0
+    assert "the route here is native-" in error
+
+
 def test_info_names_the_route():
     assert re.search(r"^route +native-", run("info")[1], re.MULTILINE)
 

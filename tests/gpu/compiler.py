@@ -5,8 +5,11 @@ Run as a process of its own, with JAX's CUDA plugin on the path: a compiler erro
 
 import json
 import math
+import os
 import re
 import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -15,6 +18,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
 
+import pallas_kernels
 from jaxinfer.cache.paged import pages_for
 from jaxinfer.decode.costs import Costs
 from jaxinfer.decode.ledger import Ledger
@@ -22,7 +26,7 @@ from jaxinfer.draft import as_drafter
 from jaxinfer.draft.block import BlockDrafter
 from jaxinfer.draft.eagle import EagleDrafter
 from jaxinfer.engine.batch import Shape, pack, widths_up_to
-from jaxinfer.engine.programs import new_resident, run_decode, run_prefill
+from jaxinfer.engine.programs import decode_program, new_resident, run_prefill
 from jaxinfer.engine.request import Notes
 from jaxinfer.evals.kernels import attention_inputs, random_weight
 from jaxinfer.evals.synthetic import SHAPES, random_model
@@ -30,9 +34,11 @@ from jaxinfer.loading.speculator import build_speculator, parts_of
 from jaxinfer.loading.speculator_config import read_speculator_config
 from jaxinfer.ops.attention import Scoring
 from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.formats import LAYOUTS
+from jaxinfer.ops.formats import FP8, INT8, LAYOUTS
+from jaxinfer.ops.heads import Turn
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.rows import Rows
+from jaxinfer.quant.weight import matmul
 from jaxinfer.train.drafter import shape_for
 
 POOL_PAGES = 4099  # a number that appears in no other shape, and puts an 8-bit pool past 4 GiB
@@ -107,14 +113,14 @@ def large_results(text, elements):
     return found
 
 
-def compile_for(device, program, *arguments):
+def compile_for(device, program, *arguments, options=None):
     def placed(leaf):
         is_array = hasattr(leaf, "shape")
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=SingleDeviceSharding(device)) if is_array else leaf
 
     with use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(device.device_kind, None, "cuda"))):
         lowered = program.trace(*jax.tree.map(placed, arguments)).lower(lowering_platforms=("cuda",))
-    return lowered.compile()
+    return lowered.compile(options)
 
 
 def count_kernels(text):
@@ -122,7 +128,7 @@ def count_kernels(text):
 
 
 def compile_kernels(card):
-    """Every layout's matmul for a tree and for prefill, the integer and grouped ones, and both 8-bit caches."""
+    """Every layout's matmul for a tree and for prefill, the integer, grouped and float ones, and both 8-bit caches."""
     weights = [random_weight(kind, 1000, 1024) for kind in LAYOUTS.values()]
     xs = [jnp.ones((count, 1024)) for count in (16, 512)]
     caches = [attention_inputs([100], 16, 32, 8, 128, dtype) for dtype in ("int8", "fp8")]
@@ -137,10 +143,30 @@ def compile_kernels(card):
             products.append(
                 route.grouped_linear(each, Picks(each.x[:, :2].astype(jnp.int32), None, 8), weight, "bfloat16")
             )
+        products.append(pallas_kernels.float_matmul(xs[0].astype(jnp.bfloat16), xs[1].astype(jnp.bfloat16)))
+        turn = Turn(jnp.arange(16), xs[0][0, :20], query_gain=xs[0][1, :80], key_gain=xs[0][2, :80])
+        products.append(route.split_heads(xs[0][:, :720].reshape(16, 9, 80), 1, turn, rows[0].live))
         scorings = Scoring(0.1), Scoring(0.1, 50, xs[0][0, :32])
         return products, [route.attention(*cache, scoring) for cache, scoring in zip(caches, scorings, strict=True)]
 
     return count_kernels(compile_for(imaginary_device(card), program, weights, xs, caches).as_text())
+
+
+def compile_hopper():
+    """For a tree and for prefill. Returns the tensor cores' instructions, and any copies of a weight."""
+    route, xs = PallasRoute(hopper=True), [jnp.ones((count, 1024)) for count in (16, 512)]
+    weights = [*(random_weight(kind, 4096, 1024) for kind in (FP8, INT8)), jnp.ones((4096, 1024), jnp.bfloat16)]
+
+    @jax.jit
+    def program(weights, xs):
+        return [matmul(route, Rows(x, jnp.ones(len(x), bool)), one, "bfloat16") for one in weights for x in xs]
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"MOSAIC_GPU_DUMP_TO": folder, "MOSAIC_GPU_DUMP_PTX": "1"}
+        text = compile_for(imaginary_device(CARDS["sm_90"]), program, weights, xs).as_text()
+        ptx = "".join(map(Path.read_text, Path(folder).glob("*.ptx")))
+    copies = re.findall(r"= \w+\[4096,1024\]\S* (?:fusion|copy)\(", text)
+    return sorted(set(re.findall(r"wgmma\.mma_async\S*k\d+\.(\S+)", ptx))), copies
 
 
 def blank_drafter(kind, target):
@@ -155,28 +181,34 @@ def blank_drafter(kind, target):
     return BlockDrafter(net, guesses=5) if kind == "block" else EagleDrafter(net)
 
 
-def compile_programs(card, shape, dtype, quant, kv_dtype, draft, tokens=None):
-    """With `tokens`, the cache holds that many, and so does the row."""
-    device, pages = imaginary_device(card), pages_for(int(tokens)) if tokens else POOL_PAGES
+def engine_programs(config, route, dtype, quant, kv_dtype, draft, tokens=None):
+    """Each program with its arguments, and the pools. With `tokens`, the cache holds that many, and so does the row."""
+    pages = pages_for(int(tokens)) if tokens else POOL_PAGES
 
     def arguments():
-        model = random_model(SHAPES[shape], PallasRoute(), dtype, quant, kv_dtype)
-        small = random_model(SHAPES[draft], PallasRoute(), dtype, "int8") if draft in SHAPES else None
+        model = random_model(config, route, dtype, quant, kv_dtype)
+        small = random_model(SHAPES[draft], route, dtype, "int8") if draft in SHAPES else None
         drafter = blank_drafter(draft, model) if draft in ("block", "EAGLE-3") else as_drafter(small or draft)
-        return (model, drafter, new_resident(type(drafter), model, drafter, pages, SLOTS)), Costs.assumed(
-            model, small, 1
-        )
+        resident = new_resident(type(drafter), model, drafter, pages, SLOTS)
+        return (model, drafter, resident), Costs.assumed(model, small, 1)
 
     common, costs = jax.eval_shape(arguments)
     blank = Notes(jax.device_get(common[1].new_row()), Ledger.new_row())
-    config, pools = SHAPES[shape], jax.tree.leaves(common[2].pools)
+    width = widths_up_to(int(tokens or 1), config.context_length)[-1]
+    decoding, prefilling = (pack([], Shape(1, width, window, config.vocab_size), blank) for window in (160, 512))
+    programs = {
+        "decode": (decode_program(route), *common, decoding, costs, np.int32(1)),
+        "prefill": (run_prefill, *common, prefilling, 512),
+    }
+    return programs, jax.tree.leaves(common[2].pools)
+
+
+def compile_programs(card, shape, dtype, quant, kv_dtype, draft, tokens=None):
+    device, config = imaginary_device(card), SHAPES[shape]
+    programs, pools = engine_programs(config, PallasRoute(), dtype, quant, kv_dtype, draft, tokens)
     report = {"pool_bytes": sum(pool.size * pool.dtype.itemsize for pool in pools)}
-    programs = {"decode": (run_decode, 160, (costs, np.int32(1))), "prefill": (run_prefill, 512, (512,))}
-    for name, (program, window, rest) in programs.items():
-        batch = pack(
-            [], Shape(1, widths_up_to(int(tokens or 1), config.context_length)[-1], window, config.vocab_size), blank
-        )
-        compiled = compile_for(device, program, *common, batch, *rest)
+    for name, program in programs.items():
+        compiled = compile_for(device, *program)
         text, memory = compiled.as_text(), compiled.memory_analysis()
         report[name] = {
             "kernels": count_kernels(text),
@@ -193,4 +225,7 @@ def compile_programs(card, shape, dtype, quant, kv_dtype, draft, tokens=None):
 if __name__ == "__main__":
     card, *settings = sys.argv[1:]
     settings = [None if word == "none" else word for word in settings]
-    print(json.dumps(compile_programs(CARDS[card], *settings) if settings else compile_kernels(CARDS[card])))
+    if card == "hopper":
+        print(json.dumps(compile_hopper()))
+    else:
+        print(json.dumps(compile_programs(CARDS[card], *settings) if settings else compile_kernels(CARDS[card])))

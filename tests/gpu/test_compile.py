@@ -17,14 +17,14 @@ ROOT = Path(__file__).parents[2]
 needs_plugin = pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin is for Linux")
 
 
-def compiled(*arguments):
+def compiled(*arguments, module="compiler"):
     # scripts/test installs the plugin there.
     environment = os.environ | {
         "PYTHONPATH": str(Path(sys.prefix) / "gpu-compiler"),
         "JAX_PLATFORMS": "cpu",
         "XLA_FLAGS": "",
     }
-    command = [sys.executable, "-m", "tests.gpu.compiler", *arguments]
+    command = [sys.executable, "-m", f"tests.gpu.{module}", *arguments]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     return json.loads(result.stdout.splitlines()[-1])
@@ -66,7 +66,12 @@ def test_a_trained_drafter_adds_one_write_in_place(kind):
 @needs_plugin
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_compiles(card):
-    assert compiled(card) == len(LAYOUTS) + 5 + 2 + 2
+    assert compiled(card) == len(LAYOUTS) + 5 + 2 + 1 + 1 + 2 * 2
+
+
+@needs_plugin
+def test_hopper_s_tensor_cores_take_each_weight_as_it_is_stored():
+    assert compiled("hopper") == [["f32.bf16.bf16", "f32.e4m3.e4m3", "s32.s8.s8"], []]
 
 
 @needs_plugin

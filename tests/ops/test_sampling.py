@@ -39,9 +39,10 @@ def test_every_route_draws_the_same_tokens(native):
         np.testing.assert_array_equal(draw(native, logits, *values, count=8), draw(Route(), logits, *values, count=8))
 
 
-def test_summary(route):
+@pytest.mark.parametrize("count", [8, 20])
+def test_summary(route, count):
     logits = np.random.default_rng(2).normal(size=(3, 1001)).astype(np.float32)
     logits[2, 500] = np.nan
-    log_total, best = route.summarize(logits, 8, np.ones(3, bool))
+    log_total, best = route.summarize(logits, count, np.ones(3, bool))
     np.testing.assert_allclose(log_total, np.log(np.exp(logits.astype(np.float64)).sum(-1)), rtol=1e-6)
-    np.testing.assert_array_equal(best[:2], np.argsort(-logits[:2])[:, :8])
+    np.testing.assert_array_equal(best[:2], np.argsort(-logits[:2])[:, :count])

@@ -1,0 +1,64 @@
+"""From a layer's projection to its queries, keys and values, in one launch."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+
+@functools.partial(jax.jit, static_argnames=["kv_heads", "epsilon", "dtype", "interpret"])
+def split_heads(
+    qkv: Array,
+    cosines: Array,
+    sines: Array,
+    query_gain: Array | None = None,
+    key_gain: Array | None = None,
+    *,
+    kv_heads: int,
+    epsilon: float = 0.0,
+    dtype: str = "float32",
+    interpret: bool = False,
+) -> tuple[Array, Array, Array]:
+    """Queries, keys and values in `dtype`. The first two go through an RMS norm if they have gains, and then RoPE.
+
+    Args:
+        qkv: float32 [rows, heads + 2 * kv_heads, head_size].
+        cosines, sines: float32 [rows, half]. They turn dimensions i and i + half, and leave any after those.
+        query_gain, key_gain: float32 [head_size].
+    """
+    (rows, all_heads, size), half = qkv.shape, cosines.shape[-1]
+    counts = all_heads - 2 * kv_heads, kv_heads, kv_heads
+    if min(counts) < 1 or 2 * half > size or not cosines.shape == sines.shape == (rows, half):
+        raise ValueError(f"qkv {qkv.shape} does not fit {kv_heads} KV heads, and angles {cosines.shape}")
+
+    def kernel(qkv: Any, cosines: Any, sines: Any, query_gain: Any, key_gain: Any, *outputs: Any) -> None:
+        row, own = pl.program_id(0), jnp.arange(pl.next_power_of_2(size), dtype=jnp.int32)[None, :]
+        turns, is_low = own < 2 * half, own < half
+        partner = jnp.where(is_low, own + half, jnp.where(turns, own - half, own))
+        cos = pltriton.load(cosines.at[row, jnp.minimum(own, partner)], mask=turns, other=1)
+        sin = pltriton.load(sines.at[row, jnp.minimum(own, partner)], mask=turns, other=0)
+
+        for side, (out, gain) in enumerate(zip(outputs, (query_gain, key_gain, None), strict=True)):
+            heads = jnp.arange(pl.next_power_of_2(counts[side]), dtype=jnp.int32)[:, None]
+            inside, sources = (heads < counts[side]) & (own < size), sum(counts[:side]) + heads
+            x, other = (pltriton.load(qkv.at[row, sources, at], mask=inside, other=0) for at in (own, partner))
+            if gain is not None:
+                scale = jax.lax.rsqrt((x * x).sum(axis=1)[:, None] / size + epsilon)
+                gains = [pltriton.load(gain.at[at], mask=own < size, other=0) for at in (own, partner)]
+                x, other = x * scale * gains[0], other * scale * gains[1]
+            if out is not outputs[-1]:
+                x = x * cos + other * jnp.where(is_low, -sin, sin)
+            pltriton.store(out.at[row, heads, own], x.astype(out.dtype), mask=inside)
+
+    return pl.pallas_call(
+        kernel,
+        out_shape=tuple(jax.ShapeDtypeStruct((rows, count, size), dtype) for count in counts),
+        grid=(rows,),
+        compiler_params=pltriton.CompilerParams(num_warps=8),
+        interpret=interpret,
+        name="split_heads",
+    )(qkv, cosines, sines, query_gain, key_gain)
