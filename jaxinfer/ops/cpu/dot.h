@@ -118,7 +118,7 @@ JAXINFER_INLINE void dot_tile(const typename Product::Left* left, const typename
   for (int64_t at = 0; at < whole; at += kChunk, ahead += prefetch.stride) {
     JAXINFER_UNROLL
     for (size_t line = 0; line < kTileColumns * kChunk * sizeof(Right); line += kCacheLine)
-      __builtin_prefetch(ahead + line);
+      fetch_ahead(ahead + line);
     add_chunk(at, [&](int c) { return right[c] + at; });
   }
   if (whole < width) {

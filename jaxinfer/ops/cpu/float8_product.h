@@ -14,11 +14,13 @@ struct Float8Product {
     static float row_scale(const float*, int64_t) { return 1; }
     void fill(const float* x, float) { std::copy_n(x, kInputs, values); }
   };
+  static constexpr int kTiles = 1;
   struct Sums {
     Vec total[kColumnVectors];
   };
 
-  static JAXINFER_INLINE void add_span(const Tile& tile, size_t span, const Block* blocks, int64_t rows, Sums* sums) {
+  static JAXINFER_INLINE void add_span(const Tile* tiles, size_t span, const Block* blocks, int64_t rows, Sums* sums) {
+    const Tile& tile = *tiles;
     tile.prefetch(span * kSpanInputs, kSpanInputs);
     if (rows <= kFewRows) {
       with_constant<kFewRows>(rows, [&](auto count) __attribute__((always_inline)) {

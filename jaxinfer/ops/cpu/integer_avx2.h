@@ -57,6 +57,7 @@ struct LaneBlock {
 template <class Tile>
 struct IntegerProduct {
   using Block = LaneBlock;
+  static constexpr int kTiles = 1;
   struct Sums {
     Vec total[kColumnVectors];
     __m256i group[kColumnVectors];  // of the current group, before its weight scales
@@ -64,7 +65,8 @@ struct IntegerProduct {
 
   // The weights wait in registers while the rows go by.
   template <class Rows>
-  static JAXINFER_INLINE void add_span(const Tile& tile, size_t span, const Block* block, Rows rows, Sums* sums) {
+  static JAXINFER_INLINE void add_span(const Tile* tiles, size_t span, const Block* block, Rows rows, Sums* sums) {
+    const Tile& tile = *tiles;
     constexpr int kSteps = Block::kInputs / 4;
     auto broadcast = [](const void* four_bytes) { return _mm256_set1_epi32(load<int32_t>(four_bytes)); };
     JAXINFER_UNROLL

@@ -8,12 +8,14 @@ namespace jaxinfer {
 template <class Tile>
 struct IntegerProduct {
   using Block = ScaledBlock<Tile::kGroup>;
+  static constexpr int kTiles = 1;
   struct Sums {
     Vec total[kColumnVectors];
   };
 
   // Half of a tile's columns wait in registers while the rows go by.
-  static JAXINFER_INLINE void add_span(const Tile& tile, size_t span, const Block* blocks, int64_t rows, Sums* sums) {
+  static JAXINFER_INLINE void add_span(const Tile* tiles, size_t span, const Block* blocks, int64_t rows, Sums* sums) {
+    const Tile& tile = *tiles;
     constexpr int kSteps = Block::kInputs / 4, kVectors = kColumnVectors / 2;
     tile.prefetch(span * kSpanInputs, kSpanInputs);
     for (size_t input = span * kSpanInputs; input < (span + 1) * kSpanInputs; input += Block::kInputs, blocks += rows) {

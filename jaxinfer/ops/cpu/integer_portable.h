@@ -8,11 +8,13 @@ namespace jaxinfer {
 template <class Tile>
 struct IntegerProduct {
   using Block = ScaledBlock<Tile::kGroup>;
+  static constexpr int kTiles = 1;
   struct Sums {
     Vec total[kColumnVectors];
   };
 
-  static void add_span(const Tile& tile, size_t span, const Block* block, int64_t rows, Sums* sums) {
+  static void add_span(const Tile* tiles, size_t span, const Block* block, int64_t rows, Sums* sums) {
+    const Tile& tile = *tiles;
     tile.prefetch(span * kSpanInputs, kSpanInputs);
     for (size_t input = span * kSpanInputs; input < (span + 1) * kSpanInputs; input += Block::kInputs) {
       // Column by column and 16 bits wide, the form in which compilers vectorize a dot product.

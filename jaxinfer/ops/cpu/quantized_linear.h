@@ -1,7 +1,7 @@
 // y = x @ weight.T, for quantized weights in tiles. Each tile is read once however many rows there are.
 //
-// A product defines how activations are held (Block), and add_span(tile, span, blocks[][rows], rows, sums),
-// which adds 64 inputs' products to every row's total.
+// A product defines how activations are held (Block), and add_span(tiles, span, blocks[][rows], rows, sums),
+// which adds 64 inputs' products with its kTiles tiles to every row's total.
 #pragma once
 
 #include <string_view>
@@ -86,40 +86,48 @@ void quantized_linear(const Workers& workers, const Matmul& m, const Tile& first
     }
   });
 
-  // `column` is the output that the tile starts at. An expert's first and last tiles may reach into its neighbours.
-  auto multiply = [&](int64_t index, int64_t column, int64_t first, auto count, Sums* sums) __attribute__((always_inline)) {
-    const Tile tile = first_tile.advanced(index, inputs);
+  // An expert's first and last tiles may reach into its neighbours.
+  constexpr int kTiles = Product::kTiles;
+  const int64_t items = ceil_div(ceil_div(m.outputs, kColumns) + (m.outputs % kColumns != 0), kTiles);
+
+  // Tiles that go together lie far apart, so that each follows the one before it in a long stream of memory.
+  auto multiply = [&](const Groups::Group& group, int64_t item, int64_t first, auto count, Sums* sums) __attribute__((always_inline)) {
+    const int64_t start = group.first_column / kColumns + item, last = (group.first_column + m.outputs - 1) / kColumns;
+    if (start > last) return;
+    Tile tiles[kTiles];
+    for (int t = 0; t < kTiles; ++t) tiles[t] = first_tile.advanced(std::min(start + t * items, last), inputs);
     const Block* band = blocks + first * row_blocks;
     for (int64_t r = 0; r < count; ++r) sums[r] = {};
     for (int64_t span = 0; span < spans; ++span, band += kBlocksPerSpan * count) {
-      tile.prefetch_scales(span * kSpanInputs);
-      Product::add_span(tile, span, band, count, sums);
+      for (const Tile& tile : tiles) tile.prefetch_scales(span * kSpanInputs);
+      Product::add_span(tiles, span, band, count, sums);
     }
-    const int64_t from = std::max<int64_t>(column, 0), to = std::min(column + kColumns, m.outputs);
-    for (int64_t r = 0; r < count; ++r) {
-      float scaled[kColumns];
-      for (int v = 0; v < kColumnVectors; ++v) {
-        const Vec scales = load(column_scales + index * kColumns + v * kLanes);
-        store(scaled + v * kLanes, sums[r].total[v] * row_scales[first + r] * scales);
+    for (int64_t t = 0, index = start; t < kTiles && index <= last; ++t, index += items) {
+      const int64_t column = index * kColumns - group.first_column;
+      const int64_t from = std::max<int64_t>(column, 0), to = std::min(column + kColumns, m.outputs);
+      for (int64_t r = 0; r < count; ++r) {
+        float scaled[kColumns];
+        for (int v = 0; v < kColumnVectors; ++v) {
+          const Vec scales = load(column_scales + index * kColumns + v * kLanes);
+          store(scaled + v * kLanes, sums[r].total[t * kColumnVectors + v] * row_scales[first + r] * scales);
+        }
+        if (to - from == kColumns) m.output(rows[first + r], column, scaled, kColumns);
+        else m.output(rows[first + r], from, scaled + from - column, to - from);
       }
-      if (to - from == kColumns) m.output(rows[first + r], column, scaled, kColumns);
-      else m.output(rows[first + r], from, scaled + from - column, to - from);
     }
   };
 
-  const int64_t tiles = ceil_div(m.outputs, kColumns) + (m.outputs % kColumns != 0);
-  parallel_for(workers, groups.size() * tiles, kColumns * inputs * m.wanted.mean_size(), [&](int64_t begin, int64_t end) {
+  const int64_t item_cost = kTiles * kColumns * inputs * m.wanted.mean_size();
+  parallel_for(workers, groups.size() * items, item_cost, [&](int64_t begin, int64_t end) {
     for (int64_t item = begin; item < end; ++item) {
-      const Groups::Group& group = groups[item / tiles];
-      const int64_t tile = group.first_column / kColumns + item % tiles, column = tile * kColumns - group.first_column;
-      if (column >= m.outputs) continue;
-      if (kLanes == 8 && group.end - group.begin == 1) {  // its sums stay in registers, which leaves AVX2 time to unpack
+      const Groups::Group& group = groups[item / items];
+      if (kLanes >= 8 && group.end - group.begin == 1) {  // its sums stay in registers, which leaves time to unpack
         Sums sums;
-        multiply(tile, column, group.begin, std::integral_constant<int64_t, 1>{}, &sums);
+        multiply(group, item % items, group.begin, std::integral_constant<int64_t, 1>{}, &sums);
       } else {
         Sums sums[kBandRows];
         for (int64_t first = group.begin; first < group.end; first += kBandRows)
-          multiply(tile, column, first, std::min(kBandRows, group.end - first), sums);
+          multiply(group, item % items, first, std::min(kBandRows, group.end - first), sums);
       }
     }
   });

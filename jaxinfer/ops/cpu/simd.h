@@ -68,6 +68,10 @@ JAXINFER_INLINE uint16_t bfloat16_bits(float x) {
   return x == x ? nearest_even >> 16 : 0x7FC0;
 }
 
+// Starts to read a line of a stream. With AVX-512, requests for the L1 cache come so fast that they stall the
+// arithmetic, so the line goes no further than L2.
+JAXINFER_INLINE void fetch_ahead(const void* line) { __builtin_prefetch(line, 0, kLanes == 16 ? 2 : 3); }
+
 JAXINFER_INLINE Vec splat(float x) { return x - Vec{}; }
 
 // The first `count` floats at `from`; the other lanes hold `padding`.

@@ -38,10 +38,10 @@ struct Tile {
   JAXINFER_INLINE const uint8_t* codes_at(size_t input) const { return codes + input * (kColumns * kBits / 8); }
 
   JAXINFER_INLINE void prefetch(size_t input, int inputs) const {
-    constexpr int kDistance = 2048;
+    constexpr int kDistance = kLanes == 16 ? 4096 : 2048;
     JAXINFER_UNROLL
     for (int line = 0; line < inputs * kColumns * kBits / 8; line += kCacheLine)
-      __builtin_prefetch(codes_at(input) + kDistance + line);
+      fetch_ahead(codes_at(input) + kDistance + line);
   }
 
   JAXINFER_INLINE void prefetch_scales(size_t input) const {
