@@ -29,7 +29,8 @@ class Device:
 
     chunks = (32, 64)
 
-    def __init__(self, pages, has_draft, has_disk=False, slots=0):
+    def __init__(self, pages, has_draft, has_disk=False, slots=0, is_all_or_none=False):
+        self.is_all_or_none = is_all_or_none
         sharing = {"has_draft_pool": has_draft, "shares": True, "archive": self if has_disk else None}
         self.pager = SlotPager(pages, slots, self.copy_slot, **sharing) if slots else Pager(pages, **sharing)
         self.slots = {} if slots else None
@@ -150,9 +151,10 @@ def test_no_page_is_lost_or_written_while_shared_and_every_answer_is_right(slot_
             has_draft=st.booleans(),
             has_disk=st.booleans(),
             slots=st.sampled_from(slot_counts),
+            is_all_or_none=st.booleans(),
         )
-        def start(self, pages, has_draft, has_disk, slots):
-            self.device, self.requests, self.cancelled = Device(pages, has_draft, has_disk, slots), [], set()
+        def start(self, **setting):
+            self.device, self.requests, self.cancelled = Device(**setting), [], set()
 
         @rule(
             earlier=st.integers(0), kept=st.sampled_from([0, 16, 40, 999]), new=st.integers(1, 70), n=st.integers(1, 3)

@@ -64,7 +64,7 @@ def test_a_trained_drafter_adds_one_write_in_place(kind):
 
 
 @needs_plugin
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", [pytest.param(card, marks=[pytest.mark.slow] * (card == "sm_100")) for card in CARDS])
 def test_every_kernel_compiles(card):
     assert compiled(card) == len(LAYOUTS) + 5 + 2 + 1 + 1 + 2 * 2
 

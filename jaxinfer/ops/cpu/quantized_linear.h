@@ -91,7 +91,8 @@ void quantized_linear(const Workers& workers, const Matmul& m, const Tile& first
   const int64_t items = ceil_div(ceil_div(m.outputs, kColumns) + (m.outputs % kColumns != 0), kTiles);
 
   // Tiles that go together lie far apart, so that each follows the one before it in a long stream of memory.
-  auto multiply = [&](const Groups::Group& group, int64_t item, int64_t first, auto count, Sums* sums) __attribute__((always_inline)) {
+  auto multiply = [&](const Groups::Group& group, int64_t item, int64_t first, auto count,
+                      Sums* sums) __attribute__((always_inline)) {
     const int64_t start = group.first_column / kColumns + item, last = (group.first_column + m.outputs - 1) / kColumns;
     if (start > last) return;
     Tile tiles[kTiles];
