@@ -30,7 +30,8 @@ def hopper_matmul(
 ) -> Array:
     """Computes x @ weight.T in float32.
 
-    For an 8-bit weight, x becomes the sum of two terms in the weight's type, which is about as close as bfloat16.
+    For an 8-bit weight, x becomes the sum of two terms in the weight's type. In FP8 that is about as close as
+    bfloat16. In int8 it is steps of 1/16,256 of the row's largest value, which a great outlier makes coarse.
 
     Args:
         x: float [rows, inputs].
@@ -78,7 +79,7 @@ def _multiply(x: Array, weight: Array, scales: Array | None, tiles: Tiles, inter
 
     def product(x: Any, weight: Any, columns: Any) -> Array:
         def run(sums: Any) -> Array:
-            plgpu.wgmma(sums, weight.at[:, columns], plgpu.transpose_ref(x.at[:, columns], (1, 0)))
+            plgpu.wgmma(sums, weight.at[:, columns], x.at[:, columns].transpose((1, 0)))
             return sums[...].astype(jnp.float32)
 
         return pl.run_scoped(run, sums)
@@ -91,6 +92,7 @@ def _multiply(x: Array, weight: Array, scales: Array | None, tiles: Tiles, inter
         for group in range(step_groups):
             scale = factors[0][group].astype(jnp.float32)
             total += product(x, weight, pl.ds(group * GROUP, GROUP)) * jax.lax.broadcast_in_dim(scale, total.shape, [0])
+        plgpu.commit_smem()  # the scales are read before the pipeline writes over them
         return total
 
     def kernel(*refs: Any) -> None:

@@ -25,6 +25,7 @@ import numpy as np
 
 from jaxinfer import Model, ModelError, functional
 from jaxinfer.cache.paged import PAGE_SIZE, Pages, PoolLayout
+from jaxinfer.draft.lookup import Lookup
 from jaxinfer.engine.timing import time_passes
 from jaxinfer.evals.kernels import attention_inputs, delta_inputs, random_weight
 from jaxinfer.evals.steps import best_seconds, bytes_per_step, measure_bandwidth, time_drafted_steps, time_steps
@@ -290,7 +291,7 @@ def check_hopper(route: Route, dry_run: bool) -> Findings:
 def check_one_graph(route: Route, dry_run: bool) -> Findings:
     assert isinstance(route, PallasRoute)
     model = random_model(SHAPES["tiny" if dry_run else "Llama-3.2-1B"], route, "bfloat16", "int8")
-    for one_graph, seconds, fault in try_graphs(model, route, Tuning()):
+    for one_graph, seconds, fault in try_graphs(model, Lookup(), route, Tuning()):
         seen = fault or f"{1e3 * seconds:.2f} ms a step"
         yield not fault, f"{'one graph' if one_graph else 'several graphs'}: {seen}"
 

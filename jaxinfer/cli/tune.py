@@ -23,6 +23,7 @@ def tune(options: dict[str, Any]) -> None:
 
 def tune_kernels(llm: "LLM") -> None:
     """Prints each winner, and saves it at once: a kernel that fails on a card may take the process with it."""
+    from jaxinfer.decode.loop import loop_key
     from jaxinfer.engine.programs import models_of
     from jaxinfer.evals.tuning import matmuls_of, try_graphs, try_plans
     from jaxinfer.ops.pallas import PallasRoute
@@ -33,11 +34,13 @@ def tune_kernels(llm: "LLM") -> None:
     for model in models_of(llm.model, llm.drafter):
         for kind, weights in matmuls_of(model):
             label = f"{kind.rows} rows by {kind.stored} {kind.outputs} x {kind.inputs}"
-            plan = _choose(label, try_plans(route, kind, weights, model.dtype), str)
+            plan = _choose(label, try_plans(route, kind, weights, dict(tuning.plans).get(kind)), str)
             tuning = tuning._replace(plans=tuple((dict(tuning.plans) | {kind: plan}).items()))
             tuning.save()
-    trials = try_graphs(llm.model, route, tuning)
-    tuning._replace(one_graph=_choose("a step", trials, lambda way: "one graph" if way else "several graphs")).save()
+    loop = loop_key(llm.model, llm.drafter)
+    tuning.with_graph(loop, False).save()
+    trials = try_graphs(llm.model, llm.drafter, route, tuning)
+    tuning.with_graph(loop, _choose("a step", trials, lambda way: "one graph" if way else "several graphs")).save()
     click.echo(f"The route pallas-tuned reads these from {tuning_file()}")
 
 

@@ -1,6 +1,8 @@
 """Prefill, and the loop: draft a tree, verify it in one pass, commit the accepted path, and test for the end."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -117,3 +119,18 @@ def decode(model: Model, drafter: Drafter, costs: Costs, state: State, max_steps
         return taken + 1, step(model, drafter, costs, state)
 
     return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state))[1]
+
+
+def loop_key(model: Model, drafter: Drafter) -> object:
+    """What tells one loop from another, to a route that has been tuned."""
+    return model.config, model.placement.shares, tuple(drafter.sources)
+
+
+def jit_loop(program: Callable[..., Any], model: Model, drafter: Drafter, donated: str) -> Any:
+    """Jits a program around `decode`, as the model's route wants it compiled."""
+    return _jit(program, donated, model.route.loop_options(loop_key(model, drafter)))
+
+
+@functools.cache
+def _jit(program: Callable[..., Any], donated: str, options: tuple[tuple[str, Any], ...]) -> Any:
+    return jax.jit(program, donate_argnames=donated, compiler_options=dict(options) or None)

@@ -46,13 +46,12 @@ def run_prefill(model: Model, drafter: Drafter, resident: Resident, batch: Batch
     return _run(functools.partial(loop.prefill, chunk=chunk), model, drafter, resident, batch)
 
 
-def run_decode(model: Model, *arguments: Any) -> tuple[Resident, Batch]:
-    return decode_program(model.route)(model, *arguments)
+def run_decode(model: Model, drafter: Drafter, *rest: Any) -> tuple[Resident, Batch]:
+    return decode_program(model, drafter)(model, drafter, *rest)
 
 
-@functools.cache
-def decode_program(route: Route) -> Any:
-    return jax.jit(_decode, donate_argnames="resident", compiler_options=route.loop_options)
+def decode_program(model: Model, drafter: Drafter) -> Any:
+    return loop.jit_loop(_decode, model, drafter, donated="resident")
 
 
 def _decode(

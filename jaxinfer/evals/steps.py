@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,8 @@ import numpy as np
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.costs import MAX_NODES, Costs
 from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
-from jaxinfer.decode.loop import State, decode
+from jaxinfer.decode.loop import State, decode, jit_loop
 from jaxinfer.decode.sequences import Sequences
-from jaxinfer.draft.lookup import Lookup
 from jaxinfer.draft.model import ModelDrafter
 from jaxinfer.models.model import Model
 from jaxinfer.ops.memory import host_buffer, to_device
@@ -61,16 +59,23 @@ def time_drafted_steps(target: Model, small: Model, *, context: int, steps: int)
     return statistics.median(seconds for seconds, _ in runs), float(runs[0][1].ledger.draft_s[0]) / unit / steps
 
 
-def try_loop(model: Model) -> tuple[float, np.ndarray]:
-    """Seconds a step with lookup growing its trees, and the tokens that a few such steps give."""
-    costs = Costs(np.ones(17), np.zeros(17))
-    runs = [_run_steps(model, Lookup(), costs, context=64, steps=8) for _ in range(4)][1:]
+def try_loop(model: Model, drafter: Drafter) -> tuple[float, np.ndarray]:
+    """Seconds a step with top-k and top-p, and the tokens that a few such steps give."""
+    costs = Costs(np.ones(17), np.full(17, 2.0**-10))
+    runs = [_run_steps(model, drafter, costs, context=64, steps=8, sampled=True) for _ in range(4)][1:]
     return statistics.median(seconds for seconds, _ in runs), np.asarray(runs[0][1].sequences.tokens)
 
 
-def _run_steps(model: Model, drafter: Drafter, costs: Costs, context: int, steps: int) -> tuple[float, State]:
-    state = jax.block_until_ready(_start(model, drafter, context, steps))
-    run, started = _decode_program(model.route), time.perf_counter()
+def _run_steps(
+    model: Model, drafter: Drafter, costs: Costs, context: int, steps: int, sampled: bool = False
+) -> tuple[float, State]:
+    state = _start(model, drafter, context, steps)
+    if sampled:
+        rule = state.sequences.rule
+        rule = rule._replace(temperature=rule.temperature + 1, top_k=rule.top_k + 40, top_p=rule.top_p * 0.9)
+        state = state._replace(sequences=state.sequences._replace(rule=rule))
+    jax.block_until_ready(state)
+    run, started = jit_loop(_decode, model, drafter, donated="state"), time.perf_counter()
     state = jax.block_until_ready(run(replace(model, end_tokens=()), drafter, costs, state, steps))
     seconds = (time.perf_counter() - started) / steps
     if (taken := np.asarray(state.sequences.steps)[0]) != steps:
@@ -91,11 +96,6 @@ def _start(model: Model, drafter: Drafter, context: int, steps: int) -> State:
         )
 
     return model.on_each_device(start, WHOLE, outputs=model.placement.split)(drafter)
-
-
-@functools.cache
-def _decode_program(route: Route) -> Any:
-    return jax.jit(_decode, donate_argnames="state", compiler_options=route.loop_options)
 
 
 def _decode(model: Model, drafter: Drafter, costs: Costs, state: State, steps: int) -> State:

@@ -10,8 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinfer.decode.drafter import Drafter
+from jaxinfer.decode.loop import loop_key
 from jaxinfer.errors import ModelError
 from jaxinfer.evals.steps import best_seconds, try_loop
+from jaxinfer.loading.checkpoint import first_line
 from jaxinfer.models.model import Model, bytes_of
 from jaxinfer.ops.pallas import PallasRoute, fits_hopper
 from jaxinfer.ops.plans import ROW_COUNTS, Matmul, Plan, Tuning
@@ -21,7 +24,7 @@ from jaxinfer.ops.rows import Rows
 from jaxinfer.quant.weight import matmul
 from pallas_kernels import Tiles
 
-_TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}  # of the largest error, against the largest value
+_TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}  # of the largest error, against the largest value
 _BEYOND_THE_CACHE = 256 * 2**20  # bytes of weights, so that the card's cache cannot hold them
 _MOST_MATRICES = 16
 _MOST_WIDENED = 2**27  # XLA may make a float copy of a quantized matrix, and the cache leaves little room
@@ -49,53 +52,54 @@ def matmuls_of(model: Model) -> Iterator[tuple[Matmul, list[Any]]]:
     weights = [model.head, *(getattr(layer, name) for layer in model.params.layers for name in names)]
     kinds: dict[Matmul, list[Any]] = {}
     for weight in jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, Quantized)):
-        alike = kinds.setdefault(Matmul.of(weight, 1), [])
+        alike = kinds.setdefault(Matmul.of(weight, 1, model.dtype), [])
         if len(alike) < _MOST_MATRICES and bytes_of(alike) < _BEYOND_THE_CACHE:
             alike.append(weight)
     for kind, alike in kinds.items():
         yield from ((kind._replace(rows=rows), alike) for rows in ROW_COUNTS)
 
 
-def try_plans(route: PallasRoute, kind: Matmul, weights: Sequence[Any], dtype: str) -> list[Trial]:
+def try_plans(route: PallasRoute, kind: Matmul, weights: Sequence[Any], earlier: Plan | None = None) -> list[Trial]:
     """The first is the plan that an untuned route has."""
     kernels = ["triton", *["hopper"] * (route.hopper and fits_hopper(kind))]
-    usual = PallasRoute().plan(weights[0], kind.rows)
+    usual = PallasRoute().plan(weights[0], kind.rows, kind.dtype)
     by_xla = [Plan("xla")] * (kind.outputs * kind.inputs <= _MOST_WIDENED)
-    plans = dict.fromkeys([usual, *by_xla, *(Plan(kernel, tiles) for kernel in kernels for tiles in _TILES)])
-    x = jax.random.normal(jax.random.key(0), (kind.rows, kind.inputs))
-    expected = _products(Route(), x, weights[:1], dtype)[0]
+    plans = [usual, earlier or usual, *by_xla, *(Plan(kernel, tiles) for kernel in kernels for tiles in _TILES)]
+    # Each has inputs of its own, or XLA would share work among them.
+    xs = list(jax.random.normal(jax.random.key(0), (len(weights), kind.rows, kind.inputs)))
+    expected = _products(Route(), xs[:1], weights[:1], kind.dtype)[0]
 
     def trial(plan: Plan) -> Trial:
         planned = PallasRoute(interpret=route.interpret, tuning=Tuning(((kind, plan),)))
-        run = functools.partial(_products, planned, x, weights, dtype)
+        run = functools.partial(_products, planned, xs, weights, kind.dtype)
         try:
             error = float(jnp.abs(run()[0] - expected).max() / jnp.abs(expected).max())
-        except (jax.errors.JaxRuntimeError, ValueError) as failure:  # as when its tiles outgrow shared memory
-            return Trial(plan, fault=str(failure).partition("\n")[0])
-        if not error <= _TOLERANCES[dtype]:
+        except Exception as failure:  # Pallas and XLA raise many kinds, as when tiles outgrow shared memory
+            return Trial(plan, fault=first_line(failure))
+        if not error <= _TOLERANCES[kind.dtype]:
             return Trial(plan, fault=f"it is wrong by {error:.1e}")
         return Trial(plan, best_seconds(run) / len(weights))
 
-    return list(map(trial, plans))
+    return list(map(trial, dict.fromkeys(plans)))
 
 
 @functools.partial(jax.jit, static_argnames=["route", "dtype"])
-def _products(route: Route, x: Array, weights: Sequence[Any], dtype: str) -> Any:
-    return [matmul(route, Rows(x, jnp.ones(len(x), bool)), weight, dtype) for weight in weights]
+def _products(route: Route, xs: Sequence[Array], weights: Sequence[Any], dtype: str) -> Any:
+    return [matmul(route, Rows(x, jnp.ones(len(x), bool)), one, dtype) for x, one in zip(xs, weights, strict=True)]
 
 
-def try_graphs(model: Model, route: PallasRoute, tuning: Tuning) -> list[Trial]:
-    """The loop as XLA runs it unasked, and then as one CUDA graph. Each way is the value of `Tuning.one_graph`."""
+def try_graphs(model: Model, drafter: Drafter, route: PallasRoute, tuning: Tuning) -> list[Trial]:
+    """The loop as XLA runs it unasked, and then as one CUDA graph. Each way is whether it is the latter."""
 
     def run(one_graph: bool) -> tuple[float, np.ndarray]:
-        tuned = PallasRoute(interpret=route.interpret, tuning=tuning._replace(one_graph=one_graph))
-        return try_loop(replace(model, route=tuned))
+        tuned = PallasRoute(interpret=route.interpret, tuning=tuning.with_graph(loop_key(model, drafter), one_graph))
+        return try_loop(replace(model, route=tuned), drafter)
 
     seconds, expected = run(False)
     try:
         graphed, tokens = run(True)
     except RuntimeError as failure:
-        return [Trial(False, seconds), Trial(True, fault=str(failure).partition("\n")[0])]
+        return [Trial(False, seconds), Trial(True, fault=first_line(failure))]
     same = np.array_equal(tokens, expected)
     return [Trial(False, seconds), Trial(True, graphed) if same else Trial(True, fault="it changes the tokens")]
 

@@ -93,7 +93,7 @@ def _jax_has_triton() -> bool:
 
 
 def _saved_tuning() -> "Tuning | None":
-    if not _jax_has_triton():
+    if not _jax_has_triton() or jax.process_count() > 1:  # hosts must all run the same kernels
         return None
     from jaxinfer.ops.plans import saved_tuning
 

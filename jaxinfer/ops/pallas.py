@@ -48,12 +48,11 @@ class PallasRoute(Route):
         }
         return "-".join(["pallas", *(mark for mark, present in marks.items() if present)])
 
-    @property
-    def loop_options(self) -> dict[str, Any] | None:
-        return _ONE_GRAPH if self.tuning and self.tuning.one_graph else None
+    def loop_options(self, loop: object) -> tuple[tuple[str, Any], ...]:
+        return tuple(_ONE_GRAPH.items()) if self.tuning and self.tuning.is_one_graph(loop) else ()
 
-    def plan(self, weight: Array | Quantized, rows: int) -> Plan:
-        matmul, usual = Matmul.of(weight, rows), "triton" if isinstance(weight, Quantized) else "xla"
+    def plan(self, weight: Array | Quantized, rows: int, dtype: DTypeLike) -> Plan:
+        matmul, usual = Matmul.of(weight, rows, dtype), "triton" if isinstance(weight, Quantized) else "xla"
         tuned = dict(self.tuning.plans if self.tuning else ())
         return tuned.get(matmul, Plan("hopper" if self.hopper and fits_hopper(matmul) else usual))
 
@@ -65,7 +64,7 @@ class PallasRoute(Route):
         return pages if pages * page_bytes <= 2**31 else max(pages, 2**32 // page_bytes + 1)
 
     def linear(self, rows: Rows, weight: Array) -> Array:
-        kernel, tiles = self.plan(weight, len(rows.x))
+        kernel, tiles = self.plan(weight, len(rows.x), weight.dtype)
         if kernel == "xla":
             return super().linear(rows, weight)
         multiply = _hopper_matmul() if kernel == "hopper" else pallas_kernels.float_matmul
@@ -73,7 +72,7 @@ class PallasRoute(Route):
         return rows.plus_residual(multiply(x, weight, tiles=tiles, interpret=self.interpret))
 
     def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
-        kernel, tiles = self.plan(weight, len(rows.x))
+        kernel, tiles = self.plan(weight, len(rows.x), dtype)
         if kernel == "xla":
             return Route().quantized_linear(rows, weight, dtype)
         x, kind, arrays = _padded_inputs(rows, weight), weight.format, (weight.codes, weight.scales)
@@ -108,25 +107,18 @@ class PallasRoute(Route):
     def attention(self, tree: TreeInputs, past: PagedInputs, scoring: Scoring) -> Array:
         pool, scales = past.pool if isinstance(past.pool, Scaled) else (past.pool, None)
         keys, values = (as_floats(x).astype(pool.dtype if scales is None else jnp.bfloat16) for x in tree[1:3])
-        arrays = (
-            tree.queries.astype(keys.dtype),
-            keys,
-            values,
-            tree.mask,
-            pool,
-            past.layer,
-            past.page_table,
-            past.lengths,
-        )
+        queries = tree.queries.astype(pool.dtype) if scales is None else tree.queries  # the result takes their type
+        arrays = queries, keys, values, tree.mask, pool, past.layer, past.page_table, past.lengths
         return pallas_kernels.paged_tree_attention(
             *arrays, **scoring._asdict(), pool_scales=scales, interpret=self.interpret
         ).astype(jnp.float32)
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
         log_total, best = super().summarize(logits, min(count, _MOST_TOP), live)
-        if count > _MOST_TOP:
-            others = jnp.asarray(logits).at[jnp.arange(len(logits))[:, None], best].set(-jnp.inf)
-            best = jnp.concatenate([best, self.summarize(others, count - _MOST_TOP, live)[1]], axis=1)
+        while (missing := count - best.shape[1]) > 0:
+            others = jnp.maximum(logits, jnp.finfo(logits.dtype).min).at[jnp.arange(len(logits))[:, None], best]
+            more = super().summarize(others.set(-jnp.inf), min(missing, _MOST_TOP), live)[1]
+            best = jnp.concatenate([best, more], axis=1)
         return log_total, best
 
 

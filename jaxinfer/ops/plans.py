@@ -1,5 +1,6 @@
 """Which kernel multiplies which matrices on a GPU, and the file that keeps what was fastest on this card."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -7,7 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxinfer.atomic import replacing_file
 from jaxinfer.host import cache_folder
@@ -24,14 +27,19 @@ _FORMAT_VERSION = 1
 
 class Matmul(NamedTuple):
     stored: str  # a format's layout, or a float type
+    dtype: str  # of the inputs
     outputs: int
     inputs: int
     rows: int  # one of ROW_COUNTS
 
     @classmethod
-    def of(cls, weight: Array | Quantized, rows: int) -> "Matmul":
-        stored = weight.format.layout if isinstance(weight, Quantized) else weight.dtype.name
-        return cls(stored, weight.shape[0], weight.shape[1], next((n for n in ROW_COUNTS if rows <= n), ROW_COUNTS[-1]))
+    def of(cls, weight: Array | Quantized, rows: int, dtype: DTypeLike) -> "Matmul":
+        if isinstance(weight, Quantized):
+            stored, dtype = weight.format.layout, jnp.dtype(dtype).name
+        else:
+            stored = dtype = weight.dtype.name
+        most_rows = next((count for count in ROW_COUNTS if rows <= count), ROW_COUNTS[-1])
+        return cls(stored, dtype, weight.shape[0], weight.shape[1], most_rows)
 
 
 class Plan(NamedTuple):
@@ -45,26 +53,37 @@ class Plan(NamedTuple):
 
 class Tuning(NamedTuple):
     plans: tuple[tuple[Matmul, Plan], ...] = ()
-    one_graph: bool = False  # the whole loop is one CUDA graph, its branches and inner loops too
+    graphed: frozenset[str] = frozenset()  # the loops that are one CUDA graph, branches and inner loops too
+
+    def with_graph(self, loop: object, one_graph: bool) -> "Tuning":
+        return self._replace(graphed=self.graphed | {_digest(loop)} if one_graph else self.graphed - {_digest(loop)})
+
+    def is_one_graph(self, loop: object) -> bool:
+        return bool(self.graphed) and _digest(loop) in self.graphed
 
     def save(self) -> None:
         plans = [[*matmul, plan.kernel, *plan.tiles] for matmul, plan in self.plans]
         with replacing_file(tuning_file()) as path:
-            path.write_text(json.dumps({"version": _FORMAT_VERSION, "plans": plans, "one_graph": self.one_graph}))
+            path.write_text(json.dumps({"version": _FORMAT_VERSION, "plans": plans, "graphed": sorted(self.graphed)}))
 
 
 def tuning_file() -> Path:
-    key = repr((_FORMAT_VERSION, __version__, jax.__version__, jax.local_devices()[0].device_kind))
-    return cache_folder() / f"tuning-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    key = _FORMAT_VERSION, __version__, jax.__version__, jax.local_devices()[0].device_kind
+    return cache_folder() / f"tuning-{_digest(key)}.json"
+
+
+@functools.cache
+def _digest(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:16]
 
 
 def saved_tuning() -> Tuning | None:
     try:
         saved = json.loads(tuning_file().read_text())
         plans = tuple(
-            (Matmul(*row[:4]), Plan(KERNELS[KERNELS.index(row[4])], Tiles(*row[5:]))) for row in saved["plans"]
+            (Matmul(*row[:5]), Plan(KERNELS[KERNELS.index(row[5])], Tiles(*row[6:]))) for row in saved["plans"]
         )
-        return Tuning(plans, bool(saved["one_graph"]))
+        return Tuning(plans, frozenset(saved["graphed"]))
     except FileNotFoundError:
         return None
     except (OSError, ValueError, LookupError, TypeError) as error:

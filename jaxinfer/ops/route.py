@@ -44,10 +44,9 @@ class Route:
         """The sizes that a piece of a prompt is padded to, in rising order."""
         return (32, 128, 512)
 
-    @property
-    def loop_options(self) -> dict[str, Any] | None:
-        """For the compiler of the decoding loop."""
-        return None
+    def loop_options(self, loop: object) -> tuple[tuple[str, Any], ...]:
+        """For the compiler of the decoding loop that `loop` stands for."""
+        return ()
 
     def pool_dtype(self, dtype: str) -> str:
         """How the cache is stored. On a CPU, XLA widens a whole bfloat16 array to reach any part of it."""

@@ -23,16 +23,17 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "_TILES", (Tiles(), Tiles(outputs=16, programs=1)))
 
 
-def test_a_kernel_that_is_wrong_or_fails_cannot_win(monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_kernel_that_is_wrong_or_fails_cannot_win(monkeypatch, dtype):
     weight, multiply = jax.device_put(random_weight(INT4, 40, 1024)), pallas.pallas_kernels.quantized_matmul
 
     def faulty(*arrays, tiles, **options):
         if tiles.outputs:
-            raise ValueError("too large\nfor shared memory")
+            raise NotImplementedError("too large\nfor shared memory")
         return 1.1 * multiply(*arrays, tiles=tiles, **options)
 
     monkeypatch.setattr(pallas.pallas_kernels, "quantized_matmul", faulty)
-    trials = try_plans(PallasRoute(interpret=True), Matmul.of(weight, 3), [weight], "float32")
+    trials = try_plans(PallasRoute(interpret=True), Matmul.of(weight, 3, dtype), [weight])
     assert [trial.fault for trial in trials] == ["it is wrong by 1.0e-01", None, "too large"]
     assert winner(trials).way == Plan("xla")
     with pytest.raises(ModelError, match="no kernel passes"):
@@ -51,16 +52,24 @@ def test_a_card_uses_what_was_saved_for_it_unless_that_is_damaged(monkeypatch, c
     with pytest.raises(ModelError, match="bench --tune"):
         device.choose_route("pallas-tuned")
 
-    Tuning(((Matmul.of(weight, 16), plan),), one_graph=True).save()
+    Tuning(((Matmul.of(weight, 16, "bfloat16"), plan),)).with_graph("one loop", True).save()
     route = device.choose_route()
     assert route.name == device.available_routes()[0] == "pallas-tuned"
-    assert [route.plan(weight, rows) for rows in (1, 16, 17)] == [plan, plan, Plan("triton")]
-    assert route.loop_options
+    assert [route.plan(weight, rows, "bfloat16") for rows in (1, 16, 17)] == [plan, plan, Plan("triton")]
+    assert route.plan(weight, 16, "float32") == Plan("triton")
+    assert route.loop_options("one loop")
+    assert not route.loop_options("another")
     assert device.choose_route("pallas") == PallasRoute()
 
     tuning_file().write_text(json.dumps({"plans": [[1]]}))
     assert device.choose_route().name == "pallas"
     assert "writes it again" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_loop_is_tried_with_its_own_drafter():
+    llm = LLM("checkpoints/tiny-v1", draft="checkpoints/tiny-drafter-v1", route="pallas-interpret", cache_tokens=256)
+    assert [trial.fault for trial in tuning.try_graphs(llm.model, llm.drafter, llm.model.route, Tuning())] == [None] * 2
 
 
 @pytest.mark.slow

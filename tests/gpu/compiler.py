@@ -197,7 +197,7 @@ def engine_programs(config, route, dtype, quant, kv_dtype, draft, tokens=None):
     width = widths_up_to(int(tokens or 1), config.context_length)[-1]
     decoding, prefilling = (pack([], Shape(1, width, window, config.vocab_size), blank) for window in (160, 512))
     programs = {
-        "decode": (decode_program(route), *common, decoding, costs, np.int32(1)),
+        "decode": (decode_program(*common[:2]), *common, decoding, costs, np.int32(1)),
         "prefill": (run_prefill, *common, prefilling, 512),
     }
     return programs, jax.tree.leaves(common[2].pools)

@@ -13,9 +13,15 @@ from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.plans import Tuning
 from tests.gpu.compiler import CARDS, compile_for, engine_programs, imaginary_device
 
+
+class AllGraphed(Tuning):
+    def is_one_graph(self, loop):
+        return True
+
+
 ROUTES = {
     "pallas": PallasRoute(),
-    "one-graph": PallasRoute(tuning=Tuning(one_graph=True)),
+    "one-graph": PallasRoute(tuning=AllGraphed()),
     "hopper": PallasRoute(hopper=True),
 }
 

@@ -72,7 +72,7 @@ def test_only_many_rows_are_rounded_for_the_integer_tensor_cores():
 def test_tiles_change_no_result(tiles):
     x, weight = normal(3, 1024), random_weight(INT4, 70, 1024)
     for stored in (weight, values_of(weight).astype(np.float32)):
-        route = PallasRoute(interpret=True, tuning=Tuning(((Matmul.of(stored, 3), Plan("triton", tiles)),)))
+        route = PallasRoute(interpret=True, tuning=Tuning(((Matmul.of(stored, 3, "float32"), Plan("triton", tiles)),)))
         assert relative_error(multiply(route, x, stored), x @ values_of(weight).T) < 1e-6
 
 
@@ -85,7 +85,7 @@ def test_the_hopper_kernel(kind, tolerance):
         x[0] *= 1e4
         x[1, 7] = np.nan
         stored = weight if kind in FORMATS else values_of(weight).astype(jnp.bfloat16)
-        assert route.plan(stored, rows).kernel == "hopper"
+        assert route.plan(stored, rows, "float32").kernel == "hopper"
         actual, expected = multiply(route, x, stored), x @ values_of(weight).T
         assert np.isnan(actual[1]).all()
         assert max(map(relative_error, np.delete(actual, 1, 0), np.delete(expected, 1, 0))) < tolerance

@@ -6,6 +6,7 @@ import transformers
 
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.sampling import SamplingRule
+from tests.ops.conftest import route_named
 from tests.statistics import fits
 
 DRAWS = 4000
@@ -46,3 +47,8 @@ def test_summary(route, count):
     log_total, best = route.summarize(logits, count, np.ones(3, bool))
     np.testing.assert_allclose(log_total, np.log(np.exp(logits.astype(np.float64)).sum(-1)), rtol=1e-6)
     np.testing.assert_array_equal(best[:2], np.argsort(-logits[:2])[:, :count])
+
+
+def test_a_gpu_names_no_token_twice_where_few_are_possible():
+    logits = np.where(np.arange(40) < 3, 0, -np.inf).astype(np.float32)[None]
+    assert len(set(route_named("pallas-interpret").summarize(logits, 20, np.ones(1, bool))[1][0].tolist())) == 20
