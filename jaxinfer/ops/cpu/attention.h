@@ -6,8 +6,8 @@
 
 #include <cmath>
 
-#include "dot.h"
 #include "parallel.h"
+#include "scores.h"
 
 namespace jaxinfer {
 
@@ -35,7 +35,7 @@ struct Attention {
 template <class T>
 class QueryBlock {
  public:
-  static constexpr int64_t kMaxQueries = 18;
+  static constexpr int64_t kMaxQueries = 24;
 
   // Queries are numbered node by node, and by head within a node.
   QueryBlock(const Attention<T>& a, int64_t row, int64_t kv_head, int64_t first_query)
@@ -59,13 +59,14 @@ class QueryBlock {
         std::fill_n(a.output + offset, a.head_size, 0.f);
       }
     }
-    stride_ = round_up(cached_ + tree_keys_ + kTileColumns, kCacheLine / sizeof(float));
+    stride_ = round_up(cached_ + tree_keys_ + kLanes, kCacheLine / sizeof(float));
   }
 
   void attend() {
     if (count_ == 0) return;
     static thread_local Scratch<float> scratch;
-    arranged_ = scratch.reserve(count_ * (2 * a_.head_size + stride_));
+    panel_ = scratch.reserve(kLanes * a_.head_size + count_ * (2 * a_.head_size + stride_));
+    arranged_ = panel_ + kLanes * a_.head_size;
     sums_ = arranged_ + count_ * a_.head_size;
     weights_ = sums_ + count_ * a_.head_size;
     std::fill_n(sums_, count_ * a_.head_size, 0.f);
@@ -104,21 +105,23 @@ class QueryBlock {
 
   // Counted in vectors of `head_size`.
   int64_t place_of(Side side, int64_t key) const {
-    const int64_t position = base_ + key;
-    const int64_t page = a_.page_table[row_ * a_.table_width + position / a_.page_size % a_.table_width];
-    return ((side * a_.kv_heads + kv_head_) * a_.pages + page) * a_.page_size + position % a_.page_size;
+    const uint32_t position = base_ + key, size = a_.page_size, width = a_.table_width;  // 32 bits divide sooner
+    const int64_t page = a_.page_table[row_ * width + position / size % width];
+    return ((side * a_.kv_heads + kv_head_) * a_.pages + page) * size + position % size;
   }
 
   template <class Body>
   void for_each_page_run(Side side, const Body& body) const {
     if (oldest_ == cached_) return;
-    int64_t here = place_of(side, oldest_), next = round_up(base_ + oldest_ + 1, a_.page_size) - base_;
+    int64_t next = round_up(base_ + oldest_ + 1, a_.page_size) - base_;
+    const int64_t second = std::min(next, cached_ - 1);
     for (int64_t first = oldest_; first < cached_; first = next, next += a_.page_size) {
-      const int64_t ahead = next < cached_ ? place_of(side, next) : place_of(kValues, oldest_);
+      // Two pages on, where the first values follow the last keys.
+      const int64_t here = place_of(side, first), later = next + a_.page_size;
+      const int64_t ahead = later < cached_ ? place_of(side, later) : place_of(kValues, next < cached_ ? oldest_ : second);
       if (kScaled) __builtin_prefetch(a_.pool_scales + ahead);
       body(Run{a_.pool + here * a_.head_size, a_.pool + ahead * a_.head_size, first, std::min(next, cached_) - first,
                a_.head_size, kScaled ? a_.pool_scales + here : nullptr});
-      here = ahead;
     }
   }
 
@@ -144,20 +147,31 @@ class QueryBlock {
       for (int64_t key = 0; key < run.count; ++key) weights_[q * stride_ + run.first + key] *= run.scales[key * stride];
   }
 
+  // Calls body(first query, count) for as few tiles as will do, of nearly equal size.
+  template <int kMaxRows, class Body>
+  JAXINFER_INLINE void for_each_tile(const Body& body) const {
+    const int rows = shared_among(count_, ceil_div(count_, kMaxRows));
+    for (int64_t q = 0; q < count_; q += rows) {
+      auto tile = [&](auto count) __attribute__((always_inline)) { body(q, count); };
+      with_constant<kMaxRows>(std::min<int64_t>(rows, count_ - q), tile);
+    }
+  }
+
+  // Rounded up, and in 32 bits for speed.
+  static int shared_among(int total, int parts) { return (total + parts - 1) / parts; }
+
   void score(const Run& run) {
-    for (int64_t key = 0; key < run.count; key += kTileColumns) {
-      const T* keys[kTileColumns];
-      for (int c = 0; c < kTileColumns; ++c) keys[c] = run.start + std::min(key + c, run.count - 1) * run.stride;
-      const Prefetch next{run.ahead + key * run.stride, kTileColumns * kChunk * sizeof(T)};
-      for (int64_t q = 0; q < count_; q += kTileRows) {
-        with_constant<kTileRows>(count_ - q, [&](auto rows) __attribute__((always_inline)) {
-          float dots[rows][kTileColumns];
-          if (a_.head_size % kSlab) __builtin_unreachable();
-          dot_tile<Product, rows>(arranged_ + q * a_.head_size, keys, a_.head_size, next, dots);
-          // What spills past the run is overwritten by the next one, or never read.
-          for (int r = 0; r < rows; ++r) std::copy_n(dots[r], kTileColumns, weights_ + (q + r) * stride_ + run.first + key);
-        });
-      }
+    constexpr int kFillCost = 2;  // in queries
+    const KeyPanel<T> panel(panel_, a_.head_size);
+    const int pace = shared_among(panel.kFullPace, kFillCost + count_);
+    for (int64_t key = 0; key < run.count; key += kLanes) {
+      Prefetch ahead(run.ahead + key * run.stride);
+      panel.fill(run.start + key * run.stride, run.count - key, run.stride, ahead, kFillCost * pace);
+      for_each_tile<kTileRows>([&](int64_t q, auto rows) __attribute__((always_inline)) {
+        // What spills past the run is overwritten by the next one, or never read.
+        float* scores = weights_ + q * stride_ + run.first + key;
+        panel.template score<rows>(arranged_ + q * a_.head_size, scores, stride_, ahead, rows * pace);
+      });
     }
     if (kScaled) apply_scales(run);
   }
@@ -172,50 +186,60 @@ class QueryBlock {
     for (int64_t node = 0, key = cached_; node < tree_keys_; ++node)
       if (!sees[node] || key++ < too_old) scores[cached_ + node] = -kInfinity;
     std::fill(scores + size, scores + padded, -kInfinity);
-    const float peak = std::max(largest(scores, padded), query.sink);
-    for (int64_t i = 0; i < padded; i += kLanes) store(scores + i, exp_nonpositive((load(scores + i) - peak) * a_.scale));
+    const float peak = std::max(largest(scores, padded), query.sink), scale = a_.scale;
 
     // Position p always adds to lane p % kLanes.
     Vec whole = {};
-    int64_t position = 0;
-    for (; position + kLanes <= cached_; position += kLanes) whole += load(scores + position);
+    int64_t position = cached_ / kLanes * kLanes;
+    for (int64_t i = 0; i < padded; i += kLanes) {
+      const Vec weights = exp_nonpositive((load(scores + i) - peak) * scale);
+      store(scores + i, weights);
+      if (i < position) whole += weights;
+    }
     float lanes[kLanes];
     store(lanes, whole);
     for (int64_t i = position; i < size; ++i)
       if (i < cached_ || sees[i - cached_]) lanes[position++ % kLanes] += scores[i];
-    return sum_lanes(load(lanes)) + std::exp((query.sink - peak) * a_.scale);
+    return sum_lanes(load(lanes)) + std::exp((query.sink - peak) * scale);
   }
 
   template <bool kMasked>
   void add_values(const Run& run) {
-    constexpr int kVectors = kSlab / kLanes, kMaxRows = kLanes == 4 ? 1 : kTileRows;
+    constexpr int kMaxRows = kLanes == 16 ? 8 : 5;
     if (kScaled) apply_scales(run);
-    for (int64_t q = 0; q < count_; q += kMaxRows) {
-      with_constant<kMaxRows>(count_ - q, [&](auto rows) __attribute__((always_inline)) {
-        for (int64_t slab = 0; slab < a_.head_size; slab += kSlab) {
-          auto stored = [&](int i) { return sums_ + (q + i / kVectors) * a_.head_size + slab + i % kVectors * kLanes; };
-          Vec sums[rows * kVectors];
-          JAXINFER_UNROLL
-          for (int i = 0; i < rows * kVectors; ++i) sums[i] = load(stored(i));
+    const int64_t size = a_.head_size, stride = stride_;
+    const int slab_pace = shared_among(kSlab * sizeof(T), count_);
+    Prefetch ahead(run.ahead);
+    for_each_tile<kMaxRows>([&](int64_t q, auto count) __attribute__((always_inline)) {
+      constexpr int kRows = count, kVectors = kRows * kSlab <= 8 * kLanes ? kSlab / kLanes : 2;
+      const int64_t pace = ceil_div(kRows * slab_pace * kVectors * kLanes, kSlab);
+      for (int64_t slab = 0; slab < size; slab += kVectors * kLanes) {
+        float* stored = sums_ + q * size + slab;
+        Vec sums[kRows][kVectors];
+        JAXINFER_UNROLL
+        for (int r = 0; r < kRows; ++r)
+          for (int v = 0; v < kVectors; ++v) sums[r][v] = load(stored + r * size + v * kLanes);
 
-          const float* weights = weights_ + q * stride_ + run.first;
-          for (int64_t key = 0, at = slab; key < run.count; ++key, at += run.stride) {
-            for (size_t i = 0; i < kSlab; i += kCacheLine / sizeof(T)) __builtin_prefetch(run.ahead + at + i);
-            JAXINFER_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
-              Vec value = load_part(run.start + at + v / 2 * kChunk, v % 2);
-              JAXINFER_UNROLL
-              for (int r = 0; r < rows; ++r) {
-                if (kMasked && !queries_[q + r].sees[run.first - cached_ + key]) continue;
-                sums[r * kVectors + v] = mul_add(splat(weights[r * stride_ + key]), value, sums[r * kVectors + v]);
-              }
-            }
-          }
+        const float* weights = weights_ + q * stride + run.first;
+        const T* value = run.start + slab;
+        for (int64_t key = 0; key < run.count; ++key, value += run.stride) {
+          ahead.advance<kVectors * kLanes * sizeof(T)>(pace);
+          Vec parts[kVectors];
           JAXINFER_UNROLL
-          for (int i = 0; i < rows * kVectors; ++i) store(stored(i), sums[i]);
+          for (int v = 0; v < kVectors; ++v) parts[v] = load_part(value + v / 2 * kChunk, v % 2);
+          JAXINFER_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            if (kMasked && !queries_[q + r].sees[run.first - cached_ + key]) continue;
+            const Vec weight = splat(weights[r * stride + key]);
+            JAXINFER_UNROLL
+            for (int v = 0; v < kVectors; ++v) sums[r][v] = mul_add(weight, parts[v], sums[r][v]);
+          }
         }
-      });
-    }
+        JAXINFER_UNROLL
+        for (int r = 0; r < kRows; ++r)
+          for (int v = 0; v < kVectors; ++v) store(stored + r * size + v * kLanes, sums[r][v]);
+      }
+    });
   }
 
   const Attention<T> a_;
@@ -223,6 +247,7 @@ class QueryBlock {
   const int64_t base_, oldest_, cached_;  // keys are counted from the position `base_`, just before the window
   Query queries_[kMaxQueries];
   int64_t count_ = 0, tree_keys_ = 0, stride_;
+  float* panel_;             // for a KeyPanel
   float *arranged_, *sums_;  // [count, head_size], in the order of `load_part`
   float* weights_;           // [count, stride]: the cached keys, then the tree's
 };

@@ -45,11 +45,13 @@ def _x86(*names: str) -> tuple[Feature, ...]:
 
 
 _AVX2 = _x86("avx2", "fma", "f16c")
-_AVX512 = _AVX2 + _x86("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_AVX512 = _AVX2 + _x86("avx512f", "avx512bw", "avx512dq", "avx512vl")
+_VNNI, _VNNI_FLAGS = _AVX512 + _x86("avx512vnni"), ("-DJAXINFER_AVX512", "-DJAXINFER_AVX512_VNNI")
 
 # Fastest first.
 INSTRUCTION_SETS = (
-    InstructionSet("avx512-bf16", _AVX512 + _x86("avx512bf16"), ("-DJAXINFER_AVX512", "-DJAXINFER_AVX512_BF16")),
+    InstructionSet("avx512-bf16", _VNNI + _x86("avx512bf16"), (*_VNNI_FLAGS, "-DJAXINFER_AVX512_BF16")),
+    InstructionSet("avx512-vnni", _VNNI, _VNNI_FLAGS),
     InstructionSet("avx512", _AVX512, ("-DJAXINFER_AVX512",)),
     InstructionSet("avx2", _AVX2, ("-DJAXINFER_AVX2",)),
     InstructionSet("neon", (Feature("__ARM_FEATURE_DOTPROD", "-march=armv8.2-a+dotprod"),), ("-DJAXINFER_NEON",)),

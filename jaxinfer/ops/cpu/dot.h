@@ -1,5 +1,4 @@
 // Dot products of a few left rows with four right rows, held in registers.
-// The float matmul and attention's scores are both made of these tiles.
 #pragma once
 
 #include "elements.h"
@@ -17,10 +16,8 @@ template <class T>
 JAXINFER_INLINE Vec load_part(const T* chunk, int part) {
   return load_floats(chunk + part * kLanes);
 }
-JAXINFER_INLINE Vec load_part(const BFloat16* chunk, int part) {
-  Bits pairs = load<Bits>(chunk);
-  return Vec(part == 0 ? pairs << 16 : pairs & 0xFFFF0000u);
-}
+JAXINFER_INLINE Vec widen_part(Bits pairs, int part) { return Vec(part == 0 ? pairs << 16 : pairs & 0xFFFF0000u); }
+JAXINFER_INLINE Vec load_part(const BFloat16* chunk, int part) { return widen_part(load<Bits>(chunk), part); }
 
 // Where `load_part` puts element `i` of a row of T.
 template <class T>
@@ -83,16 +80,26 @@ void arrange_row(const float* from, int64_t width, typename Product::Left* to) {
   Product::arrange(tail, to + whole);
 }
 
-// Memory to pull into the cache while a tile computes: `stride` bytes for each chunk.
-struct Prefetch {
-  const void* start;
-  int64_t stride;
+// Memory to pull into the cache a little at a time, so that the bus stays busy while loops compute.
+class Prefetch {
+ public:
+  explicit Prefetch(const void* start) : next_(reinterpret_cast<uintptr_t>(start)) {}
+
+  template <size_t kMostBytes>
+  JAXINFER_INLINE void advance(int64_t bytes) {
+    JAXINFER_UNROLL
+    for (size_t line = 0; line < kMostBytes; line += kCacheLine) fetch_ahead(reinterpret_cast<void*>(next_ + line));
+    next_ += bytes;
+  }
+
+ private:
+  uintptr_t next_;  // it may pass the end of an array
 };
 
-// sums[r][c] = dot(arranged row r of `left`, right[c]), whatever kRows, r and c are.
+// sums[r][c] = dot(arranged row r of `left`, right[c]), whatever kRows, r and c are. Each chunk prefetches `pace` bytes.
 template <class Product, int kRows>
 JAXINFER_INLINE void dot_tile(const typename Product::Left* left, const typename Product::Right* const* right,
-                              int64_t width, Prefetch prefetch, float (*sums)[kTileColumns]) {
+                              int64_t width, Prefetch& prefetch, int64_t pace, float (*sums)[kTileColumns]) {
   using Right = typename Product::Right;
   const int64_t left_stride = round_up(width, kChunk), whole = width / kChunk * kChunk;
   Vec lanes[kRows][kTileColumns] = {};
@@ -114,11 +121,8 @@ JAXINFER_INLINE void dot_tile(const typename Product::Left* left, const typename
     }
   };
 
-  const char* ahead = static_cast<const char*>(prefetch.start);
-  for (int64_t at = 0; at < whole; at += kChunk, ahead += prefetch.stride) {
-    JAXINFER_UNROLL
-    for (size_t line = 0; line < kTileColumns * kChunk * sizeof(Right); line += kCacheLine)
-      fetch_ahead(ahead + line);
+  for (int64_t at = 0; at < whole; at += kChunk) {
+    prefetch.advance<kTileColumns * kChunk * sizeof(Right)>(pace);
     add_chunk(at, [&](int c) { return right[c] + at; });
   }
   if (whole < width) {

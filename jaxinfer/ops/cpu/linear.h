@@ -28,14 +28,13 @@ void linear(const Workers& workers, const Matmul& m, const typename Product::Rig
     for (int64_t c = 0; c < kTileColumns; ++c)
       right[c] = weight + (group.first_column + column + std::min(c, columns - 1)) * inputs;
 
+    Prefetch next_columns(right[0] + kTileColumns * inputs);
+    const int64_t pace = ceil_div(kTileColumns * kChunk * sizeof(Right), tiles);
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      // Each tile fetches its share of the next four columns, so memory stays busy throughout.
-      const Prefetch next{right[0] + kTileColumns * inputs + kTileColumns * inputs * tile / tiles,
-                          ceil_div(kTileColumns * kChunk * sizeof(Right), tiles)};
       const int64_t row = first_row + tile * kTileRows;
       with_constant<kTileRows>(group.end - row, [&](auto count) {
         float sums[count][kTileColumns];
-        dot_tile<Product, count>(left + row * stride, right, inputs, next, sums);
+        dot_tile<Product, count>(left + row * stride, right, inputs, next_columns, pace, sums);
         for (int r = 0; r < count; ++r) m.output(rows[row + r], column, sums[r], columns);
       });
     }

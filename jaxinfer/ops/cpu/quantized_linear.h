@@ -10,10 +10,10 @@
 #include "matmul.h"
 #include "parallel.h"
 
-#if defined(JAXINFER_AVX512)
-#include "integer_avx512.h"
-#elif defined(JAXINFER_AVX2)
-#include "integer_avx2.h"
+#if defined(JAXINFER_AVX512_VNNI)
+#include "integer_vnni.h"
+#elif defined(JAXINFER_AVX512) || defined(JAXINFER_AVX2)
+#include "integer_avx.h"
 #elif defined(JAXINFER_NEON)
 #include "integer_neon.h"
 #else

@@ -144,11 +144,12 @@ JAXINFER_INLINE void sum_lanes_of_four(const Vec (&v)[4], float* sums) {
 
 // Skips NaN.
 inline float largest(const float* x, int64_t count) {
-  Vec best = splat(-kInfinity);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    Vec next = load_some(x + i, count - i, -kInfinity);
-    best = where(next > best, next, best);
-  }
+  auto larger = [](Vec next, Vec best) { return where(next > best, next, best); };
+  Vec best = splat(-kInfinity), other = best;  // two chains, as a comparison is slow to finish
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes)
+    best = larger(load(x + i), best), other = larger(load(x + i + kLanes), other);
+  for (best = larger(other, best); i < count; i += kLanes) best = larger(load_some(x + i, count - i, -kInfinity), best);
   float result = -kInfinity;
   for (int lane = 0; lane < kLanes; ++lane) result = std::max(result, float(best[lane]));
   return result;
