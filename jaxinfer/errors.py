@@ -26,3 +26,8 @@ class GenerationError(JaxinferError):
     def __init__(self, message: str, completions: Sequence[Any] = ()) -> None:
         super().__init__(message)
         self.completions = list(completions)
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote in one of these."""
+    return str(error).partition("\n")[0][:200] or type(error).__name__

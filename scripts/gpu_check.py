@@ -184,7 +184,7 @@ def _check_pool(route: Route, layout: PoolLayout, pages: int) -> tuple[bool, str
     @functools.partial(jax.jit, static_argnums=[0, 1])
     def attend_twice(route: Route, pages: int) -> jax.Array:
         cache, scoring = (
-            Pages(layout.allocate(pages), jnp.array([[pages - 1, pages - 2]]), jnp.zeros(1, jnp.int32)),
+            Pages(layout.allocate(pages, route), jnp.array([[pages - 1, pages - 2]]), jnp.zeros(1, jnp.int32)),
             Scoring(0.1),
         )
         _, entry = cache.attend(route, last_layer, qkv, mask, scoring)

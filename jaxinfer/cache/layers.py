@@ -64,9 +64,9 @@ class CacheLayout:
 
     def allocate(self, route: Route, pages: int, slots: int) -> Pools:
         return Pools(
-            self.pages and self.pages.allocate(self.pages.usable_pages(pages, route)),
-            self.rings and self.rings.allocate(self.rings.usable_pages(slots * self.ring_pages, route)),
-            self.states and self.states.allocate(slots),
+            self.pages and self.pages.allocate(self.pages.usable_pages(pages, route), route),
+            self.rings and self.rings.allocate(self.rings.usable_pages(slots * self.ring_pages, route), route),
+            self.states and self.states.allocate(slots, route),
         )
 
     def ring_of(self, slots: Array) -> Array:

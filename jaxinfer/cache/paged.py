@@ -56,19 +56,19 @@ class PoolLayout:
         page_codes = self.layers * 2 * self.kv_heads * PAGE_SIZE * self.stored_head_size
         return route.addressable_pages(pages, page_codes) if self.dtype in CODE_TYPES else pages
 
-    def allocate(self, pages: int) -> Stored:
+    def allocate(self, pages: int, route: Route) -> Stored:
         """One pool serves all the layers, so that committing a path is one write."""
-        return self._zeros((self.layers, 2, self.kv_heads, pages, PAGE_SIZE))
+        return self._zeros((self.layers, 2, self.kv_heads, pages, PAGE_SIZE), route)
 
     def blank_entry(self, batch: int, room: int) -> Entry:
-        side = self._zeros((batch, room, self.kv_heads))
+        side = self._zeros((batch, room, self.kv_heads), Route())
         return Entry(side, side, jnp.float32(0))
 
-    def _zeros(self, vectors: tuple[int, ...]) -> Stored:
+    def _zeros(self, vectors: tuple[int, ...], route: Route) -> Stored:
         shape = (*vectors, self.stored_head_size)
         if self.dtype in CODE_TYPES:
-            return Scaled(jnp.zeros(shape, CODE_TYPES[self.dtype]), jnp.zeros((*vectors, 1), jnp.float32))
-        return jnp.zeros(shape, self.dtype)
+            return Scaled(route.zeros(shape, CODE_TYPES[self.dtype]), route.zeros((*vectors, 1), jnp.float32))
+        return route.zeros(shape, self.dtype)
 
 
 class Pages(NamedTuple):

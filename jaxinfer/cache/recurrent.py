@@ -51,9 +51,9 @@ class StateLayout:
     def bytes_per_slot(self) -> int:
         return 4 * self.layers * (self.heads * self.key_size * self.value_size + (self.taps - 1) * self.channels)
 
-    def allocate(self, slots: int) -> StatePool:
+    def allocate(self, slots: int, route: Route) -> StatePool:
         shapes = (self.heads, self.key_size, self.value_size), (self.taps - 1, self.channels)
-        return StatePool(*(jnp.zeros((slots, self.layers, *shape), jnp.float32) for shape in shapes))
+        return StatePool(*(route.zeros((slots, self.layers, *shape), jnp.float32) for shape in shapes))
 
     def blank_entry(self, batch: int, room: int) -> StateEntry:
         def zeros(*shape: int) -> Array:

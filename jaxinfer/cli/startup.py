@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jaxinfer.loading.model import Progress
 
 _SECONDS_PER_LINE = 30
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 def note(message: str) -> None:
@@ -31,8 +32,12 @@ class _NoteHandler(logging.Handler):
 
 def own_the_process() -> None:
     """Makes the settings that the library leaves to its caller."""
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)  # importing and tracing make a great many, and keep most of them
     import jax
 
+    from jaxinfer.engine.shelf import shelf
+
+    shelf.folder = cache_folder() / "programs"
     logger = logging.getLogger("jaxinfer")
     logger.handlers, logger.propagate = [_NoteHandler()], False
     logger.setLevel(logging.INFO)

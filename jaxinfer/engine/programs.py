@@ -14,6 +14,7 @@ from jaxinfer.decode.costs import Costs
 from jaxinfer.decode.drafter import Drafter, DraftState
 from jaxinfer.engine.batch import Batch
 from jaxinfer.engine.request import Notes
+from jaxinfer.engine.shelf import shelf
 from jaxinfer.models.model import Model
 from jaxinfer.ops.placement import WHOLE, Placement
 from jaxinfer.ops.route import Route
@@ -41,13 +42,19 @@ def new_resident(kind: type[Drafter], model: Model, drafter: Drafter, pages: int
     return model.on_each_device(allocate, WHOLE, outputs=_shares(model, drafter))(drafter)
 
 
-@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="resident")
 def run_prefill(model: Model, drafter: Drafter, resident: Resident, batch: Batch, chunk: int) -> tuple[Resident, Batch]:
-    return _run(functools.partial(loop.prefill, chunk=chunk), model, drafter, resident, batch)
+    return shelf.run(prefill_program, model, drafter, resident, batch, chunk=chunk)
 
 
 def run_decode(model: Model, drafter: Drafter, *rest: Any) -> tuple[Resident, Batch]:
-    return decode_program(model, drafter)(model, drafter, *rest)
+    return shelf.run(decode_program(model, drafter), model, drafter, *rest)
+
+
+@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="resident")
+def prefill_program(
+    model: Model, drafter: Drafter, resident: Resident, batch: Batch, chunk: int
+) -> tuple[Resident, Batch]:
+    return _run(functools.partial(loop.prefill, chunk=chunk), model, drafter, resident, batch)
 
 
 def decode_program(model: Model, drafter: Drafter) -> Any:

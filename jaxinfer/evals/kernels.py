@@ -14,6 +14,7 @@ from jaxinfer.ops.attention import PagedInputs, Stored, TreeInputs
 from jaxinfer.ops.delta import DeltaInputs, States
 from jaxinfer.ops.formats import Format
 from jaxinfer.ops.quantized import Quantized, Scaled
+from jaxinfer.ops.route import Route
 
 
 def random_tree(rng: np.random.Generator, batch: int, nodes: int) -> Tree:
@@ -68,7 +69,7 @@ def delta_inputs(lengths: list[int], nodes: int, shape: DeltaNet, *, chain: bool
     def normal(*sizes: int) -> Array:
         return jnp.asarray(rng.normal(size=sizes), jnp.float32)
 
-    slots, pool = jnp.arange(batch, 0, -1, dtype=jnp.int32), layout.allocate(batch + 1).matrices + np.nan
+    slots, pool = jnp.arange(batch, 0, -1, dtype=jnp.int32), layout.allocate(batch + 1, Route()).matrices + np.nan
     begun = jnp.array(lengths)[:, None, None, None] > 0
     pool = pool.at[slots, 1].set(jnp.where(begun, normal(batch, *pool.shape[2:]), np.nan))
     mask = jnp.tile(jnp.tri(nodes, dtype=bool), (batch, 1, 1)) if chain else random_tree(rng, batch, nodes).ancestry()

@@ -12,9 +12,8 @@ from jax import Array
 
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.decode.loop import loop_key
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import ModelError, first_line
 from jaxinfer.evals.steps import best_seconds, try_loop
-from jaxinfer.loading.checkpoint import first_line
 from jaxinfer.models.model import Model, bytes_of
 from jaxinfer.ops.pallas import PallasRoute, fits_hopper
 from jaxinfer.ops.plans import ROW_COUNTS, Matmul, Plan, Tuning

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.atomic import replacing_folder
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import ModelError, first_line
+from jaxinfer.loading.array_store import ArrayReader, save_arrays
 from jaxinfer.loading.source import Source, is_inside
 from jaxinfer.models.config import Config
 from jaxinfer.models.weights import Spec, specs
@@ -90,15 +91,13 @@ class CheckpointWeights:
         for file, size in manifest.file_sizes.items():
             if (actual := source.path(file).stat().st_size) != size:
                 raise self._damaged(f"{file} has {actual} of {size} bytes")
-        try:
-            self._stored = checkpointer().restore((source.folder / _WEIGHTS).absolute())
-        except Exception as error:  # Orbax and TensorStore raise many kinds
-            raise self._damaged(f"{_WEIGHTS} cannot be read: {first_line(error)}") from error
+        with self._reading():
+            self._stored = ArrayReader(source.folder / _WEIGHTS)
 
     def pieces(self, spec: Spec) -> Iterator[HostWeight]:
-        """Each weight can be taken once, which frees it."""
         name, shape = weight_name(spec), spec.shape
-        arrays, kind = self._stored.pop(name, {}), LAYOUTS.get(self._manifest.layouts[name])
+        with self._reading():
+            arrays, kind = self._stored.read(name), LAYOUTS.get(self._manifest.layouts[name])
         if not arrays or _checksum(arrays) != self._manifest.checksums.get(name):
             raise self._damaged(f"{name} fails its checksum")
         found = {key: (array.shape, array.dtype.name) for key, array in arrays.items()}
@@ -107,6 +106,13 @@ class CheckpointWeights:
                 f"{name} is not {list(shape)}, as config.json implies; check that it belongs to {self._name}"
             )
         yield Quantized(**arrays, shape=(shape[0], shape[1]), format=kind) if kind else arrays["values"]
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self._damaged(f"{_WEIGHTS} cannot be read: {first_line(error)}") from error
 
     def _damaged(self, reason: str) -> ModelError:
         return ModelError(f"{self._name} is cut off or damaged ({reason}); copy it again, or make it anew")
@@ -163,13 +169,6 @@ def write_checkpoint(folder: Path, source: Source, weights: Mapping[str, HostWei
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
-def save_arrays(folder: Path, arrays: Any) -> None:
-    try:
-        checkpointer().save(folder, arrays)
-    except Exception as error:
-        raise OSError("No space left on device" if "No space" in str(error) else first_line(error)) from error
-
-
 def _arrays(weight: HostWeight) -> dict[str, np.ndarray]:
     if not isinstance(weight, Quantized):
         return {"values": weight}
@@ -182,14 +181,3 @@ def _checksum(arrays: Mapping[str, np.ndarray]) -> int:
     for key in sorted(arrays):
         total = zlib.crc32(np.ascontiguousarray(arrays[key]).view(np.uint8).data, total)
     return total
-
-
-def checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # it takes a second
-
-    # Codes hardly compress.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
-
-
-def first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:200] or type(error).__name__

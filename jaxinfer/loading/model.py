@@ -1,10 +1,13 @@
-"""Builds a `Model` from a checkpoint, a tensor at a time."""
+"""Builds a `Model` from a checkpoint, a few tensors at a time."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,13 +26,17 @@ from jaxinfer.models.model import Model
 from jaxinfer.models.weights import Spec, build_params, count_weights, specs
 from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.formats import Format
+from jaxinfer.ops.memory import to_device
 from jaxinfer.ops.placement import Placement
 from jaxinfer.ops.quantized import Quantized
 from jaxinfer.ops.route import Route
 from jaxinfer.quant.rounding import round_to_nearest
-from jaxinfer.quant.weight import Weight, place, stack, take_rows
+from jaxinfer.quant.weight import Weight, pack, stack, take_rows
 
 Progress = Callable[[int, int], None]  # work done so far, and in all
+T = TypeVar("T")
+
+_READERS, _READ_AHEAD = 2, 4  # a layer's norms come between its matrices
 
 
 def load(
@@ -75,27 +82,49 @@ def read_model(
     blueprint.check_fit(kind, float_type, kv_dtype, placement)
 
     weights = blueprint.open_weights()
-    config, done, total = weights.config, 0, count_weights(weights.config)
+    config = weights.config
 
-    def read(spec: Spec) -> Weight:
-        nonlocal done
-        among = placement if spec.is_split(placement.shares) else placement.unsplit
+    def holders(spec: Spec) -> Placement:
+        return placement if spec.is_split(placement.shares) else placement.unsplit
+
+    def read(spec: Spec) -> dict[Any, Weight]:
+        """Each device's share, still on the host."""
+        among = holders(spec)
         # Rounding comes before cutting, for the same weights on any mesh; unless a cut would fall inside a group.
         late = kind and spec.split == "inputs" and among.shares > 1 and spec.shape[1] // among.shares % kind.group
         whole = join(weights.pieces(spec), spec, *((None, "float32") if late else (kind, float_type)))
 
-        def on_device(device: Any, index: int) -> Weight:
+        def packed(index: int) -> Weight:
             share = share_of(whole, spec, index, among.shares)
-            return place(join([share], spec, kind, float_type) if late else share, route, device)
+            return pack(join([share], spec, kind, float_type) if late else share, route)
 
-        weight = among.assemble(itertools.starmap(on_device, among.local_shares().items()))
+        return {device: packed(index) for device, index in among.local_shares().items()}
+
+    placed, done, total = {}, 0, count_weights(config)
+    for spec, shares in _in_threads(read, specs(config)):
+        on_devices = (jax.tree.map(functools.partial(to_device, device=one), shares[one]) for one in shares)
+        placed[spec] = holders(spec).assemble(on_devices)
         done += math.prod(spec.shape)
         if progress:
             progress(done, total)
-        return weight
 
     token_count = min(config.vocab_size, tokenizer.size) if tokenizer else config.vocab_size
-    return Model(build_params(config, read), config, route, float_type, end_tokens, token_count, kv_dtype, placement)
+    params = build_params(config, placed.__getitem__)
+    return Model(params, config, route, float_type, end_tokens, token_count, kv_dtype, placement)
+
+
+def _in_threads(read: Callable[[Spec], T], wanted: Iterable[Spec]) -> Iterator[tuple[Spec, T]]:
+    """In order, and never far ahead of the caller, as each weight in hand takes memory."""
+    pool = ThreadPoolExecutor(_READERS)
+    try:
+        submitted = ((spec, pool.submit(read, spec)) for spec in wanted)
+        begun = deque(itertools.islice(submitted, _READ_AHEAD))
+        while begun:
+            spec, future = begun.popleft()
+            begun.extend(itertools.islice(submitted, 1))
+            yield spec, future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def join(pieces: Iterable[HostWeight], spec: Spec, kind: Format | None, dtype: str) -> Any:

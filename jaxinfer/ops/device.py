@@ -10,7 +10,7 @@ import jax
 
 from jaxinfer.errors import ModelError
 from jaxinfer.ops.cpu.build import BuildError, supported_instruction_sets
-from jaxinfer.ops.native import NativeRoute, load_library
+from jaxinfer.ops.native import NativeRoute, load_kernels
 from jaxinfer.ops.route import Route
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def choose_route(name: str = "auto") -> Route:
         route = next((route for route in routes if name in ("native", route.name)), None)
         if route is None:
             raise ModelError(f"this CPU has no route {name!r}; it has {', '.join(route.name for route in routes)}")
-        load_library(route.isa)
+        load_kernels(route.isa)
         return route
     raise ModelError(f"unknown route {name!r}; choose auto, native, {', '.join(_PALLAS_ROUTES)} or xla")
 

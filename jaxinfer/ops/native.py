@@ -14,7 +14,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jaxinfer.ops.attention import UNLIMITED, PagedInputs, Scoring, TreeInputs
-from jaxinfer.ops.cpu.build import BuildError, InstructionSet, build_library
+from jaxinfer.ops.cpu.build import BuildError, InstructionSet, build_library, kernel_names
 from jaxinfer.ops.delta import DeltaInputs, States, Steps
 from jaxinfer.ops.experts import Picks
 from jaxinfer.ops.heads import Turn
@@ -29,20 +29,20 @@ _FREE_ROWS = {"avx512": 8, "avx2": 5, "neon": 4}
 
 
 @functools.cache
-def load_library(isa: InstructionSet) -> ctypes.CDLL:
+def load_kernels(isa: InstructionSet) -> None:
+    """Makes them all known to XLA, which a program from the disk relies on."""
     path = build_library(isa)
     try:
-        return ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(f"cannot load the kernels ({error}); delete {path}, or set XDG_CACHE_HOME or CXX") from error
+    for kernel in kernel_names():
+        handler = jax.ffi.pycapsule(getattr(library, f"jaxinfer_{kernel}"))
+        jax.ffi.register_ffi_target(_target(isa, kernel), handler, platform="cpu")
 
 
-@functools.cache
-def _register(isa: InstructionSet, kernel: str) -> str:
-    target = f"jaxinfer.{isa.name}.{kernel}"
-    handler = getattr(load_library(isa), f"jaxinfer_{kernel}")
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
-    return target
+def _target(isa: InstructionSet, kernel: str) -> str:
+    return f"jaxinfer.{isa.name}.{kernel}"
 
 
 def _floats(*shape: int) -> ShapeDtypeStruct:
@@ -90,7 +90,11 @@ class NativeRoute(Route):
         return (32, 128)
 
     def _kernel(self, name: str, results: Any, **options: Any) -> Callable[..., Any]:
-        return jax.ffi.ffi_call(_register(self.isa, name), results, vmap_method="sequential", **options)
+        load_kernels(self.isa)
+        return jax.ffi.ffi_call(_target(self.isa, name), results, vmap_method="sequential", **options)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return self._kernel("zeros", ShapeDtypeStruct(shape, dtype))()
 
     def prepare(self, rows: Rows) -> Array:
         kernel = self._kernel("prepare", _floats(len(rows.x), rows.x.shape[1] // (2 if rows.gate else 1)))

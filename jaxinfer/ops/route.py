@@ -56,6 +56,10 @@ class Route:
         """The fewest pages from `pages` up that an 8-bit pool can have."""
         return pages
 
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """For a pool, most of which may never be used."""
+        return jnp.zeros(shape, dtype)
+
     def prepare(self, rows: Rows) -> Array:
         """The norm or the gate, where no matmul follows."""
         return rows.inputs()

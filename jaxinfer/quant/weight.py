@@ -98,12 +98,16 @@ def cut_inputs(weight: Any, first: int, count: int) -> Any:
     return replace(weight, codes=codes, scales=scales, zeros=zeros, shape=(weight.shape[0], count))
 
 
-def place(weight: Any, route: Route, device: Any = None) -> Any:
-    """Hands a weight on the host to a device, laid out for the route."""
+def pack(weight: Any, route: Route) -> Any:
+    """Lays a weight on the host out for the route."""
     if isinstance(weight, tuple):
-        return tuple(place(part, route, device) for part in weight)
-    packed = route.pack(weight) if isinstance(weight, Quantized) else weight
-    return jax.tree.map(lambda array: to_device(array, device), packed)
+        return tuple(pack(part, route) for part in weight)
+    return route.pack(weight) if isinstance(weight, Quantized) else weight
+
+
+def place(weight: Any, route: Route) -> Any:
+    """Hands a weight on the host to the default device."""
+    return jax.tree.map(to_device, pack(weight, route))
 
 
 def _alike(one: Any, other: Any) -> bool:

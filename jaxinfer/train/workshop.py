@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from jaxinfer.atomic import replacing_file, replacing_folder
-from jaxinfer.errors import ModelError
-from jaxinfer.loading.checkpoint import checkpointer, first_line, save_arrays
+from jaxinfer.errors import ModelError, first_line
+from jaxinfer.loading.array_store import checkpointer, save_arrays
 
 logger = logging.getLogger(__name__)
 

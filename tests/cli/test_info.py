@@ -14,6 +14,11 @@ from jaxinfer.quant.weight import quantized_bytes
 from tests.checkpoints import edit_json
 
 
+@pytest.fixture(autouse=True)
+def as_a_guest(monkeypatch):
+    monkeypatch.setattr("jaxinfer.cli.info.own_the_process", lambda: None)
+
+
 def info(folder):
     result = CliRunner().invoke(main, ["info", "-m", str(folder)], catch_exceptions=False)
     return result.exit_code, result.stdout

@@ -105,5 +105,5 @@ def test_prefill_needs_no_more_working_memory_for_a_longer_context(tmp_path, rou
     for tokens in (2048, 20_480):
         one = LLM(tmp_path, draft="none", route=route, cache_tokens=tokens)._scheduler.runner
         arguments = one.model, one.drafter, one.resident, one._pack([], 1, 128, tokens), 128
-        sizes.append(programs.run_prefill.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
+        sizes.append(programs.prefill_program.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
     assert sizes[1] - sizes[0] < 16 * (20_480 - 2048)  # a few numbers for each token

@@ -73,7 +73,7 @@ def test_the_pools_are_never_copied(tiny, written, family, route):
         one = llm._scheduler.runner
         common, pools = (one.model, one.drafter, one.resident, one._pack([], 1, 32, 1)), one.resident.pools[0]
         decode = programs.decode_program(one.model, one.drafter)
-        lowered = [decode.lower(*common, one._plan(1).costs, 1), programs.run_prefill.lower(*common, 32)]
+        lowered = [decode.lower(*common, one._plan(1).costs, 1), programs.prefill_program.lower(*common, 32)]
         for unit in ("page", "slot"):
             place = programs.Site.of(one.model), unit, pools, np.int32(0)
             lowered += [programs.copy_out.lower(*place), programs.copy_in.lower(*place, one.shapes_of(0, unit))]

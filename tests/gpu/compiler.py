@@ -26,7 +26,7 @@ from jaxinfer.draft import as_drafter
 from jaxinfer.draft.block import BlockDrafter
 from jaxinfer.draft.eagle import EagleDrafter
 from jaxinfer.engine.batch import Shape, pack, widths_up_to
-from jaxinfer.engine.programs import decode_program, new_resident, run_prefill
+from jaxinfer.engine.programs import decode_program, new_resident, prefill_program
 from jaxinfer.engine.request import Notes
 from jaxinfer.evals.kernels import attention_inputs, random_weight
 from jaxinfer.evals.synthetic import SHAPES, random_model
@@ -198,7 +198,7 @@ def engine_programs(config, route, dtype, quant, kv_dtype, draft, tokens=None):
     decoding, prefilling = (pack([], Shape(1, width, window, config.vocab_size), blank) for window in (160, 512))
     programs = {
         "decode": (decode_program(*common[:2]), *common, decoding, costs, np.int32(1)),
-        "prefill": (run_prefill, *common, prefilling, 512),
+        "prefill": (prefill_program, *common, prefilling, 512),
     }
     return programs, jax.tree.leaves(common[2].pools)
 

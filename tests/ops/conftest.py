@@ -7,7 +7,7 @@ from jaxinfer.ops.cpu.build import INSTRUCTION_SETS, InstructionSet, supported_i
 from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.native import NativeRoute
 
-# Building one for emulation takes a minute. Between them, avx512-bf16 and avx2 run nearly all of the other two x86 ones.
+# Building one for emulation takes a minute. Nearly all of the slow x86 ones' code is in avx512-bf16 or avx2.
 _SLOW = ("avx512-vnni", "avx512", "neon")
 NATIVE = [pytest.param(isa.name, marks=[pytest.mark.slow] * (isa.name in _SLOW)) for isa in INSTRUCTION_SETS]
 

@@ -8,6 +8,7 @@ from jaxinfer.evals.kernels import attention_inputs
 from jaxinfer.ops.attention import Scoring
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.quantized import Scaled
+from jaxinfer.ops.route import Route
 
 CASES = [  # lengths, nodes, heads, KV heads, head size, dtype
     ([0, 16, 301], 7, 6, 2, 64, "float32"),
@@ -95,7 +96,7 @@ def test_a_token_gets_the_same_bits_in_prefill_alone_and_in_a_tree(native, dtype
         return run(cache, np.arange(start, end), np.tri(end - start, dtype=bool), np.ones(end - start, bool))
 
     empty = Pages(
-        PoolLayout(1, 1, 80, dtype).allocate(3), jnp.arange(1 if window else 3)[None], jnp.zeros(1, jnp.int32)
+        PoolLayout(1, 1, 80, dtype).allocate(3, native), jnp.arange(1 if window else 3)[None], jnp.zeros(1, jnp.int32)
     )
     expected, _ = chain(empty, 0, length)
     _, cache = chain(empty, 0, 30)
@@ -119,6 +120,16 @@ def test_only_the_given_slots_are_written(route):
     np.testing.assert_array_equal(written, expected)
 
 
+@pytest.mark.parametrize("size", [3, (33 << 20) + 5])
+def test_a_new_pool_is_zero_whatever_its_memory_held(native, size):
+    def dirty_and_allocate(found, _):
+        pool = native.zeros((size,), np.uint8)
+        return found | pool.any(), jax.lax.optimization_barrier(pool + 1 + found)[-1]
+
+    found, last = jax.jit(lambda: jax.lax.scan(dirty_and_allocate, False, length=2))()
+    assert not found and last.tolist() == [1, 1]
+
+
 def test_a_page_outside_the_pool_is_refused(native):
     tree, past = attention_inputs([20], 1, 1, 1, 32, "float32")
     with pytest.raises(jax.errors.JaxRuntimeError, match="page < pages"):
@@ -137,8 +148,8 @@ def test_a_vector_in_8_bits_is_within_half_a_step_and_keeps_nan(dtype, error):
 @pytest.mark.parametrize("dtype", ["int8", "fp8"])
 def test_an_8_bit_pool_holds_nearly_twice_the_tokens(dtype):
     wide, narrow = (PoolLayout(2, 3, 64, one) for one in ("bfloat16", dtype))
-    size = sum(leaf.nbytes for leaf in narrow.allocate(5))
-    assert size == 5 * PAGE_SIZE * narrow.bytes_per_token <= wide.allocate(5).nbytes / 1.88
+    size = sum(leaf.nbytes for leaf in narrow.allocate(5, Route()))
+    assert size == 5 * PAGE_SIZE * narrow.bytes_per_token <= wide.allocate(5, Route()).nbytes / 1.88
 
 
 def test_a_gpu_s_pool_of_bytes_is_kept_out_of_the_range_where_offsets_overflow():
@@ -146,4 +157,4 @@ def test_a_gpu_s_pool_of_bytes_is_kept_out_of_the_range_where_offsets_overflow()
     assert [layout.usable_pages(pages, route) for pages in (2048, 2049, 4096, 5000)] == [2048, 4097, 4097, 5000]
     tree, past = attention_inputs([20], 1, 8, 8, 128, "int8")
     with pytest.raises(ValueError, match="up to 2 GiB or over 4 GiB"):
-        jax.eval_shape(lambda: route.attention(tree, past._replace(pool=layout.allocate(3000)), Scoring(1.0)))
+        jax.eval_shape(lambda: route.attention(tree, past._replace(pool=layout.allocate(3000, route)), Scoring(1.0)))

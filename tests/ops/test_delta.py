@@ -57,7 +57,7 @@ def test_a_tree_in_several_passes_gives_what_its_paths_give_and_hides_a_broken_b
         outputs, entry = states.recall(route, jnp.int32(0), *own, weights, mask[None], held)
         return outputs[0], entry, states.commit(route, [entry], path[None])
 
-    chain, empty = np.tri(8, dtype=bool), layout.allocate(1)
+    chain, empty = np.tri(8, dtype=bool), layout.allocate(1, route)
     expected, _, after_six = run(empty, 0, np.arange(8), chain, chain[5])
     *_, after_two = run(empty, 0, np.arange(8), chain, chain[1])
     # Tokens 2 to 5 form the path, with NaN and a stranger beside them.

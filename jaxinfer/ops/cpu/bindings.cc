@@ -3,6 +3,7 @@
 #include "bind_attention.h"
 #include "bind_delta.h"
 #include "bind_matmul.h"
+#include "bind_memory.h"
 #include "bind_tokens.h"
 
 namespace jaxinfer {
@@ -29,6 +30,7 @@ EXPORT(split_heads, SplitHeads,
 EXPORT(attention, PagedAttention,
        taking<Floats, Bools, Any, Floats, Any, Floats, Any, Floats, Ints, Ints, Ints, Floats>()
            .Attr<float>("scale").Attr<int64_t>("window").Ret<Floats>());
+EXPORT(zeros, Zeros, ffi::Ffi::Bind().Ret<Any>());
 EXPORT(write_pages, WritePages, taking<Any, Any, Ints>().Ret<Any>());
 
 EXPORT(convolve, Convolve, taking<Floats, Ints, Bools, Floats>().Ret<Floats>());

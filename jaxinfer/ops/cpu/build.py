@@ -4,6 +4,7 @@ import functools
 import hashlib
 import logging
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -82,6 +83,10 @@ def build_library(isa: InstructionSet) -> Path:
     except OSError as error:
         raise BuildError(f"cannot write to {library.parent} ({error.strerror}); set XDG_CACHE_HOME") from error
     return library
+
+
+def kernel_names() -> list[str]:
+    return re.findall(r"^EXPORT\((\w+),", (SOURCES / "bindings.cc").read_text(), re.MULTILINE)
 
 
 @functools.cache
