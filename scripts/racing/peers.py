@@ -35,10 +35,11 @@ def llama_cpp_settings(draft_gguf: Path | None) -> dict[str, dict[str, object]]:
 
 @contextmanager
 def llama_server(
-    binary: Path, gguf: Path, threads: int, max_tokens: int, settings: dict[str, object]
+    binary: Path, gguf: Path, threads: int, max_tokens: int, settings: dict[str, object], *, ignore_eos: bool = False
 ) -> Iterator[Callable[[list[int]], Speed]]:
     def run(prompt: list[int]) -> Speed:
-        body = json.dumps({"prompt": prompt, "n_predict": max_tokens, "temperature": 0, "cache_prompt": False})
+        asked = {"prompt": prompt, "n_predict": max_tokens, "ignore_eos": ignore_eos}
+        body = json.dumps(asked | {"temperature": 0, "cache_prompt": False})
         request = urllib.request.Request(f"{url}/completion", body.encode(), {"Content-Type": "application/json"})
         with _DIRECT.open(request, timeout=3600) as response:
             timings = json.load(response)["timings"]

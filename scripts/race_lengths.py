@@ -1,0 +1,86 @@
+"""Races prefill and plain decoding against llama.cpp on a CPU, after prompts of several lengths.
+
+The runners, and a probe of the memory bus, take turns. llama.cpp runs with flash attention on and off.
+"""
+
+import random
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import click
+import psutil
+
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.defaults import DEFAULT_MODEL, QUANTS
+from jaxinfer.evals.speed import Speed
+from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth
+from scripts.racing.peers import llama_server
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command(help=__doc__)
+@click.option("--server", type=FILE, required=True, help="The llama-server binary.")
+@click.option("--gguf", "ggufs", type=FILE, multiple=True, required=True)
+@click.option("-m", "--model", default=DEFAULT_MODEL)
+@click.option("--quant", type=click.Choice(QUANTS))
+@click.option("--route", default="auto")
+@click.option("--length", "lengths", multiple=True, default=(16, 512), help="Of a prompt, in tokens.")
+@click.option("--max-tokens", default=64)
+@click.option("--rounds", default=3)
+@click.option("--threads", default=psutil.cpu_count(logical=False), help="For llama.cpp.")
+def main(
+    server: Path,
+    ggufs: tuple[Path, ...],
+    model: str,
+    quant: str | None,
+    route: str,
+    lengths: tuple[int, ...],
+    max_tokens: int,
+    rounds: int,
+    threads: int,
+) -> None:
+    context = max(lengths) + max_tokens + 1
+    llm = LLM(model, quant=quant, draft="none", route=route, cache_tokens=context, prefix_cache=False)
+    llm.warm_up(tokens=context)
+    params = SamplingParams(max_tokens=max_tokens, logit_bias=dict.fromkeys(llm.model.end_tokens, -100.0))
+    ours, ids = f"jaxinfer, {llm.model.precision}, route {llm.model.route.name}", random.Random(0)
+
+    speeds: dict[int, dict[str, list[Speed]]] = {length: defaultdict(list) for length in lengths}
+    bandwidths: dict[int, list[float]] = defaultdict(list)
+    with ExitStack() as servers:
+        runners: dict[str, Callable[[list[int]], Speed]] = {
+            ours: lambda prompt: Speed.of(llm.generate([prompt], params)[0])
+        }
+        for gguf in ggufs:
+            for flash in ("on", "off"):
+                options: dict[str, object] = {"--ctx-size": context, "--flash-attn": flash}
+                peer = llama_server(server, gguf, threads, max_tokens, options, ignore_eos=True)
+                runners[f"llama.cpp, {gguf.name}, flash attention {flash}"] = servers.enter_context(peer)
+        for length in lengths * rounds:
+            prompt = ids.choices(range(llm.model.token_count), k=length)
+            bandwidths[length].append(measure_bandwidth(llm.model.route, bytes_per_step(llm.model)))
+            for name, run in runners.items():
+                speeds[length][name].append(run(prompt))
+
+    click.echo("Medians, in tokens/s.\nprompt  prefill  decoding  runner")
+    for length, each in speeds.items():
+        for name, runs in each.items():
+            prefill = statistics.median(length / one.ttft_s for one in runs)
+            click.echo(f"{length:6}{prefill:9.1f}{statistics.median(one.tokens_per_s for one in runs):10.2f}  {name}")
+        read = bytes_per_step(llm.model) + (length + max_tokens // 2) * llm.model.cache_layout.bytes_per_token
+        shares = [read * one.tokens_per_s / limit for one, limit in zip(each[ours], bandwidths[length], strict=True)]
+        click.echo(
+            f"jaxinfer decoded at {statistics.median(shares):.0%} of the bandwidth, "
+            f"which was {statistics.median(bandwidths[length]) / 1e9:.1f} GB/s."
+        )
+
+
+if __name__ == "__main__":
+    main()
