@@ -68,7 +68,9 @@ JAXINFER_INLINE Words multiply_pairs(Pairs a, Bits b) { return Words(_mm256_madd
 // Stops the compiler from reordering sums, which would make it run out of registers.
 JAXINFER_INLINE void pin(Pairs& one, Pairs& other) {
 #if defined(__AVX2__)
-  asm("" : "+v"(one), "+v"(other));
+  Pairs a = one, b = other;  // given the references themselves, g++ keeps the sums on the stack
+  asm("" : "+v"(a), "+v"(b));
+  one = a, other = b;
 #endif
 }
 
@@ -96,7 +98,7 @@ struct IntegerProduct {
       JAXINFER_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Tile& tile = tiles[v / kColumnVectors];
-        if (v % kColumnVectors == 0) tile.prefetch(input, Block::kInputs);
+        if (v % kColumnVectors == 0) tile.template prefetch<!std::is_integral_v<Rows>>(input, Block::kInputs);
         tile.unpack(input, v % kColumnVectors, w[v]);
         scales[v] = tile.scale(input, v % kColumnVectors);
       }

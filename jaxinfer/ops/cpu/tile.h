@@ -37,8 +37,10 @@ struct Tile {
 
   JAXINFER_INLINE const uint8_t* codes_at(size_t input) const { return codes + input * (kColumns * kBits / 8); }
 
+  // A lone row of bytes waits for nothing but memory. On Zen 3, asking far ahead then only gets in the way.
+  template <bool kLoneRow = false>
   JAXINFER_INLINE void prefetch(size_t input, int inputs) const {
-    constexpr int kDistance = kLanes == 16 ? 4096 : 2048;
+    constexpr int kDistance = kLanes == 16 ? 4096 : kLoneRow && kBits == 8 ? 512 : 2048;
     JAXINFER_UNROLL
     for (int line = 0; line < inputs * kColumns * kBits / 8; line += kCacheLine)
       fetch_ahead(codes_at(input) + kDistance + line);
