@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from jaxinfer.decode.tree import Tree
     from jaxinfer.decode.verify import Verdict
     from jaxinfer.engine.completion import Completion, Stats
-    from jaxinfer.engine.llm import LLM, Stream
+    from jaxinfer.engine.llm import LLM
     from jaxinfer.engine.params import SamplingParams
+    from jaxinfer.engine.stream import Stream
     from jaxinfer.functional import Generation, generate, logits
     from jaxinfer.loading.model import load
+    from jaxinfer.loading.tokenizer import Tokenizer
     from jaxinfer.models.model import Model
     from jaxinfer.quantizing.run import quantize
     from jaxinfer.train.drafter import distill_drafter
@@ -41,6 +43,7 @@ __all__ = [
     "Sequences",
     "Stats",
     "Stream",
+    "Tokenizer",
     "Training",
     "Tree",
     "Verdict",
@@ -66,7 +69,8 @@ _HOMES = {
     "Seen": "decode.drafter",
     "Sequences": "decode.sequences",
     "Stats": "engine.completion",
-    "Stream": "engine.llm",
+    "Stream": "engine.stream",
+    "Tokenizer": "loading.tokenizer",
     "Training": "train.options",
     "Tree": "decode.tree",
     "Verdict": "decode.verify",

@@ -14,6 +14,5 @@ DEFAULT_HARD_SHARE = 0.1
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 300
 
-QUANTS = ("int8", "int4", "fp8", "fp4", "nvfp4", "mxfp4")
 KV_DTYPES = ("int8", "fp8")
 METHODS = ("rtn", "gptq", "awq", "awq+gptq", "smoothquant", "qat")

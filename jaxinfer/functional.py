@@ -34,6 +34,8 @@ class Generation(NamedTuple):
     stopped: Array  # bool [batch]: the row ended on an end token
     failed: Array  # bool [batch]: its logits were not finite, or a traced argument was out of bounds
     steps: Array  # [batch]: passes of the model after prefill
+    sequences: Array  # [batch, width + max_tokens]: each prompt with its new tokens right after it, for `logits`
+    generated: Array  # bool, of that shape: where the new tokens are
 
 
 def logits(model: Model, tokens: ArrayLike) -> Array:
@@ -177,7 +179,7 @@ def _generate(
     costs = Costs.assumed(model, drafter.small_model(), batch)  # nothing can be timed inside the caller's jit
     sequences = decode(model, drafter, costs, state, max_tokens).sequences
 
-    new = lengths[:, None] + jnp.arange(max_tokens)
+    new, positions = lengths[:, None] + jnp.arange(max_tokens), jnp.arange(width + max_tokens)
     return Generation(
         tokens=sequences.tokens_at(new),
         logprobs=jnp.take_along_axis(sequences.logprobs, new, axis=1, mode="clip"),
@@ -185,6 +187,8 @@ def _generate(
         stopped=sequences.status == Status.STOPPED.value,
         failed=sequences.status == Status.BROKEN.value,
         steps=sequences.steps,
+        sequences=sequences.tokens,
+        generated=(positions >= lengths[:, None]) & (positions < sequences.lengths[:, None]),
     )
 
 

@@ -31,11 +31,11 @@ from jaxinfer.evals.kernels import attention_inputs, delta_inputs, random_weight
 from jaxinfer.evals.steps import best_seconds, bytes_per_step, measure_bandwidth, time_drafted_steps, time_steps
 from jaxinfer.evals.synthetic import SHAPES, random_model
 from jaxinfer.evals.tuning import try_graphs
+from jaxinfer.formats import FORMATS, INT8, LAYOUTS
 from jaxinfer.models.config import DeltaNet
 from jaxinfer.ops.attention import Scoring
 from jaxinfer.ops.device import available_routes, choose_route, device_name
 from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.formats import FORMATS, INT8, LAYOUTS
 from jaxinfer.ops.heads import Turn
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.plans import Tuning

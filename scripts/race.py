@@ -15,9 +15,10 @@ import click
 import psutil
 
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.defaults import DEFAULT_MODEL, QUANTS
-from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
+from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.evals.speed import Speed, by_category
+from jaxinfer.formats import QUANTS
+from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
 from jaxinfer.loading.draft import known_sibling
 from scripts.racing.chart import draw
 from scripts.racing.peers import CONTEXT, Transformers, llama_cpp_settings, llama_server

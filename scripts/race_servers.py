@@ -19,10 +19,11 @@ import click
 import psutil
 
 from jaxinfer import LLM
-from jaxinfer.defaults import DEFAULT_MODEL, QUANTS
+from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.evals import load
 from jaxinfer.evals.clients import Client, HttpClient, library_client
-from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
+from jaxinfer.formats import QUANTS
+from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
 from jaxinfer.loading.source import open_source
 from jaxinfer.loading.tokenizer import require_tokenizer
 from scripts.racing.peers import CONTEXT, running_llama_server

@@ -56,6 +56,13 @@ def untimed_costs():
 
 
 @pytest.fixture
+def as_a_guest(monkeypatch):
+    """Lets a command run in the tests' process, and leave its settings alone."""
+    for module in ("startup", "comparison", "distill", "info", "quantize"):
+        monkeypatch.setattr(f"jaxinfer.cli.{module}.own_the_process", lambda: None)
+
+
+@pytest.fixture
 def editable(tiny, tmp_path):
     return copy_checkpoint(tiny, tmp_path)
 

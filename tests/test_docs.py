@@ -1,14 +1,77 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import json
 import re
+import shlex
 from pathlib import Path
 
+import click
 import pytest
 
+from jaxinfer.cli.main import main
+from tests.checkpoints import write_byte_tokenizer, write_model
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
+PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
-def test_the_examples_run(code):
+def blocks(language):
+    return [(page, code) for page in PAGES for code in re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)]
+
+
+@pytest.mark.parametrize("code", [pytest.param(code, id=page.stem) for page, code in blocks("python")])
+def test_the_python_runs(code):
     assert "assert" in code
     exec(code, {})
+
+
+COMMANDS = [line for _, code in blocks("sh") for line in re.findall(r"^(?:scripts/)?jaxinfer (.*)", code, re.M)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """With a model of one layer, and each file that the commands name."""
+    folder = tmp_path_factory.mktemp("docs")
+    write_model(folder / "model", num_hidden_layers=1, max_position_embeddings=2048)
+    write_byte_tokenizer(folder / "model")
+    problems = [{"prompt": f"{n} and {n}?" * 9, "question": f"{n} and {n}?", "answer": str(2 * n)} for n in range(8)]
+    for name in {name for line in COMMANDS for name in re.findall(r"\w+\.(?:jsonl|txt)", line)}:
+        (folder / name).write_text("\n".join(map(json.dumps, problems)))
+    return folder
+
+
+@pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.partition("#")[0].strip()[:60])
+def test_a_command_runs_in_small(line, folder, tmp_path, as_a_guest, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    command, words = main, shlex.split(re.sub(r"< (\S+)|> \S+", r"\1", line), comments=True)
+    while isinstance(command, click.Group):
+        command = command.commands[words.pop(0)]
+    context = command.make_context(command.name, words)
+    given = context.params
+    if command.name == "serve" or given.get("tuning") or given.get("url"):
+        return  # they need a client, a GPU or a server, so only their options are checked
+
+    small = {"model": "model", "max_tokens": 4, "windows": 1, "problems": given.get("problems") and 2}
+    small |= {"lengths": [300], "context": 300, "max_batch": 1, "max_kl": 9, "max_slowdown": 100}
+    small |= {"out": tmp_path / "out", "start": given.get("start") and "model", "calibration_tokens": 512}
+    if "/" in given.get("draft", ""):
+        small["draft"] = "./model"
+    if command.name == "gate":
+        small |= {"quant": "int8", "max_perplexity_rise": 100}
+    if command.name in ("drafter", "student") or given.get("method") == "qat":
+        small |= {"minutes": None, "steps": 1, "width": 128, "reply_tokens": 8}
+    given.update({name: value for name, value in small.items() if name in given})
+    try:
+        with context:
+            command.invoke(context)
+    except SystemExit as exit:
+        assert not exit.code
+    assert capsys.readouterr().out
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page.name}: {file}#{anchor}"

@@ -25,6 +25,9 @@ def test_generate_inside_jit_gives_the_tokens_of_transformers(model, oracle):
         np.testing.assert_array_equal(tokens, whole[0, length:])
         expected = jax.nn.log_softmax(torch_logits(oracle, whole)[0, length - 1 : -1])[np.arange(30), tokens]
         np.testing.assert_allclose(logprobs, expected, atol=2e-4)
+    for prompt, length, whole, new in zip(PROMPTS, LENGTHS, result.sequences, result.generated, strict=True):
+        np.testing.assert_array_equal(whole[~new], np.pad(prompt[:length], (0, 150 - length)))
+    np.testing.assert_array_equal(result.sequences[result.generated], result.tokens.ravel())
 
 
 def test_penalties_count_a_node_s_own_ancestors(model, oracle):

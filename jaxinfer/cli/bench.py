@@ -12,8 +12,8 @@ from jaxinfer.cli.options import INPUT_FILE, model_options, sampling_options
 from jaxinfer.cli.startup import load_llm, warm_up
 from jaxinfer.cli.tune import tune
 from jaxinfer.errors import RequestError
-from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
 from jaxinfer.host import format_bytes, peak_memory
+from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
 
 if TYPE_CHECKING:
     from jaxinfer.engine.llm import LLM

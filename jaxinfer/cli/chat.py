@@ -2,19 +2,23 @@
 
 import contextlib
 import re
+import signal
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from jaxinfer.cli.options import model_options, sampling_options
-from jaxinfer.cli.output import note_speed, write
+from jaxinfer.cli.output import complain, note_speed, write
 from jaxinfer.cli.startup import load_llm, note, warm_up
-from jaxinfer.errors import JaxinferError
+from jaxinfer.errors import ContextError, JaxinferError
+from jaxinfer.inputs.files import STANDARD_INPUT, read_lines, sound
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.llm import Stream
+    from jaxinfer.engine.stream import Stream
 
+_KEYS = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves."
 _THOUGHT = re.compile(r"^\s*<think>.*?</think>\s*", re.DOTALL)  # models expect their history without it
 
 
@@ -31,43 +35,63 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
     opening = [{"role": "system", "content": system}] if system else []
     llm.tokenizer.encode_chat([*opening, {"role": "user", "content": ""}])  # fails now if the model cannot chat
     warm_up(llm)
-    note("Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves.")
 
-    messages, failed = opening, False
-    while (line := _read_line()) is not None:
+    messages, failed, is_typed = opening, False, sys.stdin.isatty()
+    for line in map(str.strip, _typed_lines() if is_typed else (line for _, line in sound(read_lines(STANDARD_INPUT)))):
         if line == "/clear":
             messages = opening
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                answer = _THOUGHT.sub("", _show_reply(llm.stream(asked, params)))
-                messages = [*asked, {"role": "assistant", "content": answer}]
+                stream = llm.stream(asked, params)
+                with _closed_by_ctrl_c(stream) if is_typed else contextlib.nullcontext():
+                    messages = [*asked, {"role": "assistant", "content": _THOUGHT.sub("", _show_reply(stream))}]
             except JaxinferError as error:
                 failed = True
-                click.echo(f"Error: {error}", err=True)
-    if failed and not sys.stdin.isatty():
+                complain(str(error) + "; /clear starts anew" * isinstance(error, ContextError))
+    if failed and not is_typed:
         sys.exit(1)
 
 
-def _read_line() -> str | None:
-    """None at the end of the input."""
-    interactive = sys.stdin.isatty() and sys.stdout.isatty()
-    if interactive:
+def _typed_lines() -> Iterator[str]:
+    note(_KEYS)
+    is_shown = sys.stdout.isatty()  # or else the prompt would land among the replies
+    if is_shown:
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  It gives `input` line editing and history.
+            import readline  # it gives `input` line editing and history
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # several pasted lines are one message
+    while True:
+        try:
+            click.echo("" if is_shown else "> ", nl=False, err=True)
+            yield input("> " if is_shown else "")
+        except KeyboardInterrupt:
+            note(f"\n{_KEYS}")
+        except UnicodeDecodeError:
+            complain("that line is not in the terminal's encoding")
+        except EOFError:
+            click.echo(err=True)
+            return
+
+
+@contextlib.contextmanager
+def _closed_by_ctrl_c(stream: "Stream") -> Iterator[None]:
+    """At the end of the run in progress: an exception inside it would cost the conversation its cache."""
+    earlier = signal.signal(signal.SIGINT, lambda *_: stream.close())
     try:
-        return input("> " if interactive else "").strip()
-    except EOFError:
-        return None
+        yield
+    finally:
+        signal.signal(signal.SIGINT, earlier)
 
 
 def _show_reply(stream: "Stream") -> str:
     shown = []
-    with contextlib.closing(stream), contextlib.suppress(KeyboardInterrupt):
+    try:
         for chunk in stream:
             shown.append(chunk)
             write(chunk)
-    write("\n")
+    finally:
+        write("\n")
     if stream.completion:
         note_speed(stream.completion)
     return "".join(shown)

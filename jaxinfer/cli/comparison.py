@@ -7,8 +7,9 @@ import click
 
 from jaxinfer.cli.options import INPUT_FILE, gather
 from jaxinfer.cli.startup import note, own_the_process
-from jaxinfer.defaults import KV_DTYPES, QUANTS
+from jaxinfer.defaults import KV_DTYPES
 from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.formats import QUANTS
 
 if TYPE_CHECKING:
     import numpy as np

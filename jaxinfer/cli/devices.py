@@ -41,14 +41,15 @@ def make_mesh(devices: int, option: str = "--tensor-parallel") -> "Mesh | None":
     import jax
     from jax.sharding import Mesh
 
+    from jaxinfer.ops.device import default_backend
     from jaxinfer.ops.placement import AXIS
 
     if not jax.distributed.is_initialized():
         _split_the_cpu(devices)
-    hosts = range(jax.process_count())
+    backend, hosts = default_backend(), range(jax.process_count())
     chosen = [device for host in hosts for device in jax.local_devices(host)[: devices // len(hosts)]]
     if len(chosen) < devices:
-        raise click.UsageError(f"{option} is {devices}, and JAX has {len(chosen)} {jax.default_backend()} devices")
+        raise click.UsageError(f"{option} is {devices}, and JAX has {len(chosen)} {backend} devices")
     return Mesh(chosen, [AXIS])
 
 

@@ -9,13 +9,8 @@ import click
 from jaxinfer.cli.options import INPUT_FILE, gather, model_option, route_option
 from jaxinfer.cli.startup import note, own_the_process
 from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
-from jaxinfer.defaults import (
-    DEFAULT_DRAFTER_LAYERS,
-    DEFAULT_GUESSES,
-    DEFAULT_HARD_SHARE,
-    DEFAULT_LABEL_TEMPERATURE,
-    QUANTS,
-)
+from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES, DEFAULT_HARD_SHARE, DEFAULT_LABEL_TEMPERATURE
+from jaxinfer.formats import QUANTS
 
 _common_options = gather(
     "common",

@@ -18,7 +18,7 @@ from jaxinfer.cli.comparison import (
 )
 from jaxinfer.cli.options import INPUT_FILE, model_options
 from jaxinfer.cli.startup import describe, load_llm, note, stages
-from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
+from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
 
 if TYPE_CHECKING:
     from jaxinfer.evals.gate import Line

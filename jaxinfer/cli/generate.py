@@ -1,29 +1,38 @@
 """`jaxinfer generate`."""
 
 import json
+import queue
 import sys
+import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from jaxinfer.cli.devices import join_hosts
-from jaxinfer.cli.options import INPUT_FILE, host_options, model_options, sampling_options
-from jaxinfer.cli.output import note_sources, note_speed, paint, write, write_json
+from jaxinfer.cli.options import host_options, model_options, sampling_options
+from jaxinfer.cli.output import complain, note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import load_llm, warm_up
 from jaxinfer.errors import JaxinferError, RequestError
-from jaxinfer.evals.files import decode_text
-from jaxinfer.evals.prompts import FilePrompt, read_prompts
+from jaxinfer.inputs.files import STANDARD_INPUT, Placed, read_text
+from jaxinfer.inputs.prompts import FilePrompt, stream_prompts
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.llm import Stream
+    from jaxinfer.engine.stream import Stream
+
+_AHEAD_PER_ROW = 4  # prompts that run or wait beside the one being shown
 
 
 @click.command()
 @click.argument("prompt", required=False)
-@click.option("--prompts", "prompts_file", type=INPUT_FILE, help="JSON Lines, a JSON array, or a prompt on each line.")
+@click.option(
+    "--prompts",
+    "prompts_file",
+    type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+    help="JSON Lines, a JSON array, or a prompt on each line; - is standard input.",
+)
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON completion a line.")
 @click.option("--show-draft", is_flag=True, help="Colour guessed tokens: green by lookup, cyan by the draft model.")
@@ -40,49 +49,81 @@ def generate(
     hosts: dict[str, Any],
     sampling: dict[str, Any],
 ) -> None:
-    """Answer PROMPT, standard input (-), or a file of prompts."""
-    prompts = _gather_prompts(prompt, prompts_file)
+    """Answer PROMPT, standard input, or a file of prompts."""
+    ahead = _AHEAD_PER_ROW * max(model["max_batch"], 1)
+    inbox = _Inbox(_prompts(prompt, prompts_file), ahead)
     from jaxinfer.engine.params import SamplingParams
 
     params = SamplingParams(**sampling)
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model)
-    warm_up(llm, len(prompts))
+    warm_up(llm, len(first := inbox.take(ahead, wait_for=ahead if hosts["hosts"] else 1)))
 
-    def start(prompt: FilePrompt) -> "Stream | RequestError":
+    def start(place: str, item: FilePrompt | RequestError) -> "Placed[Stream]":
         try:
-            return llm.stream(prompt.for_model(raw=raw), params)
+            return Placed(
+                place, item if isinstance(item, RequestError) else llm.stream(item.for_model(raw=raw), params)
+            )
         except RequestError as error:
-            return error
+            return Placed(place, error)
 
-    # The prompts after the one being shown run beside it, and their text waits its turn.
-    lookahead = 4 * model["max_batch"]
-    streams, failed = deque(map(start, prompts[:lookahead])), False
-    for index, shown in enumerate(prompts):
+    pending, failed = deque(start(*one) for one in first), False
+    while pending:
+        place, stream = pending.popleft()
         try:
-            _show(streams.popleft(), as_json=as_json, show_draft=show_draft)
+            _show(stream, place, as_json=as_json, show_draft=show_draft)
         except JaxinferError as error:
             failed = True
-            click.echo(f"Error: {shown.place}: {error}" if shown.place else f"Error: {error}", err=True)
-            if as_json and shown.place:
+            complain(f"{place}: {error}" if place else str(error))
+            if as_json and place:
                 write(json.dumps({"error": str(error)}) + "\n")  # so that output lines keep matching prompts
-        streams.extend(map(start, prompts[index + lookahead : index + lookahead + 1]))
+        room = ahead - len(pending)  # hosts must all take the same number
+        pending.extend(start(*one) for one in inbox.take(room, wait_for=room if hosts["hosts"] else int(not pending)))
     if failed:
         sys.exit(1)
 
 
-def _gather_prompts(prompt: str | None, prompts_file: Path | None) -> Sequence[FilePrompt]:
+def _prompts(prompt: str | None, prompts_file: Path | None) -> Iterator[Placed[FilePrompt]]:
     if prompts_file is not None:
         if prompt is not None:
             raise click.UsageError("give either a PROMPT or --prompts, not both")
-        return read_prompts(prompts_file)
-    if prompt is None:
-        raise click.UsageError("give a PROMPT, - for standard input, or --prompts FILE")
-    text = decode_text(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
-    return [FilePrompt(text, category="all", place="")]
+        return stream_prompts(prompts_file)
+    if prompt is None or prompt == "-":
+        if prompt is None and sys.stdin.isatty():
+            raise click.UsageError("give a PROMPT, text on standard input, or --prompts FILE")
+        if not (prompt := read_text(STANDARD_INPUT)):
+            raise click.UsageError("standard input is empty; give a PROMPT, or --prompts FILE")
+    return iter([Placed("", FilePrompt(prompt, category="all", place=""))])
 
 
-def _show(stream: "Stream | RequestError", *, as_json: bool, show_draft: bool) -> None:
+class _Inbox:
+    """Reads prompts in a thread, so that a pipe with no more of them yet holds up no answer."""
+
+    def __init__(self, prompts: Iterator[Placed[FilePrompt]], size: int) -> None:
+        self._queue: queue.Queue[Placed[FilePrompt] | None] = queue.Queue(size)
+        self._queue.put(next(prompts))  # a file of no use is named before the model loads
+        self._is_open = True
+        threading.Thread(target=self._read, args=[prompts], daemon=True).start()
+
+    def take(self, most: int, wait_for: int) -> list[Placed[FilePrompt]]:
+        taken: list[Placed[FilePrompt]] = []
+        while self._is_open and len(taken) < most and (len(taken) < wait_for or not self._queue.empty()):
+            if (one := self._queue.get()) is None:
+                self._is_open = False
+            else:
+                taken.append(one)
+        return taken
+
+    def _read(self, prompts: Iterator[Placed[FilePrompt]]) -> None:
+        try:
+            for one in prompts:
+                self._queue.put(one)
+        except Exception as error:  # or the rest would pass for the end of the file
+            self._queue.put(Placed("the rest is not read", RequestError(str(error))))
+        self._queue.put(None)
+
+
+def _show(stream: "Stream | RequestError", place: str, *, as_json: bool, show_draft: bool) -> None:
     if isinstance(stream, RequestError):
         raise stream
     try:
@@ -97,4 +138,4 @@ def _show(stream: "Stream | RequestError", *, as_json: bool, show_draft: bool) -
             write_json(stream.completion)
         if show_draft:
             note_sources(stream.completion)
-        note_speed(stream.completion)
+        note_speed(stream.completion, place)

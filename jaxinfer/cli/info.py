@@ -12,6 +12,7 @@ from jaxinfer import __version__
 from jaxinfer.cli.options import route_option, tensor_parallel_option
 from jaxinfer.cli.startup import own_the_process
 from jaxinfer.errors import ModelError
+from jaxinfer.formats import FORMATS
 from jaxinfer.host import cache_folder, format_bytes
 
 if TYPE_CHECKING:
@@ -45,10 +46,11 @@ def _machine(route: str) -> Facts:
     from jaxinfer.ops.device import available_routes, choose_route, device_name
     from jaxinfer.ops.memory import free_memory
 
+    chosen = choose_route(route)
     count = f"{jax.device_count()} x " * (jax.device_count() > 1)
     yield from {"jaxinfer": __version__, "python": platform.python_version(), "jax": jax.__version__}.items()
     yield "device", f"{count}{device_name()}, {format_bytes(free_memory())} free"
-    yield "route", choose_route(route).name
+    yield "route", chosen.name
     yield "all routes", ", ".join(available_routes())
     yield "compiled code", cache_folder()
 
@@ -73,7 +75,6 @@ def _needs(blueprint: "Blueprint", dtype: str, shares: int) -> Facts:
     from jaxinfer.models.families import text_settings
     from jaxinfer.models.model import cache_layout
     from jaxinfer.models.weights import count_weights
-    from jaxinfer.ops.formats import FORMATS
 
     config, stored = blueprint.config, blueprint.stored_format
     check_shares(config, shares)

@@ -8,7 +8,7 @@ import click
 
 from jaxinfer.cli.options import gather
 from jaxinfer.cli.startup import describe, load_llm, warm_up
-from jaxinfer.evals.prompts import FilePrompt
+from jaxinfer.inputs.prompts import FilePrompt
 
 _ROOM_TO_TALK = 512  # tokens, after a conversation's opening
 

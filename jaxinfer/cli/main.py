@@ -1,5 +1,8 @@
 """The `jaxinfer` command."""
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -13,15 +16,43 @@ from jaxinfer.cli.generate import generate
 from jaxinfer.cli.info import info
 from jaxinfer.cli.quantize import quantize
 from jaxinfer.cli.serve import serve
-from jaxinfer.errors import JaxinferError
+from jaxinfer.errors import JaxinferError, first_line
+
+
+class _Misuse(click.ClickException):
+    exit_code = 2
+
+
+@contextlib.contextmanager
+def _in_one_line() -> Iterator[None]:
+    """For whatever the user can mend. A fault of jaxinfer's own keeps its traceback."""
+    try:
+        yield
+    except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):  # click handles these well
+        raise
+    except click.UsageError as error:
+        hint = f" (see {error.ctx.command_path} --help)" if error.ctx else ""
+        raise _Misuse(" ".join(error.format_message().split()).removesuffix(".") + hint) from error
+    except JaxinferError as error:
+        raise click.ClickException(str(error)) from error
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # or Python tries to flush it again as it exits
+        raise click.ClickException(first_line(error)) from error
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise click.ClickException(f"out of memory ({first_line(error)}); see --quant and --cache-tokens") from error
 
 
 class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _in_one_line():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _in_one_line():
             return super().invoke(ctx)
-        except JaxinferError as error:
-            raise click.ClickException(str(error)) from error
 
 
 @click.group(

@@ -7,14 +7,8 @@ from typing import Any
 
 import click
 
-from jaxinfer.defaults import (
-    DEFAULT_CACHE_DIR_GB,
-    DEFAULT_MAX_BATCH,
-    DEFAULT_MAX_TOKENS,
-    DEFAULT_MODEL,
-    KV_DTYPES,
-    QUANTS,
-)
+from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES
+from jaxinfer.formats import QUANTS
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]

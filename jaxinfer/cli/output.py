@@ -22,6 +22,11 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
+def complain(message: str) -> None:
+    """Of a failure that the command outlives."""
+    click.echo(f"Error: {message}", err=True)
+
+
 def paint(text: str, source: str | None) -> str:
     """Colours text by its source."""
     colour = _SOURCE_COLOURS.get(source or "")
@@ -37,10 +42,11 @@ def write_json(completion: "Completion") -> None:
     write(json.dumps(dataclasses.asdict(completion)) + "\n")
 
 
-def note_speed(completion: "Completion") -> None:
+def note_speed(completion: "Completion", place: str = "") -> None:
     from jaxinfer.evals.speed import Speed
 
     speed = Speed.of(completion)
     cut = " (cut off by --max-tokens or the context)" if completion.finish_reason == "length" else ""
     rates = f" | {speed.tokens_per_s:.1f} tokens/s | {speed.tokens_per_step:.2f} tokens/step" if speed.steps else ""
-    note(f"{len(completion.token_ids)} tokens{cut} | first token in {speed.ttft_s:.2f} s{rates}")
+    line = f"{len(completion.token_ids)} tokens{cut} | first token in {speed.ttft_s:.2f} s{rates}"
+    note(f"{place}: {line}" if place else line)

@@ -9,7 +9,8 @@ import click
 from jaxinfer.cli.options import INPUT_FILE, model_option, route_option
 from jaxinfer.cli.startup import note, own_the_process
 from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
-from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS, QUANTS
+from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS
+from jaxinfer.formats import QUANTS
 from jaxinfer.host import format_bytes
 from jaxinfer.train.options import Training
 

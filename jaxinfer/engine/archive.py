@@ -13,6 +13,7 @@ from jaxinfer.engine.runner import Runner
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
 from jaxinfer.models.fingerprint import dependent_fingerprint, fingerprint
+from jaxinfer.models.model import Model
 
 
 class Archive:
@@ -25,11 +26,17 @@ class Archive:
                 f"{PAGE_SIZE} tokens take {format_bytes(smallest)} on disk, "
                 f"and the cap is {format_bytes(folder.max_bytes)}; raise --cache-dir-gb"
             )
-        self._fingerprints = [fingerprint(model) for model in runner.models]
         # Such a drafter's pages come from the target's states, so it cannot catch up on one that is missing.
         self.is_all_or_none = bool(runner.drafter.taps) and len(runner.models) > 1
-        if self.is_all_or_none:
-            self._fingerprints[1] = dependent_fingerprint(runner.models[1], runner.drafter, self._fingerprints[0])
+        self.file_under(runner.model)
+
+    def file_under(self, target: Model) -> None:
+        """From now on, snapshots are those of the target with these weights."""
+        own, drafter = fingerprint(target), self._runner.drafter
+        self._fingerprints = [own] + [
+            dependent_fingerprint(small, drafter, own) if self.is_all_or_none else fingerprint(small)
+            for small in self._runner.models[1:]
+        ]
 
     def has(self, key: Key) -> bool:
         return self.folder.has(self._name(0, key, "page"))

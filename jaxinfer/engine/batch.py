@@ -95,7 +95,7 @@ def pack(requests: Sequence[Request], shape: Shape, blank: Notes) -> Batch:
         bias=Bias(biased_ids, biases),
         speculative=param("speculative", bool),
         alternatives=Alternatives(param("top_logprobs", bool), zeros(*ranked), zeros(*ranked, dtype=np.float32)),
-        scores_prompt=column(lambda one: one.is_scoring, bool),
+        scores_prompt=column(lambda one: one.is_scoring and one.lease.cached + shape.window >= one.next_to_score, bool),
         pauses=column(lambda one: one.lease.pause or width),
     )
     notes = [blank._replace(ledger=one.notes.ledger) if one.notes.draft is None else one.notes for one in requests]
@@ -110,7 +110,7 @@ def unpack(requests: Sequence[Request], batch: Batch, source_names: Sequence[str
     for row, request in enumerate(requests):
         sequence, cached, draft_cached, _, request.notes = jax.tree.map(operator.itemgetter(row), batch)
         if request.is_scoring:
-            scored = range(len(request.scored) + 1, min(cached + 1, request.prompt_length))
+            scored = range(request.next_to_score, min(cached + 1, request.prompt_length))
             request.scored += _tokens(sequence, scored, request.params.top_logprobs, source_names)
         if request.outcome is None:
             new = range(len(request.tokens), sequence.lengths)

@@ -13,7 +13,7 @@ from jaxinfer.engine.request import Request
 from jaxinfer.errors import ContextError, RequestError
 from jaxinfer.loading.chat import Message
 from jaxinfer.loading.tokenizer import Tokenizer
-from jaxinfer.models.model import Model
+from jaxinfer.models.config import Config
 
 Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation
 
@@ -24,7 +24,8 @@ def is_conversation(prompt: object) -> bool:
 
 @dataclass(frozen=True)
 class Intake:
-    model: Model
+    config: Config
+    token_count: int
     tokenizer: Tokenizer
     context_length: int  # the model's, or less if the cache is smaller
 
@@ -38,18 +39,40 @@ class Intake:
         ids = self._encode(prompt)
         if not ids:
             raise RequestError("the prompt has 0 tokens and needs at least 1; no start token stands in for it")
-        if self.context_length <= len(ids) < self.model.config.context_length:
+        if self.context_length <= len(ids) < self.config.context_length:
             raise ContextError(
                 f"the prompt has {len(ids)} tokens, and the cache holds {self.context_length}; raise --cache-tokens"
             )
-        check_context(len(ids), self.model.config.context_length, new_tokens=1)
-        check_token_ids(ids, self.model.config.vocab_size)
+        check_context(len(ids), self.config.context_length, new_tokens=1)
+        check_token_ids(ids, self.config.vocab_size)
         try:
-            check_token_ids((token for params in each for token in params.logit_bias or ()), self.model.token_count)
+            check_token_ids((token for params in each for token in params.logit_bias or ()), self.token_count)
         except RequestError as error:
             raise RequestError(f"logit_bias: {error}") from None
         ids, continues = list(map(int, ids)), not (is_reply or is_conversation(prompt))
         return [Request(ids, params, self.context_length, self.tokenizer, continues=continues) for params in each]
+
+    def scoring(self, text: Any, after: Any = None) -> Request:
+        """A request whose `Completion.prompt_logprobs` are those of the text's tokens."""
+        params = SamplingParams(max_tokens=1, prompt_logprobs=True)
+        if after is None:
+            return self.request(text, params)
+        if not (context := self._encode(after)):
+            raise RequestError("`after` has 0 tokens and needs at least 1; no start token stands in for it")
+        if is_conversation(text):
+            raise RequestError("what follows `after` is text or token ids, not messages")
+        request = self.request(context + self._continuation(text, after, context), params)
+        request.unscored = len(context)
+        return request
+
+    def _continuation(self, text: Any, after: Any, context: list[int]) -> list[Any]:
+        if not isinstance(text, str):
+            return self._encode(text)
+        # Alone, SentencePiece would put a space before it. But together, a token may span the two.
+        together = self.tokenizer.encode(after + text) if isinstance(after, str) else []
+        if together[: len(context)] == context:
+            return together[len(context) :]
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def _encode(self, prompt: Any) -> list[Any]:
         if isinstance(prompt, str):

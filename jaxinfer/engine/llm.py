@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -26,58 +26,21 @@ from jaxinfer.engine.request import Request
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.slot_pager import SlotPager
-from jaxinfer.errors import GenerationError, ModelError, RequestError
+from jaxinfer.engine.stream import Stream, complete_all
+from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.chat import Message
 from jaxinfer.loading.model import Progress, read_model
+from jaxinfer.loading.replacement import with_params
 from jaxinfer.loading.source import open_source
-from jaxinfer.loading.tokenizer import require_tokenizer
+from jaxinfer.loading.tokenizer import Tokenizer, require_tokenizer
 from jaxinfer.models.model import Model
+from jaxinfer.models.weights import Params
 from jaxinfer.ops.placement import Placement
 
 logger = logging.getLogger(__name__)
 
 _BOOKMARKS_PER_ROW = 3
-
-
-class Stream(Iterator[str]):
-    """Text as it is generated. Closing or dropping it ends the request."""
-
-    def __init__(self, scheduler: Scheduler, request: Request) -> None:
-        self._scheduler, self._request = scheduler, request
-        self._sent, self._closed = 0, False
-        scheduler.submit(request)
-
-    def __next__(self) -> str:
-        request = self._request
-        while not self._closed:
-            outcome = request.outcome  # read first: another thread may finish the request meanwhile
-            if self._sent < len(request.chunks):
-                self._sent += 1
-                return request.chunks[self._sent - 1].text
-            if isinstance(outcome, GenerationError):
-                raise outcome
-            if outcome is not None and not request.lease.pages:  # it holds them until they are in the prefix cache
-                break
-            self._scheduler.advance()
-        raise StopIteration
-
-    @property
-    def source(self) -> str | None:
-        """Where the token that ended the latest chunk came from; see `Completion.token_sources`."""
-        return self._request.chunks[self._sent - 1].source if self._sent else None
-
-    @property
-    def completion(self) -> Completion | None:
-        """The whole result, once the request has ended well."""
-        return self._request.outcome if isinstance(self._request.outcome, Completion) else None
-
-    def close(self) -> None:
-        self._closed = True
-        self._scheduler.cancel(self._request)
-
-    def __del__(self) -> None:
-        self.close()
 
 
 class LLM:
@@ -105,6 +68,10 @@ class LLM:
             the same calls in the same order, from one thread.
         progress: called with the number of weights read so far, and their total.
     """
+
+    tokenizer: Tokenizer
+    cache_tokens: int
+    context_length: int  # the model's, or less if the cache is smaller
 
     def __init__(
         self,
@@ -135,33 +102,33 @@ class LLM:
         blueprint = Blueprint.read(source := open_source(model))
         self.tokenizer = tokenizer = require_tokenizer(source)
         choice = DraftChoice(draft, draft_quant, draft_lookup, source, tokenizer)
-        self._model = read_model(blueprint, tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
+        target = read_model(blueprint, tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
 
-        placement = self.model.placement
-        pages = placement.agree(count_pages(self.model, max_batch, cache_tokens, cache_fraction))
+        placement = target.placement
+        pages = placement.agree(count_pages(target, max_batch, cache_tokens, cache_fraction))
         self.cache_tokens = pages * PAGE_SIZE
-        self.context_length = min(self.model.config.context_length, self.cache_tokens)
-        self._draft, self._drafter = choice.load(self.model, route, self.cache_tokens, progress)
-        settings = self.drafter.sources, self.drafter.taps, draft_lookup, self.model.precision, max_batch
+        self.context_length = min(target.config.context_length, self.cache_tokens)
+        self._draft, self._drafter = choice.load(target, route, self.cache_tokens, progress)
+        settings = self.drafter.sources, self.drafter.taps, draft_lookup, target.precision, max_batch
         if not placement.is_same_on_all_hosts(repr(settings)):
             raise ModelError(f"the hosts differ in --draft, --quant or --max-batch; this one drafts with {self.draft}")
         wanted = max_batch * (1 + _BOOKMARKS_PER_ROW * prefix_cache)
-        models = models_of(self.model, self.drafter)
+        models = models_of(target, self.drafter)
         slots = placement.agree(count_slots(models, self.cache_tokens, wanted, cache_fraction))
         if 0 < slots < max_batch:
             logger.warning("Memory holds the windows and states of %d sequences, so no more run at once", slots)
 
-        runner = Runner(self.model, self.drafter, pages, slots, self.context_length)
+        runner = Runner(target, self.drafter, pages, slots, self.context_length)
         archive = Archive(folder, runner) if folder else None
         sharing: dict[str, Any] = {"has_draft_pool": len(runner.models) > 1, "shares": prefix_cache, "archive": archive}
         pager = SlotPager(pages, slots, runner.copy_slot, **sharing) if slots else Pager(pages, **sharing)
         self._scheduler = Scheduler(runner, pager, max_batch, placement)
-        self._intake = Intake(self.model, tokenizer, self.context_length)
+        self._intake = Intake(target.config, target.token_count, tokenizer, self.context_length)
 
     @property
     def model(self) -> Model:
         """The pytree, which `jaxinfer.logits` and `jaxinfer.generate` take too."""
-        return self._model
+        return self._scheduler.runner.model
 
     @property
     def draft(self) -> str:
@@ -187,33 +154,11 @@ class LLM:
         `params` serves all the prompts, or is a list with an item for each. If some requests fail while
         running, the others finish, and `GenerationError.completions` holds their results.
         """
-        if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
-            raise RequestError(f"prompts must be a text or a list of prompts, not {prompts!r:.80}")
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        prompts = _as_list(prompts)
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts and {len(each)} SamplingParams")
-        requests = []
-        for index, (prompt, one) in enumerate(zip(prompts, each, strict=True)):
-            try:
-                requests.append(self._intake.request(prompt, one))
-            except RequestError as error:
-                raise RequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
-
-        streams, failures = [Stream(self._scheduler, request) for request in requests], []
-        try:
-            for index, stream in enumerate(streams):
-                try:
-                    "".join(stream)
-                except GenerationError as error:
-                    failures.append(f"prompt {index}: {error}" if len(prompts) > 1 else str(error))
-        finally:
-            for stream in streams:
-                stream.close()
-        if failures:
-            more = f" (and {len(failures) - 1} more failed)" if len(failures) > 1 else ""
-            raise GenerationError(failures[0] + more, [stream.completion for stream in streams])
-        return [stream.completion for stream in streams if stream.completion]
+        return complete_all(self._scheduler, _requests(self._intake.request, prompts, each))
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Completion:
         """The assistant's next turn, through the model's chat template."""
@@ -225,9 +170,47 @@ class LLM:
         """An iterator of text chunks, which join to the text that `generate` or `chat` gives."""
         return Stream(self._scheduler, self._intake.request(prompt_or_messages, params))
 
+    def score(self, texts: str | Iterable[Prompt], *, after: Prompt | None = None) -> list[list[float]]:
+        """For each text, the log-probability of each of its tokens after the first.
+
+        With `after`, each text continues that prompt, or is the reply to that conversation, and all of its tokens
+        are scored. The prompt is computed once.
+        """
+        texts = _as_list(texts)
+        requests = _requests(self._intake.scoring, texts, [after] * len(texts))
+        return [one.prompt_logprobs or [] for one in complete_all(self._scheduler, requests)]
+
+    def update_params(self, new_params: Params | Model) -> None:
+        """Runs with these weights from now on, cast or rounded as its own are. It compiles no program again.
+
+        It also does `release_cache`, so open streams go on from their tokens, under the new weights.
+        """
+        self._scheduler.replace_model(with_params(self.model, new_params))
+
+    def release_cache(self) -> None:
+        """Frees the cache's memory, and forgets the prefixes in it. The next request allocates it again."""
+        self._scheduler.release()
+
     def warm_up(self, batch: int = 1, tokens: int = 1) -> None:
         """Compiles and times steps now, for up to `batch` requests at once of up to that many tokens each."""
         self._scheduler.warm_up(batch, tokens)
+
+
+def _as_list(prompts: str | Iterable[Prompt]) -> list[Prompt]:
+    if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
+        raise RequestError(f"prompts must be a text or a list of prompts, not {prompts!r:.80}")
+    return [prompts] if isinstance(prompts, str) else list(prompts)
+
+
+def _requests(make: Callable[[Prompt, Any], Request], prompts: Sequence[Prompt], each: Sequence[Any]) -> list[Request]:
+    """All are checked before any runs."""
+    requests = []
+    for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+        try:
+            requests.append(make(prompt, own))
+        except RequestError as error:
+            raise RequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
+    return requests
 
 
 def _check_sizes(max_batch: int, cache_tokens: int | None, cache_fraction: float | None, cache_dir_gb: float) -> None:

@@ -70,7 +70,8 @@ class Request:
         self.cached_tokens = 0  # of the prompt, that it never had to compute
         self.reached = 0  # the most tokens that it has had in the cache
         self.notes = Notes(None, Ledger.new_row())  # the runner sets the drafter's part at each admission
-        self.scored: list[Token] = []  # the prompt after its first token, if `params` asks
+        self.unscored = 1  # the prompt's first tokens, which are only context
+        self.scored: list[Token] = []  # the rest of it, if `params` asks
         self.output: list[Token] = []
         self.chunks: list[Chunk] = []  # of the text so far
         self.outcome: Completion | GenerationError | None = None
@@ -90,13 +91,17 @@ class Request:
         return self.lease.cached < len(self.tokens) - 1 or not self.output
 
     @property
+    def next_to_score(self) -> int:
+        return self.unscored + len(self.scored)
+
+    @property
     def is_scoring(self) -> bool:
-        return self.params.prompt_logprobs and len(self.scored) < self.prompt_length - 1
+        return self.params.prompt_logprobs and self.next_to_score < self.prompt_length
 
     @property
     def reusable(self) -> int:
         """The tokens that a cache may supply: those whose logits are not needed."""
-        return len(self.scored) if self.is_scoring else len(self.tokens) - 1
+        return (self.next_to_score if self.is_scoring else len(self.tokens)) - 1
 
     def extend(self, tokens: Sequence[Token], steps: int, status: Status) -> None:
         """Takes what a run on the device added."""

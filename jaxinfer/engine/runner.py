@@ -30,13 +30,23 @@ class _Plan(NamedTuple):
 
 class Runner:
     def __init__(self, model: Model, drafter: Drafter, pages: int, slots: int, context_length: int) -> None:
-        self.model, self.drafter, self.models = model, drafter, models_of(model, drafter)
+        self.model, self.drafter = model, drafter
         self.pages, self.slots, self._context_length = pages, slots, context_length
         self._sites = list(map(Site.of, self.models))
         self.chunks = model.route.prefill_chunks
-        self.resident = self._allocate()
+        self._resident: Resident | None = self._allocate()
         self._blank_notes = Notes(jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())), Ledger.new_row())
         self._plans: dict[int, _Plan] = {}
+
+    @property
+    def models(self) -> list[Model]:
+        return models_of(self.model, self.drafter)
+
+    @property
+    def resident(self) -> Resident:
+        if self._resident is None:
+            self._resident = self._allocate()
+        return self._resident
 
     def prefill(self, request: Request, tokens: int) -> None:
         """Takes in the next chunk of the request: the smallest that holds that many tokens, or else the largest."""
@@ -82,11 +92,11 @@ class Runner:
         for index in range(len(self.models)):
             self.copy_in(index, "slot", target, self.copy_out(index, "slot", source))
 
-    def recover(self) -> None:
-        """Replaces the state that an interrupted run was given and never handed back."""
-        for leaf in jax.tree.leaves(self.resident):
+    def release(self) -> None:
+        """Frees the pools, or what an interrupted run left of them. The next run makes new ones."""
+        resident, self._resident = self._resident, None
+        for leaf in jax.tree.leaves(resident):
             leaf.delete()
-        self.resident = self._allocate()
 
     def _plan(self, rows: int) -> _Plan:
         """Measured on first use, unless there is no tree to size."""
@@ -105,12 +115,12 @@ class Runner:
 
     def _prefill(self, requests: Sequence[Request], chunk: int, width: int = 1) -> None:
         batch = self._pack(requests, 1, chunk, width)
-        self.resident, batch = run_prefill(self.model, self.drafter, self.resident, batch, chunk)
+        self._resident, batch = run_prefill(self.model, self.drafter, self.resident, batch, chunk)
         unpack(requests, batch, ("target", *self.drafter.sources))
 
     def _decode(self, requests: Sequence[Request], rows: int, costs: Costs, steps: int, width: int = 1) -> None:
         batch = self._pack(requests, rows, MAX_TOKENS_PER_RUN, width)
-        self.resident, batch = run_decode(self.model, self.drafter, self.resident, batch, costs, np.int32(steps))
+        self._resident, batch = run_decode(self.model, self.drafter, self.resident, batch, costs, np.int32(steps))
         unpack(requests, batch, ("target", *self.drafter.sources))
 
     def _pack(self, requests: Sequence[Request], rows: int, window: int, width: int) -> Batch:

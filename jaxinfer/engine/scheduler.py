@@ -12,6 +12,7 @@ from jaxinfer.engine.pager import Pager
 from jaxinfer.engine.request import Lease, Request
 from jaxinfer.engine.runner import Runner
 from jaxinfer.errors import GenerationError
+from jaxinfer.models.model import Model
 from jaxinfer.ops.placement import Placement
 
 MAX_STEPS_PER_RUN = 32
@@ -76,19 +77,35 @@ class Scheduler:
         finally:
             self._lock.release()
 
+    def release(self) -> None:
+        with self._lock:
+            self._start_afresh()
+
+    def replace_model(self, model: Model) -> None:
+        with self._lock:
+            self._start_afresh()
+            if self.pager.archive:
+                self.pager.archive.file_under(model)
+            self.runner.model = model
+
     @contextlib.contextmanager
     def _recovering(self) -> Iterator[None]:
-        """An interrupted run takes the pools with it. Its requests start again from their tokens."""
+        """An interrupted run takes the pools with it."""
         try:
             yield
         except BaseException:
-            self.interrupted, self.running = self.running, []
-            for request in reversed(self.interrupted):
-                request.lease = Lease()
-                self._requeue(request)
-            self.pager.forget()
-            self.runner.recover()
+            self.interrupted = self.running
+            self._start_afresh()
             raise
+
+    def _start_afresh(self) -> None:
+        """With no pools and no cached prefix. The running requests start again from their tokens."""
+        running, self.running = self.running, []
+        for request in reversed(running):
+            request.lease = Lease()
+            self._requeue(request)
+        self.pager.forget()
+        self.runner.release()
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.max_batch and self.pager.can_open:

@@ -9,8 +9,8 @@ from jaxinfer import functional
 from jaxinfer.engine.completion import Completion
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.params import SamplingParams
-from jaxinfer.evals.prompts import FilePrompt
 from jaxinfer.evals.texts import as_question
+from jaxinfer.inputs.prompts import FilePrompt
 from jaxinfer.loading.model import Progress
 from jaxinfer.models.model import Model
 

@@ -10,11 +10,11 @@ import numpy as np
 from jaxinfer.engine.llm import LLM
 from jaxinfer.evals.consistency import Consistency, consistency, reply_to
 from jaxinfer.evals.gsm8k import Paired, Problem, solve
-from jaxinfer.evals.prompts import FilePrompt
 from jaxinfer.evals.quality import Predictions, divergence, predict
 from jaxinfer.evals.recall import Trial, recall
 from jaxinfer.evals.speed import Speed
 from jaxinfer.host import format_bytes
+from jaxinfer.inputs.prompts import FilePrompt
 from jaxinfer.loading.model import Progress
 
 Verdict = Literal["ok", "FAIL", "unsure", "not run", ""]

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.params import SamplingParams
 from jaxinfer.errors import RequestError
-from jaxinfer.evals.files import json_records, read_text
 from jaxinfer.evals.texts import as_question, complete
+from jaxinfer.inputs.files import read_text
+from jaxinfer.inputs.records import records_of
 from jaxinfer.loading.model import Progress
 
 _PARAMS = SamplingParams(max_tokens=320, stop="\nQuestion:")
@@ -30,7 +31,7 @@ class Problem(NamedTuple):
 
 def read_problems(path: Path) -> list[Problem]:
     """JSON items with a "question", and an "answer" that is a number or ends in #### and a number."""
-    problems = [_problem(item, place) for place, item in json_records(read_text(path), path)]
+    problems = [_problem(item, place) for place, item in records_of(read_text(path), path)]
     if not problems:
         raise RequestError(f"{path} holds no problems")
     return problems

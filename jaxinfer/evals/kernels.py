@@ -9,10 +9,10 @@ from jax import Array
 from jaxinfer.cache.paged import CODE_TYPES, PAGE_SIZE, pages_for
 from jaxinfer.cache.recurrent import StateLayout
 from jaxinfer.decode.tree import Tree
+from jaxinfer.formats import Format
 from jaxinfer.models.config import DeltaNet
 from jaxinfer.ops.attention import PagedInputs, Stored, TreeInputs
 from jaxinfer.ops.delta import DeltaInputs, States
-from jaxinfer.ops.formats import Format
 from jaxinfer.ops.quantized import Quantized, Scaled
 from jaxinfer.ops.route import Route
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinfer.formats import FORMATS
 from jaxinfer.models.config import Config
 from jaxinfer.models.families import read_family
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import Spec, build_params
-from jaxinfer.ops.formats import FORMATS
 from jaxinfer.ops.route import Route
 from jaxinfer.quant.rounding import round_to_nearest
 from jaxinfer.quant.weight import Weight

@@ -12,7 +12,8 @@ from jaxinfer.engine.intake import Prompt
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.params import SamplingParams
 from jaxinfer.errors import RequestError
-from jaxinfer.evals.files import is_json, json_records, read_text
+from jaxinfer.inputs.files import read_text
+from jaxinfer.inputs.records import is_json, records_of
 from jaxinfer.loading.model import Progress
 from jaxinfer.loading.tokenizer import Tokenizer
 
@@ -30,7 +31,7 @@ def read_tokens(path: Path, tokenizer: Tokenizer, wanted: int, *, spread: bool =
     """
     text, budget = read_text(path), max(_WHOLE_FILE_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * wanted)
     if is_json(text, path):
-        pieces = [(place, _content(item, place)) for place, item in json_records(text, path)]
+        pieces = [(place, _content(item, place)) for place, item in records_of(text, path)]
     else:
         step = len(text) + 1 if len(text) <= budget else _PIECE_CHARACTERS
         pieces = [(str(path), text[start : start + step]) for start in range(0, len(text), step)]

@@ -18,11 +18,11 @@ import numpy as np
 
 from jaxinfer.atomic import replacing_folder
 from jaxinfer.errors import ModelError, first_line
+from jaxinfer.formats import LAYOUTS, Format
 from jaxinfer.loading.array_store import ArrayReader, save_arrays
 from jaxinfer.loading.source import Source, is_inside
 from jaxinfer.models.config import Config
 from jaxinfer.models.weights import Spec, specs
-from jaxinfer.ops.formats import LAYOUTS, Format
 from jaxinfer.ops.quantized import Quantized
 
 VERSION = 1

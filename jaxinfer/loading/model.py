@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxinfer.errors import ModelError
+from jaxinfer.formats import Format
 from jaxinfer.loading.blueprint import Blueprint, check_kv_dtype
 from jaxinfer.loading.checkpoint import HostWeight
 from jaxinfer.loading.shares import check_shares, share_of
@@ -25,7 +26,6 @@ from jaxinfer.models.families import text_settings
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import Spec, build_params, count_weights, specs
 from jaxinfer.ops.device import choose_route
-from jaxinfer.ops.formats import Format
 from jaxinfer.ops.memory import to_device
 from jaxinfer.ops.placement import Placement
 from jaxinfer.ops.quantized import Quantized

@@ -22,6 +22,7 @@ from jaxinfer.draft.block import BlockDrafter
 from jaxinfer.draft.eagle import EagleDrafter
 from jaxinfer.draft.rider import Rider
 from jaxinfer.errors import ModelError
+from jaxinfer.formats import FORMATS
 from jaxinfer.host import format_bytes
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.checkpoint import DRAFTER_FILES
@@ -35,7 +36,6 @@ from jaxinfer.models.families.common import NAMES
 from jaxinfer.models.model import Model
 from jaxinfer.models.speculator import Speculator
 from jaxinfer.models.weights import Layer, Params, Run, Spec, specs
-from jaxinfer.ops.formats import FORMATS
 from jaxinfer.ops.memory import free_memory
 from jaxinfer.ops.placement import WHOLE
 from jaxinfer.ops.route import Route

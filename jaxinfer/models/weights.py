@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 from jax import Array
 
+from jaxinfer.formats import INT8, Format
 from jaxinfer.models.config import Attention, Block, Config, DeltaNet
-from jaxinfer.ops.formats import INT8, Format
 from jaxinfer.ops.quantized import Quantized
 from jaxinfer.quant.weight import Weight
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import importlib.util
 import logging
+import subprocess
 from typing import TYPE_CHECKING
 
 import jax
 
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import ModelError, first_line
 from jaxinfer.ops.cpu.build import BuildError, supported_instruction_sets
 from jaxinfer.ops.native import NativeRoute, load_kernels
 from jaxinfer.ops.route import Route
@@ -25,7 +27,7 @@ _AMPERE, _HOPPER = 8, 9
 @functools.cache
 def choose_route(name: str = "auto") -> Route:
     """The route of that name, ready to run. Only "auto" may settle for a slower one, and it says so."""
-    backend = jax.default_backend()
+    backend = default_backend()
     if name == "auto":
         return _fastest_route(backend)
     if name == "xla":
@@ -46,7 +48,8 @@ def choose_route(name: str = "auto") -> Route:
 
 def _pallas_route(name: str) -> Route:
     if name != "pallas-interpret" and _gpu_generation() < _AMPERE:
-        raise ModelError(f"route {name!r} needs an NVIDIA GPU from Ampere on, and JAX runs on {device_name()}")
+        found = f"JAX runs on {device_name()}" + (f"; {hint}" if (hint := _unused_gpu()) else "")
+        raise ModelError(f"route {name!r} needs an NVIDIA GPU from Ampere on, and {found}")
     if name == "pallas-hopper" and _gpu_generation() != _HOPPER:
         raise ModelError(f"route {name!r} needs a Hopper GPU, such as an H100, and JAX runs on {device_name()}")
     if not _jax_has_triton():
@@ -75,7 +78,44 @@ def available_routes() -> list[str]:
     return [name for name in names if not name.startswith("pallas") or _jax_has_triton()]
 
 
+def default_backend() -> str:
+    """Starts JAX, if nothing has."""
+    try:
+        return jax.default_backend()
+    except (RuntimeError, AssertionError) as error:  # the latter if JAX_PLATFORMS names only what it skips
+        way_out = _cuda_advice() if "cuda" in f"{error} {_platforms()}" else "see JAX_PLATFORMS"
+        raise ModelError(
+            f"JAX cannot start on {_platforms() or 'its device'} ({first_line(error)}); {way_out}"
+        ) from error
+
+
+def _platforms() -> str:
+    return jax.config.jax_platforms or ""  # type: ignore[attr-defined]
+
+
+def _unused_gpu() -> str | None:
+    """What to do, if JAX took the CPU on a machine with an NVIDIA card, and was not told to."""
+    if jax.default_backend() != "cpu" or _platforms() == "cpu":
+        return None
+    try:
+        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        names = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return f"to use the {names[0]}, {_cuda_advice()}" if names else None
+
+
+def _cuda_advice() -> str:
+    for extra in ("cuda13", "cuda12"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            importlib.metadata.version(f"jax-{extra}-plugin")
+            return f"check that the driver suits the {extra} extra, which is installed, and CUDA_VISIBLE_DEVICES"
+    return "install jaxinfer with its cuda12 or cuda13 extra"
+
+
 def _fastest_route(backend: str) -> Route:
+    if hint := _unused_gpu():
+        logger.warning("JAX runs on the CPU; %s", hint)
     if _gpu_generation() >= _AMPERE:
         return choose_route("pallas-tuned" if _saved_tuning() else "pallas")
     try:

@@ -9,9 +9,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import pallas_kernels
+from jaxinfer.formats import FP8, INT8
 from jaxinfer.ops.attention import PagedInputs, Scoring, TreeInputs, as_floats
 from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.formats import FP8, INT8
 from jaxinfer.ops.heads import Turn
 from jaxinfer.ops.plans import Matmul, Plan, Tuning
 from jaxinfer.ops.quantized import Quantized, Scaled

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.ops.formats import Element, Format, decode, encode, nearest
+from jaxinfer.formats import Element, Format
+from jaxinfer.ops.codes import decode, encode, nearest
 
 
 @jax.tree_util.register_dataclass

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.ops.formats import INT8, Format
+from jaxinfer.formats import INT8, Format
 from jaxinfer.quant.rounding import round_to_nearest
 
 _SAMPLE_ROWS, _SAMPLE_TOKENS = 256, 1024

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.ops.formats import Format
+from jaxinfer.formats import Format
 from jaxinfer.ops.quantized import Quantized
 from jaxinfer.quant.rounding import codes_of, fit_grid, nearest_level, store
 

@@ -8,18 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.ops.formats import Format, encode, nearest
+from jaxinfer.formats import Format
+from jaxinfer.ops.codes import encode, nearest
 from jaxinfer.ops.quantized import Quantized, join_nibbles
 
-# The scales that are tried, as multiples of the one that just covers the group. A smaller one clips the
-# largest weights to serve the rest better. A larger one moves a float format's uneven steps.
-_TRIALS = {
-    "int8": (1 + 2**-11,),  # half a float16 step more, so that rounding the scale clips nothing
-    "int4": (0.74, 0.82, 0.87, 0.9, 0.93, 0.96, 0.99, 1.02, 1.05),
-    "fp8": (1, 1.15, 1.32, 1.52, 1.74),
-    "nvfp4": (0.84, 0.92, 1, 1.09, 1.19, 1.37, 1.5),
-    "mxfp4": (0.7, 1.4),
-}
 _WEIGHTS_PER_RUN = 1 << 17
 _LARGEST_CODE = {"int8": 127, "int4": 15, "e4m3": 448, "e2m1": 6}
 _LARGEST_SCALE = {"float16": 1, "uint8": 255, "e4m3": 448}
@@ -81,7 +73,7 @@ def _fit_grid(weight: Array, kind: Format, importance: Array | None) -> Grid:
     low, high = jnp.minimum(groups.min(axis=-1), 0), jnp.maximum(groups.max(axis=-1), 0)
     covering = (high - low if kind.has_zeros else jnp.maximum(high, -low)) / _LARGEST_CODE[kind.element]
 
-    trials = _TRIALS[kind.name]
+    trials = kind.trials
     row_scales = jnp.ones((len(weight), 1), jnp.float32)
     if kind.scale != "e8m0":
         row_scales = jnp.maximum(covering.max(axis=1, keepdims=True), 1e-20) * (

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxinfer.formats import Format
 from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.formats import Format
 from jaxinfer.ops.memory import host_buffer, to_device
 from jaxinfer.ops.quantized import Quantized, join_nibbles, split_nibbles
 from jaxinfer.ops.route import Route

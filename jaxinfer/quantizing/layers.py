@@ -15,13 +15,13 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.cache.layers import Cache
+from jaxinfer.formats import Format
 from jaxinfer.models.config import Attention, Block, Config
 from jaxinfer.models.decoder import run_layer
 from jaxinfer.models.layer import LayerPass
 from jaxinfer.models.model import cache_layout
 from jaxinfer.models.weights import Layer, specs
 from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.formats import Format
 from jaxinfer.ops.placement import Placement
 from jaxinfer.ops.quantized import Quantized
 from jaxinfer.ops.route import Route

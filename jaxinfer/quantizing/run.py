@@ -12,10 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS, QUANTS
+from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS
 from jaxinfer.engine.llm import LLM
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.evals.texts import WINDOW, cut_windows, read_tokens, write_tokens
+from jaxinfer.formats import FORMATS, QUANTS, Format
 from jaxinfer.host import available_memory, format_bytes
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.checkpoint import HostWeight, new_checkpoint, weight_name, write_checkpoint
@@ -25,7 +26,6 @@ from jaxinfer.loading.tokenizer import require_tokenizer
 from jaxinfer.models.config import Config
 from jaxinfer.models.weights import Spec, count_weights, specs
 from jaxinfer.ops.device import choose_route
-from jaxinfer.ops.formats import FORMATS, Format
 from jaxinfer.ops.memory import free_memory
 from jaxinfer.ops.route import Route
 from jaxinfer.quantizing.layers import Calibration

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxinfer.errors import RequestError
-from jaxinfer.evals.files import is_json, json_records, lines_of
+from jaxinfer.inputs.records import is_json, records_of
 from jaxinfer.loading.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -28,10 +28,8 @@ def read_examples(text: str, path: Path, tokenizer: Tokenizer, width: int, *, pr
 
     With `prompts_only`, replies are dropped, a text is a start to go on from, and each plain line is a prompt.
     """
-    if is_json(text, path):
-        records = json_records(text, path)
-    elif prompts_only:
-        records = [(place, line.strip()) for place, line in lines_of(text, path)]
+    if prompts_only or is_json(text, path):
+        records = records_of(text, path)
     else:
         pieces = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
         records = [(str(path), piece) for piece in pieces if piece.strip()]

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinfer.formats import Format
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.checkpoint import HostWeight, weight_name
 from jaxinfer.loading.model import join
 from jaxinfer.models.weights import Spec, count_weights, specs
-from jaxinfer.ops.formats import Format
 from jaxinfer.quant.rounding import Grid, codes_of, in_steps, nearest_level, store
 from jaxinfer.train.imitation import Imitation, bytes_per_token, default_rows
 from jaxinfer.train.run import Plan

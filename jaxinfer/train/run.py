@@ -16,8 +16,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 
 from jaxinfer.errors import ModelError, RequestError
-from jaxinfer.evals.files import read_text
 from jaxinfer.host import format_bytes
+from jaxinfer.inputs.files import read_text
 from jaxinfer.loading.checkpoint import MODEL_FILES, new_checkpoint
 from jaxinfer.loading.model import Progress
 from jaxinfer.loading.source import full_name, revision_of

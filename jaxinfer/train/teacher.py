@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer.engine.llm import LLM, Stream
+from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.params import SamplingParams
+from jaxinfer.engine.stream import Stream
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.models.decoder import forward_tapped

@@ -31,7 +31,7 @@ def user(text):
 
 
 def test_generate_sends_text_to_stdout_and_speed_to_stderr(tiny, llm):
-    status, out, err = run("generate", "-m", tiny, "--max-tokens", 12, "-", stdin="Hi")
+    status, out, err = run("generate", "-m", tiny, "--max-tokens", 12, stdin="Hi")
     assert (status, out) == (0, llm.chat([user("Hi")], PARAMS).text + "\n")
     assert re.search(r"route native-.*\n.*first token in .* s \| .* tokens/s \| .* tokens/step", err)
 
@@ -49,9 +49,11 @@ def test_a_file_of_prompts_comes_back_in_order_around_a_bad_one(tiny, llm, tmp_p
 
 
 def test_chat_remembers_until_it_is_cleared(tiny, llm):
-    first = llm.chat([user("a")], PARAMS).text
-    second = llm.chat([user("a"), {"role": "assistant", "content": first}, user("b")], PARAMS).text
-    status, out, _ = run("chat", "-m", tiny, "--max-tokens", 12, stdin="a\nb\n/clear\na\n")
+    opening = [{"role": "system", "content": "Be brief."}, user("a")]
+    first = llm.chat(opening, PARAMS).text
+    second = llm.chat([*opening, {"role": "assistant", "content": first}, user("b")], PARAMS).text
+    typed = "\ufeffa\r\n\r\nb\n/clear\na"
+    status, out, _ = run("chat", "-m", tiny, "--system", "Be brief.", "--max-tokens", 12, stdin=typed)
     assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
 
 
@@ -64,8 +66,7 @@ def test_bench_names_its_route_and_reports_each_category(tiny, tmp_path):
     assert rows == [("x", 1, 1), ("y", 1, 1), ("all", 2, 1)]
 
 
-def test_show_draft_colours_the_guessed_tokens_and_keeps_the_text(tiny, monkeypatch):
-    monkeypatch.setattr("jaxinfer.cli.startup.own_the_process", lambda: None)
+def test_show_draft_colours_the_guessed_tokens_and_keeps_the_text(tiny, as_a_guest):
     options = "--raw", "--max-tokens", "60", "--presence-penalty", "-9", "--show-draft"
     result = CliRunner().invoke(main, ["generate", "-m", str(tiny), *options, "abc"])
     stream = LLM(tiny).stream("abc", SamplingParams(max_tokens=60, presence_penalty=-9))
@@ -80,8 +81,7 @@ def test_bench_times_steps(tiny):
     assert re.findall(r"^ +(\d+) ", out, re.MULTILINE) == ["1", "4", "8", "16", "32"]
 
 
-def test_bench_times_users(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxinfer.cli.startup.own_the_process", lambda: None)
+def test_bench_times_users(tiny, tmp_path, as_a_guest):
     (tmp_path / "prompts.txt").write_text("a\nb\nc")
     options = "--load", "users", "--users", "2", "--prompts", str(tmp_path / "prompts.txt"), "--draft", "none"
     out = CliRunner().invoke(main, ["bench", "-m", str(tiny), *options]).stdout
@@ -96,10 +96,6 @@ def test_a_cpu_has_nothing_to_tune(tiny):
 
 def test_info_names_the_route():
     assert re.search(r"^route +native-", run("info")[1], re.MULTILINE)
-
-
-def test_a_mistake_gets_one_line():
-    assert run("generate", "Hi", "--top-p", "nan") == (1, "", "Error: top_p must be above 0 and at most 1, not nan\n")
 
 
 def test_help_does_not_import_jax():

@@ -13,10 +13,7 @@ from jaxinfer.loading.source import open_source
 from jaxinfer.quant.weight import quantized_bytes
 from tests.checkpoints import edit_json
 
-
-@pytest.fixture(autouse=True)
-def as_a_guest(monkeypatch):
-    monkeypatch.setattr("jaxinfer.cli.info.own_the_process", lambda: None)
+pytestmark = pytest.mark.usefixtures("as_a_guest")
 
 
 def info(folder):

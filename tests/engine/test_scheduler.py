@@ -78,7 +78,7 @@ class Device:
         if self.interrupted:
             raise KeyboardInterrupt
 
-    def recover(self):
+    def release(self):
         self.pools = [{} for _ in self.pools]
 
     def copy_slot(self, source, target):

@@ -50,3 +50,36 @@ def test_a_request_that_is_not_speculative_takes_a_step_for_each_token(llm):
     fast, slow = llm.generate(["abc"] * 2, params)
     assert answers([fast]) == answers([slow])
     assert fast.stats.steps < slow.stats.steps == 59
+
+
+def test_score_gives_transformers_log_probabilities_of_texts_and_of_continuations(llm, oracle):
+    def expected(text):
+        tokens = llm.tokenizer.encode(text)
+        return log_softmax(torch_logits(oracle, [tokens])[0], axis=-1)[np.arange(len(tokens) - 1), tokens[1:]]
+
+    texts = ["a", "two words", "several chunks " * 14]
+    for text, scores in zip(texts, llm.score(texts), strict=True):
+        np.testing.assert_allclose(scores, expected(text), atol=1e-3)
+    endings = ["", "!", " and an ending that passes the edge of a chunk"]
+    for length in (1, 16, 17, 32, 33, 128, 129):  # the last of the context lies at the edge of a page or of a chunk
+        context = texts[2][:length]
+        for ending, scores in zip(endings, llm.score(endings, after=context), strict=True):
+            np.testing.assert_allclose(scores, expected(context + ending)[length - 1 :], atol=1e-3)
+
+
+def test_a_sampled_reply_scores_as_it_was_sampled_without_computing_its_prompt_again(llm, monkeypatch):
+    messages = [{"role": "user", "content": "a long question " * 9}]
+    reply = llm.chat(messages, SamplingParams(max_tokens=20, temperature=1, seed=0))
+    starts, prefill = [], llm._scheduler.runner.prefill
+    monkeypatch.setattr(
+        llm._scheduler.runner, "prefill", lambda one, tokens: (starts.append(one.lease.cached), prefill(one, tokens))
+    )
+    assert llm.score([reply.token_ids], after=messages) == [reply.logprobs]
+    assert starts[0] >= len(reply.prompt_token_ids) - 16
+
+
+def test_a_text_that_cannot_be_scored_is_named(llm):
+    with pytest.raises(RequestError, match="prompt 1: the prompt has 400 tokens"):
+        llm.score(["a", "x" * 400])
+    with pytest.raises(RequestError, match="`after` has 0 tokens"):
+        llm.score("a", after="")

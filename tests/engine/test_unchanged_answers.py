@@ -10,7 +10,7 @@ import pytest
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.defaults import DEFAULT_MODEL
-from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
+from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
 from tests.checkpoints import SMOLLM
 
 GREEDY_AND_SEEDED = [{}, {"temperature": 0.7, "seed": 1}]

@@ -10,8 +10,8 @@ from jaxinfer.cli.tune import tune_kernels
 from jaxinfer.evals import tuning
 from jaxinfer.evals.kernels import random_weight
 from jaxinfer.evals.tuning import Trial, try_plans, winner
+from jaxinfer.formats import INT4, INT8
 from jaxinfer.ops import device, pallas, plans
-from jaxinfer.ops.formats import INT4, INT8
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.plans import Matmul, Plan, Tuning, saved_tuning, tuning_file
 from pallas_kernels import Tiles

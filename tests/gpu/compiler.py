@@ -30,11 +30,11 @@ from jaxinfer.engine.programs import decode_program, new_resident, prefill_progr
 from jaxinfer.engine.request import Notes
 from jaxinfer.evals.kernels import attention_inputs, random_weight
 from jaxinfer.evals.synthetic import SHAPES, random_model
+from jaxinfer.formats import FP8, INT8, LAYOUTS
 from jaxinfer.loading.speculator import build_speculator, parts_of
 from jaxinfer.loading.speculator_config import read_speculator_config
 from jaxinfer.ops.attention import Scoring
 from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.formats import FP8, INT8, LAYOUTS
 from jaxinfer.ops.heads import Turn
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.rows import Rows

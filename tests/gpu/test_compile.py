@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxinfer.ops.formats import LAYOUTS
+from jaxinfer.formats import LAYOUTS
 from tests.gpu.compiler import CARDS, large_results
 
 ROOT = Path(__file__).parents[2]

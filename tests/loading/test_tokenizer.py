@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from jaxinfer import RequestError
 from jaxinfer.engine.text import Detokenizer
-from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
+from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
 from jaxinfer.loading.source import open_source
 from jaxinfer.loading.tokenizer import find_tokenizer
 from tests.checkpoints import edit_json

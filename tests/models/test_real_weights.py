@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import jaxinfer
-from jaxinfer.evals.prompts import BUILT_IN_PROMPTS, read_prompts
+from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
 from tests.checkpoints import SMOLLM, torch_logits
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

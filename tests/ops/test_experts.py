@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jaxinfer.evals.kernels import random_weight
+from jaxinfer.formats import FORMATS
 from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.formats import FORMATS
 from jaxinfer.ops.rows import Rows
 from jaxinfer.quant.weight import matmul, place
 from tests.quantized import relative_error, values_of

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from jaxinfer.evals.kernels import random_weight
+from jaxinfer.formats import FORMATS, INT4, INT8, LAYOUTS
 from jaxinfer.ops.device import choose_route
-from jaxinfer.ops.formats import FORMATS, INT4, INT8, LAYOUTS
 from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.plans import Matmul, Plan, Tuning
 from jaxinfer.ops.quantized import Quantized

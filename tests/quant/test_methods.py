@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxinfer.ops.formats import FORMATS, INT4, INT8
+from jaxinfer.formats import FORMATS, INT4, INT8
 from jaxinfer.quant.balancing import awq_factors, smoothing_factors
 from jaxinfer.quant.gptq import round_with_feedback
 from jaxinfer.quant.rounding import fit_grid, round_to_nearest

@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxinfer.ops.formats import FORMATS, INT4, INT8, decode, encode, nearest
+from jaxinfer.formats import FORMATS, INT4, INT8
+from jaxinfer.ops.codes import decode, encode, nearest
 from jaxinfer.quant import rounding
 from jaxinfer.quant.rounding import round_to_nearest
 from jaxinfer.quant.weight import quantized_bytes

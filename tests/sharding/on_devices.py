@@ -73,6 +73,19 @@ def formats(folder):
         assert np.abs(np.asarray(split) - whole).mean() < (0.05 if quant == "int8" else 1e-4)
 
 
+def updates(folder):
+    """Split weights are rounded a share at a time."""
+    params, mesh = SamplingParams(max_tokens=20), jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
+    policy = jaxinfer.load(folder, mesh=mesh)
+    for quant in (None, "int8"):
+        llm = LLM(folder, quant=quant, mesh=mesh, draft="none")
+        expected = llm.generate(PROMPTS[0], params)[0].logprobs
+        llm.update_params(jax.tree.map(lambda x: 2 * x, policy))
+        assert llm.generate(PROMPTS[0], params)[0].logprobs != expected
+        llm.update_params(policy)
+        np.testing.assert_allclose(llm.generate(PROMPTS[0], params)[0].logprobs, expected, atol=0.05 if quant else 0)
+
+
 def trained_drafters(folder):
     """They borrow a table that is split among the devices."""
     params, mesh = SamplingParams(max_tokens=48), jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])

@@ -8,9 +8,9 @@ import pytest
 from jaxinfer import ModelError
 from jaxinfer.evals.kernels import random_weight
 from jaxinfer.evals.synthetic import SHAPES
+from jaxinfer.formats import LAYOUTS
 from jaxinfer.loading.shares import check_shares, share_of
 from jaxinfer.models.weights import Run, Spec
-from jaxinfer.ops.formats import LAYOUTS
 from jaxinfer.quant.weight import stack
 from tests.families import SETTINGS, write_family
 from tests.quantized import values_of
@@ -39,6 +39,11 @@ def test_the_functions_and_their_gradients(written, family):
 def test_quantized_shares_on_every_route(tmp_path):
     write_family(tmp_path, "qwen3_moe", intermediate_size=192)
     check("formats", tmp_path)
+
+
+@pytest.mark.slow
+def test_new_weights_for_a_split_model(tiny):
+    check("updates", tiny)
 
 
 @pytest.mark.slow

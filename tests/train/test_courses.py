@@ -7,14 +7,13 @@ import torch
 
 from jaxinfer import Training
 from jaxinfer.decode.loop import State, prefill
-from jaxinfer.defaults import QUANTS
+from jaxinfer.formats import FORMATS, QUANTS
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.checkpoint import weight_name
 from jaxinfer.loading.model import join
 from jaxinfer.loading.source import open_source
 from jaxinfer.loading.speculator import SpeculatorSource, write_drafter
 from jaxinfer.models.weights import specs
-from jaxinfer.ops.formats import FORMATS
 from jaxinfer.train.drafter import DrafterCourse, shape_for
 from jaxinfer.train.examples import Example
 from jaxinfer.train.qat import QatCourse

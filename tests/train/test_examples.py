@@ -4,7 +4,7 @@ import pytest
 
 import jaxinfer
 from jaxinfer import RequestError
-from jaxinfer.evals.files import read_text
+from jaxinfer.inputs.files import read_text
 from jaxinfer.loading.source import open_source
 from jaxinfer.loading.tokenizer import require_tokenizer
 from jaxinfer.train.examples import read_examples

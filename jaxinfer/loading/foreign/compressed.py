@@ -5,10 +5,10 @@ from collections.abc import Collection
 import numpy as np
 
 from jaxinfer.errors import ModelError
+from jaxinfer.formats import MXFP4, NVFP4, Element, Format
 from jaxinfer.loading.foreign.fp8 import block_size
 from jaxinfer.loading.foreign.module import Module, Scheme, assemble, kernel_format, nibbles_of, padded
 from jaxinfer.models.settings import Settings
-from jaxinfer.ops.formats import MXFP4, NVFP4, Element, Format
 from jaxinfer.ops.quantized import Quantized
 
 _PARTS = ("", "_packed", "_shape", "_scale", "_global_scale", "_zero_point", "_g_idx")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxinfer.errors import ModelError
+from jaxinfer.formats import LAYOUTS, Element, Format
 from jaxinfer.loading.tensors import Tensor
-from jaxinfer.ops.formats import LAYOUTS, Element, Format
 from jaxinfer.ops.quantized import Quantized, join_nibbles
 
 SCALE_TYPES = ("F16", "BF16", "F32", "F8_E8M0")

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from jaxinfer.formats import MXFP4
 from jaxinfer.loading.foreign.module import Module, Scheme, padded
 from jaxinfer.models.settings import Settings
-from jaxinfer.ops.formats import MXFP4
 from jaxinfer.ops.quantized import Quantized
 
 

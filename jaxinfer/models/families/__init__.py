@@ -1,22 +1,23 @@
-"""Finds the family that a config.json belongs to. Each has a small file here."""
+"""Finds the family that a config.json belongs to. Each has a small file here, which names it in `FAMILIES`."""
 
 import logging
+import pkgutil
 import re
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Config
-from jaxinfer.models.families import gemma, gpt_oss, granite, llama, mistral, qwen, qwen3_5
 from jaxinfer.models.families.common import Family
 from jaxinfer.models.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-FAMILIES = {  # by model_type
+FAMILIES: dict[str, Family] = {  # by model_type
     name: family
-    for module in (llama, mistral, qwen, qwen3_5, gemma, granite, gpt_oss)
-    for name, family in module.FAMILIES.items()
+    for module in pkgutil.iter_modules(__path__, f"{__name__}.")
+    for name, family in getattr(import_module(module.name), "FAMILIES", {}).items()
 }
 
 # Keys that say nothing about a forward pass over text.

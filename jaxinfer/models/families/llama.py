@@ -1,10 +1,7 @@
 """Llama 2, Llama 3 and SmolLM2."""
 
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import (
-    Family,
-    read_decoder,
-)
+from jaxinfer.models.families.common import Family, read_decoder
 from jaxinfer.models.settings import Settings
 
 

@@ -17,6 +17,7 @@ from jaxlib.version import __version__ as jaxlib_version
 
 from jaxinfer.atomic import replacing_file
 from jaxinfer.errors import ModelError
+from jaxinfer.formats import LAYOUTS
 from jaxinfer.host import cache_folder
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,8 @@ def supported_instruction_sets() -> list[InstructionSet]:
 
 def build_library(isa: InstructionSet) -> Path:
     """Returns the shared library for `isa`, compiling it unless an earlier process has."""
-    flags = [*COMMON_FLAGS, *isa.flags, *(feature.flag for feature in isa.features)]
+    layouts = " ".join(f"LAYOUT({one.element}, {one.group}, {one.scale})" for one in LAYOUTS.values())
+    flags = [*COMMON_FLAGS, f"-DJAXINFER_LAYOUTS={layouts}", *isa.flags, *(feature.flag for feature in isa.features)]
     sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
     # The macros name both the compiler's version and the CPU.
     key = hashlib.sha256(repr((sources, flags, jaxlib_version, _native_macros())).encode()).hexdigest()

@@ -22,19 +22,25 @@
 
 namespace jaxinfer {
 
-// Calls `body` with an empty tile of the format that ops/formats.py names so. False if there is none.
+// By the names of formats.py.
+namespace element {
+constexpr auto int8 = Element::kInt8, int4 = Element::kInt4, e2m1 = Element::kE2M1, e4m3 = Element::kE4M3;
+}
+namespace scale {
+using float16 = Float16;
+using uint8 = uint8_t;
+using e4m3 = E4M3;
+using e8m0 = E8M0;
+}  // namespace scale
+
+// Calls `body` with an empty tile of that layout. False if there is none. build.py lists them in JAXINFER_LAYOUTS.
 template <class Body>
-bool with_format(std::string_view name, const Body& body) {
-  auto is = [&](std::string_view layout, auto tile) { return name == layout && (body(tile), true); };
-  return is("int8/64/float16", Tile<Element::kInt8, 64, Float16>{}) ||
-         is("int8/32/float16", Tile<Element::kInt8, 32, Float16>{}) ||
-         is("int4/32/uint8", Tile<Element::kInt4, 32, uint8_t>{}) ||
-         is("int4/32/float16", Tile<Element::kInt4, 32, Float16>{}) ||
-         is("int4/64/float16", Tile<Element::kInt4, 64, Float16>{}) ||
-         is("int4/128/float16", Tile<Element::kInt4, 128, Float16>{}) ||
-         is("e4m3/64/float16", Tile<Element::kE4M3, 64, Float16>{}) ||
-         is("e2m1/32/e8m0", Tile<Element::kE2M1, 32, E8M0>{}) ||
-         is("e2m1/16/e4m3", Tile<Element::kE2M1, 16, E4M3>{});
+bool with_format(std::string_view layout, const Body& body) {
+#define LAYOUT(e, group, s) \
+  if (layout == #e "/" #group "/" #s) return body(Tile<element::e, group, scale::s>{}), true;
+  JAXINFER_LAYOUTS
+#undef LAYOUT
+  return false;
 }
 
 // Rows go through the weights in bands, whose running sums fit the L1 cache.

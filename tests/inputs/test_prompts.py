@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jaxinfer import RequestError
-from jaxinfer.evals.prompts import read_prompts
+from jaxinfer.inputs.prompts import read_prompts, stream_prompts
 
 PROMPTS = ["café\u2028au lait", "[1] what?"]
 LINES = "\n".join(json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in PROMPTS)
@@ -13,6 +13,9 @@ FILES = {
     "wide.jsonl": LINES.encode("utf-16"),
     "no-suffix": LINES.encode(),
     "array.json": json.dumps([PROMPTS[0], {"prompt": PROMPTS[1]}], indent=2).encode(),
+    "array-with-no-suffix": json.dumps(PROMPTS, indent=2).encode("utf-16-be"),
+    "from-jq": "\n".join(json.dumps({"prompt": prompt}, indent=2) for prompt in PROMPTS).encode(),
+    "old-mac.txt": "\r".join(PROMPTS).encode("utf-8-sig"),
     "lines.txt": "\n\n".join(PROMPTS).encode(),
 }
 
@@ -29,6 +32,8 @@ def test_every_form_gives_the_same_prompts(tmp_path, name):
         (b'{"prompt": "a"}\n\n{"prompt": ', "line 3: not valid JSON"),
         (b'{"prompt": "a"}\n{"text": "b"}', 'line 2: expected text under "prompt"'),
         (b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', "line 2: this is not UTF-8"),
+        (b'[\n"a",\n"b"\n"c"]', "line 4: not valid JSON"),
+        ('"a"\n"b"'.encode("utf-16")[:-1], "is cut off"),
         (b"\n", "holds no prompts"),
     ],
 )
@@ -36,3 +41,16 @@ def test_a_bad_line_is_named(tmp_path, data, message):
     (tmp_path / "bad.jsonl").write_bytes(data)
     with pytest.raises(RequestError, match=message):
         read_prompts(tmp_path / "bad.jsonl")
+
+
+@pytest.mark.parametrize(
+    "bad", [b'{"prompt": "cut', b'{"prompt": "caf\xe9"}', b"7", b'{"a":' * 9999, b'["x", "y"]', b"[cut"]
+)
+@pytest.mark.parametrize("at", [0, 1])
+def test_a_bad_line_costs_no_other(tmp_path, bad, at):
+    lines = [b'{"prompt": "a"}', b'{"prompt": "b"}']
+    (tmp_path / "file.jsonl").write_bytes(b"\n".join([*lines[:at], bad, *lines[at:]]))
+    found = list(stream_prompts(tmp_path / "file.jsonl"))
+    place, error = found.pop(at)
+    assert place.endswith(f"line {at + 1}") and isinstance(error, RequestError)
+    assert [prompt.content for _, prompt in found] == ["a", "b"]

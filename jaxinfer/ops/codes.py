@@ -1,61 +1,11 @@
-"""The formats of quantized weights: what a code stands for, and how many share a scale."""
-
-from dataclasses import dataclass
-from typing import Literal
+"""What the codes of quantized weights, and their scales, stand for."""
 
 import jax.numpy as jnp
 from jax import Array
 
-Element = Literal["int8", "int4", "e4m3", "e2m1"]
-Scale = Literal["float16", "uint8", "e4m3", "e8m0"]
+from jaxinfer.formats import Element, Scale
 
-_SPAN = 64  # inputs that a kernel takes at a time
 _E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-
-
-@dataclass(frozen=True)
-class Format:
-    name: str
-    element: Element
-    group: int  # consecutive inputs that share a scale
-    scale: Scale
-
-    @property
-    def layout(self) -> str:
-        """What tells formats of one name apart, in a checkpoint and to the CPU kernels."""
-        return f"{self.element}/{self.group}/{self.scale}"
-
-    @property
-    def bits(self) -> int:
-        return 4 if self.element in ("int4", "e2m1") else 8
-
-    @property
-    def has_zeros(self) -> bool:
-        return self.element == "int4"
-
-    def padded(self, inputs: int) -> int:
-        return inputs + -inputs % max(self.group, _SPAN)
-
-    def arrays(self, outputs: int, inputs: int) -> dict[str, tuple[tuple[int, ...], str]]:
-        """The shape and dtype of each array of a `Quantized`."""
-        groups = self.padded(inputs) // self.group
-        return {
-            "codes": ((outputs, self.padded(inputs) * self.bits // 8), "uint8"),
-            "scales": ((groups, outputs), "float16" if self.scale == "float16" else "uint8"),
-            "row_scales": ((outputs,), "float32"),
-            **({"zeros": ((-(-groups // 2), outputs), "uint8")} if self.has_zeros else {}),
-        }
-
-
-INT8 = Format("int8", "int8", 64, "float16")
-INT4 = Format("int4", "int4", 32, "uint8")
-FP8 = Format("fp8", "e4m3", 64, "float16")
-MXFP4 = Format("mxfp4", "e2m1", 32, "e8m0")
-NVFP4 = Format("nvfp4", "e2m1", 16, "e4m3")
-
-FORMATS = {one.name: one for one in (INT8, INT4, FP8, MXFP4, NVFP4)} | {"fp4": NVFP4}  # by the value of `quant`
-_OF_OTHER_TOOLS = Format("int8", "int8", 32, "float16"), *(Format("int4", "int4", n, "float16") for n in (32, 64, 128))
-LAYOUTS = {one.layout: one for one in (*FORMATS.values(), *_OF_OTHER_TOOLS)}  # all that have kernels
 
 
 def decode(codes: Array, kind: Element | Scale) -> Array:

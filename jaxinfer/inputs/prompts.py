@@ -1,11 +1,13 @@
-"""Files of prompts, as people and their tools save them."""
+"""Files of prompts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.evals.files import is_json, json_records, lines_of, read_text
+from jaxinfer.inputs.files import Placed, name_of, read_lines, sound
+from jaxinfer.inputs.records import records
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
@@ -23,28 +25,27 @@ class FilePrompt:
         )
 
 
+def stream_prompts(path: Path) -> Iterator[Placed[FilePrompt]]:
+    """A plain line is a prompt. A JSON item is a string, or an object with "prompt" or "messages"."""
+    place = None
+    for place, item in records(read_lines(path), path):
+        yield Placed(place, item if isinstance(item, RequestError) else _as_prompt(item, place))
+    if place is None:
+        raise RequestError(f"{name_of(path)} holds no prompts")
+
+
 def read_prompts(path: Path) -> list[FilePrompt]:
-    """Reads JSON Lines, a JSON array, or plain text with a prompt on each line.
-
-    A JSON item is a string, or an object with "prompt" or "messages" and perhaps "category".
-    """
-    text = read_text(path)
-    if is_json(text, path):
-        prompts = [_from_json(item, place) for place, item in json_records(text, path)]
-    else:
-        prompts = [FilePrompt(line.strip(), "all", place) for place, line in lines_of(text, path)]
-    if not prompts:
-        raise RequestError(f"{path} holds no prompts")
-    return prompts
+    """All of them, or else the first error."""
+    return [prompt for _, prompt in sound(stream_prompts(path))]
 
 
-def _from_json(item: Any, place: str) -> FilePrompt:
+def _as_prompt(item: Any, place: str) -> FilePrompt | RequestError:
     record = {"prompt": item} if isinstance(item, str) else item
     if isinstance(record, dict):
         category = str(record.get("category") or "all")
         if isinstance(record.get("prompt"), str) and record.get("messages") is None:
             return FilePrompt(record["prompt"], category, place)
         messages = record.get("messages") if record.get("prompt") is None else None
-        if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
+        if isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages):
             return FilePrompt(messages, category, place)
-    raise RequestError(f'{place}: expected text under "prompt" or objects under "messages", and found {item!r:.80}')
+    return RequestError(f'expected text under "prompt" or objects under "messages", and found {item!r:.80}')

@@ -1,0 +1,1 @@
+"""The files that users supply, as people and their tools save them."""

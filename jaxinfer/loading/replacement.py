@@ -1,0 +1,90 @@
+"""Gives a loaded model new weights, held just as its own are, so that its compiled programs take them."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinfer.errors import ModelError
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import Params, Spec, build_params
+from jaxinfer.ops.memory import to_device
+from jaxinfer.ops.quantized import Quantized
+from jaxinfer.quant.rounding import round_to_nearest
+from jaxinfer.quant.weight import pack
+
+
+def with_params(model: Model, given: Model | Params) -> Model:
+    """The old weights' values are never read, so the caller may have donated them."""
+    if isinstance(given, Model) and given.config != model.config:
+        raise ModelError("the new weights are of a model with another config; load it as an LLM of its own")
+    params = given.params if isinstance(given, Model) else given
+    if not isinstance(params, Params):
+        raise ModelError(f"the new weights must be a Model or its params, not {type(params).__name__}")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
+        raise ModelError("the new weights are being traced; hand them over outside jit")
+    olds, news = _by_path(model.params), _by_path(params)
+    if unmatched := olds.keys() ^ news.keys():
+        raise ModelError(f"only the {'old' if min(unmatched) in olds else 'new'} weights have {min(unmatched)}")
+
+    def take(spec: Spec) -> Any:
+        path = _path(spec.field, spec.layer)
+        old, new = olds[path], news[path]
+        shares = model.placement.shares if spec.is_split(model.placement.shares) else 1
+        if _can_round(new, old, shares):
+            new = _rounded(new, old, shares, model)
+        if _form(new) != _form(old):
+            raise ModelError(f"the new {path} is {_described(new)}, and the old one is {_described(old)}")
+        return jax.tree.map(_held_like, new, old)
+
+    return replace(model, params=build_params(model.config, take))
+
+
+def _path(field: str, layer: int | None) -> str:
+    return field if layer is None else f"layers[{layer}].{field}"
+
+
+def _by_path(params: Params) -> dict[str, Any]:
+    return {
+        _path(field, layer): weight
+        for layer, holder in [(None, params), *enumerate(params.layers)]
+        for field, weight in vars(holder).items()
+        if weight is not None and field != "layers"
+    }
+
+
+def _is_float(weight: Any) -> bool:
+    return isinstance(weight, Array | np.ndarray) and jnp.issubdtype(weight.dtype, jnp.floating)
+
+
+def _form(weight: Any) -> object:
+    """All but its values and the width of its floats."""
+    leaves, tree = jax.tree.flatten(weight)
+    return tree, [(np.shape(leaf), _is_float(leaf) or getattr(leaf, "dtype", None)) for leaf in leaves]
+
+
+def _described(weight: Any) -> str:
+    if isinstance(weight, Quantized):
+        return f"{weight.format.layout} {list(weight.shape)} with codes {list(weight.codes.shape)}"
+    return f"{weight.dtype} {list(weight.shape)}" if hasattr(weight, "dtype") else f"a {type(weight).__name__}"
+
+
+def _can_round(new: Any, old: Any, shares: int) -> bool:
+    is_in_order = isinstance(old, Quantized) and old.order is None
+    return is_in_order and _is_float(new) and new.shape == (old.shape[0] * shares, old.shape[1])
+
+
+def _rounded(new: Any, old: Quantized, shares: int, model: Model) -> Quantized:
+    parts = [jax.device_get(round_to_nearest(share, old.format)) for share in np.split(np.asarray(new), shares)]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *(pack(part, model.route) for part in parts))
+
+
+def _held_like(new: Any, old: Array) -> Array:
+    """jit compiles again for another type, sharding, or commitment to a device. A NumPy array is copied."""
+    new = new.astype(old.dtype)
+    if old.committed:
+        return jax.device_put(new, old.sharding)
+    return new if isinstance(new, Array) and not new.committed else to_device(np.asarray(new))

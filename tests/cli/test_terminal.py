@@ -1,0 +1,118 @@
+"""The commands at a terminal and in pipes."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+from pexpect.fdpexpect import fdspawn
+
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.cli.main import main
+from tests.checkpoints import SMOLLM
+
+COMMAND = [sys.executable, "-m", "jaxinfer"]
+
+
+@pytest.fixture
+def chatting():
+    ours, theirs = os.openpty()
+    command = "setsid", "--ctty", *COMMAND, "chat", "-m", SMOLLM, "--quant", "int8", "--max-tokens", "200"
+    environment = os.environ | {"TERM": "xterm", "NO_COLOR": "1"}
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        yield process, fdspawn(ours, encoding="utf-8", timeout=300)
+        process.kill()
+    os.close(ours)
+
+
+def test_chat_edits_lines_and_outlives_ctrl_c(chatting):
+    process, terminal = chatting
+
+    def answer(keys):
+        terminal.expect_exact("> ")
+        terminal.send(keys + "\r")
+        terminal.expect(r"\d+ tokens .*first token")
+        return terminal.before
+
+    terminal.expect_exact("> ")
+    terminal.send("My dog is called Biscuit. Write a very long story about the sea.\r")
+    terminal.expect(r"\n(\S+ ){8}")
+    terminal.send("\x03")  # Ctrl-C
+    terminal.expect_exact("> ")
+    assert "first token" not in terminal.before
+    terminal.send("a line that is given up")
+    terminal.expect_exact("given up")
+    terminal.send("\x03")
+    assert "Biscuit" in answer("is my dog called? One word.\x01What ")  # Ctrl-A goes to the line's start
+    terminal.expect_exact("> ")
+    terminal.send("/clear\r")
+    recalled = answer("\x1b[A\x1b[A")
+    assert "dog called" in recalled and "Biscuit" not in recalled
+    terminal.expect_exact("> ")
+    terminal.send("\x04")
+    assert process.wait(60) == 0
+
+
+def test_prompts_from_a_pipe_are_answered_as_they_come_until_the_reader_leaves(tiny):
+    expected = LLM(tiny).generate("a", SamplingParams(max_tokens=12))[0].token_ids
+    command = [*COMMAND, "generate", "-m", tiny, "--prompts", "-", "--raw", "--json", "--max-tokens", "12"]
+    with subprocess.Popen(command, bufsize=0, stdin=-1, stdout=-1, stderr=-1) as process:
+
+        def ask(line):
+            process.stdin.write(line + b"\n")
+            return json.loads(process.stdout.readline())
+
+        assert ask(b'{"prompt": "a"}')["token_ids"] == expected
+        assert "not valid JSON" in ask(b'{"prompt": ')["error"]
+        assert "not valid Unicode" in ask(rb'"\ud800"')["error"]
+        assert ask(b'"a"')["token_ids"] == expected
+        process.stdout.close()
+        process.stdin.write(b'"a"\n')
+        assert process.wait(60) == 1
+        log = process.stderr.read().decode()
+    assert "Error: standard input, line 2: " in log and "standard input, line 4: 12 tokens" in log
+    assert not re.search("Traceback|Broken|Fatal", log)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("generat", 2, "No such command"),
+        ("--nope", 2, "No such option"),
+        ("generate Hi --quant int3", 2, "'int3' is not one of .* generate --help"),
+        ("distill drafter", 2, "Missing option '--data'"),
+        ("generate --prompts nowhere.txt", 2, "does not exist"),
+        ("generate Hi --top-p nan", 1, "top_p must be above 0 and at most 1, not nan"),
+    ],
+)
+def test_a_mistake_gets_one_line(line, status, message):
+    result = CliRunner().invoke(main, line)
+    assert (result.exit_code, result.stdout) == (status, "")
+    assert re.fullmatch(f"Error: .*{message}.*\n", result.stderr)
+
+
+def test_a_full_disk_gets_one_line():
+    result = subprocess.run(["sh", "-c", '"$@" > /dev/full', "sh", *COMMAND, "info"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert re.fullmatch("Error: .*No space left on device\n", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("platforms", "status", "message"),
+    [
+        ("", 0, "JAX runs on the CPU; to use the NVIDIA L4, install jaxinfer with its cuda12 or cuda13 extra\n"),
+        ("cuda", 1, "Error: JAX cannot start on cuda .*cuda12 or cuda13 extra\n"),
+        ("cpu", 0, ""),
+    ],
+)
+def test_a_card_that_jax_cannot_use_gets_a_hint(tmp_path, platforms, status, message):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA L4")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "JAX_PLATFORMS": platforms}
+    result = subprocess.run([*COMMAND, "info"], env=environment, capture_output=True, text=True)
+    assert result.returncode == status
+    assert re.fullmatch(message, "".join(line for line in result.stderr.splitlines(True) if "JAX" in line))

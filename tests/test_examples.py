@@ -1,0 +1,34 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+from click.testing import CliRunner
+
+from scripts.examples import classify, kernel_alone, reinforce
+
+
+def test_the_policy_learns_and_only_the_first_round_compiles(tiny, compilations):
+    training = reinforce.train(tiny, rounds=40, learning_rate=3e-3)
+    rounds = [next(training)]
+    compilations.clear()
+    rounds += training
+    assert not compilations
+    assert max(one.mismatch for one in rounds) < 1e-3
+    assert np.mean([one.reward for one in rounds[-5:]]) > rounds[0].reward + 0.3
+    assert rounds[-1].reply.isupper() and not rounds[0].reply.isupper()
+
+
+def test_a_real_model_tells_praise_from_blame_and_sense_from_noise(tmp_path):
+    texts = ["I loved this film, it was wonderful.", "This was awful, and I hated it.", "film was it this I, loved"]
+    (tmp_path / "texts.txt").write_text("\n\n".join(texts))
+    rows = list(map(json.loads, CliRunner().invoke(classify.main, [str(tmp_path / "texts.txt")]).stdout.splitlines()))
+    assert [row["text"] for row in rows] == texts
+    assert [row["label"] for row in rows[:2]] == ["positive", "negative"]
+    assert rows[2]["perplexity"] > 5 * rows[0]["perplexity"]
+
+
+def test_a_kernel_runs_without_the_engine():
+    program = f"import runpy, sys; sys.modules['jaxinfer'] = None; runpy.run_path({kernel_alone.__file__!r})['main']()"
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert 0 < float(printed.split()[-1]) < 0.01

@@ -1,0 +1,82 @@
+"""What callers rely on. A line of public_surface.txt may gain optional arguments at its end, and never goes."""
+
+import inspect
+from pathlib import Path
+from unittest.mock import Mock
+
+import click
+from fastapi import APIRouter
+
+import jaxinfer
+import pallas_kernels
+from jaxinfer.cli.main import main
+from jaxinfer.server.app import create_app
+from jaxinfer.server.schema import ChatBody, CompletionBody
+
+# Of these, only the members that the docs name are public, and callers do not construct them.
+PARTLY_PUBLIC = {
+    "Budget": "nodes prices trust tokens_per_s costs",
+    "Model": "params config dtype quant kv_dtype precision end_tokens",
+    "Sequences": "tokens lengths prompt_lengths last_tokens running tokens_at page_table rule before_pause",
+    "Stream": "close source completion",
+    "Tokenizer": "encode encode_chat decode size",
+    "Tree": "tokens parents live",
+}
+INTERNAL = {"DraftState.own_cache", "Training.devices", "Training.seconds"}
+
+
+def signature(function):
+    parameters = [one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(parameters))
+
+
+def members(name, kind):
+    fields = list(inspect.get_annotations(kind))
+    if name in PARTLY_PUBLIC:
+        chosen = PARTLY_PUBLIC[name].split()
+    else:
+        chosen = [one for one in {*vars(kind), *fields} if one[0] != "_" and f"{name}.{one}" not in INTERNAL]
+        bases = ", ".join(base.__name__ for base in kind.__bases__)
+        yield f"{name}({bases})" if issubclass(kind, Exception) else name + signature(kind)
+    for member in chosen:
+        value = None if member in fields else getattr(kind, member)
+        yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")
+
+
+def names():
+    for package in (jaxinfer, pallas_kernels):
+        for name in package.__all__:
+            value = getattr(package, name)
+            lines = members(name, value) if inspect.isclass(value) else [name + signature(value)]
+            yield from (f"{package.__name__}.{line}" for line in lines)
+
+
+def flags(command, path):
+    yield path
+    for one in command.params:
+        default = one.to_info_dict()["default"] or None
+        choices = f" {'|'.join(sorted(one.type.choices))}" if isinstance(one.type, click.Choice) else ""
+        yield f"{path} {' '.join(one.opts + one.secondary_opts)}{choices}" + f" = {default}" * (default is not None)
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from flags(inner, f"{path} {name}")
+
+
+def routes(monkeypatch):
+    found, add = set(), APIRouter.add_api_route
+
+    def record(router, path, *rest, methods, **options):
+        found.update(f"{method} {path}" for method in methods)
+        return add(router, path, *rest, methods=methods, **options)
+
+    monkeypatch.setattr(APIRouter, "add_api_route", record)
+    create_app(Mock(**dict.fromkeys(["chat", "complete", "models", "model", "metrics", "health"], lambda: None)), None)
+    for path, body in {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}.items():
+        found.update(f"POST {path} {field}" for field in body.model_fields)
+    return found
+
+
+def test_it_is_as_pinned(monkeypatch):
+    pinned = set(Path(__file__).with_name("public_surface.txt").read_text().splitlines())
+    present = {*names(), *flags(main, "jaxinfer"), *routes(monkeypatch)}
+    assert not pinned - present, "this would break callers"
+    assert not present - pinned, "pin what is new"
