@@ -13,25 +13,25 @@ import jaxinfer
 BATCH = 32
 
 
-def label_scores(llm: jaxinfer.LLM, text: str, question: str, labels: Sequence[str]) -> np.ndarray:
-    """The text is computed once, for all the labels."""
-    scores = llm.score([f" {label}" for label in labels], after=f"Text: {text}\nQuestion: {question}\nAnswer:")
+def label_scores(llm: jaxinfer.LLM, prompt: str, labels: Sequence[str]) -> np.ndarray:
+    """The prompt is computed once, for all the labels."""
+    scores = llm.score([f" {label}" for label in labels], after=prompt)
     return np.array([sum(logprobs) for logprobs in scores])
 
 
 @click.command(help=__doc__)
 @click.argument("file", type=click.File(encoding="utf-8-sig"))
 @click.option("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-@click.option("--question", default="Is this text positive or negative?")
+@click.option("--template", default="Review: {}\nSentiment:", help="A label follows it, and {} is the text.")
 @click.option("--label", "labels", multiple=True, default=["positive", "negative"])
-def main(file: TextIO, model: str, question: str, labels: Sequence[str]) -> None:
+def main(file: TextIO, model: str, template: str, labels: Sequence[str]) -> None:
     llm = jaxinfer.LLM(model, quant="int8", draft="none")
-    leaning = label_scores(llm, "N/A", question, labels)  # what it would say of any text
+    leaning = label_scores(llm, template.format("N/A"), labels)  # what it would say of any text
     lines = filter(None, map(str.strip, file))
     while texts := list(itertools.islice(lines, BATCH)):
         for text, logprobs in zip(texts, llm.score(texts), strict=True):
             perplexity = np.exp(-np.mean(logprobs)) if logprobs else None
-            label = labels[np.argmax(label_scores(llm, text, question, labels) - leaning)]
+            label = labels[np.argmax(label_scores(llm, template.format(text), labels) - leaning)]
             click.echo(json.dumps({"text": text, "perplexity": perplexity, "label": label}))
 
 
