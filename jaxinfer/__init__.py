@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jaxinfer.loading.model import load
     from jaxinfer.loading.tokenizer import Tokenizer
     from jaxinfer.models.model import Model
+    from jaxinfer.models.weights import Params
     from jaxinfer.quantizing.run import quantize
     from jaxinfer.train.drafter import distill_drafter
     from jaxinfer.train.options import Training
@@ -36,6 +37,7 @@ __all__ = [
     "JaxinferError",
     "Model",
     "ModelError",
+    "Params",
     "Proposal",
     "RequestError",
     "SamplingParams",
@@ -64,6 +66,7 @@ _HOMES = {
     "DraftState": "decode.drafter",
     "Generation": "functional",
     "Model": "models.model",
+    "Params": "models.weights",
     "Proposal": "decode.drafter",
     "SamplingParams": "engine.params",
     "Seen": "decode.drafter",

@@ -1,5 +1,6 @@
 """From a prompt in any of its forms to a checked `Request`."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,14 @@ Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a co
 
 def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def is_several(prompts: object) -> bool:
+    """A list of prompts, and not one of ids or of messages."""
+    if isinstance(prompts, np.ndarray | jax.Array):
+        return prompts.ndim > 1
+    is_list = isinstance(prompts, list | tuple) and len(prompts) > 0
+    return is_list and (isinstance(first := prompts[0], Sequence) or np.ndim(first) > 0)  # type: ignore[index]
 
 
 @dataclass(frozen=True)
@@ -61,18 +70,21 @@ class Intake:
             raise RequestError("`after` has 0 tokens and needs at least 1; no start token stands in for it")
         if is_conversation(text):
             raise RequestError("what follows `after` is text or token ids, not messages")
-        request = self.request(context + self._continuation(text, after, context), params)
+        request = self.request(context + self._continuation(text, after), params)
         request.unscored = len(context)
         return request
 
-    def _continuation(self, text: Any, after: Any, context: list[int]) -> list[Any]:
+    def _continuation(self, text: Any, after: Any) -> list[Any]:
+        """Its tokens in the middle of a text. Alone, SentencePiece would put a space before it."""
         if not isinstance(text, str):
             return self._encode(text)
-        # Alone, SentencePiece would put a space before it. But together, a token may span the two.
-        together = self.tokenizer.encode(after + text) if isinstance(after, str) else []
-        if together[: len(context)] == context:
-            return together[len(context) :]
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        encode = functools.partial(self.tokenizer.encode, add_special_tokens=False)
+        written = self.tokenizer.render_chat(after) if is_conversation(after) else after
+        for before in [written, "\n"] if isinstance(written, str) else ["\n"]:
+            start, together = encode(before), encode(before + text)
+            if together[: len(start)] == start:  # or else a token spans the two
+                return together[len(start) :]
+        return encode(text)
 
     def _encode(self, prompt: Any) -> list[Any]:
         if isinstance(prompt, str):

@@ -17,7 +17,7 @@ from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_BATCH, DEFAULT_M
 from jaxinfer.engine.archive import Archive
 from jaxinfer.engine.completion import Completion
 from jaxinfer.engine.drafting import Draft, DraftChoice
-from jaxinfer.engine.intake import Intake, Prompt, is_conversation
+from jaxinfer.engine.intake import Intake, Prompt, is_conversation, is_several
 from jaxinfer.engine.pager import Pager
 from jaxinfer.engine.params import SamplingParams
 from jaxinfer.engine.pool_size import count_pages, count_slots, pool_bytes
@@ -170,18 +170,23 @@ class LLM:
         """An iterator of text chunks, which join to the text that `generate` or `chat` gives."""
         return Stream(self._scheduler, self._intake.request(prompt_or_messages, params))
 
-    def score(self, texts: str | Iterable[Prompt], *, after: Prompt | None = None) -> list[list[float]]:
+    def score(
+        self, texts: str | Iterable[Prompt], *, after: Prompt | Sequence[Prompt] | None = None
+    ) -> list[list[float]]:
         """For each text, the log-probability of each of its tokens after the first.
 
-        With `after`, each text continues that prompt, or is the reply to that conversation, and all of its tokens
-        are scored. The prompt is computed once.
+        With `after`, a text continues that prompt, or is the reply to that conversation, and all of its tokens
+        are scored. It serves all the texts, or is a list with a prompt for each.
         """
         texts = _as_list(texts)
-        requests = _requests(self._intake.scoring, texts, [after] * len(texts))
+        each = list(after) if after is not None and is_several(after) else [after] * len(texts)
+        if len(each) != len(texts):
+            raise RequestError(f"there are {len(texts)} texts, and {len(each)} prompts in `after`")
+        requests = _requests(self._intake.scoring, texts, each)
         return [one.prompt_logprobs or [] for one in complete_all(self._scheduler, requests)]
 
     def update_params(self, new_params: Params | Model) -> None:
-        """Runs with these weights from now on, cast or rounded as its own are. It compiles no program again.
+        """Runs with these weights from now on, cast or rounded as its own are. Prefill and the loop stay compiled.
 
         It also does `release_cache`, so open streams go on from their tokens, under the new weights.
         """

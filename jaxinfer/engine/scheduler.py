@@ -87,6 +87,8 @@ class Scheduler:
             if self.pager.archive:
                 self.pager.archive.file_under(model)
             self.runner.model = model
+            for request in [one for one in list(self.waiting) if not one.output]:
+                request.scored = []  # a prompt is scored by one model
 
     @contextlib.contextmanager
     def _recovering(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ import logging
 import operator
 import os
 import pickle
+import time
 import uuid
 import zlib
 from pathlib import Path
@@ -24,6 +25,7 @@ from jaxinfer.ops.native import NativeRoute
 
 logger = logging.getLogger(__name__)
 
+_IMPORTED_AT = time.time()
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
@@ -37,7 +39,8 @@ class Shelf:
     def run(self, program: Any, model: Model, drafter: Drafter, *rest: Any, **static: Any) -> Any:
         """Calls a jitted program, which takes over the first of the rest."""
         # Other routes call libraries that JAX sets up only as it lowers.
-        if self.folder is None or not isinstance(model.route, NativeRoute) or model.placement.mesh is not None:
+        is_plain = isinstance(model.route, NativeRoute) and model.placement.mesh is None
+        if self.folder is None or not is_plain or not _surroundings():
             return program(model, drafter, *rest, **static)
         arguments = model, drafter, *rest
         leaves, tree = jax.tree.flatten((arguments, {}))
@@ -54,10 +57,12 @@ shelf = Shelf()
 
 @functools.cache
 def _surroundings() -> object:
-    """All that shapes a program, beside its arguments."""
+    """All that shapes a program, beside its arguments. None if the files are no longer the code that runs."""
     sources = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         sources.update(path.read_bytes())
+        if path.stat().st_ctime > _IMPORTED_AT:
+            return None
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
     return sources.digest(), jax.__version__, jaxlib_version, settings, processor_name()
 

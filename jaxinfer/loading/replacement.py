@@ -9,10 +9,13 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.errors import ModelError
+from jaxinfer.formats import Format
+from jaxinfer.loading.shares import share_of
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import Params, Spec, build_params
 from jaxinfer.ops.memory import to_device
 from jaxinfer.ops.quantized import Quantized
+from jaxinfer.ops.route import Route
 from jaxinfer.quant.rounding import round_to_nearest
 from jaxinfer.quant.weight import pack
 
@@ -21,11 +24,16 @@ def with_params(model: Model, given: Model | Params) -> Model:
     """The old weights' values are never read, so the caller may have donated them."""
     if isinstance(given, Model) and given.config != model.config:
         raise ModelError("the new weights are of a model with another config; load it as an LLM of its own")
+    if isinstance(given, Model) and given.placement.shares != model.placement.shares:
+        raise ModelError("the new weights are split over another number of devices; load them on the same mesh")
     params = given.params if isinstance(given, Model) else given
-    if not isinstance(params, Params):
+    if not isinstance(params, Params) or not isinstance(params.layers, tuple | list):
         raise ModelError(f"the new weights must be a Model or its params, not {type(params).__name__}")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
-        raise ModelError("the new weights are being traced; hand them over outside jit")
+    for leaf in jax.tree.leaves(params):
+        if isinstance(leaf, jax.core.Tracer):
+            raise ModelError("the new weights are being traced; hand them over outside jit")
+        if isinstance(leaf, Array) and leaf.is_deleted():
+            raise ModelError("the new weights have been donated or deleted; hand over what the step returned")
     olds, news = _by_path(model.params), _by_path(params)
     if unmatched := olds.keys() ^ news.keys():
         raise ModelError(f"only the {'old' if min(unmatched) in olds else 'new'} weights have {min(unmatched)}")
@@ -35,7 +43,7 @@ def with_params(model: Model, given: Model | Params) -> Model:
         old, new = olds[path], news[path]
         shares = model.placement.shares if spec.is_split(model.placement.shares) else 1
         if _can_round(new, old, shares):
-            new = _rounded(new, old, shares, model)
+            new = _rounded(np.split(np.asarray(new), shares), spec, old.format, model.route)
         if _form(new) != _form(old):
             raise ModelError(f"the new {path} is {_described(new)}, and the old one is {_described(old)}")
         return jax.tree.map(_held_like, new, old)
@@ -51,7 +59,7 @@ def _by_path(params: Params) -> dict[str, Any]:
     return {
         _path(field, layer): weight
         for layer, holder in [(None, params), *enumerate(params.layers)]
-        for field, weight in vars(holder).items()
+        for field, weight in getattr(holder, "__dict__", {}).items()
         if weight is not None and field != "layers"
     }
 
@@ -69,7 +77,11 @@ def _form(weight: Any) -> object:
 def _described(weight: Any) -> str:
     if isinstance(weight, Quantized):
         return f"{weight.format.layout} {list(weight.shape)} with codes {list(weight.codes.shape)}"
-    return f"{weight.dtype} {list(weight.shape)}" if hasattr(weight, "dtype") else f"a {type(weight).__name__}"
+    return (
+        f"{weight.dtype} {list(weight.shape)}"
+        if isinstance(weight, Array | np.ndarray)
+        else f"a {type(weight).__name__}"
+    )
 
 
 def _can_round(new: Any, old: Any, shares: int) -> bool:
@@ -77,9 +89,14 @@ def _can_round(new: Any, old: Any, shares: int) -> bool:
     return is_in_order and _is_float(new) and new.shape == (old.shape[0] * shares, old.shape[1])
 
 
-def _rounded(new: Any, old: Quantized, shares: int, model: Model) -> Quantized:
-    parts = [jax.device_get(round_to_nearest(share, old.format)) for share in np.split(np.asarray(new), shares)]
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *(pack(part, model.route) for part in parts))
+def _rounded(shares: list[np.ndarray], spec: Spec, kind: Format, route: Route) -> Quantized:
+    """As in loading, a row that is split is rounded whole, unless a cut falls inside a group."""
+    if spec.split == "inputs" and shares[0].shape[1] % kind.group == 0:
+        whole = jax.device_get(round_to_nearest(np.hstack(shares), kind))
+        parts = [share_of(whole, spec, index, len(shares)) for index in range(len(shares))]
+    else:
+        parts = [jax.device_get(round_to_nearest(share, kind)) for share in shares]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *(pack(part, route) for part in parts))
 
 
 def _held_like(new: Any, old: Array) -> Array:

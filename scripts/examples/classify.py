@@ -14,7 +14,7 @@ BATCH = 32
 
 
 def label_scores(llm: jaxinfer.LLM, prompt: str, labels: Sequence[str]) -> np.ndarray:
-    """The prompt is computed once, for all the labels."""
+    """The labels share the prompt, through the prefix cache."""
     scores = llm.score([f" {label}" for label in labels], after=prompt)
     return np.array([sum(logprobs) for logprobs in scores])
 
@@ -31,7 +31,7 @@ def main(file: TextIO, model: str, template: str, labels: Sequence[str]) -> None
     while texts := list(itertools.islice(lines, BATCH)):
         for text, logprobs in zip(texts, llm.score(texts), strict=True):
             perplexity = np.exp(-np.mean(logprobs)) if logprobs else None
-            label = labels[np.argmax(label_scores(llm, template.format(text), labels) - leaning)]
+            label = labels[int(np.argmax(label_scores(llm, template.format(text), labels) - leaning))]
             click.echo(json.dumps({"text": text, "perplexity": perplexity, "label": label}))
 
 

@@ -1,8 +1,13 @@
 """Scores of prompts and of alternatives, biases, and turning speculation off."""
 
+from dataclasses import replace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from scipy.special import log_softmax
+from tokenizers import Tokenizer, normalizers
+from tokenizers.models import BPE
 
 from jaxinfer import LLM, RequestError, SamplingParams
 from tests.checkpoints import torch_logits
@@ -83,3 +88,20 @@ def test_a_text_that_cannot_be_scored_is_named(llm):
         llm.score(["a", "x" * 400])
     with pytest.raises(RequestError, match="`after` has 0 tokens"):
         llm.score("a", after="")
+
+
+def test_each_text_may_have_a_prompt_of_its_own(llm):
+    prompts = ["one", np.array([5, 6]), [{"role": "user", "content": "three"}]]
+    alone = [llm.score(text, after=prompt)[0] for text, prompt in zip("abc", prompts, strict=True)]
+    assert llm.score(list("abc"), after=prompts) == alone
+    with pytest.raises(RequestError, match="2 texts, and 3 prompts"):
+        llm.score(["a", "b"], after=prompts)
+
+
+@pytest.mark.parametrize(("before", "text"), [("a", " a"), ("a ", "a"), ("b", "a"), ([4], " a"), ([2], "a")])
+def test_a_continuation_gains_no_space_from_sentencepiece_s_prefix(llm, before, text):
+    pieces = Tokenizer(BPE({"▁": 0, "a": 1, "b": 2, "\n": 3, "▁a": 4, "ba": 5}, [("▁", "a"), ("b", "a")]))
+    pieces.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer = Mock(encode=lambda text, **_: pieces.encode(text).ids, decode=pieces.decode)
+    request = replace(llm._intake, tokenizer=tokenizer).scoring(text, before)
+    assert request.tokens[request.unscored :] == [4 if text == " a" else 1]

@@ -2,6 +2,7 @@ import pytest
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.engine import programs
+from jaxinfer.engine import shelf as shelving
 from jaxinfer.engine.shelf import Shelf
 from tests.checkpoints import edit_json
 
@@ -35,3 +36,10 @@ def test_a_later_start_compiles_only_what_is_damaged_or_differs(editable, restar
 
     edit_json(editable / "config.json", rms_norm_eps=0.5)  # a constant of the program, and no shape
     assert restarted(editable) != expected
+
+
+def test_nothing_is_kept_if_the_code_changed_after_it_was_imported(tiny, restarted, tmp_path, monkeypatch):
+    monkeypatch.setattr(shelving, "_IMPORTED_AT", 0)
+    monkeypatch.setattr(shelving, "_surroundings", shelving._surroundings.__wrapped__)
+    assert restarted(tiny) == reply(tiny)
+    assert not (tmp_path / "programs").exists()

@@ -67,6 +67,16 @@ def test_an_open_stream_goes_on_under_the_new_weights(tiny, trained):
     assert whole == so_far + rest.token_ids
 
 
+def test_a_prompt_that_is_half_scored_starts_again(tiny, trained):
+    llm, text = LLM(tiny), "x y " * 70
+    stream = llm.stream(text, SamplingParams(max_tokens=1, prompt_logprobs=True))
+    llm._scheduler.advance()
+    assert 0 < len(stream._request.scored) < 279
+    llm.update_params(jaxinfer.load(trained))
+    "".join(stream)
+    assert [stream.completion.prompt_logprobs] == LLM(trained).score(text)
+
+
 def test_the_cache_s_memory_is_freed_until_the_next_request(tiny):
     def in_use():
         gc.collect()
@@ -83,7 +93,11 @@ def test_the_cache_s_memory_is_freed_until_the_next_request(tiny):
 def test_weights_that_do_not_fit_are_named_and_change_nothing(tiny, model):
     llm, params = LLM(tiny), model.params
     expected = answers(llm.generate(PROMPT, PARAMS))
+    gone = params.final_norm + 0
+    gone.delete()
     for given, message in [
+        (replace(params, final_norm=gone), "donated or deleted"),
+        (jax.eval_shape(lambda: params), "is a ShapeDtypeStruct"),
         ({"embedding": params.embedding}, "not dict"),
         (replace(params, layers=params.layers[:1]), r"only the old weights have layers\[1\]"),
         (replace(params, final_norm=params.final_norm[1:]), r"the new final_norm is float32 \[\d+\], and the old"),

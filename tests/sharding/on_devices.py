@@ -74,16 +74,16 @@ def formats(folder):
 
 
 def updates(folder):
-    """Split weights are rounded a share at a time."""
+    """Split weights are rounded as they are in loading."""
     params, mesh = SamplingParams(max_tokens=20), jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
     policy = jaxinfer.load(folder, mesh=mesh)
-    for quant in (None, "int8"):
+    for quant in (None, "int8", "nvfp4"):
         llm = LLM(folder, quant=quant, mesh=mesh, draft="none")
         expected = llm.generate(PROMPTS[0], params)[0].logprobs
         llm.update_params(jax.tree.map(lambda x: 2 * x, policy))
         assert llm.generate(PROMPTS[0], params)[0].logprobs != expected
         llm.update_params(policy)
-        np.testing.assert_allclose(llm.generate(PROMPTS[0], params)[0].logprobs, expected, atol=0.05 if quant else 0)
+        assert llm.generate(PROMPTS[0], params)[0].logprobs == expected
 
 
 def trained_drafters(folder):
