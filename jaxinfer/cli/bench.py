@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxinfer.cli.load import load_options, measure_load
-from jaxinfer.cli.options import INPUT_FILE, model_options, sampling_options
-from jaxinfer.cli.startup import load_llm, warm_up
+from jaxinfer.cli.options import INPUT_FILE, model_options, refuse_idle, sampling_options
+from jaxinfer.cli.startup import check_prompts, load_llm, warm_up
 from jaxinfer.cli.tune import tune
-from jaxinfer.errors import RequestError
 from jaxinfer.host import format_bytes, peak_memory
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
 
@@ -91,9 +90,11 @@ def bench(
         if not as_json:
             _print_table(traffic["results"])
         return
-    if load["url"]:
-        raise click.UsageError("--url needs --load")
+    refuse_idle("url", "users", "context", when="without --load")
+    if steps:
+        refuse_idle("prompts_file", "raw", *sampling, when="with --steps")
     llm = load_llm(model)
+    check_prompts(llm, [] if steps else prompts, raw=raw)
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves((llm.model, llm.drafter)))
     compile_s, peak = warm_up(llm), peak_memory()
     report = {
@@ -128,10 +129,7 @@ def _time_prompts(llm: "LLM", prompts: list[FilePrompt], params: "SamplingParams
     for prompt in track(
         prompts, "Timing", auto_refresh=False, console=console, transient=True, disable=not console.is_terminal
     ):
-        try:
-            results.append((prompt.category, Speed.of(llm.generate([prompt.for_model(raw=raw)], params)[0])))
-        except RequestError as error:
-            raise RequestError(f"{prompt.place}: {error}") from error
+        results.append((prompt.category, Speed.of(llm.generate([prompt.for_model(raw=raw)], params)[0])))
     return [
         {
             "category": category,

@@ -1,6 +1,7 @@
 """`jaxinfer chat`."""
 
 import contextlib
+import os
 import re
 import signal
 import sys
@@ -36,7 +37,7 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
     llm.tokenizer.encode_chat([*opening, {"role": "user", "content": ""}])  # fails now if the model cannot chat
     warm_up(llm)
 
-    messages, failed, is_typed = opening, False, sys.stdin.isatty()
+    messages, failed, is_typed = opening, False, os.isatty(0)
     for line in map(str.strip, _typed_lines() if is_typed else (line for _, line in sound(read_lines(STANDARD_INPUT)))):
         if line == "/clear":
             messages = opening

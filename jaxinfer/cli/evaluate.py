@@ -17,7 +17,7 @@ from jaxinfer.cli.comparison import (
     windows_of_file,
 )
 from jaxinfer.cli.options import INPUT_FILE, model_options
-from jaxinfer.cli.startup import describe, load_llm, note, stages
+from jaxinfer.cli.startup import check_prompts, describe, load_llm, note, stages
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
 
 if TYPE_CHECKING:
@@ -121,6 +121,7 @@ def consistency(prompts_file: Path | None, model: dict[str, Any], as_json: bool)
     from jaxinfer.evals.consistency import consistency, reply_to
 
     prompts, llm = _prompts(prompts_file), load_llm(model)
+    check_prompts(llm, prompts, raw=not llm.tokenizer.can_chat)
     with stages() as stage:
         same = consistency(llm, reply_to(llm, prompts, stage("Replies")))
     summary = "Of {} replies, {} are the same without drafting, {} without caching, and {} when repeated".format(*same)
@@ -163,6 +164,7 @@ def gate(
     names, results = [], []
     for options in (settings, model):
         llm = load_llm(options)
+        check_prompts(llm, prompts, raw=not llm.tokenizer.can_chat)
         with stages() as stage:
             windows, lengths = scored_windows(llm, windows, text, stage), lengths or default_lengths(llm.context_length)
             results.append(run_suite(llm, Suite(windows, chosen, lengths, prompts), stage))

@@ -1,6 +1,7 @@
 """`jaxinfer generate`."""
 
 import json
+import os
 import queue
 import sys
 import threading
@@ -89,7 +90,7 @@ def _prompts(prompt: str | None, prompts_file: Path | None) -> Iterator[Placed[F
             raise click.UsageError("give either a PROMPT or --prompts, not both")
         return stream_prompts(prompts_file)
     if prompt is None or prompt == "-":
-        if prompt is None and sys.stdin.isatty():
+        if prompt is None and os.isatty(0):
             raise click.UsageError("give a PROMPT, text on standard input, or --prompts FILE")
         if not (prompt := read_text(STANDARD_INPUT)):
             raise click.UsageError("standard input is empty; give a PROMPT, or --prompts FILE")

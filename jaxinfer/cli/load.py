@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from jaxinfer.cli.options import gather
-from jaxinfer.cli.startup import describe, load_llm, warm_up
+from jaxinfer.cli.startup import check_prompts, describe, load_llm, warm_up
 from jaxinfer.inputs.prompts import FilePrompt
 
 _ROOM_TO_TALK = 512  # tokens, after a conversation's opening
@@ -43,6 +43,7 @@ def measure_load(
         if kind == "conversations" and not (model["cache_tokens"] or model["cache_fraction"]):
             model = {**model, "cache_tokens": users * (context + _ROOM_TO_TALK)}  # so that they are held
         llm = load_llm(model)
+        check_prompts(llm, prompts if kind == "users" else [])
         warm_up(llm, 1 if kind == "agent" else users, context + _ROOM_TO_TALK)
         ask, runner = library_client(llm), describe(llm, model)
 

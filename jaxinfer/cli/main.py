@@ -1,6 +1,7 @@
 """The `jaxinfer` command."""
 
 import contextlib
+import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -45,13 +46,29 @@ def _in_one_line() -> Iterator[None]:
         raise click.ClickException(f"out of memory ({first_line(error)}); see --quant and --cache-tokens") from error
 
 
+@contextlib.contextmanager
+def _ended_by_ctrl_c() -> Iterator[None]:
+    """JAX can crash if it is interrupted as it is imported, or if Python exits while it works."""
+    earlier = signal.getsignal(signal.SIGINT)
+    if earlier is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # until `own_the_process`
+    try:
+        yield
+    except KeyboardInterrupt:  # every clean-up has run by now
+        click.echo("\nAborted!", err=True)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+
+
 class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _in_one_line():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _in_one_line():
+        with _ended_by_ctrl_c(), _in_one_line():
             return super().invoke(ctx)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES
 from jaxinfer.formats import QUANTS
@@ -24,6 +25,14 @@ route_option = click.option(
 tensor_parallel_option = click.option(
     "--tensor-parallel", default=1, type=click.IntRange(min=1), metavar="N", help="Split the model over N devices."
 )
+
+
+def refuse_idle(*names: str, when: str) -> None:
+    """Fails if one of these options was given."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in names and context.get_parameter_source(option.name) == ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{option.opts[0]} has no effect {when}")
 
 
 def gather(into: str, **options: Decorator) -> Decorator:

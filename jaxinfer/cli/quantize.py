@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jaxinfer.cli.options import INPUT_FILE, model_option, route_option
+from jaxinfer.cli.options import INPUT_FILE, model_option, refuse_idle, route_option
 from jaxinfer.cli.startup import note, own_the_process
 from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
 from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS
@@ -41,6 +41,8 @@ def quantize(
     """Write a quantized checkpoint, which -m then loads. The options from --minutes on are for qat."""
     from jaxinfer.quantizing.run import quantize
 
+    if method in ("rtn", "qat"):
+        refuse_idle("calibration_tokens", when=f"with --method {method}")
     own_the_process()
     out = out or Path("checkpoints", f"{Path(model).resolve().name}-{quant}-{method}")
     settings = as_training(training)

@@ -1,5 +1,6 @@
 """`jaxinfer serve`."""
 
+import math
 from typing import Any
 
 import click
@@ -35,6 +36,8 @@ def serve(
     """Serve the model with OpenAI's API."""
     if api_key is not None and not (api_key and api_key == api_key.strip()):
         raise click.BadParameter("it is empty, or has space around it", param_hint="--api-key")
+    if math.isnan(max_body_mb + drain_seconds):
+        raise click.UsageError("--max-body-mb and --drain-seconds must be numbers")
     try:
         from jaxinfer.server.app import Service
         from jaxinfer.server.limits import Limits

@@ -4,14 +4,18 @@ import contextlib
 import functools
 import gc
 import logging
+import signal
 import time
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from jaxinfer.cli.devices import make_mesh
+from jaxinfer.cli.options import refuse_idle
+from jaxinfer.errors import RequestError
 from jaxinfer.host import cache_folder
+from jaxinfer.inputs.prompts import FilePrompt
 
 if TYPE_CHECKING:
     from jaxinfer.engine.llm import LLM
@@ -37,6 +41,8 @@ def own_the_process() -> None:
 
     from jaxinfer.engine.shelf import shelf
 
+    if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     shelf.folder = cache_folder() / "programs"
     logger = logging.getLogger("jaxinfer")
     logger.handlers, logger.propagate = [_NoteHandler()], False
@@ -80,9 +86,11 @@ def describe(llm: "LLM", options: Mapping[str, Any]) -> str:
 
 
 def load_llm(options: Mapping[str, Any]) -> "LLM":
+    if options["cache_dir"] is None:
+        refuse_idle("cache_dir_gb", when="without --cache-dir")
+    own_the_process()
     from jaxinfer.engine.llm import LLM
 
-    own_the_process()
     gc.collect()  # an earlier model's memory must be free before this one is measured against it
     arguments = dict(options)
     mesh = make_mesh(arguments.pop("tensor_parallel"))
@@ -92,6 +100,15 @@ def load_llm(options: Mapping[str, Any]) -> "LLM":
     if llm.context_length < (longest := llm.model.config.context_length):
         note(f"The cache holds {llm.cache_tokens} of the model's {longest} tokens of context; see --cache-tokens")
     return llm
+
+
+def check_prompts(llm: "LLM", prompts: Iterable[FilePrompt], *, raw: bool = False) -> None:
+    """Before a long job, and not in the middle of it."""
+    for prompt in prompts:
+        try:
+            llm.stream(prompt.for_model(raw=raw)).close()
+        except RequestError as error:
+            raise RequestError(f"{prompt.place}: {error}") from error
 
 
 def warm_up(llm: "LLM", batch: int = 1, tokens: int = 1) -> float:

@@ -201,6 +201,11 @@ class LLM:
         self._scheduler.warm_up(batch, tokens)
 
 
+def parts_of(llm: LLM) -> tuple[Intake, Scheduler]:
+    """For the server, which runs the engine itself."""
+    return llm._intake, llm._scheduler
+
+
 def _as_list(prompts: str | Iterable[Prompt]) -> list[Prompt]:
     if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
         raise RequestError(f"prompts must be a text or a list of prompts, not {prompts!r:.80}")
@@ -226,5 +231,5 @@ def _check_sizes(max_batch: int, cache_tokens: int | None, cache_fraction: float
         raise ModelError(f"cache_fraction must be above 0 and below 1, not {cache_fraction!r}")
     if cache_fraction and cache_tokens:
         raise ModelError("give cache_tokens or cache_fraction, not both")
-    if not (isinstance(cache_dir_gb, int | float) and 0 < cache_dir_gb < math.inf):
+    if not (isinstance(cache_dir_gb, int | float) and 0 < cache_dir_gb * 1e9 < math.inf):
         raise ModelError(f"cache_dir_gb must be a positive number, not {cache_dir_gb!r}")

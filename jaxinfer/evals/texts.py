@@ -13,7 +13,7 @@ from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.params import SamplingParams
 from jaxinfer.errors import RequestError
 from jaxinfer.inputs.files import read_text
-from jaxinfer.inputs.records import is_json, records_of
+from jaxinfer.inputs.records import PROMPT_KEYS, REPLY_KEYS, is_json, records_of
 from jaxinfer.loading.model import Progress
 from jaxinfer.loading.tokenizer import Tokenizer
 
@@ -25,7 +25,7 @@ _WHOLE_FILE_CHARACTERS, _PIECE_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN = 500_000,
 
 
 def read_tokens(path: Path, tokenizer: Tokenizer, wanted: int, *, spread: bool = False) -> list[int]:
-    """From plain text, or from JSON items: strings, or objects with "text", "prompt" or "messages".
+    """From plain text, or from JSON items: strings, or objects with a text, a prompt and any reply, or messages.
 
     Of a large file it takes a part that holds `wanted` tokens with room to spare: the start, or pieces from all over.
     """
@@ -43,11 +43,15 @@ def read_tokens(path: Path, tokenizer: Tokenizer, wanted: int, *, spread: bool =
 
 def _content(item: Any, place: str) -> str | list[Any]:
     match item:
-        case str(text) | {"text": str(text)} | {"prompt": str(text)}:
+        case str(text) | {"text": str(text)}:
             return f"{text}\n\n"
+        case dict() if any(isinstance(item.get(key), str) for key in PROMPT_KEYS):
+            return (
+                "\n".join(str(item[key]) for key in (*PROMPT_KEYS, *REPLY_KEYS) if item.get(key) is not None) + "\n\n"
+            )
         case {"messages": [dict(), *_] as messages}:
             return list(messages)
-    raise RequestError(f'{place}: expected "text", "prompt" or "messages", and found {item!r:.80}')
+    raise RequestError(f'{place}: expected "text", "prompt", "question" or "messages", and found {item!r:.80}')
 
 
 def _encode(content: str | list[Any], place: str, tokenizer: Tokenizer) -> list[int]:

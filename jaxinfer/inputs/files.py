@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 STANDARD_INPUT = Path("-")
 
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class Placed(NamedTuple, Generic[T]):
@@ -31,7 +31,8 @@ def read_lines(path: Path) -> Iterator[Placed[str]]:
         # Not through sys.stdin, as Python cannot exit while a thread waits on that.
         with open(0, "rb", closefd=False) if path == STANDARD_INPUT else path.open("rb") as file:
             encoding = json.detect_encoding(file.peek(4)[:4])
-            yield from numbered(io.TextIOWrapper(file, encoding, errors="surrogateescape"), path)
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+            yield from numbered(io.TextIOWrapper(file, encoding, errors), path)
     except UnicodeError as error:
         raise RequestError(f"{name_of(path)} is cut off, or is not text; save it as UTF-8") from error
     except OSError as error:
@@ -42,7 +43,7 @@ def numbered(lines: Iterable[str], path: Path) -> Iterator[Placed[str]]:
     name = name_of(path)
     for number, line in enumerate(lines, start=1):
         fault = RequestError("this is not UTF-8 text; save it as UTF-8") if _NOT_TEXT.search(line) else None
-        yield Placed(f"{name}, line {number}", fault or line)
+        yield Placed(f"{name}, line {number}", fault or line.removeprefix("\ufeff"))  # files that were joined
 
 
 def sound(items: Iterable[Placed[T]]) -> Iterator[tuple[str, T]]:

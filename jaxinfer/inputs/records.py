@@ -4,12 +4,14 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.inputs.files import Placed, name_of, numbered, sound
+
+PROMPT_KEYS, REPLY_KEYS = ("prompt", "question"), ("answer", "completion", "response")
 
 _JSON_START = re.compile(r'\s*(\[\s*\{|\[|\{)\s*("|$)')
 _NOT_SPACE = re.compile(r"\S")
@@ -20,21 +22,22 @@ def is_json(start: str, path: Path) -> bool:
 
 
 def records(lines: Iterator[Placed[str]], path: Path) -> Iterator[Placed[Any]]:
-    """Blank lines are skipped. It reads ahead only for JSON that spans lines."""
+    """Blank lines are skipped. It reads ahead only for JSON that may span lines."""
     opening: list[Placed[str]] = []
-    for line in lines:
-        opening.append(line)
-        if isinstance(line.item, str) and line.item.strip():
-            break
-    else:
-        yield from (line for line in opening if isinstance(line.item, RequestError))
-        return
-    first = str(opening[-1].item)
+
+    def next_text() -> str:
+        for line in lines:
+            opening.append(line)
+            if isinstance(line.item, str) and line.item.strip():
+                return line.item.strip()
+        return ""
+
+    first = next_text()
     parse = _parsed if is_json(first, path) else str.strip
-    if isinstance(parse(first), list | RequestError):
-        opening += lines
-        if (items := _document(opening, path)) is not None:
-            yield from items
+    if first and isinstance(parse(first), list | RequestError):
+        opens = not first.strip("[{ ") or path.suffix.lower() == ".json"
+        if opens or (first[0] == "[" and (first[-1] == "," or not isinstance(_parsed(next_text()), dict))):
+            yield from _document("".join(line for _, line in sound([*opening, *lines])), name_of(path))
             return
     for place, text in itertools.chain(opening, lines):
         if isinstance(text, RequestError):
@@ -50,27 +53,26 @@ def records_of(text: str, path: Path) -> list[tuple[str, Any]]:
 
 def _parsed(line: str) -> Any:
     try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        return RequestError(f"not valid JSON ({error.msg} at column {error.pos + 1})")
-    except (RecursionError, ValueError):
-        return RequestError("the JSON is nested too deeply, or has a number that is too long")
+        return json.loads(line.rstrip())
+    except (RecursionError, ValueError) as error:
+        return RequestError(_fault(error))
 
 
-def _document(lines: Sequence[Placed[str]], path: Path) -> list[Placed[Any]] | None:
-    """An array, or indented objects in a row, as jq writes them. None for JSON Lines with a bad first line."""
-    first, *rest = (line.strip() for _, line in lines if isinstance(line, str) and line.strip())
-    opens_lines = first.strip("[{ ") and not first.endswith(",")
-    if opens_lines and rest and isinstance(_parsed(rest[-1]), dict):
-        return None
-    text, values, end = "".join(line for _, line in sound(lines)), [], 0
+def _document(text: str, name: str) -> list[Placed[Any]]:
+    """An array, or indented objects in a row, as jq writes them."""
+    values, end = [], 0
     try:
         while start := _NOT_SPACE.search(text, end):
             value, end = json.JSONDecoder().raw_decode(text, start.start())
             values.append(value)
-    except json.JSONDecodeError as error:
-        raise RequestError(f"{name_of(path)}, line {error.lineno}: not valid JSON ({error.msg})") from error
-    except (RecursionError, ValueError):
-        return None
+    except (RecursionError, ValueError) as error:
+        place = f"{name}, line {error.lineno}" if isinstance(error, json.JSONDecodeError) else name
+        raise RequestError(f"{place}: {_fault(error)}") from error
     items = values[0] if len(values) == 1 and isinstance(values[0], list) else values
-    return [Placed(f"{name_of(path)}, item {number}", item) for number, item in enumerate(items, start=1)]
+    return [Placed(f"{name}, item {number}", item) for number, item in enumerate(items, start=1)]
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg} at column {error.colno})"
+    return "the JSON is nested too deeply, or has a number that is too long"

@@ -83,6 +83,8 @@ def revision_of(source: Source) -> str:
 
 def open_source(name_or_folder: str | PathLike[str]) -> Source:
     name, path = str(name_or_folder), Path(name_or_folder).expanduser()
+    if not name:
+        raise ModelError("a model's name is empty; give a hub name or a folder")
     if path.is_dir():
         return Source(name, path)
     if path.exists():

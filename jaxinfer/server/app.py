@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from jaxinfer.engine.intake import Intake
-from jaxinfer.engine.llm import LLM
+from jaxinfer.engine.llm import LLM, parts_of
 from jaxinfer.errors import ContextError, JaxinferError
 from jaxinfer.server.answer import Answer
 from jaxinfer.server.chat import ChatAnswer
@@ -32,8 +32,8 @@ class Service:
 
     def __init__(self, llm: LLM, name: str, limits: Limits) -> None:
         self._llm, self._name, self._limits = llm, name, limits
-        self._intake, self._created = llm._intake, int(time.time())
-        self.pump, self._metrics = Pump(llm._scheduler), Metrics(llm._scheduler)
+        (self._intake, scheduler), self._created = parts_of(llm), int(time.time())
+        self.pump, self._metrics = Pump(scheduler), Metrics(scheduler)
         self._tokenizing = 0  # sequences
 
     async def chat(self, request: Request) -> Response:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
-from jaxinfer.engine.llm import LLM
+from jaxinfer.engine.llm import LLM, parts_of
 from jaxinfer.engine.params import SamplingParams
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Scheduler
@@ -25,7 +25,7 @@ def tell_turn(scheduler: Scheduler, arrived: Sequence[Request], *, goes_on: bool
 
 def follow(llm: LLM) -> None:
     """Returns when the first host stops."""
-    scheduler = llm._scheduler
+    _, scheduler = parts_of(llm)
     while True:
         order: Any = scheduler.placement.agree(None)
         match order:

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.records import is_json, records_of
+from jaxinfer.inputs.records import PROMPT_KEYS, REPLY_KEYS, is_json, records_of
 from jaxinfer.loading.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_PROMPT_KEYS, _REPLY_KEYS = ("prompt", "question"), ("answer", "completion", "response")
 _SHORTEST_REPLY = 8  # that a prompt must leave room for
 _PIECE_CHARACTERS = 100_000  # of plain text; the tokenizer takes far more memory than its input
 
@@ -63,9 +62,9 @@ def shuffled(examples: Sequence[Example], seed: int) -> list[Example]:
 def _examples_of(item: Any, tokenizer: Tokenizer, width: int, *, prompts_only: bool) -> Iterator[Example]:
     if isinstance(item, str):
         item = {"prompt" if prompts_only else "text": item}
-    if not isinstance(item, dict) or all(item.get(key) is None for key in ("messages", *_PROMPT_KEYS, "text")):
+    if not isinstance(item, dict) or all(item.get(key) is None for key in ("messages", *PROMPT_KEYS, "text")):
         raise RequestError(f'expected "prompt", "question", "messages" or "text", and found {item!r:.80}')
-    if all(item.get(key) is None for key in ("messages", *_PROMPT_KEYS)):
+    if all(item.get(key) is None for key in ("messages", *PROMPT_KEYS)):
         text, start = _text_under(item, "text"), tokenizer.encode("")[:1]
         tokens, step = tokenizer.encode(text, add_special_tokens=False), width - len(start)
         for window in ((*start, *tokens[at : at + step]) for at in range(0, len(tokens), step)):
@@ -85,8 +84,8 @@ def _examples_of(item: Any, tokenizer: Tokenizer, width: int, *, prompts_only: b
 def _exchange(item: dict[str, Any], tokenizer: Tokenizer) -> tuple[list[int], object]:
     """A prompt's tokens, and the reply that the file gives."""
     if (messages := item.get("messages")) is None:
-        text = _text_under(item, next(key for key in _PROMPT_KEYS if item.get(key) is not None))
-        reply = next((item[key] for key in _REPLY_KEYS if item.get(key) is not None), "")
+        text = _text_under(item, next(key for key in PROMPT_KEYS if item.get(key) is not None))
+        reply = next((item[key] for key in REPLY_KEYS if item.get(key) is not None), "")
         asked = [{"role": "user", "content": text}]
         return tokenizer.encode_chat(asked) if tokenizer.can_chat else tokenizer.encode(text), reply
     if not (isinstance(messages, list) and messages and all(isinstance(one, dict) for one in messages)):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -66,15 +67,15 @@ def test_prompts_from_a_pipe_are_answered_as_they_come_until_the_reader_leaves(t
             process.stdin.write(line + b"\n")
             return json.loads(process.stdout.readline())
 
+        assert "not valid JSON" in ask(b'{"prompt": oops}')["error"]
         assert ask(b'{"prompt": "a"}')["token_ids"] == expected
-        assert "not valid JSON" in ask(b'{"prompt": ')["error"]
         assert "not valid Unicode" in ask(rb'"\ud800"')["error"]
         assert ask(b'"a"')["token_ids"] == expected
         process.stdout.close()
         process.stdin.write(b'"a"\n')
         assert process.wait(60) == 1
         log = process.stderr.read().decode()
-    assert "Error: standard input, line 2: " in log and "standard input, line 4: 12 tokens" in log
+    assert "Error: standard input, line 1: " in log and "standard input, line 4: 12 tokens" in log
     assert not re.search("Traceback|Broken|Fatal", log)
 
 
@@ -86,6 +87,8 @@ def test_prompts_from_a_pipe_are_answered_as_they_come_until_the_reader_leaves(t
         ("generate Hi --quant int3", 2, "'int3' is not one of .* generate --help"),
         ("distill drafter", 2, "Missing option '--data'"),
         ("generate --prompts nowhere.txt", 2, "does not exist"),
+        ("bench --users 3", 2, "--users has no effect without --load"),
+        ("generate Hi --cache-dir-gb 1", 2, "--cache-dir-gb has no effect without --cache-dir"),
         ("generate Hi --top-p nan", 1, "top_p must be above 0 and at most 1, not nan"),
     ],
 )
@@ -116,3 +119,20 @@ def test_a_card_that_jax_cannot_use_gets_a_hint(tmp_path, platforms, status, mes
     result = subprocess.run([*COMMAND, "info"], env=environment, capture_output=True, text=True)
     assert result.returncode == status
     assert re.fullmatch(message, "".join(line for line in result.stderr.splitlines(True) if "JAX" in line))
+
+
+def test_ctrl_c_ends_a_command_as_the_shell_expects(tiny):
+    command = [*COMMAND, "generate", "-m", tiny, "--prompts", "-", "--max-tokens", "1"]
+    with subprocess.Popen(command, bufsize=0, stdin=-1, stdout=-1, stderr=-1) as process:
+        process.stdin.write(b"Hello\n")
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT
+        assert b"Traceback" not in process.stderr.read()
+
+
+def test_a_prompt_that_is_too_long_is_named_before_any_is_timed(tiny, tmp_path, as_a_guest):
+    (tmp_path / "prompts.txt").write_text("a\n" + "x" * 400)
+    for command in ("bench", "bench --load users", "eval consistency"):
+        result = CliRunner().invoke(main, f"{command} -m {tiny} --prompts {tmp_path}/prompts.txt")
+        assert "prompts.txt, line 2: the prompt has 4" in result.stderr

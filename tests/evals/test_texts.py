@@ -13,10 +13,15 @@ def tokenizer(tiny):
 
 
 def test_each_kind_of_json_item(tokenizer, tmp_path):
-    items = ["a", {"text": "b", "id": 1}, {"prompt": "c"}, {"messages": [{"role": "user", "content": "d"}]}]
+    items = [
+        "a",
+        {"text": "b", "id": 1},
+        {"question": "c", "answer": 7},
+        {"messages": [{"role": "user", "content": "d"}]},
+    ]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, items)))
     tokens = texts.read_tokens(tmp_path / "data.jsonl", tokenizer, 100)
-    assert tokenizer.decode(tokens) == "a\n\nb\n\nc\n\nuser: d\nassistant: "
+    assert tokenizer.decode(tokens) == "a\n\nb\n\nc\n7\n\nuser: d\nassistant: "
 
 
 @pytest.mark.parametrize(("spread", "letters"), [(False, {"a"}), (True, {"a", "b"})])

@@ -16,6 +16,7 @@ FILES = {
     "array-with-no-suffix": json.dumps(PROMPTS, indent=2).encode("utf-16-be"),
     "from-jq": "\n".join(json.dumps({"prompt": prompt}, indent=2) for prompt in PROMPTS).encode(),
     "old-mac.txt": "\r".join(PROMPTS).encode("utf-8-sig"),
+    "joined.txt": b"".join(f"{prompt}\n".encode("utf-8-sig") for prompt in PROMPTS),
     "lines.txt": "\n\n".join(PROMPTS).encode(),
 }
 
@@ -34,6 +35,7 @@ def test_every_form_gives_the_same_prompts(tmp_path, name):
         (b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', "line 2: this is not UTF-8"),
         (b'[\n"a",\n"b"\n"c"]', "line 4: not valid JSON"),
         ('"a"\n"b"'.encode("utf-16")[:-1], "is cut off"),
+        ('"a"\n"\ud800"'.encode("utf-16", "surrogatepass"), "line 2: this is not UTF-8"),
         (b"\n", "holds no prompts"),
     ],
 )
@@ -44,7 +46,17 @@ def test_a_bad_line_is_named(tmp_path, data, message):
 
 
 @pytest.mark.parametrize(
-    "bad", [b'{"prompt": "cut', b'{"prompt": "caf\xe9"}', b"7", b'{"a":' * 9999, b'["x", "y"]', b"[cut"]
+    "bad",
+    [
+        b'{"prompt": "cut',
+        b'{"prompt": "a"},',
+        b"```json",
+        b'{"prompt": "caf\xe9"}',
+        b"7",
+        b'{"a":' * 9999,
+        b'["x", "y"]',
+        b"[cut",
+    ],
 )
 @pytest.mark.parametrize("at", [0, 1])
 def test_a_bad_line_costs_no_other(tmp_path, bad, at):

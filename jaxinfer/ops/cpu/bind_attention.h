@@ -21,7 +21,7 @@ inline ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Bools 
   REQUIRE(nodes <= tree && has_shape(mask, {batch, nodes, tree}) && has_shape(page_table, {batch, width}));
   REQUIRE(has_shape(lengths, {batch}) && has_shape(layer_index, {}) && (!optional(sinks) || has_shape(sinks, {heads})));
   REQUIRE(keys.element_type() == pool.element_type() && values.element_type() == pool.element_type());
-  REQUIRE(batch > 0 && page_size > 0 && kv_heads > 0 && heads % kv_heads == 0 && size % kSlab == 0 && window > 0);
+  REQUIRE(batch > 0 && tree > 0 && page_size > 0 && kv_heads > 0 && heads % kv_heads == 0 && size % kSlab == 0 && window > 0);
   const bool scaled = ffi::ByteWidth(pool.element_type()) == 1;
   if (scaled) {
     REQUIRE(has_shape(key_scales, {batch, tree, kv_heads, 1}) && has_shape(value_scales, {batch, tree, kv_heads, 1}));
@@ -32,7 +32,7 @@ inline ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Bools 
   REQUIRE(0 <= layer && layer < dim(pool, 0));
   for (int64_t row = 0; row < batch; ++row) {
     const int64_t length = lengths.typed_data()[row];
-    REQUIRE(0 <= length && std::min(length, window - 1) <= width * page_size);
+    REQUIRE(0 <= length && length + tree <= INT32_MAX && std::min(length, window - 1) <= width * page_size);
     for (int64_t i = 0; i < std::min(width, ceil_div(length, page_size)); ++i) {
       const int64_t page = page_table.typed_data()[row * width + i];
       REQUIRE(0 <= page && page < pages);

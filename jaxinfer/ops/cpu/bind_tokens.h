@@ -21,7 +21,7 @@ inline ffi::Error TakeRows(ffi::ThreadPool pool, Any table, Ints indices, Out<An
 inline ffi::Error Sample(ffi::ThreadPool pool, Floats logits, Bools live, Ints positions, Floats temperature, Ints top_k,
                          Floats top_p, Floats min_p, ffi::Buffer<ffi::U32> seed, Out<Ints> tokens) {
   const int64_t batch = dim(logits, 0), nodes = dim(logits, 1), size = dim(logits, 2);
-  REQUIRE(has_shape(logits, {batch, nodes, size}) && has_shape(*tokens, {batch, nodes}));
+  REQUIRE(size > 0 && has_shape(logits, {batch, nodes, size}) && has_shape(*tokens, {batch, nodes}));
   REQUIRE(has_shape(live, {batch, nodes}) && has_shape(positions, {batch, nodes}) && has_shape(seed, {batch, 2}));
   REQUIRE(has_shape(temperature, {batch}) && has_shape(top_k, {batch}));
   REQUIRE(has_shape(top_p, {batch}) && has_shape(min_p, {batch}));
