@@ -17,7 +17,7 @@ class Format:
     scale: Scale
     # The scales that rounding tries, as multiples of the one that just covers the group. A smaller one clips the
     # largest weights to serve the rest better. A larger one moves a float format's uneven steps.
-    trials: tuple[float, ...] = field(default=(1,), compare=False, repr=False)
+    trials: tuple[float, ...] = field(default=(1,), repr=False)
 
     @property
     def layout(self) -> str:

@@ -31,7 +31,7 @@ def each_family(*quick):
     )
 
 
-@each_family("gpt_oss", "qwen3_5_moe_text")
+@each_family("qwen3_5_moe_text")
 def test_drafted_batched_preempted_from_memory_and_from_disk(written, tmp_path, monkeypatch, family):
     monkeypatch.setattr(scheduler, "MAX_STEPS_PER_RUN", 1)  # or the machine's load would decide who overlaps
     monkeypatch.setattr(scheduler, "_SECONDS_PER_CHUNK", 1e9)

@@ -62,7 +62,7 @@ def test_changing_a_sampling_value_compiles_nothing(llm, compilations):
     assert compilations
 
 
-@pytest.mark.parametrize("route", ["native", "xla"])
+@pytest.mark.parametrize("route", ["native", pytest.param("xla", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "family", ["llama", *(pytest.param(one, marks=pytest.mark.slow) for one in ("qwen3_5_text", "gemma3_text"))]
 )

@@ -19,7 +19,7 @@ def run(*arguments):
         *(pytest.param(part, marks=pytest.mark.slow) for part in ("loop", "draft-loop", "1B-drafts-for-8B")),
         pytest.param("hybrid-loop experts-loop Qwen3.5-27B-fp8-250k Mixtral-8x7B-int4", marks=pytest.mark.slow),
         pytest.param("hopper one-graph transformers-Llama-3.1-8B", marks=pytest.mark.slow),
-        "Llama-3.1-8B-int4-int8-cache",
+        pytest.param("Llama-3.1-8B-int4-int8-cache", marks=pytest.mark.slow),
     ],
 )
 def test_the_dry_run_passes(parts):

@@ -1,10 +1,11 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
 from jaxinfer.formats import FORMATS, INT4, INT8
 from jaxinfer.ops.codes import decode, encode, nearest
-from jaxinfer.quant import rounding
 from jaxinfer.quant.rounding import round_to_nearest
 from jaxinfer.quant.weight import quantized_bytes
 from tests.quantized import TYPES, relative_error, values_of
@@ -44,10 +45,9 @@ def test_a_format_s_size_and_error_at_any_magnitude(quant, bits, error):
 
 
 @pytest.mark.parametrize("quant", ["int4", "fp8", "nvfp4"])
-def test_the_search_beats_the_covering_scale(quant, monkeypatch):
+def test_the_search_beats_the_covering_scale(quant):
     searched = values_of(round_to_nearest(NORMAL, FORMATS[quant]))
-    monkeypatch.setitem(rounding._TRIALS, quant, (1,))
-    covering = values_of(jax.jit(lambda x: round_to_nearest.__wrapped__(x, FORMATS[quant]))(NORMAL))
+    covering = values_of(round_to_nearest(NORMAL, replace(FORMATS[quant], trials=(1,))))
     assert relative_error(searched, NORMAL) < 0.98 * relative_error(covering, NORMAL)
 
 
