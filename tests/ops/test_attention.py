@@ -130,6 +130,12 @@ def test_a_new_pool_is_zero_whatever_its_memory_held(native, size):
     assert not found and last.tolist() == [1, 1]
 
 
+def test_a_length_that_would_overflow_is_refused(native):
+    tree, past = attention_inputs([20], 1, 1, 1, 32, "float32")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="INT32_MAX"):
+        attend(native, tree, past._replace(lengths=jnp.full(1, 2**31 - 1)), 1.0, 8).block_until_ready()
+
+
 def test_a_page_outside_the_pool_is_refused(native):
     tree, past = attention_inputs([20], 1, 1, 1, 32, "float32")
     with pytest.raises(jax.errors.JaxRuntimeError, match="page < pages"):
