@@ -18,6 +18,14 @@ from tests.checkpoints import SMOLLM
 COMMAND = [sys.executable, "-m", "jaxinfer"]
 
 
+@pytest.fixture(autouse=True)
+def in_the_foreground():
+    """A shell's background job ignores Ctrl-C, and so would each command that it starts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture
 def chatting():
     ours, theirs = os.openpty()
