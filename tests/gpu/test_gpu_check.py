@@ -15,7 +15,8 @@ def run(*arguments):
 @pytest.mark.parametrize(
     "parts",
     [
-        "matmul int8-activations attention heads large-pool experts delta",
+        "matmul attention",
+        pytest.param("int8-activations heads large-pool experts delta", marks=pytest.mark.slow),
         *(pytest.param(part, marks=pytest.mark.slow) for part in ("loop", "draft-loop", "1B-drafts-for-8B")),
         pytest.param("hybrid-loop experts-loop Qwen3.5-27B-fp8-250k Mixtral-8x7B-int4", marks=pytest.mark.slow),
         pytest.param("hopper one-graph transformers-Llama-3.1-8B", marks=pytest.mark.slow),

@@ -7,9 +7,9 @@ from jaxinfer.ops.cpu.build import INSTRUCTION_SETS, InstructionSet, supported_i
 from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.native import NativeRoute
 
-# Building one for emulation takes a minute. Nearly all of the slow x86 ones' code is in avx512-bf16 or avx2.
-_SLOW = ("avx512-vnni", "avx512", "neon")
-NATIVE = [pytest.param(isa.name, marks=[pytest.mark.slow] * (isa.name in _SLOW)) for isa in INSTRUCTION_SETS]
+# Building one for emulation takes over a minute. Nearly all of the code of these two is in avx512-bf16 or avx2.
+_QUICK = {isa.name for isa in supported_instruction_sets()} - {"avx512-vnni", "avx512"}
+NATIVE = [pytest.param(isa.name, marks=[pytest.mark.slow] * (isa.name not in _QUICK)) for isa in INSTRUCTION_SETS]
 
 
 def route_named(name):

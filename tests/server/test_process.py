@@ -37,8 +37,11 @@ def test_sigterm_drains_and_a_restart_resumes_from_disk(tiny, tmp_path):
         server.process.wait(60)
 
 
-@pytest.mark.parametrize("draft", ["lookup", pytest.param("itself", marks=pytest.mark.slow)])
-def test_2000_mixed_requests_on_too_small_a_pool(editable, tmp_path, draft):
+@pytest.mark.parametrize(
+    ("draft", "requests"),
+    [("lookup", 600), *(pytest.param(draft, 2000, marks=pytest.mark.slow) for draft in ("lookup", "itself"))],
+)
+def test_mixed_requests_on_too_small_a_pool(editable, tmp_path, draft, requests):
     edit_tensors(editable, lambda tensors: tensors["model.embed_tokens.weight"][0].fill(np.nan))
     rng = random.Random(0)
     starts = [[rng.randrange(2, 258) for _ in range(70)] for _ in range(6)]
@@ -78,13 +81,13 @@ def test_2000_mixed_requests_on_too_small_a_pool(editable, tmp_path, draft):
     options += ["--cache-dir", tmp_path, "--cache-dir-gb", 0.002]
     kinds, memory = Counter(), []
     with Server(tmp_path, "-m", editable, *options) as server, ThreadPoolExecutor(12) as clients:
-        for start in range(0, 2000, 500):
-            kinds.update(clients.map(one_request, range(start, start + 500)))
+        for start in range(0, requests, requests // 4):
+            kinds.update(clients.map(one_request, range(start, start + requests // 4)))
             server.wait_for_sequences(0, 0)
             memory.append(server.metric("process_resident_memory_bytes"))
         wait_until(lambda: server.metric("jaxinfer_pages", "free") + server.metric("jaxinfer_pages", "idle") == 10)
         assert server.metric("jaxinfer_compilations_total") == 0
-        assert server.metric("jaxinfer_preemptions_total") > 10
+        assert server.metric("jaxinfer_preemptions_total") > requests / 200
         print(kinds, [round(one / 1e6) for one in memory], server.metric("jaxinfer_preemptions_total"))
-    assert min(kinds.values()) > 100
+    assert min(kinds.values()) > requests / 20
     assert memory[-1] - memory[0] < 10e6

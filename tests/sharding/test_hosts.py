@@ -40,6 +40,7 @@ def host(*arguments):
             process.kill()
 
 
+@pytest.mark.slow
 def test_two_processes_give_one_device_s_tokens_with_a_drafter(options, expected):
     command = "generate", PROMPT, "--raw", "--json", "--max-tokens", 48, *options
     with host(*command, 0) as first, host(*command, 1) as second:
