@@ -94,7 +94,7 @@ class Chain(jaxinfer.Drafter):
         return jaxinfer.Proposal.chain(self.reply[sequences.lengths[:, None] - 1 + jnp.arange(2)], 0.7), state
 
 
-@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("biased", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_speculative_samples_follow_the_target(model, oracle, biased):
     rows, top_k, temperature = 3000, 3, 0.8
 

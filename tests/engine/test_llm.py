@@ -162,7 +162,10 @@ def test_a_bad_sampling_value_is_named(name, value):
         SamplingParams(**{name: value})
 
 
-@pytest.mark.parametrize(("route", "quant"), [("native", "int8"), ("xla", None), ("pallas-interpret", None)])
+@pytest.mark.parametrize(
+    ("route", "quant"),
+    [("native", "int8"), ("xla", None), pytest.param("pallas-interpret", None, marks=pytest.mark.slow)],
+)
 def test_nan_fails_one_request_and_leaves_no_trace_in_its_pages(editable, route, quant):
     edit_tensors(editable, lambda tensors: tensors["model.embed_tokens.weight"][0].fill(np.nan))
     llm, params = LLM(editable, route=route, quant=quant, max_batch=2), SamplingParams(max_tokens=8)

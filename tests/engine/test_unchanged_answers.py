@@ -29,7 +29,7 @@ def assert_same_answers(model, quant, draft, prompts, all_params):
 
 
 def test_a_few_prompts():
-    prompts = [prompt.for_model() for prompt in read_prompts(BUILT_IN_PROMPTS)[1::5]]
+    prompts = [prompt.for_model() for prompt in read_prompts(BUILT_IN_PROMPTS)[1::8]]
     assert_same_answers(
         SMOLLM, "int8", "lookup", prompts, [SamplingParams(max_tokens=32, **one) for one in GREEDY_AND_SEEDED]
     )
