@@ -1,6 +1,7 @@
 import functools
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault(  # compiling takes most of the time, and the older emitters halve it
@@ -53,6 +54,16 @@ def untimed_costs():
             runner, "measured_plain_step", lambda model, batch: Costs.assumed(model, None, batch).verify[batch]
         )
         yield
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """Each kept program holds memory mappings. Linux allows a process 65,530, and XLA crashes when they run out."""
+    import jax
+
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.fixture
