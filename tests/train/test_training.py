@@ -5,7 +5,6 @@ import json
 import logging
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax
@@ -168,4 +167,3 @@ def test_every_family_can_be_trained_each_way(written, sums, tmp_path, family):
         for draft in ("none", tmp_path / "student", tmp_path / "drafter")
     ]
     assert replies[0] == replies[1] == replies[2]
-    jax.clear_caches()
