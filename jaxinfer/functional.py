@@ -21,7 +21,7 @@ from jaxinfer.models.decoder import forward, output_logits
 from jaxinfer.models.model import Model
 from jaxinfer.ops.placement import WHOLE
 from jaxinfer.ops.route import Route
-from jaxinfer.ops.sampling import SamplingRule
+from jaxinfer.ops.sampling import RunPlan, SamplingRule
 from jaxinfer.quant.weight import formats_in
 
 
@@ -136,7 +136,14 @@ def generate(
         each_row("frequency_penalty", frequency_penalty),
         each_row("presence_penalty", presence_penalty),
     )
-    return _jit_generate(model, as_drafter(draft), tokens, lengths, rule, penalties, max_tokens=int(max_tokens))
+    plan = None
+    if model.route.branches_wait_for_host:
+        sampled = _may_differ(temperature, 0)
+        penalized = (
+            _may_differ(repetition_penalty, 1) or _may_differ(frequency_penalty, 0) or _may_differ(presence_penalty, 0)
+        )
+        plan = RunPlan(sampled, sampled and _may_differ(top_k, 0), sampled and _may_differ(top_p, 1), penalized)
+    return _jit_generate(model, as_drafter(draft), tokens, lengths, rule, penalties, plan, max_tokens=int(max_tokens))
 
 
 @functools.partial(jax.jit, static_argnames="max_tokens")
@@ -152,6 +159,7 @@ def _generate(
     lengths: Array,
     rule: SamplingRule,
     penalties: Penalties,
+    plan: RunPlan | None,
     max_tokens: int,
 ) -> Generation:
     (batch, width), config = tokens.shape, model.config
@@ -168,6 +176,7 @@ def _generate(
         status=jnp.where(valid, Status.RUNNING.value, Status.BROKEN.value).astype(jnp.int32),
         rule=rule,
         penalties=penalties,
+        plan=plan,
     )
 
     chunk = min(width, model.route.prefill_chunks[-1])
@@ -194,6 +203,10 @@ def _generate(
 
 def _is_concrete(value: object) -> bool:
     return not isinstance(value, jax.core.Tracer)
+
+
+def _may_differ(value: ArrayLike, neutral: float) -> bool:
+    return not _is_concrete(value) or bool(np.any(np.asarray(value) != neutral))
 
 
 def _as_token_matrix(tokens: ArrayLike) -> Array:

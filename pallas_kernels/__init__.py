@@ -1,13 +1,16 @@
 """Pallas kernels for NVIDIA GPUs, on plain arrays. With `interpret=True` they run anywhere.
 
-These are for Triton. `pallas_kernels.hopper` has one for Mosaic GPU, whose import sets environment variables.
+The functions here are those of `pallas_kernels.mosaic`, or on a JAX that is too old for them, of
+`pallas_kernels.triton`. `int8_matmul` is in Triton alone. Either is imported on first use, as that takes a second.
 """
 
-from pallas_kernels._common import Tiles
-from pallas_kernels.attention import paged_tree_attention
-from pallas_kernels.grouped import grouped_matmul
-from pallas_kernels.heads import split_heads
-from pallas_kernels.matmul import float_matmul, int8_matmul, quantized_matmul
+import importlib
+import importlib.util
+from typing import Any
+
+import jax
+
+from pallas_kernels.common import Tiles
 
 __all__ = [
     "Tiles",
@@ -18,3 +21,20 @@ __all__ = [
     "quantized_matmul",
     "split_heads",
 ]
+
+
+def has_mosaic() -> bool:
+    return jax.__version_info__ >= (0, 11, 2)
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    backend = "mosaic" if has_mosaic() and name != "int8_matmul" else "triton"
+    if backend == "triton" and not has_triton():
+        raise AttributeError(f"{name} needs Pallas Triton, which JAX {jax.__version__} lacks; use quantized_matmul")
+    return getattr(importlib.import_module(f"pallas_kernels.{backend}"), name)

@@ -1,16 +1,21 @@
 # Sourced by the scripts beside it. Keeps the virtual environment $venv in step with pyproject.toml.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+minor_versions=11  # $venv gets Python 3.N or later, for the first N here that the machine has
 
 find_python() {
-    local python
-    for python in ${PYTHON:-python3 python3.13 python3.12 python3.11 python}; do
-        if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
-            echo "$python"
-            return
-        fi
+    local minor python candidates=(python3 python3.14 python3.13 python3.12 python3.11 python)
+    candidates+=("${PYENV_ROOT:-$HOME/.pyenv}"/versions/*/bin/python)
+    [ -z "${PYTHON:-}" ] || candidates=("$PYTHON")
+    for minor in $minor_versions; do
+        for python in "${candidates[@]}"; do
+            if "$python" -c "import sys; sys.exit(sys.version_info < (3, $minor))" 2>/dev/null; then
+                echo "$python"
+                return
+            fi
+        done
     done
-    echo "jaxinfer needs Python 3.11 or later; install it, or set PYTHON to its path" >&2
+    echo "$venv needs Python 3.$minor or later; install it, or set PYTHON to its path" >&2
     return 1
 }
 
@@ -31,4 +36,15 @@ install_once() {
 
 pip_install() {
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+}
+
+install_jaxinfer() {
+    local extras=serve gpus
+    venv=${JAXINFER_VENV:-$root/.venv}
+    if gpus=$(nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null); then
+        # CUDA 13 needs driver 580 and compute capability 7.5.
+        extras+=$(echo "$gpus" | awk -F, 'NF && NR == 1 { print ($1 + 0 >= 580 && $2 + 0 >= 7.5) ? ",cuda13" : ",cuda12" }')
+        minor_versions="12 11"  # the JAX of Python 3.11 is too old for the Mosaic GPU kernels
+    fi
+    install_once "$extras" pip_install --editable "$root[$extras]"
 }

@@ -96,11 +96,12 @@ def bench(
     llm = load_llm(model)
     check_prompts(llm, [] if steps else prompts, raw=raw)
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves((llm.model, llm.drafter)))
-    compile_s, peak = warm_up(llm), peak_memory()
+    compile_s, peak = warm_up(llm, params=params), peak_memory()
     report = {
         "model": model["model"],
         "weights": llm.model.precision,
         "route": llm.model.route.name,
+        "kernels": list(llm.model.route.kernels),
         "devices": llm.model.placement.shares,
         "draft": llm.draft,
         "temperature": params.temperature,
@@ -174,7 +175,8 @@ def _print_table(rows: list[Row]) -> None:
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    route = report["route"] + f" on {report['devices']} devices" * (report["devices"] > 1)
+    route = report["route"] + f" ({', '.join(report['kernels'])})" * bool(report["kernels"])
+    route += f" on {report['devices']} devices" * (report["devices"] > 1)
     click.echo("{model}: {weights}, route {0}, draft {draft}, temperature {temperature}".format(route, **report))
     _print_table(report["results"])
     click.echo("Memory reads at {bandwidth_gb_per_s:.1f} GB/s. Compiling took {compile_s:.1f} s.".format_map(report))

@@ -35,7 +35,7 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
     llm = load_llm(model)
     opening = [{"role": "system", "content": system}] if system else []
     llm.tokenizer.encode_chat([*opening, {"role": "user", "content": ""}])  # fails now if the model cannot chat
-    warm_up(llm)
+    warm_up(llm, params=params)
 
     messages, failed, is_typed = opening, False, os.isatty(0)
     for line in map(str.strip, _typed_lines() if is_typed else (line for _, line in sound(read_lines(STANDARD_INPUT)))):

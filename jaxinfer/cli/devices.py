@@ -41,7 +41,7 @@ def make_mesh(devices: int, option: str = "--tensor-parallel") -> "Mesh | None":
     import jax
     from jax.sharding import Mesh
 
-    from jaxinfer.ops.device import default_backend
+    from jaxinfer.backends.device import default_backend
     from jaxinfer.ops.placement import AXIS
 
     if not jax.distributed.is_initialized():

@@ -58,7 +58,8 @@ def generate(
     params = SamplingParams(**sampling)
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model)
-    warm_up(llm, len(first := inbox.take(ahead, wait_for=ahead if hosts["hosts"] else 1)))
+    first = inbox.take(ahead, wait_for=ahead if hosts["hosts"] else 1)
+    warm_up(llm, len(first), params=params)
 
     def start(place: str, item: FilePrompt | RequestError) -> "Placed[Stream]":
         try:

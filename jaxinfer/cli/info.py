@@ -1,5 +1,6 @@
 """`jaxinfer info`."""
 
+import math
 import platform
 import sys
 from collections import Counter
@@ -17,6 +18,7 @@ from jaxinfer.host import cache_folder, format_bytes
 
 if TYPE_CHECKING:
     from jaxinfer.loading.blueprint import Blueprint
+    from jaxinfer.ops.route import Route
 
 Facts = Iterator[tuple[str, object]]
 
@@ -43,7 +45,7 @@ def _show(facts: Iterable[tuple[str, object]]) -> None:
 def _machine(route: str) -> Facts:
     import jax
 
-    from jaxinfer.ops.device import available_routes, choose_route, device_name
+    from jaxinfer.backends.device import available_routes, choose_route, device_name
     from jaxinfer.ops.memory import free_memory
 
     chosen = choose_route(route)
@@ -53,6 +55,28 @@ def _machine(route: str) -> Facts:
     yield "route", chosen.name
     yield "all routes", ", ".join(available_routes())
     yield "compiled code", cache_folder()
+    if chosen.name == "pallas":
+        yield from _kernels(chosen)
+
+
+def _kernels(route: "Route") -> Facts:
+    """Checks one operation of each kind, and lists those beside every other that this card has run."""
+    from jaxinfer.backends.gpu.autotune import choose_kernels
+    from jaxinfer.backends.gpu.operations import EXAMPLES, kind_of
+    from jaxinfer.backends.gpu.results import Results
+    from jaxinfer.backends.gpu.route import PallasRoute
+
+    assert isinstance(route, PallasRoute)
+    operations = sorted({*EXAMPLES, *Results.load(route.card).of}, key=str)
+    chosen, tried = choose_kernels(operations, route.card), Results.load(route.card).of
+    parted = dict.fromkeys(kind_of(one) for one, result in zip(operations, chosen, strict=True) if not result.same_bits)
+    held = "yes: on this card, each kernel gave a row the same bits alone, in a batch, in a tree and in a chunk"
+    yield "same tokens", f"no: a batch or a draft may change the bits of {', '.join(parted)}" if parted else held
+    yield "", ""
+    for operation, result in zip(operations, chosen, strict=True):
+        timing = f", {1e6 * result.seconds:.0f} us" if result.seconds < math.inf else ", not checked"
+        yield kind_of(operation), f"{str(operation).partition(' ')[2]}: {result.kernel}{timing}"
+        yield from (("", f"not {one.kernel}: {one.fault}") for one in tried.get(operation, {}).values() if one.fault)
 
 
 def _read_or_refuse(name: str) -> tuple["Blueprint", str]:

@@ -19,6 +19,7 @@ from jaxinfer.inputs.prompts import FilePrompt
 
 if TYPE_CHECKING:
     from jaxinfer.engine.llm import LLM
+    from jaxinfer.engine.params import SamplingParams
     from jaxinfer.loading.model import Progress
 
 _SECONDS_PER_LINE = 30
@@ -82,7 +83,7 @@ def stages(*, in_logs: bool = True, self_logging: Container[str] = ()) -> Iterat
 
 def describe(llm: "LLM", options: Mapping[str, Any]) -> str:
     devices = f" on {shares} devices" if (shares := llm.model.placement.shares) > 1 else ""
-    return f"{options['model']}: {llm.model.precision}, route {llm.model.route.name}{devices}, draft {llm.draft}"
+    return f"{options['model']}: {llm.model.precision}, route {llm.model.route.description}{devices}, draft {llm.draft}"
 
 
 def load_llm(options: Mapping[str, Any]) -> "LLM":
@@ -111,11 +112,11 @@ def check_prompts(llm: "LLM", prompts: Iterable[FilePrompt], *, raw: bool = Fals
             raise RequestError(f"{prompt.place}: {error}") from error
 
 
-def warm_up(llm: "LLM", batch: int = 1, tokens: int = 1) -> float:
+def warm_up(llm: "LLM", batch: int = 1, tokens: int = 1, params: "SamplingParams | None" = None) -> float:
     """Compiles, times steps if it has not before, and returns the seconds that it took."""
     from rich.console import Console
 
     started = time.perf_counter()
     with Console(stderr=True).status("Compiling, and timing steps"):
-        llm.warm_up(batch, tokens)
+        llm.warm_up(batch, tokens, params)
     return time.perf_counter() - started

@@ -1,6 +1,5 @@
 """`jaxinfer bench --tune`."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,47 +8,41 @@ from jaxinfer.cli.startup import load_llm, note
 
 if TYPE_CHECKING:
     from jaxinfer.engine.llm import LLM
-    from jaxinfer.evals.tuning import Trial
 
 
 def tune(options: dict[str, Any]) -> None:
-    from jaxinfer.ops.device import choose_route
+    from jaxinfer.backends.device import choose_route
 
     name = choose_route(options["route"]).name
-    if not name.startswith("pallas") or "interpret" in name or options["tensor_parallel"] > 1:
-        raise click.UsageError(f"--tune is for the pallas routes on one GPU; the route here is {name}")
+    if name != "pallas" or options["tensor_parallel"] > 1:
+        raise click.UsageError(f"--tune is for the pallas route on one GPU; the route here is {name}")
     tune_kernels(load_llm(options | {"cache_tokens": options["cache_tokens"] or 1024}))
 
 
 def tune_kernels(llm: "LLM") -> None:
-    """Prints each winner, and saves it at once: a kernel that fails on a card may take the process with it."""
+    """Tries more tilings than a first use does, and then the loop as one CUDA graph. Prints each winner."""
+    from jaxinfer.backends.gpu.results import Results
+    from jaxinfer.backends.gpu.route import PallasRoute, digest
     from jaxinfer.decode.loop import loop_key
     from jaxinfer.engine.programs import models_of
-    from jaxinfer.evals.tuning import matmuls_of, try_graphs, try_plans
-    from jaxinfer.ops.pallas import PallasRoute
-    from jaxinfer.ops.plans import Tuning, saved_tuning, tuning_file
+    from jaxinfer.evals.tuning import try_one_graph, try_tilings
+    from jaxinfer.loading.kernels import with_chosen_kernels
 
-    route, tuning = llm.model.route, saved_tuning() or Tuning()
-    assert isinstance(route, PallasRoute)
     for model in models_of(llm.model, llm.drafter):
-        for kind, weights in matmuls_of(model):
-            label = f"{kind.rows} rows by {kind.stored} {kind.outputs} x {kind.inputs}"
-            plan = _choose(label, try_plans(route, kind, weights, dict(tuning.plans).get(kind)), str)
-            tuning = tuning._replace(plans=tuple((dict(tuning.plans) | {kind: plan}).items()))
-            tuning.save()
-    loop = loop_key(llm.model, llm.drafter)
-    tuning.with_graph(loop, False).save()
-    trials = try_graphs(llm.model, llm.drafter, route, tuning)
-    tuning.with_graph(loop, _choose("a step", trials, lambda way: "one graph" if way else "several graphs")).save()
-    click.echo(f"The route pallas-tuned reads these from {tuning_file()}")
+        for operation, best in try_tilings(model):
+            click.echo(f"{operation}: {best.kernel}, {1e6 * best.seconds:.0f} us")
+    model = with_chosen_kernels(llm.model)
+    assert isinstance(model.route, PallasRoute)
 
-
-def _choose(label: str, trials: list["Trial"], named: Callable[[Any], str]) -> Any:
-    from jaxinfer.evals.tuning import winner
-
-    for trial in trials:
-        if trial.fault:
-            note(f"{label}: not {named(trial.way)}, as {trial.fault}")
-    best = winner(trials)
-    click.echo(f"{label}: {named(best.way)}, {1e6 * best.seconds:.0f} us; untuned, {1e6 * trials[0].seconds:.0f}")
-    return best.way
+    # A graph that fails may take the process with it, so an earlier verdict goes first.
+    results, loop = Results.load(model.route.card), digest(loop_key(model, llm.drafter))
+    results.graphed.discard(loop)
+    results.save()
+    trial = try_one_graph(model, llm.drafter)
+    if trial.fault:
+        note(f"Not using one graph: {trial.fault}")
+    results.graphed |= {loop} if trial.is_faster else set()
+    results.save()
+    seconds = trial.graphed_s if trial.is_faster else trial.usual_s
+    click.echo(f"a step: {'one graph' if trial.is_faster else 'several graphs'}, {1e6 * seconds:.0f} us")
+    click.echo(f"The route pallas reads these from {results.path}")

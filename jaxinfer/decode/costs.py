@@ -9,6 +9,7 @@ from jax import Array
 from jaxinfer.models.model import Model
 
 MAX_NODES = 16  # in a row's tree
+_CATCH_UP_TOKENS = 32  # in a pass of a draft model that lags, over the whole batch
 _MAX_BATCH_NODES = 64
 _MAX_DRAFT_PASS_NODES = 8
 _NOMINAL_BYTES_PER_S = 3e10
@@ -22,6 +23,11 @@ def tree_nodes(batch: int) -> int:
 def draft_pass_nodes(batch: int) -> int:
     """The room for each row in one pass of a draft model."""
     return min(_MAX_DRAFT_PASS_NODES, tree_nodes(batch))
+
+
+def catch_up_chunk(batch: int) -> int:
+    """The tokens of each row in one pass of a draft model that lags."""
+    return max(draft_pass_nodes(batch), _CATCH_UP_TOKENS // batch)
 
 
 class Costs(NamedTuple):

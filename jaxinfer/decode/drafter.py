@@ -45,6 +45,7 @@ class Proposal(NamedTuple):
     chances: Array  # that the node is accepted, given that its parent is; 0 for padding
     sources: ArrayLike = 0  # indices into `Drafter.sources`
     seconds: ArrayLike = 0.0  # that drafting took, by the budget's costs
+    lags: ArrayLike = False  # on a GPU, has `prefill` called before the next step, to catch the small model up
 
     @classmethod
     def chain(cls, tokens: Array, chances: ArrayLike) -> "Proposal":

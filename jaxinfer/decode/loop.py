@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxinfer.cache.layers import Cache
 from jaxinfer.decode.budget import Budget
-from jaxinfer.decode.costs import Costs
+from jaxinfer.decode.costs import Costs, catch_up_chunk
 from jaxinfer.decode.drafter import Drafter, DraftState, Seen, as_tree
 from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Sequences
@@ -76,7 +76,8 @@ def prefill(model: Model, drafter: Drafter, state: State, chunk: int) -> State:
     return State(sequences, cache, draft, state.ledger)
 
 
-def step(model: Model, drafter: Drafter, costs: Costs, state: State) -> State:
+def step(model: Model, drafter: Drafter, costs: Costs, state: State) -> tuple[State, Array]:
+    """Also returns whether the drafter asked to catch up."""
     (sequences, cache, draft, ledger), drafter = state, drafter.borrowing(model)
     with jax.named_scope("draft"):
         trust = ledger.trust if sequences.speculative is None else ledger.trust * sequences.speculative
@@ -97,7 +98,7 @@ def step(model: Model, drafter: Drafter, costs: Costs, state: State) -> State:
         depths = ancestry.sum(axis=-1) - 1
         sources = jnp.broadcast_to(proposal.sources, jnp.shape(proposal.tokens))[:, : budget.nodes]
         sources = jnp.clip(sources, 0, len(drafter.sources) - 1)
-        return State(
+        state = State(
             extended.credit(sequences.lengths[:, None] + depths - 1, sources, verdict.path & (depths > 0))._replace(
                 steps=sequences.steps + sequences.running
             ),
@@ -105,20 +106,39 @@ def step(model: Model, drafter: Drafter, costs: Costs, state: State) -> State:
             draft if states is None else drafter.absorb(draft, Seen(states, verdict.path, verdict.choices)),
             ledger.record(tree, depths, chances, verdict, costs, proposal.seconds),
         )
+    return state, jnp.asarray(proposal.lags, bool)
 
 
 def decode(model: Model, drafter: Drafter, costs: Costs, state: State, max_steps: Array | int) -> State:
     """Steps until every row has ended, or `max_steps` times."""
 
-    def unfinished(carry: tuple[Array, State]) -> Array:
-        taken, state = carry
-        return (taken < max_steps) & state.sequences.running.any()
+    def unfinished(carry: _Carry) -> Array:
+        return (carry.taken < max_steps) & carry.state.sequences.running.any()
 
-    def advance(carry: tuple[Array, State]) -> tuple[Array, State]:
-        taken, state = carry
-        return taken + 1, step(model, drafter, costs, state)
+    def advance(carry: _Carry) -> _Carry:
+        return _Carry(carry.taken + 1, *step(model, drafter, costs, carry.state))
 
-    return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state))[1]
+    def advance_and_catch_up(carry: _Carry) -> _Carry:
+        taken, state, lags = jax.lax.while_loop(lambda carry: unfinished(carry) & ~carry.lags, advance, carry)
+        return _Carry(taken, state._replace(draft=_caught_up(drafter, state, lags)), jnp.bool(False))
+
+    may_lag = state.sequences.plan and drafter.small_model() and not drafter.taps
+    start = _Carry(jnp.int32(0), state, jnp.bool(False))
+    return jax.lax.while_loop(unfinished, advance_and_catch_up if may_lag else advance, start).state
+
+
+class _Carry(NamedTuple):
+    taken: Array
+    state: State
+    lags: Array
+
+
+def _caught_up(drafter: Drafter, state: State, wanted: Array) -> DraftState:
+    sequences, chunk = state.sequences, catch_up_chunk(len(state.sequences.lengths))
+    lag = jnp.max(state.cache.lengths - state.draft.own_cache.lengths, where=wanted & sequences.running, initial=0)
+    return jax.lax.fori_loop(
+        0, -(-lag // chunk), lambda _, draft: drafter.prefill(draft, sequences, chunk), state.draft
+    )
 
 
 def loop_key(model: Model, drafter: Drafter) -> object:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.tree import Tree
+from jaxinfer.ops.sampling import if_needed, planned
 
 
 def with_penalties(
@@ -39,4 +39,5 @@ def with_penalties(
     needed = jnp.any((repetition != 1) | (frequency != 0) | (presence != 0))
     if bias is not None:
         needed |= jnp.any(bias.values != 0)
-    return jax.lax.cond(needed, lambda logits: choose(apply(logits)), choose, logits)
+    is_used = planned(sequences.plan, "penalties")
+    return if_needed(is_used, needed, lambda: choose(apply(logits)), lambda: choose(logits))

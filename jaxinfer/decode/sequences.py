@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxinfer.cache.paged import pages_for
 from jaxinfer.decode.alternatives import Alternatives
-from jaxinfer.ops.sampling import SamplingRule
+from jaxinfer.ops.sampling import RunPlan, SamplingRule
 
 
 class Status(IntEnum):
@@ -52,6 +52,7 @@ class Sequences(NamedTuple):
     alternatives: Alternatives | None = None
     scores_prompt: Array | None = None  # it needs `alternatives`
     pauses: Array | None = None  # prefill caches no more tokens than this
+    plan: RunPlan | None = None  # static
 
     @classmethod
     def greedy(cls, tokens: Array, lengths: Array) -> "Sequences":

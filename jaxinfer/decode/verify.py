@@ -14,6 +14,7 @@ from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.decode.tree import Tree
 from jaxinfer.models.decoder import output_logits
 from jaxinfer.models.model import Model
+from jaxinfer.ops.sampling import if_needed, planned
 
 SUCCESSORS = 8
 
@@ -35,7 +36,8 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
     depths = ancestry.sum(axis=-1, dtype=jnp.int32) - 1
     positions = sequences.lengths[:, None] + depths  # where each node's choice would stand
 
-    sample = functools.partial(model.route.sample, rule=sequences.rule, positions=positions, live=tree.live)
+    plan = sequences.plan
+    sample = functools.partial(model.route.sample, rule=sequences.rule, positions=positions, live=tree.live, plan=plan)
     choices = with_penalties(sample, logits[..., : model.token_count], sequences, tree, ancestry)
 
     count = min(SUCCESSORS, vocab_size)
@@ -66,8 +68,11 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
     if (alternatives := sequences.alternatives) is not None:
         kept = emitted & alternatives.wanted[:, None]
         sequences = sequences._replace(
-            alternatives=jax.lax.cond(
-                kept.any(), lambda: alternatives.record(model.route, logits, positions, kept)[0], lambda: alternatives
+            alternatives=if_needed(
+                planned(plan, "top_logprobs"),
+                kept.any(),
+                lambda: alternatives.record(model.route, logits, positions, kept)[0],
+                lambda: alternatives,
             )
         )
     probabilities = jnp.where(tree.live[..., None], jnp.exp(logprobs[..., 1:]), 0)

@@ -42,7 +42,8 @@ class Growth(NamedTuple):
     def grow(self, guesser: Guesser, sequences: Sequences, budget: Budget, most: int | None = None) -> "Growth":
         """Turns up to `most` offers into nodes; by default, as many as a tree has room for below its root."""
         batch, room, guesses = self.taken.shape
-        rows, end = jnp.arange(batch), self.size + (budget.nodes - 1 if most is None else most)
+        count = budget.nodes - 1 if most is None else most
+        rows, end = jnp.arange(batch), self.size + count
 
         def best_offer(growth: Growth) -> tuple[Array, Array]:
             """Its flat index, and its path's chance, or 0 if it would not pay."""
@@ -70,7 +71,10 @@ class Growth(NamedTuple):
             growth, _, path_chance = carry
             return (growth.size < end) & jnp.any(path_chance > 0)
 
-        return jax.lax.while_loop(unfinished, add_node, (self, *best_offer(self)))[0]
+        start = self, *best_offer(self)
+        if sequences.plan:  # asking the host whether to go on takes longer than adding a node of padding
+            return jax.lax.fori_loop(0, count, lambda _, carry: add_node(carry), start)[0]
+        return jax.lax.while_loop(unfinished, add_node, start)[0]
 
     def revise(self, offers: Candidates, budget: Budget) -> "Growth":
         """Takes better offers. Each node's chance becomes that of its token among its parent's."""

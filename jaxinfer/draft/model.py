@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxinfer.cache.layers import Cache, Held
 from jaxinfer.decode.budget import Budget
-from jaxinfer.decode.costs import draft_pass_nodes
+from jaxinfer.decode.costs import catch_up_chunk, draft_pass_nodes
 from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
 from jaxinfer.decode.loop import take_in
 from jaxinfer.decode.sequences import Sequences, Status
@@ -24,8 +24,6 @@ from jaxinfer.draft.record import Reading, Record
 from jaxinfer.draft.seating import Slots
 from jaxinfer.models.decoder import forward, output_logits
 from jaxinfer.models.model import Model
-
-_CATCH_UP_TOKENS = 32  # in a pass, over the whole batch
 
 
 class _Step(NamedTuple):
@@ -66,7 +64,13 @@ class ModelDrafter(Drafter):
         batch, tables, record = len(sequences.lengths), state.shared, state.rows
         growth = Growth.from_roots(tables, sequences, room_for(batch, budget)).grow(tables, sequences, budget)
         wanted = worth_reading(growth, jnp.ones_like(growth.nodes.tokens, bool), record, budget).any(axis=1)
-        cache, seconds = self._catch_up(state.own_cache, sequences, wanted, budget)
+        cache, lags = state.own_cache, jnp.bool(False)
+        if sequences.plan:  # a loop here would wait for the host in every step, so this step makes do with lookup
+            lag = _lag(sequences, cache)
+            lags = jnp.any(wanted & (lag >= draft_pass_nodes(batch)))
+            seconds = jnp.where(lags, budget.costs.of_drafting(lag.sum()), 0)
+        else:
+            cache, seconds = self._catch_up(cache, sequences, wanted, budget)
 
         def next_nodes(work: Passes) -> Array:
             return work.next_nodes((work.slots.of_nodes < 0) & (work.slots.lag < work.width)[:, None], record, budget)
@@ -81,7 +85,8 @@ class ModelDrafter(Drafter):
 
         proposal, places = work.best(work.slots.of_nodes >= 0, budget.nodes)
         slots, readings = of_nodes((work.slots.of_nodes, work.readings), places)
-        return proposal, state._replace(cache=cache, step=_Step(work.held, Slots(slots, work.slots.lag), readings))
+        step = _Step(work.held, Slots(slots, work.slots.lag), readings)
+        return proposal._replace(lags=lags), state._replace(cache=cache, step=step)
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
         held, slots, readings = state.step
@@ -92,8 +97,7 @@ class ModelDrafter(Drafter):
 
     def _catch_up(self, cache: Cache, sequences: Sequences, wanted: Array, budget: Budget) -> tuple[Cache, Array]:
         """Caches the tokens of the wanted rows whose lag would not fit a pass. Returns the seconds too."""
-        width = draft_pass_nodes(len(wanted))
-        chunk = max(width, _CATCH_UP_TOKENS // len(wanted))
+        width, chunk = draft_pass_nodes(len(wanted)), catch_up_chunk(len(wanted))
 
         def behind(cache: Cache) -> Array:
             lag = _lag(sequences, cache)

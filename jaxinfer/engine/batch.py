@@ -12,8 +12,9 @@ from jaxinfer.cache.paged import PAGE_SIZE, pages_for
 from jaxinfer.decode.alternatives import Alternatives
 from jaxinfer.decode.sequences import Bias, Penalties, Sequences, Status
 from jaxinfer.defaults import MAX_BIASED_TOKENS
+from jaxinfer.engine.params import SamplingParams
 from jaxinfer.engine.request import Notes, Request, Token
-from jaxinfer.ops.sampling import SamplingRule
+from jaxinfer.ops.sampling import RunPlan, SamplingRule
 
 MAX_TOKENS_PER_RUN = 160  # of a row, when decoding
 
@@ -55,7 +56,21 @@ def run_limit(request: Request) -> int:
     return min(request.limit, room, len(request.tokens) + MAX_TOKENS_PER_RUN)
 
 
-def pack(requests: Sequence[Request], shape: Shape, blank: Notes) -> Batch:
+def plan_for(each: Sequence[SamplingParams]) -> RunPlan:
+    sampled = [one for one in each if one.temperature > 0]
+    return RunPlan(
+        sampled=bool(sampled),
+        top_k=any(one.top_k > 0 for one in sampled),
+        top_p=any(one.top_p < 1 for one in sampled),
+        penalties=any(
+            one.repetition_penalty != 1 or one.frequency_penalty or one.presence_penalty or one.logit_bias
+            for one in each
+        ),
+        top_logprobs=any(one.top_logprobs for one in each),
+    )
+
+
+def pack(requests: Sequence[Request], shape: Shape, blank: Notes, plan: RunPlan | None = None) -> Batch:
     rows, width = shape.rows, shape.width
 
     # NumPy arrays stand in for JAX's, hence Any: the jitted call moves them all to the device at once.
@@ -97,6 +112,7 @@ def pack(requests: Sequence[Request], shape: Shape, blank: Notes) -> Batch:
         alternatives=Alternatives(param("top_logprobs", bool), zeros(*ranked), zeros(*ranked, dtype=np.float32)),
         scores_prompt=column(lambda one: one.is_scoring and one.lease.cached + shape.window >= one.next_to_score, bool),
         pauses=column(lambda one: one.lease.pause or width),
+        plan=plan,
     )
     notes = [blank._replace(ledger=one.notes.ledger) if one.notes.draft is None else one.notes for one in requests]
     stacked = jax.tree.map(lambda *row: np.stack(row), *notes, *[blank] * (rows - len(requests)))

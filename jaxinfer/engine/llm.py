@@ -110,6 +110,8 @@ class LLM:
         self.context_length = min(target.config.context_length, self.cache_tokens)
         self._draft, self._drafter = choice.load(target, route, self.cache_tokens, progress)
         settings = self.drafter.sources, self.drafter.taps, draft_lookup, target.precision, max_batch
+        if not placement.is_same_on_all_hosts(repr([one.route.arithmetic for one in models_of(target, self.drafter)])):
+            raise ModelError(f"the hosts differ in their kernels; this one has {target.route.description}")
         if not placement.is_same_on_all_hosts(repr(settings)):
             raise ModelError(f"the hosts differ in --draft, --quant or --max-batch; this one drafts with {self.draft}")
         wanted = max_batch * (1 + _BOOKMARKS_PER_ROW * prefix_cache)
@@ -196,9 +198,15 @@ class LLM:
         """Frees the cache's memory, and forgets the prefixes in it. The next request allocates it again."""
         self._scheduler.release()
 
-    def warm_up(self, batch: int = 1, tokens: int = 1) -> None:
-        """Compiles and times steps now, for up to `batch` requests at once of up to that many tokens each."""
-        self._scheduler.warm_up(batch, tokens)
+    def warm_up(self, batch: int = 1, tokens: int = 1, params: SamplingParams | None = None) -> None:
+        """Compiles and times steps now, for up to `batch` requests at once of up to that many tokens each.
+
+        Any settings then run without compiling. On a GPU, those like `params` run fastest: by default, greedy
+        decoding and plain sampling.
+        """
+        self._scheduler.warm_up(
+            batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)]
+        )
 
 
 def parts_of(llm: LLM) -> tuple[Intake, Scheduler]:

@@ -5,10 +5,11 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxinfer.decode.costs import MAX_NODES
 from jaxinfer.engine.pager import Pager
+from jaxinfer.engine.params import SamplingParams
 from jaxinfer.engine.request import Lease, Request
 from jaxinfer.engine.runner import Runner
 from jaxinfer.errors import GenerationError
@@ -54,9 +55,9 @@ class Scheduler:
             finally:
                 self._lock.release()
 
-    def warm_up(self, batch: int, tokens: int) -> None:
+    def warm_up(self, batch: int, tokens: int, expected: Sequence[SamplingParams]) -> None:
         with self._lock, self._recovering():
-            self.runner.warm_up(min(batch, self.max_batch), tokens)
+            self.runner.warm_up(min(batch, self.max_batch), tokens, expected)
             if self.pager.archive:
                 self.pager.archive.warm_up()
 

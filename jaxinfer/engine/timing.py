@@ -15,12 +15,12 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.atomic import replacing_file
+from jaxinfer.backends.device import device_name
 from jaxinfer.cache.layers import Cache
 from jaxinfer.decode.costs import Costs, draft_pass_nodes, tree_nodes
 from jaxinfer.host import cache_folder, processor_name
 from jaxinfer.models.decoder import forward, output_logits
 from jaxinfer.models.model import Model
-from jaxinfer.ops.device import device_name
 from jaxinfer.ops.placement import WHOLE
 from jaxinfer.quant.weight import formats_in
 from jaxinfer.version import __version__

@@ -21,6 +21,7 @@ from jaxinfer.ops.memory import host_buffer, to_device
 from jaxinfer.ops.placement import WHOLE
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.rows import Rows
+from jaxinfer.ops.sampling import RunPlan
 
 
 @jax.tree_util.register_dataclass
@@ -44,11 +45,22 @@ def time_steps(model: Model, sizes: Sequence[int], *, context: int, steps: int, 
     seconds: dict[int, list[float]] = {nodes: [] for nodes in sizes}
     for _ in range(rounds + 1):  # the first compiles
         for nodes in sizes:
-            free = Costs(np.ones(nodes + 1), np.zeros(nodes + 1))
-            seconds[nodes].append(
-                _run_steps(model, FullTree(nodes, model.token_count // nodes), free, context, steps)[0]
-            )
+            seconds[nodes].append(_run_steps(model, *_free_tree(model, nodes), context, steps)[0])
     return {nodes: statistics.median(times[1:]) for nodes, times in seconds.items()}
+
+
+def compile_steps(model: Model, sizes: Sequence[int], *, context: int, steps: int) -> None:
+    """Compiles what `time_steps` will run. The model may hold shapes in place of weights."""
+    for nodes in sizes:
+        drafter, costs = _free_tree(model, nodes)
+        start = _start.lower(model, drafter, context, steps, False)
+        start.compile()
+        loop = jit_loop(_decode, model, drafter, donated="state")
+        loop.lower(replace(model, end_tokens=()), drafter, costs, start.out_info, steps).compile()
+
+
+def _free_tree(model: Model, nodes: int) -> tuple[Drafter, Costs]:
+    return FullTree(nodes, model.token_count // nodes), Costs(np.ones(nodes + 1), np.zeros(nodes + 1))
 
 
 def time_drafted_steps(target: Model, small: Model, *, context: int, steps: int) -> tuple[float, float]:
@@ -69,12 +81,7 @@ def try_loop(model: Model, drafter: Drafter) -> tuple[float, np.ndarray]:
 def _run_steps(
     model: Model, drafter: Drafter, costs: Costs, context: int, steps: int, sampled: bool = False
 ) -> tuple[float, State]:
-    state = _start(model, drafter, context, steps)
-    if sampled:
-        rule = state.sequences.rule
-        rule = rule._replace(temperature=rule.temperature + 1, top_k=rule.top_k + 40, top_p=rule.top_p * 0.9)
-        state = state._replace(sequences=state.sequences._replace(rule=rule))
-    jax.block_until_ready(state)
+    state = jax.block_until_ready(_start(model, drafter, context, steps, sampled))
     run, started = jit_loop(_decode, model, drafter, donated="state"), time.perf_counter()
     state = jax.block_until_ready(run(replace(model, end_tokens=()), drafter, costs, state, steps))
     seconds = (time.perf_counter() - started) / steps
@@ -83,12 +90,19 @@ def _run_steps(
     return seconds, state
 
 
-@functools.partial(jax.jit, static_argnames=["context", "steps"])
-def _start(model: Model, drafter: Drafter, context: int, steps: int) -> State:
+@functools.partial(jax.jit, static_argnames=["context", "steps", "sampled"])
+def _start(model: Model, drafter: Drafter, context: int, steps: int, sampled: bool) -> State:
     def start(model: Model, drafter: Drafter) -> State:
         tokens = jnp.zeros((1, context + 2 + MAX_NODES * steps), jnp.int32)
         tokens = tokens.at[0, : context + 1].set(jnp.arange(context + 1) % model.token_count)  # no repeats to copy
-        state = State.alone(model, drafter, Sequences.greedy(tokens, jnp.full(1, context + 1, jnp.int32)))
+        sequences = Sequences.greedy(tokens, jnp.full(1, context + 1, jnp.int32))
+        if model.route.branches_wait_for_host:
+            sequences = sequences._replace(plan=RunPlan(sampled, sampled, sampled))
+        if sampled:
+            rule = sequences.rule
+            rule = rule._replace(temperature=rule.temperature + 1, top_k=rule.top_k + 40, top_p=rule.top_p * 0.9)
+            sequences = sequences._replace(rule=rule)
+        state = State.alone(model, drafter, sequences)
         return state._replace(
             cache=replace(state.cache, lengths=state.cache.lengths + context),
             draft=drafter.prefill(state.draft, state.sequences, context),

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxinfer.backends.device import device_name
 from jaxinfer.defaults import KV_DTYPES
 from jaxinfer.errors import ModelError
 from jaxinfer.formats import FORMATS, QUANTS, Format
@@ -25,7 +26,6 @@ from jaxinfer.models.families import read_family, text_settings
 from jaxinfer.models.families.common import Family
 from jaxinfer.models.model import cache_layout
 from jaxinfer.models.weights import Spec, specs
-from jaxinfer.ops.device import device_name
 from jaxinfer.ops.memory import free_memory
 from jaxinfer.ops.placement import Placement
 from jaxinfer.quant.weight import quantized_bytes

@@ -15,17 +15,18 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxinfer.backends.device import choose_route
 from jaxinfer.errors import ModelError
 from jaxinfer.formats import Format
 from jaxinfer.loading.blueprint import Blueprint, check_kv_dtype
 from jaxinfer.loading.checkpoint import HostWeight
+from jaxinfer.loading.kernels import with_chosen_kernels
 from jaxinfer.loading.shares import check_shares, share_of
 from jaxinfer.loading.source import Source, open_source
 from jaxinfer.loading.tokenizer import Tokenizer, find_tokenizer
 from jaxinfer.models.families import text_settings
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import Spec, build_params, count_weights, specs
-from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.memory import to_device
 from jaxinfer.ops.placement import Placement
 from jaxinfer.ops.quantized import Quantized
@@ -110,7 +111,7 @@ def read_model(
 
     token_count = min(config.vocab_size, tokenizer.size) if tokenizer else config.vocab_size
     params = build_params(config, placed.__getitem__)
-    return Model(params, config, route, float_type, end_tokens, token_count, kv_dtype, placement)
+    return with_chosen_kernels(Model(params, config, route, float_type, end_tokens, token_count, kv_dtype, placement))
 
 
 def _in_threads(read: Callable[[Spec], T], wanted: Iterable[Spec]) -> Iterator[tuple[Spec, T]]:

@@ -26,6 +26,7 @@ from jaxinfer.formats import FORMATS
 from jaxinfer.host import format_bytes
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.checkpoint import DRAFTER_FILES
+from jaxinfer.loading.kernels import drafter_with_chosen_kernels
 from jaxinfer.loading.model import join
 from jaxinfer.loading.source import Source
 from jaxinfer.loading.speculator_config import SpeculatorConfig, kind_of, read_speculator_config
@@ -148,8 +149,10 @@ class SpeculatorSource:
                 weights["head"] = weight(Spec("head", None, (Run(len(rows)),), rows.shape[1]), [rows])
         net = build_speculator(config, weights, target.route, target.dtype)
         if config.kind == "EAGLE-3":
-            return EagleDrafter(net)
-        return BlockDrafter(net, guesses=config.guesses, mask_token=config.mask_token)
+            return drafter_with_chosen_kernels(EagleDrafter(net), target)
+        return drafter_with_chosen_kernels(
+            BlockDrafter(net, guesses=config.guesses, mask_token=config.mask_token), target
+        )
 
     def _check_fit(self, quant: str | None, target: Model) -> None:
         def size(spec: Spec) -> int:

@@ -17,7 +17,7 @@ from jaxinfer.ops.route import Route
 
 def fingerprint(model: Model) -> str:
     """It reads every weight. The route counts too, as each rounds in its own way."""
-    config, digest = model.config, xxhash.xxh3_128(f"{model.route.name} {model.dtype} {model.kv_dtype}".encode())
+    config, digest = model.config, xxhash.xxh3_128(f"{model.route.arithmetic} {model.dtype} {model.kv_dtype}".encode())
     if llama := _llama_attention(config):
         digest.update(f" {llama.heads} {llama.kv_heads} {llama.head_size}".encode())
         numbers = [config.norm_epsilon, *llama.rope.frequencies]

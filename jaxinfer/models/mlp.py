@@ -15,6 +15,8 @@ def feed_forward(run: LayerPass, block: Block, x: Array) -> Array:
     normed, experts = run.normed(x, run.weights.mlp_norm), block.experts
 
     def activations() -> Rows:
+        if run.route.gates_outputs:
+            return Rows(run.project("gate_up", normed._replace(output_gate=block.gate)), run.live)
         return Rows(run.project("gate_up", normed), run.live, gate=block.gate)
 
     if experts is None:

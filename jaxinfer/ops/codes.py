@@ -5,8 +5,6 @@ from jax import Array
 
 from jaxinfer.formats import Element, Scale
 
-_E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-
 
 def decode(codes: Array, kind: Element | Scale) -> Array:
     """What each code stands for, in float32. Four-bit codes come one to a byte."""
@@ -16,7 +14,8 @@ def decode(codes: Array, kind: Element | Scale) -> Array:
         case "e4m3":
             codes = codes.view(jnp.float8_e4m3fn)
         case "e2m1":  # XLA does not compile its own types for this and the next on a GPU
-            return jnp.array(_E2M1_MAGNITUDES, jnp.float32)[codes & 7] * jnp.where(codes & 8, -1, 1)
+            bits = codes.astype(jnp.uint16)  # set in a float16, a code is too small by a power of two
+            return ((bits & 8) << 12 | (bits & 7) << 9).view(jnp.float16).astype(jnp.float32) * 2.0**14
         case "e8m0":
             return (codes.astype(jnp.uint32) << 23).view(jnp.float32)
     return codes.astype(jnp.float32)

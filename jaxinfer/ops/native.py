@@ -22,7 +22,7 @@ from jaxinfer.ops.memory import host_buffer
 from jaxinfer.ops.quantized import Quantized, Scaled
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.rows import Rows
-from jaxinfer.ops.sampling import SamplingRule
+from jaxinfer.ops.sampling import RunPlan, SamplingRule
 
 _TILE = 16  # outputs of a quantized weight that are stored together
 _FREE_ROWS = {"avx512": 8, "avx2": 5, "neon": 4}
@@ -189,7 +189,9 @@ class NativeRoute(Route):
         kernel = self._kernel("advance_states", _floats(*states.pool.shape), input_output_aliases={0: 0})
         return kernel(*states, *(part.reshape(-1, *part.shape[2:]) for part in steps), path)
 
-    def sample(self, logits: Array, rule: SamplingRule, positions: Array, live: Array) -> Array:
+    def sample(
+        self, logits: Array, rule: SamplingRule, positions: Array, live: Array, plan: RunPlan | None = None
+    ) -> Array:
         return self._kernel("sample", ShapeDtypeStruct(live.shape, jnp.int32))(logits, live, positions, *rule)
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:

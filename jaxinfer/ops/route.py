@@ -1,5 +1,6 @@
 """Every operation that the engine runs, as plain XLA. The other routes override what they do faster."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +27,20 @@ class Route:
         return "xla"
 
     @property
+    def kernels(self) -> tuple[str, ...]:
+        """The names of the kernels in use, for a route that chooses among several."""
+        return ()
+
+    @property
+    def description(self) -> str:
+        return self.name + f" ({', '.join(self.kernels)})" * bool(self.kernels)
+
+    @property
+    def arithmetic(self) -> str:
+        """A name that is the same for routes that round alike."""
+        return self.name
+
+    @property
     def free_rows(self) -> int:
         """About how many rows a matmul takes before its arithmetic outlasts reading its weights."""
         return 32
@@ -40,9 +55,23 @@ class Route:
         return False
 
     @property
+    def branches_wait_for_host(self) -> bool:
+        """Whether the device stands idle at each branch or loop that depends on data; see `RunPlan`."""
+        return False
+
+    @property
+    def gates_outputs(self) -> bool:
+        """Whether an MLP's gate is best fused into the matmul before it, and not the one after."""
+        return False
+
+    @property
     def prefill_chunks(self) -> tuple[int, ...]:
         """The sizes that a piece of a prompt is padded to, in rising order."""
         return (32, 128, 512)
+
+    def for_program(self, trace: Callable[["Route"], object]) -> "Route":
+        """This route, with kernels chosen for the operations that `trace` asks of the route that it is given."""
+        return self
 
     def loop_options(self, loop: object) -> tuple[tuple[str, Any], ...]:
         """For the compiler of the decoding loop that `loop` stands for."""
@@ -69,7 +98,7 @@ class Route:
         precision = "highest" if weight.dtype == jnp.float32 else None
         x = rows.inputs().astype(weight.dtype)
         y = jnp.einsum("ri,oi->ro", x, weight, precision=precision, preferred_element_type=jnp.float32)
-        return rows.plus_residual(y)
+        return rows.finish(y)
 
     def take_rows(self, table: Array, rows: Array) -> Array:
         return table[rows]
@@ -138,8 +167,15 @@ class Route:
     def advance_states(self, states: delta.States, steps: delta.Steps, path: Array) -> Array:
         return delta.advance_states(states, steps, path)
 
-    def sample(self, logits: Array, rule: sampling.SamplingRule, positions: Array, live: Array) -> Array:
-        return sampling.sample(logits, rule, positions)
+    def sample(
+        self,
+        logits: Array,
+        rule: sampling.SamplingRule,
+        positions: Array,
+        live: Array,
+        plan: sampling.RunPlan | None = None,
+    ) -> Array:
+        return sampling.sample(logits, rule, positions, plan)
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
         """For [rows, vocab]: the log-sum-exp, and the `count` likeliest tokens, best first."""

@@ -17,7 +17,7 @@ class Gate(NamedTuple):
     offset: float = 0.0
     bare: bool = False  # leaves out the first factor
 
-    def apply(self, gate: Array, up: Array) -> Array:
+    def __call__(self, gate: Array, up: Array) -> Array:
         if self.limit < math.inf:
             gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
         opening = jax.nn.sigmoid(gate * (self.slope + self.cubic * gate * gate if self.cubic else self.slope))
@@ -29,7 +29,7 @@ GELU = Gate(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # its fo
 
 
 class Rows(NamedTuple):
-    """It stands for `residual + matmul(inputs)`."""
+    """It stands for `residual + output_gate(matmul(inputs))`."""
 
     x: Array  # [rows, inputs]
     live: Array  # bool [rows]; the results of the others may be anything
@@ -37,10 +37,11 @@ class Rows(NamedTuple):
     epsilon: float = 0.0
     gate: Gate | None = None  # then x is twice as wide, and its first half gates its second
     residual: Array | None = None
+    output_gate: Gate | None = None  # only for a route that `gates_outputs`; the result is then half as wide
 
     def inputs(self) -> Array:
         if self.gate:
-            return self.gate.apply(*jnp.split(self.x, 2, axis=-1))
+            return self.gate(*jnp.split(self.x, 2, axis=-1))
         return rms_norm(self.x, self.gain, self.epsilon)
 
     def reordered(self, order: Array) -> "Rows":
@@ -48,7 +49,9 @@ class Rows(NamedTuple):
         x = self.x[:, jnp.concatenate([order, order + len(order)]) if self.gate else order]
         return self._replace(x=x, gain=None if self.gain is None else self.gain[order])
 
-    def plus_residual(self, y: Array) -> Array:
+    def finish(self, y: Array) -> Array:
+        """What follows the matmul."""
+        y = self.output_gate(*jnp.split(y, 2, axis=-1)) if self.output_gate else y
         return y if self.residual is None else self.residual + y
 
 

@@ -5,12 +5,16 @@ drafted, whatever else is in the batch, and however JAX's random numbers are con
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.random import threefry2x32_p
+
+T = TypeVar("T")
+Sum = Callable[[Array, Array | bool], Array]  # over the last axis, where the second is true
 
 _DIGIT_BITS = 4
 
@@ -25,6 +29,38 @@ class SamplingRule(NamedTuple):
     seed: Array  # uint32 [batch, 2]
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class RunPlan:
+    """What any row of a run may use, known before the run starts.
+
+    On a GPU, each branch or loop that depends on data waits for the host. A program that has a plan is compiled for
+    it, and has no such branches. One without a plan decides in each step, and serves all requests.
+    """
+
+    sampled: bool = False
+    top_k: bool = False
+    top_p: bool = False
+    penalties: bool = False  # or a bias
+    top_logprobs: bool = False
+
+    @classmethod
+    def everything(cls) -> "RunPlan":
+        return cls(True, True, True, True, True)
+
+
+def planned(plan: RunPlan | None, feature: str) -> bool | None:
+    """Whether the run uses that field of `RunPlan`; None if each step must find out."""
+    return None if plan is None else getattr(plan, feature)
+
+
+def if_needed(is_used: bool | None, needed: Array, work: Callable[[], T], skip: Callable[[], T]) -> T:
+    """`work` must be right even where it is not needed."""
+    if is_used is None:
+        return jax.lax.cond(needed, work, skip)
+    return work() if is_used else skip()
+
+
 def gumbel_noise(seed: Array, positions: Array, tokens: Array) -> Array:
     """uint32 [batch, 2], [batch, nodes], and tokens [..., count] -> [batch, nodes, count]."""
     words = seed[:, 0, None, None], seed[:, 1, None, None]
@@ -34,36 +70,45 @@ def gumbel_noise(seed: Array, positions: Array, tokens: Array) -> Array:
     return -jnp.log(-jnp.log(uniform))
 
 
-def sample(logits: Array, rule: SamplingRule, positions: Array) -> Array:
+def _sum(x: Array, where: Array | bool = True) -> Array:
+    return jnp.where(where, x, 0).sum(axis=-1)
+
+
+def sample(logits: Array, rule: SamplingRule, positions: Array, plan: RunPlan | None = None, add: Sum = _sum) -> Array:
     """[batch, nodes, vocab] -> the token to stand at each of `positions`, [batch, nodes]."""
+    if plan and not plan.sampled:
+        return jnp.argmax(logits, axis=-1).astype(jnp.int32)
     vocab_size = logits.shape[-1]
     greedy = (rule.temperature == 0)[:, None, None]
     temperature = jnp.where(greedy, 1, rule.temperature[:, None, None])
     scores = (logits - logits.max(axis=-1, keepdims=True)) / temperature
 
-    floor = jnp.maximum(_lowest_kept(scores, rule), jnp.log(rule.min_p)[:, None, None])
+    floor = jnp.maximum(_lowest_kept(scores, rule, plan, add), jnp.log(rule.min_p)[:, None, None])
 
     noise = jnp.where(greedy, 0, gumbel_noise(rule.seed, positions, jnp.arange(vocab_size)))
     return jnp.argmax(jnp.where(scores < floor, -jnp.inf, scores + noise), axis=-1).astype(jnp.int32)
 
 
-def _lowest_kept(scores: Array, rule: SamplingRule) -> Array:
+def _lowest_kept(scores: Array, rule: SamplingRule, plan: RunPlan | None, add: Sum) -> Array:
     """The lowest score that top-k, and then top-p, let through."""
     sampled, top_k, top_p = (value[:, None, None] for value in (rule.temperature > 0, rule.top_k, rule.top_p))
     no_floor = jnp.full_like(scores[..., :1], -jnp.inf)
 
-    def floor_where(cuts: Array, search: Callable[[], Array]) -> Array:
-        return jax.lax.cond(cuts.any(), lambda: jnp.where(cuts, search(), no_floor), lambda: no_floor)
+    def floor_where(is_used: bool | None, cuts: Array, search: Callable[[], Array]) -> Array:
+        return if_needed(is_used, cuts.any(), lambda: jnp.where(cuts, search(), no_floor), lambda: no_floor)
+
+    def most_likely() -> Array:
+        return _score_reaching(scores, jnp.ones_like(scores), top_k, _sum)  # counts add up alike in any order
 
     def nucleus() -> Array:
         weights = jnp.where(scores < by_count, 0, jnp.exp(scores))
-        return _score_reaching(scores, weights, top_p * weights.sum(axis=-1, keepdims=True))
+        return _score_reaching(scores, weights, top_p * add(weights, True)[..., None], add)
 
-    by_count = floor_where(sampled & (top_k > 0), lambda: _score_reaching(scores, jnp.ones_like(scores), top_k))
-    return jnp.maximum(by_count, floor_where(sampled & (top_p < 1), nucleus))
+    by_count = floor_where(planned(plan, "top_k"), sampled & (top_k > 0), most_likely)
+    return jnp.maximum(by_count, floor_where(planned(plan, "top_p"), sampled & (top_p < 1), nucleus))
 
 
-def _score_reaching(scores: Array, weights: Array, goal: Array) -> Array:
+def _score_reaching(scores: Array, weights: Array, goal: Array, add: Sum) -> Array:
     """The highest score such that the weights of those at or above it add up to `goal`; -inf if there is none.
 
     No score is positive, so the bits of their sizes rank them. Each pass settles a few bits, and nothing is sorted.
@@ -73,7 +118,7 @@ def _score_reaching(scores: Array, weights: Array, goal: Array) -> Array:
     def settle(place: Array, found: Array) -> Array:
         shift = (32 - _DIGIT_BITS * (place + 1)).astype(jnp.uint32)
         below = sizes[..., None, :] < (found + (digits << shift))[..., None]
-        short = jnp.where(below, weights[..., None, :], 0).sum(axis=-1) < goal
+        short = add(weights[..., None, :], below) < goal
         return found + (short.sum(axis=-1, keepdims=True, dtype=jnp.uint32) << shift)
 
     found = jax.lax.fori_loop(0, 32 // _DIGIT_BITS, settle, jnp.zeros_like(sizes[..., :1]))

@@ -29,8 +29,8 @@ def matmul(route: Route, rows: Rows, weight: Weight, dtype: DTypeLike, picks: Pi
         assert not isinstance(weight, tuple), "loading refuses such experts"
         return route.grouped_linear(rows, picks, weight, dtype)
     if isinstance(weight, tuple):
-        parts = [matmul(route, rows._replace(residual=None), part, dtype) for part in weight]
-        return rows.plus_residual(jnp.concatenate(parts, axis=1))
+        parts = [matmul(route, rows._replace(residual=None, output_gate=None), part, dtype) for part in weight]
+        return rows.finish(jnp.concatenate(parts, axis=1))
     if isinstance(weight, Quantized):
         return route.quantized_linear(rows if weight.order is None else rows.reordered(weight.order), weight, dtype)
     return route.linear(rows, weight)

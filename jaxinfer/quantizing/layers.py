@@ -77,7 +77,7 @@ class Calibration:
                     fields[feeder] = _divided(fields[feeder], np.asarray(factors)[firsts])
             fields[name] = self._round(weight, evidence)
             by_window = inputs.reshape(windows, width, -1)
-            return rows.plus_residual(_multiply(self.route, by_window, place(fields[name], self.route), self.dtype))
+            return rows.finish(_multiply(self.route, by_window, place(fields[name], self.route), self.dtype))
 
         cache = Cache.empty(cache_layout(alone, self.route.pool_dtype(self.dtype)), self.route, windows, 0)
         x, mask = self.hidden.reshape(windows * width, -1), jnp.tile(jnp.tri(width, dtype=bool), (windows, 1, 1))

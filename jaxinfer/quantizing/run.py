@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxinfer.backends.device import choose_route
 from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS
 from jaxinfer.engine.llm import LLM
 from jaxinfer.errors import ModelError, RequestError
@@ -25,7 +26,6 @@ from jaxinfer.loading.source import full_name, open_source
 from jaxinfer.loading.tokenizer import require_tokenizer
 from jaxinfer.models.config import Config
 from jaxinfer.models.weights import Spec, count_weights, specs
-from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.memory import free_memory
 from jaxinfer.ops.route import Route
 from jaxinfer.quantizing.layers import Calibration
@@ -162,7 +162,7 @@ def _describe(windows: np.ndarray, data: str | PathLike[str] | None, route: Rout
         "text": "written by the model" if data is None else Path(data).name,
         "tokens": windows.size,
         "sha256_of_tokens": hashlib.sha256(windows.tobytes()).hexdigest(),
-        "route": route.name,
+        "route": route.description,
     }
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinfer.backends.device import choose_route
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.params import SamplingParams
 from jaxinfer.engine.stream import Stream
@@ -18,7 +19,6 @@ from jaxinfer.errors import ModelError
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.models.decoder import forward_tapped
 from jaxinfer.models.model import Model
-from jaxinfer.ops.device import choose_route
 from jaxinfer.train.examples import Example
 from jaxinfer.train.lessons import Lesson
 

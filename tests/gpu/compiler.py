@@ -5,98 +5,62 @@ Run as a process of its own, with JAX's CUDA plugin on the path: a compiler erro
 
 import json
 import math
-import os
 import re
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
 
-import pallas_kernels
+from jaxinfer.backends.gpu.kernels import NAMES, Card, Kernel
+from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Rope
+from jaxinfer.backends.gpu.route import PallasRoute, digest
+from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.cache.paged import pages_for
 from jaxinfer.decode.costs import Costs
 from jaxinfer.decode.ledger import Ledger
+from jaxinfer.decode.loop import loop_key
 from jaxinfer.draft import as_drafter
 from jaxinfer.draft.block import BlockDrafter
 from jaxinfer.draft.eagle import EagleDrafter
 from jaxinfer.engine.batch import Shape, pack, widths_up_to
 from jaxinfer.engine.programs import decode_program, new_resident, prefill_program
 from jaxinfer.engine.request import Notes
-from jaxinfer.evals.kernels import attention_inputs, random_weight
+from jaxinfer.evals.kernel_cases import cases_for
 from jaxinfer.evals.synthetic import SHAPES, random_model
-from jaxinfer.formats import FP8, INT8, LAYOUTS
+from jaxinfer.formats import FORMATS, LAYOUTS
 from jaxinfer.loading.speculator import build_speculator, parts_of
 from jaxinfer.loading.speculator_config import read_speculator_config
-from jaxinfer.ops.attention import Scoring
-from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.heads import Turn
-from jaxinfer.ops.pallas import PallasRoute
-from jaxinfer.ops.rows import Rows
-from jaxinfer.quant.weight import matmul
+from jaxinfer.ops.sampling import RunPlan
 from jaxinfer.train.drafter import shape_for
+from scripts.gpu.cross_compile import CARDS, compile_with_kernels, lower_for
 
 POOL_PAGES = 4099  # a number that appears in no other shape, and puts an 8-bit pool past 4 GiB
 SLOTS = 32  # as many as an engine has by default
-
-
-class Card(NamedTuple):
-    name: str
-    major: int
-    shared_bytes: int
-
-
-CARDS = {
-    "sm_80": Card("NVIDIA A100", 8, 166_912),
-    "sm_90": Card("NVIDIA H100", 9, 232_448),
-    "sm_100": Card("NVIDIA B200", 10, 232_448),
-    "sm_120": Card("NVIDIA RTX PRO 6000", 12, 101_376),
+INT4, FP8 = FORMATS["int4"].layout, FORMATS["fp8"].layout
+OPERATIONS = {
+    "few": [Matmul(INT4, "bfloat16", 256, 1024), Attention(8, 2, 64, "bfloat16")],
+    "fp8": [Matmul(FP8, "bfloat16", 256, 512)],
+    "fp4": [Matmul(FORMATS[name].layout, "bfloat16", 256, 512) for name in ("mxfp4", "nvfp4")],
+    "rest": [Rope(8, 2, 64, 32, "bfloat16", True), Norm(256), Delta(1, 2, 128, 128)],
+    "formats": [Matmul(stored, "bfloat16", 4096, 4096, normed=True) for stored in (*LAYOUTS, "bfloat16", "float16")],
+    "odd": [
+        Matmul("bfloat16", "bfloat16", 49_155, 576, normed=True),
+        Matmul("float32", "float32", 8, 4096, normed=True),
+        Matmul(INT4, "float32", 1920, 960, normed=True, gated=True),
+        Matmul(FORMATS["mxfp4"].layout, "bfloat16", 2880, 2880, experts=32),
+        Attention(9, 3, 64, "float32"),
+        Attention(32, 32, 96, "float16"),
+        Attention(28, 4, 128, "int8"),
+        Attention(64, 8, 64, "fp8", windowed=True, sinks=True),
+        Attention(8, 4, 256, "bfloat16", windowed=True),
+        Rope(7, 1, 80, 20, "float32", True),
+        Norm(5376),
+    ],
 }
-
-
-def as_textproto(fields):
-    return " ".join(
-        f"{key} {{ {as_textproto(value)} }}" if isinstance(value, dict) else f"{key}: {value}"
-        for key, value in fields.items()
-    )
-
-
-def imaginary_device(card):
-    capability = {"major": card.major} | ({"feature_extension": "ACCELERATED_FEATURES"} if card.major >= 9 else {})
-    limits = {
-        "cuda_compute_capability": capability,
-        "core_count": 132,
-        "fpus_per_core": 128,
-        "clock_rate_ghz": 1.98,
-        "threads_per_warp": 32,
-        "threads_per_block_limit": 1024,
-        "threads_per_core_limit": 2048,
-        **dict.fromkeys(["registers_per_block_limit", "registers_per_core_limit"], 2**16),
-        **{f"block_dim_limit_{axis}": 2**bits - 1 for axis, bits in zip("xyz", (31, 16, 16), strict=True)},
-        "shared_memory_per_block": 48 * 1024,
-        "shared_memory_per_block_optin": card.shared_bytes,
-        "shared_memory_per_core": card.shared_bytes + 1024,
-        "l2_cache_size": 50 * 2**20,
-        "device_memory_size": 85 * 10**9,
-        "memory_bandwidth": 3350 * 10**9,
-        **dict.fromkeys(["driver_version", "runtime_version"], '"13.0.0"'),
-    }
-    target = {
-        "platform_name": '"CUDA"',
-        "device_description_str": f'"{card.name}"',
-        "gpu_device_info": limits,
-        "runtime_version": {"major": 13},
-        "dnn_version_info": {"major": 9, "minor": 10},
-    }
-    jax.devices()  # loads the plugin
-    return topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=as_textproto(target)).devices[
-        0
-    ]
 
 
 def large_results(text, elements):
@@ -113,60 +77,39 @@ def large_results(text, elements):
     return found
 
 
-def compile_for(device, program, *arguments, options=None):
-    def placed(leaf):
-        is_array = hasattr(leaf, "shape")
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=SingleDeviceSharding(device)) if is_array else leaf
-
-    with use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(device.device_kind, None, "cuda"))):
-        lowered = program.trace(*jax.tree.map(placed, arguments)).lower(lowering_platforms=("cuda",))
-    return lowered.compile(options)
+def route_for(card, kernels):
+    """`kernels` is "best", "xla" for that route, or one name."""
+    if kernels == "xla":
+        return GpuRoute()
+    return PallasRoute(Card(CARDS[card].capability), NAMES if kernels == "best" else (kernels,))
 
 
-def count_kernels(text):
-    return len(re.findall(r'custom_call_target="[^"]*triton', text))
+def describe(kernels):
+    return [[one.name, one.spilled_bytes, sorted(one.tensor_instructions)] for one in kernels]
 
 
-def compile_kernels(card):
-    """Every layout's matmul for a tree and for prefill, the integer, grouped and float ones, and both 8-bit caches."""
-    weights = [random_weight(kind, 1000, 1024) for kind in LAYOUTS.values()]
-    xs = [jnp.ones((count, 1024)) for count in (16, 512)]
-    caches = [attention_inputs([100], 16, 32, 8, 128, dtype) for dtype in ("int8", "fp8")]
-
-    @jax.jit
-    def program(weights, xs, caches):
-        rows = [Rows(x, jnp.ones(len(x), bool)) for x in xs]
-        route, rounding = PallasRoute(), PallasRoute(int8_activations=True)
-        products = [route.quantized_linear(rows[0], weight, "bfloat16") for weight in weights]
-        products += [rounding.quantized_linear(rows[1], weight, "bfloat16") for weight in weights[:5]]
-        for each, weight in zip(rows, (weights[3], xs[1].astype(jnp.bfloat16)), strict=True):
-            products.append(
-                route.grouped_linear(each, Picks(each.x[:, :2].astype(jnp.int32), None, 8), weight, "bfloat16")
-            )
-        products.append(pallas_kernels.float_matmul(xs[0].astype(jnp.bfloat16), xs[1].astype(jnp.bfloat16)))
-        turn = Turn(jnp.arange(16), xs[0][0, :20], query_gain=xs[0][1, :80], key_gain=xs[0][2, :80])
-        products.append(route.split_heads(xs[0][:, :720].reshape(16, 9, 80), 1, turn, rows[0].live))
-        scorings = Scoring(0.1), Scoring(0.1, 50, xs[0][0, :32])
-        return products, [route.attention(*cache, scoring) for cache, scoring in zip(caches, scorings, strict=True)]
-
-    return count_kernels(compile_for(imaginary_device(card), program, weights, xs, caches).as_text())
+def operations(card, kernels, names, cases=(0, 1, 2)):
+    """The Mosaic kernels of those sets of operations, and the number of Triton ones."""
+    found, route, triton = [], route_for(card, kernels), 0
+    for operation in (one for name in names for one in OPERATIONS[name]):
+        for run, arguments in map(cases_for(operation, 512).__getitem__, cases):
+            lowered = lower_for(CARDS[card], jax.jit(lambda *rest, run=run: run(route, *rest)), *arguments)
+            found += describe(compile_with_kernels(lowered)[1])
+            triton += len(re.findall(r"custom_call @\S*triton", lowered.as_text()))
+    return {"mosaic": found, "triton": triton}
 
 
-def compile_hopper():
-    """For a tree and for prefill. Returns the tensor cores' instructions, and any copies of a weight."""
-    route, xs = PallasRoute(hopper=True), [jnp.ones((count, 1024)) for count in (16, 512)]
-    weights = [*(random_weight(kind, 4096, 1024) for kind in (FP8, INT8)), jnp.ones((4096, 1024), jnp.bfloat16)]
-
-    @jax.jit
-    def program(weights, xs):
-        return [matmul(route, Rows(x, jnp.ones(len(x), bool)), one, "bfloat16") for one in weights for x in xs]
-
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ |= {"MOSAIC_GPU_DUMP_TO": folder, "MOSAIC_GPU_DUMP_PTX": "1"}
-        text = compile_for(imaginary_device(CARDS["sm_90"]), program, weights, xs).as_text()
-        ptx = "".join(map(Path.read_text, Path(folder).glob("*.ptx")))
-    copies = re.findall(r"= \w+\[4096,1024\]\S* (?:fusion|copy)\(", text)
-    return sorted(set(re.findall(r"wgmma\.mma_async\S*k\d+\.(\S+)", ptx))), copies
+def block_scaled(card):
+    """The tensor cores' instructions in the PTX of FP4 by FP4."""
+    route, found = Kernel("scaled-dot").route(Card(CARDS[card].capability)), []
+    for operation in OPERATIONS["fp4"]:
+        run, arguments = cases_for(operation, 512)[1]
+        with tempfile.TemporaryDirectory() as folder:
+            lowered = lower_for(CARDS[card], jax.jit(lambda *rest, run=run: run(route, *rest)), *arguments)
+            lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": ".*"})
+            ptx = "".join(map(Path.read_text, Path(folder).glob("*.ptx")))
+        found.append(sorted(set(re.findall(r"\b(?:tcgen05\.mma|mma\.sync)\S*", ptx))))
+    return found
 
 
 def blank_drafter(kind, target):
@@ -181,37 +124,62 @@ def blank_drafter(kind, target):
     return BlockDrafter(net, guesses=5) if kind == "block" else EagleDrafter(net)
 
 
-def engine_programs(config, route, dtype, quant, kv_dtype, draft, tokens=None):
+def engine_programs(config, route, quant, kv_dtype, draft, tokens, plan):
     """Each program with its arguments, and the pools. With `tokens`, the cache holds that many, and so does the row."""
-    pages = pages_for(int(tokens)) if tokens else POOL_PAGES
+    pages = pages_for(tokens) if tokens else POOL_PAGES
 
     def arguments():
-        model = random_model(config, route, dtype, quant, kv_dtype)
-        small = random_model(SHAPES[draft], route, dtype, "int8") if draft in SHAPES else None
+        model = random_model(config, route, "bfloat16", quant, kv_dtype)
+        small = None
+        if draft in SHAPES:
+            shape = replace(SHAPES[draft], blocks=SHAPES[draft].blocks[: len(config.blocks)])
+            small = random_model(shape, route, "bfloat16", "int8")
         drafter = blank_drafter(draft, model) if draft in ("block", "EAGLE-3") else as_drafter(small or draft)
         resident = new_resident(type(drafter), model, drafter, pages, SLOTS)
         return (model, drafter, resident), Costs.assumed(model, small, 1)
 
     common, costs = jax.eval_shape(arguments)
     blank = Notes(jax.device_get(common[1].new_row()), Ledger.new_row())
-    width = widths_up_to(int(tokens or 1), config.context_length)[-1]
-    decoding, prefilling = (pack([], Shape(1, width, window, config.vocab_size), blank) for window in (160, 512))
+    width = widths_up_to(tokens or 1, config.context_length)[-1]
     programs = {
-        "decode": (decode_program(*common[:2]), *common, decoding, costs, np.int32(1)),
-        "prefill": (prefill_program, *common, prefilling, 512),
+        "decode": [pack([], Shape(1, width, 160, config.vocab_size), blank, plan), costs, np.int32(1)],
+        "plain": [pack([], Shape(1, width, 160, config.vocab_size), blank, plan), Costs.plain(1), np.int32(1)],
+        "prefill": [pack([], Shape(1, width, 512, config.vocab_size), blank), 512],
     }
-    return programs, jax.tree.leaves(common[2].pools)
+    return common, programs, jax.tree.leaves(common[2].pools)
 
 
-def compile_programs(card, shape, dtype, quant, kv_dtype, draft, tokens=None):
-    device, config = imaginary_device(card), SHAPES[shape]
-    programs, pools = engine_programs(config, PallasRoute(), dtype, quant, kv_dtype, draft, tokens)
+def host_waits(text, thunks):
+    """The loops whose count depends on data, and the branches: at each, the host reads a value from the card."""
+    loops = [line for line in text.splitlines() if " while(" in line and "known_trip_count" not in line]
+    return len(loops) + len(re.findall(r"^ *\d+: kConditional", thunks, re.MULTILINE))
+
+
+def engine(
+    card, shape, quant=None, kv_dtype=None, draft="lookup", *, layers=None, tokens=None, kernels="best", **options
+):
+    config = replace(SHAPES[shape], blocks=SHAPES[shape].blocks[:layers])
+    plan = RunPlan.everything() if options.get("sampled") else RunPlan()
+    common, programs, pools = engine_programs(config, route_for(card, kernels), quant, kv_dtype, draft, tokens, plan)
+    if options.get("one_graph"):
+        route = replace(common[0].route, graphed=frozenset([digest(loop_key(*common[:2]))]))
+        common = replace(common[0], route=route), *common[1:]
     report = {"pool_bytes": sum(pool.size * pool.dtype.itemsize for pool in pools)}
-    for name, program in programs.items():
-        compiled = compile_for(device, *program)
+    for name in options.get("programs", ["decode", "prefill"]):
+        program = prefill_program if name == "prefill" else decode_program(*common[:2])
+        lowered = lower_for(CARDS[card], program, *common, *programs[name])
+        with tempfile.TemporaryDirectory() as folder:
+            compiled, mosaic = compile_with_kernels(lowered, {"xla_dump_to": folder})
+            thunks = next(Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")).read_text()
         text, memory = compiled.as_text(), compiled.memory_analysis()
+        outline = re.findall(r"^( *)\d+: k(\w+)", thunks, re.MULTILINE)
         report[name] = {
-            "kernels": count_kernels(text),
+            "mosaic": describe(mosaic),
+            "launches": sum(kind not in ("CommandBuffer", "While", "Conditional") for _, kind in outline),
+            "graphs": sum(kind == "CommandBuffer" for _, kind in outline),
+            "outermost": [kind for indent, kind in outline if not indent],
+            "host_waits": host_waits(text, thunks),
+            "longest_sort": max(map(int, re.findall(r"(\d+)\][^=]* sort\(", text)), default=0),
             "weight_sized": large_results(text, SHAPES.get(draft, config).hidden_size ** 2),
             "pool_sized": large_results(text, min(pool.size for pool in pools)),
             "temp_bytes": memory.temp_size_in_bytes,
@@ -223,9 +191,5 @@ def compile_programs(card, shape, dtype, quant, kv_dtype, draft, tokens=None):
 
 
 if __name__ == "__main__":
-    card, *settings = sys.argv[1:]
-    settings = [None if word == "none" else word for word in settings]
-    if card == "hopper":
-        print(json.dumps(compile_hopper()))
-    else:
-        print(json.dumps(compile_programs(CARDS[card], *settings) if settings else compile_kernels(CARDS[card])))
+    function, arguments, options = json.loads(sys.argv[1])
+    print(json.dumps(globals()[function](*arguments, **options)))

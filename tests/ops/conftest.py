@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 import simde_py
 
+from jaxinfer.backends.device import choose_route
+from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.ops.cpu.build import INSTRUCTION_SETS, InstructionSet, supported_instruction_sets
-from jaxinfer.ops.device import choose_route
 from jaxinfer.ops.native import NativeRoute
 
 # Building one for emulation takes over a minute. Nearly all of the code of these two is in avx512-bf16 or avx2.
@@ -15,6 +16,8 @@ NATIVE = [pytest.param(isa.name, marks=[pytest.mark.slow] * (isa.name not in _QU
 def route_named(name):
     """An instruction set that this CPU lacks runs through SIMDe's implementation of its intrinsics."""
     isa = next((isa for isa in INSTRUCTION_SETS if isa.name == name), None)
+    if name == "xla-gpu":
+        return GpuRoute()
     if isa is None:
         return choose_route(name)
     if isa in supported_instruction_sets():
@@ -28,6 +31,6 @@ def native(request):
     return route_named(request.param)
 
 
-@pytest.fixture(scope="session", params=[*NATIVE, "xla", "pallas-interpret"])
+@pytest.fixture(scope="session", params=[*NATIVE, "xla", "xla-gpu", "pallas-interpret"])
 def route(request):
     return route_named(request.param)

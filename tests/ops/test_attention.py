@@ -3,12 +3,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxinfer.backends.gpu.kernels import Card
+from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.cache.paged import PAGE_SIZE, Pages, PoolLayout
 from jaxinfer.evals.kernels import attention_inputs
 from jaxinfer.ops.attention import Scoring
-from jaxinfer.ops.pallas import PallasRoute
 from jaxinfer.ops.quantized import Scaled
 from jaxinfer.ops.route import Route
+from pallas_kernels import has_triton
 
 CASES = [  # lengths, nodes, heads, KV heads, head size, dtype
     ([0, 16, 301], 7, 6, 2, 64, "float32"),
@@ -158,8 +160,9 @@ def test_an_8_bit_pool_holds_nearly_twice_the_tokens(dtype):
     assert size == 5 * PAGE_SIZE * narrow.bytes_per_token <= wide.allocate(5, Route()).nbytes / 1.88
 
 
+@pytest.mark.skipif(not has_triton(), reason="this JAX has no Pallas Triton")
 def test_a_gpu_s_pool_of_bytes_is_kept_out_of_the_range_where_offsets_overflow():
-    layout, route = PoolLayout(32, 8, 128, "int8"), PallasRoute(interpret=True)  # 1 MiB of codes a page
+    layout, route = PoolLayout(32, 8, 128, "int8"), PallasRoute(Card(80, True), ("triton",))  # 1 MiB of codes a page
     assert [layout.usable_pages(pages, route) for pages in (2048, 2049, 4096, 5000)] == [2048, 4097, 4097, 5000]
     tree, past = attention_inputs([20], 1, 8, 8, 128, "int8")
     with pytest.raises(ValueError, match="up to 2 GiB or over 4 GiB"):

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
+from jaxinfer.backends import device
+from jaxinfer.backends.device import available_routes, choose_route
 from jaxinfer.errors import ModelError
 from jaxinfer.ops.cpu.build import INSTRUCTION_SETS, build_library
-from jaxinfer.ops.device import available_routes, choose_route
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
@@ -27,7 +28,7 @@ def test_two_processes_build_at_once(tmp_path):
 
 
 def test_without_a_compiler_it_says_so_once_and_uses_xla():
-    program = "from jaxinfer.ops.device import choose_route as choose; print(choose().name, choose().name)"
+    program = "from jaxinfer.backends.device import choose_route as choose; print(choose().name, choose().name)"
     result = subprocess.run(
         [sys.executable, "-c", program], env=os.environ | {"CXX": "no-such-compiler"}, capture_output=True, text=True
     )
@@ -43,8 +44,13 @@ def test_a_route_that_is_asked_for_is_never_replaced(name, message):
         choose_route(name)
 
 
-def test_a_jax_without_triton_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+def test_a_jax_with_neither_back_end_is_named_and_auto_does_without(monkeypatch, caplog):
+    monkeypatch.setattr(device, "_has_pallas", lambda: False)
     assert "pallas-interpret" not in available_routes()
-    with pytest.raises(ModelError, match=r"Triton backend.*jax<0\.12\.2"):
-        choose_route.__wrapped__("pallas-interpret")
+    monkeypatch.setattr(device, "_gpu_capability", lambda: 90)
+    monkeypatch.setattr(device, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(device, "choose_route", choose_route.__wrapped__)
+    with pytest.raises(ModelError, match="has neither"):
+        device.choose_route("pallas")
+    assert device.choose_route("auto").name == "xla"
+    assert "has neither" in caplog.text

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 import torch
 
+import pallas_kernels
+from jaxinfer.backends.device import choose_route
+from jaxinfer.backends.gpu.kernels import Card, Kernel
 from jaxinfer.evals.kernels import random_weight
 from jaxinfer.formats import FORMATS, INT4, INT8, LAYOUTS
-from jaxinfer.ops.device import choose_route
-from jaxinfer.ops.pallas import PallasRoute
-from jaxinfer.ops.plans import Matmul, Plan, Tuning
 from jaxinfer.ops.quantized import Quantized
 from jaxinfer.ops.rows import GELU, SIGMOID, SILU, Gate, Rows
 from jaxinfer.quant.rounding import round_to_nearest
 from jaxinfer.quant.weight import matmul, place, stack, take_rows
-from pallas_kernels import Tiles
+from pallas_kernels import Tiles, has_triton
 from tests.quantized import relative_error, values_of
 
 SHAPES = [(1, 576, 67), (7, 72, 5), (41, 960, 131)]  # rows, inputs, outputs
@@ -60,35 +60,20 @@ def test_a_vocabulary_that_fills_no_tile_and_inputs_that_are_split(route):
         assert relative_error(multiply(route, x, weight), x @ values_of(weight).T) < 1.2e-2
 
 
-def test_only_many_rows_are_rounded_for_the_integer_tensor_cores():
-    route, weight = PallasRoute(interpret=True, int8_activations=True), random_weight(INT8, 70, 200)
-    few, many = (
-        relative_error(multiply(route, x, weight), x @ values_of(weight).T) for x in (normal(64, 200), normal(130, 200))
-    )
-    assert few < 1e-6 < 1e-3 < many < 1e-2
+@pytest.mark.skipif(not has_triton(), reason="this JAX has no Pallas Triton")
+def test_the_integer_tensor_cores_round_the_activations():
+    x, weight = normal(130, 256), random_weight(INT8, 70, 256)
+    y = pallas_kernels.int8_matmul(x, weight.codes, weight.scales, interpret=True) * weight.row_scales
+    assert 1e-3 < relative_error(y, x @ values_of(weight).T) < 1e-2
 
 
+@pytest.mark.skipif(not has_triton(), reason="this JAX has no Pallas Triton")
 @pytest.mark.parametrize("tiles", [Tiles(16, programs=1), Tiles(128, programs=1024)])
 def test_tiles_change_no_result(tiles):
     x, weight = normal(3, 1024), random_weight(INT4, 70, 1024)
+    route = Kernel("triton", tiles).route(Card(80, interpret=True))
     for stored in (weight, values_of(weight).astype(np.float32)):
-        route = PallasRoute(interpret=True, tuning=Tuning(((Matmul.of(stored, 3, "float32"), Plan("triton", tiles)),)))
         assert relative_error(multiply(route, x, stored), x @ values_of(weight).T) < 1e-6
-
-
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Mosaic GPU's interpreter cannot transpose before JAX 0.11")
-@pytest.mark.parametrize(("kind", "tolerance"), [("fp8", 2e-3), ("int8", 2e-4), ("bfloat16", 5e-3)])
-def test_the_hopper_kernel(kind, tolerance):
-    route = PallasRoute(interpret=True, hopper=True)
-    for rows, inputs, outputs in [(5, 2048, 64), (70, 192, 128)]:  # split inputs; two blocks of rows
-        x, weight = normal(rows, inputs), random_weight(FORMATS.get(kind, INT8), outputs, inputs)
-        x[0] *= 1e4
-        x[1, 7] = np.nan
-        stored = weight if kind in FORMATS else values_of(weight).astype(jnp.bfloat16)
-        assert route.plan(stored, rows, "float32").kernel == "hopper"
-        actual, expected = multiply(route, x, stored), x @ values_of(weight).T
-        assert np.isnan(actual[1]).all()
-        assert max(map(relative_error, np.delete(actual, 1, 0), np.delete(expected, 1, 0))) < tolerance
 
 
 def test_parts_that_are_stored_in_different_ways(route):

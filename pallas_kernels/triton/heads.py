@@ -9,6 +9,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
+from pallas_kernels.common import check_heads
+
 
 @functools.partial(jax.jit, static_argnames=["kv_heads", "epsilon", "dtype", "interpret"])
 def split_heads(
@@ -23,17 +25,8 @@ def split_heads(
     dtype: str = "float32",
     interpret: bool = False,
 ) -> tuple[Array, Array, Array]:
-    """Queries, keys and values in `dtype`. The first two go through an RMS norm if they have gains, and then RoPE.
-
-    Args:
-        qkv: float32 [rows, heads + 2 * kv_heads, head_size].
-        cosines, sines: float32 [rows, half]. They turn dimensions i and i + half, and leave any after those.
-        query_gain, key_gain: float32 [head_size].
-    """
-    (rows, all_heads, size), half = qkv.shape, cosines.shape[-1]
-    counts = all_heads - 2 * kv_heads, kv_heads, kv_heads
-    if min(counts) < 1 or 2 * half > size or not cosines.shape == sines.shape == (rows, half):
-        raise ValueError(f"qkv {qkv.shape} does not fit {kv_heads} KV heads, and angles {cosines.shape}")
+    """As `pallas_kernels.mosaic.split_heads`."""
+    counts, (rows, _, size), half = check_heads(qkv, cosines, sines, kv_heads), qkv.shape, cosines.shape[-1]
 
     def kernel(qkv: Any, cosines: Any, sines: Any, query_gain: Any, key_gain: Any, *outputs: Any) -> None:
         row, own = pl.program_id(0), jnp.arange(pl.next_power_of_2(size), dtype=jnp.int32)[None, :]

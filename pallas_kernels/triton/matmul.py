@@ -9,12 +9,11 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from pallas_kernels._blocks import Outputs, Product, in_blocks
-from pallas_kernels._common import Tiles, check_addressable, dot, pad_to_blocks, raised, widen
+from pallas_kernels.common import CODES_PER_BYTE, Tiles, check_quantized, pad_to_blocks
+from pallas_kernels.triton.blocks import Outputs, Product, in_blocks
+from pallas_kernels.triton.common import check_addressable, dot, raised, widen
 
 _STEP = 64  # the fewest inputs
-_CODES_PER_BYTE = {"int8": 1, "e4m3": 1, "int4": 2, "e2m1": 2}
-_SCALE_DTYPES = {"float16": "float16", "uint8": "uint8", "e4m3": "uint8", "e8m0": "uint8"}
 
 
 @functools.partial(jax.jit, static_argnames=["element", "scale", "tiles", "interpret"])
@@ -29,26 +28,14 @@ def quantized_matmul(
     tiles: Tiles = Tiles(),
     interpret: bool = False,
 ) -> Array:
-    """Computes x @ weight.T in float32, where weight[o, i] = (code[o, i] - zero[g, o]) * scales[g, o].
-
-    The group g is i // (inputs / groups). Where two values share a byte, the even one has the low nibble.
-
-    Args:
-        x: float [rows, inputs], a multiple of 64. Weights are widened to its type.
-        codes: uint8 [outputs, inputs], or [outputs, inputs / 2] for four bits.
-        scales: [groups, outputs]. A group's size is 16, 32, 64 or 128.
-        zeros: uint8 [ceil(groups / 2), outputs], of four bits each; or None.
-        element: "int8" (two's complement), "int4" (unsigned), "e4m3" (FP8) or "e2m1" (FP4).
-        scale: "float16"; or for scales in uint8, "uint8", "e4m3" or "e8m0".
-    """
+    """As `pallas_kernels.mosaic.quantized_matmul`. x is already padded, and the weights are widened to its type."""
     return in_blocks(quantized_product(x, codes, scales, zeros, element, scale), tiles, interpret)
 
 
 def quantized_product(x: Array, codes: Array, scales: Array, zeros: Array | None, element: str, scale: str) -> Product:
-    group = _check(x, codes, scales, element, scale)
-    if zeros is not None and zeros.shape != (pl.cdiv(len(scales), 2), len(codes)):
-        raise ValueError(f"zeros must be {[pl.cdiv(len(scales), 2), len(codes)]}, not {list(zeros.shape)}")
-    per_byte = _CODES_PER_BYTE[element]
+    group = check_quantized(x.shape[1], codes, scales, zeros, element, scale)
+    check_addressable(codes, "codes")
+    per_byte = CODES_PER_BYTE[element]
     step_inputs = max(group, 128 if per_byte == 2 and x.shape[1] % 128 == 0 else _STEP)
     step_bytes, step_groups = step_inputs // per_byte, step_inputs // group
 
@@ -105,7 +92,8 @@ def float_product(x: Array, weight: Array) -> Product:
 @functools.partial(jax.jit, static_argnames=["interpret"])
 def int8_matmul(x: Array, codes: Array, scales: Array, *, interpret: bool = False) -> Array:
     """`quantized_matmul` for int8 on the integer tensor cores: x is rounded to int8, with a scale for each group."""
-    group = _check(x, codes, scales, "int8", "float16")
+    group = check_quantized(x.shape[1], codes, scales, None, "int8", "float16")
+    check_addressable(codes, "codes")
     if group < 32:
         raise ValueError(f"the integer tensor cores need groups of at least 32, not {group}")
     grouped = x.astype(jnp.float32).reshape(1, len(x), -1, group)
@@ -122,17 +110,3 @@ def int8_matmul(x: Array, codes: Array, scales: Array, *, interpret: bool = Fals
     return in_blocks(
         Product("int8_by_int8_matmul", add_step, len(scales), [x_codes, x_scales], [codes, scales]), Tiles(), interpret
     )
-
-
-def _check(x: Array, codes: Array, scales: Array, element: str, scale: str) -> int:
-    """Returns the size of a group."""
-    if element not in _CODES_PER_BYTE or scales.dtype.name != _SCALE_DTYPES.get(scale):
-        raise ValueError(f"there is no kernel for {element!r} with {scale!r} scales held in {scales.dtype}")
-    inputs, (groups, outputs) = x.shape[1], scales.shape
-    expected = outputs, inputs // _CODES_PER_BYTE[element]
-    if codes.shape != expected or codes.dtype != jnp.uint8:
-        raise ValueError(f"codes must be uint8 {list(expected)}, not {codes.dtype} {list(codes.shape)}")
-    if inputs % _STEP or inputs / groups not in (16, 32, 64, 128):
-        raise ValueError(f"{inputs} inputs in {groups} groups: it takes a multiple of 64, in groups of 16 to 128")
-    check_addressable(codes, "codes")
-    return inputs // groups

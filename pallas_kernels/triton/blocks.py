@@ -9,7 +9,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from pallas_kernels._common import Tiles, block_size, choose_splits, pad_to_blocks
+from pallas_kernels.common import Tiles, pad_to_blocks
+from pallas_kernels.triton.common import block_size, choose_splits
 
 MOST_BLOCK_ROWS = 64
 

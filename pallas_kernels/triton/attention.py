@@ -9,15 +9,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from pallas_kernels._common import (
-    SMALLEST_BLOCK,
-    TARGET_PROGRAMS,
-    block_size,
-    check_addressable,
-    dot,
-    pad_to_blocks,
-    widen,
-)
+from pallas_kernels.common import TARGET_PROGRAMS, check_attention, pad_to_blocks
+from pallas_kernels.triton.common import SMALLEST_BLOCK, block_size, check_addressable, dot, widen
 
 _BLOCK_BYTES = 16 * 1024  # of queries, keys or values, so that the smallest shared memory holds two stages
 _MAX_SPLITS = 16
@@ -49,36 +42,14 @@ def paged_tree_attention(
     pool_scales: Array | None = None,
     interpret: bool = False,
 ) -> Array:
-    """Each node attends to its row's cached tokens, and to the nodes that `mask` shows it.
+    """As `pallas_kernels.mosaic.paged_tree_attention`, for any head size and page size.
 
-    A causal mask makes it prefill, and a single node plain decoding. The result is like `queries`.
-
-    Args:
-        queries: [batch, nodes, heads, head_size].
-        keys, values: [batch, tree, kv_heads, head_size]. The nodes' own, and any of earlier passes.
-        mask: bool [batch, nodes, tree]. Node i sees no key after i + tree - nodes.
-        pool: [layers, 2, kv_heads, pages, page_size, head_size], keys then values. It is only read.
-        layer: which of the pool's layers.
-        page_table: int32 [batch, pages of a row].
-        lengths: int32 [batch], the cached tokens. No slot or table entry past them is read.
-        window: the most keys that a node sees, its own included. No older one is read, and positions wrap
-            around the page table, which need hold only the window.
-        sinks: float32 [heads]. One more score in each softmax, which has no value.
-        pool_scales: float32 [layers, 2, kv_heads, pages, page_size, 1], for a pool of int8, or of uint8 that
-            holds the bits of FP8 (e4m3). Such a pool is widened in registers to the type of `keys`.
+    Node i may see no key after i + tree - nodes.
     """
     batch, nodes, heads, head_size = queries.shape
     _, _, kv_heads, pages, page_size, _ = pool.shape
-    tree = max(keys.shape[1], nodes)
-    if heads % kv_heads or not keys.shape == values.shape == (batch, tree, kv_heads, pool.shape[-1]):
-        raise ValueError(
-            f"queries {queries.shape}, keys {keys.shape} and values {values.shape} do not fit {pool.shape}"
-        )
-    if (mask.shape, page_table.shape[:-1], lengths.shape) != ((batch, nodes, tree), (batch,), (batch,)):
-        shapes = f"mask {mask.shape}, page_table {page_table.shape} and lengths {lengths.shape}"
-        raise ValueError(f"{shapes} do not fit {batch} rows of {nodes} nodes")
-    if (pool.dtype.itemsize == 1) != (pool_scales is not None and pool_scales.shape == (*pool.shape[:-1], 1)):
-        raise ValueError(f"a pool needs pool_scales {[*pool.shape[:-1], 1]} if it has 8 bits, and only then")
+    tree = keys.shape[1]
+    check_attention(queries, keys, values, mask, pool, page_table, lengths, pool_scales)
     check_addressable(pool, "pool")
     group, dtype = heads // kv_heads, pool.dtype if pool_scales is None else keys.dtype
     width = block_size(head_size, 1024)

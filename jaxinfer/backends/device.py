@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import importlib.metadata
-import importlib.util
 import logging
 import subprocess
-from typing import TYPE_CHECKING
 
 import jax
 
@@ -14,14 +12,12 @@ from jaxinfer.errors import ModelError, first_line
 from jaxinfer.ops.cpu.build import BuildError, supported_instruction_sets
 from jaxinfer.ops.native import NativeRoute, load_kernels
 from jaxinfer.ops.route import Route
-
-if TYPE_CHECKING:
-    from jaxinfer.ops.plans import Tuning
+from pallas_kernels import has_mosaic, has_triton
 
 logger = logging.getLogger(__name__)
 
-_PALLAS_ROUTES = "pallas", "pallas-tuned", "pallas-int8", "pallas-hopper", "pallas-interpret"
-_AMPERE, _HOPPER = 8, 9
+_AMPERE = 80
+_INTERPRETED_CARD = 120  # with clusters and FP8, and with `mma`, whose stand-in in the interpreter keeps a row's bits
 
 
 @functools.cache
@@ -31,9 +27,9 @@ def choose_route(name: str = "auto") -> Route:
     if name == "auto":
         return _fastest_route(backend)
     if name == "xla":
-        return Route()
-    if name in _PALLAS_ROUTES:
-        return _pallas_route(name)
+        return _xla_route(backend)
+    if name in ("pallas", "pallas-interpret"):
+        return _pallas_route(interpret=name != "pallas")
     if name.partition("-")[0] == "native":
         if backend != "cpu":
             raise ModelError(f"route {name!r} needs the CPU, and JAX runs on {device_name()}; set JAX_PLATFORMS=cpu")
@@ -43,39 +39,36 @@ def choose_route(name: str = "auto") -> Route:
             raise ModelError(f"this CPU has no route {name!r}; it has {', '.join(route.name for route in routes)}")
         load_kernels(route.isa)
         return route
-    raise ModelError(f"unknown route {name!r}; choose auto, native, {', '.join(_PALLAS_ROUTES)} or xla")
+    raise ModelError(f"unknown route {name!r}; choose auto, native, pallas, pallas-interpret or xla")
 
 
-def _pallas_route(name: str) -> Route:
-    if name != "pallas-interpret" and _gpu_generation() < _AMPERE:
+def _pallas_route(interpret: bool) -> Route:
+    if not interpret and _gpu_capability() < _AMPERE:
         found = f"JAX runs on {device_name()}" + (f"; {hint}" if (hint := _unused_gpu()) else "")
-        raise ModelError(f"route {name!r} needs an NVIDIA GPU from Ampere on, and {found}")
-    if name == "pallas-hopper" and _gpu_generation() != _HOPPER:
-        raise ModelError(f"route {name!r} needs a Hopper GPU, such as an H100, and JAX runs on {device_name()}")
-    if not _jax_has_triton():
-        raise ModelError(
-            f"route {name!r} needs Pallas's Triton backend, which JAX {jax.__version__} lacks; "
-            "install 'jax<0.12.2', or choose the route xla"
-        )
-    from jaxinfer.ops.pallas import PallasRoute  # Pallas is slow to import
+        raise ModelError(f"route 'pallas' needs an NVIDIA GPU from Ampere on, and {found}")
+    if not _has_pallas():
+        raise ModelError(f"the pallas routes need Mosaic GPU or Pallas Triton, and JAX {jax.__version__} has neither")
+    from jaxinfer.backends.gpu.kernels import NAMES, Card
+    from jaxinfer.backends.gpu.route import PallasRoute
 
-    tuning = _saved_tuning() if name == "pallas-tuned" else None
-    if name == "pallas-tuned" and tuning is None:
-        raise ModelError(f"route {name!r} needs `jaxinfer bench --tune` to have run on this card, with this JAX")
-    return PallasRoute(name == "pallas-interpret", name == "pallas-int8", name == "pallas-hopper", tuning)
+    return PallasRoute(Card(_INTERPRETED_CARD, True), NAMES) if interpret else PallasRoute(Card(_gpu_capability()))
+
+
+def _xla_route(backend: str) -> Route:
+    if backend != "gpu":
+        return Route()
+    from jaxinfer.backends.gpu.xla import GpuRoute
+
+    return GpuRoute()
 
 
 def available_routes() -> list[str]:
     """The names that `choose_route` takes here. The first is that of "auto"."""
-    names = []
-    if _gpu_generation() >= _AMPERE:
-        names += ["pallas-tuned"] * bool(_saved_tuning()) + ["pallas", "pallas-int8"]
-        names += ["pallas-hopper"] * (_gpu_generation() == _HOPPER)
+    names = ["pallas"] if _gpu_capability() >= _AMPERE and _has_pallas() else []
     if jax.default_backend() == "cpu":
         with contextlib.suppress(BuildError):
             names += [NativeRoute(isa).name for isa in supported_instruction_sets()]
-    names += ["xla", "pallas-interpret"]
-    return [name for name in names if not name.startswith("pallas") or _jax_has_triton()]
+    return [*names, "xla", *["pallas-interpret"] * _has_pallas()]
 
 
 def default_backend() -> str:
@@ -116,34 +109,26 @@ def _cuda_advice() -> str:
 def _fastest_route(backend: str) -> Route:
     if hint := _unused_gpu():
         logger.warning("JAX runs on the CPU; %s", hint)
-    if _gpu_generation() >= _AMPERE:
-        return choose_route("pallas-tuned" if _saved_tuning() else "pallas")
     try:
         if backend == "cpu":
             return choose_route("native")
+        if _gpu_capability() >= _AMPERE:
+            return choose_route("pallas")
         reason = f"there are no kernels for {device_name()}"
-    except BuildError as error:
+    except (BuildError, ModelError) as error:
         reason = str(error)
     logger.warning("Using the much slower xla route: %s", reason)
-    return Route()
+    return _xla_route(backend)
 
 
-def _jax_has_triton() -> bool:
-    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+def _has_pallas() -> bool:
+    return has_mosaic() or has_triton()
 
 
-def _saved_tuning() -> "Tuning | None":
-    if not _jax_has_triton() or jax.process_count() > 1:  # hosts must all run the same kernels
-        return None
-    from jaxinfer.ops.plans import saved_tuning
-
-    return saved_tuning()
-
-
-def _gpu_generation() -> int:
-    """NVIDIA's major compute capability, or 0."""
-    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
-    return int(major) if jax.default_backend() == "gpu" and major.isdigit() else 0
+def _gpu_capability() -> int:
+    """NVIDIA's compute capability, such as 89 for 8.9; or 0."""
+    digits = str(getattr(jax.local_devices()[0], "compute_capability", "")).replace(".", "")
+    return int(digits) if jax.default_backend() == "gpu" and digits.isdigit() else 0
 
 
 def device_name() -> str:

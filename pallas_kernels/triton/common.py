@@ -1,24 +1,14 @@
-"""What the kernels share."""
-
-from typing import NamedTuple
+"""What the Triton kernels share."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-# Work is split until there are this many programs: two for each multiprocessor of a large card.
-TARGET_PROGRAMS = 256
+from pallas_kernels.common import Tiles
+
 SMALLEST_BLOCK = 16  # of any side of a Triton dot
 _MIN_STEPS_PER_SPLIT = 4  # fewer would leave the load pipeline nothing to overlap
-
-
-class Tiles(NamedTuple):
-    """How a matmul is cut up. It changes the speed, and the order of the sums."""
-
-    outputs: int | None = None  # of each program, a power of two; by default 64, or 128 for many rows
-    programs: int = TARGET_PROGRAMS  # the inputs are split until there are about this many
-    stages: int = 4  # loads in flight
 
 
 def choose_splits(steps: int, blocks: int, tiles: Tiles) -> int:
@@ -31,14 +21,8 @@ def block_size(size: int, largest: int) -> int:
     return max(SMALLEST_BLOCK, min(largest, pl.next_power_of_2(size)))
 
 
-def pad_to_blocks(x: Array, *blocks: int) -> Array:
-    """Pads the last axes with zeros, to multiples of `blocks`."""
-    multiples = (1,) * (x.ndim - len(blocks)) + blocks
-    return jnp.pad(x, [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)])
-
-
 def check_addressable(array: Array, name: str) -> None:
-    """Pallas reaches into an array of up to 4 GiB by signed 32-bit offsets."""
+    """Triton indexes one-byte arrays of 2 to 4 GiB with signed 32-bit offsets, which overflow."""
     if array.size > 2**31 and array.size * array.dtype.itemsize <= 2**32:
         raise ValueError(f"{name} has {array.size} bytes, and an array of bytes must be up to 2 GiB or over 4 GiB")
 

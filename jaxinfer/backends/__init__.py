@@ -1,0 +1,1 @@
+"""Chooses the route for a device, and holds the routes for GPUs."""

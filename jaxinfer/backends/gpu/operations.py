@@ -1,0 +1,141 @@
+"""The operations for which a GPU's kernel is chosen. None names a number of rows, so no choice can depend on one."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxinfer.ops.attention import PagedInputs, Scoring, TreeInputs, elements_of
+from jaxinfer.ops.delta import States, Steps
+from jaxinfer.ops.heads import Turn
+from jaxinfer.ops.quantized import Quantized
+from jaxinfer.ops.rows import Rows
+
+
+def _marks(**marks: object) -> str:
+    return "".join(f", {name.replace('_', ' ')}" for name, present in marks.items() if present)
+
+
+@dataclass(frozen=True)
+class Matmul:
+    stored: str  # a format's layout, or a float type
+    dtype: str  # that the inputs may be rounded to
+    outputs: int  # of one matrix
+    inputs: int
+    normed: bool = False
+    gated: bool = False
+    experts: int = 0
+
+    @classmethod
+    def of(cls, rows: Rows, weight: Array | Quantized, dtype: DTypeLike, experts: int = 0) -> "Matmul":
+        if isinstance(weight, Quantized):
+            stored, dtype = weight.format.layout, jnp.dtype(dtype).name
+        else:
+            stored = dtype = weight.dtype.name
+        outputs, inputs = weight.shape[0] // (experts or 1), weight.shape[1]
+        return cls(stored, dtype, outputs, inputs, rows.gain is not None, rows.output_gate is not None, experts)
+
+    def __str__(self) -> str:
+        size = f"{self.experts} experts of " * bool(self.experts) + f"{self.outputs} x {self.inputs}"
+        kind = self.stored if self.stored == self.dtype else f"{self.stored} by {self.dtype}"
+        return f"matmul {size} {kind}" + _marks(norm=self.normed, gate=self.gated)
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: str  # of the pool: a float type, "int8" or "fp8"
+    windowed: bool = False
+    sinks: bool = False
+
+    @classmethod
+    def of(cls, tree: TreeInputs, past: PagedInputs, scoring: Scoring) -> "Attention":
+        pool, (*_, heads, size) = elements_of(past.pool), tree.queries.shape
+        dtype = "fp8" if pool.dtype == jnp.uint8 else pool.dtype.name
+        return cls(heads, pool.shape[2], size, dtype, bool(scoring.window), scoring.sinks is not None)
+
+    def __str__(self) -> str:
+        shape = f"{self.heads}/{self.kv_heads} heads of {self.head_size}"
+        return f"attention {shape} {self.dtype}" + _marks(window=self.windowed, sinks=self.sinks)
+
+
+@dataclass(frozen=True)
+class Rope:
+    heads: int
+    kv_heads: int
+    head_size: int
+    half: int  # the pairs that are turned
+    dtype: str  # of the keys and values
+    normed: bool = False
+
+    @classmethod
+    def of(cls, qkv: Array, kv_heads: int, turn: Turn, dtype: str) -> "Rope":
+        heads, size, normed = qkv.shape[1] - 2 * kv_heads, qkv.shape[2], turn.query_gain is not None
+        return cls(heads, kv_heads, size, len(turn.frequencies), rounded_keys(dtype), normed)
+
+    def __str__(self) -> str:
+        return f"rope {self.heads}/{self.kv_heads} heads of {self.head_size} {self.dtype}" + _marks(norm=self.normed)
+
+
+def rounded_keys(pool_dtype: str) -> str:
+    """The type in which a kernel hands back keys and values for such a pool."""
+    return pool_dtype if pool_dtype in ("bfloat16", "float16") else "float32"
+
+
+@dataclass(frozen=True)
+class Norm:
+    width: int
+
+    def __str__(self) -> str:
+        return f"norm {self.width} wide"
+
+
+@dataclass(frozen=True)
+class Delta:
+    key_heads: int
+    heads: int
+    key_size: int
+    value_size: int
+
+    @classmethod
+    def of(cls, states: States, steps: Steps) -> "Delta":
+        return cls(steps.keys.shape[-2], *states.pool.shape[2:])
+
+    def __str__(self) -> str:
+        return f"delta {self.heads}/{self.key_heads} heads of {self.key_size} x {self.value_size}"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    vocab_size: int
+
+    def __str__(self) -> str:
+        return f"sampling {self.vocab_size} tokens"
+
+
+Operation = Matmul | Attention | Rope | Norm | Delta | Sampling
+KINDS = {kind.__name__.lower(): kind for kind in (Matmul, Attention, Rope, Norm, Delta, Sampling)}
+EXAMPLES = (  # of each kind, at the shapes of Llama-3.1-8B and Qwen3.5-27B
+    Matmul("bfloat16", "bfloat16", 4096, 4096),
+    Attention(32, 8, 128, "bfloat16"),
+    Rope(32, 8, 128, 64, "bfloat16"),
+    Norm(128),
+    Delta(16, 48, 128, 128),
+    Sampling(128_256),
+)
+
+
+def kind_of(operation: Operation) -> str:
+    return type(operation).__name__.lower()
+
+
+def to_json(operation: Operation) -> dict[str, Any]:
+    return {"kind": kind_of(operation), **asdict(operation)}
+
+
+def from_json(fields: dict[str, Any]) -> Operation:
+    return KINDS[fields["kind"]](**{name: value for name, value in fields.items() if name != "kind"})

@@ -1,0 +1,92 @@
+"""How each kernel did on this kind of card, kept on disk for these versions of JAX and of the kernels."""
+
+import functools
+import hashlib
+import json
+import logging
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+from filelock import FileLock
+
+import pallas_kernels
+from jaxinfer.atomic import replacing_file
+from jaxinfer.backends.gpu.kernels import Card, Kernel
+from jaxinfer.backends.gpu.operations import Operation, from_json, to_json
+from jaxinfer.host import cache_folder
+from pallas_kernels import Tiles
+
+logger = logging.getLogger(__name__)
+
+_FORMAT_VERSION = 2
+
+
+class Result(NamedTuple):
+    kernel: Kernel
+    seconds: float = math.inf  # for 16 rows
+    same_bits: bool = False  # by design, and seen on the card: for a row alone, in a batch, in a tree and in a chunk
+    fault: str | None = None
+
+
+@dataclass
+class Results:
+    path: Path
+    of: dict[Operation, dict[Kernel, Result]] = field(default_factory=dict)
+    graphed: set[str] = field(default_factory=set)
+
+    @classmethod
+    def load(cls, card: Card) -> "Results":
+        device = jax.local_devices()[0]
+        key = (
+            _FORMAT_VERSION,
+            kernel_sources(),
+            jax.__version__,
+            device.client.platform_version,
+            device.device_kind,
+            card,
+        )
+        return cls._read(cache_folder() / f"kernels-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json")
+
+    @classmethod
+    def _read(cls, path: Path) -> "Results":
+        results = cls(path)
+        try:
+            saved = json.loads(path.read_bytes())
+            for operation, (name, tiles), seconds, same_bits, fault in saved["results"]:
+                result = Result(Kernel(name, Tiles(*tiles)), float(seconds), same_bits, fault)
+                results.of.setdefault(from_json(operation), {})[result.kernel] = result
+            results.graphed = set(saved["graphed"])
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            logger.warning("Checking the kernels again, as %s cannot be read (%r)", path, error)
+            return cls(path)
+        return results
+
+    def add(self, operation: Operation, result: Result) -> None:
+        self.of.setdefault(operation, {})[result.kernel] = result
+
+    def save(self) -> None:
+        """Keeps what other processes have saved meanwhile."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.path.with_suffix(".lock")), replacing_file(self.path) as fresh:
+                for operation, others in self._read(self.path).of.items():
+                    self.of[operation] = others | self.of.get(operation, {})
+                rows = [[to_json(operation), *one] for operation, each in self.of.items() for one in each.values()]
+                fresh.write_text(
+                    json.dumps({"version": _FORMAT_VERSION, "results": rows, "graphed": sorted(self.graphed)})
+                )
+        except OSError as error:
+            logger.warning("Cannot keep the kernels' results in %s: %s", self.path.parent, error.strerror)
+
+
+@functools.cache
+def kernel_sources() -> str:
+    """A digest. A kernel that has changed must be lowered and checked again."""
+    folders = Path(pallas_kernels.__file__).parent, Path(__file__).parent
+    files = sorted(path for folder in folders for path in folder.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

@@ -1,0 +1,144 @@
+"""The `pallas` route: each operation on the kernel that was chosen for it."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxinfer.backends.gpu import autotune
+from jaxinfer.backends.gpu.kernels import XLA, Card, Kernel, candidates
+from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Operation, Rope, Sampling
+from jaxinfer.backends.gpu.results import Result, Results
+from jaxinfer.backends.gpu.xla import GpuRoute
+from jaxinfer.ops.attention import PagedInputs, Scoring, TreeInputs
+from jaxinfer.ops.delta import DeltaInputs, States, Steps
+from jaxinfer.ops.experts import Picks
+from jaxinfer.ops.heads import Turn
+from jaxinfer.ops.quantized import Quantized
+from jaxinfer.ops.route import Route
+from jaxinfer.ops.rows import Rows
+from pallas_kernels import has_triton
+
+_ONE_GRAPH = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL",
+    "xla_gpu_graph_min_graph_size": 1,
+}
+
+
+@dataclass(frozen=True)
+class PallasRoute(GpuRoute):
+    """An operation that has not been checked on the card runs in XLA, unless `unchecked` names the kernels to trust."""
+
+    card: Card
+    unchecked: tuple[str, ...] = ()
+    chosen: tuple[tuple[Operation, Kernel, bool], ...] = ()  # and whether a row's bits were the same everywhere
+    graphed: frozenset[str] = frozenset()  # the loops that are one CUDA graph, branches and inner loops too
+
+    @property
+    def name(self) -> str:
+        return "pallas-interpret" if self.card.interpret else "pallas"
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return tuple(sorted({kernel.name for _, kernel, _ in self.chosen})) or (XLA.name,) * (not self.unchecked)
+
+    @property
+    def arithmetic(self) -> str:
+        if not any(name.startswith("mosaic") for name in self.kernels):
+            return self.name
+        return f"{self.name} {digest(sorted((str(operation), str(kernel)) for operation, kernel, _ in self.chosen))}"
+
+    @property
+    def ignores_neighbours(self) -> bool:
+        return bool(self.chosen) and all(same_bits for *_, same_bits in self.chosen)
+
+    @property
+    def gates_outputs(self) -> bool:
+        return True
+
+    def for_program(self, trace: Callable[[Route], object]) -> "PallasRoute":
+        needed = operations_of(trace, self.card)
+        if self.unchecked:
+            kernels = map(self.kernel_for, needed)
+            results = [
+                Result(one, same_bits=one.promises_same_bits(op)) for op, one in zip(needed, kernels, strict=True)
+            ]
+            graphed = self.graphed
+        else:
+            results, graphed = autotune.choose_kernels(needed, self.card), frozenset(Results.load(self.card).graphed)
+        chosen = tuple((op, result.kernel, result.same_bits) for op, result in zip(needed, results, strict=True))
+        return replace(self, chosen=chosen, graphed=graphed)
+
+    def kernel_for(self, operation: Operation) -> Kernel:
+        checked = (kernel for one, kernel, _ in self.chosen if one == operation)
+        trusted = (one for one in candidates(operation, self.card, on_request=True) if one.name in self.unchecked)
+        return next(checked, None) or next(trusted, XLA)
+
+    def _on(self, operation: Operation) -> GpuRoute:
+        return self.kernel_for(operation).route(self.card)
+
+    def loop_options(self, loop: object) -> tuple[tuple[str, Any], ...]:
+        return tuple(_ONE_GRAPH.items()) if self.graphed and digest(loop) in self.graphed else ()
+
+    def pool_dtype(self, dtype: str) -> str:
+        return dtype
+
+    def addressable_pages(self, pages: int, page_bytes: int) -> int:
+        """Triton indexes one-byte arrays of 2 to 4 GiB with signed 32-bit offsets, which overflow."""
+        if not has_triton() or pages * page_bytes <= 2**31:
+            return pages
+        return max(pages, 2**32 // page_bytes + 1) if "triton" in (*self.kernels, *self.unchecked) else pages
+
+    def prepare(self, rows: Rows) -> Array:
+        return rows.inputs() if rows.gain is None else self._on(Norm(rows.x.shape[1])).prepare(rows)
+
+    def linear(self, rows: Rows, weight: Array) -> Array:
+        return self._on(Matmul.of(rows, weight, weight.dtype)).linear(rows, weight)
+
+    def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
+        return self._on(Matmul.of(rows, weight, dtype)).quantized_linear(rows, weight, dtype)
+
+    def grouped_linear(self, rows: Rows, picks: Picks, weight: Array | Quantized, dtype: DTypeLike) -> Array:
+        return self._on(Matmul.of(rows, weight, dtype, picks.total)).grouped_linear(rows, picks, weight, dtype)
+
+    def split_heads(
+        self, qkv: Array, kv_heads: int, turn: Turn, live: Array, dtype: str = "float32"
+    ) -> tuple[Array, Array, Array]:
+        return self._on(Rope.of(qkv, kv_heads, turn, dtype)).split_heads(qkv, kv_heads, turn, live, dtype)
+
+    def attention(self, tree: TreeInputs, past: PagedInputs, scoring: Scoring) -> Array:
+        return self._on(Attention.of(tree, past, scoring)).attention(tree, past, scoring)
+
+    def delta_rule(self, tree: DeltaInputs, states: States, layer: Array) -> tuple[Array, Steps]:
+        return self._on(Delta.of(states, tree.earlier)).delta_rule(tree, states, layer)
+
+    def advance_states(self, states: States, steps: Steps, path: Array) -> Array:
+        return self._on(Delta.of(states, steps)).advance_states(states, steps, path)
+
+    def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
+        return self._on(Sampling(logits.shape[1])).summarize(logits, count, live)
+
+
+@dataclass(frozen=True, eq=False)
+class _Recorder(PallasRoute):
+    seen: dict[Operation, None] = field(default_factory=dict, repr=False)
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # so that no trace from JAX's cache is taken for its own
+
+    def kernel_for(self, operation: Operation) -> Kernel:
+        self.seen[operation] = None
+        return XLA
+
+
+def operations_of(trace: Callable[[Route], object], card: Card) -> list[Operation]:
+    """Those that `trace` asks of the route that it is given."""
+    recorder = _Recorder(card)
+    trace(recorder)
+    return list(recorder.seen)
+
+
+def digest(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:16]

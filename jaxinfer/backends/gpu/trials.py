@@ -1,0 +1,138 @@
+"""Tries kernels on the card, each in a process of its own, so that a crash or a hang costs only that trial.
+
+The processes compile side by side, and then run one at a time, so that their timings do not disturb each other.
+`jaxinfer.evals.kernel_trial` is the other end: it prints one line of JSON for each of the stages below.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxinfer.backends.gpu.kernels import Card, Kernel
+from jaxinfer.backends.gpu.operations import Operation, to_json
+from jaxinfer.backends.gpu.results import Result
+from jaxinfer.host import available_memory
+
+COMMAND = [sys.executable, "-P", "-m", "jaxinfer.evals.kernel_trial"]
+LIMITS_S = {"start": 120, "compile": 600, "run": 60}
+REPLY_MARK = "trial: "
+
+_MOST_AT_ONCE = 16
+_HOST_BYTES_EACH = 2 * 2**30
+_BYTES_EACH = 2**30  # of the card's memory, for a process's context and its compiler's own trials
+
+
+class Trial(NamedTuple):
+    operation: Operation
+    kernel: Kernel
+
+
+class NotTriedError(Exception):
+    """The trial says nothing about the kernel: its process could not start, or the card had no memory for it."""
+
+
+class _FaultError(Exception):
+    pass
+
+
+def run_trials(trials: Sequence[Trial], card: Card) -> Iterator[tuple[Trial, Result | NotTriedError]]:
+    at_once = _processes_at_once()
+    for first in range(0, len(trials), at_once):
+        with contextlib.ExitStack() as stack:
+            workers = [stack.enter_context(_Worker(trial, card)) for trial in trials[first : first + at_once]]
+            outcomes = [worker.attempt("start", "compile") for worker in workers]
+            for worker, outcome in zip(workers, outcomes, strict=True):
+                yield worker.trial, outcome or worker.run()
+
+
+def _processes_at_once() -> int:
+    """JAX takes three quarters of a card for this process, and the trials share the rest."""
+    spare = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**40) // 3
+    fitting = min(spare // _BYTES_EACH - 2, available_memory() // _HOST_BYTES_EACH)
+    return max(1, min(_MOST_AT_ONCE, os.cpu_count() or 1, fitting))
+
+
+class _Worker:
+    def __init__(self, trial: Trial, card: Card) -> None:
+        self.trial, self._errors = trial, tempfile.TemporaryFile()  # noqa: SIM115
+        self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._last: dict[str, Any] = {}
+        device = jax.local_devices()[0].local_hardware_id or 0
+        job = json.dumps(
+            {"operation": to_json(trial.operation), "kernel": trial.kernel, "card": card, "device": device}
+        )
+        environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
+        self._process = subprocess.Popen([*COMMAND, job], env=environment, bufsize=0, **pipes)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def __enter__(self) -> "_Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        self._errors.close()
+
+    def attempt(self, *stages: str) -> Result | NotTriedError | None:
+        """Returns None if the process got through the stages."""
+        for stage in stages:
+            try:
+                self._last = self._reply(stage)
+            except _FaultError as fault:
+                self._stop()
+                if stage == "start" or "RESOURCE_EXHAUSTED: Out of memory" in str(fault):
+                    return NotTriedError(str(fault))
+                return Result(self.trial.kernel, fault=str(fault))
+        return None
+
+    def run(self) -> Result | NotTriedError:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(b"\n")
+        failure, kernel = self.attempt("run"), self.trial.kernel
+        self._stop()
+        if failure:
+            return failure
+        return Result(
+            kernel, self._last["seconds"], self._last["same_bits"] and kernel.promises_same_bits(self.trial[0])
+        )
+
+    def _reply(self, stage: str) -> dict[str, Any]:
+        try:
+            reply = self._replies.get(timeout=LIMITS_S[stage])
+        except queue.Empty:
+            raise _FaultError(f"it did not {stage} within {LIMITS_S[stage]} s") from None
+        if reply is None:
+            status = self._process.wait()
+            self._errors.seek(0)
+            last_words = self._errors.read().decode(errors="replace").strip().splitlines()[-1:]
+            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise _FaultError(": ".join([f"it crashed ({how})", *(line[:200] for line in last_words)]))
+        if "fault" in reply:
+            raise _FaultError(reply["fault"])
+        return reply
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                if line.startswith(REPLY_MARK.encode()):  # a kernel or its compiler may print too
+                    self._replies.put(json.loads(line[len(REPLY_MARK) :]))
+        self._replies.put(None)
+
+    def _stop(self) -> None:
+        assert self._process.stdin
+        self._process.kill()
+        self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # the driver may hold on to a process with a hung kernel
+            self._process.wait(10)

@@ -1,0 +1,126 @@
+"""The `xla` route on a GPU: the reference's arithmetic, in forms that XLA compiles well there."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxinfer.ops import experts, sampling
+from jaxinfer.ops.codes import decode
+from jaxinfer.ops.quantized import Quantized
+from jaxinfer.ops.route import Route
+from jaxinfer.ops.rows import Rows
+
+_MOST_FUSED_ROWS = 16  # past this, widening a matrix once for the tensor cores costs less than multiplying without them
+_MOST_TOP = 16  # for more, XLA's top-k sorts the whole row
+_LIMBS = 3
+
+
+@dataclass(frozen=True)
+class GpuRoute(Route):
+    @property
+    def branches_wait_for_host(self) -> bool:
+        return True
+
+    def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
+        if len(rows.x) > _MOST_FUSED_ROWS:
+            return super().quantized_linear(rows, weight, dtype)
+        return rows.finish(_unpack_and_multiply(rows.inputs().astype(dtype), weight))
+
+    def grouped_linear(self, rows: Rows, picks: experts.Picks, weight: Array | Quantized, dtype: DTypeLike) -> Array:
+        """With few rows, each pick reads its own expert in place. With more, a loop skips those that nobody picked."""
+        x, chosen, outputs = rows.inputs(), picks.experts.ravel(), weight.shape[0] // picks.total
+
+        def multiply(expert: Array, x: Array) -> Array:
+            own, inputs = _matrix_of(weight, expert, picks.total), Rows(x, jnp.ones(len(x), bool))
+            return self.quantized_linear(inputs, own, dtype) if isinstance(own, Quantized) else self.linear(inputs, own)
+
+        def one_pick(expert: Array, x: Array) -> Array:
+            own = _matrix_of(weight, expert, picks.total)
+            if isinstance(own, Quantized):
+                return _unpack_and_multiply(x[None].astype(dtype), own)[0]
+            return jnp.sum(own.astype(jnp.float32) * x.astype(own.dtype).astype(jnp.float32), axis=1)
+
+        if len(chosen) > picks.total:
+            return experts.each_expert(x, picks, outputs, multiply)
+        return jax.vmap(one_pick)(jnp.maximum(chosen, 0), x.repeat(len(chosen) // len(x), axis=0))
+
+    def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> experts.Picks:
+        best, chosen = lax.top_k(logits, picks)
+        weights = jnp.exp(best - _log_sum_exp(best if normalized else logits)[:, None])
+        return experts.Picks(jnp.where(live[:, None], chosen, -1), weights, logits.shape[-1])
+
+    def mix_experts(self, outputs: Array, picks: experts.Picks, start: Array) -> Array:
+        """In the order of the picks. The order of a reduction would be XLA's to choose."""
+        weighted = outputs.reshape(*picks.experts.shape, -1) * picks.weights[..., None]
+        return start + functools.reduce(jnp.add, jnp.where(picks.experts[..., None] >= 0, weighted, 0).swapaxes(0, 1))
+
+    def convolve(self, inputs: Array, taps: Array, weights: Array, live: Array) -> Array:
+        rows = jnp.arange(len(inputs))[:, None]
+        return jax.nn.silu(functools.reduce(jnp.add, (inputs[rows, taps[..., at]] * w for at, w in enumerate(weights))))
+
+    def sample(
+        self,
+        logits: Array,
+        rule: sampling.SamplingRule,
+        positions: Array,
+        live: Array,
+        plan: sampling.RunPlan | None = None,
+    ) -> Array:
+        return sampling.sample(logits, rule, positions, plan, sum_in_any_order)
+
+    def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
+        best = lax.top_k(logits, min(count, _MOST_TOP))[1]
+        while (missing := count - best.shape[1]) > 0:
+            others = jnp.maximum(logits, jnp.finfo(logits.dtype).min).at[jnp.arange(len(logits))[:, None], best]
+            best = jnp.concatenate([best, lax.top_k(others.set(-jnp.inf), min(missing, _MOST_TOP))[1]], axis=1)
+        return _log_sum_exp(logits), best
+
+
+def sum_in_any_order(x: Array, where: Array | bool = True) -> Array:
+    """Sums values from 0 to 1 over the last axis, in fixed point. Integers give the same sum in any order."""
+    bits, total = min(31 - x.shape[-1].bit_length(), 24), jnp.float32(0)
+    is_nan = jnp.any(jnp.isnan(x) & where, axis=-1)
+    for limb in range(1, _LIMBS + 1):
+        digits = jnp.floor(x * 2.0**bits)
+        x = x * 2.0**bits - digits
+        total += jnp.where(where, digits.astype(jnp.int32), 0).sum(axis=-1).astype(jnp.float32) * 2.0 ** (-bits * limb)
+    return jnp.where(is_nan, jnp.nan, total)
+
+
+def _log_sum_exp(x: Array) -> Array:
+    peak = x.max(axis=-1, keepdims=True)
+    return peak[..., 0] + jnp.log(sum_in_any_order(jnp.exp(x - peak)))
+
+
+def _matrix_of(weight: Any, expert: Array, total: int) -> Any:
+    def own(array: Array, axis: int = 0) -> Array:
+        by_expert = array.reshape(*array.shape[:axis], total, -1, *array.shape[axis + 1 :])
+        return lax.dynamic_index_in_dim(by_expert, expert, axis, keepdims=False)
+
+    if not isinstance(weight, Quantized):
+        return own(weight)
+    scales, zeros = jax.tree.map(functools.partial(own, axis=1), (weight.scales, weight.zeros))
+    arrays = {"codes": own(weight.codes), "scales": scales, "zeros": zeros, "row_scales": own(weight.row_scales)}
+    return replace(weight, **arrays, shape=(weight.shape[0] // total, weight.shape[1]))
+
+
+def _unpack_and_multiply(x: Array, weight: Quantized) -> Array:
+    """One reduction that reads the codes. Before a matmul with scales by group, XLA writes out the widened matrix."""
+    kind, (groups, outputs) = weight.format, weight.scales.shape
+    codes = weight.codes.reshape(outputs, groups, -1)
+    planes = [decode(plane, kind.element) for plane in ([codes & 15, codes >> 4] if kind.bits == 4 else [codes])]
+    if kind.has_zeros:
+        shifts = jnp.arange(groups, dtype=jnp.uint8)[:, None] % 2 * 4
+        zeros = (weight.zeros.repeat(2, axis=0)[:groups] >> shifts & 15).T[..., None]
+        planes = [plane - zeros for plane in planes]
+    planes = [plane * decode(weight.scales.T, kind.scale)[..., None] for plane in planes]
+
+    x = jnp.pad(x, [(0, 0), (0, groups * kind.group - x.shape[1])]).reshape(len(x), groups, -1, len(planes))
+    products = [sum(plane * row[..., at].astype(jnp.float32) for at, plane in enumerate(planes)) for row in x]
+    sums = lax.reduce(products, [jnp.float32(0)] * len(x), lambda a, b: list(map(jnp.add, a, b)), (1, 2))
+    return jnp.stack(sums) * weight.row_scales

@@ -1,0 +1,286 @@
+"""The first half of attention: tiles of queries against blocks of pages, on the tensor cores."""
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.common import TARGET_PROGRAMS
+from pallas_kernels.mosaic.pipeline import Pipeline, publish_shared, swizzled
+from pallas_kernels.mosaic.registers import (
+    ACCUMULATOR,
+    Ref,
+    add_up,
+    by_rows,
+    full,
+    iota,
+    load,
+    load_spread,
+    spread,
+    store,
+)
+from pallas_kernels.mosaic.softmax import LOWEST, Softmax
+from pallas_kernels.mosaic.target import Target
+from pallas_kernels.mosaic.tensor_cores import dot, operand_type, split_into_terms
+from pallas_kernels.mosaic.weights import decode_e4m3
+
+PAGE_SIZE = 16
+TILE_ROWS = 64  # a row is one head of one token
+
+_STAGES = 2
+_TOKENS_IN_FLIGHT = 8  # whose queries are loaded together
+_BLOCK_BYTES = 16 * 1024  # of keys, so that the smallest shared memory holds two stages of keys and values
+_MOST_COLUMNS = 128  # of the values in one program; more would spill
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pages:
+    """A pool with all of its vectors as rows: the layer's keys by KV head, and then its values."""
+
+    pool: Any  # [rows, head_size]
+    scales: Any  # float32 [rows], for a pool of 8 bits
+    first_row: Any  # int32 [1], of the layer
+    table: Any  # int32 [sequences, pages of a sequence]
+    lengths: Any  # int32 [sequences]
+    slots: int = field(metadata={"static": True})  # rows of one head
+
+    def gather(self, rows: Array, dtype: DTypeLike) -> Array:
+        """Outside a kernel."""
+        return self.pool[rows] if self.scales is None else widen(self.pool[rows], self.scales[rows][..., None], dtype)
+
+
+def widen(codes: Array, scales: Array, dtype: DTypeLike) -> Array:
+    """What an 8-bit pool's codes stand for."""
+    values = codes.astype(jnp.int32).astype(jnp.float32) if codes.dtype == jnp.int8 else decode_e4m3(codes)
+    return (values * scales).astype(dtype)
+
+
+class QueryTiles(NamedTuple):
+    """A tile is consecutive tokens of one sequence. Tiles of any sequences and lengths can share a launch."""
+
+    sequence: Any  # int32 [tiles]
+    token: Any  # [tiles]: the first
+    first: Any  # [tiles]: the lowest position that any of its rows sees
+    end: Any  # [tiles]
+    row_first: Any  # [tiles, 64]
+    row_end: Any  # [tiles, 64]
+
+
+class _Scratch(NamedTuple):
+    queries: Any  # [64, head_size]
+    stored: Any  # [stages, 2, keys, head_size]
+    barriers: Any
+    converted: Any  # the terms of keys and of values; None if the tensor cores can read `stored`
+
+
+class _Settings(NamedTuple):
+    target: Target
+    dtype: Any  # of the keys and values, once an 8-bit pool's are widened
+    scale: float
+    splits: int
+    keys: int  # in a block
+    kv_heads: int
+    columns: int  # of the values, in one program
+
+    @property
+    def block_pages(self) -> int:
+        return self.keys // PAGE_SIZE
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.target, _STAGES, copies=2 * self.block_pages)
+
+
+def attend_to_blocks(
+    target: Target,
+    queries: Array,
+    tiles: QueryTiles,
+    cache: Pages,
+    chunk: Array | None,
+    dtype: DTypeLike,
+    tile_tokens: int,
+    scale: float,
+    splits: int,
+) -> Softmax:
+    """Returns [tiles, kv_heads, parts, pieces, 64, ...], with the values' columns cut into pieces.
+
+    Each part is a split. With enough tiles to fill the card there is one part, which holds all splits, joined in order.
+
+    Args:
+        queries: [tokens, kv_heads, group, head_size].
+        chunk: [sequences, 2, kv_heads, slots, head_size], which takes over from each sequence's last full page.
+    """
+    (_, kv_heads, _, size), (operand, terms) = queries.shape, operand_type(jnp.dtype(dtype))
+    keys = next((count for count in (64, 32) if count * size * 2 * terms**2 <= _BLOCK_BYTES), PAGE_SIZE)
+    columns = next(count for count in range(min(size, _MOST_COLUMNS), 0, -32) if size % count == 0)
+    settings = _Settings(target, dtype, scale, splits, keys, kv_heads, columns)
+    parts = splits if 2 * len(tiles.sequence) * kv_heads <= TARGET_PROGRAMS else 1
+
+    def kernel(queries: Ref, tiles: QueryTiles, cache: Pages, chunk: Ref, out: Softmax, scratch: _Scratch) -> None:
+        tile, head, part, piece = map(lax.axis_index, ("tile", "head", "part", "piece"))
+        program = _Program(settings, tiles, cache, chunk, scratch)
+        result = Softmax(*(ref.at[tile, head, part, piece] for ref in out))
+
+        def load_queries() -> None:
+            _load_queries(queries.at[pl.ds(tiles.token[tile], tile_tokens), head], scratch.queries)
+
+        def save(state: Softmax | None = None) -> None:
+            for ref, value in zip(result, state or program.nothing(), strict=True):
+                store(ref, value)
+
+        def one_split() -> None:
+            load_queries()
+            save(program.attend(part))
+
+        def join_split(split: Array) -> None:
+            state = program.attend(split)  # the earlier splits wait in memory, as the registers are full
+            save(Softmax.load(result, ACCUMULATOR).joined(state, ACCUMULATOR))
+
+        if parts == splits:
+            lax.cond(program.has_blocks(part), one_split, save)
+        else:
+            load_queries()
+            save()
+            pl.loop(0, splits)(lambda split: pl.when(program.has_blocks(split))(lambda: join_split(split)))
+
+    grid = {"tile": len(tiles.sequence), "head": kv_heads, "part": parts, "piece": size // columns}
+    column = jax.ShapeDtypeStruct((*grid.values(), TILE_ROWS), jnp.float32)
+    result = Softmax(column, column, jax.ShapeDtypeStruct((*column.shape, columns), jnp.float32))
+    scratch = _Scratch(
+        plgpu.SMEM((TILE_ROWS, size), dtype),
+        swizzled((_STAGES, 2, keys, size), cache.pool.dtype),
+        settings.pipeline.barriers(),
+        [[swizzled((keys, size), operand)] * terms] * 2 if cache.scales is not None or terms > 1 else None,
+    )
+    run = target.kernel(kernel, "attention_blocks", grid, out_type=[result], scratch_types=[scratch])
+    return run(queries, tiles, cache, chunk)[0]
+
+
+class _Program:
+    """One tile of queries and one KV head, inside the kernel."""
+
+    def __init__(self, settings: _Settings, tiles: QueryTiles, cache: Pages, chunk: Ref, scratch: _Scratch) -> None:
+        self.settings, self.cache, self.chunk, self.scratch = settings, cache, chunk, scratch
+        tile, self.head = lax.axis_index("tile"), lax.axis_index("head")
+        self.sequence, self.first, self.end = tiles.sequence[tile], tiles.first[tile], tiles.end[tile]
+        self.row_bounds = tiles.row_first.at[tile], tiles.row_end.at[tile]
+        self.first_row, self.length = cache.first_row[0], cache.lengths[self.sequence]
+        self.full_pages = lax.div(self.length, PAGE_SIZE)
+        self.operand, self.terms = operand_type(jnp.dtype(settings.dtype))
+
+    def nothing(self) -> Softmax:
+        return Softmax.empty((TILE_ROWS, self.settings.columns), ACCUMULATOR)
+
+    def has_blocks(self, split: Array) -> Array:
+        return self._first_block(split) * self.settings.keys < self.end
+
+    def attend(self, split: Array) -> Softmax:
+        settings, start = self.settings, self._first_block(split)
+        steps = lax.div(self.end - 1 - start * settings.keys, settings.splits * settings.keys) + 1
+        bounds = [load(bound, ACCUMULATOR.reduce(1)) for bound in self.row_bounds]
+
+        def copies(step: Array, slot: Array) -> list[tuple[Ref, Ref]]:
+            return [
+                (self.cache.pool.at[rows], self.scratch.stored.at[slot, side, pl.ds(at * PAGE_SIZE, PAGE_SIZE)])
+                for at in range(settings.block_pages)
+                for side, rows in enumerate(self._pool_rows(self._page(start + step * settings.splits, at)))
+            ]
+
+        def absorb(step: Array, slot: Array, state: Softmax) -> Softmax:
+            return self._absorb(start + step * settings.splits, slot, bounds, state)
+
+        return settings.pipeline.run(self.scratch.barriers, steps, copies, absorb, self.nothing())
+
+    def _first_block(self, split: Array) -> Array:
+        block, splits = lax.div(self.first, self.settings.keys), self.settings.splits
+        return block + lax.rem(split - lax.rem(block, splits) + splits, splits)
+
+    def _page(self, block: Array, index: Array | int) -> Array:
+        """A page outside the tile's span is masked, so its neighbour is read in its place."""
+        lowest, highest = lax.div(self.first, PAGE_SIZE), lax.div(self.end - 1, PAGE_SIZE)
+        return jnp.clip(block * self.settings.block_pages + index, lowest, highest)
+
+    def _pool_rows(self, page: Array) -> list[Any]:
+        """Of its keys, and of its values. Past the cached tokens, the table may hold anything."""
+        cache, kv_heads = self.cache, self.settings.kv_heads
+        slot = cache.table[self.sequence, lax.rem(page, cache.table.shape[1])] * PAGE_SIZE
+        slot = jnp.where(page * PAGE_SIZE < self.length, slot, 0)
+        starts = (self.first_row + (side * kv_heads + self.head) * cache.slots + slot for side in range(2))
+        return [pl.ds(pl.multiple_of(start, PAGE_SIZE), PAGE_SIZE) for start in starts]
+
+    def _absorb(self, block: Array, slot: Array, bounds: list[Array], state: Softmax) -> Softmax:
+        (target, _, scale, _, keys, _, columns), shape = self.settings, (TILE_ROWS, self.settings.keys)
+        key_terms, value_terms = self._operands(block, slot)
+        scores = self._scores(key_terms) * scale
+        positions = iota(shape, 1, ACCUMULATOR) + block * keys
+        first, end = (spread(bound, shape, 0, ACCUMULATOR) for bound in bounds)
+        visible = (positions >= first) & (positions < end)
+        state = state.raised_to(jnp.where(visible, scores, LOWEST).max(axis=1), ACCUMULATOR)
+        weights = jnp.where(visible, jnp.exp2(scores - spread(state.peak, shape, 0, ACCUMULATOR)), 0)
+        if columns < value_terms[0].shape[1]:
+            value_terms = [term.at[:, pl.ds(lax.axis_index("piece") * columns, columns)] for term in value_terms]
+        weighted = dot(target, state.weighted, split_into_terms(weights, self.operand, self.terms), value_terms)
+        return Softmax(state.peak, state.total + add_up(target, weights), weighted)
+
+    def _scores(self, key_terms: list[Ref]) -> Array:
+        """The queries are read again for each block, which leaves registers for the values' sums."""
+        scores, size = full((TILE_ROWS, self.settings.keys), 0, ACCUMULATOR), key_terms[0].shape[1]
+        width = math.gcd(size, 64)
+        for part in (pl.ds(first, width) for first in range(0, size, width)):
+            queries = split_into_terms(load(self.scratch.queries.at[:, part], ACCUMULATOR), self.operand, self.terms)
+            scores = dot(self.settings.target, scores, queries, [term.at[:, part].T for term in key_terms])
+        return scores
+
+    def _operands(self, block: Array, slot: Array) -> list[list[Ref]]:
+        """The terms of the block's keys and of its values. Most blocks of a 16-bit pool serve as they arrived."""
+        operands = self.scratch.converted or [[self.scratch.stored.at[slot, side]] for side in range(2)]
+        first, end = block * self.settings.keys, (block + 1) * self.settings.keys
+        is_whole = (first >= self.first) & (end <= jnp.minimum(self.end, self.full_pages * PAGE_SIZE))
+
+        @pl.when(True if self.scratch.converted else ~is_whole)
+        def rewrite() -> None:
+            pl.loop(0, self.settings.block_pages)(functools.partial(self._rewrite_page, block, slot, operands))
+            publish_shared(self.settings.target)
+
+        return operands
+
+    def _rewrite_page(self, block: Array, slot: Array, operands: list[list[Ref]], index: Array) -> None:
+        """Widens it, or takes it from the chunk; and zeroes the values that no row sees, which may be NaN."""
+        page, place = self._page(block, index), pl.ds(pl.multiple_of(index * PAGE_SIZE, PAGE_SIZE), PAGE_SIZE)
+        shape = PAGE_SIZE, self.cache.pool.shape[1]
+        layout = by_rows(*shape, lanes=8)
+
+        def cached() -> list[Array]:
+            sides = [load(self.scratch.stored.at[slot, side, place], layout) for side in range(2)]
+            if self.cache.scales is None:
+                return sides
+            scales = (load_spread(self.cache.scales.at[rows], shape, 0, layout) for rows in self._pool_rows(page))
+            return [widen(codes, own, self.settings.dtype) for codes, own in zip(sides, scales, strict=True)]
+
+        def new() -> list[Array]:
+            rows = pl.ds((page - self.full_pages) * PAGE_SIZE, PAGE_SIZE)
+            return [load(self.chunk.at[self.sequence, side, self.head, rows], layout) for side in range(2)]
+
+        keys, values = cached() if self.chunk is None else lax.cond(page < self.full_pages, cached, new)
+        positions = iota(shape, 0, layout) + page * PAGE_SIZE
+        values = jnp.where((positions >= self.first) & (positions < self.end), values, jnp.zeros_like(values))
+        for x, buffers in zip((keys, values), operands, strict=True):
+            for term, buffer in zip(split_into_terms(x, self.operand, self.terms), buffers, strict=True):
+                store(buffer.at[place], term)
+
+
+def _load_queries(queries: Ref, tile: Ref) -> None:
+    """From [tokens, group, head_size] to the first rows of [64, head_size]. No row's result depends on another."""
+    tokens, group, size = queries.shape
+    for first in range(0, tokens, _TOKENS_IN_FLIGHT):
+        some = range(first, min(first + _TOKENS_IN_FLIGHT, tokens))
+        for token, heads in [(token, load(queries.at[token], by_rows(group, size, lanes=32))) for token in some]:
+            store(tile.at[pl.ds(token * group, group)], heads.astype(tile.dtype))

@@ -1,0 +1,102 @@
+"""The second half of attention: each query's most recent keys, one by one, and then the sum with the older ones."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.mosaic.attention_blocks import Pages, widen
+from pallas_kernels.mosaic.registers import Ref, add_up, by_rows, full, load, spread, store
+from pallas_kernels.mosaic.softmax import LOWEST, Softmax
+from pallas_kernels.mosaic.target import Target
+
+RECENT = 16  # keys; the depth of the deepest tree
+_IN_FLIGHT = 8  # keys or splits whose loads overlap
+
+
+class RecentKeys(NamedTuple):
+    keys: Any  # [new tokens, kv_heads, head_size]
+    values: Any
+    sources: Any  # int32 [tokens, any]: a head's slot in the pool, or the bitwise not of a new token's index
+    counts: Any  # int32 [tokens]: 16 unless the sequence or the window is shorter; 0 for a dead token
+    places: Any  # int32 [tokens, 2]: the token's tile, and its first row there
+
+
+def attend_to_recent(
+    target: Target, queries: Array, recent: RecentKeys, cache: Pages, older: Softmax, sinks: Array | None, scale: float
+) -> Array:
+    """The finished attention, like `queries`: [tokens, kv_heads, group, head_size]. Sinks are [kv_heads, group]."""
+    tokens, kv_heads, group, size = queries.shape
+    (_, _, parts, pieces, _, columns), dtype = older.weighted.shape, recent.keys.dtype
+    shape, layout = (group, columns), by_rows(group, columns, lanes=32)
+
+    def kernel(queries: Ref, recent: RecentKeys, cache: Pages, older: Softmax, sinks: Ref, out: Ref) -> None:
+        token, head, piece = map(lax.axis_index, ("token", "head", "piece"))
+        count, first_row, own_columns = recent.counts[token], cache.first_row[0], pl.ds(piece * columns, columns)
+        every_piece = [pl.ds(first, columns) for first in range(0, size, columns)]
+
+        def fetch(source: Array) -> list[Array]:
+            """The key's pieces, and this program's piece of the value."""
+            wanted = [*((0, part) for part in every_piece), (1, own_columns)]
+
+            def cached(side: int, part: Any) -> Array:
+                row = first_row + (side * kv_heads + head) * cache.slots + source
+                x = load(cache.pool.at[row, part], layout.reduce(0))
+                return x if cache.scales is None else widen(x, cache.scales[row], dtype)
+
+            def new(side: int, part: Any) -> Array:
+                return load(recent[side].at[~source, head, part], layout.reduce(0))
+
+            return lax.cond(
+                source >= 0, lambda: [cached(*one) for one in wanted], lambda: [new(*one) for one in wanted]
+            )
+
+        def absorb_recent(step: Array, state: Softmax) -> Softmax:
+            indices = [step * _IN_FLIGHT + at for at in range(_IN_FLIGHT)]
+            for index, vectors in [(index, fetch(recent.sources[token, index])) for index in indices]:
+                *key, value = (spread(vector.astype(jnp.float32), shape, 1, layout) for vector in vectors)
+                products = functools.reduce(jnp.add, map(jnp.multiply, query, key))
+                present = full(shape[:1], count - index, layout.reduce(1), jnp.int32) > 0
+                score = jnp.where(present, add_up(target, products) * scale, LOWEST)
+                state = state.raised_to(score, layout)
+                weight = jnp.where(present, jnp.exp2(score - state.peak), 0)
+                state = Softmax(
+                    state.peak, state.total + weight, state.weighted + spread(weight, shape, 0, layout) * value
+                )
+            return state
+
+        def absorb_older(step: Array, state: Softmax, together: int) -> Softmax:
+            def read(part: Array) -> Softmax:
+                return Softmax.load(
+                    Softmax(*(ref.at[tile, head, part, piece, pl.ds(row, group)] for ref in older)), layout
+                )
+
+            for other in [read(step * together + at) for at in range(together)]:
+                state = state.joined(other, layout)
+            return state
+
+        tile, row = recent.places[token, 0], recent.places[token, 1]
+        query = [
+            load(queries.at[token, head, :, part], layout).astype(dtype).astype(jnp.float32) for part in every_piece
+        ]
+        together = next(size for size in range(_IN_FLIGHT, 0, -1) if parts % size == 0)
+        live_steps = jnp.where(count > 0, parts // together, 0)
+        state = lax.fori_loop(
+            0, live_steps, functools.partial(absorb_older, together=together), Softmax.empty(shape, layout)
+        )
+        state = lax.fori_loop(0, lax.div(count + _IN_FLIGHT - 1, _IN_FLIGHT), absorb_recent, state)
+        if sinks is not None:
+            sink = load(sinks.at[head], layout.reduce(1))
+            state = state.raised_to(sink, layout)
+            state = state._replace(total=state.total + jnp.exp2(sink - state.peak))
+        total = jnp.where(state.total == 0, full(shape[:1], 1, layout.reduce(1)), state.total)
+        store(out.at[token, head, :, own_columns], (state.weighted / spread(total, shape, 0, layout)).astype(out.dtype))
+
+    grid, result = (
+        {"token": tokens, "head": kv_heads, "piece": pieces},
+        jax.ShapeDtypeStruct(queries.shape, queries.dtype),
+    )
+    return target.kernel(kernel, "attention_recent", grid, out_type=result)(queries, recent, cache, older, sinks)

@@ -1,0 +1,100 @@
+"""RMS norms that no matmul follows, and RoPE. A row's sums have the same order whatever the other rows."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common import check_heads
+from pallas_kernels.mosaic.registers import Ref, add_up, by_rows, full, load, load_spread, spread, store
+from pallas_kernels.mosaic.target import Target
+
+_MOST_COLUMNS = 2048  # of a row in registers at once
+_MOST_HEADS = 16
+
+
+@functools.partial(jax.jit, static_argnames=["epsilon", "interpret", "target"])
+def rms_norm(x: Array, gain: Array, *, epsilon: float, interpret: bool = False, target: Target | None = None) -> Array:
+    """For float32 [rows, width] and [width]."""
+    (rows, width), card = x.shape, target or Target.default(interpret)
+    unit = math.gcd(width, 128)
+    columns = next(count for count in range(min(width, _MOST_COLUMNS) // unit * unit, 0, -unit) if width % count == 0)
+    shape = math.gcd(rows, 4 if columns > 256 else 16), columns
+    layout = by_rows(*shape, vector=math.gcd(columns, 4), lanes=32)
+
+    def kernel(x: Ref, gain: Ref, out: Ref) -> None:
+        own_rows = pl.ds(lax.axis_index("row") * shape[0], shape[0])
+
+        def add_squares(step: Array, total: Array) -> Array:
+            part = load(x.at[own_rows, pl.ds(step * columns, columns)], layout)
+            return total + add_up(card, part * part)
+
+        squares = lax.fori_loop(0, width // columns, add_squares, full(shape[:1], 0, layout.reduce(1)))
+        factor = spread(lax.rsqrt(squares * (1 / width) + epsilon), shape, 0, layout)
+
+        @pl.loop(0, width // columns)
+        def write(step: Array) -> None:
+            part = pl.ds(step * columns, columns)
+            gains = load_spread(gain.at[part], shape, 1, layout)
+            store(out.at[own_rows, part], load(x.at[own_rows, part], layout) * factor * gains)
+
+    result = jax.ShapeDtypeStruct(x.shape, jnp.float32)
+    return card.kernel(kernel, "rms_norm", {"row": rows // shape[0]}, out_type=result)(x, gain)
+
+
+@functools.partial(jax.jit, static_argnames=["kv_heads", "epsilon", "dtype", "interpret", "target", "query_dtype"])
+def split_heads(
+    qkv: Array,
+    cosines: Array,
+    sines: Array,
+    query_gain: Array | None = None,
+    key_gain: Array | None = None,
+    *,
+    kv_heads: int,
+    epsilon: float = 0.0,
+    dtype: str = "float32",
+    interpret: bool = False,
+    target: Target | None = None,
+    query_dtype: str | None = None,
+) -> tuple[Array, Array, Array]:
+    """Queries, keys and values in `dtype`. The first two go through an RMS norm if they have gains, and then RoPE.
+
+    Args:
+        qkv: float32 [rows, heads + 2 * kv_heads, head_size].
+        cosines, sines: float32 [rows, half]. They turn dimensions i and i + half, and leave any after those.
+        query_gain, key_gain: float32 [head_size].
+        query_dtype: if it differs from that of the keys and values.
+    """
+    counts, card = check_heads(qkv, cosines, sines, kv_heads), target or Target.default(interpret)
+    (rows, _, size), half = qkv.shape, cosines.shape[1]
+    heads = max(count for count in range(1, _MOST_HEADS + 1) if kv_heads % count == counts[0] % count == 0)
+    layout = by_rows(heads, size, vector=1, lanes=math.gcd(half, 32))  # so that a pair shares a lane
+
+    def kernel(qkv: Ref, angles: tuple[Ref, Ref], gains: tuple[Ref, Ref], *outputs: Ref) -> None:
+        row, first = lax.axis_index("row"), lax.axis_index("heads") * heads
+
+        def turned(x: Array, gain: Ref) -> Array:
+            if gain is not None:
+                factor = lax.rsqrt(add_up(card, x * x) * (1 / size) + epsilon)
+                x = x * spread(factor, x.shape, 0, layout) * load_spread(gain, x.shape, 1, layout)
+            if not half:
+                return x
+            cos, sin = (load_spread(ref.at[row], (heads, half), 1, layout) for ref in angles)
+            low, high, rest = x[:, :half], x[:, half : 2 * half], [x[:, 2 * half :]] if 2 * half < size else []
+            return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, *rest], axis=1)
+
+        def write(side: int) -> None:
+            x, out = load(qkv.at[row, pl.ds(first, heads)], layout), outputs[side]
+            x = turned(x, gains[side]) if side < 2 else x
+            store(out.at[row, pl.ds(first - sum(counts[:side]), heads)], x.astype(out.dtype))
+
+        for side in range(3):
+            pl.when((first >= sum(counts[:side])) & (first < sum(counts[: side + 1])))(functools.partial(write, side))
+
+    dtypes = query_dtype or dtype, dtype, dtype
+    results = [jax.ShapeDtypeStruct((rows, count, size), kind) for count, kind in zip(counts, dtypes, strict=True)]
+    run = card.kernel(kernel, "split_heads", {"row": rows, "heads": sum(counts) // heads}, out_type=results)
+    return tuple(run(qkv, (cosines, sines) if half else None, (query_gain, key_gain)))

@@ -1,0 +1,57 @@
+"""The card that a kernel is built for, and how a kernel is launched on it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+_HOPPER = 90
+
+
+class Target(NamedTuple):
+    capability: int  # 89 for sm_89
+    wgmma: bool = False  # Hopper's instruction, in place of `mma`
+    interpret: bool = False  # on any device, with the race detector on
+
+    @classmethod
+    def default(cls, interpret: bool = False) -> "Target":
+        """For JAX's default device."""
+        if interpret:
+            return cls(_HOPPER, interpret=True)
+        device = jax.local_devices()[0]
+        if not hasattr(device, "compute_capability"):
+            raise ValueError(
+                f"the kernels need an NVIDIA GPU, and JAX runs on {device.device_kind}; try interpret=True"
+            )
+        capability = int(device.compute_capability.replace(".", ""))
+        return cls(capability, wgmma=capability == _HOPPER)
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.capability >= _HOPPER
+
+    @property
+    def has_tma(self) -> bool:
+        """Older cards copy with `cp.async`, which the interpreter lacks."""
+        return self.capability >= _HOPPER or self.interpret
+
+    def kernel(
+        self,
+        body: Callable[..., None],
+        name: str,
+        grid: dict[str, int],
+        cluster: dict[str, int] | None = None,
+        **more: Any,
+    ) -> Any:
+        """`plgpu.kernel`, with one warpgroup in each program."""
+        return plgpu.kernel(
+            body,
+            grid=tuple(grid.values()),
+            grid_names=tuple(grid),
+            cluster=tuple((cluster or {}).values()),
+            cluster_names=tuple(cluster or {}),
+            interpret=plgpu.InterpretGPUParams(detect_races=True) if self.interpret else None,
+            kernel_name=name,
+            **more,
+        )

@@ -1,0 +1,70 @@
+"""One matrix product on the tensor cores, by `mma` or `wgmma`. A result's bits do not depend on the other columns."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.mosaic.registers import ACCUMULATOR, Ref, fragment, reinterpret
+from pallas_kernels.mosaic.target import Target
+
+FLOAT32_TERMS = 3  # of bfloat16, as the tensor cores do not take float32
+
+
+def operand_type(dtype: DTypeLike) -> tuple[DTypeLike, int]:
+    """The type that the tensor cores get for `dtype`, and the number of terms."""
+    return (jnp.bfloat16, FLOAT32_TERMS) if dtype == jnp.float32 else (dtype, 1)
+
+
+def split_into_terms(x: Array, dtype: DTypeLike, count: int) -> list[Array]:
+    """`count` arrays of `dtype`, largest first, whose sum is close to x."""
+    terms, dropped = [], 23 - jnp.finfo(dtype).nmant
+    for _ in range(count - 1):
+        # Rounded in its bits, as XLA may drop a conversion to a narrow type and back.
+        bits = lax.bitcast_convert_type(x, jnp.int32) + (1 << dropped - 1)
+        term = lax.bitcast_convert_type(bits & -(1 << dropped), jnp.float32)
+        terms.append(term.astype(dtype))
+        x -= term
+    return [*terms, x.astype(dtype)]
+
+
+def dot(target: Target, total: Array, left: Sequence[Array], right: Sequence[Ref]) -> Array:
+    """total + sum(left) @ sum(right), less the products of terms that are too small to matter.
+
+    Args:
+        total: float32 [64, n], in the accumulator's layout.
+        left: the terms of [64, k], as fragments.
+        right: the terms of [k, n], in swizzled shared memory.
+    """
+    orders = reversed(range(max(len(left), len(right))))
+    pairs = [(a, right[order - i]) for order in orders for i, a in enumerate(left) if 0 <= order - i < len(right)]
+    if not target.wgmma:
+        for a, b in pairs:
+            total = _mma(target, total, a, b)
+        return total
+
+    def accumulate(accumulator: Ref) -> Array:
+        if not target.interpret:  # the interpreter cannot set an accumulator, and starts it from zero
+            accumulator[...] = total
+        for a, b in pairs:
+            plgpu.wgmma(accumulator, plgpu.layout_cast(a, fragment(a.dtype)), b)
+        return total + accumulator[...] if target.interpret else plgpu.layout_cast(accumulator[...], ACCUMULATOR)
+
+    return pl.run_scoped(accumulate, plgpu.ACC(total.shape, total.dtype))
+
+
+def _mma(target: Target, total: Array, a: Array, b: Ref) -> Array:
+    if target.interpret:
+        return _interpreted_mma(total, a, b[...])
+    a = reinterpret(target, a, a.dtype, plgpu.Layout.MMA_LHS(a.dtype))
+    return plgpu.mma(total, a, plgpu.layout_cast(plgpu.load(b), plgpu.Layout.MMA_RHS(a.dtype)))
+
+
+def _interpreted_mma(total: Array, a: Array, b: Array) -> Array:
+    """The interpreter lacks `mma`. Like the instruction, this takes 8 columns at a time, whatever their number."""
+    a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+    products = [jnp.dot(a, b[:, first : first + 8], precision="highest") for first in range(0, b.shape[1], 8)]
+    return total + jnp.concatenate(products, axis=1)

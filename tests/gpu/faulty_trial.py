@@ -1,0 +1,27 @@
+"""A trial's process, in which the Mosaic RoPE kernel has the fault that the first argument names."""
+
+import os
+import sys
+import time
+
+import jax
+
+from jaxinfer.evals import kernel_trial
+from pallas_kernels import mosaic
+
+fault, sound = sys.argv.pop(1), mosaic.split_heads
+
+
+def faulty(qkv, *arguments, **options):
+    if fault == "refuse":
+        raise NotImplementedError("too large\nfor shared memory")
+    if fault == "abort":  # the compiler
+        os.abort()
+    if fault in ("crash", "hang"):  # the kernel, once it runs
+        jax.debug.callback(os.abort if fault == "crash" else lambda: time.sleep(600))
+    factor = {"wrong": 1.1, "nan": float("nan"), "other bits": 1 + len(qkv) * 2**-22}.get(fault, 1)
+    return sound(qkv * factor, *arguments, **options)
+
+
+mosaic.split_heads = faulty
+kernel_trial.main()
