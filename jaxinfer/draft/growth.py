@@ -73,7 +73,8 @@ class Growth(NamedTuple):
 
         start = self, *best_offer(self)
         if sequences.plan:  # asking the host whether to go on takes longer than adding a node of padding
-            return jax.lax.fori_loop(0, count, lambda _, carry: add_node(carry), start)[0]
+            # If XLA knows the size to be a counter, it copies each slice from the host, outside any CUDA graph.
+            return jax.lax.fori_loop(0, count, lambda _, carry: add_node(carry), jax.lax.optimization_barrier(start))[0]
         return jax.lax.while_loop(unfinished, add_node, start)[0]
 
     def revise(self, offers: Candidates, budget: Budget) -> "Growth":

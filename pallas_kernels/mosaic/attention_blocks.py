@@ -156,7 +156,8 @@ def attend_to_blocks(
     result = Softmax(column, column, jax.ShapeDtypeStruct((*column.shape, columns), jnp.float32))
     scratch = _Scratch(
         plgpu.SMEM((TILE_ROWS, size), dtype),
-        swizzled((_STAGES, 2, keys, size), cache.pool.dtype),
+        # cp.async shares a page among four warps, so its rows must be an even number of tiles.
+        swizzled((_STAGES, 2, keys, size), cache.pool.dtype, 64 if target.has_tma else math.gcd(size // 2, 64)),
         settings.pipeline.barriers(),
         [[swizzled((keys, size), operand)] * terms] * 2 if cache.scales is not None or terms > 1 else None,
     )

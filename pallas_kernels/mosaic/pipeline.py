@@ -24,7 +24,9 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, tile_columns: int = 64) -
     """Shared memory that the tensor cores read with no bank conflicts. Only this kind may be a copy's destination:
     without the tiling, cp.async takes its source to be contiguous."""
     itemsize = jnp.dtype(dtype).itemsize
-    swizzle = next(size for size in (128, 64, 32) if math.gcd(shape[-1], tile_columns) * itemsize % size == 0)
+    swizzle = math.gcd(math.gcd(shape[-1], tile_columns) * itemsize, 128)
+    if swizzle < 32:
+        raise ValueError(f"this card cannot copy rows of {shape[-1]} {jnp.dtype(dtype).name} to shared memory")
     transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 

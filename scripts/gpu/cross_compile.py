@@ -13,7 +13,7 @@ from unittest import mock
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
+from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_sharding, use_abstract_mesh
 
 
 class Card(NamedTuple):
@@ -24,7 +24,7 @@ class Card(NamedTuple):
 
 CARDS = {
     "sm_80": Card("NVIDIA A100", 80, 166_912),
-    "sm_89": Card("NVIDIA RTX 4090", 89, 101_376),
+    "sm_89": Card("NVIDIA GeForce RTX 4090", 89, 101_376),
     "sm_90": Card("NVIDIA H100", 90, 232_448),
     "sm_100": Card("NVIDIA B200", 100, 232_448),
     "sm_120": Card("NVIDIA RTX PRO 6000", 120, 101_376),
@@ -38,7 +38,7 @@ class _DeviceWithCapability(AbstractDevice):
 
 def lower_for(card: Card, program: Any, *arguments: Any) -> Any:
     """Lowers a jitted program. Only the shapes and types of its arrays matter."""
-    sharding = SingleDeviceSharding(_absent_device(card))
+    sharding = make_single_device_sharding(_absent_device(card))
 
     def placed(leaf: Any) -> Any:
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding) if hasattr(leaf, "shape") else leaf

@@ -43,6 +43,7 @@ SLOTS = 32  # as many as an engine has by default
 INT4, FP8 = FORMATS["int4"].layout, FORMATS["fp8"].layout
 OPERATIONS = {
     "few": [Matmul(INT4, "bfloat16", 256, 1024), Attention(8, 2, 64, "bfloat16")],
+    "one": [Matmul("bfloat16", "bfloat16", 64, 128)],
     "fp8": [Matmul(FP8, "bfloat16", 256, 512)],
     "fp4": [Matmul(FORMATS[name].layout, "bfloat16", 256, 512) for name in ("mxfp4", "nvfp4")],
     "rest": [Rope(8, 2, 64, 32, "bfloat16", True), Norm(256), Delta(1, 2, 128, 128)],
@@ -188,6 +189,12 @@ def engine(
             - memory.alias_size_in_bytes,
         }
     return report
+
+
+def per_layer(card, shape, quant):
+    """The report of a loop with two layers, and the launches that a third adds."""
+    two, three = (engine(card, shape, quant, layers=layers, programs=["decode"]) for layers in (2, 3))
+    return two | {"launches": three["decode"]["launches"] - two["decode"]["launches"]}
 
 
 if __name__ == "__main__":
