@@ -11,6 +11,7 @@ from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.costs import Costs
 from jaxinfer.decode.loop import State, decode, prefill
 from jaxinfer.draft.model import ModelDrafter
+from jaxinfer.ops.sampling import RunPlan
 from tests.checkpoints import torch_logits
 from tests.drafting import cpu_like, greedy_rows
 
@@ -110,3 +111,15 @@ def test_a_useless_model_is_given_up(model, damage):
     seconds = (drafted.ledger.draft_s + drafted.ledger.verify_s)[1]
     assert drafted.ledger.draft_s[1] > 0
     assert seconds < (WIDTH - 3) * CPU.verify[2] / 0.9
+
+
+def test_with_a_plan_it_catches_up_between_steps(model):
+    target = sharpened(model, 30)
+    state = start(target, target, rows(temperature=10.0))
+    behind = replace(state.draft.cache, lengths=jnp.zeros(2, jnp.int32))
+    planned = state.sequences._replace(plan=RunPlan(sampled=True))
+    lagging = state._replace(sequences=planned, draft=state.draft._replace(cache=behind))
+    assert propose(target, lagging).lags
+    actual, expected = (advance(target, target, one, CPU).sequences for one in (lagging, state))
+    np.testing.assert_array_equal(actual.tokens, expected.tokens)
+    assert (actual.steps < WIDTH // 3).all()  # sampled text leaves lookup nothing

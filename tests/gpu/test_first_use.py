@@ -1,20 +1,25 @@
 """What happens on a card's first use. The interpreter stands in for the card, in real processes."""
 
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 from jaxinfer import ModelError
-from jaxinfer.backends.gpu import trials
+from jaxinfer.backends.gpu import autotune, trials
 from jaxinfer.backends.gpu.autotune import best_of, choose_kernels
 from jaxinfer.backends.gpu.kernels import XLA, Card, Kernel, candidates
 from jaxinfer.backends.gpu.operations import EXAMPLES, Attention, Delta, Matmul, Rope
 from jaxinfer.backends.gpu.results import Result, Results
 from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.cli import info
+from jaxinfer.draft.lookup import Lookup
+from jaxinfer.evals import tuning
 from jaxinfer.evals.kernel_cases import cases_for
+from jaxinfer.evals.synthetic import SHAPES, random_model
+from jaxinfer.evals.tuning import TILINGS, try_one_graph, try_tilings
 from jaxinfer.formats import FORMATS
 from jaxinfer.ops.route import Route
 
@@ -140,3 +145,33 @@ def test_info_says_what_runs_each_operation_and_whether_the_tokens_are_the_same(
     facts = list(info._kernels(PallasRoute(CARD)))
     assert ("same tokens", "no: a batch or a draft may change the bits of rope") in facts
     assert ("", "not mosaic: it hung") in facts
+
+
+def test_tuning_keeps_a_faster_tiling_for_later_loads(monkeypatch):
+    operation, faster = Matmul("bfloat16", "bfloat16", 64, 128), Kernel("mosaic", TILINGS[1])
+
+    def timed(trials, card):
+        return [(trial, Result(trial.kernel, 0.5 if trial.kernel == faster else 1.0, True)) for trial in trials]
+
+    monkeypatch.setattr(autotune, "run_trials", timed)
+    route = route_for(operation)
+    assert route.kernel_for(operation) == MOSAIC
+    assert try_tilings(SimpleNamespace(route=route)) == [(operation, Result(faster, 0.5, True))]
+    assert route_for(operation).kernel_for(operation) == faster
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tiles", TILINGS)
+def test_each_tiling_is_right(tiles):
+    operation, kernel = Matmul(FORMATS["int4"].layout, "bfloat16", 128, 1024), Kernel("mosaic", tiles)
+    [(_, result)] = trials.run_trials([trials.Trial(operation, kernel)], CARD)
+    assert (result.fault, result.same_bits) == (None, True)
+
+
+def test_one_graph_is_refused_if_it_changes_a_token(monkeypatch):
+    model = jax.eval_shape(lambda: random_model(SHAPES["tiny"], PallasRoute(CARD), "float32", None))
+    for tokens, fault in ([1, 2], None), ([1, 3], "it changes the tokens"):
+        runs = {False: (2.0, [1, 2]), True: (1.0, tokens)}
+        monkeypatch.setattr(tuning, "try_loop", lambda model, _, runs=runs: runs[bool(model.route.graphed)])
+        trial = try_one_graph(model, Lookup())
+        assert (trial.fault, trial.is_faster) == (fault, fault is None)

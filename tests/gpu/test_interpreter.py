@@ -1,5 +1,9 @@
 """The Mosaic kernels in Pallas's interpreter, with its race detector on."""
 
+import re
+from inspect import Signature, signature
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -123,3 +127,15 @@ def test_a_shape_that_attention_cannot_take_is_named():
     tree, past = attention_inputs([3], 1, 1, 1, 48, "bfloat16")
     with pytest.raises(ValueError, match="a multiple of 32"):
         pallas_kernels.paged_tree_attention(*tree, *past, scale=1.0, interpret=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["float_matmul", "grouped_matmul", "paged_tree_attention", "quantized_matmul", "split_heads"]
+)
+def test_a_public_kernel_takes_what_its_triton_version_does(name):
+    pinned = (Path(__file__).parents[1] / "public_surface.txt").read_text()
+    [old] = re.findall(rf"pallas_kernels\.{name}(.*)\)", pinned)
+    parameters = [
+        one.replace(annotation=one.empty) for one in signature(getattr(pallas_kernels, name)).parameters.values()
+    ]
+    assert str(Signature(parameters)).startswith(old)
