@@ -154,12 +154,15 @@ def attend_to_blocks(
     grid = {"tile": len(tiles.sequence), "head": kv_heads, "part": parts, "piece": size // columns}
     column = jax.ShapeDtypeStruct((*grid.values(), TILE_ROWS), jnp.float32)
     result = Softmax(column, column, jax.ShapeDtypeStruct((*column.shape, columns), jnp.float32))
+    converts = cache.scales is not None or terms > 1
+    operand_tile = keys if target.wgmma else 64  # wgmma takes as many keys at once as a tile of values has columns
+    # cp.async shares a page among four warps, so its rows must be an even number of tiles.
+    stored_tile = (64 if converts else operand_tile) if target.has_tma else math.gcd(size // 2, 64)
     scratch = _Scratch(
         plgpu.SMEM((TILE_ROWS, size), dtype),
-        # cp.async shares a page among four warps, so its rows must be an even number of tiles.
-        swizzled((_STAGES, 2, keys, size), cache.pool.dtype, 64 if target.has_tma else math.gcd(size // 2, 64)),
+        swizzled((_STAGES, 2, keys, size), cache.pool.dtype, stored_tile),
         settings.pipeline.barriers(),
-        [[swizzled((keys, size), operand)] * terms] * 2 if cache.scales is not None or terms > 1 else None,
+        [[swizzled((keys, size), operand, operand_tile)] * terms] * 2 if converts else None,
     )
     run = target.kernel(kernel, "attention_blocks", grid, out_type=[result], scratch_types=[scratch])
     return run(queries, tiles, cache, chunk)[0]
