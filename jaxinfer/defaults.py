@@ -15,4 +15,4 @@ MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 300
 
 KV_DTYPES = ("int8", "fp8")
-METHODS = ("rtn", "gptq", "awq", "awq+gptq", "smoothquant", "qat")
+METHODS = ("auto", "rtn", "gptq", "awq", "awq+gptq", "smoothquant", "qat")

@@ -17,8 +17,10 @@ from jaxinfer.decode.loop import State, decode, prefill
 from jaxinfer.decode.sequences import Penalties, Sequences, Status
 from jaxinfer.draft import as_drafter
 from jaxinfer.errors import RequestError
+from jaxinfer.loading.shares import with_copies_tied
 from jaxinfer.models.decoder import forward, output_logits
 from jaxinfer.models.model import Model
+from jaxinfer.models.weights import Params
 from jaxinfer.ops.placement import WHOLE
 from jaxinfer.ops.route import Route
 from jaxinfer.ops.sampling import RunPlan, SamplingRule
@@ -39,12 +41,15 @@ class Generation(NamedTuple):
 
 
 def logits(model: Model, tokens: ArrayLike) -> Array:
-    """[batch, length] -> float32 [batch, length, vocab]. Differentiable when the model is not quantized."""
-    tokens = _as_token_matrix(tokens)
-    check_context(tokens.shape[1], model.config.context_length, new_tokens=0)
-    if _is_concrete(tokens):
+    """[batch, length] -> float32 [batch, length, vocab]. Differentiable when the model is not quantized.
+
+    An id outside the vocabulary raises `RequestError`. A traced one cannot, so its row is NaN from there on.
+    """
+    matrix = _as_token_matrix(tokens)
+    check_context(matrix.shape[1], model.config.context_length, new_tokens=0)
+    if _is_concrete(matrix):
         check_token_ids(np.unique(np.asarray(tokens)), model.config.vocab_size)
-    return _jit_logits(model, tokens)
+    return _jit_logits(model, matrix)
 
 
 def _causal_logits(model: Model, tokens: Array) -> Array:
@@ -54,8 +59,11 @@ def _causal_logits(model: Model, tokens: Array) -> Array:
 def _share_of_logits(model: Model, tokens: Array) -> Array:
     batch, length = tokens.shape
     mask = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch, length, length))
-    hidden, _ = forward(model, tokens, mask, model.empty_cache(batch, 0))
-    return output_logits(model, hidden, jnp.ones(tokens.shape, bool))
+    is_bad = (tokens < 0) | (tokens >= model.config.vocab_size)
+    hidden, _ = forward(model, jnp.where(is_bad, 0, tokens), mask, model.empty_cache(batch, 0))
+    # A factor, so that gradients turn NaN too.
+    poison = jnp.where(jnp.cumsum(is_bad, axis=1) > 0, jnp.float32(jnp.nan), 1)
+    return poison[..., None] * output_logits(model, hidden, jnp.ones(tokens.shape, bool))
 
 
 _differentiable_logits = jax.custom_jvp(_causal_logits)
@@ -70,11 +78,14 @@ def _logits_jvp(primals: tuple[Model, Array], tangents: tuple[Model, Any]) -> tu
         raise TypeError("a quantized model cannot be differentiated; load it with quant=None")
     if model.kv_dtype:
         raise TypeError("a model with an 8-bit cache cannot be differentiated; load it with kv_dtype=None")
-    return jax.jvp(
-        lambda params: _causal_logits(replace(model, params=params, route=Route()), tokens),
-        (model.params,),
-        (tangents[0].params,),
-    )
+
+    def of_params(params: Params) -> Array:
+        def share(model: Model, tokens: Array) -> Array:
+            return _share_of_logits(with_copies_tied(model), tokens)
+
+        return replace(model, params=params, route=Route()).on_each_device(share, WHOLE)(tokens)
+
+    return jax.jvp(of_params, (model.params,), (tangents[0].params,))
 
 
 def generate(
@@ -104,12 +115,12 @@ def generate(
             mean what they do in `SamplingParams`. Each is a scalar or [batch], and may be traced.
         draft: "lookup" (which "auto" means here), "none", a smaller `Model` with the same tokenizer, or a `Drafter`.
     """
-    tokens, lengths = _as_token_matrix(tokens), jnp.asarray(lengths, jnp.int32)
+    given, tokens, lengths = tokens, _as_token_matrix(tokens), jnp.asarray(lengths, jnp.int32)
     batch = len(tokens)
     if lengths.shape != (batch,):
         raise RequestError(f"lengths must have shape {[batch]}, not {list(lengths.shape)}")
     if _is_concrete(tokens) and _is_concrete(lengths):
-        _check_prompts(model, np.asarray(tokens), np.asarray(lengths))
+        _check_prompts(model, np.asarray(given), np.asarray(lengths))
     check_sampling_value("max_tokens", max_tokens)
     if temperature is None:
         temperature = 0.0 if key is None else 1.0
@@ -213,7 +224,8 @@ def _as_token_matrix(tokens: ArrayLike) -> Array:
     tokens = jnp.asarray(tokens)
     if tokens.ndim != 2 or tokens.size == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise RequestError(f"tokens must be integers of shape [batch, length], not {tokens.dtype} {list(tokens.shape)}")
-    return tokens.astype(jnp.int32)
+    narrow = tokens.astype(jnp.int32)
+    return jnp.where(narrow == tokens, narrow, -1) if tokens.dtype.itemsize > 4 else narrow
 
 
 def _check_prompts(model: Model, tokens: np.ndarray, lengths: np.ndarray) -> None:

@@ -1,15 +1,41 @@
 """Facts about the machine that the process runs on."""
 
+import atexit
+import functools
+import logging
 import os
 import platform
 import re
+import shutil
 import sys
+import tempfile
 from pathlib import Path
+
+from jaxinfer.permissions import writable_by_others
+
+logger = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
     """Where compiled code is kept. It is safe to delete."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxinfer"
+    return _trusted_folder(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jaxinfer")
+
+
+@functools.cache
+def _trusted_folder(wanted: Path) -> Path:
+    """Loading compiled code runs it. If another user could have put it there, the process gets its own folder."""
+    try:
+        for folder in (wanted.parent, wanted):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if (exposed := writable_by_others(wanted)) is None:
+            return wanted.resolve()
+        reason = f"another user can write to {exposed}"
+    except OSError as error:
+        reason = f"it cannot be made ({error.strerror})"
+    logger.warning("Compiling everything afresh, and not using %s, as %s; see XDG_CACHE_HOME", wanted, reason)
+    own = tempfile.mkdtemp(prefix="jaxinfer-")
+    atexit.register(shutil.rmtree, own, ignore_errors=True)
+    return Path(own)
 
 
 def available_memory() -> int:

@@ -9,14 +9,19 @@ import numpy as np
 
 from jaxinfer.cache.paged import PAGE_SIZE
 
-Key = bytes  # names a full page by all the tokens up to its end
+Key = bytes  # names a full page by its scope and all the tokens up to its end
 
 
-def extend_keys(keys: list[Key], tokens: Sequence[int]) -> None:
+def scope_of(salt: str | None) -> bytes:
+    """Requests share nothing across scopes. Those with no salt have the empty one."""
+    return hashlib.sha256(b"cache_salt:" + salt.encode(errors="surrogatepass")).digest() if salt else b""
+
+
+def extend_keys(keys: list[Key], tokens: Sequence[int], scope: bytes = b"") -> None:
     """Adds those of the full pages that have none yet. With SHA-256, no prompt can be made to pass for another."""
     for start in range(len(keys) * PAGE_SIZE, len(tokens) - PAGE_SIZE + 1, PAGE_SIZE):
         page = np.array(tokens[start : start + PAGE_SIZE], "<u4")
-        keys.append(hashlib.sha256((keys[-1] if keys else b"") + page.tobytes()).digest())
+        keys.append(hashlib.sha256((keys[-1] if keys else scope) + page.tobytes()).digest())
 
 
 class PageAllocator:

@@ -19,6 +19,7 @@ import xxhash
 
 from jaxinfer.errors import ModelError
 from jaxinfer.ops.memory import host_buffer
+from jaxinfer.permissions import make_private
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +41,12 @@ class SnapshotFolder:
         self.max_bytes = max_bytes
         try:
             self._make_private()
-            self._room = self._make_room(0)
         except OSError as error:
             raise ModelError(f"cannot keep snapshots in {parent}: {error.strerror}; see --cache-dir") from error
         self._writer = ThreadPoolExecutor(1, "jaxinfer-snapshots")  # Python waits for it before it exits
         self._pending: dict[str, Future[None]] = {}
         self._slots = threading.Semaphore(_MOST_PENDING)
+        self._room = 0  # so nothing is counted, or evicted, before the first write
         self._failing = False
 
     @property
@@ -107,10 +108,7 @@ class SnapshotFolder:
 
     def _make_private(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.path.mkdir(mode=0o700, exist_ok=True)
-        if hasattr(os, "geteuid") and {self.path.lstat().st_uid, self.path.stat().st_uid} != {os.geteuid()}:
-            raise PermissionError(0, f"{self.path.name} there belongs to another user")
-        self.path.chmod(0o700)
+        make_private(self.path)
         tempfile.TemporaryFile(dir=self.path).close()
 
     def _write(self, name: str, arrays: Sequence[np.ndarray], age: int) -> None:

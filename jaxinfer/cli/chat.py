@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.options import model_options, sampling_options
-from jaxinfer.cli.output import complain, note_speed, write
-from jaxinfer.cli.startup import load_llm, note, warm_up
+from jaxinfer.cli.options import model_options, sampling_options, was_given
+from jaxinfer.cli.output import complain, harmless, note_speed, write
+from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults, warm_up
 from jaxinfer.errors import ContextError, JaxinferError
 from jaxinfer.inputs.files import STANDARD_INPUT, read_lines, sound
 
@@ -28,11 +28,17 @@ _THOUGHT = re.compile(r"^\s*<think>.*?</think>\s*", re.DOTALL)  # models expect 
 @model_options
 @sampling_options()
 def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) -> None:
-    """Talk with the model. Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves."""
+    """Talk with the model. Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves.
+
+    Sampling options that you leave out take the values in the model's generation_config.json, if it has any.
+    """
     from jaxinfer.engine.params import SamplingParams
 
     params = SamplingParams(**sampling)
     llm = load_llm(model)
+    if defaults := {name: value for name, value in llm.sampling_defaults.items() if not was_given(name)}:
+        note_sampling_defaults(defaults)
+        params = SamplingParams(**sampling | defaults)
     opening = [{"role": "system", "content": system}] if system else []
     llm.tokenizer.encode_chat([*opening, {"role": "user", "content": ""}])  # fails now if the model cannot chat
     warm_up(llm, params=params)
@@ -90,7 +96,7 @@ def _show_reply(stream: "Stream") -> str:
     try:
         for chunk in stream:
             shown.append(chunk)
-            write(chunk)
+            write(harmless(chunk))
     finally:
         write("\n")
     if stream.completion:

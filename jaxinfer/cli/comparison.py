@@ -38,14 +38,16 @@ text_options = gather(
 def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `LLM` for the baseline. It checks both models now, as the second loads only much later."""
     from jaxinfer.loading.blueprint import Blueprint
-    from jaxinfer.loading.checkpoint import original_name
     from jaxinfer.loading.draft import first_difference
+    from jaxinfer.loading.provenance import find_original, original_name
     from jaxinfer.loading.source import open_source
     from jaxinfer.loading.tokenizer import require_tokenizer
 
     own_the_process()
     source = open_source(model["model"])
-    blueprint, name = Blueprint.read(source), baseline["baseline"] or original_name(source)
+    blueprint, name = Blueprint.read(source), baseline["baseline"] or find_original(source)
+    if name is None:
+        raise ModelError(f"{source.name} was made from a folder called {original_name(source)}; give it as --baseline")
     blueprint.choose_format(model["quant"])
     settings = {"model": name, "quant": baseline["baseline_quant"], "kv_dtype": baseline["baseline_kv_dtype"]}
     settings["route"] = baseline["baseline_route"] or model["route"]

@@ -1,8 +1,10 @@
 """From --tensor-parallel and the options for several hosts to a mesh."""
 
 import contextlib
+import functools
 import os
 import re
+import socket
 import sys
 from typing import TYPE_CHECKING
 
@@ -24,13 +26,16 @@ def join_hosts(devices: int, coordinator: str | None, hosts: int | None, host_in
         raise click.UsageError(f"--host-index must be below --hosts, {hosts}, and is {host_index}")
     if devices % hosts:
         raise click.UsageError(f"--tensor-parallel counts the devices of all {hosts} hosts, so it cannot be {devices}")
+    address = _own_address(coordinator, is_first=host_index == 0)
     import jax
 
     click.secho(f"Waiting for {hosts} hosts at {coordinator}", err=True, dim=True)
     # The CPU's collectives announce themselves on descriptor 1, so Python's output moves to a copy of it.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
     os.dup2(2, 1)
-    jax.distributed.initialize(coordinator, hosts, host_index, coordinator_bind_address=_bound(coordinator))
+    # JAX would listen on every interface.
+    jax.distributed.initialize(coordinator, hosts, host_index, coordinator_bind_address=_bind_address(coordinator))
+    _bind_cpu_collectives(address)
     _split_the_cpu(devices // hosts)
 
 
@@ -53,9 +58,38 @@ def make_mesh(devices: int, option: str = "--tensor-parallel") -> "Mesh | None":
     return Mesh(chosen, [AXIS])
 
 
-def _bound(coordinator: str) -> str | None:
-    """JAX would listen on every interface, even for a coordinator on loopback."""
-    return coordinator if coordinator.startswith(("127.", "localhost:", "[::1]")) else None
+def _bind_address(coordinator: str) -> str:
+    return os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator)
+
+
+def _own_address(coordinator: str, *, is_first: bool) -> str | None:
+    """That of the interface by which this host reaches the coordinator. None if its name does not resolve yet."""
+    host, _, port = coordinator.rpartition(":")
+    must_listen = is_first and _bind_address(coordinator) == coordinator
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            if must_listen:
+                probe.bind(address)
+            probe.connect(address)  # a datagram socket only chooses its route, and sends nothing
+            return probe.getsockname()[0]
+    except (OSError, UnicodeError) as error:
+        if must_listen:
+            raise click.UsageError(f"--coordinator must be an address of host 0, and {host} is not: {error}") from error
+        return None
+
+
+def _bind_cpu_collectives(address: str | None) -> None:
+    """Gloo listens too, by default wherever the machine's name points. JAX has no public setting for that."""
+    import jax.extend.backend
+    from jax._src import distributed, xla_bridge
+    from jaxlib import _jax
+
+    if jax.config.jax_cpu_collectives_implementation == "gloo":  # type: ignore[attr-defined]
+        assert distributed.global_state.client is not None
+        collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+        make_client = functools.partial(xla_bridge.make_cpu_client, collectives)
+        jax.extend.backend.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
 def _split_the_cpu(devices: int) -> None:

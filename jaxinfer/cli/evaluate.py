@@ -123,9 +123,9 @@ def consistency(prompts_file: Path | None, model: dict[str, Any], as_json: bool)
     prompts, llm = _prompts(prompts_file), load_llm(model)
     check_prompts(llm, prompts, raw=not llm.tokenizer.can_chat)
     with stages() as stage:
-        same = consistency(llm, reply_to(llm, prompts, stage("Replies")))
-    summary = "Of {} replies, {} are the same without drafting, {} without caching, and {} when repeated".format(*same)
-    _print({"model": describe(llm, model), **same._asdict()}, summary, as_json)
+        same = consistency(llm, reply_to(llm, prompts, stage("Replies"))).counts()
+    summary = "Of {} replies, {} are the same without drafting, {} without caching, and {} when repeated"
+    _print({"model": describe(llm, model), **same}, summary.format(*same.values()), as_json)
 
 
 @evaluate.command()
@@ -156,6 +156,7 @@ def gate(
     as_json: bool,
 ) -> None:
     """Run all of them on a baseline and on the model, and exit with 1 on a regression."""
+    from jaxinfer.cli.advice import next_steps
     from jaxinfer.evals.gate import Limits, Suite, judge, run_suite
     from jaxinfer.evals.recall import default_lengths
 
@@ -173,11 +174,14 @@ def gate(
 
     before, after = results
     lines = judge(before, after, Limits(max_kl, max_perplexity_rise, max_gsm8k_drop, max_slowdown))
-    failed = any(line.verdict == "FAIL" for line in lines)
+    failed = [line.measure for line in lines if line.verdict == "FAIL"]
+    advice = list(next_steps(failed, model, settings["model"]))
     report = {"before": names[0], "after": names[1], "passed": not failed, "lines": [one._asdict() for one in lines]}
     report["gsm8k_right"] = {"before": before.solved, "after": after.solved}
-    _print(report, f"Before: {names[0]}\nAfter:  {names[1]}\n\n{_table(lines)}\n\n{_conclusion(lines)}", as_json)
-    sys.exit(failed)
+    report["next_steps"] = advice
+    summary = f"Before: {names[0]}\nAfter:  {names[1]}\n\n{_table(lines)}\n\n{_conclusion(lines)}"
+    _print(report, "\n".join([summary, *advice]), as_json)
+    sys.exit(bool(failed))
 
 
 def _problems(file: Path | None, count: int | None) -> list["Problem"]:

@@ -14,7 +14,7 @@ import click
 
 from jaxinfer.cli.devices import join_hosts
 from jaxinfer.cli.options import host_options, model_options, sampling_options
-from jaxinfer.cli.output import complain, note_sources, note_speed, paint, write, write_json
+from jaxinfer.cli.output import complain, harmless, note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import load_llm, warm_up
 from jaxinfer.errors import JaxinferError, RequestError
 from jaxinfer.inputs.files import STANDARD_INPUT, Placed, read_text
@@ -131,7 +131,7 @@ def _show(stream: "Stream | RequestError", place: str, *, as_json: bool, show_dr
     try:
         for chunk in stream:
             if not as_json:
-                write(paint(chunk, stream.source) if show_draft else chunk)
+                write(paint(harmless(chunk), stream.source if show_draft else None))
     finally:
         if not as_json:
             write("\n")

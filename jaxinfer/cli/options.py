@@ -27,11 +27,14 @@ tensor_parallel_option = click.option(
 )
 
 
+def was_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) == ParameterSource.COMMANDLINE
+
+
 def refuse_idle(*names: str, when: str) -> None:
     """Fails if one of these options was given."""
-    context = click.get_current_context()
-    for option in context.command.params:
-        if option.name in names and context.get_parameter_source(option.name) == ParameterSource.COMMANDLINE:
+    for option in click.get_current_context().command.params:
+        if option.name in names and was_given(option.name):
             raise click.UsageError(f"{option.opts[0]} has no effect {when}")
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import sys
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -14,12 +15,20 @@ if TYPE_CHECKING:
     from jaxinfer.engine.completion import Completion
 
 _SOURCE_COLOURS = {"lookup": "green", "model": "cyan"}
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def write(text: str) -> None:
     """Unlike click.echo, it passes on exactly what the model wrote."""
     sys.stdout.write(text.encode(sys.stdout.encoding or "utf-8", "replace").decode(sys.stdout.encoding or "utf-8"))
     sys.stdout.flush()
+
+
+def harmless(text: str) -> str:
+    """A terminal would obey the escape sequences in a reply, so there they are spelled out. A pipe gets them as is."""
+    if not sys.stdout.isatty():
+        return text
+    return _CONTROL_CHARACTERS.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
 
 
 def complain(message: str) -> None:

@@ -18,7 +18,12 @@ from jaxinfer.train.options import Training
 @click.command()
 @model_option
 @click.option("--quant", type=click.Choice(QUANTS), default="int4", help="The format; fp4 is nvfp4.")
-@click.option("--method", type=click.Choice(METHODS), default="rtn", help="rtn rounds, qat trains, the rest calibrate.")
+@click.option(
+    "--method",
+    type=click.Choice(METHODS),
+    default="auto",
+    help="rtn rounds, qat trains, and the rest calibrate. auto is awq+gptq at four bits or with --data, and else rtn.",
+)
 @click.option(
     "--data", type=INPUT_FILE, help="Their text, plain or as JSON Lines. To calibrate, the model can write it."
 )
@@ -39,8 +44,9 @@ def quantize(
     training: dict[str, Any],
 ) -> None:
     """Write a quantized checkpoint, which -m then loads. The options from --minutes on are for qat."""
-    from jaxinfer.quantizing.run import quantize
+    from jaxinfer.quantizing.run import choose_method, quantize
 
+    method = choose_method(method, quant, has_data=data is not None)
     if method in ("rtn", "qat"):
         refuse_idle("calibration_tokens", when=f"with --method {method}")
     own_the_process()

@@ -1,21 +1,51 @@
 """`jaxinfer serve`."""
 
 import math
+import re
 from typing import Any
 
 import click
 
 from jaxinfer.cli.devices import join_hosts
 from jaxinfer.cli.options import host_options, model_options
-from jaxinfer.cli.startup import load_llm, note, warm_up
+from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults, warm_up
 
 _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's cap on a CPU does not apply
+
+
+class _Matching(click.types.StringParamType):
+    """Text of a given form. An environment variable holds one value on each line."""
+
+    envvar_list_splitter = "\n"
+
+    def __init__(self, pattern: str, complaint: str) -> None:
+        self._pattern, self._complaint = pattern, complaint
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not re.fullmatch(self._pattern, value):
+            self.fail(self._complaint, param, ctx)
+        return value
+
+
+_KEY = _Matching(r"\S(.*\S)?", "it is empty, or has space around it")
+_HOST = _Matching(r"\*|(\*\.)?[\w.-]+|\[[\w:.]+\]", "give a name with no scheme or port, such as llm.example.com")
+_ORIGIN = _Matching(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host with no path, such as http://localhost:3000")
 
 
 @click.command()
 @click.option("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in; set a key then.")
 @click.option("--port", default=8000, type=click.IntRange(0, 65535), help="0 takes a free one.")
-@click.option("--api-key", envvar="JAXINFER_API_KEY", show_envvar=True, help="Clients must send it.")
+@click.option(
+    "--api-key",
+    "api_keys",
+    type=_KEY,
+    multiple=True,
+    envvar="JAXINFER_API_KEY",
+    show_envvar=True,
+    help="Clients must send it. May be given several times; keys share no cache.",
+)
+@click.option("--allow-host", type=_HOST, multiple=True, help="A further name by which clients may reach the server.")
+@click.option("--allow-origin", type=_ORIGIN, multiple=True, help="The origin of a web page that may call the server.")
 @click.option("--name", help="The model's name in the API; by default that of --model.")
 @click.option("--max-queue", default=256, type=click.IntRange(min=0), help="Sequences that may wait; more get 429.")
 @click.option("--max-body-mb", default=4.0, type=click.FloatRange(0.001, 1000), help="A larger request gets 413.")
@@ -25,7 +55,9 @@ _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's ca
 def serve(
     host: str,
     port: int,
-    api_key: str | None,
+    api_keys: tuple[str, ...],
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
     name: str | None,
     max_queue: int,
     max_body_mb: float,
@@ -34,25 +66,27 @@ def serve(
     hosts: dict[str, Any],
 ) -> None:
     """Serve the model with OpenAI's API."""
-    if api_key is not None and not (api_key and api_key == api_key.strip()):
-        raise click.BadParameter("it is empty, or has space around it", param_hint="--api-key")
     if math.isnan(max_body_mb + drain_seconds):
         raise click.UsageError("--max-body-mb and --drain-seconds must be numbers")
     try:
+        from jaxinfer.engine.params import SamplingParams
         from jaxinfer.server.app import Service
         from jaxinfer.server.limits import Limits
-        from jaxinfer.server.process import Server, bind, is_loopback, listen
+        from jaxinfer.server.process import Server, access_to, bind, is_loopback, listen
         from jaxinfer.server.relay import follow
     except ModuleNotFoundError as error:
         raise click.ClickException(f"serve needs {error.name}; install jaxinfer with its `serve` extra") from error
 
     bound = None if hosts["host_index"] else bind(host, port)
-    if bound and not (api_key or is_loopback(bound)):
+    if bound and not (api_keys or is_loopback(bound)):
         note(f"Anyone who can reach {host} can use this model; see --api-key")
     if model["cache_tokens"] is None and model["cache_fraction"] is None:
         model["cache_fraction"] = _CACHE_FRACTION
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model)
+    if defaults := llm.sampling_defaults:
+        note_sampling_defaults(defaults)
+        warm_up(llm, model["max_batch"], llm.context_length, SamplingParams.from_model(llm))
     warm_up(llm, model["max_batch"], llm.context_length)
     if bound is None:
         note("Following the first host")
@@ -62,10 +96,13 @@ def serve(
         note("The chat template knows no tools, so a request's tools are described in its system message")
 
     limits = Limits(int(max_body_mb * 1e6), max_queue, model["max_batch"], llm.context_length)
-    server = Server(Service(llm, name or model["model"], limits), api_key, drain_seconds)
+    access = access_to(bound, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
+    server = Server(Service(llm, name or model["model"], limits), access, drain_seconds)
     note(
         f"Limits: {limits.context} tokens of context, {llm.cache_tokens} in the cache, {limits.batch} running, "
         f"{limits.queue} waiting, {max_body_mb:g} MB a request"
     )
+    if "*" not in access.hosts:
+        note(f"It answers only to the names {', '.join(dict.fromkeys(access.hosts))}; see --allow-host")
     note(f"Serving at {listen(bound)}")
     server.run([bound])

@@ -44,10 +44,10 @@ def own_the_process() -> None:
 
     if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    shelf.folder = cache_folder() / "programs"
     logger = logging.getLogger("jaxinfer")
     logger.handlers, logger.propagate = [_NoteHandler()], False
     logger.setLevel(logging.INFO)
+    shelf.folder = cache_folder() / "programs"
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -101,6 +101,11 @@ def load_llm(options: Mapping[str, Any]) -> "LLM":
     if llm.context_length < (longest := llm.model.config.context_length):
         note(f"The cache holds {llm.cache_tokens} of the model's {longest} tokens of context; see --cache-tokens")
     return llm
+
+
+def note_sampling_defaults(settings: Mapping[str, Any]) -> None:
+    listed = ", ".join(f"{name} {value:g}" for name, value in settings.items())
+    note(f"Sampling defaults from generation_config.json: {listed}")
 
 
 def check_prompts(llm: "LLM", prompts: Iterable[FilePrompt], *, raw: bool = False) -> None:

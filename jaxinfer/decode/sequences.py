@@ -47,6 +47,7 @@ class Sequences(NamedTuple):
     steps: Array
     rule: SamplingRule
     penalties: Penalties
+    scopes: Array  # uint32 [batch, 2], from `cache_salt`. What one scope teaches a drafter must not serve another
     bias: Bias | None = None
     speculative: Array | None = None  # a row that is not gets a tree of one node
     alternatives: Alternatives | None = None
@@ -74,6 +75,7 @@ class Sequences(NamedTuple):
             steps=each(0, jnp.int32),
             rule=SamplingRule(each(0), each(0, jnp.int32), each(1), each(0), jnp.zeros((batch, 2), jnp.uint32)),
             penalties=Penalties(each(1), each(0), each(0)),
+            scopes=jnp.zeros((batch, 2), jnp.uint32),
         )
 
     @property

@@ -69,8 +69,9 @@ class Tables(NamedTuple):
         before = before.at[:, 0].set(sequences.tokens_at(sequences.lengths[:, None] - 2)[:, 0])
         seen = Candidates(verdict.successors, verdict.probabilities)
         valid = tree.live & jnp.isfinite(verdict.probabilities).all(axis=-1)
-        singles = self.singles.refresh(tree.tokens.astype(jnp.uint32), seen, valid)
-        return Tables(singles, self.pairs.refresh(_pair_key(before, tree.tokens), seen, valid))
+        scopes = sequences.scopes[:, None]
+        singles = self.singles.refresh(scopes, tree.tokens, seen, valid)
+        return Tables(singles, self.pairs.refresh(scopes, _pair_key(before, tree.tokens), seen, valid))
 
     def guess(self, sequences: Sequences, tip: Tip) -> Candidates:
         matches, before, token, _ = tip
@@ -82,8 +83,8 @@ class Tables(NamedTuple):
         odds = _ODDS_PER_MATCHED_TOKEN * jnp.maximum(length.astype(jnp.float32) - 0.5, 0)
         copy_chance = odds / (1 + odds)
 
-        pair = self.pairs.get(_pair_key(before, token)).scaled(_PAIR_TRUST)
-        single = self.singles.get(token.astype(jnp.uint32)).scaled(_SINGLE_TRUST * (1 - pair.chances.sum(axis=-1)))
+        pair = self.pairs.get(sequences.scopes, _pair_key(before, token)).scaled(_PAIR_TRUST)
+        single = self.singles.get(sequences.scopes, token).scaled(_SINGLE_TRUST * (1 - pair.chances.sum(axis=-1)))
         copy = Candidates(sequences.tokens_at(end[:, None] + 1), copy_chance[:, None])
         return merge(copy, pair.scaled(1 - copy_chance), single.scaled(1 - copy_chance)).best(GUESSES)
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,25 +13,35 @@ _NEWEST_SHARE = 0.3  # of an entry's running average
 
 
 class SuccessorTable(NamedTuple):
-    """A key lives at key % rows, and evicts any other key there."""
+    """A hash table by scope and key, in which an entry evicts any other at its row."""
 
-    keys: Array  # uint32 [rows]
+    tags: Array  # uint32 [rows, 3]: the scope's two words, and the key
     entries: Candidates  # [rows, SUCCESSORS]
 
     @classmethod
     def empty(cls, rows: int) -> "SuccessorTable":
-        entries = Candidates(jnp.zeros((rows, SUCCESSORS), jnp.int32), jnp.zeros((rows, SUCCESSORS), jnp.float32))
-        return cls(jnp.zeros(rows, jnp.uint32), entries)
+        return cls(jnp.zeros((rows, 3), jnp.uint32), Candidates.none(rows, SUCCESSORS))
 
-    def get(self, keys: Array) -> Candidates:
-        rows = keys % len(self.keys)
-        return Candidates(self.entries.tokens[rows], self.entries.chances[rows]).scaled(self.keys[rows] == keys)
+    def get(self, scopes: Array, keys: Array) -> Candidates:
+        """`scopes` is [..., 2], and broadcasts against `keys`."""
+        rows, tags = self._locate(scopes, keys)
+        found = Candidates(self.entries.tokens[rows], self.entries.chances[rows])
+        is_own = jnp.all(self.tags[rows] == tags, axis=-1, keepdims=True)
+        return Candidates(*(jnp.where(is_own, field, 0) for field in found))
 
-    def refresh(self, keys: Array, seen: Candidates, valid: Array) -> "SuccessorTable":
+    def refresh(self, scopes: Array, keys: Array, seen: Candidates, valid: Array) -> "SuccessorTable":
         """Blends `seen` into the entries of `keys`, where `valid`."""
-        known = self.get(keys)
+        known = self.get(scopes, keys)
         share = jnp.where(known.chances[..., 0] > 0, _NEWEST_SHARE, 1)
         blended = merge(seen.scaled(share), known.scaled(1 - share)).best(SUCCESSORS)
-        rows = jnp.where(valid, keys % len(self.keys), len(self.keys))
-        entries = (old.at[rows].set(new, mode="drop") for old, new in zip(self.entries, blended, strict=True))
-        return SuccessorTable(self.keys.at[rows].set(keys, mode="drop"), Candidates(*entries))
+        rows, tags = self._locate(scopes, keys)
+        rows = jnp.where(valid, rows, len(self.tags))
+        # One writer for each row. A GPU could otherwise pair one scope's tag with another's entry.
+        is_overwritten = jnp.triu(rows.ravel()[:, None] == rows.ravel(), k=1).any(axis=1).reshape(rows.shape)
+        rows = jnp.where(is_overwritten, len(self.tags), rows)
+        return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), self, SuccessorTable(tags, blended))
+
+    def _locate(self, scopes: Array, keys: Array) -> tuple[Array, Array]:
+        """Each scope scatters its keys in its own way, so an eviction does not tell which key another one used."""
+        tags = jnp.stack(jnp.broadcast_arrays(scopes[..., 0], scopes[..., 1], keys.astype(jnp.uint32)), axis=-1)
+        return (tags[..., 2] * (tags[..., 0] | 1) + tags[..., 1]) % len(self.tags), tags

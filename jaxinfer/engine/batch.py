@@ -83,12 +83,14 @@ def pack(requests: Sequence[Request], shape: Shape, blank: Notes, plan: RunPlan 
     def param(name: str, dtype: type = np.float32, padding: float = 0) -> Any:
         return column(lambda one: getattr(one.params, name), dtype, padding)
 
-    tokens, page_table, seeds = zeros(width), zeros(pages_for(width)), zeros(2, dtype=np.uint32)
+    tokens, page_table = zeros(width), zeros(pages_for(width))
+    seeds, scopes = zeros(2, dtype=np.uint32), zeros(2, dtype=np.uint32)
     biased_ids, biases = zeros(MAX_BIASED_TOKENS), zeros(MAX_BIASED_TOKENS, dtype=np.float32)
     for row, request in enumerate(requests):
         pages = request.lease.pages[: page_table.shape[1]]
         tokens[row, : len(request.tokens)], page_table[row, : len(pages)] = request.tokens, pages
         seeds[row] = divmod(request.seed, 1 << 32)
+        scopes[row] = divmod(int.from_bytes(request.scope[:8]), 1 << 32)
         if biased := request.params.logit_bias:
             biased_ids[row, : len(biased)], biases[row, : len(biased)] = list(biased), list(biased.values())
 
@@ -107,6 +109,7 @@ def pack(requests: Sequence[Request], shape: Shape, blank: Notes, plan: RunPlan 
         penalties=Penalties(
             param("repetition_penalty", padding=1), param("frequency_penalty"), param("presence_penalty")
         ),
+        scopes=scopes,
         bias=Bias(biased_ids, biases),
         speculative=param("speculative", bool),
         alternatives=Alternatives(param("top_logprobs", bool), zeros(*ranked), zeros(*ranked, dtype=np.float32)),

@@ -16,9 +16,9 @@ from jaxinfer.engine.programs import models_of
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
 from jaxinfer.loading.blueprint import check_quant
-from jaxinfer.loading.checkpoint import original_name
 from jaxinfer.loading.draft import DraftSource, known_sibling, open_draft
 from jaxinfer.loading.model import Progress
+from jaxinfer.loading.provenance import original_name
 from jaxinfer.loading.source import Source
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.loading.tokenizer import Tokenizer

@@ -30,6 +30,7 @@ from jaxinfer.engine.stream import Stream, complete_all
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.chat import Message
+from jaxinfer.loading.generation_config import read_sampling_defaults
 from jaxinfer.loading.model import Progress, read_model
 from jaxinfer.loading.replacement import with_params
 from jaxinfer.loading.source import open_source
@@ -98,10 +99,11 @@ class LLM:
             raise ModelError("cache_dir keeps the prefix cache on disk, so it cannot go with prefix_cache off")
         if cache_dir is not None and Placement.on(mesh).spans_hosts:
             raise ModelError("cache_dir needs all of the mesh on one host")
-        folder = None if cache_dir is None else SnapshotFolder(Path(cache_dir), int(cache_dir_gb * 1e9))
-        blueprint = Blueprint.read(source := open_source(model))
+        self._source = source = open_source(model)
+        blueprint = Blueprint.read(source)
         self.tokenizer = tokenizer = require_tokenizer(source)
         choice = DraftChoice(draft, draft_quant, draft_lookup, source, tokenizer)
+        folder = None if cache_dir is None else SnapshotFolder(Path(cache_dir), int(cache_dir_gb * 1e9))
         target = read_model(blueprint, tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
 
         placement = target.placement
@@ -141,6 +143,11 @@ class LLM:
     def drafter(self) -> Drafter:
         """The pytree, which `jaxinfer.generate` takes too."""
         return self._drafter
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The fields of `SamplingParams` that the model's generation_config.json sets; see `from_model` there."""
+        return read_sampling_defaults(self._source)
 
     @property
     def cache_bytes(self) -> int:

@@ -69,7 +69,7 @@ class Pager:
         self.resize(request, lease.cached)
         request.reached = max(request.reached, lease.cached)
         if self.shares:
-            extend_keys(request.keys, request.tokens)
+            extend_keys(request.keys, request.tokens, request.scope)
             for index in range(lease.published, self._shareable(lease) // PAGE_SIZE):
                 self.allocator.publish(lease.pages[index], request.keys[index])
                 if self.archive:
@@ -93,7 +93,7 @@ class Pager:
     def _may_reuse(self, request: Request, index: int) -> bool:
         if not self.shares or (index + 1) * PAGE_SIZE > request.reusable:
             return False
-        extend_keys(request.keys, request.tokens)
+        extend_keys(request.keys, request.tokens, request.scope)
         return True
 
     def _adopt(self, request: Request) -> None:

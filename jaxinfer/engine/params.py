@@ -2,10 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Self
 
 from jaxinfer.decode.limits import check_sampling_value
 from jaxinfer.defaults import DEFAULT_MAX_TOKENS, MAX_BIASED_TOKENS
 from jaxinfer.errors import RequestError
+from jaxinfer.loading.generation_config import read_sampling_defaults
+from jaxinfer.loading.source import open_source
+
+if TYPE_CHECKING:
+    from jaxinfer.engine.llm import LLM
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +34,7 @@ class SamplingParams:
         top_logprobs: how many of the likeliest tokens to report at each position, up to 20.
         prompt_logprobs: scores the prompt's tokens too. The prefix cache cannot supply those.
         speculative: False verifies no guesses for this request. The output is the same.
+        cache_salt: only requests with the same one share cached pages, snapshots and what lookup has learned.
     """
 
     max_tokens: int = DEFAULT_MAX_TOKENS
@@ -43,12 +51,24 @@ class SamplingParams:
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     speculative: bool = True
+    cache_salt: str | None = None
+
+    @classmethod
+    def from_model(cls, model: "LLM | str | PathLike[str]", **overrides: Any) -> Self:
+        """The sampling settings of the model's generation_config.json, with `overrides` on top."""
+        stated = (
+            read_sampling_defaults(open_source(model)) if isinstance(model, str | PathLike) else model.sampling_defaults
+        )
+        return cls(**stated | overrides)
 
     def __post_init__(self) -> None:
         for name, value in ((one.name, getattr(self, one.name)) for one in fields(self)):
             if name in ("prompt_logprobs", "speculative"):
                 if not isinstance(value, bool):
                     raise RequestError(f"{name} must be True or False, not {value!r}")
+            elif name == "cache_salt":
+                if not isinstance(value, str | None):
+                    raise RequestError(f"cache_salt must be text, not {value!r:.80}")
             elif name not in ("stop", "logit_bias") and (name, value) != ("seed", None):
                 check_sampling_value(name, value)
         self._settle_stop()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxinfer.cache.allocator import Key
+from jaxinfer.cache.allocator import Key, scope_of
 from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Status
 from jaxinfer.engine.completion import Completion, FinishReason, Stats
@@ -65,6 +65,7 @@ class Request:
         self.prompt_length = len(prompt)
         self.limit = min(len(prompt) + params.max_tokens, context_length)
         self.tokens = list(prompt)  # then the output
+        self.scope = scope_of(params.cache_salt)
         self.keys: list[Key] = []  # of their full pages
         self.lease = Lease()
         self.cached_tokens = 0  # of the prompt, that it never had to compute

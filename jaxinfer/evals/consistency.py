@@ -18,13 +18,21 @@ _MAX_TOKENS = 64
 _BATCH = 8
 
 
-class Consistency(NamedTuple):
-    """How many greedy replies come out the same."""
+class Agreement(NamedTuple):
+    """Between greedy replies, and the same made in another way."""
 
+    same: int
+    widest_gap: float = 0.0  # where a pair parts: how far the less likely token's logit is below the best
+
+
+class Consistency(NamedTuple):
     prompts: int
-    without_drafting: int  # and in batches
-    without_caching: int  # from one pass over the whole text, which reads no page
-    when_repeated: int  # which takes the prompt from the prefix cache, if that is on
+    without_drafting: Agreement  # and in batches
+    without_caching: Agreement  # from one pass over the whole text, which reads no page
+    when_repeated: Agreement  # which takes the prompt from the prefix cache, if that is on
+
+    def counts(self) -> dict[str, int]:
+        return {name: one.same if isinstance(one, Agreement) else one for name, one in self._asdict().items()}
 
 
 def reply_to(llm: LLM, prompts: Sequence[FilePrompt], progress: Progress | None = None) -> list[Completion]:
@@ -41,30 +49,35 @@ def reply_to(llm: LLM, prompts: Sequence[FilePrompt], progress: Progress | None 
 
 def consistency(llm: LLM, replies: Sequence[Completion]) -> Consistency:
     batches = [replies[start : start + _BATCH] for start in range(0, len(replies), _BATCH)]
-    return Consistency(
-        len(replies),
-        sum(_count_same_without_drafting(llm.model, batch) for batch in batches),
-        sum(_is_same_without_caching(llm.model, one) for one in replies),
-        sum(_is_same_when_repeated(llm, one) for one in replies),
-    )
+    undrafted = [row for batch in batches for row in _without_drafting(llm.model, batch)]
+    gaps = []  # [replies, ways]
+    for reply, plain in zip(replies, undrafted, strict=True):
+        scores = _logits_along(llm.model, reply)
+        (again,) = llm.generate([reply.prompt_token_ids], SamplingParams(max_tokens=len(reply.token_ids)))
+        ways = plain, scores.argmax(axis=-1).tolist(), again.token_ids
+        gaps.append([_gap_at_parting(scores, reply.token_ids, other) for other in ways])
+    parted = ([gap for gap in way if gap is not None] for way in zip(*gaps, strict=True))
+    return Consistency(len(replies), *(Agreement(len(replies) - len(one), np.max([0, *one]).item()) for one in parted))
 
 
-def _is_same_when_repeated(llm: LLM, reply: Completion) -> bool:
-    (again,) = llm.generate([reply.prompt_token_ids], SamplingParams(max_tokens=len(reply.token_ids)))
-    return again.token_ids == reply.token_ids
+def _gap_at_parting(scores: np.ndarray, reply: list[int], other: list[int]) -> float | None:
+    """None if they never part. What follows the first difference says nothing, as the two go on from other texts."""
+    for row, *tokens in zip(scores, reply, other, strict=False):
+        if tokens[0] != tokens[1]:
+            return float(row.max() - row[tokens].min())
+    return None
 
 
-def _count_same_without_drafting(model: Model, replies: Sequence[Completion]) -> int:
+def _without_drafting(model: Model, replies: Sequence[Completion]) -> list[list[int]]:
     prompts = [one.prompt_token_ids for one in replies]
     lengths = np.array([len(prompt) for prompt in prompts])
-    plain = functional.generate(model, _padded(prompts), lengths, max_tokens=_MAX_TOKENS, draft="none")
-    rows = zip(replies, plain.tokens.tolist(), strict=True)
-    return sum(row[: len(one.token_ids)] == one.token_ids for one, row in rows)
+    return functional.generate(model, _padded(prompts), lengths, max_tokens=_MAX_TOKENS, draft="none").tokens.tolist()
 
 
-def _is_same_without_caching(model: Model, reply: Completion) -> bool:
+def _logits_along(model: Model, reply: Completion) -> np.ndarray:
+    """[the reply's tokens, vocab]: those that choose each."""
     scores = functional.logits(model, np.array([reply.prompt_token_ids + reply.token_ids]))
-    return scores[0, len(reply.prompt_token_ids) - 1 : -1, : model.token_count].argmax(-1).tolist() == reply.token_ids
+    return np.asarray(scores[0, len(reply.prompt_token_ids) - 1 : -1, : model.token_count])
 
 
 def _padded(rows: Sequence[list[int]]) -> np.ndarray:

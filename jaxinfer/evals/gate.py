@@ -19,6 +19,8 @@ from jaxinfer.loading.model import Progress
 
 Verdict = Literal["ok", "FAIL", "unsure", "not run", ""]
 
+NEAR_TIE = 0.125  # between two logits: one step of bfloat16 at their usual size, from 16 to 32
+
 
 @dataclass(frozen=True)
 class Suite:
@@ -120,12 +122,14 @@ def judge_gsm8k(before: Sequence[bool], after: Sequence[bool], tolerance: float)
 
 
 def _judge_consistency(measure: str, name: str, before: Results, after: Results) -> Line:
-    old, new = (f"{getattr(one.consistency, name)} of {one.consistency.prompts}" for one in (before, after))
-    if getattr(after.consistency, name) == after.consistency.prompts:
+    old, new = (f"{getattr(one.consistency, name).same} of {one.consistency.prompts}" for one in (before, after))
+    same, gap = getattr(after.consistency, name)
+    if same == after.consistency.prompts:
         return Line(measure, old, new, "ok")
     if after.promises_consistency:
         return Line(measure, old, new, "FAIL")
-    return Line(measure, old, new, "unsure", "on this route, rounding may part them")
+    remark = f"they part at logits up to {gap:.3f} apart; on this route, rounding explains {NEAR_TIE:g}"
+    return Line(measure, old, new, _verdict(gap <= NEAR_TIE), remark)
 
 
 def _verdict(passed: bool) -> Verdict:

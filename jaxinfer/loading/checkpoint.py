@@ -5,18 +5,14 @@ checkpoints/README.md defines the format. Whatever an earlier version wrote must
 
 import contextlib
 import json
-import os
-import shutil
-import uuid
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
-from jaxinfer.atomic import replacing_folder
 from jaxinfer.errors import ModelError, first_line
 from jaxinfer.formats import LAYOUTS, Format
 from jaxinfer.loading.array_store import ArrayReader, save_arrays
@@ -26,12 +22,11 @@ from jaxinfer.models.weights import Spec, specs
 from jaxinfer.ops.quantized import Quantized
 
 VERSION = 1
-_MANIFEST, _WEIGHTS, _PLAIN = "jaxinfer.json", "weights", "plain"
-_COMPANIONS = (
+MANIFEST, _WEIGHTS, _PLAIN = "jaxinfer.json", "weights", "plain"
+COMPANIONS = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 )
-MODEL_FILES = (_MANIFEST, _WEIGHTS, *_COMPANIONS)
 DRAFTER_FILES = ("jaxinfer-drafter.json", "config.json", "model.safetensors")
 
 HostWeight = np.ndarray | Quantized
@@ -46,13 +41,14 @@ class Manifest:
     made: Mapping[str, Any]  # how, and from what
     layouts: Mapping[str, str]  # by weight
     checksums: Mapping[str, int]
-    file_sizes: Mapping[str, int]
+    file_sizes: Mapping[str, int]  # of those under weights/
+    companions: Mapping[str, int] | None  # the CRC-32 of each other file as it was written; earlier releases gave none
 
     @classmethod
     def find(cls, source: Source) -> "Manifest | None":
-        if not source.has(_MANIFEST):
+        if not source.has(MANIFEST):
             return None
-        stated, path = source.read_json(_MANIFEST), source.folder / _MANIFEST
+        stated, path = source.read_json(MANIFEST), source.folder / MANIFEST
         if type(version := stated.get("version")) is int and version > VERSION:
             raise ModelError(
                 f"{path} has format version {version}, and this jaxinfer reads up to {VERSION}; upgrade it"
@@ -66,7 +62,8 @@ class Manifest:
                 "files": dict(sizes),
             }:
                 if all(layout in (_PLAIN, *LAYOUTS) for layout in layouts.values()) and all(map(is_inside, sizes)):
-                    return cls(made, layouts, sums, sizes)
+                    companions = stated.get("companions")
+                    return cls(made, layouts, sums, sizes, companions if isinstance(companions, dict) else None)
         raise ModelError(f"{path} is damaged; copy the checkpoint again, or make it anew")
 
     @property
@@ -76,18 +73,12 @@ class Manifest:
         return LAYOUTS[max(layouts, key=layouts.count)] if layouts else None
 
 
-def original_name(source: Source) -> str:
-    """The model that a checkpoint was made from, or else the source's own name."""
-    manifest = Manifest.find(source)
-    return str(manifest.made.get("source", source.name)) if manifest else source.name
-
-
 class CheckpointWeights:
     def __init__(self, source: Source, manifest: Manifest, config: Config) -> None:
         self._name, self._manifest = source.name, manifest
         self.config = replace(config, tied_head=config.tied_head and "head" not in manifest.layouts)
         if strays := set(map(weight_name, specs(self.config))) ^ manifest.layouts.keys():
-            raise ModelError(f"config.json and {_MANIFEST} of {source.name} disagree on whether it has {min(strays)}")
+            raise ModelError(f"config.json and {MANIFEST} of {source.name} disagree on whether it has {min(strays)}")
         for file, size in manifest.file_sizes.items():
             if (actual := source.path(file).stat().st_size) != size:
                 raise self._damaged(f"{file} has {actual} of {size} bytes")
@@ -118,42 +109,19 @@ class CheckpointWeights:
         return ModelError(f"{self._name} is cut off or damaged ({reason}); copy it again, or make it anew")
 
 
-@contextlib.contextmanager
-def new_checkpoint(out: Path, *, overwrite: bool, own: tuple[str, ...] = MODEL_FILES) -> Iterator[Path]:
-    """A folder for `write_checkpoint`, which becomes `out` if all goes well. What would go wrong shows at once."""
-
-    def check_replaceable() -> None:
-        if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-            return
-        if not (out / own[0]).is_file():
-            kind = "checkpoint" if own == MODEL_FILES else "drafter"
-            raise ModelError(f"{out} exists and is not a jaxinfer {kind}, so it is never replaced; choose another")
-        if not overwrite:
-            raise ModelError(f"{out} already holds a checkpoint; pass --overwrite to replace it")
-        if others := {path.name for path in out.iterdir()} - {*own, ".DS_Store"}:
-            raise ModelError(f"replacing {out} would delete {min(others)}, which is no part of a checkpoint; move it")
-
-    if "[" in str(target := out.resolve()):  # Orbax would take it for a pattern, and write no index
-        raise ModelError(f"Orbax cannot write under a path with [ in it, as {target} has; choose another, and move it")
-    if os.path.ismount(target):
-        raise ModelError(f"{out} is a mount point, which cannot be replaced in one step; choose a folder inside it")
-    try:
-        check_replaceable()
-        with replacing_folder(target) as folder:
-            yield folder
-            try:
-                check_replaceable()  # again, as hours may have passed
-            except ModelError as error:
-                spare = folder.rename(target.with_name(f"{target.name}-{uuid.uuid4().hex[:8]}"))
-                raise ModelError(f"{error}. The new checkpoint is in {spare}") from None
-    except OSError as error:
-        raise ModelError(f"cannot write {out}: {error.strerror or error}") from error
-
-
-def write_checkpoint(folder: Path, source: Source, weights: Mapping[str, HostWeight], made: Mapping[str, Any]) -> None:
-    """`weights` go by `weight_name`. The config and the tokenizer are those of `source`."""
-    for file in filter(source.has, _COMPANIONS):
-        shutil.copyfile(source.path(file), folder / file)
+def write_checkpoint(
+    folder: Path,
+    source: Source,
+    weights: Mapping[str, HostWeight],
+    made: Mapping[str, Any],
+    config: Mapping[str, Any] | None = None,
+) -> None:
+    """`weights` go by `weight_name`. The tokenizer is that of `source`, and so is the config unless one is given."""
+    companions = {file: _shareable_copy(source, file) for file in filter(source.has, COMPANIONS)}
+    if config is not None:
+        companions["config.json"] = _as_json(_without_paths(config))
+    for file, content in companions.items():
+        (folder / file).write_bytes(content)
     stored = {name: _arrays(weight) for name, weight in weights.items()}
     save_arrays(folder / _WEIGHTS, stored)
     for marker in folder.glob(f"{_WEIGHTS}/commit_success.txt"):
@@ -165,8 +133,29 @@ def write_checkpoint(folder: Path, source: Source, weights: Mapping[str, HostWei
         "layouts": {name: one.format.layout if isinstance(one, Quantized) else _PLAIN for name, one in weights.items()},
         "crc32": {name: _checksum(arrays) for name, arrays in stored.items()},
         "files": {path.relative_to(folder).as_posix(): path.stat().st_size for path in files},
+        "companions": {file: zlib.crc32(content) for file, content in companions.items()},
     }
-    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    (folder / MANIFEST).write_bytes(_as_json(manifest))
+
+
+def _shareable_copy(source: Source, file: str) -> bytes:
+    if file.endswith("config.json") and (stated := source.read_json(file)) != (cleaned := _without_paths(stated)):
+        return _as_json(cleaned)
+    return source.path(file).read_bytes()
+
+
+def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers notes where it loaded a model from, in keys such as `_name_or_path` and `tokenizer_file`."""
+
+    def is_path(key: str, value: Any) -> bool:
+        return key.endswith(("_path", "_file")) and isinstance(value, str) and bool(PureWindowsPath(value).root)
+
+    kept = {key: value for key, value in settings.items() if not is_path(key, value)}
+    return {key: _without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _as_json(value: Mapping[str, Any]) -> bytes:
+    return json.dumps(value, indent=1).encode() + b"\n"
 
 
 def _arrays(weight: HostWeight) -> dict[str, np.ndarray]:

@@ -158,11 +158,10 @@ def read_tables(blueprint: Blueprint) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _end_tokens(source: Source, raw: Mapping[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    """Those of generation_config.json. Else config.json's, and the tokenizer's, which may end a turn."""
+    """Those of generation_config.json, or else of config.json; and the tokenizer's, which a fine-tune may change."""
     stated = source.read_json("generation_config.json", optional=True).get("eos_token_id")
-    own = tokenizer.end_tokens if tokenizer and stated is None else ()
     stated = text_settings(raw).get("eos_token_id") if stated is None else stated
     ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
     if not all(type(token) is int for token in ids):
         raise ModelError(f"{source.name}: eos_token_id must be an id or a list of ids, not {stated!r}")
-    return tuple(dict.fromkeys([*ids, *own]))
+    return tuple(dict.fromkeys([*ids, *(tokenizer.end_tokens if tokenizer else ())]))

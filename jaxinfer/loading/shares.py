@@ -1,13 +1,19 @@
 """Cuts a model into a share for each device: heads, MLP columns, experts, and the vocabulary."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Attention, Config
-from jaxinfer.models.weights import Run, Spec
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import Run, Spec, build_params
+from jaxinfer.ops.placement import Placement
 from jaxinfer.ops.quantized import Quantized
 from jaxinfer.quant.weight import cut_inputs, cut_outputs
 
@@ -56,3 +62,32 @@ def share_of(weight: Any, spec: Spec, index: int, shares: int) -> Any:
         rows.append(start + np.arange(first * width, (first + count) * width))
         start += units * width
     return cut_outputs(weight, np.concatenate(rows))
+
+
+def with_copies_tied(model: Model) -> Model:
+    """Inside `on_each_device`: the same model, in which each copy of a KV head gets that head's whole gradient.
+
+    With more devices than KV heads, each copy would otherwise get only its own queries' part, and they would drift.
+    """
+    placement = model.placement
+
+    def tied(spec: Spec) -> Any:
+        weight = getattr(model.params if spec.layer is None else model.params.layers[spec.layer], spec.field)
+        if spec.split != "runs" or spec.layer is None or all(run.units >= placement.shares for run in spec.runs):
+            return weight
+        # The identity, with another transpose. Unlike custom_vjp, this leaves forward mode working.
+        return jax.lax.custom_linear_solve(
+            lambda x: x, weight, lambda _, x: x, lambda _, gradient: _sum_over_copies(gradient, spec, placement)
+        )
+
+    return replace(model, params=build_params(model.config, tied))
+
+
+def _sum_over_copies(share: Array, spec: Spec, placement: Placement) -> Array:
+    sizes = [max(1, units // placement.shares) * width for units, width in spec.runs]
+    parts = jnp.split(share, np.cumsum(sizes)[:-1])
+    for at, (units, _) in enumerate(spec.runs):
+        if units < placement.shares:
+            everyone = jax.lax.all_gather(parts[at], placement.axis).reshape(units, -1, *parts[at].shape)
+            parts[at] = everyone.sum(axis=1)[placement.index() * units // placement.shares]
+    return jnp.concatenate(parts)

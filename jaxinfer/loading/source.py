@@ -69,14 +69,18 @@ def is_inside(file: object) -> bool:
     return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts
 
 
+def is_folder(source: Source) -> bool:
+    return Path(source.name).expanduser().is_dir()
+
+
 def full_name(source: Source) -> str:
     """A repository's, or a folder's whole path."""
-    return str(source.folder.resolve()) if Path(source.name).expanduser().is_dir() else source.name
+    return str(source.folder.resolve()) if is_folder(source) else source.name
 
 
 def revision_of(source: Source) -> str:
     """Changes when its files do: a repository's commit, or when a folder's were last written."""
-    if not Path(source.name).expanduser().is_dir():
+    if not is_folder(source):
         return source.folder.name
     return str(max(path.stat().st_mtime_ns for path in source.folder.iterdir() if path.suffix in _MODEL_SUFFIXES))
 

@@ -5,21 +5,22 @@ from functools import cached_property
 from typing import Any
 
 from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.loading.added_tokens import named_tokens, read_settings
 from jaxinfer.loading.chat import ChatTemplate, Message, Tool
 from jaxinfer.loading.codecs import Codec, JsonCodec, SentencePieceCodec
+from jaxinfer.loading.escaping import MARKER, escape
 from jaxinfer.loading.source import Source
+
+# A reply holds these as text, and prompts speak of them, so they stay tokens wherever they stand.
+_REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 
 
 class Tokenizer:
     def __init__(self, source: Source) -> None:
         self._name = source.name
-        settings = source.read_json("special_tokens_map.json", optional=True)
-        settings |= source.read_json("tokenizer_config.json", optional=True)
-        self._codec: Codec = JsonCodec(source) if source.has("tokenizer.json") else SentencePieceCodec(source, settings)
-
-        named = {key: value for key, value in settings.items() if key.endswith("_token")}
-        texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        self._special_tokens = {key: text for key, text in texts.items() if isinstance(text, str)}
+        settings = read_settings(source)
+        self._codec: Codec = (JsonCodec if source.has("tokenizer.json") else SentencePieceCodec)(source, settings)
+        self._special_tokens = named_tokens(settings)
 
         template = (
             source.read_text("chat_template.jinja")
@@ -49,11 +50,12 @@ class Tokenizer:
         return self._tool_template.knows_tools
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the prompt is not valid Unicode at character {error.start}") from error
+        _check_unicode(text)
         return self._codec.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_content(self, text: str) -> list[int]:
+        """As in a message, where a control token's spelling is text."""
+        return self._encode_escaped(escape(text, self._controls))
 
     def special_id(self, text: str) -> int | None:
         """The special token that `text` spells, if any."""
@@ -66,8 +68,11 @@ class Tokenizer:
         """A template writes the start token itself, if the model wants one, so this is encoded without."""
         return (self._tool_template if tools else self._template).render(messages, tools, variables or {})
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        return self.encode(self.render_chat(messages), add_special_tokens=False)
+    def encode_chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """Only the template writes control tokens. Their spellings in the arguments are text."""
+        return self._encode_escaped(self.render_chat(*escape((messages, tools, variables), self._controls)))
 
     def spell(self, token: int) -> bytes:
         """A token's bytes in the middle of a text, which may be part of a character. A special one gives its name."""
@@ -81,6 +86,22 @@ class Tokenizer:
         """Each id's piece of text, or None for a special or added token."""
         return self._codec.pieces()
 
+    def _encode_escaped(self, text: str) -> list[int]:
+        if MARKER not in text:
+            return self.encode(text, add_special_tokens=False)
+        _check_unicode(text)
+        return self._codec.encode_escaped(text, self._controls)
+
+    @cached_property
+    def _controls(self) -> frozenset[str]:
+        """The special tokens, and the other added ones that the template writes, as not all models flag those."""
+        templates = f"{self._template_text} {self._tool_template_text}"
+        return frozenset(
+            text
+            for text, token in self._codec.added.items()
+            if token in self._codec.special or (len(text.strip()) > 1 and text in templates and text not in _REPLY_TAGS)
+        )
+
     @cached_property
     def _template(self) -> ChatTemplate:
         if not self._template_text:
@@ -91,6 +112,13 @@ class Tokenizer:
     def _tool_template(self) -> ChatTemplate:
         text = self._tool_template_text
         return ChatTemplate(text, self._special_tokens) if text else self._template
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"the prompt is not valid Unicode at character {error.start}") from error
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:

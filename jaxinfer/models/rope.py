@@ -16,7 +16,10 @@ _KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
 def rope_settings(config: Settings) -> dict[str, Any]:
     """Older configs keep these at the top and in rope_scaling; newer ones gather them in rope_parameters."""
     top_level = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    return top_level | config.section("rope_parameters") | config.section("rope_scaling")
+    stated = top_level | config.section("rope_parameters") | config.section("rope_scaling")
+    if (trained := config.get("original_max_position_embeddings")) is not None:  # in transformers, the top level wins
+        stated["original_max_position_embeddings"] = trained
+    return stated
 
 
 def read_rope(stated: Mapping[str, Any], head_size: int, context_length: int) -> tuple[Rope, int]:

@@ -20,9 +20,11 @@ from jaxinfer.evals.texts import WINDOW, cut_windows, read_tokens, write_tokens
 from jaxinfer.formats import FORMATS, QUANTS, Format
 from jaxinfer.host import available_memory, format_bytes
 from jaxinfer.loading.blueprint import Blueprint
-from jaxinfer.loading.checkpoint import HostWeight, new_checkpoint, weight_name, write_checkpoint
+from jaxinfer.loading.checkpoint import HostWeight, weight_name, write_checkpoint
+from jaxinfer.loading.destination import new_checkpoint
 from jaxinfer.loading.model import Progress, join
-from jaxinfer.loading.source import full_name, open_source
+from jaxinfer.loading.provenance import remember_source, source_record
+from jaxinfer.loading.source import open_source
 from jaxinfer.loading.tokenizer import require_tokenizer
 from jaxinfer.models.config import Config
 from jaxinfer.models.weights import Spec, count_weights, specs
@@ -43,7 +45,7 @@ def quantize(
     out: str | PathLike[str],
     *,
     quant: str = "int4",
-    method: str = "rtn",
+    method: str = "auto",
     data: str | PathLike[str] | None = None,
     calibration_tokens: int = DEFAULT_CALIBRATION_TOKENS,
     training: Training | None = None,
@@ -58,7 +60,7 @@ def quantize(
         out: the folder to write. If anything goes wrong, it stays as it was.
         quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4".
         method: "rtn" rounds to nearest. "gptq", "awq", "awq+gptq" and "smoothquant" calibrate on text,
-            and "qat" trains on it.
+            and "qat" trains on it. "auto" is "awq+gptq" at four bits or with `data`, and else "rtn".
         data: that text, plain or as JSON Lines. To calibrate without it, the model writes its own.
         calibration_tokens: how much of it to calibrate on.
         training: for "qat", as in `distill_drafter`. The same call goes on with one that was interrupted.
@@ -66,7 +68,8 @@ def quantize(
         route: which kernels run the calibration.
         progress: called with the name of a stage, the work done in it, and its total.
     """
-    _check_arguments(quant, method, data, calibration_tokens, training)
+    method = choose_method(method, quant, has_data=data is not None)
+    _check_arguments(method, data, calibration_tokens, training)
     source = open_source(model)
     blueprint, kind, kernels = Blueprint.read(source), FORMATS[quant], choose_route(route)
     if blueprint.stored_format:
@@ -75,7 +78,7 @@ def quantize(
 
     def record(weights: Mapping[str, HostWeight], config: Config, **how: Any) -> dict[str, Any]:
         size = sum(array.nbytes for array in jax.tree.leaves(weights))
-        what = {"source": full_name(source), "dtype": dtype, "quant": kind.name, "method": method}
+        what = {**source_record(source), "dtype": dtype, "quant": kind.name, "method": method}
         sizes = {"weight_bytes": size, "bits_per_weight": round(8 * size / count_weights(config), 3)}
         return what | how | sizes | {"jaxinfer": __version__, "jax": jax.__version__}
 
@@ -91,23 +94,32 @@ def quantize(
             weights = trained.course.export(trained.params)
             made = record(weights, trained.course.config, calibration=None, training=trained.record)
             write_checkpoint(trained.folder, source, weights, made)
+            remember_source(trained.folder, source)
         return made
 
     _check_room(blueprint, kind, dtype, method, calibration_tokens)
-    with new_checkpoint(Path(out).expanduser(), overwrite=overwrite) as folder:
+    with new_checkpoint(Path(out).expanduser(), overwrite=overwrite, source=source) as folder:
         windows = None
         if method != "rtn":
             windows = _choose_windows(blueprint, quant, route, data, calibration_tokens, stage("Writing text"))
         weights, config = _quantize_weights(blueprint, kind, method, windows, kernels, dtype, stage("Quantizing"))
         made = record(weights, config, calibration=None if windows is None else _describe(windows, data, kernels))
         write_checkpoint(folder, source, weights, made)
+        remember_source(folder, source)
     return made
 
 
-def _check_arguments(quant: str, method: str, data: object, calibration_tokens: int, training: object) -> None:
+def choose_method(method: str, quant: str, *, has_data: bool) -> str:
+    """Rounding to nearest is close enough for `eval gate` at eight bits, and not at four."""
     for name, value, choices in (("quant", quant, QUANTS), ("method", method, METHODS)):
         if value not in choices:
             raise ModelError(f"unknown {name} {value!r}; choose {', '.join(choices)}")
+    if method != "auto":
+        return method
+    return "awq+gptq" if has_data or FORMATS[quant].bits == 4 else "rtn"
+
+
+def _check_arguments(method: str, data: object, calibration_tokens: int, training: object) -> None:
     if method == "rtn" and data is not None:
         raise RequestError("method rtn uses no data; choose --method gptq, awq or smoothquant, or leave out --data")
     if method == "qat" and data is None:
@@ -133,7 +145,9 @@ def _check_room(blueprint: Blueprint, kind: Format, dtype: str, method: str, tok
         if needed > free:
             raise ModelError(
                 f"quantizing {blueprint.source.name} by {method} needs about {format_bytes(needed)} on the {place}, "
-                f"and {format_bytes(free)} are free" + "; lower --calibration-tokens" * bool(working)
+                f"and {format_bytes(free)} are free"
+                + "; lower --calibration-tokens, or choose --method rtn"
+                * bool(working)
             )
 
 

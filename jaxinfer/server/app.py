@@ -14,12 +14,13 @@ from starlette.requests import ClientDisconnect
 from jaxinfer.engine.intake import Intake
 from jaxinfer.engine.llm import LLM, parts_of
 from jaxinfer.errors import ContextError, JaxinferError
+from jaxinfer.server.access import Access
 from jaxinfer.server.answer import Answer
 from jaxinfer.server.chat import ChatAnswer
 from jaxinfer.server.completions import CompletionAnswer
 from jaxinfer.server.delivery import CLIENT_LEFT, Delivery
 from jaxinfer.server.errors import ApiError, json_response
-from jaxinfer.server.limits import Limits, check_key, read_json
+from jaxinfer.server.limits import Limits, read_json
 from jaxinfer.server.metrics import Metrics
 from jaxinfer.server.pump import Pump
 from jaxinfer.server.schema import Body, ChatBody, CompletionBody
@@ -34,6 +35,7 @@ class Service:
         self._llm, self._name, self._limits = llm, name, limits
         (self._intake, scheduler), self._created = parts_of(llm), int(time.time())
         self.pump, self._metrics = Pump(scheduler), Metrics(scheduler)
+        self._sampling_defaults = llm.sampling_defaults
         self._tokenizing = 0  # sequences
 
     async def chat(self, request: Request) -> Response:
@@ -60,6 +62,7 @@ class Service:
     async def _generate(self, request: Request, kind: type[B], start: Callable[[B, Intake, str], Answer]) -> Response:
         try:
             body = kind.parse(await read_json(request, self._limits.body_bytes))
+            body = body.with_defaults(self._sampling_defaults).scoped_to(request.state.api_key)
             self._check_name(body.model or self._name)
             self._check_room(body.sequences)
             self._tokenizing += body.sequences
@@ -97,9 +100,9 @@ class Service:
         return card | running | {"limits": dataclasses.asdict(self._limits)}
 
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
+def create_app(service: Service, access: Access) -> FastAPI:
     async def guard(request: Request) -> None:
-        check_key(request, api_key)
+        request.state.api_key = access.authenticate(request)
 
     guarded = APIRouter(dependencies=[Depends(guard)])
     guarded.post("/v1/chat/completions")(service.chat)
@@ -112,6 +115,7 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
     app.include_router(guarded)
     app.get("/health")(service.health)
+    access.protect(app)
     return app
 
 

@@ -13,6 +13,7 @@ from jaxinfer.server.schema import ChatBody
 from jaxinfer.server.tool_calls import Call
 
 _ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other
+_ENDING_TOKENS = 16  # of a prompt: enough to spell <think> and the space after it
 
 
 class ChatAnswer(Answer):
@@ -24,10 +25,10 @@ class ChatAnswer(Answer):
         max_tokens = body.max_completion_tokens or body.max_tokens or intake.context_length
         params = [body.sampling(n, max_tokens=max_tokens, top_logprobs=body.top_logprobs) for n in range(body.n)]
         messages = [message.for_template() for message in body.messages]
-        prompt = self._tokenizer.render_chat(messages, tools, body.chat_template_kwargs)
-        ids = self._tokenizer.encode(prompt, add_special_tokens=False)
+        ids = self._tokenizer.encode_chat(messages, tools, body.chat_template_kwargs)
         super().__init__(body, intake.requests(ids, params, is_reply=True), model)
-        self._parsers = [ReplyParser(tools, thinking=prompt.rstrip().endswith(THINK)) for _ in params]
+        thinking = b"".join(map(self._tokenizer.spell, ids[-_ENDING_TOKENS:])).rstrip().endswith(THINK.encode())
+        self._parsers = [ReplyParser(tools, thinking=thinking) for _ in params]
         self._calls = [0] * body.n
 
     def openings(self) -> list[Json]:

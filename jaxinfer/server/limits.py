@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,13 +26,6 @@ class Limits:
     @property
     def sequences(self) -> int:
         return self.queue + self.batch
-
-
-def check_key(request: Request, key: str | None) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if key and not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())):
-        message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"
-        raise ApiError(401, message, code="invalid_api_key")
 
 
 async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:

@@ -5,10 +5,12 @@ import ipaddress
 import os
 import signal
 import socket
+from collections.abc import Sequence
 
 import uvicorn
 
 from jaxinfer.errors import JaxinferError
+from jaxinfer.server.access import Access
 from jaxinfer.server.app import Service, create_app
 from jaxinfer.server.errors import ApiError
 
@@ -32,6 +34,16 @@ def is_loopback(bound: socket.socket) -> bool:
     return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
 
 
+def access_to(
+    bound: socket.socket, host: str, keys: Sequence[str], hosts: Sequence[str], origins: Sequence[str]
+) -> Access:
+    """A web page can point its own name at loopback (DNS rebinding), so a keyless server there checks the name."""
+    address, port = bound.getsockname()[:2]
+    own = [_in_url(name.lower()) for name in ("localhost", "127.0.0.1", "::1", host, address)]
+    checks_hosts = hosts or (is_loopback(bound) and not keys)
+    return Access(keys, [*own, *hosts] if checks_hosts else ["*"], [*(f"http://{one}:{port}" for one in own), *origins])
+
+
 def listen(bound: socket.socket) -> str:
     """Returns the base URL."""
     host, port = bound.getsockname()[:2]
@@ -39,14 +51,18 @@ def listen(bound: socket.socket) -> str:
         bound.listen()
     except OSError as error:
         raise JaxinferError(f"cannot listen on {host} port {port}: {error}; see --port") from error
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    return f"http://{_in_url(host)}:{port}/v1"
+
+
+def _in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
 
 
 class Server(uvicorn.Server):
     """On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
 
-    def __init__(self, service: Service, api_key: str | None, drain_s: float) -> None:
-        app, patience = create_app(service, api_key), int(drain_s) + _LAST_WORDS_S
+    def __init__(self, service: Service, access: Access, drain_s: float) -> None:
+        app, patience = create_app(service, access), int(drain_s) + _LAST_WORDS_S
         super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience))
         self._pump, self._drain_s = service.pump, drain_s
         # From now, and not only while it runs. uvicorn then raises the signal again, and finds this harmless handler.

@@ -1,6 +1,8 @@
 """The bodies of requests. A field that is not listed here is refused, and so is a value that would be ignored."""
 
+import hashlib
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -81,7 +83,10 @@ class Body(_Object):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[_List[_Stop], BeforeValidator(_listed), Field(max_length=MAX_STOPS)] = []
     logit_bias: Annotated[dict[int, float], BeforeValidator(_by_id)] = {}
-    user: Any = None  # it changes no output
+    # These change no output, and keep clients' caches apart.
+    cache_salt: str | None = None
+    safety_identifier: Any = None
+    user: Any = None
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
@@ -94,10 +99,21 @@ class Body(_Object):
     def sequences(self) -> int:
         return self.n
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """For the fields that the client left out."""
+        return self.model_copy(update={name: defaults[name] for name in defaults.keys() - self.model_fields_set})
+
+    def scoped_to(self, api_key: str | None) -> Self:
+        """With a `cache_salt` that stands for the key and for all else that says who is asking."""
+        names = [None if one == "" else one for one in (api_key, self.cache_salt, self.safety_identifier, self.user)]
+        is_anonymous = all(one is None for one in names)
+        salt = None if is_anonymous else hashlib.sha256(json.dumps(names).encode()).hexdigest()
+        return self.model_copy(update={"cache_salt": salt})
+
     def sampling(self, choice: int, **others: Any) -> SamplingParams:
         same = "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"
         return SamplingParams(
-            **{name: getattr(self, name) for name in (*same, "stop", "logit_bias")},
+            **{name: getattr(self, name) for name in (*same, "stop", "logit_bias", "cache_salt")},
             seed=None if self.seed is None else (self.seed + choice * _SEED_STRIDE) % 2**64,
             speculative=self.speed_tier == "ultrafast",
             **others,
@@ -195,7 +211,6 @@ class ChatBody(Body):
     prompt_cache_key: Any = None
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
-    safety_identifier: Any = None
     service_tier: Any = None
     store: Any = None
 

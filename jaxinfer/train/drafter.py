@@ -16,7 +16,6 @@ from jax import Array
 
 from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES
 from jaxinfer.loading.blueprint import Blueprint
-from jaxinfer.loading.checkpoint import DRAFTER_FILES
 from jaxinfer.loading.model import read_tables
 from jaxinfer.loading.source import open_source
 from jaxinfer.loading.speculator import build_speculator, parts_of, write_drafter
@@ -80,7 +79,7 @@ def distill_drafter(
         learning_rate=0.9 / config.body.hidden_size,
         rows=4,
         prompts_only=True,
-        files=DRAFTER_FILES,
+        kind="drafter",
     )
     with run_training(plan, data, out, training, overwrite, progress) as (folder, course, params, made):
         write_drafter(folder, course.raw, target.config, course.weights(params, course.fixed), made)
@@ -150,11 +149,12 @@ class DrafterCourse(Course):
 
     def row(self, lessons: list[Lesson], random: np.random.Generator) -> _Row:
         ((tokens, reply_start, states),) = lessons
-        tokens, states = tokens[: self._width], states[: self._width]  # a held-out one may be longer
         roots = random.permutation(np.arange(reply_start, len(tokens) - 1))[:_ANCHORS]
         roots = np.pad(roots, (0, _ANCHORS - len(roots)), constant_values=len(tokens) - 1).astype(np.int32)
         guessed = roots[:, None] + 1 + np.arange(self._config.guesses)
-        padded = np.zeros((self._width, states.shape[1]), states.dtype)
+        padded = np.zeros(
+            (max(self._width, len(states)), states.shape[1]), states.dtype
+        )  # a held-out one may be longer
         padded[: len(states)] = states
         answers = self._head_rows[tokens.take(guessed, mode="clip")]
         return _Row(padded, roots, self._embedding[tokens[roots]].astype(np.float32), answers, guessed < len(tokens))

@@ -34,7 +34,7 @@ def read_examples(text: str, path: Path, tokenizer: Tokenizer, width: int, *, pr
         records = [(str(path), piece) for piece in pieces if piece.strip()]
 
     examples: list[Example] = []
-    too_long = []
+    too_long, cut, lost_tokens = [], [], 0
     for place, item in records:
         try:
             found = list(_examples_of(item, tokenizer, width, prompts_only=prompts_only))
@@ -42,8 +42,17 @@ def read_examples(text: str, path: Path, tokenizer: Tokenizer, width: int, *, pr
             raise RequestError(f"{place}: {error}") from error
         if any(len(one.prompt) + _SHORTEST_REPLY > width for one in found):
             too_long.append(place)
-        else:
-            examples += found
+            continue
+        for prompt, reply in found:
+            examples.append(Example(prompt, reply[: width - len(prompt)]))
+            if (excess := len(prompt) + len(reply) - width) > 0:
+                cut.append(place)
+                lost_tokens += excess
+    if cut:
+        logger.warning(
+            "Leaving out the last %d tokens, in all, of %d examples that overrun a row of %d, from %s on; see --width",
+            *(lost_tokens, len(cut), width, cut[0]),
+        )
     if too_long:
         logger.warning(
             "Leaving out %d prompts that fill a row of %d tokens, from %s on; see --width",
@@ -77,8 +86,8 @@ def _examples_of(item: Any, tokenizer: Tokenizer, width: int, *, prompts_only: b
     elif type(reply) not in (str, int, float):
         raise RequestError(f"a reply must be text, not {reply!r:.80}")
     else:
-        written = *tokenizer.encode(str(reply), add_special_tokens=False), *tokenizer.end_tokens
-        yield Example(tuple(prompt), written[: width - len(prompt)])
+        written = *tokenizer.encode_content(str(reply)), *tokenizer.end_tokens
+        yield Example(tuple(prompt), written)
 
 
 def _exchange(item: dict[str, Any], tokenizer: Tokenizer) -> tuple[list[int], object]:

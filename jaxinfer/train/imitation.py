@@ -21,6 +21,8 @@ from jaxinfer.ops.route import Route
 from jaxinfer.train.course import Course, Sums, compute_dtype
 from jaxinfer.train.lessons import STATE_TYPE, Lesson
 
+_OPEN_ROWS = 8
+
 
 class _Row(NamedTuple):
     """Lessons end to end. Each field is [width, ...]."""
@@ -52,15 +54,16 @@ class Imitation(Course):
         return optax.chain(optax.scale_by_adam(b2=0.99), optax.scale_by_param_block_rms())
 
     def group(self, lessons: Iterable[Lesson]) -> Iterator[list[Lesson]]:
-        """Each row is filled, and loses the end of its last lesson."""
-        row: list[Lesson] = []
+        """Packs them whole: each goes into the first of a few open rows that has room for it."""
+        rows: list[list[Lesson]] = []
         for lesson in lessons:
+            roomy = (row for row in rows if sum(len(one.tokens) for one in (*row, lesson)) <= self._width)
+            if (row := next(roomy, None)) is None:
+                rows.append(row := [])
             row.append(lesson)
-            if sum(len(one.tokens) for one in row) >= self._width:
-                yield row
-                row = []
-        if row:
-            yield row
+            if len(rows) > _OPEN_ROWS:
+                yield rows.pop(0)
+        yield from rows
 
     def row(self, lessons: list[Lesson], random: np.random.Generator) -> _Row:
         width, first = self._width, 0
@@ -73,7 +76,7 @@ class Imitation(Course):
             in_reply = (places + 1 >= one.reply_start) & (places + 1 < len(places))
             own = one.tokens, np.full(len(places), first), np.append(one.tokens[1:], -1), in_reply, one.states
             for whole, part in zip(row, own, strict=True):
-                whole[first : first + len(part)] = part[: width - first]
+                whole[first : first + len(part)] = part
             first += len(places)
         return row
 

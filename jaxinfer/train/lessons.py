@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.permissions import make_private
+
 STATE_TYPE = np.dtype(jnp.bfloat16)
+LESSON_FILES = ("index.jsonl", "states.bin")
 
 
 class Lesson(NamedTuple):
@@ -25,8 +28,10 @@ class _Line(NamedTuple):
 class Lessons:
     def __init__(self, folder: Path, size: int, most_bytes: float) -> None:
         """Keeps the lessons that were written whole, and fit."""
-        folder.mkdir(exist_ok=True)
-        self._index, self._states, self._size = folder / "index.jsonl", folder / "states.bin", size
+        make_private(folder)
+        (self._index, self._states), self._size = (folder / name for name in LESSON_FILES), size
+        for path in (self._index, self._states):
+            path.touch(0o600)
         self.folder = folder
         self._lines: list[_Line] = []
         self.tokens, self._index_bytes, self.token_bytes = 0, 0, size * STATE_TYPE.itemsize

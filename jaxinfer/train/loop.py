@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.loading.model import Progress
 from jaxinfer.ops.placement import WHOLE
 from jaxinfer.train.course import Course
-from jaxinfer.train.exam import Marks, describe, examiner, summary
+from jaxinfer.train.exam import describe, examiner, summary
 from jaxinfer.train.lessons import Lesson
 from jaxinfer.train.options import Training
 from jaxinfer.train.workshop import Workshop
@@ -37,7 +37,6 @@ class _Notes:
     """What a checkpoint holds beside its arrays."""
 
     total: int | None  # steps; under a time budget, it is known only halfway
-    first_marks: Marks
     step: int = 0
     seconds: float = 0.0
     losses: list[float] = field(default_factory=list)  # since the last line of progress
@@ -67,14 +66,13 @@ def train(
         examiner(course, held_out),
     )
 
-    state = _first_state(course)
+    state, notes = jax.device_put(_first_state(course), everywhere), _Notes(options.steps)
+    first_marks = examine(state.params, fixed)
+    logger.info("Held out, before training: %s", describe(first_marks))
     if found := workshop.restore(state):
-        state, notes = found[0], _Notes(**found[1])
+        state, notes = found[0], _Notes(**{one.name: found[1][one.name] for one in fields(_Notes)})
+        state = jax.device_put(state, everywhere)
         logger.info("Going on from step %d", notes.step)
-    state = jax.device_put(state, everywhere)
-    if not found:
-        notes = _Notes(options.steps, examine(state.params, fixed))
-        logger.info("Held out, before training: %s", describe(notes.first_marks))
 
     started -= notes.seconds
     last_line = last_checkpoint = time.monotonic()
@@ -103,7 +101,10 @@ def train(
         logger.warning("The time allowed only %d steps, too few to learn much; raise --minutes", notes.step)
     marks = examine(state.params, fixed)
     progress(notes.step, notes.step)
-    record = {"steps": notes.step, "held_out": summary(notes.first_marks, marks), "seconds": time.monotonic() - started}
+    rows = itertools.islice(_rows(course, lessons, options.seed), notes.step * options.batch)
+    used = {id(lesson): len(lesson.tokens) for row in rows for lesson in row}
+    record: dict[str, Any] = {"steps": notes.step, "examples": len(used), "tokens": sum(used.values())}
+    record |= {"held_out": summary(first_marks, marks), "seconds": time.monotonic() - started}
     return jax.device_get(state.params), record
 
 
@@ -131,9 +132,13 @@ def _updater(course: Course, mesh: Mesh | None) -> Callable[..., tuple[TrainStat
     return jax.jit(update, donate_argnames="state")
 
 
-def _batches(course: Course, lessons: Sequence[Lesson], rows: int, seed: int, first_step: int) -> Iterator[Any]:
+def _rows(course: Course, lessons: Sequence[Lesson], seed: int) -> Iterator[list[Lesson]]:
     orders = (np.random.default_rng([seed, 1, epoch]).permutation(len(lessons)) for epoch in itertools.count())
-    groups = itertools.islice(course.group(lessons[at] for order in orders for at in order), first_step * rows, None)
+    return course.group(lessons[at] for order in orders for at in order)
+
+
+def _batches(course: Course, lessons: Sequence[Lesson], rows: int, seed: int, first_step: int) -> Iterator[Any]:
+    groups = itertools.islice(_rows(course, lessons, seed), first_step * rows, None)
     for step in itertools.count(first_step):
         random = np.random.default_rng([seed, 2, step])
         made = [course.row(group, random) for group in itertools.islice(groups, rows)]

@@ -18,8 +18,9 @@ import jax
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.host import format_bytes
 from jaxinfer.inputs.files import read_text
-from jaxinfer.loading.checkpoint import MODEL_FILES, new_checkpoint
+from jaxinfer.loading.destination import Kind, new_checkpoint
 from jaxinfer.loading.model import Progress
+from jaxinfer.loading.provenance import public_name
 from jaxinfer.loading.source import full_name, revision_of
 from jaxinfer.loading.tokenizer import require_tokenizer
 from jaxinfer.ops.memory import free_memory
@@ -53,7 +54,7 @@ class Plan(Generic[C]):
     rows: int  # for each device
     bytes_per_token: int = 0  # of a step's activations
     prompts_only: bool = False  # then each has a row to itself
-    files: tuple[str, ...] = MODEL_FILES  # of the result
+    kind: Kind = "checkpoint"  # of the result
 
 
 class Trained(NamedTuple, Generic[C]):
@@ -98,7 +99,7 @@ def run_training(
     own = {name: getattr(options, name) for name in ("minutes", "steps", "learning_rate", "batch", "disk_gb")}
     of_training = {**plan.settings, **own, "held_out": held}
     workshop = Workshop(target)
-    with new_checkpoint(target, overwrite=overwrite, own=plan.files) as folder:
+    with new_checkpoint(target, overwrite=overwrite, kind=plan.kind, source=teacher.blueprint.source) as folder:
         workshop.open(of_lessons, of_training, overwrite=overwrite)
         lessons = Lessons(workshop.lessons, teacher.state_size, options.disk_gb * 1e9)
         _teach(plan, examples, held, lessons, options, stage("Teaching"))
@@ -110,10 +111,11 @@ def run_training(
         made = {
             **of_lessons,
             **of_training,
+            "teacher": public_name(teacher.blueprint.source),
             "data": Path(data).name,
-            "examples": len(taught) - held,
+            "examples": record["examples"],
             "held_out_examples": held,
-            "tokens": lessons.tokens_from(held),
+            "tokens": record["tokens"],
             "steps": record["steps"],
             "held_out": record["held_out"],
             "minutes": round((lessons.seconds + record["seconds"]) / 60, 1),

@@ -1,6 +1,5 @@
 """Distilling a model that stands alone from a larger one."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
@@ -18,6 +17,7 @@ from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.checkpoint import weight_name, write_checkpoint
 from jaxinfer.loading.draft import first_difference
 from jaxinfer.loading.model import join
+from jaxinfer.loading.provenance import public_name, remember_source, source_record
 from jaxinfer.loading.source import full_name, open_source
 from jaxinfer.loading.tokenizer import require_tokenizer
 from jaxinfer.models.families import read_family, text_settings
@@ -80,9 +80,10 @@ def distill_student(
         bytes_per_token=bytes_per_token(config),
     )
     with run_training(plan, data, out, training, overwrite, progress) as (folder, course, params, record):
-        made = {"source": full_name(small.source), "dtype": course.dtype, "method": "distill", "training": record}
-        write_checkpoint(folder, large.source, course.export(params), made)  # it has learned the teacher's template
-        (folder / "config.json").write_text(json.dumps(raw, indent=1) + "\n")
+        record["student"] = public_name(small.source)
+        made = {**source_record(small.source), "dtype": course.dtype, "method": "distill", "training": record}
+        write_checkpoint(folder, large.source, course.export(params), made, raw)  # it learned the teacher's template
+        remember_source(folder, small.source)
     return made
 
 

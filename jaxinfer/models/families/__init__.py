@@ -43,6 +43,19 @@ def read_family(raw: Mapping[str, Any]) -> tuple[Family, Config]:
         raise ModelError(f"config.json: model_type {name!r} is not supported; supported: {', '.join(FAMILIES)}")
     settings = Settings({**family.defaults, **stated})
     config = family.read_config(settings)
+    _refuse_shared_settings(settings, len(config.blocks))
     if unknown := sorted(key for key in settings.unread & stated.keys() if not _INERT.fullmatch(key)):
         logger.warning("Ignoring keys of config.json that a %s model does not have: %s", name, ", ".join(unknown))
     return family, config
+
+
+def _refuse_shared_settings(settings: Settings, layers: int) -> None:
+    """transformers' masks and caches obey these in every family."""
+    settings.expect("is_causal", True)
+    for key in ("attention_chunk_size", "per_layer_config", "kv_sharing_modes", "num_kv_shared_layers"):
+        if settings.get(key):
+            settings.expect(key, None)
+    if "layer_types" in settings.unread:
+        settings.expect("layer_types", ["full_attention"] * layers)
+    if "sliding_window" in settings.unread and settings.get("layer_types") is None:
+        settings.expect("sliding_window", None)

@@ -8,7 +8,6 @@ from jaxinfer.models.settings import Settings
 def read_config(settings: Settings) -> Config:
     settings.expect("mlp_bias", False)
     settings.expect("rope_interleaved", False)
-    settings.expect("sliding_window", None)
     return read_decoder(settings)
 
 

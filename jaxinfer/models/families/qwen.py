@@ -38,7 +38,7 @@ def read_qwen3_moe(settings: Settings) -> Config:
 
 
 def _with_window(config: Config, settings: Settings, first: object) -> Config:
-    settings.ignore("sliding_window", "max_window_layers", "layer_types")
+    settings.ignore("sliding_window", "max_window_layers")
     if not settings.flag("use_sliding_window"):
         return config
     if not isinstance(first, int):

@@ -1,0 +1,99 @@
+"""The folder that a new checkpoint or drafter goes to. Replacing one never deletes a file of the user's."""
+
+import contextlib
+import os
+import uuid
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from jaxinfer.atomic import replacing_folder
+from jaxinfer.errors import ModelError
+from jaxinfer.loading.checkpoint import COMPANIONS, DRAFTER_FILES, MANIFEST, Manifest
+from jaxinfer.loading.source import Source, open_source
+
+Kind = Literal["checkpoint", "drafter"]
+
+_MOST_NAMED = 10
+
+
+@contextlib.contextmanager
+def new_checkpoint(
+    out: Path, *, overwrite: bool, kind: Kind = "checkpoint", source: Source | None = None
+) -> Iterator[Path]:
+    """A folder to fill, which becomes `out` if all goes well. What would go wrong shows at once.
+
+    `source` is the model whose config and tokenizer it will copy.
+    """
+
+    def check_replaceable() -> None:
+        if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+            return
+        if not (out / (MANIFEST if kind == "checkpoint" else DRAFTER_FILES[0])).is_file():
+            raise ModelError(f"{out} exists and is not a jaxinfer {kind}, so it is never replaced; choose another")
+        if not overwrite:
+            raise ModelError(f"{out} already holds a checkpoint; pass --overwrite to replace it")
+        own = _own_files(out, source) if kind == "checkpoint" else set(DRAFTER_FILES)
+        if others := sorted(set(files_under(out)) - own):
+            named = ", ".join(others[:_MOST_NAMED]) + f" and {len(others) - _MOST_NAMED} more" * (
+                len(others) > _MOST_NAMED
+            )
+            raise ModelError(
+                f"replacing {out} would delete {named}, which you may have added or changed; "
+                "move that away, or choose another folder"
+            )
+
+    if "[" in str(target := out.resolve()):  # Orbax would take it for a pattern, and write no index
+        raise ModelError(f"Orbax cannot write under a path with [ in it, as {target} has; choose another, and move it")
+    if os.path.ismount(target):
+        raise ModelError(f"{out} is a mount point, which cannot be replaced in one step; choose a folder inside it")
+    try:
+        check_replaceable()
+        with replacing_folder(target) as folder:
+            yield folder
+            try:
+                check_replaceable()  # again, as hours may have passed
+            except ModelError as error:
+                spare = folder.rename(target.with_name(f"{target.name}-{uuid.uuid4().hex[:8]}"))
+                raise ModelError(f"{error}. The new checkpoint is in {spare}") from None
+    except OSError as error:
+        raise ModelError(f"cannot write {out}: {error.strerror or error}") from error
+
+
+def files_under(folder: Path) -> list[str]:
+    """Links count as files. The Finder's notes do not."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return [path.relative_to(folder).as_posix() for path in paths if path.name != ".DS_Store"]
+
+
+def _own_files(out: Path, source: Source | None) -> set[str]:
+    """Those that are still as jaxinfer wrote them."""
+    try:
+        manifest = Manifest.find(Source(str(out), out))
+    except ModelError as error:
+        raise ModelError(f"cannot tell which files of {out} are yours, so delete it yourself: {error}") from error
+    assert manifest is not None
+    present = {file: (out / file).read_bytes() for file in COMPANIONS if (out / file).is_file()}
+    if manifest.companions is not None:
+        unchanged = {file for file, content in present.items() if zlib.crc32(content) == manifest.companions.get(file)}
+    else:  # with no record, a file may go if a source still has the same
+        unchanged = _copies(present, source) if source else set()
+        unchanged |= {"config.json"} if manifest.made.get("method") == "distill" else set()  # a student's is no copy
+        if unchanged != present.keys():
+            with contextlib.suppress(ModelError):
+                unchanged |= _copies(present, open_source(_copied_from(manifest)))
+    return {MANIFEST, *manifest.file_sizes, *unchanged}
+
+
+def _copies(contents: dict[str, bytes], source: Source) -> set[str]:
+    return {
+        file for file, content in contents.items() if source.has(file) and source.path(file).read_bytes() == content
+    }
+
+
+def _copied_from(manifest: Manifest) -> str:
+    match manifest.made:
+        case {"training": {"teacher": str(name)}} | {"source": str(name)}:
+            return name
+    return ""

@@ -1,0 +1,55 @@
+"""Which model a checkpoint was made from.
+
+Checkpoints are shared, so one that was made from a folder records only that folder's name. Its path stays on this
+machine, in the cache folder.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.atomic import replacing_file
+from jaxinfer.host import cache_folder
+from jaxinfer.loading.checkpoint import Manifest
+from jaxinfer.loading.source import Source, full_name, is_folder
+
+
+def public_name(source: Source) -> str:
+    return source.folder.resolve().name if is_folder(source) else source.name
+
+
+def source_record(source: Source) -> dict[str, Any]:
+    """For a manifest's `made`."""
+    return {"source": public_name(source), "source_is_folder": is_folder(source)}
+
+
+def remember_source(checkpoint: Path, source: Source) -> None:
+    manifest = Manifest.find(Source(str(checkpoint), checkpoint))
+    if manifest and is_folder(source):
+        with contextlib.suppress(OSError), replacing_file(_path_file(manifest)) as fresh:  # `eval` then asks for it
+            fresh.write_bytes(os.fsencode(full_name(source)))
+
+
+def find_original(source: Source) -> str | None:
+    """What opens the model that a checkpoint was made from, or else the source itself. None if that is not known."""
+    if (manifest := Manifest.find(source)) is None:
+        return source.name
+    if not manifest.made.get("source_is_folder"):
+        return str(manifest.made.get("source", source.name))
+    with contextlib.suppress(OSError):
+        return os.fsdecode(_path_file(manifest).read_bytes())
+    return None
+
+
+def original_name(source: Source) -> str:
+    """As `find_original`, but a folder's bare name will do."""
+    manifest = Manifest.find(source)
+    return find_original(source) or str(manifest and manifest.made.get("source"))
+
+
+def _path_file(manifest: Manifest) -> Path:
+    identity = json.dumps([manifest.made.get("source"), manifest.checksums], sort_keys=True)
+    return cache_folder() / "sources" / hashlib.sha256(identity.encode()).hexdigest()[:32]

@@ -1,0 +1,46 @@
+"""Who may use the server: API keys, and the hosts and origins that keep web pages out of one that has no key."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fastapi import FastAPI, Request
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.types import Receive, Scope, Send
+
+from jaxinfer.server.errors import ApiError
+
+
+@dataclass(frozen=True)
+class Access:
+    keys: Sequence[str] = ()
+    hosts: Sequence[str] = ("*",)  # that the Host header may name
+    origins: Sequence[str] = ()  # of the web pages that may call it
+
+    def authenticate(self, request: Request) -> str | None:
+        """Returns the key that the request sent, if the server has any."""
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        matches = [key for key in self.keys if secrets.compare_digest(given.encode("latin-1"), key.encode())]
+        if self.keys and not (scheme.lower() == "bearer" and matches):
+            message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"
+            raise ApiError(401, message, code="invalid_api_key")
+        return matches[0] if matches else None
+
+    def protect(self, app: FastAPI) -> None:
+        cors = CORSMiddleware if self.keys else _StrictCORSMiddleware
+        app.add_middleware(cors, allow_origins=self.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        app.add_middleware(TrustedHostMiddleware, allowed_hosts=self.hosts, www_redirect=False)
+
+
+class _StrictCORSMiddleware(CORSMiddleware):
+    """Starlette's refuses a foreign origin's preflight, but answers its other requests, for the browser to hide."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        origin = Headers(scope=scope).get("origin") if scope["type"] == "http" else None
+        if origin is None or self.is_allowed_origin(origin):
+            await super().__call__(scope, receive, send)
+        else:
+            refusal = ApiError(403, f"the origin {origin!r:.80} is not allowed; see --allow-origin")
+            await refusal.response()(scope, receive, send)
