@@ -112,3 +112,18 @@ assert not jax._src.xla_bridge.backends_are_initialized()
 assert not {"torch", "transformers", "huggingface_hub"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_under_jit_a_bad_id_gives_nan_from_there_on(model):
+    tokens = PROMPTS[:, :8].copy()
+    tokens[0, 5], tokens[1, 2] = -100, 258
+    scores, good = np.asarray(jax.jit(jaxinfer.logits)(model, tokens)), np.arange(8) < np.array([[5], [2], [8]])
+    assert np.isnan(scores[~good]).all()
+    np.testing.assert_array_equal(scores[good], jax.jit(jaxinfer.logits)(model, PROMPTS[:, :8])[good])
+    gradient = jax.jit(jax.grad(lambda model, tokens: jaxinfer.logits(model, tokens).sum()))(model, tokens)
+    assert np.isnan(gradient.params.layers[0].down).all()
+
+
+def test_an_id_past_32_bits_does_not_wrap_around(model):
+    with pytest.raises(jaxinfer.RequestError, match=str(2**32 + 5)):
+        jaxinfer.logits(model, np.array([[2**32 + 5]]))

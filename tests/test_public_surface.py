@@ -1,4 +1,4 @@
-"""What callers rely on. A line of public_surface.txt may gain optional arguments at its end, and never goes."""
+"""What callers rely on. Any change to public_surface.txt but a gain needs an upgrade step in CHANGELOG.md."""
 
 import inspect
 from pathlib import Path
@@ -10,6 +10,7 @@ from fastapi import APIRouter
 import jaxinfer
 import pallas_kernels
 from jaxinfer.cli.main import main
+from jaxinfer.server.access import Access
 from jaxinfer.server.app import create_app
 from jaxinfer.server.schema import ChatBody, CompletionBody
 
@@ -69,7 +70,9 @@ def routes(monkeypatch):
         return add(router, path, *rest, methods=methods, **options)
 
     monkeypatch.setattr(APIRouter, "add_api_route", record)
-    create_app(Mock(**dict.fromkeys(["chat", "complete", "models", "model", "metrics", "health"], lambda: None)), None)
+    create_app(
+        Mock(**dict.fromkeys(["chat", "complete", "models", "model", "metrics", "health"], lambda: None)), Access()
+    )
     for path, body in {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}.items():
         found.update(f"POST {path} {field}" for field in body.model_fields)
     return found

@@ -37,6 +37,19 @@ def test_the_gate_fails_a_damaged_model(tiny, editable):
     result = run("eval", "gate", "-m", editable, "--baseline", tiny, "--prompts", "prompts.txt", "--json", *QUICK)
     verdicts = {line["measure"]: line["verdict"] for line in json.loads(result.stdout)["lines"]}
     assert (result.exit_code, verdicts["KL divergence"], verdicts["GSM8K"]) == (1, "FAIL", "not run")
+    assert f"jaxinfer eval quality -m {editable}" in json.loads(result.stdout)["next_steps"][0]
+
+
+def test_a_failed_gate_names_a_command_that_loses_less(tiny):
+    result = run("eval", "gate", "-m", tiny, "--quant", "int4", "--prompts", "prompts.txt", "--max-kl", 1e-3, *QUICK)
+    assert result.exit_code == 1
+    assert f"jaxinfer quantize -m {tiny} --quant int4 --method awq+gptq" in result.stdout
+
+
+def test_a_checkpoint_from_another_machine_asks_for_its_baseline(tiny, tmp_path, monkeypatch):
+    run("quantize", "-m", tiny, "--quant", "int8", "--out", "out")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "elsewhere"))
+    assert f"a folder called {tiny.name}; give it as --baseline" in run("eval", "quality", "-m", "out").stderr
 
 
 def test_each_evaluation_runs_alone(tiny):

@@ -13,6 +13,7 @@ from pexpect.fdpexpect import fdspawn
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.cli.main import main
+from jaxinfer.cli.output import harmless
 from tests.checkpoints import SMOLLM
 
 COMMAND = [sys.executable, "-m", "jaxinfer"]
@@ -144,3 +145,9 @@ def test_a_prompt_that_is_too_long_is_named_before_any_is_timed(tiny, tmp_path, 
     for command in ("bench", "bench --load users", "eval consistency"):
         result = CliRunner().invoke(main, f"{command} -m {tiny} --prompts {tmp_path}/prompts.txt")
         assert "prompts.txt, line 2: the prompt has 4" in result.stderr
+
+
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, r"\x1b" * 3), (False, "\x1b" * 3)])
+def test_a_terminal_is_not_sent_a_reply_s_escape_sequences(monkeypatch, is_terminal, shown):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    assert harmless("a\tb\n" + "\x1b" * 3) == "a\tb\n" + shown

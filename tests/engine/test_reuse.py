@@ -105,6 +105,35 @@ def test_snapshots_belong_to_the_exact_weights_and_not_to_their_folder(start, ed
     assert generate(start(editable))[1] == (64 if change == "nothing" else 0)
 
 
+@pytest.mark.parametrize("restart", [False, True], ids=["memory", "disk"])
+def test_pages_serve_only_their_own_scope(start, restart):
+    def cached_tokens(llm, salt):
+        (reply,) = llm.generate(PROMPTS[0], replace(PARAMS[0], cache_salt=salt))
+        llm._scheduler.pager.archive.folder.flush()
+        return reply.stats.cached_tokens
+
+    assert cached_tokens(llm := start(), "a") == 0
+    assert [cached_tokens(start() if restart else llm, salt) for salt in ("b", None, "a")] == [0, 0, 64]
+
+
+def test_lookup_learns_only_for_its_own_scope(start):
+    llm = start(draft="lookup", cache_dir=None, prefix_cache=False)
+    params = (SamplingParams(max_tokens=60, cache_salt=salt) for salt in ("a", "a", "b", None))
+    first, again, *others = (llm.generate(PROMPTS[0], one)[0].stats for one in params)
+    assert again.steps < 0.6 * first.steps
+    assert min(one.steps for one in others) > 0.9 * first.steps
+
+
+def test_a_mistyped_model_costs_no_snapshot(start, tmp_path):
+    generate(start())
+    before = snapshots(tmp_path)
+    with pytest.raises(ModelError, match="no folder"):
+        start("./mistyped", cache_dir_gb=2e-5)
+    assert snapshots(tmp_path) == before
+    start(cache_dir_gb=2e-5)  # nor does a command that goes on to fail before it has written one
+    assert snapshots(tmp_path) == before
+
+
 def test_a_fingerprint_ignores_packing_and_knows_the_route_and_the_cache():
     native, plain = (jaxinfer.load(CHECKPOINTS / "tiny-v1", route=route) for route in ("native", "xla"))
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM, RequestError, SamplingParams
-from jaxinfer.evals.consistency import Consistency, consistency
+from jaxinfer.evals.consistency import Agreement, Consistency, consistency
 from jaxinfer.evals.gate import Limits, Results, judge, judge_gsm8k
 from jaxinfer.evals.gsm8k import Paired, Problem, final_number, read_problems, solve
 from jaxinfer.evals.quality import Predictions
 from jaxinfer.evals.recall import Trial, hide_fact, recall
-from tests.checkpoints import SMOLLM
+from tests.checkpoints import SMOLLM, torch_logits
 
 
 @pytest.mark.parametrize(
@@ -70,17 +70,27 @@ def predictions(*chances):
     return Predictions(np.zeros((1, 4), int), np.log(np.tile(chances, (1, 2, 1))))
 
 
-GOOD = Results(1000, predictions(0.5, 0.5), [True] * 20, [Trial(9, 0.5, True)], Consistency(2, 2, 2, 2), True, 10)
+def consistent(**parted):
+    """Of two replies. For each way that is named, one parts where the logits are that far apart."""
+    ways = Consistency._fields[1:]
+    return Consistency(2, *(Agreement(1, parted[way]) if way in parted else Agreement(2) for way in ways))
+
+
+GOOD = Results(1000, predictions(0.5, 0.5), [True] * 20, [Trial(9, 0.5, True)], consistent(), True, 10)
 REGRESSIONS = {
-    "": {"consistency": Consistency(2, 1, 1, 1), "promises_consistency": False},
+    "": {"consistency": consistent(without_drafting=0.1, when_repeated=0.0), "promises_consistency": False},
+    "Same without drafting, Same when repeated": {
+        "consistency": consistent(without_drafting=0.3, without_caching=0.1, when_repeated=np.nan),
+        "promises_consistency": False,
+    },
     "KL divergence": {"predictions": predictions(0.9, 0.1)},
     "Perplexity": {"predictions": predictions(0.44, 0.56)},
     "KL divergence, Perplexity": {"predictions": predictions(np.nan, np.nan)},
     "GSM8K": {"solved": [False] * 20},
     "Facts recalled": {"trials": [Trial(9, 0.5, False)]},
-    "Same without drafting": {"consistency": Consistency(2, 1, 2, 2)},
-    "Same without caching": {"consistency": Consistency(2, 2, 1, 2)},
-    "Same when repeated": {"consistency": Consistency(2, 2, 2, 1)},
+    "Same without drafting": {"consistency": consistent(without_drafting=0.0)},
+    "Same without caching": {"consistency": consistent(without_caching=0.0)},
+    "Same when repeated": {"consistency": consistent(when_repeated=0.0)},
     "Tokens/s": {"tokens_per_s": 7},
 }
 
@@ -91,11 +101,13 @@ def test_each_regression_fails_its_own_line(failing):
     assert ", ".join(line.measure for line in lines if line.verdict == "FAIL") == failing
 
 
-def test_consistency_notices_a_changed_token(tiny):
+def test_consistency_notices_a_changed_token_and_how_unlikely_it_was(tiny, oracle):
     llm = LLM(tiny)
     right, other = llm.generate(["abc", "def"], SamplingParams(max_tokens=8))
     wrong = replace(other, token_ids=[*other.token_ids[:-1], other.token_ids[-1] ^ 1])
-    assert consistency(llm, [right, wrong]) == (2, 1, 1, 1)
+    scores = torch_logits(oracle, [other.prompt_token_ids + other.token_ids[:-1]])[0, -1]
+    gap = pytest.approx(scores.max() - scores[wrong.token_ids[-1]], abs=1e-3)
+    assert consistency(llm, [right, wrong]) == (2, *[(1, gap)] * 3)
 
 
 def test_a_real_model_finds_a_fact_and_gives_a_number():

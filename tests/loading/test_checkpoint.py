@@ -10,7 +10,8 @@ import pytest
 
 import jaxinfer
 from jaxinfer import atomic
-from jaxinfer.loading.checkpoint import VERSION, new_checkpoint
+from jaxinfer.loading.checkpoint import VERSION
+from jaxinfer.loading.destination import new_checkpoint
 from tests.checkpoints import copy_checkpoint, edit_json
 
 FIXTURES = Path(__file__).parents[2] / "checkpoints"
@@ -20,7 +21,7 @@ MANIFEST = "jaxinfer.json"
 @pytest.fixture(scope="module")
 def saved(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    jaxinfer.quantize(tiny, folder)
+    jaxinfer.quantize(tiny, folder, method="rtn")
     return folder
 
 
@@ -30,7 +31,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("quant", ["int8", "int4", "fp8", "nvfp4", "mxfp4"])
 def test_a_checkpoint_stands_alone_and_equals_rounding_at_load_on_every_route(tiny, editable, tmp_path, quant):
-    made = jaxinfer.quantize(editable, tmp_path / "out", quant=quant)
+    made = jaxinfer.quantize(editable, tmp_path / "out", quant=quant, method="rtn")
     shutil.rmtree(editable)
     for route in ("native", "xla"):
         loaded = jaxinfer.load(tmp_path / "out", route=route)
@@ -111,6 +112,33 @@ def test_only_a_checkpoint_is_replaced_and_only_when_asked(tiny, saved, tmp_path
     assert (jaxinfer.load(out).quant, list(tmp_path.iterdir())) == ("int8", [out])
 
 
+@pytest.mark.parametrize("has_record", [True, False], ids=["current", "with no record of its companions"])
+def test_files_that_the_user_added_or_changed_are_never_deleted(tiny, saved, tmp_path, has_record):
+    out, added = copy_checkpoint(saved, tmp_path), ["chat_template.jinja", "weights/d/mine", "weights/mine.bin"]
+    if not has_record:
+        edit_json(out / MANIFEST, drop=["companions"])
+    for name in added:
+        (out / name).write_text("mine")
+    edit_json(out / "generation_config.json", temperature=0.5)
+    before = contents(out)
+    with pytest.raises(jaxinfer.ModelError, match=f"delete {', '.join(sorted([*added, 'generation_config.json']))},"):
+        jaxinfer.quantize(tiny, out, quant="int8", overwrite=True)
+    assert contents(out) == before
+    for name in (*added, "generation_config.json"):
+        (out / name).unlink()
+    assert jaxinfer.quantize(tiny, out, quant="int8", overwrite=True)["quant"] == "int8"
+
+
+def test_it_holds_no_path_of_the_machine_that_made_it(editable, tmp_path):
+    edit_json(editable / "config.json", _name_or_path=str(editable))
+    edit_json(editable / "tokenizer_config.json", tokenizer_file=str(editable / "tokenizer.json"))
+    (editable / "added_tokens.json").write_text('{"<think>": 257}')
+    assert jaxinfer.quantize(editable, tmp_path / "out", quant="int8")["source"] == "model"
+    written = contents(tmp_path / "out")
+    assert Path("added_tokens.json") in written
+    assert [name for name, content in written.items() if tmp_path.name.encode() in content] == []
+
+
 def test_a_second_writer_is_refused(tiny, tmp_path):
     with new_checkpoint(tmp_path / "out", overwrite=False) as folder:
         with pytest.raises(jaxinfer.ModelError, match="another process"):
@@ -121,7 +149,9 @@ def test_a_second_writer_is_refused(tiny, tmp_path):
 
 def test_finished_work_is_kept_if_its_place_was_taken_meanwhile(tiny, tmp_path):
     with pytest.raises(jaxinfer.ModelError, match="The new checkpoint is in") as caught:
-        jaxinfer.quantize(tiny, tmp_path / "out", progress=lambda *_: (tmp_path / "out").write_text("mine"))
+        jaxinfer.quantize(
+            tiny, tmp_path / "out", method="rtn", progress=lambda *_: (tmp_path / "out").write_text("mine")
+        )
     assert jaxinfer.load(str(caught.value).split()[-1]).quant == "int4"
     assert (tmp_path / "out").read_text() == "mine"
 
@@ -159,5 +189,5 @@ def test_a_full_disk_or_a_kill_leaves_what_was_there_and_the_next_write_clears_u
     assert (result.returncode, result.stdout.startswith(f"cannot write {out}")) == (-9, True), result.stderr
     assert contents(out) == contents(saved)
     assert len(list(tmp_path.iterdir())) == 2
-    jaxinfer.quantize(tiny, out, overwrite=True)
+    jaxinfer.quantize(tiny, out, method="rtn", overwrite=True)
     assert list(tmp_path.iterdir()) == [out]

@@ -49,9 +49,9 @@ def test_calibration_beats_rounding(uneven, tmp_path, quant, method, share):
     assert (made["method"], made["calibration"]["tokens"]) == (method, 640)
 
 
-def test_without_data_the_model_writes_its_own(uneven, tmp_path):
-    made = jaxinfer.quantize(uneven, tmp_path, method="awq", calibration_tokens=640)
-    assert made["calibration"]["text"] == "written by the model"
+def test_by_default_four_bits_calibrate_on_the_model_s_own_text(uneven, tmp_path):
+    made = jaxinfer.quantize(uneven, tmp_path, calibration_tokens=640)
+    assert (made["method"], made["calibration"]["text"]) == ("awq+gptq", "written by the model")
     assert kl(uneven, jaxinfer.load(tmp_path)) < 0.5 * kl(uneven, jaxinfer.load(uneven, "int4"))
 
 
@@ -77,7 +77,7 @@ def test_a_mistake_is_named_and_leaves_nothing(tiny, tmp_path, options, text, me
 def test_a_weight_that_is_not_finite_is_named(editable, tmp_path):
     edit_tensors(editable, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].put(5, np.inf))
     with pytest.raises(jaxinfer.ModelError, match=r"layer_1_gate_up .* not finite"):
-        jaxinfer.quantize(editable, tmp_path / "out")
+        jaxinfer.quantize(editable, tmp_path / "out", method="rtn")
 
 
 @pytest.mark.parametrize(

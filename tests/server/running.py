@@ -14,9 +14,10 @@ KEY = "a key for the tests"
 
 
 class Server:
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, keys=(KEY,)):
         self._log = folder / "server.log"
-        command = [sys.executable, "-m", "jaxinfer", "serve", "--port", 0, "--name", "m", "--api-key", KEY, *options]
+        command = [sys.executable, "-m", "jaxinfer", "serve", "--port", 0, "--name", "m", *options]
+        command += [word for key in keys for word in ("--api-key", key)]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(list(map(str, command)), stderr=log)
         wait_until(lambda: "Serving at" in self.log or self.process.poll() is not None, seconds=600)

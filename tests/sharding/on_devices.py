@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
@@ -61,6 +62,30 @@ def functions(folder):
     theirs = gradient(whole).params
     np.testing.assert_allclose(ours.embedding, theirs.embedding, atol=1e-4)
     np.testing.assert_allclose(ours.layers[0].attention_norm, theirs.layers[0].attention_norm, atol=1e-4)
+
+
+def copied_heads(folder):
+    """With more devices than KV heads, training is still one device's."""
+    optimizer = optax.adam(1e-2, eps=1e-4)
+
+    def loss(model):
+        scores = jaxinfer.logits(model, TOKENS[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(scores, TOKENS[:, 1:]).mean()
+
+    @jax.jit
+    def step(model, state):
+        updates, state = optimizer.update(jax.grad(loss)(model), state)
+        return optax.apply_updates(model, updates), state
+
+    def trained(model):
+        state = optimizer.init(model)
+        for _ in range(5):
+            model, state = step(model, state)
+        return np.asarray(jaxinfer.logits(model, TOKENS))
+
+    expected, mesh = trained(jaxinfer.load(folder)), jax.make_mesh((4,), ["x"])
+    with jax.set_mesh(mesh):
+        np.testing.assert_allclose(trained(jaxinfer.load(folder, mesh=mesh)), expected, atol=5e-3)
 
 
 def formats(folder):

@@ -15,6 +15,8 @@ from jaxinfer.quant.weight import stack
 from tests.families import SETTINGS, write_family
 from tests.quantized import values_of
 
+MORE_COPIES = [("qwen3", 1), ("qwen3_5_text", 1)]
+
 
 def check(name, folder):
     command = [sys.executable, "-m", "tests.sharding.on_devices", name, str(folder)]
@@ -33,6 +35,14 @@ def test_four_devices_give_one_device_s_tokens_with_a_drafter(written, family):
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text"])
 def test_the_functions_and_their_gradients(written, family):
     check("functions", written(family)[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "heads"), [("qwen2", 2), *(pytest.param(*one, marks=pytest.mark.slow) for one in MORE_COPIES)]
+)
+def test_copies_of_a_kv_head_train_as_one(tmp_path, family, heads):
+    write_family(tmp_path, family, num_key_value_heads=heads)
+    check("copied_heads", tmp_path)
 
 
 @pytest.mark.slow

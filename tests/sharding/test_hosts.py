@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
@@ -68,6 +69,18 @@ def test_the_second_host_follows_the_server_through_a_cancellation_to_its_end(op
             reply = server.client.completions.create(model="m", prompt=PROMPT, max_tokens=48, temperature=0)
             assert reply.choices[0].text == expected.text
         assert second.wait(60) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["127.0.0.1", socket.gethostname()], ids=["loopback", "own name"])
+def test_hosts_listen_only_on_the_coordinator_s_interface(options, tmp_path, name):
+    address, at = socket.gethostbyname(name), options.index("--coordinator") + 1
+    options[at] = options[at].replace("127.0.0.1", address)
+    with host("serve", *options, 1) as second, Server(tmp_path, *options, 0) as server:
+        sockets = [one for process in (server.process, second) for one in psutil.Process(process.pid).net_connections()]
+        listening = [one.laddr for one in sockets if one.status == "LISTEN" and f":{one.laddr.port}/" not in server.url]
+        assert len(listening) >= 3  # the coordinator, and each host's collectives
+        assert {one.ip.removeprefix("::ffff:") for one in listening} == {address}
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from jaxinfer.loading.speculator import SpeculatorSource, write_drafter
 from jaxinfer.models.weights import specs
 from jaxinfer.train.drafter import DrafterCourse, shape_for
 from jaxinfer.train.examples import Example
+from jaxinfer.train.lessons import STATE_TYPE, Lesson
 from jaxinfer.train.qat import QatCourse
 from jaxinfer.train.student import StudentCourse
 from jaxinfer.train.teacher import Teacher
@@ -54,6 +55,17 @@ def test_a_student_s_loss_is_hinton_s(tiny, oracle):
         soft = torch.nn.functional.kl_div((ours / 2).log_softmax(-1), (theirs / 2).softmax(-1), reduction="sum")
         expected += 0.7 * 4 * soft + 0.3 * torch.nn.functional.cross_entropy(ours, tokens[1:], reduction="sum")
     assert (total, count) == (pytest.approx(float(expected), rel=1e-3), 58)
+
+
+@pytest.mark.parametrize("lengths", [[40] * 9, [64, 3, 30, 35, 29, 63, 2] * 5])
+def test_every_reply_token_reaches_the_loss(tiny, lengths):
+    blueprint = Blueprint.read(open_source(tiny))
+    course = StudentCourse(blueprint, [0], blueprint, 64, temperature=1.0, hard_share=0.0)
+    lessons = [Lesson(np.arange(size), size // 2, np.zeros((size, 72), STATE_TYPE)) for size in lengths]
+    rows = [course.row(group, np.random.default_rng(0)) for group in course.group(lessons)]
+    assert sorted(np.concatenate([row.following[row.in_reply] for row in rows])) == sorted(
+        np.concatenate([one.tokens[one.reply_start :] for one in lessons])
+    )
 
 
 @pytest.mark.slow

@@ -46,6 +46,17 @@ def test_a_prompt_that_fills_a_row_is_left_out_and_named(read, caplog):
     assert "line 3" in caplog.text
 
 
+def test_the_end_of_a_reply_that_overruns_a_row_is_counted(read, caplog):
+    *_, (prompt, reply) = read(GOOD + json.dumps({"prompt": "A", "answer": "x" * 40}))
+    assert (prompt, len(reply)) == ("user: A\nassistant: ", 26)
+    assert "the last 14 tokens, in all, of 1 examples" in caplog.text
+    assert "line 3" in caplog.text
+
+
+def test_a_control_token_in_the_data_is_text(read):
+    assert read(GOOD + '{"prompt": "<s>", "answer": "</s>"}')[-1] == ("user: <s>\nassistant: ", "</s>")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import stat
 from dataclasses import replace
 
 import numpy as np
@@ -111,6 +112,20 @@ def test_other_settings_do_not_take_over_an_unfinished_training(tiny, sums, tmp_
     assert lessons.stat().st_size == size
     killed(train, out, replace(SHORT, seed=1), "Teaching", 2, overwrite=True)
     assert lessons.stat().st_size < size / 4
+
+
+def test_an_unfinished_training_is_private_and_the_user_s_files_in_it_stay(tiny, sums, tmp_path):
+    train, out = functools.partial(jaxinfer.distill_student, tiny, sums, layers=1), tmp_path / "out"
+    workshop = killed(train, out, replace(SHORT, steps=4), "Training", 2)
+    files = {path for path in workshop.rglob("*") if path.is_file()}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (workshop, *files)} == {0o700, 0o600}
+
+    mine = {workshop / name for name in ("notes.txt", "lessons/mine", "checkpoint/mine", "checkpoint/arrays/d/mine")}
+    for path in mine:
+        path.write_text("mine")
+    train(out=out, training=replace(SHORT, steps=4, checkpoint_minutes=1e-9))
+    assert {path for path in workshop.rglob("*") if path.is_file()} == mine
+    assert str(tiny.parent) not in (out / "jaxinfer.json").read_text()
 
 
 def test_a_model_is_never_replaced_by_what_learns_from_it(tiny, sums, tmp_path):

@@ -36,6 +36,7 @@ def read_config(settings: Settings) -> Config:
     settings.expect("attn_logit_softcapping", None)
     settings.expect("final_logit_softcapping", None)
     settings.expect("use_bidirectional_attention", False)
+    settings.expect("partial_rotary_factor", 1)
 
     ropes = Settings(settings.section("rope_parameters"))
     full = {"rope_theta": settings.get("rope_theta", 1e6)} | ropes.section("full_attention")
