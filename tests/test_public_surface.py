@@ -18,7 +18,7 @@ from jaxinfer.server.schema import ChatBody, CompletionBody
 PARTLY_PUBLIC = {
     "Budget": "nodes prices trust tokens_per_s costs",
     "Model": "params config dtype quant kv_dtype precision end_tokens",
-    "Sequences": "tokens lengths prompt_lengths last_tokens running tokens_at page_table rule before_pause",
+    "Sequences": "tokens lengths prompt_lengths last_tokens running tokens_at page_table rule scopes before_pause",
     "Stream": "close source completion",
     "Tokenizer": "encode encode_chat decode size",
     "Tree": "tokens parents live",

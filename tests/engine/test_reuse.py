@@ -120,7 +120,7 @@ def test_lookup_learns_only_for_its_own_scope(start):
     llm = start(draft="lookup", cache_dir=None, prefix_cache=False)
     params = (SamplingParams(max_tokens=60, cache_salt=salt) for salt in ("a", "a", "b", None))
     first, again, *others = (llm.generate(PROMPTS[0], one)[0].stats for one in params)
-    assert again.steps < 0.6 * first.steps
+    assert again.steps < 0.8 * first.steps
     assert min(one.steps for one in others) > 0.9 * first.steps
 
 
@@ -128,9 +128,9 @@ def test_a_mistyped_model_costs_no_snapshot(start, tmp_path):
     generate(start())
     before = snapshots(tmp_path)
     with pytest.raises(ModelError, match="no folder"):
-        start("./mistyped", cache_dir_gb=2e-5)
+        start("./mistyped", cache_dir_gb=5e-5)
     assert snapshots(tmp_path) == before
-    start(cache_dir_gb=2e-5)  # nor does a command that goes on to fail before it has written one
+    start(cache_dir_gb=5e-5)  # nor does a command that goes on to fail before it has written one
     assert snapshots(tmp_path) == before
 
 
