@@ -35,13 +35,12 @@ from pallas_kernels.mosaic.registers import (
     spread,
     store,
 )
-from pallas_kernels.mosaic.target import Target
+from pallas_kernels.mosaic.target import LARGEST_CLUSTER, Target
 from pallas_kernels.mosaic.tensor_cores import FLOAT32_TERMS, split_into_terms
 from pallas_kernels.mosaic.weights import OUTPUTS, Slab, Weight
 
 _STEP_BYTES = 128  # of a weight's row in one copy, at most
 _SLAB_INPUTS = 128  # at most
-_MOST_SPLITS = 8  # the largest cluster that every card with clusters has
 _FEWEST_STEPS = 2  # in a split
 _X_IN_REGISTERS = 4096  # activations of a slab; more would spill
 _FP8_LARGEST = 448
@@ -136,7 +135,7 @@ def multiply(
     step_inputs = math.gcd(inputs, _most_step_inputs(weight))
     slabs = 2 if gate else math.gcd(outputs // OUTPUTS, min(tiles.outputs or 128, 128) // OUTPUTS or 1)
     grid = {"row": pl.cdiv(len(x), block_rows), "output": pl.cdiv(outputs * (2 if gate else 1), slabs * OUTPUTS)}
-    most = min(_MOST_SPLITS, tiles.programs // grid["output"], inputs // step_inputs // _FEWEST_STEPS)
+    most = min(LARGEST_CLUSTER, tiles.programs // grid["output"], inputs // step_inputs // _FEWEST_STEPS)
     splits = max(count for count in range(1, max(most, 1) + 1) if inputs // step_inputs % count == 0)
     steps = inputs // step_inputs // splits
     busy_blocks = grid["row"] if experts is None or block_rows > 8 else 1  # with few rows, most may be empty

@@ -1,10 +1,13 @@
 """The card that a kernel is built for, and how a kernel is launched on it."""
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+LARGEST_CLUSTER = 8  # that every card with clusters allows
 
 _HOPPER = 90
 
@@ -29,7 +32,12 @@ class Target(NamedTuple):
 
     @property
     def has_clusters(self) -> bool:
-        return self.capability >= _HOPPER
+        """An interpreted program holds one of XLA's threads while it waits for its cluster, so too few deadlock.
+
+        Their number is that of the cores, unless PJRT_NPROC sets it.
+        """
+        has_threads = not self.interpret or int(os.environ.get("PJRT_NPROC", 0)) > LARGEST_CLUSTER + 1
+        return self.capability >= _HOPPER and has_threads
 
     @property
     def has_tma(self) -> bool:

@@ -1,5 +1,9 @@
 """These tests need a JAX with Mosaic GPU, and no torch. `scripts/test` runs them in an environment of their own."""
 
+import os
+
+os.environ.setdefault("PJRT_NPROC", "10")  # with enough threads, the interpreter runs the kernels' clusters too
+
 import pytest
 
 from jaxinfer.backends.gpu import results

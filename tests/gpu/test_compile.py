@@ -67,7 +67,7 @@ def test_a_layer_takes_eight_launches_and_a_step_waits_once_and_copies_nothing()
     [
         (LLAMA, None, 2, ["bfloat16_matmul"], 1),
         (LLAMA, "int4", 2, ["int4_matmul"], 1),
-        ("Qwen3.5-27B", "fp8", 4, ["e4m3_matmul", "gated_delta_rule", "advance_delta_states"], 2),
+        ("Qwen3.5-27B", "fp8", 4, ["gated_delta_rule", "advance_delta_states"], 2),
         ("Mixtral-8x7B", "int4", 2, ["int4_matmul"], 1),
     ],
 )

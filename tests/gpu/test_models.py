@@ -22,6 +22,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
+def as_users_run_the_interpreter(monkeypatch):
+    monkeypatch.delenv("PJRT_NPROC")
+
+
+@pytest.fixture(autouse=True)
 def nan_in_unused_pages(monkeypatch):
     allocate = PoolLayout.allocate
 
