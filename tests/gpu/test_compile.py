@@ -37,9 +37,9 @@ def compiled(function, *arguments, **options):
     return report
 
 
-def assert_no_spills(kernels, card, names):
+def assert_no_spills(kernels, card, names, but=()):
     """Also that the kernels of those names are there, and that the card's own instruction does their products."""
-    assert [(name, spilled) for name, spilled, _ in kernels if spilled] == []
+    assert [(name, spilled) for name, spilled, _ in kernels if spilled] == list(but)
     assert set(names) <= {name for name, *_ in kernels}
     for name, _, instructions in kernels:
         if name.endswith("matmul") or name == "attention_blocks":
@@ -74,7 +74,9 @@ def test_a_layer_takes_eight_launches_and_a_step_waits_once_and_copies_nothing()
 def test_the_large_models_compile_for_every_card(card, shape, quant, layers, kernels, pools):
     report = compiled("engine", card, shape, quant, layers=layers)
     for program in ("decode", "prefill"):
-        assert_no_spills(report[program]["mosaic"], card, [*kernels, "attention_blocks", "attention_recent"])
+        # The one spill that docs/kernels.md admits.
+        known = [("int4_matmul", 16)] if (card, quant, program) == ("sm_80", "int4", "prefill") else []
+        assert_no_spills(report[program]["mosaic"], card, [*kernels, "attention_blocks", "attention_recent"], known)
         assert report[program]["aliased_bytes"] >= report["pool_bytes"]
     assert_no_copies(report, "decode", pools)
 
