@@ -7,21 +7,20 @@ from jaxinfer.errors import GenerationError, JaxinferError, ModelError, RequestE
 from jaxinfer.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from jaxinfer.compress.quantize import quantize
     from jaxinfer.decode.budget import Budget
     from jaxinfer.decode.drafter import Drafter, DraftState, Proposal, Seen
     from jaxinfer.decode.sequences import Sequences
     from jaxinfer.decode.tree import Tree
     from jaxinfer.decode.verify import Verdict
-    from jaxinfer.engine.completion import Completion, Stats
-    from jaxinfer.engine.llm import LLM
-    from jaxinfer.engine.params import SamplingParams
-    from jaxinfer.engine.stream import Stream
     from jaxinfer.functional import Generation, generate, logits
+    from jaxinfer.llm import LLM, Stream
     from jaxinfer.loading.model import load
-    from jaxinfer.loading.tokenizer import Tokenizer
     from jaxinfer.models.model import Model
     from jaxinfer.models.weights import Params
-    from jaxinfer.quantizing.run import quantize
+    from jaxinfer.outputs import Completion, Stats
+    from jaxinfer.sampling_params import SamplingParams
+    from jaxinfer.text.tokenizer import Tokenizer
     from jaxinfer.train.drafter import distill_drafter
     from jaxinfer.train.options import Training
     from jaxinfer.train.student import distill_student
@@ -58,38 +57,32 @@ __all__ = [
 ]
 
 # Imported on first use, so that `jaxinfer --help` does not wait for JAX.
-_HOMES = {
-    "LLM": "engine.llm",
-    "Budget": "decode.budget",
-    "Completion": "engine.completion",
-    "Drafter": "decode.drafter",
-    "DraftState": "decode.drafter",
-    "Generation": "functional",
-    "Model": "models.model",
-    "Params": "models.weights",
-    "Proposal": "decode.drafter",
-    "SamplingParams": "engine.params",
-    "Seen": "decode.drafter",
-    "Sequences": "decode.sequences",
-    "Stats": "engine.completion",
-    "Stream": "engine.stream",
-    "Tokenizer": "loading.tokenizer",
-    "Training": "train.options",
-    "Tree": "decode.tree",
-    "Verdict": "decode.verify",
-    "distill_drafter": "train.drafter",
-    "distill_student": "train.student",
-    "generate": "functional",
-    "load": "loading.model",
-    "logits": "functional",
-    "quantize": "quantizing.run",
+_NAMES_BY_MODULE = {
+    "compress.quantize": ["quantize"],
+    "decode.budget": ["Budget"],
+    "decode.drafter": ["Drafter", "DraftState", "Proposal", "Seen"],
+    "decode.sequences": ["Sequences"],
+    "decode.tree": ["Tree"],
+    "decode.verify": ["Verdict"],
+    "functional": ["Generation", "generate", "logits"],
+    "llm": ["LLM", "Stream"],
+    "loading.model": ["load"],
+    "models.model": ["Model"],
+    "models.weights": ["Params"],
+    "outputs": ["Completion", "Stats"],
+    "sampling_params": ["SamplingParams"],
+    "text.tokenizer": ["Tokenizer"],
+    "train.drafter": ["distill_drafter"],
+    "train.options": ["Training"],
+    "train.student": ["distill_student"],
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")
-    return getattr(import_module(f"jaxinfer.{_HOMES[name]}"), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"jaxinfer.{module}"), name)
+    raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

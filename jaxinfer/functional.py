@@ -10,21 +10,21 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxinfer.decode.costs import Costs
+from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
+from jaxinfer.backends.route import Route
+from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.drafter import Drafter
-from jaxinfer.decode.limits import check_context, check_sampling_value, check_token_ids, within_bounds
-from jaxinfer.decode.loop import State, decode, prefill
-from jaxinfer.decode.sequences import Penalties, Sequences, Status
-from jaxinfer.draft import as_drafter
+from jaxinfer.decode.loop import LoopState, decode, prefill
+from jaxinfer.decode.sequences import Penalties, Sequences, Status, check_context, check_token_ids
 from jaxinfer.errors import RequestError
-from jaxinfer.loading.shares import with_copies_tied
+from jaxinfer.loading.shards import with_copies_tied
 from jaxinfer.models.decoder import forward, output_logits
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import Params
-from jaxinfer.ops.placement import WHOLE
-from jaxinfer.ops.route import Route
-from jaxinfer.ops.sampling import RunPlan, SamplingRule
-from jaxinfer.quant.weight import formats_in
+from jaxinfer.quant.arrays import formats_in
+from jaxinfer.sampling_params import check_sampling_value, within_bounds
+from jaxinfer.sharding import REPLICATED
+from jaxinfer.spec import as_drafter
 
 
 class Generation(NamedTuple):
@@ -53,10 +53,10 @@ def logits(model: Model, tokens: ArrayLike) -> Array:
 
 
 def _causal_logits(model: Model, tokens: Array) -> Array:
-    return model.on_each_device(_share_of_logits, WHOLE)(tokens)
+    return model.on_each_device(_logits_on_device, REPLICATED)(tokens)
 
 
-def _share_of_logits(model: Model, tokens: Array) -> Array:
+def _logits_on_device(model: Model, tokens: Array) -> Array:
     batch, length = tokens.shape
     mask = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch, length, length))
     is_bad = (tokens < 0) | (tokens >= model.config.vocab_size)
@@ -80,10 +80,10 @@ def _logits_jvp(primals: tuple[Model, Array], tangents: tuple[Model, Any]) -> tu
         raise TypeError("a model with an 8-bit cache cannot be differentiated; load it with kv_dtype=None")
 
     def of_params(params: Params) -> Array:
-        def share(model: Model, tokens: Array) -> Array:
-            return _share_of_logits(with_copies_tied(model), tokens)
+        def shard(model: Model, tokens: Array) -> Array:
+            return _logits_on_device(with_copies_tied(model), tokens)
 
-        return replace(model, params=params, route=Route()).on_each_device(share, WHOLE)(tokens)
+        return replace(model, params=params, route=Route()).on_each_device(shard, REPLICATED)(tokens)
 
     return jax.jvp(of_params, (model.params,), (tangents[0].params,))
 
@@ -160,7 +160,7 @@ def generate(
 @functools.partial(jax.jit, static_argnames="max_tokens")
 def _jit_generate(model: Model, *arguments: Any, max_tokens: int) -> Generation:
     program = functools.partial(_generate, max_tokens=max_tokens)
-    return model.on_each_device(program, *[WHOLE] * len(arguments))(*arguments)
+    return model.on_each_device(program, *[REPLICATED] * len(arguments))(*arguments)
 
 
 def _generate(
@@ -182,11 +182,10 @@ def _generate(
     for name, values in penalties._asdict().items():
         valid &= within_bounds(f"{name}_penalty", values)
     buffer = jnp.pad(jnp.where(valid[:, None], tokens, 0), [(0, 0), (0, max_tokens)])
-    sequences = Sequences.greedy(buffer, lengths)._replace(
+    sequences = Sequences.greedy(buffer, lengths, model.end_tokens).with_settings(rule=rule, penalties=penalties)
+    sequences = sequences._replace(
         limits=jnp.minimum(lengths + max_tokens, config.context_length),
         status=jnp.where(valid, Status.RUNNING.value, Status.BROKEN.value).astype(jnp.int32),
-        rule=rule,
-        penalties=penalties,
         plan=plan,
     )
 
@@ -194,7 +193,7 @@ def _generate(
     state = jax.lax.while_loop(
         lambda state: jnp.any(state.sequences.running & (state.sequences.lengths == lengths)),
         lambda state: prefill(model, drafter, state, chunk),
-        State.alone(model, drafter, sequences),
+        LoopState.alone(model, drafter, sequences),
     )
     costs = Costs.assumed(model, drafter.small_model(), batch)  # nothing can be timed inside the caller's jit
     sequences = decode(model, drafter, costs, state, max_tokens).sequences

@@ -11,14 +11,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jaxinfer.permissions import writable_by_others
+import platformdirs
+
+from jaxinfer.filesystem import writable_by_others
 
 logger = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
     """Where compiled code is kept. It is safe to delete."""
-    return _trusted_folder(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jaxinfer")
+    return _trusted_folder(platformdirs.user_cache_path("jaxinfer").absolute())
 
 
 @functools.cache

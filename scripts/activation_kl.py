@@ -13,15 +13,14 @@ from jax.typing import DTypeLike
 
 import jaxinfer
 from jaxinfer.backends.gpu.block_scaled import round_activations
+from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.route import Route
 from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.evals.quality import divergence, predict
 from jaxinfer.evals.texts import cut_windows, read_tokens
-from jaxinfer.loading.source import open_source
-from jaxinfer.loading.tokenizer import require_tokenizer
-from jaxinfer.ops.codes import nearest
-from jaxinfer.ops.quantized import Quantized
-from jaxinfer.ops.route import Route
-from jaxinfer.ops.rows import Rows
+from jaxinfer.hub import open_source
+from jaxinfer.quant.arrays import Quantized, nearest
+from jaxinfer.text.tokenizer import require_tokenizer
 
 ROUNDINGS = {
     "fp8": ["bfloat16", "two FP8 terms", "one FP8 term"],
@@ -34,7 +33,7 @@ ROUNDINGS = {
 class RoundingRoute(Route):
     rounding: str
 
-    def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
+    def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         x = rows.inputs()
         if self.rounding == "bfloat16":
             x = (x.view(jnp.uint32) + 0x8000 >> 16 << 16).view(jnp.float32)
@@ -43,7 +42,7 @@ class RoundingRoute(Route):
             x = ((values * scales[..., None]).reshape(len(x), -1) * row_scales)[:, : x.shape[1]]
         elif weight.format.element == "e4m3":
             x = in_fp8(x, terms=2 if self.rounding.startswith("two") else 1)
-        return rows.finish(self.linear(Rows(x, rows.live), weight.dequantize()))
+        return rows.finish(self.linear(MatmulInput(x, rows.live), weight.dequantize()))
 
 
 def in_fp8(x: Array, terms: int) -> Array:

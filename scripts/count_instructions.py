@@ -16,9 +16,9 @@ import jax.numpy as jnp
 
 from jaxinfer.backends.gpu.kernels import Card, Kernel, candidates
 from jaxinfer.backends.gpu.operations import Matmul
-from jaxinfer.formats import FORMATS, Format
-from jaxinfer.ops.quantized import Quantized
-from jaxinfer.ops.rows import SILU, Rows
+from jaxinfer.backends.reference.linear import SILU, MatmulInput
+from jaxinfer.quant.arrays import Quantized
+from jaxinfer.quant.formats import FORMATS, Format
 from scripts.gpu.cross_compile import CARDS, compile_with_kernels, lower_for
 
 ROWS, OUTPUTS, INPUTS = 16, 28_672, 4096  # a tree by the gate and up of Llama-3.1-8B, with the norm before them
@@ -58,7 +58,9 @@ def count(card: str, kind: Format, kernel: Kernel) -> float:
 
     @jax.jit
     def program(x: jax.Array, gain: jax.Array, weight: Quantized) -> jax.Array:
-        return route.quantized_linear(Rows(x, jnp.ones(ROWS, bool), gain, 1e-5, output_gate=SILU), weight, "bfloat16")
+        return route.quantized_linear(
+            MatmulInput(x, jnp.ones(ROWS, bool), gain, 1e-5, output_gate=SILU), weight, "bfloat16"
+        )
 
     floats = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     lowered = lower_for(CARDS[card], program, floats((ROWS, INPUTS)), floats((INPUTS,)), weight)

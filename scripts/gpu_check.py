@@ -16,10 +16,10 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share
 import jax
 
 from jaxinfer import ModelError
-from jaxinfer.atomic import replacing_file
-from jaxinfer.backends.device import choose_route, device_name
 from jaxinfer.backends.gpu.results import kernel_sources
 from jaxinfer.backends.gpu.route import digest
+from jaxinfer.backends.select import choose_route, device_name
+from jaxinfer.filesystem import replacing_file
 from jaxinfer.host import cache_folder
 from scripts.gpu.parts import PARTS, STAGES, Setup
 from scripts.gpu.runner import Finding, OutOfTimeError, report, run_stage, wait_for_turn

@@ -17,10 +17,10 @@ import click
 import psutil
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.bench.speed import Speed
+from jaxinfer.bench.steps import bytes_per_step, measure_bandwidth
 from jaxinfer.defaults import DEFAULT_MODEL
-from jaxinfer.evals.speed import Speed
-from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth
-from jaxinfer.formats import QUANTS
+from jaxinfer.quant.formats import QUANTS
 from scripts.racing.peers import llama_server
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

@@ -19,13 +19,13 @@ import click
 import psutil
 
 from jaxinfer import LLM
+from jaxinfer.bench import traffic
+from jaxinfer.bench.clients import Client, HttpClient, library_client
 from jaxinfer.defaults import DEFAULT_MODEL
-from jaxinfer.evals import load
-from jaxinfer.evals.clients import Client, HttpClient, library_client
-from jaxinfer.formats import QUANTS
+from jaxinfer.hub import open_source
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
-from jaxinfer.loading.source import open_source
-from jaxinfer.loading.tokenizer import require_tokenizer
+from jaxinfer.quant.formats import QUANTS
+from jaxinfer.text.tokenizer import require_tokenizer
 from scripts.racing.peers import CONTEXT, running_llama_server
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -50,8 +50,8 @@ def main(server: Path, gguf: Path, model: str, quant: str, prompts: Path, thread
         with serving(*options) as ours:
             singly = take_turns({"library": library_client(llm), "server": ours}, [[one] for one in questions[::4]], 1)
         del llm
-        for name, traffic in singly.items():
-            click.echo(f"1 user, {name}: {traffic.decode_tokens_per_s:.1f} tokens/s after the first")
+        for name, result in singly.items():
+            click.echo(f"1 user, {name}: {result.decode_tokens_per_s:.1f} tokens/s after the first")
     if "many" in only:
         settings = {"--threads": threads, "--parallel": USERS, "--ctx-size": USERS * CONTEXT}
         with serving(*options) as ours, running_llama_server(server, gguf, settings) as url:
@@ -62,21 +62,21 @@ def main(server: Path, gguf: Path, model: str, quant: str, prompts: Path, thread
         resume(model, options)
 
 
-def take_turns(runners: dict[str, Client], rounds: Sequence[Sequence[Any]], users: int) -> dict[str, load.Traffic]:
-    sums = dict.fromkeys(runners, load.Traffic([], 0))
+def take_turns(runners: dict[str, Client], rounds: Sequence[Sequence[Any]], users: int) -> dict[str, traffic.Traffic]:
+    sums = dict.fromkeys(runners, traffic.Traffic([], 0))
     for number, prompts in enumerate(rounds):
         for name in list(runners)[:: -1 if number % 2 else 1]:
-            sums[name] += load.users(runners[name], prompts, users, MAX_TOKENS)
-    for name, traffic in sums.items():
-        click.echo(f"{users} at once, {name}: " + ", ".join(f"{key} {x:.4g}" for key, x in traffic.summary().items()))
+            sums[name] += traffic.users(runners[name], prompts, users, MAX_TOKENS)
+    for name, result in sums.items():
+        click.echo(f"{users} at once, {name}: " + ", ".join(f"{key} {x:.4g}" for key, x in result.summary().items()))
     return sums
 
 
 def resume(model: str, options: Sequence[str]) -> None:
-    messages = load.long_conversation(require_tokenizer(open_source(model)), LONG)
+    messages = traffic.long_conversation(require_tokenizer(open_source(model)), LONG)
 
     def turn(ask: Client, where: str) -> None:
-        one = load.take_turn(ask, messages)
+        one = traffic.take_turn(ask, messages)
         click.echo(
             f"{where}: first token in {one.first_token_s:.2f} s; {one.cached_tokens} of {one.prompt_tokens} cached"
         )

@@ -45,13 +45,13 @@ def written(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def untimed_costs():
     """Measured costs would make the size of a tree, and so the number of steps, depend on the machine's load."""
-    from jaxinfer.decode.costs import Costs
-    from jaxinfer.engine import runner
+    from jaxinfer.decode.budget import Costs
+    from jaxinfer.engine import model_runner
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "measured_costs", Costs.assumed)
+        patch.setattr(model_runner, "measured_costs", Costs.assumed)
         patch.setattr(
-            runner, "measured_plain_step", lambda model, batch: Costs.assumed(model, None, batch).verify[batch]
+            model_runner, "measured_plain_step", lambda model, batch: Costs.assumed(model, None, batch).verify[batch]
         )
         yield
 
@@ -67,10 +67,10 @@ def room_to_compile():
 
 
 @pytest.fixture
-def as_a_guest(monkeypatch):
+def in_this_process(monkeypatch):
     """Lets a command run in the tests' process, and leave its settings alone."""
     for module in ("startup", "comparison", "distill", "info", "quantize"):
-        monkeypatch.setattr(f"jaxinfer.cli.{module}.own_the_process", lambda: None)
+        monkeypatch.setattr(f"jaxinfer.cli.{module}.configure_process", lambda: None)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer import Drafter, Proposal
-from jaxinfer.decode.costs import Costs
+from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.sequences import Sequences
 
 NODES = np.arange(65, dtype=np.float32)

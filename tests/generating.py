@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxinfer.engine import runner
+from jaxinfer.engine import model_runner
 
 
 def answers(completions):
@@ -11,13 +11,13 @@ def answers(completions):
 
 def interrupt_a_run(llm):
     """As Ctrl-C would, after the run has taken over the state on the device."""
-    run_decode = runner.run_decode
+    run_decode = model_runner.run_decode
 
     def interrupted(*arguments):
         run_decode(*arguments)
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "run_decode", interrupted)
+        patch.setattr(model_runner, "run_decode", interrupted)
         with pytest.raises(KeyboardInterrupt):
             llm.generate("x")

@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.partition("#")[0].strip()[:60])
-def test_a_command_runs_in_small(line, folder, tmp_path, as_a_guest, monkeypatch, capsys):
+def test_a_command_runs_in_small(line, folder, tmp_path, in_this_process, monkeypatch, capsys):
     monkeypatch.chdir(folder)
     command, words = main, shlex.split(re.sub(r"< (\S+)|> \S+", r"\1", line), comments=True)
     while isinstance(command, click.Group):

@@ -23,7 +23,7 @@ PARTLY_PUBLIC = {
     "Tokenizer": "encode encode_chat decode size",
     "Tree": "tokens parents live",
 }
-INTERNAL = {"DraftState.own_cache", "Training.devices", "Training.seconds"}
+INTERNAL = {"DraftState.own_cache", "LLM.engine", "Training.devices", "Training.seconds"}
 
 
 def signature(function):

@@ -1,6 +1,6 @@
 from xml.etree import ElementTree
 
-from jaxinfer.evals.speed import Speed
+from jaxinfer.bench.speed import Speed
 from scripts.race import best_of_llama_cpp
 from scripts.racing.chart import draw
 

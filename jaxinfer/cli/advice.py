@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from jaxinfer.formats import FORMATS
+from jaxinfer.hub import open_source
 from jaxinfer.loading.checkpoint import Manifest
-from jaxinfer.loading.source import open_source
+from jaxinfer.quant.formats import FORMATS
 
 _QUALITY = {"KL divergence", "Perplexity", "GSM8K", "Facts recalled"}
 

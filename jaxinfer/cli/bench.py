@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxinfer.cli.load import load_options, measure_load
-from jaxinfer.cli.options import INPUT_FILE, model_options, refuse_idle, sampling_options
+from jaxinfer.cli.options import INPUT_FILE, model_options, refuse_unused, sampling_options
 from jaxinfer.cli.startup import check_prompts, load_llm, warm_up
 from jaxinfer.cli.tune import tune
 from jaxinfer.host import format_bytes, peak_memory
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.llm import LLM
-    from jaxinfer.engine.params import SamplingParams
+    from jaxinfer.llm import LLM
+    from jaxinfer.sampling_params import SamplingParams
 
 Row = dict[str, Any]
 
@@ -73,8 +73,8 @@ def bench(
     """Measure decoding speed, one request at a time; or, with --load, the speed under traffic."""
     import jax
 
-    from jaxinfer.engine.params import SamplingParams
-    from jaxinfer.evals.steps import bytes_per_step, measure_bandwidth
+    from jaxinfer.bench.steps import bytes_per_step, measure_bandwidth
+    from jaxinfer.sampling_params import SamplingParams
 
     prompts, params = read_prompts(prompts_file or BUILT_IN_PROMPTS), SamplingParams(**sampling)
     if tuning:
@@ -90,9 +90,9 @@ def bench(
         if not as_json:
             _print_table(traffic["results"])
         return
-    refuse_idle("url", "users", "context", when="without --load")
+    refuse_unused("url", "users", "context", when="without --load")
     if steps:
-        refuse_idle("prompts_file", "raw", *sampling, when="with --steps")
+        refuse_unused("prompts_file", "raw", *sampling, when="with --steps")
     llm = load_llm(model)
     check_prompts(llm, [] if steps else prompts, raw=raw)
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves((llm.model, llm.drafter)))
@@ -102,7 +102,7 @@ def bench(
         "weights": llm.model.precision,
         "route": llm.model.route.name,
         "kernels": list(llm.model.route.kernels),
-        "devices": llm.model.placement.shares,
+        "devices": llm.model.placement.shards,
         "draft": llm.draft,
         "temperature": params.temperature,
         "compile_s": compile_s,
@@ -122,8 +122,8 @@ def _time_prompts(llm: "LLM", prompts: list[FilePrompt], params: "SamplingParams
     from rich.console import Console
     from rich.progress import track
 
-    from jaxinfer.evals.speed import Speed, by_category
-    from jaxinfer.evals.steps import bytes_per_step
+    from jaxinfer.bench.speed import Speed, by_category
+    from jaxinfer.bench.steps import bytes_per_step
 
     results, console = [], Console(stderr=True)
     # No refresh between prompts: its thread would take a core from the model.
@@ -147,7 +147,7 @@ def _time_prompts(llm: "LLM", prompts: list[FilePrompt], params: "SamplingParams
 
 
 def _time_steps(llm: "LLM") -> list[Row]:
-    from jaxinfer.evals.steps import bytes_per_step, time_steps
+    from jaxinfer.bench.steps import bytes_per_step, time_steps
 
     seconds = time_steps(llm.model, _TREE_SIZES, context=_STEP_CONTEXT, steps=4, rounds=15)
     return [

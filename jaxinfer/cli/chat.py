@@ -17,7 +17,7 @@ from jaxinfer.errors import ContextError, JaxinferError
 from jaxinfer.inputs.files import STANDARD_INPUT, read_lines, sound
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.stream import Stream
+    from jaxinfer.llm import Stream
 
 _KEYS = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves."
 _THOUGHT = re.compile(r"^\s*<think>.*?</think>\s*", re.DOTALL)  # models expect their history without it
@@ -32,7 +32,7 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
 
     Sampling options that you leave out take the values in the model's generation_config.json, if it has any.
     """
-    from jaxinfer.engine.params import SamplingParams
+    from jaxinfer.sampling_params import SamplingParams
 
     params = SamplingParams(**sampling)
     llm = load_llm(model)

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxinfer.cli.options import INPUT_FILE, gather
-from jaxinfer.cli.startup import note, own_the_process
+from jaxinfer.cli.startup import configure_process, note
 from jaxinfer.defaults import KV_DTYPES
 from jaxinfer.errors import ModelError, RequestError
-from jaxinfer.formats import QUANTS
+from jaxinfer.quant.formats import QUANTS
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from jaxinfer.engine.llm import LLM
+    from jaxinfer.llm import LLM
     from jaxinfer.loading.model import Progress
 
 _SCORING_SEED = 1  # not that of calibration
@@ -37,25 +37,25 @@ text_options = gather(
 
 def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `LLM` for the baseline. It checks both models now, as the second loads only much later."""
-    from jaxinfer.loading.blueprint import Blueprint
+    from jaxinfer.hub import open_source
+    from jaxinfer.loading.checkpoint_info import CheckpointInfo
     from jaxinfer.loading.draft import first_difference
     from jaxinfer.loading.provenance import find_original, original_name
-    from jaxinfer.loading.source import open_source
-    from jaxinfer.loading.tokenizer import require_tokenizer
+    from jaxinfer.text.tokenizer import require_tokenizer
 
-    own_the_process()
+    configure_process()
     source = open_source(model["model"])
-    blueprint, name = Blueprint.read(source), baseline["baseline"] or find_original(source)
+    info, name = CheckpointInfo.read(source), baseline["baseline"] or find_original(source)
     if name is None:
         raise ModelError(f"{source.name} was made from a folder called {original_name(source)}; give it as --baseline")
-    blueprint.choose_format(model["quant"])
+    info.choose_format(model["quant"])
     settings = {"model": name, "quant": baseline["baseline_quant"], "kv_dtype": baseline["baseline_kv_dtype"]}
     settings["route"] = baseline["baseline_route"] or model["route"]
     try:
         other = open_source(name)
     except ModelError as error:
         raise ModelError(f"the baseline: {error}; see --baseline") from error
-    compared = ("kv_dtype", "route") + ("quant",) * blueprint.has_plain_matrices
+    compared = ("kv_dtype", "route") + ("quant",) * info.has_plain_matrices
     same = other.folder.samefile(source.folder) and all(settings[key] == model[key] for key in compared)
     if same and not baseline["baseline"]:
         raise click.UsageError(f"{name} would be compared with itself; give --baseline NAME_OR_DIR, or --quant")
@@ -66,14 +66,14 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
 
 def windows_of_file(model: Mapping[str, Any], text: Mapping[str, Any]) -> "np.ndarray | None":
     from jaxinfer.evals.texts import WINDOW, cut_windows, read_tokens
-    from jaxinfer.loading.blueprint import Blueprint
-    from jaxinfer.loading.source import open_source
-    from jaxinfer.loading.tokenizer import require_tokenizer
+    from jaxinfer.hub import open_source
+    from jaxinfer.loading.checkpoint_info import CheckpointInfo
+    from jaxinfer.text.tokenizer import require_tokenizer
 
     if text["text"] is None:
         return None
     source = open_source(model["model"])
-    tokenizer, width = require_tokenizer(source), min(WINDOW, Blueprint.read(source).config.context_length)
+    tokenizer, width = require_tokenizer(source), min(WINDOW, CheckpointInfo.read(source).config.context_length)
     tokens = read_tokens(text["text"], tokenizer, text["windows"] * width)
     windows = cut_windows(tokens, tokenizer, width)[: text["windows"]]
     if not len(windows):

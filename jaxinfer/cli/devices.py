@@ -46,8 +46,8 @@ def make_mesh(devices: int, option: str = "--tensor-parallel") -> "Mesh | None":
     import jax
     from jax.sharding import Mesh
 
-    from jaxinfer.backends.device import default_backend
-    from jaxinfer.ops.placement import AXIS
+    from jaxinfer.backends.select import default_backend
+    from jaxinfer.sharding import AXIS
 
     if not jax.distributed.is_initialized():
         _split_the_cpu(devices)

@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from jaxinfer.cli.options import INPUT_FILE, gather, model_option, route_option
-from jaxinfer.cli.startup import note, own_the_process
+from jaxinfer.cli.startup import configure_process, note
 from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
 from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES, DEFAULT_HARD_SHARE, DEFAULT_LABEL_TEMPERATURE
-from jaxinfer.formats import QUANTS
+from jaxinfer.quant.formats import QUANTS
 
 _common_options = gather(
     "common",
@@ -73,7 +73,7 @@ def student(model: str, start: str | None, common: dict[str, Any], training: dic
 
 
 def _prepare(model: str, kind: str, common: dict[str, Any], training: dict[str, Any]) -> dict[str, Any]:
-    own_the_process()
+    configure_process()
     out = common["out"] or Path("checkpoints", f"{Path(model).resolve().name}-{kind}")
     return common | {"out": out, "training": as_training(training)}
 

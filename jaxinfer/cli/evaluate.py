@@ -18,10 +18,10 @@ from jaxinfer.cli.comparison import (
 )
 from jaxinfer.cli.options import INPUT_FILE, model_options
 from jaxinfer.cli.startup import check_prompts, describe, load_llm, note, stages
+from jaxinfer.evals.gate import GateLine
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
 
 if TYPE_CHECKING:
-    from jaxinfer.evals.gate import Line
     from jaxinfer.evals.gsm8k import Problem
 
 _NOT_NEGATIVE = click.FloatRange(min=0)
@@ -157,7 +157,7 @@ def gate(
 ) -> None:
     """Run all of them on a baseline and on the model, and exit with 1 on a regression."""
     from jaxinfer.cli.advice import next_steps
-    from jaxinfer.evals.gate import Limits, Suite, judge, run_suite
+    from jaxinfer.evals.gate import GateLimits, GateSuite, judge, run_suite
     from jaxinfer.evals.recall import default_lengths
 
     chosen, prompts = _problems(gsm8k_file, problems), _prompts(prompts_file)
@@ -168,12 +168,12 @@ def gate(
         check_prompts(llm, prompts, raw=not llm.tokenizer.can_chat)
         with stages() as stage:
             windows, lengths = scored_windows(llm, windows, text, stage), lengths or default_lengths(llm.context_length)
-            results.append(run_suite(llm, Suite(windows, chosen, lengths, prompts), stage))
+            results.append(run_suite(llm, GateSuite(windows, chosen, lengths, prompts), stage))
         names.append(describe(llm, options))
         del llm  # before the next one loads
 
     before, after = results
-    lines = judge(before, after, Limits(max_kl, max_perplexity_rise, max_gsm8k_drop, max_slowdown))
+    lines = judge(before, after, GateLimits(max_kl, max_perplexity_rise, max_gsm8k_drop, max_slowdown))
     failed = [line.measure for line in lines if line.verdict == "FAIL"]
     advice = list(next_steps(failed, model, settings["model"]))
     report = {"before": names[0], "after": names[1], "passed": not failed, "lines": [one._asdict() for one in lines]}
@@ -200,12 +200,12 @@ def _prompts(file: Path | None) -> list[FilePrompt]:
     return read_prompts(file) if file else list({one.category: one for one in read_prompts(BUILT_IN_PROMPTS)}.values())
 
 
-def _table(lines: Sequence["Line"]) -> str:
+def _table(lines: Sequence["GateLine"]) -> str:
     rows = [("", "before", "after", "", ""), *lines]
     return "\n".join("{:<22}{:>9}{:>10}  {:<8}{}".format(*row).rstrip() for row in rows)
 
 
-def _conclusion(lines: Sequence["Line"]) -> str:
+def _conclusion(lines: Sequence["GateLine"]) -> str:
     def those(*verdicts: str) -> str:
         return ", ".join(line.measure for line in lines if line.verdict in verdicts)
 

@@ -17,11 +17,11 @@ from jaxinfer.cli.options import host_options, model_options, sampling_options
 from jaxinfer.cli.output import complain, harmless, note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import load_llm, warm_up
 from jaxinfer.errors import JaxinferError, RequestError
-from jaxinfer.inputs.files import STANDARD_INPUT, Placed, read_text
+from jaxinfer.inputs.files import STANDARD_INPUT, Located, read_text
 from jaxinfer.inputs.prompts import FilePrompt, stream_prompts
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.stream import Stream
+    from jaxinfer.llm import Stream
 
 _AHEAD_PER_ROW = 4  # prompts that run or wait beside the one being shown
 
@@ -53,7 +53,7 @@ def generate(
     """Answer PROMPT, standard input, or a file of prompts."""
     ahead = _AHEAD_PER_ROW * max(model["max_batch"], 1)
     inbox = _Inbox(_prompts(prompt, prompts_file), ahead)
-    from jaxinfer.engine.params import SamplingParams
+    from jaxinfer.sampling_params import SamplingParams
 
     params = SamplingParams(**sampling)
     join_hosts(model["tensor_parallel"], **hosts)
@@ -61,13 +61,13 @@ def generate(
     first = inbox.take(ahead, wait_for=ahead if hosts["hosts"] else 1)
     warm_up(llm, len(first), params=params)
 
-    def start(place: str, item: FilePrompt | RequestError) -> "Placed[Stream]":
+    def start(place: str, item: FilePrompt | RequestError) -> "Located[Stream]":
         try:
-            return Placed(
+            return Located(
                 place, item if isinstance(item, RequestError) else llm.stream(item.for_model(raw=raw), params)
             )
         except RequestError as error:
-            return Placed(place, error)
+            return Located(place, error)
 
     pending, failed = deque(start(*one) for one in first), False
     while pending:
@@ -85,7 +85,7 @@ def generate(
         sys.exit(1)
 
 
-def _prompts(prompt: str | None, prompts_file: Path | None) -> Iterator[Placed[FilePrompt]]:
+def _prompts(prompt: str | None, prompts_file: Path | None) -> Iterator[Located[FilePrompt]]:
     if prompts_file is not None:
         if prompt is not None:
             raise click.UsageError("give either a PROMPT or --prompts, not both")
@@ -95,20 +95,20 @@ def _prompts(prompt: str | None, prompts_file: Path | None) -> Iterator[Placed[F
             raise click.UsageError("give a PROMPT, text on standard input, or --prompts FILE")
         if not (prompt := read_text(STANDARD_INPUT)):
             raise click.UsageError("standard input is empty; give a PROMPT, or --prompts FILE")
-    return iter([Placed("", FilePrompt(prompt, category="all", place=""))])
+    return iter([Located("", FilePrompt(prompt, category="all", place=""))])
 
 
 class _Inbox:
     """Reads prompts in a thread, so that a pipe with no more of them yet holds up no answer."""
 
-    def __init__(self, prompts: Iterator[Placed[FilePrompt]], size: int) -> None:
-        self._queue: queue.Queue[Placed[FilePrompt] | None] = queue.Queue(size)
+    def __init__(self, prompts: Iterator[Located[FilePrompt]], size: int) -> None:
+        self._queue: queue.Queue[Located[FilePrompt] | None] = queue.Queue(size)
         self._queue.put(next(prompts))  # a file of no use is named before the model loads
         self._is_open = True
         threading.Thread(target=self._read, args=[prompts], daemon=True).start()
 
-    def take(self, most: int, wait_for: int) -> list[Placed[FilePrompt]]:
-        taken: list[Placed[FilePrompt]] = []
+    def take(self, most: int, wait_for: int) -> list[Located[FilePrompt]]:
+        taken: list[Located[FilePrompt]] = []
         while self._is_open and len(taken) < most and (len(taken) < wait_for or not self._queue.empty()):
             if (one := self._queue.get()) is None:
                 self._is_open = False
@@ -116,12 +116,12 @@ class _Inbox:
                 taken.append(one)
         return taken
 
-    def _read(self, prompts: Iterator[Placed[FilePrompt]]) -> None:
+    def _read(self, prompts: Iterator[Located[FilePrompt]]) -> None:
         try:
             for one in prompts:
                 self._queue.put(one)
         except Exception as error:  # or the rest would pass for the end of the file
-            self._queue.put(Placed("the rest is not read", RequestError(str(error))))
+            self._queue.put(Located("the rest is not read", RequestError(str(error))))
         self._queue.put(None)
 
 

@@ -11,14 +11,14 @@ import click
 
 from jaxinfer import __version__
 from jaxinfer.cli.options import route_option, tensor_parallel_option
-from jaxinfer.cli.startup import own_the_process
+from jaxinfer.cli.startup import configure_process
 from jaxinfer.errors import ModelError
-from jaxinfer.formats import FORMATS
 from jaxinfer.host import cache_folder, format_bytes
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
+from jaxinfer.quant.formats import FORMATS
 
 if TYPE_CHECKING:
-    from jaxinfer.loading.blueprint import Blueprint
-    from jaxinfer.ops.route import Route
+    from jaxinfer.backends.route import Route
 
 Facts = Iterator[tuple[str, object]]
 
@@ -29,7 +29,7 @@ Facts = Iterator[tuple[str, object]]
 @route_option
 def info(model: str | None, tensor_parallel: int, route: str) -> None:
     """Show the versions, the device and the route; and with -m, the memory that a model needs."""
-    own_the_process()
+    configure_process()
     _show(_machine(route))
     if model is not None:
         click.echo()
@@ -45,8 +45,8 @@ def _show(facts: Iterable[tuple[str, object]]) -> None:
 def _machine(route: str) -> Facts:
     import jax
 
-    from jaxinfer.backends.device import available_routes, choose_route, device_name
-    from jaxinfer.ops.memory import free_memory
+    from jaxinfer.backends.select import available_routes, choose_route, device_name
+    from jaxinfer.memory import free_memory
 
     chosen = choose_route(route)
     count = f"{jax.device_count()} x " * (jax.device_count() > 1)
@@ -63,12 +63,12 @@ def _kernels(route: "Route") -> Facts:
     """Checks one operation of each kind, and lists those beside every other that this card has run."""
     from jaxinfer.backends.gpu.autotune import choose_kernels
     from jaxinfer.backends.gpu.operations import EXAMPLES, kind_of
-    from jaxinfer.backends.gpu.results import Results
+    from jaxinfer.backends.gpu.results import TrialResults
     from jaxinfer.backends.gpu.route import PallasRoute
 
     assert isinstance(route, PallasRoute)
-    operations = sorted({*EXAMPLES, *Results.load(route.card).of}, key=str)
-    chosen, tried = choose_kernels(operations, route.card), Results.load(route.card).of
+    operations = sorted({*EXAMPLES, *TrialResults.load(route.card).of}, key=str)
+    chosen, tried = choose_kernels(operations, route.card), TrialResults.load(route.card).of
     parted = dict.fromkeys(kind_of(one) for one, result in zip(operations, chosen, strict=True) if not result.same_bits)
     held = "yes: on this card, each kernel gave a row the same bits alone, in a batch, in a tree and in a chunk"
     yield "same tokens", f"no: a batch or a draft may change the bits of {', '.join(parted)}" if parted else held
@@ -79,33 +79,33 @@ def _kernels(route: "Route") -> Facts:
         yield from (("", f"not {one.kernel}: {one.fault}") for one in tried.get(operation, {}).values() if one.fault)
 
 
-def _read_or_refuse(name: str) -> tuple["Blueprint", str]:
+def _read_or_refuse(name: str) -> tuple["CheckpointInfo", str]:
     """Also returns the model's dtype."""
-    from jaxinfer.loading.blueprint import Blueprint
-    from jaxinfer.loading.source import open_source
+    from jaxinfer.hub import open_source
+    from jaxinfer.loading.checkpoint_info import CheckpointInfo
 
     source = open_source(name)
     source.read_json("config.json")  # a file that cannot be read is an error, and no verdict
     try:
-        blueprint = Blueprint.read(source)
-        return blueprint, blueprint.choose_dtype(blueprint.stated_dtype or "bfloat16")
+        info = CheckpointInfo.read(source)
+        return info, info.choose_dtype(info.stated_dtype or "bfloat16")
     except ModelError as error:
         _show([("supported", f"no: {error}")])
         sys.exit(1)
 
 
-def _needs(blueprint: "Blueprint", dtype: str, shares: int) -> Facts:
-    from jaxinfer.loading.shares import check_shares, device_counts
+def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
+    from jaxinfer.loading.shards import check_shards, device_counts
     from jaxinfer.models.families import text_settings
     from jaxinfer.models.model import cache_layout
     from jaxinfer.models.weights import count_weights
 
-    config, stored = blueprint.config, blueprint.stored_format
-    check_shares(config, shares)
-    layout, each = cache_layout(config, dtype, shares), f" on each of {shares} devices" * (shares > 1)
+    config, stored = info.config, info.stored_format
+    check_shards(config, shards)
+    layout, each = cache_layout(config, dtype, shards), f" on each of {shards} devices" * (shards > 1)
     kinds = {"pages": "of full attention", "rings": "with a sliding window", "states": "of Gated DeltaNet"}
 
-    yield "supported", f"yes, as {text_settings(blueprint.raw)['model_type']}"
+    yield "supported", f"yes, as {text_settings(info.raw)['model_type']}"
     yield "weights", f"{count_weights(config):,}"
     yield "layers", ", ".join(f"{count} {kinds[kind]}" for kind, count in Counter(layout.kinds).items())
     if experts := config.experts:
@@ -116,13 +116,13 @@ def _needs(blueprint: "Blueprint", dtype: str, shares: int) -> Facts:
     yield "", ""
     yield "format", f"memory for the weights{each}"
     for plain in [dtype] if stored else dict.fromkeys([dtype, "float32"]):
-        yield f"{stored.name}, stored" if stored else plain, format_bytes(blueprint.weight_bytes(None, plain, shares))
-    for kind in dict.fromkeys(FORMATS.values()) if blueprint.has_plain_matrices else ():
-        yield kind.name, format_bytes(blueprint.weight_bytes(kind, dtype, shares))
+        yield f"{stored.name}, stored" if stored else plain, format_bytes(info.weight_bytes(None, plain, shards))
+    for kind in dict.fromkeys(FORMATS.values()) if info.has_plain_matrices else ():
+        yield kind.name, format_bytes(info.weight_bytes(kind, dtype, shards))
 
     yield "", ""
     yield "cache", f"memory for 1k tokens of context{each}"
     for label, kv_dtype in {dtype: dtype, "float32": "float32", "int8 or fp8": "int8"}.items():
-        layout = cache_layout(config, kv_dtype, shares)
+        layout = cache_layout(config, kv_dtype, shards)
         fixed = f", and {format_bytes(layout.bytes_per_slot)} for each sequence" * (layout.bytes_per_slot > 0)
         yield label, format_bytes(1024 * layout.bytes_per_token) + fixed

@@ -28,10 +28,10 @@ load_options = gather(
 def measure_load(
     load: Mapping[str, Any], model: Mapping[str, Any], prompts: Sequence[FilePrompt], max_tokens: int
 ) -> dict[str, Any]:
-    from jaxinfer.evals import load as traffic
-    from jaxinfer.evals.clients import Client, HttpClient, library_client
-    from jaxinfer.loading.source import open_source
-    from jaxinfer.loading.tokenizer import require_tokenizer
+    from jaxinfer.bench import traffic
+    from jaxinfer.bench.clients import Client, HttpClient, library_client
+    from jaxinfer.hub import open_source
+    from jaxinfer.text.tokenizer import require_tokenizer
 
     kind, users, context = load["load"], load["users"], load["context"]
     ask: Client

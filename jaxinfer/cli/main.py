@@ -51,7 +51,7 @@ def _ended_by_ctrl_c() -> Iterator[None]:
     """JAX can crash if it is interrupted as it is imported, or if Python exits while it works."""
     earlier = signal.getsignal(signal.SIGINT)
     if earlier is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # until `own_the_process`
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # until `configure_process`
     try:
         yield
     except KeyboardInterrupt:  # every clean-up has run by now

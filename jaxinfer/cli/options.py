@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES
-from jaxinfer.formats import QUANTS
+from jaxinfer.quant.formats import QUANTS
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -31,7 +31,7 @@ def was_given(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) == ParameterSource.COMMANDLINE
 
 
-def refuse_idle(*names: str, when: str) -> None:
+def refuse_unused(*names: str, when: str) -> None:
     """Fails if one of these options was given."""
     for option in click.get_current_context().command.params:
         if option.name in names and was_given(option.name):

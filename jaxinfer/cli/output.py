@@ -12,7 +12,7 @@ import click
 from jaxinfer.cli.startup import note
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.completion import Completion
+    from jaxinfer.outputs import Completion
 
 _SOURCE_COLOURS = {"lookup": "green", "model": "cyan"}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -52,7 +52,7 @@ def write_json(completion: "Completion") -> None:
 
 
 def note_speed(completion: "Completion", place: str = "") -> None:
-    from jaxinfer.evals.speed import Speed
+    from jaxinfer.bench.speed import Speed
 
     speed = Speed.of(completion)
     cut = " (cut off by --max-tokens or the context)" if completion.finish_reason == "length" else ""

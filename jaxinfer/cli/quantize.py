@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from jaxinfer.cli.options import INPUT_FILE, model_option, refuse_idle, route_option
-from jaxinfer.cli.startup import note, own_the_process
+from jaxinfer.cli.options import INPUT_FILE, model_option, refuse_unused, route_option
+from jaxinfer.cli.startup import configure_process, note
 from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
 from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS
-from jaxinfer.formats import QUANTS
 from jaxinfer.host import format_bytes
+from jaxinfer.quant.formats import QUANTS
 from jaxinfer.train.options import Training
 
 
@@ -44,12 +44,12 @@ def quantize(
     training: dict[str, Any],
 ) -> None:
     """Write a quantized checkpoint, which -m then loads. The options from --minutes on are for qat."""
-    from jaxinfer.quantizing.run import choose_method, quantize
+    from jaxinfer.compress.quantize import choose_method, quantize
 
     method = choose_method(method, quant, has_data=data is not None)
     if method in ("rtn", "qat"):
-        refuse_idle("calibration_tokens", when=f"with --method {method}")
-    own_the_process()
+        refuse_unused("calibration_tokens", when=f"with --method {method}")
+    configure_process()
     out = out or Path("checkpoints", f"{Path(model).resolve().name}-{quant}-{method}")
     settings = as_training(training)
     with training_stages() as progress:

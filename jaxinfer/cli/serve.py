@@ -69,11 +69,11 @@ def serve(
     if math.isnan(max_body_mb + drain_seconds):
         raise click.UsageError("--max-body-mb and --drain-seconds must be numbers")
     try:
-        from jaxinfer.engine.params import SamplingParams
+        from jaxinfer.engine.async_engine import follow
+        from jaxinfer.sampling_params import SamplingParams
         from jaxinfer.server.app import Service
         from jaxinfer.server.limits import Limits
         from jaxinfer.server.process import Server, access_to, bind, is_loopback, listen
-        from jaxinfer.server.relay import follow
     except ModuleNotFoundError as error:
         raise click.ClickException(f"serve needs {error.name}; install jaxinfer with its `serve` extra") from error
 
@@ -90,7 +90,7 @@ def serve(
     warm_up(llm, model["max_batch"], llm.context_length)
     if bound is None:
         note("Following the first host")
-        follow(llm)
+        follow(llm.engine)
         return
     if llm.tokenizer.can_chat and not llm.tokenizer.knows_tools:
         note("The chat template knows no tools, so a request's tools are described in its system message")

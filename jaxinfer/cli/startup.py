@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxinfer.cli.devices import make_mesh
-from jaxinfer.cli.options import refuse_idle
+from jaxinfer.cli.options import refuse_unused
 from jaxinfer.errors import RequestError
 from jaxinfer.host import cache_folder
 from jaxinfer.inputs.prompts import FilePrompt
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.llm import LLM
-    from jaxinfer.engine.params import SamplingParams
+    from jaxinfer.llm import LLM
     from jaxinfer.loading.model import Progress
+    from jaxinfer.sampling_params import SamplingParams
 
 _SECONDS_PER_LINE = 30
 _OBJECTS_PER_COLLECTION = 100_000
@@ -35,19 +35,19 @@ class _NoteHandler(logging.Handler):
         note(record.getMessage())
 
 
-def own_the_process() -> None:
+def configure_process() -> None:
     """Makes the settings that the library leaves to its caller."""
     gc.set_threshold(_OBJECTS_PER_COLLECTION)  # importing and tracing make a great many, and keep most of them
     import jax
 
-    from jaxinfer.engine.shelf import shelf
+    from jaxinfer.engine.executable_cache import executable_cache
 
     if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     logger = logging.getLogger("jaxinfer")
     logger.handlers, logger.propagate = [_NoteHandler()], False
     logger.setLevel(logging.INFO)
-    shelf.folder = cache_folder() / "programs"
+    executable_cache.folder = cache_folder() / "programs"
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -82,15 +82,15 @@ def stages(*, in_logs: bool = True, self_logging: Container[str] = ()) -> Iterat
 
 
 def describe(llm: "LLM", options: Mapping[str, Any]) -> str:
-    devices = f" on {shares} devices" if (shares := llm.model.placement.shares) > 1 else ""
+    devices = f" on {shards} devices" if (shards := llm.model.placement.shards) > 1 else ""
     return f"{options['model']}: {llm.model.precision}, route {llm.model.route.description}{devices}, draft {llm.draft}"
 
 
 def load_llm(options: Mapping[str, Any]) -> "LLM":
     if options["cache_dir"] is None:
-        refuse_idle("cache_dir_gb", when="without --cache-dir")
-    own_the_process()
-    from jaxinfer.engine.llm import LLM
+        refuse_unused("cache_dir_gb", when="without --cache-dir")
+    configure_process()
+    from jaxinfer.llm import LLM
 
     gc.collect()  # an earlier model's memory must be free before this one is measured against it
     arguments = dict(options)

@@ -7,11 +7,11 @@ import click
 from jaxinfer.cli.startup import load_llm, note
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.llm import LLM
+    from jaxinfer.llm import LLM
 
 
 def tune(options: dict[str, Any]) -> None:
-    from jaxinfer.backends.device import choose_route
+    from jaxinfer.backends.select import choose_route
 
     name = choose_route(options["route"]).name
     if name != "pallas" or options["tensor_parallel"] > 1:
@@ -21,11 +21,11 @@ def tune(options: dict[str, Any]) -> None:
 
 def tune_kernels(llm: "LLM") -> None:
     """Tries more tilings than a first use does, and then the loop as one CUDA graph. Prints each winner."""
-    from jaxinfer.backends.gpu.results import Results
+    from jaxinfer.backends.gpu.results import TrialResults
     from jaxinfer.backends.gpu.route import PallasRoute, digest
+    from jaxinfer.bench.tuning import try_one_graph, try_tilings
+    from jaxinfer.decode.drafter import models_of
     from jaxinfer.decode.loop import loop_key
-    from jaxinfer.engine.programs import models_of
-    from jaxinfer.evals.tuning import try_one_graph, try_tilings
     from jaxinfer.loading.kernels import with_chosen_kernels
 
     for model in models_of(llm.model, llm.drafter):
@@ -35,7 +35,7 @@ def tune_kernels(llm: "LLM") -> None:
     assert isinstance(model.route, PallasRoute)
 
     # A graph that fails may take the process with it, so an earlier verdict goes first.
-    results, loop = Results.load(model.route.card), digest(loop_key(model, llm.drafter))
+    results, loop = TrialResults.load(model.route.card), digest(loop_key(model, llm.drafter))
     results.graphed.discard(loop)
     results.save()
     trial = try_one_graph(model, llm.drafter)

@@ -10,11 +10,71 @@ ones find theirs already read: a long copy can pay there although no part of it 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxinfer.decode.costs import Costs
+from jaxinfer.models.model import Model
 
-_LOWEST_PRICE = 0.02  # growing a node takes a little time too
+MAX_NODES = 16  # in a row's tree
+_CATCH_UP_TOKENS = 32  # in a pass of a draft model that lags, over the whole batch
+_MAX_BATCH_NODES = 64
+_MAX_DRAFT_PASS_NODES = 8
+_NOMINAL_BYTES_PER_S = 3e10
+
+_LOWEST_THRESHOLD = 0.02  # growing a node takes a little time too
+
+
+def tree_nodes(batch: int) -> int:
+    """The room in each row's tree."""
+    return max(1, min(MAX_NODES, _MAX_BATCH_NODES // batch))
+
+
+def draft_pass_nodes(batch: int) -> int:
+    """The room for each row in one pass of a draft model."""
+    return min(_MAX_DRAFT_PASS_NODES, tree_nodes(batch))
+
+
+def catch_up_chunk(batch: int) -> int:
+    """The tokens of each row in one pass of a draft model that lags."""
+    return max(draft_pass_nodes(batch), _CATCH_UP_TOKENS // batch)
+
+
+class Costs(NamedTuple):
+    """Seconds, indexed by live nodes from 0 to the room in all the trees. Neither curve falls."""
+
+    verify: Array | np.ndarray
+    draft: Array | np.ndarray  # zeros without a draft model
+
+    @classmethod
+    def assumed(cls, target: Model, small: Model | None, batch: int) -> "Costs":
+        """From the models' sizes, for where nothing can be timed. Only their ratios mean anything."""
+        nodes = np.arange(batch * tree_nodes(batch) + 1)
+
+        def roofline(model: Model) -> np.ndarray:
+            def passes(read: np.ndarray | float, rows: np.ndarray) -> np.ndarray:
+                return np.maximum(read, rows / model.route.free_rows) + 0.1 * rows / model.route.free_rows
+
+            size = model.dense_bytes * passes(1, nodes)
+            if experts := model.config.experts:
+                size += model.expert_bytes * passes(
+                    experts.fraction_read(np.maximum(nodes, 1)), nodes * experts.fraction_read(1)
+                )
+            return (size / _NOMINAL_BYTES_PER_S).astype(np.float32)
+
+        return cls(roofline(target), roofline(small) if small else np.zeros(len(nodes), np.float32))
+
+    @classmethod
+    def plain(cls, batch: int, seconds: float = 1.0) -> "Costs":
+        """With room for the roots alone."""
+        return cls(np.full(batch + 1, seconds, np.float32), np.zeros(batch + 1, np.float32))
+
+    def of_verifying(self, nodes: Array) -> Array:
+        return jnp.take(self.verify, nodes, mode="clip")
+
+    def of_drafting(self, nodes: Array) -> Array:
+        """Past the curve's end, it goes on at the last slope."""
+        beyond = jnp.maximum(nodes + 1 - len(self.draft), 0)
+        return jnp.take(self.draft, nodes, mode="clip") + beyond * (self.draft[-1] - self.draft[-2])
 
 
 class Budget(NamedTuple):
@@ -24,7 +84,7 @@ class Budget(NamedTuple):
     trust: Array  # [batch]: accepted guesses, over those that the drafter expected
     tokens_per_s: Array  # the worth of a second
     costs: Costs
-    charges: Array  # [nodes]: the worth of the time that the k-th node adds
+    marginal_costs: Array  # [nodes]: the worth of the time that the k-th node adds
 
     @classmethod
     def of(cls, costs: Costs, running: Array, speedup: Array, trust: Array) -> "Budget":
@@ -32,10 +92,12 @@ class Budget(NamedTuple):
         rows = jnp.maximum(running.sum(), 1)
         seconds = costs.of_verifying(rows * jnp.arange(1, len(costs.verify[1:]) // len(running) + 1))
         tokens_per_s = jnp.sum(speedup, where=running) / seconds[0]
-        charges = jnp.pad(jnp.maximum(tokens_per_s * jnp.diff(seconds) / rows, _LOWEST_PRICE), (1, 0))
-        onward = jnp.tri(len(charges), dtype=bool).T
-        means = jnp.cumsum(charges * onward, axis=1) / jnp.maximum(jnp.cumsum(onward, axis=1), 1)  # [first, last]
-        return cls(jnp.min(means, axis=1, where=onward, initial=jnp.inf), trust, tokens_per_s, costs, charges)
+        marginal_costs = jnp.pad(jnp.maximum(tokens_per_s * jnp.diff(seconds) / rows, _LOWEST_THRESHOLD), (1, 0))
+        onward = jnp.tri(len(marginal_costs), dtype=bool).T
+        means = jnp.cumsum(marginal_costs * onward, axis=1) / jnp.maximum(
+            jnp.cumsum(onward, axis=1), 1
+        )  # [first, last]
+        return cls(jnp.min(means, axis=1, where=onward, initial=jnp.inf), trust, tokens_per_s, costs, marginal_costs)
 
     @property
     def nodes(self) -> int:
@@ -51,13 +113,13 @@ class Budget(NamedTuple):
         chances = self.trusted(chances).at[:, 0].set(chances[:, 0])
         return jnp.prod(jnp.where(ancestry, chances[:, None, :], 1), axis=-1) * (chances > 0)
 
-    def price_at(self, ranks: Array) -> Array:
+    def threshold_at(self, ranks: Array) -> Array:
         return self.prices.at[ranks].get(mode="fill", fill_value=jnp.inf)
 
-    def pays(self, path_chances: Array) -> Array:
+    def select(self, path_chances: Array) -> Array:
         """Which nodes are worth verifying. If a node is, so is its parent."""
         ranks = rank(path_chances)
-        surplus = path_chances - self.charges.at[ranks].get(mode="fill", fill_value=jnp.inf)
+        surplus = path_chances - self.marginal_costs.at[ranks].get(mode="fill", fill_value=jnp.inf)
         up_to = ranks[..., None, :] <= ranks[..., :, None]
         totals = jnp.where(up_to, surplus[..., None, :], 0).sum(axis=-1)
         last = jnp.take_along_axis(ranks, totals.argmax(axis=-1, keepdims=True), axis=-1)

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxinfer.cache.layers import Cache
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.tree import Tree
 from jaxinfer.decode.verify import Verdict
+from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.model import Model
 
 
@@ -118,8 +118,13 @@ def as_tree(proposal: Proposal, sequences: Sequences, nodes: int, token_count: i
         raise TypeError(f"a proposal's tokens, parents and chances must each be [batch, nodes], and are {shapes}")
     tokens, parents, chances = tokens[:, :nodes], parents[:, :nodes], chances[:, :nodes].astype(jnp.float32)
     index = jnp.arange(tokens.shape[1])
-    sound = (tokens >= 0) & (tokens < token_count) & (parents >= 0) & (parents < index) & (chances > 0)
-    tokens = jnp.where(index == 0, sequences.last_tokens[:, None], jnp.where(sound, tokens, 0).astype(jnp.int32))
-    live = (sound | (index == 0)) & sequences.running[:, None]
-    tree = Tree(tokens, jnp.where(sound, parents, 0).astype(jnp.int32), live)
+    valid = (tokens >= 0) & (tokens < token_count) & (parents >= 0) & (parents < index) & (chances > 0)
+    tokens = jnp.where(index == 0, sequences.last_tokens[:, None], jnp.where(valid, tokens, 0).astype(jnp.int32))
+    live = (valid | (index == 0)) & sequences.running[:, None]
+    tree = Tree(tokens, jnp.where(valid, parents, 0).astype(jnp.int32), live)
     return tree, jnp.where(live, jnp.where(index == 0, 1, jnp.minimum(chances, 1)), 0)
+
+
+def models_of(model: Model, drafter: Drafter) -> list[Model]:
+    """Those that have pools."""
+    return [one for one in (model, drafter.small_model()) if one]

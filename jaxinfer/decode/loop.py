@@ -8,60 +8,61 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.cache.layers import Cache
-from jaxinfer.decode.budget import Budget
-from jaxinfer.decode.costs import Costs, catch_up_chunk
+from jaxinfer.decode.budget import Budget, Costs, catch_up_chunk
 from jaxinfer.decode.drafter import Drafter, DraftState, Seen, as_tree
-from jaxinfer.decode.ledger import Ledger
 from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.stats import SpeculationStats
 from jaxinfer.decode.tree import Tree
 from jaxinfer.decode.verify import score_prompt, verify
+from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.decoder import forward_tapped, output_logits
 from jaxinfer.models.model import Model
 
 
-class State(NamedTuple):
+class LoopState(NamedTuple):
     """Once a row's prompt is in, the cache holds all of its tokens but the last."""
 
     sequences: Sequences
     cache: Cache
     draft: DraftState
-    ledger: Ledger
+    stats: SpeculationStats
 
     @classmethod
-    def alone(cls, model: Model, drafter: Drafter, sequences: Sequences) -> "State":
+    def alone(cls, model: Model, drafter: Drafter, sequences: Sequences) -> "LoopState":
         """For a batch that has a cache and a drafter to itself, and whose page table counts from 0."""
         batch, width = sequences.tokens.shape
-        rows, ledger = jax.tree.map(lambda row: jnp.stack([row] * batch), (drafter.new_row(), Ledger.new_row()))
+        rows, stats = jax.tree.map(
+            lambda row: jnp.stack([row] * batch), (drafter.new_row(), SpeculationStats.new_row())
+        )
         small = drafter.small_model()
         draft = DraftState(drafter.new_shared(model), rows, cache=small.empty_cache(batch, width) if small else None)
-        return cls(sequences, model.empty_cache(batch, width), draft, ledger)
+        return cls(sequences, model.empty_cache(batch, width), draft, stats)
 
 
-class Chunk(NamedTuple):
+class PrefillChunk(NamedTuple):
     cache: Cache
     hidden: Array
     states: Array | None  # at the taps
 
 
-def take_in(
+def prefill_chunk(
     model: Model, sequences: Sequences, cache: Cache, counts: Array, chunk: int, taps: tuple[int, ...] = ()
-) -> Chunk:
+) -> PrefillChunk:
     """Caches each row's next `counts` tokens, but at most `chunk`."""
     offsets = jnp.arange(chunk, dtype=jnp.int32)
     live = offsets < counts[:, None]
     tokens = jnp.where(live, sequences.tokens_at(cache.lengths[:, None] + offsets), 0)
     hidden, entries, states = forward_tapped(model, tokens, jnp.tri(chunk, dtype=bool) & live[..., None], cache, taps)
-    return Chunk(cache.commit(model.route, entries, live), hidden, states)
+    return PrefillChunk(cache.commit(model.route, entries, live), hidden, states)
 
 
-def prefill(model: Model, drafter: Drafter, state: State, chunk: int) -> State:
+def prefill(model: Model, drafter: Drafter, state: LoopState, chunk: int) -> LoopState:
     """Caches up to `chunk` more tokens of each row. A row whose prompt this completes gains its first token."""
     sequences, drafter = state.sequences, drafter.borrowing(model)
     missing = jnp.where(sequences.running, sequences.lengths - state.cache.lengths, 0)
     missing = jnp.where(sequences.lengths > sequences.prompt_lengths, jnp.maximum(missing - 1, 0), missing)
     missing = sequences.before_pause(state.cache.lengths, missing)
-    cache, hidden, states = take_in(model, sequences, state.cache, missing, chunk, drafter.taps)
+    cache, hidden, states = prefill_chunk(model, sequences, state.cache, missing, chunk, drafter.taps)
     sequences = score_prompt(model, sequences, hidden, state.cache.lengths, missing)
 
     complete = (missing > 0) & (cache.lengths == sequences.lengths)
@@ -73,19 +74,20 @@ def prefill(model: Model, drafter: Drafter, state: State, chunk: int) -> State:
     if states is not None:
         seen = Seen(states, positions < cache.lengths[:, None], sequences.tokens_at(positions + 1))
         draft = drafter.absorb(draft, seen)
-    return State(sequences, cache, draft, state.ledger)
+    return LoopState(sequences, cache, draft, state.stats)
 
 
-def step(model: Model, drafter: Drafter, costs: Costs, state: State) -> tuple[State, Array]:
+def step(model: Model, drafter: Drafter, costs: Costs, state: LoopState) -> tuple[LoopState, Array]:
     """Also returns whether the drafter asked to catch up."""
-    (sequences, cache, draft, ledger), drafter = state, drafter.borrowing(model)
+    (sequences, cache, draft, stats), drafter = state, drafter.borrowing(model)
     with jax.named_scope("draft"):
-        trust = ledger.trust if sequences.speculative is None else ledger.trust * sequences.speculative
-        budget = Budget.of(costs, sequences.running, ledger.speedup, trust)
+        speculative = sequences.settings.speculative
+        trust = stats.trust if speculative is None else stats.trust * speculative
+        budget = Budget.of(costs, sequences.running, stats.speedup, trust)
         proposal, draft = drafter.propose(draft, sequences, budget)
         tree, chances = as_tree(proposal, sequences, budget.nodes, model.token_count)
         ancestry = tree.ancestry()
-        tree = tree._replace(live=budget.pays(budget.path_chances(chances, ancestry)))
+        tree = tree._replace(live=budget.select(budget.path_chances(chances, ancestry)))
         ancestry &= tree.live[..., None]
 
     hidden, entries, states = forward_tapped(model, tree.tokens, ancestry, cache, drafter.taps)
@@ -98,18 +100,18 @@ def step(model: Model, drafter: Drafter, costs: Costs, state: State) -> tuple[St
         depths = ancestry.sum(axis=-1) - 1
         sources = jnp.broadcast_to(proposal.sources, jnp.shape(proposal.tokens))[:, : budget.nodes]
         sources = jnp.clip(sources, 0, len(drafter.sources) - 1)
-        state = State(
-            extended.credit(sequences.lengths[:, None] + depths - 1, sources, verdict.path & (depths > 0))._replace(
-                steps=sequences.steps + sequences.running
-            ),
+        state = LoopState(
+            extended.with_sources(
+                sequences.lengths[:, None] + depths - 1, sources, verdict.path & (depths > 0)
+            )._replace(steps=sequences.steps + sequences.running),
             cache.commit(model.route, entries, verdict.path),
             draft if states is None else drafter.absorb(draft, Seen(states, verdict.path, verdict.choices)),
-            ledger.record(tree, depths, chances, verdict, costs, proposal.seconds),
+            stats.record(tree, depths, chances, verdict, costs, proposal.seconds),
         )
     return state, jnp.asarray(proposal.lags, bool)
 
 
-def decode(model: Model, drafter: Drafter, costs: Costs, state: State, max_steps: Array | int) -> State:
+def decode(model: Model, drafter: Drafter, costs: Costs, state: LoopState, max_steps: Array | int) -> LoopState:
     """Steps until every row has ended, or `max_steps` times."""
 
     def unfinished(carry: _Carry) -> Array:
@@ -129,11 +131,11 @@ def decode(model: Model, drafter: Drafter, costs: Costs, state: State, max_steps
 
 class _Carry(NamedTuple):
     taken: Array
-    state: State
+    state: LoopState
     lags: Array
 
 
-def _caught_up(drafter: Drafter, state: State, wanted: Array) -> DraftState:
+def _caught_up(drafter: Drafter, state: LoopState, wanted: Array) -> DraftState:
     sequences, chunk = state.sequences, catch_up_chunk(len(state.sequences.lengths))
     lag = jnp.max(state.cache.lengths - state.draft.own_cache.lengths, where=wanted & sequences.running, initial=0)
     return jax.lax.fori_loop(
@@ -143,7 +145,7 @@ def _caught_up(drafter: Drafter, state: State, wanted: Array) -> DraftState:
 
 def loop_key(model: Model, drafter: Drafter) -> object:
     """What tells one loop from another, to a route that has been tuned."""
-    return model.config, model.placement.shares, tuple(drafter.sources)
+    return model.config, model.placement.shards, tuple(drafter.sources)
 
 
 def jit_loop(program: Callable[..., Any], model: Model, drafter: Drafter, donated: str) -> Any:

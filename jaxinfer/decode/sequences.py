@@ -1,14 +1,38 @@
-"""A batch of sequences as the loop sees them."""
+"""The likeliest tokens at each position, for the rows that ask for them."""
 
+from collections.abc import Iterable
 from enum import IntEnum
-from typing import NamedTuple
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.cache.paged import pages_for
-from jaxinfer.decode.alternatives import Alternatives
-from jaxinfer.ops.sampling import RunPlan, SamplingRule
+from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
+from jaxinfer.backends.route import Route
+from jaxinfer.defaults import MAX_TOP_LOGPROBS
+from jaxinfer.errors import ContextError, RequestError
+from jaxinfer.kv_cache.paged import pages_for
+
+
+class TopLogprobs(NamedTuple):
+    """Position p is kept at p % window, so the host reads them after each run."""
+
+    tokens: Array  # [batch, window, count], best first
+    logprobs: Array
+
+    @staticmethod
+    def count(vocab_size: int) -> int:
+        return min(MAX_TOP_LOGPROBS, vocab_size)
+
+    def record(self, route: Route, logits: Array, positions: Array, kept: Array) -> tuple["TopLogprobs", Array]:
+        """From [batch, nodes, vocab], where `kept`. Returns each node's log-sum-exp too."""
+        (batch, window, count), flat = self.tokens.shape, logits.reshape(kept.size, -1)
+        log_total, tokens = route.summarize(flat, count, kept.ravel())
+        logprobs = jnp.take_along_axis(flat, tokens, axis=-1, mode="clip") - log_total[:, None]
+        slots = jnp.repeat(jnp.arange(batch), kept.shape[1]), jnp.where(kept, positions % window, window).ravel()
+        new = self.tokens.at[slots].set(tokens, mode="drop"), self.logprobs.at[slots].set(logprobs, mode="drop")
+        return TopLogprobs(*new), log_total.reshape(kept.shape)
 
 
 class Status(IntEnum):
@@ -33,8 +57,20 @@ class Bias(NamedTuple):
     values: Array
 
 
+class RequestSettings(NamedTuple):
+    """What each request asked for, as arrays with a row for each. A field that is None costs nothing."""
+
+    rule: SamplingRule
+    penalties: Penalties
+    end_tokens: Array  # [batch, count], padded with -1
+    scopes: Array  # uint32 [batch, 2]: a hash of `cache_salt`
+    bias: Bias | None = None
+    speculative: Array | None = None  # if False, the row's tree has only its root
+    wants_top_logprobs: Array | None = None
+
+
 class Sequences(NamedTuple):
-    """Fields are [batch] unless marked. Those that are None cost nothing."""
+    """A batch of sequences on the device: their tokens, lengths and settings. Fields are [batch] unless marked."""
 
     tokens: Array  # [batch, width]: the prompt, then the output
     logprobs: Array  # [batch, width], of the generated tokens, and of a scored prompt
@@ -45,24 +81,27 @@ class Sequences(NamedTuple):
     limits: Array  # the length at which a row ends
     status: Array
     steps: Array
-    rule: SamplingRule
-    penalties: Penalties
-    scopes: Array  # uint32 [batch, 2], from `cache_salt`. What one scope teaches a drafter must not serve another
-    bias: Bias | None = None
-    speculative: Array | None = None  # a row that is not gets a tree of one node
-    alternatives: Alternatives | None = None
-    scores_prompt: Array | None = None  # it needs `alternatives`
+    settings: RequestSettings
+    top_logprobs: TopLogprobs | None = None
+    scores_prompt: Array | None = None  # it needs `top_logprobs`
     pauses: Array | None = None  # prefill caches no more tokens than this
     plan: RunPlan | None = None  # static
 
     @classmethod
-    def greedy(cls, tokens: Array, lengths: Array) -> "Sequences":
-        """Prompts that run to the end of their buffer, each in pages of its own."""
+    def greedy(cls, tokens: Array, lengths: Array, end_tokens: tuple[int, ...] = ()) -> "Sequences":
+        """Prompts that are decoded greedily to an end token or the end of their buffer, each in pages of its own."""
         batch, width = tokens.shape
 
         def each(value: float, dtype: type = jnp.float32) -> Array:
             return jnp.full(batch, value, dtype)
 
+        settings = RequestSettings(
+            rule=SamplingRule(each(0), each(0, jnp.int32), each(1), each(0), jnp.zeros((batch, 2), jnp.uint32)),
+            penalties=Penalties(each(1), each(0), each(0)),
+            # Never empty: JAX 0.11.2 crashes on an empty constant inside shard_map.
+            end_tokens=jnp.array([end_tokens or (-1,)] * batch, jnp.int32),
+            scopes=jnp.zeros((batch, 2), jnp.uint32),
+        )
         return cls(
             tokens=tokens,
             logprobs=jnp.zeros(tokens.shape, jnp.float32),
@@ -73,10 +112,19 @@ class Sequences(NamedTuple):
             limits=each(width, jnp.int32),
             status=each(Status.RUNNING.value, jnp.int32),
             steps=each(0, jnp.int32),
-            rule=SamplingRule(each(0), each(0, jnp.int32), each(1), each(0), jnp.zeros((batch, 2), jnp.uint32)),
-            penalties=Penalties(each(1), each(0), each(0)),
-            scopes=jnp.zeros((batch, 2), jnp.uint32),
+            settings=settings,
         )
+
+    def with_settings(self, **fields: Any) -> "Sequences":
+        return self._replace(settings=self.settings._replace(**fields))
+
+    @property
+    def rule(self) -> SamplingRule:
+        return self.settings.rule
+
+    @property
+    def scopes(self) -> Array:
+        return self.settings.scopes
 
     @property
     def running(self) -> Array:
@@ -94,7 +142,21 @@ class Sequences(NamedTuple):
         """[batch, n] -> [batch, n]. A position outside the buffer reads its nearest end."""
         return jnp.take_along_axis(self.tokens, jnp.maximum(positions, 0), axis=1, mode="clip")
 
-    def credit(self, positions: Array, sources: Array, guessed: Array) -> "Sequences":
+    def with_sources(self, positions: Array, sources: Array, guessed: Array) -> "Sequences":
         """Notes which source guessed the token at each position. All three are [batch, n]."""
         slots = jnp.arange(len(positions))[:, None], jnp.where(guessed, positions, self.tokens.shape[1])
         return self._replace(sources=self.sources.at[slots].set((sources + 1).astype(jnp.int8), mode="drop"))
+
+
+def check_token_ids(ids: Iterable[Any], vocab_size: int) -> None:
+    for token in ids:
+        if isinstance(token, bool) or not isinstance(token, Integral):
+            raise RequestError(f"a token id must be a whole number, not {token!r:.80}")
+        if not 0 <= int(token) < vocab_size:
+            raise RequestError(f"token id {token} is outside the vocabulary, 0 to {vocab_size - 1}")
+
+
+def check_context(prompt_length: int, context_length: int, *, new_tokens: int) -> None:
+    if prompt_length + new_tokens > context_length:
+        including = ", output included" if new_tokens else ""
+        raise ContextError(f"the prompt has {prompt_length} tokens, and the context holds {context_length}{including}")

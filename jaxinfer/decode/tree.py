@@ -33,6 +33,6 @@ class Tree(NamedTuple):
         index = jnp.arange(self.tokens.shape[1])
         guessed = self.live & (index > 0) & (self.tokens == jnp.take_along_axis(choices, self.parents, axis=1))
         # Should a drafter offer a token twice under one parent, the first stands.
-        elder_sibling = (self.parents[:, :, None] == self.parents[:, None, :]) & (index[:, None] > index)
-        right = (index == 0) | (guessed & ~jnp.any(elder_sibling & guessed[:, None, :], axis=-1))
+        earlier_sibling = (self.parents[:, :, None] == self.parents[:, None, :]) & (index[:, None] > index)
+        right = (index == 0) | (guessed & ~jnp.any(earlier_sibling & guessed[:, None, :], axis=-1))
         return self.live & jnp.all(right[:, None, :] | ~ancestry, axis=-1)

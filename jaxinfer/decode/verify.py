@@ -1,20 +1,19 @@
-"""From the target's logits at every node to the tokens that each row gains."""
+"""Biases, and penalties on repeats. A node counts its row's tokens and its own ancestors, as it would alone."""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.decode.alternatives import Alternatives
-from jaxinfer.decode.penalties import with_penalties
-from jaxinfer.decode.sequences import Sequences, Status
+from jaxinfer.backends.reference.sampling import if_needed, planned
+from jaxinfer.decode.sequences import Sequences, Status, TopLogprobs
 from jaxinfer.decode.tree import Tree
 from jaxinfer.models.decoder import output_logits
 from jaxinfer.models.model import Model
-from jaxinfer.ops.sampling import if_needed, planned
 
 SUCCESSORS = 8
 
@@ -47,8 +46,7 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
 
     # The status that a row would have after each node's choice.
     broken = ~jnp.isfinite(logprobs[..., 0])
-    # JAX 0.11.2 crashes on an empty constant inside shard_map.
-    ended = jnp.any(choices[..., None] == jnp.array(model.end_tokens or (-1,), jnp.int32), axis=-1)
+    ended = jnp.any(choices[..., None] == sequences.settings.end_tokens[:, None], axis=-1)
     at_limit = positions + 1 >= sequences.limits[:, None]
     outcomes = [Status.BROKEN.value, Status.STOPPED.value, Status.AT_LIMIT.value]
     status = jnp.select([broken, ended, at_limit], outcomes, Status.RUNNING.value)
@@ -65,14 +63,15 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
         lengths=sequences.lengths + emitted.sum(axis=1, dtype=jnp.int32),
         status=jnp.maximum(sequences.status, jnp.where(path, status, 0).max(axis=1).astype(jnp.int32)),
     )
-    if (alternatives := sequences.alternatives) is not None:
-        kept = emitted & alternatives.wanted[:, None]
+    top_logprobs, wanted = sequences.top_logprobs, sequences.settings.wants_top_logprobs
+    if top_logprobs is not None and wanted is not None:
+        kept = emitted & wanted[:, None]
         sequences = sequences._replace(
-            alternatives=if_needed(
+            top_logprobs=if_needed(
                 planned(plan, "top_logprobs"),
                 kept.any(),
-                lambda: alternatives.record(model.route, logits, positions, kept)[0],
-                lambda: alternatives,
+                lambda: top_logprobs.record(model.route, logits, positions, kept)[0],
+                lambda: top_logprobs,
             )
         )
     probabilities = jnp.where(tree.live[..., None], jnp.exp(logprobs[..., 1:]), 0)
@@ -81,15 +80,15 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
 
 def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Array, counts: Array) -> Sequences:
     """Notes how likely the prompt's tokens were, from the hidden states of the `counts` tokens after the cached."""
-    alternatives, offsets = sequences.alternatives, jnp.arange(hidden.shape[1])
-    if alternatives is None or sequences.scores_prompt is None:
+    top_logprobs, offsets = sequences.top_logprobs, jnp.arange(hidden.shape[1])
+    if top_logprobs is None or sequences.scores_prompt is None:
         return sequences
     positions = cached[:, None] + offsets + 1
     kept = (offsets < counts[:, None]) & (positions < sequences.prompt_lengths[:, None])
     kept &= sequences.scores_prompt[:, None]
     size = math.gcd(len(offsets), _SCORED_AT_ONCE)
 
-    def score(block: Array, scores: tuple[Array, Alternatives]) -> tuple[Array, Alternatives]:
+    def score(block: Array, scores: tuple[Array, TopLogprobs]) -> tuple[Array, TopLogprobs]:
         states, places, live = (
             jax.lax.dynamic_slice_in_dim(whole, block * size, size, axis=1) for whole in (hidden, positions, kept)
         )
@@ -100,5 +99,38 @@ def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Arra
         return scores[0].at[slots].set(given - log_total, mode="drop"), recorded
 
     blocks = jnp.where(kept, offsets // size + 1, 0).max()
-    logprobs, recorded = jax.lax.fori_loop(0, blocks, score, (sequences.logprobs, alternatives))
-    return sequences._replace(logprobs=logprobs, alternatives=recorded)
+    logprobs, recorded = jax.lax.fori_loop(0, blocks, score, (sequences.logprobs, top_logprobs))
+    return sequences._replace(logprobs=logprobs, top_logprobs=recorded)
+
+
+def with_penalties(
+    choose: Callable[[Array], Array], logits: Array, sequences: Sequences, tree: Tree, ancestry: Array
+) -> Array:
+    """Chooses from [batch, nodes, vocab]. Unless some row has a bias or a penalty, that is not even copied."""
+    repetition, frequency, presence = (value[:, None, None] for value in sequences.settings.penalties)
+    (batch, nodes, vocab_size), bias = logits.shape, sequences.settings.bias
+
+    def apply(logits: Array) -> Array:
+        rows, positions = jnp.arange(batch)[:, None], jnp.arange(sequences.tokens.shape[1])
+
+        def count_before(ends: Array) -> Array:
+            counted = (positions < ends[:, None]).astype(jnp.int32)
+            return jnp.zeros((batch, vocab_size), jnp.int32).at[rows, sequences.tokens].add(counted)[:, None]
+
+        drafted = ancestry.at[:, :, 0].set(False).astype(jnp.int32)  # the root is among the row's tokens
+        on_path = jnp.zeros(logits.shape, jnp.int32)
+        on_path = on_path.at[rows[..., None], jnp.arange(nodes)[:, None], tree.tokens[:, None, :]].add(drafted)
+        seen = count_before(sequences.lengths) + on_path
+        generated = seen - count_before(sequences.prompt_lengths)
+
+        logits = jnp.where(seen > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
+        logits = jnp.where(generated > 0, logits - frequency * generated - presence, logits)
+        if bias is None:
+            return logits
+        return logits + jnp.zeros((batch, vocab_size), logits.dtype).at[rows, bias.tokens].add(bias.values)[:, None]
+
+    needed = jnp.any((repetition != 1) | (frequency != 0) | (presence != 0))
+    if bias is not None:
+        needed |= jnp.any(bias.values != 0)
+    is_used = planned(sequences.plan, "penalties")
+    return if_needed(is_used, needed, lambda: choose(apply(logits)), lambda: choose(logits))

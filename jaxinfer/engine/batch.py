@@ -8,13 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxinfer.cache.paged import PAGE_SIZE, pages_for
-from jaxinfer.decode.alternatives import Alternatives
-from jaxinfer.decode.sequences import Bias, Penalties, Sequences, Status
-from jaxinfer.defaults import MAX_BIASED_TOKENS
-from jaxinfer.engine.params import SamplingParams
-from jaxinfer.engine.request import Notes, Request, Token
-from jaxinfer.ops.sampling import RunPlan, SamplingRule
+from jaxinfer.backends.reference.sampling import RunPlan
+from jaxinfer.decode.sequences import Sequences, Status, TopLogprobs
+from jaxinfer.engine.request import Request, RowState, Token
+from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
+from jaxinfer.models.model import Model
+from jaxinfer.sampling_params import SamplingParams
 
 MAX_TOKENS_PER_RUN = 160  # of a row, when decoding
 
@@ -28,14 +27,26 @@ class Batch(NamedTuple):
     cached: Array
     draft_cached: Array
     slots: Array
-    notes: Notes
+    row_state: RowState
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     rows: int
     width: int  # of the token buffer
     window: int  # the positions that a run can fill
     vocab_size: int
+
+
+class RowResult(NamedTuple):
+    """What one run did for one request."""
+
+    tokens: list[Token]  # newly generated
+    scored: list[Token]  # of the prompt, newly scored
+    steps: int
+    status: Status
+    cached: int  # the tokens that are in the cache now
+    draft_cached: int
+    row_state: RowState
 
 
 def rows_for(count: int) -> int:
@@ -52,7 +63,7 @@ def widths_up_to(tokens: int, context_length: int) -> list[int]:
 
 def run_limit(request: Request) -> int:
     """The length at which a run leaves the request: its end, or its pages'. The last token is never cached."""
-    room = max(len(request.lease.pages) * PAGE_SIZE, len(request.tokens)) + 1
+    room = max(len(request.blocks.pages) * PAGE_SIZE, len(request.tokens)) + 1
     return min(request.limit, room, len(request.tokens) + MAX_TOKENS_PER_RUN)
 
 
@@ -70,87 +81,81 @@ def plan_for(each: Sequence[SamplingParams]) -> RunPlan:
     )
 
 
-def pack(requests: Sequence[Request], shape: Shape, blank: Notes, plan: RunPlan | None = None) -> Batch:
-    rows, width = shape.rows, shape.width
+def padding_request(model: Model, draft_row: Any) -> Request:
+    """What fills a batch's unused rows. `draft_row` is a new request's, from `Drafter.new_row`."""
+    request = Request([0], SamplingParams(seed=0, speculative=False), 1, model.end_tokens)
+    request.row_state = request.row_state._replace(draft=draft_row)
+    return request
+
+
+def pack(requests: Sequence[Request], shape: BatchShape, padding: Request, plan: RunPlan | None = None) -> Batch:
+    rows, width = [*requests, *[padding] * (shape.rows - len(requests))], shape.width
 
     # NumPy arrays stand in for JAX's, hence Any: the jitted call moves them all to the device at once.
-    def zeros(*shape: int, dtype: type = np.int32) -> Any:
-        return np.zeros((rows, *shape), dtype)
+    def zeros(*size: int, dtype: type = np.int32) -> Any:
+        return np.zeros((len(rows), *size), dtype)
 
-    def column(value: Callable[[Request], float], dtype: type = np.int32, padding: float = 0) -> Any:
-        return np.array([value(one) for one in requests] + [padding] * (rows - len(requests)), dtype)
+    def column(value: Callable[[Request], float], dtype: type = np.int32) -> Any:
+        return np.array([value(one) for one in rows], dtype)
 
-    def param(name: str, dtype: type = np.float32, padding: float = 0) -> Any:
-        return column(lambda one: getattr(one.params, name), dtype, padding)
+    def stacked(value: Callable[[Request], Any]) -> Any:
+        return jax.tree.map(lambda *each: np.array(each), *map(value, rows))
+
+    def row_state(request: Request) -> RowState:
+        own = request.row_state
+        return own._replace(draft=padding.row_state.draft) if own.draft is None else own
 
     tokens, page_table = zeros(width), zeros(pages_for(width))
-    seeds, scopes = zeros(2, dtype=np.uint32), zeros(2, dtype=np.uint32)
-    biased_ids, biases = zeros(MAX_BIASED_TOKENS), zeros(MAX_BIASED_TOKENS, dtype=np.float32)
     for row, request in enumerate(requests):
-        pages = request.lease.pages[: page_table.shape[1]]
+        pages = request.blocks.pages[: page_table.shape[1]]
         tokens[row, : len(request.tokens)], page_table[row, : len(pages)] = request.tokens, pages
-        seeds[row] = divmod(request.seed, 1 << 32)
-        scopes[row] = divmod(int.from_bytes(request.scope[:8]), 1 << 32)
-        if biased := request.params.logit_bias:
-            biased_ids[row, : len(biased)], biases[row, : len(biased)] = list(biased), list(biased.values())
 
-    ranked = shape.window, Alternatives.count(shape.vocab_size)
+    top_shape = shape.window, TopLogprobs.count(shape.vocab_size)
     sequences = Sequences(
         tokens=tokens,
         logprobs=zeros(width, dtype=np.float32),
         sources=zeros(width, dtype=np.int8),
         page_table=page_table,
-        lengths=column(lambda one: len(one.tokens), padding=1),
+        lengths=column(lambda one: len(one.tokens)),
         prompt_lengths=column(lambda one: one.prompt_length),
         limits=column(run_limit),
-        status=column(lambda _: Status.RUNNING, padding=Status.AT_LIMIT),
+        status=column(lambda one: Status.AT_LIMIT if one is padding else Status.RUNNING),
         steps=zeros(),
-        rule=SamplingRule(param("temperature"), param("top_k", np.int32), param("top_p"), param("min_p"), seeds),
-        penalties=Penalties(
-            param("repetition_penalty", padding=1), param("frequency_penalty"), param("presence_penalty")
+        settings=stacked(lambda one: one.settings),
+        top_logprobs=TopLogprobs(zeros(*top_shape), zeros(*top_shape, dtype=np.float32)),
+        scores_prompt=column(
+            lambda one: one.is_scoring and one.blocks.cached + shape.window >= one.next_to_score, bool
         ),
-        scopes=scopes,
-        bias=Bias(biased_ids, biases),
-        speculative=param("speculative", bool),
-        alternatives=Alternatives(param("top_logprobs", bool), zeros(*ranked), zeros(*ranked, dtype=np.float32)),
-        scores_prompt=column(lambda one: one.is_scoring and one.lease.cached + shape.window >= one.next_to_score, bool),
-        pauses=column(lambda one: one.lease.pause or width),
+        pauses=column(lambda one: one.blocks.pause or width),
         plan=plan,
     )
-    notes = [blank._replace(ledger=one.notes.ledger) if one.notes.draft is None else one.notes for one in requests]
-    stacked = jax.tree.map(lambda *row: np.stack(row), *notes, *[blank] * (rows - len(requests)))
-    cached = column(lambda one: one.lease.cached), column(lambda one: one.lease.draft_cached or 0)
-    return Batch(sequences, *cached, column(lambda one: one.lease.slot), stacked)
+    cached = column(lambda one: one.blocks.cached), column(lambda one: one.blocks.draft_cached or 0)
+    return Batch(sequences, *cached, column(lambda one: one.blocks.slot), stacked(row_state))
 
 
-def unpack(requests: Sequence[Request], batch: Batch, source_names: Sequence[str]) -> None:
-    """Hands each request what the run added to it."""
+def unpack(requests: Sequence[Request], batch: Batch, source_names: Sequence[str]) -> list[RowResult]:
     batch = jax.device_get(batch)
-    for row, request in enumerate(requests):
-        sequence, cached, draft_cached, _, request.notes = jax.tree.map(operator.itemgetter(row), batch)
-        if request.is_scoring:
-            scored = range(request.next_to_score, min(cached + 1, request.prompt_length))
-            request.scored += _tokens(sequence, scored, request.params.top_logprobs, source_names)
-        if request.outcome is None:
-            new = range(len(request.tokens), sequence.lengths)
-            tokens = _tokens(sequence, new, request.params.top_logprobs, source_names)
-            request.extend(tokens, int(sequence.steps), Status(sequence.status))
-        # The device knows no stop strings, and may have cached tokens that were cut.
-        lease = request.lease
-        lease.cached = min(int(cached), len(request.tokens) - 1)
-        if lease.draft_cached is not None:
-            lease.draft_cached = min(int(draft_cached), lease.cached)
+    rows = (jax.tree.map(operator.itemgetter(row), batch) for row in range(len(requests)))
+    return [_row_result(request, row, source_names) for request, row in zip(requests, rows, strict=True)]
 
 
-def _tokens(sequence: Any, positions: range, top: int, source_names: Sequence[str]) -> list[Token]:
-    def alternatives(position: int) -> dict[int, float]:
-        _, ids, logprobs = sequence.alternatives
-        at = position % len(ids), slice(top)
-        return dict(zip(ids[at].tolist(), logprobs[at].tolist(), strict=True)) if top else {}
+def _row_result(request: Request, row: Any, source_names: Sequence[str]) -> RowResult:
+    sequence, top_count = row.sequences, request.params.top_logprobs
 
-    return [
-        Token(
-            int(sequence.tokens[at]), float(sequence.logprobs[at]), source_names[sequence.sources[at]], alternatives(at)
-        )
-        for at in positions
-    ]
+    def token_at(position: int) -> Token:
+        ids, logprobs = sequence.top_logprobs
+        at = position % len(ids), slice(top_count)
+        top = dict(zip(ids[at].tolist(), logprobs[at].tolist(), strict=True)) if top_count else {}
+        source = source_names[sequence.sources[position]]
+        return Token(int(sequence.tokens[position]), float(sequence.logprobs[position]), source, top)
+
+    scored = range(request.next_to_score, min(row.cached + 1, request.prompt_length)) if request.is_scoring else ()
+    return RowResult(
+        tokens=list(map(token_at, range(len(request.tokens), sequence.lengths))),
+        scored=list(map(token_at, scored)),
+        steps=int(sequence.steps),
+        status=Status(sequence.status),
+        cached=int(row.cached),
+        draft_cached=int(row.draft_cached),
+        row_state=row.row_state,
+    )

@@ -7,88 +7,96 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxinfer.cache import transfer
-from jaxinfer.cache.layers import Cache, CacheLayout, Pools
+from jaxinfer.backends.route import Route
 from jaxinfer.decode import loop
-from jaxinfer.decode.costs import Costs
-from jaxinfer.decode.drafter import Drafter, DraftState
+from jaxinfer.decode.budget import Costs
+from jaxinfer.decode.drafter import Drafter, DraftState, models_of
 from jaxinfer.engine.batch import Batch
-from jaxinfer.engine.request import Notes
-from jaxinfer.engine.shelf import shelf
+from jaxinfer.engine.executable_cache import executable_cache
+from jaxinfer.engine.request import RowState
+from jaxinfer.kv_cache.cache import Cache, CacheLayout, Pools, Unit, copy_from_pools, copy_into_pools
 from jaxinfer.models.model import Model
-from jaxinfer.ops.placement import WHOLE, Placement
-from jaxinfer.ops.route import Route
+from jaxinfer.sharding import REPLICATED, Placement
 
 
-class Resident(NamedTuple):
+class DeviceState(NamedTuple):
     """What stays on the device between runs. Each run takes it over, and hands it back."""
 
     pools: list[Any]  # the target's, then a draft model's
     draft: Any  # `DraftState.shared`
 
 
-def models_of(model: Model, drafter: Drafter) -> list[Model]:
-    """Those that have pools."""
-    return [one for one in (model, drafter.small_model()) if one]
-
-
 # Under jit, each leaf gets a buffer of its own, which a run can then take over. For `kind`, see `Drafter`.
 @functools.partial(jax.jit, static_argnames=["kind", "pages", "slots"])
-def new_resident(kind: type[Drafter], model: Model, drafter: Drafter, pages: int, slots: int) -> Resident:
-    def allocate(model: Model, drafter: Drafter) -> Resident:
+def new_device_state(kind: type[Drafter], model: Model, drafter: Drafter, pages: int, slots: int) -> DeviceState:
+    def allocate(model: Model, drafter: Drafter) -> DeviceState:
         pools = [one.cache_layout.allocate(one.route, pages, slots) for one in models_of(model, drafter)]
-        return Resident(pools, kind.new_shared(drafter, model))
+        return DeviceState(pools, kind.new_shared(drafter, model))
 
-    return model.on_each_device(allocate, WHOLE, outputs=_shares(model, drafter))(drafter)
-
-
-def run_prefill(model: Model, drafter: Drafter, resident: Resident, batch: Batch, chunk: int) -> tuple[Resident, Batch]:
-    return shelf.run(prefill_program, model, drafter, resident, batch, chunk=chunk)
+    return model.on_each_device(allocate, REPLICATED, outputs=_specs(model, drafter))(drafter)
 
 
-def run_decode(model: Model, drafter: Drafter, *rest: Any) -> tuple[Resident, Batch]:
-    return shelf.run(decode_program(model, drafter), model, drafter, *rest)
+def run_prefill(
+    model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, chunk: int
+) -> tuple[DeviceState, Batch]:
+    return executable_cache.run(prefill_program, model, drafter, device_state, batch, chunk=chunk)
 
 
-@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="resident")
+def run_decode(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, Batch]:
+    return executable_cache.run(decode_program(model, drafter), model, drafter, *rest)
+
+
+@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="device_state")
 def prefill_program(
-    model: Model, drafter: Drafter, resident: Resident, batch: Batch, chunk: int
-) -> tuple[Resident, Batch]:
-    return _run(functools.partial(loop.prefill, chunk=chunk), model, drafter, resident, batch)
+    model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, chunk: int
+) -> tuple[DeviceState, Batch]:
+    return _run(functools.partial(loop.prefill, chunk=chunk), model, drafter, device_state, batch)
 
 
 def decode_program(model: Model, drafter: Drafter) -> Any:
-    return loop.jit_loop(_decode, model, drafter, donated="resident")
+    return loop.jit_loop(_decode, model, drafter, donated="device_state")
 
 
 def _decode(
-    model: Model, drafter: Drafter, resident: Resident, batch: Batch, costs: Costs, steps: Array
-) -> tuple[Resident, Batch]:
-    return _run(loop.decode, model, drafter, resident, batch, costs=costs, max_steps=steps)
+    model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, costs: Costs, steps: Array
+) -> tuple[DeviceState, Batch]:
+    return _run(loop.decode, model, drafter, device_state, batch, costs=costs, max_steps=steps)
 
 
 def _run(
-    work: Callable[..., loop.State], model: Model, drafter: Drafter, resident: Resident, batch: Batch, **rest: Any
-) -> tuple[Resident, Batch]:
-    def program(model: Model, drafter: Drafter, resident: Resident, batch: Batch, rest: Any) -> tuple[Resident, Batch]:
+    work: Callable[..., loop.LoopState],
+    model: Model,
+    drafter: Drafter,
+    device_state: DeviceState,
+    batch: Batch,
+    **rest: Any,
+) -> tuple[DeviceState, Batch]:
+    def program(
+        model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, rest: Any
+    ) -> tuple[DeviceState, Batch]:
         places, small = (batch.sequences.page_table, batch.slots), drafter.small_model()
-        cache = Cache(model.cache_layout, resident.pools[0], *places, batch.cached)
-        draft_cache = Cache(small.cache_layout, resident.pools[1], *places, batch.draft_cached) if small else None
-        draft = DraftState(resident.draft, batch.notes.draft, cache=draft_cache)
-        state = work(model, drafter, state=loop.State(batch.sequences, cache, draft, batch.notes.ledger), **rest)
-        caches, notes = [one for one in (state.cache, state.draft.cache) if one], Notes(state.draft.rows, state.ledger)
-        batch = Batch(state.sequences, caches[0].lengths, caches[-1].lengths, batch.slots, notes)
-        return Resident([one.pools for one in caches], state.draft.shared), batch
+        cache = Cache(model.cache_layout, device_state.pools[0], *places, batch.cached)
+        draft_cache = Cache(small.cache_layout, device_state.pools[1], *places, batch.draft_cached) if small else None
+        draft = DraftState(device_state.draft, batch.row_state.draft, cache=draft_cache)
+        state = work(model, drafter, state=loop.LoopState(batch.sequences, cache, draft, batch.row_state.stats), **rest)
+        caches, row_state = (
+            [one for one in (state.cache, state.draft.cache) if one],
+            RowState(state.draft.rows, state.stats),
+        )
+        batch = Batch(state.sequences, caches[0].lengths, caches[-1].lengths, batch.slots, row_state)
+        return DeviceState([one.pools for one in caches], state.draft.shared), batch
 
-    own = _shares(model, drafter)
-    return model.on_each_device(program, WHOLE, own, WHOLE, WHOLE, outputs=(own, WHOLE))(drafter, resident, batch, rest)
+    own = _specs(model, drafter)
+    return model.on_each_device(program, REPLICATED, own, REPLICATED, REPLICATED, outputs=(own, REPLICATED))(
+        drafter, device_state, batch, rest
+    )
 
 
-def _shares(model: Model, drafter: Drafter) -> Resident:
-    return Resident([one.placement.split for one in models_of(model, drafter)], WHOLE)
+def _specs(model: Model, drafter: Drafter) -> DeviceState:
+    return DeviceState([one.placement.sharded for one in models_of(model, drafter)], REPLICATED)
 
 
-class Site(NamedTuple):
+class CacheSpec(NamedTuple):
     """All that a copy needs to know of a model."""
 
     route: Route
@@ -96,17 +104,17 @@ class Site(NamedTuple):
     placement: Placement
 
     @classmethod
-    def of(cls, model: Model) -> "Site":
+    def of(cls, model: Model) -> "CacheSpec":
         return cls(model.route, model.cache_layout, model.placement)
 
 
-@functools.partial(jax.jit, static_argnames=["site", "unit"])
-def copy_out(site: Site, unit: transfer.Unit, pools: Pools, place: Array) -> Pools:
-    program, split = functools.partial(transfer.copy_out, site.route, site.layout, unit), site.placement.split
-    return site.placement.each(program, (split, WHOLE), split)(pools, place)
+@functools.partial(jax.jit, static_argnames=["spec", "unit"])
+def copy_out(spec: CacheSpec, unit: Unit, pools: Pools, place: Array) -> Pools:
+    program, split = functools.partial(copy_from_pools, spec.route, spec.layout, unit), spec.placement.sharded
+    return spec.placement.shard_map(program, (split, REPLICATED), split)(pools, place)
 
 
-@functools.partial(jax.jit, static_argnames=["site", "unit"], donate_argnames="pools")
-def copy_in(site: Site, unit: transfer.Unit, pools: Pools, place: Array, content: Pools) -> Pools:
-    program, split = functools.partial(transfer.copy_in, site.route, site.layout, unit), site.placement.split
-    return site.placement.each(program, (split, WHOLE, split), split)(pools, place, content)
+@functools.partial(jax.jit, static_argnames=["spec", "unit"], donate_argnames="pools")
+def copy_in(spec: CacheSpec, unit: Unit, pools: Pools, place: Array, content: Pools) -> Pools:
+    program, split = functools.partial(copy_into_pools, spec.route, spec.layout, unit), spec.placement.sharded
+    return spec.placement.shard_map(program, (split, REPLICATED, split), split)(pools, place, content)

@@ -1,95 +1,121 @@
-"""One request, from its prompt to its `Completion`. The host's copy is the truth; the device's is rebuilt from it."""
+"""A request's state on the host. The device's copy is rebuilt from it for every run."""
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxinfer.cache.allocator import Key, scope_of
-from jaxinfer.decode.ledger import Ledger
-from jaxinfer.decode.sequences import Status
-from jaxinfer.engine.completion import Completion, FinishReason, Stats
-from jaxinfer.engine.harmony import HarmonyDetokenizer, speaks_harmony
-from jaxinfer.engine.params import SamplingParams
-from jaxinfer.engine.text import Detokenizer, StopScanner
-from jaxinfer.errors import GenerationError
-from jaxinfer.loading.tokenizer import Tokenizer
+from jaxinfer.backends.reference.sampling import SamplingRule
+from jaxinfer.decode.sequences import Bias, Penalties, RequestSettings
+from jaxinfer.decode.stats import SpeculationStats
+from jaxinfer.defaults import MAX_BIASED_TOKENS
+from jaxinfer.kv_cache.allocator import Key, scope_of
+from jaxinfer.sampling_params import SamplingParams
 
 
 class Token(NamedTuple):
+    """A generated or scored token, with its log-probability."""
+
     id: int
     logprob: float
-    source: str
-    alternatives: dict[int, float]  # the likeliest ids at its position, and their log-probabilities
+    source: str  # what guessed it: one of `Drafter.sources`, or "target"
+    top_logprobs: dict[int, float]  # the likeliest ids at its position
+    text: str = ""  # what it added to the output, which is empty while a character or a stop string is incomplete
 
 
-class Chunk(NamedTuple):
-    text: str
-    source: str  # of the token that ended it
+class RowState(NamedTuple):
+    """The part of the decoding loop's state that follows a request from one batch to the next."""
 
-
-class Notes(NamedTuple):
-    """A request's row of the loop's state, on the host."""
-
-    draft: Any
-    ledger: Ledger
+    draft: Any  # its row of `DraftState.rows`; None until it first runs after being admitted
+    stats: SpeculationStats
 
 
 @dataclass
-class Lease:
-    """A request's part of the cache. It has a new one each time that it is admitted."""
+class RequestBlocks:
+    """The pages of the KV cache that a running request holds, and how far they are filled."""
 
     pages: list[int] = field(default_factory=list)
     cached: int = 0  # tokens in those pages
     draft_cached: int | None = None  # the same for a draft model, which may lag
-    published: int = 0  # pages that are full, and never written again
+    published: int = 0  # pages that are in the prefix cache, and never written again
     since_ns: int = field(default_factory=time.time_ns)
-    # For a model whose layers keep slots; see `SlotPager`.
+    # For `HybridCacheManager`.
     slot: int = 0
-    pause: int | None = None  # where prefill stops next
+    pause: int | None = None  # where prefill stops next, to save a state checkpoint
     last_pause: int = 0
     fork: int = 0  # where its tokens part from all that are cached
-    milestones: list[Key] = field(default_factory=list)  # the bookmarks that it left on the chance of a use
+    interim_checkpoints: list[Key] = field(default_factory=list)
 
 
 class Request:
+    """One prompt with its sampling settings, the tokens generated so far, and its part of the cache."""
+
     def __init__(
-        self, prompt: list[int], params: SamplingParams, context_length: int, tokenizer: Tokenizer, *, continues: bool
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        context_length: int,
+        end_tokens: tuple[int, ...],
+        *,
+        is_reply: bool = False,
     ) -> None:
-        """`continues` says that the output goes on from the prompt's text, and so keeps a leading space."""
-        self.params, self.continues = params, continues
+        self.params, self.end_tokens = params, end_tokens
+        self.is_reply = is_reply  # to a conversation; otherwise the output continues the prompt's text
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
+        self.scope = scope_of(params.cache_salt)
+        self.tokens = list(prompt)  # the output is appended
         self.prompt_length = len(prompt)
         self.limit = min(len(prompt) + params.max_tokens, context_length)
-        self.tokens = list(prompt)  # then the output
-        self.scope = scope_of(params.cache_salt)
-        self.keys: list[Key] = []  # of their full pages
-        self.lease = Lease()
-        self.cached_tokens = 0  # of the prompt, that it never had to compute
-        self.reached = 0  # the most tokens that it has had in the cache
-        self.notes = Notes(None, Ledger.new_row())  # the runner sets the drafter's part at each admission
-        self.unscored = 1  # the prompt's first tokens, which are only context
-        self.scored: list[Token] = []  # the rest of it, if `params` asks
-        self.output: list[Token] = []
-        self.chunks: list[Chunk] = []  # of the text so far
-        self.outcome: Completion | GenerationError | None = None
+        self.unscored = 1  # the prompt's first tokens, which `params.prompt_logprobs` leaves out
+        self.scored: list[Token] = []  # the rest of the prompt
+        self.is_finished = False
 
-        self._steps = 0
-        self._detokenizer = (
-            HarmonyDetokenizer(tokenizer)
-            if not continues and speaks_harmony(tokenizer)
-            else Detokenizer(tokenizer.decode, prompt if continues else [])
+        self.row_state = RowState(None, SpeculationStats.new_row())
+        self.blocks = RequestBlocks()
+        self.keys: list[Key] = []  # the prefix hash of each full page
+        self.cached_tokens = 0  # of the prompt, that the prefix cache supplied
+        self.most_cached = 0  # so that reusing its own pages after a preemption does not count as a hit
+
+    @cached_property
+    def settings(self) -> RequestSettings:
+        """Its row of the settings that the loop reads. A new per-request setting is one more field here."""
+        params, bias = self.params, self.params.logit_bias or {}
+
+        # NumPy arrays stand in for JAX's, hence Any.
+        def array(value: Any, dtype: type = np.float32) -> Any:
+            return np.array(value, dtype)
+
+        def padded(values: Iterable[float], size: int, dtype: type, padding: int = 0) -> Any:
+            return array([*values, *[padding] * size][:size], dtype)
+
+        seed = array(divmod(self.seed, 1 << 32), np.uint32)
+        end_tokens = () if params.ignore_eos else self.end_tokens
+        return RequestSettings(
+            rule=SamplingRule(
+                array(params.temperature), array(params.top_k, np.int32), array(params.top_p), array(params.min_p), seed
+            ),
+            penalties=Penalties(
+                *map(array, (params.repetition_penalty, params.frequency_penalty, params.presence_penalty))
+            ),
+            end_tokens=padded(end_tokens, len(self.end_tokens) or 1, np.int32, padding=-1),
+            scopes=array(divmod(int.from_bytes(self.scope[:8]), 1 << 32), np.uint32),
+            bias=Bias(padded(bias, MAX_BIASED_TOKENS, np.int32), padded(bias.values(), MAX_BIASED_TOKENS, np.float32)),
+            speculative=array(params.speculative, bool),
+            wants_top_logprobs=array(params.top_logprobs, bool),
         )
-        self._stops = StopScanner(params.stop or ())
-        self._stop_tokens = set(map(tokenizer.special_id, params.stop or ()))  # these never show in the text
-        self._started_at = self._first_token_at = time.perf_counter()
 
     @property
-    def needs_prefill(self) -> bool:
-        return self.lease.cached < len(self.tokens) - 1 or not self.output
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def uncached(self) -> int:
+        """The tokens that prefill has yet to compute. Once there is output, the last one is left to decoding."""
+        return len(self.tokens) - bool(self.generated) - self.blocks.cached
 
     @property
     def next_to_score(self) -> int:
@@ -101,64 +127,5 @@ class Request:
 
     @property
     def reusable(self) -> int:
-        """The tokens that a cache may supply: those whose logits are not needed."""
+        """The tokens that the prefix cache may supply: those whose logits are not needed."""
         return (self.next_to_score if self.is_scoring else len(self.tokens)) - 1
-
-    def extend(self, tokens: Sequence[Token], steps: int, status: Status) -> None:
-        """Takes what a run on the device added."""
-        try:
-            self._extend(tokens, steps, status)
-        except BaseException:  # half taken, the request could run on past its end
-            self.outcome = self.outcome or GenerationError("the request was interrupted")
-            raise
-
-    def _extend(self, tokens: Sequence[Token], steps: int, status: Status) -> None:
-        if tokens and not self.output:
-            self._first_token_at = time.perf_counter()
-        stopped, taken = False, 0
-        while taken < len(tokens) and not stopped:
-            token, taken = tokens[taken], taken + 1
-            self.output.append(token)
-            # An end token is no part of the text.
-            stopped = token.id in self._stop_tokens or (status == Status.STOPPED and taken == len(tokens))
-            if not stopped:
-                self._show(self._stops.push(self._detokenizer.push(token.id)))
-                stopped = self._stops.found
-        self.tokens += [token.id for token in tokens[:taken]]
-        self._steps += min(steps, taken)  # the device knows no stop strings, and may have run on
-
-        if stopped or len(self.tokens) == self.limit:
-            if not self._stops.found:
-                self._show(self._stops.push(self._detokenizer.flush()) + self._stops.flush())
-            self._finish("stop" if stopped or self._stops.found else "length")
-        elif status == Status.BROKEN:
-            self.outcome = GenerationError(
-                f"the model's logits are NaN or infinite at position {len(self.tokens)}; "
-                "its weights may be damaged, or need --dtype float32"
-            )
-
-    def _show(self, text: str) -> None:
-        if text:
-            self.chunks.append(Chunk(text, self.output[-1].source))
-
-    def _finish(self, reason: FinishReason) -> None:
-        ids, logprobs, sources, alternatives = map(list, zip(*self.output, strict=True))
-        decode_s, ledger = max(time.perf_counter() - self._first_token_at, 1e-9), self.notes.ledger
-        depth = np.count_nonzero(ledger.offered)
-        stats = Stats(
-            ttft_s=self._first_token_at - self._started_at,
-            decode_tokens_per_s=(len(ids) - 1) / decode_s,
-            steps=self._steps,
-            cached_tokens=self.cached_tokens,
-            offered_by_depth=ledger.offered[:depth].tolist(),
-            accepted_by_depth=ledger.accepted[:depth].tolist(),
-            draft_share=float(ledger.draft_s / (ledger.draft_s + ledger.verify_s)) if ledger.draft_s else 0.0,
-        )
-        text = "".join(chunk.text for chunk in self.chunks)
-        ranked, scored = self.params.top_logprobs > 0, self.params.prompt_logprobs
-        self.outcome = Completion(
-            *(text, ids, self.tokens[: self.prompt_length], reason, logprobs, stats, sources),
-            top_logprobs=alternatives if ranked else None,
-            prompt_logprobs=[token.logprob for token in self.scored] if scored else None,
-            prompt_top_logprobs=[token.alternatives for token in self.scored] if scored and ranked else None,
-        )

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxinfer import functional
-from jaxinfer.engine.completion import Completion
-from jaxinfer.engine.llm import LLM
-from jaxinfer.engine.params import SamplingParams
 from jaxinfer.evals.texts import as_question
 from jaxinfer.inputs.prompts import FilePrompt
+from jaxinfer.llm import LLM
 from jaxinfer.loading.model import Progress
 from jaxinfer.models.model import Model
+from jaxinfer.outputs import Completion
+from jaxinfer.sampling_params import SamplingParams
 
 _MAX_TOKENS = 64
 _BATCH = 8

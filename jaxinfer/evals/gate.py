@@ -7,14 +7,14 @@ from typing import Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxinfer.engine.llm import LLM
+from jaxinfer.bench.speed import Speed
 from jaxinfer.evals.consistency import Consistency, consistency, reply_to
-from jaxinfer.evals.gsm8k import Paired, Problem, solve
+from jaxinfer.evals.gsm8k import PairedRuns, Problem, solve
 from jaxinfer.evals.quality import Predictions, divergence, predict
-from jaxinfer.evals.recall import Trial, recall
-from jaxinfer.evals.speed import Speed
+from jaxinfer.evals.recall import RecallTrial, recall
 from jaxinfer.host import format_bytes
 from jaxinfer.inputs.prompts import FilePrompt
+from jaxinfer.llm import LLM
 from jaxinfer.loading.model import Progress
 
 Verdict = Literal["ok", "FAIL", "unsure", "not run", ""]
@@ -23,7 +23,7 @@ NEAR_TIE = 0.125  # between two logits: one step of bfloat16 at their usual size
 
 
 @dataclass(frozen=True)
-class Suite:
+class GateSuite:
     windows: np.ndarray
     problems: Sequence[Problem]
     lengths: Sequence[int]
@@ -31,25 +31,25 @@ class Suite:
 
 
 @dataclass(frozen=True)
-class Results:
+class SuiteResults:
     weight_bytes: int
     predictions: Predictions
     solved: list[bool]
-    trials: list[Trial]
+    trials: list[RecallTrial]
     consistency: Consistency
     promises_consistency: bool
     tokens_per_s: float
 
 
 @dataclass(frozen=True)
-class Limits:
+class GateLimits:
     kl: float
     perplexity: float  # the rise, in percent
     gsm8k: float  # the drop, in points
     slowdown: float  # in percent
 
 
-class Line(NamedTuple):
+class GateLine(NamedTuple):
     measure: str
     before: str
     after: str
@@ -57,31 +57,31 @@ class Line(NamedTuple):
     remark: str = ""
 
 
-def run_suite(llm: LLM, suite: Suite, stage: Callable[[str], Progress]) -> Results:
+def run_suite(llm: LLM, suite: GateSuite, stage: Callable[[str], Progress]) -> SuiteResults:
     """The long one comes last, so that a mistake in the others shows soon."""
     replies = reply_to(llm, suite.prompts, stage("Speed"))
-    return Results(
+    return SuiteResults(
         weight_bytes=sum(leaf.nbytes for leaf in jax.tree.leaves(llm.model)),
         tokens_per_s=sum(map(Speed.of, replies), Speed()).tokens_per_s,
         trials=recall(llm, suite.lengths, stage("Recall")),
         consistency=consistency(llm, replies),
-        promises_consistency=llm.model.route.ignores_neighbours,
+        promises_consistency=llm.model.route.is_batch_invariant,
         predictions=predict(llm.model, suite.windows, stage("Predictions")),
         solved=solve(llm, suite.problems, stage("GSM8K")),
     )
 
 
-def judge(before: Results, after: Results, limits: Limits) -> list[Line]:
+def judge(before: SuiteResults, after: SuiteResults, limits: GateLimits) -> list[GateLine]:
     """Each test is written so that NaN fails it."""
     drift = divergence(before.predictions, after.predictions)
     old, new = before.predictions.perplexity, after.predictions.perplexity
     rise, speedup = 100 * (new / old - 1), after.tokens_per_s / (before.tokens_per_s or np.nan)
     found, kept = (sum(trial.found for trial in one.trials) for one in (before, after))
     return [
-        Line("Weights", format_bytes(before.weight_bytes), format_bytes(after.weight_bytes)),
-        Line("KL divergence", "", f"{drift.kl:.4f}", _verdict(drift.kl <= limits.kl), f"limit {limits.kl:g}"),
-        Line("Top-1 agreement", "", f"{drift.top1_agreement:.1%}", "", f"over {drift.positions} positions"),
-        Line(
+        GateLine("Weights", format_bytes(before.weight_bytes), format_bytes(after.weight_bytes)),
+        GateLine("KL divergence", "", f"{drift.kl:.4f}", _verdict(drift.kl <= limits.kl), f"limit {limits.kl:g}"),
+        GateLine("Top-1 agreement", "", f"{drift.top1_agreement:.1%}", "", f"over {drift.positions} positions"),
+        GateLine(
             "Perplexity",
             f"{old:.3f}",
             f"{new:.3f}",
@@ -89,7 +89,7 @@ def judge(before: Results, after: Results, limits: Limits) -> list[Line]:
             f"{rise:+.1f}%, limit +{limits.perplexity:g}%",
         ),
         judge_gsm8k(before.solved, after.solved, limits.gsm8k),
-        Line(
+        GateLine(
             "Facts recalled",
             f"{found} of {len(before.trials)}",
             f"{kept} of {len(after.trials)}",
@@ -98,7 +98,7 @@ def judge(before: Results, after: Results, limits: Limits) -> list[Line]:
         _judge_consistency("Same without drafting", "without_drafting", before, after),
         _judge_consistency("Same without caching", "without_caching", before, after),
         _judge_consistency("Same when repeated", "when_repeated", before, after),
-        Line(
+        GateLine(
             "Tokens/s",
             f"{before.tokens_per_s:.1f}",
             f"{after.tokens_per_s:.1f}",
@@ -108,28 +108,28 @@ def judge(before: Results, after: Results, limits: Limits) -> list[Line]:
     ]
 
 
-def judge_gsm8k(before: Sequence[bool], after: Sequence[bool], tolerance: float) -> Line:
+def judge_gsm8k(before: Sequence[bool], after: Sequence[bool], tolerance: float) -> GateLine:
     if not before:
-        return Line("GSM8K", "", "", "not run", "give --gsm8k FILE")
-    paired = Paired.of(before, after)
+        return GateLine("GSM8K", "", "", "not run", "give --gsm8k FILE")
+    paired = PairedRuns.of(before, after)
     low, high = paired.interval
     dropped = paired.change < -tolerance and high < 0  # past the tolerance, and not by chance
     verdict: Verdict = "FAIL" if dropped else "ok" if low >= -tolerance else "unsure"
     remark = f"{paired.change:+.1f} points ({paired.gained} gained, {paired.lost} lost; 95%: {low:+.1f} to {high:+.1f})"
     if verdict == "unsure":
         remark += f"; {paired.problems} problems are too few to tell whether it lost more than {tolerance:g}"
-    return Line("GSM8K", f"{np.mean(before):.1%}", f"{np.mean(after):.1%}", verdict, remark)
+    return GateLine("GSM8K", f"{np.mean(before):.1%}", f"{np.mean(after):.1%}", verdict, remark)
 
 
-def _judge_consistency(measure: str, name: str, before: Results, after: Results) -> Line:
+def _judge_consistency(measure: str, name: str, before: SuiteResults, after: SuiteResults) -> GateLine:
     old, new = (f"{getattr(one.consistency, name).same} of {one.consistency.prompts}" for one in (before, after))
     same, gap = getattr(after.consistency, name)
     if same == after.consistency.prompts:
-        return Line(measure, old, new, "ok")
+        return GateLine(measure, old, new, "ok")
     if after.promises_consistency:
-        return Line(measure, old, new, "FAIL")
+        return GateLine(measure, old, new, "FAIL")
     remark = f"they part at logits up to {gap:.3f} apart; on this route, rounding explains {NEAR_TIE:g}"
-    return Line(measure, old, new, _verdict(gap <= NEAR_TIE), remark)
+    return GateLine(measure, old, new, _verdict(gap <= NEAR_TIE), remark)
 
 
 def _verdict(passed: bool) -> Verdict:

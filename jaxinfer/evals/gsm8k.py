@@ -7,13 +7,13 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxinfer.engine.llm import LLM
-from jaxinfer.engine.params import SamplingParams
 from jaxinfer.errors import RequestError
 from jaxinfer.evals.texts import as_question, complete
 from jaxinfer.inputs.files import read_text
 from jaxinfer.inputs.records import records_of
+from jaxinfer.llm import LLM
 from jaxinfer.loading.model import Progress
+from jaxinfer.sampling_params import SamplingParams
 
 _PARAMS = SamplingParams(max_tokens=320, stop="\nQuestion:")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?\d+(?:,\d{3})*(?:\.\d+)?")
@@ -66,7 +66,7 @@ def solve(llm: LLM, problems: Sequence[Problem], progress: Progress | None = Non
     return right
 
 
-class Paired(NamedTuple):
+class PairedRuns(NamedTuple):
     """Two runs on the same problems. Only those on which they disagree tell them apart."""
 
     problems: int
@@ -74,7 +74,7 @@ class Paired(NamedTuple):
     lost: int
 
     @classmethod
-    def of(cls, before: Sequence[bool], after: Sequence[bool]) -> "Paired":
+    def of(cls, before: Sequence[bool], after: Sequence[bool]) -> "PairedRuns":
         changes = [new - old for old, new in zip(before, after, strict=True)]
         return cls(len(changes), changes.count(1), changes.count(-1))
 

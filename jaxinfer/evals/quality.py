@@ -44,6 +44,6 @@ def divergence(reference: Predictions, candidate: Predictions) -> Divergence:
     shared = min(one.logprobs.shape[-1] for one in (reference, candidate))  # one may have added tokens
     pairs = list(zip(reference.logprobs[..., :shared], candidate.logprobs[..., :shared], strict=True))
     kl = [(np.exp(expected) * (expected - actual)).sum(axis=-1).mean(dtype=np.float64) for expected, actual in pairs]
-    agree = np.array([expected.argmax(axis=-1) == actual.argmax(axis=-1) for expected, actual in pairs])
+    broadcast = np.array([expected.argmax(axis=-1) == actual.argmax(axis=-1) for expected, actual in pairs])
     error = np.std(kl, ddof=1) / np.sqrt(len(kl)) if len(kl) > 1 else np.nan
-    return Divergence(float(np.mean(kl)), float(error), float(agree.mean()), agree.size)
+    return Divergence(float(np.mean(kl)), float(error), float(broadcast.mean()), broadcast.size)

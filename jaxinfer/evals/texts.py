@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.engine.completion import Completion
-from jaxinfer.engine.intake import Prompt
-from jaxinfer.engine.llm import LLM
-from jaxinfer.engine.params import SamplingParams
+from jaxinfer.engine.input_processor import Prompt
 from jaxinfer.errors import RequestError
 from jaxinfer.inputs.files import read_text
 from jaxinfer.inputs.records import PROMPT_KEYS, REPLY_KEYS, is_json, records_of
+from jaxinfer.llm import LLM
 from jaxinfer.loading.model import Progress
-from jaxinfer.loading.tokenizer import Tokenizer
+from jaxinfer.outputs import Completion
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.text.tokenizer import Tokenizer
 
 WINDOW = 512  # tokens
 

@@ -16,7 +16,7 @@ STANDARD_INPUT = Path("-")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-class Placed(NamedTuple, Generic[T]):
+class Located(NamedTuple, Generic[T]):
     place: str  # where it stands, for messages
     item: T | RequestError  # an error stands in for what cannot be read, so that the rest is not lost
 
@@ -25,7 +25,7 @@ def name_of(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
-def read_lines(path: Path) -> Iterator[Placed[str]]:
+def read_lines(path: Path) -> Iterator[Located[str]]:
     """Each comes as soon as it can be read."""
     try:
         # Not through sys.stdin, as Python cannot exit while a thread waits on that.
@@ -39,14 +39,14 @@ def read_lines(path: Path) -> Iterator[Placed[str]]:
         raise RequestError(f"cannot read {name_of(path)}: {error.strerror}") from error
 
 
-def numbered(lines: Iterable[str], path: Path) -> Iterator[Placed[str]]:
+def numbered(lines: Iterable[str], path: Path) -> Iterator[Located[str]]:
     name = name_of(path)
     for number, line in enumerate(lines, start=1):
         fault = RequestError("this is not UTF-8 text; save it as UTF-8") if _NOT_TEXT.search(line) else None
-        yield Placed(f"{name}, line {number}", fault or line.removeprefix("\ufeff"))  # files that were joined
+        yield Located(f"{name}, line {number}", fault or line.removeprefix("\ufeff"))  # files that were joined
 
 
-def sound(items: Iterable[Placed[T]]) -> Iterator[tuple[str, T]]:
+def sound(items: Iterable[Located[T]]) -> Iterator[tuple[str, T]]:
     """Raises the first error, with its place."""
     for place, item in items:
         if isinstance(item, RequestError):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import Placed, name_of, read_lines, sound
+from jaxinfer.inputs.files import Located, name_of, read_lines, sound
 from jaxinfer.inputs.records import records
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
@@ -25,11 +25,11 @@ class FilePrompt:
         )
 
 
-def stream_prompts(path: Path) -> Iterator[Placed[FilePrompt]]:
+def stream_prompts(path: Path) -> Iterator[Located[FilePrompt]]:
     """A plain line is a prompt. A JSON item is a string, or an object with "prompt" or "messages"."""
     place = None
     for place, item in records(read_lines(path), path):
-        yield Placed(place, item if isinstance(item, RequestError) else _as_prompt(item, place))
+        yield Located(place, item if isinstance(item, RequestError) else _as_prompt(item, place))
     if place is None:
         raise RequestError(f"{name_of(path)} holds no prompts")
 

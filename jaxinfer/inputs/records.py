@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import Placed, name_of, numbered, sound
+from jaxinfer.inputs.files import Located, name_of, numbered, sound
 
 PROMPT_KEYS, REPLY_KEYS = ("prompt", "question"), ("answer", "completion", "response")
 
@@ -21,9 +21,9 @@ def is_json(start: str, path: Path) -> bool:
     return path.suffix.lower() in (".json", ".jsonl", ".ndjson") or bool(_JSON_START.match(start))
 
 
-def records(lines: Iterator[Placed[str]], path: Path) -> Iterator[Placed[Any]]:
+def records(lines: Iterator[Located[str]], path: Path) -> Iterator[Located[Any]]:
     """Blank lines are skipped. It reads ahead only for JSON that may span lines."""
-    opening: list[Placed[str]] = []
+    opening: list[Located[str]] = []
 
     def next_text() -> str:
         for line in lines:
@@ -41,9 +41,9 @@ def records(lines: Iterator[Placed[str]], path: Path) -> Iterator[Placed[Any]]:
             return
     for place, text in itertools.chain(opening, lines):
         if isinstance(text, RequestError):
-            yield Placed(place, text)
+            yield Located(place, text)
         elif text.strip():
-            yield Placed(place, parse(text))
+            yield Located(place, parse(text))
 
 
 def records_of(text: str, path: Path) -> list[tuple[str, Any]]:
@@ -58,7 +58,7 @@ def _parsed(line: str) -> Any:
         return RequestError(_fault(error))
 
 
-def _document(text: str, name: str) -> list[Placed[Any]]:
+def _document(text: str, name: str) -> list[Located[Any]]:
     """An array, or indented objects in a row, as jq writes them."""
     values, end = [], 0
     try:
@@ -69,7 +69,7 @@ def _document(text: str, name: str) -> list[Placed[Any]]:
         place = f"{name}, line {error.lineno}" if isinstance(error, json.JSONDecodeError) else name
         raise RequestError(f"{place}: {_fault(error)}") from error
     items = values[0] if len(values) == 1 and isinstance(values[0], list) else values
-    return [Placed(f"{name}, item {number}", item) for number, item in enumerate(items, start=1)]
+    return [Located(f"{name}, item {number}", item) for number, item in enumerate(items, start=1)]
 
 
 def _fault(error: Exception) -> str:

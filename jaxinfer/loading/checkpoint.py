@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.errors import ModelError, first_line
-from jaxinfer.formats import LAYOUTS, Format
-from jaxinfer.loading.array_store import ArrayReader, save_arrays
-from jaxinfer.loading.source import Source, is_inside
+from jaxinfer.hub import Source, is_inside
+from jaxinfer.loading.orbax_store import ArrayReader, save_arrays
 from jaxinfer.models.config import Config
-from jaxinfer.models.weights import Spec, specs
-from jaxinfer.ops.quantized import Quantized
+from jaxinfer.models.weights import WeightSpec, specs
+from jaxinfer.quant.arrays import Quantized
+from jaxinfer.quant.formats import LAYOUTS, Format
 
 VERSION = 1
 MANIFEST, _WEIGHTS, _PLAIN = "jaxinfer.json", "weights", "plain"
@@ -32,7 +32,7 @@ DRAFTER_FILES = ("jaxinfer-drafter.json", "config.json", "model.safetensors")
 HostWeight = np.ndarray | Quantized
 
 
-def weight_name(spec: Spec) -> str:
+def weight_name(spec: WeightSpec) -> str:
     return spec.field if spec.layer is None else f"layer_{spec.layer}_{spec.field}"
 
 
@@ -85,7 +85,7 @@ class CheckpointWeights:
         with self._reading():
             self._stored = ArrayReader(source.folder / _WEIGHTS)
 
-    def pieces(self, spec: Spec) -> Iterator[HostWeight]:
+    def pieces(self, spec: WeightSpec) -> Iterator[HostWeight]:
         name, shape = weight_name(spec), spec.shape
         with self._reading():
             arrays, kind = self._stored.read(name), LAYOUTS.get(self._manifest.layouts[name])

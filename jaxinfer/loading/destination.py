@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from jaxinfer.atomic import replacing_folder
 from jaxinfer.errors import ModelError
+from jaxinfer.filesystem import replacing_folder
+from jaxinfer.hub import Source, open_source
 from jaxinfer.loading.checkpoint import COMPANIONS, DRAFTER_FILES, MANIFEST, Manifest
-from jaxinfer.loading.source import Source, open_source
 
 Kind = Literal["checkpoint", "drafter"]
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from os import PathLike
 
 from jaxinfer.errors import ModelError
-from jaxinfer.loading.blueprint import Blueprint
+from jaxinfer.hub import Source, open_source
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import Progress, read_model
-from jaxinfer.loading.source import Source, open_source
 from jaxinfer.loading.speculator import SpeculatorSource
-from jaxinfer.loading.tokenizer import Tokenizer, find_tokenizer
 from jaxinfer.models.model import Model
+from jaxinfer.text.tokenizer import Tokenizer, find_tokenizer
 
 # A pattern for the target's name, and its sibling's. Each target is at least six times its sibling's size.
 _SIBLINGS = {
@@ -53,9 +53,9 @@ class DraftSource:
 
     def read(self, quant: str | None, route_name: str, progress: Progress | None) -> Model:
         """A model that is stored quantized stays as it is."""
-        blueprint = Blueprint.read(self.source)
-        quant = None if blueprint.stored_format else quant
-        return read_model(blueprint, self.tokenizer, quant, None, None, route_name, progress)
+        info = CheckpointInfo.read(self.source)
+        quant = None if info.stored_format else quant
+        return read_model(info, self.tokenizer, quant, None, None, route_name, progress)
 
 
 def open_draft(name: str | PathLike[str], target: Source, tokenizer: Tokenizer) -> DraftSource | SpeculatorSource:

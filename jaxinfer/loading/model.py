@@ -15,24 +15,24 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxinfer.backends.device import choose_route
+from jaxinfer.backends.route import Route
+from jaxinfer.backends.select import choose_route
+from jaxinfer.backends.weights import pack, take_rows
 from jaxinfer.errors import ModelError
-from jaxinfer.formats import Format
-from jaxinfer.loading.blueprint import Blueprint, check_kv_dtype
+from jaxinfer.hub import Source, open_source
 from jaxinfer.loading.checkpoint import HostWeight
+from jaxinfer.loading.checkpoint_info import CheckpointInfo, check_kv_dtype
 from jaxinfer.loading.kernels import with_chosen_kernels
-from jaxinfer.loading.shares import check_shares, share_of
-from jaxinfer.loading.source import Source, open_source
-from jaxinfer.loading.tokenizer import Tokenizer, find_tokenizer
+from jaxinfer.loading.shards import check_shards, shard_of
+from jaxinfer.memory import to_device
 from jaxinfer.models.families import text_settings
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import Spec, build_params, count_weights, specs
-from jaxinfer.ops.memory import to_device
-from jaxinfer.ops.placement import Placement
-from jaxinfer.ops.quantized import Quantized
-from jaxinfer.ops.route import Route
+from jaxinfer.models.weights import WeightSpec, build_params, count_weights, specs
+from jaxinfer.quant.arrays import Quantized, Weight, stack
+from jaxinfer.quant.formats import Format
 from jaxinfer.quant.rounding import round_to_nearest
-from jaxinfer.quant.weight import Weight, pack, stack, take_rows
+from jaxinfer.sharding import Placement
+from jaxinfer.text.tokenizer import Tokenizer, find_tokenizer
 
 Progress = Callable[[int, int], None]  # work done so far, and in all
 T = TypeVar("T")
@@ -60,11 +60,11 @@ def load(
         mesh: splits the model over these devices: along the axis named "tensor", or the only one.
     """
     source = open_source(name_or_folder)
-    return read_model(Blueprint.read(source), find_tokenizer(source), quant, dtype, kv_dtype, route, mesh=mesh)
+    return read_model(CheckpointInfo.read(source), find_tokenizer(source), quant, dtype, kv_dtype, route, mesh=mesh)
 
 
 def read_model(
-    blueprint: Blueprint,
+    info: CheckpointInfo,
     tokenizer: Tokenizer | None,
     quant: str | None,
     dtype: DTypeLike | None,
@@ -75,35 +75,35 @@ def read_model(
 ) -> Model:
     check_kv_dtype(kv_dtype)
     placement = Placement.on(mesh)
-    check_shares(blueprint.config, placement.shares)
-    kind = blueprint.choose_format(quant)
+    check_shards(info.config, placement.shards)
+    kind = info.choose_format(quant)
     # Before the weights: a hub cache that has those is then complete.
-    end_tokens = _end_tokens(blueprint.source, blueprint.raw, tokenizer)
-    float_type, route = blueprint.choose_dtype(dtype), choose_route(route_name)
-    blueprint.check_fit(kind, float_type, kv_dtype, placement)
+    end_tokens = _end_tokens(info.source, info.raw, tokenizer)
+    float_type, route = info.choose_dtype(dtype), choose_route(route_name)
+    info.check_fits(kind, float_type, kv_dtype, placement)
 
-    weights = blueprint.open_weights()
+    weights = info.open_weights()
     config = weights.config
 
-    def holders(spec: Spec) -> Placement:
-        return placement if spec.is_split(placement.shares) else placement.unsplit
+    def holders(spec: WeightSpec) -> Placement:
+        return placement if spec.is_split(placement.shards) else placement.replicated
 
-    def read(spec: Spec) -> dict[Any, Weight]:
+    def read(spec: WeightSpec) -> dict[Any, Weight]:
         """Each device's share, still on the host."""
         among = holders(spec)
         # Rounding comes before cutting, for the same weights on any mesh; unless a cut would fall inside a group.
-        late = kind and spec.split == "inputs" and among.shares > 1 and spec.shape[1] // among.shares % kind.group
+        late = kind and spec.split == "inputs" and among.shards > 1 and spec.shape[1] // among.shards % kind.group
         whole = join(weights.pieces(spec), spec, *((None, "float32") if late else (kind, float_type)))
 
         def packed(index: int) -> Weight:
-            share = share_of(whole, spec, index, among.shares)
-            return pack(join([share], spec, kind, float_type) if late else share, route)
+            shard = shard_of(whole, spec, index, among.shards)
+            return pack(join([shard], spec, kind, float_type) if late else shard, route)
 
-        return {device: packed(index) for device, index in among.local_shares().items()}
+        return {device: packed(index) for device, index in among.local_shards().items()}
 
     placed, done, total = {}, 0, count_weights(config)
-    for spec, shares in _in_threads(read, specs(config)):
-        on_devices = (jax.tree.map(functools.partial(to_device, device=one), shares[one]) for one in shares)
+    for spec, shards in _in_threads(read, specs(config)):
+        on_devices = (jax.tree.map(functools.partial(to_device, device=one), shards[one]) for one in shards)
         placed[spec] = holders(spec).assemble(on_devices)
         done += math.prod(spec.shape)
         if progress:
@@ -114,7 +114,7 @@ def read_model(
     return with_chosen_kernels(Model(params, config, route, float_type, end_tokens, token_count, kv_dtype, placement))
 
 
-def _in_threads(read: Callable[[Spec], T], wanted: Iterable[Spec]) -> Iterator[tuple[Spec, T]]:
+def _in_threads(read: Callable[[WeightSpec], T], wanted: Iterable[WeightSpec]) -> Iterator[tuple[WeightSpec, T]]:
     """In order, and never far ahead of the caller, as each weight in hand takes memory."""
     pool = ThreadPoolExecutor(_READERS)
     try:
@@ -128,7 +128,7 @@ def _in_threads(read: Callable[[Spec], T], wanted: Iterable[Spec]) -> Iterator[t
         pool.shutdown(cancel_futures=True)
 
 
-def join(pieces: Iterable[HostWeight], spec: Spec, kind: Format | None, dtype: str) -> Any:
+def join(pieces: Iterable[HostWeight], spec: WeightSpec, kind: Format | None, dtype: str) -> Any:
     """One weight on the host. Plain pieces are converted as they come, so a matrix is never whole in a wider type."""
     kind, dtype = spec.format(kind), "float32" if spec.is_float32 else dtype
 
@@ -146,11 +146,11 @@ def join(pieces: Iterable[HostWeight], spec: Spec, kind: Format | None, dtype: s
     return weight
 
 
-def read_tables(blueprint: Blueprint) -> tuple[np.ndarray, np.ndarray]:
+def read_tables(info: CheckpointInfo) -> tuple[np.ndarray, np.ndarray]:
     """The embedding and the head, on the host and not quantized. If they are tied, they are one array."""
-    weights, tables = blueprint.open_weights(), []
+    weights, tables = info.open_weights(), []
     for spec in itertools.takewhile(lambda spec: spec.inputs, specs(weights.config)):
-        table = join(weights.pieces(spec), spec, None, blueprint.choose_dtype(None))
+        table = join(weights.pieces(spec), spec, None, info.choose_dtype(None))
         if isinstance(table, Quantized):
             table = take_rows(Route(), jax.tree.map(jnp.asarray, table), jnp.arange(table.shape[0]))
         tables.append(np.asarray(table))

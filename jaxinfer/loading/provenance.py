@@ -11,10 +11,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.atomic import replacing_file
+from jaxinfer.filesystem import replacing_file
 from jaxinfer.host import cache_folder
+from jaxinfer.hub import Source, full_name, is_folder
 from jaxinfer.loading.checkpoint import Manifest
-from jaxinfer.loading.source import Source, full_name, is_folder
 
 
 def public_name(source: Source) -> str:

@@ -18,29 +18,30 @@ import numpy as np
 from jax import Array
 from safetensors.numpy import save
 
-from jaxinfer.draft.block import BlockDrafter
-from jaxinfer.draft.eagle import EagleDrafter
-from jaxinfer.draft.rider import Rider
+from jaxinfer.backends.route import Route
+from jaxinfer.backends.weights import place
 from jaxinfer.errors import ModelError
-from jaxinfer.formats import FORMATS
 from jaxinfer.host import format_bytes
-from jaxinfer.loading.blueprint import Blueprint
+from jaxinfer.hub import Source
 from jaxinfer.loading.checkpoint import DRAFTER_FILES
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.kernels import drafter_with_chosen_kernels
 from jaxinfer.loading.model import join
-from jaxinfer.loading.source import Source
+from jaxinfer.loading.safetensors import FLOAT_TYPES, Tensor, list_tensors
 from jaxinfer.loading.speculator_config import SpeculatorConfig, kind_of, read_speculator_config
-from jaxinfer.loading.tensors import FLOAT_TYPES, Tensor, list_tensors
+from jaxinfer.memory import free_memory
 from jaxinfer.models.config import Config
 from jaxinfer.models.decoder import embedding_rows
 from jaxinfer.models.families.common import NAMES
 from jaxinfer.models.model import Model
 from jaxinfer.models.speculator import Speculator
-from jaxinfer.models.weights import Layer, Params, Run, Spec, specs
-from jaxinfer.ops.memory import free_memory
-from jaxinfer.ops.placement import WHOLE
-from jaxinfer.ops.route import Route
-from jaxinfer.quant.weight import place, quantized_bytes
+from jaxinfer.models.weights import Layer, Params, Segment, WeightSpec, specs
+from jaxinfer.quant.arrays import quantized_bytes
+from jaxinfer.quant.formats import FORMATS
+from jaxinfer.sharding import REPLICATED
+from jaxinfer.spec.block import BlockDrafter
+from jaxinfer.spec.eagle import EagleDrafter
+from jaxinfer.spec.hidden_state import HiddenStateDrafter
 
 VERSION = 1
 _MANIFEST, _CONFIG, _WEIGHTS = DRAFTER_FILES
@@ -51,7 +52,7 @@ _NOT_READ = re.compile(r"t2d|.*rotary_emb\.inv_freq")
 class Part(NamedTuple):
     """A weight, and the tensor that holds each of its runs."""
 
-    spec: Spec
+    spec: WeightSpec
     names: tuple[str, ...]
 
     @property
@@ -69,7 +70,7 @@ def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[Part]:
     hidden, eagle = config.body.hidden_size, config.kind == "EAGLE-3"
 
     def part(field: str, name: str, rows: int, inputs: int | None = None) -> Part:
-        return Part(Spec(field, None, (Run(rows),), inputs), (f"{name}.weight",))
+        return Part(WeightSpec(field, None, (Segment(rows),), inputs), (f"{name}.weight",))
 
     yield part("fuse", "fc", hidden, len(config.taps) * target.hidden_size)
     yield part("fuse_norm", "midlayer.hidden_norm" if eagle else "hidden_norm", hidden)
@@ -113,28 +114,28 @@ class SpeculatorSource:
     @classmethod
     def find(cls, source: Source, target: Source) -> "SpeculatorSource | None":
         """None for a model that stands alone."""
-        raw, blueprint = source.read_json(_CONFIG), Blueprint.read(target)
+        raw, info = source.read_json(_CONFIG), CheckpointInfo.read(target)
         try:
             if (kind := kind_of(raw)) is None:
                 return None
             if kind == "block":
                 _check_version(source)
-            config, tensors = read_speculator_config(kind, raw, blueprint.config), list_tensors(source)
-            parts, hidden = list(parts_of(config, blueprint.config)), config.body.hidden_size
-            if kind == "EAGLE-3" and ("embed_tokens.weight" in tensors or hidden != blueprint.config.hidden_size):
-                spec = Spec("embedding", None, (Run(blueprint.config.vocab_size),), hidden)
+            config, tensors = read_speculator_config(kind, raw, info.config), list_tensors(source)
+            parts, hidden = list(parts_of(config, info.config)), config.body.hidden_size
+            if kind == "EAGLE-3" and ("embed_tokens.weight" in tensors or hidden != info.config.hidden_size):
+                spec = WeightSpec("embedding", None, (Segment(info.config.vocab_size),), hidden)
                 parts.append(Part(spec, ("embed_tokens.weight",)))
             _check_tensors(tensors, parts)
-            vocabulary = _read_vocabulary(tensors, config.body.vocab_size, blueprint.config.vocab_size)
+            vocabulary = _read_vocabulary(tensors, config.body.vocab_size, info.config.vocab_size)
         except ModelError as error:
             raise ModelError(f"{source.name} cannot draft for {target.name}: {error}") from error
         return cls(source, config, tensors, tuple(parts), vocabulary)
 
-    def read(self, quant: str | None, target: Model) -> Rider:
+    def read(self, quant: str | None, target: Model) -> HiddenStateDrafter:
         config, kind = self.config, FORMATS[quant] if quant else None
         self._check_fit(quant, target)
 
-        def weight(spec: Spec, pieces: Any) -> Any:
+        def weight(spec: WeightSpec, pieces: Any) -> Any:
             # The target's states have a few huge values, which would crush the others in their group.
             return place(join(pieces, spec, None if spec.field == "fuse" else kind, target.dtype), target.route)
 
@@ -146,7 +147,7 @@ class SpeculatorSource:
             weights["vocabulary"] = jnp.asarray(self.vocabulary)
             if "head" not in weights:
                 rows = np.asarray(_head_rows(target, self.vocabulary))
-                weights["head"] = weight(Spec("head", None, (Run(len(rows)),), rows.shape[1]), [rows])
+                weights["head"] = weight(WeightSpec("head", None, (Segment(len(rows)),), rows.shape[1]), [rows])
         net = build_speculator(config, weights, target.route, target.dtype)
         if config.kind == "EAGLE-3":
             return drafter_with_chosen_kernels(EagleDrafter(net), target)
@@ -155,7 +156,7 @@ class SpeculatorSource:
         )
 
     def _check_fit(self, quant: str | None, target: Model) -> None:
-        def size(spec: Spec) -> int:
+        def size(spec: WeightSpec) -> int:
             kind = spec.format(FORMATS[quant] if quant else None)
             return (
                 quantized_bytes(kind, *spec.shape) if kind else math.prod(spec.shape) * jnp.dtype(target.dtype).itemsize
@@ -171,7 +172,7 @@ class SpeculatorSource:
 
 @jax.jit
 def _head_rows(target: Model, tokens: np.ndarray) -> Array:
-    return target.on_each_device(functools.partial(embedding_rows, of_head=True), WHOLE)(tokens)
+    return target.on_each_device(functools.partial(embedding_rows, of_head=True), REPLICATED)(tokens)
 
 
 def write_drafter(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from jaxinfer.decode.costs import MAX_NODES
+from jaxinfer.decode.budget import MAX_NODES
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import read_decoder

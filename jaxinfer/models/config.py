@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxinfer.ops.rows import SILU, Gate
+from jaxinfer.backends.reference.linear import SILU, GatedActivation
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Attention:
     gated: bool = False  # each query is followed by a gate for its head's output
     sinks: bool = False
 
-    def share(self, shares: int) -> "Attention":
+    def shard(self, shards: int) -> "Attention":
         """With more shares than KV heads, several hold the same one."""
-        return replace(self, heads=self.heads // shares, kv_heads=max(1, self.kv_heads // shares))
+        return replace(self, heads=self.heads // shards, kv_heads=max(1, self.kv_heads // shards))
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class DeltaNet:
     value_size: int
     taps: int  # of its convolution
 
-    def share(self, shares: int) -> "DeltaNet":
-        return replace(self, heads=self.heads // shares, key_heads=max(1, self.key_heads // shares))
+    def shard(self, shards: int) -> "DeltaNet":
+        return replace(self, heads=self.heads // shards, key_heads=max(1, self.key_heads // shards))
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Experts:
     biased: bool = False
     interleaved: bool = False  # an expert's gate and up rows alternate
 
-    def share_read(self, tokens: Any) -> Any:
+    def fraction_read(self, tokens: Any) -> Any:
         """How much of their weights that many tokens touch, if each picks at random."""
         return 1 - (1 - self.picks / self.total) ** tokens
 
@@ -64,7 +64,7 @@ class Block:
     mixer: Attention | DeltaNet
     mlp_size: int  # beside experts it is the shared one's, which the router gates too; 0 for none
     experts: Experts | None = None
-    gate: Gate = SILU
+    gate: GatedActivation = SILU
     sandwiched: bool = False  # the outputs of both halves have norms too
 
 

@@ -8,20 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.cache.layers import Cache, Held
+from jaxinfer.backends.reference.experts import ExpertPicks
+from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.weights import matmul, take_rows
+from jaxinfer.kv_cache.cache import Cache, PendingEntries
 from jaxinfer.models.config import Attention, Block
-from jaxinfer.models.layer import LayerPass
-from jaxinfer.models.mixers import attend, recall
-from jaxinfer.models.mlp import feed_forward
+from jaxinfer.models.layers import LayerPass, attend, feed_forward, gated_delta_net
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import Layer
-from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.rows import Rows
-from jaxinfer.quant.weight import matmul, take_rows
 
 
 def forward(
-    model: Model, tokens: Array, mask: Array, cache: Cache, held: Held | None = None
+    model: Model, tokens: Array, mask: Array, cache: Cache, pending: PendingEntries | None = None
 ) -> tuple[Array, list[Any]]:
     """Runs new tokens after the cached ones. A model on a mesh needs `Model.on_each_device` around it.
 
@@ -34,7 +32,7 @@ def forward(
     Returns:
         Hidden states, [batch, nodes, hidden], and each layer's entry for `cache.commit`.
     """
-    states, entries = run_layers(model, _embed(model, tokens), mask, cache, held)
+    states, entries = run_layers(model, _embed(model, tokens), mask, cache, pending)
     return states[-1], entries
 
 
@@ -48,13 +46,18 @@ def forward_tapped(
     states, entries = run_layers(model, _embed(model, tokens), mask, cache)
     live, last = mask.any(axis=-1).ravel(), states[-1]
     if len(entries) in taps:
-        rows = Rows(last.reshape(live.size, -1), live, model.params.final_norm, model.config.norm_epsilon)
+        rows = MatmulInput(last.reshape(live.size, -1), live, model.params.final_norm, model.config.norm_epsilon)
         states[-1] = model.route.prepare(rows).reshape(last.shape)
     return last, entries, jnp.concatenate([states[tap] for tap in taps], axis=-1) if taps else None
 
 
 def run_layers(
-    model: Model, x: Array, mask: Array, cache: Cache, held: Held | None = None, positions: Array | None = None
+    model: Model,
+    x: Array,
+    mask: Array,
+    cache: Cache,
+    pending: PendingEntries | None = None,
+    positions: Array | None = None,
 ) -> tuple[list[Array], list[Any]]:
     """From [batch, nodes, hidden]: those states and the ones after each layer, and the layers' entries."""
 
@@ -65,7 +68,7 @@ def run_layers(
     kinds, states, entries = cache.layout.kinds, [x.reshape(-1, x.shape[-1])], []
     for at, (block, layer) in enumerate(zip(model.config.blocks, model.params.layers, strict=True)):
         index = jnp.int32(kinds[:at].count(kinds[at]))
-        state, entry = run(block, layer, states[-1], index, held and (held.entries[at], held.size))
+        state, entry = run(block, layer, states[-1], index, pending and (pending.entries[at], pending.size))
         states.append(state)
         entries.append(entry)
     return [state.reshape(x.shape) for state in states], entries
@@ -80,7 +83,7 @@ def layer_pass(
     earlier: Any = None,
     positions: Array | None = None,
 ) -> LayerPass:
-    def project(name: str, rows: Rows, picks: Picks | None = None) -> Array:
+    def project(name: str, rows: MatmulInput, picks: ExpertPicks | None = None) -> Array:
         return matmul(model.route, rows, getattr(layer, name), model.dtype, picks)
 
     shared = model.config.norm_epsilon, model.route, model.placement, mask, cache
@@ -88,8 +91,8 @@ def layer_pass(
 
 
 def run_layer(run: LayerPass, block: Block, x: Array) -> tuple[Array, Any]:
-    mixer = block.mixer.share(run.placement.shares)
-    x, entry = attend(run, mixer, x) if isinstance(mixer, Attention) else recall(run, mixer, x)
+    mixer = block.mixer.shard(run.placement.shards)
+    x, entry = attend(run, mixer, x) if isinstance(mixer, Attention) else gated_delta_net(run, mixer, x)
     return feed_forward(run, block, x), entry
 
 
@@ -97,9 +100,9 @@ def output_logits(model: Model, hidden: Array, live: Array) -> Array:
     """[batch, nodes, hidden] -> float32 [batch, nodes, vocab]."""
     with jax.named_scope("head"):
         config, gain = model.config, _scaled(model.params.final_norm, model.config.logit_scale)
-        rows = Rows(hidden.reshape(live.size, -1), live.ravel(), gain, config.norm_epsilon)
+        rows = MatmulInput(hidden.reshape(live.size, -1), live.ravel(), gain, config.norm_epsilon)
         logits = matmul(model.route, rows, model.head, model.dtype).reshape(*live.shape, -1)
-        return logits if logits.shape[-1] == config.vocab_size else model.placement.joined(logits)
+        return logits if logits.shape[-1] == config.vocab_size else model.placement.all_gather(logits)
 
 
 def embedding_rows(model: Model, tokens: Array, *, of_head: bool = False) -> Array:
@@ -110,7 +113,7 @@ def embedding_rows(model: Model, tokens: Array, *, of_head: bool = False) -> Arr
         x = take_rows(model.route, table, flat)
     else:  # each device has a run of the vocabulary
         own = (flat // size == placement.index())[:, None]
-        x = placement.total(jnp.where(own, take_rows(model.route, table, flat % size), 0))
+        x = placement.all_reduce(jnp.where(own, take_rows(model.route, table, flat % size), 0))
     return x.reshape(*tokens.shape, -1)
 
 

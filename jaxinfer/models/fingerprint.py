@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
+from jaxinfer.backends.route import Route
 from jaxinfer.models.config import Attention, Block, Config, DeltaNet
 from jaxinfer.models.model import Model
-from jaxinfer.ops.quantized import Quantized
-from jaxinfer.ops.route import Route
+from jaxinfer.quant.arrays import Quantized
 
 
 def fingerprint(model: Model) -> str:
@@ -25,8 +25,8 @@ def fingerprint(model: Model) -> str:
         numbers = [config.norm_epsilon, config.embedding_scale, *(x for one in config.blocks for x in _numbers(one))]
     digest.update(np.array(numbers, "<f4").tobytes())
     for weight in jax.tree.leaves(model.params, is_leaf=lambda node: isinstance(node, Quantized)):
-        for share in range(len(model.placement.local_devices) if model.placement.axis else 1):
-            for part in _parts(_fetch(weight, share), model.route):
+        for shard in range(len(model.placement.local_devices) if model.placement.axis else 1):
+            for part in _parts(_fetch(weight, shard), model.route):
                 digest.update(
                     part.encode() if isinstance(part, str) else np.ascontiguousarray(part).view(np.uint8).data
                 )
@@ -59,8 +59,8 @@ def _numbers(block: Block) -> Iterator[float]:
     yield from (experts.picks, experts.normalized, experts.interleaved) if experts else ()
 
 
-def _fetch(weight: Any, share: int) -> Any:
-    own = jax.tree.map(lambda array: array.addressable_data(share), weight)
+def _fetch(weight: Any, shard: int) -> Any:
+    own = jax.tree.map(lambda array: array.addressable_data(shard), weight)
     # An array keeps the copy that is fetched from it, so a GPU's weights are fetched from a passing one.
     return jax.device_get(own if jax.default_backend() == "cpu" else jax.tree.map(jnp.copy, own))
 

@@ -1,20 +1,20 @@
 """A model: its weights, and everything static that a program needs to run them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import jax
 
-from jaxinfer.cache.layers import Cache, CacheLayout, Kind
-from jaxinfer.cache.paged import PoolLayout, pages_for
-from jaxinfer.cache.recurrent import StateLayout
+from jaxinfer.backends.route import Route
+from jaxinfer.kv_cache.cache import Cache, CacheLayout, Kind
+from jaxinfer.kv_cache.paged import PoolLayout, pages_for
+from jaxinfer.kv_cache.recurrent import StateLayout
 from jaxinfer.models.config import Attention, Config, DeltaNet
 from jaxinfer.models.weights import Params, build_params
-from jaxinfer.ops.placement import WHOLE, Placement
-from jaxinfer.ops.route import Route
-from jaxinfer.quant.weight import Weight, formats_in
+from jaxinfer.quant.arrays import Weight, formats_in
+from jaxinfer.sharding import REPLICATED, Placement
 
 
 @jax.tree_util.register_dataclass
@@ -48,7 +48,7 @@ class Model:
     @property
     def cache_layout(self) -> CacheLayout:
         """Of one device's share."""
-        return cache_layout(self.config, self.kv_dtype or self.route.pool_dtype(self.dtype), self.placement.shares)
+        return cache_layout(self.config, self.kv_dtype or self.route.pool_dtype(self.dtype), self.placement.shards)
 
     @property
     def expert_bytes(self) -> int:
@@ -62,11 +62,15 @@ class Model:
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return Cache.empty(self.cache_layout, self.route, batch, capacity)
 
-    def on_each_device(self, program: Callable[..., Any], *inputs: Any, outputs: Any = WHOLE) -> Callable[..., Any]:
-        """Binds program(model, ...) to the model. The other arguments and the results go as in `Placement.each`."""
-        split, shares = self.placement.split, self.placement.shares
-        own = replace(self, params=build_params(self.config, lambda spec: split if spec.is_split(shares) else WHOLE))
-        return functools.partial(self.placement.each(program, (own, *inputs), outputs), self)
+    def on_each_device(
+        self, program: Callable[..., Any], *inputs: Any, outputs: Any = REPLICATED
+    ) -> Callable[..., Any]:
+        """Binds program(model, ...) to the model. The rest is as in `Placement.shard_map`."""
+        split, shards = self.placement.sharded, self.placement.shards
+        own = replace(
+            self, params=build_params(self.config, lambda spec: split if spec.is_split(shards) else REPLICATED)
+        )
+        return functools.partial(self.placement.shard_map(program, (own, *inputs), outputs), self)
 
 
 def bytes_of(weights: Any) -> int:
@@ -74,8 +78,8 @@ def bytes_of(weights: Any) -> int:
 
 
 @functools.cache
-def cache_layout(config: Config, dtype: str, shares: int = 1) -> CacheLayout:
-    mixers = [block.mixer.share(shares) for block in config.blocks]
+def cache_layout(config: Config, dtype: str, shards: int = 1) -> CacheLayout:
+    mixers = [block.mixer.shard(shards) for block in config.blocks]
     kinds = tuple(map(kind_of, mixers))
     layouts: dict[str, Any] = {}
     for kind, mixer in dict(zip(kinds, mixers, strict=True)).items():
@@ -89,3 +93,8 @@ def cache_layout(config: Config, dtype: str, shares: int = 1) -> CacheLayout:
 
 def kind_of(mixer: Attention | DeltaNet) -> Kind:
     return "states" if isinstance(mixer, DeltaNet) else "rings" if mixer.window else "pages"
+
+
+def cache_bytes_of(models: Sequence[Model], tokens: int = 0, slots: int = 0) -> int:
+    """On each device."""
+    return sum(tokens * one.cache_layout.bytes_per_token + slots * one.cache_layout.bytes_per_slot for one in models)

@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.cache.layers import Cache, Held
-from jaxinfer.cache.paged import Entry
+from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.weights import matmul
+from jaxinfer.kv_cache.cache import Cache, PendingEntries
+from jaxinfer.kv_cache.paged import KVEntry
 from jaxinfer.models.config import Attention
 from jaxinfer.models.decoder import embedding_rows, layer_pass, output_logits, run_layers
-from jaxinfer.models.mixers import attend, project_heads
-from jaxinfer.models.mlp import feed_forward
+from jaxinfer.models.layers import attend, feed_forward, project_heads
 from jaxinfer.models.model import Model
-from jaxinfer.ops.rows import Rows
-from jaxinfer.quant.weight import Weight, matmul
+from jaxinfer.quant.arrays import Weight
 
 
 @jax.tree_util.register_dataclass
@@ -33,11 +33,11 @@ class Speculator:
 
     def fused(self, states: Array, live: Array) -> Array:
         """The target's, [batch, nodes, taps * hidden] -> [batch, nodes, hidden]."""
-        rows = Rows(states.reshape(live.size, -1), live.ravel())
+        rows = MatmulInput(states.reshape(live.size, -1), live.ravel())
         return self.body.route.linear(rows, self.fuse).reshape(*live.shape, -1)
 
     def normed(self, x: Array, gain: Array, live: Array) -> Array:
-        rows = Rows(x.reshape(live.size, -1), live.ravel(), gain, self.body.config.norm_epsilon)
+        rows = MatmulInput(x.reshape(live.size, -1), live.ravel(), gain, self.body.config.norm_epsilon)
         return self.body.route.prepare(rows).reshape(x.shape)
 
     def embed(self, target: Model, tokens: Array) -> Array:
@@ -54,13 +54,13 @@ class Speculator:
         return output_logits(replace(target, params=params, config=config), hidden, live)
 
 
-def remember(net: Speculator, states: Array, kept: Array, cache: Cache) -> tuple[Array, Cache]:
+def cache_context(net: Speculator, states: Array, kept: Array, cache: Cache) -> tuple[Array, Cache]:
     """Caches the context of a block: each layer's keys and values come straight from the target's states.
 
     `kept`, [batch, nodes], marks the rows' next tokens. Returns the context too, [batch, nodes, hidden].
     """
     body, context = net.body, net.normed(net.fused(states, kept), net.fuse_norm, kept)
-    rows, entries = Rows(context.reshape(kept.size, -1), kept.ravel()), []
+    rows, entries = MatmulInput(context.reshape(kept.size, -1), kept.ravel()), []
     for at, (block, layer) in enumerate(zip(body.config.blocks, body.params.layers, strict=True)):
         assert isinstance(block.mixer, Attention)
         run = layer_pass(body, layer, jnp.int32(at), in_order(kept), cache)
@@ -76,27 +76,29 @@ def open_block(net: Speculator, latest: Array, root: Array, live: Array) -> Arra
     """
     assert net.lead is not None
     inputs = jnp.concatenate([latest, net.normed(root, jnp.ones(root.shape[-1], jnp.float32), live)], axis=-1)
-    return matmul(net.body.route, Rows(inputs, live), net.lead, net.body.dtype).reshape(len(root), -1, root.shape[-1])
+    return matmul(net.body.route, MatmulInput(inputs, live), net.lead, net.body.dtype).reshape(
+        len(root), -1, root.shape[-1]
+    )
 
 
 def run_block(net: Speculator, x: Array, live: Array, cache: Cache) -> Array:
     """[batch, size, hidden] -> the same. Each place sees the cached context and all of its block."""
     batch, size, _ = x.shape
     # A kernel may skip the keys after a node, unless there is room for earlier passes.
-    held = cache.layout.hold(batch, 2 * size)
+    pending = cache.layout.new_pending(batch, 2 * size)
     mask = jnp.broadcast_to(live[:, None, None] & (jnp.arange(2 * size) < size), (batch, size, 2 * size))
-    return run_layers(net.body, x, mask, cache, held, cache.lengths[:, None] + jnp.arange(size))[0][-1]
+    return run_layers(net.body, x, mask, cache, pending, cache.lengths[:, None] + jnp.arange(size))[0][-1]
 
 
 def run_eagle(
-    net: Speculator, before: Array, embedded: Array, mask: Array, cache: Cache, held: Held | None = None
-) -> tuple[Array, list[Entry]]:
+    net: Speculator, before: Array, embedded: Array, mask: Array, cache: Cache, pending: PendingEntries | None = None
+) -> tuple[Array, list[KVEntry]]:
     """As `forward`, from the state before each token and the token's embedding, both [batch, nodes, hidden]."""
     (block,), (layer,), live = net.body.config.blocks, net.body.params.layers, mask.any(axis=-1)
     assert isinstance(block.mixer, Attention)
-    run = layer_pass(net.body, layer, jnp.int32(0), mask, cache, held and (held.entries[0], held.size))
+    run = layer_pass(net.body, layer, jnp.int32(0), mask, cache, pending and (pending.entries[0], pending.size))
     halves = net.normed(embedded, layer.attention_norm, live), net.normed(before, net.fuse_norm, live)
-    inputs = Rows(jnp.concatenate(halves, axis=-1).reshape(live.size, -1), run.live)
+    inputs = MatmulInput(jnp.concatenate(halves, axis=-1).reshape(live.size, -1), run.live)
     x, entry = attend(run, block.mixer, before.reshape(live.size, -1), inputs)
     return feed_forward(run, block, x).reshape(before.shape), [entry]
 

@@ -8,10 +8,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 from jax import Array
 
-from jaxinfer.formats import INT8, Format
 from jaxinfer.models.config import Attention, Block, Config, DeltaNet
-from jaxinfer.ops.quantized import Quantized
-from jaxinfer.quant.weight import Weight
+from jaxinfer.quant.arrays import Quantized, Weight
+from jaxinfer.quant.formats import INT8, Format
 
 
 @jax.tree_util.register_dataclass
@@ -59,17 +58,17 @@ class Params:
     head: Weight | None = None  # None when it is the embedding
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     """Consecutive rows, in units that a device has whole: heads, say."""
 
     units: int
     width: int = 1
 
 
-class Spec(NamedTuple):
+class WeightSpec(NamedTuple):
     field: str
     layer: int | None
-    runs: tuple[Run, ...]
+    runs: tuple[Segment, ...]
     inputs: int | None = None  # None for a vector
     split: Literal["runs", "inputs", "experts", None] = None  # what devices divide among them
     experts: int = 0  # if any, each has the runs
@@ -88,66 +87,70 @@ class Spec(NamedTuple):
         """The embedding and the head, which are in no layer, are sensitive: if quantized at all, they are int8."""
         return None if self.is_float32 else INT8 if kind and self.layer is None else kind
 
-    def is_split(self, shares: int) -> bool:
+    def is_split(self, shards: int) -> bool:
         """A vocabulary that does not divide is whole on each device."""
-        return shares > 1 and self.split is not None and (self.layer is not None or self.shape[0] % shares == 0)
+        return shards > 1 and self.split is not None and (self.layer is not None or self.shape[0] % shards == 0)
 
 
-def specs(config: Config) -> Iterator[Spec]:
+def specs(config: Config) -> Iterator[WeightSpec]:
     """The largest first, so that they load while memory is still empty."""
     for field in ("embedding",) if config.tied_head else ("embedding", "head"):
-        yield Spec(field, None, (Run(config.vocab_size),), config.hidden_size, "runs")
-    yield Spec("final_norm", None, (Run(config.hidden_size),))
+        yield WeightSpec(field, None, (Segment(config.vocab_size),), config.hidden_size, "runs")
+    yield WeightSpec("final_norm", None, (Segment(config.hidden_size),))
     for index, block in enumerate(config.blocks):
         hidden, mixer = config.hidden_size, block.mixer
         norms = ["attention_norm", "mlp_norm", *["attention_out_norm", "mlp_out_norm"] * block.sandwiched]
-        yield from (Spec(field, index, (Run(hidden),)) for field in norms)
+        yield from (WeightSpec(field, index, (Segment(hidden),)) for field in norms)
         yield from _attention(index, hidden, mixer) if isinstance(mixer, Attention) else _delta(index, hidden, mixer)
         yield from _mlp(index, hidden, block)
 
 
-def _attention(layer: int, hidden: int, shape: Attention) -> Iterator[Spec]:
+def _attention(layer: int, hidden: int, shape: Attention) -> Iterator[WeightSpec]:
     size = shape.head_size
-    runs = Run(shape.heads, size * (1 + shape.gated)), Run(shape.kv_heads, size), Run(shape.kv_heads, size)
-    yield Spec("qkv", layer, runs, hidden, "runs")
-    yield Spec("attention_out", layer, (Run(hidden),), shape.heads * size, "inputs")
+    runs = Segment(shape.heads, size * (1 + shape.gated)), Segment(shape.kv_heads, size), Segment(shape.kv_heads, size)
+    yield WeightSpec("qkv", layer, runs, hidden, "runs")
+    yield WeightSpec("attention_out", layer, (Segment(hidden),), shape.heads * size, "inputs")
     if shape.qkv_bias:
-        yield Spec("qkv_bias", layer, runs, split="runs")
+        yield WeightSpec("qkv_bias", layer, runs, split="runs")
     if shape.out_bias:
-        yield Spec("attention_out_bias", layer, (Run(hidden),))
+        yield WeightSpec("attention_out_bias", layer, (Segment(hidden),))
     if shape.normed:
-        yield from (Spec(field, layer, (Run(size),)) for field in ("query_norm", "key_norm"))
+        yield from (WeightSpec(field, layer, (Segment(size),)) for field in ("query_norm", "key_norm"))
     if shape.sinks:
-        yield Spec("sinks", layer, (Run(shape.heads),), split="runs")
+        yield WeightSpec("sinks", layer, (Segment(shape.heads),), split="runs")
 
 
-def _delta(layer: int, hidden: int, shape: DeltaNet) -> Iterator[Spec]:
-    keys, values, heads = Run(shape.key_heads, shape.key_size), Run(shape.heads, shape.value_size), Run(shape.heads)
-    yield Spec("delta_in", layer, (keys, keys, values, values), hidden, "runs")
-    yield Spec("delta_rates", layer, (heads, heads), hidden, "runs", exact=True)
-    yield Spec("convolution", layer, (keys, keys, values), shape.taps, "runs", exact=True)
-    yield from (Spec(field, layer, (heads,), split="runs") for field in ("log_speeds", "rate_bias"))
-    yield Spec("delta_norm", layer, (Run(shape.value_size),))
-    yield Spec("delta_out", layer, (Run(hidden),), shape.heads * shape.value_size, "inputs")
+def _delta(layer: int, hidden: int, shape: DeltaNet) -> Iterator[WeightSpec]:
+    keys, values, heads = (
+        Segment(shape.key_heads, shape.key_size),
+        Segment(shape.heads, shape.value_size),
+        Segment(shape.heads),
+    )
+    yield WeightSpec("delta_in", layer, (keys, keys, values, values), hidden, "runs")
+    yield WeightSpec("delta_rates", layer, (heads, heads), hidden, "runs", exact=True)
+    yield WeightSpec("convolution", layer, (keys, keys, values), shape.taps, "runs", exact=True)
+    yield from (WeightSpec(field, layer, (heads,), split="runs") for field in ("log_speeds", "rate_bias"))
+    yield WeightSpec("delta_norm", layer, (Segment(shape.value_size),))
+    yield WeightSpec("delta_out", layer, (Segment(hidden),), shape.heads * shape.value_size, "inputs")
 
 
-def _mlp(layer: int, hidden: int, block: Block) -> Iterator[Spec]:
+def _mlp(layer: int, hidden: int, block: Block) -> Iterator[WeightSpec]:
     if block.mlp_size:
-        yield Spec("gate_up", layer, (Run(block.mlp_size),) * 2, hidden, "runs")
-        yield Spec("down", layer, (Run(hidden),), block.mlp_size, "inputs")
+        yield WeightSpec("gate_up", layer, (Segment(block.mlp_size),) * 2, hidden, "runs")
+        yield WeightSpec("down", layer, (Segment(hidden),), block.mlp_size, "inputs")
     if experts := block.experts:
-        routes = (Run(experts.total), *[Run(1)] * bool(block.mlp_size))
+        routes = (Segment(experts.total), *[Segment(1)] * bool(block.mlp_size))
         matrices = [
-            Spec("router", layer, routes, hidden, exact=True),
-            Spec("experts_gate_up", layer, (Run(experts.size),) * 2, hidden, "experts", experts.total),
-            Spec("experts_down", layer, (Run(hidden),), experts.size, "experts", experts.total),
+            WeightSpec("router", layer, routes, hidden, exact=True),
+            WeightSpec("experts_gate_up", layer, (Segment(experts.size),) * 2, hidden, "experts", experts.total),
+            WeightSpec("experts_down", layer, (Segment(hidden),), experts.size, "experts", experts.total),
         ]
         yield from matrices
         if experts.biased:
             yield from (spec._replace(field=f"{spec.field}_bias", inputs=None) for spec in matrices)
 
 
-def build_params(config: Config, make: Callable[[Spec], Any]) -> Params:
+def build_params(config: Config, make: Callable[[WeightSpec], Any]) -> Params:
     made: dict[int | None, dict[str, Any]] = {}
     for spec in specs(config):
         made.setdefault(spec.layer, {})[spec.field] = make(spec)

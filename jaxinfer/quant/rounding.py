@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.formats import Format
-from jaxinfer.ops.codes import encode, nearest
-from jaxinfer.ops.quantized import Quantized, join_nibbles
+from jaxinfer.quant.arrays import Quantized, encode, join_nibbles, nearest
+from jaxinfer.quant.formats import Format
 
 _WEIGHTS_PER_RUN = 1 << 17
 _LARGEST_CODE = {"int8": 127, "int4": 15, "e4m3": 448, "e2m1": 6}

@@ -11,18 +11,17 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from jaxinfer.engine.intake import Intake
-from jaxinfer.engine.llm import LLM, parts_of
+from jaxinfer.engine.async_engine import AsyncEngine
+from jaxinfer.engine.input_processor import InputProcessor
 from jaxinfer.errors import ContextError, JaxinferError
+from jaxinfer.llm import LLM
 from jaxinfer.server.access import Access
-from jaxinfer.server.answer import Answer
-from jaxinfer.server.chat import ChatAnswer
-from jaxinfer.server.completions import CompletionAnswer
-from jaxinfer.server.delivery import CLIENT_LEFT, Delivery
+from jaxinfer.server.chat import ChatResponseBuilder
+from jaxinfer.server.completions import CompletionResponseBuilder
 from jaxinfer.server.errors import ApiError, json_response
+from jaxinfer.server.generation import CLIENT_LEFT, GenerationResponse, ResponseBuilder
 from jaxinfer.server.limits import Limits, read_json
 from jaxinfer.server.metrics import Metrics
-from jaxinfer.server.pump import Pump
 from jaxinfer.server.schema import Body, ChatBody, CompletionBody
 
 B = TypeVar("B", bound=Body)
@@ -33,16 +32,16 @@ class Service:
 
     def __init__(self, llm: LLM, name: str, limits: Limits) -> None:
         self._llm, self._name, self._limits = llm, name, limits
-        (self._intake, scheduler), self._created = parts_of(llm), int(time.time())
-        self.pump, self._metrics = Pump(scheduler), Metrics(scheduler)
+        self.engine, self._metrics = AsyncEngine(llm.engine), Metrics(llm.engine.scheduler)
+        self._created = int(time.time())
         self._sampling_defaults = llm.sampling_defaults
         self._tokenizing = 0  # sequences
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(request, ChatBody, ChatAnswer)
+        return await self._generate(request, ChatBody, ChatResponseBuilder)
 
     async def complete(self, request: Request) -> Response:
-        return await self._generate(request, CompletionBody, CompletionAnswer)
+        return await self._generate(request, CompletionBody, CompletionResponseBuilder)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._card()]})
@@ -52,14 +51,16 @@ class Service:
         return json_response(self._card())
 
     async def health(self) -> Response:
-        if not self.pump.is_alive:
+        if not self.engine.is_alive:
             raise ApiError(503, "the engine has stopped")
         return json_response({"status": "ok"})
 
     async def metrics(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _generate(self, request: Request, kind: type[B], start: Callable[[B, Intake, str], Answer]) -> Response:
+    async def _generate(
+        self, request: Request, kind: type[B], start: Callable[[B, InputProcessor, str], ResponseBuilder]
+    ) -> Response:
         try:
             body = kind.parse(await read_json(request, self._limits.body_bytes))
             body = body.with_defaults(self._sampling_defaults).scoped_to(request.state.api_key)
@@ -67,10 +68,10 @@ class Service:
             self._check_room(body.sequences)
             self._tokenizing += body.sequences
             try:
-                answer = await asyncio.to_thread(start, body, self._intake, self._name)
+                builder = await asyncio.to_thread(start, body, self._llm.engine.inputs, self._name)
             finally:
                 self._tokenizing -= body.sequences
-            return Delivery(answer, self.pump, self._metrics)
+            return GenerationResponse(builder, self.engine, self._metrics)
         except ApiError as error:
             refusal = error
         except JaxinferError as error:
@@ -90,7 +91,7 @@ class Service:
         most = self._limits.sequences
         if sequences > most:
             raise ApiError(400, f"n and the prompts make {sequences} choices, and the limit is {most}", param="n")
-        if self.pump.sequences + self._tokenizing + sequences > most:
+        if self.engine.unfinished + self._tokenizing + sequences > most:
             raise ApiError(429, f"the queue of {self._limits.queue} is full; try again soon", code="queue_full")
 
     def _card(self) -> dict[str, Any]:

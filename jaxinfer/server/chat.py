@@ -4,29 +4,29 @@ import secrets
 import string
 from collections.abc import Sequence
 
-from jaxinfer.engine.intake import Intake
+from jaxinfer.engine.input_processor import InputProcessor
+from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Token
-from jaxinfer.server.answer import Answer, Json
-from jaxinfer.server.pump import Update
-from jaxinfer.server.reply import THINK, ReplyParser
+from jaxinfer.server.generation import Json, ResponseBuilder
 from jaxinfer.server.schema import ChatBody
-from jaxinfer.server.tool_calls import Call
+from jaxinfer.text.parsers.reply import THINK, ReplyParser
+from jaxinfer.text.parsers.tool_calls import Call
 
 _ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other
 _ENDING_TOKENS = 16  # of a prompt: enough to spell <think> and the space after it
 
 
-class ChatAnswer(Answer):
+class ChatResponseBuilder(ResponseBuilder):
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(self, body: ChatBody, intake: Intake, model: str) -> None:
-        self._tokenizer, tools = intake.tokenizer, body.offered_tools
-        max_tokens = body.max_completion_tokens or body.max_tokens or intake.context_length
+    def __init__(self, body: ChatBody, inputs: InputProcessor, model: str) -> None:
+        self._tokenizer, tools = inputs.tokenizer, body.offered_tools
+        max_tokens = body.max_completion_tokens or body.max_tokens or inputs.context_length
         params = [body.sampling(n, max_tokens=max_tokens, top_logprobs=body.top_logprobs) for n in range(body.n)]
         messages = [message.for_template() for message in body.messages]
         ids = self._tokenizer.encode_chat(messages, tools, body.chat_template_kwargs)
-        super().__init__(body, intake.requests(ids, params, is_reply=True), model)
+        super().__init__(body, inputs.requests(ids, params, is_reply=True), model)
         thinking = b"".join(map(self._tokenizer.spell, ids[-_ENDING_TOKENS:])).rstrip().endswith(THINK.encode())
         self._parsers = [ReplyParser(tools, thinking=thinking) for _ in params]
         self._calls = [0] * body.n
@@ -36,9 +36,9 @@ class ChatAnswer(Answer):
         opening = {"delta": {"role": "assistant", "content": None}, "logprobs": None, "finish_reason": None}
         return [{"index": index, **opening} for index in range(self.body.n)]
 
-    def piece(self, update: Update) -> Json | None:
-        index, completion = update.choice, update.completion
-        parts = self._parsers[index].push(update.text, last=completion is not None)
+    def piece(self, index: int, output: RequestOutput) -> Json | None:
+        completion = output.completion
+        parts = self._parsers[index].push(output.text, last=completion is not None)
         calls = parts.calls if self.body.parallel_tool_calls else parts.calls[: 1 - self._calls[index]]
         delta: Json = {
             "reasoning_content": parts.thinking,
@@ -53,7 +53,7 @@ class ChatAnswer(Answer):
         return {
             "index": index,
             "delta": delta,
-            "logprobs": {"content": [self._ranked(one) for one in update.tokens]} if self.body.logprobs else None,
+            "logprobs": {"content": [self._ranked(one) for one in output.tokens]} if self.body.logprobs else None,
             "finish_reason": "tool_calls" if reason == "stop" and self._calls[index] else reason,
         }
 
@@ -79,7 +79,7 @@ class ChatAnswer(Answer):
             spelling = self._tokenizer.spell(token_id)
             return {"token": spelling.decode(errors="backslashreplace"), "bytes": list(spelling), "logprob": logprob}
 
-        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*one) for one in token.alternatives.items()]}
+        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*one) for one in token.top_logprobs.items()]}
 
 
 def _call(index: int, call: Call) -> Json:

@@ -3,24 +3,24 @@
 import codecs
 from collections.abc import Sequence
 
-from jaxinfer.engine.intake import Intake, is_conversation
+from jaxinfer.engine.input_processor import InputProcessor, is_conversation
+from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request, Token
 from jaxinfer.errors import RequestError
-from jaxinfer.server.answer import Answer, Json
+from jaxinfer.server.generation import Json, ResponseBuilder
 from jaxinfer.server.limits import MAX_PROMPT_SCORES
-from jaxinfer.server.pump import Update
 from jaxinfer.server.schema import CompletionBody
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _Row = tuple[str, float | None, dict[str, float] | None, int]  # nothing predicts a prompt's first token
 
 
-class CompletionAnswer(Answer):
+class CompletionResponseBuilder(ResponseBuilder):
     id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
     body: CompletionBody
 
-    def __init__(self, body: CompletionBody, intake: Intake, model: str) -> None:
-        self._tokenizer, self._max_tokens = intake.tokenizer, body.max_completion_tokens or body.max_tokens
+    def __init__(self, body: CompletionBody, inputs: InputProcessor, model: str) -> None:
+        self._tokenizer, self._max_tokens = inputs.tokenizer, body.max_completion_tokens or body.max_tokens
         scores = {"top_logprobs": body.logprobs or 0, "prompt_logprobs": body.echo and body.logprobs is not None}
         # The engine always makes a token. With max_tokens at 0, it is not shown.
         params = [body.sampling(n, max_tokens=max(self._max_tokens, 1), **scores) for n in range(body.n)]
@@ -29,7 +29,7 @@ class CompletionAnswer(Answer):
             try:
                 if is_conversation(prompt):
                     raise RequestError("a prompt is text or token ids; messages go to /v1/chat/completions")
-                requests += intake.requests(prompt, params)
+                requests += inputs.requests(prompt, params)
             except RequestError as error:
                 raise type(error)(f"prompt {index}: {error}" if len(body.prompt) > 1 else str(error)) from None
         count = sum(one.prompt_length for one in requests if one.is_scoring) * (1 + (body.logprobs or 0))
@@ -39,11 +39,11 @@ class CompletionAnswer(Answer):
         self._offsets: dict[int, _Offset] = {}
 
     def generated(self, request: Request) -> int:
-        return min(len(request.output), self._max_tokens)
+        return min(request.generated, self._max_tokens)
 
-    def piece(self, update: Update) -> Json | None:
-        index, request = update.choice, self.requests[update.choice]
-        text, tokens, reason = update.text, update.tokens, update.completion and update.completion.finish_reason
+    def piece(self, index: int, output: RequestOutput) -> Json | None:
+        request = self.requests[index]
+        text, tokens, reason = output.text, output.tokens, output.completion and output.completion.finish_reason
         if not self._max_tokens:
             text, tokens, reason = "", [], "length"
         rows: list[_Row] = []
@@ -77,7 +77,7 @@ class CompletionAnswer(Answer):
 
     def _row(self, token: Token, offset: int) -> _Row:
         ranked: dict[str, float] = {}
-        for token_id, logprob in (*token.alternatives.items(), (token.id, token.logprob)):
+        for token_id, logprob in (*token.top_logprobs.items(), (token.id, token.logprob)):
             ranked.setdefault(self._spelt(token_id), logprob)  # of two tokens with one spelling, the likelier
         return self._spelt(token.id), token.logprob, ranked, offset
 

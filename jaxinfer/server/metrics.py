@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jaxinfer.engine.completion import Completion
 from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.outputs import Completion
 
 _FIRST_TOKEN_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
 _TOKEN_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1)
@@ -38,14 +38,13 @@ class Metrics(Collector):
         self._compilations = counter("compilations", "Programs compiled since start-up")
         self._first_token = histogram("first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_S)
         self._token = histogram("token_seconds", "A sequence's mean time for each later token", _TOKEN_S)
-        pager = scheduler.pager
         gauges("sequences", "Sequences", running=lambda: len(scheduler.running), waiting=lambda: len(scheduler.waiting))
         gauges(
             "pages",
             "Pages of 16 tokens; idle ones are the prefix cache's",
-            held=lambda: pager.allocator.held,
-            idle=lambda: pager.allocator.idle,
-            free=lambda: pager.allocator.available - pager.allocator.idle,
+            held=lambda: scheduler.cache.pages.held,
+            idle=lambda: scheduler.cache.pages.idle,
+            free=lambda: scheduler.cache.pages.available - scheduler.cache.pages.idle,
         )
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
 

@@ -64,7 +64,7 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service, access: Access, drain_s: float) -> None:
         app, patience = create_app(service, access), int(drain_s) + _LAST_WORDS_S
         super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience))
-        self._pump, self._drain_s = service.pump, drain_s
+        self._engine, self._drain_s = service.engine, drain_s
         # From now, and not only while it runs. uvicorn then raises the signal again, and finds this harmless handler.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)
@@ -73,9 +73,9 @@ class Server(uvicorn.Server):
         try:
             super().run(sockets)
         finally:
-            self._pump.stop()
+            self._engine.stop()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         too_late = ApiError(503, "the server is shutting down")
-        asyncio.get_running_loop().call_later(self._drain_s, self._pump.fail, too_late)
+        asyncio.get_running_loop().call_later(self._drain_s, self._engine.fail, too_late)
         await super().shutdown(sockets)

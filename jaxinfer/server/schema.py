@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from jaxinfer.defaults import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS
-from jaxinfer.engine.params import SamplingParams
+from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.limits import MAX_DEPTH, MAX_STOP_LENGTH, MAX_STOPS, nests_too_deep
 
@@ -83,6 +83,7 @@ class Body(_Object):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[_List[_Stop], BeforeValidator(_listed), Field(max_length=MAX_STOPS)] = []
     logit_bias: Annotated[dict[int, float], BeforeValidator(_by_id)] = {}
+    ignore_eos: bool = False
     # These change no output, and keep clients' caches apart.
     cache_salt: str | None = None
     safety_identifier: Any = None
@@ -113,7 +114,7 @@ class Body(_Object):
     def sampling(self, choice: int, **others: Any) -> SamplingParams:
         same = "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"
         return SamplingParams(
-            **{name: getattr(self, name) for name in (*same, "stop", "logit_bias", "cache_salt")},
+            **{name: getattr(self, name) for name in (*same, "stop", "logit_bias", "cache_salt", "ignore_eos")},
             seed=None if self.seed is None else (self.seed + choice * _SEED_STRIDE) % 2**64,
             speculative=self.speed_tier == "ultrafast",
             **others,

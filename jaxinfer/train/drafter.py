@@ -1,9 +1,9 @@
-"""Distilling a block drafter from its target."""
+"""A route for training, where many short blocks look back on a few sequences."""
 
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -14,29 +14,29 @@ import optax
 from flax.linen import initializers
 from jax import Array
 
+from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs
+from jaxinfer.backends.route import Route
 from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES
-from jaxinfer.loading.blueprint import Blueprint
+from jaxinfer.hub import open_source
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import read_tables
-from jaxinfer.loading.source import open_source
 from jaxinfer.loading.speculator import build_speculator, parts_of, write_drafter
 from jaxinfer.loading.speculator_config import BLOCK_TYPE, MAX_GUESSES, read_speculator_config
 from jaxinfer.models.config import Config
 from jaxinfer.models.decoder import output_logits
-from jaxinfer.models.speculator import open_block, remember, run_block
-from jaxinfer.train.anchors import AnchorRoute
-from jaxinfer.train.course import Course, Sums, compute_dtype
-from jaxinfer.train.lessons import Lesson
+from jaxinfer.models.speculator import cache_context, open_block, run_block
+from jaxinfer.train.objective import Objective, Sums, compute_dtype
 from jaxinfer.train.options import Training, check_count
-from jaxinfer.train.run import Plan, Stages, run_training
-from jaxinfer.train.teacher import Teacher
+from jaxinfer.train.run import Stages, TrainingPlan, run_training
+from jaxinfer.train.teacher import Teacher, TeacherOutput
 
 _ANCHORS = 64  # the places in a reply from which a row guesses
 _HEAD_SIZE = 64
 _COVERAGE, _VOCABULARY_STEP = 0.99, 256  # the head has the tokens that make up that share of the replies
 _LABEL_TEMPERATURE = 0.5  # the target mostly picks its favourite
-_LEAST_HOPE = 0.25  # of a wrong guess; see `loss`
+_LEAST_WEIGHT = 0.25  # of a wrong guess; see `loss`
 _FIRST_LOGIT_SIZE = 2.0
-_SAMPLED_LESSONS = 64
+_SAMPLED_OUTPUTS = 64
 
 
 def distill_drafter(
@@ -68,12 +68,12 @@ def distill_drafter(
     """
     check_count("guesses", guesses, 1, MAX_GUESSES)
     check_count("layers", layers, 1)
-    target = Blueprint.read(open_source(model))
+    target = CheckpointInfo.read(open_source(model))
     raw = shape_for(target.config, guesses, layers)
     config = read_speculator_config("block", raw, target.config)
-    plan = Plan(
+    plan = TrainingPlan(
         Teacher(target, teacher_quant, route, config.taps),
-        functools.partial(DrafterCourse, target, raw),
+        functools.partial(DrafterObjective, target, raw),
         {"guesses": guesses, "layers": layers},
         trained_weights=sum(math.prod(part.spec.shape) for part in parts_of(config, target.config)),
         learning_rate=0.9 / config.body.hidden_size,
@@ -81,8 +81,8 @@ def distill_drafter(
         prompts_only=True,
         kind="drafter",
     )
-    with run_training(plan, data, out, training, overwrite, progress) as (folder, course, params, made):
-        write_drafter(folder, course.raw, target.config, course.weights(params, course.fixed), made)
+    with run_training(plan, data, out, training, overwrite, progress) as (folder, objective, params, made):
+        write_drafter(folder, objective.raw, target.config, objective.weights(params, objective.fixed), made)
     return made
 
 
@@ -114,17 +114,19 @@ class _Row(NamedTuple):
     asked: Any  # bool [anchors, guesses]: the reply goes on that far
 
 
-class DrafterCourse(Course):
-    def __init__(self, target: Blueprint, raw: Mapping[str, Any], lessons: Sequence[Lesson], options: Training) -> None:
-        vocabulary = _common_tokens(lessons, target.config.vocab_size)
+class DrafterObjective(Objective):
+    def __init__(
+        self, target: CheckpointInfo, raw: Mapping[str, Any], outputs: Sequence[TeacherOutput], options: Training
+    ) -> None:
+        vocabulary = _common_tokens(outputs, target.config.vocab_size)
         self.raw = {**raw, "draft_vocab_size": len(vocabulary)}
         self._config, self._target = read_speculator_config("block", self.raw, target.config), target.config
-        self._seed, self._width = options.seed, max(len(lesson.tokens) for lesson in lessons)
+        self._seed, self._width = options.seed, max(len(output.tokens) for output in outputs)
         self._embedding, head = read_tables(target)
         self._head_rows = np.full(target.config.vocab_size, -1, np.int32)
         self._head_rows[vocabulary] = np.arange(len(vocabulary))
         head = head[vocabulary].astype(np.float32)
-        self.fixed = {"head": head, "vocabulary": vocabulary, "input_scales": 1 / _typical_sizes(lessons)}
+        self.fixed = {"head": head, "vocabulary": vocabulary, "input_scales": 1 / _typical_sizes(outputs)}
 
     def first_params(self) -> dict[str, Array]:
         draw = initializers.lecun_normal(in_axis=-1, out_axis=-2)
@@ -144,11 +146,11 @@ class DrafterCourse(Course):
         """For `build_speculator`. `fuse` is learned as if all of the target's states had one size."""
         return {**params, **fixed, "fuse": params["fuse"] * fixed["input_scales"]}
 
-    def group(self, lessons: Iterable[Lesson]) -> Iterator[list[Lesson]]:
-        return ([lesson] for lesson in lessons)
+    def group(self, outputs: Iterable[TeacherOutput]) -> Iterator[list[TeacherOutput]]:
+        return ([output] for output in outputs)
 
-    def row(self, lessons: list[Lesson], random: np.random.Generator) -> _Row:
-        ((tokens, reply_start, states),) = lessons
+    def row(self, outputs: list[TeacherOutput], random: np.random.Generator) -> _Row:
+        ((tokens, reply_start, states),) = outputs
         roots = random.permutation(np.arange(reply_start, len(tokens) - 1))[:_ANCHORS]
         roots = np.pad(roots, (0, _ANCHORS - len(roots)), constant_values=len(tokens) - 1).astype(np.int32)
         guessed = roots[:, None] + 1 + np.arange(self._config.guesses)
@@ -165,7 +167,9 @@ class DrafterCourse(Course):
         weights = jax.tree.map(lambda one: one.astype(dtype) if one.ndim == 2 else one, self.weights(params, fixed))
         net = build_speculator(self._config, weights, AnchorRoute(rows), dtype)
         everything = jnp.ones((rows, width), bool)
-        context, cache = remember(net, batch.states.astype(jnp.float32), everything, net.body.empty_cache(rows, width))
+        context, cache = cache_context(
+            net, batch.states.astype(jnp.float32), everything, net.body.empty_cache(rows, width)
+        )
 
         # Each anchor is a sequence of its own, which has its row's pages up to its root.
         lengths, live = batch.roots.ravel(), jnp.ones(batch.roots.size, bool)
@@ -184,8 +188,8 @@ class DrafterCourse(Course):
 
         known = batch.answers >= 0
         chances = jnp.exp(jnp.take_along_axis(jax.lax.stop_gradient(logprobs), batch.answers[..., None], axis=-1))
-        hopes = _LEAST_HOPE + (1 - _LEAST_HOPE) * chances[..., 0] * known
-        weights = jnp.cumprod(hopes, axis=-1) / hopes * (batch.asked & known)
+        path_weights = _LEAST_WEIGHT + (1 - _LEAST_WEIGHT) * chances[..., 0] * known
+        weights = jnp.cumprod(path_weights, axis=-1) / path_weights * (batch.asked & known)
         return -jnp.sum(weights * jnp.sum(labels * logprobs, axis=-1)), weights.sum()
 
     def scores(self, params: Any, fixed: Any, batch: _Row) -> dict[str, Sums]:
@@ -195,15 +199,46 @@ class DrafterCourse(Course):
         return {f"accepted to depth {at + 1}": (right[..., at].sum(), batch.asked[..., at].sum()) for at in depths}
 
 
-def _common_tokens(lessons: Sequence[Lesson], vocab_size: int) -> np.ndarray:
-    counts = np.bincount(np.concatenate([one.tokens[one.reply_start :] for one in lessons]), minlength=vocab_size)
+def _common_tokens(outputs: Sequence[TeacherOutput], vocab_size: int) -> np.ndarray:
+    counts = np.bincount(np.concatenate([one.tokens[one.reply_start :] for one in outputs]), minlength=vocab_size)
     ranked = np.argsort(-counts, kind="stable")
     size = np.searchsorted(np.cumsum(counts[ranked]), _COVERAGE * counts.sum()) + 1
     return np.sort(ranked[: size + -size % _VOCABULARY_STEP]).astype(np.int32)
 
 
-def _typical_sizes(lessons: Sequence[Lesson]) -> np.ndarray:
+def _typical_sizes(outputs: Sequence[TeacherOutput]) -> np.ndarray:
     """Of each of the states' values, in replies: the first token's can be a thousand times as large."""
-    states = np.concatenate([one.states[one.reply_start :] for one in lessons[:_SAMPLED_LESSONS]]).astype(np.float32)
+    states = np.concatenate([one.states[one.reply_start :] for one in outputs[:_SAMPLED_OUTPUTS]]).astype(np.float32)
     sizes = np.sqrt(np.mean(np.square(states), axis=0))
     return np.maximum(sizes, 1e-4 * np.median(sizes) + 1e-20)
+
+
+@dataclass(frozen=True)
+class AnchorRoute(Route):
+    """The pool holds each sequence's pages in turn, and the batch has as many rows for each, in the same order.
+
+    The reference route would gather a sequence's keys again for each of its rows, and scatter their gradients.
+    """
+
+    sequences: int
+
+    def pool_dtype(self, dtype: str) -> str:
+        return "float32"
+
+    def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
+        assert not isinstance(past.pool, tuple) and scoring.window is None and scoring.sinks is None
+        size, kv_heads = tree.queries.shape[-1], past.pool.shape[2]
+        keys, values = past.pool[past.layer].reshape(2, kv_heads, self.sequences, -1, size)
+
+        # h: KV heads, s: sequences, a: anchors, n and m: nodes, g: the queries of a KV head, t: cached tokens.
+        queries, own_keys, own_values, mask = jax.tree.map(lambda x: x.reshape(self.sequences, -1, *x.shape[1:]), tree)
+        queries = queries.reshape(*queries.shape[:3], kv_heads, -1, size) * scoring.scale
+        cached = jnp.arange(keys.shape[2]) < past.lengths.reshape(self.sequences, -1, 1, 1, 1)
+        far = jnp.where(cached, jnp.einsum("sanhgd,hstd->hsangt", queries, keys), -jnp.inf)
+        near = jnp.where(mask[..., None, :], jnp.einsum("sanhgd,samhd->hsangm", queries, own_keys), -jnp.inf)
+
+        peak = jax.lax.stop_gradient(jnp.maximum(far.max(axis=-1, keepdims=True), near.max(axis=-1, keepdims=True)))
+        far, near = jnp.exp(far - peak), jnp.exp(near - peak)
+        mixed = jnp.einsum("hsangt,hstd->hsangd", far, values) + jnp.einsum("hsangm,samhd->hsangd", near, own_values)
+        mixed /= far.sum(axis=-1, keepdims=True) + near.sum(axis=-1, keepdims=True)
+        return mixed.transpose(1, 2, 3, 0, 4, 5).reshape(tree.queries.shape)

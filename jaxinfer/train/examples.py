@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxinfer.errors import RequestError
 from jaxinfer.inputs.records import PROMPT_KEYS, REPLY_KEYS, is_json, records_of
-from jaxinfer.loading.tokenizer import Tokenizer
+from jaxinfer.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

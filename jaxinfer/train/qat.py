@@ -12,21 +12,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.formats import Format
-from jaxinfer.loading.blueprint import Blueprint
 from jaxinfer.loading.checkpoint import HostWeight, weight_name
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import join
-from jaxinfer.models.weights import Spec, count_weights, specs
+from jaxinfer.models.weights import WeightSpec, count_weights, specs
+from jaxinfer.quant.formats import Format
 from jaxinfer.quant.rounding import Grid, codes_of, in_steps, nearest_level, store
-from jaxinfer.train.imitation import Imitation, bytes_per_token, default_rows
-from jaxinfer.train.run import Plan
+from jaxinfer.train.distillation import DistillationObjective, bytes_per_token, default_rows
+from jaxinfer.train.run import TrainingPlan
 from jaxinfer.train.teacher import Teacher
 
 
-class QatCourse(Imitation):
+class QatObjective(DistillationObjective):
     """The embedding and the head are rounded once, and not trained. Norms and other vectors are."""
 
-    def __init__(self, model: Blueprint, kind: Format, width: int) -> None:
+    def __init__(self, model: CheckpointInfo, kind: Format, width: int) -> None:
         stored = model.open_weights()
         super().__init__(stored.config, model, width, temperature=1.0, hard_share=0.0)
         self._kind, self._params, self._tables = kind, {}, {}
@@ -43,7 +43,7 @@ class QatCourse(Imitation):
     def first_params(self) -> dict[str, Array]:
         return self._params
 
-    def weight(self, spec: Spec, params: Any, fixed: Any) -> Array:
+    def weight(self, spec: WeightSpec, params: Any, fixed: Any) -> Array:
         name = weight_name(spec)
         if spec.is_float32 or spec.layer is None:
             return (params if spec.is_float32 else fixed)[name]
@@ -61,10 +61,10 @@ class QatCourse(Imitation):
         return jax.device_get(weights)
 
 
-def qat_plan(model: Blueprint, kind: Format, route: str) -> Plan[QatCourse]:
-    return Plan(
+def qat_plan(model: CheckpointInfo, kind: Format, route: str) -> TrainingPlan[QatObjective]:
+    return TrainingPlan(
         Teacher(model, None, route, (len(model.config.blocks),)),
-        lambda _, options: QatCourse(model, kind, options.width),
+        lambda _, options: QatObjective(model, kind, options.width),
         {"quant": kind.name},
         trained_weights=count_weights(model.config),
         learning_rate=1e-3,

@@ -13,19 +13,19 @@ from jax import Array
 
 from jaxinfer.defaults import DEFAULT_HARD_SHARE, DEFAULT_LABEL_TEMPERATURE
 from jaxinfer.errors import ModelError, RequestError
-from jaxinfer.loading.blueprint import Blueprint
+from jaxinfer.hub import full_name, open_source
 from jaxinfer.loading.checkpoint import weight_name, write_checkpoint
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.draft import first_difference
 from jaxinfer.loading.model import join
 from jaxinfer.loading.provenance import public_name, remember_source, source_record
-from jaxinfer.loading.source import full_name, open_source
-from jaxinfer.loading.tokenizer import require_tokenizer
 from jaxinfer.models.families import read_family, text_settings
 from jaxinfer.models.model import kind_of
-from jaxinfer.models.weights import Spec, count_weights, specs
-from jaxinfer.train.imitation import Imitation, bytes_per_token, default_rows
+from jaxinfer.models.weights import WeightSpec, count_weights, specs
+from jaxinfer.text.tokenizer import require_tokenizer
+from jaxinfer.train.distillation import DistillationObjective, bytes_per_token, default_rows
 from jaxinfer.train.options import Training, check_count, check_positive
-from jaxinfer.train.run import Plan, Stages, run_training
+from jaxinfer.train.run import Stages, TrainingPlan, run_training
 from jaxinfer.train.teacher import Teacher
 
 _LAYER_TYPES = {"pages": "full_attention", "rings": "sliding_attention", "states": "linear_attention"}
@@ -64,35 +64,35 @@ def distill_student(
     check_positive("temperature", temperature)
     if not (isinstance(hard_share, Real) and 0 <= hard_share <= 1):
         raise RequestError(f"hard_share must be from 0 to 1, not {hard_share!r}")
-    large = Blueprint.read(open_source(teacher))
-    small = large if student is None else Blueprint.read(open_source(student))
+    large = CheckpointInfo.read(open_source(teacher))
+    small = large if student is None else CheckpointInfo.read(open_source(student))
     _check_pair(large, small)
     kept = _kept_layers(layers, len(small.config.blocks))
     config = read_family(raw := _with_layers(small, kept))[1]
 
-    plan = Plan(
+    plan = TrainingPlan(
         Teacher(large, teacher_quant, route, (len(large.config.blocks),)),
-        lambda _, options: StudentCourse(small, kept, large, options.width, temperature, hard_share),
+        lambda _, options: StudentObjective(small, kept, large, options.width, temperature, hard_share),
         {"student": full_name(small.source), "layers": kept, "temperature": temperature, "hard_share": hard_share},
         trained_weights=count_weights(config),
         learning_rate=5e-4,
         rows=default_rows(),
         bytes_per_token=bytes_per_token(config),
     )
-    with run_training(plan, data, out, training, overwrite, progress) as (folder, course, params, record):
+    with run_training(plan, data, out, training, overwrite, progress) as (folder, objective, params, record):
         record["student"] = public_name(small.source)
-        made = {**source_record(small.source), "dtype": course.dtype, "method": "distill", "training": record}
-        write_checkpoint(folder, large.source, course.export(params), made, raw)  # it learned the teacher's template
+        made = {**source_record(small.source), "dtype": objective.dtype, "method": "distill", "training": record}
+        write_checkpoint(folder, large.source, objective.export(params), made, raw)  # it learned the teacher's template
         remember_source(folder, small.source)
     return made
 
 
-class StudentCourse(Imitation):
+class StudentObjective(DistillationObjective):
     def __init__(
         self,
-        start: Blueprint,
+        start: CheckpointInfo,
         kept: Sequence[int],
-        teacher: Blueprint,
+        teacher: CheckpointInfo,
         width: int,
         temperature: float,
         hard_share: float,
@@ -102,16 +102,16 @@ class StudentCourse(Imitation):
         super().__init__(config, teacher, width, temperature, hard_share)
 
     def first_params(self) -> dict[str, Array]:
-        def read(spec: Spec) -> Array:
+        def read(spec: WeightSpec) -> Array:
             original = spec if spec.layer is None else spec._replace(layer=self._kept[spec.layer])
             return jnp.array(join(self._stored.pieces(original), spec, None, "float32"))
 
         return {weight_name(spec): read(spec) for spec in specs(self.config)}
 
-    def weight(self, spec: Spec, params: Any, fixed: Any) -> Array:
+    def weight(self, spec: WeightSpec, params: Any, fixed: Any) -> Array:
         return params[weight_name(spec)]
 
-    def final_weight(self, spec: Spec, params: Any, fixed: Any) -> Array:
+    def final_weight(self, spec: WeightSpec, params: Any, fixed: Any) -> Array:
         bits = jnp.finfo("float32" if spec.is_float32 else self.dtype)
         return jax.lax.reduce_precision(params[weight_name(spec)], bits.nexp, bits.nmant)
 
@@ -120,7 +120,7 @@ class StudentCourse(Imitation):
         return {name: params[name].astype(dtype) for name, dtype in types.items()}
 
 
-def _check_pair(teacher: Blueprint, student: Blueprint) -> None:
+def _check_pair(teacher: CheckpointInfo, student: CheckpointInfo) -> None:
     name = student.source.name
     if student.stored_format:
         raise ModelError(f"{name} is {student.stored_format.name}; a student starts from unquantized weights")
@@ -142,7 +142,7 @@ def _kept_layers(layers: int | Sequence[int] | None, count: int) -> list[int]:
     return list(layers)
 
 
-def _with_layers(model: Blueprint, kept: Sequence[int]) -> dict[str, Any]:
+def _with_layers(model: CheckpointInfo, kept: Sequence[int]) -> dict[str, Any]:
     """Its config.json. A rule that tells layers apart becomes a list."""
     every, blocks = model.config.blocks, tuple(model.config.blocks[layer] for layer in kept)
     if len(kept) == len(every):

@@ -1,41 +1,122 @@
-"""The teacher's work: it writes the replies that are missing, and reads each example to give its states."""
+"""Examples with the teacher's states at each token, on disk. Two files only ever grow, so a kill loses one lesson."""
 
 import functools
 import itertools
+import json
 from collections import deque
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer.backends.device import choose_route
-from jaxinfer.engine.llm import LLM
-from jaxinfer.engine.params import SamplingParams
-from jaxinfer.engine.stream import Stream
+from jaxinfer.backends.select import choose_route
 from jaxinfer.errors import ModelError
-from jaxinfer.loading.blueprint import Blueprint
+from jaxinfer.filesystem import make_private
+from jaxinfer.llm import LLM, Stream
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.models.decoder import forward_tapped
 from jaxinfer.models.model import Model
+from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.train.examples import Example
-from jaxinfer.train.lessons import Lesson
+
+STATE_TYPE = np.dtype(jnp.bfloat16)
+TEACHER_OUTPUT_FILES = ("index.jsonl", "states.bin")
 
 _BATCH = 32  # replies that are written together
 _LENGTH_STEP = 256  # examples are padded to a multiple of it, so that few shapes compile
 
 
+class TeacherOutput(NamedTuple):
+    tokens: np.ndarray
+    reply_start: int
+    states: np.ndarray  # [tokens, size]; the last of the tapped states is the one that the head reads
+
+
+class _IndexLine(NamedTuple):
+    tokens: Any  # a list on disk
+    reply_start: int
+    seconds: float  # that all the lessons so far took to make
+
+
+class TeacherOutputStore:
+    def __init__(self, folder: Path, size: int, most_bytes: float) -> None:
+        """Keeps the lessons that were written whole, and fit."""
+        make_private(folder)
+        (self._index, self._states), self._size = (folder / name for name in TEACHER_OUTPUT_FILES), size
+        for path in (self._index, self._states):
+            path.touch(0o600)
+        self.folder = folder
+        self._lines: list[_IndexLine] = []
+        self.tokens, self._index_bytes, self.token_bytes = 0, 0, size * STATE_TYPE.itemsize
+        with self._index.open("a+b") as index, self._states.open("ab") as states:
+            index.seek(0)
+            for text in index.readlines():
+                line = _parse(text)
+                if line is None or (self.tokens + len(line.tokens)) * self.token_bytes > states.tell():
+                    break
+                if self.bytes + len(text) + len(line.tokens) * self.token_bytes > most_bytes:
+                    break
+                self._note(line, len(text))
+            index.truncate(self._index_bytes)
+            states.truncate(self.tokens * self.token_bytes)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    @property
+    def seconds(self) -> float:
+        return self._lines[-1].seconds if self._lines else 0.0
+
+    @property
+    def bytes(self) -> int:
+        return self._index_bytes + self.tokens * self.token_bytes
+
+    def tokens_from(self, first: int) -> int:
+        return self.tokens - sum(len(line.tokens) for line in self._lines[:first])
+
+    def add(self, output: TeacherOutput, seconds: float) -> None:
+        line = _IndexLine(output.tokens.tolist(), output.reply_start, round(seconds, 2))
+        text = json.dumps(line, separators=(",", ":")).encode() + b"\n"
+        for path, data in ((self._states, output.states.astype(STATE_TYPE).tobytes()), (self._index, text)):
+            with path.open("ab") as file:
+                file.write(data)
+        self._note(line, len(text))
+
+    def read(self) -> list[TeacherOutput]:
+        """The states stay on disk until they are used."""
+        states = np.memmap(self._states, np.uint16, "r", shape=(self.tokens, self._size)).view(STATE_TYPE)
+        parts = np.split(np.asarray(states), np.cumsum([len(line.tokens) for line in self._lines])[:-1])
+        pairs = zip(self._lines, parts, strict=True)
+        return [TeacherOutput(line.tokens, line.reply_start, part) for line, part in pairs]
+
+    def _note(self, line: _IndexLine, text_bytes: int) -> None:
+        self._lines.append(line._replace(tokens=np.array(line.tokens, np.int32)))
+        self.tokens += len(line.tokens)
+        self._index_bytes += text_bytes
+
+
+def _parse(text: bytes) -> _IndexLine | None:
+    try:
+        return _IndexLine(*json.loads(text)) if text.endswith(b"\n") else None
+    except (ValueError, TypeError):
+        return None
+
+
 @dataclass(frozen=True)
 class Teacher:
-    blueprint: Blueprint
+    info: CheckpointInfo
     quant: str | None
     route: str
     taps: tuple[int, ...]  # as in `forward_tapped`
 
     def __post_init__(self) -> None:
         """Wrong settings show before any work."""
-        self.blueprint.choose_format(self.quant)
+        self.info.choose_format(self.quant)
         choose_route(self.route)
 
     @property
@@ -44,11 +125,11 @@ class Teacher:
 
     @property
     def state_size(self) -> int:
-        return len(self.taps) * self.blueprint.config.hidden_size
+        return len(self.taps) * self.info.config.hidden_size
 
-    def teach(self, examples: Iterable[Example], width: int, reply_tokens: int) -> Generator[Lesson]:
+    def label(self, examples: Iterable[Example], width: int, reply_tokens: int) -> Generator[TeacherOutput]:
         """In the examples' order. Its replies are greedy."""
-        name = self.blueprint.source.name
+        name = self.info.source.name
         try:
             llm = LLM(name, quant=self.quant, draft="none", route=self.route, max_batch=_BATCH)
         except ModelError as error:
@@ -71,7 +152,7 @@ class Teacher:
             states = np.asarray(_states(llm.model, padded, len(tokens), self.taps))[: len(tokens)]
             if not np.isfinite(states).all():
                 raise ModelError(f"the hidden states of {name} are not finite; check its weights")
-            yield Lesson(tokens, len(prompt), states)
+            yield TeacherOutput(tokens, len(prompt), states)
             queue.extend(itertools.islice(begun, 1))
 
 

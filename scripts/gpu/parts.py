@@ -13,23 +13,23 @@ import numpy as np
 
 import jaxinfer
 from jaxinfer import Model
-from jaxinfer.backends.device import choose_route
 from jaxinfer.backends.gpu.autotune import PREFERENCES, try_kernels
 from jaxinfer.backends.gpu.kernels import XLA, candidates
 from jaxinfer.backends.gpu.operations import Attention, Matmul, Operation
-from jaxinfer.backends.gpu.results import Results
+from jaxinfer.backends.gpu.results import TrialResults
 from jaxinfer.backends.gpu.route import PallasRoute, operations_of
 from jaxinfer.backends.gpu.trials import Trial
-from jaxinfer.cache.paged import PAGE_SIZE, Pages, PoolLayout
-from jaxinfer.draft.lookup import Lookup
-from jaxinfer.evals.steps import bytes_per_step, compile_steps, measure_bandwidth, time_drafted_steps, time_steps
-from jaxinfer.evals.synthetic import SHAPES, random_model
-from jaxinfer.evals.tuning import try_one_graph
-from jaxinfer.formats import LAYOUTS
+from jaxinfer.backends.reference.attention import AttentionOptions
+from jaxinfer.backends.route import Route
+from jaxinfer.backends.select import choose_route
+from jaxinfer.bench.steps import bytes_per_step, compile_steps, measure_bandwidth, time_drafted_steps, time_steps
+from jaxinfer.bench.synthetic import SHAPES, random_model
+from jaxinfer.bench.tuning import try_one_graph
+from jaxinfer.kv_cache.paged import PAGE_SIZE, Pages, PoolLayout
 from jaxinfer.loading.kernels import trace_step, with_chosen_kernels
 from jaxinfer.models.config import Config
-from jaxinfer.ops.attention import Scoring
-from jaxinfer.ops.route import Route
+from jaxinfer.quant.formats import LAYOUTS
+from jaxinfer.spec.lookup import LookupDrafter
 from pallas_kernels import has_triton
 from scripts.gpu.runner import Finding
 from scripts.racing.static_cache import time_compiled_steps
@@ -82,7 +82,7 @@ def check_kernels(models: Sequence[Weights], others: Sequence[Operation], setup:
         kernels = [one for one in usable if one.promises_same_bits(operation)] or usable
         trials += [Trial(operation, kernel) for kernel in kernels]
     setup.wait_for_turn()
-    results = Results.load(card)
+    results = TrialResults.load(card)
     try_kernels(trials, card, results)
     for operation, kernel in trials:
         label, result = f"{operation}: {kernel}", results.of.get(operation, {}).get(kernel)
@@ -176,7 +176,7 @@ def check_one_graph(setup: Setup) -> Findings:
         yield Finding("not run", "it needs a card")
         return
     setup.wait_for_turn()
-    trial = try_one_graph(with_chosen_kernels(setup.model((LLAMA, "int4"))), Lookup())
+    trial = try_one_graph(with_chosen_kernels(setup.model((LLAMA, "int4"))), LookupDrafter())
     yield Finding("a sampled step, as several graphs", f"{1e3 * trial.usual_s:.2f} ms")
     yield Finding("as one graph", trial.fault or f"{1e3 * trial.graphed_s:.2f} ms", not trial.fault)
 
@@ -189,9 +189,9 @@ def check_large_pool(setup: Setup) -> Findings:
     def attend_twice(layout: PoolLayout, pages: int, route: Route) -> jax.Array:
         cache = Pages(layout.allocate(pages, route), jnp.array([[pages - 1, pages - 2]]), jnp.zeros(1, jnp.int32))
         last_layer = jnp.int32(layout.layers - 1)
-        _, entry = cache.attend(route, last_layer, qkv, mask, Scoring(0.1))
+        _, entry = cache.attend(route, last_layer, qkv, mask, AttentionOptions(0.1))
         cache = Pages(cache.commit(route, [entry] * layout.layers, mask[:, -1]), cache.table, cache.lengths + 32)
-        return cache.attend(route, last_layer, qkv[::-1], mask, Scoring(0.1))[0]
+        return cache.attend(route, last_layer, qkv[::-1], mask, AttentionOptions(0.1))[0]
 
     setup.wait_for_turn()
     for dtype in ["int8"] if setup.dry_run else ["bfloat16", "int8"]:

@@ -66,7 +66,7 @@ def test_bench_names_its_route_and_reports_each_category(tiny, tmp_path):
     assert rows == [("x", 1, 1), ("y", 1, 1), ("all", 2, 1)]
 
 
-def test_show_draft_colours_the_guessed_tokens_and_keeps_the_text(tiny, as_a_guest):
+def test_show_draft_colours_the_guessed_tokens_and_keeps_the_text(tiny, in_this_process):
     options = "--raw", "--max-tokens", "60", "--presence-penalty", "-9", "--show-draft"
     result = CliRunner().invoke(main, ["generate", "-m", str(tiny), *options, "abc"])
     stream = LLM(tiny).stream("abc", SamplingParams(max_tokens=60, presence_penalty=-9))
@@ -81,7 +81,7 @@ def test_bench_times_steps(tiny):
     assert re.findall(r"^ +(\d+) ", out, re.MULTILINE) == ["1", "4", "8", "16", "32"]
 
 
-def test_bench_times_users(tiny, tmp_path, as_a_guest):
+def test_bench_times_users(tiny, tmp_path, in_this_process):
     (tmp_path / "prompts.txt").write_text("a\nb\nc")
     options = "--load", "users", "--users", "2", "--prompts", str(tmp_path / "prompts.txt"), "--draft", "none"
     out = CliRunner().invoke(main, ["bench", "-m", str(tiny), *options]).stdout

@@ -8,9 +8,9 @@ from click.testing import CliRunner
 import jaxinfer
 from jaxinfer.cli import info as info_command
 from jaxinfer.cli.main import main
-from jaxinfer.loading.blueprint import Blueprint
-from jaxinfer.loading.source import open_source
-from jaxinfer.quant.weight import quantized_bytes
+from jaxinfer.hub import open_source
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
+from jaxinfer.quant.arrays import quantized_bytes
 from tests.checkpoints import edit_json
 
 pytestmark = pytest.mark.usefixtures("as_a_guest")
@@ -57,8 +57,8 @@ def test_a_model_that_does_not_run_is_told_why(editable):
 def test_modules_that_a_quantized_checkpoint_leaves_plain_are_counted_so(editable, stated):
     def size(**settings):
         edit_json(editable / "config.json", quantization_config=settings)
-        blueprint = Blueprint.read(open_source(editable))
-        return blueprint.weight_bytes(None, "float32"), blueprint.stored_format
+        info = CheckpointInfo.read(open_source(editable))
+        return info.weight_bytes(None, "float32"), info.stored_format
 
     (whole, kind), (partly, _) = size(quant_method=stated["quant_method"], bits=4), size(**stated)
     attention = [(160, 72), (72, 96)]

@@ -11,7 +11,7 @@ QUICK = "--lengths", "170", "--windows", "1", "--draft", "none", "--max-batch", 
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_with_data(tmp_path, monkeypatch, as_a_guest):
+def in_a_folder_with_data(tmp_path, monkeypatch, in_this_process):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "prompts.txt").write_text("Hello")
     (tmp_path / "problems.jsonl").write_text('{"question": "1 + 1?", "answer": "#### 2"}')

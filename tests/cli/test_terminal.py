@@ -140,7 +140,7 @@ def test_ctrl_c_ends_a_command_as_the_shell_expects(tiny):
         assert b"Traceback" not in process.stderr.read()
 
 
-def test_a_prompt_that_is_too_long_is_named_before_any_is_timed(tiny, tmp_path, as_a_guest):
+def test_a_prompt_that_is_too_long_is_named_before_any_is_timed(tiny, tmp_path, in_this_process):
     (tmp_path / "prompts.txt").write_text("a\n" + "x" * 400)
     for command in ("bench", "bench --load users", "eval consistency"):
         result = CliRunner().invoke(main, f"{command} -m {tiny} --prompts {tmp_path}/prompts.txt")

@@ -10,7 +10,7 @@ QUICK = "--data", "data.txt", "--steps", 2, "--width", 64, "--reply-tokens", 8
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_with_data(tmp_path, monkeypatch, as_a_guest):
+def in_a_folder_with_data(tmp_path, monkeypatch, in_this_process):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data.txt").write_text("".join(f"What is {n} and {n}?\n" for n in range(8)))
 

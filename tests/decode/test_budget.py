@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.decode.budget import Budget
-from jaxinfer.decode.costs import Costs
+from jaxinfer.decode.budget import Budget, Costs
 from jaxinfer.decode.tree import Tree
 from tests.drafting import FREE, NODES, cpu_like
 
@@ -15,7 +14,7 @@ def verified(costs, chance, *, rows=1, running=None, speedup=1.0, trust=1.0):
     budget = Budget.of(costs, running, jnp.full(rows, speedup), jnp.full(rows, trust))
     parents = jnp.tile(jnp.maximum(jnp.arange(budget.nodes) - 1, 0), (rows, 1))
     chances = jnp.full(parents.shape, chance).at[:, 0].set(1)
-    return int(budget.pays(budget.path_chances(chances, Tree(parents, parents, chances > 0).ancestry()))[0].sum())
+    return int(budget.select(budget.path_chances(chances, Tree(parents, parents, chances > 0).ancestry()))[0].sum())
 
 
 @pytest.mark.parametrize("chance", [0.3, 0.6, 0.8, 0.95])

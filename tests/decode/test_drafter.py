@@ -9,8 +9,8 @@ import pytest
 
 import jaxinfer
 from jaxinfer import LLM, Drafter, ModelError, Proposal, SamplingParams
-from jaxinfer.decode.loop import State, decode, prefill
-from jaxinfer.draft import as_drafter
+from jaxinfer.decode.loop import LoopState, decode, prefill
+from jaxinfer.spec import as_drafter
 from tests.drafting import Braggart, cpu_like, greedy_rows
 from tests.generating import answers
 
@@ -59,7 +59,7 @@ def test_no_proposal_changes_an_answer(tiny):
 
 
 def test_a_row_of_state_follows_its_request_as_the_batch_changes(tiny, monkeypatch):
-    monkeypatch.setattr("jaxinfer.decode.ledger._PRIOR_HITS", 1e9)  # so that every offer is verified
+    monkeypatch.setattr("jaxinfer.decode.stats._PRIOR_HITS", 1e9)  # so that every offer is verified
     for one in LLM(tiny, draft=Counting(), max_batch=2).generate(PROMPTS, PARAMS):
         assert one.stats.offered_by_depth == [one.stats.steps]
         assert one.stats.accepted_by_depth[0] - one.token_sources.count("Counting") in (0, 1)  # the last may be cut
@@ -68,12 +68,12 @@ def test_a_row_of_state_follows_its_request_as_the_batch_changes(tiny, monkeypat
 def test_a_confident_and_useless_drafter_is_soon_ignored(model):
     @jax.jit
     def run(model):
-        state = prefill(model, Braggart(0), State.alone(model, Braggart(0), greedy_rows([[5, 6, 7]], 132)), 4)
+        state = prefill(model, Braggart(0), LoopState.alone(model, Braggart(0), greedy_rows([[5, 6, 7]], 132)), 4)
         return decode(model, Braggart(0), cpu_like(), state, 200)
 
     state = run(model)
     assert state.sequences.steps[0] == 128
-    assert 128 < state.ledger.verify_s[0] < 128 / 0.9
+    assert 128 < state.stats.verify_s[0] < 128 / 0.9
 
 
 def test_mistakes_are_named(tiny, model):

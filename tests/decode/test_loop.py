@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.decode.loop import State, decode, prefill
+from jaxinfer.backends.route import Route
+from jaxinfer.decode.loop import LoopState, decode, prefill
 from jaxinfer.decode.sequences import Status
-from jaxinfer.ops.route import Route
 from tests.checkpoints import torch_logits
 from tests.drafting import FREE, greedy_rows
 from tests.statistics import fits
@@ -34,9 +34,10 @@ class Prophet(jaxinfer.Drafter):
 
 
 @jax.jit
-def run(model, future, limit):
+def run(model, future, limit, end_tokens=(-1, -1)):
     sequences = greedy_rows([PROMPT], WIDTH)._replace(limits=jnp.array([limit]))
-    state = State.alone(model, Prophet(future), sequences)
+    sequences = sequences.with_settings(end_tokens=jnp.array([end_tokens]))
+    state = LoopState.alone(model, Prophet(future), sequences)
     state = state._replace(
         cache=replace(state.cache, pools=jax.tree.map(lambda pool: pool + jnp.nan, state.cache.pools))
     )
@@ -70,7 +71,7 @@ def test_a_path_is_cut_at_the_limit(model, plain, limit):
 def test_a_path_is_cut_at_an_end_token(model, plain):
     output = plain[0][len(PROMPT) :].tolist()
     index = next(index for index in range(8, 12) if output[index] not in output[:index])
-    state = run(replace(model, end_tokens=(0, output[index])), plain[0], WIDTH)
+    state = run(model, plain[0], WIDTH, (0, output[index]))
     assert_ends_at(state, plain, len(PROMPT) + index + 1, Status.STOPPED)
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from jaxinfer import LLM, ModelError, SamplingParams
-from jaxinfer.engine import drafting, runner
+from jaxinfer.engine import drafter_choice, model_runner
 from jaxinfer.loading import draft
 from tests.checkpoints import SMOLLM, edit_json, write_byte_tokenizer, write_model
 from tests.drafting import FREE, Braggart, cpu_like
@@ -22,7 +22,7 @@ PARAMS = [
 
 @pytest.fixture(autouse=True)
 def cheap_drafts(monkeypatch):
-    monkeypatch.setattr(runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
+    monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
 
 
 def test_a_draft_model_changes_no_bit_and_survives_an_interruption(tiny):
@@ -112,9 +112,9 @@ def test_known_siblings(name, sibling):
 
 def test_the_draft_model_never_shortens_the_context(tiny, editable, monkeypatch, caplog):
     monkeypatch.setattr(draft, "_SIBLINGS", {tiny.name: str(editable)})
-    monkeypatch.setattr("jaxinfer.engine.pool_size._DEFAULT_CPU_CACHE_BYTES", 200_000)
+    monkeypatch.setattr("jaxinfer.engine.builder._DEFAULT_CPU_CACHE_BYTES", 200_000)
     assert LLM(tiny).context_length == LLM(tiny, draft="none").context_length < 320
-    monkeypatch.setattr(drafting, "free_memory", lambda devices: 250_000)
+    monkeypatch.setattr(drafter_choice, "free_memory", lambda devices: 250_000)
     assert LLM(tiny).draft == "lookup"
     assert "lower --cache-tokens" in caplog.text
     with pytest.raises(ModelError, match="with the draft model, a cache of 192 tokens"):
@@ -122,11 +122,13 @@ def test_the_draft_model_never_shortens_the_context(tiny, editable, monkeypatch,
 
 
 def test_where_empty_places_cost_time_a_useless_drafter_gets_a_narrow_program(tiny, monkeypatch):
-    monkeypatch.setattr(runner, "measured_costs", lambda *_: FREE)
-    monkeypatch.setattr(runner, "measured_plain_step", lambda *_: 0.5)
+    monkeypatch.setattr(model_runner, "measured_costs", lambda *_: FREE)
+    monkeypatch.setattr(model_runner, "measured_plain_step", lambda *_: 0.5)
     monkeypatch.setattr("jaxinfer.engine.scheduler.MAX_STEPS_PER_RUN", 1)
-    run_decode, widths = runner.run_decode, []
-    monkeypatch.setattr(runner, "run_decode", lambda *args: widths.append(len(args[4].verify) - 1) or run_decode(*args))
+    run_decode, widths = model_runner.run_decode, []
+    monkeypatch.setattr(
+        model_runner, "run_decode", lambda *args: widths.append(len(args[4].verify) - 1) or run_decode(*args)
+    )
     LLM(tiny, route="xla", draft=Braggart(0)).generate("Hello", SamplingParams(max_tokens=129, temperature=1, seed=0))
     assert 2 * widths.count(16) + widths.count(1) < 128 / 0.9
     assert 16 in widths[64:]

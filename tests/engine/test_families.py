@@ -5,8 +5,8 @@ import pytest
 
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.decode.costs import Costs
-from jaxinfer.engine import programs, runner, scheduler
+from jaxinfer.decode.budget import Costs
+from jaxinfer.engine import model_runner, programs, scheduler
 from jaxinfer.evals.quality import divergence, predict
 from tests.checkpoints import torch_logits
 from tests.drafting import free_costs
@@ -21,7 +21,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def drafting_is_free(monkeypatch):
-    monkeypatch.setattr(runner, "measured_costs", free_costs)
+    monkeypatch.setattr(model_runner, "measured_costs", free_costs)
     monkeypatch.setattr(Costs, "assumed", free_costs)
 
 
@@ -43,14 +43,14 @@ def test_drafted_batched_preempted_from_memory_and_from_disk(written, tmp_path, 
 
     def first_reply(llm):
         (reply,) = llm.generate(PROMPTS[0], PARAMS[0])
-        llm._scheduler.pager.archive.folder.flush()
+        llm.engine.scheduler.cache.offloader.folder.flush()
         assert answers([reply]) == expected[:1]
         return reply
 
     llm = LLM(folder, **options, draft=folder, cache_dir=tmp_path)
     cold, warm = first_reply(llm), first_reply(llm)
     assert answers(llm.generate(PROMPTS, PARAMS)) == expected
-    assert llm._scheduler.preemptions > 0
+    assert llm.engine.scheduler.preemptions > 0
     restarted = first_reply(LLM(folder, **options, draft=folder, cache_dir=tmp_path))
     assert [one.stats.cached_tokens for one in (cold, warm, restarted)] == [0, 112, 112]
     # The draft model is the target's twin, so this shows that its state is right too.
@@ -63,7 +63,7 @@ def test_a_damaged_snapshot_of_a_hybrid_costs_no_answer(written, tmp_path, caplo
     def reply():
         llm = LLM(written("qwen3_5_text")[0], draft="none", cache_dir=tmp_path)
         (one,) = llm.generate(PROMPTS[0], PARAMS[0])
-        llm._scheduler.pager.archive.folder.flush()
+        llm.engine.scheduler.cache.offloader.folder.flush()
         return one.logprobs, one.stats.cached_tokens
 
     expected, _ = reply()
@@ -103,7 +103,7 @@ def test_prefill_needs_no_more_working_memory_for_a_longer_context(tmp_path, rou
     write_family(tmp_path, "qwen3_5_moe_text", max_position_embeddings=32_768)
     sizes = []
     for tokens in (2048, 20_480):
-        one = LLM(tmp_path, draft="none", route=route, cache_tokens=tokens)._scheduler.runner
-        arguments = one.model, one.drafter, one.resident, one._pack([], 1, 128, tokens), 128
+        one = LLM(tmp_path, draft="none", route=route, cache_tokens=tokens).engine.runner
+        arguments = one.model, one.drafter, one.device_state, one._pack([], 1, 128, tokens), 128
         sizes.append(programs.prefill_program.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
     assert sizes[1] - sizes[0] < 16 * (20_480 - 2048)  # a few numbers for each token

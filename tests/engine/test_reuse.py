@@ -12,8 +12,8 @@ import pytest
 
 import jaxinfer
 from jaxinfer import LLM, ModelError, SamplingParams
-from jaxinfer.cache.snapshots import FORMAT_VERSION
 from jaxinfer.engine import scheduler
+from jaxinfer.kv_cache.snapshots import FORMAT_VERSION
 from jaxinfer.models.fingerprint import fingerprint
 from tests.checkpoints import edit_json, edit_tensors
 from tests.generating import answers
@@ -25,8 +25,8 @@ PARAMS = [SamplingParams(max_tokens=90, temperature=0.2 * n, seed=n, presence_pe
 
 def generate(llm, count=1):
     results = llm.generate(PROMPTS[:count], PARAMS[:count])
-    if archive := llm._scheduler.pager.archive:
-        archive.folder.flush()
+    if offloader := llm.engine.scheduler.cache.offloader:
+        offloader.folder.flush()
     return answers(results), results[0].stats.cached_tokens
 
 
@@ -41,7 +41,7 @@ def test_alone_among_others_preempted_from_memory_and_from_disk(tiny, tmp_path, 
     assert generate(llm) == (expected[:1], 0)
     assert generate(llm) == (expected[:1], 64)
     assert generate(llm, 8)[0] == expected
-    assert llm._scheduler.preemptions > 0
+    assert llm.engine.scheduler.preemptions > 0
 
     restarted = LLM(tiny, draft=tiny, cache_tokens=16 * 36, cache_dir=tmp_path, **options)
     assert generate(restarted) == (expected[:1], 64)
@@ -55,8 +55,8 @@ def kept_pages(llm, prompt):
     llm.generate(prompt, SamplingParams(max_tokens=1))
     stream = llm.stream(prompt, SamplingParams(max_tokens=200, temperature=1, seed=0))
     next(stream)
-    pages = stream._request.lease.pages[:4]
-    return [leaf[:, :, :, pages] for leaf in jax.tree.leaves(jax.device_get(llm._scheduler.runner.resident.pools))]
+    pages = stream._request.blocks.pages[:4]
+    return [leaf[:, :, :, pages] for leaf in jax.tree.leaves(jax.device_get(llm.engine.runner.device_state.pools))]
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_snapshots_belong_to_the_exact_weights_and_not_to_their_folder(start, ed
 def test_pages_serve_only_their_own_scope(start, restart):
     def cached_tokens(llm, salt):
         (reply,) = llm.generate(PROMPTS[0], replace(PARAMS[0], cache_salt=salt))
-        llm._scheduler.pager.archive.folder.flush()
+        llm.engine.scheduler.cache.offloader.folder.flush()
         return reply.stats.cached_tokens
 
     assert cached_tokens(llm := start(), "a") == 0

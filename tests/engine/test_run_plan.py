@@ -5,9 +5,9 @@ import pytest
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.backends.gpu.xla import GpuRoute
-from jaxinfer.engine import runner
+from jaxinfer.backends.reference.sampling import RunPlan
+from jaxinfer.engine import model_runner
 from jaxinfer.engine.batch import plan_for
-from jaxinfer.ops.sampling import RunPlan
 
 PROMPT = "abcabcabcab"
 SETTINGS = {
@@ -24,13 +24,13 @@ SETTINGS = {
 @pytest.fixture
 def plans(monkeypatch):
     """Those of the runs so far."""
-    seen, run = [], runner.run_decode
+    seen, run = [], model_runner.run_decode
 
-    def recording(model, drafter, resident, batch, *rest):
+    def recording(model, drafter, device_state, batch, *rest):
         seen.append(batch.sequences.plan)
-        return run(model, drafter, resident, batch, *rest)
+        return run(model, drafter, device_state, batch, *rest)
 
-    monkeypatch.setattr(runner, "run_decode", recording)
+    monkeypatch.setattr(model_runner, "run_decode", recording)
     return seen
 
 

@@ -75,9 +75,9 @@ def test_score_gives_transformers_log_probabilities_of_texts_and_of_continuation
 def test_a_sampled_reply_scores_as_it_was_sampled_without_computing_its_prompt_again(llm, monkeypatch):
     messages = [{"role": "user", "content": "a long question " * 9}]
     reply = llm.chat(messages, SamplingParams(max_tokens=20, temperature=1, seed=0))
-    starts, prefill = [], llm._scheduler.runner.prefill
+    starts, execute = [], llm.engine.runner.execute
     monkeypatch.setattr(
-        llm._scheduler.runner, "prefill", lambda one, tokens: (starts.append(one.lease.cached), prefill(one, tokens))
+        llm.engine.runner, "execute", lambda work: starts.append(work.requests[0].blocks.cached) or execute(work)
     )
     assert llm.score([reply.token_ids], after=messages) == [reply.logprobs]
     assert starts[0] >= len(reply.prompt_token_ids) - 16
@@ -103,5 +103,5 @@ def test_a_continuation_gains_no_space_from_sentencepiece_s_prefix(llm, before, 
     pieces = Tokenizer(BPE({"▁": 0, "a": 1, "b": 2, "\n": 3, "▁a": 4, "ba": 5}, [("▁", "a"), ("b", "a")]))
     pieces.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     tokenizer = Mock(encode=lambda text, **_: pieces.encode(text).ids, decode=pieces.decode)
-    request = replace(llm._intake, tokenizer=tokenizer).scoring(text, before)
+    request = replace(llm.engine.inputs, tokenizer=tokenizer).scoring(text, before)
     assert request.tokens[request.unscored :] == [4 if text == " a" else 1]

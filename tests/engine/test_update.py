@@ -31,7 +31,7 @@ def trained(tiny, tmp_path_factory):
 def test_new_weights_answer_as_if_loaded_with_no_stale_prefix(tiny, trained, options, tmp_path):
     llm = LLM(tiny, cache_dir=tmp_path, **options)
     before = llm.generate(PROMPT, PARAMS)
-    llm._scheduler.pager.archive.folder.flush()
+    llm.engine.scheduler.cache.offloader.folder.flush()
     llm.update_params(jaxinfer.load(trained).params)
     after = llm.generate(PROMPT, PARAMS)
     assert answers(after) == answers(LLM(trained, **options).generate(PROMPT, PARAMS)) != answers(before)
@@ -70,7 +70,7 @@ def test_an_open_stream_goes_on_under_the_new_weights(tiny, trained):
 def test_a_prompt_that_is_half_scored_starts_again(tiny, trained):
     llm, text = LLM(tiny), "x y " * 70
     stream = llm.stream(text, SamplingParams(max_tokens=1, prompt_logprobs=True))
-    llm._scheduler.advance()
+    llm.engine.step()
     assert 0 < len(stream._request.scored) < 279
     llm.update_params(jaxinfer.load(trained))
     "".join(stream)

@@ -6,10 +6,10 @@ import pytest
 
 from jaxinfer import LLM, RequestError, SamplingParams
 from jaxinfer.evals.consistency import Agreement, Consistency, consistency
-from jaxinfer.evals.gate import Limits, Results, judge, judge_gsm8k
-from jaxinfer.evals.gsm8k import Paired, Problem, final_number, read_problems, solve
+from jaxinfer.evals.gate import GateLimits, SuiteResults, judge, judge_gsm8k
+from jaxinfer.evals.gsm8k import PairedRuns, Problem, final_number, read_problems, solve
 from jaxinfer.evals.quality import Predictions
-from jaxinfer.evals.recall import Trial, hide_fact, recall
+from jaxinfer.evals.recall import RecallTrial, hide_fact, recall
 from tests.checkpoints import SMOLLM, torch_logits
 
 
@@ -45,7 +45,7 @@ def test_problems_are_read_and_a_bad_one_is_named(tmp_path):
 
 def test_the_interval_covers_the_true_change_95_times_in_100():
     draws = np.random.default_rng(0).multinomial(200, [0.04, 0.08, 0.88], 2000)
-    intervals = np.array([Paired(200, gained, lost).interval for gained, lost, _ in draws])
+    intervals = np.array([PairedRuns(200, gained, lost).interval for gained, lost, _ in draws])
     assert 0.94 < np.mean((intervals[:, 0] < -4) & (intervals[:, 1] > -4)) < 0.965
 
 
@@ -76,7 +76,7 @@ def consistent(**parted):
     return Consistency(2, *(Agreement(1, parted[way]) if way in parted else Agreement(2) for way in ways))
 
 
-GOOD = Results(1000, predictions(0.5, 0.5), [True] * 20, [Trial(9, 0.5, True)], consistent(), True, 10)
+GOOD = SuiteResults(1000, predictions(0.5, 0.5), [True] * 20, [RecallTrial(9, 0.5, True)], consistent(), True, 10)
 REGRESSIONS = {
     "": {"consistency": consistent(without_drafting=0.1, when_repeated=0.0), "promises_consistency": False},
     "Same without drafting, Same when repeated": {
@@ -87,7 +87,7 @@ REGRESSIONS = {
     "Perplexity": {"predictions": predictions(0.44, 0.56)},
     "KL divergence, Perplexity": {"predictions": predictions(np.nan, np.nan)},
     "GSM8K": {"solved": [False] * 20},
-    "Facts recalled": {"trials": [Trial(9, 0.5, False)]},
+    "Facts recalled": {"trials": [RecallTrial(9, 0.5, False)]},
     "Same without drafting": {"consistency": consistent(without_drafting=0.0)},
     "Same without caching": {"consistency": consistent(without_caching=0.0)},
     "Same when repeated": {"consistency": consistent(when_repeated=0.0)},
@@ -97,7 +97,7 @@ REGRESSIONS = {
 
 @pytest.mark.parametrize("failing", REGRESSIONS)
 def test_each_regression_fails_its_own_line(failing):
-    lines = judge(GOOD, replace(GOOD, **REGRESSIONS[failing]), Limits(0.05, 10, 0.3, 20))
+    lines = judge(GOOD, replace(GOOD, **REGRESSIONS[failing]), GateLimits(0.05, 10, 0.3, 20))
     assert ", ".join(line.measure for line in lines if line.verdict == "FAIL") == failing
 
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from jaxinfer.evals import texts
-from jaxinfer.loading.source import open_source
-from jaxinfer.loading.tokenizer import Tokenizer
+from jaxinfer.hub import open_source
+from jaxinfer.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")

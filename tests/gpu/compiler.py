@@ -19,22 +19,20 @@ from jaxinfer.backends.gpu.kernels import NAMES, Card, Kernel
 from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Rope
 from jaxinfer.backends.gpu.route import PallasRoute, digest
 from jaxinfer.backends.gpu.xla import GpuRoute
-from jaxinfer.cache.paged import pages_for
-from jaxinfer.decode.costs import Costs
-from jaxinfer.decode.ledger import Ledger
+from jaxinfer.backends.reference.sampling import RunPlan
+from jaxinfer.bench.kernel_cases import cases_for
+from jaxinfer.bench.synthetic import SHAPES, random_model
+from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.loop import loop_key
-from jaxinfer.draft import as_drafter
-from jaxinfer.draft.block import BlockDrafter
-from jaxinfer.draft.eagle import EagleDrafter
-from jaxinfer.engine.batch import Shape, pack, widths_up_to
-from jaxinfer.engine.programs import decode_program, new_resident, prefill_program
-from jaxinfer.engine.request import Notes
-from jaxinfer.evals.kernel_cases import cases_for
-from jaxinfer.evals.synthetic import SHAPES, random_model
-from jaxinfer.formats import FORMATS, LAYOUTS
+from jaxinfer.engine.batch import BatchShape, pack, padding_request, widths_up_to
+from jaxinfer.engine.programs import decode_program, new_device_state, prefill_program
+from jaxinfer.kv_cache.paged import pages_for
 from jaxinfer.loading.speculator import build_speculator, parts_of
 from jaxinfer.loading.speculator_config import read_speculator_config
-from jaxinfer.ops.sampling import RunPlan
+from jaxinfer.quant.formats import FORMATS, LAYOUTS
+from jaxinfer.spec import as_drafter
+from jaxinfer.spec.block import BlockDrafter
+from jaxinfer.spec.eagle import EagleDrafter
 from jaxinfer.train.drafter import shape_for
 from scripts.gpu.cross_compile import CARDS, compile_with_kernels, lower_for
 
@@ -136,16 +134,16 @@ def engine_programs(config, route, quant, kv_dtype, draft, tokens, plan):
             shape = replace(SHAPES[draft], blocks=SHAPES[draft].blocks[: len(config.blocks)])
             small = random_model(shape, route, "bfloat16", "int8")
         drafter = blank_drafter(draft, model) if draft in ("block", "EAGLE-3") else as_drafter(small or draft)
-        resident = new_resident(type(drafter), model, drafter, pages, SLOTS)
-        return (model, drafter, resident), Costs.assumed(model, small, 1)
+        device_state = new_device_state(type(drafter), model, drafter, pages, SLOTS)
+        return (model, drafter, device_state), Costs.assumed(model, small, 1)
 
     common, costs = jax.eval_shape(arguments)
-    blank = Notes(jax.device_get(common[1].new_row()), Ledger.new_row())
+    blank = padding_request(common[0], jax.device_get(common[1].new_row()))
     width = widths_up_to(tokens or 1, config.context_length)[-1]
     programs = {
-        "decode": [pack([], Shape(1, width, 160, config.vocab_size), blank, plan), costs, np.int32(1)],
-        "plain": [pack([], Shape(1, width, 160, config.vocab_size), blank, plan), Costs.plain(1), np.int32(1)],
-        "prefill": [pack([], Shape(1, width, 512, config.vocab_size), blank), 512],
+        "decode": [pack([], BatchShape(1, width, 160, config.vocab_size), blank, plan), costs, np.int32(1)],
+        "plain": [pack([], BatchShape(1, width, 160, config.vocab_size), blank, plan), Costs.plain(1), np.int32(1)],
+        "prefill": [pack([], BatchShape(1, width, 512, config.vocab_size), blank), 512],
     }
     return common, programs, jax.tree.leaves(common[2].pools)
 

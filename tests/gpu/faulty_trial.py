@@ -6,7 +6,7 @@ import time
 
 import jax
 
-from jaxinfer.evals import kernel_trial
+from jaxinfer.bench import kernel_trial
 from pallas_kernels import mosaic
 
 fault, sound = sys.argv.pop(1), mosaic.split_heads

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxinfer.formats import FORMATS
+from jaxinfer.quant.formats import FORMATS
 from tests.gpu.compiler import CARDS, OPERATIONS, large_results
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin is for Linux")

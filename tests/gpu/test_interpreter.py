@@ -12,14 +12,14 @@ import pytest
 import pallas_kernels
 from jaxinfer.backends.gpu.kernels import Card, Kernel
 from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Rope, Sampling
-from jaxinfer.evals.kernel_trial import compile_trial, tolerance_for
-from jaxinfer.evals.kernels import attention_inputs, random_weight
-from jaxinfer.formats import FORMATS, LAYOUTS
-from jaxinfer.ops.attention import Scoring
-from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.rows import SILU, Rows
-from jaxinfer.quant.weight import matmul
-from tests.ops.test_attention import attend_by_hand
+from jaxinfer.backends.reference.attention import AttentionOptions
+from jaxinfer.backends.reference.experts import ExpertPicks
+from jaxinfer.backends.reference.linear import SILU, MatmulInput
+from jaxinfer.backends.weights import matmul
+from jaxinfer.bench.kernel_inputs import attention_inputs, random_weight
+from jaxinfer.bench.kernel_trial import compile_trial, tolerance_for
+from jaxinfer.quant.formats import FORMATS, LAYOUTS
+from tests.backends.test_attention import attend_by_hand
 from tests.quantized import relative_error, values_of
 
 INT4, FP8, NVFP4 = (FORMATS[name].layout for name in ("int4", "fp8", "nvfp4"))
@@ -38,7 +38,7 @@ def normal(*shape):
 
 
 def multiply(route, x, weight, dtype, **fused):
-    return np.asarray(matmul(route, Rows(jnp.asarray(x), np.ones(len(x), bool), **fused), weight, dtype))
+    return np.asarray(matmul(route, MatmulInput(jnp.asarray(x), np.ones(len(x), bool), **fused), weight, dtype))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_rows_meet_their_experts_and_no_other_is_read():
     weight, experts = random_weight(FORMATS["int4"], 3 * 64, 128), np.array([[2, 0], [0, -1], *[[2, 2]] * 5], np.int32)
     weight.row_scales[64:128] = np.nan
     x, wanted = normal(len(experts), 128), experts.ravel() >= 0
-    actual = matmul(route_on(), Rows(x, None), weight, "bfloat16", Picks(experts, None, 3))
+    actual = matmul(route_on(), MatmulInput(x, None), weight, "bfloat16", ExpertPicks(experts, None, 3))
     expected = np.einsum("ri,roi->ro", x.repeat(2, axis=0), values_of(weight).reshape(3, 64, 128)[experts.ravel()])
     assert relative_error(actual[wanted], expected[wanted]) < 5e-3
 
@@ -118,7 +118,7 @@ def test_rows_meet_their_experts_and_no_other_is_read():
 def test_attention_over_shuffled_pages_among_nan(case, window, capability, kernel):
     inputs, route = attention_inputs(*case, chain=case[1] > 32), route_on(capability, kernel)
     sinks = np.linspace(-2, 3, case[2], dtype=np.float32) if window else None
-    actual = jax.jit(lambda *inputs: route.attention(*inputs, Scoring(0.1, window, sinks)))(*inputs)
+    actual = jax.jit(lambda *inputs: route.attention(*inputs, AttentionOptions(0.1, window, sinks)))(*inputs)
     expected = attend_by_hand(*inputs, 0.1, window or 999, sinks)
     np.testing.assert_allclose(actual, expected, atol=1e-5 if case[-1] == "float32" else 1e-2)
 

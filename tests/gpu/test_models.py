@@ -9,13 +9,13 @@ import pytest
 
 import jaxinfer
 from jaxinfer import functional
-from jaxinfer.backends.device import choose_route
-from jaxinfer.cache.paged import PoolLayout
-from jaxinfer.evals.synthetic import SHAPES, random_model
+from jaxinfer.backends.route import Route
+from jaxinfer.backends.select import choose_route
+from jaxinfer.bench.synthetic import SHAPES, random_model
+from jaxinfer.hub import open_source
+from jaxinfer.kv_cache.paged import PoolLayout
 from jaxinfer.loading.kernels import with_chosen_kernels
-from jaxinfer.loading.source import open_source
-from jaxinfer.loading.tokenizer import require_tokenizer
-from jaxinfer.ops.route import Route
+from jaxinfer.text.tokenizer import require_tokenizer
 from tests.checkpoints import SMOLLM
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def nan_in_unused_pages(monkeypatch):
 @pytest.mark.parametrize(("shape", "quant"), [("tiny", "int4"), ("tiny-hybrid", "fp8"), ("tiny-experts", "mxfp4")])
 def test_drafting_changes_no_bit_of_a_logprob(shape, quant):
     model = with_chosen_kernels(random_model(SHAPES[shape], choose_route("pallas-interpret"), "bfloat16", quant))
-    assert model.route.ignores_neighbours
+    assert model.route.is_batch_invariant
     prompt, options = np.array([[5, 9, 2, 7] * 5]), {"max_tokens": 6, "presence_penalty": -2.0}
     plain, drafted = (functional.generate(model, prompt, [20], draft=draft, **options) for draft in ("none", "lookup"))
     np.testing.assert_array_equal(drafted.logprobs, plain.logprobs)
@@ -63,7 +63,7 @@ def test_real_weights_write_what_the_xla_route_writes(quant):
         return result, model.route
 
     (expected, _), (actual, route) = write("xla", "none"), write("pallas-interpret", "lookup")
-    assert route.ignores_neighbours  # so nothing fell back to XLA
+    assert route.is_batch_invariant  # so nothing fell back to XLA
     assert actual.lengths[0] == 16
     np.testing.assert_array_equal(actual.tokens, expected.tokens)
     np.testing.assert_allclose(actual.logprobs, expected.logprobs, atol=0.1)

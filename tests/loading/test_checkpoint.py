@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer import atomic
+from jaxinfer import filesystem
 from jaxinfer.loading.checkpoint import VERSION
 from jaxinfer.loading.destination import new_checkpoint
 from tests.checkpoints import copy_checkpoint, edit_json
@@ -89,14 +89,14 @@ def test_it_is_never_rounded_twice(tiny, saved, tmp_path):
 
 
 def test_it_finds_the_sibling_of_the_model_that_it_was_made_from(tiny, saved, monkeypatch):
-    monkeypatch.setattr("jaxinfer.engine.drafting.known_sibling", {str(tiny): str(tiny)}.get)
+    monkeypatch.setattr("jaxinfer.engine.drafter_choice.known_sibling", {str(tiny): str(tiny)}.get)
     assert jaxinfer.LLM(saved).draft == f"lookup + {tiny} (int8)"
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_only_a_checkpoint_is_replaced_and_only_when_asked(tiny, saved, tmp_path, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
+        monkeypatch.setattr(filesystem, "_exchange", lambda *_: False)
     out = copy_checkpoint(saved, tmp_path)
     (out / "notes.txt").write_text("mine")
     for folder, overwrite, message in (
@@ -165,7 +165,7 @@ def test_a_path_with_brackets_is_read_but_not_written(tiny, saved, tmp_path):
 
 MISHAPS = """
 import os, resource, signal, sys
-import jaxinfer, jaxinfer.atomic
+import jaxinfer, jaxinfer.filesystem
 
 def write():
     jaxinfer.quantize(*sys.argv[1:], quant="int8", overwrite=True, route="xla")
@@ -177,7 +177,7 @@ try:
 except jaxinfer.ModelError as error:
     print(error, flush=True)
 resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-jaxinfer.atomic._flush = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+jaxinfer.filesystem._flush = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 write()
 """
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.loading import blueprint, tensors
-from jaxinfer.loading.source import open_source
+from jaxinfer.hub import open_source
+from jaxinfer.loading import checkpoint_info, safetensors
 from tests.checkpoints import SMOLLM, edit_json, edit_tensors
 
 WEIGHTS, NORM = "model.safetensors", "model.norm.weight"
@@ -55,7 +55,7 @@ def test_a_damaged_checkpoint_gets_one_line(editable, message):
 @pytest.mark.parametrize("quant", [None, "int4"])
 def test_reading_in_slices_gives_the_same_weights(tiny, monkeypatch, quant):
     whole = jaxinfer.load(tiny, quant)
-    monkeypatch.setattr(tensors, "_SLICE_ELEMENTS", 2000)
+    monkeypatch.setattr(safetensors, "_SLICE_ELEMENTS", 2000)
     jax.tree.map(np.testing.assert_array_equal, jaxinfer.load(tiny, quant), whole)
 
 
@@ -71,7 +71,7 @@ def test_without_a_stated_dtype_the_tensors_decide(editable):
 )
 def test_a_model_too_large_is_refused_before_its_weights_are_needed(editable, monkeypatch, free, advice):
     (editable / WEIGHTS).unlink()
-    monkeypatch.setattr(blueprint, "free_memory", lambda devices: free)
+    monkeypatch.setattr(checkpoint_info, "free_memory", lambda devices: free)
     with pytest.raises(jaxinfer.ModelError, match=rf"needs 0.8 MB .* {free / 1e6:.1f} MB free; {advice}"):
         jaxinfer.load(editable)
 
@@ -95,8 +95,8 @@ class RefusingHub(BaseHTTPRequestHandler):
 def open_in_a_process(endpoint, *names):
     program = """
 import sys, jaxinfer
-from jaxinfer.loading.source import open_source
-from jaxinfer.loading.tensors import list_tensors
+from jaxinfer.hub import open_source
+from jaxinfer.loading.safetensors import list_tensors
 for name in sys.argv[1:]:
     try:
         print(len(list_tensors(open_source(name))), "tensors")
@@ -108,7 +108,7 @@ for name in sys.argv[1:]:
 
 
 def test_the_hub_s_refusals_are_explained_and_a_cached_model_needs_no_hub():
-    count = len(tensors.list_tensors(open_source(SMOLLM)))
+    count = len(safetensors.list_tensors(open_source(SMOLLM)))
     with HTTPServer(("127.0.0.1", 0), RefusingHub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         endpoint = f"http://127.0.0.1:{hub.server_port}"

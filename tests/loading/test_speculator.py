@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.decode.loop import State, prefill
-from jaxinfer.loading.source import open_source
+from jaxinfer.decode.loop import LoopState, prefill
+from jaxinfer.hub import open_source
 from jaxinfer.loading.speculator import VERSION, SpeculatorSource
 from tests.checkpoints import edit_json
 from tests.drafting import greedy_rows
@@ -24,7 +24,7 @@ def guesses_of(folder):
 
     @jax.jit
     def logits(model, drafter, sequences):
-        state = prefill(model, drafter, State.alone(model, drafter, sequences), 32)
+        state = prefill(model, drafter, LoopState.alone(model, drafter, sequences), 32)
         hidden = drafter.borrowing(model).outputs(state.draft, state.sequences.last_tokens, sequences.running)
         return drafter.net.logits(model, hidden, np.ones(hidden.shape[:2], bool))[0, :, -8:]
 

@@ -4,10 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxinfer.formats import FORMATS, INT4, INT8
-from jaxinfer.ops.codes import decode, encode, nearest
+from jaxinfer.quant.arrays import decode, encode, nearest, quantized_bytes
+from jaxinfer.quant.formats import FORMATS, INT4, INT8
 from jaxinfer.quant.rounding import round_to_nearest
-from jaxinfer.quant.weight import quantized_bytes
 from tests.quantized import TYPES, relative_error, values_of
 
 NORMAL = np.random.default_rng(0).normal(size=(7, 1000)).astype(np.float32)

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from jaxinfer.defaults import DEFAULT_MODEL
-from jaxinfer.loading.source import open_source
-from jaxinfer.loading.tokenizer import find_tokenizer
+from jaxinfer.hub import open_source
+from jaxinfer.text.tokenizer import find_tokenizer
 from tests.checkpoints import BYTE_TOKENS, edit_json, edit_tensors, write_byte_tokenizer, write_model
 from tests.server.running import Server
 

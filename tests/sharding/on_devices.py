@@ -11,8 +11,8 @@ import optax
 
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.draft.rider import Rider
-from jaxinfer.engine import runner, timing
+from jaxinfer.engine import model_runner, step_costs
+from jaxinfer.spec.hidden_state import HiddenStateDrafter
 from tests.drafting import free_costs
 from tests.speculators import CONFIGS, write_speculator, write_target
 
@@ -23,18 +23,18 @@ TOKENS = np.random.default_rng(0).integers(0, 258, (2, 40))
 def engine(folder):
     params, mesh = SamplingParams(max_tokens=48), jax.make_mesh((4,), ["x"])
     expected = [one.token_ids for one in LLM(folder, draft="none", max_batch=1).generate(PROMPTS, params)]
-    runner.measured_costs, runner.measured_plain_step = free_costs, lambda *_: 1
+    model_runner.measured_costs, model_runner.measured_plain_step = free_costs, lambda *_: 1
     with tempfile.TemporaryDirectory() as kept:
         for cached in (0, 48):
             llm = LLM(folder, draft=folder, mesh=mesh, max_batch=1, cache_dir=kept)
             replies = llm.generate(PROMPTS, params)
-            llm._scheduler.pager.archive.folder.flush()
+            llm.engine.scheduler.cache.offloader.folder.flush()
             assert [one.token_ids for one in replies] == expected
             assert replies[0].stats.cached_tokens == cached
             assert replies[0].stats.steps < 24
 
     llm.warm_up()  # the program without room for guesses too
-    assert min(timing.time_passes(llm.model, 1, 2).values()) > 0
+    assert min(step_costs.time_passes(llm.model, 1, 2).values()) > 0
 
     def share(tree):
         leaves = jax.tree.leaves(tree)
@@ -114,8 +114,8 @@ def updates(folder):
 def trained_drafters(folder):
     """They borrow a table that is split among the devices."""
     params, mesh = SamplingParams(max_tokens=48), jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
-    runner.measured_costs, runner.measured_plain_step = free_costs, lambda *_: 1
-    Rider.with_own_costs = lambda _, budget: budget
+    model_runner.measured_costs, model_runner.measured_plain_step = free_costs, lambda *_: 1
+    HiddenStateDrafter.with_own_costs = lambda _, budget: budget
     target = write_target(Path(folder, "target"))
     for kind in CONFIGS:
         drafter = write_speculator(Path(folder, kind), kind)

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from jaxinfer import ModelError
-from jaxinfer.evals.kernels import random_weight
-from jaxinfer.evals.synthetic import SHAPES
-from jaxinfer.formats import LAYOUTS
-from jaxinfer.loading.shares import check_shares, share_of
-from jaxinfer.models.weights import Run, Spec
-from jaxinfer.quant.weight import stack
+from jaxinfer.bench.kernel_inputs import random_weight
+from jaxinfer.bench.synthetic import SHAPES
+from jaxinfer.loading.shards import check_shards, shard_of
+from jaxinfer.models.weights import Segment, WeightSpec
+from jaxinfer.quant.arrays import stack
+from jaxinfer.quant.formats import LAYOUTS
 from tests.families import SETTINGS, write_family
 from tests.quantized import values_of
 
@@ -70,18 +70,18 @@ def test_training_shares_its_rows_among_devices(tiny):
 def test_a_quantized_matrix_is_cut_without_rounding_it_again(layout):
     kind = LAYOUTS[layout]
     weight = random_weight(kind, 12, 6 * kind.group)
-    spec = Spec("down", 0, (Run(12),), 6 * kind.group, "inputs")
-    shares = [values_of(share_of(weight, spec, index, 2)) for index in range(2)]
-    np.testing.assert_array_equal(np.hstack(shares), values_of(weight))
+    spec = WeightSpec("down", 0, (Segment(12),), 6 * kind.group, "inputs")
+    shards = [values_of(shard_of(weight, spec, index, 2)) for index in range(2)]
+    np.testing.assert_array_equal(np.hstack(shards), values_of(weight))
     with pytest.raises(ModelError, match=f"groups of {kind.group} .* 4 ways"):
-        share_of(weight, spec, 0, 4)
+        shard_of(weight, spec, 0, 4)
 
     mixed = stack([weight, np.ones((2, 6 * kind.group), np.float32)])
-    queries, keys = share_of(mixed, spec._replace(runs=(Run(6, 2), Run(1, 2)), split="runs"), 2, 3)
+    queries, keys = shard_of(mixed, spec._replace(runs=(Segment(6, 2), Segment(1, 2)), split="runs"), 2, 3)
     np.testing.assert_array_equal(values_of(queries), values_of(weight)[8:])
     assert len(keys) == 2
 
 
 def test_a_count_that_does_not_divide_is_told_those_that_do():
     with pytest.raises(ModelError, match=r"48 heads do not divide among 5 devices; it can be split over 1, 2, 4, 8$"):
-        check_shares(SHAPES["Qwen3.5-27B"], 5)
+        check_shards(SHAPES["Qwen3.5-27B"], 5)

@@ -4,9 +4,9 @@ import pytest
 
 import jaxinfer
 from jaxinfer import RequestError
+from jaxinfer.hub import open_source
 from jaxinfer.inputs.files import read_text
-from jaxinfer.loading.source import open_source
-from jaxinfer.loading.tokenizer import require_tokenizer
+from jaxinfer.text.tokenizer import require_tokenizer
 from jaxinfer.train.examples import read_examples
 
 GOOD = '{"prompt": "One"}\n{"prompt": "Two"}\n'

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 
 import jaxinfer
 from jaxinfer import LLM, ModelError, RequestError, SamplingParams, Training
-from jaxinfer.draft.rider import Rider
-from jaxinfer.engine import runner
+from jaxinfer.engine import model_runner
+from jaxinfer.spec.hidden_state import HiddenStateDrafter
 from tests.checkpoints import torch_logits
 from tests.drafting import free_costs
 from tests.families import SETTINGS
@@ -42,16 +42,16 @@ def killed(train, out, training, stage, at, **settings):
 def train_twice(train, folder, training, caplog):
     """Once in one go, and once with kills. Returns the first's record."""
     made, out = train(out=folder / "whole", training=training), folder / "resumed"
-    workshop = killed(train, out, training, "Teaching", 11)
+    resume_folder = killed(train, out, training, "Teaching", 11)
     for name in ("index.jsonl", "states.bin"):  # as if in the middle of a write
-        with (workshop / "lessons" / name).open("ab") as file:
+        with (resume_folder / "lessons" / name).open("ab") as file:
             file.write(b"[[1,2")
     killed(train, out, training, "Training", 2)
     with caplog.at_level(logging.INFO, "jaxinfer"):
         train(out=out, training=training)
     assert "Going on from step 2" in caplog.text
     assert f"Step {training.steps} of {training.steps}: loss" in caplog.text
-    assert not workshop.exists()
+    assert not resume_folder.exists()
     return made
 
 
@@ -74,8 +74,8 @@ def test_a_drafter(tiny, sums, tmp_path, caplog, monkeypatch):
     first = made["held_out"]["accepted to depth 1"]
     assert first["after"] > first["before"] + max(0.15, 3 * first["error"])
 
-    monkeypatch.setattr(runner, "measured_costs", free_costs)
-    monkeypatch.setattr(Rider, "with_own_costs", lambda _, budget: budget)
+    monkeypatch.setattr(model_runner, "measured_costs", free_costs)
+    monkeypatch.setattr(HiddenStateDrafter, "with_own_costs", lambda _, budget: budget)
     plain, drafted = (
         LLM(tiny, max_batch=1, **draft).chat([{"role": "user", "content": "19 + 21?"}], SamplingParams(max_tokens=24))
         for draft in ({"draft": "none"}, {"draft": tmp_path / "whole", "draft_lookup": False})
@@ -116,15 +116,17 @@ def test_other_settings_do_not_take_over_an_unfinished_training(tiny, sums, tmp_
 
 def test_an_unfinished_training_is_private_and_the_user_s_files_in_it_stay(tiny, sums, tmp_path):
     train, out = functools.partial(jaxinfer.distill_student, tiny, sums, layers=1), tmp_path / "out"
-    workshop = killed(train, out, replace(SHORT, steps=4), "Training", 2)
-    files = {path for path in workshop.rglob("*") if path.is_file()}
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (workshop, *files)} == {0o700, 0o600}
+    resume_folder = killed(train, out, replace(SHORT, steps=4), "Training", 2)
+    files = {path for path in resume_folder.rglob("*") if path.is_file()}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (resume_folder, *files)} == {0o700, 0o600}
 
-    mine = {workshop / name for name in ("notes.txt", "lessons/mine", "checkpoint/mine", "checkpoint/arrays/d/mine")}
+    mine = {
+        resume_folder / name for name in ("notes.txt", "lessons/mine", "checkpoint/mine", "checkpoint/arrays/d/mine")
+    }
     for path in mine:
         path.write_text("mine")
     train(out=out, training=replace(SHORT, steps=4, checkpoint_minutes=1e-9))
-    assert {path for path in workshop.rglob("*") if path.is_file()} == mine
+    assert {path for path in resume_folder.rglob("*") if path.is_file()} == mine
     assert str(tiny.parent) not in (out / "jaxinfer.json").read_text()
 
 
@@ -146,8 +148,8 @@ def test_the_least_time_gives_a_model_and_a_warning(tiny, sums, tmp_path, caplog
 
 def test_the_lessons_stay_under_the_cap(tiny, sums, tmp_path):
     train = functools.partial(jaxinfer.distill_student, tiny, sums, layers=1)
-    workshop = killed(train, tmp_path / "out", replace(SHORT, disk_gb=1e-4), "Training", 1)
-    assert 0.8e5 < sum(path.stat().st_size for path in (workshop / "lessons").iterdir()) <= 1e5
+    resume_folder = killed(train, tmp_path / "out", replace(SHORT, disk_gb=1e-4), "Training", 1)
+    assert 0.8e5 < sum(path.stat().st_size for path in (resume_folder / "lessons").iterdir()) <= 1e5
     with pytest.raises(RequestError, match="raise --disk-gb"):
         train(out=tmp_path / "other", training=replace(SHORT, disk_gb=1e-5))
 

@@ -8,7 +8,7 @@ import jax
 
 from jaxinfer.backends.gpu.kernels import NAMES, XLA, Card, Kernel, candidates
 from jaxinfer.backends.gpu.operations import KINDS, Operation, kind_of
-from jaxinfer.backends.gpu.results import Result, Results
+from jaxinfer.backends.gpu.results import TrialResult, TrialResults
 from jaxinfer.backends.gpu.trials import NotTriedError, Trial, run_trials
 from jaxinfer.errors import ModelError
 
@@ -18,16 +18,16 @@ PREFERENCES = "JAXINFER_KERNELS"
 WORTH_A_CHANGE = 0.98
 
 
-def choose_kernels(operations: Sequence[Operation], card: Card) -> list[Result]:
+def choose_kernels(operations: Sequence[Operation], card: Card) -> list[TrialResult]:
     """Tries only what has not been tried: first the kernels that keep a row's bits, and the others if those fail."""
-    results, preferred, given_up = Results.load(card), _preferences(), set[Trial]()
+    results, preferred, given_up = TrialResults.load(card), _preferences(), set[Trial]()
 
     def rounds(operation: Operation) -> list[list[Kernel]]:
         name, usual = preferred.get(kind_of(operation)), candidates(operation, card)
         wanted = [kernel for kernel in candidates(operation, card, on_request=True) if kernel.name == name]
         return [wanted, [kernel for kernel in usual if kernel.promises_same_bits(operation)], usual]
 
-    def settled(operation: Operation, upto: int) -> Result | None:
+    def settled(operation: Operation, upto: int) -> TrialResult | None:
         """The best of the first round in which any kernel passed."""
         for kernels in rounds(operation)[:upto]:
             names = [kernel.name for kernel in kernels]
@@ -43,10 +43,10 @@ def choose_kernels(operations: Sequence[Operation], card: Card) -> list[Result]:
     for index in range(3):
         trials = [Trial(one, kernel) for one in operations if not settled(one, index) for kernel in rounds(one)[index]]
         given_up |= try_kernels([trial for trial in trials if trial not in given_up], card, results)
-    return [settled(operation, 3) or Result(XLA) for operation in operations]
+    return [settled(operation, 3) or TrialResult(XLA) for operation in operations]
 
 
-def best_of(passed: Sequence[Result]) -> Result:
+def best_of(passed: Sequence[TrialResult]) -> TrialResult:
     """The same bits come before speed. The first stays, unless another is faster by more than noise."""
     first, *others = [one for one in passed if one.same_bits] or passed
     if jax.process_count() > 1:  # hosts must run the same kernels, and their timings differ
@@ -55,7 +55,7 @@ def best_of(passed: Sequence[Result]) -> Result:
     return fastest if fastest.seconds < WORTH_A_CHANGE * first.seconds else first
 
 
-def try_kernels(trials: Sequence[Trial], card: Card, results: Results) -> set[Trial]:
+def try_kernels(trials: Sequence[Trial], card: Card, results: TrialResults) -> set[Trial]:
     """Adds the trials that `results` lacks, and names each failure. Returns those that could not be made."""
     trials = [trial for trial in trials if trial.kernel not in results.of.get(trial.operation, {})]
     if trials:

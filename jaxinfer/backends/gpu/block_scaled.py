@@ -7,10 +7,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxinfer.backends.gpu.xla import GpuRoute
-from jaxinfer.formats import Format
-from jaxinfer.ops.codes import encode, nearest
-from jaxinfer.ops.quantized import Quantized, join_nibbles
-from jaxinfer.ops.rows import Rows
+from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.quant.arrays import Quantized, encode, join_nibbles, nearest
+from jaxinfer.quant.formats import Format
 
 _SCALE_TYPES = {"e8m0": jnp.float8_e8m0fnu, "e4m3": jnp.float8_e4m3fn}
 _LARGEST_CODE, _LARGEST_SCALE = 6, 448
@@ -18,7 +17,7 @@ _LARGEST_CODE, _LARGEST_SCALE = 6, 448
 
 @dataclass(frozen=True)
 class BlockScaledRoute(GpuRoute):
-    def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
+    def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         kind = weight.format
         values, scales, row_scales = round_activations(rows.inputs(), kind)
         y = lax.scaled_dot(

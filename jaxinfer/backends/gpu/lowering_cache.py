@@ -16,8 +16,8 @@ from typing import Any
 
 import jax
 
-from jaxinfer.atomic import replacing_file
 from jaxinfer.backends.gpu.results import kernel_sources
+from jaxinfer.filesystem import replacing_file
 from jaxinfer.host import cache_folder
 
 logger = logging.getLogger(__name__)

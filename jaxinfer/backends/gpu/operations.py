@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.ops.attention import PagedInputs, Scoring, TreeInputs, elements_of
-from jaxinfer.ops.delta import States, Steps
-from jaxinfer.ops.heads import Turn
-from jaxinfer.ops.quantized import Quantized
-from jaxinfer.ops.rows import Rows
+from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs, elements_of
+from jaxinfer.backends.reference.delta import DeltaStates, DeltaSteps
+from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.quant.arrays import Quantized
 
 
-def _marks(**marks: object) -> str:
-    return "".join(f", {name.replace('_', ' ')}" for name, present in marks.items() if present)
+def _marks(**scores: object) -> str:
+    return "".join(f", {name.replace('_', ' ')}" for name, present in scores.items() if present)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Matmul:
     experts: int = 0
 
     @classmethod
-    def of(cls, rows: Rows, weight: Array | Quantized, dtype: DTypeLike, experts: int = 0) -> "Matmul":
+    def of(cls, rows: MatmulInput, weight: Array | Quantized, dtype: DTypeLike, experts: int = 0) -> "Matmul":
         if isinstance(weight, Quantized):
             stored, dtype = weight.format.layout, jnp.dtype(dtype).name
         else:
@@ -53,7 +53,7 @@ class Attention:
     sinks: bool = False
 
     @classmethod
-    def of(cls, tree: TreeInputs, past: PagedInputs, scoring: Scoring) -> "Attention":
+    def of(cls, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> "Attention":
         pool, (*_, heads, size) = elements_of(past.pool), tree.queries.shape
         dtype = "fp8" if pool.dtype == jnp.uint8 else pool.dtype.name
         return cls(heads, pool.shape[2], size, dtype, bool(scoring.window), scoring.sinks is not None)
@@ -73,9 +73,9 @@ class Rope:
     normed: bool = False
 
     @classmethod
-    def of(cls, qkv: Array, kv_heads: int, turn: Turn, dtype: str) -> "Rope":
-        heads, size, normed = qkv.shape[1] - 2 * kv_heads, qkv.shape[2], turn.query_gain is not None
-        return cls(heads, kv_heads, size, len(turn.frequencies), rounded_keys(dtype), normed)
+    def of(cls, qkv: Array, kv_heads: int, rope_inputs: RopeInputs, dtype: str) -> "Rope":
+        heads, size, normed = qkv.shape[1] - 2 * kv_heads, qkv.shape[2], rope_inputs.query_gain is not None
+        return cls(heads, kv_heads, size, len(rope_inputs.frequencies), rounded_keys(dtype), normed)
 
     def __str__(self) -> str:
         return f"rope {self.heads}/{self.kv_heads} heads of {self.head_size} {self.dtype}" + _marks(norm=self.normed)
@@ -102,7 +102,7 @@ class Delta:
     value_size: int
 
     @classmethod
-    def of(cls, states: States, steps: Steps) -> "Delta":
+    def of(cls, states: DeltaStates, steps: DeltaSteps) -> "Delta":
         return cls(steps.keys.shape[-2], *states.pool.shape[2:])
 
     def __str__(self) -> str:

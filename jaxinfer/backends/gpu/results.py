@@ -13,9 +13,9 @@ import jax
 from filelock import FileLock
 
 import pallas_kernels
-from jaxinfer.atomic import replacing_file
 from jaxinfer.backends.gpu.kernels import Card, Kernel
 from jaxinfer.backends.gpu.operations import Operation, from_json, to_json
+from jaxinfer.filesystem import replacing_file
 from jaxinfer.host import cache_folder
 from pallas_kernels import Tiles
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _FORMAT_VERSION = 2
 
 
-class Result(NamedTuple):
+class TrialResult(NamedTuple):
     kernel: Kernel
     seconds: float = math.inf  # for 16 rows
     same_bits: bool = False  # by design, and seen on the card: for a row alone, in a batch, in a tree and in a chunk
@@ -32,13 +32,13 @@ class Result(NamedTuple):
 
 
 @dataclass
-class Results:
+class TrialResults:
     path: Path
-    of: dict[Operation, dict[Kernel, Result]] = field(default_factory=dict)
+    of: dict[Operation, dict[Kernel, TrialResult]] = field(default_factory=dict)
     graphed: set[str] = field(default_factory=set)
 
     @classmethod
-    def load(cls, card: Card) -> "Results":
+    def load(cls, card: Card) -> "TrialResults":
         device = jax.local_devices()[0]
         key = (
             _FORMAT_VERSION,
@@ -51,12 +51,12 @@ class Results:
         return cls._read(cache_folder() / f"kernels-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json")
 
     @classmethod
-    def _read(cls, path: Path) -> "Results":
+    def _read(cls, path: Path) -> "TrialResults":
         results = cls(path)
         try:
             saved = json.loads(path.read_bytes())
             for operation, (name, tiles), seconds, same_bits, fault in saved["results"]:
-                result = Result(Kernel(name, Tiles(*tiles)), float(seconds), same_bits, fault)
+                result = TrialResult(Kernel(name, Tiles(*tiles)), float(seconds), same_bits, fault)
                 results.of.setdefault(from_json(operation), {})[result.kernel] = result
             results.graphed = set(saved["graphed"])
         except FileNotFoundError:
@@ -66,7 +66,7 @@ class Results:
             return cls(path)
         return results
 
-    def add(self, operation: Operation, result: Result) -> None:
+    def add(self, operation: Operation, result: TrialResult) -> None:
         self.of.setdefault(operation, {})[result.kernel] = result
 
     def save(self) -> None:

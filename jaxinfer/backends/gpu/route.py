@@ -11,15 +11,15 @@ from jax.typing import DTypeLike
 from jaxinfer.backends.gpu import autotune
 from jaxinfer.backends.gpu.kernels import XLA, Card, Kernel, candidates
 from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Operation, Rope, Sampling
-from jaxinfer.backends.gpu.results import Result, Results
+from jaxinfer.backends.gpu.results import TrialResult, TrialResults
 from jaxinfer.backends.gpu.xla import GpuRoute
-from jaxinfer.ops.attention import PagedInputs, Scoring, TreeInputs
-from jaxinfer.ops.delta import DeltaInputs, States, Steps
-from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.heads import Turn
-from jaxinfer.ops.quantized import Quantized
-from jaxinfer.ops.route import Route
-from jaxinfer.ops.rows import Rows
+from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs
+from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
+from jaxinfer.backends.reference.experts import ExpertPicks
+from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.backends.route import Route
+from jaxinfer.quant.arrays import Quantized
 from pallas_kernels import has_triton
 
 _ONE_GRAPH = {
@@ -52,7 +52,7 @@ class PallasRoute(GpuRoute):
         return f"{self.name} {digest(sorted((str(operation), str(kernel)) for operation, kernel, _ in self.chosen))}"
 
     @property
-    def ignores_neighbours(self) -> bool:
+    def is_batch_invariant(self) -> bool:
         return bool(self.chosen) and all(same_bits for *_, same_bits in self.chosen)
 
     @property
@@ -64,11 +64,14 @@ class PallasRoute(GpuRoute):
         if self.unchecked:
             kernels = map(self.kernel_for, needed)
             results = [
-                Result(one, same_bits=one.promises_same_bits(op)) for op, one in zip(needed, kernels, strict=True)
+                TrialResult(one, same_bits=one.promises_same_bits(op)) for op, one in zip(needed, kernels, strict=True)
             ]
             graphed = self.graphed
         else:
-            results, graphed = autotune.choose_kernels(needed, self.card), frozenset(Results.load(self.card).graphed)
+            results, graphed = (
+                autotune.choose_kernels(needed, self.card),
+                frozenset(TrialResults.load(self.card).graphed),
+            )
         chosen = tuple((op, result.kernel, result.same_bits) for op, result in zip(needed, results, strict=True))
         return replace(self, chosen=chosen, graphed=graphed)
 
@@ -92,30 +95,32 @@ class PallasRoute(GpuRoute):
             return pages
         return max(pages, 2**32 // page_bytes + 1) if "triton" in (*self.kernels, *self.unchecked) else pages
 
-    def prepare(self, rows: Rows) -> Array:
+    def prepare(self, rows: MatmulInput) -> Array:
         return rows.inputs() if rows.gain is None else self._on(Norm(rows.x.shape[1])).prepare(rows)
 
-    def linear(self, rows: Rows, weight: Array) -> Array:
+    def linear(self, rows: MatmulInput, weight: Array) -> Array:
         return self._on(Matmul.of(rows, weight, weight.dtype)).linear(rows, weight)
 
-    def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
+    def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         return self._on(Matmul.of(rows, weight, dtype)).quantized_linear(rows, weight, dtype)
 
-    def grouped_linear(self, rows: Rows, picks: Picks, weight: Array | Quantized, dtype: DTypeLike) -> Array:
+    def grouped_linear(
+        self, rows: MatmulInput, picks: ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
+    ) -> Array:
         return self._on(Matmul.of(rows, weight, dtype, picks.total)).grouped_linear(rows, picks, weight, dtype)
 
     def split_heads(
-        self, qkv: Array, kv_heads: int, turn: Turn, live: Array, dtype: str = "float32"
+        self, qkv: Array, kv_heads: int, rope_inputs: RopeInputs, live: Array, dtype: str = "float32"
     ) -> tuple[Array, Array, Array]:
-        return self._on(Rope.of(qkv, kv_heads, turn, dtype)).split_heads(qkv, kv_heads, turn, live, dtype)
+        return self._on(Rope.of(qkv, kv_heads, rope_inputs, dtype)).split_heads(qkv, kv_heads, rope_inputs, live, dtype)
 
-    def attention(self, tree: TreeInputs, past: PagedInputs, scoring: Scoring) -> Array:
+    def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
         return self._on(Attention.of(tree, past, scoring)).attention(tree, past, scoring)
 
-    def delta_rule(self, tree: DeltaInputs, states: States, layer: Array) -> tuple[Array, Steps]:
+    def delta_rule(self, tree: DeltaInputs, states: DeltaStates, layer: Array) -> tuple[Array, DeltaSteps]:
         return self._on(Delta.of(states, tree.earlier)).delta_rule(tree, states, layer)
 
-    def advance_states(self, states: States, steps: Steps, path: Array) -> Array:
+    def advance_states(self, states: DeltaStates, steps: DeltaSteps, path: Array) -> Array:
         return self._on(Delta.of(states, steps)).advance_states(states, steps, path)
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:

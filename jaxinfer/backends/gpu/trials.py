@@ -20,10 +20,10 @@ import jax
 
 from jaxinfer.backends.gpu.kernels import Card, Kernel
 from jaxinfer.backends.gpu.operations import Operation, to_json
-from jaxinfer.backends.gpu.results import Result
+from jaxinfer.backends.gpu.results import TrialResult
 from jaxinfer.host import available_memory
 
-COMMAND = [sys.executable, "-P", "-m", "jaxinfer.evals.kernel_trial"]
+COMMAND = [sys.executable, "-P", "-m", "jaxinfer.bench.kernel_trial"]
 LIMITS_S = {"start": 120, "compile": 600, "run": 60}
 REPLY_MARK = "trial: "
 
@@ -45,7 +45,7 @@ class _FaultError(Exception):
     pass
 
 
-def run_trials(trials: Sequence[Trial], card: Card) -> Iterator[tuple[Trial, Result | NotTriedError]]:
+def run_trials(trials: Sequence[Trial], card: Card) -> Iterator[tuple[Trial, TrialResult | NotTriedError]]:
     at_once = _processes_at_once()
     for first in range(0, len(trials), at_once):
         with contextlib.ExitStack() as stack:
@@ -83,7 +83,7 @@ class _Worker:
         self._stop()
         self._errors.close()
 
-    def attempt(self, *stages: str) -> Result | NotTriedError | None:
+    def attempt(self, *stages: str) -> TrialResult | NotTriedError | None:
         """Returns None if the process got through the stages."""
         for stage in stages:
             try:
@@ -92,10 +92,10 @@ class _Worker:
                 self._stop()
                 if stage == "start" or "RESOURCE_EXHAUSTED: Out of memory" in str(fault):
                     return NotTriedError(str(fault))
-                return Result(self.trial.kernel, fault=str(fault))
+                return TrialResult(self.trial.kernel, fault=str(fault))
         return None
 
-    def run(self) -> Result | NotTriedError:
+    def run(self) -> TrialResult | NotTriedError:
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(b"\n")
@@ -103,7 +103,7 @@ class _Worker:
         self._stop()
         if failure:
             return failure
-        return Result(
+        return TrialResult(
             kernel, self._last["seconds"], self._last["same_bits"] and kernel.promises_same_bits(self.trial[0])
         )
 

@@ -9,11 +9,11 @@ from jax.typing import DTypeLike
 
 from jaxinfer.backends.gpu.operations import rounded_keys
 from jaxinfer.backends.gpu.xla import GpuRoute
-from jaxinfer.ops.attention import PagedInputs, Scoring, TreeInputs, as_floats
-from jaxinfer.ops.experts import Picks
-from jaxinfer.ops.heads import Turn
-from jaxinfer.ops.quantized import Quantized, Scaled
-from jaxinfer.ops.rows import Rows
+from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs, as_floats
+from jaxinfer.backends.reference.experts import ExpertPicks
+from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.quant.arrays import Quantized, QuantizedKV
 from pallas_kernels import Tiles, triton
 
 
@@ -22,18 +22,20 @@ class TritonRoute(GpuRoute):
     interpret: bool
     tiles: Tiles
 
-    def linear(self, rows: Rows, weight: Array) -> Array:
+    def linear(self, rows: MatmulInput, weight: Array) -> Array:
         x = rows.inputs().astype(weight.dtype)
         return rows.finish(triton.float_matmul(x, weight, tiles=self.tiles, interpret=self.interpret))
 
-    def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
+    def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         arrays, kind = (_padded_inputs(rows, weight).astype(dtype), weight.codes, weight.scales), weight.format
         y = triton.quantized_matmul(
             *arrays, weight.zeros, element=kind.element, scale=kind.scale, tiles=self.tiles, interpret=self.interpret
         )
         return rows.finish(y * weight.row_scales)
 
-    def grouped_linear(self, rows: Rows, picks: Picks, weight: Array | Quantized, dtype: DTypeLike) -> Array:
+    def grouped_linear(
+        self, rows: MatmulInput, picks: ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
+    ) -> Array:
         experts = picks.experts.ravel()
         multiply = functools.partial(triton.grouped_matmul, count=picks.total, interpret=self.interpret)
         if not isinstance(weight, Quantized):
@@ -43,16 +45,16 @@ class TritonRoute(GpuRoute):
         return y * weight.row_scales.reshape(picks.total, -1)[experts]
 
     def split_heads(
-        self, qkv: Array, kv_heads: int, turn: Turn, live: Array, dtype: str = "float32"
+        self, qkv: Array, kv_heads: int, rope_inputs: RopeInputs, live: Array, dtype: str = "float32"
     ) -> tuple[Array, Array, Array]:
-        arrays = qkv, *turn.cosines_and_sines(), turn.query_gain, turn.key_gain
+        arrays = qkv, *rope_inputs.cosines_and_sines(), rope_inputs.query_gain, rope_inputs.key_gain
         queries, keys, values = triton.split_heads(
-            *arrays, kv_heads=kv_heads, epsilon=turn.epsilon, dtype=rounded_keys(dtype), interpret=self.interpret
+            *arrays, kv_heads=kv_heads, epsilon=rope_inputs.epsilon, dtype=rounded_keys(dtype), interpret=self.interpret
         )
         return queries.astype(jnp.float32), keys, values
 
-    def attention(self, tree: TreeInputs, past: PagedInputs, scoring: Scoring) -> Array:
-        pool, scales = past.pool if isinstance(past.pool, Scaled) else (past.pool, None)
+    def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
+        pool, scales = past.pool if isinstance(past.pool, QuantizedKV) else (past.pool, None)
         keys, values = (as_floats(x).astype(pool.dtype if scales is None else jnp.bfloat16) for x in tree[1:3])
         queries = tree.queries.astype(pool.dtype) if scales is None else tree.queries  # the result takes their type
         arrays = queries, keys, values, tree.mask, pool, past.layer, past.page_table, past.lengths
@@ -61,5 +63,5 @@ class TritonRoute(GpuRoute):
         ).astype(jnp.float32)
 
 
-def _padded_inputs(rows: Rows, weight: Quantized) -> Array:
+def _padded_inputs(rows: MatmulInput, weight: Quantized) -> Array:
     return jnp.pad(rows.inputs(), [(0, 0), (0, weight.format.padded(weight.shape[1]) - weight.shape[1])])

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxinfer.ops import experts, sampling
-from jaxinfer.ops.codes import decode
-from jaxinfer.ops.quantized import Quantized
-from jaxinfer.ops.route import Route
-from jaxinfer.ops.rows import Rows
+from jaxinfer.backends.reference import experts, sampling
+from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.route import Route
+from jaxinfer.quant.arrays import Quantized, decode
 
 _MOST_FUSED_ROWS = 16  # past this, widening a matrix once for the tensor cores costs less than multiplying without them
 _MOST_TOP = 16  # for more, XLA's top-k sorts the whole row
@@ -26,17 +25,19 @@ class GpuRoute(Route):
     def branches_wait_for_host(self) -> bool:
         return True
 
-    def quantized_linear(self, rows: Rows, weight: Quantized, dtype: DTypeLike) -> Array:
+    def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         if len(rows.x) > _MOST_FUSED_ROWS:
             return super().quantized_linear(rows, weight, dtype)
         return rows.finish(_unpack_and_multiply(rows.inputs().astype(dtype), weight))
 
-    def grouped_linear(self, rows: Rows, picks: experts.Picks, weight: Array | Quantized, dtype: DTypeLike) -> Array:
+    def grouped_linear(
+        self, rows: MatmulInput, picks: experts.ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
+    ) -> Array:
         """With few rows, each pick reads its own expert in place. With more, a loop skips those that nobody picked."""
         x, chosen, outputs = rows.inputs(), picks.experts.ravel(), weight.shape[0] // picks.total
 
         def multiply(expert: Array, x: Array) -> Array:
-            own, inputs = _matrix_of(weight, expert, picks.total), Rows(x, jnp.ones(len(x), bool))
+            own, inputs = _matrix_of(weight, expert, picks.total), MatmulInput(x, jnp.ones(len(x), bool))
             return self.quantized_linear(inputs, own, dtype) if isinstance(own, Quantized) else self.linear(inputs, own)
 
         def one_pick(expert: Array, x: Array) -> Array:
@@ -49,12 +50,12 @@ class GpuRoute(Route):
             return experts.each_expert(x, picks, outputs, multiply)
         return jax.vmap(one_pick)(jnp.maximum(chosen, 0), x.repeat(len(chosen) // len(x), axis=0))
 
-    def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> experts.Picks:
+    def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> experts.ExpertPicks:
         best, chosen = lax.top_k(logits, picks)
         weights = jnp.exp(best - _log_sum_exp(best if normalized else logits)[:, None])
-        return experts.Picks(jnp.where(live[:, None], chosen, -1), weights, logits.shape[-1])
+        return experts.ExpertPicks(jnp.where(live[:, None], chosen, -1), weights, logits.shape[-1])
 
-    def mix_experts(self, outputs: Array, picks: experts.Picks, start: Array) -> Array:
+    def mix_experts(self, outputs: Array, picks: experts.ExpertPicks, start: Array) -> Array:
         """In the order of the picks. The order of a reduction would be XLA's to choose."""
         weighted = outputs.reshape(*picks.experts.shape, -1) * picks.weights[..., None]
         return start + functools.reduce(jnp.add, jnp.where(picks.experts[..., None] >= 0, weighted, 0).swapaxes(0, 1))

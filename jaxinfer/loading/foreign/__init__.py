@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxinfer.errors import ModelError
+from jaxinfer.hub import Source
 from jaxinfer.loading.foreign import awq, compressed, fp8, gptq, mxfp4
-from jaxinfer.loading.foreign.module import Scheme
-from jaxinfer.loading.source import Source
+from jaxinfer.loading.foreign.module import QuantizationScheme
 from jaxinfer.models.families import text_settings
 from jaxinfer.models.settings import Settings
 
-_SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
+_SCHEMES: dict[str, Callable[[Settings], QuantizationScheme]] = {
     "gptq": gptq.read_scheme,
     "awq": awq.read_scheme,
     "compressed-tensors": compressed.read_scheme,
@@ -22,7 +22,7 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
 }
 
 
-def find_scheme(source: Source, raw: Mapping[str, Any]) -> Scheme | None:
+def find_scheme(source: Source, raw: Mapping[str, Any]) -> QuantizationScheme | None:
     settings = Settings(text_settings(raw))
     stated = settings.section("quantization_config") or settings.section("compression_config")
     if not stated and source.has("quantize_config.json"):  # where early GPTQ checkpoints keep it

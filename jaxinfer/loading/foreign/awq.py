@@ -3,12 +3,19 @@
 import numpy as np
 
 from jaxinfer.errors import ModelError
-from jaxinfer.loading.foreign.module import SCALE_TYPES, Module, Scheme, assemble, kernel_format, nibbles_of
+from jaxinfer.loading.foreign.module import (
+    SCALE_TYPES,
+    MatrixTensors,
+    QuantizationScheme,
+    assemble,
+    kernel_format,
+    nibbles_of,
+)
 from jaxinfer.models.settings import Settings
-from jaxinfer.ops.quantized import Quantized, join_nibbles
+from jaxinfer.quant.arrays import Quantized, join_nibbles
 
 
-def read_scheme(settings: Settings) -> Scheme:
+def read_scheme(settings: Settings) -> QuantizationScheme:
     settings.expect("bits", 4)
     settings.expect("zero_point", True)
     if (layout := str(settings.get("version") or settings.get("format", "gemm")).lower()) != "gemm":
@@ -17,14 +24,14 @@ def read_scheme(settings: Settings) -> Scheme:
         raise ModelError("config.json: the AWQ backend 'llm-awq' is not supported; only AutoAWQ's layout is")
     stated_group = None if settings.get("group_size") == -1 else settings.count("group_size", 128)
 
-    def read(module: Module) -> Quantized:
+    def read(module: MatrixTensors) -> Quantized:
         outputs, inputs, group = module.outputs, module.inputs, stated_group or module.inputs
         codes = _by_output(module.read("qweight", ["I32"], (inputs, outputs // 8)))
         zeros = _by_output(module.read("qzeros", ["I32"], (inputs // group, outputs // 8)))
         scales = module.read("scales", SCALE_TYPES, (inputs // group, outputs)).T
         return assemble(module, "int4", join_nibbles(codes), scales, group, zeros)
 
-    return Scheme(kernel_format("int4", stated_group), frozenset({"qweight", "qzeros", "scales"}), read)
+    return QuantizationScheme(kernel_format("int4", stated_group), frozenset({"qweight", "qzeros", "scales"}), read)
 
 
 def _by_output(words: np.ndarray) -> np.ndarray:

@@ -5,11 +5,18 @@ from collections.abc import Collection
 import numpy as np
 
 from jaxinfer.errors import ModelError
-from jaxinfer.formats import MXFP4, NVFP4, Element, Format
 from jaxinfer.loading.foreign.fp8 import block_size
-from jaxinfer.loading.foreign.module import Module, Scheme, assemble, kernel_format, nibbles_of, padded
+from jaxinfer.loading.foreign.module import (
+    MatrixTensors,
+    QuantizationScheme,
+    assemble,
+    kernel_format,
+    nibbles_of,
+    padded,
+)
 from jaxinfer.models.settings import Settings
-from jaxinfer.ops.quantized import Quantized
+from jaxinfer.quant.arrays import Quantized
+from jaxinfer.quant.formats import MXFP4, NVFP4, Element, Format
 
 _PARTS = ("", "_packed", "_shape", "_scale", "_global_scale", "_zero_point", "_g_idx")
 _ELEMENTS: dict[tuple[str, int], Element] = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "e4m3"}
@@ -17,7 +24,7 @@ _ELEMENTS: dict[tuple[str, int], Element] = {("int", 4): "int4", ("int", 8): "in
 Blocks = Collection[tuple[int, int]]  # the rows and inputs that may share a scale
 
 
-def read_scheme(settings: Settings) -> Scheme:
+def read_scheme(settings: Settings) -> QuantizationScheme:
     if settings.get("transform_config"):
         raise ModelError("config.json: a transform_config, which rotates the weights, is not supported")
     Settings(settings.section("sparsity_config")).expect("format", "dense")
@@ -28,12 +35,12 @@ def read_scheme(settings: Settings) -> Scheme:
         raise ModelError("config.json: quantization_config has no config_groups that quantize weights")
     blocks = [block for _, block in kinds if block]
 
-    def read(module: Module) -> Quantized:
+    def read(module: MatrixTensors) -> Quantized:
         if "weight_packed" not in module.tensors:
             return _read_bytes(module, blocks)
         return _read_fp4(module) if module.tensors["weight_packed"].dtype == "U8" else _read_words(module, blocks)
 
-    return Scheme(kinds[0][0], frozenset(f"weight{part}" for part in _PARTS), read)
+    return QuantizationScheme(kinds[0][0], frozenset(f"weight{part}" for part in _PARTS), read)
 
 
 def _read_weights(settings: Settings) -> tuple[Format, tuple[int, int] | None]:
@@ -48,14 +55,14 @@ def _read_weights(settings: Settings) -> tuple[Format, tuple[int, int] | None]:
     return kernel_format(_ELEMENTS[kind, bits], block[1] if block else None), block
 
 
-def _read_bytes(module: Module, blocks: Blocks) -> Quantized:
+def _read_bytes(module: MatrixTensors, blocks: Blocks) -> Quantized:
     codes = module.read("weight", ["I8", "F8_E4M3"], (module.outputs, module.inputs))
     _check_symmetric(module)
     scales, group = module.group_scales("weight_scale", blocks)
     return assemble(module, "int8" if codes.dtype == np.int8 else "e4m3", codes, scales, group, None, _shuffle(module))
 
 
-def _read_words(module: Module, blocks: Blocks) -> Quantized:
+def _read_words(module: MatrixTensors, blocks: Blocks) -> Quantized:
     """Integers with half their range added, in words of consecutive inputs."""
     outputs, inputs = module.outputs, module.inputs
     bits = 8 if module.tensors["weight_packed"].shape == (outputs, -(-inputs // 4)) else 4
@@ -71,7 +78,7 @@ def _read_words(module: Module, blocks: Blocks) -> Quantized:
     return assemble(module, "int4", codes, scales, group, zeros, _shuffle(module))
 
 
-def _read_fp4(module: Module) -> Quantized:
+def _read_fp4(module: MatrixTensors) -> Quantized:
     outputs, inputs = module.outputs, module.inputs
     codes, row_scales = module.read("weight_packed", ["U8"], (outputs, inputs // 2)), np.ones(outputs, np.float32)
     if "weight_global_scale" not in module.tensors:
@@ -80,13 +87,13 @@ def _read_fp4(module: Module) -> Quantized:
     return padded(module, NVFP4, codes, scales, row_scales / module.group_scales("weight_global_scale", [])[0][:, 0])
 
 
-def _shuffle(module: Module) -> np.ndarray | None:
+def _shuffle(module: MatrixTensors) -> np.ndarray | None:
     if "weight_g_idx" not in module.tensors:
         return None
     groups = module.read("weight_g_idx", ["I32", "I64"], (module.inputs,))
     return None if (groups == -1).all() else groups
 
 
-def _check_symmetric(module: Module) -> None:
+def _check_symmetric(module: MatrixTensors) -> None:
     if "weight_zero_point" in module.tensors and module.tensors["weight_zero_point"].read().any():
         raise ModelError(f"{module.name} is asymmetric, and 8-bit weights must be symmetric")

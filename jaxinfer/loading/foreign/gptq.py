@@ -3,12 +3,19 @@
 import numpy as np
 
 from jaxinfer.errors import ModelError
-from jaxinfer.loading.foreign.module import SCALE_TYPES, Module, Scheme, assemble, kernel_format, nibbles_of
+from jaxinfer.loading.foreign.module import (
+    SCALE_TYPES,
+    MatrixTensors,
+    QuantizationScheme,
+    assemble,
+    kernel_format,
+    nibbles_of,
+)
 from jaxinfer.models.settings import Settings
-from jaxinfer.ops.quantized import Quantized
+from jaxinfer.quant.arrays import Quantized
 
 
-def read_scheme(settings: Settings) -> Scheme:
+def read_scheme(settings: Settings) -> QuantizationScheme:
     bits = settings.choice("bits", (4, 8))
     layout = settings.choice("checkpoint_format", ("gptq", "gptq_v2"), settings.get("format", "gptq"))
     settings.expect("is_marlin_format", False)
@@ -18,7 +25,7 @@ def read_scheme(settings: Settings) -> Scheme:
         raise ModelError("config.json: GPTQ settings that differ by module (dynamic) are not supported")
     stated_group = None if settings.get("group_size") == -1 else settings.count("group_size", 128)
 
-    def read(module: Module) -> Quantized:
+    def read(module: MatrixTensors) -> Quantized:
         outputs, inputs, group = module.outputs, module.inputs, stated_group or module.inputs
         groups = -(-inputs // group)
         codes = module.read("qweight", ["I32"], (inputs * bits // 32, outputs)).T
@@ -34,4 +41,4 @@ def read_scheme(settings: Settings) -> Scheme:
         return assemble(module, "int8", codes.view(np.uint32) ^ np.uint32(0x80808080), scales, group, None, shuffle)
 
     kind = kernel_format("int4" if bits == 4 else "int8", stated_group)
-    return Scheme(kind, frozenset({"qweight", "qzeros", "scales", "g_idx"}), read)
+    return QuantizationScheme(kind, frozenset({"qweight", "qzeros", "scales", "g_idx"}), read)

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxinfer.errors import ModelError
-from jaxinfer.formats import LAYOUTS, Element, Format
-from jaxinfer.loading.tensors import Tensor
-from jaxinfer.ops.quantized import Quantized, join_nibbles
+from jaxinfer.loading.safetensors import Tensor
+from jaxinfer.quant.arrays import Quantized, join_nibbles
+from jaxinfer.quant.formats import LAYOUTS, Element, Format
 
 SCALE_TYPES = ("F16", "BF16", "F32", "F8_E8M0")
 
 
 @dataclass(frozen=True)
-class Module:
+class MatrixTensors:
     """The tensors under one name, such as model.layers.0.mlp.up_proj."""
 
     name: str
@@ -48,10 +48,10 @@ class Module:
         raise ModelError(f"{self.name}.{part} has shape {list(scales.shape)}, which fits no block size in config.json")
 
 
-class Scheme(NamedTuple):
+class QuantizationScheme(NamedTuple):
     format: Format  # of most matrices, as far as the config tells
     parts: frozenset[str]  # the tensors of a matrix that `read` takes, or knows to be of no use
-    read: Callable[[Module], Quantized]
+    read: Callable[[MatrixTensors], Quantized]
     only_experts: bool = False  # the other matrices are plain
     exceptions: tuple[str, ...] = ()  # patterns for the modules that config.json says are plain
 
@@ -76,7 +76,7 @@ def nibbles_of(packed: np.ndarray) -> np.ndarray:
 
 
 def assemble(
-    module: Module,
+    module: MatrixTensors,
     element: Element,
     codes: np.ndarray,
     scales: np.ndarray,
@@ -99,7 +99,9 @@ def assemble(
     return replace(padded(module, kind, codes, scales, row_scales), zeros=zeros, order=order)
 
 
-def padded(module: Module, kind: Format, codes: np.ndarray, scales: np.ndarray, row_scales: np.ndarray) -> Quantized:
+def padded(
+    module: MatrixTensors, kind: Format, codes: np.ndarray, scales: np.ndarray, row_scales: np.ndarray
+) -> Quantized:
     """From scales [outputs, groups] that are stored as the format's."""
     inputs = kind.padded(module.inputs)
     codes = np.pad(codes, [(0, 0), (0, inputs * kind.bits // 8 - codes.shape[1])])
@@ -116,7 +118,7 @@ def _split(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (scales / row_scales[:, None]).astype(np.float16), row_scales
 
 
-def _order(module: Module, groups_of_inputs: np.ndarray | None, group: int) -> np.ndarray | None:
+def _order(module: MatrixTensors, groups_of_inputs: np.ndarray | None, group: int) -> np.ndarray | None:
     """The inputs sorted by group, if activation order has shuffled them."""
     in_order = np.arange(module.inputs) // group
     if groups_of_inputs is None or np.array_equal(groups_of_inputs, in_order):

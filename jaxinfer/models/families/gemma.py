@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from jaxinfer.backends.reference.linear import GELU
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import (
     NAMES,
@@ -12,7 +13,6 @@ from jaxinfer.models.families.common import (
 )
 from jaxinfer.models.rope import read_rope
 from jaxinfer.models.settings import Settings
-from jaxinfer.ops.rows import GELU
 
 _DEFAULTS = {  # the larger models' configs leave most of these out
     "vocab_size": 262_208,

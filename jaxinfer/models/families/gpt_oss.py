@@ -1,5 +1,6 @@
 """gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clipped gate."""
 
+from jaxinfer.backends.reference.linear import GatedActivation
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import (
     NAMES,
@@ -11,7 +12,6 @@ from jaxinfer.models.families.common import (
 )
 from jaxinfer.models.rope import rope_settings
 from jaxinfer.models.settings import Settings
-from jaxinfer.ops.rows import Gate
 
 _DEFAULTS = {
     "head_dim": 64,
@@ -39,7 +39,9 @@ def read_config(settings: Settings) -> Config:
         with_window(config, settings, lambda layer: layer % 2 == 0),
         mlp_size=0,
         experts=read_experts(settings, biased=True, interleaved=True),
-        gate=Gate(settings.number("swiglu_alpha", 1.702), limit=settings.number("swiglu_limit", 7), offset=1.0),
+        gate=GatedActivation(
+            settings.number("swiglu_alpha", 1.702), limit=settings.number("swiglu_limit", 7), offset=1.0
+        ),
     )
 
 

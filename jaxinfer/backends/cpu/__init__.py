@@ -1,0 +1,1 @@
+"""The `native` routes: C++ kernels, compiled on first use and called through `jax.ffi`."""

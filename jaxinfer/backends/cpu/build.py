@@ -1,0 +1,114 @@
+"""Compiles the C++ kernels on first use, against the installed jaxlib, and keeps the result."""
+
+import functools
+import hashlib
+import logging
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+from jaxlib.version import __version__ as jaxlib_version
+
+from jaxinfer.errors import ModelError
+from jaxinfer.filesystem import replacing_file
+from jaxinfer.host import cache_folder
+from jaxinfer.quant.formats import LAYOUTS
+
+logger = logging.getLogger(__name__)
+
+
+SOURCES = Path(__file__).with_name("kernels")
+COMMON_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-ffp-contract=off", "-shared", "-fPIC", "-fvisibility=hidden")
+
+
+class BuildError(ModelError):
+    """The kernels cannot be compiled on this machine."""
+
+
+class Feature(NamedTuple):
+    macro: str  # that the compiler defines for a CPU that has it
+    flag: str  # that turns it on
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    features: tuple[Feature, ...] = ()
+    flags: tuple[str, ...] = ()
+
+
+def _x86(*names: str) -> tuple[Feature, ...]:
+    return tuple(Feature(f"__{name.upper()}__", f"-m{name}") for name in names)
+
+
+_AVX2 = _x86("avx2", "fma", "f16c")
+_AVX512 = _AVX2 + _x86("avx512f", "avx512bw", "avx512dq", "avx512vl")
+_VNNI, _VNNI_FLAGS = _AVX512 + _x86("avx512vnni"), ("-DJAXINFER_AVX512", "-DJAXINFER_AVX512_VNNI")
+
+# Fastest first.
+INSTRUCTION_SETS = (
+    InstructionSet("avx512-bf16", _VNNI + _x86("avx512bf16"), (*_VNNI_FLAGS, "-DJAXINFER_AVX512_BF16")),
+    InstructionSet("avx512-vnni", _VNNI, _VNNI_FLAGS),
+    InstructionSet("avx512", _AVX512, ("-DJAXINFER_AVX512",)),
+    InstructionSet("avx2", _AVX2, ("-DJAXINFER_AVX2",)),
+    InstructionSet("neon", (Feature("__ARM_FEATURE_DOTPROD", "-march=armv8.2-a+dotprod"),), ("-DJAXINFER_NEON",)),
+    InstructionSet("portable"),
+)
+
+
+def supported_instruction_sets() -> list[InstructionSet]:
+    """Those that both this CPU and its compiler have, fastest first."""
+    defined = _native_macros().split()
+    return [isa for isa in INSTRUCTION_SETS if all(feature.macro in defined for feature in isa.features)]
+
+
+def build_library(isa: InstructionSet) -> Path:
+    """Returns the shared library for `isa`, compiling it unless an earlier process has."""
+    layouts = " ".join(f"LAYOUT({one.element}, {one.group}, {one.scale})" for one in LAYOUTS.values())
+    flags = [*COMMON_FLAGS, f"-DJAXINFER_LAYOUTS={layouts}", *isa.flags, *(feature.flag for feature in isa.features)]
+    sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
+    # The macros name both the compiler's version and the CPU.
+    key = hashlib.sha256(repr((sources, flags, jaxlib_version, _native_macros())).encode()).hexdigest()
+    library = cache_folder() / "kernels" / f"{isa.name}-{key[:16]}.so"
+    if library.exists():
+        return library
+
+    logger.info("Compiling the %s CPU kernels; later runs reuse them", isa.name)
+    try:
+        with replacing_file(library) as fresh:  # so that processes that start together never load half a file
+            _run_compiler(*flags, "-isystem", jax.ffi.include_dir(), str(SOURCES / "bindings.cc"), "-o", str(fresh))
+    except OSError as error:
+        raise BuildError(f"cannot write to {library.parent} ({error.strerror}); set XDG_CACHE_HOME") from error
+    return library
+
+
+def kernel_names() -> list[str]:
+    return re.findall(r"^EXPORT\((\w+),", (SOURCES / "bindings.cc").read_text(), re.MULTILINE)
+
+
+@functools.cache
+def _native_macros() -> str:
+    list_macros = ("-dM", "-E", "-x", "c++", os.devnull)
+    try:
+        macros = _run_compiler("-march=native", *list_macros)
+    except BuildError:  # some Arm compilers lack that flag
+        macros = _run_compiler(*list_macros)
+    return "\n".join(sorted(macros.splitlines()))
+
+
+def _run_compiler(*arguments: str) -> str:
+    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
+    compiler = next((command for command in map(shlex.split, names) if shutil.which(command[0])), None)
+    if compiler is None:
+        raise BuildError(f"no C++ compiler was found (tried {', '.join(names)}); install g++ or clang++, or set CXX")
+    result = subprocess.run([*compiler, *arguments], capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode != 0:
+        lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
+        raise BuildError(f"{compiler[0]} failed: {next((line for line in lines if 'error' in line), lines[0])}")
+    return result.stdout

@@ -1,0 +1,208 @@
+"""The CPU route: C++ kernels behind `jax.ffi`. A row's bits never depend on the rows beside it."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
+
+from jaxinfer.backends.cpu.build import BuildError, InstructionSet, build_library, kernel_names
+from jaxinfer.backends.reference.attention import UNLIMITED, AttentionOptions, PagedInputs, TreeInputs
+from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
+from jaxinfer.backends.reference.experts import ExpertPicks
+from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
+from jaxinfer.backends.route import Route
+from jaxinfer.memory import host_buffer
+from jaxinfer.quant.arrays import Quantized, QuantizedKV
+
+_TILE = 16  # outputs of a quantized weight that are stored together
+_FREE_ROWS = {"avx512": 8, "avx2": 5, "neon": 4}
+
+
+@functools.cache
+def load_kernels(isa: InstructionSet) -> None:
+    """Makes them all known to XLA, which a program from the disk relies on."""
+    path = build_library(isa)
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(f"cannot load the kernels ({error}); delete {path}, or set XDG_CACHE_HOME or CXX") from error
+    for kernel in kernel_names():
+        handler = jax.ffi.pycapsule(getattr(library, f"jaxinfer_{kernel}"))
+        jax.ffi.register_ffi_target(_target(isa, kernel), handler, platform="cpu")
+
+
+def _target(isa: InstructionSet, kernel: str) -> str:
+    return f"jaxinfer.{isa.name}.{kernel}"
+
+
+def _floats(*shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _optional(array: Any, dtype: DTypeLike = jnp.float32) -> Array:
+    """An empty array stands for none. As a NumPy constant inside `shard_map`, it would crash JAX 0.11.2's compiler."""
+    return jnp.zeros(0, dtype) if array is None else array
+
+
+def _inputs(rows: MatmulInput) -> tuple[Array, ...]:
+    return rows.x, _optional(rows.gain), _optional(rows.gate and np.array(rows.gate, np.float32))
+
+
+def _in_tiles(array: np.ndarray) -> np.ndarray:
+    """[outputs, ...] -> [tiles, ..., 16], padded with zeros."""
+    if padding := -len(array) % _TILE:
+        array = np.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1))
+    return np.moveaxis(array.reshape(-1, _TILE, *array.shape[1:]), 1, -1)
+
+
+@dataclass(frozen=True)
+class NativeRoute(Route):
+    isa: InstructionSet
+
+    @property
+    def name(self) -> str:
+        return f"native-{self.isa.name}"
+
+    @property
+    def free_rows(self) -> int:
+        return _FREE_ROWS.get(self.isa.name.partition("-")[0], 1)
+
+    @property
+    def skips_dead_rows(self) -> bool:
+        return True
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        return True
+
+    @property
+    def prefill_chunks(self) -> tuple[int, ...]:
+        return (32, 128)
+
+    def _kernel(self, name: str, results: Any, **options: Any) -> Callable[..., Any]:
+        load_kernels(self.isa)
+        return jax.ffi.ffi_call(_target(self.isa, name), results, vmap_method="sequential", **options)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return self._kernel("zeros", ShapeDtypeStruct(shape, dtype))()
+
+    def prepare(self, rows: MatmulInput) -> Array:
+        kernel = self._kernel("prepare", _floats(len(rows.x), rows.x.shape[1] // (2 if rows.gate else 1)))
+        return kernel(*_inputs(rows), rows.live, epsilon=np.float32(rows.epsilon))
+
+    def _matmul(self, rows: MatmulInput, wanted: Array, weight: Array | Quantized, experts: int = 1) -> Array:
+        """`wanted` is the live rows, or the expert of each."""
+        result = _floats(len(wanted), weight.shape[0] // experts)
+        arguments = *_inputs(rows), wanted, _optional(rows.residual)
+        attributes = {"epsilon": np.float32(rows.epsilon), "experts": np.int64(experts)}
+        if not isinstance(weight, Quantized):
+            return self._kernel("linear", result)(*arguments, weight, **attributes)
+        arrays = weight.codes, weight.scales, _optional(weight.zeros, jnp.uint8), weight.row_scales
+        return self._kernel("quantized_linear", result)(*arguments, *arrays, layout=weight.format.layout, **attributes)
+
+    def linear(self, rows: MatmulInput, weight: Array) -> Array:
+        return self._matmul(rows, rows.live, weight)
+
+    def take_rows(self, table: Array, rows: Array) -> Array:
+        """XLA would widen all of a bfloat16 table first."""
+        taken = ShapeDtypeStruct((len(rows), table.shape[1]), table.dtype)
+        return self._kernel("take_rows", taken)(table, rows.astype(jnp.int32))
+
+    def pack(self, weight: Quantized) -> Quantized:
+        """Into tiles; see cpu/tile.h. Codes become [tiles, words, 16, bytes], and the rest [tiles, ..., 16]."""
+        words = _in_tiles(weight.codes.view(np.uint16 if weight.format.element == "e4m3" else np.uint32))
+        offset = words.dtype.type(0x80808080 if weight.format.element == "int8" else 0)
+        codes = np.bitwise_xor(words, offset, out=host_buffer(words.shape, words.dtype))[..., None].view(np.uint8)
+        scales, zeros = jax.tree.map(lambda array: _in_tiles(array.T), (weight.scales, weight.zeros))
+        return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=_in_tiles(weight.row_scales))
+
+    def unpack(self, weight: Quantized) -> Quantized:
+        def in_rows(tiles: np.ndarray) -> np.ndarray:
+            return np.moveaxis(tiles, -1, 1).reshape(-1, *tiles.shape[1:-1])[: weight.shape[0]]
+
+        words = np.ascontiguousarray(in_rows(weight.codes.view(f"uint{8 * weight.codes.shape[-1]}")[..., 0]))
+        codes = words.view(np.uint8) ^ np.uint8(128 if weight.format.element == "int8" else 0)
+        scales, zeros = jax.tree.map(lambda array: in_rows(array).T, (weight.scales, weight.zeros))
+        return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=in_rows(weight.row_scales))
+
+    def select_rows(self, weight: Quantized, rows: Array) -> Quantized:
+        tile, column = jnp.divmod(rows, _TILE)
+        codes = weight.codes[tile, :, column].reshape(len(rows), -1) ^ (128 if weight.format.element == "int8" else 0)
+        scales, zeros = jax.tree.map(lambda array: array[tile, :, column].T, (weight.scales, weight.zeros))
+        row_scales, shape = weight.row_scales[tile, column], (len(rows), weight.shape[1])
+        return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales, shape=shape)
+
+    def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
+        return self._matmul(rows, rows.live, weight)
+
+    def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> ExpertPicks:
+        results = ShapeDtypeStruct((len(logits), picks), jnp.int32), _floats(len(logits), picks)
+        experts, weights = self._kernel("pick_experts", results)(logits, live, normalized=normalized)
+        return ExpertPicks(experts, weights, logits.shape[1])
+
+    def grouped_linear(
+        self, rows: MatmulInput, picks: ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
+    ) -> Array:
+        return self._matmul(rows, picks.experts.ravel(), weight, picks.total)
+
+    def mix_experts(self, outputs: Array, picks: ExpertPicks, start: Array) -> Array:
+        return self._kernel("mix_experts", _floats(*start.shape))(outputs, picks.experts, picks.weights, start)
+
+    def split_heads(
+        self, qkv: Array, kv_heads: int, rope_inputs: RopeInputs, live: Array, dtype: str = "float32"
+    ) -> tuple[Array, Array, Array]:
+        rows, heads, size = qkv.shape
+        stored = ShapeDtypeStruct((rows, kv_heads, size), dtype if dtype == "uint16" else jnp.float32)
+        results = _floats(rows, heads - 2 * kv_heads, size), stored, stored
+        arguments = (
+            qkv,
+            live,
+            rope_inputs.positions,
+            rope_inputs.frequencies,
+            _optional(rope_inputs.query_gain),
+            _optional(rope_inputs.key_gain),
+        )
+        kernel = self._kernel("split_heads", results)
+        return kernel(*arguments, magnitude=np.float32(rope_inputs.magnitude), epsilon=np.float32(rope_inputs.epsilon))
+
+    def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
+        pairs = (x if isinstance(x, QuantizedKV) else (x, _optional(None)) for x in (tree.keys, tree.values, past.pool))
+        arguments = tree.queries, tree.mask, *chain(*pairs), *past[1:], _optional(scoring.sinks)
+        kernel = self._kernel("attention", _floats(*tree.queries.shape))
+        return kernel(*arguments, scale=np.float32(scoring.scale), window=np.int64(scoring.window or UNLIMITED))
+
+    def write_pages(self, pool: Array, entries: Array, slots: Array) -> Array:
+        written = ShapeDtypeStruct(pool.shape, pool.dtype)
+        return self._kernel("write_pages", written, input_output_aliases={0: 0})(pool, entries, slots)
+
+    def convolve(self, inputs: Array, taps: Array, weights: Array, live: Array) -> Array:
+        return self._kernel("convolve", _floats(*live.shape, inputs.shape[-1]))(inputs, taps, live, weights)
+
+    def delta_rule(self, tree: DeltaInputs, states: DeltaStates, layer: Array) -> tuple[Array, DeltaSteps]:
+        keys, updates, decays = (_floats(*tree.qkv.shape[:2], *part.shape[2:]) for part in tree.earlier)
+        kernel = self._kernel("delta_rule", (updates, keys, updates, decays))
+        outputs, *steps = kernel(*jax.tree.leaves(tree), *states, layer)
+        return outputs, DeltaSteps(*steps)
+
+    def advance_states(self, states: DeltaStates, steps: DeltaSteps, path: Array) -> Array:
+        kernel = self._kernel("advance_states", _floats(*states.pool.shape), input_output_aliases={0: 0})
+        return kernel(*states, *(part.reshape(-1, *part.shape[2:]) for part in steps), path)
+
+    def sample(
+        self, logits: Array, rule: SamplingRule, positions: Array, live: Array, plan: RunPlan | None = None
+    ) -> Array:
+        return self._kernel("sample", ShapeDtypeStruct(live.shape, jnp.int32))(logits, live, positions, *rule)
+
+    def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
+        results = _floats(len(logits)), ShapeDtypeStruct((len(logits), count), jnp.int32)
+        return self._kernel("summarize", results)(logits, live)

@@ -1,0 +1,127 @@
+"""The reference for attention over pages and a tree, and for writing to pages."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxinfer.quant.arrays import QuantizedKV
+
+Stored = Array | QuantizedKV  # keys or values, as a cache holds them
+
+HEAD_ALIGNMENT = 32  # the kernels want head sizes padded to a multiple of this
+UNLIMITED = 2**30  # a window that hides nothing
+_KEYS_PER_BLOCK = 256
+_MASKED = -1e30  # finite, so that a query that sees nothing yields zeros and not NaN
+
+
+class TreeInputs(NamedTuple):
+    """The new tokens. A node sees itself and its ancestors, which come before it; a dead node sees nothing."""
+
+    queries: Array  # float32 [batch, nodes, heads, head_size]
+    keys: Stored  # [batch, tree, kv_heads, head_size], in the pool's dtype; it may hold nodes of earlier passes
+    values: Stored
+    mask: Array  # bool [batch, nodes, tree]
+
+
+class PagedInputs(NamedTuple):
+    """The earlier tokens, which every node sees. Slots past a row's length may hold anything."""
+
+    pool: Stored  # [layers, 2, kv_heads, pages, page_size, head_size]: keys, then values
+    layer: Array  # int32 []
+    page_table: Array  # int32 [batch, pages of a row]
+    lengths: Array  # int32 [batch]
+
+
+class AttentionOptions(NamedTuple):
+    scale: float
+    window: int | None = None  # the most keys that a query sees, its own included. Positions then wrap around the table
+    sinks: Array | None = None  # [heads]: one more score in each softmax, which has no value
+
+
+class _Softmax(NamedTuple):
+    """A softmax-weighted sum in progress, for [batch, kv_heads, group, nodes] queries."""
+
+    peak: Array
+    total: Array
+    weighted: Array
+
+
+def element_type(pool_dtype: DTypeLike) -> DTypeLike:
+    """A pool of uint16 holds the bits of bfloat16; see `Route.pool_dtype`."""
+    return jnp.bfloat16 if jnp.dtype(pool_dtype) == jnp.uint16 else pool_dtype
+
+
+def elements_of(stored: Stored) -> Array:
+    return stored.codes if isinstance(stored, QuantizedKV) else stored
+
+
+def as_floats(stored: Stored) -> Array:
+    return stored.dequantize() if isinstance(stored, QuantizedKV) else stored.view(element_type(stored.dtype))
+
+
+def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
+    batch, nodes, heads, head_size = tree.queries.shape
+    kv_heads, _, page_size = elements_of(past.pool).shape[2:5]
+    queries = tree.queries.reshape(batch, nodes, kv_heads, heads // kv_heads, head_size).transpose(0, 2, 3, 1, 4)
+    table_width = past.page_table.shape[1]
+    block_pages = min(table_width, -(-_KEYS_PER_BLOCK // page_size))
+    block_size = block_pages * page_size
+    window = scoring.window or UNLIMITED
+    oldest = jnp.maximum(past.lengths + 1 - window, 0)[:, None]  # the first position that a root sees
+    firsts = past.lengths[:, None] + tree.mask.sum(axis=-1, dtype=jnp.int32) - window  # and that each node does
+    in_window = jax.lax.cumsum(tree.mask.astype(jnp.int32), axis=2, reverse=True) <= window if scoring.window else True
+
+    def absorb(state: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
+        visible = visible[:, None, None]
+        scores = jnp.einsum("bhgnd,bkhd->bhgnk", queries, keys.astype(jnp.float32), precision="highest")
+        scores = jnp.where(visible, scores * scoring.scale, _MASKED)
+        peak = jnp.maximum(state.peak, scores.max(axis=-1, keepdims=True))
+        weights, fade = jnp.where(visible, jnp.exp(scores - peak), 0), jnp.exp(state.peak - peak)
+        weighted = jnp.einsum("bhgnk,bkhd->bhgnd", weights, values.astype(jnp.float32), precision="highest")
+        return _Softmax(
+            peak, state.total * fade + weights.sum(axis=-1, keepdims=True), state.weighted * fade + weighted
+        )
+
+    def absorb_block(block: Array | int, state: _Softmax) -> _Softmax:
+        positions = oldest + block * block_size + jnp.arange(block_size, dtype=jnp.int32)
+        present = positions < past.lengths[:, None]
+        pages = jnp.take_along_axis(past.page_table, positions // page_size % table_width, axis=1)
+        rows = _pool_rows(elements_of(past.pool), past.layer, pages * page_size + positions % page_size)
+        stored = as_floats(jax.tree.map(lambda pool: pool.reshape(-1, pool.shape[-1])[rows], past.pool))
+        keys, values = jnp.where(present[..., None, None], stored, 0)
+        return absorb(state, keys, values, present[:, None] & (positions[:, None] >= firsts[..., None]))
+
+    column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+    state = _Softmax(column + _MASKED, column, jnp.zeros_like(queries))
+    if scoring.sinks is not None:
+        state = state._replace(peak=column + scoring.sinks.reshape(kv_heads, -1, 1, 1), total=column + 1)
+    if block_pages == table_width:  # without a loop, it can be differentiated
+        state = absorb_block(0, state)
+    else:
+        state = jax.lax.fori_loop(0, -(-jnp.minimum(past.lengths.max(), window) // block_size), absorb_block, state)
+    # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
+    keys, values = as_floats(tree.keys), as_floats(tree.values)
+    sound = jnp.isfinite(values)
+    state = absorb(state, jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0), tree.mask & in_window)
+    output = state.weighted / jnp.where(state.total == 0, 1, state.total)
+    return output.transpose(0, 3, 1, 2, 4).reshape(tree.queries.shape)
+
+
+def write_pages(pool: Array, entries: Array, slots: Array) -> Array:
+    """Stores [layers, 2, tokens, kv_heads, head_size] at page * page_size + offset. A negative slot skips its token."""
+    flat = pool.reshape(-1, pool.shape[-1])
+    rows = jax.vmap(lambda layer: _pool_rows(pool, layer, slots))(jnp.arange(len(pool), dtype=jnp.int32))
+    rows = jnp.where(slots[:, None] >= 0, rows, len(flat))
+    return flat.at[rows].set(entries.view(pool.dtype), mode="drop").reshape(pool.shape)
+
+
+def _pool_rows(pool: Array, layer: Array, slots: Array) -> Array:
+    """[...] -> [2, ..., kv_heads] rows of the flattened pool. XLA transposes a pool indexed on an inner axis."""
+    _, _, kv_heads, pages, page_size, _ = pool.shape
+    sides = jnp.arange(2, dtype=jnp.int32).reshape(2, *[1] * slots.ndim, 1)
+    return ((layer * 2 + sides) * kv_heads + jnp.arange(kv_heads, dtype=jnp.int32)) * pages * page_size + slots[
+        ..., None
+    ]

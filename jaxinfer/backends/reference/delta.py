@@ -1,0 +1,117 @@
+"""Gated DeltaNet (Yang et al., arXiv 2412.06464), for a whole chunk or tree at once.
+
+A head's state S is a matrix that maps keys to values. Each token fades it, corrects it, and reads it:
+
+    S = exp(decay) * S;   update = strength * (value - key @ S);   S += outer(key, update);   output = query @ S
+
+So a node's S is the faded first state plus its ancestors' faded corrections. Written out so, the updates are one
+triangular system, and no state is formed for any node.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+_einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+class DeltaSteps(NamedTuple):
+    """What nodes do to a state."""
+
+    keys: Array  # [batch, nodes, key_heads, key_size]
+    updates: Array  # [batch, nodes, heads, value_size]
+    decays: Array  # [batch, nodes, heads]
+
+
+class DeltaInputs(NamedTuple):
+    qkv: Array  # [batch, nodes, queries + keys + values]
+    rates: Array  # [batch, nodes, 2 * heads]: of writing, and then of decay
+    log_speeds: Array  # [heads], of decay
+    rate_bias: Array  # [heads], of decay
+    mask: Array  # bool [batch, nodes, room + nodes]
+    earlier: DeltaSteps  # [batch, room, ...], of earlier passes
+
+
+class DeltaStates(NamedTuple):
+    pool: Array  # float32 [slots, layers, heads, key_size, value_size]
+    slots: Array  # int32 [batch]
+    lengths: Array  # int32 [batch]; a row of length 0 starts from zeros, whatever its slot holds
+
+
+def convolve(inputs: Array, taps: Array, weights: Array) -> Array:
+    """[batch, any, channels], its indices [batch, nodes, taps], and [taps, channels] -> [batch, nodes, channels]."""
+    return jax.nn.silu((inputs[jnp.arange(len(inputs))[:, None, None], taps] * weights).sum(axis=2))
+
+
+def delta_rule(tree: DeltaInputs, states: DeltaStates, layer: Array) -> tuple[Array, DeltaSteps]:
+    """Returns the outputs, [batch, nodes, heads, value_size], and the nodes' steps."""
+    (batch, room, key_heads, key_size), (_, layers, heads, *_) = tree.earlier.keys.shape, states.pool.shape
+    start = _or_zeros(states.pool.reshape(-1, *states.pool.shape[2:])[states.slots * layers + layer], states.lengths)
+
+    # A weight of zero does not hide NaN, so it is taken out, and given back to the nodes that see it.
+    sound = jnp.isfinite(tree.qkv.sum(axis=-1) + tree.rates.sum(axis=-1))
+    seen_sound = jnp.concatenate([jnp.isfinite(tree.earlier.updates.sum(axis=(2, 3))), sound], axis=1)
+    broken = jnp.any(tree.mask & ~seen_sound[:, None], axis=-1)[..., None, None]
+    qkv, rates, earlier = jax.tree.map(_finite, (tree.qkv, tree.rates, tree.earlier))
+
+    queries, keys, values = jnp.split(qkv, [key_heads * key_size, 2 * key_heads * key_size], axis=-1)
+    queries, keys = (_unit_length(x.reshape(batch, -1, key_heads, key_size)) for x in (queries, keys))
+    strengths = jax.nn.sigmoid(rates[..., :heads]).swapaxes(1, 2)[..., None]  # [batch, heads, nodes, 1]
+    decays = -jnp.exp(tree.log_speeds) * jax.nn.softplus(rates[..., heads:] + tree.rate_bias)
+    start_fades, fades = _fades(jnp.concatenate([earlier.decays, decays], axis=1), tree.mask)
+    seen_keys = jnp.concatenate([earlier.keys, keys], axis=1)
+
+    def read(probes: Array) -> tuple[Array, Array]:
+        """What each finds before this pass's updates, and how much it finds of each of those."""
+        shares = fades * jnp.repeat(_einsum("bnhk,bmhk->bhnm", probes, seen_keys), heads // key_heads, axis=1)
+        found = start_fades * _einsum("bnhk,bhkv->bhnv", jnp.repeat(probes, heads // key_heads, axis=2), start)
+        return found + _einsum("bhnm,bmhv->bhnv", shares[..., :room], earlier.updates), shares[..., room:]
+
+    found, shares = read(keys)
+    updates = strengths * (values.reshape(batch, qkv.shape[1], heads, -1).swapaxes(1, 2) - found)
+    if qkv.shape[1] > 1:
+        system = jnp.tril(strengths * shares, -1)
+        updates = jax.lax.linalg.triangular_solve(system, updates, left_side=True, lower=True, unit_diagonal=True)
+    found, shares = read(queries * key_size**-0.5)
+    outputs = found + _einsum("bhnm,bhmv->bhnv", shares, updates)
+    outputs, updates = (jnp.where(broken, jnp.nan, x.swapaxes(1, 2)) for x in (outputs, updates))
+    return outputs, DeltaSteps(keys, updates, decays)
+
+
+def advance_states(states: DeltaStates, steps: DeltaSteps, path: Array) -> Array:
+    """Takes the steps on `path`, bool [batch, nodes]. They are [batch, layers, nodes, ...]. Returns the pool."""
+
+    def of_layer(start: Array, steps: DeltaSteps) -> Array:
+        start_fades, fades = _fades(steps.decays, path[:, None])
+        keys, updates = (jnp.where(path[..., None, None], x, 0) for x in (steps.keys, steps.updates))
+        keys = jnp.repeat(keys, updates.shape[2] // keys.shape[2], axis=2) * fades.transpose(0, 3, 1, 2)
+        return start_fades * _or_zeros(start, states.lengths) + _einsum("bnhk,bnhv->bhkv", keys, updates)
+
+    advanced = jax.vmap(of_layer, in_axes=1, out_axes=1)(states.pool[states.slots], steps)
+    return states.pool.at[jnp.where(path.any(axis=1), states.slots, len(states.pool))].set(advanced, mode="drop")
+
+
+def _fades(decays: Array, mask: Array) -> tuple[Array, Array]:
+    """What is left at each node of the first state, [batch, heads, nodes, 1], and of each update, [..., seen].
+
+    Each span is summed by itself: a difference of two long sums would lose the digits that matter.
+    """
+    on_path = jnp.where(mask[:, None], decays.swapaxes(1, 2)[:, :, None], 0)
+    from_here = jax.lax.cumsum(on_path, axis=3, reverse=True)
+    after = jnp.pad(from_here[..., 1:], [(0, 0)] * 3 + [(0, 1)])
+    return jnp.exp(from_here[..., :1]), jnp.where(mask[:, None], jnp.exp(after), 0)
+
+
+def _or_zeros(start: Array, lengths: Array) -> Array:
+    return jnp.where(lengths[:, None, None, None] > 0, start, 0)
+
+
+def _unit_length(x: Array) -> Array:
+    return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
+
+
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)

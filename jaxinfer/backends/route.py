@@ -1,0 +1,186 @@
+"""Every operation that the engine runs, as plain XLA. The other routes override what they do faster."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxinfer.backends.reference import attention, delta, experts, rope, sampling
+from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.quant.arrays import Quantized
+
+
+@dataclass(frozen=True)
+class Route:
+    """The reference route.
+
+    Activations are float32 between operations. `live` marks the rows whose results matter: a route
+    may skip the others, and then returns anything for them.
+    """
+
+    @property
+    def name(self) -> str:
+        return "xla"
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """The names of the kernels in use, for a route that chooses among several."""
+        return ()
+
+    @property
+    def description(self) -> str:
+        return self.name + f" ({', '.join(self.kernels)})" * bool(self.kernels)
+
+    @property
+    def arithmetic(self) -> str:
+        """A name that is the same for routes that round alike."""
+        return self.name
+
+    @property
+    def free_rows(self) -> int:
+        """About how many rows a matmul takes before its arithmetic outlasts reading its weights."""
+        return 32
+
+    @property
+    def skips_dead_rows(self) -> bool:
+        return False
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether a row gets the same bits in any batch, tree or chunk."""
+        return False
+
+    @property
+    def branches_wait_for_host(self) -> bool:
+        """Whether the device stands idle at each branch or loop that depends on data; see `RunPlan`."""
+        return False
+
+    @property
+    def gates_outputs(self) -> bool:
+        """Whether an MLP's gate is best fused into the matmul before it, and not the one after."""
+        return False
+
+    @property
+    def prefill_chunks(self) -> tuple[int, ...]:
+        """The sizes that a piece of a prompt is padded to, in rising order."""
+        return (32, 128, 512)
+
+    def for_program(self, trace: Callable[["Route"], object]) -> "Route":
+        """This route, with kernels chosen for the operations that `trace` asks of the route that it is given."""
+        return self
+
+    def loop_options(self, loop: object) -> tuple[tuple[str, Any], ...]:
+        """For the compiler of the decoding loop that `loop` stands for."""
+        return ()
+
+    def pool_dtype(self, dtype: str) -> str:
+        """How the cache is stored. On a CPU, XLA widens a whole bfloat16 array to reach any part of it."""
+        return "uint16" if dtype == "bfloat16" else dtype
+
+    def addressable_pages(self, pages: int, page_bytes: int) -> int:
+        """The fewest pages from `pages` up that an 8-bit pool can have."""
+        return pages
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """For a pool, most of which may never be used."""
+        return jnp.zeros(shape, dtype)
+
+    def prepare(self, rows: MatmulInput) -> Array:
+        """The norm or the gate, where no matmul follows."""
+        return rows.inputs()
+
+    def linear(self, rows: MatmulInput, weight: Array) -> Array:
+        """[rows, inputs] x [outputs, inputs] -> [rows, outputs]."""
+        precision = "highest" if weight.dtype == jnp.float32 else None
+        x = rows.inputs().astype(weight.dtype)
+        y = jnp.einsum("ri,oi->ro", x, weight, precision=precision, preferred_element_type=jnp.float32)
+        return rows.finish(y)
+
+    def take_rows(self, table: Array, rows: Array) -> Array:
+        return table[rows]
+
+    def pack(self, weight: Quantized) -> Quantized:
+        """Lays out a weight on the host as this route reads it."""
+        return weight
+
+    def unpack(self, weight: Quantized) -> Quantized:
+        """Undoes `pack`."""
+        return weight
+
+    def select_rows(self, weight: Quantized, rows: Array) -> Quantized:
+        """Some rows of a packed weight, unpacked."""
+        return weight.select_rows(rows)
+
+    def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
+        """`linear` with a packed weight. `dtype` is the model's, which the inputs may be rounded to."""
+        return self.linear(rows, weight.dequantize().astype(dtype))
+
+    def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> experts.ExpertPicks:
+        return experts.pick(logits, picks, normalized, live)
+
+    def grouped_linear(
+        self, rows: MatmulInput, picks: experts.ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
+    ) -> Array:
+        """Multiplies by the picked experts' matrices, which `weight` holds one after another. Others are not read.
+
+        There is an input for each row, or one for each of its picks. Returns [rows * picks, outputs].
+        """
+        outputs = weight.shape[0] // picks.total
+
+        def multiply(expert: Array, x: Array) -> Array:
+            own, inputs = expert * outputs + jnp.arange(outputs), MatmulInput(x, picks.experts[:, 0] >= 0)
+            if isinstance(weight, Quantized):
+                return self.quantized_linear(inputs, self.select_rows(weight, own), dtype)
+            return self.linear(inputs, self.take_rows(weight, own))
+
+        return experts.each_expert(rows.inputs(), picks, outputs, multiply)
+
+    def mix_experts(self, outputs: Array, picks: experts.ExpertPicks, start: Array) -> Array:
+        """Adds the weighted sums of [rows * picks, width] to `start`, [rows, width]."""
+        return start + experts.mix(outputs, picks)
+
+    def split_heads(
+        self, qkv: Array, kv_heads: int, rope_inputs: rope.RopeInputs, live: Array, dtype: str = "float32"
+    ) -> tuple[Array, Array, Array]:
+        """[rows, heads + 2 * kv_heads, head_size] -> queries, keys and values.
+
+        A route may already round the last two for a pool of `dtype`.
+        """
+        return rope.split_heads(qkv, kv_heads, rope_inputs)
+
+    def attention(
+        self, tree: attention.TreeInputs, past: attention.PagedInputs, scoring: attention.AttentionOptions
+    ) -> Array:
+        return attention.paged_tree_attention(tree, past, scoring)
+
+    def write_pages(self, pool: Array, entries: Array, slots: Array) -> Array:
+        return attention.write_pages(pool, entries, slots)
+
+    def convolve(self, inputs: Array, taps: Array, weights: Array, live: Array) -> Array:
+        return delta.convolve(inputs, taps, weights)
+
+    def delta_rule(
+        self, tree: delta.DeltaInputs, states: delta.DeltaStates, layer: Array
+    ) -> tuple[Array, delta.DeltaSteps]:
+        return delta.delta_rule(tree, states, layer)
+
+    def advance_states(self, states: delta.DeltaStates, steps: delta.DeltaSteps, path: Array) -> Array:
+        return delta.advance_states(states, steps, path)
+
+    def sample(
+        self,
+        logits: Array,
+        rule: sampling.SamplingRule,
+        positions: Array,
+        live: Array,
+        plan: sampling.RunPlan | None = None,
+    ) -> Array:
+        return sampling.sample(logits, rule, positions, plan)
+
+    def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
+        """For [rows, vocab]: the log-sum-exp, and the `count` likeliest tokens, best first."""
+        return jax.nn.logsumexp(logits, axis=-1), jax.lax.top_k(logits, count)[1]

@@ -1,0 +1,1 @@
+"""Speed benchmarks, and the trials that check and time GPU kernels."""

@@ -1,0 +1,198 @@
+"""For each operation, cases that compute one token in different company: alone, in a batch or tree, and in a chunk."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Operation, Rope, Sampling
+from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs
+from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
+from jaxinfer.backends.reference.experts import ExpertPicks
+from jaxinfer.backends.reference.linear import SILU, MatmulInput
+from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
+from jaxinfer.backends.route import Route
+from jaxinfer.backends.weights import matmul
+from jaxinfer.bench.kernel_inputs import random_weight
+from jaxinfer.kv_cache.paged import CODE_TYPES, PAGE_SIZE, pages_for
+from jaxinfer.quant.arrays import QuantizedKV
+from jaxinfer.quant.formats import LAYOUTS
+
+TREE = 16
+_PATH = np.array([0, 2, 3, 7, 15])  # the nodes that lead to the token
+_MOST_WEIGHTS = 2**27
+_DISTINCT_ROWS = 1021
+
+
+class Case(NamedTuple):
+    run: Callable[..., Array]  # (route, *arguments) -> [tokens, ...], with the token that the cases share last
+    arguments: tuple[Any, ...]
+
+
+@functools.singledispatch
+def cases_for(operation: Operation, chunk: int) -> list[Case]:
+    """For 1, 16 and `chunk` tokens."""
+    raise NotImplementedError(operation)
+
+
+def _normal(*shape: int) -> Any:
+    """The inputs stay in NumPy, and off the card, until they are used."""
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def _by_rows(run: Callable[..., Array], per_row: tuple[Any, ...], *shared: Any) -> list[Case]:
+    return [Case(run, (*(array[-count:] for array in per_row), *shared)) for count in (1, TREE, len(per_row[0]))]
+
+
+def _all_live(x: Array) -> Array:
+    return jnp.ones(len(x), bool)
+
+
+@cases_for.register
+def _matmul(operation: Matmul, chunk: int) -> list[Case]:
+    """A very large matrix loses outputs, and experts are two at most: neither changes the kernel."""
+    inputs, experts = operation.inputs, min(operation.experts, 2)
+    outputs = min(operation.outputs, max(_MOST_WEIGHTS // inputs // 1024, 16) * 1024 + operation.outputs % 1024)
+    repeated = np.arange(outputs * (experts or 1)) % _DISTINCT_ROWS
+    weight: Any
+    if operation.stored in LAYOUTS:
+        weight = random_weight(LAYOUTS[operation.stored], _DISTINCT_ROWS, inputs)
+        weight = replace(weight, row_scales=weight.row_scales / np.float32(np.std(weight.dequantize())))
+        weight = Route().select_rows(weight, repeated)  # type: ignore[arg-type]
+    else:
+        weight = _normal(_DISTINCT_ROWS, inputs).astype(jnp.dtype(operation.stored))[repeated]
+
+    def run(route: Route, x: Array, residual: Array, chosen: Array, gain: Array, weight: Any) -> Array:
+        rows = MatmulInput(x, _all_live(x), gain if operation.normed else None, 1e-5)
+        if experts:
+            return matmul(route, rows, weight, operation.dtype, ExpertPicks(chosen, chosen, experts))
+        rows = rows._replace(output_gate=SILU) if operation.gated else rows
+        return matmul(route, rows if operation.normed else rows._replace(residual=residual), weight, operation.dtype)
+
+    residual = _normal(chunk, outputs // (1 + operation.gated)) if not operation.normed else np.zeros(chunk, np.float32)
+    chosen = np.arange(chunk, dtype=np.int32)[:, None] % 3 % (experts or 1)
+    scale = np.float32(inputs**-0.5)
+    return _by_rows(run, (_normal(chunk, inputs) * scale, residual, chosen), _normal(inputs) * scale, weight)
+
+
+@cases_for.register
+def _rope(operation: Rope, chunk: int) -> list[Case]:
+    def run(route: Route, qkv: Array, positions: Array, gains: Array) -> Array:
+        rope_inputs = RopeInputs(
+            positions, jnp.linspace(0, 1, operation.half), 1.1, *(gains if operation.normed else ())
+        )
+        parts = route.split_heads(qkv, operation.kv_heads, rope_inputs, _all_live(qkv), operation.dtype)
+        return jnp.concatenate([part.astype(jnp.float32) for part in parts], axis=1)
+
+    qkv = _normal(chunk, operation.heads + 2 * operation.kv_heads, operation.head_size)
+    return _by_rows(run, (qkv, np.arange(chunk, dtype=np.int32)), _normal(2, operation.head_size))
+
+
+@cases_for.register
+def _norm(operation: Norm, chunk: int) -> list[Case]:
+    def run(route: Route, x: Array, gain: Array) -> Array:
+        return route.prepare(MatmulInput(x, _all_live(x), gain, 1e-5))
+
+    return _by_rows(run, (_normal(chunk, operation.width),), _normal(operation.width))
+
+
+@cases_for.register
+def _sampling(operation: Sampling, chunk: int) -> list[Case]:
+    def run(route: Route, logits: Array, positions: Array) -> Array:
+        one = jnp.ones(1, jnp.float32)
+        rule = SamplingRule(one, jnp.full(1, 50), one * 0.9, one * 0, jnp.zeros((1, 2), jnp.uint32))
+        tokens = route.sample(logits[None], rule, positions[None], _all_live(logits)[None], RunPlan.everything())[0]
+        log_total, _ = route.summarize(logits, 1, _all_live(logits))
+        return jnp.stack([log_total, jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]], axis=1)
+
+    rows = min(chunk, 64)
+    return _by_rows(run, (3 * _normal(rows, operation.vocab_size), np.arange(rows, dtype=np.int32)))
+
+
+def _tree_over(length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens and the mask of a tree whose last node ends a path through the sequence's last tokens."""
+    tokens, mask = np.arange(TREE), np.eye(TREE, dtype=bool)
+    tokens[_PATH] = np.arange(length - len(_PATH), length)
+    for node in range(1, TREE):
+        parent = _PATH[node > _PATH][-1] if node in _PATH else node // 2
+        mask[node] |= mask[parent]
+    return tokens, mask
+
+
+def _passes(length: int, chunk: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    """The cached length, the new tokens and the mask of three passes that end with the last token."""
+    chains = [(length - count, np.arange(length - count, length), np.tri(count, dtype=bool)) for count in (1, chunk)]
+    return [chains[0], (length - len(_PATH), *_tree_over(length)), chains[1]]
+
+
+@cases_for.register
+def _attention(operation: Attention, chunk: int) -> list[Case]:
+    """The pages are shuffled, and hold NaN wherever the kernel must not look."""
+    length, window = 4 * chunk + 3, 2 * chunk + 5 if operation.windowed else None
+    queries = _normal(length, operation.heads, operation.head_size)
+    sides = _normal(2, length + 1, operation.kv_heads, operation.head_size)[:, 1:]
+    table = np.random.default_rng(0).permutation(pages_for(length) + 2).astype(np.int32)
+    sinks: Any = np.linspace(-2, 4, operation.heads, dtype=np.float32) if operation.sinks else None
+
+    def stored(x: np.ndarray) -> Any:
+        if operation.dtype in CODE_TYPES:
+            return QuantizedKV.of(jnp.asarray(x), CODE_TYPES[operation.dtype])
+        return x.astype(jnp.dtype(operation.dtype))
+
+    def run(route: Route, tree: TreeInputs, past: PagedInputs) -> Array:
+        return route.attention(tree, past, AttentionOptions(operation.head_size**-0.5, window, sinks))[-1]
+
+    def case(cached: int, tokens: np.ndarray, mask: np.ndarray) -> Case:
+        pool = np.full((2, 2, operation.kv_heads, len(table), PAGE_SIZE, operation.head_size), np.nan, np.float32)
+        positions = np.arange(max(cached + 1 - window, 0) if window else 0, cached)
+        pool[1][:, :, table[positions // PAGE_SIZE], positions % PAGE_SIZE] = sides[:, positions].swapaxes(1, 2)
+        batch = 2 if len(tokens) == TREE else 1  # the tree has a neighbour with nothing cached
+
+        def rows(x: np.ndarray) -> Any:
+            return np.stack([x] * batch)
+
+        keys, values = (stored(rows(side[tokens])) for side in sides)
+        tree, lengths = TreeInputs(rows(queries[tokens]), keys, values, rows(mask)), jnp.array([0, cached][-batch:])
+        return Case(run, (tree, PagedInputs(stored(pool), jnp.int32(1), rows(table), lengths)))
+
+    return [case(*one) for one in _passes(length, chunk)]
+
+
+@cases_for.register
+def _delta(operation: Delta, chunk: int) -> list[Case]:
+    """The tokens before a pass are first computed as a chunk, and committed."""
+    key_heads, heads, key_size, value_size = (
+        operation.key_heads,
+        operation.heads,
+        operation.key_size,
+        operation.value_size,
+    )
+    length = chunk + 3
+    qkv, rates = _normal(length, 2 * key_heads * key_size + heads * value_size), _normal(length, 2 * heads)
+    earlier = DeltaSteps(
+        *(jnp.zeros((1, 0, *shape), jnp.float32) for shape in [(key_heads, key_size), (heads, value_size), (heads,)])
+    )
+
+    def inputs(tokens: np.ndarray, mask: Any) -> DeltaInputs:
+        speeds = jnp.linspace(-4, 0, heads)
+        return DeltaInputs(qkv[None, tokens], rates[None, tokens], speeds, _normal(heads), mask[None], earlier)
+
+    def run(route: Route, before: DeltaInputs, new: DeltaInputs, states: DeltaStates) -> Array:
+        steps = jax.tree.map(lambda part: part[:, None], route.delta_rule(before, states, jnp.int32(0))[1])
+        pool = route.advance_states(states, steps, before.mask.any(axis=-1))
+        return route.delta_rule(new, DeltaStates(pool, states.slots, states.lengths + 1), jnp.int32(0))[0][0]
+
+    def case(cached: int, tokens: np.ndarray, mask: np.ndarray) -> Case:
+        before = inputs(np.arange(length), np.tri(length, dtype=bool) & (np.arange(length) < cached)[:, None])
+        pool: Any = np.full((2, 1, heads, key_size, value_size), np.nan, np.float32)
+        return Case(
+            run, (before, inputs(tokens, mask), DeltaStates(pool, jnp.ones(1, jnp.int32), jnp.zeros(1, jnp.int32)))
+        )
+
+    return [case(*one) for one in _passes(length, chunk)]

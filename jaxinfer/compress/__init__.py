@@ -1,0 +1,1 @@
+"""Methods that produce quantized weights from calibration text: GPTQ, AWQ and SmoothQuant."""

@@ -1,0 +1,139 @@
+"""Calibrated quantization, a layer at a time.
+
+The calibration text goes through the model once. Each matrix is quantized at the moment when its inputs
+are known, and then used, so later ones see the errors of those before. One layer is in memory unquantized.
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinfer.backends.reference.experts import ExpertPicks
+from jaxinfer.backends.reference.linear import GatedActivation, MatmulInput
+from jaxinfer.backends.route import Route
+from jaxinfer.backends.weights import matmul, place, take_rows
+from jaxinfer.compress.gptq import round_with_feedback
+from jaxinfer.compress.scaling import awq_factors, energies, smoothing_factors
+from jaxinfer.kv_cache.cache import Cache
+from jaxinfer.models.config import Attention, Block, Config
+from jaxinfer.models.decoder import run_layer
+from jaxinfer.models.layers import LayerPass
+from jaxinfer.models.model import cache_layout
+from jaxinfer.models.weights import Layer, specs
+from jaxinfer.quant.arrays import Quantized, stack
+from jaxinfer.quant.formats import Format
+from jaxinfer.quant.rounding import round_to_nearest
+from jaxinfer.sharding import Placement
+
+_BALANCING = {"awq": awq_factors, "awq+gptq": awq_factors, "smoothquant": smoothing_factors}
+
+# What scales each matrix's inputs, and so can take its balancing factors: a norm, or a matrix's last rows.
+_FEEDERS = {"qkv": "attention_norm", "attention_out": "qkv", "gate_up": "mlp_norm", "down": "gate_up"}
+_FEWEST_EXPERT_TOKENS = 16  # an expert that saw fewer is rounded to nearest
+
+
+@dataclass
+class Calibration:
+    config: Config
+    route: Route
+    dtype: str
+    kind: Format
+    method: str
+    hidden: Array  # [windows, width, hidden]: the inputs of the next layer
+
+    @staticmethod
+    def embed(config: Config, embedding: Quantized, windows: np.ndarray) -> Array:
+        rows = take_rows(Route(), jax.tree.map(jnp.asarray, embedding), jnp.asarray(windows.ravel()))
+        return rows.reshape(*windows.shape, -1) * config.embedding_scale
+
+    def quantize_layer(self, block: Block, plain: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes and returns the fields of a `Layer`, on the host."""
+        (windows, width, _), fields = self.hidden.shape, dict(plain)
+        alone = replace(self.config, blocks=(block,))
+        exact = {spec.field for spec in specs(alone) if spec.exact}
+
+        def project(name: str, rows: MatmulInput, picks: ExpertPicks | None = None) -> Array:
+            if name in exact:
+                return self.route.linear(rows, jnp.asarray(plain[name]))
+            inputs = _inputs(rows.x, rows.gain, rows.epsilon, rows.gate)
+            evidence = _without_giants(inputs)
+            if picks:
+                fields[name] = self._round_experts(plain[name], evidence, picks)
+                return matmul(self.route, rows, place(fields[name], self.route), self.dtype, picks)
+            weight = jnp.asarray(plain[name])
+            # The norm before a shared expert feeds the others too.
+            if self.method in _BALANCING and name in _FEEDERS and not (name == "gate_up" and block.experts):
+                ties = _ties(block, name, weight.shape[1])
+                factors = _BALANCING[self.method](weight, self.kind, evidence, ties)
+                weight, inputs, evidence = weight * factors, inputs / factors, evidence / factors
+                firsts = np.unique(ties, return_index=True)[1]
+                for feeder in fields.keys() & {_FEEDERS[name], f"{_FEEDERS[name]}_bias"}:
+                    fields[feeder] = _divided(fields[feeder], np.asarray(factors)[firsts])
+            fields[name] = self._round(weight, evidence)
+            by_window = inputs.reshape(windows, width, -1)
+            return rows.finish(_multiply(self.route, by_window, place(fields[name], self.route), self.dtype))
+
+        cache = Cache.empty(cache_layout(alone, self.route.pool_dtype(self.dtype)), self.route, windows, 0)
+        x, mask = self.hidden.reshape(windows * width, -1), jnp.tile(jnp.tri(width, dtype=bool), (windows, 1, 1))
+        layer = Layer(**{name: jnp.asarray(one) if one.ndim == 1 else one for name, one in plain.items()})
+        run = LayerPass(self.config.norm_epsilon, self.route, Placement(), mask, cache, layer, project, jnp.int32(0))
+        self.hidden = run_layer(run, block, x)[0].reshape(self.hidden.shape)
+        return fields
+
+    def _round(self, weight: Array, evidence: Array) -> Quantized:
+        if self.method.endswith("gptq"):
+            return jax.device_get(round_with_feedback(weight, self.kind, evidence))
+        return jax.device_get(round_to_nearest(weight, self.kind, energies(evidence)))
+
+    def _round_experts(self, matrices: np.ndarray, evidence: Array, picks: ExpertPicks) -> Quantized:
+        """Each by the tokens that picked it. They are repeated up to a power of two, so that few shapes compile."""
+        experts, rounded = np.asarray(picks.experts).ravel(), []
+        for expert, weight in enumerate(map(jnp.asarray, np.split(matrices, picks.total))):
+            own = np.flatnonzero(experts == expert) // (len(experts) // len(evidence))
+            if len(own) < _FEWEST_EXPERT_TOKENS:
+                rounded.append(jax.device_get(round_to_nearest(weight, self.kind)))
+            else:
+                rounded.append(self._round(weight, evidence[np.resize(own, 1 << (len(own) - 1).bit_length())]))
+        return stack(rounded)
+
+
+def _ties(block: Block, name: str, inputs: int) -> np.ndarray:
+    """Which of its feeder's values scales each input. The heads of a group share their values."""
+    if name != "attention_out" or not isinstance(shape := block.mixer, Attention):
+        return np.arange(inputs)
+    head, dimension = np.divmod(np.arange(inputs), shape.head_size)
+    return head // (shape.heads // shape.kv_heads) * shape.head_size + dimension
+
+
+def _divided(feeder: Any, factors: np.ndarray) -> Any:
+    divisors = np.pad(factors, (feeder.shape[0] - len(factors), 0), constant_values=1)
+    return (
+        replace(feeder, row_scales=feeder.row_scales / divisors) if isinstance(feeder, Quantized) else feeder / divisors
+    )
+
+
+@functools.partial(jax.jit, static_argnames=["epsilon", "gate"])
+def _inputs(x: Array, gain: Array | None, epsilon: float, gate: GatedActivation | None) -> Array:
+    return MatmulInput(x, jnp.ones(len(x), bool), gain, epsilon, gate).inputs()
+
+
+@jax.jit
+def _without_giants(inputs: Array) -> Array:
+    """A text's first token can be a thousand times the size of the rest, and would be all that is fitted."""
+    sizes = jnp.linalg.norm(inputs, axis=1, keepdims=True)
+    return inputs * jnp.minimum(1, 3 * jnp.median(sizes) / (sizes + 1e-20))
+
+
+@functools.partial(jax.jit, static_argnames=["route", "dtype"])
+def _multiply(route: Route, windows: Array, weight: Quantized, dtype: str) -> Array:
+    """A window at a time, the size that the kernels are made for."""
+    live = jnp.ones(windows.shape[1], bool)
+    return jax.lax.map(lambda x: matmul(route, MatmulInput(x, live), weight, dtype), windows).reshape(
+        -1, weight.shape[0]
+    )

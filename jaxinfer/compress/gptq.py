@@ -1,0 +1,79 @@
+"""GPTQ (Frantar et al., arXiv 2210.17323): each input's weights make up for the rounding of those before.
+
+This is its form with one Cholesky factor and no inverse (Chee et al., arXiv 2307.13304). Inputs are taken
+largest first, and the grid is fixed beforehand, so the result needs no reordering at run time.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.quant.arrays import Quantized
+from jaxinfer.quant.formats import Format
+from jaxinfer.quant.rounding import codes_of, fit_grid, nearest_level, store
+
+_BLOCK = 128  # inputs that share one large product with the errors so far
+_BANDS = 8
+
+_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+def round_with_feedback(weight: Array, kind: Format, inputs: Array) -> Quantized:
+    """For inputs [tokens, inputs]."""
+    # The fewer tokens there are for each input, the more of the correlations seen are chance. The damping
+    # is a share of each input's own energy: the usual share of the mean would be set by a few outliers.
+    damping = 0.2 + 2 * inputs.shape[1] / len(inputs)
+    return _round(weight, kind, _second_moments(inputs), damping)
+
+
+@jax.jit
+def _second_moments(inputs: Array) -> Array:
+    """[inputs, inputs]. It computes the lower half, a band at a time."""
+    columns, size = jax.lax.optimization_barrier(inputs.T), inputs.shape[1]
+    step = -(-size // _BANDS)
+    bands = [_matmul(columns[start : start + step], columns[: start + step].T) for start in range(0, size, step)]
+    lower = jnp.tril(jnp.concatenate([jnp.pad(band, [(0, 0), (0, size - band.shape[1])]) for band in bands]))
+    return (lower + jnp.tril(lower, -1).T) / len(inputs)
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def _round(weight: Array, kind: Format, moments: Array, damping: float) -> Quantized:
+    (outputs, inputs), padding = weight.shape, kind.padded(weight.shape[1]) - weight.shape[1]
+    order, feedback, importance = _factor(jnp.pad(moments, (0, padding)), damping)
+    grid = fit_grid(weight, kind, importance[:inputs])
+    columns = jnp.pad(weight.astype(jnp.float32), [(0, 0), (0, padding)]).T[order]
+    steps, zeros, block = grid.steps.T, grid.zeros.T, math.gcd(len(order), _BLOCK)
+
+    def round_block(errors: Array, first: Array) -> tuple[Array, Array]:
+        """Errors and levels are [inputs, outputs], in the order of rounding."""
+        original, shares, groups = (
+            jax.lax.dynamic_slice_in_dim(array, first, block) for array in (columns, feedback, order // kind.group)
+        )
+        wanted = original + _matmul(shares, errors)
+        near_shares = jax.lax.dynamic_slice_in_dim(shares, first, block, axis=1)
+
+        def round_input(near_errors: Array, i: Array) -> tuple[Array, Array]:
+            step = steps[groups[i]]
+            level = nearest_level((wanted[i] + _matmul(near_shares[i], near_errors)) / step, zeros[groups[i]], kind)
+            return near_errors.at[i].set(original[i] - level * step), level
+
+        near_errors, levels = jax.lax.scan(round_input, jnp.zeros_like(original), jnp.arange(block))
+        return jax.lax.dynamic_update_slice_in_dim(errors, near_errors, first, axis=0), levels
+
+    _, levels = jax.lax.scan(round_block, jnp.zeros_like(columns), jnp.arange(0, len(order), block))
+    return store(codes_of(levels.reshape(-1, outputs)[jnp.argsort(order)].T, grid, kind), grid, kind, inputs)
+
+
+def _factor(moments: Array, damping: float) -> tuple[Array, Array, Array]:
+    """The order of rounding; how much of error j input i takes on, in that order; and what each input's error costs."""
+    energies = jnp.diag(moments)
+    sizes = jnp.sqrt(jnp.maximum(energies, 1e-4 * jnp.median(energies) + 1e-20))  # an input may never have fired
+    rising = jnp.argsort(energies)
+    correlations = (moments / sizes / sizes[:, None])[rising][:, rising]
+    lower = jnp.linalg.cholesky(correlations + damping * jnp.eye(len(sizes)), symmetrize_input=False)
+    lower *= sizes[rising, None]
+    pivots = jnp.diag(lower)
+    return rising[::-1], jnp.tril(lower / pivots, -1)[::-1, ::-1].T, jnp.square(pivots)[jnp.argsort(rising)]

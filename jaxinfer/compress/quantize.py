@@ -1,0 +1,214 @@
+"""From a model to a quantized checkpoint."""
+
+import functools
+import hashlib
+import itertools
+import logging
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.backends.route import Route
+from jaxinfer.backends.select import choose_route
+from jaxinfer.compress.calibration import Calibration
+from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS
+from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.evals.texts import WINDOW, cut_windows, read_tokens, write_tokens
+from jaxinfer.host import available_memory, format_bytes
+from jaxinfer.hub import open_source
+from jaxinfer.llm import LLM
+from jaxinfer.loading.checkpoint import HostWeight, weight_name, write_checkpoint
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
+from jaxinfer.loading.destination import new_checkpoint
+from jaxinfer.loading.model import Progress, join
+from jaxinfer.loading.provenance import remember_source, source_record
+from jaxinfer.memory import free_memory
+from jaxinfer.models.config import Config
+from jaxinfer.models.weights import WeightSpec, count_weights, specs
+from jaxinfer.quant.formats import FORMATS, QUANTS, Format
+from jaxinfer.text.tokenizer import require_tokenizer
+from jaxinfer.train.options import Training
+from jaxinfer.version import __version__
+
+logger = logging.getLogger(__name__)
+
+
+_FEWEST_TOKENS = 128
+_CALIBRATION_SEED = 0
+
+
+def quantize(
+    model: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    quant: str = "int4",
+    method: str = "auto",
+    data: str | PathLike[str] | None = None,
+    calibration_tokens: int = DEFAULT_CALIBRATION_TOKENS,
+    training: Training | None = None,
+    overwrite: bool = False,
+    route: str = "auto",
+    progress: Callable[[str, int, int], None] | None = None,
+) -> dict[str, Any]:
+    """Writes a checkpoint that `load` and `LLM` take on any device. Returns its record of how it was made.
+
+    Args:
+        model: a Hugging Face repository or a folder, unquantized.
+        out: the folder to write. If anything goes wrong, it stays as it was.
+        quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4".
+        method: "rtn" rounds to nearest. "gptq", "awq", "awq+gptq" and "smoothquant" calibrate on text,
+            and "qat" trains on it. "auto" is "awq+gptq" at four bits or with `data`, and else "rtn".
+        data: that text, plain or as JSON Lines. To calibrate without it, the model writes its own.
+        calibration_tokens: how much of it to calibrate on.
+        training: for "qat", as in `distill_drafter`. The same call goes on with one that was interrupted.
+        overwrite: lets it replace a checkpoint at `out`. Nothing else is ever replaced.
+        route: which kernels run the calibration.
+        progress: called with the name of a stage, the work done in it, and its total.
+    """
+    method = choose_method(method, quant, has_data=data is not None)
+    _check_arguments(method, data, calibration_tokens, training)
+    source = open_source(model)
+    info, kind, kernels = CheckpointInfo.read(source), FORMATS[quant], choose_route(route)
+    if info.stored_format:
+        raise ModelError(f"{source.name} is already {info.stored_format.name}; start from the original model")
+    dtype = info.choose_dtype(None)
+
+    def record(weights: Mapping[str, HostWeight], config: Config, **how: Any) -> dict[str, Any]:
+        size = sum(array.nbytes for array in jax.tree.leaves(weights))
+        what = {**source_record(source), "dtype": dtype, "quant": kind.name, "method": method}
+        sizes = {"weight_bytes": size, "bits_per_weight": round(8 * size / count_weights(config), 3)}
+        return what | how | sizes | {"jaxinfer": __version__, "jax": jax.__version__}
+
+    def stage(name: str) -> Progress:
+        return functools.partial(progress or (lambda *_: None), name)
+
+    if method == "qat":
+        from jaxinfer.train.qat import qat_plan  # optax and flax take a second
+        from jaxinfer.train.run import run_training
+
+        assert data is not None
+        with run_training(qat_plan(info, kind, route), data, out, training, overwrite, progress) as trained:
+            weights = trained.objective.export(trained.params)
+            made = record(weights, trained.objective.config, calibration=None, training=trained.record)
+            write_checkpoint(trained.folder, source, weights, made)
+            remember_source(trained.folder, source)
+        return made
+
+    _check_room(info, kind, dtype, method, calibration_tokens)
+    with new_checkpoint(Path(out).expanduser(), overwrite=overwrite, source=source) as folder:
+        windows = None
+        if method != "rtn":
+            windows = _choose_windows(info, quant, route, data, calibration_tokens, stage("Writing text"))
+        weights, config = _quantize_weights(info, kind, method, windows, kernels, dtype, stage("Quantizing"))
+        made = record(weights, config, calibration=None if windows is None else _describe(windows, data, kernels))
+        write_checkpoint(folder, source, weights, made)
+        remember_source(folder, source)
+    return made
+
+
+def choose_method(method: str, quant: str, *, has_data: bool) -> str:
+    """Rounding to nearest is close enough for `eval gate` at eight bits, and not at four."""
+    for name, value, choices in (("quant", quant, QUANTS), ("method", method, METHODS)):
+        if value not in choices:
+            raise ModelError(f"unknown {name} {value!r}; choose {', '.join(choices)}")
+    if method != "auto":
+        return method
+    return "awq+gptq" if has_data or FORMATS[quant].bits == 4 else "rtn"
+
+
+def _check_arguments(method: str, data: object, calibration_tokens: int, training: object) -> None:
+    if method == "rtn" and data is not None:
+        raise RequestError("method rtn uses no data; choose --method gptq, awq or smoothquant, or leave out --data")
+    if method == "qat" and data is None:
+        raise RequestError("method qat trains on a file of text, conversations or prompts; give one with --data")
+    if method != "qat" and training is not None:
+        raise RequestError(f"method {method} does not train; choose --method qat, or leave out the training's options")
+    if type(calibration_tokens) is not int or calibration_tokens < _FEWEST_TOKENS:
+        raise RequestError(f"calibration_tokens must be at least {_FEWEST_TOKENS}, not {calibration_tokens!r}")
+
+
+def _check_room(info: CheckpointInfo, kind: Format, dtype: str, method: str, tokens: int) -> None:
+    """The result gathers on the host. The device holds a few copies of one matrix's inputs, and of their products."""
+    result, experts = info.weight_bytes(kind, dtype), info.config.experts
+    widest = max(spec.inputs or 0 for spec in specs(info.config))
+    of_experts = experts.picks * max(experts.size, info.config.hidden_size) if experts else 0
+    working = (
+        0
+        if method == "rtn"
+        else 4 * (6 * tokens * max(widest, of_experts) + 5 * widest * widest * method.endswith("gptq"))
+    )
+    on_host = result + working * (jax.default_backend() == "cpu")
+    for place, needed, free in (("host", on_host, available_memory()), ("device", working, free_memory())):
+        if needed > free:
+            raise ModelError(
+                f"quantizing {info.source.name} by {method} needs about {format_bytes(needed)} on the {place}, "
+                f"and {format_bytes(free)} are free"
+                + "; lower --calibration-tokens, or choose --method rtn"
+                * bool(working)
+            )
+
+
+def _choose_windows(
+    info: CheckpointInfo, quant: str, route: str, data: str | PathLike[str] | None, count: int, progress: Progress
+) -> np.ndarray:
+    """[windows, width], spread evenly over the text."""
+    tokenizer = require_tokenizer(info.source)
+    if data is None:
+        writer = LLM(info.source.name, quant=quant, draft="none", route=route, max_batch=16, cache_tokens=8192)
+        tokens = write_tokens(writer, count, _CALIBRATION_SEED, progress)
+    else:
+        tokens = read_tokens(Path(data).expanduser(), tokenizer, count, spread=True)
+    if len(tokens) < _FEWEST_TOKENS:
+        raise RequestError(f"{data} has {len(tokens)} tokens, and calibration needs at least {_FEWEST_TOKENS}")
+    width = min(WINDOW, info.config.context_length, count, len(tokens))
+    windows = cut_windows(tokens, tokenizer, width)
+    if len(windows) < count // width:
+        logger.warning("%s gives only %d of the %d tokens that were asked for", data, windows.size, count)
+        return windows
+    return windows[np.linspace(0, len(windows) - 1, count // width).round().astype(int)]
+
+
+def _describe(windows: np.ndarray, data: str | PathLike[str] | None, route: Route) -> dict[str, Any]:
+    return {
+        "text": "written by the model" if data is None else Path(data).name,
+        "tokens": windows.size,
+        "sha256_of_tokens": hashlib.sha256(windows.tobytes()).hexdigest(),
+        "route": route.description,
+    }
+
+
+def _quantize_weights(
+    info: CheckpointInfo,
+    kind: Format,
+    method: str,
+    windows: np.ndarray | None,
+    route: Route,
+    dtype: str,
+    progress: Progress,
+) -> tuple[dict[str, HostWeight], Config]:
+    """Also returns the config, as the stored weights have it."""
+    stored = info.open_weights()
+    config, weights = stored.config, {}
+
+    def keep(spec: WeightSpec, weight: Any) -> None:
+        if not np.isfinite(getattr(weight, "row_scales", weight)).all():
+            raise ModelError(f"{weight_name(spec)} of {info.source.name}, or its input, is not finite")
+        weights[weight_name(spec)] = weight
+
+    calibration = None
+    for layer, group in itertools.groupby(specs(config), lambda spec: spec.layer):
+        own = list(group)
+        fields = {spec.field: join(stored.pieces(spec), spec, None if calibration else kind, dtype) for spec in own}
+        if calibration and layer is not None:
+            fields = calibration.quantize_layer(config.blocks[layer], fields)
+        for spec in own:
+            keep(spec, fields[spec.field])
+        if windows is not None and layer is None:
+            hidden = Calibration.embed(config, fields["embedding"], windows)
+            calibration = Calibration(config, route, dtype, kind, method, hidden)
+        progress(0 if layer is None else layer + 1, len(config.blocks))
+    return weights, config

@@ -1,0 +1,148 @@
+"""How many pages and slots the cache gets."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxinfer.decode.drafter import Drafter, models_of
+from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.hybrid_cache_manager import HybridCacheManager
+from jaxinfer.engine.input_processor import InputProcessor
+from jaxinfer.engine.kv_cache_manager import KVCacheManager
+from jaxinfer.engine.kv_offloader import KVOffloader
+from jaxinfer.engine.model_runner import ModelRunner
+from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.errors import ModelError
+from jaxinfer.host import format_bytes
+from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
+from jaxinfer.kv_cache.snapshots import SnapshotFolder
+from jaxinfer.memory import free_memory
+from jaxinfer.models.model import Model, cache_bytes_of
+from jaxinfer.sharding import Placement
+from jaxinfer.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_CPU_CACHE_BYTES = 2 << 30  # a CPU shares its memory with everything else on the machine
+_CONTEXTS_PER_ROW = 16  # or a small model would take gigabytes for conversations that it will never see
+_STATE_CHECKPOINTS_PER_ROW = 3
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """The arguments of `LLM` that size the batch and the KV cache."""
+
+    max_batch: int
+    cache_tokens: int | None
+    cache_fraction: float | None
+    prefix_cache: bool
+    cache_dir: str | PathLike[str] | None
+    cache_dir_gb: float
+
+    def __post_init__(self) -> None:
+        tokens, fraction, disk_gb = self.cache_tokens, self.cache_fraction, self.cache_dir_gb
+        for name, value in (("max_batch", self.max_batch), ("cache_tokens", 1 if tokens is None else tokens)):
+            if type(value) is not int or value < 1:
+                raise ModelError(f"{name} must be a whole number of at least 1, not {value!r}")
+        if fraction is not None and not (isinstance(fraction, float) and 0 < fraction < 1):
+            raise ModelError(f"cache_fraction must be above 0 and below 1, not {fraction!r}")
+        if fraction and tokens:
+            raise ModelError("give cache_tokens or cache_fraction, not both")
+        if not (isinstance(disk_gb, int | float) and 0 < disk_gb * 1e9 < math.inf):
+            raise ModelError(f"cache_dir_gb must be a positive number, not {disk_gb!r}")
+        if self.cache_dir is not None and not self.prefix_cache:
+            raise ModelError("cache_dir keeps the prefix cache on disk, so it cannot go with prefix_cache off")
+
+    def open_snapshots(self, placement: Placement) -> SnapshotFolder | None:
+        if self.cache_dir is None:
+            return None
+        if placement.spans_hosts:
+            raise ModelError("cache_dir needs all of the mesh on one host")
+        return SnapshotFolder(Path(self.cache_dir), int(self.cache_dir_gb * 1e9))
+
+
+def build_engine(
+    target: Model,
+    drafter: Drafter,
+    tokenizer: Tokenizer,
+    config: EngineConfig,
+    pages: int,
+    snapshots: SnapshotFolder | None,
+) -> Engine:
+    placement, models, max_batch = target.placement, models_of(target, drafter), config.max_batch
+    if not placement.is_same_on_all_hosts(repr([one.route.arithmetic for one in models])):
+        raise ModelError(f"the hosts differ in their kernels; this one has {target.route.description}")
+    settings = drafter.sources, drafter.taps, getattr(drafter, "with_lookup", None), target.precision, max_batch
+    if not placement.is_same_on_all_hosts(repr(settings)):
+        raise ModelError(f"the hosts differ in --draft, --quant or --max-batch; this one has {settings}")
+
+    wanted = max_batch * (1 + _STATE_CHECKPOINTS_PER_ROW * config.prefix_cache)
+    slots = placement.broadcast(count_slots(models, pages * PAGE_SIZE, wanted, config.cache_fraction))
+    if 0 < slots < max_batch:
+        logger.warning("Memory holds the windows and states of %d sequences, so no more run at once", slots)
+
+    context_length = min(target.config.context_length, pages * PAGE_SIZE)
+    runner = ModelRunner(target, drafter, pages, slots, context_length)
+    offloader = KVOffloader(snapshots, runner) if snapshots else None
+    options: dict[str, Any] = {
+        "has_draft_pool": len(models) > 1,
+        "prefix_cache": config.prefix_cache,
+        "offloader": offloader,
+    }
+    cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
+    inputs = InputProcessor(target.config, target.token_count, target.end_tokens, tokenizer, context_length)
+    return Engine(inputs, Scheduler(cache, max_batch, runner.chunks), runner, placement)
+
+
+def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: float | None) -> int:
+    """For that many tokens, or else that fraction of the free memory."""
+    layout, free = model.cache_layout.pages, free_memory(model.placement.local_devices)
+    if layout is None:
+        # Every layer keeps a slot, so pages only count tokens. A draft model's may be real, and no larger than these.
+        token_bytes = model.cache_layout.rings.bytes_per_token if model.cache_layout.rings else 1
+        longest = pages_for(model.config.context_length)
+        affordable = min(_affordable(free, fraction, token_bytes * PAGE_SIZE), 2 * max_batch * longest)
+        return pages_for(tokens) if tokens else max(longest, affordable)
+    page_bytes = layout.bytes_per_token * PAGE_SIZE
+    if tokens is not None:
+        pages = layout.usable_pages(pages_for(tokens), model.route)
+        if pages * page_bytes > free:
+            raise ModelError(
+                f"a cache of {tokens} tokens needs {format_bytes(pages * page_bytes)}, "
+                f"and {format_bytes(free)} are free; lower --cache-tokens"
+            )
+        return pages
+
+    contexts = max_batch * (_CONTEXTS_PER_ROW if fraction else 1)
+    pages = min(contexts * pages_for(model.config.context_length), _affordable(free, fraction, page_bytes))
+    usable = layout.usable_pages(pages, model.route)
+    return usable if usable == pages or usable * page_bytes <= 0.75 * free else pages // 2
+
+
+def count_slots(models: Sequence[Model], tokens: int, wanted: int, fraction: float | None) -> int:
+    """From the memory that the pages of that many tokens leave. There are none if no model needs them."""
+    if not (slot_bytes := cache_bytes_of(models, slots=1)):
+        return 0
+    free = free_memory(models[0].placement.local_devices) - cache_bytes_of(models, tokens)
+    if slot_bytes > free:
+        raise ModelError(
+            f"a sequence's windows and states need {format_bytes(slot_bytes)}, "
+            f"and the cache's pages leave {format_bytes(max(free, 0))}; see --cache-tokens and --kv-dtype"
+        )
+    return min(wanted, _affordable(free, fraction, slot_bytes))
+
+
+def _affordable(free: int, fraction: float | None, size: int) -> int:
+    budget = int(free * (fraction or 0.5))
+    if fraction is None and jax.default_backend() == "cpu":
+        budget = min(budget, _DEFAULT_CPU_CACHE_BYTES)
+    count = max(1, budget // size)
+    # Rounded down to a few steps, so that a later process finds its compiled programs in the cache.
+    step = max(1, 1 << count.bit_length() >> 3)
+    return count // step * step

@@ -1,0 +1,128 @@
+"""The engine's main loop: schedule, execute, and process the outputs."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from jaxinfer.engine.batch import RowResult
+from jaxinfer.engine.input_processor import InputProcessor
+from jaxinfer.engine.model_runner import ModelRunner
+from jaxinfer.engine.output_processor import OnOutput, OutputProcessor
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.scheduler import SECONDS_PER_RUN, Scheduler
+from jaxinfer.models.model import Model
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.sharding import Placement
+
+
+class Engine:
+    """Serves requests by continuous batching: `add_request`, call `step` until they finish, and `abort` at any time.
+
+    It has no thread of its own. Any thread may call it, and one thread's step advances everyone's requests. If the
+    model spans several hosts, each must make the same calls in the same order.
+    """
+
+    def __init__(self, inputs: InputProcessor, scheduler: Scheduler, runner: ModelRunner, placement: Placement) -> None:
+        self.inputs, self.scheduler, self.runner, self.placement = inputs, scheduler, runner, placement
+        self.interrupted: list[Request] = []  # those that were running when a step last raised
+        self._output_processors: dict[Request, OutputProcessor] = {}
+        # Dropping a stream aborts it, which the garbage collector may do in the middle of a step.
+        self._aborted: deque[Request] = deque()
+        self._lock = threading.Lock()
+
+    def add_request(self, request: Request, on_output: OnOutput) -> None:
+        """Queues a request that `inputs` made. Each step that advances it calls `on_output`, in the step's thread."""
+        processor = OutputProcessor(request, self.inputs.tokenizer, on_output)
+        if self.placement.spans_hosts:
+            request.seed = self.placement.broadcast(request.seed)
+            if not self.placement.is_same_on_all_hosts(repr((request.tokens, request.params))):
+                processor.fail("the hosts have different prompts or sampling values; give all the same")
+                return
+        self._output_processors[request] = processor
+        self.scheduler.waiting.append(request)
+
+    def abort(self, request: Request) -> None:
+        """Stops a request and frees its pages, now or after the step in progress. A finished one is left alone."""
+        if request.is_finished:
+            return
+        self._aborted.append(request)
+        if self._lock.acquire(blocking=False):
+            try:
+                self._drop_aborted()
+            finally:
+                self._lock.release()
+
+    def step(self) -> None:
+        """Prefills a chunk of one prompt, or runs the decoding loop on the batch for about 40 ms.
+
+        If another thread is in a step, this waits briefly and returns, as that step serves this caller too.
+        """
+        if not self._lock.acquire(timeout=SECONDS_PER_RUN):
+            return
+        try:
+            with self._reset_on_error():
+                self._drop_aborted()
+                if work := self.scheduler.schedule():
+                    started = time.perf_counter()
+                    for request, result in zip(work.requests, self.runner.execute(work), strict=True):
+                        self._apply(request, result)
+                    # By the first host's clock, as every host must go on to run the same programs.
+                    self.scheduler.update(work, self.placement.broadcast(time.perf_counter() - started))
+                self._drop_aborted()
+        finally:
+            self._lock.release()
+
+    def warm_up(self, batch: int, tokens: int, expected: Sequence[SamplingParams]) -> None:
+        with self._lock, self._reset_on_error():
+            self.runner.warm_up(min(batch, self.scheduler.max_batch), tokens, expected)
+            if offloader := self.scheduler.cache.offloader:
+                offloader.warm_up()
+
+    def release_cache(self) -> None:
+        with self._lock:
+            self._reset_cache()
+
+    def replace_model(self, model: Model) -> None:
+        with self._lock:
+            self._reset_cache()
+            if offloader := self.scheduler.cache.offloader:
+                offloader.set_target(model)
+            self.runner.model = model
+            for request in [one for one in list(self.scheduler.waiting) if not one.generated]:
+                request.scored = []  # so that one model scores the whole prompt
+
+    def _apply(self, request: Request, result: RowResult) -> None:
+        request.row_state = result.row_state
+        request.scored += result.scored
+        if not request.is_finished:
+            self._output_processors[request].process(result.tokens, result.steps, result.status)
+        if request.is_finished:
+            self._output_processors.pop(request, None)
+        # The device may have cached tokens past a stop string.
+        request.blocks.cached = min(result.cached, len(request.tokens) - 1)
+        if request.blocks.draft_cached is not None:
+            request.blocks.draft_cached = min(result.draft_cached, request.blocks.cached)
+
+    def _drop_aborted(self) -> None:
+        while self._aborted:
+            self.scheduler.remove(request := self._aborted.popleft())
+            self._output_processors.pop(request, None)
+
+    @contextlib.contextmanager
+    def _reset_on_error(self) -> Iterator[None]:
+        """The pools are donated to each run, so they are lost if one is interrupted."""
+        try:
+            yield
+        except BaseException:
+            self.interrupted = list(self.scheduler.running)
+            self._reset_cache()
+            raise
+
+    def _reset_cache(self) -> None:
+        """Frees the pools and empties the prefix cache. Running requests are prefilled again from their tokens."""
+        for request in [one for one in self.scheduler.running if one.is_finished]:
+            self._output_processors.pop(request, None)
+        self.scheduler.reset()
+        self.runner.release()

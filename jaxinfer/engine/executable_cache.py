@@ -1,0 +1,95 @@
+"""Whole programs, kept on disk. JAX's own cache finds one only after tracing and lowering it, which takes seconds."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import operator
+import os
+import pickle
+import time
+import uuid
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+from jaxlib.version import __version__ as jaxlib_version
+
+from jaxinfer.backends.cpu.route import NativeRoute
+from jaxinfer.decode.drafter import Drafter
+from jaxinfer.filesystem import replacing_file
+from jaxinfer.host import processor_name
+from jaxinfer.models.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+_IMPORTED_AT = time.time()
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
+
+
+class ExecutableCache:
+    """Closed until the command line opens it: the key cannot know what a caller's own code would change."""
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        self._loaded: dict[object, Any] = {}
+
+    def run(self, program: Any, model: Model, drafter: Drafter, *rest: Any, **static: Any) -> Any:
+        """Calls a jitted program, which takes over the first of the rest."""
+        # Other routes call libraries that JAX sets up only as it lowers.
+        is_plain = isinstance(model.route, NativeRoute) and model.placement.mesh is None
+        if self.folder is None or not is_plain or not _surroundings():
+            return program(model, drafter, *rest, **static)
+        arguments = model, drafter, *rest
+        leaves, tree = jax.tree.flatten((arguments, {}))
+        key = program.__name__, *static.items(), tree, *map(_shape_and_dtype, leaves)
+        if (compiled := self._loaded.get(key)) is None:
+            path = self.folder / hashlib.sha256(repr((key, _surroundings())).encode()).hexdigest()[:32]
+            compiled = _read(path, tree) or _write(path, _compile_afresh(program, arguments, static))
+            self._loaded[key] = compiled
+        return compiled(*arguments)
+
+
+executable_cache = ExecutableCache()
+
+
+@functools.cache
+def _surroundings() -> object:
+    """All that shapes a program, beside its arguments. None if the files are no longer the code that runs."""
+    sources = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        sources.update(path.read_bytes())
+        if path.stat().st_ctime > _IMPORTED_AT:
+            return None
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
+    return sources.digest(), jax.__version__, jaxlib_version, settings, processor_name()
+
+
+def _compile_afresh(program: Any, arguments: tuple[Any, ...], static: dict[str, Any]) -> Any:
+    """Under a name that JAX's cache cannot hold: what XLA has loaded from there, it saves without its machine code."""
+
+    def renamed(*arguments: Any) -> Any:
+        return program(*arguments, **static)
+
+    renamed.__name__ = f"{program.__name__}_{uuid.uuid4().hex}"
+    return jax.jit(renamed, donate_argnums=2).lower(*arguments).compile()
+
+
+def _read(path: Path, tree: Any) -> Any:
+    with contextlib.suppress(OSError, zlib.error, jax.errors.JaxRuntimeError):  # missing, damaged, or another CPU's
+        code, results = pickle.loads(zlib.decompress(path.read_bytes()))
+        return serialize_executable.deserialize_and_load(code, tree, results, execution_devices=jax.devices()[:1])
+    return None
+
+
+def _write(path: Path, compiled: Any) -> Any:
+    code, _, results = serialize_executable.serialize(compiled)
+    try:
+        with replacing_file(path) as fresh:
+            fresh.write_bytes(zlib.compress(pickle.dumps((code, results)), 1))
+    except OSError as error:
+        logger.warning("Cannot keep a compiled program in %s: %s", path.parent, error.strerror)
+    return compiled

@@ -1,0 +1,113 @@
+"""Prefix caching for models with sliding windows or recurrent layers, which keep each sequence's state in a slot.
+
+A slot's state is valid for one length only, so cached pages alone do not let a request skip tokens. Prefill pauses at a
+few page boundaries, and saves a copy of its slot there, a state checkpoint, under that page's key. A request starts
+from the last checkpoint in its prefix.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jaxinfer.engine.kv_cache_manager import KVCacheManager, disk_age
+from jaxinfer.engine.request import Request, RequestBlocks
+from jaxinfer.kv_cache.allocator import Key, PageAllocator
+from jaxinfer.kv_cache.paged import PAGE_SIZE
+
+_UNSHARED_END = 8  # tokens of a prompt that the next turn may not share, as templates drop the opening of a thought
+_FIRST_INTERIM_CHECKPOINT = 128  # then at each doubling, so that a long prompt leaves few
+
+
+class HybridCacheManager(KVCacheManager):
+    """A `KVCacheManager` that also allocates slots, for running requests and for state checkpoints."""
+
+    _disk_pages_per_step = math.inf  # pages are no use until the checkpoint at their end is found
+
+    def __init__(self, pages: int, slots: int, copy_slot: Callable[[int, int], None], **options: Any) -> None:
+        super().__init__(pages, **options)
+        self.slots, self._copy_slot, self._draft_can_catch_up = PageAllocator(slots), copy_slot, False
+
+    @property
+    def can_admit(self) -> bool:
+        return self.slots.available > 0
+
+    def admit(self, request: Request) -> None:
+        last_pause = max(len(request.tokens) - _UNSHARED_END, 0) // PAGE_SIZE * PAGE_SIZE
+        draft_cached = 0 if self._has_draft_pool else None
+        request.blocks = RequestBlocks(draft_cached=draft_cached, slot=self.slots.take(1)[0], last_pause=last_pause)
+
+    def free(self, request: Request) -> None:
+        self.slots.release([request.blocks.slot])
+        for key in reversed(request.blocks.interim_checkpoints):
+            self.slots.evict_first(key)
+        super().free(request)
+
+    def reset(self) -> None:
+        super().reset()
+        self.slots = PageAllocator(self.slots.total)
+
+    def reuse_prefix(self, request: Request) -> bool:
+        """Skips to the last state checkpoint, and sets where prefill pauses next."""
+        blocks, before = request.blocks, request.blocks.cached
+        if self._prefix_cache:
+            blocks.pause = None
+            if (
+                before == blocks.published * PAGE_SIZE and before >= blocks.fork
+            ):  # before its fork, it has looked already
+                super().reuse_prefix(request)
+            if blocks.cached > before:
+                self._save_checkpoint(request, is_interim=False, wait_for_disk=False)
+            interim = max(_FIRST_INTERIM_CHECKPOINT, 1 << blocks.cached.bit_length())
+            pauses = blocks.fork, blocks.last_pause, min(interim, blocks.last_pause)
+            blocks.pause = min((pause for pause in pauses if pause > blocks.cached), default=None)
+        return False
+
+    def publish(self, request: Request, *, wait_for_disk: bool = True) -> None:
+        super().publish(request, wait_for_disk=wait_for_disk)
+        blocks = request.blocks
+        if blocks.cached == blocks.pause:
+            is_interim = blocks.pause not in (blocks.fork, blocks.last_pause)
+            self._save_checkpoint(request, is_interim=is_interim, wait_for_disk=wait_for_disk)
+            blocks.pause = None
+
+    def draft_lag(self, request: Request) -> int:
+        return 0
+
+    def _usable(self, request: Request, found: list[int]) -> list[int]:
+        blocks, first = request.blocks, len(request.blocks.pages)
+        blocks.fork = (first + len(found)) * PAGE_SIZE
+        while found and not self._load_checkpoint(request.keys[first + len(found) - 1], blocks.slot):
+            self.pages.release([found.pop()])
+        return found
+
+    def _skippable(self, request: Request, pages: int) -> int:
+        own = len(request.blocks.pages)
+        return next((count for count in range(pages, own, -1) if self.slots.has(request.keys[count - 1])), own)
+
+    def _publishable(self, blocks: RequestBlocks) -> int:
+        """Pages after the last checkpoint could never be reused."""
+        return min(super()._publishable(blocks), max(blocks.last_pause, blocks.fork))
+
+    def _load_checkpoint(self, key: Key, slot: int) -> bool:
+        if (checkpoint := self.slots.acquire(key)) is None:
+            return bool(self.offloader and self.offloader.restore(key, "slot", slot))
+        self._copy_slot(checkpoint, slot)
+        self.slots.release([checkpoint])
+        return True
+
+    def _save_checkpoint(self, request: Request, *, is_interim: bool, wait_for_disk: bool) -> None:
+        """An interim one stays off the disk, and is the first to be evicted once its request is over."""
+        blocks, index = request.blocks, request.blocks.cached // PAGE_SIZE - 1
+        if blocks.draft_cached not in (None, blocks.cached):
+            return
+        key = request.keys[index]
+        if (checkpoint := self.slots.acquire(key)) is not None:
+            self.slots.release([checkpoint])
+        elif self.slots.available:
+            (checkpoint,) = self.slots.take(1)
+            self._copy_slot(blocks.slot, checkpoint)
+            self.slots.publish(checkpoint, key)
+            self.slots.release([checkpoint])
+            blocks.interim_checkpoints += [key] if is_interim else []
+        if self.offloader and not is_interim:
+            self.offloader.save(key, "slot", blocks.slot, disk_age(blocks, index + 1), wait=wait_for_disk)

@@ -1,0 +1,99 @@
+"""From a prompt in any of its forms to a checked `Request`."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.decode.sequences import check_context, check_token_ids
+from jaxinfer.engine.request import Request
+from jaxinfer.errors import ContextError, RequestError
+from jaxinfer.models.config import Config
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.text.chat_template import Message
+from jaxinfer.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation
+
+
+def is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def is_several(prompts: object) -> bool:
+    """A list of prompts, and not one of ids or of messages."""
+    if isinstance(prompts, np.ndarray | jax.Array):
+        return prompts.ndim > 1
+    is_list = isinstance(prompts, list | tuple) and len(prompts) > 0
+    return is_list and (isinstance(first := prompts[0], Sequence) or np.ndim(first) > 0)  # type: ignore[index]
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    config: Config
+    token_count: int
+    end_tokens: tuple[int, ...]
+    tokenizer: Tokenizer
+    context_length: int  # the model's, or less if the cache is smaller
+
+    def request(self, prompt: Any, params: SamplingParams | None) -> Request:
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError(f"params must be SamplingParams, not {params!r:.80}")
+        return self.requests(prompt, [params or SamplingParams()])[0]
+
+    def requests(self, prompt: Any, each: Sequence[SamplingParams], *, is_reply: bool = False) -> list[Request]:
+        """`is_reply` says that the ids came from a chat template, so the output is no continuation of their text."""
+        ids = self._encode(prompt)
+        if not ids:
+            raise RequestError("the prompt has 0 tokens and needs at least 1; no start token stands in for it")
+        if self.context_length <= len(ids) < self.config.context_length:
+            raise ContextError(
+                f"the prompt has {len(ids)} tokens, and the cache holds {self.context_length}; raise --cache-tokens"
+            )
+        check_context(len(ids), self.config.context_length, new_tokens=1)
+        check_token_ids(ids, self.config.vocab_size)
+        try:
+            check_token_ids((token for params in each for token in params.logit_bias or ()), self.token_count)
+        except RequestError as error:
+            raise RequestError(f"logit_bias: {error}") from None
+        ids, is_reply = list(map(int, ids)), is_reply or is_conversation(prompt)
+        return [Request(ids, params, self.context_length, self.end_tokens, is_reply=is_reply) for params in each]
+
+    def scoring(self, text: Any, after: Any = None) -> Request:
+        """A request whose `Completion.prompt_logprobs` are those of the text's tokens."""
+        params = SamplingParams(max_tokens=1, prompt_logprobs=True)
+        if after is None:
+            return self.request(text, params)
+        if not (context := self._encode(after)):
+            raise RequestError("`after` has 0 tokens and needs at least 1; no start token stands in for it")
+        if is_conversation(text):
+            raise RequestError("what follows `after` is text or token ids, not messages")
+        request = self.request(context + self._continuation(text, after), params)
+        request.unscored = len(context)
+        return request
+
+    def _continuation(self, text: Any, after: Any) -> list[Any]:
+        """Its tokens in the middle of a text. Alone, SentencePiece would put a space before it."""
+        if not isinstance(text, str):
+            return self._encode(text)
+        encode = functools.partial(self.tokenizer.encode, add_special_tokens=False)
+        written = self.tokenizer.render_chat(after) if is_conversation(after) else after
+        for before in [written, "\n"] if isinstance(written, str) else ["\n"]:
+            start, together = encode(before), encode(before + text)
+            if together[: len(start)] == start:  # or else a token spans the two
+                return together[len(start) :]
+        return encode(text)
+
+    def _encode(self, prompt: Any) -> list[Any]:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt)
+        if is_conversation(prompt):
+            return self.tokenizer.encode_chat(prompt)
+        if isinstance(prompt, np.ndarray | jax.Array) and prompt.ndim == 1:
+            return prompt.tolist()
+        if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
+            return list(prompt)
+        raise RequestError(f"a prompt is text, a list of token ids or a list of messages, not {prompt!r:.80}")

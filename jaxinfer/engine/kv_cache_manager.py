@@ -1,0 +1,143 @@
+"""Allocates pages of the KV cache to requests, and reuses the pages of prefixes that are in memory or on disk."""
+
+from jaxinfer.engine.kv_offloader import KVOffloader
+from jaxinfer.engine.request import Request, RequestBlocks
+from jaxinfer.kv_cache.allocator import Key, PageAllocator, extend_keys
+from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
+
+_NS_PER_PAGE = 1000  # by which a later page counts as older, so that a conversation's end leaves the disk first
+
+
+class KVCacheManager:
+    """Tracks which pages each request holds, and keeps full pages in the prefix cache.
+
+    A page is published to the prefix cache once the target and the draft model have both filled it, and is never
+    written after that.
+    """
+
+    _disk_pages_per_step: float = 64
+
+    def __init__(
+        self, pages: int, *, has_draft_pool: bool, prefix_cache: bool, offloader: KVOffloader | None = None
+    ) -> None:
+        self.pages, self.offloader = PageAllocator(pages), offloader
+        self._has_draft_pool, self._prefix_cache = has_draft_pool, prefix_cache
+        self._draft_can_catch_up = has_draft_pool and not (offloader and offloader.draft_needs_target_states)
+
+    @property
+    def can_admit(self) -> bool:
+        return True
+
+    def admit(self, request: Request) -> None:
+        request.blocks = RequestBlocks(draft_cached=0 if self._has_draft_pool else None)
+        self._restore_prefix(request, disk_pages=0)
+
+    def free(self, request: Request) -> None:
+        self.pages.release(request.blocks.pages)
+        request.blocks = RequestBlocks()
+
+    def reset(self) -> None:
+        """After the pools are lost. Every request must then be admitted again."""
+        self.pages = PageAllocator(self.pages.total)
+
+    def pages_needed(self, request: Request) -> int:
+        """The available pages that its present tokens still need, beside those that it can share with others."""
+        held = len(request.blocks.pages)
+        while self._may_reuse(request, held) and self.pages.is_held(request.keys[held]):
+            held += 1
+        return max(pages_for(len(request.tokens)) - self._skippable(request, held), 0)
+
+    def resize(self, request: Request, tokens: int) -> bool:
+        """Gives it the pages for that many tokens, or as many as are available. Returns whether it got them all."""
+        pages, count = request.blocks.pages, pages_for(tokens)
+        self.pages.release(pages[count:])
+        del pages[count:]
+        pages += self.pages.take(min(count - len(pages), self.pages.available))
+        return len(pages) == count
+
+    def reuse_prefix(self, request: Request) -> bool:
+        """Skips the tokens that are cached. Returns whether it read from disk, which is enough work for one step."""
+        return self._restore_prefix(request, self._disk_pages_per_step)
+
+    def publish(self, request: Request, *, wait_for_disk: bool = True) -> None:
+        """After a run: frees the pages that it did not use, and adds those that it filled to the prefix cache."""
+        blocks = request.blocks
+        self.resize(request, blocks.cached)
+        request.most_cached = max(request.most_cached, blocks.cached)
+        if self._prefix_cache:
+            extend_keys(request.keys, request.tokens, request.scope)
+            for index in range(blocks.published, self._publishable(blocks) // PAGE_SIZE):
+                self.pages.publish(blocks.pages[index], request.keys[index])
+                if self.offloader:
+                    age = disk_age(blocks, index)
+                    self.offloader.save(request.keys[index], "page", blocks.pages[index], age, wait=wait_for_disk)
+                blocks.published += 1
+
+    def draft_lag(self, request: Request) -> int:
+        """The tokens that the draft model must compute before every full page can be published."""
+        blocks = request.blocks
+        if not self._prefix_cache or blocks.draft_cached is None:
+            return 0
+        return max(blocks.cached // PAGE_SIZE * PAGE_SIZE - blocks.draft_cached, 0)
+
+    def _restore_prefix(self, request: Request, disk_pages: float) -> bool:
+        """Takes the longest run of cached pages that follows its own. Returns whether any came from disk."""
+        blocks, first = request.blocks, len(request.blocks.pages)
+        if blocks.cached != first * PAGE_SIZE:
+            return False
+        # A draft model that lags will write to the later pages, so from there on none can be shared.
+        is_level = blocks.published == first
+        found: list[int] = []
+        with_draft = from_disk = 0
+        while self._may_reuse(request, index := first + len(found)):
+            page = self.pages.acquire(request.keys[index]) if is_level else None
+            if page is None and from_disk < disk_pages:
+                page, is_level = self._read_page(request.keys[index], with_draft=is_level)
+                from_disk += page is not None
+            if page is None:
+                break
+            found.append(page)
+            with_draft += is_level
+
+        if usable := self._usable(request, found):
+            blocks.pages += usable
+            blocks.cached += len(usable) * PAGE_SIZE
+            if blocks.draft_cached is not None:
+                blocks.draft_cached += min(with_draft, len(usable)) * PAGE_SIZE
+            request.cached_tokens += max(min(blocks.cached, request.prompt_length) - request.most_cached, 0)
+            self.publish(request, wait_for_disk=False)  # what the disk has lost can be saved later
+        return from_disk > 0
+
+    def _read_page(self, key: Key, *, with_draft: bool) -> tuple[int | None, bool]:
+        """Returns a page from disk, if it is there, and whether it holds the draft model's part too."""
+        if not (self.offloader and self.pages.available and self.offloader.has(key)):  # before evicting a page for it
+            return None, False
+        (page,) = self.pages.take(1)
+        if with_draft and self.offloader.restore(key, "page", page):
+            self.pages.publish(page, key)
+            return page, True
+        if self._draft_can_catch_up and self.offloader.restore(key, "page", page, target_only=True):
+            return page, False
+        self.pages.release([page])
+        return None, False
+
+    def _may_reuse(self, request: Request, index: int) -> bool:
+        if not self._prefix_cache or (index + 1) * PAGE_SIZE > request.reusable:
+            return False
+        extend_keys(request.keys, request.tokens, request.scope)
+        return True
+
+    def _usable(self, request: Request, found: list[int]) -> list[int]:
+        """Those of the cached pages after its own that it can skip. The others are released."""
+        return found
+
+    def _skippable(self, request: Request, pages: int) -> int:
+        """How many of its first pages it could skip, if that many are cached."""
+        return pages
+
+    def _publishable(self, blocks: RequestBlocks) -> int:
+        return blocks.cached if blocks.draft_cached is None else blocks.draft_cached
+
+
+def disk_age(blocks: RequestBlocks, page: int) -> int:
+    return blocks.since_ns - page * _NS_PER_PAGE

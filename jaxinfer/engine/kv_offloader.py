@@ -1,0 +1,83 @@
+"""Copies a runner's pages and slots to disk and back. Each model's are filed apart."""
+
+import itertools
+
+import jax
+import numpy as np
+
+from jaxinfer.engine.model_runner import ModelRunner
+from jaxinfer.errors import ModelError
+from jaxinfer.host import format_bytes
+from jaxinfer.kv_cache.allocator import Key
+from jaxinfer.kv_cache.cache import Unit
+from jaxinfer.kv_cache.paged import PAGE_SIZE
+from jaxinfer.kv_cache.snapshots import SnapshotFolder
+from jaxinfer.models.fingerprint import dependent_fingerprint, fingerprint
+from jaxinfer.models.model import Model
+
+
+class KVOffloader:
+    def __init__(self, folder: SnapshotFolder, runner: ModelRunner) -> None:
+        self.folder, self._runner, self._indices = folder, runner, range(len(runner.models))
+        units: tuple[Unit, ...] = ("page", "slot") if runner.slots else ("page",)
+        self._shapes = {(index, unit): runner.shapes_of(index, unit) for index in self._indices for unit in units}
+        if 2 * (smallest := sum(sum(self._sizes(*key)) for key in self._shapes)) > folder.max_bytes:
+            raise ModelError(
+                f"{PAGE_SIZE} tokens take {format_bytes(smallest)} on disk, "
+                f"and the cap is {format_bytes(folder.max_bytes)}; raise --cache-dir-gb"
+            )
+        # Such a drafter's pages come from the target's states, so it cannot catch up on one that is missing.
+        self.draft_needs_target_states = bool(runner.drafter.taps) and len(runner.models) > 1
+        self.set_target(runner.model)
+
+    def set_target(self, target: Model) -> None:
+        """From now on, snapshots are those of the target with these weights."""
+        own, drafter = fingerprint(target), self._runner.drafter
+        self._fingerprints = [own] + [
+            dependent_fingerprint(small, drafter, own) if self.draft_needs_target_states else fingerprint(small)
+            for small in self._runner.models[1:]
+        ]
+
+    def has(self, key: Key) -> bool:
+        return self.folder.has(self._name(0, key, "page"))
+
+    def save(self, key: Key, unit: Unit, place: int, age: int, *, wait: bool) -> None:
+        """Writes every model's page or slot in the background. Without `wait`, it gives up if the disk is behind."""
+        for index in self._indices:
+            name = self._name(index, key, unit)
+            if not self.folder.touch(name, age) and (wait or not self.folder.is_behind):
+                self.folder.save(name, self._get(index, unit, place), age)
+
+    def restore(self, key: Key, unit: Unit, place: int, *, target_only: bool = False) -> bool:
+        """Fills that page or slot for every model, or for none if a snapshot is missing or damaged."""
+        indices = self._indices[:1] if target_only else self._indices
+        found = [data for index in indices if (data := self._load(index, key, unit)) is not None]
+        if len(found) < len(indices):
+            return False
+        for index, data in enumerate(found):
+            self._put(index, unit, place, data)
+        return True
+
+    def warm_up(self) -> None:
+        """Compiles the copies, by putting something back where it was."""
+        for index, unit in self._shapes:
+            parts = [part.reshape(-1).view(np.uint8) for part in self._get(index, unit, 0)]
+            self._put(index, unit, 0, np.concatenate([np.zeros(0, np.uint8), *parts]))
+
+    def _load(self, index: int, key: Key, unit: Unit) -> np.ndarray | None:
+        return self.folder.load(self._name(index, key, unit), sum(self._sizes(index, unit)))
+
+    def _get(self, index: int, unit: Unit, place: int) -> list[np.ndarray]:
+        return jax.tree.leaves(jax.device_get(self._runner.copy_out(index, unit, place)))
+
+    def _put(self, index: int, unit: Unit, place: int, data: np.ndarray) -> None:
+        shapes, structure = jax.tree.flatten(self._shapes[index, unit])
+        parts = np.split(data, list(itertools.accumulate(self._sizes(index, unit))))[:-1]
+        arrays = [part.view(one.dtype).reshape(one.shape) for part, one in zip(parts, shapes, strict=True)]
+        self._runner.copy_in(index, unit, place, jax.tree.unflatten(structure, arrays))
+
+    def _sizes(self, index: int, unit: Unit) -> list[int]:
+        return [one.size * one.dtype.itemsize for one in jax.tree.leaves(self._shapes[index, unit])]
+
+    def _name(self, index: int, key: Key, unit: Unit) -> str:
+        return f"{self._fingerprints[index]}-{key.hex()}" + "-slot" * (unit == "slot")

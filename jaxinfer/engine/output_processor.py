@@ -1,0 +1,117 @@
+"""Turns a request's new tokens into text, finds its end, and reports both to whoever made the request."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxinfer.decode.sequences import Status
+from jaxinfer.engine.request import Request, Token
+from jaxinfer.errors import GenerationError
+from jaxinfer.outputs import Completion, FinishReason, Stats
+from jaxinfer.text.detokenizer import Detokenizer, HarmonyDetokenizer, StopScanner, uses_harmony
+from jaxinfer.text.tokenizer import Tokenizer
+
+
+class RequestOutput(NamedTuple):
+    """What one request gained in one engine step."""
+
+    tokens: list[Token]
+    result: Completion | GenerationError | None = None  # only in its last output
+
+    @property
+    def text(self) -> str:
+        return "".join(token.text for token in self.tokens)
+
+    @property
+    def completion(self) -> Completion | None:
+        return self.result if isinstance(self.result, Completion) else None
+
+
+OnOutput = Callable[[RequestOutput], None]
+
+
+class OutputProcessor:
+    """Detokenizes one request's output, applies its stop strings, and builds its `Completion`."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer, on_output: OnOutput) -> None:
+        self._request, self._on_output = request, on_output
+        self._detokenizer = (
+            HarmonyDetokenizer(tokenizer)
+            if request.is_reply and uses_harmony(tokenizer)
+            else Detokenizer(tokenizer.decode, [] if request.is_reply else request.tokens)
+        )
+        self._stops = StopScanner(request.params.stop or ())
+        self._stop_tokens = set(map(tokenizer.special_id, request.params.stop or ()))  # these never show in the text
+        self._output: list[Token] = []
+        self._steps = 0
+        self._started_at = self._first_token_at = time.perf_counter()
+
+    def process(self, tokens: Sequence[Token], steps: int, status: Status) -> None:
+        """Appends a run's tokens to the request, up to any stop string, which the device cannot see."""
+        try:
+            self._process(tokens, steps, status)
+        except BaseException:  # with only some of the tokens, the request could run on past its end
+            if not self._request.is_finished:
+                self.fail("the request was interrupted")
+            raise
+
+    def fail(self, message: str) -> None:
+        self._emit([], GenerationError(message))
+
+    def _process(self, tokens: Sequence[Token], steps: int, status: Status) -> None:
+        request = self._request
+        if tokens and not self._output:
+            self._first_token_at = time.perf_counter()
+        new: list[Token] = []
+        stopped = False
+        while len(new) < len(tokens) and not stopped:
+            token = tokens[len(new)]
+            is_end_token = token.id in self._stop_tokens or (status == Status.STOPPED and len(new) == len(tokens) - 1)
+            new.append(
+                token if is_end_token else token._replace(text=self._stops.push(self._detokenizer.push(token.id)))
+            )
+            stopped = is_end_token or self._stops.found
+        request.tokens += [token.id for token in new]
+        self._steps += min(steps, len(new))
+
+        has_ended = stopped or len(request.tokens) == request.limit
+        if has_ended and not self._stops.found:
+            rest = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+            new[-1] = new[-1]._replace(text=new[-1].text + rest)
+        self._output += new
+        if has_ended:
+            self._emit(new, self._completion("stop" if stopped or self._stops.found else "length"))
+        elif status == Status.BROKEN:
+            cause = f"the model's logits are NaN or infinite at position {len(request.tokens)}"
+            self._emit(new, GenerationError(f"{cause}; its weights may be damaged, or need --dtype float32"))
+        elif new:
+            self._emit(new)
+
+    def _emit(self, tokens: list[Token], result: Completion | GenerationError | None = None) -> None:
+        self._on_output(RequestOutput(tokens, result))
+        self._request.is_finished = result is not None
+
+    def _completion(self, reason: FinishReason) -> Completion:
+        request, (ids, logprobs, sources, top, texts) = self._request, map(list, zip(*self._output, strict=True))
+        wants_top, wants_prompt = request.params.top_logprobs > 0, request.params.prompt_logprobs
+        return Completion(
+            *("".join(texts), ids, request.tokens[: request.prompt_length], reason, logprobs, self._stats(), sources),
+            top_logprobs=top if wants_top else None,
+            prompt_logprobs=[one.logprob for one in request.scored] if wants_prompt else None,
+            prompt_top_logprobs=[one.top_logprobs for one in request.scored] if wants_prompt and wants_top else None,
+        )
+
+    def _stats(self) -> Stats:
+        drafting, decode_s = self._request.row_state.stats, max(time.perf_counter() - self._first_token_at, 1e-9)
+        depth = np.count_nonzero(drafting.offered)
+        return Stats(
+            ttft_s=self._first_token_at - self._started_at,
+            decode_tokens_per_s=(len(self._output) - 1) / decode_s,
+            steps=self._steps,
+            cached_tokens=self._request.cached_tokens,
+            offered_by_depth=drafting.offered[:depth].tolist(),
+            accepted_by_depth=drafting.accepted[:depth].tolist(),
+            draft_share=float(drafting.draft_s / drafting.seconds) if drafting.draft_s else 0.0,
+        )

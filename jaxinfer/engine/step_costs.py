@@ -1,0 +1,128 @@
+"""Measures what a pass of a model costs on this device, once, and keeps the result on disk."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+import logging
+import time
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinfer.backends.select import device_name
+from jaxinfer.decode.budget import Costs, draft_pass_nodes, tree_nodes
+from jaxinfer.filesystem import replacing_file
+from jaxinfer.host import cache_folder, processor_name
+from jaxinfer.kv_cache.cache import Cache
+from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.models.model import Model
+from jaxinfer.quant.arrays import formats_in
+from jaxinfer.sharding import REPLICATED
+from jaxinfer.version import __version__
+
+logger = logging.getLogger(__name__)
+
+
+_FORMAT_VERSION = 1
+_CONTEXT = 256
+_TOKEN_STRIDE = 1009  # the first ids are special tokens, which would all pick the same experts
+_LIVE_NODES = (1, 2, 4, 5, 6, 8, 12, 16, 32, 64)
+_FEWEST_ROUNDS, _MOST_ROUNDS, _PATIENCE_S = 3, 15, 4.0
+
+
+def measured_costs(target: Model, small: Model | None, batch: int) -> Costs:
+    """For a batch of that many rows, padding included."""
+    nodes = np.arange(batch * tree_nodes(batch) + 1)
+
+    def curve(model: Model, room: int) -> np.ndarray:
+        return _curve(_remembered(model, batch, room), nodes, convex=model.config.experts is None)
+
+    verify = curve(target, tree_nodes(batch))
+    draft = curve(small, draft_pass_nodes(batch)) if small else np.zeros_like(verify)
+    return Costs(verify, draft)
+
+
+def measured_plain_step(target: Model, batch: int) -> float:
+    """Seconds, in a program whose trees have room for the root alone."""
+    return max(_remembered(target, batch, 1).values())
+
+
+def time_passes(model: Model, batch: int, nodes: int) -> dict[int, float]:
+    """Median seconds of a [batch, nodes] pass, by its live nodes. Sizes take turns, in case the machine drifts."""
+    sizes = sorted({size for size in _LIVE_NODES if batch // 2 <= size < batch * nodes} | {batch * nodes})
+    cache = _full_cache(model, batch)
+    order = np.arange(batch * nodes).reshape(nodes, batch).T  # the rows fill evenly
+
+    def seconds(size: int) -> float:
+        started = time.perf_counter()
+        _one_pass(model, cache, order < size).block_until_ready()
+        return time.perf_counter() - started
+
+    seconds(sizes[0])  # compiles
+    rounds: list[list[float]] = []
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _PATIENCE_S):
+        rounds.append(model.placement.broadcast([seconds(size) for size in sizes]))
+    return dict(zip(sizes, np.median(rounds, axis=0).tolist(), strict=True))
+
+
+@functools.partial(jax.jit, static_argnames="batch")
+def _full_cache(model: Model, batch: int) -> Cache:
+    def make(model: Model) -> Cache:
+        """All rows read the same pages and the same slot."""
+        cache = model.empty_cache(1, _CONTEXT)
+        table, slots, lengths = (x.repeat(batch, axis=0) for x in (cache.page_table, cache.slots, cache.lengths))
+        return replace(cache, page_table=table, slots=slots, lengths=lengths + _CONTEXT)
+
+    return model.on_each_device(make, outputs=model.placement.sharded)()
+
+
+@jax.jit
+def _one_pass(model: Model, cache: Cache, live: Array) -> Array:
+    def run(model: Model, cache: Cache, live: Array) -> Array:
+        tokens = jnp.arange(live.size).reshape(live.shape) * _TOKEN_STRIDE % model.token_count
+        hidden, _ = forward(model, tokens, jnp.tri(live.shape[1], dtype=bool) & live[..., None], cache)
+        logits = output_logits(model, hidden, live)
+        return model.route.summarize(logits.reshape(live.size, -1), 1, live.ravel())[0]
+
+    return model.on_each_device(run, model.placement.sharded, REPLICATED)(cache, live)
+
+
+def _curve(seconds: dict[int, float], nodes: np.ndarray, *, convex: bool = True) -> np.ndarray:
+    """A rising curve under the measurements: noise only ever adds time. With experts, it may bend either way."""
+    sizes = np.array(sorted(seconds))
+    times = np.minimum.accumulate([seconds[size] for size in sizes[::-1]])[::-1]
+    if not convex:
+        return np.interp(nodes, sizes, times).astype(np.float32)
+    curve = np.full(len(nodes), times[0])
+    for left, right in itertools.combinations(range(len(sizes)), 2):
+        slope = (times[right] - times[left]) / (sizes[right] - sizes[left])
+        if np.all(times[left] + slope * (sizes - sizes[left]) <= times * (1 + 1e-9)):
+            curve = np.maximum(curve, times[left] + slope * (nodes - sizes[left]))
+    return curve.astype(np.float32)
+
+
+def _remembered(model: Model, batch: int, nodes: int) -> dict[int, float]:
+    if model.placement.spans_hosts:  # they must all run the passes, whatever each has on its disk
+        return time_passes(model, batch, nodes)
+    software = _FORMAT_VERSION, __version__, jax.__version__, model.route
+    layouts = sorted(kind.layout for kind in formats_in(model.params))
+    work = model.config, layouts, model.precision, model.dtype, model.placement.shards, batch, nodes
+    key = hashlib.sha256(repr((software, device_name(), processor_name(), work)).encode()).hexdigest()[:24]
+    path = cache_folder() / "costs" / f"{key}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # missing or damaged
+        seconds = {int(size): float(value) for size, value in json.loads(path.read_bytes())["seconds"].items()}
+        if seconds and all(0 < value < np.inf for value in seconds.values()):
+            return seconds
+
+    seconds = time_passes(model, batch, nodes)
+    try:
+        with replacing_file(path) as fresh:
+            fresh.write_text(json.dumps({"version": _FORMAT_VERSION, "seconds": seconds}))
+    except OSError as error:
+        logger.warning("Cannot keep the measured cost of a step in %s: %s", path.parent, error.strerror)
+    return seconds

@@ -1,0 +1,118 @@
+"""Writing files and folders so that a kill or a full disk leaves what was there before."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+_RELATIVE_TO_CWD, _EXCHANGE = -100, 2  # of Linux's renameat2
+
+
+@contextlib.contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yields a path to write to. Of several writers at once, the last wins."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        yield Path(folder) / path.name
+        (Path(folder) / path.name).replace(path)
+
+
+@contextlib.contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder to fill. It clears what a killed writer left, and refuses a second live one."""
+    from filelock import FileLock, Timeout
+
+    work = path.with_name(f".{path.name}.partial")
+    fresh, old = work / "new", work / "old"
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(work / "lock").acquire(blocking=False)
+    except Timeout:
+        raise BlockingIOError(0, "another process is writing it") from None
+    with lock:
+        try:
+            _put_back(old, path)
+            for leftover in (fresh, old):
+                shutil.rmtree(leftover, ignore_errors=True)
+            fresh.mkdir()
+            yield fresh
+            _flush(*fresh.rglob("*"), fresh)
+            if not (path.exists() and _exchange(fresh, path)):
+                if path.exists():
+                    path.rename(old)
+                fresh.rename(path)
+            _flush(path.parent)
+        finally:
+            _put_back(old, path)
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _put_back(old: Path, path: Path) -> None:
+    """Where folders cannot be exchanged, a writer may stop between its two renames."""
+    if old.exists() and not path.exists():
+        old.rename(path)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swaps two paths in one step, if the system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return rename is not None and rename(_RELATIVE_TO_CWD, bytes(one), _RELATIVE_TO_CWD, bytes(other), _EXCHANGE) == 0
+
+
+def _flush(*paths: Path) -> None:
+    if os.name == "posix":
+        for path in paths:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def make_private(folder: Path) -> None:
+    """Makes the folder if it is missing, and closes it to all but this user."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if os.name == "posix" and {folder.lstat().st_uid, folder.stat().st_uid} != {os.geteuid()}:
+        raise PermissionError(0, f"{folder.name} there belongs to another user")
+    folder.chmod(0o700)
+
+
+def writable_by_others(folder: Path) -> Path | None:
+    """A path above or inside the folder by which another user could have changed what it holds, if there is one."""
+    if os.name != "posix":
+        return None
+    folder = folder.resolve()
+    trusted = {os.geteuid(), 0, Path(folder.anchor).stat().st_uid}  # in a user namespace, root has another number
+    is_closed = not folder.stat().st_mode & (stat.S_IXGRP | stat.S_IXOTH)
+    above = set(folder.parents)
+    for path in (*folder.parents, folder, *folder.rglob("*")):
+        try:
+            owner, status = path.lstat().st_uid, path.stat()
+        except OSError:  # another process has just replaced it
+            continue
+        # In a sticky folder such as /tmp, others can add entries, and cannot replace ours.
+        is_shielded = status.st_mode & stat.S_ISVTX if path in above else is_closed and not path.is_symlink()
+        if not {owner, status.st_uid} <= trusted or (_lets_others_write(status) and not is_shielded):
+            return path
+    return None
+
+
+def _lets_others_write(status: os.stat_result) -> bool:
+    return bool(status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and not _is_own_group(status.st_gid)))
+
+
+def _is_own_group(gid: int) -> bool:
+    """Many systems give each user a group of one, and let it write everything."""
+    import grp
+    import pwd
+
+    try:
+        group, user = grp.getgrgid(gid), pwd.getpwuid(os.geteuid())
+    except KeyError:
+        return False
+    return gid == user.pw_gid and {group.gr_name, *group.gr_mem} == {user.pw_name}

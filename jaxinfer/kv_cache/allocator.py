@@ -1,0 +1,97 @@
+"""Who holds which page of the pool, and which pages can be found again by what they hold. It serves slots too."""
+
+import hashlib
+import heapq
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxinfer.kv_cache.paged import PAGE_SIZE
+
+Key = bytes  # names a full page by its scope and all the tokens up to its end
+
+
+def scope_of(salt: str | None) -> bytes:
+    """Requests share nothing across scopes. Those with no salt have the empty one."""
+    return hashlib.sha256(b"cache_salt:" + salt.encode(errors="surrogatepass")).digest() if salt else b""
+
+
+def extend_keys(keys: list[Key], tokens: Sequence[int], scope: bytes = b"") -> None:
+    """Adds those of the full pages that have none yet. With SHA-256, no prompt can be made to pass for another."""
+    for start in range(len(keys) * PAGE_SIZE, len(tokens) - PAGE_SIZE + 1, PAGE_SIZE):
+        page = np.array(tokens[start : start + PAGE_SIZE], "<u4")
+        keys.append(hashlib.sha256((keys[-1] if keys else scope) + page.tobytes()).digest())
+
+
+class PageAllocator:
+    """Every page is free, held or idle. A published page is never written, and is idle once nobody holds it."""
+
+    def __init__(self, pages: int) -> None:
+        self.total = pages
+        self._free = list(range(pages))  # a heap, so that a sequence's pages tend to adjoin
+        self._holders: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+        self._pages: dict[Key, int] = {}
+        self._keys: dict[int, Key] = {}
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def take(self, count: int) -> list[int]:
+        """Pages to write to. Idle ones are evicted when none is free."""
+        if count > self.available:
+            raise ValueError(f"{count} pages were asked for, and {self.available} are available")
+        pages = [heapq.heappop(self._free) if self._free else self._evict() for _ in range(count)]
+        self._holders.update(pages)
+        return pages
+
+    def release(self, pages: Sequence[int]) -> None:
+        """Takes a sequence's pages in order. Its last will be evicted first, as they are no use without the rest."""
+        if len(self._holders.keys() & pages) != len(pages):
+            raise ValueError(f"not all of the pages {list(pages)} are held")
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                if page in self._keys:
+                    self._idle[page] = None
+                else:
+                    heapq.heappush(self._free, page)
+
+    def publish(self, page: int, key: Key) -> None:
+        """Lets others find a held page. If another has the key already, this one stays private."""
+        if key not in self._pages:
+            self._pages[key], self._keys[page] = page, key
+
+    def acquire(self, key: Key) -> int | None:
+        """Holds the page that was published under the key, if there is one."""
+        page = self._pages.get(key)
+        if page is not None:
+            self._holders[page] += 1
+            self._idle.pop(page, None)
+        return page
+
+    def evict_first(self, key: Key) -> None:
+        if (page := self._pages.get(key)) is not None and page in self._idle:
+            self._idle.move_to_end(page, last=False)
+
+    def has(self, key: Key) -> bool:
+        return key in self._pages
+
+    def is_held(self, key: Key) -> bool:
+        return self._pages.get(key) in self._holders
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        del self._pages[self._keys.pop(page)]
+        return page

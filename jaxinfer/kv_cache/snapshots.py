@@ -1,0 +1,167 @@
+"""A folder of pages that outlive the process: a file for each, so that conversations share their common start.
+
+Files are written in the background, each whole or not at all. Several processes may share the folder.
+"""
+
+import contextlib
+import logging
+import os
+import struct
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from jaxinfer.errors import ModelError
+from jaxinfer.filesystem import make_private
+from jaxinfer.memory import host_buffer
+
+logger = logging.getLogger(__name__)
+
+
+FORMAT_VERSION = 1
+
+_MAGIC = b"jaxinfer page\n"
+_HEADER = struct.Struct("<16sI28x16s")  # the magic, the version and the checksum, in 64 bytes
+_MOST_PENDING = 64  # pages in memory that wait for the disk
+_LARGE_BYTES = 1 << 25  # of these, such as bookmarks, only one waits
+_SLACK = 0.1  # of the cap: what may be written between two counts of the folder
+_ABANDONED_AFTER_S = 600
+
+
+class SnapshotFolder:
+    """A page's `age` is its file's time in nanoseconds. When the folder is full, the oldest go."""
+
+    def __init__(self, parent: Path, max_bytes: int) -> None:
+        self.path = parent.expanduser().absolute() / f"snapshots-v{FORMAT_VERSION}"
+        self.max_bytes = max_bytes
+        try:
+            self._make_private()
+        except OSError as error:
+            raise ModelError(f"cannot keep snapshots in {parent}: {error.strerror}; see --cache-dir") from error
+        self._writer = ThreadPoolExecutor(1, "jaxinfer-snapshots")  # Python waits for it before it exits
+        self._pending: dict[str, Future[None]] = {}
+        self._slots = threading.Semaphore(_MOST_PENDING)
+        self._room = 0  # so nothing is counted, or evicted, before the first write
+        self._failing = False
+
+    @property
+    def is_behind(self) -> bool:
+        return len(self._pending) >= _MOST_PENDING // 2
+
+    def has(self, name: str) -> bool:
+        return name in self._pending or self._file(name).exists()
+
+    def touch(self, name: str, age: int) -> bool:
+        """Whether the page is here."""
+        if name in self._pending:
+            return True
+        try:
+            os.utime(self._file(name), ns=(age, age))
+        except OSError:
+            return False
+        return True
+
+    def save(self, name: str, arrays: Sequence[np.ndarray], age: int) -> None:
+        self._slots.acquire()
+        try:
+            if sum(array.nbytes for array in arrays) > _LARGE_BYTES:
+                self.flush()
+            self._pending[name] = written = self._writer.submit(self._write, name, arrays, age)
+        except RuntimeError:  # the interpreter is shutting down
+            self._slots.release()
+            return
+
+        def done(_: Future[None]) -> None:
+            self._pending.pop(name, None)
+            self._slots.release()
+
+        written.add_done_callback(done)
+
+    def load(self, name: str, size: int) -> np.ndarray | None:
+        """The page's `size` bytes, unless it is missing or unsound."""
+        if written := self._pending.get(name):
+            written.result()
+        path, content = self._file(name), host_buffer((size,), np.uint8)
+        try:
+            with path.open("rb") as file:
+                header = file.read(_HEADER.size)
+                whole = file.readinto(content.data) == size and not file.read(1)
+        except OSError:
+            return None
+        if whole and header == _header(name, [content]):
+            return content
+        logger.warning("The snapshot %s is damaged, so its tokens are computed again", path)
+        with contextlib.suppress(OSError):
+            path.unlink()
+        return None
+
+    def flush(self) -> None:
+        self._writer.submit(lambda: None).result()
+
+    def _file(self, name: str) -> Path:
+        return self.path / f"{name}.page"
+
+    def _make_private(self) -> None:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private(self.path)
+        tempfile.TemporaryFile(dir=self.path).close()
+
+    def _write(self, name: str, arrays: Sequence[np.ndarray], age: int) -> None:
+        content = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
+        size = _HEADER.size + sum(map(len, content))
+        try:
+            if size > self._room:
+                self._make_private()  # someone may have deleted it
+                self._room = self._make_room(size)
+            if size <= self._room:
+                self._room -= size
+                self._replace(self._file(name), [_header(name, content), *(part.data for part in content)], age)
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                logger.warning("Cannot write snapshots in %s: %s. Generation goes on", self.path, error.strerror)
+            self._room, self._failing = 0, True
+
+    def _replace(self, path: Path, parts: Sequence[bytes | memoryview], age: int) -> None:
+        """There is no fsync: the checksum finds what a power cut has torn."""
+        descriptor, partial = tempfile.mkstemp(".partial", dir=self.path)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.writelines(parts)
+            Path(partial).replace(path)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+        os.utime(path, ns=(age, age))
+
+    def _make_room(self, size: int) -> int:
+        """Deletes the oldest pages if `size` more bytes would not fit. Returns what may be written from now."""
+        pages, slack = [], max(size, int(_SLACK * self.max_bytes))
+        for path in self.path.iterdir():
+            with contextlib.suppress(FileNotFoundError):  # another process came first
+                status = path.stat()
+                if path.suffix == ".page":
+                    pages.append((status.st_mtime_ns, status.st_size, path))
+                elif path.suffix == ".partial" and status.st_mtime < time.time() - _ABANDONED_AFTER_S:
+                    path.unlink()
+        pages.sort(reverse=True)
+        room = self.max_bytes - sum(taken for _, taken, _ in pages)
+        if room < size:
+            while pages and room < slack:
+                _, taken, path = pages.pop()
+                path.unlink(missing_ok=True)
+                room += taken
+        return min(room, slack)
+
+
+def _header(name: str, content: Sequence[np.ndarray]) -> bytes:
+    """The checksum covers the name, so a file cannot stand in for another."""
+    checksum = xxhash.xxh3_128(name.encode())
+    for part in content:
+        checksum.update(part.data)
+    return _HEADER.pack(_MAGIC, FORMAT_VERSION, checksum.digest())

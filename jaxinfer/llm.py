@@ -1,0 +1,264 @@
+"""A request as its caller sees it. Whoever waits for text runs the engine."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxinfer.decode.drafter import Drafter
+from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_BATCH, DEFAULT_MODEL
+from jaxinfer.engine.builder import EngineConfig, build_engine, count_pages
+from jaxinfer.engine.drafter_choice import Draft, DrafterChoice
+from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.input_processor import Prompt, is_conversation, is_several
+from jaxinfer.engine.output_processor import RequestOutput
+from jaxinfer.engine.request import Request, Token
+from jaxinfer.errors import GenerationError, RequestError
+from jaxinfer.hub import open_source
+from jaxinfer.kv_cache.paged import PAGE_SIZE
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
+from jaxinfer.loading.model import Progress, read_model
+from jaxinfer.loading.weight_update import with_params
+from jaxinfer.models.model import Model, cache_bytes_of
+from jaxinfer.models.weights import Params
+from jaxinfer.outputs import Completion
+from jaxinfer.sampling_params import SamplingParams, read_sampling_defaults
+from jaxinfer.sharding import Placement
+from jaxinfer.text.chat_template import Message
+from jaxinfer.text.tokenizer import Tokenizer, require_tokenizer
+
+
+class Stream(Iterator[str]):
+    """An iterator over a request's text as it is generated. Closing or dropping it aborts the request."""
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self._engine, self._request = engine, request
+        self._outputs: deque[RequestOutput] = deque()  # filled by whichever thread steps the engine
+        self._tokens: deque[Token] = deque()
+        self._result: Completion | GenerationError | None = None
+        self._source: str | None = None
+        self._closed = False
+        engine.add_request(request, self._outputs.append)
+
+    def __next__(self) -> str:
+        while not self._closed:
+            if self._tokens:
+                if (token := self._tokens.popleft()).text:
+                    self._source = token.source
+                    return token.text
+            elif self._outputs:
+                tokens, self._result = self._outputs.popleft()
+                self._tokens += tokens
+            elif isinstance(self._result, GenerationError):
+                raise self._result
+            elif self._result and not self._request.blocks.pages:  # it holds them until they are in the prefix cache
+                break
+            else:
+                self._engine.step()
+        raise StopIteration
+
+    @property
+    def source(self) -> str | None:
+        """What guessed the token that ended the latest chunk; see `Completion.token_sources`."""
+        return self._source
+
+    @property
+    def completion(self) -> Completion | None:
+        """The whole result, once the request has finished without an error."""
+        result = self._outputs[-1].result if self._outputs else self._result
+        return result if isinstance(result, Completion) else None
+
+    def close(self) -> None:
+        self._closed = True
+        self._engine.abort(self._request)
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class LLM:
+    """A model with its tokenizer, cache and drafter. Any number of threads may call it, and they share a batch.
+
+    Args:
+        model: a Hugging Face repository, or a folder: in transformers' format, or from `quantize`.
+        quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4" rounds the matrices as they are read.
+        dtype: of the cache and of unquantized matrices. By default, the checkpoint's.
+        kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.
+        draft: what guesses ahead, which changes the speed and not the output. "lookup" copies from earlier
+            text; a smaller model (a name, a folder or a `Model`) works with lookup, and so does a trained
+            drafter (DFlash, EAGLE-3, or from `distill_drafter`); "auto" is lookup with the model's small
+            sibling, if it has one. Also "none", or a `Drafter` of your own.
+        draft_quant: as `quant`, for a draft model that is loaded here.
+        draft_lookup: False has such a model draft alone, to measure it.
+        max_batch: the most requests that run together.
+        cache_tokens: the size of the cache, which running requests share. It also bounds the context.
+        cache_fraction: the same, as a share of free memory. By default a half, but at most 2 GiB on a CPU.
+        prefix_cache: reuses what earlier requests computed, where a prompt starts as they did.
+        cache_dir: a folder in which that outlives eviction and the process.
+        cache_dir_gb: the most that it takes there.
+        route: which kernels run the model; see `jaxinfer info`.
+        mesh: splits the model and its cache over these devices. If they span processes, each process must make
+            the same calls in the same order, from one thread.
+        progress: called with the number of weights read so far, and their total.
+    """
+
+    tokenizer: Tokenizer
+    cache_tokens: int
+    context_length: int  # the model's, or less if the cache is smaller
+
+    def __init__(
+        self,
+        model: str | PathLike[str] = DEFAULT_MODEL,
+        *,
+        quant: str | None = None,
+        dtype: DTypeLike | None = None,
+        kv_dtype: str | None = None,
+        draft: Draft = "auto",
+        draft_quant: str | None = "int8",
+        draft_lookup: bool = True,
+        max_batch: int = DEFAULT_MAX_BATCH,
+        cache_tokens: int | None = None,
+        cache_fraction: float | None = None,
+        prefix_cache: bool = True,
+        cache_dir: str | PathLike[str] | None = None,
+        cache_dir_gb: float = DEFAULT_CACHE_DIR_GB,
+        route: str = "auto",
+        mesh: Mesh | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        config = EngineConfig(max_batch, cache_tokens, cache_fraction, prefix_cache, cache_dir, cache_dir_gb)
+        # Whatever can be checked comes before the weights, which may take minutes.
+        self._source = source = open_source(model)
+        info = CheckpointInfo.read(source)
+        self.tokenizer = require_tokenizer(source)
+        drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, source, self.tokenizer)
+        snapshots = config.open_snapshots(Placement.on(mesh))
+
+        target = read_model(info, self.tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
+        pages = target.placement.broadcast(count_pages(target, max_batch, cache_tokens, cache_fraction))
+        self.cache_tokens = pages * PAGE_SIZE
+        self._draft, drafter = drafter_choice.load(target, route, self.cache_tokens, progress)
+        self.engine = build_engine(target, drafter, self.tokenizer, config, pages, snapshots)
+        self.context_length = self.engine.inputs.context_length
+
+    @property
+    def model(self) -> Model:
+        """The pytree, which `jaxinfer.logits` and `jaxinfer.generate` take too."""
+        return self.engine.runner.model
+
+    @property
+    def draft(self) -> str:
+        """The name of the drafter in use."""
+        return self._draft
+
+    @property
+    def drafter(self) -> Drafter:
+        """The pytree, which `jaxinfer.generate` takes too."""
+        return self.engine.runner.drafter
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The fields of `SamplingParams` that the model's generation_config.json sets; see `from_model` there."""
+        return read_sampling_defaults(self._source)
+
+    @property
+    def cache_bytes(self) -> int:
+        """Of all the pools, on each device."""
+        runner = self.engine.runner
+        return cache_bytes_of(runner.models, self.cache_tokens, runner.slots)
+
+    def generate(
+        self, prompts: str | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Completion]:
+        """Continues each prompt, in batches. Text and ids get no chat template; a list of messages does.
+
+        `params` serves all the prompts, or is a list with an item for each. If some requests fail while
+        running, the others finish, and `GenerationError.completions` holds their results.
+        """
+        prompts = _as_list(prompts)
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts and {len(each)} SamplingParams")
+        return _complete_all(self.engine, _requests(self.engine.inputs.request, prompts, each))
+
+    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Completion:
+        """The assistant's next turn, through the model's chat template."""
+        if not is_conversation(messages):
+            raise RequestError(f"messages must be a list of dicts with a role and a content, not {messages!r:.80}")
+        return self.generate([messages], params)[0]
+
+    def stream(self, prompt_or_messages: Prompt, params: SamplingParams | None = None) -> Stream:
+        """An iterator of text chunks, which join to the text that `generate` or `chat` gives."""
+        return Stream(self.engine, self.engine.inputs.request(prompt_or_messages, params))
+
+    def score(
+        self, texts: str | Iterable[Prompt], *, after: Prompt | Sequence[Prompt] | None = None
+    ) -> list[list[float]]:
+        """For each text, the log-probability of each of its tokens after the first.
+
+        With `after`, a text continues that prompt, or is the reply to that conversation, and all of its tokens
+        are scored. It serves all the texts, or is a list with a prompt for each.
+        """
+        texts = _as_list(texts)
+        each = list(after) if after is not None and is_several(after) else [after] * len(texts)
+        if len(each) != len(texts):
+            raise RequestError(f"there are {len(texts)} texts, and {len(each)} prompts in `after`")
+        requests = _requests(self.engine.inputs.scoring, texts, each)
+        return [one.prompt_logprobs or [] for one in _complete_all(self.engine, requests)]
+
+    def update_params(self, new_params: Params | Model) -> None:
+        """Runs with these weights from now on, cast or rounded as its own are. Prefill and the loop stay compiled.
+
+        It also does `release_cache`, so open streams go on from their tokens, under the new weights.
+        """
+        self.engine.replace_model(with_params(self.model, new_params))
+
+    def release_cache(self) -> None:
+        """Frees the cache's memory, and forgets the prefixes in it. The next request allocates it again."""
+        self.engine.release_cache()
+
+    def warm_up(self, batch: int = 1, tokens: int = 1, params: SamplingParams | None = None) -> None:
+        """Compiles and times steps now, for up to `batch` requests at once of up to that many tokens each.
+
+        Any settings then run without compiling. On a GPU, those like `params` run fastest: by default, greedy
+        decoding and plain sampling.
+        """
+        self.engine.warm_up(batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
+
+
+def _as_list(prompts: str | Iterable[Prompt]) -> list[Prompt]:
+    if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
+        raise RequestError(f"prompts must be a text or a list of prompts, not {prompts!r:.80}")
+    return [prompts] if isinstance(prompts, str) else list(prompts)
+
+
+def _requests(make: Callable[[Prompt, Any], Request], prompts: Sequence[Prompt], each: Sequence[Any]) -> list[Request]:
+    """All are checked before any runs."""
+    requests = []
+    for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+        try:
+            requests.append(make(prompt, own))
+        except RequestError as error:
+            raise RequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
+    return requests
+
+
+def _complete_all(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
+    """If some fail, the others finish first."""
+    streams, failures = [Stream(engine, request) for request in requests], []
+    try:
+        for index, stream in enumerate(streams):
+            try:
+                "".join(stream)
+            except GenerationError as error:
+                failures.append(f"prompt {index}: {error}" if len(requests) > 1 else str(error))
+    finally:
+        for stream in streams:
+            stream.close()
+    if failures:
+        more = f" (and {len(failures) - 1} more failed)" if len(failures) > 1 else ""
+        raise GenerationError(failures[0] + more, [stream.completion for stream in streams])
+    return [stream.completion for stream in streams if stream.completion]

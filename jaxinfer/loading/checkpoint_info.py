@@ -1,0 +1,145 @@
+"""What is known of a model before its weights are read: its shape, how it is stored, and the room it needs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxinfer.backends.select import device_name
+from jaxinfer.defaults import KV_DTYPES
+from jaxinfer.errors import ModelError
+from jaxinfer.host import format_bytes
+from jaxinfer.hub import Source
+from jaxinfer.loading.checkpoint import CheckpointWeights, Manifest
+from jaxinfer.loading.foreign import find_scheme
+from jaxinfer.loading.foreign.module import QuantizationScheme
+from jaxinfer.loading.safetensors import FLOAT_TYPES, list_tensors
+from jaxinfer.loading.speculator_config import kind_of
+from jaxinfer.loading.transformers_weights import TransformersWeights
+from jaxinfer.memory import free_memory
+from jaxinfer.models.config import Config
+from jaxinfer.models.families import read_family, text_settings
+from jaxinfer.models.families.common import Family
+from jaxinfer.models.model import cache_layout
+from jaxinfer.models.weights import WeightSpec, specs
+from jaxinfer.quant.arrays import quantized_bytes
+from jaxinfer.quant.formats import FORMATS, QUANTS, Format
+from jaxinfer.sharding import Placement
+
+_SMALLEST_USEFUL_CACHE = 1024  # tokens
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    source: Source
+    raw: Mapping[str, Any]  # config.json
+    family: Family
+    config: Config
+    storage: Manifest | QuantizationScheme | None  # ours, another tool's, or plain safetensors
+
+    @classmethod
+    def read(cls, source: Source) -> "CheckpointInfo":
+        manifest, raw = Manifest.find(source), source.read_json("config.json")
+        if kind_of(raw):
+            raise ModelError(f"{source.name} is a drafter; give it to --draft, and the model that it drafts for to -m")
+        return cls(source, raw, *read_family(raw), manifest or find_scheme(source, raw))
+
+    @property
+    def stored_format(self) -> Format | None:
+        return self.storage.format if self.storage else None
+
+    @property
+    def has_plain_matrices(self) -> bool:
+        """In its layers, for `quant` to round."""
+        return not self.stored_format or (isinstance(self.storage, QuantizationScheme) and self.storage.only_experts)
+
+    @property
+    def stated_dtype(self) -> str | None:
+        settings = text_settings(self.raw)
+        return settings.get("dtype") or settings.get("torch_dtype")
+
+    def open_weights(self) -> CheckpointWeights | TransformersWeights:
+        if isinstance(self.storage, Manifest):
+            return CheckpointWeights(self.source, self.storage, self.config)
+        return TransformersWeights(self.source, self.family, self.config, self.storage)
+
+    def choose_format(self, quant: str | None) -> Format | None:
+        """For the matrices that are stored plain."""
+        check_quant(quant, "quant")
+        kind, stored = FORMATS[quant] if quant else None, None if self.has_plain_matrices else self.stored_format
+        if kind and stored and kind.name != stored.name and (quant, stored.element) != ("fp4", "e2m1"):
+            raise ModelError(
+                f"{self.source.name} is already {stored.name}, and rounding twice would cost quality; "
+                f"leave out --quant, or make {quant} from the original model"
+            )
+        return kind
+
+    def choose_dtype(self, dtype: DTypeLike | None) -> str:
+        """None stands for the checkpoint's."""
+        if dtype is None:
+            dtype = self.stated_dtype or self._tensor_dtype()
+        name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+        if name not in FLOAT_TYPES.values():
+            raise ModelError(f"dtype {name!r} is not supported; choose {', '.join(FLOAT_TYPES.values())}")
+        return name
+
+    def weight_bytes(self, kind: Format | None, dtype: str, shards: int = 1) -> int:
+        """On each of that many devices."""
+        kind = self.stored_format or kind if isinstance(self.storage, Manifest) else kind
+
+        def size(spec: WeightSpec) -> int:
+            used = spec.format(self.stored_format if self._is_stored_quantized(spec) else kind)
+            plain = math.prod(spec.shape) * (4 if spec.is_float32 else jnp.dtype(dtype).itemsize)
+            return (quantized_bytes(used, *spec.shape) if used else plain) // (shards if spec.is_split(shards) else 1)
+
+        return sum(map(size, specs(self.config)))
+
+    def check_fits(self, kind: Format | None, dtype: str, kv_dtype: str | None, placement: Placement) -> None:
+        shards, free = placement.shards, free_memory(placement.local_devices)
+        layout = cache_layout(self.config, kv_dtype or dtype, shards)
+        cache = min(_SMALLEST_USEFUL_CACHE, self.config.context_length) * layout.bytes_per_token + layout.bytes_per_slot
+        needed, used = self.weight_bytes(kind, dtype, shards) + cache, self.stored_format or kind
+        if needed <= free:
+            return
+        advice = "choose a smaller model"
+        for quant in ("int8", "int4") if self.has_plain_matrices else ():
+            size = self.weight_bytes(FORMATS[quant], dtype, shards) + cache
+            if size <= free:
+                advice = f"--quant {quant} would fit, in {format_bytes(size)}"
+                break
+            advice = f"even --quant {quant} needs {format_bytes(size)}, so choose a smaller model"
+        each = f" on each of {shards} devices" if shards > 1 else ""
+        more = "; or see --tensor-parallel" if jax.device_count() > shards and jax.default_backend() != "cpu" else ""
+        raise ModelError(
+            f"{self.source.name} needs {format_bytes(needed)} in {used.name if used else dtype}{each}, "
+            f"and the {device_name()} has {format_bytes(free)} free; {advice}{more}"
+        )
+
+    def _is_stored_quantized(self, spec: WeightSpec) -> bool:
+        """By another tool."""
+        if not isinstance(scheme := self.storage, QuantizationScheme) or spec.layer is None:
+            return False
+        module = self.family.namings[0][spec.field][0].format(0).removesuffix(".weight")
+        return bool(spec.experts or not scheme.only_experts) and not scheme.leaves_plain(
+            f"model.layers.{spec.layer}.{module}"
+        )
+
+    def _tensor_dtype(self) -> str:
+        if isinstance(self.storage, Manifest):
+            return str(self.storage.made.get("dtype", "float32"))
+        floats = [tensor for tensor in list_tensors(self.source).values() if tensor.dtype in FLOAT_TYPES]
+        return FLOAT_TYPES[max(floats, key=lambda tensor: math.prod(tensor.shape)).dtype] if floats else "float32"
+
+
+def check_quant(quant: str | None, argument: str) -> None:
+    if quant not in (None, *QUANTS):
+        raise ModelError(f"unknown {argument} {quant!r}; choose {', '.join(QUANTS)}, or none at all")
+
+
+def check_kv_dtype(kv_dtype: str | None) -> None:
+    if kv_dtype not in (None, *KV_DTYPES):
+        raise ModelError(f"unknown kv_dtype {kv_dtype!r}; choose {', '.join(KV_DTYPES)}, or none for the model's dtype")

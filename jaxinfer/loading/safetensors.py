@@ -1,0 +1,81 @@
+"""Reads safetensors files in slices, so that loading needs little memory beyond its result."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax.numpy  # noqa: F401  It teaches NumPy the names of the narrow floats.
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxinfer.errors import ModelError
+from jaxinfer.hub import Source, is_inside
+
+FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_TYPES = FLOAT_TYPES | {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
+_TYPES |= {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
+_INDEX = "model.safetensors.index.json"
+_SLICE_ELEMENTS = 1 << 22
+
+
+class Tensor(NamedTuple):
+    name: str
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+
+    def read(self) -> np.ndarray:
+        return self._read(0, self.shape)
+
+    def slices(self) -> Iterator[np.ndarray]:
+        """Runs of whole rows, in order."""
+        (rows, *rest), step = self.shape, max(1, _SLICE_ELEMENTS // math.prod(self.shape[1:]))
+        for start in range(0, rows, step):
+            yield self._read(start * math.prod(rest), (min(step, rows - start), *rest))
+
+    def _read(self, first: int, shape: tuple[int, ...]) -> np.ndarray:
+        # Not through the library, which has no FP8 for NumPy, and whose mapped pages count as the process's.
+        if self.dtype not in _TYPES:
+            raise ModelError(f"{self.name} is {self.dtype}, which is not supported")
+        dtype = np.dtype(_TYPES[self.dtype])
+        start, size = self.offset + first * dtype.itemsize, math.prod(shape) * dtype.itemsize
+        return np.fromfile(self.file, np.uint8, size, offset=start).view(dtype).reshape(shape)
+
+
+def list_tensors(source: Source) -> dict[str, Tensor]:
+    """Fetches the weight files if need be, and reads their headers."""
+    tensors = {}
+    for path in map(source.path, _weight_files(source)):
+        try:
+            with safe_open(path, "numpy") as checked, path.open("rb") as file:
+                header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+                for name in checked.keys():  # noqa: SIM118  It is no dict.
+                    entry = header[name]
+                    tensors[name] = Tensor(
+                        name, path, start + entry["data_offsets"][0], (*entry["shape"],), entry["dtype"]
+                    )
+        except SafetensorError as error:
+            raise ModelError(f"{path} is cut off or damaged ({error}); delete it and download it again") from error
+    return tensors
+
+
+def _weight_files(source: Source) -> list[str]:
+    if source.has("model.safetensors"):
+        return ["model.safetensors"]
+    if source.has(_INDEX):
+        homes = source.read_json(_INDEX).get("weight_map")
+        if not isinstance(homes, dict) or not all(is_inside(file) for file in homes.values()):
+            raise ModelError(f"{source.folder / _INDEX} needs a weight_map from tensor names to files in its folder")
+        return sorted(set(homes.values()))
+    only = [name for name in source.file_names() if name.endswith(".safetensors")]
+    if len(only) == 1 and source.has("quantize_config.json"):  # AutoGPTQ names it after its settings
+        return only
+    if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in source.file_names()):
+        raise ModelError(
+            f"{source.name} has only pickle weights, which can run code when read; "
+            "save it as safetensors with transformers' save_pretrained"
+        )
+    raise ModelError(f"{source.name} has neither model.safetensors nor {_INDEX}; download or copy the whole model")

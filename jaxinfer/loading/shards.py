@@ -1,0 +1,92 @@
+"""Cuts a model into a share for each device: heads, MLP columns, experts, and the vocabulary."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinfer.errors import ModelError
+from jaxinfer.models.config import Attention, Config
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import Segment, WeightSpec, build_params
+from jaxinfer.quant.arrays import Quantized, cut_inputs, cut_outputs
+from jaxinfer.sharding import Placement
+
+_MOST_DEVICES = 64
+
+
+def device_counts(config: Config) -> list[int]:
+    """Those that the model can be split over."""
+    return [shards for shards in range(1, _MOST_DEVICES + 1) if not any(_obstacles(config, shards))]
+
+
+def check_shards(config: Config, shards: int) -> None:
+    if obstacle := next(_obstacles(config, shards), None):
+        counts = ", ".join(map(str, device_counts(config)))
+        raise ModelError(f"the model's {obstacle} do not divide among {shards} devices; it can be split over {counts}")
+
+
+def _obstacles(config: Config, shards: int) -> Iterator[str]:
+    for block in dict.fromkeys(config.blocks):
+        mixer, experts = block.mixer, block.experts.total if block.experts else 0
+        for count, name in ((mixer.heads, "heads"), (block.mlp_size, "MLP columns"), (experts, "experts")):
+            if count % shards:
+                yield f"{count} {name}"
+        key_heads = mixer.kv_heads if isinstance(mixer, Attention) else mixer.key_heads
+        if key_heads % shards and shards % key_heads:
+            yield f"{key_heads} key heads"
+
+
+def shard_of(weight: Any, spec: WeightSpec, index: int, shards: int) -> Any:
+    """Of a weight on the host."""
+    if not spec.is_split(shards):
+        return weight
+    if spec.split == "inputs":
+        count = spec.shape[1] // shards
+        if isinstance(weight, Quantized) and (count % weight.format.group or weight.order is not None):
+            reason = "are shuffled" if weight.order is not None else f"are in groups of {weight.format.group}"
+            raise ModelError(
+                f"the {spec.shape[1]} inputs of {spec.field} {reason} in this checkpoint, so they cannot be split "
+                f"{shards} ways; use fewer devices, or the original model with --quant"
+            )
+        return cut_inputs(weight, index * count, count)
+
+    rows, start = [], 0
+    for units, width in [Segment(spec.shape[0])] if spec.split == "experts" else spec.runs:
+        first, count = index * units // shards, max(1, units // shards)
+        rows.append(start + np.arange(first * width, (first + count) * width))
+        start += units * width
+    return cut_outputs(weight, np.concatenate(rows))
+
+
+def with_copies_tied(model: Model) -> Model:
+    """Inside `on_each_device`: the same model, in which each copy of a KV head gets that head's whole gradient.
+
+    With more devices than KV heads, each copy would otherwise get only its own queries' part, and they would drift.
+    """
+    placement = model.placement
+
+    def tied(spec: WeightSpec) -> Any:
+        weight = getattr(model.params if spec.layer is None else model.params.layers[spec.layer], spec.field)
+        if spec.split != "runs" or spec.layer is None or all(run.units >= placement.shards for run in spec.runs):
+            return weight
+        # The identity, with another transpose. Unlike custom_vjp, this leaves forward mode working.
+        return jax.lax.custom_linear_solve(
+            lambda x: x, weight, lambda _, x: x, lambda _, gradient: _sum_over_copies(gradient, spec, placement)
+        )
+
+    return replace(model, params=build_params(model.config, tied))
+
+
+def _sum_over_copies(shard: Array, spec: WeightSpec, placement: Placement) -> Array:
+    sizes = [max(1, units // placement.shards) * width for units, width in spec.runs]
+    parts = jnp.split(shard, np.cumsum(sizes)[:-1])
+    for at, (units, _) in enumerate(spec.runs):
+        if units < placement.shards:
+            everyone = jax.lax.all_gather(parts[at], placement.axis).reshape(units, -1, *parts[at].shape)
+            parts[at] = everyone.sum(axis=1)[placement.index() * units // placement.shards]
+    return jnp.concatenate(parts)

@@ -1,0 +1,125 @@
+"""The weights of a checkpoint in transformers' format: plain, or quantized by another tool."""
+
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from jaxinfer.errors import ModelError
+from jaxinfer.hub import Source
+from jaxinfer.loading.foreign.module import MatrixTensors, QuantizationScheme
+from jaxinfer.loading.safetensors import FLOAT_TYPES, Tensor, list_tensors
+from jaxinfer.models.config import Config
+from jaxinfer.models.families.common import Family, Names
+from jaxinfer.models.weights import WeightSpec, specs
+from jaxinfer.quant.arrays import Quantized
+
+logger = logging.getLogger(__name__)
+
+
+_ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|kv|[qkv])_(global_)?(scale(_ub)?|zero_point))")
+# A multimodal model's other parts, a head that predicts further tokens, and a table that is computed here.
+_NOT_READ = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector|mtp)\..*|.*rotary_emb\.inv_freq")
+
+
+class TransformersWeights:
+    """They are held against the config before any is read."""
+
+    def __init__(self, source: Source, family: Family, config: Config, scheme: QuantizationScheme | None) -> None:
+        self._name, self._family, self._scheme = source.name, family, scheme
+        self._tensors = {
+            _usual(name): one for name, one in list_tensors(source).items() if not _NOT_READ.fullmatch(name)
+        }
+        self._modules: dict[str, dict[str, Tensor]] = {}
+        for name, tensor in self._tensors.items():
+            module, _, part = name.rpartition(".")
+            self._modules.setdefault(module, {})[part] = tensor
+
+        def found(names: Names) -> int:
+            return sum(self._has(next(iter(self._parts(names, spec)))) for spec in specs(config))
+
+        self._names = max(family.namings, key=found)
+        self.config = replace(config, tied_head=config.tied_head and not self._has(self._names["head"][0]))
+        self._check()
+
+    def pieces(self, spec: WeightSpec) -> Iterator[np.ndarray | Quantized]:
+        """Runs of a weight's rows, in order."""
+        for name, shape in self._parts(self._names, spec).items():
+            if self._scheme and (module := self._quantized(name, spec)):
+                yield self._scheme.read(
+                    MatrixTensors(module, math.prod(shape) // spec.shape[1], spec.shape[1], self._modules[module])
+                )
+                continue
+            for piece in self._tensors[name].slices():
+                rows = piece.swapaxes(-1, -2) if spec.field in self._family.transposed else piece
+                rows = rows.reshape(-1, *spec.shape[1:])
+                yield rows.astype(np.float32) + 1 if spec.field in self._family.less_one else rows
+
+    def _parts(self, names: Names, spec: WeightSpec) -> dict[str, tuple[int, ...]]:
+        """The tensors that stack up to a weight, and the shape of each."""
+        rows: Counter[str] = Counter()
+        for name, run in zip(names[spec.field], spec.runs, strict=True):
+            rows[name if spec.layer is None else f"model.layers.{spec.layer}.{name}"] += run.units * run.width
+        step = -1 if spec.field in self._family.transposed else 1
+        shapes = {name: (count, *spec.shape[1:])[::step] for name, count in rows.items()}
+        if not spec.experts:
+            return shapes
+        if "{}" in names[spec.field][0]:
+            return {name.format(expert): shape for expert in range(spec.experts) for name, shape in shapes.items()}
+        return {name: (spec.experts, *shape) for name, shape in shapes.items()}
+
+    def _has(self, name: str) -> bool:
+        return name in self._tensors or name.removesuffix(".weight") in self._modules
+
+    def _quantized(self, name: str, spec: WeightSpec) -> str | None:
+        """The module that stands for a matrix, if that is not stored plain."""
+        is_plain = name in self._tensors and self._tensors[name].dtype in FLOAT_TYPES
+        module = name.removesuffix(".weight")
+        return module if spec.inputs and module in self._modules and not is_plain else None
+
+    def _check(self) -> None:
+        unused = set(self._tensors)
+        for spec in specs(self.config):
+            for name, shape in self._parts(self._names, spec).items():
+                if self._scheme and (module := self._quantized(name, spec)):
+                    unused.difference_update(f"{module}.{part}" for part in self._scheme.parts)
+                    bias = self._modules[module].get("bias")
+                    if bias and not bias.read().any():  # AutoGPTQ wrote one for every matrix
+                        unused.discard(f"{module}.bias")
+                else:
+                    self._check_plain(name, shape)
+                    unused.discard(name)
+
+        if self._scheme and (scales := set(filter(_ACTIVATION_SCALES.fullmatch, unused))):
+            logger.info(
+                "%s has fixed scales for activations or the cache; jaxinfer finds its own as it runs", self._name
+            )
+            unused -= scales
+        if unused:
+            raise ModelError(
+                f"{self._name} has the tensor {self._tensors[min(unused)].name}, which config.json does not "
+                "account for; check that it belongs to these weights"
+            )
+
+    def _check_plain(self, name: str, expected: tuple[int, ...]) -> None:
+        if (tensor := self._tensors.get(name)) is None:
+            raise ModelError(f"{self._name} lacks the tensor {name}; check that config.json belongs to these weights")
+        if tensor.shape not in (expected, (expected[0], 1, *expected[1:])):  # a convolution has an axis of one
+            raise ModelError(
+                f"{tensor.name} has shape {list(tensor.shape)}, and config.json implies {list(expected)}; "
+                "check that it belongs to these weights"
+            )
+        if tensor.dtype not in FLOAT_TYPES:
+            raise ModelError(
+                f"{tensor.name} is {tensor.dtype}; choose a checkpoint in {', '.join(FLOAT_TYPES.values())}"
+            )
+
+
+def _usual(name: str) -> str:
+    """As a model of text alone would name the tensor, with a dot before each part of a quantized one."""
+    name = name.removeprefix("language_model.").replace("model.language_model.", "model.")
+    return re.sub(r"(?<=_proj)_(blocks|scales)$", r".\1", name)

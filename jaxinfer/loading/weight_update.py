@@ -1,0 +1,107 @@
+"""Gives a loaded model new weights, held just as its own are, so that its compiled programs take them."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinfer.backends.route import Route
+from jaxinfer.backends.weights import pack
+from jaxinfer.errors import ModelError
+from jaxinfer.loading.shards import shard_of
+from jaxinfer.memory import to_device
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import Params, WeightSpec, build_params
+from jaxinfer.quant.arrays import Quantized
+from jaxinfer.quant.formats import Format
+from jaxinfer.quant.rounding import round_to_nearest
+
+
+def with_params(model: Model, given: Model | Params) -> Model:
+    """The old weights' values are never read, so the caller may have donated them."""
+    if isinstance(given, Model) and given.config != model.config:
+        raise ModelError("the new weights are of a model with another config; load it as an LLM of its own")
+    if isinstance(given, Model) and given.placement.shards != model.placement.shards:
+        raise ModelError("the new weights are split over another number of devices; load them on the same mesh")
+    params = given.params if isinstance(given, Model) else given
+    if not isinstance(params, Params) or not isinstance(params.layers, tuple | list):
+        raise ModelError(f"the new weights must be a Model or its params, not {type(params).__name__}")
+    for leaf in jax.tree.leaves(params):
+        if isinstance(leaf, jax.core.Tracer):
+            raise ModelError("the new weights are being traced; hand them over outside jit")
+        if isinstance(leaf, Array) and leaf.is_deleted():
+            raise ModelError("the new weights have been donated or deleted; hand over what the step returned")
+    olds, news = _by_path(model.params), _by_path(params)
+    if unmatched := olds.keys() ^ news.keys():
+        raise ModelError(f"only the {'old' if min(unmatched) in olds else 'new'} weights have {min(unmatched)}")
+
+    def take(spec: WeightSpec) -> Any:
+        path = _path(spec.field, spec.layer)
+        old, new = olds[path], news[path]
+        shards = model.placement.shards if spec.is_split(model.placement.shards) else 1
+        if _can_round(new, old, shards):
+            new = _rounded(np.split(np.asarray(new), shards), spec, old.format, model.route)
+        if _form(new) != _form(old):
+            raise ModelError(f"the new {path} is {_described(new)}, and the old one is {_described(old)}")
+        return jax.tree.map(_held_like, new, old)
+
+    return replace(model, params=build_params(model.config, take))
+
+
+def _path(field: str, layer: int | None) -> str:
+    return field if layer is None else f"layers[{layer}].{field}"
+
+
+def _by_path(params: Params) -> dict[str, Any]:
+    return {
+        _path(field, layer): weight
+        for layer, holder in [(None, params), *enumerate(params.layers)]
+        for field, weight in getattr(holder, "__dict__", {}).items()
+        if weight is not None and field != "layers"
+    }
+
+
+def _is_float(weight: Any) -> bool:
+    return isinstance(weight, Array | np.ndarray) and jnp.issubdtype(weight.dtype, jnp.floating)
+
+
+def _form(weight: Any) -> object:
+    """All but its values and the width of its floats."""
+    leaves, tree = jax.tree.flatten(weight)
+    return tree, [(np.shape(leaf), _is_float(leaf) or getattr(leaf, "dtype", None)) for leaf in leaves]
+
+
+def _described(weight: Any) -> str:
+    if isinstance(weight, Quantized):
+        return f"{weight.format.layout} {list(weight.shape)} with codes {list(weight.codes.shape)}"
+    return (
+        f"{weight.dtype} {list(weight.shape)}"
+        if isinstance(weight, Array | np.ndarray)
+        else f"a {type(weight).__name__}"
+    )
+
+
+def _can_round(new: Any, old: Any, shards: int) -> bool:
+    is_in_order = isinstance(old, Quantized) and old.order is None
+    return is_in_order and _is_float(new) and new.shape == (old.shape[0] * shards, old.shape[1])
+
+
+def _rounded(shards: list[np.ndarray], spec: WeightSpec, kind: Format, route: Route) -> Quantized:
+    """As in loading, a row that is split is rounded whole, unless a cut falls inside a group."""
+    if spec.split == "inputs" and shards[0].shape[1] % kind.group == 0:
+        whole = jax.device_get(round_to_nearest(np.hstack(shards), kind))
+        parts = [shard_of(whole, spec, index, len(shards)) for index in range(len(shards))]
+    else:
+        parts = [jax.device_get(round_to_nearest(shard, kind)) for shard in shards]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *(pack(part, route) for part in parts))
+
+
+def _held_like(new: Any, old: Array) -> Array:
+    """jit compiles again for another type, sharding, or commitment to a device. A NumPy array is copied."""
+    new = new.astype(old.dtype)
+    if old.committed:
+        return jax.device_put(new, old.sharding)
+    return new if isinstance(new, Array) and not new.committed else to_device(np.asarray(new))

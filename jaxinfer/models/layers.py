@@ -1,0 +1,169 @@
+"""The first half of a layer, where tokens meet: attention, or Gated DeltaNet. x is [batch * nodes, hidden]."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.backends.reference.attention import AttentionOptions, elements_of
+from jaxinfer.backends.reference.experts import ExpertPicks
+from jaxinfer.backends.reference.linear import SIGMOID, SILU, GatedActivation, MatmulInput
+from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.backends.route import Route
+from jaxinfer.kv_cache.cache import Cache
+from jaxinfer.kv_cache.paged import KVEntry, Pages
+from jaxinfer.kv_cache.recurrent import DeltaWeights, StateEntry
+from jaxinfer.models.config import Attention, Block, DeltaNet, Experts
+from jaxinfer.models.weights import Layer
+from jaxinfer.sharding import Placement
+
+
+@dataclass(frozen=True)
+class LayerPass:
+    epsilon: float
+    route: Route
+    placement: Placement
+    mask: Array
+    cache: Cache
+    weights: Layer
+    project: Callable[..., Array]  # (a field's name, rows, any picks); calibration steps in here
+    index: Array  # among the layers of its kind
+    earlier: Any = None  # its entry of earlier passes, and where this pass goes in it
+    stated_positions: Array | None = None  # [batch, nodes], for a mask that is no tree
+
+    @property
+    def live(self) -> Array:
+        return self.mask.any(axis=-1).ravel()
+
+    @property
+    def positions(self) -> Array:
+        if self.stated_positions is not None:
+            return self.stated_positions.ravel()
+        return (self.cache.lengths[:, None] + self.mask.sum(axis=-1, dtype=jnp.int32) - 1).ravel()
+
+    def normed(self, x: Array, gain: Array | None) -> MatmulInput:
+        return MatmulInput(x, self.live, gain, self.epsilon)
+
+    def by_node(self, x: Array) -> Array:
+        """[batch * nodes, ...] -> [batch, nodes, ...]."""
+        return x.reshape(*self.mask.shape[:2], *x.shape[1:])
+
+    def project_back(
+        self, x: Array, name: str, rows: MatmulInput, bias: Array | None = None, gain: Array | None = None
+    ) -> Array:
+        """The last matmul of half a layer, and the sum with x."""
+        if self.placement.shards == 1 and bias is None and gain is None:
+            return self.project(name, rows._replace(residual=x))
+        y = plus(self.placement.all_reduce(self.project(name, rows)), bias)
+        return x + (y if gain is None else self.route.prepare(self.normed(y, gain)))
+
+
+def plus(x: Array, bias: Array | None) -> Array:
+    return x if bias is None else x + bias
+
+
+@jax.named_scope("attention")
+def attend(run: LayerPass, shape: Attention, x: Array, inputs: MatmulInput | None = None) -> tuple[Array, KVEntry]:
+    """`inputs` take the place of x's norm."""
+    weights = run.weights
+    heads, gates = project_heads(run, shape, inputs or run.normed(x, weights.attention_norm))
+    scoring = AttentionOptions(shape.scale, shape.window, weights.sinks)
+    mixed, entry = _pages(run, shape).attend(run.route, run.index, heads, run.mask, scoring, run.earlier)
+    rows = MatmulInput(mixed.reshape(len(x), -1), run.live) if gates is None else _gated(run, SIGMOID, gates, mixed)
+    return run.project_back(x, "attention_out", rows, weights.attention_out_bias, weights.attention_out_norm), entry
+
+
+def project_heads(run: LayerPass, shape: Attention, inputs: MatmulInput) -> tuple[list[Array], Array | None]:
+    """Queries, keys and values, each [batch, nodes, heads, head_size], and any gates."""
+    weights, gates = run.weights, None
+    qkv = plus(run.project("qkv", inputs), weights.qkv_bias).reshape(len(inputs.x), -1, shape.head_size)
+    if shape.gated:
+        pairs, rest = jnp.split(qkv, [2 * shape.heads], axis=1)
+        qkv, gates = jnp.concatenate([pairs[:, ::2], rest], axis=1), pairs[:, 1::2]
+
+    frequencies = jnp.array(shape.rope.frequencies, jnp.float32)
+    rope_inputs = RopeInputs(
+        run.positions, frequencies, shape.rope.magnitude, weights.query_norm, weights.key_norm, run.epsilon
+    )
+    heads = run.route.split_heads(
+        qkv, shape.kv_heads, rope_inputs, run.live, elements_of(_pages(run, shape).pool).dtype.name
+    )
+    return list(map(run.by_node, heads)), gates
+
+
+def _pages(run: LayerPass, shape: Attention) -> Pages:
+    return run.cache.rings if shape.window else run.cache.pages
+
+
+@jax.named_scope("delta")
+def gated_delta_net(run: LayerPass, shape: DeltaNet, x: Array) -> tuple[Array, StateEntry]:
+    weights, states = run.weights, run.cache.states
+    assert weights.convolution is not None and weights.log_speeds is not None and weights.rate_bias is not None
+    normed = run.normed(x, weights.attention_norm)
+    inputs, gates = jnp.split(run.project("delta_in", normed), [states.layout.channels], axis=1)
+    rates = run.by_node(run.project("delta_rates", normed))
+
+    own = DeltaWeights(weights.convolution, weights.log_speeds, weights.rate_bias)
+    outputs, entry = states.gated_delta_net(
+        run.route, run.index, run.by_node(inputs), rates, own, run.mask, run.earlier
+    )
+    by_head = MatmulInput(
+        outputs.reshape(-1, shape.value_size), run.live.repeat(shape.heads), weights.delta_norm, run.epsilon
+    )
+    return run.project_back(x, "delta_out", _gated(run, SILU, gates, run.route.prepare(by_head))), entry
+
+
+def _gated(run: LayerPass, gate: GatedActivation, gates: Array, values: Array) -> MatmulInput:
+    halves = [half.reshape(run.live.size, -1) for half in (gates, values)]
+    return MatmulInput(jnp.concatenate(halves, axis=1), run.live, gate=gate)
+
+
+@jax.named_scope("mlp")
+def feed_forward(run: LayerPass, block: Block, x: Array) -> Array:
+    normed, experts = run.normed(x, run.weights.mlp_norm), block.experts
+
+    def activations() -> MatmulInput:
+        if run.route.gates_outputs:
+            return MatmulInput(run.project("gate_up", normed._replace(output_gate=block.gate)), run.live)
+        return MatmulInput(run.project("gate_up", normed), run.live, gate=block.gate)
+
+    if experts is None:
+        return run.project_back(x, "down", activations(), gain=run.weights.mlp_out_norm)
+
+    logits = plus(run.project("router", normed), run.weights.router_bias)
+    picks = run.route.pick_experts(logits[:, : experts.total], experts.picks, experts.normalized, run.live)
+    alone = run.placement.shards == 1
+    y = x if alone else jnp.zeros_like(x)
+    if block.mlp_size:
+        shared = run.project("down", activations())
+        gated = jnp.concatenate([jnp.broadcast_to(logits[:, -1:], shared.shape), shared], axis=1)
+        y += run.route.prepare(MatmulInput(gated, run.live, gate=SIGMOID))
+    picks = _on_this_device(run, picks)
+    y = run.route.mix_experts(_through_experts(run, experts, block.gate, normed, picks), picks, y)
+    return y if alone else x + run.placement.all_reduce(y)
+
+
+def _on_this_device(run: LayerPass, picks: ExpertPicks) -> ExpertPicks:
+    """Each device has a run of the experts."""
+    if run.placement.shards == 1:
+        return picks
+    count = picks.total // run.placement.shards
+    own = picks.experts // count == run.placement.index()
+    return ExpertPicks(jnp.where(own, picks.experts % count, -1), picks.weights, count)
+
+
+def _through_experts(
+    run: LayerPass, experts: Experts, gate: GatedActivation, normed: MatmulInput, picks: ExpertPicks
+) -> Array:
+    def project(name: str, rows: MatmulInput, biases: Array | None) -> Array:
+        y = run.project(name, rows, picks)
+        return y if biases is None else y + biases.reshape(picks.total, -1)[picks.experts.ravel()]
+
+    gate_up = project("experts_gate_up", normed, run.weights.experts_gate_up_bias)
+    if experts.interleaved:
+        gate_up = jnp.concatenate([gate_up[:, ::2], gate_up[:, 1::2]], axis=1)
+    activations = MatmulInput(gate_up, picks.experts.ravel() >= 0, gate=gate)
+    return project("experts_down", activations, run.weights.experts_down_bias)

@@ -1,1 +1,0 @@
-"""The only package that knows the hardware. A `Route` is one way to run every operation."""

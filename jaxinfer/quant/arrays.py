@@ -1,0 +1,206 @@
+"""The two kinds of quantized array: a matrix of weights, and keys or values in an 8-bit cache."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinfer.memory import host_buffer
+from jaxinfer.quant.formats import Element, Format, Scale
+
+
+def decode(codes: Array, kind: Element | Scale) -> Array:
+    """What each code stands for, in float32. Four-bit codes come one to a byte."""
+    match kind:
+        case "int8":
+            codes = codes.view(jnp.int8)
+        case "e4m3":
+            codes = codes.view(jnp.float8_e4m3fn)
+        case "e2m1":  # XLA does not compile its own types for this and the next on a GPU
+            bits = codes.astype(jnp.uint16)  # set in a float16, a code is too small by a power of two
+            return ((bits & 8) << 12 | (bits & 7) << 9).view(jnp.float16).astype(jnp.float32) * 2.0**14
+        case "e8m0":
+            return (codes.astype(jnp.uint32) << 23).view(jnp.float32)
+    return codes.astype(jnp.float32)
+
+
+def encode(values: Array, kind: Element | Scale) -> Array:
+    """The inverse of `decode`, for values that a code stands for."""
+    match kind:
+        case "int8":
+            return values.astype(jnp.int8).view(jnp.uint8)
+        case "e4m3":
+            return values.astype(jnp.float8_e4m3fn).view(jnp.uint8)
+        case "e2m1":
+            size = jnp.abs(values)
+            return (jnp.minimum(size + jnp.minimum(size, 2), 7) + 8 * (values < 0)).astype(jnp.uint8)
+        case "e8m0":
+            return (values.view(jnp.uint32) >> 23).astype(jnp.uint8)
+    return values.astype(jnp.float16 if kind == "float16" else jnp.uint8)
+
+
+def nearest(x: Array, kind: Element | Scale) -> Array:
+    """The nearest float32 that a code stands for."""
+    match kind:
+        case "int8":
+            return jnp.clip(jnp.rint(x), -127, 127)
+        case "int4" | "uint8":
+            return jnp.clip(jnp.rint(x), 0, 15 if kind == "int4" else 255)
+        case "float16":
+            return _nearest_float(x, mantissa_bits=10, smallest_normal=2**-14, largest=65504)
+        case "e4m3":
+            return _nearest_float(x, mantissa_bits=3, smallest_normal=2**-6, largest=448)
+        case "e2m1":
+            return _nearest_float(x, mantissa_bits=1, smallest_normal=1, largest=6)
+        case "e8m0":
+            return _nearest_float(x, mantissa_bits=0, smallest_normal=2**-126, largest=2.0**126)
+
+
+def _nearest_float(x: Array, mantissa_bits: int, smallest_normal: float, largest: float) -> Array:
+    """In arithmetic, since XLA may drop a conversion to a narrow type and back."""
+    x = jnp.clip(x, -largest, largest)
+    step = (jnp.maximum(jnp.abs(x), smallest_normal).view(jnp.int32) & 0x7F800000) - (mantissa_bits << 23)
+    inverse = 0x7F000000 - step
+    return jnp.rint(x * inverse.view(jnp.float32)) * step.view(jnp.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Quantized:
+    """A matrix of (code - zero) * scale * row scale. Inputs are padded to whole groups, and to a multiple of 64.
+
+    The shapes here are those of a checkpoint, and of the XLA and Pallas routes. `Route.pack` may make others.
+    Where two values share a byte, the even one has the low nibble. The arrays are NumPy's until they are placed.
+    """
+
+    codes: Any  # uint8 [outputs, inputs * bits / 8]
+    scales: Any  # float16 or uint8 [groups, outputs]
+    row_scales: Any  # float32 [outputs]
+    shape: tuple[int, int] = field(metadata={"static": True})  # outputs and inputs, unpadded
+    format: Format = field(metadata={"static": True})
+    zeros: Any = None  # uint8 [groups / 2, outputs], for int4 alone
+    order: Any = None  # int32 [inputs]: the input that each column multiplies, if they are not in order
+
+    def select_rows(self, rows: Any) -> "Quantized":
+        scales, zeros = jax.tree.map(lambda array: array[:, rows], (self.scales, self.zeros))
+        codes, row_scales, shape = self.codes[rows], self.row_scales[rows], (len(rows), self.shape[1])
+        return replace(self, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales, shape=shape)
+
+    def dequantize(self) -> Array:
+        """float32 [outputs, inputs], with the columns as stored."""
+        (outputs, inputs), groups = self.shape, len(self.scales)
+        codes = split_nibbles(self.codes) if self.format.bits == 4 else jnp.asarray(self.codes)
+        values = decode(codes, self.format.element).reshape(outputs, groups, -1)
+        if self.format.has_zeros:
+            values -= split_nibbles(self.zeros.T)[:, :groups, None]
+        scales = decode(jnp.asarray(self.scales.T), self.format.scale) * self.row_scales[:, None]
+        return (values * scales[..., None]).reshape(outputs, -1)[:, :inputs]
+
+
+def split_nibbles(pairs: Array) -> Array:
+    return jnp.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:-1], -1)
+
+
+def join_nibbles(nibbles: Any) -> Any:
+    """For an even number of them along the last axis, in NumPy or JAX."""
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4
+
+
+class QuantizedKV(NamedTuple):
+    """Vectors of 8-bit codes, with a scale for each."""
+
+    codes: Array  # [..., size]: int8, or uint8 that holds the bits of FP8
+    scales: Array  # float32 [..., 1]
+
+    @classmethod
+    def of(cls, x: Array, dtype: jnp.dtype) -> "QuantizedKV":
+        """Each vector's result depends on that vector alone."""
+        element = _element(dtype)
+        largest = 127 if element == "int8" else 448
+        peaks = jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-25)
+        codes = encode(nearest(x * (largest / peaks), element), element).view(dtype)
+        # A vectorized maximum may skip NaN, and a sum does not.
+        return cls(codes, jnp.where(jnp.isfinite(x.sum(axis=-1, keepdims=True)), peaks * (1 / largest), jnp.nan))
+
+    def dequantize(self) -> Array:
+        return decode(self.codes, _element(self.codes.dtype)) * self.scales
+
+
+def _element(dtype: jnp.dtype) -> Element:
+    return "int8" if dtype == jnp.int8 else "e4m3"
+
+
+# [outputs, inputs]. A tuple holds the parts of a stacked matrix, if they are stored in different formats.
+Weight = Array | Quantized | tuple[Array | Quantized, ...]
+
+
+def formats_in(weights: Any) -> set[Format]:
+    """Those of a pytree's quantized matrices."""
+    parts = jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, Quantized))
+    return {part.format for part in parts if isinstance(part, Quantized)}
+
+
+def quantized_bytes(kind: Format, outputs: int, inputs: int) -> int:
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in kind.arrays(outputs, inputs).values())
+
+
+def stack(parts: Sequence[Any]) -> Any:
+    """One matrix on the host from runs of its rows, or a tuple of them if they are not stored alike."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if (end := next((i for i, part in enumerate(parts) if not _alike(first, part)), None)) is not None:
+        rest = stack(parts[end:])
+        return stack(parts[:end]), *(rest if isinstance(rest, tuple) else [rest])
+    if not isinstance(first, Quantized):
+        return _concatenate(parts, axis=0)
+    axes = {"codes": 0, "row_scales": 0, "scales": 1} | ({"zeros": 1} if first.format.has_zeros else {})
+    arrays: dict[str, Any] = {name: _concatenate([getattr(one, name) for one in parts], axes[name]) for name in axes}
+    return replace(first, **arrays, shape=(len(arrays["codes"]), first.shape[1]))
+
+
+def cut_outputs(weight: Any, rows: np.ndarray) -> Any:
+    """Some rows of a weight on the host, in rising order."""
+    if isinstance(weight, Quantized):
+        return weight.select_rows(rows)
+    if not isinstance(weight, tuple):
+        return weight[rows]
+    edges = np.cumsum([0, *(part.shape[0] for part in weight)])
+    owns = (rows[(rows >= first) & (rows < end)] - first for first, end in itertools.pairwise(edges))
+    return stack([cut_outputs(part, own) for part, own in zip(weight, owns, strict=True) if len(own)])
+
+
+def cut_inputs(weight: Any, first: int, count: int) -> Any:
+    """Consecutive columns of a weight on the host. They are whole groups, if it is quantized."""
+    if not isinstance(weight, Quantized):
+        return weight[:, first : first + count]
+    kind = weight.format
+
+    def cut(array: np.ndarray, inputs_each: int) -> np.ndarray:
+        own = array[:, first // inputs_each : (first + count) // inputs_each]
+        return np.pad(own, [(0, 0), (0, (kind.padded(count) - count) // inputs_each)])
+
+    zeros = None
+    if kind.has_zeros:
+        nibbles = cut(np.asarray(split_nibbles(weight.zeros.T)), kind.group)
+        zeros = join_nibbles(np.pad(nibbles, [(0, 0), (0, nibbles.shape[1] % 2)])).T
+    codes, scales = cut(weight.codes, 8 // kind.bits), cut(weight.scales.T, kind.group).T
+    return replace(weight, codes=codes, scales=scales, zeros=zeros, shape=(weight.shape[0], count))
+
+
+def _alike(one: Any, other: Any) -> bool:
+    if isinstance(one, Quantized) and isinstance(other, Quantized):
+        return one.format == other.format and np.array_equal(one.order, other.order)
+    return not isinstance(one, Quantized) and not isinstance(other, Quantized)
+
+
+def _concatenate(arrays: Sequence[Any], axis: int) -> np.ndarray:
+    shape = list(arrays[0].shape)
+    shape[axis] = sum(array.shape[axis] for array in arrays)
+    return np.concatenate(arrays, axis, out=host_buffer(tuple(shape), arrays[0].dtype))

@@ -1,1 +1,0 @@
-"""Quantizing a whole model, with calibration, into a checkpoint."""

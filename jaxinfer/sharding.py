@@ -1,0 +1,115 @@
+"""Which devices a model is on, and how a program runs on each of them."""
+
+import functools
+import json
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxinfer.errors import ModelError
+
+T = TypeVar("T")
+
+AXIS = "tensor"
+REPLICATED = PartitionSpec()  # every device has a copy
+
+
+@dataclass(frozen=True)
+class Placement:
+    """An array that is split is its shares, stacked along its first axis. Programs see only one share."""
+
+    mesh: Mesh | None = None  # None is JAX's default device
+    axis: str | None = None  # that the model is split over; with None, each device has all of it
+
+    @classmethod
+    def on(cls, mesh: Mesh | None) -> "Placement":
+        if mesh is None:
+            return cls()
+        if not isinstance(mesh, Mesh):
+            raise ModelError(f"mesh must come from jax.make_mesh, and is {mesh!r:.80}")
+        if len(mesh.axis_names) > 1 and AXIS not in mesh.axis_names:
+            raise ModelError(f"a mesh with several axes needs one named {AXIS!r}, and this has {list(mesh.axis_names)}")
+        if mesh.is_multi_process and len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
+            raise ModelError("a mesh that spans processes must have devices of all of them")
+        return cls(mesh, AXIS if AXIS in mesh.axis_names else mesh.axis_names[0])
+
+    @property
+    def shards(self) -> int:
+        return self.mesh.shape[self.axis] if self.mesh and self.axis else 1
+
+    @property
+    def sharded(self) -> PartitionSpec:
+        return PartitionSpec(self.axis)
+
+    @property
+    def replicated(self) -> "Placement":
+        return replace(self, axis=None)
+
+    @property
+    def local_devices(self) -> list[Any]:
+        return list(self.mesh.local_devices) if self.mesh else jax.local_devices()[:1]
+
+    @property
+    def spans_hosts(self) -> bool:
+        return bool(self.mesh and self.mesh.is_multi_process)
+
+    def shard_map(self, program: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
+        """Runs a program on each device's share. Its arguments and results are `sharded` or `REPLICATED`."""
+        if self.mesh is None:
+            return program
+        mapped = jax.shard_map(program, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        if AxisType.Auto in self.mesh.axis_types:
+            return mapped
+        # On explicit axes, shard_map moves nothing by itself.
+        shardings = jax.tree.map(functools.partial(NamedSharding, self.mesh), inputs)
+        return lambda *arguments: mapped(*jax.reshard(arguments, shardings))
+
+    def index(self) -> Array | int:
+        """Inside `shard_map`: which share this is."""
+        return jax.lax.axis_index(self.axis) if self.axis else 0
+
+    def all_reduce(self, x: Array) -> Array:
+        return jax.lax.psum(x, self.axis) if self.axis else x
+
+    def all_gather(self, x: Array) -> Array:
+        """All the shares, side by side on the last axis."""
+        return jax.lax.all_gather(x, self.axis, axis=x.ndim - 1, tiled=True) if self.axis else x
+
+    def local_shards(self) -> dict[Any, int]:
+        """The share of each of this host's devices. None is the default one."""
+        if self.mesh is None or self.axis is None:
+            return dict.fromkeys(self.local_devices if self.mesh else [None], 0)
+        axis = self.mesh.axis_names.index(self.axis)
+        return {one: at[axis] for at, one in np.ndenumerate(self.mesh.devices) if one in self.local_devices}
+
+    def broadcast(self, value: T) -> T:
+        """The first host's value, which JSON must be able to hold. Every host must ask at the same point."""
+        if not self.spans_hosts:
+            return value
+        data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
+        padded = np.resize(data, max(256, 1 << size.bit_length()))  # few sizes, so few programs
+        return json.loads(multihost_utils.broadcast_one_to_all(padded).astype(np.uint8)[:size].tobytes())
+
+    def is_same_on_all_hosts(self, text: str) -> bool:
+        sums = multihost_utils.process_allgather(np.uint32(zlib.crc32(text.encode()))) if self.spans_hosts else [0]
+        return len(np.unique(sums)) == 1
+
+    def assemble(self, on_devices: Iterable[Any]) -> Any:
+        """One pytree, from what each of this host's devices holds of it."""
+
+        def assembled(*arrays: Array) -> Array:
+            if self.mesh is None:
+                return arrays[0]
+            shape = tuple(size * self.shards if axis == 0 else size for axis, size in enumerate(arrays[0].shape))
+            sharding = NamedSharding(self.mesh, self.sharded if self.axis else REPLICATED)
+            return jax.make_array_from_single_device_arrays(shape, sharding, list(arrays))
+
+        return jax.tree.map(assembled, *on_devices)

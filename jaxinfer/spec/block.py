@@ -1,0 +1,96 @@
+"""A block drafter and lookup, growing one tree.
+
+One pass gives odds for each of the next few places. Every node at a depth is offered those of the next place,
+blended with what lookup finds for that node's own path. The pass is skipped where it would not pay.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.decode.budget import Budget
+from jaxinfer.decode.drafter import DraftState, Proposal, Seen
+from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.tree import Tree
+from jaxinfer.decode.verify import Verdict
+from jaxinfer.models.speculator import cache_context, open_block, run_block
+from jaxinfer.spec.candidates import GUESSES, Candidates, blend
+from jaxinfer.spec.hidden_state import HiddenStateDrafter, with_latest
+from jaxinfer.spec.passes import FirstChoices
+from jaxinfer.spec.tree_builder import CandidateSource, PathEnd, TreeBuilder
+
+_OFF_PATH_FACTOR = 0.5  # scales a place's odds after a token that was not the first choice for the place before
+_TOKENS_PER_CORRECTION = 2.0  # a right first guess opens the way for the others
+
+
+class _BlockCandidates(NamedTuple):
+    """A `CandidateSource`."""
+
+    lookup: CandidateSource
+    draft_candidates: Candidates  # [batch, guesses, GUESSES]
+
+    def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
+        rows, places = jnp.arange(len(path_end.depth)), self.draft_candidates.tokens.shape[1]
+        at = jnp.minimum(path_end.depth, places - 1)
+        as_expected = (path_end.depth == 0) | (path_end.token == self.draft_candidates.tokens[rows, at - 1, 0])
+        own = Candidates(*(field[rows, at] for field in self.draft_candidates))
+        own = own.scaled(jnp.where(as_expected, 1, _OFF_PATH_FACTOR) * (path_end.depth < places))
+        return blend(own, self.lookup.guess(sequences, path_end))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class BlockDrafter(HiddenStateDrafter):
+    guesses: int = field(metadata={"static": True})
+    mask_token: int | None = field(default=None, metadata={"static": True})  # DFlash's, where there is no lead
+
+    def absorb(self, state: DraftState, seen: Seen) -> DraftState:
+        context, cache = cache_context(self.net, seen.states, seen.kept, state.own_cache)
+        return with_latest(state._replace(cache=cache), context, seen.kept)
+
+    def outputs(self, state: DraftState, roots: Array, live: Array) -> Array:
+        """[batch, guesses, hidden], for the tokens after the roots."""
+        if self.mask_token is None:
+            x = open_block(self.net, state.rows.latest, self.net.embed(self.target, roots), live)
+        else:
+            block = jnp.full((len(roots), 1 + self.guesses), self.mask_token).at[:, 0].set(roots)
+            x = self.net.embed(self.target, block)
+        return run_block(self.net, x, live, state.own_cache)[:, -self.guesses :]
+
+    def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
+        if budget.nodes == 1:
+            return Proposal.chain(sequences.tokens[:, :0], 0.0), state
+        budget, hit_counts, path_end = self.with_own_costs(budget), state.rows.hit_counts, PathEnd.of_roots(sequences)
+        lookup = state.shared.guess(sequences, path_end)
+
+        expected = _TOKENS_PER_CORRECTION * budget.trusted((1 - lookup.chances[:, 0]) * hit_counts.correction_rate)
+        live = sequences.running & (expected > 0)
+        seconds = budget.costs.of_drafting(live.sum() * self.guesses)
+        live &= jnp.sum(expected, where=live) > budget.tokens_per_s * seconds
+        shape = len(live), self.guesses
+
+        def read() -> Candidates:
+            hidden = self.outputs(state, sequences.last_tokens, live)
+            positions = sequences.lengths[:, None] + jnp.arange(self.guesses)
+            return self.draft_candidates(hidden, jnp.broadcast_to(live[:, None], shape), sequences, positions)
+
+        draft_candidates = jax.lax.cond(live.any(), read, lambda: Candidates.none(*shape, GUESSES))
+        places = _BlockCandidates(state.shared, draft_candidates.scaled(hit_counts.trust[:, None]))
+        nodes = TreeBuilder.from_roots(places, sequences, budget.nodes, path_end).grow(places, sequences, budget).nodes
+
+        proposed = places.draft_candidates.of_nodes(jnp.maximum(nodes.ancestry.sum(axis=-1) - 2, 0))
+        own_chances = jnp.sum(proposed.chances, axis=-1, where=proposed.tokens == nodes.tokens[..., None])
+        sources = (2 * own_chances > nodes.chances).astype(jnp.int32)
+        first = FirstChoices.of(lookup, blend(Candidates(*(field[:, 0] for field in draft_candidates)), lookup))
+        proposal = Proposal(nodes.tokens, nodes.parents, nodes.chances, sources, seconds * live.any())
+        return proposal, state._replace(step=(first, live))
+
+    def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
+        hit_counts = state.rows.hit_counts
+        if state.step is not None:
+            first, live = jax.tree.map(lambda field: field[:, None], state.step)
+            hit_counts = hit_counts.add(first, verdict.choices[:, :1], live)
+        return self.learn(state, sequences, tree, verdict, hit_counts)

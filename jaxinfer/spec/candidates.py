@@ -1,0 +1,113 @@
+"""From a draft model's logits and lookup's guesses to the chance that the target picks each token.
+
+The target picks the argmax of its logits plus temperature * noise, and the noise is known. If its logits
+are the draft model's plus an error, the chances are a softmax of the draft's noisy scores. The weights
+below were fitted by log loss, on SmolLM2-1.7B-Instruct's replies with the 135M model drafting.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.backends.reference.sampling import SamplingRule, gumbel_noise
+from jaxinfer.backends.route import Route
+
+GUESSES = 8  # at each node
+
+_MODEL_CANDIDATES = 16
+_SHARPNESS = 1.07
+_LOOKUP_WEIGHT = 0.75
+_DISAGREEMENT, _AGREEMENT = 0.6, 3.0  # chosen, not fitted: how a trained drafter's odds lower or raise those of a guess
+
+
+class Candidates(NamedTuple):
+    """Both fields are [..., count]. A chance of zero is an empty place."""
+
+    tokens: Array
+    chances: Array
+
+    @classmethod
+    def none(cls, *shape: int) -> "Candidates":
+        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+
+    def scaled(self, factor: Array | float) -> "Candidates":
+        return self._replace(chances=self.chances * jnp.asarray(factor)[..., None])
+
+    def of_nodes(self, nodes: Array) -> "Candidates":
+        """From [batch, room, count], the lists of [batch, n] nodes."""
+        return Candidates(*(jnp.take_along_axis(field, nodes[..., None], axis=1, mode="clip") for field in self))
+
+    def best(self, count: int) -> "Candidates":
+        chances, order = jax.lax.top_k(self.chances, count)
+        return Candidates(jnp.take_along_axis(self.tokens, order, axis=-1, mode="clip"), chances)
+
+
+def merge(*sources: Candidates) -> Candidates:
+    """Joins lists. A token that several name gets the sum of its chances, at its first place."""
+    tokens, chances = (jnp.concatenate(parts, axis=-1) for parts in zip(*sources, strict=True))
+    same = tokens[..., :, None] == tokens[..., None, :]
+    repeated = jnp.tril(same, k=-1).any(axis=-1)
+    return Candidates(tokens, jnp.where(repeated, 0, jnp.where(same, chances[..., None, :], 0).sum(axis=-1)))
+
+
+def draft_model_candidates(
+    route: Route, logits: Array, live: Array, guesses: Candidates, rule: SamplingRule, positions: Array
+) -> Candidates:
+    """[batch, nodes, vocab] -> the best [batch, nodes, GUESSES], for the token at each of `positions`."""
+    batch, nodes, vocab_size = logits.shape
+    count = min(_MODEL_CANDIDATES, vocab_size)
+    log_total, likeliest = route.summarize(logits.reshape(-1, vocab_size), count, live.ravel())
+    likeliest = likeliest.reshape(batch, nodes, count)
+
+    same = likeliest[..., :, None] == guesses.tokens[..., None, :]
+    tokens = jnp.concatenate([likeliest, guesses.tokens], axis=-1)
+    support = jnp.concatenate([jnp.sum(same * guesses.chances[..., None, :], axis=-1), guesses.chances], axis=-1)
+    distinct = jnp.concatenate([jnp.ones_like(likeliest, bool), ~same.any(axis=-2) & (guesses.chances > 0)], axis=-1)
+
+    temperature = rule.temperature[:, None, None]
+    logprobs = jnp.take_along_axis(logits, tokens, axis=-1, mode="clip") - log_total.reshape(batch, nodes, 1)
+    noisy = logprobs + temperature * gumbel_noise(rule.seed, positions, tokens)
+    scores = _SHARPNESS * noisy + _LOOKUP_WEIGHT * support
+    chances = jax.nn.softmax(scores, where=distinct & _within_filters(logprobs, count, rule))
+    return Candidates(tokens, jnp.nan_to_num(chances)).best(GUESSES)
+
+
+def head_candidates(
+    route: Route, logits: Array, live: Array, vocabulary: Array | None, rule: SamplingRule, positions: Array
+) -> Candidates:
+    """As `draft_model_candidates`, without lookup, for a head whose rows are the tokens of `vocabulary`."""
+    batch, nodes, size = logits.shape
+    count = min(_MODEL_CANDIDATES, size)
+    log_total, likeliest = route.summarize(logits.reshape(-1, size), count, live.ravel())
+    likeliest = likeliest.reshape(batch, nodes, count)
+    logprobs = jnp.take_along_axis(logits, likeliest, axis=-1, mode="clip") - log_total.reshape(batch, nodes, 1)
+    tokens = likeliest if vocabulary is None else jnp.take(vocabulary, likeliest, mode="clip")
+
+    noisy = logprobs + rule.temperature[:, None, None] * gumbel_noise(rule.seed, positions, tokens)
+    chances = jax.nn.softmax(noisy, where=_within_filters(logprobs, count, rule))
+    chances *= jnp.exp(logprobs).sum(axis=-1, keepdims=True)
+    return Candidates(tokens, jnp.where(live[..., None], jnp.nan_to_num(chances), 0)).best(GUESSES)
+
+
+def blend(draft_candidates: Candidates, guesses: Candidates) -> Candidates:
+    """For a network that copies badly, so that lookup is a witness of its own. Either stands if the other is silent."""
+    support = jnp.sum(
+        draft_candidates.chances[..., None],
+        axis=-2,
+        where=draft_candidates.tokens[..., None] == guesses.tokens[..., None, :],
+    )
+    weights = 1 - _DISAGREEMENT * draft_candidates.chances.sum(axis=-1, keepdims=True) + _AGREEMENT * support
+    added = weights * guesses.chances / (1 - guesses.chances.sum(axis=-1, keepdims=True))
+    return merge(draft_candidates, Candidates(guesses.tokens, added)).scaled(1 / (1 + added.sum(axis=-1))).best(GUESSES)
+
+
+def _within_filters(logprobs: Array, count: int, rule: SamplingRule) -> Array:
+    """Whether top-k, top-p and min-p would keep each candidate. The first `count` are the model's likeliest."""
+    temperature, top_k, top_p, min_p = (value[:, None, None] for value in rule[:4])
+    weights = jnp.exp((logprobs - logprobs[..., :1]) / jnp.where(temperature > 0, temperature, 1))
+    likelier = logprobs[..., None, :count] > logprobs[..., None]
+    share_ahead = jnp.sum(likelier * weights[..., None, :count], axis=-1) / weights[..., :count].sum(-1, keepdims=True)
+    kept = ((top_k == 0) | (likelier.sum(axis=-1) < top_k)) & (share_ahead <= top_p) & (weights >= min_p)
+    return kept | (temperature == 0)

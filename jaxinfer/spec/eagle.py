@@ -1,0 +1,90 @@
+"""EAGLE-3 and lookup, growing one tree; see `passes`. A node can be read only in a pass after its parent's.
+
+The cache pairs the target's states at each token with the token after it. So the root has been read already.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.decode.budget import Budget
+from jaxinfer.decode.drafter import DraftState, Proposal, Seen
+from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.tree import Tree
+from jaxinfer.decode.verify import Verdict
+from jaxinfer.models.speculator import in_order, run_eagle
+from jaxinfer.spec.candidates import Candidates, blend
+from jaxinfer.spec.hidden_state import HiddenStateDrafter, with_latest
+from jaxinfer.spec.passes import DraftPasses, FirstChoices, of_nodes, room_for
+from jaxinfer.spec.tree_builder import TreeBuilder
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class EagleDrafter(HiddenStateDrafter):
+    def absorb(self, state: DraftState, seen: Seen) -> DraftState:
+        net, cache, mask = self.net, state.own_cache, in_order(seen.kept)
+        embedded = net.embed(self.target, jnp.where(seen.kept, seen.following, 0))
+        outputs, entries = run_eagle(net, net.fused(seen.states, seen.kept), embedded, mask, cache)
+        return with_latest(state._replace(cache=cache.commit(net.body.route, entries, seen.kept)), outputs, seen.kept)
+
+    def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
+        if budget.nodes == 1:
+            return Proposal.chain(sequences.tokens[:, :0], 0.0), state
+        budget, tables, (latest, hit_counts), cache = (
+            self.with_own_costs(budget),
+            state.shared,
+            state.rows,
+            state.own_cache,
+        )
+        rows, room = jnp.arange(len(latest))[:, None], room_for(len(latest), budget)
+
+        def score(hidden: Array, live: Array, depths: Array, guesses: Candidates) -> tuple[Candidates, FirstChoices]:
+            draft_candidates = self.draft_candidates(hidden, live, sequences, sequences.lengths[:, None] + depths)
+            return blend(draft_candidates.scaled(hit_counts.trust[:, None]), guesses), FirstChoices.of(
+                guesses, blend(draft_candidates, guesses)
+            )
+
+        def is_read(passes: DraftPasses) -> Array:
+            return (passes.slots.of_nodes >= 0).at[:, 0].set(True)
+
+        def next_nodes(passes: DraftPasses) -> Array:
+            read = is_read(passes)
+            return passes.next_nodes(~read & of_nodes(read, passes.builder.nodes.parents), hit_counts, budget)
+
+        def read_and_grow(carry: tuple[DraftPasses, Array, Array]) -> tuple[DraftPasses, Array, Array]:
+            passes, outputs, wanted = carry
+            layout, nodes = passes.lay_out(wanted), passes.builder.nodes
+            tokens, parents = of_nodes((nodes.tokens, nodes.parents), layout.nodes)
+            embedded = self.net.embed(self.target, tokens)
+            hidden, entries = run_eagle(self.net, outputs[rows, parents], embedded, layout.mask, cache, passes.pending)
+            scored = score(hidden, layout.is_node, layout.mask.sum(axis=-1), nodes.candidates.of_nodes(layout.nodes))
+            passes = passes.after(layout, entries, *scored, budget)
+            passes = passes._replace(builder=passes.builder.grow(tables, sequences, budget, passes.width))
+            return passes, layout.update(outputs, hidden), next_nodes(passes)
+
+        builder, roots = TreeBuilder.from_roots(tables, sequences, room), jnp.zeros_like(rows)
+        passes = DraftPasses.before_any(builder, cache.layout, budget, roots[:, 0], jnp.float32(0))
+        scored = score(latest[:, None], sequences.running[:, None], roots, builder.nodes.candidates.of_nodes(roots))
+        candidates, first_choices = jax.tree.map(
+            lambda all_, root: all_.at[:, :1].set(root), (builder.nodes.candidates, passes.first_choices), scored
+        )
+        passes = passes._replace(
+            builder=builder.revise(candidates, budget).grow(tables, sequences, budget), first_choices=first_choices
+        )
+
+        outputs = jnp.broadcast_to(latest[:, None], (len(latest), room, latest.shape[-1]))
+        passes, _, _ = jax.lax.while_loop(
+            lambda carry: carry[2].any(), read_and_grow, (passes, outputs, next_nodes(passes))
+        )
+        proposal, places = passes.best(is_read(passes), budget.nodes)
+        return proposal, state._replace(step=of_nodes((passes.first_choices, is_read(passes)), places))
+
+    def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
+        hit_counts = state.rows.hit_counts
+        if state.step is not None:
+            first_choices, read = state.step
+            hit_counts = hit_counts.add(first_choices, verdict.choices, verdict.path & read)
+        return self.learn(state, sequences, tree, verdict, hit_counts)

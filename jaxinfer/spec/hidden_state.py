@@ -1,0 +1,79 @@
+"""What the drafters that read the target's hidden states have in common."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.decode.budget import Budget, Costs
+from jaxinfer.decode.drafter import Drafter, DraftState
+from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.tree import Tree
+from jaxinfer.decode.verify import Verdict
+from jaxinfer.models.model import Model, bytes_of
+from jaxinfer.models.speculator import Speculator
+from jaxinfer.spec.candidates import Candidates, head_candidates
+from jaxinfer.spec.lookup import LookupTables, NoLookup
+from jaxinfer.spec.passes import HitCounts
+
+
+class HiddenStateRow(NamedTuple):
+    latest: Array  # [hidden]: what the speculator made of the last cached token
+    hit_counts: HitCounts
+
+
+@dataclass(frozen=True)
+class HiddenStateDrafter(Drafter):
+    net: Speculator
+    with_lookup: bool = field(default=True, metadata={"static": True})
+    bound_target: Model | None = None  # the target, inside a program
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return ("lookup", "model")
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.net.taps
+
+    @property
+    def target(self) -> Model:
+        assert self.bound_target is not None
+        return self.bound_target
+
+    def small_model(self) -> Model:
+        return self.net.body
+
+    def borrowing(self, target: Model) -> Self:
+        return replace(self, bound_target=target)
+
+    def new_shared(self, target: Model) -> LookupTables | NoLookup:
+        return LookupTables.empty(target.config.vocab_size) if self.with_lookup else NoLookup()
+
+    def new_row(self) -> HiddenStateRow:
+        return HiddenStateRow(jnp.zeros(self.net.body.config.hidden_size, jnp.float32), HitCounts.blank())
+
+    def with_own_costs(self, budget: Budget) -> Budget:
+        """A pass is taken to cost the target's, in proportion to the weights that it reads."""
+        params = self.net.body.params
+        own = bytes_of((params.layers, self.net.lead, self.target.head if params.head is None else params.head))
+        return budget._replace(costs=Costs(budget.costs.verify, budget.costs.verify * (own / self.target.dense_bytes)))
+
+    def draft_candidates(self, hidden: Array, live: Array, sequences: Sequences, positions: Array) -> Candidates:
+        """From its outputs, [batch, nodes, hidden], for the tokens at `positions`."""
+        logits = self.net.logits(self.target, hidden, live)
+        return head_candidates(self.net.body.route, logits, live, self.net.vocabulary, sequences.rule, positions)
+
+    def learn(
+        self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict, hit_counts: HitCounts
+    ) -> DraftState:
+        tables = state.shared.learn(sequences, tree, verdict)
+        return state._replace(shared=tables, rows=state.rows._replace(hit_counts=hit_counts))
+
+
+def with_latest(state: DraftState, outputs: Array, kept: Array) -> DraftState:
+    """Notes each row's output at its last kept node."""
+    last = jnp.where(kept, jnp.arange(kept.shape[1]), 0).max(axis=1)
+    latest = jnp.where(kept.any(axis=1, keepdims=True), outputs[jnp.arange(len(kept)), last], state.rows.latest)
+    return state._replace(rows=state.rows._replace(latest=latest))

@@ -1,0 +1,135 @@
+"""Guesses that need no model.
+
+They come from three sources: what followed the longest earlier match in the context, and what the
+target has found likely after the last two tokens, and after the last one.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.decode.budget import Budget
+from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
+from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.tree import Tree
+from jaxinfer.decode.verify import SUCCESSORS, Verdict
+from jaxinfer.models.model import Model
+from jaxinfer.spec.candidates import GUESSES, Candidates, merge
+from jaxinfer.spec.tree_builder import PathEnd, TreeBuilder
+
+_NEWEST_SHARE = 0.3  # of an entry's running average
+
+
+_PAIR_ROWS = 1 << 17
+
+# How often each source is right.
+_ODDS_PER_MATCHED_TOKEN = 0.45  # of a copy; the first token of the match counts half
+_PAIR_TRUST = 0.4
+_SINGLE_TRUST = 0.35
+
+
+class SuccessorTable(NamedTuple):
+    """A hash table by scope and key, in which an entry evicts any other at its row."""
+
+    tags: Array  # uint32 [rows, 3]: the scope's two words, and the key
+    entries: Candidates  # [rows, SUCCESSORS]
+
+    @classmethod
+    def empty(cls, rows: int) -> "SuccessorTable":
+        return cls(jnp.zeros((rows, 3), jnp.uint32), Candidates.none(rows, SUCCESSORS))
+
+    def get(self, scopes: Array, keys: Array) -> Candidates:
+        """`scopes` is [..., 2], and broadcasts against `keys`."""
+        rows, tags = self._locate(scopes, keys)
+        found = Candidates(self.entries.tokens[rows], self.entries.chances[rows])
+        is_own = jnp.all(self.tags[rows] == tags, axis=-1, keepdims=True)
+        return Candidates(*(jnp.where(is_own, field, 0) for field in found))
+
+    def refresh(self, scopes: Array, keys: Array, seen: Candidates, valid: Array) -> "SuccessorTable":
+        """Blends `seen` into the entries of `keys`, where `valid`."""
+        known = self.get(scopes, keys)
+        share = jnp.where(known.chances[..., 0] > 0, _NEWEST_SHARE, 1)
+        blended = merge(seen.scaled(share), known.scaled(1 - share)).best(SUCCESSORS)
+        rows, tags = self._locate(scopes, keys)
+        rows = jnp.where(valid, rows, len(self.tags))
+        # One writer for each row. A GPU could otherwise pair one scope's tag with another's entry.
+        is_overwritten = jnp.triu(rows.ravel()[:, None] == rows.ravel(), k=1).any(axis=1).reshape(rows.shape)
+        rows = jnp.where(is_overwritten, len(self.tags), rows)
+        return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), self, SuccessorTable(tags, blended))
+
+    def _locate(self, scopes: Array, keys: Array) -> tuple[Array, Array]:
+        """Each scope scatters its keys in its own way, so an eviction does not tell which key another one used."""
+        tags = jnp.stack(jnp.broadcast_arrays(scopes[..., 0], scopes[..., 1], keys.astype(jnp.uint32)), axis=-1)
+        return (tags[..., 2] * (tags[..., 0] | 1) + tags[..., 1]) % len(self.tags), tags
+
+
+class NoLookup(NamedTuple):
+    """For a drafter that works without lookup."""
+
+    def learn(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> "NoLookup":
+        return self
+
+    def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
+        return Candidates.none(len(path_end.token), GUESSES)
+
+
+class LookupTables(NamedTuple):
+    singles: SuccessorTable
+    pairs: SuccessorTable
+
+    @classmethod
+    def empty(cls, vocab_size: int) -> "LookupTables":
+        return cls(SuccessorTable.empty(vocab_size), SuccessorTable.empty(_PAIR_ROWS))
+
+    def learn(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> "LookupTables":
+        """Every verified node teaches them, accepted or not."""
+        before = jnp.take_along_axis(tree.tokens, tree.parents, axis=1)
+        before = before.at[:, 0].set(sequences.tokens_at(sequences.lengths[:, None] - 2)[:, 0])
+        seen = Candidates(verdict.successors, verdict.probabilities)
+        valid = tree.live & jnp.isfinite(verdict.probabilities).all(axis=-1)
+        scopes = sequences.scopes[:, None]
+        singles = self.singles.refresh(scopes, tree.tokens, seen, valid)
+        return LookupTables(singles, self.pairs.refresh(scopes, _pair_key(before, tree.tokens), seen, valid))
+
+    def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
+        matches, before, token, _ = path_end
+        width = matches.shape[1]
+        positions = jnp.arange(width, dtype=jnp.int32)
+        # The longest match that something follows; among equals, the latest.
+        ranked = jnp.where(positions < sequences.lengths[:, None] - 1, matches.astype(jnp.int32) * width + positions, 0)
+        length, end = jnp.divmod(ranked.max(axis=1), width)
+        odds = _ODDS_PER_MATCHED_TOKEN * jnp.maximum(length.astype(jnp.float32) - 0.5, 0)
+        copy_chance = odds / (1 + odds)
+
+        pair = self.pairs.get(sequences.scopes, _pair_key(before, token)).scaled(_PAIR_TRUST)
+        single = self.singles.get(sequences.scopes, token).scaled(_SINGLE_TRUST * (1 - pair.chances.sum(axis=-1)))
+        copy = Candidates(sequences.tokens_at(end[:, None] + 1), copy_chance[:, None])
+        return merge(copy, pair.scaled(1 - copy_chance), single.scaled(1 - copy_chance)).best(GUESSES)
+
+
+def _pair_key(first: Array, second: Array) -> Array:
+    return first.astype(jnp.uint32) * jnp.uint32(0x9E3779B1) + second.astype(jnp.uint32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LookupDrafter(Drafter):
+    name: str = field(default="lookup", metadata={"static": True})  # see `Drafter`
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def new_shared(self, target: Model) -> LookupTables:
+        return LookupTables.empty(target.config.vocab_size)
+
+    def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
+        builder = TreeBuilder.from_roots(state.shared, sequences, budget.nodes)
+        nodes = builder.grow(state.shared, sequences, budget).nodes
+        return Proposal(nodes.tokens, nodes.parents, nodes.chances), state
+
+    def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
+        return state._replace(shared=state.shared.learn(sequences, tree, verdict))

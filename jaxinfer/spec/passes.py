@@ -1,0 +1,205 @@
+"""A tree that a network reads a few nodes at a time.
+
+Lookup offers children for each new node at once. The network then reads the nodes where it is likely to
+add most, several in a pass, and its odds replace lookup's there. Passes go on while they promise more
+tokens than their time is worth: so none is made in a long copy, or below a doubtful token.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.decode.budget import Budget, draft_pass_nodes
+from jaxinfer.decode.drafter import Proposal
+from jaxinfer.decode.stats import trust
+from jaxinfer.kv_cache.cache import CacheLayout, PendingEntries
+from jaxinfer.spec.candidates import Candidates
+from jaxinfer.spec.tree_builder import TreeBuilder
+
+_DECAY = 0.98  # at each step; so a model that was given up is tried again now and then
+_PRIOR_MISSES, _PRIOR_CORRECTION_RATE = 3.0, 0.65
+
+_MAX_PASSES = 8
+_CONFIDENT_COPY = 0.85  # a chance from lookup that needs no second opinion
+_GAIN_FACTOR = 1.6  # a pass also offers second choices, and opens the way for the next pass
+
+
+class FirstChoices(NamedTuple):
+    """The first choices at a node that the model read."""
+
+    lookup_token: Array  # -1 if it had none
+    model_token: Array
+    model_chance: Array
+
+    @classmethod
+    def blank(cls, *shape: int) -> "FirstChoices":
+        return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+
+    @classmethod
+    def of(cls, guesses: Candidates, draft_candidates: Candidates) -> "FirstChoices":
+        lookup_token = jnp.where(guesses.chances[..., 0] > 0, guesses.tokens[..., 0], -1)
+        return cls(lookup_token, draft_candidates.tokens[..., 0], draft_candidates.chances[..., 0])
+
+
+class HitCounts(NamedTuple):
+    """Running sums over the nodes that the model read and the target accepted. Each is [batch]."""
+
+    first_choices: Array
+    lookup_hits: Array
+    model_hits: Array
+    expected_hits: Array
+
+    @classmethod
+    def blank(cls) -> "HitCounts":
+        return cls(*[jnp.float32(0)] * 4)
+
+    @property
+    def correction_rate(self) -> Array:
+        """The share of lookup's misses that the model turns into hits."""
+        corrections = self.model_hits - self.lookup_hits + _PRIOR_MISSES * _PRIOR_CORRECTION_RATE
+        return jnp.maximum(corrections, 0) / (self.first_choices - self.lookup_hits + _PRIOR_MISSES)
+
+    @property
+    def trust(self) -> Array:
+        return trust(self.model_hits, self.expected_hits)
+
+    def add(self, first_choices: FirstChoices, choices: Array, counted: Array) -> "HitCounts":
+        new = (
+            counted,
+            first_choices.lookup_token == choices,
+            first_choices.model_token == choices,
+            first_choices.model_chance,
+        )
+        return HitCounts(
+            *(old * _DECAY + jnp.where(counted, x, 0).sum(axis=1) for old, x in zip(self, new, strict=True))
+        )
+
+
+class NodeSlots(NamedTuple):
+    of_nodes: Array  # [batch, room]; -1 for a node that the model has not read
+    lag: Array  # [batch]
+
+    def of_lag(self, capacity: int) -> Array:
+        """bool [batch, capacity]."""
+        root, index = self.of_nodes[:, :1], jnp.arange(capacity)
+        return (index < root) & (index >= root - self.lag[:, None])
+
+    def of_paths(self, paths: Array, capacity: int) -> Array:
+        """bool [batch, n, room] -> [batch, n, capacity]: the lag, and those nodes of each path that were read."""
+        on_path = paths[..., None] & (self.of_nodes[:, None, :, None] == jnp.arange(capacity))
+        return on_path.any(axis=2) | self.of_lag(capacity)[:, None]
+
+
+class PassLayout(NamedTuple):
+    """One pass."""
+
+    slots: NodeSlots  # with this pass's nodes
+    columns: Array  # [batch, room]; -1 for a node that is not in this pass
+    nodes: Array  # [batch, width], where `is_node`
+    is_node: Array
+    mask: Array  # [batch, width, capacity]
+
+    @classmethod
+    def of(
+        cls, wanted: Array, ancestry: Array, slots: NodeSlots, first_slot: Array, width: int, capacity: int
+    ) -> "PassLayout":
+        """Seats the wanted nodes in order, as far as they fit. So a node never gets in without its parent."""
+        lag = jnp.where(wanted[:, 0], slots.lag, 0)[:, None]
+        columns = lag + jnp.cumsum(wanted, axis=1, dtype=jnp.int32) - 1
+        columns = jnp.where(wanted & (columns < width), columns, -1)
+        slots = slots._replace(of_nodes=jnp.where(columns >= 0, first_slot + columns, slots.of_nodes))
+        occupants = columns[:, None, :] == jnp.arange(width)[:, None]
+        nodes, is_node = occupants.argmax(axis=-1), occupants.any(axis=-1)
+
+        node_mask = slots.of_paths(jnp.take_along_axis(ancestry, nodes[..., None], axis=1), capacity)
+        causal = jnp.arange(capacity) <= first_slot + jnp.arange(width)[:, None]
+        lag_mask = (jnp.arange(width) < lag)[..., None] & causal & slots.of_lag(capacity)[:, None]
+        return cls(slots, columns, nodes, is_node, jnp.where(is_node[..., None], node_mask, lag_mask))
+
+    def update(self, by_node: Array, by_column: Array) -> Array:
+        """Puts the pass's results, [batch, width, ...], in their nodes' places in [batch, room, ...]."""
+        columns = self.columns.reshape(*self.columns.shape, *[1] * (by_node.ndim - 2))
+        return jnp.where(columns >= 0, jnp.take_along_axis(by_column, columns, axis=1), by_node)
+
+
+def room_for(batch: int, budget: Budget) -> int:
+    """More nodes than are proposed, as the network turns down many of lookup's."""
+    return budget.nodes + draft_pass_nodes(batch) * min(_MAX_PASSES, budget.nodes)
+
+
+class DraftPasses(NamedTuple):
+    """One step's drafting."""
+
+    builder: TreeBuilder
+    pending: PendingEntries
+    slots: NodeSlots
+    first_choices: FirstChoices  # [batch, room]
+    seconds: Array
+
+    @classmethod
+    def before_any(
+        cls, builder: TreeBuilder, layout: CacheLayout, budget: Budget, lag: Array, seconds: Array
+    ) -> "DraftPasses":
+        batch, room = builder.nodes.tokens.shape
+        slots = NodeSlots(jnp.full((batch, room), -1, jnp.int32), lag)
+        return cls(
+            builder, layout.new_pending(batch, room - budget.nodes), slots, FirstChoices.blank(batch, room), seconds
+        )
+
+    @property
+    def width(self) -> int:
+        return draft_pass_nodes(len(self.slots.lag))
+
+    def next_nodes(self, unread: Array, hit_counts: HitCounts, budget: Budget) -> Array:
+        return nodes_to_expand(self.builder, unread, hit_counts, budget) & (self.pending.size < self.pending.room)
+
+    def lay_out(self, wanted: Array) -> PassLayout:
+        return PassLayout.of(
+            wanted, self.builder.nodes.ancestry, self.slots, self.pending.size, self.width, self.pending.room
+        )
+
+    def after(
+        self, layout: PassLayout, entries: list[Any], candidates: Candidates, read: FirstChoices, budget: Budget
+    ) -> "DraftPasses":
+        """Takes what a pass made of the seated nodes."""
+        candidates, first_choices = jax.tree.map(
+            layout.update, (self.builder.nodes.candidates, self.first_choices), (candidates, read)
+        )
+        seconds = self.seconds + budget.costs.of_drafting(layout.mask.any(axis=-1).sum())
+        pending = PendingEntries(entries, self.pending.size + self.width)
+        return DraftPasses(self.builder.revise(candidates, budget), pending, layout.slots, first_choices, seconds)
+
+    def best(self, read: Array, count: int) -> tuple[Proposal, Array]:
+        """As `TreeBuilder.best`. A node is credited to the network if that overruled lookup at its parent."""
+        proposal, places = self.builder.best(count)
+        parent_read, lookup_tokens = of_nodes(
+            of_nodes((read, self.first_choices.lookup_token), places), proposal.parents
+        )
+        sources = (parent_read & (proposal.tokens != lookup_tokens)).astype(jnp.int32)
+        return proposal._replace(sources=sources, seconds=self.seconds), places
+
+
+def nodes_to_expand(builder: TreeBuilder, unread: Array, hit_counts: HitCounts, budget: Budget) -> Array:
+    """The nodes for the next pass, with their ancestors; or none, if the pass would not pay."""
+    nodes = builder.nodes
+    kept = budget.select(nodes.path_chances)
+    # A new node is either paid for, or takes the place of the weakest.
+    weakest = jnp.min(nodes.path_chances, axis=1, where=kept, initial=1)
+    threshold = jnp.minimum(budget.threshold_at(kept.sum(axis=1)), weakest)[:, None]
+
+    def surplus(chances: Array) -> Array:
+        return jnp.maximum(nodes.path_chances * budget.trusted(chances) - threshold, 0)
+
+    known = nodes.candidates.chances[..., 0]
+    expected = known + (1 - known) * hit_counts.correction_rate[:, None]
+    gains = jnp.where(kept & unread & (known < _CONFIDENT_COPY), surplus(expected) - surplus(known), 0)
+    wanted = unread & jnp.any(nodes.ancestry & (gains > 0)[..., None], axis=1)
+    seconds = budget.costs.of_drafting(jnp.minimum(wanted.sum(axis=1), draft_pass_nodes(len(wanted))).sum())
+    return wanted & (_GAIN_FACTOR * gains.sum() > budget.tokens_per_s * seconds)
+
+
+def of_nodes(arrays: Any, nodes: Array) -> Any:
+    """A pytree of [batch, room] -> the same of [batch, n]."""
+    return jax.tree.map(lambda array: jnp.take_along_axis(array, nodes, axis=1), arrays)

@@ -1,0 +1,144 @@
+"""A tree that grows by the likeliest path first, for as long as a new node would pay."""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.decode.budget import Budget, rank
+from jaxinfer.decode.drafter import Proposal
+from jaxinfer.decode.sequences import Sequences
+from jaxinfer.spec.candidates import Candidates
+
+_LONGEST_MATCH = 32
+
+
+class PathEnd(NamedTuple):
+    """The end of a path in each row's tree."""
+
+    matches: Array  # [batch, width]; see `suffix_matches`
+    before: Array
+    token: Array
+    depth: Array  # 0 at the root
+
+    @classmethod
+    def of_roots(cls, sequences: Sequences) -> "PathEnd":
+        before = sequences.tokens_at(sequences.lengths[:, None] - 2)[:, 0]
+        return cls(suffix_matches(sequences), before, sequences.last_tokens, jnp.zeros_like(before))
+
+
+class CandidateSource(Protocol):
+    def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
+        """[batch, GUESSES] to follow each row's path."""
+
+
+class TreeNodes(NamedTuple):
+    """Fields are [batch, room, ...]. A node with no chance is padding."""
+
+    tokens: Array
+    parents: Array
+    chances: Array  # given the parent
+    path_chances: Array  # trusted
+    ancestry: Array  # [batch, room, room]
+    matches: Array  # [batch, room, width]: the tokens up to each position that equal the end of the node's path
+    candidates: Candidates  # [batch, room, GUESSES]: what may follow the node
+
+
+class TreeBuilder(NamedTuple):
+    nodes: TreeNodes
+    taken: Array  # bool [batch, room, GUESSES]: the offers that have become nodes
+    size: Array  # the places used; all rows fill theirs together
+
+    @classmethod
+    def from_roots(
+        cls, source: CandidateSource, sequences: Sequences, room: int, path_end: PathEnd | None = None
+    ) -> "TreeBuilder":
+        path_end, chances = path_end or PathEnd.of_roots(sequences), sequences.running * jnp.float32(1)
+        tokens, matches, candidates = path_end.token, path_end.matches, source.guess(sequences, path_end)
+        ancestry = jnp.broadcast_to(jnp.arange(room) == 0, (len(tokens), room))
+        root = TreeNodes(tokens, jnp.zeros_like(tokens), chances, chances, ancestry, matches, candidates)
+        nodes = jax.tree.map(lambda one: jnp.zeros((len(one), room, *one.shape[1:]), one.dtype).at[:, 0].set(one), root)
+        return cls(nodes, jnp.zeros(nodes.candidates.tokens.shape, bool), jnp.int32(1))
+
+    def grow(
+        self, source: CandidateSource, sequences: Sequences, budget: Budget, most: int | None = None
+    ) -> "TreeBuilder":
+        """Turns up to `most` offers into nodes; by default, as many as a tree has room for below its root."""
+        batch, room, guesses = self.taken.shape
+        count = budget.nodes - 1 if most is None else most
+        rows, end = jnp.arange(batch), self.size + count
+
+        def best_candidate(builder: TreeBuilder) -> tuple[Array, Array]:
+            """Its flat index, and its path's chance, or 0 if it would not pay."""
+            nodes = builder.nodes
+            chances = jnp.where(
+                builder.taken, 0, nodes.path_chances[..., None] * budget.trusted(nodes.candidates.chances)
+            )
+            chance = chances.max(axis=(1, 2))
+            pays = chance > budget.threshold_at(jnp.sum(nodes.path_chances >= chance[:, None], axis=1))
+            return chances.reshape(batch, -1).argmax(axis=1).astype(jnp.int32), jnp.where(pays, chance, 0)
+
+        def add_node(carry: tuple[TreeBuilder, Array, Array]) -> tuple[TreeBuilder, Array, Array]:
+            (nodes, taken, size), candidate, path_chance = carry
+            parent, place = jnp.divmod(candidate, guesses)
+            token, chance = (field[rows, parent, place] for field in nodes.candidates)
+            matches = longer_matches(sequences, nodes.matches[rows, parent], token)
+            depth = nodes.ancestry[rows, parent].sum(axis=-1, dtype=jnp.int32)
+            candidates = source.guess(sequences, PathEnd(matches, nodes.tokens[rows, parent], token, depth))
+            ancestry, real = nodes.ancestry[rows, parent] | (jnp.arange(room) == size), path_chance > 0
+            node = TreeNodes(token, parent, chance * real, path_chance, ancestry, matches, candidates)
+            nodes = jax.tree.map(lambda all_, one: jax.lax.dynamic_update_index_in_dim(all_, one, size, 1), nodes, node)
+            taken |= (real[:, None] & (jnp.arange(room * guesses) == candidate[:, None])).reshape(taken.shape)
+            builder = TreeBuilder(nodes, taken, size + 1)
+            return builder, *best_candidate(builder)
+
+        def unfinished(carry: tuple[TreeBuilder, Array, Array]) -> Array:
+            builder, _, path_chance = carry
+            return (builder.size < end) & jnp.any(path_chance > 0)
+
+        start = self, *best_candidate(self)
+        if sequences.plan:  # asking the host whether to go on takes longer than adding a node of padding
+            # If XLA knows the size to be a counter, it copies each slice from the host, outside any CUDA graph.
+            return jax.lax.fori_loop(0, count, lambda _, carry: add_node(carry), jax.lax.optimization_barrier(start))[0]
+        return jax.lax.while_loop(unfinished, add_node, start)[0]
+
+    def revise(self, candidates: Candidates, budget: Budget) -> "TreeBuilder":
+        """Takes better offers. Each node's chance becomes that of its token among its parent's."""
+        nodes, index = self.nodes, jnp.arange(self.taken.shape[1])
+        siblings = candidates.of_nodes(nodes.parents)
+        grown = (index > 0) & (nodes.chances > 0)
+        is_candidate = grown[..., None] & (siblings.tokens == nodes.tokens[..., None])
+        chances = jnp.where(grown, jnp.sum(siblings.chances, axis=-1, where=is_candidate), nodes.chances)
+        taken = jnp.any((nodes.parents[:, None, :] == index[:, None])[..., None] & is_candidate[:, None], axis=2)
+        path_chances = budget.path_chances(chances, nodes.ancestry)
+        return TreeBuilder(
+            nodes._replace(chances=chances, path_chances=path_chances, candidates=candidates), taken, self.size
+        )
+
+    def best(self, count: int) -> tuple[Proposal, Array]:
+        """The likeliest nodes as a tree of their own, and where each of them is in this one."""
+        nodes = self.nodes
+        kept = rank(nodes.path_chances) < count
+        places = jnp.argsort(~kept, axis=1, stable=True)[:, :count].astype(jnp.int32)
+        parents = jnp.where(kept, jnp.cumsum(kept, axis=1) - 1, -1)
+        fields = nodes.tokens, jnp.take_along_axis(parents, nodes.parents, axis=1), nodes.chances
+        return Proposal(*(jnp.take_along_axis(field, places, axis=1) for field in fields)), places
+
+
+def suffix_matches(sequences: Sequences) -> Array:
+    """int8 [batch, width]: for each position, how many tokens up to it equal the row's last ones."""
+    width = sequences.tokens.shape[1]
+    places = sequences.lengths[:, None] + jnp.arange(-_LONGEST_MATCH, 0)
+    last = jnp.where(places >= 0, sequences.tokens_at(places), -1)
+    padded = jnp.pad(sequences.tokens, [(0, 0), (_LONGEST_MATCH - 1, 0)], constant_values=-2)
+    matches = jnp.zeros(sequences.tokens.shape, jnp.int8)
+    for at in range(_LONGEST_MATCH):  # unrolled, it is one kernel
+        matches = jnp.where(padded[:, at : at + width] == last[:, at, None], matches + 1, 0)
+    return matches
+
+
+def longer_matches(sequences: Sequences, matches: Array, token: Array) -> Array:
+    """The matches of paths that gain [batch] tokens."""
+    longer = jnp.minimum(jnp.pad(matches[:, :-1], [(0, 0), (1, 0)]) + 1, _LONGEST_MATCH)
+    return jnp.where(sequences.tokens == token[:, None], longer, 0)

@@ -1,0 +1,1 @@
+"""Text to tokens and back: tokenizers, chat templates, the detokenizer and the parsers of replies."""

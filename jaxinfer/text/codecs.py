@@ -1,0 +1,208 @@
+"""Text to ids and back, from either of the two tokenizer formats."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from jaxinfer.errors import ModelError
+from jaxinfer.hub import Source
+from jaxinfer.text.added_tokens import added_tokens
+from jaxinfer.text.chat_template import MARKER, unescape
+
+# The protobuf `normalizer_spec { add_dummy_prefix: false }`. Appended to a model, it overrides that field.
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+_LONG_TEXT = 20_000  # characters
+
+# A byte-level vocabulary writes a printable byte as itself, and the others as the characters from 256 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 256)}
+
+
+class Codec(Protocol):
+    size: int  # one past the highest id
+    added: Mapping[str, int]  # the tokens that are matched whole, before the text is split
+    special: set[int]  # those of them that decoding leaves out
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
+        """Where one of these added tokens is marked, it is text; see `escaping`."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Leaves out special tokens."""
+
+    def pieces(self) -> dict[int, str | None]:
+        """Each id's piece of text, or None for a special or added token."""
+
+    def spell(self, token: int) -> bytes: ...
+
+
+def _spell_piece(piece: str) -> bytes:
+    """In SentencePiece's way."""
+    byte = re.fullmatch("<0x([0-9A-F]{2})>", piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """The longest wins, and `split` keeps it."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))})")
+
+
+class JsonCodec:
+    """tokenizer.json, with the tokens that tokenizer_config.json adds."""
+
+    def __init__(self, source: Source, settings: Mapping[str, Any]) -> None:
+        from tokenizers import AddedToken, Tokenizer
+
+        text = source.read_text("tokenizer.json")
+        try:
+            self._tokenizer = Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"{source.folder / 'tokenizer.json'} is damaged ({error}); download it again") from error
+        # Some files keep these from training, and would change a prompt in silence.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        known = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
+        # Where both files describe a token, the newer format of tokenizer_config.json decides.
+        decides = "added_tokens_decoder" in settings
+        stated = [
+            one for one in added_tokens(source, settings) if one.text not in known or (decides and one.id is not None)
+        ]
+        self._tokenizer.add_tokens([AddedToken(one.text, **one.options) for one in stated])
+
+        self.size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self.added: Mapping[str, int] = {one.content: token for token, one in self._added.items()}
+        self.special = {token for token, one in self._added.items() if one.special}
+        self._with_aliases = functools.cache(self._copy_with_aliases)
+        self._is_byte_level = self._tokenizer.decoder is not None and self._tokenizer.decoder.decode(["\u0120"]) == " "
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return _encode(self._tokenizer, text, add_special_tokens=add_special_tokens)
+
+    def encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
+        """In one piece, as a tokenizer treats the start of a text, and the space around a token, in its own way."""
+        tokenizer, originals = self._with_aliases(controls)
+        parts = _any_of(controls).split(text)
+        parts[::2], parts[1::2] = map(unescape, parts[::2]), [_alias(self.added[one]) for one in parts[1::2]]
+        ids, plain = [], unescape(text)
+        spellings = {self.added[one]: one for one in controls if one in plain}
+        for token in _encode(tokenizer, "".join(parts), add_special_tokens=False):
+            if token in spellings:  # some vocabularies can merge their way to it
+                ids += [piece.id for letter in spellings[token] for piece in tokenizer.model.tokenize(letter)]
+            else:
+                ids.append(originals.get(token, token))
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids))
+
+    def pieces(self) -> dict[int, str | None]:
+        pieces = {token: piece for piece, token in self._tokenizer.get_vocab().items()}
+        return pieces | dict.fromkeys(self._added)
+
+    def spell(self, token: int) -> bytes:
+        piece = self._tokenizer.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._is_byte_level and _BYTES.keys() >= set(piece):
+            return bytes(_BYTES[letter] for letter in piece)
+        return _spell_piece(piece)
+
+    def _copy_with_aliases(self, controls: frozenset[str]) -> tuple[Any, dict[Any, int]]:
+        """A tokenizer that knows the control tokens only by their aliases, and the original id of each alias."""
+        from tokenizers import AddedToken, Tokenizer
+
+        copy, originals = Tokenizer.from_str(self._tokenizer.to_str()), {}
+        copy.add_special_tokens(list(controls))
+        copy.encode_special_tokens = True  # as text
+        for token in map(self.added.__getitem__, controls):
+            strips = {"lstrip": self._added[token].lstrip, "rstrip": self._added[token].rstrip}
+            originals[token] = AddedToken(_alias(token), normalized=False, **strips)
+        copy.add_tokens(list(originals.values()))
+        return copy, {copy.token_to_id(alias.content): token for token, alias in originals.items()}
+
+
+def _alias(token: int) -> str:
+    return f"<{MARKER} {token}>"
+
+
+def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]:
+    if len(text) > _LONG_TEXT:  # only a batch lets other threads run meanwhile
+        return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+
+class SentencePieceCodec:
+    """tokenizer.model, with the tokens and options that tokenizer_config.json adds."""
+
+    def __init__(self, source: Source, settings: Mapping[str, Any]) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        path = source.path("tokenizer.model")
+        try:
+            self._pieces = SentencePieceProcessor(model_file=str(path))
+            self._unprefixed = SentencePieceProcessor(model_proto=path.read_bytes() + _NO_DUMMY_PREFIX)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ModelError(f"{path} is not a SentencePiece model ({error}); download it again") from error
+        # A text gains a leading space at its start; in legacy mode, after each special token too.
+        self._at_start = self._unprefixed if settings.get("add_prefix_space") is False else self._pieces
+        self._after_special = self._at_start if settings.get("legacy") else self._unprefixed
+
+        pieces = self._pieces
+        self._start = [pieces.bos_id()] if settings.get("add_bos_token", True) and pieces.bos_id() >= 0 else []
+        self._end = [pieces.eos_id()] if settings.get("add_eos_token") and pieces.eos_id() >= 0 else []
+        self.special = {token for token in range(len(pieces)) if pieces.is_control(token) or pieces.is_unknown(token)}
+        added = {pieces.id_to_piece(token): token for token in self.special}
+        for text, token, options in added_tokens(source, settings):
+            if token is None:
+                is_piece = pieces.id_to_piece(pieces.piece_to_id(text)) == text
+                token = pieces.piece_to_id(text) if is_piece else max(len(pieces), max(added.values()) + 1)
+            added[text] = token
+            self.special |= {token} if options.get("special") else set()
+        self.added: Mapping[str, int] = added
+        self._whole_text, self._splitter = {token: text for text, token in added.items()}, _any_of(added)
+        self.size: int = max(len(pieces), max(self._whole_text) + 1)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        first, *rest = self._splitter.split(text)
+        ids = self._at_start.encode(first)
+        for whole, after in zip(rest[::2], rest[1::2], strict=True):
+            ids += [self.added[whole], *self._after_special.encode(after)]
+        return self._start + ids + self._end if add_special_tokens else ids
+
+    def encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
+        spellings = {self.added[one]: one for one in controls if self.added[one] != self._pieces.unk_id()}
+
+        def as_text(part: str, model: Any) -> Iterator[int]:
+            for token in model.encode(unescape(part)):
+                if token in spellings:  # the model matches its user-defined pieces whole
+                    yield from (one for letter in spellings[token] for one in self._unprefixed.encode(letter))
+                else:
+                    yield token
+
+        first, *rest = self._splitter.split(text)
+        ids = list(as_text(first, self._at_start))
+        for whole, after in zip(rest[::2], rest[1::2], strict=True):
+            ids += [self.added[whole], *as_text(after, self._after_special)]
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        shown = [token for token in ids if token not in self.special and token < self.size]
+        # The library passes a piece that it does not know through as text.
+        pieces = [
+            self._pieces.id_to_piece(token) if token < len(self._pieces) else self._whole_text.get(token, "")
+            for token in shown
+        ]
+        return self._pieces.decode_pieces(pieces) if pieces else ""
+
+    def pieces(self) -> dict[int, str | None]:
+        pieces = {token: self._pieces.id_to_piece(token) for token in range(len(self._pieces))}
+        return pieces | dict.fromkeys(self._whole_text)
+
+    def spell(self, token: int) -> bytes:
+        if token in self._whole_text or token >= len(self._pieces):
+            return self._whole_text.get(token, "").encode()
+        return _spell_piece(self._pieces.id_to_piece(token))

@@ -1,0 +1,130 @@
+"""A model's tokenizer, with its chat template."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.hub import Source
+from jaxinfer.text.added_tokens import named_tokens, read_settings
+from jaxinfer.text.chat_template import MARKER, ChatTemplate, Message, Tool, escape
+from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec
+
+# A reply holds these as text, and prompts speak of them, so they stay tokens wherever they stand.
+_REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+
+
+class Tokenizer:
+    def __init__(self, source: Source) -> None:
+        self._name = source.name
+        settings = read_settings(source)
+        self._codec: Codec = (JsonCodec if source.has("tokenizer.json") else SentencePieceCodec)(source, settings)
+        self._special_tokens = named_tokens(settings)
+
+        template = (
+            source.read_text("chat_template.jinja")
+            if source.has("chat_template.jinja")
+            else settings.get("chat_template")
+        )
+        by_name = {one["name"]: one["template"] for one in template} if isinstance(template, list) else {}
+        self._template_text: str | None = by_name.get("default") if isinstance(template, list) else template
+        self._tool_template_text: str | None = by_name.get("tool_use")
+
+    @property
+    def size(self) -> int:
+        """One past the highest id."""
+        return self._codec.size
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        ids = self.encode(self._special_tokens.get("eos_token", ""), add_special_tokens=False)
+        return tuple(ids) if len(ids) == 1 else ()
+
+    @property
+    def can_chat(self) -> bool:
+        return bool(self._template_text)
+
+    @property
+    def knows_tools(self) -> bool:
+        return self._tool_template.knows_tools
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        _check_unicode(text)
+        return self._codec.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_content(self, text: str) -> list[int]:
+        """As in a message, where a control token's spelling is text."""
+        return self._encode_escaped(escape(text, self._controls))
+
+    def special_id(self, text: str) -> int | None:
+        """The special token that `text` spells, if any."""
+        ids = self.encode(text, add_special_tokens=False)
+        return ids[0] if len(ids) == 1 and text.strip() and not self.decode(ids) else None
+
+    def render_chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
+    ) -> str:
+        """A template writes the start token itself, if the model wants one, so this is encoded without."""
+        return (self._tool_template if tools else self._template).render(messages, tools, variables or {})
+
+    def encode_chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """Only the template writes control tokens. Their spellings in the arguments are text."""
+        return self._encode_escaped(self.render_chat(*escape((messages, tools, variables), self._controls)))
+
+    def spell(self, token: int) -> bytes:
+        """A token's bytes in the middle of a text, which may be part of a character. A special one gives its name."""
+        return self._codec.spell(token)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Leaves out special tokens."""
+        return self._codec.decode(ids)
+
+    def pieces(self) -> dict[int, str | None]:
+        """Each id's piece of text, or None for a special or added token."""
+        return self._codec.pieces()
+
+    def _encode_escaped(self, text: str) -> list[int]:
+        if MARKER not in text:
+            return self.encode(text, add_special_tokens=False)
+        _check_unicode(text)
+        return self._codec.encode_escaped(text, self._controls)
+
+    @cached_property
+    def _controls(self) -> frozenset[str]:
+        """The special tokens, and the other added ones that the template writes, as not all models flag those."""
+        templates = f"{self._template_text} {self._tool_template_text}"
+        return frozenset(
+            text
+            for text, token in self._codec.added.items()
+            if token in self._codec.special or (len(text.strip()) > 1 and text in templates and text not in _REPLY_TAGS)
+        )
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if not self._template_text:
+            raise RequestError(f"{self._name} has no chat template; give it raw text, with --raw or LLM.generate")
+        return ChatTemplate(self._template_text, self._special_tokens)
+
+    @cached_property
+    def _tool_template(self) -> ChatTemplate:
+        text = self._tool_template_text
+        return ChatTemplate(text, self._special_tokens) if text else self._template
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"the prompt is not valid Unicode at character {error.start}") from error
+
+
+def find_tokenizer(source: Source) -> Tokenizer | None:
+    return Tokenizer(source) if source.has("tokenizer.json") or source.has("tokenizer.model") else None
+
+
+def require_tokenizer(source: Source) -> Tokenizer:
+    if (tokenizer := find_tokenizer(source)) is None:
+        raise ModelError(f"{source.name} has neither tokenizer.json nor tokenizer.model; copy the whole model")
+    return tokenizer

@@ -1,0 +1,125 @@
+"""A whole model learns to predict as its teacher does. Students and QAT differ only in how its weights arise."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxinfer.backends.route import Route
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
+from jaxinfer.loading.model import read_tables
+from jaxinfer.models.config import Config
+from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import WeightSpec, build_params
+from jaxinfer.text.tokenizer import require_tokenizer
+from jaxinfer.train.objective import Objective, Sums, compute_dtype
+from jaxinfer.train.teacher import STATE_TYPE, TeacherOutput
+
+_OPEN_ROWS = 8
+
+
+class _Row(NamedTuple):
+    """Lessons end to end. Each field is [width, ...]."""
+
+    tokens: Any
+    firsts: Any  # where each token's lesson starts; past the row's end for padding
+    following: Any  # -1 after a lesson's last token
+    in_reply: Any  # the following token is
+    states: Any
+
+
+class DistillationObjective(Objective):
+    def __init__(
+        self, config: Config, teacher: CheckpointInfo, width: int, temperature: float, hard_share: float
+    ) -> None:
+        self.config, self._width, self._temperature, self._hard_share = config, width, temperature, hard_share
+        self._teacher_scale = teacher.config.logit_scale
+        count = min(config.vocab_size, teacher.config.vocab_size, require_tokenizer(teacher.source).size)
+        self.fixed = {"teacher_head": read_tables(teacher)[1][:count].astype(compute_dtype())}
+
+    @abstractmethod
+    def weight(self, spec: WeightSpec, params: Any, fixed: Any) -> Array:
+        """In float32, as training sees it."""
+
+    def final_weight(self, spec: WeightSpec, params: Any, fixed: Any) -> Array:
+        """As it will be stored."""
+        return self.weight(spec, params, fixed)
+
+    def optimizer(self) -> optax.GradientTransformation:
+        # Families differ tenfold in the size of their weights, so a step is relative to it.
+        return optax.chain(optax.scale_by_adam(b2=0.99), optax.scale_by_param_block_rms())
+
+    def group(self, outputs: Iterable[TeacherOutput]) -> Iterator[list[TeacherOutput]]:
+        """Packs them whole: each goes into the first of a few open rows that has room for it."""
+        rows: list[list[TeacherOutput]] = []
+        for output in outputs:
+            roomy = (row for row in rows if sum(len(one.tokens) for one in (*row, output)) <= self._width)
+            if (row := next(roomy, None)) is None:
+                rows.append(row := [])
+            row.append(output)
+            if len(rows) > _OPEN_ROWS:
+                yield rows.pop(0)
+        yield from rows
+
+    def row(self, outputs: list[TeacherOutput], random: np.random.Generator) -> _Row:
+        width, first = self._width, 0
+        tokens, firsts, following = (np.full(width, blank, np.int32) for blank in (0, width, -1))
+        row = _Row(
+            tokens, firsts, following, np.zeros(width, bool), np.zeros((width, outputs[0].states.shape[1]), STATE_TYPE)
+        )
+        for one in outputs:
+            places = np.arange(len(one.tokens))
+            in_reply = (places + 1 >= one.reply_start) & (places + 1 < len(places))
+            own = one.tokens, np.full(len(places), first), np.append(one.tokens[1:], -1), in_reply, one.states
+            for whole, part in zip(row, own, strict=True):
+                whole[first : first + len(part)] = part
+            first += len(places)
+        return row
+
+    def loss(self, params: Any, fixed: Any, batch: _Row) -> Sums:
+        """Hinton et al., arXiv 1503.02531: KL from the teacher at a temperature, and cross-entropy with the text."""
+        ours, theirs = self._logits(lambda spec: self.weight(spec, params, fixed), fixed, batch)
+        losses = self._temperature**2 * _divergence(theirs / self._temperature, ours / self._temperature)
+        if self._hard_share:
+            hard = optax.losses.softmax_cross_entropy_with_integer_labels(
+                ours, jnp.clip(batch.following, 0, ours.shape[-1] - 1)
+            )
+            losses += self._hard_share * (hard - losses)
+        return jnp.sum(losses, where=batch.following >= 0), jnp.sum(batch.following >= 0)
+
+    def scores(self, params: Any, fixed: Any, batch: _Row) -> dict[str, Sums]:
+        """On replies alone: a template's words are learned at once, and would flatter it."""
+        ours, theirs = self._logits(lambda spec: self.final_weight(spec, params, fixed), fixed, batch)
+        each = {"KL": _divergence(theirs, ours), "top-1 agreement": ours.argmax(axis=-1) == theirs.argmax(axis=-1)}
+        return {name: (jnp.sum(values, where=batch.in_reply), batch.in_reply.sum()) for name, values in each.items()}
+
+    def _logits(self, weight: Any, fixed: Any, batch: _Row) -> tuple[Array, Array]:
+        """The model's and the teacher's."""
+        dtype, head, (rows, width) = compute_dtype(), fixed["teacher_head"], batch.tokens.shape
+        params = build_params(self.config, lambda spec: weight(spec).astype("float32" if spec.is_float32 else dtype))
+        model = Model(params, self.config, Route(), "float32", (), len(head))
+        mask = jnp.tri(width, dtype=bool) & (jnp.arange(width) >= batch.firsts[..., None])
+        hidden, _ = forward(model, batch.tokens, mask, model.empty_cache(rows, 0))
+        ours = output_logits(model, hidden, jnp.ones((rows, width), bool))[..., : len(head)]
+        theirs = jnp.einsum("rwh,vh->rwv", batch.states.astype(dtype), head, preferred_element_type=jnp.float32)
+        return ours, theirs * self._teacher_scale
+
+
+def default_rows() -> int:
+    """Of a step, on each device. A CPU takes too few steps to spare any."""
+    return 1 if jax.default_backend() == "cpu" else 4
+
+
+def bytes_per_token(config: Config) -> int:
+    """Roughly what a step holds: both models' logits and odds, and a few dozen hidden states in each layer."""
+    return 4 * (4 * config.vocab_size + 32 * config.hidden_size * len(config.blocks))
+
+
+def _divergence(reference: Array, logits: Array) -> Array:
+    return optax.losses.kl_divergence_with_log_targets(jax.nn.log_softmax(logits), jax.nn.log_softmax(reference))

@@ -1,0 +1,84 @@
+"""Scores on the held-out lessons, with their standard errors. Rows count as independent, and their tokens do not."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+
+from jaxinfer.train.teacher import TeacherOutput
+
+Sums = tuple[Array, Array]  # a total, and the count that makes it a mean
+
+RowScores = dict[str, list[list[float]]]  # by name, each row's total and count
+
+
+class Objective(ABC):
+    """A batch is a pytree of rows, stacked. `fixed` is a pytree of the arrays that are used and not trained."""
+
+    fixed: Any
+
+    @abstractmethod
+    def first_params(self) -> Any:
+        """Called once."""
+
+    @abstractmethod
+    def optimizer(self) -> optax.GradientTransformation:
+        """Without the learning rate."""
+
+    @abstractmethod
+    def group(self, outputs: Iterable[TeacherOutput]) -> Iterator[list[TeacherOutput]]:
+        """The lessons of each row."""
+
+    @abstractmethod
+    def row(self, outputs: list[TeacherOutput], random: np.random.Generator) -> Any: ...
+
+    @abstractmethod
+    def loss(self, params: Any, fixed: Any, batch: Any) -> Sums: ...
+
+    @abstractmethod
+    def scores(self, params: Any, fixed: Any, batch: Any) -> dict[str, Sums]:
+        """What is reported of the held-out rows."""
+
+
+def compute_dtype() -> str:
+    """Of the matmuls. The weights that are trained stay in float32."""
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
+def validator(objective: Objective, outputs: Sequence[TeacherOutput]) -> Callable[[Any, Any], RowScores]:
+    score = jax.jit(objective.scores)
+
+    def validate(params: Any, fixed: Any) -> RowScores:
+        random = np.random.default_rng(0)  # the same rows each time
+        rows = (jax.tree.map(lambda one: one[None], objective.row(group, random)) for group in objective.group(outputs))
+        each = [jax.device_get(score(params, fixed, row)) for row in rows]
+        return {name: [list(map(float, row[name])) for row in each] for name in each[0]}
+
+    return validate
+
+
+def describe(scores: RowScores) -> str:
+    return ", ".join(f"{name} {_mean(np.array(rows))[0]:.4f}" for name, rows in scores.items())
+
+
+def summary(first: RowScores, last: RowScores) -> dict[str, dict[str, float | None]]:
+    """The error is that of the change, on the same rows. With only one row there is none."""
+    scores = {}
+    for name in first:
+        (before, old), (after, new) = (_mean(np.array(rows[name])) for rows in (first, last))
+        error = math.sqrt(np.sum((new - old) ** 2) * len(new) / (len(new) - 1)) if len(new) > 1 else None
+        scores[name] = {"before": before, "after": after, "error": error}
+    return scores
+
+
+def _mean(rows: np.ndarray) -> tuple[float, np.ndarray]:
+    """Also each row's pull on it."""
+    totals, counts = rows.T
+    count = max(counts.sum(), 1)
+    mean = totals.sum() / count
+    return float(mean), (totals - mean * counts) / count

@@ -1,0 +1,153 @@
+"""The one training loop. What a step does depends on the seed, its number and the total alone, so it can resume."""
+
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax.training.train_state import TrainState
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxinfer.errors import ModelError
+from jaxinfer.loading.model import Progress
+from jaxinfer.sharding import REPLICATED
+from jaxinfer.train.objective import Objective, describe, summary, validator
+from jaxinfer.train.options import Training
+from jaxinfer.train.resume import ResumeFolder
+from jaxinfer.train.teacher import TeacherOutput
+
+logger = logging.getLogger(__name__)
+
+
+_ROWS = "rows"  # the mesh's axis
+_WARM_UP_STEPS = 20
+_SECONDS_PER_LINE = 30
+
+
+@dataclass
+class _Progress:
+    """What a checkpoint holds beside its arrays."""
+
+    total: int | None  # steps; under a time budget, it is known only halfway
+    step: int = 0
+    seconds: float = 0.0
+    losses: list[float] = field(default_factory=list)  # since the last line of progress
+
+
+def rate_at(step: int, total: int | None) -> float:
+    """As a share of the peak, which lasts until halfway. It then falls to zero."""
+    return min((step + 1) / _WARM_UP_STEPS, 1.0, 2 * (total - step) / total if total else 1.0)
+
+
+def train(
+    objective: Objective,
+    outputs: Sequence[TeacherOutput],
+    held_out: Sequence[TeacherOutput],
+    options: Training,
+    seconds: float,
+    resume_folder: ResumeFolder,
+    progress: Progress,
+) -> tuple[Any, dict[str, Any]]:
+    """Takes `options.steps`, or twice those that fit half of `seconds`. Returns the parameters, and how it went."""
+    assert options.batch and options.learning_rate
+    started, mesh = time.monotonic(), options.mesh and Mesh(options.mesh.devices.ravel(), [_ROWS])
+    everywhere = mesh and NamedSharding(mesh, REPLICATED)
+    fixed, update, validate = (
+        jax.device_put(objective.fixed, everywhere),
+        _updater(objective, mesh),
+        validator(objective, held_out),
+    )
+
+    state, counters = jax.device_put(_first_state(objective), everywhere), _Progress(options.steps)
+    first_scores = validate(state.params, fixed)
+    logger.info("Held out, before training: %s", describe(first_scores))
+    if found := resume_folder.restore(state):
+        state, counters = found[0], _Progress(**{one.name: found[1][one.name] for one in fields(_Progress)})
+        state = jax.device_put(state, everywhere)
+        logger.info("Going on from step %d", counters.step)
+
+    started -= counters.seconds
+    last_line = last_checkpoint = time.monotonic()
+    for batch in _batches(objective, outputs, options.batch, options.seed, counters.step):
+        state, mean = update(
+            state, fixed, batch, np.float32(options.learning_rate * rate_at(counters.step, counters.total))
+        )
+        if not math.isfinite(loss := float(mean)):
+            raise ModelError(f"the loss is not finite at step {counters.step + 1}; lower --learning-rate")
+        counters.step, counters.seconds, counters.losses = (
+            counters.step + 1,
+            time.monotonic() - started,
+            [*counters.losses, loss],
+        )
+        if counters.total is None and counters.seconds > seconds / 2:
+            counters.total = 2 * counters.step
+
+        expected = counters.total or max(round(counters.step * seconds / counters.seconds), 2 * counters.step)
+        if counters.step in (1, counters.total) or time.monotonic() > last_line + _SECONDS_PER_LINE:
+            of = counters.total or f"about {expected}"
+            logger.info("Step %d of %s: loss %.4f", counters.step, of, np.mean(counters.losses))
+            last_line, counters.losses = time.monotonic(), []
+        if counters.step == counters.total:
+            break
+        if time.monotonic() > last_checkpoint + 60 * options.checkpoint_minutes:
+            resume_folder.save(state, asdict(counters))
+            logger.info("Held out, at step %d: %s", counters.step, describe(validate(state.params, fixed)))
+            last_checkpoint = time.monotonic()
+        progress(counters.step, expected)
+
+    if options.steps is None and counters.step < _WARM_UP_STEPS:
+        logger.warning("The time allowed only %d steps, too few to learn much; raise --minutes", counters.step)
+    scores = validate(state.params, fixed)
+    progress(counters.step, counters.step)
+    rows = itertools.islice(_rows(objective, outputs, options.seed), counters.step * options.batch)
+    used = {id(output): len(output.tokens) for row in rows for output in row}
+    record: dict[str, Any] = {"steps": counters.step, "examples": len(used), "tokens": sum(used.values())}
+    record |= {"held_out": summary(first_scores, scores), "seconds": time.monotonic() - started}
+    return jax.device_get(state.params), record
+
+
+def _first_state(objective: Objective) -> TrainState:
+    rate = optax.inject_hyperparams(optax.scale_by_learning_rate, static_args="flip_sign")(learning_rate=0.0)
+    steps = optax.chain(optax.clip_by_global_norm(1.0), objective.optimizer(), rate)
+    return TrainState.create(apply_fn=None, params=objective.first_params(), tx=steps).replace(step=jnp.int32(0))
+
+
+def _updater(objective: Objective, mesh: Mesh | None) -> Callable[..., tuple[TrainState, Array]]:
+    def sums(params: Any, fixed: Any, batch: Any) -> Any:
+        own = jax.value_and_grad(objective.loss, has_aux=True)(params, fixed, batch)
+        return jax.lax.psum(own, _ROWS) if mesh else own
+
+    specs = REPLICATED, REPLICATED, PartitionSpec(_ROWS)
+    shared = jax.shard_map(sums, mesh=mesh, in_specs=specs, out_specs=REPLICATED, check_vma=False) if mesh else sums
+
+    def update(state: TrainState, fixed: Any, batch: Any, rate: Array) -> tuple[TrainState, Array]:
+        (total, count), gradients = shared(state.params, fixed, batch)
+        total, gradients = jax.tree.map(lambda summed: summed / jnp.maximum(count, 1), (total, gradients))
+        state = state.replace(opt_state=optax.tree.set(state.opt_state, learning_rate=rate))
+        # A loss can be finite where its gradients are not.
+        return state.apply_gradients(grads=gradients), total + 0 * optax.tree.norm(gradients)
+
+    return jax.jit(update, donate_argnames="state")
+
+
+def _rows(objective: Objective, outputs: Sequence[TeacherOutput], seed: int) -> Iterator[list[TeacherOutput]]:
+    orders = (np.random.default_rng([seed, 1, epoch]).permutation(len(outputs)) for epoch in itertools.count())
+    return objective.group(outputs[at] for order in orders for at in order)
+
+
+def _batches(
+    objective: Objective, outputs: Sequence[TeacherOutput], rows: int, seed: int, first_step: int
+) -> Iterator[Any]:
+    groups = itertools.islice(_rows(objective, outputs, seed), first_step * rows, None)
+    for step in itertools.count(first_step):
+        random = np.random.default_rng([seed, 2, step])
+        made = [objective.row(group, random) for group in itertools.islice(groups, rows)]
+        yield jax.tree.map(lambda *each: np.stack(each), *made)

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+import simde_py
+
+from jaxinfer.backends.cpu.build import INSTRUCTION_SETS, InstructionSet, supported_instruction_sets
+from jaxinfer.backends.cpu.route import NativeRoute
+from jaxinfer.backends.gpu.xla import GpuRoute
+from jaxinfer.backends.select import choose_route
+
+# Building one for emulation takes over a minute. Nearly all of the code of these two is in avx512-bf16 or avx2.
+_QUICK = {isa.name for isa in supported_instruction_sets()} - {"avx512-vnni", "avx512"}
+NATIVE = [pytest.param(isa.name, marks=[pytest.mark.slow] * (isa.name not in _QUICK)) for isa in INSTRUCTION_SETS]
+
+
+def route_named(name):
+    """An instruction set that this CPU lacks runs through SIMDe's implementation of its intrinsics."""
+    isa = next((isa for isa in INSTRUCTION_SETS if isa.name == name), None)
+    if name == "xla-gpu":
+        return GpuRoute()
+    if isa is None:
+        return choose_route(name)
+    if isa in supported_instruction_sets():
+        return NativeRoute(isa)
+    includes = f"-I{Path(__file__).parent / 'emulated'}", f"-I{simde_py.get_include()}"
+    return NativeRoute(InstructionSet(f"{name}-emulated", flags=(*isa.flags, *includes, "-O1", "-w", "-Wno-psabi")))
+
+
+@pytest.fixture(scope="session", params=NATIVE)
+def native(request):
+    return route_named(request.param)
+
+
+@pytest.fixture(scope="session", params=[*NATIVE, "xla", "xla-gpu", "pallas-interpret"])
+def route(request):
+    return route_named(request.param)

@@ -1,0 +1,164 @@
+"""Drafters that read the target's hidden states. authors.json holds what their authors' code makes of them."""
+
+import functools
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxinfer
+from jaxinfer import LLM, ModelError, SamplingParams
+from jaxinfer.decode.budget import Budget, Costs
+from jaxinfer.decode.loop import LoopState, decode, prefill
+from jaxinfer.engine import model_runner
+from jaxinfer.hub import open_source
+from jaxinfer.loading.speculator import SpeculatorSource
+from jaxinfer.spec.hidden_state import HiddenStateDrafter
+from tests.checkpoints import edit_json, edit_tensors
+from tests.drafting import free_costs, greedy_rows
+from tests.generating import answers
+from tests.speculators import CONFIGS, PROMPT, write_speculator, write_target
+
+AUTHORS = json.loads(Path(__file__).with_name("authors.json").read_text())
+ROUTES = ["native", *(pytest.param(route, marks=pytest.mark.slow) for route in ("xla", "pallas-interpret"))]
+WIDTH = 96
+CHEAP = Costs(1 + 1e-3 * np.arange(17, dtype=np.float32), np.zeros(17, np.float32))
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return write_target(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="module")
+def pair(target, tmp_path_factory):
+    @functools.cache
+    def load(kind, route="native"):
+        model, folder = jaxinfer.load(target, route=route), write_speculator(tmp_path_factory.mktemp("drafter"), kind)
+        return model, SpeculatorSource.find(open_source(folder), open_source(target)).read(None, model)
+
+    return load
+
+
+@pytest.fixture(autouse=True)
+def passes_are_free(monkeypatch):
+    """Random weights would not earn theirs."""
+    monkeypatch.setattr(HiddenStateDrafter, "with_own_costs", lambda _, budget: budget._replace(costs=CHEAP))
+
+
+@jax.jit
+def start(model, drafter, sequences):
+    state = LoopState.alone(model, drafter, sequences)
+    cache = replace(state.draft.cache, pools=jax.tree.map(lambda pool: pool + jnp.nan, state.draft.cache.pools))
+    return jax.lax.while_loop(
+        lambda state: state.sequences.lengths[0] == sequences.lengths[0],
+        lambda state: prefill(model, drafter, state, 16),
+        state._replace(draft=state.draft._replace(cache=cache)),
+    )
+
+
+@jax.jit
+def propose(model, drafter, state):
+    budget = Budget.of(CHEAP, state.sequences.running, state.stats.speedup, state.stats.trust)
+    return drafter.borrowing(model).propose(state.draft, state.sequences, budget)[0]
+
+
+def tree_of(model, drafter):
+    """Each guess's parent's path, its token and its chance."""
+    drafter = replace(drafter, with_lookup=False)
+    proposal = propose(model, drafter, start(model, drafter, greedy_rows([PROMPT], WIDTH)))
+    tokens, parents, chances = (field[0].tolist() for field in proposal[:3])
+    paths = {0: tokens[:1]}
+    for node in np.flatnonzero(chances)[1:]:
+        paths[node] = [*paths[parents[node]], tokens[node]]
+        yield paths[parents[node]], str(tokens[node]), chances[node]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_dflash_gives_its_authors_odds(pair, route):
+    guesses, places = list(tree_of(*pair("DFlash", route))), AUTHORS["DFlash"]
+    for path, token, chance in guesses:
+        astray = len(path) > 1 and str(path[-1]) != next(iter(places[len(path) - 2]))
+        assert chance == pytest.approx(places[len(path) - 1][token] * (0.5 if astray else 1), abs=2e-4)
+    assert {len(path) for path, _, _ in guesses} == {1, 2, 3, 4}
+    assert len(guesses) > 6
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_eagle_gives_its_authors_odds_down_a_branching_tree(pair, route):
+    guesses = list(tree_of(*pair("EAGLE-3", route)))
+    for path, token, chance in guesses:
+        assert chance == pytest.approx(AUTHORS["EAGLE-3"][" ".join(map(str, path))][token], abs=2e-4)
+    assert len(guesses) > max(len(path) for path, _, _ in guesses) > 5
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_accepted_paths_leave_the_state_that_a_prompt_would(pair, kind):
+    model, drafter = pair(kind)
+    state = start(model, drafter, greedy_rows([PROMPT], WIDTH))
+    state = jax.jit(decode)(model, drafter, CHEAP, state._replace(sequences=limited(state.sequences, 90)), WIDTH)
+    assert state.sequences.steps[0] < 0.9 * (90 - len(PROMPT))
+
+    fresh = start(model, drafter, greedy_rows([state.sequences.tokens[0, :89].tolist()], WIDTH))
+    assert state.draft.cache.lengths == fresh.draft.cache.lengths == 89
+    np.testing.assert_array_equal(state.draft.cache.pools.pages, fresh.draft.cache.pools.pages)
+    np.testing.assert_array_equal(state.draft.rows.latest, fresh.draft.rows.latest)
+
+
+def limited(sequences, length):
+    return sequences._replace(limits=jnp.full_like(sequences.limits, length))
+
+
+@pytest.mark.parametrize("kind", ["DFlash", pytest.param("EAGLE-3", marks=pytest.mark.slow)])
+def test_the_answers_are_unchanged_in_a_batch_and_from_the_disk(target, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(model_runner, "measured_costs", free_costs)
+    folder, prompts = write_speculator(tmp_path / "drafter", kind), ["A prompt that fills two pages of it", "Hi"]
+    params = [SamplingParams(max_tokens=24), SamplingParams(max_tokens=24, temperature=0.7, seed=3)]
+    expected = answers(LLM(target, draft="none", max_batch=2).generate(prompts, params))
+
+    for cached in (0, 32, 0):
+        llm = LLM(target, draft=folder, max_batch=2, cache_dir=tmp_path / "kept")
+        replies = llm.generate(prompts, params)
+        llm.engine.scheduler.cache.offloader.folder.flush()
+        assert answers(replies) == expected
+        assert replies[0].stats.cached_tokens == cached
+        if cached:  # the next drafter is another, and must not take these pages
+            edit_tensors(folder, lambda tensors: tensors["fc.weight"].fill(0.1))
+    assert llm.draft == f"lookup + {folder} (int8)"
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("DFlash", {"num_target_layers": 36}, "trained for another model: layers 36, and not 8"),
+        ("DFlash", {"dflash_config": {}}, "mask_token_id"),
+        ("DFlash", {"dflash_config": {"mask_token_id": 1, "target_layer_ids": [1, 8]}}, r"after \[2, 9\] layers"),
+        ("DFlash", {"dflash_config": {"mask_token_id": 1, "selector": 2}}, "selector in dflash_config"),
+        ("DFlash", {"num_hidden_layers": 3}, r"fc.weight is .* \[32, 64\], and must be floats of \[32, 96\]"),
+        ("EAGLE-3", {"vocab_size": 128256}, "vocabulary 128256, and not 258"),
+        ("EAGLE-3", {"speculators_model_type": "eagle3"}, "speculators library"),
+    ],
+)
+def test_a_drafter_that_does_not_fit_is_refused(target, tmp_path, kind, changes, message):
+    edit_json(write_speculator(tmp_path, kind) / "config.json", **changes)
+    with pytest.raises(ModelError, match=f"cannot draft for .*{message}"):
+        LLM(target, draft=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors.pop("d2t"), "needs the tensor d2t"),
+        (lambda tensors: tensors["d2t"].fill(200), "outside the vocabulary"),
+        (lambda tensors: tensors.pop("norm.weight"), "lacks the tensor norm.weight"),
+        (lambda tensors: tensors.update({"fc.bias": np.ones(32)}), "fc.bias, which its architecture does not"),
+    ],
+)
+def test_a_drafter_with_other_tensors_is_refused(target, tmp_path, edit, message):
+    edit_tensors(write_speculator(tmp_path, "EAGLE-3"), edit)
+    with pytest.raises(ModelError, match=message):
+        LLM(target, draft=tmp_path)
