@@ -5,7 +5,7 @@ from typing import Any
 
 
 class JaxinferError(Exception):
-    """The base of them all."""
+    """The base class of jaxinfer's errors."""
 
 
 class ModelError(JaxinferError, ValueError):

@@ -1,4 +1,4 @@
-"""Writing files and folders so that a kill or a full disk leaves what was there before."""
+"""Atomic replacement of files and folders, and checks on who else can read or write them."""
 
 import contextlib
 import ctypes

@@ -17,6 +17,8 @@ _MODEL_SUFFIXES = (".json", ".safetensors")
 
 @dataclass(frozen=True)
 class Source:
+    """A model's files, in a local folder or in a Hugging Face repository."""
+
     name: str
     folder: Path
     remote_files: frozenset[str] = frozenset()  # those that can be fetched into the folder
@@ -57,7 +59,7 @@ class Source:
             value = json.loads(self.read_text(file))
         except json.JSONDecodeError as error:
             raise ModelError(
-                f"{self.folder / file} is not valid JSON ({error}); mend it or download it again"
+                f"{self.folder / file} is not valid JSON ({error}); fix it or download it again"
             ) from error
         if not isinstance(value, dict):
             raise ModelError(f"{self.folder / file} must hold a JSON object, not {type(value).__name__}")

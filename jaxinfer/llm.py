@@ -1,4 +1,4 @@
-"""A request as its caller sees it. Whoever waits for text runs the engine."""
+"""`LLM`, the library's text interface, and the streams that it returns."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

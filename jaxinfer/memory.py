@@ -1,4 +1,4 @@
-"""A device's memory, and handing arrays to it."""
+"""Free device memory, and copy-free transfers to the device."""
 
 import math
 from collections.abc import Sequence

@@ -8,7 +8,7 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Stats:
-    """Times include any compiling that the request had to wait for; see `LLM.warm_up`."""
+    """A request's speed and acceptance rates. Times include any compiling that it waited for; see `LLM.warm_up`."""
 
     ttft_s: float  # from the call to the first token
     decode_tokens_per_s: float  # the tokens after the first, over the time after the first
@@ -21,6 +21,8 @@ class Stats:
 
 @dataclass(frozen=True)
 class Completion:
+    """The result of one request: its text, tokens and log-probabilities."""
+
     text: str
     token_ids: list[int]  # up to and including the end token, or the token that completes a stop string
     prompt_token_ids: list[int]

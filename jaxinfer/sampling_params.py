@@ -1,4 +1,4 @@
-"""The sampling settings that a model's makers recommend."""
+"""A request's sampling settings: their limits, and the defaults that a model recommends."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -36,7 +36,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Penalties and biases apply first, then the temperature, top-k, top-p and min-p. None compiles anything.
+    """How a request's tokens are sampled, and when it stops.
+
+    Penalties and biases apply first, then the temperature, top-k, top-p and min-p.
 
     Attributes:
         max_tokens: the most tokens to generate. The context limit may come first.

@@ -1,4 +1,4 @@
-"""Which devices a model is on, and how a program runs on each of them."""
+"""Tensor parallelism: which devices a model is on, and the collectives between them."""
 
 import functools
 import json
@@ -23,7 +23,7 @@ REPLICATED = PartitionSpec()  # every device has a copy
 
 @dataclass(frozen=True)
 class Placement:
-    """An array that is split is its shares, stacked along its first axis. Programs see only one share."""
+    """The mesh that a model is on, and the axis that it is split along. A split array stacks its shards on axis 0."""
 
     mesh: Mesh | None = None  # None is JAX's default device
     axis: str | None = None  # that the model is split over; with None, each device has all of it
@@ -61,7 +61,7 @@ class Placement:
         return bool(self.mesh and self.mesh.is_multi_process)
 
     def shard_map(self, program: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
-        """Runs a program on each device's share. Its arguments and results are `sharded` or `REPLICATED`."""
+        """Runs a program on each device's shard. Its arguments and results are `sharded` or `REPLICATED`."""
         if self.mesh is None:
             return program
         mapped = jax.shard_map(program, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
@@ -72,18 +72,18 @@ class Placement:
         return lambda *arguments: mapped(*jax.reshard(arguments, shardings))
 
     def index(self) -> Array | int:
-        """Inside `shard_map`: which share this is."""
+        """Inside `shard_map`: which shard this is."""
         return jax.lax.axis_index(self.axis) if self.axis else 0
 
     def all_reduce(self, x: Array) -> Array:
         return jax.lax.psum(x, self.axis) if self.axis else x
 
     def all_gather(self, x: Array) -> Array:
-        """All the shares, side by side on the last axis."""
+        """All the shards, side by side on the last axis."""
         return jax.lax.all_gather(x, self.axis, axis=x.ndim - 1, tiled=True) if self.axis else x
 
     def local_shards(self) -> dict[Any, int]:
-        """The share of each of this host's devices. None is the default one."""
+        """The index of the shard on each of this host's devices. None stands for the default device."""
         if self.mesh is None or self.axis is None:
             return dict.fromkeys(self.local_devices if self.mesh else [None], 0)
         axis = self.mesh.axis_names.index(self.axis)

@@ -1,1 +1,1 @@
-"""Chooses the route for a device, and holds the routes for GPUs."""
+"""The back ends, or routes, which all implement `Route`: plain JAX, C++ for CPUs, and Pallas for GPUs."""

@@ -1,4 +1,4 @@
-"""Every operation that the engine runs, as plain XLA. The other routes override what they do faster."""
+"""The interface of every back end, and its default implementation in plain JAX."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ from jaxinfer.quant.arrays import Quantized
 
 @dataclass(frozen=True)
 class Route:
-    """The reference route.
+    """A back end: every operation that the engine runs. This base class is the `xla` route, which others override.
 
-    Activations are float32 between operations. `live` marks the rows whose results matter: a route
-    may skip the others, and then returns anything for them.
+    Activations are float32 between operations. `live` marks the rows whose results matter: a route may skip the others,
+    and then returns anything for them.
     """
 
     @property
@@ -37,12 +37,12 @@ class Route:
 
     @property
     def arithmetic(self) -> str:
-        """A name that is the same for routes that round alike."""
+        """A name that two routes share only if they round alike."""
         return self.name
 
     @property
     def free_rows(self) -> int:
-        """About how many rows a matmul takes before its arithmetic outlasts reading its weights."""
+        """About how many rows a matmul can take before it is bound by arithmetic, and not by reading weights."""
         return 32
 
     @property
@@ -74,7 +74,7 @@ class Route:
         return self
 
     def loop_options(self, loop: object) -> tuple[tuple[str, Any], ...]:
-        """For the compiler of the decoding loop that `loop` stands for."""
+        """XLA's compiler options for the decoding loop with that key."""
         return ()
 
     def pool_dtype(self, dtype: str) -> str:
@@ -86,11 +86,11 @@ class Route:
         return pages
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """For a pool, most of which may never be used."""
+        """Allocates a pool, most of which may never be touched."""
         return jnp.zeros(shape, dtype)
 
     def prepare(self, rows: MatmulInput) -> Array:
-        """The norm or the gate, where no matmul follows."""
+        """Applies the norm or the gate alone, where no matmul follows."""
         return rows.inputs()
 
     def linear(self, rows: MatmulInput, weight: Array) -> Array:

@@ -1,4 +1,4 @@
-"""JAX's default device, and which route suits it."""
+"""Chooses the route for JAX's default device."""
 
 import contextlib
 import functools

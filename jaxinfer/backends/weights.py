@@ -1,4 +1,4 @@
-"""What a model does with a weight, plain or quantized."""
+"""Applies a route's operations to a weight of any kind: plain, quantized, or a stack of both."""
 
 from typing import Any
 

@@ -17,6 +17,8 @@ _TIMEOUT_S = 3600
 
 
 class TimedReply(NamedTuple):
+    """One reply, with its token counts and times."""
+
     text: str
     prompt_tokens: int
     cached_tokens: int
@@ -39,7 +41,7 @@ def library_client(llm: LLM) -> Client:
 
 
 class HttpClient:
-    """It streams from the server's first model."""
+    """Streams timed replies from the first model of a server with OpenAI's API."""
 
     def __init__(self, base_url: str, api_key: str | None = None) -> None:
         if not base_url.startswith(("http://", "https://")):

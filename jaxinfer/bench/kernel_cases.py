@@ -1,4 +1,4 @@
-"""For each operation, cases that compute one token in different company: alone, in a batch or tree, and in a chunk."""
+"""Test cases that compute the same token alone, in a batch or tree, and in a chunk of prefill, for each operation."""
 
 import functools
 from collections.abc import Callable
@@ -30,13 +30,15 @@ _MOST_WEIGHTS = 2**27
 _DISTINCT_ROWS = 1021
 
 
-class Case(NamedTuple):
+class KernelCase(NamedTuple):
+    """A call of one operation, with its arguments."""
+
     run: Callable[..., Array]  # (route, *arguments) -> [tokens, ...], with the token that the cases share last
     arguments: tuple[Any, ...]
 
 
 @functools.singledispatch
-def cases_for(operation: Operation, chunk: int) -> list[Case]:
+def cases_for(operation: Operation, chunk: int) -> list[KernelCase]:
     """For 1, 16 and `chunk` tokens."""
     raise NotImplementedError(operation)
 
@@ -46,8 +48,8 @@ def _normal(*shape: int) -> Any:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def _by_rows(run: Callable[..., Array], per_row: tuple[Any, ...], *shared: Any) -> list[Case]:
-    return [Case(run, (*(array[-count:] for array in per_row), *shared)) for count in (1, TREE, len(per_row[0]))]
+def _by_rows(run: Callable[..., Array], per_row: tuple[Any, ...], *shared: Any) -> list[KernelCase]:
+    return [KernelCase(run, (*(array[-count:] for array in per_row), *shared)) for count in (1, TREE, len(per_row[0]))]
 
 
 def _all_live(x: Array) -> Array:
@@ -55,7 +57,7 @@ def _all_live(x: Array) -> Array:
 
 
 @cases_for.register
-def _matmul(operation: Matmul, chunk: int) -> list[Case]:
+def _matmul(operation: Matmul, chunk: int) -> list[KernelCase]:
     """A very large matrix loses outputs, and experts are two at most: neither changes the kernel."""
     inputs, experts = operation.inputs, min(operation.experts, 2)
     outputs = min(operation.outputs, max(_MOST_WEIGHTS // inputs // 1024, 16) * 1024 + operation.outputs % 1024)
@@ -82,7 +84,7 @@ def _matmul(operation: Matmul, chunk: int) -> list[Case]:
 
 
 @cases_for.register
-def _rope(operation: Rope, chunk: int) -> list[Case]:
+def _rope(operation: Rope, chunk: int) -> list[KernelCase]:
     def run(route: Route, qkv: Array, positions: Array, gains: Array) -> Array:
         rope_inputs = RopeInputs(
             positions, jnp.linspace(0, 1, operation.half), 1.1, *(gains if operation.normed else ())
@@ -95,7 +97,7 @@ def _rope(operation: Rope, chunk: int) -> list[Case]:
 
 
 @cases_for.register
-def _norm(operation: Norm, chunk: int) -> list[Case]:
+def _norm(operation: Norm, chunk: int) -> list[KernelCase]:
     def run(route: Route, x: Array, gain: Array) -> Array:
         return route.prepare(MatmulInput(x, _all_live(x), gain, 1e-5))
 
@@ -103,7 +105,7 @@ def _norm(operation: Norm, chunk: int) -> list[Case]:
 
 
 @cases_for.register
-def _sampling(operation: Sampling, chunk: int) -> list[Case]:
+def _sampling(operation: Sampling, chunk: int) -> list[KernelCase]:
     def run(route: Route, logits: Array, positions: Array) -> Array:
         one = jnp.ones(1, jnp.float32)
         rule = SamplingRule(one, jnp.full(1, 50), one * 0.9, one * 0, jnp.zeros((1, 2), jnp.uint32))
@@ -132,7 +134,7 @@ def _passes(length: int, chunk: int) -> list[tuple[int, np.ndarray, np.ndarray]]
 
 
 @cases_for.register
-def _attention(operation: Attention, chunk: int) -> list[Case]:
+def _attention(operation: Attention, chunk: int) -> list[KernelCase]:
     """The pages are shuffled, and hold NaN wherever the kernel must not look."""
     length, window = 4 * chunk + 3, 2 * chunk + 5 if operation.windowed else None
     queries = _normal(length, operation.heads, operation.head_size)
@@ -148,7 +150,7 @@ def _attention(operation: Attention, chunk: int) -> list[Case]:
     def run(route: Route, tree: TreeInputs, past: PagedInputs) -> Array:
         return route.attention(tree, past, AttentionOptions(operation.head_size**-0.5, window, sinks))[-1]
 
-    def case(cached: int, tokens: np.ndarray, mask: np.ndarray) -> Case:
+    def case(cached: int, tokens: np.ndarray, mask: np.ndarray) -> KernelCase:
         pool = np.full((2, 2, operation.kv_heads, len(table), PAGE_SIZE, operation.head_size), np.nan, np.float32)
         positions = np.arange(max(cached + 1 - window, 0) if window else 0, cached)
         pool[1][:, :, table[positions // PAGE_SIZE], positions % PAGE_SIZE] = sides[:, positions].swapaxes(1, 2)
@@ -159,13 +161,13 @@ def _attention(operation: Attention, chunk: int) -> list[Case]:
 
         keys, values = (stored(rows(side[tokens])) for side in sides)
         tree, lengths = TreeInputs(rows(queries[tokens]), keys, values, rows(mask)), jnp.array([0, cached][-batch:])
-        return Case(run, (tree, PagedInputs(stored(pool), jnp.int32(1), rows(table), lengths)))
+        return KernelCase(run, (tree, PagedInputs(stored(pool), jnp.int32(1), rows(table), lengths)))
 
     return [case(*one) for one in _passes(length, chunk)]
 
 
 @cases_for.register
-def _delta(operation: Delta, chunk: int) -> list[Case]:
+def _delta(operation: Delta, chunk: int) -> list[KernelCase]:
     """The tokens before a pass are first computed as a chunk, and committed."""
     key_heads, heads, key_size, value_size = (
         operation.key_heads,
@@ -188,10 +190,10 @@ def _delta(operation: Delta, chunk: int) -> list[Case]:
         pool = route.advance_states(states, steps, before.mask.any(axis=-1))
         return route.delta_rule(new, DeltaStates(pool, states.slots, states.lengths + 1), jnp.int32(0))[0][0]
 
-    def case(cached: int, tokens: np.ndarray, mask: np.ndarray) -> Case:
+    def case(cached: int, tokens: np.ndarray, mask: np.ndarray) -> KernelCase:
         before = inputs(np.arange(length), np.tri(length, dtype=bool) & (np.arange(length) < cached)[:, None])
         pool: Any = np.full((2, 1, heads, key_size, value_size), np.nan, np.float32)
-        return Case(
+        return KernelCase(
             run, (before, inputs(tokens, mask), DeltaStates(pool, jnp.ones(1, jnp.int32), jnp.zeros(1, jnp.int32)))
         )
 

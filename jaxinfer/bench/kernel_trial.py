@@ -26,7 +26,9 @@ _BEYOND_THE_CACHE = 2**27  # bytes
 _MOST_COPIES = 8
 
 
-class Outcome(NamedTuple):
+class TrialOutcome(NamedTuple):
+    """A kernel's error against the reference, whether it was batch invariant, and its time."""
+
     error: float
     same_bits: bool
     seconds: float
@@ -36,7 +38,7 @@ def tolerance_for(operation: Operation, kernel: Kernel) -> float:
     return _TOLERANCES.get(kernel.name) or _TOLERANCES.get(getattr(operation, "dtype", "float32"), _ROUNDED_TOLERANCE)
 
 
-def compile_trial(operation: Operation, route: Route, *, interpreted: bool) -> Callable[[], Outcome]:
+def compile_trial(operation: Operation, route: Route, *, interpreted: bool) -> Callable[[], TrialOutcome]:
     """Returns the function that runs it."""
     cases = cases_for(operation, INTERPRETED_CHUNK if interpreted else CHUNK)
     # The tree is timed, on copies of its inputs, so that neither the card's cache nor one launch decides.
@@ -52,7 +54,7 @@ def compile_trial(operation: Operation, route: Route, *, interpreted: bool) -> C
     programs = [compiled(route, case, count) for case, count in zip(cases, copies, strict=True)]
     references = [compiled(Route(), case, 1) for case in cases]
 
-    def run() -> Outcome:
+    def run() -> TrialOutcome:
         errors, shared, seconds = [], [], 0.0
         for case, count, program, reference in zip(cases, copies, programs, references, strict=True):
             arguments = [jax.device_put(case.arguments, may_alias=False) for _ in range(count)]
@@ -61,7 +63,7 @@ def compile_trial(operation: Operation, route: Route, *, interpreted: bool) -> C
             shared.append(actual[-1])
             if case is cases[1]:
                 seconds = _best_seconds(functools.partial(program, arguments), 1 if interpreted else 10) / count
-        return Outcome(float(np.max(errors)), all(np.array_equal(shared[0], other) for other in shared), seconds)
+        return TrialOutcome(float(np.max(errors)), all(np.array_equal(shared[0], other) for other in shared), seconds)
 
     return run
 

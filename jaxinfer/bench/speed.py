@@ -9,7 +9,7 @@ from jaxinfer.outputs import Completion
 
 @dataclass(frozen=True)
 class Speed:
-    """Sums over requests. Tokens and time count from each request's first token."""
+    """Decoding speed and acceptance, summed over requests. Tokens and time count from each one's first token."""
 
     requests: int = 0
     tokens: int = 0

@@ -26,7 +26,7 @@ from jaxinfer.spec.draft_model import ModelDrafter
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class FullTree(Drafter):
-    """Drafts arbitrary tokens, and is sure of each."""
+    """A drafter that always fills its tree with arbitrary tokens, for timing verification."""
 
     nodes: int = field(metadata={"static": True})
     stride: int = field(metadata={"static": True})  # neighbouring ids might pick the same experts

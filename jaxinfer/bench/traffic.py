@@ -1,4 +1,4 @@
-"""Traffic as a server meets it: several users, long conversations, and an agent."""
+"""Load patterns for a server: several users, long conversations, and an agent."""
 
 import bisect
 import random
@@ -31,6 +31,8 @@ _FILLER = (
 
 @dataclass(frozen=True)
 class Traffic:
+    """The replies of a load test, and the time that they took together."""
+
     turns: list[TimedReply]
     seconds: float
 

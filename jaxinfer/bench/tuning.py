@@ -29,7 +29,7 @@ TILINGS = (
 
 
 class GraphTrial(NamedTuple):
-    """Seconds a step."""
+    """The seconds that a step takes as usual, and with the whole loop as one CUDA graph."""
 
     usual_s: float
     graphed_s: float = np.inf

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxinfer.cli.load import load_options, measure_load
-from jaxinfer.cli.options import INPUT_FILE, model_options, refuse_unused, sampling_options
+from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, model_options, refuse_unused, sampling_options
 from jaxinfer.cli.startup import check_prompts, load_llm, warm_up
 from jaxinfer.cli.tune import tune
 from jaxinfer.host import format_bytes, peak_memory
@@ -49,7 +49,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @click.option("--prompts", "prompts_file", type=INPUT_FILE, help="Use these prompts, not the built-in ones.")
 @click.option("--raw", is_flag=True, help="Use no chat template.")
 @click.option("--steps", is_flag=True, help="Time single steps by the size of their tree, in place of prompts.")

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.options import model_options, sampling_options, was_given
-from jaxinfer.cli.output import complain, harmless, note_speed, write
+from jaxinfer.cli.options import SectionedCommand, model_options, sampling_options, was_given
+from jaxinfer.cli.output import complain, escape_for_terminal, note_speed, write
 from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults, warm_up
 from jaxinfer.errors import ContextError, JaxinferError
-from jaxinfer.inputs.files import STANDARD_INPUT, read_lines, sound
+from jaxinfer.inputs.files import STANDARD_INPUT, raise_errors, read_lines
 
 if TYPE_CHECKING:
     from jaxinfer.llm import Stream
@@ -23,10 +23,10 @@ _KEYS = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leave
 _THOUGHT = re.compile(r"^\s*<think>.*?</think>\s*", re.DOTALL)  # models expect their history without it
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @click.option("--system", metavar="TEXT", help="A system prompt.")
-@model_options
 @sampling_options()
+@model_options
 def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) -> None:
     """Talk with the model. Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves.
 
@@ -44,7 +44,9 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
     warm_up(llm, params=params)
 
     messages, failed, is_typed = opening, False, os.isatty(0)
-    for line in map(str.strip, _typed_lines() if is_typed else (line for _, line in sound(read_lines(STANDARD_INPUT)))):
+    for line in map(
+        str.strip, _typed_lines() if is_typed else (line for _, line in raise_errors(read_lines(STANDARD_INPUT)))
+    ):
         if line == "/clear":
             messages = opening
         elif line:
@@ -96,7 +98,7 @@ def _show_reply(stream: "Stream") -> str:
     try:
         for chunk in stream:
             shown.append(chunk)
-            write(harmless(chunk))
+            write(escape_for_terminal(chunk))
     finally:
         write("\n")
     if stream.completion:

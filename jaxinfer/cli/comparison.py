@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.options import INPUT_FILE, gather
+from jaxinfer.cli.options import INPUT_FILE, gather, section
 from jaxinfer.cli.startup import configure_process, note
 from jaxinfer.defaults import KV_DTYPES
 from jaxinfer.errors import ModelError, RequestError
@@ -19,19 +19,22 @@ if TYPE_CHECKING:
 
 _SCORING_SEED = 1  # not that of calibration
 
-baseline_options = gather(
-    "baseline",
-    baseline=click.option("--baseline", metavar="NAME_OR_DIR", help="By default, the model before it was quantized."),
-    baseline_quant=click.option("--baseline-quant", type=click.Choice(QUANTS)),
-    baseline_route=click.option("--baseline-route", metavar="NAME", help="By default, that of the model."),
-    baseline_kv_dtype=click.option("--baseline-kv-dtype", type=click.Choice(KV_DTYPES)),
+_BASELINE = section(
+    "Baseline",
+    baseline=click.option(
+        "--baseline", metavar="NAME_OR_DIR", help="The model to compare with. By default, -m before it was quantized."
+    ),
+    baseline_quant=click.option("--baseline-quant", type=click.Choice(QUANTS), help="Quantize the baseline."),
+    baseline_route=click.option("--baseline-route", metavar="NAME", help="The baseline's route. By default, --route."),
+    baseline_kv_dtype=click.option("--baseline-kv-dtype", type=click.Choice(KV_DTYPES), help="The baseline's KV type."),
 )
+baseline_options = gather("baseline", **_BASELINE)
 text_options = gather(
     "text",
     text=click.option(
-        "--text", type=INPUT_FILE, help="To score, plain or as JSON Lines. By default the baseline writes it."
+        "--text", type=INPUT_FILE, help="Plain text or JSON Lines to score. By default, it is generated."
     ),
-    windows=click.option("--windows", type=click.IntRange(min=1), default=8, help="Of 512 tokens, from its start."),
+    windows=click.option("--windows", type=click.IntRange(min=1), default=8, help="Score this many times 512 tokens."),
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jaxinfer.cli.options import INPUT_FILE, gather, model_option, route_option
+from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, gather, model_option, route_option
 from jaxinfer.cli.startup import configure_process, note
 from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
 from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES, DEFAULT_HARD_SHARE, DEFAULT_LABEL_TEMPERATURE
@@ -16,9 +16,9 @@ _common_options = gather(
     "common",
     data=click.option("--data", type=INPUT_FILE, required=True, help="The examples: plain text or JSON Lines."),
     out=click.option(
-        "--out", type=click.Path(path_type=Path), help="By default, checkpoints/MODEL-drafter or -student."
+        "--out", type=click.Path(path_type=Path), help="The folder to write. By default, one in checkpoints/."
     ),
-    teacher_quant=click.option("--teacher-quant", type=click.Choice(QUANTS), help="Round the teacher, for speed."),
+    teacher_quant=click.option("--teacher-quant", type=click.Choice(QUANTS), help="Quantize the teacher, for speed."),
     overwrite=click.option("--overwrite", is_flag=True, help="Replace a checkpoint, or an unfinished training."),
     route=route_option,
 )
@@ -36,11 +36,11 @@ def distill() -> None:
     """Train a drafter or a smaller model on a model's predictions. Run a command again to resume it."""
 
 
-@distill.command()
+@distill.command(cls=SectionedCommand)
 @model_option
 @_common_options
 @click.option("--guesses", default=DEFAULT_GUESSES, help="The tokens that one pass proposes.")
-@click.option("--layers", default=DEFAULT_DRAFTER_LAYERS, help="The drafter's.")
+@click.option("--layers", default=DEFAULT_DRAFTER_LAYERS, help="The drafter's number of layers.")
 @training_options
 def drafter(model: str, guesses: int, layers: int, common: dict[str, Any], training: dict[str, Any]) -> None:
     """Train a one-pass drafter for --draft, on the model's replies to the prompts of --data."""
@@ -53,13 +53,13 @@ def drafter(model: str, guesses: int, layers: int, common: dict[str, Any], train
     note(f"To use it: jaxinfer chat -m {shlex.quote(model)} --draft {_as_folder(settings['out'])}")
 
 
-@distill.command()
+@distill.command(cls=SectionedCommand)
 @model_option
 @_common_options
 @click.option("--student", "start", metavar="NAME_OR_DIR", help="The model to start from; by default the teacher, -m.")
-@click.option("--layers", metavar="N | I,J,K", callback=_parse_layers, help="Keep N of its layers, or those listed.")
-@click.option("--temperature", default=DEFAULT_LABEL_TEMPERATURE, help="Of the soft labels.")
-@click.option("--hard-share", default=DEFAULT_HARD_SHARE, help="Of the loss, from the text's own tokens.")
+@click.option("--layers", metavar="N | I,J,K", callback=_parse_layers, help="Keep N of the student's layers, or these.")
+@click.option("--temperature", default=DEFAULT_LABEL_TEMPERATURE, help="The temperature of the teacher's soft labels.")
+@click.option("--hard-share", default=DEFAULT_HARD_SHARE, help="The weight of cross-entropy in the loss.")
 @training_options
 def student(model: str, start: str | None, common: dict[str, Any], training: dict[str, Any], **own: Any) -> None:
     """Train a smaller model that stands alone, with -m as its teacher."""

@@ -16,12 +16,12 @@ from jaxinfer.cli.comparison import (
     text_options,
     windows_of_file,
 )
-from jaxinfer.cli.options import INPUT_FILE, model_options
+from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, model_options
 from jaxinfer.cli.startup import check_prompts, describe, load_llm, note, stages
-from jaxinfer.evals.gate import GateLine
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
 
 if TYPE_CHECKING:
+    from jaxinfer.evals.gate import GateLine
     from jaxinfer.evals.gsm8k import Problem
 
 _NOT_NEGATIVE = click.FloatRange(min=0)
@@ -32,12 +32,17 @@ def _parse_lengths(context: click.Context, option: click.Parameter, value: str |
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-problems_option = click.option("--problems", type=click.IntRange(min=1), help="Use only the first so many.")
+problems_option = click.option(
+    "--problems", type=click.IntRange(min=1), help="Use only this many problems, from the start."
+)
 lengths_option = click.option(
-    "--lengths", metavar="N,N,N", callback=_parse_lengths, help="Of the documents; by default up to 4096 tokens."
+    "--lengths",
+    metavar="N,N,N",
+    callback=_parse_lengths,
+    help="The documents' lengths in tokens. By default, up to 4096.",
 )
 prompts_option = click.option(
-    "--prompts", "prompts_file", type=INPUT_FILE, help="For speed and consistency; by default five built-in ones."
+    "--prompts", "prompts_file", type=INPUT_FILE, help="Prompts for speed and consistency. By default, five built in."
 )
 
 
@@ -46,7 +51,7 @@ def evaluate() -> None:
     """Measure a model's answers, alone or against a baseline."""
 
 
-@evaluate.command()
+@evaluate.command(cls=SectionedCommand)
 @model_options
 @baseline_options
 @text_options
@@ -76,7 +81,7 @@ def quality(model: dict[str, Any], baseline: dict[str, Any], text: dict[str, Any
     )
 
 
-@evaluate.command()
+@evaluate.command(cls=SectionedCommand)
 @click.argument("file", type=INPUT_FILE)
 @problems_option
 @model_options
@@ -97,7 +102,7 @@ def gsm8k(file: Path, problems: int | None, model: dict[str, Any], as_json: bool
     _print(report, f"GSM8K: {sum(right)} of {len(right)} right, {report['accuracy']:.1%}", as_json)
 
 
-@evaluate.command()
+@evaluate.command(cls=SectionedCommand)
 @lengths_option
 @model_options
 @json_option
@@ -112,7 +117,7 @@ def recall(lengths: list[int] | None, model: dict[str, Any], as_json: bool) -> N
     _print({"model": describe(llm, model), "trials": [one._asdict() for one in trials]}, "\n".join(lines), as_json)
 
 
-@evaluate.command()
+@evaluate.command(cls=SectionedCommand)
 @prompts_option
 @model_options
 @json_option
@@ -128,7 +133,7 @@ def consistency(prompts_file: Path | None, model: dict[str, Any], as_json: bool)
     _print({"model": describe(llm, model), **same}, summary.format(*same.values()), as_json)
 
 
-@evaluate.command()
+@evaluate.command(cls=SectionedCommand)
 @model_options
 @baseline_options
 @text_options
@@ -136,10 +141,12 @@ def consistency(prompts_file: Path | None, model: dict[str, Any], as_json: bool)
 @problems_option
 @lengths_option
 @prompts_option
-@click.option("--max-kl", type=_NOT_NEGATIVE, default=0.05, help="In nats.")
-@click.option("--max-perplexity-rise", type=_NOT_NEGATIVE, default=10.0, help="In percent.")
-@click.option("--max-gsm8k-drop", type=_NOT_NEGATIVE, default=0.3, help="In points.")
-@click.option("--max-slowdown", type=_NOT_NEGATIVE, default=20.0, help="In percent.")
+@click.option("--max-kl", type=_NOT_NEGATIVE, default=0.05, help="Fail above this KL divergence, in nats.")
+@click.option(
+    "--max-perplexity-rise", type=_NOT_NEGATIVE, default=10.0, help="Fail if perplexity rises more, in percent."
+)
+@click.option("--max-gsm8k-drop", type=_NOT_NEGATIVE, default=0.3, help="Fail if GSM8K drops more, in points.")
+@click.option("--max-slowdown", type=_NOT_NEGATIVE, default=20.0, help="Fail if decoding slows more, in percent.")
 @json_option
 def gate(
     model: dict[str, Any],
@@ -155,7 +162,7 @@ def gate(
     max_slowdown: float,
     as_json: bool,
 ) -> None:
-    """Run all of them on a baseline and on the model, and exit with 1 on a regression."""
+    """Run every evaluation on a baseline and on the model, and exit with 1 on a regression."""
     from jaxinfer.cli.advice import next_steps
     from jaxinfer.evals.gate import GateLimits, GateSuite, judge, run_suite
     from jaxinfer.evals.recall import default_lengths

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxinfer.cli.devices import join_hosts
-from jaxinfer.cli.options import host_options, model_options, sampling_options
-from jaxinfer.cli.output import complain, harmless, note_sources, note_speed, paint, write, write_json
+from jaxinfer.cli.options import SectionedCommand, host_options, model_options, sampling_options
+from jaxinfer.cli.output import complain, escape_for_terminal, note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import load_llm, warm_up
 from jaxinfer.errors import JaxinferError, RequestError
 from jaxinfer.inputs.files import STANDARD_INPUT, Located, read_text
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _AHEAD_PER_ROW = 4  # prompts that run or wait beside the one being shown
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @click.argument("prompt", required=False)
 @click.option(
     "--prompts",
@@ -37,9 +37,9 @@ _AHEAD_PER_ROW = 4  # prompts that run or wait beside the one being shown
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON completion a line.")
 @click.option("--show-draft", is_flag=True, help="Colour guessed tokens: green by lookup, cyan by the draft model.")
+@sampling_options()
 @model_options
 @host_options
-@sampling_options()
 def generate(
     prompt: str | None,
     prompts_file: Path | None,
@@ -52,13 +52,13 @@ def generate(
 ) -> None:
     """Answer PROMPT, standard input, or a file of prompts."""
     ahead = _AHEAD_PER_ROW * max(model["max_batch"], 1)
-    inbox = _Inbox(_prompts(prompt, prompts_file), ahead)
+    reader = _PromptReader(_prompts(prompt, prompts_file), ahead)
     from jaxinfer.sampling_params import SamplingParams
 
     params = SamplingParams(**sampling)
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model)
-    first = inbox.take(ahead, wait_for=ahead if hosts["hosts"] else 1)
+    first = reader.take(ahead, wait_for=ahead if hosts["hosts"] else 1)
     warm_up(llm, len(first), params=params)
 
     def start(place: str, item: FilePrompt | RequestError) -> "Located[Stream]":
@@ -80,7 +80,7 @@ def generate(
             if as_json and place:
                 write(json.dumps({"error": str(error)}) + "\n")  # so that output lines keep matching prompts
         room = ahead - len(pending)  # hosts must all take the same number
-        pending.extend(start(*one) for one in inbox.take(room, wait_for=room if hosts["hosts"] else int(not pending)))
+        pending.extend(start(*one) for one in reader.take(room, wait_for=room if hosts["hosts"] else int(not pending)))
     if failed:
         sys.exit(1)
 
@@ -98,7 +98,7 @@ def _prompts(prompt: str | None, prompts_file: Path | None) -> Iterator[Located[
     return iter([Located("", FilePrompt(prompt, category="all", place=""))])
 
 
-class _Inbox:
+class _PromptReader:
     """Reads prompts in a thread, so that a pipe with no more of them yet holds up no answer."""
 
     def __init__(self, prompts: Iterator[Located[FilePrompt]], size: int) -> None:
@@ -131,7 +131,7 @@ def _show(stream: "Stream | RequestError", place: str, *, as_json: bool, show_dr
     try:
         for chunk in stream:
             if not as_json:
-                write(paint(harmless(chunk), stream.source if show_draft else None))
+                write(paint(escape_for_terminal(chunk), stream.source if show_draft else None))
     finally:
         if not as_json:
             write("\n")

@@ -10,21 +10,23 @@ from typing import TYPE_CHECKING
 import click
 
 from jaxinfer import __version__
-from jaxinfer.cli.options import route_option, tensor_parallel_option
+from jaxinfer.cli.options import SectionedCommand, route_option, tensor_parallel_option
 from jaxinfer.cli.startup import configure_process
 from jaxinfer.errors import ModelError
 from jaxinfer.host import cache_folder, format_bytes
-from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.quant.formats import FORMATS
 
 if TYPE_CHECKING:
     from jaxinfer.backends.route import Route
+    from jaxinfer.loading.checkpoint_info import CheckpointInfo
 
 Facts = Iterator[tuple[str, object]]
 
 
-@click.command()
-@click.option("-m", "--model", metavar="NAME_OR_DIR", help="Say, from its config alone, if it runs and what it needs.")
+@click.command(cls=SectionedCommand)
+@click.option(
+    "-m", "--model", metavar="NAME_OR_DIR", help="Say if this model is supported, and the memory that it needs."
+)
 @tensor_parallel_option
 @route_option
 def info(model: str | None, tensor_parallel: int, route: str) -> None:

@@ -19,8 +19,10 @@ load_options = gather(
         type=click.Choice(["users", "conversations", "agent"]),
         help="Time traffic: users who share the prompts, long conversations, or an agent's 20 calls.",
     ),
-    users=click.option("--users", type=click.IntRange(min=1), default=8, help="Or conversations, with --load."),
-    context=click.option("--context", type=click.IntRange(min=1), default=4096, help="Tokens of each conversation."),
+    users=click.option("--users", type=click.IntRange(min=1), default=8, help="Users or conversations in --load."),
+    context=click.option(
+        "--context", type=click.IntRange(min=1), default=4096, help="A conversation's tokens in --load."
+    ),
     url=click.option("--url", help="Send the load to this server's /v1, with $JAXINFER_API_KEY. -m is its tokenizer."),
 )
 

@@ -20,20 +20,22 @@ from jaxinfer.cli.serve import serve
 from jaxinfer.errors import JaxinferError, first_line
 
 
-class _Misuse(click.ClickException):
+class _UsageError(click.ClickException):
+    """A mistake on the command line, shown in one line."""
+
     exit_code = 2
 
 
 @contextlib.contextmanager
 def _in_one_line() -> Iterator[None]:
-    """For whatever the user can mend. A fault of jaxinfer's own keeps its traceback."""
+    """Shows the errors that the user can fix. A fault of jaxinfer's own keeps its traceback."""
     try:
         yield
     except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):  # click handles these well
         raise
     except click.UsageError as error:
         hint = f" (see {error.ctx.command_path} --help)" if error.ctx else ""
-        raise _Misuse(" ".join(error.format_message().split()).removesuffix(".") + hint) from error
+        raise _UsageError(" ".join(error.format_message().split()).removesuffix(".") + hint) from error
     except JaxinferError as error:
         raise click.ClickException(str(error)) from error
     except OSError as error:
@@ -62,7 +64,9 @@ def _ended_by_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, earlier)
 
 
-class _Commands(click.Group):
+class _MainGroup(click.Group):
+    """The top-level command. It turns errors that the user can fix into one line each."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _in_one_line():
             return super().parse_args(ctx, args)
@@ -73,7 +77,7 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands,
+    cls=_MainGroup,
     commands=[generate, chat, serve, quantize, distill, evaluate, bench, info],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )

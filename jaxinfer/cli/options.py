@@ -17,14 +17,38 @@ Decorator = Callable[[Command], Command]
 INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 model_option = click.option(
-    "-m", "--model", default=DEFAULT_MODEL, metavar="NAME_OR_DIR", help="A hub name or a folder."
+    "-m", "--model", default=DEFAULT_MODEL, metavar="NAME_OR_DIR", help="A Hugging Face model name or a local folder."
 )
 route_option = click.option(
-    "--route", default="auto", metavar="NAME", help="Which kernels run: auto, native, pallas or xla. See `info`."
+    "--route", default="auto", metavar="NAME", help="The kernels to use: auto, native (CPU), pallas (GPU) or xla."
 )
 tensor_parallel_option = click.option(
     "--tensor-parallel", default=1, type=click.IntRange(min=1), metavar="N", help="Split the model over N devices."
 )
+
+
+class SectionedCommand(click.Command):
+    """A command whose help lists its own options first, and then each section of shared ones."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for option in self.get_params(ctx):
+            if record := option.get_help_record(ctx):
+                sections.setdefault(getattr(option, "section", "Options"), []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def section(title: str, **options: Decorator) -> dict[str, Decorator]:
+    """Puts the options under that title in the help."""
+
+    def titled(option: Decorator, command: Any) -> Command:
+        command = option(command)
+        command.__click_params__[-1].section = title
+        return command
+
+    return {name: functools.partial(titled, option) for name, option in options.items()}
 
 
 def was_given(name: str) -> bool:
@@ -55,71 +79,75 @@ def gather(into: str, **options: Decorator) -> Decorator:
     return decorate
 
 
-# The arguments of `LLM`; `load_llm` makes the mesh.
-model_options = gather(
-    "model",
+_MODEL = section(
+    "Model",
     model=model_option,
-    quant=click.option("--quant", type=click.Choice(QUANTS), help="Round the weights as they load; fp4 is nvfp4."),
+    quant=click.option("--quant", type=click.Choice(QUANTS), help="Quantize the weights as they load. fp4 is nvfp4."),
     dtype=click.option(
         "--dtype",
         type=click.Choice(["bfloat16", "float16", "float32"]),
-        help="Of the cache and of unquantized weights; the checkpoint's by default.",
+        help="The type of the KV cache and of unquantized weights. By default, the checkpoint's.",
     ),
-    kv_dtype=click.option("--kv-dtype", type=click.Choice(KV_DTYPES), help="Keep the cache in 8 bits."),
+    route=route_option,
+    tensor_parallel=tensor_parallel_option,
+)
+_DRAFTING = section(
+    "Speculative decoding",
     draft=click.option(
         "--draft",
         default="auto",
         metavar="NAME_OR_DIR",
-        help="auto, lookup, none, a trained drafter, or a smaller model with the same tokenizer. Output is the same.",
+        help="What guesses tokens ahead: auto, lookup, none, a trained drafter or a smaller model. Output is the same.",
     ),
     draft_quant=click.option(
         "--draft-quant",
         type=click.Choice([*QUANTS, "none"]),
         default="int8",
         callback=lambda context, option, value: None if value == "none" else value,
-        help="Of the draft model; int8 by default.",
+        help="The format of the draft model's weights.",
     ),
     draft_lookup=click.option(
-        "--draft-lookup/--no-draft-lookup", default=True, help="Merge its guesses with lookup's, or measure it alone."
+        "--draft-lookup/--no-draft-lookup", default=True, help="Merge the draft model's guesses with prompt lookup's."
     ),
-    max_batch=click.option("--max-batch", default=DEFAULT_MAX_BATCH, help="The most prompts that run together."),
-    cache_tokens=click.option("--cache-tokens", type=int, help="The cache's size; from free memory by default."),
-    cache_fraction=click.option("--cache-fraction", type=float, help="The same, as a share of free memory."),
+)
+_CACHE = section(
+    "Batching and KV cache",
+    max_batch=click.option("--max-batch", default=DEFAULT_MAX_BATCH, help="The most requests that run together."),
+    cache_tokens=click.option("--cache-tokens", type=int, help="The KV cache's size. By default, from free memory."),
+    cache_fraction=click.option("--cache-fraction", type=float, help="The fraction of free memory for the KV cache."),
+    kv_dtype=click.option("--kv-dtype", type=click.Choice(KV_DTYPES), help="Keep the KV cache in 8 bits."),
     prefix_cache=click.option(
-        "--prefix-cache/--no-prefix-cache",
-        default=True,
-        help="Reuse the work on prompts with the same start.",
+        "--prefix-cache/--no-prefix-cache", default=True, help="Reuse the KV cache of prompts that start alike."
     ),
     cache_dir=click.option(
-        "--cache-dir", type=click.Path(file_okay=False, path_type=Path), help="Keep that on disk, across restarts."
+        "--cache-dir", type=click.Path(file_okay=False, path_type=Path), help="Keep the prefix cache in this folder."
     ),
-    cache_dir_gb=click.option("--cache-dir-gb", default=DEFAULT_CACHE_DIR_GB, help="The most that it takes there."),
-    route=route_option,
-    tensor_parallel=tensor_parallel_option,
+    cache_dir_gb=click.option("--cache-dir-gb", default=DEFAULT_CACHE_DIR_GB, help="The size limit of --cache-dir."),
+)
+_HOSTS = section(
+    "Several hosts",
+    coordinator=click.option("--coordinator", metavar="HOST:PORT", help="Host 0's address, the same on every host."),
+    hosts=click.option("--hosts", type=click.IntRange(min=2), help="The number of hosts that run this command."),
+    host_index=click.option("--host-index", type=click.IntRange(min=0), help="This host's number, from 0."),
 )
 
-host_options = gather(
-    "hosts",
-    coordinator=click.option(
-        "--coordinator", metavar="HOST:PORT", help="Span several hosts: the first one's address, the same on all."
-    ),
-    hosts=click.option("--hosts", type=click.IntRange(min=2), help="How many run this command."),
-    host_index=click.option("--host-index", type=click.IntRange(min=0), help="This one's number, from 0."),
-)
+model_options = gather("model", **_MODEL, **_DRAFTING, **_CACHE)  # the arguments of `LLM`; `load_llm` makes the mesh
+host_options = gather("hosts", **_HOSTS)
 
 
 def sampling_options(max_tokens: int = DEFAULT_MAX_TOKENS) -> Decorator:
     """The arguments of `SamplingParams`."""
-    return gather(
-        "sampling",
+    options = section(
+        "Sampling",
         max_tokens=click.option("--max-tokens", default=max_tokens, help="The most tokens to generate."),
-        temperature=click.option("--temperature", default=0.0, help="0 is greedy."),
-        top_k=click.option("--top-k", default=0, help="Keep the K likeliest tokens; 0 keeps all."),
-        top_p=click.option("--top-p", default=1.0, help="Keep the fewest tokens that add up to P."),
-        min_p=click.option("--min-p", default=0.0, help="Keep tokens at least P times as likely as the best."),
-        repetition_penalty=click.option("--repetition-penalty", default=1.0, help="Above 1 discourages repeats."),
-        frequency_penalty=click.option("--frequency-penalty", default=0.0, help="Taken off for each earlier use."),
-        presence_penalty=click.option("--presence-penalty", default=0.0, help="Taken off for any earlier use."),
-        seed=click.option("--seed", type=int, help="Makes sampling repeatable."),
-        stop=click.option("--stop", multiple=True, help="End at this text. May be given several times."),
+        temperature=click.option("--temperature", default=0.0, help="The sampling temperature. 0 is greedy."),
+        seed=click.option("--seed", type=int, help="Make sampling repeatable."),
+        stop=click.option("--stop", multiple=True, help="End the reply at this text. May be given several times."),
+        top_k=click.option("--top-k", default=0, help="Sample from the K likeliest tokens. 0 keeps all."),
+        top_p=click.option("--top-p", default=1.0, help="Sample from the fewest tokens whose probabilities sum to P."),
+        min_p=click.option("--min-p", default=0.0, help="Sample from tokens at least P times as likely as the best."),
+        repetition_penalty=click.option("--repetition-penalty", default=1.0, help="Above 1, discourage repeats."),
+        frequency_penalty=click.option("--frequency-penalty", default=0.0, help="Lower a logit for each earlier use."),
+        presence_penalty=click.option("--presence-penalty", default=0.0, help="Lower the logit of any used token."),
     )
+    return gather("sampling", **options)

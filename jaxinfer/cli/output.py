@@ -24,7 +24,7 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
-def harmless(text: str) -> str:
+def escape_for_terminal(text: str) -> str:
     """A terminal would obey the escape sequences in a reply, so there they are spelled out. A pipe gets them as is."""
     if not sys.stdout.isatty():
         return text
@@ -32,7 +32,7 @@ def harmless(text: str) -> str:
 
 
 def complain(message: str) -> None:
-    """Of a failure that the command outlives."""
+    """Reports a failure after which the command goes on."""
     click.echo(f"Error: {message}", err=True)
 
 

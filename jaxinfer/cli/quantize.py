@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jaxinfer.cli.options import INPUT_FILE, model_option, refuse_unused, route_option
+from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, model_option, refuse_unused, route_option
 from jaxinfer.cli.startup import configure_process, note
 from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
 from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS
@@ -15,9 +15,9 @@ from jaxinfer.quant.formats import QUANTS
 from jaxinfer.train.options import Training
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @model_option
-@click.option("--quant", type=click.Choice(QUANTS), default="int4", help="The format; fp4 is nvfp4.")
+@click.option("--quant", type=click.Choice(QUANTS), default="int4", help="The format of the weights. fp4 is nvfp4.")
 @click.option(
     "--method",
     type=click.Choice(METHODS),
@@ -25,11 +25,13 @@ from jaxinfer.train.options import Training
     help="rtn rounds, qat trains, and the rest calibrate. auto is awq+gptq at four bits or with --data, and else rtn.",
 )
 @click.option(
-    "--data", type=INPUT_FILE, help="Their text, plain or as JSON Lines. To calibrate, the model can write it."
+    "--data", type=INPUT_FILE, help="Plain text or JSON Lines to calibrate or train on. By default, it is generated."
 )
-@click.option("--calibration-tokens", default=DEFAULT_CALIBRATION_TOKENS, help="How much of it to calibrate on.")
-@click.option("--out", type=click.Path(path_type=Path), help="By default, checkpoints/MODEL-FORMAT-METHOD.")
-@click.option("--overwrite", is_flag=True, help="Replace a checkpoint that is there.")
+@click.option("--calibration-tokens", default=DEFAULT_CALIBRATION_TOKENS, help="The tokens to calibrate on.")
+@click.option(
+    "--out", type=click.Path(path_type=Path), help="The folder to write. By default, checkpoints/MODEL-FORMAT-METHOD."
+)
+@click.option("--overwrite", is_flag=True, help="Replace a checkpoint at --out.")
 @route_option
 @training_options
 def quantize(
@@ -43,7 +45,7 @@ def quantize(
     route: str,
     training: dict[str, Any],
 ) -> None:
-    """Write a quantized checkpoint, which -m then loads. The options from --minutes on are for qat."""
+    """Write a quantized checkpoint, which -m then loads. The training options are for --method qat."""
     from jaxinfer.compress.quantize import choose_method, quantize
 
     method = choose_method(method, quant, has_data=data is not None)

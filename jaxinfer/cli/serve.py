@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 from jaxinfer.cli.devices import join_hosts
-from jaxinfer.cli.options import host_options, model_options
+from jaxinfer.cli.options import SectionedCommand, host_options, model_options
 from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults, warm_up
 
 _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's cap on a CPU does not apply
 
 
-class _Matching(click.types.StringParamType):
+class _PatternType(click.types.StringParamType):
     """Text of a given form. An environment variable holds one value on each line."""
 
     envvar_list_splitter = "\n"
@@ -27,14 +27,16 @@ class _Matching(click.types.StringParamType):
         return value
 
 
-_KEY = _Matching(r"\S(.*\S)?", "it is empty, or has space around it")
-_HOST = _Matching(r"\*|(\*\.)?[\w.-]+|\[[\w:.]+\]", "give a name with no scheme or port, such as llm.example.com")
-_ORIGIN = _Matching(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host with no path, such as http://localhost:3000")
+_KEY = _PatternType(r"\S(.*\S)?", "it is empty, or has space around it")
+_HOST = _PatternType(r"\*|(\*\.)?[\w.-]+|\[[\w:.]+\]", "give a name with no scheme or port, such as llm.example.com")
+_ORIGIN = _PatternType(
+    r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host with no path, such as http://localhost:3000"
+)
 
 
-@click.command()
-@click.option("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in; set a key then.")
-@click.option("--port", default=8000, type=click.IntRange(0, 65535), help="0 takes a free one.")
+@click.command(cls=SectionedCommand)
+@click.option("--host", default="127.0.0.1", help="The address to listen on. 0.0.0.0 lets other machines in.")
+@click.option("--port", default=8000, type=click.IntRange(0, 65535), help="The port to listen on. 0 takes a free one.")
 @click.option(
     "--api-key",
     "api_keys",
@@ -42,7 +44,7 @@ _ORIGIN = _Matching(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host with no
     multiple=True,
     envvar="JAXINFER_API_KEY",
     show_envvar=True,
-    help="Clients must send it. May be given several times; keys share no cache.",
+    help="A key that clients must send. May be given several times; keys share no cache.",
 )
 @click.option("--allow-host", type=_HOST, multiple=True, help="A further name by which clients may reach the server.")
 @click.option("--allow-origin", type=_ORIGIN, multiple=True, help="The origin of a web page that may call the server.")
@@ -72,7 +74,7 @@ def serve(
         from jaxinfer.engine.async_engine import follow
         from jaxinfer.sampling_params import SamplingParams
         from jaxinfer.server.app import Service
-        from jaxinfer.server.limits import Limits
+        from jaxinfer.server.limits import ServerLimits
         from jaxinfer.server.process import Server, access_to, bind, is_loopback, listen
     except ModuleNotFoundError as error:
         raise click.ClickException(f"serve needs {error.name}; install jaxinfer with its `serve` extra") from error
@@ -95,7 +97,7 @@ def serve(
     if llm.tokenizer.can_chat and not llm.tokenizer.knows_tools:
         note("The chat template knows no tools, so a request's tools are described in its system message")
 
-    limits = Limits(int(max_body_mb * 1e6), max_queue, model["max_batch"], llm.context_length)
+    limits = ServerLimits(int(max_body_mb * 1e6), max_queue, model["max_batch"], llm.context_length)
     access = access_to(bound, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
     server = Server(Service(llm, name or model["model"], limits), access, drain_seconds)
     note(

@@ -31,12 +31,14 @@ def note(message: str) -> None:
 
 
 class _NoteHandler(logging.Handler):
+    """Writes the library's log messages to stderr."""
+
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage())
 
 
 def configure_process() -> None:
-    """Makes the settings that the library leaves to its caller."""
+    """Sets up logging and the caches of compiled code, which the library leaves to its caller."""
     gc.set_threshold(_OBJECTS_PER_COLLECTION)  # importing and tracing make a great many, and keep most of them
     import jax
 
@@ -109,7 +111,7 @@ def note_sampling_defaults(settings: Mapping[str, Any]) -> None:
 
 
 def check_prompts(llm: "LLM", prompts: Iterable[FilePrompt], *, raw: bool = False) -> None:
-    """Before a long job, and not in the middle of it."""
+    """Fails on any bad prompt before a long job starts."""
     for prompt in prompts:
         try:
             llm.stream(prompt.for_model(raw=raw)).close()

@@ -7,29 +7,29 @@ from typing import Any
 import click
 
 from jaxinfer.cli.devices import make_mesh
-from jaxinfer.cli.options import gather
+from jaxinfer.cli.options import gather, section
 from jaxinfer.cli.startup import stages
 from jaxinfer.train.options import DEFAULT_MINUTES, Training
 
-# The fields of `Training`; `as_training` makes the mesh.
-training_options = gather(
-    "training",
-    minutes=click.option("--minutes", type=float, help=f"The budget, in all; {DEFAULT_MINUTES:g} by default."),
-    steps=click.option("--steps", type=int, help="A budget in steps, for a result that repeats."),
-    learning_rate=click.option("--learning-rate", type=float, help="At its peak."),
-    batch=click.option("--batch", type=int, help="The rows of a step."),
-    width=click.option("--width", default=Training.width, help="The most tokens of a row."),
-    reply_tokens=click.option(
-        "--reply-tokens", default=Training.reply_tokens, help="The most that the teacher writes."
+_TRAINING = section(
+    "Training",
+    minutes=click.option("--minutes", type=float, help=f"The time to train for. By default, {DEFAULT_MINUTES:g}."),
+    steps=click.option("--steps", type=int, help="Train for this many steps instead, for a repeatable result."),
+    learning_rate=click.option("--learning-rate", type=float, help="The peak learning rate."),
+    batch=click.option("--batch", type=int, help="The rows in a training step."),
+    width=click.option("--width", default=Training.width, help="The most tokens in a row, and so in an example."),
+    reply_tokens=click.option("--reply-tokens", default=Training.reply_tokens, help="The teacher's longest reply."),
+    held_out=click.option("--held-out", default=Training.held_out, help="The examples to keep for validation."),
+    seed=click.option("--seed", default=Training.seed, help="The seed for the examples' order and for new weights."),
+    disk_gb=click.option("--disk-gb", default=Training.disk_gb, help="The disk space for the teacher's outputs."),
+    checkpoint_minutes=click.option(
+        "--checkpoint-minutes", default=Training.checkpoint_minutes, help="The time between training checkpoints."
     ),
-    held_out=click.option("--held-out", default=Training.held_out, help="The examples that are kept for measuring."),
-    seed=click.option("--seed", default=Training.seed, help="For their order, and for new weights."),
-    disk_gb=click.option("--disk-gb", default=Training.disk_gb, help="The most that the teacher's states take."),
-    checkpoint_minutes=click.option("--checkpoint-minutes", default=Training.checkpoint_minutes, help="Between them."),
     data_parallel=click.option(
-        "--data-parallel", default=1, type=click.IntRange(min=1), metavar="N", help="Share each step among N devices."
+        "--data-parallel", default=1, type=click.IntRange(min=1), metavar="N", help="Split each batch over N devices."
     ),
 )
+training_options = gather("training", **_TRAINING)  # the fields of `Training`; `as_training` makes the mesh
 
 
 def as_training(values: Mapping[str, Any]) -> Training:

@@ -40,6 +40,8 @@ _FEWEST_EXPERT_TOKENS = 16  # an expert that saw fewer is rounded to nearest
 
 @dataclass
 class Calibration:
+    """Runs calibration text through a model one layer at a time, and quantizes each layer by its inputs."""
+
     config: Config
     route: Route
     dtype: str
@@ -62,7 +64,7 @@ class Calibration:
             if name in exact:
                 return self.route.linear(rows, jnp.asarray(plain[name]))
             inputs = _inputs(rows.x, rows.gain, rows.epsilon, rows.gate)
-            evidence = _without_giants(inputs)
+            evidence = _without_outlier_tokens(inputs)
             if picks:
                 fields[name] = self._round_experts(plain[name], evidence, picks)
                 return matmul(self.route, rows, place(fields[name], self.route), self.dtype, picks)
@@ -104,7 +106,7 @@ class Calibration:
 
 
 def _ties(block: Block, name: str, inputs: int) -> np.ndarray:
-    """Which of its feeder's values scales each input. The heads of a group share their values."""
+    """The index of the scaling factor that each input takes. Query heads that share a KV head share factors."""
     if name != "attention_out" or not isinstance(shape := block.mixer, Attention):
         return np.arange(inputs)
     head, dimension = np.divmod(np.arange(inputs), shape.head_size)
@@ -124,7 +126,7 @@ def _inputs(x: Array, gain: Array | None, epsilon: float, gate: GatedActivation 
 
 
 @jax.jit
-def _without_giants(inputs: Array) -> Array:
+def _without_outlier_tokens(inputs: Array) -> Array:
     """A text's first token can be a thousand times the size of the rest, and would be all that is fitted."""
     sizes = jnp.linalg.norm(inputs, axis=1, keepdims=True)
     return inputs * jnp.minimum(1, 3 * jnp.median(sizes) / (sizes + 1e-20))

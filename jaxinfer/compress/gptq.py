@@ -1,8 +1,4 @@
-"""GPTQ (Frantar et al., arXiv 2210.17323): each input's weights make up for the rounding of those before.
-
-This is its form with one Cholesky factor and no inverse (Chee et al., arXiv 2307.13304). Inputs are taken
-largest first, and the grid is fixed beforehand, so the result needs no reordering at run time.
-"""
+"""GPTQ (Frantar et al., arXiv 2210.17323): it rounds one column at a time, and moves each error onto later columns."""
 
 import functools
 import math

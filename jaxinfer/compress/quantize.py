@@ -1,4 +1,4 @@
-"""From a model to a quantized checkpoint."""
+"""`quantize`: writes a quantized checkpoint of a model."""
 
 import functools
 import hashlib

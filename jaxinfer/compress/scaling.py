@@ -1,9 +1,4 @@
-"""Factors that multiply a matrix's columns and divide its inputs, and so change nothing but the rounding.
-
-AWQ (Lin et al., arXiv 2306.00978) enlarges the weights that meet large inputs, so that they round better.
-SmoothQuant (Xiao et al., arXiv 2211.10438) shrinks the inputs' outliers, so that the inputs round better.
-Each has a strength, which is searched for every matrix on a sample of its rows and of the tokens.
-"""
+"""AWQ's and SmoothQuant's factors, which multiply a matrix's columns and divide its inputs to lower rounding error."""
 
 import functools
 from collections.abc import Callable

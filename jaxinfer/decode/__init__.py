@@ -1,1 +1,1 @@
-"""Trees of drafted tokens, their verification, and the loop that repeats both."""
+"""Speculative decoding on the device: prefill, the drafter protocol, verification, and the decoding loop."""

@@ -1,10 +1,8 @@
-"""How much drafting pays.
+"""Sizes each step's draft tree for the most tokens per second.
 
-The aim is tokens a second. So a second is worth the tokens that the batch has lately made in one, and a
-tree is as large as leaves its nodes' chances of acceptance furthest above the worth of the time that they add.
-
-In a dense model each node adds more time than the one before. With experts the first nodes add most, as later
-ones find theirs already read: a long copy can pay there although no part of it would.
+A step takes the size n that maximises `expected_accepted(n) - rate * step_time(n)`, where `rate` is the batch's recent
+tokens per second. In a dense model each node adds more time than the one before. With experts the first nodes add most,
+as later ones find their experts already read, so a long chain can be worth verifying when no part of it is.
 """
 
 from typing import NamedTuple
@@ -25,12 +23,12 @@ _LOWEST_THRESHOLD = 0.02  # growing a node takes a little time too
 
 
 def tree_nodes(batch: int) -> int:
-    """The room in each row's tree."""
+    """The most nodes in each row's tree."""
     return max(1, min(MAX_NODES, _MAX_BATCH_NODES // batch))
 
 
 def draft_pass_nodes(batch: int) -> int:
-    """The room for each row in one pass of a draft model."""
+    """The most nodes of each row in one pass of a draft model."""
     return min(_MAX_DRAFT_PASS_NODES, tree_nodes(batch))
 
 
@@ -40,14 +38,14 @@ def catch_up_chunk(batch: int) -> int:
 
 
 class Costs(NamedTuple):
-    """Seconds, indexed by live nodes from 0 to the room in all the trees. Neither curve falls."""
+    """The seconds that a pass of the target, and of a draft model, takes for each number of nodes in the batch."""
 
     verify: Array | np.ndarray
     draft: Array | np.ndarray  # zeros without a draft model
 
     @classmethod
     def assumed(cls, target: Model, small: Model | None, batch: int) -> "Costs":
-        """From the models' sizes, for where nothing can be timed. Only their ratios mean anything."""
+        """Estimated from the models' sizes, where nothing can be timed. Only their ratios mean anything."""
         nodes = np.arange(batch * tree_nodes(batch) + 1)
 
         def roofline(model: Model) -> np.ndarray:
@@ -65,7 +63,7 @@ class Costs(NamedTuple):
 
     @classmethod
     def plain(cls, batch: int, seconds: float = 1.0) -> "Costs":
-        """With room for the roots alone."""
+        """For plain decoding: trees that hold only their roots."""
         return cls(np.full(batch + 1, seconds, np.float32), np.zeros(batch + 1, np.float32))
 
     def of_verifying(self, nodes: Array) -> Array:
@@ -78,17 +76,17 @@ class Costs(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """The terms of one step."""
+    """Tells a drafter how large a tree may be in this step, and how likely a node must be to earn its place."""
 
-    prices: Array  # [nodes]: the least chance with which a row's k-th likeliest node can pay; 0 for the root
+    prices: Array  # [nodes]: the acceptance probability that a row's k-th likeliest node must exceed; 0 for the root
     trust: Array  # [batch]: accepted guesses, over those that the drafter expected
-    tokens_per_s: Array  # the worth of a second
+    tokens_per_s: Array  # the batch's recent throughput
     costs: Costs
-    marginal_costs: Array  # [nodes]: the worth of the time that the k-th node adds
+    marginal_costs: Array  # [nodes]: tokens_per_s * the seconds that the k-th node adds
 
     @classmethod
     def of(cls, costs: Costs, running: Array, speedup: Array, trust: Array) -> "Budget":
-        """`speedup` is each row's, over plain decoding. Every row is taken to grow as large a tree."""
+        """`speedup` is each row's, over plain decoding. It assumes that all rows grow trees of one size."""
         rows = jnp.maximum(running.sum(), 1)
         seconds = costs.of_verifying(rows * jnp.arange(1, len(costs.verify[1:]) // len(running) + 1))
         tokens_per_s = jnp.sum(speedup, where=running) / seconds[0]
@@ -105,11 +103,11 @@ class Budget(NamedTuple):
         return len(self.prices)
 
     def trusted(self, chances: Array) -> Array:
-        """Corrects [batch, ...] chances by each row's record."""
+        """Scales [batch, ...] acceptance probabilities by how well each row's have held up."""
         return chances * self.trust.reshape(-1, *[1] * (chances.ndim - 1))
 
     def path_chances(self, chances: Array, ancestry: Array) -> Array:
-        """From each node's chance given its parent, [batch, nodes], to the trusted chance of its whole path."""
+        """From each node's acceptance probability given its parent, [batch, nodes], to that of its whole path."""
         chances = self.trusted(chances).at[:, 0].set(chances[:, 0])
         return jnp.prod(jnp.where(ancestry, chances[:, None, :], 1), axis=-1) * (chances > 0)
 
@@ -117,7 +115,7 @@ class Budget(NamedTuple):
         return self.prices.at[ranks].get(mode="fill", fill_value=jnp.inf)
 
     def select(self, path_chances: Array) -> Array:
-        """Which nodes are worth verifying. If a node is, so is its parent."""
+        """Which nodes to verify. If a node is selected, so is its parent."""
         ranks = rank(path_chances)
         surplus = path_chances - self.marginal_costs.at[ranks].get(mode="fill", fill_value=jnp.inf)
         up_to = ranks[..., None, :] <= ranks[..., :, None]

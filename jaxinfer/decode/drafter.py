@@ -1,4 +1,4 @@
-"""The protocol that every drafter follows. A drafter decides how fast tokens come, and never which."""
+"""The interface of drafters. A drafter changes how fast tokens come, and never which tokens they are."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from jaxinfer.models.model import Model
 
 
 class DraftState(NamedTuple):
-    """What a drafter remembers. Each field is any pytree of arrays. After an interrupted run, all start anew."""
+    """A drafter's state between calls. Each field is any pytree of arrays, and is reset if a run is interrupted."""
 
     shared: Any = None  # serves all requests, and lasts as long as the engine
     rows: Any = None  # leaves are [batch, ...], and each row follows its request from batch to batch
@@ -30,7 +30,7 @@ class DraftState(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """The tokens that the target has just cached. In each row they come in order, with others between them."""
+    """The target's hidden states for the tokens that it has just cached, which `Drafter.absorb` receives."""
 
     states: Array  # [batch, nodes, taps * hidden]
     kept: Array  # bool [batch, nodes]; the other nodes' fields may hold anything
@@ -38,7 +38,7 @@ class Seen(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """Guesses, as a tree. Arrays are [batch, nodes]. Node 0 is the row's last token, and parents precede children."""
+    """A drafter's tree of guesses, in arrays of [batch, nodes]. Node 0 is the last token; parents precede children."""
 
     tokens: Array
     parents: Array
@@ -56,7 +56,7 @@ class Proposal(NamedTuple):
 
 
 class Drafter(ABC):
-    """A pytree whose leaves are its weights, with pure methods. Only `propose` is required.
+    """Proposes the tokens that the target model verifies. It is a pytree, and only `propose` is required.
 
     JAX 0.10.2's `jit` can take one dataclass for another whose fields hold the same. If a process uses two such
     drafters, give each a static field that tells them apart.
@@ -98,12 +98,12 @@ class Drafter(ABC):
         return state
 
     def absorb(self, state: DraftState, seen: Seen) -> DraftState:
-        """With taps, it is called after each `prefill` and `observe`. It must then keep `state.cache` level."""
+        """With taps, it is called after each `prefill` and `observe`, and must cache all of `seen`'s tokens."""
         return state
 
     @abstractmethod
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
-        """Guesses what follows. Of the first `budget.nodes` nodes, the engine verifies those that pay."""
+        """Guesses what follows. Of the first `budget.nodes` nodes, the engine verifies those likely enough."""
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
         """Learns from the target. `sequences` is as `propose` saw it, and `tree.live` marks what was verified."""
@@ -111,7 +111,7 @@ class Drafter(ABC):
 
 
 def as_tree(proposal: Proposal, sequences: Sequences, nodes: int, token_count: int) -> tuple[Tree, Array]:
-    """A sound tree and its chances, whatever was proposed. Unsound nodes, and so their children, get no chance."""
+    """A valid tree and its probabilities, whatever was proposed. Invalid nodes get a probability of zero."""
     tokens, parents, chances = (jnp.asarray(field) for field in proposal[:3])
     if not tokens.shape == parents.shape == chances.shape or tokens.shape[:-1] != sequences.lengths.shape:
         shapes = f"{list(tokens.shape)}, {list(parents.shape)} and {list(chances.shape)}"
@@ -126,5 +126,5 @@ def as_tree(proposal: Proposal, sequences: Sequences, nodes: int, token_count: i
 
 
 def models_of(model: Model, drafter: Drafter) -> list[Model]:
-    """Those that have pools."""
+    """The models that have a KV cache: the target, and the drafter's if it has one."""
     return [one for one in (model, drafter.small_model()) if one]

@@ -20,7 +20,7 @@ from jaxinfer.models.model import Model
 
 
 class LoopState(NamedTuple):
-    """Once a row's prompt is in, the cache holds all of its tokens but the last."""
+    """All that the decoding loop carries. After prefill, the cache holds all of a row's tokens but the last."""
 
     sequences: Sequences
     cache: Cache
@@ -29,7 +29,7 @@ class LoopState(NamedTuple):
 
     @classmethod
     def alone(cls, model: Model, drafter: Drafter, sequences: Sequences) -> "LoopState":
-        """For a batch that has a cache and a drafter to itself, and whose page table counts from 0."""
+        """A fresh state for a batch with its own cache, outside the engine. Its page table counts from 0."""
         batch, width = sequences.tokens.shape
         rows, stats = jax.tree.map(
             lambda row: jnp.stack([row] * batch), (drafter.new_row(), SpeculationStats.new_row())
@@ -40,6 +40,8 @@ class LoopState(NamedTuple):
 
 
 class PrefillChunk(NamedTuple):
+    """The cache after a chunk of prefill, and the chunk's hidden states."""
+
     cache: Cache
     hidden: Array
     states: Array | None  # at the taps
@@ -78,7 +80,7 @@ def prefill(model: Model, drafter: Drafter, state: LoopState, chunk: int) -> Loo
 
 
 def step(model: Model, drafter: Drafter, costs: Costs, state: LoopState) -> tuple[LoopState, Array]:
-    """Also returns whether the drafter asked to catch up."""
+    """Drafts, verifies and commits once. Also returns whether the draft model must catch up."""
     (sequences, cache, draft, stats), drafter = state, drafter.borrowing(model)
     with jax.named_scope("draft"):
         speculative = sequences.settings.speculative

@@ -1,4 +1,4 @@
-"""The likeliest tokens at each position, for the rows that ask for them."""
+"""A batch of sequences as the decoding loop sees it."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -16,7 +16,7 @@ from jaxinfer.kv_cache.paged import pages_for
 
 
 class TopLogprobs(NamedTuple):
-    """Position p is kept at p % window, so the host reads them after each run."""
+    """The likeliest tokens at recent positions. Position p is at p % window, and the host reads them after a run."""
 
     tokens: Array  # [batch, window, count], best first
     logprobs: Array
@@ -36,6 +36,8 @@ class TopLogprobs(NamedTuple):
 
 
 class Status(IntEnum):
+    """Whether a sequence is still running, or why it ended."""
+
     RUNNING = 0
     STOPPED = 1  # on an end token
     AT_LIMIT = 2
@@ -43,7 +45,7 @@ class Status(IntEnum):
 
 
 class Penalties(NamedTuple):
-    """One value for each row."""
+    """Each row's penalties on repeated tokens."""
 
     repetition: Array  # divides the positive logit, or multiplies the negative one, of any token so far; 1 is off
     frequency: Array  # subtracted for each time that a token was generated
@@ -51,7 +53,7 @@ class Penalties(NamedTuple):
 
 
 class Bias(NamedTuple):
-    """What is added to the logits of some tokens. Both are [batch, count], and padded with zeros."""
+    """Each row's `logit_bias`. Both fields are [batch, count], and padded with zeros."""
 
     tokens: Array
     values: Array

@@ -1,4 +1,4 @@
-"""How drafting has gone for each request: the running figures that size its trees, and the totals that it reports."""
+"""Statistics of speculative decoding."""
 
 from typing import Any, NamedTuple
 
@@ -15,16 +15,16 @@ _DECAY = 0.97  # of the running sums, at each step
 # Each running ratio starts from this much imagined evidence, and returns to it when there is no other.
 _PRIOR_STEPS, _PRIOR_SPEEDUP = 3.0, 1.5
 _PRIOR_HITS = 3.0
-_TRUST_MARGIN = 1.15  # a sound drafter has runs of bad luck
+_TRUST_MARGIN = 1.15  # a good drafter has runs of bad luck
 
 
 def trust(hits: Array, expected_hits: Array) -> Array:
-    """The factor, at most 1, that a drafter's chances deserve."""
+    """The factor, at most 1, that corrects a drafter's probabilities by its record."""
     return jnp.minimum(_TRUST_MARGIN * (hits + _PRIOR_HITS) / (expected_hits + _PRIOR_HITS), 1)
 
 
 class SpeculationStats(NamedTuple):
-    """Fields are [batch] unless marked."""
+    """How well drafting has gone for each request: running sums that size its trees, and totals for `Stats`."""
 
     # Running sums.
     tokens: Array

@@ -1,4 +1,4 @@
-"""A tree of tokens for each row. Its root is the row's last token, and the rest are guesses."""
+"""Trees of draft tokens."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from jax import Array
 
 
 class Tree(NamedTuple):
-    """Each field is [batch, nodes]. Node 0 is the root and its own parent; other nodes come after theirs."""
+    """Each row's last token and the guesses after it, [batch, nodes]. Node 0 is the root; parents precede children."""
 
     tokens: Array
     parents: Array
@@ -32,7 +32,7 @@ class Tree(NamedTuple):
         """The path from the root along which each node is the token that the target chose at its parent."""
         index = jnp.arange(self.tokens.shape[1])
         guessed = self.live & (index > 0) & (self.tokens == jnp.take_along_axis(choices, self.parents, axis=1))
-        # Should a drafter offer a token twice under one parent, the first stands.
+        # If a drafter proposes a token twice under one parent, the first is taken.
         earlier_sibling = (self.parents[:, :, None] == self.parents[:, None, :]) & (index[:, None] > index)
         right = (index == 0) | (guessed & ~jnp.any(earlier_sibling & guessed[:, None, :], axis=-1))
         return self.live & jnp.all(right[:, None, :] | ~ancestry, axis=-1)

@@ -1,4 +1,4 @@
-"""Biases, and penalties on repeats. A node counts its row's tokens and its own ancestors, as it would alone."""
+"""Verification: samples a token at every node of a tree, and accepts the path that the drafter got right."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ _SCORED_AT_ONCE = 32  # every prefill reserves memory for their logits, whether 
 
 
 class Verdict(NamedTuple):
-    """What the target thought of a tree."""
+    """The result of verifying a tree: the accepted path, and the target's predictions at each node."""
 
     path: Array  # bool [batch, nodes]: the nodes whose choice became output
     choices: Array  # [batch, nodes]: the token that it chose to follow each live node
@@ -106,7 +106,7 @@ def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Arra
 def with_penalties(
     choose: Callable[[Array], Array], logits: Array, sequences: Sequences, tree: Tree, ancestry: Array
 ) -> Array:
-    """Chooses from [batch, nodes, vocab]. Unless some row has a bias or a penalty, that is not even copied."""
+    """Calls `choose` on logits with biases and penalties. A node counts its row's tokens and its own ancestors."""
     repetition, frequency, presence = (value[:, None, None] for value in sequences.settings.penalties)
     (batch, nodes, vocab_size), bias = logits.shape, sequences.settings.bias
 

@@ -1,1 +1,1 @@
-"""Requests on the host: their text, their turn, and the `LLM` class."""
+"""The engine: it schedules requests on the host, and runs their batches on the device."""

@@ -1,4 +1,4 @@
-"""Requests as the arrays of one run, and back. Every batch is padded to one of a few shapes."""
+"""Packs requests into the arrays of one run, and unpacks the results. Every batch is padded to one of a few shapes."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -20,8 +20,23 @@ MAX_TOKENS_PER_RUN = 160  # of a row, when decoding
 _SMALLEST_WIDTH, _WIDTH_FACTOR = 8192, 4
 
 
+class Prefill(NamedTuple):
+    """The work of computing the next `tokens` of one request's prompt."""
+
+    requests: list[Request]
+    tokens: int
+    draft_only: bool = False  # the request has finished, and the draft model has yet to fill its pages
+
+
+class Decode(NamedTuple):
+    """The work of running the decoding loop on a batch, for up to `steps` steps."""
+
+    requests: list[Request]
+    steps: int
+
+
 class Batch(NamedTuple):
-    """What travels between the host and the device at each run."""
+    """The arrays that go to the device for a run, and come back from it."""
 
     sequences: Sequences
     cached: Array
@@ -31,6 +46,8 @@ class Batch(NamedTuple):
 
 
 class BatchShape(NamedTuple):
+    """The padded sizes of a batch. Each shape is compiled once."""
+
     rows: int
     width: int  # of the token buffer
     window: int  # the positions that a run can fill

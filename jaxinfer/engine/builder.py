@@ -1,4 +1,4 @@
-"""How many pages and slots the cache gets."""
+"""Sizes the KV cache from free memory, and puts an `Engine` together."""
 
 import logging
 import math
@@ -101,13 +101,13 @@ def build_engine(
 
 
 def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: float | None) -> int:
-    """For that many tokens, or else that fraction of the free memory."""
+    """The pages for that many tokens, or else for that fraction of the free memory."""
     layout, free = model.cache_layout.pages, free_memory(model.placement.local_devices)
     if layout is None:
         # Every layer keeps a slot, so pages only count tokens. A draft model's may be real, and no larger than these.
         token_bytes = model.cache_layout.rings.bytes_per_token if model.cache_layout.rings else 1
         longest = pages_for(model.config.context_length)
-        affordable = min(_affordable(free, fraction, token_bytes * PAGE_SIZE), 2 * max_batch * longest)
+        affordable = min(_count_that_fits(free, fraction, token_bytes * PAGE_SIZE), 2 * max_batch * longest)
         return pages_for(tokens) if tokens else max(longest, affordable)
     page_bytes = layout.bytes_per_token * PAGE_SIZE
     if tokens is not None:
@@ -120,13 +120,13 @@ def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: floa
         return pages
 
     contexts = max_batch * (_CONTEXTS_PER_ROW if fraction else 1)
-    pages = min(contexts * pages_for(model.config.context_length), _affordable(free, fraction, page_bytes))
+    pages = min(contexts * pages_for(model.config.context_length), _count_that_fits(free, fraction, page_bytes))
     usable = layout.usable_pages(pages, model.route)
     return usable if usable == pages or usable * page_bytes <= 0.75 * free else pages // 2
 
 
 def count_slots(models: Sequence[Model], tokens: int, wanted: int, fraction: float | None) -> int:
-    """From the memory that the pages of that many tokens leave. There are none if no model needs them."""
+    """The slots that fit in the memory that the pages leave. There are none if no model needs them."""
     if not (slot_bytes := cache_bytes_of(models, slots=1)):
         return 0
     free = free_memory(models[0].placement.local_devices) - cache_bytes_of(models, tokens)
@@ -135,10 +135,10 @@ def count_slots(models: Sequence[Model], tokens: int, wanted: int, fraction: flo
             f"a sequence's windows and states need {format_bytes(slot_bytes)}, "
             f"and the cache's pages leave {format_bytes(max(free, 0))}; see --cache-tokens and --kv-dtype"
         )
-    return min(wanted, _affordable(free, fraction, slot_bytes))
+    return min(wanted, _count_that_fits(free, fraction, slot_bytes))
 
 
-def _affordable(free: int, fraction: float | None, size: int) -> int:
+def _count_that_fits(free: int, fraction: float | None, size: int) -> int:
     budget = int(free * (fraction or 0.5))
     if fraction is None and jax.default_backend() == "cpu":
         budget = min(budget, _DEFAULT_CPU_CACHE_BYTES)

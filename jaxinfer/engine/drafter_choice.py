@@ -31,7 +31,7 @@ Draft = str | PathLike[str] | Model | Drafter
 
 
 class DrafterChoice:
-    """Checked before the target loads, and loaded after it: mistakes show at once, and the target has memory first."""
+    """Resolves `LLM`'s `draft` argument. It is checked before the target loads, and loaded after it."""
 
     def __init__(
         self, draft: Draft, quant: str | None, with_lookup: bool, target: Source, tokenizer: Tokenizer

@@ -1,4 +1,4 @@
-"""Whole programs, kept on disk. JAX's own cache finds one only after tracing and lowering it, which takes seconds."""
+"""Keeps compiled programs on disk. JAX's own cache finds one only after seconds of tracing and lowering."""
 
 import contextlib
 import functools
@@ -31,23 +31,26 @@ _shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
 class ExecutableCache:
-    """Closed until the command line opens it: the key cannot know what a caller's own code would change."""
+    """Loads compiled prefill and decoding programs from disk, by their arguments' shapes.
+
+    Only the command line gives it a folder: its key cannot know what a caller's own code would change.
+    """
 
     def __init__(self) -> None:
         self.folder: Path | None = None
         self._loaded: dict[object, Any] = {}
 
     def run(self, program: Any, model: Model, drafter: Drafter, *rest: Any, **static: Any) -> Any:
-        """Calls a jitted program, which takes over the first of the rest."""
+        """Calls a jitted program, to which the first of `rest` is donated."""
         # Other routes call libraries that JAX sets up only as it lowers.
         is_plain = isinstance(model.route, NativeRoute) and model.placement.mesh is None
-        if self.folder is None or not is_plain or not _surroundings():
+        if self.folder is None or not is_plain or not _environment():
             return program(model, drafter, *rest, **static)
         arguments = model, drafter, *rest
         leaves, tree = jax.tree.flatten((arguments, {}))
         key = program.__name__, *static.items(), tree, *map(_shape_and_dtype, leaves)
         if (compiled := self._loaded.get(key)) is None:
-            path = self.folder / hashlib.sha256(repr((key, _surroundings())).encode()).hexdigest()[:32]
+            path = self.folder / hashlib.sha256(repr((key, _environment())).encode()).hexdigest()[:32]
             compiled = _read(path, tree) or _write(path, _compile_afresh(program, arguments, static))
             self._loaded[key] = compiled
         return compiled(*arguments)
@@ -57,8 +60,8 @@ executable_cache = ExecutableCache()
 
 
 @functools.cache
-def _surroundings() -> object:
-    """All that shapes a program, beside its arguments. None if the files are no longer the code that runs."""
+def _environment() -> object:
+    """Everything but its arguments that decides a program. None if the source files changed after import."""
     sources = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         sources.update(path.read_bytes())

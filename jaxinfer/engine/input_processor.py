@@ -1,4 +1,4 @@
-"""From a prompt in any of its forms to a checked `Request`."""
+"""Turns prompts into requests."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -33,6 +33,8 @@ def is_several(prompts: object) -> bool:
 
 @dataclass(frozen=True)
 class InputProcessor:
+    """Tokenizes a prompt of any form, checks it against the model's limits, and makes a `Request` of it."""
+
     config: Config
     token_count: int
     end_tokens: tuple[int, ...]

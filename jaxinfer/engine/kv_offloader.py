@@ -1,4 +1,4 @@
-"""Copies a runner's pages and slots to disk and back. Each model's are filed apart."""
+"""Moves the KV cache between the device and disk."""
 
 import itertools
 
@@ -17,6 +17,8 @@ from jaxinfer.models.model import Model
 
 
 class KVOffloader:
+    """Saves pages and state checkpoints as snapshots on disk, and restores them. Each model's are named apart."""
+
     def __init__(self, folder: SnapshotFolder, runner: ModelRunner) -> None:
         self.folder, self._runner, self._indices = folder, runner, range(len(runner.models))
         units: tuple[Unit, ...] = ("page", "slot") if runner.slots else ("page",)
@@ -31,7 +33,7 @@ class KVOffloader:
         self.set_target(runner.model)
 
     def set_target(self, target: Model) -> None:
-        """From now on, snapshots are those of the target with these weights."""
+        """Names later snapshots by this target's weights."""
         own, drafter = fingerprint(target), self._runner.drafter
         self._fingerprints = [own] + [
             dependent_fingerprint(small, drafter, own) if self.draft_needs_target_states else fingerprint(small)

@@ -1,4 +1,4 @@
-"""Whether to draft at all, where the mere room for a tree can cost more than its guesses gain."""
+"""Executes the scheduler's work on the device."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ from jaxinfer.engine.batch import (
     MAX_TOKENS_PER_RUN,
     Batch,
     BatchShape,
+    Decode,
+    Prefill,
     RowResult,
     pack,
     padding_request,
@@ -35,7 +37,6 @@ from jaxinfer.engine.programs import (
     run_prefill,
 )
 from jaxinfer.engine.request import Request
-from jaxinfer.engine.scheduler import Decode, Prefill
 from jaxinfer.engine.step_costs import measured_costs, measured_plain_step
 from jaxinfer.kv_cache.cache import Pools, Unit
 from jaxinfer.models.model import Model
@@ -71,6 +72,8 @@ class _StepCosts(NamedTuple):
 
 
 class ModelRunner:
+    """Runs prefill and the decoding loop, and owns the KV cache's pools on the device."""
+
     def __init__(self, model: Model, drafter: Drafter, pages: int, slots: int, context_length: int) -> None:
         self.model, self.drafter = model, drafter
         self.pages, self.slots, self._context_length = pages, slots, context_length

@@ -1,4 +1,4 @@
-"""The engine's compiled programs. On a mesh, each device runs them on its share."""
+"""The engine's jitted programs: prefill, the decoding loop, and copies of cache pages."""
 
 import functools
 from collections.abc import Callable
@@ -20,13 +20,13 @@ from jaxinfer.sharding import REPLICATED, Placement
 
 
 class DeviceState(NamedTuple):
-    """What stays on the device between runs. Each run takes it over, and hands it back."""
+    """The KV cache's pools and the drafter's shared state, which stay on the device and are donated to each run."""
 
     pools: list[Any]  # the target's, then a draft model's
     draft: Any  # `DraftState.shared`
 
 
-# Under jit, each leaf gets a buffer of its own, which a run can then take over. For `kind`, see `Drafter`.
+# Under jit, each leaf gets a buffer of its own, which can then be donated. For `kind`, see `Drafter`.
 @functools.partial(jax.jit, static_argnames=["kind", "pages", "slots"])
 def new_device_state(kind: type[Drafter], model: Model, drafter: Drafter, pages: int, slots: int) -> DeviceState:
     def allocate(model: Model, drafter: Drafter) -> DeviceState:
@@ -97,7 +97,7 @@ def _specs(model: Model, drafter: Drafter) -> DeviceState:
 
 
 class CacheSpec(NamedTuple):
-    """All that a copy needs to know of a model."""
+    """The route, layout and placement of a model's cache: all that copying a page depends on."""
 
     route: Route
     layout: CacheLayout

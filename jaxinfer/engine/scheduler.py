@@ -3,9 +3,9 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from jaxinfer.decode.budget import MAX_NODES
+from jaxinfer.engine.batch import Decode, Prefill
 from jaxinfer.engine.kv_cache_manager import KVCacheManager
 from jaxinfer.engine.request import Request, RequestBlocks
 
@@ -14,21 +14,6 @@ SECONDS_PER_RUN = 0.04  # short enough for text to flow, long enough to hide the
 
 _SECONDS_PER_CHUNK = 0.2  # that a prompt may keep decoding requests waiting, if a chunk can be so small
 _TOKENS_PER_STEP = 4  # that a run reserves pages for; a row that gains more waits for the next run
-
-
-class Prefill(NamedTuple):
-    """The work of computing the next `tokens` of one request's prompt."""
-
-    requests: list[Request]
-    tokens: int
-    draft_only: bool = False  # the request has finished, and the draft model has yet to fill its pages
-
-
-class Decode(NamedTuple):
-    """The work of running the decoding loop on a batch, for up to `steps` steps."""
-
-    requests: list[Request]
-    steps: int
 
 
 class Scheduler:

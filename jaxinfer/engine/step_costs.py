@@ -40,7 +40,7 @@ def measured_costs(target: Model, small: Model | None, batch: int) -> Costs:
     nodes = np.arange(batch * tree_nodes(batch) + 1)
 
     def curve(model: Model, room: int) -> np.ndarray:
-        return _curve(_remembered(model, batch, room), nodes, convex=model.config.experts is None)
+        return _curve(_cached_times(model, batch, room), nodes, convex=model.config.experts is None)
 
     verify = curve(target, tree_nodes(batch))
     draft = curve(small, draft_pass_nodes(batch)) if small else np.zeros_like(verify)
@@ -49,7 +49,7 @@ def measured_costs(target: Model, small: Model | None, batch: int) -> Costs:
 
 def measured_plain_step(target: Model, batch: int) -> float:
     """Seconds, in a program whose trees have room for the root alone."""
-    return max(_remembered(target, batch, 1).values())
+    return max(_cached_times(target, batch, 1).values())
 
 
 def time_passes(model: Model, batch: int, nodes: int) -> dict[int, float]:
@@ -106,7 +106,7 @@ def _curve(seconds: dict[int, float], nodes: np.ndarray, *, convex: bool = True)
     return curve.astype(np.float32)
 
 
-def _remembered(model: Model, batch: int, nodes: int) -> dict[int, float]:
+def _cached_times(model: Model, batch: int, nodes: int) -> dict[int, float]:
     if model.placement.spans_hosts:  # they must all run the passes, whatever each has on its disk
         return time_passes(model, batch, nodes)
     software = _FORMAT_VERSION, __version__, jax.__version__, model.route

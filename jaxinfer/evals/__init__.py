@@ -1,1 +1,1 @@
-"""Measurements: of speed, and of what quantization costs."""
+"""Evaluations of a model's answers, and the gate that compares them with a baseline's."""

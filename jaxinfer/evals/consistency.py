@@ -19,13 +19,15 @@ _BATCH = 8
 
 
 class Agreement(NamedTuple):
-    """Between greedy replies, and the same made in another way."""
+    """How many greedy replies stay the same when they are computed another way."""
 
     same: int
     widest_gap: float = 0.0  # where a pair parts: how far the less likely token's logit is below the best
 
 
 class Consistency(NamedTuple):
+    """Whether greedy replies stay the same without drafting, without the cache, and from the prefix cache."""
+
     prompts: int
     without_drafting: Agreement  # and in batches
     without_caching: Agreement  # from one pass over the whole text, which reads no page

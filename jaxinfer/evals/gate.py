@@ -24,6 +24,8 @@ NEAR_TIE = 0.125  # between two logits: one step of bfloat16 at their usual size
 
 @dataclass(frozen=True)
 class GateSuite:
+    """The inputs of the gate's evaluations."""
+
     windows: np.ndarray
     problems: Sequence[Problem]
     lengths: Sequence[int]
@@ -32,6 +34,8 @@ class GateSuite:
 
 @dataclass(frozen=True)
 class SuiteResults:
+    """One model's results on the gate's evaluations."""
+
     weight_bytes: int
     predictions: Predictions
     solved: list[bool]
@@ -43,6 +47,8 @@ class SuiteResults:
 
 @dataclass(frozen=True)
 class GateLimits:
+    """How much worse than the baseline a model may be, on each measure."""
+
     kl: float
     perplexity: float  # the rise, in percent
     gsm8k: float  # the drop, in points
@@ -50,6 +56,8 @@ class GateLimits:
 
 
 class GateLine(NamedTuple):
+    """One line of the gate's report: a measure before and after, and its verdict."""
+
     measure: str
     before: str
     after: str

@@ -25,6 +25,8 @@ _Z = 1.96  # for 95%
 
 
 class Problem(NamedTuple):
+    """A word problem and its numeric answer."""
+
     question: str
     answer: Decimal
 
@@ -67,7 +69,7 @@ def solve(llm: LLM, problems: Sequence[Problem], progress: Progress | None = Non
 
 
 class PairedRuns(NamedTuple):
-    """Two runs on the same problems. Only those on which they disagree tell them apart."""
+    """Two models' results on the same problems, with a confidence interval for their difference."""
 
     problems: int
     gained: int

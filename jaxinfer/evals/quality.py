@@ -11,7 +11,7 @@ from jaxinfer.models.model import Model
 
 
 class Predictions(NamedTuple):
-    """For the second half of each window, where a model has context to go by."""
+    """A model's log-probabilities over the second half of each window of text."""
 
     windows: np.ndarray  # [windows, width]
     logprobs: np.ndarray  # [windows, width / 2, vocab], of the token that follows each
@@ -23,6 +23,8 @@ class Predictions(NamedTuple):
 
 
 class Divergence(NamedTuple):
+    """The KL divergence and top-1 agreement between two models' predictions."""
+
     kl: float  # mean KL(reference || candidate), in nats
     kl_error: float  # its standard error, from the spread of the windows; NaN with only one
     top1_agreement: float

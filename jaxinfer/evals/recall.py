@@ -1,4 +1,4 @@
-"""Whether a model finds one fact in a long document."""
+"""Needle in a haystack: whether a model finds one fact in a long document."""
 
 import bisect
 import itertools
@@ -21,6 +21,8 @@ _FACT, _QUESTION = "The code of the safe is {}.", "\n\nWhat is the code of the s
 
 
 class RecallTrial(NamedTuple):
+    """Whether the fact was found, at one length of document and one depth in it."""
+
     length: int  # the most tokens that the prompt and the reply take together
     depth: float
     found: bool

@@ -17,6 +17,8 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class Located(NamedTuple, Generic[T]):
+    """An item of a user's file, or the error in its place, with its file and line."""
+
     place: str  # where it stands, for messages
     item: T | RequestError  # an error stands in for what cannot be read, so that the rest is not lost
 
@@ -46,7 +48,7 @@ def numbered(lines: Iterable[str], path: Path) -> Iterator[Located[str]]:
         yield Located(f"{name}, line {number}", fault or line.removeprefix("\ufeff"))  # files that were joined
 
 
-def sound(items: Iterable[Located[T]]) -> Iterator[tuple[str, T]]:
+def raise_errors(items: Iterable[Located[T]]) -> Iterator[tuple[str, T]]:
     """Raises the first error, with its place."""
     for place, item in items:
         if isinstance(item, RequestError):
@@ -55,4 +57,4 @@ def sound(items: Iterable[Located[T]]) -> Iterator[tuple[str, T]]:
 
 
 def read_text(path: Path) -> str:
-    return "".join(line for _, line in sound(read_lines(path)))
+    return "".join(line for _, line in raise_errors(read_lines(path)))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import Located, name_of, read_lines, sound
+from jaxinfer.inputs.files import Located, name_of, raise_errors, read_lines
 from jaxinfer.inputs.records import records
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
@@ -14,6 +14,8 @@ BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 @dataclass(frozen=True)
 class FilePrompt:
+    """A prompt or a conversation from a file, with its category."""
+
     content: str | list[Any]  # text, or a conversation
     category: str
     place: str  # where it stands, for messages
@@ -36,7 +38,7 @@ def stream_prompts(path: Path) -> Iterator[Located[FilePrompt]]:
 
 def read_prompts(path: Path) -> list[FilePrompt]:
     """All of them, or else the first error."""
-    return [prompt for _, prompt in sound(stream_prompts(path))]
+    return [prompt for _, prompt in raise_errors(stream_prompts(path))]
 
 
 def _as_prompt(item: Any, place: str) -> FilePrompt | RequestError:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import Located, name_of, numbered, sound
+from jaxinfer.inputs.files import Located, name_of, numbered, raise_errors
 
 PROMPT_KEYS, REPLY_KEYS = ("prompt", "question"), ("answer", "completion", "response")
 
@@ -37,7 +37,7 @@ def records(lines: Iterator[Located[str]], path: Path) -> Iterator[Located[Any]]
     if first and isinstance(parse(first), list | RequestError):
         opens = not first.strip("[{ ") or path.suffix.lower() == ".json"
         if opens or (first[0] == "[" and (first[-1] == "," or not isinstance(_parsed(next_text()), dict))):
-            yield from _document("".join(line for _, line in sound([*opening, *lines])), name_of(path))
+            yield from _document("".join(line for _, line in raise_errors([*opening, *lines])), name_of(path))
             return
     for place, text in itertools.chain(opening, lines):
         if isinstance(text, RequestError):
@@ -48,7 +48,7 @@ def records(lines: Iterator[Located[str]], path: Path) -> Iterator[Located[Any]]
 
 def records_of(text: str, path: Path) -> list[tuple[str, Any]]:
     """All of them, or else the first error."""
-    return list(sound(records(numbered(io.StringIO(text), path), path)))
+    return list(raise_errors(records(numbered(io.StringIO(text), path), path)))
 
 
 def _parsed(line: str) -> Any:

@@ -1,4 +1,4 @@
-"""Who holds which page of the pool, and which pages can be found again by what they hold. It serves slots too."""
+"""Reference counts and the prefix index for the pages of a pool. It serves slots too."""
 
 import hashlib
 import heapq
@@ -25,7 +25,11 @@ def extend_keys(keys: list[Key], tokens: Sequence[int], scope: bytes = b"") -> N
 
 
 class PageAllocator:
-    """Every page is free, held or idle. A published page is never written, and is idle once nobody holds it."""
+    """Hands out pages, counts their holders, and finds published pages by their prefix hash.
+
+    Every page is free, held or idle. A published page is never written, and is idle, and may be evicted, once nobody
+    holds it.
+    """
 
     def __init__(self, pages: int) -> None:
         self.total = pages

@@ -1,7 +1,7 @@
-"""What all of a model's layers remember.
+"""The cache of all of a model's layers.
 
-A forward pass only reads it, and hands back each layer's entry for the new tokens. `commit` then keeps those on
-the accepted path, so a rejected draft leaves no trace.
+A forward pass only reads it, and hands back each layer's entry for the new tokens. `commit` then keeps those on the
+accepted path, so a rejected draft leaves no trace.
 
 Full attention keeps pages, more as a sequence grows. The other layers need a fixed amount, and keep it in the
 sequence's slot: a ring of pages as long as a sliding window, or a recurrent state.
@@ -18,8 +18,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.backends.route import Route
-from jaxinfer.kv_cache.paged import PAGE_SIZE, Pages, PoolLayout, pages_for
-from jaxinfer.kv_cache.recurrent import Recurrent, StateLayout
+from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PoolLayout, pages_for
+from jaxinfer.kv_cache.recurrent import RecurrentState, StateLayout
 
 Kind = Literal["pages", "rings", "states"]
 
@@ -27,7 +27,7 @@ Unit = Literal["page", "slot"]
 
 
 class Pools(NamedTuple):
-    """Each is None if the model has no such layer."""
+    """The arrays behind each kind of layer's cache. Each is None if the model has no such layer."""
 
     pages: Any = None
     rings: Any = None
@@ -35,7 +35,7 @@ class Pools(NamedTuple):
 
 
 class PendingEntries(NamedTuple):
-    """Uncommitted entries of earlier passes, which let a tree grow a few nodes at a time."""
+    """Uncommitted cache entries of earlier draft passes, which let a tree grow a few nodes at a time."""
 
     entries: list[Any]  # each layer's
     size: Array  # where the next pass puts its own
@@ -47,6 +47,8 @@ class PendingEntries(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheLayout:
+    """Which kind of cache each layer has, and the shape of each pool."""
+
     kinds: tuple[Kind, ...]  # of each layer
     pages: PoolLayout | None = None
     rings: PoolLayout | None = None
@@ -84,6 +86,8 @@ class CacheLayout:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Cache:
+    """A batch's view of the cache: the pools, and each row's pages, slot and length."""
+
     layout: CacheLayout = field(metadata={"static": True})
     pools: Pools
     page_table: Array  # int32 [batch, pages of a row]
@@ -98,17 +102,17 @@ class Cache:
         return cls(layout, layout.allocate(route, pages, batch), page_table, slots, jnp.zeros(batch, jnp.int32))
 
     @property
-    def pages(self) -> Pages:
-        return Pages(self.pools.pages, self.page_table, self.lengths)
+    def pages(self) -> PagedKV:
+        return PagedKV(self.pools.pages, self.page_table, self.lengths)
 
     @property
-    def rings(self) -> Pages:
-        return Pages(self.pools.rings, self.layout.ring_of(self.slots), self.lengths)
+    def rings(self) -> PagedKV:
+        return PagedKV(self.pools.rings, self.layout.ring_of(self.slots), self.lengths)
 
     @property
-    def states(self) -> Recurrent:
+    def states(self) -> RecurrentState:
         assert self.layout.states
-        return Recurrent(self.layout.states, self.pools.states, self.slots, self.lengths)
+        return RecurrentState(self.layout.states, self.pools.states, self.slots, self.lengths)
 
     def commit(self, route: Route, entries: Sequence[Any], path: Array) -> "Cache":
         """Appends the nodes marked in `path`, bool [batch, nodes], to their rows."""
@@ -120,6 +124,7 @@ class Cache:
 
 
 def copy_from_pools(route: Route, layout: CacheLayout, unit: Unit, pools: Pools, place: Array) -> Pools:
+    """One page or one slot. Keys and values come out as [layers, 2, tokens, kv_heads, width]."""
     if unit == "page":
         return Pools(pages=jax.tree.map(functools.partial(_read_pages, route, place[None]), pools.pages))
     rings = jax.tree.map(functools.partial(_read_pages, route, layout.ring_of(place)), pools.rings)

@@ -26,7 +26,7 @@ CODE_TYPES = {"int8": jnp.dtype("int8"), "fp8": jnp.dtype("uint8")}  # older GPU
 
 
 class KVEntry(NamedTuple):
-    """What one layer would store for the new tokens."""
+    """The keys and values that one layer would store for the new tokens."""
 
     keys: Stored  # [batch, nodes, kv_heads, stored head size]
     values: Stored
@@ -44,6 +44,8 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class PoolLayout:
+    """The shape and dtype of a pool of KV pages."""
+
     layers: int
     kv_heads: int
     head_size: int
@@ -79,8 +81,8 @@ class PoolLayout:
         return route.zeros(shape, self.dtype)
 
 
-class Pages(NamedTuple):
-    """A batch's part of a pool."""
+class PagedKV(NamedTuple):
+    """A pool of KV pages, with a batch's page table and lengths."""
 
     pool: Stored  # [layers, 2, kv_heads, pages, page_size, stored head size]
     table: Array  # int32 [batch, pages of a row]; positions wrap around it

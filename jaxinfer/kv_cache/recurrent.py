@@ -14,14 +14,14 @@ from jaxinfer.kv_cache.paged import after_reading, put
 
 
 class StatePool(NamedTuple):
-    """In float32, whatever the model's dtype: rounding would add up over the context."""
+    """Every slot's Gated DeltaNet state. It is float32 in any model, as rounding would add up over the context."""
 
     matrices: Array  # [slots, layers, heads, key_size, value_size]
     inputs: Array  # [slots, layers, taps - 1, channels]
 
 
 class StateEntry(NamedTuple):
-    """What one layer would change for the new tokens."""
+    """The changes that one Gated DeltaNet layer would make to its state for the new tokens."""
 
     inputs: Array  # [batch, nodes, channels]
     steps: DeltaSteps
@@ -29,6 +29,8 @@ class StateEntry(NamedTuple):
 
 
 class DeltaWeights(NamedTuple):
+    """The small weights of a Gated DeltaNet layer: its convolution and its decay."""
+
     convolution: Array  # [channels, taps]
     log_speeds: Array
     rate_bias: Array
@@ -36,6 +38,8 @@ class DeltaWeights(NamedTuple):
 
 @dataclass(frozen=True)
 class StateLayout:
+    """The shape of a `StatePool`."""
+
     layers: int
     key_heads: int
     heads: int
@@ -63,8 +67,8 @@ class StateLayout:
         return StateEntry(zeros(self.channels), steps, jnp.float32(0))
 
 
-class Recurrent(NamedTuple):
-    """A batch's part of a pool."""
+class RecurrentState(NamedTuple):
+    """A pool of Gated DeltaNet states, with a batch's slots and lengths."""
 
     layout: StateLayout
     pool: StatePool
@@ -81,7 +85,7 @@ class Recurrent(NamedTuple):
         mask: Array,
         pending: tuple[StateEntry, Array] | None = None,
     ) -> tuple[Array, StateEntry]:
-        """As `Pages.attend`: the outputs, [batch, nodes, heads, value_size], and the entry for them."""
+        """As `PagedKV.attend`: the outputs, [batch, nodes, heads, value_size], and the entry for them."""
         earlier, place = pending or (self.layout.blank_entry(len(mask), 0), None)
         if place is not None:
             own = jax.lax.dynamic_slice_in_dim(mask, place, mask.shape[1], axis=2)

@@ -29,13 +29,13 @@ FORMAT_VERSION = 1
 _MAGIC = b"jaxinfer page\n"
 _HEADER = struct.Struct("<16sI28x16s")  # the magic, the version and the checksum, in 64 bytes
 _MOST_PENDING = 64  # pages in memory that wait for the disk
-_LARGE_BYTES = 1 << 25  # of these, such as bookmarks, only one waits
+_LARGE_BYTES = 1 << 25  # of these, such as state checkpoints, only one waits
 _SLACK = 0.1  # of the cap: what may be written between two counts of the folder
 _ABANDONED_AFTER_S = 600
 
 
 class SnapshotFolder:
-    """A page's `age` is its file's time in nanoseconds. When the folder is full, the oldest go."""
+    """A size-capped folder of cache pages. A page's `age` is its file's time, and the oldest are evicted."""
 
     def __init__(self, parent: Path, max_bytes: int) -> None:
         self.path = parent.expanduser().absolute() / f"snapshots-v{FORMAT_VERSION}"
@@ -84,7 +84,7 @@ class SnapshotFolder:
         written.add_done_callback(done)
 
     def load(self, name: str, size: int) -> np.ndarray | None:
-        """The page's `size` bytes, unless it is missing or unsound."""
+        """The page's `size` bytes, unless it is missing or damaged."""
         if written := self._pending.get(name):
             written.result()
         path, content = self._file(name), host_buffer((size,), np.uint8)

@@ -1,1 +1,1 @@
-"""From a hub name or a folder to a model and its tokenizer. It never unpickles, and never runs a model's code."""
+"""Reads and writes model weights. It never unpickles a model's files, and never runs a model's code."""

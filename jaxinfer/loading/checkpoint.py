@@ -38,6 +38,8 @@ def weight_name(spec: WeightSpec) -> str:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A checkpoint's jaxinfer.json: how it was made, and the format and checksum of each weight."""
+
     made: Mapping[str, Any]  # how, and from what
     layouts: Mapping[str, str]  # by weight
     checksums: Mapping[str, int]
@@ -74,6 +76,8 @@ class Manifest:
 
 
 class CheckpointWeights:
+    """Reads the weights of a jaxinfer checkpoint, and verifies their checksums."""
+
     def __init__(self, source: Source, manifest: Manifest, config: Config) -> None:
         self._name, self._manifest = source.name, manifest
         self.config = replace(config, tied_head=config.tied_head and "head" not in manifest.layouts)

@@ -1,4 +1,4 @@
-"""What is known of a model before its weights are read: its shape, how it is stored, and the room it needs."""
+"""Reads a checkpoint's metadata."""
 
 import math
 from collections.abc import Mapping
@@ -35,6 +35,8 @@ _SMALLEST_USEFUL_CACHE = 1024  # tokens
 
 @dataclass(frozen=True)
 class CheckpointInfo:
+    """What is known of a model before its weights are read: its config, its format, and the memory it needs."""
+
     source: Source
     raw: Mapping[str, Any]  # config.json
     family: Family

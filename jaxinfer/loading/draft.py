@@ -1,4 +1,4 @@
-"""Finding a draft model, and checking that it speaks the target's language."""
+"""Finds a draft model, and checks that its tokenizer is the target's."""
 
 import re
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ def known_sibling(name: str) -> str | None:
 
 @dataclass(frozen=True)
 class DraftSource:
-    """A model that has been found fit to draft, before any weights are read."""
+    """The files of a draft model whose tokenizer matches the target's."""
 
     source: Source
     tokenizer: Tokenizer

@@ -89,7 +89,7 @@ def read_model(
         return placement if spec.is_split(placement.shards) else placement.replicated
 
     def read(spec: WeightSpec) -> dict[Any, Weight]:
-        """Each device's share, still on the host."""
+        """Each device's shard, still on the host."""
         among = holders(spec)
         # Rounding comes before cutting, for the same weights on any mesh; unless a cut would fall inside a group.
         late = kind and spec.split == "inputs" and among.shards > 1 and spec.shape[1] // among.shards % kind.group

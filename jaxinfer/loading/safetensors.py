@@ -20,7 +20,9 @@ _INDEX = "model.safetensors.index.json"
 _SLICE_ELEMENTS = 1 << 22
 
 
-class Tensor(NamedTuple):
+class StoredTensor(NamedTuple):
+    """One tensor in a safetensors file, which is read on demand."""
+
     name: str
     file: Path
     offset: int
@@ -45,7 +47,7 @@ class Tensor(NamedTuple):
         return np.fromfile(self.file, np.uint8, size, offset=start).view(dtype).reshape(shape)
 
 
-def list_tensors(source: Source) -> dict[str, Tensor]:
+def list_tensors(source: Source) -> dict[str, StoredTensor]:
     """Fetches the weight files if need be, and reads their headers."""
     tensors = {}
     for path in map(source.path, _weight_files(source)):
@@ -54,7 +56,7 @@ def list_tensors(source: Source) -> dict[str, Tensor]:
                 header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
                 for name in checked.keys():  # noqa: SIM118  It is no dict.
                     entry = header[name]
-                    tensors[name] = Tensor(
+                    tensors[name] = StoredTensor(
                         name, path, start + entry["data_offsets"][0], (*entry["shape"],), entry["dtype"]
                     )
         except SafetensorError as error:

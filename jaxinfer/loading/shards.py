@@ -1,4 +1,4 @@
-"""Cuts a model into a share for each device: heads, MLP columns, experts, and the vocabulary."""
+"""Cuts a model into a shard for each device: by heads, MLP columns, experts, and the vocabulary."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -27,7 +27,7 @@ from jaxinfer.loading.checkpoint import DRAFTER_FILES
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.kernels import drafter_with_chosen_kernels
 from jaxinfer.loading.model import join
-from jaxinfer.loading.safetensors import FLOAT_TYPES, Tensor, list_tensors
+from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, list_tensors
 from jaxinfer.loading.speculator_config import SpeculatorConfig, kind_of, read_speculator_config
 from jaxinfer.memory import free_memory
 from jaxinfer.models.config import Config
@@ -49,8 +49,8 @@ _OFFSETS = "d2t"  # EAGLE's: row i of the head is token i + d2t[i]
 _NOT_READ = re.compile(r"t2d|.*rotary_emb\.inv_freq")
 
 
-class Part(NamedTuple):
-    """A weight, and the tensor that holds each of its runs."""
+class SpeculatorWeight(NamedTuple):
+    """One weight of a trained drafter, and the names of the tensors that hold it."""
 
     spec: WeightSpec
     names: tuple[str, ...]
@@ -65,12 +65,12 @@ class Part(NamedTuple):
         return {name: (run.units * run.width, *self.spec.shape[1:]) for name, run in runs}
 
 
-def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[Part]:
+def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[SpeculatorWeight]:
     """Without the embedding, and without a head that is borrowed."""
     hidden, eagle = config.body.hidden_size, config.kind == "EAGLE-3"
 
-    def part(field: str, name: str, rows: int, inputs: int | None = None) -> Part:
-        return Part(WeightSpec(field, None, (Segment(rows),), inputs), (f"{name}.weight",))
+    def part(field: str, name: str, rows: int, inputs: int | None = None) -> SpeculatorWeight:
+        return SpeculatorWeight(WeightSpec(field, None, (Segment(rows),), inputs), (f"{name}.weight",))
 
     yield part("fuse", "fc", hidden, len(config.taps) * target.hidden_size)
     yield part("fuse_norm", "midlayer.hidden_norm" if eagle else "hidden_norm", hidden)
@@ -82,11 +82,11 @@ def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[Part]:
     for spec in specs(config.body):
         if spec.layer is not None:
             names = tuple(("midlayer." if eagle else f"layers.{spec.layer}.") + name for name in NAMES[spec.field])
-            yield Part(spec._replace(inputs=2 * hidden) if eagle and spec.field == "qkv" else spec, names)
+            yield SpeculatorWeight(spec._replace(inputs=2 * hidden) if eagle and spec.field == "qkv" else spec, names)
 
 
 def build_speculator(config: SpeculatorConfig, weights: Mapping[str, Any], route: Route, dtype: str) -> Speculator:
-    """`weights` go by `Part.key`, and may include an "embedding", a "head" and its "vocabulary"."""
+    """`weights` go by `SpeculatorWeight.key`, and may include an "embedding", a "head" and its "vocabulary"."""
 
     def layer(index: int) -> Layer:
         own = (key.split(".") for key in weights if key.startswith(f"{index}."))
@@ -103,12 +103,12 @@ def build_speculator(config: SpeculatorConfig, weights: Mapping[str, Any], route
 
 @dataclass(frozen=True)
 class SpeculatorSource:
-    """A trained drafter whose tensors have been found to fit the target, before any is read."""
+    """The files of a trained drafter whose shapes fit the target."""
 
     source: Source
     config: SpeculatorConfig
-    tensors: Mapping[str, Tensor]
-    parts: tuple[Part, ...]
+    tensors: Mapping[str, StoredTensor]
+    parts: tuple[SpeculatorWeight, ...]
     vocabulary: np.ndarray | None
 
     @classmethod
@@ -124,7 +124,7 @@ class SpeculatorSource:
             parts, hidden = list(parts_of(config, info.config)), config.body.hidden_size
             if kind == "EAGLE-3" and ("embed_tokens.weight" in tensors or hidden != info.config.hidden_size):
                 spec = WeightSpec("embedding", None, (Segment(info.config.vocab_size),), hidden)
-                parts.append(Part(spec, ("embed_tokens.weight",)))
+                parts.append(SpeculatorWeight(spec, ("embed_tokens.weight",)))
             _check_tensors(tensors, parts)
             vocabulary = _read_vocabulary(tensors, config.body.vocab_size, info.config.vocab_size)
         except ModelError as error:
@@ -197,7 +197,7 @@ def _check_version(source: Source) -> None:
         raise ModelError(f"it has format version {version}, and this jaxinfer reads up to {VERSION}; upgrade it")
 
 
-def _check_tensors(tensors: Mapping[str, Tensor], parts: list[Part]) -> None:
+def _check_tensors(tensors: Mapping[str, StoredTensor], parts: list[SpeculatorWeight]) -> None:
     expected = {name: shape for part in parts for name, shape in part.shapes.items()}
     for name, shape in expected.items():
         if (tensor := tensors.get(name)) is None:
@@ -208,7 +208,7 @@ def _check_tensors(tensors: Mapping[str, Tensor], parts: list[Part]) -> None:
         raise ModelError(f"it has the tensor {min(strays)}, which its architecture does not account for")
 
 
-def _read_vocabulary(tensors: Mapping[str, Tensor], rows: int, vocab_size: int) -> np.ndarray | None:
+def _read_vocabulary(tensors: Mapping[str, StoredTensor], rows: int, vocab_size: int) -> np.ndarray | None:
     if rows == vocab_size:
         return None
     if _OFFSETS not in tensors or tensors[_OFFSETS].shape != (rows,):

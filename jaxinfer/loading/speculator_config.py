@@ -1,4 +1,4 @@
-"""From the config.json of a trained drafter to its shape, held against its target's."""
+"""Reads the config.json of a trained drafter, and checks it against the target's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +18,8 @@ MAX_GUESSES = MAX_NODES - 1
 
 @dataclass(frozen=True)
 class SpeculatorConfig:
+    """The shape of a trained drafter, and which of the target's hidden states it reads."""
+
     kind: Kind
     body: Config  # its vocabulary is the rows of the head
     taps: tuple[int, ...]

@@ -12,7 +12,7 @@ import numpy as np
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source
 from jaxinfer.loading.foreign.module import MatrixTensors, QuantizationScheme
-from jaxinfer.loading.safetensors import FLOAT_TYPES, Tensor, list_tensors
+from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, list_tensors
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import Family, Names
 from jaxinfer.models.weights import WeightSpec, specs
@@ -27,14 +27,14 @@ _NOT_READ = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector|mt
 
 
 class TransformersWeights:
-    """They are held against the config before any is read."""
+    """Reads the weights of a safetensors checkpoint, after checking their names and shapes against its config."""
 
     def __init__(self, source: Source, family: Family, config: Config, scheme: QuantizationScheme | None) -> None:
         self._name, self._family, self._scheme = source.name, family, scheme
         self._tensors = {
             _usual(name): one for name, one in list_tensors(source).items() if not _NOT_READ.fullmatch(name)
         }
-        self._modules: dict[str, dict[str, Tensor]] = {}
+        self._modules: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in self._tensors.items():
             module, _, part = name.rpartition(".")
             self._modules.setdefault(module, {})[part] = tensor

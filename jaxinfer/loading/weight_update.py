@@ -1,4 +1,4 @@
-"""Gives a loaded model new weights, held just as its own are, so that its compiled programs take them."""
+"""Converts new weights to a loaded model's format and sharding, so that its compiled programs take them."""
 
 from dataclasses import replace
 from typing import Any

@@ -8,12 +8,16 @@ from jaxinfer.backends.reference.linear import SILU, GatedActivation
 
 @dataclass(frozen=True)
 class Rope:
+    """The frequencies of a layer's rotary position embedding."""
+
     frequencies: tuple[float, ...]  # radians a position, for each pair of dimensions that turns
     magnitude: float = 1.0
 
 
 @dataclass(frozen=True)
 class Attention:
+    """The shape and options of an attention layer."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -27,12 +31,14 @@ class Attention:
     sinks: bool = False
 
     def shard(self, shards: int) -> "Attention":
-        """With more shares than KV heads, several hold the same one."""
+        """One device's heads. With more shards than KV heads, several hold the same one."""
         return replace(self, heads=self.heads // shards, kv_heads=max(1, self.kv_heads // shards))
 
 
 @dataclass(frozen=True)
 class DeltaNet:
+    """The shape of a Gated DeltaNet (linear attention) layer."""
+
     key_heads: int
     heads: int
     key_size: int
@@ -45,6 +51,8 @@ class DeltaNet:
 
 @dataclass(frozen=True)
 class Experts:
+    """The shape and options of a mixture-of-experts layer."""
+
     total: int
     picks: int  # for each token
     size: int
@@ -59,7 +67,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class Block:
-    """One layer: something that mixes tokens, and then an MLP, experts, or both."""
+    """One decoder layer: attention or Gated DeltaNet, and then an MLP, experts, or both."""
 
     mixer: Attention | DeltaNet
     mlp_size: int  # beside experts it is the shared one's, which the router gates too; 0 for none
@@ -70,6 +78,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Config:
+    """A model's architecture, read from its config.json."""
+
     vocab_size: int
     hidden_size: int
     context_length: int

@@ -1,4 +1,4 @@
-"""A name for everything that decides a model's keys and values. Snapshots are filed under it, so it must not drift."""
+"""A hash of everything that decides a model's keys and values. Snapshots are named by it, so it must never change."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The first half of a layer, where tokens meet: attention, or Gated DeltaNet. x is [batch * nodes, hidden]."""
+"""The parts of a decoder layer: attention or Gated DeltaNet, and an MLP or experts. x is [batch * nodes, hidden]."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from jaxinfer.backends.reference.linear import SIGMOID, SILU, GatedActivation, M
 from jaxinfer.backends.reference.rope import RopeInputs
 from jaxinfer.backends.route import Route
 from jaxinfer.kv_cache.cache import Cache
-from jaxinfer.kv_cache.paged import KVEntry, Pages
+from jaxinfer.kv_cache.paged import KVEntry, PagedKV
 from jaxinfer.kv_cache.recurrent import DeltaWeights, StateEntry
 from jaxinfer.models.config import Attention, Block, DeltaNet, Experts
 from jaxinfer.models.weights import Layer
@@ -23,6 +23,8 @@ from jaxinfer.sharding import Placement
 
 @dataclass(frozen=True)
 class LayerPass:
+    """One layer's weights, with the mask, cache and route of the forward pass that is running it."""
+
     epsilon: float
     route: Route
     placement: Placement
@@ -54,7 +56,7 @@ class LayerPass:
     def project_back(
         self, x: Array, name: str, rows: MatmulInput, bias: Array | None = None, gain: Array | None = None
     ) -> Array:
-        """The last matmul of half a layer, and the sum with x."""
+        """Applies the output projection of attention or an MLP, and adds the residual x."""
         if self.placement.shards == 1 and bias is None and gain is None:
             return self.project(name, rows._replace(residual=x))
         y = plus(self.placement.all_reduce(self.project(name, rows)), bias)
@@ -94,7 +96,7 @@ def project_heads(run: LayerPass, shape: Attention, inputs: MatmulInput) -> tupl
     return list(map(run.by_node, heads)), gates
 
 
-def _pages(run: LayerPass, shape: Attention) -> Pages:
+def _pages(run: LayerPass, shape: Attention) -> PagedKV:
     return run.cache.rings if shape.window else run.cache.pages
 
 

@@ -20,7 +20,7 @@ from jaxinfer.sharding import REPLICATED, Placement
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Model:
-    """A pytree whose leaves are the weights."""
+    """A loaded model: a pytree whose leaves are its weights, with its config, route and placement."""
 
     params: Params = field(repr=False)
     config: Config = field(metadata={"static": True}, repr=False)
@@ -47,7 +47,7 @@ class Model:
 
     @property
     def cache_layout(self) -> CacheLayout:
-        """Of one device's share."""
+        """Of one device's shard."""
         return cache_layout(self.config, self.kv_dtype or self.route.pool_dtype(self.dtype), self.placement.shards)
 
     @property

@@ -24,6 +24,8 @@ from jaxinfer.quant.arrays import Weight
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Speculator:
+    """The network of a trained drafter: a few layers that read the target's hidden states."""
+
     body: Model  # its embedding or its head is None where the target's serves
     fuse: Array  # [hidden, taps * the target's hidden]
     fuse_norm: Array

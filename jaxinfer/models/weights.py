@@ -1,4 +1,4 @@
-"""The weights that a config implies: their names and shapes, which are quantized, and how devices share them."""
+"""The weights that a config implies: their names and shapes, which are quantized, and how they are sharded."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from jaxinfer.quant.formats import INT8, Format
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """A field is None if the layer's `Block` has no use for it. Snapshots are filed by the order of the fields."""
+    """The weights of one decoder layer; None where it has none. Fingerprints depend on the order of the fields."""
 
     attention_norm: Array
     qkv: Weight | None = None  # the query, key and value projections, stacked
@@ -52,6 +52,8 @@ class Layer:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Params:
+    """All of a model's weights."""
+
     embedding: Array | Quantized
     layers: tuple[Layer, ...]  # not stacked: XLA would copy each slice before handing it to a kernel
     final_norm: Array
@@ -59,13 +61,15 @@ class Params:
 
 
 class Segment(NamedTuple):
-    """Consecutive rows, in units that a device has whole: heads, say."""
+    """A stretch of a stacked matrix's rows, in units that are never split across devices, such as heads."""
 
     units: int
     width: int = 1
 
 
 class WeightSpec(NamedTuple):
+    """One weight's name and shape, and how it is quantized and split across devices."""
+
     field: str
     layer: int | None
     runs: tuple[Segment, ...]

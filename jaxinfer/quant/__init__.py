@@ -1,1 +1,1 @@
-"""How one matrix is quantized, and the operations that take a weight of any kind."""
+"""Quantization formats, the arrays that hold them, and rounding to nearest."""

@@ -1,4 +1,4 @@
-"""The two kinds of quantized array: a matrix of weights, and keys or values in an 8-bit cache."""
+"""Quantized arrays, for weights and for an 8-bit KV cache, and the encoding of their elements."""
 
 import itertools
 import math
@@ -73,10 +73,11 @@ def _nearest_float(x: Array, mantissa_bits: int, smallest_normal: float, largest
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix of (code - zero) * scale * row scale. Inputs are padded to whole groups, and to a multiple of 64.
+    """A quantized weight matrix, whose values are (code - zero) * scale * row scale.
 
-    The shapes here are those of a checkpoint, and of the XLA and Pallas routes. `Route.pack` may make others.
-    Where two values share a byte, the even one has the low nibble. The arrays are NumPy's until they are placed.
+    Inputs are padded to whole groups, and to a multiple of 64. The shapes here are those of a checkpoint, and of the
+    XLA and Pallas routes; `Route.pack` may make others. Where two values share a byte, the even one has the low nibble.
+    The arrays are NumPy's until they are placed.
     """
 
     codes: Any  # uint8 [outputs, inputs * bits / 8]
@@ -113,7 +114,7 @@ def join_nibbles(nibbles: Any) -> Any:
 
 
 class QuantizedKV(NamedTuple):
-    """Vectors of 8-bit codes, with a scale for each."""
+    """Keys or values as 8-bit codes, with a scale for each vector."""
 
     codes: Array  # [..., size]: int8, or uint8 that holds the bits of FP8
     scales: Array  # float32 [..., 1]

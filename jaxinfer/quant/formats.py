@@ -11,6 +11,8 @@ _SPAN = 64  # inputs that a kernel takes at a time
 
 @dataclass(frozen=True)
 class Format:
+    """A weight format, such as int4: its element type, group size and type of scale."""
+
     name: str
     element: Element
     group: int  # consecutive inputs that share a scale

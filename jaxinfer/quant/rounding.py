@@ -18,7 +18,7 @@ _SMALLEST_SCALE = {"float16": 2**-24, "uint8": 1, "e4m3": 2**-9, "e8m0": 2**-100
 
 
 class Grid(NamedTuple):
-    """The values that each group's weights may take."""
+    """The scales and zeros that fix which values each group of weights can take."""
 
     scales: Array  # float32 [outputs, groups], each a value that the format can store
     zeros: Array  # the same; all 0 in a format without them

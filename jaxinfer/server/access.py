@@ -15,6 +15,8 @@ from jaxinfer.server.errors import ApiError
 
 @dataclass(frozen=True)
 class Access:
+    """The API keys, host names and web origins that the server accepts."""
+
     keys: Sequence[str] = ()
     hosts: Sequence[str] = ("*",)  # that the Host header may name
     origins: Sequence[str] = ()  # of the web pages that may call it

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's HTTP routes."""
 
 import asyncio
 import dataclasses
@@ -20,17 +20,17 @@ from jaxinfer.server.chat import ChatResponseBuilder
 from jaxinfer.server.completions import CompletionResponseBuilder
 from jaxinfer.server.errors import ApiError, json_response
 from jaxinfer.server.generation import CLIENT_LEFT, GenerationResponse, ResponseBuilder
-from jaxinfer.server.limits import Limits, read_json
+from jaxinfer.server.limits import ServerLimits, read_json
 from jaxinfer.server.metrics import Metrics
-from jaxinfer.server.schema import Body, ChatBody, CompletionBody
+from jaxinfer.server.schema import ChatBody, CompletionBody, RequestBody
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=RequestBody)
 
 
 class Service:
-    """One model behind the API. Nothing else may use the `LLM` meanwhile."""
+    """The handlers of the HTTP routes, for one model."""
 
-    def __init__(self, llm: LLM, name: str, limits: Limits) -> None:
+    def __init__(self, llm: LLM, name: str, limits: ServerLimits) -> None:
         self._llm, self._name, self._limits = llm, name, limits
         self.engine, self._metrics = AsyncEngine(llm.engine), Metrics(llm.engine.scheduler)
         self._created = int(time.time())

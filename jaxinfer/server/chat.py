@@ -10,13 +10,15 @@ from jaxinfer.engine.request import Token
 from jaxinfer.server.generation import Json, ResponseBuilder
 from jaxinfer.server.schema import ChatBody
 from jaxinfer.text.parsers.reply import THINK, ReplyParser
-from jaxinfer.text.parsers.tool_calls import Call
+from jaxinfer.text.parsers.tool_calls import ToolCall
 
 _ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other
 _ENDING_TOKENS = 16  # of a prompt: enough to spell <think> and the space after it
 
 
 class ChatResponseBuilder(ResponseBuilder):
+    """Turns a chat request into engine requests, and their outputs into OpenAI's chat completion."""
+
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
     body: ChatBody
 
@@ -82,6 +84,6 @@ class ChatResponseBuilder(ResponseBuilder):
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*one) for one in token.top_logprobs.items()]}
 
 
-def _call(index: int, call: Call) -> Json:
+def _call(index: int, call: ToolCall) -> Json:
     name = "".join(secrets.choice(_ID_LETTERS) for _ in range(_ID_LENGTH))
     return {"index": index, "id": name, "type": "function", "function": call._asdict()}

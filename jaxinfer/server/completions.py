@@ -16,6 +16,8 @@ _Row = tuple[str, float | None, dict[str, float] | None, int]  # nothing predict
 
 
 class CompletionResponseBuilder(ResponseBuilder):
+    """Turns a completion request into engine requests, and their outputs into OpenAI's completion."""
+
     id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
     body: CompletionBody
 
@@ -36,7 +38,7 @@ class CompletionResponseBuilder(ResponseBuilder):
         if count > MAX_PROMPT_SCORES:
             raise RequestError(f"echo would return {count} log-probabilities, and the limit is {MAX_PROMPT_SCORES}")
         super().__init__(body, requests, model)
-        self._offsets: dict[int, _Offset] = {}
+        self._offsets: dict[int, _TextOffset] = {}
 
     def generated(self, request: Request) -> int:
         return min(request.generated, self._max_tokens)
@@ -50,7 +52,7 @@ class CompletionResponseBuilder(ResponseBuilder):
         if index not in self._offsets:
             given, ids = self.body.prompt[index // self.body.n], request.tokens[: request.prompt_length]
             prompt = given if isinstance(given, str) else self._tokenizer.decode(ids)
-            self._offsets[index] = _Offset(len(prompt))
+            self._offsets[index] = _TextOffset(len(prompt))
             if self.body.echo:
                 text, rows = prompt + text, self._prompt_rows(request, prompt)
         if self.body.logprobs is None:
@@ -71,7 +73,7 @@ class CompletionResponseBuilder(ResponseBuilder):
     def _prompt_rows(self, request: Request, prompt: str) -> list[_Row]:
         if self.body.logprobs is None:
             return []
-        offset, ids = _Offset(0), request.tokens[: request.prompt_length]
+        offset, ids = _TextOffset(0), request.tokens[: request.prompt_length]
         first, *rest = (offset.advance(self._tokenizer.spell(token), within=prompt) for token in ids)
         return [(self._spelt(ids[0]), None, None, first), *map(self._row, request.scored, rest)]
 
@@ -89,8 +91,8 @@ class CompletionResponseBuilder(ResponseBuilder):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
-class _Offset:
-    """The characters that tokens have spelt so far."""
+class _TextOffset:
+    """Counts the characters that tokens have spelled so far, for `text_offset`."""
 
     def __init__(self, start: int) -> None:
         self._characters, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")

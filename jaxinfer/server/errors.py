@@ -1,4 +1,4 @@
-"""Refusals and failures, in OpenAI's shape."""
+"""The server's error responses."""
 
 import json
 from typing import Any
@@ -10,6 +10,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
+    """A refusal or a failure, with its HTTP status and a body in OpenAI's shape."""
+
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status

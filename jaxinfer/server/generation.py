@@ -1,4 +1,4 @@
-"""What the two generating routes share: choices that grow by updates, and are sent as events or whole."""
+"""What the routes that generate have in common: building a response from the engine's outputs, and sending it."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from jaxinfer.errors import GenerationError
 from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.server.errors import ApiError, json_response
 from jaxinfer.server.metrics import Metrics
-from jaxinfer.server.schema import Body
+from jaxinfer.server.schema import RequestBody
 
 Json = dict[str, Any]
 
@@ -28,13 +28,13 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 
 
 class ResponseBuilder(ABC):
-    """A whole choice is its streamed pieces joined, so the two always agree."""
+    """Formats the engine's outputs for one API route. A whole response is its streamed pieces joined."""
 
     id_prefix: str
     kind: str
     chunk_kind: str
 
-    def __init__(self, body: Body, requests: Sequence[Request], model: str) -> None:
+    def __init__(self, body: RequestBody, requests: Sequence[Request], model: str) -> None:
         self.body, self.requests = body, requests
         self._envelope = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 

@@ -17,7 +17,9 @@ _BODY_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
-class Limits:
+class ServerLimits:
+    """The largest body, queue, batch and context that the server takes."""
+
     body_bytes: int
     queue: int  # sequences that may wait, beside those that run
     batch: int

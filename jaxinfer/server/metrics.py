@@ -1,4 +1,4 @@
-"""What /metrics reports."""
+"""/metrics."""
 
 from collections.abc import Callable, Iterator
 
@@ -15,6 +15,8 @@ _TOKEN_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1)
 
 
 class Metrics(Collector):
+    """The server's Prometheus counters, gauges and histograms."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self.registry = registry = CollectorRegistry()

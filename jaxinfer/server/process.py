@@ -1,4 +1,4 @@
-"""The server's socket, and its orderly end."""
+"""The server's socket, and its graceful shutdown."""
 
 import asyncio
 import ipaddress
@@ -59,7 +59,7 @@ def _in_url(host: str) -> str:
 
 
 class Server(uvicorn.Server):
-    """On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
+    """The uvicorn server. On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
 
     def __init__(self, service: Service, access: Access, drain_s: float) -> None:
         app, patience = create_app(service, access), int(drain_s) + _LAST_WORDS_S

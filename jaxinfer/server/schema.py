@@ -51,7 +51,7 @@ _Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
-class _Object(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     @model_validator(mode="before")
@@ -60,13 +60,13 @@ class _Object(BaseModel):
         return {key: one for key, one in fields.items() if one is not None} if isinstance(fields, dict) else fields
 
 
-class _StreamOptions(_Object):
+class _StreamOptions(_StrictModel):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class Body(_Object):
-    """What both routes take. `SamplingParams` checks the ranges of its own values."""
+class RequestBody(_StrictModel):
+    """The fields that chat and completion requests share. `SamplingParams` checks the ranges of its own."""
 
     model: str | None = None
     n: _Count = 1
@@ -121,7 +121,9 @@ class Body(_Object):
         )
 
 
-class CompletionBody(Body):
+class CompletionBody(RequestBody):
+    """The body of a request to /v1/completions."""
+
     prompt: Annotated[list[Any], BeforeValidator(_as_prompts), Field(min_length=1)]
     max_tokens: Annotated[int, Field(ge=0)] = 16
     max_completion_tokens: _Count | None = None
@@ -135,25 +137,25 @@ class CompletionBody(Body):
         return self.n * len(self.prompt)
 
 
-class _TextPart(_Object):
+class _TextPart(_StrictModel):
     type: Literal["text"]
     text: str
 
 
-class _CalledFunction(_Object):
+class _CalledFunction(_StrictModel):
     name: str
     arguments: Annotated[dict[str, Any], BeforeValidator(_as_object)]
     parsed_arguments: Any = Field(None, exclude=True)  # OpenAI's clients add such fields to a reply
 
 
-class _ToolCall(_Object):
+class _ToolCall(_StrictModel):
     id: str | None = None
     type: Literal["function"] = "function"
     function: _CalledFunction
     index: Any = Field(None, exclude=True)
 
 
-class _Message(_Object):
+class _Message(_StrictModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[_List[_TextPart], BeforeValidator(_as_parts)] | None = None
     name: str | None = None
@@ -178,23 +180,25 @@ class _Message(_Object):
         return fields | {"role": role, "content": "\n".join(part.text for part in self.content or ())}
 
 
-class _Function(_Object):
+class _Function(_StrictModel):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: Literal[False] = Field(False, exclude=True)
 
 
-class _Tool(_Object):
+class _Tool(_StrictModel):
     type: Literal["function"]
     function: _Function
 
 
-class _TextFormat(_Object):
+class _TextFormat(_StrictModel):
     type: Literal["text"]
 
 
-class ChatBody(Body):
+class ChatBody(RequestBody):
+    """The body of a request to /v1/chat/completions."""
+
     messages: Annotated[_List[_Message], Field(min_length=1)]
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None

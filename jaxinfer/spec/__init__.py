@@ -1,4 +1,4 @@
-"""The built-in drafters. Each follows `jaxinfer.decode.drafter.Drafter`."""
+"""The built-in drafters for speculative decoding. Each implements `jaxinfer.Drafter`."""
 
 from dataclasses import dataclass, field
 
@@ -17,6 +17,8 @@ from jaxinfer.spec.lookup import LookupDrafter
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NoDrafter(Drafter):
+    """A drafter that proposes nothing, for plain decoding."""
+
     name: str = field(default="none", metadata={"static": True})  # see `Drafter`
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:

@@ -1,7 +1,7 @@
-"""A block drafter and lookup, growing one tree.
+"""Drafting with a network that predicts several positions in one pass, such as DFlash.
 
-One pass gives odds for each of the next few places. Every node at a depth is offered those of the next place,
-blended with what lookup finds for that node's own path. The pass is skipped where it would not pay.
+Every node at a depth gets the candidates for the next position, blended with what lookup finds for that node's own
+path. The pass is skipped where it would cost more than it gains.
 """
 
 from dataclasses import dataclass, field
@@ -22,12 +22,12 @@ from jaxinfer.spec.hidden_state import HiddenStateDrafter, with_latest
 from jaxinfer.spec.passes import FirstChoices
 from jaxinfer.spec.tree_builder import CandidateSource, PathEnd, TreeBuilder
 
-_OFF_PATH_FACTOR = 0.5  # scales a place's odds after a token that was not the first choice for the place before
+_OFF_PATH_FACTOR = 0.5  # scales a position's probabilities if the token before was not the block's first choice
 _TOKENS_PER_CORRECTION = 2.0  # a right first guess opens the way for the others
 
 
 class _BlockCandidates(NamedTuple):
-    """A `CandidateSource`."""
+    """The `CandidateSource` that blends a block's predictions with lookup's."""
 
     lookup: CandidateSource
     draft_candidates: Candidates  # [batch, guesses, GUESSES]
@@ -44,6 +44,8 @@ class _BlockCandidates(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class BlockDrafter(HiddenStateDrafter):
+    """A trained drafter that predicts the next few tokens in one pass, merged with lookup."""
+
     guesses: int = field(metadata={"static": True})
     mask_token: int | None = field(default=None, metadata={"static": True})  # DFlash's, where there is no lead
 

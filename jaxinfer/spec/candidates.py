@@ -1,8 +1,8 @@
-"""From a draft model's logits and lookup's guesses to the chance that the target picks each token.
+"""Candidates for the next token, and estimates of the probability that the target accepts each.
 
-The target picks the argmax of its logits plus temperature * noise, and the noise is known. If its logits
-are the draft model's plus an error, the chances are a softmax of the draft's noisy scores. The weights
-below were fitted by log loss, on SmolLM2-1.7B-Instruct's replies with the 135M model drafting.
+The target picks the argmax of its logits plus temperature * noise, and the noise is known. If its logits are the draft
+model's plus an error, the probabilities are a softmax of the draft's noisy scores. The weights below were fitted by log
+loss, on SmolLM2-1.7B-Instruct's replies with the 135M model drafting.
 """
 
 from typing import NamedTuple
@@ -19,11 +19,11 @@ GUESSES = 8  # at each node
 _MODEL_CANDIDATES = 16
 _SHARPNESS = 1.07
 _LOOKUP_WEIGHT = 0.75
-_DISAGREEMENT, _AGREEMENT = 0.6, 3.0  # chosen, not fitted: how a trained drafter's odds lower or raise those of a guess
+_DISAGREEMENT, _AGREEMENT = 0.6, 3.0  # chosen, not fitted: how a trained drafter's view weighs on lookup's guess
 
 
 class Candidates(NamedTuple):
-    """Both fields are [..., count]. A chance of zero is an empty place."""
+    """Possible next tokens with their acceptance probabilities, both [..., count]. Zero marks an empty place."""
 
     tokens: Array
     chances: Array
@@ -92,7 +92,7 @@ def head_candidates(
 
 
 def blend(draft_candidates: Candidates, guesses: Candidates) -> Candidates:
-    """For a network that copies badly, so that lookup is a witness of its own. Either stands if the other is silent."""
+    """Merges a trained drafter's candidates with lookup's, as independent evidence."""
     support = jnp.sum(
         draft_candidates.chances[..., None],
         axis=-2,

@@ -1,4 +1,4 @@
-"""A small model and lookup, growing one tree; see `passes`. The model's cache may lag, and catches up when wanted."""
+"""Drafting with a smaller model; see `passes`. Its cache may lag behind the target's until it is needed."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -33,6 +33,8 @@ class _Step(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ModelDrafter(Drafter):
+    """A drafter that runs a smaller model with the same tokenizer, merged with lookup."""
+
     model: Model
     with_lookup: bool = field(default=True, metadata={"static": True})
 

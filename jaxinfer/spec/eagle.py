@@ -1,6 +1,6 @@
-"""EAGLE-3 and lookup, growing one tree; see `passes`. A node can be read only in a pass after its parent's.
+"""Drafting with EAGLE-3; see `passes`. A node can be expanded only in a pass after its parent's.
 
-The cache pairs the target's states at each token with the token after it. So the root has been read already.
+The cache pairs the target's states at each token with the token after it, so the root has been expanded already.
 """
 
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ from jaxinfer.spec.tree_builder import TreeBuilder
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class EagleDrafter(HiddenStateDrafter):
+    """A trained EAGLE-3 drafter, which predicts one token per pass, merged with lookup."""
+
     def absorb(self, state: DraftState, seen: Seen) -> DraftState:
         net, cache, mask = self.net, state.own_cache, in_order(seen.kept)
         embedded = net.embed(self.target, jnp.where(seen.kept, seen.following, 0))

@@ -1,4 +1,4 @@
-"""What the drafters that read the target's hidden states have in common."""
+"""What the trained drafters have in common."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -19,12 +19,16 @@ from jaxinfer.spec.passes import HitCounts
 
 
 class HiddenStateRow(NamedTuple):
+    """A `HiddenStateDrafter`'s state for each request."""
+
     latest: Array  # [hidden]: what the speculator made of the last cached token
     hit_counts: HitCounts
 
 
 @dataclass(frozen=True)
 class HiddenStateDrafter(Drafter):
+    """The base class of drafters that read the target's hidden states: `BlockDrafter` and `EagleDrafter`."""
+
     net: Speculator
     with_lookup: bool = field(default=True, metadata={"static": True})
     bound_target: Model | None = None  # the target, inside a program
@@ -55,7 +59,7 @@ class HiddenStateDrafter(Drafter):
         return HiddenStateRow(jnp.zeros(self.net.body.config.hidden_size, jnp.float32), HitCounts.blank())
 
     def with_own_costs(self, budget: Budget) -> Budget:
-        """A pass is taken to cost the target's, in proportion to the weights that it reads."""
+        """Estimates its passes from the target's, in proportion to the weights that each reads."""
         params = self.net.body.params
         own = bytes_of((params.layers, self.net.lead, self.target.head if params.head is None else params.head))
         return budget._replace(costs=Costs(budget.costs.verify, budget.costs.verify * (own / self.target.dense_bytes)))

@@ -1,7 +1,7 @@
-"""Guesses that need no model.
+"""Drafting with no model, by prompt lookup and n-gram tables.
 
-They come from three sources: what followed the longest earlier match in the context, and what the
-target has found likely after the last two tokens, and after the last one.
+Candidates come from three sources: what followed the longest earlier match in the context, and what the target has
+found likely after the last two tokens, and after the last one.
 """
 
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ _SINGLE_TRUST = 0.35
 
 
 class SuccessorTable(NamedTuple):
-    """A hash table by scope and key, in which an entry evicts any other at its row."""
+    """A hash table from a scope and an n-gram to its likeliest next tokens. A collision evicts the older entry."""
 
     tags: Array  # uint32 [rows, 3]: the scope's two words, and the key
     entries: Candidates  # [rows, SUCCESSORS]
@@ -67,7 +67,7 @@ class SuccessorTable(NamedTuple):
 
 
 class NoLookup(NamedTuple):
-    """For a drafter that works without lookup."""
+    """Stands in for `LookupTables` in a drafter that works without lookup."""
 
     def learn(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> "NoLookup":
         return self
@@ -77,6 +77,8 @@ class NoLookup(NamedTuple):
 
 
 class LookupTables(NamedTuple):
+    """The unigram and bigram tables that lookup learns from the target, and the candidates that it proposes."""
+
     singles: SuccessorTable
     pairs: SuccessorTable
 
@@ -85,7 +87,7 @@ class LookupTables(NamedTuple):
         return cls(SuccessorTable.empty(vocab_size), SuccessorTable.empty(_PAIR_ROWS))
 
     def learn(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> "LookupTables":
-        """Every verified node teaches them, accepted or not."""
+        """Updates both tables from every verified node, accepted or not."""
         before = jnp.take_along_axis(tree.tokens, tree.parents, axis=1)
         before = before.at[:, 0].set(sequences.tokens_at(sequences.lengths[:, None] - 2)[:, 0])
         seen = Candidates(verdict.successors, verdict.probabilities)
@@ -117,6 +119,8 @@ def _pair_key(first: Array, second: Array) -> Array:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LookupDrafter(Drafter):
+    """A drafter that needs no model: it copies from the context, and uses what the target predicted before."""
+
     name: str = field(default="lookup", metadata={"static": True})  # see `Drafter`
 
     @property

@@ -1,8 +1,8 @@
-"""A tree that a network reads a few nodes at a time.
+"""Grows a draft tree over several passes of a draft network.
 
-Lookup offers children for each new node at once. The network then reads the nodes where it is likely to
-add most, several in a pass, and its odds replace lookup's there. Passes go on while they promise more
-tokens than their time is worth: so none is made in a long copy, or below a doubtful token.
+Lookup proposes children for each new node at once. The network then expands the nodes where it is likely to add most,
+several in a pass, and its candidates replace lookup's there. Passes go on while `expected_gain > rate * pass_time`, so
+none is made in a long copy, or below an unlikely token.
 """
 
 from typing import Any, NamedTuple
@@ -23,11 +23,11 @@ _PRIOR_MISSES, _PRIOR_CORRECTION_RATE = 3.0, 0.65
 
 _MAX_PASSES = 8
 _CONFIDENT_COPY = 0.85  # a chance from lookup that needs no second opinion
-_GAIN_FACTOR = 1.6  # a pass also offers second choices, and opens the way for the next pass
+_GAIN_FACTOR = 1.6  # a pass also adds second choices, and opens the way for the next pass
 
 
 class FirstChoices(NamedTuple):
-    """The first choices at a node that the model read."""
+    """Lookup's and the draft network's best guess at a node, kept to score them against the target."""
 
     lookup_token: Array  # -1 if it had none
     model_token: Array
@@ -44,7 +44,7 @@ class FirstChoices(NamedTuple):
 
 
 class HitCounts(NamedTuple):
-    """Running sums over the nodes that the model read and the target accepted. Each is [batch]."""
+    """Running counts, [batch], of how often lookup and the draft network each guessed the target's token."""
 
     first_choices: Array
     lookup_hits: Array
@@ -57,7 +57,7 @@ class HitCounts(NamedTuple):
 
     @property
     def correction_rate(self) -> Array:
-        """The share of lookup's misses that the model turns into hits."""
+        """The fraction of lookup's misses that the network turns into hits."""
         corrections = self.model_hits - self.lookup_hits + _PRIOR_MISSES * _PRIOR_CORRECTION_RATE
         return jnp.maximum(corrections, 0) / (self.first_choices - self.lookup_hits + _PRIOR_MISSES)
 
@@ -78,6 +78,8 @@ class HitCounts(NamedTuple):
 
 
 class NodeSlots(NamedTuple):
+    """Where each tree node's keys are among the pending cache entries of this step's passes."""
+
     of_nodes: Array  # [batch, room]; -1 for a node that the model has not read
     lag: Array  # [batch]
 
@@ -93,7 +95,12 @@ class NodeSlots(NamedTuple):
 
 
 class PassLayout(NamedTuple):
-    """One pass."""
+    """Which token is in each column of one draft pass, and its attention mask.
+
+    The lag, the tokens before the root that the draft model has not cached, comes first:
+
+      pass 1: [lag, lag, root, node, node, -]    pass 2: [node, node, -, -, -, -]
+    """
 
     slots: NodeSlots  # with this pass's nodes
     columns: Array  # [batch, room]; -1 for a node that is not in this pass
@@ -105,7 +112,7 @@ class PassLayout(NamedTuple):
     def of(
         cls, wanted: Array, ancestry: Array, slots: NodeSlots, first_slot: Array, width: int, capacity: int
     ) -> "PassLayout":
-        """Seats the wanted nodes in order, as far as they fit. So a node never gets in without its parent."""
+        """Places the wanted nodes in order, as far as they fit. So a node never gets in without its parent."""
         lag = jnp.where(wanted[:, 0], slots.lag, 0)[:, None]
         columns = lag + jnp.cumsum(wanted, axis=1, dtype=jnp.int32) - 1
         columns = jnp.where(wanted & (columns < width), columns, -1)
@@ -125,12 +132,12 @@ class PassLayout(NamedTuple):
 
 
 def room_for(batch: int, budget: Budget) -> int:
-    """More nodes than are proposed, as the network turns down many of lookup's."""
+    """The nodes to allocate: more than are proposed, as the network rejects many of lookup's."""
     return budget.nodes + draft_pass_nodes(batch) * min(_MAX_PASSES, budget.nodes)
 
 
 class DraftPasses(NamedTuple):
-    """One step's drafting."""
+    """The state of one step's draft passes: the tree so far, and the pending cache entries."""
 
     builder: TreeBuilder
     pending: PendingEntries
@@ -163,7 +170,7 @@ class DraftPasses(NamedTuple):
     def after(
         self, layout: PassLayout, entries: list[Any], candidates: Candidates, read: FirstChoices, budget: Budget
     ) -> "DraftPasses":
-        """Takes what a pass made of the seated nodes."""
+        """Adds a pass's results to the tree."""
         candidates, first_choices = jax.tree.map(
             layout.update, (self.builder.nodes.candidates, self.first_choices), (candidates, read)
         )
@@ -182,10 +189,10 @@ class DraftPasses(NamedTuple):
 
 
 def nodes_to_expand(builder: TreeBuilder, unread: Array, hit_counts: HitCounts, budget: Budget) -> Array:
-    """The nodes for the next pass, with their ancestors; or none, if the pass would not pay."""
+    """The nodes for the next pass, with their ancestors; or none, if the pass would cost more than it gains."""
     nodes = builder.nodes
     kept = budget.select(nodes.path_chances)
-    # A new node is either paid for, or takes the place of the weakest.
+    # A new node must beat either the threshold or the least likely node.
     weakest = jnp.min(nodes.path_chances, axis=1, where=kept, initial=1)
     threshold = jnp.minimum(budget.threshold_at(kept.sum(axis=1)), weakest)[:, None]
 

@@ -1,4 +1,4 @@
-"""A tree that grows by the likeliest path first, for as long as a new node would pay."""
+"""Builds a draft tree best first."""
 
 from typing import NamedTuple, Protocol
 
@@ -15,7 +15,7 @@ _LONGEST_MATCH = 32
 
 
 class PathEnd(NamedTuple):
-    """The end of a path in each row's tree."""
+    """The last two tokens and the depth of a path in each row's tree, from which its next token is guessed."""
 
     matches: Array  # [batch, width]; see `suffix_matches`
     before: Array
@@ -29,12 +29,14 @@ class PathEnd(NamedTuple):
 
 
 class CandidateSource(Protocol):
+    """Anything that proposes next tokens for a path, such as `LookupTables`."""
+
     def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
         """[batch, GUESSES] to follow each row's path."""
 
 
 class TreeNodes(NamedTuple):
-    """Fields are [batch, room, ...]. A node with no chance is padding."""
+    """The nodes of a growing tree, each with its candidate children. Fields are [batch, room, ...]."""
 
     tokens: Array
     parents: Array
@@ -46,8 +48,10 @@ class TreeNodes(NamedTuple):
 
 
 class TreeBuilder(NamedTuple):
+    """Grows a tree by adding the likeliest candidate, for as long as that beats the budget's threshold."""
+
     nodes: TreeNodes
-    taken: Array  # bool [batch, room, GUESSES]: the offers that have become nodes
+    taken: Array  # bool [batch, room, GUESSES]: the candidates that have become nodes
     size: Array  # the places used; all rows fill theirs together
 
     @classmethod
@@ -64,20 +68,20 @@ class TreeBuilder(NamedTuple):
     def grow(
         self, source: CandidateSource, sequences: Sequences, budget: Budget, most: int | None = None
     ) -> "TreeBuilder":
-        """Turns up to `most` offers into nodes; by default, as many as a tree has room for below its root."""
+        """Turns up to `most` candidates into nodes; by default, as many as a tree has room for below its root."""
         batch, room, guesses = self.taken.shape
         count = budget.nodes - 1 if most is None else most
         rows, end = jnp.arange(batch), self.size + count
 
         def best_candidate(builder: TreeBuilder) -> tuple[Array, Array]:
-            """Its flat index, and its path's chance, or 0 if it would not pay."""
+            """Its flat index, and its path's probability, or 0 if that is below the threshold."""
             nodes = builder.nodes
             chances = jnp.where(
                 builder.taken, 0, nodes.path_chances[..., None] * budget.trusted(nodes.candidates.chances)
             )
             chance = chances.max(axis=(1, 2))
-            pays = chance > budget.threshold_at(jnp.sum(nodes.path_chances >= chance[:, None], axis=1))
-            return chances.reshape(batch, -1).argmax(axis=1).astype(jnp.int32), jnp.where(pays, chance, 0)
+            is_likely = chance > budget.threshold_at(jnp.sum(nodes.path_chances >= chance[:, None], axis=1))
+            return chances.reshape(batch, -1).argmax(axis=1).astype(jnp.int32), jnp.where(is_likely, chance, 0)
 
         def add_node(carry: tuple[TreeBuilder, Array, Array]) -> tuple[TreeBuilder, Array, Array]:
             (nodes, taken, size), candidate, path_chance = carry
@@ -104,7 +108,7 @@ class TreeBuilder(NamedTuple):
         return jax.lax.while_loop(unfinished, add_node, start)[0]
 
     def revise(self, candidates: Candidates, budget: Budget) -> "TreeBuilder":
-        """Takes better offers. Each node's chance becomes that of its token among its parent's."""
+        """Takes better candidates. Each node's probability becomes that of its token among its parent's."""
         nodes, index = self.nodes, jnp.arange(self.taken.shape[1])
         siblings = candidates.of_nodes(nodes.parents)
         grown = (index > 0) & (nodes.chances > 0)

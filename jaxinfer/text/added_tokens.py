@@ -10,6 +10,8 @@ _OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class AddedToken(NamedTuple):
+    """A token that a side file adds to the vocabulary."""
+
     text: str
     id: int | None  # None for a special token that the settings only name
     options: Mapping[str, bool]  # those of `tokenizers.AddedToken` that are stated

@@ -1,7 +1,8 @@
-"""Keeps a control token's spelling in a message from becoming the token, with which it could forge a turn.
+"""Renders conversations with a model's chat template, and keeps control tokens in messages from forging a turn.
 
-A marker is put inside each such spelling before the chat template sees it. What then still spells a control token was
-written by the template. The codec removes the markers, and encodes what they were in as ordinary text.
+`escape` puts a marker inside each spelling of a control token before the template sees it. What then still spells a
+control token was written by the template. The codec removes the markers, and encodes what they were in as ordinary
+text.
 """
 
 import itertools
@@ -33,6 +34,8 @@ MARKER = secrets.token_hex(8)  # no client can guess it, and a template's `tojso
 
 
 class ChatTemplate:
+    """A model's Jinja chat template, rendered in a sandbox with the names that transformers gives it."""
+
     def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
@@ -97,6 +100,7 @@ def _refuse(message: str) -> NoReturn:
 def tools_as_plain_messages(
     messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]
 ) -> list[Mapping[str, Any]]:
+    """Writes tools, their calls and their results as text, for a chat template that knows no tools."""
     plain: list[Mapping[str, Any]] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:

@@ -21,6 +21,8 @@ _BYTES |= {chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*
 
 
 class Codec(Protocol):
+    """The interface of a tokenizer format: it encodes text to ids, and decodes them."""
+
     size: int  # one past the highest id
     added: Mapping[str, int]  # the tokens that are matched whole, before the text is split
     special: set[int]  # those of them that decoding leaves out
@@ -51,7 +53,7 @@ def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 class JsonCodec:
-    """tokenizer.json, with the tokens that tokenizer_config.json adds."""
+    """The `Codec` for tokenizer.json, with the tokens that tokenizer_config.json adds."""
 
     def __init__(self, source: Source, settings: Mapping[str, Any]) -> None:
         from tokenizers import AddedToken, Tokenizer
@@ -136,7 +138,7 @@ def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]
 
 
 class SentencePieceCodec:
-    """tokenizer.model, with the tokens and options that tokenizer_config.json adds."""
+    """The `Codec` for tokenizer.model, with the tokens and options that tokenizer_config.json adds."""
 
     def __init__(self, source: Source, settings: Mapping[str, Any]) -> None:
         from sentencepiece import SentencePieceProcessor

@@ -1,7 +1,4 @@
-"""gpt-oss replies in several messages, each on a channel. This writes them as other models write the same things.
-
-The marks between them are special tokens, so plain decoding would run headers, thoughts and answer together.
-"""
+"""Incremental detokenizing, and stop strings. Streamed or not, every request's text is made here, so the two agree."""
 
 import json
 import re
@@ -14,7 +11,10 @@ _CONTEXT_TOKENS, _LONGEST_WINDOW = 8, 64
 
 
 class Detokenizer:
-    """A token's text depends on those before it, so each is decoded at the end of a short window."""
+    """Turns tokens into text one at a time. Each is decoded after a short window of those before it.
+
+    The `DecodeStream` of `tokenizers` has no flush, so it loses the end of a reply that stops inside a character.
+    """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
@@ -80,7 +80,11 @@ def uses_harmony(tokenizer: Tokenizer) -> bool:
 
 
 class HarmonyDetokenizer:
-    """It starts inside a header, as the template ends with the assistant's name."""
+    """Detokenizes gpt-oss's Harmony format, and rewrites its channels as <think> and <tool_call> tags.
+
+    The marks between its messages are special tokens, so plain decoding would run them together. It starts inside a
+    header, as the template ends with the assistant's name.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._header, self._closing = tokenizer, b"", ""

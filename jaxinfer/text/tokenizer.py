@@ -1,4 +1,4 @@
-"""A model's tokenizer, with its chat template."""
+"""Loads a model's tokenizer."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -15,6 +15,8 @@ _REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template: text or messages to ids, and ids to text."""
+
     def __init__(self, source: Source) -> None:
         self._name = source.name
         settings = read_settings(source)

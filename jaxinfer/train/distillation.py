@@ -1,4 +1,4 @@
-"""A whole model learns to predict as its teacher does. Students and QAT differ only in how its weights arise."""
+"""Knowledge distillation of a whole model, which students and QAT share."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -25,16 +25,18 @@ _OPEN_ROWS = 8
 
 
 class _Row(NamedTuple):
-    """Lessons end to end. Each field is [width, ...]."""
+    """Examples packed end to end. Each field is [width, ...]."""
 
     tokens: Any
-    firsts: Any  # where each token's lesson starts; past the row's end for padding
-    following: Any  # -1 after a lesson's last token
+    firsts: Any  # where each token's example starts; past the row's end for padding
+    following: Any  # -1 after an example's last token
     in_reply: Any  # the following token is
     states: Any
 
 
 class DistillationObjective(Objective):
+    """Trains a whole model to predict as its teacher does. Subclasses say how its weights arise."""
+
     def __init__(
         self, config: Config, teacher: CheckpointInfo, width: int, temperature: float, hard_share: float
     ) -> None:
@@ -117,7 +119,7 @@ def default_rows() -> int:
 
 
 def bytes_per_token(config: Config) -> int:
-    """Roughly what a step holds: both models' logits and odds, and a few dozen hidden states in each layer."""
+    """Roughly what a step holds: both models' logits and probabilities, and a few dozen hidden states in each layer."""
     return 4 * (4 * config.vocab_size + 32 * config.hidden_size * len(config.blocks))
 
 

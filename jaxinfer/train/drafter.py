@@ -1,4 +1,4 @@
-"""A route for training, where many short blocks look back on a few sequences."""
+"""Trains a block drafter on its target's replies and hidden states."""
 
 import functools
 import math
@@ -107,6 +107,8 @@ def shape_for(target: Config, guesses: int, layers: int) -> dict[str, Any]:
 
 
 class _Row(NamedTuple):
+    """One example, with the positions from which the drafter guesses."""
+
     states: Any  # [width, taps * hidden]
     roots: Any  # [anchors]: their positions
     embedded: Any  # [anchors, hidden]
@@ -115,6 +117,8 @@ class _Row(NamedTuple):
 
 
 class DrafterObjective(Objective):
+    """Trains a block drafter to predict the target's next few tokens from its hidden states."""
+
     def __init__(
         self, target: CheckpointInfo, raw: Mapping[str, Any], outputs: Sequence[TeacherOutput], options: Training
     ) -> None:
@@ -179,7 +183,7 @@ class DrafterObjective(Objective):
         return output_logits(net.body, hidden, jnp.ones(hidden.shape[:2], bool)).reshape(*batch.answers.shape, -1)
 
     def loss(self, params: Any, fixed: Any, batch: _Row) -> Sums:
-        """Cross-entropy with the target's odds. A guess is of use only after right ones, and weighs accordingly."""
+        """Cross-entropy with the target's distribution. A guess weighs less if those before it are likely wrong."""
         logprobs = jax.nn.log_softmax(self.logits(params, fixed, batch))
         before = batch.roots[..., None] + jnp.arange(self._config.guesses)
         final = batch.states[..., -self._target.hidden_size :].astype(jnp.float32)
@@ -215,9 +219,10 @@ def _typical_sizes(outputs: Sequence[TeacherOutput]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class AnchorRoute(Route):
-    """The pool holds each sequence's pages in turn, and the batch has as many rows for each, in the same order.
+    """Attention for training, where many short blocks attend to prefixes of a few sequences.
 
-    The reference route would gather a sequence's keys again for each of its rows, and scatter their gradients.
+    The pool holds each sequence's pages in turn, and the batch has as many rows for each, in the same order. The
+    reference route would gather a sequence's keys again for each of its rows, and scatter their gradients.
     """
 
     sequences: int

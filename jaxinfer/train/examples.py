@@ -18,6 +18,8 @@ _PIECE_CHARACTERS = 100_000  # of plain text; the tokenizer takes far more memor
 
 
 class Example(NamedTuple):
+    """A training example's tokens: a prompt, and a reply that is empty if the teacher is to write it."""
+
     prompt: tuple[int, ...]  # of a text, its first token
     reply: tuple[int, ...] = ()  # the teacher writes one if there is none
 

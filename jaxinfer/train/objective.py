@@ -1,4 +1,4 @@
-"""Scores on the held-out lessons, with their standard errors. Rows count as independent, and their tokens do not."""
+"""The interface of a kind of training, and its validation on held-out examples."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,7 +18,10 @@ RowScores = dict[str, list[list[float]]]  # by name, each row's total and count
 
 
 class Objective(ABC):
-    """A batch is a pytree of rows, stacked. `fixed` is a pytree of the arrays that are used and not trained."""
+    """What one kind of training gives the trainer: its parameters, rows, loss and validation scores.
+
+    A batch is a pytree of rows, stacked. `fixed` is a pytree of the arrays that are used and not trained.
+    """
 
     fixed: Any
 
@@ -32,7 +35,7 @@ class Objective(ABC):
 
     @abstractmethod
     def group(self, outputs: Iterable[TeacherOutput]) -> Iterator[list[TeacherOutput]]:
-        """The lessons of each row."""
+        """Packs the examples into rows."""
 
     @abstractmethod
     def row(self, outputs: list[TeacherOutput], random: np.random.Generator) -> Any: ...
@@ -67,7 +70,7 @@ def describe(scores: RowScores) -> str:
 
 
 def summary(first: RowScores, last: RowScores) -> dict[str, dict[str, float | None]]:
-    """The error is that of the change, on the same rows. With only one row there is none."""
+    """Each score before and after, with the standard error of the change. Rows count as independent."""
     scores = {}
     for name in first:
         (before, old), (after, new) = (_mean(np.array(rows[name])) for rows in (first, last))
@@ -77,7 +80,7 @@ def summary(first: RowScores, last: RowScores) -> dict[str, dict[str, float | No
 
 
 def _mean(rows: np.ndarray) -> tuple[float, np.ndarray]:
-    """Also each row's pull on it."""
+    """Also returns each row's contribution to its error."""
     totals, counts = rows.T
     count = max(counts.sum(), 1)
     mean = totals.sum() / count

@@ -1,4 +1,4 @@
-"""What the three kinds of training can be told."""
+"""The options of training."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ SHORTEST_WIDTH = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """How long and on what to train. None leaves a value to the kind of training.
+    """The budget and settings of a training. None leaves a value to the kind of training.
 
     Args:
         minutes: the budget, the teacher's work included. An hour, unless there are `steps`.

@@ -24,7 +24,7 @@ from jaxinfer.train.teacher import Teacher
 
 
 class QatObjective(DistillationObjective):
-    """The embedding and the head are rounded once, and not trained. Norms and other vectors are."""
+    """Trains a quantized model's weights and norms. The embedding and the head are rounded once."""
 
     def __init__(self, model: CheckpointInfo, kind: Format, width: int) -> None:
         stored = model.open_weights()

@@ -1,7 +1,4 @@
-"""The folder of an unfinished training: its settings, its lessons and its latest checkpoint.
-
-It holds the training data, so it is private. Files that the user puts there are never deleted.
-"""
+"""The folder of an unfinished training. It holds the training data, so it is private."""
 
 import contextlib
 import json
@@ -29,6 +26,8 @@ _ORBAX_FILE = re.compile(
 
 
 class ResumeFolder:
+    """Keeps a training's settings, teacher outputs and latest checkpoint. It never deletes a file of the user's."""
+
     def __init__(self, out: Path) -> None:
         target = out.resolve()
         self.folder = target.with_name(f"{target.name}.unfinished")

@@ -1,4 +1,4 @@
-"""From a file of examples to trained parameters: first the teacher's lessons, and then the loop."""
+"""Runs a training from a file of examples: first the teacher, and then the trainer."""
 
 import contextlib
 import functools
@@ -45,6 +45,8 @@ _INDEX_BYTES_PER_TOKEN = 10
 
 @dataclass(frozen=True)
 class TrainingPlan(Generic[C]):
+    """What `run_training` needs to know of one kind of training: its teacher, objective and defaults."""
+
     teacher: Teacher
     make_objective: Callable[[Sequence[TeacherOutput], Training], C]
     settings: Mapping[str, Any]  # whatever else decides the result
@@ -57,6 +59,8 @@ class TrainingPlan(Generic[C]):
 
 
 class TrainingResult(NamedTuple, Generic[C]):
+    """The trained parameters, their record, and the folder to write them in."""
+
     folder: Path  # to write the result in
     objective: C
     params: Any
@@ -173,7 +177,7 @@ def _run_teacher(
 
     spare = shutil.disk_usage(outputs.folder).free + outputs.bytes - plan.trained_weights * _DISK_BYTES_PER_WEIGHT
     if spare < options.disk_gb * 1e9:
-        logger.warning("The disk has room for only %s of lessons", format_bytes(max(spare, 0)))
+        logger.warning("The disk has room for only %s of the teacher's outputs", format_bytes(max(spare, 0)))
     room = max(1, min(options.disk_gb * 1e9, spare))
 
     def share_done() -> float:

@@ -54,7 +54,7 @@ def distill_student(
         out: the folder to write. If the call is interrupted, the same call goes on from its last checkpoint.
         student: the model to start from, with the same tokenizer. By default, the teacher.
         layers: which of its layers to keep: a list of indices, or how many, evenly spread.
-        temperature: softens both models' odds.
+        temperature: softens both models' distributions.
         hard_share: of the loss, that comes from the text's own tokens.
 
     The others are as in `distill_drafter`.
@@ -88,6 +88,8 @@ def distill_student(
 
 
 class StudentObjective(DistillationObjective):
+    """Trains all the weights of a student model, which starts from some layers of another."""
+
     def __init__(
         self,
         start: CheckpointInfo,

@@ -1,4 +1,4 @@
-"""Examples with the teacher's states at each token, on disk. Two files only ever grow, so a kill loses one lesson."""
+"""Runs the teacher over the examples, and stores what it computes."""
 
 import functools
 import itertools
@@ -32,6 +32,8 @@ _LENGTH_STEP = 256  # examples are padded to a multiple of it, so that few shape
 
 
 class TeacherOutput(NamedTuple):
+    """An example's tokens, with the teacher's hidden state at each."""
+
     tokens: np.ndarray
     reply_start: int
     states: np.ndarray  # [tokens, size]; the last of the tapped states is the one that the head reads
@@ -40,12 +42,14 @@ class TeacherOutput(NamedTuple):
 class _IndexLine(NamedTuple):
     tokens: Any  # a list on disk
     reply_start: int
-    seconds: float  # that all the lessons so far took to make
+    seconds: float  # that all the outputs so far took to make
 
 
 class TeacherOutputStore:
+    """The teacher's outputs on disk, in two append-only files, so that a kill loses at most one."""
+
     def __init__(self, folder: Path, size: int, most_bytes: float) -> None:
-        """Keeps the lessons that were written whole, and fit."""
+        """Keeps the outputs that were written whole, and fit."""
         make_private(folder)
         (self._index, self._states), self._size = (folder / name for name in TEACHER_OUTPUT_FILES), size
         for path in (self._index, self._states):
@@ -109,6 +113,8 @@ def _parse(text: bytes) -> _IndexLine | None:
 
 @dataclass(frozen=True)
 class Teacher:
+    """The model that is learned from: it writes missing replies, and gives its hidden states for each example."""
+
     info: CheckpointInfo
     quant: str | None
     route: str

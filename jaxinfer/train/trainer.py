@@ -1,4 +1,4 @@
-"""The one training loop. What a step does depends on the seed, its number and the total alone, so it can resume."""
+"""The training loop. What a step does depends only on the seed, its number and the total, so it can resume."""
 
 import itertools
 import logging
@@ -34,7 +34,7 @@ _SECONDS_PER_LINE = 30
 
 @dataclass
 class _Progress:
-    """What a checkpoint holds beside its arrays."""
+    """The step and time that a training has reached, saved with each checkpoint."""
 
     total: int | None  # steps; under a time budget, it is known only halfway
     step: int = 0

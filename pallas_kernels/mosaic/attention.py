@@ -159,5 +159,5 @@ def _in_pages(cache: Pages, keys: Array, values: Array) -> Array:
     sources = jnp.where(slots < filled, slots, jnp.minimum(slots - filled, tree - 1) + PAGE_SIZE)
     keys, values = jnp.take_along_axis(joined, sources.reshape(batch, 1, 1, -1, 1), axis=3).swapaxes(0, 1)
     # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
-    sound = jnp.isfinite(values)
-    return jnp.stack([jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)], axis=1)
+    finite = jnp.isfinite(values)
+    return jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=1)

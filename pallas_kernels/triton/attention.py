@@ -192,9 +192,9 @@ def _kernel(
             for side in (tree_keys, tree_values)
         )
         # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
-        sound = jnp.abs(values.astype(jnp.float32)) < jnp.inf
+        finite = jnp.abs(values.astype(jnp.float32)) < jnp.inf
         visible = tree_mask[:, pl.ds(pl.multiple_of(block * block_keys, block_keys), block_keys)] != 0
-        return absorb(state, jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0), visible)
+        return absorb(state, jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0), visible)
 
     column = jnp.zeros(block_queries, jnp.float32)
     state = _Softmax(column + _MASKED, column, jnp.zeros(queries.shape, jnp.float32))

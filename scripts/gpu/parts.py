@@ -25,7 +25,7 @@ from jaxinfer.backends.select import choose_route
 from jaxinfer.bench.steps import bytes_per_step, compile_steps, measure_bandwidth, time_drafted_steps, time_steps
 from jaxinfer.bench.synthetic import SHAPES, random_model
 from jaxinfer.bench.tuning import try_one_graph
-from jaxinfer.kv_cache.paged import PAGE_SIZE, Pages, PoolLayout
+from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PoolLayout
 from jaxinfer.loading.kernels import trace_step, with_chosen_kernels
 from jaxinfer.models.config import Config
 from jaxinfer.quant.formats import LAYOUTS
@@ -187,10 +187,10 @@ def check_large_pool(setup: Setup) -> Findings:
     mask = jnp.tri(32, dtype=bool)[None]
 
     def attend_twice(layout: PoolLayout, pages: int, route: Route) -> jax.Array:
-        cache = Pages(layout.allocate(pages, route), jnp.array([[pages - 1, pages - 2]]), jnp.zeros(1, jnp.int32))
+        cache = PagedKV(layout.allocate(pages, route), jnp.array([[pages - 1, pages - 2]]), jnp.zeros(1, jnp.int32))
         last_layer = jnp.int32(layout.layers - 1)
         _, entry = cache.attend(route, last_layer, qkv, mask, AttentionOptions(0.1))
-        cache = Pages(cache.commit(route, [entry] * layout.layers, mask[:, -1]), cache.table, cache.lengths + 32)
+        cache = PagedKV(cache.commit(route, [entry] * layout.layers, mask[:, -1]), cache.table, cache.lengths + 32)
         return cache.attend(route, last_layer, qkv[::-1], mask, AttentionOptions(0.1))[0]
 
     setup.wait_for_turn()

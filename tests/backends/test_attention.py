@@ -8,7 +8,7 @@ from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.backends.reference.attention import AttentionOptions
 from jaxinfer.backends.route import Route
 from jaxinfer.bench.kernel_inputs import attention_inputs
-from jaxinfer.kv_cache.paged import PAGE_SIZE, Pages, PoolLayout
+from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PoolLayout
 from jaxinfer.quant.arrays import QuantizedKV
 from pallas_kernels import has_triton
 
@@ -92,12 +92,12 @@ def test_a_token_gets_the_same_bits_in_prefill_alone_and_in_a_tree(native, dtype
     def run(cache, tokens, mask, path):
         heads = [part[:, tokens] for part in parts]
         output, entry = cache.attend(native, jnp.int32(0), heads, mask[None], AttentionOptions(0.1, window))
-        return output[0], Pages(cache.commit(native, [entry], path[None]), cache.table, cache.lengths + path.sum())
+        return output[0], PagedKV(cache.commit(native, [entry], path[None]), cache.table, cache.lengths + path.sum())
 
     def chain(cache, start, end):
         return run(cache, np.arange(start, end), np.tri(end - start, dtype=bool), np.ones(end - start, bool))
 
-    empty = Pages(
+    empty = PagedKV(
         PoolLayout(1, 1, 80, dtype).allocate(3, native), jnp.arange(1 if window else 3)[None], jnp.zeros(1, jnp.int32)
     )
     expected, _ = chain(empty, 0, length)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.bench.kernel_inputs import delta_inputs
-from jaxinfer.kv_cache.recurrent import DeltaWeights, Recurrent, StateLayout
+from jaxinfer.kv_cache.recurrent import DeltaWeights, RecurrentState, StateLayout
 from jaxinfer.models.config import DeltaNet
 
 SHAPE = DeltaNet(key_heads=2, heads=4, key_size=10, value_size=70, taps=4)
@@ -49,7 +49,7 @@ def test_a_tree_in_several_passes_gives_what_its_paths_give_and_hides_a_broken_b
     weights = DeltaWeights(rng.normal(size=(layout.channels, 4)).astype(np.float32), -jnp.ones(4), jnp.ones(4))
 
     def recurrent(pool, length):
-        return Recurrent(layout, pool, jnp.zeros(1, jnp.int32), jnp.full(1, length, jnp.int32))
+        return RecurrentState(layout, pool, jnp.zeros(1, jnp.int32), jnp.full(1, length, jnp.int32))
 
     @jax.jit
     def run(pool, length, tokens, mask, path, held=None):

@@ -13,7 +13,7 @@ from pexpect.fdpexpect import fdspawn
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.cli.main import main
-from jaxinfer.cli.output import harmless
+from jaxinfer.cli.output import escape_for_terminal
 from tests.checkpoints import SMOLLM
 
 COMMAND = [sys.executable, "-m", "jaxinfer"]
@@ -150,4 +150,4 @@ def test_a_prompt_that_is_too_long_is_named_before_any_is_timed(tiny, tmp_path, 
 @pytest.mark.parametrize(("is_terminal", "shown"), [(True, r"\x1b" * 3), (False, "\x1b" * 3)])
 def test_a_terminal_is_not_sent_a_reply_s_escape_sequences(monkeypatch, is_terminal, shown):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
-    assert harmless("a\tb\n" + "\x1b" * 3) == "a\tb\n" + shown
+    assert escape_for_terminal("a\tb\n" + "\x1b" * 3) == "a\tb\n" + shown

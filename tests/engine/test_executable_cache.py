@@ -40,6 +40,6 @@ def test_a_later_start_compiles_only_what_is_damaged_or_differs(editable, restar
 
 def test_nothing_is_kept_if_the_code_changed_after_it_was_imported(tiny, restarted, tmp_path, monkeypatch):
     monkeypatch.setattr(caching, "_IMPORTED_AT", 0)
-    monkeypatch.setattr(caching, "_surroundings", caching._surroundings.__wrapped__)
+    monkeypatch.setattr(caching, "_environment", caching._environment.__wrapped__)
     assert restarted(tiny) == reply(tiny)
     assert not (tmp_path / "programs").exists()

@@ -12,11 +12,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from jaxinfer import SamplingParams
 from jaxinfer.decode.sequences import Status
 from jaxinfer.engine import engine
-from jaxinfer.engine.batch import RowResult, run_limit
+from jaxinfer.engine.batch import Prefill, RowResult, run_limit
 from jaxinfer.engine.hybrid_cache_manager import HybridCacheManager
 from jaxinfer.engine.kv_cache_manager import KVCacheManager
 from jaxinfer.engine.request import Request, Token
-from jaxinfer.engine.scheduler import Prefill, Scheduler
+from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.sharding import Placement
 
 TOKENIZER = SimpleNamespace(decode=lambda ids: "x" * len(ids), special_id=lambda text: None)

@@ -6,27 +6,30 @@ from jaxinfer.decode.sequences import Status
 from jaxinfer.engine.output_processor import OutputProcessor
 from jaxinfer.engine.request import Request, Token
 from jaxinfer.hub import open_source
-from jaxinfer.text.parsers.reply import Parts, ReplyParser
-from jaxinfer.text.parsers.tool_calls import Call
+from jaxinfer.text.parsers.reply import ReplyParser, ReplyParts
+from jaxinfer.text.parsers.tool_calls import ToolCall
 from jaxinfer.text.tokenizer import require_tokenizer
 
 MARKS = ("start", "end", "message", "channel", "constrain", "call", "return")
 THOUGHT = "<|channel|>analysis<|message|>Zürich?<|end|><|start|>assistant"
-CALL = Call("weather", '{"city": "Zürich"}')
+CALL = ToolCall("weather", '{"city": "Zürich"}')
 
 
 @pytest.mark.parametrize(
     ("written", "expected"),
     [
-        (f"{THOUGHT}<|channel|>final<|message|>Sunny ☀<|return|>", Parts("Zürich?", "Sunny ☀")),
+        (f"{THOUGHT}<|channel|>final<|message|>Sunny ☀<|return|>", ReplyParts("Zürich?", "Sunny ☀")),
         (
             f"{THOUGHT}<|channel|>commentary to=functions.weather<|constrain|>json<|message|>{CALL.arguments}<|call|>",
-            Parts("Zürich?", "", [CALL]),
+            ReplyParts("Zürich?", "", [CALL]),
         ),
-        (f" to=functions.weather<|channel|>commentary json<|message|>{CALL.arguments}<|call|>", Parts("", "", [CALL])),
-        (f"{THOUGHT}<|channel|>fin<|return|>", Parts("Zürich?")),
-        (f"{THOUGHT}{THOUGHT}<|channel|>final<|message|>Yes<|return|>", Parts("Zürich?\nZürich?", "Yes")),
-        ("No header at all<|return|>", Parts("", "No header at all")),
+        (
+            f" to=functions.weather<|channel|>commentary json<|message|>{CALL.arguments}<|call|>",
+            ReplyParts("", "", [CALL]),
+        ),
+        (f"{THOUGHT}<|channel|>fin<|return|>", ReplyParts("Zürich?")),
+        (f"{THOUGHT}{THOUGHT}<|channel|>final<|message|>Yes<|return|>", ReplyParts("Zürich?\nZürich?", "Yes")),
+        ("No header at all<|return|>", ReplyParts("", "No header at all")),
     ],
 )
 def test_channels_become_thinking_an_answer_and_calls(editable, written, expected):

@@ -32,12 +32,16 @@ class BuildError(ModelError):
 
 
 class Feature(NamedTuple):
+    """A CPU feature that a build of the kernels needs."""
+
     macro: str  # that the compiler defines for a CPU that has it
     flag: str  # that turns it on
 
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """One build of the C++ kernels, such as AVX2: the features that it needs, and its compiler flags."""
+
     name: str
     features: tuple[Feature, ...] = ()
     flags: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""The CPU route: C++ kernels behind `jax.ffi`. A row's bits never depend on the rows beside it."""
+"""Calls the C++ kernels through `jax.ffi`."""
 
 import ctypes
 import functools
@@ -67,6 +67,8 @@ def _in_tiles(array: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class NativeRoute(Route):
+    """The back end for CPUs. Its kernels are batch invariant: a row's bits never depend on the other rows."""
+
     isa: InstructionSet
 
     @property

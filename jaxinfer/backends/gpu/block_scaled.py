@@ -17,6 +17,8 @@ _LARGEST_CODE, _LARGEST_SCALE = 6, 448
 
 @dataclass(frozen=True)
 class BlockScaledRoute(GpuRoute):
+    """Runs FP4 matmuls on Blackwell's block-scaled tensor cores, with the activations rounded to FP4."""
+
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         kind = weight.format
         values, scales, row_scales = round_activations(rows.inputs(), kind)

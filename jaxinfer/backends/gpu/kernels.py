@@ -12,11 +12,15 @@ FP8_TERMS = 2  # one term of FP8 activations costs quality, and two do not; see 
 
 
 class Card(NamedTuple):
+    """A kind of NVIDIA GPU, by its compute capability."""
+
     capability: int  # 89 for sm_89
     interpret: bool = False  # the kernels run in Pallas's interpreter, on any device
 
 
 class Kernel(NamedTuple):
+    """One implementation of an operation on a GPU: its name, such as "mosaic", and its tiling."""
+
     name: str
     tiles: Tiles = Tiles()
 
@@ -25,11 +29,11 @@ class Kernel(NamedTuple):
         return ", ".join([self.name, *changed])
 
     def promises_same_bits(self, operation: Operation) -> bool:
-        """Whether a row's bits are the same in any batch, tree or chunk by design, and not by luck."""
+        """Whether it is batch invariant by design."""
         return self.name.startswith("mosaic") or isinstance(operation, Sampling)
 
     def route(self, card: Card) -> GpuRoute:
-        """Pallas is slow to import, so only the back end that is used is."""
+        """Imports only the Pallas back end that is used, as each is slow to import."""
         if self.name.startswith("mosaic"):
             from jaxinfer.backends.gpu.mosaic import MosaicRoute
             from pallas_kernels.mosaic import Target

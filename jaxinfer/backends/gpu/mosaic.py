@@ -1,4 +1,4 @@
-"""Each operation that has a Mosaic GPU kernel, on that kernel."""
+"""Connects the Mosaic GPU kernels of `pallas_kernels` to the `Route` interface."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,8 @@ from pallas_kernels import Tiles, mosaic
 
 @dataclass(frozen=True)
 class MosaicRoute(GpuRoute):
+    """Runs each operation that has a Mosaic GPU kernel on that kernel."""
+
     target: mosaic.Target
     tiles: Tiles
     fp8_terms: int = 0  # of the activations that meet FP8 weights; with 0, those are widened

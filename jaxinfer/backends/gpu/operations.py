@@ -20,6 +20,8 @@ def _marks(**scores: object) -> str:
 
 @dataclass(frozen=True)
 class Matmul:
+    """The shape and format of a matmul, for which a kernel is chosen."""
+
     stored: str  # a format's layout, or a float type
     dtype: str  # that the inputs may be rounded to
     outputs: int  # of one matrix
@@ -45,6 +47,8 @@ class Matmul:
 
 @dataclass(frozen=True)
 class Attention:
+    """The shape of an attention layer, for which a kernel is chosen."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -65,6 +69,8 @@ class Attention:
 
 @dataclass(frozen=True)
 class Rope:
+    """The shape of a layer's query and key norms and RoPE, for which a kernel is chosen."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -88,6 +94,8 @@ def rounded_keys(pool_dtype: str) -> str:
 
 @dataclass(frozen=True)
 class Norm:
+    """The width of an RMS norm, for which a kernel is chosen."""
+
     width: int
 
     def __str__(self) -> str:
@@ -96,6 +104,8 @@ class Norm:
 
 @dataclass(frozen=True)
 class Delta:
+    """The shape of a Gated DeltaNet layer, for which a kernel is chosen."""
+
     key_heads: int
     heads: int
     key_size: int
@@ -111,6 +121,8 @@ class Delta:
 
 @dataclass(frozen=True)
 class Sampling:
+    """Sampling over a vocabulary, which is checked on the card like a kernel."""
+
     vocab_size: int
 
     def __str__(self) -> str:

@@ -25,6 +25,8 @@ _FORMAT_VERSION = 2
 
 
 class TrialResult(NamedTuple):
+    """How one kernel did on one operation: its time and batch invariance, or its fault."""
+
     kernel: Kernel
     seconds: float = math.inf  # for 16 rows
     same_bits: bool = False  # by design, and seen on the card: for a row alone, in a batch, in a tree and in a chunk
@@ -33,6 +35,8 @@ class TrialResult(NamedTuple):
 
 @dataclass
 class TrialResults:
+    """Every `TrialResult` for one kind of card, as kept on disk."""
+
     path: Path
     of: dict[Operation, dict[Kernel, TrialResult]] = field(default_factory=dict)
     graphed: set[str] = field(default_factory=set)

@@ -1,4 +1,4 @@
-"""The `pallas` route: each operation on the kernel that was chosen for it."""
+"""The `pallas` route."""
 
 import hashlib
 from collections.abc import Callable
@@ -30,7 +30,10 @@ _ONE_GRAPH = {
 
 @dataclass(frozen=True)
 class PallasRoute(GpuRoute):
-    """An operation that has not been checked on the card runs in XLA, unless `unchecked` names the kernels to trust."""
+    """The back end for GPUs: it sends each operation to the kernel that was chosen for it.
+
+    An operation that has not been checked on the card runs in XLA, unless `unchecked` names the kernels to trust.
+    """
 
     card: Card
     unchecked: tuple[str, ...] = ()
@@ -129,6 +132,8 @@ class PallasRoute(GpuRoute):
 
 @dataclass(frozen=True, eq=False)
 class _Recorder(PallasRoute):
+    """A route that lists the operations that a traced program asks for."""
+
     seen: dict[Operation, None] = field(default_factory=dict, repr=False)
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # so that no trace from JAX's cache is taken for its own

@@ -33,6 +33,8 @@ _BYTES_EACH = 2**30  # of the card's memory, for a process's context and its com
 
 
 class Trial(NamedTuple):
+    """A kernel to check and time on one operation."""
+
     operation: Operation
     kernel: Kernel
 
@@ -63,6 +65,8 @@ def _processes_at_once() -> int:
 
 
 class _Worker:
+    """The child process in which trials run."""
+
     def __init__(self, trial: Trial, card: Card) -> None:
         self.trial, self._errors = trial, tempfile.TemporaryFile()  # noqa: SIM115
         self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()

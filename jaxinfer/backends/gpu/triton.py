@@ -1,4 +1,4 @@
-"""Each operation that has a Triton kernel, on that kernel."""
+"""Connects the Triton kernels of `pallas_kernels` to the `Route` interface."""
 
 import functools
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ from pallas_kernels import Tiles, triton
 
 @dataclass(frozen=True)
 class TritonRoute(GpuRoute):
+    """Runs each operation that has a Triton kernel on that kernel."""
+
     interpret: bool
     tiles: Tiles
 

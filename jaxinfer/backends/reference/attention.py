@@ -18,7 +18,7 @@ _MASKED = -1e30  # finite, so that a query that sees nothing yields zeros and no
 
 
 class TreeInputs(NamedTuple):
-    """The new tokens. A node sees itself and its ancestors, which come before it; a dead node sees nothing."""
+    """Attention's inputs for the new tokens. A node sees itself and its ancestors; padding sees nothing."""
 
     queries: Array  # float32 [batch, nodes, heads, head_size]
     keys: Stored  # [batch, tree, kv_heads, head_size], in the pool's dtype; it may hold nodes of earlier passes
@@ -27,7 +27,7 @@ class TreeInputs(NamedTuple):
 
 
 class PagedInputs(NamedTuple):
-    """The earlier tokens, which every node sees. Slots past a row's length may hold anything."""
+    """Attention's inputs for the cached tokens, which every node sees. Past a row's length, pages hold anything."""
 
     pool: Stored  # [layers, 2, kv_heads, pages, page_size, head_size]: keys, then values
     layer: Array  # int32 []
@@ -36,6 +36,8 @@ class PagedInputs(NamedTuple):
 
 
 class AttentionOptions(NamedTuple):
+    """How attention scores are computed: their scale, a sliding window, and sinks."""
+
     scale: float
     window: int | None = None  # the most keys that a query sees, its own included. Positions then wrap around the table
     sinks: Array | None = None  # [heads]: one more score in each softmax, which has no value
@@ -74,7 +76,7 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
     firsts = past.lengths[:, None] + tree.mask.sum(axis=-1, dtype=jnp.int32) - window  # and that each node does
     in_window = jax.lax.cumsum(tree.mask.astype(jnp.int32), axis=2, reverse=True) <= window if scoring.window else True
 
-    def absorb(state: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
+    def accumulate(state: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
         visible = visible[:, None, None]
         scores = jnp.einsum("bhgnd,bkhd->bhgnk", queries, keys.astype(jnp.float32), precision="highest")
         scores = jnp.where(visible, scores * scoring.scale, _MASKED)
@@ -85,27 +87,27 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
             peak, state.total * fade + weights.sum(axis=-1, keepdims=True), state.weighted * fade + weighted
         )
 
-    def absorb_block(block: Array | int, state: _Softmax) -> _Softmax:
+    def accumulate_block(block: Array | int, state: _Softmax) -> _Softmax:
         positions = oldest + block * block_size + jnp.arange(block_size, dtype=jnp.int32)
         present = positions < past.lengths[:, None]
         pages = jnp.take_along_axis(past.page_table, positions // page_size % table_width, axis=1)
         rows = _pool_rows(elements_of(past.pool), past.layer, pages * page_size + positions % page_size)
         stored = as_floats(jax.tree.map(lambda pool: pool.reshape(-1, pool.shape[-1])[rows], past.pool))
         keys, values = jnp.where(present[..., None, None], stored, 0)
-        return absorb(state, keys, values, present[:, None] & (positions[:, None] >= firsts[..., None]))
+        return accumulate(state, keys, values, present[:, None] & (positions[:, None] >= firsts[..., None]))
 
     column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     state = _Softmax(column + _MASKED, column, jnp.zeros_like(queries))
     if scoring.sinks is not None:
         state = state._replace(peak=column + scoring.sinks.reshape(kv_heads, -1, 1, 1), total=column + 1)
     if block_pages == table_width:  # without a loop, it can be differentiated
-        state = absorb_block(0, state)
+        state = accumulate_block(0, state)
     else:
-        state = jax.lax.fori_loop(0, -(-jnp.minimum(past.lengths.max(), window) // block_size), absorb_block, state)
+        state = jax.lax.fori_loop(0, -(-jnp.minimum(past.lengths.max(), window) // block_size), accumulate_block, state)
     # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
     keys, values = as_floats(tree.keys), as_floats(tree.values)
-    sound = jnp.isfinite(values)
-    state = absorb(state, jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0), tree.mask & in_window)
+    finite = jnp.isfinite(values)
+    state = accumulate(state, jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0), tree.mask & in_window)
     output = state.weighted / jnp.where(state.total == 0, 1, state.total)
     return output.transpose(0, 3, 1, 2, 4).reshape(tree.queries.shape)
 

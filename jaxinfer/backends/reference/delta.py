@@ -19,7 +19,7 @@ _einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 class DeltaSteps(NamedTuple):
-    """What nodes do to a state."""
+    """The changes that new tokens would make to a Gated DeltaNet state."""
 
     keys: Array  # [batch, nodes, key_heads, key_size]
     updates: Array  # [batch, nodes, heads, value_size]
@@ -27,6 +27,8 @@ class DeltaSteps(NamedTuple):
 
 
 class DeltaInputs(NamedTuple):
+    """Gated DeltaNet's inputs for the new tokens."""
+
     qkv: Array  # [batch, nodes, queries + keys + values]
     rates: Array  # [batch, nodes, 2 * heads]: of writing, and then of decay
     log_speeds: Array  # [heads], of decay
@@ -36,6 +38,8 @@ class DeltaInputs(NamedTuple):
 
 
 class DeltaStates(NamedTuple):
+    """The cached Gated DeltaNet states, and which of them each row starts from."""
+
     pool: Array  # float32 [slots, layers, heads, key_size, value_size]
     slots: Array  # int32 [batch]
     lengths: Array  # int32 [batch]; a row of length 0 starts from zeros, whatever its slot holds
@@ -52,9 +56,9 @@ def delta_rule(tree: DeltaInputs, states: DeltaStates, layer: Array) -> tuple[Ar
     start = _or_zeros(states.pool.reshape(-1, *states.pool.shape[2:])[states.slots * layers + layer], states.lengths)
 
     # A weight of zero does not hide NaN, so it is taken out, and given back to the nodes that see it.
-    sound = jnp.isfinite(tree.qkv.sum(axis=-1) + tree.rates.sum(axis=-1))
-    seen_sound = jnp.concatenate([jnp.isfinite(tree.earlier.updates.sum(axis=(2, 3))), sound], axis=1)
-    broken = jnp.any(tree.mask & ~seen_sound[:, None], axis=-1)[..., None, None]
+    finite = jnp.isfinite(tree.qkv.sum(axis=-1) + tree.rates.sum(axis=-1))
+    seen_finite = jnp.concatenate([jnp.isfinite(tree.earlier.updates.sum(axis=(2, 3))), finite], axis=1)
+    broken = jnp.any(tree.mask & ~seen_finite[:, None], axis=-1)[..., None, None]
     qkv, rates, earlier = jax.tree.map(_finite, (tree.qkv, tree.rates, tree.earlier))
 
     queries, keys, values = jnp.split(qkv, [key_heads * key_size, 2 * key_heads * key_size], axis=-1)

@@ -1,4 +1,4 @@
-"""The reference for a mixture of experts. Every row reaches all of its experts, however many others want them."""
+"""The reference for a mixture of experts. There is no capacity limit, so no token is dropped."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from jax import Array
 
 
 class ExpertPicks(NamedTuple):
+    """The router's result: the experts that each row goes to, and their weights."""
+
     experts: Array  # int32 [rows, picks], distinct in a row; a negative one is skipped
     weights: Array  # [rows, picks]
     total: int  # the experts to pick from

@@ -9,7 +9,7 @@ from jax import Array
 
 
 class GatedActivation(NamedTuple):
-    """gate * sigmoid(slope * gate + cubic * gate**3) * (up + offset), which covers every family's activation."""
+    """An MLP's activation, such as SwiGLU: gate * sigmoid(slope * gate + cubic * gate**3) * (up + offset)."""
 
     slope: float = 1.0
     cubic: float = 0.0
@@ -29,7 +29,7 @@ GELU = GatedActivation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
 
 
 class MatmulInput(NamedTuple):
-    """It stands for `residual + output_gate(matmul(inputs))`."""
+    """A matmul's activations, with the norm or gate before it and the residual after it, for a route to fuse."""
 
     x: Array  # [rows, inputs]
     live: Array  # bool [rows]; the results of the others may be anything

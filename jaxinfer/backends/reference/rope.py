@@ -1,4 +1,4 @@
-"""From a layer's projection to its queries, keys and values."""
+"""The reference for splitting a QKV projection into heads, with their norms and RoPE."""
 
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ from jaxinfer.backends.reference.linear import rms_norm
 
 
 class RopeInputs(NamedTuple):
-    """What queries and keys go through: an RMS norm if they have gains, and then RoPE.
+    """The positions and frequencies for RoPE, and the gains of any RMS norm on queries and keys before it.
 
-    That turns dimensions i and i + half by position * frequencies[i], and leaves any after those.
+    RoPE rotates dimensions i and i + half by position * frequencies[i], and leaves any after those.
     """
 
     positions: Array  # int32 [rows]

@@ -20,7 +20,7 @@ _DIGIT_BITS = 4
 
 
 class SamplingRule(NamedTuple):
-    """One value for each row. The filters apply in this order, and keep ties."""
+    """Each row's temperature, filters and seed. The filters apply in this order, and keep ties."""
 
     temperature: Array  # 0 is greedy
     top_k: Array  # 0 keeps all
@@ -32,10 +32,10 @@ class SamplingRule(NamedTuple):
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class RunPlan:
-    """What any row of a run may use, known before the run starts.
+    """The sampling features that a run of the decoding loop is compiled for.
 
-    On a GPU, each branch or loop that depends on data waits for the host. A program that has a plan is compiled for
-    it, and has no such branches. One without a plan decides in each step, and serves all requests.
+    On a GPU, each branch or loop that depends on data waits for the host. A program that has a plan has no such
+    branches. One without a plan decides in each step, and serves all requests.
     """
 
     sampled: bool = False
@@ -55,7 +55,7 @@ def planned(plan: RunPlan | None, feature: str) -> bool | None:
 
 
 def if_needed(is_used: bool | None, needed: Array, work: Callable[[], T], skip: Callable[[], T]) -> T:
-    """`work` must be right even where it is not needed."""
+    """Runs `work` or `skip`: by the plan if there is one, else by `needed`. `work` must always be right."""
     if is_used is None:
         return jax.lax.cond(needed, work, skip)
     return work() if is_used else skip()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxinfer.errors import ModelError
-from jaxinfer.loading.safetensors import Tensor
+from jaxinfer.loading.safetensors import StoredTensor
 from jaxinfer.quant.arrays import Quantized, join_nibbles
 from jaxinfer.quant.formats import LAYOUTS, Element, Format
 
@@ -17,12 +17,12 @@ SCALE_TYPES = ("F16", "BF16", "F32", "F8_E8M0")
 
 @dataclass(frozen=True)
 class MatrixTensors:
-    """The tensors under one name, such as model.layers.0.mlp.up_proj."""
+    """The stored tensors of one quantized matrix, such as those under model.layers.0.mlp.up_proj."""
 
     name: str
     outputs: int
     inputs: int
-    tensors: Mapping[str, Tensor]  # by the last part of their names
+    tensors: Mapping[str, StoredTensor]  # by the last part of their names
 
     def read(self, part: str, dtypes: Collection[str], shape: tuple[int, ...] | None = None) -> np.ndarray:
         if part not in self.tensors:
@@ -49,6 +49,8 @@ class MatrixTensors:
 
 
 class QuantizationScheme(NamedTuple):
+    """How another tool quantized a checkpoint: the format, and the function that reads a matrix."""
+
     format: Format  # of most matrices, as far as the config tells
     parts: frozenset[str]  # the tensors of a matrix that `read` takes, or knows to be of no use
     read: Callable[[MatrixTensors], Quantized]

@@ -33,6 +33,8 @@ NAMES: dict[str, Sequence[str]] = {
 
 
 class Family(NamedTuple):
+    """How to read one family's checkpoints: its config reader, its defaults, and the names of its tensors."""
+
     read_config: Callable[[Settings], Config]
     defaults: Mapping[str, Any] = {}  # what transformers assumes of a key that is left out
     namings: Sequence[Names] = (NAMES,)  # the ways in which its checkpoints name their tensors

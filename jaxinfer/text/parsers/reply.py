@@ -1,11 +1,11 @@
-"""Sorts a reply into thinking, answer and tool calls as it arrives. How it was cut into chunks changes nothing."""
+"""Splits a streamed reply into reasoning, answer and tool calls. How it was cut into chunks changes nothing."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxinfer.text.parsers.tool_calls import Call, read_calls
+from jaxinfer.text.parsers.tool_calls import ToolCall, read_calls
 
 THINK, _END_THINK = "<think>", "</think>"
 _CALL, _END_CALL = "<tool_call>", "</tool_call>"
@@ -13,24 +13,26 @@ _JSON_OPENING, _NOTHING_YET = re.compile(r"\s*\[?\s*\{"), re.compile(r"\s*\[?\s*
 
 
 @dataclass
-class Parts:
+class ReplyParts:
+    """The reasoning, answer text and tool calls in a piece of a reply."""
+
     thinking: str = ""
     answer: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
 
 
 class ReplyParser:
-    """Each state is a method that takes what it can from the held text, and says whether the next may go on."""
+    """A state machine that splits streamed text into `ReplyParts`. Each state is a method that consumes text."""
 
     def __init__(self, tools: Sequence[Mapping[str, Any]], *, thinking: bool) -> None:
         """`thinking` says that the prompt has opened the thought already."""
         self._tools = tools
         self._state: Callable[[], bool] = self._after_space(self._thought) if thinking else self._start
-        self._held, self._ended, self._parts = "", False, Parts()
+        self._held, self._ended, self._parts = "", False, ReplyParts()
         self._opening = ""  # of the call in progress, with the space before it
 
-    def push(self, text: str, *, last: bool) -> Parts:
-        self._held, self._ended, self._parts = self._held + text, last, Parts()
+    def push(self, text: str, *, last: bool) -> ReplyParts:
+        self._held, self._ended, self._parts = self._held + text, last, ReplyParts()
         while self._state():
             pass
         return self._parts

@@ -9,12 +9,14 @@ _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
+    """A call that the model made: a function's name, and its arguments."""
+
     name: str
     arguments: str  # a JSON object
 
 
-def read_calls(text: str, tools: Sequence[Mapping[str, Any]]) -> list[Call]:
+def read_calls(text: str, tools: Sequence[Mapping[str, Any]]) -> list[ToolCall]:
     """All of them, or none if the text holds anything else."""
     if tagged := _FUNCTION.fullmatch(text):
         name, parameters = tagged.groups()
@@ -25,7 +27,7 @@ def read_calls(text: str, tools: Sequence[Mapping[str, Any]]) -> list[Call]:
     return [call for call in calls if call] if all(calls) else []
 
 
-def _from_json(item: Any) -> Call | None:
+def _from_json(item: Any) -> ToolCall | None:
     match item:
         case {"name": str(name), "arguments": arguments} | {"name": str(name), "parameters": arguments}:
             arguments = _parsed(arguments) if isinstance(arguments, str) else arguments
@@ -35,8 +37,8 @@ def _from_json(item: Any) -> Call | None:
     return None
 
 
-def _call(name: str, arguments: dict[str, Any]) -> Call:
-    return Call(name, json.dumps(arguments, ensure_ascii=False))
+def _call(name: str, arguments: dict[str, Any]) -> ToolCall:
+    return ToolCall(name, json.dumps(arguments, ensure_ascii=False))
 
 
 def _typed(text: str, name: str, parameter: str, tools: Sequence[Mapping[str, Any]]) -> Any:
