@@ -11,8 +11,7 @@ if TYPE_CHECKING:
     from jaxinfer.decode.budget import Budget
     from jaxinfer.decode.drafter import Drafter, DraftState, Proposal, Seen
     from jaxinfer.decode.sequences import Sequences
-    from jaxinfer.decode.tree import Tree
-    from jaxinfer.decode.verify import Verdict
+    from jaxinfer.decode.verify import Tree, Verdict
     from jaxinfer.functional import Generation, generate, logits
     from jaxinfer.llm import LLM, Stream
     from jaxinfer.loading.model import load
@@ -62,8 +61,7 @@ _NAMES_BY_MODULE = {
     "decode.budget": ["Budget"],
     "decode.drafter": ["Drafter", "DraftState", "Proposal", "Seen"],
     "decode.sequences": ["Sequences"],
-    "decode.tree": ["Tree"],
-    "decode.verify": ["Verdict"],
+    "decode.verify": ["Tree", "Verdict"],
     "functional": ["Generation", "generate", "logits"],
     "llm": ["LLM", "Stream"],
     "loading.model": ["load"],

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 import jaxinfer
 from jaxinfer.backends.gpu.block_scaled import round_activations
-from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.route import Route
 from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.evals.quality import divergence, predict

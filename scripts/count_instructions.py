@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from jaxinfer.backends.gpu.kernels import Card, Kernel, candidates
 from jaxinfer.backends.gpu.operations import Matmul
-from jaxinfer.backends.reference.linear import SILU, MatmulInput
+from jaxinfer.backends.reference.layers import SILU, MatmulInput
 from jaxinfer.quant.arrays import Quantized
 from jaxinfer.quant.formats import FORMATS, Format
 from scripts.gpu.cross_compile import CARDS, compile_with_kernels, lower_for

@@ -20,7 +20,7 @@ import psutil
 
 from jaxinfer import LLM
 from jaxinfer.bench import traffic
-from jaxinfer.bench.clients import Client, HttpClient, library_client
+from jaxinfer.bench.traffic import Client, HttpClient, library_client
 from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.hub import open_source
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts

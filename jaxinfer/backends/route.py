@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.backends.reference import attention, delta, experts, rope, sampling
-from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference import attention, delta, layers, sampling
+from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.quant.arrays import Quantized
 
 
@@ -119,11 +119,11 @@ class Route:
         """`linear` with a packed weight. `dtype` is the model's, which the inputs may be rounded to."""
         return self.linear(rows, weight.dequantize().astype(dtype))
 
-    def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> experts.ExpertPicks:
-        return experts.pick(logits, picks, normalized, live)
+    def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> layers.ExpertPicks:
+        return layers.pick(logits, picks, normalized, live)
 
     def grouped_linear(
-        self, rows: MatmulInput, picks: experts.ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
+        self, rows: MatmulInput, picks: layers.ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
     ) -> Array:
         """Multiplies by the picked experts' matrices, which `weight` holds one after another. Others are not read.
 
@@ -137,20 +137,20 @@ class Route:
                 return self.quantized_linear(inputs, self.select_rows(weight, own), dtype)
             return self.linear(inputs, self.take_rows(weight, own))
 
-        return experts.each_expert(rows.inputs(), picks, outputs, multiply)
+        return layers.each_expert(rows.inputs(), picks, outputs, multiply)
 
-    def mix_experts(self, outputs: Array, picks: experts.ExpertPicks, start: Array) -> Array:
+    def mix_experts(self, outputs: Array, picks: layers.ExpertPicks, start: Array) -> Array:
         """Adds the weighted sums of [rows * picks, width] to `start`, [rows, width]."""
-        return start + experts.mix(outputs, picks)
+        return start + layers.mix(outputs, picks)
 
     def split_heads(
-        self, qkv: Array, kv_heads: int, rope_inputs: rope.RopeInputs, live: Array, dtype: str = "float32"
+        self, qkv: Array, kv_heads: int, rope_inputs: layers.RopeInputs, live: Array, dtype: str = "float32"
     ) -> tuple[Array, Array, Array]:
         """[rows, heads + 2 * kv_heads, head_size] -> queries, keys and values.
 
         A route may already round the last two for a pool of `dtype`.
         """
-        return rope.split_heads(qkv, kv_heads, rope_inputs)
+        return layers.split_heads(qkv, kv_heads, rope_inputs)
 
     def attention(
         self, tree: attention.TreeInputs, past: attention.PagedInputs, scoring: attention.AttentionOptions

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.backends.reference.experts import ExpertPicks
-from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput
 from jaxinfer.backends.route import Route
 from jaxinfer.memory import to_device
 from jaxinfer.quant.arrays import Quantized, Weight

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.reference.sampling import RunPlan
 from jaxinfer.backends.route import Route
 from jaxinfer.decode.budget import MAX_NODES, Budget, Costs

@@ -9,8 +9,7 @@ import click
 
 from jaxinfer.cli.load import load_options, measure_load
 from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, model_options, refuse_unused, sampling_options
-from jaxinfer.cli.startup import check_prompts, load_llm, warm_up
-from jaxinfer.cli.tune import tune
+from jaxinfer.cli.startup import check_prompts, load_llm, note, warm_up
 from jaxinfer.host import format_bytes, peak_memory
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
 
@@ -184,3 +183,45 @@ def _print_report(report: dict[str, Any]) -> None:
     click.echo(
         f"Weights take {weights} and the cache {cache}. Host memory peaked at {peak} while loading and compiling."
     )
+
+
+if TYPE_CHECKING:
+    from jaxinfer.llm import LLM
+
+
+def tune(options: dict[str, Any]) -> None:
+    from jaxinfer.backends.select import choose_route
+
+    name = choose_route(options["route"]).name
+    if name != "pallas" or options["tensor_parallel"] > 1:
+        raise click.UsageError(f"--tune is for the pallas route on one GPU; the route here is {name}")
+    tune_kernels(load_llm(options | {"cache_tokens": options["cache_tokens"] or 1024}))
+
+
+def tune_kernels(llm: "LLM") -> None:
+    """Tries more tilings than a first use does, and then the loop as one CUDA graph. Prints each winner."""
+    from jaxinfer.backends.gpu.results import TrialResults
+    from jaxinfer.backends.gpu.route import PallasRoute, digest
+    from jaxinfer.bench.tuning import try_one_graph, try_tilings
+    from jaxinfer.decode.drafter import models_of
+    from jaxinfer.decode.loop import loop_key
+    from jaxinfer.loading.model import with_chosen_kernels
+
+    for model in models_of(llm.model, llm.drafter):
+        for operation, best in try_tilings(model):
+            click.echo(f"{operation}: {best.kernel}, {1e6 * best.seconds:.0f} us")
+    model = with_chosen_kernels(llm.model)
+    assert isinstance(model.route, PallasRoute)
+
+    # A graph that fails may take the process with it, so an earlier verdict goes first.
+    results, loop = TrialResults.load(model.route.card), digest(loop_key(model, llm.drafter))
+    results.graphed.discard(loop)
+    results.save()
+    trial = try_one_graph(model, llm.drafter)
+    if trial.fault:
+        note(f"Not using one graph: {trial.fault}")
+    results.graphed |= {loop} if trial.is_faster else set()
+    results.save()
+    seconds = trial.graphed_s if trial.is_faster else trial.usual_s
+    click.echo(f"a step: {'one graph' if trial.is_faster else 'several graphs'}, {1e6 * seconds:.0f} us")
+    click.echo(f"The route pallas reads these from {results.path}")

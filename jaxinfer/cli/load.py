@@ -31,7 +31,7 @@ def measure_load(
     load: Mapping[str, Any], model: Mapping[str, Any], prompts: Sequence[FilePrompt], max_tokens: int
 ) -> dict[str, Any]:
     from jaxinfer.bench import traffic
-    from jaxinfer.bench.clients import Client, HttpClient, library_client
+    from jaxinfer.bench.traffic import Client, HttpClient, library_client
     from jaxinfer.hub import open_source
     from jaxinfer.text.tokenizer import require_tokenizer
 

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer.backends.reference.experts import ExpertPicks
-from jaxinfer.backends.reference.linear import GatedActivation, MatmulInput
+from jaxinfer.backends.reference.layers import ExpertPicks, GatedActivation, MatmulInput
 from jaxinfer.backends.route import Route
 from jaxinfer.backends.weights import matmul, place, take_rows
 from jaxinfer.compress.gptq import round_with_feedback

@@ -9,8 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.sequences import Sequences
-from jaxinfer.decode.tree import Tree
-from jaxinfer.decode.verify import Verdict
+from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.model import Model
 

@@ -12,8 +12,7 @@ from jaxinfer.decode.budget import Budget, Costs, catch_up_chunk
 from jaxinfer.decode.drafter import Drafter, DraftState, Seen, as_tree
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.stats import SpeculationStats
-from jaxinfer.decode.tree import Tree
-from jaxinfer.decode.verify import score_prompt, verify
+from jaxinfer.decode.verify import Tree, score_prompt, verify
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.decoder import forward_tapped, output_logits
 from jaxinfer.models.model import Model

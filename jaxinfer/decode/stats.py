@@ -8,8 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxinfer.decode.budget import MAX_NODES, Costs
-from jaxinfer.decode.tree import Tree
-from jaxinfer.decode.verify import Verdict
+from jaxinfer.decode.verify import Tree, Verdict
 
 _DECAY = 0.97  # of the running sums, at each step
 # Each running ratio starts from this much imagined evidence, and returns to it when there is no other.

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxinfer.errors import RequestError
 from jaxinfer.evals.texts import as_question, complete
-from jaxinfer.inputs.files import read_text
-from jaxinfer.inputs.records import records_of
+from jaxinfer.inputs.files import read_text, records_of
 from jaxinfer.llm import LLM
 from jaxinfer.loading.model import Progress
 from jaxinfer.sampling_params import SamplingParams

@@ -9,8 +9,7 @@ import numpy as np
 
 from jaxinfer.engine.input_processor import Prompt
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import read_text
-from jaxinfer.inputs.records import PROMPT_KEYS, REPLY_KEYS, is_json, records_of
+from jaxinfer.inputs.files import PROMPT_KEYS, REPLY_KEYS, is_json, read_text, records_of
 from jaxinfer.llm import LLM
 from jaxinfer.loading.model import Progress
 from jaxinfer.outputs import Completion

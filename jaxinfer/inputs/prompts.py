@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import Located, name_of, raise_errors, read_lines
-from jaxinfer.inputs.records import records
+from jaxinfer.inputs.files import Located, name_of, raise_errors, read_lines, records
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 

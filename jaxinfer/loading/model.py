@@ -1,4 +1,4 @@
-"""Builds a `Model` from a checkpoint, a few tensors at a time."""
+"""Builds a `Model` from a checkpoint, a few tensors at a time, and has its route choose kernels for it."""
 
 import functools
 import itertools
@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -18,11 +19,14 @@ from jax.typing import DTypeLike
 from jaxinfer.backends.route import Route
 from jaxinfer.backends.select import choose_route
 from jaxinfer.backends.weights import pack, take_rows
+from jaxinfer.decode.budget import Costs
+from jaxinfer.decode.drafter import Drafter
+from jaxinfer.decode.loop import LoopState, prefill, step
+from jaxinfer.decode.sequences import Sequences
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source, open_source
 from jaxinfer.loading.checkpoint import HostWeight
 from jaxinfer.loading.checkpoint_info import CheckpointInfo, check_kv_dtype
-from jaxinfer.loading.kernels import with_chosen_kernels
 from jaxinfer.loading.shards import check_shards, shard_of
 from jaxinfer.memory import to_device
 from jaxinfer.models.families import text_settings
@@ -31,7 +35,9 @@ from jaxinfer.models.weights import WeightSpec, build_params, count_weights, spe
 from jaxinfer.quant.arrays import Quantized, Weight, stack
 from jaxinfer.quant.formats import Format
 from jaxinfer.quant.rounding import round_to_nearest
-from jaxinfer.sharding import Placement
+from jaxinfer.sharding import REPLICATED, Placement
+from jaxinfer.spec import NoDrafter
+from jaxinfer.spec.hidden_state import HiddenStateDrafter
 from jaxinfer.text.tokenizer import Tokenizer, find_tokenizer
 
 Progress = Callable[[int, int], None]  # work done so far, and in all
@@ -165,3 +171,25 @@ def _end_tokens(source: Source, raw: Mapping[str, Any], tokenizer: Tokenizer | N
     if not all(type(token) is int for token in ids):
         raise ModelError(f"{source.name}: eos_token_id must be an id or a list of ids, not {stated!r}")
     return tuple(dict.fromkeys([*ids, *(tokenizer.end_tokens if tokenizer else ())]))
+
+
+def with_chosen_kernels(model: Model) -> Model:
+    return replace(model, route=model.route.for_program(lambda route: trace_step(replace(model, route=route))))
+
+
+def drafter_with_chosen_kernels(drafter: HiddenStateDrafter, target: Model) -> HiddenStateDrafter:
+    def on(route: Route) -> HiddenStateDrafter:
+        return replace(drafter, net=replace(drafter.net, body=replace(drafter.net.body, route=route)))
+
+    return on(target.route.for_program(lambda route: trace_step(target, on(route))))
+
+
+def trace_step(model: Model, drafter: Drafter | None = None) -> None:
+    """It computes nothing, so the model may hold shapes in place of weights."""
+
+    def run(model: Model, drafter: Drafter) -> jax.Array:
+        state = LoopState.alone(model, drafter, Sequences.greedy(jnp.zeros((1, 32), jnp.int32), jnp.ones(1, jnp.int32)))
+        state = prefill(model, drafter, state, 1) if drafter.taps else state
+        return step(model, drafter, Costs.assumed(model, drafter.small_model(), 1), state)[0].sequences.lengths
+
+    jax.eval_shape(lambda model, drafter: model.on_each_device(run, REPLICATED)(drafter), model, drafter or NoDrafter())

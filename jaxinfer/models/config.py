@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxinfer.backends.reference.linear import SILU, GatedActivation
+from jaxinfer.backends.reference.layers import SILU, GatedActivation
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.experts import ExpertPicks
-from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput
 from jaxinfer.backends.weights import matmul, take_rows
 from jaxinfer.kv_cache.cache import Cache, PendingEntries
 from jaxinfer.models.config import Attention, Block

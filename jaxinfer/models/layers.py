@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.backends.reference.attention import AttentionOptions, elements_of
-from jaxinfer.backends.reference.experts import ExpertPicks
-from jaxinfer.backends.reference.linear import SIGMOID, SILU, GatedActivation, MatmulInput
-from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.backends.reference.layers import SIGMOID, SILU, ExpertPicks, GatedActivation, MatmulInput, RopeInputs
 from jaxinfer.backends.route import Route
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.kv_cache.paged import KVEntry, PagedKV

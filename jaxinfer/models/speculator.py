@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.weights import matmul
 from jaxinfer.kv_cache.cache import Cache, PendingEntries
 from jaxinfer.kv_cache.paged import KVEntry

@@ -14,8 +14,7 @@ from jax import Array
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import DraftState, Proposal, Seen
 from jaxinfer.decode.sequences import Sequences
-from jaxinfer.decode.tree import Tree
-from jaxinfer.decode.verify import Verdict
+from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.models.speculator import cache_context, open_block, run_block
 from jaxinfer.spec.candidates import GUESSES, Candidates, blend
 from jaxinfer.spec.hidden_state import HiddenStateDrafter, with_latest

@@ -11,8 +11,7 @@ from jaxinfer.decode.budget import Budget, catch_up_chunk, draft_pass_nodes
 from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
 from jaxinfer.decode.loop import prefill_chunk
 from jaxinfer.decode.sequences import Sequences, Status
-from jaxinfer.decode.tree import Tree
-from jaxinfer.decode.verify import Verdict
+from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.kv_cache.cache import Cache, PendingEntries
 from jaxinfer.models.decoder import forward, output_logits
 from jaxinfer.models.model import Model

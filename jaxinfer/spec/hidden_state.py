@@ -9,8 +9,7 @@ from jax import Array
 from jaxinfer.decode.budget import Budget, Costs
 from jaxinfer.decode.drafter import Drafter, DraftState
 from jaxinfer.decode.sequences import Sequences
-from jaxinfer.decode.tree import Tree
-from jaxinfer.decode.verify import Verdict
+from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.models.model import Model, bytes_of
 from jaxinfer.models.speculator import Speculator
 from jaxinfer.spec.candidates import Candidates, head_candidates

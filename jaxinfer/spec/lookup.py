@@ -14,8 +14,7 @@ from jax import Array
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
 from jaxinfer.decode.sequences import Sequences
-from jaxinfer.decode.tree import Tree
-from jaxinfer.decode.verify import SUCCESSORS, Verdict
+from jaxinfer.decode.verify import SUCCESSORS, Tree, Verdict
 from jaxinfer.models.model import Model
 from jaxinfer.spec.candidates import GUESSES, Candidates, merge
 from jaxinfer.spec.tree_builder import PathEnd, TreeBuilder

@@ -6,9 +6,8 @@ from typing import Any
 
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.hub import Source
-from jaxinfer.text.added_tokens import named_tokens, read_settings
 from jaxinfer.text.chat_template import MARKER, ChatTemplate, Message, Tool, escape
-from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec
+from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec, named_tokens, read_settings
 
 # A reply holds these as text, and prompts speak of them, so they stay tokens wherever they stand.
 _REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.records import PROMPT_KEYS, REPLY_KEYS, is_json, records_of
+from jaxinfer.inputs.files import PROMPT_KEYS, REPLY_KEYS, is_json, records_of
 from jaxinfer.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

@@ -26,7 +26,7 @@ from jaxinfer.bench.steps import bytes_per_step, compile_steps, measure_bandwidt
 from jaxinfer.bench.synthetic import SHAPES, random_model
 from jaxinfer.bench.tuning import try_one_graph
 from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PoolLayout
-from jaxinfer.loading.kernels import trace_step, with_chosen_kernels
+from jaxinfer.loading.model import trace_step, with_chosen_kernels
 from jaxinfer.models.config import Config
 from jaxinfer.quant.formats import LAYOUTS
 from jaxinfer.spec.lookup import LookupDrafter

@@ -14,11 +14,10 @@ import numpy as np
 from jaxinfer.backends.cpu.build import kernel_names
 from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.backends.reference.attention import AttentionOptions
-from jaxinfer.backends.reference.linear import SILU, MatmulInput
-from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.backends.reference.layers import SILU, MatmulInput, RopeInputs
 from jaxinfer.backends.reference.sampling import SamplingRule
 from jaxinfer.backends.weights import matmul, place
-from jaxinfer.bench.kernel_inputs import attention_inputs, delta_inputs, random_weight
+from jaxinfer.bench.kernel_cases import attention_inputs, delta_inputs, random_weight
 from jaxinfer.models.config import DeltaNet
 from jaxinfer.quant.formats import LAYOUTS
 from tests.backends.conftest import route_named

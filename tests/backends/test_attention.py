@@ -7,7 +7,7 @@ from jaxinfer.backends.gpu.kernels import Card
 from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.backends.reference.attention import AttentionOptions
 from jaxinfer.backends.route import Route
-from jaxinfer.bench.kernel_inputs import attention_inputs
+from jaxinfer.bench.kernel_cases import attention_inputs
 from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PoolLayout
 from jaxinfer.quant.arrays import QuantizedKV
 from pallas_kernels import has_triton

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxinfer.bench.kernel_inputs import delta_inputs
+from jaxinfer.bench.kernel_cases import delta_inputs
 from jaxinfer.kv_cache.recurrent import DeltaWeights, RecurrentState, StateLayout
 from jaxinfer.models.config import DeltaNet
 

@@ -3,10 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxinfer.backends.reference.experts import ExpertPicks
-from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput
 from jaxinfer.backends.weights import matmul, place
-from jaxinfer.bench.kernel_inputs import random_weight
+from jaxinfer.bench.kernel_cases import random_weight
 from jaxinfer.quant.formats import FORMATS
 from tests.quantized import relative_error, values_of
 

@@ -8,10 +8,10 @@ import torch
 
 import pallas_kernels
 from jaxinfer.backends.gpu.kernels import Card, Kernel
-from jaxinfer.backends.reference.linear import GELU, SIGMOID, SILU, GatedActivation, MatmulInput
+from jaxinfer.backends.reference.layers import GELU, SIGMOID, SILU, GatedActivation, MatmulInput
 from jaxinfer.backends.select import choose_route
 from jaxinfer.backends.weights import matmul, place, take_rows
-from jaxinfer.bench.kernel_inputs import random_weight
+from jaxinfer.bench.kernel_cases import random_weight
 from jaxinfer.quant.arrays import Quantized, stack
 from jaxinfer.quant.formats import FORMATS, INT4, INT8, LAYOUTS
 from jaxinfer.quant.rounding import round_to_nearest

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.backends.reference.layers import RopeInputs
 from jaxinfer.backends.route import Route
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import jaxinfer
 from jaxinfer.decode.budget import Budget, Costs
-from jaxinfer.decode.tree import Tree
+from jaxinfer.decode.verify import Tree
 from tests.drafting import FREE, NODES, cpu_like
 
 

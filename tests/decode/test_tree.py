@@ -3,7 +3,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxinfer.decode.tree import Tree
+from jaxinfer.decode.verify import Tree
 
 NODES = 9
 small_tokens = st.lists(st.integers(0, 1), min_size=NODES, max_size=NODES)

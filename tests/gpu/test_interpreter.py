@@ -13,10 +13,9 @@ import pallas_kernels
 from jaxinfer.backends.gpu.kernels import Card, Kernel
 from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Rope, Sampling
 from jaxinfer.backends.reference.attention import AttentionOptions
-from jaxinfer.backends.reference.experts import ExpertPicks
-from jaxinfer.backends.reference.linear import SILU, MatmulInput
+from jaxinfer.backends.reference.layers import SILU, ExpertPicks, MatmulInput
 from jaxinfer.backends.weights import matmul
-from jaxinfer.bench.kernel_inputs import attention_inputs, random_weight
+from jaxinfer.bench.kernel_cases import attention_inputs, random_weight
 from jaxinfer.bench.kernel_trial import compile_trial, tolerance_for
 from jaxinfer.quant.formats import FORMATS, LAYOUTS
 from tests.backends.test_attention import attend_by_hand

@@ -14,7 +14,7 @@ from jaxinfer.backends.select import choose_route
 from jaxinfer.bench.synthetic import SHAPES, random_model
 from jaxinfer.hub import open_source
 from jaxinfer.kv_cache.paged import PoolLayout
-from jaxinfer.loading.kernels import with_chosen_kernels
+from jaxinfer.loading.model import with_chosen_kernels
 from jaxinfer.text.tokenizer import require_tokenizer
 from tests.checkpoints import SMOLLM
 

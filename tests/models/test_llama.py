@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer.decode.tree import Tree
+from jaxinfer.decode.verify import Tree
 from jaxinfer.models.decoder import forward, output_logits
 from tests.checkpoints import torch_logits, write_model
 

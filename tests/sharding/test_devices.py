@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxinfer import ModelError
-from jaxinfer.bench.kernel_inputs import random_weight
+from jaxinfer.bench.kernel_cases import random_weight
 from jaxinfer.bench.synthetic import SHAPES
 from jaxinfer.loading.shards import check_shards, shard_of
 from jaxinfer.models.weights import Segment, WeightSpec

@@ -5,8 +5,7 @@ import numpy as np
 from jaxinfer import DraftState
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import as_tree
-from jaxinfer.decode.tree import Tree
-from jaxinfer.decode.verify import Verdict
+from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.spec.lookup import LookupDrafter, LookupTables
 from tests.drafting import FREE, greedy_rows
 

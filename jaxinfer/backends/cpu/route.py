@@ -16,9 +16,7 @@ from jax.typing import DTypeLike
 from jaxinfer.backends.cpu.build import BuildError, InstructionSet, build_library, kernel_names
 from jaxinfer.backends.reference.attention import UNLIMITED, AttentionOptions, PagedInputs, TreeInputs
 from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
-from jaxinfer.backends.reference.experts import ExpertPicks
-from jaxinfer.backends.reference.linear import MatmulInput
-from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
 from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
 from jaxinfer.backends.route import Route
 from jaxinfer.memory import host_buffer

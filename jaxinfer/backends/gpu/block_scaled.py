@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxinfer.backends.gpu.xla import GpuRoute
-from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.quant.arrays import Quantized, encode, join_nibbles, nearest
 from jaxinfer.quant.formats import Format
 

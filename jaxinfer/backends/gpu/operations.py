@@ -9,8 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs, elements_of
 from jaxinfer.backends.reference.delta import DeltaStates, DeltaSteps
-from jaxinfer.backends.reference.linear import MatmulInput
-from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.backends.reference.layers import MatmulInput, RopeInputs
 from jaxinfer.quant.arrays import Quantized
 
 

@@ -15,9 +15,7 @@ from jaxinfer.backends.gpu.results import TrialResult, TrialResults
 from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs
 from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
-from jaxinfer.backends.reference.experts import ExpertPicks
-from jaxinfer.backends.reference.linear import MatmulInput
-from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
 from jaxinfer.backends.route import Route
 from jaxinfer.quant.arrays import Quantized
 from pallas_kernels import has_triton

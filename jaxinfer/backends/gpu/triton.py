@@ -10,9 +10,7 @@ from jax.typing import DTypeLike
 from jaxinfer.backends.gpu.operations import rounded_keys
 from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs, as_floats
-from jaxinfer.backends.reference.experts import ExpertPicks
-from jaxinfer.backends.reference.linear import MatmulInput
-from jaxinfer.backends.reference.rope import RopeInputs
+from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
 from jaxinfer.quant.arrays import Quantized, QuantizedKV
 from pallas_kernels import Tiles, triton
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxinfer.backends.reference import experts, sampling
-from jaxinfer.backends.reference.linear import MatmulInput
+from jaxinfer.backends.reference import layers, sampling
+from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.route import Route
 from jaxinfer.quant.arrays import Quantized, decode
 
@@ -33,7 +33,7 @@ class GpuRoute(Route):
         return rows.finish(_unpack_and_multiply(rows.inputs().astype(dtype), weight))
 
     def grouped_linear(
-        self, rows: MatmulInput, picks: experts.ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
+        self, rows: MatmulInput, picks: layers.ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
     ) -> Array:
         """With few rows, each pick reads its own expert in place. With more, a loop skips those that nobody picked."""
         x, chosen, outputs = rows.inputs(), picks.experts.ravel(), weight.shape[0] // picks.total
@@ -49,15 +49,15 @@ class GpuRoute(Route):
             return jnp.sum(own.astype(jnp.float32) * x.astype(own.dtype).astype(jnp.float32), axis=1)
 
         if len(chosen) > picks.total:
-            return experts.each_expert(x, picks, outputs, multiply)
+            return layers.each_expert(x, picks, outputs, multiply)
         return jax.vmap(one_pick)(jnp.maximum(chosen, 0), x.repeat(len(chosen) // len(x), axis=0))
 
-    def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> experts.ExpertPicks:
+    def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> layers.ExpertPicks:
         best, chosen = lax.top_k(logits, picks)
         weights = jnp.exp(best - _log_sum_exp(best if normalized else logits)[:, None])
-        return experts.ExpertPicks(jnp.where(live[:, None], chosen, -1), weights, logits.shape[-1])
+        return layers.ExpertPicks(jnp.where(live[:, None], chosen, -1), weights, logits.shape[-1])
 
-    def mix_experts(self, outputs: Array, picks: experts.ExpertPicks, start: Array) -> Array:
+    def mix_experts(self, outputs: Array, picks: layers.ExpertPicks, start: Array) -> Array:
         """In the order of the picks. The order of a reduction would be XLA's to choose."""
         weighted = outputs.reshape(*picks.experts.shape, -1) * picks.weights[..., None]
         return start + functools.reduce(jnp.add, jnp.where(picks.experts[..., None] >= 0, weighted, 0).swapaxes(0, 1))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxinfer.backends.reference.linear import GELU
+from jaxinfer.backends.reference.layers import GELU
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import (
     NAMES,

@@ -1,6 +1,6 @@
 """gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clipped gate."""
 
-from jaxinfer.backends.reference.linear import GatedActivation
+from jaxinfer.backends.reference.layers import GatedActivation
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import (
     NAMES,

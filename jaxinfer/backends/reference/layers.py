@@ -1,0 +1,128 @@
+"""The reference for the token-wise parts of a layer: norms, activations, RoPE, and routing to experts."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class GatedActivation(NamedTuple):
+    """An MLP's activation, such as SwiGLU: gate * sigmoid(slope * gate + cubic * gate**3) * (up + offset)."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf  # on the gate from above, and on the size of up
+    offset: float = 0.0
+    bare: bool = False  # leaves out the first factor
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        if self.limit < math.inf:
+            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        opening = jax.nn.sigmoid(gate * (self.slope + self.cubic * gate * gate if self.cubic else self.slope))
+        return (opening if self.bare else gate * opening) * (up + self.offset)
+
+
+SILU, SIGMOID = GatedActivation(), GatedActivation(bare=True)
+GELU = GatedActivation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # its form with tanh, as a sigmoid
+
+
+class MatmulInput(NamedTuple):
+    """A matmul's activations, with the norm or gate before it and the residual after it, for a route to fuse."""
+
+    x: Array  # [rows, inputs]
+    live: Array  # bool [rows]; the results of the others may be anything
+    gain: Array | None = None  # of an RMS norm
+    epsilon: float = 0.0
+    gate: GatedActivation | None = None  # then x is twice as wide, and its first half gates its second
+    residual: Array | None = None
+    output_gate: GatedActivation | None = None  # only for a route that `gates_outputs`; the result is then half as wide
+
+    def inputs(self) -> Array:
+        if self.gate:
+            return self.gate(*jnp.split(self.x, 2, axis=-1))
+        return rms_norm(self.x, self.gain, self.epsilon)
+
+    def reordered(self, order: Array) -> "MatmulInput":
+        """With input `order[i]` in place i."""
+        x = self.x[:, jnp.concatenate([order, order + len(order)]) if self.gate else order]
+        return self._replace(x=x, gain=None if self.gain is None else self.gain[order])
+
+    def finish(self, y: Array) -> Array:
+        """What follows the matmul."""
+        y = self.output_gate(*jnp.split(y, 2, axis=-1)) if self.output_gate else y
+        return y if self.residual is None else self.residual + y
+
+
+def rms_norm(x: Array, gain: Array | None, epsilon: float) -> Array:
+    """Without a gain there is no norm."""
+    return x if gain is None else x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
+
+
+class RopeInputs(NamedTuple):
+    """The positions and frequencies for RoPE, and the gains of any RMS norm on queries and keys before it.
+
+    RoPE rotates dimensions i and i + half by position * frequencies[i], and leaves any after those.
+    """
+
+    positions: Array  # int32 [rows]
+    frequencies: Array  # [half]
+    magnitude: float = 1.0  # multiplies what is turned
+    query_gain: Array | None = None
+    key_gain: Array | None = None
+    epsilon: float = 0.0
+
+    def cosines_and_sines(self) -> tuple[Array, Array]:
+        """Each [rows, half]."""
+        angles = self.positions.astype(jnp.float32)[:, None] * self.frequencies
+        return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
+
+
+def split_heads(qkv: Array, kv_heads: int, rope_inputs: RopeInputs) -> tuple[Array, Array, Array]:
+    (cos, sin), half = (part[:, None] for part in rope_inputs.cosines_and_sines()), len(rope_inputs.frequencies)
+
+    def rotated(heads: Array, gain: Array | None) -> Array:
+        low, high, rest = jnp.split(rms_norm(heads, gain, rope_inputs.epsilon), [half, 2 * half], axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
+
+    queries, keys, values = jnp.split(qkv, [qkv.shape[1] - 2 * kv_heads, qkv.shape[1] - kv_heads], axis=1)
+    return rotated(queries, rope_inputs.query_gain), rotated(keys, rope_inputs.key_gain), values
+
+
+class ExpertPicks(NamedTuple):
+    """The router's result: the experts that each row goes to, and their weights."""
+
+    experts: Array  # int32 [rows, picks], distinct in a row; a negative one is skipped
+    weights: Array  # [rows, picks]
+    total: int  # the experts to pick from
+
+
+def pick(logits: Array, picks: int, normalized: bool, live: Array) -> ExpertPicks:
+    """The weights are a softmax over the picks if `normalized`, or else over all the experts."""
+    best, experts = jax.lax.top_k(logits, picks)
+    weights = jnp.exp(best - jax.nn.logsumexp(best if normalized else logits, axis=-1, keepdims=True))
+    return ExpertPicks(jnp.where(live[:, None], experts, -1), weights, logits.shape[-1])
+
+
+def each_expert(x: Array, picks: ExpertPicks, outputs: int, multiply: Callable[[Array, Array], Array]) -> Array:
+    """Calls multiply(expert, [rows, inputs]) for each picked expert. `Route.grouped_linear` has the shapes."""
+    x = x.reshape(len(picks.experts), -1, x.shape[-1])
+
+    def add_expert(expert: Array, y: Array) -> Array:
+        picked = picks.experts == expert
+
+        def with_expert() -> Array:
+            inputs = jnp.take_along_axis(x, picked.argmax(axis=1)[:, None, None], axis=1, mode="clip")[:, 0]
+            return jnp.where(picked[..., None], multiply(expert, inputs)[:, None], y)
+
+        return jax.lax.cond(picked.any(), with_expert, lambda: y)
+
+    y = jax.lax.fori_loop(0, picks.total, add_expert, jnp.zeros((*picks.experts.shape, outputs), jnp.float32))
+    return y.reshape(-1, outputs)
+
+
+def mix(outputs: Array, picks: ExpertPicks) -> Array:
+    weighted = outputs.reshape(*picks.experts.shape, -1) * picks.weights[..., None]
+    return jnp.sum(weighted, axis=1, where=picks.experts[..., None] >= 0)
