@@ -19,7 +19,13 @@ def blocks(language):
     return [(page, code) for page in PAGES for code in re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)]
 
 
-@pytest.mark.parametrize("code", [pytest.param(code, id=page.stem) for page, code in blocks("python")])
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param(code, id=page.stem, marks=[pytest.mark.slow] * (page != PAGES[0]))
+        for page, code in blocks("python")
+    ],
+)
 def test_the_python_runs(code):
     assert "assert" in code
     exec(code, {})
@@ -40,13 +46,23 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.partition("#")[0].strip()[:60])
-def test_a_command_runs_in_small(line, folder, tmp_path, in_this_process, monkeypatch, capsys):
-    monkeypatch.chdir(folder)
+def parse(line):
     command, words = main, shlex.split(re.sub(r"< (\S+)|> \S+", r"\1", line), comments=True)
     while isinstance(command, click.Group):
         command = command.commands[words.pop(0)]
-    context = command.make_context(command.name, words)
+    return command, command.make_context(command.name, words)
+
+
+def test_every_command_s_options_exist(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    assert len([parse(line) for line in COMMANDS]) > 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.partition("#")[0].strip()[:60])
+def test_a_command_runs_in_small(line, folder, tmp_path, in_this_process, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    command, context = parse(line)
     given = context.params
     if command.name == "serve" or given.get("tuning") or given.get("url"):
         return  # they need a client, a GPU or a server, so only their options are checked

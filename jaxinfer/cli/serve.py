@@ -51,7 +51,9 @@ _ORIGIN = _PatternType(
 @click.option("--name", help="The model's name in the API; by default that of --model.")
 @click.option("--max-queue", default=256, type=click.IntRange(min=0), help="Sequences that may wait; more get 429.")
 @click.option("--max-body-mb", default=4.0, type=click.FloatRange(0.001, 1000), help="A larger request gets 413.")
-@click.option("--drain-seconds", default=60.0, type=click.FloatRange(0, 1e6), help="To finish requests after SIGTERM.")
+@click.option(
+    "--drain-seconds", default=60.0, type=click.FloatRange(0, 1e6), help="The time to finish requests after SIGTERM."
+)
 @model_options
 @host_options
 def serve(

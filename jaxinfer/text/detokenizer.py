@@ -34,7 +34,8 @@ class Detokenizer:
         if new and complete == len(text):
             self._shorten()
         elif is_long:
-            waiting, self._window = len(text) - self._shown, self._window[-_LONGEST_WINDOW // 2 :]
+            waiting = len(text) - self._shown
+            self._window = [one for one in self._window if self._decode([one])][-_LONGEST_WINDOW // 2 :]
             self._context, self._shown = 0, max(len(self._decode(self._window)) - waiting, 0)
         return new
 

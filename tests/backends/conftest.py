@@ -8,8 +8,8 @@ from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.backends.select import choose_route
 
-# Building one for emulation takes over a minute. Nearly all of the code of these two is in avx512-bf16 or avx2.
-_QUICK = {isa.name for isa in supported_instruction_sets()} - {"avx512-vnni", "avx512"}
+# Each instruction set takes half a minute to compile, and over a minute for emulation.
+_QUICK = {supported_instruction_sets()[0].name}
 NATIVE = [pytest.param(isa.name, marks=[pytest.mark.slow] * (isa.name not in _QUICK)) for isa in INSTRUCTION_SETS]
 
 

@@ -101,3 +101,10 @@ def test_info_names_the_route():
 def test_help_does_not_import_jax():
     program = "import sys, jaxinfer.cli.main; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_every_option_has_help_and_the_shared_ones_come_in_sections():
+    for command in [one for top in main.commands.values() for one in getattr(top, "commands", {"": top}).values()]:
+        assert [one.name for one in command.params if isinstance(one, click.Option) and not one.help] == []
+    sections = re.findall(r"^(\w.*):$", CliRunner().invoke(main, "generate --help").stdout, re.M)
+    assert sections[:3] == ["Options", "Sampling", "Model"]

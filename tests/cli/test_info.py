@@ -13,7 +13,7 @@ from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.quant.arrays import quantized_bytes
 from tests.checkpoints import edit_json
 
-pytestmark = pytest.mark.usefixtures("as_a_guest")
+pytestmark = pytest.mark.usefixtures("in_this_process")
 
 
 def info(folder):

@@ -1,6 +1,8 @@
 """The CPU route's promise, on a real model. JAXINFER_TEST_PROMPTS and JAXINFER_TEST_MODEL choose others."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -28,6 +30,23 @@ def assert_same_answers(model, quant, draft, prompts, all_params):
         assert sum(one.stats.steps for one in alone) < sum(one.stats.steps for one in expected)
 
 
+def test_under_the_compiler_flags_that_users_run():
+    """The other tests turn XLA's optimiser off, and it is the optimiser that fuses and reorders arithmetic."""
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-m",
+        "slow",
+        f"{__file__}::test_a_few_prompts",
+        "-p",
+        "no:cacheprovider",
+    ]
+    result = subprocess.run(command, env=os.environ | {"XLA_FLAGS": ""}, capture_output=True, text=True)
+    assert " 1 passed" in result.stdout, result.stdout[-3000:]
+
+
+@pytest.mark.slow
 def test_a_few_prompts():
     prompts = [prompt.for_model() for prompt in read_prompts(BUILT_IN_PROMPTS)[1::8]]
     assert_same_answers(

@@ -21,9 +21,9 @@ def test_free_pages_go_first_and_then_the_end_of_the_least_recent_sequence():
         allocator.publish(page, bytes([page]))
     allocator.release(new)
     allocator.release(old)
-    allocator.release([allocator.share(bytes([page])) for page in new])
+    allocator.release([allocator.acquire(bytes([page])) for page in new])
     assert allocator.take(4) == [4, *old[::-1], new[1]]
-    assert [allocator.share(bytes([page])) for page in old + new] == [None, None, new[0], None]
+    assert [allocator.acquire(bytes([page])) for page in old + new] == [None, None, new[0], None]
 
 
 def test_pages_cannot_be_released_twice_or_taken_from_their_holders():

@@ -11,26 +11,33 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(SMOLLM, id="smollm2"), pytest.param(GRANITE, id="granite", marks=pytest.mark.slow)]
+    ("name", "prompts", "tokens"),
+    [
+        pytest.param(SMOLLM, 2, 24, id="briefly"),
+        pytest.param(SMOLLM, 10, 64, id="smollm2", marks=pytest.mark.slow),
+        pytest.param(GRANITE, 10, 64, id="granite", marks=pytest.mark.slow),
+    ],
 )
-def test_float32_equals_transformers(name):
+def test_float32_equals_transformers(name, prompts, tokens):
     llm = jaxinfer.LLM(name, dtype="float32", cache_tokens=2048)
     oracle = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    chats = [prompt.for_model() for prompt in read_prompts(BUILT_IN_PROMPTS)[:10]]
-    completions = llm.generate(chats, jaxinfer.SamplingParams(max_tokens=64))
+    chats = [prompt.for_model() for prompt in read_prompts(BUILT_IN_PROMPTS)[:prompts]]
+    completions = llm.generate(chats, jaxinfer.SamplingParams(max_tokens=tokens))
 
     batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    replies = oracle.generate(**batch, max_new_tokens=64, do_sample=False)[:, batch["input_ids"].shape[1] :].tolist()
+    replies = oracle.generate(**batch, max_new_tokens=tokens, do_sample=False)[
+        :, batch["input_ids"].shape[1] :
+    ].tolist()
     for completion, ids, mask, reply in zip(
         completions, batch["input_ids"], batch["attention_mask"], replies, strict=True
     ):
-        end = reply.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in reply else 64
+        end = reply.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in reply else tokens
         assert completion.prompt_token_ids == ids[mask == 1].tolist()
         assert completion.token_ids == reply[:end]
         assert completion.text == tokenizer.decode(reply, skip_special_tokens=True)
 
-    tokens = [completions[-1].prompt_token_ids + completions[-1].token_ids]
-    error = np.abs(jaxinfer.logits(llm.model, tokens) - torch_logits(oracle, tokens)).max()
-    print(f"largest difference in {len(tokens[0])} positions: {error:.1e}")
+    text = [completions[-1].prompt_token_ids + completions[-1].token_ids]
+    error = np.abs(jaxinfer.logits(llm.model, text) - torch_logits(oracle, text)).max()
+    print(f"largest difference in {len(text[0])} positions: {error:.1e}")
     assert error < 2e-3

@@ -25,7 +25,7 @@ def check(name, folder):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(family, marks=[pytest.mark.slow] * (family != "qwen3_5_moe_text")) for family in SETTINGS]
+    "family", [pytest.param(family, marks=[pytest.mark.slow] * (family != "mixtral")) for family in SETTINGS]
 )
 def test_four_devices_give_one_device_s_tokens_with_a_drafter(written, family):
     check("engine", written(family)[0])

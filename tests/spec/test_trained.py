@@ -79,7 +79,7 @@ def tree_of(model, drafter):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_dflash_gives_its_authors_odds(pair, route):
+def test_dflash_gives_its_authors_probabilities(pair, route):
     guesses, places = list(tree_of(*pair("DFlash", route))), AUTHORS["DFlash"]
     for path, token, chance in guesses:
         astray = len(path) > 1 and str(path[-1]) != next(iter(places[len(path) - 2]))
@@ -89,7 +89,7 @@ def test_dflash_gives_its_authors_odds(pair, route):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_eagle_gives_its_authors_odds_down_a_branching_tree(pair, route):
+def test_eagle_gives_its_authors_probabilities_down_a_branching_tree(pair, route):
     guesses = list(tree_of(*pair("EAGLE-3", route)))
     for path, token, chance in guesses:
         assert chance == pytest.approx(AUTHORS["EAGLE-3"][" ".join(map(str, path))][token], abs=2e-4)

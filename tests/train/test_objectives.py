@@ -26,28 +26,28 @@ TOKENS = np.random.default_rng(0).integers(2, 258, 60).tolist()
 EXAMPLES = [Example(tuple(TOKENS[:9]), tuple(TOKENS[9:35])), Example(tuple(TOKENS[35:40]), tuple(TOKENS[40:]))]
 
 
-def lessons_of(folder, taps):
+def teacher_outputs(folder, taps):
     info = CheckpointInfo.read(open_source(folder))
-    return info, list(Teacher(info, None, "auto", taps).teach(EXAMPLES, 64, 8))
+    return info, list(Teacher(info, None, "auto", taps).label(EXAMPLES, 64, 8))
 
 
-def batch_of(objective, lessons):
-    return jax.tree.map(lambda one: one[None], objective.row(lessons, np.random.default_rng(0)))
+def batch_of(objective, outputs):
+    return jax.tree.map(lambda one: one[None], objective.row(outputs, np.random.default_rng(0)))
 
 
-def test_lessons_hold_transformers_hidden_states(tiny, oracle):
+def test_teacher_outputs_hold_transformers_hidden_states(tiny, oracle):
     with torch.no_grad():
         expected = torch.cat(oracle(torch.tensor([TOKENS[:35]]), output_hidden_states=True).hidden_states, dim=-1)
-    np.testing.assert_allclose(lessons_of(tiny, (0, 1, 2))[1][0].states, expected[0], atol=1e-4)
+    np.testing.assert_allclose(teacher_outputs(tiny, (0, 1, 2))[1][0].states, expected[0], atol=1e-4)
 
 
 def test_a_student_s_loss_is_hinton_s(tiny, oracle):
-    info, lessons = lessons_of(tiny, (2,))
+    info, outputs = teacher_outputs(tiny, (2,))
     objective = StudentObjective(info, [0], info, 64, temperature=2.0, hard_share=0.3)
-    total, count = jax.jit(objective.loss)(objective.first_params(), objective.fixed, batch_of(objective, lessons))
+    total, count = jax.jit(objective.loss)(objective.first_params(), objective.fixed, batch_of(objective, outputs))
 
     expected = 0
-    for tokens in (torch.tensor(lesson.tokens, dtype=int) for lesson in lessons):
+    for tokens in (torch.tensor(one.tokens, dtype=int) for one in outputs):
         with torch.no_grad():
             output = oracle(tokens[None, :-1], output_hidden_states=True)
             ours, theirs = oracle.lm_head(oracle.model.norm(output.hidden_states[1][0])), output.logits[0]
@@ -60,20 +60,20 @@ def test_a_student_s_loss_is_hinton_s(tiny, oracle):
 def test_every_reply_token_reaches_the_loss(tiny, lengths):
     info = CheckpointInfo.read(open_source(tiny))
     objective = StudentObjective(info, [0], info, 64, temperature=1.0, hard_share=0.0)
-    lessons = [TeacherOutput(np.arange(size), size // 2, np.zeros((size, 72), STATE_TYPE)) for size in lengths]
-    rows = [objective.row(group, np.random.default_rng(0)) for group in objective.group(lessons)]
+    outputs = [TeacherOutput(np.arange(size), size // 2, np.zeros((size, 72), STATE_TYPE)) for size in lengths]
+    rows = [objective.row(group, np.random.default_rng(0)) for group in objective.group(outputs)]
     assert sorted(np.concatenate([row.following[row.in_reply] for row in rows])) == sorted(
-        np.concatenate([one.tokens[one.reply_start :] for one in lessons])
+        np.concatenate([one.tokens[one.reply_start :] for one in outputs])
     )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", SETTINGS)
-def test_lessons_that_share_a_row_do_not_see_each_other(written, family):
+def test_examples_that_share_a_row_do_not_see_each_other(written, family):
     layers = list(range(SETTINGS[family].get("num_hidden_layers", 2)))
-    info, lessons = lessons_of(written(family)[0], (len(layers),))
+    info, outputs = teacher_outputs(written(family)[0], (len(layers),))
     objective = StudentObjective(info, layers, info, 64, temperature=1.0, hard_share=0.0)
-    total, count = jax.jit(objective.loss)(objective.first_params(), objective.fixed, batch_of(objective, lessons))
+    total, count = jax.jit(objective.loss)(objective.first_params(), objective.fixed, batch_of(objective, outputs))
     assert abs(total / count) < 1e-4
 
 
@@ -93,9 +93,9 @@ def test_qat_starts_from_rounding_and_exports_what_it_simulates(tiny, quant):
 
 
 def test_a_stored_drafter_gives_the_logits_that_training_saw(tiny, model, tmp_path):
-    info, lessons = lessons_of(tiny, (0, 1, 2))
-    objective = DrafterObjective(info, shape_for(info.config, 3, 2), lessons, Training())
-    params, batch = objective.first_params(), batch_of(objective, lessons[:1])
+    info, outputs = teacher_outputs(tiny, (0, 1, 2))
+    objective = DrafterObjective(info, shape_for(info.config, 3, 2), outputs, Training())
+    params, batch = objective.first_params(), batch_of(objective, outputs[:1])
     expected = jax.jit(objective.logits)(params, objective.fixed, batch)[0]
     write_drafter(tmp_path, objective.raw, info.config, objective.weights(params, objective.fixed), {})
     drafter = SpeculatorSource.find(open_source(tmp_path), info.source).read(None, model)

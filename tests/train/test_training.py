@@ -105,13 +105,13 @@ def test_qat(tiny, oracle, sums, tmp_path, caplog):
 
 def test_other_settings_do_not_take_over_an_unfinished_training(tiny, sums, tmp_path):
     train, out = functools.partial(jaxinfer.distill_student, tiny, sums, layers=1), tmp_path / "out"
-    lessons = killed(train, out, SHORT, "Teaching", 11) / "lessons" / "states.bin"
-    size = lessons.stat().st_size
+    outputs = killed(train, out, SHORT, "Teaching", 11) / "lessons" / "states.bin"
+    size = outputs.stat().st_size
     with pytest.raises(ModelError, match="whose seed is 0, and not 1; repeat its command to go on, or pass --overw"):
         train(out=out, training=replace(SHORT, seed=1))
-    assert lessons.stat().st_size == size
+    assert outputs.stat().st_size == size
     killed(train, out, replace(SHORT, seed=1), "Teaching", 2, overwrite=True)
-    assert lessons.stat().st_size < size / 4
+    assert outputs.stat().st_size < size / 4
 
 
 def test_an_unfinished_training_is_private_and_the_user_s_files_in_it_stay(tiny, sums, tmp_path):
@@ -146,7 +146,7 @@ def test_the_least_time_gives_a_model_and_a_warning(tiny, sums, tmp_path, caplog
     assert "only 2 steps" in caplog.text
 
 
-def test_the_lessons_stay_under_the_cap(tiny, sums, tmp_path):
+def test_the_teacher_s_outputs_stay_under_the_cap(tiny, sums, tmp_path):
     train = functools.partial(jaxinfer.distill_student, tiny, sums, layers=1)
     resume_folder = killed(train, tmp_path / "out", replace(SHORT, disk_gb=1e-4), "Training", 1)
     assert 0.8e5 < sum(path.stat().st_size for path in (resume_folder / "lessons").iterdir()) <= 1e5

@@ -1,4 +1,4 @@
-// Gated DeltaNet; ops/delta.py states the rule.
+// Gated DeltaNet; backends/reference/delta.py states the rule.
 //
 // Heads, and slabs of a head's state, run in parallel. Each slab stays in the L1 cache while the tokens go by
 // in order, and a step has the same arithmetic in a chunk, in a tree and in a commit. So it gets the same bits.

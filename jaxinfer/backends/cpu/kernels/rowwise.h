@@ -27,7 +27,7 @@ JAXINFER_INLINE Vec sigmoid(Vec x) {
   return where(x < 0.f, decay, splat(1)) / (1.f + decay);
 }
 
-// `Gate` in ops/rows.py states the formula.
+// `GatedActivation` in backends/reference/layers.py states the formula.
 struct Gate {
   float slope, cubic, limit, offset, bare;
 };

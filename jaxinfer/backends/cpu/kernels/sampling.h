@@ -1,4 +1,4 @@
-// Choosing a token from one row of logits. `ops/sampling.py` states the rule.
+// Choosing a token from one row of logits. backends/reference/sampling.py states the rule.
 #pragma once
 
 #include <cmath>
