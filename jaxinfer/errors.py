@@ -29,5 +29,5 @@ class GenerationError(JaxinferError):
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, to quote in one of these."""
+    """The first line of another library's error, to quote in one of these."""
     return str(error).partition("\n")[0][:200] or type(error).__name__

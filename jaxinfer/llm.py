@@ -166,7 +166,7 @@ class LLM:
 
     @property
     def cache_bytes(self) -> int:
-        """Of all the pools, on each device."""
+        """The memory that the KV cache takes on each device."""
         runner = self.engine.runner
         return cache_bytes_of(runner.models, self.cache_tokens, runner.slots)
 
@@ -236,7 +236,7 @@ def _as_list(prompts: str | Iterable[Prompt]) -> list[Prompt]:
 
 
 def _requests(make: Callable[[Prompt, Any], Request], prompts: Sequence[Prompt], each: Sequence[Any]) -> list[Request]:
-    """All are checked before any runs."""
+    """Makes every request, so that all are checked before any runs."""
     requests = []
     for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
         try:
@@ -247,7 +247,7 @@ def _requests(make: Callable[[Prompt, Any], Request], prompts: Sequence[Prompt],
 
 
 def _complete_all(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
-    """If some fail, the others finish first."""
+    """Runs the requests to their ends. If some fail, the others finish before the error is raised."""
     streams, failures = [Stream(engine, request) for request in requests], []
     try:
         for index, stream in enumerate(streams):

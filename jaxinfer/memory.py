@@ -15,7 +15,7 @@ _ALIGNMENT = 64  # at which the CPU backend adopts a host array instead of copyi
 
 
 def free_memory(devices: Sequence[Any] = ()) -> int:
-    """On the fullest of those devices, or on the default one. CPU devices share the host's."""
+    """The free bytes on the fullest of those devices, or on the default one. CPU devices share the host's."""
     each = [device.memory_stats() or {} for device in devices or jax.local_devices()[:1]]
     if "bytes_limit" not in each[0]:
         return available_memory() // len(each)

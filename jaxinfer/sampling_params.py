@@ -116,7 +116,7 @@ class SamplingParams:
 
 
 def within_bounds(name: str, values: Any) -> Any:
-    """For traced values, which cannot raise."""
+    """Whether values are valid, as an array: for traced values, which cannot raise."""
     return _RULES[name][1](values)
 
 
@@ -127,7 +127,7 @@ def check_sampling_value(name: str, value: object) -> None:
 
 
 def read_sampling_defaults(source: Source) -> dict[str, Any]:
-    """Those that generation_config.json states, as fields of `SamplingParams`."""
+    """The sampling settings that generation_config.json states, as fields of `SamplingParams`."""
     stated = source.read_json("generation_config.json", optional=True)
     settings = {name: stated[name] for name in _SETTINGS if stated.get(name) is not None}
     if settings.get("top_k") == -1:  # vLLM's spelling of off

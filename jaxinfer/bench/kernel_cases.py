@@ -31,7 +31,7 @@ _DISTINCT_ROWS = 1021
 
 
 def random_tree(rng: np.random.Generator, batch: int, nodes: int) -> Tree:
-    """Its tokens are zeros. The last node of row 0 is dead, unless it is the root."""
+    """A tree of random shape, with zeros for tokens. The last node of row 0 is padding, unless it is the root."""
     parents = rng.integers(0, np.maximum(np.arange(nodes), 1), (batch, nodes), dtype=np.int32)
     live = np.ones((batch, nodes), bool)
     live[0, -1] = nodes == 1
@@ -39,7 +39,7 @@ def random_tree(rng: np.random.Generator, batch: int, nodes: int) -> Tree:
 
 
 def random_weight(kind: Format, outputs: int, inputs: int) -> Quantized:
-    """On the host. It holds every code that is a number, those that rounding never gives too."""
+    """A weight on the host that holds every finite code, even those that rounding never gives."""
     rng = np.random.default_rng(0)
     arrays = {name: rng.integers(0, 256, shape, np.uint8) for name, (shape, _) in kind.arrays(outputs, inputs).items()}
     if kind.element == "e4m3":
@@ -105,7 +105,7 @@ class KernelCase(NamedTuple):
 
 @functools.singledispatch
 def cases_for(operation: Operation, chunk: int) -> list[KernelCase]:
-    """For 1, 16 and `chunk` tokens."""
+    """Makes the operation's cases for 1, 16 and `chunk` tokens."""
     raise NotImplementedError(operation)
 
 

@@ -122,7 +122,7 @@ class Traffic:
 
     @property
     def tokens_per_s(self) -> float:
-        """Of all the users together, with the time for their prompts."""
+        """The total rate of all users, including the time for their prompts."""
         return sum(turn.tokens for turn in self.turns) / self.seconds
 
     @property
@@ -167,7 +167,7 @@ def take_turn(ask: Client, messages: list[Message]) -> TimedReply:
 
 
 def conversations(ask: Client, tokenizer: Tokenizer, count: int, tokens: int) -> tuple[Traffic, Traffic]:
-    """Their openings, one at a time; and then four more turns of each, all at once."""
+    """Times the conversations' openings one at a time, and then four more turns of each, all at once."""
     held = [long_conversation(tokenizer, tokens) for _ in range(count)]
     cold, *later = (
         _together(lambda messages: take_turn(ask, messages), held, at_once)

@@ -41,7 +41,7 @@ class GraphTrial(NamedTuple):
 
 
 def try_tilings(model: Model) -> list[tuple[Operation, TrialResult]]:
-    """For the kernel that each of the model's matmuls has. Returns the winners, which later loads then use."""
+    """Times more tilings for each of the model's matmuls. Returns the winners, which later loads then use."""
     route = model.route
     assert isinstance(route, PallasRoute)
     matmuls = {one: kernel for one, kernel, _ in route.chosen if isinstance(one, Matmul) and kernel != XLA}

@@ -12,7 +12,7 @@ _QUALITY = {"KL divergence", "Perplexity", "GSM8K", "Facts recalled"}
 
 
 def next_steps(failed: Collection[str], model: Mapping[str, Any], baseline: str) -> Iterator[str]:
-    """For the measures that failed, and the arguments of the `LLM` that was judged."""
+    """Suggests a command for each kind of measure that failed. `model` holds the judged `LLM`'s arguments."""
     given = {"-m": model["model"], "--quant": model["quant"], "--kv-dtype": model["kv_dtype"]}
     options = shlex.join(word for option, value in given.items() if value for word in (option, value))
     if not _QUALITY.isdisjoint(failed):

@@ -85,7 +85,7 @@ def _typed_lines() -> Iterator[str]:
 
 @contextlib.contextmanager
 def _closed_by_ctrl_c(stream: "Stream") -> Iterator[None]:
-    """At the end of the run in progress: an exception inside it would cost the conversation its cache."""
+    """Has Ctrl-C close the stream. An exception in the middle of a run would cost the conversation its cache."""
     earlier = signal.signal(signal.SIGINT, lambda *_: stream.close())
     try:
         yield

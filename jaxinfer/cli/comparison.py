@@ -34,7 +34,7 @@ text_options = gather(
     text=click.option(
         "--text", type=INPUT_FILE, help="Plain text or JSON Lines to score. By default, it is generated."
     ),
-    windows=click.option("--windows", type=click.IntRange(min=1), default=8, help="Score this many times 512 tokens."),
+    windows=click.option("--windows", type=click.IntRange(min=1), default=8, help="The 512-token windows to score."),
 )
 
 

@@ -40,7 +40,7 @@ def join_hosts(devices: int, coordinator: str | None, hosts: int | None, host_in
 
 
 def make_mesh(devices: int, option: str = "--tensor-parallel") -> "Mesh | None":
-    """Of as many devices from each host."""
+    """Builds a mesh with the same number of devices from each host."""
     if devices == 1:
         return None
     import jax
@@ -63,7 +63,7 @@ def _bind_address(coordinator: str) -> str:
 
 
 def _own_address(coordinator: str, *, is_first: bool) -> str | None:
-    """That of the interface by which this host reaches the coordinator. None if its name does not resolve yet."""
+    """The address of the interface by which this host reaches the coordinator, or None if that does not resolve."""
     host, _, port = coordinator.rpartition(":")
     must_listen = is_first and _bind_address(coordinator) == coordinator
     try:

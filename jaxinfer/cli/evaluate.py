@@ -203,7 +203,7 @@ def _problems(file: Path | None, count: int | None) -> list["Problem"]:
 
 
 def _prompts(file: Path | None) -> list[FilePrompt]:
-    """By default, the last built-in one of each category."""
+    """Reads the file's prompts, or else the last built-in one of each category."""
     return read_prompts(file) if file else list({one.category: one for one in read_prompts(BUILT_IN_PROMPTS)}.values())
 
 

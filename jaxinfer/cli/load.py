@@ -10,7 +10,7 @@ from jaxinfer.cli.options import gather
 from jaxinfer.cli.startup import check_prompts, describe, load_llm, warm_up
 from jaxinfer.inputs.prompts import FilePrompt
 
-_ROOM_TO_TALK = 512  # tokens, after a conversation's opening
+_LATER_TURNS_TOKENS = 512  # tokens, after a conversation's opening
 
 load_options = gather(
     "load",
@@ -43,10 +43,10 @@ def measure_load(
         runner = ", ".join([f"{ask.card['id']} at {load['url']}", *facts])
     else:
         if kind == "conversations" and not (model["cache_tokens"] or model["cache_fraction"]):
-            model = {**model, "cache_tokens": users * (context + _ROOM_TO_TALK)}  # so that they are held
+            model = {**model, "cache_tokens": users * (context + _LATER_TURNS_TOKENS)}  # so that they are held
         llm = load_llm(model)
         check_prompts(llm, prompts if kind == "users" else [])
-        warm_up(llm, 1 if kind == "agent" else users, context + _ROOM_TO_TALK)
+        warm_up(llm, 1 if kind == "agent" else users, context + _LATER_TURNS_TOKENS)
         ask, runner = library_client(llm), describe(llm, model)
 
     if kind == "users":

@@ -93,7 +93,7 @@ class Calibration:
         return jax.device_get(round_to_nearest(weight, self.kind, energies(evidence)))
 
     def _round_experts(self, matrices: np.ndarray, evidence: Array, picks: ExpertPicks) -> Quantized:
-        """Each by the tokens that picked it. They are repeated up to a power of two, so that few shapes compile."""
+        """Calibrates each expert on its own tokens, repeated up to a power of two so that few shapes compile."""
         experts, rounded = np.asarray(picks.experts).ravel(), []
         for expert, weight in enumerate(map(jnp.asarray, np.split(matrices, picks.total))):
             own = np.flatnonzero(experts == expert) // (len(experts) // len(evidence))

@@ -18,7 +18,7 @@ _matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 def round_with_feedback(weight: Array, kind: Format, inputs: Array) -> Quantized:
-    """For inputs [tokens, inputs]."""
+    """Quantizes a weight by GPTQ, given its calibration inputs, [tokens, inputs]."""
     # The fewer tokens there are for each input, the more of the correlations seen are chance. The damping
     # is a share of each input's own energy: the usual share of the mean would be set by a few outliers.
     damping = 0.2 + 2 * inputs.shape[1] / len(inputs)

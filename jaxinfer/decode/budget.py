@@ -76,7 +76,7 @@ class Costs(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """Tells a drafter how large a tree may be in this step, and how likely a node must be to earn its place."""
+    """The threshold for each node of this step's tree: drafters grow by it, and the loop prunes by it."""
 
     prices: Array  # [nodes]: the acceptance probability that a row's k-th likeliest node must exceed; 0 for the root
     trust: Array  # [batch]: accepted guesses, over those that the drafter expected

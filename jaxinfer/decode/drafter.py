@@ -48,7 +48,7 @@ class Proposal(NamedTuple):
 
     @classmethod
     def chain(cls, tokens: Array, chances: ArrayLike) -> "Proposal":
-        """From [batch, count] tokens that would follow one another."""
+        """A tree with no branches, from [batch, count] tokens that would follow one another."""
         with_root = [(0, 0), (1, 0)]
         parents = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         return cls(*(jnp.pad(x, with_root) for x in (tokens, parents, jnp.broadcast_to(chances, tokens.shape))))
@@ -57,8 +57,8 @@ class Proposal(NamedTuple):
 class Drafter(ABC):
     """Proposes the tokens that the target model verifies. It is a pytree, and only `propose` is required.
 
-    JAX 0.10.2's `jit` can take one dataclass for another whose fields hold the same. If a process uses two such
-    drafters, give each a static field that tells them apart.
+    JAX 0.10.2's `jit` may confuse two dataclass types with identical fields, and reuse the wrong program. If a
+    process uses two such drafters, give each a static field that tells them apart.
     """
 
     @property

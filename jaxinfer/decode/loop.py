@@ -145,7 +145,7 @@ def _caught_up(drafter: Drafter, state: LoopState, wanted: Array) -> DraftState:
 
 
 def loop_key(model: Model, drafter: Drafter) -> object:
-    """What tells one loop from another, to a route that has been tuned."""
+    """The key under which tuning keeps this loop's compiler options."""
     return model.config, model.placement.shards, tuple(drafter.sources)
 
 

@@ -26,7 +26,7 @@ class TopLogprobs(NamedTuple):
         return min(MAX_TOP_LOGPROBS, vocab_size)
 
     def record(self, route: Route, logits: Array, positions: Array, kept: Array) -> tuple["TopLogprobs", Array]:
-        """From [batch, nodes, vocab], where `kept`. Returns each node's log-sum-exp too."""
+        """Stores the top of [batch, nodes, vocab] logits, where `kept`. Also returns each node's log-sum-exp."""
         (batch, window, count), flat = self.tokens.shape, logits.reshape(kept.size, -1)
         log_total, tokens = route.summarize(flat, count, kept.ravel())
         logprobs = jnp.take_along_axis(flat, tokens, axis=-1, mode="clip") - log_total[:, None]

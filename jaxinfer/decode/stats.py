@@ -38,7 +38,7 @@ class SpeculationStats(NamedTuple):
 
     @classmethod
     def new_row(cls) -> "SpeculationStats":
-        """Without the batch axis, and on the host."""
+        """A new request's statistics: on the host, and without the batch axis."""
         zero: Any = np.float32(0)
         by_depth: Any = np.zeros(MAX_NODES - 1, np.int32)
         return cls(zero, zero, zero, zero, by_depth, by_depth, zero, zero)

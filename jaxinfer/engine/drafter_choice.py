@@ -83,7 +83,7 @@ class DrafterChoice:
                 return read(open_draft(sibling, self._target, self._tokenizer))
             except ModelError as error:
                 logger.warning("Drafting with lookup alone, without %s: %s", sibling, error)
-        return "none" if self._draft == "none" else "lookup", self._chosen
+        return "lookup" if self._draft == "auto" else self._draft, self._chosen
 
 
 def _on_each_device(drafter: Drafter, placement: Placement) -> Drafter:

@@ -78,7 +78,7 @@ class InputProcessor:
         return request
 
     def _continuation(self, text: Any, after: Any) -> list[Any]:
-        """Its tokens in the middle of a text. Alone, SentencePiece would put a space before it."""
+        """Tokenizes text as it would be after `after`. Alone, SentencePiece would put a space before it."""
         if not isinstance(text, str):
             return self._encode(text)
         encode = functools.partial(self.tokenizer.encode, add_special_tokens=False)

@@ -130,7 +130,7 @@ class ModelRunner:
                     self._decode([], rows, plan, one, 0, width)
 
     def copy_out(self, index: int, unit: Unit, place: int) -> Pools:
-        """From the pools of the model with that index."""
+        """Copies one page or slot out of the pools of the model with that index."""
         return copy_out(self._cache_specs[index], unit, self.device_state.pools[index], np.int32(place))
 
     def shapes_of(self, index: int, unit: Unit) -> Pools:

@@ -36,7 +36,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _PATIENCE_S = 3, 15, 4.0
 
 
 def measured_costs(target: Model, small: Model | None, batch: int) -> Costs:
-    """For a batch of that many rows, padding included."""
+    """The costs of a step for a batch of that many rows, padding included."""
     nodes = np.arange(batch * tree_nodes(batch) + 1)
 
     def curve(model: Model, room: int) -> np.ndarray:

@@ -38,7 +38,7 @@ class Consistency(NamedTuple):
 
 
 def reply_to(llm: LLM, prompts: Sequence[FilePrompt], progress: Progress | None = None) -> list[Completion]:
-    """One at a time and with nothing left to compile, so that their speed means something too."""
+    """Generates greedy replies one at a time, after compiling, so that they also measure speed."""
     llm.warm_up()
     replies = []
     for prompt in prompts:
@@ -63,7 +63,7 @@ def consistency(llm: LLM, replies: Sequence[Completion]) -> Consistency:
 
 
 def _gap_at_parting(scores: np.ndarray, reply: list[int], other: list[int]) -> float | None:
-    """None if they never part. What follows the first difference says nothing, as the two go on from other texts."""
+    """Where two replies first differ, how far the less likely token is below the best logit. None if they agree."""
     for row, *tokens in zip(scores, reply, other, strict=False):
         if tokens[0] != tokens[1]:
             return float(row.max() - row[tokens].min())

@@ -80,7 +80,7 @@ def run_suite(llm: LLM, suite: GateSuite, stage: Callable[[str], Progress]) -> S
 
 
 def judge(before: SuiteResults, after: SuiteResults, limits: GateLimits) -> list[GateLine]:
-    """Each test is written so that NaN fails it."""
+    """Compares the two models on each measure. Each comparison is written so that NaN fails it."""
     drift = divergence(before.predictions, after.predictions)
     old, new = before.predictions.perplexity, after.predictions.perplexity
     rise, speedup = 100 * (new / old - 1), after.tokens_per_s / (before.tokens_per_s or np.nan)

@@ -81,12 +81,12 @@ class PairedRuns(NamedTuple):
 
     @property
     def change(self) -> float:
-        """In points."""
+        """The change in accuracy, in percentage points."""
         return 100 * (self.gained - self.lost) / self.problems
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Of the change, at 95%: Wald's, with half an answer added to each of the four outcomes (Agresti and Min)."""
+        """The change's 95% interval: Wald's, with half an answer added to each of four outcomes (Agresti and Min)."""
         count = self.problems + 2
         centre, discordant = (self.gained - self.lost) / count, (self.gained + self.lost + 1) / count
         margin = _Z * math.sqrt((discordant - centre**2) / count)

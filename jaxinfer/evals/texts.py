@@ -86,7 +86,7 @@ def as_question(llm: LLM, text: str) -> list[int]:
 
 
 def complete(llm: LLM, requests: Sequence[tuple[Prompt, SamplingParams]]) -> Iterator[Completion]:
-    """In batches, and yielding each result as soon as it is its turn."""
+    """Generates in batches, and yields the results in order as they finish."""
     for stream in [llm.stream(*request) for request in requests]:
         "".join(stream)
         assert stream.completion is not None

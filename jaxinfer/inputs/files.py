@@ -34,7 +34,7 @@ def name_of(path: Path) -> str:
 
 
 def read_lines(path: Path) -> Iterator[Located[str]]:
-    """Each comes as soon as it can be read."""
+    """Yields each line as soon as it can be read."""
     try:
         # Not through sys.stdin, as Python cannot exit while a thread waits on that.
         with open(0, "rb", closefd=False) if path == STANDARD_INPUT else path.open("rb") as file:
@@ -96,7 +96,7 @@ def records(lines: Iterator[Located[str]], path: Path) -> Iterator[Located[Any]]
 
 
 def records_of(text: str, path: Path) -> list[tuple[str, Any]]:
-    """All of them, or else the first error."""
+    """Returns all the items of a text, or raises the first error."""
     return list(raise_errors(records(numbered(io.StringIO(text), path), path)))
 
 

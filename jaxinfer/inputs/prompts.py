@@ -36,7 +36,7 @@ def stream_prompts(path: Path) -> Iterator[Located[FilePrompt]]:
 
 
 def read_prompts(path: Path) -> list[FilePrompt]:
-    """All of them, or else the first error."""
+    """Returns all of a file's prompts, or raises the first error."""
     return [prompt for _, prompt in raise_errors(stream_prompts(path))]
 
 

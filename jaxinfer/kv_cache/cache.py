@@ -65,7 +65,7 @@ class CacheLayout:
         return ring + (self.states.bytes_per_slot if self.states else 0)
 
     def within(self, tokens: int) -> "CacheLayout":
-        """For sequences that never grow longer."""
+        """Shrinks the rings for sequences that never grow past that many tokens."""
         return replace(self, ring_pages=min(self.ring_pages, max(1, pages_for(tokens))))
 
     def allocate(self, route: Route, pages: int, slots: int) -> Pools:
@@ -124,7 +124,7 @@ class Cache:
 
 
 def copy_from_pools(route: Route, layout: CacheLayout, unit: Unit, pools: Pools, place: Array) -> Pools:
-    """One page or one slot. Keys and values come out as [layers, 2, tokens, kv_heads, width]."""
+    """Copies out one page or one slot. Keys and values are [layers, 2, tokens, kv_heads, width]."""
     if unit == "page":
         return Pools(pages=jax.tree.map(functools.partial(_read_pages, route, place[None]), pools.pages))
     rings = jax.tree.map(functools.partial(_read_pages, route, layout.ring_of(place)), pools.rings)

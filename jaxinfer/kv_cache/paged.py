@@ -62,7 +62,7 @@ class PoolLayout:
         return self.layers * 2 * self.kv_heads * vector
 
     def usable_pages(self, pages: int, route: Route) -> int:
-        """At least that many, and a number that the route can read."""
+        """Rounds a number of pages up to one that the route can address."""
         page_codes = self.layers * 2 * self.kv_heads * PAGE_SIZE * self.stored_head_size
         return route.addressable_pages(pages, page_codes) if self.dtype in CODE_TYPES else pages
 

@@ -70,7 +70,7 @@ class Manifest:
 
     @property
     def format(self) -> Format | None:
-        """That of most matrices."""
+        """The format of most of its layers' matrices."""
         layouts = [layout for layout in self.layouts.values() if layout != _PLAIN]
         return LAYOUTS[max(layouts, key=layouts.count)] if layouts else None
 

@@ -56,7 +56,7 @@ class CheckpointInfo:
 
     @property
     def has_plain_matrices(self) -> bool:
-        """In its layers, for `quant` to round."""
+        """Whether its layers have unquantized matrices, for `quant` to round."""
         return not self.stored_format or (isinstance(self.storage, QuantizationScheme) and self.storage.only_experts)
 
     @property
@@ -70,7 +70,7 @@ class CheckpointInfo:
         return TransformersWeights(self.source, self.family, self.config, self.storage)
 
     def choose_format(self, quant: str | None) -> Format | None:
-        """For the matrices that are stored plain."""
+        """The format that `quant` gives the matrices that are stored unquantized."""
         check_quant(quant, "quant")
         kind, stored = FORMATS[quant] if quant else None, None if self.has_plain_matrices else self.stored_format
         if kind and stored and kind.name != stored.name and (quant, stored.element) != ("fp4", "e2m1"):
@@ -81,7 +81,7 @@ class CheckpointInfo:
         return kind
 
     def choose_dtype(self, dtype: DTypeLike | None) -> str:
-        """None stands for the checkpoint's."""
+        """Checks and names the dtype. None stands for the checkpoint's."""
         if dtype is None:
             dtype = self.stated_dtype or self._tensor_dtype()
         name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
@@ -90,7 +90,7 @@ class CheckpointInfo:
         return name
 
     def weight_bytes(self, kind: Format | None, dtype: str, shards: int = 1) -> int:
-        """On each of that many devices."""
+        """The memory that the weights take on each of that many devices."""
         kind = self.stored_format or kind if isinstance(self.storage, Manifest) else kind
 
         def size(spec: WeightSpec) -> int:
@@ -122,7 +122,7 @@ class CheckpointInfo:
         )
 
     def _is_stored_quantized(self, spec: WeightSpec) -> bool:
-        """By another tool."""
+        """Whether another tool has quantized this weight."""
         if not isinstance(scheme := self.storage, QuantizationScheme) or spec.layer is None:
             return False
         module = self.family.namings[0][spec.field][0].format(0).removesuffix(".weight")

@@ -68,7 +68,7 @@ def files_under(folder: Path) -> list[str]:
 
 
 def _own_files(out: Path, source: Source | None) -> set[str]:
-    """Those that are still as jaxinfer wrote them."""
+    """Lists the checkpoint's files that are still as jaxinfer wrote them."""
     try:
         manifest = Manifest.find(Source(str(out), out))
     except ModelError as error:

@@ -121,7 +121,7 @@ def read_model(
 
 
 def _in_threads(read: Callable[[WeightSpec], T], wanted: Iterable[WeightSpec]) -> Iterator[tuple[WeightSpec, T]]:
-    """In order, and never far ahead of the caller, as each weight in hand takes memory."""
+    """Reads weights in threads, in order. It stays only a little ahead of the caller, to bound memory."""
     pool = ThreadPoolExecutor(_READERS)
     try:
         submitted = ((spec, pool.submit(read, spec)) for spec in wanted)
@@ -135,7 +135,7 @@ def _in_threads(read: Callable[[WeightSpec], T], wanted: Iterable[WeightSpec]) -
 
 
 def join(pieces: Iterable[HostWeight], spec: WeightSpec, kind: Format | None, dtype: str) -> Any:
-    """One weight on the host. Plain pieces are converted as they come, so a matrix is never whole in a wider type."""
+    """Joins a weight's pieces on the host, converting each as it comes, so it is never whole in a wider type."""
     kind, dtype = spec.format(kind), "float32" if spec.is_float32 else dtype
 
     def convert(piece: HostWeight) -> HostWeight:
@@ -164,7 +164,7 @@ def read_tables(info: CheckpointInfo) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _end_tokens(source: Source, raw: Mapping[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    """Those of generation_config.json, or else of config.json; and the tokenizer's, which a fine-tune may change."""
+    """The end tokens of generation_config.json, or else of config.json; and the tokenizer's."""
     stated = source.read_json("generation_config.json", optional=True).get("eos_token_id")
     stated = text_settings(raw).get("eos_token_id") if stated is None else stated
     ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
@@ -185,7 +185,7 @@ def drafter_with_chosen_kernels(drafter: HiddenStateDrafter, target: Model) -> H
 
 
 def trace_step(model: Model, drafter: Drafter | None = None) -> None:
-    """It computes nothing, so the model may hold shapes in place of weights."""
+    """Traces one decoding step. It computes nothing, so the model may hold shapes in place of weights."""
 
     def run(model: Model, drafter: Drafter) -> jax.Array:
         state = LoopState.alone(model, drafter, Sequences.greedy(jnp.zeros((1, 32), jnp.int32), jnp.ones(1, jnp.int32)))

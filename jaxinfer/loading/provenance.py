@@ -22,7 +22,7 @@ def public_name(source: Source) -> str:
 
 
 def source_record(source: Source) -> dict[str, Any]:
-    """For a manifest's `made`."""
+    """The fields of a manifest's `made` that name the source."""
     return {"source": public_name(source), "source_is_folder": is_folder(source)}
 
 
@@ -34,7 +34,7 @@ def remember_source(checkpoint: Path, source: Source) -> None:
 
 
 def find_original(source: Source) -> str | None:
-    """What opens the model that a checkpoint was made from, or else the source itself. None if that is not known."""
+    """The name or path of the model that a checkpoint was made from, or of the source itself. None if unknown."""
     if (manifest := Manifest.find(source)) is None:
         return source.name
     if not manifest.made.get("source_is_folder"):
@@ -45,7 +45,7 @@ def find_original(source: Source) -> str | None:
 
 
 def original_name(source: Source) -> str:
-    """As `find_original`, but a folder's bare name will do."""
+    """As `find_original`, but falls back to the source folder's bare name."""
     manifest = Manifest.find(source)
     return find_original(source) or str(manifest and manifest.made.get("source"))
 

@@ -20,7 +20,7 @@ _MOST_DEVICES = 64
 
 
 def device_counts(config: Config) -> list[int]:
-    """Those that the model can be split over."""
+    """Lists the numbers of devices that the model can be split over."""
     return [shards for shards in range(1, _MOST_DEVICES + 1) if not any(_obstacles(config, shards))]
 
 
@@ -42,7 +42,7 @@ def _obstacles(config: Config, shards: int) -> Iterator[str]:
 
 
 def shard_of(weight: Any, spec: WeightSpec, index: int, shards: int) -> Any:
-    """Of a weight on the host."""
+    """Cuts one device's shard out of a weight on the host."""
     if not spec.is_split(shards):
         return weight
     if spec.split == "inputs":

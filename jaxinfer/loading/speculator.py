@@ -65,7 +65,7 @@ class SpeculatorWeight(NamedTuple):
 
 
 def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[SpeculatorWeight]:
-    """Without the embedding, and without a head that is borrowed."""
+    """Lists a trained drafter's weights, except an embedding or a head that it takes from the target."""
     hidden, eagle = config.body.hidden_size, config.kind == "EAGLE-3"
 
     def part(field: str, name: str, rows: int, inputs: int | None = None) -> SpeculatorWeight:
@@ -112,7 +112,7 @@ class SpeculatorSource:
 
     @classmethod
     def find(cls, source: Source, target: Source) -> "SpeculatorSource | None":
-        """None for a model that stands alone."""
+        """Opens a trained drafter. None if the source is an ordinary model."""
         raw, info = source.read_json(_CONFIG), CheckpointInfo.read(target)
         try:
             if (kind := kind_of(raw)) is None:

@@ -28,7 +28,7 @@ class SpeculatorConfig:
 
 
 def kind_of(raw: Mapping[str, Any]) -> Kind | None:
-    """None for a model that stands alone."""
+    """The kind of trained drafter that a config describes. None for an ordinary model."""
     if "speculators_model_type" in raw:
         raise ModelError("config.json is in the format of the speculators library, which is not supported")
     if raw.get("model_type") == BLOCK_TYPE:

@@ -120,6 +120,6 @@ class TransformersWeights:
 
 
 def _usual(name: str) -> str:
-    """As a model of text alone would name the tensor, with a dot before each part of a quantized one."""
+    """A tensor's name as a text-only model has it, with a dot before each part of a quantized one."""
     name = name.removeprefix("language_model.").replace("model.language_model.", "model.")
     return re.sub(r"(?<=_proj)_(blocks|scales)$", r".\1", name)

@@ -69,7 +69,7 @@ def _is_float(weight: Any) -> bool:
 
 
 def _form(weight: Any) -> object:
-    """All but its values and the width of its floats."""
+    """A weight's structure and shapes, without its values or the width of its floats."""
     leaves, tree = jax.tree.flatten(weight)
     return tree, [(np.shape(leaf), _is_float(leaf) or getattr(leaf, "dtype", None)) for leaf in leaves]
 
@@ -90,7 +90,7 @@ def _can_round(new: Any, old: Any, shards: int) -> bool:
 
 
 def _rounded(shards: list[np.ndarray], spec: WeightSpec, kind: Format, route: Route) -> Quantized:
-    """As in loading, a row that is split is rounded whole, unless a cut falls inside a group."""
+    """Quantizes as loading does: a row that is split is rounded whole, unless a cut falls inside a group."""
     if spec.split == "inputs" and shards[0].shape[1] % kind.group == 0:
         whole = jax.device_get(round_to_nearest(np.hstack(shards), kind))
         parts = [shard_of(whole, spec, index, len(shards)) for index in range(len(shards))]

@@ -26,7 +26,7 @@ def forward(
         tokens: [batch, nodes].
         mask: bool [batch, nodes, nodes]. A node sees itself and its ancestors, which gives it its
             position. A node that sees nothing is padding.
-        held: nodes of earlier passes. The new ones join them, and the mask and the entries span them all.
+        pending: nodes of earlier passes. The new ones join them, and the mask and the entries span them all.
 
     Returns:
         Hidden states, [batch, nodes, hidden], and each layer's entry for `cache.commit`.
@@ -58,7 +58,7 @@ def run_layers(
     pending: PendingEntries | None = None,
     positions: Array | None = None,
 ) -> tuple[list[Array], list[Any]]:
-    """From [batch, nodes, hidden]: those states and the ones after each layer, and the layers' entries."""
+    """Returns x, [batch, nodes, hidden], with the hidden states after each layer; and the layers' cache entries."""
 
     @functools.partial(jax.jit, static_argnums=0)  # traced once for each sort of block, and not for each layer
     def run(block: Block, layer: Layer, x: Array, index: Array, earlier: Any) -> tuple[Array, Any]:

@@ -16,7 +16,7 @@ from jaxinfer.quant.arrays import Quantized
 
 
 def fingerprint(model: Model) -> str:
-    """It reads every weight. The route counts too, as each rounds in its own way."""
+    """Hashes every weight, the settings and the route, as each route rounds in its own way."""
     config, digest = model.config, xxhash.xxh3_128(f"{model.route.arithmetic} {model.dtype} {model.kv_dtype}".encode())
     if llama := _llama_attention(config):
         digest.update(f" {llama.heads} {llama.kv_heads} {llama.head_size}".encode())
@@ -34,13 +34,13 @@ def fingerprint(model: Model) -> str:
 
 
 def dependent_fingerprint(body: Model, drafter: Any, target: str) -> str:
-    """Of a drafter that reads the hidden states of the model with that fingerprint."""
+    """The fingerprint of a drafter that reads the hidden states of the model with the fingerprint `target`."""
     own = fingerprint(replace(body, params=drafter))
     return xxhash.xxh3_128_hexdigest(f"{target} {own} {list(drafter.taps)}".encode())
 
 
 def _llama_attention(config: Config) -> Attention | None:
-    """That of every layer, if the weights and its sizes say all about the model."""
+    """The attention of every layer if the model is a plain Llama, and otherwise None."""
     block, mixer = config.blocks[0], config.blocks[0].mixer
     if not isinstance(mixer, Attention) or len(set(config.blocks)) > 1 or config.embedding_scale != 1:
         return None
@@ -49,7 +49,7 @@ def _llama_attention(config: Config) -> Attention | None:
 
 
 def _numbers(block: Block) -> Iterator[float]:
-    """What the shapes of its weights leave unsaid."""
+    """A layer's settings that change its output and not its weights' shapes. A new such setting must be added here."""
     mixer, experts = block.mixer, block.experts
     if isinstance(mixer, DeltaNet):
         yield mixer.key_heads
@@ -66,7 +66,7 @@ def _fetch(weight: Any, shard: int) -> Any:
 
 
 def _parts(weight: Any, route: Route) -> Iterator[str | np.ndarray]:
-    """As a checkpoint has them, and not in a kernel's packing."""
+    """A weight's bytes as a checkpoint has them, and not in a kernel's packing."""
     if isinstance(weight, Quantized):
         weight = route.unpack(weight)
         yield f"{weight.format.layout} {list(weight.shape)}"

@@ -147,7 +147,7 @@ def feed_forward(run: LayerPass, block: Block, x: Array) -> Array:
 
 
 def _on_this_device(run: LayerPass, picks: ExpertPicks) -> ExpertPicks:
-    """Each device has a run of the experts."""
+    """Keeps the picks of the experts that are on this device."""
     if run.placement.shards == 1:
         return picks
     count = picks.total // run.placement.shards

@@ -38,7 +38,7 @@ class Model:
 
     @property
     def precision(self) -> str:
-        """For people to read."""
+        """The formats of the weights and the cache, in words."""
         return (self.quant or self.dtype) + (f" with an {self.kv_dtype} cache" if self.kv_dtype else "")
 
     @property
@@ -47,7 +47,7 @@ class Model:
 
     @property
     def cache_layout(self) -> CacheLayout:
-        """Of one device's shard."""
+        """The cache's layout on one device."""
         return cache_layout(self.config, self.kv_dtype or self.route.pool_dtype(self.dtype), self.placement.shards)
 
     @property
@@ -96,5 +96,5 @@ def kind_of(mixer: Attention | DeltaNet) -> Kind:
 
 
 def cache_bytes_of(models: Sequence[Model], tokens: int = 0, slots: int = 0) -> int:
-    """On each device."""
+    """The memory that those models' caches take on each device."""
     return sum(tokens * one.cache_layout.bytes_per_token + slots * one.cache_layout.bytes_per_slot for one in models)

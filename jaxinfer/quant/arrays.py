@@ -63,7 +63,7 @@ def nearest(x: Array, kind: Element | Scale) -> Array:
 
 
 def _nearest_float(x: Array, mantissa_bits: int, smallest_normal: float, largest: float) -> Array:
-    """In arithmetic, since XLA may drop a conversion to a narrow type and back."""
+    """Rounds by arithmetic, since XLA may drop a conversion to a narrow type and back."""
     x = jnp.clip(x, -largest, largest)
     step = (jnp.maximum(jnp.abs(x), smallest_normal).view(jnp.int32) & 0x7F800000) - (mantissa_bits << 23)
     inverse = 0x7F000000 - step
@@ -109,7 +109,7 @@ def split_nibbles(pairs: Array) -> Array:
 
 
 def join_nibbles(nibbles: Any) -> Any:
-    """For an even number of them along the last axis, in NumPy or JAX."""
+    """Packs pairs of nibbles along the last axis into bytes, in NumPy or JAX."""
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
 
@@ -121,7 +121,7 @@ class QuantizedKV(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, dtype: jnp.dtype) -> "QuantizedKV":
-        """Each vector's result depends on that vector alone."""
+        """Quantizes each vector by itself."""
         element = _element(dtype)
         largest = 127 if element == "int8" else 448
         peaks = jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-25)
@@ -142,7 +142,7 @@ Weight = Array | Quantized | tuple[Array | Quantized, ...]
 
 
 def formats_in(weights: Any) -> set[Format]:
-    """Those of a pytree's quantized matrices."""
+    """The formats of a pytree's quantized matrices."""
     parts = jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, Quantized))
     return {part.format for part in parts if isinstance(part, Quantized)}
 
@@ -152,7 +152,7 @@ def quantized_bytes(kind: Format, outputs: int, inputs: int) -> int:
 
 
 def stack(parts: Sequence[Any]) -> Any:
-    """One matrix on the host from runs of its rows, or a tuple of them if they are not stored alike."""
+    """Stacks parts into one matrix on the host, or into a tuple if they are not stored alike."""
     first = parts[0]
     if len(parts) == 1:
         return first

@@ -23,12 +23,12 @@ class Format:
 
     @property
     def layout(self) -> str:
-        """What tells formats of one name apart, in a checkpoint and to the CPU kernels."""
+        """The name of the exact layout, which tells formats of one name apart in checkpoints and kernels."""
         return f"{self.element}/{self.group}/{self.scale}"
 
     @property
     def bits(self) -> int:
-        return 4 if self.element in ("int4", "e2m1") else 8
+        return {"int4": 4, "e2m1": 4, "int8": 8, "e4m3": 8}[self.element]
 
     @property
     def has_zeros(self) -> bool:

@@ -30,7 +30,7 @@ class Grid(NamedTuple):
 
 
 def nearest_level(x: Array, zeros: Array, kind: Format) -> Array:
-    """In steps of the grid, from its zero."""
+    """Rounds to the nearest level, counted in steps of the grid from its zero."""
     return nearest(x + zeros, kind.element) - zeros if kind.has_zeros else nearest(x, kind.element)
 
 
@@ -49,7 +49,7 @@ def round_to_nearest(weight: Array, kind: Format, importance: Array | None = Non
 
 @functools.partial(jax.jit, static_argnames="kind")
 def in_steps(weight: Array, kind: Format) -> tuple[Array, Grid]:
-    """What `round_to_nearest` rounds, [outputs, groups, group], and its grid."""
+    """The weights in steps of their grid, [outputs, groups, group], before rounding; and that grid."""
     grid = fit_grid(weight, kind, None)
     return _in_groups(weight, kind) * (1 / grid.steps)[..., None], grid
 
@@ -98,7 +98,7 @@ def _fit_grid(weight: Array, kind: Format, importance: Array | None) -> Grid:
 
 
 def codes_of(levels: Array, grid: Grid, kind: Format) -> Array:
-    """From levels [outputs, padded inputs]."""
+    """Encodes levels, [outputs, padded inputs]."""
     groups = levels.reshape(*grid.zeros.shape, kind.group) + grid.zeros[..., None]
     codes = encode(groups, kind.element).reshape(levels.shape)
     return join_nibbles(codes) if kind.bits == 4 else codes

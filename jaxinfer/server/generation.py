@@ -54,7 +54,7 @@ class ResponseBuilder(ABC):
         return request.generated
 
     def event(self, piece: Json | None) -> Json:
-        """With no piece, the last one, which holds the usage."""
+        """Builds a streamed chunk. None gives the last one, which holds the usage."""
         usage = {"usage": None if piece else self._usage()} if self.body.stream_options.include_usage else {}
         return {**self._envelope, "object": self.chunk_kind, "choices": [piece] if piece else [], **usage}
 

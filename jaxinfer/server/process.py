@@ -14,7 +14,7 @@ from jaxinfer.server.access import Access
 from jaxinfer.server.app import Service, create_app
 from jaxinfer.server.errors import ApiError
 
-_LAST_WORDS_S = 5  # for clients to take their errors, once the time to drain is over
+_ERROR_DELIVERY_S = 5  # for clients to take their errors, once the time to drain is over
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -62,7 +62,7 @@ class Server(uvicorn.Server):
     """The uvicorn server. On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
 
     def __init__(self, service: Service, access: Access, drain_s: float) -> None:
-        app, patience = create_app(service, access), int(drain_s) + _LAST_WORDS_S
+        app, patience = create_app(service, access), int(drain_s) + _ERROR_DELIVERY_S
         super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience))
         self._engine, self._drain_s = service.engine, drain_s
         # From now, and not only while it runs. uvicorn then raises the signal again, and finds this harmless handler.

@@ -101,11 +101,11 @@ class RequestBody(_StrictModel):
         return self.n
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """For the fields that the client left out."""
+        """Fills in the fields that the client left out."""
         return self.model_copy(update={name: defaults[name] for name in defaults.keys() - self.model_fields_set})
 
     def scoped_to(self, api_key: str | None) -> Self:
-        """With a `cache_salt` that stands for the key and for all else that says who is asking."""
+        """Sets `cache_salt` to a hash of the API key and of the fields that identify the client."""
         names = [None if one == "" else one for one in (api_key, self.cache_salt, self.safety_identifier, self.user)]
         is_anonymous = all(one is None for one in names)
         salt = None if is_anonymous else hashlib.sha256(json.dumps(names).encode()).hexdigest()

@@ -29,7 +29,7 @@ WITHOUT_A_MODEL: dict[str, Drafter] = {"auto": LookupDrafter(), "lookup": Lookup
 
 
 def as_drafter(draft: object) -> Drafter:
-    """From a drafter, a loaded model, or a name that needs nothing loaded."""
+    """Makes a `Drafter` of a drafter, a loaded model, or a name that needs nothing loaded."""
     if isinstance(draft, str) and draft in WITHOUT_A_MODEL:
         return WITHOUT_A_MODEL[draft]
     if isinstance(draft, Model):

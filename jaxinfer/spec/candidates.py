@@ -36,7 +36,7 @@ class Candidates(NamedTuple):
         return self._replace(chances=self.chances * jnp.asarray(factor)[..., None])
 
     def of_nodes(self, nodes: Array) -> "Candidates":
-        """From [batch, room, count], the lists of [batch, n] nodes."""
+        """Selects the lists of [batch, n] nodes from [batch, room, count]."""
         return Candidates(*(jnp.take_along_axis(field, nodes[..., None], axis=1, mode="clip") for field in self))
 
     def best(self, count: int) -> "Candidates":

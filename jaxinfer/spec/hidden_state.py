@@ -64,7 +64,7 @@ class HiddenStateDrafter(Drafter):
         return budget._replace(costs=Costs(budget.costs.verify, budget.costs.verify * (own / self.target.dense_bytes)))
 
     def draft_candidates(self, hidden: Array, live: Array, sequences: Sequences, positions: Array) -> Candidates:
-        """From its outputs, [batch, nodes, hidden], for the tokens at `positions`."""
+        """Turns the network's outputs, [batch, nodes, hidden], into candidates for the tokens at `positions`."""
         logits = self.net.logits(self.target, hidden, live)
         return head_candidates(self.net.body.route, logits, live, self.net.vocabulary, sequences.rule, positions)
 

@@ -45,7 +45,7 @@ def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def added_tokens(source: Source, settings: Mapping[str, Any]) -> list[AddedToken]:
-    """Those with an id in its order, and then the special tokens that have none."""
+    """Lists the added tokens that have an id, in its order, and then the special tokens that have none."""
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
     named = list(named_tokens(settings).values())
     special = [*named, *map(_text_of, extra if isinstance(extra, list) else ())]
@@ -84,7 +84,7 @@ class Codec(Protocol):
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
     def encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
-        """Where one of these added tokens is marked, it is text; see `escaping`."""
+        """Encodes text in which `chat_template.escape` has marked some control tokens as plain text."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves out special tokens."""
@@ -96,7 +96,7 @@ class Codec(Protocol):
 
 
 def _spell_piece(piece: str) -> bytes:
-    """In SentencePiece's way."""
+    """A SentencePiece piece's bytes."""
     byte = re.fullmatch("<0x([0-9A-F]{2})>", piece)
     return bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
 
@@ -139,7 +139,7 @@ class JsonCodec:
         return _encode(self._tokenizer, text, add_special_tokens=add_special_tokens)
 
     def encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
-        """In one piece, as a tokenizer treats the start of a text, and the space around a token, in its own way."""
+        """Encodes in one call, as a tokenizer treats a text's start, and space around a token, specially."""
         tokenizer, originals = self._with_aliases(controls)
         parts = _any_of(controls).split(text)
         parts[::2], parts[1::2] = map(unescape, parts[::2]), [_alias(self.added[one]) for one in parts[1::2]]

@@ -54,7 +54,7 @@ class Tokenizer:
         return self._codec.encode(text, add_special_tokens=add_special_tokens)
 
     def encode_content(self, text: str) -> list[int]:
-        """As in a message, where a control token's spelling is text."""
+        """Encodes text as a message's content, in which a control token's spelling is plain text."""
         return self._encode_escaped(escape(text, self._controls))
 
     def special_id(self, text: str) -> int | None:

@@ -47,10 +47,10 @@ class DistillationObjective(Objective):
 
     @abstractmethod
     def weight(self, spec: WeightSpec, params: Any, fixed: Any) -> Array:
-        """In float32, as training sees it."""
+        """One weight in float32, as training sees it."""
 
     def final_weight(self, spec: WeightSpec, params: Any, fixed: Any) -> Array:
-        """As it will be stored."""
+        """One weight as it will be stored."""
         return self.weight(spec, params, fixed)
 
     def optimizer(self) -> optax.GradientTransformation:
@@ -96,7 +96,7 @@ class DistillationObjective(Objective):
         return jnp.sum(losses, where=batch.following >= 0), jnp.sum(batch.following >= 0)
 
     def scores(self, params: Any, fixed: Any, batch: _Row) -> dict[str, Sums]:
-        """On replies alone: a template's words are learned at once, and would flatter it."""
+        """Scores replies alone: a template's words are learned at once, and would flatter the result."""
         ours, theirs = self._logits(lambda spec: self.final_weight(spec, params, fixed), fixed, batch)
         each = {"KL": _divergence(theirs, ours), "top-1 agreement": ours.argmax(axis=-1) == theirs.argmax(axis=-1)}
         return {name: (jnp.sum(values, where=batch.in_reply), batch.in_reply.sum()) for name, values in each.items()}
@@ -114,12 +114,12 @@ class DistillationObjective(Objective):
 
 
 def default_rows() -> int:
-    """Of a step, on each device. A CPU takes too few steps to spare any."""
+    """The default batch size for each device: 1 on a CPU, to fit more steps in the time."""
     return 1 if jax.default_backend() == "cpu" else 4
 
 
 def bytes_per_token(config: Config) -> int:
-    """Roughly what a step holds: both models' logits and probabilities, and a few dozen hidden states in each layer."""
+    """Estimates a step's memory: both models' logits and probabilities, and a few dozen states in each layer."""
     return 4 * (4 * config.vocab_size + 32 * config.hidden_size * len(config.blocks))
 
 

@@ -87,7 +87,7 @@ def distill_drafter(
 
 
 def shape_for(target: Config, guesses: int, layers: int) -> dict[str, Any]:
-    """As its config.json has it."""
+    """The config.json of a drafter for this target."""
     depth, heads = len(target.blocks), max(1, target.hidden_size // _HEAD_SIZE)
     return {
         "model_type": BLOCK_TYPE,
@@ -147,7 +147,7 @@ class DrafterObjective(Objective):
         return optax.chain(optax.scale_by_adam(b2=0.98), optax.add_decayed_weights(0.1, matrices))
 
     def weights(self, params: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
-        """For `build_speculator`. `fuse` is learned as if all of the target's states had one size."""
+        """The weights for `build_speculator`. `fuse` is learned as if the target's states all had one size."""
         return {**params, **fixed, "fuse": params["fuse"] * fixed["input_scales"]}
 
     def group(self, outputs: Iterable[TeacherOutput]) -> Iterator[list[TeacherOutput]]:
@@ -211,7 +211,7 @@ def _common_tokens(outputs: Sequence[TeacherOutput], vocab_size: int) -> np.ndar
 
 
 def _typical_sizes(outputs: Sequence[TeacherOutput]) -> np.ndarray:
-    """Of each of the states' values, in replies: the first token's can be a thousand times as large."""
+    """The RMS of each hidden value over replies. The first token's can be a thousand times as large."""
     states = np.concatenate([one.states[one.reply_start :] for one in outputs[:_SAMPLED_OUTPUTS]]).astype(np.float32)
     sizes = np.sqrt(np.mean(np.square(states), axis=0))
     return np.maximum(sizes, 1e-4 * np.median(sizes) + 1e-20)

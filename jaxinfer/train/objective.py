@@ -31,7 +31,7 @@ class Objective(ABC):
 
     @abstractmethod
     def optimizer(self) -> optax.GradientTransformation:
-        """Without the learning rate."""
+        """The optimizer, without the learning rate."""
 
     @abstractmethod
     def group(self, outputs: Iterable[TeacherOutput]) -> Iterator[list[TeacherOutput]]:
@@ -45,11 +45,11 @@ class Objective(ABC):
 
     @abstractmethod
     def scores(self, params: Any, fixed: Any, batch: Any) -> dict[str, Sums]:
-        """What is reported of the held-out rows."""
+        """The scores to report for held-out rows."""
 
 
 def compute_dtype() -> str:
-    """Of the matmuls. The weights that are trained stay in float32."""
+    """The dtype of the matmuls. The weights that are trained stay in float32."""
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 

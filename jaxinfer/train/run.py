@@ -76,7 +76,7 @@ def run_training(
     overwrite: bool,
     progress: Stages | None,
 ) -> Iterator[TrainingResult[C]]:
-    """What the caller writes becomes `out`. Until then the work stays beside it, and the same call goes on with it."""
+    """Trains, and yields a folder that then becomes `out`. If it is interrupted, the same call resumes."""
     options, teacher, target = _completed(plan, options), plan.teacher, Path(out).expanduser()
     tokenizer = require_tokenizer(teacher.info.source)
     text = read_text(path := Path(data).expanduser())
@@ -173,7 +173,7 @@ def _run_teacher(
     options: Training,
     progress: Progress,
 ) -> None:
-    """Until the examples, the disk or the teacher's time run out, or the steps would use no more."""
+    """Runs the teacher until the examples, the disk or its time run out, or the steps would use no more."""
 
     spare = shutil.disk_usage(outputs.folder).free + outputs.bytes - plan.trained_weights * _DISK_BYTES_PER_WEIGHT
     if spare < options.disk_gb * 1e9:

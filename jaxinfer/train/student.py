@@ -145,7 +145,7 @@ def _kept_layers(layers: int | Sequence[int] | None, count: int) -> list[int]:
 
 
 def _with_layers(model: CheckpointInfo, kept: Sequence[int]) -> dict[str, Any]:
-    """Its config.json. A rule that tells layers apart becomes a list."""
+    """The config.json of a model with only those layers. A rule that tells layers apart becomes a list."""
     every, blocks = model.config.blocks, tuple(model.config.blocks[layer] for layer in kept)
     if len(kept) == len(every):
         return dict(model.raw)

@@ -134,7 +134,7 @@ class Teacher:
         return len(self.taps) * self.info.config.hidden_size
 
     def label(self, examples: Iterable[Example], width: int, reply_tokens: int) -> Generator[TeacherOutput]:
-        """In the examples' order. Its replies are greedy."""
+        """Yields each example's `TeacherOutput`, in order. Missing replies are written greedily."""
         name = self.info.source.name
         try:
             llm = LLM(name, quant=self.quant, draft="none", route=self.route, max_batch=_BATCH)

@@ -43,7 +43,7 @@ class _Progress:
 
 
 def rate_at(step: int, total: int | None) -> float:
-    """As a share of the peak, which lasts until halfway. It then falls to zero."""
+    """The learning rate as a fraction of its peak, which lasts until halfway. It then falls to zero."""
     return min((step + 1) / _WARM_UP_STEPS, 1.0, 2 * (total - step) / total if total else 1.0)
 
 

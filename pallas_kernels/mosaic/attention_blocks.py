@@ -213,7 +213,7 @@ class _Program:
         return jnp.clip(block * self.settings.block_pages + index, lowest, highest)
 
     def _pool_rows(self, page: Array) -> list[Any]:
-        """Of its keys, and of its values. Past the cached tokens, the table may hold anything."""
+        """The pool's rows for a page's keys and values. Past the cached tokens, the table may hold anything."""
         cache, kv_heads = self.cache, self.settings.kv_heads
         slot = cache.table[self.sequence, lax.rem(page, cache.table.shape[1])] * PAGE_SIZE
         slot = jnp.where(page * PAGE_SIZE < self.length, slot, 0)

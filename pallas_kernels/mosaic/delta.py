@@ -42,7 +42,7 @@ class _Path(NamedTuple):
 
 @functools.cache
 def _state_layout() -> Any:
-    """Of [key_size, 32]. Each warp has 8 columns, and a column lies in 16 lanes."""
+    """The layout of a [key_size, 32] slab of state. Each warp has 8 columns, and a column lies in 16 lanes."""
     return tiled_layout(((KEY_MULTIPLE, SLAB), (KEY_MULTIPLE, 8), (1, 4)), (-5,), (-4, -3))
 
 

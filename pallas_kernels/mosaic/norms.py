@@ -18,7 +18,7 @@ _MOST_HEADS = 16
 
 @functools.partial(jax.jit, static_argnames=["epsilon", "interpret", "target"])
 def rms_norm(x: Array, gain: Array, *, epsilon: float, interpret: bool = False, target: Target | None = None) -> Array:
-    """For float32 [rows, width] and [width]."""
+    """An RMS norm of float32 [rows, width], with a gain of [width]."""
     (rows, width), card = x.shape, target or Target.default(interpret)
     unit = math.gcd(width, 128)
     columns = next(count for count in range(min(width, _MOST_COLUMNS) // unit * unit, 0, -unit) if width % count == 0)

@@ -38,6 +38,8 @@ def publish_shared(target: Target) -> None:
 
 
 class Pipeline(NamedTuple):
+    """A multi-stage pipeline of asynchronous copies from global to shared memory."""
+
     target: Target
     stages: int
     copies: int  # in each step

@@ -57,7 +57,7 @@ ACCUMULATOR = plgpu.Layout.WGMMA
 
 
 def load(ref: Ref, layout: Layout) -> Array:
-    """From global memory, or from shared memory where bank conflicts do not matter."""
+    """Loads from global memory, or from shared memory where bank conflicts do not matter."""
     return plgpu.layout_cast(plgpu.load(ref, optimized=False), layout)
 
 

@@ -13,13 +13,15 @@ _HOPPER = 90
 
 
 class Target(NamedTuple):
+    """The GPU that a kernel is built for, and whether it is interpreted."""
+
     capability: int  # 89 for sm_89
     wgmma: bool = False  # Hopper's instruction, in place of `mma`
     interpret: bool = False  # on any device, with the race detector on
 
     @classmethod
     def default(cls, interpret: bool = False) -> "Target":
-        """For JAX's default device."""
+        """The target for JAX's default device."""
         if interpret:
             return cls(_HOPPER, interpret=True)
         device = jax.local_devices()[0]

@@ -43,7 +43,7 @@ _SCALE_BITS = 16  # no scale is over 2**16, but for e8m0
 
 
 class Slab(NamedTuple):
-    """What `multiply` works on."""
+    """One tile of a weight in shared memory, with its scales and the activations that multiply it."""
 
     stored: Ref  # [64, the slab's part of a stored row]
     factors: Ref  # shared memory that holds what `stage` stored
@@ -58,6 +58,8 @@ def _static(default: Any = None) -> Any:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class FloatWeight:
+    """An unquantized matrix, with the kernel code that multiplies by a slab of it."""
+
     stored: Any  # [outputs, inputs]
 
     planes = 1
@@ -90,7 +92,7 @@ class FloatWeight:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """It is widened in registers to `dtype`."""
+    """A quantized matrix, with the kernel code that dequantizes a slab in registers and multiplies by it."""
 
     stored: Any  # uint8 [outputs, bytes]
     scales: Any  # [groups, outputs]
@@ -123,7 +125,7 @@ class QuantizedWeight:
 
     @property
     def boost(self) -> int:
-        """The power of two by which the scales make up for the decoder's shortfall. That saves an instruction."""
+        """The exponent-bias correction for FP4 or FP8 bits read as bfloat16, which is folded into the scales."""
         return 0 if self.scale == "e8m0" else max(_DECODERS[self.element].shortfall - _SCALE_BITS, 0)
 
     @property
@@ -136,7 +138,7 @@ class QuantizedWeight:
         return plgpu.SMEM((1 + (self.zeros is not None), inputs // self.group, OUTPUTS), jnp.uint32)
 
     def fetch(self, first_output: Array, index: Array, inputs: int) -> tuple[Array, ...]:
-        """For slab number `index` of a row."""
+        """Loads the scales and zeros of slab number `index`."""
         groups, outputs = inputs // self.group, pl.ds(first_output, OUTPUTS)
         parts = [self.scales.at[pl.ds(index * groups, groups), outputs]]
         if self.zeros is not None:
@@ -184,7 +186,7 @@ class QuantizedWeight:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Float8Weight(QuantizedWeight):
-    """It goes to the tensor cores as it is stored, and meets activations in FP8. Scales are applied to the sums."""
+    """An FP8 matrix that the tensor cores multiply by FP8 activations. Scales are applied to the sums."""
 
     terms: int = _static()  # of the activations
 
@@ -245,7 +247,7 @@ def _as_pair(x: Array) -> Array:
 
 
 def decode_e4m3(codes: Array) -> Array:
-    """To float32, also on cards with no such conversion. Set in a float16, a code is 256 times too small."""
+    """Converts to float32, also on cards with no such instruction. Read as a float16, a code is 256 times too small."""
     bits = codes.astype(jnp.uint16)
     return lax.bitcast_convert_type((bits & 128) << 8 | (bits & 127) << 7, jnp.float16).astype(jnp.float32) * 256
 

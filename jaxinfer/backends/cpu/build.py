@@ -67,7 +67,7 @@ INSTRUCTION_SETS = (
 
 
 def supported_instruction_sets() -> list[InstructionSet]:
-    """Those that both this CPU and its compiler have, fastest first."""
+    """Lists the instruction sets that both this CPU and its compiler have, fastest first."""
     defined = _native_macros().split()
     return [isa for isa in INSTRUCTION_SETS if all(feature.macro in defined for feature in isa.features)]
 

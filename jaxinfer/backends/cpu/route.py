@@ -119,7 +119,7 @@ class NativeRoute(Route):
         return self._kernel("take_rows", taken)(table, rows.astype(jnp.int32))
 
     def pack(self, weight: Quantized) -> Quantized:
-        """Into tiles; see cpu/tile.h. Codes become [tiles, words, 16, bytes], and the rest [tiles, ..., 16]."""
+        """Packs into tiles (kernels/tile.h). Codes become [tiles, words, 16, bytes], the rest [tiles, ..., 16]."""
         words = _in_tiles(weight.codes.view(np.uint16 if weight.format.element == "e4m3" else np.uint32))
         offset = words.dtype.type(0x80808080 if weight.format.element == "int8" else 0)
         codes = np.bitwise_xor(words, offset, out=host_buffer(words.shape, words.dtype))[..., None].view(np.uint8)

@@ -78,7 +78,7 @@ def try_kernels(trials: Sequence[Trial], card: Card, results: TrialResults) -> s
 
 
 def _preferences() -> Mapping[str, str]:
-    """From "matmul=xla,attention=triton"."""
+    """Parses a setting such as "matmul=xla,attention=triton"."""
     pairs = [item.strip().partition("=")[::2] for item in os.environ.get(PREFERENCES, "").split(",") if item.strip()]
     for kind, name in pairs:
         if kind not in KINDS or name not in NAMES:

@@ -34,7 +34,7 @@ class BlockScaledRoute(GpuRoute):
 
 
 def round_activations(x: Array, kind: Format) -> tuple[Array, Array, Array]:
-    """To an FP4 format, as float32: values [rows, groups, group], scales [rows, groups] and row scales [rows, 1]."""
+    """Rounds to FP4. Returns float32 values [rows, groups, group], scales [rows, groups] and row scales [rows, 1]."""
     x = jnp.pad(x.astype(jnp.float32), [(0, 0), (0, kind.padded(x.shape[1]) - x.shape[1])])
     # A code cannot hold NaN, so the row's scale does.
     row_scales = jnp.maximum(jnp.abs(x).max(axis=1, keepdims=True), 1e-25) / (_LARGEST_CODE * _LARGEST_SCALE)

@@ -142,7 +142,7 @@ class _Recorder(PallasRoute):
 
 
 def operations_of(trace: Callable[[Route], object], card: Card) -> list[Operation]:
-    """Those that `trace` asks of the route that it is given."""
+    """Lists the operations that `trace` asks of the route that it is given."""
     recorder = _Recorder(card)
     trace(recorder)
     return list(recorder.seen)

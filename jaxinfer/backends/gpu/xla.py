@@ -58,7 +58,7 @@ class GpuRoute(Route):
         return layers.ExpertPicks(jnp.where(live[:, None], chosen, -1), weights, logits.shape[-1])
 
     def mix_experts(self, outputs: Array, picks: layers.ExpertPicks, start: Array) -> Array:
-        """In the order of the picks. The order of a reduction would be XLA's to choose."""
+        """Sums in the order of the picks, as XLA would choose a reduction's order itself."""
         weighted = outputs.reshape(*picks.experts.shape, -1) * picks.weights[..., None]
         return start + functools.reduce(jnp.add, jnp.where(picks.experts[..., None] >= 0, weighted, 0).swapaxes(0, 1))
 

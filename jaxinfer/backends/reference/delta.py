@@ -69,7 +69,7 @@ def delta_rule(tree: DeltaInputs, states: DeltaStates, layer: Array) -> tuple[Ar
     seen_keys = jnp.concatenate([earlier.keys, keys], axis=1)
 
     def read(probes: Array) -> tuple[Array, Array]:
-        """What each finds before this pass's updates, and how much it finds of each of those."""
+        """Returns each probe's readout of the state before this pass, and its weight on each of this pass's updates."""
         shares = fades * jnp.repeat(_einsum("bnhk,bmhk->bhnm", probes, seen_keys), heads // key_heads, axis=1)
         found = start_fades * _einsum("bnhk,bhkv->bhnv", jnp.repeat(probes, heads // key_heads, axis=2), start)
         return found + _einsum("bhnm,bmhv->bhnv", shares[..., :room], earlier.updates), shares[..., room:]

@@ -46,12 +46,12 @@ class MatmulInput(NamedTuple):
         return rms_norm(self.x, self.gain, self.epsilon)
 
     def reordered(self, order: Array) -> "MatmulInput":
-        """With input `order[i]` in place i."""
+        """Permutes the inputs, so that input `order[i]` is in place i."""
         x = self.x[:, jnp.concatenate([order, order + len(order)]) if self.gate else order]
         return self._replace(x=x, gain=None if self.gain is None else self.gain[order])
 
     def finish(self, y: Array) -> Array:
-        """What follows the matmul."""
+        """Applies the gate and the residual that follow the matmul."""
         y = self.output_gate(*jnp.split(y, 2, axis=-1)) if self.output_gate else y
         return y if self.residual is None else self.residual + y
 

@@ -39,7 +39,7 @@ def find_scheme(source: Source, raw: Mapping[str, Any]) -> QuantizationScheme | 
 
 
 def _exceptions(settings: Settings) -> Iterator[str]:
-    """Each tool lists them in its own way."""
+    """Lists the modules that are left unquantized. Each tool names them in its own way."""
     lists = (settings.get(key, []) for key in ("modules_to_not_convert", "ignored_layers", "ignore", "dynamic"))
     for entry in (str(one) for listed in lists if isinstance(listed, list | dict) for one in listed):
         kind, marked, pattern = entry.replace("language_model.", "").partition(":")

@@ -58,7 +58,7 @@ class QuantizationScheme(NamedTuple):
     exceptions: tuple[str, ...] = ()  # patterns for the modules that config.json says are plain
 
     def leaves_plain(self, module: str) -> bool:
-        """For estimates of size. Loading goes by the tensors themselves."""
+        """Whether the config exempts a module. It serves estimates of size; loading goes by the tensors."""
         return any(re.search(pattern, module) for pattern in self.exceptions)
 
 
@@ -72,7 +72,7 @@ def kernel_format(element: Element, group: int | None) -> Format:
 
 
 def nibbles_of(packed: np.ndarray) -> np.ndarray:
-    """Each byte of the last axis as two, the low nibble first."""
+    """Splits each byte of the last axis in two, the low nibble first."""
     pairs = np.ascontiguousarray(packed).view(np.uint8)
     return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
 
@@ -86,7 +86,7 @@ def assemble(
     zeros: np.ndarray | None = None,
     groups_of_inputs: np.ndarray | None = None,
 ) -> Quantized:
-    """From codes [outputs, bytes], float scales and zeros [outputs, groups], and each input's group if shuffled."""
+    """Builds a weight from codes [outputs, bytes], scales and zeros [outputs, groups], and any shuffled groups."""
     kind = kernel_format(element, None if group >= module.inputs else group)
     codes, order = np.ascontiguousarray(codes).view(np.uint8), _order(module, groups_of_inputs, group)
     if order is not None:
@@ -104,7 +104,7 @@ def assemble(
 def padded(
     module: MatrixTensors, kind: Format, codes: np.ndarray, scales: np.ndarray, row_scales: np.ndarray
 ) -> Quantized:
-    """From scales [outputs, groups] that are stored as the format's."""
+    """Builds a padded weight from scales [outputs, groups] that are already in the format's type."""
     inputs = kind.padded(module.inputs)
     codes = np.pad(codes, [(0, 0), (0, inputs * kind.bits // 8 - codes.shape[1])])
     scales = np.pad(scales, [(0, 0), (0, inputs // kind.group - scales.shape[1])])
@@ -112,7 +112,7 @@ def padded(
 
 
 def _split(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Into float16 scales and float32 row scales. It is exact, unless a row's scales are float32 and differ."""
+    """Factors scales into float16 scales and row scales. That is exact, unless a row's are float32 and differ."""
     if (scales == scales[:, :1]).all():
         return np.ones_like(scales, np.float16), scales[:, 0]
     # Below 64, so that any code times its scale is within float16 too.

@@ -106,6 +106,6 @@ def read_experts(settings: Settings, size_key: str = "intermediate_size", **opti
 
 
 def expert_names(module: str, gate: str, up: str, down: str) -> dict[str, Sequence[str]]:
-    """Where each expert has tensors of its own."""
+    """The tensor names of a checkpoint in which each expert has tensors of its own."""
     gate, up, down = (f"{module}.experts.{{}}.{part}.weight" for part in (gate, up, down))
     return {"experts_gate_up": [gate, up], "experts_down": [down]}

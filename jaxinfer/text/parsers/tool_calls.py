@@ -17,7 +17,7 @@ class ToolCall(NamedTuple):
 
 
 def read_calls(text: str, tools: Sequence[Mapping[str, Any]]) -> list[ToolCall]:
-    """All of them, or none if the text holds anything else."""
+    """Returns all the calls in the text, or none if it holds anything else."""
     if tagged := _FUNCTION.fullmatch(text):
         name, parameters = tagged.groups()
         value = {key: _typed(one, name, key, tools) for key, one in _PARAMETER.findall(parameters)}
