@@ -40,6 +40,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
             for leftover in (fresh, old):
                 shutil.rmtree(leftover, ignore_errors=True)
             fresh.mkdir()
+            if path.is_dir():
+                shutil.copymode(path, fresh)  # a private folder stays private
             yield fresh
             _flush(*fresh.rglob("*"), fresh)
             if not (path.exists() and _exchange(fresh, path)):

@@ -12,7 +12,7 @@ from jaxinfer.errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
 _HUB_TIMEOUT_S = 10
-_MODEL_SUFFIXES = (".json", ".safetensors")
+_MODEL_SUFFIXES = (".json", ".safetensors", ".jinja", ".model")
 
 
 @dataclass(frozen=True)

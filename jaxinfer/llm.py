@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -159,7 +160,7 @@ class LLM:
         """The pytree, which `jaxinfer.generate` takes too."""
         return self.engine.runner.drafter
 
-    @property
+    @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
         """The fields of `SamplingParams` that the model's generation_config.json sets; see `from_model` there."""
         return read_sampling_defaults(self._source)

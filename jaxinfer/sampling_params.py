@@ -1,5 +1,6 @@
 """A request's sampling settings: their limits, and the defaults that a model recommends."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 from jaxinfer.defaults import DEFAULT_MAX_TOKENS, MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.hub import Source, open_source
+
+logger = logging.getLogger(__name__)
 
 _LARGE = 1e6  # far beyond any use, and far from overflowing float32
 _INT32_MAX = 2**31 - 1
@@ -28,6 +31,10 @@ _RULES: dict[str, tuple[type, Callable[[Any], Any], str]] = {
     "seed": (Integral, lambda n: 0 <= n < 2**64, "a whole number from 0 to 2**64 - 1"),
 }
 
+_UNSUPPORTED_SETTINGS: dict[str, Any] = {  # each with its value for off
+    "num_beams": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "no_repeat_ngram_size": 0,
+    "min_new_tokens": 0, "bad_words_ids": [], "begin_suppress_tokens": [], "sequence_bias": [],
+}
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
 if TYPE_CHECKING:
@@ -136,9 +143,14 @@ def read_sampling_defaults(source: Source) -> dict[str, Any]:
         settings["temperature"] = 0.0
     elif stated.get("do_sample") or settings.keys() & {"top_k", "top_p", "min_p"}:
         settings = {"temperature": 1.0} | settings
-    for name, value in settings.items():
-        try:
-            check_sampling_value(name, value)
-        except RequestError as error:
-            raise ModelError(f"generation_config.json of {source.name}: {error}") from None
+    if stops := stated.get("stop_strings"):
+        settings["stop"] = [stops] if isinstance(stops, str) else stops
+    if unsupported := [name for name, off in _UNSUPPORTED_SETTINGS.items() if stated.get(name) not in (None, off)]:
+        logger.warning("jaxinfer cannot apply these settings of generation_config.json: %s", ", ".join(unsupported))
+    try:
+        if suppressed := stated.get("suppress_tokens"):
+            settings["logit_bias"] = dict.fromkeys(suppressed, -_LARGE)
+        SamplingParams(**settings)
+    except (RequestError, TypeError) as error:
+        raise ModelError(f"generation_config.json of {source.name}: {error}") from None
     return settings

@@ -24,7 +24,7 @@ from scripts.racing.chart import draw
 from scripts.racing.peers import CONTEXT, Transformers, llama_cpp_settings, llama_server
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-TrialResults = dict[str, dict[str, Speed]]  # by runner, then by category
+Results = dict[str, dict[str, Speed]]  # by runner, then by category
 
 
 @click.command(help=__doc__)
@@ -95,13 +95,13 @@ def main(
         draw(rates_shown, f"{Path(model).name}, {threads} CPU cores", chart)
 
 
-def best_of_llama_cpp(results: TrialResults) -> dict[str, Speed]:
+def best_of_llama_cpp(results: Results) -> dict[str, Speed]:
     """In each category, and in all of them together, whichever setting was fastest there."""
     settings = [sums for name, sums in results.items() if name.startswith("llama.cpp")]
     return {key: max((sums[key] for sums in settings), key=lambda one: one.tokens_per_s) for key in settings[0]}
 
 
-def report(results: TrialResults) -> None:
+def report(results: Results) -> None:
     click.echo("category  tokens/s  x best llama.cpp  tokens/step  first token, s  draft's share  runner")
     for category, peer in best_of_llama_cpp(results).items():
         for name, sums in results.items():

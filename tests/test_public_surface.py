@@ -41,7 +41,7 @@ def members(name, kind):
         yield f"{name}({bases})" if issubclass(kind, Exception) else name + signature(kind)
     for member in chosen:
         value = None if member in fields else getattr(kind, member)
-        yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")
+        yield f"{name}.{member}" + (signature(value) if callable(value) and inspect.isroutine(value) else "")
 
 
 def names():

@@ -29,6 +29,7 @@ def test_the_tokenizer_s_end_token_stops_a_reply_though_generation_config_lists_
         ({"do_sample": True, "temperature": 0.6, "top_k": 20}, {"temperature": 0.6, "top_k": 20}),
         ({"do_sample": True, "top_p": 0.9, "top_k": -1}, {"temperature": 1.0, "top_p": 0.9}),
         ({"do_sample": False, "temperature": 0.6, "repetition_penalty": 1.1}, {"repetition_penalty": 1.1}),
+        ({"stop_strings": "\n\n", "suppress_tokens": [7]}, {"stop": ["\n\n"], "logit_bias": {7: -1e6}}),
     ],
 )
 def test_from_model(editable, stated, expected):
@@ -37,10 +38,11 @@ def test_from_model(editable, stated, expected):
     assert SamplingParams.from_model(editable, temperature=2) == SamplingParams(**expected | {"temperature": 2})
 
 
-def test_a_bad_setting_is_named(editable):
-    edit_json(editable / "generation_config.json", top_p=7)
+def test_a_bad_or_unsupported_setting_is_named(editable, caplog):
+    edit_json(editable / "generation_config.json", top_p=7, num_beams=1, typical_p=0.5)
     with pytest.raises(ModelError, match=r"generation_config\.json .* top_p"):
         SamplingParams.from_model(editable)
+    assert caplog.messages[-1].endswith(": typical_p")
 
 
 @pytest.mark.parametrize(("options", "overrides"), [("", {}), ("--temperature 0", {"temperature": 0})])
@@ -52,5 +54,5 @@ def test_chat_uses_the_settings_that_the_user_leaves_out(editable, options, over
     expected = LLM(editable, draft="none", max_batch=1).chat([{"role": "user", "content": "Hi"}], params)
     assert result.stdout.decode() == expected.text + "\n"
     assert (
-        f"generation_config.json: {'temperature 3, ' * (not options)}repetition_penalty 1.5" in result.stderr.decode()
+        f"generation_config.json: {'temperature 3.0, ' * (not options)}repetition_penalty 1.5" in result.stderr.decode()
     )

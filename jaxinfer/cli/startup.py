@@ -106,7 +106,7 @@ def load_llm(options: Mapping[str, Any]) -> "LLM":
 
 
 def note_sampling_defaults(settings: Mapping[str, Any]) -> None:
-    listed = ", ".join(f"{name} {value:g}" for name, value in settings.items())
+    listed = ", ".join(f"{name} {value!r:.80}" for name, value in settings.items())
     note(f"Sampling defaults from generation_config.json: {listed}")
 
 

@@ -46,7 +46,7 @@ class OutputProcessor:
         self._stop_tokens = set(map(tokenizer.special_id, request.params.stop or ()))  # these never show in the text
         self._output: list[Token] = []
         self._steps = 0
-        self._started_at = self._first_token_at = time.perf_counter()
+        self._first_token_at = request.arrived_at
 
     def process(self, tokens: Sequence[Token], steps: int, status: Status) -> None:
         """Appends a run's tokens to the request, up to any stop string, which the device cannot see."""
@@ -107,7 +107,7 @@ class OutputProcessor:
         drafting, decode_s = self._request.row_state.stats, max(time.perf_counter() - self._first_token_at, 1e-9)
         depth = np.count_nonzero(drafting.offered)
         return Stats(
-            ttft_s=self._first_token_at - self._started_at,
+            ttft_s=self._first_token_at - self._request.arrived_at,
             decode_tokens_per_s=(len(self._output) - 1) / decode_s,
             steps=self._steps,
             cached_tokens=self._request.cached_tokens,

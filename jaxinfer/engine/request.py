@@ -72,6 +72,7 @@ class Request:
         self.limit = min(len(prompt) + params.max_tokens, context_length)
         self.unscored = 1  # the prompt's first tokens, which `params.prompt_logprobs` leaves out
         self.scored: list[Token] = []  # the rest of the prompt
+        self.arrived_at = time.perf_counter()
         self.is_finished = False
 
         self.row_state = RowState(None, SpeculationStats.new_row())

@@ -123,7 +123,7 @@ def write_checkpoint(
     """`weights` go by `weight_name`. The tokenizer is that of `source`, and so is the config unless one is given."""
     companions = {file: _shareable_copy(source, file) for file in filter(source.has, COMPANIONS)}
     if config is not None:
-        companions["config.json"] = _as_json(_without_paths(config))
+        companions["config.json"] = as_json(_without_paths(config))
     for file, content in companions.items():
         (folder / file).write_bytes(content)
     stored = {name: _arrays(weight) for name, weight in weights.items()}
@@ -139,12 +139,12 @@ def write_checkpoint(
         "files": {path.relative_to(folder).as_posix(): path.stat().st_size for path in files},
         "companions": {file: zlib.crc32(content) for file, content in companions.items()},
     }
-    (folder / MANIFEST).write_bytes(_as_json(manifest))
+    (folder / MANIFEST).write_bytes(as_json(manifest))
 
 
 def _shareable_copy(source: Source, file: str) -> bytes:
     if file.endswith("config.json") and (stated := source.read_json(file)) != (cleaned := _without_paths(stated)):
-        return _as_json(cleaned)
+        return as_json(cleaned)
     return source.path(file).read_bytes()
 
 
@@ -152,13 +152,14 @@ def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     """transformers notes where it loaded a model from, in keys such as `_name_or_path` and `tokenizer_file`."""
 
     def is_path(key: str, value: Any) -> bool:
-        return key.endswith(("_path", "_file")) and isinstance(value, str) and bool(PureWindowsPath(value).root)
+        is_absolute = isinstance(value, str) and bool(PureWindowsPath(value).root)
+        return is_absolute and (key.endswith(("_path", "_file", "_dir")) or Path(value).is_relative_to(Path.home()))
 
     kept = {key: value for key, value in settings.items() if not is_path(key, value)}
     return {key: _without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def _as_json(value: Mapping[str, Any]) -> bytes:
+def as_json(value: Mapping[str, Any]) -> bytes:
     return json.dumps(value, indent=1).encode() + b"\n"
 
 

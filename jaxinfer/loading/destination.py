@@ -34,11 +34,9 @@ def new_checkpoint(
             raise ModelError(f"{out} exists and is not a jaxinfer {kind}, so it is never replaced; choose another")
         if not overwrite:
             raise ModelError(f"{out} already holds a checkpoint; pass --overwrite to replace it")
-        own = _own_files(out, source) if kind == "checkpoint" else set(DRAFTER_FILES)
+        own = _own_files(out, source) if kind == "checkpoint" else _own_drafter_files(out)
         if others := sorted(set(files_under(out)) - own):
-            named = ", ".join(others[:_MOST_NAMED]) + f" and {len(others) - _MOST_NAMED} more" * (
-                len(others) > _MOST_NAMED
-            )
+            named = ", ".join(others[:_MOST_NAMED]) + " and more" * (len(others) > _MOST_NAMED)
             raise ModelError(
                 f"replacing {out} would delete {named}, which you may have added or changed; "
                 "move that away, or choose another folder"
@@ -79,11 +77,17 @@ def _own_files(out: Path, source: Source | None) -> set[str]:
         unchanged = {file for file, content in present.items() if zlib.crc32(content) == manifest.companions.get(file)}
     else:  # with no record, a file may go if a source still has the same
         unchanged = _copies(present, source) if source else set()
-        unchanged |= {"config.json"} if manifest.made.get("method") == "distill" else set()  # a student's is no copy
         if unchanged != present.keys():
             with contextlib.suppress(ModelError):
                 unchanged |= _copies(present, open_source(_copied_from(manifest)))
     return {MANIFEST, *manifest.file_sizes, *unchanged}
+
+
+def _own_drafter_files(out: Path) -> set[str]:
+    manifest, config, weights = DRAFTER_FILES
+    recorded = Source(str(out), out).read_json(manifest).get("config_crc32")
+    is_unchanged = (out / config).is_file() and zlib.crc32((out / config).read_bytes()) == recorded
+    return {manifest, weights, *[config] * is_unchanged}
 
 
 def _copies(contents: dict[str, bytes], source: Source) -> set[str]:

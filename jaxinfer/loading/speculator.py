@@ -4,9 +4,9 @@ checkpoints/README.md defines that format. Whatever an earlier version wrote mus
 """
 
 import functools
-import json
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from jaxinfer.backends.weights import place
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
 from jaxinfer.hub import Source
-from jaxinfer.loading.checkpoint import DRAFTER_FILES
+from jaxinfer.loading.checkpoint import DRAFTER_FILES, as_json
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import drafter_with_chosen_kernels, join
 from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, list_tensors
@@ -184,8 +184,8 @@ def write_drafter(
         ends = np.cumsum([shape[0] for shape in part.shapes.values()])
         tensors |= dict(zip(part.names, map(np.ascontiguousarray, np.split(whole, ends[:-1])), strict=True))
     (folder / _WEIGHTS).write_bytes(save(tensors))
-    for name, content in ((_CONFIG, raw), (_MANIFEST, {"version": VERSION, "made": made})):
-        (folder / name).write_text(json.dumps(content, indent=1) + "\n")
+    (folder / _CONFIG).write_bytes(config := as_json(raw))
+    (folder / _MANIFEST).write_bytes(as_json({"version": VERSION, "made": made, "config_crc32": zlib.crc32(config)}))
 
 
 def _check_version(source: Source) -> None:

@@ -59,17 +59,17 @@ def _slowed(frequencies: np.ndarray, kept: np.ndarray, factor: float) -> np.ndar
 
 
 def _llama3_kept(frequencies: np.ndarray, rope: Settings, trained: int) -> np.ndarray:
-    rope_config = frequencies * trained / (2 * math.pi)
+    turns = frequencies * trained / (2 * math.pi)
     few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    return np.clip((rope_config - few) / (many - few), 0, 1) if many > few else rope_config >= few
+    return np.clip((turns - few) / (many - few), 0, 1) if many > few else turns >= few
 
 
 def _yarn_kept(pairs: int, rope: Settings, theta: float, trained: int) -> np.ndarray:
     """Peng et al., arXiv 2309.00071. The blend is linear in the pair's index."""
     if theta <= 1:
         raise ModelError(f"config.json: YaRN needs a rope_theta above 1, not {theta}")
-    rope_config = rope.number("beta_fast", 32), rope.number("beta_slow", 1)
-    fast, slow = (pairs * math.log(trained / (2 * math.pi * count), theta) for count in rope_config)
+    turns = rope.number("beta_fast", 32), rope.number("beta_slow", 1)
+    fast, slow = (pairs * math.log(trained / (2 * math.pi * count), theta) for count in turns)
     if rope.flag("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)

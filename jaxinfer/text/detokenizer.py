@@ -26,17 +26,13 @@ class Detokenizer:
     def push(self, token: int) -> str:
         """Returns the text that this token completes."""
         self._window.append(token)
-        text, is_long = self._decode(self._window), len(self._window) > _LONGEST_WINDOW
-        complete = len(text.rstrip(_BROKEN))
-        if is_long:  # a run of invalid bytes, of which only the last three could still begin a character
-            complete = max(complete, len(text) - 3)
-        new, self._shown = text[self._shown : complete], max(self._shown, complete)
-        if new and complete == len(text):
+        if len(self._window) > _LONGEST_WINDOW and self._decode([token])[-1:] in ("", _BROKEN):
+            return ""  # in a long run of invalid bytes, decoding the window for each one would take quadratic time
+        text = self._decode(self._window)
+        complete = text.rstrip(_BROKEN)
+        new, self._shown = complete[self._shown :], max(self._shown, len(complete))
+        if new and complete == text:
             self._shorten()
-        elif is_long:
-            waiting = len(text) - self._shown
-            self._window = [one for one in self._window if self._decode([one])][-_LONGEST_WINDOW // 2 :]
-            self._context, self._shown = 0, max(len(self._decode(self._window)) - waiting, 0)
         return new
 
     def flush(self) -> str:

@@ -101,10 +101,16 @@ def _exchange(item: dict[str, Any], tokenizer: Tokenizer) -> tuple[list[int], ob
         return tokenizer.encode_chat(asked) if tokenizer.can_chat else tokenizer.encode(text), reply
     if not (isinstance(messages, list) and messages and all(isinstance(one, dict) for one in messages)):
         raise RequestError(f'"messages" must be a list of objects with a role and a content, not {messages!r:.80}')
-    *before, last = messages
-    if before and last.get("role") == "assistant":
-        return tokenizer.encode_chat(before), last.get("content")
-    return tokenizer.encode_chat(messages), ""
+    (*before, last), tools = messages, item.get("tools") or []
+    if not (isinstance(tools, list) and all(isinstance(one, dict) for one in tools)):
+        raise RequestError(f'"tools" must be a list of objects, not {tools!r:.80}')
+    if not (before and last.get("role") == "assistant"):
+        return tokenizer.encode_chat(messages, tools), ""
+    if key := next((key for key in ("tool_calls", "reasoning_content") if last.get(key)), None):
+        raise RequestError(
+            f'a reply\'s "{key}" cannot be trained on; put it in "content", as the model should write it'
+        )
+    return tokenizer.encode_chat(before, tools), last.get("content")
 
 
 def _text_under(item: dict[str, Any], key: str) -> str:

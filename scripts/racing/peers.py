@@ -94,7 +94,7 @@ class Transformers:
         clock, ids = _Clock(), torch.tensor([prompt])
         options = {"max_new_tokens": self._max_tokens, "do_sample": False, "assistant_model": self._assistant}
         self._model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
-        (started, _), (first, _), *rest = clock.scores  # the prompt, then the tokens of the pass that took it in
+        (started, _), (first, _), *rest = clock.marks  # the prompt, then the tokens of the pass that took it in
         seconds = rest[-1][0] - first if rest else 0.0
         return Speed(1, sum(count for _, count in rest), seconds, ttft_s=first - started)
 
@@ -103,10 +103,10 @@ class _Clock:
     """A streamer that notes when tokens came, and how many."""
 
     def __init__(self) -> None:
-        self.scores: list[tuple[float, int]] = []
+        self.marks: list[tuple[float, int]] = []
 
     def put(self, tokens: Any) -> None:
-        self.scores.append((time.perf_counter(), tokens.numel()))
+        self.marks.append((time.perf_counter(), tokens.numel()))
 
     def end(self) -> None:
         pass

@@ -35,7 +35,7 @@ def forbid_trials(monkeypatch):
     monkeypatch.setattr(trials, "COMMAND", ["/no/such/program"])
 
 
-def cache_context(*results):
+def remember(*results):
     saved = TrialResults.load(CARD)
     for operation, result in results:
         saved.add(operation, result)
@@ -103,7 +103,7 @@ def test_the_same_bits_come_before_speed_and_noise_changes_nothing():
 
 def test_a_kernel_can_be_asked_for(monkeypatch):
     forbid_trials(monkeypatch)
-    cache_context((ROPE, TrialResult(MOSAIC, 1.0, True)), (ROPE, TrialResult(XLA, 2.0)))
+    remember((ROPE, TrialResult(MOSAIC, 1.0, True)), (ROPE, TrialResult(XLA, 2.0)))
     monkeypatch.setenv("JAXINFER_KERNELS", "rope=xla")
     assert choose_kernels([ROPE], CARD)[0].kernel == XLA
     monkeypatch.setenv("JAXINFER_KERNELS", "rope=cuda")
@@ -112,7 +112,7 @@ def test_a_kernel_can_be_asked_for(monkeypatch):
 
 
 def test_a_damaged_file_is_not_trusted(caplog):
-    cache_context((ROPE, TrialResult(MOSAIC, 1.0, True)))
+    remember((ROPE, TrialResult(MOSAIC, 1.0, True)))
     TrialResults.load(CARD).path.write_text('{"results": [[1]]}')
     assert not TrialResults.load(CARD).of
     assert "Checking the kernels again" in caplog.text
@@ -136,12 +136,12 @@ def test_each_card_is_offered_what_it_has():
 
 def test_info_says_what_runs_each_operation_and_whether_the_tokens_are_the_same(monkeypatch):
     forbid_trials(monkeypatch)
-    cache_context(*((one, TrialResult(candidates(one, CARD)[0], 2e-5, True)) for one in EXAMPLES))
+    remember(*((one, TrialResult(candidates(one, CARD)[0], 2e-5, True)) for one in EXAMPLES))
     facts = dict(info._kernels(PallasRoute(CARD)))
     assert facts["same tokens"].startswith("yes")
     assert facts["attention"] == "32/8 heads of 128 bfloat16: mosaic, 20 us"
 
-    cache_context(
+    remember(
         *((ROPE, TrialResult(one, fault="it hung")) for one in candidates(ROPE, CARD)[:-1]),
         (ROPE, TrialResult(XLA, 1e-5)),
     )

@@ -129,7 +129,15 @@ def test_files_that_the_user_added_or_changed_are_never_deleted(tiny, saved, tmp
     assert jaxinfer.quantize(tiny, out, quant="int8", overwrite=True)["quant"] == "int8"
 
 
-def test_it_holds_no_path_of_the_machine_that_made_it(editable, tmp_path):
+def test_a_private_folder_stays_private(tiny, tmp_path):
+    (tmp_path / "out").mkdir(0o700)
+    jaxinfer.quantize(tiny, tmp_path / "out", quant="int8")
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o700
+
+
+def test_it_holds_no_path_of_the_machine_that_made_it(editable, tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: tmp_path)
+    edit_json(editable / "generation_config.json", base_model=str(editable))
     edit_json(editable / "config.json", _name_or_path=str(editable))
     edit_json(editable / "tokenizer_config.json", tokenizer_file=str(editable / "tokenizer.json"))
     (editable / "added_tokens.json").write_text('{"<think>": 257}')

@@ -72,7 +72,7 @@ def test_by_default_a_keyless_server_on_loopback_refuses_other_names():
 
 
 def test_the_model_s_sampling_settings_fill_what_a_request_leaves_out(keyless, sampling):
-    assert "generation_config.json: temperature 2, top_k 5" in keyless.log
+    assert "generation_config.json: temperature 2.0, top_k 5" in keyless.log
     llm = LLM(sampling, draft="none", max_batch=1)
     for given in ({}, {"temperature": 0.5}):
         (expected,) = llm.generate(PROMPT, SamplingParams.from_model(llm, max_tokens=20, seed=3, **given))

@@ -35,7 +35,7 @@ def test_text_is_cut_where_a_stop_string_starts(chunks, stops):
 @given(st.lists(st.sampled_from([b"\xff", b"\x80", b"\xe4\xbd", b"\xf0", b"\x9f", b""]), min_size=100, max_size=300))
 @settings(max_examples=30)
 def test_a_run_of_invalid_bytes_takes_linear_time(invalid):
-    pieces, windows = [*invalid, b"\xe4", b"\xbd", b"\xa0"], []
+    pieces, windows = [*invalid, b"\xe4", b"\xbd", b"\xa0", b"a", b"b"], []
     detokenizer = Detokenizer(lambda window: windows.append(len(window)) or decode(window), [])
     assert "".join(map(detokenizer.push, pieces)) + detokenizer.flush() == decode(pieces)
-    assert max(windows) < 70
+    assert sum(size > 64 for size in windows) <= 1

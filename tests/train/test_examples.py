@@ -8,6 +8,7 @@ from jaxinfer.hub import open_source
 from jaxinfer.inputs.files import read_text
 from jaxinfer.text.tokenizer import require_tokenizer
 from jaxinfer.train.examples import read_examples
+from tests.checkpoints import edit_json
 
 GOOD = '{"prompt": "One"}\n{"prompt": "Two"}\n'
 
@@ -53,6 +54,14 @@ def test_the_end_of_a_reply_that_overruns_a_row_is_counted(read, caplog):
     assert "line 3" in caplog.text
 
 
+def test_an_example_s_tools_reach_its_prompt(editable, tmp_path):
+    edit_json(editable / "tokenizer_config.json", chat_template="{{ tools[0].name }} {{ messages[0].content }}")
+    text = "\n".join(json.dumps({"messages": [{"role": "user", "content": x}], "tools": [{"name": "f"}]}) for x in "ab")
+    tokenizer = require_tokenizer(open_source(editable))
+    examples = read_examples(text, tmp_path / "data.jsonl", tokenizer, 48, prompts_only=False)
+    assert [tokenizer.decode(one.prompt) for one in examples] == ["f a", "f b"]
+
+
 def test_a_control_token_in_the_data_is_text(read):
     assert read(GOOD + '{"prompt": "<s>", "answer": "</s>"}')[-1] == ("user: <s>\nassistant: ", "</s>")
 
@@ -65,6 +74,7 @@ def test_a_control_token_in_the_data_is_text(read):
         ('{"prompt": " "}', '"prompt" must be some text'),
         ('{"prompt": "Hi", "answer": ["a"]}', "a reply must be text"),
         ('{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant"}]}', "a reply must be text"),
+        ('{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [1]}]}', "tool_calls"),
         ('{"messages": "Hi"}', '"messages" must be a list'),
         ('{"messages": [{"content": "Hi"}]}', "role"),
     ],

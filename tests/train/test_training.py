@@ -15,7 +15,7 @@ import jaxinfer
 from jaxinfer import LLM, ModelError, RequestError, SamplingParams, Training
 from jaxinfer.engine import model_runner
 from jaxinfer.spec.hidden_state import HiddenStateDrafter
-from tests.checkpoints import torch_logits
+from tests.checkpoints import edit_json, torch_logits
 from tests.drafting import free_costs
 from tests.families import SETTINGS
 from tests.generating import answers
@@ -71,6 +71,10 @@ def test_a_drafter(tiny, sums, tmp_path, caplog, monkeypatch):
     made = train_twice(train, tmp_path, replace(SHORT, steps=120), caplog)
     whole, resumed = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "resumed"))
     assert whole == resumed
+    train(out=tmp_path / "resumed", training=replace(SHORT, steps=1), overwrite=True)
+    edit_json(tmp_path / "resumed" / "config.json", guesses=2)
+    with pytest.raises(ModelError, match=r"would delete config\.json"):
+        train(out=tmp_path / "resumed", overwrite=True)
     first = made["held_out"]["accepted to depth 1"]
     assert first["after"] > first["before"] + max(0.15, 3 * first["error"])
 
@@ -112,6 +116,14 @@ def test_other_settings_do_not_take_over_an_unfinished_training(tiny, sums, tmp_
     assert outputs.stat().st_size == size
     killed(train, out, replace(SHORT, seed=1), "Teaching", 2, overwrite=True)
     assert outputs.stat().st_size < size / 4
+
+
+def test_another_chat_template_is_another_teacher(editable, sums, tmp_path):
+    train, out = functools.partial(jaxinfer.distill_student, editable, sums, layers=1), tmp_path / "out"
+    killed(train, out, SHORT, "Teaching", 2)
+    (editable / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(ModelError, match="teacher_revision"):
+        train(out=out, training=SHORT)
 
 
 def test_an_unfinished_training_is_private_and_the_user_s_files_in_it_stay(tiny, sums, tmp_path):

@@ -1,7 +1,7 @@
 """Tries kernels on the card, each in a process of its own, so that a crash or a hang costs only that trial.
 
 The processes compile side by side, and then run one at a time, so that their timings do not disturb each other.
-`jaxinfer.evals.kernel_trial` is the other end: it prints one line of JSON for each of the stages below.
+`jaxinfer.bench.kernel_trial` is the other end: it prints one line of JSON for each of the stages below.
 """
 
 import contextlib

@@ -59,9 +59,9 @@ def read_decoder(
     stated = rope_settings(settings) if rope is None else rope
     if not partial_rope:
         Settings(stated).expect("partial_rotary_factor", 1)
-    rope_config, context_length = read_rope(stated, head_size, settings.count("max_position_embeddings", 2048))
+    turns, context_length = read_rope(stated, head_size, settings.count("max_position_embeddings", 2048))
     biased = settings.flag("attention_bias")
-    mixer = Attention(heads, kv_heads, head_size, head_size**-0.5, rope_config, qkv_bias=biased, out_bias=biased)
+    mixer = Attention(heads, kv_heads, head_size, head_size**-0.5, turns, qkv_bias=biased, out_bias=biased)
     return Config(
         vocab_size=settings.count("vocab_size"),
         hidden_size=hidden_size,
