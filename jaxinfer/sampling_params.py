@@ -32,8 +32,15 @@ _RULES: dict[str, tuple[type, Callable[[Any], Any], str]] = {
 }
 
 _UNSUPPORTED_SETTINGS: dict[str, Any] = {  # each with its value for off
-    "num_beams": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "no_repeat_ngram_size": 0,
-    "min_new_tokens": 0, "bad_words_ids": [], "begin_suppress_tokens": [], "sequence_bias": [],
+    "num_beams": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "no_repeat_ngram_size": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
 }
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 

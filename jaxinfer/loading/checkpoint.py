@@ -3,7 +3,6 @@
 checkpoints/README.md defines the format. Whatever an earlier version wrote must keep loading.
 """
 
-import contextlib
 import json
 import zlib
 from collections.abc import Iterator, Mapping
@@ -86,14 +85,17 @@ class CheckpointWeights:
         for file, size in manifest.file_sizes.items():
             if (actual := source.path(file).stat().st_size) != size:
                 raise self._damaged(f"{file} has {actual} of {size} bytes")
-        with self._reading():
-            self._stored = ArrayReader(source.folder / _WEIGHTS)
+        kinds = {name: LAYOUTS.get(manifest.layouts[name]) for name in map(weight_name, specs(self.config))}
+        keys = {name: list(kind.arrays(1, 1)) if kind else ["values"] for name, kind in kinds.items()}
+        self._stored = ArrayReader(source.folder / _WEIGHTS, keys)
 
     def pieces(self, spec: WeightSpec) -> Iterator[HostWeight]:
         name, shape = weight_name(spec), spec.shape
-        with self._reading():
+        try:
             arrays, kind = self._stored.read(name), LAYOUTS.get(self._manifest.layouts[name])
-        if not arrays or _checksum(arrays) != self._manifest.checksums.get(name):
+        except Exception as error:  # Orbax and TensorStore raise many kinds
+            raise self._damaged(f"{_WEIGHTS} cannot be read: {first_line(error)}") from error
+        if _checksum(arrays) != self._manifest.checksums.get(name):
             raise self._damaged(f"{name} fails its checksum")
         found = {key: (array.shape, array.dtype.name) for key, array in arrays.items()}
         if found != kind.arrays(*shape) if kind else arrays["values"].shape != shape:
@@ -101,13 +103,6 @@ class CheckpointWeights:
                 f"{name} is not {list(shape)}, as config.json implies; check that it belongs to {self._name}"
             )
         yield Quantized(**arrays, shape=(shape[0], shape[1]), format=kind) if kind else arrays["values"]
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise self._damaged(f"{_WEIGHTS} cannot be read: {first_line(error)}") from error
 
     def _damaged(self, reason: str) -> ModelError:
         return ModelError(f"{self._name} is cut off or damaged ({reason}); copy it again, or make it anew")

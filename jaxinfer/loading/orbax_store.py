@@ -1,13 +1,15 @@
 """Folders of arrays, in Orbax's format."""
 
-import json
+import threading
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxinfer.errors import first_line
-from jaxinfer.memory import host_buffer
+
+_ENTRIES_AT_ONCE = 12
 
 
 def save_arrays(folder: Path, arrays: Any) -> None:
@@ -25,29 +27,26 @@ def checkpointer() -> Any:
 
 
 class ArrayReader:
-    """Reads a saved dict of dicts an entry at a time, from any thread.
+    """Reads a saved dict of dicts of arrays, an entry at a time, from any thread.
 
-    It goes straight to TensorStore, which Orbax writes through. Orbax would bring in all of it at once, and by
-    way of a second copy.
+    Each call to Orbax takes 40 ms, and one call for all would hold the whole model, so it restores a few entries ahead.
     """
 
-    def __init__(self, folder: Path) -> None:
-        import tensorstore
-
-        self._keys: dict[str, list[str]] = {}
-        for leaf in json.loads((folder / "_METADATA").read_bytes())["tree_metadata"].values():
-            name, key = (level["key"] for level in leaf["key_metadata"])
-            self._keys.setdefault(name, []).append(key)
-        files = {"driver": "file", "path": f"{folder.absolute()}/", "file_io_mode": {"mode": "memmap"}}
-        self._store = tensorstore.KvStore.open({"driver": "ocdbt", "base": files}).result()
+    def __init__(self, folder: Path, keys: Mapping[str, Iterable[str]]) -> None:
+        """`keys` names each entry's arrays, in the order in which the entries are likely to be read."""
+        self._folder, self._keys = folder.absolute(), keys
+        self._restored: dict[str, dict[str, np.ndarray]] = {}
+        self._unread, self._lock = list(keys), threading.Lock()
 
     def read(self, name: str) -> dict[str, np.ndarray]:
-        return {key: self._array(f"{name}.{key}/") for key in self._keys.get(name, ())}
+        import orbax.checkpoint as ocp
 
-    def _array(self, path: str) -> np.ndarray:
-        import tensorstore
-
-        stored = tensorstore.open({"driver": "zarr"}, kvstore=self._store / path, read=True).result()
-        array = host_buffer(stored.shape, stored.dtype.numpy_dtype)
-        tensorstore.array(array, copy=False, write=True).write(stored).result()
-        return array
+        with self._lock:
+            if name not in self._restored:
+                names = {name, *self._unread[:_ENTRIES_AT_ONCE]}
+                self._unread = [one for one in self._unread if one not in names]
+                wanted = {one: dict.fromkeys(self._keys[one], ocp.RestoreArgs(np.ndarray)) for one in names}
+                arguments = ocp.args.PyTreeRestore(wanted, wanted, partial_restore=True)
+                # The handler, as a checkpointer would wait for the other hosts.
+                self._restored |= checkpointer().handler.restore(self._folder, args=arguments)
+            return self._restored.pop(name)
