@@ -52,7 +52,7 @@ def test_drafting_changes_no_bit_of_a_logprob(shape, quant):
 
 @pytest.mark.parametrize("quant", [None, "int4"])
 def test_real_weights_write_what_the_xla_route_writes(quant):
-    """It takes most of an hour."""
+    """It takes 20 minutes in bfloat16, and an hour in int4."""
     text = "red green blue cat dog bird one two. " * 3 + "red green"
     prompt = np.array([require_tokenizer(open_source(SMOLLM)).encode(text)])
 
