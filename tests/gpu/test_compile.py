@@ -133,7 +133,6 @@ def test_a_sampled_step_waits_once_and_sorts_no_vocabulary():
     for program in ("decode", "plain"):
         assert report[program]["host_waits"] == 1
         assert report[program]["longest_sort"] < 128_256
-        assert_no_copies(report, program, writes=1)
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ class MosaicRoute(GpuRoute):
             "row_scales": weight.row_scales,
             "element": weight.format.element,
             "scale": weight.format.scale,
-            "dtype": "float32" if dtype == jnp.float32 else "bfloat16",  # codes unpack to that, and not to float16
+            "dtype": "float32" if jnp.dtype(dtype) == jnp.float32 else "bfloat16",  # codes never unpack to float16
             "fp8_terms": self.fp8_terms,
         }
 

@@ -86,15 +86,13 @@ class GpuRoute(Route):
 
 def sum_in_any_order(x: Array, where: Array | bool = True) -> Array:
     """Sums values from 0 to 1 over the last axis, in fixed point. Integers give the same sum in any order."""
-    bits, limbs = min(31 - x.shape[-1].bit_length(), 24), [jnp.isnan(x).astype(jnp.int32)]
-    for _ in range(_LIMBS):
+    bits, total = min(31 - x.shape[-1].bit_length(), 24), jnp.float32(0)
+    is_nan = jnp.any(jnp.isnan(x) & where, axis=-1)
+    for limb in range(1, _LIMBS + 1):
         digits = jnp.floor(x * 2.0**bits)
         x = x * 2.0**bits - digits
-        limbs.append(digits.astype(jnp.int32))
-    # In one reduction: XLA would write out a `where` that several of them read.
-    nans, *sums = jnp.where(where, jnp.stack(limbs), 0).sum(axis=-1)
-    total = sum(limb.astype(jnp.float32) * 2.0 ** (-bits * place) for place, limb in enumerate(sums, 1))
-    return jnp.where(nans > 0, jnp.nan, total)
+        total += jnp.where(where, digits.astype(jnp.int32), 0).sum(axis=-1).astype(jnp.float32) * 2.0 ** (-bits * limb)
+    return jnp.where(is_nan, jnp.nan, total)
 
 
 def _log_sum_exp(x: Array) -> Array:
