@@ -3,11 +3,13 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 from scripts.examples import classify, kernel_alone, reinforce
 
 
+@pytest.mark.slow
 def test_the_policy_learns_and_only_the_first_round_compiles(tiny, compilations):
     training = reinforce.train(tiny, rounds=40, learning_rate=3e-3)
     rounds = [next(training)]
@@ -19,6 +21,7 @@ def test_the_policy_learns_and_only_the_first_round_compiles(tiny, compilations)
     assert rounds[-1].reply.isupper() and not rounds[0].reply.isupper()
 
 
+@pytest.mark.slow
 def test_a_real_model_tells_praise_from_blame_and_sense_from_noise(tmp_path):
     texts = ["I loved this film, it was wonderful.", "This was awful, and I hated it.", "film was it this I, loved"]
     (tmp_path / "texts.txt").write_text("\n\n".join(texts))

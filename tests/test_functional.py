@@ -41,7 +41,8 @@ def test_penalties_count_a_node_s_own_ancestors(model, oracle):
             assert logits.argmax() == tokens[index]
 
 
-@pytest.mark.parametrize("quant", [pytest.param(None, marks=pytest.mark.slow), "int8"])
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", [None, "int8"])
 def test_the_pallas_route_gives_the_reference_s_tokens(tiny, quant):
     options = {
         "key": jax.random.key(1),

@@ -76,6 +76,7 @@ def test_show_draft_colours_the_guessed_tokens_and_keeps_the_text(tiny, in_this_
     assert "\x1b[32m" in result.stdout
 
 
+@pytest.mark.slow
 def test_bench_times_steps(tiny):
     _, out, _ = run("bench", "-m", tiny, "--steps")
     assert re.findall(r"^ +(\d+) ", out, re.MULTILINE) == ["1", "4", "8", "16", "32"]

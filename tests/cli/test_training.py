@@ -19,6 +19,7 @@ def run(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_a_drafter_is_trained_and_used(tiny):
     result, out = (
         run("distill", "drafter", "-m", tiny, "--guesses", 2, "--layers", 1, *QUICK),

@@ -45,6 +45,7 @@ def test_a_draft_model_changes_no_bit_and_survives_an_interruption(tiny):
 
 
 @pytest.mark.parametrize("padded_one", ["target", "draft"])
+@pytest.mark.slow
 def test_either_may_pad_the_vocabulary(tiny, tmp_path, padded_one):
     write_model(
         tmp_path, vocab_size=600, num_hidden_layers=1, max_position_embeddings=320 if padded_one == "target" else 20

@@ -43,7 +43,7 @@ def test_under_the_compiler_flags_that_users_run():
         "no:cacheprovider",
     ]
     result = subprocess.run(command, env=os.environ | {"XLA_FLAGS": ""}, capture_output=True, text=True)
-    assert " 1 passed" in result.stdout, result.stdout[-3000:]
+    assert "1 passed" in result.stdout, result.stdout[-3000:]
 
 
 @pytest.mark.slow

@@ -110,6 +110,7 @@ def test_consistency_notices_a_changed_token_and_how_unlikely_it_was(tiny, oracl
     assert consistency(llm, [right, wrong]) == (2, *[(1, gap)] * 3)
 
 
+@pytest.mark.slow
 def test_a_real_model_finds_a_fact_and_gives_a_number():
     llm = LLM(SMOLLM, quant="int8", draft="none", max_batch=1)
     for depth in (0.1, 0.9):

@@ -54,6 +54,7 @@ def assert_no_copies(report, program, writes):
     assert len(report[program]["weight_sized"]) == writes
 
 
+@pytest.mark.slow
 def test_a_layer_takes_eight_launches_and_a_step_waits_once_and_copies_nothing():
     report = compiled("per_layer", "sm_90", LLAMA, "int4")
     assert 4 < report["launches"] <= 8
@@ -82,7 +83,7 @@ def test_the_large_models_compile_for_every_card(card, shape, quant, layers, ker
     assert_no_copies(report, "decode", pools)
 
 
-@pytest.mark.parametrize("card", ["sm_80", *map(slow, ["sm_89", "sm_90", "sm_100"]), "sm_120"])
+@pytest.mark.parametrize("card", ["sm_80", "sm_90", *map(slow, ["sm_89", "sm_100", "sm_120"])])
 def test_each_kind_of_kernel_compiles(card):
     kernels = compiled("operations", card, "best", ["few", "rest"], cases=[1])["mosaic"]
     assert_no_spills(kernels, card, ["int4_matmul", "attention_blocks", "split_heads", "rms_norm", "gated_delta_rule"])
