@@ -1,6 +1,7 @@
 """The errors that a caller can do something about. Each message names the cause."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
@@ -26,6 +27,15 @@ class GenerationError(JaxinferError):
     def __init__(self, message: str, completions: Sequence[Any] = ()) -> None:
         super().__init__(message)
         self.completions = list(completions)
+
+
+@contextlib.contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts the place, if there is one, before the message of a `RequestError`."""
+    try:
+        yield
+    except RequestError as error:
+        raise type(error)(f"{place}: {error}" if place else str(error)) from None
 
 
 def first_line(error: BaseException) -> str:

@@ -135,13 +135,8 @@ def generate(
                 check_sampling_value(name, one)
         return jnp.broadcast_to(jnp.asarray(value, dtype), batch)
 
-    rule = SamplingRule(
-        each_row("temperature", temperature),
-        each_row("top_k", top_k, jnp.int32),
-        each_row("top_p", top_p),
-        each_row("min_p", min_p),
-        _row_seeds(key, batch),
-    )
+    filters = each_row("top_k", top_k, jnp.int32), each_row("top_p", top_p), each_row("min_p", min_p)
+    rule = SamplingRule(each_row("temperature", temperature), *filters, _row_seeds(key, batch))
     penalties = Penalties(
         each_row("repetition_penalty", repetition_penalty),
         each_row("frequency_penalty", frequency_penalty),
@@ -150,9 +145,7 @@ def generate(
     plan = None
     if model.route.branches_wait_for_host:
         sampled = _may_differ(temperature, 0)
-        penalized = (
-            _may_differ(repetition_penalty, 1) or _may_differ(frequency_penalty, 0) or _may_differ(presence_penalty, 0)
-        )
+        penalized = any(map(_may_differ, (repetition_penalty, frequency_penalty, presence_penalty), (1, 0, 0)))
         plan = RunPlan(sampled, sampled and _may_differ(top_k, 0), sampled and _may_differ(top_p, 1), penalized)
     return _jit_generate(model, as_drafter(draft), tokens, lengths, rule, penalties, plan, max_tokens=int(max_tokens))
 

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import platformdirs
+import psutil
 
 from jaxinfer.filesystem import writable_by_others
 
@@ -42,8 +43,6 @@ def _trusted_folder(wanted: Path) -> Path:
 
 def available_memory() -> int:
     """The bytes that this process can still take, within its container's limit if it has one."""
-    import psutil
-
     available = psutil.virtual_memory().available
     try:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
@@ -55,8 +54,6 @@ def available_memory() -> int:
 def peak_memory() -> int:
     """The most bytes that this process has had resident."""
     if sys.platform == "win32":
-        import psutil
-
         return psutil.Process().memory_info().peak_wset
     import resource
 

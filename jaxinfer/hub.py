@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import ModelError, first_line
 
 _LFS_POINTER = b"version https://git-lfs"
 _HUB_TIMEOUT_S = 10
@@ -58,9 +58,7 @@ class Source:
         try:
             value = json.loads(self.read_text(file))
         except json.JSONDecodeError as error:
-            raise ModelError(
-                f"{self.folder / file} is not valid JSON ({error}); fix it or download it again"
-            ) from error
+            raise ModelError(f"{self.folder / file} is not valid JSON ({error}); fix or download it again") from error
         if not isinstance(value, dict):
             raise ModelError(f"{self.folder / file} must hold a JSON object, not {type(value).__name__}")
         return value
@@ -107,7 +105,8 @@ def _open_repository(name: str) -> Source:
         with _explaining_hub_errors(name):
             files = frozenset(file.rfilename for file in hub.model_info(name, timeout=_HUB_TIMEOUT_S).siblings or ())
     except ModelError:
-        cached = hub.try_to_load_from_cache(name, "config.json") if _is_repository_name(name) else None
+        with _explaining_hub_errors(name):
+            cached = hub.try_to_load_from_cache(name, "config.json")
         if not isinstance(cached, str):
             raise
         return Source(name, Path(cached).parent)
@@ -115,16 +114,6 @@ def _open_repository(name: str) -> Source:
         raise ModelError(f"{name} lacks config.json; choose a repository in the transformers format")
     # The folder is named after the commit, which pins every later download.
     return Source(name, _download(name, "config.json", revision=None).parent, files)
-
-
-def _is_repository_name(name: str) -> bool:
-    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
-    try:
-        validate_repo_id(name)
-    except ValueError:
-        return False
-    return True
 
 
 def _download(name: str, file: str, revision: str | None) -> Path:
@@ -143,17 +132,11 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
     except errors.GatedRepoError as error:
         raise ModelError(f"{name} is gated; accept its terms at huggingface.co/{name}, then set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        message = (
-            f"{name} is neither a folder nor a model on Hugging Face; check the name, or set HF_TOKEN if it is private"
-        )
-        raise ModelError(message) from error
+        advice = "check the name, or set HF_TOKEN if it is private"
+        raise ModelError(f"{name} is neither a folder nor a model on Hugging Face; {advice}") from error
     except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        raise ModelError(
-            f"Hugging Face answered {status} for {name}; check the name and HF_TOKEN, or give a folder"
-        ) from error
+        advice = "check the name and HF_TOKEN, or give a folder"
+        raise ModelError(f"Hugging Face answered {error.response.status_code} for {name}; {advice}") from error
     except Exception as error:  # the HTTP client's own errors differ between versions of the hub library
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        raise ModelError(
-            f"cannot download {name} ({reason}); check the network and the disk, or give a folder"
-        ) from error
+        advice = "check the network and the disk, or give a folder"
+        raise ModelError(f"cannot download {name} ({first_line(error)}); {advice}") from error

@@ -17,15 +17,16 @@ from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.input_processor import Prompt, is_conversation, is_several
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request, Token
-from jaxinfer.errors import GenerationError, RequestError
+from jaxinfer.errors import GenerationError, RequestError, located
 from jaxinfer.hub import open_source
 from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
-from jaxinfer.loading.model import Progress, read_model
+from jaxinfer.loading.model import read_model
 from jaxinfer.loading.weight_update import with_params
 from jaxinfer.models.model import Model, cache_bytes_of
 from jaxinfer.models.weights import Params
 from jaxinfer.outputs import Completion
+from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams, read_sampling_defaults
 from jaxinfer.sharding import Placement
 from jaxinfer.text.chat_template import Message
@@ -240,10 +241,8 @@ def _requests(make: Callable[[Prompt, Any], Request], prompts: Sequence[Prompt],
     """Makes every request, so that all are checked before any runs."""
     requests = []
     for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
-        try:
+        with located(f"prompt {index}" if len(prompts) > 1 else ""):
             requests.append(make(prompt, own))
-        except RequestError as error:
-            raise RequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
     return requests
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
@@ -93,13 +93,12 @@ class SamplingParams:
     @classmethod
     def from_model(cls, model: "LLM | str | PathLike[str]", **overrides: Any) -> Self:
         """The sampling settings of the model's generation_config.json, with `overrides` on top."""
-        stated = (
-            read_sampling_defaults(open_source(model)) if isinstance(model, str | PathLike) else model.sampling_defaults
-        )
-        return cls(**stated | overrides)
+        if isinstance(model, str | PathLike):
+            return cls(**read_sampling_defaults(open_source(model)) | overrides)
+        return cls(**model.sampling_defaults | overrides)
 
     def __post_init__(self) -> None:
-        for name, value in ((one.name, getattr(self, one.name)) for one in fields(self)):
+        for name, value in vars(self).items():
             if name in ("prompt_logprobs", "speculative", "ignore_eos"):
                 if not isinstance(value, bool):
                     raise RequestError(f"{name} must be True or False, not {value!r}")

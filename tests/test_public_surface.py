@@ -46,7 +46,7 @@ def members(name, kind):
 
 def names():
     for package in (jaxinfer, pallas_kernels):
-        for name in package.__all__:
+        for name in set(package.__all__) - {"__version__"}:
             value = getattr(package, name)
             lines = members(name, value) if inspect.isclass(value) else [name + signature(value)]
             yield from (f"{package.__name__}.{line}" for line in lines)

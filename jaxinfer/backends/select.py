@@ -78,9 +78,8 @@ def default_backend() -> str:
         return jax.default_backend()
     except (RuntimeError, AssertionError) as error:  # the latter if JAX_PLATFORMS names only what it skips
         way_out = _cuda_advice() if "cuda" in f"{error} {_platforms()}" else "see JAX_PLATFORMS"
-        raise ModelError(
-            f"JAX cannot start on {_platforms() or 'its device'} ({first_line(error)}); {way_out}"
-        ) from error
+        where = _platforms() or "its device"
+        raise ModelError(f"JAX cannot start on {where} ({first_line(error)}); {way_out}") from error
 
 
 def _platforms() -> str:

@@ -62,15 +62,12 @@ def attention_inputs(
         pool[1][:, :, page_table[row, page], offset] = rng.normal(size=(2, kv_heads, length, head_size))
 
     def stored(x: np.ndarray) -> Stored:
-        return (
-            QuantizedKV.of(jnp.asarray(x, jnp.float32), CODE_TYPES[dtype])
-            if dtype in CODE_TYPES
-            else jnp.asarray(x, dtype)
-        )
+        if dtype in CODE_TYPES:
+            return QuantizedKV.of(jnp.asarray(x, jnp.float32), CODE_TYPES[dtype])
+        return jnp.asarray(x, dtype)
 
-    queries = jnp.asarray(
-        rng.normal(size=(batch, nodes, heads, head_size)), "bfloat16" if dtype in CODE_TYPES else dtype
-    )
+    query_type = "bfloat16" if dtype in CODE_TYPES else dtype
+    queries = jnp.asarray(rng.normal(size=(batch, nodes, heads, head_size)), query_type)
     keys, values = (stored(rng.normal(size=(batch, nodes, kv_heads, head_size))) for _ in range(2))
     mask = jnp.tile(jnp.tri(nodes, dtype=bool), (batch, 1, 1)) if chain else random_tree(rng, batch, nodes).ancestry()
     past = PagedInputs(stored(pool), jnp.int32(1), jnp.asarray(page_table), jnp.asarray(lengths, jnp.int32))
@@ -152,9 +149,8 @@ def _matmul(operation: Matmul, chunk: int) -> list[KernelCase]:
 @cases_for.register
 def _rope(operation: Rope, chunk: int) -> list[KernelCase]:
     def run(route: Route, qkv: Array, positions: Array, gains: Array) -> Array:
-        rope_inputs = RopeInputs(
-            positions, jnp.linspace(0, 1, operation.half), 1.1, *(gains if operation.normed else ())
-        )
+        frequencies = jnp.linspace(0, 1, operation.half)
+        rope_inputs = RopeInputs(positions, frequencies, 1.1, *(gains if operation.normed else ()))
         parts = route.split_heads(qkv, operation.kv_heads, rope_inputs, _all_live(qkv), operation.dtype)
         return jnp.concatenate([part.astype(jnp.float32) for part in parts], axis=1)
 
@@ -235,17 +231,12 @@ def _attention(operation: Attention, chunk: int) -> list[KernelCase]:
 @cases_for.register
 def _delta(operation: Delta, chunk: int) -> list[KernelCase]:
     """The tokens before a pass are first computed as a chunk, and committed."""
-    key_heads, heads, key_size, value_size = (
-        operation.key_heads,
-        operation.heads,
-        operation.key_size,
-        operation.value_size,
-    )
+    key_heads, key_size = operation.key_heads, operation.key_size
+    heads, value_size = operation.heads, operation.value_size
     length = chunk + 3
     qkv, rates = _normal(length, 2 * key_heads * key_size + heads * value_size), _normal(length, 2 * heads)
-    earlier = DeltaSteps(
-        *(jnp.zeros((1, 0, *shape), jnp.float32) for shape in [(key_heads, key_size), (heads, value_size), (heads,)])
-    )
+    shapes = (key_heads, key_size), (heads, value_size), (heads,)
+    earlier = DeltaSteps(*(jnp.zeros((1, 0, *shape), jnp.float32) for shape in shapes))
 
     def inputs(tokens: np.ndarray, mask: Any) -> DeltaInputs:
         speeds = jnp.linspace(-4, 0, heads)
@@ -259,8 +250,7 @@ def _delta(operation: Delta, chunk: int) -> list[KernelCase]:
     def case(cached: int, tokens: np.ndarray, mask: np.ndarray) -> KernelCase:
         before = inputs(np.arange(length), np.tri(length, dtype=bool) & (np.arange(length) < cached)[:, None])
         pool: Any = np.full((2, 1, heads, key_size, value_size), np.nan, np.float32)
-        return KernelCase(
-            run, (before, inputs(tokens, mask), DeltaStates(pool, jnp.ones(1, jnp.int32), jnp.zeros(1, jnp.int32)))
-        )
+        states = DeltaStates(pool, jnp.ones(1, jnp.int32), jnp.zeros(1, jnp.int32))
+        return KernelCase(run, (before, inputs(tokens, mask), states))
 
     return [case(*one) for one in _passes(length, chunk)]

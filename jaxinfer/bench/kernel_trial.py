@@ -3,7 +3,6 @@
 import functools
 import json
 import sys
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from jaxinfer.backends.gpu.operations import Operation, from_json
 from jaxinfer.backends.gpu.trials import REPLY_MARK
 from jaxinfer.backends.route import Route
 from jaxinfer.bench.kernel_cases import cases_for
+from jaxinfer.bench.steps import best_seconds
 from jaxinfer.errors import first_line
 from pallas_kernels import Tiles
 
@@ -62,19 +62,10 @@ def compile_trial(operation: Operation, route: Route, *, interpreted: bool) -> C
             errors.append(np.abs(actual - expected).max() / np.abs(expected).max())
             shared.append(actual[-1])
             if case is cases[1]:
-                seconds = _best_seconds(functools.partial(program, arguments), 1 if interpreted else 10) / count
+                seconds = best_seconds(functools.partial(program, arguments), 1 if interpreted else 10) / count
         return TrialOutcome(float(np.max(errors)), all(np.array_equal(shared[0], other) for other in shared), seconds)
 
     return run
-
-
-def _best_seconds(run: Callable[[], Any], rounds: int) -> float:
-    def once() -> float:
-        started = time.perf_counter()
-        jax.block_until_ready([run() for _ in range(rounds)])
-        return (time.perf_counter() - started) / rounds
-
-    return min(once() for _ in range(min(rounds, 5)))
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import functools
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -113,9 +114,8 @@ def _start(model: Model, drafter: Drafter, context: int, steps: int, sampled: bo
 
 def _decode(model: Model, drafter: Drafter, costs: Costs, state: LoopState, steps: int) -> LoopState:
     own = model.placement.sharded
-    return model.on_each_device(decode, REPLICATED, REPLICATED, own, REPLICATED, outputs=own)(
-        drafter, costs, state, steps
-    )
+    program = model.on_each_device(decode, REPLICATED, REPLICATED, own, REPLICATED, outputs=own)
+    return program(drafter, costs, state, steps)
 
 
 def bytes_per_step(model: Model, nodes: int = 1) -> int:
@@ -133,10 +133,7 @@ def measure_bandwidth(route: Route, size: int) -> float:
     return matrix.nbytes / min(best_seconds(functools.partial(read, matrix)) for read in readers)
 
 
-def best_seconds(run: Callable[[], jax.Array]) -> float:
-    times = []
-    for _ in range(5):
-        started = time.perf_counter()
-        jax.block_until_ready([run() for _ in range(4)])  # several, to hide the cost of a launch
-        times.append((time.perf_counter() - started) / 4)
-    return min(times)
+def best_seconds(run: Callable[[], object], launches: int = 4) -> float:
+    """The least time of one run. Several are launched together, to hide the cost of a launch."""
+    together = timeit.Timer(lambda: jax.block_until_ready([run() for _ in range(launches)]))
+    return min(together.repeat(5 if launches > 1 else 1, number=1)) / launches

@@ -1,6 +1,7 @@
 """Load tests, against an `LLM` or any server with OpenAI's API: several users, long conversations, and an agent."""
 
 import bisect
+import functools
 import http.client
 import json
 import random
@@ -68,9 +69,8 @@ class HttpClient:
         if not base_url.startswith(("http://", "https://")):
             raise JaxinferError(f"a server's address looks like http://127.0.0.1:8000/v1, and not {base_url!r}")
         self._url = base_url.rstrip("/")
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        )
+        authorization = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._headers = {"Content-Type": "application/json", **authorization}
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy would be timed too
         self.card: dict[str, Any] = self._call("/models", None, lambda response: json.load(response)["data"][0])
 
@@ -89,18 +89,16 @@ class HttpClient:
                         first = first or time.perf_counter()
             ended, cached = time.perf_counter(), (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
             first = first or ended
-            return TimedReply(
-                text, usage["prompt_tokens"], cached, usage["completion_tokens"], first - started, ended - first
-            )
+            counts = usage["prompt_tokens"], cached, usage["completion_tokens"]
+            return TimedReply(text, *counts, first - started, ended - first)
 
         body = {"model": self.card["id"], "messages": messages, "max_tokens": max_tokens, "temperature": 0}
         return self._call("/chat/completions", body | {"stream": True, "stream_options": {"include_usage": True}}, read)
 
     def _call(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], Any]) -> Any:
+        data = json.dumps(body).encode() if body else None
         try:
-            request = urllib.request.Request(
-                self._url + path, json.dumps(body).encode() if body else None, self._headers
-            )
+            request = urllib.request.Request(self._url + path, data, self._headers)
             with self._opener.open(request, timeout=_TIMEOUT_S) as response:
                 return read(response)
         except urllib.error.HTTPError as error:
@@ -169,10 +167,8 @@ def take_turn(ask: Client, messages: list[Message]) -> TimedReply:
 def conversations(ask: Client, tokenizer: Tokenizer, count: int, tokens: int) -> tuple[Traffic, Traffic]:
     """Times the conversations' openings one at a time, and then four more turns of each, all at once."""
     held = [long_conversation(tokenizer, tokens) for _ in range(count)]
-    cold, *later = (
-        _together(lambda messages: take_turn(ask, messages), held, at_once)
-        for at_once in (1, *[count] * len(_QUESTIONS))
-    )
+    turn = functools.partial(take_turn, ask)
+    cold, *later = (_together(turn, held, at_once) for at_once in (1, *[count] * len(_QUESTIONS)))
     return cold, sum(later[1:], later[0])
 
 

@@ -18,14 +18,8 @@ from jaxinfer.errors import first_line
 from jaxinfer.models.model import Model
 from pallas_kernels import Tiles
 
-TILINGS = (
-    Tiles(stages=2),
-    Tiles(stages=3),
-    Tiles(stages=6),
-    Tiles(programs=128),
-    Tiles(programs=512),
-    Tiles(outputs=64, programs=512),
-)
+_STAGES = [Tiles(stages=count) for count in (2, 3, 6)]
+TILINGS = (*_STAGES, Tiles(programs=128), Tiles(programs=512), Tiles(outputs=64, programs=512))
 
 
 class GraphTrial(NamedTuple):

@@ -7,21 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from jaxinfer.bench.speed import Speed, by_category
 from jaxinfer.cli.load import load_options, measure_load
 from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, model_options, refuse_unused, sampling_options
-from jaxinfer.cli.startup import check_prompts, load_llm, note, warm_up
+from jaxinfer.cli.startup import check_prompts, load_llm, note, stages, warm_up
 from jaxinfer.host import format_bytes, peak_memory
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
+from jaxinfer.progress import track
+from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
-    from jaxinfer.sampling_params import SamplingParams
 
 Row = dict[str, Any]
 
 _TREE_SIZES = (1, 4, 8, 16, 32)
 _STEP_CONTEXT = 256
-
 _DEPTHS_SHOWN = 4
 
 # A row's key, its heading in the table, and how its value is shown.
@@ -73,7 +74,6 @@ def bench(
     import jax
 
     from jaxinfer.bench.steps import bytes_per_step, measure_bandwidth
-    from jaxinfer.sampling_params import SamplingParams
 
     prompts, params = read_prompts(prompts_file or BUILT_IN_PROMPTS), SamplingParams(**sampling)
     if tuning:
@@ -117,19 +117,12 @@ def bench(
         _print_report(report)
 
 
-def _time_prompts(llm: "LLM", prompts: list[FilePrompt], params: "SamplingParams", *, raw: bool) -> list[Row]:
-    from rich.console import Console
-    from rich.progress import track
-
-    from jaxinfer.bench.speed import Speed, by_category
+def _time_prompts(llm: "LLM", prompts: list[FilePrompt], params: SamplingParams, *, raw: bool) -> list[Row]:
     from jaxinfer.bench.steps import bytes_per_step
 
-    results, console = [], Console(stderr=True)
-    # No refresh between prompts: its thread would take a core from the model.
-    for prompt in track(
-        prompts, "Timing", auto_refresh=False, console=console, transient=True, disable=not console.is_terminal
-    ):
-        results.append((prompt.category, Speed.of(llm.generate([prompt.for_model(raw=raw)], params)[0])))
+    with stages(in_logs=False) as stage:
+        timed = track(prompts, len(prompts), stage("Timing"))
+        results = [(one.category, Speed.of(llm.generate([one.for_model(raw=raw)], params)[0])) for one in timed]
     return [
         {
             "category": category,
@@ -165,9 +158,8 @@ def _print_table(rows: list[Row]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    table = Table(
-        *(Column(_COLUMNS[key][0], justify="right") for key in rows[0]), box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
-    )
+    columns = [Column(_COLUMNS[key][0], justify="right") for key in rows[0]]
+    table = Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for row in rows:
         table.add_row(*(_COLUMNS[key][1](value) for key, value in row.items()))
     Console(markup=False).print(table)
@@ -180,13 +172,8 @@ def _print_report(report: dict[str, Any]) -> None:
     _print_table(report["results"])
     click.echo("Memory reads at {bandwidth_gb_per_s:.1f} GB/s. Compiling took {compile_s:.1f} s.".format_map(report))
     weights, cache, peak = (format_bytes(report[key]) for key in ("weight_bytes", "cache_bytes", "peak_host_bytes"))
-    click.echo(
-        f"Weights take {weights} and the cache {cache}. Host memory peaked at {peak} while loading and compiling."
-    )
-
-
-if TYPE_CHECKING:
-    from jaxinfer.llm import LLM
+    click.echo(f"Weights take {weights} and the cache {cache}. ", nl=False)
+    click.echo(f"Host memory peaked at {peak} while loading and compiling.")
 
 
 def tune(options: dict[str, Any]) -> None:

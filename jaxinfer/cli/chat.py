@@ -15,6 +15,7 @@ from jaxinfer.cli.output import complain, escape_for_terminal, note_speed, write
 from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults, warm_up
 from jaxinfer.errors import ContextError, JaxinferError
 from jaxinfer.inputs.files import STANDARD_INPUT, raise_errors, read_lines
+from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxinfer.llm import Stream
@@ -32,8 +33,6 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
 
     Sampling options that you leave out take the values in the model's generation_config.json, if it has any.
     """
-    from jaxinfer.sampling_params import SamplingParams
-
     params = SamplingParams(**sampling)
     llm = load_llm(model)
     if defaults := {name: value for name, value in llm.sampling_defaults.items() if not was_given(name)}:
@@ -44,9 +43,8 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
     warm_up(llm, params=params)
 
     messages, failed, is_typed = opening, False, os.isatty(0)
-    for line in map(
-        str.strip, _typed_lines() if is_typed else (line for _, line in raise_errors(read_lines(STANDARD_INPUT)))
-    ):
+    lines = _typed_lines() if is_typed else (line for _, line in raise_errors(read_lines(STANDARD_INPUT)))
+    for line in map(str.strip, lines):
         if line == "/clear":
             messages = opening
         elif line:

@@ -1,21 +1,21 @@
 """What the commands that compare two models share: which the baseline is, and the text that both are scored on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from jaxinfer.cli.options import INPUT_FILE, gather, section
-from jaxinfer.cli.startup import configure_process, note
+from jaxinfer.cli.startup import configure_process, describe, load_llm, note, stages
 from jaxinfer.defaults import KV_DTYPES
 from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.hub import open_source
 from jaxinfer.quant.formats import QUANTS
 
 if TYPE_CHECKING:
     import numpy as np
 
     from jaxinfer.llm import LLM
-    from jaxinfer.loading.model import Progress
 
 _SCORING_SEED = 1  # not that of calibration
 
@@ -40,7 +40,6 @@ text_options = gather(
 
 def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `LLM` for the baseline. It checks both models now, as the second loads only much later."""
-    from jaxinfer.hub import open_source
     from jaxinfer.loading.checkpoint_info import CheckpointInfo
     from jaxinfer.loading.draft import first_difference
     from jaxinfer.loading.provenance import find_original, original_name
@@ -67,9 +66,8 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
     return {**model, **settings}
 
 
-def windows_of_file(model: Mapping[str, Any], text: Mapping[str, Any]) -> "np.ndarray | None":
+def _windows_of_file(model: Mapping[str, Any], text: Mapping[str, Any]) -> "np.ndarray | None":
     from jaxinfer.evals.texts import WINDOW, cut_windows, read_tokens
-    from jaxinfer.hub import open_source
     from jaxinfer.loading.checkpoint_info import CheckpointInfo
     from jaxinfer.text.tokenizer import require_tokenizer
 
@@ -86,14 +84,21 @@ def windows_of_file(model: Mapping[str, Any], text: Mapping[str, Any]) -> "np.nd
     return windows
 
 
-def scored_windows(
-    llm: "LLM", windows: "np.ndarray | None", text: Mapping[str, Any], stage: Callable[[str], "Progress"]
-) -> "np.ndarray":
-    """`windows`, or else new ones that the model writes."""
+def measure_each(
+    models: Sequence[Mapping[str, Any]], text: Mapping[str, Any], measure: Callable[["LLM", Any, Any], Any]
+) -> tuple[list[str], list[Any]]:
+    """Loads the models in turn, and measures each on the same windows: the file's, or else the first model's text."""
     from jaxinfer.evals.texts import WINDOW, cut_windows, write_tokens
 
-    if windows is not None:
-        return windows
-    width = min(WINDOW, llm.model.config.context_length)
-    tokens = write_tokens(llm, text["windows"] * width, _SCORING_SEED, stage("Writing text"))
-    return cut_windows(tokens, llm.tokenizer, width)[: text["windows"]]
+    windows, names, results = _windows_of_file(models[-1], text), [], []
+    for options in models:
+        llm = load_llm(options)
+        with stages() as stage:
+            if windows is None:
+                width = min(WINDOW, llm.model.config.context_length)
+                tokens = write_tokens(llm, text["windows"] * width, _SCORING_SEED, stage("Writing text"))
+                windows = cut_windows(tokens, llm.tokenizer, width)[: text["windows"]]
+            results.append(measure(llm, windows, stage))
+        names.append(describe(llm, options))
+        del llm  # before the next one loads
+    return names, results

@@ -26,7 +26,8 @@ def join_hosts(devices: int, coordinator: str | None, hosts: int | None, host_in
         raise click.UsageError(f"--host-index must be below --hosts, {hosts}, and is {host_index}")
     if devices % hosts:
         raise click.UsageError(f"--tensor-parallel counts the devices of all {hosts} hosts, so it cannot be {devices}")
-    address = _own_address(coordinator, is_first=host_index == 0)
+    bound = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator)
+    address = _own_address(coordinator, must_listen=host_index == 0 and bound == coordinator)
     import jax
 
     click.secho(f"Waiting for {hosts} hosts at {coordinator}", err=True, dim=True)
@@ -34,7 +35,7 @@ def join_hosts(devices: int, coordinator: str | None, hosts: int | None, host_in
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
     os.dup2(2, 1)
     # JAX would listen on every interface.
-    jax.distributed.initialize(coordinator, hosts, host_index, coordinator_bind_address=_bind_address(coordinator))
+    jax.distributed.initialize(coordinator, hosts, host_index, coordinator_bind_address=bound)
     _bind_cpu_collectives(address)
     _split_the_cpu(devices // hosts)
 
@@ -58,14 +59,9 @@ def make_mesh(devices: int, option: str = "--tensor-parallel") -> "Mesh | None":
     return Mesh(chosen, [AXIS])
 
 
-def _bind_address(coordinator: str) -> str:
-    return os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator)
-
-
-def _own_address(coordinator: str, *, is_first: bool) -> str | None:
+def _own_address(coordinator: str, *, must_listen: bool) -> str | None:
     """The address of the interface by which this host reaches the coordinator, or None if that does not resolve."""
     host, _, port = coordinator.rpartition(":")
-    must_listen = is_first and _bind_address(coordinator) == coordinator
     try:
         family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:

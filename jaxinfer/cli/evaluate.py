@@ -9,13 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.comparison import (
-    baseline_options,
-    baseline_settings,
-    scored_windows,
-    text_options,
-    windows_of_file,
-)
+from jaxinfer.cli.comparison import baseline_options, baseline_settings, measure_each, text_options
 from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, model_options
 from jaxinfer.cli.startup import check_prompts, describe, load_llm, note, stages
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
@@ -32,14 +26,9 @@ def _parse_lengths(context: click.Context, option: click.Parameter, value: str |
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-problems_option = click.option(
-    "--problems", type=click.IntRange(min=1), help="Use only this many problems, from the start."
-)
+problems_option = click.option("--problems", type=click.IntRange(min=1), help="Use only the first N problems.")
 lengths_option = click.option(
-    "--lengths",
-    metavar="N,N,N",
-    callback=_parse_lengths,
-    help="The documents' lengths in tokens. By default, up to 4096.",
+    "--lengths", metavar="N,N,N", callback=_parse_lengths, help="Document lengths in tokens. By default, up to 4096."
 )
 prompts_option = click.option(
     "--prompts", "prompts_file", type=INPUT_FILE, help="Prompts for speed and consistency. By default, five built in."
@@ -61,24 +50,13 @@ def quality(model: dict[str, Any], baseline: dict[str, Any], text: dict[str, Any
     from jaxinfer.evals.quality import divergence, predict
 
     model |= {"draft": "none", "draft_lookup": True}
-    settings, windows = baseline_settings(model, baseline), windows_of_file(model, text)
-    names, predictions = [], []
-    for options in (settings, model):
-        llm = load_llm(options)
-        with stages() as stage:
-            windows = scored_windows(llm, windows, text, stage)
-            predictions.append(predict(llm.model, windows, stage("Predictions")))
-        names.append(describe(llm, options))
-        del llm  # before the next one loads
+    both = baseline_settings(model, baseline), model
+    names, predictions = measure_each(both, text, lambda llm, ids, stage: predict(llm.model, ids, stage("Predictions")))
     drift, (old, new) = divergence(*predictions), (one.perplexity for one in predictions)
     report = {"baseline": names[0], "model": names[1], **drift._asdict(), "baseline_perplexity": old, "perplexity": new}
     error = "" if math.isnan(drift.kl_error) else f" +- {drift.kl_error:.5f}"
-    _print(
-        report,
-        f"KL divergence {drift.kl:.5f}{error}, top-1 agreement {drift.top1_agreement:.1%}, "
-        f"perplexity {new:.3f} against {old:.3f}, over {drift.positions} positions",
-        as_json,
-    )
+    summary = f"KL divergence {drift.kl:.5f}{error}, top-1 agreement {drift.top1_agreement:.1%}, "
+    _print(report, summary + f"perplexity {new:.3f} against {old:.3f}, over {drift.positions} positions", as_json)
 
 
 @evaluate.command(cls=SectionedCommand)
@@ -93,13 +71,9 @@ def gsm8k(file: Path, problems: int | None, model: dict[str, Any], as_json: bool
     chosen, llm = _problems(file, problems), load_llm(model)
     with stages() as stage:
         right = solve(llm, chosen, stage("GSM8K"))
-    report = {
-        "model": describe(llm, model),
-        "problems": len(right),
-        "accuracy": sum(right) / len(right),
-        "right": right,
-    }
-    _print(report, f"GSM8K: {sum(right)} of {len(right)} right, {report['accuracy']:.1%}", as_json)
+    accuracy = sum(right) / len(right)
+    report = {"model": describe(llm, model), "problems": len(right), "accuracy": accuracy, "right": right}
+    _print(report, f"GSM8K: {sum(right)} of {len(right)} right, {accuracy:.1%}", as_json)
 
 
 @evaluate.command(cls=SectionedCommand)
@@ -168,25 +142,20 @@ def gate(
     from jaxinfer.evals.recall import default_lengths
 
     chosen, prompts = _problems(gsm8k_file, problems), _prompts(prompts_file)
-    settings, windows = baseline_settings(model, baseline), windows_of_file(model, text)
-    names, results = [], []
-    for options in (settings, model):
-        llm = load_llm(options)
-        check_prompts(llm, prompts, raw=not llm.tokenizer.can_chat)
-        with stages() as stage:
-            windows, lengths = scored_windows(llm, windows, text, stage), lengths or default_lengths(llm.context_length)
-            results.append(run_suite(llm, GateSuite(windows, chosen, lengths, prompts), stage))
-        names.append(describe(llm, options))
-        del llm  # before the next one loads
+    settings, lengths = baseline_settings(model, baseline), lengths or []
 
-    before, after = results
+    def measure(llm: Any, windows: Any, stage: Any) -> Any:
+        check_prompts(llm, prompts, raw=not llm.tokenizer.can_chat)
+        lengths[:] = lengths or default_lengths(llm.context_length)  # the baseline's, for both
+        return run_suite(llm, GateSuite(windows, chosen, lengths, prompts), stage)
+
+    names, (before, after) = measure_each((settings, model), text, measure)
     lines = judge(before, after, GateLimits(max_kl, max_perplexity_rise, max_gsm8k_drop, max_slowdown))
     failed = [line.measure for line in lines if line.verdict == "FAIL"]
     advice = list(next_steps(failed, model, settings["model"]))
     report = {"before": names[0], "after": names[1], "passed": not failed, "lines": [one._asdict() for one in lines]}
-    report["gsm8k_right"] = {"before": before.solved, "after": after.solved}
-    report["next_steps"] = advice
-    summary = f"Before: {names[0]}\nAfter:  {names[1]}\n\n{_table(lines)}\n\n{_conclusion(lines)}"
+    report |= {"gsm8k_right": {"before": before.solved, "after": after.solved}, "next_steps": advice}
+    summary = f"Before: {names[0]}\nAfter:  {names[1]}\n\n{_table(lines)}\n\n{_conclusion(lines, failed)}"
     _print(report, "\n".join([summary, *advice]), as_json)
     sys.exit(bool(failed))
 
@@ -212,13 +181,11 @@ def _table(lines: Sequence["GateLine"]) -> str:
     return "\n".join("{:<22}{:>9}{:>10}  {:<8}{}".format(*row).rstrip() for row in rows)
 
 
-def _conclusion(lines: Sequence["GateLine"]) -> str:
-    def those(*verdicts: str) -> str:
-        return ", ".join(line.measure for line in lines if line.verdict in verdicts)
-
-    if failures := those("FAIL"):
-        return f"FAILED: {failures}"
-    return f"Passed, with no verdict on: {rest}" if (rest := those("unsure", "not run")) else "Passed"
+def _conclusion(lines: Sequence["GateLine"], failed: Sequence[str]) -> str:
+    undecided = ", ".join(line.measure for line in lines if line.verdict in ("unsure", "not run"))
+    if failed:
+        return f"FAILED: {', '.join(failed)}"
+    return f"Passed, with no verdict on: {undecided}" if undecided else "Passed"
 
 
 def _print(report: Mapping[str, Any], summary: str, as_json: bool) -> None:

@@ -19,6 +19,7 @@ from jaxinfer.cli.startup import load_llm, warm_up
 from jaxinfer.errors import JaxinferError, RequestError
 from jaxinfer.inputs.files import STANDARD_INPUT, Located, read_text
 from jaxinfer.inputs.prompts import FilePrompt, stream_prompts
+from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxinfer.llm import Stream
@@ -53,8 +54,6 @@ def generate(
     """Answer PROMPT, standard input, or a file of prompts."""
     ahead = _AHEAD_PER_ROW * max(model["max_batch"], 1)
     reader = _PromptReader(_prompts(prompt, prompts_file), ahead)
-    from jaxinfer.sampling_params import SamplingParams
-
     params = SamplingParams(**sampling)
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model)
@@ -63,9 +62,9 @@ def generate(
 
     def start(place: str, item: FilePrompt | RequestError) -> "Located[Stream]":
         try:
-            return Located(
-                place, item if isinstance(item, RequestError) else llm.stream(item.for_model(raw=raw), params)
-            )
+            if isinstance(item, RequestError):
+                raise item
+            return Located(place, llm.stream(item.for_model(raw=raw), params))
         except RequestError as error:
             return Located(place, error)
 

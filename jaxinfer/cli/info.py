@@ -14,6 +14,7 @@ from jaxinfer.cli.options import SectionedCommand, route_option, tensor_parallel
 from jaxinfer.cli.startup import configure_process
 from jaxinfer.errors import ModelError
 from jaxinfer.host import cache_folder, format_bytes
+from jaxinfer.hub import open_source
 from jaxinfer.quant.formats import FORMATS
 
 if TYPE_CHECKING:
@@ -83,7 +84,6 @@ def _kernels(route: "Route") -> Facts:
 
 def _read_or_refuse(name: str) -> tuple["CheckpointInfo", str]:
     """Also returns the model's dtype."""
-    from jaxinfer.hub import open_source
     from jaxinfer.loading.checkpoint_info import CheckpointInfo
 
     source = open_source(name)

@@ -8,6 +8,7 @@ import click
 
 from jaxinfer.cli.options import gather
 from jaxinfer.cli.startup import check_prompts, describe, load_llm, warm_up
+from jaxinfer.hub import open_source
 from jaxinfer.inputs.prompts import FilePrompt
 
 _LATER_TURNS_TOKENS = 512  # tokens, after a conversation's opening
@@ -32,7 +33,6 @@ def measure_load(
 ) -> dict[str, Any]:
     from jaxinfer.bench import traffic
     from jaxinfer.bench.traffic import Client, HttpClient, library_client
-    from jaxinfer.hub import open_source
     from jaxinfer.text.tokenizer import require_tokenizer
 
     kind, users, context = load["load"], load["users"], load["context"]

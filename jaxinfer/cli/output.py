@@ -5,14 +5,12 @@ import json
 import re
 import sys
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import click
 
+from jaxinfer.bench.speed import Speed
 from jaxinfer.cli.startup import note
-
-if TYPE_CHECKING:
-    from jaxinfer.outputs import Completion
+from jaxinfer.outputs import Completion
 
 _SOURCE_COLOURS = {"lookup": "green", "model": "cyan"}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -42,18 +40,16 @@ def paint(text: str, source: str | None) -> str:
     return click.style(text, fg=colour) if colour else text
 
 
-def note_sources(completion: "Completion") -> None:
+def note_sources(completion: Completion) -> None:
     counts = Counter(completion.token_sources).most_common()
     click.echo(" | ".join(paint(f"{source} {count}", source) for source, count in counts), err=True)
 
 
-def write_json(completion: "Completion") -> None:
+def write_json(completion: Completion) -> None:
     write(json.dumps(dataclasses.asdict(completion)) + "\n")
 
 
-def note_speed(completion: "Completion", place: str = "") -> None:
-    from jaxinfer.bench.speed import Speed
-
+def note_speed(completion: Completion, place: str = "") -> None:
     speed = Speed.of(completion)
     cut = " (cut off by --max-tokens or the context)" if completion.finish_reason == "length" else ""
     rates = f" | {speed.tokens_per_s:.1f} tokens/s | {speed.tokens_per_step:.2f} tokens/step" if speed.steps else ""

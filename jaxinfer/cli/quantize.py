@@ -34,39 +34,19 @@ from jaxinfer.train.options import Training
 @click.option("--overwrite", is_flag=True, help="Replace a checkpoint at --out.")
 @route_option
 @training_options
-def quantize(
-    model: str,
-    quant: str,
-    method: str,
-    data: Path | None,
-    calibration_tokens: int,
-    out: Path | None,
-    overwrite: bool,
-    route: str,
-    training: dict[str, Any],
-) -> None:
+def quantize(model: str, out: Path | None, training: dict[str, Any], **options: Any) -> None:
     """Write a quantized checkpoint, which -m then loads. The training options are for --method qat."""
     from jaxinfer.compress.quantize import choose_method, quantize
 
-    method = choose_method(method, quant, has_data=data is not None)
+    quant = options["quant"]
+    options["method"] = method = choose_method(options["method"], quant, has_data=options["data"] is not None)
     if method in ("rtn", "qat"):
         refuse_unused("calibration_tokens", when=f"with --method {method}")
     configure_process()
     out = out or Path("checkpoints", f"{Path(model).resolve().name}-{quant}-{method}")
     settings = as_training(training)
     with training_stages() as progress:
-        made = quantize(
-            model,
-            out,
-            quant=quant,
-            method=method,
-            data=data,
-            calibration_tokens=calibration_tokens,
-            overwrite=overwrite,
-            route=route,
-            training=None if settings == Training() else settings,
-            progress=progress,
-        )
+        made = quantize(model, out, training=None if settings == Training() else settings, progress=progress, **options)
     size = f"{format_bytes(made['weight_bytes'])}, {made['bits_per_weight']:.2f} bits a weight"
     title = f"{out}: {made['quant']} by {method}, {size}"
     if "training" in made:

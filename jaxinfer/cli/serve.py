@@ -9,6 +9,7 @@ import click
 from jaxinfer.cli.devices import join_hosts
 from jaxinfer.cli.options import SectionedCommand, host_options, model_options
 from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults, warm_up
+from jaxinfer.sampling_params import SamplingParams
 
 _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's cap on a CPU does not apply
 
@@ -22,16 +23,12 @@ class _PatternType(click.types.StringParamType):
         self._pattern, self._complaint = pattern, complaint
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if not re.fullmatch(self._pattern, value):
-            self.fail(self._complaint, param, ctx)
-        return value
+        return value if re.fullmatch(self._pattern, value) else self.fail(self._complaint, param, ctx)
 
 
 _KEY = _PatternType(r"\S(.*\S)?", "it is empty, or has space around it")
 _HOST = _PatternType(r"\*|(\*\.)?[\w.-]+|\[[\w:.]+\]", "give a name with no scheme or port, such as llm.example.com")
-_ORIGIN = _PatternType(
-    r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host with no path, such as http://localhost:3000"
-)
+_ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, with no path: http://localhost:3000")
 
 
 @click.command(cls=SectionedCommand)
@@ -74,7 +71,6 @@ def serve(
         raise click.UsageError("--max-body-mb and --drain-seconds must be numbers")
     try:
         from jaxinfer.engine.async_engine import follow
-        from jaxinfer.sampling_params import SamplingParams
         from jaxinfer.server.app import Service
         from jaxinfer.server.limits import ServerLimits
         from jaxinfer.server.process import Server, access_to, bind, is_loopback, listen

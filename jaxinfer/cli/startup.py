@@ -13,14 +13,14 @@ import click
 
 from jaxinfer.cli.devices import make_mesh
 from jaxinfer.cli.options import refuse_unused
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import located
 from jaxinfer.host import cache_folder
 from jaxinfer.inputs.prompts import FilePrompt
+from jaxinfer.progress import Progress
+from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
-    from jaxinfer.loading.model import Progress
-    from jaxinfer.sampling_params import SamplingParams
 
 _SECONDS_PER_LINE = 30
 _OBJECTS_PER_COLLECTION = 100_000
@@ -56,7 +56,7 @@ def configure_process() -> None:
 
 
 @contextlib.contextmanager
-def stages(*, in_logs: bool = True, self_logging: Container[str] = ()) -> Iterator[Callable[[str], "Progress"]]:
+def stages(*, in_logs: bool = True, self_logging: Container[str] = ()) -> Iterator[Callable[[str], Progress]]:
     """Gives each named stage a bar. Where there is no terminal, it writes a line now and then."""
     import rich.progress
     from rich.console import Console
@@ -113,13 +113,11 @@ def note_sampling_defaults(settings: Mapping[str, Any]) -> None:
 def check_prompts(llm: "LLM", prompts: Iterable[FilePrompt], *, raw: bool = False) -> None:
     """Fails on any bad prompt before a long job starts."""
     for prompt in prompts:
-        try:
+        with located(prompt.place):
             llm.stream(prompt.for_model(raw=raw)).close()
-        except RequestError as error:
-            raise RequestError(f"{prompt.place}: {error}") from error
 
 
-def warm_up(llm: "LLM", batch: int = 1, tokens: int = 1, params: "SamplingParams | None" = None) -> float:
+def warm_up(llm: "LLM", batch: int = 1, tokens: int = 1, params: SamplingParams | None = None) -> float:
     """Compiles, times steps if it has not before, and returns the seconds that it took."""
     from rich.console import Console
 

@@ -1,7 +1,7 @@
 """The options and the output of the commands that train."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
@@ -9,6 +9,7 @@ import click
 from jaxinfer.cli.devices import make_mesh
 from jaxinfer.cli.options import gather, section
 from jaxinfer.cli.startup import stages
+from jaxinfer.progress import Stages
 from jaxinfer.train.options import DEFAULT_MINUTES, Training
 
 _TRAINING = section(
@@ -33,13 +34,12 @@ training_options = gather("training", **_TRAINING)  # the fields of `Training`; 
 
 
 def as_training(values: Mapping[str, Any]) -> Training:
-    fields = dict(values)
-    mesh = make_mesh(fields.pop("data_parallel"), "--data-parallel")
-    return Training(**fields, mesh=mesh)
+    fields = {name: value for name, value in values.items() if name != "data_parallel"}
+    return Training(**fields, mesh=make_mesh(values["data_parallel"], "--data-parallel"))
 
 
 @contextlib.contextmanager
-def training_stages() -> Iterator[Callable[[str, int, int], None]]:
+def training_stages() -> Iterator[Stages]:
     """The loop writes lines of its own, with the loss."""
     with stages(self_logging=["Training"]) as stage:
         yield lambda name, done, total: stage(name)(done, total)

@@ -22,7 +22,7 @@ from jaxinfer.compress.scaling import awq_factors, energies, smoothing_factors
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.config import Attention, Block, Config
 from jaxinfer.models.decoder import run_layer
-from jaxinfer.models.layers import LayerPass
+from jaxinfer.models.layers import LayerContext
 from jaxinfer.models.model import cache_layout
 from jaxinfer.models.weights import Layer, specs
 from jaxinfer.quant.arrays import Quantized, stack
@@ -83,7 +83,7 @@ class Calibration:
         cache = Cache.empty(cache_layout(alone, self.route.pool_dtype(self.dtype)), self.route, windows, 0)
         x, mask = self.hidden.reshape(windows * width, -1), jnp.tile(jnp.tri(width, dtype=bool), (windows, 1, 1))
         layer = Layer(**{name: jnp.asarray(one) if one.ndim == 1 else one for name, one in plain.items()})
-        run = LayerPass(self.config.norm_epsilon, self.route, Placement(), mask, cache, layer, project, jnp.int32(0))
+        run = LayerContext(self.config.norm_epsilon, self.route, Placement(), mask, cache, layer, project, jnp.int32(0))
         self.hidden = run_layer(run, block, x)[0].reshape(self.hidden.shape)
         return fields
 
@@ -114,9 +114,9 @@ def _ties(block: Block, name: str, inputs: int) -> np.ndarray:
 
 def _divided(feeder: Any, factors: np.ndarray) -> Any:
     divisors = np.pad(factors, (feeder.shape[0] - len(factors), 0), constant_values=1)
-    return (
-        replace(feeder, row_scales=feeder.row_scales / divisors) if isinstance(feeder, Quantized) else feeder / divisors
-    )
+    if isinstance(feeder, Quantized):
+        return replace(feeder, row_scales=feeder.row_scales / divisors)
+    return feeder / divisors
 
 
 @functools.partial(jax.jit, static_argnames=["epsilon", "gate"])
@@ -135,6 +135,5 @@ def _without_outlier_tokens(inputs: Array) -> Array:
 def _multiply(route: Route, windows: Array, weight: Quantized, dtype: str) -> Array:
     """A window at a time, the size that the kernels are made for."""
     live = jnp.ones(windows.shape[1], bool)
-    return jax.lax.map(lambda x: matmul(route, MatmulInput(x, live), weight, dtype), windows).reshape(
-        -1, weight.shape[0]
-    )
+    products = jax.lax.map(lambda x: matmul(route, MatmulInput(x, live), weight, dtype), windows)
+    return products.reshape(-1, weight.shape[0])

@@ -45,9 +45,8 @@ def _round(weight: Array, kind: Format, moments: Array, damping: float) -> Quant
 
     def round_block(errors: Array, first: Array) -> tuple[Array, Array]:
         """Errors and levels are [inputs, outputs], in the order of rounding."""
-        original, shares, groups = (
-            jax.lax.dynamic_slice_in_dim(array, first, block) for array in (columns, feedback, order // kind.group)
-        )
+        arrays = columns, feedback, order // kind.group
+        original, shares, groups = (jax.lax.dynamic_slice_in_dim(array, first, block) for array in arrays)
         wanted = original + _matmul(shares, errors)
         near_shares = jax.lax.dynamic_slice_in_dim(shares, first, block, axis=1)
 

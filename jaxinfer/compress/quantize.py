@@ -1,10 +1,9 @@
 """`quantize`: writes a quantized checkpoint of a model."""
 
-import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -24,11 +23,12 @@ from jaxinfer.llm import LLM
 from jaxinfer.loading.checkpoint import HostWeight, weight_name, write_checkpoint
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.destination import new_checkpoint
-from jaxinfer.loading.model import Progress, join
+from jaxinfer.loading.model import join
 from jaxinfer.loading.provenance import remember_source, source_record
 from jaxinfer.memory import free_memory
 from jaxinfer.models.config import Config
 from jaxinfer.models.weights import WeightSpec, count_weights, specs
+from jaxinfer.progress import Progress, Stages, stage
 from jaxinfer.quant.formats import FORMATS, QUANTS, Format
 from jaxinfer.text.tokenizer import require_tokenizer
 from jaxinfer.train.options import Training
@@ -52,7 +52,7 @@ def quantize(
     training: Training | None = None,
     overwrite: bool = False,
     route: str = "auto",
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Stages | None = None,
 ) -> dict[str, Any]:
     """Writes a checkpoint that `load` and `LLM` take on any device. Returns its record of how it was made.
 
@@ -83,9 +83,6 @@ def quantize(
         sizes = {"weight_bytes": size, "bits_per_weight": round(8 * size / count_weights(config), 3)}
         return what | how | sizes | {"jaxinfer": __version__, "jax": jax.__version__}
 
-    def stage(name: str) -> Progress:
-        return functools.partial(progress or (lambda *_: None), name)
-
     if method == "qat":
         from jaxinfer.train.qat import qat_plan  # optax and flax take a second
         from jaxinfer.train.run import run_training
@@ -102,8 +99,8 @@ def quantize(
     with new_checkpoint(Path(out).expanduser(), overwrite=overwrite, source=source) as folder:
         windows = None
         if method != "rtn":
-            windows = _choose_windows(info, quant, route, data, calibration_tokens, stage("Writing text"))
-        weights, config = _quantize_weights(info, kind, method, windows, kernels, dtype, stage("Quantizing"))
+            windows = _choose_windows(info, quant, route, data, calibration_tokens, stage(progress, "Writing text"))
+        weights, config = _quantize_weights(info, kind, method, windows, kernels, stage(progress, "Quantizing"))
         made = record(weights, config, calibration=None if windows is None else _describe(windows, data, kernels))
         write_checkpoint(folder, source, weights, made)
         remember_source(folder, source)
@@ -136,19 +133,15 @@ def _check_room(info: CheckpointInfo, kind: Format, dtype: str, method: str, tok
     result, experts = info.weight_bytes(kind, dtype), info.config.experts
     widest = max(spec.inputs or 0 for spec in specs(info.config))
     of_experts = experts.picks * max(experts.size, info.config.hidden_size) if experts else 0
-    working = (
-        0
-        if method == "rtn"
-        else 4 * (6 * tokens * max(widest, of_experts) + 5 * widest * widest * method.endswith("gptq"))
-    )
+    hessians = 5 * widest * widest if method.endswith("gptq") else 0
+    working = 0 if method == "rtn" else 4 * (6 * tokens * max(widest, of_experts) + hessians)
+    advice = "; lower --calibration-tokens, or choose --method rtn" if working else ""
     on_host = result + working * (jax.default_backend() == "cpu")
     for place, needed, free in (("host", on_host, available_memory()), ("device", working, free_memory())):
         if needed > free:
             raise ModelError(
                 f"quantizing {info.source.name} by {method} needs about {format_bytes(needed)} on the {place}, "
-                f"and {format_bytes(free)} are free"
-                + "; lower --calibration-tokens, or choose --method rtn"
-                * bool(working)
+                f"and {format_bytes(free)} are free{advice}"
             )
 
 
@@ -182,16 +175,10 @@ def _describe(windows: np.ndarray, data: str | PathLike[str] | None, route: Rout
 
 
 def _quantize_weights(
-    info: CheckpointInfo,
-    kind: Format,
-    method: str,
-    windows: np.ndarray | None,
-    route: Route,
-    dtype: str,
-    progress: Progress,
+    info: CheckpointInfo, kind: Format, method: str, windows: np.ndarray | None, route: Route, progress: Progress
 ) -> tuple[dict[str, HostWeight], Config]:
     """Also returns the config, as the stored weights have it."""
-    stored = info.open_weights()
+    stored, dtype = info.open_weights(), info.choose_dtype(None)
     config, weights = stored.config, {}
 
     def keep(spec: WeightSpec, weight: Any) -> None:

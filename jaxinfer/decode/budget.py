@@ -54,9 +54,8 @@ class Costs(NamedTuple):
 
             size = model.dense_bytes * passes(1, nodes)
             if experts := model.config.experts:
-                size += model.expert_bytes * passes(
-                    experts.fraction_read(np.maximum(nodes, 1)), nodes * experts.fraction_read(1)
-                )
+                read = experts.fraction_read(np.maximum(nodes, 1))
+                size += model.expert_bytes * passes(read, nodes * experts.fraction_read(1))
             return (size / _NOMINAL_BYTES_PER_S).astype(np.float32)
 
         return cls(roofline(target), roofline(small) if small else np.zeros(len(nodes), np.float32))
@@ -92,9 +91,8 @@ class Budget(NamedTuple):
         tokens_per_s = jnp.sum(speedup, where=running) / seconds[0]
         marginal_costs = jnp.pad(jnp.maximum(tokens_per_s * jnp.diff(seconds) / rows, _LOWEST_THRESHOLD), (1, 0))
         onward = jnp.tri(len(marginal_costs), dtype=bool).T
-        means = jnp.cumsum(marginal_costs * onward, axis=1) / jnp.maximum(
-            jnp.cumsum(onward, axis=1), 1
-        )  # [first, last]
+        counts = jnp.maximum(jnp.cumsum(onward, axis=1), 1)
+        means = jnp.cumsum(marginal_costs * onward, axis=1) / counts  # [first, last]
         return cls(jnp.min(means, axis=1, where=onward, initial=jnp.inf), trust, tokens_per_s, costs, marginal_costs)
 
     @property

@@ -30,9 +30,8 @@ class LoopState(NamedTuple):
     def alone(cls, model: Model, drafter: Drafter, sequences: Sequences) -> "LoopState":
         """A fresh state for a batch with its own cache, outside the engine. Its page table counts from 0."""
         batch, width = sequences.tokens.shape
-        rows, stats = jax.tree.map(
-            lambda row: jnp.stack([row] * batch), (drafter.new_row(), SpeculationStats.new_row())
-        )
+        one_row = drafter.new_row(), SpeculationStats.new_row()
+        rows, stats = jax.tree.map(lambda row: jnp.stack([row] * batch), one_row)
         small = drafter.small_model()
         draft = DraftState(drafter.new_shared(model), rows, cache=small.empty_cache(batch, width) if small else None)
         return cls(sequences, model.empty_cache(batch, width), draft, stats)
@@ -139,9 +138,8 @@ class _Carry(NamedTuple):
 def _caught_up(drafter: Drafter, state: LoopState, wanted: Array) -> DraftState:
     sequences, chunk = state.sequences, catch_up_chunk(len(state.sequences.lengths))
     lag = jnp.max(state.cache.lengths - state.draft.own_cache.lengths, where=wanted & sequences.running, initial=0)
-    return jax.lax.fori_loop(
-        0, -(-lag // chunk), lambda _, draft: drafter.prefill(draft, sequences, chunk), state.draft
-    )
+    chunks = -(-lag // chunk)
+    return jax.lax.fori_loop(0, chunks, lambda _, draft: drafter.prefill(draft, sequences, chunk), state.draft)
 
 
 def loop_key(model: Model, drafter: Drafter) -> object:

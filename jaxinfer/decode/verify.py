@@ -97,14 +97,12 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
     top_logprobs, wanted = sequences.top_logprobs, sequences.settings.wants_top_logprobs
     if top_logprobs is not None and wanted is not None:
         kept = emitted & wanted[:, None]
-        sequences = sequences._replace(
-            top_logprobs=if_needed(
-                planned(plan, "top_logprobs"),
-                kept.any(),
-                lambda: top_logprobs.record(model.route, logits, positions, kept)[0],
-                lambda: top_logprobs,
-            )
-        )
+
+        def record() -> TopLogprobs:
+            return top_logprobs.record(model.route, logits, positions, kept)[0]
+
+        recorded = if_needed(planned(plan, "top_logprobs"), kept.any(), record, lambda: top_logprobs)
+        sequences = sequences._replace(top_logprobs=recorded)
     probabilities = jnp.where(tree.live[..., None], jnp.exp(logprobs[..., 1:]), 0)
     return sequences, Verdict(path, choices, of_interest[..., 1:], probabilities)
 
@@ -120,9 +118,8 @@ def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Arra
     size = math.gcd(len(offsets), _SCORED_AT_ONCE)
 
     def score(block: Array, scores: tuple[Array, TopLogprobs]) -> tuple[Array, TopLogprobs]:
-        states, places, live = (
-            jax.lax.dynamic_slice_in_dim(whole, block * size, size, axis=1) for whole in (hidden, positions, kept)
-        )
+        cut = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=block * size, slice_size=size, axis=1)
+        states, places, live = cut(hidden), cut(positions), cut(kept)
         logits = output_logits(model, states, live)
         recorded, log_total = scores[1].record(model.route, logits, places, live)
         given = jnp.take_along_axis(logits, sequences.tokens_at(places)[..., None], axis=-1)[..., 0]

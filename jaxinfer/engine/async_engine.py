@@ -110,10 +110,8 @@ class AsyncEngine:
         with self._changed:
             dropped = [group for group in self._active if not group.unfinished]
             self._active = [group for group in self._active if group not in dropped]
-            self._changed.wait_for(
-                lambda: dropped or self._active or self._arrived or engine.scheduler.running or self._stopping,
-                _HEARTBEAT_S,
-            )
+            if not (dropped or self._active or engine.scheduler.running):
+                self._changed.wait_for(lambda: self._arrived or self._stopping, _HEARTBEAT_S)
             arrived = self._arrived
             self._active, self._arrived = self._active + arrived, []
             goes_on = not self._stopping or bool(engine.scheduler.running and not self._active)  # pages to publish

@@ -90,11 +90,7 @@ def build_engine(
     context_length = min(target.config.context_length, pages * PAGE_SIZE)
     runner = ModelRunner(target, drafter, pages, slots, context_length)
     offloader = KVOffloader(snapshots, runner) if snapshots else None
-    options: dict[str, Any] = {
-        "has_draft_pool": len(models) > 1,
-        "prefix_cache": config.prefix_cache,
-        "offloader": offloader,
-    }
+    options: Any = {"has_draft_pool": len(models) > 1, "prefix_cache": config.prefix_cache, "offloader": offloader}
     cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
     inputs = InputProcessor(target.config, target.token_count, target.end_tokens, tokenizer, context_length)
     return Engine(inputs, Scheduler(cache, max_batch, runner.chunks), runner, placement)

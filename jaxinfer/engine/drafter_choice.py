@@ -13,11 +13,11 @@ from jaxinfer.host import format_bytes
 from jaxinfer.hub import Source
 from jaxinfer.loading.checkpoint_info import check_quant
 from jaxinfer.loading.draft import DraftSource, known_sibling, open_draft
-from jaxinfer.loading.model import Progress
 from jaxinfer.loading.provenance import original_name
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.memory import free_memory
 from jaxinfer.models.model import Model, cache_bytes_of
+from jaxinfer.progress import Progress
 from jaxinfer.sharding import Placement
 from jaxinfer.spec import WITHOUT_A_MODEL, as_drafter
 from jaxinfer.spec.draft_model import ModelDrafter
@@ -40,17 +40,16 @@ class DrafterChoice:
         self._draft, self._quant, self._target, self._tokenizer = draft, quant, target, tokenizer
         self._with_lookup = with_lookup
         self._chosen: DraftSource | SpeculatorSource | Drafter
-        is_named = isinstance(draft, str | PathLike) and draft not in WITHOUT_A_MODEL
-        if not (with_lookup or is_named):
-            raise ModelError("to draft without lookup, give --draft the name or the folder of a model or a drafter")
         if isinstance(draft, str | PathLike) and draft not in WITHOUT_A_MODEL:
             try:
                 self._chosen = open_draft(draft, target, tokenizer)
             except ModelError as error:
                 bare_word = isinstance(draft, str) and draft.isalnum()
                 raise ModelError(f"{error} (or did you mean auto, lookup or none?)" if bare_word else error) from error
-        else:
+        elif with_lookup:
             self._chosen = as_drafter(draft)
+        else:
+            raise ModelError("to draft without lookup, give --draft the name or the folder of a model or a drafter")
 
     def load(self, target: Model, route_name: str, cache_tokens: int, progress: Progress | None) -> tuple[str, Drafter]:
         """The cache's size is settled without the drafter, which must not move the limit on a request's length."""

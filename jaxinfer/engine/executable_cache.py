@@ -25,7 +25,6 @@ from jaxinfer.models.model import Model
 
 logger = logging.getLogger(__name__)
 
-
 _IMPORTED_AT = time.time()
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 

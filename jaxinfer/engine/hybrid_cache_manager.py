@@ -51,9 +51,8 @@ class HybridCacheManager(KVCacheManager):
         blocks, before = request.blocks, request.blocks.cached
         if self._prefix_cache:
             blocks.pause = None
-            if (
-                before == blocks.published * PAGE_SIZE and before >= blocks.fork
-            ):  # before its fork, it has looked already
+            # Before its fork, it has looked already.
+            if before == blocks.published * PAGE_SIZE and before >= blocks.fork:
                 super().reuse_prefix(request)
             if blocks.cached > before:
                 self._save_checkpoint(request, is_interim=False, wait_for_disk=False)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxinfer.decode.sequences import check_context, check_token_ids
 from jaxinfer.engine.request import Request
-from jaxinfer.errors import ContextError, RequestError
+from jaxinfer.errors import ContextError, RequestError, located
 from jaxinfer.models.config import Config
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat_template import Message
@@ -57,10 +57,8 @@ class InputProcessor:
             )
         check_context(len(ids), self.config.context_length, new_tokens=1)
         check_token_ids(ids, self.config.vocab_size)
-        try:
+        with located("logit_bias"):
             check_token_ids((token for params in each for token in params.logit_bias or ()), self.token_count)
-        except RequestError as error:
-            raise RequestError(f"logit_bias: {error}") from None
         ids, is_reply = list(map(int, ids)), is_reply or is_conversation(prompt)
         return [Request(ids, params, self.context_length, self.end_tokens, is_reply=is_reply) for params in each]
 

@@ -107,10 +107,8 @@ class ModelRunner:
             costs = Costs.plain(rows, throttle.plain_step_s)
         results = self._decode(requests, rows, self._plan_for(requests), costs, work.steps)
         if throttle and is_wanted:
-            seconds = [
-                new.row_state.stats.seconds - old.row_state.stats.seconds
-                for old, new in zip(requests, results, strict=True)
-            ]
+            before = [one.row_state.stats.seconds for one in requests]
+            seconds = np.subtract([one.row_state.stats.seconds for one in results], before)
             throttle.record(float(np.mean([len(one.tokens) for one in results])), float(np.mean(seconds)))
         return results
 
@@ -159,9 +157,8 @@ class ModelRunner:
                 costs = measured_costs(self.model, None if self.drafter.taps else self.drafter.small_model(), rows)
                 # With experts, drafting may gain less than even skipping a tree's empty places costs.
                 may_lose = not self.model.route.skips_dead_rows or self.model.config.experts
-                self._costs[rows] = _StepCosts(
-                    costs, DraftThrottle(measured_plain_step(self.model, rows)) if may_lose else None
-                )
+                throttle = DraftThrottle(measured_plain_step(self.model, rows)) if may_lose else None
+                self._costs[rows] = _StepCosts(costs, throttle)
         return self._costs[rows]
 
     def _plan_for(self, requests: Sequence[Request]) -> RunPlan | None:
@@ -183,9 +180,8 @@ class ModelRunner:
         self, requests: Sequence[Request], rows: int, plan: RunPlan | None, costs: Costs, steps: int, width: int = 1
     ) -> list[RowResult]:
         batch = self._pack(requests, rows, MAX_TOKENS_PER_RUN, width, plan)
-        self._device_state, batch = run_decode(
-            self.model, self.drafter, self.device_state, batch, costs, np.int32(steps)
-        )
+        arguments = self.model, self.drafter, self.device_state, batch, costs, np.int32(steps)
+        self._device_state, batch = run_decode(*arguments)
         return unpack(requests, batch, ("target", *self.drafter.sources))
 
     def _pack(

@@ -69,9 +69,8 @@ class OutputProcessor:
         while len(new) < len(tokens) and not stopped:
             token = tokens[len(new)]
             is_end_token = token.id in self._stop_tokens or (status == Status.STOPPED and len(new) == len(tokens) - 1)
-            new.append(
-                token if is_end_token else token._replace(text=self._stops.push(self._detokenizer.push(token.id)))
-            )
+            text = "" if is_end_token else self._stops.push(self._detokenizer.push(token.id))
+            new.append(token._replace(text=text))
             stopped = is_end_token or self._stops.found
         request.tokens += [token.id for token in new]
         self._steps += min(steps, len(new))

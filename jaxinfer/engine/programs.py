@@ -79,17 +79,14 @@ def _run(
         draft_cache = Cache(small.cache_layout, device_state.pools[1], *places, batch.draft_cached) if small else None
         draft = DraftState(device_state.draft, batch.row_state.draft, cache=draft_cache)
         state = work(model, drafter, state=loop.LoopState(batch.sequences, cache, draft, batch.row_state.stats), **rest)
-        caches, row_state = (
-            [one for one in (state.cache, state.draft.cache) if one],
-            RowState(state.draft.rows, state.stats),
-        )
+        caches = [one for one in (state.cache, state.draft.cache) if one]
+        row_state = RowState(state.draft.rows, state.stats)
         batch = Batch(state.sequences, caches[0].lengths, caches[-1].lengths, batch.slots, row_state)
         return DeviceState([one.pools for one in caches], state.draft.shared), batch
 
     own = _specs(model, drafter)
-    return model.on_each_device(program, REPLICATED, own, REPLICATED, REPLICATED, outputs=(own, REPLICATED))(
-        drafter, device_state, batch, rest
-    )
+    mapped = model.on_each_device(program, REPLICATED, own, REPLICATED, REPLICATED, outputs=(own, REPLICATED))
+    return mapped(drafter, device_state, batch, rest)
 
 
 def _specs(model: Model, drafter: Drafter) -> DeviceState:

@@ -61,9 +61,8 @@ class Scheduler:
         for request in work.requests:
             self.cache.publish(request)
             lag = self.cache.draft_lag(request)
-            is_stuck = (
-                isinstance(work, Prefill) and work.draft_only and lag == work.tokens
-            )  # a drafter may never fill it
+            # A drafter may never fill its cache.
+            is_stuck = isinstance(work, Prefill) and work.draft_only and lag == work.tokens
             if request.is_finished and (is_stuck or not lag or not request.generated):
                 self.remove(request)
 

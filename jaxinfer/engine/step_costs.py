@@ -27,7 +27,6 @@ from jaxinfer.version import __version__
 
 logger = logging.getLogger(__name__)
 
-
 _FORMAT_VERSION = 1
 _CONTEXT = 256
 _TOKEN_STRIDE = 1009  # the first ids are special tokens, which would all pick the same experts

@@ -9,9 +9,9 @@ from jaxinfer import functional
 from jaxinfer.evals.texts import as_question
 from jaxinfer.inputs.prompts import FilePrompt
 from jaxinfer.llm import LLM
-from jaxinfer.loading.model import Progress
 from jaxinfer.models.model import Model
 from jaxinfer.outputs import Completion
+from jaxinfer.progress import Progress, track
 from jaxinfer.sampling_params import SamplingParams
 
 _MAX_TOKENS = 64
@@ -40,13 +40,9 @@ class Consistency(NamedTuple):
 def reply_to(llm: LLM, prompts: Sequence[FilePrompt], progress: Progress | None = None) -> list[Completion]:
     """Generates greedy replies one at a time, after compiling, so that they also measure speed."""
     llm.warm_up()
-    replies = []
-    for prompt in prompts:
-        asked = as_question(llm, prompt.content) if isinstance(prompt.content, str) else prompt.content
-        replies += llm.generate([asked], SamplingParams(max_tokens=_MAX_TOKENS))
-        if progress:
-            progress(len(replies), len(prompts))
-    return replies
+    asked = [as_question(llm, one.content) if isinstance(one.content, str) else one.content for one in prompts]
+    params = SamplingParams(max_tokens=_MAX_TOKENS)
+    return [llm.generate([one], params)[0] for one in track(asked, len(asked), progress)]
 
 
 def consistency(llm: LLM, replies: Sequence[Completion]) -> Consistency:
@@ -71,17 +67,12 @@ def _gap_at_parting(scores: np.ndarray, reply: list[int], other: list[int]) -> f
 
 
 def _without_drafting(model: Model, replies: Sequence[Completion]) -> list[list[int]]:
-    prompts = [one.prompt_token_ids for one in replies]
-    lengths = np.array([len(prompt) for prompt in prompts])
-    return functional.generate(model, _padded(prompts), lengths, max_tokens=_MAX_TOKENS, draft="none").tokens.tolist()
+    lengths = np.array([len(one.prompt_token_ids) for one in replies])
+    prompts = np.array([np.resize(one.prompt_token_ids, lengths.max()) for one in replies])  # padded with anything
+    return functional.generate(model, prompts, lengths, max_tokens=_MAX_TOKENS, draft="none").tokens.tolist()
 
 
 def _logits_along(model: Model, reply: Completion) -> np.ndarray:
     """[the reply's tokens, vocab]: those that choose each."""
     scores = functional.logits(model, np.array([reply.prompt_token_ids + reply.token_ids]))
     return np.asarray(scores[0, len(reply.prompt_token_ids) - 1 : -1, : model.token_count])
-
-
-def _padded(rows: Sequence[list[int]]) -> np.ndarray:
-    width = max(map(len, rows))
-    return np.array([row + [0] * (width - len(row)) for row in rows])

@@ -15,7 +15,7 @@ from jaxinfer.evals.recall import RecallTrial, recall
 from jaxinfer.host import format_bytes
 from jaxinfer.inputs.prompts import FilePrompt
 from jaxinfer.llm import LLM
-from jaxinfer.loading.model import Progress
+from jaxinfer.progress import Progress
 
 Verdict = Literal["ok", "FAIL", "unsure", "not run", ""]
 
@@ -85,34 +85,20 @@ def judge(before: SuiteResults, after: SuiteResults, limits: GateLimits) -> list
     old, new = before.predictions.perplexity, after.predictions.perplexity
     rise, speedup = 100 * (new / old - 1), after.tokens_per_s / (before.tokens_per_s or np.nan)
     found, kept = (sum(trial.found for trial in one.trials) for one in (before, after))
+    rise_remark, least = f"{rise:+.1f}%, limit +{limits.perplexity:g}%", 1 - limits.slowdown / 100
+    recalled = f"{found} of {len(before.trials)}", f"{kept} of {len(after.trials)}"
+    rates = f"{before.tokens_per_s:.1f}", f"{after.tokens_per_s:.1f}"
     return [
         GateLine("Weights", format_bytes(before.weight_bytes), format_bytes(after.weight_bytes)),
         GateLine("KL divergence", "", f"{drift.kl:.4f}", _verdict(drift.kl <= limits.kl), f"limit {limits.kl:g}"),
         GateLine("Top-1 agreement", "", f"{drift.top1_agreement:.1%}", "", f"over {drift.positions} positions"),
-        GateLine(
-            "Perplexity",
-            f"{old:.3f}",
-            f"{new:.3f}",
-            _verdict(rise <= limits.perplexity),
-            f"{rise:+.1f}%, limit +{limits.perplexity:g}%",
-        ),
+        GateLine("Perplexity", f"{old:.3f}", f"{new:.3f}", _verdict(rise <= limits.perplexity), rise_remark),
         judge_gsm8k(before.solved, after.solved, limits.gsm8k),
-        GateLine(
-            "Facts recalled",
-            f"{found} of {len(before.trials)}",
-            f"{kept} of {len(after.trials)}",
-            _verdict(kept >= found) if found else "unsure",
-        ),
+        GateLine("Facts recalled", *recalled, _verdict(kept >= found) if found else "unsure"),
         _judge_consistency("Same without drafting", "without_drafting", before, after),
         _judge_consistency("Same without caching", "without_caching", before, after),
         _judge_consistency("Same when repeated", "when_repeated", before, after),
-        GateLine(
-            "Tokens/s",
-            f"{before.tokens_per_s:.1f}",
-            f"{after.tokens_per_s:.1f}",
-            _verdict(speedup >= 1 - limits.slowdown / 100),
-            f"{speedup:.2f}x, limit {1 - limits.slowdown / 100:.2f}x",
-        ),
+        GateLine("Tokens/s", *rates, _verdict(speedup >= least), f"{speedup:.2f}x, limit {least:.2f}x"),
     ]
 
 

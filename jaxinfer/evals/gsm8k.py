@@ -11,7 +11,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.evals.texts import as_question, complete
 from jaxinfer.inputs.files import read_text, records_of
 from jaxinfer.llm import LLM
-from jaxinfer.loading.model import Progress
+from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams
 
 _PARAMS = SamplingParams(max_tokens=320, stop="\nQuestion:")
@@ -59,12 +59,8 @@ def _value(number: str) -> Decimal:
 
 def solve(llm: LLM, problems: Sequence[Problem], progress: Progress | None = None) -> list[bool]:
     """Which it gets right: greedy, and with no examples."""
-    replies, right = complete(llm, [(as_question(llm, one.question), _PARAMS) for one in problems]), []
-    for problem, reply in zip(problems, replies, strict=True):
-        right.append(final_number(reply.text) == problem.answer)
-        if progress:
-            progress(len(right), len(problems))
-    return right
+    replies = complete(llm, [(as_question(llm, one.question), _PARAMS) for one in problems], progress)
+    return [final_number(reply.text) == one.answer for reply, one in zip(replies, problems, strict=True)]
 
 
 class PairedRuns(NamedTuple):

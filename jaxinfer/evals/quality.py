@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from jaxinfer.functional import logits
-from jaxinfer.loading.model import Progress
 from jaxinfer.models.model import Model
+from jaxinfer.progress import Progress, track
 
 
 class Predictions(NamedTuple):
@@ -35,10 +35,8 @@ def predict(model: Model, windows: np.ndarray, progress: Progress | None = None)
     """Kept on the host, so that two models need not be in memory together."""
     count, width = windows.shape
     logprobs = np.empty((count, width - width // 2, model.token_count), np.float32)
-    for index, window in enumerate(windows):
+    for index, window in enumerate(track(windows, count, progress)):
         logprobs[index] = jax.nn.log_softmax(logits(model, window[None])[0, width // 2 :, : model.token_count])
-        if progress:
-            progress(index + 1, count)
     return Predictions(windows, logprobs)
 
 
@@ -46,6 +44,6 @@ def divergence(reference: Predictions, candidate: Predictions) -> Divergence:
     shared = min(one.logprobs.shape[-1] for one in (reference, candidate))  # one may have added tokens
     pairs = list(zip(reference.logprobs[..., :shared], candidate.logprobs[..., :shared], strict=True))
     kl = [(np.exp(expected) * (expected - actual)).sum(axis=-1).mean(dtype=np.float64) for expected, actual in pairs]
-    broadcast = np.array([expected.argmax(axis=-1) == actual.argmax(axis=-1) for expected, actual in pairs])
+    agreed = np.array([expected.argmax(axis=-1) == actual.argmax(axis=-1) for expected, actual in pairs])
     error = np.std(kl, ddof=1) / np.sqrt(len(kl)) if len(kl) > 1 else np.nan
-    return Divergence(float(np.mean(kl)), float(error), float(broadcast.mean()), broadcast.size)
+    return Divergence(float(np.mean(kl)), float(error), float(agreed.mean()), agreed.size)

@@ -10,7 +10,7 @@ from jaxinfer.bench.traffic import filler
 from jaxinfer.errors import RequestError
 from jaxinfer.evals.texts import as_question, complete
 from jaxinfer.llm import LLM
-from jaxinfer.loading.model import Progress
+from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams
 
 DEPTHS = (0.1, 0.5, 0.9)
@@ -36,17 +36,11 @@ def default_lengths(context_length: int) -> list[int]:
 def recall(llm: LLM, lengths: Sequence[int], progress: Progress | None = None) -> list[RecallTrial]:
     """The documents are made up, and the same each time."""
     if max(lengths) > llm.context_length:
-        raise RequestError(
-            f"a document of {max(lengths)} tokens is past the context, {llm.context_length}; see --lengths"
-        )
+        raise RequestError(f"{max(lengths)} tokens is past the context, {llm.context_length}; see --lengths")
     places = list(itertools.product(lengths, DEPTHS))
     prompts, codes = zip(*(hide_fact(llm, *place) for place in places), strict=True)
-    trials = []
-    for place, code, reply in zip(places, codes, complete(llm, [(one, _PARAMS) for one in prompts]), strict=True):
-        trials.append(RecallTrial(*place, code in reply.text))
-        if progress:
-            progress(len(trials), len(places))
-    return trials
+    replies = complete(llm, [(one, _PARAMS) for one in prompts], progress)
+    return [RecallTrial(*place, code in reply.text) for reply, place, code in zip(replies, places, codes, strict=True)]
 
 
 def hide_fact(llm: LLM, length: int, depth: float) -> tuple[list[int], str]:

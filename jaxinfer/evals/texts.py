@@ -1,5 +1,6 @@
 """Windows of tokens to calibrate or to score on: from a file, or written by a model."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.engine.input_processor import Prompt
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import RequestError, located
 from jaxinfer.inputs.files import PROMPT_KEYS, REPLY_KEYS, is_json, read_text, records_of
 from jaxinfer.llm import LLM
-from jaxinfer.loading.model import Progress
 from jaxinfer.outputs import Completion
+from jaxinfer.progress import Progress, track
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -45,36 +46,30 @@ def _content(item: Any, place: str) -> str | list[Any]:
         case str(text) | {"text": str(text)}:
             return f"{text}\n\n"
         case dict() if any(isinstance(item.get(key), str) for key in PROMPT_KEYS):
-            return (
-                "\n".join(str(item[key]) for key in (*PROMPT_KEYS, *REPLY_KEYS) if item.get(key) is not None) + "\n\n"
-            )
+            parts = [str(item[key]) for key in (*PROMPT_KEYS, *REPLY_KEYS) if item.get(key) is not None]
+            return "\n".join(parts) + "\n\n"
         case {"messages": [dict(), *_] as messages}:
             return list(messages)
     raise RequestError(f'{place}: expected "text", "prompt", "question" or "messages", and found {item!r:.80}')
 
 
 def _encode(content: str | list[Any], place: str, tokenizer: Tokenizer) -> list[int]:
-    try:
+    with located(place):
         if isinstance(content, str):
             return tokenizer.encode(content, add_special_tokens=False)
         return tokenizer.encode_chat(content)
-    except RequestError as error:
-        raise RequestError(f"{place}: {error}") from error
 
 
-def write_tokens(llm: LLM, count: int, seed: int, progress: Progress | None = None) -> list[int]:
+def write_tokens(llm: LLM, count: int, seed: int, progress: Progress) -> list[int]:
     """Text that the model samples from a few opening words, the same for each seed."""
     tokens: list[int] = []
     seeds = itertools.count(seed << 32)
     while len(tokens) < count:
-        params = [
-            SamplingParams(max_tokens=_TOKENS_PER_TEXT, temperature=1, top_p=0.95, seed=next(seeds))
-            for _ in range(-(-(count - len(tokens)) // _TOKENS_PER_TEXT))
-        ]
+        sample = functools.partial(SamplingParams, max_tokens=_TOKENS_PER_TEXT, temperature=1, top_p=0.95)
+        params = [sample(seed=next(seeds)) for _ in range(len(tokens), count, _TOKENS_PER_TEXT)]
         for one in complete(llm, [(_OPENINGS[(each.seed or 0) % len(_OPENINGS)], each) for each in params]):
             tokens += one.prompt_token_ids + one.token_ids
-            if progress:
-                progress(min(len(tokens), count), count)
+            progress(min(len(tokens), count), count)
     return tokens
 
 
@@ -85,9 +80,11 @@ def as_question(llm: LLM, text: str) -> list[int]:
     return llm.tokenizer.encode(f"Question: {text}\nAnswer:")
 
 
-def complete(llm: LLM, requests: Sequence[tuple[Prompt, SamplingParams]]) -> Iterator[Completion]:
+def complete(
+    llm: LLM, requests: Sequence[tuple[Prompt, SamplingParams]], progress: Progress | None = None
+) -> Iterator[Completion]:
     """Generates in batches, and yields the results in order as they finish."""
-    for stream in [llm.stream(*request) for request in requests]:
+    for stream in track([llm.stream(*request) for request in requests], len(requests), progress):
         "".join(stream)
         assert stream.completion is not None
         yield stream.completion

@@ -21,9 +21,8 @@ class FilePrompt:
 
     def for_model(self, *, raw: bool = False) -> str | list[Any]:
         """Text becomes a user's message, unless `raw`."""
-        return (
-            [{"role": "user", "content": self.content}] if isinstance(self.content, str) and not raw else self.content
-        )
+        is_message = isinstance(self.content, str) and not raw
+        return [{"role": "user", "content": self.content}] if is_message else self.content
 
 
 def stream_prompts(path: Path) -> Iterator[Located[FilePrompt]]:

@@ -128,9 +128,8 @@ class PagedKV(NamedTuple):
         positions = (self.lengths[:, None] + taken - 1) % capacity
         pages = jnp.take_along_axis(self.table, positions // PAGE_SIZE, axis=1, mode="clip")
         kept = path & (taken > taken[:, -1:] - capacity)  # a chunk may lap a ring
-        slots = after_reading(
-            jnp.where(kept, pages * PAGE_SIZE + positions % PAGE_SIZE, -1).ravel(), entries[-1].read_token
-        )
+        slots = jnp.where(kept, pages * PAGE_SIZE + positions % PAGE_SIZE, -1).ravel()
+        slots = after_reading(slots, entries[-1].read_token)
 
         def write(pool: Array, *sides: Array) -> Array:
             stacked = jnp.stack([side.view(pool.dtype) for side in sides])

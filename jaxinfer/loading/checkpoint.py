@@ -51,9 +51,7 @@ class Manifest:
             return None
         stated, path = source.read_json(MANIFEST), source.folder / MANIFEST
         if type(version := stated.get("version")) is int and version > VERSION:
-            raise ModelError(
-                f"{path} has format version {version}, and this jaxinfer reads up to {VERSION}; upgrade it"
-            )
+            raise ModelError(f"{path} has format version {version}; this jaxinfer reads up to {VERSION}, so upgrade it")
         match stated:
             case {
                 "version": 1,
@@ -99,9 +97,7 @@ class CheckpointWeights:
             raise self._damaged(f"{name} fails its checksum")
         found = {key: (array.shape, array.dtype.name) for key, array in arrays.items()}
         if found != kind.arrays(*shape) if kind else arrays["values"].shape != shape:
-            raise ModelError(
-                f"{name} is not {list(shape)}, as config.json implies; check that it belongs to {self._name}"
-            )
+            raise ModelError(f"{name} is not {list(shape)}, as config.json implies; check that file of {self._name}")
         yield Quantized(**arrays, shape=(shape[0], shape[1]), format=kind) if kind else arrays["values"]
 
     def _damaged(self, reason: str) -> ModelError:

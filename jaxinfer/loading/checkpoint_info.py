@@ -126,9 +126,8 @@ class CheckpointInfo:
         if not isinstance(scheme := self.storage, QuantizationScheme) or spec.layer is None:
             return False
         module = self.family.namings[0][spec.field][0].format(0).removesuffix(".weight")
-        return bool(spec.experts or not scheme.only_experts) and not scheme.leaves_plain(
-            f"model.layers.{spec.layer}.{module}"
-        )
+        is_left_plain = scheme.leaves_plain(f"model.layers.{spec.layer}.{module}")
+        return bool(spec.experts or not scheme.only_experts) and not is_left_plain
 
     def _tensor_dtype(self) -> str:
         if isinstance(self.storage, Manifest):

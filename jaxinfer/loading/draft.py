@@ -7,9 +7,10 @@ from os import PathLike
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source, open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
-from jaxinfer.loading.model import Progress, read_model
+from jaxinfer.loading.model import read_model
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.models.model import Model
+from jaxinfer.progress import Progress
 from jaxinfer.text.tokenizer import Tokenizer, find_tokenizer
 
 # A pattern for the target's name, and its sibling's. Each target is at least six times its sibling's size.

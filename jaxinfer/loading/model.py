@@ -32,6 +32,7 @@ from jaxinfer.memory import to_device
 from jaxinfer.models.families import text_settings
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import WeightSpec, build_params, count_weights, specs
+from jaxinfer.progress import Progress
 from jaxinfer.quant.arrays import Quantized, Weight, stack
 from jaxinfer.quant.formats import Format
 from jaxinfer.quant.rounding import round_to_nearest
@@ -40,7 +41,6 @@ from jaxinfer.spec import NoDrafter
 from jaxinfer.spec.hidden_state import HiddenStateDrafter
 from jaxinfer.text.tokenizer import Tokenizer, find_tokenizer
 
-Progress = Callable[[int, int], None]  # work done so far, and in all
 T = TypeVar("T")
 
 _READERS, _READ_AHEAD = 2, 4  # a layer's norms come between its matrices

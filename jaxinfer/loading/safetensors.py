@@ -56,9 +56,8 @@ def list_tensors(source: Source) -> dict[str, StoredTensor]:
                 header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
                 for name in checked.keys():  # noqa: SIM118  It is no dict.
                     entry = header[name]
-                    tensors[name] = StoredTensor(
-                        name, path, start + entry["data_offsets"][0], (*entry["shape"],), entry["dtype"]
-                    )
+                    offset = start + entry["data_offsets"][0]
+                    tensors[name] = StoredTensor(name, path, offset, tuple(entry["shape"]), entry["dtype"])
         except SafetensorError as error:
             raise ModelError(f"{path} is cut off or damaged ({error}); delete it and download it again") from error
     return tensors

@@ -95,9 +95,8 @@ def build_speculator(config: SpeculatorConfig, weights: Mapping[str, Any], route
     layers = tuple(map(layer, range(len(config.body.blocks))))
     params = Params(optional("embedding"), layers, weights["final_norm"], optional("head"))
     body = Model(params, config.body, route, dtype, (), config.body.vocab_size)
-    return Speculator(
-        body, weights["fuse"], weights["fuse_norm"], config.taps, optional("vocabulary"), optional("lead")
-    )
+    extras = optional("vocabulary"), optional("lead")
+    return Speculator(body, weights["fuse"], weights["fuse_norm"], config.taps, *extras)
 
 
 @dataclass(frozen=True)
@@ -150,16 +149,14 @@ class SpeculatorSource:
         net = build_speculator(config, weights, target.route, target.dtype)
         if config.kind == "EAGLE-3":
             return drafter_with_chosen_kernels(EagleDrafter(net), target)
-        return drafter_with_chosen_kernels(
-            BlockDrafter(net, guesses=config.guesses, mask_token=config.mask_token), target
-        )
+        drafter = BlockDrafter(net, guesses=config.guesses, mask_token=config.mask_token)
+        return drafter_with_chosen_kernels(drafter, target)
 
     def _check_fit(self, quant: str | None, target: Model) -> None:
         def size(spec: WeightSpec) -> int:
             kind = spec.format(FORMATS[quant] if quant else None)
-            return (
-                quantized_bytes(kind, *spec.shape) if kind else math.prod(spec.shape) * jnp.dtype(target.dtype).itemsize
-            )
+            plain = math.prod(spec.shape) * jnp.dtype(target.dtype).itemsize
+            return quantized_bytes(kind, *spec.shape) if kind else plain
 
         needed, free = sum(size(part.spec) for part in self.parts), free_memory(target.placement.local_devices)
         if needed > free:

@@ -31,9 +31,8 @@ class TransformersWeights:
 
     def __init__(self, source: Source, family: Family, config: Config, scheme: QuantizationScheme | None) -> None:
         self._name, self._family, self._scheme = source.name, family, scheme
-        self._tensors = {
-            _usual(name): one for name, one in list_tensors(source).items() if not _NOT_READ.fullmatch(name)
-        }
+        tensors = list_tensors(source)
+        self._tensors = {_usual(name): one for name, one in tensors.items() if not _NOT_READ.fullmatch(name)}
         self._modules: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in self._tensors.items():
             module, _, part = name.rpartition(".")
@@ -50,9 +49,8 @@ class TransformersWeights:
         """Runs of a weight's rows, in order."""
         for name, shape in self._parts(self._names, spec).items():
             if self._scheme and (module := self._quantized(name, spec)):
-                yield self._scheme.read(
-                    MatrixTensors(module, math.prod(shape) // spec.shape[1], spec.shape[1], self._modules[module])
-                )
+                outputs = math.prod(shape) // spec.shape[1]
+                yield self._scheme.read(MatrixTensors(module, outputs, spec.shape[1], self._modules[module]))
                 continue
             for piece in self._tensors[name].slices():
                 rows = piece.swapaxes(-1, -2) if spec.field in self._family.transposed else piece
@@ -95,9 +93,7 @@ class TransformersWeights:
                     unused.discard(name)
 
         if self._scheme and (scales := set(filter(_ACTIVATION_SCALES.fullmatch, unused))):
-            logger.info(
-                "%s has fixed scales for activations or the cache; jaxinfer finds its own as it runs", self._name
-            )
+            logger.info("%s has fixed scales for activations or the cache; jaxinfer finds its own", self._name)
             unused -= scales
         if unused:
             raise ModelError(
@@ -114,9 +110,7 @@ class TransformersWeights:
                 "check that it belongs to these weights"
             )
         if tensor.dtype not in FLOAT_TYPES:
-            raise ModelError(
-                f"{tensor.name} is {tensor.dtype}; choose a checkpoint in {', '.join(FLOAT_TYPES.values())}"
-            )
+            raise ModelError(f"{tensor.name} is {tensor.dtype}; choose weights in {', '.join(FLOAT_TYPES.values())}")
 
 
 def _usual(name: str) -> str:

@@ -77,11 +77,9 @@ def _form(weight: Any) -> object:
 def _described(weight: Any) -> str:
     if isinstance(weight, Quantized):
         return f"{weight.format.layout} {list(weight.shape)} with codes {list(weight.codes.shape)}"
-    return (
-        f"{weight.dtype} {list(weight.shape)}"
-        if isinstance(weight, Array | np.ndarray)
-        else f"a {type(weight).__name__}"
-    )
+    if isinstance(weight, Array | np.ndarray):
+        return f"{weight.dtype} {list(weight.shape)}"
+    return f"a {type(weight).__name__}"
 
 
 def _can_round(new: Any, old: Any, shards: int) -> bool:

@@ -12,7 +12,7 @@ from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput
 from jaxinfer.backends.weights import matmul, take_rows
 from jaxinfer.kv_cache.cache import Cache, PendingEntries
 from jaxinfer.models.config import Attention, Block
-from jaxinfer.models.layers import LayerPass, attend, feed_forward, gated_delta_net
+from jaxinfer.models.layers import LayerContext, attend, feed_forward, gated_delta_net
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import Layer
 
@@ -81,15 +81,15 @@ def layer_pass(
     cache: Cache,
     earlier: Any = None,
     positions: Array | None = None,
-) -> LayerPass:
+) -> LayerContext:
     def project(name: str, rows: MatmulInput, picks: ExpertPicks | None = None) -> Array:
         return matmul(model.route, rows, getattr(layer, name), model.dtype, picks)
 
     shared = model.config.norm_epsilon, model.route, model.placement, mask, cache
-    return LayerPass(*shared, layer, project, index, earlier, positions)
+    return LayerContext(*shared, layer, project, index, earlier, positions)
 
 
-def run_layer(run: LayerPass, block: Block, x: Array) -> tuple[Array, Any]:
+def run_layer(run: LayerContext, block: Block, x: Array) -> tuple[Array, Any]:
     mixer = block.mixer.shard(run.placement.shards)
     x, entry = attend(run, mixer, x) if isinstance(mixer, Attention) else gated_delta_net(run, mixer, x)
     return feed_forward(run, block, x), entry

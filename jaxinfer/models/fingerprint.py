@@ -27,9 +27,8 @@ def fingerprint(model: Model) -> str:
     for weight in jax.tree.leaves(model.params, is_leaf=lambda node: isinstance(node, Quantized)):
         for shard in range(len(model.placement.local_devices) if model.placement.axis else 1):
             for part in _parts(_fetch(weight, shard), model.route):
-                digest.update(
-                    part.encode() if isinstance(part, str) else np.ascontiguousarray(part).view(np.uint8).data
-                )
+                data = part.encode() if isinstance(part, str) else np.ascontiguousarray(part).view(np.uint8).data
+                digest.update(data)
     return digest.hexdigest()
 
 

@@ -20,7 +20,7 @@ from jaxinfer.sharding import Placement
 
 
 @dataclass(frozen=True)
-class LayerPass:
+class LayerContext:
     """One layer's weights, with the mask, cache and route of the forward pass that is running it."""
 
     epsilon: float
@@ -66,7 +66,7 @@ def plus(x: Array, bias: Array | None) -> Array:
 
 
 @jax.named_scope("attention")
-def attend(run: LayerPass, shape: Attention, x: Array, inputs: MatmulInput | None = None) -> tuple[Array, KVEntry]:
+def attend(run: LayerContext, shape: Attention, x: Array, inputs: MatmulInput | None = None) -> tuple[Array, KVEntry]:
     """`inputs` take the place of x's norm."""
     weights = run.weights
     heads, gates = project_heads(run, shape, inputs or run.normed(x, weights.attention_norm))
@@ -76,7 +76,7 @@ def attend(run: LayerPass, shape: Attention, x: Array, inputs: MatmulInput | Non
     return run.project_back(x, "attention_out", rows, weights.attention_out_bias, weights.attention_out_norm), entry
 
 
-def project_heads(run: LayerPass, shape: Attention, inputs: MatmulInput) -> tuple[list[Array], Array | None]:
+def project_heads(run: LayerContext, shape: Attention, inputs: MatmulInput) -> tuple[list[Array], Array | None]:
     """Queries, keys and values, each [batch, nodes, heads, head_size], and any gates."""
     weights, gates = run.weights, None
     qkv = plus(run.project("qkv", inputs), weights.qkv_bias).reshape(len(inputs.x), -1, shape.head_size)
@@ -85,21 +85,19 @@ def project_heads(run: LayerPass, shape: Attention, inputs: MatmulInput) -> tupl
         qkv, gates = jnp.concatenate([pairs[:, ::2], rest], axis=1), pairs[:, 1::2]
 
     frequencies = jnp.array(shape.rope.frequencies, jnp.float32)
-    rope_inputs = RopeInputs(
-        run.positions, frequencies, shape.rope.magnitude, weights.query_norm, weights.key_norm, run.epsilon
-    )
-    heads = run.route.split_heads(
-        qkv, shape.kv_heads, rope_inputs, run.live, elements_of(_pages(run, shape).pool).dtype.name
-    )
+    gains = weights.query_norm, weights.key_norm
+    rope_inputs = RopeInputs(run.positions, frequencies, shape.rope.magnitude, *gains, run.epsilon)
+    pool_dtype = elements_of(_pages(run, shape).pool).dtype.name
+    heads = run.route.split_heads(qkv, shape.kv_heads, rope_inputs, run.live, pool_dtype)
     return list(map(run.by_node, heads)), gates
 
 
-def _pages(run: LayerPass, shape: Attention) -> PagedKV:
+def _pages(run: LayerContext, shape: Attention) -> PagedKV:
     return run.cache.rings if shape.window else run.cache.pages
 
 
 @jax.named_scope("delta")
-def gated_delta_net(run: LayerPass, shape: DeltaNet, x: Array) -> tuple[Array, StateEntry]:
+def gated_delta_net(run: LayerContext, shape: DeltaNet, x: Array) -> tuple[Array, StateEntry]:
     weights, states = run.weights, run.cache.states
     assert weights.convolution is not None and weights.log_speeds is not None and weights.rate_bias is not None
     normed = run.normed(x, weights.attention_norm)
@@ -107,22 +105,20 @@ def gated_delta_net(run: LayerPass, shape: DeltaNet, x: Array) -> tuple[Array, S
     rates = run.by_node(run.project("delta_rates", normed))
 
     own = DeltaWeights(weights.convolution, weights.log_speeds, weights.rate_bias)
-    outputs, entry = states.gated_delta_net(
-        run.route, run.index, run.by_node(inputs), rates, own, run.mask, run.earlier
-    )
-    by_head = MatmulInput(
-        outputs.reshape(-1, shape.value_size), run.live.repeat(shape.heads), weights.delta_norm, run.epsilon
-    )
+    inputs = run.by_node(inputs)
+    outputs, entry = states.gated_delta_net(run.route, run.index, inputs, rates, own, run.mask, run.earlier)
+    rows = outputs.reshape(-1, shape.value_size)
+    by_head = MatmulInput(rows, run.live.repeat(shape.heads), weights.delta_norm, run.epsilon)
     return run.project_back(x, "delta_out", _gated(run, SILU, gates, run.route.prepare(by_head))), entry
 
 
-def _gated(run: LayerPass, gate: GatedActivation, gates: Array, values: Array) -> MatmulInput:
+def _gated(run: LayerContext, gate: GatedActivation, gates: Array, values: Array) -> MatmulInput:
     halves = [half.reshape(run.live.size, -1) for half in (gates, values)]
     return MatmulInput(jnp.concatenate(halves, axis=1), run.live, gate=gate)
 
 
 @jax.named_scope("mlp")
-def feed_forward(run: LayerPass, block: Block, x: Array) -> Array:
+def feed_forward(run: LayerContext, block: Block, x: Array) -> Array:
     normed, experts = run.normed(x, run.weights.mlp_norm), block.experts
 
     def activations() -> MatmulInput:
@@ -146,7 +142,7 @@ def feed_forward(run: LayerPass, block: Block, x: Array) -> Array:
     return y if alone else x + run.placement.all_reduce(y)
 
 
-def _on_this_device(run: LayerPass, picks: ExpertPicks) -> ExpertPicks:
+def _on_this_device(run: LayerContext, picks: ExpertPicks) -> ExpertPicks:
     """Keeps the picks of the experts that are on this device."""
     if run.placement.shards == 1:
         return picks
@@ -156,7 +152,7 @@ def _on_this_device(run: LayerPass, picks: ExpertPicks) -> ExpertPicks:
 
 
 def _through_experts(
-    run: LayerPass, experts: Experts, gate: GatedActivation, normed: MatmulInput, picks: ExpertPicks
+    run: LayerContext, experts: Experts, gate: GatedActivation, normed: MatmulInput, picks: ExpertPicks
 ) -> Array:
     def project(name: str, rows: MatmulInput, biases: Array | None) -> Array:
         y = run.project(name, rows, picks)

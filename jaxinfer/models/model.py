@@ -67,9 +67,8 @@ class Model:
     ) -> Callable[..., Any]:
         """Binds program(model, ...) to the model. The rest is as in `Placement.shard_map`."""
         split, shards = self.placement.sharded, self.placement.shards
-        own = replace(
-            self, params=build_params(self.config, lambda spec: split if spec.is_split(shards) else REPLICATED)
-        )
+        specs = build_params(self.config, lambda spec: split if spec.is_split(shards) else REPLICATED)
+        own = replace(self, params=specs)
         return functools.partial(self.placement.shard_map(program, (own, *inputs), outputs), self)
 
 

@@ -78,9 +78,8 @@ def open_block(net: Speculator, latest: Array, root: Array, live: Array) -> Arra
     """
     assert net.lead is not None
     inputs = jnp.concatenate([latest, net.normed(root, jnp.ones(root.shape[-1], jnp.float32), live)], axis=-1)
-    return matmul(net.body.route, MatmulInput(inputs, live), net.lead, net.body.dtype).reshape(
-        len(root), -1, root.shape[-1]
-    )
+    opened = matmul(net.body.route, MatmulInput(inputs, live), net.lead, net.body.dtype)
+    return opened.reshape(len(root), -1, root.shape[-1])
 
 
 def run_block(net: Speculator, x: Array, live: Array, cache: Cache) -> Array:

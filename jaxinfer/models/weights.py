@@ -125,11 +125,8 @@ def _attention(layer: int, hidden: int, shape: Attention) -> Iterator[WeightSpec
 
 
 def _delta(layer: int, hidden: int, shape: DeltaNet) -> Iterator[WeightSpec]:
-    keys, values, heads = (
-        Segment(shape.key_heads, shape.key_size),
-        Segment(shape.heads, shape.value_size),
-        Segment(shape.heads),
-    )
+    keys, values = Segment(shape.key_heads, shape.key_size), Segment(shape.heads, shape.value_size)
+    heads = Segment(shape.heads)
     yield WeightSpec("delta_in", layer, (keys, keys, values, values), hidden, "runs")
     yield WeightSpec("delta_rates", layer, (heads, heads), hidden, "runs", exact=True)
     yield WeightSpec("convolution", layer, (keys, keys, values), shape.taps, "runs", exact=True)

@@ -51,7 +51,7 @@ class Format:
 _OWN = (
     INT8 := Format("int8", "int8", 64, "float16", (1 + 2**-11,)),  # so that rounding the scale clips nothing
     INT4 := Format("int4", "int4", 32, "uint8", (0.74, 0.82, 0.87, 0.9, 0.93, 0.96, 0.99, 1.02, 1.05)),
-    FP8 := Format("fp8", "e4m3", 64, "float16", (1, 1.15, 1.32, 1.52, 1.74)),
+    Format("fp8", "e4m3", 64, "float16", (1, 1.15, 1.32, 1.52, 1.74)),
     MXFP4 := Format("mxfp4", "e2m1", 32, "e8m0", (0.7, 1.4)),
     NVFP4 := Format("nvfp4", "e2m1", 16, "e4m3", (0.84, 0.92, 1, 1.09, 1.19, 1.37, 1.5)),
 )

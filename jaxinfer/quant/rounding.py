@@ -75,9 +75,8 @@ def _fit_grid(weight: Array, kind: Format, importance: Array | None) -> Grid:
     trials = kind.trials
     row_scales = jnp.ones((len(weight), 1), jnp.float32)
     if kind.scale != "e8m0":
-        row_scales = jnp.maximum(covering.max(axis=1, keepdims=True), 1e-20) * (
-            max(trials) / _LARGEST_SCALE[kind.scale]
-        )
+        factor = max(trials) / _LARGEST_SCALE[kind.scale]
+        row_scales = jnp.maximum(covering.max(axis=1, keepdims=True), 1e-20) * factor
     # So that a weight that is not finite shows in the outputs.
     row_scales = jnp.where(jnp.isfinite(weight.sum(axis=1, keepdims=True, dtype=jnp.float32)), row_scales, jnp.nan)
 

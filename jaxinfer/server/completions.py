@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxinfer.engine.input_processor import InputProcessor, is_conversation
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request, Token
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import RequestError, located
 from jaxinfer.server.generation import Json, ResponseBuilder
 from jaxinfer.server.limits import MAX_PROMPT_SCORES
 from jaxinfer.server.schema import CompletionBody
@@ -28,12 +28,10 @@ class CompletionResponseBuilder(ResponseBuilder):
         params = [body.sampling(n, max_tokens=max(self._max_tokens, 1), **scores) for n in range(body.n)]
         requests = []
         for index, prompt in enumerate(body.prompt):
-            try:
+            with located(f"prompt {index}" if len(body.prompt) > 1 else ""):
                 if is_conversation(prompt):
                     raise RequestError("a prompt is text or token ids; messages go to /v1/chat/completions")
                 requests += inputs.requests(prompt, params)
-            except RequestError as error:
-                raise type(error)(f"prompt {index}: {error}" if len(body.prompt) > 1 else str(error)) from None
         count = sum(one.prompt_length for one in requests if one.is_scoring) * (1 + (body.logprobs or 0))
         if count > MAX_PROMPT_SCORES:
             raise RequestError(f"echo would return {count} log-probabilities, and the limit is {MAX_PROMPT_SCORES}")

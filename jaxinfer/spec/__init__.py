@@ -35,9 +35,7 @@ def as_drafter(draft: object) -> Drafter:
     if isinstance(draft, Model):
         draft = ModelDrafter(draft)
     if not isinstance(draft, Drafter):
-        raise ModelError(
-            f"unknown drafter {draft!r:.80}; give auto, lookup, none, a Drafter, or a model from jaxinfer.load"
-        )
+        raise ModelError(f"unknown drafter {draft!r:.80}; give auto, lookup, none, a Drafter, or a loaded Model")
     if (small := draft.small_model()) and small.placement.axis:
         raise ModelError("a draft model runs whole on each device; load it without a mesh")
     for leaf in jax.tree.leaves(draft):

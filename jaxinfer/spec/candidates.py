@@ -56,21 +56,17 @@ def draft_model_candidates(
     route: Route, logits: Array, live: Array, guesses: Candidates, rule: SamplingRule, positions: Array
 ) -> Candidates:
     """[batch, nodes, vocab] -> the best [batch, nodes, GUESSES], for the token at each of `positions`."""
-    batch, nodes, vocab_size = logits.shape
-    count = min(_MODEL_CANDIDATES, vocab_size)
-    log_total, likeliest = route.summarize(logits.reshape(-1, vocab_size), count, live.ravel())
-    likeliest = likeliest.reshape(batch, nodes, count)
-
+    likeliest, log_total = _likeliest(route, logits, live)
     same = likeliest[..., :, None] == guesses.tokens[..., None, :]
     tokens = jnp.concatenate([likeliest, guesses.tokens], axis=-1)
     support = jnp.concatenate([jnp.sum(same * guesses.chances[..., None, :], axis=-1), guesses.chances], axis=-1)
     distinct = jnp.concatenate([jnp.ones_like(likeliest, bool), ~same.any(axis=-2) & (guesses.chances > 0)], axis=-1)
 
     temperature = rule.temperature[:, None, None]
-    logprobs = jnp.take_along_axis(logits, tokens, axis=-1, mode="clip") - log_total.reshape(batch, nodes, 1)
+    logprobs = jnp.take_along_axis(logits, tokens, axis=-1, mode="clip") - log_total
     noisy = logprobs + temperature * gumbel_noise(rule.seed, positions, tokens)
     scores = _SHARPNESS * noisy + _LOOKUP_WEIGHT * support
-    chances = jax.nn.softmax(scores, where=distinct & _within_filters(logprobs, count, rule))
+    chances = jax.nn.softmax(scores, where=distinct & _within_filters(logprobs, likeliest.shape[-1], rule))
     return Candidates(tokens, jnp.nan_to_num(chances)).best(GUESSES)
 
 
@@ -78,29 +74,29 @@ def head_candidates(
     route: Route, logits: Array, live: Array, vocabulary: Array | None, rule: SamplingRule, positions: Array
 ) -> Candidates:
     """As `draft_model_candidates`, without lookup, for a head whose rows are the tokens of `vocabulary`."""
-    batch, nodes, size = logits.shape
-    count = min(_MODEL_CANDIDATES, size)
-    log_total, likeliest = route.summarize(logits.reshape(-1, size), count, live.ravel())
-    likeliest = likeliest.reshape(batch, nodes, count)
-    logprobs = jnp.take_along_axis(logits, likeliest, axis=-1, mode="clip") - log_total.reshape(batch, nodes, 1)
+    likeliest, log_total = _likeliest(route, logits, live)
+    logprobs = jnp.take_along_axis(logits, likeliest, axis=-1, mode="clip") - log_total
     tokens = likeliest if vocabulary is None else jnp.take(vocabulary, likeliest, mode="clip")
 
     noisy = logprobs + rule.temperature[:, None, None] * gumbel_noise(rule.seed, positions, tokens)
-    chances = jax.nn.softmax(noisy, where=_within_filters(logprobs, count, rule))
+    chances = jax.nn.softmax(noisy, where=_within_filters(logprobs, likeliest.shape[-1], rule))
     chances *= jnp.exp(logprobs).sum(axis=-1, keepdims=True)
     return Candidates(tokens, jnp.where(live[..., None], jnp.nan_to_num(chances), 0)).best(GUESSES)
 
 
 def blend(draft_candidates: Candidates, guesses: Candidates) -> Candidates:
     """Merges a trained drafter's candidates with lookup's, as independent evidence."""
-    support = jnp.sum(
-        draft_candidates.chances[..., None],
-        axis=-2,
-        where=draft_candidates.tokens[..., None] == guesses.tokens[..., None, :],
-    )
+    same = draft_candidates.tokens[..., None] == guesses.tokens[..., None, :]
+    support = jnp.sum(draft_candidates.chances[..., None], axis=-2, where=same)
     weights = 1 - _DISAGREEMENT * draft_candidates.chances.sum(axis=-1, keepdims=True) + _AGREEMENT * support
     added = weights * guesses.chances / (1 - guesses.chances.sum(axis=-1, keepdims=True))
     return merge(draft_candidates, Candidates(guesses.tokens, added)).scaled(1 / (1 + added.sum(axis=-1))).best(GUESSES)
+
+
+def _likeliest(route: Route, logits: Array, live: Array) -> tuple[Array, Array]:
+    count = min(_MODEL_CANDIDATES, logits.shape[-1])
+    log_total, tokens = route.summarize(logits.reshape(live.size, -1), count, live.ravel())
+    return tokens.reshape(*live.shape, count), log_total.reshape(*live.shape, 1)
 
 
 def _within_filters(logprobs: Array, count: int, rule: SamplingRule) -> Array:

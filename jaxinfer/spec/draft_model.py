@@ -70,9 +70,8 @@ class ModelDrafter(Drafter):
             cache, seconds = self._catch_up(cache, sequences, wanted, budget)
 
         def next_nodes(passes: DraftPasses) -> Array:
-            return passes.next_nodes(
-                (passes.slots.of_nodes < 0) & (passes.slots.lag < passes.width)[:, None], hit_counts, budget
-            )
+            unread = (passes.slots.of_nodes < 0) & (passes.slots.lag < passes.width)[:, None]
+            return passes.next_nodes(unread, hit_counts, budget)
 
         def read_and_grow(carry: tuple[DraftPasses, Array]) -> tuple[DraftPasses, Array]:
             passes = self._read(*carry, cache, sequences, hit_counts, budget)
@@ -127,9 +126,8 @@ class ModelDrafter(Drafter):
         logits = output_logits(self.model, hidden, layout.is_node)
 
         guesses, positions = nodes.candidates.of_nodes(layout.nodes), cache.lengths[:, None] + layout.mask.sum(axis=-1)
-        draft_candidates = draft_model_candidates(
-            self.model.route, logits, layout.is_node, guesses, sequences.rule, positions
-        )
+        route, rule = self.model.route, sequences.rule
+        draft_candidates = draft_model_candidates(route, logits, layout.is_node, guesses, rule, positions)
         trust = hit_counts.trust[:, None]
         candidates = merge(draft_candidates.scaled(trust), guesses.scaled(1 - trust)).best(GUESSES)
         return passes.after(layout, entries, candidates, FirstChoices.of(guesses, draft_candidates), budget)

@@ -34,19 +34,14 @@ class EagleDrafter(HiddenStateDrafter):
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         if budget.nodes == 1:
             return Proposal.chain(sequences.tokens[:, :0], 0.0), state
-        budget, tables, (latest, hit_counts), cache = (
-            self.with_own_costs(budget),
-            state.shared,
-            state.rows,
-            state.own_cache,
-        )
+        budget, tables, cache = self.with_own_costs(budget), state.shared, state.own_cache
+        latest, hit_counts = state.rows
         rows, room = jnp.arange(len(latest))[:, None], room_for(len(latest), budget)
 
         def score(hidden: Array, live: Array, depths: Array, guesses: Candidates) -> tuple[Candidates, FirstChoices]:
             draft_candidates = self.draft_candidates(hidden, live, sequences, sequences.lengths[:, None] + depths)
-            return blend(draft_candidates.scaled(hit_counts.trust[:, None]), guesses), FirstChoices.of(
-                guesses, blend(draft_candidates, guesses)
-            )
+            trusted = blend(draft_candidates.scaled(hit_counts.trust[:, None]), guesses)
+            return trusted, FirstChoices.of(guesses, blend(draft_candidates, guesses))
 
         def is_read(passes: DraftPasses) -> Array:
             return (passes.slots.of_nodes >= 0).at[:, 0].set(True)
@@ -72,14 +67,12 @@ class EagleDrafter(HiddenStateDrafter):
         candidates, first_choices = jax.tree.map(
             lambda all_, root: all_.at[:, :1].set(root), (builder.nodes.candidates, passes.first_choices), scored
         )
-        passes = passes._replace(
-            builder=builder.revise(candidates, budget).grow(tables, sequences, budget), first_choices=first_choices
-        )
+        builder = builder.revise(candidates, budget).grow(tables, sequences, budget)
+        passes = passes._replace(builder=builder, first_choices=first_choices)
 
         outputs = jnp.broadcast_to(latest[:, None], (len(latest), room, latest.shape[-1]))
-        passes, _, _ = jax.lax.while_loop(
-            lambda carry: carry[2].any(), read_and_grow, (passes, outputs, next_nodes(passes))
-        )
+        start = passes, outputs, next_nodes(passes)
+        passes, _, _ = jax.lax.while_loop(lambda carry: carry[2].any(), read_and_grow, start)
         proposal, places = passes.best(is_read(passes), budget.nodes)
         return proposal, state._replace(step=of_nodes((passes.first_choices, is_read(passes)), places))
 

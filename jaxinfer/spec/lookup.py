@@ -20,8 +20,6 @@ from jaxinfer.spec.candidates import GUESSES, Candidates, merge
 from jaxinfer.spec.tree_builder import PathEnd, TreeBuilder
 
 _NEWEST_SHARE = 0.3  # of an entry's running average
-
-
 _PAIR_ROWS = 1 << 17
 
 # How often each source is right.

@@ -66,15 +66,10 @@ class HitCounts(NamedTuple):
         return trust(self.model_hits, self.expected_hits)
 
     def add(self, first_choices: FirstChoices, choices: Array, counted: Array) -> "HitCounts":
-        new = (
-            counted,
-            first_choices.lookup_token == choices,
-            first_choices.model_token == choices,
-            first_choices.model_chance,
-        )
-        return HitCounts(
-            *(old * _DECAY + jnp.where(counted, x, 0).sum(axis=1) for old, x in zip(self, new, strict=True))
-        )
+        lookup_token, model_token, model_chance = first_choices
+        new = counted, lookup_token == choices, model_token == choices, model_chance
+        sums = [jnp.where(counted, values, 0).sum(axis=1) for values in new]
+        return HitCounts(*(old * _DECAY + added for old, added in zip(self, sums, strict=True)))
 
 
 class NodeSlots(NamedTuple):
@@ -151,9 +146,8 @@ class DraftPasses(NamedTuple):
     ) -> "DraftPasses":
         batch, room = builder.nodes.tokens.shape
         slots = NodeSlots(jnp.full((batch, room), -1, jnp.int32), lag)
-        return cls(
-            builder, layout.new_pending(batch, room - budget.nodes), slots, FirstChoices.blank(batch, room), seconds
-        )
+        pending = layout.new_pending(batch, room - budget.nodes)
+        return cls(builder, pending, slots, FirstChoices.blank(batch, room), seconds)
 
     @property
     def width(self) -> int:
@@ -163,17 +157,15 @@ class DraftPasses(NamedTuple):
         return nodes_to_expand(self.builder, unread, hit_counts, budget) & (self.pending.size < self.pending.room)
 
     def lay_out(self, wanted: Array) -> PassLayout:
-        return PassLayout.of(
-            wanted, self.builder.nodes.ancestry, self.slots, self.pending.size, self.width, self.pending.room
-        )
+        ancestry = self.builder.nodes.ancestry
+        return PassLayout.of(wanted, ancestry, self.slots, self.pending.size, self.width, self.pending.room)
 
     def after(
         self, layout: PassLayout, entries: list[Any], candidates: Candidates, read: FirstChoices, budget: Budget
     ) -> "DraftPasses":
         """Adds a pass's results to the tree."""
-        candidates, first_choices = jax.tree.map(
-            layout.update, (self.builder.nodes.candidates, self.first_choices), (candidates, read)
-        )
+        before = self.builder.nodes.candidates, self.first_choices
+        candidates, first_choices = jax.tree.map(layout.update, before, (candidates, read))
         seconds = self.seconds + budget.costs.of_drafting(layout.mask.any(axis=-1).sum())
         pending = PendingEntries(entries, self.pending.size + self.width)
         return DraftPasses(self.builder.revise(candidates, budget), pending, layout.slots, first_choices, seconds)
@@ -181,9 +173,8 @@ class DraftPasses(NamedTuple):
     def best(self, read: Array, count: int) -> tuple[Proposal, Array]:
         """As `TreeBuilder.best`. A node is credited to the network if that overruled lookup at its parent."""
         proposal, places = self.builder.best(count)
-        parent_read, lookup_tokens = of_nodes(
-            of_nodes((read, self.first_choices.lookup_token), places), proposal.parents
-        )
+        kept = of_nodes((read, self.first_choices.lookup_token), places)
+        parent_read, lookup_tokens = of_nodes(kept, proposal.parents)
         sources = (parent_read & (proposal.tokens != lookup_tokens)).astype(jnp.int32)
         return proposal._replace(sources=sources, seconds=self.seconds), places
 

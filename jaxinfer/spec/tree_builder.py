@@ -15,7 +15,7 @@ _LONGEST_MATCH = 32
 
 
 class PathEnd(NamedTuple):
-    """The last two tokens and the depth of a path in each row's tree, from which its next token is guessed."""
+    """The tip of a path in each row's draft tree: its matches in the context, last two tokens and depth."""
 
     matches: Array  # [batch, width]; see `suffix_matches`
     before: Array
@@ -76,9 +76,8 @@ class TreeBuilder(NamedTuple):
         def best_candidate(builder: TreeBuilder) -> tuple[Array, Array]:
             """Its flat index, and its path's probability, or 0 if that is below the threshold."""
             nodes = builder.nodes
-            chances = jnp.where(
-                builder.taken, 0, nodes.path_chances[..., None] * budget.trusted(nodes.candidates.chances)
-            )
+            chances = nodes.path_chances[..., None] * budget.trusted(nodes.candidates.chances)
+            chances = jnp.where(builder.taken, 0, chances)
             chance = chances.max(axis=(1, 2))
             is_likely = chance > budget.threshold_at(jnp.sum(nodes.path_chances >= chance[:, None], axis=1))
             return chances.reshape(batch, -1).argmax(axis=1).astype(jnp.int32), jnp.where(is_likely, chance, 0)
@@ -116,9 +115,8 @@ class TreeBuilder(NamedTuple):
         chances = jnp.where(grown, jnp.sum(siblings.chances, axis=-1, where=is_candidate), nodes.chances)
         taken = jnp.any((nodes.parents[:, None, :] == index[:, None])[..., None] & is_candidate[:, None], axis=2)
         path_chances = budget.path_chances(chances, nodes.ancestry)
-        return TreeBuilder(
-            nodes._replace(chances=chances, path_chances=path_chances, candidates=candidates), taken, self.size
-        )
+        nodes = nodes._replace(chances=chances, path_chances=path_chances, candidates=candidates)
+        return TreeBuilder(nodes, taken, self.size)
 
     def best(self, count: int) -> tuple[Proposal, Array]:
         """The likeliest nodes as a tree of their own, and where each of them is in this one."""

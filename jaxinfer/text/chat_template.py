@@ -68,9 +68,7 @@ class ChatTemplate:
 
 def _check_messages(messages: object) -> None:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise RequestError(
-            f"messages must be a list of one or more dicts with a role and a content, not {messages!r:.80}"
-        )
+        raise RequestError(f"messages must be a non-empty list of dicts with role and content, not {messages!r:.80}")
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not all(
             isinstance(message.get(key), str) for key in ("role", "content")

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import tokenizers
+
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source
 from jaxinfer.text.chat_template import MARKER, unescape
@@ -18,6 +20,7 @@ _LONG_TEXT = 20_000  # characters
 # A byte-level vocabulary writes a printable byte as itself, and the others as the characters from 256 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 256)}
 
 
 class AddedToken(NamedTuple):
@@ -71,9 +74,6 @@ def _text_of(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-_BYTES |= {chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 256)}
-
-
 class Codec(Protocol):
     """The interface of a tokenizer format: it encodes text to ids, and decodes them."""
 
@@ -110,11 +110,9 @@ class JsonCodec:
     """The `Codec` for tokenizer.json, with the tokens that tokenizer_config.json adds."""
 
     def __init__(self, source: Source, settings: Mapping[str, Any]) -> None:
-        from tokenizers import AddedToken, Tokenizer
-
         text = source.read_text("tokenizer.json")
         try:
-            self._tokenizer = Tokenizer.from_str(text)
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"{source.folder / 'tokenizer.json'} is damaged ({error}); download it again") from error
         # Some files keep these from training, and would change a prompt in silence.
@@ -126,7 +124,7 @@ class JsonCodec:
         stated = [
             one for one in added_tokens(source, settings) if one.text not in known or (decides and one.id is not None)
         ]
-        self._tokenizer.add_tokens([AddedToken(one.text, **one.options) for one in stated])
+        self._tokenizer.add_tokens([tokenizers.AddedToken(one.text, **one.options) for one in stated])
 
         self.size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
         self._added = self._tokenizer.get_added_tokens_decoder()
@@ -169,14 +167,12 @@ class JsonCodec:
 
     def _copy_with_aliases(self, controls: frozenset[str]) -> tuple[Any, dict[Any, int]]:
         """A tokenizer that knows the control tokens only by their aliases, and the original id of each alias."""
-        from tokenizers import AddedToken, Tokenizer
-
-        copy, originals = Tokenizer.from_str(self._tokenizer.to_str()), {}
+        copy, originals = tokenizers.Tokenizer.from_str(self._tokenizer.to_str()), {}
         copy.add_special_tokens(list(controls))
         copy.encode_special_tokens = True  # as text
         for token in map(self.added.__getitem__, controls):
             strips = {"lstrip": self._added[token].lstrip, "rstrip": self._added[token].rstrip}
-            originals[token] = AddedToken(_alias(token), normalized=False, **strips)
+            originals[token] = tokenizers.AddedToken(_alias(token), normalized=False, **strips)
         copy.add_tokens(list(originals.values()))
         return copy, {copy.token_to_id(alias.content): token for token, alias in originals.items()}
 

@@ -72,9 +72,8 @@ class DistillationObjective(Objective):
     def row(self, outputs: list[TeacherOutput], random: np.random.Generator) -> _Row:
         width, first = self._width, 0
         tokens, firsts, following = (np.full(width, blank, np.int32) for blank in (0, width, -1))
-        row = _Row(
-            tokens, firsts, following, np.zeros(width, bool), np.zeros((width, outputs[0].states.shape[1]), STATE_TYPE)
-        )
+        states = np.zeros((width, outputs[0].states.shape[1]), STATE_TYPE)
+        row = _Row(tokens, firsts, following, np.zeros(width, bool), states)
         for one in outputs:
             places = np.arange(len(one.tokens))
             in_reply = (places + 1 >= one.reply_start) & (places + 1 < len(places))
@@ -89,9 +88,8 @@ class DistillationObjective(Objective):
         ours, theirs = self._logits(lambda spec: self.weight(spec, params, fixed), fixed, batch)
         losses = self._temperature**2 * _divergence(theirs / self._temperature, ours / self._temperature)
         if self._hard_share:
-            hard = optax.losses.softmax_cross_entropy_with_integer_labels(
-                ours, jnp.clip(batch.following, 0, ours.shape[-1] - 1)
-            )
+            labels = jnp.clip(batch.following, 0, ours.shape[-1] - 1)
+            hard = optax.losses.softmax_cross_entropy_with_integer_labels(ours, labels)
             losses += self._hard_share * (hard - losses)
         return jnp.sum(losses, where=batch.following >= 0), jnp.sum(batch.following >= 0)
 

@@ -25,9 +25,10 @@ from jaxinfer.loading.speculator_config import BLOCK_TYPE, MAX_GUESSES, read_spe
 from jaxinfer.models.config import Config
 from jaxinfer.models.decoder import output_logits
 from jaxinfer.models.speculator import cache_context, open_block, run_block
+from jaxinfer.progress import Stages
 from jaxinfer.train.objective import Objective, Sums, compute_dtype
 from jaxinfer.train.options import Training, check_count
-from jaxinfer.train.run import Stages, TrainingPlan, run_training
+from jaxinfer.train.run import TrainingPlan, run_training
 from jaxinfer.train.teacher import Teacher, TeacherOutput
 
 _ANCHORS = 64  # the places in a reply from which a row guesses
@@ -158,10 +159,8 @@ class DrafterObjective(Objective):
         roots = random.permutation(np.arange(reply_start, len(tokens) - 1))[:_ANCHORS]
         roots = np.pad(roots, (0, _ANCHORS - len(roots)), constant_values=len(tokens) - 1).astype(np.int32)
         guessed = roots[:, None] + 1 + np.arange(self._config.guesses)
-        padded = np.zeros(
-            (max(self._width, len(states)), states.shape[1]), states.dtype
-        )  # a held-out one may be longer
-        padded[: len(states)] = states
+        width = max(self._width, len(states))  # a held-out one may be longer
+        padded = np.pad(states, [(0, width - len(states)), (0, 0)])
         answers = self._head_rows[tokens.take(guessed, mode="clip")]
         return _Row(padded, roots, self._embedding[tokens[roots]].astype(np.float32), answers, guessed < len(tokens))
 
@@ -171,9 +170,8 @@ class DrafterObjective(Objective):
         weights = jax.tree.map(lambda one: one.astype(dtype) if one.ndim == 2 else one, self.weights(params, fixed))
         net = build_speculator(self._config, weights, AnchorRoute(rows), dtype)
         everything = jnp.ones((rows, width), bool)
-        context, cache = cache_context(
-            net, batch.states.astype(jnp.float32), everything, net.body.empty_cache(rows, width)
-        )
+        empty = net.body.empty_cache(rows, width)
+        context, cache = cache_context(net, batch.states.astype(jnp.float32), everything, empty)
 
         # Each anchor is a sequence of its own, which has its row's pages up to its root.
         lengths, live = batch.roots.ravel(), jnp.ones(batch.roots.size, bool)

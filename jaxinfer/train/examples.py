@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import RequestError, located
 from jaxinfer.inputs.files import PROMPT_KEYS, REPLY_KEYS, is_json, records_of
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -38,10 +38,8 @@ def read_examples(text: str, path: Path, tokenizer: Tokenizer, width: int, *, pr
     examples: list[Example] = []
     too_long, cut, lost_tokens = [], [], 0
     for place, item in records:
-        try:
+        with located(place):
             found = list(_examples_of(item, tokenizer, width, prompts_only=prompts_only))
-        except RequestError as error:
-            raise RequestError(f"{place}: {error}") from error
         if any(len(one.prompt) + _SHORTEST_REPLY > width for one in found):
             too_long.append(place)
             continue
@@ -51,15 +49,11 @@ def read_examples(text: str, path: Path, tokenizer: Tokenizer, width: int, *, pr
                 cut.append(place)
                 lost_tokens += excess
     if cut:
-        logger.warning(
-            "Leaving out the last %d tokens, in all, of %d examples that overrun a row of %d, from %s on; see --width",
-            *(lost_tokens, len(cut), width, cut[0]),
-        )
+        message = "Leaving out the last %d tokens, in all, of %d examples that overrun a row of %d, from %s on"
+        logger.warning(message + "; see --width", lost_tokens, len(cut), width, cut[0])
     if too_long:
-        logger.warning(
-            "Leaving out %d prompts that fill a row of %d tokens, from %s on; see --width",
-            *(len(too_long), width, too_long[0]),
-        )
+        message = "Leaving out %d prompts that fill a row of %d tokens, from %s on; see --width"
+        logger.warning(message, len(too_long), width, too_long[0])
     examples = list(dict.fromkeys(examples))
     if len(examples) < 2:
         raise RequestError(f"{path} has {len(examples)} examples that fit; one is held out, so it needs at least 2")
@@ -107,9 +101,7 @@ def _exchange(item: dict[str, Any], tokenizer: Tokenizer) -> tuple[list[int], ob
     if not (before and last.get("role") == "assistant"):
         return tokenizer.encode_chat(messages, tools), ""
     if key := next((key for key in ("tool_calls", "reasoning_content") if last.get(key)), None):
-        raise RequestError(
-            f'a reply\'s "{key}" cannot be trained on; put it in "content", as the model should write it'
-        )
+        raise RequestError(f'a reply\'s "{key}" cannot be trained on; write it in "content", as the model would')
     return tokenizer.encode_chat(before, tools), last.get("content")
 
 

@@ -12,6 +12,7 @@ import jax
 
 from jaxinfer.errors import ModelError, first_line
 from jaxinfer.filesystem import make_private, replacing_file, replacing_folder
+from jaxinfer.loading.checkpoint import as_json
 from jaxinfer.loading.destination import files_under
 from jaxinfer.loading.orbax_store import checkpointer, save_arrays
 from jaxinfer.train.teacher import TEACHER_OUTPUT_FILES
@@ -37,9 +38,8 @@ class ResumeFolder:
         self, teacher_settings: Mapping[str, Any], training_settings: Mapping[str, Any], *, overwrite: bool
     ) -> None:
         """Goes on with what was begun with those settings. With others, `overwrite` drops what depends on them."""
-        settings = json.loads(
-            json.dumps({"version": VERSION, "lessons": teacher_settings, "training": training_settings})
-        )
+        written = as_json({"version": VERSION, "lessons": teacher_settings, "training": training_settings})
+        settings = json.loads(written)
         stored = self._stored_settings() or settings
         make_private(self.folder)
         for part, outdated in (("lessons", [self.teacher_outputs, self._checkpoint]), ("training", [self._checkpoint])):
@@ -53,16 +53,15 @@ class ResumeFolder:
             for path in outdated if changed else ():
                 self._remove(path)
         with replacing_file(self.folder / _SETTINGS) as fresh:
-            fresh.write_text(json.dumps(settings, indent=1) + "\n")
+            fresh.write_bytes(written)
         self._close_files()
 
     def save(self, state: Any, counters: Mapping[str, Any]) -> None:
         with replacing_folder(self._checkpoint) as fresh:
             save_arrays(fresh / _ARRAYS, jax.device_get(jax.tree.leaves(state)))
             (fresh / _NOTES).write_text(json.dumps(counters))
-            for path in {self._checkpoint / name for name in files_under(self._checkpoint)} - self._own_files(
-                self._checkpoint
-            ):
+            present = {self._checkpoint / name for name in files_under(self._checkpoint)}
+            for path in present - self._own_files(self._checkpoint):  # the user's
                 copy = fresh / path.relative_to(self._checkpoint)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(path, copy, follow_symlinks=False)
@@ -79,9 +78,7 @@ class ResumeFolder:
             state = jax.tree.unflatten(jax.tree.structure(like), arrays)
             return state, json.loads((self._checkpoint / _NOTES).read_bytes())
         except Exception as error:  # Orbax and TensorStore raise many kinds
-            raise ModelError(
-                f"{self._checkpoint} cannot be read ({first_line(error)}); delete it to train from the start"
-            ) from error
+            raise ModelError(f"cannot read {self._checkpoint} ({first_line(error)}); delete it to restart") from error
 
     def clear(self) -> None:
         with contextlib.suppress(OSError):  # the result is safe by now

@@ -1,7 +1,6 @@
 """Runs a training from a file of examples: first the teacher, and then the trainer."""
 
 import contextlib
-import functools
 import gc
 import hashlib
 import logging
@@ -20,9 +19,9 @@ from jaxinfer.host import format_bytes
 from jaxinfer.hub import full_name, revision_of
 from jaxinfer.inputs.files import read_text
 from jaxinfer.loading.destination import Kind, new_checkpoint
-from jaxinfer.loading.model import Progress
 from jaxinfer.loading.provenance import public_name
 from jaxinfer.memory import free_memory
+from jaxinfer.progress import Progress, Stages, stage
 from jaxinfer.text.tokenizer import require_tokenizer
 from jaxinfer.train.examples import Example, read_examples, shuffled
 from jaxinfer.train.objective import Objective
@@ -35,7 +34,6 @@ from jaxinfer.version import __version__
 logger = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=Objective)
-Stages = Callable[[str, int, int], None]  # a stage's name, the work done in it, and its total
 
 _TEACHER_FRACTION = 1 / 3  # of a time budget, at most
 _BYTES_PER_WEIGHT = 20  # its value, its gradient, Adam's two moments, and an update
@@ -86,9 +84,6 @@ def run_training(
     if target.resolve() == teacher.info.source.folder.resolve():
         raise RequestError(f"{target} is the teacher, which is never replaced; choose another --out")
 
-    def stage(name: str) -> Progress:
-        return functools.partial(progress or (lambda *_: None), name)
-
     teacher_settings = {
         "teacher": full_name(teacher.info.source),
         "teacher_revision": revision_of(teacher.info.source),
@@ -105,14 +100,13 @@ def run_training(
     with new_checkpoint(target, overwrite=overwrite, kind=plan.kind, source=teacher.info.source) as folder:
         resume_folder.open(teacher_settings, training_settings, overwrite=overwrite)
         outputs = TeacherOutputStore(resume_folder.teacher_outputs, teacher.state_size, options.disk_gb * 1e9)
-        _run_teacher(plan, examples, held, outputs, options, stage("Teaching"))
+        _run_teacher(plan, examples, held, outputs, options, stage(progress, "Teaching"))
         labelled = outputs.read()
         logger.info("Training on %d examples; %d more are held out", len(labelled) - held, held)
         objective = plan.make_objective(labelled[held:], options)
         seconds = options.seconds - min(outputs.seconds, options.seconds / 2)  # they may come from a longer run
-        params, record = train(
-            objective, labelled[held:], labelled[:held], options, seconds, resume_folder, stage("Training")
-        )
+        data_sets = labelled[held:], labelled[:held]
+        params, record = train(objective, *data_sets, options, seconds, resume_folder, stage(progress, "Training"))
         made = {
             **teacher_settings,
             **training_settings,
@@ -148,9 +142,7 @@ def _completed(plan: TrainingPlan[C], options: Training | None) -> Training:
 
 def _check_room(plan: TrainingPlan[C], options: Training, held: int) -> None:
     if (needed := (held + 1) * _largest_output_bytes(plan, options)) > options.disk_gb * 1e9:
-        raise RequestError(
-            f"{held} held-out examples and one to learn may take {format_bytes(needed)}; raise --disk-gb"
-        )
+        raise RequestError(f"even {held + 1} examples may take {format_bytes(needed)}; raise --disk-gb")
     tokens = (options.batch or 1) // options.devices * options.width
     for_weights, for_rows = plan.trained_weights * _BYTES_PER_WEIGHT, tokens * plan.bytes_per_token
     if for_weights + for_rows > (free := free_memory(options.mesh.local_devices if options.mesh else ())):
@@ -174,7 +166,6 @@ def _run_teacher(
     progress: Progress,
 ) -> None:
     """Runs the teacher until the examples, the disk or its time run out, or the steps would use no more."""
-
     spare = shutil.disk_usage(outputs.folder).free + outputs.bytes - plan.trained_weights * _DISK_BYTES_PER_WEIGHT
     if spare < options.disk_gb * 1e9:
         logger.warning("The disk has room for only %s of the teacher's outputs", format_bytes(max(spare, 0)))
@@ -195,9 +186,8 @@ def _run_teacher(
     if is_enough():
         return
     started = time.monotonic() - outputs.seconds
-    with contextlib.closing(
-        plan.teacher.label(examples[len(outputs) :], options.width, options.reply_tokens)
-    ) as labelled:
+    labelled = plan.teacher.label(examples[len(outputs) :], options.width, options.reply_tokens)
+    with contextlib.closing(labelled):
         for output in labelled:
             outputs.add(output, time.monotonic() - started)
             if is_enough():

@@ -22,10 +22,11 @@ from jaxinfer.loading.provenance import public_name, remember_source, source_rec
 from jaxinfer.models.families import read_family, text_settings
 from jaxinfer.models.model import kind_of
 from jaxinfer.models.weights import WeightSpec, count_weights, specs
+from jaxinfer.progress import Stages
 from jaxinfer.text.tokenizer import require_tokenizer
 from jaxinfer.train.distillation import DistillationObjective, bytes_per_token, default_rows
 from jaxinfer.train.options import Training, check_count, check_positive
-from jaxinfer.train.run import Stages, TrainingPlan, run_training
+from jaxinfer.train.run import TrainingPlan, run_training
 from jaxinfer.train.teacher import Teacher
 
 _LAYER_TYPES = {"pages": "full_attention", "rings": "sliding_attention", "states": "linear_attention"}
@@ -155,10 +156,8 @@ def _with_layers(model: CheckpointInfo, kept: Sequence[int]) -> dict[str, Any]:
     elif len({block.mixer for block in every}) > 1:
         changes["layer_types"] = [_LAYER_TYPES[kind_of(block.mixer)] for block in blocks]
     if len({block.experts for block in every}) > 1:
-        changes |= {
-            "decoder_sparse_step": 1,
-            "mlp_only_layers": [at for at, one in enumerate(blocks) if not one.experts],
-        }
+        dense = [at for at, one in enumerate(blocks) if not one.experts]
+        changes |= {"decoder_sparse_step": 1, "mlp_only_layers": dense}
     nested = model.raw.get("text_config")
     raw = {**model.raw, **({"text_config": nested | changes} if nested else changes)}
     if read_family(raw)[1].blocks != blocks:

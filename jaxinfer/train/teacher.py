@@ -46,7 +46,7 @@ class _IndexLine(NamedTuple):
 
 
 class TeacherOutputStore:
-    """The teacher's outputs on disk, in two append-only files, so that a kill loses at most one."""
+    """Examples' tokens and the teacher's hidden states, appended to disk. A kill loses at most one example."""
 
     def __init__(self, folder: Path, size: int, most_bytes: float) -> None:
         """Keeps the outputs that were written whole, and fit."""

@@ -17,7 +17,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxinfer.errors import ModelError
-from jaxinfer.loading.model import Progress
+from jaxinfer.progress import Progress
 from jaxinfer.sharding import REPLICATED
 from jaxinfer.train.objective import Objective, describe, summary, validator
 from jaxinfer.train.options import Training
@@ -60,11 +60,8 @@ def train(
     assert options.batch and options.learning_rate
     started, mesh = time.monotonic(), options.mesh and Mesh(options.mesh.devices.ravel(), [_ROWS])
     everywhere = mesh and NamedSharding(mesh, REPLICATED)
-    fixed, update, validate = (
-        jax.device_put(objective.fixed, everywhere),
-        _updater(objective, mesh),
-        validator(objective, held_out),
-    )
+    fixed = jax.device_put(objective.fixed, everywhere)
+    update, validate = _updater(objective, mesh), validator(objective, held_out)
 
     state, counters = jax.device_put(_first_state(objective), everywhere), _Progress(options.steps)
     first_scores = validate(state.params, fixed)
@@ -77,16 +74,12 @@ def train(
     started -= counters.seconds
     last_line = last_checkpoint = time.monotonic()
     for batch in _batches(objective, outputs, options.batch, options.seed, counters.step):
-        state, mean = update(
-            state, fixed, batch, np.float32(options.learning_rate * rate_at(counters.step, counters.total))
-        )
+        rate = np.float32(options.learning_rate * rate_at(counters.step, counters.total))
+        state, mean = update(state, fixed, batch, rate)
         if not math.isfinite(loss := float(mean)):
             raise ModelError(f"the loss is not finite at step {counters.step + 1}; lower --learning-rate")
-        counters.step, counters.seconds, counters.losses = (
-            counters.step + 1,
-            time.monotonic() - started,
-            [*counters.losses, loss],
-        )
+        counters.step, counters.seconds = counters.step + 1, time.monotonic() - started
+        counters.losses.append(loss)
         if counters.total is None and counters.seconds > seconds / 2:
             counters.total = 2 * counters.step
 

@@ -164,14 +164,8 @@ class NativeRoute(Route):
         rows, heads, size = qkv.shape
         stored = ShapeDtypeStruct((rows, kv_heads, size), dtype if dtype == "uint16" else jnp.float32)
         results = _floats(rows, heads - 2 * kv_heads, size), stored, stored
-        arguments = (
-            qkv,
-            live,
-            rope_inputs.positions,
-            rope_inputs.frequencies,
-            _optional(rope_inputs.query_gain),
-            _optional(rope_inputs.key_gain),
-        )
+        gains = map(_optional, (rope_inputs.query_gain, rope_inputs.key_gain))
+        arguments = qkv, live, rope_inputs.positions, rope_inputs.frequencies, *gains
         kernel = self._kernel("split_heads", results)
         return kernel(*arguments, magnitude=np.float32(rope_inputs.magnitude), epsilon=np.float32(rope_inputs.epsilon))
 

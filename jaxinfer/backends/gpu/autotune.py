@@ -31,13 +31,11 @@ def choose_kernels(operations: Sequence[Operation], card: Card) -> list[TrialRes
         """The best of the first round in which any kernel passed."""
         for kernels in rounds(operation)[:upto]:
             names = [kernel.name for kernel in kernels]
-            passed = [
-                one for one in results.of.get(operation, {}).values() if one.kernel.name in names and not one.fault
-            ]
+            passed = [one for one in results.of.get(operation, {}).values() if not one.fault]
+            passed = [one for one in passed if one.kernel.name in names]
             if passed:
-                return best_of(
-                    sorted(passed, key=lambda one: (one.kernel not in kernels, names.index(one.kernel.name)))
-                )
+                passed.sort(key=lambda one: (one.kernel not in kernels, names.index(one.kernel.name)))
+                return best_of(passed)
         return None
 
     for index in range(3):

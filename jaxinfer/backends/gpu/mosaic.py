@@ -37,9 +37,8 @@ class MosaicRoute(GpuRoute):
 
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         (x, options), stored = self._inputs(rows), self._stored(weight, dtype)
-        return call_lowered(
-            mosaic.quantized_matmul, x, weight.codes, **stored, **options, **_epilogue(rows, stored["dtype"])
-        )
+        epilogue = _epilogue(rows, stored["dtype"])
+        return call_lowered(mosaic.quantized_matmul, x, weight.codes, **stored, **options, **epilogue)
 
     def grouped_linear(
         self, rows: MatmulInput, picks: ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
@@ -69,23 +68,16 @@ class MosaicRoute(GpuRoute):
     ) -> tuple[Array, Array, Array]:
         arrays = qkv, *rope_inputs.cosines_and_sines(), rope_inputs.query_gain, rope_inputs.key_gain
         types = {"dtype": rounded_keys(dtype), "query_dtype": "float32"}
-        return call_lowered(
-            mosaic.split_heads, *arrays, kv_heads=kv_heads, epsilon=rope_inputs.epsilon, target=self.target, **types
-        )
+        options = {"kv_heads": kv_heads, "epsilon": rope_inputs.epsilon, "target": self.target}
+        return call_lowered(mosaic.split_heads, *arrays, **options, **types)
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
         pool, scales = past.pool if isinstance(past.pool, QuantizedKV) else (past.pool, None)
         keys, values = (as_floats(x).astype(pool.dtype if scales is None else jnp.bfloat16) for x in tree[1:3])
         arrays = tree.queries, keys, values, tree.mask, pool, past.layer, past.page_table, past.lengths
         splits = 2 if self.target.interpret else None  # it takes its programs one by one
-        return call_lowered(
-            mosaic.paged_tree_attention,
-            *arrays,
-            **scoring._asdict(),
-            pool_scales=scales,
-            target=self.target,
-            splits=splits,
-        )
+        options = {**scoring._asdict(), "pool_scales": scales, "target": self.target, "splits": splits}
+        return call_lowered(mosaic.paged_tree_attention, *arrays, **options)
 
     def delta_rule(self, tree: DeltaInputs, states: DeltaStates, layer: Array) -> tuple[Array, DeltaSteps]:
         heads = len(tree.log_speeds)

@@ -44,14 +44,8 @@ class TrialResults:
     @classmethod
     def load(cls, card: Card) -> "TrialResults":
         device = jax.local_devices()[0]
-        key = (
-            _FORMAT_VERSION,
-            kernel_sources(),
-            jax.__version__,
-            device.client.platform_version,
-            device.device_kind,
-            card,
-        )
+        software = _FORMAT_VERSION, kernel_sources(), jax.__version__, device.client.platform_version
+        key = *software, device.device_kind, card
         return cls._read(cache_folder() / f"kernels-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json")
 
     @classmethod
@@ -81,9 +75,8 @@ class TrialResults:
                 for operation, others in self._read(self.path).of.items():
                     self.of[operation] = others | self.of.get(operation, {})
                 rows = [[to_json(operation), *one] for operation, each in self.of.items() for one in each.values()]
-                fresh.write_text(
-                    json.dumps({"version": _FORMAT_VERSION, "results": rows, "graphed": sorted(self.graphed)})
-                )
+                stored = {"version": _FORMAT_VERSION, "results": rows, "graphed": sorted(self.graphed)}
+                fresh.write_text(json.dumps(stored))
         except OSError as error:
             logger.warning("Cannot keep the kernels' results in %s: %s", self.path.parent, error.strerror)
 

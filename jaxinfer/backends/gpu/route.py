@@ -63,16 +63,12 @@ class PallasRoute(GpuRoute):
     def for_program(self, trace: Callable[[Route], object]) -> "PallasRoute":
         needed = operations_of(trace, self.card)
         if self.unchecked:
-            kernels = map(self.kernel_for, needed)
-            results = [
-                TrialResult(one, same_bits=one.promises_same_bits(op)) for op, one in zip(needed, kernels, strict=True)
-            ]
+            kernels = zip(needed, map(self.kernel_for, needed), strict=True)
+            results = [TrialResult(one, same_bits=one.promises_same_bits(op)) for op, one in kernels]
             graphed = self.graphed
         else:
-            results, graphed = (
-                autotune.choose_kernels(needed, self.card),
-                frozenset(TrialResults.load(self.card).graphed),
-            )
+            results = autotune.choose_kernels(needed, self.card)
+            graphed = frozenset(TrialResults.load(self.card).graphed)
         chosen = tuple((op, result.kernel, result.same_bits) for op, result in zip(needed, results, strict=True))
         return replace(self, chosen=chosen, graphed=graphed)
 

@@ -72,9 +72,8 @@ class _Worker:
         self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._last: dict[str, Any] = {}
         device = jax.local_devices()[0].local_hardware_id or 0
-        job = json.dumps(
-            {"operation": to_json(trial.operation), "kernel": trial.kernel, "card": card, "device": device}
-        )
+        operation = to_json(trial.operation)
+        job = json.dumps({"operation": operation, "kernel": trial.kernel, "card": card, "device": device})
         environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
         self._process = subprocess.Popen([*COMMAND, job], env=environment, bufsize=0, **pipes)
@@ -107,9 +106,8 @@ class _Worker:
         self._stop()
         if failure:
             return failure
-        return TrialResult(
-            kernel, self._last["seconds"], self._last["same_bits"] and kernel.promises_same_bits(self.trial[0])
-        )
+        same_bits = self._last["same_bits"] and kernel.promises_same_bits(self.trial[0])
+        return TrialResult(kernel, self._last["seconds"], same_bits)
 
     def _reply(self, stage: str) -> dict[str, Any]:
         try:

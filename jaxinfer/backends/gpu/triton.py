@@ -58,9 +58,8 @@ class TritonRoute(GpuRoute):
         keys, values = (as_floats(x).astype(pool.dtype if scales is None else jnp.bfloat16) for x in tree[1:3])
         queries = tree.queries.astype(pool.dtype) if scales is None else tree.queries  # the result takes their type
         arrays = queries, keys, values, tree.mask, pool, past.layer, past.page_table, past.lengths
-        return triton.paged_tree_attention(
-            *arrays, **scoring._asdict(), pool_scales=scales, interpret=self.interpret
-        ).astype(jnp.float32)
+        y = triton.paged_tree_attention(*arrays, **scoring._asdict(), pool_scales=scales, interpret=self.interpret)
+        return y.astype(jnp.float32)
 
 
 def _padded_inputs(rows: MatmulInput, weight: Quantized) -> Array:

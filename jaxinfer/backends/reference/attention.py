@@ -83,9 +83,8 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
         peak = jnp.maximum(state.peak, scores.max(axis=-1, keepdims=True))
         weights, fade = jnp.where(visible, jnp.exp(scores - peak), 0), jnp.exp(state.peak - peak)
         weighted = jnp.einsum("bhgnk,bkhd->bhgnd", weights, values.astype(jnp.float32), precision="highest")
-        return _Softmax(
-            peak, state.total * fade + weights.sum(axis=-1, keepdims=True), state.weighted * fade + weighted
-        )
+        total = state.total * fade + weights.sum(axis=-1, keepdims=True)
+        return _Softmax(peak, total, state.weighted * fade + weighted)
 
     def accumulate_block(block: Array | int, state: _Softmax) -> _Softmax:
         positions = oldest + block * block_size + jnp.arange(block_size, dtype=jnp.int32)
@@ -124,6 +123,5 @@ def _pool_rows(pool: Array, layer: Array, slots: Array) -> Array:
     """[...] -> [2, ..., kv_heads] rows of the flattened pool. XLA transposes a pool indexed on an inner axis."""
     _, _, kv_heads, pages, page_size, _ = pool.shape
     sides = jnp.arange(2, dtype=jnp.int32).reshape(2, *[1] * slots.ndim, 1)
-    return ((layer * 2 + sides) * kv_heads + jnp.arange(kv_heads, dtype=jnp.int32)) * pages * page_size + slots[
-        ..., None
-    ]
+    heads = (layer * 2 + sides) * kv_heads + jnp.arange(kv_heads, dtype=jnp.int32)
+    return heads * pages * page_size + slots[..., None]

@@ -26,9 +26,7 @@ class MatrixTensors:
 
     def read(self, part: str, dtypes: Collection[str], shape: tuple[int, ...] | None = None) -> np.ndarray:
         if part not in self.tensors:
-            raise ModelError(
-                f"the checkpoint lacks {self.name}.{part}; check that config.json belongs to these weights"
-            )
+            raise ModelError(f"the checkpoint lacks {self.name}.{part}; check that config.json belongs to it")
         tensor = self.tensors[part]
         if tensor.dtype not in dtypes or shape not in (None, tensor.shape):
             expected = " or ".join(dtypes) + (f" {list(shape)}" if shape else "")

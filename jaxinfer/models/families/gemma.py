@@ -4,13 +4,7 @@ from dataclasses import replace
 
 from jaxinfer.backends.reference.layers import GELU
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import (
-    NAMES,
-    Family,
-    altered,
-    read_decoder,
-    with_window,
-)
+from jaxinfer.models.families.common import NAMES, Family, altered, read_decoder, with_window
 from jaxinfer.models.rope import read_rope
 from jaxinfer.models.settings import Settings
 

@@ -2,14 +2,7 @@
 
 from jaxinfer.backends.reference.layers import GatedActivation
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import (
-    NAMES,
-    Family,
-    altered,
-    read_decoder,
-    read_experts,
-    with_window,
-)
+from jaxinfer.models.families.common import NAMES, Family, altered, read_decoder, read_experts, with_window
 from jaxinfer.models.rope import rope_settings
 from jaxinfer.models.settings import Settings
 

@@ -3,13 +3,7 @@
 from dataclasses import replace
 
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import (
-    NAMES,
-    Family,
-    altered,
-    read_decoder,
-    read_experts,
-)
+from jaxinfer.models.families.common import NAMES, Family, altered, read_decoder, read_experts
 from jaxinfer.models.settings import Settings
 
 _PUBLISHED = {

@@ -2,14 +2,7 @@
 
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Config, DeltaNet
-from jaxinfer.models.families.common import (
-    NAMES,
-    Family,
-    altered,
-    layers_of_type,
-    read_decoder,
-    read_experts,
-)
+from jaxinfer.models.families.common import NAMES, Family, altered, layers_of_type, read_decoder, read_experts
 from jaxinfer.models.families.qwen import SEPARATE_EXPERTS
 from jaxinfer.models.rope import rope_settings
 from jaxinfer.models.settings import Settings
@@ -49,9 +42,8 @@ def read_dense(settings: Settings, mlp_key: str = "intermediate_size") -> Config
             f"is no multiple of linear_num_key_heads {delta.key_heads}"
         )
     interval = settings.count("full_attention_interval", 4)
-    return altered(
-        config, layers_of_type(settings, "linear_attention", lambda at: (at + 1) % interval > 0), mixer=delta
-    )
+    linear = layers_of_type(settings, "linear_attention", lambda at: (at + 1) % interval > 0)
+    return altered(config, linear, mixer=delta)
 
 
 def read_moe(settings: Settings) -> Config:
