@@ -22,6 +22,7 @@ from .models.model import Model as Model
 from .models.weights import Params as Params
 from .outputs import Completion as Completion
 from .outputs import Stats as Stats
+from .outputs import ToolCall as ToolCall
 from .sampling_params import SamplingParams as SamplingParams
 from .text.tokenizer import Tokenizer as Tokenizer
 from .train.drafter import distill_drafter as distill_drafter

@@ -14,5 +14,8 @@ DEFAULT_HARD_SHARE = 0.1
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 300
 
+MAX_STOP_TOKENS = 16
+MAX_BAD_WORDS = 300
+
 KV_DTYPES = ("int8", "fp8")
 METHODS = ("auto", "rtn", "gptq", "awq", "awq+gptq", "smoothquant", "qat")

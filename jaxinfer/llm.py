@@ -30,6 +30,7 @@ from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams, read_sampling_defaults
 from jaxinfer.sharding import Placement
 from jaxinfer.text.chat_template import Message
+from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.tokenizer import Tokenizer, require_tokenizer
 
 
@@ -186,15 +187,27 @@ class LLM:
             raise RequestError(f"there are {len(prompts)} prompts and {len(each)} SamplingParams")
         return _complete_all(self.engine, _requests(self.engine.inputs.request, prompts, each))
 
-    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Completion:
-        """The assistant's next turn, through the model's chat template."""
-        if not is_conversation(messages):
-            raise RequestError(f"messages must be a list of dicts with a role and a content, not {messages!r:.80}")
-        return self.generate([messages], params)[0]
+    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any) -> Completion:
+        """The assistant's next turn, through the model's chat template.
 
-    def stream(self, prompt_or_messages: Prompt, params: SamplingParams | None = None) -> Stream:
-        """An iterator of text chunks, which join to the text that `generate` or `chat` gives."""
-        return Stream(self.engine, self.engine.inputs.request(prompt_or_messages, params))
+        Args:
+            messages: dicts with a role and a content. `Completion.message` is one.
+            params: how to sample. A schema or a grammar there constrains the answer, and not the thinking.
+            options: any of the following, as in OpenAI's and vLLM's APIs.
+                tools: the functions that the model may call. A `strict` one's arguments follow its schema.
+                tool_choice: "auto", "none", "required", or {"type": "function", "function": {"name": ...}}.
+                parallel_tool_calls: False allows one call at most.
+                chat_template_kwargs: variables for the template, such as `enable_thinking`.
+                reasoning_effort: from "none" to "max", for a template that reads it.
+                continue_final_message: goes on with the last message, and opens no new turn.
+                add_generation_prompt: False ends the prompt after the last message.
+        """
+        return _complete_all(self.engine, [self.engine.inputs.request(_conversation(messages, options), params)])[0]
+
+    def stream(self, prompt_or_messages: Prompt, params: SamplingParams | None = None, **options: Any) -> Stream:
+        """Text chunks, which join to the text that `generate` or `chat` gives. See `chat` for options."""
+        prompt = _conversation(prompt_or_messages, options) if options else prompt_or_messages
+        return Stream(self.engine, self.engine.inputs.request(prompt, params))
 
     def score(
         self, texts: str | Iterable[Prompt], *, after: Prompt | Sequence[Prompt] | None = None
@@ -225,10 +238,16 @@ class LLM:
     def warm_up(self, batch: int = 1, tokens: int = 1, params: SamplingParams | None = None) -> None:
         """Compiles and times steps now, for up to `batch` requests at once of up to that many tokens each.
 
-        Any settings then run without compiling. On a GPU, those like `params` run fastest: by default, greedy
-        decoding and plain sampling.
+        Any settings then run without compiling, but constrained ones only if `params` is constrained. On a GPU, those
+        like `params` run fastest: by default, greedy decoding and plain sampling.
         """
         self.engine.warm_up(batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
+
+
+def _conversation(messages: Any, options: Mapping[str, Any]) -> Conversation:
+    if not is_conversation(messages):
+        raise RequestError(f"messages must be a list of dicts with a role and a content, not {messages!r:.80}")
+    return Conversation(messages, **options)
 
 
 def _as_list(prompts: str | Iterable[Prompt]) -> list[Prompt]:

@@ -1,7 +1,8 @@
 """What a request returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 
@@ -20,6 +21,15 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A call that the model made."""
+
+    name: str
+    arguments: str  # a JSON object
+    id: str = field(compare=False)  # random; the message with the result gives it as `tool_call_id`
+
+
+@dataclass(frozen=True)
 class Completion:
     """The result of one request: its text, tokens and log-probabilities."""
 
@@ -29,7 +39,22 @@ class Completion:
     finish_reason: FinishReason
     logprobs: list[float]  # of each of token_ids under the model, before penalties, temperature and filters
     stats: Stats
-    token_sources: list[str]  # of each of token_ids: what guessed it ("lookup", "model"), or else "target"
+    token_sources: list[str]  # of each of token_ids: what guessed it ("lookup", "model", "grammar"), or else "target"
     top_logprobs: list[dict[int, float]] | None = None  # if asked for: the likeliest ids at each of token_ids
     prompt_logprobs: list[float] | None = None  # if asked for: of each prompt token after the first
     prompt_top_logprobs: list[dict[int, float]] | None = None  # if both were asked for
+    stop_reason: str | int | None = None  # the stop string, or the id among `stop_token_ids`, that ended it
+    # The parts of a reply to a conversation. For a raw prompt, they are empty.
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an assistant's message, to add to the conversation."""
+        calls = [
+            {"id": one.id, "type": "function", "function": {"name": one.name, "arguments": json.loads(one.arguments)}}
+            for one in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: one for key, one in optional.items() if one}

@@ -1,13 +1,15 @@
 """A request's sampling settings: their limits, and the defaults that a model recommends."""
 
+import json
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
-from jaxinfer.defaults import DEFAULT_MAX_TOKENS, MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS
+from jaxinfer.defaults import DEFAULT_MAX_TOKENS, MAX_BAD_WORDS, MAX_BIASED_TOKENS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.hub import Source, open_source
 
@@ -19,9 +21,11 @@ _INT32_MAX = 2**31 - 1
 # Each value's kind, its test (which takes arrays too), and the same in words.
 _RULES: dict[str, tuple[type, Callable[[Any], Any], str]] = {
     "max_tokens": (Integral, lambda n: n >= 1, "a whole number of at least 1"),
+    "min_tokens": (Integral, lambda n: n >= 0, "a whole number of at least 0"),
+    "truncate_prompt_tokens": (Integral, lambda n: n == -1 or n >= 1, "a whole number of at least 1, or -1"),
     "temperature": (Real, lambda x: (x >= 0) & (x <= _LARGE), "from 0 to 1e6"),
-    "top_k": (Integral, lambda n: (n >= 0) & (n <= _INT32_MAX), f"a whole number from 0 (off) to {_INT32_MAX}"),
-    "top_p": (Real, lambda x: (x > 0) & (x <= 1), "above 0 and at most 1"),
+    "top_k": (Integral, lambda n: (n >= -1) & (n <= _INT32_MAX), f"a whole number from -1 to {_INT32_MAX}"),
+    "top_p": (Real, lambda x: (x >= 0) & (x <= 1), "from 0 to 1"),
     "min_p": (Real, lambda x: (x >= 0) & (x <= 1), "from 0 to 1"),
     "repetition_penalty": (Real, lambda x: (x >= 1 / _LARGE) & (x <= _LARGE), "from 1e-6 to 1e6"),
     "frequency_penalty": (Real, lambda x: abs(x) <= _LARGE, "from -1e6 to 1e6"),
@@ -42,6 +46,16 @@ _UNSUPPORTED_SETTINGS: dict[str, Any] = {  # each with its value for off
     "begin_suppress_tokens": [],
     "sequence_bias": [],
 }
+_FLAGS = ("prompt_logprobs", "speculative", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
+# Each list's items, and the most that it may have.
+_LISTS: dict[str, tuple[type, float]] = {
+    "stop": (str, math.inf),
+    "choices": (str, math.inf),
+    "bad_words": (str, MAX_BAD_WORDS),
+    "stop_token_ids": (Integral, MAX_STOP_TOKENS),
+    "allowed_token_ids": (Integral, math.inf),
+}
+_GRAMMARS = ("json_schema", "regex", "choices", "grammar")
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
 if TYPE_CHECKING:
@@ -57,7 +71,7 @@ class SamplingParams:
     Attributes:
         max_tokens: the most tokens to generate. The context limit may come first.
         temperature: 0 is greedy.
-        top_k: keeps the k likeliest tokens; 0 keeps all.
+        top_k: keeps the k likeliest tokens; 0 or -1 keeps all.
         top_p: keeps the fewest tokens whose probabilities add up to p.
         min_p: keeps tokens at least p times as likely as the likeliest.
         repetition_penalty: above 1, discourages any token of the prompt or the output.
@@ -71,6 +85,17 @@ class SamplingParams:
         speculative: False verifies no guesses for this request. The output is the same.
         cache_salt: only requests with the same one share cached pages, snapshots and what lookup has learned.
         ignore_eos: goes on past the model's end tokens, until `max_tokens` or a stop string.
+        min_tokens: no end token or stop string ends the output before it has this many.
+        stop_token_ids: up to 16 further end tokens.
+        include_stop_str_in_output: keeps the stop string, or the end token, in the text.
+        skip_special_tokens: False spells them out in the text.
+        truncate_prompt_tokens: keeps only the prompt's last tokens. -1 keeps as many as leave room for one more.
+        json_schema: the output is JSON that follows it. It may be a dict, JSON text or a pydantic class.
+        regex: the output matches it.
+        choices: the output is one of these texts.
+        grammar: the output follows this grammar, in Lark or GBNF.
+        allowed_token_ids: no other token is generated.
+        bad_words: up to 300 texts whose usual tokens, with or without a space before, are never generated.
     """
 
     max_tokens: int = DEFAULT_MAX_TOKENS
@@ -89,6 +114,17 @@ class SamplingParams:
     speculative: bool = True
     cache_salt: str | None = None
     ignore_eos: bool = False
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] | None = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    json_schema: Mapping[str, Any] | str | type | None = field(default=None, hash=False)
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = ()
 
     @classmethod
     def from_model(cls, model: "LLM | str | PathLike[str]", **overrides: Any) -> Self:
@@ -97,18 +133,30 @@ class SamplingParams:
             return cls(**read_sampling_defaults(open_source(model)) | overrides)
         return cls(**model.sampling_defaults | overrides)
 
+    @property
+    def has_grammar(self) -> bool:
+        """Whether a schema, a regex, choices or a grammar constrain the output."""
+        return any(getattr(self, name) is not None for name in _GRAMMARS)
+
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name in ("prompt_logprobs", "speculative", "ignore_eos"):
+        for name, value in list(vars(self).items()):
+            if name in _FLAGS:
                 if not isinstance(value, bool):
                     raise RequestError(f"{name} must be True or False, not {value!r}")
-            elif name == "cache_salt":
+            elif name in ("cache_salt", "regex", "grammar"):
                 if not isinstance(value, str | None):
-                    raise RequestError(f"cache_salt must be text, not {value!r:.80}")
-            elif name not in ("stop", "logit_bias") and (name, value) != ("seed", None):
+                    raise RequestError(f"{name} must be text, not {value!r:.80}")
+            elif name in _LISTS:
+                object.__setattr__(self, name, _as_tuple(name, value))
+            elif name == "json_schema":
+                object.__setattr__(self, name, None if value is None else _as_schema(value))
+            elif name != "logit_bias" and not (value is None and name in ("seed", "truncate_prompt_tokens")):
                 check_sampling_value(name, value)
-        self._settle_stop()
         self._settle_bias()
+        if self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}")
+        if len(given := [name for name in _GRAMMARS if getattr(self, name) is not None]) > 1:
+            raise RequestError(f"give {given[0]} or {given[1]}, not both")
 
     def _settle_bias(self) -> None:
         if self.logit_bias is None:
@@ -121,11 +169,32 @@ class SamplingParams:
             check_sampling_value("logit_bias", value)
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
 
-    def _settle_stop(self) -> None:
-        stop = [self.stop] if isinstance(self.stop, str) else () if self.stop is None else self.stop
-        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
-            raise RequestError(f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}")
-        object.__setattr__(self, "stop", tuple(stop))
+
+def _as_tuple(name: str, given: Any) -> tuple[Any, ...] | None:
+    (kind, most), may_be_empty = _LISTS[name], name not in ("choices", "allowed_token_ids")
+    if given is None:
+        return () if may_be_empty else None
+    items = [given] if name == "stop" and isinstance(given, str) else given
+    is_list = isinstance(items, Sequence) and not isinstance(items, str) and (may_be_empty or items)
+    if not is_list or len(items) > most or not all(isinstance(item, kind) and item != "" for item in items):
+        count = f"at most {most} " if most < math.inf else "" if may_be_empty else "one or more "
+        what = "strings, none of them empty" if kind is str else "token ids"
+        raise RequestError(
+            f"{name} must be {'a string or ' * (name == 'stop')}a list of {count}{what}, not {given!r:.80}"
+        )
+    return tuple(items if kind is str else map(int, items))
+
+
+def _as_schema(given: Any) -> dict[str, Any]:
+    """Returns a copy, as plain JSON."""
+    try:
+        schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+        schema = json.loads(schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"json_schema must be a JSON object or a pydantic class: {error}") from None
+    if not isinstance(schema, dict):
+        raise RequestError(f"json_schema must be a JSON object or a pydantic class, not {given!r:.80}")
+    return schema
 
 
 def within_bounds(name: str, values: Any) -> Any:

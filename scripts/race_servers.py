@@ -4,12 +4,9 @@ The runners take turns, so that a machine whose speed drifts treats them alike. 
 """
 
 import os
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +23,7 @@ from jaxinfer.hub import open_source
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
 from jaxinfer.quant.formats import QUANTS
 from jaxinfer.text.tokenizer import require_tokenizer
-from scripts.racing.peers import CONTEXT, running_llama_server
+from scripts.racing.peers import CONTEXT, running_llama_server, serving
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 USERS, MAX_TOKENS, LONG = 8, 128, 4096
@@ -96,21 +93,6 @@ def drop_from_system_cache(folder: Path) -> None:
     for path in folder.rglob("*.page"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-@contextmanager
-def serving(*options: str) -> Iterator[HttpClient]:
-    command = [sys.executable, "-m", "jaxinfer", "serve", "--port", "0", *options]
-    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as server:
-        try:
-            while "Serving at" not in (said := Path(log.name).read_text()):
-                if server.poll() is not None:
-                    raise click.ClickException(said)
-                time.sleep(0.5)
-            click.echo(said, err=True)
-            yield HttpClient(said.partition("Serving at")[2].split()[0])
-        finally:
-            server.terminate()
 
 
 if __name__ == "__main__":

@@ -148,7 +148,7 @@ def test_a_bad_prompt_is_named_and_the_next_is_served(llm, prompt, message):
     [
         ("temperature", math.nan),
         ("temperature", -1),
-        ("top_p", 0),
+        ("top_p", -0.1),
         ("top_k", 1.5),
         ("min_p", 2),
         ("max_tokens", 0),

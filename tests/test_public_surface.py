@@ -11,8 +11,12 @@ import jaxinfer
 import pallas_kernels
 from jaxinfer.cli.main import main
 from jaxinfer.server.access import Access
-from jaxinfer.server.app import create_app
-from jaxinfer.server.schema import ChatBody, CompletionBody
+from jaxinfer.server.app import Service, create_app
+from jaxinfer.server.chat import ChatBody
+from jaxinfer.server.completions import CompletionBody
+from jaxinfer.server.messages import MessagesBody
+from jaxinfer.server.responses_body import ResponsesBody
+from jaxinfer.server.tokenize import DetokenizeBody, TokenizeBody
 
 # Of these, only the members that the docs name are public, and callers do not construct them.
 PARTLY_PUBLIC = {
@@ -23,7 +27,15 @@ PARTLY_PUBLIC = {
     "Tokenizer": "encode encode_chat decode size",
     "Tree": "tokens parents live",
 }
-INTERNAL = {"DraftState.own_cache", "LLM.engine", "Training.devices", "Training.seconds"}
+BODIES = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+INTERNAL = {"DraftState.own_cache", "LLM.engine", "Training.devices", "Training.seconds", "SamplingParams.has_grammar"}
 
 
 def signature(function):
@@ -70,11 +82,9 @@ def routes(monkeypatch):
         return add(router, path, *rest, methods=methods, **options)
 
     monkeypatch.setattr(APIRouter, "add_api_route", record)
-    create_app(
-        Mock(**dict.fromkeys(["chat", "complete", "models", "model", "metrics", "health"], lambda: None)), Access()
-    )
-    for path, body in {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}.items():
-        found.update(f"POST {path} {field}" for field in body.model_fields)
+    create_app(Mock(**dict.fromkeys(filter(lambda name: name[0] != "_", vars(Service)), lambda: None)), Access())
+    for path, body in BODIES.items():
+        found.update(f"POST {path} {field}" for field in (*body.model_fields, *body.unused))
     return found
 
 

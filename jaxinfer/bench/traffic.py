@@ -74,7 +74,7 @@ class HttpClient:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy would be timed too
         self.card: dict[str, Any] = self._call("/models", None, lambda response: json.load(response)["data"][0])
 
-    def __call__(self, messages: Sequence[Message], max_tokens: int) -> TimedReply:
+    def __call__(self, messages: Sequence[Message], max_tokens: int, **fields: Any) -> TimedReply:
         started = time.perf_counter()
 
         def read(response: Any) -> TimedReply:
@@ -92,7 +92,7 @@ class HttpClient:
             counts = usage["prompt_tokens"], cached, usage["completion_tokens"]
             return TimedReply(text, *counts, first - started, ended - first)
 
-        body = {"model": self.card["id"], "messages": messages, "max_tokens": max_tokens, "temperature": 0}
+        body = {"model": self.card["id"], "messages": messages, "max_tokens": max_tokens, "temperature": 0, **fields}
         return self._call("/chat/completions", body | {"stream": True, "stream_options": {"include_usage": True}}, read)
 
     def _call(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], Any]) -> Any:

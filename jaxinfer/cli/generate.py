@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxinfer.cli.devices import join_hosts
-from jaxinfer.cli.options import SectionedCommand, host_options, model_options, sampling_options
+from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, host_options, model_options, sampling_options
 from jaxinfer.cli.output import complain, escape_for_terminal, note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import load_llm, warm_up
-from jaxinfer.errors import JaxinferError, RequestError
+from jaxinfer.errors import JaxinferError, RequestError, located
 from jaxinfer.inputs.files import STANDARD_INPUT, Located, read_text
 from jaxinfer.inputs.prompts import FilePrompt, stream_prompts
 from jaxinfer.sampling_params import SamplingParams
@@ -38,6 +38,8 @@ _AHEAD_PER_ROW = 4  # prompts that run or wait beside the one being shown
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON completion a line.")
 @click.option("--show-draft", is_flag=True, help="Colour guessed tokens: green by lookup, cyan by the draft model.")
+@click.option("--json-schema", "schema_file", type=INPUT_FILE, help="Answer in JSON that follows this file's schema.")
+@click.option("--regex", metavar="PATTERN", help="Answer with text that matches this regular expression.")
 @sampling_options()
 @model_options
 @host_options
@@ -47,6 +49,8 @@ def generate(
     raw: bool,
     as_json: bool,
     show_draft: bool,
+    schema_file: Path | None,
+    regex: str | None,
     model: dict[str, Any],
     hosts: dict[str, Any],
     sampling: dict[str, Any],
@@ -54,9 +58,12 @@ def generate(
     """Answer PROMPT, standard input, or a file of prompts."""
     ahead = _AHEAD_PER_ROW * max(model["max_batch"], 1)
     reader = _PromptReader(_prompts(prompt, prompts_file), ahead)
-    params = SamplingParams(**sampling)
+    with located(str(schema_file)):
+        schema = SamplingParams(json_schema=read_text(schema_file)).json_schema if schema_file else None
+    params = SamplingParams(**sampling, json_schema=schema, regex=regex)
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model)
+    llm.engine.inputs.constraints.compile(params, None)  # fails once, and not for each prompt
     first = reader.take(ahead, wait_for=ahead if hosts["hosts"] else 1)
     warm_up(llm, len(first), params=params)
 

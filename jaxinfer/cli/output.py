@@ -12,7 +12,7 @@ from jaxinfer.bench.speed import Speed
 from jaxinfer.cli.startup import note
 from jaxinfer.outputs import Completion
 
-_SOURCE_COLOURS = {"lookup": "green", "model": "cyan"}
+_SOURCE_COLOURS = {"lookup": "green", "model": "cyan", "grammar": "yellow"}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -2,13 +2,14 @@
 
 import math
 import re
+import time
 from typing import Any
 
 import click
 
 from jaxinfer.cli.devices import join_hosts
-from jaxinfer.cli.options import SectionedCommand, host_options, model_options
-from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults, warm_up
+from jaxinfer.cli.options import SectionedCommand, host_options, model_options, refuse_unused
+from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults
 from jaxinfer.sampling_params import SamplingParams
 
 _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's cap on a CPU does not apply
@@ -32,6 +33,7 @@ _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, wit
 
 
 @click.command(cls=SectionedCommand)
+@click.argument("model_name", metavar="[MODEL]", required=False)
 @click.option("--host", default="127.0.0.1", help="The address to listen on. 0.0.0.0 lets other machines in.")
 @click.option("--port", default=8000, type=click.IntRange(0, 65535), help="The port to listen on. 0 takes a free one.")
 @click.option(
@@ -45,33 +47,48 @@ _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, wit
 )
 @click.option("--allow-host", type=_HOST, multiple=True, help="A further name by which clients may reach the server.")
 @click.option("--allow-origin", type=_ORIGIN, multiple=True, help="The origin of a web page that may call the server.")
-@click.option("--name", help="The model's name in the API; by default that of --model.")
+@click.option("--name", help="The model's name in the API; by default that of MODEL.")
+@click.option("--temperature", type=float, help="For requests that give none. By default the model's own, or else 1.")
+@click.option("--log-prompts", is_flag=True, help="Put each request's prompt in its line of the log.")
 @click.option("--max-queue", default=256, type=click.IntRange(min=0), help="Sequences that may wait; more get 429.")
 @click.option("--max-body-mb", default=4.0, type=click.FloatRange(0.001, 1000), help="A larger request gets 413.")
+@click.option(
+    "--max-stored-mb", default=64.0, type=click.FloatRange(0, 1e6), help="The memory for previous_response_id."
+)
 @click.option(
     "--drain-seconds", default=60.0, type=click.FloatRange(0, 1e6), help="The time to finish requests after SIGTERM."
 )
 @model_options
 @host_options
 def serve(
+    model_name: str | None,
     host: str,
     port: int,
     api_keys: tuple[str, ...],
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
     name: str | None,
+    temperature: float | None,
+    log_prompts: bool,
     max_queue: int,
     max_body_mb: float,
+    max_stored_mb: float,
     drain_seconds: float,
     model: dict[str, Any],
     hosts: dict[str, Any],
 ) -> None:
-    """Serve the model with OpenAI's API."""
-    if math.isnan(max_body_mb + drain_seconds):
-        raise click.UsageError("--max-body-mb and --drain-seconds must be numbers")
+    """Serve MODEL, or the model of -m, with OpenAI's and Anthropic's APIs."""
+    if math.isnan(max_body_mb + max_stored_mb + drain_seconds):
+        raise click.UsageError("--max-body-mb, --max-stored-mb and --drain-seconds must be numbers")
+    if model_name is not None:
+        refuse_unused("model", when="beside the argument MODEL")
+        model["model"] = model_name
+    overrides: dict[str, Any] = (
+        {} if temperature is None else {"temperature": SamplingParams(temperature=temperature).temperature}
+    )
     try:
         from jaxinfer.engine.async_engine import follow
-        from jaxinfer.server.app import Service
+        from jaxinfer.server.app import Service, create_app
         from jaxinfer.server.limits import ServerLimits
         from jaxinfer.server.process import Server, access_to, bind, is_loopback, listen
     except ModuleNotFoundError as error:
@@ -84,10 +101,12 @@ def serve(
         model["cache_fraction"] = _CACHE_FRACTION
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model)
-    if defaults := llm.sampling_defaults:
-        note_sampling_defaults(defaults)
-        warm_up(llm, model["max_batch"], llm.context_length, SamplingParams.from_model(llm))
-    warm_up(llm, model["max_batch"], llm.context_length)
+    if stated := {name: value for name, value in llm.sampling_defaults.items() if name not in overrides}:
+        note_sampling_defaults(stated)
+    defaults, started = stated | overrides, time.perf_counter()
+    expected = [SamplingParams(), SamplingParams(temperature=1), SamplingParams(**defaults), SamplingParams(regex="")]
+    llm.engine.warm_up(model["max_batch"], llm.context_length, expected, lambda what: note(f"Compiling {what}"))
+    note(f"Compiling took {time.perf_counter() - started:.0f} s")
     if bound is None:
         note("Following the first host")
         follow(llm.engine)
@@ -95,9 +114,11 @@ def serve(
     if llm.tokenizer.can_chat and not llm.tokenizer.knows_tools:
         note("The chat template knows no tools, so a request's tools are described in its system message")
 
-    limits = ServerLimits(int(max_body_mb * 1e6), max_queue, model["max_batch"], llm.context_length)
+    body_bytes, stored_bytes = int(max_body_mb * 1e6), int(max_stored_mb * 1e6)
+    limits = ServerLimits(body_bytes, max_queue, model["max_batch"], llm.context_length, stored_bytes)
     access = access_to(bound, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
-    server = Server(Service(llm, name or model["model"], limits), access, drain_seconds)
+    service = Service(llm, name or model["model"], limits, defaults)
+    server = Server(create_app(service, access, llm.tokenizer if log_prompts else None), service.engine, drain_seconds)
     note(
         f"Limits: {limits.context} tokens of context, {llm.cache_tokens} in the cache, {limits.batch} running, "
         f"{limits.queue} waiting, {max_body_mb:g} MB a request"

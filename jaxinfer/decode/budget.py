@@ -65,6 +65,10 @@ class Costs(NamedTuple):
         """For plain decoding: trees that hold only their roots."""
         return cls(np.full(batch + 1, seconds, np.float32), np.zeros(batch + 1, np.float32))
 
+    def tree_nodes(self, batch: int) -> int:
+        """The most nodes in each row's tree."""
+        return (len(self.verify) - 1) // batch
+
     def of_verifying(self, nodes: Array) -> Array:
         return jnp.take(self.verify, nodes, mode="clip")
 
@@ -87,7 +91,7 @@ class Budget(NamedTuple):
     def of(cls, costs: Costs, running: Array, speedup: Array, trust: Array) -> "Budget":
         """`speedup` is each row's, over plain decoding. It assumes that all rows grow trees of one size."""
         rows = jnp.maximum(running.sum(), 1)
-        seconds = costs.of_verifying(rows * jnp.arange(1, len(costs.verify[1:]) // len(running) + 1))
+        seconds = costs.of_verifying(rows * jnp.arange(1, costs.tree_nodes(len(running)) + 1))
         tokens_per_s = jnp.sum(speedup, where=running) / seconds[0]
         marginal_costs = jnp.pad(jnp.maximum(tokens_per_s * jnp.diff(seconds) / rows, _LOWEST_THRESHOLD), (1, 0))
         onward = jnp.tri(len(marginal_costs), dtype=bool).T

@@ -12,7 +12,7 @@ from jaxinfer.decode.budget import Budget, Costs, catch_up_chunk
 from jaxinfer.decode.drafter import Drafter, DraftState, Seen, as_tree
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.stats import SpeculationStats
-from jaxinfer.decode.verify import Tree, score_prompt, verify
+from jaxinfer.decode.verify import Tree, Verdict, score_prompt, verify
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.decoder import forward_tapped, output_logits
 from jaxinfer.models.model import Model
@@ -56,7 +56,7 @@ def prefill_chunk(
     return PrefillChunk(cache.commit(model.route, entries, live), hidden, states)
 
 
-def prefill(model: Model, drafter: Drafter, state: LoopState, chunk: int) -> LoopState:
+def prefill(model: Model, drafter: Drafter, state: LoopState, chunk: int, masks: Array | None = None) -> LoopState:
     """Caches up to `chunk` more tokens of each row. A row whose prompt this completes gains its first token."""
     sequences, drafter = state.sequences, drafter.borrowing(model)
     missing = jnp.where(sequences.running, sequences.lengths - state.cache.lengths, 0)
@@ -68,7 +68,8 @@ def prefill(model: Model, drafter: Drafter, state: LoopState, chunk: int) -> Loo
     complete = (missing > 0) & (cache.lengths == sequences.lengths)
     root = Tree.root(sequences.last_tokens)._replace(live=complete[:, None])
     last_hidden = jnp.take_along_axis(hidden, jnp.clip(missing - 1, 0, chunk - 1)[:, None, None], axis=1)
-    sequences, _ = verify(model, sequences, root, root.ancestry(), output_logits(model, last_hidden, root.live))
+    logits = output_logits(model, last_hidden, root.live)
+    sequences, _ = verify(model, sequences, root, root.ancestry(), logits, masks)
 
     draft, positions = drafter.prefill(state.draft, sequences, chunk), state.cache.lengths[:, None] + jnp.arange(chunk)
     if states is not None:
@@ -77,38 +78,72 @@ def prefill(model: Model, drafter: Drafter, state: LoopState, chunk: int) -> Loo
     return LoopState(sequences, cache, draft, state.stats)
 
 
-def step(model: Model, drafter: Drafter, costs: Costs, state: LoopState) -> tuple[LoopState, Array]:
-    """Drafts, verifies and commits once. Also returns whether the draft model must catch up."""
-    (sequences, cache, draft, stats), drafter = state, drafter.borrowing(model)
-    with jax.named_scope("draft"):
-        speculative = sequences.settings.speculative
-        trust = stats.trust if speculative is None else stats.trust * speculative
-        budget = Budget.of(costs, sequences.running, stats.speedup, trust)
-        proposal, draft = drafter.propose(draft, sequences, budget)
-        tree, chances = as_tree(proposal, sequences, budget.nodes, model.token_count)
-        ancestry = tree.ancestry()
-        tree = tree._replace(live=budget.select(budget.path_chances(chances, ancestry)))
-        ancestry &= tree.live[..., None]
+class Draft(NamedTuple):
+    """A step's tree, with what verifying and the statistics need to know of it. Arrays are [batch, nodes]."""
 
+    tree: Tree
+    chances: Array
+    sources: Array  # indices into `Drafter.sources`
+    seconds: Array  # a scalar
+
+
+def budget_for(costs: Costs, state: LoopState) -> Budget:
+    speculative, stats = state.sequences.settings.speculative, state.stats
+    trust = stats.trust if speculative is None else stats.trust * speculative
+    return Budget.of(costs, state.sequences.running, stats.speedup, trust)
+
+
+def draft_tree(
+    model: Model, drafter: Drafter, budget: Budget, sequences: Sequences, state: DraftState
+) -> tuple[Draft, DraftState, Array]:
+    """Has the drafter propose a tree, and makes it valid. Also returns whether the draft model must catch up."""
+    proposal, state = drafter.propose(state, sequences, budget)
+    tree, chances = as_tree(proposal, sequences, budget.nodes, model.token_count)
+    sources = jnp.broadcast_to(proposal.sources, jnp.shape(proposal.tokens))[:, : budget.nodes]
+    draft = Draft(
+        tree, chances, jnp.clip(sources, 0, len(drafter.sources) - 1), jnp.asarray(proposal.seconds, "float32")
+    )
+    return draft, state, jnp.asarray(proposal.lags, bool)
+
+
+def verify_and_commit(
+    model: Model,
+    drafter: Drafter,
+    costs: Costs,
+    state: LoopState,
+    draft: Draft,
+    observe: Callable[[Verdict], DraftState],
+    masks: Array | None = None,
+) -> LoopState:
+    """Runs the target on the tree's live nodes, and keeps the accepted path. `observe` tells the drafter."""
+    (sequences, cache, _, stats), tree = state, draft.tree
+    ancestry = tree.ancestry()
+    depths = ancestry.sum(axis=-1) - 1
     hidden, entries, states = forward_tapped(model, tree.tokens, ancestry, cache, drafter.taps)
     logits = output_logits(model, hidden, tree.live)
 
     with jax.named_scope("verify"):
-        extended, verdict = verify(model, sequences, tree, ancestry, logits)
+        extended, verdict = verify(model, sequences, tree, ancestry, logits, masks)
     with jax.named_scope("commit"):
-        draft = drafter.observe(draft, sequences, tree, verdict)._replace(step=None)
-        depths = ancestry.sum(axis=-1) - 1
-        sources = jnp.broadcast_to(proposal.sources, jnp.shape(proposal.tokens))[:, : budget.nodes]
-        sources = jnp.clip(sources, 0, len(drafter.sources) - 1)
-        state = LoopState(
-            extended.with_sources(
-                sequences.lengths[:, None] + depths - 1, sources, verdict.path & (depths > 0)
-            )._replace(steps=sequences.steps + sequences.running),
+        observed, places = observe(verdict)._replace(step=None), sequences.lengths[:, None] + depths - 1
+        extended = extended.with_sources(places, draft.sources, verdict.path & (depths > 0))
+        return LoopState(
+            extended._replace(steps=sequences.steps + sequences.running),
             cache.commit(model.route, entries, verdict.path),
-            draft if states is None else drafter.absorb(draft, Seen(states, verdict.path, verdict.choices)),
-            stats.record(tree, depths, chances, verdict, costs, proposal.seconds),
+            observed if states is None else drafter.absorb(observed, Seen(states, verdict.path, verdict.choices)),
+            stats.record(tree, depths, draft.chances, verdict, costs, draft.seconds),
         )
-    return state, jnp.asarray(proposal.lags, bool)
+
+
+def step(model: Model, drafter: Drafter, costs: Costs, state: LoopState) -> tuple[LoopState, Array]:
+    """Drafts, verifies and commits once. Also returns whether the draft model must catch up."""
+    drafter = drafter.borrowing(model)
+    with jax.named_scope("draft"):
+        budget = budget_for(costs, state)
+        draft, drafted, lags = draft_tree(model, drafter, budget, state.sequences, state.draft)
+        tree = draft.tree._replace(live=budget.select(budget.path_chances(draft.chances, draft.tree.ancestry())))
+    observe = functools.partial(drafter.observe, drafted, state.sequences, tree)
+    return verify_and_commit(model, drafter, costs, state, draft._replace(tree=tree), observe), lags
 
 
 def decode(model: Model, drafter: Drafter, costs: Costs, state: LoopState, max_steps: Array | int) -> LoopState:

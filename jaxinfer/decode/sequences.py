@@ -69,6 +69,7 @@ class RequestSettings(NamedTuple):
     bias: Bias | None = None
     speculative: Array | None = None  # if False, the row's tree has only its root
     wants_top_logprobs: Array | None = None
+    min_lengths: Array | None = None  # below which a row chooses no end token
 
 
 class Sequences(NamedTuple):

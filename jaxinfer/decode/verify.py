@@ -16,6 +16,7 @@ from jaxinfer.models.model import Model
 
 SUCCESSORS = 8
 
+_LAST_RESORT = -1e30  # the logit of a token that is chosen only if a mask allows no other
 _SCORED_AT_ONCE = 32  # every prefill reserves memory for their logits, whether or not it scores
 
 
@@ -60,15 +61,23 @@ class Verdict(NamedTuple):
     probabilities: Array  # theirs; 0 at a node that is not live
 
 
-def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logits: Array) -> tuple[Sequences, Verdict]:
-    """Chooses a token at every node, and appends the choices along the path that the drafts got right."""
+def verify(
+    model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logits: Array, masks: Array | None = None
+) -> tuple[Sequences, Verdict]:
+    """Chooses a token at every node, and appends the choices along the path that the drafts got right.
+
+    `masks` is uint32 [batch, nodes, words], with a bit for each token that a node may choose.
+    """
     batch, nodes, vocab_size = logits.shape
     depths = ancestry.sum(axis=-1, dtype=jnp.int32) - 1
     positions = sequences.lengths[:, None] + depths  # where each node's choice would stand
 
-    plan = sequences.plan
+    plan, choosable = sequences.plan, logits[..., : model.token_count]
+    if masks is not None:
+        bits = (masks[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+        choosable = jnp.where(bits.reshape(batch, nodes, -1)[..., : model.token_count], choosable, -jnp.inf)
     sample = functools.partial(model.route.sample, rule=sequences.rule, positions=positions, live=tree.live, plan=plan)
-    choices = with_penalties(sample, logits[..., : model.token_count], sequences, tree, ancestry)
+    choices = with_penalties(sample, choosable, sequences, tree, ancestry)
 
     count = min(SUCCESSORS, vocab_size)
     log_total, successors = model.route.summarize(logits.reshape(-1, vocab_size), count, tree.live.ravel())
@@ -77,6 +86,9 @@ def verify(model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logi
 
     # The status that a row would have after each node's choice.
     broken = ~jnp.isfinite(logprobs[..., 0])
+    if masks is not None:  # sampling picks some token even if none is allowed
+        words = jnp.take_along_axis(masks, choices[..., None] // 32, axis=-1, mode="clip")[..., 0]
+        broken |= (words >> (choices % 32).astype(jnp.uint32)) & 1 == 0
     ended = jnp.any(choices[..., None] == sequences.settings.end_tokens[:, None], axis=-1)
     at_limit = positions + 1 >= sequences.limits[:, None]
     outcomes = [Status.BROKEN.value, Status.STOPPED.value, Status.AT_LIMIT.value]
@@ -134,9 +146,10 @@ def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Arra
 def with_penalties(
     choose: Callable[[Array], Array], logits: Array, sequences: Sequences, tree: Tree, ancestry: Array
 ) -> Array:
-    """Calls `choose` on logits with biases and penalties. A node counts its row's tokens and its own ancestors."""
+    """Calls `choose` on logits with biases, penalties and `min_tokens`. A node counts its own ancestors too."""
     repetition, frequency, presence = (value[:, None, None] for value in sequences.settings.penalties)
     (batch, nodes, vocab_size), bias = logits.shape, sequences.settings.bias
+    min_lengths, end_tokens = sequences.settings.min_lengths, sequences.settings.end_tokens
 
     def apply(logits: Array) -> Array:
         rows, positions = jnp.arange(batch)[:, None], jnp.arange(sequences.tokens.shape[1])
@@ -153,6 +166,10 @@ def with_penalties(
 
         logits = jnp.where(seen > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
         logits = jnp.where(generated > 0, logits - frequency * generated - presence, logits)
+        if min_lengths is not None:
+            is_end = jnp.any(jnp.arange(vocab_size)[:, None] == end_tokens[:, None], axis=-1)
+            is_early = sequences.lengths[:, None] + drafted.sum(axis=-1) < min_lengths[:, None]
+            logits = jnp.where(is_early[..., None] & is_end[:, None], jnp.minimum(logits, _LAST_RESORT), logits)
         if bias is None:
             return logits
         return logits + jnp.zeros((batch, vocab_size), logits.dtype).at[rows, bias.tokens].add(bias.values)[:, None]
@@ -160,5 +177,7 @@ def with_penalties(
     needed = jnp.any((repetition != 1) | (frequency != 0) | (presence != 0))
     if bias is not None:
         needed |= jnp.any(bias.values != 0)
+    if min_lengths is not None:
+        needed |= jnp.any(sequences.lengths < min_lengths)
     is_used = planned(sequences.plan, "penalties")
     return if_needed(is_used, needed, lambda: choose(apply(logits)), lambda: choose(logits))

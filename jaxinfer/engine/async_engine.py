@@ -13,6 +13,8 @@ from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import GenerationError
 from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.text.parsers.call_format import Function
+from jaxinfer.text.parsers.reply import ReplySpec
 
 logger = logging.getLogger(__name__)
 
@@ -150,9 +152,11 @@ def _in_order(engine: Engine) -> list[Request]:
 def _to_json(request: Request) -> dict[str, Any]:
     params = asdict(request.params)
     bias = params.pop("logit_bias")  # JSON would turn its keys into text
-    return {"prompt": request.tokens, "params": params, "bias": bias and [*bias.items()], "is_reply": request.is_reply}
+    reply = request.reply and asdict(request.reply)
+    return {"prompt": request.tokens, "params": params, "bias": bias and [*bias.items()], "reply": reply}
 
 
-def _from_json(engine: Engine, prompt: list[int], params: dict[str, Any], bias: Any, is_reply: bool) -> Request:
+def _from_json(engine: Engine, prompt: list[int], params: dict[str, Any], bias: Any, reply: Any) -> Request:
     sampling = SamplingParams(**params, logit_bias=bias and dict(bias))
-    return engine.inputs.requests(prompt, [sampling], is_reply=is_reply)[0]
+    spec = reply and ReplySpec(**reply | {"functions": [Function(*one) for one in reply["functions"]]})
+    return engine.inputs.requests(prompt, [sampling], spec)[0]

@@ -43,6 +43,7 @@ class Batch(NamedTuple):
     draft_cached: Array
     slots: Array
     row_state: RowState
+    first_masks: Any = None  # for prefill, uint32 [rows, 1, words]: the tokens that a row's output may begin with
 
 
 class BatchShape(NamedTuple):
@@ -90,10 +91,8 @@ def plan_for(each: Sequence[SamplingParams]) -> RunPlan:
         sampled=bool(sampled),
         top_k=any(one.top_k > 0 for one in sampled),
         top_p=any(one.top_p < 1 for one in sampled),
-        penalties=any(
-            one.repetition_penalty != 1 or one.frequency_penalty or one.presence_penalty or one.logit_bias
-            for one in each
-        ),
+        penalties=any(one.repetition_penalty != 1 or one.frequency_penalty or one.presence_penalty for one in each)
+        or any(one.logit_bias or one.min_tokens for one in each),
         top_logprobs=any(one.top_logprobs for one in each),
     )
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from jaxinfer.decode.drafter import Drafter, models_of
+from jaxinfer.engine.constraints import ConstraintCompiler
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.hybrid_cache_manager import HybridCacheManager
 from jaxinfer.engine.input_processor import InputProcessor
@@ -92,7 +93,8 @@ def build_engine(
     offloader = KVOffloader(snapshots, runner) if snapshots else None
     options: Any = {"has_draft_pool": len(models) > 1, "prefix_cache": config.prefix_cache, "offloader": offloader}
     cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
-    inputs = InputProcessor(target.config, target.token_count, target.end_tokens, tokenizer, context_length)
+    tokens = target.token_count, target.end_tokens
+    inputs = InputProcessor(target.config, *tokens, tokenizer, context_length, ConstraintCompiler(tokenizer, *tokens))
     return Engine(inputs, Scheduler(cache, max_batch, runner.chunks), runner, placement)
 
 

@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from jaxinfer.engine.batch import RowResult
+from jaxinfer.engine.constraints import needs_masks
 from jaxinfer.engine.input_processor import InputProcessor
-from jaxinfer.engine.model_runner import ModelRunner
+from jaxinfer.engine.model_runner import ModelRunner, Report
 from jaxinfer.engine.output_processor import OnOutput, OutputProcessor
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import SECONDS_PER_RUN, Scheduler
@@ -37,7 +38,7 @@ class Engine:
         processor = OutputProcessor(request, self.inputs.tokenizer, on_output)
         if self.placement.spans_hosts:
             request.seed = self.placement.broadcast(request.seed)
-            if not self.placement.is_same_on_all_hosts(repr((request.tokens, request.params))):
+            if not self.placement.is_same_on_all_hosts(repr((request.tokens, request.params, request.reply))):
                 processor.fail("the hosts have different prompts or sampling values; give all the same")
                 return
         self._output_processors[request] = processor
@@ -74,9 +75,14 @@ class Engine:
         finally:
             self._lock.release()
 
-    def warm_up(self, batch: int, tokens: int, expected: Sequence[SamplingParams]) -> None:
+    def warm_up(
+        self, batch: int, tokens: int, expected: Sequence[SamplingParams], report: Report = lambda _: None
+    ) -> None:
+        if any(map(needs_masks, expected)):
+            report("the vocabulary, for grammars")
+            self.inputs.constraints.warm_up()
         with self._lock, self._reset_on_error():
-            self.runner.warm_up(min(batch, self.scheduler.max_batch), tokens, expected)
+            self.runner.warm_up(min(batch, self.scheduler.max_batch), tokens, expected, report)
             if offloader := self.scheduler.cache.offloader:
                 offloader.warm_up()
 

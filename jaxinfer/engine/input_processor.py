@@ -1,6 +1,7 @@
 """Turns prompts into requests."""
 
 import functools
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +10,19 @@ import jax
 import numpy as np
 
 from jaxinfer.decode.sequences import check_context, check_token_ids
+from jaxinfer.engine.constraints import ConstraintCompiler
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import ContextError, RequestError, located
 from jaxinfer.models.config import Config
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat_template import Message
+from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.parsers.reply import ReplySpec
 from jaxinfer.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation
+
+TOKENIZING = threading.Semaphore(4)  # a long prompt takes a hundred times its size meanwhile
 
 
 def is_conversation(prompt: object) -> bool:
@@ -40,27 +46,26 @@ class InputProcessor:
     end_tokens: tuple[int, ...]
     tokenizer: Tokenizer
     context_length: int  # the model's, or less if the cache is smaller
+    constraints: ConstraintCompiler
 
     def request(self, prompt: Any, params: SamplingParams | None) -> Request:
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"params must be SamplingParams, not {params!r:.80}")
         return self.requests(prompt, [params or SamplingParams()])[0]
 
-    def requests(self, prompt: Any, each: Sequence[SamplingParams], *, is_reply: bool = False) -> list[Request]:
-        """`is_reply` says that the ids came from a chat template, so the output is no continuation of their text."""
-        ids = self._encode(prompt)
-        if not ids:
-            raise RequestError("the prompt has 0 tokens and needs at least 1; no start token stands in for it")
-        if self.context_length <= len(ids) < self.config.context_length:
-            raise ContextError(
-                f"the prompt has {len(ids)} tokens, and the cache holds {self.context_length}; raise --cache-tokens"
-            )
-        check_context(len(ids), self.config.context_length, new_tokens=1)
-        check_token_ids(ids, self.config.vocab_size)
-        with located("logit_bias"):
-            check_token_ids((token for params in each for token in params.logit_bias or ()), self.token_count)
-        ids, is_reply = list(map(int, ids)), is_reply or is_conversation(prompt)
-        return [Request(ids, params, self.context_length, self.end_tokens, is_reply=is_reply) for params in each]
+    def requests(self, prompt: Any, each: Sequence[SamplingParams], reply: ReplySpec | None = None) -> list[Request]:
+        """A request for each of the params, which may differ only in their seeds. `reply` goes with a prompt of ids."""
+        params, prompt = each[0], Conversation(prompt) if is_conversation(prompt) else prompt
+        with TOKENIZING:
+            if isinstance(prompt, Conversation):
+                prompt, reply = prompt.encode(self.tokenizer, params.json_schema)
+            ids = self._encode(prompt)
+        if kept := params.truncate_prompt_tokens:
+            ids = ids[-(self.context_length - 1 if kept == -1 else kept) :]
+        self._check(ids, params)
+        ids, constraint = list(map(int, ids)), self.constraints.compile(params, reply)
+        limits = self.context_length, self.end_tokens
+        return [Request(ids, one, *limits, reply, constraint and constraint.copy()) for one in each]
 
     def scoring(self, text: Any, after: Any = None) -> Request:
         """A request whose `Completion.prompt_logprobs` are those of the text's tokens."""
@@ -74,6 +79,18 @@ class InputProcessor:
         request = self.request(context + self._continuation(text, after), params)
         request.unscored = len(context)
         return request
+
+    def _check(self, ids: Sequence[Any], params: SamplingParams) -> None:
+        if not ids:
+            raise RequestError("the prompt has 0 tokens and needs at least 1; no start token stands in for it")
+        if self.context_length <= len(ids) < self.config.context_length:
+            holds = f"the cache holds {self.context_length}"
+            raise ContextError(f"the prompt has {len(ids)} tokens, and {holds}; raise --cache-tokens")
+        check_context(len(ids), self.config.context_length, new_tokens=1)
+        check_token_ids(ids, self.config.vocab_size)
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            with located(name):
+                check_token_ids(getattr(params, name) or (), self.token_count)
 
     def _continuation(self, text: Any, after: Any) -> list[Any]:
         """Tokenizes text as it would be after `after`. Alone, SentencePiece would put a space before it."""

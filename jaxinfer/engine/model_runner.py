@@ -1,7 +1,6 @@
 """Executes the scheduler's work on the device."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +26,7 @@ from jaxinfer.engine.batch import (
     unpack,
     widths_up_to,
 )
+from jaxinfer.engine.constraints import needs_masks
 from jaxinfer.engine.programs import (
     CacheSpec,
     DeviceState,
@@ -35,13 +35,19 @@ from jaxinfer.engine.programs import (
     new_device_state,
     run_decode,
     run_prefill,
+    run_propose,
+    run_verify,
 )
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.step_costs import measured_costs, measured_plain_step
+from jaxinfer.engine.tree_masks import first_masks, fit_trees, forced_tokens
 from jaxinfer.kv_cache.cache import Pools, Unit
 from jaxinfer.models.model import Model
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.spec import NoDrafter
+from jaxinfer.text.constraint import mask_words
+
+Report = Callable[[str], None]  # takes the name of what is about to be compiled
 
 _FIRST_CREDIT, _MOST_CREDIT = 4.0, 16.0  # in plain steps
 _CREDIT_PER_PLAIN_TOKEN = 0.03  # so that drafting is tried again; it bounds what a useless drafter can waste
@@ -78,6 +84,7 @@ class ModelRunner:
         self.model, self.drafter = model, drafter
         self.pages, self.slots, self._context_length = pages, slots, context_length
         self._cache_specs = list(map(CacheSpec.of, self.models))
+        self._sources, self._mask_words = ("target", *drafter.sources, "grammar"), mask_words(model.token_count)
         self.chunks = model.route.prefill_chunks
         self._device_state: DeviceState | None = self._allocate()
         self._padding = padding_request(model, jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())))
@@ -105,14 +112,17 @@ class ModelRunner:
         is_wanted = any(one.params.speculative for one in requests)
         if throttle and not (is_wanted and throttle.may_draft):
             costs = Costs.plain(rows, throttle.plain_step_s)
-        results = self._decode(requests, rows, self._plan_for(requests), costs, work.steps)
+        if any(one.constraint for one in requests):
+            results = self._constrained_step(requests, rows, costs)
+        else:
+            results = self._decode(requests, rows, self._plan_for(requests), costs, work.steps)
         if throttle and is_wanted:
             before = [one.row_state.stats.seconds for one in requests]
             seconds = np.subtract([one.row_state.stats.seconds for one in results], before)
             throttle.record(float(np.mean([len(one.tokens) for one in results])), float(np.mean(seconds)))
         return results
 
-    def warm_up(self, batch: int, tokens: int, expected: Sequence[SamplingParams]) -> None:
+    def warm_up(self, batch: int, tokens: int, expected: Sequence[SamplingParams], report: Report) -> None:
         """Compiles for up to `batch` requests at once, of up to that many tokens, by running batches of padding."""
         if self.model.route.branches_wait_for_host:
             self._warm_plans |= {plan_for([one]) for one in expected}
@@ -120,12 +130,17 @@ class ModelRunner:
         if self.slots:
             self.copy_slot(0, 0)
         for width in widths_up_to(tokens, self._context_length):
+            report(f"prefill, for up to {width} tokens")
             for chunk in self.chunks:
                 self._prefill([], chunk, width)
             for rows in sorted({rows_for(count) for count in range(1, batch + 1)}):
+                report(f"decoding, for a batch of {rows} and up to {width} tokens")
                 costs, throttle = self._costs_for(rows)
-                for plan, one in itertools.product(plans, (costs, Costs.plain(rows)) if throttle else (costs,)):
-                    self._decode([], rows, plan, one, 0, width)
+                for one in (costs, Costs.plain(rows)) if throttle else (costs,):
+                    for plan in plans:
+                        self._decode([], rows, plan, one, 0, width)
+                    if any(map(needs_masks, expected)):
+                        self._constrained_step([], rows, one, width)
 
     def copy_out(self, index: int, unit: Unit, place: int) -> Pools:
         """Copies one page or slot out of the pools of the model with that index."""
@@ -172,9 +187,9 @@ class ModelRunner:
         return new_device_state(type(self.drafter), self.model, self.drafter, self.pages, self.slots)
 
     def _prefill(self, requests: Sequence[Request], chunk: int, width: int = 1) -> list[RowResult]:
-        batch = self._pack(requests, 1, chunk, width)
-        self._device_state, batch = run_prefill(self.model, self.drafter, self.device_state, batch, chunk)
-        return unpack(requests, batch, ("target", *self.drafter.sources))
+        batch = self._pack(requests, 1, chunk, width)._replace(first_masks=first_masks(requests, self._mask_words))
+        self._device_state, batch = run_prefill(self.model, self.drafter, self.device_state, batch, chunk=chunk)
+        return unpack(requests, batch, self._sources)
 
     def _decode(
         self, requests: Sequence[Request], rows: int, plan: RunPlan | None, costs: Costs, steps: int, width: int = 1
@@ -182,7 +197,20 @@ class ModelRunner:
         batch = self._pack(requests, rows, MAX_TOKENS_PER_RUN, width, plan)
         arguments = self.model, self.drafter, self.device_state, batch, costs, np.int32(steps)
         self._device_state, batch = run_decode(*arguments)
-        return unpack(requests, batch, ("target", *self.drafter.sources))
+        return unpack(requests, batch, self._sources)
+
+    def _constrained_step(
+        self, requests: Sequence[Request], rows: int, costs: Costs, width: int = 1
+    ) -> list[RowResult]:
+        """One step in two programs, as only the host knows what a grammar allows."""
+        models, batch = (self.model, self.drafter), self._pack(requests, rows, MAX_TOKENS_PER_RUN, width)
+        forced = forced_tokens(requests, rows, costs.tree_nodes(rows))
+        # A drafter that reads the target's hidden states cannot go on from tokens that the target has yet to see.
+        forced = forced._replace(counts=0 * forced.counts) if self.drafter.taps else forced
+        self._device_state, batch, proposed = run_propose(*models, self.device_state, batch, costs, forced)
+        fitted = fit_trees(requests, forced, proposed, self._mask_words, len(self.drafter.sources))
+        self._device_state, batch = run_verify(*models, self.device_state, batch, costs, forced, proposed, fitted)
+        return unpack(requests, batch, self._sources)
 
     def _pack(
         self, requests: Sequence[Request], rows: int, window: int, width: int, plan: RunPlan | None = None

@@ -1,5 +1,7 @@
 """Turns a request's new tokens into text, finds its end, and reports both to whoever made the request."""
 
+import functools
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,7 +12,9 @@ from jaxinfer.decode.sequences import Status
 from jaxinfer.engine.request import Request, Token
 from jaxinfer.errors import GenerationError
 from jaxinfer.outputs import Completion, FinishReason, Stats
-from jaxinfer.text.detokenizer import Detokenizer, HarmonyDetokenizer, StopScanner, uses_harmony
+from jaxinfer.text.detokenizer import Detokenizer, OutputText, StopScanner
+from jaxinfer.text.parsers.events import Event, Reply
+from jaxinfer.text.parsers.reply import ReplyParser
 from jaxinfer.text.tokenizer import Tokenizer
 
 
@@ -25,6 +29,10 @@ class RequestOutput(NamedTuple):
         return "".join(token.text for token in self.tokens)
 
     @property
+    def events(self) -> list[Event]:
+        return [event for token in self.tokens for event in token.events]
+
+    @property
     def completion(self) -> Completion | None:
         return self.result if isinstance(self.result, Completion) else None
 
@@ -37,13 +45,10 @@ class OutputProcessor:
 
     def __init__(self, request: Request, tokenizer: Tokenizer, on_output: OnOutput) -> None:
         self._request, self._on_output = request, on_output
-        self._detokenizer = (
-            HarmonyDetokenizer(tokenizer)
-            if request.is_reply and uses_harmony(tokenizer)
-            else Detokenizer(tokenizer.decode, [] if request.is_reply else request.tokens)
-        )
-        self._stops = StopScanner(request.params.stop or ())
-        self._stop_tokens = set(map(tokenizer.special_id, request.params.stop or ()))  # these never show in the text
+        self._text = _output_text(request, tokenizer)
+        # A stop string that spells a special token never shows in the text.
+        self._stop_tokens = {tokenizer.special_id(stop): stop for stop in request.params.stop or ()}
+        self._stop_reason: str | int | None = None
         self._output: list[Token] = []
         self._steps = 0
         self._first_token_at = request.arrived_at
@@ -67,39 +72,61 @@ class OutputProcessor:
         new: list[Token] = []
         stopped = False
         while len(new) < len(tokens) and not stopped:
-            token = tokens[len(new)]
-            is_end_token = token.id in self._stop_tokens or (status == Status.STOPPED and len(new) == len(tokens) - 1)
-            text = "" if is_end_token else self._stops.push(self._detokenizer.push(token.id))
-            new.append(token._replace(text=text))
-            stopped = is_end_token or self._stops.found
-        request.tokens += [token.id for token in new]
+            is_end_token = status == Status.STOPPED and len(new) == len(tokens) - 1
+            token, stopped = self._append(tokens[len(new)], is_end_token=is_end_token)
+            new.append(token)
         self._steps += min(steps, len(new))
 
         has_ended = stopped or len(request.tokens) == request.limit
-        if has_ended and not self._stops.found:
-            rest = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-            new[-1] = new[-1]._replace(text=new[-1].text + rest)
+        if has_ended:
+            text, events = self._text.finish()
+            new[-1] = new[-1]._replace(text=new[-1].text + text, events=[*new[-1].events, *events])
         self._output += new
         if has_ended:
-            self._emit(new, self._completion("stop" if stopped or self._stops.found else "length"))
+            self._emit(new, self._completion("stop" if stopped or self._text.stops.found else "length"))
+        elif request.constraint and request.constraint.error:
+            cause = f"the constraint cannot be met at position {len(request.tokens)}: {request.constraint.error}"
+            self._emit(new, GenerationError(cause))
         elif status == Status.BROKEN:
             cause = f"the model's logits are NaN or infinite at position {len(request.tokens)}"
             self._emit(new, GenerationError(f"{cause}; its weights may be damaged, or need --dtype float32"))
         elif new:
             self._emit(new)
 
+    def _append(self, token: Token, *, is_end_token: bool) -> tuple[Token, bool]:
+        """Adds a token to the request. Returns it with its text, and whether the output stops there."""
+        request, params, stops = self._request, self._request.params, self._text.stops
+        stops.is_active = request.generated >= params.min_tokens
+        request.tokens.append(token.id)
+        if stops.is_active and token.id in self._stop_tokens:
+            is_end_token, self._stop_reason = True, self._stop_tokens[token.id]
+        elif token.id in (params.stop_token_ids or ()):
+            self._stop_reason = token.id
+        if not is_end_token or params.include_stop_str_in_output:
+            text, events = self._text.push(token.id)
+            token = token._replace(text=text, events=events)
+        if request.constraint and not is_end_token:
+            request.constraint = request.constraint.after(token.id)
+        # A complete grammar allows only an end token, which is not worth a step.
+        return token, bool(is_end_token or stops.found or (request.constraint and request.constraint.is_complete))
+
     def _emit(self, tokens: list[Token], result: Completion | GenerationError | None = None) -> None:
         self._on_output(RequestOutput(tokens, result))
         self._request.is_finished = result is not None
 
     def _completion(self, reason: FinishReason) -> Completion:
-        request, (ids, logprobs, sources, top, texts) = self._request, map(list, zip(*self._output, strict=True))
+        request, (ids, logprobs, sources, top, texts, events) = (
+            self._request,
+            map(list, zip(*self._output, strict=True)),
+        )
         wants_top, wants_prompt = request.params.top_logprobs > 0, request.params.prompt_logprobs
         return Completion(
             *("".join(texts), ids, request.tokens[: request.prompt_length], reason, logprobs, self._stats(), sources),
             top_logprobs=top if wants_top else None,
             prompt_logprobs=[one.logprob for one in request.scored] if wants_prompt else None,
             prompt_top_logprobs=[one.top_logprobs for one in request.scored] if wants_prompt and wants_top else None,
+            stop_reason=self._text.stops.found or self._stop_reason,
+            **Reply.of(itertools.chain(*events))._asdict(),
         )
 
     def _stats(self) -> Stats:
@@ -114,3 +141,13 @@ class OutputProcessor:
             accepted_by_depth=drafting.accepted[:depth].tolist(),
             draft_share=float(drafting.draft_s / drafting.seconds) if drafting.draft_s else 0.0,
         )
+
+
+def _output_text(request: Request, tokenizer: Tokenizer) -> OutputText:
+    params, reply = request.params, request.reply
+    decode = functools.partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+    # A new turn loses the space that SentencePiece puts before its first word. A continuation keeps it.
+    detokenizer = Detokenizer(decode, [] if reply and reply.starts_in == "turn" else request.tokens)
+    stops = StopScanner(params.stop or (), includes_stop=params.include_stop_str_in_output)
+    parser = ReplyParser(tokenizer, reply, constrains_content=params.has_grammar) if reply else None
+    return OutputText(detokenizer, stops, parser)

@@ -1,15 +1,16 @@
-"""The engine's jitted programs: prefill, the decoding loop, and copies of cache pages."""
+"""The engine's jitted programs: prefill, the decoding loop, a constrained step's halves, and copies of pages."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array
 
 from jaxinfer.backends.route import Route
-from jaxinfer.decode import loop
+from jaxinfer.decode import constrained, loop
 from jaxinfer.decode.budget import Costs
+from jaxinfer.decode.constrained import Proposed
 from jaxinfer.decode.drafter import Drafter, DraftState, models_of
 from jaxinfer.engine.batch import Batch
 from jaxinfer.engine.executable_cache import executable_cache
@@ -17,6 +18,8 @@ from jaxinfer.engine.request import RowState
 from jaxinfer.kv_cache.cache import Cache, CacheLayout, Pools, Unit, copy_from_pools, copy_into_pools
 from jaxinfer.models.model import Model
 from jaxinfer.sharding import REPLICATED, Placement
+
+T = TypeVar("T")
 
 
 class DeviceState(NamedTuple):
@@ -36,21 +39,44 @@ def new_device_state(kind: type[Drafter], model: Model, drafter: Drafter, pages:
     return model.on_each_device(allocate, REPLICATED, outputs=_specs(model, drafter))(drafter)
 
 
-def run_prefill(
-    model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, chunk: int
-) -> tuple[DeviceState, Batch]:
-    return executable_cache.run(prefill_program, model, drafter, device_state, batch, chunk=chunk)
+def run_prefill(model: Model, drafter: Drafter, *rest: Any, chunk: int) -> tuple[DeviceState, Batch]:
+    return executable_cache.run(prefill_program, model, drafter, *rest, chunk=chunk)
 
 
 def run_decode(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, Batch]:
     return executable_cache.run(decode_program(model, drafter), model, drafter, *rest)
 
 
+def run_propose(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, Batch, Proposed]:
+    return executable_cache.run(propose_program, model, drafter, *rest)
+
+
+def run_verify(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, Batch]:
+    return executable_cache.run(verify_program, model, drafter, *rest)
+
+
 @functools.partial(jax.jit, static_argnames="chunk", donate_argnames="device_state")
 def prefill_program(
     model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, chunk: int
 ) -> tuple[DeviceState, Batch]:
-    return _run(functools.partial(loop.prefill, chunk=chunk), model, drafter, device_state, batch)
+    def work(model: Model, drafter: Drafter, state: loop.LoopState, masks: Array) -> Any:
+        return loop.prefill(model, drafter, state, chunk, masks), None
+
+    return _run(work, model, drafter, device_state, batch, batch.first_masks)[:2]
+
+
+@functools.partial(jax.jit, donate_argnames="device_state")
+def propose_program(
+    model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, *rest: Any
+) -> tuple[DeviceState, Batch, Proposed]:
+    return _run(constrained.propose, model, drafter, device_state, batch, *rest)
+
+
+@functools.partial(jax.jit, donate_argnames="device_state")
+def verify_program(
+    model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, *rest: Any
+) -> tuple[DeviceState, Batch]:
+    return _run(constrained.verify, model, drafter, device_state, batch, *rest)[:2]
 
 
 def decode_program(model: Model, drafter: Drafter) -> Any:
@@ -60,32 +86,40 @@ def decode_program(model: Model, drafter: Drafter) -> Any:
 def _decode(
     model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, costs: Costs, steps: Array
 ) -> tuple[DeviceState, Batch]:
-    return _run(loop.decode, model, drafter, device_state, batch, costs=costs, max_steps=steps)
+    def work(model: Model, drafter: Drafter, state: loop.LoopState, costs: Costs, steps: Array) -> Any:
+        return loop.decode(model, drafter, costs, state, steps), None
+
+    return _run(work, model, drafter, device_state, batch, costs, steps)[:2]
 
 
 def _run(
-    work: Callable[..., loop.LoopState],
+    work: Callable[..., tuple[loop.LoopState, T]],
     model: Model,
     drafter: Drafter,
     device_state: DeviceState,
     batch: Batch,
-    **rest: Any,
-) -> tuple[DeviceState, Batch]:
+    *rest: Any,
+) -> tuple[DeviceState, Batch, T]:
+    """Calls `work(model, drafter, state, *rest)` on each device, which returns the state and any other result."""
+
     def program(
         model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, rest: Any
-    ) -> tuple[DeviceState, Batch]:
+    ) -> tuple[DeviceState, Batch, T]:
         places, small = (batch.sequences.page_table, batch.slots), drafter.small_model()
         cache = Cache(model.cache_layout, device_state.pools[0], *places, batch.cached)
         draft_cache = Cache(small.cache_layout, device_state.pools[1], *places, batch.draft_cached) if small else None
         draft = DraftState(device_state.draft, batch.row_state.draft, cache=draft_cache)
-        state = work(model, drafter, state=loop.LoopState(batch.sequences, cache, draft, batch.row_state.stats), **rest)
+        state, result = work(
+            model, drafter, loop.LoopState(batch.sequences, cache, draft, batch.row_state.stats), *rest
+        )
         caches = [one for one in (state.cache, state.draft.cache) if one]
         row_state = RowState(state.draft.rows, state.stats)
         batch = Batch(state.sequences, caches[0].lengths, caches[-1].lengths, batch.slots, row_state)
-        return DeviceState([one.pools for one in caches], state.draft.shared), batch
+        return DeviceState([one.pools for one in caches], state.draft.shared), batch, result
 
     own = _specs(model, drafter)
-    mapped = model.on_each_device(program, REPLICATED, own, REPLICATED, REPLICATED, outputs=(own, REPLICATED))
+    outputs = own, REPLICATED, REPLICATED
+    mapped = model.on_each_device(program, REPLICATED, own, REPLICATED, REPLICATED, outputs=outputs)
     return mapped(drafter, device_state, batch, rest)
 
 

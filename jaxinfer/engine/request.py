@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,9 +12,12 @@ import numpy as np
 from jaxinfer.backends.reference.sampling import SamplingRule
 from jaxinfer.decode.sequences import Bias, Penalties, RequestSettings
 from jaxinfer.decode.stats import SpeculationStats
-from jaxinfer.defaults import MAX_BIASED_TOKENS
+from jaxinfer.defaults import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
 from jaxinfer.kv_cache.allocator import Key, scope_of
 from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.text.constraint import Constraint
+from jaxinfer.text.parsers.events import Event
+from jaxinfer.text.parsers.reply import ReplySpec
 
 
 class Token(NamedTuple):
@@ -25,6 +28,7 @@ class Token(NamedTuple):
     source: str  # what guessed it: one of `Drafter.sources`, or "target"
     top_logprobs: dict[int, float]  # the likeliest ids at its position
     text: str = ""  # what it added to the output, which is empty while a character or a stop string is incomplete
+    events: Sequence[Event] = ()  # of a reply: what the parser learned from it
 
 
 class RowState(NamedTuple):
@@ -60,11 +64,12 @@ class Request:
         params: SamplingParams,
         context_length: int,
         end_tokens: tuple[int, ...],
-        *,
-        is_reply: bool = False,
+        reply: ReplySpec | None = None,
+        constraint: Constraint | None = None,
     ) -> None:
         self.params, self.end_tokens = params, end_tokens
-        self.is_reply = is_reply  # to a conversation; otherwise the output continues the prompt's text
+        self.reply = reply  # to a conversation; otherwise the output continues the prompt's text
+        self.constraint = constraint  # on the token after `tokens`
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         self.scope = scope_of(params.cache_salt)
         self.tokens = list(prompt)  # the output is appended
@@ -94,7 +99,7 @@ class Request:
             return array([*values, *[padding] * size][:size], dtype)
 
         seed = array(divmod(self.seed, 1 << 32), np.uint32)
-        end_tokens = () if params.ignore_eos else self.end_tokens
+        end_tokens = *(() if params.ignore_eos else self.end_tokens), *(params.stop_token_ids or ())
         return RequestSettings(
             rule=SamplingRule(
                 array(params.temperature), array(params.top_k, np.int32), array(params.top_p), array(params.min_p), seed
@@ -102,11 +107,12 @@ class Request:
             penalties=Penalties(
                 *map(array, (params.repetition_penalty, params.frequency_penalty, params.presence_penalty))
             ),
-            end_tokens=padded(end_tokens, len(self.end_tokens) or 1, np.int32, padding=-1),
+            end_tokens=padded(end_tokens, len(self.end_tokens) + MAX_STOP_TOKENS, np.int32, padding=-1),
             scopes=array(divmod(int.from_bytes(self.scope[:8]), 1 << 32), np.uint32),
             bias=Bias(padded(bias, MAX_BIASED_TOKENS, np.int32), padded(bias.values(), MAX_BIASED_TOKENS, np.float32)),
             speculative=array(params.speculative, bool),
             wants_top_logprobs=array(params.top_logprobs, bool),
+            min_lengths=array(min(self.prompt_length + params.min_tokens, self.limit), np.int32),
         )
 
     @property

@@ -102,10 +102,11 @@ class Scheduler:
 
     def _schedule_decode(self, requests: list[Request]) -> Decode | None:
         requests = [one for one in requests if one in self.running and self._allocate(one, len(one.tokens))]
-        expected = MAX_NODES + _TOKENS_PER_STEP * (self._steps_per_run - 1)
+        steps = 1 if any(one.constraint for one in requests) else self._steps_per_run  # a grammar needs the host
+        expected = MAX_NODES + _TOKENS_PER_STEP * (steps - 1)
         for request in requests:
             self.cache.resize(request, min(request.blocks.cached + expected, request.limit - 1))
-        return Decode(requests, self._steps_per_run) if requests else None
+        return Decode(requests, steps) if requests else None
 
     def _allocate(self, request: Request, tokens: int) -> bool:
         """Preempts the newest requests until this one has pages for those tokens. False if it is preempted too."""

@@ -23,16 +23,20 @@ class Access:
 
     def authenticate(self, request: Request) -> str | None:
         """Returns the key that the request sent, if the server has any."""
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = [key for key in self.keys if secrets.compare_digest(given.encode("latin-1"), key.encode())]
-        if self.keys and not (scheme.lower() == "bearer" and matches):
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        given = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]  # as Anthropic's
+        matches = [
+            key for one in given for key in self.keys if secrets.compare_digest(one.encode("latin-1"), key.encode())
+        ]
+        if self.keys and not matches:
             message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"
             raise ApiError(401, message, code="invalid_api_key")
         return matches[0] if matches else None
 
     def protect(self, app: FastAPI) -> None:
         cors = CORSMiddleware if self.keys else _StrictCORSMiddleware
-        app.add_middleware(cors, allow_origins=self.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        methods = "GET", "POST", "DELETE"
+        app.add_middleware(cors, allow_origins=self.origins, allow_methods=methods, allow_headers=["*"])
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=self.hosts, www_redirect=False)
 
 
@@ -45,4 +49,4 @@ class _StrictCORSMiddleware(CORSMiddleware):
             await super().__call__(scope, receive, send)
         else:
             refusal = ApiError(403, f"the origin {origin!r:.80} is not allowed; see --allow-origin")
-            await refusal.response()(scope, receive, send)
+            await refusal.response(scope["path"])(scope, receive, send)

@@ -2,8 +2,10 @@
 
 import asyncio
 import dataclasses
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -12,36 +14,73 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from jaxinfer.engine.async_engine import AsyncEngine
-from jaxinfer.engine.input_processor import InputProcessor
+from jaxinfer.engine.input_processor import TOKENIZING, InputProcessor
 from jaxinfer.errors import ContextError, JaxinferError
 from jaxinfer.llm import LLM
 from jaxinfer.server.access import Access
-from jaxinfer.server.chat import ChatResponseBuilder
-from jaxinfer.server.completions import CompletionResponseBuilder
-from jaxinfer.server.errors import ApiError, json_response
+from jaxinfer.server.chat import ChatBody, ChatResponseBuilder
+from jaxinfer.server.completions import CompletionBody, CompletionResponseBuilder
+from jaxinfer.server.errors import ANTHROPIC_PATH, ApiError, json_response
 from jaxinfer.server.generation import CLIENT_LEFT, GenerationResponse, ResponseBuilder
 from jaxinfer.server.limits import ServerLimits, read_json
+from jaxinfer.server.messages import CountTokensBody, MessagesBody, MessagesResponseBuilder, count_tokens
 from jaxinfer.server.metrics import Metrics
-from jaxinfer.server.schema import ChatBody, CompletionBody, RequestBody
+from jaxinfer.server.request_log import RequestLog
+from jaxinfer.server.response_store import ResponseStore
+from jaxinfer.server.responses import ResponsesBuilder
+from jaxinfer.server.responses_body import ResponsesBody
+from jaxinfer.server.schema import Body, GenerationBody, Json
+from jaxinfer.server.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from jaxinfer.text.tokenizer import Tokenizer
 
-B = TypeVar("B", bound=RequestBody)
+B = TypeVar("B", bound=Body)
+G = TypeVar("G", bound=GenerationBody)
+T = TypeVar("T")
 
 
 class Service:
     """The handlers of the HTTP routes, for one model."""
 
-    def __init__(self, llm: LLM, name: str, limits: ServerLimits) -> None:
-        self._llm, self._name, self._limits = llm, name, limits
+    def __init__(self, llm: LLM, name: str, limits: ServerLimits, sampling_defaults: Mapping[str, Any]) -> None:
+        self._llm, self._name, self._limits, self._sampling_defaults = llm, name, limits, sampling_defaults
         self.engine, self._metrics = AsyncEngine(llm.engine), Metrics(llm.engine.scheduler)
-        self._created = int(time.time())
-        self._sampling_defaults = llm.sampling_defaults
-        self._tokenizing = 0  # sequences
+        self._inputs, self._store, self._created = (
+            llm.engine.inputs,
+            ResponseStore(limits.stored_bytes),
+            int(time.time()),
+        )
+        # A thread for every request that may be preparing, so that none waits while another's grammar compiles.
+        self._threads = ThreadPoolExecutor(limits.sequences, "jaxinfer-inputs")
+        self._preparing = 0  # sequences
 
     async def chat(self, request: Request) -> Response:
         return await self._generate(request, ChatBody, ChatResponseBuilder)
 
     async def complete(self, request: Request) -> Response:
         return await self._generate(request, CompletionBody, CompletionResponseBuilder)
+
+    async def respond(self, request: Request) -> Response:
+        builder = functools.partial(ResponsesBuilder, store=self._store, api_key=request.state.api_key)
+        return await self._generate(request, ResponsesBody, builder)
+
+    async def stored_response(self, request: Request, response_id: str) -> Response:
+        return json_response(self._store.get(request.state.api_key, response_id).response)
+
+    async def delete_response(self, request: Request, response_id: str) -> Response:
+        self._store.delete(request.state.api_key, response_id)
+        return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+
+    async def messages(self, request: Request) -> Response:
+        return await self._generate(request, MessagesBody, MessagesResponseBuilder)
+
+    async def count_tokens(self, request: Request) -> Response:
+        return await self._convert(request, CountTokensBody, count_tokens)
+
+    async def tokenize(self, request: Request) -> Response:
+        return await self._convert(request, TokenizeBody, tokenize)
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._convert(request, DetokenizeBody, detokenize)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._card()]})
@@ -59,28 +98,43 @@ class Service:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _generate(
-        self, request: Request, kind: type[B], start: Callable[[B, InputProcessor, str], ResponseBuilder]
+        self, request: Request, kind: type[G], start: Callable[[G, InputProcessor, str], ResponseBuilder]
     ) -> Response:
+        def prepare(body: G) -> ResponseBuilder:
+            body = body.with_defaults(self._sampling_defaults).scoped_to(request.state.api_key)
+            return start(body, self._inputs, self._name)
+
+        try:
+            return GenerationResponse(await self._prepare(request, kind, prepare), self.engine, self._metrics)
+        except ApiError as error:
+            self._metrics.answered(error.status)
+            raise
+
+    async def _convert(self, request: Request, kind: type[B], convert: Callable[[B, InputProcessor], Json]) -> Response:
+        """Answers a route that needs only the tokenizer."""
+
+        def answer(body: B) -> Response:
+            with TOKENIZING:
+                return json_response(convert(body, self._inputs))
+
+        return await self._prepare(request, kind, answer)
+
+    async def _prepare(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
+        """Reads and checks the body, and has a thread do the work, which may be slow."""
         try:
             body = kind.parse(await read_json(request, self._limits.body_bytes))
-            body = body.with_defaults(self._sampling_defaults).scoped_to(request.state.api_key)
             self._check_name(body.model or self._name)
             self._check_room(body.sequences)
-            self._tokenizing += body.sequences
+            self._preparing += body.sequences
             try:
-                builder = await asyncio.to_thread(start, body, self._llm.engine.inputs, self._name)
+                return await asyncio.get_running_loop().run_in_executor(self._threads, work, body)
             finally:
-                self._tokenizing -= body.sequences
-            return GenerationResponse(builder, self.engine, self._metrics)
-        except ApiError as error:
-            refusal = error
+                self._preparing -= body.sequences
         except JaxinferError as error:
             code = "context_length_exceeded" if isinstance(error, ContextError) else None
-            refusal = ApiError(400, str(error), code=code)
+            raise ApiError(400, str(error), code=code) from None
         except ClientDisconnect:
-            refusal = ApiError(CLIENT_LEFT, "the client has left")
-        self._metrics.answered(refusal.status)
-        return refusal.response()
+            raise ApiError(CLIENT_LEFT, "the client has left") from None
 
     def _check_name(self, name: str) -> None:
         if name != self._name:
@@ -91,7 +145,7 @@ class Service:
         most = self._limits.sequences
         if sequences > most:
             raise ApiError(400, f"n and the prompts make {sequences} choices, and the limit is {most}", param="n")
-        if self.engine.unfinished + self._tokenizing + sequences > most:
+        if self.engine.unfinished + self._preparing + sequences > most:
             raise ApiError(429, f"the queue of {self._limits.queue} is full; try again soon", code="queue_full")
 
     def _card(self) -> dict[str, Any]:
@@ -101,13 +155,22 @@ class Service:
         return card | running | {"limits": dataclasses.asdict(self._limits)}
 
 
-def create_app(service: Service, access: Access) -> FastAPI:
+def create_app(service: Service, access: Access, prompt_tokenizer: Tokenizer | None = None) -> FastAPI:
+    """With `prompt_tokenizer`, the log has each request's prompt."""
+
     async def guard(request: Request) -> None:
         request.state.api_key = access.authenticate(request)
 
     guarded = APIRouter(dependencies=[Depends(guard)])
     guarded.post("/v1/chat/completions")(service.chat)
     guarded.post("/v1/completions")(service.complete)
+    guarded.post("/v1/responses")(service.respond)
+    guarded.get("/v1/responses/{response_id}")(service.stored_response)
+    guarded.delete("/v1/responses/{response_id}")(service.delete_response)
+    guarded.post(ANTHROPIC_PATH)(service.messages)
+    guarded.post(f"{ANTHROPIC_PATH}/count_tokens")(service.count_tokens)
+    guarded.post("/tokenize")(service.tokenize)
+    guarded.post("/detokenize")(service.detokenize)
     guarded.get("/v1/models")(service.models)
     guarded.get("/v1/models/{name:path}")(service.model)
     guarded.get("/metrics")(service.metrics)
@@ -117,10 +180,12 @@ def create_app(service: Service, access: Access) -> FastAPI:
     app.include_router(guarded)
     app.get("/health")(service.health)
     access.protect(app)
+    app.add_middleware(RequestLog, tokenizer=prompt_tokenizer)
     return app
 
 
 async def _as_error_body(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, HTTPException):
-        return ApiError(error.status_code, f"{request.method} {request.url.path:.80}: {error.detail}").response()
-    return (error if isinstance(error, ApiError) else ApiError(500, "the server failed; see its log")).response()
+        error = ApiError(error.status_code, f"{request.method} {path:.80}: {error.detail}")
+    return (error if isinstance(error, ApiError) else ApiError(500, "the server failed; see its log")).response(path)

@@ -1,79 +1,184 @@
 """/v1/chat/completions."""
 
-import secrets
-import string
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
 
 from jaxinfer.engine.input_processor import InputProcessor
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Token
-from jaxinfer.server.generation import Json, ResponseBuilder
-from jaxinfer.server.schema import ChatBody
-from jaxinfer.text.parsers.reply import THINK, ReplyParser
-from jaxinfer.text.parsers.tool_calls import ToolCall
-
-_ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other
-_ENDING_TOKENS = 16  # of a prompt: enough to spell <think> and the space after it
+from jaxinfer.server.choices import ChoicesBody, ChoicesBuilder
+from jaxinfer.server.schema import Count, Fields, Items, Json, JsonObject, TextParts, TopLogprobs, joined
+from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.parsers.events import Arguments, CallStart, Content, Reasoning
 
 
-class ChatResponseBuilder(ResponseBuilder):
+class _CalledFunction(Fields):
+    name: str
+    arguments: JsonObject
+
+    unused = {"parsed_arguments"}  # OpenAI's clients add such fields to a reply
+
+
+class _ToolCall(Fields):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: _CalledFunction
+
+    unused = {"index"}
+
+
+class ChatMessage(Fields):
+    """A message of a chat."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: TextParts | None = None
+    name: str | None = None
+    tool_calls: Items[_ToolCall] = []
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for it
+
+    unused = {"annotations", "parsed", "type", "cache_control"}
+    unsupported = {"audio": None, "function_call": None, "refusal": ""}
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+    def for_template(self) -> Json:
+        fields = self.model_dump(
+            exclude_none=True, exclude={"reasoning"} | (set() if self.tool_calls else {"tool_calls"})
+        )
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return reasoning | fields | {"content": joined(self.content)}
+
+
+class FunctionDefinition(Fields):
+    """A function that the model may call."""
+
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+    unsupported = {"defer_loading": False}
+
+    def as_tool(self) -> Json:
+        return {"type": "function", "function": self.model_dump(exclude_none=True, exclude={"type"})}
+
+
+class _Tool(Fields):
+    type: Literal["function"]
+    function: FunctionDefinition
+
+
+class ConversationFields(Fields):
+    """The fields that make a chat's prompt."""
+
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
+    tools: Items[_Tool] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = {}
+    documents: Items[Json] | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    def conversation(self) -> Conversation:
+        return Conversation(
+            [message.for_template() for message in self.messages],
+            [tool.function.as_tool() for tool in self.tools],
+            self.tool_choice,
+            self.parallel_tool_calls,
+            ({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs,
+            self.reasoning_effort,
+            self.add_generation_prompt,
+            self.continue_final_message,
+        )
+
+
+class ChatBody(ChoicesBody, ConversationFields):
+    """The body of a request to /v1/chat/completions."""
+
+    max_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    include_reasoning: bool = True
+    modalities: Items[Literal["text"]] = []
+
+    unused = ChoicesBody.unused | {"prediction", "store"}
+    unsupported = {**ChoicesBody.unsupported, "echo": False, "add_special_tokens": False, "verbosity": "medium"}
+    unsupported |= dict.fromkeys(["audio", "functions", "function_call", "web_search_options"])
+
+    @model_validator(mode="after")
+    def _ranks_only_with_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        return self
+
+
+class ChatResponseBuilder(ChoicesBuilder):
     """Turns a chat request into engine requests, and their outputs into OpenAI's chat completion."""
 
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
     body: ChatBody
 
     def __init__(self, body: ChatBody, inputs: InputProcessor, model: str) -> None:
-        self._tokenizer, tools = inputs.tokenizer, body.offered_tools
         max_tokens = body.max_completion_tokens or body.max_tokens or inputs.context_length
-        params = [body.sampling(n, max_tokens=max_tokens, top_logprobs=body.top_logprobs) for n in range(body.n)]
-        messages = [message.for_template() for message in body.messages]
-        ids = self._tokenizer.encode_chat(messages, tools, body.chat_template_kwargs)
-        super().__init__(body, inputs.requests(ids, params, is_reply=True), model)
-        thinking = b"".join(map(self._tokenizer.spell, ids[-_ENDING_TOKENS:])).rstrip().endswith(THINK.encode())
-        self._parsers = [ReplyParser(tools, thinking=thinking) for _ in params]
-        self._calls = [0] * body.n
+        params = body.sampling(body.n, max_tokens=max_tokens, top_logprobs=body.top_logprobs)
+        super().__init__(body, inputs.requests(body.conversation(), params), model)
+        self._tokenizer, self._calls = inputs.tokenizer, [0] * body.n
 
-    def openings(self) -> list[Json]:
+    def choice(self, index: int, output: RequestOutput) -> Json:
+        reply = output.completion
+        assert reply is not None
+        message: Json = {
+            "role": "assistant",
+            "content": reply.content or (None if reply.tool_calls else ""),
+            "refusal": None,
+        }
+        if reply.reasoning and self.body.include_reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["tool_calls"] = [_call(one.id, one.name, one.arguments) for one in reply.tool_calls]
+        return {"index": index, "message": message, **self._ending(output)}
+
+    def opening(self) -> Iterable[Json]:
         """OpenAI's clients expect the choices to open in order, and empty."""
         opening = {"delta": {"role": "assistant", "content": None}, "logprobs": None, "finish_reason": None}
-        return [{"index": index, **opening} for index in range(self.body.n)]
+        return [self.chunk({"index": index, **opening}) for index in range(self.body.n)]
 
     def piece(self, index: int, output: RequestOutput) -> Json | None:
-        completion = output.completion
-        parts = self._parsers[index].push(output.text, last=completion is not None)
-        calls = parts.calls if self.body.parallel_tool_calls else parts.calls[: 1 - self._calls[index]]
-        delta: Json = {
-            "reasoning_content": parts.thinking,
-            "content": parts.answer,
-            "tool_calls": [_call(place, call) for place, call in enumerate(calls, self._calls[index])],
-        }
+        reasoning, content, calls = "", "", dict[int, Json]()
+        for event in output.events:
+            match event:
+                case Reasoning(text) if self.body.include_reasoning:
+                    reasoning += text
+                case Content(text):
+                    content += text
+                case CallStart(id, name):
+                    calls[self._calls[index]] = _call(id, name, "")
+                    self._calls[index] += 1
+                case Arguments(text):
+                    call = calls.setdefault(self._calls[index] - 1, {"function": {"arguments": ""}})
+                    call["function"]["arguments"] += text
+        indexed = [{"index": place, **call} for place, call in calls.items()]
+        delta = {"reasoning_content": reasoning, "content": content, "tool_calls": indexed}
         delta = {key: value for key, value in delta.items() if value}
-        self._calls[index] += len(calls)
-        if not (delta or completion or self.body.logprobs):
-            return None
-        reason = completion and completion.finish_reason
-        return {
-            "index": index,
-            "delta": delta,
-            "logprobs": {"content": [self._ranked(one) for one in output.tokens]} if self.body.logprobs else None,
-            "finish_reason": "tool_calls" if reason == "stop" and self._calls[index] else reason,
-        }
+        is_empty = not (delta or output.completion or self.body.logprobs)
+        return None if is_empty else {"index": index, "delta": delta, **self._ending(output)}
 
-    def joined(self, pieces: Sequence[Json]) -> Json:
-        deltas = [piece["delta"] for piece in pieces]
-        answer, thinking = ("".join(one.get(key, "") for one in deltas) for key in ("content", "reasoning_content"))
-        calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
-        message: Json = {"role": "assistant", "content": answer or (None if calls else ""), "refusal": None}
-        if thinking:
-            message["reasoning_content"] = thinking
-        if calls:
-            message["tool_calls"] = [{key: value for key, value in call.items() if key != "index"} for call in calls]
-        ranked = [token for piece in pieces if piece["logprobs"] for token in piece["logprobs"]["content"]]
+    def _ending(self, output: RequestOutput) -> Json:
+        reply = output.completion
+        has_called = reply and reply.finish_reason == "stop" and reply.tool_calls
         return {
-            "index": pieces[0]["index"],
-            "message": message,
-            "logprobs": {"content": ranked} if self.body.logprobs else None,
-            "finish_reason": pieces[-1]["finish_reason"],
+            "logprobs": {"content": [self._ranked(one) for one in output.tokens]} if self.body.logprobs else None,
+            "finish_reason": "tool_calls" if has_called else reply and reply.finish_reason,
         }
 
     def _ranked(self, token: Token) -> Json:
@@ -84,6 +189,5 @@ class ChatResponseBuilder(ResponseBuilder):
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*one) for one in token.top_logprobs.items()]}
 
 
-def _call(index: int, call: ToolCall) -> Json:
-    name = "".join(secrets.choice(_ID_LETTERS) for _ in range(_ID_LENGTH))
-    return {"index": index, "id": name, "type": "function", "function": call._asdict()}
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,21 +1,43 @@
 """/v1/completions."""
 
 import codecs
-from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from jaxinfer.engine.input_processor import InputProcessor, is_conversation
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request, Token
 from jaxinfer.errors import RequestError, located
-from jaxinfer.server.generation import Json, ResponseBuilder
+from jaxinfer.server.choices import ChoicesBody, ChoicesBuilder
 from jaxinfer.server.limits import MAX_PROMPT_SCORES
-from jaxinfer.server.schema import CompletionBody
+from jaxinfer.server.schema import Json, TopLogprobs, listed
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _Row = tuple[str, float | None, dict[str, float] | None, int]  # nothing predicts a prompt's first token
 
 
-class CompletionResponseBuilder(ResponseBuilder):
+def _as_prompts(value: Any) -> Any:
+    return [value] if isinstance(value, list) and value and type(value[0]) is int else listed(value)
+
+
+class CompletionBody(ChoicesBody):
+    """The body of a request to /v1/completions."""
+
+    prompt: Annotated[list[Any], BeforeValidator(_as_prompts), Field(min_length=1)]
+    max_tokens: Annotated[int, Field(ge=0)] = 16
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    add_special_tokens: bool = True
+
+    unsupported = {**ChoicesBody.unsupported, "suffix": "", "prompt_embeds": None}
+
+    @property
+    def sequences(self) -> int:
+        return self.n * len(self.prompt)
+
+
+class CompletionResponseBuilder(ChoicesBuilder):
     """Turns a completion request into engine requests, and their outputs into OpenAI's completion."""
 
     id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
@@ -25,12 +47,14 @@ class CompletionResponseBuilder(ResponseBuilder):
         self._tokenizer, self._max_tokens = inputs.tokenizer, body.max_completion_tokens or body.max_tokens
         scores = {"top_logprobs": body.logprobs or 0, "prompt_logprobs": body.echo and body.logprobs is not None}
         # The engine always makes a token. With max_tokens at 0, it is not shown.
-        params = [body.sampling(n, max_tokens=max(self._max_tokens, 1), **scores) for n in range(body.n)]
+        params = body.sampling(body.n, max_tokens=max(self._max_tokens, 1), **scores)
         requests = []
         for index, prompt in enumerate(body.prompt):
             with located(f"prompt {index}" if len(body.prompt) > 1 else ""):
                 if is_conversation(prompt):
                     raise RequestError("a prompt is text or token ids; messages go to /v1/chat/completions")
+                if isinstance(prompt, str) and not body.add_special_tokens:
+                    prompt = self._tokenizer.encode(prompt, add_special_tokens=False)
                 requests += inputs.requests(prompt, params)
         count = sum(one.prompt_length for one in requests if one.is_scoring) * (1 + (body.logprobs or 0))
         if count > MAX_PROMPT_SCORES:
@@ -42,6 +66,10 @@ class CompletionResponseBuilder(ResponseBuilder):
         return min(request.generated, self._max_tokens)
 
     def piece(self, index: int, output: RequestOutput) -> Json | None:
+        piece = self.choice(index, output)
+        return piece if piece["text"] or piece["logprobs"] or piece["finish_reason"] else None
+
+    def choice(self, index: int, output: RequestOutput) -> Json:
         request = self.requests[index]
         text, tokens, reason = output.text, output.tokens, output.completion and output.completion.finish_reason
         if not self._max_tokens:
@@ -54,19 +82,13 @@ class CompletionResponseBuilder(ResponseBuilder):
             if self.body.echo:
                 text, rows = prompt + text, self._prompt_rows(request, prompt)
         if self.body.logprobs is None:
-            return {"index": index, "text": text, "logprobs": None, "finish_reason": reason} if text or reason else None
+            return {"index": index, "text": text, "logprobs": None, "finish_reason": reason}
         for token in tokens:
             shown = self._tokenizer.spell(token.id)
             is_special = self._tokenizer.special_id(shown.decode(errors="replace")) == token.id
             rows.append(self._row(token, self._offsets[index].advance(b"" if is_special else shown)))
         logprobs = {name: [row[column] for row in rows] for column, name in enumerate(_COLUMNS)}
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
-
-    def joined(self, pieces: Sequence[Json]) -> Json:
-        whole = {**pieces[-1], "text": "".join(piece["text"] for piece in pieces)}
-        if self.body.logprobs is not None:
-            whole["logprobs"] = {name: [x for piece in pieces for x in piece["logprobs"][name]] for name in _COLUMNS}
-        return whole
 
     def _prompt_rows(self, request: Request, prompt: str) -> list[_Row]:
         if self.body.logprobs is None:

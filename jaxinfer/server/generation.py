@@ -2,11 +2,8 @@
 
 import asyncio
 import json
-import time
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -15,12 +12,9 @@ from jaxinfer.engine.async_engine import AsyncEngine
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import GenerationError
-from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.server.errors import ApiError, json_response
 from jaxinfer.server.metrics import Metrics
-from jaxinfer.server.schema import RequestBody
-
-Json = dict[str, Any]
+from jaxinfer.server.schema import GenerationBody, Json
 
 CLIENT_LEFT = 499  # as nginx logs it
 
@@ -28,61 +22,35 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 
 
 class ResponseBuilder(ABC):
-    """Formats the engine's outputs for one API route. A whole response is its streamed pieces joined."""
+    """Turns one protocol's request into the engine's, and the engine's outputs into its response or its stream."""
 
-    id_prefix: str
-    kind: str
-    chunk_kind: str
-
-    def __init__(self, body: RequestBody, requests: Sequence[Request], model: str) -> None:
-        self.body, self.requests = body, requests
-        self._envelope = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    body: GenerationBody
+    requests: Sequence[Request]
+    last_line = ""  # of a stream
 
     @abstractmethod
-    def piece(self, index: int, output: RequestOutput) -> Json | None:
-        """A streamed choice, unless the output adds nothing that can be shown yet."""
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+        """The response that is not streamed, from all the output of each request."""
 
     @abstractmethod
-    def joined(self, pieces: Sequence[Json]) -> Json:
-        """A whole choice."""
+    def opening(self) -> Iterable[Json]:
+        """The events that a stream sends before any token."""
 
-    def openings(self) -> list[Json]:
-        """Pieces that a stream sends before any token."""
-        return []
+    @abstractmethod
+    def events(self, index: int, output: RequestOutput) -> Iterable[Json]:
+        """The events for more output of the request with that index."""
 
-    def generated(self, request: Request) -> int:
-        return request.generated
+    def closing(self) -> Iterable[Json]:
+        return ()
 
-    def event(self, piece: Json | None) -> Json:
-        """Builds a streamed chunk. None gives the last one, which holds the usage."""
-        usage = {"usage": None if piece else self._usage()} if self.body.stream_options.include_usage else {}
-        return {**self._envelope, "object": self.chunk_kind, "choices": [piece] if piece else [], **usage}
+    def failure(self, error: ApiError, path: str) -> Json:
+        """The last event of a stream that fails."""
+        return error.body(path)
 
-    def whole(self, pieces: Sequence[Json]) -> Json:
-        by_choice: list[list[Json]] = [[] for _ in self.requests]
-        for piece in pieces:
-            by_choice[piece["index"]].append(piece)
-        choices = [self.joined(some) for some in by_choice]
-        return {**self._envelope, "object": self.kind, "choices": choices, "usage": self._usage()}
-
-    def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        n = self.body.n
-        groups = [self.requests[start : start + n] for start in range(0, len(self.requests), n)]
-        prompt, generated = sum(group[0].prompt_length for group in groups), sum(map(self.generated, self.requests))
-        cached = sum(_cached(group) for group in groups)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
-
-
-def _cached(choices: Sequence[Request]) -> int:
-    """The choices take turns at computing their prompt. What any of them computed was not cached."""
-    shareable = (choices[0].prompt_length - 1) // PAGE_SIZE * PAGE_SIZE
-    return max(shareable - sum(shareable - one.cached_tokens for one in choices), 0)
+    def frame(self, event: Json) -> str:
+        """As a server-sent event, which is named if it has a type."""
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        return f"{name}data: {json.dumps(event)}\n\n"
 
 
 class GenerationResponse(Response):
@@ -103,47 +71,49 @@ class GenerationResponse(Response):
 
         watcher = asyncio.create_task(watch())
         try:
-            status = await (self._stream(send) if self._builder.body.stream else self._whole(scope, receive, send))
+            status = await (self._stream if self._builder.body.stream else self._whole)(scope, receive, send)
             self._metrics.answered(status)
+            scope["state"].update(status=status, requests=self._builder.requests)  # for `RequestLog`
         finally:
             self._group.abort()
             watcher.cancel()
 
-    async def _pieces(self) -> AsyncIterator[Json]:
+    async def _outputs(self) -> AsyncIterator[tuple[int, RequestOutput]]:
         try:
             async for index, output in self._group.outputs():
                 if output.completion:
                     self._metrics.finished(output.completion)
-                if piece := self._builder.piece(index, output):
-                    yield piece
+                yield index, output
         except GenerationError as error:
             raise ApiError(500, str(error)) from error
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> int:
+        wholes = [RequestOutput([]) for _ in self._builder.requests]
         try:
-            response = json_response(self._builder.whole([piece async for piece in self._pieces()]))
+            async for index, output in self._outputs():
+                wholes[index].tokens.extend(output.tokens)
+                wholes[index] = wholes[index]._replace(result=output.result)
+            response = json_response(self._builder.whole(wholes))
         except ApiError as error:
-            response = error.response()
+            response = error.response(scope["path"])
         await response(scope, receive, send)
         return response.status_code
 
-    async def _stream(self, send: Send) -> int:
-        async def emit(data: Any) -> None:
-            await send(
-                {"type": "http.response.body", "body": f"data: {json.dumps(data)}\n\n".encode(), "more_body": True}
-            )
+    async def _stream(self, scope: Scope, receive: Receive, send: Send) -> int:
+        builder, status = self._builder, 200
+
+        async def emit(events: Iterable[Json]) -> None:
+            if text := "".join(map(builder.frame, events)):
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        status = 200
         try:
-            for piece in self._builder.openings():
-                await emit(self._builder.event(piece))
-            async for piece in self._pieces():
-                await emit(self._builder.event(piece))
-            if self._builder.body.stream_options.include_usage:
-                await emit(self._builder.event(None))
+            await emit(builder.opening())
+            async for index, output in self._outputs():
+                await emit(builder.events(index, output))
+            await emit(builder.closing())
         except ApiError as error:
             status = error.status
-            await emit(error.body)
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            await emit([builder.failure(error, scope["path"])])
+        await send({"type": "http.response.body", "body": builder.last_line.encode()})
         return status

@@ -24,6 +24,7 @@ class ServerLimits:
     queue: int  # sequences that may wait, beside those that run
     batch: int
     context: int
+    stored_bytes: int  # of responses, for `previous_response_id`
 
     @property
     def sequences(self) -> int:

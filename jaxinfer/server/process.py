@@ -8,10 +8,11 @@ import socket
 from collections.abc import Sequence
 
 import uvicorn
+from fastapi import FastAPI
 
+from jaxinfer.engine.async_engine import AsyncEngine
 from jaxinfer.errors import JaxinferError
 from jaxinfer.server.access import Access
-from jaxinfer.server.app import Service, create_app
 from jaxinfer.server.errors import ApiError
 
 _ERROR_DELIVERY_S = 5  # for clients to take their errors, once the time to drain is over
@@ -61,10 +62,10 @@ def _in_url(host: str) -> str:
 class Server(uvicorn.Server):
     """The uvicorn server. On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
 
-    def __init__(self, service: Service, access: Access, drain_s: float) -> None:
-        app, patience = create_app(service, access), int(drain_s) + _ERROR_DELIVERY_S
+    def __init__(self, app: FastAPI, engine: AsyncEngine, drain_s: float) -> None:
+        patience = int(drain_s) + _ERROR_DELIVERY_S
         super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience))
-        self._engine, self._drain_s = service.engine, drain_s
+        self._engine, self._drain_s = engine, drain_s
         # From now, and not only while it runs. uvicorn then raises the signal again, and finds this harmless handler.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)

@@ -1,34 +1,42 @@
-"""The bodies of requests. A field that is not listed here is refused, and so is a value that would be ignored."""
+"""What the bodies of all routes share: the rules for fields, and the sampling settings.
+
+A field that would change the output and is not supported is refused. One that nobody knows is ignored, and logged once.
+"""
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from jaxinfer.defaults import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS
+from jaxinfer.errors import RequestError
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.limits import MAX_DEPTH, MAX_STOP_LENGTH, MAX_STOPS, nests_too_deep
 
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between the choices of a request, so that they miss its neighbours' seeds
+_MOST_LOGGED_FIELDS = 200
+_logged_fields: set[str] = set()
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _as_parts(value: Any) -> Any:
+def as_text_parts(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-def _as_prompts(value: Any) -> Any:
-    return [value] if isinstance(value, list) and value and type(value[0]) is int else _listed(value)
-
-
 def _as_object(text: Any) -> Any:
-    """Chat templates take a call's arguments as an object, and the API as text."""
+    """Chat templates take a call's arguments as an object, and OpenAI's API as text."""
     try:
         value = json.loads(text or "{}") if isinstance(text, str) else text
         if not nests_too_deep(value):
@@ -45,34 +53,127 @@ def _by_id(bias: Any) -> Any:
 
 
 _Item = TypeVar("_Item")
-_List = Annotated[list[_Item], Field(fail_fast=True)]  # or a million bad items would make a million errors
-_Count = Annotated[int, Field(ge=1)]
-_Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a million bad items would make a million errors
+Count = Annotated[int, Field(ge=1)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+JsonObject = Annotated[Json, BeforeValidator(_as_object)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[Items[_Stop], BeforeValidator(listed), Field(max_length=MAX_STOPS)]
 
 
-class _StrictModel(BaseModel):
+class Fields(BaseModel):
+    """An object in a request. A null counts as absent."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
+
+    unused: ClassVar[set[str]] = set()  # known fields that change no output
+    unsupported: ClassVar[Json] = {}  # known fields that would, each with its value for off
+
+    @classmethod
+    def parse(cls, fields: Json) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as failure:
+            raise _explain(failure) from None
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
-        return {key: one for key, one in fields.items() if one is not None} if isinstance(fields, dict) else fields
+    def _without_ignored(cls, fields: Any) -> Any:
+        """What is unsupported stays, for pydantic to refuse."""
+        if not isinstance(fields, dict):
+            return fields
+        kept, known = {}, {field.alias or name for name, field in cls.model_fields.items()}
+        for name, value in fields.items():
+            if value is not None and (name in known or value != cls.unsupported.get(name, value)):
+                kept[name] = value
+            elif value is not None and name not in cls.unsupported and name not in cls.unused:
+                _log_unknown(name[:80])
+        return kept
 
 
-class _StreamOptions(_StrictModel):
+class TextPart(Fields):
+    """A piece of a message's content. Pictures, sound and files are refused."""
+
+    type: Literal["text"]
+    text: str
+
+    unused = {"cache_control", "citations"}
+
+
+def joined(parts: list[TextPart] | None) -> str:
+    return "\n".join(part.text for part in parts or ())
+
+
+TextParts = Annotated[Items[TextPart], BeforeValidator(as_text_parts)]
+
+
+class OutputFormat(Fields):
+    """The form of the answer, as the Responses API and Anthropic's state it."""
+
+    type: Literal["text", "json_object", "json_schema"] = "json_schema"
+    json_schema: Json | None = Field(None, alias="schema")
+
+    unused = {"name", "description", "strict"}
+
+    def constraints(self) -> Json:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise RequestError("a format of type json_schema needs a schema")
+        return {"json_schema": {"text": None, "json_object": {"type": "object"}}.get(self.type, self.json_schema)}
+
+
+class _ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: OutputFormat = OutputFormat(schema=None)
+
+    def constraints(self) -> Json:
+        return self.json_schema.model_copy(update={"type": self.type}).constraints()
+
+
+class _StructuredOutputs(Fields):
+    json_schema: Any = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choices: Items[str] | None = Field(None, alias="choice")
+    grammar: str | None = None
+
+    unused = {"disable_any_whitespace", "disable_fallback"}
+    unsupported = {"structural_tag": None, "whitespace_pattern": None, "disable_additional_properties": False}
+
+    def constraints(self) -> Json:
+        any_object = {"json_schema": {"type": "object"}} if self.json_object else {}
+        return any_object | self.model_dump(exclude={"json_object"}, exclude_none=True)
+
+
+class _StreamOptions(Fields):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+
+    unsupported = {"include_obfuscation": False, "continuous_usage_stats": False}
 
 
-class RequestBody(_StrictModel):
-    """The fields that chat and completion requests share. `SamplingParams` checks the ranges of its own."""
+class Body(Fields):
+    """The body of a request."""
 
     model: str | None = None
-    n: _Count = 1
+
+    @property
+    def sequences(self) -> int:
+        return 1
+
+
+class GenerationBody(Body):
+    """The fields of every route that generates. `SamplingParams` checks the ranges of its own."""
+
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     speed_tier: Literal["ultrafast", "standard"] = "ultrafast"
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    response_format: _ResponseFormat | None = None
+    structured_outputs: _StructuredOutputs | None = None
+    # These change no output, and keep clients' caches apart.
+    safety_identifier: Any = None
+    user: Any = None
+    # These go to `SamplingParams` as they are.
+    cache_salt: str | None = None
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -80,25 +181,40 @@ class RequestBody(_StrictModel):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[_List[_Stop], BeforeValidator(_listed), Field(max_length=MAX_STOPS)] = []
     logit_bias: Annotated[dict[int, float], BeforeValidator(_by_id)] = {}
+    stop: Stops = []
+    stop_token_ids: Items[int] = []
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
-    # These change no output, and keep clients' caches apart.
-    cache_salt: str | None = None
-    safety_identifier: Any = None
-    user: Any = None
+    min_tokens: int = 0
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    allowed_token_ids: Items[int] | None = None
+    bad_words: Items[_Stop] = []
 
-    @classmethod
-    def parse(cls, fields: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as failure:
-            raise _explain(failure) from None
+    unused = {"metadata", "service_tier", "request_id", "session_id", "spaces_between_special_tokens"}
+    unused |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    unsupported = {
+        "use_beam_search": False,
+        "length_penalty": 1,
+        "best_of": 1,
+        "priority": 0,
+        "truncation_side": "left",
+    }
+    unsupported |= dict.fromkeys(["prompt_logprobs", "logprob_token_ids", "logits_processors", "repetition_detection"])
+    unsupported |= dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"])
+    unsupported |= dict.fromkeys(["grammar", "json_schema", "thinking_token_budget", "moderation", "chat_template"])
+    unsupported |= {"return_token_ids": False, "return_tokens_as_token_ids": False, "watermarking": False}
+    unsupported |= {"typical_p": 1, "repeat_penalty": 1, "mirostat": 0, "n": 1}
 
     @property
-    def sequences(self) -> int:
-        return self.n
+    def client_names(self) -> list[Any]:
+        return [self.cache_salt, self.safety_identifier, self.user]
+
+    @property
+    def formats(self) -> list[Any]:
+        """The fields that may constrain the answer."""
+        return [self.response_format, self.structured_outputs]
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Fills in the fields that the client left out."""
@@ -106,128 +222,28 @@ class RequestBody(_StrictModel):
 
     def scoped_to(self, api_key: str | None) -> Self:
         """Sets `cache_salt` to a hash of the API key and of the fields that identify the client."""
-        names = [None if one == "" else one for one in (api_key, self.cache_salt, self.safety_identifier, self.user)]
+        names = [None if one == "" else one for one in (api_key, *self.client_names)]
         is_anonymous = all(one is None for one in names)
         salt = None if is_anonymous else hashlib.sha256(json.dumps(names).encode()).hexdigest()
         return self.model_copy(update={"cache_salt": salt})
 
-    def sampling(self, choice: int, **others: Any) -> SamplingParams:
-        same = "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"
-        return SamplingParams(
-            **{name: getattr(self, name) for name in (*same, "stop", "logit_bias", "cache_salt", "ignore_eos")},
-            seed=None if self.seed is None else (self.seed + choice * _SEED_STRIDE) % 2**64,
-            speculative=self.speed_tier == "ultrafast",
-            **others,
-        )
+    def sampling(self, choices: int = 1, **others: Any) -> list[SamplingParams]:
+        """The settings of each choice, which differ in their seeds."""
+        names = (GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()) - {"seed"}
+        stated = [item for one in self.formats if one for item in one.constraints().items() if item[1] is not None]
+        if len(stated) > 1:
+            raise RequestError("the request constrains the answer in two ways; give one format")
+        settings = {name: getattr(self, name) for name in names} | dict(stated) | others
+        first = SamplingParams(**settings, speculative=self.speed_tier == "ultrafast")
+        if self.seed is None:
+            return [first] * choices
+        return [replace(first, seed=(self.seed + choice * _SEED_STRIDE) % 2**64) for choice in range(choices)]
 
 
-class CompletionBody(RequestBody):
-    """The body of a request to /v1/completions."""
-
-    prompt: Annotated[list[Any], BeforeValidator(_as_prompts), Field(min_length=1)]
-    max_tokens: Annotated[int, Field(ge=0)] = 16
-    max_completion_tokens: _Count | None = None
-    echo: bool = False
-    logprobs: _Top | None = None
-    best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
-
-    @property
-    def sequences(self) -> int:
-        return self.n * len(self.prompt)
-
-
-class _TextPart(_StrictModel):
-    type: Literal["text"]
-    text: str
-
-
-class _CalledFunction(_StrictModel):
-    name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_as_object)]
-    parsed_arguments: Any = Field(None, exclude=True)  # OpenAI's clients add such fields to a reply
-
-
-class _ToolCall(_StrictModel):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: _CalledFunction
-    index: Any = Field(None, exclude=True)
-
-
-class _Message(_StrictModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[_List[_TextPart], BeforeValidator(_as_parts)] | None = None
-    name: str | None = None
-    tool_calls: _List[_ToolCall] | None = None
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
-    annotations: Any = Field(None, exclude=True)
-    parsed: Any = Field(None, exclude=True)
-    type: Literal["text"] = Field("text", exclude=True)  # lm-evaluation-harness adds it
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs content")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        fields = self.model_dump(exclude_none=True, exclude=set() if self.tool_calls else {"tool_calls"})
-        if self.reasoning_content and not any(part.text for part in self.content or ()):
-            fields["thinking"] = self.reasoning_content  # gpt-oss's template calls it so, and refuses it beside content
-        role = "system" if self.role == "developer" else self.role
-        return fields | {"role": role, "content": "\n".join(part.text for part in self.content or ())}
-
-
-class _Function(_StrictModel):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: Literal[False] = Field(False, exclude=True)
-
-
-class _Tool(_StrictModel):
-    type: Literal["function"]
-    function: _Function
-
-
-class _TextFormat(_StrictModel):
-    type: Literal["text"]
-
-
-class ChatBody(RequestBody):
-    """The body of a request to /v1/chat/completions."""
-
-    messages: Annotated[_List[_Message], Field(min_length=1)]
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
-    logprobs: bool = False
-    top_logprobs: _Top = 0
-    tools: _List[_Tool] = []
-    tool_choice: Literal["auto", "none"] = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
-    response_format: _TextFormat | None = None
-    modalities: _List[Literal["text"]] = []
-    # These change no output.
-    metadata: Any = None
-    prediction: Any = None
-    prompt_cache_key: Any = None
-    prompt_cache_options: Any = None
-    prompt_cache_retention: Any = None
-    service_tier: Any = None
-    store: Any = None
-
-    @model_validator(mode="after")
-    def _ranks_only_with_logprobs(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs needs logprobs to be true")
-        return self
-
-    @property
-    def offered_tools(self) -> list[dict[str, Any]]:
-        return [tool.model_dump(exclude_none=True) for tool in self.tools] if self.tool_choice == "auto" else []
+def _log_unknown(name: str) -> None:
+    if name not in _logged_fields and len(_logged_fields) < _MOST_LOGGED_FIELDS:
+        _logged_fields.add(name)
+        logger.warning("Ignoring the unknown field %a, in this request and in later ones", name)
 
 
 def _explain(failure: ValidationError) -> ApiError:
@@ -236,10 +252,14 @@ def _explain(failure: ValidationError) -> ApiError:
     reason, given = error["msg"].removeprefix("Value error, "), f"{error['input']!r:.80}"
     match error["type"]:
         case "extra_forbidden":
-            return ApiError(400, f"{param} is not supported", param=param, code="unsupported_parameter")
+            advice = "; use structured_outputs" * (param.startswith("guided_") or param in ("grammar", "json_schema"))
+            return ApiError(400, f"{param} is not supported{advice}", param=param, code="unsupported_parameter")
         case "literal_error":
             message = f"{param} = {given} is not supported; it must be {error['ctx']['expected']}"
             return ApiError(400, message, param=param, code="unsupported_value")
+        case "union_tag_invalid":
+            message = f"{param}.type = {error['ctx']['tag']!r:.80} is not supported; it must be one of "
+            return ApiError(400, message + error["ctx"]["expected_tags"], param=param, code="unsupported_value")
         case "missing":
             return ApiError(400, f"{param} is required", param=param, code="missing_required_parameter")
     return ApiError(400, f"{param} = {given} is not valid: {reason}" if param else reason, param=param or None)

@@ -105,5 +105,5 @@ def _within_filters(logprobs: Array, count: int, rule: SamplingRule) -> Array:
     weights = jnp.exp((logprobs - logprobs[..., :1]) / jnp.where(temperature > 0, temperature, 1))
     likelier = logprobs[..., None, :count] > logprobs[..., None]
     share_ahead = jnp.sum(likelier * weights[..., None, :count], axis=-1) / weights[..., :count].sum(-1, keepdims=True)
-    kept = ((top_k == 0) | (likelier.sum(axis=-1) < top_k)) & (share_ahead <= top_p) & (weights >= min_p)
+    kept = ((top_k <= 0) | (likelier.sum(axis=-1) < top_k)) & (share_ahead <= top_p) & (weights >= min_p)
     return kept | (temperature == 0)

@@ -5,12 +5,12 @@ control token was written by the template. The codec removes the markers, and en
 text.
 """
 
-import itertools
 import json
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any, Literal, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
@@ -22,15 +22,13 @@ from jaxinfer.errors import ModelError, RequestError
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
 
-_INSTRUCTIONS = """You can call these functions:
-<tools>{tools}</tools>
+# How a prompt ends: with the opening of the assistant's turn, after the last message, or inside it.
+Ending = Literal["new turn", "closed", "open"]
 
-Answer in plain words when you have the results, or need no function. To call functions, reply with nothing but this:
-<tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>"""
-# In words, as a small model copies any tag that it sees.
-_RESULT, _AFTER_RESULTS = "The function returned: {content}\n", "Answer in plain words if that is enough."
+_RENDERING_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError
 
 MARKER = secrets.token_hex(8)  # no client can guess it, and a template's `tojson` and `trim` leave it whole
+_OPEN_END = secrets.token_hex(8)
 
 
 class ChatTemplate:
@@ -51,29 +49,76 @@ class ChatTemplate:
         except TemplateSyntaxError as error:
             raise ModelError(f"the chat template is not valid at line {error.lineno}: {error.message}") from error
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
-        """The conversation as text, up to where the assistant speaks next."""
-        _check_messages(messages)
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any], ending: Ending
+    ) -> str:
+        """The conversation as text. The messages must have passed through `normalized`."""
         if self._needs_descriptions:
             tools = [{**tool, "function": {"description": "", **tool["function"]}} for tool in tools]
-        fixed = {"add_generation_prompt": True, "tools": tools if tools and self.knows_tools else None}
+        fixed = {"add_generation_prompt": ending == "new turn", "tools": tools if tools and self.knows_tools else None}
         if taken := variables.keys() & {"messages", *fixed, *self._template.globals}:
             raise RequestError(f"the chat template's {min(taken)} cannot be set")
+        if ending == "open":
+            messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _OPEN_END}]
         try:
-            messages = messages if self.knows_tools else tools_as_plain_messages(messages, tools)
-            return self._template.render({"documents": None, **variables, **fixed, "messages": messages})
-        except (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            text = self._template.render({"documents": None, **variables, **fixed, "messages": self._placed(messages)})
+        except _RENDERING_ERRORS as error:
             raise RequestError(f"the chat template refused the messages: {error}") from error
+        if ending == "open" and _OPEN_END not in text:
+            raise RequestError("the chat template leaves the last message out, so it cannot be continued")
+        return text.partition(_OPEN_END)[0]
+
+    def _placed(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Moves system messages to where this template shows them: all into the first, or into the first user's."""
+        system = [message["content"] for message in messages if message["role"] == "system"]
+        if not system or self._shows_any_system_message:
+            return messages
+        joined, others = "\n\n".join(system), [message for message in messages if message["role"] != "system"]
+        if self._shows_first_system_message or not others or others[0]["role"] != "user":
+            return [{"role": "system", "content": joined}, *others]
+        return [{**others[0], "content": f"{joined}\n\n{others[0]['content']}"}, *others[1:]]
+
+    @cached_property
+    def _shows_any_system_message(self) -> bool:
+        return self._shows("system", "system", "user", "assistant", "system", "user")
+
+    @cached_property
+    def _shows_first_system_message(self) -> bool:
+        return self._shows("system", "user")
+
+    def _shows(self, *roles: str) -> bool:
+        """Whether every message of such a conversation reaches the prompt."""
+        messages = [{"role": role, "content": f"{MARKER}{index}"} for index, role in enumerate(roles)]
+        try:
+            text = self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        except _RENDERING_ERRORS:
+            return False
+        return all(message["content"] in text for message in messages)
 
 
-def _check_messages(messages: object) -> None:
+def normalized(messages: object) -> Sequence[Message]:
+    """Checks messages, and turns OpenAI's spellings into those that templates expect."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RequestError(f"messages must be a non-empty list of dicts with role and content, not {messages!r:.80}")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise RequestError(f"message {index} needs a role and a content, both text, and is {message!r:.80}")
+    return [_normalized(index, message) for index, message in enumerate(messages)]
+
+
+def _normalized(index: int, given: Any) -> Message:
+    message = dict(given) if isinstance(given, Mapping) else {}
+    if message.get("role") == "developer":
+        message["role"] = "system"
+    if message.get("role") == "assistant" and message.get("tool_calls") and message.get("content") is None:
+        message["content"] = ""
+    if not all(isinstance(message.get(key), str) for key in ("role", "content")):
+        raise RequestError(f"message {index} needs a role and a content, both text, and is {given!r:.80}")
+    if message.get("reasoning_content") and not message["content"]:
+        message["thinking"] = message[
+            "reasoning_content"
+        ]  # gpt-oss's template calls it so, and refuses it beside content
+    calls = message.get("tool_calls") or []
+    if not (isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)):
+        raise RequestError(f"the tool_calls of message {index} must be a list of dicts, not {calls!r:.80}")
+    return message
 
 
 class _GenerationTag(Extension):
@@ -93,32 +138,6 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def tools_as_plain_messages(
-    messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]
-) -> list[Mapping[str, Any]]:
-    """Writes tools, their calls and their results as text, for a chat template that knows no tools."""
-    plain: list[Mapping[str, Any]] = []
-    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            results = "".join(_RESULT.format(content=message["content"]) for message in run)
-            plain.append({"role": "user", "content": results + _AFTER_RESULTS})
-        else:
-            plain += map(_with_calls_as_text, run)
-    if not tools:
-        return plain
-    instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
-    if plain[0]["role"] == "system":
-        return [{**plain[0], "content": f"{plain[0]['content']}\n\n{instructions}"}, *plain[1:]]
-    return [{"role": "system", "content": instructions}, *plain]
-
-
-def _with_calls_as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not message.get("tool_calls"):
-        return message
-    calls = json.dumps([call.get("function", call) for call in message["tool_calls"]], ensure_ascii=False)
-    return {"role": message["role"], "content": f"{message['content']}<tool_call>{calls}</tool_call>"}
 
 
 def escape(value: Any, spellings: Iterable[str]) -> Any:

@@ -1,6 +1,7 @@
 """Text to ids and back, from either tokenizer format, with the tokens that its side files add as transformers does."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -86,8 +87,7 @@ class Codec(Protocol):
     def encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
         """Encodes text in which `chat_template.escape` has marked some control tokens as plain text."""
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Leaves out special tokens."""
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str: ...
 
     def pieces(self) -> dict[int, str | None]:
         """Each id's piece of text, or None for a special or added token."""
@@ -101,7 +101,7 @@ def _spell_piece(piece: str) -> bytes:
     return bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
 
 
-def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """The longest wins, and `split` keeps it."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))})")
 
@@ -139,7 +139,7 @@ class JsonCodec:
     def encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
         """Encodes in one call, as a tokenizer treats a text's start, and space around a token, specially."""
         tokenizer, originals = self._with_aliases(controls)
-        parts = _any_of(controls).split(text)
+        parts = any_of(controls).split(text)
         parts[::2], parts[1::2] = map(unescape, parts[::2]), [_alias(self.added[one]) for one in parts[1::2]]
         ids, plain = [], unescape(text)
         spellings = {self.added[one]: one for one in controls if one in plain}
@@ -150,8 +150,8 @@ class JsonCodec:
                 ids.append(originals.get(token, token))
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids))
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens)
 
     def pieces(self) -> dict[int, str | None]:
         pieces = {token: piece for piece, token in self._tokenizer.get_vocab().items()}
@@ -215,7 +215,7 @@ class SentencePieceCodec:
             added[text] = token
             self.special |= {token} if options.get("special") else set()
         self.added: Mapping[str, int] = added
-        self._whole_text, self._splitter = {token: text for text, token in added.items()}, _any_of(added)
+        self._whole_text, self._splitter = {token: text for text, token in added.items()}, any_of(added)
         self.size: int = max(len(pieces), max(self._whole_text) + 1)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -241,7 +241,10 @@ class SentencePieceCodec:
             ids += [self.added[whole], *as_text(after, self._after_special)]
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        if not skip_special_tokens:  # the library would leave out its own control pieces
+            runs = itertools.groupby(ids, self.special.__contains__)
+            return "".join(self._decode_run(list(run), is_special, at) for at, (is_special, run) in enumerate(runs))
         shown = [token for token in ids if token not in self.special and token < self.size]
         # The library passes a piece that it does not know through as text.
         pieces = [
@@ -258,3 +261,9 @@ class SentencePieceCodec:
         if token in self._whole_text or token >= len(self._pieces):
             return self._whole_text.get(token, "").encode()
         return _spell_piece(self._pieces.id_to_piece(token))
+
+    def _decode_run(self, ids: list[int], is_special: bool, place: int) -> str:
+        """Only the text's start loses the space that encoding put there."""
+        return (
+            b"".join(map(self.spell, ids)).decode(errors="replace") if is_special or place else self.decode(ids, True)
+        )

@@ -1,10 +1,9 @@
 """Incremental detokenizing, and stop strings. Streamed or not, every request's text is made here, so the two agree."""
 
-import json
-import re
 from collections.abc import Callable, Sequence
 
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.parsers.events import Content, Event
+from jaxinfer.text.parsers.reply import ReplyParser
 
 _BROKEN = "\ufffd"  # what a decoder makes of half a character
 _CONTEXT_TOKENS, _LONGEST_WINDOW = 8, 64
@@ -52,64 +51,54 @@ class Detokenizer:
 class StopScanner:
     """Passes text on up to the first stop string, and holds back whatever could still become one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], *, includes_stop: bool = False) -> None:
+        self._stops, self._includes_stop = stops, includes_stop
         self._held = ""
-        self.found = False
+        self.found: str | None = None
+        self.is_active = True
 
     def push(self, text: str) -> str:
-        text = self._held + text
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        if starts:
-            self.found, self._held = True, ""
-            return text[: min(starts)]
-        unsure = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))
+        text, stops = self._held + text, self._stops if self.is_active else ()
+        if found := [(start, stop) for stop in stops if (start := text.find(stop)) >= 0]:
+            (start, self.found), self._held = min(found), ""
+            return text[: start + len(self.found) * self._includes_stop]
+        unsure = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in stops))
         safe = next(unsure, len(text))
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        return self._held
+        held, self._held = self._held, ""
+        return held
 
 
-def uses_harmony(tokenizer: Tokenizer) -> bool:
-    return all(tokenizer.special_id(mark) is not None for mark in ("<|channel|>", "<|message|>", "<|end|>"))
+class OutputText:
+    """Turns a request's tokens into its text and, for a reply to a conversation, into the parser's events."""
 
+    def __init__(self, detokenizer: Detokenizer, stops: StopScanner, parser: ReplyParser | None) -> None:
+        self._detokenizer, self.stops, self._parser = detokenizer, stops, parser
 
-class HarmonyDetokenizer:
-    """Detokenizes gpt-oss's Harmony format, and rewrites its channels as <think> and <tool_call> tags.
+    def push(self, token: int) -> tuple[str, list[Event]]:
+        text, parser = self._detokenizer.push(token), self._parser
+        if parser is None or (mark := parser.marks.get(token)) is None:
+            return self._emit(text)
+        # The mark takes the place of the token's own text, and whatever was held back comes before it.
+        if parser.is_harmony:
+            return self._scan(parser.push(mark))
+        held = self.stops.flush()
+        return held + text, parser.push(held + mark)
 
-    The marks between its messages are special tokens, so plain decoding would run them together. It starts inside a
-    header, as the template ends with the assistant's name.
-    """
+    def finish(self) -> tuple[str, list[Event]]:
+        return self._emit("" if self.stops.found else self._detokenizer.flush(), last=True)
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._header, self._closing = tokenizer, b"", ""
-        self._body: Detokenizer | None = None
+    def _emit(self, text: str, *, last: bool = False) -> tuple[str, list[Event]]:
+        if self._parser and self._parser.is_harmony:
+            return ("", []) if self.stops.found else self._scan(self._parser.push(text, last=last), last=last)
+        text = self.stops.push(text) + (self.stops.flush() if last else "")
+        return text, self._parser.push(text, last=last) if self._parser else []
 
-    def push(self, token: int) -> str:
-        spelling = self._tokenizer.spell(token)
-        if self._body is None:
-            self._header += spelling
-            return self._open() if spelling == b"<|message|>" else ""
-        if spelling not in (b"<|end|>", b"<|call|>", b"<|return|>"):
-            return self._body.push(token)
-        body, self._body = self._body, None
-        return body.flush()
-
-    def flush(self) -> str:
-        """Text that never opened a message is the answer."""
-        stray = "" if b"<|" in self._header else self._header.decode(errors="replace")
-        return (self._body.flush() if self._body else "") + self._closing + stray
-
-    def _open(self) -> str:
-        """A message is closed only now, so that several thoughts in a row make one."""
-        header, before = self._header.decode(errors="replace"), self._closing
-        self._header, self._body, self._closing = b"", Detokenizer(self._tokenizer.decode, []), ""
-        if called := re.search(r"to=(?:functions\.)?([^\s<]+)", header):
-            self._closing = "}</tool_call>"
-            return f'{before}<tool_call>{{"name": {json.dumps(called[1])}, "arguments": '
-        if "<|channel|>analysis" in header:
-            self._closing = "</think>"
-            return "\n" if before == self._closing else f"{before}<think>"
-        return before
+    def _scan(self, events: list[Event], *, last: bool = False) -> tuple[str, list[Event]]:
+        """Harmony's headers are not text, so there the text is the content alone, and stop strings apply to that."""
+        content = "".join(event.text for event in events if isinstance(event, Content))
+        text = self.stops.push(content) + (self.stops.flush() if last else "")
+        return text, [*(event for event in events if not isinstance(event, Content)), *[Content(text)] * bool(text)]

@@ -6,11 +6,12 @@ from typing import Any
 
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.hub import Source
-from jaxinfer.text.chat_template import MARKER, ChatTemplate, Message, Tool, escape
-from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec, named_tokens, read_settings
+from jaxinfer.text.chat_template import MARKER, ChatTemplate, Ending, Message, Tool, escape, normalized
+from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec, any_of, named_tokens, read_settings
+from jaxinfer.text.plain_tools import Demand, tools_as_plain_messages, with_answer_schema
 
 # A reply holds these as text, and prompts speak of them, so they stay tokens wherever they stand.
-_REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 
 
 class Tokenizer:
@@ -49,6 +50,20 @@ class Tokenizer:
     def knows_tools(self) -> bool:
         return self._tool_template.knows_tools
 
+    @property
+    def template_text(self) -> str:
+        return f"{self._template_text or ''} {self._tool_template_text or ''}"
+
+    @property
+    def added(self) -> Mapping[str, int]:
+        """The tokens that are matched whole, by their spellings."""
+        return self._codec.added
+
+    @cached_property
+    def grammar_tokens(self) -> frozenset[int]:
+        """The tokens that are not text to a grammar: it allows one only where it names it."""
+        return frozenset({*self._codec.special, *map(self.added.__getitem__, self._controls)})
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         _check_unicode(text)
         return self._codec.encode(text, add_special_tokens=add_special_tokens)
@@ -62,25 +77,48 @@ class Tokenizer:
         ids = self.encode(text, add_special_tokens=False)
         return ids[0] if len(ids) == 1 and text.strip() and not self.decode(ids) else None
 
+    def split_at_controls(self, text: str) -> list[str | int]:
+        """Text, and the ids of the `grammar_tokens` that it spells."""
+        spellings = [
+            spelling for spelling, token in self.added.items() if token in self.grammar_tokens and spelling in text
+        ]
+        parts = any_of(spellings).split(text) if spellings else [text]
+        return [self.added[part] if part in spellings else part for part in parts if part]
+
     def render_chat(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+        *,
+        ending: Ending = "new turn",
+        demand: Demand = "text",
     ) -> str:
         """A template writes the start token itself, if the model wants one, so this is encoded without."""
-        return (self._tool_template if tools else self._template).render(messages, tools, variables or {})
+        template, messages = self._tool_template if tools else self._template, normalized(messages)
+        if template.knows_tools:
+            messages = with_answer_schema(messages, demand)
+        else:
+            messages = tools_as_plain_messages(messages, tools, demand)
+        return template.render(messages, tools, variables or {}, ending)
 
     def encode_chat(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> list[int]:
         """Only the template writes control tokens. Their spellings in the arguments are text."""
-        return self._encode_escaped(self.render_chat(*escape((messages, tools, variables), self._controls)))
+        *arguments, options = escape((messages, tools, variables, options), self._controls)
+        return self._encode_escaped(self.render_chat(*arguments, **options))
 
     def spell(self, token: int) -> bytes:
         """A token's bytes in the middle of a text, which may be part of a character. A special one gives its name."""
         return self._codec.spell(token)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Leaves out special tokens."""
-        return self._codec.decode(ids)
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return self._codec.decode(ids, skip_special_tokens)
 
     def pieces(self) -> dict[int, str | None]:
         """Each id's piece of text, or None for a special or added token."""
@@ -95,11 +133,11 @@ class Tokenizer:
     @cached_property
     def _controls(self) -> frozenset[str]:
         """The special tokens, and the other added ones that the template writes, as not all models flag those."""
-        templates = f"{self._template_text} {self._tool_template_text}"
+        templates = self.template_text
         return frozenset(
             text
             for text, token in self._codec.added.items()
-            if token in self._codec.special or (len(text.strip()) > 1 and text in templates and text not in _REPLY_TAGS)
+            if token in self._codec.special or (len(text.strip()) > 1 and text in templates and text not in REPLY_TAGS)
         )
 
     @cached_property

@@ -1,8 +1,10 @@
-"""The other engines. Each is a function from a prompt's ids to the speed of a greedy reply."""
+"""Starts the engines that race: as servers, or as functions from a prompt's ids to the speed of a greedy reply."""
 
 import json
 import socket
 import subprocess
+import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +15,7 @@ from typing import Any
 import click
 
 from jaxinfer.bench.speed import Speed
+from jaxinfer.bench.traffic import HttpClient
 
 CONTEXT = 2048
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -70,6 +73,22 @@ def running_llama_server(binary: Path, gguf: Path, settings: Mapping[str, object
                         raise click.ClickException(f"this failed: {' '.join(command)}") from None
                     time.sleep(1)
             yield url
+        finally:
+            server.terminate()
+
+
+@contextmanager
+def serving(*options: str) -> Iterator[HttpClient]:
+    """Runs `jaxinfer serve` with those options."""
+    command = [sys.executable, "-m", "jaxinfer", "serve", "--port", "0", *options]
+    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as server:
+        try:
+            while "Serving at" not in (said := Path(log.name).read_text()):
+                if server.poll() is not None:
+                    raise click.ClickException(said)
+                time.sleep(0.5)
+            click.echo(said, err=True)
+            yield HttpClient(said.partition("Serving at")[2].split()[0])
         finally:
             server.terminate()
 

@@ -1,11 +1,15 @@
 """OpenAI's own client against a server process, on a real model. The library is the oracle."""
 
 import json
+import re
 import socket
 
+import anthropic
 import openai
 import pytest
 from click.testing import CliRunner
+from pydantic import BaseModel, Field
+from transformers import AutoTokenizer
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.cli.main import main
@@ -110,6 +114,96 @@ def test_completions_echo_and_score_a_batch(server, llm):
     assert "".join(chunk.choices[0].text for chunk in chunks) == reply.choices[0].text
 
 
+class Yes(BaseModel):
+    is_long: bool
+
+
+class River(BaseModel):
+    name: str = Field(max_length=12)
+    is_long: bool
+
+
+def test_every_way_to_ask_for_structure(server, llm):
+    chat, options = server.client.chat.completions, CHAT | {"max_completion_tokens": 60}
+    typed = chat.parse(**options, response_format=River).choices[0].message
+    schema = River.model_json_schema() | {"additionalProperties": False}
+    assert typed.content == llm.chat(ASKED, SamplingParams(json_schema=schema)).text
+    assert (
+        server.client.responses.parse(model="m", input=ASKED, temperature=0, text_format=River).output_parsed
+        == typed.parsed
+    )
+    messages = anthropic.Anthropic(base_url=server.root, api_key=KEY).messages
+    assert messages.parse(model="m", messages=ASKED, max_tokens=200, output_format=Yes).parsed_output.is_long in (
+        True,
+        False,
+    )
+
+    def text(**structured):
+        return chat.create(**options, extra_body={"structured_outputs": structured}).choices[0].message.content
+
+    assert text(json=json.dumps(schema)) == typed.content
+    assert text(choice=["Nile", "Thames"]) in ("Nile", "Thames")
+    assert text(regex=r"\d{3}").isdecimal()
+    assert text(grammar='root ::= "The " ("Po" | "Ob")') in ("The Po", "The Ob")
+    assert chat.create(**options, response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
+
+    tools = [openai.pydantic_function_tool(one) for one in (Yes, River)]
+    for choice, names in [
+        ("required", ("Yes", "River")),
+        ({"type": "function", "function": {"name": "River"}}, ("River",)),
+    ]:
+        with chat.stream(**options, tools=tools, tool_choice=choice, parallel_tool_calls=False) as stream:
+            (call,) = stream.get_final_completion().choices[0].message.tool_calls
+        assert type(call.function.parsed_arguments).__name__ in names
+
+
+def test_vllm_s_fields_and_unknown_ones(server, llm):
+    def reply(**fields):
+        return server.client.chat.completions.create(**CHAT, extra_body=fields).choices[0].message.content
+
+    off = {"top_k": -1, "use_beam_search": False, "length_penalty": 1.0, "best_of": 1, "colour\n": "red"}
+    assert reply(**off) == reply(**off, top_p=0, temperature=1) == reply()
+    assert server.log.count("unknown field 'colour\\n'") == 1
+
+    begun = [*ASKED, {"role": "assistant", "content": "The Nile"}]
+    expected = llm.chat(begun, SamplingParams(max_tokens=24), continue_final_message=True)
+    assert reply(messages=begun, continue_final_message=True, add_generation_prompt=False) == expected.text
+    messages = anthropic.Anthropic(base_url=server.root, api_key=KEY).messages
+    prefilled = messages.create(model="m", messages=begun, max_tokens=24, extra_body={"temperature": 0})
+    assert (prefilled.content[0].text, expected.text[0]) == (expected.text, " ")
+
+
+def test_tokenize_and_detokenize(server):
+    theirs = AutoTokenizer.from_pretrained(SMOLLM)
+    begun = [*ASKED, {"role": "assistant", "content": "The Nile"}]
+    for options in (
+        {"add_generation_prompt": True},
+        {"add_generation_prompt": False},
+        {"continue_final_message": True},
+    ):
+        ids = server.http.post("/tokenize", json={"messages": begun, **options}).json()["tokens"]
+        written = theirs.apply_chat_template(begun, tokenize=False, **options)
+        assert ids == theirs.encode(written)
+        assert server.http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": written}
+    counted = server.http.post("/tokenize", json={"prompt": "Two words", "return_token_strs": True}).json()
+    assert counted == {
+        "count": 2,
+        "max_model_len": 4096,
+        "tokens": theirs.encode("Two words"),
+        "token_strs": ["Two", " words"],
+    }
+    assert "outside the vocabulary" in server.http.post("/detokenize", json={"tokens": [-1]}).text
+
+
+def test_the_log_names_what_compiles_and_each_request_but_no_prompt(server):
+    server.client.completions.create(model="m", prompt="a secret prompt", max_tokens=2, extra_body={"min_tokens": 2})
+    wait_until(
+        lambda: re.search(r"POST /v1/completions 200 in .* s: 3 prompt tokens, 0 cached, 2 generated\n", server.log)
+    )
+    assert "Compiling decoding, for a batch of 2" in server.log
+    assert "secret" not in server.log
+
+
 def test_the_key_guards_all_but_health(server):
     assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("m").id] == ["m"]
     with pytest.raises(openai.AuthenticationError):
@@ -119,7 +213,8 @@ def test_the_key_guards_all_but_health(server):
     assert server.url.startswith("http://127.0.0.1:")
 
 
-STRICT = [{"type": "function", "function": {"name": "f", "strict": True}}]
+UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+STRICT = [{"type": "function", "function": {"name": "f", "strict": True, "parameters": UNIQUE}}]
 PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -127,10 +222,14 @@ PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url
     ("change", "status", "message"),
     [
         ({"model": "other"}, 404, "this server has 'm'"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format.type = 'json_object' is not supported"),
-        ({"tool_choice": "required"}, 400, "tool_choice"),
-        ({"tools": STRICT}, 400, "tools[0].function.strict"),
-        ({"reasoning_effort": "high"}, 400, "reasoning_effort is not supported"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": UNIQUE}}}, 400, "uniqueItems"),
+        ({"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}}, 400, "in two ways"),
+        ({"tool_choice": "required"}, 400, "there are no tools"),
+        ({"tools": STRICT}, 400, "the parameters of f cannot be enforced"),
+        ({"tools": STRICT, "tool_choice": {"type": "function", "function": {"name": "g"}}}, 400, "not among the tools"),
+        ({"reasoning_effort": "vast"}, 400, "reasoning_effort must be one of"),
+        ({"use_beam_search": True}, 400, "use_beam_search is not supported"),
+        ({"guided_json": {}}, 400, "use structured_outputs"),
         ({"messages": PICTURE}, 400, "messages[0].content[0].type"),
         ({"messages": None}, 400, "messages is required"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),

@@ -63,7 +63,7 @@ def test_mixed_requests_on_too_small_a_pool(editable, tmp_path, draft, requests)
             connection.close()
         elif kind == "bad":
             change = rng.choice(
-                [{"prompt": [999]}, {"top_p": 0}, {"suffix": "x"}, {"prompt": [5] * 400}, {"prompt": []}]
+                [{"prompt": [999]}, {"top_p": 2}, {"suffix": "x"}, {"prompt": [5] * 400}, {"prompt": []}]
             )
             assert server.http.post("/v1/completions", json=body | change).status_code == 400
         elif kind == "breaks":

@@ -1,17 +1,20 @@
-"""Tool calls and thinking through OpenAI's client, from a model whose weights spell out one reply."""
+"""Tool calls and thinking through each protocol's own client, from a model whose weights spell out one reply."""
 
 import json
 
+import anthropic
 import numpy as np
+import openai
 import pytest
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from jaxinfer import LLM
 from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.hub import open_source
 from jaxinfer.text.tokenizer import find_tokenizer
 from tests.checkpoints import BYTE_TOKENS, edit_json, edit_tensors, write_byte_tokenizer, write_model
-from tests.server.running import Server
+from tests.server.running import KEY, Server, wait_until
 
 TEMPLATE = """{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<s>{{ m.role }}: {{ m.content }}
 {%- for call in m.tool_calls or [] %} {{ call.function.name }}({{ call.function.arguments.city }}){% endfor %}</s>
@@ -26,12 +29,14 @@ REPLY = [
 ]
 REPLY += ["</tool_call>\n<tool_call>", '{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>']
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+CITIES = [{"city": "Köln"}, {"city": "Oslo"}]
 ASKED = [{"role": "user", "content": "Rain?"}]
 
 
-@pytest.fixture
-def scripted(tmp_path):
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
     """Its layers do nothing, and its head maps <s> to the reply's first piece, and each piece to the next."""
+    tmp_path = tmp_path_factory.mktemp("scripted")
     write_model(tmp_path, vocab_size=BYTE_TOKENS + len(REPLY), eos_token_id=1, max_position_embeddings=1000)
     write_byte_tokenizer(tmp_path)
     tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
@@ -50,26 +55,137 @@ def scripted(tmp_path):
     return tmp_path
 
 
-def test_calls_and_thinking_come_back_apart_and_go_in_again(scripted):
-    with Server(scripted, "-m", scripted, "--draft", "none", "--max-batch", 1) as server:
-        chat, options = server.client.chat.completions, {"model": "m", "messages": ASKED, "tools": TOOLS}
-        with chat.stream(**options) as stream:
-            streamed = stream.get_final_completion()
-        for choice in (chat.create(**options).choices[0], streamed.choices[0]):
-            message, calls = choice.message, choice.message.tool_calls
-            assert (choice.finish_reason, message.reasoning_content, message.content) == (
-                "tool_calls",
-                "Two cities.",
-                None,
-            )
-            assert [json.loads(call.function.arguments) for call in calls] == [{"city": "Köln"}, {"city": "Oslo"}]
-            assert calls[0].id != calls[1].id
+@pytest.fixture(scope="module")
+def server(scripted):
+    options = "--draft", "none", "--max-batch", 1, "--max-stored-mb", 0.02, "--log-prompts"
+    with Server(scripted, scripted, *options, keys=(KEY, "another")) as one:
+        yield one
+        assert "unknown field" not in one.log
 
-            results = [{"role": "tool", "tool_call_id": call.id, "content": "Rain"} for call in calls]
-            later = chat.create(**options | {"messages": [*ASKED, message, *results]})
-            assert later.usage.prompt_tokens_details.cached_tokens > 64
-        assert len(chat.create(**options, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
-        assert chat.create(**options, tool_choice="none").choices[0].message.content.startswith("<tool_call>")
+
+def test_chat_completions(server):
+    chat, options = server.client.chat.completions, {"model": "m", "messages": ASKED, "tools": TOOLS}
+    with chat.stream(**options) as stream:
+        streamed = stream.get_final_completion()
+    for choice in (chat.create(**options).choices[0], streamed.choices[0]):
+        message, calls = choice.message, choice.message.tool_calls
+        assert (choice.finish_reason, message.reasoning_content, message.content) == ("tool_calls", "Two cities.", None)
+        assert [json.loads(call.function.arguments) for call in calls] == CITIES
+        assert calls[0].id != calls[1].id
+
+        results = [{"role": "tool", "tool_call_id": call.id, "content": "Rain"} for call in calls]
+        later = chat.create(**options | {"messages": [*ASKED, message, *results]})
+        assert later.usage.prompt_tokens_details.cached_tokens > 64
+    assert len(chat.create(**options, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+    assert chat.create(**options, tool_choice="none").choices[0].message.content.startswith("<tool_call>")
+    cut = chat.create(**options, stop="Oslo").choices[0].message
+    assert (len(cut.tool_calls), cut.content) == (1, '<tool_call>{"name": "weather", "arguments": {"city": "')
+
+
+def test_the_library_parses_the_same(scripted):
+    llm = LLM(scripted, draft="none", max_batch=1)
+    reply = llm.chat(ASKED, tools=TOOLS, chat_template_kwargs={"mood": "!"})
+    assert (reply.reasoning, [json.loads(call.arguments) for call in reply.tool_calls]) == ("Two cities.", CITIES)
+    assert "".join(llm.stream(ASKED, tools=TOOLS)) == reply.text
+    assert llm.tokenizer.decode(reply.prompt_token_ids).endswith("Rain?!")
+    assert "weather(Köln) weather(Oslo)" in llm.tokenizer.render_chat([*ASKED, reply.message])
+
+
+FUNCTIONS = [{"type": "function", **TOOLS[0]["function"], "strict": False}]
+
+
+def last_prompt(server):
+    """From the log, which is written after the response."""
+    server.http.get("/v1/models")
+    wait_until(lambda: "GET /v1/models" in server.log.splitlines()[-1])
+    return next(line for line in reversed(server.log.splitlines()) if "generated; " in line).partition("generated; ")[2]
+
+
+def test_responses(server):
+    # This client checks every event and response against OpenAI's types.
+    responses = openai.OpenAI(base_url=server.url, api_key=KEY, _strict_response_validation=True).responses
+    options = {"model": "m", "input": "Rain?", "tools": FUNCTIONS, "extra_body": {"speed_tier": "standard"}}
+    with responses.stream(**options) as stream:
+        events, streamed = list(stream), stream.get_final_response()
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    deltas = "".join(event.delta for event in events if event.type == "response.function_call_arguments.delta")
+    for response in (responses.create(**options, instructions="Be brief."), streamed):
+        thought, *calls = response.output
+        assert (response.status, thought.content[0].text) == ("completed", "Two cities.")
+        assert [json.loads(call.arguments) for call in calls] == CITIES
+        assert deltas == "".join(call.arguments for call in calls)
+        assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens == 9
+
+        results = [{"type": "function_call_output", "call_id": call.call_id, "output": "Dry"} for call in calls]
+        references = [{"type": "item_reference", "id": item.id} for item in response.output]
+        for earlier in (None, response.output, references):
+            later = {"input": [*ASKED, *earlier, *results]} if earlier else {"input": results}
+            responses.create(**options | later, previous_response_id=None if earlier else response.id)
+            assert last_prompt(server).endswith(
+                "}]<s>user: Rain?</s><s>assistant:  weather(Köln) weather(Oslo)</s><s>tool: Dry</s><s>tool: Dry</s><s>'"
+            )
+    cut = responses.create(**options, max_output_tokens=2)
+    assert (cut.status, cut.incomplete_details.reason, cut.output_text) == ("incomplete", "max_output_tokens", "")
+
+
+def test_stored_responses_belong_to_their_key_and_are_bounded(server):
+    def create(**options):
+        return server.client.responses.create(model="m", input="Rain?", **options)
+
+    def is_gone(response, client=server.client):
+        with pytest.raises(openai.NotFoundError, match="there is no response"):
+            client.responses.create(model="m", input="And?", previous_response_id=response.id)
+        return True
+
+    first, used, deleted, other = create(), create(), create(), server.client.with_options(api_key="another")
+    assert server.client.responses.retrieve(first.id) == first
+    assert is_gone(first, other) and is_gone(create(store=False))
+    for forbidden in (other.responses.retrieve, other.responses.delete):
+        with pytest.raises(openai.NotFoundError):
+            forbidden(deleted.id)
+    server.client.responses.delete(deleted.id)
+    assert is_gone(deleted)
+    for _ in range(20):
+        create()
+        server.client.responses.retrieve(used.id)
+    assert is_gone(first)
+
+
+def test_anthropic_s_messages(server):
+    client = anthropic.Anthropic(base_url=server.root, api_key=KEY, _strict_response_validation=True)
+    options = {"model": "m", "messages": ASKED, "tools": [{"name": "weather", "input_schema": {"type": "object"}}]}
+    with client.messages.stream(**options, max_tokens=99) as stream:
+        streamed = stream.get_final_message()
+    for message in (client.messages.create(**options, max_tokens=99, extra_body={"speed_tier": "standard"}), streamed):
+        (thought, *calls), usage = message.content, message.usage
+        assert (message.stop_reason, thought.thinking, [call.input for call in calls]) == (
+            "tool_use",
+            "Two cities.",
+            CITIES,
+        )
+        assert (
+            usage.input_tokens + usage.cache_read_input_tokens == client.messages.count_tokens(**options).input_tokens
+        )
+
+        results = [{"type": "tool_result", "tool_use_id": call.id, "content": "Dry"} for call in calls]
+        history = [*ASKED, {"role": "assistant", "content": message.content}, {"role": "user", "content": results}]
+        client.messages.create(**options | {"messages": history}, max_tokens=1, system="Be brief.")
+        assert last_prompt(server).endswith(
+            "<s>system: Be brief.</s><s>user: Rain?</s><s>assistant:  weather(Köln) weather(Oslo)</s>"
+            "<s>tool: Dry</s><s>tool: Dry</s><s>'"
+        )
+    with client.messages.stream(**options, max_tokens=99, stop_sequences=["Oslo"]) as stream:
+        cut = stream.get_final_message()
+    assert (cut.stop_reason, cut.stop_sequence) == ("stop_sequence", "Oslo")
+
+    with pytest.raises(anthropic.AuthenticationError) as refusal:
+        client.with_options(api_key="wrong").messages.count_tokens(**options)
+    assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", "authentication_error")
+    picture = [{"role": "user", "content": [{"type": "image", "source": {"type": "url", "url": "data:,"}}]}]
+    with pytest.raises(
+        anthropic.BadRequestError, match=r"messages\[0\].content\[0\].type = .*image.* is not supported"
+    ):
+        client.messages.create(**options | {"messages": picture}, max_tokens=1)
 
 
 CALLED = {

@@ -24,7 +24,7 @@ def test_text_is_cut_where_a_stop_string_starts(chunks, stops):
     scanner, shown, arrived = StopScanner(stops), "", ""
     for chunk in chunks:
         shown, arrived = shown + scanner.push(chunk), arrived + chunk
-        assert scanner.found == any(stop in arrived for stop in stops)
+        assert bool(scanner.found) == any(stop in arrived for stop in stops)
         if scanner.found:
             assert shown == arrived[: min(arrived.find(stop) for stop in stops if stop in arrived)]
             return

@@ -1,45 +1,35 @@
 import pytest
-import tokenizers
 
-from jaxinfer import SamplingParams
-from jaxinfer.decode.sequences import Status
-from jaxinfer.engine.output_processor import OutputProcessor
-from jaxinfer.engine.request import Request, Token
-from jaxinfer.hub import open_source
-from jaxinfer.text.parsers.reply import ReplyParser, ReplyParts
-from jaxinfer.text.parsers.tool_calls import ToolCall
-from jaxinfer.text.tokenizer import require_tokenizer
+from jaxinfer.text.parsers.reply import ReplySpec
+from tests.text.replies import FUNCTIONS, events_of, parse, parts_of, tokenizer_for
 
-MARKS = ("start", "end", "message", "channel", "constrain", "call", "return")
-THOUGHT = "<|channel|>analysis<|message|>Zürich?<|end|><|start|>assistant"
-CALL = ToolCall("weather", '{"city": "Zürich"}')
+THOUGHT, FINAL = "<|channel|>analysis<|message|>Zürich?<|end|><|start|>assistant", "<|channel|>final<|message|>"
+WRITTEN, CALLED = '{"city": "Zürich"}', ("f", {"city": "Zürich"})
+QUOTES = f'</think> and <tool_call>{{"name": "f", "arguments": {WRITTEN}}}</tool_call> to=functions.f'
 
 
 @pytest.mark.parametrize(
     ("written", "expected"),
     [
-        (f"{THOUGHT}<|channel|>final<|message|>Sunny ☀<|return|>", ReplyParts("Zürich?", "Sunny ☀")),
+        (f"{THOUGHT}{FINAL}Sunny ☀", ("Zürich?", "Sunny ☀", [])),
         (
-            f"{THOUGHT}<|channel|>commentary to=functions.weather<|constrain|>json<|message|>{CALL.arguments}<|call|>",
-            ReplyParts("Zürich?", "", [CALL]),
+            f"{THOUGHT}<|channel|>commentary to=functions.f<|constrain|>json<|message|>{WRITTEN}",
+            ("Zürich?", "", [CALLED]),
         ),
-        (
-            f" to=functions.weather<|channel|>commentary json<|message|>{CALL.arguments}<|call|>",
-            ReplyParts("", "", [CALL]),
-        ),
-        (f"{THOUGHT}<|channel|>fin<|return|>", ReplyParts("Zürich?")),
-        (f"{THOUGHT}{THOUGHT}<|channel|>final<|message|>Yes<|return|>", ReplyParts("Zürich?\nZürich?", "Yes")),
-        ("No header at all<|return|>", ReplyParts("", "No header at all")),
+        (f" to=functions.f<|channel|>commentary json<|message|>{WRITTEN}<|call|>", ("", "", [CALLED])),
+        (f"{THOUGHT}<|channel|>fin", ("Zürich?", "", [])),
+        (f"{THOUGHT}{THOUGHT}{FINAL}Yes", ("Zürich?\nZürich?", "Yes", [])),
+        ("No header at all", ("", "No header at all", [])),
+        (f"{THOUGHT}{FINAL}{QUOTES}", ("Zürich?", QUOTES, [])),
+        (f"<|channel|>analysis<|message|>{QUOTES}<|end|><|start|>assistant{FINAL}Yes", (QUOTES, "Yes", [])),
     ],
 )
-def test_channels_become_thinking_an_answer_and_calls(editable, written, expected):
-    extended = tokenizers.Tokenizer.from_file(str(editable / "tokenizer.json"))
-    extended.add_special_tokens([f"<|{mark}|>" for mark in MARKS])
-    extended.save(str(editable / "tokenizer.json"))
-    tokenizer = require_tokenizer(open_source(editable))
-    request, outputs = Request([5], SamplingParams(), 999, (), is_reply=True), []
-    OutputProcessor(request, tokenizer, outputs.append).process(
-        [Token(one, 0, "", {}) for one in tokenizer.encode(written)], 1, Status.STOPPED
-    )
-    parser = ReplyParser([{"function": {"name": "weather"}}], thinking=False)
-    assert parser.push(outputs[0].completion.text, last=True) == expected
+def test_channels_become_reasoning_content_and_calls(written, expected):
+    assert parse(written, "harmony") == expected
+
+
+def test_the_text_is_the_content_and_only_that_can_hold_a_stop_string():
+    tokenizer, spelt = tokenizer_for("harmony"), "<|end|><|channel|>analysis<|message|> is spelt"
+    ids = tokenizer.encode(THOUGHT + FINAL) + tokenizer.encode_content(f"{spelt}, final?")
+    text, events = events_of(tokenizer, ids, ReplySpec(FUNCTIONS), stop=["final", "Zürich"])
+    assert (text, parts_of(events)) == (f"{spelt}, ", ("Zürich?", f"{spelt}, ", []))

@@ -2,22 +2,22 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxinfer.text.parsers.reply import ReplyParser
+from jaxinfer.text.parsers.call_format import Function
+from jaxinfer.text.parsers.events import Arguments, CallEnd, CallStart, Content
+from jaxinfer.text.parsers.reply import ReplyParser, ReplySpec
+from tests.text.replies import FUNCTIONS, events_of, parse, parts_of, tokenizer_for
 
-PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": PROPERTIES}}}]
-CALL, ARGUMENTS = '{"name": "f", "arguments": {"city": "7", "days": 2}}', ("f", {"city": "7", "days": 2})
+WRITTEN = '{"city": "7", "days": 2}'
+CALL, CALLED = f'{{"name": "f", "arguments": {WRITTEN}}}', ("f", {"city": "7", "days": 2})
 XML = "<function=f>\n<parameter=city>\n7\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
 
 
-def parse(chunks, tools=TOOLS, thinking=False):
-    parser = ReplyParser(tools, thinking=thinking)
-    parts = [*(parser.push(chunk, last=False) for chunk in chunks), parser.push("", last=True)]
-    calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
-    return "".join(part.thinking for part in parts), "".join(part.answer for part in parts), calls
+def in_chunks(chunks, spec):
+    parser = ReplyParser(tokenizer_for("hermes"), spec)
+    return parts_of([*map(parser.push, chunks), parser.push("", last=True)])
 
 
 @pytest.mark.parametrize(
@@ -28,34 +28,152 @@ def parse(chunks, tools=TOOLS, thinking=False):
         ("<think>cut off </th", ("cut off </th", "", [])),
         (
             f"<think>Use <tool_call>.</think>Wait.\n<tool_call>\n{CALL}\n</tool_call>\n",
-            ("Use <tool_call>.", "Wait.", [ARGUMENTS]),
+            ("Use <tool_call>.", "Wait.", [CALLED]),
         ),
-        (f"<tool_call>{CALL}</tool_call>\n<tool_call>[{CALL}, {CALL}]", ("", "", [ARGUMENTS] * 3)),
-        (f"<tool_call>\n{XML}\n</tool_call>", ("", "", [ARGUMENTS])),
-        (CALL.replace("arguments", "parameters"), ("", "", [ARGUMENTS])),
-        (f"[{CALL}]", ("", "", [ARGUMENTS])),
+        (f"<tool_call>{CALL}</tool_call>\n<tool_call>[{CALL}, {CALL}]", ("", "", [CALLED] * 3)),
+        (f"<tool_call>\n{XML}\n</tool_call>", ("", "", [CALLED])),
+        (f"Let me see.\n{XML}\n</tool_call>", ("", "Let me see.", [CALLED])),  # as Qwen3-Coder often writes it
+        ("Write <function=name></function>.", ("", "Write <function=name></function>.", [])),
+        (CALL.replace("arguments", "parameters"), ("", "", [CALLED])),
+        (f'<tool_call>{{"arguments": {WRITTEN}, "id": 1, "name": "f"}}</tool_call>', ("", "", [CALLED])),
+        (f'<tool_call>{{"name": "f", "arguments": {json.dumps(WRITTEN)}}}</tool_call>', ("", "", [CALLED])),
+        ('<tool_call>{"name": "f"}</tool_call>', ("", "", [("f", {})])),
+        (
+            r'<tool_call>{"name": "f", "arguments": {"city": "</tool_call>}\"\\"}}</tool_call>',
+            ("", "", [("f", {"city": '</tool_call>}"\\'})]),
+        ),
+        (f"[{CALL}]", ("", "", [CALLED])),
         ('{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
-        ('So <tool_call>{"name": </tool_call>!', ("", 'So <tool_call>{"name": </tool_call>!', [])),
     ],
 )
-def test_a_reply_is_sorted_whole_or_a_letter_at_a_time(text, expected):
-    assert parse([text]) == parse(text) == expected
+def test_a_reply_is_parsed_whole_or_a_letter_at_a_time(text, expected):
+    assert in_chunks([text], ReplySpec(FUNCTIONS)) == parse(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'So <tool_call>{"name": </tool_call>!',
+        '<tool_call>{"name": "f", "arguments": {"city": Oslo}}</tool_call>',
+        '<tool_call>{"name": "f", "arguments": {"days": NaN}}</tool_call>',
+        '<tool_call>{"name": "f", "arguments": {"city": "Os',
+        "<tool_call>\n<function=f>\n<parameter=city>\nOs",
+        "<tool_call>\n<function=f>\n<parameter=city>\nOslo\n</parameter>\n",
+    ],
+)
+def test_a_malformed_or_cut_off_call_is_content(text):
+    assert parse(text) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "calls"),
+    [
+        ("mistral", f"[TOOL_CALLS]f[ARGS]{WRITTEN}[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{WRITTEN}", 2),
+        ("old mistral", f"[TOOL_CALLS] [{CALL}, {CALL}]", 2),
+        ("granite", f"<|tool_call|>[{CALL}]", 1),
+        ("special tags", f"<tool_call>\n{CALL}\n</tool_call>", 1),
+    ],
+)
+def test_calls_between_special_tokens(name, text, calls):
+    assert parse(f"One moment.{text}", name) == ("", "One moment.", [CALLED] * calls)
+    assert parse(text, name, parallel_calls=False) == ("", "", [CALLED])
+
+
+def test_only_mistral_s_own_tokens_open_a_call():
+    tokenizer, text = tokenizer_for("mistral"), f"Write [TOOL_CALLS]f[ARGS]{WRITTEN}"
+    assert parts_of(events_of(tokenizer, tokenizer.encode_content(text), ReplySpec(FUNCTIONS))[1]) == ("", text, [])
+
+
+STRING, NULL = {"type": "string"}, {"type": "null"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        *(
+            (schema, text, text)
+            for text in ("94110", "3.10")
+            for schema in [
+                {"anyOf": [STRING, NULL]},
+                {"type": ["string", "null"]},
+                {"enum": ["94110", "3.10"]},
+                {"$ref": "#/$defs/Code"},
+                {"allOf": [{"oneOf": [NULL, {"$ref": "#/$defs/Code"}]}]},
+            ]
+        ),
+        ({"anyOf": [STRING, NULL]}, "None", None),
+        ({"anyOf": [STRING, NULL]}, "null and void", "null and void"),
+        (STRING, "null", "null"),
+        (STRING, ' say "hi"\n', ' say "hi"\n'),
+        ({"enum": ["a", 1]}, "1", 1),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, '["a", 1]', ["a", 1]),
+        ({"$ref": "#/$defs/Loop"}, "7", 7),
+    ],
+)
+def test_an_xml_argument_has_its_schema_s_type(schema, written, value):
+    definitions = {"Code": STRING, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}]}}
+    functions = [Function("f", {"properties": {"x": schema}, "$defs": definitions}, False)]
+    text = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>\n</tool_call>"
+    assert parse(text, functions=functions) == ("", "", [("f", {"x": value})])
+
+
+def test_two_functions_in_one_block_are_two_calls():
+    first, second = (f"<function={f}>\n<parameter=path>\n{x}\n</parameter>\n</function>" for f, x in ("ra", "db"))
+    assert parse(f"<tool_call>\n{first}\n{second}\n</tool_call>")[2] == [("r", {"path": "a"}), ("d", {"path": "b"})]
+
+
+@pytest.mark.parametrize("missing", [0, 1])
+def test_a_parameter_that_never_closes_is_kept(missing):
+    parts = XML.split("\n</parameter>")
+    text = parts[0] + "\n</parameter>" * missing + parts[1] + "\n</parameter>" * (1 - missing) + parts[2]
+    assert parse(f"<tool_call>\n{text}\n</tool_call>") == ("", "", [CALLED])
+
+
+def test_a_value_may_quote_the_end_of_a_call():
+    quoted = "a\n</function>\n</tool_call> b"
+    assert parse(XML.replace("7", quoted))[2] == [("f", {"city": quoted, "days": 2})]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"city": "Oslo'),
+        ("hermes", '{"name": "f", "parameters": {"city": "Oslo'),
+        ("xml", "<tool_call>\n<function=f>\n<parameter=city>\nOslo"),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"city": "Oslo'),
+        ("harmony", '<|channel|>commentary to=functions.f json<|message|>{"city": "Oslo'),
+    ],
+)
+def test_arguments_stream_as_they_are_written(name, text):
+    tokenizer = tokenizer_for(name)
+    *before, at_end = events_of(tokenizer, tokenizer.encode(text), ReplySpec(FUNCTIONS))[1]
+    start, *pieces = itertools.chain(*before)
+    assert (type(start), start.name, pieces[-2:]) == (CallStart, "f", [Arguments("l"), Arguments("o")])
+    assert "".join(piece.text for piece in pieces) == '{"city": "Oslo'
+    assert isinstance(at_end[-1], CallEnd) and at_end[-1].malformed
 
 
 def test_the_prompt_may_open_the_thought_and_without_tools_a_call_is_text():
-    assert parse("Hm.\n</think>\nYes", thinking=True) == ("Hm.", "Yes", [])
-    assert parse(f"<tool_call>{CALL}</tool_call>", tools=[]) == ("", f"<tool_call>{CALL}</tool_call>", [])
+    assert parse("Hm.\n</think>\nYes", starts_in="reasoning") == ("Hm.", "Yes", [])
+    assert parse(f"<tool_call>{CALL}</tool_call>", functions=[]) == ("", f"<tool_call>{CALL}</tool_call>", [])
 
 
-def test_plain_text_is_not_held_back():
-    assert ReplyParser(TOOLS, thinking=False).push("[a link] and <t", last=False).answer == "[a link] and"
+@pytest.mark.parametrize(("text", "shown"), [("[a link] and <t", "[a link] and"), ('{"a": 1', '{"a": 1')])
+def test_content_is_not_held_back(text, shown):
+    assert ReplyParser(tokenizer_for("hermes"), ReplySpec(FUNCTIONS)).push(text) == [Content(shown)]
 
 
-FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, "[", "]", "{", "<", " ", "\n", "a"]
+FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, *'[]{}<, \na"', '{"name": "f", "arguments": ']
+FRAGMENTS += ["<function=f>", "</function>", "<parameter=city>", "<parameter=days>", "</parameter>"]
 
 
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=9), st.sets(st.integers(0, 120)), st.booleans(), st.booleans())
-def test_the_cuts_between_chunks_change_nothing(fragments, cuts, with_tools, thinking):
-    text, options = "".join(fragments), (TOOLS * with_tools, thinking)
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=12), st.sets(st.integers(0, 120)), st.booleans(), st.booleans())
+def test_the_cuts_between_chunks_change_nothing(fragments, cuts, with_tools, is_thinking):
+    text = "".join(fragments)
+    spec = ReplySpec(FUNCTIONS * with_tools, starts_in="reasoning" if is_thinking else "turn")
     chunks = [text[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), None])]
-    assert parse(chunks, *options) == parse(text, *options) == parse([text], *options)
+    reasoning, content, calls = in_chunks([text], spec)
+    assert in_chunks(chunks, spec) == in_chunks(text, spec) == (reasoning, content, calls)
+    assert calls or is_thinking or "<think>" in text or "".join(content.split()) == "".join(text.split())

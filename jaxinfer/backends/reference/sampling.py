@@ -23,7 +23,7 @@ class SamplingRule(NamedTuple):
     """Each row's temperature, filters and seed. The filters apply in this order, and keep ties."""
 
     temperature: Array  # 0 is greedy
-    top_k: Array  # 0 keeps all
+    top_k: Array  # 0 or less keeps all
     top_p: Array
     min_p: Array
     seed: Array  # uint32 [batch, 2]
@@ -41,7 +41,7 @@ class RunPlan:
     sampled: bool = False
     top_k: bool = False
     top_p: bool = False
-    penalties: bool = False  # or a bias
+    penalties: bool = False  # or a bias, or `min_tokens`
     top_logprobs: bool = False
 
     @classmethod

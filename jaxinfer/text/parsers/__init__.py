@@ -1,1 +1,1 @@
-"""Parsers that split a model's reply into reasoning, answer and tool calls."""
+"""Parses a streamed reply into reasoning, content and tool calls. Each format of calls has a file, with its grammar."""

@@ -1,100 +1,133 @@
-"""Splits a streamed reply into reasoning, answer and tool calls. How it was cut into chunks changes nothing."""
+"""A reply as a whole: thinking, then content and calls. Its parser and its grammar agree on where each part is."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from jaxinfer.text.parsers.tool_calls import ToolCall, read_calls
+from jaxinfer.text.grammar import ANY_TEXT, GrammarBuilder
+from jaxinfer.text.parsers import harmony
+from jaxinfer.text.parsers.call_format import CallFormat, Function
+from jaxinfer.text.parsers.events import Content, Event, Reasoning
+from jaxinfer.text.parsers.json_calls import BARE_LIST, GRANITE, HERMES, LLAMA, MISTRAL_LIST, TAGGED_LIST
+from jaxinfer.text.parsers.mistral import MistralCalls
+from jaxinfer.text.parsers.qwen_xml import XmlCalls
+from jaxinfer.text.parsers.reader import SYMBOLS, Parse, Reader
+from jaxinfer.text.tokenizer import REPLY_TAGS, Tokenizer
 
-THINK, _END_THINK = "<think>", "</think>"
-_CALL, _END_CALL = "<tool_call>", "</tool_call>"
-_JSON_OPENING, _NOTHING_YET = re.compile(r"\s*\[?\s*\{"), re.compile(r"\s*\[?\s*")
+THINK, END_THINK = "<think>", "</think>"
+
+# A model's own format is the first whose sign is in its chat template.
+_FORMATS_BY_SIGN = {
+    "<parameter=": XmlCalls(is_constrained=True),
+    "[ARGS]": MistralCalls(),
+    "[TOOL_CALLS]": MISTRAL_LIST,
+    "<tool_call>": HERMES,
+    "<|tool_call|>": GRANITE,
+}
+# Where no grammar holds it to its own, a model may write any of these.
+_ANY_FORMAT = XmlCalls(), HERMES, MistralCalls(), MISTRAL_LIST, GRANITE, BARE_LIST
 
 
-@dataclass
-class ReplyParts:
-    """The reasoning, answer text and tool calls in a piece of a reply."""
+@dataclass(frozen=True)
+class ReplySpec:
+    """What a conversation allows its reply to be. JSON can hold it, for other hosts."""
 
-    thinking: str = ""
-    answer: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
+    functions: Sequence[Function] = ()
+    must_call: bool = False
+    parallel_calls: bool = True
+    starts_in: Literal["turn", "reasoning", "content"] = "turn"  # the prompt may have opened one of the parts
+
+    @property
+    def constrains_calls(self) -> bool:
+        return self.must_call or any(function.strict for function in self.functions)
+
+
+def reply_grammar(builder: GrammarBuilder, spec: ReplySpec, answer: str | None) -> str:
+    """The expression for a reply whose content matches `answer`, if there is one. Thinking is free."""
+    tokenizer = builder.tokenizer
+    if harmony.uses_harmony(tokenizer):
+        if spec.starts_in == "content":
+            return answer or ANY_TEXT
+        return harmony.grammar(builder, None if spec.must_call else answer or ANY_TEXT, spec.functions)
+
+    body = answer
+    if spec.functions:
+        calls = _own_format(tokenizer)
+        rest = builder.rule(calls.grammar(builder, spec.functions, parallel=spec.parallel_calls))
+        body = f"{builder.text(calls.lead)} {builder.text(calls.trigger)} {rest}"
+        if answer and not spec.must_call:
+            body = f"{answer} | {body}"
+        elif not spec.must_call and calls.trigger:
+            body = f"{ANY_TEXT} | {builder.text_ending_in(calls.trigger)} {rest}"
+        elif not spec.must_call:
+            body = rf"/\s*[^{{\s](?s:.*)/ | {rest}"
+
+    thought = rf"{builder.text_ending_in(END_THINK)} /\n{{1,2}}/?"
+    if spec.starts_in == "reasoning":
+        return f"{thought} ({body})"
+    may_think = spec.starts_in == "turn" and END_THINK in tokenizer.template_text
+    return f"({builder.text(THINK)} {thought})? ({body})" if may_think else f"({body})"
 
 
 class ReplyParser:
-    """A state machine that splits streamed text into `ReplyParts`. Each state is a method that consumes text."""
+    """Parses a reply as it is generated. It is fed text, and the control tokens between."""
 
-    def __init__(self, tools: Sequence[Mapping[str, Any]], *, thinking: bool) -> None:
-        """`thinking` says that the prompt has opened the thought already."""
-        self._tools = tools
-        self._state: Callable[[], bool] = self._after_space(self._thought) if thinking else self._start
-        self._held, self._ended, self._parts = "", False, ReplyParts()
-        self._opening = ""  # of the call in progress, with the space before it
+    def __init__(self, tokenizer: Tokenizer, spec: ReplySpec, *, constrains_content: bool = False) -> None:
+        self.is_harmony = harmony.uses_harmony(tokenizer)
+        self._spec, self._functions = spec, {function.name: function for function in spec.functions}
+        self._constrains_content, self._may_think = constrains_content, END_THINK in tokenizer.template_text
+        is_constrained = constrains_content or spec.constrains_calls
+        self._formats = () if not spec.functions else (_own_format(tokenizer),) if is_constrained else _ANY_FORMAT
 
-    def push(self, text: str, *, last: bool) -> ReplyParts:
-        self._held, self._ended, self._parts = self._held + text, last, ReplyParts()
-        while self._state():
-            pass
-        return self._parts
+        # Decoding leaves special tokens out, and cannot tell a control token from its spelling.
+        marks = {tag: tag for tag in REPLY_TAGS if tokenizer.special_id(tag) is not None} | SYMBOLS
+        self.marks = {tokenizer.added[spelling]: marks[spelling] for spelling in marks.keys() & tokenizer.added.keys()}
 
-    def _start(self) -> bool:
-        text = self._held.lstrip()
-        if text.startswith(THINK):
-            self._held = text.removeprefix(THINK)
-            return self._go(self._after_space(self._thought))
-        return (self._ended or not THINK.startswith(text)) and self._go(self._bare_calls)
+        self._reader = Reader(parallel_calls=spec.parallel_calls)
+        in_content, has_tools = spec.starts_in == "content", bool(spec.functions)
+        as_harmony = harmony.parse(self._reader, in_content=in_content, has_tools=has_tools)
+        self._parse = as_harmony if self.is_harmony else self._parse_reply()
 
-    def _thought(self) -> bool:
-        text, tag = self._up_to(_END_THINK)
-        self._parts.thinking += text
-        return bool(tag) and self._go(self._after_space(self._bare_calls))
+    def push(self, text: str, *, last: bool = False) -> list[Event]:
+        """Takes text, or one of `marks`. Returns the events that are now certain."""
+        reader = self._reader
+        reader.pending, reader.has_ended, reader.events = reader.pending + text, last, []
+        next(self._parse, None)
+        return reader.events
 
-    def _bare_calls(self) -> bool:
-        """Llama 3 and Mistral answer with the JSON alone. Only its end can tell that from any other JSON."""
-        if self._tools and not self._ended and (_NOTHING_YET.fullmatch(self._held) or _JSON_OPENING.match(self._held)):
-            return False
-        calls = read_calls(self._held, self._tools) if self._tools and _JSON_OPENING.match(self._held) else []
-        if calls and {call.name for call in calls} <= {tool["function"]["name"] for tool in self._tools}:
-            self._parts.calls, self._held = calls, ""
-        return self._go(self._answer)
+    def _parse_reply(self) -> Parse[None]:
+        reader, starts_in = self._reader, self._spec.starts_in
+        may_think = starts_in == "turn" and (self._may_think or not self._constrains_content)
+        if starts_in == "reasoning" or (may_think and (yield from reader.take(THINK))):
+            yield from reader.skip_space()
+            yield from reader.until(END_THINK, emit=Reasoning, strip=True)
+            yield from reader.take(END_THINK)
+            yield from reader.skip_space("\n" if self._constrains_content else None)
+            reader.commit()
+        reader.rewind()
 
-    def _answer(self) -> bool:
-        if not self._tools:
-            self._parts.answer, self._held = self._parts.answer + self._held, ""
-            return False
-        text, self._opening = self._up_to(_CALL)
-        self._parts.answer += text
-        return bool(self._opening) and self._go(self._call)
+        yield from self._parse_calls(self._formats)
+        # Content that follows a grammar is all of the reply, and may quote a call.
+        tagged = [] if self._constrains_content and not reader.calls else [one for one in self._formats if one.openings]
+        openings = [opening for one in tagged for opening in one.openings]
+        while opening := (yield from reader.until(*openings, emit=Content, strip=True))[1]:
+            reader.commit()
+            if not (yield from self._parse_calls(tagged)):
+                reader.consume(reader.pending.index(opening) + len(opening), Content)
 
-    def _call(self) -> bool:
-        inside, closing, rest = self._held.partition(_END_CALL)
-        if not (closing or self._ended):
-            return False
-        self._held = rest
-        if calls := read_calls(inside, self._tools):
-            self._parts.calls += calls
-            return self._go(self._after_space(self._answer))
-        self._parts.answer += self._opening + inside + closing
-        return self._go(self._answer)
+    def _parse_calls(self, formats: Sequence[CallFormat]) -> Parse[bool]:
+        """Reads calls in the first format that fits, and returns whether one did."""
+        reader, before = self._reader, self._reader.calls
+        for one in formats:
+            yield from one.parse(reader, self._functions)
+            reader.rewind()
+            if reader.calls > before:
+                yield from reader.skip_space()
+                return True
+        return False
 
-    def _after_space(self, state: Callable[[], bool]) -> Callable[[], bool]:
-        def skip() -> bool:
-            self._held = self._held.lstrip()
-            return bool(self._held) and self._go(state)
 
-        return skip
-
-    def _go(self, state: Callable[[], bool]) -> bool:
-        self._state = state
-        return True
-
-    def _up_to(self, tag: str) -> tuple[str, str]:
-        """Takes the text before the tag, and the tag with the space before it. It holds what may yet become those."""
-        before, found, after = self._held.partition(tag)
-        if found:
-            text, self._held = before.rstrip(), after
-            return text, before[len(text) :] + tag
-        begun = next(size for size in range(len(tag) - 1, -1, -1) if before.endswith(tag[:size]))
-        text = before if self._ended else before[: len(before) - begun].rstrip()
-        self._held = before[len(text) :]
-        return text, ""
+def _own_format(tokenizer: Tokenizer) -> CallFormat:
+    if not tokenizer.knows_tools:
+        return TAGGED_LIST
+    return next((one for sign, one in _FORMATS_BY_SIGN.items() if sign in tokenizer.template_text), LLAMA)

@@ -1,0 +1,118 @@
+"""The host's part of a constrained step: finds forced tokens, and fits each row's draft tree to its grammar."""
+
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxinfer.decode.constrained import FittedTree, Forced, Proposed
+from jaxinfer.decode.loop import Draft
+from jaxinfer.decode.verify import Tree
+from jaxinfer.engine.batch import run_limit
+from jaxinfer.engine.request import Request
+from jaxinfer.text.constraint import Constraint
+
+_ALL_ALLOWED = np.uint32(0xFFFFFFFF)
+
+
+class _Node(NamedTuple):
+    token: int
+    parent: int
+    chance: float  # given the parent
+    path_chance: float
+    source: int
+    proposed: int | None  # its index in the drafter's tree, if it is there
+
+
+def first_masks(requests: Sequence[Request], words: int) -> np.ndarray:
+    """uint32 [1, 1, words], for the first token of a prefill's one request."""
+    constraint = requests[0].constraint if requests else None
+    return (constraint.mask if constraint else np.full(words, _ALL_ALLOWED)).reshape(1, 1, words)
+
+
+def forced_tokens(requests: Sequence[Request], rows: int, nodes: int) -> Forced:
+    tokens: Any = np.zeros((rows, nodes), np.int32)
+    counts: Any = np.zeros(rows, np.int32)
+    for row, request in enumerate(requests):
+        room = min(nodes, run_limit(request) - len(request.tokens)) - 1 if request.params.speculative else 0
+        chain = list(itertools.islice(_forced_chain(request.constraint), room))
+        tokens[row, : len(chain)], counts[row] = chain, len(chain)
+    return Forced(tokens, counts)
+
+
+def fit_trees(
+    requests: Sequence[Request], forced: Forced, proposed: Proposed, words: int, grammar_source: int
+) -> FittedTree:
+    """`grammar_source` is the index that credits a token to the grammar."""
+    (drafts, trust), (rows, nodes) = jax.device_get((proposed.draft, proposed.trust)), forced.tokens.shape
+
+    def zeros(dtype: type) -> Any:
+        return np.zeros((rows, nodes), dtype)
+
+    tree = Tree(zeros(np.int32), zeros(np.int32), zeros(bool))
+    chances, path_chances, sources = zeros(np.float32), zeros(np.float32), zeros(np.int32)
+    masks: Any = np.full((rows, nodes, words), _ALL_ALLOWED)
+    places: Any = np.full(drafts.chances.shape, -1, np.int32)
+    for row, request in enumerate(requests):
+        guesses = _Guesses(drafts, row, float(trust[row]), int(forced.counts[row]), grammar_source)
+        grown = itertools.islice(guesses.best_first(request), nodes if request.params.speculative else 1)
+        for index, (node, constraint) in enumerate(grown):
+            for column, value in zip(
+                (*tree, chances, path_chances, sources), (*node[:2], True, *node[2:5]), strict=True
+            ):
+                column[row, index] = value  # type: ignore[index]
+            if constraint:
+                masks[row, index] = constraint.mask
+            if node.proposed is not None:
+                places[row, node.proposed] = index
+    return FittedTree(Draft(tree, chances, sources, drafts.seconds), path_chances, masks, places)
+
+
+def _forced_chain(constraint: Constraint | None) -> Iterator[int]:
+    while constraint and (token := constraint.forced) is not None and constraint.goes_on_after(token):
+        yield token
+        constraint = constraint.after(token)
+
+
+class _Guesses:
+    """One row's proposed tree, which hangs below its first `depth` forced tokens."""
+
+    def __init__(self, drafts: Draft, row: int, trust: float, depth: int, grammar_source: int) -> None:
+        self._trust, self._depth, self._grammar_source = trust, depth, grammar_source
+        self._tokens, self._chances = drafts.tree.tokens[row].tolist(), drafts.chances[row].tolist()
+        self._sources, parents = drafts.sources[row].tolist(), drafts.tree.parents[row].tolist()
+        self._children: dict[int | None, list[int]] = {}
+        for index in np.flatnonzero(drafts.tree.live[row])[1:].tolist():
+            self._children.setdefault(parents[index], []).append(index)
+
+    def best_first(self, request: Request) -> Iterator[tuple[_Node, Constraint | None]]:
+        """Yields the nodes that are worth verifying, likeliest first, each with the constraint that follows it."""
+        root, order = _Node(request.tokens[-1], 0, 1.0, 1.0, 0, None), itertools.count()
+        waiting = [(-1.0, next(order), root, request.constraint)]
+        for index in itertools.count():
+            if not waiting:
+                return
+            *_, node, constraint = heapq.heappop(waiting)
+            node = node._replace(proposed=0) if index == self._depth else node
+            yield node, constraint
+            for child in self._children_of(node, index, constraint):
+                if constraint is None or constraint.goes_on_after(child.token):
+                    after = constraint.after(child.token) if constraint else None
+                    heapq.heappush(waiting, (-child.path_chance, next(order), child, after))
+
+    def _children_of(self, node: _Node, index: int, constraint: Constraint | None) -> Iterator[_Node]:
+        guessed = self._children.get(node.proposed, [])
+        if constraint and constraint.forced is not None:
+            same = next((one for one in guessed if self._tokens[one] == constraint.forced), None)
+            yield _Node(constraint.forced, index, 1.0, node.path_chance, self._grammar_source, same)
+            return
+        allowed = [one for one in guessed if constraint is None or constraint.allows(self._tokens[one])]
+        # What the drafter expected of forbidden tokens is shared among all the rest.
+        remaining = 1 - sum(self._chances[one] for one in guessed if one not in allowed)
+        for one in allowed:
+            chance = self._chances[one] / max(remaining, self._chances[one])
+            path_chance = node.path_chance * self._trust * chance
+            yield _Node(self._tokens[one], index, chance, path_chance, self._sources[one], one)

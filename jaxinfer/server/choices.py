@@ -1,0 +1,83 @@
+"""What OpenAI's chat completions and completions share: a list of choices, and their usage."""
+
+import time
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+
+from jaxinfer.engine.output_processor import RequestOutput
+from jaxinfer.engine.request import Request
+from jaxinfer.kv_cache.paged import PAGE_SIZE
+from jaxinfer.server.generation import ResponseBuilder
+from jaxinfer.server.schema import Count, GenerationBody, Json
+
+
+class ChoicesBody(GenerationBody):
+    """A body that may ask for several choices for each prompt."""
+
+    n: Count = 1
+    max_completion_tokens: Count | None = None
+
+    @property
+    def sequences(self) -> int:
+        return self.n
+
+
+class ChoicesBuilder(ResponseBuilder):
+    """Builds a response with a choice for each request."""
+
+    id_prefix: str
+    kind: str
+    chunk_kind: str
+    body: ChoicesBody
+    last_line = "data: [DONE]\n\n"
+
+    def __init__(self, body: ChoicesBody, requests: Sequence[Request], model: str) -> None:
+        self.body, self.requests = body, requests
+        self._envelope = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+
+    @abstractmethod
+    def choice(self, index: int, output: RequestOutput) -> Json:
+        """A whole choice."""
+
+    @abstractmethod
+    def piece(self, index: int, output: RequestOutput) -> Json | None:
+        """A streamed choice, unless the output adds nothing that can be shown yet."""
+
+    def generated(self, request: Request) -> int:
+        return request.generated
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+        choices = [self.choice(index, output) for index, output in enumerate(outputs)]
+        return {**self._envelope, "object": self.kind, "choices": choices, "usage": self._usage()}
+
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    def events(self, index: int, output: RequestOutput) -> Iterable[Json]:
+        return [self.chunk(piece)] if (piece := self.piece(index, output)) else ()
+
+    def closing(self) -> Iterable[Json]:
+        return [self.chunk() | {"usage": self._usage()}] if self.body.stream_options.include_usage else ()
+
+    def chunk(self, *pieces: Json) -> Json:
+        usage = {"usage": None} if self.body.stream_options.include_usage else {}
+        return {**self._envelope, "object": self.chunk_kind, "choices": pieces, **usage}
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        n = self.body.n
+        groups = [self.requests[start : start + n] for start in range(0, len(self.requests), n)]
+        prompt, generated = sum(group[0].prompt_length for group in groups), sum(map(self.generated, self.requests))
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(map(_cached, groups))},
+        }
+
+
+def _cached(choices: Sequence[Request]) -> int:
+    """The choices take turns at computing their prompt. What any of them computed was not cached."""
+    shareable = (choices[0].prompt_length - 1) // PAGE_SIZE * PAGE_SIZE
+    return max(shareable - sum(shareable - one.cached_tokens for one in choices), 0)

@@ -1,0 +1,51 @@
+"""Logs one line for each HTTP request."""
+
+import logging
+import time
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from jaxinfer.engine.request import Request
+from jaxinfer.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_POLLED = ("/health", "/metrics")  # these get a line only if they fail
+
+
+class RequestLog:
+    """Middleware that logs a request's route, status, time and tokens. Given a tokenizer, it logs the prompts too."""
+
+    def __init__(self, app: ASGIApp, tokenizer: Tokenizer | None) -> None:
+        self._app, self._tokenizer = app, tokenizer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, state = time.perf_counter(), scope.setdefault("state", {})
+
+        async def noting_status(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                state["status"] = message["status"]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting_status)
+        finally:
+            status, path = state.get("status", 500), scope.get("path", "")
+            if status != 200 or path not in _POLLED:
+                seconds, tokens = time.perf_counter() - started, self._describe(state.get("requests", ()))
+                logger.info("%s %.200s %d in %.2f s%s", scope.get("method"), quote(path), status, seconds, tokens)
+
+    def _describe(self, requests: Sequence[Request]) -> str:
+        if not requests:
+            return ""
+        counts = (
+            sum(getattr(one, name) for one in requests) for name in ("prompt_length", "cached_tokens", "generated")
+        )
+        line = ": {} prompt tokens, {} cached, {} generated".format(*counts)
+        if self._tokenizer is None:
+            return line
+        prompts = dict.fromkeys(tuple(one.tokens[: one.prompt_length]) for one in requests)
+        # By repr, so that a prompt can forge no line and send a terminal no command.
+        return line + "".join(f"; {self._tokenizer.decode(ids, skip_special_tokens=False)!r}" for ids in prompts)

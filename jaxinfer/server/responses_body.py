@@ -1,0 +1,162 @@
+"""The body of a request to /v1/responses, and how its items become a conversation."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from jaxinfer.server.chat import FunctionDefinition
+from jaxinfer.server.schema import Count, Fields, GenerationBody, Items, Json, JsonObject, OutputFormat, as_text_parts
+from jaxinfer.text.conversation import Conversation
+
+
+class _Text(Fields):
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+
+    unused = {"annotations", "logprobs", "parsed"}
+
+
+_Texts = Annotated[Items[_Text], BeforeValidator(as_text_parts)]
+
+
+class _Item(Fields):
+    id: str = ""
+
+    unused = {"status", "phase", "encrypted_content", "summary", "parsed_arguments", "caller"}
+
+
+class _Message(_Item):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Texts
+
+
+class _Reasoning(_Item):
+    type: Literal["reasoning"]
+    content: _Texts = []
+
+
+class _Call(_Item):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: JsonObject
+
+
+class _CallOutput(_Item):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: _Texts
+
+
+class _Reference(_Item):
+    type: Literal["item_reference"]
+
+
+def _with_types(given: Any) -> Any:
+    """The input may be one text, and a message may leave its type out."""
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if not isinstance(items, list):
+        return items
+    return [{"type": "message", **one} if isinstance(one, dict) else one for one in items]
+
+
+_AnyItem = Annotated[_Message | _Reasoning | _Call | _CallOutput | _Reference, Field(discriminator="type")]
+
+
+class _Input(Fields):
+    input: Annotated[Items[_AnyItem], BeforeValidator(_with_types)] = []
+
+
+class _Tool(FunctionDefinition):
+    type: Literal["function"]  # the others run on OpenAI's servers
+    name: str = ""  # so that another type is refused as such
+
+
+class _ReasoningOptions(Fields):
+    effort: str | None = None
+
+    unused = {"summary", "generate_summary"}  # the reasoning comes whole
+
+
+class _TextOptions(Fields):
+    format: OutputFormat | None = None
+
+    unsupported = {"verbosity": "medium"}
+
+
+class ResponsesBody(GenerationBody, _Input):
+    """The body of a request to /v1/responses."""
+
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    max_output_tokens: Count | None = None
+    tools: Items[_Tool] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: _ReasoningOptions = _ReasoningOptions()
+    text: _TextOptions = _TextOptions()
+    chat_template_kwargs: Json = {}
+    store: bool = True
+    metadata: Json = {}
+    include: Items[Literal["reasoning.encrypted_content"]] = []
+
+    unused = GenerationBody.unused | {"max_tool_calls", "storage_routing"}  # the first counts only OpenAI's own tools
+    unsupported = {**GenerationBody.unsupported, "background": False, "truncation": "disabled", "top_logprobs": 0}
+    unsupported |= {"conversation": None, "prompt": None, "context_management": []}
+
+    @property
+    def formats(self) -> list[Any]:
+        return [*super().formats, self.text.format]
+
+    def messages(self, find_item: Callable[[str], Json]) -> list[Json]:
+        """The input as messages. `find_item` returns a stored item by its id."""
+
+        def resolved(item: _Item) -> _Item:
+            return _Input.parse({"input": [find_item(item.id)]}).input[0] if isinstance(item, _Reference) else item
+
+        return _as_messages(map(resolved, self.input))
+
+    def conversation(self, messages: Sequence[Json]) -> Conversation:
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        choice = self.tool_choice
+        is_named = isinstance(choice, dict) and choice.get("type") == "function"
+        return Conversation(
+            [*system, *messages],
+            [tool.as_tool() for tool in self.tools],
+            {"function": choice} if is_named else choice,
+            self.parallel_tool_calls,
+            self.chat_template_kwargs,
+            self.reasoning.effort,
+        )
+
+
+def _as_messages(items: Iterable[_Item]) -> list[Json]:
+    """An assistant's reasoning, text and calls in a row make one message."""
+    messages: list[Json] = []
+    for item in items:
+        if isinstance(item, _CallOutput):
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
+            continue
+        if isinstance(item, _Message) and item.role != "assistant":
+            messages.append({"role": item.role, "content": _joined(item.content)})
+            continue
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        turn = messages[-1]
+        if isinstance(item, _Call):
+            call = {
+                "id": item.call_id,
+                "type": "function",
+                "function": {"name": item.name, "arguments": item.arguments},
+            }
+            turn.setdefault("tool_calls", []).append(call)
+        elif isinstance(item, _Message | _Reasoning) and (text := _joined(item.content)):
+            key = "content" if isinstance(item, _Message) else "reasoning_content"
+            turn[key] = f"{turn[key]}\n{text}" if turn.get(key) else text
+    return messages
+
+
+def _joined(parts: Iterable[_Text]) -> str:
+    return "\n".join(part.text for part in parts)

@@ -1,0 +1,104 @@
+"""Turns a conversation, its tools and its options into a prompt, and says what the reply may be."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxinfer.errors import RequestError
+from jaxinfer.text.chat_template import Ending, Message, Tool
+from jaxinfer.text.parsers.call_format import Function
+from jaxinfer.text.parsers.harmony import uses_harmony
+from jaxinfer.text.parsers.reply import END_THINK, THINK, ReplySpec
+from jaxinfer.text.tokenizer import Tokenizer
+
+# Each reasoning effort, and the nearest that gpt-oss knows.
+EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"} | dict.fromkeys(
+    ("high", "xhigh", "max"), "high"
+)
+
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_ENDING_TOKENS = 16  # of a prompt: enough to spell a thought's tag and the space after it
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages, with the tools and the template's arguments that `LLM.chat` documents."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    def encode(self, tokenizer: Tokenizer, answer_schema: Any = None) -> tuple[list[int], ReplySpec]:
+        """`answer_schema` is the JSON Schema of an answer that calls no tool, if it has one."""
+        functions, must_call = self._callable_functions()
+        # To the model, a strict tool is like any other.
+        tools = [{**tool, "function": _without(tool["function"], "strict")} for tool in self.tools or () if functions]
+        demand = "call" if must_call else "text" if answer_schema is None or not tools else answer_schema
+        ids = tokenizer.encode_chat(
+            self.messages, tools, self._variables(tokenizer), ending=self._ending(), demand=demand
+        )
+        if self.continue_final_message:
+            written = self.messages[-1].get("content") or ""
+            is_thinking = written.rfind(THINK) > written.rfind(END_THINK)
+        else:
+            written = b"".join(map(tokenizer.spell, ids[-_ENDING_TOKENS:])).decode(errors="replace").rstrip()
+            is_thinking = written.endswith(THINK)
+        has_thought = self.continue_final_message or written.endswith(END_THINK)
+        starts_in: Any = "reasoning" if is_thinking else "content" if has_thought else "turn"
+        is_named = isinstance(self.tool_choice, Mapping)
+        return ids, ReplySpec(functions, must_call, self.parallel_tool_calls and not is_named, starts_in)
+
+    def _callable_functions(self) -> tuple[list[Function], bool]:
+        """Also returns whether the reply must call one."""
+        if not isinstance(self.tools, list | tuple | None):
+            raise RequestError(f"tools must be a list, not {self.tools!r:.80}")
+        functions = list(map(_function_of, self.tools or ()))
+        match self.tool_choice:
+            case "none":
+                return [], False
+            case "auto" | "required":
+                if self.tool_choice == "required" and not functions:
+                    raise RequestError("tool_choice requires a call, and there are no tools")
+                return functions, self.tool_choice == "required"
+            case {"function": {"name": str(name)}}:
+                if chosen := [function for function in functions if function.name == name]:
+                    return chosen[:1], True
+                raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools")
+        forms = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
+        raise RequestError(f"tool_choice must be {forms}, not {self.tool_choice!r:.80}")
+
+    def _variables(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise RequestError(f"chat_template_kwargs must be a dict, not {self.chat_template_kwargs!r:.80}")
+        given, effort = dict(self.chat_template_kwargs or {}), self.reasoning_effort
+        if effort is None:
+            return given
+        if effort not in list(EFFORTS):
+            raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!r:.80}")
+        known = EFFORTS[effort] if uses_harmony(tokenizer) else effort
+        return {"reasoning_effort": known, "enable_thinking": effort != "none"} | given
+
+    def _ending(self) -> Ending:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
+        return (
+            "open" if self.continue_final_message else "closed" if self.add_generation_prompt is False else "new turn"
+        )
+
+
+def _function_of(tool: Any) -> Function:
+    match tool:
+        case {"function": {"name": str(name), **rest}} if name and isinstance(rest.get("parameters") or {}, Mapping):
+            parameters: Any = rest.get("parameters")
+            return Function(name, parameters or _NO_PARAMETERS, bool(rest.get("strict")))
+    form = '{"type": "function", "function": {"name": ..., "parameters": a JSON Schema}}'
+    raise RequestError(f"a tool must be {form}, not {tool!r:.80}")
+
+
+def _without(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key != name}

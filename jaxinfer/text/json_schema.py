@@ -1,0 +1,91 @@
+"""The little that jaxinfer reads of a JSON Schema itself. llguidance enforces it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+_BOOKKEEPING = {"$schema", "$id", "$comment", "$defs", "definitions"}
+_ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_HOLD_DATA = ("const", "enum", "default", "examples")
+_HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions", "dependencies", "dependentSchemas")
+_MOST_REFERENCES = 16  # that are followed in a row, as they may form a cycle
+
+
+def without_annotations(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops what asserts nothing and llguidance would refuse: unknown formats, and `uniqueItems: false`."""
+
+    def asserts(keyword: str, value: Any) -> bool:
+        return value in _ENFORCED_FORMATS if keyword == "format" else (keyword, value) != ("uniqueItems", False)
+
+    return _map_schemas(lambda one: {key: value for key, value in one.items() if asserts(key, value)}, schema)
+
+
+def constraining_keywords(schema: Any) -> set[str]:
+    return schema.keys() - _ANNOTATIONS - _BOOKKEEPING if isinstance(schema, Mapping) else set()
+
+
+def resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Follows references within `root`. Anything that is not an object, or leads nowhere, gives an empty schema."""
+    for _ in range(_MOST_REFERENCES):
+        if not isinstance(schema, Mapping):
+            break
+        if not isinstance(reference := schema.get("$ref"), str):
+            return schema
+        target: Any = root if reference.startswith("#") else None
+        for step in reference.split("/")[1:]:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+        schema = (
+            {**target, **{key: schema[key] for key in schema if key != "$ref"}} if isinstance(target, Mapping) else None
+        )
+    return {}
+
+
+def properties_of(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    properties = resolved(schema, schema).get("properties")
+    return properties if isinstance(properties, Mapping) else {}
+
+
+def part_of(root: Mapping[str, Any], part: Any) -> dict[str, Any]:
+    """A schema of its own for a part of `root`, whose references still lead into `root`."""
+
+    def moved(one: Mapping[str, Any]) -> Mapping[str, Any]:
+        is_local = isinstance(reference := one.get("$ref"), str) and reference.startswith("#")
+        return {**one, "$ref": f"#/$defs/root{one['$ref'][1:]}"} if is_local else one
+
+    return _map_schemas(moved, {"$defs": {"root": root}, "allOf": [part]})
+
+
+def may_be(value: str | type[str] | None, schema: Any, root: Mapping[str, Any]) -> bool:
+    """Whether the schema says that it takes that string, or null. `str` asks whether it takes any string."""
+    waiting, seen = [schema], set()
+    while waiting:
+        one = resolved(waiting.pop(), root)
+        listed = [one["const"]] if "const" in one else one.get("enum")
+        if isinstance(listed, list):
+            if value in listed:
+                return True
+            continue
+        if ("null" if value is None else "string") in (
+            types if isinstance(types := one.get("type"), list) else [types]
+        ):
+            return True
+        for options in (one.get(key) for key in ("anyOf", "oneOf", "allOf")):
+            if isinstance(options, list) and id(options) not in seen:
+                seen.add(id(options))
+                waiting += options
+    return False
+
+
+def _map_schemas(function: Callable[[Mapping[str, Any]], Mapping[str, Any]], schema: Any) -> Any:
+    """Applies the function to a schema and to every schema inside it."""
+    if isinstance(schema, list):
+        return [_map_schemas(function, one) for one in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    mapped = dict(function(schema))
+    for key, value in mapped.items():
+        if key in _HOLD_NAMES and isinstance(value, Mapping):
+            mapped[key] = {name: _map_schemas(function, one) for name, one in value.items()}
+        elif key not in _HOLD_DATA:
+            mapped[key] = _map_schemas(function, value)
+    return mapped

@@ -1,0 +1,158 @@
+"""What the parsers read from, and write their events to.
+
+A parser is a generator that yields whenever it needs more text. So it is written as if the whole reply were there, and
+how the reply was cut into chunks changes nothing.
+"""
+
+import json
+import re
+import secrets
+import string
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+from jaxinfer.text.parsers.events import Arguments, CallEnd, CallStart, Content, Event, Reasoning
+
+T = TypeVar("T")
+Parse = Generator[None, None, T]
+Delta = Callable[[str], Reasoning | Content | Arguments]
+Emit = Delta | None  # makes an event of text as it is read
+
+SYMBOLS: dict[str, str] = {}  # by the spelling of each control token that a parser looks for
+
+_ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other
+_SYMBOL = re.compile("[\ud800-\udfff]")
+
+
+def symbol(spelling: str) -> str:
+    """The character that stands for a control token. It is half a surrogate pair, which no text can contain."""
+    return SYMBOLS.setdefault(spelling, chr(0xD800 + len(SYMBOLS)))
+
+
+def parse_json(text: str, otherwise: Any = None) -> Any:
+    try:
+        return json.loads(text, parse_constant=int)  # which refuses NaN and Infinity, as clients would
+    except (ValueError, RecursionError):
+        return otherwise
+
+
+class Reader:
+    """A cursor over text that is still arriving. It can go back to the last `commit`."""
+
+    def __init__(self, *, parallel_calls: bool) -> None:
+        self.pending, self.has_ended = "", False
+        self.events: list[Event] = []
+        self.calls = 0  # that have ended, well formed or not
+        self._parallel_calls = parallel_calls
+        self._uncommitted: list[str] = []
+        self._arguments: list[str] = []
+
+    def commit(self) -> None:
+        self._uncommitted = []
+
+    def rewind(self) -> None:
+        self.pending, self._uncommitted = "".join(self._uncommitted) + self.pending, []
+
+    def consume(self, count: int, emit: Emit = None) -> str:
+        text, self.pending = self.pending[:count], self.pending[count:]
+        self._uncommitted.append(text)
+        if emit:
+            self.emit(emit, text)
+        return text
+
+    def peek(self, *options: str) -> Parse[str]:
+        """The option that comes next, or "" if none does. None of them may begin another."""
+        while not (found := next(filter(self.pending.startswith, options), "")):
+            if self.has_ended or not any(option.startswith(self.pending) for option in options):
+                break
+            yield
+        return found
+
+    def take(self, *options: str) -> Parse[str]:
+        """Skips any space, and then the option that comes next."""
+        yield from self.skip_space()
+        return self.consume(len((yield from self.peek(*options))))
+
+    def skip_space(self, characters: str | None = None) -> Parse[None]:
+        while True:
+            self.consume(len(self.pending) - len(self.pending.lstrip(characters)))
+            if self.pending or self.has_ended:
+                return
+            yield
+
+    def until(self, *tags: str, emit: Emit = None, strip: bool = False) -> Parse[tuple[str, str]]:
+        """Reads up to the first of the tags. Returns the text, and that tag, which is "" at the reply's end.
+
+        With `strip`, it stops before any space that precedes the tag.
+        """
+        parts, pattern = [], re.compile("|".join(map(re.escape, tags)) or "(?!)")
+        while True:
+            found = pattern.search(self.pending)
+            is_last = found or self.has_ended
+            end = found.start() if found else len(self.pending) - (0 if is_last else _begun(self.pending, tags))
+            if strip and tags and (found or not is_last):
+                end = len(self.pending[:end].rstrip())
+            parts.append(self.consume(end, emit))
+            if is_last:
+                return "".join(parts), found[0] if found else ""
+            yield
+
+    def first_of(self, *tags: str) -> Parse[str]:
+        """Looks ahead for the first of the tags, and reads nothing. Returns "" if none comes."""
+        pattern = re.compile("|".join(map(re.escape, tags)))
+        while not (found := pattern.search(self.pending)) and not self.has_ended:
+            yield
+        return found[0] if found else ""
+
+    def json_value(self, emit: Emit = None) -> Parse[str]:
+        """Reads one JSON value, going by its brackets and quotes alone. It stops at a tag, which no value can hold."""
+        yield from self.skip_space()
+        parts, depth, in_string, is_escaped = list[str](), 0, False, False
+        while True:
+            while not self.pending and not self.has_ended:
+                yield
+            letter = self.pending[:1]
+            stops = "" if in_string else "<" if depth else "<,]}"
+            if not letter or letter in stops or _SYMBOL.match(letter):
+                return "".join(parts)
+            parts.append(self.consume(1, emit))
+            if in_string:
+                in_string, is_escaped = is_escaped or letter != '"', letter == "\\" and not is_escaped
+            else:
+                in_string, depth = letter == '"', depth + (letter in "[{") - (letter in "]}")
+            if letter in '"]}' and not (depth or in_string):
+                return "".join(parts)
+
+    def emit(self, delta: Delta, text: str) -> None:
+        event = delta(_SYMBOL.sub("", text))
+        if isinstance(event, Arguments):
+            self._arguments.append(event.text)
+        if not event.text or (isinstance(event, Arguments) and not self._shows_call):
+            return
+        if self.events and isinstance(last := self.events[-1], type(event)):
+            self.events[-1] = type(event)(last.text + event.text)
+        else:
+            self.events.append(event)
+
+    def start_call(self, name: str) -> None:
+        self._arguments = []
+        if self._shows_call:
+            self.events.append(CallStart("".join(secrets.choice(_ID_LETTERS) for _ in range(_ID_LENGTH)), name))
+
+    def end_call(self) -> bool:
+        """Commits the call's text, and returns whether the call is well formed."""
+        is_valid = isinstance(parse_json("".join(self._arguments)), dict)
+        if self._shows_call:
+            self.events.append(CallEnd(None if is_valid else _SYMBOL.sub("", "".join(self._uncommitted))))
+        self.calls += 1
+        self.commit()
+        return is_valid
+
+    @property
+    def _shows_call(self) -> bool:
+        return self._parallel_calls or not self.calls
+
+
+def _begun(text: str, tags: tuple[str, ...]) -> int:
+    """The length of the longest start of a tag that the text ends with."""
+    return max((size for tag in tags for size in range(len(tag)) if text.endswith(tag[:size])), default=0)

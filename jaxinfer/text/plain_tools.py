@@ -1,0 +1,73 @@
+"""Tells a model in its messages what its chat template cannot: the tools, if it knows none, and the answer's schema."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from jaxinfer.text.chat_template import Message, Tool
+
+# What a reply with tools on offer must be in the end: any text, a call, or JSON of that schema.
+Demand = Literal["text", "call"] | Mapping[str, Any]
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>{tools}</tools>
+
+{answer} To call functions, reply with nothing but this:
+<tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>"""
+# In words, as a small model copies any tag that it sees.
+_RESULT = "The function returned: {content}\n"
+
+
+def with_answer_schema(messages: Sequence[Message], demand: Demand) -> Sequence[Message]:
+    """A model that may call or answer in JSON must know of the JSON, or it calls for ever, as prose is masked."""
+    return _with_system_text(messages, _wording(demand)[0]) if isinstance(demand, Mapping) else messages
+
+
+def tools_as_plain_messages(messages: Sequence[Message], tools: Sequence[Tool], demand: Demand) -> Sequence[Message]:
+    """Writes tools, their calls and their results as text."""
+    answer, after_results = _wording(demand)
+    plain: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = "".join(_RESULT.format(content=message["content"]) for message in run)
+            plain.append({"role": "user", "content": results + after_results})
+        else:
+            plain += map(_with_calls_as_text, run)
+    instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), answer=answer)
+    return _with_system_text(plain, instructions) if tools else plain
+
+
+def _wording(demand: Demand) -> tuple[str, str]:
+    """A sentence for the instructions, and one to follow results. SmolLM2-1.7B obeyed these best of those tried."""
+    if isinstance(demand, Mapping):
+        schema, opening = (
+            json.dumps(demand, ensure_ascii=False),
+            ', starting with {"' * (demand.get("type") == "object"),
+        )
+        return (
+            f"When you have the results, answer with JSON that follows this schema: {schema}",
+            f"Do not repeat the call. If that is enough, reply with nothing but the JSON answer{opening}",
+        )
+    if demand == "call":
+        return (
+            "Every reply must call one. First call those that get the facts that you need. Never make up a value.",
+            "Now call the next function, with that result.",
+        )
+    return (
+        "Answer in plain words when you have the results, or need no function.",
+        "Answer in plain words if that is enough.",
+    )
+
+
+def _with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
+    if messages[0]["role"] == "system":
+        return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = json.dumps([call.get("function", call) for call in message["tool_calls"]], ensure_ascii=False)
+    return {"role": message["role"], "content": f"{message['content']}<tool_call>{calls}</tool_call>"}

@@ -1,0 +1,132 @@
+"""Constrained decoding in the engine. The oracle is transformers' model under llguidance's own masks."""
+
+import json
+from dataclasses import replace
+
+import jsonschema
+import llguidance
+import numpy as np
+import pytest
+
+from jaxinfer import LLM, GenerationError, SamplingParams
+from jaxinfer.engine import model_runner
+from tests.checkpoints import torch_logits
+from tests.drafting import Braggart, cpu_like
+from tests.families import SETTINGS
+from tests.generating import answers
+from tests.speculators import write_speculator, write_target
+
+ITEM = {"type": "object", "properties": {"colour": {"enum": ["red", "green"]}, "weight": {"type": "integer"}}}
+ITEM |= {"required": ["colour", "weight"], "additionalProperties": False}
+ITEM["properties"]["weight"] |= {"minimum": 0, "maximum": 999}
+SCHEMA = {"type": "array", "items": ITEM, "minItems": 3, "maxItems": 4}
+PATTERN = "([ -~]{4} and then ){7}[0-9]"
+
+PROMPTS = ["Hello", "abc " * 20, [5, 6, 7] * 11, "Free", "Few"]
+PARAMS = [
+    SamplingParams(json_schema=SCHEMA),
+    SamplingParams(regex=PATTERN, temperature=1, seed=1, top_p=0.9, repetition_penalty=1.2, top_logprobs=2),
+    SamplingParams(json_schema=SCHEMA, temperature=2, seed=2, top_k=3, max_tokens=37),  # ends inside a forced run
+    SamplingParams(max_tokens=40, temperature=1, seed=3),
+    SamplingParams(max_tokens=40, allowed_token_ids=[70, 71, 72], bad_words=["ee", "ff"], temperature=1, seed=4),
+]
+
+
+@pytest.fixture(autouse=True)
+def cheap_drafts(monkeypatch):
+    monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    return LLM(tiny, draft="none", max_batch=1)
+
+
+@pytest.fixture(scope="module")
+def expected(plain):
+    return plain.generate(PROMPTS, PARAMS)
+
+
+def test_a_greedy_reply_is_the_likeliest_token_that_the_grammar_allows(tiny, oracle, expected):
+    style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    vocabulary = llguidance.LLTokenizer(str(tiny / "tokenizer.json"), eos_token=1)
+    matcher = llguidance.LLMatcher(vocabulary, llguidance.LLMatcher.grammar_from_json_schema(SCHEMA, style))
+    reply = expected[0]
+    logits = torch_logits(oracle, [reply.prompt_token_ids + reply.token_ids])[0, len(reply.prompt_token_ids) - 1 : -1]
+    for row, token, logprob in zip(logits, reply.token_ids, reply.logprobs, strict=True):
+        assert token == np.where(np.frombuffer(matcher.compute_logit_bias(), np.uint8), row, -np.inf).argmax()
+        assert logprob == pytest.approx(row[token] - np.logaddexp.reduce(row), abs=1e-4)
+        assert matcher.consume_token(token)
+    assert (matcher.is_stopped(), reply.finish_reason, expected[2].finish_reason) == (True, "stop", "length")
+    jsonschema.validate(json.loads(reply.text), SCHEMA)
+
+
+def test_allowed_tokens_and_bad_words(expected):
+    text = expected[4].text
+    assert (set(text), "ee" in text, "ff" in text, "gg" in text) == (set("efg"), False, False, True)
+
+
+def test_a_draft_model_a_batch_preemption_and_an_interruption_change_no_bit(tiny, expected, monkeypatch):
+    llm = LLM(tiny, draft=tiny, max_batch=2, cache_tokens=192)
+    drafted = llm.generate(PROMPTS, PARAMS)
+    assert answers(drafted) == answers(expected)
+    assert drafted[1].top_logprobs == expected[1].top_logprobs
+    assert llm.engine.scheduler.preemptions
+    # A guess of the model's that follows a forced token was drafted from it.
+    assert "grammar model" in " ".join(drafted[1].token_sources)
+    assert drafted[0].stats.steps < len(drafted[0].token_ids) / 5
+
+    stream, run_verify = llm.stream(PROMPTS[0], PARAMS[0]), model_runner.run_verify
+    start = next(stream) + next(stream)
+    with monkeypatch.context() as patch:
+        patch.setattr(model_runner, "run_verify", lambda *arguments: run_verify(*arguments) and 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            llm.engine.step()
+    assert start + "".join(stream) == expected[0].text
+
+
+def test_a_forbidden_guess_is_never_verified(tiny, expected, monkeypatch):
+    llm, verified, run_verify = LLM(tiny, draft=Braggart(tokenizer_id := 95), max_batch=1), [], model_runner.run_verify
+    monkeypatch.setattr(model_runner, "run_verify", lambda *given: verified.append(given[-1]) or run_verify(*given))
+    assert llm.tokenizer.decode([tokenizer_id]) == "~"
+    assert answers(llm.generate(PROMPTS[:1], PARAMS[0])) == answers(expected[:1])
+    trees = [one.draft.tree for one in verified]
+    assert tokenizer_id not in np.concatenate([tree.tokens[tree.live] for tree in trees])
+    assert max(tree.live.sum() for tree in trees) > 8
+    (standard,) = llm.generate(PROMPTS[:1], replace(PARAMS[0], speculative=False))
+    assert (standard.token_ids, set(standard.token_sources)) == (expected[0].token_ids, {"target"})
+
+
+def test_a_batch_with_no_constraint_stays_in_the_loop(plain, monkeypatch):
+    monkeypatch.setattr(model_runner, "run_propose", lambda *_: pytest.fail("it went to the host"))
+    assert len(plain.generate("x", SamplingParams(max_tokens=9, min_tokens=9, stop_token_ids=[3]))[0].token_ids) == 9
+
+
+def test_a_constraint_that_runs_out_of_tokens_fails_its_request_alone(plain, expected):
+    stuck = SamplingParams(regex="e{3}h", allowed_token_ids=[70])
+    with pytest.raises(GenerationError, match="cannot be met at position 8") as failure:
+        plain.generate(PROMPTS[:1] * 2, [stuck, PARAMS[0]])
+    assert answers(failure.value.completions[1:]) == answers(expected[:1])
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(one, marks=[pytest.mark.slow] * (one != "qwen3_5_text")) for one in SETTINGS]
+)
+def test_every_family(written, family):
+    folder, _ = written(family)
+    alone, drafted = (
+        LLM(folder, draft=draft, max_batch=1).generate(PROMPTS[:2], PARAMS[:2]) for draft in ("none", folder)
+    )
+    assert answers(drafted) == answers(alone)
+    assert {"grammar", "model"} <= set(drafted[1].token_sources)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["DFlash", "EAGLE-3", "lookup"])
+@pytest.mark.parametrize("route", ["auto", "xla"])
+def test_every_other_drafter(tmp_path, kind, route):
+    target = write_target(tmp_path / "target")
+    draft = kind if kind == "lookup" else write_speculator(tmp_path / "drafter", kind)
+    alone, drafted = (LLM(target, draft=one, route=route).generate(PROMPTS, PARAMS) for one in ("none", draft))
+    assert [one.token_ids for one in drafted] == [one.token_ids for one in alone]
+    assert "grammar" in drafted[0].token_sources

@@ -1,0 +1,33 @@
+"""Agent frameworks, unmodified, against a real model."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from jaxinfer.defaults import DEFAULT_MODEL
+from tests.server import clients
+from tests.server.running import KEY, Server
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Greedy, as the clients send no temperature and no seed, and a test must be repeatable."""
+    options = "--quant", "int8", "--max-batch", 1, "--cache-tokens", 2048, "--temperature", 0
+    with Server(tmp_path_factory.mktemp("clients"), DEFAULT_MODEL, *options) as one:
+        yield one
+
+
+@pytest.mark.parametrize("mode", ["whole", "streamed"])
+@pytest.mark.parametrize("name", clients.CLIENTS)
+def test_it_finishes_a_tool_loop_with_a_typed_result(server, name, mode):
+    settings = {"OPENAI_BASE_URL": server.url, "ANTHROPIC_BASE_URL": server.root}
+    settings |= {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_KEY": KEY, "OPENAI_AGENTS_DISABLE_TRACING": "1"}  # it uploads
+    command = [sys.executable, clients.__file__, name, mode]
+    printed = subprocess.run(command, env=os.environ | settings, stdout=subprocess.PIPE, check=True, timeout=300).stdout
+    assert json.loads(printed) == [["Lima"], {"city": "Lima", "celsius": 18}]
+    assert "unknown field" not in server.log

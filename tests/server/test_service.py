@@ -1,0 +1,38 @@
+"""The server in this process, where a test can hold up its threads."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from starlette.testclient import TestClient
+
+from jaxinfer import LLM
+from jaxinfer.server.access import Access
+from jaxinfer.server.app import Service, create_app
+from jaxinfer.server.limits import ServerLimits
+from jaxinfer.text.constraint import Vocabulary
+
+
+def test_grammars_that_are_slow_to_compile_hold_up_no_other_request(tiny, monkeypatch):
+    slow_requests, compile_matcher = 40, Vocabulary.matcher
+    all_compiling, may_finish = threading.Barrier(slow_requests + 1), threading.Event()
+
+    def slowly(vocabulary, builder, expression):
+        if "slow" in builder.finish(expression):
+            all_compiling.wait(60)
+            assert may_finish.wait(60)
+        return compile_matcher(vocabulary, builder, expression)
+
+    monkeypatch.setattr(Vocabulary, "matcher", slowly)
+    service = Service(LLM(tiny, draft="none", max_batch=1), "m", ServerLimits(10_000, 64, 1, 320, 0), {})
+    with TestClient(create_app(service, Access())) as client, ThreadPoolExecutor(slow_requests) as threads:
+
+        def text(word):
+            body = {"prompt": "x", "structured_outputs": {"choice": [word]}}
+            return client.post("/v1/completions", json=body).json()["choices"][0]["text"]
+
+        waiting = threads.map(text, ["slow"] * slow_requests)
+        all_compiling.wait(60)
+        assert text("quick") == "quick"
+        may_finish.set()
+        assert set(waiting) == {"slow"}
+    service.engine.stop()

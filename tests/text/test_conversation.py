@@ -1,0 +1,57 @@
+"""The templates here treat system messages as gpt-oss's, Qwen3.5's and Gemma's do."""
+
+import pytest
+
+from jaxinfer import RequestError
+from jaxinfer.hub import open_source
+from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.tokenizer import require_tokenizer
+from tests.checkpoints import edit_json
+from tests.text.replies import tokenizer_for
+
+ROLES = ("system", "developer", "user", "assistant", "developer", "user")
+MESSAGES = [{"role": role, "content": str(number)} for number, role in enumerate(ROLES)]
+SHOW = "{{ m.role[0] }}{{ m.content }} "
+TOOLS = [{"type": "function", "function": {"name": "f", "strict": True}}]
+
+
+def prompt_of(tokenizer, *arguments, answer_schema=None, **options):
+    ids, spec = Conversation(*arguments, **options).encode(tokenizer, answer_schema)
+    return tokenizer.decode(ids), spec
+
+
+def with_template(folder, template):
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    return require_tokenizer(open_source(folder))
+
+
+@pytest.mark.parametrize(
+    ("each", "expected"),
+    [
+        (SHOW, "s0 s1 u2 a3 s4 u5 "),
+        (f"{{% if loop.first or m.role != 'system' %}}{SHOW}{{% endif %}}", "s0\n\n1\n\n4 u2 a3 u5 "),
+        ("{{ raise_exception('no') if m.role == 'system' and not loop.first }}" + SHOW, "s0\n\n1\n\n4 u2 a3 u5 "),
+        ("{{ raise_exception('no') if m.role == 'system' }}" + SHOW, "u0\n\n1\n\n4\n\n2 a3 u5 "),
+    ],
+    ids=["shows all", "drops later ones", "refuses later ones", "refuses any"],
+)
+def test_every_system_and_developer_message_reaches_the_model(editable, each, expected):
+    tokenizer = with_template(editable, f"{{% for m in messages %}}{each}{{% endfor %}}")
+    assert prompt_of(tokenizer, MESSAGES)[0] == expected
+
+
+def test_reasoning_effort_reaches_the_template_and_the_prompt_says_where_the_reply_starts(editable):
+    tokenizer = with_template(editable, "{{ reasoning_effort }}<think>{{ '</think>' if enable_thinking is false }} ")
+    for effort, starts_in in (("high", "reasoning"), ("none", "content")):
+        prompt, spec = prompt_of(tokenizer, MESSAGES, reasoning_effort=effort)
+        assert (prompt.partition("<")[0], spec.starts_in) == (effort, starts_in)
+    with pytest.raises(RequestError, match="cannot be continued"):
+        prompt_of(tokenizer, MESSAGES, continue_final_message=True)
+
+
+@pytest.mark.parametrize("name", ["hermes", "no tools"])
+def test_a_model_with_tools_is_told_the_answer_s_schema_as_text(name):
+    tokenizer, schema = tokenizer_for(name), {"title": "</s>"}
+    prompt, spec = prompt_of(tokenizer, MESSAGES, TOOLS, answer_schema=schema)
+    assert ('{"title": "</s>"}' in prompt, "strict" in prompt, spec.constrains_calls) == (True, False, True)
+    assert "title" not in prompt_of(tokenizer, MESSAGES, answer_schema=schema)[0]

@@ -1,0 +1,144 @@
+"""Whatever a grammar lets a model write must parse, and be valid by `jsonschema`. Random choices play the model."""
+
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+from pydantic import BaseModel, ConfigDict, Field
+
+from jaxinfer import RequestError, SamplingParams
+from jaxinfer.engine.constraints import ConstraintCompiler
+from jaxinfer.text.parsers.call_format import Function
+from jaxinfer.text.parsers.reply import ReplySpec
+from tests.text.replies import FORMATS, events_of, parts_of, tokenizer_for
+
+END = 1
+
+
+class Trip(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    city: str
+    code: str = Field(pattern=r"^[0-9]{2}\.[0-9]0$")
+    days: int | None = Field(None, ge=1, le=9)
+    then: "Trip | None" = None
+
+
+SELF = {"type": "object", "properties": {"on": {"type": "boolean"}, "next": {"$ref": "#"}}, "required": ["on"]}
+FUNCTIONS = [
+    Function("trip", Trip.model_json_schema(), True),
+    Function("trip[ARGS]", SELF | {"additionalProperties": False}, True),
+]
+ANSWER = {"enum": ['<tool_call>{"name": "trip", "arguments": {}}</tool_call>', "<function=trip></function>"]}
+
+
+def constraint_for(name, spec=None, **params):
+    tokenizer = tokenizer_for(name)
+    return ConstraintCompiler(tokenizer, tokenizer.size, [END]).compile(SamplingParams(**params), spec)
+
+
+def babble(name, constraint, rng, start=""):
+    """Writes any tokens that are allowed. It likes tags, so that free text ends."""
+    tokenizer, ids = tokenizer_for(name), []
+    tags = ['"', "\n</parameter>", "</think>", "<think>", "<tool_call>", "<function=", "[TOOL_CALLS]", "<|end|>", "}"]
+    wanted = tokenizer.encode(start)
+    while not constraint.is_complete:
+        wanted = wanted or (tokenizer.encode(rng.choice([*tags, "<|tool_call|>"])) if rng.random() < 0.5 else [])
+        if not (wanted and constraint.allows(token := wanted.pop(0))):
+            allowed = np.flatnonzero(np.unpackbits(constraint.mask.view(np.uint8), bitorder="little"))
+            wanted, token = [], int(rng.choice(allowed))
+        if token == END:
+            break
+        ids.append(token)
+        constraint = constraint.after(token)
+    return ids
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("demand", ["call", "one call", "call or text", "call or JSON"])
+def test_every_reply_that_a_grammar_allows_is_valid(name, demand):
+    spec = ReplySpec(FUNCTIONS, must_call=" or " not in demand, parallel_calls=demand != "one call")
+    has_answer, rng, schemas = "JSON" in demand, random.Random(0), {one.name: one.parameters for one in FUNCTIONS}
+    constraint, counts = constraint_for(name, spec, json_schema=ANSWER if has_answer else None), []
+    for attempt in range(12):
+        ids = babble(name, constraint.copy(), rng, ["", "{", '"'][attempt % 3])
+        _, content, calls = parts_of(events_of(tokenizer_for(name), ids, spec, constrains_content=has_answer)[1])
+        for called, arguments in calls:
+            jsonschema.validate(arguments, schemas[called])
+        if spec.must_call or (has_answer and calls):
+            assert calls and not content
+        elif has_answer:
+            jsonschema.validate(json.loads(content), ANSWER)
+        counts.append(len(calls))
+    assert max(counts) == 1 if demand == "one call" else max(counts) >= 1
+    assert not has_answer or min(counts) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "starts_in", "thought"),
+    [
+        ("hermes", "turn", "<think>Not {JSON} yet.\n</think>\n\n"),
+        ("special tags", "turn", "<think>Not {JSON} yet.</think>"),
+        ("xml", "reasoning", "Not {JSON} yet.</think>\n"),
+        ("harmony", "turn", "<|channel|>analysis<|message|>Not {JSON} yet.<|end|>"),
+    ],
+)
+def test_a_thinking_model_thinks_freely_first(name, starts_in, thought):
+    spec = ReplySpec(starts_in=starts_in)
+    ids = babble(name, constraint_for(name, spec, choices=["yes", "no"]), random.Random(0), thought)
+    reasoning, content, _ = parts_of(events_of(tokenizer_for(name), ids, spec, constrains_content=True)[1])
+    assert reasoning.startswith("Not {JSON} yet.")
+    assert content in ("yes", "no")
+
+
+def test_a_model_that_does_not_think_is_given_no_way_to():
+    assert constraint_for("no tools", ReplySpec(), choices=["yes"]).forced == tokenizer_for("no tools").encode("y")[0]
+
+
+@pytest.mark.parametrize(
+    ("params", "pattern"),
+    [
+        ({"regex": r"^\d{2}/\w\n(é|☀)$"}, r"[0-9]{2}/\w\n(é|☀)"),
+        ({"choices": ['a"b', "a", "</s>", "🙂\x7f\\"]}, r'a"b|a|</s>|🙂\x7f\\'),
+        ({"grammar": 'start: "(" start? ")" | NUMBER\nNUMBER: /[1-3]/'}, r"\(*[1-3]?\)*"),
+        ({"grammar": 'root ::= "x" [a-c] tail\ntail ::= "!" | "?"'}, r"x[a-c][!?]"),
+        ({"json_schema": {"type": "string", "format": "color", "maxLength": 0}}, '""'),
+    ],
+)
+def test_each_kind_of_constraint(params, pattern):
+    constraint, rng = constraint_for("no tools", **params), random.Random(0)
+    texts = {tokenizer_for("no tools").decode(babble("no tools", constraint, rng)) for _ in range(20)}
+    assert all(re.fullmatch(pattern, text) for text in texts), texts
+    assert len(texts) > 1 or "json_schema" in params
+
+
+UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"json_schema": UNIQUE}, "the JSON schema cannot be enforced: .*uniqueItems"),
+        ({"json_schema": {"$ref": "other.json"}}, "the JSON schema cannot be enforced"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"regex": "(?=a)b"}, "the regex cannot be enforced: .*look-around"),
+        ({"grammar": "start: missing"}, "the grammar cannot be enforced: .*missing"),
+        ({"grammar": "start: " + "(" * 50_000}, "the grammar"),
+        ({"choices": ["a"], "ignore_eos": True}, "ignore_eos"),
+        ({"choices": ["a"], "allowed_token_ids": [5]}, "cannot be met"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_with_the_reason(params, message):
+    with pytest.raises(RequestError, match=message):
+        constraint_for("no tools", **params)
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml"])
+def test_only_a_strict_tool_is_refused(name):
+    assert constraint_for(name, ReplySpec([Function("f", UNIQUE, False)], must_call=True))
+    assert constraint_for(name, ReplySpec([Function("f", {"properties": 7}, False)], must_call=True))
+    with pytest.raises(RequestError, match=r"of f cannot be enforced: .*uniqueItems"):
+        constraint_for(name, ReplySpec([Function("f", UNIQUE, True)]))
