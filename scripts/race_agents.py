@@ -1,7 +1,7 @@
 """Races `jaxinfer serve` against llama.cpp on a CPU, at extraction under a JSON schema and in an agent's loop.
 
 Both get the same greedy requests over HTTP, and take each in turn, so that a machine whose speed drifts treats them
-alike. Build llama.cpp for this CPU, and give it the same models, quantized alike. It needs the `serve` and `race` extras.
+alike. Build llama.cpp for this CPU, with the same models, quantized alike. It needs the `serve` and `race` extras.
 """
 
 import json
@@ -27,7 +27,11 @@ DOCUMENTS = [json.loads(line) for line in (Path(__file__).parent / "racing/extra
 CONTEXT, MAX_TOKENS = 4096, 200
 
 TEXT = {"type": "string"}
-STEP = {"type": "object", "properties": {"finding": TEXT, "next_search": TEXT}, "required": ["finding", "next_search"]}
+STEP: dict[str, Any] = {
+    "type": "object",
+    "properties": {"finding": TEXT, "next_search": TEXT},
+    "required": ["finding", "next_search"],
+}
 STEP |= {"additionalProperties": False}
 TASK = f"""You are going through a company's inbox. For each search result, note the main finding in a sentence, \
 and say what to search for next. Reply in JSON with this schema: {json.dumps(STEP)}"""

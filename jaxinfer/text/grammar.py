@@ -1,6 +1,7 @@
 """Builds a grammar for llguidance, in its dialect of Lark, from schemas, regular expressions and literal text."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from jaxinfer.errors import RequestError, first_line
 from jaxinfer.text.json_schema import without_annotations
+from jaxinfer.text.one_of import with_exclusive_branches
 from jaxinfer.text.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
@@ -49,7 +51,10 @@ class GrammarBuilder:
         return self.rule(f"{ANY_TEXT} {json.dumps(tag)}", "[lazy]")
 
     def json(self, schema: Mapping[str, Any], description: str) -> str:
-        return self._subgrammar({"json_schema": _styled(schema)}, description)
+        styled = _styled(schema)
+        if '"oneOf"' in json.dumps(styled) and "oneOf" in _fault({"json_schema": styled}):
+            styled = with_exclusive_branches(styled)
+        return self._subgrammar({"json_schema": styled}, description)
 
     def json_if_possible(self, schema: Mapping[str, Any], otherwise: Mapping[str, Any]) -> str:
         """Enforces what it can of the schema: the keywords that are supported, or failing that, `otherwise`."""
@@ -81,6 +86,7 @@ class GrammarBuilder:
         """For a grammar that failed to compile: names the first part that fails alone."""
         faults = ((description, _fault(part)) for description, part in self._described)
         description, fault = next((pair for pair in faults if pair[1]), ("the constraint", error))
+        fault = re.sub("oneOf constraints are not supported.*?with anyOf", "its oneOf may overlap; use anyOf", fault)
         return RequestError(f"{description} cannot be enforced: {' '.join(fault.split()):.300}")
 
     def _subgrammar(self, grammar: dict[str, Any], description: str) -> str:

@@ -17,26 +17,26 @@ def without_annotations(schema: Mapping[str, Any]) -> dict[str, Any]:
     def asserts(keyword: str, value: Any) -> bool:
         return value in _ENFORCED_FORMATS if keyword == "format" else (keyword, value) != ("uniqueItems", False)
 
-    return _map_schemas(lambda one: {key: value for key, value in one.items() if asserts(key, value)}, schema)
+    return map_schemas(lambda one: {key: value for key, value in one.items() if asserts(key, value)}, schema)
 
 
 def constraining_keywords(schema: Any) -> set[str]:
     return schema.keys() - _ANNOTATIONS - _BOOKKEEPING if isinstance(schema, Mapping) else set()
 
 
-def resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+def resolved(schema: Any, root: Mapping[str, Any], *, keeps_siblings: bool = True) -> Mapping[str, Any]:
     """Follows references within `root`. Anything that is not an object, or leads nowhere, gives an empty schema."""
+    siblings: dict[str, Any] = {}
     for _ in range(_MOST_REFERENCES):
         if not isinstance(schema, Mapping):
             break
         if not isinstance(reference := schema.get("$ref"), str):
-            return schema
-        target: Any = root if reference.startswith("#") else None
-        for step in reference.split("/")[1:]:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-        schema = (
-            {**target, **{key: schema[key] for key in schema if key != "$ref"}} if isinstance(target, Mapping) else None
-        )
+            return {**schema, **siblings}
+        siblings = {key: value for key, value in schema.items() if keeps_siblings and key != "$ref"} | siblings
+        start, *steps = reference.split("/")
+        schema = root if start == "#" else None
+        for step in steps:
+            schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, Mapping) else None
     return {}
 
 
@@ -52,7 +52,7 @@ def part_of(root: Mapping[str, Any], part: Any) -> dict[str, Any]:
         is_local = isinstance(reference := one.get("$ref"), str) and reference.startswith("#")
         return {**one, "$ref": f"#/$defs/root{one['$ref'][1:]}"} if is_local else one
 
-    return _map_schemas(moved, {"$defs": {"root": root}, "allOf": [part]})
+    return map_schemas(moved, {"$defs": {"root": root}, "allOf": [part]})
 
 
 def may_be(value: str | type[str] | None, schema: Any, root: Mapping[str, Any]) -> bool:
@@ -76,16 +76,16 @@ def may_be(value: str | type[str] | None, schema: Any, root: Mapping[str, Any]) 
     return False
 
 
-def _map_schemas(function: Callable[[Mapping[str, Any]], Mapping[str, Any]], schema: Any) -> Any:
+def map_schemas(function: Callable[[Mapping[str, Any]], Mapping[str, Any]], schema: Any) -> Any:
     """Applies the function to a schema and to every schema inside it."""
     if isinstance(schema, list):
-        return [_map_schemas(function, one) for one in schema]
+        return [map_schemas(function, one) for one in schema]
     if not isinstance(schema, Mapping):
         return schema
     mapped = dict(function(schema))
     for key, value in mapped.items():
         if key in _HOLD_NAMES and isinstance(value, Mapping):
-            mapped[key] = {name: _map_schemas(function, one) for name, one in value.items()}
+            mapped[key] = {name: map_schemas(function, one) for name, one in value.items()}
         elif key not in _HOLD_DATA:
-            mapped[key] = _map_schemas(function, value)
+            mapped[key] = map_schemas(function, value)
     return mapped

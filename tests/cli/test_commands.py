@@ -109,3 +109,17 @@ def test_every_option_has_help_and_the_shared_ones_come_in_sections():
         assert [one.name for one in command.params if isinstance(one, click.Option) and not one.help] == []
     sections = re.findall(r"^(\w.*):$", CliRunner().invoke(main, "generate --help").stdout, re.M)
     assert sections[:3] == ["Options", "Sampling", "Model"]
+
+
+def test_generate_under_a_schema_or_a_regex(tiny, tmp_path, in_this_process):
+    def generate(*options):
+        return CliRunner().invoke(main, ["generate", "-m", str(tiny), "--draft", "none", *map(str, options), "Hi"])
+
+    path, schema = tmp_path / "schema.json", json.dumps({"enum": ["ja", "é"]}, indent=1, ensure_ascii=False)
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_text(schema, encoding, newline="\r\n")
+        assert json.loads(generate("--json-schema", path).stdout) in ("ja", "é")
+    assert generate("--regex", "[0-9]{4}").stdout.strip().isdecimal()
+    path.write_text("{")
+    assert f"{path}: json_schema must be a JSON object" in generate("--json-schema", path).stderr
+    assert generate("--regex", "(").stderr.count("the regex cannot be enforced") == 1

@@ -68,6 +68,11 @@ def test_the_second_host_follows_the_server_through_a_cancellation_to_its_end(op
             server.client.completions.create(model="m", prompt="unseeded", max_tokens=20, logit_bias={"5": 2})
             reply = server.client.completions.create(model="m", prompt=PROMPT, max_tokens=48, temperature=0)
             assert reply.choices[0].text == expected.text
+            parameters = {"properties": {"on": {"const": True}}, "required": ["on"], "additionalProperties": False}
+            tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+            asked = {"messages": [{"role": "user", "content": "x"}], "tools": tools, "parallel_tool_calls": False}
+            called = server.client.chat.completions.create(model="m", **asked, tool_choice="required", temperature=0)
+            assert called.choices[0].message.tool_calls[0].function.arguments == '{"on": true}'
         assert second.wait(60) == 0
 
 

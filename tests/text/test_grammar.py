@@ -115,6 +115,20 @@ def test_each_kind_of_constraint(params, pattern):
     assert len(texts) > 1 or "json_schema" in params
 
 
+def shape(*required):
+    return {"properties": {name: {"type": "boolean"} for name in "abc"}, "required": list(required)}
+
+
+def test_a_one_of_is_enforced_where_its_branches_can_be_kept_apart():
+    schema = {"type": "object", "additionalProperties": False, **shape(), "$defs": {"B": {"required": ["b", "c"]}}}
+    schema["oneOf"] = [{"required": ["a"]}, {"$ref": "#/$defs/B"}]
+    constraint, rng = constraint_for("no tools", json_schema=schema), random.Random(0)
+    values = [json.loads(tokenizer_for("no tools").decode(babble("no tools", constraint, rng))) for _ in range(60)]
+    for value in values:
+        jsonschema.validate(value, schema)
+    assert {"a" in value for value in values} == {True, False}
+
+
 UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
 
 
@@ -124,6 +138,7 @@ UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems":
         ({"json_schema": UNIQUE}, "the JSON schema cannot be enforced: .*uniqueItems"),
         ({"json_schema": {"$ref": "other.json"}}, "the JSON schema cannot be enforced"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json_schema": {"oneOf": [shape("a"), shape("a", "b")]}}, "its oneOf may overlap"),
         ({"regex": "(?=a)b"}, "the regex cannot be enforced: .*look-around"),
         ({"grammar": "start: missing"}, "the grammar cannot be enforced: .*missing"),
         ({"grammar": "start: " + "(" * 50_000}, "the grammar"),

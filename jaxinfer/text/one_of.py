@@ -1,0 +1,85 @@
+"""Makes a JSON Schema's `oneOf` enforceable.
+
+A grammar cannot check that a value fits only one branch, so llguidance takes a `oneOf` only if it can prove that the
+branches never overlap. Objects often differ in what they require. If each branch then leaves out a property that the
+other requires, no value fits two, and `anyOf` will do. Some valid values are lost, and no invalid one is gained.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxinfer.text.json_schema import map_schemas, resolved
+
+_ANY_TYPE = {"object", "array", "string", "number", "boolean", "null"}
+_MOST_BRANCHES = 100  # every pair is compared
+
+
+def with_exclusive_branches(root: Mapping[str, Any]) -> dict[str, Any]:
+    def rewritten(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+        branches = schema.get("oneOf")
+        if not isinstance(branches, list) or len(branches) > _MOST_BRANCHES or "anyOf" in schema:
+            return schema
+        known = [_Branch(branch, schema, root) for branch in branches]
+        narrowed = [one.excluding([other for other in known if other is not one]) for one in known]
+        return (
+            schema if None in narrowed else {key: schema[key] for key in schema if key != "oneOf"} | {"anyOf": narrowed}
+        )
+
+    return map_schemas(rewritten, root)
+
+
+class _Branch:
+    """What is certain of every value that fits one branch."""
+
+    def __init__(self, given: Any, parent: Mapping[str, Any], root: Mapping[str, Any]) -> None:
+        self._given, self._root, schema = given, root, _without_siblings(given, root)
+        self._types, self._values = _types(schema) & _types(parent), _values(schema)
+        self._required = [name for name in _listed(schema.get("required")) if isinstance(name, str)]
+        self._parent_required = _listed(parent.get("required"))
+        self._properties = schema["properties"] if isinstance(schema.get("properties"), Mapping) else {}
+        if self._types == _ANY_TYPE and (self._required or self._properties):
+            self._written_types = {"object"}  # which is what such a branch means
+        else:
+            self._written_types = self._types
+
+    def excluding(self, others: list["_Branch"]) -> Any:
+        """The branch, narrowed so that its values fit none of the others. None if no way is found."""
+        left_out = set()
+        for other in others:
+            if not (shared := self._written_types & other._types) or _differ(self._values, other._values):
+                continue
+            if shared != {"object"}:
+                return None
+            if any(_differ(self._values_of(name), other._values_of(name)) for name in self._required):
+                continue
+            if not (spare := [name for name in other._required if name not in self._required + self._parent_required]):
+                return None
+            left_out.add(min(spare, key=self._properties.__contains__))  # best, one that this branch does not list
+        narrowing: dict[str, Any] = {"type": "object"} if self._written_types != self._types else {}
+        narrowing |= {"properties": dict.fromkeys(sorted(left_out), False)} if left_out else {}
+        return {"allOf": [self._given, narrowing]} if narrowing else self._given
+
+    def _values_of(self, name: str) -> list[Any] | None:
+        return _values(_without_siblings(self._properties.get(name), self._root))
+
+
+def _without_siblings(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Follows a reference. Older drafts ignore the keywords beside one, so nothing may rest on those."""
+    return resolved(schema, root, keeps_siblings=False)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _types(schema: Mapping[str, Any]) -> set[str]:
+    stated = [schema["type"]] if isinstance(schema.get("type"), str) else _listed(schema.get("type"))
+    return {"number" if one == "integer" else str(one) for one in stated} or _ANY_TYPE
+
+
+def _values(schema: Mapping[str, Any]) -> list[Any] | None:
+    return [schema["const"]] if "const" in schema else _listed(schema.get("enum")) or None
+
+
+def _differ(ours: list[Any] | None, theirs: list[Any] | None) -> bool:
+    return ours is not None and theirs is not None and not any(value in theirs for value in ours)
