@@ -43,6 +43,7 @@ def folder(tmp_path_factory):
     problems = [{"prompt": f"{n} and {n}?" * 9, "question": f"{n} and {n}?", "answer": str(2 * n)} for n in range(8)]
     for name in {name for line in COMMANDS for name in re.findall(r"\w+\.(?:jsonl|txt)", line)}:
         (folder / name).write_text("\n".join(map(json.dumps, problems)))
+    (folder / "schema.json").write_text('{"type": "object"}')
     return folder
 
 

@@ -84,7 +84,8 @@ def routes(monkeypatch):
     monkeypatch.setattr(APIRouter, "add_api_route", record)
     create_app(Mock(**dict.fromkeys(filter(lambda name: name[0] != "_", vars(Service)), lambda: None)), Access())
     for path, body in BODIES.items():
-        found.update(f"POST {path} {field}" for field in (*body.model_fields, *body.unused))
+        off = [name for name, value in body.unsupported.items() if value is not None]
+        found.update(f"POST {path} {field}" for field in (*body.model_fields, *body.unused, *off))
     return found
 
 

@@ -19,6 +19,7 @@ _MAX_BATCH_NODES = 64
 _MAX_DRAFT_PASS_NODES = 8
 _NOMINAL_BYTES_PER_S = 3e10
 
+_NEVER = 1e3  # a threshold that no probability reaches
 _LOWEST_THRESHOLD = 0.02  # growing a node takes a little time too
 
 
@@ -103,6 +104,15 @@ class Budget(NamedTuple):
     def nodes(self) -> int:
         """The most nodes that a row's tree may have."""
         return len(self.prices)
+
+    def after(self, nodes: Array) -> "Budget":
+        """For a tree that hangs below that many other nodes."""
+        ranks = jnp.arange(self.nodes)
+        prices, marginal_costs = (
+            jnp.where(ranks > 0, values.at[ranks + nodes].get(mode="fill", fill_value=_NEVER), 0)
+            for values in (self.prices, self.marginal_costs)
+        )
+        return self._replace(prices=prices, marginal_costs=marginal_costs)
 
     def trusted(self, chances: Array) -> Array:
         """Scales [batch, ...] acceptance probabilities by how well each row's have held up."""

@@ -23,6 +23,8 @@ class Forced(NamedTuple):
 
     tokens: Array  # [batch, nodes]
     counts: Array
+    next_masks: Array  # uint32 [batch, words]: the tokens that may follow them
+    wants_guesses: Array  # bool [batch]: False if there is no room in the tree, or nothing left to guess
 
     def appended_to(self, sequences: Sequences) -> Sequences:
         rows, offsets = jnp.arange(len(self.counts))[:, None], jnp.arange(self.tokens.shape[1])
@@ -30,7 +32,7 @@ class Forced(NamedTuple):
             offsets < self.counts[:, None], sequences.lengths[:, None] + offsets, sequences.tokens.shape[1]
         )
         tokens = sequences.tokens.at[rows, places].set(self.tokens, mode="drop")
-        return sequences._replace(tokens=tokens, lengths=sequences.lengths + self.counts)
+        return sequences._replace(tokens=tokens, lengths=sequences.lengths + self.counts, next_masks=self.next_masks)
 
 
 class Proposed(NamedTuple):
@@ -53,8 +55,8 @@ class FittedTree(NamedTuple):
 def propose(
     model: Model, drafter: Drafter, state: LoopState, costs: Costs, forced: Forced
 ) -> tuple[LoopState, Proposed]:
-    budget = budget_for(costs, state)
-    budget = budget._replace(trust=budget.trust * (forced.counts + 1 < budget.nodes))  # or no guess would fit
+    budget = budget_for(costs, state).after(forced.counts.min(where=state.sequences.running, initial=len(costs.verify)))
+    budget = budget._replace(trust=budget.trust * forced.wants_guesses)
     sequences = forced.appended_to(state.sequences)
     draft, drafted, _ = draft_tree(model, drafter.borrowing(model), budget, sequences, state.draft)
     return state._replace(draft=drafted._replace(step=None)), Proposed(draft, budget.trust, drafted.step)

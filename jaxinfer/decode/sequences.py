@@ -89,6 +89,7 @@ class Sequences(NamedTuple):
     scores_prompt: Array | None = None  # it needs `top_logprobs`
     pauses: Array | None = None  # prefill caches no more tokens than this
     plan: RunPlan | None = None  # static
+    next_masks: Array | None = None  # for a drafter under a grammar, uint32 [batch, words]: what may come next
 
     @classmethod
     def greedy(cls, tokens: Array, lengths: Array, end_tokens: tuple[int, ...] = ()) -> "Sequences":
@@ -149,6 +150,18 @@ class Sequences(NamedTuple):
         """Notes which source guessed the token at each position. All three are [batch, n]."""
         slots = jnp.arange(len(positions))[:, None], jnp.where(guessed, positions, self.tokens.shape[1])
         return self._replace(sources=self.sources.at[slots].set((sources + 1).astype(jnp.int8), mode="drop"))
+
+
+def is_in_mask(masks: Array, tokens: Array) -> Array:
+    """uint32 [..., words] and [..., n] -> bool [..., n]."""
+    words = jnp.take_along_axis(masks, tokens // 32, axis=-1, mode="fill", fill_value=0)
+    return (words >> (tokens % 32).astype(jnp.uint32)) & 1 == 1
+
+
+def unpack_masks(masks: Array, size: int) -> Array:
+    """uint32 [..., words] -> bool [..., size]."""
+    bits = ((masks[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1 == 1).reshape(*masks.shape[:-1], -1)[..., :size]
+    return jnp.pad(bits, [(0, 0)] * (masks.ndim - 1) + [(0, size - bits.shape[-1])])
 
 
 def check_token_ids(ids: Iterable[Any], vocab_size: int) -> None:

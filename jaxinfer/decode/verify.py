@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.backends.reference.sampling import if_needed, planned
-from jaxinfer.decode.sequences import Sequences, Status, TopLogprobs
+from jaxinfer.decode.sequences import Sequences, Status, TopLogprobs, is_in_mask, unpack_masks
 from jaxinfer.models.decoder import output_logits
 from jaxinfer.models.model import Model
 
@@ -74,8 +74,7 @@ def verify(
 
     plan, choosable = sequences.plan, logits[..., : model.token_count]
     if masks is not None:
-        bits = (masks[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
-        choosable = jnp.where(bits.reshape(batch, nodes, -1)[..., : model.token_count], choosable, -jnp.inf)
+        choosable = jnp.where(unpack_masks(masks, model.token_count), choosable, -jnp.inf)
     sample = functools.partial(model.route.sample, rule=sequences.rule, positions=positions, live=tree.live, plan=plan)
     choices = with_penalties(sample, choosable, sequences, tree, ancestry)
 
@@ -87,8 +86,7 @@ def verify(
     # The status that a row would have after each node's choice.
     broken = ~jnp.isfinite(logprobs[..., 0])
     if masks is not None:  # sampling picks some token even if none is allowed
-        words = jnp.take_along_axis(masks, choices[..., None] // 32, axis=-1, mode="clip")[..., 0]
-        broken |= (words >> (choices % 32).astype(jnp.uint32)) & 1 == 0
+        broken |= ~is_in_mask(masks, choices[..., None])[..., 0]
     ended = jnp.any(choices[..., None] == sequences.settings.end_tokens[:, None], axis=-1)
     at_limit = positions + 1 >= sequences.limits[:, None]
     outcomes = [Status.BROKEN.value, Status.STOPPED.value, Status.AT_LIMIT.value]

@@ -21,6 +21,7 @@ class ConstraintCompiler:
     def __init__(self, tokenizer: Tokenizer, token_count: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer, self._token_count, self._end_tokens = tokenizer, token_count, end_tokens
         self._vocabulary: Vocabulary | None = None
+        self._last: tuple[SamplingParams, ReplySpec | None, Constraint] | None = None
         self._lock = threading.Lock()
 
     def warm_up(self) -> Vocabulary:
@@ -31,9 +32,21 @@ class ConstraintCompiler:
 
     def compile(self, params: SamplingParams, reply: ReplySpec | None) -> Constraint | None:
         """None if the output is free. It raises `RequestError` if the demand cannot be enforced."""
-        has_grammar = params.has_grammar or bool(reply and reply.constrains_calls)
-        if not (has_grammar or needs_masks(params)):
+        if not (needs_masks(params) or (reply and reply.constrains_calls)):
             return None
+        # The prompts of one call share their params, and so one compiled grammar. Other callers never do, as they
+        # could tell from the time that it took what this one had asked for.
+        if (last := self._last) and last[0] is params and last[1] == reply and not (same := last[2].copy()).error:
+            return same
+        try:
+            constraint = self._compile(params, reply)
+        except (RecursionError, UnicodeError) as error:
+            raise RequestError(f"the constraint nests too deeply, or is not valid Unicode: {error!s:.80}") from None
+        self._last = params, reply, constraint
+        return constraint.copy()
+
+    def _compile(self, params: SamplingParams, reply: ReplySpec | None) -> Constraint:
+        has_grammar = params.has_grammar or bool(reply and reply.constrains_calls)
         if has_grammar and params.ignore_eos:
             raise RequestError("ignore_eos cannot go with a grammar, which decides where the output ends")
         vocabulary, matcher = self.warm_up(), None

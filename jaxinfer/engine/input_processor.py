@@ -18,7 +18,7 @@ from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat_template import Message
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.parsers.reply import ReplySpec
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizer import Tokenizer, check_unicode
 
 Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation
 
@@ -88,6 +88,8 @@ class InputProcessor:
             raise ContextError(f"the prompt has {len(ids)} tokens, and {holds}; raise --cache-tokens")
         check_context(len(ids), self.config.context_length, new_tokens=1)
         check_token_ids(ids, self.config.vocab_size)
+        with located("stop"):
+            check_unicode("".join(params.stop or ()))
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             with located(name):
                 check_token_ids(getattr(params, name) or (), self.token_count)

@@ -204,9 +204,9 @@ class ModelRunner:
     ) -> list[RowResult]:
         """One step in two programs, as only the host knows what a grammar allows."""
         models, batch = (self.model, self.drafter), self._pack(requests, rows, MAX_TOKENS_PER_RUN, width)
-        forced = forced_tokens(requests, rows, costs.tree_nodes(rows))
+        nodes = costs.tree_nodes(rows)
         # A drafter that reads the target's hidden states cannot go on from tokens that the target has yet to see.
-        forced = forced._replace(counts=0 * forced.counts) if self.drafter.taps else forced
+        forced = forced_tokens(requests, rows, nodes, self._mask_words, most=0 if self.drafter.taps else nodes)
         self._device_state, batch, proposed = run_propose(*models, self.device_state, batch, costs, forced)
         fitted = fit_trees(requests, forced, proposed, self._mask_words, len(self.drafter.sources))
         self._device_state, batch = run_verify(*models, self.device_state, batch, costs, forced, proposed, fitted)

@@ -33,14 +33,28 @@ def first_masks(requests: Sequence[Request], words: int) -> np.ndarray:
     return (constraint.mask if constraint else np.full(words, _ALL_ALLOWED)).reshape(1, 1, words)
 
 
-def forced_tokens(requests: Sequence[Request], rows: int, nodes: int) -> Forced:
-    tokens: Any = np.zeros((rows, nodes), np.int32)
-    counts: Any = np.zeros(rows, np.int32)
+def forced_tokens(requests: Sequence[Request], rows: int, nodes: int, words: int, most: int) -> Forced:
+    """Finds up to `most` for each row."""
+    zeros = np.zeros((rows, nodes), np.int32), np.zeros(rows, np.int32)
+    forced: Any = Forced._make([*zeros, np.full((rows, words), _ALL_ALLOWED), np.ones(rows, bool)])
     for row, request in enumerate(requests):
-        room = min(nodes, run_limit(request) - len(request.tokens)) - 1 if request.params.speculative else 0
-        chain = list(itertools.islice(_forced_chain(request.constraint), room))
-        tokens[row, : len(chain)], counts[row] = chain, len(chain)
-    return Forced(tokens, counts)
+        if (constraint := request.constraint) is None or not request.params.speculative:
+            continue
+        chain, room = list[int](), min(nodes, run_limit(request) - len(request.tokens)) - 1
+        while (
+            (token := constraint.forced) is not None
+            and constraint.goes_on_after(token)
+            and len(chain) < min(room, most)
+        ):
+            chain.append(token)
+            constraint = constraint.after(token)
+        forced.tokens[row, : len(chain)], forced.counts[row], forced.next_masks[row] = (
+            chain,
+            len(chain),
+            constraint.mask,
+        )
+        forced.wants_guesses[row] = len(chain) < room and (token is None or constraint.goes_on_after(token))
+    return forced
 
 
 def fit_trees(
@@ -69,12 +83,6 @@ def fit_trees(
             if node.proposed is not None:
                 places[row, node.proposed] = index
     return FittedTree(Draft(tree, chances, sources, drafts.seconds), path_chances, masks, places)
-
-
-def _forced_chain(constraint: Constraint | None) -> Iterator[int]:
-    while constraint and (token := constraint.forced) is not None and constraint.goes_on_after(token):
-        yield token
-        constraint = constraint.after(token)
 
 
 class _Guesses:

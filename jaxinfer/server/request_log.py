@@ -22,6 +22,8 @@ class RequestLog:
         self._app, self._tokenizer = app, tokenizer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         started, state = time.perf_counter(), scope.setdefault("state", {})
 
         async def noting_status(message: Message) -> None:
@@ -32,10 +34,10 @@ class RequestLog:
         try:
             await self._app(scope, receive, noting_status)
         finally:
-            status, path = state.get("status", 500), scope.get("path", "")
+            status, path = state.get("status", 500), scope["path"]
             if status != 200 or path not in _POLLED:
                 seconds, tokens = time.perf_counter() - started, self._describe(state.get("requests", ()))
-                logger.info("%s %.200s %d in %.2f s%s", scope.get("method"), quote(path), status, seconds, tokens)
+                logger.info("%s %.200s %d in %.2f s%s", scope["method"], quote(path), status, seconds, tokens)
 
     def _describe(self, requests: Sequence[Request]) -> str:
         if not requests:

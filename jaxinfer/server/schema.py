@@ -3,11 +3,11 @@
 A field that would change the output and is not supported is refused. One that nobody knows is ignored, and logged once.
 """
 
+import copy
 import hashlib
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -235,9 +235,10 @@ class GenerationBody(Body):
             raise RequestError("the request constrains the answer in two ways; give one format")
         settings = {name: getattr(self, name) for name in names} | dict(stated) | others
         first = SamplingParams(**settings, speculative=self.speed_tier == "ultrafast")
-        if self.seed is None:
-            return [first] * choices
-        return [replace(first, seed=(self.seed + choice * _SEED_STRIDE) % 2**64) for choice in range(choices)]
+        each = [copy.copy(first) for _ in range(choices)]  # `replace` would copy a large schema for each
+        for choice, params in enumerate(each if self.seed is not None else ()):
+            object.__setattr__(params, "seed", ((self.seed or 0) + choice * _SEED_STRIDE) % 2**64)
+        return each
 
 
 def _log_unknown(name: str) -> None:

@@ -10,7 +10,7 @@ from jax import Array
 from jaxinfer.decode.budget import Budget, catch_up_chunk, draft_pass_nodes
 from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
 from jaxinfer.decode.loop import prefill_chunk
-from jaxinfer.decode.sequences import Sequences, Status
+from jaxinfer.decode.sequences import Sequences, Status, unpack_masks
 from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.kv_cache.cache import Cache, PendingEntries
 from jaxinfer.models.decoder import forward, output_logits
@@ -124,6 +124,9 @@ class ModelDrafter(Drafter):
         tokens = jnp.where(layout.is_node, of_nodes(nodes.tokens, layout.nodes), lagging)
         hidden, entries = forward(self.model, tokens, layout.mask, cache, passes.pending)
         logits = output_logits(self.model, hidden, layout.is_node)
+        if sequences.next_masks is not None:  # a grammar is known only at the root
+            allowed = unpack_masks(sequences.next_masks, logits.shape[-1])[:, None] | (layout.nodes > 0)[..., None]
+            logits = jnp.where(allowed, logits, -jnp.inf)
 
         guesses, positions = nodes.candidates.of_nodes(layout.nodes), cache.lengths[:, None] + layout.mask.sum(axis=-1)
         route, rule = self.model.route, sequences.rule

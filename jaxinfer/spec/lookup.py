@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
-from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.sequences import Sequences, is_in_mask
 from jaxinfer.decode.verify import SUCCESSORS, Tree, Verdict
 from jaxinfer.models.model import Model
 from jaxinfer.spec.candidates import GUESSES, Candidates, merge
@@ -94,19 +94,28 @@ class LookupTables(NamedTuple):
         return LookupTables(singles, self.pairs.refresh(scopes, _pair_key(before, tree.tokens), seen, valid))
 
     def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
-        matches, before, token, _ = path_end
+        matches, before, token, depth = path_end
         width = matches.shape[1]
         positions = jnp.arange(width, dtype=jnp.int32)
         # The longest match that something follows; among equals, the latest.
         ranked = jnp.where(positions < sequences.lengths[:, None] - 1, matches.astype(jnp.int32) * width + positions, 0)
         length, end = jnp.divmod(ranked.max(axis=1), width)
         odds = _ODDS_PER_MATCHED_TOKEN * jnp.maximum(length.astype(jnp.float32) - 0.5, 0)
-        copy_chance = odds / (1 + odds)
+        copy = Candidates(sequences.tokens_at(end[:, None] + 1), (odds / (1 + odds))[:, None])
 
-        pair = self.pairs.get(sequences.scopes, _pair_key(before, token)).scaled(_PAIR_TRUST)
-        single = self.singles.get(sequences.scopes, token).scaled(_SINGLE_TRUST * (1 - pair.chances.sum(axis=-1)))
-        copy = Candidates(sequences.tokens_at(end[:, None] + 1), copy_chance[:, None])
-        return merge(copy, pair.scaled(1 - copy_chance), single.scaled(1 - copy_chance)).best(GUESSES)
+        def allowed(found: Candidates) -> Candidates:
+            """A grammar is known only at the root."""
+            if sequences.next_masks is None:
+                return found
+            is_allowed = (depth > 0)[:, None] | is_in_mask(sequences.next_masks, found.tokens)
+            return found._replace(chances=found.chances * is_allowed)
+
+        copy, pair = allowed(copy), allowed(self.pairs.get(sequences.scopes, _pair_key(before, token)))
+        pair, rest = pair.scaled(_PAIR_TRUST), 1 - copy.chances[:, 0]
+        single = allowed(self.singles.get(sequences.scopes, token)).scaled(
+            _SINGLE_TRUST * (1 - pair.chances.sum(axis=-1))
+        )
+        return merge(copy, pair.scaled(rest), single.scaled(rest)).best(GUESSES)
 
 
 def _pair_key(first: Array, second: Array) -> Array:

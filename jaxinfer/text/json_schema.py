@@ -20,6 +20,11 @@ def without_annotations(schema: Mapping[str, Any]) -> dict[str, Any]:
     return map_schemas(lambda one: {key: value for key, value in one.items() if asserts(key, value)}, schema)
 
 
+def as_list(value: Any) -> list[Any]:
+    """A keyword's list. Schemas come from users, so it may be anything."""
+    return value if isinstance(value, list) else []
+
+
 def constraining_keywords(schema: Any) -> set[str]:
     return schema.keys() - _ANNOTATIONS - _BOOKKEEPING if isinstance(schema, Mapping) else set()
 

@@ -8,7 +8,7 @@ other requires, no value fits two, and `anyOf` will do. Some valid values are lo
 from collections.abc import Mapping
 from typing import Any
 
-from jaxinfer.text.json_schema import map_schemas, resolved
+from jaxinfer.text.json_schema import as_list, map_schemas, resolved
 
 _ANY_TYPE = {"object", "array", "string", "number", "boolean", "null"}
 _MOST_BRANCHES = 100  # every pair is compared
@@ -34,8 +34,8 @@ class _Branch:
     def __init__(self, given: Any, parent: Mapping[str, Any], root: Mapping[str, Any]) -> None:
         self._given, self._root, schema = given, root, _without_siblings(given, root)
         self._types, self._values = _types(schema) & _types(parent), _values(schema)
-        self._required = [name for name in _listed(schema.get("required")) if isinstance(name, str)]
-        self._parent_required = _listed(parent.get("required"))
+        self._required = [name for name in as_list(schema.get("required")) if isinstance(name, str)]
+        self._parent_required = as_list(parent.get("required"))
         self._properties = schema["properties"] if isinstance(schema.get("properties"), Mapping) else {}
         if self._types == _ANY_TYPE and (self._required or self._properties):
             self._written_types = {"object"}  # which is what such a branch means
@@ -68,17 +68,13 @@ def _without_siblings(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]
     return resolved(schema, root, keeps_siblings=False)
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
 def _types(schema: Mapping[str, Any]) -> set[str]:
-    stated = [schema["type"]] if isinstance(schema.get("type"), str) else _listed(schema.get("type"))
+    stated = [schema["type"]] if isinstance(schema.get("type"), str) else as_list(schema.get("type"))
     return {"number" if one == "integer" else str(one) for one in stated} or _ANY_TYPE
 
 
 def _values(schema: Mapping[str, Any]) -> list[Any] | None:
-    return [schema["const"]] if "const" in schema else _listed(schema.get("enum")) or None
+    return [schema["const"]] if "const" in schema else as_list(schema.get("enum")) or None
 
 
 def _differ(ours: list[Any] | None, theirs: list[Any] | None) -> bool:

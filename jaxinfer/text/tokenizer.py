@@ -65,7 +65,7 @@ class Tokenizer:
         return frozenset({*self._codec.special, *map(self.added.__getitem__, self._controls)})
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        _check_unicode(text)
+        check_unicode(text)
         return self._codec.encode(text, add_special_tokens=add_special_tokens)
 
     def encode_content(self, text: str) -> list[int]:
@@ -127,7 +127,7 @@ class Tokenizer:
     def _encode_escaped(self, text: str) -> list[int]:
         if MARKER not in text:
             return self.encode(text, add_special_tokens=False)
-        _check_unicode(text)
+        check_unicode(text)
         return self._codec.encode_escaped(text, self._controls)
 
     @cached_property
@@ -152,11 +152,11 @@ class Tokenizer:
         return ChatTemplate(text, self._special_tokens) if text else self._template
 
 
-def _check_unicode(text: str) -> None:
+def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise RequestError(f"the prompt is not valid Unicode at character {error.start}") from error
+        raise RequestError(f"the text is not valid Unicode at character {error.start}") from error
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:

@@ -10,8 +10,11 @@ import pytest
 from jaxinfer.defaults import DEFAULT_MODEL
 from tests.server import clients
 from tests.server.running import KEY, Server
+from tests.test_docs import blocks
 
 pytestmark = pytest.mark.slow
+
+SHARED, *RECIPES = [code for _, code in blocks("py")]
 
 
 @pytest.fixture(scope="module")
@@ -22,12 +25,21 @@ def server(tmp_path_factory):
         yield one
 
 
+def run_python(server, *arguments):
+    settings = {"OPENAI_BASE_URL": server.url, "ANTHROPIC_BASE_URL": server.root}
+    settings |= {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_KEY": KEY, "OPENAI_AGENTS_DISABLE_TRACING": "1"}  # it uploads
+    command = [sys.executable, *arguments]
+    return json.loads(subprocess.check_output(command, env=os.environ | settings, timeout=300))
+
+
 @pytest.mark.parametrize("mode", ["whole", "streamed"])
 @pytest.mark.parametrize("name", clients.CLIENTS)
 def test_it_finishes_a_tool_loop_with_a_typed_result(server, name, mode):
-    settings = {"OPENAI_BASE_URL": server.url, "ANTHROPIC_BASE_URL": server.root}
-    settings |= {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_KEY": KEY, "OPENAI_AGENTS_DISABLE_TRACING": "1"}  # it uploads
-    command = [sys.executable, clients.__file__, name, mode]
-    printed = subprocess.run(command, env=os.environ | settings, stdout=subprocess.PIPE, check=True, timeout=300).stdout
-    assert json.loads(printed) == [["Lima"], {"city": "Lima", "celsius": 18}]
+    assert run_python(server, clients.__file__, name, mode) == [["Lima"], {"city": "Lima", "celsius": 18}]
     assert "unknown field" not in server.log
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.split()[1])
+def test_the_docs_recipes(server, recipe):
+    code = f"{SHARED}\n{recipe}\nprint(weather.model_dump_json())".replace('local"', 'm"')
+    assert run_python(server, "-c", code) == {"city": "Lima", "celsius": 18}

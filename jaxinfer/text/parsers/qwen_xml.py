@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text.grammar import GrammarBuilder
-from jaxinfer.text.json_schema import constraining_keywords, may_be, part_of, properties_of, resolved
+from jaxinfer.text.json_schema import as_list, constraining_keywords, may_be, part_of, properties_of, resolved
 from jaxinfer.text.parsers.call_format import CallFormat, Function
 from jaxinfer.text.parsers.events import Arguments
 from jaxinfer.text.parsers.reader import Emit, Parse, Reader, parse_json
@@ -110,7 +110,7 @@ def _is_plain_string(schema: Any) -> bool:
 def _arguments_grammar(builder: GrammarBuilder, function: Function) -> str:
     """The listed parameters, in their order."""
     whole = resolved(function.parameters, function.parameters)
-    required, properties = whole.get("required") or [], properties_of(function.parameters)
+    required, properties = as_list(whole.get("required")), properties_of(function.parameters)
     unknown = constraining_keywords(whole) - _OBJECT_KEYWORDS
     if function.strict and (unknown or not all(key in list(properties) for key in required)):
         cause = min(unknown) if unknown else "a required name that is not among its properties"
