@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.sampling_params import SamplingParams
@@ -54,6 +55,8 @@ class ConstraintCompiler:
             builder = GrammarBuilder(self._tokenizer)
             answer = _answer_grammar(builder, params)
             matcher = vocabulary.matcher(builder, reply_grammar(builder, reply, answer) if reply else str(answer))
+            if reply and reply.begun:
+                _continue_from(reply.begun, matcher, vocabulary, is_json=params.json_schema is not None)
         allowed = vocabulary.mask_of(params.allowed_token_ids) if params.allowed_token_ids else vocabulary.everything
         spellings = {before + word.lstrip() for word in params.bad_words or () for before in ("", " ")}
         banned = [tuple(ids) for text in sorted(spellings) if (ids := vocabulary(text.encode(errors="replace")))]
@@ -61,6 +64,15 @@ class ConstraintCompiler:
         if constraint.error:
             raise RequestError(f"the constraint cannot be met at its first token: {constraint.error}")
         return constraint
+
+
+def _continue_from(begun: str, matcher: Any, vocabulary: Vocabulary, *, is_json: bool) -> None:
+    """Has the grammar go on from the message so far. If that is only a lead-in, such as "Answer: ", it starts after."""
+    ids = vocabulary(begun.encode())
+    if matcher.deep_copy().try_consume_tokens(ids) == len(ids):
+        matcher.consume_tokens(ids)
+    elif is_json and begun.lstrip().startswith(("{", "[")):
+        raise RequestError("the last message does not begin JSON that the schema allows, written as json.dumps would")
 
 
 def _answer_grammar(builder: GrammarBuilder, params: SamplingParams) -> str | None:

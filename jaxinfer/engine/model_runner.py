@@ -188,7 +188,7 @@ class ModelRunner:
 
     def _prefill(self, requests: Sequence[Request], chunk: int, width: int = 1) -> list[RowResult]:
         batch = self._pack(requests, 1, chunk, width)._replace(first_masks=first_masks(requests, self._mask_words))
-        self._device_state, batch = run_prefill(self.model, self.drafter, self.device_state, batch, chunk=chunk)
+        self._device_state, batch = run_prefill(self.model, self.drafter, self.device_state, batch, chunk)
         return unpack(requests, batch, self._sources)
 
     def _decode(

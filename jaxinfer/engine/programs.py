@@ -39,8 +39,10 @@ def new_device_state(kind: type[Drafter], model: Model, drafter: Drafter, pages:
     return model.on_each_device(allocate, REPLICATED, outputs=_specs(model, drafter))(drafter)
 
 
-def run_prefill(model: Model, drafter: Drafter, *rest: Any, chunk: int) -> tuple[DeviceState, Batch]:
-    return executable_cache.run(prefill_program, model, drafter, *rest, chunk=chunk)
+def run_prefill(
+    model: Model, drafter: Drafter, state: DeviceState, batch: Batch, chunk: int
+) -> tuple[DeviceState, Batch]:
+    return executable_cache.run(prefill_program, model, drafter, state, batch, chunk=chunk)
 
 
 def run_decode(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, Batch]:

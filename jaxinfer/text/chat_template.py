@@ -9,7 +9,6 @@ import json
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
 from typing import Any, Literal, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -18,6 +17,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.text.history import HistoryFitter, with_alternating_roles
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
@@ -48,6 +48,7 @@ class ChatTemplate:
             self._template = environment.from_string(parsed, globals={**names, **special_tokens})
         except TemplateSyntaxError as error:
             raise ModelError(f"the chat template is not valid at line {error.lineno}: {error.message}") from error
+        self._history = HistoryFitter(self._try_render, text)
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any], ending: Ending
@@ -60,65 +61,22 @@ class ChatTemplate:
             raise RequestError(f"the chat template's {min(taken)} cannot be set")
         if ending == "open":
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _OPEN_END}]
+        variables, messages = {"documents": None, **variables, **fixed}, self._history.fit(messages)
         try:
-            text = self._template.render({"documents": None, **variables, **fixed, "messages": self._placed(messages)})
+            text = self._template.render(variables, messages=messages)
         except _RENDERING_ERRORS as error:
-            raise RequestError(f"the chat template refused the messages: {error}") from error
+            if not (text := self._try_render(with_alternating_roles(messages), variables)):
+                raise RequestError(f"the chat template refused the messages: {error}") from error
         if ending == "open" and _OPEN_END not in text:
             raise RequestError("the chat template leaves the last message out, so it cannot be continued")
         return text.partition(_OPEN_END)[0]
 
-    def _placed(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Moves system messages to where this template shows them: all into the first, or into the first user's."""
-        system = [message["content"] for message in messages if message["role"] == "system"]
-        if not system or self._shows_any_system_message:
-            return messages
-        joined, others = "\n\n".join(system), [message for message in messages if message["role"] != "system"]
-        if self._shows_first_system_message or not others or others[0]["role"] != "user":
-            return [{"role": "system", "content": joined}, *others]
-        return [{**others[0], "content": f"{joined}\n\n{others[0]['content']}"}, *others[1:]]
-
-    @cached_property
-    def _shows_any_system_message(self) -> bool:
-        return self._shows("system", "system", "user", "assistant", "system", "user")
-
-    @cached_property
-    def _shows_first_system_message(self) -> bool:
-        return self._shows("system", "user")
-
-    def _shows(self, *roles: str) -> bool:
-        """Whether every message of such a conversation reaches the prompt."""
-        messages = [{"role": role, "content": f"{MARKER}{index}"} for index, role in enumerate(roles)]
+    def _try_render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        """Gives "" if the template refuses."""
         try:
-            text = self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render(variables or {"add_generation_prompt": True, "tools": None}, messages=messages)
         except _RENDERING_ERRORS:
-            return False
-        return all(message["content"] in text for message in messages)
-
-
-def normalized(messages: object) -> Sequence[Message]:
-    """Checks messages, and turns OpenAI's spellings into those that templates expect."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise RequestError(f"messages must be a non-empty list of dicts with role and content, not {messages!r:.80}")
-    return [_normalized(index, message) for index, message in enumerate(messages)]
-
-
-def _normalized(index: int, given: Any) -> Message:
-    message = dict(given) if isinstance(given, Mapping) else {}
-    if message.get("role") == "developer":
-        message["role"] = "system"
-    if message.get("role") == "assistant" and message.get("tool_calls") and message.get("content") is None:
-        message["content"] = ""
-    if not all(isinstance(message.get(key), str) for key in ("role", "content")):
-        raise RequestError(f"message {index} needs a role and a content, both text, and is {given!r:.80}")
-    if message.get("reasoning_content") and not message["content"]:
-        message["thinking"] = message[
-            "reasoning_content"
-        ]  # gpt-oss's template calls it so, and refuses it beside content
-    calls = message.get("tool_calls") or []
-    if not (isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)):
-        raise RequestError(f"the tool_calls of message {index} must be a list of dicts, not {calls!r:.80}")
-    return message
+            return ""
 
 
 class _GenerationTag(Extension):

@@ -24,9 +24,8 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, token_count: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer, self.end_tokens = tokenizer, [token for token in end_tokens if 0 <= token < token_count]
         self.tokens = [tokenizer.spell(token) for token in range(token_count)]
-        self.special_token_ids = [
-            token for token in {*tokenizer.grammar_tokens, *self.end_tokens} if token < token_count
-        ]
+        self._special = {*tokenizer.grammar_tokens, *self.end_tokens}
+        self.special_token_ids = [token for token in self._special if token < token_count]
         self.eos_token_id = self.end_tokens[0] if self.end_tokens else None
         self._byte_tokens = {spelling[0]: token for token, spelling in enumerate(self.tokens) if len(spelling) == 1}
         self.everything, self.not_ends = self.mask_of(range(token_count)), ~self.mask_of(self.end_tokens)
@@ -39,9 +38,9 @@ class Vocabulary:
             spellings = list(map(self._tokenizer.spell, ids))
             while sum(map(len, spellings)) > len(data):
                 del ids[0], spellings[0]
-            if b"".join(spellings) == data and max(ids, default=0) < len(self.tokens):
+            if b"".join(spellings) == data and max(ids, default=0) < len(self.tokens) and self._special.isdisjoint(ids):
                 return ids
-        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]  # a normalizer changed it
+        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]  # as for a tag that is text
 
     def mask_of(self, tokens: Sequence[int]) -> np.ndarray:
         bits = np.zeros(32 * mask_words(len(self.tokens)), bool)

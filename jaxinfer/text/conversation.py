@@ -51,7 +51,8 @@ class Conversation:
         has_thought = self.continue_final_message or written.endswith(END_THINK)
         starts_in: Any = "reasoning" if is_thinking else "content" if has_thought else "turn"
         is_named = isinstance(self.tool_choice, Mapping)
-        return ids, ReplySpec(functions, must_call, self.parallel_tool_calls and not is_named, starts_in)
+        begun = written.rpartition(END_THINK)[2].lstrip("\n") if self.continue_final_message and not is_thinking else ""
+        return ids, ReplySpec(functions, must_call, self.parallel_tool_calls and not is_named, starts_in, begun)
 
     def _callable_functions(self) -> tuple[list[Function], bool]:
         """Also returns whether the reply must call one."""

@@ -9,6 +9,7 @@ import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from jaxinfer.errors import RequestError, first_line
+from jaxinfer.text.grammar_trial import check_compiles_safely
 from jaxinfer.text.json_schema import without_annotations
 from jaxinfer.text.one_of import with_exclusive_branches
 from jaxinfer.text.tokenizer import Tokenizer
@@ -52,15 +53,15 @@ class GrammarBuilder:
 
     def json(self, schema: Mapping[str, Any], description: str) -> str:
         styled = _styled(schema)
-        if '"oneOf"' in json.dumps(styled) and "oneOf" in _fault({"json_schema": styled}):
+        if '"oneOf"' in json.dumps(styled) and "oneOf" in _fault({"json_schema": styled}, description):
             styled = with_exclusive_branches(styled)
         return self._subgrammar({"json_schema": styled}, description)
 
-    def json_if_possible(self, schema: Mapping[str, Any], otherwise: Mapping[str, Any]) -> str:
+    def json_if_possible(self, schema: Mapping[str, Any], description: str, otherwise: Mapping[str, Any]) -> str:
         """Enforces what it can of the schema: the keywords that are supported, or failing that, `otherwise`."""
-        lenient = _styled(schema, lenient=True)
+        lenient = {"json_schema": _styled(schema, lenient=True)}
         return self._subgrammar(
-            {"json_schema": _styled(otherwise) if _fault({"json_schema": lenient}) else lenient}, ""
+            {"json_schema": _styled(otherwise)} if _fault(lenient, description) else lenient, description
         )
 
     def regex(self, pattern: str) -> str:
@@ -84,12 +85,13 @@ class GrammarBuilder:
 
     def explain(self, error: str) -> RequestError:
         """For a grammar that failed to compile: names the first part that fails alone."""
-        faults = ((description, _fault(part)) for description, part in self._described)
+        faults = ((description, _fault(part, description)) for description, part in self._described)
         description, fault = next((pair for pair in faults if pair[1]), ("the constraint", error))
         fault = re.sub("oneOf constraints are not supported.*?with anyOf", "its oneOf may overlap; use anyOf", fault)
         return RequestError(f"{description} cannot be enforced: {' '.join(fault.split()):.300}")
 
     def _subgrammar(self, grammar: dict[str, Any], description: str) -> str:
+        check_compiles_safely(json.dumps({"grammars": [grammar]}), description)
         name = f"part_{len(self._subgrammars)}"
         self._subgrammars.append({"name": name, **grammar})
         self._described.append((description, grammar))
@@ -101,5 +103,6 @@ def _styled(schema: Mapping[str, Any], **options: bool) -> dict[str, Any]:
     return without_annotations(schema) | {"x-guidance": _JSON_STYLE | options | (own if isinstance(own, dict) else {})}
 
 
-def _fault(grammar: Mapping[str, Any]) -> str:
-    return llguidance.LLMatcher.validate_grammar(json.dumps({"grammars": [grammar]}), limits=LIMITS)
+def _fault(grammar: Mapping[str, Any], description: str) -> str:
+    check_compiles_safely(text := json.dumps({"grammars": [grammar]}), description)
+    return llguidance.LLMatcher.validate_grammar(text, limits=LIMITS)

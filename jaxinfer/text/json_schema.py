@@ -1,6 +1,6 @@
 """The little that jaxinfer reads of a JSON Schema itself. llguidance enforces it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
@@ -60,25 +60,35 @@ def part_of(root: Mapping[str, Any], part: Any) -> dict[str, Any]:
     return map_schemas(moved, {"$defs": {"root": root}, "allOf": [part]})
 
 
+def schema_of_property(root: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """All that an object's schema says of one property, as alternatives."""
+    objects = list(_alternatives(root, root))
+    listed = [properties[name] for one in objects if name in (properties := properties_of(one))]
+    patterns = [one.get("patternProperties") for one in objects]  # unmatched, as a user's pattern may never finish
+    others = [schema for one in patterns if isinstance(one, Mapping) for schema in one.values()]
+    return {"anyOf": listed or [*others, *(one.get("additionalProperties") for one in objects)]}
+
+
 def may_be(value: str | type[str] | None, schema: Any, root: Mapping[str, Any]) -> bool:
     """Whether the schema says that it takes that string, or null. `str` asks whether it takes any string."""
+
+    def takes(one: Mapping[str, Any]) -> bool:
+        if listed := [one["const"]] if "const" in one else as_list(one.get("enum")):
+            return value in listed
+        return ("null" if value is None else "string") in (as_list(one.get("type")) or [one.get("type")])
+
+    return any(map(takes, _alternatives(schema, root)))
+
+
+def _alternatives(schema: Any, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """The schema, and each that it combines, once."""
     waiting, seen = [schema], set()
     while waiting:
-        one = resolved(waiting.pop(), root)
-        listed = [one["const"]] if "const" in one else one.get("enum")
-        if isinstance(listed, list):
-            if value in listed:
-                return True
-            continue
-        if ("null" if value is None else "string") in (
-            types if isinstance(types := one.get("type"), list) else [types]
-        ):
-            return True
+        yield (one := resolved(waiting.pop(), root))
         for options in (one.get(key) for key in ("anyOf", "oneOf", "allOf")):
             if isinstance(options, list) and id(options) not in seen:
                 seen.add(id(options))
                 waiting += options
-    return False
 
 
 def map_schemas(function: Callable[[Mapping[str, Any]], Mapping[str, Any]], schema: Any) -> Any:

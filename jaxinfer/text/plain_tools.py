@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from jaxinfer.text.chat_template import Message, Tool
+from jaxinfer.text.history import with_calls_as_text
 
 # What a reply with tools on offer must be in the end: any text, a call, or JSON of that schema.
 Demand = Literal["text", "call"] | Mapping[str, Any]
@@ -33,7 +34,7 @@ def tools_as_plain_messages(messages: Sequence[Message], tools: Sequence[Tool], 
             results = "".join(_RESULT.format(content=message["content"]) for message in run)
             plain.append({"role": "user", "content": results + after_results})
         else:
-            plain += map(_with_calls_as_text, run)
+            plain += (with_calls_as_text(message, "<tool_call>", "</tool_call>") for message in run)
     instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), answer=answer)
     return _with_system_text(plain, instructions) if tools else plain
 
@@ -64,10 +65,3 @@ def _with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
     if messages[0]["role"] == "system":
         return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
-
-
-def _with_calls_as_text(message: Message) -> Message:
-    if not message.get("tool_calls"):
-        return message
-    calls = json.dumps([call.get("function", call) for call in message["tool_calls"]], ensure_ascii=False)
-    return {"role": message["role"], "content": f"{message['content']}<tool_call>{calls}</tool_call>"}

@@ -6,12 +6,14 @@ from typing import Any
 
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.hub import Source
-from jaxinfer.text.chat_template import MARKER, ChatTemplate, Ending, Message, Tool, escape, normalized
+from jaxinfer.text.chat_template import MARKER, ChatTemplate, Ending, Message, Tool, escape
 from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec, any_of, named_tokens, read_settings
+from jaxinfer.text.history import normalized
 from jaxinfer.text.plain_tools import Demand, tools_as_plain_messages, with_answer_schema
 
 # A reply holds these as text, and prompts speak of them, so they stay tokens wherever they stand.
 REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+THOUGHT_TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 
 
 class Tokenizer:
@@ -62,7 +64,13 @@ class Tokenizer:
     @cached_property
     def grammar_tokens(self) -> frozenset[int]:
         """The tokens that are not text to a grammar: it allows one only where it names it."""
-        return frozenset({*self._codec.special, *map(self.added.__getitem__, self._controls)})
+        return frozenset({*self._codec.special, *map(self.added.__getitem__, [*self._controls, *self.thought_tokens])})
+
+    @cached_property
+    def thought_tokens(self) -> tuple[str, ...]:
+        """The spellings of the two tokens that a thinking model puts around its thought. Empty for any other model."""
+        usable = (tags for tags in THOUGHT_TAGS if self.added.keys() >= {*tags} and tags[1] in self.template_text)
+        return next(usable, ())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text)
@@ -110,7 +118,7 @@ class Tokenizer:
         **options: Any,
     ) -> list[int]:
         """Only the template writes control tokens. Their spellings in the arguments are text."""
-        *arguments, options = escape((messages, tools, variables, options), self._controls)
+        *arguments, options = escape((normalized(messages), tools, variables, options), self._controls)
         return self._encode_escaped(self.render_chat(*arguments, **options))
 
     def spell(self, token: int) -> bytes:

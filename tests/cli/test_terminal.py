@@ -98,7 +98,7 @@ def test_prompts_from_a_pipe_are_answered_as_they_come_until_the_reader_leaves(t
         ("generate --prompts nowhere.txt", 2, "does not exist"),
         ("bench --users 3", 2, "--users has no effect without --load"),
         ("generate Hi --cache-dir-gb 1", 2, "--cache-dir-gb has no effect without --cache-dir"),
-        ("generate Hi --top-p nan", 1, "top_p must be above 0 and at most 1, not nan"),
+        ("generate Hi --top-p nan", 1, "top_p must be from 0 to 1, not nan"),
     ],
 )
 def test_a_mistake_gets_one_line(line, status, message):

@@ -65,6 +65,7 @@ def test_a_prompt_may_be_truncated(llm):
         ({"min_tokens": 31}, "max_tokens only 30"),
         ({"stop_token_ids": range(17)}, "at most 16 token ids"),
         ({"stop_token_ids": [258]}, "stop_token_ids: token id 258 is outside"),
+        ({"stop": "\ud800"}, "stop: the text is not valid Unicode"),
         ({"choices": []}, "one or more strings"),
         ({"regex": "a", "choices": ["a"]}, "not both"),
         ({"json_schema": "{"}, "JSON object or a pydantic class"),

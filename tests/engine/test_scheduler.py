@@ -19,7 +19,7 @@ from jaxinfer.engine.request import Request, Token
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.sharding import Placement
 
-TOKENIZER = SimpleNamespace(decode=lambda ids: "x" * len(ids), special_id=lambda text: None)
+TOKENIZER = SimpleNamespace(decode=lambda ids, **_: "x" * len(ids), special_id=lambda text: None)
 
 
 def following(tokens):

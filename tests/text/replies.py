@@ -22,7 +22,7 @@ FORMATS = {
     "hermes": ("<tool_call> </think>", []),
     "special tags": ("<tool_call> </think>", ["<tool_call>", "</tool_call>", "<think>", "</think>"]),
     "xml": ("<tool_call> <parameter= </think>", []),
-    "mistral": ("[TOOL_CALLS] [ARGS]", ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]),
+    "mistral": ("[TOOL_CALLS] [ARGS] [/THINK]", ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]),
     "old mistral": ("[TOOL_CALLS]", ["[TOOL_CALLS]"]),
     "granite": ("<|tool_call|>", ["<|tool_call|>"]),
     "llama": ("", []),
@@ -39,6 +39,7 @@ def tokenizer_for(name):
         write_byte_tokenizer(folder := Path(place))
         extended = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         extended.add_special_tokens(special)
+        extended.add_tokens(["<think>", "</think>"] if name == "hermes" else [])  # as in Qwen3, they are not special
         extended.save(str(folder / "tokenizer.json"))
         template = TEMPLATE if signs is None else f"{{# {signs} #}}{{{{ tools or '' }}}}{TEMPLATE}"
         edit_json(folder / "tokenizer_config.json", chat_template=template)

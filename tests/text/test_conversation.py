@@ -40,6 +40,28 @@ def test_every_system_and_developer_message_reaches_the_model(editable, each, ex
     assert prompt_of(tokenizer, MESSAGES)[0] == expected
 
 
+CALLS = [{"id": name, "function": {"name": name, "arguments": '{"x": 1}'}} for name in "fg"]
+RESULTS = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
+HISTORY = [MESSAGES[2], {"role": "assistant", "content": None, "tool_calls": CALLS}, *RESULTS, MESSAGES[5]]
+EACH_CALL = "{% for c in (m.tool_calls or [])[:MOST] %}{{ c.function.name }}{{ c.function.arguments.x }} {% endfor %}"
+ALTERNATES = "{{ raise_exception('no') if m.role == 'user' and not loop.first and loop.previtem.role == 'tool' }}"
+
+
+@pytest.mark.parametrize(
+    ("each", "expected"),
+    [
+        (SHOW + EACH_CALL.replace("MOST", "9"), "u2 a f1 g1 tG tF u5 "),
+        (SHOW + EACH_CALL.replace("MOST", "1"), "u2 a f1 tF a g1 tG u5 "),
+        (SHOW, 'u2 a[{"name": "f", "arguments": {"x": 1}}, {"name": "g", "arguments": {"x": 1}}] tG tF u5 '),
+        (ALTERNATES + SHOW + EACH_CALL.replace("MOST", "9"), "u2 a f1 g1 tG tF\n\n5 "),
+    ],
+    ids=["shows all", "shows one call", "shows no call", "refuses a user after a result"],
+)
+def test_every_earlier_call_and_result_reaches_the_model(editable, each, expected):
+    tokenizer = with_template(editable, f"{{{{ tools or '' }}}}{{% for m in messages %}}{each}{{% endfor %}}")
+    assert prompt_of(tokenizer, HISTORY)[0] == expected
+
+
 def test_reasoning_effort_reaches_the_template_and_the_prompt_says_where_the_reply_starts(editable):
     tokenizer = with_template(editable, "{{ reasoning_effort }}<think>{{ '</think>' if enable_thinking is false }} ")
     for effort, starts_in in (("high", "reasoning"), ("none", "content")):

@@ -82,6 +82,7 @@ def test_every_reply_that_a_grammar_allows_is_valid(name, demand):
     [
         ("hermes", "turn", "<think>Not {JSON} yet.\n</think>\n\n"),
         ("special tags", "turn", "<think>Not {JSON} yet.</think>"),
+        ("mistral", "turn", "[THINK]Not {JSON} yet.[/THINK]"),
         ("xml", "reasoning", "Not {JSON} yet.</think>\n"),
         ("harmony", "turn", "<|channel|>analysis<|message|>Not {JSON} yet.<|end|>"),
     ],
@@ -92,6 +93,49 @@ def test_a_thinking_model_thinks_freely_first(name, starts_in, thought):
     reasoning, content, _ = parts_of(events_of(tokenizer_for(name), ids, spec, constrains_content=True)[1])
     assert reasoning.startswith("Not {JSON} yet.")
     assert content in ("yes", "no")
+
+
+def parsed_if_allowed(name, text, spec, **params):
+    """The reply's parts, or None unless the grammar allows all of the text and may end there."""
+    constraint, ids = constraint_for(name, spec, **params), tokenizer_for(name).encode(text)
+    for token in ids:
+        if not constraint.allows(token):
+            return None
+        constraint = constraint.after(token)
+    events = events_of(tokenizer_for(name), ids, spec, constrains_content=bool(params))[1]
+    return parts_of(events) if constraint.allows(END) else None
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "harmony"])
+@pytest.mark.parametrize("answer", ['{"a": 1}', '{"name": "trip"}'])
+def test_an_object_can_answer_beside_tools(name, answer):
+    assert parsed_if_allowed(name, answer, ReplySpec(FUNCTIONS), json_schema={"type": "object"}) == ("", answer, [])
+
+
+def test_a_thought_is_free_whatever_the_content_could_begin_with():
+    assert parsed_if_allowed("hermes", "<think>Hm.", ReplySpec(), regex=r"[^.]+\.") is None
+    assert parsed_if_allowed("hermes", "<think>Hm.</think>Yes.", ReplySpec(), regex=r"[^.]+\.") == ("Hm.", "Yes.", [])
+    thought = "I could use <tool_call>."
+    assert parsed_if_allowed("hermes", f"<think>{thought}</think>No", ReplySpec(FUNCTIONS)) == (thought, "No", [])
+
+
+@pytest.mark.parametrize(
+    "schema", [{"anyOf": [{"properties": {"a": {"type": "string"}}}]}, {"additionalProperties": {"type": "string"}}]
+)
+def test_xml_parameters_that_cannot_be_listed_are_free_or_refused(schema):
+    call = "<tool_call>\n<function=f>\n<parameter=a>\n7\n</parameter>\n</function>\n</tool_call>"
+    assert parsed_if_allowed("xml", call, ReplySpec([Function("f", schema, False)], True))[2] == [("f", {"a": "7"})]
+    with pytest.raises(RequestError, match="cannot be enforced in this model's XML"):
+        constraint_for("xml", ReplySpec([Function("f", schema, True)]))
+
+
+def test_a_grammar_goes_on_from_a_message_that_is_continued():
+    def rest(begun, text):
+        return parsed_if_allowed("no tools", text, ReplySpec(starts_in="content", begun=begun), json_schema=SELF)
+
+    assert rest('{"on": ', "true}") and rest("Here it is: ", '{"on": true}') and not rest('{"on": ', '{"on": true}')
+    with pytest.raises(RequestError, match="does not begin JSON that the schema allows"):
+        rest('{"on": 7', "}")
 
 
 def test_a_model_that_does_not_think_is_given_no_way_to():
@@ -142,6 +186,8 @@ UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems":
         ({"regex": "(?=a)b"}, "the regex cannot be enforced: .*look-around"),
         ({"grammar": "start: missing"}, "the grammar cannot be enforced: .*missing"),
         ({"grammar": "start: " + "(" * 50_000}, "the grammar"),
+        ({"grammar": "start: r0\n" + "".join(f'r{n}: r{n + 1} "a"\n' for n in range(9000)) + 'r9000: "b"'}, "deeply"),
+        ({"json_schema": {"$ref": "#/0", **{str(n): {"$ref": f"#/{n + 1}"} for n in range(9000)}}}, "too deeply"),
         ({"choices": ["a"], "ignore_eos": True}, "ignore_eos"),
         ({"choices": ["a"], "allowed_token_ids": [5]}, "cannot be met"),
     ],

@@ -118,9 +118,23 @@ def test_an_xml_argument_has_its_schema_s_type(schema, written, value):
     assert parse(text, functions=functions) == ("", "", [("f", {"x": value})])
 
 
-def test_two_functions_in_one_block_are_two_calls():
+@pytest.mark.parametrize("schema", [{"allOf": [{"properties": {"x": STRING}}]}, {"additionalProperties": STRING}])
+def test_a_string_may_be_declared_outside_properties(schema):
+    text = "<function=f>\n<parameter=x>\n3.10\n</parameter>\n</function>"
+    assert parse(text, functions=[Function("f", schema, False)])[2] == [("f", {"x": "3.10"})]
+
+
+def test_a_thought_s_token_is_text_inside_the_content():
+    assert parse("Write <think> first") == ("", "Write <think> first", [])
+
+
+@pytest.mark.parametrize("lost", ["", "\n</parameter>\n</function>"])
+def test_two_functions_in_one_block_are_two_calls(lost):
     first, second = (f"<function={f}>\n<parameter=path>\n{x}\n</parameter>\n</function>" for f, x in ("ra", "db"))
-    assert parse(f"<tool_call>\n{first}\n{second}\n</tool_call>")[2] == [("r", {"path": "a"}), ("d", {"path": "b"})]
+    assert parse(f"<tool_call>\n{first.removesuffix(lost)}\n{second}\n</tool_call>")[2] == [
+        ("r", {"path": "a"}),
+        ("d", {"path": "b"}),
+    ]
 
 
 @pytest.mark.parametrize("missing", [0, 1])
@@ -132,6 +146,7 @@ def test_a_parameter_that_never_closes_is_kept(missing):
 
 def test_a_value_may_quote_the_end_of_a_call():
     quoted = "a\n</function>\n</tool_call> b"
+    assert parse(XML.replace("7", "a <parameter=x> b"))[2] == [("f", {"city": "a <parameter=x> b", "days": 2})]
     assert parse(XML.replace("7", quoted))[2] == [("f", {"city": quoted, "days": 2})]
 
 

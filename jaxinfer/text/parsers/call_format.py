@@ -34,7 +34,7 @@ class CallFormat(ABC):
 
 def arguments_grammar(builder: GrammarBuilder, function: Function) -> str:
     """A function's arguments, as a JSON object."""
-    schema = {**function.parameters, "type": "object"}
+    schema, description = {**function.parameters, "type": "object"}, f"the parameters of {function.name}"
     if function.strict:
-        return builder.json(schema, f"the parameters of {function.name}")
-    return builder.json_if_possible(schema, otherwise={"type": "object"})
+        return builder.json(schema, description)
+    return builder.json_if_possible(schema, description, otherwise={"type": "object"})

@@ -37,10 +37,14 @@ class JsonCalls(CallFormat):
 
     def grammar(self, builder: GrammarBuilder, functions: Sequence[Function], *, parallel: bool) -> str:
         text = builder.text
-        heads = [f'{{"name": {json.dumps(one.name, ensure_ascii=False)}, "{self.key}": ' for one in functions]
-        arguments = [arguments_grammar(builder, one) for one in functions]
-        each = (f"{builder.literal(head)} {rest}" for head, rest in zip(heads, arguments, strict=True))
-        call = builder.rule(f"({' | '.join(each)}) {text('}')}")
+
+        def one_call(function: Function) -> str:
+            """In the lexemes of JSON. The lexer takes the longest, so a longer one would shut out an answer in JSON."""
+            name = json.dumps(function.name, ensure_ascii=False)
+            head = map(builder.literal, ["{", '"name"', ": ", name, ", ", f'"{self.key}"', ": "])
+            return f"{' '.join(head)} {arguments_grammar(builder, function)} {text('}')}"
+
+        call = builder.rule(" | ".join(map(one_call, functions)))
         if self.is_list:
             more = f"({text(', ')} {call})*" if parallel else ""
             return f"{text('[')} {call} {more} {text(']' + self.closing)}"
@@ -84,7 +88,7 @@ def _parse_call(reader: Reader, names: Container[str] | None) -> Parse[bool]:
             break
     is_closed = yield from reader.take("}")
     if not has_streamed:
-        arguments = "{}" if arguments is None and not others else arguments or ""
+        arguments = "{}" if arguments is None and not others and names is None else arguments or ""
         if not (is_closed and name is not None and isinstance(parse_json(arguments), dict)):
             return False
         reader.start_call(name)

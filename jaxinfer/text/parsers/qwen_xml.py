@@ -10,7 +10,15 @@ from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text.grammar import GrammarBuilder
-from jaxinfer.text.json_schema import as_list, constraining_keywords, may_be, part_of, properties_of, resolved
+from jaxinfer.text.json_schema import (
+    as_list,
+    constraining_keywords,
+    may_be,
+    part_of,
+    properties_of,
+    resolved,
+    schema_of_property,
+)
 from jaxinfer.text.parsers.call_format import CallFormat, Function
 from jaxinfer.text.parsers.events import Arguments
 from jaxinfer.text.parsers.reader import Emit, Parse, Reader, parse_json
@@ -62,16 +70,16 @@ class XmlCalls(CallFormat):
             reader.consume(1)
             reader.consume(len((yield from reader.peek("\n"))))
             reader.emit(Arguments, f"{separator}{_to_json(key)}: ")
-            yield from self._parse_value(reader, properties_of(schema).get(key), schema)
+            if self.is_constrained and key in (listed := properties_of(schema)) and not _is_plain_string(listed[key]):
+                reader.emit(Arguments, (yield from self._parse_text(reader)))
+            else:
+                yield from self._parse_value(reader, schema_of_property(schema, key), schema)
             reader.consume(len((yield from reader.peek(f"\n{_END_PARAMETER}", _END_PARAMETER))))
             separator = ", "
         if (yield from reader.take(_END_FUNCTION)) or (yield from reader.peek(_END_CALL, _FUNCTION)):
             reader.emit(Arguments, "}")
 
     def _parse_value(self, reader: Reader, schema: Any, root: Mapping[str, Any]) -> Parse[None]:
-        if self.is_constrained and not _is_plain_string(schema):
-            reader.emit(Arguments, (yield from self._parse_text(reader)))
-            return
         nulls = [f"{null}{newline}</" for null in ("null", "None") for newline in ("", "\n")]
         may_be_null = may_be(None, schema, root) and (yield from reader.peek(*nulls))
         if may_be(str, schema, root) and not may_be_null:
@@ -88,19 +96,20 @@ class XmlCalls(CallFormat):
         """Reads a value. If its closing tag is missing, it ends at the next parameter or at the end of the call."""
         if self.is_constrained:
             return (yield from reader.until(f"\n{_END_PARAMETER}", emit=emit))[0]
-        ends, value = (_END_PARAMETER, _PARAMETER, _END_FUNCTION, _END_CALL), ""
+        ends, value = (_END_PARAMETER, _END_FUNCTION, _END_CALL, _FUNCTION), ""
         while True:
-            text, tag = yield from reader.until(*ends, *(f"\n{end}" for end in ends), emit=emit)
+            text, tag = yield from reader.until(*ends, *(f"\n{end}" for end in (*ends, _PARAMETER)), emit=emit)
             value += text
             # A value may quote the end of a call. It does so if its own closing tag comes before the next parameter.
-            may_be_quoted = tag.strip() in (_END_FUNCTION, _END_CALL)
+            may_be_quoted = tag.strip() in (_END_FUNCTION, _END_CALL, _FUNCTION)
             if not may_be_quoted or (yield from reader.first_of(_END_PARAMETER, _PARAMETER)) != _END_PARAMETER:
                 return value
             value += reader.consume(len(tag), emit)
 
 
 def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    """Half a surrogate pair, which an escape can spell, stays an escape."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def _is_plain_string(schema: Any) -> bool:
@@ -108,10 +117,12 @@ def _is_plain_string(schema: Any) -> bool:
 
 
 def _arguments_grammar(builder: GrammarBuilder, function: Function) -> str:
-    """The listed parameters, in their order."""
+    """The listed parameters, in their order; and then any others, if the schema may have more that cannot be listed."""
     whole = resolved(function.parameters, function.parameters)
     required, properties = as_list(whole.get("required")), properties_of(function.parameters)
     unknown = constraining_keywords(whole) - _OBJECT_KEYWORDS
+    if not properties and whole.get("additionalProperties", True) is not False and "properties" not in whole:
+        unknown.add("no properties")
     if function.strict and (unknown or not all(key in list(properties) for key in required)):
         cause = min(unknown) if unknown else "a required name that is not among its properties"
         raise RequestError(
@@ -122,12 +133,16 @@ def _arguments_grammar(builder: GrammarBuilder, function: Function) -> str:
     parts = []
     for key, schema in properties.items():
         closing, own = f"\n{_END_PARAMETER}", part_of(function.parameters, schema)
+        description = f"the parameter {key} of {function.name}"
         if _is_plain_string(schema):
             value = builder.text_ending_in(closing)
         elif function.strict:
-            value = f"{builder.json(own, f'the parameter {key} of {function.name}')} {builder.text(closing)}"
+            value = f"{builder.json(own, description)} {builder.text(closing)}"
         else:
-            value = f"{builder.json_if_possible(own, otherwise={})} {builder.text(closing)}"
+            value = f"{builder.json_if_possible(own, description, otherwise={})} {builder.text(closing)}"
         opening, newline = builder.literal(f"{_PARAMETER}{key}>\n"), builder.text("\n")
         parts.append(f"({opening} {value} {newline})" + ("" if key in required else "?"))
+    if unknown or (not function.strict and whole.get("additionalProperties")):
+        any_value = builder.text_ending_in(f"\n{_END_PARAMETER}")
+        parts.append(rf'({builder.text(_PARAMETER)} /[^>\n]+/ ">\n" {any_value} "\n")*')
     return " ".join(parts)

@@ -21,7 +21,6 @@ Emit = Delta | None  # makes an event of text as it is read
 SYMBOLS: dict[str, str] = {}  # by the spelling of each control token that a parser looks for
 
 _ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other
-_SYMBOL = re.compile("[\ud800-\udfff]")
 
 
 def symbol(spelling: str) -> str:
@@ -39,7 +38,9 @@ def parse_json(text: str, otherwise: Any = None) -> Any:
 class Reader:
     """A cursor over text that is still arriving. It can go back to the last `commit`."""
 
-    def __init__(self, *, parallel_calls: bool) -> None:
+    def __init__(self, spellings: dict[str, str], *, parallel_calls: bool) -> None:
+        """`spellings` has the text of each symbol, for where it marks nothing."""
+        self._spellings = str.maketrans(spellings)
         self.pending, self.has_ended = "", False
         self.events: list[Event] = []
         self.calls = 0  # that have ended, well formed or not
@@ -113,7 +114,7 @@ class Reader:
                 yield
             letter = self.pending[:1]
             stops = "" if in_string else "<" if depth else "<,]}"
-            if not letter or letter in stops or _SYMBOL.match(letter):
+            if not letter or letter in stops or (ord(letter) in self._spellings and not in_string):
                 return "".join(parts)
             parts.append(self.consume(1, emit))
             if in_string:
@@ -124,7 +125,7 @@ class Reader:
                 return "".join(parts)
 
     def emit(self, delta: Delta, text: str) -> None:
-        event = delta(_SYMBOL.sub("", text))
+        event = delta(text.translate(self._spellings))
         if isinstance(event, Arguments):
             self._arguments.append(event.text)
         if not event.text or (isinstance(event, Arguments) and not self._shows_call):
@@ -143,7 +144,7 @@ class Reader:
         """Commits the call's text, and returns whether the call is well formed."""
         is_valid = isinstance(parse_json("".join(self._arguments)), dict)
         if self._shows_call:
-            self.events.append(CallEnd(None if is_valid else _SYMBOL.sub("", "".join(self._uncommitted))))
+            self.events.append(CallEnd(None if is_valid else "".join(self._uncommitted).translate(self._spellings)))
         self.calls += 1
         self.commit()
         return is_valid

@@ -11,10 +11,11 @@ from jaxinfer.text.parsers.events import Content, Event, Reasoning
 from jaxinfer.text.parsers.json_calls import BARE_LIST, GRANITE, HERMES, LLAMA, MISTRAL_LIST, TAGGED_LIST
 from jaxinfer.text.parsers.mistral import MistralCalls
 from jaxinfer.text.parsers.qwen_xml import XmlCalls
-from jaxinfer.text.parsers.reader import SYMBOLS, Parse, Reader
-from jaxinfer.text.tokenizer import REPLY_TAGS, Tokenizer
+from jaxinfer.text.parsers.reader import SYMBOLS, Parse, Reader, symbol
+from jaxinfer.text.tokenizer import REPLY_TAGS, THOUGHT_TAGS, Tokenizer
 
-THINK, END_THINK = "<think>", "</think>"
+THINK, END_THINK = THOUGHT_TAGS[0]
+_THOUGHT_SYMBOLS: dict[object, list[str]] = {tags: [symbol(tag) for tag in tags] for tags in THOUGHT_TAGS}
 
 # A model's own format is the first whose sign is in its chat template.
 _FORMATS_BY_SIGN = {
@@ -36,6 +37,7 @@ class ReplySpec:
     must_call: bool = False
     parallel_calls: bool = True
     starts_in: Literal["turn", "reasoning", "content"] = "turn"  # the prompt may have opened one of the parts
+    begun: str = ""  # the content so far, of a message that is continued
 
     @property
     def constrains_calls(self) -> bool:
@@ -62,11 +64,12 @@ def reply_grammar(builder: GrammarBuilder, spec: ReplySpec, answer: str | None) 
         elif not spec.must_call:
             body = rf"/\s*[^{{\s](?s:.*)/ | {rest}"
 
-    thought = rf"{builder.text_ending_in(END_THINK)} /\n{{1,2}}/?"
+    # Only a token can open a thought, as the lexer could not tell a tag in text from the start of the content.
+    opening, closing = tokenizer.thought_tokens or ("", END_THINK)
+    thought = rf"{builder.text_ending_in(closing)} /\n{{1,2}}/?"
     if spec.starts_in == "reasoning":
         return f"{thought} ({body})"
-    may_think = spec.starts_in == "turn" and END_THINK in tokenizer.template_text
-    return f"({builder.text(THINK)} {thought})? ({body})" if may_think else f"({body})"
+    return f"({builder.text(opening)} {thought})? ({body})" if opening and spec.starts_in == "turn" else f"({body})"
 
 
 class ReplyParser:
@@ -75,15 +78,21 @@ class ReplyParser:
     def __init__(self, tokenizer: Tokenizer, spec: ReplySpec, *, constrains_content: bool = False) -> None:
         self.is_harmony = harmony.uses_harmony(tokenizer)
         self._spec, self._functions = spec, {function.name: function for function in spec.functions}
-        self._constrains_content, self._may_think = constrains_content, END_THINK in tokenizer.template_text
-        is_constrained = constrains_content or spec.constrains_calls
+        self._constrains_content, is_constrained = constrains_content, constrains_content or spec.constrains_calls
         self._formats = () if not spec.functions else (_own_format(tokenizer),) if is_constrained else _ANY_FORMAT
 
+        # Under a grammar, the parser must find a thought just where the grammar did.
+        symbols = _THOUGHT_SYMBOLS.get(tokenizer.thought_tokens, [])
+        self._openings = symbols[:1] + [THINK] * (not is_constrained)
+        self._closings = symbols[1:] + [END_THINK] * (not (is_constrained and symbols))
+
         # Decoding leaves special tokens out, and cannot tell a control token from its spelling.
-        marks = {tag: tag for tag in REPLY_TAGS if tokenizer.special_id(tag) is not None} | SYMBOLS
+        marks = {tag: tag for tag in REPLY_TAGS if tokenizer.special_id(tag) is not None}
+        marks |= {spelling: one for spelling, one in SYMBOLS.items() if spelling not in REPLY_TAGS or one in symbols}
         self.marks = {tokenizer.added[spelling]: marks[spelling] for spelling in marks.keys() & tokenizer.added.keys()}
 
-        self._reader = Reader(parallel_calls=spec.parallel_calls)
+        shown = {mark: tokenizer.decode([token]) for token, mark in self.marks.items() if len(mark) == 1}
+        self._reader = Reader(shown, parallel_calls=spec.parallel_calls)
         in_content, has_tools = spec.starts_in == "content", bool(spec.functions)
         as_harmony = harmony.parse(self._reader, in_content=in_content, has_tools=has_tools)
         self._parse = as_harmony if self.is_harmony else self._parse_reply()
@@ -97,11 +106,10 @@ class ReplyParser:
 
     def _parse_reply(self) -> Parse[None]:
         reader, starts_in = self._reader, self._spec.starts_in
-        may_think = starts_in == "turn" and (self._may_think or not self._constrains_content)
-        if starts_in == "reasoning" or (may_think and (yield from reader.take(THINK))):
+        if starts_in == "reasoning" or (starts_in == "turn" and (yield from reader.take(*self._openings))):
             yield from reader.skip_space()
-            yield from reader.until(END_THINK, emit=Reasoning, strip=True)
-            yield from reader.take(END_THINK)
+            yield from reader.until(*self._closings, emit=Reasoning, strip=True)
+            yield from reader.take(*self._closings)
             yield from reader.skip_space("\n" if self._constrains_content else None)
             reader.commit()
         reader.rewind()

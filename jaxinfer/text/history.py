@@ -1,0 +1,139 @@
+"""Reshapes a conversation where a chat template would drop or refuse some of its messages."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from jaxinfer.errors import RequestError
+
+Message = Mapping[str, Any]
+
+_PROBE = "probe7f3a"
+_CALLS_TOKEN = "<|tool_call|>"  # Granite's, whose template takes calls only as content
+
+
+def normalized(messages: object) -> Sequence[Message]:
+    """Checks messages, and turns OpenAI's spellings into those that templates expect."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise RequestError(f"messages must be a non-empty list of dicts with role and content, not {messages!r:.80}")
+    return [_normalized(index, message) for index, message in enumerate(messages)]
+
+
+class HistoryFitter:
+    """Learns what one template cannot show by rendering a few made-up conversations, and works around that."""
+
+    def __init__(self, render: Callable[[Sequence[Message]], str], template_text: str) -> None:
+        """`render` gives "" if the template refuses the messages."""
+        self._render, self._calls_token = render, _CALLS_TOKEN * (_CALLS_TOKEN in template_text)
+
+    def fit(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if any(message["role"] == "system" for message in messages) and not self._shows_any_system_message:
+            messages = self._with_one_system_message(messages)
+        most_calls = max(len(message.get("tool_calls") or ()) for message in messages)
+        if most_calls and not self._shows_a_call:
+            return [with_calls_as_text(message, self._calls_token) for message in messages]
+        return _with_one_call_a_turn(messages) if most_calls > 1 and not self._shows_two_calls else messages
+
+    def _with_one_system_message(self, messages: Sequence[Message]) -> list[Message]:
+        joined = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
+        others = [message for message in messages if message["role"] != "system"]
+        if self._shows_first_system_message or not others or others[0]["role"] != "user":
+            return [{"role": "system", "content": joined}, *others]
+        return [{**others[0], "content": f"{joined}\n\n{others[0]['content']}"}, *others[1:]]
+
+    @cached_property
+    def _shows_any_system_message(self) -> bool:
+        return self._shows_messages("system", "system", "user", "assistant", "system", "user")
+
+    @cached_property
+    def _shows_first_system_message(self) -> bool:
+        return self._shows_messages("system", "user")
+
+    @cached_property
+    def _shows_a_call(self) -> bool:
+        """A template that refuses the made-up call may still take real ones."""
+        text = self._render_calls(1)
+        return not text or f"{_PROBE}0" in text
+
+    @cached_property
+    def _shows_two_calls(self) -> bool:
+        return f"{_PROBE}1" in self._render_calls(2) or not self._render_calls(1)
+
+    def _shows_messages(self, *roles: str) -> bool:
+        messages = [{"role": role, "content": f"{_PROBE}{index}"} for index, role in enumerate(roles)]
+        text = self._render(messages)
+        return all(message["content"] in text for message in messages)
+
+    def _render_calls(self, count: int) -> str:
+        ids = [f"call0000{index}" for index in range(count)]
+        functions = [{"name": f"{_PROBE}{index}", "arguments": {}} for index in range(count)]
+        calls = [{"id": one, "type": "function", "function": own} for one, own in zip(ids, functions, strict=True)]
+        called = {"role": "assistant", "content": "", "tool_calls": calls}
+        results = [{"role": "tool", "tool_call_id": one, "content": "done"} for one in ids]
+        return self._render([{"role": "user", "content": "go"}, called, *results])
+
+
+def with_alternating_roles(messages: Sequence[Message]) -> list[Message]:
+    """For a template that refuses a user's message after another, or after a result: joins it to that one."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and message["role"] == "user" and joined[-1]["role"] in ("user", "tool"):
+            joined[-1] = {**joined[-1], "content": f"{joined[-1]['content']}\n\n{message['content']}"}
+        else:
+            joined.append(message)
+    return joined
+
+
+def with_calls_as_text(message: Message, opening: str, closing: str = "") -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = json.dumps([call.get("function", call) for call in message["tool_calls"]], ensure_ascii=False)
+    return {"role": message["role"], "content": f"{message['content']}{opening}{calls}{closing}"}
+
+
+def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Each call is followed by its result: the one with its id, or else the next."""
+    waiting, split = list(messages), []
+    while waiting:
+        if len(calls := (message := waiting.pop(0)).get("tool_calls") or ()) < 2:
+            split.append(message)
+            continue
+        results = []
+        while waiting and waiting[0]["role"] == "tool":
+            results.append(waiting.pop(0))
+        ids = [call.get("id") for call in calls]
+        results.sort(key=lambda result: ids.index(one) if (one := result.get("tool_call_id")) in ids else len(ids))
+        for index, call in enumerate(calls):
+            split.append({**({"role": "assistant", "content": ""} if index else message), "tool_calls": [call]})
+            split += results[index : index + 1]
+        split += results[len(calls) :]
+    return split
+
+
+def _normalized(index: int, given: Any) -> Message:
+    message = dict(given) if isinstance(given, Mapping) else {}
+    if message.get("role") == "developer":
+        message["role"] = "system"
+    if message.get("role") == "assistant" and message.get("tool_calls") and message.get("content") is None:
+        message["content"] = ""
+    if not all(isinstance(message.get(key), str) for key in ("role", "content")):
+        raise RequestError(f"message {index} needs a role and a content, both text, and is {given!r:.80}")
+    if message.get("reasoning_content") and not message["content"]:
+        # gpt-oss's template calls it so, and refuses it beside content.
+        message["thinking"] = message["reasoning_content"]
+    if calls := message.get("tool_calls"):
+        if not (isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)):
+            raise RequestError(f"the tool_calls of message {index} must be a list of dicts, not {calls!r:.80}")
+        message["tool_calls"] = [_with_parsed_arguments(index, call) for call in calls]
+    return message
+
+
+def _with_parsed_arguments(index: int, call: Mapping[str, Any]) -> Mapping[str, Any]:
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            try:
+                return {**call, "function": {**function, "arguments": json.loads(text or "{}")}}
+            except (ValueError, RecursionError):
+                raise RequestError(f"the arguments of a call in message {index} are not JSON: {text!r:.80}") from None
+    return call
