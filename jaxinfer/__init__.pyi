@@ -15,6 +15,7 @@ from .errors import RequestError as RequestError
 from .functional import Generation as Generation
 from .functional import generate as generate
 from .functional import logits as logits
+from .inputs.data_file import DataFile as DataFile
 from .llm import LLM as LLM
 from .llm import Stream as Stream
 from .loading.model import load as load

@@ -96,6 +96,7 @@ class LLM:
             sibling, if it has one. Also "none", or a `Drafter` of your own.
         draft_quant: as `quant`, for a draft model that is loaded here.
         draft_lookup: False has such a model draft alone, to measure it.
+        max_model_len: the most tokens in a prompt and its output. By default, the model's limit.
         max_batch: the most requests that run together.
         cache_tokens: the size of the cache, which running requests share. It also bounds the context.
         cache_fraction: the same, as a share of free memory. By default a half, but at most 2 GiB on a CPU.
@@ -110,7 +111,7 @@ class LLM:
 
     tokenizer: Tokenizer
     cache_tokens: int
-    context_length: int  # the model's, or less if the cache is smaller
+    context_length: int  # `max_model_len` or the model's, or less if the cache is smaller
 
     def __init__(
         self,
@@ -122,6 +123,7 @@ class LLM:
         draft: Draft = "auto",
         draft_quant: str | None = "int8",
         draft_lookup: bool = True,
+        max_model_len: int | None = None,
         max_batch: int = DEFAULT_MAX_BATCH,
         cache_tokens: int | None = None,
         cache_fraction: float | None = None,
@@ -135,7 +137,7 @@ class LLM:
         config = EngineConfig(max_batch, cache_tokens, cache_fraction, prefix_cache, cache_dir, cache_dir_gb)
         # Whatever can be checked comes before the weights, which may take minutes.
         self._source = source = open_source(model)
-        info = CheckpointInfo.read(source)
+        info = CheckpointInfo.read(source, max_model_len)
         self.tokenizer = require_tokenizer(source)
         drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, source, self.tokenizer)
         snapshots = config.open_snapshots(Placement.on(mesh))

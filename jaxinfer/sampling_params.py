@@ -55,7 +55,7 @@ _LISTS: dict[str, tuple[type, float]] = {
     "stop_token_ids": (Integral, MAX_STOP_TOKENS),
     "allowed_token_ids": (Integral, math.inf),
 }
-_GRAMMARS = ("json_schema", "regex", "choices", "grammar")
+GRAMMARS = ("json_schema", "regex", "choices", "grammar")
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ class SamplingParams:
     @property
     def has_grammar(self) -> bool:
         """Whether a schema, a regex, choices or a grammar constrain the output."""
-        return any(getattr(self, name) is not None for name in _GRAMMARS)
+        return any(getattr(self, name) is not None for name in GRAMMARS)
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -155,7 +155,7 @@ class SamplingParams:
         self._settle_bias()
         if self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}")
-        if len(given := [name for name in _GRAMMARS if getattr(self, name) is not None]) > 1:
+        if len(given := [name for name in GRAMMARS if getattr(self, name) is not None]) > 1:
             raise RequestError(f"give {given[0]} or {given[1]}, not both")
 
     def _settle_bias(self) -> None:

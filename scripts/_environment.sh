@@ -39,7 +39,7 @@ pip_install() {
 }
 
 install_jaxinfer() {
-    local extras=serve gpus
+    local extras=parquet,serve gpus
     venv=${JAXINFER_VENV:-$root/.venv}
     if gpus=$(nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null); then
         # CUDA 13 needs driver 580 and compute capability 7.5.

@@ -1,5 +1,7 @@
 """A small random model of each family, as transformers itself writes it."""
 
+import copy
+
 from tests.checkpoints import BYTE_TOKENS, write_byte_tokenizer
 
 _COMMON = {
@@ -29,7 +31,10 @@ _GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
-SETTINGS = {  # by model_type
+_ALTERNATING = {"sliding_window": 19, "layer_types": ["sliding_attention", "full_attention"]}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.1, 1.3, 1.6, 2, 3], "long_factor": [1, 2, 4, 8, 16, 32]}
+_GEMMA4 = _ALTERNATING | {"model_type": "gemma4_text", "global_head_dim": 40, "final_logit_softcapping": 3.0}
+SETTINGS = {  # by model_type, unless they state one
     "mistral": {"sliding_window": 21},
     "qwen2": {"use_sliding_window": True, "sliding_window": 32, "max_window_layers": 1, "rope_parameters": _YARN},
     "qwen3": {"tie_word_embeddings": True, "attention_bias": True},
@@ -53,6 +58,33 @@ SETTINGS = {  # by model_type
     },
     "qwen3_5_text": _DELTA,
     "qwen3_5_moe_text": _DELTA | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 24, "intermediate_size": None},
+    "ministral": _ALTERNATING,
+    "granite": {
+        "embedding_multiplier": 3,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 2,
+    },
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "olmo2": {},
+    "olmo3": _ALTERNATING | {"rope_parameters": _GEMMA_ROPES | {"full_attention": _YARN}},
+    "phi3": {
+        "sliding_window": 21,
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 512,
+        "rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75},
+    },
+    "gemma4_small": _GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": _ALTERNATING["layer_types"] * 2, "num_kv_shared_layers": 2}
+    | {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": BYTE_TOKENS + 2, "use_double_wide_mlp": True},
+    "gemma4_moe": _GEMMA4
+    | {
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_key_value_heads": 4,
+        "num_global_key_value_heads": 2,
+    }
+    | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 20},
 }
 
 
@@ -61,8 +93,9 @@ def randomize(model):
     import torch
 
     torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        if "norm" in name:
+    scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
+    for name, weight in [*model.named_parameters(), *scalars]:
+        if "norm" in name or name.endswith(("scale", "layer_scalar")):
             weight.data += torch.empty_like(weight).uniform_(-0.4, 0.4)
         elif name.endswith("A_log"):
             weight.data = torch.linspace(-5, 1, len(weight))  # from a long memory to none
@@ -74,8 +107,8 @@ def randomize(model):
 def family_config(family, **overrides):
     from transformers import AutoConfig
 
-    settings = _COMMON | SETTINGS[family] | overrides
-    return AutoConfig.for_model(family, **{k: v for k, v in settings.items() if v is not None or k.endswith("_id")})
+    settings = copy.deepcopy({"model_type": family} | _COMMON | SETTINGS[family] | overrides)
+    return AutoConfig.for_model(**{k: v for k, v in settings.items() if v is not None or k.endswith("_id")})
 
 
 def write_family(folder, family, *, original_format=True, **overrides):

@@ -2,17 +2,25 @@
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from jaxinfer.bench.speed import Speed, by_category
 from jaxinfer.cli.load import load_options, measure_load
-from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, model_options, refuse_unused, sampling_options
+from jaxinfer.cli.options import (
+    INPUT_FILE,
+    SectionedCommand,
+    field_option,
+    model_options,
+    refuse_unused,
+    sampling_options,
+)
 from jaxinfer.cli.startup import check_prompts, load_llm, note, stages, warm_up
 from jaxinfer.host import format_bytes, peak_memory
-from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
+from jaxinfer.inputs.data_file import DataFile
+from jaxinfer.inputs.layouts import DataRow
+from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
 from jaxinfer.progress import track
 from jaxinfer.sampling_params import SamplingParams
 
@@ -50,6 +58,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 @click.command(cls=SectionedCommand)
+@field_option("prompts_file")
 @click.option("--prompts", "prompts_file", type=INPUT_FILE, help="Use these prompts, not the built-in ones.")
 @click.option("--raw", is_flag=True, help="Use no chat template.")
 @click.option("--steps", is_flag=True, help="Time single steps by the size of their tree, in place of prompts.")
@@ -61,7 +70,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 @model_options
 @sampling_options(max_tokens=128)
 def bench(
-    prompts_file: Path | None,
+    prompts_file: DataFile | None,
     raw: bool,
     steps: bool,
     tuning: bool,
@@ -117,7 +126,7 @@ def bench(
         _print_report(report)
 
 
-def _time_prompts(llm: "LLM", prompts: list[FilePrompt], params: SamplingParams, *, raw: bool) -> list[Row]:
+def _time_prompts(llm: "LLM", prompts: list[DataRow], params: SamplingParams, *, raw: bool) -> list[Row]:
     from jaxinfer.bench.steps import bytes_per_step
 
     with stages(in_logs=False) as stage:

@@ -20,7 +20,12 @@ from jaxinfer.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from jaxinfer.llm import Stream
 
-_KEYS = "Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves."
+_KEYS = "Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands."
+_HELP = """\
+/reset, /clear       Forget the conversation, except for the system prompt
+/exit, /quit, /bye   Leave, as Ctrl-D does
+/help, /?            Show this
+Ctrl-C stops a reply. Any other line goes to the model, also one that starts with a slash."""
 _THOUGHT = re.compile(r"^\s*<think>.*?</think>\s*", re.DOTALL)  # models expect their history without it
 
 
@@ -29,7 +34,7 @@ _THOUGHT = re.compile(r"^\s*<think>.*?</think>\s*", re.DOTALL)  # models expect 
 @sampling_options()
 @model_options
 def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) -> None:
-    """Talk with the model. Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves.
+    """Talk with the model. Ctrl-C stops a reply, /reset forgets the conversation, and /exit or Ctrl-D leaves.
 
     Sampling options that you leave out take the values in the model's generation_config.json, if it has any.
     """
@@ -45,8 +50,12 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
     messages, failed, is_typed = opening, False, os.isatty(0)
     lines = _typed_lines() if is_typed else (line for _, line in raise_errors(read_lines(STANDARD_INPUT)))
     for line in map(str.strip, lines):
-        if line == "/clear":
+        if (command := line.lower()) in ("/exit", "/quit", "/bye"):
+            break
+        if command in ("/reset", "/clear"):
             messages = opening
+        elif command in ("/help", "/?"):
+            note(_HELP)
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
@@ -55,7 +64,7 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
                     messages = [*asked, {"role": "assistant", "content": _THOUGHT.sub("", _show_reply(stream))}]
             except JaxinferError as error:
                 failed = True
-                complain(str(error) + "; /clear starts anew" * isinstance(error, ContextError))
+                complain(str(error) + "; /reset starts anew" * isinstance(error, ContextError))
     if failed and not is_typed:
         sys.exit(1)
 

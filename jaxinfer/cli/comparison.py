@@ -31,9 +31,7 @@ _BASELINE = section(
 baseline_options = gather("baseline", **_BASELINE)
 text_options = gather(
     "text",
-    text=click.option(
-        "--text", type=INPUT_FILE, help="Plain text or JSON Lines to score. By default, it is generated."
-    ),
+    text=click.option("--text", type=INPUT_FILE, help="A data file to score. By default, it is generated."),
     windows=click.option("--windows", type=click.IntRange(min=1), default=8, help="The 512-token windows to score."),
 )
 
@@ -74,7 +72,8 @@ def _windows_of_file(model: Mapping[str, Any], text: Mapping[str, Any]) -> "np.n
     if text["text"] is None:
         return None
     source = open_source(model["model"])
-    tokenizer, width = require_tokenizer(source), min(WINDOW, CheckpointInfo.read(source).config.context_length)
+    config = CheckpointInfo.read(source, model["max_model_len"]).config
+    tokenizer, width = require_tokenizer(source), min(WINDOW, config.context_length)
     tokens = read_tokens(text["text"], tokenizer, text["windows"] * width)
     windows = cut_windows(tokens, tokenizer, width)[: text["windows"]]
     if not len(windows):

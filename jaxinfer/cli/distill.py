@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, gather, model_option, route_option
+from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, field_option, gather, model_option, route_option
 from jaxinfer.cli.startup import configure_process, note
 from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
 from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES, DEFAULT_HARD_SHARE, DEFAULT_LABEL_TEMPERATURE
@@ -14,7 +14,7 @@ from jaxinfer.quant.formats import QUANTS
 
 _common_options = gather(
     "common",
-    data=click.option("--data", type=INPUT_FILE, required=True, help="The examples: plain text or JSON Lines."),
+    data=click.option("--data", type=INPUT_FILE, required=True, help="A data file of examples."),
     out=click.option(
         "--out", type=click.Path(path_type=Path), help="The folder to write. By default, one in checkpoints/."
     ),
@@ -37,6 +37,7 @@ def distill() -> None:
 
 
 @distill.command(cls=SectionedCommand)
+@field_option("data")
 @model_option
 @_common_options
 @click.option("--guesses", default=DEFAULT_GUESSES, help="The tokens that one pass proposes.")
@@ -54,6 +55,7 @@ def drafter(model: str, guesses: int, layers: int, common: dict[str, Any], train
 
 
 @distill.command(cls=SectionedCommand)
+@field_option("data")
 @model_option
 @_common_options
 @click.option("--student", "start", metavar="NAME_OR_DIR", help="The model to start from; by default the teacher, -m.")

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxinfer.cli.comparison import baseline_options, baseline_settings, measure_each, text_options
-from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, model_options
+from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, field_option, model_options
 from jaxinfer.cli.startup import check_prompts, describe, load_llm, note, stages
-from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, FilePrompt, read_prompts
+from jaxinfer.inputs.data_file import DataFile
+from jaxinfer.inputs.layouts import DataRow
+from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
 
 if TYPE_CHECKING:
     from jaxinfer.evals.gate import GateLine
@@ -41,6 +43,7 @@ def evaluate() -> None:
 
 
 @evaluate.command(cls=SectionedCommand)
+@field_option("text")
 @model_options
 @baseline_options
 @text_options
@@ -60,11 +63,12 @@ def quality(model: dict[str, Any], baseline: dict[str, Any], text: dict[str, Any
 
 
 @evaluate.command(cls=SectionedCommand)
+@field_option("file")
 @click.argument("file", type=INPUT_FILE)
 @problems_option
 @model_options
 @json_option
-def gsm8k(file: Path, problems: int | None, model: dict[str, Any], as_json: bool) -> None:
+def gsm8k(file: DataFile, problems: int | None, model: dict[str, Any], as_json: bool) -> None:
     """Solve the word problems of FILE, which is in GSM8K's format."""
     from jaxinfer.evals.gsm8k import solve
 
@@ -92,10 +96,11 @@ def recall(lengths: list[int] | None, model: dict[str, Any], as_json: bool) -> N
 
 
 @evaluate.command(cls=SectionedCommand)
+@field_option("prompts_file")
 @prompts_option
 @model_options
 @json_option
-def consistency(prompts_file: Path | None, model: dict[str, Any], as_json: bool) -> None:
+def consistency(prompts_file: DataFile | None, model: dict[str, Any], as_json: bool) -> None:
     """Compare replies with those made without drafting, without the cache, and from the prefix cache."""
     from jaxinfer.evals.consistency import consistency, reply_to
 
@@ -108,6 +113,7 @@ def consistency(prompts_file: Path | None, model: dict[str, Any], as_json: bool)
 
 
 @evaluate.command(cls=SectionedCommand)
+@field_option("text", "prompts_file")
 @model_options
 @baseline_options
 @text_options
@@ -129,7 +135,7 @@ def gate(
     gsm8k_file: Path | None,
     problems: int | None,
     lengths: list[int] | None,
-    prompts_file: Path | None,
+    prompts_file: DataFile | None,
     max_kl: float,
     max_perplexity_rise: float,
     max_gsm8k_drop: float,
@@ -160,7 +166,7 @@ def gate(
     sys.exit(bool(failed))
 
 
-def _problems(file: Path | None, count: int | None) -> list["Problem"]:
+def _problems(file: Path | DataFile | None, count: int | None) -> list["Problem"]:
     from jaxinfer.evals.gsm8k import read_problems
 
     if file is None and count:
@@ -171,7 +177,7 @@ def _problems(file: Path | None, count: int | None) -> list["Problem"]:
     return problems
 
 
-def _prompts(file: Path | None) -> list[FilePrompt]:
+def _prompts(file: DataFile | None) -> list[DataRow]:
     """Reads the file's prompts, or else the last built-in one of each category."""
     return read_prompts(file) if file else list({one.category: one for one in read_prompts(BUILT_IN_PROMPTS)}.values())
 

@@ -1,25 +1,36 @@
 """`jaxinfer generate`."""
 
-import json
 import os
 import queue
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from jaxinfer.cli.devices import join_hosts
-from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, host_options, model_options, sampling_options
+from jaxinfer.cli.options import (
+    INPUT_FILE,
+    SectionedCommand,
+    field_option,
+    host_options,
+    model_options,
+    refuse_unused,
+    sampling_options,
+)
 from jaxinfer.cli.output import complain, escape_for_terminal, note_sources, note_speed, paint, write, write_json
-from jaxinfer.cli.startup import load_llm, warm_up
+from jaxinfer.cli.startup import load_llm, note, warm_up
 from jaxinfer.errors import JaxinferError, RequestError, located
+from jaxinfer.inputs.data_file import DataFile
 from jaxinfer.inputs.files import STANDARD_INPUT, Located, read_text
-from jaxinfer.inputs.prompts import FilePrompt, stream_prompts
-from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.inputs.layouts import DataRow, RowError
+from jaxinfer.inputs.prompts import stream_prompts
+from jaxinfer.inputs.row_settings import sampling_fields
+from jaxinfer.sampling_params import GRAMMARS, SamplingParams
 
 if TYPE_CHECKING:
     from jaxinfer.llm import Stream
@@ -27,14 +38,28 @@ if TYPE_CHECKING:
 _AHEAD_PER_ROW = 4  # prompts that run or wait beside the one being shown
 
 
+class _Started(NamedTuple):
+    """A prompt's stream, or the reason why it has none."""
+
+    place: str
+    ids: Mapping[str, Any]
+    stream: "Stream | RequestError"
+
+    @property
+    def label(self) -> str:
+        return f"{self.place}, id {self.ids['id']!r:.80}" if self.ids else self.place
+
+
 @click.command(cls=SectionedCommand)
+@field_option("prompts_file")
 @click.argument("prompt", required=False)
 @click.option(
     "--prompts",
     "prompts_file",
     type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
-    help="JSON Lines, a JSON array, or a prompt on each line; - is standard input.",
+    help="JSON Lines, JSON, CSV, TSV, Parquet, or a prompt on each line; - is standard input.",
 )
+@click.option("--system", metavar="TEXT", help="A system prompt, for each prompt that has none of its own.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON completion a line.")
 @click.option("--show-draft", is_flag=True, help="Colour guessed tokens: green by lookup, cyan by the draft model.")
@@ -45,7 +70,8 @@ _AHEAD_PER_ROW = 4  # prompts that run or wait beside the one being shown
 @host_options
 def generate(
     prompt: str | None,
-    prompts_file: Path | None,
+    prompts_file: DataFile | None,
+    system: str | None,
     raw: bool,
     as_json: bool,
     show_draft: bool,
@@ -56,6 +82,8 @@ def generate(
     sampling: dict[str, Any],
 ) -> None:
     """Answer PROMPT, standard input, or a file of prompts."""
+    if raw:
+        refuse_unused("system", when="with --raw")
     ahead = _AHEAD_PER_ROW * max(model["max_batch"], 1)
     reader = _PromptReader(_prompts(prompt, prompts_file), ahead)
     with located(str(schema_file)):
@@ -67,31 +95,44 @@ def generate(
     first = reader.take(ahead, wait_for=ahead if hosts["hosts"] else 1)
     warm_up(llm, len(first), params=params)
 
-    def start(place: str, item: FilePrompt | RequestError) -> "Located[Stream]":
+    ignored: set[str] = set()
+
+    def start(place: str, row: DataRow | RequestError) -> _Started:
+        if isinstance(row, RequestError):
+            return _Started(place, row.ids if isinstance(row, RowError) else {}, row)
+        if new := sorted(row.unknown.keys() - ignored):
+            ignored.update(new)
+            note(f"Ignoring {', '.join(f'{name!a:.80}' for name in new)} in {prompts_file}")
         try:
-            if isinstance(item, RequestError):
-                raise item
-            return Located(place, llm.stream(item.for_model(raw=raw), params))
+            asked = replace(row, system=row.system or system).for_model(raw=raw)
+            return _Started(place, row.ids, llm.stream(asked, _params_of(row, params), **row.options))
         except RequestError as error:
-            return Located(place, error)
+            return _Started(place, row.ids, error)
 
     pending, failed = deque(start(*one) for one in first), False
     while pending:
-        place, stream = pending.popleft()
+        started = pending.popleft()
         try:
-            _show(stream, place, as_json=as_json, show_draft=show_draft)
+            _show(started, as_json=as_json, show_draft=show_draft)
         except JaxinferError as error:
             failed = True
-            complain(f"{place}: {error}" if place else str(error))
-            if as_json and place:
-                write(json.dumps({"error": str(error)}) + "\n")  # so that output lines keep matching prompts
+            complain(f"{started.label}: {error}" if started.place else str(error))
+            if as_json and started.place:
+                write_json({**started.ids, "error": str(error)})  # so that output lines keep matching prompts
         room = ahead - len(pending)  # hosts must all take the same number
         pending.extend(start(*one) for one in reader.take(room, wait_for=room if hosts["hosts"] else int(not pending)))
     if failed:
         sys.exit(1)
 
 
-def _prompts(prompt: str | None, prompts_file: Path | None) -> Iterator[Located[FilePrompt]]:
+def _params_of(row: DataRow, params: SamplingParams) -> SamplingParams:
+    """A row's settings go over the command's, and its constraint takes the place of the command's."""
+    own = sampling_fields(row.settings)
+    unconstrained: dict[str, Any] = {"json_schema": None, "regex": None} if own.keys() & GRAMMARS else {}
+    return replace(params, **unconstrained | own) if own else params
+
+
+def _prompts(prompt: str | None, prompts_file: DataFile | None) -> Iterator[Located[DataRow]]:
     if prompts_file is not None:
         if prompt is not None:
             raise click.UsageError("give either a PROMPT or --prompts, not both")
@@ -101,20 +142,20 @@ def _prompts(prompt: str | None, prompts_file: Path | None) -> Iterator[Located[
             raise click.UsageError("give a PROMPT, text on standard input, or --prompts FILE")
         if not (prompt := read_text(STANDARD_INPUT)):
             raise click.UsageError("standard input is empty; give a PROMPT, or --prompts FILE")
-    return iter([Located("", FilePrompt(prompt, category="all", place=""))])
+    return iter([Located("", DataRow(prompt))])
 
 
 class _PromptReader:
     """Reads prompts in a thread, so that a pipe with no more of them yet holds up no answer."""
 
-    def __init__(self, prompts: Iterator[Located[FilePrompt]], size: int) -> None:
-        self._queue: queue.Queue[Located[FilePrompt] | None] = queue.Queue(size)
+    def __init__(self, prompts: Iterator[Located[DataRow]], size: int) -> None:
+        self._queue: queue.Queue[Located[DataRow] | None] = queue.Queue(size)
         self._queue.put(next(prompts))  # a file of no use is named before the model loads
         self._is_open = True
         threading.Thread(target=self._read, args=[prompts], daemon=True).start()
 
-    def take(self, most: int, wait_for: int) -> list[Located[FilePrompt]]:
-        taken: list[Located[FilePrompt]] = []
+    def take(self, most: int, wait_for: int) -> list[Located[DataRow]]:
+        taken: list[Located[DataRow]] = []
         while self._is_open and len(taken) < most and (len(taken) < wait_for or not self._queue.empty()):
             if (one := self._queue.get()) is None:
                 self._is_open = False
@@ -122,7 +163,7 @@ class _PromptReader:
                 taken.append(one)
         return taken
 
-    def _read(self, prompts: Iterator[Located[FilePrompt]]) -> None:
+    def _read(self, prompts: Iterator[Located[DataRow]]) -> None:
         try:
             for one in prompts:
                 self._queue.put(one)
@@ -131,8 +172,8 @@ class _PromptReader:
         self._queue.put(None)
 
 
-def _show(stream: "Stream | RequestError", place: str, *, as_json: bool, show_draft: bool) -> None:
-    if isinstance(stream, RequestError):
+def _show(started: _Started, *, as_json: bool, show_draft: bool) -> None:
+    if isinstance(stream := started.stream, RequestError):
         raise stream
     try:
         for chunk in stream:
@@ -143,7 +184,7 @@ def _show(stream: "Stream | RequestError", place: str, *, as_json: bool, show_dr
             write("\n")
     if stream.completion:
         if as_json:
-            write_json(stream.completion)
+            write_json({**started.ids, **asdict(stream.completion)})
         if show_draft:
             note_sources(stream.completion)
-        note_speed(stream.completion, place)
+        note_speed(stream.completion, started.label)

@@ -37,7 +37,7 @@ def info(model: str | None, tensor_parallel: int, route: str) -> None:
     if model is not None:
         click.echo()
         _show([("model", model)])
-        _show(_needs(*_read_or_refuse(model), tensor_parallel))
+        _show(_needs(*_read_or_refuse(model, tensor_parallel), tensor_parallel))
 
 
 def _show(facts: Iterable[tuple[str, object]]) -> None:
@@ -82,14 +82,17 @@ def _kernels(route: "Route") -> Facts:
         yield from (("", f"not {one.kernel}: {one.fault}") for one in tried.get(operation, {}).values() if one.fault)
 
 
-def _read_or_refuse(name: str) -> tuple["CheckpointInfo", str]:
+def _read_or_refuse(name: str, shards: int) -> tuple["CheckpointInfo", str]:
     """Also returns the model's dtype."""
     from jaxinfer.loading.checkpoint_info import CheckpointInfo
+    from jaxinfer.loading.preflight import check_loadable, check_splittable
 
     source = open_source(name)
     source.read_json("config.json")  # a file that cannot be read is an error, and no verdict
     try:
         info = CheckpointInfo.read(source)
+        check_loadable(info)
+        check_splittable(info, shards)
         return info, info.choose_dtype(info.stated_dtype or "bfloat16")
     except ModelError as error:
         _show([("supported", f"no: {error}")])
@@ -97,23 +100,25 @@ def _read_or_refuse(name: str) -> tuple["CheckpointInfo", str]:
 
 
 def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
-    from jaxinfer.loading.shards import check_shards, device_counts
+    from jaxinfer.loading.preflight import splittable_counts
     from jaxinfer.models.families import text_settings
     from jaxinfer.models.model import cache_layout
     from jaxinfer.models.weights import count_weights
 
     config, stored = info.config, info.stored_format
-    check_shards(config, shards)
     layout, each = cache_layout(config, dtype, shards), f" on each of {shards} devices" * (shards > 1)
     kinds = {"pages": "of full attention", "rings": "with a sliding window", "states": "of Gated DeltaNet"}
 
     yield "supported", f"yes, as {text_settings(info.raw)['model_type']}"
     yield "weights", f"{count_weights(config):,}"
-    yield "layers", ", ".join(f"{count} {kinds[kind]}" for kind, count in Counter(layout.kinds).items())
+    layers = [kinds[kind] for kind in layout.kinds]
+    layers += ["that share their cache"] * (len(config.blocks) - len(layers))
+    yield "layers", ", ".join(f"{count} {words}" for words, count in Counter(layers).items())
     if experts := config.experts:
         yield "experts", f"{experts.picks} of {experts.total} for each token"
-    yield "context", f"{config.context_length:,} tokens"
-    yield "splits over", f"{', '.join(map(str, device_counts(config)))} devices"
+    more = f", or up to {config.longest_context:,} with --max-model-len" if config.longest_context else ""
+    yield "context", f"{config.context_length:,} tokens{more}"
+    yield "splits over", f"{', '.join(map(str, splittable_counts(info)))} devices"
 
     yield "", ""
     yield "format", f"memory for the weights{each}"

@@ -9,7 +9,7 @@ import click
 from jaxinfer.cli.options import gather
 from jaxinfer.cli.startup import check_prompts, describe, load_llm, warm_up
 from jaxinfer.hub import open_source
-from jaxinfer.inputs.prompts import FilePrompt
+from jaxinfer.inputs.layouts import DataRow
 
 _LATER_TURNS_TOKENS = 512  # tokens, after a conversation's opening
 
@@ -29,7 +29,7 @@ load_options = gather(
 
 
 def measure_load(
-    load: Mapping[str, Any], model: Mapping[str, Any], prompts: Sequence[FilePrompt], max_tokens: int
+    load: Mapping[str, Any], model: Mapping[str, Any], prompts: Sequence[DataRow], max_tokens: int
 ) -> dict[str, Any]:
     from jaxinfer.bench import traffic
     from jaxinfer.bench.traffic import Client, HttpClient, library_client

@@ -9,6 +9,8 @@ import click
 from click.core import ParameterSource
 
 from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES
+from jaxinfer.inputs.data_file import DataFile
+from jaxinfer.inputs.layouts import COLUMNS
 from jaxinfer.quant.formats import QUANTS
 
 Command = Callable[..., None]
@@ -79,6 +81,26 @@ def gather(into: str, **options: Decorator) -> Decorator:
     return decorate
 
 
+def field_option(*files: str) -> Decorator:
+    """Adds --field, and makes a `DataFile` of each of those options' paths. It goes above them."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_fields(fields: tuple[str, ...], **values: Any) -> None:
+            if not any(values[name] for name in files):
+                refuse_unused("fields", when="without a data file")
+            pairs = (one.partition("=")[::2] if "=" in one else ("field", one) for one in fields)
+            if len(columns := dict(pairs)) < len(fields):
+                raise click.UsageError("--field names one part twice; write them as prompt=NAME and reply=NAME")
+            command(**values | {name: DataFile(values[name], **columns) for name in files if values[name]})
+
+        parts = ", ".join(COLUMNS)
+        text = f"The data file's main column, or PART=NAME for any of {parts}. May be given several times."
+        return click.option("--field", "fields", metavar="NAME", multiple=True, help=text)(with_fields)
+
+    return decorate
+
+
 _MODEL = section(
     "Model",
     model=model_option,
@@ -87,6 +109,9 @@ _MODEL = section(
         "--dtype",
         type=click.Choice(["bfloat16", "float16", "float32"]),
         help="The type of the KV cache and of unquantized weights. By default, the checkpoint's.",
+    ),
+    max_model_len=click.option(
+        "--max-model-len", type=int, help="The most tokens in a prompt and its reply. By default, the model's limit."
     ),
     route=route_option,
     tensor_parallel=tensor_parallel_option,

@@ -1,10 +1,11 @@
 """How a reply is shown."""
 
-import dataclasses
 import json
 import re
 import sys
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 import click
 
@@ -45,8 +46,8 @@ def note_sources(completion: Completion) -> None:
     click.echo(" | ".join(paint(f"{source} {count}", source) for source, count in counts), err=True)
 
 
-def write_json(completion: Completion) -> None:
-    write(json.dumps(dataclasses.asdict(completion)) + "\n")
+def write_json(fields: Mapping[str, Any]) -> None:
+    write(json.dumps(fields, default=str) + "\n")  # an id from Parquet may be a date or a decimal
 
 
 def note_speed(completion: Completion, place: str = "") -> None:

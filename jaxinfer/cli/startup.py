@@ -15,7 +15,7 @@ from jaxinfer.cli.devices import make_mesh
 from jaxinfer.cli.options import refuse_unused
 from jaxinfer.errors import located
 from jaxinfer.host import cache_folder
-from jaxinfer.inputs.prompts import FilePrompt
+from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams
 
@@ -102,6 +102,8 @@ def load_llm(options: Mapping[str, Any]) -> "LLM":
     note(describe(llm, options))
     if llm.context_length < (longest := llm.model.config.context_length):
         note(f"The cache holds {llm.cache_tokens} of the model's {longest} tokens of context; see --cache-tokens")
+    elif (most := llm.model.config.longest_context) and options["max_model_len"] is None:
+        note(f"The context is the {longest} tokens that LongRoPE's short factors serve; --max-model-len allows {most}")
     return llm
 
 
@@ -110,7 +112,7 @@ def note_sampling_defaults(settings: Mapping[str, Any]) -> None:
     note(f"Sampling defaults from generation_config.json: {listed}")
 
 
-def check_prompts(llm: "LLM", prompts: Iterable[FilePrompt], *, raw: bool = False) -> None:
+def check_prompts(llm: "LLM", prompts: Iterable[DataRow], *, raw: bool = False) -> None:
     """Fails on any bad prompt before a long job starts."""
     for prompt in prompts:
         with located(prompt.place):

@@ -6,7 +6,7 @@ are known, and then used, so later ones see the errors of those before. One laye
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -16,14 +16,14 @@ from jax import Array
 
 from jaxinfer.backends.reference.layers import ExpertPicks, GatedActivation, MatmulInput
 from jaxinfer.backends.route import Route
-from jaxinfer.backends.weights import matmul, place, take_rows
+from jaxinfer.backends.weights import matmul, place
 from jaxinfer.compress.gptq import round_with_feedback
 from jaxinfer.compress.scaling import awq_factors, energies, smoothing_factors
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.config import Attention, Block, Config
-from jaxinfer.models.decoder import run_layer
+from jaxinfer.models.decoder import embed, run_layer
 from jaxinfer.models.layers import LayerContext
-from jaxinfer.models.model import cache_layout
+from jaxinfer.models.model import Model, cache_layout
 from jaxinfer.models.weights import Layer, specs
 from jaxinfer.quant.arrays import Quantized, stack
 from jaxinfer.quant.formats import Format
@@ -47,15 +47,19 @@ class Calibration:
     kind: Format
     method: str
     hidden: Array  # [windows, width, hidden]: the inputs of the next layer
+    layer_inputs: Array | None  # [windows * width, layers, input_size]
+    entries: dict[str, Any] = field(default_factory=dict)  # the latest of each kind, for layers that share them
 
-    @staticmethod
-    def embed(config: Config, embedding: Quantized, windows: np.ndarray) -> Array:
-        rows = take_rows(Route(), jax.tree.map(jnp.asarray, embedding), jnp.asarray(windows.ravel()))
-        return rows.reshape(*windows.shape, -1) * config.embedding_scale
+    @classmethod
+    def start(cls, model: Model, kind: Format, method: str, windows: np.ndarray) -> "Calibration":
+        """The model needs only its weights outside the layers, which are on the host."""
+        on_device = replace(model, params=jax.tree.map(jnp.asarray, replace(model.params, head=None)), route=Route())
+        embedded = embed(on_device, jnp.asarray(windows), jnp.ones(windows.shape, bool))
+        return cls(model.config, model.route, model.dtype, kind, method, *embedded)
 
-    def quantize_layer(self, block: Block, plain: Mapping[str, Any]) -> dict[str, Any]:
+    def quantize_layer(self, at: int, plain: Mapping[str, Any]) -> dict[str, Any]:
         """Takes and returns the fields of a `Layer`, on the host."""
-        (windows, width, _), fields = self.hidden.shape, dict(plain)
+        (windows, width, _), fields, block = self.hidden.shape, dict(plain), self.config.blocks[at]
         alone = replace(self.config, blocks=(block,))
         exact = {spec.field for spec in specs(alone) if spec.exact}
 
@@ -68,8 +72,7 @@ class Calibration:
                 fields[name] = self._round_experts(plain[name], evidence, picks)
                 return matmul(self.route, rows, place(fields[name], self.route), self.dtype, picks)
             weight = jnp.asarray(plain[name])
-            # The norm before a shared expert feeds the others too.
-            if self.method in _BALANCING and name in _FEEDERS and not (name == "gate_up" and block.experts):
+            if self.method in _BALANCING and _can_balance(block, name):
                 ties = _ties(block, name, weight.shape[1])
                 factors = _BALANCING[self.method](weight, self.kind, evidence, ties)
                 weight, inputs, evidence = weight * factors, inputs / factors, evidence / factors
@@ -80,11 +83,17 @@ class Calibration:
             by_window = inputs.reshape(windows, width, -1)
             return rows.finish(_multiply(self.route, by_window, place(fields[name], self.route), self.dtype))
 
-        cache = Cache.empty(cache_layout(alone, self.route.pool_dtype(self.dtype)), self.route, windows, 0)
+        mixer = replace(block.mixer, projections="qkv") if isinstance(block.mixer, Attention) else block.mixer
+        layout = cache_layout(replace(alone, blocks=(Block(mixer, 0),)), self.route.pool_dtype(self.dtype))
+        cache, shared = Cache.empty(layout, self.route, windows, 0), self.entries.get(layout.kinds[0])
         x, mask = self.hidden.reshape(windows * width, -1), jnp.tile(jnp.tri(width, dtype=bool), (windows, 1, 1))
         layer = Layer(**{name: jnp.asarray(one) if one.ndim == 1 else one for name, one in plain.items()})
         run = LayerContext(self.config.norm_epsilon, self.route, Placement(), mask, cache, layer, project, jnp.int32(0))
-        self.hidden = run_layer(run, block, x)[0].reshape(self.hidden.shape)
+        own = None if self.layer_inputs is None else self.layer_inputs[:, at]
+        x, entry = run_layer(replace(run, earlier=shared if block.shares_kv else None, layer_input=own), block, x)
+        self.hidden = x.reshape(self.hidden.shape)
+        if self.config.blocks[-1].shares_kv:
+            self.entries[layout.kinds[0]] = entry
         return fields
 
     def _round(self, weight: Array, evidence: Array) -> Quantized:
@@ -102,6 +111,15 @@ class Calibration:
             else:
                 rounded.append(self._round(weight, evidence[np.resize(own, 1 << (len(own) - 1).bit_length())]))
         return stack(rounded)
+
+
+def _can_balance(block: Block, name: str) -> bool:
+    """Whether a matrix has a feeder, whose scale reaches that matrix's inputs and nothing else."""
+    if name == "attention_out":
+        return isinstance(mixer := block.mixer, Attention) and mixer.projections == "qkv" and not mixer.normed_values
+    if name == "gate_up" and block.experts:  # the norm before a shared expert feeds the others too
+        return False
+    return name == "down" or (name in _FEEDERS and block.norms != "after")
 
 
 def _ties(block: Block, name: str, inputs: int) -> np.ndarray:

@@ -27,7 +27,8 @@ from jaxinfer.loading.model import join
 from jaxinfer.loading.provenance import remember_source, source_record
 from jaxinfer.memory import free_memory
 from jaxinfer.models.config import Config
-from jaxinfer.models.weights import WeightSpec, count_weights, specs
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import Params, WeightSpec, count_weights, specs
 from jaxinfer.progress import Progress, Stages, stage
 from jaxinfer.quant.formats import FORMATS, QUANTS, Format
 from jaxinfer.text.tokenizer import require_tokenizer
@@ -62,7 +63,7 @@ def quantize(
         quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4".
         method: "rtn" rounds to nearest. "gptq", "awq", "awq+gptq" and "smoothquant" calibrate on text,
             and "qat" trains on it. "auto" is "awq+gptq" at four bits or with `data`, and else "rtn".
-        data: that text, plain or as JSON Lines. To calibrate without it, the model writes its own.
+        data: a file of that text, or a `DataFile`. To calibrate without it, the model writes its own.
         calibration_tokens: how much of it to calibrate on.
         training: for "qat", as in `distill_drafter`. The same call goes on with one that was interrupted.
         overwrite: lets it replace a checkpoint at `out`. Nothing else is ever replaced.
@@ -154,7 +155,7 @@ def _choose_windows(
         writer = LLM(info.source.name, quant=quant, draft="none", route=route, max_batch=16, cache_tokens=8192)
         tokens = write_tokens(writer, count, _CALIBRATION_SEED, progress)
     else:
-        tokens = read_tokens(Path(data).expanduser(), tokenizer, count, spread=True)
+        tokens = read_tokens(data, tokenizer, count, spread=True)
     if len(tokens) < _FEWEST_TOKENS:
         raise RequestError(f"{data} has {len(tokens)} tokens, and calibration needs at least {_FEWEST_TOKENS}")
     width = min(WINDOW, info.config.context_length, count, len(tokens))
@@ -191,11 +192,11 @@ def _quantize_weights(
         own = list(group)
         fields = {spec.field: join(stored.pieces(spec), spec, None if calibration else kind, dtype) for spec in own}
         if calibration and layer is not None:
-            fields = calibration.quantize_layer(config.blocks[layer], fields)
+            fields = calibration.quantize_layer(layer, fields)
         for spec in own:
             keep(spec, fields[spec.field])
         if windows is not None and layer is None:
-            hidden = Calibration.embed(config, fields["embedding"], windows)
-            calibration = Calibration(config, route, dtype, kind, method, hidden)
+            outside_layers = Model(Params(**fields, layers=()), config, route, dtype, (), config.vocab_size)
+            calibration = Calibration.start(outside_layers, kind, method, windows)
         progress(0 if layer is None else layer + 1, len(config.blocks))
     return weights, config

@@ -79,9 +79,12 @@ def build_engine(
     placement, models, max_batch = target.placement, models_of(target, drafter), config.max_batch
     if not placement.is_same_on_all_hosts(repr([one.route.arithmetic for one in models])):
         raise ModelError(f"the hosts differ in their kernels; this one has {target.route.description}")
-    settings = drafter.sources, drafter.taps, getattr(drafter, "with_lookup", None), target.precision, max_batch
+    drafting = drafter.sources, drafter.taps, getattr(drafter, "with_lookup", None)
+    settings = *drafting, target.precision, max_batch, target.config.context_length
     if not placement.is_same_on_all_hosts(repr(settings)):
-        raise ModelError(f"the hosts differ in --draft, --quant or --max-batch; this one has {settings}")
+        raise ModelError(
+            f"the hosts differ in --draft, --quant, --max-batch or --max-model-len; this one has {settings}"
+        )
 
     wanted = max_batch * (1 + _STATE_CHECKPOINTS_PER_ROW * config.prefix_cache)
     slots = placement.broadcast(count_slots(models, pages * PAGE_SIZE, wanted, config.cache_fraction))

@@ -86,6 +86,9 @@ class InputProcessor:
         if self.context_length <= len(ids) < self.config.context_length:
             holds = f"the cache holds {self.context_length}"
             raise ContextError(f"the prompt has {len(ids)} tokens, and {holds}; raise --cache-tokens")
+        if self.config.context_length <= len(ids) < (self.config.longest_context or 0):
+            holds = f"the context holds {self.config.context_length}"
+            raise ContextError(f"the prompt has {len(ids)} tokens, and {holds}; raise --max-model-len")
         check_context(len(ids), self.config.context_length, new_tokens=1)
         check_token_ids(ids, self.config.vocab_size)
         with located("stop"):

@@ -1,13 +1,13 @@
 """Whether a model's answers depend on how they were computed."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxinfer import functional
 from jaxinfer.evals.texts import as_question
-from jaxinfer.inputs.prompts import FilePrompt
+from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.llm import LLM
 from jaxinfer.models.model import Model
 from jaxinfer.outputs import Completion
@@ -37,10 +37,11 @@ class Consistency(NamedTuple):
         return {name: one.same if isinstance(one, Agreement) else one for name, one in self._asdict().items()}
 
 
-def reply_to(llm: LLM, prompts: Sequence[FilePrompt], progress: Progress | None = None) -> list[Completion]:
+def reply_to(llm: LLM, prompts: Sequence[DataRow], progress: Progress | None = None) -> list[Completion]:
     """Generates greedy replies one at a time, after compiling, so that they also measure speed."""
     llm.warm_up()
-    asked = [as_question(llm, one.content) if isinstance(one.content, str) else one.content for one in prompts]
+    asked: list[Any] = [one.for_model(raw=not llm.tokenizer.can_chat) for one in prompts]
+    asked = [as_question(llm, one) if isinstance(one, str) else one for one in asked]
     params = SamplingParams(max_tokens=_MAX_TOKENS)
     return [llm.generate([one], params)[0] for one in track(asked, len(asked), progress)]
 

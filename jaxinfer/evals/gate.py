@@ -13,7 +13,7 @@ from jaxinfer.evals.gsm8k import PairedRuns, Problem, solve
 from jaxinfer.evals.quality import Predictions, divergence, predict
 from jaxinfer.evals.recall import RecallTrial, recall
 from jaxinfer.host import format_bytes
-from jaxinfer.inputs.prompts import FilePrompt
+from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.llm import LLM
 from jaxinfer.progress import Progress
 
@@ -29,7 +29,7 @@ class GateSuite:
     windows: np.ndarray
     problems: Sequence[Problem]
     lengths: Sequence[int]
-    prompts: Sequence[FilePrompt]
+    prompts: Sequence[DataRow]
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
-from pathlib import Path
-from typing import Any, NamedTuple
+from os import PathLike
+from typing import NamedTuple
 
 from jaxinfer.errors import RequestError
 from jaxinfer.evals.texts import as_question, complete
-from jaxinfer.inputs.files import read_text, records_of
+from jaxinfer.inputs.data_file import DataFile
+from jaxinfer.inputs.files import raise_errors
+from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.llm import LLM
 from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams
@@ -30,20 +32,19 @@ class Problem(NamedTuple):
     answer: Decimal
 
 
-def read_problems(path: Path) -> list[Problem]:
-    """JSON items with a "question", and an "answer" that is a number or ends in #### and a number."""
-    problems = [_problem(item, place) for place, item in records_of(read_text(path), path)]
+def read_problems(data: str | PathLike[str]) -> list[Problem]:
+    """Rows with a question, and an answer that is a number or ends in #### and a number."""
+    problems = [_problem(row) for _, row in raise_errors(DataFile.of(data).rows(as_prompts=True))]
     if not problems:
-        raise RequestError(f"{path} holds no problems")
+        raise RequestError(f"{data} holds no problems")
     return problems
 
 
-def _problem(item: Any, place: str) -> Problem:
-    match item:
-        case {"question": str(question), "answer": str() | int() | float() as stated}:
-            if _NUMBER.fullmatch(number := str(stated).rpartition("####")[2].strip()):
-                return Problem(question, _value(number))
-    raise RequestError(f'{place}: expected a "question", and an "answer" that ends in #### and a number')
+def _problem(row: DataRow) -> Problem:
+    for stated in row.replies.values():
+        if isinstance(row.content, str) and _NUMBER.fullmatch(number := str(stated).rpartition("####")[2].strip()):
+            return Problem(row.content, _value(number))
+    raise RequestError(f'{row.place}: expected a "question", and an "answer" that ends in #### and a number')
 
 
 def final_number(reply: str) -> Decimal | None:

@@ -3,14 +3,16 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
 from jaxinfer.engine.input_processor import Prompt
-from jaxinfer.errors import RequestError, located
-from jaxinfer.inputs.files import PROMPT_KEYS, REPLY_KEYS, is_json, read_text, records_of
+from jaxinfer.errors import located
+from jaxinfer.inputs.data_file import DataFile
+from jaxinfer.inputs.files import raise_errors
+from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.llm import LLM
 from jaxinfer.outputs import Completion
 from jaxinfer.progress import Progress, track
@@ -24,37 +26,37 @@ _TOKENS_PER_TEXT = 256
 _WHOLE_FILE_CHARACTERS, _PIECE_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN = 500_000, 20_000, 16
 
 
-def read_tokens(path: Path, tokenizer: Tokenizer, wanted: int, *, spread: bool = False) -> list[int]:
-    """From plain text, or from JSON items: strings, or objects with a text, a prompt and any reply, or messages.
+def read_tokens(data: str | PathLike[str], tokenizer: Tokenizer, wanted: int, *, spread: bool = False) -> list[int]:
+    """The text of a data file's rows, with their replies.
 
     Of a large file it takes a part that holds `wanted` tokens with room to spare: the start, or pieces from all over.
     """
-    text, budget = read_text(path), max(_WHOLE_FILE_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * wanted)
-    if is_json(text, path):
-        pieces = [(place, _content(item, place)) for place, item in records_of(text, path)]
-    else:
-        step = len(text) + 1 if len(text) <= budget else _PIECE_CHARACTERS
-        pieces = [(str(path), text[start : start + step]) for start in range(0, len(text), step)]
+    budget = max(_WHOLE_FILE_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * wanted)
+    rows = [row for _, row in raise_errors(DataFile.of(data).rows(as_prompts=False))]
+    pieces = [(row, piece) for row in rows for piece in _pieces(row, "\n\n" if len(rows) > 1 else "", budget)]
     sizes = np.cumsum([len(str(content)) for _, content in pieces])
     if pieces and sizes[-1] > budget:
         pieces = pieces[:: sizes[-1] // budget] if spread else pieces[: np.searchsorted(sizes, budget) + 1]
-    return [token for place, content in pieces for token in _encode(content, place, tokenizer)]
+    return [token for row, content in pieces for token in _encode(row, content, tokenizer)]
 
 
-def _content(item: Any, place: str) -> str | list[Any]:
-    match item:
-        case str(text) | {"text": str(text)}:
-            return f"{text}\n\n"
-        case dict() if any(isinstance(item.get(key), str) for key in PROMPT_KEYS):
-            parts = [str(item[key]) for key in (*PROMPT_KEYS, *REPLY_KEYS) if item.get(key) is not None]
-            return "\n".join(parts) + "\n\n"
-        case {"messages": [dict(), *_] as messages}:
-            return list(messages)
-    raise RequestError(f'{place}: expected "text", "prompt", "question" or "messages", and found {item!r:.80}')
+def _pieces(row: DataRow, ending: str, budget: int) -> list[str] | list[list[Any]]:
+    replies = [one if isinstance(one, dict) and "role" in one else str(one) for one in row.replies.values()]
+    if not isinstance(row.content, str):
+        return [
+            [
+                *row.for_model(),
+                *({"role": "assistant", "content": one} if isinstance(one, str) else one for one in replies[:1]),
+            ]
+        ]
+    parts = [row.system, row.content, *(one if isinstance(one, str) else one["content"] for one in replies)]
+    text = "\n".join(filter(None, parts)) + ending
+    step = len(text) + 1 if len(text) <= budget else _PIECE_CHARACTERS
+    return [text[start : start + step] for start in range(0, len(text), step)]
 
 
-def _encode(content: str | list[Any], place: str, tokenizer: Tokenizer) -> list[int]:
-    with located(place):
+def _encode(row: DataRow, content: str | list[Any], tokenizer: Tokenizer) -> list[int]:
+    with located(row.place):
         if isinstance(content, str):
             return tokenizer.encode(content, add_special_tokens=False)
         return tokenizer.encode_chat(content)

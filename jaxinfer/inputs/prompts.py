@@ -1,51 +1,31 @@
 """Files of prompts."""
 
+import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import Located, name_of, raise_errors, read_lines, records
+from jaxinfer.inputs.data_file import DataFile
+from jaxinfer.inputs.files import Located, raise_errors
+from jaxinfer.inputs.layouts import DataRow
+
+logger = logging.getLogger(__name__)
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
-@dataclass(frozen=True)
-class FilePrompt:
-    """A prompt or a conversation from a file, with its category."""
-
-    content: str | list[Any]  # text, or a conversation
-    category: str
-    place: str  # where it stands, for messages
-
-    def for_model(self, *, raw: bool = False) -> str | list[Any]:
-        """Text becomes a user's message, unless `raw`."""
-        is_message = isinstance(self.content, str) and not raw
-        return [{"role": "user", "content": self.content}] if is_message else self.content
+def stream_prompts(data: str | PathLike[str]) -> Iterator[Located[DataRow]]:
+    file, row = DataFile.of(data), None
+    for row in file.rows(as_prompts=True):
+        yield row
+    if row is None:
+        raise RequestError(f"{file} holds no prompts")
 
 
-def stream_prompts(path: Path) -> Iterator[Located[FilePrompt]]:
-    """A plain line is a prompt. A JSON item is a string, or an object with "prompt" or "messages"."""
-    place = None
-    for place, item in records(read_lines(path), path):
-        yield Located(place, item if isinstance(item, RequestError) else _as_prompt(item, place))
-    if place is None:
-        raise RequestError(f"{name_of(path)} holds no prompts")
-
-
-def read_prompts(path: Path) -> list[FilePrompt]:
-    """Returns all of a file's prompts, or raises the first error."""
-    return [prompt for _, prompt in raise_errors(stream_prompts(path))]
-
-
-def _as_prompt(item: Any, place: str) -> FilePrompt | RequestError:
-    record = {"prompt": item} if isinstance(item, str) else item
-    if isinstance(record, dict):
-        category = str(record.get("category") or "all")
-        if isinstance(record.get("prompt"), str) and record.get("messages") is None:
-            return FilePrompt(record["prompt"], category, place)
-        messages = record.get("messages") if record.get("prompt") is None else None
-        if isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages):
-            return FilePrompt(messages, category, place)
-    return RequestError(f'expected text under "prompt" or objects under "messages", and found {item!r:.80}')
+def read_prompts(data: str | PathLike[str]) -> list[DataRow]:
+    """All of a file's prompts, for a measurement that runs each with the same settings. Raises the first error."""
+    rows = [row for _, row in raise_errors(stream_prompts(data))]
+    if unused := sorted({name for row in rows for name in (*row.settings, *row.options)}):
+        logger.warning("Every prompt is measured alike, without its own %s", ", ".join(unused))
+    return rows

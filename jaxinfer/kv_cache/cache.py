@@ -49,7 +49,7 @@ class PendingEntries(NamedTuple):
 class CacheLayout:
     """Which kind of cache each layer has, and the shape of each pool."""
 
-    kinds: tuple[Kind, ...]  # of each layer
+    kinds: tuple[Kind, ...]  # of each layer, up to any that share the keys and values of others
     pages: PoolLayout | None = None
     rings: PoolLayout | None = None
     states: StateLayout | None = None

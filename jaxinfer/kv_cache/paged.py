@@ -104,9 +104,15 @@ class PagedKV(NamedTuple):
         new = self.entry(*heads[1:])[:2]
         if pending:
             new = put(pending[0][:2], jax.tree.map(lambda x, like: x.view(like.dtype), new, pending[0][:2]), pending[1])
-        past = PagedInputs(self.pool, layer, self.table, self.lengths)
-        output = route.attention(TreeInputs(self._padded(heads[0]), *new, mask), past, scoring)
-        return output[..., : heads[0].shape[-1]], KVEntry(*new, read_token=output[0, 0, 0, 0])
+        return self.attend_to(route, layer, heads[0], new, mask, scoring)
+
+    def attend_to(
+        self, route: Route, layer: Array, queries: Array, new: Sequence[Stored], mask: Array, scoring: AttentionOptions
+    ) -> tuple[Array, KVEntry]:
+        """`attend`, where the new keys and values are already as an entry has them."""
+        (keys, values), past = new, PagedInputs(self.pool, layer, self.table, self.lengths)
+        output = route.attention(TreeInputs(self._padded(queries), keys, values, mask), past, scoring)
+        return output[..., : queries.shape[-1]], KVEntry(keys, values, read_token=output[0, 0, 0, 0])
 
     def entry(self, keys: Array, values: Array) -> KVEntry:
         """Rounded now, so that a key has the same value in the tree as later in its page."""

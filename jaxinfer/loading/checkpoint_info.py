@@ -44,11 +44,11 @@ class CheckpointInfo:
     storage: Manifest | QuantizationScheme | None  # ours, another tool's, or plain safetensors
 
     @classmethod
-    def read(cls, source: Source) -> "CheckpointInfo":
+    def read(cls, source: Source, max_model_len: int | None = None) -> "CheckpointInfo":
         manifest, raw = Manifest.find(source), source.read_json("config.json")
         if kind_of(raw):
             raise ModelError(f"{source.name} is a drafter; give it to --draft, and the model that it drafts for to -m")
-        return cls(source, raw, *read_family(raw), manifest or find_scheme(source, raw))
+        return cls(source, raw, *read_family(raw, max_model_len), manifest or find_scheme(source, raw))
 
     @property
     def stored_format(self) -> Format | None:
@@ -120,6 +120,10 @@ class CheckpointInfo:
             f"{self.source.name} needs {format_bytes(needed)} in {used.name if used else dtype}{each}, "
             f"and the {device_name()} has {format_bytes(free)} free; {advice}{more}"
         )
+
+    def stored_format_of(self, spec: WeightSpec) -> Format | None:
+        is_quantized = isinstance(self.storage, Manifest) or self._is_stored_quantized(spec)
+        return spec.format(self.stored_format) if is_quantized else None
 
     def _is_stored_quantized(self, spec: WeightSpec) -> bool:
         """Whether another tool has quantized this weight."""

@@ -52,6 +52,7 @@ def load(
     dtype: DTypeLike | None = "float32",
     *,
     kv_dtype: str | None = None,
+    max_model_len: int | None = None,
     route: str = "auto",
     mesh: Mesh | None = None,
 ) -> Model:
@@ -62,11 +63,13 @@ def load(
         quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4" rounds the matrices as they are read.
         dtype: of the cache and of unquantized matrices. None keeps the checkpoint's.
         kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.
+        max_model_len: the most tokens in a prompt and its output. By default, the model's limit.
         route: which kernels run it; see `jaxinfer info`.
         mesh: splits the model over these devices: along the axis named "tensor", or the only one.
     """
     source = open_source(name_or_folder)
-    return read_model(CheckpointInfo.read(source), find_tokenizer(source), quant, dtype, kv_dtype, route, mesh=mesh)
+    info = CheckpointInfo.read(source, max_model_len)
+    return read_model(info, find_tokenizer(source), quant, dtype, kv_dtype, route, mesh=mesh)
 
 
 def read_model(
@@ -84,7 +87,7 @@ def read_model(
     check_shards(info.config, placement.shards)
     kind = info.choose_format(quant)
     # Before the weights: a hub cache that has those is then complete.
-    end_tokens = _end_tokens(info.source, info.raw, tokenizer)
+    end_tokens = read_end_tokens(info.source, info.raw, tokenizer)
     float_type, route = info.choose_dtype(dtype), choose_route(route_name)
     info.check_fits(kind, float_type, kv_dtype, placement)
 
@@ -163,7 +166,7 @@ def read_tables(info: CheckpointInfo) -> tuple[np.ndarray, np.ndarray]:
     return tables[0], tables[-1]
 
 
-def _end_tokens(source: Source, raw: Mapping[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
+def read_end_tokens(source: Source, raw: Mapping[str, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
     """The end tokens of generation_config.json, or else of config.json; and the tokenizer's."""
     stated = source.read_json("generation_config.json", optional=True).get("eos_token_id")
     stated = text_settings(raw).get("eos_token_id") if stated is None else stated

@@ -50,7 +50,7 @@ class StoredTensor(NamedTuple):
 def list_tensors(source: Source) -> dict[str, StoredTensor]:
     """Fetches the weight files if need be, and reads their headers."""
     tensors = {}
-    for path in map(source.path, _weight_files(source)):
+    for path in map(source.path, weight_files(source)):
         try:
             with safe_open(path, "numpy") as checked, path.open("rb") as file:
                 header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
@@ -63,7 +63,7 @@ def list_tensors(source: Source) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _weight_files(source: Source) -> list[str]:
+def weight_files(source: Source) -> list[str]:
     if source.has("model.safetensors"):
         return ["model.safetensors"]
     if source.has(_INDEX):

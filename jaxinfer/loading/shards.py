@@ -41,18 +41,24 @@ def _obstacles(config: Config, shards: int) -> Iterator[str]:
             yield f"{key_heads} key heads"
 
 
+def check_input_split(spec: WeightSpec, group: int, shards: int, *, is_shuffled: bool) -> None:
+    """For a matrix that is stored quantized."""
+    if is_shuffled or spec.shape[1] // shards % group:
+        reason = "are shuffled" if is_shuffled else f"are in groups of {group}"
+        raise ModelError(
+            f"the {spec.shape[1]} inputs of {spec.field} {reason} in this checkpoint, so they cannot be split "
+            f"{shards} ways; use fewer devices, or the original model with --quant"
+        )
+
+
 def shard_of(weight: Any, spec: WeightSpec, index: int, shards: int) -> Any:
     """Cuts one device's shard out of a weight on the host."""
     if not spec.is_split(shards):
         return weight
     if spec.split == "inputs":
         count = spec.shape[1] // shards
-        if isinstance(weight, Quantized) and (count % weight.format.group or weight.order is not None):
-            reason = "are shuffled" if weight.order is not None else f"are in groups of {weight.format.group}"
-            raise ModelError(
-                f"the {spec.shape[1]} inputs of {spec.field} {reason} in this checkpoint, so they cannot be split "
-                f"{shards} ways; use fewer devices, or the original model with --quant"
-            )
+        if isinstance(weight, Quantized):
+            check_input_split(spec, weight.format.group, shards, is_shuffled=weight.order is not None)
         return cut_inputs(weight, index * count, count)
 
     rows, start = [], 0

@@ -3,7 +3,6 @@
 checkpoints/README.md defines that format. Whatever an earlier version wrote must keep loading.
 """
 
-import functools
 import math
 import re
 import zlib
@@ -168,7 +167,7 @@ class SpeculatorSource:
 
 @jax.jit
 def _head_rows(target: Model, tokens: np.ndarray) -> Array:
-    return target.on_each_device(functools.partial(embedding_rows, of_head=True), REPLICATED)(tokens)
+    return target.on_each_device(lambda model, ids: embedding_rows(model, ids, model.head), REPLICATED)(tokens)
 
 
 def write_drafter(

@@ -23,7 +23,10 @@ logger = logging.getLogger(__name__)
 
 _ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|kv|[qkv])_(global_)?(scale(_ub)?|zero_point))")
 # A multimodal model's other parts, a head that predicts further tokens, and a table that is computed here.
-_NOT_READ = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector|mtp)\..*|.*rotary_emb\.inv_freq")
+_NOT_READ = re.compile(
+    r"(model\.)?((vision|audio)_(tower|embedder)|embed_(vision|audio)|visual|multi_modal_projector|mtp)\..*"
+    r"|.*rotary_emb\.inv_freq"
+)
 
 
 class TransformersWeights:
@@ -60,7 +63,7 @@ class TransformersWeights:
     def _parts(self, names: Names, spec: WeightSpec) -> dict[str, tuple[int, ...]]:
         """The tensors that stack up to a weight, and the shape of each."""
         rows: Counter[str] = Counter()
-        for name, run in zip(names[spec.field], spec.runs, strict=True):
+        for name, run in zip(names[spec.field], spec.runs, strict=False):  # a layer may lack values, or keys too
             rows[name if spec.layer is None else f"model.layers.{spec.layer}.{name}"] += run.units * run.width
         step = -1 if spec.field in self._family.transposed else 1
         shapes = {name: (count, *spec.shape[1:])[::step] for name, count in rows.items()}
@@ -80,7 +83,10 @@ class TransformersWeights:
         return module if spec.inputs and module in self._modules and not is_plain else None
 
     def _check(self) -> None:
-        unused = set(self._tensors)
+        # Checkpoints keep the keys' and values' weights of layers that share those of others.
+        sharing = [at for at, block in enumerate(self.config.blocks) if block.shares_kv]
+        idle = tuple(f"model.layers.{at}.self_attn.{part}_" for at in sharing for part in "kv")
+        unused = {name for name in self._tensors if not name.startswith(idle)}
         for spec in specs(self.config):
             for name, shape in self._parts(self._names, spec).items():
                 if self._scheme and (module := self._quantized(name, spec)):

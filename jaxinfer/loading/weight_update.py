@@ -22,7 +22,8 @@ from jaxinfer.quant.rounding import round_to_nearest
 
 def with_params(model: Model, given: Model | Params) -> Model:
     """The old weights' values are never read, so the caller may have donated them."""
-    if isinstance(given, Model) and given.config != model.config:
+    limits: Any = {"context_length": model.config.context_length, "longest_context": model.config.longest_context}
+    if isinstance(given, Model) and replace(given.config, **limits) != model.config:
         raise ModelError("the new weights are of a model with another config; load it as an LLM of its own")
     if isinstance(given, Model) and given.placement.shards != model.placement.shards:
         raise ModelError("the new weights are split over another number of devices; load them on the same mesh")

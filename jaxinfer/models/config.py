@@ -1,7 +1,7 @@
 """A model's shape, in terms that all families share."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from jaxinfer.backends.reference.layers import SILU, GatedActivation
 
@@ -29,6 +29,11 @@ class Attention:
     normed: bool = False  # each query and key has an RMS norm
     gated: bool = False  # each query is followed by a gate for its head's output
     sinks: bool = False
+    normed_across_heads: bool = False  # a token's queries share one RMS norm, and its keys another
+    normed_values: bool = False  # each value has an RMS norm with no gain
+    # With "qk", values are the keys before their norm and RoPE. With "q", the layer has no cache of its own, and reads
+    # the keys and values of the last layer of its kind that has. Such layers come after all the others.
+    projections: Literal["qkv", "qk", "q"] = "qkv"
 
     def shard(self, shards: int) -> "Attention":
         """One device's heads. With more shards than KV heads, several hold the same one."""
@@ -59,6 +64,7 @@ class Experts:
     normalized: bool = True  # the picks' weights add up to 1
     biased: bool = False
     interleaved: bool = False  # an expert's gate and up rows alternate
+    sandwiched: bool = False  # they, their router and the MLP beside them have norms of their own, as in Gemma 4
 
     def fraction_read(self, tokens: Any) -> Any:
         """How much of their weights that many tokens touch, if each picks at random."""
@@ -70,10 +76,16 @@ class Block:
     """One decoder layer: attention or Gated DeltaNet, and then an MLP, experts, or both."""
 
     mixer: Attention | DeltaNet
-    mlp_size: int  # beside experts it is the shared one's, which the router gates too; 0 for none
+    mlp_size: int  # beside experts it is the shared one's, which the router gates unless they are sandwiched
     experts: Experts | None = None
     gate: GatedActivation = SILU
-    sandwiched: bool = False  # the outputs of both halves have norms too
+    norms: Literal["before", "after", "both"] = "before"  # on the inputs of both halves, or on their outputs
+    input_size: int = 0  # of its per-layer embedding, if tokens have one for each layer
+    scaled: bool = False  # its output is multiplied by a learned number
+
+    @property
+    def shares_kv(self) -> bool:
+        return isinstance(self.mixer, Attention) and self.mixer.projections == "q"
 
 
 @dataclass(frozen=True)
@@ -88,6 +100,8 @@ class Config:
     blocks: tuple[Block, ...]
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # soft-capping keeps the logits below it
+    longest_context: int | None = None  # what `max_model_len` can raise the context to, if that is more
 
     @property
     def experts(self) -> Experts | None:

@@ -2,19 +2,21 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput
+from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, soft_capped
 from jaxinfer.backends.weights import matmul, take_rows
 from jaxinfer.kv_cache.cache import Cache, PendingEntries
 from jaxinfer.models.config import Attention, Block
-from jaxinfer.models.layers import LayerContext, attend, feed_forward, gated_delta_net
-from jaxinfer.models.model import Model
+from jaxinfer.models.layers import LayerContext, add_layer_input, attend, feed_forward, gated_delta_net
+from jaxinfer.models.model import Model, kind_of
 from jaxinfer.models.weights import Layer
+from jaxinfer.quant.arrays import Weight
 
 
 def forward(
@@ -31,7 +33,7 @@ def forward(
     Returns:
         Hidden states, [batch, nodes, hidden], and each layer's entry for `cache.commit`.
     """
-    states, entries = run_layers(model, _embed(model, tokens), mask, cache, pending)
+    states, entries = _run_tokens(model, tokens, mask, cache, pending)
     return states[-1], entries
 
 
@@ -42,12 +44,19 @@ def forward_tapped(
 
     They are transformers' `hidden_states`: the one after all the layers has been through the final norm.
     """
-    states, entries = run_layers(model, _embed(model, tokens), mask, cache)
+    states, entries = _run_tokens(model, tokens, mask, cache)
     live, last = mask.any(axis=-1).ravel(), states[-1]
-    if len(entries) in taps:
+    if len(model.config.blocks) in taps:
         rows = MatmulInput(last.reshape(live.size, -1), live, model.params.final_norm, model.config.norm_epsilon)
         states[-1] = model.route.prepare(rows).reshape(last.shape)
     return last, entries, jnp.concatenate([states[tap] for tap in taps], axis=-1) if taps else None
+
+
+def _run_tokens(
+    model: Model, tokens: Array, mask: Array, cache: Cache, pending: PendingEntries | None = None
+) -> tuple[list[Array], list[Any]]:
+    x, layer_inputs = embed(model, tokens, mask.any(axis=-1))
+    return run_layers(model, x, mask, cache, pending, layer_inputs=layer_inputs)
 
 
 def run_layers(
@@ -57,19 +66,27 @@ def run_layers(
     cache: Cache,
     pending: PendingEntries | None = None,
     positions: Array | None = None,
+    layer_inputs: Array | None = None,
 ) -> tuple[list[Array], list[Any]]:
     """Returns x, [batch, nodes, hidden], with the hidden states after each layer; and the layers' cache entries."""
 
     @functools.partial(jax.jit, static_argnums=0)  # traced once for each sort of block, and not for each layer
-    def run(block: Block, layer: Layer, x: Array, index: Array, earlier: Any) -> tuple[Array, Any]:
-        return run_layer(layer_pass(model, layer, index, mask, cache, earlier, positions), block, x)
+    def run(block: Block, layer: Layer, x: Array, index: Array, earlier: Any, own: Array | None) -> tuple[Array, Any]:
+        context = layer_pass(model, layer, index, mask, cache, earlier, positions)
+        return run_layer(replace(context, layer_input=own), block, x)
 
-    kinds, states, entries = cache.layout.kinds, [x.reshape(-1, x.shape[-1])], []
+    kinds, states, entries = cache.layout.kinds, [x.reshape(-1, x.shape[-1])], list[Any]()
     for at, (block, layer) in enumerate(zip(model.config.blocks, model.params.layers, strict=True)):
-        index = jnp.int32(kinds[:at].count(kinds[at]))
-        state, entry = run(block, layer, states[-1], index, pending and (pending.entries[at], pending.size))
+        kind, own = kind_of(block.mixer), None if layer_inputs is None else layer_inputs[:, at]
+        if block.shares_kv:
+            # The new entry has the same keys and values, and shows that they were read again; see `after_reading`.
+            index, owner = kinds.count(kind) - 1, max(one for one, its in enumerate(kinds) if its == kind)
+            state, entries[owner] = run(block, layer, states[-1], jnp.int32(index), entries[owner], own)
+        else:
+            earlier = pending and (pending.entries[at], pending.size)
+            state, entry = run(block, layer, states[-1], jnp.int32(kinds[:at].count(kind)), earlier, own)
+            entries.append(entry)
         states.append(state)
-        entries.append(entry)
     return [state.reshape(x.shape) for state in states], entries
 
 
@@ -92,7 +109,10 @@ def layer_pass(
 def run_layer(run: LayerContext, block: Block, x: Array) -> tuple[Array, Any]:
     mixer = block.mixer.shard(run.placement.shards)
     x, entry = attend(run, mixer, x) if isinstance(mixer, Attention) else gated_delta_net(run, mixer, x)
-    return feed_forward(run, block, x), entry
+    x = feed_forward(run, block, x)
+    if block.input_size:
+        x = add_layer_input(run, block, x)
+    return x if run.weights.output_scale is None else x * run.weights.output_scale, entry
 
 
 def output_logits(model: Model, hidden: Array, live: Array) -> Array:
@@ -101,12 +121,27 @@ def output_logits(model: Model, hidden: Array, live: Array) -> Array:
         config, gain = model.config, _scaled(model.params.final_norm, model.config.logit_scale)
         rows = MatmulInput(hidden.reshape(live.size, -1), live.ravel(), gain, config.norm_epsilon)
         logits = matmul(model.route, rows, model.head, model.dtype).reshape(*live.shape, -1)
+        logits = soft_capped(logits, config.logit_cap)
         return logits if logits.shape[-1] == config.vocab_size else model.placement.all_gather(logits)
 
 
-def embedding_rows(model: Model, tokens: Array, *, of_head: bool = False) -> Array:
-    """[...] -> [..., hidden], before any scaling."""
-    table, placement, flat = model.head if of_head else model.params.embedding, model.placement, tokens.ravel()
+def embed(model: Model, tokens: Array, live: Array) -> tuple[Array, Array | None]:
+    """[batch, nodes] -> [batch, nodes, hidden], and any per-layer embeddings, [batch * nodes, layers, input_size]."""
+    config, params = model.config, model.params
+    x = _scaled(embedding_rows(model, tokens), config.embedding_scale)
+    if params.layer_embeddings is None or params.layer_projection is None:
+        return x, None
+    layers, size, live = len(config.blocks), config.blocks[0].input_size, live.ravel()
+    projected = matmul(model.route, MatmulInput(x.reshape(len(live), -1), live), params.layer_projection, model.dtype)
+    projected = projected.reshape(-1, size) * config.hidden_size**-0.5
+    rows = MatmulInput(projected, live.repeat(layers), params.layer_projection_norm, config.norm_epsilon)
+    looked_up = embedding_rows(model, tokens, params.layer_embeddings).reshape(-1, size) * size**0.5
+    return x, ((model.route.prepare(rows) + looked_up) * 0.5**0.5).reshape(len(live), layers, size)
+
+
+def embedding_rows(model: Model, tokens: Array, table: Weight | None = None) -> Array:
+    """[...] -> [..., width], before any scaling. The table is the embedding by default."""
+    table, placement, flat = model.params.embedding if table is None else table, model.placement, tokens.ravel()
     assert not isinstance(table, tuple), "only stacked matrices can differ in format"
     if (size := table.shape[0]) == model.config.vocab_size:
         x = take_rows(model.route, table, flat)
@@ -114,10 +149,6 @@ def embedding_rows(model: Model, tokens: Array, *, of_head: bool = False) -> Arr
         own = (flat // size == placement.index())[:, None]
         x = placement.all_reduce(jnp.where(own, take_rows(model.route, table, flat % size), 0))
     return x.reshape(*tokens.shape, -1)
-
-
-def _embed(model: Model, tokens: Array) -> Array:
-    return _scaled(embedding_rows(model, tokens), model.config.embedding_scale)
 
 
 def _scaled(x: Array, factor: float) -> Array:

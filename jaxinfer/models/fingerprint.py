@@ -48,13 +48,15 @@ def _llama_attention(config: Config) -> Attention | None:
 
 
 def _numbers(block: Block) -> Iterator[float]:
-    """A layer's settings that change its output and not its weights' shapes. A new such setting must be added here."""
+    """A layer's settings that change its output and not its weights' shapes. A new one adds a number only if on."""
     mixer, experts = block.mixer, block.experts
     if isinstance(mixer, DeltaNet):
         yield mixer.key_heads
     else:
         yield from (mixer.heads, mixer.scale, mixer.window or 0, mixer.rope.magnitude, *mixer.rope.frequencies)
+        yield from [1] * mixer.normed_values
     yield from block.gate
+    yield from [2] * (block.norms == "after")
     yield from (experts.picks, experts.normalized, experts.interleaved) if experts else ()
 
 

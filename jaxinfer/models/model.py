@@ -57,7 +57,8 @@ class Model:
     @property
     def dense_bytes(self) -> int:
         """The weights that every pass reads whole: all but experts, and an embedding that is not also the head."""
-        return bytes_of((self.params.layers, self.params.final_norm, self.head)) - self.expert_bytes
+        params = self.params
+        return bytes_of((params.layers, params.layer_projection, params.final_norm, self.head)) - self.expert_bytes
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return Cache.empty(self.cache_layout, self.route, batch, capacity)
@@ -78,7 +79,7 @@ def bytes_of(weights: Any) -> int:
 
 @functools.cache
 def cache_layout(config: Config, dtype: str, shards: int = 1) -> CacheLayout:
-    mixers = [block.mixer.shard(shards) for block in config.blocks]
+    mixers = [block.mixer.shard(shards) for block in config.blocks if not block.shares_kv]
     kinds = tuple(map(kind_of, mixers))
     layouts: dict[str, Any] = {}
     for kind, mixer in dict(zip(kinds, mixers, strict=True)).items():

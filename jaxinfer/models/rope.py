@@ -1,5 +1,6 @@
 """Rotary position embeddings: from a config's settings to the frequency of each pair of dimensions."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,9 @@ from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Rope
 from jaxinfer.models.settings import Settings
 
-_KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
+logger = logging.getLogger(__name__)
+
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 
 
 def rope_settings(config: Settings) -> dict[str, Any]:
@@ -22,18 +25,33 @@ def rope_settings(config: Settings) -> dict[str, Any]:
     return stated
 
 
-def read_rope(stated: Mapping[str, Any], head_size: int, context_length: int) -> tuple[Rope, int]:
-    """Also returns the context's length, which YaRN may extend."""
+def ropes_by_layer_type(
+    settings: Settings, full: Mapping[str, Any], sliding: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """The settings of the full and of the sliding layers, over those defaults. rope_scaling is for the full ones."""
+    ropes = Settings(settings.section("rope_parameters"))
+    stated = ropes.section("full_attention") | settings.section("rope_scaling"), ropes.section("sliding_attention")
+    for key in sorted(ropes.unread):
+        ropes.expect(key, None)
+    return [{**full, **stated[0]}, {**sliding, **stated[1]}]
+
+
+def read_rope(
+    stated: Mapping[str, Any], head_size: int, context_length: int, max_model_len: int | None = None
+) -> tuple[Rope, int]:
+    """Also returns the context's length, which YaRN may extend, and LongRoPE shorten."""
     rope, magnitude = Settings(stated), 1.0
     kind, theta = rope.get("rope_type", rope.get("type", "default")), rope.number("rope_theta", 10_000)
-    size = int(head_size * rope.number("partial_rotary_factor", 1))
+    turned = int(head_size * rope.number("partial_rotary_factor", 1))
+    size = head_size if kind == "proportional" else turned
     if size % 2 or not 0 < size <= head_size:
         raise ModelError(f"config.json: head_dim and partial_rotary_factor must turn an even number, not {size}")
     trained = rope.count("original_max_position_embeddings", context_length)
 
     # Rounded where transformers rounds: at position 100,000, a frequency's last bit is a visible angle.
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    wavelengths = (theta ** exponents.astype(np.float64)).astype(np.float32)  # over 2 pi
+    frequencies = 1 / wavelengths
     if kind == "linear":
         frequencies /= rope.number("factor")
     elif kind == "llama3":
@@ -41,16 +59,38 @@ def read_rope(stated: Mapping[str, Any], head_size: int, context_length: int) ->
     elif kind == "yarn":
         factor = rope.number("factor", context_length / trained)
         frequencies = _slowed(frequencies, _yarn_kept(len(frequencies), rope, theta, trained), factor)
-        magnitude = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        magnitude = rope.number("attention_factor", _yarn_magnitude(rope, factor))
         context_length = max(context_length, int(factor * trained))
+    elif kind == "longrope":
+        # transformers changes to the long factors in mid-sequence. Cached keys cannot follow, so they are fixed here.
+        short, long = (_factors(rope, key, len(frequencies)) for key in ("short_factor", "long_factor"))
+        growth = math.log(max(rope.number("factor", context_length / trained), 1)) / math.log(max(trained, 2))
+        magnitude, is_long = rope.number("attention_factor", math.sqrt(1 + growth)), (max_model_len or 0) > trained
+        frequencies = 1 / (wavelengths * (long if is_long else short))
+        context_length = context_length if is_long else min(trained, context_length)
+    elif kind == "proportional":  # only the fastest pairs turn, at the frequencies that they have when all do
+        frequencies = np.where(np.arange(len(frequencies)) < turned // 2, frequencies / rope.number("factor", 1), 0)
     elif kind == "dynamic":  # it differs from the default only past the context length, where nothing runs
         rope.number("factor")
     elif kind != "default":
         raise ModelError(f"config.json: rope_type {kind!r} is not supported; supported: {', '.join(_KINDS)}")
 
     if unknown := sorted(rope.unread):
-        raise ModelError(f"config.json: the RoPE setting {', '.join(unknown)} is not supported with rope_type {kind!r}")
+        logger.warning("Ignoring keys of config.json that %s RoPE does not have: %s", kind, ", ".join(unknown))
     return Rope(tuple(frequencies.tolist()), magnitude), context_length
+
+
+def _factors(rope: Settings, key: str, count: int) -> np.ndarray:
+    if not isinstance(factors := rope.get(key), list) or len(factors) != count:
+        raise ModelError(f"config.json: longrope needs {count} numbers in {key}, not {factors!r:.80}")
+    return np.array([Settings({key: factor}).number(key) for factor in factors], np.float32)
+
+
+def _yarn_magnitude(rope: Settings, factor: float) -> float:
+    growth, keys = 0.1 * math.log(max(factor, 1)), ("mscale", "mscale_all_dim")
+    rope.ignore(*keys)
+    above, below = map(rope.number, keys) if all(map(rope.get, keys)) else (1, 0)
+    return (1 + above * growth) / (1 + below * growth)
 
 
 def _slowed(frequencies: np.ndarray, kept: np.ndarray, factor: float) -> np.ndarray:

@@ -10,9 +10,13 @@ from jaxinfer.errors import ModelError
 class Settings:
     """A JSON object that remembers which of its keys nobody has read. A null counts as absent."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], max_model_len: int | None = None) -> None:
+        self.max_model_len = max_model_len  # the user's limit on the context, which LongRoPE depends on
         self._values = {key: value for key, value in values.items() if value is not None}
         self.unread = set(self._values)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Settings":
+        return Settings({**self._values, **values}, self.max_model_len)
 
     def get(self, key: str, default: Any = None) -> Any:
         self.unread.discard(key)

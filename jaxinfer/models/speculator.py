@@ -38,7 +38,7 @@ class Speculator:
         rows = MatmulInput(states.reshape(live.size, -1), live.ravel())
         return self.body.route.linear(rows, self.fuse).reshape(*live.shape, -1)
 
-    def normed(self, x: Array, gain: Array, live: Array) -> Array:
+    def normed(self, x: Array, gain: Array | None, live: Array) -> Array:
         rows = MatmulInput(x.reshape(live.size, -1), live.ravel(), gain, self.body.config.norm_epsilon)
         return self.body.route.prepare(rows).reshape(x.shape)
 
@@ -52,7 +52,7 @@ class Speculator:
         if self.body.params.head is not None:
             return output_logits(self.body, hidden, live)
         params = replace(target.params, final_norm=self.body.params.final_norm)
-        config = replace(target.config, logit_scale=1.0, norm_epsilon=self.body.config.norm_epsilon)
+        config = replace(target.config, logit_scale=1.0, logit_cap=None, norm_epsilon=self.body.config.norm_epsilon)
         return output_logits(replace(target, params=params, config=config), hidden, live)
 
 

@@ -18,7 +18,7 @@ from jaxinfer.quant.formats import INT8, Format
 class Layer:
     """The weights of one decoder layer; None where it has none. Fingerprints depend on the order of the fields."""
 
-    attention_norm: Array
+    attention_norm: Array | None = None
     qkv: Weight | None = None  # the query, key and value projections, stacked
     qkv_bias: Array | None = None
     query_norm: Array | None = None
@@ -36,7 +36,7 @@ class Layer:
     delta_norm: Array | None = None
     delta_out: Weight | None = None
 
-    mlp_norm: Array
+    mlp_norm: Array | None = None
     gate_up: Weight | None = None
     down: Weight | None = None
     mlp_out_norm: Array | None = None
@@ -47,6 +47,16 @@ class Layer:
     experts_gate_up_bias: Array | None = None
     experts_down: Weight | None = None
     experts_down_bias: Array | None = None
+    router_norm: Array | None = None
+    expert_scales: Array | None = None
+    experts_norm: Array | None = None
+    experts_out_norm: Array | None = None
+    shared_out_norm: Array | None = None
+
+    input_gate: Weight | None = None  # gates the layer's own embedding of the token
+    input_out: Weight | None = None
+    input_out_norm: Array | None = None
+    output_scale: Array | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -58,6 +68,11 @@ class Params:
     layers: tuple[Layer, ...]  # not stacked: XLA would copy each slice before handing it to a kernel
     final_norm: Array
     head: Weight | None = None  # None when it is the embedding
+
+    # Per-layer embeddings. Each layer's is the sum of a row's part from the table and a projection of the embedding.
+    layer_embeddings: Array | Quantized | None = None
+    layer_projection: Weight | None = None
+    layer_projection_norm: Array | None = None
 
 
 class Segment(NamedTuple):
@@ -101,25 +116,50 @@ def specs(config: Config) -> Iterator[WeightSpec]:
     for field in ("embedding",) if config.tied_head else ("embedding", "head"):
         yield WeightSpec(field, None, (Segment(config.vocab_size),), config.hidden_size, "runs")
     yield WeightSpec("final_norm", None, (Segment(config.hidden_size),))
+    if size := config.blocks[0].input_size:
+        width = size * len(config.blocks)
+        yield WeightSpec("layer_embeddings", None, (Segment(config.vocab_size),), width, "runs")
+        yield WeightSpec("layer_projection", None, (Segment(width),), config.hidden_size)
+        yield WeightSpec("layer_projection_norm", None, (Segment(size),))
     for index, block in enumerate(config.blocks):
         hidden, mixer = config.hidden_size, block.mixer
-        norms = ["attention_norm", "mlp_norm", *["attention_out_norm", "mlp_out_norm"] * block.sandwiched]
-        yield from (WeightSpec(field, index, (Segment(hidden),)) for field in norms)
+        yield from (WeightSpec(field, index, (Segment(hidden),)) for field in _norms(block))
         yield from _attention(index, hidden, mixer) if isinstance(mixer, Attention) else _delta(index, hidden, mixer)
         yield from _mlp(index, hidden, block)
+        if block.input_size:
+            yield WeightSpec("input_gate", index, (Segment(block.input_size),), hidden)
+            yield WeightSpec("input_out", index, (Segment(hidden),), block.input_size)
+        if block.scaled:
+            yield WeightSpec("output_scale", index, (Segment(1),))
+
+
+def _norms(block: Block) -> Iterator[str]:
+    """The norms that are as wide as the hidden state."""
+    if block.norms != "after":
+        yield from ("attention_norm", "mlp_norm")
+    if block.norms != "before":
+        yield from ("attention_out_norm", "mlp_out_norm")
+    if block.experts and block.experts.sandwiched:
+        yield from ("router_norm", "experts_norm", "experts_out_norm", "shared_out_norm")
+    if block.input_size:
+        yield "input_out_norm"
 
 
 def _attention(layer: int, hidden: int, shape: Attention) -> Iterator[WeightSpec]:
     size = shape.head_size
-    runs = Segment(shape.heads, size * (1 + shape.gated)), Segment(shape.kv_heads, size), Segment(shape.kv_heads, size)
+    queries, keys = Segment(shape.heads, size * (1 + shape.gated)), Segment(shape.kv_heads, size)
+    runs = tuple(queries if part == "q" else keys for part in shape.projections)
     yield WeightSpec("qkv", layer, runs, hidden, "runs")
     yield WeightSpec("attention_out", layer, (Segment(hidden),), shape.heads * size, "inputs")
     if shape.qkv_bias:
         yield WeightSpec("qkv_bias", layer, runs, split="runs")
     if shape.out_bias:
         yield WeightSpec("attention_out_bias", layer, (Segment(hidden),))
-    if shape.normed:
-        yield from (WeightSpec(field, layer, (Segment(size),)) for field in ("query_norm", "key_norm"))
+    for field, run in zip(("query_norm", "key_norm"), runs, strict=False):
+        if shape.normed_across_heads:
+            yield WeightSpec(field, layer, (run,), split="runs")
+        elif shape.normed:
+            yield WeightSpec(field, layer, (Segment(size),))
     if shape.sinks:
         yield WeightSpec("sinks", layer, (Segment(shape.heads),), split="runs")
 
@@ -140,13 +180,15 @@ def _mlp(layer: int, hidden: int, block: Block) -> Iterator[WeightSpec]:
         yield WeightSpec("gate_up", layer, (Segment(block.mlp_size),) * 2, hidden, "runs")
         yield WeightSpec("down", layer, (Segment(hidden),), block.mlp_size, "inputs")
     if experts := block.experts:
-        routes = (Segment(experts.total), *[Segment(1)] * bool(block.mlp_size))
+        routes = (Segment(experts.total), *[Segment(1)] * bool(block.mlp_size and not experts.sandwiched))
         matrices = [
             WeightSpec("router", layer, routes, hidden, exact=True),
             WeightSpec("experts_gate_up", layer, (Segment(experts.size),) * 2, hidden, "experts", experts.total),
             WeightSpec("experts_down", layer, (Segment(hidden),), experts.size, "experts", experts.total),
         ]
         yield from matrices
+        if experts.sandwiched:
+            yield WeightSpec("expert_scales", layer, routes)
         if experts.biased:
             yield from (spec._replace(field=f"{spec.field}_bias", inputs=None) for spec in matrices)
 

@@ -47,8 +47,8 @@ class Conversation:
             is_thinking = written.rfind(THINK) > written.rfind(END_THINK)
         else:
             written = b"".join(map(tokenizer.spell, ids[-_ENDING_TOKENS:])).decode(errors="replace").rstrip()
-            is_thinking = written.endswith(THINK)
-        has_thought = self.continue_final_message or written.endswith(END_THINK)
+            is_thinking = written.removesuffix("thought").endswith((THINK, *tokenizer.thought_tokens[:1]))
+        has_thought = self.continue_final_message or written.endswith((END_THINK, *tokenizer.thought_tokens[1:]))
         starts_in: Any = "reasoning" if is_thinking else "content" if has_thought else "turn"
         is_named = isinstance(self.tool_choice, Mapping)
         begun = written.rpartition(END_THINK)[2].lstrip("\n") if self.continue_final_message and not is_thinking else ""

@@ -13,7 +13,7 @@ from jaxinfer.text.plain_tools import Demand, tools_as_plain_messages, with_answ
 
 # A reply holds these as text, and prompts speak of them, so they stay tokens wherever they stand.
 REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
-THOUGHT_TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+THOUGHT_TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>")
 
 
 class Tokenizer:

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxinfer.backends.reference.layers import soft_capped
 from jaxinfer.backends.route import Route
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import read_tables
@@ -41,7 +42,7 @@ class DistillationObjective(Objective):
         self, config: Config, teacher: CheckpointInfo, width: int, temperature: float, hard_share: float
     ) -> None:
         self.config, self._width, self._temperature, self._hard_share = config, width, temperature, hard_share
-        self._teacher_scale = teacher.config.logit_scale
+        self._teacher = teacher.config
         count = min(config.vocab_size, teacher.config.vocab_size, require_tokenizer(teacher.source).size)
         self.fixed = {"teacher_head": read_tables(teacher)[1][:count].astype(compute_dtype())}
 
@@ -108,7 +109,7 @@ class DistillationObjective(Objective):
         hidden, _ = forward(model, batch.tokens, mask, model.empty_cache(rows, 0))
         ours = output_logits(model, hidden, jnp.ones((rows, width), bool))[..., : len(head)]
         theirs = jnp.einsum("rwh,vh->rwv", batch.states.astype(dtype), head, preferred_element_type=jnp.float32)
-        return ours, theirs * self._teacher_scale
+        return ours, soft_capped(theirs * self._teacher.logit_scale, self._teacher.logit_cap)
 
 
 def default_rows() -> int:

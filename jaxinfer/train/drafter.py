@@ -15,6 +15,7 @@ from flax.linen import initializers
 from jax import Array
 
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs
+from jaxinfer.backends.reference.layers import soft_capped
 from jaxinfer.backends.route import Route
 from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES
 from jaxinfer.hub import open_source
@@ -186,7 +187,8 @@ class DrafterObjective(Objective):
         before = batch.roots[..., None] + jnp.arange(self._config.guesses)
         final = batch.states[..., -self._target.hidden_size :].astype(jnp.float32)
         final = final.at[jnp.arange(len(final))[:, None, None], before].get(mode="clip")
-        labels = jax.nn.softmax(final * (self._target.logit_scale / _LABEL_TEMPERATURE) @ fixed["head"].T)
+        theirs = soft_capped(final * self._target.logit_scale @ fixed["head"].T, self._target.logit_cap)
+        labels = jax.nn.softmax(theirs / _LABEL_TEMPERATURE)
 
         known = batch.answers >= 0
         chances = jnp.exp(jnp.take_along_axis(jax.lax.stop_gradient(logprobs), batch.answers[..., None], axis=-1))

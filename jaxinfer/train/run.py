@@ -17,7 +17,9 @@ import jax
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.host import format_bytes
 from jaxinfer.hub import full_name, revision_of
-from jaxinfer.inputs.files import read_text
+from jaxinfer.inputs.data_file import DataFile
+from jaxinfer.inputs.files import raise_errors
+from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.loading.destination import Kind, new_checkpoint
 from jaxinfer.loading.provenance import public_name
 from jaxinfer.memory import free_memory
@@ -77,8 +79,9 @@ def run_training(
     """Trains, and yields a folder that then becomes `out`. If it is interrupted, the same call resumes."""
     options, teacher, target = _completed(plan, options), plan.teacher, Path(out).expanduser()
     tokenizer = require_tokenizer(teacher.info.source)
-    text = read_text(path := Path(data).expanduser())
-    examples = read_examples(text, path, tokenizer, options.width, prompts_only=plan.prompts_only)
+    file = DataFile.of(data)
+    rows = [row for _, row in raise_errors(file.rows(as_prompts=plan.prompts_only))]
+    examples = read_examples(rows, str(file), tokenizer, options.width, prompts_only=plan.prompts_only)
     examples, held = shuffled(examples, options.seed), max(1, min(options.held_out, len(examples) // 5))
     _check_room(plan, options, held)
     if target.resolve() == teacher.info.source.folder.resolve():
@@ -92,7 +95,7 @@ def run_training(
         "width": options.width,
         "reply_tokens": options.reply_tokens,
         "seed": options.seed,
-        "data_digest": hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16],  # a template may hold the date
+        "data_digest": _digest(rows),
     }
     own = {name: getattr(options, name) for name in ("minutes", "steps", "learning_rate", "batch", "disk_gb")}
     training_settings = {**plan.settings, **own, "held_out": held}
@@ -195,3 +198,11 @@ def _run_teacher(
             progress(len(outputs), max(round(len(outputs) / share_done()), held + 1))
     progress(len(outputs), len(outputs))
     gc.collect()  # the teacher's memory
+
+
+def _digest(rows: Sequence[DataRow]) -> str:
+    """Of the rows and not of their tokens, as a chat template may write the date."""
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(ascii((row.content, row.is_text, row.system, row.replies, row.options)).encode())
+    return digest.hexdigest()[:16]

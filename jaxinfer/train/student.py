@@ -19,6 +19,7 @@ from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.draft import first_difference
 from jaxinfer.loading.model import join
 from jaxinfer.loading.provenance import public_name, remember_source, source_record
+from jaxinfer.models.config import Attention
 from jaxinfer.models.families import read_family, text_settings
 from jaxinfer.models.model import kind_of
 from jaxinfer.models.weights import WeightSpec, count_weights, specs
@@ -150,9 +151,16 @@ def _with_layers(model: CheckpointInfo, kept: Sequence[int]) -> dict[str, Any]:
     every, blocks = model.config.blocks, tuple(model.config.blocks[layer] for layer in kept)
     if len(kept) == len(every):
         return dict(model.raw)
-    changes: dict[str, Any] = {"num_hidden_layers": len(kept)}
-    if stated := text_settings(model.raw).get("layer_types"):
-        changes["layer_types"] = [stated[layer] for layer in kept]
+    if every[-1].input_size or every[-1].shares_kv:
+        raise ModelError(f"the layers of {model.source.name} share embeddings or keys, so none can be left out")
+    stated, changes = text_settings(model.raw), dict[str, Any](num_hidden_layers=len(kept))
+    if stated["model_type"] == "smollm3":
+        mixers = [block.mixer for block in blocks if isinstance(block.mixer, Attention)]
+        changes["no_rope_layers"] = [int(any(mixer.rope.frequencies)) for mixer in mixers]
+    if by_layer := {int(layer): own for layer, own in (stated.get("per_layer_config") or {}).items()}:
+        changes["per_layer_config"] = {str(at): by_layer[layer] for at, layer in enumerate(kept) if layer in by_layer}
+    if stated.get("layer_types"):
+        changes["layer_types"] = [stated["layer_types"][layer] for layer in kept]
     elif len({block.mixer for block in every}) > 1:
         changes["layer_types"] = [_LAYER_TYPES[kind_of(block.mixer)] for block in blocks]
     if len({block.experts for block in every}) > 1:

@@ -52,9 +52,31 @@ def test_chat_remembers_until_it_is_cleared(tiny, llm):
     opening = [{"role": "system", "content": "Be brief."}, user("a")]
     first = llm.chat(opening, PARAMS).text
     second = llm.chat([*opening, {"role": "assistant", "content": first}, user("b")], PARAMS).text
-    typed = "\ufeffa\r\n\r\nb\n/clear\na"
-    status, out, _ = run("chat", "-m", tiny, "--system", "Be brief.", "--max-tokens", 12, stdin=typed)
-    assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
+    typed = "\ufeffa\r\n\r\nb\n/help\n/clear\na\n/reset\na\n/exit\nb"
+    status, out, err = run("chat", "-m", tiny, "--system", "Be brief.", "--max-tokens", 12, stdin=typed)
+    assert (status, out) == (0, f"{first}\n{second}\n{first}\n{first}\n")
+    assert "/reset, /clear" in err
+
+
+def test_a_row_s_id_settings_and_system_prompt(tiny, llm, tmp_path, in_this_process):
+    def generate(*options):
+        arguments = "-m", tiny, "--prompts", tmp_path / "x.csv", "--json", "--max-tokens", 12, "--system", "S", *options
+        return CliRunner().invoke(main, ["generate", *map(str, arguments)])
+
+    rows = [
+        "id,body,system,temperature,seed,max_tokens,topic",
+        'a,"one\ntwo",,,,,x',
+        "b,three,T,1,5,4,x",
+        "c,four,,-1,,,x",
+    ]
+    (tmp_path / "x.csv").write_text("\n".join(rows))
+    first, second, third = map(json.loads, generate("--field", "body").stdout.splitlines())
+    sampled = SamplingParams(temperature=1, seed=5, max_tokens=4)
+    for row, system, text, params in ((first, "S", "one\ntwo", PARAMS), (second, "T", "three", sampled)):
+        assert row["token_ids"] == llm.chat([{"role": "system", "content": system}, user(text)], params).token_ids
+    assert [first["id"], second["id"], third["id"], third["error"][:11]] == ["a", "b", "c", "temperature"]
+    assert "--field" in generate().stderr
+    assert "--system has no effect" in generate("--field", "body", "--raw").stderr
 
 
 def test_bench_names_its_route_and_reports_each_category(tiny, tmp_path):

@@ -17,6 +17,11 @@ FILES = {
     "from-jq": "\n".join(json.dumps({"prompt": prompt}, indent=2) for prompt in PROMPTS).encode(),
     "old-mac.txt": "\r".join(PROMPTS).encode("utf-8-sig"),
     "joined.txt": b"".join(f"{prompt}\n".encode("utf-8-sig") for prompt in PROMPTS),
+    "json-lines.txt": LINES.encode(),
+    "table.csv": "id,prompt\n1,{}\n2,{}\n".format(*PROMPTS).encode(),
+    "excel.CSV": "My prompts;\r\n;\r\n Prompt ;ID\r\n{};1\r\n;\r\n{};2".format(*PROMPTS).encode("utf-8-sig"),
+    "table.tsv": "question\tanswer\n{}\ta, b\n{}\t\n".format(*PROMPTS).encode("utf-16"),
+    "joined.csv": "".join(f"prompt\n{prompt}\n" for prompt in PROMPTS).encode(),
     "lines.txt": "\n\n".join(PROMPTS).encode(),
 }
 
@@ -31,7 +36,7 @@ def test_every_form_gives_the_same_prompts(tmp_path, name):
     ("data", "message"),
     [
         (b'{"prompt": "a"}\n\n{"prompt": ', "line 3: not valid JSON"),
-        (b'{"prompt": "a"}\n{"text": "b"}', 'line 2: expected text under "prompt"'),
+        (b'{"prompt": "a"}\n{"body": "b"}', "line 2: expected .* found 'body'; see --field"),
         (b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', "line 2: this is not UTF-8"),
         (b'[\n"a",\n"b"\n"c"]', "line 4: not valid JSON"),
         ('"a"\n"b"'.encode("utf-16")[:-1], "is cut off"),
@@ -66,3 +71,9 @@ def test_a_bad_line_costs_no_other(tmp_path, bad, at):
     place, error = found.pop(at)
     assert place.endswith(f"line {at + 1}") and isinstance(error, RequestError)
     assert [prompt.content for _, prompt in found] == ["a", "b"]
+
+
+@pytest.mark.parametrize("first", ['{"a": 1} - is this valid?', '{"a": 1}', '["a", "b"] is a list', '["a",', '{"cut'])
+def test_text_that_starts_as_json_does_is_text(tmp_path, first):
+    (tmp_path / "prompts.txt").write_text(f"{first}\nAnd this?\n")
+    assert [prompt.content for prompt in read_prompts(tmp_path / "prompts.txt")] == [first, "And this?"]

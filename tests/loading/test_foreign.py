@@ -1,6 +1,7 @@
 """Checkpoints that the formats' own libraries wrote."""
 
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -34,6 +35,35 @@ def test_gptq_and_awq_give_the_logits_of_their_own_layers(name):
     # AutoAWQ multiplies in float16.
     assert relative_error(last_logits(WRITTEN / name), expected["logits"]) < (5e-3 if name == "awq" else 1e-5)
     assert relative_error(last_logits(WRITTEN / name, "native"), expected["logits"]) < 0.05
+
+
+def error_against_writer(folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    return relative_error(
+        jaxinfer.logits(jaxinfer.load(folder, route="xla"), expected["tokens"])[0, -1], expected["logits"]
+    )
+
+
+@pytest.mark.parametrize("declared_in", ["config.json", "hf_quant_config.json"])
+@pytest.mark.parametrize("quant", ["fp8", "nvfp4"])
+def test_modelopt_gives_the_logits_of_its_own_rounding(tmp_path, quant, declared_in):
+    folder = copy_checkpoint(WRITTEN / f"modelopt-{quant}", tmp_path)
+    if declared_in == "config.json":
+        (folder / "hf_quant_config.json").unlink()
+    else:
+        edit_json(folder / "config.json", drop=["quantization_config"])
+    assert jaxinfer.load(folder).quant == quant
+    assert error_against_writer(folder) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "folder", sorted(Path(os.environ.get("JAXINFER_TEST_WRITTEN", WRITTEN)).glob("*/expected.json"))
+)
+def test_checkpoints_that_other_tools_wrote(folder):
+    """See scripts/write_quantized.py. Some tools multiply in float16."""
+    print(f"{folder.parent.name}: {(error := error_against_writer(folder.parent)):.1e}")
+    assert error < 1e-2
 
 
 def test_in_float16_a_gpu_s_products_of_codes_and_scales_do_not_overflow():

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 import jaxinfer
 from jaxinfer import ModelError
 from jaxinfer.models.families import read_family
-from tests.checkpoints import edit_json, torch_logits
+from jaxinfer.models.fingerprint import fingerprint
+from tests.checkpoints import edit_json, edit_tensors, torch_logits
 from tests.families import SETTINGS, write_family
 
 BASE = {
@@ -22,6 +23,7 @@ BASE = {
 }
 NO_ARITHMETIC = {  # transformers looks for these, to choose what it returns or to find its way in its own classes
     *("output_attentions", "output_hidden_states", "return_dict", "gradient_checkpointing", "name_or_path"),
+    "serialize_explicit_per_layer_config",
     *("decoder", "generator", "is_encoder_decoder", "is_heterogeneous", "default_rope_type", "number_of_conv_states"),
 }
 MODERN = BASE | {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500}, "dtype": "bfloat16"}
@@ -48,7 +50,8 @@ def test_spellings_of_one_model(spelling):
         ({"mlp_bias": True}, "mlp_bias"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_scaling": {"type": "linear", "factor": 2, "mscale": 3}}, "mscale"),
+        ({"rope_scaling": {"rope_type": "mrope"}}, "mrope"),
+        ({"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
@@ -76,9 +79,57 @@ def test_yarn_s_original_length_at_the_top_level(tmp_path, family, inner):
     if family == "gemma3_text":
         rope = SETTINGS[family]["rope_parameters"] | {"full_attention": rope}
     edit_json(tmp_path / "config.json", rope_parameters=rope, original_max_position_embeddings=16)
-    tokens = np.random.default_rng(0).integers(0, 250, (1, 30))
-    expected = torch_logits(AutoModelForCausalLM.from_pretrained(tmp_path), tokens)
-    np.testing.assert_allclose(jaxinfer.logits(jaxinfer.load(tmp_path), tokens), expected, atol=2e-4)
+    assert_equals_transformers(tmp_path, 30)
+
+
+def assert_equals_transformers(folder, length, **options):
+    tokens = np.random.default_rng(0).integers(0, 250, (1, length))
+    expected = torch_logits(AutoModelForCausalLM.from_pretrained(folder), tokens)
+    np.testing.assert_allclose(jaxinfer.logits(jaxinfer.load(folder, **options), tokens), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("keys", [{"attn_factor": 0.878}, {"mscale": 1.5, "mscale_all_dim": 0.5}, {"mscale": 2}])
+def test_yarn_s_other_keys_count_as_they_do_in_transformers(tmp_path, keys):
+    write_family(tmp_path, "qwen2")
+    edit_json(tmp_path / "config.json", rope_parameters=SETTINGS["qwen2"]["rope_parameters"] | keys)
+    assert_equals_transformers(tmp_path, 30)
+
+
+def test_longrope_s_factors_are_fixed_by_the_context_limit(tmp_path):
+    write_family(tmp_path, "phi3", original_max_position_embeddings=16)
+    assert_equals_transformers(tmp_path, 16)
+    assert_equals_transformers(tmp_path, 30, max_model_len=32)
+    short, long = (jaxinfer.load(tmp_path, max_model_len=limit) for limit in (None, 17))
+    assert (short.config.context_length, long.config.context_length) == (16, 17)
+    assert fingerprint(short) == fingerprint(jaxinfer.load(tmp_path, max_model_len=9)) != fingerprint(long)
+
+
+def test_max_model_len_limits_a_request_and_not_the_cache(tiny):
+    llm = jaxinfer.LLM(tiny, max_model_len=32, cache_tokens=128, draft="none")
+    (reply,) = llm.generate([[5] * 28], jaxinfer.SamplingParams(ignore_eos=True))
+    assert (llm.context_length, llm.cache_tokens, len(reply.token_ids), reply.finish_reason) == (32, 128, 4, "length")
+    with pytest.raises(jaxinfer.RequestError, match="holds 32; raise --max-model-len"):
+        llm.generate([[5] * 32])
+    for limit in (10**6, 0, "8k"):
+        with pytest.raises(ModelError, match="max_model_len"):
+            jaxinfer.LLM(tiny, max_model_len=limit)
+
+
+def test_gemma_4_as_it_is_published(tmp_path):
+    """With keys for the full layers' heads, the other modalities' tensors, and keys for the layers that share them."""
+    write_family(tmp_path, "gemma4_small")
+    expected, stated = jaxinfer.load(tmp_path), json.loads((tmp_path / "config.json").read_text())
+    stated |= {"per_layer_config": None, "global_head_dim": 40, "num_global_key_value_heads": None}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma4", "text_config": stated}))
+
+    def edit(tensors):
+        tensors["model.layers.3.self_attn.k_proj.weight"] = tensors["model.layers.1.self_attn.k_proj.weight"].copy()
+        for name in list(tensors):
+            tensors[name.replace("model.", "model.language_model.", 1)] = tensors.pop(name)
+        tensors |= {f"model.{part}.weight": np.ones(1, "f") for part in ("audio_tower", "embed_audio", "embed_vision")}
+
+    edit_tensors(tmp_path, edit)
+    assert fingerprint(jaxinfer.load(tmp_path)) == fingerprint(expected)
 
 
 @pytest.mark.parametrize("family", ["llama", *SETTINGS])

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -16,15 +18,21 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
         pytest.param(SMOLLM, 2, 24, id="briefly"),
         pytest.param(SMOLLM, 10, 64, id="smollm2", marks=pytest.mark.slow),
         pytest.param(GRANITE, 10, 64, id="granite", marks=pytest.mark.slow),
+        pytest.param("allenai/OLMo-2-0425-1B-Instruct", 10, 64, id="olmo2", marks=pytest.mark.slow),
+        pytest.param("HuggingFaceTB/SmolLM3-3B", 4, 32, id="smollm3", marks=pytest.mark.slow),
     ],
 )
 def test_float32_equals_transformers(name, prompts, tokens):
     llm = jaxinfer.LLM(name, dtype="float32", cache_tokens=2048)
-    oracle = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     chats = [prompt.for_model() for prompt in read_prompts(BUILT_IN_PROMPTS)[:prompts]]
     completions = llm.generate(chats, jaxinfer.SamplingParams(max_tokens=tokens))
+    text = [completions[-1].prompt_token_ids + completions[-1].token_ids]
+    logits = np.asarray(jaxinfer.logits(llm.model, text))
+    del llm  # two copies of the largest model would not fit
+    gc.collect()
 
+    oracle = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     replies = oracle.generate(**batch, max_new_tokens=tokens, do_sample=False)[
         :, batch["input_ids"].shape[1] :
@@ -37,7 +45,6 @@ def test_float32_equals_transformers(name, prompts, tokens):
         assert completion.token_ids == reply[:end]
         assert completion.text == tokenizer.decode(reply, skip_special_tokens=True)
 
-    text = [completions[-1].prompt_token_ids + completions[-1].token_ids]
-    error = np.abs(jaxinfer.logits(llm.model, text) - torch_logits(oracle, text)).max()
+    error = np.abs(logits - torch_logits(oracle, text)).max()
     print(f"largest difference in {len(text[0])} positions: {error:.1e}")
     assert error < 2e-3

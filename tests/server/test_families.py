@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from jaxinfer import LLM, SamplingParams
@@ -18,3 +20,20 @@ def test_every_family_is_served_and_cached(written, tmp_path, family):
             assert reply.choices[0].message.content == expected.text
             assert reply.usage.prompt_tokens_details.cached_tokens >= cached
         assert server.metric("jaxinfer_compilations_total") == 0
+
+
+@pytest.mark.slow
+def test_smollm3_thinks_calls_a_tool_and_uses_its_result(tmp_path):
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_temperature", "description": "The temperature in a city now.", "parameters": parameters}
+    asked = {"model": "m", "tools": [{"type": "function", "function": function}], "temperature": 0, "max_tokens": 600}
+    messages = [{"role": "user", "content": "How warm is it in Lima now?"}]
+    options = "--quant", "int8", "--max-batch", 1, "--cache-tokens", 2048
+    with Server(tmp_path, "HuggingFaceTB/SmolLM3-3B", *options) as server:
+        reply = server.client.chat.completions.create(messages=messages, **asked).choices[0].message
+        (call,) = reply.tool_calls
+        assert "Lima" in reply.reasoning_content
+        assert (call.function.name, json.loads(call.function.arguments)) == ("get_temperature", {"city": "Lima"})
+        messages += [reply, {"role": "tool", "tool_call_id": call.id, "content": "18 degrees Celsius"}]
+        answer = server.client.chat.completions.create(messages=messages, **asked).choices[0].message
+        assert "18" in answer.content and "think>" not in answer.content

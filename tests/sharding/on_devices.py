@@ -61,7 +61,8 @@ def functions(folder):
         ours = jax.device_get(gradient(split).params)
     theirs = gradient(whole).params
     np.testing.assert_allclose(ours.embedding, theirs.embedding, atol=1e-4)
-    np.testing.assert_allclose(ours.layers[0].attention_norm, theirs.layers[0].attention_norm, atol=1e-4)
+    norm = "attention_out_norm" if theirs.layers[0].attention_norm is None else "attention_norm"
+    np.testing.assert_allclose(getattr(ours.layers[0], norm), getattr(theirs.layers[0], norm), atol=1e-4)
 
 
 def copied_heads(folder):

@@ -15,7 +15,7 @@ from jaxinfer.quant.formats import LAYOUTS
 from tests.families import SETTINGS, write_family
 from tests.quantized import values_of
 
-MORE_COPIES = [("qwen3", 1), ("qwen3_5_text", 1)]
+MORE_COPIES = [("qwen3", 1), ("qwen3_5_text", 1), ("olmo2", 2)]
 
 
 def check(name, folder):
@@ -32,7 +32,7 @@ def test_four_devices_give_one_device_s_tokens_with_a_drafter(written, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text", "olmo2", "gemma4_small", "gemma4_moe"])
 def test_the_functions_and_their_gradients(written, family):
     check("functions", written(family)[0])
 

@@ -25,6 +25,7 @@ FORMATS = {
     "mistral": ("[TOOL_CALLS] [ARGS] [/THINK]", ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]),
     "old mistral": ("[TOOL_CALLS]", ["[TOOL_CALLS]"]),
     "granite": ("<|tool_call|>", ["<|tool_call|>"]),
+    "gemma": ("<|tool_call> <channel|>", ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"]),
     "llama": ("", []),
     "harmony": ("", HARMONY),
 }

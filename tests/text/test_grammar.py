@@ -46,7 +46,9 @@ def babble(name, constraint, rng, start=""):
     tags = ['"', "\n</parameter>", "</think>", "<think>", "<tool_call>", "<function=", "[TOOL_CALLS]", "<|end|>", "}"]
     wanted = tokenizer.encode(start)
     while not constraint.is_complete:
-        wanted = wanted or (tokenizer.encode(rng.choice([*tags, "<|tool_call|>"])) if rng.random() < 0.5 else [])
+        wanted = wanted or (
+            tokenizer.encode(rng.choice([*tags, "<|tool_call|>", "<|tool_call>"])) if rng.random() < 0.5 else []
+        )
         if not (wanted and constraint.allows(token := wanted.pop(0))):
             allowed = np.flatnonzero(np.unpackbits(constraint.mask.view(np.uint8), bitorder="little"))
             wanted, token = [], int(rng.choice(allowed))

@@ -71,6 +71,11 @@ def test_a_malformed_or_cut_off_call_is_content(text):
         ("mistral", f"[TOOL_CALLS]f[ARGS]{WRITTEN}[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{WRITTEN}", 2),
         ("old mistral", f"[TOOL_CALLS] [{CALL}, {CALL}]", 2),
         ("granite", f"<|tool_call|>[{CALL}]", 1),
+        (
+            "gemma",
+            f'<|tool_call>call:f{{city:<|"|>7<|"|>,days:2}}<tool_call|><|tool_call>call:f{WRITTEN}<tool_call|>',
+            2,
+        ),
         ("special tags", f"<tool_call>\n{CALL}\n</tool_call>", 1),
     ],
 )
@@ -82,6 +87,14 @@ def test_calls_between_special_tokens(name, text, calls):
 def test_only_mistral_s_own_tokens_open_a_call():
     tokenizer, text = tokenizer_for("mistral"), f"Write [TOOL_CALLS]f[ARGS]{WRITTEN}"
     assert parts_of(events_of(tokenizer, tokenizer.encode_content(text), ReplySpec(FUNCTIONS))[1]) == ("", text, [])
+
+
+def test_gemma_s_thought_and_nested_arguments():
+    written = '{a:[1,{b c:<|"|>x,"y":}\n<|"|>},[]],<|"|>d<|"|>:{},e:true,f:None,g:-1.5}'
+    arguments = {"a": [1, {"b c": 'x,"y":}\n'}, []], "d": {}, "e": True, "f": None, "g": -1.5}
+    text = f"<|channel>thought\nHm.\n<channel|><|tool_call>call:f{written}<tool_call|>"
+    assert parse(text, "gemma") == ("Hm.", "", [("f", arguments)])
+    assert parse('<|tool_call>call:f{city:<|"|>Os', "gemma")[2] == []
 
 
 STRING, NULL = {"type": "string"}, {"type": "null"}

@@ -3,9 +3,9 @@ import json
 import pytest
 
 import jaxinfer
-from jaxinfer import RequestError
+from jaxinfer import DataFile, RequestError
 from jaxinfer.hub import open_source
-from jaxinfer.inputs.files import read_text
+from jaxinfer.inputs.files import raise_errors
 from jaxinfer.text.tokenizer import require_tokenizer
 from jaxinfer.train.examples import read_examples
 from tests.checkpoints import edit_json
@@ -13,14 +13,19 @@ from tests.checkpoints import edit_json
 GOOD = '{"prompt": "One"}\n{"prompt": "Two"}\n'
 
 
+def examples_of(file, tokenizer, prompts_only):
+    rows = [row for _, row in raise_errors(file.rows(as_prompts=prompts_only))]
+    return read_examples(rows, str(file), tokenizer, 48, prompts_only=prompts_only)
+
+
 @pytest.fixture
 def read(tiny, tmp_path):
     """Gives each example's two parts as bytes would spell them."""
     tokenizer = require_tokenizer(open_source(tiny))
 
-    def read(text, *, prompts_only=False, name="data.jsonl", encoding="utf-8"):
+    def read(text, *, prompts_only=False, name="data.jsonl", encoding="utf-8", **columns):
         (tmp_path / name).write_bytes(text.encode(encoding))
-        examples = read_examples(read_text(tmp_path / name), tmp_path / name, tokenizer, 48, prompts_only=prompts_only)
+        examples = examples_of(DataFile(tmp_path / name, **columns), tokenizer, prompts_only)
         return [tuple(tokenizer.decode(list(part)) for part in example) for example in examples]
 
     return read
@@ -34,6 +39,20 @@ def test_every_form_of_an_example(read):
     assert read(text) == [(a, ""), (b, "7"), (c, "c"), ("S", "ome")]
     assert read(text, prompts_only=True) == [(a, ""), (b, ""), (c, ""), ("Some", "")]
     assert read(json.dumps(items, indent=1).replace("\n", "\r\n"), encoding="utf-16") == read(text)
+
+
+def test_no_reply_or_context_is_dropped(read):
+    shared = [{"from": "human", "value": "D"}, {"from": "gpt", "value": "d"}]
+    items = [{"prompt": "A", "output": "a", "system": "S"}, {"question": "B", "solution": "b", "context": "C"}]
+    assert read("\n".join(map(json.dumps, [*items, {"conversations": shared}]))) == [
+        ("system: S\nuser: A\nassistant: ", "a"),
+        ("user: C\n\nB\nassistant: ", "b"),
+        ("user: D\nassistant: ", "d"),
+    ]
+    assert read("q,best\nA,a\nB,", name="data.csv", prompt="q", reply="best") == [
+        ("user: A\nassistant: ", "a"),
+        ("user: B\nassistant: ", ""),
+    ]
 
 
 def test_plain_text_is_cut_into_rows_or_taken_as_a_prompt_on_each_line(read):
@@ -58,7 +77,8 @@ def test_an_example_s_tools_reach_its_prompt(editable, tmp_path):
     edit_json(editable / "tokenizer_config.json", chat_template="{{ tools[0].name }} {{ messages[0].content }}")
     text = "\n".join(json.dumps({"messages": [{"role": "user", "content": x}], "tools": [{"name": "f"}]}) for x in "ab")
     tokenizer = require_tokenizer(open_source(editable))
-    examples = read_examples(text, tmp_path / "data.jsonl", tokenizer, 48, prompts_only=False)
+    (tmp_path / "data.jsonl").write_text(text)
+    examples = examples_of(DataFile(tmp_path / "data.jsonl"), tokenizer, prompts_only=False)
     assert [tokenizer.decode(one.prompt) for one in examples] == ["f a", "f b"]
 
 
@@ -70,10 +90,12 @@ def test_a_control_token_in_the_data_is_text(read):
     ("line", "message"),
     [
         ('{"prompt": "cut', ""),
-        ('{"instruction": "Hi"}', 'expected "prompt", "question", "messages" or "text"'),
-        ('{"prompt": " "}', '"prompt" must be some text'),
+        ('{"body": "Hi"}', 'expected "prompt", "question"'),
+        ('{"prompt": " "}', "the prompt is empty"),
+        ('{"prompt": "Hi", "chosen": "a"}', "no reply, unless that is 'chosen'"),
+        ('{"problem": "Hi", "solution": "a", "answer": "b"}', 'both "answer" and "solution"'),
         ('{"prompt": "Hi", "answer": ["a"]}', "a reply must be text"),
-        ('{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant"}]}', "a reply must be text"),
+        ('{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant"}]}', "content must be text"),
         ('{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [1]}]}', "tool_calls"),
         ('{"messages": "Hi"}', '"messages" must be a list'),
         ('{"messages": [{"content": "Hi"}]}', "role"),

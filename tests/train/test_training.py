@@ -188,7 +188,12 @@ def test_every_family_can_be_trained_each_way(written, sums, tmp_path, family):
     jaxinfer.quantize(folder, tmp_path / "qat", method="qat", data=sums, training=training)
     assert divergence(oracle, tmp_path / "qat") < divergence(oracle, folder, quant="int4")
 
-    made = jaxinfer.distill_student(folder, sums, tmp_path / "student", layers=[1], training=training)["training"]
+    options = {"layers": [1]}
+    if family == "gemma4_small":
+        with pytest.raises(jaxinfer.ModelError, match="none can be left out"):
+            jaxinfer.distill_student(folder, sums, tmp_path / "student", training=training, **options)
+        options = {"student": written("olmo2")[0]}
+    made = jaxinfer.distill_student(folder, sums, tmp_path / "student", training=training, **options)["training"]
     assert made["held_out"]["KL"]["after"] < made["held_out"]["KL"]["before"]
     jaxinfer.distill_drafter(folder, sums, tmp_path / "drafter", training=training)
     replies = [

@@ -61,6 +61,10 @@ def rms_norm(x: Array, gain: Array | None, epsilon: float) -> Array:
     return x if gain is None else x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
 
 
+def soft_capped(logits: Array, cap: float | None) -> Array:
+    return logits if cap is None else jnp.tanh(logits / cap) * cap
+
+
 class RopeInputs(NamedTuple):
     """The positions and frequencies for RoPE, and the gains of any RMS norm on queries and keys before it.
 

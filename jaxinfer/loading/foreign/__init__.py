@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source
-from jaxinfer.loading.foreign import awq, compressed, fp8, gptq, mxfp4
+from jaxinfer.loading.foreign import awq, compressed, fp8, gptq, modelopt, mxfp4
 from jaxinfer.loading.foreign.module import QuantizationScheme
 from jaxinfer.models.families import text_settings
 from jaxinfer.models.settings import Settings
@@ -18,16 +18,13 @@ _SCHEMES: dict[str, Callable[[Settings], QuantizationScheme]] = {
     "compressed-tensors": compressed.read_scheme,
     "fp8": fp8.read_scheme,
     "fbgemm_fp8": fp8.read_scheme,
+    "modelopt": modelopt.read_scheme,
     "mxfp4": mxfp4.read_scheme,
 }
 
 
 def find_scheme(source: Source, raw: Mapping[str, Any]) -> QuantizationScheme | None:
-    settings = Settings(text_settings(raw))
-    stated = settings.section("quantization_config") or settings.section("compression_config")
-    if not stated and source.has("quantize_config.json"):  # where early GPTQ checkpoints keep it
-        stated = {"quant_method": "gptq"} | source.read_json("quantize_config.json")
-    if not stated:
+    if not (stated := _stated(source, Settings(text_settings(raw)))):
         return None
     method = stated.get("quant_method")
     if not isinstance(method, str) or method not in _SCHEMES:
@@ -38,12 +35,37 @@ def find_scheme(source: Source, raw: Mapping[str, Any]) -> QuantizationScheme | 
     return _SCHEMES[method](Settings(stated))._replace(exceptions=tuple(_exceptions(Settings(stated))))
 
 
+def _stated(source: Source, settings: Settings) -> dict[str, Any]:
+    """The quantization_config, or the same from a file in which some tool keeps it."""
+    stated = settings.section("quantization_config") or settings.section("compression_config")
+    if source.has("hf_quant_config.json") and str(stated.get("quant_method", "modelopt")).startswith("modelopt"):
+        file = Settings(own := source.read_json("hf_quant_config.json"))
+        stated = stated | (file.section("quantization") or own)
+        return (
+            stated | {"quant_method": "modelopt"} if stated.get("quant_algo") else {}
+        )  # or only the cache is quantized
+    if stated:
+        return {"quant_method": "modelopt"} | stated if "quant_algo" in stated else stated
+    if source.has("quantize_config.json"):  # early GPTQ checkpoints
+        return {"quant_method": "gptq"} | source.read_json("quantize_config.json")
+    if source.has("quant_config.json"):  # early AWQ ones
+        own = source.read_json("quant_config.json")
+        return {"quant_method": "awq", "bits": own.get("w_bit"), "group_size": own.get("q_group_size")} | own
+    if settings.get("quantization"):
+        raise ModelError("config.json: MLX's quantization is not supported; choose the original model, with --quant")
+    return {}
+
+
 def _exceptions(settings: Settings) -> Iterator[str]:
     """Lists the modules that are left unquantized. Each tool names them in its own way."""
-    lists = (settings.get(key, []) for key in ("modules_to_not_convert", "ignored_layers", "ignore", "dynamic"))
+    lists = (
+        settings.get(key, [])
+        for key in ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "dynamic")
+    )
     for entry in (str(one) for listed in lists if isinstance(listed, list | dict) for one in listed):
         kind, marked, pattern = entry.replace("language_model.", "").partition(":")
         if entry in settings.section("dynamic") and kind != "-":
             continue
         with contextlib.suppress(re.error):
-            yield re.compile(f"^(?:{pattern})" if marked else rf"(^|\.){re.escape(kind)}(\.|$)").pattern
+            glob = ".*".join(map(re.escape, kind.split("*")))
+            yield re.compile(f"^(?:{pattern})" if marked else rf"(^|\.){glob}(\.|$)").pattern

@@ -40,7 +40,11 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
             return _read_bytes(module, blocks)
         return _read_fp4(module) if module.tensors["weight_packed"].dtype == "U8" else _read_words(module, blocks)
 
-    return QuantizationScheme(kinds[0][0], frozenset(f"weight{part}" for part in _PARTS), read)
+    parts, is_shuffled = (
+        (f"weight{part}" for part in _PARTS),
+        any(one.get("actorder") in (True, "group", "dynamic") for one in stated),
+    )
+    return QuantizationScheme(kinds[0][0], frozenset(parts), read, is_shuffled=is_shuffled)
 
 
 def _read_weights(settings: Settings) -> tuple[Format, tuple[int, int] | None]:

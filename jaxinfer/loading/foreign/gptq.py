@@ -18,6 +18,8 @@ from jaxinfer.quant.arrays import Quantized
 def read_scheme(settings: Settings) -> QuantizationScheme:
     bits = settings.choice("bits", (4, 8))
     layout = settings.choice("checkpoint_format", ("gptq", "gptq_v2"), settings.get("format", "gptq"))
+    if bits == 8 and settings.get("sym") is False:
+        raise ModelError("config.json: GPTQ's 8-bit weights must be symmetric (sym); choose a 4-bit checkpoint")
     settings.expect("is_marlin_format", False)
     settings.expect("pack_dtype", "int32")
     settings.expect("rotation", None)
@@ -41,4 +43,5 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
         return assemble(module, "int8", codes.view(np.uint32) ^ np.uint32(0x80808080), scales, group, None, shuffle)
 
     kind = kernel_format("int4" if bits == 4 else "int8", stated_group)
-    return QuantizationScheme(kind, frozenset({"qweight", "qzeros", "scales", "g_idx"}), read)
+    is_shuffled = bool(stated_group and settings.get("desc_act") and not settings.get("static_groups"))
+    return QuantizationScheme(kind, frozenset({"qweight", "qzeros", "scales", "g_idx"}), read, is_shuffled=is_shuffled)

@@ -39,7 +39,7 @@ class MatrixTensors:
     def group_scales(self, part: str, blocks: Collection[tuple[int, int]]) -> tuple[np.ndarray, int]:
         """[outputs, groups] and a group's size, from a scale for the matrix, each row, or one of `blocks`."""
         scales = self.read(part, SCALE_TYPES)
-        scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
+        scales = scales.reshape(len(scales) if scales.ndim else 1, -1)  # ModelOpt's blocks have axes of one between
         for rows, group in [(self.outputs, self.inputs), (1, self.inputs), *blocks]:
             if scales.shape == (-(-self.outputs // rows), -(-self.inputs // group)):
                 return scales[np.arange(self.outputs) // rows], group
@@ -53,6 +53,7 @@ class QuantizationScheme(NamedTuple):
     parts: frozenset[str]  # the tensors of a matrix that `read` takes, or knows to be of no use
     read: Callable[[MatrixTensors], Quantized]
     only_experts: bool = False  # the other matrices are plain
+    is_shuffled: bool = False  # its config says that the inputs are in activation order
     exceptions: tuple[str, ...] = ()  # patterns for the modules that config.json says are plain
 
     def leaves_plain(self, module: str) -> bool:

@@ -4,6 +4,7 @@ import logging
 import pkgutil
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -24,7 +25,8 @@ FAMILIES: dict[str, Family] = {  # by model_type
 _INERT = re.compile(
     r"_.*|.*_token_(id|index)|.*dropout|.*_version|transformers.*|architectures|(torch_)?dtype"
     r"|initializer_range|is_llama_config|pretraining_tp|(quantization|compression)_config|use_cache"
-    r"|cache_implementation|output_router_logits|router_(aux_loss_coef|jitter_noise)|(vision|mm|mtp)_.*"
+    r"|cache_implementation|output_router_logits|router_(aux_loss_coef|jitter_noise)|(vision|audio|mm|mtp)_.*"
+    r"|.*_pdrop|auto_map"
 )
 
 
@@ -36,24 +38,33 @@ def text_settings(raw: Mapping[str, Any]) -> dict[str, Any]:
     return nested | outer | {key: value for key, value in nested.items() if value is not None} | tied
 
 
-def read_family(raw: Mapping[str, Any]) -> tuple[Family, Config]:
+def read_family(raw: Mapping[str, Any], max_model_len: int | None = None) -> tuple[Family, Config]:
     stated = text_settings(raw)
     name = stated.pop("model_type", None)
     if not isinstance(name, str) or (family := FAMILIES.get(name.removesuffix("_text"))) is None:
         raise ModelError(f"config.json: model_type {name!r} is not supported; supported: {', '.join(FAMILIES)}")
-    settings = Settings({**family.defaults, **stated})
+    if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
+        raise ModelError(f"max_model_len must be a whole number of at least 2, not {max_model_len!r}")
+    settings = Settings({**family.defaults, **stated}, max_model_len)
     config = family.read_config(settings)
     _refuse_shared_settings(settings, len(config.blocks))
     if unknown := sorted(key for key in settings.unread & stated.keys() if not _INERT.fullmatch(key)):
         logger.warning("Ignoring keys of config.json that a %s model does not have: %s", name, ", ".join(unknown))
-    return family, config
+    return family, config if max_model_len is None else _limited(config, max_model_len)
+
+
+def _limited(config: Config, max_model_len: int) -> Config:
+    longest = config.longest_context or config.context_length
+    if max_model_len > longest:
+        raise ModelError(f"max_model_len is {max_model_len}, and the model's context ends at {longest} tokens")
+    return replace(config, context_length=max_model_len, longest_context=longest if longest > max_model_len else None)
 
 
 def _refuse_shared_settings(settings: Settings, layers: int) -> None:
     """transformers' masks and caches obey these in every family."""
     settings.expect("is_causal", True)
     for key in ("attention_chunk_size", "per_layer_config", "kv_sharing_modes", "num_kv_shared_layers"):
-        if settings.get(key):
+        if key in settings.unread and settings.get(key):
             settings.expect(key, None)
     if "layer_types" in settings.unread:
         settings.expect("layer_types", ["full_attention"] * layers)

@@ -59,13 +59,15 @@ def read_decoder(
     stated = rope_settings(settings) if rope is None else rope
     if not partial_rope:
         Settings(stated).expect("partial_rotary_factor", 1)
-    turns, context_length = read_rope(stated, head_size, settings.count("max_position_embeddings", 2048))
+    longest = settings.count("max_position_embeddings", 2048)
+    turns, context_length = read_rope(stated, head_size, longest, settings.max_model_len)
     biased = settings.flag("attention_bias")
     mixer = Attention(heads, kv_heads, head_size, head_size**-0.5, turns, qkv_bias=biased, out_bias=biased)
     return Config(
         vocab_size=settings.count("vocab_size"),
         hidden_size=hidden_size,
         context_length=context_length,
+        longest_context=longest if longest > context_length else None,
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
         tied_head=bool(settings.get("tie_word_embeddings", False)),
         blocks=(Block(replace(mixer, **attention), settings.count(mlp_key)),) * settings.count("num_hidden_layers"),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from jaxinfer.backends.reference.layers import GELU
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import NAMES, Family, altered, read_decoder, with_window
-from jaxinfer.models.rope import read_rope
+from jaxinfer.models.rope import read_rope, ropes_by_layer_type
 from jaxinfer.models.settings import Settings
 
 _DEFAULTS = {  # the larger models' configs leave most of these out
@@ -18,7 +18,7 @@ _DEFAULTS = {  # the larger models' configs leave most of these out
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
-_NAMES = NAMES | {
+GEMMA_NAMES = NAMES | {
     "attention_out_norm": ["post_attention_layernorm.weight"],
     "mlp_norm": ["pre_feedforward_layernorm.weight"],
     "mlp_out_norm": ["post_feedforward_layernorm.weight"],
@@ -32,18 +32,16 @@ def read_config(settings: Settings) -> Config:
     settings.expect("use_bidirectional_attention", False)
     settings.expect("partial_rotary_factor", 1)
 
-    ropes = Settings(settings.section("rope_parameters"))
-    full = {"rope_theta": settings.get("rope_theta", 1e6)} | ropes.section("full_attention")
-    local = {"rope_theta": settings.get("rope_local_base_freq", 1e4)} | ropes.section("sliding_attention")
-    for key in ropes.unread.copy():
-        ropes.expect(key, None)
-
+    thetas = settings.get("rope_theta", 1e6), settings.get("rope_local_base_freq", 1e4)
+    full, local = ropes_by_layer_type(settings, *({"rope_theta": theta} for theta in thetas))
     scale = settings.number("query_pre_attn_scalar") ** -0.5
-    config = read_decoder(settings, rope=full | settings.section("rope_scaling"), normed=True, scale=scale)
+    config = read_decoder(settings, rope=full, normed=True, scale=scale)
     pattern = settings.count("sliding_window_pattern", 6)
     rope, _ = read_rope(local, settings.count("head_dim"), config.context_length)
     config = with_window(config, settings, lambda layer: (layer + 1) % pattern > 0, rope=rope)
-    return replace(altered(config, gate=GELU, sandwiched=True), embedding_scale=config.hidden_size**0.5)
+    return replace(altered(config, gate=GELU, norms="both"), embedding_scale=config.hidden_size**0.5)
 
 
-FAMILIES = {"gemma3": Family(read_config, _DEFAULTS, [_NAMES], [name for name in _NAMES if name.endswith("_norm")])}
+FAMILIES = {
+    "gemma3": Family(read_config, _DEFAULTS, [GEMMA_NAMES], [name for name in GEMMA_NAMES if name.endswith("_norm")])
+}

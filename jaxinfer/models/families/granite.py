@@ -1,4 +1,4 @@
-"""GraniteMoE: a Mixtral with four multipliers."""
+"""Granite, a Llama with four multipliers, and GraniteMoE, which adds experts."""
 
 from dataclasses import replace
 
@@ -18,16 +18,24 @@ _IN_MEMORY = {
 }
 
 
-def read_config(settings: Settings) -> Config:
+def read_dense(settings: Settings) -> Config:
+    settings.expect("mlp_bias", False)
     config = read_decoder(settings, scale=settings.number("attention_multiplier", 1))
     # Granite shrinks all that layers add to the hidden state. Only norms read that, so we enlarge its start instead.
     shrink = settings.number("residual_multiplier", 1)
     return replace(
-        altered(config, mlp_size=0, experts=read_experts(settings)),
+        config,
         embedding_scale=settings.number("embedding_multiplier", 1) / shrink,
         norm_epsilon=config.norm_epsilon / shrink**2,
         logit_scale=1 / settings.number("logits_scaling", 1),
     )
 
 
-FAMILIES = {"granitemoe": Family(read_config, namings=[NAMES | _PUBLISHED, NAMES | _IN_MEMORY])}
+def read_moe(settings: Settings) -> Config:
+    return altered(read_dense(settings), mlp_size=0, experts=read_experts(settings))
+
+
+FAMILIES = {
+    "granite": Family(read_dense),
+    "granitemoe": Family(read_moe, namings=[NAMES | _PUBLISHED, NAMES | _IN_MEMORY]),
+}

@@ -1,4 +1,4 @@
-"""Mistral, a Llama whose layers may all have a window, and Mixtral, which adds experts."""
+"""Mistral, a Llama whose layers may all have a window; Ministral, where only some have; and Mixtral, with experts."""
 
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import (
@@ -29,6 +29,7 @@ def read_mixtral(settings: Settings) -> Config:
 
 FAMILIES = {
     "mistral": Family(read_mistral, _DEFAULTS | {"sliding_window": 4096}),
+    "ministral": Family(read_mistral, _DEFAULTS | {"sliding_window": 4096}),
     "mixtral": Family(
         read_mixtral, _DEFAULTS | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}, [NAMES | _MIXTRAL_NAMES, NAMES]
     ),

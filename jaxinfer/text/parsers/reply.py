@@ -8,6 +8,7 @@ from jaxinfer.text.grammar import ANY_TEXT, GrammarBuilder
 from jaxinfer.text.parsers import harmony
 from jaxinfer.text.parsers.call_format import CallFormat, Function
 from jaxinfer.text.parsers.events import Content, Event, Reasoning
+from jaxinfer.text.parsers.gemma import GemmaCalls
 from jaxinfer.text.parsers.json_calls import BARE_LIST, GRANITE, HERMES, LLAMA, MISTRAL_LIST, TAGGED_LIST
 from jaxinfer.text.parsers.mistral import MistralCalls
 from jaxinfer.text.parsers.qwen_xml import XmlCalls
@@ -20,13 +21,14 @@ _THOUGHT_SYMBOLS: dict[object, list[str]] = {tags: [symbol(tag) for tag in tags]
 # A model's own format is the first whose sign is in its chat template.
 _FORMATS_BY_SIGN = {
     "<parameter=": XmlCalls(is_constrained=True),
+    "<|tool_call>": GemmaCalls(),
     "[ARGS]": MistralCalls(),
     "[TOOL_CALLS]": MISTRAL_LIST,
     "<tool_call>": HERMES,
     "<|tool_call|>": GRANITE,
 }
 # Where no grammar holds it to its own, a model may write any of these.
-_ANY_FORMAT = XmlCalls(), HERMES, MistralCalls(), MISTRAL_LIST, GRANITE, BARE_LIST
+_ANY_FORMAT = XmlCalls(), HERMES, MistralCalls(), MISTRAL_LIST, GRANITE, GemmaCalls(), BARE_LIST
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,10 @@ class ReplyParser:
 
     def _parse_reply(self) -> Parse[None]:
         reader, starts_in = self._reader, self._spec.starts_in
-        if starts_in == "reasoning" or (starts_in == "turn" and (yield from reader.take(*self._openings))):
+        opening = (yield from reader.take(*self._openings)) if starts_in == "turn" else ""
+        if opening == symbol("<|channel>"):  # Gemma 4 names its one channel
+            yield from reader.take("thought")
+        if opening or starts_in == "reasoning":
             yield from reader.skip_space()
             yield from reader.until(*self._closings, emit=Reasoning, strip=True)
             yield from reader.take(*self._closings)

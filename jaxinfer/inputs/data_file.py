@@ -1,0 +1,64 @@
+"""The one reader of data files: for prompts, calibration, evaluation and training."""
+
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.errors import RequestError
+from jaxinfer.inputs.files import Located, name_of, read_lines
+from jaxinfer.inputs.json_items import Lookahead, json_items
+from jaxinfer.inputs.layouts import COLUMNS, KNOWN_COLUMNS, MAIN_COLUMNS, DataRow, read_row
+from jaxinfer.inputs.tables import column_key, delimited_rows, parquet_rows
+
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+
+
+class DataFile(PathLike[str]):
+    """A file of data whose columns have other names than the usual ones. It serves wherever `data` takes a path.
+
+    Args:
+        path: JSON Lines, JSON, CSV, TSV, Parquet or plain text.
+        field: the main column. It is the prompt where a prompt is wanted or the row has a reply, and otherwise a text.
+        columns: the name of the column for any of prompt, reply, text, messages, system, context and id.
+    """
+
+    def __init__(self, path: str | PathLike[str], /, field: str | None = None, **columns: str) -> None:
+        if unknown := columns.keys() - COLUMNS.keys():
+            raise RequestError(f"a column cannot be named as {min(unknown)!r}; choose {', '.join(COLUMNS)}")
+        self.path, self.columns = Path(path).expanduser(), columns | ({} if field is None else {"field": field})
+
+    @classmethod
+    def of(cls, data: str | PathLike[str]) -> "DataFile":
+        return data if isinstance(data, DataFile) else cls(data)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return name_of(self.path)
+
+    def rows(self, *, as_prompts: bool) -> Iterator[Located[DataRow]]:
+        """Reads rows as they are needed. Plain text is a prompt on each line if `as_prompts`, or else one text."""
+        for place, item in self._items(by_line=as_prompts):
+            try:
+                row = item if isinstance(item, RequestError) else read_row(item, place, self.columns, as_prompts)
+            except RequestError as error:
+                row = error
+            yield Located(place, row)
+
+    def _items(self, *, by_line: bool) -> Iterator[Located[Any]]:
+        path, suffix = self.path, self.path.suffix.lower()
+        if suffix in _SPREADSHEETS:
+            raise RequestError(f"{path} is a spreadsheet; save it as CSV")
+        if suffix in (".parquet", ".pq"):
+            return parquet_rows(path)
+        lines, is_table = Lookahead(read_lines(path)), suffix in (".csv", ".tsv", ".tab")
+        if not is_table and (items := json_items(lines, path)) is not None:
+            return items
+        if is_table or self.columns:  # plain text has no columns to name
+            return delimited_rows(lines, path, {*MAIN_COLUMNS, *map(column_key, self.columns.values())}, KNOWN_COLUMNS)
+        if not by_line:
+            return iter([Located(str(self), text)] if (text := lines.whole()).strip() else [])
+        stripped = (Located(place, line.strip() if isinstance(line, str) else line) for place, line in lines)
+        return (line for line in stripped if line.item)

@@ -1,0 +1,94 @@
+"""Reads JSON Lines, a JSON array, or indented objects in a row, and tells those from plain text."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.errors import RequestError
+from jaxinfer.inputs.files import Located, name_of, raise_errors
+
+_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_START = re.compile(r'(\[\s*\{|\[|\{)\s*("|$)')
+_NOT_SPACE = re.compile(r"\S")
+
+
+class Lookahead:
+    """Lines that can be looked at before they are read. It reads no further than asked, as a pipe may stall."""
+
+    def __init__(self, lines: Iterator[Located[str]]) -> None:
+        self._lines, self._held = lines, list[Located[str]]()
+
+    def __iter__(self) -> Iterator[Located[str]]:
+        return itertools.chain(self._held, self._lines)
+
+    def text(self, index: int) -> str:
+        """The line with that index among those that have text, stripped; or "" past the end."""
+        while len(texts := [one for _, line in self._held if isinstance(line, str) and (one := line.strip())]) <= index:
+            for line in self._lines:
+                self._held.append(line)
+                if isinstance(line.item, str) and line.item.strip():
+                    break
+            else:
+                return ""
+        return texts[index]
+
+    def whole(self) -> str:
+        self._held += self._lines
+        return "".join(line for _, line in raise_errors(self._held))
+
+
+def json_items(lines: Lookahead, path: Path) -> Iterator[Located[Any]] | None:
+    """The file's items, or None if it is not JSON. Text may well begin as JSON does, so the next line counts too."""
+    first, suffix = lines.text(0), path.suffix.lower()
+    if suffix not in _SUFFIXES and not _JSON_START.match(first):
+        return None
+    if not first or not isinstance(_parsed(first), list | RequestError):
+        is_text = suffix == ".txt" and lines.text(1) and not lines.text(1).startswith(("{", '"'))
+        return None if is_text else _by_line(lines)
+
+    only_opens, has_more_items = not first.strip("[{ "), isinstance(_parsed(lines.text(1)), dict)
+    is_document = only_opens or suffix == ".json" or (first[0] == "[" and (first[-1] == "," or not has_more_items))
+    if not is_document and (has_more_items or suffix in _SUFFIXES):
+        return _by_line(lines)
+    try:
+        return iter(_document(lines.whole(), name_of(path)))
+    except RequestError:
+        if only_opens or suffix in _SUFFIXES or (first[-1] == "," and suffix != ".txt"):
+            raise
+        return None
+
+
+def _by_line(lines: Lookahead) -> Iterator[Located[Any]]:
+    for place, line in lines:
+        if isinstance(line, RequestError) or line.strip():
+            yield Located(place, line if isinstance(line, RequestError) else _parsed(line))
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return json.loads(line.rstrip())
+    except (RecursionError, ValueError) as error:
+        return RequestError(_fault(error))
+
+
+def _document(text: str, name: str) -> list[Located[Any]]:
+    """An array, or indented objects in a row, as jq writes them."""
+    values, end = [], 0
+    try:
+        while start := _NOT_SPACE.search(text, end):
+            value, end = json.JSONDecoder().raw_decode(text, start.start())
+            values.append(value)
+    except (RecursionError, ValueError) as error:
+        place = f"{name}, line {error.lineno}" if isinstance(error, json.JSONDecodeError) else name
+        raise RequestError(f"{place}: {_fault(error)}") from error
+    items = values[0] if len(values) == 1 and isinstance(values[0], list) else values
+    return [Located(f"{name}, item {number}", item) for number, item in enumerate(items, start=1)]
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg} at column {error.colno})"
+    return "the JSON is nested too deeply, or has a number that is too long"

@@ -1,0 +1,218 @@
+"""From a data file's item to a `DataRow`, in any layout: messages, ShareGPT, Alpaca, question and answer, or text."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxinfer.errors import RequestError
+from jaxinfer.inputs.row_settings import CHAT_OPTIONS, SETTING_COLUMNS, from_cell, open_batch_line
+from jaxinfer.inputs.tables import column_key
+
+COLUMNS = {  # the usual names of each part of a row
+    "prompt": ("prompt", "question", "instruction", "problem", "query"),
+    "reply": ("answer", "completion", "response", "output", "solution", "reply", "target"),
+    "text": ("text",),
+    "messages": ("messages", "conversations", "conversation"),
+    "system": ("system", "system_prompt"),
+    "context": ("context", "input"),
+    "id": ("id", "custom_id", "question_id", "prompt_id", "task_id"),
+}
+MAIN_COLUMNS = frozenset({*COLUMNS["prompt"], *COLUMNS["messages"], "text", "input"})
+KNOWN_COLUMNS = frozenset({"category", "history", *CHAT_OPTIONS, *SETTING_COLUMNS}.union(*COLUMNS.values()))
+
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
+_ROLES |= {"human": "user", "observation": "tool"} | dict.fromkeys(
+    ("gpt", "chatgpt", "model", "bot", "ai"), "assistant"
+)
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class DataRow:
+    """A prompt, a conversation or a text from a file, with all that its row says about it."""
+
+    content: str | list[Message]  # a conversation ends before its reply
+    place: str = ""  # where it stands, for messages
+    is_text: bool = False  # it is no prompt, but a text to learn from or to score
+    is_raw: bool = False  # it takes no chat template
+    system: str | None = None  # for content that has no system message of its own
+    replies: Mapping[str, Any] = field(default_factory=dict)  # by column: each a text, or an assistant's message
+    category: str = "all"
+    ids: Mapping[str, Any] = field(default_factory=dict)  # the keys to give back with the reply
+    settings: Mapping[str, Any] = field(default_factory=dict)  # as stated; see `sampling_fields`
+    options: Mapping[str, Any] = field(default_factory=dict)  # of `LLM.chat`, such as tools
+    unknown: Mapping[str, Any] = field(default_factory=dict)  # the columns that nothing reads
+
+    def for_model(self, *, raw: bool = False) -> str | list[Message]:
+        """Text becomes a user's message, unless `raw`."""
+        if isinstance(self.content, str) and (raw or self.is_raw):
+            if self.system or self.options:
+                raise RequestError(
+                    f"a raw prompt has no place for {'a system prompt' if self.system else min(self.options)}"
+                )
+            return self.content
+        messages = [{"role": "user", "content": self.content}] if isinstance(self.content, str) else self.content
+        if self.system and messages[0]["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": self.system}, *messages]
+        return messages
+
+
+class RowError(RequestError):
+    """A row cannot be used. `ids` are as in `DataRow`."""
+
+    def __init__(self, message: str, ids: Mapping[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.ids = ids or {}
+
+
+class _Cells:
+    """A row's cells. Each can be taken once, so that those that are left are known."""
+
+    def __init__(self, item: Mapping[str, Any], named: Mapping[str, str]) -> None:
+        self.left = {column_key(key): value for key, value in item.items() if value is not None}
+        self.listing = ", ".join(f"{key!r:.30}" for key in list(item)[:12]) or "nothing"
+        if len(self.left) < sum(value is not None for value in item.values()):
+            raise RequestError(f"two of these differ only in their spelling: {self.listing}")
+        keys = {part: column_key(name) for part, name in named.items()}
+        if missing := [named[part] for part, key in keys.items() if key not in map(column_key, item)]:
+            raise RequestError(f"--field names {missing[0]!r:.80}, and the row has {self.listing}")
+        self.named = {part: {key: self.left[key]} if key in self.left else {} for part, key in keys.items()}
+        self.left = {key: value for key, value in self.left.items() if key not in keys.values()}
+
+    def take(self, *keys: str) -> dict[str, Any]:
+        return {key: self.left.pop(key) for key in keys if key in self.left}
+
+    def part(self, name: str) -> dict[str, Any]:
+        """The column that the user named for it, or else those with its usual names."""
+        usual = self.take(*COLUMNS[name])
+        return self.named.get(name, usual)
+
+
+def read_row(item: Any, place: str, named: Mapping[str, str], as_prompts: bool) -> DataRow:
+    """`named` has the columns of `DataFile`. With `as_prompts`, a bare string or the main field is a prompt."""
+    if isinstance(item, str):
+        return DataRow(item, place, is_text=not as_prompts)
+    if isinstance(item, list) and item and all(isinstance(one, dict) for one in item):
+        item = {"messages": item}
+    if not isinstance(item, dict):
+        raise RequestError(f"expected a text or an object, and found {item!r:.80}")
+    cells = _Cells(item, named)
+    found = cells.part("id")
+    ids = {"id": next(iter(found.values()))} | found if found else {}
+    try:
+        is_raw = False
+        if "custom_id" in found and "body" in cells.left:
+            body, is_raw = open_batch_line(cells.left)
+            cells = _Cells(body, {})
+        return _read_cells(cells, as_prompts, place=place, ids=ids, is_raw=is_raw)
+    except RequestError as error:
+        raise RowError(str(error), ids) from None
+
+
+def _read_cells(cells: _Cells, as_prompts: bool, **known: Any) -> DataRow:
+    replies, contexts = cells.part("reply"), {key: one for key, one in cells.part("context").items() if one != ""}
+    part, key, value = _main_column(cells, contexts)
+    if part == "messages" or _is_conversation(value):
+        content: Any = _conversation(key, value)
+        if contexts:
+            raise RequestError(f'"{min(contexts)}" has no place in a conversation; put it in a message')
+        if len(content) > 1 and content[-1]["role"] == "assistant":
+            replies[key] = content.pop()
+    else:
+        # A passage comes before its question, and Alpaca's input after its instruction.
+        after = [("input", contexts.pop("input"))] if "input" in contexts else []
+        content = "\n\n".join(_text(*pair) for pair in (*contexts.items(), (key, value), *after))
+        if earlier := list(_history(from_cell(cells.take("history").get("history", [])))):
+            content = [*earlier, {"role": "user", "content": content}]
+
+    systems = [_text(*pair) for pair in cells.part("system").items() if pair[1] != ""]
+    if isinstance(content, list) and content[0]["role"] in ("system", "developer"):
+        systems = [one for one in systems if one != content[0]["content"]]
+        content[0]["content"] = "\n\n".join([*systems, content[0]["content"]])
+    is_text = isinstance(content, str) and not (replies or systems)
+    is_text &= part == "text" or (part == "field" and not as_prompts)
+    return DataRow(
+        content,
+        is_text=is_text,
+        system="\n\n".join(systems) or None,
+        replies={name: _reply(name, reply) for name, reply in replies.items()},
+        category=str(cells.take("category").get("category") or "all"),
+        settings=cells.take(*SETTING_COLUMNS),
+        options={name: from_cell(one) for name, one in cells.take(*CHAT_OPTIONS).items() if one not in ("", [])},
+        unknown={} if cells.named.keys() - {"id"} else cells.left,
+        **known,
+    )
+
+
+def _main_column(cells: _Cells, contexts: dict[str, Any]) -> tuple[str, str, Any]:
+    """Which part the row's content is, and its column's name and value."""
+    usual = {part: cells.part(part) for part in ("messages", "prompt", "text")}
+    for part in cells.named.keys() & {"field", *usual}:
+        if not cells.named[part]:
+            raise RequestError("the column that --field names is empty")
+        return part, *cells.named[part].popitem()
+
+    # Datasets often repeat a conversation's first message as its prompt, and a whole example as a text.
+    stated = [(part, *pair) for part in ("messages", "prompt") for pair in usual[part].items()]
+    stated = [one for one in stated if one[2] != ""] or stated or [("text", *pair) for pair in usual["text"].items()]
+    if not stated and "input" in contexts:
+        return "prompt", "input", contexts.pop("input")
+    if not stated:
+        usual_names = '"prompt", "question", "instruction", "messages" or "text"'
+        raise RequestError(f"expected {usual_names}, and found {cells.listing}; see --field")
+    (part, key, value), *others = stated
+    said = [value, *(message["content"] for message in (_conversation(key, value) if part == "messages" else ()))]
+    if rivals := [name for _, name, other in others if other not in said]:
+        raise RequestError(f'the row has both "{key}" and "{rivals[0]}", which differ; choose one with --field')
+    return part, key, value
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(one, dict) for one in value)
+
+
+def _conversation(key: str, value: Any) -> list[Message]:
+    if not (isinstance(value := from_cell(value), list) and value and all(isinstance(one, dict) for one in value)):
+        raise RequestError(f'"{key}" must be a list of objects with a role and a content, not {value!r:.80}')
+    return list(map(_message, value))
+
+
+def _message(given: Mapping[str, Any]) -> Message:
+    fields = {column_key(key): value for key, value in given.items() if value is not None}
+    role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
+    if column_key(role) not in _ROLES:
+        raise RequestError(f"a message's role must be system, user, assistant or tool, not {role!r:.80}")
+    if isinstance(content, list):
+        if not all(isinstance(one, dict) and isinstance(one.get("text"), str) for one in content):
+            raise RequestError(f"only text is supported in a message, not {content!r:.80}")
+        content = "\n".join(one["text"] for one in content)
+    if not isinstance(content, str) and not (content is None and fields.get("tool_calls")):
+        raise RequestError(f"a message's content must be text, not {content!r:.80}")
+    return {"role": _ROLES[column_key(role)], "content": content or "", **fields}
+
+
+def _history(pairs: Any) -> Iterator[Message]:
+    """Earlier turns, as Alpaca's layout has them."""
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise RequestError(f'"history" must be a list of pairs of a prompt and a reply, not {pairs!r:.80}')
+    for pair in pairs:
+        for role, text in zip(("user", "assistant"), pair, strict=True):
+            yield {"role": role, "content": _text("history", text)}
+
+
+def _reply(key: str, value: Any) -> Any:
+    """A completion may be a conversation of one message. Other values are checked only where a reply is needed."""
+    match value:
+        case [{"role": _}]:
+            return _conversation(key, value)[0]
+    return value
+
+
+def _text(key: str, value: Any) -> str:
+    if key == "context" and isinstance(value, list) and all(isinstance(one, str) for one in value):  # passages
+        return "\n\n".join(value)
+    if type(value) not in (str, int, float):
+        raise RequestError(f'"{key}" must be text, not {json.dumps(value, default=str):.80}')
+    return str(value)

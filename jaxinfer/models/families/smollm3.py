@@ -1,0 +1,33 @@
+"""SmolLM3: a Llama in which some layers have no RoPE."""
+
+from dataclasses import replace
+
+from jaxinfer.errors import ModelError
+from jaxinfer.models.config import Attention, Config, Rope
+from jaxinfer.models.families.common import Family, altered, read_decoder
+from jaxinfer.models.settings import Settings
+
+_DEFAULTS = {
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32_768,
+    "rope_theta": 2e6,
+    "tie_word_embeddings": True,
+}
+
+
+def read_config(settings: Settings) -> Config:
+    settings.expect("mlp_bias", False)
+    settings.expect("use_sliding_window", False)
+    settings.ignore("sliding_window", "max_window_layers")
+    config, interval = read_decoder(settings), settings.count("no_rope_layer_interval", 4)
+    layers, mixer = len(config.blocks), config.blocks[0].mixer
+    assert isinstance(mixer, Attention)
+
+    has_rope = settings.get("no_rope_layers", [(at + 1) % interval for at in range(layers)])  # despite its name
+    if not isinstance(has_rope, list) or len(has_rope) < layers:
+        raise ModelError(f"config.json: no_rope_layers must list {layers} layers, and is {has_rope!r:.80}")
+    no_rope = Rope((0.0,) * len(mixer.rope.frequencies))
+    return altered(config, [not one for one in has_rope[:layers]], mixer=replace(mixer, rope=no_rope))
+
+
+FAMILIES = {"smollm3": Family(read_config, _DEFAULTS)}

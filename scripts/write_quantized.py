@@ -1,0 +1,117 @@
+"""Has another tool quantize a model on a CPU, and saves the logits that the tool's own result gives beside it.
+
+Run it where that tool is installed: nvidia-modelopt, llmcompressor or gptqmodel. Each wants its own version of
+transformers, so none is among the tests' packages. `JAXINFER_TEST_WRITTEN=OUT scripts/test -m slow -k other_tools`
+then compares jaxinfer's logits with those. The logits are of the weights alone, as activations stay unquantized here.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+PROMPTS = Path(__file__).parents[1] / "jaxinfer/inputs/prompts.jsonl"
+
+Batches = list[dict[str, Any]]
+Writer = Callable[[str, Batches, Path], Any]  # returns a torch model that computes with the quantized weights
+
+
+def by_modelopt(recipe: str, name: str, batches: Batches, out: Path) -> Any:
+    import copy
+
+    import modelopt.torch.quantization as quantization
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from safetensors.torch import load_file
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    quantization.quantize(model, getattr(quantization, recipe), lambda model: [model(**one) for one in batches])
+    simulated = copy.deepcopy(model)
+    quantization.disable_quantizer(simulated, "*input_quantizer")
+    export_hf_checkpoint(model, export_dir=out)
+    if "NVFP4" in recipe:  # only a GPU can simulate it, so the tool unpacks what it exported
+        simulated, stored = (
+            AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+            load_file(out / "model.safetensors"),
+        )
+        for key, weight in simulated.named_parameters():
+            if f"{key}_scale_2" in stored:
+                scales = {
+                    "scale": stored[f"{key}_scale"],
+                    "double_scale": stored[f"{key}_scale_2"],
+                    "block_sizes": {-1: 16},
+                }
+                weight.data = NVFP4QTensor(weight.shape, torch.float32, stored[key]).dequantize(**scales)
+    return simulated
+
+
+def by_llmcompressor(scheme: str, name: str, batches: Batches, out: Path) -> Any:
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head"])
+    if "W4A16" in scheme:  # the preset's groups of 128 do not divide SmolLM2-135M's rows
+        weights = {"num_bits": 4, "strategy": "group", "group_size": 64, "symmetric": "ASYM" not in scheme}
+        groups = {"all": {"targets": ["Linear"], "weights": weights}}
+        recipe = QuantizationModifier(config_groups=groups, ignore=["lm_head"])
+    data = Dataset.from_list([{key: value[0].tolist() for key, value in one.items()} for one in batches])
+    oneshot(model=model, recipe=recipe, dataset=data, num_calibration_samples=len(batches))
+    model.save_pretrained(out, save_compressed=True)
+    model = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    for module in model.modules():
+        if own := getattr(module, "quantization_scheme", None):
+            own.input_activations = None
+    return model
+
+
+def by_gptqmodel(method: str, name: str, batches: Batches, out: Path) -> Any:
+    from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+
+    by_method: dict[str, Any] = {"gptq": {"desc_act": True}, "awq": {"sym": False, "format": "gemm"}}
+    settings = by_method[method]
+    model = GPTQModel.load(name, QuantizeConfig(bits=4, group_size=64, quant_method=method, device="cpu", **settings))
+    model.quantize(batches)
+    model.save(str(out))
+    backend = BACKEND.GPTQ_TORCH if method == "gptq" else BACKEND.AWQ_TORCH
+    return GPTQModel.load(str(out), device="cpu", backend=backend, dtype=torch.float16).model
+
+
+WRITERS: dict[str, Writer] = {
+    "modelopt-fp8": partial(by_modelopt, "FP8_DEFAULT_CFG"),
+    "modelopt-fp8-rows": partial(by_modelopt, "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
+    "modelopt-fp8-blocks": partial(by_modelopt, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"),
+    "modelopt-nvfp4": partial(by_modelopt, "NVFP4_DEFAULT_CFG"),
+    **{
+        f"llmcompressor-{scheme.lower()}": partial(by_llmcompressor, scheme)
+        for scheme in ("W4A16", "W4A16_ASYM", "W8A8", "FP8", "NVFP4")
+    },
+    **{f"gptqmodel-{method}": partial(by_gptqmodel, method) for method in ("gptq", "awq")},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("writer", choices=WRITERS)
+    parser.add_argument("out", type=Path, help="The checkpoint goes into a folder in this one.")
+    parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+    tokenizer, folder = AutoTokenizer.from_pretrained(options.model), options.out / options.writer
+    texts = [json.loads(line)["prompt"] for line in PROMPTS.read_text().splitlines()]
+    batches = [dict(tokenizer(text, return_tensors="pt", truncation=True, max_length=128)) for text in texts]
+
+    model, tokens = WRITERS[options.writer](options.model, batches, folder), batches[0]["input_ids"]
+    with torch.no_grad():
+        logits = model(tokens).logits[0, -1].tolist()
+    expected = {"tokens": tokens.tolist(), "logits": [round(x, 5) for x in logits]}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+import csv
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from jaxinfer import DataFile, RequestError, SamplingParams
+from jaxinfer.inputs.files import raise_errors
+from jaxinfer.inputs.row_settings import sampling_fields
+
+
+def write(path, items):
+    """By the format's own writer."""
+    columns = list(dict.fromkeys(key for item in items for key in item))
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.table({key: [item.get(key) for item in items] for key in columns}), path)
+    elif path.suffix == ".jsonl":
+        path.write_text("\n".join(map(json.dumps, items)))
+    else:
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, columns, dialect="excel" if path.suffix == ".csv" else "excel-tab")
+            writer.writeheader()
+            writer.writerows({k: v if isinstance(v, str) else json.dumps(v) for k, v in one.items()} for one in items)
+    return path
+
+
+def read(path, *field, as_prompts=True, **columns):
+    return [row for _, row in raise_errors(DataFile(path, *field, **columns).rows(as_prompts=as_prompts))]
+
+
+def turns(*contents, roles=("system", "user", "assistant"), keys=("role", "content")):
+    return [dict(zip(keys, pair, strict=True)) for pair in zip(roles, contents, strict=False)]
+
+
+ASKED, SUFFIXES = 'Say "a, b"\n\nc', [".jsonl", ".csv", ".tsv", ".parquet"]
+LAYOUTS = {
+    "messages": {"messages": turns("S", ASKED, "R")},
+    "capitals": {"Messages": turns("S", ASKED, "R", roles=("System", "USER", "Assistant"), keys=("Role", "Content"))},
+    "ShareGPT": {"system": "S", "conversations": turns(ASKED, "R", roles=("human", "gpt"), keys=("from", "value"))},
+    "Alpaca": {"system": "S", "instruction": 'Say "a, b"', "input": "c", "output": "R", "text": "all of it again"},
+    "Dolly": {"system": "S", "context": 'Say "a, b"', "instruction": "c", "response": "R"},
+    "solution": {"system_prompt": "S", "question": ASKED, "solution": "R"},
+    "input": {"system": "S", "input": ASKED, "output": "R"},
+    "completion": {"prompt": turns("S", ASKED), "completion": turns("R", roles=["assistant"])},
+    "both": {"prompt": ASKED, "messages": turns("S", ASKED, "R")},
+}
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_in_every_format(tmp_path, layout, suffix):
+    (row,) = read(write(tmp_path / f"data{suffix}", [LAYOUTS[layout] | {"id": "x"}]))
+    (reply,) = row.replies.values()
+    assert (row.for_model(), row.ids, row.unknown) == (turns("S", ASKED), {"id": "x"}, {})
+    assert reply in ("R", {"role": "assistant", "content": "R"})
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_row_s_settings_in_every_format(tmp_path, suffix):
+    own = {
+        "temperature": 0.5,
+        "max_tokens": 7,
+        "seed": 2**62 + 1,
+        "stop": ["a", "1"],
+        "ignore_eos": True,
+        "regex": "[1]",
+    }
+    rows = read(write(tmp_path / f"data{suffix}", [{"prompt": "a", **own}, {"prompt": "b"}]))
+    assert [SamplingParams(**sampling_fields(row.settings)) for row in rows] == [
+        SamplingParams(**own),
+        SamplingParams(),
+    ]
+
+
+def test_settings_as_spreadsheets_and_pandas_write_them(tmp_path):
+    (tmp_path / "data.csv").write_text("Prompt;Temperature;Max Tokens;ignore_eos;stop\na;0,7;20.0;TRUE;12")
+    settings = sampling_fields(read(tmp_path / "data.csv")[0].settings)
+    assert SamplingParams(**settings) == SamplingParams(temperature=0.7, max_tokens=20, ignore_eos=True, stop="12")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_named_columns(tmp_path, suffix):
+    path = write(tmp_path / f"data{suffix}", [{"Body": "b", "best": "r", "prompt": "p"}])
+    (text,), (prompt,), (pair,) = read(path, "body", as_prompts=False), read(path, "body"), read(path, reply="best")
+    assert (text.content, text.is_text, prompt.content, prompt.is_text) == ("b", True, "b", False)
+    assert (pair.content, pair.replies) == ("p", {"best": "r"})
+    for columns in ({"field": "boyd"}, {"reply": "bets"}):
+        with pytest.raises(RequestError, match=r"--field names.*'Body', 'best', 'prompt'"):
+            read(path, **columns)
+
+
+def test_a_batch_line(tmp_path):
+    body = {"model": "m", "messages": turns("S", "U"), "max_completion_tokens": 5, "logit_bias": {"7": 1}, "n": 1}
+    body["response_format"] = {"type": "json_object"}
+    lines = [{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}]
+    lines.append({"custom_id": "b", "method": "POST", "url": "/v1/completions", "body": {"prompt": "P"}})
+    chat, raw = read(write(tmp_path / "batch.jsonl", lines))
+    assert (chat.ids, chat.for_model(), raw.for_model()) == ({"id": "a", "custom_id": "a"}, turns("S", "U"), "P")
+    assert sampling_fields(chat.settings) == {"max_tokens": 5, "logit_bias": {7: 1}, "json_schema": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "What is it?\nAnd that?", "no header with a known column"),
+        ("a.csv", "id,prompt\n1,Hello, world", "line 2: the row has 3 cells"),
+        ("a.csv", 'id,prompt\n1,"a\nb"\n2,"never closed\n3,c', "line 4: the quotes do not match"),
+        ("a.csv", "prompt,Prompt\na,b", "two columns"),
+        ("a.parquet", "not Parquet", "as Parquet"),
+        ("a.xlsx", "PK", "save it as CSV"),
+        ("a.jsonl", '{"prompt": "a", "messages": [{"role": "user", "content": "b"}]}', 'both "messages" and "prompt"'),
+        ("a.jsonl", '{"conversations": [{"from": "narrator", "value": "b"}]}', "role .* not 'narrator'"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "only text"),
+        ("a.jsonl", '{"context": "c", "messages": [{"role": "user", "content": "b"}]}', '"context" has no place'),
+        ("a.jsonl", '{"custom_id": "a", "url": "/v1/embeddings", "body": {}}', "/v1/embeddings"),
+        ("a.jsonl", '{"custom_id": "a", "body": {"messages": [], "n": 2}}', "'n' is not supported"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_is_named(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(RequestError, match=message):
+        read(tmp_path / name)
