@@ -1,8 +1,8 @@
 """Has another tool quantize a model on a CPU, and saves the logits that the tool's own result gives beside it.
 
-Run it where that tool is installed: nvidia-modelopt, llmcompressor or gptqmodel. Each wants its own version of
-transformers, so none is among the tests' packages. `JAXINFER_TEST_WRITTEN=OUT scripts/test -m slow -k other_tools`
-then compares jaxinfer's logits with those. The logits are of the weights alone, as activations stay unquantized here.
+Run it where that tool is installed: nvidia-modelopt, llmcompressor, gptqmodel or autoawq. Each wants its own
+version of transformers, so none is among the tests' packages. The logits are of the weights alone, with activations
+unquantized. To compare jaxinfer's with them: JAXINFER_TEST_WRITTEN=OUT scripts/test -m slow -k other_tools -s
 """
 
 import argparse
@@ -68,19 +68,29 @@ def by_llmcompressor(scheme: str, name: str, batches: Batches, out: Path) -> Any
     for module in model.modules():
         if own := getattr(module, "quantization_scheme", None):
             own.input_activations = None
+        if isinstance(module, torch.nn.Linear):  # it unpacks NVFP4 to bfloat16, at the first call
+            module.register_forward_pre_hook(lambda own, inputs: own.float() and None)
     return model
 
 
-def by_gptqmodel(method: str, name: str, batches: Batches, out: Path) -> Any:
+def by_gptqmodel(name: str, batches: Batches, out: Path) -> Any:
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
-    by_method: dict[str, Any] = {"gptq": {"desc_act": True}, "awq": {"sym": False, "format": "gemm"}}
-    settings = by_method[method]
-    model = GPTQModel.load(name, QuantizeConfig(bits=4, group_size=64, quant_method=method, device="cpu", **settings))
+    model = GPTQModel.load(name, QuantizeConfig(bits=4, group_size=64, desc_act=True, device="cpu"), dtype=torch.float16)
     model.quantize(batches)
     model.save(str(out))
-    backend = BACKEND.GPTQ_TORCH if method == "gptq" else BACKEND.AWQ_TORCH
-    return GPTQModel.load(str(out), device="cpu", backend=backend, dtype=torch.float16).model
+    return GPTQModel.load(str(out), device="cpu", backend=BACKEND.GPTQ_TORCH, dtype=torch.float16).model
+
+
+def by_autoawq(name: str, batches: Batches, out: Path) -> Any:
+    from awq import AutoAWQForCausalLM
+
+    model, tokenizer = AutoAWQForCausalLM.from_pretrained(name, device_map="cpu"), AutoTokenizer.from_pretrained(name)
+    texts = [one["input_ids"][0].tolist() for one in batches[:4]]
+    settings = {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}
+    model.quantize(tokenizer, settings, calib_data=texts, max_calib_seq_len=sum(map(len, texts)), apply_clip=False)
+    model.save_quantized(str(out))
+    return model.model.float()
 
 
 WRITERS: dict[str, Writer] = {
@@ -92,7 +102,8 @@ WRITERS: dict[str, Writer] = {
         f"llmcompressor-{scheme.lower()}": partial(by_llmcompressor, scheme)
         for scheme in ("W4A16", "W4A16_ASYM", "W8A8", "FP8", "NVFP4")
     },
-    **{f"gptqmodel-{method}": partial(by_gptqmodel, method) for method in ("gptq", "awq")},
+    "gptqmodel": by_gptqmodel,
+    "autoawq": by_autoawq,
 }
 
 
