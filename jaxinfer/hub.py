@@ -1,14 +1,18 @@
-"""Where a model's files are: a folder, or a Hugging Face repository fetched a file at a time."""
+"""Where a model's files are: a folder, a GGUF file, or a Hugging Face repository fetched a file at a time."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxinfer.errors import ModelError, first_line
+
+if TYPE_CHECKING:
+    from jaxinfer.gguf_files.header import Header
 
 _LFS_POINTER = b"version https://git-lfs"
 _HUB_TIMEOUT_S = 10
@@ -23,6 +27,11 @@ class Source:
     folder: Path
     remote_files: frozenset[str] = frozenset()  # those that can be fetched into the folder
 
+    @property
+    def location(self) -> Path:
+        """The folder or the file that is this model and no other."""
+        return self.folder
+
     def has(self, file: str) -> bool:
         return file in self.remote_files or (self.folder / file).is_file()
 
@@ -35,17 +44,14 @@ class Source:
             raise ModelError(f"{self.name} lacks {file}; download or copy the whole model")
         if not path.is_file():
             _download(self.name, file, revision=self.folder.name)
-        try:
-            with path.open("rb") as stream:
-                start = stream.read(len(_LFS_POINTER))
-        except OSError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror}") from error
-        if start == _LFS_POINTER:
-            raise ModelError(f"{path} is a Git LFS pointer and not the file itself; run `git lfs pull` there")
+        _first_bytes(path)
         return path
 
+    def read_bytes(self, file: str) -> bytes:
+        return self.path(file).read_bytes()
+
     def read_text(self, file: str) -> str:
-        data = self.path(file).read_bytes()
+        data = self.read_bytes(file)
         try:
             # As a text-mode read would, since a template's line ends reach the prompt.
             return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
@@ -64,24 +70,66 @@ class Source:
         return value
 
 
+@dataclass(frozen=True, kw_only=True)
+class GgufSource(Source):
+    """A GGUF file. It has the config and the tokenizer's files too, which are made from its header."""
+
+    header: "Header"
+    files: Mapping[str, bytes] = field(repr=False, compare=False)
+
+    @classmethod
+    def open(cls, name: str, path: Path) -> "GgufSource":
+        from jaxinfer.gguf_files.companions import companions  # the gguf package takes a while to import
+        from jaxinfer.gguf_files.header import Header
+
+        if not _first_bytes(path).startswith(b"GGUF"):
+            advice = "give a GGUF file, or the folder that holds config.json and the safetensors weights"
+            raise ModelError(f"{name} is a file, and does not start as GGUF does; {advice}")
+        header = Header.read(path)
+        return cls(name, path.parent, header=header, files=companions(header))
+
+    @property
+    def location(self) -> Path:
+        return self.header.path
+
+    def has(self, file: str) -> bool:
+        return file in self.files
+
+    def read_bytes(self, file: str) -> bytes:
+        return self.files[file]
+
+
+def _first_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    if start == _LFS_POINTER:
+        raise ModelError(f"{path} is a Git LFS pointer and not the file itself; run `git lfs pull` there")
+    return start
+
+
 def is_inside(file: object) -> bool:
     """Whether a name that a model's file gives stays within its folder."""
     return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts
 
 
-def is_folder(source: Source) -> bool:
-    return Path(source.name).expanduser().is_dir()
+def is_local(source: Source) -> bool:
+    return Path(source.name).expanduser().exists()
 
 
 def full_name(source: Source) -> str:
-    """A repository's, or a folder's whole path."""
-    return str(source.folder.resolve()) if is_folder(source) else source.name
+    """A repository's, or the whole path of a folder or a file."""
+    return str(source.location.resolve()) if is_local(source) else source.name
 
 
 def revision_of(source: Source) -> str:
-    """Changes when its files do: a repository's commit, or when a folder's were last written."""
-    if not is_folder(source):
+    """Changes when its files do: a repository's commit, or when local ones were last written."""
+    if not is_local(source):
         return source.folder.name
+    if isinstance(source, GgufSource):
+        return str(source.location.stat().st_mtime_ns)
     return str(max(path.stat().st_mtime_ns for path in source.folder.iterdir() if path.suffix in _MODEL_SUFFIXES))
 
 
@@ -90,12 +138,54 @@ def open_source(name_or_folder: str | PathLike[str]) -> Source:
     if not name:
         raise ModelError("a model's name is empty; give a hub name or a folder")
     if path.is_dir():
+        if not (path / "config.json").exists() and (files := sorted(path.glob("*.gguf"))):
+            raise ModelError(f"{name} has no config.json; give one of its GGUF files, such as {files[0]}")
         return Source(name, path)
     if path.exists():
-        raise ModelError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
-    if not isinstance(name_or_folder, str) or name.startswith((".", "~")) or path.is_absolute() or name.count("/") > 1:
+        return GgufSource.open(name, path)
+    if path.suffix.lower() == ".gguf":
+        raise ModelError(f"there is no file {name}; one in a Hugging Face repository is named as REPOSITORY:Q4_K_M")
+    repository, has_quant, quant = name.removeprefix("hf.co/").partition(":")
+    if (
+        not isinstance(name_or_folder, str)
+        or name.startswith((".", "~"))
+        or path.is_absolute()
+        or repository.count("/") > 1
+    ):
         raise ModelError(f"there is no folder {name}")
-    return _open_repository(name)
+    return _open_gguf_in(repository, quant) if has_quant else _open_repository(repository)
+
+
+def _open_gguf_in(repository: str, quant: str) -> GgufSource:
+    import huggingface_hub as hub
+
+    from jaxinfer.gguf_files.header import part_names
+
+    try:
+        with _explaining_hub_errors(repository):
+            listing = hub.model_info(repository, timeout=_HUB_TIMEOUT_S)
+    except ModelError:
+        snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+        for folder in sorted(snapshots.glob("*"), key=lambda one: -one.stat().st_mtime):
+            if cached := _files_of_quant((one.relative_to(folder).as_posix() for one in folder.rglob("*")), quant):
+                return GgufSource.open(f"{repository}:{quant}", folder / cached[0])
+        raise
+    files = [file.rfilename for file in listing.siblings or ()]
+    if len(chosen := _files_of_quant(files, quant)) != 1:
+        found = ", ".join(chosen or _files_of_quant(files, None)) or "none"
+        raise ModelError(
+            f"{repository} has {len(chosen)} GGUF files for {quant!r}; name one by a part of its name: {found:.600}"
+        )
+    paths = [_download(repository, part, listing.sha) for part in part_names(chosen[0])]
+    return GgufSource.open(f"{repository}:{quant}", paths[0])
+
+
+def _files_of_quant(files: Iterable[str], quant: str | None) -> list[str]:
+    """The GGUF files, or their first parts, whose names have `quant` as a whole word, or are it. None matches all."""
+    word = "" if quant is None else rf"(^|[-._/]){re.escape(quant)}([-.]|$)"
+    others = r"mmproj|imatrix\.gguf|-(?!00001)\d{5}-of-\d{5}"
+    models = (file for file in files if file.lower().endswith(".gguf") and not re.search(others, file, re.IGNORECASE))
+    return sorted(file for file in models if re.search(word, file, re.IGNORECASE))
 
 
 def _open_repository(name: str) -> Source:
@@ -110,6 +200,8 @@ def _open_repository(name: str) -> Source:
         if not isinstance(cached, str):
             raise
         return Source(name, Path(cached).parent)
+    if (quants := _files_of_quant(files, None)) and not any(file.endswith(".safetensors") for file in files):
+        raise ModelError(f"{name} has GGUF files; choose one as in {name}:Q4_K_M, from {', '.join(quants):.600}")
     if "config.json" not in files:
         raise ModelError(f"{name} lacks config.json; choose a repository in the transformers format")
     # The folder is named after the commit, which pins every later download.

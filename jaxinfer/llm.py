@@ -86,7 +86,7 @@ class LLM:
     """A model with its tokenizer, cache and drafter. Any number of threads may call it, and they share a batch.
 
     Args:
-        model: a Hugging Face repository, or a folder: in transformers' format, or from `quantize`.
+        model: a Hugging Face repository, a folder in transformers' format or from `quantize`, or a GGUF file.
         quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4" rounds the matrices as they are read.
         dtype: of the cache and of unquantized matrices. By default, the checkpoint's.
         kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.

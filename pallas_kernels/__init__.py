@@ -10,9 +10,10 @@ from typing import Any
 
 import jax
 
-from pallas_kernels.common import Tiles
+from pallas_kernels.common import ExtraFactors, Tiles
 
 __all__ = [
+    "ExtraFactors",
     "Tiles",
     "float_matmul",
     "grouped_matmul",

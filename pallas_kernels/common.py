@@ -1,13 +1,14 @@
 """What the Mosaic and the Triton kernels share: tile settings, argument checks, and the grouping of rows by expert."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 TARGET_PROGRAMS = 256  # two for each multiprocessor of a large card
 CODES_PER_BYTE = {"int8": 1, "e4m3": 1, "int4": 2, "e2m1": 2}
-_SCALE_DTYPES = {"float16": "float16", "uint8": "uint8", "e4m3": "uint8", "e8m0": "uint8"}
+BLOCK = 256  # inputs; see `ExtraFactors`
+_SCALE_DTYPES = {"int8": "uint8", "float16": "float16", "uint8": "uint8", "e4m3": "uint8", "e8m0": "uint8"}
 
 
 class Tiles(NamedTuple):
@@ -25,7 +26,17 @@ def pad_to_blocks(x: Array, *blocks: int) -> Array:
     return jnp.pad(x, padding) if any(after for _, after in padding) else x
 
 
-def check_quantized(inputs: int, codes: Array, scales: Array, zeros: Array | None, element: str, scale: str) -> int:
+class ExtraFactors(NamedTuple):
+    """What GGUF's formats have beside codes and scales. With them, a group's weights are code * scale + minimum."""
+
+    minimums: Any = None  # like the scales; they take the place of zero points
+    block_scales: Any = None  # float16 [inputs / 256, outputs]: each multiplies the scales of its 256 inputs
+    block_minimums: Any = None  # the same for the minimums
+
+
+def check_quantized(
+    inputs: int, codes: Array, scales: Array, zeros: Array | None, extra: ExtraFactors, element: str, scale: str
+) -> int:
     """Checks the arguments of `quantized_matmul`. Returns the size of a group."""
     if element not in CODES_PER_BYTE or scales.dtype.name != _SCALE_DTYPES.get(scale):
         raise ValueError(f"there is no kernel for {element!r} with {scale!r} scales held in {scales.dtype}")
@@ -37,6 +48,12 @@ def check_quantized(inputs: int, codes: Array, scales: Array, zeros: Array | Non
         raise ValueError(f"{inputs} inputs in {groups} groups: it takes a multiple of 64, in groups of 16 to 128")
     if zeros is not None and zeros.shape != (-(-groups // 2), outputs):
         raise ValueError(f"zeros must be {[-(-groups // 2), outputs]}, not {list(zeros.shape)}")
+    if extra.minimums is not None and (extra.minimums.shape, extra.minimums.dtype) != (scales.shape, scales.dtype):
+        raise ValueError(f"minimums must be like the scales, not {extra.minimums.dtype} {list(extra.minimums.shape)}")
+    if any(one is not None for one in extra) and (zeros is not None or element not in ("int4", "int8")):
+        raise ValueError("only integers without zero points have minimums or blocks")
+    if any(one is not None and one.shape != (inputs / BLOCK, outputs) for one in extra[1:]):
+        raise ValueError(f"the scales of blocks must be {[inputs // BLOCK, outputs]}, for whole blocks of {BLOCK}")
     return inputs // groups
 
 

@@ -107,7 +107,7 @@ def randomize(model):
 def family_config(family, **overrides):
     from transformers import AutoConfig
 
-    settings = copy.deepcopy({"model_type": family} | _COMMON | SETTINGS[family] | overrides)
+    settings = copy.deepcopy({"model_type": family} | _COMMON | SETTINGS.get(family, {}) | overrides)
     return AutoConfig.for_model(**{k: v for k, v in settings.items() if v is not None or k.endswith("_id")})
 
 

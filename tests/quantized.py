@@ -17,7 +17,15 @@ def values_of(weight):
     values, groups = values[:, groups], groups // kind.group
     if weight.zeros is not None:
         values -= nibbles(np.asarray(weight.zeros).T)[:, groups]
-    return values * floats(np.asarray(weight.scales).T, kind.scale)[:, groups] * np.asarray(weight.row_scales)[:, None]
+
+    def factors(codes, of_blocks):
+        own = floats(np.asarray(codes).T, kind.scale)[:, groups]
+        return own if of_blocks is None else own * np.asarray(of_blocks).T[:, groups * kind.group // kind.block]
+
+    values = values * factors(weight.scales, weight.block_scales)
+    if weight.minimums is not None:
+        values += factors(weight.minimums, weight.block_minimums)
+    return values * np.asarray(weight.row_scales)[:, None]
 
 
 def relative_error(actual, expected):

@@ -46,6 +46,10 @@ def random_weight(kind: Format, outputs: int, inputs: int) -> Quantized:
         arrays["codes"][arrays["codes"] & 127 == 127] -= 1
     scales = {"float16": arrays["scales"].astype(np.float16) / 64 - 1, "e4m3": arrays["scales"] % 127}
     arrays["scales"] = (scales | {"e8m0": arrays["scales"] % 8 + 120}).get(kind.scale, arrays["scales"])
+    for name in arrays.keys() & {"block_scales", "block_minimums", *["minimums"] * (kind.scale == "float16")}:
+        arrays[name] = (arrays[name].astype(np.float16) / 128 - 1) * np.float16(4 if "minimums" in name else 1)
+    if kind.has_minimums and kind.bits == 4 and not kind.block:  # as in a real matrix, a group lies around 0
+        arrays["minimums"] -= 8 * arrays["scales"]
     arrays["row_scales"] = rng.uniform(0.5, 2, outputs).astype(np.float32)
     return Quantized(**arrays, shape=(outputs, inputs), format=kind)
 

@@ -56,7 +56,7 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
     except ModelError as error:
         raise ModelError(f"the baseline: {error}; see --baseline") from error
     compared = ("kv_dtype", "route") + ("quant",) * info.has_plain_matrices
-    same = other.folder.samefile(source.folder) and all(settings[key] == model[key] for key in compared)
+    same = other.location.samefile(source.location) and all(settings[key] == model[key] for key in compared)
     if same and not baseline["baseline"]:
         raise click.UsageError(f"{name} would be compared with itself; give --baseline NAME_OR_DIR, or --quant")
     if difference := first_difference(require_tokenizer(source), require_tokenizer(other)):

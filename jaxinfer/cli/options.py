@@ -19,7 +19,11 @@ Decorator = Callable[[Command], Command]
 INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 model_option = click.option(
-    "-m", "--model", default=DEFAULT_MODEL, metavar="NAME_OR_DIR", help="A Hugging Face model name or a local folder."
+    "-m",
+    "--model",
+    default=DEFAULT_MODEL,
+    metavar="NAME_OR_DIR",
+    help="A Hugging Face name, a folder, a GGUF file, or REPO:QUANT.",
 )
 route_option = click.option(
     "--route", default="auto", metavar="NAME", help="The kernels to use: auto, native (CPU), pallas (GPU) or xla."

@@ -12,8 +12,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
 from jaxinfer.hub import Source
 from jaxinfer.loading.checkpoint_info import check_quant
-from jaxinfer.loading.draft import DraftSource, known_sibling, open_draft
-from jaxinfer.loading.provenance import original_name
+from jaxinfer.loading.draft import DraftSource, find_sibling, open_draft
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.memory import free_memory
 from jaxinfer.models.model import Model, cache_bytes_of
@@ -77,7 +76,7 @@ class DrafterChoice:
             return read(self._chosen)
         if not isinstance(self._draft, str):
             return fitting(" + ".join(self._chosen.sources), self._chosen)
-        if self._draft == "auto" and (sibling := known_sibling(original_name(self._target))):
+        if self._draft == "auto" and (sibling := find_sibling(self._target)):
             try:
                 return read(open_draft(sibling, self._target, self._tokenizer))
             except ModelError as error:

@@ -136,7 +136,7 @@ def write_checkpoint(
 def _shareable_copy(source: Source, file: str) -> bytes:
     if file.endswith("config.json") and (stated := source.read_json(file)) != (cleaned := _without_paths(stated)):
         return as_json(cleaned)
-    return source.path(file).read_bytes()
+    return source.read_bytes(file)
 
 
 def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:

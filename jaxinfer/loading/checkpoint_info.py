@@ -13,10 +13,11 @@ from jaxinfer.backends.select import device_name
 from jaxinfer.defaults import KV_DTYPES
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
-from jaxinfer.hub import Source
+from jaxinfer.hub import GgufSource, Source
 from jaxinfer.loading.checkpoint import CheckpointWeights, Manifest
 from jaxinfer.loading.foreign import find_scheme
 from jaxinfer.loading.foreign.module import QuantizationScheme
+from jaxinfer.loading.gguf_weights import GgufWeights
 from jaxinfer.loading.safetensors import FLOAT_TYPES, list_tensors
 from jaxinfer.loading.speculator_config import kind_of
 from jaxinfer.loading.transformers_weights import TransformersWeights
@@ -41,14 +42,17 @@ class CheckpointInfo:
     raw: Mapping[str, Any]  # config.json
     family: Family
     config: Config
-    storage: Manifest | QuantizationScheme | None  # ours, another tool's, or plain safetensors
+    storage: Manifest | QuantizationScheme | GgufWeights | None  # ours, another tool's, GGUF, or plain safetensors
 
     @classmethod
     def read(cls, source: Source, max_model_len: int | None = None) -> "CheckpointInfo":
         manifest, raw = Manifest.find(source), source.read_json("config.json")
         if kind_of(raw):
             raise ModelError(f"{source.name} is a drafter; give it to --draft, and the model that it drafts for to -m")
-        return cls(source, raw, *read_family(raw, max_model_len), manifest or find_scheme(source, raw))
+        family, config = read_family(raw, max_model_len)
+        if isinstance(source, GgufSource):
+            return cls(source, raw, family, config, GgufWeights(source.header, config))
+        return cls(source, raw, family, config, manifest or find_scheme(source, raw))
 
     @property
     def stored_format(self) -> Format | None:
@@ -57,6 +61,8 @@ class CheckpointInfo:
     @property
     def has_plain_matrices(self) -> bool:
         """Whether its layers have unquantized matrices, for `quant` to round."""
+        if isinstance(self.storage, GgufWeights):
+            return self.storage.has_plain_matrices
         return not self.stored_format or (isinstance(self.storage, QuantizationScheme) and self.storage.only_experts)
 
     @property
@@ -64,7 +70,9 @@ class CheckpointInfo:
         settings = text_settings(self.raw)
         return settings.get("dtype") or settings.get("torch_dtype")
 
-    def open_weights(self) -> CheckpointWeights | TransformersWeights:
+    def open_weights(self) -> CheckpointWeights | TransformersWeights | GgufWeights:
+        if isinstance(self.storage, GgufWeights):
+            return self.storage
         if isinstance(self.storage, Manifest):
             return CheckpointWeights(self.source, self.storage, self.config)
         return TransformersWeights(self.source, self.family, self.config, self.storage)
@@ -94,11 +102,13 @@ class CheckpointInfo:
         kind = self.stored_format or kind if isinstance(self.storage, Manifest) else kind
 
         def size(spec: WeightSpec) -> int:
+            if isinstance(self.storage, GgufWeights):
+                return self.storage.bytes_of(spec, kind, dtype)
             used = spec.format(self.stored_format if self._is_stored_quantized(spec) else kind)
             plain = math.prod(spec.shape) * (4 if spec.is_float32 else jnp.dtype(dtype).itemsize)
-            return (quantized_bytes(used, *spec.shape) if used else plain) // (shards if spec.is_split(shards) else 1)
+            return quantized_bytes(used, *spec.shape) if used else plain
 
-        return sum(map(size, specs(self.config)))
+        return sum(size(spec) // (shards if spec.is_split(shards) else 1) for spec in specs(self.config))
 
     def check_fits(self, kind: Format | None, dtype: str, kv_dtype: str | None, placement: Placement) -> None:
         shards, free = placement.shards, free_memory(placement.local_devices)
@@ -122,6 +132,8 @@ class CheckpointInfo:
         )
 
     def stored_format_of(self, spec: WeightSpec) -> Format | None:
+        if isinstance(self.storage, GgufWeights):
+            return self.storage.format_of(spec)
         is_quantized = isinstance(self.storage, Manifest) or self._is_stored_quantized(spec)
         return spec.format(self.stored_format) if is_quantized else None
 

@@ -91,7 +91,7 @@ def _own_drafter_files(out: Path) -> set[str]:
 
 
 def _copies(contents: dict[str, bytes], source: Source) -> set[str]:
-    return {file for file in filter(source.has, contents) if source.path(file).read_bytes() == contents[file]}
+    return {file for file in filter(source.has, contents) if source.read_bytes(file) == contents[file]}
 
 
 def _copied_from(manifest: Manifest) -> str:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from os import PathLike
 
 from jaxinfer.errors import ModelError
-from jaxinfer.hub import Source, open_source
+from jaxinfer.hub import GgufSource, Source, open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import read_model
+from jaxinfer.loading.provenance import original_name
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.models.model import Model
 from jaxinfer.progress import Progress
@@ -28,8 +29,18 @@ _SIBLINGS = {
 }
 
 
+def find_sibling(target: Source) -> str | None:
+    """A small model of the same family, going by the target's name, or by what a GGUF file says of itself."""
+    names = [original_name(target)]
+    if isinstance(target, GgufSource):
+        from jaxinfer.gguf_files.companions import likely_names
+
+        names = [target.location.name, *likely_names(target.header)]
+    # The table's order decides, as only some of the names may say that the model was tuned to chat.
+    return known_sibling("\n".join(names))
+
+
 def known_sibling(name: str) -> str | None:
-    """A small model of the same family, going by the target's repository or folder name."""
     return next((sibling for pattern, sibling in _SIBLINGS.items() if re.search(pattern, name, re.IGNORECASE)), None)
 
 

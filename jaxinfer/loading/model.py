@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from os import PathLike
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source, open_source
 from jaxinfer.loading.checkpoint import HostWeight
 from jaxinfer.loading.checkpoint_info import CheckpointInfo, check_kv_dtype
+from jaxinfer.loading.gguf_weights import GgufWeights
 from jaxinfer.loading.shards import check_shards, shard_of
 from jaxinfer.memory import to_device
 from jaxinfer.models.families import text_settings
@@ -59,7 +60,7 @@ def load(
     """Loads a model as a pytree, for `jaxinfer.logits` and `jaxinfer.generate`.
 
     Args:
-        name_or_folder: a Hugging Face repository, or a folder: in transformers' format, or from `quantize`.
+        name_or_folder: a Hugging Face repository, a folder in transformers' format or from `quantize`, or a GGUF file.
         quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4" rounds the matrices as they are read.
         dtype: of the cache and of unquantized matrices. None keeps the checkpoint's.
         kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.
@@ -92,7 +93,11 @@ def read_model(
     info.check_fits(kind, float_type, kv_dtype, placement)
 
     weights = info.open_weights()
-    config = weights.config
+    config, matrix_type = weights.config, cast(str | None, float_type)
+    if isinstance(weights, GgufWeights):  # it may mix types of floats, none of which is to be rounded
+        matrix_type = float_type if float_type == "float32" else None
+        if kind is None:
+            weights.note_widened(info.weight_bytes(kind, float_type))
 
     def holders(spec: WeightSpec) -> Placement:
         return placement if spec.is_split(placement.shards) else placement.replicated
@@ -102,7 +107,7 @@ def read_model(
         among = holders(spec)
         # Rounding comes before cutting, for the same weights on any mesh; unless a cut would fall inside a group.
         late = kind and spec.split == "inputs" and among.shards > 1 and spec.shape[1] // among.shards % kind.group
-        whole = join(weights.pieces(spec), spec, *((None, "float32") if late else (kind, float_type)))
+        whole = join(weights.pieces(spec), spec, *((None, "float32") if late else (kind, matrix_type)))
 
         def packed(index: int) -> Weight:
             shard = shard_of(whole, spec, index, among.shards)
@@ -137,14 +142,17 @@ def _in_threads(read: Callable[[WeightSpec], T], wanted: Iterable[WeightSpec]) -
         pool.shutdown(cancel_futures=True)
 
 
-def join(pieces: Iterable[HostWeight], spec: WeightSpec, kind: Format | None, dtype: str) -> Any:
-    """Joins a weight's pieces on the host, converting each as it comes, so it is never whole in a wider type."""
+def join(pieces: Iterable[HostWeight], spec: WeightSpec, kind: Format | None, dtype: str | None) -> Any:
+    """Joins a weight's pieces on the host, converting each as it comes, so it is never whole in a wider type.
+
+    With no `dtype`, a plain matrix keeps its own.
+    """
     kind, dtype = spec.format(kind), "float32" if spec.is_float32 else dtype
 
     def convert(piece: HostWeight) -> HostWeight:
         if isinstance(piece, Quantized):
             return piece
-        return jax.device_get(round_to_nearest(piece, kind)) if kind else piece.astype(dtype, copy=False)
+        return jax.device_get(round_to_nearest(piece, kind)) if kind else piece.astype(dtype or piece.dtype, copy=False)
 
     weight = stack([convert(piece) for piece in pieces])
     if spec.experts and (isinstance(weight, tuple) or getattr(weight, "order", None) is not None):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from jaxinfer.errors import ModelError
-from jaxinfer.hub import is_folder
+from jaxinfer.hub import is_local
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.foreign.module import QuantizationScheme
 from jaxinfer.loading.model import read_end_tokens
@@ -25,7 +25,7 @@ def check_loadable(info: CheckpointInfo) -> None:
     files = weight_files(source) if isinstance(scheme, QuantizationScheme | None) else None
     if missing := [file for file in files or () if not source.has(file)]:
         source.path(missing[0])
-    if is_folder(source) or (files and all((source.folder / file).is_file() for file in files)):
+    if is_local(source) or (files and all((source.folder / file).is_file() for file in files)):
         info.open_weights()
 
 
@@ -34,7 +34,7 @@ def check_splittable(info: CheckpointInfo, shards: int) -> None:
     is_shuffled = isinstance(info.storage, QuantizationScheme) and info.storage.is_shuffled
     for spec in specs(info.config) if shards > 1 else ():
         if spec.split == "inputs" and (kind := info.stored_format_of(spec)):
-            check_input_split(spec, kind.group, shards, is_shuffled=is_shuffled)
+            check_input_split(spec, kind.unit, shards, is_shuffled=is_shuffled)
 
 
 def splittable_counts(info: CheckpointInfo) -> Iterator[int]:

@@ -13,22 +13,22 @@ from typing import Any
 
 from jaxinfer.filesystem import replacing_file
 from jaxinfer.host import cache_folder
-from jaxinfer.hub import Source, full_name, is_folder
+from jaxinfer.hub import Source, full_name, is_local
 from jaxinfer.loading.checkpoint import Manifest
 
 
 def public_name(source: Source) -> str:
-    return source.folder.resolve().name if is_folder(source) else source.name
+    return source.location.resolve().name if is_local(source) else source.name
 
 
 def source_record(source: Source) -> dict[str, Any]:
     """The fields of a manifest's `made` that name the source."""
-    return {"source": public_name(source), "source_is_folder": is_folder(source)}
+    return {"source": public_name(source), "source_is_folder": is_local(source)}
 
 
 def remember_source(checkpoint: Path, source: Source) -> None:
     manifest = Manifest.find(Source(str(checkpoint), checkpoint))
-    if manifest and is_folder(source):
+    if manifest and is_local(source):
         with contextlib.suppress(OSError), replacing_file(_path_file(manifest)) as fresh:  # `eval` then asks for it
             fresh.write_bytes(os.fsencode(full_name(source)))
 

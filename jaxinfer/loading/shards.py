@@ -58,7 +58,7 @@ def shard_of(weight: Any, spec: WeightSpec, index: int, shards: int) -> Any:
     if spec.split == "inputs":
         count = spec.shape[1] // shards
         if isinstance(weight, Quantized):
-            check_input_split(spec, weight.format.group, shards, is_shuffled=weight.order is not None)
+            check_input_split(spec, weight.format.unit, shards, is_shuffled=weight.order is not None)
         return cut_inputs(weight, index * count, count)
 
     rows, start = [], 0

@@ -84,7 +84,7 @@ def _described(weight: Any) -> str:
 
 
 def _can_round(new: Any, old: Any, shards: int) -> bool:
-    is_in_order = isinstance(old, Quantized) and old.order is None
+    is_in_order = isinstance(old, Quantized) and old.order is None and not (old.format.has_minimums or old.format.block)
     return is_in_order and _is_float(new) and new.shape == (old.shape[0] * shards, old.shape[1])
 
 

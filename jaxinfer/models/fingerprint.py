@@ -72,6 +72,7 @@ def _parts(weight: Any, route: Route) -> Iterator[str | np.ndarray]:
         weight = route.unpack(weight)
         yield f"{weight.format.layout} {list(weight.shape)}"
         arrays = weight.codes, weight.scales, weight.row_scales, weight.zeros, weight.order
-        yield from (array for array in arrays if array is not None)
+        more = weight.minimums, weight.block_scales, weight.block_minimums
+        yield from (array for array in (*arrays, *more) if array is not None)
     else:
         yield from (f"{weight.dtype.name} {list(weight.shape)}", weight)

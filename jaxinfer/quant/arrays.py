@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ def _nearest_float(x: Array, mantissa_bits: int, smallest_normal: float, largest
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Quantized:
-    """A quantized weight matrix, whose values are (code - zero) * scale * row scale.
+    """A quantized weight matrix, whose values are ((code - zero) * scale + minimum) * row scale.
 
     Inputs are padded to whole groups, and to a multiple of 64. The shapes here are those of a checkpoint, and of the
     XLA and Pallas routes; `Route.pack` may make others. Where two values share a byte, the even one has the low nibble.
@@ -87,11 +87,35 @@ class Quantized:
     format: Format = field(metadata={"static": True})
     zeros: Any = None  # uint8 [groups / 2, outputs], for int4 alone
     order: Any = None  # int32 [inputs]: the input that each column multiplies, if they are not in order
+    minimums: Any = None  # like the scales
+    block_scales: Any = None  # float16 [blocks, outputs]: each multiplies the scales of its block
+    block_minimums: Any = None  # the same for the minimums
+
+    @property
+    def group_arrays(self) -> dict[str, Any]:
+        """Those of the arrays that are [groups or blocks, outputs], by name."""
+        names = "scales", "zeros", "minimums", "block_scales", "block_minimums"
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def with_arrays(self, change: Callable[[Any], Any], **others: Any) -> "Quantized":
+        """Changes each of `group_arrays` alike, and sets other fields."""
+        return replace(self, **{name: change(array) for name, array in self.group_arrays.items()}, **others)
 
     def select_rows(self, rows: Any) -> "Quantized":
-        scales, zeros = jax.tree.map(lambda array: array[:, rows], (self.scales, self.zeros))
         codes, row_scales, shape = self.codes[rows], self.row_scales[rows], (len(rows), self.shape[1])
-        return replace(self, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales, shape=shape)
+        return self.with_arrays(lambda array: array[:, rows], codes=codes, row_scales=row_scales, shape=shape)
+
+    def group_factors(self) -> tuple[Array, Array | None]:
+        """Each group's scale and any minimum, with their blocks' scales applied: float32 [outputs, groups]."""
+
+        def factors(codes: Any, of_blocks: Any) -> Array:
+            values = decode(jnp.asarray(codes.T), self.format.scale)
+            return (
+                values if of_blocks is None else values * jnp.repeat(of_blocks.T, len(codes) // len(of_blocks), axis=1)
+            )
+
+        minimums = None if self.minimums is None else factors(self.minimums, self.block_minimums)
+        return factors(self.scales, self.block_scales), minimums
 
     def dequantize(self) -> Array:
         """float32 [outputs, inputs], with the columns as stored."""
@@ -100,8 +124,11 @@ class Quantized:
         values = decode(codes, self.format.element).reshape(outputs, groups, -1)
         if self.format.has_zeros:
             values -= split_nibbles(self.zeros.T)[:, :groups, None]
-        scales = decode(jnp.asarray(self.scales.T), self.format.scale) * self.row_scales[:, None]
-        return (values * scales[..., None]).reshape(outputs, -1)[:, :inputs]
+        (scales, minimums), row_scales = self.group_factors(), self.row_scales[:, None]
+        values *= (scales * row_scales)[..., None]
+        if minimums is not None:
+            values += (minimums * row_scales)[..., None]
+        return values.reshape(outputs, -1)[:, :inputs]
 
 
 def split_nibbles(pairs: Array) -> Array:
@@ -161,7 +188,7 @@ def stack(parts: Sequence[Any]) -> Any:
         return stack(parts[:end]), *(rest if isinstance(rest, tuple) else [rest])
     if not isinstance(first, Quantized):
         return _concatenate(parts, axis=0)
-    axes = {"codes": 0, "row_scales": 0, "scales": 1} | ({"zeros": 1} if first.format.has_zeros else {})
+    axes = {"codes": 0, "row_scales": 0} | dict.fromkeys(first.group_arrays, 1)
     arrays: dict[str, Any] = {name: _concatenate([getattr(one, name) for one in parts], axes[name]) for name in axes}
     return replace(first, **arrays, shape=(len(arrays["codes"]), first.shape[1]))
 
@@ -178,27 +205,27 @@ def cut_outputs(weight: Any, rows: np.ndarray) -> Any:
 
 
 def cut_inputs(weight: Any, first: int, count: int) -> Any:
-    """Consecutive columns of a weight on the host. They are whole groups, if it is quantized."""
+    """Consecutive columns of a weight on the host. They are whole groups and blocks, if it is quantized."""
     if not isinstance(weight, Quantized):
         return weight[:, first : first + count]
     kind = weight.format
 
-    def cut(array: np.ndarray, inputs_each: int) -> np.ndarray:
+    def cut(array: np.ndarray, inputs_each: int) -> Any:
         own = array[:, first // inputs_each : (first + count) // inputs_each]
         return np.pad(own, [(0, 0), (0, (kind.padded(count) - count) // inputs_each)])
 
-    zeros = None
+    sizes = {name: kind.block if name.startswith("block") else kind.group for name in weight.group_arrays}
+    arrays = {name: cut(array.T, sizes[name]).T for name, array in weight.group_arrays.items() if name != "zeros"}
     if kind.has_zeros:
         nibbles = cut(np.asarray(split_nibbles(weight.zeros.T)), kind.group)
-        zeros = join_nibbles(np.pad(nibbles, [(0, 0), (0, nibbles.shape[1] % 2)])).T
-    codes, scales = cut(weight.codes, 8 // kind.bits), cut(weight.scales.T, kind.group).T
-    return replace(weight, codes=codes, scales=scales, zeros=zeros, shape=(weight.shape[0], count))
+        arrays["zeros"] = join_nibbles(np.pad(nibbles, [(0, 0), (0, nibbles.shape[1] % 2)])).T
+    return replace(weight, codes=cut(weight.codes, 8 // kind.bits), **arrays, shape=(weight.shape[0], count))
 
 
 def _alike(one: Any, other: Any) -> bool:
     if isinstance(one, Quantized) and isinstance(other, Quantized):
         return one.format == other.format and np.array_equal(one.order, other.order)
-    return not isinstance(one, Quantized) and not isinstance(other, Quantized)
+    return not isinstance(one, Quantized) and not isinstance(other, Quantized) and one.dtype == other.dtype
 
 
 def _concatenate(arrays: Sequence[Any], axis: int) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Element = Literal["int8", "int4", "e4m3", "e2m1"]
-Scale = Literal["float16", "uint8", "e4m3", "e8m0"]
+Scale = Literal["float16", "uint8", "int8", "e4m3", "e8m0"]
 
 _SPAN = 64  # inputs that a kernel takes at a time
 
@@ -20,11 +20,17 @@ class Format:
     # The scales that rounding tries, as multiples of the one that just covers the group. A smaller one clips the
     # largest weights to serve the rest better. A larger one moves a float format's uneven steps.
     trials: tuple[float, ...] = field(default=(1,), repr=False)
+    has_minimums: bool = False  # each group adds a number of its scale's type, and has no zero point
+    block: int = 0  # if not 0, the scales and minimums of that many inputs share a float16 scale of their own
 
     @property
     def layout(self) -> str:
         """The name of the exact layout, which tells formats of one name apart in checkpoints and kernels."""
-        return f"{self.element}/{self.group}/{self.scale}"
+        return (
+            f"{self.element}/{self.group}/{self.scale}"
+            + "/min" * self.has_minimums
+            + f"/{self.block}" * bool(self.block)
+        )
 
     @property
     def bits(self) -> int:
@@ -32,19 +38,29 @@ class Format:
 
     @property
     def has_zeros(self) -> bool:
-        return self.element == "int4"
+        return self.element == "int4" and not self.has_minimums
+
+    @property
+    def unit(self) -> int:
+        """A row can be cut only at multiples of this many inputs."""
+        return self.block or self.group
 
     def padded(self, inputs: int) -> int:
-        return inputs + -inputs % max(self.group, _SPAN)
+        return inputs + -inputs % max(self.unit, _SPAN)
 
     def arrays(self, outputs: int, inputs: int) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and dtype of each array of a `Quantized`."""
-        groups = self.padded(inputs) // self.group
+        inputs = self.padded(inputs)
+        by_group = (inputs // self.group, outputs), "float16" if self.scale == "float16" else "uint8"
+        by_block = (inputs // self.unit, outputs), "float16"
         return {
-            "codes": ((outputs, self.padded(inputs) * self.bits // 8), "uint8"),
-            "scales": ((groups, outputs), "float16" if self.scale == "float16" else "uint8"),
+            "codes": ((outputs, inputs * self.bits // 8), "uint8"),
+            "scales": by_group,
             "row_scales": ((outputs,), "float32"),
-            **({"zeros": ((-(-groups // 2), outputs), "uint8")} if self.has_zeros else {}),
+            **({"zeros": ((-(-inputs // self.group // 2), outputs), "uint8")} if self.has_zeros else {}),
+            **({"minimums": by_group} if self.has_minimums else {}),
+            **({"block_scales": by_block} if self.block else {}),
+            **({"block_minimums": by_block} if self.block and self.has_minimums else {}),
         }
 
 
@@ -59,4 +75,11 @@ FORMATS = {one.name: one for one in _OWN} | {"fp4": NVFP4}  # by the value of `q
 QUANTS = tuple(FORMATS)
 
 _OF_OTHER_TOOLS = replace(INT8, group=32), *(replace(INT4, group=n, scale="float16") for n in (32, 64, 128))
-LAYOUTS = {one.layout: one for one in (*_OWN, *_OF_OTHER_TOOLS)}  # all that have kernels
+_OF_GGUF = (  # five and six bits are held as bytes
+    Q4_1 := Format("q4_1", "int4", 32, "float16", has_minimums=True),
+    Q5_1 := Format("q5_1", "int8", 32, "float16", has_minimums=True),
+    Q4_K := Format("q4_k", "int4", 32, "uint8", has_minimums=True, block=256),
+    Q5_K := Format("q5_k", "int8", 32, "uint8", has_minimums=True, block=256),
+    Q6_K := Format("q6_k", "int8", 16, "int8", block=256),
+)
+LAYOUTS = {one.layout: one for one in (*_OWN, *_OF_OTHER_TOOLS, *_OF_GGUF)}  # all that have kernels

@@ -193,10 +193,10 @@ class SentencePieceCodec:
     def __init__(self, source: Source, settings: Mapping[str, Any]) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        path = source.path("tokenizer.model")
+        model, path = source.read_bytes("tokenizer.model"), source.location / "tokenizer.model"
         try:
-            self._pieces = SentencePieceProcessor(model_file=str(path))
-            self._unprefixed = SentencePieceProcessor(model_proto=path.read_bytes() + _NO_DUMMY_PREFIX)
+            self._pieces = SentencePieceProcessor(model_proto=model)
+            self._unprefixed = SentencePieceProcessor(model_proto=model + _NO_DUMMY_PREFIX)
         except (OSError, RuntimeError, ValueError) as error:
             raise ModelError(f"{path} is not a SentencePiece model ({error}); download it again") from error
         # A text gains a leading space at its start; in legacy mode, after each special token too.
@@ -208,7 +208,9 @@ class SentencePieceCodec:
         self._end = [pieces.eos_id()] if settings.get("add_eos_token") and pieces.eos_id() >= 0 else []
         self.special = {token for token in range(len(pieces)) if pieces.is_control(token) or pieces.is_unknown(token)}
         added = {pieces.id_to_piece(token): token for token in self.special}
+        self._strips_after = set[str]()
         for text, token, options in added_tokens(source, settings):
+            self._strips_after |= {text} if options.get("rstrip") else set()
             if token is None:
                 is_piece = pieces.id_to_piece(pieces.piece_to_id(text)) == text
                 token = pieces.piece_to_id(text) if is_piece else max(len(pieces), max(added.values()) + 1)
@@ -219,7 +221,7 @@ class SentencePieceCodec:
         self.size: int = max(len(pieces), max(self._whole_text) + 1)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        first, *rest = self._splitter.split(text)
+        first, *rest = self._split(text)
         ids = self._at_start.encode(first)
         for whole, after in zip(rest[::2], rest[1::2], strict=True):
             ids += [self.added[whole], *self._after_special.encode(after)]
@@ -235,7 +237,7 @@ class SentencePieceCodec:
                 else:
                     yield token
 
-        first, *rest = self._splitter.split(text)
+        first, *rest = self._split(text)
         ids = list(as_text(first, self._at_start))
         for whole, after in zip(rest[::2], rest[1::2], strict=True):
             ids += [self.added[whole], *as_text(after, self._after_special)]
@@ -261,6 +263,14 @@ class SentencePieceCodec:
         if token in self._whole_text or token >= len(self._pieces):
             return self._whole_text.get(token, "").encode()
         return _spell_piece(self._pieces.id_to_piece(token))
+
+    def _split(self, text: str) -> list[str]:
+        """Text and added tokens, in turn."""
+        parts = self._splitter.split(text)
+        return [
+            part.lstrip() if at % 2 == 0 < at and parts[at - 1] in self._strips_after else part
+            for at, part in enumerate(parts)
+        ]
 
     def _decode_run(self, ids: list[int], is_special: bool, place: int) -> str:
         """Only the text's start loses the space that encoding put there."""

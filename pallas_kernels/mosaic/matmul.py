@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common import ExpertBlocks, Tiles, check_quantized, pad_to_blocks
+from pallas_kernels.common import BLOCK, ExpertBlocks, ExtraFactors, Tiles, check_quantized, pad_to_blocks
 from pallas_kernels.mosaic.matmul_kernel import Fused, block_rows_for, multiply
 from pallas_kernels.mosaic.target import Target
 from pallas_kernels.mosaic.weights import Float8Weight, FloatWeight, QuantizedWeight, Weight
@@ -54,6 +54,7 @@ def quantized_matmul(
     scales: Array,
     zeros: Array | None = None,
     *,
+    extra: ExtraFactors = ExtraFactors(),
     element: str,
     scale: str = "float16",
     tiles: Tiles = Tiles(),
@@ -77,14 +78,15 @@ def quantized_matmul(
         codes: uint8 [outputs, padded inputs], or half as wide for four bits.
         scales: [groups, outputs]. A group's size is 16, 32, 64 or 128.
         zeros: uint8 [ceil(groups / 2), outputs], of four bits each, for "int4"; or None.
+        extra: the minimums and the second level of scales that GGUF's formats have.
         element: "int8" (two's complement), "int4" (unsigned), "e4m3" (FP8) or "e2m1" (FP4).
-        scale: "float16"; or for scales in uint8, "uint8", "e4m3" or "e8m0".
+        scale: "float16"; or for scales in uint8, "uint8", "int8", "e4m3" or "e8m0".
         dtype: what x is rounded to, and the weights are widened to in registers. By default, the type of x.
         fp8_terms: 1 or 2 multiplies FP8 weights on the FP8 tensor cores (sm_89 and later), with x as a sum of that
             many FP8 terms. Two are about as close as bfloat16.
         row_scales: float32 [outputs], or None.
     """
-    weight = _quantized_weight(x, codes, scales, zeros, element, scale, dtype, fp8_terms)
+    weight = _quantized_weight(x, codes, scales, zeros, extra, element, scale, dtype, fp8_terms)
     options: dict[str, Any] = {"epsilon": epsilon, "gate": gate, "result_dtype": result_dtype}
     return multiply(target or Target.default(interpret), x, weight, Fused(gain, row_scales, residual), tiles, **options)
 
@@ -100,6 +102,7 @@ def grouped_matmul(
     scales: Array | None = None,
     zeros: Array | None = None,
     *,
+    extra: ExtraFactors = ExtraFactors(),
     count: int,
     element: str = "int8",
     scale: str = "float16",
@@ -125,7 +128,7 @@ def grouped_matmul(
     matrices: Weight = (
         _float_weight(x, weight)
         if scales is None
-        else _quantized_weight(x, weight, scales, zeros, element, scale, dtype, fp8_terms)
+        else _quantized_weight(x, weight, scales, zeros, extra, element, scale, dtype, fp8_terms)
     )
     target, fused = target or Target.default(interpret), Fused(gain, row_scales)
     blocks = ExpertBlocks.of(x, experts, count, block_rows_for(pl.cdiv(len(experts), count), matrices))
@@ -144,18 +147,19 @@ def _quantized_weight(
     codes: Array,
     scales: Array,
     zeros: Array | None,
+    extra: ExtraFactors,
     element: str,
     scale: str,
     dtype: str | None,
     fp8_terms: int,
 ) -> QuantizedWeight:
-    multiple = 128 if x.shape[1] > 64 * len(scales) else 64
+    multiple = BLOCK if extra.block_scales is not None else 128 if x.shape[1] > 64 * len(scales) else 64
     group = check_quantized(
-        jax.eval_shape(lambda: pad_to_blocks(x, multiple)).shape[1], codes, scales, zeros, element, scale
+        jax.eval_shape(lambda: pad_to_blocks(x, multiple)).shape[1], codes, scales, zeros, extra, element, scale
     )
     if zeros is not None and element != "int4":
         raise ValueError(f"only int4 has zero points, and not {element}")
-    fields = codes, scales, zeros, element, scale, group, dtype or x.dtype.name
+    fields = codes, scales, zeros, extra, element, scale, group, dtype or x.dtype.name
     if not fp8_terms:
         return QuantizedWeight(*fields)
     if element != "e4m3" or group < 64:

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common import CODES_PER_BYTE
+from pallas_kernels.common import BLOCK, CODES_PER_BYTE, ExtraFactors
 from pallas_kernels.mosaic.registers import (
     ACCUMULATOR,
     Layout,
@@ -31,6 +31,7 @@ from pallas_kernels.mosaic.registers import (
     load,
     load_spread,
     reinterpret,
+    spread,
     store,
 )
 from pallas_kernels.mosaic.target import Target
@@ -97,6 +98,7 @@ class QuantizedWeight:
     stored: Any  # uint8 [outputs, bytes]
     scales: Any  # [groups, outputs]
     zeros: Any  # uint8 [groups / 2, outputs], or None
+    extra: ExtraFactors
     element: str = _static()
     scale: str = _static()
     group: int = _static()
@@ -133,22 +135,54 @@ class QuantizedWeight:
         """The rest of the shortfall, which would make a scale overflow."""
         return 2.0**_SCALE_BITS if self.boost else 1.0
 
+    @property
+    def middle_code(self) -> int:
+        """Is taken off four-bit codes that have a minimum, so that no two large terms cancel in bfloat16."""
+        return 8 if self.element == "int4" and self.extra.minimums is not None else 0
+
     def factors_type(self, inputs: int) -> Any:
-        """The scales, and then any zero points, of a slab's groups."""
-        return plgpu.SMEM((1 + (self.zeros is not None), inputs // self.group, OUTPUTS), jnp.uint32)
+        """The scales, and then any zero points or minimums, of a slab's groups."""
+        parts = 1 + (self.zeros is not None or self.extra.minimums is not None)
+        return plgpu.SMEM((parts, inputs // self.group, OUTPUTS), jnp.uint32)
 
-    def fetch(self, first_output: Array, index: Array, inputs: int) -> tuple[Array, ...]:
-        """Loads the scales and zeros of slab number `index`."""
+    def fetch(self, first_output: Array, index: Array, inputs: int) -> Any:
+        """Loads the scales, the zeros and the extra factors of slab number `index`."""
         groups, outputs = inputs // self.group, pl.ds(first_output, OUTPUTS)
-        parts = [self.scales.at[pl.ds(index * groups, groups), outputs]]
-        if self.zeros is not None:
-            parts.append(self.zeros.at[pl.ds(index * groups >> 1, pl.cdiv(groups, 2)), outputs])
-        return tuple(load(part, _one_to_a_lane(part.shape)) for part in parts)
 
-    def stage(self, factors: Ref, fetched: tuple[Array, ...], index: Array, inputs: int) -> None:
+        def rows(array: Ref, first: Array, count: int) -> Array | None:
+            layout = _one_to_a_lane((count, OUTPUTS))
+            return None if array is None else load(array.at[pl.ds(first, count), outputs], layout)
+
+        def of_block(array: Ref) -> Array | None:
+            layout = _one_to_a_lane((groups, OUTPUTS)).reduce(0)
+            return (
+                None if array is None else load(array.at[index >> (BLOCK // inputs).bit_length() - 1, outputs], layout)
+            )
+
+        extra = ExtraFactors(rows(self.extra.minimums, index * groups, groups), *map(of_block, self.extra[1:]))
+        return (
+            rows(self.scales, index * groups, groups),
+            rows(self.zeros, index * groups >> 1, pl.cdiv(groups, 2)),
+            extra,
+        )
+
+    def stage(self, factors: Ref, fetched: Any, index: Array, inputs: int) -> None:
         """Decodes each scale once, for the four lanes that use it."""
-        scales, groups = _decode_scale(fetched[0], self.scale) * 2.0**self.boost, inputs // self.group
-        store(factors.at[0], _as_pair(scales) if self.in_pairs else lax.bitcast_convert_type(scales, jnp.uint32))
+        groups, extra = inputs // self.group, fetched[2]
+
+        def decoded(codes: Array, of_block: Array | None) -> Array:
+            values = _decode_scale(codes, self.scale)
+            if of_block is None:
+                return values
+            return values * spread(of_block.astype(jnp.float32), codes.shape, 1, _one_to_a_lane(codes.shape))
+
+        def as_words(values: Array) -> Array:
+            return _as_pair(values) if self.in_pairs else lax.bitcast_convert_type(values, jnp.uint32)
+
+        scales = decoded(fetched[0], extra.block_scales) * 2.0**self.boost
+        store(factors.at[0], as_words(scales))
+        if extra.minimums is not None:
+            store(factors.at[1], as_words(decoded(extra.minimums, extra.block_minimums) + scales * self.middle_code))
         if self.zeros is not None:
             # The even groups' come first, and then the odd ones'.
             packed = fetched[1].astype(jnp.uint32)
@@ -170,16 +204,23 @@ class QuantizedWeight:
             planes, shortfall = [_times(target, plane, jnp.bfloat16(2.0**shortfall), shortfall) for plane in planes], 0
         if self.element == "int4":
             places = [group // 2 + group % 2 * (groups // 2) for group in range(groups)]
-            offset = 128 if self.zeros is None else pairs([slab.factors.at[1, place] for place in places])
+            offset = (
+                128 + self.middle_code if self.zeros is None else pairs([slab.factors.at[1, place] for place in places])
+            )
             planes = [plane - offset for plane in planes]
 
-        scale_rows = [slab.factors.at[0, group] for group in range(groups)]
-        if self.in_pairs:
-            scales = pairs(scale_rows)
-        else:
-            bits = _for_each_column(scale_rows, 2 * words.shape[1], 8, ACCUMULATOR)
-            scales = lax.bitcast_convert_type(bits, jnp.float32)
-        weight = jnp.concatenate([_times(target, plane, scales, shortfall) for plane in planes], axis=1)
+        def for_each_weight(part: int) -> Array:
+            rows = [slab.factors.at[part, group] for group in range(groups)]
+            if self.in_pairs:
+                return pairs(rows)
+            return lax.bitcast_convert_type(_for_each_column(rows, 2 * words.shape[1], 8, ACCUMULATOR), jnp.float32)
+
+        scales = for_each_weight(0)
+        planes = [_times(target, plane, scales, shortfall) for plane in planes]
+        if self.extra.minimums is not None:
+            minimums = for_each_weight(1)
+            planes = [plane + minimums for plane in planes]
+        weight = jnp.concatenate(planes, axis=1)
         return dot(target, total, split_into_terms(weight, *self.x_type), [term.T for term in slab.x])
 
 
@@ -257,6 +298,8 @@ def _decode_scale(codes: Array, kind: str) -> Array:
         return lax.bitcast_convert_type(codes.astype(jnp.uint32) << 23, jnp.float32)
     if kind == "e4m3":
         return decode_e4m3(codes)
+    if kind == "int8":
+        return ((codes.astype(jnp.int32) ^ 128) - 128).astype(jnp.float32)
     return (codes if kind == "float16" else codes.astype(jnp.int32)).astype(jnp.float32)
 
 

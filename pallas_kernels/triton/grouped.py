@@ -6,7 +6,7 @@ import jax
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common import ExpertBlocks, Tiles
+from pallas_kernels.common import ExpertBlocks, ExtraFactors, Tiles
 from pallas_kernels.triton.blocks import MOST_BLOCK_ROWS, in_blocks
 from pallas_kernels.triton.common import block_size
 from pallas_kernels.triton.matmul import float_product, quantized_product
@@ -20,6 +20,7 @@ def grouped_matmul(
     scales: Array | None = None,
     zeros: Array | None = None,
     *,
+    extra: ExtraFactors = ExtraFactors(),
     count: int,
     element: str = "int8",
     scale: str = "float16",
@@ -32,7 +33,7 @@ def grouped_matmul(
     product = (
         float_product(blocks.x, weight)
         if scales is None
-        else quantized_product(blocks.x, weight, scales, zeros, element, scale)
+        else quantized_product(blocks.x, weight, scales, zeros, extra, element, scale)
     )
     product = product._replace(name=f"grouped_{product.name}")
     return blocks.ungroup(in_blocks(product, Tiles(), interpret, blocks.experts, count))

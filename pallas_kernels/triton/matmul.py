@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from pallas_kernels.common import CODES_PER_BYTE, Tiles, check_quantized, pad_to_blocks
+from pallas_kernels.common import BLOCK, CODES_PER_BYTE, ExtraFactors, Tiles, check_quantized, pad_to_blocks
 from pallas_kernels.triton.blocks import Outputs, Product, in_blocks
 from pallas_kernels.triton.common import check_addressable, dot, raised, widen
 
@@ -23,23 +23,29 @@ def quantized_matmul(
     scales: Array,
     zeros: Array | None = None,
     *,
+    extra: ExtraFactors = ExtraFactors(),
     element: str,
     scale: str = "float16",
     tiles: Tiles = Tiles(),
     interpret: bool = False,
 ) -> Array:
     """As `pallas_kernels.mosaic.quantized_matmul`. x is already padded, and the weights are widened to its type."""
-    return in_blocks(quantized_product(x, codes, scales, zeros, element, scale), tiles, interpret)
+    return in_blocks(quantized_product(x, codes, scales, zeros, extra, element, scale), tiles, interpret)
 
 
-def quantized_product(x: Array, codes: Array, scales: Array, zeros: Array | None, element: str, scale: str) -> Product:
-    group = check_quantized(x.shape[1], codes, scales, zeros, element, scale)
+def quantized_product(
+    x: Array, codes: Array, scales: Array, zeros: Array | None, extra: ExtraFactors, element: str, scale: str
+) -> Product:
+    group = check_quantized(x.shape[1], codes, scales, zeros, extra, element, scale)
     check_addressable(codes, "codes")
     per_byte = CODES_PER_BYTE[element]
     step_inputs = max(group, 128 if per_byte == 2 and x.shape[1] % 128 == 0 else _STEP)
     step_bytes, step_groups = step_inputs // per_byte, step_inputs // group
 
-    def add_step(step: Array, block: Outputs, x: Any, codes: Any, scales: Any, zeros: Any = None) -> Array:
+    right, structure = jax.tree.flatten((codes, scales, zeros, extra))
+
+    def add_step(step: Array, block: Outputs, x: Any, *refs: Any) -> Array:
+        codes, scales, zeros, own = jax.tree.unflatten(structure, refs)
         columns = pl.ds(pl.multiple_of(step * step_bytes, step_bytes), step_bytes)
         groups = (step * step_groups + jnp.arange(step_groups, dtype=jnp.int32))[None, :]
         outputs = block.indices[:, None]
@@ -48,7 +54,11 @@ def quantized_product(x: Array, codes: Array, scales: Array, zeros: Array | None
         def for_each_input(of_groups: Array) -> Array:
             return jnp.broadcast_to(of_groups[:, :, None], (*of_groups.shape, group)).reshape(-1, step_inputs)
 
-        stored, factors = load(codes.at[block.run, columns]), widen(load(scales.at[groups, outputs]), scale)
+        def by_group(array: Any, of_blocks: Any) -> Array:
+            values = widen(load(array.at[groups, outputs]), scale)
+            return values if of_blocks is None else values * load(of_blocks.at[groups * group // BLOCK, outputs])
+
+        stored, factors = load(codes.at[block.run, columns]), by_group(scales, own.block_scales)
         if per_byte == 2:
             stored = jnp.concatenate([(stored & 15)[..., None], (stored >> 4)[..., None]], -1).reshape(-1, step_inputs)
         if zeros is None:
@@ -56,14 +66,16 @@ def quantized_product(x: Array, codes: Array, scales: Array, zeros: Array | None
         else:
             pairs = load(zeros.at[groups // 2, outputs]).astype(jnp.int32)
             weight = raised(stored) - for_each_input(raised(pairs >> groups % 2 * 4 & 15))
-        if step_groups > 1:
+        scales_weights = step_groups > 1 or own.minimums is not None
+        if scales_weights:
             weight *= for_each_input(factors)
+        if own.minimums is not None:
+            weight += for_each_input(by_group(own.minimums, own.block_minimums))
         inputs = x[0, :, pl.ds(pl.multiple_of(step * step_inputs, step_inputs), step_inputs)]
         # The weight goes on the left, the side that tensor cores can take from registers.
         product = dot(weight.astype(x.dtype), inputs, transpose_b=True)
-        return product if step_groups > 1 else product * factors
+        return product if scales_weights else product * factors
 
-    right = [codes, scales] if zeros is None else [codes, scales, zeros]
     return Product(f"{element}_matmul", add_step, x.shape[1] // step_inputs, [x[None]], right)
 
 

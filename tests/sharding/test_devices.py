@@ -69,14 +69,14 @@ def test_training_shares_its_rows_among_devices(tiny):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_quantized_matrix_is_cut_without_rounding_it_again(layout):
     kind = LAYOUTS[layout]
-    weight = random_weight(kind, 12, 6 * kind.group)
-    spec = WeightSpec("down", 0, (Segment(12),), 6 * kind.group, "inputs")
+    weight = random_weight(kind, 12, 6 * kind.unit)
+    spec = WeightSpec("down", 0, (Segment(12),), 6 * kind.unit, "inputs")
     shards = [values_of(shard_of(weight, spec, index, 2)) for index in range(2)]
     np.testing.assert_array_equal(np.hstack(shards), values_of(weight))
-    with pytest.raises(ModelError, match=f"groups of {kind.group} .* 4 ways"):
+    with pytest.raises(ModelError, match=f"groups of {kind.unit} .* 4 ways"):
         shard_of(weight, spec, 0, 4)
 
-    mixed = stack([weight, np.ones((2, 6 * kind.group), np.float32)])
+    mixed = stack([weight, np.ones((2, 6 * kind.unit), np.float32)])
     queries, keys = shard_of(mixed, spec._replace(runs=(Segment(6, 2), Segment(1, 2)), split="runs"), 2, 3)
     np.testing.assert_array_equal(values_of(queries), values_of(weight)[8:])
     assert len(keys) == 2

@@ -74,7 +74,10 @@ def supported_instruction_sets() -> list[InstructionSet]:
 
 def build_library(isa: InstructionSet) -> Path:
     """Returns the shared library for `isa`, compiling it unless an earlier process has."""
-    layouts = " ".join(f"LAYOUT({one.element}, {one.group}, {one.scale})" for one in LAYOUTS.values())
+    layouts = " ".join(
+        f'LAYOUT("{name}", {one.element}, {one.group}, {one.scale}, {one.has_minimums:d}, {one.block})'
+        for name, one in LAYOUTS.items()
+    )
     flags = [*COMMON_FLAGS, f"-DJAXINFER_LAYOUTS={layouts}", *isa.flags, *(feature.flag for feature in isa.features)]
     sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
     # The macros name both the compiler's version and the CPU.

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -107,7 +107,8 @@ class NativeRoute(Route):
         attributes = {"epsilon": np.float32(rows.epsilon), "experts": np.int64(experts)}
         if not isinstance(weight, Quantized):
             return self._kernel("linear", result)(*arguments, weight, **attributes)
-        arrays = weight.codes, weight.scales, _optional(weight.zeros, jnp.uint8), weight.row_scales
+        others = weight.zeros, weight.minimums, weight.block_scales, weight.block_minimums
+        arrays = weight.codes, weight.scales, *(_optional(one, jnp.uint8) for one in others), weight.row_scales
         return self._kernel("quantized_linear", result)(*arguments, *arrays, layout=weight.format.layout, **attributes)
 
     def linear(self, rows: MatmulInput, weight: Array) -> Array:
@@ -123,8 +124,9 @@ class NativeRoute(Route):
         words = _in_tiles(weight.codes.view(np.uint16 if weight.format.element == "e4m3" else np.uint32))
         offset = words.dtype.type(0x80808080 if weight.format.element == "int8" else 0)
         codes = np.bitwise_xor(words, offset, out=host_buffer(words.shape, words.dtype))[..., None].view(np.uint8)
-        scales, zeros = jax.tree.map(lambda array: _in_tiles(array.T), (weight.scales, weight.zeros))
-        return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=_in_tiles(weight.row_scales))
+        return weight.with_arrays(
+            lambda array: _in_tiles(array.T), codes=codes, row_scales=_in_tiles(weight.row_scales)
+        )
 
     def unpack(self, weight: Quantized) -> Quantized:
         def in_rows(tiles: np.ndarray) -> np.ndarray:
@@ -132,15 +134,15 @@ class NativeRoute(Route):
 
         words = np.ascontiguousarray(in_rows(weight.codes.view(f"uint{8 * weight.codes.shape[-1]}")[..., 0]))
         codes = words.view(np.uint8) ^ np.uint8(128 if weight.format.element == "int8" else 0)
-        scales, zeros = jax.tree.map(lambda array: in_rows(array).T, (weight.scales, weight.zeros))
-        return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=in_rows(weight.row_scales))
+        return weight.with_arrays(lambda array: in_rows(array).T, codes=codes, row_scales=in_rows(weight.row_scales))
 
     def select_rows(self, weight: Quantized, rows: Array) -> Quantized:
         tile, column = jnp.divmod(rows, _TILE)
         codes = weight.codes[tile, :, column].reshape(len(rows), -1) ^ (128 if weight.format.element == "int8" else 0)
-        scales, zeros = jax.tree.map(lambda array: array[tile, :, column].T, (weight.scales, weight.zeros))
         row_scales, shape = weight.row_scales[tile, column], (len(rows), weight.shape[1])
-        return replace(weight, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales, shape=shape)
+        return weight.with_arrays(
+            lambda array: array[tile, :, column].T, codes=codes, row_scales=row_scales, shape=shape
+        )
 
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         return self._matmul(rows, rows.live, weight)

@@ -27,7 +27,9 @@ def call_lowered(kernel: Any, *arrays: Any, **options: Any) -> Any:
     """`kernel(*arrays, **options)`. Options that are not arrays are static, and their `repr` must identify them."""
     if options["target"].interpret or not jax.sharding.get_abstract_mesh().empty:  # an export is for one device
         return kernel(*arrays, **options)
-    named = {name: value for name, value in options.items() if hasattr(value, "shape")}
+    named = {
+        name: value for name, value in options.items() if any(hasattr(one, "shape") for one in jax.tree.leaves(value))
+    }
     static = tuple((name, value) for name, value in options.items() if name not in named)
     leaves, tree = jax.tree.flatten((arrays, named))
     shapes = tuple(jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in map(jax.typeof, leaves))

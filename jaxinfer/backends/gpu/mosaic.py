@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxinfer.backends.gpu.lowering_cache import call_lowered
 from jaxinfer.backends.gpu.operations import rounded_keys
-from jaxinfer.backends.gpu.xla import GpuRoute
+from jaxinfer.backends.gpu.xla import GpuRoute, extra_factors
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs, as_floats
 from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
@@ -56,6 +56,7 @@ class MosaicRoute(GpuRoute):
         return {
             "scales": weight.scales,
             "zeros": weight.zeros,
+            "extra": extra_factors(weight),
             "row_scales": weight.row_scales,
             "element": weight.format.element,
             "scale": weight.format.scale,

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxinfer.backends.gpu.operations import rounded_keys
-from jaxinfer.backends.gpu.xla import GpuRoute
+from jaxinfer.backends.gpu.xla import GpuRoute, extra_factors
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs, as_floats
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
 from jaxinfer.quant.arrays import Quantized, QuantizedKV
@@ -29,7 +29,13 @@ class TritonRoute(GpuRoute):
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         arrays, kind = (_padded_inputs(rows, weight).astype(dtype), weight.codes, weight.scales), weight.format
         y = triton.quantized_matmul(
-            *arrays, weight.zeros, element=kind.element, scale=kind.scale, tiles=self.tiles, interpret=self.interpret
+            *arrays,
+            weight.zeros,
+            extra=extra_factors(weight),
+            element=kind.element,
+            scale=kind.scale,
+            tiles=self.tiles,
+            interpret=self.interpret,
         )
         return rows.finish(y * weight.row_scales)
 
@@ -41,7 +47,7 @@ class TritonRoute(GpuRoute):
         if not isinstance(weight, Quantized):
             return multiply(rows.inputs().astype(weight.dtype), experts, weight)
         arrays = _padded_inputs(rows, weight).astype(dtype), experts, weight.codes, weight.scales, weight.zeros
-        y = multiply(*arrays, element=weight.format.element, scale=weight.format.scale)
+        y = multiply(*arrays, extra=extra_factors(weight), element=weight.format.element, scale=weight.format.scale)
         return y * weight.row_scales.reshape(picks.total, -1)[experts]
 
     def split_heads(

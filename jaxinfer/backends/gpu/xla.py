@@ -1,7 +1,7 @@
 """The `xla` route on a GPU."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jaxinfer.backends.reference import layers, sampling
 from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.route import Route
 from jaxinfer.quant.arrays import Quantized, decode
+from pallas_kernels import ExtraFactors
 
 _MOST_FUSED_ROWS = 16  # past this, widening a matrix once for the tensor cores costs less than multiplying without them
 _MOST_TOP = 16  # for more, XLA's top-k sorts the whole row
@@ -107,9 +108,12 @@ def _matrix_of(weight: Any, expert: Array, total: int) -> Any:
 
     if not isinstance(weight, Quantized):
         return own(weight)
-    scales, zeros = jax.tree.map(functools.partial(own, axis=1), (weight.scales, weight.zeros))
-    arrays = {"codes": own(weight.codes), "scales": scales, "zeros": zeros, "row_scales": own(weight.row_scales)}
-    return replace(weight, **arrays, shape=(weight.shape[0] // total, weight.shape[1]))
+    codes, row_scales, shape = own(weight.codes), own(weight.row_scales), (weight.shape[0] // total, weight.shape[1])
+    return weight.with_arrays(functools.partial(own, axis=1), codes=codes, row_scales=row_scales, shape=shape)
+
+
+def extra_factors(weight: Quantized) -> ExtraFactors:
+    return ExtraFactors(weight.minimums, weight.block_scales, weight.block_minimums)
 
 
 def _unpack_and_multiply(x: Array, weight: Quantized) -> Array:
@@ -121,7 +125,10 @@ def _unpack_and_multiply(x: Array, weight: Quantized) -> Array:
         shifts = jnp.arange(groups, dtype=jnp.uint8)[:, None] % 2 * 4
         zeros = (weight.zeros.repeat(2, axis=0)[:groups] >> shifts & 15).T[..., None]
         planes = [plane - zeros for plane in planes]
-    planes = [plane * decode(weight.scales.T, kind.scale)[..., None] for plane in planes]
+    scales, minimums = weight.group_factors()
+    planes = [plane * scales[..., None] for plane in planes]
+    if minimums is not None:
+        planes = [plane + minimums[..., None] for plane in planes]
 
     x = jnp.pad(x, [(0, 0), (0, groups * kind.group - x.shape[1])]).reshape(len(x), groups, -1, len(planes))
     products = [sum(plane * row[..., at].astype(jnp.float32) for at, plane in enumerate(planes)) for row in x]

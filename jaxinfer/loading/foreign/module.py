@@ -63,7 +63,7 @@ class QuantizationScheme(NamedTuple):
 
 def kernel_format(element: Element, group: int | None) -> Format:
     """The one with the largest groups that divide `group`. None stands for a whole row."""
-    offered = [one for one in LAYOUTS.values() if (one.element, one.scale) == (element, "float16")]
+    offered = [one for one in LAYOUTS.values() if one.layout == f"{element}/{one.group}/float16"]
     if fitting := [one for one in offered if (group or one.group) % one.group == 0]:
         return max(fitting, key=lambda one: one.group)
     smallest = min(one.group for one in offered)

@@ -58,27 +58,35 @@ inline ffi::Error Linear(ffi::ThreadPool pool, Floats x, Floats gain, Floats gat
 
 template <class Tile>
 ffi::Error tiled_linear(ffi::ThreadPool& pool, const Matmul& m, int64_t experts, Bytes codes, Any scales, Bytes zeros,
-                        Floats row_scales) {
+                        Any minimums, Any block_scales, Any block_minimums, Floats row_scales) {
   using Scale = typename Tile::Scale;
   const int64_t tiles = ceil_div(experts * m.outputs, kColumns);
   const int64_t inputs = Tile::padded(m.in.width), groups = inputs / Tile::kGroup;
   const int64_t word = Tile::kElement == Element::kE4M3 ? 2 : 4;
   REQUIRE(has_shape(codes, {tiles, inputs * Tile::kBits / 8 / word, kColumns, word}));
-  REQUIRE(has_shape(scales, {tiles, groups, kColumns}) && ffi::ByteWidth(scales.element_type()) == sizeof(Scale));
-  REQUIRE(Tile::kElement != Element::kInt4 || has_shape(zeros, {tiles, ceil_div(groups, 2), kColumns}));
+  auto holds = [&](Any array, int64_t rows, size_t size) {
+    return has_shape(array, {tiles, rows, kColumns}) && ffi::ByteWidth(array.element_type()) == size;
+  };
+  REQUIRE(holds(scales, groups, sizeof(Scale)) && (!Tile::kHasMinimums || holds(minimums, groups, sizeof(Scale))));
+  REQUIRE(!Tile::kHasZeros || has_shape(zeros, {tiles, ceil_div(groups, 2), kColumns}));
+  REQUIRE(!Tile::kBlock || holds(block_scales, Tile::block_of(inputs), sizeof(Float16)));
+  REQUIRE(!Tile::kBlock || !Tile::kHasMinimums || holds(block_minimums, Tile::block_of(inputs), sizeof(Float16)));
   REQUIRE(has_shape(row_scales, {tiles, kColumns}));
-  const Tile first{codes.typed_data(), data_as<Scale>(scales), zeros.typed_data()};
+  const Tile first{codes.typed_data(),       data_as<Scale>(scales),         zeros.typed_data(),
+                   data_as<Scale>(minimums), data_as<Float16>(block_scales), data_as<Float16>(block_minimums)};
   quantized_linear(workers_of(pool), m, first, row_scales.typed_data());
   return ffi::Error::Success();
 }
 
 inline ffi::Error QuantizedLinear(ffi::ThreadPool pool, Floats x, Floats gain, Floats gate, Any wanted, Floats residual,
-                                  Bytes codes, Any scales, Bytes zeros, Floats row_scales, float epsilon, int64_t experts,
-                                  std::string_view layout, Out<Floats> y) {
+                                  Bytes codes, Any scales, Bytes zeros, Any minimums, Any block_scales, Any block_minimums,
+                                  Floats row_scales, float epsilon, int64_t experts, std::string_view layout,
+                                  Out<Floats> y) {
   return with_matmul(x, gain, gate, wanted, residual, epsilon, experts, *y, [&](const Matmul& m) {
     ffi::Error result;
     auto multiply = [&](auto tile) {
-      result = tiled_linear<decltype(tile)>(pool, m, experts, codes, scales, zeros, row_scales);
+      result = tiled_linear<decltype(tile)>(pool, m, experts, codes, scales, zeros, minimums, block_scales,
+                                            block_minimums, row_scales);
     };
     REQUIRE(with_format(layout, multiply));
     return result;

@@ -20,7 +20,7 @@ auto matmul_taking() {
 EXPORT(prepare, Prepare, taking<Floats, Floats, Floats, Bools>().Attr<float>("epsilon").Ret<Floats>());
 EXPORT(linear, Linear, matmul_taking<Any>().Ret<Floats>());
 EXPORT(quantized_linear, QuantizedLinear,
-       matmul_taking<Bytes, Any, Bytes, Floats>().Attr<std::string_view>("layout").Ret<Floats>());
+       matmul_taking<Bytes, Any, Bytes, Any, Any, Any, Floats>().Attr<std::string_view>("layout").Ret<Floats>());
 EXPORT(pick_experts, PickExperts, taking<Floats, Bools>().Attr<bool>("normalized").Ret<Ints>().Ret<Floats>());
 EXPORT(mix_experts, MixExperts, taking<Floats, Ints, Floats, Floats>().Ret<Floats>());
 

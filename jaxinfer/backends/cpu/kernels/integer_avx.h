@@ -20,6 +20,9 @@ struct LaneBlock {
   int16_t offsets[2];  // cancel the 128 that was added to the weights
   int16_t multipliers[2];
 
+  // Of the activations as they are rounded, in units of the row's scale.
+  float sum() const { return offsets[0] / -128 * multipliers[0] + offsets[1] / -128 * multipliers[1]; }
+
   static float row_scale(const float* x, int64_t width) {
     // A span's eight lanes must add up within 32 bits, and a lane's bound is about four peaks at most.
     constexpr float kLargestMultiplier = 8000;
@@ -104,7 +107,8 @@ struct IntegerProduct {
       }
 
       auto add_row = [&](Sums& row) __attribute__((always_inline)) {
-        Pairs dots[kVectors] = {Pairs(broadcast(block->offsets)), Pairs(broadcast(block->offsets))};
+        const Pairs offsets = Tile::kIsBiased ? Pairs(broadcast(block->offsets)) : Pairs{};
+        Pairs dots[kVectors] = {offsets, offsets};
         JAXINFER_UNROLL
         for (int step = 0; step < kSteps; ++step) {
           const Bits inputs = broadcast(block->values + 4 * step);

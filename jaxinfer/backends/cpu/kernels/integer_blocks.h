@@ -14,6 +14,9 @@ struct ScaledBlock {
   int32_t offset;  // cancels the 128 that was added to the weights
   float scale;
 
+  // Of the activations as they are rounded.
+  float sum() const { return offset / -128 * scale; }
+
   static float row_scale(const float*, int64_t) { return 1; }
 
   JAXINFER_INLINE void fill(const float* __restrict x, float) {

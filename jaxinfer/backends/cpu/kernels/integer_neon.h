@@ -26,7 +26,7 @@ struct IntegerProduct {
         for (int v = 0; v < kVectors; ++v) {
           tile.unpack(input, first + v, w[v]);
           JAXINFER_UNROLL
-          for (Bits& step : w[v]) step ^= 0x80808080u;  // both sides are signed here, so no offset is left to cancel
+          for (Bits& step : w[v]) step ^= Tile::kIsBiased ? 0x80808080u : 0;  // both sides are signed here
           scales[v] = tile.scale(input, first + v);
         }
 

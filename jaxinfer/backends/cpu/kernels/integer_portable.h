@@ -36,7 +36,7 @@ struct IntegerProduct {
         std::copy_n(block->values, Block::kInputs, inputs);
         float dots[kColumns];
         for (int column = 0; column < kColumns; ++column) {
-          int32_t dot = block->offset;
+          int32_t dot = Tile::kIsBiased ? block->offset : 0;
           for (int i = 0; i < Block::kInputs; ++i) dot += w[column][i] * inputs[i];
           dots[column] = dot * block->scale;
         }

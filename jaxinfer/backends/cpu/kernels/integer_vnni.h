@@ -35,7 +35,7 @@ struct IntegerProduct {
           for (int chain = 0; chain < kChains; ++chain) {
             const Block& block = blocks[first + chain / kTiles];
             const __m512i inputs = _mm512_set1_epi32(load<int32_t>(block.values + 4 * step));
-            const __m512i so_far = step == 0 ? _mm512_set1_epi32(block.offset) : dots[chain];
+            const __m512i so_far = step == 0 ? _mm512_set1_epi32(Tile::kIsBiased ? block.offset : 0) : dots[chain];
             dots[chain] = _mm512_dpbusd_epi32(so_far, __m512i(w[chain % kTiles][step]), inputs);
           }
         }

@@ -29,6 +29,7 @@ constexpr auto int8 = Element::kInt8, int4 = Element::kInt4, e2m1 = Element::kE2
 namespace scale {
 using float16 = Float16;
 using uint8 = uint8_t;
+using int8 = int8_t;
 using e4m3 = E4M3;
 using e8m0 = E8M0;
 }  // namespace scale
@@ -36,8 +37,8 @@ using e8m0 = E8M0;
 // Calls `body` with an empty tile of that layout. False if there is none. build.py lists them in JAXINFER_LAYOUTS.
 template <class Body>
 bool with_format(std::string_view layout, const Body& body) {
-#define LAYOUT(e, group, s) \
-  if (layout == #e "/" #group "/" #s) return body(Tile<element::e, group, scale::s>{}), true;
+#define LAYOUT(name, e, group, s, has_minimums, block) \
+  if (layout == name) return body(Tile<element::e, group, scale::s, has_minimums, block>{}), true;
   JAXINFER_LAYOUTS
 #undef LAYOUT
   return false;
@@ -67,6 +68,41 @@ float fill_blocks(const float* x, int64_t width, Block* to, int64_t stride) {
   return scale;
 }
 
+// Writes the sum of each group of a row's rounded activations. With sums of the exact ones, the codes' mean would
+// multiply the rounding errors, and no minimum would cancel that.
+template <class Tile, class Block>
+void sum_groups(const Block* blocks, int64_t stride, int64_t groups, float* to) {
+  for (int64_t group = 0; group < groups; ++group) {
+    to[group] = 0;
+    for (int part = 0; part < Tile::kGroup / Block::kInputs; ++part, blocks += stride) to[group] += blocks->sum();
+  }
+}
+
+// Adds each group's minimum, times the group's sum, to every row's total. sums_of_groups: [rows][groups].
+template <int kTiles, class Tile, class Rows, class Sums>
+JAXINFER_INLINE void add_minimums(const Tile* tiles, const float* sums_of_groups, int64_t groups, Rows rows, Sums* sums) {
+  constexpr int kVectors = kTiles * kColumnVectors, kMostGroups = 8;
+  auto add = [&](int64_t first, auto count) __attribute__((always_inline)) {
+    JAXINFER_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      Vec minimums[count];
+      JAXINFER_UNROLL
+      for (int at = 0; at < count; ++at)
+        minimums[at] = tiles[v / kColumnVectors].minimum((first + at) * Tile::kGroup, v % kColumnVectors);
+      for (int64_t row = 0; row < rows; ++row) {
+        const float* own = sums_of_groups + row * groups + first;
+        Vec part = minimums[0] * own[0];
+        JAXINFER_UNROLL
+        for (int at = 1; at < count; ++at) part = mul_add(minimums[at], Vec{} + own[at], part);
+        sums[row].total[v] += part;
+      }
+    }
+  };
+  int64_t first = 0;
+  for (; first + kMostGroups <= groups; first += kMostGroups) add(first, std::integral_constant<int, kMostGroups>{});
+  for (; first < groups; ++first) add(first, std::integral_constant<int, 1>{});
+}
+
 // column_scales: [tiles * kColumns].
 template <class Tile>
 void quantized_linear(const Workers& workers, const Matmul& m, const Tile& first_tile, const float* column_scales) {
@@ -82,6 +118,8 @@ void quantized_linear(const Workers& workers, const Matmul& m, const Tile& first
   std::vector<float> row_scales(rows.size());
   static thread_local Scratch<Block> scratch;
   Block* blocks = scratch.reserve(rows.size() * row_blocks);  // [band][block][row of the band]
+  const int64_t row_groups = Tile::kHasMinimums ? spans * kSpanInputs / Tile::kGroup : 0;
+  std::vector<float> sums_of_groups(rows.size() * row_groups);
   parallel_for(workers, rows.size(), m.in.cost(), [&](int64_t begin, int64_t end) {
     auto group = groups.begin();
     for (int64_t r = begin; r < end; ++r) {
@@ -89,6 +127,7 @@ void quantized_linear(const Workers& workers, const Matmul& m, const Tile& first
       const int64_t first = r - (r - group->begin) % kBandRows, band_rows = std::min(kBandRows, group->end - first);
       Block* to = blocks + first * row_blocks + r - first;
       row_scales[r] = Tile::kUnit * fill_blocks<Tile>(m.input(rows[r]), inputs, to, band_rows);
+      if constexpr (Tile::kHasMinimums) sum_groups<Tile>(to, band_rows, row_groups, &sums_of_groups[r * row_groups]);
     }
   });
 
@@ -109,6 +148,8 @@ void quantized_linear(const Workers& workers, const Matmul& m, const Tile& first
       for (const Tile& tile : tiles) tile.prefetch_scales(span * kSpanInputs);
       Product::add_span(tiles, span, band, count, sums);
     }
+    if constexpr (Tile::kHasMinimums)
+      add_minimums<kTiles>(tiles, &sums_of_groups[first * row_groups], row_groups, count, sums);
     for (int64_t t = 0, index = start; t < kTiles && index <= last; ++t, index += items) {
       const int64_t column = index * kColumns - group.first_column;
       const int64_t from = std::max<int64_t>(column, 0), to = std::min(column + kColumns, m.outputs);

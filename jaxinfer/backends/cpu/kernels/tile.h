@@ -12,11 +12,15 @@ constexpr int kSpanInputs = 64;  // a tile is multiplied this many inputs at a t
 
 enum class Element { kInt8, kInt4, kE2M1, kE4M3 };
 
-template <Element kElement_, int kGroup_, class Scale_>
+template <Element kElement_, int kGroup_, class Scale_, bool kHasMinimums_, int kBlock_>
 struct Tile {
   using Scale = Scale_;
   static constexpr Element kElement = kElement_;
   static constexpr int kGroup = kGroup_;  // inputs that share a scale
+  static constexpr int kBlock = kBlock_;  // inputs whose scales share a scale, or 0
+  static constexpr bool kHasMinimums = kHasMinimums_, kHasZeros = kElement == Element::kInt4 && !kHasMinimums;
+  // Whether `unpack` adds 128 to each weight, to make it unsigned. Four bits with a minimum are so already.
+  static constexpr bool kIsBiased = kElement != Element::kInt4 || kHasZeros;
   static constexpr int kSpanGroup = std::min(kGroup, kSpanInputs);
   static constexpr int kBits = kElement == Element::kInt8 || kElement == Element::kE4M3 ? 8 : 4;
   // What the kernels' sums must be multiplied by, as they read FP4 doubled and FP8 too small.
@@ -24,15 +28,22 @@ struct Tile {
 
   const uint8_t* codes;
   const Scale* scales;   // [groups][kColumns]
-  const uint8_t* zeros;  // [groups / 2][kColumns], an even group in the low nibble; for int4 alone
+  const uint8_t* zeros;  // [groups / 2][kColumns], an even group in the low nibble
+  const Scale* minimums;                        // like the scales
+  const Float16 *block_scales, *block_minimums;  // [blocks][kColumns]
 
-  static constexpr int64_t padded(int64_t inputs) { return round_up(inputs, std::max(kGroup, kSpanInputs)); }
+  static constexpr int64_t padded(int64_t inputs) { return round_up(inputs, std::max({kGroup, kBlock, kSpanInputs})); }
+  static constexpr int64_t block_of(size_t input) { return input / std::max(kBlock, 1); }
 
   // The tile that many further on.
   Tile advanced(int64_t tiles, int64_t inputs) const {
-    const int64_t groups = padded(inputs) / kGroup, columns = tiles * kColumns;
-    return {codes + columns * padded(inputs) * kBits / 8, scales + columns * groups,
-            kElement == Element::kInt4 ? zeros + columns * ceil_div(groups, 2) : nullptr};
+    const int64_t groups = padded(inputs) / kGroup, blocks = block_of(padded(inputs)), columns = tiles * kColumns;
+    return {codes + columns * padded(inputs) * kBits / 8,
+            scales + columns * groups,
+            kHasZeros ? zeros + columns * ceil_div(groups, 2) : nullptr,
+            kHasMinimums ? minimums + columns * groups : nullptr,
+            kBlock ? block_scales + columns * blocks : nullptr,
+            kBlock && kHasMinimums ? block_minimums + columns * blocks : nullptr};
   }
 
   JAXINFER_INLINE const uint8_t* codes_at(size_t input) const { return codes + input * (kColumns * kBits / 8); }
@@ -49,23 +60,29 @@ struct Tile {
   JAXINFER_INLINE void prefetch_scales(size_t input) const {
     const size_t group = (input + 8 * kSpanInputs) / kGroup;
     __builtin_prefetch(scales + group * kColumns);
-    if (kElement == Element::kInt4) __builtin_prefetch(zeros + group / 2 * kColumns);
+    if (kHasZeros) __builtin_prefetch(zeros + group / 2 * kColumns);
+    if (kHasMinimums) __builtin_prefetch(minimums + group * kColumns);
   }
 
   // Of the columns in one vector.
-  JAXINFER_INLINE Vec scale(size_t input, int vector) const {
-    return load_floats(scales + input / kGroup * kColumns + vector * kLanes);
+  JAXINFER_INLINE Vec scale(size_t input, int vector) const { return factor(scales, block_scales, input, vector); }
+  JAXINFER_INLINE Vec minimum(size_t input, int vector) const { return factor(minimums, block_minimums, input, vector); }
+
+  JAXINFER_INLINE Vec factor(const Scale* of_groups, const Float16* of_blocks, size_t input, int vector) const {
+    const Vec own = load_floats(of_groups + input / kGroup * kColumns + vector * kLanes);
+    if constexpr (kBlock > 0) return own * load_floats(of_blocks + block_of(input) * kColumns + vector * kLanes);
+    else return own;
   }
 
   // Unpacks 4 * kSteps inputs of one group, for the columns in one vector: four bytes a column, that
-  // hold weight + 128. Four-bit codes come out in the order of `input_order`.
+  // hold weight + 128 if kIsBiased. Four-bit codes come out in the order of `input_order`.
   template <int kSteps>
   JAXINFER_INLINE void unpack(size_t input, int vector, Bits (&steps)[kSteps]) const {
     constexpr uint32_t kEveryByte = 0x01010101;
     static constexpr uint8_t kTwiceE2M1[16] = {128, 129, 130, 131, 132, 134, 136, 140,
                                                128, 127, 126, 125, 124, 122, 120, 116};
     Bits offset = {};
-    if constexpr (kElement == Element::kInt4) {
+    if constexpr (kHasZeros) {
       const size_t group = input / kGroup;
       const Bits pairs = Bits(widen(zeros + group / 2 * kColumns + vector * kLanes));
       offset = (128 - (pairs >> group % 2 * 4 & 15)) * kEveryByte;

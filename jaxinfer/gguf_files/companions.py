@@ -1,0 +1,50 @@
+"""The files that a model in transformers' format has beside its weights, made from a GGUF file's header."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from jaxinfer.errors import ModelError, first_line
+from jaxinfer.gguf_files.config import model_config
+from jaxinfer.gguf_files.header import Header
+from jaxinfer.gguf_files.vocabulary import Vocabulary
+
+# By architecture, or by pre-tokenizer where that is Llama's: the name of the series, and of its models that chat.
+_SERIES = {
+    "smollm": ("SmolLM2", "-Instruct"),
+    "llama-bpe": ("Llama-3", "-Instruct"),
+    "qwen2": ("Qwen2.5", "-Instruct"),
+    "qwen3": ("Qwen3", ""),
+    "qwen35": ("Qwen3.5", ""),
+    "gemma3": ("gemma-3", "-it"),
+}
+
+
+def companions(header: Header) -> dict[str, bytes]:
+    try:
+        config, vocabulary = model_config(header), Vocabulary(header)
+        settings = {
+            "config": config,
+            "tokenizer_config": vocabulary.tokenizer_config(),
+            "generation_config": vocabulary.generation_config(),
+        }
+        files = {f"{name}.json": json.dumps(own).encode() for name, own in settings.items()}
+        return files | {vocabulary.tokenizer_file: vocabulary.tokenizer_bytes()}
+    except ModelError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:  # a value of another type
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        raise ModelError(f"the metadata of {header.path} is damaged ({reason}); convert the model again") from error
+
+
+def likely_names(header: Header) -> Iterator[str]:
+    """What the model may be called on the hub. A file's own name is often that of a training run, or a hash."""
+    metadata = header.metadata
+    yield str(metadata.get("general.name", "")).replace(" ", "-")
+    yield "-".join(str(metadata.get(f"general.{key}", "")) for key in ("basename", "size_label", "finetune"))
+    series = _SERIES.get(
+        str(metadata.get("tokenizer.ggml.pre")) if header.architecture == "llama" else header.architecture
+    )
+    if series:
+        size = re.sub(r"\.0(?=B)", "", str(metadata.get("general.size_label")))
+        yield f"{series[0]}-{size}{series[1] * ('tokenizer.chat_template' in metadata)}"

@@ -1,0 +1,182 @@
+"""From a GGUF file's vocabulary to a tokenizer's files, and to generation_config.json."""
+
+import re
+from typing import Any, NamedTuple
+
+from gguf import TokenType
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from jaxinfer.errors import ModelError
+from jaxinfer.gguf_files.header import Header
+
+_CONTRACTION, _BEFORE_WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|{_BEFORE_WORD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACE}"
+
+
+def _words_by_case(digits: str, ending: str = "") -> str:
+    words = (f"{_BEFORE_WORD}{_UPPER}{first}{_LOWER}{second}{ending}" for first, second in ("*+", "+*"))
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACE])
+
+
+class _PreTokenizer(NamedTuple):
+    """What a file leaves to the name of its pre-tokenizer."""
+
+    pattern: str | None = None  # None for GPT-2's
+    splits_digits: bool = False
+    ignores_merges: bool = False  # a word that is a token is not merged from its bytes
+    composes: bool = False  # to Unicode's NFC
+    adds_start: bool = False  # unless the file says
+
+
+_THREE_DIGITS = r"\p{N}{1,3}"
+_PRE_TOKENIZERS = {
+    **dict.fromkeys(["gpt-2", "phi-2"], _PreTokenizer()),
+    **dict.fromkeys(["smollm", "refact", "starcoder"], _PreTokenizer(splits_digits=True)),
+    **dict.fromkeys(
+        ["llama-bpe", "llama3", "llama-v3"], _PreTokenizer(_words(_THREE_DIGITS), ignores_merges=True, adds_start=True)
+    ),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _PreTokenizer(_words(r"\p{N}"), composes=True)),
+    **dict.fromkeys(
+        ["tekken", "pixtral"], _PreTokenizer(_words_by_case(r"\p{N}"), ignores_merges=True, adds_start=True)
+    ),
+    "smaug-bpe": _PreTokenizer(_words(_THREE_DIGITS), ignores_merges=True),
+    "dbrx": _PreTokenizer(_words(_THREE_DIGITS)),
+    "qwen35": _PreTokenizer(_words(r"\p{N}", r"\p{L}\p{M}"), composes=True),
+    "gpt-4o": _PreTokenizer(_words_by_case(_THREE_DIGITS, f"{_CONTRACTION}?"), ignores_merges=True),
+}
+
+# A file keeps only the first of a model's end tokens, so the others are known by their spellings.
+_ENDINGS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|return|>"}
+_ENDINGS |= {"<|call|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"}
+_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+_GEMMA_4_TAG = re.compile(r"<\|.+>|<.+\|>")  # the converter clears their flag, for llama.cpp's own parser
+
+
+class Vocabulary:
+    """A file's tokens, and what it says about them."""
+
+    def __init__(self, header: Header) -> None:
+        self._header, self._kind = header, header.metadata.get("tokenizer.ggml.model")
+        if self._kind not in ("gpt2", "llama", "gemma4"):
+            raise ModelError(f"{header.path} has the tokenizer {self._kind!r:.80}; supported: gpt2, llama, gemma4")
+        self._tokens: list[str] = self._get("tokens", [])
+        self._types: list[int] = self._get("token_type", [TokenType.NORMAL] * len(self._tokens))
+        # Unused tokens at the end only pad the vocabulary to the embedding's size.
+        size = max((token + 1 for token, kind in enumerate(self._types) if kind != TokenType.UNUSED), default=0)
+        self._tokens, self._types = self._tokens[:size], self._types[:size]
+        whole = TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN
+        pairs = enumerate(zip(self._tokens, self._types, strict=True))
+        # Outside byte-level BPE, runs of space are found by the model, after it has turned spaces into marks.
+        self._added = {
+            token: text for token, (text, kind) in pairs if kind in whole and (text.strip() or self._kind == "gpt2")
+        }
+
+    @property
+    def tokenizer_file(self) -> str:
+        return "tokenizer.model" if self._kind == "llama" else "tokenizer.json"
+
+    def tokenizer_bytes(self) -> bytes:
+        return self._sentencepiece() if self._kind == "llama" else self._bpe().to_str().encode()
+
+    def tokenizer_config(self) -> dict[str, Any]:
+        def added(token: int, text: str) -> dict[str, Any]:
+            is_special = self._types[token] != TokenType.USER_DEFINED or (
+                self._kind == "gemma4" and _GEMMA_4_TAG.fullmatch(text)
+            )
+            # Phi-3's own tokens take in the space after them, which its file does not say.
+            strips = (
+                self._header.architecture == "phi3"
+                and self._kind == "llama"
+                and text not in ("<unk>", "<s>", "<|endoftext|>")
+            )
+            return {"content": text, "special": bool(is_special), "normalized": False, "rstrip": strips}
+
+        named = {key: self._tokens[token] for key, name in _NAMED.items() if (token := self._id(name)) is not None}
+        prefix, metadata = "tokenizer.chat_template", self._header.metadata
+        templates = [
+            {"name": key[len(prefix) + 1 :] or "default", "template": metadata[key]}
+            for key in (prefix, f"{prefix}.tool_use")
+            if key in metadata
+        ]
+        return named | {
+            "added_tokens_decoder": {token: added(token, text) for token, text in self._added.items()},
+            "chat_template": templates or None,
+            "add_bos_token": self._get("add_bos_token", True),
+            "add_prefix_space": self._get("add_space_prefix", self._kind == "llama"),
+            "legacy": True,  # as in llama.cpp, a text gains its leading space after each special token too
+        }
+
+    def generation_config(self) -> dict[str, Any]:
+        endings = _ENDINGS - ({"<|end|>"} if "<|call|>" in self._added.values() else set())  # gpt-oss goes on after it
+        stated = (token for token in map(self._id, ("eos", "eot", "eom")) if token is not None)
+        ids = [*stated, *(token for token, text in self._added.items() if text in endings)]
+        values = {name: self._header.metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
+        sampling = {name: round(value, 6) for name, value in values.items() if value is not None}  # they are float32
+        return sampling | {"eos_token_id": list(dict.fromkeys(ids)), "suppress_tokens": self._get("suppress_tokens")}
+
+    def _get(self, key: str, default: Any = None) -> Any:
+        return self._header.metadata.get(f"tokenizer.ggml.{key}", default)
+
+    def _id(self, name: str) -> int | None:
+        return token if (token := self._get(f"{name}_token_id")) in range(len(self._tokens)) else None
+
+    def _bpe(self) -> Tokenizer:
+        is_gemma, name = self._kind == "gemma4", self._get("pre")
+        if not is_gemma and name not in _PRE_TOKENIZERS:
+            supported = ", ".join(_PRE_TOKENIZERS)
+            raise ModelError(f"{self._header.path} has the pre-tokenizer {name!r:.80}, which is not among {supported}")
+        pre = _PreTokenizer(adds_start=True) if is_gemma else _PRE_TOKENIZERS[name]
+        vocabulary = {text: token for token, text in enumerate(self._tokens)}
+        merges = [tuple(pair.split(" ", 1)) for pair in self._get("merges", [])]
+        try:
+            tokenizer = Tokenizer(
+                models.BPE(vocabulary, merges, byte_fallback=is_gemma, ignore_merges=pre.ignores_merges)
+            )
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(error) from error
+        if is_gemma:
+            tokenizer.normalizer = normalizers.Replace(" ", "\u2581")
+            tokenizer.decoder = decoders.Sequence(
+                [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
+            )
+        else:
+            steps = [pre_tokenizers.Digits(individual_digits=True)] if pre.splits_digits else []
+            steps += [pre_tokenizers.Split(Regex(pre.pattern), "isolated")] if pre.pattern else []
+            steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pre.pattern))
+            tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+            if pre.composes:
+                tokenizer.normalizer = normalizers.NFC()
+        if self._get("add_bos_token", pre.adds_start) and (start := self._id("bos")) is not None:
+            tokenizer.post_processor = processors.TemplateProcessing(
+                single=["start", "$A"],
+                special_tokens=[{"id": "start", "ids": [start], "tokens": [self._tokens[start]]}],
+            )
+        return tokenizer
+
+    def _sentencepiece(self) -> bytes:
+        from sentencepiece import sentencepiece_model_pb2 as schema
+
+        model, unknown = schema.ModelProto(), self._id("unknown")
+        unknown = self._tokens.index("<unk>") if unknown is None else unknown
+        for token, (text, score, kind) in enumerate(zip(self._tokens, self._get("scores"), self._types, strict=False)):
+            # GGUF numbers the types as SentencePiece does. That wants one unknown token, which may be unmarked.
+            kind = TokenType.UNKNOWN if token == unknown else TokenType.UNUSED if kind == TokenType.UNKNOWN else kind
+            model.pieces.add(piece=text.replace(" ", "\u2581"), score=score, type=kind)
+        trainer, normalizer = model.trainer_spec, model.normalizer_spec
+        trainer.model_type, trainer.byte_fallback = schema.TrainerSpec.BPE, TokenType.BYTE in self._types
+        trainer.bos_piece, trainer.eos_piece = (self._tokens[self._id(name) or 0] for name in ("bos", "eos"))
+        normalizer.name, normalizer.remove_extra_whitespaces = "identity", False
+        normalizer.add_dummy_prefix = self._get("add_space_prefix", True)
+        return model.SerializeToString()

@@ -1,0 +1,124 @@
+"""The block formats of GGUF files. Their codes and scales are moved into our layouts, and never rounded again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.quant.arrays import Quantized, join_nibbles
+from jaxinfer.quant.formats import LAYOUTS, MXFP4, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Format
+
+FLOATS = {"F32": jnp.dtype("float32"), "F16": jnp.dtype("float16"), "BF16": jnp.dtype("bfloat16")}
+
+Arrays = dict[str, np.ndarray]  # by the fields of `Quantized`, each [blocks, ...], with a byte for every code
+
+
+def _cut(blocks: np.ndarray, *sizes: int) -> list[np.ndarray]:
+    """A block's fields, of those numbers of bytes, and then the rest."""
+    return np.split(blocks, np.cumsum(sizes), axis=1)
+
+
+def _half(field: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(field).view(np.float16)
+
+
+def _planes(field: np.ndarray, bits: int, run: int) -> np.ndarray:
+    """Unpacks values of that many bits. Each run of bytes gives its lowest values first, and its highest last."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    return (field.reshape(len(field), -1, 1, run) >> shifts & (1 << bits) - 1).reshape(len(field), -1)
+
+
+def _q8_0(blocks: np.ndarray) -> Arrays:
+    scale, codes = _cut(blocks, 2)
+    return {"codes": codes, "scales": _half(scale)}
+
+
+def _q4_0(blocks: np.ndarray) -> Arrays:
+    scale, codes = _cut(blocks, 2)
+    return {"codes": _planes(codes, 4, 16), "scales": _half(scale)}
+
+
+def _q4_1(blocks: np.ndarray) -> Arrays:
+    scale, minimum, codes = _cut(blocks, 2, 2)
+    return {"codes": _planes(codes, 4, 16), "scales": _half(scale), "minimums": _half(minimum)}
+
+
+def _five_bits(high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    return _planes(low, 4, 16) | np.unpackbits(high, axis=1, bitorder="little") << 4
+
+
+def _q5_0(blocks: np.ndarray) -> Arrays:
+    scale, high, low = _cut(blocks, 2, 4)
+    return {"codes": _five_bits(high, low) - 16, "scales": _half(scale)}
+
+
+def _q5_1(blocks: np.ndarray) -> Arrays:
+    scale, minimum, high, low = _cut(blocks, 2, 2, 4)
+    return {"codes": _five_bits(high, low), "scales": _half(scale), "minimums": _half(minimum)}
+
+
+def _k_factors(blocks: np.ndarray) -> tuple[Arrays, np.ndarray]:
+    """Eight scales and eight minimums of six bits, and the rest of the block. The last four are in two pieces."""
+    scale, minimum, scales, minimums, lows, rest = _cut(blocks, 2, 2, 4, 4, 4)
+    factors = {
+        "scales": np.hstack([scales & 63, scales >> 6 << 4 | lows & 15]),
+        "minimums": np.hstack([minimums & 63, minimums >> 6 << 4 | lows >> 4]),
+    }
+    return factors | {"block_scales": _half(scale), "block_minimums": -_half(minimum)}, rest
+
+
+def _q4_k(blocks: np.ndarray) -> Arrays:
+    factors, codes = _k_factors(blocks)
+    return factors | {"codes": _planes(codes, 4, 32)}
+
+
+def _q5_k(blocks: np.ndarray) -> Arrays:
+    factors, codes = _k_factors(blocks)
+    high, low = _cut(codes, 32)
+    return factors | {"codes": _planes(low, 4, 32) | _planes(high, 1, 32) << 4}
+
+
+def _q6_k(blocks: np.ndarray) -> Arrays:
+    low, high, scales, scale = _cut(blocks, 128, 64, 16)
+    return {
+        "codes": (_planes(low, 4, 64) | _planes(high, 2, 32) << 4) - 32,
+        "scales": scales,
+        "block_scales": _half(scale),
+    }
+
+
+def _mxfp4(blocks: np.ndarray) -> Arrays:
+    scale, codes = _cut(blocks, 1)
+    return {"codes": _planes(codes, 4, 16), "scales": scale}
+
+
+_BYTES_BY_32, _NIBBLES_BY_32 = LAYOUTS["int8/32/float16"], LAYOUTS["int4/32/float16"]
+_TYPES: dict[str, tuple[Format, Callable[[np.ndarray], Arrays]]] = {
+    "Q8_0": (_BYTES_BY_32, _q8_0),
+    "Q4_0": (_NIBBLES_BY_32, _q4_0),
+    "Q4_1": (Q4_1, _q4_1),
+    "Q5_0": (_BYTES_BY_32, _q5_0),
+    "Q5_1": (Q5_1, _q5_1),
+    "Q4_K": (Q4_K, _q4_k),
+    "Q5_K": (Q5_K, _q5_k),
+    "Q6_K": (Q6_K, _q6_k),
+    "MXFP4": (MXFP4, _mxfp4),
+}
+FORMATS_BY_TYPE = {name: kind for name, (kind, _) in _TYPES.items()}
+
+
+def read_blocks(rows: np.ndarray, type_name: str, inputs: int) -> Quantized:
+    """From uint8 [outputs, a row's blocks]."""
+    (kind, unpack), outputs = _TYPES[type_name], len(rows)
+    found = unpack(rows.reshape(outputs * inputs // kind.unit, -1))
+    found["codes"] = join_nibbles(found["codes"]) if kind.bits == 4 else found["codes"]
+    arrays: dict[str, Any] = {"row_scales": np.ones(outputs, np.float32)}
+    for name, (shape, _) in kind.arrays(outputs, inputs).items():
+        if name == "zeros":
+            arrays[name] = np.full(shape, 0x88, np.uint8)
+        elif name in found:
+            own = found[name].reshape(outputs, -1)
+            own = np.pad(own, [(0, 0), (0, shape[name == "codes"] - own.shape[1])])
+            arrays[name] = own if name == "codes" else own.T
+    return Quantized(**arrays, shape=(outputs, inputs), format=kind)
