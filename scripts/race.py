@@ -31,8 +31,8 @@ Results = dict[str, dict[str, Speed]]  # by runner, then by category
 @click.option("--server", type=FILE, required=True, help="The llama-server binary.")
 @click.option("--gguf", type=FILE, required=True)
 @click.option("--draft-gguf", type=FILE, help="llama.cpp's draft model, if there is one.")
-@click.option("-m", "--model", default=DEFAULT_MODEL)
-@click.option("--quant", type=click.Choice(QUANTS), default="int8")
+@click.option("-m", "--model", default=DEFAULT_MODEL, help="It may be the file of --gguf.")
+@click.option("--quant", type=click.Choice(QUANTS), help="By default int8, or a GGUF file's own values.")
 @click.option("--draft", "drafts", multiple=True, help="A drafter to run beside none and auto.")
 @click.option("--prompts", type=FILE, default=BUILT_IN_PROMPTS)
 @click.option("--threads", default=psutil.cpu_count(logical=False), help="For the peers.")
@@ -44,7 +44,7 @@ def main(
     gguf: Path,
     draft_gguf: Path | None,
     model: str,
-    quant: str,
+    quant: str | None,
     drafts: tuple[str, ...],
     prompts: Path,
     threads: int,
@@ -53,6 +53,7 @@ def main(
     chart: Path | None,
 ) -> None:
     params, questions = SamplingParams(max_tokens=128), read_prompts(prompts)
+    quant = quant or (None if Path(model) == gguf else "int8")
     llms = {
         f"jaxinfer, {draft}": LLM(model, quant=quant, draft=draft, cache_tokens=CONTEXT, prefix_cache=False)
         for draft in ("none", "auto", *drafts)
@@ -90,7 +91,8 @@ def main(
     if chart:
         shown = {name: sums for name, sums in results.items() if name == "transformers"}
         shown["llama.cpp, best setting"] = best_of_llama_cpp(results)
-        shown |= {f"jaxinfer {quant}, plain": results["jaxinfer, none"], f"jaxinfer {quant}": results["jaxinfer, auto"]}
+        label = f"jaxinfer {quant or 'from GGUF'}"
+        shown |= {f"{label}, plain": results["jaxinfer, none"], label: results["jaxinfer, auto"]}
         rates_shown = {name: {key: one.tokens_per_s for key, one in sums.items()} for name, sums in shown.items()}
         draw(rates_shown, f"{Path(model).name}, {threads} CPU cores", chart)
 

@@ -76,7 +76,9 @@ def by_llmcompressor(scheme: str, name: str, batches: Batches, out: Path) -> Any
 def by_gptqmodel(name: str, batches: Batches, out: Path) -> Any:
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
-    model = GPTQModel.load(name, QuantizeConfig(bits=4, group_size=64, desc_act=True, device="cpu"), dtype=torch.float16)
+    model = GPTQModel.load(
+        name, QuantizeConfig(bits=4, group_size=64, desc_act=True, device="cpu"), dtype=torch.float16
+    )
     model.quantize(batches)
     model.save(str(out))
     return GPTQModel.load(str(out), device="cpu", backend=BACKEND.GPTQ_TORCH, dtype=torch.float16).model

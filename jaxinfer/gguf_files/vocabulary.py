@@ -152,7 +152,8 @@ class Vocabulary:
                 [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
             )
         else:
-            steps = [pre_tokenizers.Digits(individual_digits=True)] if pre.splits_digits else []
+            steps: list[pre_tokenizers.PreTokenizer] = []
+            steps += [pre_tokenizers.Digits(individual_digits=True)] if pre.splits_digits else []
             steps += [pre_tokenizers.Split(Regex(pre.pattern), "isolated")] if pre.pattern else []
             steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pre.pattern))
             tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()

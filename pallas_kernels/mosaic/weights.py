@@ -267,7 +267,7 @@ class Float8Weight(QuantizedWeight):
 Weight = FloatWeight | QuantizedWeight
 
 
-def _one_to_a_lane(shape: tuple[int, int]) -> Layout:
+def _one_to_a_lane(shape: tuple[int, ...]) -> Layout:
     """A row of scales may start at any address, so it is not read in vectors."""
     return by_rows(*shape, vector=1)
 

@@ -104,7 +104,7 @@ def float_product(x: Array, weight: Array) -> Product:
 @functools.partial(jax.jit, static_argnames=["interpret"])
 def int8_matmul(x: Array, codes: Array, scales: Array, *, interpret: bool = False) -> Array:
     """`quantized_matmul` for int8 on the integer tensor cores: x is rounded to int8, with a scale for each group."""
-    group = check_quantized(x.shape[1], codes, scales, None, "int8", "float16")
+    group = check_quantized(x.shape[1], codes, scales, None, ExtraFactors(), "int8", "float16")
     check_addressable(codes, "codes")
     if group < 32:
         raise ValueError(f"the integer tensor cores need groups of at least 32, not {group}")

@@ -9,7 +9,7 @@ import numpy as np
 from jaxinfer.quant.arrays import Quantized, join_nibbles
 from jaxinfer.quant.formats import LAYOUTS, MXFP4, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Format
 
-FLOATS = {"F32": jnp.dtype("float32"), "F16": jnp.dtype("float16"), "BF16": jnp.dtype("bfloat16")}
+FLOATS: dict[str, np.dtype] = {"F32": np.dtype("float32"), "F16": np.dtype("float16"), "BF16": np.dtype(jnp.bfloat16)}
 
 Arrays = dict[str, np.ndarray]  # by the fields of `Quantized`, each [blocks, ...], with a byte for every code
 
