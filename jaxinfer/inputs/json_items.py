@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import Located, name_of, raise_errors
+from jaxinfer.inputs.files import STANDARD_INPUT, Located, name_of, raise_errors
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'(\[\s*\{|\[|\{)\s*("|$)')
@@ -45,7 +45,9 @@ def json_items(lines: Lookahead, path: Path) -> Iterator[Located[Any]] | None:
     first, suffix = lines.text(0), path.suffix.lower()
     if suffix not in _SUFFIXES and not _JSON_START.match(first):
         return None
-    if not first or not isinstance(_parsed(first), list | RequestError):
+    # A pipe's writer may wait for the answer to a line, even a malformed one, before it sends the next.
+    is_request = path == STANDARD_INPUT and first.startswith("{") and first.endswith("}")
+    if not first or is_request or not isinstance(_parsed(first), list | RequestError):
         is_text = suffix == ".txt" and lines.text(1) and not lines.text(1).startswith(("{", '"'))
         return None if is_text else _by_line(lines)
 

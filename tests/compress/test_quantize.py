@@ -59,7 +59,7 @@ def test_by_default_four_bits_calibrate_on_the_model_s_own_text(uneven, tmp_path
     ("options", "text", "message"),
     [
         ({"method": "gptq"}, "Too short.", "has 10 tokens"),
-        ({"method": "gptq"}, '{"text": "a"}\n{"body": "b"}', 'line 2: expected "text"'),
+        ({"method": "gptq"}, '{"text": "a"}\n{"body": "b"}', 'line 2: expected .* or "text"'),
         ({"method": "rtn"}, TEXT, "rtn uses no data"),
         ({"method": "magic"}, TEXT, "unknown method 'magic'"),
         ({"quant": "int3"}, TEXT, "unknown quant 'int3'"),

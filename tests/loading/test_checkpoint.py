@@ -89,7 +89,7 @@ def test_it_is_never_rounded_twice(tiny, saved, tmp_path):
 
 
 def test_it_finds_the_sibling_of_the_model_that_it_was_made_from(tiny, saved, monkeypatch):
-    monkeypatch.setattr("jaxinfer.engine.drafter_choice.known_sibling", {str(tiny): str(tiny)}.get)
+    monkeypatch.setattr("jaxinfer.loading.draft.known_sibling", {str(tiny): str(tiny)}.get)
     assert jaxinfer.LLM(saved).draft == f"lookup + {tiny} (int8)"
 
 

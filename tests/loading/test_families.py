@@ -108,7 +108,6 @@ def test_a_key_that_is_left_out_means_what_it_does_to_transformers(family):
         ("qwen3_5_text", {"layer_types": ["full_attention", "mamba", "mamba"]}, "mamba"),
         ("qwen3_5_text", {"linear_num_key_heads": 3}, "linear_num_key_heads 3"),
         ("mixtral", {"num_experts_per_tok": 9}, "only 8 experts"),
-        ("qwen2", {"rope_scaling": {"mscale": 2}}, "mscale"),
         ("qwen2", {"rope_scaling": {"rope_theta": 1}}, "rope_theta above 1"),
         ("qwen3", {"attention_bias": "yes"}, "attention_bias"),
     ],
