@@ -79,14 +79,13 @@ class GgufSource(Source):
 
     @classmethod
     def open(cls, name: str, path: Path) -> "GgufSource":
-        from jaxinfer.gguf_files.companions import companions  # the gguf package takes a while to import
-        from jaxinfer.gguf_files.header import Header
+        from jaxinfer.gguf_files.companions import read_with_companions  # the gguf package takes a while to import
 
         if not _first_bytes(path).startswith(b"GGUF"):
             advice = "give a GGUF file, or the folder that holds config.json and the safetensors weights"
             raise ModelError(f"{name} is a file, and does not start as GGUF does; {advice}")
-        header = Header.read(path)
-        return cls(name, path.parent, header=header, files=companions(header))
+        header, files = read_with_companions(path)
+        return cls(name, path.parent, header=header, files=files)
 
     @property
     def location(self) -> Path:
@@ -121,15 +120,18 @@ def is_local(source: Source) -> bool:
 
 def full_name(source: Source) -> str:
     """A repository's, or the whole path of a folder or a file."""
-    return str(source.location.resolve()) if is_local(source) else source.name
+    if not is_local(source):
+        return source.name
+    # A part of a split file finds the others by its name, so a link to it is not followed.
+    return str(source.folder.resolve() / source.location.relative_to(source.folder))
 
 
 def revision_of(source: Source) -> str:
-    """Changes when its files do: a repository's commit, or when local ones were last written."""
-    if not is_local(source):
-        return source.folder.name
+    """Changes when its files do: a repository's commit, or when a GGUF file or local files were last written."""
     if isinstance(source, GgufSource):
         return str(source.location.stat().st_mtime_ns)
+    if not is_local(source):
+        return source.folder.name
     return str(max(path.stat().st_mtime_ns for path in source.folder.iterdir() if path.suffix in _MODEL_SUFFIXES))
 
 
@@ -143,9 +145,9 @@ def open_source(name_or_folder: str | PathLike[str]) -> Source:
         return Source(name, path)
     if path.exists():
         return GgufSource.open(name, path)
-    if path.suffix.lower() == ".gguf":
-        raise ModelError(f"there is no file {name}; one in a Hugging Face repository is named as REPOSITORY:Q4_K_M")
     repository, has_quant, quant = name.removeprefix("hf.co/").partition(":")
+    if path.suffix.lower() == ".gguf" and not has_quant:
+        raise ModelError(f"there is no file {name}; one in a Hugging Face repository is named as REPOSITORY:Q4_K_M")
     if (
         not isinstance(name_or_folder, str)
         or name.startswith((".", "~"))
@@ -173,9 +175,8 @@ def _open_gguf_in(repository: str, quant: str) -> GgufSource:
     files = [file.rfilename for file in listing.siblings or ()]
     if len(chosen := _files_of_quant(files, quant)) != 1:
         found = ", ".join(chosen or _files_of_quant(files, None)) or "none"
-        raise ModelError(
-            f"{repository} has {len(chosen)} GGUF files for {quant!r}; name one by a part of its name: {found:.600}"
-        )
+        advice = "after the colon, give one of these names or a part of it"
+        raise ModelError(f"{repository} has {len(chosen)} GGUF files for {quant!r}; {advice}: {found:.600}")
     paths = [_download(repository, part, listing.sha) for part in part_names(chosen[0])]
     return GgufSource.open(f"{repository}:{quant}", paths[0])
 

@@ -29,7 +29,9 @@ def test_greedy_tokens_equal_those_of_transformers(llm, oracle):
         assert one.prompt_token_ids + one.token_ids == whole
 
 
-@pytest.mark.parametrize(("quant", "dtype"), [(None, "bfloat16"), ("int8", "float32")])
+@pytest.mark.parametrize(
+    ("quant", "dtype"), [(None, "bfloat16"), pytest.param("int8", "float32", marks=pytest.mark.slow)]
+)
 def test_neither_drafting_nor_batching_nor_queueing_changes_a_bit(tiny, quant, dtype):
     params = [
         SamplingParams(max_tokens=30 + 9 * n, temperature=0.3 * n, top_p=0.9, seed=n, **REPETITIVE) for n in range(5)

@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from jaxinfer.errors import ModelError, first_line
 from jaxinfer.gguf_files.config import model_config
 from jaxinfer.gguf_files.header import Header
+from jaxinfer.gguf_files.ollama import standardized
 from jaxinfer.gguf_files.vocabulary import Vocabulary
 
 # By architecture, or by pre-tokenizer where that is Llama's: the name of the series, and of its models that chat.
@@ -20,8 +22,10 @@ _SERIES = {
 }
 
 
-def companions(header: Header) -> dict[str, bytes]:
+def read_with_companions(path: Path) -> tuple[Header, dict[str, bytes]]:
+    header = Header.read(path)
     try:
+        header = standardized(header)
         config, vocabulary = model_config(header), Vocabulary(header)
         settings = {
             "config": config,
@@ -29,7 +33,7 @@ def companions(header: Header) -> dict[str, bytes]:
             "generation_config": vocabulary.generation_config(),
         }
         files = {f"{name}.json": json.dumps(own).encode() for name, own in settings.items()}
-        return files | {vocabulary.tokenizer_file: vocabulary.tokenizer_bytes()}
+        return header, files | {vocabulary.tokenizer_file: vocabulary.tokenizer_bytes()}
     except ModelError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:  # a value of another type

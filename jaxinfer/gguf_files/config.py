@@ -14,26 +14,35 @@ _GEMMA_27B_LAYERS = 62
 def model_config(header: Header) -> Json:
     _check_kind(header)
     embedding, heads = header.tensors["token_embd.weight"], header.require("attention.head_count")
-    has_floats = {one.type.name for one in header.tensors.values()}
+    kv_heads = header.get("attention.head_count_kv")
+    if isinstance(kv_heads, list) and len(set(kv_heads) - {0}) == 1:  # by layer, with 0 for those without attention
+        kv_heads = max(kv_heads)
     common = {
         "vocab_size": embedding.shape[0],
         "hidden_size": header.require("embedding_length"),
         "intermediate_size": header.get("feed_forward_length"),
         "num_hidden_layers": _count_layers(header),
         "num_attention_heads": heads,
-        "num_key_value_heads": header.get("attention.head_count_kv"),
+        "num_key_value_heads": kv_heads,
         "head_dim": header.get("attention.key_length"),
         "max_position_embeddings": header.require("context_length"),
         "rms_norm_eps": header.require("attention.layer_norm_rms_epsilon"),
         "rope_parameters": _rope(header),
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "is_causal": header.get("attention.causal"),
-        # Beside quantized weights, llama.cpp keeps its cache in float16 too.
-        "dtype": "float32" if has_floats == {"F32"} else "bfloat16" if "BF16" in has_floats else "float16",
+        "dtype": _dtype(header),
     }
     return {
         key: value for key, value in (common | _ARCHITECTURES[header.architecture](header)).items() if value is not None
     }
+
+
+def _dtype(header: Header) -> str:
+    """Beside quantized weights, llama.cpp keeps its cache in float16 too. Gemma's activations can overflow that."""
+    types = {one.type.name for one in header.tensors.values()}
+    if types == {"F32"}:
+        return "float32"
+    return "bfloat16" if "BF16" in types or header.architecture.startswith("gemma") else "float16"
 
 
 def _check_kind(header: Header) -> None:
@@ -63,7 +72,9 @@ def _count_layers(header: Header) -> int:
 
 
 def _rope(header: Header) -> Json:
-    rope = {"rope_type": header.get("rope.scaling.type", "none"), "rope_theta": header.get("rope.freq_base", 10_000)}
+    factor = header.get("rope.scaling.factor") or header.get("rope.scale_linear")  # the second is in early files
+    kind = header.get("rope.scaling.type", "linear" if factor else "none")
+    rope = {"rope_type": kind, "rope_theta": header.get("rope.freq_base", 10_000)}
     trained, tensors = header.get("rope.scaling.original_context_length"), header.tensors
     if "rope_factors_long.weight" in tensors:
         factors = {
@@ -76,7 +87,7 @@ def _rope(header: Header) -> Json:
         return rope | factors | {"rope_type": "longrope"}
     if rope["rope_type"] == "none":
         return rope | {"rope_type": "default"}
-    rope["factor"] = header.get("rope.scaling.factor")
+    rope["factor"] = factor
     if rope["rope_type"] == "yarn":
         rope |= {key: header.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")}
         # One key holds attention_factor, which is at least 1, or else attn_factor, which transformers ignores.

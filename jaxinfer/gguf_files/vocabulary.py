@@ -121,7 +121,8 @@ class Vocabulary:
     def generation_config(self) -> dict[str, Any]:
         endings = _ENDINGS - ({"<|end|>"} if "<|call|>" in self._added.values() else set())  # gpt-oss goes on after it
         stated = (token for token in map(self._id, ("eos", "eot", "eom")) if token is not None)
-        ids = [*stated, *(token for token, text in self._added.items() if text in endings)]
+        ids = [*stated, *self._get("eos_token_ids", [])]  # Ollama lists them
+        ids += [token for token, text in self._added.items() if text in endings]
         values = {name: self._header.metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
         sampling = {name: round(value, 6) for name, value in values.items() if value is not None}  # they are float32
         return sampling | {"eos_token_id": list(dict.fromkeys(ids)), "suppress_tokens": self._get("suppress_tokens")}

@@ -64,8 +64,7 @@ _NAMES = {
     "input_out_norm": "post_norm",
     "output_scale": "layer_output_scale",
 }
-# Tables that the config has taken in, and the parts for images and sound, which Ollama keeps in the same file.
-_NOT_READ = re.compile(r"(rope_(freqs|factors_long|factors_short)|v|a|mm)\..*")
+_NOT_READ = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")  # the config has taken these in
 _ROTATES_NEIGHBOURS = ("llama", "mistral3", "smollm3", "granite", "granitemoe")  # and not a head's two halves
 _VALUES_AT_A_TIME = 2**22
 
@@ -78,6 +77,11 @@ class GgufWeights:
         names = {spec: self._find(spec) for spec in specs(config)}
         self._tensors = {spec: [header.tensors[name] for name in own] for spec, own in names.items()}
         self._check_nothing_is_left({name for own in names.values() for name in own})
+        for kind in self._types_to_widen():
+            try:
+                gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+            except NotImplementedError:
+                raise ModelError(f"{header.path} has {kind.name} tensors, which the gguf package cannot read") from None
 
     @property
     def format(self) -> Format | None:
@@ -94,6 +98,9 @@ class GgufWeights:
     def format_of(self, spec: WeightSpec) -> Format | None:
         return None if spec.is_float32 else FORMATS_BY_TYPE.get(self._tensors[spec][0].type.name)
 
+    def has_shuffled_inputs(self, spec: WeightSpec) -> bool:
+        return self._value_heads(spec, outputs=False) is not None
+
     def bytes_of(self, spec: WeightSpec, kind: Format | None, dtype: str) -> int:
         """The memory that a weight takes, if `kind` rounds what has no format of ours."""
 
@@ -106,9 +113,7 @@ class GgufWeights:
         return sum(map(size, self._tensors[spec]))
 
     def note_widened(self, total_bytes: int) -> None:
-        if types := sorted(
-            {one.type.name for own in self._tensors.values() for one in own} - {*FLOATS, *FORMATS_BY_TYPE}
-        ):
+        if types := [kind.name for kind in self._types_to_widen()]:
             message = "No kernels read %s, so those weights are widened to float32, and the model takes %s; see --quant"
             logger.warning(message, ", ".join(types), format_bytes(total_bytes))
 
@@ -135,12 +140,7 @@ class GgufWeights:
         if kind.name in FORMATS_BY_TYPE and not spec.is_float32:
             weight = read_blocks(stored, kind.name, spec.shape[1])
             return weight if columns is None else replace(weight, order=np.argsort(columns).astype(np.int32))
-        try:
-            values = stored.view(FLOATS[kind.name]) if kind.name in FLOATS else gguf.dequantize(stored, kind)
-        except NotImplementedError:
-            raise ModelError(
-                f"{self._header.path} has {kind.name} tensors, which the gguf package cannot read"
-            ) from None
+        values = stored.view(FLOATS[kind.name]) if kind.name in FLOATS else gguf.dequantize(stored, kind)
         values = values.reshape(-1, *spec.shape[1:])
         if spec.field == "log_speeds":
             return np.log(-values.astype(np.float32))
@@ -174,6 +174,10 @@ class GgufWeights:
             places.append(own.reshape(-1, mixer.key_heads, width).swapaxes(0, 1).ravel())
             start += units * width
         return np.hstack(places)
+
+    def _types_to_widen(self) -> list[gguf.GGMLQuantizationType]:
+        types = {one.type for own in self._tensors.values() for one in own}
+        return sorted(kind for kind in types if kind.name not in {*FLOATS, *FORMATS_BY_TYPE})
 
     def _layer_matrices(self) -> Iterator[GgufTensor]:
         for spec, tensors in self._tensors.items():

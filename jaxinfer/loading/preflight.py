@@ -7,6 +7,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.hub import is_local
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.foreign.module import QuantizationScheme
+from jaxinfer.loading.gguf_weights import GgufWeights
 from jaxinfer.loading.model import read_end_tokens
 from jaxinfer.loading.safetensors import weight_files
 from jaxinfer.loading.shards import check_input_split, check_shards, device_counts
@@ -31,9 +32,12 @@ def check_loadable(info: CheckpointInfo) -> None:
 
 def check_splittable(info: CheckpointInfo, shards: int) -> None:
     check_shards(info.config, shards)
-    is_shuffled = isinstance(info.storage, QuantizationScheme) and info.storage.is_shuffled
+    storage = info.storage
     for spec in specs(info.config) if shards > 1 else ():
         if spec.split == "inputs" and (kind := info.stored_format_of(spec)):
+            is_shuffled = (isinstance(storage, QuantizationScheme) and storage.is_shuffled) or (
+                isinstance(storage, GgufWeights) and storage.has_shuffled_inputs(spec)
+            )
             check_input_split(spec, kind.unit, shards, is_shuffled=is_shuffled)
 
 

@@ -84,7 +84,7 @@ def run_training(
     examples = read_examples(rows, str(file), tokenizer, options.width, prompts_only=plan.prompts_only)
     examples, held = shuffled(examples, options.seed), max(1, min(options.held_out, len(examples) // 5))
     _check_room(plan, options, held)
-    if target.resolve() == teacher.info.source.folder.resolve():
+    if target.resolve() == teacher.info.source.location.resolve():
         raise RequestError(f"{target} is the teacher, which is never replaced; choose another --out")
 
     teacher_settings = {

@@ -48,6 +48,7 @@ def test_a_file_of_prompts_comes_back_in_order_around_a_bad_one(tiny, llm, tmp_p
     assert [row["token_ids"] for row in rows] == [one.token_ids for one in llm.generate(prompts, PARAMS)]
 
 
+@pytest.mark.slow
 def test_chat_remembers_until_it_is_cleared(tiny, llm):
     opening = [{"role": "system", "content": "Be brief."}, user("a")]
     first = llm.chat(opening, PARAMS).text
@@ -79,6 +80,7 @@ def test_a_row_s_id_settings_and_system_prompt(tiny, llm, tmp_path, in_this_proc
     assert "--system has no effect" in generate("--field", "body", "--raw").stderr
 
 
+@pytest.mark.slow
 def test_bench_names_its_route_and_reports_each_category(tiny, tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a", "category": "x"}\n{"prompt": "b", "category": "y"}')
     _, out, _ = run("bench", "-m", tiny, "--prompts", tmp_path / "prompts.jsonl", "--draft", "none", "--json")

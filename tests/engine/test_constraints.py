@@ -109,9 +109,8 @@ def test_a_constraint_that_runs_out_of_tokens_fails_its_request_alone(plain, exp
     assert answers(failure.value.completions[1:]) == answers(expected[:1])
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(one, marks=[pytest.mark.slow] * (one != "qwen3_5_text")) for one in SETTINGS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SETTINGS)
 def test_every_family(written, family):
     folder, _ = written(family)
     alone, drafted = (

@@ -25,6 +25,7 @@ def cheap_drafts(monkeypatch):
     monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
 
 
+@pytest.mark.slow
 def test_a_draft_model_changes_no_bit_and_survives_an_interruption(tiny):
     expected = LLM(tiny, draft="none", max_batch=1).generate(PROMPTS, PARAMS)
     llm = LLM(tiny, draft=tiny, max_batch=2)
@@ -122,6 +123,7 @@ def test_the_draft_model_never_shortens_the_context(tiny, editable, monkeypatch,
         LLM(tiny, draft=editable)
 
 
+@pytest.mark.slow
 def test_where_empty_places_cost_time_a_useless_drafter_gets_a_narrow_program(tiny, monkeypatch):
     monkeypatch.setattr(model_runner, "measured_costs", lambda *_: FREE)
     monkeypatch.setattr(model_runner, "measured_plain_step", lambda *_: 0.5)

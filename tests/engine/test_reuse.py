@@ -144,6 +144,7 @@ def test_a_fingerprint_ignores_packing_and_knows_the_route_and_the_cache():
     assert fingerprint(replace(native, kv_dtype="int8")) != fingerprint(native)
 
 
+@pytest.mark.slow
 def test_another_drafter_keeps_the_target_s_snapshots(start, tiny, tmp_path):
     expected, _ = generate(start())
     before = len(snapshots(tmp_path))

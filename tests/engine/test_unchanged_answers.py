@@ -30,15 +30,23 @@ def assert_same_answers(model, quant, draft, prompts, all_params):
         assert sum(one.stats.steps for one in alone) < sum(one.stats.steps for one in expected)
 
 
-def test_under_the_compiler_flags_that_users_run():
+@pytest.mark.parametrize(
+    "test",
+    [
+        "test_llm.py::test_neither_drafting_nor_batching_nor_queueing_changes_a_bit[int8-float32]",
+        pytest.param("engine/test_unchanged_answers.py::test_a_few_prompts", marks=pytest.mark.slow),
+    ],
+    ids=["tiny", "smollm2"],
+)
+def test_under_the_compiler_flags_that_users_run(test):
     """The other tests turn XLA's optimiser off, and it is the optimiser that fuses and reorders arithmetic."""
     command = [
         sys.executable,
         "-m",
         "pytest",
         "-m",
-        "slow",
-        f"{__file__}::test_a_few_prompts",
+        "",
+        f"{Path(__file__).parents[1]}/{test}",
         "-p",
         "no:cacheprovider",
     ]

@@ -83,7 +83,7 @@ def test_the_large_models_compile_for_every_card(card, shape, quant, layers, ker
     assert_no_copies(report, "decode", pools)
 
 
-@pytest.mark.parametrize("card", ["sm_80", "sm_90", *map(slow, ["sm_89", "sm_100", "sm_120"])])
+@pytest.mark.parametrize("card", ["sm_90", *map(slow, ["sm_80", "sm_89", "sm_100", "sm_120"])])
 def test_each_kind_of_kernel_compiles(card):
     kernels = compiled("operations", card, "best", ["few", "rest"], cases=[1])["mosaic"]
     assert_no_spills(kernels, card, ["int4_matmul", "attention_blocks", "split_heads", "rms_norm", "gated_delta_rule"])

@@ -167,6 +167,7 @@ def test_a_file_that_mixes_types(mixed, route, error, caplog):
     assert "No kernels read Q3_K" in caplog.text
 
 
+@pytest.mark.slow
 def test_drafting_batching_and_the_cache_change_no_token(mixed, monkeypatch):
     monkeypatch.setattr(model_runner, "measured_costs", free_costs)
     prompts = [f"A start that fills some pages of the cache, and {n}" for n in range(3)]
@@ -194,6 +195,50 @@ def test_parts_and_a_blob_are_the_same_model(tmp_path):
     paths[3].unlink()
     with pytest.raises(ModelError, match=r"00002-of-00003\.gguf is not beside it"):
         jaxinfer.load(paths[2])
+
+
+def as_ollama_s_gpt_oss(metadata, tensors):
+    metadata = {key.replace("gpt-oss", "gptoss"): value for key, value in metadata.items()}
+    changes = {"general.architecture": "gptoss", "gptoss.rope.scaling.type": None, "tokenizer.ggml.pre": "default"}
+    for old, new in {"attn_output": "attn_out", "sinks.weight": "sinks", "post_attention_norm": "ffn_norm"}.items():
+        tensors = {name.replace(old, new): one for name, one in tensors.items()}
+    return metadata | changes, tensors
+
+
+def as_ollama_s_qwen(metadata, tensors):
+    key, other = "qwen35moe.attention.head_count_kv", (np.ones(4, np.float32), Type.F32)
+    tensors = {name.replace("ssm_dt.bias", "ssm_dt"): one for name, one in tensors.items()}
+    return metadata | {key: [0, metadata[key], 0]}, tensors | {"mtp.norm.weight": other, "v.blk.0.ln1.weight": other}
+
+
+@pytest.mark.parametrize(
+    ("name", "restate"), [("gpt_oss", as_ollama_s_gpt_oss), ("qwen3_5_moe_text", as_ollama_s_qwen)]
+)
+def test_ollama_s_names_give_the_same_model(tmp_path, name, restate):
+    blob = write(tmp_path / "blob", *restate(*contents(KEPT / f"{name}.gguf")))
+    assert fingerprint(jaxinfer.load(blob)) == fingerprint(jaxinfer.load(KEPT / f"{name}.gguf"))
+
+
+def test_ollama_s_gemma_3_gets_the_published_settings(tmp_path):
+    metadata, tensors = contents(LLAMA)
+    metadata = {key.replace("llama.", "gemma3."): value for key, value in metadata.items() if "rope" not in key}
+    metadata |= {"general.architecture": "gemma3", "gemma3.attention.layer_norm_rms_epsilon": None}
+    metadata |= {"gemma3.context_length": 131_072, "gemma3.final_logit_softcapping": 30.0}
+    metadata["tokenizer.ggml.tokens"][-1:] = ["<end_of_turn>", "<image_soft_token>"]
+    metadata["tokenizer.ggml.token_type"][-1:] = [1, 1]
+    del tensors["rope_freqs.weight"]
+    source = open_source(write(tmp_path / "blob", metadata, tensors))
+    config, tokenizer = source.read_json("config.json"), require_tokenizer(source)
+    assert config["rope_parameters"]["full_attention"] == {"rope_type": "linear", "rope_theta": 1e6, "factor": 8}
+    assert (config["rms_norm_eps"], config.get("final_logit_softcapping")) == (1e-6, None)
+    assert (tokenizer.size, tokenizer.encode("<end_of_turn>", add_special_tokens=False)) == (260, [259])
+    assert 259 in source.read_json("generation_config.json")["eos_token_id"]
+
+
+def test_an_early_file_s_rope_scaling_is_linear(tmp_path):
+    path = edited(tmp_path / "model.gguf", {"llama.rope.scale_linear": 4.0}, drop=["rope_freqs.weight"])
+    rope = open_source(path).read_json("config.json")["rope_parameters"]
+    assert (rope["rope_type"], rope["factor"]) == ("linear", 4)
 
 
 def test_quantize_takes_an_unquantized_file_and_keeps_no_path(tmp_path):
@@ -248,6 +293,7 @@ def test_a_repository_s_file_is_chosen_by_its_quantization(tmp_path, monkeypatch
     )
     assert fingerprint(jaxinfer.load("hf.co/some/model:q4_k_m")) == fingerprint(jaxinfer.load(LLAMA))
     assert fetched == ["m-Q4_K_M-00001-of-00002.gguf", "m-Q4_K_M-00002-of-00002.gguf"]
+    assert open_source("some/model:m-Q4_K_M-00001-of-00002.gguf").location.name == fetched[0]
     for name, message in {":Q8_0": "has 2 GGUF files", ":Q2_K": "has 0 .* m-Q4_K.gguf", "": "choose one as in"}.items():
         with pytest.raises(ModelError, match=message):
             jaxinfer.load(f"some/model{name}")
@@ -259,7 +305,13 @@ def with_huge_list(path):
     path.write_bytes(data)
 
 
+def with_integers(path):
+    metadata, tensors = contents(LLAMA)
+    write(path, metadata, tensors | {"blk.0.attn_output.weight": (np.ones((32, 32), np.int8), Type.I8)})
+
+
 REFUSED = {
+    "I8 tensors": with_integers,
     "cut off": lambda path: path.write_bytes(LLAMA.read_bytes()[:-100]),
     "does not fit its 500 bytes": lambda path: path.write_bytes(LLAMA.read_bytes()[:500]),
     "damaged": lambda path: path.write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 2**60, 2**60) + bytes(99)),

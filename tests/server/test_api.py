@@ -285,6 +285,7 @@ def test_a_full_queue_answers_429_and_clients_that_leave_free_it(server):
     assert server.metric("jaxinfer_requests_total", "499") == left + 5
 
 
+@pytest.mark.slow
 def test_bench_loads_a_server(server):
     options = "--load", "conversations", "--users", "2", "--context", "150", "--url", server.url, "-m", SMOLLM, "--json"
     report = json.loads(CliRunner(env={"JAXINFER_API_KEY": KEY}).invoke(main, ["bench", *options]).stdout)

@@ -40,6 +40,7 @@ def test_the_functions_and_their_gradients(written, family):
 @pytest.mark.parametrize(
     ("family", "heads"), [("qwen2", 2), *(pytest.param(*one, marks=pytest.mark.slow) for one in MORE_COPIES)]
 )
+@pytest.mark.slow
 def test_copies_of_a_kv_head_train_as_one(tmp_path, family, heads):
     write_family(tmp_path, family, num_key_value_heads=heads)
     check("copied_heads", tmp_path)

@@ -112,6 +112,7 @@ def test_a_useless_model_is_given_up(model, damage):
     assert seconds < (WIDTH - 3) * CPU.verify[2] / 0.9
 
 
+@pytest.mark.slow
 def test_with_a_plan_it_catches_up_between_steps(model):
     target = sharpened(model, 30)
     state = start(target, target, rows(temperature=10.0))
