@@ -10,8 +10,7 @@ import numpy as np
 
 from jaxinfer.engine.input_processor import Prompt
 from jaxinfer.errors import located
-from jaxinfer.inputs.data_file import DataFile
-from jaxinfer.inputs.files import raise_errors
+from jaxinfer.inputs.data_file import DataFile, all_rows
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.llm import LLM
 from jaxinfer.outputs import Completion
@@ -32,7 +31,8 @@ def read_tokens(data: str | PathLike[str], tokenizer: Tokenizer, wanted: int, *,
     Of a large file it takes a part that holds `wanted` tokens with room to spare: the start, or pieces from all over.
     """
     budget = max(_WHOLE_FILE_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * wanted)
-    rows = [row for _, row in raise_errors(DataFile.of(data).rows(as_prompts=False))]
+    file = DataFile.of(data)
+    rows = all_rows(file.rows(as_prompts=False), file)
     pieces = [(row, piece) for row in rows for piece in _pieces(row, "\n\n" if len(rows) > 1 else "", budget)]
     sizes = np.cumsum([len(str(content)) for _, content in pieces])
     if pieces and sizes[-1] > budget:

@@ -1,15 +1,18 @@
 """The one reader of data files: for prompts, calibration, evaluation and training."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import Located, name_of, read_lines
+from jaxinfer.inputs.files import Located, name_of, raise_errors, read_lines
 from jaxinfer.inputs.json_items import Lookahead, json_items
 from jaxinfer.inputs.layouts import COLUMNS, KNOWN_COLUMNS, MAIN_COLUMNS, DataRow, read_row
 from jaxinfer.inputs.tables import column_key, delimited_rows, parquet_rows
+
+logger = logging.getLogger(__name__)
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
@@ -27,6 +30,8 @@ class DataFile(PathLike[str]):
         if unknown := columns.keys() - COLUMNS.keys():
             raise RequestError(f"a column cannot be named as {min(unknown)!r}; choose {', '.join(COLUMNS)}")
         self.path, self.columns = Path(path).expanduser(), columns | ({} if field is None else {"field": field})
+        if len(main := sorted(self.columns.keys() & {"field", "prompt", "messages", "text"})) > 1:
+            raise RequestError(f"a row has one main column; name it as {main[0]} or as {main[1]}, and not both")
 
     @classmethod
     def of(cls, data: str | PathLike[str]) -> "DataFile":
@@ -62,3 +67,11 @@ class DataFile(PathLike[str]):
             return iter([Located(str(self), text)] if (text := lines.whole()).strip() else [])
         stripped = (Located(place, line.strip() if isinstance(line, str) else line) for place, line in lines)
         return (line for line in stripped if line.item)
+
+
+def all_rows(rows: Iterable[Located[DataRow]], file: DataFile) -> list[DataRow]:
+    """Raises the first error, and names the columns that nothing reads."""
+    read = [row for _, row in raise_errors(rows)]
+    if unknown := sorted({name for row in read for name in row.unknown}):
+        logger.warning("Ignoring %s in %s; see --field", ", ".join(f"{name!a:.80}" for name in unknown[:20]), file)
+    return read

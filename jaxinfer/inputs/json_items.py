@@ -54,7 +54,7 @@ def json_items(lines: Lookahead, path: Path) -> Iterator[Located[Any]] | None:
     only_opens, has_more_items = not first.strip("[{ "), isinstance(_parsed(lines.text(1)), dict)
     is_document = only_opens or suffix == ".json" or (first[0] == "[" and (first[-1] == "," or not has_more_items))
     if not is_document and (has_more_items or suffix in _SUFFIXES):
-        return _by_line(lines)
+        return None if suffix == ".txt" and first[-1] != "}" else _by_line(lines)
     try:
         return iter(_document(lines.whole(), name_of(path)))
     except RequestError:

@@ -26,6 +26,8 @@ _ROLES |= {"human": "user", "observation": "tool"} | dict.fromkeys(
     ("gpt", "chatgpt", "model", "bot", "ai"), "assistant"
 )
 
+_EMPTY: tuple[Any, ...] = ("", [])
+
 Message = dict[str, Any]
 
 
@@ -44,6 +46,7 @@ class DataRow:
     settings: Mapping[str, Any] = field(default_factory=dict)  # as stated; see `sampling_fields`
     options: Mapping[str, Any] = field(default_factory=dict)  # of `LLM.chat`, such as tools
     unknown: Mapping[str, Any] = field(default_factory=dict)  # the columns that nothing reads
+    is_chosen: bool = False  # the user named its prompt's or its reply's column, so no unknown one is a reply
 
     def for_model(self, *, raw: bool = False) -> str | list[Message]:
         """Text becomes a user's message, unless `raw`."""
@@ -86,8 +89,7 @@ class _Cells:
 
     def part(self, name: str) -> dict[str, Any]:
         """The column that the user named for it, or else those with its usual names."""
-        usual = self.take(*COLUMNS[name])
-        return self.named.get(name, usual)
+        return self.named[name] if name in self.named else self.take(*COLUMNS[name])
 
 
 def read_row(item: Any, place: str, named: Mapping[str, str], as_prompts: bool) -> DataRow:
@@ -112,7 +114,10 @@ def read_row(item: Any, place: str, named: Mapping[str, str], as_prompts: bool) 
 
 
 def _read_cells(cells: _Cells, as_prompts: bool, **known: Any) -> DataRow:
-    replies, contexts = cells.part("reply"), {key: one for key, one in cells.part("context").items() if one != ""}
+    replies, contexts = (
+        cells.part("reply"),
+        {key: one for key, one in cells.part("context").items() if one not in _EMPTY},
+    )
     part, key, value = _main_column(cells, contexts)
     if part == "messages" or _is_conversation(value):
         content: Any = _conversation(key, value)
@@ -124,7 +129,7 @@ def _read_cells(cells: _Cells, as_prompts: bool, **known: Any) -> DataRow:
         # A passage comes before its question, and Alpaca's input after its instruction.
         after = [("input", contexts.pop("input"))] if "input" in contexts else []
         content = "\n\n".join(_text(*pair) for pair in (*contexts.items(), (key, value), *after))
-        if earlier := list(_history(from_cell(cells.take("history").get("history", [])))):
+        if earlier := list(_history(from_cell(cells.take("history").get("history") or []))):
             content = [*earlier, {"role": "user", "content": content}]
 
     systems = [_text(*pair) for pair in cells.part("system").items() if pair[1] != ""]
@@ -140,8 +145,9 @@ def _read_cells(cells: _Cells, as_prompts: bool, **known: Any) -> DataRow:
         replies={name: _reply(name, reply) for name, reply in replies.items()},
         category=str(cells.take("category").get("category") or "all"),
         settings=cells.take(*SETTING_COLUMNS),
-        options={name: from_cell(one) for name, one in cells.take(*CHAT_OPTIONS).items() if one not in ("", [])},
-        unknown={} if cells.named.keys() - {"id"} else cells.left,
+        options={name: from_cell(one) for name, one in cells.take(*CHAT_OPTIONS).items() if one not in _EMPTY},
+        unknown=cells.left,
+        is_chosen=bool(cells.named.keys() - {"id", "system", "context"}),
         **known,
     )
 
@@ -156,7 +162,9 @@ def _main_column(cells: _Cells, contexts: dict[str, Any]) -> tuple[str, str, Any
 
     # Datasets often repeat a conversation's first message as its prompt, and a whole example as a text.
     stated = [(part, *pair) for part in ("messages", "prompt") for pair in usual[part].items()]
-    stated = [one for one in stated if one[2] != ""] or stated or [("text", *pair) for pair in usual["text"].items()]
+    stated = (
+        [one for one in stated if one[2] not in _EMPTY] or stated or [("text", *pair) for pair in usual["text"].items()]
+    )
     if not stated and "input" in contexts:
         return "prompt", "input", contexts.pop("input")
     if not stated:
@@ -166,6 +174,8 @@ def _main_column(cells: _Cells, contexts: dict[str, Any]) -> tuple[str, str, Any
     said = [value, *(message["content"] for message in (_conversation(key, value) if part == "messages" else ()))]
     if rivals := [name for _, name, other in others if other not in said]:
         raise RequestError(f'the row has both "{key}" and "{rivals[0]}", which differ; choose one with --field')
+    if part == "prompt" and isinstance(value, str):
+        cells.left |= {name: text for name, text in usual["text"].items() if value.strip() not in str(text)}
     return part, key, value
 
 

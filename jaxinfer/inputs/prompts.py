@@ -6,8 +6,8 @@ from os import PathLike
 from pathlib import Path
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.data_file import DataFile
-from jaxinfer.inputs.files import Located, raise_errors
+from jaxinfer.inputs.data_file import DataFile, all_rows
+from jaxinfer.inputs.files import Located
 from jaxinfer.inputs.layouts import DataRow
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def stream_prompts(data: str | PathLike[str]) -> Iterator[Located[DataRow]]:
 
 def read_prompts(data: str | PathLike[str]) -> list[DataRow]:
     """All of a file's prompts, for a measurement that runs each with the same settings. Raises the first error."""
-    rows = [row for _, row in raise_errors(stream_prompts(data))]
+    rows = all_rows(stream_prompts(data), DataFile.of(data))
     if unused := sorted({name for row in rows for name in (*row.settings, *row.options)}):
         logger.warning("Every prompt is measured alike, without its own %s", ", ".join(unused))
     return rows

@@ -36,6 +36,8 @@ def open_batch_line(line: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
         raise RequestError(
             f"a batch line needs an object as its body, and a url of {' or '.join(_IS_RAW)}, not {url!r:.80}"
         )
+    if type(count := body.get("logprobs")) is int:  # in a chat it is a flag, beside top_logprobs
+        body = {"top_logprobs": count} | body
     body = {
         key: one
         for key, one in body.items()

@@ -6,7 +6,8 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ _NO_DELIMITER = "\x1f"  # for a single column, whose commas a spreadsheet that p
 _MOST_LINES_ABOVE_HEADER = 20
 _LONGEST_CELL = 2**31 - 1
 _CONVERSATION = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:', re.IGNORECASE)
+_QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 _PARQUET_BATCH = 256  # rows
 
 
@@ -29,31 +31,31 @@ def column_key(name: object) -> str:
 def delimited_rows(
     lines: Iterable[Located[str]], path: Path, main_columns: Container[str], other_columns: Container[str]
 ) -> Iterator[Located[Any]]:
-    """The header is the line near the top that names one of `main_columns`, and the most known columns in all."""
+    """The header names one of `main_columns`. It may be below a title."""
     csv.field_size_limit(_LONGEST_CELL)
     texts, name = (line for _, line in raise_errors(lines)), name_of(path)
     top = list(itertools.islice(texts, _MOST_LINES_ABOVE_HEADER + 1))
     if not "".join(top).strip():
         return
-
-    def known_columns(choice: tuple[int, str]) -> int:
-        keys = set(map(column_key, _cells(top[choice[0]], choice[1])))
-        main = sum(key in main_columns for key in keys)
-        return main and main + sum(key in other_columns for key in keys)
-
-    start, delimiter = best = max(itertools.product(range(len(top)), _DELIMITERS), key=known_columns)
-    if not known_columns(best):
+    if (found := _find_header(top, main_columns, other_columns)) is None:
         first = next(line.strip() for line in top if line.strip())
         raise RequestError(
             f"{name} has no header with a known column, and starts with {first!r:.80}; "
             'add a header such as "prompt" or "text", or name a column with --field'
         )
+    start, delimiter = found
     header = [cell.strip() for cell in _cells(top[start], delimiter)]
     if len(named := [column_key(cell) for cell in header if cell]) > len(set(named)):
         raise RequestError(f"{name}, line {start + 1}: two columns are called {max(named, key=named.count)!r:.80}")
 
     body = itertools.chain(top[start + 1 :], texts)
-    reader = csv.reader(body, delimiter=delimiter if len(header) > 1 else _NO_DELIMITER, strict=True)
+    reader = csv.reader(
+        body,
+        delimiter=delimiter if len(header) > 1 else _NO_DELIMITER,
+        skipinitialspace=f"{delimiter} " in top[start],
+        quoting=csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(top[start:]) else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
     while True:
         place = f"{name}, line {start + 2 + reader.line_num}"
         try:
@@ -70,6 +72,37 @@ def delimited_rows(
             yield Located(
                 place, {key: _value(cell) for key, cell in itertools.zip_longest(header, cells, fillvalue="") if key}
             )
+
+
+def _find_header(
+    top: Sequence[str], main_columns: Container[str], other_columns: Container[str]
+) -> tuple[int, str] | None:
+    """The index of the first line that names a main column, and the delimiter that finds the most known ones in it."""
+
+    def known(line: str, delimiter: str) -> int:
+        keys = set(map(column_key, _cells(line, delimiter)))
+        has_main = any(key in main_columns for key in keys)
+        return sum(key in main_columns or key in other_columns for key in keys) if has_main else 0
+
+    def width(line: str, delimiter: str) -> int:
+        return sum(bool(cell.strip()) for cell in _cells(line, delimiter))
+
+    lines = [(at, line, max(_DELIMITERS, key=partial(known, line))) for at, line in enumerate(top) if line.strip()]
+    for (at, line, delimiter), (_, below, its_delimiter) in itertools.pairwise([*lines, (len(top), "", ",")]):
+        count, cells = known(line, delimiter), width(line, delimiter)
+        is_title = cells == 1 and known(below, its_delimiter) > 1
+        if count and not is_title:
+            # Under a line as wide, a lone known name is more likely a cell of a table whose header has none.
+            is_cell = count == 1 and cells > 1 and any(width(above, delimiter) >= cells for above in top[:at])
+            return None if is_cell else (at, delimiter)
+    return None
+
+
+def _has_bare_quotes(lines: Sequence[str]) -> bool:
+    """Whether these lines of TSV are each a whole row, with a quote that only starts a cell's own text."""
+    rows = [line.rstrip("\n").split("\t") for line in lines if line.strip()]
+    opened = (cell for row in rows for cell in row if cell.startswith('"'))
+    return len(set(map(len, rows))) == 1 and not all(map(_QUOTED_CELL.fullmatch, opened))
 
 
 def _value(cell: str) -> Any:

@@ -92,7 +92,8 @@ def _reply(row: DataRow) -> str:
     if len(set(replies.values())) > 1:
         first, second, *_ = replies
         raise RequestError(f'the row has both "{first}" and "{second}"; choose one, as in --field reply={second}')
-    if not row.replies and (others := [key for key, value in row.unknown.items() if isinstance(value, str | list)]):
+    others = [key for key, value in row.unknown.items() if isinstance(value, str | list)]
+    if others and not row.replies and not row.is_chosen:
         raise RequestError(
             f"the row has no reply, unless that is {others[0]!r:.80}; if so, give --field reply=NAME, "
             "and if the teacher is to write it, --field prompt=NAME"

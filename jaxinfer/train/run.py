@@ -17,8 +17,7 @@ import jax
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.host import format_bytes
 from jaxinfer.hub import full_name, revision_of
-from jaxinfer.inputs.data_file import DataFile
-from jaxinfer.inputs.files import raise_errors
+from jaxinfer.inputs.data_file import DataFile, all_rows
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.loading.destination import Kind, new_checkpoint
 from jaxinfer.loading.provenance import public_name
@@ -80,7 +79,7 @@ def run_training(
     options, teacher, target = _completed(plan, options), plan.teacher, Path(out).expanduser()
     tokenizer = require_tokenizer(teacher.info.source)
     file = DataFile.of(data)
-    rows = [row for _, row in raise_errors(file.rows(as_prompts=plan.prompts_only))]
+    rows = all_rows(file.rows(as_prompts=plan.prompts_only), file)
     examples = read_examples(rows, str(file), tokenizer, options.width, prompts_only=plan.prompts_only)
     examples, held = shuffled(examples, options.seed), max(1, min(options.held_out, len(examples) // 5))
     _check_room(plan, options, held)

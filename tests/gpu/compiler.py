@@ -56,6 +56,7 @@ OPERATIONS = {
         Attention(28, 4, 128, "int8"),
         Attention(64, 8, 64, "fp8", windowed=True, sinks=True),
         Attention(8, 4, 256, "bfloat16", windowed=True),
+        Attention(8, 1, 512, "bfloat16"),
         Rope(7, 1, 80, 20, "float32", True),
         Norm(5376),
     ],

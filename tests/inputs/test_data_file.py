@@ -6,6 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from jaxinfer import DataFile, RequestError, SamplingParams
+from jaxinfer.inputs.data_file import all_rows
 from jaxinfer.inputs.files import raise_errors
 from jaxinfer.inputs.row_settings import sampling_fields
 
@@ -38,7 +39,7 @@ LAYOUTS = {
     "messages": {"messages": turns("S", ASKED, "R")},
     "capitals": {"Messages": turns("S", ASKED, "R", roles=("System", "USER", "Assistant"), keys=("Role", "Content"))},
     "ShareGPT": {"system": "S", "conversations": turns(ASKED, "R", roles=("human", "gpt"), keys=("from", "value"))},
-    "Alpaca": {"system": "S", "instruction": 'Say "a, b"', "input": "c", "output": "R", "text": "all of it again"},
+    "Alpaca": {"system": "S", "instruction": 'Say "a, b"', "input": "c", "output": "R", "text": f"{ASKED} R"},
     "Dolly": {"system": "S", "context": 'Say "a, b"', "instruction": "c", "response": "R"},
     "solution": {"system_prompt": "S", "question": ASKED, "solution": "R"},
     "input": {"system": "S", "input": ASKED, "output": "R"},
@@ -90,13 +91,39 @@ def test_named_columns(tmp_path, suffix):
             read(path, **columns)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("a.csv", 'prompt\n"Convert:\nquestion,answer\n2+2,4"\nb', ["Convert:\nquestion,answer\n2+2,4", "b"]),
+        ("a.csv", "prompt,kind,source\na,x,y\nb,question,text\nc,x,y", ["a", "b", "c"]),
+        ("a.csv", "Prompt\n\nid,prompt\n1,a", ["a"]),
+        ("a.csv", "Exported,today\nid,prompt\n1,a", ["a"]),
+        ("a.csv", 'id, prompt\n1, "a, b"', ["a, b"]),
+        ("a.tsv", 'id\tprompt\n1\t"To be" means?\n2\t"open\n3\tsize 5"', ['"To be" means?', '"open', 'size 5"']),
+        ("a.txt", '{"a": 1} - is it valid?\n{"b": 2}', ['{"a": 1} - is it valid?', '{"b": 2}']),
+        ("a.jsonl", '{"prompt": "a", "messages": [], "history": "", "input": []}', ["a"]),
+    ],
+)
+def test_a_row_is_not_taken_for_a_header_or_for_markup(tmp_path, name, text, prompts):
+    (tmp_path / name).write_text(text)
+    assert [row.content for row in read(tmp_path / name)] == prompts
+
+
+def test_ignored_columns_are_named(tmp_path, caplog):
+    row = {"question": "q", "passage": "p", "text": "t", "input": "i", "doc": "d", "answer": "a"}
+    file = DataFile(write(tmp_path / "data.jsonl", [row]), context="doc")
+    assert all_rows(file.rows(as_prompts=False), file)[0].content == "d\n\nq"
+    assert "Ignoring 'input', 'passage', 'text' in" in caplog.text
+
+
 def test_a_batch_line(tmp_path):
     body = {"model": "m", "messages": turns("S", "U"), "max_completion_tokens": 5, "logit_bias": {"7": 1}, "n": 1}
     body["response_format"] = {"type": "json_object"}
     lines = [{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}]
-    lines.append({"custom_id": "b", "method": "POST", "url": "/v1/completions", "body": {"prompt": "P"}})
+    lines.append({"custom_id": "b", "method": "POST", "url": "/v1/completions", "body": {"prompt": "P", "logprobs": 5}})
     chat, raw = read(write(tmp_path / "batch.jsonl", lines))
     assert (chat.ids, chat.for_model(), raw.for_model()) == ({"id": "a", "custom_id": "a"}, turns("S", "U"), "P")
+    assert sampling_fields(raw.settings) == {"top_logprobs": 5}
     assert sampling_fields(chat.settings) == {"max_tokens": 5, "logit_bias": {7: 1}, "json_schema": {"type": "object"}}
 
 
@@ -106,6 +133,7 @@ def test_a_batch_line(tmp_path):
         ("a.csv", "What is it?\nAnd that?", "no header with a known column"),
         ("a.csv", "id,prompt\n1,Hello, world", "line 2: the row has 3 cells"),
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,"never closed\n3,c', "line 4: the quotes do not match"),
+        ("a.csv", "n,body,kind\n1,hello,text\n2,world,text", "no header with a known column"),
         ("a.csv", "prompt,Prompt\na,b", "two columns"),
         ("a.parquet", "not Parquet", "as Parquet"),
         ("a.xlsx", "PK", "save it as CSV"),
