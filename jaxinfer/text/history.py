@@ -26,11 +26,14 @@ class HistoryFitter:
     def __init__(self, render: Callable[[Sequence[Message]], str], template_text: str) -> None:
         """`render` gives "" if the template refuses the messages."""
         self._render, self._calls_token = render, _CALLS_TOKEN * (_CALLS_TOKEN in template_text)
+        self._asks_for_tags = "<tool_call>" in template_text  # as SmolLM3's does, which takes calls only as content
 
     def fit(self, messages: Sequence[Message]) -> Sequence[Message]:
         if any(message["role"] == "system" for message in messages) and not self._shows_any_system_message:
             messages = self._with_one_system_message(messages)
         most_calls = max(len(message.get("tool_calls") or ()) for message in messages)
+        if most_calls and not self._shows_a_call and self._asks_for_tags:
+            return list(map(_with_calls_in_tags, messages))
         if most_calls and not self._shows_a_call:
             return [with_calls_as_text(message, self._calls_token) for message in messages]
         return _with_one_call_a_turn(messages) if most_calls > 1 and not self._shows_two_calls else messages
@@ -90,6 +93,14 @@ def with_calls_as_text(message: Message, opening: str, closing: str = "") -> Mes
         return message
     calls = json.dumps([call.get("function", call) for call in message["tool_calls"]], ensure_ascii=False)
     return {"role": message["role"], "content": f"{message['content']}{opening}{calls}{closing}"}
+
+
+def _with_calls_in_tags(message: Message) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in message["tool_calls"])
+    parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    return {"role": message["role"], "content": "\n".join(filter(None, parts))}
 
 
 def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:

@@ -26,8 +26,8 @@ OVERRIDES = {family: {} for family in SETTINGS if family != "ministral"} | {
     "llama": {"rope_parameters": _LLAMA_3 | {"original_max_position_embeddings": 32}},
     "mistral": {"sliding_window": 512},
     "qwen2": {"use_sliding_window": False},
-    "qwen3_moe": {"norm_topk_prob": True},
-    "gemma3_text": _SIX_LAYERS | {"query_pre_attn_scalar": 16},
+    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1},
+    "gemma3_text": _SIX_LAYERS | {"query_pre_attn_scalar": 16, "vocab_size": 272},  # its tokenizer adds tokens
     "gpt_oss": {"swiglu_limit": 7.0},
 }
 # The converter knows tokenizers by their hashes, and this one is made up.

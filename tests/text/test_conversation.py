@@ -53,9 +53,14 @@ ALTERNATES = "{{ raise_exception('no') if m.role == 'user' and not loop.first an
         (SHOW + EACH_CALL.replace("MOST", "9"), "u2 a f1 g1 tG tF u5 "),
         (SHOW + EACH_CALL.replace("MOST", "1"), "u2 a f1 tF a g1 tG u5 "),
         (SHOW, 'u2 a[{"name": "f", "arguments": {"x": 1}}, {"name": "g", "arguments": {"x": 1}}] tG tF u5 '),
+        (
+            "{# <tool_call> #}" + SHOW,
+            'u2 a<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>\n'
+            '<tool_call>\n{"name": "g", "arguments": {"x": 1}}\n</tool_call> tG tF u5 ',
+        ),
         (ALTERNATES + SHOW + EACH_CALL.replace("MOST", "9"), "u2 a f1 g1 tG tF\n\n5 "),
     ],
-    ids=["shows all", "shows one call", "shows no call", "refuses a user after a result"],
+    ids=["shows all", "shows one call", "shows no call", "only asks for tags", "refuses a user after a result"],
 )
 def test_every_earlier_call_and_result_reaches_the_model(editable, each, expected):
     tokenizer = with_template(editable, f"{{{{ tools or '' }}}}{{% for m in messages %}}{each}{{% endfor %}}")
