@@ -135,6 +135,8 @@ class Vocabulary:
 
     def _bpe(self) -> Tokenizer:
         is_gemma, name = self._kind == "gemma4", self._get("pre")
+        if name == "refact" and self._header.architecture.startswith("granite"):
+            name = "gpt-2"  # the converter's test text cannot tell the two apart, and Granite does not split digits
         if not is_gemma and name not in _PRE_TOKENIZERS:
             supported = ", ".join(_PRE_TOKENIZERS)
             raise ModelError(f"{self._header.path} has the pre-tokenizer {name!r:.80}, which is not among {supported}")

@@ -65,7 +65,7 @@ def write_converted(out, family, **overrides):
         model.save_pretrained(folder)
         write_byte_tokenizer(Path(folder))
         convert(folder, out, *["--no-mtp"] * family.startswith("qwen3_5"), made_up=True)
-    return torch_logits(model, TOKENS)[0]
+    return torch_logits(model, TOKENS)[0][:, :260]  # any further ids only pad the vocabulary
 
 
 if __name__ == "__main__":
