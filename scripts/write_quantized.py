@@ -7,6 +7,7 @@ unquantized. To compare jaxinfer's with them: JAXINFER_TEST_WRITTEN=OUT scripts/
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -74,6 +75,7 @@ def by_llmcompressor(scheme: str, name: str, batches: Batches, out: Path) -> Any
 
 
 def by_gptqmodel(name: str, batches: Batches, out: Path) -> Any:
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # with fewer than three cores, its default is too few to load
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
     model = GPTQModel.load(
@@ -86,12 +88,20 @@ def by_gptqmodel(name: str, batches: Batches, out: Path) -> Any:
 
 def by_autoawq(name: str, batches: Batches, out: Path) -> Any:
     from awq import AutoAWQForCausalLM
+    from awq.modules.linear import WQLinear_GEMM
+    from awq.utils.packing_utils import dequantize_gemm
 
     model, tokenizer = AutoAWQForCausalLM.from_pretrained(name, device_map="cpu"), AutoTokenizer.from_pretrained(name)
     texts = [one["input_ids"][0].tolist() for one in batches[:4]]
     settings = {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}
     model.quantize(tokenizer, settings, calib_data=texts, max_calib_seq_len=sum(map(len, texts)), apply_clip=False)
     model.save_quantized(str(out))
+    for key, layer in list(model.model.named_modules()):
+        if isinstance(layer, WQLinear_GEMM):  # it multiplies only in float16, so the tool unpacks it
+            plain = torch.nn.Linear(layer.in_features, layer.out_features, bias=False)
+            packed = layer.qweight, layer.qzeros, layer.scales.float()
+            plain.weight.data = dequantize_gemm(*packed, layer.w_bit, layer.group_size).T
+            model.model.set_submodule(key, plain)
     return model.model.float()
 
 

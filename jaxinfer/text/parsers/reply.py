@@ -81,6 +81,7 @@ class ReplyParser:
         self.is_harmony = harmony.uses_harmony(tokenizer)
         self._spec, self._functions = spec, {function.name: function for function in spec.functions}
         self._constrains_content, is_constrained = constrains_content, constrains_content or spec.constrains_calls
+        self._is_constrained = is_constrained
         self._formats = () if not spec.functions else (_own_format(tokenizer),) if is_constrained else _ANY_FORMAT
 
         # Under a grammar, the parser must find a thought just where the grammar did.
@@ -109,14 +110,19 @@ class ReplyParser:
     def _parse_reply(self) -> Parse[None]:
         reader, starts_in = self._reader, self._spec.starts_in
         opening = (yield from reader.take(*self._openings)) if starts_in == "turn" else ""
-        if opening == symbol("<|channel>"):  # Gemma 4 names its one channel
-            yield from reader.take("thought")
-        if opening or starts_in == "reasoning":
+        is_thinking = bool(opening) or starts_in == "reasoning"
+        while is_thinking:
+            if opening == symbol("<|channel>"):  # Gemma 4 names its one channel
+                yield from reader.take("thought")
             yield from reader.skip_space()
             yield from reader.until(*self._closings, emit=Reasoning, strip=True)
             yield from reader.take(*self._closings)
             yield from reader.skip_space("\n" if self._constrains_content else None)
             reader.commit()
+            # SmolLM3 may think twice before it answers. A grammar allows only one thought.
+            opening = "" if self._is_constrained else (yield from reader.take(*self._openings))
+            if is_thinking := bool(opening):
+                reader.events.append(Reasoning("\n\n"))
         reader.rewind()
 
         yield from self._parse_calls(self._formats)
