@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     write_model(folder / "model", num_hidden_layers=1, max_position_embeddings=2048)
     write_byte_tokenizer(folder / "model")
-    problems = [{"prompt": f"{n} and {n}?" * 9, "question": f"{n} and {n}?", "answer": str(2 * n)} for n in range(8)]
+    problems = [{"question": f"{n} and {n}?" * 9, "answer": str(2 * n)} for n in range(8)]
     for name in {name for line in COMMANDS for name in re.findall(r"\w+\.(?:jsonl|txt)", line)}:
         (folder / name).write_text("\n".join(map(json.dumps, problems)))
     (folder / "schema.json").write_text('{"type": "object"}')
