@@ -188,7 +188,7 @@ def _generate(
         lambda state: prefill(model, drafter, state, chunk),
         LoopState.alone(model, drafter, sequences),
     )
-    costs = Costs.assumed(model, drafter.small_model(), batch)  # nothing can be timed inside the caller's jit
+    costs = Costs.assumed(model, drafter.timed_model(), batch)  # nothing can be timed inside the caller's jit
     sequences = decode(model, drafter, costs, state, max_tokens).sequences
 
     new, positions = lengths[:, None] + jnp.arange(max_tokens), jnp.arange(width + max_tokens)

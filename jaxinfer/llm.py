@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -22,6 +23,7 @@ from jaxinfer.hub import open_source
 from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import read_model
+from jaxinfer.loading.self_draft import four_bit_copy
 from jaxinfer.loading.weight_update import with_params
 from jaxinfer.models.model import Model, cache_bytes_of
 from jaxinfer.models.weights import Params
@@ -29,6 +31,7 @@ from jaxinfer.outputs import Completion
 from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams, read_sampling_defaults
 from jaxinfer.sharding import Placement
+from jaxinfer.spec.self_draft import SelfDrafter
 from jaxinfer.text.chat_template import Message
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.tokenizer import Tokenizer, require_tokenizer
@@ -91,9 +94,9 @@ class LLM:
         dtype: of the cache and of unquantized matrices. By default, the checkpoint's.
         kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.
         draft: what guesses ahead, which changes the speed and not the output. "lookup" copies from earlier
-            text; a smaller model (a name, a folder or a `Model`) works with lookup, and so does a trained
-            drafter (DFlash, EAGLE-3, or from `distill_drafter`); "auto" is lookup with the model's small
-            sibling, if it has one. Also "none", or a `Drafter` of your own.
+            text. These work with lookup: a smaller model of any family (a name, a folder or a `Model`); a trained
+            drafter (DFlash, EAGLE-3, or from `distill_drafter`); "mtp", the model's own multi-token head; and
+            "self", an int4 copy of it. "auto" picks among them. Also "none", or a `Drafter` of your own.
         draft_quant: as `quant`, for a draft model that is loaded here.
         draft_lookup: False has such a model draft alone, to measure it.
         max_model_len: the most tokens in a prompt and its output. By default, the model's limit.
@@ -139,13 +142,13 @@ class LLM:
         self._source = source = open_source(model)
         info = CheckpointInfo.read(source, max_model_len)
         self.tokenizer = require_tokenizer(source)
-        drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, source, self.tokenizer)
+        drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, info, self.tokenizer)
         snapshots = config.open_snapshots(Placement.on(mesh))
 
         target = read_model(info, self.tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
         pages = target.placement.broadcast(count_pages(target, max_batch, cache_tokens, cache_fraction))
         self.cache_tokens = pages * PAGE_SIZE
-        self._draft, drafter = drafter_choice.load(target, route, self.cache_tokens, progress)
+        self._draft, drafter = drafter_choice.load(target, route, self.cache_tokens, max_batch, progress)
         self.engine = build_engine(target, drafter, self.tokenizer, config, pages, snapshots)
         self.context_length = self.engine.inputs.context_length
 
@@ -231,7 +234,10 @@ class LLM:
 
         It also does `release_cache`, so open streams go on from their tokens, under the new weights.
         """
-        self.engine.replace_model(with_params(self.model, new_params))
+        model, drafter = with_params(self.model, new_params), self.drafter
+        if isinstance(drafter, SelfDrafter):  # its copy is out of date, and shares arrays that may have been donated
+            drafter = replace(drafter, model=four_bit_copy(model))
+        self.engine.replace_model(model, drafter)
 
     def release_cache(self) -> None:
         """Frees the cache's memory, and forgets the prefixes in it. The next request allocates it again."""

@@ -18,7 +18,7 @@ import psutil
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.bench.speed import Speed
-from jaxinfer.bench.steps import bytes_per_step, measure_bandwidth
+from jaxinfer.bench.steps import measure_bandwidth
 from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.quant.formats import QUANTS
 from scripts.racing.peers import llama_server
@@ -66,7 +66,7 @@ def main(
                 runners[f"llama.cpp, {gguf.name}, flash attention {flash}"] = servers.enter_context(peer)
         for length in lengths * rounds:
             prompt = ids.choices(range(llm.model.token_count), k=length)
-            bandwidths[length].append(measure_bandwidth(llm.model.route, bytes_per_step(llm.model)))
+            bandwidths[length].append(measure_bandwidth(llm.model.route, llm.model.bytes_read(1)))
             for name, run in runners.items():
                 speeds[length][name].append(run(prompt))
 
@@ -75,7 +75,7 @@ def main(
         for name, runs in each.items():
             prefill = statistics.median(length / one.ttft_s for one in runs)
             click.echo(f"{length:6}{prefill:9.1f}{statistics.median(one.tokens_per_s for one in runs):10.2f}  {name}")
-        read = bytes_per_step(llm.model) + (length + max_tokens // 2) * llm.model.cache_layout.bytes_per_token
+        read = llm.model.bytes_read(1) + (length + max_tokens // 2) * llm.model.cache_layout.bytes_per_token
         shares = [read * one.tokens_per_s / limit for one, limit in zip(each[ours], bandwidths[length], strict=True)]
         click.echo(
             f"jaxinfer decoded at {statistics.median(shares):.0%} of the bandwidth, "

@@ -6,10 +6,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from tests.checkpoints import BYTE_TOKENS, edit_tensors, write_byte_tokenizer, write_model
+from tests.families import family_config, randomize, write_family
 
 PROMPT = [3, 141, 59, 26, 5, 35, 89, 79, 32, 38, 46, 26, 43, 38, 32, 79, 50, 28, 84, 197, 169]
 HIDDEN, LAYERS = 32, 8
-_SHAPE = {
+SHAPE = {
     "vocab_size": BYTE_TOKENS,
     "hidden_size": HIDDEN,
     "intermediate_size": 40,
@@ -21,20 +22,37 @@ _SHAPE = {
     "rope_theta": 500.0,
 }
 CONFIGS = {
-    "DFlash": _SHAPE
+    "DFlash": SHAPE
     | {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "num_hidden_layers": 2}
     | {"block_size": 5, "num_target_layers": LAYERS, "dflash_config": {"mask_token_id": 1}},
-    "EAGLE-3": _SHAPE
+    "EAGLE-3": SHAPE
     | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1}
     | {"draft_vocab_size": 100},
 }
 
 
 def write_target(folder):
-    write_model(folder, **_SHAPE, num_hidden_layers=LAYERS)
+    write_model(folder, **SHAPE, num_hidden_layers=LAYERS)
     write_byte_tokenizer(folder)
     edit_tensors(folder, lambda all_: all_.update(_random({name: one.shape for name, one in all_.items()}, 0)))
     return folder
+
+
+def write_as_saved(folder, saved):
+    """A drafter with the config.json and the tensors' shapes that a library saved, and `drafter_tensors` in them."""
+    folder.mkdir(exist_ok=True)
+    save_file(drafter_tensors(saved["shapes"]), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(saved["config"]))
+    return folder
+
+
+def drafter_tensors(shapes):
+    tensors = _random({name: shape for name, shape in shapes.items() if name.endswith(".weight")}, 1)
+    tensors["norm.weight"] *= 5  # sure enough of itself to grow a deep tree
+    if "d2t" in shapes:
+        tokens = np.sort(np.random.RandomState(2).permutation(BYTE_TOKENS)[:100])
+        tensors |= {"d2t": tokens - np.arange(100), "t2d": np.isin(np.arange(BYTE_TOKENS), tokens)}
+    return {name: tensors[name] for name in shapes}
 
 
 def write_speculator(folder, kind):
@@ -44,15 +62,34 @@ def write_speculator(folder, kind):
     else:
         shapes |= _layer("layers.0", HIDDEN) | _layer("layers.1", HIDDEN) | {"hidden_norm": (HIDDEN,)}
         shapes |= {f"layers.{layer}.self_attn.{part}_norm": (16,) for layer in (0, 1) for part in "qk"}
-    tensors = _random({f"{name}.weight": shape for name, shape in shapes.items()}, 1)
-    tensors["norm.weight"] *= 5  # sure enough of itself to grow a deep tree
-    if kind == "EAGLE-3":
-        tokens = np.sort(np.random.RandomState(2).permutation(BYTE_TOKENS)[:100])
-        tensors |= {"d2t": tokens - np.arange(100), "t2d": np.isin(np.arange(BYTE_TOKENS), tokens)}
-    folder.mkdir(exist_ok=True)
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(CONFIGS[kind]))
-    return folder
+    shapes = {f"{name}.weight": shape for name, shape in shapes.items()}
+    shapes |= {"d2t": (100,), "t2d": (BYTE_TOKENS,)} if kind == "EAGLE-3" else {}
+    return write_as_saved(folder, {"config": CONFIGS[kind], "shapes": shapes})
+
+
+def write_with_mtp_head(folder, family):
+    """A Qwen3.5 whose head is a layer of transformers', joined as in vLLM. Returns the odds after PROMPT and a path."""
+    import torch
+
+    target = write_family(folder, family, vocab_size=BYTE_TOKENS)
+    config = family_config(family, vocab_size=BYTE_TOKENS, num_hidden_layers=1, layer_types=["full_attention"])
+    head, hidden = type(target.model)(config), config.hidden_size
+    head.fc, head.embed_tokens = torch.nn.Linear(2 * hidden, hidden, bias=False), None
+    head.pre_fc_norm_hidden, head.pre_fc_norm_embedding = (type(head.norm)(hidden, config.rms_norm_eps) for _ in "he")
+    randomize(head).norm.weight.data += 4  # sure enough of itself to grow a deep tree
+    own = {f"mtp.{name}": tensor.numpy() for name, tensor in head.state_dict().items()}
+    edit_tensors(folder, lambda tensors: tensors.update(own))
+
+    @torch.no_grad()
+    def odds_after(path):
+        states = target.model(torch.tensor([PROMPT])).last_hidden_state
+        for count in range(1, len(path) + 1):
+            embedded = target.model.embed_tokens(torch.tensor([PROMPT[1:] + path[:count]]))
+            inputs = head.fc(torch.cat([head.pre_fc_norm_embedding(embedded), head.pre_fc_norm_hidden(states)], -1))
+            states = torch.cat([states, head(inputs_embeds=inputs, use_cache=False).last_hidden_state[:, -1:]], 1)
+        return target.lm_head(states[0, -1]).softmax(-1).tolist()
+
+    return odds_after
 
 
 def _layer(name, inputs):

@@ -118,12 +118,6 @@ def _decode(model: Model, drafter: Drafter, costs: Costs, state: LoopState, step
     return program(drafter, costs, state, steps)
 
 
-def bytes_per_step(model: Model, nodes: int = 1) -> int:
-    """The weights that a step reads. Of experts, those that so many nodes would touch if each picked at random."""
-    experts = model.config.experts
-    return model.dense_bytes + (round(model.expert_bytes * experts.fraction_read(nodes)) if experts else 0)
-
-
 def measure_bandwidth(route: Route, size: int) -> float:
     """The best bytes/s at which a sum, or the route's own matmul, reads `size` bytes (at most 1 GiB)."""
     ones = host_buffer((max(1, min(size, 1 << 30) // 4096), 1024), np.float32)

@@ -82,7 +82,7 @@ def bench(
     """Measure decoding speed, one request at a time; or, with --load, the speed under traffic."""
     import jax
 
-    from jaxinfer.bench.steps import bytes_per_step, measure_bandwidth
+    from jaxinfer.bench.steps import measure_bandwidth
 
     prompts, params = read_prompts(prompts_file or BUILT_IN_PROMPTS), SamplingParams(**sampling)
     if tuning:
@@ -118,7 +118,7 @@ def bench(
         "cache_bytes": llm.cache_bytes,
         "peak_host_bytes": peak,
         "results": _time_steps(llm) if steps else _time_prompts(llm, prompts, params, raw=raw),
-        "bandwidth_gb_per_s": measure_bandwidth(llm.model.route, bytes_per_step(llm.model)) / 1e9,
+        "bandwidth_gb_per_s": measure_bandwidth(llm.model.route, llm.model.bytes_read(1)) / 1e9,
     }
     if as_json:
         click.echo(json.dumps(report, indent=2))
@@ -127,7 +127,6 @@ def bench(
 
 
 def _time_prompts(llm: "LLM", prompts: list[DataRow], params: SamplingParams, *, raw: bool) -> list[Row]:
-    from jaxinfer.bench.steps import bytes_per_step
 
     with stages(in_logs=False) as stage:
         timed = track(prompts, len(prompts), stage("Timing"))
@@ -141,14 +140,14 @@ def _time_prompts(llm: "LLM", prompts: list[DataRow], params: SamplingParams, *,
             "acceptance_by_depth": speed.acceptance_by_depth,
             "ttft_s": speed.mean_ttft_s,
             "draft_share": speed.draft_share,
-            "weights_gb_per_s": speed.steps_per_s * bytes_per_step(llm.model) / 1e9,
+            "weights_gb_per_s": speed.steps_per_s * llm.model.bytes_read(1) / 1e9,
         }
         for category, speed in by_category(results).items()
     ]
 
 
 def _time_steps(llm: "LLM") -> list[Row]:
-    from jaxinfer.bench.steps import bytes_per_step, time_steps
+    from jaxinfer.bench.steps import time_steps
 
     seconds = time_steps(llm.model, _TREE_SIZES, context=_STEP_CONTEXT, steps=4, rounds=15)
     return [
@@ -156,7 +155,7 @@ def _time_steps(llm: "LLM") -> list[Row]:
             "nodes": nodes,
             "step_ms": 1e3 * step,
             "single_steps": step / seconds[1],
-            "weights_gb_per_s": bytes_per_step(llm.model, nodes) / 1e9 / step,
+            "weights_gb_per_s": llm.model.bytes_read(nodes) / 1e9 / step,
         }
         for nodes, step in seconds.items()
     ]

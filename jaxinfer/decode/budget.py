@@ -79,6 +79,13 @@ class Costs(NamedTuple):
         return jnp.take(self.draft, nodes, mode="clip") + beyond * (self.draft[-1] - self.draft[-2])
 
 
+def expected_speedup(costs: Costs, acceptance: float) -> float:
+    """Over plain decoding, for one row, by the best length of chain whose guesses are each right at that rate."""
+    guesses = np.arange(len(costs.verify) - 1)
+    tokens = np.cumsum(acceptance**guesses)
+    return float(np.max(tokens * costs.verify[1] / (costs.verify[1:] + guesses * costs.draft[1])))
+
+
 class Budget(NamedTuple):
     """The threshold for each node of this step's tree: drafters grow by it, and the loop prunes by it."""
 

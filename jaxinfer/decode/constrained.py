@@ -58,7 +58,7 @@ def propose(
     budget = budget_for(costs, state).after(forced.counts.min(where=state.sequences.running, initial=len(costs.verify)))
     budget = budget._replace(trust=budget.trust * forced.wants_guesses)
     sequences = forced.appended_to(state.sequences)
-    draft, drafted, _ = draft_tree(model, drafter.borrowing(model), budget, sequences, state.draft)
+    draft, drafted, _ = draft_tree(model, drafter.borrowing(model), budget, sequences, state)
     return state._replace(draft=drafted._replace(step=None)), Proposed(draft, budget.trust, drafted.step)
 
 

@@ -21,6 +21,7 @@ class DraftState(NamedTuple):
     rows: Any = None  # leaves are [batch, ...], and each row follows its request from batch to batch
     step: Any = None  # lasts from `propose` to `observe`
     cache: Cache | None = None  # of the small model. It has the target's page numbers, and may lag behind
+    target_cache: Cache | None = None  # in `propose` alone, to be read
 
     @property
     def own_cache(self) -> Cache:
@@ -72,8 +73,12 @@ class Drafter(ABC):
         return ()
 
     def small_model(self) -> Model | None:
-        """A model that it runs, if any. The engine keeps its cache, and times its passes unless it has taps."""
+        """A model that it runs, if the engine is to keep a cache for it."""
         return None
+
+    def timed_model(self) -> Model | None:
+        """The model whose passes the engine times, for `Costs.of_drafting`."""
+        return None if self.taps else self.small_model()
 
     def borrowing(self, target: Model) -> "Drafter":
         """Called inside each program, so that it can use the target's weights without holding a copy."""

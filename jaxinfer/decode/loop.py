@@ -94,16 +94,16 @@ def budget_for(costs: Costs, state: LoopState) -> Budget:
 
 
 def draft_tree(
-    model: Model, drafter: Drafter, budget: Budget, sequences: Sequences, state: DraftState
+    model: Model, drafter: Drafter, budget: Budget, sequences: Sequences, state: LoopState
 ) -> tuple[Draft, DraftState, Array]:
     """Has the drafter propose a tree, and makes it valid. Also returns whether the draft model must catch up."""
-    proposal, state = drafter.propose(state, sequences, budget)
+    proposal, drafted = drafter.propose(state.draft._replace(target_cache=state.cache), sequences, budget)
     tree, chances = as_tree(proposal, sequences, budget.nodes, model.token_count)
     sources = jnp.broadcast_to(proposal.sources, jnp.shape(proposal.tokens))[:, : budget.nodes]
     draft = Draft(
         tree, chances, jnp.clip(sources, 0, len(drafter.sources) - 1), jnp.asarray(proposal.seconds, "float32")
     )
-    return draft, state, jnp.asarray(proposal.lags, bool)
+    return draft, drafted._replace(target_cache=None), jnp.asarray(proposal.lags, bool)
 
 
 def verify_and_commit(
@@ -140,7 +140,7 @@ def step(model: Model, drafter: Drafter, costs: Costs, state: LoopState) -> tupl
     drafter = drafter.borrowing(model)
     with jax.named_scope("draft"):
         budget = budget_for(costs, state)
-        draft, drafted, lags = draft_tree(model, drafter, budget, state.sequences, state.draft)
+        draft, drafted, lags = draft_tree(model, drafter, budget, state.sequences, state)
         tree = draft.tree._replace(live=budget.select(budget.path_chances(draft.chances, draft.tree.ancestry())))
     observe = functools.partial(drafter.observe, drafted, state.sequences, tree)
     return verify_and_commit(model, drafter, costs, state, draft._replace(tree=tree), observe), lags

@@ -1,87 +1,177 @@
 """From the `draft` argument of `LLM` to a drafter and its name."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
+from jaxinfer.decode.budget import Costs, expected_speedup
 from jaxinfer.decode.drafter import Drafter, models_of
+from jaxinfer.engine.step_costs import measured_costs
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
-from jaxinfer.hub import Source
-from jaxinfer.loading.checkpoint_info import check_quant
-from jaxinfer.loading.draft import DraftSource, find_sibling, open_draft
+from jaxinfer.loading.checkpoint_info import CheckpointInfo, check_quant
+from jaxinfer.loading.draft import GENERAL_DRAFT_MODEL, DraftSource, find_sibling, open_draft, outweighs_general_model
+from jaxinfer.loading.mtp import MtpSource, has_mtp_head
+from jaxinfer.loading.self_draft import can_draft_for_itself, copy_bytes, four_bit_copy
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.memory import free_memory
 from jaxinfer.models.model import Model, cache_bytes_of
 from jaxinfer.progress import Progress
 from jaxinfer.sharding import Placement
 from jaxinfer.spec import WITHOUT_A_MODEL, as_drafter
-from jaxinfer.spec.draft_model import ModelDrafter
-from jaxinfer.spec.hidden_state import HiddenStateDrafter
+from jaxinfer.spec.cross_tokenizer import CrossTokenizerDrafter
+from jaxinfer.spec.self_draft import SelfDrafter
 from jaxinfer.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-
 Draft = str | PathLike[str] | Model | Drafter
+Files = DraftSource | SpeculatorSource | MtpSource
+
+# The share of first guesses that are right, with lookup's help; see docs/drafting.md.
+_GENERAL_ACCEPTANCE, _SELF_ACCEPTANCE = 0.55, 0.9
+_WORTH_A_MODEL = 1.25  # a speedup that lookup alone would nearly give
+_WORTH_A_COPY = 1.15  # over the general model, which takes far less memory, and less time to load
+
+
+class NamedDrafter(NamedTuple):
+    name: str
+    drafter: Drafter
 
 
 class DrafterChoice:
     """Resolves `LLM`'s `draft` argument. It is checked before the target loads, and loaded after it."""
 
     def __init__(
-        self, draft: Draft, quant: str | None, with_lookup: bool, target: Source, tokenizer: Tokenizer
+        self, draft: Draft, quant: str | None, with_lookup: bool, target: CheckpointInfo, tokenizer: Tokenizer
     ) -> None:
         check_quant(quant, "draft_quant")
-        self._draft, self._quant, self._target, self._tokenizer = draft, quant, target, tokenizer
-        self._with_lookup = with_lookup
-        self._chosen: DraftSource | SpeculatorSource | Drafter
-        if isinstance(draft, str | PathLike) and draft not in WITHOUT_A_MODEL:
+        self.quant, self.with_lookup, self.target, self.tokenizer = quant, with_lookup, target, tokenizer
+        self._draft: Files | Drafter | str
+        if draft == "self":
+            self._draft = "self"
+        elif draft == "mtp":
+            self._draft = MtpSource.open(target)
+        elif isinstance(draft, str | PathLike) and draft not in WITHOUT_A_MODEL:
             try:
-                self._chosen = open_draft(draft, target, tokenizer)
+                self._draft = open_draft(draft, target.source, tokenizer)
             except ModelError as error:
-                bare_word = isinstance(draft, str) and draft.isalnum()
-                raise ModelError(f"{error} (or did you mean auto, lookup or none?)" if bare_word else error) from error
+                bare_word, hint = isinstance(draft, str) and draft.isalnum(), "auto, lookup, self, mtp or none"
+                raise ModelError(f"{error} (or did you mean {hint}?)" if bare_word else error) from error
         elif with_lookup:
-            self._chosen = as_drafter(draft)
+            self._draft = draft if isinstance(draft, str) else as_drafter(draft)
         else:
             raise ModelError("to draft without lookup, give --draft the name or the folder of a model or a drafter")
 
-    def load(self, target: Model, route_name: str, cache_tokens: int, progress: Progress | None) -> tuple[str, Drafter]:
+    def load(
+        self, target: Model, route_name: str, cache_tokens: int, max_batch: int, progress: Progress | None
+    ) -> NamedDrafter:
         """The cache's size is settled without the drafter, which must not move the limit on a request's length."""
-
-        def fitting(name: str, drafter: Drafter) -> tuple[str, Drafter]:
-            needed = cache_bytes_of(models_of(target, drafter), cache_tokens)
-            free = free_memory(target.placement.local_devices)
-            if drafter.small_model() and needed > free:
-                raise ModelError(
-                    f"with the draft model, a cache of {cache_tokens} tokens needs {format_bytes(needed)}, "
-                    f"and {format_bytes(free)} are free; lower --cache-tokens"
-                )
-            return name, _on_each_device(drafter, target.placement.replicated)
-
-        def read(source: DraftSource | SpeculatorSource) -> tuple[str, Drafter]:
-            drafter: ModelDrafter | HiddenStateDrafter
-            if isinstance(source, DraftSource):
-                drafter = ModelDrafter(source.read(self._quant, route_name, progress))
-            else:
-                drafter = source.read(self._quant, target)
-            name = "lookup + " * self._with_lookup + f"{source.source.name} ({drafter.small_model().precision})"
-            return fitting(name, replace(drafter, with_lookup=self._with_lookup))
-
-        if not isinstance(self._chosen, Drafter):
-            return read(self._chosen)
+        loader = _Loader(self, target, route_name, cache_tokens, max_batch, progress)
+        if isinstance(self._draft, Drafter):
+            return loader.fitted(" + ".join(self._draft.sources), self._draft)
         if not isinstance(self._draft, str):
-            return fitting(" + ".join(self._chosen.sources), self._chosen)
-        if self._draft == "auto" and (sibling := find_sibling(self._target)):
-            try:
-                return read(open_draft(sibling, self._target, self._tokenizer))
-            except ModelError as error:
-                logger.warning("Drafting with lookup alone, without %s: %s", sibling, error)
-        return "lookup" if self._draft == "auto" else self._draft, self._chosen
+            return loader.read(self._draft)
+        if self._draft == "auto":
+            return loader.best() or NamedDrafter("lookup", WITHOUT_A_MODEL["lookup"])
+        return loader.own_copy() if self._draft == "self" else NamedDrafter(self._draft, WITHOUT_A_MODEL[self._draft])
+
+
+@dataclass(frozen=True)
+class _Loader:
+    """Loads drafters for a target that is in memory."""
+
+    choice: DrafterChoice
+    target: Model
+    route_name: str
+    cache_tokens: int
+    max_batch: int
+    progress: Progress | None
+
+    def best(self) -> NamedDrafter | None:
+        """For "auto": a drafter that was made for this model, or else whichever of the others would be fastest."""
+        info = self.choice.target
+        if has_mtp_head(info) and (head := _unless_it_fails("its MTP head", lambda: self.read(MtpSource.open(info)))):
+            return head
+        if (sibling := find_sibling(info.source)) and (found := self._by_name(sibling)):
+            return found
+        if not outweighs_general_model(self.target):
+            return None
+
+        best, speedup = self._by_name(GENERAL_DRAFT_MODEL), _WORTH_A_MODEL
+        if best and (general := self._speedup(best.drafter, _GENERAL_ACCEPTANCE)) > speedup:
+            speedup = general * _WORTH_A_COPY
+        else:
+            best = None
+        if self._copy_might_reach(speedup) and (copy := _unless_it_fails("a copy of the model", self.own_copy)):
+            return copy if self._speedup(copy.drafter, _SELF_ACCEPTANCE) > speedup else best
+        return best
+
+    def read(self, files: Files) -> NamedDrafter:
+        quant = self.choice.quant
+        if isinstance(files, DraftSource):
+            drafter = files.read(quant, self.target, self.max_batch, self.route_name, self.progress)
+            return self._named(files.source.name, drafter, drafter.model)
+        trained = files.read(quant, self.target)
+        return self._named("MTP head" if isinstance(files, MtpSource) else files.source.name, trained, trained.net.body)
+
+    def own_copy(self) -> NamedDrafter:
+        if not can_draft_for_itself(self.target):
+            raise ModelError("only an unquantized model on one device can draft for itself; choose another --draft")
+        if (needed := copy_bytes(self.target)) > (spare := self._spare_bytes()):
+            raise ModelError(
+                f"an int4 copy of the model needs {format_bytes(needed)}, and the cache leaves "
+                f"{format_bytes(max(spare, 0))} free; lower --cache-tokens, or choose another --draft"
+            )
+        copy = four_bit_copy(self.target)
+        return self._named("itself", SelfDrafter(copy), copy)
+
+    def fitted(self, name: str, drafter: Drafter) -> NamedDrafter:
+        caches = cache_bytes_of(models_of(self.target, drafter)[1:], self.cache_tokens)
+        caches += drafter.cache_bytes if isinstance(drafter, CrossTokenizerDrafter) else 0
+        if caches and (missing := caches - self._spare_bytes()) > 0:
+            raise ModelError(
+                f"with the draft model, a cache of {self.cache_tokens} tokens needs {format_bytes(missing)} "
+                "more than is free; lower --cache-tokens"
+            )
+        return NamedDrafter(name, _on_each_device(drafter, self.target.placement.replicated))
+
+    def _named(self, name: str, drafter: Any, model: Model) -> NamedDrafter:
+        with_lookup = self.choice.with_lookup
+        return self.fitted(
+            "lookup + " * with_lookup + f"{name} ({model.precision})", replace(drafter, with_lookup=with_lookup)
+        )
+
+    def _by_name(self, name: str) -> NamedDrafter | None:
+        return _unless_it_fails(
+            name, lambda: self.read(open_draft(name, self.choice.target.source, self.choice.tokenizer))
+        )
+
+    def _spare_bytes(self) -> int:
+        return free_memory(self.target.placement.local_devices) - cache_bytes_of([self.target], self.cache_tokens)
+
+    def _speedup(self, drafter: Drafter, acceptance: float) -> float:
+        return expected_speedup(measured_costs(self.target, drafter.timed_model(), 1), acceptance)
+
+    def _copy_might_reach(self, speedup: float) -> bool:
+        """Making the copy takes a while, so first its passes are taken to cost no more than reading its weights."""
+        if not can_draft_for_itself(self.target) or 2 * copy_bytes(self.target) > self._spare_bytes():
+            return False
+        verify = measured_costs(self.target, None, 1).verify
+        share = copy_bytes(self.target) / (self.target.dense_bytes + self.target.expert_bytes)
+        return expected_speedup(Costs(verify, verify * share), _SELF_ACCEPTANCE) > speedup
+
+
+def _unless_it_fails(name: str, load: Callable[[], NamedDrafter]) -> NamedDrafter | None:
+    try:
+        return load()
+    except ModelError as error:
+        logger.warning("Drafting without %s: %s", name, error)
+        return None
 
 
 def _on_each_device(drafter: Drafter, placement: Placement) -> Drafter:

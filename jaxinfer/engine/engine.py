@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+from jaxinfer.decode.drafter import Drafter
 from jaxinfer.engine.batch import RowResult
 from jaxinfer.engine.constraints import needs_masks
 from jaxinfer.engine.input_processor import InputProcessor
@@ -90,12 +91,12 @@ class Engine:
         with self._lock:
             self._reset_cache()
 
-    def replace_model(self, model: Model) -> None:
+    def replace_model(self, model: Model, drafter: Drafter) -> None:
         with self._lock:
             self._reset_cache()
             if offloader := self.scheduler.cache.offloader:
                 offloader.set_target(model)
-            self.runner.model = model
+            self.runner.model, self.runner.drafter = model, drafter
             for request in [one for one in list(self.scheduler.waiting) if not one.generated]:
                 request.scored = []  # so that one model scores the whole prompt
 

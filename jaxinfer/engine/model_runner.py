@@ -169,7 +169,7 @@ class ModelRunner:
             if isinstance(self.drafter, NoDrafter) or tree_nodes(rows) == 1:
                 self._costs[rows] = _StepCosts(Costs.plain(rows), None)
             else:
-                costs = measured_costs(self.model, None if self.drafter.taps else self.drafter.small_model(), rows)
+                costs = measured_costs(self.model, self.drafter.timed_model(), rows)
                 # With experts, drafting may gain less than even skipping a tree's empty places costs.
                 may_lose = not self.model.route.skips_dead_rows or self.model.config.experts
                 throttle = DraftThrottle(measured_plain_step(self.model, rows)) if may_lose else None

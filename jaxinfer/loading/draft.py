@@ -1,4 +1,4 @@
-"""Finds a draft model, and checks that its tokenizer is the target's."""
+"""Finds a draft model for a target, and loads it."""
 
 import re
 from dataclasses import dataclass
@@ -11,7 +11,11 @@ from jaxinfer.loading.model import read_model
 from jaxinfer.loading.provenance import original_name
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.models.model import Model
+from jaxinfer.models.weights import count_weights
 from jaxinfer.progress import Progress
+from jaxinfer.spec.cross_tokenizer import CrossTokenizerDrafter
+from jaxinfer.spec.draft_model import ModelDrafter
+from jaxinfer.spec.vocabulary import VocabularyMap
 from jaxinfer.text.tokenizer import Tokenizer, find_tokenizer
 
 # A pattern for the target's name, and its sibling's. Each target is at least six times its sibling's size.
@@ -27,6 +31,15 @@ _SIBLINGS = {
     r"Qwen3\.5-(9|27)B(?!-Base)": "Qwen/Qwen3.5-0.8B",
     r"gemma-3-(12|27)b-it": "google/gemma-3-1b-it",
 }
+
+GENERAL_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for a target with no sibling
+_SIX_TIMES_ITS_WEIGHTS = 810_000_000
+
+
+def outweighs_general_model(target: Model) -> bool:
+    """Whether a token meets enough of the target's weights for `GENERAL_DRAFT_MODEL` to be worth fetching."""
+    share = target.bytes_read(1) / (target.dense_bytes + target.expert_bytes)
+    return share * count_weights(target.config) >= _SIX_TIMES_ITS_WEIGHTS
 
 
 def find_sibling(target: Source) -> str | None:
@@ -46,28 +59,32 @@ def known_sibling(name: str) -> str | None:
 
 @dataclass(frozen=True)
 class DraftSource:
-    """The files of a draft model whose tokenizer matches the target's."""
+    """The files of a draft model."""
 
     source: Source
     tokenizer: Tokenizer
+    target_tokenizer: Tokenizer
 
     @classmethod
     def open(cls, source: Source, target: Source, target_tokenizer: Tokenizer) -> "DraftSource":
         tokenizer = find_tokenizer(source)
         if tokenizer is None:
             raise ModelError(f"{source.name} has no tokenizer to compare with that of {target.name}; copy it there")
-        if difference := first_difference(tokenizer, target_tokenizer):
-            raise ModelError(
-                f"{source.name} cannot draft for {target.name}, as their tokenizers differ ({difference}); "
-                "choose a model of the same family, or --draft lookup"
-            )
-        return cls(source, tokenizer)
+        return cls(source, tokenizer, target_tokenizer)
 
-    def read(self, quant: str | None, route_name: str, progress: Progress | None) -> Model:
+    def read(
+        self, quant: str | None, target: Model, max_batch: int, route_name: str, progress: Progress | None
+    ) -> ModelDrafter | CrossTokenizerDrafter:
         """A model that is stored quantized stays as it is."""
         info = CheckpointInfo.read(self.source)
-        quant = None if info.stored_format else quant
-        return read_model(info, self.tokenizer, quant, None, None, route_name, progress)
+        model = read_model(
+            info, self.tokenizer, None if info.stored_format else quant, None, None, route_name, progress
+        )
+        if not first_difference(self.tokenizer, self.target_tokenizer):
+            return ModelDrafter(model)
+        sizes = target.config.vocab_size, model.config.vocab_size
+        vocabulary = VocabularyMap.between(self.target_tokenizer, self.tokenizer, *sizes)
+        return CrossTokenizerDrafter(model, vocabulary=vocabulary, slots=max_batch)
 
 
 def open_draft(name: str | PathLike[str], target: Source, tokenizer: Tokenizer) -> DraftSource | SpeculatorSource:

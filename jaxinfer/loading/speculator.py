@@ -44,7 +44,7 @@ from jaxinfer.spec.hidden_state import HiddenStateDrafter
 VERSION = 1
 _MANIFEST, _CONFIG, _WEIGHTS = DRAFTER_FILES
 _OFFSETS = "d2t"  # EAGLE's: row i of the head is token i + d2t[i]
-_NOT_READ = re.compile(r"t2d|.*rotary_emb\.inv_freq")
+_NOT_READ = re.compile(r"t2d|verifier_(norm|lm_head)\.weight|.*rotary_emb\.inv_freq")
 
 
 class SpeculatorWeight(NamedTuple):
@@ -64,22 +64,22 @@ class SpeculatorWeight(NamedTuple):
 
 
 def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[SpeculatorWeight]:
-    """Lists a trained drafter's weights, except an embedding or a head that it takes from the target."""
+    """Lists a trained drafter's weights, but for an embedding and a head, which it may take from the target."""
     hidden, eagle = config.body.hidden_size, config.kind == "EAGLE-3"
 
     def part(field: str, name: str, rows: int, inputs: int | None = None) -> SpeculatorWeight:
         return SpeculatorWeight(WeightSpec(field, None, (Segment(rows),), inputs), (f"{name}.weight",))
 
     yield part("fuse", "fc", hidden, len(config.taps) * target.hidden_size)
-    yield part("fuse_norm", "midlayer.hidden_norm" if eagle else "hidden_norm", hidden)
+    yield part("fuse_norm", "layers.0.hidden_norm" if eagle else "hidden_norm", hidden)
     yield part("final_norm", "norm", hidden)
-    if eagle:
-        yield part("head", "lm_head", config.body.vocab_size, hidden)
+    for at, name in enumerate(config.tap_norms):
+        yield part(f"tap_norm_{at}", name, len(config.taps) * target.hidden_size // len(config.tap_norms))
     if config.kind == "block":
         yield part("lead", "lead", config.guesses * hidden, 2 * hidden)
     for spec in specs(config.body):
         if spec.layer is not None:
-            names = tuple(("midlayer." if eagle else f"layers.{spec.layer}.") + name for name in NAMES[spec.field])
+            names = tuple(f"layers.{spec.layer}.{name}" for name in NAMES[spec.field])
             yield SpeculatorWeight(spec._replace(inputs=2 * hidden) if eagle and spec.field == "qkv" else spec, names)
 
 
@@ -95,7 +95,10 @@ def build_speculator(config: SpeculatorConfig, weights: Mapping[str, Any], route
     params = Params(optional("embedding"), layers, weights["final_norm"], optional("head"))
     body = Model(params, config.body, route, dtype, (), config.body.vocab_size)
     extras = optional("vocabulary"), optional("lead")
-    return Speculator(body, weights["fuse"], weights["fuse_norm"], config.taps, *extras)
+    tap_norms = tuple(weights[f"tap_norm_{at}"] for at in range(len(config.tap_norms)))
+    return Speculator(
+        body, weights["fuse"], weights["fuse_norm"], config.taps, *extras, tap_norms, variant=config.variant
+    )
 
 
 @dataclass(frozen=True)
@@ -117,11 +120,18 @@ class SpeculatorSource:
                 return None
             if kind == "block":
                 _check_version(source)
-            config, tensors = read_speculator_config(kind, raw, info.config), list_tensors(source)
+            config = read_speculator_config(kind, raw, info.config)
+            # EAGLE's authors have a name of their own for its one layer.
+            tensors = {name.replace("midlayer.", "layers.0."): one for name, one in list_tensors(source).items()}
             parts, hidden = list(parts_of(config, info.config)), config.body.hidden_size
-            if kind == "EAGLE-3" and ("embed_tokens.weight" in tensors or hidden != info.config.hidden_size):
-                spec = WeightSpec("embedding", None, (Segment(info.config.vocab_size),), hidden)
-                parts.append(SpeculatorWeight(spec, ("embed_tokens.weight",)))
+            tables = {
+                "embedding": ("embed_tokens", info.config.vocab_size),
+                "head": ("lm_head", config.body.vocab_size),
+            }
+            for field, (module, rows) in tables.items():
+                if f"{module}.weight" in tensors or hidden != info.config.hidden_size:
+                    spec = WeightSpec(field, None, (Segment(rows),), hidden)
+                    parts.append(SpeculatorWeight(spec, (f"{module}.weight",)))
             _check_tensors(tensors, parts)
             vocabulary = _read_vocabulary(tensors, config.body.vocab_size, info.config.vocab_size)
         except ModelError as error:

@@ -1,23 +1,26 @@
 """Reads the config.json of a trained drafter, and checks it against the target's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 from jaxinfer.decode.budget import MAX_NODES
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import read_decoder
+from jaxinfer.models.families.common import layers_of_type, read_decoder, with_window
 from jaxinfer.models.settings import Settings
+from jaxinfer.models.speculator import Variant
 
 Kind = Literal["block", "DFlash", "EAGLE-3"]
 
 BLOCK_TYPE = "jaxinfer_drafter"  # the model_type of those trained here
 MAX_GUESSES = MAX_NODES - 1
 
+_LIBRARY_TYPE = "speculators_model_type"
+_LIBRARY_KINDS: dict[str, Kind] = {"eagle3": "EAGLE-3", "dflash": "DFlash"}
 
-@dataclass(frozen=True)
-class SpeculatorConfig:
+
+class SpeculatorConfig(NamedTuple):
     """The shape of a trained drafter, and which of the target's hidden states it reads."""
 
     kind: Kind
@@ -25,12 +28,14 @@ class SpeculatorConfig:
     taps: tuple[int, ...]
     guesses: int = 1
     mask_token: int | None = None
+    variant: Variant = Variant()
+    tap_norms: tuple[str, ...] = ()  # their modules' names; see `Speculator`
 
 
 def kind_of(raw: Mapping[str, Any]) -> Kind | None:
     """The kind of trained drafter that a config describes. None for an ordinary model."""
-    if "speculators_model_type" in raw:
-        raise ModelError("config.json is in the format of the speculators library, which is not supported")
+    if _LIBRARY_TYPE in raw:
+        return _LIBRARY_KINDS[Settings(raw).choice(_LIBRARY_TYPE, tuple(_LIBRARY_KINDS))]
     if raw.get("model_type") == BLOCK_TYPE:
         return "block"
     classes = str(raw.get("architectures"))
@@ -40,46 +45,82 @@ def kind_of(raw: Mapping[str, Any]) -> Kind | None:
 
 
 def read_speculator_config(kind: Kind, raw: Mapping[str, Any], target: Config) -> SpeculatorConfig:
-    settings, layers = Settings(raw), len(target.blocks)
+    settings, layers = Settings(_as_the_authors_write_it(raw) if _LIBRARY_TYPE in raw else raw), len(target.blocks)
     widths = settings.count("target_hidden_size", settings.get("hidden_size")), target.hidden_size
     depths = settings.count("num_target_layers", layers), layers
     words = settings.count("vocab_size"), target.vocab_size
     for what, (stated, actual) in {"hidden size": widths, "layers": depths, "vocabulary": words}.items():
         if stated != actual:
             raise ModelError(f"it was trained for another model: {what} {stated}, and not {actual}")
-    config = _read_eagle(settings, layers) if kind == "EAGLE-3" else _read_block(kind, settings, layers)
+    if kind == "block":
+        body, taps = read_decoder(settings, normed=True), _whole_numbers(settings, "taps")
+        config = SpeculatorConfig(kind, body, taps, settings.count("guesses"))
+    else:
+        config = _read_eagle(settings, layers) if kind == "EAGLE-3" else _read_dflash(settings, layers)
     if not all(0 <= tap <= layers for tap in config.taps):
         raise ModelError(f"it reads the states after {list(config.taps)} layers, and the model has {layers}")
     rows = settings.count("draft_vocab_size", target.vocab_size)
-    return replace(config, body=replace(config.body, vocab_size=rows, context_length=target.context_length))
+    return config._replace(body=replace(config.body, vocab_size=rows, context_length=target.context_length))
 
 
-def _read_block(kind: Kind, settings: Settings, layers: int) -> SpeculatorConfig:
-    # A window is left unread, as DFlash's own code does outside flash attention.
+def _as_the_authors_write_it(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """The speculators library nests the layers' settings, and numbers a hidden state by the layer after it."""
+    settings = Settings(raw)
+    settings.expect("sample_from_anchor", False)
+
+    def layers_before(key: str) -> list[int] | None:
+        return None if raw.get(key) is None else [tap - 1 for tap in _whole_numbers(settings, key)]
+
+    eagle = {"eagle_aux_hidden_state_layer_ids": layers_before("eagle_aux_hidden_state_layer_ids")}
+    dflash = {
+        "target_layer_ids": layers_before("aux_hidden_state_layer_ids"),
+        "mask_token_id": raw.get("mask_token_id"),
+    }
+    dflash |= {"causal": False} if settings.flag("sliding_window_non_causal") else {}
+    return {**raw, **settings.section("transformer_layer_config"), "eagle_config": eagle, "dflash_config": dflash}
+
+
+def _read_dflash(settings: Settings, layers: int) -> SpeculatorConfig:
     body, own = read_decoder(settings, normed=True), Settings(settings.section("dflash_config"))
-    if kind == "block":
-        return SpeculatorConfig(kind, body, _whole_numbers(settings, "taps"), settings.count("guesses"))
-
     count = len(body.blocks)
     spread = [round(1 + at * (layers - 4) / (count - 1)) for at in range(count)] if count > 1 else [layers // 2]
     taps = tuple(layer + 1 for layer in _whole_numbers(own, "target_layer_ids", spread))
     mask_token, size = own.get("mask_token_id"), settings.count("block_size", own.get("block_size"))
     if type(mask_token) is not int or not 0 <= mask_token < body.vocab_size or size < 2:
         raise ModelError("config.json needs a block_size from 2, and a token as dflash_config's mask_token_id")
+
+    # As in vLLM: the layers that are listed as sliding are causal, but not those that `use_swa` makes so.
+    listed, all_slide = layers_of_type(settings, "sliding_attention", lambda _: False), own.flag("use_swa")
+    stated = settings.get("is_causal", own.get("is_causal", own.get("causal")))
+    causal = tuple(at for at, slides in enumerate(listed) if (slides if stated is None else stated))
+    windows = Settings(
+        {"num_hidden_layers": count, "sliding_window": own.get("swa_window_size", settings.get("sliding_window"))}
+    )
+    body = with_window(body, windows, lambda at: listed[at] if any(listed) else all_slide)
     own.ignore("block_size")
     if own.unread:
         raise ModelError(f"config.json: {min(own.unread)} in dflash_config is not supported")
-    return SpeculatorConfig(kind, body, taps, size - 1, mask_token)
+    return SpeculatorConfig("DFlash", body, taps, size - 1, mask_token, Variant(causal_layers=causal))
 
 
 def _read_eagle(settings: Settings, layers: int) -> SpeculatorConfig:
     settings.expect("num_hidden_layers", 1)
-    settings.expect("norm_before_residual", False)
     own = Settings(settings.section("eagle_config"))
-    own.expect("use_aux_hidden_state", True)
+    for key in ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"):
+        own.expect(key, True)
+    own.expect("parallel_draft_step", 1)
     usual = [tap - 1 for tap in sorted((2, layers // 2, layers - 3))]
     taps = tuple(layer + 1 for layer in _whole_numbers(own, "eagle_aux_hidden_state_layer_ids", usual))
-    return SpeculatorConfig("EAGLE-3", read_decoder(settings, qkv_bias=False, out_bias=False), taps)
+    tap_norms = tuple(f"fc_norm.{at}" for at in range(len(taps))) if settings.flag("fc_norm") else ()
+    # Only the library builds a Qwen3 layer for that type. The authors' code always builds a Llama's.
+    normed = bool(settings.get(_LIBRARY_TYPE)) and settings.get("model_type", "qwen3") == "qwen3"
+    return SpeculatorConfig(
+        "EAGLE-3",
+        with_window(read_decoder(settings, qkv_bias=False, out_bias=False, normed=normed), settings, lambda _: False),
+        taps,
+        variant=Variant(settings.flag("norm_before_residual"), settings.flag("norm_output")),
+        tap_norms=("input_norm",) if settings.flag("norm_before_fc") else tap_norms,
+    )
 
 
 def _whole_numbers(settings: Settings, key: str, default: list[int] | None = None) -> tuple[int, ...]:

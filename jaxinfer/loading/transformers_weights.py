@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 _ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|kv|[qkv])_(global_)?(scale(_ub)?|zero_point))")
-# A multimodal model's other parts, a head that predicts further tokens, and a table that is computed here.
+# A multimodal model's other parts, an MTP head (see `mtp`), and a table that is computed here.
 _NOT_READ = re.compile(
     r"(model\.)?((vision|audio)_(tower|embedder)|embed_(vision|audio)|visual|multi_modal_projector|mtp)\..*"
     r"|.*rotary_emb\.inv_freq"
@@ -32,9 +32,17 @@ _NOT_READ = re.compile(
 class TransformersWeights:
     """Reads the weights of a safetensors checkpoint, after checking their names and shapes against its config."""
 
-    def __init__(self, source: Source, family: Family, config: Config, scheme: QuantizationScheme | None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        family: Family,
+        config: Config,
+        scheme: QuantizationScheme | None,
+        tensors: Mapping[str, StoredTensor] | None = None,
+    ) -> None:
+        """`tensors` take the place of the source's own, to read a part of it as a model."""
         self._name, self._family, self._scheme = source.name, family, scheme
-        tensors = list_tensors(source)
+        tensors = tensors or list_tensors(source)
         self._tensors = {_usual(name): one for name, one in tensors.items() if not _NOT_READ.fullmatch(name)}
         self._modules: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in self._tensors.items():

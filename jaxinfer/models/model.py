@@ -60,6 +60,11 @@ class Model:
         params = self.params
         return bytes_of((params.layers, params.layer_projection, params.final_norm, self.head)) - self.expert_bytes
 
+    def bytes_read(self, nodes: int) -> int:
+        """The weights that a pass reads. Of experts, those that so many nodes would touch if each picked at random."""
+        experts = self.config.experts
+        return self.dense_bytes + (round(self.expert_bytes * experts.fraction_read(nodes)) if experts else 0)
+
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return Cache.empty(self.cache_layout, self.route, batch, capacity)
 

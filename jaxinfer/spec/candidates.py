@@ -1,8 +1,7 @@
 """Candidates for the next token, and estimates of the probability that the target accepts each.
 
 The target picks the argmax of its logits plus temperature * noise, and the noise is known. If its logits are the draft
-model's plus an error, the probabilities are a softmax of the draft's noisy scores. The weights below were fitted by log
-loss, on SmolLM2-1.7B-Instruct's replies with the 135M model drafting.
+model's plus an error, the probabilities are a softmax of the draft's noisy scores.
 """
 
 from typing import NamedTuple
@@ -13,13 +12,25 @@ from jax import Array
 
 from jaxinfer.backends.reference.sampling import SamplingRule, gumbel_noise
 from jaxinfer.backends.route import Route
+from jaxinfer.spec.vocabulary import Vocabulary
 
 GUESSES = 8  # at each node
 
 _MODEL_CANDIDATES = 16
-_SHARPNESS = 1.07
-_LOOKUP_WEIGHT = 0.75
 _DISAGREEMENT, _AGREEMENT = 0.6, 3.0  # chosen, not fitted: how a trained drafter's view weighs on lookup's guess
+
+
+class Calibration(NamedTuple):
+    """How a draft model's log-probabilities become chances. docs/drafting.md says what each set was fitted to."""
+
+    sharpness: float
+    lookup_weight: float
+    coverage: float = 1.0  # the chance that the target's token is among the candidates at all
+
+
+SIBLING = Calibration(1.07, 0.75)
+OWN_COPY = Calibration(2.75, 0.0)
+OTHER_FAMILY = Calibration(0.83, 3.4, 0.93)
 
 
 class Candidates(NamedTuple):
@@ -53,21 +64,32 @@ def merge(*sources: Candidates) -> Candidates:
 
 
 def draft_model_candidates(
-    route: Route, logits: Array, live: Array, guesses: Candidates, rule: SamplingRule, positions: Array
+    route: Route,
+    logits: Array,
+    live: Array,
+    guesses: Candidates,
+    rule: SamplingRule,
+    positions: Array,
+    vocabulary: Vocabulary,
+    calibration: Calibration,
 ) -> Candidates:
-    """[batch, nodes, vocab] -> the best [batch, nodes, GUESSES], for the token at each of `positions`."""
+    """[batch, nodes, pieces] -> the best [batch, nodes, GUESSES], for the token at each of `positions`.
+
+    A guess of lookup's that has several pieces is as likely as its first.
+    """
     likeliest, log_total = _likeliest(route, logits, live)
-    same = likeliest[..., :, None] == guesses.tokens[..., None, :]
-    tokens = jnp.concatenate([likeliest, guesses.tokens], axis=-1)
-    support = jnp.concatenate([jnp.sum(same * guesses.chances[..., None, :], axis=-1), guesses.chances], axis=-1)
-    distinct = jnp.concatenate([jnp.ones_like(likeliest, bool), ~same.any(axis=-2) & (guesses.chances > 0)], axis=-1)
+    pieces = jnp.concatenate([likeliest, vocabulary.first_pieces(guesses.tokens)], axis=-1)
+    tokens = jnp.concatenate([vocabulary.to_tokens(likeliest), guesses.tokens], axis=-1)
+    support = jnp.sum((tokens[..., None] == guesses.tokens[..., None, :]) * guesses.chances[..., None, :], axis=-1)
+    is_repeat = jnp.tril(tokens[..., :, None] == tokens[..., None, :], k=-1).any(axis=-1)
+    distinct = ~is_repeat & jnp.concatenate([jnp.ones_like(likeliest, bool), guesses.chances > 0], axis=-1)
 
     temperature = rule.temperature[:, None, None]
-    logprobs = jnp.take_along_axis(logits, tokens, axis=-1, mode="clip") - log_total
+    logprobs = jnp.take_along_axis(logits, pieces, axis=-1, mode="clip") - log_total
     noisy = logprobs + temperature * gumbel_noise(rule.seed, positions, tokens)
-    scores = _SHARPNESS * noisy + _LOOKUP_WEIGHT * support
+    scores = calibration.sharpness * noisy + calibration.lookup_weight * support
     chances = jax.nn.softmax(scores, where=distinct & _within_filters(logprobs, likeliest.shape[-1], rule))
-    return Candidates(tokens, jnp.nan_to_num(chances)).best(GUESSES)
+    return Candidates(tokens, jnp.nan_to_num(chances) * calibration.coverage).best(GUESSES)
 
 
 def head_candidates(

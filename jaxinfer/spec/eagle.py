@@ -1,4 +1,4 @@
-"""Drafting with EAGLE-3; see `passes`. A node can be expanded only in a pass after its parent's.
+"""Drafting with EAGLE-3 or an MTP head; see `passes`. A node can be expanded only in a pass after its parent's.
 
 The cache pairs the target's states at each token with the token after it, so the root has been expanded already.
 """
@@ -23,7 +23,7 @@ from jaxinfer.spec.tree_builder import TreeBuilder
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class EagleDrafter(HiddenStateDrafter):
-    """A trained EAGLE-3 drafter, which predicts one token per pass, merged with lookup."""
+    """An EAGLE-3 drafter or an MTP head, which predicts one token per pass, merged with lookup."""
 
     def absorb(self, state: DraftState, seen: Seen) -> DraftState:
         net, cache, mask = self.net, state.own_cache, in_order(seen.kept)
@@ -54,8 +54,9 @@ class EagleDrafter(HiddenStateDrafter):
             passes, outputs, wanted = carry
             layout, nodes = passes.lay_out(wanted), passes.builder.nodes
             tokens, parents = of_nodes((nodes.tokens, nodes.parents), layout.nodes)
+            before = self.net.fed_back(outputs[rows, parents], layout.is_node)
             embedded = self.net.embed(self.target, tokens)
-            hidden, entries = run_eagle(self.net, outputs[rows, parents], embedded, layout.mask, cache, passes.pending)
+            hidden, entries = run_eagle(self.net, before, embedded, layout.mask, cache, passes.pending)
             scored = score(hidden, layout.is_node, layout.mask.sum(axis=-1), nodes.candidates.of_nodes(layout.nodes))
             passes = passes.after(layout, entries, *scored, budget)
             passes = passes._replace(builder=passes.builder.grow(tables, sequences, budget, passes.width))

@@ -59,9 +59,12 @@ class HiddenStateDrafter(Drafter):
 
     def with_own_costs(self, budget: Budget) -> Budget:
         """Estimates its passes from the target's, in proportion to the weights that each reads."""
-        params = self.net.body.params
-        own = bytes_of((params.layers, self.net.lead, self.target.head if params.head is None else params.head))
-        return budget._replace(costs=Costs(budget.costs.verify, budget.costs.verify * (own / self.target.dense_bytes)))
+        body = self.net.body
+        body = replace(
+            body, params=replace(body.params, head=self.target.head if body.params.head is None else body.head)
+        )
+        share = (body.bytes_read(1) + bytes_of(self.net.lead)) / self.target.bytes_read(1)
+        return budget._replace(costs=Costs(budget.costs.verify, budget.costs.verify * share))
 
     def draft_candidates(self, hidden: Array, live: Array, sequences: Sequences, positions: Array) -> Candidates:
         """Turns the network's outputs, [batch, nodes, hidden], into candidates for the tokens at `positions`."""

@@ -22,7 +22,7 @@ from jaxinfer.backends.gpu.trials import Trial
 from jaxinfer.backends.reference.attention import AttentionOptions
 from jaxinfer.backends.route import Route
 from jaxinfer.backends.select import choose_route
-from jaxinfer.bench.steps import bytes_per_step, compile_steps, measure_bandwidth, time_drafted_steps, time_steps
+from jaxinfer.bench.steps import compile_steps, measure_bandwidth, time_drafted_steps, time_steps
 from jaxinfer.bench.synthetic import SHAPES, random_model
 from jaxinfer.bench.tuning import try_one_graph
 from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PoolLayout
@@ -136,13 +136,13 @@ def time_model(weights: Weights, kernels: str, setup: Setup) -> Findings:
     setup.model(weights, layers=4)  # compiles what makes the weights
     setup.wait_for_turn()
 
-    bandwidth = measure_bandwidth(Route(), bytes_per_step(abstract))
+    bandwidth = measure_bandwidth(Route(), abstract.bytes_read(1))
     yield Finding("route", abstract.route.description)
     yield Finding("memory bandwidth", f"{bandwidth / 1e9:.0f} GB/s")
     model = setup.model(weights, abstract.route)
     times = time_steps(model, sizes, rounds=1 if setup.dry_run else 3, **length)
     for nodes, seconds in times.items():
-        share = bytes_per_step(model, nodes) / seconds / bandwidth
+        share = model.bytes_read(nodes) / seconds / bandwidth
         value = f"{1e3 * seconds:.2f} ms, {share:.0%} of bandwidth, {seconds / times[1]:.2f} single steps"
         yield Finding(f"a step of {nodes}", value)
 

@@ -2,13 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxinfer import LLM, ModelError, SamplingParams
 from jaxinfer.engine import drafter_choice, model_runner
 from jaxinfer.loading import draft
-from tests.checkpoints import SMOLLM, edit_json, write_byte_tokenizer, write_model
+from jaxinfer.spec.draft_model import ModelDrafter
+from tests.checkpoints import BYTE_TOKENS, SMOLLM, edit_json, edit_tensors, write_byte_tokenizer, write_model
 from tests.drafting import FREE, Braggart, cpu_like
 from tests.generating import answers, interrupt_a_run
 
@@ -60,17 +65,67 @@ def test_either_may_pad_the_vocabulary(tiny, tmp_path, padded_one):
     assert drafted[0].stats.draft_share > 0
 
 
-def test_another_tokenizer_is_refused_before_any_weight_is_read(tiny, editable):
+def test_a_model_with_another_tokenizer_drafts_and_changes_no_bit(tiny, editable):
+    """It is the target itself, with its vocabulary in another order."""
     settings = json.loads((editable / "tokenizer.json").read_text())["model"]
-    settings["vocab"] |= {"a": settings["vocab"]["b"], "b": settings["vocab"]["a"]}
-    edit_json(editable / "tokenizer.json", model=settings)
-    with pytest.raises(ModelError, match=f"{editable} cannot draft for {tiny}.* is 'b' and 'a'"):
-        LLM(tiny, draft=editable, progress=lambda *_: pytest.fail("it read weights"))
-    with pytest.raises(ModelError, match=f"{SMOLLM} cannot draft for {tiny}"):
-        LLM(tiny, draft=SMOLLM)
+    order = np.array([0, 1, *np.random.default_rng(0).permutation(np.arange(2, BYTE_TOKENS))])
+    vocab = {piece: int(np.argsort(order)[token]) for piece, token in settings["vocab"].items()}
+    edit_json(editable / "tokenizer.json", model=settings | {"vocab": vocab})
+    tables = "model.embed_tokens.weight", "lm_head.weight"
+    edit_tensors(editable, lambda tensors: tensors.update({name: tensors[name][order] for name in tables}))
+    assert_drafts_well(tiny, LLM(tiny, draft=editable, max_batch=2))
+
+
+def test_a_model_drafts_for_itself_with_no_cache_and_follows_new_weights(tiny):
+    llm = LLM(tiny, draft="self", max_batch=2)
+    assert (llm.draft, llm.cache_bytes) == ("lookup + itself (int4)", LLM(tiny, max_batch=2).cache_bytes)
+    assert_drafts_well(tiny, llm)
+    old = llm.model.params
+    llm.update_params(replace(jax.tree.map(jnp.copy, old), head=old.head[::-1]))
+    for leaf in jax.tree.leaves(old):
+        leaf.delete()
+    assert llm.generate(PROMPTS[:2], PARAMS[:2])[1].token_sources.count("model") > 40
+    with pytest.raises(ModelError, match="only an unquantized model"):
+        LLM(tiny, quant="int8", draft="self")
+
+
+def assert_drafts_well(tiny, llm):
+    drafted = llm.generate(PROMPTS[:2], PARAMS[:2])
+    assert answers(drafted) == answers(LLM(tiny, draft="none", max_batch=2).generate(PROMPTS[:2], PARAMS[:2]))
+    assert drafted[1].token_sources.count("model") > 40  # of 120 sampled tokens, which leave lookup nothing
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drafter", ["self", SMOLLM])
+def test_such_drafters_change_no_bit_under_a_grammar_in_a_small_cache(tiny, drafter):
+    params = [*PARAMS, SamplingParams(max_tokens=60, temperature=1, seed=3, regex="(ab|cd)(Forced[x-z]{5}){9}")]
+    expected = LLM(tiny, draft="none", max_batch=1).generate([*PROMPTS, "Go"], params)
+    llm = LLM(tiny, draft=drafter, max_batch=4, cache_tokens=320)
+    assert answers(llm.generate([*PROMPTS, "Go"], params)) == answers(expected)
+
+
+@pytest.mark.parametrize(
+    ("general", "copy", "chosen"), [(0.05, 0.4, "general"), (0.5, 0.1, "itself"), (0.9, 0.9, "lookup")]
+)
+def test_with_no_sibling_auto_goes_by_measured_speed(tiny, editable, monkeypatch, general, copy, chosen):
+    def costs(target, small, batch):
+        return cpu_like(batch, copy if small and small.quant == "int4" else general)
+
+    monkeypatch.setattr(drafter_choice, "measured_costs", costs)
+    monkeypatch.setattr(drafter_choice, "GENERAL_DRAFT_MODEL", str(editable))
+    monkeypatch.setattr(draft, "_SIX_TIMES_ITS_WEIGHTS", 1)
+    names = {"general": f"lookup + {editable} (int8)", "itself": "lookup + itself (int4)", "lookup": "lookup"}
+    assert LLM(tiny).draft == names[chosen]
+    monkeypatch.setattr(drafter_choice, "free_memory", lambda devices: 0)
+    assert LLM(tiny).draft == "lookup"
+
+
+def test_a_draft_model_that_cannot_be_used_is_refused_before_any_weight_is_read(tiny, editable):
     (editable / "tokenizer.json").unlink()
     with pytest.raises(ModelError, match="no tokenizer to compare"):
-        LLM(tiny, draft=editable)
+        LLM(tiny, draft=editable, progress=lambda *_: pytest.fail("it read weights"))
+    with pytest.raises(ModelError, match="has no MTP head"):
+        LLM(tiny, draft="mtp")
     with pytest.raises(ModelError, match=r"there is no folder \./absent"):
         LLM(tiny, draft="./absent")
     with pytest.raises(ModelError, match="draft_quant 'int3'"):
@@ -80,7 +135,7 @@ def test_another_tokenizer_is_refused_before_any_weight_is_read(tiny, editable):
 def test_a_renamed_special_token_is_no_difference(tiny, editable):
     path = editable / "tokenizer.json"
     path.write_text(path.read_text().replace("</s>", "<|end|>"))
-    assert str(editable) in LLM(tiny, draft=editable).draft
+    assert isinstance(LLM(tiny, draft=editable).drafter, ModelDrafter)
 
 
 def test_auto_takes_the_sibling_or_says_why_not(tiny, editable, monkeypatch, caplog):
@@ -92,7 +147,7 @@ def test_auto_takes_the_sibling_or_says_why_not(tiny, editable, monkeypatch, cap
     assert LLM(tiny).draft == "lookup"
     shutil.rmtree(editable)
     assert LLM(tiny).draft == "lookup"
-    assert caplog.text.count(f"lookup alone, without {editable}") == 2
+    assert caplog.text.count(f"Drafting without {editable}") == 2
     assert "there is no folder" in caplog.text
 
 

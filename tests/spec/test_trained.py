@@ -1,4 +1,4 @@
-"""Drafters that read the target's hidden states. authors.json holds what their authors' code makes of them."""
+"""Drafters that read the target's hidden states. authors.json and libraries.json hold what other code makes of them."""
 
 import functools
 import json
@@ -16,14 +16,18 @@ from jaxinfer.decode.budget import Budget, Costs
 from jaxinfer.decode.loop import LoopState, decode, prefill
 from jaxinfer.engine import model_runner
 from jaxinfer.hub import open_source
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
+from jaxinfer.loading.mtp import MtpSource
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.spec.hidden_state import HiddenStateDrafter
 from tests.checkpoints import edit_json, edit_tensors
 from tests.drafting import free_costs, greedy_rows
 from tests.generating import answers
-from tests.speculators import CONFIGS, PROMPT, write_speculator, write_target
+from tests.speculators import CONFIGS, PROMPT, write_as_saved, write_speculator, write_target, write_with_mtp_head
 
 AUTHORS = json.loads(Path(__file__).with_name("authors.json").read_text())
+LIBRARIES = json.loads(Path(__file__).with_name("libraries.json").read_text())
+ODDS = AUTHORS | {name: saved["odds"] for name, saved in LIBRARIES.items()}
 ROUTES = ["native", *(pytest.param(route, marks=pytest.mark.slow) for route in ("xla", "pallas-interpret"))]
 WIDTH = 96
 CHEAP = Costs(1 + 1e-3 * np.arange(17, dtype=np.float32), np.zeros(17, np.float32))
@@ -38,7 +42,8 @@ def target(tmp_path_factory):
 def pair(target, tmp_path_factory):
     @functools.cache
     def load(kind, route="native"):
-        model, folder = jaxinfer.load(target, route=route), write_speculator(tmp_path_factory.mktemp("drafter"), kind)
+        model, folder = jaxinfer.load(target, route=route), tmp_path_factory.mktemp("drafter")
+        write_as_saved(folder, LIBRARIES[kind]) if kind in LIBRARIES else write_speculator(folder, kind)
         return model, SpeculatorSource.find(open_source(folder), open_source(target)).read(None, model)
 
     return load
@@ -79,8 +84,9 @@ def tree_of(model, drafter):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_dflash_gives_its_authors_probabilities(pair, route):
-    guesses, places = list(tree_of(*pair("DFlash", route))), AUTHORS["DFlash"]
+@pytest.mark.parametrize("kind", ["DFlash", "speculators DFlash"])
+def test_dflash_gives_its_authors_probabilities(pair, kind, route):
+    guesses, places = list(tree_of(*pair(kind, route))), ODDS[kind]
     for path, token, chance in guesses:
         astray = len(path) > 1 and str(path[-1]) != next(iter(places[len(path) - 2]))
         assert chance == pytest.approx(places[len(path) - 1][token] * (0.5 if astray else 1), abs=2e-4)
@@ -89,10 +95,11 @@ def test_dflash_gives_its_authors_probabilities(pair, route):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_eagle_gives_its_authors_probabilities_down_a_branching_tree(pair, route):
-    guesses = list(tree_of(*pair("EAGLE-3", route)))
+@pytest.mark.parametrize("kind", [kind for kind in ODDS if "EAGLE" in kind])
+def test_eagle_gives_its_authors_probabilities_down_a_branching_tree(pair, kind, route):
+    guesses = list(tree_of(*pair(kind, route)))
     for path, token, chance in guesses:
-        assert chance == pytest.approx(AUTHORS["EAGLE-3"][" ".join(map(str, path))][token], abs=2e-4)
+        assert chance == pytest.approx(ODDS[kind][" ".join(map(str, path))][token], abs=2e-4)
     assert len(guesses) > max(len(path) for path, _, _ in guesses) > 5
 
 
@@ -141,7 +148,7 @@ def test_the_answers_are_unchanged_in_a_batch_and_from_the_disk(target, tmp_path
         ("DFlash", {"dflash_config": {"mask_token_id": 1, "selector": 2}}, "selector in dflash_config"),
         ("DFlash", {"num_hidden_layers": 3}, r"fc.weight is .* \[32, 64\], and must be floats of \[32, 96\]"),
         ("EAGLE-3", {"vocab_size": 128256}, "vocabulary 128256, and not 258"),
-        ("EAGLE-3", {"speculators_model_type": "eagle3"}, "speculators library"),
+        ("EAGLE-3", {"speculators_model_type": "peagle"}, "speculators_model_type = 'peagle' is not supported"),
     ],
 )
 def test_a_drafter_that_does_not_fit_is_refused(target, tmp_path, kind, changes, message):
@@ -163,3 +170,19 @@ def test_a_drafter_with_other_tensors_is_refused(target, tmp_path, edit, message
     edit_tensors(write_speculator(tmp_path, "EAGLE-3"), edit)
     with pytest.raises(ModelError, match=message):
         LLM(target, draft=tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", pytest.param("qwen3_5_moe_text", marks=pytest.mark.slow)])
+def test_an_mtp_head_gives_the_probabilities_of_transformers_layer(tmp_path, family):
+    odds_after = write_with_mtp_head(tmp_path, family)
+    model = jaxinfer.load(tmp_path)
+    guesses = list(tree_of(model, MtpSource.open(CheckpointInfo.read(open_source(tmp_path))).read(None, model)))
+    for path, token, chance in guesses:
+        assert chance == pytest.approx(odds_after(path)[int(token)], abs=2e-4)
+    assert len(guesses) > max(len(path) for path, _, _ in guesses) > 2
+    assert LLM(tmp_path).draft == LLM(tmp_path, draft="mtp").draft == "lookup + MTP head (int8)"
+
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("mtp.layers.0.self_attn.o_proj.weight"))
+    assert LLM(tmp_path).draft == "lookup"
+    with pytest.raises(ModelError, match=r"MTP head.* lacks the tensor .*o_proj"):
+        LLM(tmp_path, draft="mtp")

@@ -1,0 +1,153 @@
+"""What the drafters that run a whole language model have in common; see `passes`."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.decode.budget import Budget, draft_pass_nodes
+from jaxinfer.decode.drafter import Drafter, Proposal
+from jaxinfer.decode.loop import prefill_chunk
+from jaxinfer.decode.sequences import Sequences, is_in_mask
+from jaxinfer.decode.verify import Verdict
+from jaxinfer.kv_cache.cache import Cache, PendingEntries
+from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.models.model import Model
+from jaxinfer.spec.candidates import GUESSES, SIBLING, Calibration, draft_model_candidates, merge
+from jaxinfer.spec.lookup import LookupTables, NoLookup
+from jaxinfer.spec.passes import DraftPasses, FirstChoices, HitCounts, NodeSlots, nodes_to_expand, of_nodes, room_for
+from jaxinfer.spec.tree_builder import TreeBuilder
+from jaxinfer.spec.vocabulary import SameVocabulary, Vocabulary
+
+
+class DraftContext(NamedTuple):
+    """The rows as the draft model reads them, in its own pieces, and its cache of their starts."""
+
+    text: Sequences  # a row that is not running here gets no pass
+    cache: Cache
+    vocabulary: Vocabulary = SameVocabulary()
+
+    @property
+    def lag(self) -> Array:
+        """The pieces before the root that are not cached."""
+        return jnp.where(self.text.running, self.text.lengths - 1 - self.cache.lengths, 0)
+
+
+class Drafting(NamedTuple):
+    """One step's inputs, in the target's tokens."""
+
+    sequences: Sequences
+    budget: Budget
+    tables: LookupTables | NoLookup
+    hit_counts: HitCounts
+
+    def by_lookup(self) -> tuple[TreeBuilder, Array]:
+        """Lookup's tree, and whether each row would gain by a pass."""
+        sequences, budget, tables, hit_counts = self
+        builder = TreeBuilder.from_roots(tables, sequences, room_for(len(sequences.lengths), budget))
+        builder = builder.grow(tables, sequences, budget)
+        unread = jnp.ones_like(builder.nodes.tokens, bool)
+        return builder, nodes_to_expand(builder, unread, hit_counts, budget).any(axis=1)
+
+
+class ReadNodes(NamedTuple):
+    """What the passes made of the nodes that were proposed."""
+
+    pending: PendingEntries
+    slots: NodeSlots
+    first_choices: FirstChoices
+
+    def accepted(self, verdict: Verdict) -> Array:
+        """Which nodes were both read and accepted."""
+        return verdict.path & (self.slots.of_nodes >= 0)
+
+    def scored(self, hit_counts: HitCounts, verdict: Verdict) -> HitCounts:
+        return hit_counts.add(self.first_choices, verdict.choices, self.accepted(verdict))
+
+    def committed(self, model: Model, cache: Cache, verdict: Verdict) -> Cache:
+        path = self.slots.of_paths(verdict.path[:, None], self.pending.room)[:, 0]
+        return cache.commit(model.route, self.pending.entries, path)
+
+
+@dataclass(frozen=True)
+class LanguageModelDrafter(Drafter):
+    """The base class of `ModelDrafter`, `SelfDrafter` and `CrossTokenizerDrafter`, which differ in their caches."""
+
+    model: Model
+    with_lookup: bool = field(default=True, metadata={"static": True})
+
+    calibration: ClassVar[Calibration] = SIBLING
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return ("lookup", "model")
+
+    def timed_model(self) -> Model:
+        return self.model
+
+    def new_tables(self, target: Model) -> LookupTables | NoLookup:
+        return LookupTables.empty(target.config.vocab_size) if self.with_lookup else NoLookup()
+
+    def caught_up(self, context: DraftContext, wanted: Array, budget: Budget, chunk: int) -> tuple[DraftContext, Array]:
+        """Caches the pieces of the wanted rows whose lag would not fit a pass. Returns the seconds too."""
+
+        def behind(cache: Cache) -> Array:
+            lag = context._replace(cache=cache).lag
+            return jnp.where(wanted & (lag >= draft_pass_nodes(len(wanted))), jnp.minimum(lag, chunk), 0)
+
+        def take_chunk(carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
+            cache, seconds = carry
+            counts = behind(cache)
+            seconds += budget.costs.of_drafting(counts.sum())
+            return prefill_chunk(self.model, context.text, cache, counts, chunk).cache, seconds
+
+        start = context.cache, jnp.float32(0)
+        cache, seconds = jax.lax.while_loop(lambda carry: behind(carry[0]).any(), take_chunk, start)
+        return context._replace(cache=cache), seconds
+
+    def run_passes(
+        self, drafting: Drafting, builder: TreeBuilder, context: DraftContext, seconds: Array
+    ) -> tuple[Proposal, ReadNodes]:
+        """Grows lookup's tree by as many passes as pay. `seconds` have been spent already."""
+        sequences, budget, tables, hit_counts = drafting
+
+        def next_nodes(passes: DraftPasses) -> Array:
+            nodes, can_run = passes.builder.nodes, context.text.running & (passes.slots.lag < passes.width)
+            # A node takes one column. Only the root may have more pieces, as those before its last join the lag.
+            too_long = (~context.vocabulary.is_one_piece(nodes.tokens)).at[:, 0].set(False)
+            unread = (passes.slots.of_nodes < 0) & can_run[:, None] & ~jnp.any(nodes.ancestry & too_long[:, None], -1)
+            return passes.next_nodes(unread, hit_counts, budget)
+
+        def read_and_grow(carry: tuple[DraftPasses, Array]) -> tuple[DraftPasses, Array]:
+            passes = self._read(*carry, drafting, context)
+            passes = passes._replace(builder=passes.builder.grow(tables, sequences, budget, passes.width))
+            return passes, next_nodes(passes)
+
+        passes = DraftPasses.before_any(builder, context.cache.layout, budget, context.lag, seconds)
+        passes, _ = jax.lax.while_loop(lambda carry: carry[1].any(), read_and_grow, (passes, next_nodes(passes)))
+        proposal, places = passes.best(passes.slots.of_nodes >= 0, budget.nodes)
+        slots, first_choices = of_nodes((passes.slots.of_nodes, passes.first_choices), places)
+        return proposal, ReadNodes(passes.pending, NodeSlots(slots, passes.slots.lag), first_choices)
+
+    def _read(self, passes: DraftPasses, wanted: Array, drafting: Drafting, context: DraftContext) -> DraftPasses:
+        """One pass of the model, over as many of the wanted nodes as fit."""
+        (text, cache, vocabulary), sequences = context, drafting.sequences
+        nodes, layout = passes.builder.nodes, passes.lay_out(wanted)
+        lagging = text.tokens_at(cache.lengths[:, None] + jnp.arange(passes.width))
+        pieces = jnp.where(layout.is_node, vocabulary.last_pieces(of_nodes(nodes.tokens, layout.nodes)), lagging)
+        hidden, entries = forward(self.model, pieces, layout.mask, cache, passes.pending)
+        logits = output_logits(self.model, hidden, layout.is_node)
+        if sequences.next_masks is not None:  # a grammar is known only at the root
+            allowed = is_in_mask(sequences.next_masks, vocabulary.to_tokens(jnp.arange(logits.shape[-1]))[None])
+            logits = jnp.where(allowed[:, None] | (layout.nodes > 0)[..., None], logits, -jnp.inf)
+
+        guesses = nodes.candidates.of_nodes(layout.nodes)
+        positions = sequences.lengths[:, None] + of_nodes(nodes.ancestry.sum(axis=-1), layout.nodes) - 1
+        draft_candidates = draft_model_candidates(
+            self.model.route, logits, layout.is_node, guesses, sequences.rule, positions, vocabulary, self.calibration
+        )
+        trust = drafting.hit_counts.trust[:, None]
+        candidates = merge(draft_candidates.scaled(trust), guesses.scaled(1 - trust)).best(GUESSES)
+        return passes.after(layout, entries, candidates, FirstChoices.of(guesses, draft_candidates), drafting.budget)

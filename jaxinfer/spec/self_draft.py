@@ -1,0 +1,44 @@
+"""Drafting with a four-bit copy of the target. It reads the target's cache, so it has none, and needs no prefill."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+
+from jaxinfer.decode.budget import Budget
+from jaxinfer.decode.drafter import DraftState, Proposal
+from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.verify import Tree, Verdict
+from jaxinfer.models.model import Model
+from jaxinfer.spec.candidates import OWN_COPY
+from jaxinfer.spec.lookup import LookupTables, NoLookup
+from jaxinfer.spec.model_passes import DraftContext, Drafting, LanguageModelDrafter
+from jaxinfer.spec.passes import HitCounts
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SelfDrafter(LanguageModelDrafter):
+    """A drafter that runs a quantized copy of the target, merged with lookup."""
+
+    name: str = field(default="self", metadata={"static": True})  # see `Drafter`
+
+    calibration = OWN_COPY
+
+    def new_shared(self, target: Model) -> LookupTables | NoLookup:
+        return self.new_tables(target)
+
+    def new_row(self) -> HitCounts:
+        return HitCounts.blank()
+
+    def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
+        assert state.target_cache
+        drafting, context = (
+            Drafting(sequences, budget, state.shared, state.rows),
+            DraftContext(sequences, state.target_cache),
+        )
+        proposal, read = self.run_passes(drafting, drafting.by_lookup()[0], context, jnp.float32(0))
+        return proposal, state._replace(step=read)
+
+    def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
+        return DraftState(state.shared.learn(sequences, tree, verdict), state.step.scored(state.rows, verdict))

@@ -1,0 +1,110 @@
+"""Translates between the target's tokens and a draft model's, which are called pieces here."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinfer.text.tokenizer import Tokenizer
+
+MOST_PIECES = 8  # of one token; a longer one keeps its first
+
+
+class SameVocabulary(NamedTuple):
+    """Stands in for `VocabularyMap` where the two models have one tokenizer."""
+
+    def first_pieces(self, tokens: Array) -> Array:
+        return tokens
+
+    def last_pieces(self, tokens: Array) -> Array:
+        return tokens
+
+    def is_one_piece(self, tokens: Array) -> Array:
+        return jnp.ones(tokens.shape, bool)
+
+    def to_tokens(self, pieces: Array) -> Array:
+        return pieces
+
+
+class VocabularyMap(NamedTuple):
+    """Fixed tables, as no tokenizer can run inside the loop. So each token is cut into pieces on its own."""
+
+    pieces: Array  # [the target's vocabulary, MOST_PIECES]
+    counts: Array  # at least 1
+    tokens: Array  # [the draft model's vocabulary]: the token that has a piece's text, or else begins it
+
+    @classmethod
+    def between(cls, target: Tokenizer, draft: Tokenizer, target_size: int, draft_size: int) -> "VocabularyMap":
+        """The sizes are those of the models' vocabularies, padding included."""
+        target_texts, draft_texts = _spellings(target, target_size), _spellings(draft, draft_size)
+        pieces, counts = np.zeros((target_size, MOST_PIECES), np.int32), np.ones(target_size, np.int32)
+        for token, own in enumerate(map(_encoder(draft, draft_texts), target_texts)):
+            counts[token] = min(len(own), MOST_PIECES)
+            pieces[token, : len(own)] = own[:MOST_PIECES]
+        tokens = np.zeros(draft_size, np.int32)
+        tokens[: len(draft_texts)] = [own[0] for own in map(_encoder(target, target_texts), draft_texts)]
+        for token, piece in zip(target.end_tokens, draft.end_tokens, strict=False):  # their names may differ
+            if token < target_size and piece < draft_size:
+                pieces[token, 0], counts[token], tokens[piece] = piece, 1, token
+        return cls(*map(jnp.asarray, (pieces, counts, tokens)))
+
+    def first_pieces(self, tokens: Array) -> Array:
+        return self.pieces[tokens, 0]
+
+    def last_pieces(self, tokens: Array) -> Array:
+        return self.pieces[tokens, self.counts[tokens] - 1]
+
+    def is_one_piece(self, tokens: Array) -> Array:
+        return self.counts[tokens] == 1
+
+    def to_tokens(self, pieces: Array) -> Array:
+        return self.tokens[pieces]
+
+    def window(self, tokens: Array, lengths: Array, stride: int, width: int) -> tuple[Array, Array]:
+        """The end of each row in pieces, [batch, width], and its length. It starts at a multiple of `stride`.
+
+        So it is under two strides long, and grows at its end alone until its start moves on.
+        """
+        counts = jnp.where(jnp.arange(tokens.shape[1]) < lengths[:, None], self.counts[tokens], 0)
+        ends = jnp.cumsum(counts, axis=1)
+        first = jnp.maximum(ends[:, -1] // stride - 1, 0) * stride
+        rows, places = jnp.arange(len(tokens))[:, None], first[:, None] + jnp.arange(width)
+        # A piece belongs to the token after all those that have ended by its place.
+        ended = jnp.zeros(places.shape, jnp.int32).at[rows, jnp.maximum(ends - first[:, None], 0)].add(1, mode="drop")
+        owners = jnp.minimum(jnp.cumsum(ended, axis=1), lengths[:, None] - 1)
+        offsets = jnp.clip(places - (ends - counts)[rows, owners], 0, MOST_PIECES - 1)
+        return self.pieces[tokens[rows, owners], offsets], ends[:, -1] - first
+
+
+Vocabulary = SameVocabulary | VocabularyMap
+
+
+def _spellings(tokenizer: Tokenizer, size: int) -> list[bytes]:
+    return [tokenizer.spell(token) for token in range(min(tokenizer.size, size))]
+
+
+def _encoder(tokenizer: Tokenizer, spellings: Sequence[bytes]) -> Callable[[bytes], list[int]]:
+    """Returns a function that gives at least one id for any bytes, as if they stood in the middle of a text."""
+    ids = {text: token for token, text in enumerate(spellings)}
+
+    def encode(text: bytes) -> list[int]:
+        if text in ids:
+            return [ids[text]]
+        encoded = tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False)
+        # That drops part of a character, and some tokenizers add a space.
+        is_exact = b"".join(spellings[token] for token in encoded if token < len(spellings)) == text
+        return (encoded if is_exact else _longest_matches(text, ids)) or [0]
+
+    return encode
+
+
+def _longest_matches(text: bytes, ids: Mapping[bytes, int]) -> list[int]:
+    """A byte that no id spells is left out."""
+    found = []
+    while text:
+        size = next((size for size in range(len(text), 0, -1) if text[:size] in ids), 0)
+        found += [ids[text[:size]]] if size else []
+        text = text[size or 1 :]
+    return found
