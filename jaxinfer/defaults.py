@@ -1,7 +1,6 @@
 """Defaults that the library and the command line share."""
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEFAULT_MAX_BATCH = 8
 DEFAULT_MAX_TOKENS = 1024
 DEFAULT_CALIBRATION_TOKENS = 8192
 DEFAULT_CACHE_DIR_GB = 10.0

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxinfer.decode.drafter import Drafter
-from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_BATCH, DEFAULT_MODEL
+from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MODEL
 from jaxinfer.engine.builder import EngineConfig, build_engine, count_pages
 from jaxinfer.engine.drafter_choice import Draft, DrafterChoice
 from jaxinfer.engine.engine import Engine
@@ -100,7 +100,7 @@ class LLM:
         draft_quant: as `quant`, for a draft model that is loaded here.
         draft_lookup: False has such a model draft alone, to measure it.
         max_model_len: the most tokens in a prompt and its output. By default, the model's limit.
-        max_batch: the most requests that run together.
+        max_batch: the most requests that run together. By default 8 on a CPU, and 32 on a GPU.
         cache_tokens: the size of the cache, which running requests share. It also bounds the context.
         cache_fraction: the same, as a share of free memory. By default a half, but at most 2 GiB on a CPU.
         prefix_cache: reuses what earlier requests computed, where a prompt starts as they did.
@@ -127,7 +127,7 @@ class LLM:
         draft_quant: str | None = "int8",
         draft_lookup: bool = True,
         max_model_len: int | None = None,
-        max_batch: int = DEFAULT_MAX_BATCH,
+        max_batch: int | None = None,
         cache_tokens: int | None = None,
         cache_fraction: float | None = None,
         prefix_cache: bool = True,
@@ -146,6 +146,7 @@ class LLM:
         snapshots = config.open_snapshots(Placement.on(mesh))
 
         target = read_model(info, self.tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
+        max_batch = config.batch_for(target)
         pages = target.placement.broadcast(count_pages(target, max_batch, cache_tokens, cache_fraction))
         self.cache_tokens = pages * PAGE_SIZE
         self._draft, drafter = drafter_choice.load(target, route, self.cache_tokens, max_batch, progress)

@@ -32,10 +32,13 @@ Results = dict[str, dict[str, Speed]]  # by runner, then by category
 @click.option("--gguf", type=FILE, required=True)
 @click.option("--draft-gguf", type=FILE, help="llama.cpp's draft model, if there is one.")
 @click.option("-m", "--model", default=DEFAULT_MODEL, help="It may be the file of --gguf.")
-@click.option("--quant", type=click.Choice(QUANTS), help="By default int8, or a GGUF file's own values.")
+@click.option("--quant", type=click.Choice([*QUANTS, "none"]), help="By default int8, or a GGUF file's own values.")
 @click.option("--draft", "drafts", multiple=True, help="A drafter to run beside none and auto.")
 @click.option("--prompts", type=FILE, default=BUILT_IN_PROMPTS)
 @click.option("--threads", default=psutil.cpu_count(logical=False), help="For the peers.")
+@click.option(
+    "--flash-attn", type=click.Choice(["on", "off"]), multiple=True, default=["on", "off"], help="llama.cpp's."
+)
 @click.option("--transformers-dtype", type=click.Choice(["bfloat16", "float32"]), default="float32")
 @click.option("--transformers-tokens", default=128, help="Fewer new tokens for the slowest runner; 0 leaves it out.")
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Where to draw, as SVG or PNG.")
@@ -48,12 +51,13 @@ def main(
     drafts: tuple[str, ...],
     prompts: Path,
     threads: int,
+    flash_attn: tuple[str, ...],
     transformers_dtype: str,
     transformers_tokens: int,
     chart: Path | None,
 ) -> None:
     params, questions = SamplingParams(max_tokens=128), read_prompts(prompts)
-    quant = quant or (None if Path(model) == gguf else "int8")
+    quant = None if quant == "none" else quant or (None if Path(model) == gguf else "int8")
     llms = {
         f"jaxinfer, {draft}": LLM(model, quant=quant, draft=draft, cache_tokens=CONTEXT, prefix_cache=False)
         for draft in ("none", "auto", *drafts)
@@ -67,7 +71,7 @@ def main(
     with ExitStack() as servers:
         peers: dict[str, Callable[[list[int]], Speed]] = {
             f"llama.cpp, {name}": servers.enter_context(llama_server(server, gguf, threads, params.max_tokens, options))
-            for name, options in llama_cpp_settings(draft_gguf).items()
+            for name, options in llama_cpp_settings(draft_gguf, flash_attn).items()
         }
         if transformers_tokens:
             sibling = known_sibling(model)
@@ -91,7 +95,7 @@ def main(
     if chart:
         shown = {name: sums for name, sums in results.items() if name == "transformers"}
         shown["llama.cpp, best setting"] = best_of_llama_cpp(results)
-        label = f"jaxinfer {quant or 'from GGUF'}"
+        label = f"jaxinfer {llms['jaxinfer, none'].model.precision}"
         shown |= {f"{label}, plain": results["jaxinfer, none"], label: results["jaxinfer, auto"]}
         rates_shown = {name: {key: one.tokens_per_s for key, one in sums.items()} for name, sums in shown.items()}
         draw(rates_shown, f"{Path(model).name}, {threads} CPU cores", chart)

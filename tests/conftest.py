@@ -51,6 +51,9 @@ def untimed_costs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model_runner, "measured_costs", Costs.assumed)
         patch.setattr(
+            model_runner, "CostTracker", type("Fixed", (model_runner.CostTracker,), {"_fit": lambda *_: None})
+        )
+        patch.setattr(
             model_runner, "measured_plain_step", lambda model, batch: Costs.assumed(model, None, batch).verify[batch]
         )
         yield

@@ -69,6 +69,20 @@ class Route:
         """The sizes that a piece of a prompt is padded to, in rising order."""
         return (32, 128, 512)
 
+    @property
+    def mixes_passes(self) -> bool:
+        """Whether prompts and decoding requests share passes, as a small pass costs nearly as much as a full one."""
+        return False
+
+    @property
+    def default_batch(self) -> int:
+        return 8
+
+    @property
+    def fewest_tree_nodes(self) -> int:
+        """That each row's tree has room for, however large the batch."""
+        return 2
+
     def for_program(self, trace: Callable[["Route"], object]) -> "Route":
         """This route, with kernels chosen for the operations that `trace` asks of the route that it is given."""
         return self

@@ -35,6 +35,7 @@ from jaxinfer.sampling_params import GRAMMARS, SamplingParams
 if TYPE_CHECKING:
     from jaxinfer.llm import Stream
 
+_READ_AHEAD = 128  # prompts that wait to be started
 _AHEAD_PER_ROW = 4  # prompts that run or wait beside the one being shown
 
 
@@ -84,14 +85,14 @@ def generate(
     """Answer PROMPT, standard input, or a file of prompts."""
     if raw:
         refuse_unused("system", when="with --raw")
-    ahead = _AHEAD_PER_ROW * max(model["max_batch"], 1)
-    reader = _PromptReader(_prompts(prompt, prompts_file), ahead)
+    reader = _PromptReader(_prompts(prompt, prompts_file))
     with located(str(schema_file)):
         schema = SamplingParams(json_schema=read_text(schema_file)).json_schema if schema_file else None
     params = SamplingParams(**sampling, json_schema=schema, regex=regex)
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model)
     llm.engine.inputs.constraints.compile(params, None)  # fails once, and not for each prompt
+    ahead = _AHEAD_PER_ROW * llm.engine.scheduler.max_batch
     first = reader.take(ahead, wait_for=ahead if hosts["hosts"] else 1)
     warm_up(llm, len(first), params=params)
 
@@ -148,8 +149,8 @@ def _prompts(prompt: str | None, prompts_file: DataFile | None) -> Iterator[Loca
 class _PromptReader:
     """Reads prompts in a thread, so that a pipe with no more of them yet holds up no answer."""
 
-    def __init__(self, prompts: Iterator[Located[DataRow]], size: int) -> None:
-        self._queue: queue.Queue[Located[DataRow] | None] = queue.Queue(size)
+    def __init__(self, prompts: Iterator[Located[DataRow]]) -> None:
+        self._queue: queue.Queue[Located[DataRow] | None] = queue.Queue(_READ_AHEAD)
         self._queue.put(next(prompts))  # a file of no use is named before the model loads
         self._is_open = True
         threading.Thread(target=self._read, args=[prompts], daemon=True).start()

@@ -8,7 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES
+from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES
 from jaxinfer.inputs.data_file import DataFile
 from jaxinfer.inputs.layouts import COLUMNS
 from jaxinfer.quant.formats import QUANTS
@@ -126,7 +126,7 @@ _DRAFTING = section(
         "--draft",
         default="auto",
         metavar="NAME_OR_DIR",
-        help="What guesses tokens ahead: auto, lookup, none, a trained drafter or a smaller model. Output is the same.",
+        help="What guesses tokens ahead: auto, lookup, self, mtp, none, a drafter or a model. Output is the same.",
     ),
     draft_quant=click.option(
         "--draft-quant",
@@ -141,7 +141,9 @@ _DRAFTING = section(
 )
 _CACHE = section(
     "Batching and KV cache",
-    max_batch=click.option("--max-batch", default=DEFAULT_MAX_BATCH, help="The most requests that run together."),
+    max_batch=click.option(
+        "--max-batch", type=int, help="The most requests that run together.  [default: 8; 32 on a GPU]"
+    ),
     cache_tokens=click.option("--cache-tokens", type=int, help="The KV cache's size. By default, from free memory."),
     cache_fraction=click.option("--cache-fraction", type=float, help="The fraction of free memory for the KV cache."),
     kv_dtype=click.option("--kv-dtype", type=click.Choice(KV_DTYPES), help="Keep the KV cache in 8 bits."),

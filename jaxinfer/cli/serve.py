@@ -105,7 +105,9 @@ def serve(
         note_sampling_defaults(stated)
     defaults, started = stated | overrides, time.perf_counter()
     expected = [SamplingParams(), SamplingParams(temperature=1), SamplingParams(**defaults), SamplingParams(regex="")]
-    llm.engine.warm_up(model["max_batch"], llm.context_length, expected, lambda what: note(f"Compiling {what}"))
+    llm.engine.warm_up(
+        llm.engine.scheduler.max_batch, llm.context_length, expected, lambda what: note(f"Compiling {what}")
+    )
     note(f"Compiling took {time.perf_counter() - started:.0f} s")
     if bound is None:
         note("Following the first host")
@@ -115,7 +117,7 @@ def serve(
         note("The chat template knows no tools, so a request's tools are described in its system message")
 
     body_bytes, stored_bytes = int(max_body_mb * 1e6), int(max_stored_mb * 1e6)
-    limits = ServerLimits(body_bytes, max_queue, model["max_batch"], llm.context_length, stored_bytes)
+    limits = ServerLimits(body_bytes, max_queue, llm.engine.scheduler.max_batch, llm.context_length, stored_bytes)
     access = access_to(bound, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
     service = Service(llm, name or model["model"], limits, defaults)
     server = Server(create_app(service, access, llm.tokenizer if log_prompts else None), service.engine, drain_seconds)

@@ -58,13 +58,25 @@ def prefill_chunk(
 
 def prefill(model: Model, drafter: Drafter, state: LoopState, chunk: int, masks: Array | None = None) -> LoopState:
     """Caches up to `chunk` more tokens of each row. A row whose prompt this completes gains its first token."""
-    sequences, drafter = state.sequences, drafter.borrowing(model)
+    counts = tokens_to_prefill(state)
+    computed = prefill_chunk(model, state.sequences, state.cache, counts, chunk, drafter.taps)
+    return after_prefill(model, drafter, state, counts, computed, masks)
+
+
+def tokens_to_prefill(state: LoopState) -> Array:
+    """Each row's tokens that are not cached, up to its pause. Once there is output, the last is left to decoding."""
+    sequences = state.sequences
     missing = jnp.where(sequences.running, sequences.lengths - state.cache.lengths, 0)
     missing = jnp.where(sequences.lengths > sequences.prompt_lengths, jnp.maximum(missing - 1, 0), missing)
-    missing = sequences.before_pause(state.cache.lengths, missing)
-    cache, hidden, states = prefill_chunk(model, sequences, state.cache, missing, chunk, drafter.taps)
-    sequences = score_prompt(model, sequences, hidden, state.cache.lengths, missing)
+    return sequences.before_pause(state.cache.lengths, missing)
 
+
+def after_prefill(
+    model: Model, drafter: Drafter, state: LoopState, missing: Array, computed: PrefillChunk, masks: Array | None
+) -> LoopState:
+    """Scores what was computed, gives a token to each row that is now cached whole, and tells the drafter."""
+    (cache, hidden, states), drafter = computed, drafter.borrowing(model)
+    sequences, chunk = score_prompt(model, state.sequences, hidden, state.cache.lengths, missing), hidden.shape[1]
     complete = (missing > 0) & (cache.lengths == sequences.lengths)
     root = Tree.root(sequences.last_tokens)._replace(live=complete[:, None])
     last_hidden = jnp.take_along_axis(hidden, jnp.clip(missing - 1, 0, chunk - 1)[:, None, None], axis=1)

@@ -44,10 +44,6 @@ class SpeculationStats(NamedTuple):
         return cls(zero, zero, zero, zero, by_depth, by_depth, zero, zero)
 
     @property
-    def seconds(self) -> Array:
-        return self.draft_s + self.verify_s
-
-    @property
     def speedup(self) -> Array:
         return jnp.maximum((self.tokens + _PRIOR_STEPS * _PRIOR_SPEEDUP) / (self.plain_steps + _PRIOR_STEPS), 1)
 

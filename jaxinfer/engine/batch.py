@@ -16,6 +16,7 @@ from jaxinfer.models.model import Model
 from jaxinfer.sampling_params import SamplingParams
 
 MAX_TOKENS_PER_RUN = 160  # of a row, when decoding
+MAX_PROMPTS_PER_PASS = 4  # attention has a whole chunk's room for each
 
 _SMALLEST_WIDTH, _WIDTH_FACTOR = 8192, 4
 
@@ -28,11 +29,29 @@ class Prefill(NamedTuple):
     draft_only: bool = False  # the request has finished, and the draft model has yet to fill its pages
 
 
+class Mixed(NamedTuple):
+    """The work of one pass that several prompts share, and in which requests that are decoding gain a token."""
+
+    prompts: dict[Request, int]  # and the tokens of each
+    decoding: list[Request]
+
+    @property
+    def requests(self) -> list[Request]:
+        return [*self.prompts, *self.decoding]
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.prompts.values()) + len(self.decoding)
+
+
 class Decode(NamedTuple):
     """The work of running the decoding loop on a batch, for up to `steps` steps."""
 
     requests: list[Request]
     steps: int
+
+
+Work = Prefill | Mixed | Decode
 
 
 class Batch(NamedTuple):

@@ -39,7 +39,7 @@ _STATE_CHECKPOINTS_PER_ROW = 3
 class EngineConfig:
     """The arguments of `LLM` that size the batch and the KV cache."""
 
-    max_batch: int
+    max_batch: int | None
     cache_tokens: int | None
     cache_fraction: float | None
     prefix_cache: bool
@@ -48,8 +48,8 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         tokens, fraction, disk_gb = self.cache_tokens, self.cache_fraction, self.cache_dir_gb
-        for name, value in (("max_batch", self.max_batch), ("cache_tokens", 1 if tokens is None else tokens)):
-            if type(value) is not int or value < 1:
+        for name, value in (("max_batch", self.max_batch), ("cache_tokens", tokens)):
+            if value is not None and (type(value) is not int or value < 1):
                 raise ModelError(f"{name} must be a whole number of at least 1, not {value!r}")
         if fraction is not None and not (isinstance(fraction, float) and 0 < fraction < 1):
             raise ModelError(f"cache_fraction must be above 0 and below 1, not {fraction!r}")
@@ -59,6 +59,9 @@ class EngineConfig:
             raise ModelError(f"cache_dir_gb must be a positive number, not {disk_gb!r}")
         if self.cache_dir is not None and not self.prefix_cache:
             raise ModelError("cache_dir keeps the prefix cache on disk, so it cannot go with prefix_cache off")
+
+    def batch_for(self, target: Model) -> int:
+        return self.max_batch or target.route.default_batch
 
     def open_snapshots(self, placement: Placement) -> SnapshotFolder | None:
         if self.cache_dir is None:
@@ -76,7 +79,7 @@ def build_engine(
     pages: int,
     snapshots: SnapshotFolder | None,
 ) -> Engine:
-    placement, models, max_batch = target.placement, models_of(target, drafter), config.max_batch
+    placement, models, max_batch = target.placement, models_of(target, drafter), config.batch_for(target)
     if not placement.is_same_on_all_hosts(repr([one.route.arithmetic for one in models])):
         raise ModelError(f"the hosts differ in their kernels; this one has {target.route.description}")
     drafting = drafter.sources, drafter.taps, getattr(drafter, "with_lookup", None)
@@ -92,13 +95,13 @@ def build_engine(
         logger.warning("Memory holds the windows and states of %d sequences, so no more run at once", slots)
 
     context_length = min(target.config.context_length, pages * PAGE_SIZE)
-    runner = ModelRunner(target, drafter, pages, slots, context_length)
+    runner = ModelRunner(target, drafter, pages, slots, context_length, max_batch)
     offloader = KVOffloader(snapshots, runner) if snapshots else None
     options: Any = {"has_draft_pool": len(models) > 1, "prefix_cache": config.prefix_cache, "offloader": offloader}
     cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
     tokens = target.token_count, target.end_tokens
     inputs = InputProcessor(target.config, *tokens, tokenizer, context_length, ConstraintCompiler(tokenizer, *tokens))
-    return Engine(inputs, Scheduler(cache, max_batch, runner.chunks), runner, placement)
+    return Engine(inputs, Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes), runner, placement)
 
 
 def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: float | None) -> int:

@@ -59,6 +59,15 @@ class KVCacheManager:
         """Skips the tokens that are cached. Returns whether it read from disk, which is enough work for one step."""
         return self._restore_prefix(request, self._disk_pages_per_step)
 
+    def will_supply(self, other: Request, request: Request) -> bool:
+        """Whether the request's next page is one that it could take from `other`, once that has filled it."""
+        index = request.blocks.cached // PAGE_SIZE
+        end = (index + 1) * PAGE_SIZE
+        return self._may_reuse(request, index) and (other.scope, other.tokens[:end]) == (
+            request.scope,
+            request.tokens[:end],
+        )
+
     def publish(self, request: Request, *, wait_for_disk: bool = True) -> None:
         """After a run: frees the pages that it did not use, and adds those that it filled to the prefix cache."""
         blocks = request.blocks

@@ -1,7 +1,7 @@
 """Executes the scheduler's work on the device."""
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -9,15 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.backends.reference.sampling import RunPlan
-from jaxinfer.decode.budget import Costs, tree_nodes
+from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.drafter import Drafter, models_of
 from jaxinfer.engine.batch import (
+    MAX_PROMPTS_PER_PASS,
     MAX_TOKENS_PER_RUN,
     Batch,
     BatchShape,
     Decode,
+    Mixed,
     Prefill,
     RowResult,
+    Work,
     pack,
     padding_request,
     plan_for,
@@ -27,6 +30,7 @@ from jaxinfer.engine.batch import (
     widths_up_to,
 )
 from jaxinfer.engine.constraints import needs_masks
+from jaxinfer.engine.draft_policy import CostTracker, DraftThrottle
 from jaxinfer.engine.programs import (
     CacheSpec,
     DeviceState,
@@ -34,6 +38,7 @@ from jaxinfer.engine.programs import (
     copy_out,
     new_device_state,
     run_decode,
+    run_mixed,
     run_prefill,
     run_propose,
     run_verify,
@@ -49,43 +54,26 @@ from jaxinfer.text.constraint import mask_words
 
 Report = Callable[[str], None]  # takes the name of what is about to be compiled
 
-_FIRST_CREDIT, _MOST_CREDIT = 4.0, 16.0  # in plain steps
-_CREDIT_PER_PLAIN_TOKEN = 0.03  # so that drafting is tried again; it bounds what a useless drafter can waste
-
-
-@dataclass
-class DraftThrottle:
-    """Switches drafting off while it is slower than plain decoding, and retries it now and then."""
-
-    plain_step_s: float
-    credit: float = _FIRST_CREDIT  # the time that drafting has saved and may still lose
-
-    @property
-    def may_draft(self) -> bool:
-        return self.credit > 0
-
-    def record(self, tokens: float, seconds: float) -> None:
-        """Counts a run in which the average row gained that many tokens."""
-        saved = tokens - seconds / self.plain_step_s if self.may_draft else _CREDIT_PER_PLAIN_TOKEN * tokens
-        self.credit = min(self.credit + saved, _MOST_CREDIT)
-
 
 class _StepCosts(NamedTuple):
     """What steps cost for batches of one size."""
 
-    costs: Costs
+    tracker: CostTracker
     throttle: DraftThrottle | None  # if drafting could lose
 
 
 class ModelRunner:
     """Runs prefill and the decoding loop, and owns the KV cache's pools on the device."""
 
-    def __init__(self, model: Model, drafter: Drafter, pages: int, slots: int, context_length: int) -> None:
+    def __init__(
+        self, model: Model, drafter: Drafter, pages: int, slots: int, context_length: int, max_batch: int
+    ) -> None:
         self.model, self.drafter = model, drafter
         self.pages, self.slots, self._context_length = pages, slots, context_length
         self._cache_specs = list(map(CacheSpec.of, self.models))
         self._sources, self._mask_words = ("target", *drafter.sources, "grammar"), mask_words(model.token_count)
-        self.chunks = model.route.prefill_chunks
+        self.chunks, self._max_batch = model.route.prefill_chunks, max_batch
+        self.mixes = model.route.mixes_passes and max_batch > 1
         self._device_state: DeviceState | None = self._allocate()
         self._padding = padding_request(model, jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())))
         self._costs: dict[int, _StepCosts] = {}
@@ -101,25 +89,37 @@ class ModelRunner:
             self._device_state = self._allocate()
         return self._device_state
 
-    def execute(self, work: Prefill | Decode) -> list[RowResult]:
+    def execute(self, work: Work) -> list[RowResult]:
         """Returns a result for each of the work's requests, and changes none of them."""
-        if isinstance(work, Prefill):
+        if not isinstance(work, Decode):
             chunk = next((size for size in self.chunks if size >= work.tokens), self.chunks[-1])
-            return self._prefill(work.requests, chunk)
+            return self._prefill(work.requests, chunk) if isinstance(work, Prefill) else self._mixed(work, chunk)
 
-        requests, rows = work.requests, rows_for(len(work.requests))
-        costs, throttle = self._costs_for(rows)
+        requests, rows, started = work.requests, rows_for(len(work.requests)), time.perf_counter()
+        tracker, throttle = self._costs_for(rows)
         is_wanted = any(one.params.speculative for one in requests)
-        if throttle and not (is_wanted and throttle.may_draft):
-            costs = Costs.plain(rows, throttle.plain_step_s)
-        if any(one.constraint for one in requests):
+        is_plain = throttle is not None and not (is_wanted and throttle.may_draft)
+        costs = Costs.plain(rows, tracker.plain_step_s) if is_plain else tracker.costs
+        is_constrained = any(one.constraint for one in requests)
+        if is_constrained:
             results = self._constrained_step(requests, rows, costs)
         else:
             results = self._decode(requests, rows, self._plan_for(requests), costs, work.steps)
+
+        spent = _seconds_of(results) - _seconds_of(requests)
         if throttle and is_wanted:
-            before = [one.row_state.stats.seconds for one in requests]
-            seconds = np.subtract([one.row_state.stats.seconds for one in results], before)
-            throttle.record(float(np.mean([len(one.tokens) for one in results])), float(np.mean(seconds)))
+            tokens = np.mean([len(one.tokens) for one in results])
+            throttle.record(float(tokens), float(spent.sum(axis=1).mean() / tracker.plain_step_s))
+        if not is_constrained and not isinstance(self.drafter, NoDrafter):  # a grammar's time is the host's
+            steps, seconds = (
+                max(one.steps for one in results),
+                self.model.placement.broadcast(time.perf_counter() - started),
+            )
+            if is_plain:
+                tracker.record_plain(steps, seconds)
+            else:
+                verify_s, draft_s = spent.max(axis=0)
+                tracker.record_drafted(steps, verify_s, draft_s, seconds)
         return results
 
     def warm_up(self, batch: int, tokens: int, expected: Sequence[SamplingParams], report: Report) -> None:
@@ -133,10 +133,12 @@ class ModelRunner:
             report(f"prefill, for up to {width} tokens")
             for chunk in self.chunks:
                 self._prefill([], chunk, width)
+                if self.mixes and batch > 1:
+                    self._mixed(Mixed({}, []), chunk, width)
             for rows in sorted({rows_for(count) for count in range(1, batch + 1)}):
                 report(f"decoding, for a batch of {rows} and up to {width} tokens")
-                costs, throttle = self._costs_for(rows)
-                for one in (costs, Costs.plain(rows)) if throttle else (costs,):
+                tracker, throttle = self._costs_for(rows)
+                for one in (tracker.costs, Costs.plain(rows)) if throttle else (tracker.costs,):
                     for plan in plans:
                         self._decode([], rows, plan, one, 0, width)
                     if any(map(needs_masks, expected)):
@@ -166,14 +168,14 @@ class ModelRunner:
     def _costs_for(self, rows: int) -> _StepCosts:
         """Measured on first use, unless there is no tree to size."""
         if rows not in self._costs:
-            if isinstance(self.drafter, NoDrafter) or tree_nodes(rows) == 1:
-                self._costs[rows] = _StepCosts(Costs.plain(rows), None)
+            if isinstance(self.drafter, NoDrafter):
+                self._costs[rows] = _StepCosts(CostTracker(Costs.plain(rows), 1.0), None)
             else:
                 costs = measured_costs(self.model, self.drafter.timed_model(), rows)
                 # With experts, drafting may gain less than even skipping a tree's empty places costs.
                 may_lose = not self.model.route.skips_dead_rows or self.model.config.experts
-                throttle = DraftThrottle(measured_plain_step(self.model, rows)) if may_lose else None
-                self._costs[rows] = _StepCosts(costs, throttle)
+                plain_step_s = measured_plain_step(self.model, rows) if may_lose else float(costs.verify[rows])
+                self._costs[rows] = _StepCosts(CostTracker(costs, plain_step_s), DraftThrottle() if may_lose else None)
         return self._costs[rows]
 
     def _plan_for(self, requests: Sequence[Request]) -> RunPlan | None:
@@ -187,9 +189,21 @@ class ModelRunner:
         return new_device_state(type(self.drafter), self.model, self.drafter, self.pages, self.slots)
 
     def _prefill(self, requests: Sequence[Request], chunk: int, width: int = 1) -> list[RowResult]:
-        batch = self._pack(requests, 1, chunk, width)._replace(first_masks=first_masks(requests, self._mask_words))
+        batch = self._pack(requests, 1, chunk, width)._replace(first_masks=first_masks(requests, 1, self._mask_words))
         self._device_state, batch = run_prefill(self.model, self.drafter, self.device_state, batch, chunk)
         return unpack(requests, batch, self._sources)
+
+    def _mixed(self, work: Mixed, chunk: int, width: int = 1) -> list[RowResult]:
+        requests, width = list(work.prompts), max(map(run_limit, work.requests), default=width)
+        prompts = self._pack(requests, MAX_PROMPTS_PER_PASS, chunk, width)
+        pauses = prompts.cached + np.pad(
+            np.array([*work.prompts.values()], np.int32), (0, MAX_PROMPTS_PER_PASS - len(requests))
+        )
+        masks = first_masks(requests, MAX_PROMPTS_PER_PASS, self._mask_words)
+        prompts = prompts._replace(sequences=prompts.sequences._replace(pauses=pauses), first_masks=masks)
+        batches = prompts, self._pack(work.decoding, self._max_batch - 1, 1, width)
+        self._device_state, *results = run_mixed(self.model, self.drafter, self.device_state, *batches, chunk=chunk)
+        return unpack(requests, results[0], self._sources) + unpack(work.decoding, results[1], self._sources)
 
     def _decode(
         self, requests: Sequence[Request], rows: int, plan: RunPlan | None, costs: Costs, steps: int, width: int = 1
@@ -215,5 +229,10 @@ class ModelRunner:
     def _pack(
         self, requests: Sequence[Request], rows: int, window: int, width: int, plan: RunPlan | None = None
     ) -> Batch:
-        width = widths_up_to(max(map(run_limit, requests), default=width), self._context_length)[-1]
+        width = widths_up_to(max([width, *map(run_limit, requests)]), self._context_length)[-1]
         return pack(requests, BatchShape(rows, width, window, self.model.config.vocab_size), self._padding, plan)
+
+
+def _seconds_of(rows: Sequence[Request | RowResult]) -> np.ndarray:
+    """[rows, 2]: the totals of verifying and of drafting, by the costs."""
+    return np.array([(one.row_state.stats.verify_s, one.row_state.stats.draft_s) for one in rows])

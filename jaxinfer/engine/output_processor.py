@@ -139,7 +139,7 @@ class OutputProcessor:
             cached_tokens=self._request.cached_tokens,
             offered_by_depth=drafting.offered[:depth].tolist(),
             accepted_by_depth=drafting.accepted[:depth].tolist(),
-            draft_share=float(drafting.draft_s / drafting.seconds) if drafting.draft_s else 0.0,
+            draft_share=float(drafting.draft_s / (drafting.draft_s + drafting.verify_s)) if drafting.draft_s else 0.0,
         )
 
 

@@ -12,6 +12,7 @@ from jaxinfer.decode import constrained, loop
 from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.constrained import Proposed
 from jaxinfer.decode.drafter import Drafter, DraftState, models_of
+from jaxinfer.decode.mixed import mixed_pass
 from jaxinfer.engine.batch import Batch
 from jaxinfer.engine.executable_cache import executable_cache
 from jaxinfer.engine.request import RowState
@@ -45,6 +46,10 @@ def run_prefill(
     return executable_cache.run(prefill_program, model, drafter, state, batch, chunk=chunk)
 
 
+def run_mixed(model: Model, drafter: Drafter, *rest: Any, chunk: int) -> tuple[DeviceState, Batch, Batch]:
+    return executable_cache.run(mixed_program, model, drafter, *rest, chunk=chunk)
+
+
 def run_decode(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, Batch]:
     return executable_cache.run(decode_program(model, drafter), model, drafter, *rest)
 
@@ -65,6 +70,18 @@ def prefill_program(
         return loop.prefill(model, drafter, state, chunk, masks), None
 
     return _run(work, model, drafter, device_state, batch, batch.first_masks)[:2]
+
+
+@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="device_state")
+def mixed_program(
+    model: Model, drafter: Drafter, device_state: DeviceState, prompts: Batch, decoding: Batch, chunk: int
+) -> tuple[DeviceState, Batch, Batch]:
+    def work(model: Model, drafter: Drafter, state: loop.LoopState, decoding: Batch, masks: Array) -> Any:
+        others = _loop_state(model, drafter, _device_state(state), decoding)
+        state, others = mixed_pass(model, drafter, state, others, chunk, masks)
+        return state, _batch(others)
+
+    return _run(work, model, drafter, device_state, prompts, decoding, prompts.first_masks)
 
 
 @functools.partial(jax.jit, donate_argnames="device_state")
@@ -107,22 +124,30 @@ def _run(
     def program(
         model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, rest: Any
     ) -> tuple[DeviceState, Batch, T]:
-        places, small = (batch.sequences.page_table, batch.slots), drafter.small_model()
-        cache = Cache(model.cache_layout, device_state.pools[0], *places, batch.cached)
-        draft_cache = Cache(small.cache_layout, device_state.pools[1], *places, batch.draft_cached) if small else None
-        draft = DraftState(device_state.draft, batch.row_state.draft, cache=draft_cache)
-        state, result = work(
-            model, drafter, loop.LoopState(batch.sequences, cache, draft, batch.row_state.stats), *rest
-        )
-        caches = [one for one in (state.cache, state.draft.cache) if one]
-        row_state = RowState(state.draft.rows, state.stats)
-        batch = Batch(state.sequences, caches[0].lengths, caches[-1].lengths, batch.slots, row_state)
-        return DeviceState([one.pools for one in caches], state.draft.shared), batch, result
+        state, result = work(model, drafter, _loop_state(model, drafter, device_state, batch), *rest)
+        return _device_state(state), _batch(state), result
 
     own = _specs(model, drafter)
     outputs = own, REPLICATED, REPLICATED
     mapped = model.on_each_device(program, REPLICATED, own, REPLICATED, REPLICATED, outputs=outputs)
     return mapped(drafter, device_state, batch, rest)
+
+
+def _loop_state(model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch) -> loop.LoopState:
+    places, small = (batch.sequences.page_table, batch.slots), drafter.small_model()
+    cache = Cache(model.cache_layout, device_state.pools[0], *places, batch.cached)
+    draft_cache = Cache(small.cache_layout, device_state.pools[1], *places, batch.draft_cached) if small else None
+    draft = DraftState(device_state.draft, batch.row_state.draft, cache=draft_cache)
+    return loop.LoopState(batch.sequences, cache, draft, batch.row_state.stats)
+
+
+def _device_state(state: loop.LoopState) -> DeviceState:
+    return DeviceState([one.pools for one in (state.cache, state.draft.cache) if one], state.draft.shared)
+
+
+def _batch(state: loop.LoopState) -> Batch:
+    lengths = state.cache.lengths, (state.draft.cache or state.cache).lengths
+    return Batch(state.sequences, *lengths, state.cache.slots, RowState(state.draft.rows, state.stats))
 
 
 def _specs(model: Model, drafter: Drafter) -> DeviceState:

@@ -5,9 +5,10 @@ from collections import deque
 from collections.abc import Sequence
 
 from jaxinfer.decode.budget import MAX_NODES
-from jaxinfer.engine.batch import Decode, Prefill
+from jaxinfer.engine.batch import MAX_PROMPTS_PER_PASS, Decode, Mixed, Prefill, Work
 from jaxinfer.engine.kv_cache_manager import KVCacheManager
 from jaxinfer.engine.request import Request, RequestBlocks
+from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
 
 MAX_STEPS_PER_RUN = 32
 SECONDS_PER_RUN = 0.04  # short enough for text to flow, long enough to hide the trip to the host
@@ -19,11 +20,12 @@ _TOKENS_PER_STEP = 4  # that a run reserves pages for; a row that gains more wai
 class Scheduler:
     """Admits requests in order of arrival, and alternates chunks of prefill with runs of decoding.
 
+    If it `mixes`, other prompts fill what a chunk leaves of its pass, and decoding requests gain a token there too.
     When the pages run out, the newest running request is preempted: it frees its pages and goes back to the queue.
     """
 
-    def __init__(self, cache: KVCacheManager, max_batch: int, chunk_sizes: Sequence[int]) -> None:
-        self.cache, self.max_batch, self._chunk_sizes = cache, max_batch, chunk_sizes
+    def __init__(self, cache: KVCacheManager, max_batch: int, chunk_sizes: Sequence[int], *, mixes: bool) -> None:
+        self.cache, self.max_batch, self._chunk_sizes, self._mixes = cache, max_batch, chunk_sizes, mixes
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
         self.preemptions = 0
@@ -32,7 +34,7 @@ class Scheduler:
         self._prefills = 0
         self._decodes_next = False
 
-    def schedule(self) -> Prefill | Decode | None:
+    def schedule(self) -> Work | None:
         """Returns the next piece of work, with its pages allocated. None if this step has nothing for the device."""
         self._admit()
         finished = [one for one in self.running if one.is_finished]
@@ -49,14 +51,14 @@ class Scheduler:
         # Every other chunk goes to the prompt that is nearest its end, so a long one holds up no short one.
         self._prefills += 1
         request = min(prefilling, key=lambda one: one.uncached) if self._prefills % 2 else prefilling[0]
-        return self._schedule_prefill(request, others_wait=bool(decoding))
+        return self._schedule_prefill(request, decoding)
 
-    def update(self, work: Prefill | Decode, seconds: float) -> None:
+    def update(self, work: Work, seconds: float) -> None:
         """After the work has run: sizes later work by the time that it took, and retires finished requests."""
         if isinstance(work, Decode):
             affordable = math.ceil(work.steps * SECONDS_PER_RUN / seconds)
             self._steps_per_run = min(affordable, 2 * work.steps, MAX_STEPS_PER_RUN)
-        elif not work.draft_only and work.tokens >= self._chunk_sizes[0]:
+        elif (isinstance(work, Mixed) or not work.draft_only) and work.tokens >= self._chunk_sizes[0]:
             self._tokens_per_chunk = work.tokens * _SECONDS_PER_CHUNK / seconds
         for request in work.requests:
             self.cache.publish(request)
@@ -90,15 +92,38 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
             self.cache.admit(self.running[-1])
 
-    def _schedule_prefill(self, request: Request, *, others_wait: bool) -> Prefill | None:
-        has_read_disk = self.cache.reuse_prefix(request)
-        if has_read_disk or not request.uncached:
-            return None
+    def _schedule_prefill(self, request: Request, decoding: list[Request]) -> Prefill | Mixed | None:
         short = [size for size in self._chunk_sizes if size <= self._tokens_per_chunk] or self._chunk_sizes[:1]
-        tokens = min(request.uncached, (short if others_wait else self._chunk_sizes)[-1])
-        if request.blocks.pause:
-            tokens = min(tokens, request.blocks.pause - request.blocks.cached)
-        return Prefill([request], tokens) if self._allocate(request, request.blocks.cached + tokens) else None
+        room = (short if decoding else self._chunk_sizes)[-1]
+        # Decoding requests take up to half of a pass. A grammar needs the host in each step, so it stays out.
+        riders = [one for one in decoding if self._mixes and not one.constraint][: room // 2]
+        room -= pages_for(len(riders)) * PAGE_SIZE
+        tokens = self._next_tokens(request, room)
+        if not tokens or not self._allocate(request, request.blocks.cached + tokens):
+            return None
+        riders = [one for one in riders if one in self.running and self.cache.resize(one, len(one.tokens))]
+        work = Mixed(self._with_others({request: tokens}, room) if self._mixes else {request: tokens}, riders)
+        return work if len(work.requests) > 1 else Prefill([request], tokens)
+
+    def _next_tokens(self, request: Request, room: int) -> int:
+        """Of its prompt, after skipping what is cached. None at all if that read from disk, which is work enough."""
+        if self.cache.reuse_prefix(request):
+            return 0
+        return min(request.uncached, room, (request.blocks.pause or len(request.tokens)) - request.blocks.cached)
+
+    def _with_others(self, prompts: dict[Request, int], room: int) -> dict[Request, int]:
+        """Fills the pass with other prompts, the nearest to their ends first. They preempt nobody."""
+        others = (one for one in self.running if not one.is_finished and one.uncached and one not in prompts)
+        for request in sorted(others, key=lambda one: one.uncached):
+            if not (left := room - sum(prompts.values())) or len(prompts) == MAX_PROMPTS_PER_PASS:
+                break
+            count = self._next_tokens(request, left)
+            if count < request.uncached:  # it can skip cached pages only from the start of one
+                count = max(count - (request.blocks.cached + count) % PAGE_SIZE, 0)
+            is_repeat = any(self.cache.will_supply(one, request) for one in prompts)
+            if count and not is_repeat and self.cache.resize(request, request.blocks.cached + count):
+                prompts[request] = count
+        return prompts
 
     def _schedule_decode(self, requests: list[Request]) -> Decode | None:
         requests = [one for one in requests if one in self.running and self._allocate(one, len(one.tokens))]

@@ -30,19 +30,20 @@ logger = logging.getLogger(__name__)
 _FORMAT_VERSION = 1
 _CONTEXT = 256
 _TOKEN_STRIDE = 1009  # the first ids are special tokens, which would all pick the same experts
-_LIVE_NODES = (1, 2, 4, 5, 6, 8, 12, 16, 32, 64)
+_LIVE_NODES = (1, 2, 4, 5, 6, 8, 12, 16, 32, 64, 128, 256, 512)
 _FEWEST_ROUNDS, _MOST_ROUNDS, _PATIENCE_S = 3, 15, 4.0
 
 
 def measured_costs(target: Model, small: Model | None, batch: int) -> Costs:
     """The costs of a step for a batch of that many rows, padding included."""
-    nodes = np.arange(batch * tree_nodes(batch) + 1)
+    room = tree_nodes(target.route, batch)
+    nodes = np.arange(batch * room + 1)
 
     def curve(model: Model, room: int) -> np.ndarray:
         return _curve(_cached_times(model, batch, room), nodes, convex=model.config.experts is None)
 
-    verify = curve(target, tree_nodes(batch))
-    draft = curve(small, draft_pass_nodes(batch)) if small else np.zeros_like(verify)
+    verify = curve(target, room)
+    draft = curve(small, draft_pass_nodes(room)) if small else np.zeros_like(verify)
     return Costs(verify, draft)
 
 

@@ -27,10 +27,13 @@ class _Node(NamedTuple):
     proposed: int | None  # its index in the drafter's tree, if it is there
 
 
-def first_masks(requests: Sequence[Request], words: int) -> np.ndarray:
-    """uint32 [1, 1, words], for the first token of a prefill's one request."""
-    constraint = requests[0].constraint if requests else None
-    return (constraint.mask if constraint else np.full(words, _ALL_ALLOWED)).reshape(1, 1, words)
+def first_masks(requests: Sequence[Request], rows: int, words: int) -> np.ndarray:
+    """uint32 [rows, 1, words], for the token that follows each prompt."""
+    masks = np.full((rows, 1, words), _ALL_ALLOWED)
+    for row, request in enumerate(requests):
+        if request.constraint:
+            masks[row, 0] = request.constraint.mask
+    return masks
 
 
 def forced_tokens(requests: Sequence[Request], rows: int, nodes: int, words: int, most: int) -> Forced:

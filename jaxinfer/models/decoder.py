@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, soft_capped
 from jaxinfer.backends.weights import matmul, take_rows
 from jaxinfer.kv_cache.cache import Cache, PendingEntries
+from jaxinfer.kv_cache.packed import PackedCache
 from jaxinfer.models.config import Attention, Block
 from jaxinfer.models.layers import LayerContext, add_layer_input, attend, feed_forward, gated_delta_net
 from jaxinfer.models.model import Model, kind_of
@@ -38,13 +39,13 @@ def forward(
 
 
 def forward_tapped(
-    model: Model, tokens: Array, mask: Array, cache: Cache, taps: Sequence[int]
+    model: Model, tokens: Array, mask: Array, cache: Cache, taps: Sequence[int], positions: Array | None = None
 ) -> tuple[Array, list[Any], Array | None]:
     """`forward`, and the states after each of those numbers of layers, side by side.
 
     They are transformers' `hidden_states`: the one after all the layers has been through the final norm.
     """
-    states, entries = _run_tokens(model, tokens, mask, cache)
+    states, entries = _run_tokens(model, tokens, mask, cache, positions=positions)
     live, last = mask.any(axis=-1).ravel(), states[-1]
     if len(model.config.blocks) in taps:
         rows = MatmulInput(last.reshape(live.size, -1), live, model.params.final_norm, model.config.norm_epsilon)
@@ -52,11 +53,23 @@ def forward_tapped(
     return last, entries, jnp.concatenate([states[tap] for tap in taps], axis=-1) if taps else None
 
 
+def forward_packed(
+    model: Model, tokens: Array, cache: PackedCache, taps: Sequence[int]
+) -> tuple[Array, list[Any], Array | None]:
+    """`forward_tapped` for [1, tokens] of many sequences. The cache has the masks; this one only marks padding."""
+    return forward_tapped(model, tokens, cache.live[None, :, None], cast(Cache, cache), taps, cache.positions)
+
+
 def _run_tokens(
-    model: Model, tokens: Array, mask: Array, cache: Cache, pending: PendingEntries | None = None
+    model: Model,
+    tokens: Array,
+    mask: Array,
+    cache: Cache,
+    pending: PendingEntries | None = None,
+    positions: Array | None = None,
 ) -> tuple[list[Array], list[Any]]:
     x, layer_inputs = embed(model, tokens, mask.any(axis=-1))
-    return run_layers(model, x, mask, cache, pending, layer_inputs=layer_inputs)
+    return run_layers(model, x, mask, cache, pending, positions, layer_inputs)
 
 
 def run_layers(

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.decode.budget import MAX_NODES, Budget, draft_pass_nodes
+from jaxinfer.decode.budget import MAX_NODES, Budget, catch_up_chunk
 from jaxinfer.decode.drafter import DraftState, Proposal
 from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.decode.verify import Tree, Verdict
@@ -106,8 +106,7 @@ class CrossTokenizerDrafter(LanguageModelDrafter):
 
         drafting = Drafting(sequences, budget, tables, row.hit_counts)
         builder, wanted = drafting.by_lookup()
-        chunk = max(draft_pass_nodes(batch), _CATCH_UP_PIECES // batch)
-        context, seconds = self.caught_up(context, wanted, budget, chunk)
+        context, seconds = self.caught_up(context, wanted, budget, catch_up_chunk(batch, _CATCH_UP_PIECES))
         proposal, read = self.run_passes(drafting, builder, context, seconds)
         return proposal, state._replace(
             shared=_Shared(tables, slots.holding(context)), rows=row, step=(read, text.lengths)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jaxinfer.decode.budget import Budget, catch_up_chunk, draft_pass_nodes
+from jaxinfer.decode.budget import Budget, catch_up_chunk
 from jaxinfer.decode.drafter import DraftState, Proposal
 from jaxinfer.decode.loop import prefill_chunk
 from jaxinfer.decode.sequences import Sequences, Status
@@ -45,7 +45,7 @@ class ModelDrafter(LanguageModelDrafter):
             jnp.bool(False),
         )
         if sequences.plan:  # a loop here would wait for the host in every step, so this step makes do with lookup
-            lags = jnp.any(wanted & (context.lag >= draft_pass_nodes(batch)))
+            lags = jnp.any(wanted & (context.lag >= budget.pass_nodes))
             seconds = jnp.where(lags, budget.costs.of_drafting(context.lag.sum()), 0)
         else:
             context, seconds = self.caught_up(context, wanted, budget, catch_up_chunk(batch))

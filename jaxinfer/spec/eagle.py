@@ -36,7 +36,7 @@ class EagleDrafter(HiddenStateDrafter):
             return Proposal.chain(sequences.tokens[:, :0], 0.0), state
         budget, tables, cache = self.with_own_costs(budget), state.shared, state.own_cache
         latest, hit_counts = state.rows
-        rows, room = jnp.arange(len(latest))[:, None], room_for(len(latest), budget)
+        rows, room = jnp.arange(len(latest))[:, None], room_for(budget)
 
         def score(hidden: Array, live: Array, depths: Array, guesses: Candidates) -> tuple[Candidates, FirstChoices]:
             draft_candidates = self.draft_candidates(hidden, live, sequences, sequences.lengths[:, None] + depths)
@@ -52,14 +52,14 @@ class EagleDrafter(HiddenStateDrafter):
 
         def read_and_grow(carry: tuple[DraftPasses, Array, Array]) -> tuple[DraftPasses, Array, Array]:
             passes, outputs, wanted = carry
-            layout, nodes = passes.lay_out(wanted), passes.builder.nodes
+            layout, nodes = passes.lay_out(wanted, budget), passes.builder.nodes
             tokens, parents = of_nodes((nodes.tokens, nodes.parents), layout.nodes)
             before = self.net.fed_back(outputs[rows, parents], layout.is_node)
             embedded = self.net.embed(self.target, tokens)
             hidden, entries = run_eagle(self.net, before, embedded, layout.mask, cache, passes.pending)
             scored = score(hidden, layout.is_node, layout.mask.sum(axis=-1), nodes.candidates.of_nodes(layout.nodes))
             passes = passes.after(layout, entries, *scored, budget)
-            passes = passes._replace(builder=passes.builder.grow(tables, sequences, budget, passes.width))
+            passes = passes._replace(builder=passes.builder.grow(tables, sequences, budget, budget.pass_nodes))
             return passes, layout.update(outputs, hidden), next_nodes(passes)
 
         builder, roots = TreeBuilder.from_roots(tables, sequences, room), jnp.zeros_like(rows)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.decode.budget import Budget, draft_pass_nodes
+from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import Drafter, Proposal
 from jaxinfer.decode.loop import prefill_chunk
 from jaxinfer.decode.sequences import Sequences, is_in_mask
@@ -46,7 +46,7 @@ class Drafting(NamedTuple):
     def by_lookup(self) -> tuple[TreeBuilder, Array]:
         """Lookup's tree, and whether each row would gain by a pass."""
         sequences, budget, tables, hit_counts = self
-        builder = TreeBuilder.from_roots(tables, sequences, room_for(len(sequences.lengths), budget))
+        builder = TreeBuilder.from_roots(tables, sequences, room_for(budget))
         builder = builder.grow(tables, sequences, budget)
         unread = jnp.ones_like(builder.nodes.tokens, bool)
         return builder, nodes_to_expand(builder, unread, hit_counts, budget).any(axis=1)
@@ -95,7 +95,7 @@ class LanguageModelDrafter(Drafter):
 
         def behind(cache: Cache) -> Array:
             lag = context._replace(cache=cache).lag
-            return jnp.where(wanted & (lag >= draft_pass_nodes(len(wanted))), jnp.minimum(lag, chunk), 0)
+            return jnp.where(wanted & (lag >= budget.pass_nodes), jnp.minimum(lag, chunk), 0)
 
         def take_chunk(carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
             cache, seconds = carry
@@ -114,7 +114,7 @@ class LanguageModelDrafter(Drafter):
         sequences, budget, tables, hit_counts = drafting
 
         def next_nodes(passes: DraftPasses) -> Array:
-            nodes, can_run = passes.builder.nodes, context.text.running & (passes.slots.lag < passes.width)
+            nodes, can_run = passes.builder.nodes, context.text.running & (passes.slots.lag < budget.pass_nodes)
             # A node takes one column. Only the root may have more pieces, as those before its last join the lag.
             too_long = (~context.vocabulary.is_one_piece(nodes.tokens)).at[:, 0].set(False)
             unread = (passes.slots.of_nodes < 0) & can_run[:, None] & ~jnp.any(nodes.ancestry & too_long[:, None], -1)
@@ -122,7 +122,7 @@ class LanguageModelDrafter(Drafter):
 
         def read_and_grow(carry: tuple[DraftPasses, Array]) -> tuple[DraftPasses, Array]:
             passes = self._read(*carry, drafting, context)
-            passes = passes._replace(builder=passes.builder.grow(tables, sequences, budget, passes.width))
+            passes = passes._replace(builder=passes.builder.grow(tables, sequences, budget, budget.pass_nodes))
             return passes, next_nodes(passes)
 
         passes = DraftPasses.before_any(builder, context.cache.layout, budget, context.lag, seconds)
@@ -134,8 +134,8 @@ class LanguageModelDrafter(Drafter):
     def _read(self, passes: DraftPasses, wanted: Array, drafting: Drafting, context: DraftContext) -> DraftPasses:
         """One pass of the model, over as many of the wanted nodes as fit."""
         (text, cache, vocabulary), sequences = context, drafting.sequences
-        nodes, layout = passes.builder.nodes, passes.lay_out(wanted)
-        lagging = text.tokens_at(cache.lengths[:, None] + jnp.arange(passes.width))
+        nodes, layout = passes.builder.nodes, passes.lay_out(wanted, drafting.budget)
+        lagging = text.tokens_at(cache.lengths[:, None] + jnp.arange(drafting.budget.pass_nodes))
         pieces = jnp.where(layout.is_node, vocabulary.last_pieces(of_nodes(nodes.tokens, layout.nodes)), lagging)
         hidden, entries = forward(self.model, pieces, layout.mask, cache, passes.pending)
         logits = output_logits(self.model, hidden, layout.is_node)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.decode.budget import Budget, draft_pass_nodes
+from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import Proposal
 from jaxinfer.decode.stats import trust
 from jaxinfer.kv_cache.cache import CacheLayout, PendingEntries
@@ -126,9 +126,9 @@ class PassLayout(NamedTuple):
         return jnp.where(columns >= 0, jnp.take_along_axis(by_column, columns, axis=1), by_node)
 
 
-def room_for(batch: int, budget: Budget) -> int:
+def room_for(budget: Budget) -> int:
     """The nodes to allocate: more than are proposed, as the network rejects many of lookup's."""
-    return budget.nodes + draft_pass_nodes(batch) * min(_MAX_PASSES, budget.nodes)
+    return budget.nodes + budget.pass_nodes * min(_MAX_PASSES, budget.nodes)
 
 
 class DraftPasses(NamedTuple):
@@ -149,16 +149,12 @@ class DraftPasses(NamedTuple):
         pending = layout.new_pending(batch, room - budget.nodes)
         return cls(builder, pending, slots, FirstChoices.blank(batch, room), seconds)
 
-    @property
-    def width(self) -> int:
-        return draft_pass_nodes(len(self.slots.lag))
-
     def next_nodes(self, unread: Array, hit_counts: HitCounts, budget: Budget) -> Array:
         return nodes_to_expand(self.builder, unread, hit_counts, budget) & (self.pending.size < self.pending.room)
 
-    def lay_out(self, wanted: Array) -> PassLayout:
+    def lay_out(self, wanted: Array, budget: Budget) -> PassLayout:
         ancestry = self.builder.nodes.ancestry
-        return PassLayout.of(wanted, ancestry, self.slots, self.pending.size, self.width, self.pending.room)
+        return PassLayout.of(wanted, ancestry, self.slots, self.pending.size, budget.pass_nodes, self.pending.room)
 
     def after(
         self, layout: PassLayout, entries: list[Any], candidates: Candidates, read: FirstChoices, budget: Budget
@@ -167,7 +163,7 @@ class DraftPasses(NamedTuple):
         before = self.builder.nodes.candidates, self.first_choices
         candidates, first_choices = jax.tree.map(layout.update, before, (candidates, read))
         seconds = self.seconds + budget.costs.of_drafting(layout.mask.any(axis=-1).sum())
-        pending = PendingEntries(entries, self.pending.size + self.width)
+        pending = PendingEntries(entries, self.pending.size + budget.pass_nodes)
         return DraftPasses(self.builder.revise(candidates, budget), pending, layout.slots, first_choices, seconds)
 
     def best(self, read: Array, count: int) -> tuple[Proposal, Array]:
@@ -194,7 +190,7 @@ def nodes_to_expand(builder: TreeBuilder, unread: Array, hit_counts: HitCounts, 
     expected = known + (1 - known) * hit_counts.correction_rate[:, None]
     gains = jnp.where(kept & unread & (known < _CONFIDENT_COPY), surplus(expected) - surplus(known), 0)
     wanted = unread & jnp.any(nodes.ancestry & (gains > 0)[..., None], axis=1)
-    seconds = budget.costs.of_drafting(jnp.minimum(wanted.sum(axis=1), draft_pass_nodes(len(wanted))).sum())
+    seconds = budget.costs.of_drafting(jnp.minimum(wanted.sum(axis=1), budget.pass_nodes).sum())
     return wanted & (_GAIN_FACTOR * gains.sum() > budget.tokens_per_s * seconds)
 
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ CONTEXT = 2048
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def llama_cpp_settings(draft_gguf: Path | None) -> dict[str, dict[str, object]]:
+def llama_cpp_settings(draft_gguf: Path | None, flash_attn: Sequence[str]) -> dict[str, dict[str, object]]:
     """Of each kind of speculation, the fastest options that were tried."""
     with_model: dict[str, object] = {
         "--spec-type": "draft-simple",
@@ -29,10 +29,15 @@ def llama_cpp_settings(draft_gguf: Path | None) -> dict[str, dict[str, object]]:
         "--spec-draft-n-max": 7,
         "--spec-draft-p-min": 0.6,
     }
-    return {
+    kinds: dict[str, dict[str, object]] = {
         "plain": {},
         **({"draft model": with_model} if draft_gguf else {}),
         "n-gram": {"--spec-type": "ngram-simple", "--spec-ngram-simple-size-n": 3, "--spec-ngram-simple-size-m": 7},
+    }
+    return {
+        f"{kind}, flash attention {use}": options | {"--flash-attn": use}
+        for kind, options in kinds.items()
+        for use in flash_attn
     }
 
 

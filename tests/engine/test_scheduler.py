@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from jaxinfer import SamplingParams
 from jaxinfer.decode.sequences import Status
 from jaxinfer.engine import engine
-from jaxinfer.engine.batch import Prefill, RowResult, run_limit
+from jaxinfer.engine.batch import Mixed, Prefill, RowResult, run_limit
 from jaxinfer.engine.hybrid_cache_manager import HybridCacheManager
 from jaxinfer.engine.kv_cache_manager import KVCacheManager
 from jaxinfer.engine.request import Request, Token
@@ -31,14 +31,14 @@ class Device:
 
     chunks = (32, 64)
 
-    def __init__(self, pages, has_draft, has_disk=False, slots=0, draft_needs_target_states=False):
+    def __init__(self, pages, has_draft, has_disk=False, slots=0, draft_needs_target_states=False, mixes=False):
         self.draft_needs_target_states = draft_needs_target_states
         options = {"has_draft_pool": has_draft, "prefix_cache": True, "offloader": self if has_disk else None}
         self.cache = (
             HybridCacheManager(pages, slots, self.copy_slot, **options) if slots else KVCacheManager(pages, **options)
         )
         self.slots = {} if slots else None
-        self.scheduler = Scheduler(self.cache, 3, self.chunks)
+        self.scheduler = Scheduler(self.cache, 3, self.chunks, mixes=mixes)
         self.engine = engine.Engine(SimpleNamespace(tokenizer=TOKENIZER), self.scheduler, self, Placement())
         self.pools, self.disk = [{} for _ in range(1 + has_draft)], {}
         self.rng, self.runs, self.computed, self.interrupted = random.Random(0), [], 0, False
@@ -57,7 +57,13 @@ class Device:
         pytest.fail("the scheduler is stuck")
 
     def execute(self, work):
-        self.runs.append("prefill" if isinstance(work, Prefill) else "decode")
+        self.runs.append(type(work).__name__.lower())
+        if isinstance(work, Mixed):
+            assert work.tokens <= self.chunks[-1]
+            prompts = [
+                self._prefill(one, work.tokens, one.blocks.cached + count) for one, count in work.prompts.items()
+            ]
+            return prompts + [self._decode(one, most=1) for one in work.decoding]
         if isinstance(work, Prefill):
             return [self._prefill(*work.requests, work.tokens)]
         results = list(map(self._decode, work.requests))
@@ -65,9 +71,10 @@ class Device:
             raise KeyboardInterrupt
         return results
 
-    def _prefill(self, request, count):
+    def _prefill(self, request, count, pause=None):
         chunk, blocks = next((size for size in self.chunks if size >= count), self.chunks[-1]), request.blocks
-        pause, tokens = blocks.pause or 10**9, list(request.tokens)
+        assert (pause or 0) <= (blocks.pause or 10**9)
+        pause, tokens = pause or blocks.pause or 10**9, list(request.tokens)
         cached = min(blocks.cached + chunk, len(tokens) - bool(request.generated), pause)
         if cached == len(tokens):
             tokens.append(following(tokens))
@@ -76,9 +83,9 @@ class Device:
             request, tokens, cached, None if lags else min(blocks.draft_cached + chunk, len(tokens) - 1, pause)
         )
 
-    def _decode(self, request):
+    def _decode(self, request, most=16):
         tokens = list(request.tokens)
-        for _ in range(min(self.rng.choice([1, 3, 16]), run_limit(request) - len(tokens))):
+        for _ in range(min(self.rng.choice([1, 3, 16]), most, run_limit(request) - len(tokens))):
             tokens.append(following(tokens))
         assert len(tokens) > len(request.tokens)
         lags = request.blocks.draft_cached is None or self.rng.random() > 0.3
@@ -163,6 +170,7 @@ def test_no_page_is_lost_or_written_while_shared_and_every_answer_is_right(slot_
             has_disk=st.booleans(),
             slots=st.sampled_from(slot_counts),
             draft_needs_target_states=st.booleans(),
+            mixes=st.booleans(),
         )
         def start(self, **setting):
             self.device, self.requests, self.cancelled = Device(**setting), [], set()
@@ -220,18 +228,29 @@ def test_no_page_is_lost_or_written_while_shared_and_every_answer_is_right(slot_
                     one.tokens[at] == following(one.tokens[:at]) for at in range(one.prompt_length, len(one.tokens))
                 )
                 assert one.cached_tokens < one.prompt_length
+            seen["mixed"] += "mixed" in self.device.runs
             seen["preemptions"] += self.device.scheduler.preemptions
 
     run_state_machine_as_test(Traffic, settings=settings(max_examples=150, stateful_step_count=25))
     assert min(seen[kind] for kind in ("shared", "preemptions", "interruptions")) > 10
+    assert seen["mixed"]
 
 
-def test_samples_of_a_prompt_compute_it_once_and_fit_where_copies_would_not():
-    device = Device(pages=16, has_draft=True)
+@pytest.mark.parametrize("mixes", [False, True])
+def test_samples_of_a_prompt_compute_it_once_and_fit_where_copies_would_not(mixes):
+    device = Device(pages=16, has_draft=True, mixes=mixes)
     samples = [device.submit([7] * 161, 1) for _ in range(3)]
     device.finish()
     assert device.computed == 161 + 2
     assert sum(one.cached_tokens for one in samples) == 2 * 160
+
+
+def test_short_prompts_share_a_pass_unless_one_can_take_its_pages_from_another():
+    device = Device(pages=40, has_draft=False, mixes=True)
+    requests = [device.submit(prompt, 1) for prompt in ([1] * 20, [1] * 21, [2] * 22)]
+    device.finish()
+    assert device.runs == ["mixed", "prefill"]
+    assert [one.cached_tokens for one in requests] == [0, 16, 0]
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():

@@ -25,7 +25,7 @@ from jaxinfer.bench.synthetic import SHAPES, random_model
 from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.loop import loop_key
 from jaxinfer.engine.batch import BatchShape, pack, padding_request, widths_up_to
-from jaxinfer.engine.programs import decode_program, new_device_state, prefill_program
+from jaxinfer.engine.programs import decode_program, mixed_program, new_device_state, prefill_program
 from jaxinfer.kv_cache.paged import pages_for
 from jaxinfer.loading.speculator import build_speculator, parts_of
 from jaxinfer.loading.speculator_config import read_speculator_config
@@ -112,6 +112,11 @@ def block_scaled(card):
     return found
 
 
+def top_tokens_of_a_slice(card):
+    program = jax.jit(lambda logits: GpuRoute().summarize(logits[:48], 8, None)[1])
+    return lower_for(CARDS[card], program, jax.ShapeDtypeStruct((64, 32_000), "float32")).compile().out_info.shape
+
+
 def blank_drafter(kind, target):
     raw = shape_for(target.config, guesses=5, layers=1) | {"draft_vocab_size": 32_000}
     config = read_speculator_config(kind, raw, target.config)
@@ -145,6 +150,10 @@ def engine_programs(config, route, quant, kv_dtype, draft, tokens, plan):
         "decode": [pack([], BatchShape(1, width, 160, config.vocab_size), blank, plan), costs, np.int32(1)],
         "plain": [pack([], BatchShape(1, width, 160, config.vocab_size), blank, plan), Costs.plain(1), np.int32(1)],
         "prefill": [pack([], BatchShape(1, width, 512, config.vocab_size), blank), 512],
+        "mixed": [
+            *(pack([], BatchShape(*shape, config.vocab_size), blank) for shape in ((4, width, 512), (31, width, 1))),
+            512,
+        ],
     }
     return common, programs, jax.tree.leaves(common[2].pools)
 
@@ -166,7 +175,7 @@ def engine(
         common = replace(common[0], route=route), *common[1:]
     report = {"pool_bytes": sum(pool.size * pool.dtype.itemsize for pool in pools)}
     for name in options.get("programs", ["decode", "prefill"]):
-        program = prefill_program if name == "prefill" else decode_program(*common[:2])
+        program = {"prefill": prefill_program, "mixed": mixed_program}.get(name) or decode_program(*common[:2])
         lowered = lower_for(CARDS[card], program, *common, *programs[name])
         with tempfile.TemporaryDirectory() as folder:
             compiled, mosaic = compile_with_kernels(lowered, {"xla_dump_to": folder})
@@ -182,6 +191,11 @@ def engine(
             "longest_sort": max(map(int, re.findall(r"(\d+)\][^=]* sort\(", text)), default=0),
             "weight_sized": large_results(text, SHAPES.get(draft, config).hidden_size ** 2),
             "pool_sized": large_results(text, min(pool.size for pool in pools)),
+            "pool_copies": sum(
+                f"[{','.join(map(str, pool.shape))}]" in made
+                for pool in pools
+                for made in re.findall(r"(\S+) copy\(", text)
+            ),
             "temp_bytes": memory.temp_size_in_bytes,
             "aliased_bytes": memory.alias_size_in_bytes,
             "total_bytes": sum(getattr(memory, f"{part}_size_in_bytes") for part in ("argument", "output", "temp"))

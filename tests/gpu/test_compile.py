@@ -129,6 +129,14 @@ def test_a_draft_model_adds_one_loop_to_wait_on():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("shape", "layers"), [(LLAMA, 2), ("Qwen3.5-27B", 4)])
+def test_a_mixed_pass_writes_each_pool_in_place(shape, layers):
+    report = compiled("engine", "sm_90", shape, layers=layers, programs=["mixed"])
+    assert report["mixed"]["aliased_bytes"] >= report["pool_bytes"]
+    assert report["mixed"]["pool_copies"] == 0
+
+
+@pytest.mark.slow
 def test_a_sampled_step_waits_once_and_sorts_no_vocabulary():
     report = compiled("engine", "sm_90", LLAMA, "int4", layers=1, programs=["decode", "plain"], sampled=True)
     for program in ("decode", "plain"):
@@ -164,6 +172,10 @@ def test_the_xla_route_writes_out_no_weight(shape, quant):
     report = compiled("engine", "sm_90", shape, quant, layers=1, kernels="xla", programs=["decode"])
     assert report["decode"]["mosaic"] == []
     assert_no_copies(report, "decode", writes=1)
+
+
+def test_sampling_compiles_after_a_matmul_whose_rows_were_padded():
+    assert compiled("top_tokens_of_a_slice", "sm_90") == [48, 8]
 
 
 def test_the_triton_kernels_compile():

@@ -28,6 +28,18 @@ class GpuRoute(Route):
     def branches_wait_for_host(self) -> bool:
         return True
 
+    @property
+    def mixes_passes(self) -> bool:
+        return True
+
+    @property
+    def default_batch(self) -> int:
+        return 32
+
+    @property
+    def fewest_tree_nodes(self) -> int:
+        return 4
+
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         if len(rows.x) > _MOST_FUSED_ROWS:
             return super().quantized_linear(rows, weight, dtype)
@@ -54,7 +66,7 @@ class GpuRoute(Route):
         return jax.vmap(one_pick)(jnp.maximum(chosen, 0), x.repeat(len(chosen) // len(x), axis=0))
 
     def pick_experts(self, logits: Array, picks: int, normalized: bool, live: Array) -> layers.ExpertPicks:
-        best, chosen = lax.top_k(logits, picks)
+        best, chosen = _top_k(logits, picks)
         weights = jnp.exp(best - _log_sum_exp(best if normalized else logits)[:, None])
         return layers.ExpertPicks(jnp.where(live[:, None], chosen, -1), weights, logits.shape[-1])
 
@@ -78,7 +90,7 @@ class GpuRoute(Route):
         return sampling.sample(logits, rule, positions, plan, sum_in_any_order)
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
-        best = lax.top_k(logits, min(count, _MOST_TOP))[1]
+        best = _top_k(logits, min(count, _MOST_TOP))[1]
         while (missing := count - best.shape[1]) > 0:
             others = jnp.maximum(logits, jnp.finfo(logits.dtype).min).at[jnp.arange(len(logits))[:, None], best]
             best = jnp.concatenate([best, lax.top_k(others.set(-jnp.inf), min(missing, _MOST_TOP))[1]], axis=1)
@@ -94,6 +106,11 @@ def sum_in_any_order(x: Array, where: Array | bool = True) -> Array:
         x = x * 2.0**bits - digits
         total += jnp.where(where, digits.astype(jnp.int32), 0).sum(axis=-1).astype(jnp.float32) * 2.0 ** (-bits * limb)
     return jnp.where(is_nan, jnp.nan, total)
+
+
+def _top_k(x: Array, count: int) -> Any:
+    """JAX 0.12.1 fails to compile a top-k of a slice, such as a matmul's rows without their padding."""
+    return lax.top_k(lax.optimization_barrier(x), count)
 
 
 def _log_sum_exp(x: Array) -> Array:

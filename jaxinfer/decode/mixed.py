@@ -1,0 +1,43 @@
+"""One pass for several prompts' chunks, in which the rows that are decoding gain a token too."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.decode.drafter import Drafter
+from jaxinfer.decode.loop import LoopState, PrefillChunk, after_prefill, tokens_to_prefill
+from jaxinfer.kv_cache.packed import PackedCache
+from jaxinfer.models.decoder import forward_packed
+from jaxinfer.models.model import Model
+
+
+def mixed_pass(
+    model: Model, drafter: Drafter, prompts: LoopState, decoding: LoopState, chunk: int, masks: Array
+) -> tuple[LoopState, LoopState]:
+    """Both batches have the same pools and shared state, and so do the results.
+
+    The pass has `chunk` tokens, and the prompts' pauses must leave room for all. `masks` are for their first tokens.
+    """
+    counts, running = tokens_to_prefill(prompts), decoding.sequences.running
+    offsets = jnp.arange(chunk, dtype=jnp.int32)
+    live = [offsets < counts[:, None], running[:, None]]
+    packed = PackedCache.of([prompts.cache, decoding.cache], live, chunk)
+    new = prompts.sequences.tokens_at(prompts.cache.lengths[:, None] + offsets), decoding.sequences.last_tokens[:, None]
+    hidden, entries, states = forward_packed(model, packed.flat(new) * packed.live, packed, drafter.taps)
+    computed = [
+        PrefillChunk(cache, *group.rows_of((hidden, states)))
+        for cache, group in zip(packed.commit(model.route, entries), packed.groups, strict=True)
+    ]
+
+    prompts = after_prefill(model, drafter, prompts, counts, computed[0], masks)
+    stepped = decoding.sequences._replace(steps=decoding.sequences.steps + running, scores_prompt=None)
+    decoding = _with_shared_draft(decoding._replace(sequences=stepped), prompts)
+    decoding = after_prefill(model, drafter, decoding, running.astype(jnp.int32), computed[1], None)
+    return _with_shared_draft(prompts, decoding), decoding
+
+
+def _with_shared_draft(state: LoopState, newer: LoopState) -> LoopState:
+    """Takes over the parts of the drafter's state that belong to no row."""
+    cache = state.draft.cache and replace(state.draft.cache, pools=newer.draft.own_cache.pools)
+    return state._replace(draft=state.draft._replace(shared=newer.draft.shared, cache=cache))
