@@ -49,7 +49,7 @@ def main(server: Path, gguf: Path, draft_gguf: Path | None, model: str, quant: s
     with ExitStack() as servers:
         options = model, "--quant", quant, "--cache-tokens", str(CONTEXT), "--max-batch", "1"
         runners = {"jaxinfer": servers.enter_context(serving(*options))}
-        for name, own in llama_cpp_settings(draft_gguf).items():
+        for name, own in llama_cpp_settings(draft_gguf, ["auto"]).items():
             settings = {"--threads": threads, "--parallel": 1, "--ctx-size": CONTEXT, **own}
             url = servers.enter_context(running_llama_server(server, gguf, settings))
             runners[f"llama.cpp, {name}"] = HttpClient(f"{url}/v1")
