@@ -23,7 +23,7 @@ from jaxinfer.hub import open_source
 from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import read_model
-from jaxinfer.loading.self_draft import four_bit_copy
+from jaxinfer.loading.self_draft import check_can_draft_for_itself, four_bit_copy
 from jaxinfer.loading.weight_update import with_params
 from jaxinfer.models.model import Model, cache_bytes_of
 from jaxinfer.models.weights import Params
@@ -31,6 +31,7 @@ from jaxinfer.outputs import Completion
 from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams, read_sampling_defaults
 from jaxinfer.sharding import Placement
+from jaxinfer.spec.cross_tokenizer import CrossTokenizerDrafter
 from jaxinfer.spec.self_draft import SelfDrafter
 from jaxinfer.text.chat_template import Message
 from jaxinfer.text.conversation import Conversation
@@ -143,6 +144,8 @@ class LLM:
         info = CheckpointInfo.read(source, max_model_len)
         self.tokenizer = require_tokenizer(source)
         drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, info, self.tokenizer)
+        if draft == "self":
+            check_can_draft_for_itself(bool(quant or info.stored_format), mesh)
         snapshots = config.open_snapshots(Placement.on(mesh))
 
         target = read_model(info, self.tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
@@ -177,7 +180,8 @@ class LLM:
     def cache_bytes(self) -> int:
         """The memory that the KV cache takes on each device."""
         runner = self.engine.runner
-        return cache_bytes_of(runner.models, self.cache_tokens, runner.slots)
+        own = runner.drafter.cache_bytes if isinstance(runner.drafter, CrossTokenizerDrafter) else 0
+        return own + cache_bytes_of(runner.models, self.cache_tokens, runner.slots)
 
     def generate(
         self, prompts: str | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
@@ -237,6 +241,7 @@ class LLM:
         """
         model, drafter = with_params(self.model, new_params), self.drafter
         if isinstance(drafter, SelfDrafter):  # its copy is out of date, and shares arrays that may have been donated
+            self.release_cache()  # makes room for the new one
             drafter = replace(drafter, model=four_bit_copy(model))
         self.engine.replace_model(model, drafter)
 

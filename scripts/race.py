@@ -1,9 +1,10 @@
-"""Races jaxinfer against llama.cpp and transformers on a CPU, and draws the result.
+"""Races jaxinfer against llama.cpp and transformers on a CPU.
 
 The runners take each prompt in turn, so that a machine whose speed drifts treats them alike.
 Build llama.cpp for this CPU, and give it the same models, quantized alike. It needs the `race` extra.
 """
 
+import json
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,7 +21,6 @@ from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
 from jaxinfer.loading.draft import known_sibling
 from jaxinfer.quant.formats import QUANTS
-from scripts.racing.chart import draw
 from scripts.racing.peers import CONTEXT, Transformers, llama_cpp_settings, llama_server
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -41,7 +41,7 @@ Results = dict[str, dict[str, Speed]]  # by runner, then by category
 )
 @click.option("--transformers-dtype", type=click.Choice(["bfloat16", "float32"]), default="float32")
 @click.option("--transformers-tokens", default=128, help="Fewer new tokens for the slowest runner; 0 leaves it out.")
-@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Where to draw, as SVG or PNG.")
+@click.option("--rates", "rates_file", type=click.Path(dir_okay=False, path_type=Path), help="For racing/chart.py.")
 def main(
     server: Path,
     gguf: Path,
@@ -54,7 +54,7 @@ def main(
     flash_attn: tuple[str, ...],
     transformers_dtype: str,
     transformers_tokens: int,
-    chart: Path | None,
+    rates_file: Path | None,
 ) -> None:
     params, questions = SamplingParams(max_tokens=128), read_prompts(prompts)
     quant = None if quant == "none" else quant or (None if Path(model) == gguf else "int8")
@@ -92,13 +92,13 @@ def main(
     report(results)
     for name in list(llms)[1:]:
         click.echo(f"{name} gave plain decoding's answer on {unchanged[name]} of {len(questions)} prompts.")
-    if chart:
+    if rates_file:
         shown = {name: sums for name, sums in results.items() if name == "transformers"}
         shown["llama.cpp, best setting"] = best_of_llama_cpp(results)
         label = f"jaxinfer {llms['jaxinfer, none'].model.precision}"
         shown |= {f"{label}, plain": results["jaxinfer, none"], label: results["jaxinfer, auto"]}
         rates_shown = {name: {key: one.tokens_per_s for key, one in sums.items()} for name, sums in shown.items()}
-        draw(rates_shown, f"{Path(model).name}, {threads} CPU cores", chart)
+        rates_file.write_text(json.dumps({f"{Path(model).name}, {threads} CPU cores": rates_shown}))
 
 
 def best_of_llama_cpp(results: Results) -> dict[str, Speed]:

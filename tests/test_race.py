@@ -12,6 +12,7 @@ def test_llama_cpp_gets_its_best_setting_in_each_category():
 
 
 def test_the_chart_names_every_runner_and_rate(tmp_path):
-    draw({f"runner {n}": {"chat": 11.2 + n, "all": 21 + n} for n in range(4)}, "A race", tmp_path / "chart.svg")
+    rates = {f"runner {n}": {"chat": 11.2 + n, "all": 21 + n} for n in range(4)}
+    draw({"A race": rates, "Another": rates}, tmp_path / "chart.svg")
     words = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
-    assert {"A race", "chat", "runner 0", "runner 3", "11", "24"} <= words
+    assert {"A race", "Another", "chat", "runner 0", "runner 3", "11.2", "24.0"} <= words

@@ -80,7 +80,7 @@ class Route:
 
     @property
     def fewest_tree_nodes(self) -> int:
-        """That each row's tree has room for, however large the batch."""
+        """That the engine leaves room for in each row's tree, in a large batch."""
         return 2
 
     def for_program(self, trace: Callable[["Route"], object]) -> "Route":

@@ -198,11 +198,10 @@ def tune_kernels(llm: "LLM") -> None:
     from jaxinfer.backends.gpu.results import TrialResults
     from jaxinfer.backends.gpu.route import PallasRoute, digest
     from jaxinfer.bench.tuning import try_one_graph, try_tilings
-    from jaxinfer.decode.drafter import models_of
     from jaxinfer.decode.loop import loop_key
     from jaxinfer.loading.model import with_chosen_kernels
 
-    for model in models_of(llm.model, llm.drafter):
+    for model in filter(None, (llm.model, llm.drafter.small_model() or llm.drafter.timed_model())):
         for operation, best in try_tilings(model):
             click.echo(f"{operation}: {best.kernel}, {1e6 * best.seconds:.0f} us")
     model = with_chosen_kernels(llm.model)

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer.backends.route import Route
 from jaxinfer.models.model import Model
 
 MAX_NODES = 16  # in a row's tree
 _CATCH_UP_TOKENS = 32  # in a pass of a draft model that lags, over the whole batch
 _BATCH_NODES = 64  # that the rows' trees share, unless each would then be too small
+_MOST_BATCH_NODES = 512
 _MAX_DRAFT_PASS_NODES = 8
 _NOMINAL_BYTES_PER_S = 3e10
 
@@ -24,14 +24,14 @@ _NEVER = 1e3  # a threshold that no probability reaches
 _LOWEST_THRESHOLD = 0.02  # growing a node takes a little time too
 
 
-def tree_nodes(route: Route, batch: int) -> int:
-    """The most nodes in each row's tree."""
-    return min(MAX_NODES, max(route.fewest_tree_nodes, _BATCH_NODES // batch))
+def tree_nodes(batch: int, fewest: int = 1) -> int:
+    """The most nodes in each row's tree. Only a huge batch gets less than `fewest`."""
+    return max(1, min(MAX_NODES, _BATCH_NODES // batch), min(fewest, _MOST_BATCH_NODES // batch))
 
 
-def draft_pass_nodes(tree_nodes: int) -> int:
+def draft_pass_nodes(nodes_in_tree: int) -> int:
     """The most nodes of each row in one pass of a draft model."""
-    return min(_MAX_DRAFT_PASS_NODES, tree_nodes)
+    return min(_MAX_DRAFT_PASS_NODES, nodes_in_tree)
 
 
 def catch_up_chunk(batch: int, tokens: int = _CATCH_UP_TOKENS) -> int:
@@ -48,7 +48,7 @@ class Costs(NamedTuple):
     @classmethod
     def assumed(cls, target: Model, small: Model | None, batch: int) -> "Costs":
         """Estimated from the models' sizes, where nothing can be timed. Only their ratios mean anything."""
-        nodes = np.arange(batch * tree_nodes(target.route, batch) + 1)
+        nodes = np.arange(batch * tree_nodes(batch) + 1)
 
         def roofline(model: Model) -> np.ndarray:
             def passes(read: np.ndarray | float, rows: np.ndarray) -> np.ndarray:

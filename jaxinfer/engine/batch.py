@@ -161,7 +161,7 @@ def pack(requests: Sequence[Request], shape: BatchShape, padding: Request, plan:
         scores_prompt=column(
             lambda one: one.is_scoring and one.blocks.cached + shape.window >= one.next_to_score, bool
         ),
-        pauses=column(lambda one: one.blocks.pause or width),
+        pauses=column(lambda one: width),
         plan=plan,
     )
     cached = column(lambda one: one.blocks.cached), column(lambda one: one.blocks.draft_cached or 0)

@@ -73,4 +73,4 @@ class CostTracker:
         self._products = _DECAY * self._products + np.outer(shares, shares)
         self._targets = _DECAY * self._targets + shares * surprise
         fitted = np.linalg.solve(self._products + _PRIOR_WEIGHT * np.eye(4), self._targets + _PRIOR_WEIGHT)
-        self._factors = np.clip(fitted, 1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
+        self._factors = np.clip(fitted, 1 / _LARGEST_FACTOR, _LARGEST_FACTOR).round(3)  # the same on every host

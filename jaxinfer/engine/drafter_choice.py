@@ -103,6 +103,9 @@ class _Loader:
             return None
 
         best, speedup = self._by_name(GENERAL_DRAFT_MODEL), _WORTH_A_MODEL
+        if not self.target.placement.is_same_on_all_hosts(repr(best is None)):  # all must take part in a timing
+            logger.warning("Drafting without %s, as only some hosts could load it", GENERAL_DRAFT_MODEL)
+            return None
         if best and (general := self._speedup(best.drafter, _GENERAL_ACCEPTANCE)) > speedup:
             speedup = general * _WORTH_A_COPY
         else:
@@ -120,8 +123,6 @@ class _Loader:
         return self._named("MTP head" if isinstance(files, MtpSource) else files.source.name, trained, trained.net.body)
 
     def own_copy(self) -> NamedDrafter:
-        if not can_draft_for_itself(self.target):
-            raise ModelError("only an unquantized model on one device can draft for itself; choose another --draft")
         if (needed := copy_bytes(self.target)) > (spare := self._spare_bytes()):
             raise ModelError(
                 f"an int4 copy of the model needs {format_bytes(needed)}, and the cache leaves "

@@ -57,7 +57,7 @@ class Engine:
                 self._lock.release()
 
     def step(self) -> None:
-        """Prefills a chunk of one prompt, or runs the decoding loop on the batch for about 40 ms.
+        """Prefills a chunk of prompts, or runs the decoding loop on the batch for about 40 ms.
 
         If another thread is in a step, this waits briefly and returns, as that step serves this caller too.
         """

@@ -1,7 +1,7 @@
 """Executes the scheduler's work on the device."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.backends.reference.sampling import RunPlan
-from jaxinfer.decode.budget import Costs
+from jaxinfer.decode.budget import Costs, tree_nodes
 from jaxinfer.decode.drafter import Drafter, models_of
 from jaxinfer.engine.batch import (
     MAX_PROMPTS_PER_PASS,
@@ -93,7 +93,7 @@ class ModelRunner:
         """Returns a result for each of the work's requests, and changes none of them."""
         if not isinstance(work, Decode):
             chunk = next((size for size in self.chunks if size >= work.tokens), self.chunks[-1])
-            return self._prefill(work.requests, chunk) if isinstance(work, Prefill) else self._mixed(work, chunk)
+            return self._prefill(work, chunk) if isinstance(work, Prefill) else self._mixed(work, chunk)
 
         requests, rows, started = work.requests, rows_for(len(work.requests)), time.perf_counter()
         tracker, throttle = self._costs_for(rows)
@@ -110,7 +110,7 @@ class ModelRunner:
         if throttle and is_wanted:
             tokens = np.mean([len(one.tokens) for one in results])
             throttle.record(float(tokens), float(spent.sum(axis=1).mean() / tracker.plain_step_s))
-        if not is_constrained and not isinstance(self.drafter, NoDrafter):  # a grammar's time is the host's
+        if not is_constrained and tracker.costs.tree_nodes(rows) > 1:  # a grammar's time is the host's
             steps, seconds = (
                 max(one.steps for one in results),
                 self.model.placement.broadcast(time.perf_counter() - started),
@@ -132,7 +132,7 @@ class ModelRunner:
         for width in widths_up_to(tokens, self._context_length):
             report(f"prefill, for up to {width} tokens")
             for chunk in self.chunks:
-                self._prefill([], chunk, width)
+                self._prefill(Prefill([], 0), chunk, width)
                 if self.mixes and batch > 1:
                     self._mixed(Mixed({}, []), chunk, width)
             for rows in sorted({rows_for(count) for count in range(1, batch + 1)}):
@@ -168,7 +168,7 @@ class ModelRunner:
     def _costs_for(self, rows: int) -> _StepCosts:
         """Measured on first use, unless there is no tree to size."""
         if rows not in self._costs:
-            if isinstance(self.drafter, NoDrafter):
+            if isinstance(self.drafter, NoDrafter) or tree_nodes(rows, self.model.route.fewest_tree_nodes) == 1:
                 self._costs[rows] = _StepCosts(CostTracker(Costs.plain(rows), 1.0), None)
             else:
                 costs = measured_costs(self.model, self.drafter.timed_model(), rows)
@@ -188,22 +188,27 @@ class ModelRunner:
     def _allocate(self) -> DeviceState:
         return new_device_state(type(self.drafter), self.model, self.drafter, self.pages, self.slots)
 
-    def _prefill(self, requests: Sequence[Request], chunk: int, width: int = 1) -> list[RowResult]:
-        batch = self._pack(requests, 1, chunk, width)._replace(first_masks=first_masks(requests, 1, self._mask_words))
+    def _prefill(self, work: Prefill, chunk: int, width: int = 1) -> list[RowResult]:
+        counts = dict.fromkeys(work.requests, 0 if work.draft_only else work.tokens)
+        batch = self._pack_prompts(counts, 1, chunk, width)
         self._device_state, batch = run_prefill(self.model, self.drafter, self.device_state, batch, chunk)
-        return unpack(requests, batch, self._sources)
+        return unpack(work.requests, batch, self._sources)
 
     def _mixed(self, work: Mixed, chunk: int, width: int = 1) -> list[RowResult]:
-        requests, width = list(work.prompts), max(map(run_limit, work.requests), default=width)
-        prompts = self._pack(requests, MAX_PROMPTS_PER_PASS, chunk, width)
-        pauses = prompts.cached + np.pad(
-            np.array([*work.prompts.values()], np.int32), (0, MAX_PROMPTS_PER_PASS - len(requests))
-        )
-        masks = first_masks(requests, MAX_PROMPTS_PER_PASS, self._mask_words)
-        prompts = prompts._replace(sequences=prompts.sequences._replace(pauses=pauses), first_masks=masks)
+        width = max(map(run_limit, work.requests), default=width)
+        prompts = self._pack_prompts(work.prompts, MAX_PROMPTS_PER_PASS, chunk, width)
         batches = prompts, self._pack(work.decoding, self._max_batch - 1, 1, width)
-        self._device_state, *results = run_mixed(self.model, self.drafter, self.device_state, *batches, chunk=chunk)
-        return unpack(requests, results[0], self._sources) + unpack(work.decoding, results[1], self._sources)
+        self._device_state, prompts, decoding = run_mixed(
+            self.model, self.drafter, self.device_state, *batches, chunk=chunk
+        )
+        return unpack(list(work.prompts), prompts, self._sources) + unpack(work.decoding, decoding, self._sources)
+
+    def _pack_prompts(self, counts: Mapping[Request, int], rows: int, chunk: int, width: int) -> Batch:
+        """Each row pauses after its count of tokens, as it has no pages for more."""
+        batch = self._pack(list(counts), rows, chunk, width)
+        pauses = batch.cached + np.array([*counts.values(), *[0] * (rows - len(counts))], np.int32)
+        masks = first_masks(list(counts), rows, self._mask_words)
+        return batch._replace(sequences=batch.sequences._replace(pauses=pauses), first_masks=masks)
 
     def _decode(
         self, requests: Sequence[Request], rows: int, plan: RunPlan | None, costs: Costs, steps: int, width: int = 1

@@ -121,7 +121,10 @@ class Scheduler:
             if count < request.uncached:  # it can skip cached pages only from the start of one
                 count = max(count - (request.blocks.cached + count) % PAGE_SIZE, 0)
             is_repeat = any(self.cache.will_supply(one, request) for one in prompts)
-            if count and not is_repeat and self.cache.resize(request, request.blocks.cached + count):
+            if count and not is_repeat:
+                if not self.cache.resize(request, request.blocks.cached + count):
+                    self.cache.resize(request, request.blocks.cached)
+                    break
                 prompts[request] = count
         return prompts
 

@@ -36,7 +36,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _PATIENCE_S = 3, 15, 4.0
 
 def measured_costs(target: Model, small: Model | None, batch: int) -> Costs:
     """The costs of a step for a batch of that many rows, padding included."""
-    room = tree_nodes(target.route, batch)
+    room = tree_nodes(batch, target.route.fewest_tree_nodes)
     nodes = np.arange(batch * room + 1)
 
     def curve(model: Model, room: int) -> np.ndarray:

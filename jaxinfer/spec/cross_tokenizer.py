@@ -19,7 +19,7 @@ from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.model import Model, cache_bytes_of
 from jaxinfer.spec.candidates import OTHER_FAMILY
-from jaxinfer.spec.lookup import LookupTables, NoLookup
+from jaxinfer.spec.lookup import LookupTables, NoLookup, new_tables
 from jaxinfer.spec.model_passes import DraftContext, Drafting, LanguageModelDrafter
 from jaxinfer.spec.passes import HitCounts
 from jaxinfer.spec.vocabulary import VocabularyMap
@@ -90,7 +90,9 @@ class CrossTokenizerDrafter(LanguageModelDrafter):
 
     def new_shared(self, target: Model) -> _Shared:
         pieces, scopes = jnp.zeros((self.slots, self.capacity), jnp.int32), jnp.zeros((self.slots, 2), jnp.uint32)
-        return _Shared(self.new_tables(target), _Slots(self.model.empty_cache(*pieces.shape), pieces, scopes))
+        return _Shared(
+            new_tables(target, self.with_lookup), _Slots(self.model.empty_cache(*pieces.shape), pieces, scopes)
+        )
 
     def new_row(self) -> _Row:
         return _Row(jnp.int32(-1), HitCounts.blank())

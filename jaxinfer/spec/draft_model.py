@@ -11,7 +11,7 @@ from jaxinfer.decode.loop import prefill_chunk
 from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.models.model import Model
-from jaxinfer.spec.lookup import LookupTables, NoLookup
+from jaxinfer.spec.lookup import LookupTables, NoLookup, new_tables
 from jaxinfer.spec.model_passes import DraftContext, Drafting, LanguageModelDrafter
 from jaxinfer.spec.passes import HitCounts
 
@@ -25,7 +25,7 @@ class ModelDrafter(LanguageModelDrafter):
         return self.model
 
     def new_shared(self, target: Model) -> LookupTables | NoLookup:
-        return self.new_tables(target)
+        return new_tables(target, self.with_lookup)
 
     def new_row(self) -> HitCounts:
         return HitCounts.blank()

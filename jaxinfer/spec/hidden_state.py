@@ -13,7 +13,7 @@ from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.models.model import Model, bytes_of
 from jaxinfer.models.speculator import Speculator
 from jaxinfer.spec.candidates import Candidates, head_candidates
-from jaxinfer.spec.lookup import LookupTables, NoLookup
+from jaxinfer.spec.lookup import LookupTables, NoLookup, new_tables
 from jaxinfer.spec.passes import HitCounts
 
 
@@ -52,7 +52,7 @@ class HiddenStateDrafter(Drafter):
         return replace(self, bound_target=target)
 
     def new_shared(self, target: Model) -> LookupTables | NoLookup:
-        return LookupTables.empty(target.config.vocab_size) if self.with_lookup else NoLookup()
+        return new_tables(target, self.with_lookup)
 
     def new_row(self) -> HiddenStateRow:
         return HiddenStateRow(jnp.zeros(self.net.body.config.hidden_size, jnp.float32), HitCounts.blank())

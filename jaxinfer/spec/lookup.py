@@ -118,6 +118,10 @@ class LookupTables(NamedTuple):
         return merge(copy, pair.scaled(rest), single.scaled(rest)).best(GUESSES)
 
 
+def new_tables(target: Model, with_lookup: bool) -> LookupTables | NoLookup:
+    return LookupTables.empty(target.config.vocab_size) if with_lookup else NoLookup()
+
+
 def _pair_key(first: Array, second: Array) -> Array:
     return first.astype(jnp.uint32) * jnp.uint32(0x9E3779B1) + second.astype(jnp.uint32)
 

@@ -87,9 +87,6 @@ class LanguageModelDrafter(Drafter):
     def timed_model(self) -> Model:
         return self.model
 
-    def new_tables(self, target: Model) -> LookupTables | NoLookup:
-        return LookupTables.empty(target.config.vocab_size) if self.with_lookup else NoLookup()
-
     def caught_up(self, context: DraftContext, wanted: Array, budget: Budget, chunk: int) -> tuple[DraftContext, Array]:
         """Caches the pieces of the wanted rows whose lag would not fit a pass. Returns the seconds too."""
 

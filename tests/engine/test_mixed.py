@@ -5,7 +5,7 @@ import pytest
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.engine import model_runner
-from jaxinfer.engine.batch import Mixed
+from jaxinfer.engine.batch import Mixed, Prefill
 from tests.drafting import cpu_like
 from tests.generating import answers
 from tests.speculators import write_speculator, write_target
@@ -40,6 +40,13 @@ def assert_mixing_changes_no_bit(monkeypatch, model, draft="none", params=PARAMS
     assert max(len(work.prompts) for work in mixed) == 4
     assert any(work.decoding for work in mixed)
     return actual
+
+
+def test_a_prompt_whose_riders_have_left_computes_no_more_than_it_has_pages_for(tiny):
+    engine = LLM(tiny, draft="none", max_batch=1).engine
+    engine.scheduler.cache.admit(request := engine.inputs.request([7] * 100, None))
+    engine.scheduler.cache.resize(request, 48)
+    assert engine.runner.execute(Prefill([request], 48))[0].cached == 48
 
 
 def test_a_mixed_pass_changes_no_bit(tiny, monkeypatch):

@@ -65,16 +65,17 @@ class Device:
             ]
             return prompts + [self._decode(one, most=1) for one in work.decoding]
         if isinstance(work, Prefill):
-            return [self._prefill(*work.requests, work.tokens)]
+            [request] = work.requests
+            return [self._prefill(request, work.tokens, request.blocks.cached + work.tokens * (not work.draft_only))]
         results = list(map(self._decode, work.requests))
         if self.interrupted:
             raise KeyboardInterrupt
         return results
 
-    def _prefill(self, request, count, pause=None):
+    def _prefill(self, request, count, pause):
         chunk, blocks = next((size for size in self.chunks if size >= count), self.chunks[-1]), request.blocks
-        assert (pause or 0) <= (blocks.pause or 10**9)
-        pause, tokens = pause or blocks.pause or 10**9, list(request.tokens)
+        assert pause <= (blocks.pause or 10**9)
+        tokens = list(request.tokens)
         cached = min(blocks.cached + chunk, len(tokens) - bool(request.generated), pause)
         if cached == len(tokens):
             tokens.append(following(tokens))
