@@ -75,7 +75,10 @@ def test_the_pools_are_never_copied(tiny, written, family, route):
         one = llm.engine.runner
         common, pools = (one.model, one.drafter, one.device_state, one._pack([], 1, 32, 1)), one.device_state.pools[0]
         decode = programs.decode_program(one.model, one.drafter)
-        lowered = [decode.lower(*common, one._costs_for(1).tracker.costs, 1), programs.prefill_program.lower(*common, 32)]
+        lowered = [
+            decode.lower(*common, one._costs_for(1).tracker.costs, 1),
+            programs.prefill_program.lower(*common, 32),
+        ]
         for unit in ("page", "slot"):
             place = programs.CacheSpec.of(one.model), unit, pools, np.int32(0)
             lowered += [programs.copy_out.lower(*place), programs.copy_in.lower(*place, one.shapes_of(0, unit))]

@@ -107,10 +107,11 @@ class _Loader:
             logger.warning("Drafting without %s, as only some hosts could load it", GENERAL_DRAFT_MODEL)
             return None
         if best and (general := self._speedup(best.drafter, _GENERAL_ACCEPTANCE)) > speedup:
-            speedup = general * _WORTH_A_COPY
+            speedup = general
         else:
             best = None
-        if self._copy_might_reach(speedup) and (copy := _unless_it_fails("a copy of the model", self.own_copy)):
+        is_promising = self._copy_might_reach(speedup * (_WORTH_A_COPY if best else 1))
+        if is_promising and (copy := _unless_it_fails("a copy of the model", self.own_copy)):
             return copy if self._speedup(copy.drafter, _SELF_ACCEPTANCE) > speedup else best
         return best
 
