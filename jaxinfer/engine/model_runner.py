@@ -111,10 +111,8 @@ class ModelRunner:
             tokens = np.mean([len(one.tokens) for one in results])
             throttle.record(float(tokens), float(spent.sum(axis=1).mean() / tracker.plain_step_s))
         if not is_constrained and tracker.costs.tree_nodes(rows) > 1:  # a grammar's time is the host's
-            steps, seconds = (
-                max(one.steps for one in results),
-                self.model.placement.broadcast(time.perf_counter() - started),
-            )
+            steps = max(one.steps for one in results)
+            seconds = self.model.placement.broadcast(time.perf_counter() - started)
             if is_plain:
                 tracker.record_plain(steps, seconds)
             else:

@@ -64,6 +64,10 @@ class CacheLayout:
         ring = self.rings.bytes_per_token * self.ring_pages * PAGE_SIZE if self.rings else 0
         return ring + (self.states.bytes_per_slot if self.states else 0)
 
+    def index_of(self, layer: int) -> Array:
+        """Among the layers of its kind."""
+        return jnp.int32(self.kinds[:layer].count(self.kinds[layer]))
+
     def within(self, tokens: int) -> "CacheLayout":
         """Shrinks the rings for sequences that never grow past that many tokens."""
         return replace(self, ring_pages=min(self.ring_pages, max(1, pages_for(tokens))))

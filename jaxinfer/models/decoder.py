@@ -97,7 +97,7 @@ def run_layers(
             state, entries[owner] = run(block, layer, states[-1], jnp.int32(index), entries[owner], own)
         else:
             earlier = pending and (pending.entries[at], pending.size)
-            state, entry = run(block, layer, states[-1], jnp.int32(kinds[:at].count(kind)), earlier, own)
+            state, entry = run(block, layer, states[-1], cache.layout.index_of(at), earlier, own)
             entries.append(entry)
         states.append(state)
     return [state.reshape(x.shape) for state in states], entries

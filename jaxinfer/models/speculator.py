@@ -92,7 +92,7 @@ def cache_context(net: Speculator, states: Array, kept: Array, cache: Cache) -> 
     rows, entries = MatmulInput(context.reshape(kept.size, -1), kept.ravel()), []
     for at, (block, layer) in enumerate(zip(body.config.blocks, body.params.layers, strict=True)):
         assert isinstance(block.mixer, Attention)
-        run = layer_pass(body, layer, _index_of(cache, at), in_order(kept), cache)
+        run = layer_pass(body, layer, cache.layout.index_of(at), in_order(kept), cache)
         (_, keys, values), _ = project_heads(run, block.mixer, rows)
         entries.append(getattr(cache, kind_of(block.mixer)).entry(keys, values))
     return context, cache.commit(body.route, entries, kept)
@@ -119,14 +119,9 @@ def run_block(net: Speculator, x: Array, live: Array, cache: Cache) -> Array:
             jnp.arange(2 * size) < size
         )
         earlier = pending.entries[at], pending.size
-        run = layer_pass(body, layer, _index_of(cache, at), live[:, None, None] & seen, cache, earlier, positions)
+        run = layer_pass(body, layer, cache.layout.index_of(at), live[:, None, None] & seen, cache, earlier, positions)
         states, _ = run_layer(run, block, states)
     return states.reshape(x.shape)
-
-
-def _index_of(cache: Cache, layer: int) -> Array:
-    """Among the layers of its kind."""
-    return jnp.int32(cache.layout.kinds[:layer].count(cache.layout.kinds[layer]))
 
 
 def run_eagle(

@@ -39,11 +39,8 @@ class ModelDrafter(LanguageModelDrafter):
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         batch, drafting = len(sequences.lengths), Drafting(sequences, budget, state.shared, state.rows)
-        (builder, wanted), context, lags = (
-            drafting.by_lookup(),
-            DraftContext(sequences, state.own_cache),
-            jnp.bool(False),
-        )
+        builder, wanted = drafting.by_lookup()
+        context, lags = DraftContext(sequences, state.own_cache), jnp.bool(False)
         if sequences.plan:  # a loop here would wait for the host in every step, so this step makes do with lookup
             lags = jnp.any(wanted & (context.lag >= budget.pass_nodes))
             seconds = jnp.where(lags, budget.costs.of_drafting(context.lag.sum()), 0)
@@ -53,8 +50,6 @@ class ModelDrafter(LanguageModelDrafter):
         return proposal._replace(lags=lags), state._replace(cache=context.cache, step=read)
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
-        tables, cache = (
-            state.shared.learn(sequences, tree, verdict),
-            state.step.committed(self.model, state.own_cache, verdict),
-        )
+        tables = state.shared.learn(sequences, tree, verdict)
+        cache = state.step.committed(self.model, state.own_cache, verdict)
         return DraftState(tables, state.step.scored(state.rows, verdict), cache=cache)

@@ -33,10 +33,8 @@ class SelfDrafter(LanguageModelDrafter):
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         assert state.target_cache
-        drafting, context = (
-            Drafting(sequences, budget, state.shared, state.rows),
-            DraftContext(sequences, state.target_cache),
-        )
+        drafting = Drafting(sequences, budget, state.shared, state.rows)
+        context = DraftContext(sequences, state.target_cache)
         proposal, read = self.run_passes(drafting, drafting.by_lookup()[0], context, jnp.float32(0))
         return proposal, state._replace(step=read)
 
