@@ -18,12 +18,12 @@ from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.input_processor import Prompt, is_conversation, is_several
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request, Token
-from jaxinfer.errors import GenerationError, RequestError, located
+from jaxinfer.errors import GenerationError, ModelError, RequestError, located
 from jaxinfer.hub import open_source
 from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import read_model
-from jaxinfer.loading.self_draft import check_can_draft_for_itself, four_bit_copy
+from jaxinfer.loading.self_draft import can_draft_for_itself, four_bit_copy
 from jaxinfer.loading.weight_update import with_params
 from jaxinfer.models.model import Model, cache_bytes_of
 from jaxinfer.models.weights import Params
@@ -31,7 +31,6 @@ from jaxinfer.outputs import Completion
 from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams, read_sampling_defaults
 from jaxinfer.sharding import Placement
-from jaxinfer.spec.cross_tokenizer import CrossTokenizerDrafter
 from jaxinfer.spec.self_draft import SelfDrafter
 from jaxinfer.text.chat_template import Message
 from jaxinfer.text.conversation import Conversation
@@ -144,8 +143,8 @@ class LLM:
         info = CheckpointInfo.read(source, max_model_len)
         self.tokenizer = require_tokenizer(source)
         drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, info, self.tokenizer)
-        if draft == "self":
-            check_can_draft_for_itself(bool(quant or info.stored_format), mesh)
+        if draft == "self" and not can_draft_for_itself(bool(quant or info.stored_format), mesh):
+            raise ModelError("only an unquantized model on one device can draft for itself; choose another --draft")
         snapshots = config.open_snapshots(Placement.on(mesh))
 
         target = read_model(info, self.tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
@@ -180,8 +179,7 @@ class LLM:
     def cache_bytes(self) -> int:
         """The memory that the KV cache takes on each device."""
         runner = self.engine.runner
-        own = runner.drafter.cache_bytes if isinstance(runner.drafter, CrossTokenizerDrafter) else 0
-        return own + cache_bytes_of(runner.models, self.cache_tokens, runner.slots)
+        return runner.drafter.cache_bytes + cache_bytes_of(runner.models, self.cache_tokens, runner.slots)
 
     def generate(
         self, prompts: str | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None

@@ -75,6 +75,11 @@ class Route:
         return False
 
     @property
+    def runs_ahead(self) -> bool:
+        """Whether the next run starts before the host has read the last. On a CPU, both would need the same cores."""
+        return False
+
+    @property
     def default_batch(self) -> int:
         return 8
 

@@ -72,6 +72,11 @@ class Drafter(ABC):
         """Which of the target's hidden states `absorb` gets, as indices into transformers' `hidden_states`."""
         return ()
 
+    @property
+    def cache_bytes(self) -> int:
+        """The memory of any KV cache that it keeps in `DraftState.shared`."""
+        return 0
+
     def small_model(self) -> Model | None:
         """A model that it runs, if the engine is to keep a cache for it."""
         return None

@@ -1,6 +1,5 @@
 """Packs requests into the arrays of one run, and unpacks the results. Every batch is padded to one of a few shapes."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.backends.reference.sampling import RunPlan
-from jaxinfer.decode.sequences import Sequences, Status, TopLogprobs
+from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.engine.request import Request, RowState, Token
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
 from jaxinfer.models.model import Model
@@ -50,19 +49,42 @@ class Decode(NamedTuple):
     requests: list[Request]
     steps: int
 
+    @property
+    def is_constrained(self) -> bool:
+        return any(one.constraint for one in self.requests)
+
 
 Work = Prefill | Mixed | Decode
 
 
 class Batch(NamedTuple):
-    """The arrays that go to the device for a run, and come back from it."""
+    """The arrays that go to the device for a run."""
 
-    sequences: Sequences
+    sequences: Sequences  # less the fields that a run starts blank
     cached: Array
     draft_cached: Array
     slots: Array
     row_state: RowState
     first_masks: Any = None  # for prefill, uint32 [rows, 1, words]: the tokens that a row's output may begin with
+
+    def after(self, output: "RunOutput") -> "Batch":
+        """This batch, with its rows as that run left them on the device."""
+        sequences = self.sequences._replace(tokens=output.tokens, lengths=output.lengths, status=output.status)
+        return Batch(sequences, output.cached, output.draft_cached, self.slots, output.row_state)
+
+
+class RunOutput(NamedTuple):
+    """What a run returns. The host fetches only what it reads, which does not grow with the context."""
+
+    tokens: Any  # [rows, width]
+    recent: tuple[Array, Array, Array]  # ids, log-probabilities and sources, [rows, window]: position p at p % window
+    top_logprobs: Any
+    lengths: Array
+    status: Array
+    steps: Array
+    cached: Array
+    draft_cached: Array
+    row_state: RowState
 
 
 class BatchShape(NamedTuple):
@@ -71,7 +93,6 @@ class BatchShape(NamedTuple):
     rows: int
     width: int  # of the token buffer
     window: int  # the positions that a run can fill
-    vocab_size: int
 
 
 class RowResult(NamedTuple):
@@ -100,8 +121,7 @@ def widths_up_to(tokens: int, context_length: int) -> list[int]:
 
 def run_limit(request: Request) -> int:
     """The length at which a run leaves the request: its end, or its pages'. The last token is never cached."""
-    room = max(len(request.blocks.pages) * PAGE_SIZE, len(request.tokens)) + 1
-    return min(request.limit, room, len(request.tokens) + MAX_TOKENS_PER_RUN)
+    return min(request.limit, max(len(request.blocks.pages) * PAGE_SIZE, len(request.tokens)) + 1)
 
 
 def plan_for(each: Sequence[SamplingParams]) -> RunPlan:
@@ -127,9 +147,6 @@ def pack(requests: Sequence[Request], shape: BatchShape, padding: Request, plan:
     rows, width = [*requests, *[padding] * (shape.rows - len(requests))], shape.width
 
     # NumPy arrays stand in for JAX's, hence Any: the jitted call moves them all to the device at once.
-    def zeros(*size: int, dtype: type = np.int32) -> Any:
-        return np.zeros((len(rows), *size), dtype)
-
     def column(value: Callable[[Request], float], dtype: type = np.int32) -> Any:
         return np.array([value(one) for one in rows], dtype)
 
@@ -140,56 +157,70 @@ def pack(requests: Sequence[Request], shape: BatchShape, padding: Request, plan:
         own = request.row_state
         return own._replace(draft=padding.row_state.draft) if own.draft is None else own
 
-    tokens, page_table = zeros(width), zeros(pages_for(width))
-    for row, request in enumerate(requests):
-        pages = request.blocks.pages[: page_table.shape[1]]
-        tokens[row, : len(request.tokens)], page_table[row, : len(pages)] = request.tokens, pages
-
-    top_shape = shape.window, TopLogprobs.count(shape.vocab_size)
+    blank: Any = None
     sequences = Sequences(
-        tokens=tokens,
-        logprobs=zeros(width, dtype=np.float32),
-        sources=zeros(width, dtype=np.int8),
-        page_table=page_table,
+        tokens=_padded([one.tokens for one in requests], shape.rows, width),
+        logprobs=blank,
+        sources=blank,
+        page_table=_page_table(requests, shape.rows, pages_for(width)),
         lengths=column(lambda one: len(one.tokens)),
         prompt_lengths=column(lambda one: one.prompt_length),
         limits=column(run_limit),
         status=column(lambda one: Status.AT_LIMIT if one is padding else Status.RUNNING),
-        steps=zeros(),
+        steps=blank,
         settings=stacked(lambda one: one.settings),
-        top_logprobs=TopLogprobs(zeros(*top_shape), zeros(*top_shape, dtype=np.float32)),
         scores_prompt=column(
             lambda one: one.is_scoring and one.blocks.cached + shape.window >= one.next_to_score, bool
         ),
-        pauses=column(lambda one: width),
         plan=plan,
     )
     cached = column(lambda one: one.blocks.cached), column(lambda one: one.blocks.draft_cached or 0)
     return Batch(sequences, *cached, column(lambda one: one.blocks.slot), stacked(row_state))
 
 
-def unpack(requests: Sequence[Request], batch: Batch, source_names: Sequence[str]) -> list[RowResult]:
-    batch = jax.device_get(batch)
-    rows = (jax.tree.map(operator.itemgetter(row), batch) for row in range(len(requests)))
-    return [_row_result(request, row, source_names) for request, row in zip(requests, rows, strict=True)]
+def with_new_pages(batch: Batch, requests: Sequence[Request]) -> Batch:
+    """The batch of an earlier run, with the pages that its requests hold now."""
+    (rows, width), sequences = batch.sequences.tokens.shape, batch.sequences
+    limits: Any = np.array(sequences.limits)
+    limits[: len(requests)] = [run_limit(one) for one in requests]
+    return batch._replace(
+        sequences=sequences._replace(page_table=_page_table(requests, rows, pages_for(width)), limits=limits)
+    )
+
+
+def _page_table(requests: Sequence[Request], rows: int, pages: int) -> Any:
+    return _padded([one.blocks.pages[:pages] for one in requests], rows, pages)
+
+
+def _padded(lists: Sequence[Sequence[int]], rows: int, width: int) -> Any:
+    matrix = np.zeros((rows, width), np.int32)
+    for row, values in zip(matrix, lists, strict=False):
+        row[: len(values)] = values
+    return matrix
+
+
+def unpack(requests: Sequence[Request], output: RunOutput, source_names: Sequence[str]) -> list[RowResult]:
+    wants_top = any(one.params.top_logprobs for one in requests)
+    output = jax.device_get(output._replace(tokens=None, top_logprobs=output.top_logprobs if wants_top else None))
+    leaves, tree = jax.tree.flatten(output)
+    rows = (jax.tree.unflatten(tree, row) for row in zip(*leaves, strict=True))
+    return [_row_result(request, row, source_names) for request, row in zip(requests, rows, strict=False)]
 
 
 def _row_result(request: Request, row: Any, source_names: Sequence[str]) -> RowResult:
-    sequence, top_count = row.sequences, request.params.top_logprobs
+    (ids, logprobs, sources), top_count = row.recent, request.params.top_logprobs
 
     def token_at(position: int) -> Token:
-        ids, logprobs = sequence.top_logprobs
-        at = position % len(ids), slice(top_count)
-        top = dict(zip(ids[at].tolist(), logprobs[at].tolist(), strict=True)) if top_count else {}
-        source = source_names[sequence.sources[position]]
-        return Token(int(sequence.tokens[position]), float(sequence.logprobs[position]), source, top)
+        at = position % len(ids)
+        top = dict(zip(*(part[at, :top_count].tolist() for part in row.top_logprobs), strict=True)) if top_count else {}
+        return Token(int(ids[at]), float(logprobs[at]), source_names[sources[at]], top)
 
     scored = range(request.next_to_score, min(row.cached + 1, request.prompt_length)) if request.is_scoring else ()
     return RowResult(
-        tokens=list(map(token_at, range(len(request.tokens), sequence.lengths))),
+        tokens=list(map(token_at, range(len(request.tokens), row.lengths))),
         scored=list(map(token_at, scored)),
-        steps=int(sequence.steps),
-        status=Status(sequence.status),
+        steps=int(row.steps),
+        status=Status(row.status),
         cached=int(row.cached),
         draft_cached=int(row.draft_cached),
         row_state=row.row_state,

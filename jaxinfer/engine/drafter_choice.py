@@ -21,9 +21,9 @@ from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.memory import free_memory
 from jaxinfer.models.model import Model, cache_bytes_of
 from jaxinfer.progress import Progress
+from jaxinfer.quant.arrays import formats_in
 from jaxinfer.sharding import Placement
 from jaxinfer.spec import WITHOUT_A_MODEL, as_drafter
-from jaxinfer.spec.cross_tokenizer import CrossTokenizerDrafter
 from jaxinfer.spec.self_draft import SelfDrafter
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -133,8 +133,7 @@ class _Loader:
         return self._named("itself", SelfDrafter(copy), copy)
 
     def fitted(self, name: str, drafter: Drafter) -> NamedDrafter:
-        caches = cache_bytes_of(models_of(self.target, drafter)[1:], self.cache_tokens)
-        caches += drafter.cache_bytes if isinstance(drafter, CrossTokenizerDrafter) else 0
+        caches = cache_bytes_of(models_of(self.target, drafter)[1:], self.cache_tokens) + drafter.cache_bytes
         if caches and (missing := caches - self._spare_bytes()) > 0:
             raise ModelError(
                 f"with the draft model, a cache of {self.cache_tokens} tokens needs {format_bytes(missing)} "
@@ -161,7 +160,8 @@ class _Loader:
 
     def _copy_might_reach(self, speedup: float) -> bool:
         """Making the copy takes a while, so first its passes are taken to cost no more than reading its weights."""
-        if not can_draft_for_itself(self.target) or 2 * copy_bytes(self.target) > self._spare_bytes():
+        is_possible = can_draft_for_itself(bool(formats_in(self.target.params)), self.target.placement.mesh)
+        if not is_possible or 2 * copy_bytes(self.target) > self._spare_bytes():
             return False
         verify = measured_costs(self.target, None, 1).verify
         share = copy_bytes(self.target) / (self.target.dense_bytes + self.target.expert_bytes)

@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from jaxinfer.decode.drafter import Drafter
-from jaxinfer.engine.batch import RowResult
+from jaxinfer.engine.batch import Decode, Mixed, Prefill, RowResult
 from jaxinfer.engine.constraints import needs_masks
 from jaxinfer.engine.input_processor import InputProcessor
-from jaxinfer.engine.model_runner import ModelRunner, Report
+from jaxinfer.engine.model_runner import DecodeRun, ModelRunner, Report
 from jaxinfer.engine.output_processor import OnOutput, OutputProcessor
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import SECONDS_PER_RUN, Scheduler
@@ -32,6 +32,7 @@ class Engine:
         self._output_processors: dict[Request, OutputProcessor] = {}
         # Dropping a stream aborts it, which the garbage collector may do in the middle of a step.
         self._aborted: deque[Request] = deque()
+        self._run_ahead: DecodeRun | None = None  # the device works on it between steps
         self._lock = threading.Lock()
 
     def add_request(self, request: Request, on_output: OnOutput) -> None:
@@ -66,12 +67,12 @@ class Engine:
         try:
             with self._reset_on_error():
                 self._drop_aborted()
-                if work := self.scheduler.schedule():
-                    started = time.perf_counter()
-                    for request, result in zip(work.requests, self.runner.execute(work), strict=True):
-                        self._apply(request, result)
-                    # By the first host's clock, as every host must go on to run the same programs.
-                    self.scheduler.update(work, self.placement.broadcast(time.perf_counter() - started))
+                if self._run_ahead:
+                    self._finish(self._run_ahead)
+                elif isinstance(work := self.scheduler.schedule(), Decode):
+                    self._finish(self.runner.decode(work))
+                elif work:
+                    self._prefill(work)
                 self._drop_aborted()
         finally:
             self._lock.release()
@@ -100,8 +101,26 @@ class Engine:
             for request in [one for one in list(self.scheduler.waiting) if not one.generated]:
                 request.scored = []  # so that one model scores the whole prompt
 
+    def _prefill(self, work: Prefill | Mixed) -> None:
+        started = time.perf_counter()
+        for request, result in zip(work.requests, self.runner.prefill(work), strict=True):
+            self._apply(request, result)
+        # By the first host's clock, as every host must go on to run the same programs.
+        self.scheduler.update(work, self.placement.broadcast(time.perf_counter() - started))
+
+    def _finish(self, run: DecodeRun) -> None:
+        """Queues the next run if it can, so that the device has work while this one's tokens become text."""
+        following = self.scheduler.schedule_ahead(run.work) if self.runner.runs_ahead else None
+        self._run_ahead = following and self.runner.decode_after(run, following)
+        results, seconds = self.runner.results(run)
+        for request, result in zip(run.work.requests, results, strict=True):
+            self._apply(request, result)
+        self.scheduler.update(run.work, seconds, is_followed=self._run_ahead is not None)
+
     def _apply(self, request: Request, result: RowResult) -> None:
         request.row_state = result.row_state
+        if request not in self.scheduler.running:  # it left while this run was under way
+            return
         request.scored += result.scored
         if not request.is_finished:
             self._output_processors[request].process(result.tokens, result.steps, result.status)
@@ -132,4 +151,5 @@ class Engine:
         for request in [one for one in self.scheduler.running if one.is_finished]:
             self._output_processors.pop(request, None)
         self.scheduler.reset()
+        self._run_ahead = None
         self.runner.release()

@@ -69,9 +69,8 @@ class KVCacheManager:
         )
 
     def publish(self, request: Request, *, wait_for_disk: bool = True) -> None:
-        """After a run: frees the pages that it did not use, and adds those that it filled to the prefix cache."""
+        """Adds the pages that it has filled to the prefix cache."""
         blocks = request.blocks
-        self.resize(request, blocks.cached)
         request.most_cached = max(request.most_cached, blocks.cached)
         if self._prefix_cache:
             extend_keys(request.keys, request.tokens, request.scope)

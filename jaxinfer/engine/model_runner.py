@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from jaxinfer.engine.batch import (
     Mixed,
     Prefill,
     RowResult,
-    Work,
+    RunOutput,
     pack,
     padding_request,
     plan_for,
@@ -28,6 +29,7 @@ from jaxinfer.engine.batch import (
     run_limit,
     unpack,
     widths_up_to,
+    with_new_pages,
 )
 from jaxinfer.engine.constraints import needs_masks
 from jaxinfer.engine.draft_policy import CostTracker, DraftThrottle
@@ -62,6 +64,15 @@ class _StepCosts(NamedTuple):
     throttle: DraftThrottle | None  # if drafting could lose
 
 
+class DecodeRun(NamedTuple):
+    """A run of the decoding loop whose results the host has yet to read."""
+
+    work: Decode
+    batch: Batch
+    is_plain: bool
+    done: Future[tuple[RunOutput, float]]  # and the seconds that it took
+
+
 class ModelRunner:
     """Runs prefill and the decoding loop, and owns the KV cache's pools on the device."""
 
@@ -74,6 +85,11 @@ class ModelRunner:
         self._sources, self._mask_words = ("target", *drafter.sources, "grammar"), mask_words(model.token_count)
         self.chunks, self._max_batch = model.route.prefill_chunks, max_batch
         self.mixes = model.route.mixes_passes and max_batch > 1
+        # On a mesh, arrays that a run left on the devices would need the loop compiled a second time.
+        self.runs_ahead = model.route.runs_ahead and model.placement.mesh is None
+        # On a GPU, the call of a loop returns only as the loop ends, so a run that goes ahead needs a thread.
+        self._worker = ThreadPoolExecutor(1, "jaxinfer-device")
+        self._last_queued: Future[Any] | None = None
         self._device_state: DeviceState | None = self._allocate()
         self._padding = padding_request(model, jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())))
         self._costs: dict[int, _StepCosts] = {}
@@ -85,40 +101,68 @@ class ModelRunner:
 
     @property
     def device_state(self) -> DeviceState:
+        if self._last_queued:
+            self._last_queued.result()
         if self._device_state is None:
             self._device_state = self._allocate()
         return self._device_state
 
-    def execute(self, work: Work) -> list[RowResult]:
+    def prefill(self, work: Prefill | Mixed) -> list[RowResult]:
         """Returns a result for each of the work's requests, and changes none of them."""
-        if not isinstance(work, Decode):
-            chunk = next((size for size in self.chunks if size >= work.tokens), self.chunks[-1])
-            return self._prefill(work, chunk) if isinstance(work, Prefill) else self._mixed(work, chunk)
+        chunk = next((size for size in self.chunks if size >= work.tokens), self.chunks[-1])
+        return self._prefill(work, chunk) if isinstance(work, Prefill) else self._mixed(work, chunk)
 
+    def decode(self, work: Decode) -> DecodeRun:
+        """Runs the loop, or one step if a request has a grammar. `results` reads what came of it."""
         requests, rows, started = work.requests, rows_for(len(work.requests)), time.perf_counter()
-        tracker, throttle = self._costs_for(rows)
-        is_wanted = any(one.params.speculative for one in requests)
-        is_plain = throttle is not None and not (is_wanted and throttle.may_draft)
-        costs = Costs.plain(rows, tracker.plain_step_s) if is_plain else tracker.costs
-        is_constrained = any(one.constraint for one in requests)
-        if is_constrained:
-            results = self._constrained_step(requests, rows, costs)
+        costs, is_plain = self._next_costs(requests, rows)
+        batch = self._pack(
+            requests, rows, MAX_TOKENS_PER_RUN, 1, None if work.is_constrained else self._plan_for(requests)
+        )
+        if work.is_constrained:
+            output = self._constrained_step(requests, batch, costs)
         else:
-            results = self._decode(requests, rows, self._plan_for(requests), costs, work.steps)
+            output = self._decode(batch, costs, work.steps, self.device_state)
+        done = Future[tuple[RunOutput, float]]()
+        done.set_result((output, time.perf_counter() - started))
+        return DecodeRun(work, batch, is_plain, done)
 
+    def decode_after(self, earlier: DecodeRun, work: Decode) -> DecodeRun | None:
+        """Queues a run that takes its rows from an earlier one, on the device. None if they may outgrow its buffer."""
+        rows, width = earlier.batch.sequences.tokens.shape
+        if max(map(run_limit, work.requests)) > width:
+            return None
+        batch, (costs, is_plain) = with_new_pages(earlier.batch, work.requests), self._next_costs(work.requests, rows)
+        device = jax.default_device.value  # each thread has its own
+
+        def run() -> tuple[RunOutput, float]:
+            assert self._device_state
+            following, started = batch.after(earlier.done.result()[0]), time.perf_counter()
+            with jax.default_device(device):
+                return self._decode(following, costs, work.steps, self._device_state), time.perf_counter() - started
+
+        self._last_queued = self._worker.submit(run)
+        return DecodeRun(work, batch, is_plain, self._last_queued)
+
+    def results(self, run: DecodeRun) -> tuple[list[RowResult], float]:
+        """Waits for the run. Returns a result for each of its requests, and the seconds that it took."""
+        (output, seconds), requests = run.done.result(), run.work.requests
+        # By the first host's clock, as every host must go on to run the same programs.
+        results, seconds = unpack(requests, output, self._sources), self.model.placement.broadcast(seconds)
+        rows = rows_for(len(requests))
+        tracker, throttle = self._costs_for(rows)
         spent = _seconds_of(results) - _seconds_of(requests)
-        if throttle and is_wanted:
+        if throttle and any(one.params.speculative for one in requests):
             tokens = np.mean([len(one.tokens) for one in results])
             throttle.record(float(tokens), float(spent.sum(axis=1).mean() / tracker.plain_step_s))
-        if not is_constrained and tracker.costs.tree_nodes(rows) > 1:  # a grammar's time is the host's
+        if not run.work.is_constrained and tracker.costs.tree_nodes(rows) > 1:  # a grammar's time is the host's
             steps = max(one.steps for one in results)
-            seconds = self.model.placement.broadcast(time.perf_counter() - started)
-            if is_plain:
+            if run.is_plain:
                 tracker.record_plain(steps, seconds)
             else:
                 verify_s, draft_s = spent.max(axis=0)
                 tracker.record_drafted(steps, verify_s, draft_s, seconds)
-        return results
+        return results, seconds
 
     def warm_up(self, batch: int, tokens: int, expected: Sequence[SamplingParams], report: Report) -> None:
         """Compiles for up to `batch` requests at once, of up to that many tokens, by running batches of padding."""
@@ -138,9 +182,9 @@ class ModelRunner:
                 tracker, throttle = self._costs_for(rows)
                 for one in (tracker.costs, Costs.plain(rows)) if throttle else (tracker.costs,):
                     for plan in plans:
-                        self._decode([], rows, plan, one, 0, width)
+                        self._decode(self._pack([], rows, MAX_TOKENS_PER_RUN, width, plan), one, 0, self.device_state)
                     if any(map(needs_masks, expected)):
-                        self._constrained_step([], rows, one, width)
+                        self._constrained_step([], self._pack([], rows, MAX_TOKENS_PER_RUN, width), one)
 
     def copy_out(self, index: int, unit: Unit, place: int) -> Pools:
         """Copies one page or slot out of the pools of the model with that index."""
@@ -159,7 +203,9 @@ class ModelRunner:
 
     def release(self) -> None:
         """Frees the pools, or what an interrupted run left of them. The next run makes new ones."""
-        device_state, self._device_state = self._device_state, None
+        if self._last_queued:
+            wait([self._last_queued])
+        device_state, self._device_state, self._last_queued = self._device_state, None, None
         for leaf in jax.tree.leaves(device_state):
             leaf.delete()
 
@@ -176,6 +222,12 @@ class ModelRunner:
                 self._costs[rows] = _StepCosts(CostTracker(costs, plain_step_s), DraftThrottle() if may_lose else None)
         return self._costs[rows]
 
+    def _next_costs(self, requests: Sequence[Request], rows: int) -> tuple[Costs, bool]:
+        """The costs for the next run, and whether they are those of plain decoding, as drafting is off."""
+        tracker, throttle = self._costs_for(rows)
+        is_plain = throttle is not None and not (throttle.may_draft and any(one.params.speculative for one in requests))
+        return Costs.plain(rows, tracker.plain_step_s) if is_plain else tracker.costs, is_plain
+
     def _plan_for(self, requests: Sequence[Request]) -> RunPlan | None:
         """After a warm-up, requests that it did not expect take the program with no plan, and wait for no compiler."""
         if not self.model.route.branches_wait_for_host:
@@ -189,17 +241,17 @@ class ModelRunner:
     def _prefill(self, work: Prefill, chunk: int, width: int = 1) -> list[RowResult]:
         counts = dict.fromkeys(work.requests, 0 if work.draft_only else work.tokens)
         batch = self._pack_prompts(counts, 1, chunk, width)
-        self._device_state, batch = run_prefill(self.model, self.drafter, self.device_state, batch, chunk)
-        return unpack(work.requests, batch, self._sources)
+        self._device_state, output = run_prefill(self.model, self.drafter, self.device_state, batch, chunk)
+        return unpack(work.requests, output, self._sources)
 
     def _mixed(self, work: Mixed, chunk: int, width: int = 1) -> list[RowResult]:
         width = max(map(run_limit, work.requests), default=width)
         prompts = self._pack_prompts(work.prompts, MAX_PROMPTS_PER_PASS, chunk, width)
         batches = prompts, self._pack(work.decoding, self._max_batch - 1, 1, width)
-        self._device_state, prompts, decoding = run_mixed(
+        self._device_state, first, second = run_mixed(
             self.model, self.drafter, self.device_state, *batches, chunk=chunk
         )
-        return unpack(list(work.prompts), prompts, self._sources) + unpack(work.decoding, decoding, self._sources)
+        return unpack(list(work.prompts), first, self._sources) + unpack(work.decoding, second, self._sources)
 
     def _pack_prompts(self, counts: Mapping[Request, int], rows: int, chunk: int, width: int) -> Batch:
         """Each row pauses after its count of tokens, as it has no pages for more."""
@@ -208,32 +260,27 @@ class ModelRunner:
         masks = first_masks(list(counts), rows, self._mask_words)
         return batch._replace(sequences=batch.sequences._replace(pauses=pauses), first_masks=masks)
 
-    def _decode(
-        self, requests: Sequence[Request], rows: int, plan: RunPlan | None, costs: Costs, steps: int, width: int = 1
-    ) -> list[RowResult]:
-        batch = self._pack(requests, rows, MAX_TOKENS_PER_RUN, width, plan)
-        arguments = self.model, self.drafter, self.device_state, batch, costs, np.int32(steps)
-        self._device_state, batch = run_decode(*arguments)
-        return unpack(requests, batch, self._sources)
+    def _decode(self, batch: Batch, costs: Costs, steps: int, state: DeviceState) -> RunOutput:
+        self._device_state, output = run_decode(self.model, self.drafter, state, batch, costs, np.int32(steps))
+        return jax.block_until_ready(output)
 
-    def _constrained_step(
-        self, requests: Sequence[Request], rows: int, costs: Costs, width: int = 1
-    ) -> list[RowResult]:
+    def _constrained_step(self, requests: Sequence[Request], batch: Batch, costs: Costs) -> RunOutput:
         """One step in two programs, as only the host knows what a grammar allows."""
-        models, batch = (self.model, self.drafter), self._pack(requests, rows, MAX_TOKENS_PER_RUN, width)
+        models, rows = (self.model, self.drafter), len(batch.cached)
         nodes = costs.tree_nodes(rows)
         # A drafter that reads the target's hidden states cannot go on from tokens that the target has yet to see.
         forced = forced_tokens(requests, rows, nodes, self._mask_words, most=0 if self.drafter.taps else nodes)
-        self._device_state, batch, proposed = run_propose(*models, self.device_state, batch, costs, forced)
+        self._device_state, output, proposed = run_propose(*models, self.device_state, batch, costs, forced)
         fitted = fit_trees(requests, forced, proposed, self._mask_words, len(self.drafter.sources))
-        self._device_state, batch = run_verify(*models, self.device_state, batch, costs, forced, proposed, fitted)
-        return unpack(requests, batch, self._sources)
+        batch = batch._replace(draft_cached=output.draft_cached, row_state=output.row_state)
+        self._device_state, output = run_verify(*models, self.device_state, batch, costs, forced, proposed, fitted)
+        return jax.block_until_ready(output)
 
     def _pack(
         self, requests: Sequence[Request], rows: int, window: int, width: int, plan: RunPlan | None = None
     ) -> Batch:
         width = widths_up_to(max([width, *map(run_limit, requests)]), self._context_length)[-1]
-        return pack(requests, BatchShape(rows, width, window, self.model.config.vocab_size), self._padding, plan)
+        return pack(requests, BatchShape(rows, width, window), self._padding, plan)
 
 
 def _seconds_of(rows: Sequence[Request | RowResult]) -> np.ndarray:

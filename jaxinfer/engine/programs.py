@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.backends.route import Route
@@ -13,7 +14,8 @@ from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.constrained import Proposed
 from jaxinfer.decode.drafter import Drafter, DraftState, models_of
 from jaxinfer.decode.mixed import mixed_pass
-from jaxinfer.engine.batch import Batch
+from jaxinfer.decode.sequences import Status, TopLogprobs
+from jaxinfer.engine.batch import MAX_TOKENS_PER_RUN, Batch, RunOutput
 from jaxinfer.engine.executable_cache import executable_cache
 from jaxinfer.engine.request import RowState
 from jaxinfer.kv_cache.cache import Cache, CacheLayout, Pools, Unit, copy_from_pools, copy_into_pools
@@ -42,59 +44,59 @@ def new_device_state(kind: type[Drafter], model: Model, drafter: Drafter, pages:
 
 def run_prefill(
     model: Model, drafter: Drafter, state: DeviceState, batch: Batch, chunk: int
-) -> tuple[DeviceState, Batch]:
+) -> tuple[DeviceState, RunOutput]:
     return executable_cache.run(prefill_program, model, drafter, state, batch, chunk=chunk)
 
 
-def run_mixed(model: Model, drafter: Drafter, *rest: Any, chunk: int) -> tuple[DeviceState, Batch, Batch]:
+def run_mixed(model: Model, drafter: Drafter, *rest: Any, chunk: int) -> tuple[DeviceState, RunOutput, RunOutput]:
     return executable_cache.run(mixed_program, model, drafter, *rest, chunk=chunk)
 
 
-def run_decode(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, Batch]:
+def run_decode(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, RunOutput]:
     return executable_cache.run(decode_program(model, drafter), model, drafter, *rest)
 
 
-def run_propose(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, Batch, Proposed]:
+def run_propose(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, RunOutput, Proposed]:
     return executable_cache.run(propose_program, model, drafter, *rest)
 
 
-def run_verify(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, Batch]:
+def run_verify(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, RunOutput]:
     return executable_cache.run(verify_program, model, drafter, *rest)
 
 
 @functools.partial(jax.jit, static_argnames="chunk", donate_argnames="device_state")
 def prefill_program(
     model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, chunk: int
-) -> tuple[DeviceState, Batch]:
+) -> tuple[DeviceState, RunOutput]:
     def work(model: Model, drafter: Drafter, state: loop.LoopState, masks: Array) -> Any:
         return loop.prefill(model, drafter, state, chunk, masks), None
 
-    return _run(work, model, drafter, device_state, batch, batch.first_masks)[:2]
+    return _run(work, model, drafter, device_state, batch, batch.first_masks, window=chunk)[:2]
 
 
 @functools.partial(jax.jit, static_argnames="chunk", donate_argnames="device_state")
 def mixed_program(
     model: Model, drafter: Drafter, device_state: DeviceState, prompts: Batch, decoding: Batch, chunk: int
-) -> tuple[DeviceState, Batch, Batch]:
+) -> tuple[DeviceState, RunOutput, RunOutput]:
     def work(model: Model, drafter: Drafter, state: loop.LoopState, decoding: Batch, masks: Array) -> Any:
-        others = _loop_state(model, drafter, _device_state(state), decoding)
+        others = _loop_state(model, drafter, _device_state(state), decoding, window=1)
         state, others = mixed_pass(model, drafter, state, others, chunk, masks)
-        return state, _batch(others)
+        return state, _output(others, decoding)
 
-    return _run(work, model, drafter, device_state, prompts, decoding, prompts.first_masks)
+    return _run(work, model, drafter, device_state, prompts, decoding, prompts.first_masks, window=chunk)
 
 
 @functools.partial(jax.jit, donate_argnames="device_state")
 def propose_program(
     model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, *rest: Any
-) -> tuple[DeviceState, Batch, Proposed]:
+) -> tuple[DeviceState, RunOutput, Proposed]:
     return _run(constrained.propose, model, drafter, device_state, batch, *rest)
 
 
 @functools.partial(jax.jit, donate_argnames="device_state")
 def verify_program(
     model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, *rest: Any
-) -> tuple[DeviceState, Batch]:
+) -> tuple[DeviceState, RunOutput]:
     return _run(constrained.verify, model, drafter, device_state, batch, *rest)[:2]
 
 
@@ -104,7 +106,7 @@ def decode_program(model: Model, drafter: Drafter) -> Any:
 
 def _decode(
     model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, costs: Costs, steps: Array
-) -> tuple[DeviceState, Batch]:
+) -> tuple[DeviceState, RunOutput]:
     def work(model: Model, drafter: Drafter, state: loop.LoopState, costs: Costs, steps: Array) -> Any:
         return loop.decode(model, drafter, costs, state, steps), None
 
@@ -118,14 +120,15 @@ def _run(
     device_state: DeviceState,
     batch: Batch,
     *rest: Any,
-) -> tuple[DeviceState, Batch, T]:
+    window: int = MAX_TOKENS_PER_RUN,
+) -> tuple[DeviceState, RunOutput, T]:
     """Calls `work(model, drafter, state, *rest)` on each device, which returns the state and any other result."""
 
     def program(
         model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, rest: Any
-    ) -> tuple[DeviceState, Batch, T]:
-        state, result = work(model, drafter, _loop_state(model, drafter, device_state, batch), *rest)
-        return _device_state(state), _batch(state), result
+    ) -> tuple[DeviceState, RunOutput, T]:
+        state, result = work(model, drafter, _loop_state(model, drafter, device_state, batch, window), *rest)
+        return _device_state(state), _output(state, batch), result
 
     own = _specs(model, drafter)
     outputs = own, REPLICATED, REPLICATED
@@ -133,21 +136,54 @@ def _run(
     return mapped(drafter, device_state, batch, rest)
 
 
-def _loop_state(model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch) -> loop.LoopState:
+def _loop_state(model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, window: int) -> loop.LoopState:
+    """A row gains at most `window` tokens. One that an earlier run left at its pages' end goes on if it has more."""
+    given = batch.sequences
+    rows, limits = len(given.tokens), jnp.minimum(given.limits, given.lengths + window)
+    goes_on = (given.status == Status.AT_LIMIT.value) & (given.lengths < limits)
+    top_shape = rows, window, TopLogprobs.count(model.config.vocab_size)
+    sequences = given._replace(
+        logprobs=jnp.zeros(given.tokens.shape, jnp.float32),
+        sources=jnp.zeros(given.tokens.shape, jnp.int8),
+        limits=limits,
+        status=jnp.where(goes_on, Status.RUNNING.value, given.status),
+        steps=jnp.zeros(rows, jnp.int32),
+        top_logprobs=TopLogprobs(jnp.zeros(top_shape, jnp.int32), jnp.zeros(top_shape, jnp.float32)),
+    )
     places, small = (batch.sequences.page_table, batch.slots), drafter.small_model()
     cache = Cache(model.cache_layout, device_state.pools[0], *places, batch.cached)
     draft_cache = Cache(small.cache_layout, device_state.pools[1], *places, batch.draft_cached) if small else None
     draft = DraftState(device_state.draft, batch.row_state.draft, cache=draft_cache)
-    return loop.LoopState(batch.sequences, cache, draft, batch.row_state.stats)
+    return loop.LoopState(sequences, cache, draft, batch.row_state.stats)
 
 
 def _device_state(state: loop.LoopState) -> DeviceState:
     return DeviceState([one.pools for one in (state.cache, state.draft.cache) if one], state.draft.shared)
 
 
-def _batch(state: loop.LoopState) -> Batch:
-    lengths = state.cache.lengths, (state.draft.cache or state.cache).lengths
-    return Batch(state.sequences, *lengths, state.cache.slots, RowState(state.draft.rows, state.stats))
+def _output(state: loop.LoopState, batch: Batch) -> RunOutput:
+    sequences, first = (
+        state.sequences,
+        batch.cached[:, None] + 1,
+    )  # a run's first token follows the first that it caches
+    assert sequences.top_logprobs
+    window = sequences.top_logprobs.tokens.shape[1]
+    positions = first + (jnp.arange(window) - first) % window
+
+    def recent(buffer: Array) -> Array:
+        return jnp.take_along_axis(buffer, positions, axis=1, mode="clip")
+
+    return RunOutput(
+        tokens=sequences.tokens,
+        recent=(recent(sequences.tokens), recent(sequences.logprobs), recent(sequences.sources)),
+        top_logprobs=sequences.top_logprobs,
+        lengths=sequences.lengths,
+        status=sequences.status,
+        steps=sequences.steps,
+        cached=state.cache.lengths,
+        draft_cached=(state.draft.cache or state.cache).lengths,
+        row_state=RowState(state.draft.rows, state.stats),
+    )
 
 
 def _specs(model: Model, drafter: Drafter) -> DeviceState:

@@ -53,14 +53,32 @@ class Scheduler:
         request = min(prefilling, key=lambda one: one.uncached) if self._prefills % 2 else prefilling[0]
         return self._schedule_prefill(request, decoding)
 
-    def update(self, work: Work, seconds: float) -> None:
-        """After the work has run: sizes later work by the time that it took, and retires finished requests."""
+    def schedule_ahead(self, work: Decode) -> Decode | None:
+        """The run that can follow this one before its results are known, if no other work would be kept waiting."""
+        requests, has_room = work.requests, len(self.running) < self.max_batch
+        is_steady = requests == self.running and not (self.waiting and has_room)
+        if not is_steady or work.is_constrained or any(one.is_finished for one in requests):
+            return None
+        expected = _expected_tokens(work.steps) + _expected_tokens(self._steps_per_run)
+        for request in requests:
+            tokens = min(request.blocks.cached + expected, request.limit - 1)
+            if not self.cache.resize(request, max(tokens, len(request.blocks.pages) * PAGE_SIZE)):
+                return None
+        return Decode(requests, self._steps_per_run)
+
+    def update(self, work: Work, seconds: float, *, is_followed: bool = False) -> None:
+        """After the work has run: sizes later work by the time that it took, and retires finished requests.
+
+        If it `is_followed` by a run that is under way, the requests keep their spare pages for that.
+        """
         if isinstance(work, Decode):
             affordable = math.ceil(work.steps * SECONDS_PER_RUN / seconds)
             self._steps_per_run = min(affordable, 2 * work.steps, MAX_STEPS_PER_RUN)
         elif (isinstance(work, Mixed) or not work.draft_only) and work.tokens >= self._chunk_sizes[0]:
             self._tokens_per_chunk = work.tokens * _SECONDS_PER_CHUNK / seconds
-        for request in work.requests:
+        for request in [one for one in work.requests if one in self.running]:
+            if not is_followed:
+                self.cache.resize(request, request.blocks.cached)
             self.cache.publish(request)
             lag = self.cache.draft_lag(request)
             # A drafter may never fill its cache.
@@ -131,9 +149,8 @@ class Scheduler:
     def _schedule_decode(self, requests: list[Request]) -> Decode | None:
         requests = [one for one in requests if one in self.running and self._allocate(one, len(one.tokens))]
         steps = 1 if any(one.constraint for one in requests) else self._steps_per_run  # a grammar needs the host
-        expected = MAX_NODES + _TOKENS_PER_STEP * (steps - 1)
         for request in requests:
-            self.cache.resize(request, min(request.blocks.cached + expected, request.limit - 1))
+            self.cache.resize(request, min(request.blocks.cached + _expected_tokens(steps), request.limit - 1))
         return Decode(requests, steps) if requests else None
 
     def _allocate(self, request: Request, tokens: int) -> bool:
@@ -151,3 +168,7 @@ class Scheduler:
         if not request.is_finished:
             request.row_state = request.row_state._replace(draft=None)
             self.waiting.appendleft(request)
+
+
+def _expected_tokens(steps: int) -> int:
+    return MAX_NODES + _TOKENS_PER_STEP * (steps - 1)

@@ -6,26 +6,19 @@ from typing import Any
 import jax
 
 from jaxinfer.backends.weights import place
-from jaxinfer.errors import ModelError
 from jaxinfer.loading.model import with_chosen_kernels
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import WeightSpec, build_params, specs
-from jaxinfer.quant.arrays import formats_in, quantized_bytes
+from jaxinfer.quant.arrays import quantized_bytes
 from jaxinfer.quant.formats import INT4
 from jaxinfer.quant.rounding import round_to_nearest
 
 _QUICK_INT4 = replace(INT4, trials=(0.93,))  # searching for each group's scale would take several times as long
 
 
-def can_draft_for_itself(target: Model) -> bool:
+def can_draft_for_itself(is_quantized: bool, mesh: object) -> bool:
     """On a mesh, the copy would have to be split as the cache is, and a drafter runs whole on each device."""
-    return not formats_in(target.params) and target.placement.mesh is None
-
-
-def check_can_draft_for_itself(is_quantized: bool, mesh: object) -> None:
-    """Before the weights are read."""
-    if is_quantized or mesh is not None:
-        raise ModelError("only an unquantized model on one device can draft for itself; choose another --draft")
+    return not is_quantized and mesh is None
 
 
 def copy_bytes(target: Model) -> int:

@@ -59,8 +59,7 @@ def merge(*sources: Candidates) -> Candidates:
     """Joins lists. A token that several name gets the sum of its chances, at its first place."""
     tokens, chances = (jnp.concatenate(parts, axis=-1) for parts in zip(*sources, strict=True))
     same = tokens[..., :, None] == tokens[..., None, :]
-    repeated = jnp.tril(same, k=-1).any(axis=-1)
-    return Candidates(tokens, jnp.where(repeated, 0, jnp.where(same, chances[..., None, :], 0).sum(axis=-1)))
+    return Candidates(tokens, jnp.where(_is_repeat(tokens), 0, jnp.where(same, chances[..., None, :], 0).sum(axis=-1)))
 
 
 def draft_model_candidates(
@@ -81,8 +80,7 @@ def draft_model_candidates(
     pieces = jnp.concatenate([likeliest, vocabulary.first_pieces(guesses.tokens)], axis=-1)
     tokens = jnp.concatenate([vocabulary.to_tokens(likeliest), guesses.tokens], axis=-1)
     support = jnp.sum((tokens[..., None] == guesses.tokens[..., None, :]) * guesses.chances[..., None, :], axis=-1)
-    is_repeat = jnp.tril(tokens[..., :, None] == tokens[..., None, :], k=-1).any(axis=-1)
-    distinct = ~is_repeat & jnp.concatenate([jnp.ones_like(likeliest, bool), guesses.chances > 0], axis=-1)
+    distinct = ~_is_repeat(tokens) & jnp.concatenate([jnp.ones_like(likeliest, bool), guesses.chances > 0], axis=-1)
 
     temperature = rule.temperature[:, None, None]
     logprobs = jnp.take_along_axis(logits, pieces, axis=-1, mode="clip") - log_total
@@ -113,6 +111,11 @@ def blend(draft_candidates: Candidates, guesses: Candidates) -> Candidates:
     weights = 1 - _DISAGREEMENT * draft_candidates.chances.sum(axis=-1, keepdims=True) + _AGREEMENT * support
     added = weights * guesses.chances / (1 - guesses.chances.sum(axis=-1, keepdims=True))
     return merge(draft_candidates, Candidates(guesses.tokens, added)).scaled(1 / (1 + added.sum(axis=-1))).best(GUESSES)
+
+
+def _is_repeat(tokens: Array) -> Array:
+    """Whether each token also stands earlier in its list."""
+    return jnp.tril(tokens[..., :, None] == tokens[..., None, :], k=-1).any(axis=-1)
 
 
 def _likeliest(route: Route, logits: Array, live: Array) -> tuple[Array, Array]:

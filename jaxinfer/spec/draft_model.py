@@ -11,9 +11,7 @@ from jaxinfer.decode.loop import prefill_chunk
 from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.models.model import Model
-from jaxinfer.spec.lookup import LookupTables, NoLookup, new_tables
 from jaxinfer.spec.model_passes import DraftContext, Drafting, LanguageModelDrafter
-from jaxinfer.spec.passes import HitCounts
 
 
 @jax.tree_util.register_dataclass
@@ -23,12 +21,6 @@ class ModelDrafter(LanguageModelDrafter):
 
     def small_model(self) -> Model:
         return self.model
-
-    def new_shared(self, target: Model) -> LookupTables | NoLookup:
-        return new_tables(target, self.with_lookup)
-
-    def new_row(self) -> HitCounts:
-        return HitCounts.blank()
 
     def prefill(self, state: DraftState, sequences: Sequences, chunk: int) -> DraftState:
         cache = state.own_cache

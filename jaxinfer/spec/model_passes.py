@@ -1,7 +1,7 @@
 """What the drafters that run a whole language model have in common; see `passes`."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxinfer.kv_cache.cache import Cache, PendingEntries
 from jaxinfer.models.decoder import forward, output_logits
 from jaxinfer.models.model import Model
 from jaxinfer.spec.candidates import GUESSES, SIBLING, Calibration, draft_model_candidates, merge
-from jaxinfer.spec.lookup import LookupTables, NoLookup
+from jaxinfer.spec.lookup import LookupTables, NoLookup, new_tables
 from jaxinfer.spec.passes import DraftPasses, FirstChoices, HitCounts, NodeSlots, nodes_to_expand, of_nodes, room_for
 from jaxinfer.spec.tree_builder import TreeBuilder
 from jaxinfer.spec.vocabulary import SameVocabulary, Vocabulary
@@ -86,6 +86,12 @@ class LanguageModelDrafter(Drafter):
 
     def timed_model(self) -> Model:
         return self.model
+
+    def new_shared(self, target: Model) -> Any:
+        return new_tables(target, self.with_lookup)
+
+    def new_row(self) -> Any:
+        return HitCounts.blank()
 
     def caught_up(self, context: DraftContext, wanted: Array, budget: Budget, chunk: int) -> tuple[DraftContext, Array]:
         """Caches the pieces of the wanted rows whose lag would not fit a pass. Returns the seconds too."""

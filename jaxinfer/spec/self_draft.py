@@ -9,11 +9,8 @@ from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import DraftState, Proposal
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.verify import Tree, Verdict
-from jaxinfer.models.model import Model
 from jaxinfer.spec.candidates import OWN_COPY
-from jaxinfer.spec.lookup import LookupTables, NoLookup, new_tables
 from jaxinfer.spec.model_passes import DraftContext, Drafting, LanguageModelDrafter
-from jaxinfer.spec.passes import HitCounts
 
 
 @jax.tree_util.register_dataclass
@@ -24,12 +21,6 @@ class SelfDrafter(LanguageModelDrafter):
     name: str = field(default="self", metadata={"static": True})  # see `Drafter`
 
     calibration = OWN_COPY
-
-    def new_shared(self, target: Model) -> LookupTables | NoLookup:
-        return new_tables(target, self.with_lookup)
-
-    def new_row(self) -> HitCounts:
-        return HitCounts.blank()
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         assert state.target_cache

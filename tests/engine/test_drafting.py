@@ -84,7 +84,7 @@ def test_a_model_drafts_for_itself_with_no_cache_and_follows_new_weights(tiny):
     llm.update_params(replace(jax.tree.map(jnp.copy, old), head=old.head[::-1]))
     for leaf in jax.tree.leaves(old):
         leaf.delete()
-    assert llm.generate(PROMPTS[:2], PARAMS[:2])[1].token_sources.count("model") > 40
+    assert tokens_a_step(llm.generate(PROMPTS[:2], PARAMS[:2])[1]) > 1.4
     with pytest.raises(ModelError, match="only an unquantized model"):
         LLM(tiny, quant="int8", draft="self")
 
@@ -92,7 +92,12 @@ def test_a_model_drafts_for_itself_with_no_cache_and_follows_new_weights(tiny):
 def assert_drafts_well(tiny, llm):
     drafted = llm.generate(PROMPTS[:2], PARAMS[:2])
     assert answers(drafted) == answers(LLM(tiny, draft="none", max_batch=2).generate(PROMPTS[:2], PARAMS[:2]))
-    assert drafted[1].token_sources.count("model") > 40  # of 120 sampled tokens, which leave lookup nothing
+    assert tokens_a_step(drafted[1]) > 1.4
+
+
+def tokens_a_step(completion):
+    """Which source is credited with a guess varies with the runs' lengths. A useless model leaves this under 1.2."""
+    return len(completion.token_ids) / completion.stats.steps
 
 
 @pytest.mark.slow

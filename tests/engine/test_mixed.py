@@ -27,8 +27,8 @@ def assert_mixing_changes_no_bit(monkeypatch, model, draft="none", params=PARAMS
     monkeypatch.setattr(NativeRoute, "mixes_passes", True)
     monkeypatch.setattr(NativeRoute, "prefill_chunks", (64,))
     llm, works = LLM(model, draft=draft, max_batch=4), []
-    execute = llm.engine.runner.execute
-    monkeypatch.setattr(llm.engine.runner, "execute", lambda work: works.append(work) or execute(work))
+    prefill = llm.engine.runner.prefill
+    monkeypatch.setattr(llm.engine.runner, "prefill", lambda work: works.append(work) or prefill(work))
     actual = llm.generate(PROMPTS, params)
 
     assert answers(actual) == answers(expected)
@@ -46,7 +46,7 @@ def test_a_prompt_whose_riders_have_left_computes_no_more_than_it_has_pages_for(
     engine = LLM(tiny, draft="none", max_batch=1).engine
     engine.scheduler.cache.admit(request := engine.inputs.request([7] * 100, None))
     engine.scheduler.cache.resize(request, 48)
-    assert engine.runner.execute(Prefill([request], 48))[0].cached == 48
+    assert engine.runner.prefill(Prefill([request], 48))[0].cached == 48
 
 
 def test_a_mixed_pass_changes_no_bit(tiny, monkeypatch):

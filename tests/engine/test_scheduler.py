@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from jaxinfer import SamplingParams
 from jaxinfer.decode.sequences import Status
 from jaxinfer.engine import engine
-from jaxinfer.engine.batch import Mixed, Prefill, RowResult, run_limit
+from jaxinfer.engine.batch import Mixed, RowResult, run_limit
 from jaxinfer.engine.hybrid_cache_manager import HybridCacheManager
 from jaxinfer.engine.kv_cache_manager import KVCacheManager
 from jaxinfer.engine.request import Request, Token
@@ -29,7 +29,7 @@ def following(tokens):
 class Device:
     """A model runner and an offloader in one, under a real engine. It checks every read and every write."""
 
-    chunks = (32, 64)
+    chunks, runs_ahead = (32, 64), False
 
     def __init__(self, pages, has_draft, has_disk=False, slots=0, draft_needs_target_states=False, mixes=False):
         self.draft_needs_target_states = draft_needs_target_states
@@ -56,7 +56,7 @@ class Device:
             self.engine.step()
         pytest.fail("the scheduler is stuck")
 
-    def execute(self, work):
+    def prefill(self, work):
         self.runs.append(type(work).__name__.lower())
         if isinstance(work, Mixed):
             assert work.tokens <= self.chunks[-1]
@@ -64,13 +64,18 @@ class Device:
                 self._prefill(one, work.tokens, one.blocks.cached + count) for one, count in work.prompts.items()
             ]
             return prompts + [self._decode(one, most=1) for one in work.decoding]
-        if isinstance(work, Prefill):
-            [request] = work.requests
-            return [self._prefill(request, work.tokens, request.blocks.cached + work.tokens * (not work.draft_only))]
+        [request] = work.requests
+        return [self._prefill(request, work.tokens, request.blocks.cached + work.tokens * (not work.draft_only))]
+
+    def decode(self, work):
+        self.runs.append("decode")
         results = list(map(self._decode, work.requests))
         if self.interrupted:
             raise KeyboardInterrupt
-        return results
+        return SimpleNamespace(work=work, results=results)
+
+    def results(self, run):
+        return run.results, 1e-3
 
     def _prefill(self, request, count, pause):
         chunk, blocks = next((size for size in self.chunks if size >= count), self.chunks[-1]), request.blocks

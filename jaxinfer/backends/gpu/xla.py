@@ -33,6 +33,10 @@ class GpuRoute(Route):
         return True
 
     @property
+    def runs_ahead(self) -> bool:
+        return True
+
+    @property
     def default_batch(self) -> int:
         return 32
 
