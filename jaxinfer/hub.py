@@ -1,5 +1,6 @@
 """Where a model's files are: a folder, a GGUF file, or a Hugging Face repository fetched a file at a time."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -98,6 +99,41 @@ class GgufSource(Source):
         return self.files[file]
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CopiedSource(Source):
+    """A model's config and tokenizer in memory, where they outlive its folder. Two with the same files are equal."""
+
+    original: str  # a repository's name, or a folder's without its path
+    files: Mapping[str, bytes] = field(repr=False)
+    digest: str
+
+    @classmethod
+    def of(cls, name: str, files: Mapping[str, bytes]) -> "CopiedSource":
+        original = name if is_hub_name(name) else Path(name).resolve().name
+        sums = [(file, hashlib.sha256(content).digest()) for file, content in sorted(files.items())]
+        label, digest = f"{original} (in memory)", hashlib.sha256(repr(sums).encode()).hexdigest()
+        return cls(label, Path(label), original=original, files=files, digest=digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CopiedSource) and other.digest == self.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def has(self, file: str) -> bool:
+        return file in self.files
+
+    def file_names(self) -> list[str]:
+        return sorted(self.files)
+
+    def read_bytes(self, file: str) -> bytes:
+        return self.files[file]
+
+
+def is_hub_name(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"\w[\w.-]*/[\w.:-]+", name)) and not Path(name).exists()
+
+
 def _first_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as stream:
@@ -135,7 +171,10 @@ def revision_of(source: Source) -> str:
     return str(max(path.stat().st_mtime_ns for path in source.folder.iterdir() if path.suffix in _MODEL_SUFFIXES))
 
 
-def open_source(name_or_folder: str | PathLike[str]) -> Source:
+def open_source(name_or_folder: str | PathLike[str], config: str = "config.json") -> Source:
+    """A repository must have that `config` file."""
+    if not isinstance(name_or_folder, str | PathLike):
+        raise ModelError(f"expected a hub name or a folder, not {type(name_or_folder).__name__}")
     name, path = str(name_or_folder), Path(name_or_folder).expanduser()
     if not name:
         raise ModelError("a model's name is empty; give a hub name or a folder")
@@ -155,7 +194,7 @@ def open_source(name_or_folder: str | PathLike[str]) -> Source:
         or repository.count("/") > 1
     ):
         raise ModelError(f"there is no folder {name}")
-    return _open_gguf_in(repository, quant) if has_quant else _open_repository(repository)
+    return _open_gguf_in(repository, quant) if has_quant else _open_repository(repository, config)
 
 
 def _open_gguf_in(repository: str, quant: str) -> GgufSource:
@@ -189,7 +228,7 @@ def _files_of_quant(files: Iterable[str], quant: str | None) -> list[str]:
     return sorted(file for file in models if re.search(word, file, re.IGNORECASE))
 
 
-def _open_repository(name: str) -> Source:
+def _open_repository(name: str, config: str) -> Source:
     import huggingface_hub as hub
 
     try:
@@ -197,16 +236,16 @@ def _open_repository(name: str) -> Source:
             files = frozenset(file.rfilename for file in hub.model_info(name, timeout=_HUB_TIMEOUT_S).siblings or ())
     except ModelError:
         with _explaining_hub_errors(name):
-            cached = hub.try_to_load_from_cache(name, "config.json")
+            cached = hub.try_to_load_from_cache(name, config)
         if not isinstance(cached, str):
             raise
         return Source(name, Path(cached).parent)
     if (quants := _files_of_quant(files, None)) and not any(file.endswith(".safetensors") for file in files):
         raise ModelError(f"{name} has GGUF files; choose one as in {name}:Q4_K_M, from {', '.join(quants):.600}")
-    if "config.json" not in files:
-        raise ModelError(f"{name} lacks config.json; choose a repository in the transformers format")
+    if config not in files:
+        raise ModelError(f"{name} lacks {config}; choose a repository in the transformers format")
     # The folder is named after the commit, which pins every later download.
-    return Source(name, _download(name, "config.json", revision=None).parent, files)
+    return Source(name, _download(name, config, revision=None).parent, files)
 
 
 def _download(name: str, file: str, revision: str | None) -> Path:

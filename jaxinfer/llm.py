@@ -1,30 +1,34 @@
-"""`LLM`, the library's text interface, and the streams that it returns."""
+"""`LLM`, the library's text interface."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from typing import Any
 
+import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxinfer.decode.drafter import Drafter
-from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MODEL
+from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_LORA_RANK, DEFAULT_MODEL
 from jaxinfer.engine.builder import EngineConfig, build_engine, count_pages
 from jaxinfer.engine.drafter_choice import Draft, DrafterChoice
-from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.input_processor import Prompt, is_conversation, is_several
-from jaxinfer.engine.output_processor import RequestOutput
-from jaxinfer.engine.request import Request, Token
-from jaxinfer.errors import GenerationError, ModelError, RequestError, located
-from jaxinfer.hub import open_source
+from jaxinfer.engine.lora_bank import LoraBank
+from jaxinfer.engine.replicas import on_replica
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.stream import Stream, complete_all, least_busy
+from jaxinfer.errors import ModelError, RequestError, located
 from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
-from jaxinfer.loading.model import read_model
+from jaxinfer.loading.memory_weights import copy_files
+from jaxinfer.loading.model import read_model, with_chosen_kernels
+from jaxinfer.loading.peft import read_lora
 from jaxinfer.loading.self_draft import can_draft_for_itself, four_bit_copy
 from jaxinfer.loading.weight_update import with_params
+from jaxinfer.models.lora import Lora
 from jaxinfer.models.model import Model, cache_bytes_of
 from jaxinfer.models.weights import Params
 from jaxinfer.outputs import Completion
@@ -37,59 +41,12 @@ from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.tokenizer import Tokenizer, require_tokenizer
 
 
-class Stream(Iterator[str]):
-    """An iterator over a request's text as it is generated. Closing or dropping it aborts the request."""
-
-    def __init__(self, engine: Engine, request: Request) -> None:
-        self._engine, self._request = engine, request
-        self._outputs: deque[RequestOutput] = deque()  # filled by whichever thread steps the engine
-        self._tokens: deque[Token] = deque()
-        self._result: Completion | GenerationError | None = None
-        self._source: str | None = None
-        self._closed = False
-        engine.add_request(request, self._outputs.append)
-
-    def __next__(self) -> str:
-        while not self._closed:
-            if self._tokens:
-                if (token := self._tokens.popleft()).text:
-                    self._source = token.source
-                    return token.text
-            elif self._outputs:
-                tokens, self._result = self._outputs.popleft()
-                self._tokens += tokens
-            elif isinstance(self._result, GenerationError):
-                raise self._result
-            elif self._result and not self._request.blocks.pages:  # it holds them until they are in the prefix cache
-                break
-            else:
-                self._engine.step()
-        raise StopIteration
-
-    @property
-    def source(self) -> str | None:
-        """What guessed the token that ended the latest chunk; see `Completion.token_sources`."""
-        return self._source
-
-    @property
-    def completion(self) -> Completion | None:
-        """The whole result, once the request has finished without an error."""
-        result = self._outputs[-1].result if self._outputs else self._result
-        return result if isinstance(result, Completion) else None
-
-    def close(self) -> None:
-        self._closed = True
-        self._engine.abort(self._request)
-
-    def __del__(self) -> None:
-        self.close()
-
-
 class LLM:
     """A model with its tokenizer, cache and drafter. Any number of threads may call it, and they share a batch.
 
     Args:
-        model: a Hugging Face repository, a folder in transformers' format or from `quantize`, or a GGUF file.
+        model: a Hugging Face repository, a folder in transformers' format or from `quantize`, a GGUF file, or a
+            `Model`. That keeps its own type, route and mesh unless others are given, and then its arrays are shared.
         quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4" rounds the matrices as they are read.
         dtype: of the cache and of unquantized matrices. By default, the checkpoint's.
         kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.
@@ -106,6 +63,9 @@ class LLM:
         prefix_cache: reuses what earlier requests computed, where a prompt starts as they did.
         cache_dir: a folder in which that outlives eviction and the process.
         cache_dir_gb: the most that it takes there.
+        loras: LoRA adapters by name, for `SamplingParams.lora`. Each is a `Lora`, or PEFT's folder or repository.
+        max_loras: leaves room for `set_lora` to add more. By default, there is room for `loras` alone.
+        max_lora_rank: by default the highest of `loras`, or 16 if there are none.
         route: which kernels run the model; see `jaxinfer info`.
         mesh: splits the model and its cache over these devices. If they span processes, each process must make
             the same calls in the same order, from one thread.
@@ -118,7 +78,7 @@ class LLM:
 
     def __init__(
         self,
-        model: str | PathLike[str] = DEFAULT_MODEL,
+        model: str | PathLike[str] | Model = DEFAULT_MODEL,
         *,
         quant: str | None = None,
         dtype: DTypeLike | None = None,
@@ -133,32 +93,51 @@ class LLM:
         prefix_cache: bool = True,
         cache_dir: str | PathLike[str] | None = None,
         cache_dir_gb: float = DEFAULT_CACHE_DIR_GB,
+        loras: Mapping[str, Lora | str | PathLike[str]] | None = None,
+        max_loras: int | None = None,
+        max_lora_rank: int | None = None,
         route: str = "auto",
         mesh: Mesh | None = None,
         progress: Progress | None = None,
     ) -> None:
         config = EngineConfig(max_batch, cache_tokens, cache_fraction, prefix_cache, cache_dir, cache_dir_gb)
+        if isinstance(model, Model):
+            kv_dtype, mesh = kv_dtype or model.kv_dtype, model.placement.mesh if mesh is None else mesh
+            route = model.route.name if route == "auto" else route
         # Whatever can be checked comes before the weights, which may take minutes.
-        self._source = source = open_source(model)
-        info = CheckpointInfo.read(source, max_model_len)
-        self.tokenizer = require_tokenizer(source)
+        info = CheckpointInfo.open(model, max_model_len)
+        self.tokenizer, self._files = require_tokenizer(info.source), copy_files(info.source)
+        self._base = replace(info, storage=None)  # which would keep a `Model`'s first weights in memory
+        if not isinstance(loras, Mapping | None):
+            raise ModelError(f"loras must be a dict from names to adapters, not {loras!r:.80}")
+        adapters = {name: self._as_lora(one) for name, one in (loras or {}).items()}
+        lora_room = _lora_room(adapters, max_loras, max_lora_rank)
         drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, info, self.tokenizer)
         if draft == "self" and not can_draft_for_itself(bool(quant or info.stored_format), mesh):
             raise ModelError("only an unquantized model on one device can draft for itself; choose another --draft")
         snapshots = config.open_snapshots(Placement.on(mesh))
 
         target = read_model(info, self.tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
+        self._bank = LoraBank(target, *lora_room)
+        for name, adapter in adapters.items():
+            self._bank.put(name, adapter)
+        if self._bank.count:
+            every = self._bank.adapters_on(target.placement.mesh)
+            target = with_chosen_kernels(target, every._replace(slots=jnp.zeros((1, 1), jnp.int32)))
         max_batch = config.batch_for(target)
         pages = target.placement.broadcast(count_pages(target, max_batch, cache_tokens, cache_fraction))
         self.cache_tokens = pages * PAGE_SIZE
-        self._draft, drafter = drafter_choice.load(target, route, self.cache_tokens, max_batch, progress)
-        self.engine = build_engine(target, drafter, self.tokenizer, config, pages, snapshots)
+        self._target = target
+        self._draft, self._drafter = drafter_choice.load(target, route, self.cache_tokens, max_batch, progress)
+        parts = self.tokenizer, config, pages, snapshots, self._bank
+        self._engines = [build_engine(replica, drafter, *parts) for replica, drafter in self._on_replicas()]
+        self.engine = self._engines[0]
         self.context_length = self.engine.inputs.context_length
 
     @property
     def model(self) -> Model:
         """The pytree, which `jaxinfer.logits` and `jaxinfer.generate` take too."""
-        return self.engine.runner.model
+        return replace(self._target, files=self._files)
 
     @property
     def draft(self) -> str:
@@ -168,12 +147,22 @@ class LLM:
     @property
     def drafter(self) -> Drafter:
         """The pytree, which `jaxinfer.generate` takes too."""
-        return self.engine.runner.drafter
+        return self._drafter
+
+    @property
+    def loras(self) -> list[str]:
+        """The names of its adapters."""
+        return self._bank.names
+
+    @property
+    def weights_version(self) -> int:
+        """How many times `update_params` or `set_lora` has changed its weights; see `Completion.weights_versions`."""
+        return self.engine.weights_version
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
         """The fields of `SamplingParams` that the model's generation_config.json sets; see `from_model` there."""
-        return read_sampling_defaults(self._source)
+        return read_sampling_defaults(self._files)
 
     @property
     def cache_bytes(self) -> int:
@@ -186,14 +175,15 @@ class LLM:
     ) -> list[Completion]:
         """Continues each prompt, in batches. Text and ids get no chat template; a list of messages does.
 
-        `params` serves all the prompts, or is a list with an item for each. If some requests fail while
-        running, the others finish, and `GenerationError.completions` holds their results.
+        `params` serves all the prompts, or is a list with an item for each. A prompt's `n` completions follow one
+        another. If some requests fail while running, the others finish, and `GenerationError.completions` holds their
+        results.
         """
         prompts = _as_list(prompts)
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts and {len(each)} SamplingParams")
-        return _complete_all(self.engine, _requests(self.engine.inputs.request, prompts, each))
+        return complete_all(self._engines, _groups(self.engine.inputs.group, prompts, each))
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any) -> Completion:
         """The assistant's next turn, through the model's chat template.
@@ -210,42 +200,56 @@ class LLM:
                 continue_final_message: goes on with the last message, and opens no new turn.
                 add_generation_prompt: False ends the prompt after the last message.
         """
-        return _complete_all(self.engine, [self.engine.inputs.request(_conversation(messages, options), params)])[0]
+        return complete_all(self._engines, [[self.engine.inputs.request(_conversation(messages, options), params)]])[0]
 
     def stream(self, prompt_or_messages: Prompt, params: SamplingParams | None = None, **options: Any) -> Stream:
         """Text chunks, which join to the text that `generate` or `chat` gives. See `chat` for options."""
         prompt = _conversation(prompt_or_messages, options) if options else prompt_or_messages
-        return Stream(self.engine, self.engine.inputs.request(prompt, params))
+        return Stream(least_busy(self._engines), self.engine.inputs.request(prompt, params))
 
     def score(
-        self, texts: str | Iterable[Prompt], *, after: Prompt | Sequence[Prompt] | None = None
+        self, texts: str | Iterable[Prompt], *, after: Prompt | Sequence[Prompt] | None = None, lora: str | None = None
     ) -> list[list[float]]:
         """For each text, the log-probability of each of its tokens after the first.
 
         With `after`, a text continues that prompt, or is the reply to that conversation, and all of its tokens
-        are scored. It serves all the texts, or is a list with a prompt for each.
+        are scored. It serves all the texts, or is a list with a prompt for each. `lora` names an adapter.
         """
         texts = _as_list(texts)
         each = list(after) if after is not None and is_several(after) else [after] * len(texts)
         if len(each) != len(texts):
             raise RequestError(f"there are {len(texts)} texts, and {len(each)} prompts in `after`")
-        requests = _requests(self.engine.inputs.scoring, texts, each)
-        return [one.prompt_logprobs or [] for one in _complete_all(self.engine, requests)]
+        groups = _groups(lambda text, before: [self.engine.inputs.scoring(text, before, lora)], texts, each)
+        return [one.prompt_logprobs or [] for one in complete_all(self._engines, groups)]
 
     def update_params(self, new_params: Params | Model) -> None:
         """Runs with these weights from now on, cast or rounded as its own are. Prefill and the loop stay compiled.
 
         It also does `release_cache`, so open streams go on from their tokens, under the new weights.
         """
-        model, drafter = with_params(self.model, new_params), self.drafter
+        model, drafter = with_params(self._target, new_params), self._drafter
         if isinstance(drafter, SelfDrafter):  # its copy is out of date, and shares arrays that may have been donated
             self.release_cache()  # makes room for the new one
             drafter = replace(drafter, model=four_bit_copy(model))
-        self.engine.replace_model(model, drafter)
+        self._target, self._drafter = model, drafter
+        for engine, pair in zip(self._engines, self._on_replicas(), strict=True):
+            engine.replace_model(*pair)
+
+    def set_lora(self, name: str, lora: Lora | str | PathLike[str]) -> None:
+        """Adds an adapter, or replaces the one of that name. Nothing is compiled, and other adapters keep their cache.
+
+        Open streams that use it go on from their tokens, under the new weights.
+        """
+        adapter = self._as_lora(lora)
+        with contextlib.ExitStack() as stack:
+            for engine in self._engines:
+                stack.enter_context(engine.replacing_lora(name))
+            self._bank.put(name, adapter)
 
     def release_cache(self) -> None:
         """Frees the cache's memory, and forgets the prefixes in it. The next request allocates it again."""
-        self.engine.release_cache()
+        for engine in self._engines:
+            engine.release_cache()
 
     def warm_up(self, batch: int = 1, tokens: int = 1, params: SamplingParams | None = None) -> None:
         """Compiles and times steps now, for up to `batch` requests at once of up to that many tokens each.
@@ -253,7 +257,22 @@ class LLM:
         Any settings then run without compiling, but constrained ones only if `params` is constrained. On a GPU, those
         like `params` run fastest: by default, greedy decoding and plain sampling.
         """
-        self.engine.warm_up(batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
+        for engine in self._engines:
+            engine.warm_up(batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
+
+    def _as_lora(self, lora: Lora | str | PathLike[str]) -> Lora:
+        return lora if isinstance(lora, Lora) else read_lora(lora, self._base, self._files.original)
+
+    def _on_replicas(self) -> list[tuple[Model, Drafter]]:
+        whole, meshes = (self._target, self._drafter), self._target.placement.replica_meshes()
+        return [on_replica(whole, mesh) for mesh in meshes] or [whole]
+
+
+def _lora_room(adapters: Mapping[str, Lora], count: int | None, rank: int | None) -> tuple[int, int]:
+    for name, value in (("max_loras", count), ("max_lora_rank", rank)):
+        if value is not None and (type(value) is not int or value < 1):
+            raise ModelError(f"{name} must be a whole number of at least 1, not {value!r:.80}")
+    return count or len(adapters), rank or max((one.rank for one in adapters.values()), default=DEFAULT_LORA_RANK)
 
 
 def _conversation(messages: Any, options: Mapping[str, Any]) -> Conversation:
@@ -268,28 +287,12 @@ def _as_list(prompts: str | Iterable[Prompt]) -> list[Prompt]:
     return [prompts] if isinstance(prompts, str) else list(prompts)
 
 
-def _requests(make: Callable[[Prompt, Any], Request], prompts: Sequence[Prompt], each: Sequence[Any]) -> list[Request]:
+def _groups(
+    make: Callable[[Prompt, Any], list[Request]], prompts: Sequence[Prompt], each: Sequence[Any]
+) -> list[list[Request]]:
     """Makes every request, so that all are checked before any runs."""
-    requests = []
+    groups = []
     for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
         with located(f"prompt {index}" if len(prompts) > 1 else ""):
-            requests.append(make(prompt, own))
-    return requests
-
-
-def _complete_all(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
-    """Runs the requests to their ends. If some fail, the others finish before the error is raised."""
-    streams, failures = [Stream(engine, request) for request in requests], []
-    try:
-        for index, stream in enumerate(streams):
-            try:
-                "".join(stream)
-            except GenerationError as error:
-                failures.append(f"prompt {index}: {error}" if len(requests) > 1 else str(error))
-    finally:
-        for stream in streams:
-            stream.close()
-    if failures:
-        more = f" (and {len(failures) - 1} more failed)" if len(failures) > 1 else ""
-        raise GenerationError(failures[0] + more, [stream.completion for stream in streams])
-    return [stream.completion for stream in streams if stream.completion]
+            groups.append(make(prompt, own))
+    return groups

@@ -48,6 +48,7 @@ class Completion:
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    weights_versions: list[int] = field(default_factory=list)  # `LLM.weights_version`, as each of token_ids was made
 
     @property
     def message(self) -> dict[str, Any]:

@@ -1,15 +1,23 @@
 """A request's sampling settings: their limits, and the defaults that a model recommends."""
 
+import copy
 import json
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
-from jaxinfer.defaults import DEFAULT_MAX_TOKENS, MAX_BAD_WORDS, MAX_BIASED_TOKENS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from jaxinfer.defaults import (
+    DEFAULT_MAX_TOKENS,
+    MAX_BAD_WORDS,
+    MAX_BIASED_TOKENS,
+    MAX_SAMPLES,
+    MAX_STOP_TOKENS,
+    MAX_TOP_LOGPROBS,
+)
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.hub import Source, open_source
 
@@ -17,9 +25,11 @@ logger = logging.getLogger(__name__)
 
 _LARGE = 1e6  # far beyond any use, and far from overflowing float32
 _INT32_MAX = 2**31 - 1
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # between the samples of a prompt, so that they miss the neighbouring seeds
 
 # Each value's kind, its test (which takes arrays too), and the same in words.
 _RULES: dict[str, tuple[type, Callable[[Any], Any], str]] = {
+    "n": (Integral, lambda n: 1 <= n <= MAX_SAMPLES, f"a whole number from 1 to {MAX_SAMPLES}"),
     "max_tokens": (Integral, lambda n: n >= 1, "a whole number of at least 1"),
     "min_tokens": (Integral, lambda n: n >= 0, "a whole number of at least 0"),
     "truncate_prompt_tokens": (Integral, lambda n: n == -1 or n >= 1, "a whole number of at least 1, or -1"),
@@ -66,7 +76,7 @@ if TYPE_CHECKING:
 class SamplingParams:
     """How a request's tokens are sampled, and when it stops.
 
-    Penalties and biases apply first, then the temperature, top-k, top-p and min-p.
+    Penalties and biases apply first, then any logits processors, the temperature, top-k, top-p and min-p.
 
     Attributes:
         max_tokens: the most tokens to generate. The context limit may come first.
@@ -96,6 +106,9 @@ class SamplingParams:
         grammar: the output follows this grammar, in Lark or GBNF.
         allowed_token_ids: no other token is generated.
         bad_words: up to 300 texts whose usual tokens, with or without a space before, are never generated.
+        n: how many samples `LLM.generate` draws for the prompt. The first is that of the seed alone.
+        lora: the name of one of the `LLM`'s adapters.
+        logits_processors: pure JAX functions from a token's logits and its `TokenPath` to new logits.
     """
 
     max_tokens: int = DEFAULT_MAX_TOKENS
@@ -125,6 +138,9 @@ class SamplingParams:
     grammar: str | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = ()
+    n: int = 1
+    lora: str | None = None
+    logits_processors: Sequence[Callable[..., Any]] | None = field(default=(), repr=False)
 
     @classmethod
     def from_model(cls, model: "LLM | str | PathLike[str]", **overrides: Any) -> Self:
@@ -143,11 +159,13 @@ class SamplingParams:
             if name in _FLAGS:
                 if not isinstance(value, bool):
                     raise RequestError(f"{name} must be True or False, not {value!r}")
-            elif name in ("cache_salt", "regex", "grammar"):
+            elif name in ("cache_salt", "regex", "grammar", "lora"):
                 if not isinstance(value, str | None):
                     raise RequestError(f"{name} must be text, not {value!r:.80}")
             elif name in _LISTS:
                 object.__setattr__(self, name, _as_tuple(name, value))
+            elif name == "logits_processors":
+                object.__setattr__(self, name, as_processors(value))
             elif name == "json_schema":
                 object.__setattr__(self, name, None if value is None else _as_schema(value))
             elif name != "logit_bias" and not (value is None and name in ("seed", "truncate_prompt_tokens")):
@@ -155,6 +173,8 @@ class SamplingParams:
         self._settle_bias()
         if self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}")
+        if self.n > 1 and self.temperature == 0:
+            raise RequestError(f"n is {self.n}, and at temperature 0 all would be the same; give a temperature")
         if len(given := [name for name in GRAMMARS if getattr(self, name) is not None]) > 1:
             raise RequestError(f"give {given[0]} or {given[1]}, not both")
 
@@ -183,6 +203,23 @@ def _as_tuple(name: str, given: Any) -> tuple[Any, ...] | None:
             f"{name} must be {'a string or ' * (name == 'stop')}a list of {count}{what}, not {given!r:.80}"
         )
     return tuple(items if kind is str else map(int, items))
+
+
+def as_processors(given: Any) -> tuple[Any, ...]:
+    """A program is compiled for each, and found again by its hash."""
+    functions = () if given is None else [given] if callable(given) else given
+    if not isinstance(functions, Sequence) or not all(callable(one) and isinstance(one, Hashable) for one in functions):
+        raise RequestError(f"logits_processors must be a list of functions that can be hashed, not {given!r:.80}")
+    return tuple(functions)
+
+
+def with_own_seeds(params: SamplingParams, count: int) -> list[SamplingParams]:
+    """The settings of each of a prompt's samples."""
+    each = [copy.copy(params) for _ in range(count)]  # `replace` would copy a large schema for each
+    if params.seed is not None:
+        for index, one in enumerate(each):
+            object.__setattr__(one, "seed", (int(params.seed) + index * _SEED_STRIDE) % 2**64)
+    return each
 
 
 def _as_schema(given: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Tensor parallelism: which devices a model is on, and the collectives between them."""
+"""Tensor and data parallelism: which devices a model is on, and the collectives between them."""
 
 import functools
 import json
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
@@ -17,7 +18,7 @@ from jaxinfer.errors import ModelError
 
 T = TypeVar("T")
 
-AXIS = "tensor"
+AXIS, DATA_AXIS = "tensor", "data"
 REPLICATED = PartitionSpec()  # every device has a copy
 
 
@@ -38,7 +39,30 @@ class Placement:
             raise ModelError(f"a mesh with several axes needs one named {AXIS!r}, and this has {list(mesh.axis_names)}")
         if mesh.is_multi_process and len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
             raise ModelError("a mesh that spans processes must have devices of all of them")
-        return cls(mesh, AXIS if AXIS in mesh.axis_names else mesh.axis_names[0])
+        axis = AXIS if AXIS in mesh.axis_names else mesh.axis_names[0]
+        return cls(mesh, None if axis == DATA_AXIS else axis)
+
+    @property
+    def replicas(self) -> int:
+        """The copies of the model that share out a batch."""
+        return self.mesh.shape.get(DATA_AXIS, 1) if self.mesh else 1
+
+    def replica_meshes(self) -> list[Mesh]:
+        """The devices of each replica, if there are several and this host has them all."""
+        if self.mesh is None or self.replicas == 1 or self.spans_hosts:
+            return []
+        parts = np.split(self.mesh.devices, self.replicas, axis=self.mesh.axis_names.index(DATA_AXIS))
+        return [Mesh(devices, self.mesh.axis_names, axis_types=self.mesh.axis_types) for devices in parts]
+
+    def by_replica(self, program: Callable[[Any], T], rows: Any) -> T:
+        """Inside `shard_map`: each replica runs the program on its share of the rows, and gets all the results."""
+        if self.replicas == 1:
+            return program(rows)
+        batch = len(jax.tree.leaves(rows)[0])
+        share = -(-batch // self.replicas)
+        own = jnp.minimum(jax.lax.axis_index(DATA_AXIS) * share + jnp.arange(share), batch - 1)
+        results = program(jax.tree.map(lambda x: x[own], rows))
+        return jax.tree.map(lambda x: jax.lax.all_gather(x, DATA_AXIS, tiled=True)[:batch], results)
 
     @property
     def shards(self) -> int:

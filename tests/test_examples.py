@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from scripts.examples import classify, kernel_alone, reinforce
+from scripts.examples import classify, grpo, kernel_alone, reinforce, reward_model
+from tests.checkpoints import SMOLLM
 
 
 @pytest.mark.slow
@@ -29,6 +30,20 @@ def test_a_real_model_tells_praise_from_blame_and_sense_from_noise(tmp_path):
     assert [row["text"] for row in rows] == texts
     assert [row["label"] for row in rows[:2]] == ["positive", "negative"]
     assert rows[2]["perplexity"] > 5 * rows[0]["perplexity"]
+
+
+@pytest.mark.slow
+def test_grpo_raises_a_real_model_s_held_out_reward():
+    before, after = grpo.train(SMOLLM, steps=10, learning_rate=5e-4, report_every=10)
+    assert after.held_out > before.held_out + 0.15
+    assert after.mismatch < 0.2
+
+
+@pytest.mark.slow
+def test_a_flax_module_trains_and_comes_back_from_orbax(tiny, tmp_path):
+    trained, restored = reward_model.train_and_restore(tiny, 30, tmp_path / "state")
+    assert (np.sign(trained) == 2 * reward_model.LABELS - 1).all() and np.abs(trained).min() > 1
+    np.testing.assert_array_equal(restored, trained)
 
 
 def test_a_kernel_runs_without_the_engine():

@@ -21,6 +21,7 @@ from jaxinfer.server.tokenize import DetokenizeBody, TokenizeBody
 # Of these, only the members that the docs name are public, and callers do not construct them.
 PARTLY_PUBLIC = {
     "Budget": "nodes prices trust tokens_per_s costs",
+    "Lora": "factors rank",
     "Model": "params config dtype quant kv_dtype precision end_tokens",
     "Sequences": "tokens lengths prompt_lengths last_tokens running tokens_at page_table rule scopes before_pause",
     "Stream": "close source completion",

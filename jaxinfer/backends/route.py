@@ -92,6 +92,10 @@ class Route:
         """This route, with kernels chosen for the operations that `trace` asks of the route that it is given."""
         return self
 
+    def for_adapters(self) -> "Route":
+        """This route, for a model with LoRA adapters, whose part is added between a matmul and the gate after it."""
+        return self
+
     def loop_options(self, loop: object) -> tuple[tuple[str, Any], ...]:
         """XLA's compiler options for the decoding loop with that key."""
         return ()

@@ -18,7 +18,7 @@ from jaxinfer.inputs.files import STANDARD_INPUT, raise_errors, read_lines
 from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from jaxinfer.llm import Stream
+    from jaxinfer.engine.stream import Stream
 
 _KEYS = "Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands."
 _HELP = """\

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxinfer.cli.options import INPUT_FILE, gather, section
-from jaxinfer.cli.startup import configure_process, describe, load_llm, note, stages
+from jaxinfer.cli.startup import configure_process, describe, load_llm, stages
 from jaxinfer.defaults import KV_DTYPES
-from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.errors import ModelError
 from jaxinfer.hub import open_source
 from jaxinfer.quant.formats import QUANTS
 
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     import numpy as np
 
     from jaxinfer.llm import LLM
-
-_SCORING_SEED = 1  # not that of calibration
 
 _BASELINE = section(
     "Baseline",
@@ -65,7 +63,7 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
 
 
 def _windows_of_file(model: Mapping[str, Any], text: Mapping[str, Any]) -> "np.ndarray | None":
-    from jaxinfer.evals.texts import WINDOW, cut_windows, read_tokens
+    from jaxinfer.evals.texts import windows_of_file
     from jaxinfer.loading.checkpoint_info import CheckpointInfo
     from jaxinfer.text.tokenizer import require_tokenizer
 
@@ -73,30 +71,21 @@ def _windows_of_file(model: Mapping[str, Any], text: Mapping[str, Any]) -> "np.n
         return None
     source = open_source(model["model"])
     config = CheckpointInfo.read(source, model["max_model_len"]).config
-    tokenizer, width = require_tokenizer(source), min(WINDOW, config.context_length)
-    tokens = read_tokens(text["text"], tokenizer, text["windows"] * width)
-    windows = cut_windows(tokens, tokenizer, width)[: text["windows"]]
-    if not len(windows):
-        raise RequestError(f"{text['text']} has {len(tokens)} tokens, and a window needs {width}")
-    if len(windows) < text["windows"]:
-        note(f"{text['text']} fills only {len(windows)} of the {text['windows']} windows")
-    return windows
+    return windows_of_file(text["text"], require_tokenizer(source), config.context_length, text["windows"])
 
 
 def measure_each(
     models: Sequence[Mapping[str, Any]], text: Mapping[str, Any], measure: Callable[["LLM", Any, Any], Any]
 ) -> tuple[list[str], list[Any]]:
     """Loads the models in turn, and measures each on the same windows: the file's, or else the first model's text."""
-    from jaxinfer.evals.texts import WINDOW, cut_windows, write_tokens
+    from jaxinfer.evals.texts import written_windows
 
     windows, names, results = _windows_of_file(models[-1], text), [], []
     for options in models:
         llm = load_llm(options)
         with stages() as stage:
             if windows is None:
-                width = min(WINDOW, llm.model.config.context_length)
-                tokens = write_tokens(llm, text["windows"] * width, _SCORING_SEED, stage("Writing text"))
-                windows = cut_windows(tokens, llm.tokenizer, width)[: text["windows"]]
+                windows = written_windows(llm, text["windows"], stage("Writing text"))
             results.append(measure(llm, windows, stage))
         names.append(describe(llm, options))
         del llm  # before the next one loads

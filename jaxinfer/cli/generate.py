@@ -33,7 +33,7 @@ from jaxinfer.inputs.row_settings import sampling_fields
 from jaxinfer.sampling_params import GRAMMARS, SamplingParams
 
 if TYPE_CHECKING:
-    from jaxinfer.llm import Stream
+    from jaxinfer.engine.stream import Stream
 
 _READ_AHEAD = 128  # prompts that wait to be started
 _AHEAD_PER_ROW = 4  # prompts that run or wait beside the one being shown

@@ -32,6 +32,13 @@ _HOST = _PatternType(r"\*|(\*\.)?[\w.-]+|\[[\w:.]+\]", "give a name with no sche
 _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, with no path: http://localhost:3000")
 
 
+def _parse_loras(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    loras = dict(value.partition("=")[::2] for value in values)
+    if len(loras) < len(values) or not all(name and folder for name, folder in loras.items()):
+        raise click.BadParameter("give each adapter a name of its own, as NAME=DIR")
+    return loras
+
+
 @click.command(cls=SectionedCommand)
 @click.argument("model_name", metavar="[MODEL]", required=False)
 @click.option("--host", default="127.0.0.1", help="The address to listen on. 0.0.0.0 lets other machines in.")
@@ -48,6 +55,14 @@ _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, wit
 @click.option("--allow-host", type=_HOST, multiple=True, help="A further name by which clients may reach the server.")
 @click.option("--allow-origin", type=_ORIGIN, multiple=True, help="The origin of a web page that may call the server.")
 @click.option("--name", help="The model's name in the API; by default that of MODEL.")
+@click.option(
+    "--lora",
+    "loras",
+    metavar="NAME=DIR",
+    multiple=True,
+    callback=_parse_loras,
+    help="A LoRA adapter, for requests whose model is NAME. May be given several times.",
+)
 @click.option("--temperature", type=float, help="For requests that give none. By default the model's own, or else 1.")
 @click.option("--log-prompts", is_flag=True, help="Put each request's prompt in its line of the log.")
 @click.option("--max-queue", default=256, type=click.IntRange(min=0), help="Sequences that may wait; more get 429.")
@@ -68,6 +83,7 @@ def serve(
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
     name: str | None,
+    loras: dict[str, str],
     temperature: float | None,
     log_prompts: bool,
     max_queue: int,
@@ -83,6 +99,9 @@ def serve(
     if model_name is not None:
         refuse_unused("model", when="beside the argument MODEL")
         model["model"] = model_name
+    name = name or model["model"]
+    if name in loras:
+        raise click.UsageError(f"{name} is the model's own name; give the adapter another")
     overrides: dict[str, Any] = (
         {} if temperature is None else {"temperature": SamplingParams(temperature=temperature).temperature}
     )
@@ -100,8 +119,8 @@ def serve(
     if model["cache_tokens"] is None and model["cache_fraction"] is None:
         model["cache_fraction"] = _CACHE_FRACTION
     join_hosts(model["tensor_parallel"], **hosts)
-    llm = load_llm(model)
-    if stated := {name: value for name, value in llm.sampling_defaults.items() if name not in overrides}:
+    llm = load_llm(model | {"loras": loras})
+    if stated := {key: value for key, value in llm.sampling_defaults.items() if key not in overrides}:
         note_sampling_defaults(stated)
     defaults, started = stated | overrides, time.perf_counter()
     expected = [SamplingParams(), SamplingParams(temperature=1), SamplingParams(**defaults), SamplingParams(regex="")]
@@ -119,7 +138,7 @@ def serve(
     body_bytes, stored_bytes = int(max_body_mb * 1e6), int(max_stored_mb * 1e6)
     limits = ServerLimits(body_bytes, max_queue, llm.engine.scheduler.max_batch, llm.context_length, stored_bytes)
     access = access_to(bound, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
-    service = Service(llm, name or model["model"], limits, defaults)
+    service = Service(llm, name, limits, defaults)
     server = Server(create_app(service, access, llm.tokenizer if log_prompts else None), service.engine, drain_seconds)
     note(
         f"Limits: {limits.context} tokens of context, {llm.cache_tokens} in the cache, {limits.batch} running, "

@@ -18,11 +18,11 @@ from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.evals.texts import WINDOW, cut_windows, read_tokens, write_tokens
 from jaxinfer.host import available_memory, format_bytes
-from jaxinfer.hub import open_source
 from jaxinfer.llm import LLM
 from jaxinfer.loading.checkpoint import HostWeight, weight_name, write_checkpoint
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.destination import new_checkpoint
+from jaxinfer.loading.memory_weights import MemoryWeights
 from jaxinfer.loading.model import join
 from jaxinfer.loading.provenance import remember_source, source_record
 from jaxinfer.memory import free_memory
@@ -43,7 +43,7 @@ _CALIBRATION_SEED = 0
 
 
 def quantize(
-    model: str | PathLike[str],
+    model: str | PathLike[str] | Model,
     out: str | PathLike[str],
     *,
     quant: str = "int4",
@@ -58,7 +58,7 @@ def quantize(
     """Writes a checkpoint that `load` and `LLM` take on any device. Returns its record of how it was made.
 
     Args:
-        model: a Hugging Face repository or a folder, unquantized.
+        model: a Hugging Face repository, a folder or a `Model`, unquantized.
         out: the folder to write. If anything goes wrong, it stays as it was.
         quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4".
         method: "rtn" rounds to nearest. "gptq", "awq", "awq+gptq" and "smoothquant" calibrate on text,
@@ -72,8 +72,10 @@ def quantize(
     """
     method = choose_method(method, quant, has_data=data is not None)
     _check_arguments(method, data, calibration_tokens, training)
-    source = open_source(model)
-    info, kind, kernels = CheckpointInfo.read(source), FORMATS[quant], choose_route(route)
+    if method == "qat" and isinstance(model, Model):
+        raise RequestError("method qat resumes from files; write the model with `jaxinfer.save`, and give that folder")
+    info, kind, kernels = CheckpointInfo.open(model), FORMATS[quant], choose_route(route)
+    source = info.source
     if info.stored_format:
         raise ModelError(f"{source.name} is already {info.stored_format.name}; start from the original model")
     dtype = info.choose_dtype(None)
@@ -152,7 +154,8 @@ def _choose_windows(
     """[windows, width], spread evenly over the text."""
     tokenizer = require_tokenizer(info.source)
     if data is None:
-        writer = LLM(info.source.name, quant=quant, draft="none", route=route, max_batch=16, cache_tokens=8192)
+        model = info.storage.model if isinstance(info.storage, MemoryWeights) else info.source.name
+        writer = LLM(model, quant=quant, draft="none", route=route, max_batch=16, cache_tokens=8192)
         tokens = write_tokens(writer, count, _CALIBRATION_SEED, progress)
     else:
         tokens = read_tokens(data, tokenizer, count, spread=True)

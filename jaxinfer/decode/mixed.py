@@ -1,6 +1,7 @@
 """One pass for several prompts' chunks, in which the rows that are decoding gain a token too."""
 
 from dataclasses import replace
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -24,7 +25,12 @@ def mixed_pass(
     live = [offsets < counts[:, None], running[:, None]]
     packed = PackedCache.of([prompts.cache, decoding.cache], live, chunk)
     new = prompts.sequences.tokens_at(prompts.cache.lengths[:, None] + offsets), decoding.sequences.last_tokens[:, None]
-    hidden, entries, states = forward_packed(model, packed.flat(new) * packed.live, packed, drafter.taps)
+    flat_model = model
+    if model.adapters:
+        by_row = (cast(Array, one.sequences.settings.adapter_slots) for one in (prompts, decoding))
+        slots = [jnp.broadcast_to(own, marks.shape) for own, marks in zip(by_row, live, strict=True)]
+        flat_model = model.with_adapter_slots(packed.flat(slots))
+    hidden, entries, states = forward_packed(flat_model, packed.flat(new) * packed.live, packed, drafter.taps)
     computed = [
         PrefillChunk(cache, *group.rows_of((hidden, states)))
         for cache, group in zip(packed.commit(model.route, entries), packed.groups, strict=True)

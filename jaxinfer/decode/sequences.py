@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
 from jaxinfer.backends.route import Route
+from jaxinfer.decode.processors import Processors
 from jaxinfer.defaults import MAX_TOP_LOGPROBS
 from jaxinfer.errors import ContextError, RequestError
 from jaxinfer.kv_cache.paged import pages_for
@@ -70,6 +71,8 @@ class RequestSettings(NamedTuple):
     speculative: Array | None = None  # if False, the row's tree has only its root
     wants_top_logprobs: Array | None = None
     min_lengths: Array | None = None  # below which a row chooses no end token
+    adapter_slots: Array | None = None  # [batch, 1]; see `Adapters.slots`
+    in_group: Array | None = None  # other requests sample from the same prompt
 
 
 class Sequences(NamedTuple):
@@ -90,6 +93,7 @@ class Sequences(NamedTuple):
     pauses: Array | None = None  # prefill caches no more tokens than this
     plan: RunPlan | None = None  # static
     next_masks: Array | None = None  # for a drafter under a grammar, uint32 [batch, words]: what may come next
+    processors: Processors | None = None
 
     @classmethod
     def greedy(cls, tokens: Array, lengths: Array, end_tokens: tuple[int, ...] = ()) -> "Sequences":

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.backends.reference.sampling import if_needed, planned
+from jaxinfer.decode.processors import TokenPath
 from jaxinfer.decode.sequences import Sequences, Status, TopLogprobs, is_in_mask, unpack_masks
 from jaxinfer.models.decoder import output_logits
 from jaxinfer.models.model import Model
@@ -76,7 +77,16 @@ def verify(
     if masks is not None:
         choosable = jnp.where(unpack_masks(masks, model.token_count), choosable, -jnp.inf)
     sample = functools.partial(model.route.sample, rule=sequences.rule, positions=positions, live=tree.live, plan=plan)
-    choices = with_penalties(sample, choosable, sequences, tree, ancestry)
+    if sequences.processors is None:
+        choices, unusable = with_penalties(sample, choosable, sequences, tree, ancestry), jnp.bool(False)
+    else:
+        penalized = with_penalties(lambda scores: scores, choosable, sequences, tree, ancestry)
+        rows = TokenPath(sequences.tokens, sequences.lengths, sequences.prompt_lengths)
+        at_once = model.route.branches_wait_for_host
+        processed = sequences.processors.apply(penalized, rows, tree.tokens, ancestry, at_once=at_once)
+        # A vectorized maximum may skip NaN.
+        unusable = jnp.isnan(processed).any(axis=-1) | ~jnp.isfinite(processed.max(axis=-1))
+        choices = sample(jnp.where(unusable[..., None], 0, processed))
 
     count = min(SUCCESSORS, vocab_size)
     log_total, successors = model.route.summarize(logits.reshape(-1, vocab_size), count, tree.live.ravel())
@@ -84,7 +94,7 @@ def verify(
     logprobs = jnp.take_along_axis(logits, of_interest, axis=-1, mode="clip") - log_total.reshape(batch, nodes, 1)
 
     # The status that a row would have after each node's choice.
-    broken = ~jnp.isfinite(logprobs[..., 0])
+    broken = unusable | ~jnp.isfinite(logprobs[..., 0])
     if masks is not None:  # sampling picks some token even if none is allowed
         broken |= ~is_in_mask(masks, choices[..., None])[..., 0]
     ended = jnp.any(choices[..., None] == sequences.settings.end_tokens[:, None], axis=-1)

@@ -153,10 +153,20 @@ def _to_json(request: Request) -> dict[str, Any]:
     params = asdict(request.params)
     bias = params.pop("logit_bias")  # JSON would turn its keys into text
     reply = request.reply and asdict(request.reply)
-    return {"prompt": request.tokens, "params": params, "bias": bias and [*bias.items()], "reply": reply}
+    return {
+        "prompt": request.tokens,
+        "params": params,
+        "bias": bias and [*bias.items()],
+        "reply": reply,
+        "in_group": request.in_group,
+    }
 
 
-def _from_json(engine: Engine, prompt: list[int], params: dict[str, Any], bias: Any, reply: Any) -> Request:
+def _from_json(
+    engine: Engine, prompt: list[int], params: dict[str, Any], bias: Any, reply: Any, in_group: bool
+) -> Request:
     sampling = SamplingParams(**params, logit_bias=bias and dict(bias))
     spec = reply and ReplySpec(**reply | {"functions": [Function(*one) for one in reply["functions"]]})
-    return engine.inputs.requests(prompt, [sampling], spec)[0]
+    [request] = engine.inputs.requests(prompt, [sampling], spec)
+    request.in_group = in_group
+    return request

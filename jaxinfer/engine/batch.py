@@ -8,9 +8,11 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.backends.reference.sampling import RunPlan
+from jaxinfer.decode.processors import Processors
 from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.engine.request import Request, RowState, Token
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
+from jaxinfer.models.lora import Adapters
 from jaxinfer.models.model import Model
 from jaxinfer.sampling_params import SamplingParams
 
@@ -66,11 +68,13 @@ class Batch(NamedTuple):
     slots: Array
     row_state: RowState
     first_masks: Any = None  # for prefill, uint32 [rows, 1, words]: the tokens that a row's output may begin with
+    adapters: Adapters | None = None  # only if a row has one, so that other batches pay nothing
 
     def after(self, output: "RunOutput") -> "Batch":
         """This batch, with its rows as that run left them on the device."""
         sequences = self.sequences._replace(tokens=output.tokens, lengths=output.lengths, status=output.status)
-        return Batch(sequences, output.cached, output.draft_cached, self.slots, output.row_state)
+        rest = {name: getattr(output, name) for name in ("cached", "draft_cached", "row_state")}
+        return self._replace(sequences=sequences, **rest)
 
 
 class RunOutput(NamedTuple):
@@ -173,9 +177,17 @@ def pack(requests: Sequence[Request], shape: BatchShape, padding: Request, plan:
             lambda one: one.is_scoring and one.blocks.cached + shape.window >= one.next_to_score, bool
         ),
         plan=plan,
+        processors=_processors(rows),
     )
     cached = column(lambda one: one.blocks.cached), column(lambda one: one.blocks.draft_cached or 0)
     return Batch(sequences, *cached, column(lambda one: one.blocks.slot), stacked(row_state))
+
+
+def _processors(rows: Sequence[Request]) -> Processors | None:
+    own = [tuple(one.params.logits_processors or ()) for one in rows]
+    chains = sorted({chain for chain in own if chain}, key=hash)  # one program, in whatever order the rows come
+    indices: Any = np.array([chains.index(chain) + 1 if chain else 0 for chain in own], np.int32)
+    return Processors(tuple(chains), indices) if chains else None
 
 
 def with_new_pages(batch: Batch, requests: Sequence[Request]) -> Batch:

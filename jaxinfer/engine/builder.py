@@ -17,6 +17,7 @@ from jaxinfer.engine.hybrid_cache_manager import HybridCacheManager
 from jaxinfer.engine.input_processor import InputProcessor
 from jaxinfer.engine.kv_cache_manager import KVCacheManager
 from jaxinfer.engine.kv_offloader import KVOffloader
+from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.model_runner import ModelRunner
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.errors import ModelError
@@ -78,6 +79,7 @@ def build_engine(
     config: EngineConfig,
     pages: int,
     snapshots: SnapshotFolder | None,
+    loras: LoraBank,
 ) -> Engine:
     placement, models, max_batch = target.placement, models_of(target, drafter), config.batch_for(target)
     if not placement.is_same_on_all_hosts(repr([one.route.arithmetic for one in models])):
@@ -88,6 +90,8 @@ def build_engine(
         raise ModelError(
             f"the hosts differ in --draft, --quant, --max-batch or --max-model-len; this one has {settings}"
         )
+    if not placement.is_same_on_all_hosts(repr([(name, loras.find(name)) for name in loras.names])):
+        raise ModelError(f"the hosts differ in their adapters; this one has {loras.names}")
 
     wanted = max_batch * (1 + _STATE_CHECKPOINTS_PER_ROW * config.prefix_cache)
     slots = placement.broadcast(count_slots(models, pages * PAGE_SIZE, wanted, config.cache_fraction))
@@ -95,12 +99,14 @@ def build_engine(
         logger.warning("Memory holds the windows and states of %d sequences, so no more run at once", slots)
 
     context_length = min(target.config.context_length, pages * PAGE_SIZE)
-    runner = ModelRunner(target, drafter, pages, slots, context_length, max_batch)
+    runner = ModelRunner(target, drafter, pages, slots, context_length, max_batch, loras)
     offloader = KVOffloader(snapshots, runner) if snapshots else None
     options: Any = {"has_draft_pool": len(models) > 1, "prefix_cache": config.prefix_cache, "offloader": offloader}
     cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
     tokens = target.token_count, target.end_tokens
-    inputs = InputProcessor(target.config, *tokens, tokenizer, context_length, ConstraintCompiler(tokenizer, *tokens))
+    inputs = InputProcessor(
+        target.config, *tokens, tokenizer, context_length, ConstraintCompiler(tokenizer, *tokens), loras
+    )
     return Engine(inputs, Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes), runner, placement)
 
 

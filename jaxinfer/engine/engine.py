@@ -29,6 +29,7 @@ class Engine:
     def __init__(self, inputs: InputProcessor, scheduler: Scheduler, runner: ModelRunner, placement: Placement) -> None:
         self.inputs, self.scheduler, self.runner, self.placement = inputs, scheduler, runner, placement
         self.interrupted: list[Request] = []  # those that were running when a step last raised
+        self.weights_version = 0
         self._output_processors: dict[Request, OutputProcessor] = {}
         # Dropping a stream aborts it, which the garbage collector may do in the middle of a step.
         self._aborted: deque[Request] = deque()
@@ -98,7 +99,25 @@ class Engine:
             if offloader := self.scheduler.cache.offloader:
                 offloader.set_target(model)
             self.runner.model, self.runner.drafter = model, drafter
-            for request in [one for one in list(self.scheduler.waiting) if not one.generated]:
+            self._on_new_weights(list(self.scheduler.waiting))
+
+    @contextlib.contextmanager
+    def replacing_lora(self, name: str) -> Iterator[None]:
+        """Holds the engine while that adapter's weights change. Its requests are then prefilled again."""
+        with self._lock:
+            with self._reset_on_error():
+                if self._run_ahead:
+                    self._finish(self._run_ahead, may_run_ahead=False)
+            yield
+            for request in [one for one in reversed(self.scheduler.running) if one.params.lora == name]:
+                self.scheduler.preempt(request)
+            self._on_new_weights([one for one in list(self.scheduler.waiting) if one.params.lora == name])
+
+    def _on_new_weights(self, requests: Sequence[Request]) -> None:
+        self.weights_version += 1
+        for request in requests:
+            request.keys.clear()
+            if not request.generated:
                 request.scored = []  # so that one model scores the whole prompt
 
     def _prefill(self, work: Prefill | Mixed) -> None:
@@ -108,9 +127,9 @@ class Engine:
         # By the first host's clock, as every host must go on to run the same programs.
         self.scheduler.update(work, self.placement.broadcast(time.perf_counter() - started))
 
-    def _finish(self, run: DecodeRun) -> None:
+    def _finish(self, run: DecodeRun, *, may_run_ahead: bool = True) -> None:
         """Queues the next run if it can, so that the device has work while this one's tokens become text."""
-        following = self.scheduler.schedule_ahead(run.work) if self.runner.runs_ahead else None
+        following = self.scheduler.schedule_ahead(run.work) if may_run_ahead and self.runner.runs_ahead else None
         self._run_ahead = following and self.runner.decode_after(run, following)
         results, seconds = self.runner.results(run)
         for request, result in zip(run.work.requests, results, strict=True):
@@ -123,7 +142,8 @@ class Engine:
             return
         request.scored += result.scored
         if not request.is_finished:
-            self._output_processors[request].process(result.tokens, result.steps, result.status)
+            tokens = [token._replace(weights_version=self.weights_version) for token in result.tokens]
+            self._output_processors[request].process(tokens, result.steps, result.status)
         if request.is_finished:
             self._output_processors.pop(request, None)
         # The device may have cached tokens past a stop string.

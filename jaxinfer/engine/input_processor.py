@@ -9,12 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxinfer.decode.processors import check_processors
 from jaxinfer.decode.sequences import check_context, check_token_ids
+from jaxinfer.engine.batch import widths_up_to
 from jaxinfer.engine.constraints import ConstraintCompiler
+from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import ContextError, RequestError, located
 from jaxinfer.models.config import Config
-from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.sampling_params import SamplingParams, with_own_seeds
 from jaxinfer.text.chat_template import Message
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.parsers.reply import ReplySpec
@@ -47,11 +50,19 @@ class InputProcessor:
     tokenizer: Tokenizer
     context_length: int  # the model's, or less if the cache is smaller
     constraints: ConstraintCompiler
+    loras: LoraBank
 
     def request(self, prompt: Any, params: SamplingParams | None) -> Request:
+        if isinstance(params, SamplingParams) and params.n > 1:
+            raise RequestError(f"n is {params.n}, and only `generate` returns several samples; give it [prompt]")
+        return self.group(prompt, params)[0]
+
+    def group(self, prompt: Any, params: SamplingParams | None) -> list[Request]:
+        """A request for each of the prompt's `n` samples."""
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"params must be SamplingParams, not {params!r:.80}")
-        return self.requests(prompt, [params or SamplingParams()])[0]
+        params = params or SamplingParams()
+        return self.requests(prompt, with_own_seeds(params, params.n))
 
     def requests(self, prompt: Any, each: Sequence[SamplingParams], reply: ReplySpec | None = None) -> list[Request]:
         """A request for each of the params, which may differ only in their seeds. `reply` goes with a prompt of ids."""
@@ -64,12 +75,17 @@ class InputProcessor:
             ids = ids[-(self.context_length - 1 if kept == -1 else kept) :]
         self._check(ids, params)
         ids, constraint = list(map(int, ids)), self.constraints.compile(params, reply)
-        limits = self.context_length, self.end_tokens
-        return [Request(ids, one, *limits, reply, constraint and constraint.copy()) for one in each]
+        limits, lora = (
+            (self.context_length, self.end_tokens),
+            None if params.lora is None else self.loras.find(params.lora),
+        )
+        return [
+            Request(ids, one, *limits, reply, constraint and constraint.copy(), lora, len(each) > 1) for one in each
+        ]
 
-    def scoring(self, text: Any, after: Any = None) -> Request:
+    def scoring(self, text: Any, after: Any = None, lora: str | None = None) -> Request:
         """A request whose `Completion.prompt_logprobs` are those of the text's tokens."""
-        params = SamplingParams(max_tokens=1, prompt_logprobs=True)
+        params = SamplingParams(max_tokens=1, prompt_logprobs=True, lora=lora)
         if after is None:
             return self.request(text, params)
         if not (context := self._encode(after)):
@@ -91,6 +107,8 @@ class InputProcessor:
             raise ContextError(f"the prompt has {len(ids)} tokens, and {holds}; raise --max-model-len")
         check_context(len(ids), self.config.context_length, new_tokens=1)
         check_token_ids(ids, self.config.vocab_size)
+        for width in widths_up_to(len(ids) + params.max_tokens, self.context_length):
+            check_processors(params.logits_processors or (), self.token_count, width)
         with located("stop"):
             check_unicode("".join(params.stop or ()))
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):

@@ -33,6 +33,7 @@ from jaxinfer.engine.batch import (
 )
 from jaxinfer.engine.constraints import needs_masks
 from jaxinfer.engine.draft_policy import CostTracker, DraftThrottle
+from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.programs import (
     CacheSpec,
     DeviceState,
@@ -49,6 +50,7 @@ from jaxinfer.engine.request import Request
 from jaxinfer.engine.step_costs import measured_costs, measured_plain_step
 from jaxinfer.engine.tree_masks import first_masks, fit_trees, forced_tokens
 from jaxinfer.kv_cache.cache import Pools, Unit
+from jaxinfer.models.lora import Adapters
 from jaxinfer.models.model import Model
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.spec import NoDrafter
@@ -77,9 +79,16 @@ class ModelRunner:
     """Runs prefill and the decoding loop, and owns the KV cache's pools on the device."""
 
     def __init__(
-        self, model: Model, drafter: Drafter, pages: int, slots: int, context_length: int, max_batch: int
+        self,
+        model: Model,
+        drafter: Drafter,
+        pages: int,
+        slots: int,
+        context_length: int,
+        max_batch: int,
+        loras: LoraBank,
     ) -> None:
-        self.model, self.drafter = model, drafter
+        self.model, self.drafter, self._loras = model, drafter, loras
         self.pages, self.slots, self._context_length = pages, slots, context_length
         self._cache_specs = list(map(CacheSpec.of, self.models))
         self._sources, self._mask_words = ("target", *drafter.sources, "grammar"), mask_words(model.token_count)
@@ -94,6 +103,7 @@ class ModelRunner:
         self._padding = padding_request(model, jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())))
         self._costs: dict[int, _StepCosts] = {}
         self._warm_plans: set[RunPlan] = set()
+        self._warms_up_loras = False  # whether a batch of padding alone takes the program with adapters
 
     @property
     def models(self) -> list[Model]:
@@ -171,6 +181,13 @@ class ModelRunner:
         plans = [None, *sorted(self._warm_plans, key=repr)]  # hosts must take them in one order
         if self.slots:
             self.copy_slot(0, 0)
+        for with_loras in (False, True) if self._loras.count else (False,):
+            self._warms_up_loras = with_loras
+            self._warm_up_shapes(batch, tokens, plans, any(map(needs_masks, expected)), report)
+
+    def _warm_up_shapes(
+        self, batch: int, tokens: int, plans: Sequence[RunPlan | None], is_constrained: bool, report: Report
+    ) -> None:
         for width in widths_up_to(tokens, self._context_length):
             report(f"prefill, for up to {width} tokens")
             for chunk in self.chunks:
@@ -183,7 +200,7 @@ class ModelRunner:
                 for one in (tracker.costs, Costs.plain(rows)) if throttle else (tracker.costs,):
                     for plan in plans:
                         self._decode(self._pack([], rows, MAX_TOKENS_PER_RUN, width, plan), one, 0, self.device_state)
-                    if any(map(needs_masks, expected)):
+                    if is_constrained:
                         self._constrained_step([], self._pack([], rows, MAX_TOKENS_PER_RUN, width), one)
 
     def copy_out(self, index: int, unit: Unit, place: int) -> Pools:
@@ -247,7 +264,8 @@ class ModelRunner:
     def _mixed(self, work: Mixed, chunk: int, width: int = 1) -> list[RowResult]:
         width = max(map(run_limit, work.requests), default=width)
         prompts = self._pack_prompts(work.prompts, MAX_PROMPTS_PER_PASS, chunk, width)
-        batches = prompts, self._pack(work.decoding, self._max_batch - 1, 1, width)
+        decoding = self._pack(work.decoding, self._max_batch - 1, 1, width)
+        batches = prompts._replace(adapters=self._adapters_for(work.requests)), decoding._replace(adapters=None)
         self._device_state, first, second = run_mixed(
             self.model, self.drafter, self.device_state, *batches, chunk=chunk
         )
@@ -280,7 +298,12 @@ class ModelRunner:
         self, requests: Sequence[Request], rows: int, window: int, width: int, plan: RunPlan | None = None
     ) -> Batch:
         width = widths_up_to(max([width, *map(run_limit, requests)]), self._context_length)[-1]
-        return pack(requests, BatchShape(rows, width, window), self._padding, plan)
+        batch = pack(requests, BatchShape(rows, width, window), self._padding, plan)
+        return batch._replace(adapters=self._adapters_for(requests))
+
+    def _adapters_for(self, requests: Sequence[Request]) -> Adapters | None:
+        is_needed = any(one.lora for one in requests) if requests else self._warms_up_loras
+        return self._loras.adapters_on(self.model.placement.mesh) if is_needed else None
 
 
 def _seconds_of(rows: Sequence[Request | RowResult]) -> np.ndarray:

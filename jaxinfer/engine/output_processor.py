@@ -87,6 +87,9 @@ class OutputProcessor:
         elif request.constraint and request.constraint.error:
             cause = f"the constraint cannot be met at position {len(request.tokens)}: {request.constraint.error}"
             self._emit(new, GenerationError(cause))
+        elif status == Status.BROKEN and request.params.logits_processors:
+            cause = f"the logits at position {len(request.tokens)} hold NaN or +inf, or allow no token"
+            self._emit(new, GenerationError(f"{cause}; check the logits processors"))
         elif status == Status.BROKEN:
             cause = f"the model's logits are NaN or infinite at position {len(request.tokens)}"
             self._emit(new, GenerationError(f"{cause}; its weights may be damaged, or need --dtype float32"))
@@ -115,7 +118,7 @@ class OutputProcessor:
         self._request.is_finished = result is not None
 
     def _completion(self, reason: FinishReason) -> Completion:
-        request, (ids, logprobs, sources, top, texts, events) = (
+        request, (ids, logprobs, sources, top, texts, events, versions) = (
             self._request,
             map(list, zip(*self._output, strict=True)),
         )
@@ -125,6 +128,7 @@ class OutputProcessor:
             top_logprobs=top if wants_top else None,
             prompt_logprobs=[one.logprob for one in request.scored] if wants_prompt else None,
             prompt_top_logprobs=[one.top_logprobs for one in request.scored] if wants_prompt and wants_top else None,
+            weights_versions=versions,
             stop_reason=self._text.stops.found or self._stop_reason,
             **Reply.of(itertools.chain(*events))._asdict(),
         )

@@ -13,6 +13,7 @@ from jaxinfer.backends.reference.sampling import SamplingRule
 from jaxinfer.decode.sequences import Bias, Penalties, RequestSettings
 from jaxinfer.decode.stats import SpeculationStats
 from jaxinfer.defaults import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
+from jaxinfer.engine.lora_bank import ServedLora
 from jaxinfer.kv_cache.allocator import Key, scope_of
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.constraint import Constraint
@@ -29,6 +30,7 @@ class Token(NamedTuple):
     top_logprobs: dict[int, float]  # the likeliest ids at its position
     text: str = ""  # what it added to the output, which is empty while a character or a stop string is incomplete
     events: Sequence[Event] = ()  # of a reply: what the parser learned from it
+    weights_version: int = 0
 
 
 class RowState(NamedTuple):
@@ -66,12 +68,14 @@ class Request:
         end_tokens: tuple[int, ...],
         reply: ReplySpec | None = None,
         constraint: Constraint | None = None,
+        lora: ServedLora | None = None,
+        in_group: bool = False,
     ) -> None:
         self.params, self.end_tokens = params, end_tokens
         self.reply = reply  # to a conversation; otherwise the output continues the prompt's text
         self.constraint = constraint  # on the token after `tokens`
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-        self.scope = scope_of(params.cache_salt)
+        self.lora, self.in_group = lora, in_group
         self.tokens = list(prompt)  # the output is appended
         self.prompt_length = len(prompt)
         self.limit = min(len(prompt) + params.max_tokens, context_length)
@@ -86,6 +90,11 @@ class Request:
         self.cached_tokens = 0  # of the prompt, that the prefix cache supplied
         self.most_cached = 0  # so that reusing its own pages after a preemption does not count as a hit
 
+    @property
+    def scope(self) -> bytes:
+        """Of its cached pages, which serve only the same `cache_salt` and the same adapter's weights."""
+        return scope_of(self.params.cache_salt, self.lora.digest if self.lora else b"")
+
     @cached_property
     def settings(self) -> RequestSettings:
         """Its row of the settings that the loop reads. A new per-request setting is one more field here."""
@@ -99,6 +108,7 @@ class Request:
             return array([*values, *[padding] * size][:size], dtype)
 
         seed = array(divmod(self.seed, 1 << 32), np.uint32)
+        lookup_scope = scope_of(params.cache_salt, ascii(params.lora).encode() if self.lora else b"")
         end_tokens = *(() if params.ignore_eos else self.end_tokens), *(params.stop_token_ids or ())
         return RequestSettings(
             rule=SamplingRule(
@@ -108,11 +118,13 @@ class Request:
                 *map(array, (params.repetition_penalty, params.frequency_penalty, params.presence_penalty))
             ),
             end_tokens=padded(end_tokens, len(self.end_tokens) + MAX_STOP_TOKENS, np.int32, padding=-1),
-            scopes=array(divmod(int.from_bytes(self.scope[:8]), 1 << 32), np.uint32),
+            scopes=array(divmod(int.from_bytes(lookup_scope[:8]), 1 << 32), np.uint32),
             bias=Bias(padded(bias, MAX_BIASED_TOKENS, np.int32), padded(bias.values(), MAX_BIASED_TOKENS, np.float32)),
             speculative=array(params.speculative, bool),
             wants_top_logprobs=array(params.top_logprobs, bool),
             min_lengths=array(min(self.prompt_length + params.min_tokens, self.limit), np.int32),
+            adapter_slots=array([self.lora.slot if self.lora else -1], np.int32),
+            in_group=array(self.in_group, bool),
         )
 
     @property

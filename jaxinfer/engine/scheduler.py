@@ -93,6 +93,11 @@ class Scheduler:
         elif request in list(self.waiting):
             self.waiting.remove(request)
 
+    def preempt(self, request: Request) -> None:
+        """Frees its pages, and puts it first in the queue."""
+        self.remove(request)
+        self._requeue(request)
+
     def reset(self) -> None:
         """After the pools are lost: every running request goes back to the queue."""
         running, self.running = self.running, []
@@ -156,9 +161,7 @@ class Scheduler:
     def _allocate(self, request: Request, tokens: int) -> bool:
         """Preempts the newest requests until this one has pages for those tokens. False if it is preempted too."""
         while not self.cache.resize(request, tokens):
-            newest = self.running.pop()
-            self.cache.free(newest)
-            self._requeue(newest)
+            self.preempt(newest := self.running[-1])
             self.preemptions += not newest.is_finished
             if newest is request:
                 return False

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxinfer import functional
 from jaxinfer.evals.texts import as_question
+from jaxinfer.functional.generation import generate
+from jaxinfer.functional.scoring import logits
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.llm import LLM
 from jaxinfer.models.model import Model
@@ -70,10 +71,10 @@ def _gap_at_parting(scores: np.ndarray, reply: list[int], other: list[int]) -> f
 def _without_drafting(model: Model, replies: Sequence[Completion]) -> list[list[int]]:
     lengths = np.array([len(one.prompt_token_ids) for one in replies])
     prompts = np.array([np.resize(one.prompt_token_ids, lengths.max()) for one in replies])  # padded with anything
-    return functional.generate(model, prompts, lengths, max_tokens=_MAX_TOKENS, draft="none").tokens.tolist()
+    return generate(model, prompts, lengths, max_tokens=_MAX_TOKENS, draft="none").tokens.tolist()
 
 
 def _logits_along(model: Model, reply: Completion) -> np.ndarray:
     """[the reply's tokens, vocab]: those that choose each."""
-    scores = functional.logits(model, np.array([reply.prompt_token_ids + reply.token_ids]))
+    scores = logits(model, np.array([reply.prompt_token_ids + reply.token_ids]))
     return np.asarray(scores[0, len(reply.prompt_token_ids) - 1 : -1, : model.token_count])

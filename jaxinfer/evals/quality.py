@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxinfer.functional import logits
+from jaxinfer.functional.scoring import logits
 from jaxinfer.models.model import Model
 from jaxinfer.progress import Progress, track
 

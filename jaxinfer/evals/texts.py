@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.engine.input_processor import Prompt
-from jaxinfer.errors import located
+from jaxinfer.errors import RequestError, located
 from jaxinfer.inputs.data_file import DataFile, all_rows
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.llm import LLM
@@ -18,8 +19,11 @@ from jaxinfer.progress import Progress, track
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.tokenizer import Tokenizer
 
+logger = logging.getLogger(__name__)
+
 WINDOW = 512  # tokens
 
+_SCORING_SEED = 1  # not that of calibration
 _OPENINGS = ("The", "In 19", "def ", "Question:", "She", "According to", "Chapter", "1.", "When", "Dear", "A new", "#")
 _TOKENS_PER_TEXT = 256
 _WHOLE_FILE_CHARACTERS, _PIECE_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN = 500_000, 20_000, 16
@@ -98,3 +102,21 @@ def cut_windows(tokens: Sequence[int], tokenizer: Tokenizer, width: int) -> np.n
     step = width - len(start)
     windows = [[*start, *tokens[at : at + step]] for at in range(0, len(tokens) - step + 1, step)]
     return np.array(windows, np.int32).reshape(-1, width)
+
+
+def windows_of_file(data: str | PathLike[str], tokenizer: Tokenizer, context_length: int, count: int) -> np.ndarray:
+    """The first windows of a data file, to score a model on."""
+    width = min(WINDOW, context_length)
+    tokens = read_tokens(data, tokenizer, count * width)
+    windows = cut_windows(tokens, tokenizer, width)[:count]
+    if not len(windows):
+        raise RequestError(f"{data} has {len(tokens)} tokens, and a window needs {width}")
+    if len(windows) < count:
+        logger.warning("%s fills only %d of the %d windows", data, len(windows), count)
+    return windows
+
+
+def written_windows(llm: LLM, count: int, progress: Progress) -> np.ndarray:
+    """Windows of the model's own text, to score it and others on."""
+    width = min(WINDOW, llm.model.config.context_length)
+    return cut_windows(write_tokens(llm, count * width, _SCORING_SEED, progress), llm.tokenizer, width)[:count]

@@ -12,9 +12,10 @@ from jaxinfer.kv_cache.paged import PAGE_SIZE
 Key = bytes  # names a full page by its scope and all the tokens up to its end
 
 
-def scope_of(salt: str | None) -> bytes:
-    """Requests share nothing across scopes. Those with no salt have the empty one."""
-    return hashlib.sha256(b"cache_salt:" + salt.encode(errors="surrogatepass")).digest() if salt else b""
+def scope_of(salt: str | None, adapter: bytes = b"") -> bytes:
+    """Requests share nothing across scopes. Those with no salt and no adapter have the empty one."""
+    scope = hashlib.sha256(b"cache_salt:" + salt.encode(errors="surrogatepass")).digest() if salt else b""
+    return hashlib.sha256(b"lora:" + hashlib.sha256(adapter).digest() + scope).digest() if adapter else scope
 
 
 def extend_keys(keys: list[Key], tokens: Sequence[int], scope: bytes = b"") -> None:

@@ -112,9 +112,9 @@ def write_checkpoint(
     config: Mapping[str, Any] | None = None,
 ) -> None:
     """`weights` go by `weight_name`. The tokenizer is that of `source`, and so is the config unless one is given."""
-    companions = {file: _shareable_copy(source, file) for file in filter(source.has, COMPANIONS)}
+    companions = {file: shareable_copy(source, file) for file in filter(source.has, COMPANIONS)}
     if config is not None:
-        companions["config.json"] = as_json(_without_paths(config))
+        companions["config.json"] = as_json(without_paths(config))
     for file, content in companions.items():
         (folder / file).write_bytes(content)
     stored = {name: _arrays(weight) for name, weight in weights.items()}
@@ -133,13 +133,13 @@ def write_checkpoint(
     (folder / MANIFEST).write_bytes(as_json(manifest))
 
 
-def _shareable_copy(source: Source, file: str) -> bytes:
-    if file.endswith("config.json") and (stated := source.read_json(file)) != (cleaned := _without_paths(stated)):
+def shareable_copy(source: Source, file: str) -> bytes:
+    if file.endswith("config.json") and (stated := source.read_json(file)) != (cleaned := without_paths(stated)):
         return as_json(cleaned)
     return source.read_bytes(file)
 
 
-def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+def without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     """transformers notes where it loaded a model from, in keys such as `_name_or_path` and `tokenizer_file`."""
 
     def is_path(key: str, value: Any) -> bool:
@@ -147,7 +147,7 @@ def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
         return is_absolute and (key.endswith(("_path", "_file", "_dir")) or Path(value).is_relative_to(Path.home()))
 
     kept = {key: value for key, value in settings.items() if not is_path(key, value)}
-    return {key: _without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}
+    return {key: without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def as_json(value: Mapping[str, Any]) -> bytes:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from os import PathLike
 from typing import Any
 
 import jax
@@ -13,19 +14,20 @@ from jaxinfer.backends.select import device_name
 from jaxinfer.defaults import KV_DTYPES
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
-from jaxinfer.hub import GgufSource, Source
+from jaxinfer.hub import GgufSource, Source, open_source
 from jaxinfer.loading.checkpoint import CheckpointWeights, Manifest
 from jaxinfer.loading.foreign import find_scheme
 from jaxinfer.loading.foreign.module import QuantizationScheme
 from jaxinfer.loading.gguf_weights import GgufWeights
+from jaxinfer.loading.memory_weights import MemoryWeights, files_of
 from jaxinfer.loading.safetensors import FLOAT_TYPES, list_tensors
 from jaxinfer.loading.speculator_config import kind_of
 from jaxinfer.loading.transformers_weights import TransformersWeights
 from jaxinfer.memory import free_memory
 from jaxinfer.models.config import Config
-from jaxinfer.models.families import read_family, text_settings
+from jaxinfer.models.families import family_of, read_family, text_settings
 from jaxinfer.models.families.common import Family
-from jaxinfer.models.model import cache_layout
+from jaxinfer.models.model import Model, cache_layout
 from jaxinfer.models.weights import WeightSpec, specs
 from jaxinfer.quant.arrays import quantized_bytes
 from jaxinfer.quant.formats import FORMATS, QUANTS, Format
@@ -42,7 +44,18 @@ class CheckpointInfo:
     raw: Mapping[str, Any]  # config.json
     family: Family
     config: Config
-    storage: Manifest | QuantizationScheme | GgufWeights | None  # ours, another tool's, GGUF, or plain safetensors
+    # Our format, another tool's, GGUF, a `Model`, or plain safetensors.
+    storage: Manifest | QuantizationScheme | GgufWeights | MemoryWeights | None
+
+    @classmethod
+    def open(cls, model: str | PathLike[str] | Model, max_model_len: int | None = None) -> "CheckpointInfo":
+        if not isinstance(model, Model):
+            return cls.read(open_source(model), max_model_len)
+        raw = files_of(model).read_json("config.json")
+        if max_model_len is not None:
+            config = replace(read_family(raw, max_model_len)[1], tied_head=model.config.tied_head)
+            model = replace(model, config=config)
+        return cls(files_of(model), raw, family_of(raw), model.config, MemoryWeights(model))
 
     @classmethod
     def read(cls, source: Source, max_model_len: int | None = None) -> "CheckpointInfo":
@@ -67,11 +80,13 @@ class CheckpointInfo:
 
     @property
     def stated_dtype(self) -> str | None:
+        if isinstance(self.storage, MemoryWeights):
+            return self.storage.model.dtype
         settings = text_settings(self.raw)
         return settings.get("dtype") or settings.get("torch_dtype")
 
-    def open_weights(self) -> CheckpointWeights | TransformersWeights | GgufWeights:
-        if isinstance(self.storage, GgufWeights):
+    def open_weights(self) -> CheckpointWeights | TransformersWeights | GgufWeights | MemoryWeights:
+        if isinstance(self.storage, GgufWeights | MemoryWeights):
             return self.storage
         if isinstance(self.storage, Manifest):
             return CheckpointWeights(self.source, self.storage, self.config)
@@ -99,7 +114,7 @@ class CheckpointInfo:
 
     def weight_bytes(self, kind: Format | None, dtype: str, shards: int = 1) -> int:
         """The memory that the weights take on each of that many devices."""
-        kind = self.stored_format or kind if isinstance(self.storage, Manifest) else kind
+        kind = self.stored_format or kind if isinstance(self.storage, Manifest | MemoryWeights) else kind
 
         def size(spec: WeightSpec) -> int:
             if isinstance(self.storage, GgufWeights):
@@ -134,7 +149,7 @@ class CheckpointInfo:
     def stored_format_of(self, spec: WeightSpec) -> Format | None:
         if isinstance(self.storage, GgufWeights):
             return self.storage.format_of(spec)
-        is_quantized = isinstance(self.storage, Manifest) or self._is_stored_quantized(spec)
+        is_quantized = isinstance(self.storage, Manifest | MemoryWeights) or self._is_stored_quantized(spec)
         return spec.format(self.stored_format) if is_quantized else None
 
     def _is_stored_quantized(self, spec: WeightSpec) -> bool:

@@ -11,11 +11,13 @@ from typing import Literal
 from jaxinfer.errors import ModelError
 from jaxinfer.filesystem import replacing_folder
 from jaxinfer.hub import Source, open_source
-from jaxinfer.loading.checkpoint import COMPANIONS, DRAFTER_FILES, MANIFEST, Manifest
+from jaxinfer.loading.checkpoint import COMPANIONS, DRAFTER_FILES, MANIFEST, Manifest, as_json
 
-Kind = Literal["checkpoint", "drafter"]
+Kind = Literal["checkpoint", "drafter", "export"]
 
 _MOST_NAMED = 10
+_EXPORT_RECORD, _EXPORT_VERSION = "jaxinfer-export.json", 1
+_MARKS = {"checkpoint": MANIFEST, "drafter": DRAFTER_FILES[0], "export": _EXPORT_RECORD}
 
 
 @contextlib.contextmanager
@@ -30,11 +32,15 @@ def new_checkpoint(
     def check_replaceable() -> None:
         if not out.exists() or (out.is_dir() and not any(out.iterdir())):
             return
-        if not (out / (MANIFEST if kind == "checkpoint" else DRAFTER_FILES[0])).is_file():
+        if not (out / _MARKS[kind]).is_file():
             raise ModelError(f"{out} exists and is not a jaxinfer {kind}, so it is never replaced; choose another")
         if not overwrite:
-            raise ModelError(f"{out} already holds a checkpoint; pass --overwrite to replace it")
-        own = _own_files(out, source) if kind == "checkpoint" else _own_drafter_files(out)
+            option = "overwrite=True" if kind == "export" else "--overwrite"
+            raise ModelError(f"{out} already holds a checkpoint; pass {option} to replace it")
+        if kind == "checkpoint":
+            own = _own_files(out, source)
+        else:
+            own = _own_drafter_files(out) if kind == "drafter" else _own_export_files(out)
         if others := sorted(set(files_under(out)) - own):
             named = ", ".join(others[:_MOST_NAMED]) + " and more" * (len(others) > _MOST_NAMED)
             raise ModelError(
@@ -42,7 +48,8 @@ def new_checkpoint(
                 "move that away, or choose another folder"
             )
 
-    if "[" in str(target := out.resolve()):  # Orbax would take it for a pattern, and write no index
+    target = out.resolve()
+    if "[" in str(target) and kind != "export":  # Orbax would take it for a pattern, and write no index
         raise ModelError(f"Orbax cannot write under a path with [ in it, as {target} has; choose another, and move it")
     if os.path.ismount(target):
         raise ModelError(f"{out} is a mount point, which cannot be replaced in one step; choose a folder inside it")
@@ -57,6 +64,15 @@ def new_checkpoint(
                 raise ModelError(f"{error}. The new checkpoint is in {spare}") from None
     except OSError as error:
         raise ModelError(f"cannot write {out}: {error.strerror or error}") from error
+
+
+@contextlib.contextmanager
+def new_export(out: Path, *, overwrite: bool) -> Iterator[Path]:
+    """`new_checkpoint`, for files in another library's format. A record beside them says which are jaxinfer's."""
+    with new_checkpoint(out, overwrite=overwrite, kind="export") as folder:
+        yield folder
+        sums = {file: _crc32(folder / file) for file in sorted(files_under(folder))}
+        (folder / _EXPORT_RECORD).write_bytes(as_json({"version": _EXPORT_VERSION, "crc32": sums}))
 
 
 def files_under(folder: Path) -> list[str]:
@@ -88,6 +104,20 @@ def _own_drafter_files(out: Path) -> set[str]:
     recorded = Source(str(out), out).read_json(manifest).get("config_crc32")
     is_unchanged = (out / config).is_file() and zlib.crc32((out / config).read_bytes()) == recorded
     return {manifest, weights, *[config] * is_unchanged}
+
+
+def _own_export_files(out: Path) -> set[str]:
+    sums = Source(str(out), out).read_json(_EXPORT_RECORD).get("crc32")
+    recorded = [file for file in files_under(out) if isinstance(sums, dict) and file in sums]
+    return {_EXPORT_RECORD, *(file for file in recorded if sums and _crc32(out / file) == sums[file])}
+
+
+def _crc32(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            total = zlib.crc32(block, total)
+    return total
 
 
 def _copies(contents: dict[str, bytes], source: Source) -> set[str]:

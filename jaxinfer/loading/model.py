@@ -28,9 +28,11 @@ from jaxinfer.hub import Source, open_source
 from jaxinfer.loading.checkpoint import HostWeight
 from jaxinfer.loading.checkpoint_info import CheckpointInfo, check_kv_dtype
 from jaxinfer.loading.gguf_weights import GgufWeights
+from jaxinfer.loading.memory_weights import MemoryWeights, copy_files
 from jaxinfer.loading.shards import check_shards, shard_of
 from jaxinfer.memory import to_device
 from jaxinfer.models.families import text_settings
+from jaxinfer.models.lora import Adapters
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import WeightSpec, build_params, count_weights, specs
 from jaxinfer.progress import Progress
@@ -70,7 +72,8 @@ def load(
     """
     source = open_source(name_or_folder)
     info = CheckpointInfo.read(source, max_model_len)
-    return read_model(info, find_tokenizer(source), quant, dtype, kv_dtype, route, mesh=mesh)
+    model = read_model(info, find_tokenizer(source), quant, dtype, kv_dtype, route, mesh=mesh)
+    return replace(model, files=copy_files(source))
 
 
 def read_model(
@@ -90,6 +93,11 @@ def read_model(
     # Before the weights: a hub cache that has those is then complete.
     end_tokens = read_end_tokens(info.source, info.raw, tokenizer)
     float_type, route = info.choose_dtype(dtype), choose_route(route_name)
+    if isinstance(info.storage, MemoryWeights):
+        given = replace(info.storage.model, files=None, kv_dtype=kv_dtype)
+        end_tokens, is_rounded = given.end_tokens, kind is not None and not info.stored_format
+        if not is_rounded and (given.dtype, given.route.name, given.placement) == (float_type, route.name, placement):
+            return with_chosen_kernels(given)
     info.check_fits(kind, float_type, kv_dtype, placement)
 
     weights = info.open_weights()
@@ -184,8 +192,9 @@ def read_end_tokens(source: Source, raw: Mapping[str, Any], tokenizer: Tokenizer
     return tuple(dict.fromkeys([*ids, *(tokenizer.end_tokens if tokenizer else ())]))
 
 
-def with_chosen_kernels(model: Model) -> Model:
-    return replace(model, route=model.route.for_program(lambda route: trace_step(replace(model, route=route))))
+def with_chosen_kernels(model: Model, adapters: Adapters | None = None) -> Model:
+    route = model.route.for_adapters() if adapters else model.route
+    return replace(model, route=route.for_program(lambda one: trace_step(replace(model, route=one), adapters=adapters)))
 
 
 def drafter_with_chosen_kernels(drafter: HiddenStateDrafter, target: Model) -> HiddenStateDrafter:
@@ -195,12 +204,16 @@ def drafter_with_chosen_kernels(drafter: HiddenStateDrafter, target: Model) -> H
     return on(target.route.for_program(lambda route: trace_step(target, on(route))))
 
 
-def trace_step(model: Model, drafter: Drafter | None = None) -> None:
+def trace_step(model: Model, drafter: Drafter | None = None, adapters: Adapters | None = None) -> None:
     """Traces one decoding step. It computes nothing, so the model may hold shapes in place of weights."""
 
-    def run(model: Model, drafter: Drafter) -> jax.Array:
+    def run(model: Model, drafter: Drafter, adapters: Adapters | None) -> jax.Array:
+        model = model.with_adapters(adapters)
         state = LoopState.alone(model, drafter, Sequences.greedy(jnp.zeros((1, 32), jnp.int32), jnp.ones(1, jnp.int32)))
         state = prefill(model, drafter, state, 1) if drafter.taps else state
         return step(model, drafter, Costs.assumed(model, drafter.small_model(), 1), state)[0].sequences.lengths
 
-    jax.eval_shape(lambda model, drafter: model.on_each_device(run, REPLICATED)(drafter), model, drafter or NoDrafter())
+    def on_devices(model: Model, *rest: Any) -> jax.Array:
+        return model.on_each_device(run, REPLICATED, REPLICATED)(*rest)
+
+    jax.eval_shape(on_devices, model, drafter or NoDrafter(), adapters)

@@ -16,7 +16,7 @@ from jaxinfer.hub import Source, is_inside
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _TYPES = FLOAT_TYPES | {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 _TYPES |= {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _SLICE_ELEMENTS = 1 << 22
 
 
@@ -49,27 +49,30 @@ class StoredTensor(NamedTuple):
 
 def list_tensors(source: Source) -> dict[str, StoredTensor]:
     """Fetches the weight files if need be, and reads their headers."""
+    return {name: one for file in weight_files(source) for name, one in read_header(source.path(file)).items()}
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
-    for path in map(source.path, weight_files(source)):
-        try:
-            with safe_open(path, "numpy") as checked, path.open("rb") as file:
-                header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
-                for name in checked.keys():  # noqa: SIM118  It is no dict.
-                    entry = header[name]
-                    offset = start + entry["data_offsets"][0]
-                    tensors[name] = StoredTensor(name, path, offset, tuple(entry["shape"]), entry["dtype"])
-        except SafetensorError as error:
-            raise ModelError(f"{path} is cut off or damaged ({error}); delete it and download it again") from error
+    try:
+        with safe_open(path, "numpy") as checked, path.open("rb") as file:
+            header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+            for name in checked.keys():  # noqa: SIM118  It is no dict.
+                entry = header[name]
+                offset = start + entry["data_offsets"][0]
+                tensors[name] = StoredTensor(name, path, offset, tuple(entry["shape"]), entry["dtype"])
+    except SafetensorError as error:
+        raise ModelError(f"{path} is cut off or damaged ({error}); delete it and download it again") from error
     return tensors
 
 
 def weight_files(source: Source) -> list[str]:
     if source.has("model.safetensors"):
         return ["model.safetensors"]
-    if source.has(_INDEX):
-        homes = source.read_json(_INDEX).get("weight_map")
+    if source.has(INDEX):
+        homes = source.read_json(INDEX).get("weight_map")
         if not isinstance(homes, dict) or not all(is_inside(file) for file in homes.values()):
-            raise ModelError(f"{source.folder / _INDEX} needs a weight_map from tensor names to files in its folder")
+            raise ModelError(f"{source.folder / INDEX} needs a weight_map from tensor names to files in its folder")
         return sorted(set(homes.values()))
     only = [name for name in source.file_names() if name.endswith(".safetensors")]
     if len(only) == 1 and source.has("quantize_config.json"):  # AutoGPTQ names it after its settings
@@ -79,4 +82,4 @@ def weight_files(source: Source) -> list[str]:
             f"{source.name} has only pickle weights, which can run code when read; "
             "save it as safetensors with transformers' save_pretrained"
         )
-    raise ModelError(f"{source.name} has neither model.safetensors nor {_INDEX}; download or copy the whole model")
+    raise ModelError(f"{source.name} has neither model.safetensors nor {INDEX}; download or copy the whole model")

@@ -35,7 +35,7 @@ def four_bit_copy(target: Model) -> Model:
         return place(jax.device_get(replace(round_to_nearest(weight, _QUICK_INT4), format=INT4)), target.route)
 
     def take(spec: WeightSpec) -> Any:
-        weight = getattr(target.params if spec.layer is None else target.params.layers[spec.layer], spec.field)
+        weight = target.params.get(spec)
         return rounded(weight) if spec.layer is not None and spec.format(INT4) else weight
 
     params = replace(build_params(target.config, take), head=rounded(target.head))

@@ -1,6 +1,6 @@
 """Cuts a model into a shard for each device: by heads, MLP columns, experts, and the vocabulary."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax import Array
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Attention, Config
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import Segment, WeightSpec, build_params
+from jaxinfer.models.weights import WeightSpec, build_params, rows_of_shard
 from jaxinfer.quant.arrays import Quantized, cut_inputs, cut_outputs
 from jaxinfer.sharding import Placement
 
@@ -60,13 +60,19 @@ def shard_of(weight: Any, spec: WeightSpec, index: int, shards: int) -> Any:
         if isinstance(weight, Quantized):
             check_input_split(spec, weight.format.unit, shards, is_shuffled=weight.order is not None)
         return cut_inputs(weight, index * count, count)
+    return cut_outputs(weight, rows_of_shard(spec, index, shards))
 
-    rows, start = [], 0
-    for units, width in [Segment(spec.shape[0])] if spec.split == "experts" else spec.runs:
-        first, count = index * units // shards, max(1, units // shards)
-        rows.append(start + np.arange(first * width, (first + count) * width))
-        start += units * width
-    return cut_outputs(weight, np.concatenate(rows))
+
+def join_shards(shards: Sequence[np.ndarray], spec: WeightSpec) -> np.ndarray:
+    """The whole weight, from each device's shard."""
+    if len(shards) == 1:
+        return shards[0]
+    if spec.split == "inputs":
+        return np.hstack(shards)
+    whole = np.empty(spec.shape, shards[0].dtype)
+    for index, shard in enumerate(shards):
+        whole[rows_of_shard(spec, index, len(shards))] = shard
+    return whole
 
 
 def with_copies_tied(model: Model) -> Model:
@@ -77,7 +83,7 @@ def with_copies_tied(model: Model) -> Model:
     placement = model.placement
 
     def tied(spec: WeightSpec) -> Any:
-        weight = getattr(model.params if spec.layer is None else model.params.layers[spec.layer], spec.field)
+        weight = model.params.get(spec)
         if spec.split != "runs" or spec.layer is None or all(run.units >= placement.shards for run in spec.runs):
             return weight
         # The identity, with another transpose. Unlike custom_vjp, this leaves forward mode working.

@@ -43,14 +43,14 @@ class TransformersWeights:
         """`tensors` take the place of the source's own, to read a part of it as a model."""
         self._name, self._family, self._scheme = source.name, family, scheme
         tensors = tensors or list_tensors(source)
-        self._tensors = {_usual(name): one for name, one in tensors.items() if not _NOT_READ.fullmatch(name)}
+        self._tensors = {usual_name(name): one for name, one in tensors.items() if not _NOT_READ.fullmatch(name)}
         self._modules: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in self._tensors.items():
             module, _, part = name.rpartition(".")
             self._modules.setdefault(module, {})[part] = tensor
 
         def found(names: Names) -> int:
-            return sum(self._has(next(iter(self._parts(names, spec)))) for spec in specs(config))
+            return sum(self._has(next(iter(tensor_shapes(self._family, names, spec)))) for spec in specs(config))
 
         self._names = max(family.namings, key=found)
         self.config = replace(config, tied_head=config.tied_head and not self._has(self._names["head"][0]))
@@ -58,7 +58,7 @@ class TransformersWeights:
 
     def pieces(self, spec: WeightSpec) -> Iterator[np.ndarray | Quantized]:
         """Runs of a weight's rows, in order."""
-        for name, shape in self._parts(self._names, spec).items():
+        for name, shape in tensor_shapes(self._family, self._names, spec).items():
             if self._scheme and (module := self._quantized(name, spec)):
                 outputs = math.prod(shape) // spec.shape[1]
                 yield self._scheme.read(MatrixTensors(module, outputs, spec.shape[1], self._modules[module]))
@@ -67,19 +67,6 @@ class TransformersWeights:
                 rows = piece.swapaxes(-1, -2) if spec.field in self._family.transposed else piece
                 rows = rows.reshape(-1, *spec.shape[1:])
                 yield rows.astype(np.float32) + 1 if spec.field in self._family.less_one else rows
-
-    def _parts(self, names: Names, spec: WeightSpec) -> dict[str, tuple[int, ...]]:
-        """The tensors that stack up to a weight, and the shape of each."""
-        rows: Counter[str] = Counter()
-        for name, run in zip(names[spec.field], spec.runs, strict=False):  # a layer may lack values, or keys too
-            rows[name if spec.layer is None else f"model.layers.{spec.layer}.{name}"] += run.units * run.width
-        step = -1 if spec.field in self._family.transposed else 1
-        shapes = {name: (count, *spec.shape[1:])[::step] for name, count in rows.items()}
-        if not spec.experts:
-            return shapes
-        if "{}" in names[spec.field][0]:
-            return {name.format(expert): shape for expert in range(spec.experts) for name, shape in shapes.items()}
-        return {name: (spec.experts, *shape) for name, shape in shapes.items()}
 
     def _has(self, name: str) -> bool:
         return name in self._tensors or name.removesuffix(".weight") in self._modules
@@ -96,7 +83,7 @@ class TransformersWeights:
         idle = tuple(f"model.layers.{at}.self_attn.{part}_" for at in sharing for part in "kv")
         unused = {name for name in self._tensors if not name.startswith(idle)}
         for spec in specs(self.config):
-            for name, shape in self._parts(self._names, spec).items():
+            for name, shape in tensor_shapes(self._family, self._names, spec).items():
                 if self._scheme and (module := self._quantized(name, spec)):
                     unused.difference_update(f"{module}.{part}" for part in self._scheme.parts)
                     bias = self._modules[module].get("bias")
@@ -127,7 +114,21 @@ class TransformersWeights:
             raise ModelError(f"{tensor.name} is {tensor.dtype}; choose weights in {', '.join(FLOAT_TYPES.values())}")
 
 
-def _usual(name: str) -> str:
+def tensor_shapes(family: Family, names: Names, spec: WeightSpec) -> dict[str, tuple[int, ...]]:
+    """The tensors that stack up to a weight, and the shape of each."""
+    rows: Counter[str] = Counter()
+    for name, run in zip(names[spec.field], spec.runs, strict=False):  # a layer may lack values, or keys too
+        rows[name if spec.layer is None else f"model.layers.{spec.layer}.{name}"] += run.units * run.width
+    step = -1 if spec.field in family.transposed else 1
+    shapes = {name: (count, *spec.shape[1:])[::step] for name, count in rows.items()}
+    if not spec.experts:
+        return shapes
+    if "{}" in names[spec.field][0]:
+        return {name.format(expert): shape for expert in range(spec.experts) for name, shape in shapes.items()}
+    return {name: (spec.experts, *shape) for name, shape in shapes.items()}
+
+
+def usual_name(name: str) -> str:
     """A tensor's name as a text-only model has it, with a dot before each part of a quantized one."""
     name = name.removeprefix("language_model.").replace("model.language_model.", "model.")
     return re.sub(r"(?<=_proj)_(blocks|scales)$", r".\1", name)

@@ -1,4 +1,4 @@
-"""Converts new weights to a loaded model's format and sharding, so that its compiled programs take them."""
+"""Changes a loaded model's weights and keeps their format and sharding, so that its compiled programs take them."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,28 +13,25 @@ from jaxinfer.backends.weights import pack
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.shards import shard_of
 from jaxinfer.memory import to_device
+from jaxinfer.models.lora import Adapters, Lora
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import Params, WeightSpec, build_params
+from jaxinfer.models.weights import Params, WeightSpec, build_params, check_values
 from jaxinfer.quant.arrays import Quantized
 from jaxinfer.quant.formats import Format
 from jaxinfer.quant.rounding import round_to_nearest
+from jaxinfer.sharding import REPLICATED
 
 
 def with_params(model: Model, given: Model | Params) -> Model:
     """The old weights' values are never read, so the caller may have donated them."""
-    limits: Any = {"context_length": model.config.context_length, "longest_context": model.config.longest_context}
-    if isinstance(given, Model) and replace(given.config, **limits) != model.config:
+    if isinstance(given, Model) and given.config.without_context != model.config.without_context:
         raise ModelError("the new weights are of a model with another config; load it as an LLM of its own")
     if isinstance(given, Model) and given.placement.shards != model.placement.shards:
         raise ModelError("the new weights are split over another number of devices; load them on the same mesh")
     params = given.params if isinstance(given, Model) else given
     if not isinstance(params, Params) or not isinstance(params.layers, tuple | list):
         raise ModelError(f"the new weights must be a Model or its params, not {type(params).__name__}")
-    for leaf in jax.tree.leaves(params):
-        if isinstance(leaf, jax.core.Tracer):
-            raise ModelError("the new weights are being traced; hand them over outside jit")
-        if isinstance(leaf, Array) and leaf.is_deleted():
-            raise ModelError("the new weights have been donated or deleted; hand over what the step returned")
+    check_values(params, "the new weights")
     olds, news = _by_path(model.params), _by_path(params)
     if unmatched := olds.keys() ^ news.keys():
         raise ModelError(f"only the {'old' if min(unmatched) in olds else 'new'} weights have {min(unmatched)}")
@@ -104,3 +101,24 @@ def _held_like(new: Any, old: Array) -> Array:
     if old.committed:
         return jax.device_put(new, old.sharding)
     return new if isinstance(new, Array) and not new.committed else to_device(np.asarray(new))
+
+
+def merge_lora(model: Model, lora: Lora) -> Model:
+    """The model with the adapter added to its weights, to save it or to serve it as a model of its own."""
+    lora.check_fits(model.config)
+    if model.quant:
+        raise ModelError(f"an adapter cannot be added to {model.quant} weights; merge it into the unquantized model")
+
+    def shard(model: Model, adapters: Adapters) -> Params:
+        layers = adapters.shard(model.config, model.placement).layers
+
+        def merged(spec: WeightSpec) -> Any:
+            weight = model.params.get(spec)
+            if spec.layer is None or not (factors := layers[spec.layer].get(spec.field)):
+                return weight
+            return (weight + jnp.matmul(factors.b[0], factors.a[0], precision="highest")).astype(weight.dtype)
+
+        return build_params(model.config, merged)
+
+    program = model.on_each_device(shard, REPLICATED, outputs=model.param_specs)
+    return replace(model, params=program(Adapters.only(lora, model.config, "float32")))

@@ -1,5 +1,7 @@
 """A model's shape, in terms that all families share."""
 
+import hashlib
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -83,12 +85,22 @@ class Block:
     input_size: int = 0  # of its per-layer embedding, if tokens have one for each layer
     scaled: bool = False  # its output is multiplied by a learned number
 
+    def __str__(self) -> str:
+        mixer, experts = self.mixer, self.experts
+        if isinstance(mixer, Attention):
+            window = f", window {mixer.window}" if mixer.window else ""
+            first = f"attention ({mixer.heads} heads of {mixer.head_size}, {mixer.kv_heads} for keys{window})"
+        else:
+            first = f"Gated DeltaNet ({mixer.heads} heads of {mixer.key_size} x {mixer.value_size})"
+        routed = [f"{experts.picks} of {experts.total} experts ({experts.size})"] if experts else []
+        return " + ".join([first, *[f"MLP ({self.mlp_size})"] * bool(self.mlp_size), *routed])
+
     @property
     def shares_kv(self) -> bool:
         return isinstance(self.mixer, Attention) and self.mixer.projections == "q"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Config:
     """A model's architecture, read from its config.json."""
 
@@ -102,8 +114,21 @@ class Config:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # soft-capping keeps the logits below it
     longest_context: int | None = None  # what `max_model_len` can raise the context to, if that is more
+    state_scale: float = 1.0  # transformers' hidden states are ours times this
 
     @property
     def experts(self) -> Experts | None:
         """The layers that have any have the same."""
         return next((block.experts for block in self.blocks if block.experts), None)
+
+    @property
+    def without_context(self) -> "Config":
+        """For comparing architectures, whatever `max_model_len` each was loaded with."""
+        return replace(self, context_length=0, longest_context=None)
+
+    def __repr__(self) -> str:
+        """Caches on disk are keyed by this, so it ends in a digest of everything that it leaves out."""
+        digest = hashlib.sha256(repr(vars(self)).encode()).hexdigest()[:16]
+        sizes = f"vocab_size={self.vocab_size}, hidden_size={self.hidden_size}, context_length={self.context_length}"
+        layers = "".join(f"  {count} x {block}\n" for block, count in Counter(map(str, self.blocks)).items())
+        return f"Config(\n  {sizes}, tied_head={self.tied_head}\n{layers}  digest={digest})"

@@ -1,7 +1,8 @@
 """The one forward pass. Prefill is a chain, plain decoding a tree of one node, and speculation a larger tree."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -14,7 +15,8 @@ from jaxinfer.backends.weights import matmul, take_rows
 from jaxinfer.kv_cache.cache import Cache, PendingEntries
 from jaxinfer.kv_cache.packed import PackedCache
 from jaxinfer.models.config import Attention, Block
-from jaxinfer.models.layers import LayerContext, add_layer_input, attend, feed_forward, gated_delta_net
+from jaxinfer.models.layers import LayerContext, add_layer_input, attend, feed_forward, gated_delta_net, plus
+from jaxinfer.models.lora import Factors, lora_delta
 from jaxinfer.models.model import Model, kind_of
 from jaxinfer.models.weights import Layer
 from jaxinfer.quant.arrays import Weight
@@ -46,11 +48,18 @@ def forward_tapped(
     They are transformers' `hidden_states`: the one after all the layers has been through the final norm.
     """
     states, entries = _run_tokens(model, tokens, mask, cache, positions=positions)
-    live, last = mask.any(axis=-1).ravel(), states[-1]
-    if len(model.config.blocks) in taps:
-        rows = MatmulInput(last.reshape(live.size, -1), live, model.params.final_norm, model.config.norm_epsilon)
-        states[-1] = model.route.prepare(rows).reshape(last.shape)
-    return last, entries, jnp.concatenate([states[tap] for tap in taps], axis=-1) if taps else None
+    tapped = jnp.concatenate(tapped_states(model, states, mask.any(axis=-1), taps), axis=-1) if taps else None
+    return states[-1], entries, tapped
+
+
+def tapped_states(model: Model, states: Sequence[Array], live: Array, taps: Sequence[int]) -> list[Array]:
+    *others, last = states
+    if len(others) in taps:
+        rows = MatmulInput(
+            last.reshape(live.size, -1), live.ravel(), model.params.final_norm, model.config.norm_epsilon
+        )
+        last = model.route.prepare(rows).reshape(last.shape)
+    return [[*others, last][tap] for tap in taps]
 
 
 def forward_packed(
@@ -80,27 +89,44 @@ def run_layers(
     pending: PendingEntries | None = None,
     positions: Array | None = None,
     layer_inputs: Array | None = None,
+    *,
+    remat: bool = False,
 ) -> tuple[list[Array], list[Any]]:
-    """Returns x, [batch, nodes, hidden], with the hidden states after each layer; and the layers' cache entries."""
+    """Returns x, [batch, nodes, hidden], with the hidden states after each layer; and the layers' cache entries.
+
+    With `remat`, a gradient keeps only those states, and computes each layer again.
+    """
 
     @functools.partial(jax.jit, static_argnums=0)  # traced once for each sort of block, and not for each layer
-    def run(block: Block, layer: Layer, x: Array, index: Array, earlier: Any, own: Array | None) -> tuple[Array, Any]:
-        context = layer_pass(model, layer, index, mask, cache, earlier, positions)
+    def run(block: Block, weights: Any, x: Array, index: Array, earlier: Any, own: Array | None) -> tuple[Array, Any]:
+        context = layer_pass(model, weights[0], index, mask, cache, earlier, positions, factors=weights[1])
         return run_layer(replace(context, layer_input=own), block, x)
 
+    layer_step = functools.partial(_rematerialized, run, mask.any()) if remat else run
+    layers = zip(model.params.layers, model.adapters.layers if model.adapters else itertools.repeat(None), strict=False)
     kinds, states, entries = cache.layout.kinds, [x.reshape(-1, x.shape[-1])], list[Any]()
-    for at, (block, layer) in enumerate(zip(model.config.blocks, model.params.layers, strict=True)):
+    for at, (block, layer) in enumerate(zip(model.config.blocks, layers, strict=True)):
         kind, own = kind_of(block.mixer), None if layer_inputs is None else layer_inputs[:, at]
         if block.shares_kv:
             # The new entry has the same keys and values, and shows that they were read again; see `after_reading`.
             index, owner = kinds.count(kind) - 1, max(one for one, its in enumerate(kinds) if its == kind)
-            state, entries[owner] = run(block, layer, states[-1], jnp.int32(index), entries[owner], own)
+            state, entries[owner] = layer_step(block, layer, states[-1], jnp.int32(index), entries[owner], own)
         else:
             earlier = pending and (pending.entries[at], pending.size)
-            state, entry = run(block, layer, states[-1], cache.layout.index_of(at), earlier, own)
+            state, entry = layer_step(block, layer, states[-1], cache.layout.index_of(at), earlier, own)
             entries.append(entry)
         states.append(state)
     return [state.reshape(x.shape) for state in states], entries
+
+
+def _rematerialized(run: Callable[..., Any], has_tokens: Array, block: Block, *arguments: Any) -> Any:
+    """The branch is there for XLA's CPU scheduler, which would otherwise compute all the layers again at once."""
+    layer = functools.partial(run, block)
+
+    def zeros(*_: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(layer, *arguments))
+
+    return jax.lax.cond(has_tokens, jax.checkpoint(layer), zeros, *arguments)
 
 
 def layer_pass(
@@ -111,8 +137,16 @@ def layer_pass(
     cache: Cache,
     earlier: Any = None,
     positions: Array | None = None,
+    factors: Mapping[str, Factors] | None = None,
 ) -> LayerContext:
+    """`factors` are this layer's of `model.adapters`."""
+
     def project(name: str, rows: MatmulInput, picks: ExpertPicks | None = None) -> Array:
+        if model.adapters and factors and name in factors:
+            slots = model.adapters.slots
+            slots = None if slots is None else jnp.broadcast_to(slots, mask.shape[:2]).ravel()
+            delta = lora_delta(model.route, rows, factors[name], slots)
+            rows = rows._replace(residual=plus(delta, rows.residual))
         return matmul(model.route, rows, getattr(layer, name), model.dtype, picks)
 
     shared = model.config.norm_epsilon, model.route, model.placement, mask, cache

@@ -6,30 +6,40 @@ from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import jax
+from jax import Array
 
 from jaxinfer.backends.route import Route
+from jaxinfer.hub import CopiedSource
 from jaxinfer.kv_cache.cache import Cache, CacheLayout, Kind
 from jaxinfer.kv_cache.paged import PoolLayout, pages_for
 from jaxinfer.kv_cache.recurrent import StateLayout
 from jaxinfer.models.config import Attention, Config, DeltaNet
-from jaxinfer.models.weights import Params, build_params
+from jaxinfer.models.lora import Adapters
+from jaxinfer.models.weights import Params, build_params, count_weights
 from jaxinfer.quant.arrays import Weight, formats_in
 from jaxinfer.sharding import REPLICATED, Placement
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Model:
     """A loaded model: a pytree whose leaves are its weights, with its config, route and placement."""
 
-    params: Params = field(repr=False)
-    config: Config = field(metadata={"static": True}, repr=False)
+    params: Params
+    config: Config = field(metadata={"static": True})
     route: Route = field(metadata={"static": True})
     dtype: str = field(metadata={"static": True})  # of the cache, and of matrices that are not quantized
     end_tokens: tuple[int, ...] = field(metadata={"static": True})
     token_count: int = field(metadata={"static": True})  # ids from here up only pad the vocabulary
     kv_dtype: str | None = field(default=None, metadata={"static": True})  # of the cache, if it has 8 bits
-    placement: Placement = field(default=Placement(), metadata={"static": True}, repr=False)
+    placement: Placement = field(default=Placement(), metadata={"static": True})
+    files: CopiedSource | None = field(default=None, metadata={"static": True})  # its config and its tokenizer
+    adapters: Adapters | None = None  # set only inside a program; see `with_adapters`
+
+    def __repr__(self) -> str:
+        name, devices = self.files.original if self.files else "no name", self.placement.shards
+        size = f"{count_weights(self.config):,} weights in {self.precision}"
+        return f"Model({name}, {size}, route {self.route.name}{f', on {devices} devices' * (devices > 1)})"
 
     @property
     def quant(self) -> str | None:
@@ -68,13 +78,25 @@ class Model:
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         return Cache.empty(self.cache_layout, self.route, batch, capacity)
 
+    @property
+    def param_specs(self) -> Params:
+        """How each weight lies on the mesh."""
+        split, shards = self.placement.sharded, self.placement.shards
+        return build_params(self.config, lambda spec: split if spec.is_split(shards) else REPLICATED)
+
+    def with_adapters(self, adapters: Adapters | None) -> "Model":
+        """Inside `on_each_device`: the model whose passes apply those adapters, of which each device has all."""
+        return replace(self, adapters=adapters and adapters.shard(self.config, self.placement))
+
+    def with_adapter_slots(self, slots: Array) -> "Model":
+        """Says which adapter each row has; see `Adapters.slots`."""
+        return replace(self, adapters=self.adapters and self.adapters._replace(slots=slots))
+
     def on_each_device(
         self, program: Callable[..., Any], *inputs: Any, outputs: Any = REPLICATED
     ) -> Callable[..., Any]:
         """Binds program(model, ...) to the model. The rest is as in `Placement.shard_map`."""
-        split, shards = self.placement.sharded, self.placement.shards
-        specs = build_params(self.config, lambda spec: split if spec.is_split(shards) else REPLICATED)
-        own = replace(self, params=specs)
+        own = replace(self, params=self.param_specs)
         return functools.partial(self.placement.shard_map(program, (own, *inputs), outputs), self)
 
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
+from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Attention, Block, Config, DeltaNet
 from jaxinfer.quant.arrays import Quantized, Weight
 from jaxinfer.quant.formats import INT8, Format
@@ -60,7 +62,7 @@ class Layer:
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Params:
     """All of a model's weights."""
 
@@ -73,6 +75,12 @@ class Params:
     layer_embeddings: Array | Quantized | None = None
     layer_projection: Weight | None = None
     layer_projection_norm: Array | None = None
+
+    def get(self, spec: "WeightSpec") -> Any:
+        return getattr(self if spec.layer is None else self.layers[spec.layer], spec.field)
+
+    def __repr__(self) -> str:
+        return f"Params({len(self.layers)} layers, {len(jax.tree.leaves(self))} arrays)"
 
 
 class Segment(NamedTuple):
@@ -202,3 +210,22 @@ def build_params(config: Config, make: Callable[[WeightSpec], Any]) -> Params:
 
 def count_weights(config: Config) -> int:
     return sum(math.prod(spec.shape) for spec in specs(config))
+
+
+def rows_of_shard(spec: WeightSpec, index: int, shards: int) -> np.ndarray:
+    """For a weight that is split by its runs or its experts."""
+    rows, start = [], 0
+    for units, width in [Segment(spec.shape[0])] if spec.split == "experts" else spec.runs:
+        first, count = index * units // shards, max(1, units // shards)
+        rows.append(start + np.arange(first * width, (first + count) * width))
+        start += units * width
+    return np.concatenate(rows)
+
+
+def check_values(weights: Any, what: str) -> None:
+    """Fails unless the arrays of that pytree can be read."""
+    for leaf in jax.tree.leaves(weights):
+        if isinstance(leaf, jax.core.Tracer):
+            raise ModelError(f"{what} are being traced; hand them over outside jit")
+        if isinstance(leaf, Array) and leaf.is_deleted():
+            raise ModelError(f"{what} have been donated or deleted; hand over what the step returned")

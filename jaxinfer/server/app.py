@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 class Service:
-    """The handlers of the HTTP routes, for one model."""
+    """The handlers of the HTTP routes, for one model and its adapters."""
 
     def __init__(self, llm: LLM, name: str, limits: ServerLimits, sampling_defaults: Mapping[str, Any]) -> None:
         self._llm, self._name, self._limits, self._sampling_defaults = llm, name, limits, sampling_defaults
@@ -83,11 +83,11 @@ class Service:
         return await self._convert(request, DetokenizeBody, detokenize)
 
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._card()]})
+        return json_response({"object": "list", "data": list(map(self._card, self._names))})
 
     async def model(self, name: str) -> Response:
         self._check_name(name)
-        return json_response(self._card())
+        return json_response(self._card(name))
 
     async def health(self) -> Response:
         if not self.engine.is_alive:
@@ -102,7 +102,8 @@ class Service:
     ) -> Response:
         def prepare(body: G) -> ResponseBuilder:
             body = body.with_defaults(self._sampling_defaults).scoped_to(request.state.api_key)
-            return start(body, self._inputs, self._name)
+            name = body.model or self._name
+            return start(body.with_lora(None if name == self._name else name), self._inputs, name)
 
         try:
             return GenerationResponse(await self._prepare(request, kind, prepare), self.engine, self._metrics)
@@ -136,9 +137,13 @@ class Service:
         except ClientDisconnect:
             raise ApiError(CLIENT_LEFT, "the client has left") from None
 
+    @property
+    def _names(self) -> list[str]:
+        return [self._name, *self._llm.loras]
+
     def _check_name(self, name: str) -> None:
-        if name != self._name:
-            message = f"there is no model {name!r:.80} here; this server has {self._name!r}"
+        if name not in self._names:
+            message = f"there is no model {name!r:.80} here; this server has {', '.join(map(repr, self._names))}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def _check_room(self, sequences: int) -> None:
@@ -148,9 +153,10 @@ class Service:
         if self.engine.unfinished + self._preparing + sequences > most:
             raise ApiError(429, f"the queue of {self._limits.queue} is full; try again soon", code="queue_full")
 
-    def _card(self) -> dict[str, Any]:
+    def _card(self, name: str) -> dict[str, Any]:
         model = self._llm.model
-        card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "jaxinfer"}
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "jaxinfer"}
+        card |= {} if name == self._name else {"parent": self._name}
         running = {"precision": model.precision, "route": model.route.name, "draft": self._llm.draft}
         return card | running | {"limits": dataclasses.asdict(self._limits)}
 

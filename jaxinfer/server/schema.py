@@ -3,18 +3,17 @@
 A field that would change the output and is not supported is refused. One that nobody knows is ignored, and logged once.
 """
 
-import copy
 import hashlib
 import json
 import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
 from jaxinfer.defaults import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS
 from jaxinfer.errors import RequestError
-from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.sampling_params import SamplingParams, with_own_seeds
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.limits import MAX_DEPTH, MAX_STOP_LENGTH, MAX_STOPS, nests_too_deep
 
@@ -22,7 +21,6 @@ logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # between the choices of a request, so that they miss its neighbours' seeds
 _MOST_LOGGED_FIELDS = 200
 _logged_fields: set[str] = set()
 
@@ -191,6 +189,7 @@ class GenerationBody(Body):
     truncate_prompt_tokens: int | None = None
     allowed_token_ids: Items[int] | None = None
     bad_words: Items[_Stop] = []
+    _lora: str | None = PrivateAttr(None)
 
     unused = {"metadata", "service_tier", "request_id", "session_id", "spaces_between_special_tokens"}
     unused |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
@@ -227,6 +226,11 @@ class GenerationBody(Body):
         salt = None if is_anonymous else hashlib.sha256(json.dumps(names).encode()).hexdigest()
         return self.model_copy(update={"cache_salt": salt})
 
+    def with_lora(self, name: str | None) -> Self:
+        body = self.model_copy()
+        body._lora = name
+        return body
+
     def sampling(self, choices: int = 1, **others: Any) -> list[SamplingParams]:
         """The settings of each choice, which differ in their seeds."""
         names = (GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()) - {"seed"}
@@ -234,11 +238,9 @@ class GenerationBody(Body):
         if len(stated) > 1:
             raise RequestError("the request constrains the answer in two ways; give one format")
         settings = {name: getattr(self, name) for name in names} | dict(stated) | others
-        first = SamplingParams(**settings, speculative=self.speed_tier == "ultrafast")
-        each = [copy.copy(first) for _ in range(choices)]  # `replace` would copy a large schema for each
-        for choice, params in enumerate(each if self.seed is not None else ()):
-            object.__setattr__(params, "seed", ((self.seed or 0) + choice * _SEED_STRIDE) % 2**64)
-        return each
+        seed = None if self.seed is None else self.seed % 2**64
+        first = SamplingParams(**settings, seed=seed, speculative=self.speed_tier == "ultrafast", lora=self._lora)
+        return with_own_seeds(first, choices)
 
 
 def _log_unknown(name: str) -> None:

@@ -1,9 +1,11 @@
 """Drafting with no model, by prompt lookup and n-gram tables.
 
 Candidates come from three sources: what followed the longest earlier match in the context, and what the target has
-found likely after the last two tokens, and after the last one.
+found likely after the last two tokens, and after the last one. The samples of one prompt have a fourth: what it
+found likely after the same four tokens in another of them.
 """
 
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinfer.backends.reference.sampling import gumbel_noise, if_needed, planned
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import Drafter, DraftState, Proposal
 from jaxinfer.decode.sequences import Sequences, is_in_mask
 from jaxinfer.decode.verify import SUCCESSORS, Tree, Verdict
 from jaxinfer.models.model import Model
 from jaxinfer.spec.candidates import GUESSES, Candidates, merge
-from jaxinfer.spec.tree_builder import PathEnd, TreeBuilder
+from jaxinfer.spec.tree_builder import RECENT, PathEnd, TreeBuilder, recent_tokens
 
 _NEWEST_SHARE = 0.3  # of an entry's running average
 _PAIR_ROWS = 1 << 17
@@ -26,6 +29,8 @@ _PAIR_ROWS = 1 << 17
 _ODDS_PER_MATCHED_TOKEN = 0.45  # of a copy; the first token of the match counts half
 _PAIR_TRUST = 0.4
 _SINGLE_TRUST = 0.35
+_GROUP_TRUST = 0.9
+_GROUP_SHARPNESS = 2.5  # of the softmax over a group's guesses, given the noise
 
 
 class SuccessorTable(NamedTuple):
@@ -77,7 +82,7 @@ class LookupTables(NamedTuple):
     """The unigram and bigram tables that lookup learns from the target, and the candidates that it proposes."""
 
     singles: SuccessorTable
-    pairs: SuccessorTable
+    pairs: SuccessorTable  # it holds the groups' longer n-grams too
 
     @classmethod
     def empty(cls, vocab_size: int) -> "LookupTables":
@@ -85,16 +90,21 @@ class LookupTables(NamedTuple):
 
     def learn(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> "LookupTables":
         """Updates both tables from every verified node, accepted or not."""
-        before = jnp.take_along_axis(tree.tokens, tree.parents, axis=1)
-        before = before.at[:, 0].set(sequences.tokens_at(sequences.lengths[:, None] - 2)[:, 0])
+        columns, of_root = [tree.tokens], recent_tokens(sequences)
+        for back in range(2, RECENT + 1):
+            columns.insert(0, jnp.take_along_axis(columns[0], tree.parents, axis=1).at[:, 0].set(of_root[:, -back]))
+        recent = jnp.stack(columns, axis=-1)
         seen = Candidates(verdict.successors, verdict.probabilities)
         valid = tree.live & jnp.isfinite(verdict.probabilities).all(axis=-1)
         scopes = sequences.scopes[:, None]
         singles = self.singles.refresh(scopes, tree.tokens, seen, valid)
-        return LookupTables(singles, self.pairs.refresh(scopes, _pair_key(before, tree.tokens), seen, valid))
+        pairs = self.pairs.refresh(scopes, _key(recent[..., -2:]), seen, valid)
+        if (in_group := sequences.settings.in_group) is None:
+            return LookupTables(singles, pairs)
+        return LookupTables(singles, pairs.refresh(scopes, _key(recent), seen, valid & in_group[:, None]))
 
     def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
-        matches, before, token, depth = path_end
+        matches, recent, depth = path_end
         width = matches.shape[1]
         positions = jnp.arange(width, dtype=jnp.int32)
         # The longest match that something follows; among equals, the latest.
@@ -110,20 +120,39 @@ class LookupTables(NamedTuple):
             is_allowed = (depth > 0)[:, None] | is_in_mask(sequences.next_masks, found.tokens)
             return found._replace(chances=found.chances * is_allowed)
 
-        copy, pair = allowed(copy), allowed(self.pairs.get(sequences.scopes, _pair_key(before, token)))
+        copy, pair = allowed(copy), allowed(self.pairs.get(sequences.scopes, _key(recent[:, -2:])))
         pair, rest = pair.scaled(_PAIR_TRUST), 1 - copy.chances[:, 0]
-        single = allowed(self.singles.get(sequences.scopes, token)).scaled(
+        single = allowed(self.singles.get(sequences.scopes, path_end.token)).scaled(
             _SINGLE_TRUST * (1 - pair.chances.sum(axis=-1))
         )
-        return merge(copy, pair.scaled(rest), single.scaled(rest)).best(GUESSES)
+        own = merge(copy, pair.scaled(rest), single.scaled(rest)).best(GUESSES)
+        if (in_group := sequences.settings.in_group) is None:
+            return own
+
+        def with_group() -> Candidates:
+            found = allowed(self.pairs.get(sequences.scopes, _key(recent)))
+            shared = _given_noise(found, sequences, sequences.lengths + depth).scaled(_GROUP_TRUST * in_group)
+            return merge(shared, own.scaled(1 - shared.chances.sum(axis=-1))).best(GUESSES)
+
+        return if_needed(planned(sequences.plan, "sampled"), in_group.any(), with_group, lambda: own)
+
+
+def _given_noise(found: Candidates, sequences: Sequences, positions: Array) -> Candidates:
+    """Samples differ by their noise, which is known in advance. So this shares out the chances by this row's own."""
+    noise = gumbel_noise(sequences.rule.seed, positions[:, None], found.tokens[:, None])[:, 0]
+    scores = _GROUP_SHARPNESS * (jnp.log(found.chances) + sequences.rule.temperature[:, None] * noise)
+    shares = jnp.nan_to_num(jax.nn.softmax(scores, where=found.chances > 0))
+    return found._replace(chances=shares * found.chances.sum(axis=-1, keepdims=True))
 
 
 def new_tables(target: Model, with_lookup: bool) -> LookupTables | NoLookup:
     return LookupTables.empty(target.config.vocab_size) if with_lookup else NoLookup()
 
 
-def _pair_key(first: Array, second: Array) -> Array:
-    return first.astype(jnp.uint32) * jnp.uint32(0x9E3779B1) + second.astype(jnp.uint32)
+def _key(tokens: Array) -> Array:
+    """A hash of [..., n] tokens."""
+    columns = jnp.moveaxis(tokens.astype(jnp.uint32), -1, 0)
+    return functools.reduce(lambda key, token: key * jnp.uint32(0x9E3779B1) + token, columns)
 
 
 @jax.tree_util.register_dataclass

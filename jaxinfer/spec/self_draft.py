@@ -1,6 +1,6 @@
 """Drafting with a four-bit copy of the target. It reads the target's cache, so it has none, and needs no prefill."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import DraftState, Proposal
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.verify import Tree, Verdict
+from jaxinfer.models.model import Model
 from jaxinfer.spec.candidates import OWN_COPY
 from jaxinfer.spec.model_passes import DraftContext, Drafting, LanguageModelDrafter
 
@@ -21,6 +22,12 @@ class SelfDrafter(LanguageModelDrafter):
     name: str = field(default="self", metadata={"static": True})  # see `Drafter`
 
     calibration = OWN_COPY
+
+    def borrowing(self, target: Model) -> "SelfDrafter":
+        """The copy applies the target's adapters, where its kernels can."""
+        if self.model.route.gates_outputs:
+            return self
+        return replace(self, model=replace(self.model, adapters=target.adapters))
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         assert state.target_cache

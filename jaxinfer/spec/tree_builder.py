@@ -11,21 +11,25 @@ from jaxinfer.decode.drafter import Proposal
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.spec.candidates import Candidates
 
+RECENT = 4  # the tokens of lookup's longest n-gram
+
 _LONGEST_MATCH = 32
 
 
 class PathEnd(NamedTuple):
-    """The tip of a path in each row's draft tree: its matches in the context, last two tokens and depth."""
+    """The tip of a path in each row's draft tree: its matches in the context, last tokens and depth."""
 
     matches: Array  # [batch, width]; see `suffix_matches`
-    before: Array
-    token: Array
+    recent: Array  # [batch, RECENT], oldest first
     depth: Array  # 0 at the root
 
     @classmethod
     def of_roots(cls, sequences: Sequences) -> "PathEnd":
-        before = sequences.tokens_at(sequences.lengths[:, None] - 2)[:, 0]
-        return cls(suffix_matches(sequences), before, sequences.last_tokens, jnp.zeros_like(before))
+        return cls(suffix_matches(sequences), recent_tokens(sequences), jnp.zeros_like(sequences.lengths))
+
+    @property
+    def token(self) -> Array:
+        return self.recent[:, -1]
 
 
 class CandidateSource(Protocol):
@@ -44,6 +48,7 @@ class TreeNodes(NamedTuple):
     path_chances: Array  # trusted
     ancestry: Array  # [batch, room, room]
     matches: Array  # [batch, room, width]: the tokens up to each position that equal the end of the node's path
+    recent: Array  # [batch, room, RECENT]
     candidates: Candidates  # [batch, room, GUESSES]: what may follow the node
 
 
@@ -61,7 +66,9 @@ class TreeBuilder(NamedTuple):
         path_end, chances = path_end or PathEnd.of_roots(sequences), sequences.running * jnp.float32(1)
         tokens, matches, candidates = path_end.token, path_end.matches, source.guess(sequences, path_end)
         ancestry = jnp.broadcast_to(jnp.arange(room) == 0, (len(tokens), room))
-        root = TreeNodes(tokens, jnp.zeros_like(tokens), chances, chances, ancestry, matches, candidates)
+        root = TreeNodes(
+            tokens, jnp.zeros_like(tokens), chances, chances, ancestry, matches, path_end.recent, candidates
+        )
         nodes = jax.tree.map(lambda one: jnp.zeros((len(one), room, *one.shape[1:]), one.dtype).at[:, 0].set(one), root)
         return cls(nodes, jnp.zeros(nodes.candidates.tokens.shape, bool), jnp.int32(1))
 
@@ -88,9 +95,10 @@ class TreeBuilder(NamedTuple):
             token, chance = (field[rows, parent, place] for field in nodes.candidates)
             matches = longer_matches(sequences, nodes.matches[rows, parent], token)
             depth = nodes.ancestry[rows, parent].sum(axis=-1, dtype=jnp.int32)
-            candidates = source.guess(sequences, PathEnd(matches, nodes.tokens[rows, parent], token, depth))
+            recent = jnp.concatenate([nodes.recent[rows, parent, 1:], token[:, None]], axis=1)
+            candidates = source.guess(sequences, PathEnd(matches, recent, depth))
             ancestry, real = nodes.ancestry[rows, parent] | (jnp.arange(room) == size), path_chance > 0
-            node = TreeNodes(token, parent, chance * real, path_chance, ancestry, matches, candidates)
+            node = TreeNodes(token, parent, chance * real, path_chance, ancestry, matches, recent, candidates)
             nodes = jax.tree.map(lambda all_, one: jax.lax.dynamic_update_index_in_dim(all_, one, size, 1), nodes, node)
             taken |= (real[:, None] & (jnp.arange(room * guesses) == candidate[:, None])).reshape(taken.shape)
             builder = TreeBuilder(nodes, taken, size + 1)
@@ -126,6 +134,10 @@ class TreeBuilder(NamedTuple):
         parents = jnp.where(kept, jnp.cumsum(kept, axis=1) - 1, -1)
         fields = nodes.tokens, jnp.take_along_axis(parents, nodes.parents, axis=1), nodes.chances
         return Proposal(*(jnp.take_along_axis(field, places, axis=1) for field in fields)), places
+
+
+def recent_tokens(sequences: Sequences) -> Array:
+    return sequences.tokens_at(sequences.lengths[:, None] + jnp.arange(-RECENT, 0))
 
 
 def suffix_matches(sequences: Sequences) -> Array:

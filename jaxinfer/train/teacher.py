@@ -15,9 +15,10 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.backends.select import choose_route
+from jaxinfer.engine.stream import Stream
 from jaxinfer.errors import ModelError
 from jaxinfer.filesystem import make_private
-from jaxinfer.llm import LLM, Stream
+from jaxinfer.llm import LLM
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.models.decoder import forward_tapped
 from jaxinfer.models.model import Model

@@ -123,6 +123,34 @@ class Transformers:
         return Speed(1, sum(count for _, count in rest), seconds, ttft_s=first - started)
 
 
+class TransformersRollouts:
+    """`generate`, sampling a batch with its log-probabilities."""
+
+    def __init__(self, name: str, dtype: str, threads: int) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        torch.set_num_threads(threads)
+        self._model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        self._tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+
+    def __call__(self, prompts: list[list[int]], samples: int, max_tokens: int, seed: int) -> int:
+        """Returns the tokens that it made, end tokens included."""
+        import torch
+
+        torch.manual_seed(seed)
+        batch = self._tokenizer.pad({"input_ids": prompts}, return_tensors="pt")
+        sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_return_sequences": samples}
+        made = self._model.generate(
+            **batch, **sampling, max_new_tokens=max_tokens, output_scores=True, return_dict_in_generate=True
+        )
+        new = made.sequences[:, batch["input_ids"].shape[1] :]
+        for scores, tokens in zip(made.scores, new.T, strict=True):
+            scores.log_softmax(dim=-1).gather(1, tokens[:, None])
+        is_end = new == self._tokenizer.eos_token_id
+        return int((is_end.cumsum(dim=1) - is_end.long() == 0).sum())
+
+
 class _Clock:
     """A streamer that notes when tokens came, and how many."""
 

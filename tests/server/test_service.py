@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from starlette.testclient import TestClient
 
-from jaxinfer import LLM
+from jaxinfer import LLM, SamplingParams
 from jaxinfer.server.access import Access
 from jaxinfer.server.app import Service, create_app
 from jaxinfer.server.limits import ServerLimits
 from jaxinfer.text.constraint import Vocabulary
+from tests.adapters import random_lora
 
 
 def test_grammars_that_are_slow_to_compile_hold_up_no_other_request(tiny, monkeypatch):
@@ -35,4 +36,21 @@ def test_grammars_that_are_slow_to_compile_hold_up_no_other_request(tiny, monkey
         assert text("quick") == "quick"
         may_finish.set()
         assert set(waiting) == {"slow"}
+    service.engine.stop()
+
+
+def test_a_request_s_model_chooses_its_adapter(tiny, model):
+    llm = LLM(tiny, draft="none", max_batch=1, loras={"tuned": random_lora(model, 0)})
+    expected = [llm.generate("x", SamplingParams(max_tokens=9, lora=one))[0].text for one in ("tuned", None)]
+    service = Service(llm, "m", ServerLimits(10_000, 64, 1, 320, 0), {"temperature": 0})
+    with TestClient(create_app(service, Access())) as client:
+        cards = client.get("/v1/models").json()["data"]
+        assert [(one["id"], one.get("parent")) for one in cards] == [("m", None), ("tuned", "m")]
+        *replies, unknown = (
+            client.post("/v1/completions", json={"model": name, "prompt": "x", "max_tokens": 9, "lora": "tuned"})
+            for name in ("tuned", "m", "other")
+        )
+        assert [one.json()["choices"][0]["text"] for one in replies] == expected != expected[::-1]
+        assert [one.json()["model"] for one in replies] == ["tuned", "m"]
+        assert unknown.status_code == 404 and "'m', 'tuned'" in unknown.text
     service.engine.stop()

@@ -13,6 +13,7 @@ import jaxinfer
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.engine import model_runner, step_costs
 from jaxinfer.spec.hidden_state import HiddenStateDrafter
+from tests.adapters import random_lora
 from tests.drafting import free_costs
 from tests.speculators import CONFIGS, write_speculator, write_target
 
@@ -87,6 +88,40 @@ def copied_heads(folder):
     expected, mesh = trained(jaxinfer.load(folder)), jax.make_mesh((4,), ["x"])
     with jax.set_mesh(mesh):
         np.testing.assert_allclose(trained(jaxinfer.load(folder, mesh=mesh)), expected, atol=5e-3)
+
+
+def replicas(folder):
+    """Along a `data` axis, each replica takes some of the prompts."""
+    prompts, params = [*PROMPTS, "A third"], SamplingParams(max_tokens=24, temperature=0.5, seed=0, n=2, lora="a")
+    whole = jaxinfer.load(folder)
+    doubled, options = jax.tree.map(lambda x: 1.5 * x, whole), {"loras": {"a": random_lora(whole, 0)}, "max_batch": 2}
+    before, after = (
+        [one.token_ids for one in LLM(model, **options).generate(prompts, params)] for model in (whole, doubled)
+    )
+    for mesh in (jax.make_mesh((2, 2), ["data", "tensor"]), jax.make_mesh((3,), ["data"], devices=jax.devices()[:3])):
+        llm, counts = LLM(whole, mesh=mesh, draft=folder, **options), {}
+        assert [one.token_ids for one in llm.generate(prompts, params)] == before
+        for engine in llm._engines:
+            devices = frozenset(jax.tree.leaves(engine.runner.device_state)[0].devices())
+            counts[devices] = engine.scheduler.cache.pages.idle
+        assert len(counts) == mesh.shape["data"] and all(counts.values())
+        llm.update_params(jax.tree.map(lambda x: 1.5 * x, jaxinfer.load(folder, mesh=mesh)))
+        assert [one.token_ids for one in llm.generate(prompts, params)] == after
+
+
+def adapters(folder):
+    """They train, merge and save as on one device, with more devices than KV heads and with an odd batch."""
+    whole, tokens = jaxinfer.load(folder), TOKENS[[0, 1, 0]]
+    lora = random_lora(whole, 0)
+    gradient = jax.jit(jax.grad(lambda lora, model: jaxinfer.logprobs(model, tokens, lora=lora).mean()))
+    expected, scores = gradient(lora, whole), jaxinfer.logits(whole, tokens, lora=lora)
+    for mesh in (jax.make_mesh((2, 2), ["data", "tensor"]), jax.make_mesh((4,), ["tensor"])):
+        split = jaxinfer.load(folder, mesh=mesh)
+        with jax.set_mesh(mesh):
+            jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), gradient(lora, split), expected)
+        with tempfile.TemporaryDirectory() as out:
+            jaxinfer.save(jaxinfer.merge_lora(split, lora), out)
+            np.testing.assert_allclose(jaxinfer.logits(jaxinfer.load(out), tokens), scores, atol=1e-3)
 
 
 def formats(folder):

@@ -53,6 +53,17 @@ def test_quantized_shares_on_every_route(tmp_path):
 
 
 @pytest.mark.slow
+def test_replicas_share_out_the_prompts(tiny):
+    check("replicas", tiny)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe_text"])
+def test_adapters_on_a_mesh(written, family):
+    check("adapters", written(family)[0])
+
+
+@pytest.mark.slow
 def test_new_weights_for_a_split_model(tiny):
     check("updates", tiny)
 

@@ -37,6 +37,7 @@ class PallasRoute(GpuRoute):
     unchecked: tuple[str, ...] = ()
     chosen: tuple[tuple[Operation, Kernel, bool], ...] = ()  # and whether a row's bits were the same everywhere
     graphed: frozenset[str] = frozenset()  # the loops that are one CUDA graph, branches and inner loops too
+    has_adapters: bool = False
 
     @property
     def name(self) -> str:
@@ -58,10 +59,13 @@ class PallasRoute(GpuRoute):
 
     @property
     def gates_outputs(self) -> bool:
-        return True
+        return not self.has_adapters
+
+    def for_adapters(self) -> "PallasRoute":
+        return replace(self, has_adapters=True)
 
     def for_program(self, trace: Callable[[Route], object]) -> "PallasRoute":
-        needed = operations_of(trace, self.card)
+        needed = operations_of(trace, self.card, has_adapters=self.has_adapters)
         if self.unchecked:
             kernels = zip(needed, map(self.kernel_for, needed), strict=True)
             results = [TrialResult(one, same_bits=one.promises_same_bits(op)) for op, one in kernels]
@@ -137,9 +141,9 @@ class _Recorder(PallasRoute):
         return XLA
 
 
-def operations_of(trace: Callable[[Route], object], card: Card) -> list[Operation]:
+def operations_of(trace: Callable[[Route], object], card: Card, *, has_adapters: bool = False) -> list[Operation]:
     """Lists the operations that `trace` asks of the route that it is given."""
-    recorder = _Recorder(card)
+    recorder = _Recorder(card, has_adapters=has_adapters)
     trace(recorder)
     return list(recorder.seen)
 

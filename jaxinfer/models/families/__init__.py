@@ -38,11 +38,16 @@ def text_settings(raw: Mapping[str, Any]) -> dict[str, Any]:
     return nested | outer | {key: value for key, value in nested.items() if value is not None} | tied
 
 
-def read_family(raw: Mapping[str, Any], max_model_len: int | None = None) -> tuple[Family, Config]:
-    stated = text_settings(raw)
-    name = stated.pop("model_type", None)
+def family_of(raw: Mapping[str, Any]) -> Family:
+    name = text_settings(raw).get("model_type")
     if not isinstance(name, str) or (family := FAMILIES.get(name.removesuffix("_text"))) is None:
         raise ModelError(f"config.json: model_type {name!r} is not supported; supported: {', '.join(FAMILIES)}")
+    return family
+
+
+def read_family(raw: Mapping[str, Any], max_model_len: int | None = None) -> tuple[Family, Config]:
+    family, stated = family_of(raw), text_settings(raw)
+    name = stated.pop("model_type")
     if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
         raise ModelError(f"max_model_len must be a whole number of at least 2, not {max_model_len!r}")
     settings = Settings({**family.defaults, **stated}, max_model_len)

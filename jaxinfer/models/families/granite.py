@@ -27,6 +27,7 @@ def read_dense(settings: Settings) -> Config:
         config,
         embedding_scale=settings.number("embedding_multiplier", 1) / shrink,
         norm_epsilon=config.norm_epsilon / shrink**2,
+        state_scale=shrink,
         logit_scale=1 / settings.number("logits_scaling", 1),
     )
 

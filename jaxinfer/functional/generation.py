@@ -1,8 +1,8 @@
-"""The engine as pure functions, for use inside the caller's own `jit`, `grad` and `vmap`."""
+"""`generate`: prefill and the whole decoding loop, as one pure function."""
 
 import functools
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
-from jaxinfer.backends.route import Route
 from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.decode.loop import LoopState, decode, prefill
+from jaxinfer.decode.processors import Chain, LogitsProcessor, Processors, check_processors
 from jaxinfer.decode.sequences import Penalties, Sequences, Status, check_context, check_token_ids
 from jaxinfer.errors import RequestError
-from jaxinfer.loading.shards import with_copies_tied
-from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.functional.arguments import as_token_matrix, check_lora, is_concrete, ready_for
+from jaxinfer.models.lora import Adapters, Lora
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import Params
-from jaxinfer.quant.arrays import formats_in
-from jaxinfer.sampling_params import check_sampling_value, within_bounds
+from jaxinfer.sampling_params import as_processors, check_sampling_value, within_bounds
 from jaxinfer.sharding import REPLICATED
 from jaxinfer.spec import as_drafter
 
@@ -40,54 +38,6 @@ class Generation(NamedTuple):
     generated: Array  # bool, of that shape: where the new tokens are
 
 
-def logits(model: Model, tokens: ArrayLike) -> Array:
-    """[batch, length] -> float32 [batch, length, vocab]. Differentiable when the model is not quantized.
-
-    An id outside the vocabulary raises `RequestError`. A traced one cannot, so its row is NaN from there on.
-    """
-    matrix = _as_token_matrix(tokens)
-    check_context(matrix.shape[1], model.config.context_length, new_tokens=0)
-    if _is_concrete(matrix):
-        check_token_ids(np.unique(np.asarray(tokens)), model.config.vocab_size)
-    return _jit_logits(model, matrix)
-
-
-def _causal_logits(model: Model, tokens: Array) -> Array:
-    return model.on_each_device(_logits_on_device, REPLICATED)(tokens)
-
-
-def _logits_on_device(model: Model, tokens: Array) -> Array:
-    batch, length = tokens.shape
-    mask = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch, length, length))
-    is_bad = (tokens < 0) | (tokens >= model.config.vocab_size)
-    hidden, _ = forward(model, jnp.where(is_bad, 0, tokens), mask, model.empty_cache(batch, 0))
-    # A factor, so that gradients turn NaN too.
-    poison = jnp.where(jnp.cumsum(is_bad, axis=1) > 0, jnp.float32(jnp.nan), 1)
-    return poison[..., None] * output_logits(model, hidden, jnp.ones(tokens.shape, bool))
-
-
-_differentiable_logits = jax.custom_jvp(_causal_logits)
-_jit_logits = jax.jit(_differentiable_logits)
-
-
-@_differentiable_logits.defjvp
-def _logits_jvp(primals: tuple[Model, Array], tangents: tuple[Model, Any]) -> tuple[Array, Array]:
-    """Kernels have no derivatives, so differentiation takes the XLA route."""
-    model, tokens = primals
-    if formats_in(model.params):
-        raise TypeError("a quantized model cannot be differentiated; load it with quant=None")
-    if model.kv_dtype:
-        raise TypeError("a model with an 8-bit cache cannot be differentiated; load it with kv_dtype=None")
-
-    def of_params(params: Params) -> Array:
-        def shard(model: Model, tokens: Array) -> Array:
-            return _logits_on_device(with_copies_tied(model), tokens)
-
-        return replace(model, params=params, route=Route()).on_each_device(shard, REPLICATED)(tokens)
-
-    return jax.jvp(of_params, (model.params,), (tangents[0].params,))
-
-
 def generate(
     model: Model,
     tokens: ArrayLike,
@@ -103,6 +53,8 @@ def generate(
     frequency_penalty: ArrayLike = 0.0,
     presence_penalty: ArrayLike = 0.0,
     draft: str | Model | Drafter = "auto",
+    lora: Lora | None = None,
+    logits_processors: Sequence[LogitsProcessor] = (),
 ) -> Generation:
     """Continues a batch of prompts, speculatively, in one compiled program.
 
@@ -114,23 +66,28 @@ def generate(
         temperature: 1 by default with a key, and 0 (greedy) without. It and the other sampling values
             mean what they do in `SamplingParams`. Each is a scalar or [batch], and may be traced.
         draft: "lookup" (which "auto" means here), "none", a smaller `Model` with the same tokenizer, or a `Drafter`.
+        lora: an adapter for the model.
+        logits_processors: static; see `SamplingParams`.
     """
-    given, tokens, lengths = tokens, _as_token_matrix(tokens), jnp.asarray(lengths, jnp.int32)
+    check_lora(model, lora)
+    given, tokens, lengths = tokens, as_token_matrix(tokens), jnp.asarray(lengths, jnp.int32)
     batch = len(tokens)
     if lengths.shape != (batch,):
         raise RequestError(f"lengths must have shape {[batch]}, not {list(lengths.shape)}")
-    if _is_concrete(tokens) and _is_concrete(lengths):
+    if is_concrete(tokens) and is_concrete(lengths):
         _check_prompts(model, np.asarray(given), np.asarray(lengths))
     check_sampling_value("max_tokens", max_tokens)
+    chain = as_processors(logits_processors)
+    check_processors(chain, model.token_count, tokens.shape[1] + max_tokens)
     if temperature is None:
         temperature = 0.0 if key is None else 1.0
-    if key is None and (not _is_concrete(temperature) or np.any(temperature)):
+    if key is None and (not is_concrete(temperature) or np.any(temperature)):
         raise RequestError("sampling needs a key; pass key=jax.random.key(0), or leave the temperature out")
 
     def each_row(name: str, value: ArrayLike, dtype: type = jnp.float32) -> Array:
         if np.shape(value) not in ((), (batch,)):
             raise RequestError(f"{name} must be one value or {batch} of them, not {list(np.shape(value))}")
-        if _is_concrete(value):
+        if is_concrete(value):
             for one in np.ravel(value).tolist():
                 check_sampling_value(name, one)
         return jnp.broadcast_to(jnp.asarray(value, dtype), batch)
@@ -147,25 +104,33 @@ def generate(
         sampled = _may_differ(temperature, 0)
         penalized = any(map(_may_differ, (repetition_penalty, frequency_penalty, presence_penalty), (1, 0, 0)))
         plan = RunPlan(sampled, sampled and _may_differ(top_k, 0), sampled and _may_differ(top_p, 1), penalized)
-    return _jit_generate(model, as_drafter(draft), tokens, lengths, rule, penalties, plan, max_tokens=int(max_tokens))
+    rows = _Rows(tokens, lengths, rule, penalties)
+    return _jit_generate(model, lora, as_drafter(draft), rows, plan, chain, int(max_tokens))
 
 
-@functools.partial(jax.jit, static_argnames="max_tokens")
-def _jit_generate(model: Model, *arguments: Any, max_tokens: int) -> Generation:
-    program = functools.partial(_generate, max_tokens=max_tokens)
-    return model.on_each_device(program, *[REPLICATED] * len(arguments))(*arguments)
+class _Rows(NamedTuple):
+    tokens: Array
+    lengths: Array
+    rule: SamplingRule
+    penalties: Penalties
+
+
+@functools.partial(jax.jit, static_argnames=["chain", "max_tokens"])
+def _jit_generate(
+    model: Model, lora: Lora | None, drafter: Drafter, rows: _Rows, plan: RunPlan | None, chain: Chain, max_tokens: int
+) -> Generation:
+    def shard(model: Model, adapters: Adapters | None, drafter: Drafter, rows: _Rows) -> Generation:
+        program = functools.partial(_generate, model.with_adapters(adapters), drafter, plan, chain, max_tokens)
+        return model.placement.by_replica(program, rows)
+
+    model, adapters = ready_for(model, lora)
+    return model.on_each_device(shard, *[REPLICATED] * 3)(adapters, drafter, rows)
 
 
 def _generate(
-    model: Model,
-    drafter: Drafter,
-    tokens: Array,
-    lengths: Array,
-    rule: SamplingRule,
-    penalties: Penalties,
-    plan: RunPlan | None,
-    max_tokens: int,
+    model: Model, drafter: Drafter, plan: RunPlan | None, chain: Chain, max_tokens: int, rows: _Rows
 ) -> Generation:
+    tokens, lengths, rule, penalties = rows
     (batch, width), config = tokens.shape, model.config
     tokens = jnp.where(jnp.arange(width) < lengths[:, None], tokens, 0)
     valid = (lengths >= 1) & (lengths <= min(width, config.context_length - 1))
@@ -180,6 +145,7 @@ def _generate(
         limits=jnp.minimum(lengths + max_tokens, config.context_length),
         status=jnp.where(valid, Status.RUNNING.value, Status.BROKEN.value).astype(jnp.int32),
         plan=plan,
+        processors=Processors((chain,), jnp.ones(batch, jnp.int32)) if chain else None,
     )
 
     chunk = min(width, model.route.prefill_chunks[-1])
@@ -204,20 +170,8 @@ def _generate(
     )
 
 
-def _is_concrete(value: object) -> bool:
-    return not isinstance(value, jax.core.Tracer)
-
-
 def _may_differ(value: ArrayLike, neutral: float) -> bool:
-    return not _is_concrete(value) or bool(np.any(np.asarray(value) != neutral))
-
-
-def _as_token_matrix(tokens: ArrayLike) -> Array:
-    tokens = jnp.asarray(tokens)
-    if tokens.ndim != 2 or tokens.size == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
-        raise RequestError(f"tokens must be integers of shape [batch, length], not {tokens.dtype} {list(tokens.shape)}")
-    narrow = tokens.astype(jnp.int32)
-    return jnp.where(narrow == tokens, narrow, -1) if tokens.dtype.itemsize > 4 else narrow
+    return not is_concrete(value) or bool(np.any(np.asarray(value) != neutral))
 
 
 def _check_prompts(model: Model, tokens: np.ndarray, lengths: np.ndarray) -> None:

@@ -1,0 +1,95 @@
+"""Causal attention over whole sequences, a block of scores at a time, so no array is [length, length]."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.backends.reference.attention import UNLIMITED, AttentionOptions
+
+BLOCK = 512  # queries, and keys
+
+_MASKED = -1e30
+
+
+class _Block(NamedTuple):
+    """Some consecutive tokens of each row."""
+
+    heads: Array  # queries [batch, kv_heads, group, tokens, head_size], or keys [batch, kv_heads, tokens, head_size]
+    places: Array  # [batch, tokens], in the row
+    positions: Array  # in the sequence; negative for padding
+
+
+def causal_attention(queries: Array, keys: Array, values: Array, positions: Array, scoring: AttentionOptions) -> Array:
+    """[batch, length, heads, head_size], in the keys' type -> float32 of the queries' shape.
+
+    A row may hold several sequences, one after another. `positions` counts from 0 in each, and is negative for padding.
+    """
+    (batch, length, heads, size), kv_heads = queries.shape, keys.shape[2]
+    count = -(-length // BLOCK)
+    width = -(-length // count)
+
+    def in_blocks(x: Array, padding: int = 0) -> Array:
+        """[batch, length, ...] -> [blocks, batch, width, ...]."""
+        x = jnp.pad(x, [(0, 0), (0, count * width - length), *[(0, 0)] * (x.ndim - 2)], constant_values=padding)
+        return x.reshape(batch, count, width, *x.shape[2:]).swapaxes(0, 1)
+
+    where = in_blocks(jnp.broadcast_to(jnp.arange(length), positions.shape)), in_blocks(positions, -1)
+    queries = in_blocks(queries.reshape(batch, length, kv_heads, -1, size)).transpose(0, 1, 3, 4, 2, 5)
+    keys, values = (in_blocks(x).swapaxes(2, 3) for x in (keys, values))
+
+    @jax.checkpoint
+    def attend(block: _Block) -> tuple[Array, Array]:
+        return _weighted_sums(block, _Block(keys, *where), values, scoring)
+
+    weighted, total = jax.lax.map(attend, _Block(queries, *where))
+    output = (weighted / jnp.where(total == 0, 1, total)).transpose(1, 0, 4, 2, 3, 5)
+    return output.reshape(batch, -1, heads, size)[:, :length]
+
+
+def _weighted_sums(queries: _Block, keys: _Block, values: Array, scoring: AttentionOptions) -> tuple[Array, Array]:
+    """The softmax's numerator and denominator, over all the blocks of keys.
+
+    The highest score is found first. With a running one, each block would depend on all before it, and a gradient
+    would have to keep every partial sum.
+    """
+    precision = "highest" if values.dtype == jnp.float32 else None
+
+    def product(subscripts: str, left: Array, right: Array) -> Array:
+        return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+    def visible(block: _Block) -> Array:
+        distance = queries.places[:, :, None] - block.places[:, None, :]
+        reach = jnp.minimum(queries.positions, (scoring.window or UNLIMITED) - 1)[:, :, None]
+        return ((distance >= 0) & (distance <= reach) & (block.positions >= 0)[:, None])[:, None, None]
+
+    def scores(block: _Block) -> Array:
+        return jnp.where(
+            visible(block), product("bhgqd,bhkd->bhgqk", queries.heads, block.heads) * scoring.scale, _MASKED
+        )
+
+    def raised(peak: Array, block: _Block) -> tuple[Array, None]:
+        highest = jax.lax.cond(visible(block).any(), lambda: scores(block).max(axis=-1, keepdims=True), lambda: peak)
+        return jax.lax.stop_gradient(jnp.maximum(peak, highest)), None
+
+    column = jnp.zeros((*queries.heads.shape[:-1], 1), jnp.float32)
+    # Half as low as a masked score, so that those get no weight even where a query sees nothing.
+    sinks = column + (_MASKED / 2 if scoring.sinks is None else scoring.sinks.reshape(column.shape[1], -1, 1, 1))
+    peak, _ = jax.lax.scan(raised, jax.lax.stop_gradient(sinks), keys)
+    nothing = jnp.zeros(queries.heads.shape, jnp.float32), column
+
+    @jax.checkpoint
+    def sums_of(block: _Block, values: Array) -> tuple[Array, Array]:
+        def weigh() -> tuple[Array, Array]:
+            weights = jnp.exp(scores(block) - peak)
+            return product("bhgqk,bhkd->bhgqd", weights.astype(values.dtype), values), weights.sum(
+                axis=-1, keepdims=True
+            )
+
+        return jax.lax.cond(visible(block).any(), weigh, lambda: nothing)
+
+    def added(sums: tuple[Array, Array], block: tuple[_Block, Array]) -> tuple[tuple[Array, Array], None]:
+        return jax.tree.map(jnp.add, sums, sums_of(*block)), None
+
+    return jax.lax.scan(added, (nothing[0], jnp.exp(sinks - peak)), (keys, values))[0]

@@ -1,0 +1,97 @@
+"""The LoRA adapters that an engine serves. They are padded to one shape, so that changing them compiles nothing."""
+
+import hashlib
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxinfer.engine.replicas import on_replica
+from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.host import format_bytes
+from jaxinfer.memory import free_memory
+from jaxinfer.models.lora import Adapters, Factors, Lora, adaptable, stacked_factors
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import check_values
+
+
+@dataclass
+class ServedLora:
+    """An adapter's place in the bank. Requests hold it, so they see when its weights change."""
+
+    slot: int
+    digest: bytes  # of its weights, which keeps its cached prefixes apart from all others
+
+
+class LoraBank:
+    """Room for `count` adapters of up to that rank, on every matrix that can have one."""
+
+    def __init__(self, model: Model, count: int, rank: int) -> None:
+        self.count, self.rank, self._config, self._placement = count, rank, model.config, model.placement.replicated
+        self._served: dict[str, ServedLora] = {}
+        self._on_host = {}
+        for spec in adaptable(model.config) if count else ():
+            width, dtype = rank * len(spec.runs), np.dtype("float32" if spec.exact else model.dtype)
+            shapes = (count, width, spec.shape[1]), (count, spec.shape[0], width)
+            self._on_host[spec] = Factors(*(np.zeros(shape, dtype) for shape in shapes))
+        needed = sum(one.nbytes for pair in self._on_host.values() for one in pair)
+        if 2 * needed > (free := free_memory(model.placement.local_devices)):  # a change holds the old and the new
+            raise ModelError(
+                f"{count} adapters of rank {rank} need {format_bytes(2 * needed)}, and {format_bytes(free)} are free; "
+                "lower max_loras or max_lora_rank"
+            )
+        self._place()
+
+    def adapters_on(self, mesh: Mesh | None) -> Adapters:
+        """On the model's own mesh, or on that of one replica."""
+        return self._on_devices[mesh]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._served)
+
+    def find(self, name: str) -> ServedLora:
+        if name not in self._served:
+            raise RequestError(f"there is no adapter {name!r:.80}; this LLM has {self.names or 'none'}")
+        return self._served[name]
+
+    def put(self, name: str, lora: Lora) -> None:
+        """Adds an adapter, or replaces the one of that name. One that is refused changes nothing."""
+        self._check(name, lora)
+        stacked = stacked_factors(lora, np)
+        if not all(np.isfinite(one).all() for pair in stacked.values() for one in pair):
+            raise ModelError(f"the adapter {name!r} has weights that are NaN or infinite")
+        served = self._served.get(name) or ServedLora(len(self._served), b"")
+        digest = hashlib.sha256()
+        for spec, every in self._on_host.items():
+            a, b = (one[served.slot] for one in every)
+            a[:], b[:] = 0, 0
+            if own := stacked.get(spec):
+                a[: len(own.a)], b[:, : len(own.a)] = own
+            digest.update(a.tobytes() + b.tobytes())
+        self._place()
+        served.digest, self._served[name] = digest.digest(), served
+
+    def _check(self, name: str, lora: Lora) -> None:
+        if not isinstance(name, str) or not name:
+            raise ModelError(f"an adapter's name must be text, not {name!r:.80}")
+        check_values(lora, "the adapter's factors")
+        lora.check_fits(self._config)
+        if lora.rank > self.rank:
+            raise ModelError(f"the adapter {name!r} has rank {lora.rank}, and max_lora_rank is {self.rank}")
+        if name not in self._served and len(self._served) == self.count:
+            raise ModelError(
+                f"max_loras is {self.count}, so {name!r} does not fit; raise it, or reuse one of {self.names}"
+            )
+
+    def _place(self) -> None:
+        adapters = Adapters.of(self._config, self._on_host)
+        # Copied, since a CPU may go on reading the array that it is given.
+        whole = self._placement.assemble(
+            jax.device_put(jax.tree.map(np.copy, adapters), device) for device in self._placement.local_shards()
+        )
+        replicas: dict[Mesh | None, Adapters] = {
+            mesh: on_replica(whole, mesh) for mesh in self._placement.replica_meshes()
+        }
+        self._on_devices = {self._placement.mesh: whole, **replicas}

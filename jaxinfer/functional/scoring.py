@@ -1,0 +1,241 @@
+"""`logits`, `logprobs` and `hidden_states`: one pass over given tokens, which can be differentiated."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+from jaxinfer.backends.route import Route
+from jaxinfer.decode.sequences import check_context, check_token_ids
+from jaxinfer.errors import RequestError
+from jaxinfer.functional.arguments import as_token_matrix, check_lora, is_concrete, ready_for
+from jaxinfer.kv_cache.cache import Cache
+from jaxinfer.kv_cache.uncached import NoCache
+from jaxinfer.loading.shards import with_copies_tied
+from jaxinfer.models.decoder import embed, output_logits, run_layers, tapped_states
+from jaxinfer.models.lora import Adapters, Lora
+from jaxinfer.models.model import Model
+from jaxinfer.quant.arrays import Quantized
+from jaxinfer.sharding import REPLICATED
+
+_LOGITS_AT_ONCE = 2**24  # in `logprobs`
+
+
+def logits(
+    model: Model,
+    tokens: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    segments: ArrayLike | None = None,
+    lora: Lora | None = None,
+    remat: bool = False,
+) -> Array:
+    """[batch, length] -> float32 [batch, length, vocab], for the token after each. Padding gets zeros.
+
+    Args:
+        tokens: an id outside the vocabulary raises `RequestError`. A traced one cannot, and gives NaN from there on.
+        mask: [batch, length], false or 0 for padding, which may be anywhere and hold any id.
+        segments: integers [batch, length], for packed sequences. A new sequence starts wherever the value changes.
+        lora: an adapter for the model.
+        remat: has the gradient compute each layer again, which takes far less memory.
+    """
+    return _run(_Output(_logits, remat), model, lora, tokens, mask, segments)
+
+
+def logprobs(
+    model: Model,
+    tokens: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    segments: ArrayLike | None = None,
+    lora: Lora | None = None,
+    remat: bool = True,
+) -> Array:
+    """[batch, length] -> the log-probability of each token, given those before it. See `logits` for the arguments.
+
+    It is 0 for padding, and for a sequence's first token. Memory grows only as the length does, in the gradient too.
+    It runs in XLA, so its values are the same whether or not it is differentiated.
+    """
+    return _run(_Output(_logprobs, remat, may_use_kernels=False), model, lora, tokens, mask, segments)
+
+
+def hidden_states(
+    model: Model,
+    tokens: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    layers: int | Sequence[int] = -1,
+    segments: ArrayLike | None = None,
+    lora: Lora | None = None,
+    remat: bool = False,
+) -> Array:
+    """[batch, length] -> float32 [batch, length, hidden], or [layers, ...] for a list. See `logits` for the arguments.
+
+    `layers` index transformers' `hidden_states`: 0 is the embedding, and the last has been through the final norm.
+    """
+    count, is_list = len(model.config.blocks) + 1, isinstance(layers, Sequence)
+    wanted = list(layers) if isinstance(layers, Sequence) else [layers]
+    if not wanted or not all(isinstance(one, Integral) and -count <= int(one) < count for one in wanted):
+        raise RequestError(f"layers must be one or more whole numbers from {-count} to {count - 1}, not {layers!r:.80}")
+    output = _Output(_HiddenStates(tuple(int(one) % count for one in wanted)), remat)
+    states = _run(output, model, lora, tokens, mask, segments)
+    return jnp.moveaxis(states, 2, 0) if is_list else states[:, :, 0]
+
+
+class _Pass(NamedTuple):
+    """A forward pass over rows whose padding has been moved to their ends. Arrays are [batch, length, ...]."""
+
+    states: list[Array]  # before the layers, and after each
+    tokens: Array
+    positions: Array  # from 0 in each sequence, and -1 for padding
+
+
+@dataclass(frozen=True)
+class _Output:
+    """What is wanted of a pass."""
+
+    read: Callable[[Model, _Pass], Array]
+    remat: bool
+    may_use_kernels: bool = True
+
+
+def _logits(model: Model, done: _Pass) -> Array:
+    return output_logits(model, done.states[-1], done.positions >= 0)
+
+
+@dataclass(frozen=True)
+class _HiddenStates:
+    layers: tuple[int, ...]
+
+    def __call__(self, model: Model, done: _Pass) -> Array:
+        last, states = len(model.config.blocks), tapped_states(model, done.states, done.positions >= 0, self.layers)
+        scales = [1 if layer == last else model.config.state_scale for layer in self.layers]
+        return jnp.stack([state * scale for state, scale in zip(states, scales, strict=True)], axis=2)
+
+
+def _logprobs(model: Model, done: _Pass) -> Array:
+    total = done.tokens.size
+    blocks = -(-total * model.config.vocab_size // _LOGITS_AT_ONCE)
+    size = -(-total // blocks)
+
+    def in_blocks(x: Array) -> Array:
+        return jnp.pad(x.reshape(total, -1), [(0, -total % size), (0, 0)]).reshape(-1, size, x.size // total)
+
+    @jax.checkpoint
+    def score(block: tuple[Array, Array]) -> Array:
+        hidden, tokens = block
+        scores = output_logits(model, hidden[None], jnp.ones((1, size), bool))[0]
+        return jnp.take_along_axis(scores, tokens, axis=1)[:, 0] - jax.nn.logsumexp(scores, axis=1)
+
+    scored = jax.lax.map(score, (in_blocks(jnp.roll(done.states[-1], 1, axis=1)), in_blocks(done.tokens)))
+    return jnp.where(done.positions > 0, scored.ravel()[:total].reshape(done.tokens.shape), 0)
+
+
+def _run(output: _Output, model: Model, lora: Lora | None, tokens: ArrayLike, mask: Any, segments: Any) -> Array:
+    check_lora(model, lora)
+    matrix = as_token_matrix(tokens)
+    for name, value in (("mask", mask), ("segments", segments)):
+        if value is not None and np.shape(value) != matrix.shape:
+            raise RequestError(f"{name} must have the tokens' shape, {list(matrix.shape)}, not {list(np.shape(value))}")
+    if mask is None and segments is None:
+        check_context(matrix.shape[1], model.config.context_length, new_tokens=0)
+    if all(map(is_concrete, jax.tree.leaves((tokens, mask, segments)))):
+        _check_sequences(model, np.asarray(tokens), mask, segments)
+
+    live = jnp.ones(matrix.shape, bool) if mask is None else jnp.asarray(mask, bool)
+    rows = matrix, live, jnp.zeros_like(matrix) if segments is None else jnp.asarray(segments)
+    uses_kernels = output.may_use_kernels and mask is None and segments is None
+    return (_on_kernels if uses_kernels else _in_xla)(output, (model, lora), rows)
+
+
+def _check_sequences(model: Model, tokens: np.ndarray, mask: Any, segments: Any) -> None:
+    if mask is not None and not np.isin(mask, (0, 1)).all():
+        raise RequestError("mask must hold only 0 and 1; the numbers of packed sequences go in `segments`")
+    live = np.ones(tokens.shape, bool) if mask is None else np.asarray(mask, bool)
+    check_token_ids(np.unique(tokens[live]), model.config.vocab_size)
+    for own, numbers in zip(live, np.zeros_like(tokens) if segments is None else np.asarray(segments), strict=True):
+        edges = [0, *np.flatnonzero(numbers[own][1:] != numbers[own][:-1]) + 1, own.sum()]
+        check_context(np.diff(edges).max(), model.config.context_length, new_tokens=0)
+
+
+Weights = tuple[Model, Lora | None]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _in_xla(output: _Output, weights: Weights, rows: tuple[Array, ...]) -> Array:
+    def shard(model: Model, adapters: Adapters | None, rows: tuple[Array, ...]) -> Array:
+        model = with_copies_tied(_for_xla(model)).with_adapters(adapters)
+        return model.placement.by_replica(functools.partial(_read_pass, output, model, False), rows)
+
+    model, lora = weights
+    return model.on_each_device(shard, REPLICATED, REPLICATED)(
+        lora and Adapters.only(lora, model.config, model.dtype), rows
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.jit, static_argnums=0)
+def _on_kernels(output: _Output, weights: Weights, rows: tuple[Array, ...]) -> Array:
+    def shard(model: Model, adapters: Adapters | None, rows: tuple[Array, ...]) -> Array:
+        model = model.with_adapters(adapters)
+        return model.placement.by_replica(functools.partial(_read_pass, output, model, True), rows)
+
+    model, adapters = ready_for(*weights)
+    return model.on_each_device(shard, REPLICATED, REPLICATED)(adapters, rows)
+
+
+@functools.partial(_on_kernels.defjvp, symbolic_zeros=True)
+def _derivative(output: _Output, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Kernels have no derivatives, so this takes XLA. It leaves out the weights that are not being trained."""
+    leaves, tree = jax.tree.flatten(primals)
+    trained = {at: one for at, one in enumerate(jax.tree.leaves(tangents)) if not isinstance(one, SymbolicZero)}
+
+    def of_trained(values: dict[int, Array]) -> Array:
+        return _in_xla(output, *jax.tree.unflatten(tree, [values.get(at, leaf) for at, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_trained, ({at: leaves[at] for at in trained},), (trained,))
+
+
+def _for_xla(model: Model) -> Model:
+    """The same model on the `xla` route, with its quantized weights out of any kernel's packing."""
+
+    def unpacked(weight: Any) -> Any:
+        if not isinstance(weight, Quantized):
+            return weight
+        weight = jax.lax.optimization_barrier(weight)  # or XLA would fold one that the caller's jit closes over
+        return model.route.select_rows(weight, jnp.arange(weight.shape[0]))
+
+    params = jax.tree.map(unpacked, model.params, is_leaf=lambda node: isinstance(node, Quantized))
+    return replace(model, params=params, route=Route())
+
+
+def _read_pass(output: _Output, model: Model, uses_kernels: bool, rows: tuple[Array, ...]) -> Array:
+    # Tokens are often constants of the caller's jit, and XLA would spend seconds folding what follows from them.
+    tokens, live, segments = jax.lax.optimization_barrier(rows)
+    (batch, length), order = tokens.shape, jnp.argsort(~live, axis=1, stable=True)
+    tokens, live, segments = (jnp.take_along_axis(x, order, axis=1) for x in (tokens, live, segments))
+    starts = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), jnp.arange(length), 0), axis=1)
+    positions = jnp.where(live, jnp.arange(length) - starts, -1)
+    is_bad = live & ((tokens < 0) | (tokens >= model.config.vocab_size) | (positions >= model.config.context_length))
+    tokens = jnp.where(live & ~is_bad, tokens, 0)
+
+    x, layer_inputs = embed(model, tokens, live)
+    if uses_kernels:
+        mask, cache = jnp.tri(length, dtype=bool) & live[..., None], model.empty_cache(batch, 0)
+    else:  # the mask then only marks padding
+        mask, cache = live[..., None], cast(Cache, NoCache(model.cache_layout, positions))
+    states, _ = run_layers(model, x, mask, cache, None, jnp.maximum(positions, 0), layer_inputs, remat=output.remat)
+    result = output.read(model, _Pass(states, tokens, positions))
+
+    # A factor, so that gradients turn NaN too.
+    factors = jnp.where(live, jnp.where(jnp.cumsum(is_bad, axis=1) > 0, jnp.float32(jnp.nan), 1), 0)
+    result *= factors.reshape(batch, length, *[1] * (result.ndim - 2))
+    return result if uses_kernels else result[jnp.arange(batch)[:, None], jnp.argsort(order, axis=1)]

@@ -1,0 +1,114 @@
+"""`save`: writes a model as transformers has them, or an adapter as PEFT has."""
+
+import math
+import shutil
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+from safetensors.numpy import save_file
+
+from jaxinfer.errors import ModelError
+from jaxinfer.loading.checkpoint import as_json, shareable_copy, without_paths
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
+from jaxinfer.loading.destination import new_export
+from jaxinfer.loading.memory_weights import MemoryWeights, files_of
+from jaxinfer.loading.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, as_peft
+from jaxinfer.loading.safetensors import INDEX
+from jaxinfer.loading.transformers_weights import tensor_shapes
+from jaxinfer.models.families import text_settings
+from jaxinfer.models.families.common import Family
+from jaxinfer.models.lora import Lora
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import WeightSpec, specs
+
+_FILE_BYTES = 4 * 10**9  # the host holds one file's tensors at a time
+_OUTDATED_SETTINGS = ("quantization_config", "compression_config", "auto_map", "torch_dtype")
+
+
+def save(
+    model: Model | Lora, folder: str | PathLike[str], *, dtype: DTypeLike | None = None, overwrite: bool = False
+) -> None:
+    """Writes a model that transformers and `load` open, or an adapter that PEFT and `load_lora` open.
+
+    Args:
+        model: a quantized one is written as the floats that its codes stand for.
+        folder: if anything goes wrong, it stays as it was.
+        dtype: of a model's matrices. By default, its own `dtype`.
+        overwrite: lets it replace what `save` wrote there before. Nothing else is ever replaced.
+    """
+    if not isinstance(model, Model | Lora):
+        raise ModelError(f"save takes a Model or a Lora, not {type(model).__name__}")
+    if isinstance(model, Lora) and dtype is not None:
+        raise ModelError("an adapter is saved in the type that it has; leave out dtype")
+    with new_export(Path(folder).expanduser(), overwrite=overwrite) as fresh:
+        if isinstance(model, Model):
+            _write_model(model, fresh, dtype)
+        else:
+            settings, tensors = as_peft(model)
+            (fresh / ADAPTER_CONFIG).write_bytes(as_json(settings))
+            _write_tensors(tensors, fresh / ADAPTER_WEIGHTS, like=fresh / ADAPTER_CONFIG)
+
+
+def _write_model(model: Model, folder: Path, dtype: DTypeLike | None) -> None:
+    info, files, weights = CheckpointInfo.open(model), files_of(model), MemoryWeights(model)
+    float_type = info.choose_dtype(dtype)
+    for file in files.file_names():
+        (folder / file).write_bytes(shareable_copy(files, file))
+    (folder / "config.json").write_bytes(as_json(_text_config(info.raw, float_type, tied=model.config.tied_head)))
+
+    groups, homes, total = _by_file(list(specs(model.config)), np.dtype(float_type).itemsize), dict[str, str](), 0
+    for number, group in enumerate(groups, 1):
+        file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors"
+        tensors = {
+            name: tensor.astype("float32" if spec.is_float32 else float_type)
+            for spec in group
+            for name, tensor in _tensors_of(info.family, spec, weights.floats(spec))
+        }
+        _write_tensors(tensors, folder / file, like=folder / "config.json")
+        homes |= dict.fromkeys(tensors, file)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    if len(groups) > 1:
+        (folder / INDEX).write_bytes(as_json({"metadata": {"total_size": total}, "weight_map": homes}))
+
+
+def _text_config(raw: Mapping[str, Any], dtype: str, *, tied: bool) -> dict[str, Any]:
+    """Of a multimodal model, only the language model was loaded, so only that is described."""
+    settings = dict(raw)
+    if nested := raw.get("text_config"):
+        token_ids = {key: value for key, value in text_settings(raw).items() if key[3:] == "_token_id"}
+        names = [name.replace("ForConditionalGeneration", "ForCausalLM") for name in raw.get("architectures") or ()]
+        settings = {"model_type": f"{raw['model_type']}_text", **nested, **token_ids, "architectures": names}
+    kept = {key: value for key, value in settings.items() if key not in _OUTDATED_SETTINGS}
+    return without_paths(kept) | {"dtype": dtype, "tie_word_embeddings": tied}
+
+
+def _by_file(wanted: list[WeightSpec], item_bytes: int) -> list[list[WeightSpec]]:
+    groups: list[list[WeightSpec]] = []
+    room = 0
+    for spec in wanted:
+        if (size := math.prod(spec.shape) * item_bytes) > room:
+            groups.append([])
+            room = _FILE_BYTES
+        groups[-1].append(spec)
+        room -= size
+    return groups
+
+
+def _tensors_of(family: Family, spec: WeightSpec, weight: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Undoes `TransformersWeights.pieces`."""
+    values = (weight.astype(np.float32) - 1 if spec.field in family.less_one else weight).ravel()
+    for name, shape in tensor_shapes(family, family.namings[0], spec).items():
+        own, values = np.split(values, [math.prod(shape)])
+        if spec.field in family.transposed:
+            yield name, own.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
+        else:
+            yield name, own.reshape((shape[0], 1, shape[1]) if spec.field == "convolution" else shape)
+
+
+def _write_tensors(tensors: Mapping[str, np.ndarray], path: Path, like: Path) -> None:
+    save_file({name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}, path, {"format": "pt"})
+    shutil.copymode(like, path)  # safetensors ignores the umask, and lets no other user read it

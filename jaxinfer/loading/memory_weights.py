@@ -1,0 +1,81 @@
+"""A `Model` that is already in memory, as a source of weights: to save it, to round it, or to lay it out anew."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.errors import ModelError
+from jaxinfer.hub import CopiedSource, Source
+from jaxinfer.loading.checkpoint import COMPANIONS, HostWeight
+from jaxinfer.loading.provenance import original_name
+from jaxinfer.loading.shards import join_shards
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import WeightSpec, check_values
+from jaxinfer.quant.arrays import Quantized, formats_in
+from jaxinfer.quant.formats import Format
+
+
+def copy_files(source: Source) -> CopiedSource:
+    """The config and the tokenizer, for `Model.files`."""
+    if isinstance(source, CopiedSource):
+        return source
+    is_needless = {"tokenizer.model": source.has("tokenizer.json")}  # it would have to be downloaded
+    files = {file: source.read_bytes(file) for file in filter(source.has, COMPANIONS) if not is_needless.get(file)}
+    return CopiedSource.of(original_name(source), files)
+
+
+def files_of(model: Model) -> CopiedSource:
+    if model.files is None:
+        raise ModelError("this Model has no config.json or tokenizer; take one from `jaxinfer.load` or `LLM.model`")
+    return model.files
+
+
+class MemoryWeights:
+    """Reads a model's weights back to the host, whole and in a checkpoint's layout."""
+
+    def __init__(self, model: Model) -> None:
+        check_values(model.params, "the model's weights")
+        self.model, self.config = model, model.config
+
+    @property
+    def format(self) -> Format | None:
+        return min(formats_in(self.model.params.layers), key=lambda kind: kind.bits, default=None)
+
+    def pieces(self, spec: WeightSpec) -> Iterator[HostWeight]:
+        shards = self._shards(spec)
+        if len(shards) == 1:
+            yield from shards[0]
+        elif formats_in(shards):
+            raise ModelError("a quantized model on a mesh stays as it is; for other options, load it again with them")
+        else:
+            yield self.floats(spec)
+
+    def floats(self, spec: WeightSpec) -> np.ndarray:
+        """A quantized weight becomes the float32 values that its codes stand for."""
+        whole = join_shards([np.concatenate(list(map(_as_floats, parts))) for parts in self._shards(spec)], spec)
+        if whole.shape != spec.shape:
+            raise ModelError(f"the model's {spec.field} is {list(whole.shape)}, and should be {list(spec.shape)}")
+        return whole
+
+    def _shards(self, spec: WeightSpec) -> list[list[HostWeight]]:
+        """The parts of each device's shard. They are copies, as the caller may donate the model."""
+        placement, weight = self.model.placement, self.model.params.get(spec)
+        if placement.spans_hosts:
+            raise ModelError("a model that spans hosts cannot be gathered on one; checkpoint its params with Orbax")
+        count, on_host = placement.shards if spec.is_split(placement.shards) else 1, jax.tree.map(np.array, weight)
+
+        def shard(index: int) -> list[HostWeight]:
+            own: Any = jax.tree.map(lambda array: np.split(array, count)[index], on_host)
+            parts = own if isinstance(own, tuple) else (own,)
+            return [self.model.route.unpack(part) if isinstance(part, Quantized) else part for part in parts]
+
+        return list(map(shard, range(count)))
+
+
+def _as_floats(weight: HostWeight) -> np.ndarray:
+    if not isinstance(weight, Quantized):
+        return weight
+    values = np.asarray(weight.dequantize())
+    return values if weight.order is None else values[:, np.argsort(weight.order)]

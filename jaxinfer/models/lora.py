@@ -1,0 +1,151 @@
+"""Low-rank adapters (LoRA; Hu et al., arXiv 2106.09685), as users train them and as a forward pass applies them.
+
+An adapter adds `scale * b @ a` to some matrices. The decoder stacks matrices, such as those of queries, keys and
+values, so their adapters are stacked too: the `a` one under another, and the `b` along a diagonal.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput
+from jaxinfer.backends.route import Route
+from jaxinfer.errors import ModelError
+from jaxinfer.models.config import Config
+from jaxinfer.models.weights import WeightSpec, rows_of_shard, specs
+from jaxinfer.sharding import Placement
+
+
+class Factors(NamedTuple):
+    """The two thin matrices whose product is added to a weight."""
+
+    a: Any  # [rank, inputs]
+    b: Any  # [outputs, rank]
+
+
+class Target(NamedTuple):
+    """One of transformers' linear modules, and where it lies among the decoder's weights."""
+
+    module: str  # such as "model.layers.0.self_attn.q_proj"
+    spec: WeightSpec
+    first: int  # of its rows in the stacked matrix
+    rows: int
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Lora:
+    """A LoRA adapter: a pytree whose leaves are its factors, so optax trains it as it is."""
+
+    factors: dict[str, Factors]  # by module
+    scales: tuple[tuple[Target, float], ...] = field(metadata={"static": True})
+    base: str = field(metadata={"static": True})  # the name of its model
+    base_specs: tuple[WeightSpec, ...] = field(metadata={"static": True})  # that model's `adaptable` matrices
+
+    @property
+    def rank(self) -> int:
+        """The highest of any module."""
+        return max(np.shape(one.a)[0] for one in self.factors.values())
+
+    def __repr__(self) -> str:
+        kinds = sorted({module.rpartition(".")[2] for module in self.factors})
+        return f"Lora(for {self.base}, {len(self.factors)} modules: {', '.join(kinds)})"
+
+    def check_fits(self, config: Config) -> None:
+        if self.base_specs != adaptable(config):
+            raise ModelError(f"the adapter is for {self.base}, whose layers have other shapes than this model's")
+        self.check_factors()
+
+    def check_factors(self) -> None:
+        if self.factors.keys() != {target.module for target, _ in self.scales}:
+            raise ModelError("the adapter's factors have gained or lost a module; make a new one with `new_lora`")
+        for target, _ in self.scales:
+            check_factors(target, *(np.shape(one) for one in self.factors[target.module]))
+
+
+def check_factors(target: Target, a: Sequence[int], b: Sequence[int], rank: int | None = None) -> None:
+    """Takes their shapes."""
+    rank = (a[0] if a else 1) if rank is None else rank
+    if (expected := ([rank, target.spec.inputs], [target.rows, rank])) != (list(a), list(b)):
+        raise ModelError(
+            f"the adapter's factors for {target.module} are {list(a)} and {list(b)}, "
+            f"and at rank {rank} this model needs {expected[0]} and {expected[1]}"
+        )
+
+
+@functools.cache
+def adaptable(config: Config) -> tuple[WeightSpec, ...]:
+    """The matrices of the layers, but for experts."""
+    matrices = (spec for spec in specs(config) if spec.layer is not None and spec.inputs)
+    return tuple(spec for spec in matrices if not spec.experts and spec.field != "convolution")
+
+
+def stacked_factors(lora: Lora, xp: Any = jnp) -> dict[WeightSpec, Factors]:
+    """For each matrix that it changes, with the scales applied. `xp` is `jnp` or NumPy."""
+    parts: dict[WeightSpec, list[Factors]] = {}
+    for target, scale in lora.scales:
+        a, b = (xp.asarray(one, xp.float32) for one in lora.factors[target.module])
+        around = target.first, target.spec.shape[0] - target.first - target.rows
+        parts.setdefault(target.spec, []).append(Factors(a, xp.pad(b * scale, [around, (0, 0)])))
+    return {
+        spec: Factors(xp.concatenate([one.a for one in each]), xp.concatenate([one.b for one in each], axis=1))
+        for spec, each in parts.items()
+    }
+
+
+class Adapters(NamedTuple):
+    """The adapters that a forward pass can apply: each layer's factors by field, which are [adapters, ...]."""
+
+    layers: tuple[dict[str, Factors], ...]
+    slots: Array | None = None  # [batch, 1 or nodes]: each row's adapter, or -1. With None, all have the first
+
+    @classmethod
+    def of(cls, config: Config, factors: Mapping[WeightSpec, Factors]) -> "Adapters":
+        layers: tuple[dict[str, Factors], ...] = tuple({} for _ in config.blocks)
+        for spec, own in factors.items():
+            layers[spec.layer or 0][spec.field] = own
+        return cls(layers)
+
+    @classmethod
+    def only(cls, lora: Lora, config: Config, dtype: DTypeLike) -> "Adapters":
+        factors = {
+            spec: Factors(*(one[None].astype("float32" if spec.exact else dtype) for one in pair))
+            for spec, pair in stacked_factors(lora).items()
+        }
+        return cls.of(config, factors)
+
+    def shard(self, config: Config, placement: Placement) -> "Adapters":
+        """Inside `on_each_device`: the part of the factors that goes with this device's weights."""
+        shards, index = placement.shards, placement.index()
+
+        def cut(spec: WeightSpec, a: Array, b: Array) -> Factors:
+            if not spec.is_split(shards):
+                return Factors(a, b)
+            if spec.split == "inputs":
+                return Factors(a.reshape(*a.shape[:2], shards, -1)[:, :, index], b)
+            return Factors(a, b[:, jnp.array([rows_of_shard(spec, one, shards) for one in range(shards)])[index]])
+
+        present = {spec: self.layers[spec.layer or 0].get(spec.field) for spec in adaptable(config)}
+        own = {spec: cut(spec, *factors) for spec, factors in present.items() if factors}
+        return Adapters.of(config, own)._replace(slots=self.slots)
+
+
+def lora_delta(route: Route, rows: MatmulInput, factors: Factors, slots: Array | None) -> Array:
+    """What the adapters add to a matmul's result, [rows, outputs]. `slots` is [rows]; a row with none gets zeros."""
+    a, b = (one.reshape(-1, one.shape[-1]) for one in factors)
+    assert rows.output_gate is None, "a gate would have to come after the sum; see `Route.for_adapters`"
+    rows = rows._replace(residual=None)
+    if slots is None:
+        return route.linear(MatmulInput(route.linear(rows, a), rows.live), b)
+    # Each adapter is to its rows what an expert is to its tokens.
+    used = rows.live & (slots >= 0)
+    picks = ExpertPicks(jnp.where(used, slots, -1)[:, None], jnp.ones((len(used), 1)), len(factors.a))
+    reduced = route.grouped_linear(rows, picks, a, a.dtype)
+    return jnp.where(used[:, None], route.grouped_linear(MatmulInput(reduced, used), picks, b, b.dtype), 0)

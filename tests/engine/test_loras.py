@@ -1,0 +1,125 @@
+"""An engine that serves several adapters in one batch."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jaxinfer
+from jaxinfer import LLM, ModelError, RequestError, SamplingParams
+from jaxinfer.backends.cpu.route import NativeRoute
+from jaxinfer.engine import model_runner
+from tests.adapters import random_lora, write_adapter
+from tests.drafting import cpu_like
+from tests.generating import answers
+
+PROMPT = "A prompt that fills some pages of the cache, " * 2
+PARAMS = [SamplingParams(max_tokens=30, presence_penalty=-3, lora=name) for name in ("a", None, "b", "c")]
+
+
+@pytest.fixture(scope="module")
+def loras(model):
+    return {"a": random_lora(model, 1), "b": random_lora(model, 2, 2, targets="v_proj"), "c": random_lora(model, 3)}
+
+
+@pytest.fixture(scope="module")
+def llm(tiny, loras):
+    return LLM(tiny, loras=loras, max_loras=4, max_batch=4)
+
+
+@pytest.fixture(scope="module")
+def alone(llm):
+    completions = [llm.generate(PROMPT, one)[0] for one in PARAMS]
+    assert [one.stats.cached_tokens for one in completions] == [0] * 4  # no adapter took another's pages
+    assert len({one.text for one in completions}) == 4
+    return completions
+
+
+def test_a_mixed_batch_gives_each_request_what_it_gets_alone(tiny, llm, alone):
+    together = llm.generate([PROMPT] * 4, PARAMS)
+    assert answers(together) == answers(alone)
+    assert all(one.stats.cached_tokens == 80 and one.stats.steps < 29 for one in together)
+    assert answers(LLM(tiny, max_batch=4).generate(PROMPT, PARAMS[1])) == answers(alone[1:2])
+
+
+def test_changing_adapters_compiles_nothing_and_says_which_weights_made_each_token(
+    tiny, llm, loras, alone, compilations, tmp_path, monkeypatch
+):
+    oracle, params = write_adapter(tiny, tmp_path), SamplingParams(max_tokens=40, lora="d")
+    llm.set_lora("d", loras["a"])
+    stream, first = llm.stream(PROMPT, params), llm.weights_version
+    llm.engine.step()  # the prompt, which gives the first token
+    llm.set_lora("d", tmp_path)
+    "".join(stream)
+    again = llm.generate(PROMPT, replace(PARAMS[0], lora="a"))
+    assert not compilations
+    assert answers(again) == answers(alone[:1]) and again[0].stats.cached_tokens == 80
+
+    reply = stream.completion
+    old = reply.weights_versions.count(first)
+    assert 0 < old < 40 and reply.weights_versions == [first] * old + [first + 1] * (40 - old)
+    start = torch.tensor([reply.prompt_token_ids + reply.token_ids[:old]])
+    assert oracle.generate(start, max_new_tokens=40 - old)[0, -(40 - old) :].tolist() == reply.token_ids[old:]
+    assert llm.score([reply.token_ids], after=PROMPT, lora="d")[0][old:] == reply.logprobs[old:]
+
+
+def test_a_batch_with_no_adapter_runs_the_program_that_has_none(llm, alone, monkeypatch):
+    seen, run = [], model_runner.run_decode
+    monkeypatch.setattr(model_runner, "run_decode", lambda *given: seen.append(given[3].adapters) or run(*given))
+    llm.generate(PROMPT, PARAMS[1])
+    assert seen and set(seen) == {None}
+
+
+def test_a_bad_adapter_gets_one_error_and_changes_nothing(tiny, model, written, llm, loras, alone):
+    for message, lora in {
+        "has rank 5, and max_lora_rank is 4": random_lora(model, 0, 5),
+        "other shapes": random_lora(jaxinfer.load(written("gpt_oss")[0]), 0),
+        "NaN": jax.tree.map(lambda x: x * np.nan, loras["a"]),
+        r"at rank 3 this model needs": jax.tree.map(lambda x: x[:3], loras["a"]),
+        "not int": 3,
+    }.items():
+        with pytest.raises(ModelError, match=message):
+            llm.set_lora("a", lora)
+    with pytest.raises(RequestError, match=r"no adapter 'z'; this LLM has \['a', 'b', 'c'"):
+        llm.generate(PROMPT, SamplingParams(lora="z"))
+    with pytest.raises(ModelError, match="max_loras is 0"):
+        LLM(tiny).set_lora("a", loras["a"])
+    assert answers(llm.generate(PROMPT, PARAMS[0])) == answers(alone[:1])
+
+
+@pytest.mark.slow
+def test_snapshots_serve_only_the_same_adapter_s_weights(tiny, loras, tmp_path):
+    def cached(name, lora):
+        llm = LLM(tiny, loras={name: lora}, draft="none", cache_dir=tmp_path)
+        counts = [llm.generate(PROMPT, replace(PARAMS[0], lora=one))[0].stats.cached_tokens for one in (name, None)]
+        llm.engine.scheduler.cache.offloader.folder.flush()
+        return counts
+
+    assert [cached("a", loras["a"]), cached("a", loras["c"]), cached("z", loras["a"])] == [[0, 0], [0, 80], [80, 80]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"draft": "self"}, {"quant": "int4"}, {"dtype": "bfloat16"}], ids=str)
+def test_mixed_passes_runs_ahead_and_grammars_keep_adapters_apart(tiny, loras, monkeypatch, compilations, options):
+    prompts, params = [PROMPT[at:] for at in range(0, 50, 10)], [*PARAMS, replace(PARAMS[0], regex="[a-z]{9}")]
+    plain = LLM(tiny, loras=loras, max_batch=1, **options | {"draft": "none"})
+    monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
+    monkeypatch.setattr(NativeRoute, "mixes_passes", True)
+    monkeypatch.setattr(NativeRoute, "runs_ahead", True)
+    expected, llm = plain.generate(prompts, params), LLM(tiny, loras=loras, max_batch=2, **options)
+    llm.warm_up(2, params=params[-1])
+    compilations.clear()
+    assert answers(llm.generate(prompts, params)) == answers(expected)
+    assert not compilations
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_small", "phi3"])
+@pytest.mark.parametrize("route", ["native", "xla"])
+def test_other_families_score_as_the_merged_model_does(written, family, route):
+    model = jaxinfer.load(written(family)[0], route=route)
+    lora = random_lora(model, 0)
+    served = LLM(model, loras={"other": random_lora(model, 1), "a": lora}).score(PROMPT, lora="a")
+    np.testing.assert_allclose(served, LLM(jaxinfer.merge_lora(model, lora)).score(PROMPT), atol=1e-3)
