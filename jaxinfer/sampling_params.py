@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from os import PathLike
@@ -208,9 +208,13 @@ def _as_tuple(name: str, given: Any) -> tuple[Any, ...] | None:
 def as_processors(given: Any) -> tuple[Any, ...]:
     """A program is compiled for each, and found again by its hash."""
     functions = () if given is None else [given] if callable(given) else given
-    if not isinstance(functions, Sequence) or not all(callable(one) and isinstance(one, Hashable) for one in functions):
-        raise RequestError(f"logits_processors must be a list of functions that can be hashed, not {given!r:.80}")
-    return tuple(functions)
+    if not isinstance(functions, Sequence) or not all(map(callable, functions)):
+        raise RequestError(f"logits_processors must be a list of functions, not {given!r:.80}")
+    try:
+        hash(chain := tuple(functions))
+    except TypeError as error:
+        raise RequestError(f"a logits processor cannot be hashed ({error}); call it from a plain function") from None
+    return chain
 
 
 def with_own_seeds(params: SamplingParams, count: int) -> list[SamplingParams]:

@@ -93,6 +93,22 @@ def gradient(model: str, tokens: int, run: bool) -> None:
         click.echo(f"It took {time.perf_counter() - started:.0f} s, and the process's peak was {format_bytes(peak)}")
 
 
+@main.command()
+@model_option
+@prompts_option
+def mismatch(model: str, prompts: Path) -> None:
+    """How far the log-probabilities of tokens that an engine samples lie from those of the float32 policy."""
+    policy = jaxinfer.load(model)
+    for quant, dtype in ((None, "float32"), (None, "bfloat16"), ("int8", "bfloat16"), ("int4", "bfloat16")):
+        llm = LLM(policy, quant=quant, dtype=dtype, draft="none")
+        params = SamplingParams(max_tokens=64, temperature=1, seed=0, n=2, ignore_eos=True, truncate_prompt_tokens=32)
+        replies = llm.generate(_encoded(llm, prompts), params)
+        tokens = np.array([one.prompt_token_ids + one.token_ids for one in replies])
+        for name, trainer in {"float32": policy, **({"its own weights": llm.model} if quant else {})}.items():
+            gaps = np.abs(np.asarray(jaxinfer.logprobs(trainer, tokens))[:, -64:] - [one.logprobs for one in replies])
+            click.echo(f"{quant or dtype}, from {name}: mean {gaps.mean():.2g}, largest {gaps.max():.2g}")
+
+
 def _encoded(llm: LLM, prompts: Path) -> list[list[int]]:
     click.echo(f"{llm.model}, draft {llm.draft}")
     return [

@@ -11,7 +11,7 @@ from jaxinfer.sampling_params import SamplingParams
 
 CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "reasoning_effort")
 
-_FIELDS = {one.name for one in fields(SamplingParams)}
+_FIELDS = {one.name for one in fields(SamplingParams)} - {"n", "lora", "logits_processors"}  # the library's alone
 _OTHER_NAMES = dict.fromkeys(("max_completion_tokens", "max_new_tokens"), "max_tokens")
 # Datasets use "choices" and "grammar" for other things, so those count only inside "sampling_params".
 SETTING_COLUMNS = (*sorted(_FIELDS - {"choices", "grammar"}), *_OTHER_NAMES, "response_format", "sampling_params")

@@ -23,7 +23,6 @@ from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, read_header
 from jaxinfer.loading.transformers_weights import tensor_shapes, usual_name
 from jaxinfer.models.config import Config
 from jaxinfer.models.families import family_of
-from jaxinfer.models.families.common import Family
 from jaxinfer.models.lora import Factors, Lora, Target, adaptable, check_factors
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import check_values
@@ -63,7 +62,7 @@ def new_lora(
         raise ModelError(f"rank must be a whole number of at least 1, not {rank!r:.80}")
     scale = _positive("alpha", 2 * rank if alpha is None else alpha) / rank
     files, names = files_of(model), [targets] if isinstance(targets, str) else targets
-    every = list(_targets(family_of(files.read_json("config.json")), model.config).values())
+    every = list(_targets(files.read_json("config.json"), model.config).values())
     chosen = [one for one in every if not one.spec.exact] if names is None else _named(every, names)
 
     def factors(target: Target, key: Array) -> Factors:
@@ -83,7 +82,7 @@ def load_lora(name_or_folder: str | PathLike[str], model: Model) -> Lora:
 def read_lora(name_or_folder: str | PathLike[str], base: CheckpointInfo, base_name: str) -> Lora:
     source = open_source(name_or_folder, ADAPTER_CONFIG)
     try:
-        settings, targets = _read_settings(source), _targets(base.family, base.config)
+        settings, targets = _read_settings(source), _targets(base.raw, base.config)
         factors, scales = {}, []
         for module, (a, b) in _stored_factors(source).items():
             if (target := targets.get(usual_name(module))) is None:
@@ -128,14 +127,17 @@ def as_peft(lora: Lora) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     return settings, tensors
 
 
-def _targets(family: Family, config: Config) -> dict[str, Target]:
-    """The modules that an adapter can change, by name."""
-    targets = {}
+def _targets(raw: Mapping[str, Any], config: Config) -> dict[str, Target]:
+    """The modules that an adapter can change, by their `usual_name`."""
+    family, targets = family_of(raw), {}
+    # transformers opens a multimodal Gemma whole, even as a causal language model.
+    is_nested = raw.get("text_config") and str(raw.get("model_type")).startswith("gemma")
+    prefix = "model.language_model." if is_nested else "model."
     for spec in adaptable(config):
         first = 0
         for name, (rows, _) in tensor_shapes(family, family.namings[0], spec).items():
             module = name.removesuffix(".weight")
-            targets[module] = Target(module, spec, first, rows)
+            targets[module] = Target(module.replace("model.", prefix, 1), spec, first, rows)
             first += rows
     return targets
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from jaxinfer.filesystem import replacing_file
 from jaxinfer.host import cache_folder
-from jaxinfer.hub import Source, full_name, is_local
+from jaxinfer.hub import CopiedSource, Source, full_name, is_local
 from jaxinfer.loading.checkpoint import Manifest
 
 
@@ -23,6 +23,8 @@ def public_name(source: Source) -> str:
 
 def source_record(source: Source) -> dict[str, Any]:
     """The fields of a manifest's `made` that name the source."""
+    if isinstance(source, CopiedSource):  # its weights may have been trained since, so no baseline can be assumed
+        return {"source": source.original, "source_is_folder": True}
     return {"source": public_name(source), "source_is_folder": is_local(source)}
 
 

@@ -140,9 +140,11 @@ class LookupTables(NamedTuple):
 def _given_noise(found: Candidates, sequences: Sequences, positions: Array) -> Candidates:
     """Samples differ by their noise, which is known in advance. So this shares out the chances by this row's own."""
     noise = gumbel_noise(sequences.rule.seed, positions[:, None], found.tokens[:, None])[:, 0]
-    scores = _GROUP_SHARPNESS * (jnp.log(found.chances) + sequences.rule.temperature[:, None] * noise)
+    temperature = sequences.rule.temperature[:, None]
+    scores = _GROUP_SHARPNESS * (jnp.log(found.chances) + temperature * noise)
     shares = jnp.nan_to_num(jax.nn.softmax(scores, where=found.chances > 0))
-    return found._replace(chances=shares * found.chances.sum(axis=-1, keepdims=True))
+    # The colder the sampling, the likelier that it stays among the target's favourites.
+    return found._replace(chances=shares * found.chances.sum(axis=-1, keepdims=True) ** temperature)
 
 
 def new_tables(target: Model, with_lookup: bool) -> LookupTables | NoLookup:

@@ -1,6 +1,8 @@
-"""Teaches a model to add, by GRPO (Shao et al., arXiv 2402.03300): an int8 engine samples, and optax trains a LoRA."""
+"""Teaches a model to name the last digit of a number, by GRPO (Shao et al., arXiv 2402.03300).
 
-import itertools
+An int8 engine samples, and optax trains a LoRA.
+"""
+
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +19,7 @@ from jax import Array
 import jaxinfer
 from jaxinfer import LLM, Completion, Lora, Model, SamplingParams
 
-PROBLEMS_A_STEP, SAMPLES, MAX_TOKENS = 6, 8, 5
+PROBLEMS_A_STEP, SAMPLES, MAX_TOKENS = 6, 8, 4
 HELD_OUT = 200
 LARGEST_RATIO = 2.0  # between a token's probability under the trainer and under the sampler
 
@@ -27,8 +29,8 @@ class Problem(NamedTuple):
     answer: int
 
     def reward(self, reply: Completion) -> float:
-        """1 if the reply begins with the sum."""
-        return float(bool(re.match(rf"\s*{self.answer}(?!\d|\.\d| ?[-+*/=])", reply.text)))
+        """1 if the reply begins with the answer."""
+        return float(bool(re.match(rf"\s*{self.answer}(?!\d|[.,]\d)", reply.text)))
 
 
 class Rollouts(NamedTuple):
@@ -70,8 +72,7 @@ def loss(lora: Lora, base: Model, batch: Rollouts) -> tuple[Array, Array]:
 
 def train(name: str, steps: int, learning_rate: float, report_every: int) -> Iterator[Report]:
     random = np.random.default_rng(0)
-    pairs = random.permutation(list(itertools.combinations(range(10, 50), 2)))
-    problems = [Problem(f"Q: What is {a} plus {b}?\nA:", a + b) for a, b in pairs]
+    problems = [Problem(f"The last digit of {n} is", n % 10) for n in random.permutation(np.arange(1000, 10_000))]
     held_out, training = problems[:HELD_OUT], problems[HELD_OUT:]
 
     base = jaxinfer.load(name)  # float32

@@ -1,6 +1,7 @@
 """Logits processors, and groups of samples."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,13 @@ def echo_in_torch(ids, logits):
     logits[0, ids[0, -5]] += -9 if (ids.shape[1] - len(PROMPT)) % 7 == 6 else 9
     logits[0, ids.sum() % 258] += 2
     return logits
+
+
+class Ban(NamedTuple):
+    ids: list
+
+    def __call__(self, logits, path):
+        return logits.at[jnp.array(self.ids)].set(-jnp.inf)
 
 
 def broken(logits, path):
@@ -71,6 +79,7 @@ def test_a_bad_processor_is_refused_before_anything_runs(llm, model):
         "cannot be traced: TracerBoolConversionError": lambda logits, path: logits if path.length > 3 else -logits,
         "cannot be traced: TypeError": lambda logits: logits,
         "must be a list of functions": "echo",
+        "cannot be hashed": Ban([5]),
     }.items():
         with pytest.raises(RequestError, match=message):
             llm.generate([PROMPT], SamplingParams(logits_processors=[processor]))

@@ -11,7 +11,7 @@ import jaxinfer
 from jaxinfer import ModelError
 from tests.adapters import open_in_peft, random_lora, write_adapter
 from tests.checkpoints import edit_json, torch_logits, write_model
-from tests.families import SETTINGS
+from tests.families import SETTINGS, family_config, randomize
 
 TOKENS = np.random.default_rng(0).integers(2, 258, (2, 24))
 
@@ -52,6 +52,20 @@ def test_every_family_s_adapters_open_in_peft_and_come_back(written, family, tmp
     np.testing.assert_allclose(jaxinfer.logits(model, TOKENS, lora=lora), torch_logits(oracle, TOKENS), atol=1e-3)
     oracle.save_pretrained(tmp_path / "theirs")
     assert jax.tree.all(jax.tree.map(np.array_equal, jaxinfer.load_lora(tmp_path / "theirs", model), lora))
+
+
+@pytest.mark.slow
+def test_so_does_that_of_a_multimodal_gemma(tmp_path):
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = Gemma3Config(text_config=family_config("gemma3_text"), vision_config=vision | {"image_size": 256})
+    randomize(Gemma3ForConditionalGeneration(config)).save_pretrained(base := tmp_path / "base")
+    lora = random_lora(model := jaxinfer.load(base), 0)
+    jaxinfer.save(lora, tmp_path / "ours")
+    expected = torch_logits(open_in_peft(base, tmp_path / "ours"), TOKENS)
+    np.testing.assert_allclose(jaxinfer.logits(model, TOKENS, lora=lora), expected, atol=1e-3)
+    assert jaxinfer.load_lora(tmp_path / "ours", model).factors.keys() == lora.factors.keys()
 
 
 @pytest.mark.parametrize("quant", ["int4", pytest.param("int8", marks=pytest.mark.slow)])

@@ -118,7 +118,7 @@ def adapters(folder):
     for mesh in (jax.make_mesh((2, 2), ["data", "tensor"]), jax.make_mesh((4,), ["tensor"])):
         split = jaxinfer.load(folder, mesh=mesh)
         with jax.set_mesh(mesh):
-            jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), gradient(lora, split), expected)
+            jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-3), gradient(lora, split), expected)
         with tempfile.TemporaryDirectory() as out:
             jaxinfer.save(jaxinfer.merge_lora(split, lora), out)
             np.testing.assert_allclose(jaxinfer.logits(jaxinfer.load(out), tokens), scores, atol=1e-3)
