@@ -21,6 +21,10 @@ class ContextError(RequestError):
     """A prompt is too long."""
 
 
+class HostError(JaxinferError):
+    """A step failed on one of several hosts. The others may be anywhere in it, so none can go on."""
+
+
 class GenerationError(JaxinferError):
     """A request failed while it ran. `completions` holds its batch's results, with None for each failure."""
 
@@ -36,6 +40,17 @@ def located(place: str) -> Iterator[None]:
         yield
     except RequestError as error:
         raise type(error)(f"{place}: {error}" if place else str(error)) from None
+
+
+@contextlib.contextmanager
+def ending_all_hosts(spans_hosts: bool) -> Iterator[None]:
+    """Turns any failure into a `HostError`, if there are several hosts."""
+    try:
+        yield
+    except Exception as error:
+        if not spans_hosts or isinstance(error, HostError):
+            raise
+        raise HostError(f"this host or another has failed ({first_line(error)}); start them all again") from error
 
 
 def first_line(error: BaseException) -> str:

@@ -15,11 +15,13 @@ _RELATIVE_TO_CWD, _EXCHANGE = -100, 2  # of Linux's renameat2
 
 @contextlib.contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
-    """Yields a path to write to. Of several writers at once, the last wins."""
+    """Yields a path to write to. A power cut leaves the old file or the new. Of several writers, the last wins."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         yield Path(folder) / path.name
+        _flush(Path(folder) / path.name)
         (Path(folder) / path.name).replace(path)
+    _flush(path.parent)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from pathlib import Path
 import platformdirs
 import psutil
 
+from jaxinfer.cgroups import cpu_quota, memory_left
 from jaxinfer.filesystem import writable_by_others
 
 logger = logging.getLogger(__name__)
@@ -43,12 +44,14 @@ def _trusted_folder(wanted: Path) -> Path:
 
 def available_memory() -> int:
     """The bytes that this process can still take, within its container's limit if it has one."""
-    available = psutil.virtual_memory().available
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):  # no such group, or "max"
-        return available
-    return min(available, limit - psutil.Process().memory_info().rss)
+    available, left = psutil.virtual_memory().available, memory_left()
+    return available if left is None else min(available, left)
+
+
+def usable_cpus() -> int:
+    """The threads that this process can keep running, within its container's quota if it has one."""
+    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(threads, round(cpu_quota() or threads)))
 
 
 def peak_memory() -> int:
@@ -62,12 +65,11 @@ def peak_memory() -> int:
 
 def processor_name() -> str:
     """The CPU's model, and how many of its threads this process may use."""
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         named = re.findall(r"^(?:model name|model|CPU part)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     except OSError:
         named = [platform.processor()]
-    return f"{' '.join(dict.fromkeys(named))}, {threads} threads"
+    return f"{' '.join(dict.fromkeys(named))}, {usable_cpus()} threads"
 
 
 def format_bytes(count: float) -> str:

@@ -34,8 +34,8 @@ def test_a_real_model_tells_praise_from_blame_and_sense_from_noise(tmp_path):
 
 @pytest.mark.slow
 def test_grpo_raises_a_real_model_s_held_out_reward():
-    before, after = grpo.train(SMOLLM, steps=10, learning_rate=5e-4, report_every=10)
-    assert after.held_out > before.held_out + 0.15
+    before, after = grpo.train(SMOLLM, steps=5, learning_rate=5e-4, report_every=5)
+    assert after.held_out > before.held_out + 0.4
     assert after.mismatch < 0.2
 
 

@@ -24,7 +24,7 @@ from jaxinfer.cli.options import (
 )
 from jaxinfer.cli.output import complain, escape_for_terminal, note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import load_llm, note, warm_up
-from jaxinfer.errors import JaxinferError, RequestError, located
+from jaxinfer.errors import HostError, JaxinferError, RequestError, located
 from jaxinfer.inputs.data_file import DataFile
 from jaxinfer.inputs.files import STANDARD_INPUT, Located, read_text
 from jaxinfer.inputs.layouts import DataRow, RowError
@@ -115,6 +115,8 @@ def generate(
         started = pending.popleft()
         try:
             _show(started, as_json=as_json, show_draft=show_draft)
+        except HostError:
+            raise
         except JaxinferError as error:
             failed = True
             complain(f"{started.label}: {error}" if started.place else str(error))

@@ -1,6 +1,7 @@
 """The `jaxinfer` command."""
 
 import contextlib
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import click
 
 from jaxinfer import __version__
 from jaxinfer.cli.bench import bench
+from jaxinfer.cli.cache import cache
 from jaxinfer.cli.chat import chat
 from jaxinfer.cli.distill import distill
 from jaxinfer.cli.evaluate import evaluate
@@ -17,7 +19,7 @@ from jaxinfer.cli.generate import generate
 from jaxinfer.cli.info import info
 from jaxinfer.cli.quantize import quantize
 from jaxinfer.cli.serve import serve
-from jaxinfer.errors import JaxinferError, first_line
+from jaxinfer.errors import HostError, JaxinferError, first_line
 
 
 class _UsageError(click.ClickException):
@@ -36,6 +38,10 @@ def _in_one_line() -> Iterator[None]:
     except click.UsageError as error:
         hint = f" (see {error.ctx.command_path} --help)" if error.ctx else ""
         raise _UsageError(" ".join(error.format_message().split()).removesuffix(".") + hint) from error
+    except HostError as error:
+        click.ClickException(str(error)).show()
+        sys.stdout.flush()
+        os._exit(1)  # at a normal exit, JAX would wait for hosts that will never come
     except JaxinferError as error:
         raise click.ClickException(str(error)) from error
     except OSError as error:
@@ -78,7 +84,7 @@ class _MainGroup(click.Group):
 
 @click.group(
     cls=_MainGroup,
-    commands=[generate, chat, serve, quantize, distill, evaluate, bench, info],
+    commands=[generate, chat, serve, quantize, distill, evaluate, bench, info, cache],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(__version__)

@@ -139,7 +139,7 @@ def serve(
     limits = ServerLimits(body_bytes, max_queue, llm.engine.scheduler.max_batch, llm.context_length, stored_bytes)
     access = access_to(bound, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
     service = Service(llm, name, limits, defaults)
-    server = Server(create_app(service, access, llm.tokenizer if log_prompts else None), service.engine, drain_seconds)
+    server = Server(create_app(service, access, llm.tokenizer if log_prompts else None), service, drain_seconds)
     note(
         f"Limits: {limits.context} tokens of context, {llm.cache_tokens} in the cache, {limits.batch} running, "
         f"{limits.queue} waiting, {max_body_mb:g} MB a request"

@@ -3,18 +3,24 @@
 import contextlib
 import functools
 import gc
+import glob
 import logging
+import os
+import re
 import signal
 import time
+import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from jaxinfer.cache_files import trim_cache
+from jaxinfer.cgroups import cpu_quota
 from jaxinfer.cli.devices import make_mesh
 from jaxinfer.cli.options import refuse_unused
 from jaxinfer.errors import located
-from jaxinfer.host import cache_folder
+from jaxinfer.host import cache_folder, usable_cpus
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams
@@ -22,6 +28,7 @@ from jaxinfer.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
 
+_FEWEST_POOL_THREADS = 2  # with one, a program that waits for another of its own parts could wait for ever
 _SECONDS_PER_LINE = 30
 _OBJECTS_PER_COLLECTION = 100_000
 
@@ -40,6 +47,9 @@ class _NoteHandler(logging.Handler):
 def configure_process() -> None:
     """Sets up logging and the caches of compiled code, which the library leaves to its caller."""
     gc.set_threshold(_OBJECTS_PER_COLLECTION)  # importing and tracing make a great many, and keep most of them
+    for pool_size in ("PJRT_NPROC", "RAYON_NUM_THREADS") if cpu_quota() else ():  # XLA's, and the tokenizer's
+        os.environ.setdefault(pool_size, str(max(usable_cpus(), _FEWEST_POOL_THREADS)))
+    trim_cache()
     import jax
 
     from jaxinfer.engine.executable_cache import executable_cache
@@ -53,6 +63,17 @@ def configure_process() -> None:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        warnings.showwarning = functools.partial(_mending_jax_cache, warnings.showwarning)
+
+
+def _mending_jax_cache(show: Callable[..., None], message: Warning | str, *rest: Any, **options: Any) -> None:
+    """JAX warns of a damaged entry and compiles it again, but writes it only where there is no file."""
+    if damaged := re.match(r"Error reading persistent compilation cache entry for '(.*?)'", str(message)):
+        note(f"The compiled program {damaged[1]} is damaged, so it is made again")
+        for path in (cache_folder() / "xla").glob(f"{glob.escape(damaged[1])}-*"):
+            path.unlink(missing_ok=True)
+    else:
+        show(message, *rest, **options)
 
 
 @contextlib.contextmanager

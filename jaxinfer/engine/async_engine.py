@@ -11,7 +11,7 @@ from typing import Any
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request
-from jaxinfer.errors import GenerationError
+from jaxinfer.errors import GenerationError, HostError, ending_all_hosts
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.parsers.call_format import Function
 from jaxinfer.text.parsers.reply import ReplySpec
@@ -19,6 +19,8 @@ from jaxinfer.text.parsers.reply import ReplySpec
 logger = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 5.0  # the other hosts wait inside a collective, which must not time out
+_PAUSED_POLL_S = 0.05
+MAX_BACKLOG = 20_000  # tokens and their alternatives that a group's reader has yet to take; past that, it is paused
 
 
 class RequestGroup:
@@ -29,6 +31,14 @@ class RequestGroup:
         self.is_aborted = False
         self._queue: asyncio.Queue[tuple[int, RequestOutput] | Exception] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
+        self._error: Exception | None = None
+        self._posted = self._taken = 0  # each is written by one thread
+        self._is_paused = False
+
+    def update_pause(self) -> bool:
+        """Whether it should be paused. It goes on once its reader has taken half of the backlog."""
+        self._is_paused = self._posted - self._taken > MAX_BACKLOG // (2 if self._is_paused else 1)
+        return self._is_paused
 
     @property
     def unfinished(self) -> int:
@@ -38,23 +48,32 @@ class RequestGroup:
         """Each output with its request's index, until all have finished. It raises the first error of any."""
         remaining = len(self.requests)
         while remaining:
-            if isinstance(item := await self._queue.get(), Exception):
+            await asyncio.sleep(0)  # a queue that has items lets no other task run
+            item = self._error or await self._queue.get()
+            if isinstance(item, Exception):
                 raise item
+            self._taken += _size(item[1])
             remaining -= item[1].result is not None
             yield item
 
     def abort(self, error: Exception | None = None) -> None:
-        """The engine drops the requests before its next step. If there is an error, `outputs` raises it."""
-        if error:
+        """The engine drops the requests before its next step. If there is an error, `outputs` raises it next."""
+        if error and not self.is_aborted:
+            self._error = error
             self._post(error)
         self.is_aborted = True
 
     def on_output(self, index: int, output: RequestOutput) -> None:
+        self._posted += _size(output)
         self._post(output.result if isinstance(output.result, GenerationError) else (index, output))
 
     def _post(self, item: tuple[int, RequestOutput] | Exception) -> None:
         if not self.is_aborted:
             self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
+
+
+def _size(output: RequestOutput) -> int:
+    return sum(1 + len(token.top_logprobs) for token in output.tokens)
 
 
 class AsyncEngine:
@@ -66,6 +85,7 @@ class AsyncEngine:
         self._arrived: list[RequestGroup] = []
         self._active: list[RequestGroup] = []
         self._stopping = False
+        self.failure: Exception | None = None  # that ended its thread
         self._thread = threading.Thread(target=self._run, name="jaxinfer-engine", daemon=True)
         self._thread.start()
 
@@ -82,6 +102,8 @@ class AsyncEngine:
     def submit(self, requests: Sequence[Request]) -> RequestGroup:
         with self._changed:
             self._arrived.append(group := RequestGroup(requests))
+            if self.failure:
+                group.abort(GenerationError("the engine has stopped"))
             self._changed.notify()
         return group
 
@@ -97,14 +119,26 @@ class AsyncEngine:
             self._stopping = True
             self._changed.notify()
         self._thread.join()
+        if self.failure:
+            raise self.failure
 
     def _run(self) -> None:
-        while self._update_requests():
-            try:
-                self._engine.step()
-            except Exception as error:  # the same batch would fail again
-                logger.exception("A run of the engine failed")
-                self.fail(GenerationError(f"the engine failed: {error!s:.300}"), self._engine.interrupted)
+        try:
+            with ending_all_hosts(self._engine.placement.spans_hosts):
+                while self._update_requests():
+                    self._step()
+        except Exception as error:
+            self.failure = error
+            self.fail(GenerationError(f"the engine has stopped: {error!s:.300}"))
+
+    def _step(self) -> None:
+        try:
+            self._engine.step()
+        except HostError:
+            raise
+        except Exception as error:  # the same batch would fail again
+            logger.exception("A run of the engine failed")
+            self.fail(GenerationError(f"the engine failed: {error!s:.300}"), self._engine.interrupted)
 
     def _update_requests(self) -> bool:
         """Waits for work, and passes aborts and new requests to the engine. Returns False when it is time to stop."""
@@ -112,19 +146,21 @@ class AsyncEngine:
         with self._changed:
             dropped = [group for group in self._active if not group.unfinished]
             self._active = [group for group in self._active if group not in dropped]
-            if not (dropped or self._active or engine.scheduler.running):
-                self._changed.wait_for(lambda: self._arrived or self._stopping, _HEARTBEAT_S)
+            if not (dropped or engine.scheduler.running or engine.scheduler.waiting):
+                patience = _PAUSED_POLL_S if self._active else _HEARTBEAT_S
+                self._changed.wait_for(lambda: self._arrived or self._stopping, patience)
             arrived = self._arrived
             self._active, self._arrived = self._active + arrived, []
             goes_on = not self._stopping or bool(engine.scheduler.running and not self._active)  # pages to publish
 
         aborted = {request for group in dropped for request in group.requests}
+        paused = {request for group in self._active if group.update_pause() for request in group.requests}
+        present = engine.scheduler.requests
+        aborts, pauses = ([at for at, one in enumerate(present) if one in chosen] for chosen in (aborted, paused))
         if engine.placement.spans_hosts:
-            places = [place for place, request in enumerate(_in_order(engine)) if request in aborted]
             added = [_to_json(request) for group in arrived for request in group.requests]
-            engine.placement.broadcast({"abort": places, "add": added, "goes_on": goes_on})
-        for request in [one for one in _in_order(engine) if one in aborted] if aborted else ():
-            engine.abort(request)
+            engine.placement.broadcast({"abort": aborts, "pause": pauses, "add": added, "goes_on": goes_on})
+        _abort_and_pause(engine, aborts, pauses)
         for group in arrived:
             for index, request in enumerate(group.requests):
                 engine.add_request(request, functools.partial(group.on_output, index))
@@ -133,20 +169,23 @@ class AsyncEngine:
 
 def follow(engine: Engine) -> None:
     """On any host but the first: repeats what the first host's `AsyncEngine` does, until that stops."""
-    while True:
-        message: Any = engine.placement.broadcast(None)
-        requests = _in_order(engine)
-        for place in message["abort"]:
-            engine.abort(requests[place])
-        for fields in message["add"]:
-            engine.add_request(_from_json(engine, **fields), lambda _: None)
-        if not message["goes_on"]:
-            return
-        engine.step()
+    with ending_all_hosts(True):
+        while True:
+            message: Any = engine.placement.broadcast(None)
+            _abort_and_pause(engine, message["abort"], message["pause"])
+            for fields in message["add"]:
+                engine.add_request(_from_json(engine, **fields), lambda _: None)
+            if not message["goes_on"]:
+                return
+            engine.step()
 
 
-def _in_order(engine: Engine) -> list[Request]:
-    return [*engine.scheduler.running, *engine.scheduler.waiting]
+def _abort_and_pause(engine: Engine, aborts: Sequence[int], pauses: Sequence[int]) -> None:
+    """Takes places in `Scheduler.requests`, which mean the same on every host."""
+    requests = engine.scheduler.requests
+    for place in aborts:
+        engine.abort(requests[place])
+    engine.set_paused({requests[place] for place in pauses})
 
 
 def _to_json(request: Request) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.engine.batch import Decode, Mixed, Prefill, RowResult
@@ -14,6 +14,7 @@ from jaxinfer.engine.model_runner import DecodeRun, ModelRunner, Report
 from jaxinfer.engine.output_processor import OnOutput, OutputProcessor
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import SECONDS_PER_RUN, Scheduler
+from jaxinfer.errors import ending_all_hosts
 from jaxinfer.models.model import Model
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.sharding import Placement
@@ -58,6 +59,11 @@ class Engine:
             finally:
                 self._lock.release()
 
+    def set_paused(self, requests: Collection[Request]) -> None:
+        """Keeps those requests off the device, and lets any others that were paused go on."""
+        with self._lock:
+            self.scheduler.set_paused(requests)
+
     def step(self) -> None:
         """Prefills a chunk of prompts, or runs the decoding loop on the batch for about 40 ms.
 
@@ -66,7 +72,7 @@ class Engine:
         if not self._lock.acquire(timeout=SECONDS_PER_RUN):
             return
         try:
-            with self._reset_on_error():
+            with ending_all_hosts(self.placement.spans_hosts), self._reset_on_error():
                 self._drop_aborted()
                 if self._run_ahead:
                     self._finish(self._run_ahead)
@@ -99,7 +105,7 @@ class Engine:
             if offloader := self.scheduler.cache.offloader:
                 offloader.set_target(model)
             self.runner.model, self.runner.drafter = model, drafter
-            self._on_new_weights(list(self.scheduler.waiting))
+            self._on_new_weights(self.scheduler.requests)
 
     @contextlib.contextmanager
     def replacing_lora(self, name: str) -> Iterator[None]:
@@ -111,7 +117,7 @@ class Engine:
             yield
             for request in [one for one in reversed(self.scheduler.running) if one.params.lora == name]:
                 self.scheduler.preempt(request)
-            self._on_new_weights([one for one in list(self.scheduler.waiting) if one.params.lora == name])
+            self._on_new_weights([one for one in self.scheduler.requests if one.params.lora == name])
 
     def _on_new_weights(self, requests: Sequence[Request]) -> None:
         self.weights_version += 1

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import logging
 import operator
 import os
 import pickle
@@ -18,12 +17,10 @@ from jax.experimental import serialize_executable
 from jaxlib.version import __version__ as jaxlib_version
 
 from jaxinfer.backends.cpu.route import NativeRoute
+from jaxinfer.cache_files import keep_if_possible, read_cached
 from jaxinfer.decode.drafter import Drafter
-from jaxinfer.filesystem import replacing_file
 from jaxinfer.host import processor_name
 from jaxinfer.models.model import Model
-
-logger = logging.getLogger(__name__)
 
 _IMPORTED_AT = time.time()
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
@@ -81,17 +78,14 @@ def _compile_afresh(program: Any, arguments: tuple[Any, ...], static: dict[str, 
 
 
 def _read(path: Path, tree: Any) -> Any:
-    with contextlib.suppress(OSError, zlib.error, jax.errors.JaxRuntimeError):  # missing, damaged, or another CPU's
-        code, results = pickle.loads(zlib.decompress(path.read_bytes()))
-        return serialize_executable.deserialize_and_load(code, tree, results, execution_devices=jax.devices()[:1])
+    if stored := read_cached(path):
+        code, results = pickle.loads(zlib.decompress(stored))
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # it is another CPU's
+            return serialize_executable.deserialize_and_load(code, tree, results, execution_devices=jax.devices()[:1])
     return None
 
 
 def _write(path: Path, compiled: Any) -> Any:
     code, _, results = serialize_executable.serialize(compiled)
-    try:
-        with replacing_file(path) as fresh:
-            fresh.write_bytes(zlib.compress(pickle.dumps((code, results)), 1))
-    except OSError as error:
-        logger.warning("Cannot keep a compiled program in %s: %s", path.parent, error.strerror)
+    keep_if_possible(path, zlib.compress(pickle.dumps((code, results)), 1), "a compiled program")
     return compiled

@@ -21,7 +21,7 @@ _FIRST_INTERIM_CHECKPOINT = 128  # then at each doubling, so that a long prompt 
 class HybridCacheManager(KVCacheManager):
     """A `KVCacheManager` that also allocates slots, for running requests and for state checkpoints."""
 
-    _disk_pages_per_step = math.inf  # pages are no use until the checkpoint at their end is found
+    _disk_seconds_per_step = math.inf  # pages are no use until the checkpoint at their end is found
 
     def __init__(self, pages: int, slots: int, copy_slot: Callable[[int, int], None], **options: Any) -> None:
         super().__init__(pages, **options)
@@ -55,18 +55,18 @@ class HybridCacheManager(KVCacheManager):
             if before == blocks.published * PAGE_SIZE and before >= blocks.fork:
                 super().reuse_prefix(request)
             if blocks.cached > before:
-                self._save_checkpoint(request, is_interim=False, wait_for_disk=False)
+                self._save_checkpoint(request, is_interim=False)
             interim = max(_FIRST_INTERIM_CHECKPOINT, 1 << blocks.cached.bit_length())
             pauses = blocks.fork, blocks.last_pause, min(interim, blocks.last_pause)
             blocks.pause = min((pause for pause in pauses if pause > blocks.cached), default=None)
         return False
 
-    def publish(self, request: Request, *, wait_for_disk: bool = True) -> None:
-        super().publish(request, wait_for_disk=wait_for_disk)
+    def publish(self, request: Request) -> None:
+        super().publish(request)
         blocks = request.blocks
         if blocks.cached == blocks.pause:
             is_interim = blocks.pause not in (blocks.fork, blocks.last_pause)
-            self._save_checkpoint(request, is_interim=is_interim, wait_for_disk=wait_for_disk)
+            self._save_checkpoint(request, is_interim=is_interim)
             blocks.pause = None
 
     def draft_lag(self, request: Request) -> int:
@@ -94,7 +94,7 @@ class HybridCacheManager(KVCacheManager):
         self.slots.release([checkpoint])
         return True
 
-    def _save_checkpoint(self, request: Request, *, is_interim: bool, wait_for_disk: bool) -> None:
+    def _save_checkpoint(self, request: Request, *, is_interim: bool) -> None:
         """An interim one stays off the disk, and is the first to be evicted once its request is over."""
         blocks, index = request.blocks, request.blocks.cached // PAGE_SIZE - 1
         if blocks.draft_cached not in (None, blocks.cached):
@@ -109,4 +109,4 @@ class HybridCacheManager(KVCacheManager):
             self.slots.release([checkpoint])
             blocks.interim_checkpoints += [key] if is_interim else []
         if self.offloader and not is_interim:
-            self.offloader.save(key, "slot", blocks.slot, disk_age(blocks, index + 1), wait=wait_for_disk)
+            self.offloader.save(key, "slot", blocks.slot, disk_age(blocks, index + 1))

@@ -20,6 +20,7 @@ from jaxinfer.models.config import Config
 from jaxinfer.sampling_params import SamplingParams, with_own_seeds
 from jaxinfer.text.chat_template import Message
 from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.length_limit import LengthLimit
 from jaxinfer.text.parsers.reply import ReplySpec
 from jaxinfer.text.tokenizer import Tokenizer, check_unicode
 
@@ -69,8 +70,8 @@ class InputProcessor:
         params, prompt = each[0], Conversation(prompt) if is_conversation(prompt) else prompt
         with TOKENIZING:
             if isinstance(prompt, Conversation):
-                prompt, reply = prompt.encode(self.tokenizer, params.json_schema)
-            ids = self._encode(prompt)
+                prompt, reply = prompt.encode(self.tokenizer_for(params), params.json_schema)
+            ids = self._encode(prompt, params)
         if kept := params.truncate_prompt_tokens:
             ids = ids[-(self.context_length - 1 if kept == -1 else kept) :]
         self._check(ids, params)
@@ -82,6 +83,14 @@ class InputProcessor:
         return [
             Request(ids, one, *limits, reply, constraint and constraint.copy(), lora, len(each) > 1) for one in each
         ]
+
+    def tokenizer_for(self, params: SamplingParams | None = None) -> Tokenizer:
+        """It refuses a prompt that is far past the context, or takes only its end if the params truncate it."""
+        return self._limited_tokenizers[bool(params and params.truncate_prompt_tokens)]
+
+    @functools.cached_property
+    def _limited_tokenizers(self) -> dict[bool, Tokenizer]:
+        return {cuts: self.tokenizer.limited_to(LengthLimit(self.context_length, cuts)) for cuts in (False, True)}
 
     def scoring(self, text: Any, after: Any = None, lora: str | None = None) -> Request:
         """A request whose `Completion.prompt_logprobs` are those of the text's tokens."""
@@ -119,7 +128,7 @@ class InputProcessor:
         """Tokenizes text as it would be after `after`. Alone, SentencePiece would put a space before it."""
         if not isinstance(text, str):
             return self._encode(text)
-        encode = functools.partial(self.tokenizer.encode, add_special_tokens=False)
+        encode = functools.partial(self.tokenizer_for().encode, add_special_tokens=False)
         written = self.tokenizer.render_chat(after) if is_conversation(after) else after
         for before in [written, "\n"] if isinstance(written, str) else ["\n"]:
             start, together = encode(before), encode(before + text)
@@ -127,11 +136,11 @@ class InputProcessor:
                 return together[len(start) :]
         return encode(text)
 
-    def _encode(self, prompt: Any) -> list[Any]:
+    def _encode(self, prompt: Any, params: SamplingParams | None = None) -> list[Any]:
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
+            return self.tokenizer_for(params).encode(prompt)
         if is_conversation(prompt):
-            return self.tokenizer.encode_chat(prompt)
+            return self.tokenizer_for(params).encode_chat(prompt)
         if isinstance(prompt, np.ndarray | jax.Array) and prompt.ndim == 1:
             return prompt.tolist()
         if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):

@@ -1,5 +1,7 @@
 """Allocates pages of the KV cache to requests, and reuses the pages of prefixes that are in memory or on disk."""
 
+import time
+
 from jaxinfer.engine.kv_offloader import KVOffloader
 from jaxinfer.engine.request import Request, RequestBlocks
 from jaxinfer.kv_cache.allocator import Key, PageAllocator, extend_keys
@@ -15,7 +17,7 @@ class KVCacheManager:
     written after that.
     """
 
-    _disk_pages_per_step: float = 64
+    _disk_seconds_per_step = 0.2  # after which other requests get a turn
 
     def __init__(
         self, pages: int, *, has_draft_pool: bool, prefix_cache: bool, offloader: KVOffloader | None = None
@@ -30,7 +32,7 @@ class KVCacheManager:
 
     def admit(self, request: Request) -> None:
         request.blocks = RequestBlocks(draft_cached=0 if self._has_draft_pool else None)
-        self._restore_prefix(request, disk_pages=0)
+        self._restore_prefix(request, disk_seconds=0)
 
     def free(self, request: Request) -> None:
         self.pages.release(request.blocks.pages)
@@ -57,7 +59,7 @@ class KVCacheManager:
 
     def reuse_prefix(self, request: Request) -> bool:
         """Skips the tokens that are cached. Returns whether it read from disk, which is enough work for one step."""
-        return self._restore_prefix(request, self._disk_pages_per_step)
+        return self._restore_prefix(request, self._disk_seconds_per_step)
 
     def will_supply(self, other: Request, request: Request) -> bool:
         """Whether the request's next page is one that it could take from `other`, once that has filled it."""
@@ -68,7 +70,7 @@ class KVCacheManager:
             request.tokens[:end],
         )
 
-    def publish(self, request: Request, *, wait_for_disk: bool = True) -> None:
+    def publish(self, request: Request) -> None:
         """Adds the pages that it has filled to the prefix cache."""
         blocks = request.blocks
         request.most_cached = max(request.most_cached, blocks.cached)
@@ -78,7 +80,7 @@ class KVCacheManager:
                 self.pages.publish(blocks.pages[index], request.keys[index])
                 if self.offloader:
                     age = disk_age(blocks, index)
-                    self.offloader.save(request.keys[index], "page", blocks.pages[index], age, wait=wait_for_disk)
+                    self.offloader.save(request.keys[index], "page", blocks.pages[index], age)
                 blocks.published += 1
 
     def draft_lag(self, request: Request) -> int:
@@ -88,7 +90,7 @@ class KVCacheManager:
             return 0
         return max(blocks.cached // PAGE_SIZE * PAGE_SIZE - blocks.draft_cached, 0)
 
-    def _restore_prefix(self, request: Request, disk_pages: float) -> bool:
+    def _restore_prefix(self, request: Request, disk_seconds: float) -> bool:
         """Takes the longest run of cached pages that follows its own. Returns whether any came from disk."""
         blocks, first = request.blocks, len(request.blocks.pages)
         if blocks.cached != first * PAGE_SIZE:
@@ -97,9 +99,10 @@ class KVCacheManager:
         is_level = blocks.published == first
         found: list[int] = []
         with_draft = from_disk = 0
+        deadline = time.monotonic() + disk_seconds
         while self._may_reuse(request, index := first + len(found)):
             page = self.pages.acquire(request.keys[index]) if is_level else None
-            if page is None and from_disk < disk_pages:
+            if page is None and disk_seconds and (not from_disk or time.monotonic() < deadline):
                 page, is_level = self._read_page(request.keys[index], with_draft=is_level)
                 from_disk += page is not None
             if page is None:
@@ -113,7 +116,7 @@ class KVCacheManager:
             if blocks.draft_cached is not None:
                 blocks.draft_cached += min(with_draft, len(usable)) * PAGE_SIZE
             request.cached_tokens += max(min(blocks.cached, request.prompt_length) - request.most_cached, 0)
-            self.publish(request, wait_for_disk=False)  # what the disk has lost can be saved later
+            self.publish(request)
         return from_disk > 0
 
     def _read_page(self, key: Key, *, with_draft: bool) -> tuple[int | None, bool]:

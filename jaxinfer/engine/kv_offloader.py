@@ -43,11 +43,11 @@ class KVOffloader:
     def has(self, key: Key) -> bool:
         return self.folder.has(self._name(0, key, "page"))
 
-    def save(self, key: Key, unit: Unit, place: int, age: int, *, wait: bool) -> None:
-        """Writes every model's page or slot in the background. Without `wait`, it gives up if the disk is behind."""
+    def save(self, key: Key, unit: Unit, place: int, age: int) -> None:
+        """Writes every model's page or slot in the background. If the disk is far behind, they are skipped."""
         for index in self._indices:
             name = self._name(index, key, unit)
-            if not self.folder.touch(name, age) and (wait or not self.folder.is_behind):
+            if self.folder.wants(name, age):
                 self.folder.save(name, self._get(index, unit, place), age)
 
     def restore(self, key: Key, unit: Unit, place: int, *, target_only: bool = False) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jaxinfer.decode.budget import MAX_NODES
 from jaxinfer.engine.batch import MAX_PROMPTS_PER_PASS, Decode, Mixed, Prefill, Work
@@ -28,11 +28,26 @@ class Scheduler:
         self.cache, self.max_batch, self._chunk_sizes, self._mixes = cache, max_batch, chunk_sizes, mixes
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
+        self.paused: list[Request] = []  # until their readers catch up; they hold no pages
         self.preemptions = 0
         self._steps_per_run = 1
         self._tokens_per_chunk = 0.0
         self._prefills = 0
         self._decodes_next = False
+
+    @property
+    def requests(self) -> list[Request]:
+        """In the same order on every host."""
+        return [*self.running, *list(self.waiting), *self.paused]
+
+    def set_paused(self, requests: Collection[Request]) -> None:
+        for request in [one for one in self.requests if one in requests and not one.is_finished]:
+            if request not in self.paused:
+                self.remove(request)
+                request.row_state = request.row_state._replace(draft=None)
+                self.paused.append(request)
+        self.waiting += [one for one in self.paused if one not in requests]
+        self.paused = [one for one in self.paused if one in requests]
 
     def schedule(self) -> Work | None:
         """Returns the next piece of work, with its pages allocated. None if this step has nothing for the device."""
@@ -92,6 +107,8 @@ class Scheduler:
             self.cache.free(request)
         elif request in list(self.waiting):
             self.waiting.remove(request)
+        elif request in self.paused:
+            self.paused.remove(request)
 
     def preempt(self, request: Request) -> None:
         """Frees its pages, and puts it first in the queue."""

@@ -1,11 +1,9 @@
 """Measures what a pass of a model costs on this device, once, and keeps the result on disk."""
 
-import contextlib
 import functools
 import hashlib
 import itertools
 import json
-import logging
 import time
 from dataclasses import replace
 
@@ -15,8 +13,8 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.backends.select import device_name
+from jaxinfer.cache_files import keep_if_possible, read_cached
 from jaxinfer.decode.budget import Costs, draft_pass_nodes, tree_nodes
-from jaxinfer.filesystem import replacing_file
 from jaxinfer.host import cache_folder, processor_name
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.decoder import forward, output_logits
@@ -25,9 +23,7 @@ from jaxinfer.quant.arrays import formats_in
 from jaxinfer.sharding import REPLICATED
 from jaxinfer.version import __version__
 
-logger = logging.getLogger(__name__)
-
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _CONTEXT = 256
 _TOKEN_STRIDE = 1009  # the first ids are special tokens, which would all pick the same experts
 _LIVE_NODES = (1, 2, 4, 5, 6, 8, 12, 16, 32, 64, 128, 256, 512)
@@ -114,15 +110,8 @@ def _cached_times(model: Model, batch: int, nodes: int) -> dict[int, float]:
     work = model.config, layouts, model.precision, model.dtype, model.placement.shards, batch, nodes
     key = hashlib.sha256(repr((software, device_name(), processor_name(), work)).encode()).hexdigest()[:24]
     path = cache_folder() / "costs" / f"{key}.json"
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # missing or damaged
-        seconds = {int(size): float(value) for size, value in json.loads(path.read_bytes())["seconds"].items()}
-        if seconds and all(0 < value < np.inf for value in seconds.values()):
-            return seconds
-
+    if stored := read_cached(path):
+        return {int(size): seconds for size, seconds in json.loads(stored)["seconds"].items()}
     seconds = time_passes(model, batch, nodes)
-    try:
-        with replacing_file(path) as fresh:
-            fresh.write_text(json.dumps({"version": _FORMAT_VERSION, "seconds": seconds}))
-    except OSError as error:
-        logger.warning("Cannot keep the measured cost of a step in %s: %s", path.parent, error.strerror)
+    keep_if_possible(path, json.dumps({"version": _FORMAT_VERSION, "seconds": seconds}).encode(), "a step's timing")
     return seconds

@@ -1,6 +1,7 @@
 """A folder of pages that outlive the process: a file for each, so that conversations share their common start.
 
-Files are written in the background, each whole or not at all. Several processes may share the folder.
+Files are written in the background, each whole or not at all. Several processes may share the folder. Its caller never
+waits long for the disk: while that is slow, pages count as missing, and are not written.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ import xxhash
 
 from jaxinfer.errors import ModelError
 from jaxinfer.filesystem import make_private
+from jaxinfer.host import available_memory
+from jaxinfer.kv_cache.slow_disk import DiskWaits
 from jaxinfer.memory import host_buffer
 
 logger = logging.getLogger(__name__)
@@ -28,8 +31,7 @@ FORMAT_VERSION = 1
 
 _MAGIC = b"jaxinfer page\n"
 _HEADER = struct.Struct("<16sI28x16s")  # the magic, the version and the checksum, in 64 bytes
-_MOST_PENDING = 64  # pages in memory that wait for the disk
-_LARGE_BYTES = 1 << 25  # of these, such as state checkpoints, only one waits
+_MOST_PENDING_BYTES = 2 << 30  # in memory, waiting for the disk; and at most an eighth of what is free
 _SLACK = 0.1  # of the cap: what may be written between two counts of the folder
 _ABANDONED_AFTER_S = 600
 
@@ -45,48 +47,44 @@ class SnapshotFolder:
         except OSError as error:
             raise ModelError(f"cannot keep snapshots in {parent}: {error.strerror}; see --cache-dir") from error
         self._writer = ThreadPoolExecutor(1, "jaxinfer-snapshots")  # Python waits for it before it exits
-        self._pending: dict[str, Future[None]] = {}
-        self._slots = threading.Semaphore(_MOST_PENDING)
+        self._pending: dict[str, list[np.ndarray]] = {}  # the bytes of each page that is yet to be written
+        self._pending_bytes, self._most_pending = 0, min(_MOST_PENDING_BYTES, available_memory() // 8)
+        self._lock, self._waits = threading.Lock(), DiskWaits(self.path)
         self._room = 0  # so nothing is counted, or evicted, before the first write
         self._failing = False
 
-    @property
-    def is_behind(self) -> bool:
-        return len(self._pending) >= _MOST_PENDING // 2
-
     def has(self, name: str) -> bool:
-        return name in self._pending or self._file(name).exists()
+        return name in self._pending or bool(self._waits.ask(self._file(name).exists))
 
-    def touch(self, name: str, age: int) -> bool:
-        """Whether the page is here."""
-        if name in self._pending:
-            return True
-        try:
-            os.utime(self._file(name), ns=(age, age))
-        except OSError:
+    def wants(self, name: str, age: int) -> bool:
+        """Whether the page is missing, and could be written now. One that is here gets that age."""
+
+        def is_missing() -> bool:
+            try:
+                os.utime(self._file(name), ns=(age, age))
+            except OSError:
+                return True
             return False
-        return True
+
+        return (
+            name not in self._pending and bool(self._waits.ask(is_missing)) and self._pending_bytes < self._most_pending
+        )
 
     def save(self, name: str, arrays: Sequence[np.ndarray], age: int) -> None:
-        self._slots.acquire()
-        try:
-            if sum(array.nbytes for array in arrays) > _LARGE_BYTES:
-                self.flush()
-            self._pending[name] = written = self._writer.submit(self._write, name, arrays, age)
-        except RuntimeError:  # the interpreter is shutting down
-            self._slots.release()
-            return
-
-        def done(_: Future[None]) -> None:
-            self._pending.pop(name, None)
-            self._slots.release()
-
-        written.add_done_callback(done)
+        content = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
+        with self._lock, contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+            if name not in self._pending:
+                self._pending[name] = content
+                self._pending_bytes += sum(map(len, content))
+                self._writer.submit(self._write, name, age)
 
     def load(self, name: str, size: int) -> np.ndarray | None:
         """The page's `size` bytes, unless it is missing or damaged."""
-        if written := self._pending.get(name):
-            written.result()
+        if (content := self._pending.get(name)) is not None:
+            return np.concatenate([np.zeros(0, np.uint8), *content])
+        return self._waits.ask(lambda: self._read(name, size), size)
+
+    def _read(self, name: str, size: int) -> np.ndarray | None:
         path, content = self._file(name), host_buffer((size,), np.uint8)
         try:
             with path.open("rb") as file:
@@ -112,8 +110,8 @@ class SnapshotFolder:
         make_private(self.path)
         tempfile.TemporaryFile(dir=self.path).close()
 
-    def _write(self, name: str, arrays: Sequence[np.ndarray], age: int) -> None:
-        content = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
+    def _write(self, name: str, age: int) -> None:
+        content = self._pending[name]
         size = _HEADER.size + sum(map(len, content))
         try:
             if size > self._room:
@@ -127,6 +125,9 @@ class SnapshotFolder:
             if not self._failing:
                 logger.warning("Cannot write snapshots in %s: %s. Generation goes on", self.path, error.strerror)
             self._room, self._failing = 0, True
+        finally:
+            with self._lock:
+                self._pending_bytes -= sum(map(len, self._pending.pop(name)))
 
     def _replace(self, path: Path, parts: Sequence[bytes | memoryview], age: int) -> None:
         """There is no fsync: the checksum finds what a power cut has torn."""

@@ -4,14 +4,13 @@ Checkpoints are shared, so one that was made from a folder records only that fol
 machine, in the cache folder.
 """
 
-import contextlib
 import hashlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.filesystem import replacing_file
+from jaxinfer.cache_files import keep_if_possible, read_cached
 from jaxinfer.host import cache_folder
 from jaxinfer.hub import CopiedSource, Source, full_name, is_local
 from jaxinfer.loading.checkpoint import Manifest
@@ -31,8 +30,7 @@ def source_record(source: Source) -> dict[str, Any]:
 def remember_source(checkpoint: Path, source: Source) -> None:
     manifest = Manifest.find(Source(str(checkpoint), checkpoint))
     if manifest and is_local(source):
-        with contextlib.suppress(OSError), replacing_file(_path_file(manifest)) as fresh:  # `eval` then asks for it
-            fresh.write_bytes(os.fsencode(full_name(source)))
+        keep_if_possible(_path_file(manifest), os.fsencode(full_name(source)), "the source's path, for `eval`")
 
 
 def find_original(source: Source) -> str | None:
@@ -41,9 +39,8 @@ def find_original(source: Source) -> str | None:
         return source.name
     if not manifest.made.get("source_is_folder"):
         return str(manifest.made.get("source", source.name))
-    with contextlib.suppress(OSError):
-        return os.fsdecode(_path_file(manifest).read_bytes())
-    return None
+    stored = read_cached(_path_file(manifest))
+    return os.fsdecode(stored) if stored else None
 
 
 def original_name(source: Source) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from jaxinfer.llm import LLM
 from jaxinfer.server.access import Access
 from jaxinfer.server.chat import ChatBody, ChatResponseBuilder
 from jaxinfer.server.completions import CompletionBody, CompletionResponseBuilder
+from jaxinfer.server.deadlines import Deadlines
 from jaxinfer.server.errors import ANTHROPIC_PATH, ApiError, json_response
 from jaxinfer.server.generation import CLIENT_LEFT, GenerationResponse, ResponseBuilder
 from jaxinfer.server.limits import ServerLimits, read_json
@@ -32,6 +34,10 @@ from jaxinfer.server.responses_body import ResponsesBody
 from jaxinfer.server.schema import Body, GenerationBody, Json
 from jaxinfer.server.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from jaxinfer.text.tokenizer import Tokenizer
+
+ERROR_DELIVERY_S = 3  # for clients to take their errors, once the time to drain is over
+
+_SHUTTING_DOWN = "the server is shutting down"
 
 B = TypeVar("B", bound=Body)
 G = TypeVar("G", bound=GenerationBody)
@@ -52,6 +58,13 @@ class Service:
         # A thread for every request that may be preparing, so that none waits while another's grammar compiles.
         self._threads = ThreadPoolExecutor(limits.sequences, "jaxinfer-inputs")
         self._preparing = 0  # sequences
+        self._receiving, self._sending = Deadlines(), Deadlines()
+
+    def give_up(self) -> None:
+        """At the end of a shutdown: every request that is still open gets a 503."""
+        self.engine.fail(ApiError(503, _SHUTTING_DOWN))
+        self._receiving.end_all_in(0)
+        self._sending.end_all_in(ERROR_DELIVERY_S)
 
     async def chat(self, request: Request) -> Response:
         return await self._generate(request, ChatBody, ChatResponseBuilder)
@@ -106,7 +119,8 @@ class Service:
             return start(body.with_lora(None if name == self._name else name), self._inputs, name)
 
         try:
-            return GenerationResponse(await self._prepare(request, kind, prepare), self.engine, self._metrics)
+            builder = await self._prepare(request, kind, prepare)
+            return GenerationResponse(builder, self.engine, self._metrics, self._sending)
         except ApiError as error:
             self._metrics.answered(error.status)
             raise
@@ -123,14 +137,17 @@ class Service:
     async def _prepare(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
         """Reads and checks the body, and has a thread do the work, which may be slow."""
         try:
-            body = kind.parse(await read_json(request, self._limits.body_bytes))
-            self._check_name(body.model or self._name)
-            self._check_room(body.sequences)
-            self._preparing += body.sequences
-            try:
-                return await asyncio.get_running_loop().run_in_executor(self._threads, work, body)
-            finally:
-                self._preparing -= body.sequences
+            async with self._receiving.within(math.inf):
+                body = kind.parse(await read_json(request, self._limits.body_bytes))
+                self._check_name(body.model or self._name)
+                self._check_room(body.sequences)
+                self._preparing += body.sequences
+                try:
+                    return await asyncio.get_running_loop().run_in_executor(self._threads, work, body)
+                finally:
+                    self._preparing -= body.sequences
+        except TimeoutError:
+            raise ApiError(503, _SHUTTING_DOWN) from None
         except JaxinferError as error:
             code = "context_length_exceeded" if isinstance(error, ContextError) else None
             raise ApiError(400, str(error), code=code) from None

@@ -54,7 +54,7 @@ class CompletionResponseBuilder(ChoicesBuilder):
                 if is_conversation(prompt):
                     raise RequestError("a prompt is text or token ids; messages go to /v1/chat/completions")
                 if isinstance(prompt, str) and not body.add_special_tokens:
-                    prompt = self._tokenizer.encode(prompt, add_special_tokens=False)
+                    prompt = inputs.tokenizer_for(params[0]).encode(prompt, add_special_tokens=False)
                 requests += inputs.requests(prompt, params)
         count = sum(one.prompt_length for one in requests if one.is_scoring) * (1 + (body.logprobs or 0))
         if count > MAX_PROMPT_SCORES:

@@ -6,17 +6,20 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Sequence
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from jaxinfer.engine.async_engine import AsyncEngine
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import GenerationError
+from jaxinfer.server.deadlines import Deadlines
 from jaxinfer.server.errors import ApiError, json_response
 from jaxinfer.server.metrics import Metrics
 from jaxinfer.server.schema import GenerationBody, Json
 
 CLIENT_LEFT = 499  # as nginx logs it
+
+STALL_S = 300  # a client that reads nothing for this long has left
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -59,8 +62,9 @@ class GenerationResponse(Response):
     Starlette's own responses notice a disconnect only when they write, which a queued request never does.
     """
 
-    def __init__(self, builder: ResponseBuilder, engine: AsyncEngine, metrics: Metrics) -> None:
+    def __init__(self, builder: ResponseBuilder, engine: AsyncEngine, metrics: Metrics, sending: Deadlines) -> None:
         super().__init__()
+        self._sending = sending
         self._builder, self._metrics, self._group = builder, metrics, engine.submit(builder.requests)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,9 +73,16 @@ class GenerationResponse(Response):
                 pass
             self._group.abort(ApiError(CLIENT_LEFT, "the client has left"))
 
-        watcher = asyncio.create_task(watch())
+        async def send_in_time(message: Message) -> None:
+            async with self._sending.within(STALL_S):
+                await send(message)
+
+        watcher, answer = asyncio.create_task(watch()), self._stream if self._builder.body.stream else self._whole
         try:
-            status = await (self._stream if self._builder.body.stream else self._whole)(scope, receive, send)
+            try:
+                status = await answer(scope, receive, send_in_time)
+            except TimeoutError:
+                status = CLIENT_LEFT
             self._metrics.answered(status)
             scope["state"].update(status=status, requests=self._builder.requests)  # for `RequestLog`
         finally:
@@ -93,7 +104,8 @@ class GenerationResponse(Response):
             async for index, output in self._outputs():
                 wholes[index].tokens.extend(output.tokens)
                 wholes[index] = wholes[index]._replace(result=output.result)
-            response = json_response(self._builder.whole(wholes))
+            # Many choices with their log-probabilities take seconds to format.
+            response = await asyncio.to_thread(lambda: json_response(self._builder.whole(wholes)))
         except ApiError as error:
             response = error.response(scope["path"])
         await response(scope, receive, send)

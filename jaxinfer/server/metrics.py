@@ -40,7 +40,12 @@ class Metrics(Collector):
         self._compilations = counter("compilations", "Programs compiled since start-up")
         self._first_token = histogram("first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_S)
         self._token = histogram("token_seconds", "A sequence's mean time for each later token", _TOKEN_S)
-        gauges("sequences", "Sequences", running=lambda: len(scheduler.running), waiting=lambda: len(scheduler.waiting))
+        gauges(
+            "sequences",
+            "Sequences",
+            running=lambda: len(scheduler.running),
+            waiting=lambda: len(scheduler.waiting) + len(scheduler.paused),
+        )
         gauges(
             "pages",
             "Pages of 16 tokens; idle ones are the prefix cache's",

@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import math
 import os
 import signal
 import socket
@@ -10,12 +11,9 @@ from collections.abc import Sequence
 import uvicorn
 from fastapi import FastAPI
 
-from jaxinfer.engine.async_engine import AsyncEngine
 from jaxinfer.errors import JaxinferError
 from jaxinfer.server.access import Access
-from jaxinfer.server.errors import ApiError
-
-_ERROR_DELIVERY_S = 5  # for clients to take their errors, once the time to drain is over
+from jaxinfer.server.app import ERROR_DELIVERY_S, Service
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -62,10 +60,10 @@ def _in_url(host: str) -> str:
 class Server(uvicorn.Server):
     """The uvicorn server. On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
 
-    def __init__(self, app: FastAPI, engine: AsyncEngine, drain_s: float) -> None:
-        patience = int(drain_s) + _ERROR_DELIVERY_S
+    def __init__(self, app: FastAPI, service: Service, drain_s: float) -> None:
+        patience = math.ceil(drain_s) + ERROR_DELIVERY_S + 2
         super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience))
-        self._engine, self._drain_s = engine, drain_s
+        self._service, self._drain_s = service, drain_s
         # From now, and not only while it runs. uvicorn then raises the signal again, and finds this harmless handler.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)
@@ -74,9 +72,14 @@ class Server(uvicorn.Server):
         try:
             super().run(sockets)
         finally:
-            self._engine.stop()
+            self._service.engine.stop()
+
+    async def on_tick(self, counter: int) -> bool:
+        """It also ends if the engine has, so that whatever started it can start it again."""
+        return await super().on_tick(counter) or not self._service.engine.is_alive
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        too_late = ApiError(503, "the server is shutting down")
-        asyncio.get_running_loop().call_later(self._drain_s, self._engine.fail, too_late)
+        asyncio.get_running_loop().call_later(
+            self._drain_s if self._service.engine.is_alive else 0, self._service.give_up
+        )
         await super().shutdown(sockets)

@@ -1,6 +1,10 @@
 """Loads a model's tokenizer."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import copy
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,11 +13,15 @@ from jaxinfer.hub import Source
 from jaxinfer.text.chat_template import MARKER, ChatTemplate, Ending, Message, Tool, escape
 from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec, any_of, named_tokens, read_settings
 from jaxinfer.text.history import normalized
+from jaxinfer.text.length_limit import LengthLimit
 from jaxinfer.text.plain_tools import Demand, tools_as_plain_messages, with_answer_schema
 
 # A reply holds these as text, and prompts speak of them, so they stay tokens wherever they stand.
 REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 THOUGHT_TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>")
+
+_LONG_TEXT = 1 << 18  # characters
+_ONE_LONG_TEXT = threading.Lock()  # as each takes a hundred times its size while it is tokenized
 
 
 class Tokenizer:
@@ -21,6 +29,7 @@ class Tokenizer:
 
     def __init__(self, source: Source) -> None:
         self._name = source.name
+        self._limit: LengthLimit | None = None
         settings = read_settings(source)
         self._codec: Codec = (JsonCodec if source.has("tokenizer.json") else SentencePieceCodec)(source, settings)
         self._special_tokens = named_tokens(settings)
@@ -73,8 +82,13 @@ class Tokenizer:
         return next(usable, ())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        check_unicode(text)
-        return self._codec.encode(text, add_special_tokens=add_special_tokens)
+        return self._encode(text, functools.partial(self._codec.encode, add_special_tokens=add_special_tokens))
+
+    def limited_to(self, limit: LengthLimit) -> "Tokenizer":
+        """A tokenizer for prompts, which spends no memory on a text that is far too long."""
+        limited = copy.copy(self)
+        limited._limit = limit
+        return limited
 
     def encode_content(self, text: str) -> list[int]:
         """Encodes text as a message's content, in which a control token's spelling is plain text."""
@@ -135,8 +149,14 @@ class Tokenizer:
     def _encode_escaped(self, text: str) -> list[int]:
         if MARKER not in text:
             return self.encode(text, add_special_tokens=False)
+        return self._encode(text, functools.partial(self._codec.encode_escaped, controls=self._controls))
+
+    def _encode(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         check_unicode(text)
-        return self._codec.encode_escaped(text, self._controls)
+        if self._limit:
+            text = self._limit.applied(text, encode)
+        with _ONE_LONG_TEXT if len(text) > _LONG_TEXT else contextlib.nullcontext():
+            return encode(text)
 
     @cached_property
     def _controls(self) -> frozenset[str]:

@@ -107,9 +107,9 @@ def train(name: str, steps: int, learning_rate: float, report_every: int) -> Ite
 
 @click.command(help=__doc__)
 @click.option("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-@click.option("--steps", default=30)
+@click.option("--steps", default=8)
 @click.option("--learning-rate", default=5e-4)
-@click.option("--report-every", default=5)
+@click.option("--report-every", default=2)
 @click.option("--out", type=click.Path(path_type=Path), help="A folder for the adapter.")
 def main(model: str, steps: int, learning_rate: float, report_every: int, out: Path | None) -> None:
     started = time.monotonic()

@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from jaxinfer import LLM, GenerationError, SamplingParams
-from jaxinfer.engine import model_runner
+from jaxinfer.engine import async_engine, model_runner
 from jaxinfer.engine.async_engine import AsyncEngine
 from jaxinfer.server.metrics import Metrics
+from tests.generating import answers
 
 
 def test_a_failed_run_fails_its_own_requests_and_compiling_is_counted(tiny, monkeypatch):
@@ -32,3 +33,28 @@ def test_a_failed_run_fails_its_own_requests_and_compiling_is_counted(tiny, monk
     engine.stop()
     assert output.completion.finish_reason == "length"
     assert metrics.registry.get_sample_value("jaxinfer_compilations_total") > 0
+
+
+def test_a_group_whose_reader_stalls_is_paused_and_then_gives_the_same_replies(tiny, monkeypatch):
+    llm, params = LLM(tiny, max_batch=1), SamplingParams(max_tokens=100, temperature=1, seed=0, n=9, top_logprobs=20)
+    expected, scheduler = llm.generate("x", params), llm.engine.scheduler
+    monkeypatch.setattr(async_engine, "MAX_BACKLOG", 1000)
+    engine = AsyncEngine(llm.engine)
+
+    async def completions(group):
+        return sorted([(index, output.completion) async for index, output in group.outputs() if output.completion])
+
+    async def stall():
+        stalled, leaving = (engine.submit(llm.engine.inputs.group("x", params)) for _ in range(2))
+        [(_, other)] = await completions(engine.submit([llm.engine.inputs.request("y", SamplingParams(max_tokens=9))]))
+        assert len(other.token_ids) == 9
+        assert len(scheduler.paused) >= 16 and sum(one.generated for one in stalled.requests) < 200
+        leaving.abort(ConnectionError())
+        with pytest.raises(ConnectionError):  # at once, and not after its backlog
+            await anext(leaving.outputs())
+        return [one for _, one in await completions(stalled)]
+
+    actual = asyncio.run(asyncio.wait_for(stall(), 120))
+    engine.stop()
+    assert answers(actual) == answers(expected)
+    assert (scheduler.requests, scheduler.cache.pages.held) == ([], 0)

@@ -12,6 +12,7 @@ import torch
 import jaxinfer
 from jaxinfer import LLM, GenerationError, RequestError, SamplingParams
 from jaxinfer.engine import model_runner
+from jaxinfer.sampling_params import with_own_seeds
 from tests.drafting import free_costs
 from tests.generating import answers
 
@@ -103,8 +104,11 @@ def test_a_group_s_samples_differ_share_their_prompt_and_are_the_same_in_any_bat
 
 def test_a_group_s_members_draft_for_each_other(tiny, monkeypatch):
     monkeypatch.setattr(model_runner, "measured_costs", free_costs)
-    first, *others = LLM(tiny, max_batch=1).generate("Hi", SamplingParams(max_tokens=30, temperature=0.01, seed=0, n=3))
-    assert max(one.stats.steps for one in others) < first.stats.steps / 2
+    params = SamplingParams(max_tokens=30, temperature=0.001, seed=0, n=3)
+    group = LLM(tiny, max_batch=1).generate("Hi", params)
+    apart = LLM(tiny, max_batch=1).generate(["Hi"] * 3, with_own_seeds(replace(params, n=1), 3))
+    assert answers(group) == answers(apart)
+    assert sum(one.stats.steps for one in group[1:]) < 0.7 * sum(one.stats.steps for one in apart[1:])
 
 
 def test_a_reply_that_spans_new_weights_says_which_made_each_token(tiny, model):

@@ -115,7 +115,7 @@ class Device:
     def has(self, key):
         return (0, key) in self.disk
 
-    def save(self, key, unit, place, age, wait):
+    def save(self, key, unit, place, age):
         for index, pool in enumerate(self.pools):
             if unit == "page":
                 self.disk[index, key] = [pool[place, slot] for slot in range(16)]

@@ -186,9 +186,9 @@ def test_a_second_process_does_not_lower_a_kernel_again(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     first = compiled("operations", "sm_120", "best", ["one"], cases=[0])
     [kept] = (tmp_path / "jaxinfer" / "lowered").iterdir()
-    written = kept.stat().st_mtime_ns
+    written = kept.stat().st_ino
     assert compiled("operations", "sm_120", "best", ["one"], cases=[0]) == first
-    assert kept.stat().st_mtime_ns == written
+    assert kept.stat().st_ino == written
 
 
 def test_a_copy_would_be_noticed():

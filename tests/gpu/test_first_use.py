@@ -115,7 +115,7 @@ def test_a_damaged_file_is_not_trusted(caplog):
     remember((ROPE, TrialResult(MOSAIC, 1.0, True)))
     TrialResults.load(CARD).path.write_text('{"results": [[1]]}')
     assert not TrialResults.load(CARD).of
-    assert "Checking the kernels again" in caplog.text
+    assert "is damaged, so it is made again" in caplog.text
 
 
 def test_each_card_is_offered_what_it_has():

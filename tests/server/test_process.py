@@ -2,6 +2,7 @@
 
 import json
 import random
+import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ import pytest
 
 from jaxinfer import LLM, SamplingParams
 from tests.checkpoints import edit_tensors
-from tests.server.running import Server, wait_until
+from tests.server.running import KEY, Server, wait_until
 
 
 def test_sigterm_drains_and_a_restart_resumes_from_disk(tiny, tmp_path):
@@ -30,8 +31,23 @@ def test_sigterm_drains_and_a_restart_resumes_from_disk(tiny, tmp_path):
         reply = server.client.completions.create(**asked)
         assert (reply.choices[0].text, reply.usage.prompt_tokens_details.cached_tokens) == ("".join(texts), 48)
         assert server.metric("jaxinfer_compilations_total") == 0
+        flood = {"messages": [{"role": "user", "content": "x"}], "logprobs": True, "top_logprobs": 20, "stream": True}
+        stalled = server.abandonable(flood | {"n": 80, "max_tokens": 250}, "/v1/chat/completions")
+        wait_until(lambda: server.metric("jaxinfer_sequences", "waiting"))
+        assert server.client.completions.create(**asked).choices[0].text == reply.choices[0].text
+        assert server.metric("jaxinfer_sequences", "waiting") > 40  # they wait for their reader
+        stalled.close()
+        wait_until(lambda: server.metric("jaxinfer_requests_total", "499") == 1)
+        server.wait_for_sequences(0, 0)
+
+        half_sent = socket.create_connection(server.root.removeprefix("http://").split(":"))
+        headers = f"Host: localhost\r\nx-api-key: {KEY}\r\nContent-Type: application/json\r\nContent-Length: 99"
+        half_sent.sendall(f"POST /v1/messages HTTP/1.1\r\n{headers}\r\n\r\n{{".encode())
         chunks = server.client.completions.create(**asked, n=250, stream=True)
         server.process.terminate()
+        with half_sent, half_sent.makefile() as answer:
+            status, *_, body = answer.read().splitlines()
+        assert "503" in status and json.loads(body)["error"]["type"] == "api_error"
         with pytest.raises(openai.APIError, match="shutting down"):
             list(chunks)
         server.process.wait(60)

@@ -5,14 +5,16 @@ import json
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import httpx2
 import psutil
 import pytest
 from click.testing import CliRunner
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.cli.main import main
-from tests.server.running import Server
+from tests.server.running import Server, wait_until
 
 PROMPT = "A prompt that is long enough to fill several pages of the cache"
 
@@ -100,3 +102,32 @@ def test_hosts_listen_only_on_the_coordinator_s_interface(options, tmp_path, nam
 def test_mistakes_are_named_before_anything_waits(arguments, message):
     result = CliRunner().invoke(main, ["generate", "x", *arguments.split()])
     assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+_FAILING = """
+import sys
+from jaxinfer.cli.main import main
+from jaxinfer.engine import model_runner
+
+decode = model_runner.ModelRunner.decode
+model_runner.ModelRunner.decode = lambda *given: decode(*given) if sys.argv[-1] not in "{}" else 1 / 0
+main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failing", ["0", "1", "01"])
+def test_a_step_that_fails_on_any_host_ends_all_with_one_message(options, tmp_path, failing):
+    logs = [tmp_path / f"{index}.log" for index in range(2)]
+    command = [sys.executable, "-c", _FAILING.format(failing), "serve", "--port", "0", *map(str, options)]
+    with contextlib.ExitStack() as stack:
+        hosts = [subprocess.Popen([*command, str(at)], stderr=stack.enter_context(logs[at].open("w"))) for at in (0, 1)]
+        for process in hosts:
+            stack.callback(process.kill)
+        wait_until(lambda: "Serving at" in logs[0].read_text(), seconds=600)
+        url = logs[0].read_text().partition("Serving at")[2].split()[0]
+        response = httpx2.post(f"{url}/completions", json={"prompt": "x"}, trust_env=False, timeout=120)
+        assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+        assert [process.wait(60) for process in hosts] == [1, 1]
+    for log in map(Path.read_text, logs):
+        assert log.count("Error: this host or another has failed") == 1 and "Traceback" not in log, log

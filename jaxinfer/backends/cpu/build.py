@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from typing import NamedTuple
 import jax
 from jaxlib.version import __version__ as jaxlib_version
 
+from jaxinfer.cache_files import read_cached, write_cached
 from jaxinfer.errors import ModelError
-from jaxinfer.filesystem import replacing_file
 from jaxinfer.host import cache_folder
 from jaxinfer.quant.formats import LAYOUTS
 
@@ -83,13 +84,15 @@ def build_library(isa: InstructionSet) -> Path:
     # The macros name both the compiler's version and the CPU.
     key = hashlib.sha256(repr((sources, flags, jaxlib_version, _native_macros())).encode()).hexdigest()
     library = cache_folder() / "kernels" / f"{isa.name}-{key[:16]}.so"
-    if library.exists():
+    if read_cached(library) is not None:
         return library
 
     logger.info("Compiling the %s CPU kernels; later runs reuse them", isa.name)
     try:
-        with replacing_file(library) as fresh:  # so that processes that start together never load half a file
+        with tempfile.TemporaryDirectory() as folder:
+            fresh = Path(folder, library.name)
             _run_compiler(*flags, "-isystem", jax.ffi.include_dir(), str(SOURCES / "bindings.cc"), "-o", str(fresh))
+            write_cached(library, fresh.read_bytes())
     except OSError as error:
         raise BuildError(f"cannot write to {library.parent} ({error.strerror}); set XDG_CACHE_HOME") from error
     return library

@@ -19,6 +19,7 @@ from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSte
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
 from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
 from jaxinfer.backends.route import Route
+from jaxinfer.host import usable_cpus
 from jaxinfer.memory import host_buffer
 from jaxinfer.quant.arrays import Quantized, QuantizedKV
 
@@ -34,6 +35,7 @@ def load_kernels(isa: InstructionSet) -> None:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(f"cannot load the kernels ({error}); delete {path}, or set XDG_CACHE_HOME or CXX") from error
+    library.jaxinfer_limit_threads(usable_cpus())
     for kernel in kernel_names():
         handler = jax.ffi.pycapsule(getattr(library, f"jaxinfer_{kernel}"))
         jax.ffi.register_ffi_target(_target(isa, kernel), handler, platform="cpu")

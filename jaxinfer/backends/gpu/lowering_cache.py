@@ -4,11 +4,9 @@ Lowering one takes seconds of Python. JAX would repeat that for every program in
 program only after lowering it.
 """
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
-import logging
 import pickle
 import zlib
 from collections.abc import Callable
@@ -17,10 +15,8 @@ from typing import Any
 import jax
 
 from jaxinfer.backends.gpu.results import kernel_sources
-from jaxinfer.filesystem import replacing_file
+from jaxinfer.cache_files import keep_if_possible, read_cached
 from jaxinfer.host import cache_folder
-
-logger = logging.getLogger(__name__)
 
 
 def call_lowered(kernel: Any, *arrays: Any, **options: Any) -> Any:
@@ -41,17 +37,13 @@ def _lowered(kernel: Any, static: tuple[tuple[str, Any], ...], tree: Any, shapes
     settings = jax.__version__, jax.enable_x64.value, kernel_sources()
     key = hashlib.sha256(repr((settings, kernel.__name__, static, tree, shapes)).encode()).hexdigest()
     path = cache_folder() / "lowered" / key[:32]
-    with contextlib.suppress(OSError, zlib.error):  # missing or damaged
-        return jax.jit(pickle.loads(zlib.decompress(path.read_bytes())).call)
+    if stored := read_cached(path):
+        return jax.jit(pickle.loads(zlib.decompress(stored)).call)
 
     def flat(*leaves: Any) -> Any:
         arrays, named = jax.tree.unflatten(tree, leaves)
         return kernel(*arrays, **named, **dict(static))
 
     exported = jax.export.export(jax.jit(flat), platforms=["cuda"])(*shapes)
-    try:
-        with replacing_file(path) as fresh:
-            fresh.write_bytes(zlib.compress(pickle.dumps(dataclasses.replace(exported, _get_vjp=None))))
-    except OSError as error:
-        logger.warning("Cannot keep a lowered kernel in %s: %s", path.parent, error.strerror)
+    keep_if_possible(path, zlib.compress(pickle.dumps(dataclasses.replace(exported, _get_vjp=None))), "a kernel")
     return jax.jit(exported.call)

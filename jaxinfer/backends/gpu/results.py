@@ -15,7 +15,7 @@ from filelock import FileLock
 import pallas_kernels
 from jaxinfer.backends.gpu.kernels import Card, Kernel
 from jaxinfer.backends.gpu.operations import Operation, from_json, to_json
-from jaxinfer.filesystem import replacing_file
+from jaxinfer.cache_files import read_cached, write_cached
 from jaxinfer.host import cache_folder
 from pallas_kernels import Tiles
 
@@ -51,17 +51,12 @@ class TrialResults:
     @classmethod
     def _read(cls, path: Path) -> "TrialResults":
         results = cls(path)
-        try:
-            saved = json.loads(path.read_bytes())
+        if stored := read_cached(path):
+            saved = json.loads(stored)
             for operation, (name, tiles), seconds, same_bits, fault in saved["results"]:
                 result = TrialResult(Kernel(name, Tiles(*tiles)), float(seconds), same_bits, fault)
                 results.of.setdefault(from_json(operation), {})[result.kernel] = result
             results.graphed = set(saved["graphed"])
-        except FileNotFoundError:
-            pass
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            logger.warning("Checking the kernels again, as %s cannot be read (%r)", path, error)
-            return cls(path)
         return results
 
     def add(self, operation: Operation, result: TrialResult) -> None:
@@ -71,12 +66,12 @@ class TrialResults:
         """Keeps what other processes have saved meanwhile."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path.with_suffix(".lock")), replacing_file(self.path) as fresh:
+            with FileLock(self.path.with_suffix(".lock")):
                 for operation, others in self._read(self.path).of.items():
                     self.of[operation] = others | self.of.get(operation, {})
                 rows = [[to_json(operation), *one] for operation, each in self.of.items() for one in each.values()]
                 stored = {"version": _FORMAT_VERSION, "results": rows, "graphed": sorted(self.graphed)}
-                fresh.write_text(json.dumps(stored))
+                write_cached(self.path, json.dumps(stored).encode())
         except OSError as error:
             logger.warning("Cannot keep the kernels' results in %s: %s", self.path.parent, error.strerror)
 

@@ -21,7 +21,7 @@ import jax
 from jaxinfer.backends.gpu.kernels import Card, Kernel
 from jaxinfer.backends.gpu.operations import Operation, to_json
 from jaxinfer.backends.gpu.results import TrialResult
-from jaxinfer.host import available_memory
+from jaxinfer.host import available_memory, usable_cpus
 
 COMMAND = [sys.executable, "-P", "-m", "jaxinfer.bench.kernel_trial"]
 LIMITS_S = {"start": 120, "compile": 600, "run": 60}
@@ -61,7 +61,7 @@ def _processes_at_once() -> int:
     """JAX takes three quarters of a card for this process, and the trials share the rest."""
     spare = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**40) // 3
     fitting = min(spare // _BYTES_EACH - 2, available_memory() // _HOST_BYTES_EACH)
-    return max(1, min(_MOST_AT_ONCE, os.cpu_count() or 1, fitting))
+    return max(1, min(_MOST_AT_ONCE, usable_cpus(), fitting))
 
 
 class _Worker:

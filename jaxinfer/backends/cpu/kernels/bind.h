@@ -59,8 +59,11 @@ T* data_as(const Any& buffer) {
   return static_cast<T*>(buffer.untyped_data());
 }
 
+// XLA sizes its pool by the host. Under a container's CPU quota, that many threads would only hold each other up.
+inline std::atomic<int64_t> most_threads{INT64_MAX};
+
 inline Workers workers_of(ffi::ThreadPool& pool) {
-  return {pool.num_threads(), [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+  return {std::min<int64_t>(pool.num_threads(), most_threads), [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
 }
 
 template <class Body>

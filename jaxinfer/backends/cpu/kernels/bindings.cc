@@ -17,6 +17,8 @@ auto matmul_taking() {
 #define EXPORT(name, function, ...) XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_##name, function, (__VA_ARGS__))
 
 #pragma GCC visibility push(default)
+extern "C" void jaxinfer_limit_threads(int count) { most_threads = count; }
+
 EXPORT(prepare, Prepare, taking<Floats, Floats, Floats, Bools>().Attr<float>("epsilon").Ret<Floats>());
 EXPORT(linear, Linear, matmul_taking<Any>().Ret<Floats>());
 EXPORT(quantized_linear, QuantizedLinear,

@@ -1,0 +1,47 @@
+"""The limits that a container or a service manager has put on this process, under cgroup v1 or v2."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+_MEMBERSHIPS, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_HELD = ("anon", "shmem", "total_rss", "total_shmem")  # of memory.stat, in v2 and in v1. Cached files make way
+
+
+def memory_left() -> int | None:
+    """The bytes that the tightest limit leaves, if there is one."""
+    left = []
+    for folder in _groups("memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdecimal():
+            stats = _words(folder / "memory.stat")
+            held = (int(count) for name, count in zip(stats[::2], stats[1::2], strict=False) if name in _HELD)
+            left.append(max(int(limit[0]) - sum(held), 0))
+    return min(left, default=None)
+
+
+def cpu_quota() -> float | None:
+    """The cores' worth of time that the tightest quota allows, if there is one."""
+    quotas = []
+    for folder in _groups("cpu"):
+        times = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(times) == 2 and times[0].isdecimal():
+            quotas.append(int(times[0]) / int(times[1]))
+    return min(quotas, default=None)
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """The process's group and all above it. A container may see only its own, at the top of the mount."""
+    with contextlib.suppress(OSError):
+        for line in _MEMBERSHIPS.read_text(errors="surrogateescape").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group, top = PurePosixPath(path.lstrip("/")), _MOUNT / controller if controllers else _MOUNT
+                yield from (top / one for one in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

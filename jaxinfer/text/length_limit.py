@@ -1,0 +1,32 @@
+"""Finds that a text is far past the context without tokenizing it whole, which takes a hundred times its size."""
+
+from collections.abc import Callable, Sized
+from typing import NamedTuple
+
+from jaxinfer.errors import ContextError
+
+_PIECE = 1 << 15  # characters
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
+
+
+class LengthLimit(NamedTuple):
+    """The most tokens that a prompt can have."""
+
+    tokens: int
+    truncates: bool  # only its last tokens are wanted, so it is never refused here
+
+    def applied(self, text: str, encode: Callable[[str], Sized]) -> str:
+        """Counts tokens a piece at a time, from the end. Once they surely pass the limit, it cuts there or refuses."""
+        if len(text) <= 2 * _PIECE:
+            return text
+        count = 0
+        for end in range(len(text), _PIECE, -_PIECE):
+            if count > self.tokens:
+                if self.truncates:
+                    return text[end - _PIECE :]  # a piece more, so that the cut changes no token that is kept
+                raise ContextError(
+                    f"the prompt has {len(text)} characters, which is far more than the {self.tokens} tokens "
+                    "that the context holds"
+                )
+            count += len(encode(text[end - _PIECE : end])) - _TOKENS_PER_CUT
+        return text
