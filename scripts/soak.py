@@ -47,7 +47,12 @@ _PROTOCOLS = {
     "/v1/messages": "max_tokens",
 }
 _GRAMMARS = [{"regex": "[a-f]{3,12}"}, {"choice": ["yes", "no", "perhaps"]}, {"json": {"type": "boolean"}}]
-_MISTAKES: list[dict[str, Any]] = [{"top_p": 2}, {"model": "none"}, {"logit_bias": {"999": 1}}, {"structured_outputs": {"regex": "("}}]
+_MISTAKES: list[dict[str, Any]] = [
+    {"top_p": 2},
+    {"model": "none"},
+    {"logit_bias": {"999": 1}},
+    {"structured_outputs": {"regex": "("}},
+]
 _VARYING = {"id", "item_id", "created", "created_at", "completed_at", "usage"}
 
 Json = dict[str, Any]

@@ -83,7 +83,8 @@ class CheckpointInfo:
         if isinstance(self.storage, MemoryWeights):
             return self.storage.model.dtype
         settings = text_settings(self.raw)
-        return settings.get("dtype") or settings.get("torch_dtype")
+        stated = settings.get("dtype") or settings.get("torch_dtype")
+        return f"{stated!s:.80}" if stated else None
 
     def open_weights(self) -> CheckpointWeights | TransformersWeights | GgufWeights | MemoryWeights:
         if isinstance(self.storage, GgufWeights | MemoryWeights):

@@ -1,10 +1,13 @@
 """A strict reader for config.json."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.errors import ModelError
+
+_LARGEST_NUMBER = 3e38  # as float32
+# Far beyond any model. Reading a config takes memory in proportion to these.
+_LARGEST_COUNTS = {"num_hidden_layers": 1024, "hidden_size": 2**20, "head_dim": 2**16, "num_local_experts": 2**16}
 
 
 class Settings:
@@ -26,14 +29,16 @@ class Settings:
         value = self.get(key, default)
         if value is None:
             raise ModelError(f"config.json lacks {key}")
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise ModelError(f"config.json: {key} must be a positive number, not {value!r}")
+        if type(value) not in (int, float) or not 0 < value < _LARGEST_NUMBER:
+            raise ModelError(f"config.json: {key} must be a positive number, not {value!r:.80}")
         return value
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)
         if value != int(value):
             raise ModelError(f"config.json: {key} must be a whole number, not {value!r}")
+        if value > (most := _LARGEST_COUNTS.get(key, 2**31 - 1)):
+            raise ModelError(f"config.json: {key} is {value}, and the limit is {most}")
         return int(value)
 
     def choice(self, key: str, supported: tuple[Any, ...], default: Any = None) -> Any:

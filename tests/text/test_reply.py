@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jaxinfer.text.parsers.call_format import Function
 from jaxinfer.text.parsers.events import Arguments, CallEnd, CallStart, Content
 from jaxinfer.text.parsers.reply import ReplyParser, ReplySpec
-from tests.text.replies import FUNCTIONS, events_of, parse, parts_of, tokenizer_for
+from tests.text.replies import FORMATS, FUNCTIONS, events_of, parse, parts_of, tokenizer_for
 
 WRITTEN = '{"city": "7", "days": 2}'
 CALL, CALLED = f'{{"name": "f", "arguments": {WRITTEN}}}', ("f", {"city": "7", "days": 2})
@@ -195,6 +195,14 @@ def test_content_is_not_held_back(text, shown):
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, *'[]{}<, \na"', '{"name": "f", "arguments": ']
 FRAGMENTS += ["<function=f>", "</function>", "<parameter=city>", "<parameter=days>", "</parameter>"]
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(list(FORMATS)), st.data())
+def test_any_text_in_any_format_parses_into_calls_with_json_objects(name, data):
+    words = st.sampled_from([*FRAGMENTS, *FORMATS[name][1], "call:f", "commentary to=functions.f", "final", "city:"])
+    _, _, calls = parse("".join(data.draw(st.lists(words | st.text(max_size=4), max_size=12))), name)
+    assert all(isinstance(arguments, dict) for _, arguments in calls)
 
 
 @settings(max_examples=500)
