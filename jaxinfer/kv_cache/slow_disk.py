@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 _MOST_CREDIT_S = 1.0
 _SHARE_OF_TIME = 0.05  # that a slow disk may take, once the credit is spent
-_USUAL_S, _USUAL_BYTES_PER_S = 0.005, 5e7  # a disk that does as well as this spends no credit
+_USUAL_S, _USUAL_BYTES_PER_S = 0.01, 5e7  # a disk that does as well as this spends no credit
 
 
 class DiskWaits:

@@ -103,5 +103,6 @@ def test_a_continuation_gains_no_space_from_sentencepiece_s_prefix(llm, before, 
     pieces = Tokenizer(BPE({"▁": 0, "a": 1, "b": 2, "\n": 3, "▁a": 4, "ba": 5}, [("▁", "a"), ("b", "a")]))
     pieces.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     tokenizer = Mock(encode=lambda text, **_: pieces.encode(text).ids, decode=pieces.decode)
+    tokenizer.limited_to.return_value = tokenizer
     request = replace(llm.engine.inputs, tokenizer=tokenizer).scoring(text, before)
     assert request.tokens[request.unscored :] == [4 if text == " a" else 1]
