@@ -169,7 +169,7 @@ def test_a_bad_sampling_value_is_named(name, value):
 
 @pytest.mark.parametrize(
     ("route", "quant"),
-    [("native", "int8"), ("xla", None), pytest.param("pallas-interpret", None, marks=pytest.mark.slow)],
+    [("native", "int8"), *(pytest.param(route, None, marks=pytest.mark.slow) for route in ("xla", "pallas-interpret"))],
 )
 def test_nan_fails_one_request_and_leaves_no_trace_in_its_pages(editable, route, quant):
     edit_tensors(editable, lambda tensors: tensors["model.embed_tokens.weight"][0].fill(np.nan))

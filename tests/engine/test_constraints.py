@@ -66,6 +66,7 @@ def test_allowed_tokens_and_bad_words(expected):
     assert (set(text), "ee" in text, "ff" in text, "gg" in text) == (set("efg"), False, False, True)
 
 
+@pytest.mark.slow
 def test_a_draft_model_a_batch_preemption_and_an_interruption_change_no_bit(tiny, expected, monkeypatch):
     llm = LLM(tiny, draft=tiny, max_batch=2, cache_tokens=192)
     drafted = llm.generate(PROMPTS, PARAMS)

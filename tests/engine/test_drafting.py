@@ -65,6 +65,7 @@ def test_either_may_pad_the_vocabulary(tiny, tmp_path, padded_one):
     assert drafted[0].stats.draft_share > 0
 
 
+@pytest.mark.slow
 def test_a_model_with_another_tokenizer_drafts_and_changes_no_bit(tiny, editable):
     """It is the target itself, with its vocabulary in another order."""
     settings = json.loads((editable / "tokenizer.json").read_text())["model"]

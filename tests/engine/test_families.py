@@ -25,13 +25,8 @@ def drafting_is_free(monkeypatch):
     monkeypatch.setattr(Costs, "assumed", free_costs)
 
 
-def each_family(*quick):
-    return pytest.mark.parametrize(
-        "family", [pytest.param(family, marks=[slow] * (family not in quick)) for family in SETTINGS]
-    )
-
-
-@each_family("qwen3_5_moe_text")
+@slow
+@pytest.mark.parametrize("family", SETTINGS)
 def test_drafted_batched_preempted_from_memory_and_from_disk(written, tmp_path, monkeypatch, family):
     monkeypatch.setattr(scheduler, "MAX_STEPS_PER_RUN", 1)  # or the machine's load would decide who overlaps
     monkeypatch.setattr(scheduler, "_SECONDS_PER_CHUNK", 1e9)

@@ -35,7 +35,7 @@ def threads(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("cache_tokens", [1024, 240])
+@pytest.mark.parametrize("cache_tokens", [pytest.param(1024, marks=pytest.mark.slow), 240])
 def test_running_ahead_changes_no_bit_and_loses_no_page(tiny, expected, threads, compilations, cache_tokens):
     llm = LLM(tiny, max_batch=2, cache_tokens=cache_tokens)
     llm.warm_up(2)

@@ -98,6 +98,7 @@ def test_a_student(tiny, oracle, sums, tmp_path, caplog):
     assert len(jaxinfer.load(tmp_path / "whole").params.layers) == 1
 
 
+@pytest.mark.slow
 def test_qat(tiny, oracle, sums, tmp_path, caplog):
     train = functools.partial(jaxinfer.quantize, tiny, quant="int4", method="qat", data=sums)
     made = train_twice(train, tmp_path, replace(SHORT, learning_rate=3e-3), caplog)
