@@ -1,6 +1,7 @@
 """The errors that a caller can do something about. Each message names the cause."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -51,6 +52,14 @@ def ending_all_hosts(spans_hosts: bool) -> Iterator[None]:
         if not spans_hosts or isinstance(error, HostError):
             raise
         raise HostError(f"this host or another has failed ({first_line(error)}); start them all again") from error
+
+
+def check_count(
+    name: str, value: object, least: int, most: float = math.inf, *, error: type[JaxinferError] = RequestError
+) -> None:
+    if type(value) is not int or not least <= value <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise error(f"{name} must be a whole number {bounds}, not {value!r:.80}")
 
 
 def first_line(error: BaseException) -> str:

@@ -20,7 +20,7 @@ from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.replicas import on_replica
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.stream import Stream, complete_all, least_busy
-from jaxinfer.errors import ModelError, RequestError, located
+from jaxinfer.errors import ModelError, RequestError, check_count, located
 from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.memory_weights import copy_files
@@ -270,8 +270,8 @@ class LLM:
 
 def _lora_room(adapters: Mapping[str, Lora], count: int | None, rank: int | None) -> tuple[int, int]:
     for name, value in (("max_loras", count), ("max_lora_rank", rank)):
-        if value is not None and (type(value) is not int or value < 1):
-            raise ModelError(f"{name} must be a whole number of at least 1, not {value!r:.80}")
+        if value is not None:
+            check_count(name, value, 1, error=ModelError)
     return count or len(adapters), rank or max((one.rank for one in adapters.values()), default=DEFAULT_LORA_RANK)
 
 

@@ -20,7 +20,7 @@ from jaxinfer.engine.kv_offloader import KVOffloader
 from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.model_runner import ModelRunner
 from jaxinfer.engine.scheduler import Scheduler
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import ModelError, check_count
 from jaxinfer.host import format_bytes
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
 from jaxinfer.kv_cache.snapshots import SnapshotFolder
@@ -50,8 +50,8 @@ class EngineConfig:
     def __post_init__(self) -> None:
         tokens, fraction, disk_gb = self.cache_tokens, self.cache_fraction, self.cache_dir_gb
         for name, value in (("max_batch", self.max_batch), ("cache_tokens", tokens)):
-            if value is not None and (type(value) is not int or value < 1):
-                raise ModelError(f"{name} must be a whole number of at least 1, not {value!r}")
+            if value is not None:
+                check_count(name, value, 1, error=ModelError)
         if fraction is not None and not (isinstance(fraction, float) and 0 < fraction < 1):
             raise ModelError(f"cache_fraction must be above 0 and below 1, not {fraction!r}")
         if fraction and tokens:

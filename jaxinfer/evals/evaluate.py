@@ -7,7 +7,7 @@ from os import PathLike
 
 import numpy as np
 
-from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.errors import ModelError, RequestError, check_count
 from jaxinfer.evals.gsm8k import read_problems, solve
 from jaxinfer.evals.quality import divergence, predict
 from jaxinfer.evals.recall import recall
@@ -54,9 +54,9 @@ def evaluate(
     """
     if text is None and baseline is None and gsm8k is None and not recall_lengths:
         raise RequestError("there is nothing to evaluate; give text, baseline, gsm8k or recall_lengths")
-    for name, count in (("windows", windows), ("problems", 1 if problems is None else problems)):
-        if type(count) is not int or count < 1:
-            raise RequestError(f"{name} must be a whole number of at least 1, not {count!r:.80}")
+    check_count("windows", windows, 1)
+    if problems is not None:
+        check_count("problems", problems, 1)
     chosen = [] if gsm8k is None else read_problems(gsm8k)[:problems]
     llm, other, result = _as_llm(model), baseline and _as_llm(baseline), Evaluation()
     if other and (difference := first_difference(llm.tokenizer, other.tokenizer)):

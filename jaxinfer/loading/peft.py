@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.defaults import DEFAULT_LORA_RANK
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import ModelError, check_count
 from jaxinfer.hub import Source, is_hub_name, open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.memory_weights import files_of
@@ -58,8 +58,7 @@ def new_lora(
         alpha: the update is scaled by `alpha / rank`. By default it is twice the rank.
         targets: the ends of modules' names, such as "q_proj". By default, all of attention and the MLP.
     """
-    if type(rank) is not int or rank < 1:
-        raise ModelError(f"rank must be a whole number of at least 1, not {rank!r:.80}")
+    check_count("rank", rank, 1, error=ModelError)
     scale = _positive("alpha", 2 * rank if alpha is None else alpha) / rank
     files, names = files_of(model), [targets] if isinstance(targets, str) else targets
     every = list(_targets(files.read_json("config.json"), model.config).values())

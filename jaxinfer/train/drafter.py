@@ -18,6 +18,7 @@ from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs,
 from jaxinfer.backends.reference.layers import soft_capped
 from jaxinfer.backends.route import Route
 from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES
+from jaxinfer.errors import check_count
 from jaxinfer.hub import open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import read_tables
@@ -28,7 +29,7 @@ from jaxinfer.models.decoder import output_logits
 from jaxinfer.models.speculator import cache_context, open_block, run_block
 from jaxinfer.progress import Stages
 from jaxinfer.train.objective import Objective, Sums, compute_dtype
-from jaxinfer.train.options import Training, check_count
+from jaxinfer.train.options import Training
 from jaxinfer.train.run import TrainingPlan, run_training
 from jaxinfer.train.teacher import Teacher, TeacherOutput
 

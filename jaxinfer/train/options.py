@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import RequestError, check_count
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -72,9 +72,3 @@ class Training:
 def check_positive(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise RequestError(f"{name} must be a positive number, not {value!r}")
-
-
-def check_count(name: str, value: object, least: int, most: float = math.inf) -> None:
-    if type(value) is not int or not least <= value <= most:
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise RequestError(f"{name} must be a whole number {bounds}, not {value!r}")

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.defaults import DEFAULT_HARD_SHARE, DEFAULT_LABEL_TEMPERATURE
-from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.errors import ModelError, RequestError, check_count
 from jaxinfer.hub import full_name, open_source
 from jaxinfer.loading.checkpoint import weight_name, write_checkpoint
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
@@ -26,7 +26,7 @@ from jaxinfer.models.weights import WeightSpec, count_weights, specs
 from jaxinfer.progress import Stages
 from jaxinfer.text.tokenizer import require_tokenizer
 from jaxinfer.train.distillation import DistillationObjective, bytes_per_token, default_rows
-from jaxinfer.train.options import Training, check_count, check_positive
+from jaxinfer.train.options import Training, check_positive
 from jaxinfer.train.run import TrainingPlan, run_training
 from jaxinfer.train.teacher import Teacher
 

@@ -14,7 +14,7 @@ Stored = Array | QuantizedKV  # keys or values, as a cache holds them
 HEAD_ALIGNMENT = 32  # the kernels want head sizes padded to a multiple of this
 UNLIMITED = 2**30  # a window that hides nothing
 _KEYS_PER_BLOCK = 256
-_MASKED = -1e30  # finite, so that a query that sees nothing yields zeros and not NaN
+MASKED = -1e30  # finite, so that a query that sees nothing yields zeros and not NaN
 
 
 class TreeInputs(NamedTuple):
@@ -79,7 +79,7 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
     def accumulate(state: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
         visible = visible[:, None, None]
         scores = jnp.einsum("bhgnd,bkhd->bhgnk", queries, keys.astype(jnp.float32), precision="highest")
-        scores = jnp.where(visible, scores * scoring.scale, _MASKED)
+        scores = jnp.where(visible, scores * scoring.scale, MASKED)
         peak = jnp.maximum(state.peak, scores.max(axis=-1, keepdims=True))
         weights, fade = jnp.where(visible, jnp.exp(scores - peak), 0), jnp.exp(state.peak - peak)
         weighted = jnp.einsum("bhgnk,bkhd->bhgnd", weights, values.astype(jnp.float32), precision="highest")
@@ -96,7 +96,7 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
         return accumulate(state, keys, values, present[:, None] & (positions[:, None] >= firsts[..., None]))
 
     column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-    state = _Softmax(column + _MASKED, column, jnp.zeros_like(queries))
+    state = _Softmax(column + MASKED, column, jnp.zeros_like(queries))
     if scoring.sinks is not None:
         state = state._replace(peak=column + scoring.sinks.reshape(kv_heads, -1, 1, 1), total=column + 1)
     if block_pages == table_width:  # without a loop, it can be differentiated

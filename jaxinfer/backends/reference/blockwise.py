@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.attention import UNLIMITED, AttentionOptions
+from jaxinfer.backends.reference.attention import MASKED, UNLIMITED, AttentionOptions
 
 BLOCK = 512  # queries, and keys
-
-_MASKED = -1e30
 
 
 class _Block(NamedTuple):
@@ -66,7 +64,7 @@ def _weighted_sums(queries: _Block, keys: _Block, values: Array, scoring: Attent
 
     def scores(block: _Block) -> Array:
         return jnp.where(
-            visible(block), product("bhgqd,bhkd->bhgqk", queries.heads, block.heads) * scoring.scale, _MASKED
+            visible(block), product("bhgqd,bhkd->bhgqk", queries.heads, block.heads) * scoring.scale, MASKED
         )
 
     def raised(peak: Array, block: _Block) -> tuple[Array, None]:
@@ -75,7 +73,7 @@ def _weighted_sums(queries: _Block, keys: _Block, values: Array, scoring: Attent
 
     column = jnp.zeros((*queries.heads.shape[:-1], 1), jnp.float32)
     # Half as low as a masked score, so that those get no weight even where a query sees nothing.
-    sinks = column + (_MASKED / 2 if scoring.sinks is None else scoring.sinks.reshape(column.shape[1], -1, 1, 1))
+    sinks = column + (MASKED / 2 if scoring.sinks is None else scoring.sinks.reshape(column.shape[1], -1, 1, 1))
     peak, _ = jax.lax.scan(raised, jax.lax.stop_gradient(sinks), keys)
     nothing = jnp.zeros(queries.heads.shape, jnp.float32), column
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import ModelError, check_count
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import Family
 from jaxinfer.models.settings import Settings
@@ -48,8 +48,8 @@ def family_of(raw: Mapping[str, Any]) -> Family:
 def read_family(raw: Mapping[str, Any], max_model_len: int | None = None) -> tuple[Family, Config]:
     family, stated = family_of(raw), text_settings(raw)
     name = stated.pop("model_type")
-    if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
-        raise ModelError(f"max_model_len must be a whole number of at least 2, not {max_model_len!r}")
+    if max_model_len is not None:
+        check_count("max_model_len", max_model_len, 2, error=ModelError)
     settings = Settings({**family.defaults, **stated}, max_model_len)
     config = family.read_config(settings)
     _refuse_shared_settings(settings, len(config.blocks))
