@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxinfer.backends.reference import attention, delta, layers, sampling
 from jaxinfer.backends.reference.layers import MatmulInput
+from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.quant.arrays import Quantized
 
 
@@ -165,6 +167,25 @@ class Route:
     def mix_experts(self, outputs: Array, picks: layers.ExpertPicks, start: Array) -> Array:
         """Adds the weighted sums of [rows * picks, width] to `start`, [rows, width]."""
         return start + layers.mix(outputs, picks)
+
+    def pack_factors(self, factors: Factors, spans: np.ndarray, run_ends: np.ndarray) -> Factors | PackedFactors:
+        """Lays out several adapters on the host as this route reads them. `PackedFactors` explains the arguments."""
+        return factors
+
+    def add_lora(self, y: Array, rows: MatmulInput, factors: Factors | PackedFactors, slots: Array | None) -> Array:
+        """Adds the adapters' part to y, a matmul's result for those rows, which hold no residual.
+
+        `slots` is each row's adapter, or -1. It is None where there is one adapter, which all the rows have.
+        """
+        assert isinstance(factors, Factors), "only the route that packed them can read them"
+        a, b = (one.reshape(-1, one.shape[-1]) for one in factors)
+        if slots is None:
+            return self.linear(MatmulInput(self.linear(rows, a), rows.live, residual=y), b)
+        # Each adapter is to its rows what an expert is to its tokens.
+        used = rows.live & (slots >= 0)
+        picks = layers.ExpertPicks(jnp.where(used, slots, -1)[:, None], jnp.ones((len(used), 1)), len(factors.a))
+        reduced = MatmulInput(self.grouped_linear(rows, picks, a, a.dtype), used)
+        return jnp.where(used[:, None], y + self.grouped_linear(reduced, picks, b, b.dtype), y)
 
     def split_heads(
         self, qkv: Array, kv_heads: int, rope_inputs: layers.RopeInputs, live: Array, dtype: str = "float32"

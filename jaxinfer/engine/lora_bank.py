@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxinfer.backends.reference.lora import Factors
 from jaxinfer.engine.replicas import on_replica
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.host import format_bytes
 from jaxinfer.memory import free_memory
-from jaxinfer.models.lora import Adapters, Factors, Lora, adaptable, stacked_factors
+from jaxinfer.models.lora import Adapters, Lora, adaptable, run_ends, stacked_factors, stacked_spans
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import check_values
 
@@ -30,11 +31,12 @@ class LoraBank:
     def __init__(self, model: Model, count: int, rank: int) -> None:
         self.count, self.rank, self._config, self._placement = count, rank, model.config, model.placement.replicated
         self._served: dict[str, ServedLora] = {}
-        self._on_host = {}
+        self._route, self._on_host, self._spans = model.route, {}, {}
         for spec in adaptable(model.config) if count else ():
             width, dtype = rank * len(spec.runs), np.dtype("float32" if spec.exact else model.dtype)
             shapes = (count, width, spec.shape[1]), (count, spec.shape[0], width)
             self._on_host[spec] = Factors(*(np.zeros(shape, dtype) for shape in shapes))
+            self._spans[spec] = np.zeros((count, len(spec.runs), 2), np.int32)
         needed = sum(one.nbytes for pair in self._on_host.values() for one in pair)
         if 2 * needed > (free := free_memory(model.placement.local_devices)):  # a change holds the old and the new
             raise ModelError(
@@ -59,14 +61,14 @@ class LoraBank:
     def put(self, name: str, lora: Lora) -> None:
         """Adds an adapter, or replaces the one of that name. One that is refused changes nothing."""
         self._check(name, lora)
-        stacked = stacked_factors(lora, np)
+        stacked, spans = stacked_factors(lora, np), stacked_spans(lora)
         if not all(np.isfinite(one).all() for pair in stacked.values() for one in pair):
             raise ModelError(f"the adapter {name!r} has weights that are NaN or infinite")
         served = self._served.get(name) or ServedLora(len(self._served), b"")
         digest = hashlib.sha256()
         for spec, every in self._on_host.items():
             a, b = (one[served.slot] for one in every)
-            a[:], b[:] = 0, 0
+            a[:], b[:], self._spans[spec][served.slot] = 0, 0, spans.get(spec, 0)
             if own := stacked.get(spec):
                 a[: len(own.a)], b[:, : len(own.a)] = own
             digest.update(a.tobytes() + b.tobytes())
@@ -86,10 +88,12 @@ class LoraBank:
             )
 
     def _place(self) -> None:
-        adapters = Adapters.of(self._config, self._on_host)
+        pack = self._route.pack_factors
+        packed = {spec: pack(one, self._spans[spec], run_ends(spec)) for spec, one in self._on_host.items()}
+        adapters = Adapters.of(self._config, packed)
         # Copied, since a CPU may go on reading the array that it is given.
         whole = self._placement.assemble(
-            jax.device_put(jax.tree.map(np.copy, adapters), device) for device in self._placement.local_shards()
+            jax.device_put(jax.tree.map(np.ndarray.copy, adapters), device) for device in self._placement.local_shards()
         )
         replicas: dict[Mesh | None, Adapters] = {
             mesh: on_replica(whole, mesh) for mesh in self._placement.replica_meshes()

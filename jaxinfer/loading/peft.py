@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinfer.backends.reference.lora import Factors
 from jaxinfer.defaults import DEFAULT_LORA_RANK
 from jaxinfer.errors import ModelError, check_count
 from jaxinfer.hub import Source, is_hub_name, open_source
@@ -23,7 +24,7 @@ from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, read_header
 from jaxinfer.loading.transformers_weights import tensor_shapes, usual_name
 from jaxinfer.models.config import Config
 from jaxinfer.models.families import family_of
-from jaxinfer.models.lora import Factors, Lora, Target, adaptable, check_factors
+from jaxinfer.models.lora import Lora, Target, adaptable, check_factors
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import check_values
 

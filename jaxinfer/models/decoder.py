@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, soft_capped
+from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.backends.weights import matmul, take_rows
 from jaxinfer.kv_cache.cache import Cache, PendingEntries
 from jaxinfer.kv_cache.packed import PackedCache
 from jaxinfer.models.config import Attention, Block
-from jaxinfer.models.layers import LayerContext, add_layer_input, attend, feed_forward, gated_delta_net, plus
-from jaxinfer.models.lora import Factors, lora_delta
+from jaxinfer.models.layers import LayerContext, add_layer_input, attend, feed_forward, gated_delta_net
 from jaxinfer.models.model import Model, kind_of
 from jaxinfer.models.weights import Layer
 from jaxinfer.quant.arrays import Weight
@@ -137,17 +137,18 @@ def layer_pass(
     cache: Cache,
     earlier: Any = None,
     positions: Array | None = None,
-    factors: Mapping[str, Factors] | None = None,
+    factors: Mapping[str, Factors | PackedFactors] | None = None,
 ) -> LayerContext:
     """`factors` are this layer's of `model.adapters`."""
 
     def project(name: str, rows: MatmulInput, picks: ExpertPicks | None = None) -> Array:
-        if model.adapters and factors and name in factors:
-            slots = model.adapters.slots
-            slots = None if slots is None else jnp.broadcast_to(slots, mask.shape[:2]).ravel()
-            delta = lora_delta(model.route, rows, factors[name], slots)
-            rows = rows._replace(residual=plus(delta, rows.residual))
-        return matmul(model.route, rows, getattr(layer, name), model.dtype, picks)
+        y = matmul(model.route, rows, getattr(layer, name), model.dtype, picks)
+        if not (model.adapters and factors and name in factors):
+            return y
+        assert rows.output_gate is None, "a gate would have to come after the sum; see `Route.for_adapters`"
+        slots = model.adapters.slots
+        slots = None if slots is None else jnp.broadcast_to(slots, mask.shape[:2]).ravel()
+        return model.route.add_lora(y, rows._replace(residual=None), factors[name], slots)
 
     shared = model.config.norm_epsilon, model.route, model.placement, mask, cache
     return LayerContext(*shared, layer, project, index, earlier, positions)

@@ -15,19 +15,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput
-from jaxinfer.backends.route import Route
+from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Config
 from jaxinfer.models.weights import WeightSpec, rows_of_shard, specs
 from jaxinfer.sharding import Placement
-
-
-class Factors(NamedTuple):
-    """The two thin matrices whose product is added to a weight."""
-
-    a: Any  # [rank, inputs]
-    b: Any  # [outputs, rank]
 
 
 class Target(NamedTuple):
@@ -100,15 +92,31 @@ def stacked_factors(lora: Lora, xp: Any = jnp) -> dict[WeightSpec, Factors]:
     }
 
 
+def stacked_spans(lora: Lora) -> dict[WeightSpec, np.ndarray]:
+    """For each matrix that it changes, [runs, 2]: the columns of the stacked `b` that are not padding in each run."""
+    spans: dict[WeightSpec, np.ndarray] = {}
+    for target, _ in lora.scales:
+        ends = run_ends(target.spec)
+        own = spans.setdefault(target.spec, np.zeros((len(ends), 2), np.int32))
+        begin, rank = own.max(), len(lora.factors[target.module].a)
+        own[(target.first < ends) & (ends <= target.first + target.rows)] = begin, begin + rank
+    return spans
+
+
+def run_ends(spec: WeightSpec, shards: int = 1) -> np.ndarray:
+    """The row after each run's last, in one device's part of the matrix."""
+    return np.cumsum([max(1, units // shards) * width for units, width in spec.runs], dtype=np.int32)
+
+
 class Adapters(NamedTuple):
     """The adapters that a forward pass can apply: each layer's factors by field, which are [adapters, ...]."""
 
-    layers: tuple[dict[str, Factors], ...]
+    layers: tuple[dict[str, Factors | PackedFactors], ...]
     slots: Array | None = None  # [batch, 1 or nodes]: each row's adapter, or -1. With None, all have the first
 
     @classmethod
-    def of(cls, config: Config, factors: Mapping[WeightSpec, Factors]) -> "Adapters":
-        layers: tuple[dict[str, Factors], ...] = tuple({} for _ in config.blocks)
+    def of(cls, config: Config, factors: Mapping[WeightSpec, Factors | PackedFactors]) -> "Adapters":
+        layers: tuple[dict[str, Factors | PackedFactors], ...] = tuple({} for _ in config.blocks)
         for spec, own in factors.items():
             layers[spec.layer or 0][spec.field] = own
         return cls(layers)
@@ -125,27 +133,16 @@ class Adapters(NamedTuple):
         """Inside `on_each_device`: the part of the factors that goes with this device's weights."""
         shards, index = placement.shards, placement.index()
 
-        def cut(spec: WeightSpec, a: Array, b: Array) -> Factors:
+        def cut(spec: WeightSpec, whole: Factors | PackedFactors) -> Factors | PackedFactors:
             if not spec.is_split(shards):
-                return Factors(a, b)
+                return whole
             if spec.split == "inputs":
-                return Factors(a.reshape(*a.shape[:2], shards, -1)[:, :, index], b)
-            return Factors(a, b[:, jnp.array([rows_of_shard(spec, one, shards) for one in range(shards)])[index]])
+                return whole._replace(a=whole.a.reshape(*whole.a.shape[:2], shards, -1)[:, :, index])
+            outputs = jnp.array([rows_of_shard(spec, one, shards) for one in range(shards)])[index]
+            if isinstance(whole, PackedFactors):
+                return whole._replace(b=whole.b[:, :, outputs], run_ends=run_ends(spec, shards))
+            return whole._replace(b=whole.b[:, outputs])
 
         present = {spec: self.layers[spec.layer or 0].get(spec.field) for spec in adaptable(config)}
-        own = {spec: cut(spec, *factors) for spec, factors in present.items() if factors}
+        own = {spec: cut(spec, factors) for spec, factors in present.items() if factors}
         return Adapters.of(config, own)._replace(slots=self.slots)
-
-
-def lora_delta(route: Route, rows: MatmulInput, factors: Factors, slots: Array | None) -> Array:
-    """What the adapters add to a matmul's result, [rows, outputs]. `slots` is [rows]; a row with none gets zeros."""
-    a, b = (one.reshape(-1, one.shape[-1]) for one in factors)
-    assert rows.output_gate is None, "a gate would have to come after the sum; see `Route.for_adapters`"
-    rows = rows._replace(residual=None)
-    if slots is None:
-        return route.linear(MatmulInput(route.linear(rows, a), rows.live), b)
-    # Each adapter is to its rows what an expert is to its tokens.
-    used = rows.live & (slots >= 0)
-    picks = ExpertPicks(jnp.where(used, slots, -1)[:, None], jnp.ones((len(used), 1)), len(factors.a))
-    reduced = route.grouped_linear(rows, picks, a, a.dtype)
-    return jnp.where(used[:, None], route.grouped_linear(MatmulInput(reduced, used), picks, b, b.dtype), 0)

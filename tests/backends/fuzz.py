@@ -15,6 +15,7 @@ from jaxinfer.backends.cpu.build import kernel_names
 from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.backends.reference.attention import AttentionOptions
 from jaxinfer.backends.reference.layers import SILU, MatmulInput, RopeInputs
+from jaxinfer.backends.reference.lora import PackedFactors
 from jaxinfer.backends.reference.sampling import SamplingRule
 from jaxinfer.backends.weights import matmul, place
 from jaxinfer.bench.kernel_cases import attention_inputs, delta_inputs, random_weight
@@ -89,6 +90,16 @@ def matmuls(route, kind):
         route.mix_experts(matmul(route, rows, weight, "float32", picks), picks, normal(count, outputs))
 
 
+def adapters(route, dtype):
+    count, inputs, width, total = size(70), size(400), size(40), size(4)
+    run_ends = np.cumsum([size(600) for _ in range(size(3))], dtype=np.int32)
+    spans = np.sort(rng.integers(0, width + 1, (total, len(run_ends), 2), np.int32))
+    a, b = (normal(total, width, columns).astype(dtype) for columns in (inputs, run_ends[-1]))
+    rows = MatmulInput(normal(count, inputs), rng.random(count) < 0.8, gain=maybe(normal(inputs)))
+    slots = rng.integers(-1, total, count, np.int32)
+    route.add_lora(normal(count, run_ends[-1]), rows, PackedFactors(a, b, spans, run_ends), slots)
+
+
 def attention(route, dtype):
     kv_heads, group, head_size, nodes = size(3), size(9), 32 * size(4), size(40)
     lengths, heads = [size(200) - 1 for _ in range(size(3))], kv_heads * group
@@ -131,6 +142,8 @@ def main(name, rounds):
     for _ in range(int(rounds)):
         for kind in (*LAYOUTS, "float32", "bfloat16", "float16"):
             matmuls(route, kind)
+        for dtype in ("float32", "bfloat16", "float16"):
+            adapters(route, dtype)
         for dtype in ("float32", "bfloat16", "float16", "int8", "fp8"):
             attention(route, dtype)
             recurrence(route)

@@ -17,6 +17,7 @@ from jaxinfer.backends.cpu.build import BuildError, InstructionSet, build_librar
 from jaxinfer.backends.reference.attention import UNLIMITED, AttentionOptions, PagedInputs, TreeInputs
 from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
+from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
 from jaxinfer.backends.route import Route
 from jaxinfer.host import usable_cpus
@@ -161,6 +162,15 @@ class NativeRoute(Route):
 
     def mix_experts(self, outputs: Array, picks: ExpertPicks, start: Array) -> Array:
         return self._kernel("mix_experts", _floats(*start.shape))(outputs, picks.experts, picks.weights, start)
+
+    def pack_factors(self, factors: Factors, spans: np.ndarray, run_ends: np.ndarray) -> PackedFactors:
+        return PackedFactors(factors.a, factors.b.swapaxes(1, 2), spans, run_ends)
+
+    def add_lora(self, y: Array, rows: MatmulInput, factors: Factors | PackedFactors, slots: Array | None) -> Array:
+        if slots is None or isinstance(factors, Factors):
+            return super().add_lora(y, rows, factors, slots)
+        kernel = self._kernel("add_lora", _floats(*y.shape), input_output_aliases={0: 0})
+        return kernel(y, *_inputs(rows), jnp.where(rows.live, slots, -1), *factors, epsilon=np.float32(rows.epsilon))
 
     def split_heads(
         self, qkv: Array, kv_heads: int, rope_inputs: RopeInputs, live: Array, dtype: str = "float32"

@@ -2,6 +2,7 @@
 
 #include "bind_attention.h"
 #include "bind_delta.h"
+#include "bind_lora.h"
 #include "bind_matmul.h"
 #include "bind_memory.h"
 #include "bind_tokens.h"
@@ -23,6 +24,8 @@ EXPORT(prepare, Prepare, taking<Floats, Floats, Floats, Bools>().Attr<float>("ep
 EXPORT(linear, Linear, matmul_taking<Any>().Ret<Floats>());
 EXPORT(quantized_linear, QuantizedLinear,
        matmul_taking<Bytes, Any, Bytes, Any, Any, Any, Floats>().Attr<std::string_view>("layout").Ret<Floats>());
+EXPORT(add_lora, AddLora,
+       taking<Floats, Floats, Floats, Floats, Ints, Any, Any, Ints, Ints>().Attr<float>("epsilon").Ret<Floats>());
 EXPORT(pick_experts, PickExperts, taking<Floats, Bools>().Attr<bool>("normalized").Ret<Ints>().Ret<Floats>());
 EXPORT(mix_experts, MixExperts, taking<Floats, Ints, Floats, Floats>().Ret<Floats>());
 

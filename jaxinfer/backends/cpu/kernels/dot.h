@@ -25,6 +25,18 @@ constexpr int64_t loaded_index(int64_t i) {
   return std::is_same_v<T, BFloat16> ? i / kChunk * kChunk + i % 2 * kLanes + i % kChunk / 2 : i;
 }
 
+// Undoes that: one of the two vectors of a chunk as it lies in memory, from what `load_part` made of it.
+template <class T>
+JAXINFER_INLINE Vec in_memory_order(const Vec (&parts)[2], int part) {
+  Vec ordered;
+  JAXINFER_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int64_t at = loaded_index<T>(part * kLanes + lane);
+    ordered[lane] = parts[at / kLanes][at % kLanes];
+  }
+  return ordered;
+}
+
 // Multiplies float rows with rows of Right, in float32.
 template <class R>
 struct FloatProduct {
