@@ -167,7 +167,7 @@ class QueryBlock {
     for (int64_t key = 0; key < run.count; key += kLanes) {
       Prefetch ahead(run.ahead + key * run.stride);
       panel.fill(run.start + key * run.stride, run.count - key, run.stride, ahead, kFillCost * pace);
-      for_each_tile<kTileRows>([&](int64_t q, auto rows) __attribute__((always_inline)) {
+      for_each_tile<KeyPanel<T>::kMostRows>([&](int64_t q, auto rows) __attribute__((always_inline)) {
         // What spills past the run is overwritten by the next one, or never read.
         float* scores = weights_ + q * stride_ + run.first + key;
         panel.template score<rows>(arranged_ + q * a_.head_size, scores, stride_, ahead, rows * pace);

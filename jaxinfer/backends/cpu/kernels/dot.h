@@ -8,7 +8,7 @@ namespace jaxinfer {
 // Rows are read in chunks of two vectors.
 constexpr int kChunk = 2 * kLanes;
 constexpr int kTileColumns = 4;
-constexpr int kTileRows = kLanes == 16 ? 6 : 2;  // three would spill out of 16 registers
+constexpr int kTileRows = kLanes == 16 ? 6 : kLanes == 8 ? 3 : 2;
 
 // One of a chunk's two vectors. bfloat16 widens fastest into its even and its odd elements.
 JAXINFER_INLINE Vec load_part(const float* chunk, int part) { return load(chunk + part * kLanes); }
@@ -16,7 +16,7 @@ template <class T>
 JAXINFER_INLINE Vec load_part(const T* chunk, int part) {
   return load_floats(chunk + part * kLanes);
 }
-JAXINFER_INLINE Vec widen_part(Bits pairs, int part) { return Vec(part == 0 ? pairs << 16 : pairs & 0xFFFF0000u); }
+JAXINFER_INLINE Vec widen_part(Bits pairs, int part) { return Vec(part == 0 ? pairs << 16 : high_halves(pairs)); }
 JAXINFER_INLINE Vec load_part(const BFloat16* chunk, int part) { return widen_part(load<Bits>(chunk), part); }
 
 // Where `load_part` puts element `i` of a row of T.
@@ -55,7 +55,7 @@ struct FloatProduct {
   static JAXINFER_INLINE Vec part(const T* chunk, int index) {
     return load_part(chunk, index);
   }
-  static JAXINFER_INLINE Vec add(Vec left, Vec right, Vec sum) { return mul_add(left, right, sum); }
+  static JAXINFER_INLINE Vec add(Vec left, Vec right, Vec sum) { return mul_add_in_registers(left, right, sum); }
 };
 
 #if defined(JAXINFER_AVX512_BF16)
@@ -109,9 +109,10 @@ class Prefetch {
 };
 
 // sums[r][c] = dot(arranged row r of `left`, right[c]), whatever kRows, r and c are. Each chunk prefetches `pace` bytes.
+// Inlined, it would lose registers to its caller.
 template <class Product, int kRows>
-JAXINFER_INLINE void dot_tile(const typename Product::Left* left, const typename Product::Right* const* right,
-                              int64_t width, Prefetch& prefetch, int64_t pace, float (*sums)[kTileColumns]) {
+[[gnu::noinline]] void dot_tile(const typename Product::Left* left, const typename Product::Right* const* right,
+                                int64_t width, Prefetch& prefetch, int64_t pace, float (*sums)[kTileColumns]) {
   using Right = typename Product::Right;
   const int64_t left_stride = round_up(width, kChunk), whole = width / kChunk * kChunk;
   Vec lanes[kRows][kTileColumns] = {};
@@ -133,9 +134,11 @@ JAXINFER_INLINE void dot_tile(const typename Product::Left* left, const typename
     }
   };
 
+  // A copy, which the barrier above does not force out of its registers.
+  const Right* const columns[] = {right[0], right[1], right[2], right[3]};
   for (int64_t at = 0; at < whole; at += kChunk) {
     prefetch.advance<kTileColumns * kChunk * sizeof(Right)>(pace);
-    add_chunk(at, [&](int c) { return right[c] + at; });
+    add_chunk(at, [&](int c) { return columns[c] + at; });
   }
   if (whole < width) {
     Right tail[kTileColumns][kChunk] = {};

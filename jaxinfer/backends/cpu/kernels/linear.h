@@ -11,7 +11,7 @@ template <class Product>
 void linear(const Workers& workers, const Matmul& m, const typename Product::Right* weight) {
   using Right = typename Product::Right;
   // A panel of weights and a block of rows stay in the L2 cache together.
-  constexpr int64_t kPanelColumns = 16, kBlockRows = 4 * kTileRows;
+  constexpr int64_t kPanelColumns = 16, kBlockRows = 24;
 
   const std::vector<int64_t>& rows = m.wanted.rows;
   const int64_t inputs = m.in.width, stride = round_up(inputs, kChunk);

@@ -99,6 +99,30 @@ JAXINFER_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// `mul_add`, for loops that need nearly all 16 registers of AVX2. Left to itself, GCC loads an operand anew for each
+// use and spills a sum, which costs a quarter of the speed.
+JAXINFER_INLINE Vec mul_add_in_registers(Vec a, Vec b, Vec sum) {
+#if defined(JAXINFER_AVX2) && defined(__FMA__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return mul_add(a, b, sum);
+#endif
+}
+
+// Clears the low half of each lane. With AVX2 the mask stays in memory, as those loops have no register for it.
+JAXINFER_INLINE Bits high_halves(Bits pairs) {
+  constexpr uint32_t kHigh = 0xFFFF0000u;
+#if defined(JAXINFER_AVX2) && defined(__FMA__)
+  alignas(32) static constexpr uint32_t kMask[] = {kHigh, kHigh, kHigh, kHigh, kHigh, kHigh, kHigh, kHigh};
+  Bits halves;
+  asm("vpand %2, %1, %0" : "=x"(halves) : "x"(pairs), "m"(kMask));
+  return halves;
+#else
+  return pairs & kHigh;
+#endif
+}
+
 template <class Mask>
 JAXINFER_INLINE Vec where(Mask mask, Vec yes, Vec no) {
   return Vec((Bits(mask) & Bits(yes)) | (~Bits(mask) & Bits(no)));
