@@ -21,7 +21,7 @@ inline ffi::Error AddLora(ffi::ThreadPool pool, Floats before, Floats x, Floats 
       using T = decltype(element);
       const auto* pairs = reinterpret_cast<const typename PackedFactors<T>::Span*>(spans.typed_data());
       const PackedFactors<T> factors{data_as<T>(a), data_as<T>(b), pairs, run_ends.typed_data(), width, runs};
-      add_lora(workers_of(pool), in, {slots.typed_data(), slots.typed_data() + rows}, factors, y->typed_data());
+      add_lora(workers_of(pool), in, slots.typed_data(), rows, factors, y->typed_data());
     });
   });
 }

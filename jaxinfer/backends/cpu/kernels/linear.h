@@ -40,17 +40,14 @@ void linear(const Workers& workers, const Matmul& m, const typename Product::Rig
     }
   };
 
-  // A weight with few outputs, such as an adapter's, has too few panels for the threads, so they share out its rows too.
-  const int64_t panels = ceil_div(m.outputs, kPanelColumns), group_rows = m.wanted.mean_size();
-  const int64_t shares = panels < 4 * workers.count ? std::clamp<int64_t>(group_rows / kBlockRows, 1, workers.count) : 1;
-  const int64_t items = m.wanted.groups.size() * panels * shares;
-  parallel_for(workers, items, kPanelColumns * inputs * group_rows / shares, [&](int64_t begin, int64_t end) {
-    for (int64_t item = begin; item < end; ++item) {
-      const Groups::Group& group = m.wanted.groups[item / shares / panels];
-      const int64_t first = item / shares % panels * kPanelColumns;
-      const int64_t last = std::min({first + kPanelColumns, m.outputs, group.columns});
-      for (int64_t row = group.begin + item % shares * kBlockRows; row < group.end; row += shares * kBlockRows)
-        for (int64_t column = first; column < last; column += kTileColumns) multiply(group, row, column);
+  const int64_t panels = ceil_div(m.outputs, kPanelColumns), panel_cost = kPanelColumns * inputs * m.wanted.mean_size();
+  parallel_for(workers, m.wanted.groups.size() * panels, panel_cost, [&](int64_t begin, int64_t end) {
+    for (int64_t panel = begin; panel < end; ++panel) {
+      const Groups::Group& group = m.wanted.groups[panel / panels];
+      const int64_t first = panel % panels * kPanelColumns;
+      for (int64_t row = group.begin; row < group.end; row += kBlockRows)
+        for (int64_t column = first; column < std::min(first + kPanelColumns, m.outputs); column += kTileColumns)
+          multiply(group, row, column);
     }
   });
 }

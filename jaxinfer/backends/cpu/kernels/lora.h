@@ -1,7 +1,9 @@
 // y += x @ a.T @ b, with each row's own adapter. `PackedFactors` in backends/reference/lora.py gives the layout.
 #pragma once
 
-#include "linear.h"
+#include "dot.h"
+#include "matmul.h"
+#include "parallel.h"
 
 namespace jaxinfer {
 
@@ -17,98 +19,135 @@ struct PackedFactors {
   int64_t width, runs;
 
   int64_t outputs() const { return run_ends[runs - 1]; }
+};
 
-  // How much of the width is not padding.
-  int64_t width_of(int64_t adapter) const {
-    int32_t end = 0;
-    for (int64_t run = 0; run < runs; ++run) end = std::max(end, spans[adapter * runs + run].end);
-    return end;
+// One adapter's factors for one run, without their padding.
+template <class T>
+struct RunFactors {
+  static constexpr int64_t kAhead = 4 * kCacheLine / sizeof(T);  // how far ahead each row of b is fetched
+
+  const T* a;  // [rank, inputs]
+  const T* b;  // [rank, outputs], with rows `stride` apart
+  int64_t rank, outputs, stride;
+
+  // Fetches what the loops over a and b read before their own prefetching takes effect.
+  void fetch_starts(int64_t inputs) const {
+    constexpr int64_t kLine = kCacheLine / sizeof(T);
+    for (int64_t at = 0; at < std::min<int64_t>(rank, kTileColumns) * inputs; at += kLine) fetch_ahead(a + at);
+    for (int64_t k = 0; k < rank; ++k)
+      for (int64_t at = 0; at < std::min(kAhead, outputs); at += kLine) fetch_ahead(b + k * stride + at);
   }
 };
 
-// Adds reduced[r] @ b to `count` outputs of y[r], which are at most a chunk. The rows of b are `stride` apart.
-template <int kRows, class T>
-JAXINFER_INLINE void expand_chunk(const float* const* reduced, const T* b, int64_t stride, int64_t rank, int64_t count,
-                                  float* const* y, int64_t column) {
-  Vec sums[kRows][2] = {};
-  auto add = [&](int64_t k, const T* chunk) __attribute__((always_inline)) {
-    const Vec first = load_part(chunk, 0), second = load_part(chunk, 1);
-    JAXINFER_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Vec factor = splat(reduced[r][k]);
-      sums[r][0] = mul_add(factor, first, sums[r][0]);
-      sums[r][1] = mul_add(factor, second, sums[r][1]);
-    }
-  };
-  if (count == kChunk) {
-    for (int64_t k = 0; k < rank; ++k) {
-      fetch_ahead(b + k * stride + column + 4 * kCacheLine / sizeof(T));
-      add(k, b + k * stride + column);
-    }
-  } else {
-    for (int64_t k = 0; k < rank; ++k) {
-      T tail[kChunk] = {};
-      std::copy_n(b + k * stride + column, count, tail);
-      add(k, tail);
-    }
-  }
-  JAXINFER_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    JAXINFER_UNROLL
-    for (int part = 0; part < 2; ++part) {
-      float* to = y[r] + column + part * kLanes;
-      if (const int64_t left = count - part * kLanes; left > 0)
-        store_some(to, left, load_some(to, left, 0) + in_memory_order<T>(sums[r], part));
+// reduced = left @ a.T, for `count` arranged rows. Its rows are `stride` apart, which leaves room for whole tiles.
+template <class Product, class T>
+void reduce(const typename Product::Left* left, int64_t count, int64_t inputs, const RunFactors<T>& run, float* reduced,
+            int64_t stride) {
+  const int64_t pace = ceil_div(kTileColumns * kChunk * sizeof(T), ceil_div(count, kTileRows));
+  for (int64_t column = 0; column < run.rank; column += kTileColumns) {
+    const T* right[kTileColumns];
+    for (int64_t c = 0; c < kTileColumns; ++c) right[c] = run.a + std::min(column + c, run.rank - 1) * inputs;
+    Prefetch next_columns(right[0] + kTileColumns * inputs);
+    for (int64_t row = 0; row < count; row += kTileRows) {
+      with_constant<kTileRows>(count - row, [&](auto rows) {
+        float sums[rows][kTileColumns];
+        dot_tile<Product, rows>(left + row * round_up(inputs, kChunk), right, inputs, next_columns, pace, sums);
+        for (int r = 0; r < rows; ++r) std::copy_n(sums[r], kTileColumns, reduced + (row + r) * stride + column);
+      });
     }
   }
 }
 
-// `slots` is each row's adapter. A row whose slot is negative is left as it is.
-template <class T>
-void add_lora(const Workers& workers, const Inputs& in, std::vector<int32_t> slots, const PackedFactors<T>& factors,
-              float* y) {
-  constexpr int64_t kExpandRows = 4, kPanelColumns = 512;
-  const int64_t width = factors.width, outputs = factors.outputs();
-  for (int32_t& slot : slots)
-    if (slot >= 0 && !factors.width_of(slot)) slot = -1;
-
-  static thread_local Scratch<float> scratch;
-  float* reduced = scratch.reserve(slots.size() * width);
-  Matmul reduce{in, Groups::of_experts(slots.data(), slots.size(), width), 1, nullptr, reduced, width};
-  for (Groups::Group& group : reduce.wanted.groups) group.columns = factors.width_of(group.first_column / width);
-  linear<FastestProduct<T>>(workers, reduce, factors.a);
-
-  // Some outputs of one run, for the rows of one adapter.
-  struct Panel {
-    const Groups::Group* group;
-    typename PackedFactors<T>::Span span;
-    int64_t begin, end;
+// y[r] += reduced[r] @ b, for kRows rows of `reduced` that are `stride` apart.
+template <int kRows, class T>
+void expand(const float* reduced, int64_t stride, const RunFactors<T> run, float* const* y) {
+  auto add_chunk = [&](int64_t column, int64_t count, auto chunk_of_row) __attribute__((always_inline)) {
+    Vec sums[kRows][2] = {};
+    for (int64_t k = 0; k < run.rank; ++k) {
+      const T* chunk = chunk_of_row(k);
+      const Vec first = load_part(chunk, 0), second = load_part(chunk, 1);
+      JAXINFER_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Vec factor = splat(reduced[r * stride + k]);
+        sums[r][0] = mul_add(factor, first, sums[r][0]);
+        sums[r][1] = mul_add(factor, second, sums[r][1]);
+      }
+    }
+    JAXINFER_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      JAXINFER_UNROLL
+      for (int part = 0; part < 2; ++part) {
+        float* to = y[r] + column + part * kLanes;
+        if (const int64_t left = count - part * kLanes; left > 0)
+          store_some(to, left, load_some(to, left, 0) + in_memory_order<T>(sums[r], part));
+      }
+    }
   };
-  std::vector<Panel> panels;
-  for (const Groups::Group& group : reduce.wanted.groups) {
-    for (int64_t run = 0; run < factors.runs; ++run) {
-      const auto span = factors.spans[group.first_column / width * factors.runs + run];
-      const int64_t begin = run ? factors.run_ends[run - 1] : 0, end = factors.run_ends[run];
-      for (int64_t first = begin; span.begin < span.end && first < end; first += kPanelColumns)
-        panels.push_back({&group, span, first, std::min(first + kPanelColumns, end)});
+
+  const int64_t whole = run.outputs / kChunk * kChunk;
+  for (int64_t column = 0; column < whole; column += kChunk) {
+    const int64_t ahead = std::min(column + run.kAhead, run.outputs - 1);
+    for (int r = 0; r < kRows; ++r) fetch_ahead(y[r] + ahead);  // another thread may have written it
+    add_chunk(column, kChunk, [&](int64_t k) {
+      fetch_ahead(run.b + k * run.stride + ahead);
+      return run.b + k * run.stride + column;
+    });
+  }
+  if (T tail[kChunk] = {}; whole < run.outputs) {
+    add_chunk(whole, run.outputs - whole, [&](int64_t k) {
+      std::copy_n(run.b + k * run.stride + whole, run.outputs - whole, tail);
+      return &tail[0];
+    });
+  }
+}
+
+// `slots` is each row's adapter. A row whose slot is negative is left as it is.
+//
+// The products are so small that waiting for each other would cost the threads more than an uneven share does. So one
+// thread takes some rows of one adapter through both factors of one run.
+template <class T>
+void add_lora(const Workers& workers, const Inputs& in, const int32_t* slots, int64_t count,
+              const PackedFactors<T>& factors, float* y) {
+  using Product = FastestProduct<T>;
+  constexpr int64_t kBlockRows = 12, kExpandRows = 4;
+  struct Task {
+    RunFactors<T> run;
+    float* y;  // at the run's first output
+    const int64_t* rows;
+    int64_t count;
+  };
+
+  const Groups wanted = Groups::of_experts(slots, count, 1);
+  const int64_t outputs = factors.outputs(), left_stride = round_up(in.width, kChunk);
+  std::vector<Task> tasks;
+  for (const auto [adapter, first, last] : wanted.groups) {
+    for (int64_t index = 0; index < factors.runs; ++index) {
+      const auto span = factors.spans[adapter * factors.runs + index];
+      const int64_t begin = index ? factors.run_ends[index - 1] : 0, end = factors.run_ends[index];
+      if (span.begin >= span.end || begin >= end) continue;
+      const int64_t at = adapter * factors.width + span.begin;
+      const RunFactors<T> run{factors.a + at * in.width, factors.b + at * outputs + begin, span.end - span.begin,
+                              end - begin, outputs};
+      for (int64_t row = first; row < last; row += kBlockRows)
+        tasks.push_back({run, y + begin, &wanted.rows[row], std::min(kBlockRows, last - row)});
     }
   }
 
-  const std::vector<int64_t>& rows = reduce.wanted.rows;
-  parallel_for(workers, panels.size(), kPanelColumns * width * reduce.wanted.mean_size(), [&](int64_t begin, int64_t end) {
-    for (const Panel* panel = panels.data() + begin; panel < panels.data() + end; ++panel) {
-      const T* b = factors.b + (panel->group->first_column + panel->span.begin) * outputs;
-      const int64_t rank = panel->span.end - panel->span.begin;
-      for (int64_t row = panel->group->begin; row < panel->group->end; row += kExpandRows) {
-        with_constant<kExpandRows>(panel->group->end - row, [&](auto count) {
-          const float* from[count];
-          float* to[count];
-          for (int r = 0; r < count; ++r) {
-            from[r] = reduced + rows[row + r] * width + panel->span.begin;
-            to[r] = y + rows[row + r] * outputs;
-          }
-          for (int64_t column = panel->begin; column < panel->end; column += kChunk)
-            expand_chunk<count>(from, b, outputs, rank, std::min<int64_t>(kChunk, panel->end - column), to, column);
+  parallel_for(workers, tasks.size(), factors.width * (in.width + outputs) * 4, [&](int64_t begin, int64_t end) {
+    static thread_local Scratch<typename Product::Left> left_scratch;
+    static thread_local Scratch<float> reduced_scratch;
+    const int64_t stride = round_up(factors.width, kTileColumns);
+    auto* left = left_scratch.reserve(kBlockRows * left_stride);
+    float* reduced = reduced_scratch.reserve(kBlockRows * stride);
+    for (const Task* task = tasks.data() + begin; task < tasks.data() + end; ++task) {
+      task->run.fetch_starts(in.width);
+      for (int64_t r = 0; r < task->count; ++r) arrange_row<Product>(in.row(task->rows[r]), in.width, left + r * left_stride);
+      reduce<Product>(left, task->count, in.width, task->run, reduced, stride);
+      for (int64_t row = 0; row < task->count; row += kExpandRows) {
+        with_constant<kExpandRows>(task->count - row, [&](auto rows) {
+          float* to[rows];
+          for (int r = 0; r < rows; ++r) to[r] = task->y + task->rows[row + r] * outputs;
+          expand<rows>(reduced + row * stride, stride, task->run, to);
         });
       }
     }

@@ -31,7 +31,6 @@ struct Inputs {
 struct Groups {
   struct Group {
     int64_t first_column, begin, end;  // `begin` and `end` index `rows`
-    int64_t columns = INT64_MAX;       // lets `linear` stop before the last output
   };
   std::vector<int64_t> rows;
   std::vector<Group> groups;
