@@ -121,15 +121,16 @@ void add_lora(const Workers& workers, const Inputs& in, const int32_t* slots, in
   const int64_t outputs = factors.outputs(), left_stride = round_up(in.width, kChunk);
   std::vector<Task> tasks;
   for (const auto [adapter, first, last] : wanted.groups) {
-    for (int64_t index = 0; index < factors.runs; ++index) {
-      const auto span = factors.spans[adapter * factors.runs + index];
-      const int64_t begin = index ? factors.run_ends[index - 1] : 0, end = factors.run_ends[index];
-      if (span.begin >= span.end || begin >= end) continue;
-      const int64_t at = adapter * factors.width + span.begin;
-      const RunFactors<T> run{factors.a + at * in.width, factors.b + at * outputs + begin, span.end - span.begin,
-                              end - begin, outputs};
-      for (int64_t row = first; row < last; row += kBlockRows)
+    for (int64_t row = first; row < last; row += kBlockRows) {
+      for (int64_t index = 0; index < factors.runs; ++index) {
+        const auto span = factors.spans[adapter * factors.runs + index];
+        const int64_t begin = index ? factors.run_ends[index - 1] : 0, end = factors.run_ends[index];
+        if (span.begin >= span.end || begin >= end) continue;
+        const int64_t at = adapter * factors.width + span.begin;
+        const RunFactors<T> run{factors.a + at * in.width, factors.b + at * outputs + begin, span.end - span.begin,
+                                end - begin, outputs};
         tasks.push_back({run, y + begin, &wanted.rows[row], std::min(kBlockRows, last - row)});
+      }
     }
   }
 
@@ -141,7 +142,9 @@ void add_lora(const Workers& workers, const Inputs& in, const int32_t* slots, in
     float* reduced = reduced_scratch.reserve(kBlockRows * stride);
     for (const Task* task = tasks.data() + begin; task < tasks.data() + end; ++task) {
       task->run.fetch_starts(in.width);
-      for (int64_t r = 0; r < task->count; ++r) arrange_row<Product>(in.row(task->rows[r]), in.width, left + r * left_stride);
+      const bool is_arranged = task > tasks.data() + begin && task[-1].rows == task->rows;
+      for (int64_t r = 0; !is_arranged && r < task->count; ++r)
+        arrange_row<Product>(in.row(task->rows[r]), in.width, left + r * left_stride);
       reduce<Product>(left, task->count, in.width, task->run, reduced, stride);
       for (int64_t row = 0; row < task->count; row += kExpandRows) {
         with_constant<kExpandRows>(task->count - row, [&](auto rows) {

@@ -34,17 +34,13 @@ struct Gate {
 
 inline void apply_gate(const Gate gate, const float* gates, const float* ups, int64_t width, float* y) {
   const Vec limit = splat(gate.limit);
-  auto apply = [&](int64_t i, int64_t count) __attribute__((always_inline)) {
-    Vec g = load_some(gates + i, count, 0), up = load_some(ups + i, count, 0);
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Vec g = load_some(gates + i, width - i, 0), up = load_some(ups + i, width - i, 0);
     g = where(g > limit, limit, g);
     up = where(up > limit, limit, where(up < -limit, -limit, up));
     const Vec opening = sigmoid(g * (gate.slope + gate.cubic * g * g));
-    store_some(y + i, count, (gate.bare ? opening : g * opening) * (up + gate.offset));
-  };
-  // With the tail apart, the loop has no calls, and keeps its constants in registers.
-  const int64_t whole = width / kLanes * kLanes;
-  for (int64_t i = 0; i < whole; i += kLanes) apply(i, kLanes);
-  if (whole < width) apply(whole, width - whole);
+    store_some(y + i, width - i, (gate.bare ? opening : g * opening) * (up + gate.offset));
+  }
 }
 
 // RoPE: turns a head's dimensions i and i + half by position * frequencies[i], and leaves any after those.
