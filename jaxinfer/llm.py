@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -278,6 +278,11 @@ def _lora_room(adapters: Mapping[str, Lora], count: int | None, rank: int | None
 def _conversation(messages: Any, options: Mapping[str, Any]) -> Conversation:
     if not is_conversation(messages):
         raise RequestError(f"messages must be a list of dicts with a role and a content, not {messages!r:.80}")
+    known = [field.name for field in fields(Conversation) if field.name != "messages"]
+    if unknown := [name for name in options if name not in known]:
+        raise RequestError(
+            f"a chat has no option {unknown[0]!r}, only {', '.join(known)}; sampling settings go in SamplingParams"
+        )
     return Conversation(messages, **options)
 
 

@@ -148,6 +148,11 @@ def test_a_bad_prompt_is_named_and_the_next_is_served(llm, prompt, message):
     assert len(llm.generate("fine", SamplingParams(max_tokens=2))[0].token_ids) == 2
 
 
+def test_a_sampling_setting_given_to_chat_is_sent_to_its_place(llm):
+    with pytest.raises(RequestError, match=r"no option 'temperature'.*SamplingParams"):
+        llm.chat([{"role": "user", "content": "Hi"}], temperature=1)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [

@@ -83,9 +83,8 @@ class LoraBank:
         if lora.rank > self.rank:
             raise ModelError(f"the adapter {name!r} has rank {lora.rank}, and max_lora_rank is {self.rank}")
         if name not in self._served and len(self._served) == self.count:
-            raise ModelError(
-                f"max_loras is {self.count}, so {name!r} does not fit; raise it, or reuse one of {self.names}"
-            )
+            reuse = f", or reuse one of {self.names}" if self.names else ""
+            raise ModelError(f"max_loras is {self.count}, so {name!r} does not fit; raise it{reuse}")
 
     def _place(self) -> None:
         pack = self._route.pack_factors

@@ -131,7 +131,9 @@ def test_help_does_not_import_jax():
 def test_every_option_has_help_and_the_shared_ones_come_in_sections():
     for command in [one for top in main.commands.values() for one in getattr(top, "commands", {"": top}).values()]:
         assert [one.name for one in command.params if isinstance(one, click.Option) and not one.help] == []
-    sections = re.findall(r"^(\w.*):$", CliRunner().invoke(main, "generate --help").stdout, re.M)
+    text = CliRunner().invoke(main, "generate --help").stdout
+    assert text.count("[PROMPT]") == 1
+    sections = re.findall(r"^(\w.*):$", text, re.M)
     assert sections[:3] == ["Options", "Sampling", "Model"]
 
 
