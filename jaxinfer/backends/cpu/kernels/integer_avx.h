@@ -46,13 +46,14 @@ struct LaneBlock {
     __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(low * inverse), _mm256_cvtps_epi32(high * inverse));
     words = _mm256_permute4x64_epi64(words, 0xD8);
     const __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-    __m128i excess = _mm_maddubs_epi16(_mm_set1_epi8(-128), bytes);
-    excess = _mm_add_epi16(excess, _mm_shuffle_epi32(excess, 0x4E));
-    excess = _mm_add_epi16(excess, _mm_shuffle_epi32(excess, 0xB1));
+    typedef uint16_t Sums __attribute__((vector_size(16)));  // unsigned, as a row of NaN makes them wrap around
+    Sums excess = Sums(_mm_maddubs_epi16(_mm_set1_epi8(-128), bytes));
+    excess += Sums(_mm_shuffle_epi32(__m128i(excess), 0x4E));
+    excess += Sums(_mm_shuffle_epi32(__m128i(excess), 0xB1));
     const __m128i whole = _mm256_castsi256_si128(_mm256_cvtps_epi32(multiples));
 
     store(values, bytes);
-    store(offsets, _mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), excess)));
+    store(offsets, _mm_cvtsi128_si32(__m128i(-excess)));
     store(multipliers, _mm_cvtsi128_si32(_mm_shufflelo_epi16(_mm_shuffle_epi32(whole, 0x08), 0x08)));
   }
 };
