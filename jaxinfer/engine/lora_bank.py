@@ -90,7 +90,7 @@ class LoraBank:
         pack = self._route.pack_factors
         packed = {spec: pack(one, self._spans[spec], run_ends(spec)) for spec, one in self._on_host.items()}
         adapters = Adapters.of(self._config, packed)
-        # Copied, since a CPU may go on reading the array that it is given.
+        # Copied, since a CPU may go on reading the array that it is given. The method, unlike np.copy, gives C order.
         whole = self._placement.assemble(
             jax.device_put(jax.tree.map(np.ndarray.copy, adapters), device) for device in self._placement.local_shards()
         )

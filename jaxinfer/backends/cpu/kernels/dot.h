@@ -149,4 +149,24 @@ template <class Product, int kRows>
   for (int r = 0; r < kRows; ++r) sum_lanes_of_four(lanes[r], sums[r]);
 }
 
+// Multiplies `rows` arranged rows with the first `columns` rows of `weight`, or kTileColumns of them if that is fewer,
+// and prefetches the next ones. Calls emit(row, sums) with kTileColumns sums, where the last column fills any gap.
+template <class Product, class Emit>
+JAXINFER_INLINE void dot_columns(const typename Product::Left* left, int64_t rows, const typename Product::Right* weight,
+                                 int64_t columns, int64_t width, const Emit& emit) {
+  using Right = typename Product::Right;
+  const Right* right[kTileColumns];
+  for (int64_t c = 0; c < kTileColumns; ++c) right[c] = weight + std::min(c, columns - 1) * width;
+
+  Prefetch next_columns(weight + kTileColumns * width);
+  const int64_t pace = ceil_div(kTileColumns * kChunk * sizeof(Right), ceil_div(rows, kTileRows));
+  for (int64_t row = 0; row < rows; row += kTileRows) {
+    with_constant<kTileRows>(rows - row, [&](auto count) {
+      float sums[count][kTileColumns];
+      dot_tile<Product, count>(left + row * round_up(width, kChunk), right, width, next_columns, pace, sums);
+      for (int r = 0; r < count; ++r) emit(row + r, sums[r]);
+    });
+  }
+}
+
 }  // namespace jaxinfer

@@ -9,7 +9,6 @@ namespace jaxinfer {
 
 template <class Product>
 void linear(const Workers& workers, const Matmul& m, const typename Product::Right* weight) {
-  using Right = typename Product::Right;
   // A panel of weights and a block of rows stay in the L2 cache together.
   constexpr int64_t kPanelColumns = 16, kBlockRows = 24;
 
@@ -22,22 +21,10 @@ void linear(const Workers& workers, const Matmul& m, const typename Product::Rig
   });
 
   auto multiply = [&](const Groups::Group& group, int64_t first_row, int64_t column) {
-    const int64_t block_rows = std::min(kBlockRows, group.end - first_row), tiles = ceil_div(block_rows, kTileRows);
     const int64_t columns = std::min<int64_t>(kTileColumns, m.outputs - column);
-    const Right* right[kTileColumns];
-    for (int64_t c = 0; c < kTileColumns; ++c)
-      right[c] = weight + (group.first_column + column + std::min(c, columns - 1)) * inputs;
-
-    Prefetch next_columns(right[0] + kTileColumns * inputs);
-    const int64_t pace = ceil_div(kTileColumns * kChunk * sizeof(Right), tiles);
-    for (int64_t tile = 0; tile < tiles; ++tile) {
-      const int64_t row = first_row + tile * kTileRows;
-      with_constant<kTileRows>(group.end - row, [&](auto count) {
-        float sums[count][kTileColumns];
-        dot_tile<Product, count>(left + row * stride, right, inputs, next_columns, pace, sums);
-        for (int r = 0; r < count; ++r) m.output(rows[row + r], column, sums[r], columns);
-      });
-    }
+    dot_columns<Product>(left + first_row * stride, std::min(kBlockRows, group.end - first_row),
+                         weight + (group.first_column + column) * inputs, columns, inputs,
+                         [&](int64_t r, const float* sums) { m.output(rows[first_row + r], column, sums, columns); });
   };
 
   const int64_t panels = ceil_div(m.outputs, kPanelColumns), panel_cost = kPanelColumns * inputs * m.wanted.mean_size();

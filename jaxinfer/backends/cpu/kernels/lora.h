@@ -43,18 +43,9 @@ struct RunFactors {
 template <class Product, class T>
 void reduce(const typename Product::Left* left, int64_t count, int64_t inputs, const RunFactors<T>& run, float* reduced,
             int64_t stride) {
-  const int64_t pace = ceil_div(kTileColumns * kChunk * sizeof(T), ceil_div(count, kTileRows));
   for (int64_t column = 0; column < run.rank; column += kTileColumns) {
-    const T* right[kTileColumns];
-    for (int64_t c = 0; c < kTileColumns; ++c) right[c] = run.a + std::min(column + c, run.rank - 1) * inputs;
-    Prefetch next_columns(right[0] + kTileColumns * inputs);
-    for (int64_t row = 0; row < count; row += kTileRows) {
-      with_constant<kTileRows>(count - row, [&](auto rows) {
-        float sums[rows][kTileColumns];
-        dot_tile<Product, rows>(left + row * round_up(inputs, kChunk), right, inputs, next_columns, pace, sums);
-        for (int r = 0; r < rows; ++r) std::copy_n(sums[r], kTileColumns, reduced + (row + r) * stride + column);
-      });
-    }
+    auto keep = [&](int64_t row, const float* sums) { std::copy_n(sums, kTileColumns, reduced + row * stride + column); };
+    dot_columns<Product>(left, count, run.a + column * inputs, run.rank - column, inputs, keep);
   }
 }
 
