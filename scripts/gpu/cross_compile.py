@@ -1,6 +1,6 @@
 """Compiles for an NVIDIA card that is not here. It needs JAX's CUDA plugin and NVIDIA's nvcc and nvdisasm packages.
 
-Use a process for each card, as a compiler error can abort it.
+Use a process for each card: Mosaic assembles every kernel for the first card that it met.
 """
 
 import dataclasses
@@ -93,8 +93,10 @@ class Kernel(NamedTuple):
     name: str
     ptx: str
     sass: str
+    host_llvm: str  # the code that launches it
     registers: int
     spilled_bytes: int
+    serializes_wgmma: bool  # ptxas could not keep its products asynchronous
 
     @property
     def tensor_instructions(self) -> set[str]:
@@ -106,7 +108,9 @@ def compile_with_kernels(
 ) -> tuple[Any, list[Kernel]]:
     """Compiles a lowered program, and reads Mosaic's dumps."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTX", "PTXAS", *["SASS"] * sass)}
+        settings = {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTX", "PTXAS", "HOST_LLVM")}
+        if sass:
+            settings["MOSAIC_GPU_DUMP_SASS"] = "1"
         with mock.patch.dict(os.environ, settings, MOSAIC_GPU_DUMP_TO=folder):
             compiled = lowered.compile(options)
         return compiled, [_read_kernel(path) for path in sorted(Path(folder).glob("*.ptx"))]
@@ -116,4 +120,6 @@ def _read_kernel(path: Path) -> Kernel:
     ptx, log = path.read_text(), path.with_suffix(".ptxas").read_text()
     sass = "".join(map(Path.read_text, path.parent.glob(f"{path.stem}.sass*")))
     registers, spilled = (int(re.findall(rf"(\d+) {what}", log)[0]) for what in ("registers", "bytes stack"))
-    return Kernel(re.findall(r"\.entry (\w+?)_mosaic", ptx)[0], ptx, sass, registers, spilled)
+    name = re.findall(r"\.entry (\w+?)_mosaic", ptx)[0]
+    host_llvm = path.with_suffix(".ll").read_text()
+    return Kernel(name, ptx, sass, host_llvm, registers, spilled, "are serialized" in log)
