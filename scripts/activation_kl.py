@@ -46,13 +46,12 @@ class RoundingRoute(Route):
 
 
 def in_fp8(x: Array, terms: int) -> Array:
-    """With a scale for each 128 inputs of a row, or for each 64 if those do not divide them."""
-    slabs = x.reshape(len(x), -1, 64 if x.shape[1] % 128 else 128)
-    scales = jnp.maximum(jnp.abs(slabs).max(axis=-1, keepdims=True), 1e-25) / 448
-    total = jnp.zeros_like(slabs)
+    """With a scale for each row."""
+    scales = jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-25) / 448
+    total = jnp.zeros_like(x)
     for _ in range(terms):
-        total += nearest(slabs / scales - total, "e4m3")
-    return (total * scales).reshape(x.shape)
+        total += nearest(x / scales - total, "e4m3")
+    return total * scales
 
 
 def main() -> None:

@@ -64,7 +64,8 @@ def count(card: str, kind: Format, kernel: Kernel) -> float:
 
     floats = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     lowered = lower_for(CARDS[card], program, floats((ROWS, INPUTS)), floats((INPUTS,)), weight)
-    loop = inner_loop(compile_with_kernels(lowered, sass=True)[1][0].sass)
+    [matmul] = [one for one in compile_with_kernels(lowered, sass=True)[1] if one.name.endswith("matmul")]
+    loop = inner_loop(matmul.sass)
     return len(loop) / weights_in(loop, getattr(route, "fp8_terms", 0) or 1)
 
 

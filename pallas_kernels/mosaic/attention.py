@@ -20,7 +20,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common import TARGET_PROGRAMS, check_attention, pad_to_blocks
-from pallas_kernels.mosaic.attention_blocks import PAGE_SIZE, TILE_ROWS, Pages, QueryTiles, attend_to_blocks
+from pallas_kernels.mosaic.attention_blocks import PAGE_SIZE, TILE_ROWS, OlderSums, Pages, QueryTiles, attend_to_blocks
 from pallas_kernels.mosaic.attention_recent import RECENT, RecentKeys, attend_to_recent
 from pallas_kernels.mosaic.paths import marked_indices
 from pallas_kernels.mosaic.target import Target
@@ -88,9 +88,12 @@ def paged_tree_attention(
 
     flat = queries.reshape(batch * nodes, kv_heads, -1, size)
     older = attend_to_blocks(target, flat, tiles, cache, chunk, dtype, tile_tokens, scale * _LOG2_E, splits)
-    recent = _recent_keys(spans, mask, cache, keys, values, places)
+    recent = _recent_keys(spans, mask, cache, keys, values)
+    places = jnp.concatenate([places, _written_parts(spans, older)], axis=1)
     sinks = None if sinks is None else sinks.reshape(kv_heads, -1) * _LOG2_E
-    return attend_to_recent(target, flat, recent, cache, older, sinks, scale * _LOG2_E).reshape(queries.shape)
+    return attend_to_recent(target, flat, recent, cache, older.sums, places, sinks, scale * _LOG2_E).reshape(
+        queries.shape
+    )
 
 
 class _Spans(NamedTuple):
@@ -130,7 +133,15 @@ def _query_tiles(spans: _Spans, tile_tokens: int, group: int) -> tuple[QueryTile
     return jax.tree.map(lambda x: x.astype(jnp.int32), (tiles, places))
 
 
-def _recent_keys(spans: _Spans, mask: Array, cache: Pages, keys: Array, values: Array, places: Array) -> RecentKeys:
+def _written_parts(spans: _Spans, older: OlderSums) -> Array:
+    """[tokens, 2]: the first part that holds any of a token's blocks, and the number of them, which may wrap."""
+    parts = older.sums.peak.shape[2]
+    first_block = spans.first // older.keys_in_block
+    blocks = jnp.where(spans.recent > spans.first, (spans.recent - 1) // older.keys_in_block - first_block + 1, 0)
+    return jnp.stack([first_block.ravel() % parts, jnp.minimum(blocks.ravel(), parts)], axis=1)
+
+
+def _recent_keys(spans: _Spans, mask: Array, cache: Pages, keys: Array, values: Array) -> RecentKeys:
     batch, nodes, tree = mask.shape
     width = RECENT * pl.cdiv(tree, RECENT)
     positions = jnp.minimum(spans.recent[..., None] + jnp.arange(width, dtype=jnp.int32), spans.end[..., None] - 1)
@@ -139,7 +150,7 @@ def _recent_keys(spans: _Spans, mask: Array, cache: Pages, keys: Array, values: 
     slots = _slots(cache, positions.reshape(batch, -1)).reshape(positions.shape)
     sources = jnp.where(depths < 0, slots, ~(jnp.arange(batch, dtype=jnp.int32)[:, None, None] * tree + node))
     keys, values = (side.reshape(batch * tree, *side.shape[2:]) for side in (keys, values))
-    return RecentKeys(keys, values, sources.reshape(batch * nodes, width), (spans.end - spans.recent).ravel(), places)
+    return RecentKeys(keys, values, sources.reshape(batch * nodes, width), (spans.end - spans.recent).ravel())
 
 
 def _slots(cache: Pages, positions: Array) -> Array:

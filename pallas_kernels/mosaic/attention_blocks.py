@@ -13,7 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.common import TARGET_PROGRAMS
-from pallas_kernels.mosaic.pipeline import Pipeline, publish_shared, swizzled
+from pallas_kernels.mosaic.indexing import gather, scatter
+from pallas_kernels.mosaic.pipeline import Copy, Pipeline, barriers_for
 from pallas_kernels.mosaic.registers import (
     ACCUMULATOR,
     Ref,
@@ -26,16 +27,17 @@ from pallas_kernels.mosaic.registers import (
     spread,
     store,
 )
+from pallas_kernels.mosaic.shared_memory import publish_shared, swizzle_for, swizzled
 from pallas_kernels.mosaic.softmax import LOWEST, Softmax
-from pallas_kernels.mosaic.target import Target
+from pallas_kernels.mosaic.target import Target, scratch_bytes
 from pallas_kernels.mosaic.tensor_cores import dot, operand_type, split_into_terms
 from pallas_kernels.mosaic.weights import decode_e4m3
 
 PAGE_SIZE = 16
 TILE_ROWS = 64  # a row is one head of one token
 
-_STAGES = 2
-_TOKENS_IN_FLIGHT = 8  # whose queries are loaded together
+_QUERY_COLUMNS = 64  # that are in registers at once
+_MOST_UNROLLED_COLUMNS = 512  # of the queries, over all their terms; with more, the loads would spill
 _BLOCK_BYTES = 16 * 1024  # of keys, so that the smallest shared memory holds two stages of keys and values
 _MOST_COLUMNS = 128  # of the values in one program; more would spill
 
@@ -74,8 +76,15 @@ class QueryTiles(NamedTuple):
     row_end: Any  # [tiles, 64]
 
 
+class OlderSums(NamedTuple):
+    """What the blocks add up to. Block b belongs to split b % splits, and a split with no block is not written."""
+
+    sums: Softmax  # [tiles, kv_heads, parts, pieces, 64, ...], with the values' columns cut into pieces
+    keys_in_block: int
+
+
 class _Scratch(NamedTuple):
-    queries: Any  # [64, head_size]
+    queries: Any  # [64, head_size]; None if there is no room, and then each block reads them from global memory
     stored: Any  # [stages, 2, keys, head_size]
     barriers: Any
     converted: Any  # the terms of keys and of values; None if the tensor cores can read `stored`
@@ -84,19 +93,51 @@ class _Scratch(NamedTuple):
 class _Settings(NamedTuple):
     target: Target
     dtype: Any  # of the keys and values, once an 8-bit pool's are widened
+    pool_dtype: Any
     scale: float
     splits: int
     keys: int  # in a block
     kv_heads: int
+    group: int  # query heads for each of those
+    head_size: int
     columns: int  # of the values, in one program
+    tile_tokens: int
 
     @property
     def block_pages(self) -> int:
         return self.keys // PAGE_SIZE
 
     @property
-    def pipeline(self) -> Pipeline:
-        return Pipeline(self.target, _STAGES, copies=2 * self.block_pages)
+    def converts(self) -> bool:
+        """Whether the tensor cores cannot read the pool's type."""
+        return jnp.dtype(self.pool_dtype).itemsize != 2
+
+    @property
+    def operand_swizzle(self) -> int:
+        """`wgmma` takes as many keys at once as a tile of values has columns."""
+        columns = math.gcd(self.head_size, self.keys) if self.target.wgmma else self.head_size
+        return swizzle_for(columns, jnp.bfloat16)
+
+    @property
+    def stored_swizzle(self) -> int:
+        return swizzle_for(math.gcd(self.head_size, 64), self.pool_dtype) if self.converts else self.operand_swizzle
+
+    def scratch(self) -> _Scratch:
+        """The most that the card has room for: two stages and the queries, or less."""
+        operand, terms = operand_type(jnp.dtype(self.dtype))
+        block_shape = self.keys, self.head_size
+        converted = [[swizzled(block_shape, operand, self.operand_swizzle)] * terms] * 2 if self.converts else None
+        queries = swizzled((TILE_ROWS, self.head_size), self.dtype)
+        for stages, holds_queries in (2, True), (2, False), (1, False):
+            stored = swizzled((stages, 2, *block_shape), self.pool_dtype, self.stored_swizzle)
+            barriers = barriers_for(self.target, stages, copies=2 * self.block_pages)
+            scratch = _Scratch(queries if holds_queries else None, stored, barriers, converted)
+            if scratch_bytes(scratch) <= self.target.shared_bytes():
+                return scratch
+        raise ValueError(
+            f"heads of {self.head_size} in {jnp.dtype(self.dtype).name} need {scratch_bytes(scratch)} bytes of shared "
+            f"memory, and sm_{self.target.capability} has {self.target.shared_bytes()}; use a cache of 16 or 8 bits"
+        )
 
 
 def attend_to_blocks(
@@ -109,71 +150,73 @@ def attend_to_blocks(
     tile_tokens: int,
     scale: float,
     splits: int,
-) -> Softmax:
-    """Returns [tiles, kv_heads, parts, pieces, 64, ...], with the values' columns cut into pieces.
-
-    Each part is a split. With enough tiles to fill the card there is one part, which holds all splits, joined in order.
+) -> OlderSums:
+    """Each part of the result is a split. With enough tiles to fill the card, one part holds all, joined in order.
 
     Args:
         queries: [tokens, kv_heads, group, head_size].
         chunk: [sequences, 2, kv_heads, slots, head_size], which takes over from each sequence's last full page.
     """
-    (_, kv_heads, _, size), (operand, terms) = queries.shape, operand_type(jnp.dtype(dtype))
+    _, kv_heads, group, size = queries.shape
+    _, terms = operand_type(jnp.dtype(dtype))
     keys = next((count for count in (64, 32) if count * size * 2 * terms**2 <= _BLOCK_BYTES), PAGE_SIZE)
     columns = next(count for count in range(min(size, _MOST_COLUMNS), 0, -32) if size % count == 0)
-    settings = _Settings(target, dtype, scale, splits, keys, kv_heads, columns)
+    settings = _Settings(
+        target, dtype, cache.pool.dtype, scale, splits, keys, kv_heads, group, size, columns, tile_tokens
+    )
     parts = splits if 2 * len(tiles.sequence) * kv_heads <= TARGET_PROGRAMS else 1
 
     def kernel(queries: Ref, tiles: QueryTiles, cache: Pages, chunk: Ref, out: Softmax, scratch: _Scratch) -> None:
         tile, head, part, piece = map(lax.axis_index, ("tile", "head", "part", "piece"))
-        program = _Program(settings, tiles, cache, chunk, scratch)
+        program = _Program(settings, queries, tiles, cache, chunk, scratch)
         result = Softmax(*(ref.at[tile, head, part, piece] for ref in out))
 
-        def load_queries() -> None:
-            _load_queries(queries.at[pl.ds(tiles.token[tile], tile_tokens), head], scratch.queries)
-
-        def save(state: Softmax | None = None) -> None:
-            for ref, value in zip(result, state or program.nothing(), strict=True):
+        def save(state: Softmax) -> None:
+            for ref, value in zip(result, state, strict=True):
                 store(ref, value)
-
-        def one_split() -> None:
-            load_queries()
-            save(program.attend(part))
 
         def join_split(split: Array) -> None:
             state = program.attend(split)  # the earlier splits wait in memory, as the registers are full
             save(Softmax.load(result, ACCUMULATOR).joined(state, ACCUMULATOR))
 
-        if parts == splits:
-            lax.cond(program.has_blocks(part), one_split, save)
-        else:
-            load_queries()
-            save()
+        def one_split() -> None:
+            program.stage_queries()
+            program.save_live_rows(result, program.attend(part))
+
+        def every_split() -> None:
+            program.stage_queries()
+            save(program.nothing())
             pl.loop(0, splits)(lambda split: pl.when(program.has_blocks(split))(lambda: join_split(split)))
+
+        if parts == splits:
+            pl.when(program.has_blocks(part))(one_split)
+        else:
+            pl.when(program.first < program.end)(every_split)
 
     grid = {"tile": len(tiles.sequence), "head": kv_heads, "part": parts, "piece": size // columns}
     column = jax.ShapeDtypeStruct((*grid.values(), TILE_ROWS), jnp.float32)
     result = Softmax(column, column, jax.ShapeDtypeStruct((*column.shape, columns), jnp.float32))
-    converts = cache.scales is not None or terms > 1
-    operand_tile = keys if target.wgmma else 64  # wgmma takes as many keys at once as a tile of values has columns
-    # cp.async shares a page among four warps, so its rows must be an even number of tiles.
-    stored_tile = (64 if converts else operand_tile) if target.has_tma else math.gcd(size // 2, 64)
-    scratch = _Scratch(
-        plgpu.SMEM((TILE_ROWS, size), dtype),
-        swizzled((_STAGES, 2, keys, size), cache.pool.dtype, stored_tile),
-        settings.pipeline.barriers(),
-        [[swizzled((keys, size), operand, operand_tile)] * terms] * 2 if converts else None,
+    run = target.kernel(
+        kernel,
+        "attention_blocks",
+        grid,
+        out_type=[result],
+        scratch_types=[settings.scratch()],
+        compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),  # no sum crosses warps
     )
-    run = target.kernel(kernel, "attention_blocks", grid, out_type=[result], scratch_types=[scratch])
-    return run(queries, tiles, cache, chunk)[0]
+    return OlderSums(run(queries.reshape(-1, size), tiles, cache, chunk)[0], keys)
 
 
 class _Program:
     """One tile of queries and one KV head, inside the kernel."""
 
-    def __init__(self, settings: _Settings, tiles: QueryTiles, cache: Pages, chunk: Ref, scratch: _Scratch) -> None:
+    def __init__(
+        self, settings: _Settings, queries: Ref, tiles: QueryTiles, cache: Pages, chunk: Ref, scratch: _Scratch
+    ) -> None:
         self.settings, self.cache, self.chunk, self.scratch = settings, cache, chunk, scratch
         tile, self.head = lax.axis_index("tile"), lax.axis_index("head")
+        heads = settings.kv_heads * settings.group
+        self.queries = queries.at[pl.ds(tiles.token[tile] * heads, settings.tile_tokens * heads)]
         self.sequence, self.first, self.end = tiles.sequence[tile], tiles.first[tile], tiles.end[tile]
         self.row_bounds = tiles.row_first.at[tile], tiles.row_end.at[tile]
         self.first_row, self.length = cache.first_row[0], cache.lengths[self.sequence]
@@ -186,22 +229,48 @@ class _Program:
     def has_blocks(self, split: Array) -> Array:
         return self._first_block(split) * self.settings.keys < self.end
 
+    def stage_queries(self) -> None:
+        if self.scratch.queries is not None:
+            width = math.gcd(self.settings.head_size, _QUERY_COLUMNS)
+            for first in range(0, self.settings.head_size, width):
+                store(self.scratch.queries.at[:, pl.ds(first, width)], self._gather_queries(first, width))
+
+    def _gather_queries(self, first_column: Array | int, width: int) -> Array:
+        """[64, width]. The rows past the tile's tokens repeat its last; no row's result depends on another."""
+        kv_heads, group = self.settings.kv_heads, self.settings.group
+        rows, columns = (iota((TILE_ROWS, width), axis, ACCUMULATOR) for axis in range(2))
+        rows = jnp.minimum(rows, self.settings.tile_tokens * group - 1)
+        indices = (lax.div(rows, group) * kv_heads + self.head) * group + lax.rem(rows, group), columns + first_column
+        return gather(self.settings.target, self.queries, indices, ACCUMULATOR).astype(self.settings.dtype)
+
+    def save_live_rows(self, result: Softmax, state: Softmax) -> None:
+        """Of the weighted sums, it skips the rows that see no block. In plain decoding, that is nearly all."""
+        store(result.peak, state.peak)
+        store(result.total, state.total)
+        shape = state.weighted.shape
+        first, end = (load_spread(bound, shape, 0, ACCUMULATOR) for bound in self.row_bounds)
+        indices = [iota(shape, axis, ACCUMULATOR) for axis in range(2)]
+        scatter(self.settings.target, result.weighted, indices, state.weighted, ACCUMULATOR, where=first < end)
+
     def attend(self, split: Array) -> Softmax:
         settings, start = self.settings, self._first_block(split)
         steps = lax.div(self.end - 1 - start * settings.keys, settings.splits * settings.keys) + 1
         bounds = [load(bound, ACCUMULATOR.reduce(1)) for bound in self.row_bounds]
 
-        def copies(step: Array, slot: Array) -> list[tuple[Ref, Ref]]:
-            return [
-                (self.cache.pool.at[rows], self.scratch.stored.at[slot, side, pl.ds(at * PAGE_SIZE, PAGE_SIZE)])
-                for at in range(settings.block_pages)
-                for side, rows in enumerate(self._pool_rows(self._page(start + step * settings.splits, at)))
-            ]
+        def copies(step: Array, slot: Array) -> list[Copy]:
+            found = []
+            for at in range(settings.block_pages):
+                page = self._page(start + step * settings.splits, at)
+                for side, rows in enumerate(self._pool_rows(page)):
+                    place = self.scratch.stored.at[slot, side, pl.ds(at * PAGE_SIZE, PAGE_SIZE)]
+                    found.append(Copy(self.cache.pool.at[rows], place, settings.stored_swizzle))
+            return found
 
         def absorb(step: Array, slot: Array, state: Softmax) -> Softmax:
             return self._absorb(start + step * settings.splits, slot, bounds, state)
 
-        return settings.pipeline.run(self.scratch.barriers, steps, copies, absorb, self.nothing())
+        pipeline = Pipeline(settings.target, self.scratch.stored.shape[0], self.scratch.barriers, steps, copies)
+        return pipeline.run(absorb, self.nothing())
 
     def _first_block(self, split: Array) -> Array:
         block, splits = lax.div(self.first, self.settings.keys), self.settings.splits
@@ -221,9 +290,10 @@ class _Program:
         return [pl.ds(pl.multiple_of(start, PAGE_SIZE), PAGE_SIZE) for start in starts]
 
     def _absorb(self, block: Array, slot: Array, bounds: list[Array], state: Softmax) -> Softmax:
-        (target, _, scale, _, keys, _, columns), shape = self.settings, (TILE_ROWS, self.settings.keys)
+        target, keys, columns = self.settings.target, self.settings.keys, self.settings.columns
+        shape = TILE_ROWS, keys
         key_terms, value_terms = self._operands(block, slot)
-        scores = self._scores(key_terms) * scale
+        scores = self._scores(key_terms) * self.settings.scale
         positions = iota(shape, 1, ACCUMULATOR) + block * keys
         first, end = (spread(bound, shape, 0, ACCUMULATOR) for bound in bounds)
         visible = (positions >= first) & (positions < end)
@@ -237,10 +307,21 @@ class _Program:
     def _scores(self, key_terms: list[Ref]) -> Array:
         """The queries are read again for each block, which leaves registers for the values' sums."""
         scores, size = full((TILE_ROWS, self.settings.keys), 0, ACCUMULATOR), key_terms[0].shape[1]
-        width = math.gcd(size, 64)
-        for part in (pl.ds(first, width) for first in range(0, size, width)):
-            queries = split_into_terms(load(self.scratch.queries.at[:, part], ACCUMULATOR), self.operand, self.terms)
-            scores = dot(self.settings.target, scores, queries, [term.at[:, part].T for term in key_terms])
+        width = math.gcd(size, _QUERY_COLUMNS)
+
+        def add_columns(index: Array | int, scores: Array) -> Array:
+            part = pl.ds(index * width, width)
+            if self.scratch.queries is None:
+                queries = self._gather_queries(index * width, width)
+            else:
+                queries = load(self.scratch.queries.at[:, part], ACCUMULATOR)
+            query_terms = split_into_terms(queries, self.operand, self.terms)
+            return dot(self.settings.target, scores, query_terms, [term.at[:, part].T for term in key_terms])
+
+        if self.scratch.queries is None or self.terms * size > _MOST_UNROLLED_COLUMNS:
+            return lax.fori_loop(0, size // width, add_columns, scores)
+        for index in range(size // width):
+            scores = add_columns(index, scores)
         return scores
 
     def _operands(self, block: Array, slot: Array) -> list[list[Ref]]:
@@ -279,12 +360,3 @@ class _Program:
         for x, buffers in zip((keys, values), operands, strict=True):
             for term, buffer in zip(split_into_terms(x, self.operand, self.terms), buffers, strict=True):
                 store(buffer.at[place], term)
-
-
-def _load_queries(queries: Ref, tile: Ref) -> None:
-    """From [tokens, group, head_size] to the first rows of [64, head_size]. No row's result depends on another."""
-    tokens, group, size = queries.shape
-    for first in range(0, tokens, _TOKENS_IN_FLIGHT):
-        some = range(first, min(first + _TOKENS_IN_FLIGHT, tokens))
-        for token, heads in [(token, load(queries.at[token], by_rows(group, size, lanes=32))) for token in some]:
-            store(tile.at[pl.ds(token * group, group)], heads.astype(tile.dtype))

@@ -22,18 +22,33 @@ class RecentKeys(NamedTuple):
     values: Any
     sources: Any  # int32 [tokens, any]: a head's slot in the pool, or the bitwise not of a new token's index
     counts: Any  # int32 [tokens]: 16 unless the sequence or the window is shorter; 0 for a dead token
-    places: Any  # int32 [tokens, 2]: the token's tile, and its first row there
 
 
 def attend_to_recent(
-    target: Target, queries: Array, recent: RecentKeys, cache: Pages, older: Softmax, sinks: Array | None, scale: float
+    target: Target,
+    queries: Array,
+    recent: RecentKeys,
+    cache: Pages,
+    older: Softmax,
+    places: Array,
+    sinks: Array | None,
+    scale: float,
 ) -> Array:
-    """The finished attention, like `queries`: [tokens, kv_heads, group, head_size]. Sinks are [kv_heads, group]."""
+    """The finished attention, like `queries`.
+
+    Args:
+        queries: [tokens, kv_heads, group, head_size].
+        places: int32 [tokens, 4]. Where a token is in `older`: its tile, its first row there, the first part that
+            was written for it, and the number of such parts.
+        sinks: [kv_heads, group].
+    """
     tokens, kv_heads, group, size = queries.shape
     (_, _, parts, pieces, _, columns), dtype = older.weighted.shape, recent.keys.dtype
     shape, layout = (group, columns), by_rows(group, columns, lanes=32)
 
-    def kernel(queries: Ref, recent: RecentKeys, cache: Pages, older: Softmax, sinks: Ref, out: Ref) -> None:
+    def kernel(
+        queries: Ref, recent: RecentKeys, cache: Pages, older: Softmax, places: Ref, sinks: Ref, out: Ref
+    ) -> None:
         token, head, piece = map(lax.axis_index, ("token", "head", "piece"))
         count, first_row, own_columns = recent.counts[token], cache.first_row[0], pl.ds(piece * columns, columns)
         every_piece = [pl.ds(first, columns) for first in range(0, size, columns)]
@@ -68,25 +83,28 @@ def attend_to_recent(
                 )
             return state
 
-        def absorb_older(step: Array, state: Softmax, together: int) -> Softmax:
-            def read(part: Array) -> Softmax:
-                return Softmax.load(
-                    Softmax(*(ref.at[tile, head, part, piece, pl.ds(row, group)] for ref in older)), layout
-                )
+        tile, row, first_part, written_parts = (places[token, at] for at in range(4))
+        wrapped_parts = jnp.maximum(first_part + written_parts - parts, 0)
+        together = min(parts, _IN_FLIGHT)
 
-            for other in [read(step * together + at) for at in range(together)]:
+        def read_older(index: Array) -> Softmax:
+            """The written parts in rising order, as prefill joins them; and then repeats, which get no weight."""
+            last = jnp.minimum(index, written_parts - 1)
+            part = jnp.where(last < wrapped_parts, last, first_part + last - wrapped_parts)
+            sums = Softmax.load(Softmax(*(ref.at[tile, head, part, piece, pl.ds(row, group)] for ref in older)), layout)
+            is_repeat = full(shape[:1], index - last, layout.reduce(1), jnp.int32) > 0
+            return sums._replace(peak=jnp.where(is_repeat, LOWEST, sums.peak))
+
+        def absorb_older(step: Array, state: Softmax) -> Softmax:
+            for other in [read_older(step * together + at) for at in range(together)]:
                 state = state.joined(other, layout)
             return state
 
-        tile, row = recent.places[token, 0], recent.places[token, 1]
         query = [
             load(queries.at[token, head, :, part], layout).astype(dtype).astype(jnp.float32) for part in every_piece
         ]
-        together = next(size for size in range(_IN_FLIGHT, 0, -1) if parts % size == 0)
-        live_steps = jnp.where(count > 0, parts // together, 0)
-        state = lax.fori_loop(
-            0, live_steps, functools.partial(absorb_older, together=together), Softmax.empty(shape, layout)
-        )
+        older_steps = lax.div(written_parts + together - 1, together)
+        state = lax.fori_loop(0, older_steps, absorb_older, Softmax.empty(shape, layout))
         state = lax.fori_loop(0, lax.div(count + _IN_FLIGHT - 1, _IN_FLIGHT), absorb_recent, state)
         if sinks is not None:
             sink = load(sinks.at[head], layout.reduce(1))
@@ -95,8 +113,6 @@ def attend_to_recent(
         total = jnp.where(state.total == 0, full(shape[:1], 1, layout.reduce(1)), state.total)
         store(out.at[token, head, :, own_columns], (state.weighted / spread(total, shape, 0, layout)).astype(out.dtype))
 
-    grid, result = (
-        {"token": tokens, "head": kv_heads, "piece": pieces},
-        jax.ShapeDtypeStruct(queries.shape, queries.dtype),
-    )
-    return target.kernel(kernel, "attention_recent", grid, out_type=result)(queries, recent, cache, older, sinks)
+    grid = {"token": tokens, "head": kv_heads, "piece": pieces}
+    run = target.kernel(kernel, "attention_recent", grid, out_type=jax.ShapeDtypeStruct(queries.shape, queries.dtype))
+    return run(queries, recent, cache, older, places, sinks)

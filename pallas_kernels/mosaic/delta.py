@@ -42,8 +42,12 @@ class _Path(NamedTuple):
 
 @functools.cache
 def _state_layout() -> Any:
-    """The layout of a [key_size, 32] slab of state. Each warp has 8 columns, and a column lies in 16 lanes."""
-    return tiled_layout(((KEY_MULTIPLE, SLAB), (KEY_MULTIPLE, 8), (1, 4)), (-5,), (-4, -3))
+    """The layout of a [key_size, 32] slab of state. Each warp has 8 columns, and a column lies in 8 lanes.
+
+    A lane has two rows at least. With one, its product would fuse with the first addition across lanes, and then the
+    lanes would disagree about the sum.
+    """
+    return tiled_layout(((8, SLAB), (8, 8), (1, 2)), (-5,), (-4, -3))
 
 
 def _check(pool: Array, keys: Array) -> None:

@@ -1,7 +1,6 @@
 """Matmuls by plain weights, by quantized weights, and by the weights of experts."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,11 +9,11 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common import BLOCK, ExpertBlocks, ExtraFactors, Tiles, check_quantized, pad_to_blocks
-from pallas_kernels.mosaic.matmul_kernel import Fused, block_rows_for, multiply
+from pallas_kernels.mosaic.matmul_kernel import Fused, Gate, multiply
+from pallas_kernels.mosaic.matmul_plan import block_rows_for
 from pallas_kernels.mosaic.target import Target
 from pallas_kernels.mosaic.weights import Float8Weight, FloatWeight, QuantizedWeight, Weight
 
-Gate = Callable[[Array, Array], Array]
 _STATIC = ["tiles", "interpret", "target", "epsilon", "gate", "result_dtype"]
 
 

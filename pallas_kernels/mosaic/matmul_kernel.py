@@ -1,14 +1,12 @@
-"""The kernel behind every matmul. Weights stream through shared memory, and are the tensor cores' left operand.
+"""The kernel behind every matmul. The weight is the tensor cores' left operand, and the activations their right.
 
-A program takes a block of rows and a few slabs of 64 outputs. The inputs are cut into splits, by the weight's shape
-alone, and a result is ((split 0 + split 1) + split 2) + ... With few rows each split has a program of its own, to
-fill the card; with many, one program takes them in turn. So a row gets the same bits however many run beside it.
+The weight, its scales and the activations all stream through shared memory. `matmul_plan` cuts the work up,
+`activations` readies x, and `accumulators` has the inner loop.
 """
 
 import functools
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,33 +15,22 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.common import Tiles, pad_to_blocks
-from pallas_kernels.mosaic.pipeline import Pipeline, publish_shared, swizzled
-from pallas_kernels.mosaic.registers import (
-    ACCUMULATOR,
-    Ref,
-    add_up,
-    by_rows,
-    deinterleave,
-    full,
-    iota,
-    load,
-    load_spread,
-    spread,
-    store,
-)
-from pallas_kernels.mosaic.target import LARGEST_CLUSTER, Target
-from pallas_kernels.mosaic.tensor_cores import FLOAT32_TERMS, split_into_terms
-from pallas_kernels.mosaic.weights import OUTPUTS, Slab, Weight
+from pallas_kernels.mosaic.accumulators import Slab, Stage, sum_products, zero_sums
+from pallas_kernels.mosaic.activations import Activations, Norm, ready_activations
+from pallas_kernels.mosaic.indexing import gather, scatter
+from pallas_kernels.mosaic.matmul_plan import Plan, Scratch, plan_matmul
+from pallas_kernels.mosaic.pipeline import Copy, Pipeline
+from pallas_kernels.mosaic.registers import ACCUMULATOR, Ref, iota
+from pallas_kernels.mosaic.shared_memory import cluster_fence, publish_shared, swizzle_for
+from pallas_kernels.mosaic.target import Target
+from pallas_kernels.mosaic.weights import OUTPUTS, Factor, Weight
 
-_STEP_BYTES = 128  # of a weight's row in one copy, at most
-_SLAB_INPUTS = 128  # at most
-_FEWEST_STEPS = 2  # in a split
-_X_IN_REGISTERS = 4096  # activations of a slab; more would spill
-_FP8_LARGEST = 448
+Gate = Callable[[Array, Array], Array]
+
+# The kernel stores nothing in shared memory, and its pipeline has the barriers that its copies need.
+_COMPILER_PARAMS = plgpu.CompilerParams(unsafe_no_auto_barriers=True)
 
 
 class Fused(NamedTuple):
@@ -55,56 +42,11 @@ class Fused(NamedTuple):
 
 
 class _Operands(NamedTuple):
-    x: Any
+    x: Activations
     weight: Weight
-    fused: Fused
+    row_scales: Any
+    residual: Any
     experts: Any  # int32 [blocks of rows], or None
-
-
-def _most_step_inputs(weight: Weight) -> int:
-    return _STEP_BYTES // weight.stored.dtype.itemsize * weight.inputs_per_element
-
-
-def block_rows_for(rows: int, weight: Weight) -> int:
-    most = _X_IN_REGISTERS // min(_most_step_inputs(weight), _SLAB_INPUTS)
-    most //= 4 if weight.x_type[1] == FLOAT32_TERMS else 1
-    return max(8, min(pl.next_power_of_2(rows), most))
-
-
-@dataclass(frozen=True)
-class _Plan:
-    target: Target
-    outputs: int  # of one matrix; with a gate, of each half
-    gate: Callable[[Array, Array], Array] | None
-    norm: tuple[int, float] | None  # the inputs before padding, and epsilon
-    rows: int  # of a block
-    slabs: int  # side by side in a program
-    slab_inputs: int
-    step_inputs: int
-    steps: int  # of a split
-    splits: int
-    parallel: bool  # whether each split has its own program
-    stages: int
-    streamed: bool  # copies need a multiple of 8 rows; other weights are read in place
-
-    @property
-    def block_outputs(self) -> int:
-        return OUTPUTS * self.slabs // (2 if self.gate else 1)
-
-    @property
-    def sums_shape(self) -> tuple[int, ...]:
-        """Each slab's sums. With a norm, each row's sum of squares follows, in every column."""
-        return self.slabs + bool(self.norm), self.rows, OUTPUTS
-
-    def first_outputs(self, operands: _Operands) -> tuple[list[Array], list[Array]]:
-        """Where the slabs start in their matrix, and in the weight. The last block may overlap the one before."""
-        first = jnp.minimum(lax.axis_index("output") * self.block_outputs, self.outputs - self.block_outputs)
-        in_matrix = [first + offset for offset in range(0, self.block_outputs, OUTPUTS)]
-        in_weight = in_matrix + [start + self.outputs for start in in_matrix] if self.gate else in_matrix
-        if operands.experts is not None:
-            expert = operands.experts[lax.axis_index("row")]
-            in_weight = [start + expert * self.outputs for start in in_weight]
-        return in_matrix, [pl.multiple_of(start, 8) if self.streamed else start for start in in_weight]
 
 
 def multiply(
@@ -115,48 +57,29 @@ def multiply(
     tiles: Tiles,
     *,
     epsilon: float = 0.0,
-    gate: Callable[[Array, Array], Array] | None = None,
+    gate: Gate | None = None,
     result_dtype: DTypeLike = jnp.float32,
     experts: Array | None = None,
     matrices: int = 1,
 ) -> Array:
     """With `experts`, each block of rows meets that one of the weight's `matrices`. A block of -1 is not written."""
-    (rows, true_inputs), parts = x.shape, matrices * (2 if gate else 1)
+    rows, true_inputs = x.shape
+    parts = matrices * (2 if gate else 1)
     true_outputs = len(weight.stored) // parts
     weight, fused = _padded(weight, fused, parts)
-    outputs, inputs = len(weight.stored) // parts, weight.stored.shape[1] * weight.inputs_per_element
-    block_rows = block_rows_for(rows, weight) if experts is None else rows // len(experts)
-    x = pad_to_blocks(x, block_rows if rows > 8 else 1, inputs)
-    fused = fused._replace(
-        gain=None if fused.gain is None else pad_to_blocks(fused.gain, inputs),
-        residual=None if fused.residual is None else pad_to_blocks(fused.residual, len(x), outputs),
-    )
+    outputs = len(weight.stored) // parts
+    inputs = weight.stored.shape[1] * weight.inputs_per_element
+    expert_rows = None if experts is None else rows // len(experts)
+    plan = plan_matmul(target, weight, tiles, rows=rows, outputs=outputs, gated=bool(gate), expert_rows=expert_rows)
 
-    step_inputs = math.gcd(inputs, _most_step_inputs(weight))
-    slabs = 2 if gate else math.gcd(outputs // OUTPUTS, min(tiles.outputs or 128, 128) // OUTPUTS or 1)
-    grid = {"row": pl.cdiv(len(x), block_rows), "output": pl.cdiv(outputs * (2 if gate else 1), slabs * OUTPUTS)}
-    most = min(LARGEST_CLUSTER, tiles.programs // grid["output"], inputs // step_inputs // _FEWEST_STEPS)
-    splits = max(count for count in range(1, max(most, 1) + 1) if inputs // step_inputs % count == 0)
-    steps = inputs // step_inputs // splits
-    busy_blocks = grid["row"] if experts is None or block_rows > 8 else 1  # with few rows, most may be empty
-    plan = _Plan(
-        target,
-        outputs,
-        gate,
-        None if fused.gain is None else (true_inputs, epsilon),
-        block_rows,
-        slabs,
-        min(step_inputs, _SLAB_INPUTS),
-        step_inputs,
-        steps,
-        splits,
-        parallel=splits > 1 and 2 * busy_blocks * grid["output"] <= tiles.programs,
-        stages=min(tiles.stages, steps),
-        streamed=outputs % 8 == 0,
-    )
-    result = jax.ShapeDtypeStruct((len(x), grid["output"] * plan.block_outputs), result_dtype)
-    y = _launch(plan, grid, _Operands(x, weight, fused, experts), result)
-    if rest := outputs % plan.block_outputs:
+    result_outputs = plan.output_blocks * plan.warpgroups * plan.warpgroup_outputs
+    result = jax.ShapeDtypeStruct((plan.padded_rows, result_outputs), result_dtype)
+
+    norm = None if fused.gain is None else Norm(pad_to_blocks(fused.gain, inputs), true_inputs, epsilon)
+    activations = ready_activations(target, pad_to_blocks(x, inputs), norm, weight, plan.padded_rows)
+    residual = None if fused.residual is None else pad_to_blocks(fused.residual, plan.padded_rows, outputs)
+    y = _launch(plan, gate, _Operands(activations, weight, fused.row_scales, residual, experts), result)
+    if rest := outputs % plan.warpgroup_outputs:
         y = jnp.concatenate([y[:, : outputs - rest], y[:, -rest:]], axis=1)
     return y[:rows, :true_outputs]
 
@@ -178,191 +101,194 @@ def _padded(weight: Weight, fused: Fused, parts: int) -> tuple[Weight, Fused]:
     return replace(others, stored=widened(weight.stored, 0)), fused._replace(row_scales=row_scales)
 
 
-def _launch(plan: _Plan, grid: dict[str, int], operands: _Operands, result: jax.ShapeDtypeStruct) -> Array:
-    target, weight = plan.target, operands.weight
-    name, splits = f"{weight.name}_matmul", {"split": plan.splits}
-    pipeline = Pipeline(target, plan.stages, copies=plan.slabs)
-    x_dtype, terms = weight.x_type
-    stored_shape = plan.stages, plan.slabs, OUTPUTS, plan.step_inputs // weight.inputs_per_element
-    scratch = _Scratch(
-        swizzled(stored_shape, weight.stored.dtype) if plan.streamed else None,
-        pipeline.barriers() if plan.streamed else [],
-        [weight.factors_type(plan.slab_inputs)] * plan.slabs,
-        [swizzled((plan.rows, plan.slab_inputs), x_dtype)] * terms,
-        plgpu.SMEM((plan.rows,), jnp.float32) if x_dtype == jnp.float8_e4m3fn else None,
-        plgpu.SMEM(plan.sums_shape, jnp.float32),
+def _launch(plan: Plan, gate: Gate | None, operands: _Operands, result: jax.ShapeDtypeStruct) -> Array:
+    target = plan.target
+    name = f"{operands.weight.name}_matmul"
+    scratch = plan.scratch(operands.weight)
+    # The rows are the fast axis, so the programs that read one part of the weight run together, and share the L2 cache.
+    grid = {"output": plan.output_blocks // plan.cluster_outputs, "row": plan.row_blocks // plan.cluster_rows}
+    splits = {"split": plan.splits}
+    partials = jax.ShapeDtypeStruct(
+        (plan.splits, plan.output_blocks, plan.slabs, plan.padded_rows, OUTPUTS), jnp.float32
     )
-    partials = jax.ShapeDtypeStruct((*grid.values(), plan.splits, *plan.sums_shape), jnp.float32)
 
-    def unless_empty(body: Callable[..., None]) -> Callable[..., None]:
+    def launch(body: Callable[..., None], name: str, *axes: Any, **options: Any) -> Any:
         def kernel(operands: _Operands, *refs: Any) -> None:
-            has_rows = True if operands.experts is None else operands.experts[lax.axis_index("row")] >= 0
-            pl.when(has_rows)(lambda: body(operands, *refs))
+            program = _Program(plan, gate, operands)
+            pl.when(program.has_rows)(lambda: body(program, *refs))
 
-        return kernel
-
-    def own(partials: Ref) -> Ref:
-        return partials.at[lax.axis_index("row"), lax.axis_index("output")]
-
-    def in_turn(operands: _Operands, out: Ref, scratch: _Scratch) -> None:
-        for index in range(plan.sums_shape[0]):
-            store(scratch.sums.at[index], full(plan.sums_shape[1:], 0, by_rows(plan.rows, OUTPUTS)))
-        pl.loop(0, plan.splits)(lambda split: _add_split(plan, pipeline, operands, scratch, split, scratch.sums, True))
-        _finish(plan, operands, [scratch.sums], out)
-
-    def one_split(operands: _Operands, partials: Ref, scratch: _Scratch) -> None:
-        split = lax.axis_index("split")
-        _add_split(plan, pipeline, operands, scratch, split, own(partials).at[split], False)
-
-    def join(operands: _Operands, partials: Ref, out: Ref) -> None:
-        _finish(plan, operands, [own(partials).at[split] for split in range(plan.splits)], out)
-
-    def in_cluster(operands: _Operands, partials: Ref, out: Ref, scratch: _Scratch, barrier: Ref) -> None:
-        one_split(operands, partials, scratch)
-        _cluster_fence(target)
-        plgpu.barrier_arrive(barrier)
-        plgpu.barrier_wait(barrier)
-        _cluster_fence(target)
-        pl.when(lax.axis_index("split") == 0)(lambda: join(operands, partials, out))
+        return target.kernel(kernel, name, *axes, compiler_params=_COMPILER_PARAMS, **options)
 
     if not plan.parallel:
-        return target.kernel(unless_empty(in_turn), name, grid, out_type=result, scratch_types=[scratch])(operands)
+        options = {"warpgroups": plan.warpgroups, "out_type": result, "scratch_types": [scratch]}
+        return launch(_Program.multiply_in_turn, name, grid, plan.multicast_axes, **options)(operands)
     if target.has_clusters:
-        types = {
-            "out_type": (partials, result),
-            "scratch_types": [scratch, plgpu.ClusterBarrier(collective_axes=("split",))],
-        }
-        return target.kernel(unless_empty(in_cluster), name, grid, splits, **types)(operands)[1]
-    sums = target.kernel(unless_empty(one_split), name, grid | splits, out_type=partials, scratch_types=[scratch])
-    return target.kernel(unless_empty(join), "join_splits", grid, out_type=result)(operands, sums(operands))
+        barrier = plgpu.ClusterBarrier(collective_axes=("split",))
+        options = {"out_type": (partials, result), "scratch_types": [scratch, barrier]}
+        return launch(_Program.multiply_in_cluster, name, grid, splits, **options)(operands)[1]
+    sums = launch(_Program.multiply_one_split, name, grid | splits, out_type=partials, scratch_types=[scratch])
+    return launch(_Program.join_splits, "join_splits", grid, out_type=result)(operands, sums(operands))
 
 
-class _Scratch(NamedTuple):
-    stored: Any
-    barriers: Any
-    factors: Any
-    x: Any
-    x_scales: Any
-    sums: Any
+class _Program:
+    """One warpgroup of a program, inside the kernel. Sums are [64 outputs, rows], the transpose of the result."""
+
+    def __init__(self, plan: Plan, gate: Gate | None, operands: _Operands) -> None:
+        self.plan = plan
+        self.gate = gate
+        self.operands = operands
+        self.warpgroup = _index("warpgroup", plan.warpgroups)
+        self.output_block = lax.axis_index("output") * plan.cluster_outputs + _index(
+            "cluster_outputs", plan.cluster_outputs
+        )
+        row_block = lax.axis_index("row") * plan.cluster_rows + _index("cluster_rows", plan.cluster_rows)
+        self.real_rows = min(plan.rows, plan.padded_rows)
+        self.rows = pl.ds(row_block * plan.rows, self.real_rows)
+
+        # Where the slabs start: in the result, in their matrix, and in the weight. The last may overlap those before.
+        first = (self.output_block * plan.warpgroups + self.warpgroup) * plan.warpgroup_outputs
+        offsets = range(0, plan.warpgroup_outputs, OUTPUTS)
+        self.in_result = [first + offset for offset in offsets]
+        self.in_matrix = [jnp.minimum(first, plan.outputs - plan.warpgroup_outputs) + offset for offset in offsets]
+        self.in_weight = self.in_matrix + [start + plan.outputs for start in self.in_matrix if gate]
+        self.has_rows: Array | bool = True
+        if operands.experts is not None:
+            expert = operands.experts[row_block]
+            self.has_rows = expert >= 0
+            self.in_weight = [start + expert * plan.outputs for start in self.in_weight]
+
+    def multiply_in_turn(self, out: Ref, scratch: Scratch) -> None:
+        plan = self.plan
+        sum_split = self._start_pipeline(scratch, first_input=0)
+
+        def add_split(split: Array, totals: list[Array]) -> list[Array]:
+            return list(map(jnp.add, totals, sum_split(split * plan.split_steps)))
+
+        totals = sum_split(0) if plan.splits == 1 else lax.fori_loop(0, plan.splits, add_split, zero_sums(plan))
+        self._finish(totals, out)
+
+    def multiply_one_split(self, partials: Ref, scratch: Scratch) -> None:
+        split = lax.axis_index("split")
+        sum_split = self._start_pipeline(scratch, first_input=split * self.plan.split_inputs)
+        for slab, sums in enumerate(sum_split(0)):
+            self._store_transposed(partials.at[split, self.output_block, slab, self.rows], sums)
+
+    def multiply_in_cluster(self, partials: Ref, out: Ref, scratch: Scratch, barrier: Ref) -> None:
+        self.multiply_one_split(partials, scratch)
+        cluster_fence(self.plan.target)
+        publish_shared(self.plan.target)  # for its barrier, as only a few threads arrive for the warpgroup
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
+        cluster_fence(self.plan.target)
+        pl.when(lax.axis_index("split") == 0)(lambda: self.join_splits(partials, out))
+
+    def join_splits(self, partials: Ref, out: Ref) -> None:
+        plan = self.plan
+
+        def add_split(split: Array, totals: list[Array]) -> list[Array]:
+            slabs = partials.at[split, self.output_block]
+            return [total + self._load_transposed(slabs.at[at, self.rows]) for at, total in enumerate(totals)]
+
+        self._finish(lax.fori_loop(0, plan.splits, add_split, zero_sums(plan), unroll=plan.rows <= 16), out)
+
+    def _start_pipeline(self, scratch: Scratch, first_input: Array | int) -> Callable[[Array | int], list[Array]]:
+        """Returns the function that sums the products of a split, given its first step."""
+        plan, weight = self.plan, self.operands.weight
+
+        def copies(step: Array, slot: Array) -> list[Copy]:
+            return self._copies(first_input + step * plan.step_inputs, scratch, slot)
+
+        def stage_of(step: Array, slot: Array) -> Stage:
+            start = first_input + step * plan.step_inputs
+            slabs = self._in_global(start) if scratch.stored is None else self._in_shared(scratch, slot)
+            tiles = [tiled for tiled, _ in scratch.x] if plan.copies_by_piece else scratch.x
+            return Stage(slabs, [term.at[slot] for term in tiles], start)
+
+        pipeline = Pipeline(plan.target, plan.stages, scratch.barriers, plan.program_steps, copies, plan.warpgroups)
+        pipeline.start()
+        return functools.partial(sum_products, plan, weight, pipeline, stage_of=stage_of)
+
+    def _in_global(self, first_input: Array) -> list[Slab]:
+        """The slabs of the step that starts at that input."""
+        plan, weight = self.plan, self.operands.weight
+        width = plan.step_inputs // weight.inputs_per_element
+        columns = pl.ds(pl.multiple_of(lax.div(first_input, weight.inputs_per_element), width), width)
+        slabs = []
+        for first in self.in_weight:
+            outputs = pl.ds(pl.multiple_of(first, 8) if plan.is_streamed(weight) else first, OUTPUTS)
+            factors = {}
+            for name, factor in weight.factors().items():
+                rows = pl.ds(lax.div(first_input, factor.inputs_each), factor.rows_in_step(plan.step_inputs))
+                factors[name] = Factor(factor.array.at[rows, outputs], factor.inputs_each)
+            slabs.append(Slab(weight.stored.at[outputs, columns], factors))
+        return slabs
+
+    def _in_shared(self, scratch: Scratch, slot: Array) -> list[Slab]:
+        plan = self.plan
+        slabs = []
+        for at in range(plan.slabs):
+            slab = self.warpgroup * plan.slabs + at
+            factors = {}
+            for name, factor in self.operands.weight.factors().items():
+                rows = pl.ds(0, factor.rows_in_step(plan.step_inputs))
+                factors[name] = Factor(scratch.factors[name].at[slot, slab, rows], factor.inputs_each)
+            slabs.append(Slab(scratch.stored.at[slot, slab], factors))
+        return slabs
+
+    def _copies(self, first_input: Array, scratch: Scratch, slot: Array) -> list[Copy]:
+        plan, weight = self.plan, self.operands.weight
+        across = "cluster_outputs" if plan.cluster_outputs > 1 else None
+        down = "cluster_rows" if plan.cluster_rows > 1 else None
+        copies = []
+        if scratch.stored is not None:
+            for source, place in zip(self._in_global(first_input), self._in_shared(scratch, slot), strict=True):
+                swizzle = swizzle_for(source.stored.shape[1], source.stored.dtype)
+                copies.append(Copy(source.stored, place.stored, swizzle, down))
+                copies += [Copy(source.factors[name].array, place.factors[name].array, None) for name in place.factors]
+        for term, stages in zip(self.operands.x.terms, scratch.x, strict=True):
+            if plan.copies_by_piece:
+                _, by_piece = stages
+                places = [by_piece.at[slot, piece, pl.ds(0, self.real_rows)] for piece in range(by_piece.shape[1])]
+            else:
+                places = [stages.at[slot]]
+            for at, place in enumerate(places):
+                width = place.shape[1]
+                source = term.at[self.rows, pl.ds(pl.multiple_of(first_input + at * width, width), width)]
+                copies.append(Copy(source, place, swizzle_for(weight.piece_inputs, term.dtype), across, warpgroup=0))
+        return copies
+
+    def _finish(self, totals: list[Array], out: Ref) -> None:
+        """Applies what is fused after the product, and writes the result."""
+        target, operands = self.plan.target, self.operands
+        outputs, rows = self._indices()
+        ys = [total * operands.weight.result_factor for total in totals]
+        if operands.x.scales is not None:
+            x_scales = gather(target, operands.x.scales.at[self.rows, 0], [rows], ACCUMULATOR)
+            ys = [y * x_scales for y in ys]
+        if operands.row_scales is not None:
+            scales = (operands.row_scales.at[pl.ds(first, OUTPUTS)] for first in self.in_weight)
+            ys = [y * gather(target, ref, [outputs], ACCUMULATOR) for y, ref in zip(ys, scales, strict=True)]
+        for at, y in enumerate([self.gate(*ys)] if self.gate else ys):
+            if operands.residual is not None:
+                y += self._load_transposed(operands.residual.at[self.rows, pl.ds(self.in_matrix[at], OUTPUTS)])
+            self._store_transposed(out.at[self.rows, pl.ds(self.in_result[at], OUTPUTS)], y.astype(out.dtype))
+
+    def _indices(self) -> tuple[Array, Array]:
+        """Each sum's output and row. Rows of padding take the last one's place."""
+        outputs, rows = (iota((OUTPUTS, self.plan.rows), axis, ACCUMULATOR) for axis in range(2))
+        return outputs, jnp.minimum(rows, self.real_rows - 1)
+
+    def _load_transposed(self, ref: Ref) -> Array:
+        outputs, rows = self._indices()
+        return gather(self.plan.target, ref, [rows, outputs], ACCUMULATOR)
+
+    def _store_transposed(self, ref: Ref, sums: Array) -> None:
+        """A warp's store covers 8 consecutive outputs of 4 rows, which in float32 are whole sectors."""
+        outputs, rows = self._indices()
+        is_real = None if self.real_rows == self.plan.rows else iota(sums.shape, 1, ACCUMULATOR) < self.real_rows
+        scatter(self.plan.target, ref, [rows, outputs], sums, ACCUMULATOR, is_real)
 
 
-def _add_split(
-    plan: _Plan, pipeline: Pipeline, operands: _Operands, scratch: _Scratch, split: Array, sums: Ref, add: bool
-) -> None:
-    """Multiplies over one split of the inputs, and stores the result in `sums` or adds it to them."""
-    target, weight, (_, firsts) = plan.target, operands.weight, plan.first_outputs(operands)
-    slabs_in_step, first_step = plan.step_inputs // plan.slab_inputs, split * plan.steps
-    step_width, slab_width = (size // weight.inputs_per_element for size in (plan.step_inputs, plan.slab_inputs))
-    last_index = (first_step + plan.steps) * slabs_in_step - 1
-
-    def source(step: Array, first: Array) -> Ref:
-        return weight.stored.at[pl.ds(first, OUTPUTS), pl.ds((first_step + step) * step_width, step_width)]
-
-    def copies(step: Array, slot: Array) -> list[tuple[Ref, Ref]]:
-        return [(source(step, first), scratch.stored.at[slot, at]) for at, first in enumerate(firsts)]
-
-    def fetch(index: Array) -> Any:
-        """The small operands skip shared memory, and wait in registers for one slab's time."""
-        return _fetch_x(plan, operands, index), [weight.fetch(first, index, plan.slab_inputs) for first in firsts]
-
-    def body(step: Array, slot: Array | None, carry: Any) -> Any:
-        totals, squares, ((x, gain), fetched) = carry
-        for part in range(slabs_in_step):
-            index = (first_step + step) * slabs_in_step + part
-            squares = _stage_x(plan, weight, scratch, x, gain, squares)
-            for factors, own in zip(scratch.factors, fetched, strict=True):
-                weight.stage(factors, own, index, plan.slab_inputs)
-            if target.wgmma:
-                publish_shared(target)
-            (x, gain), fetched = fetch(jnp.minimum(index + 1, last_index))
-            for at, first in enumerate(firsts):
-                stored = source(step, first) if slot is None else scratch.stored.at[slot, at]
-                stored = stored.at[:, pl.ds(part * slab_width, slab_width)]
-                slab = Slab(stored, scratch.factors[at], scratch.x, scratch.x_scales)
-                totals[at] = weight.multiply(target, totals[at], slab)
-        return totals, squares, ((x, gain), fetched)
-
-    squares_shape = plan.rows, plan.slab_inputs // 4
-    squares = full(squares_shape, 0, by_rows(*squares_shape, vector=1)) if plan.norm else None
-    carry = [full((OUTPUTS, plan.rows), 0, ACCUMULATOR) for _ in firsts], squares, fetch(first_step * slabs_in_step)
-    if plan.streamed:
-        totals, squares, _ = pipeline.run(scratch.barriers, plan.steps, copies, body, carry)
-    else:
-        totals, squares, _ = lax.fori_loop(0, plan.steps, lambda step, carry: body(step, None, carry), carry)
-
-    for at, total in enumerate(totals):
-        total, place = plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED), sums.at[at].T
-        store(place, load(place, plgpu.Layout.WGMMA_TRANSPOSED) + total if add else total)
-    if squares is not None:
-        layout, place = by_rows(plan.rows, plan.slab_inputs // 4, vector=1), sums.at[plan.slabs]
-        total = spread(add_up(target, squares), place.shape, 0, layout)
-        store(place, load(place, layout) + total if add else total)
-
-
-def _fetch_x(plan: _Plan, operands: _Operands, index: Array) -> tuple[list[Array], Array | None]:
-    """A slab of the activations and of the gain. Under 8 rows come one by one, as there is no whole tile to load."""
-    columns, layout = pl.ds(index * plan.slab_inputs, plan.slab_inputs), by_rows(plan.rows, plan.slab_inputs)
-    gain = None if operands.fused.gain is None else load(operands.fused.gain.at[columns], layout.reduce(0))
-    if (rows := operands.x.shape[0]) < plan.rows:
-        return [load(operands.x.at[row, columns], layout.reduce(0)) for row in range(rows)], gain
-    return [load(operands.x.at[pl.ds(lax.axis_index("row") * plan.rows, plan.rows), columns], layout)], gain
-
-
-def _stage_x(
-    plan: _Plan, weight: Weight, scratch: _Scratch, fetched: list[Array], gain: Array | None, squares: Any
-) -> Any:
-    """Puts the activations in shared memory, as the weight wants them. The norm's division waits for `_finish`."""
-    target, shape = plan.target, (plan.rows, plan.slab_inputs)
-    layout = by_rows(*shape)
-    x, *others = (part if part.ndim == 2 else spread(part, shape, 1, layout) for part in fetched)
-    for row, other in enumerate(others, 1):
-        x = jnp.where(iota(shape, 0, layout) == row, other, x)
-    x = x.astype(jnp.float32)
-    if gain is not None:
-        for part in deinterleave(target, x, 4):
-            squares += part * part
-        x *= spread(gain, shape, 1, layout)
-    if scratch.x_scales is not None:
-        peaks = jnp.maximum(jnp.abs(x).max(axis=1), 1e-25)
-        store(scratch.x_scales, peaks * (1 / _FP8_LARGEST))
-        x *= spread(_FP8_LARGEST / peaks, shape, 0, layout)
-    planes = deinterleave(target, x, weight.planes)
-    for place, term in zip(scratch.x, split_into_terms(jnp.concatenate(planes, axis=1), *weight.x_type), strict=True):
-        store(place, term)
-    return squares
-
-
-def _finish(plan: _Plan, operands: _Operands, splits: list[Ref], out: Ref) -> None:
-    """Adds up the splits in order, applies what is fused after the product, and writes the result."""
-    (in_matrix, in_weight), fused = plan.first_outputs(operands), operands.fused
-    shape = min(plan.rows, out.shape[0]), OUTPUTS
-    layout = by_rows(*shape, vector=1)  # a residual's row may start at any address
-    rows = pl.ds(lax.axis_index("row") * shape[0], shape[0])
-
-    def total(at: int) -> Array:
-        return functools.reduce(jnp.add, (load(split.at[at, pl.ds(0, shape[0])], layout) for split in splits))
-
-    ys = [total(at) * operands.weight.result_factor for at in range(plan.slabs)]
-    if plan.norm:
-        inputs, epsilon = plan.norm
-        factor = lax.rsqrt(total(plan.slabs) * (1 / inputs) + epsilon)
-        ys = [y * factor for y in ys]
-    if fused.row_scales is not None:
-        scales = (fused.row_scales.at[pl.ds(first, OUTPUTS)] for first in in_weight)
-        ys = [y * load_spread(own, shape, 1, layout) for y, own in zip(ys, scales, strict=True)]
-    for at, y in enumerate([plan.gate(*ys)] if plan.gate else ys):
-        if fused.residual is not None:
-            y += load(fused.residual.at[rows, pl.ds(in_matrix[at], OUTPUTS)], layout)
-        first = lax.axis_index("output") * plan.block_outputs + at * OUTPUTS
-        store(out.at[rows, pl.ds(first, OUTPUTS)], y.astype(out.dtype))
-
-
-def _cluster_fence(target: Target) -> None:
-    """A cluster's barrier orders memory only within a program. The splits' sums cross from one to another."""
-
-    @plgpu.inline_mgpu()
-    def fence(_: Any) -> None:
-        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], "fence.acq_rel.cluster;", "~{memory}", has_side_effects=True)
-
-    if not target.interpret:
-        fence()
+def _index(axis: str, size: int) -> Array | int:
+    """The launch has no axis of size 1."""
+    return lax.axis_index(axis) if size > 1 else 0

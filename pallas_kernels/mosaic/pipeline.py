@@ -3,85 +3,131 @@
 `plgpu.emit_pipeline` copies one block of each array in a step, and attention needs several pages.
 """
 
-import math
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
+from pallas_kernels.mosaic import cp_async
 from pallas_kernels.mosaic.registers import Ref
+from pallas_kernels.mosaic.shared_memory import block_barrier, publish_shared
 from pallas_kernels.mosaic.target import Target
 
 Carry = TypeVar("Carry")
-Copies = Sequence[tuple[Ref, Ref]]  # sources and destinations
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike, tile_columns: int = 64) -> Any:
-    """Shared memory that the tensor cores read with no bank conflicts. Only this kind may be a copy's destination:
-    without the tiling, cp.async takes its source to be contiguous."""
-    itemsize = jnp.dtype(dtype).itemsize
-    swizzle = math.gcd(math.gcd(shape[-1], tile_columns) * itemsize, 128)
-    if swizzle < 32:
-        raise ValueError(f"this card cannot copy rows of {shape[-1]} {jnp.dtype(dtype).name} to shared memory")
-    transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+class Copy(NamedTuple):
+    """Of [rows, columns], from global to shared memory."""
+
+    source: Ref
+    destination: Ref
+    swizzle: int | None  # the destination's
+    multicast: str | None = None  # an axis of the cluster along which all programs want the same source
+    warpgroup: int | None = None  # the one that starts it, if all of them read it
 
 
-def publish_shared(target: Target) -> None:
-    """Orders the reads and writes of shared memory so far before later copies and `wgmma`s."""
-    if target.has_tma:  # the instruction aborts the compiler for older cards, which do not need it
-        plgpu.commit_smem()
+class Barriers(NamedTuple):
+    """One of each kind for each stage."""
+
+    full: Any = None  # its copies have arrived
+    empty: Any = None  # the other warpgroups and programs have read it
 
 
-class Pipeline(NamedTuple):
-    """A multi-stage pipeline of asynchronous copies from global to shared memory."""
+def barriers_for(
+    target: Target, stages: int, copies: int, warpgroups: int = 1, cluster: Sequence[str] = ()
+) -> Barriers:
+    """The scratch that a `Pipeline` needs, for that many copies in each step of a program."""
+    if not target.has_tma:
+        return Barriers()
+    full = plgpu.Barrier(num_arrivals=copies, num_barriers=stages)
+    if cluster:
+        empty = plgpu.ClusterBarrier(collective_axes=tuple(cluster), num_arrivals=warpgroups, num_barriers=stages)
+        return Barriers(full, empty)
+    return Barriers(full, plgpu.Barrier(num_arrivals=warpgroups, num_barriers=stages) if warpgroups > 1 else None)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A multi-stage pipeline, inside a kernel. Step s uses slot s % stages.
+
+    Call `start`, and then `wait` and `release` for each step in turn.
+    """
 
     target: Target
     stages: int
-    copies: int  # in each step
+    barriers: Barriers
+    steps: Array | int
+    copies: Callable[[Array, Array], Sequence[Copy]]  # of a step and a slot
+    warpgroups: int = 1
 
-    def barriers(self) -> Any:
-        """The scratch that `run` needs."""
-        return [plgpu.Barrier(num_arrivals=self.copies, num_barriers=self.stages)] if self.target.has_tma else []
+    def start(self) -> None:
+        pl.loop(0, self.stages)(self._prefetch)
 
-    def run(
-        self,
-        barriers: Sequence[Ref],
-        steps: Array | int,
-        copies: Callable[[Array, Array], Copies],
-        body: Callable[[Array, Array, Carry], Carry],
-        carry: Carry,
-    ) -> Carry:
-        """Calls body(step, slot, carry) once copies(step, slot) have arrived. There must be at least one step."""
+    def wait(self, step: Array) -> Array:
+        """Returns the step's slot, once its copies have arrived."""
+        slot = lax.rem(step, self.stages)
+        if self.target.has_tma:
+            plgpu.barrier_wait(self.barriers.full.at[slot])
+            return slot
+        plgpu.wait_gmem_to_smem(self.stages - 1)
+        if self.warpgroups > 1:
+            block_barrier(self.target)
+        return slot
 
-        def start(step: Array, slot: Array) -> None:
-            for source, destination in copies(step, slot):
-                barrier = barriers[0].at[slot] if barriers else None
-                plgpu.copy_gmem_to_smem(source, destination, barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+    def release(self, step: Array) -> None:
+        """The warpgroup has read the step's slot, which is filled again for a later step."""
 
-        def prefetch(step: Array, slot: Array) -> None:
-            if barriers:
-                pl.when(step < steps)(lambda: start(step, slot))
-            else:  # cp.async waits by a fixed count of later copies, so the last step's are repeated
-                start(jnp.minimum(step, steps - 1), slot)
+        @pl.when(step + self.stages < self.steps)
+        def refill() -> None:
+            publish_shared(self.target)
+            if self.barriers.empty is not None:
+                empty = self.barriers.empty.at[lax.rem(step, self.stages)]
+                plgpu.barrier_arrive(empty)
+                plgpu.barrier_wait(empty)
+            self._start_copies(step + self.stages)
+
+        self._commit()
+
+    def run(self, body: Callable[[Array, Array, Carry], Carry], carry: Carry) -> Carry:
+        """Calls body(step, slot, carry) for each step. Afterwards, the slots are free for another run."""
 
         def advance(step: Array, carry: Carry) -> Carry:
-            slot = lax.rem(step, self.stages)
-            if barriers:
-                plgpu.barrier_wait(barriers[0].at[slot])
-            else:
-                plgpu.wait_gmem_to_smem((self.stages - 1) * self.copies)
-            carry = body(step, slot, carry)
-            publish_shared(self.target)
-            prefetch(step + self.stages, slot)
+            carry = body(step, self.wait(step), carry)
+            self.release(step)
             return carry
 
-        pl.loop(0, self.stages)(lambda step: prefetch(step, step))
-        carry = lax.fori_loop(0, steps, advance, carry)
-        if not barriers:
-            plgpu.wait_gmem_to_smem(0)
+        self.start()
+        carry = lax.fori_loop(0, self.steps, advance, carry)
+        publish_shared(self.target)
         return carry
+
+    def _prefetch(self, step: Array) -> None:
+        pl.when(step < self.steps)(lambda: self._start_copies(step))
+        self._commit()
+
+    def _commit(self) -> None:
+        """`cp.async` waits by a count of later groups, so each step has one, even past the last."""
+        if not self.target.has_tma:
+            cp_async.commit_copies()
+
+    def _start_copies(self, step: Array) -> None:
+        slot = lax.rem(step, self.stages)
+        for copy in self.copies(step, slot):
+            is_mine = copy.warpgroup is None or self.warpgroups == 1 or lax.axis_index("warpgroup") == copy.warpgroup
+            pl.when(is_mine)(functools.partial(self._start_copy, copy, slot))
+
+    def _start_copy(self, copy: Copy, slot: Array) -> None:
+        if self.target.has_tma:
+            plgpu.copy_gmem_to_smem(
+                copy.source,
+                copy.destination,
+                self.barriers.full.at[slot],
+                collective_axes=copy.multicast,
+                oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+            )
+        else:
+            cp_async.start_copy(copy.source, copy.destination, copy.swizzle)

@@ -53,6 +53,9 @@ def fragment(dtype: DTypeLike) -> Layout:
     return tiled_layout(((64, 4 * vector), (16, 4 * vector), (8, 4 * vector), (vector,)), (-7,), (-3, -2))
 
 
+# For a ref that `inline_mgpu` only reads. JAX 0.11.2 cannot say so.
+READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+
 ACCUMULATOR = plgpu.Layout.WGMMA
 
 
@@ -107,7 +110,7 @@ def reinterpret(target: Target, x: Array, dtype: DTypeLike, layout: Layout | Non
         kind = ir.VectorType.get((4 // jnp.dtype(dtype).itemsize,), mgpu.utils.dtype_to_ir_type(dtype))
         word = ir.IntegerType.get_signless(32)
         registers = [mgpu.utils.bitcast(mgpu.utils.bitcast(one, word), kind) for one in x.registers.flat]
-        return _from_registers(registers, shape, dtype, layout)
+        return from_registers(registers, shape, dtype, layout)
 
     return rename(x)
 
@@ -128,7 +131,7 @@ def deinterleave(target: Target, x: Array, count: int) -> list[Array]:
             )
 
         parts = ([every_nth(vector, first) for vector in whole.registers.flat] for first in range(count))
-        return [_from_registers(part, shape, x.dtype, layout) for part in parts]
+        return [from_registers(part, shape, x.dtype, layout) for part in parts]
 
     return rename(x)
 
@@ -147,12 +150,12 @@ def and_or(target: Target, words: Array, mask: int, bits: int) -> Array:
             mgpu.utils.bitcast(llvm.inline_asm(word, [mgpu.utils.bitcast(one, word)], ptx, "=r,r"), one.type)
             for one in array.registers.flat
         ]
-        return _from_registers(registers, words.shape, words.dtype, layout)
+        return from_registers(registers, words.shape, words.dtype, layout)
 
     return apply(words)
 
 
-def _from_registers(registers: list[Any], shape: tuple[int, ...], dtype: DTypeLike, layout: Layout) -> Any:
+def from_registers(registers: list[Any], shape: tuple[int, ...], dtype: DTypeLike, layout: Layout) -> Any:
     layout, array = layout.to_mgpu(), np.empty(len(registers), object)
     array[:] = registers
     array = array.reshape(layout.registers_shape(shape))

@@ -1,15 +1,25 @@
 """The card that a kernel is built for, and how a kernel is launched on it."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # it moved in JAX 0.12.2
 
 LARGEST_CLUSTER = 8  # that every card with clusters allows
 
 _HOPPER = 90
+_SHARED_KB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}  # of a multiprocessor
+_LEAST_SHARED_KB = 100  # every other card's
+_RESERVED_BYTES = 1024  # of each program's shared memory, by the driver
+_BARRIER_BYTES = 256  # an allowance for the barriers, which follow the scratch
+_SCRATCH_ALIGNMENT = 1024
 
 
 class Target(NamedTuple):
@@ -42,9 +52,23 @@ class Target(NamedTuple):
         return self.capability >= _HOPPER and has_threads
 
     @property
+    def has_multicast(self) -> bool:
+        """Whether one copy can serve several programs of a cluster. NVIDIA advises against it on sm_120."""
+        return _HOPPER <= self.capability < 120 and not self.interpret
+
+    @property
     def has_tma(self) -> bool:
         """Older cards copy with `cp.async`, which the interpreter lacks."""
         return self.capability >= _HOPPER or self.interpret
+
+    @property
+    def multiprocessors(self) -> int:
+        """About as many as the largest cards of this kind have."""
+        return 108 if self.capability < 89 else 128
+
+    def shared_bytes(self, programs: int = 1) -> int:
+        """The scratch that each program can have, if that many are to run on a multiprocessor at once."""
+        return 1024 * _SHARED_KB.get(self.capability, _LEAST_SHARED_KB) // programs - _RESERVED_BYTES - _BARRIER_BYTES
 
     def kernel(
         self,
@@ -52,9 +76,12 @@ class Target(NamedTuple):
         name: str,
         grid: dict[str, int],
         cluster: dict[str, int] | None = None,
+        warpgroups: int = 1,
         **more: Any,
     ) -> Any:
-        """`plgpu.kernel`, with one warpgroup in each program."""
+        """`plgpu.kernel`. The grid's last axis is the fastest. Several warpgroups lie along the axis "warpgroup"."""
+        if warpgroups > 1:
+            more |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
         return plgpu.kernel(
             body,
             grid=tuple(grid.values()),
@@ -65,3 +92,15 @@ class Target(NamedTuple):
             kernel_name=name,
             **more,
         )
+
+
+def scratch_bytes(scratch: Any) -> int:
+    """The shared memory that a pytree of scratch takes. Barriers do not count."""
+    total = 0
+    for leaf in jax.tree.leaves(scratch):
+        if isinstance(leaf, RefUnion):
+            total += max(map(scratch_bytes, leaf.refs))
+        elif not isinstance(leaf, plgpu.Barrier | plgpu.ClusterBarrier):
+            size = math.prod(leaf.shape) * jnp.dtype(leaf.dtype).itemsize
+            total += size + -size % _SCRATCH_ALIGNMENT
+    return total

@@ -1,6 +1,7 @@
 """One matrix product on the tensor cores, by `mma` or `wgmma`. A result's bits do not depend on the other columns."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -31,6 +32,12 @@ def split_into_terms(x: Array, dtype: DTypeLike, count: int) -> list[Array]:
     return [*terms, x.astype(dtype)]
 
 
+def term_pairs(left: Sequence[Any], right: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """The products of terms that are large enough to matter, smallest first."""
+    orders = reversed(range(max(len(left), len(right))))
+    return [(a, right[order - i]) for order in orders for i, a in enumerate(left) if 0 <= order - i < len(right)]
+
+
 def dot(target: Target, total: Array, left: Sequence[Array], right: Sequence[Ref]) -> Array:
     """total + sum(left) @ sum(right), less the products of terms that are too small to matter.
 
@@ -39,11 +46,10 @@ def dot(target: Target, total: Array, left: Sequence[Array], right: Sequence[Ref
         left: the terms of [64, k], as fragments.
         right: the terms of [k, n], in swizzled shared memory.
     """
-    orders = reversed(range(max(len(left), len(right))))
-    pairs = [(a, right[order - i]) for order in orders for i, a in enumerate(left) if 0 <= order - i < len(right)]
+    pairs = term_pairs(left, right)
     if not target.wgmma:
         for a, b in pairs:
-            total = _mma(target, total, a, b)
+            total = mma(target, total, a, load_right(target, b))
         return total
 
     def accumulate(accumulator: Ref) -> Array:
@@ -56,11 +62,15 @@ def dot(target: Target, total: Array, left: Sequence[Array], right: Sequence[Ref
     return pl.run_scoped(accumulate, plgpu.ACC(total.shape, total.dtype))
 
 
-def _mma(target: Target, total: Array, a: Array, b: Ref) -> Array:
+def load_right(target: Target, b: Ref) -> Array:
+    """The right operand of `mma`, from swizzled shared memory."""
+    return b[...] if target.interpret else plgpu.layout_cast(plgpu.load(b), plgpu.Layout.MMA_RHS(b.dtype))
+
+
+def mma(target: Target, total: Array, a: Array, b: Array) -> Array:
     if target.interpret:
-        return _interpreted_mma(total, a, b[...])
-    a = reinterpret(target, a, a.dtype, plgpu.Layout.MMA_LHS(a.dtype))
-    return plgpu.mma(total, a, plgpu.layout_cast(plgpu.load(b), plgpu.Layout.MMA_RHS(a.dtype)))
+        return _interpreted_mma(total, a, b)
+    return plgpu.mma(total, reinterpret(target, a, a.dtype, plgpu.Layout.MMA_LHS(a.dtype)), b)
 
 
 def _interpreted_mma(total: Array, a: Array, b: Array) -> Array:

@@ -1,14 +1,15 @@
 """How each kind of weight gets from its stored bytes to the tensor cores. The matmul's pipeline knows none of this.
 
-A weight works on slabs of 64 outputs by up to 128 inputs. `fetch` loads whatever small arrays a slab needs, one
-slab ahead. `multiply` then adds the slab's product. A new format needs a class with those methods, or a line in
-`_DECODERS`.
+A weight works on pieces of 64 outputs by 64 inputs. `factors` names the small arrays that the pipeline brings beside
+the codes, and `unpack` turns a piece into the tensor cores' left operand. A new format needs a class with those
+methods, or a line in `_DECODERS`.
 
 Codes are unpacked two at a time, one from each half of a 32-bit word. Word after word, that yields every second or
 fourth input, which is called a plane. The activations are put in the same order, so no weight is repacked.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,40 +17,37 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import BLOCK, CODES_PER_BYTE, ExtraFactors
-from pallas_kernels.mosaic.registers import (
-    ACCUMULATOR,
-    Layout,
-    Ref,
-    and_or,
-    by_rows,
-    fragment,
-    full,
-    iota,
-    load,
-    load_spread,
-    reinterpret,
-    spread,
-    store,
-)
+from pallas_kernels.mosaic.indexing import gather
+from pallas_kernels.mosaic.registers import ACCUMULATOR, Layout, and_or, fragment, iota, reinterpret
 from pallas_kernels.mosaic.target import Target
-from pallas_kernels.mosaic.tensor_cores import dot, operand_type, split_into_terms
+from pallas_kernels.mosaic.tensor_cores import operand_type, split_into_terms
 
-OUTPUTS = 64  # of a slab
+OUTPUTS = 64  # of a piece, and of a slab, which is a row of pieces
 
+_PIECE_INPUTS = 64
 _BFLOAT16_128 = 0x43004300  # in both halves of a word. Its 7 bits of mantissa count ones
 _SCALE_BITS = 16  # no scale is over 2**16, but for e8m0
 
 
-class Slab(NamedTuple):
-    """One tile of a weight in shared memory, with its scales and the activations that multiply it."""
+class Factor(NamedTuple):
+    """Scales, zero points or the like."""
 
-    stored: Ref  # [64, the slab's part of a stored row]
-    factors: Ref  # shared memory that holds what `stage` stored
-    x: Sequence[Ref]  # the terms of [rows, inputs], plane after plane
-    x_scales: Ref  # float32 [rows], if x is in FP8
+    array: Any  # [inputs / inputs_each, outputs]
+    inputs_each: int
+
+    def rows_in_step(self, step_inputs: int) -> int:
+        return pl.cdiv(step_inputs, self.inputs_each)
+
+
+class Piece(NamedTuple):
+    """One piece of a slab, within what a step of the pipeline has brought."""
+
+    stored: Array  # the step's [64, stored columns], in the weight's `stored_layout`
+    factors: dict[str, Factor]  # the step's rows of each, [rows, 64]
+    step_start: Array  # the step's first input, in the weight
+    start: int  # the piece's first input, in the step
 
 
 def _static(default: Any = None) -> Any:
@@ -59,7 +57,7 @@ def _static(default: Any = None) -> Any:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class FloatWeight:
-    """An unquantized matrix, with the kernel code that multiplies by a slab of it."""
+    """An unquantized matrix, with the kernel code that readies a piece of it."""
 
     stored: Any  # [outputs, inputs]
 
@@ -72,28 +70,30 @@ class FloatWeight:
         return self.stored.dtype.name
 
     @property
+    def piece_inputs(self) -> int:
+        return math.gcd(self.stored.shape[1], _PIECE_INPUTS)
+
+    @property
     def x_type(self) -> tuple[Any, int]:
         """The activations' type, and their number of terms."""
         return operand_type(self.stored.dtype)
 
-    def factors_type(self, inputs: int) -> Any:
-        return None
+    @property
+    def stored_layout(self) -> Layout:
+        return ACCUMULATOR
 
-    def fetch(self, first_output: Array, index: Array, inputs: int) -> tuple[Array, ...]:
-        return ()
+    def factors(self) -> dict[str, Factor]:
+        return {}
 
-    def stage(self, factors: Ref, fetched: tuple[Array, ...], index: Array, inputs: int) -> None:
-        pass
-
-    def multiply(self, target: Target, total: Array, slab: Slab) -> Array:
-        terms = split_into_terms(load(slab.stored, ACCUMULATOR), *self.x_type)
-        return dot(target, total, terms, [term.T for term in slab.x])
+    def unpack(self, target: Target, piece: Piece) -> list[Array]:
+        """The terms of [64, piece_inputs], as fragments."""
+        return split_into_terms(piece.stored[:, piece.start : piece.start + self.piece_inputs], *self.x_type)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A quantized matrix, with the kernel code that dequantizes a slab in registers and multiplies by it."""
+    """A quantized matrix, with the kernel code that dequantizes a piece in registers."""
 
     stored: Any  # uint8 [outputs, bytes]
     scales: Any  # [groups, outputs]
@@ -103,6 +103,8 @@ class QuantizedWeight:
     scale: str = _static()
     group: int = _static()
     dtype: str = _static()
+
+    piece_inputs = _PIECE_INPUTS
 
     @property
     def name(self) -> str:
@@ -140,88 +142,68 @@ class QuantizedWeight:
         """Is taken off four-bit codes that have a minimum, so that no two large terms cancel in bfloat16."""
         return 8 if self.element == "int4" and self.extra.minimums is not None else 0
 
-    def factors_type(self, inputs: int) -> Any:
-        """The scales, and then any zero points or minimums, of a slab's groups."""
-        parts = 1 + (self.zeros is not None or self.extra.minimums is not None)
-        return plgpu.SMEM((parts, inputs // self.group, OUTPUTS), jnp.uint32)
+    @property
+    def stored_layout(self) -> Layout:
+        return fragment(self.stored.dtype)
 
-    def fetch(self, first_output: Array, index: Array, inputs: int) -> Any:
-        """Loads the scales, the zeros and the extra factors of slab number `index`."""
-        groups, outputs = inputs // self.group, pl.ds(first_output, OUTPUTS)
+    def factors(self) -> dict[str, Factor]:
+        every = {
+            "scales": Factor(self.scales, self.group),
+            "zeros": Factor(self.zeros, 2 * self.group),
+            "minimums": Factor(self.extra.minimums, self.group),
+            "block_scales": Factor(self.extra.block_scales, BLOCK),
+            "block_minimums": Factor(self.extra.block_minimums, BLOCK),
+        }
+        return {name: factor for name, factor in every.items() if factor.array is not None}
 
-        def rows(array: Ref, first: Array, count: int) -> Array | None:
-            layout = _one_to_a_lane((count, OUTPUTS))
-            return None if array is None else load(array.at[pl.ds(first, count), outputs], layout)
-
-        def of_block(array: Ref) -> Array | None:
-            layout = _one_to_a_lane((groups, OUTPUTS)).reduce(0)
-            return (
-                None if array is None else load(array.at[index >> (BLOCK // inputs).bit_length() - 1, outputs], layout)
-            )
-
-        extra = ExtraFactors(rows(self.extra.minimums, index * groups, groups), *map(of_block, self.extra[1:]))
-        return (
-            rows(self.scales, index * groups, groups),
-            rows(self.zeros, index * groups >> 1, pl.cdiv(groups, 2)),
-            extra,
-        )
-
-    def stage(self, factors: Ref, fetched: Any, index: Array, inputs: int) -> None:
-        """Decodes each scale once, for the four lanes that use it."""
-        groups, extra = inputs // self.group, fetched[2]
-
-        def decoded(codes: Array, of_block: Array | None) -> Array:
-            values = _decode_scale(codes, self.scale)
-            if of_block is None:
-                return values
-            return values * spread(of_block.astype(jnp.float32), codes.shape, 1, _one_to_a_lane(codes.shape))
-
-        def as_words(values: Array) -> Array:
-            return _as_pair(values) if self.in_pairs else lax.bitcast_convert_type(values, jnp.uint32)
-
-        scales = decoded(fetched[0], extra.block_scales) * 2.0**self.boost
-        store(factors.at[0], as_words(scales))
-        if extra.minimums is not None:
-            store(factors.at[1], as_words(decoded(extra.minimums, extra.block_minimums) + scales * self.middle_code))
-        if self.zeros is not None:
-            # The even groups' come first, and then the odd ones'.
-            packed = fetched[1].astype(jnp.uint32)
-            shifts: list[Any] = [0, 4] if groups > 1 else [((index & 1) * 4).astype(jnp.uint32)]
-            for half, shift in enumerate(shifts):
-                pairs = (packed >> shift & 15) * 0x00010001 | _BFLOAT16_128
-                store(factors.at[1, pl.ds(half * len(packed), len(packed))], pairs)
-
-    def multiply(self, target: Target, total: Array, slab: Slab) -> Array:
-        words = reinterpret(target, load(slab.stored, fragment(slab.stored.dtype)), jnp.uint32)
-        groups, word_layout = slab.factors.shape[1], fragment(words.dtype)
-
-        def pairs(rows: list[Ref]) -> Array:
-            return reinterpret(target, _for_each_column(rows, words.shape[1], 4, word_layout), jnp.bfloat16)
-
+    def unpack(self, target: Target, piece: Piece) -> list[Array]:
+        """The terms of [64, 64], as fragments, plane after plane."""
+        words = reinterpret(target, self._codes(piece), jnp.uint32)
         decode, shortfall = _DECODERS[self.element]
         planes = [decode(target, words, plane) for plane in range(self.planes)]
         if shortfall and not self.boost:
-            planes, shortfall = [_times(target, plane, jnp.bfloat16(2.0**shortfall), shortfall) for plane in planes], 0
+            planes = [_times(target, plane, jnp.bfloat16(2.0**shortfall), shortfall) for plane in planes]
+            shortfall = 0
         if self.element == "int4":
-            places = [group // 2 + group % 2 * (groups // 2) for group in range(groups)]
-            offset = (
-                128 + self.middle_code if self.zeros is None else pairs([slab.factors.at[1, place] for place in places])
-            )
-            planes = [plane - offset for plane in planes]
+            offsets = 128 + self.middle_code if self.zeros is None else self._zero_points(target, piece, words.shape)
+            planes = [plane - offsets for plane in planes]
 
-        def for_each_weight(part: int) -> Array:
-            rows = [slab.factors.at[part, group] for group in range(groups)]
-            if self.in_pairs:
-                return pairs(rows)
-            return lax.bitcast_convert_type(_for_each_column(rows, 2 * words.shape[1], 8, ACCUMULATOR), jnp.float32)
+        # A word gives each plane two weights, of one group. In bfloat16 they share a register, and so do their scales.
+        shape, layout = (words.shape, fragment(words.dtype)) if self.in_pairs else (planes[0].shape, ACCUMULATOR)
 
-        scales = for_each_weight(0)
-        planes = [_times(target, plane, scales, shortfall) for plane in planes]
+        def like_planes(values: Array) -> Array:
+            return reinterpret(target, _as_pair(values), jnp.bfloat16) if self.in_pairs else values
+
+        scales = self._values_of(target, piece, "scales", shape, layout) * 2.0**self.boost
+        plane_scales = like_planes(scales)
+        planes = [_times(target, plane, plane_scales, shortfall) for plane in planes]
         if self.extra.minimums is not None:
-            minimums = for_each_weight(1)
+            minimums = self._values_of(target, piece, "minimums", shape, layout)
+            minimums = like_planes(minimums + scales * self.middle_code if self.middle_code else minimums)
             planes = [plane + minimums for plane in planes]
-        weight = jnp.concatenate(planes, axis=1)
-        return dot(target, total, split_into_terms(weight, *self.x_type), [term.T for term in slab.x])
+        return split_into_terms(jnp.concatenate(planes, axis=1), *self.x_type)
+
+    def _codes(self, piece: Piece) -> Array:
+        first = piece.start // self.inputs_per_element
+        return piece.stored[:, first : first + _PIECE_INPUTS // self.inputs_per_element]
+
+    def _values_of(self, target: Target, piece: Piece, name: str, shape: tuple[int, ...], layout: Layout) -> Array:
+        """The scales or the minimums in float32, times those of their blocks."""
+        values = _decode_scale(_for_each_column(target, piece, name, shape, layout), self.scale)
+        if f"block_{name}" in piece.factors:
+            values *= _for_each_column(target, piece, f"block_{name}", shape, layout).astype(jnp.float32)
+        return values
+
+    def _zero_points(self, target: Target, piece: Piece, shape: tuple[int, ...]) -> Array:
+        """128 more than each word's zero point, as a pair of bfloat16."""
+        layout = fragment(jnp.dtype(jnp.uint32))
+        packed = _for_each_column(target, piece, "zeros", shape, layout).astype(jnp.uint32)
+        inputs = _inputs_in_step(piece, shape, layout)
+        if piece.stored.shape[1] * self.inputs_per_element < 2 * self.group:  # then a step may start at an odd group
+            inputs += piece.step_start
+        shifts = (inputs >> _log2(self.group) & 1) * 4
+        pairs = (packed >> shifts.astype(jnp.uint32) & 15) * 0x00010001 + _BFLOAT16_128
+        return reinterpret(target, pairs, jnp.bfloat16)
 
 
 @jax.tree_util.register_dataclass
@@ -244,42 +226,34 @@ class Float8Weight(QuantizedWeight):
         return jnp.float8_e4m3fn, self.terms
 
     @property
-    def in_pairs(self) -> bool:
-        return False
-
-    @property
     def boost(self) -> int:
         return 0
 
-    def multiply(self, target: Target, total: Array, slab: Slab) -> Array:
-        x_scales = load_spread(slab.x_scales, total.shape, 1, ACCUMULATOR)
-        for group in range(slab.factors.shape[1]):
-            columns = pl.ds(group * self.group, self.group)
-            codes = load(slab.stored.at[:, columns], fragment(slab.stored.dtype))
-            weight, x = reinterpret(target, codes, jnp.float8_e4m3fn), [term.at[:, columns].T for term in slab.x]
-            # Adding each group in float32 also limits the error of Hopper's FP8 sums, which keep fewer bits.
-            sums = dot(target, full(total.shape, 0, ACCUMULATOR), [weight], x)
-            scales = load_spread(slab.factors.at[0, group], total.shape, 0, ACCUMULATOR)
-            total += sums * (lax.bitcast_convert_type(scales, jnp.float32) * x_scales)
-        return total
+    def unpack(self, target: Target, piece: Piece) -> list[Array]:
+        return [reinterpret(target, self._codes(piece), jnp.float8_e4m3fn)]
+
+    def scales_of_sums(self, target: Target, piece: Piece, shape: tuple[int, ...]) -> Array:
+        """For the piece's sums, [64, rows]. A piece lies within one group."""
+        return self._values_of(target, piece, "scales", shape, ACCUMULATOR)
 
 
 Weight = FloatWeight | QuantizedWeight
 
 
-def _one_to_a_lane(shape: tuple[int, ...]) -> Layout:
-    """A row of scales may start at any address, so it is not read in vectors."""
-    return by_rows(*shape, vector=1)
+def _log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
 
 
-def _for_each_column(groups: list[Ref], columns: int, tile: int, layout: Layout) -> Array:
-    """[64, columns], from each group's vector of 64. The layout's tiles are `tile` wide, and hold up to two groups."""
-    width = columns // len(groups)
-    pieces = [load_spread(group, (OUTPUTS, max(width, tile)), 0, layout) for group in groups]
-    if width < tile:
-        is_first = iota((OUTPUTS, tile), 1, layout) < width
-        pieces = [jnp.where(is_first, first, second) for first, second in zip(pieces[::2], pieces[1::2], strict=True)]
-    return jnp.concatenate(pieces, axis=1)
+def _inputs_in_step(piece: Piece, shape: tuple[int, ...], layout: Layout) -> Array:
+    """For an array whose columns share out the piece's inputs evenly: the first input of each."""
+    return (iota(shape, 1, layout) * _PIECE_INPUTS >> _log2(shape[1])) + piece.start
+
+
+def _for_each_column(target: Target, piece: Piece, name: str, shape: tuple[int, ...], layout: Layout) -> Array:
+    """A factor for each output, and each column's inputs. The compiler merges a thread's loads of the same one."""
+    array, inputs_each = piece.factors[name]
+    rows = _inputs_in_step(piece, shape, layout) >> _log2(inputs_each)
+    return gather(target, array, [rows, iota(shape, 0, layout)], layout)
 
 
 def _as_pair(x: Array) -> Array:
