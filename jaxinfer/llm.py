@@ -117,7 +117,8 @@ class LLM:
             raise ModelError("only an unquantized model on one device can draft for itself; choose another --draft")
         snapshots = config.open_snapshots(Placement.on(mesh))
 
-        target = read_model(info, self.tokenizer, quant, dtype, kv_dtype, route, progress, mesh)
+        on_start = drafter_choice.start_kernel_checks
+        target = read_model(info, self.tokenizer, quant, dtype, kv_dtype, route, progress, mesh, on_start)
         self._bank = LoraBank(target, *lora_room)
         for name, adapter in adapters.items():
             self._bank.put(name, adapter)

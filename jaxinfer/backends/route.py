@@ -15,6 +15,9 @@ from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.quant.arrays import Quantized
 
+# Calls a kernel of `pallas_kernels.mosaic.lookup` for the route's card: (kernel, *arrays, **options). It is hashable.
+LookupKernels = Callable[..., Any]
+
 
 @dataclass(frozen=True)
 class Route:
@@ -89,6 +92,22 @@ class Route:
     def fewest_tree_nodes(self) -> int:
         """That the engine leaves room for in each row's tree, in a large batch."""
         return 2
+
+    @property
+    def is_interpreted(self) -> bool:
+        """Then a pass takes minutes, which says nothing of its cost on a device."""
+        return False
+
+    @property
+    def has_checks(self) -> bool:
+        """Whether it checks each kernel on the device before its first use."""
+        return False
+
+    def start_checks(self, trace: Callable[["Route"], object]) -> None:
+        """Starts in the background whatever slow checks `for_program` will need for that trace."""
+
+    def wait_before_allocating(self) -> None:
+        """Returns once those checks can spare the device's memory."""
 
     def for_program(self, trace: Callable[["Route"], object]) -> "Route":
         """This route, with kernels chosen for the operations that `trace` asks of the route that it is given."""
@@ -214,6 +233,10 @@ class Route:
 
     def advance_states(self, states: delta.DeltaStates, steps: delta.DeltaSteps, path: Array) -> Array:
         return delta.advance_states(states, steps, path)
+
+    def lookup_kernels(self) -> LookupKernels | None:
+        """None if lookup is to run as plain JAX."""
+        return None
 
     def sample(
         self,

@@ -1,7 +1,7 @@
 """Test cases that compute the same token alone, in a batch or tree, and in a chunk of prefill, for each operation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ TREE = 16
 _PATH = np.array([0, 2, 3, 7, 15])  # the nodes that lead to the token
 _MOST_WEIGHTS = 2**27
 _DISTINCT_ROWS = 1021
+_MOST_SAMPLED_ROWS = 64
+_BATCHES = {4: 32, 8: 8, TREE: 2}  # of attention's cases, by their tokens: the engine gives large batches small trees
 
 
 def random_tree(rng: np.random.Generator, batch: int, nodes: int) -> Tree:
@@ -105,8 +107,8 @@ class KernelCase(NamedTuple):
 
 
 @functools.singledispatch
-def cases_for(operation: Operation, chunk: int) -> list[KernelCase]:
-    """Makes the operation's cases for 1, 16 and `chunk` tokens."""
+def cases_for(operation: Operation, counts: Sequence[int]) -> list[KernelCase]:
+    """Makes a case for each number of tokens. Where the tokens see each other, 16 are a tree, and others a chain."""
     raise NotImplementedError(operation)
 
 
@@ -115,8 +117,10 @@ def _normal(*shape: int) -> Any:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def _by_rows(run: Callable[..., Array], per_row: tuple[Any, ...], *shared: Any) -> list[KernelCase]:
-    return [KernelCase(run, (*(array[-count:] for array in per_row), *shared)) for count in (1, TREE, len(per_row[0]))]
+def _by_rows(
+    run: Callable[..., Array], counts: Sequence[int], per_row: Sequence[Any], *shared: Any
+) -> list[KernelCase]:
+    return [KernelCase(run, (*(array[-count:] for array in per_row), *shared)) for count in counts]
 
 
 def _all_live(x: Array) -> Array:
@@ -124,10 +128,10 @@ def _all_live(x: Array) -> Array:
 
 
 @cases_for.register
-def _matmul(operation: Matmul, chunk: int) -> list[KernelCase]:
-    """A very large matrix loses outputs, and experts are two at most: neither changes the kernel."""
+def _matmul(operation: Matmul, counts: Sequence[int]) -> list[KernelCase]:
+    """A very large matrix loses outputs, but keeps too many to be split. Two experts meet every size of block."""
     inputs, experts = operation.inputs, min(operation.experts, 2)
-    outputs = min(operation.outputs, max(_MOST_WEIGHTS // inputs // 1024, 16) * 1024 + operation.outputs % 1024)
+    outputs = min(operation.outputs, max(_MOST_WEIGHTS // inputs // 1024, 17) * 1024 + operation.outputs % 1024)
     repeated = np.arange(outputs * (experts or 1)) % _DISTINCT_ROWS
     weight: Any
     if operation.stored in LAYOUTS:
@@ -144,34 +148,36 @@ def _matmul(operation: Matmul, chunk: int) -> list[KernelCase]:
         rows = rows._replace(output_gate=SILU) if operation.gated else rows
         return matmul(route, rows if operation.normed else rows._replace(residual=residual), weight, operation.dtype)
 
+    chunk = max(counts)
     residual = _normal(chunk, outputs // (1 + operation.gated)) if not operation.normed else np.zeros(chunk, np.float32)
     chosen = np.arange(chunk, dtype=np.int32)[:, None] % 3 % (experts or 1)
     scale = np.float32(inputs**-0.5)
-    return _by_rows(run, (_normal(chunk, inputs) * scale, residual, chosen), _normal(inputs) * scale, weight)
+    return _by_rows(run, counts, (_normal(chunk, inputs) * scale, residual, chosen), _normal(inputs) * scale, weight)
 
 
 @cases_for.register
-def _rope(operation: Rope, chunk: int) -> list[KernelCase]:
+def _rope(operation: Rope, counts: Sequence[int]) -> list[KernelCase]:
     def run(route: Route, qkv: Array, positions: Array, gains: Array) -> Array:
         frequencies = jnp.linspace(0, 1, operation.half)
         rope_inputs = RopeInputs(positions, frequencies, 1.1, *(gains if operation.normed else ()))
         parts = route.split_heads(qkv, operation.kv_heads, rope_inputs, _all_live(qkv), operation.dtype)
         return jnp.concatenate([part.astype(jnp.float32) for part in parts], axis=1)
 
+    chunk = max(counts)
     qkv = _normal(chunk, operation.heads + 2 * operation.kv_heads, operation.head_size)
-    return _by_rows(run, (qkv, np.arange(chunk, dtype=np.int32)), _normal(2, operation.head_size))
+    return _by_rows(run, counts, (qkv, np.arange(chunk, dtype=np.int32)), _normal(2, operation.head_size))
 
 
 @cases_for.register
-def _norm(operation: Norm, chunk: int) -> list[KernelCase]:
+def _norm(operation: Norm, counts: Sequence[int]) -> list[KernelCase]:
     def run(route: Route, x: Array, gain: Array) -> Array:
         return route.prepare(MatmulInput(x, _all_live(x), gain, 1e-5))
 
-    return _by_rows(run, (_normal(chunk, operation.width),), _normal(operation.width))
+    return _by_rows(run, counts, (_normal(max(counts), operation.width),), _normal(operation.width))
 
 
 @cases_for.register
-def _sampling(operation: Sampling, chunk: int) -> list[KernelCase]:
+def _sampling(operation: Sampling, counts: Sequence[int]) -> list[KernelCase]:
     def run(route: Route, logits: Array, positions: Array) -> Array:
         one = jnp.ones(1, jnp.float32)
         rule = SamplingRule(one, jnp.full(1, 50), one * 0.9, one * 0, jnp.zeros((1, 2), jnp.uint32))
@@ -179,8 +185,9 @@ def _sampling(operation: Sampling, chunk: int) -> list[KernelCase]:
         log_total, _ = route.summarize(logits, 1, _all_live(logits))
         return jnp.stack([log_total, jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]], axis=1)
 
-    rows = min(chunk, 64)
-    return _by_rows(run, (3 * _normal(rows, operation.vocab_size), np.arange(rows, dtype=np.int32)))
+    counts = [min(count, _MOST_SAMPLED_ROWS) for count in counts]
+    rows = max(counts)
+    return _by_rows(run, counts, (3 * _normal(rows, operation.vocab_size), np.arange(rows, dtype=np.int32)))
 
 
 def _tree_over(length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -193,16 +200,19 @@ def _tree_over(length: int) -> tuple[np.ndarray, np.ndarray]:
     return tokens, mask
 
 
-def _passes(length: int, chunk: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
-    """The cached length, the new tokens and the mask of three passes that end with the last token."""
-    chains = [(length - count, np.arange(length - count, length), np.tri(count, dtype=bool)) for count in (1, chunk)]
-    return [chains[0], (length - len(_PATH), *_tree_over(length)), chains[1]]
+def _pass_of(count: int, length: int) -> tuple[int, np.ndarray, np.ndarray]:
+    """The cached length, the new tokens and the mask of a pass that ends with the sequence's last token."""
+    if count == TREE:
+        return length - len(_PATH), *_tree_over(length)
+    return length - count, np.arange(length - count, length), np.tri(count, dtype=bool)
 
 
 @cases_for.register
-def _attention(operation: Attention, chunk: int) -> list[KernelCase]:
+def _attention(operation: Attention, counts: Sequence[int]) -> list[KernelCase]:
     """The pages are shuffled, and hold NaN wherever the kernel must not look."""
-    length, window = 4 * chunk + 3, 2 * chunk + 5 if operation.windowed else None
+    chunk = max(*counts, TREE)
+    length = 4 * chunk + 3
+    window = 2 * chunk + 5 if operation.windowed else None
     queries = _normal(length, operation.heads, operation.head_size)
     sides = _normal(2, length + 1, operation.kv_heads, operation.head_size)[:, 1:]
     table = np.random.default_rng(0).permutation(pages_for(length) + 2).astype(np.int32)
@@ -220,24 +230,27 @@ def _attention(operation: Attention, chunk: int) -> list[KernelCase]:
         pool = np.full((2, 2, operation.kv_heads, len(table), PAGE_SIZE, operation.head_size), np.nan, np.float32)
         positions = np.arange(max(cached + 1 - window, 0) if window else 0, cached)
         pool[1][:, :, table[positions // PAGE_SIZE], positions % PAGE_SIZE] = sides[:, positions].swapaxes(1, 2)
-        batch = 2 if len(tokens) == TREE else 1  # the tree has a neighbour with nothing cached
+        batch = _BATCHES.get(len(tokens), 1)  # the other rows have nothing cached
 
         def rows(x: np.ndarray) -> Any:
             return np.stack([x] * batch)
 
         keys, values = (stored(rows(side[tokens])) for side in sides)
-        tree, lengths = TreeInputs(rows(queries[tokens]), keys, values, rows(mask)), jnp.array([0, cached][-batch:])
+        tree, lengths = (
+            TreeInputs(rows(queries[tokens]), keys, values, rows(mask)),
+            jnp.array([0] * (batch - 1) + [cached]),
+        )
         return KernelCase(run, (tree, PagedInputs(stored(pool), jnp.int32(1), rows(table), lengths)))
 
-    return [case(*one) for one in _passes(length, chunk)]
+    return [case(*_pass_of(count, length)) for count in counts]
 
 
 @cases_for.register
-def _delta(operation: Delta, chunk: int) -> list[KernelCase]:
+def _delta(operation: Delta, counts: Sequence[int]) -> list[KernelCase]:
     """The tokens before a pass are first computed as a chunk, and committed."""
     key_heads, key_size = operation.key_heads, operation.key_size
     heads, value_size = operation.heads, operation.value_size
-    length = chunk + 3
+    length = max(*counts, TREE) + 3
     qkv, rates = _normal(length, 2 * key_heads * key_size + heads * value_size), _normal(length, 2 * heads)
     shapes = (key_heads, key_size), (heads, value_size), (heads,)
     earlier = DeltaSteps(*(jnp.zeros((1, 0, *shape), jnp.float32) for shape in shapes))
@@ -257,4 +270,4 @@ def _delta(operation: Delta, chunk: int) -> list[KernelCase]:
         states = DeltaStates(pool, jnp.ones(1, jnp.int32), jnp.zeros(1, jnp.int32))
         return KernelCase(run, (before, inputs(tokens, mask), states))
 
-    return [case(*one) for one in _passes(length, chunk)]
+    return [case(*_pass_of(count, length)) for count in counts]

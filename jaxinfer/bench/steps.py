@@ -124,10 +124,10 @@ def measure_bandwidth(route: Route, size: int) -> float:
     ones[...] = 1
     matrix, vector, live = to_device(ones), jnp.ones((1, 1024), jnp.float32), jnp.ones(1, bool)
     readers = jax.jit(jnp.sum), jax.jit(lambda matrix: route.linear(MatmulInput(vector, live), matrix))
-    return matrix.nbytes / min(best_seconds(functools.partial(read, matrix)) for read in readers)
+    return matrix.nbytes / min(min(seconds_of_rounds(functools.partial(read, matrix))) for read in readers)
 
 
-def best_seconds(run: Callable[[], object], launches: int = 4) -> float:
-    """The least time of one run. Several are launched together, to hide the cost of a launch."""
+def seconds_of_rounds(run: Callable[[], object], launches: int = 4) -> list[float]:
+    """The time of one run, in each of five rounds. Several are launched together, to hide the cost of a launch."""
     together = timeit.Timer(lambda: jax.block_until_ready([run() for _ in range(launches)]))
-    return min(together.repeat(5 if launches > 1 else 1, number=1)) / launches
+    return [seconds / launches for seconds in together.repeat(5, number=1)]

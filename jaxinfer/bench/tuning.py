@@ -1,22 +1,24 @@
 """What `bench --tune` tries on a GPU, beyond the trials of a card's first use."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxinfer.backends.gpu.autotune import WORTH_A_CHANGE, choose_kernels, try_kernels
-from jaxinfer.backends.gpu.kernels import XLA
+from jaxinfer.backends.gpu.kernels import XLA, candidates
 from jaxinfer.backends.gpu.operations import Matmul, Operation
 from jaxinfer.backends.gpu.results import TrialResult, TrialResults
 from jaxinfer.backends.gpu.route import PallasRoute, digest
-from jaxinfer.backends.gpu.trials import Trial
+from jaxinfer.backends.gpu.trials import Trial, run_trials
 from jaxinfer.bench.steps import try_loop
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.decode.loop import loop_key
 from jaxinfer.errors import first_line
 from jaxinfer.models.model import Model
 from pallas_kernels import Tiles
+
+WORTH_A_CHANGE = 0.98
 
 _STAGES = [Tiles(stages=count) for count in (2, 3, 6)]
 TILINGS = (*_STAGES, Tiles(programs=128), Tiles(programs=512), Tiles(outputs=64, programs=512))
@@ -35,13 +37,37 @@ class GraphTrial(NamedTuple):
 
 
 def try_tilings(model: Model) -> list[tuple[Operation, TrialResult]]:
-    """Times more tilings for each of the model's matmuls. Returns the winners, which later loads then use."""
+    """Times other kernels and tilings for each of the model's matmuls. Returns the winners, which later loads use."""
     route = model.route
     assert isinstance(route, PallasRoute)
-    matmuls = {one: kernel for one, kernel, _ in route.chosen if isinstance(one, Matmul) and kernel != XLA}
-    trials = [Trial(one, kernel._replace(tiles=tiles)) for one, kernel in matmuls.items() for tiles in TILINGS]
-    try_kernels(trials, route.card, TrialResults.load(route.card))
-    return list(zip(matmuls, choose_kernels(list(matmuls), route.card), strict=True))
+    results = TrialResults.load(route.card)
+    winners: list[tuple[Operation, TrialResult]] = []
+    for operation, current, _ in route.chosen:
+        if not isinstance(operation, Matmul) or current == XLA:
+            continue
+        usual = candidates(operation, route.card)
+        if current.name not in [kernel.name for kernel in usual]:  # it was asked for, and must not become the default
+            continue
+        others = [kernel for kernel in usual if kernel.promises_same_bits(operation)]
+        kernels = dict.fromkeys([current, *others, *(current._replace(tiles=tiles) for tiles in TILINGS)])
+        # The current kernel is timed again, as its first trial may have run while weights loaded.
+        outcomes = [outcome for _, outcome in run_trials([Trial(operation, kernel) for kernel in kernels], route.card)]
+        passed = [outcome for outcome in outcomes if isinstance(outcome, TrialResult) and not outcome.fault]
+        if passed and passed[0].kernel == current:
+            winner = best_of(passed)
+            results.add(operation, winner)
+            results.tuned[operation] = winner.kernel
+            results.save()
+            winners.append((operation, winner))
+    return winners
+
+
+def best_of(passed: Sequence[TrialResult]) -> TrialResult:
+    """The first stays, unless another keeps its bits as well, and in its slowest round beats the first's fastest."""
+    first, *others = passed
+    as_exact = [result for result in others if result.same_bits >= first.same_bits]
+    faster = [result for result in as_exact if result.slowest_seconds < WORTH_A_CHANGE * first.seconds]
+    return min(faster, key=lambda result: result.slowest_seconds, default=first)
 
 
 def try_one_graph(model: Model, drafter: Drafter) -> GraphTrial:

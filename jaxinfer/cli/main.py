@@ -19,6 +19,7 @@ from jaxinfer.cli.generate import generate
 from jaxinfer.cli.info import info
 from jaxinfer.cli.quantize import quantize
 from jaxinfer.cli.serve import serve
+from jaxinfer.defaults import COMMAND_MEMORY_FRACTION, MEMORY_FRACTION_VARIABLES
 from jaxinfer.errors import HostError, JaxinferError, first_line
 
 
@@ -70,6 +71,12 @@ def _ended_by_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, earlier)
 
 
+def _give_jax_the_card() -> None:
+    """By itself JAX takes 75% of a GPU's memory, and an 8B model with its draft model would not fit 24 GB."""
+    if not any(map(os.environ.get, MEMORY_FRACTION_VARIABLES)):
+        os.environ[MEMORY_FRACTION_VARIABLES[0]] = str(COMMAND_MEMORY_FRACTION)
+
+
 class _MainGroup(click.Group):
     """The top-level command. It turns errors that the user can fix into one line each."""
 
@@ -78,6 +85,7 @@ class _MainGroup(click.Group):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        _give_jax_the_card()
         with _ended_by_ctrl_c(), _in_one_line():
             return super().invoke(ctx)
 

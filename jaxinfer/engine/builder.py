@@ -32,6 +32,7 @@ from jaxinfer.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _DEFAULT_CPU_CACHE_BYTES = 2 << 30  # a CPU shares its memory with everything else on the machine
+_INTERPRETED_CACHE_BYTES = 2**28  # an interpreter copies it, and would take days to fill it
 _CONTEXTS_PER_ROW = 16  # or a small model would take gigabytes for conversations that it will never see
 _STATE_CHECKPOINTS_PER_ROW = 3
 
@@ -131,6 +132,8 @@ def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: floa
 
     contexts = max_batch * (_CONTEXTS_PER_ROW if fraction else 1)
     pages = min(contexts * pages_for(model.config.context_length), _count_that_fits(free, fraction, page_bytes))
+    if model.route.is_interpreted and fraction is None:
+        pages = min(pages, _INTERPRETED_CACHE_BYTES // page_bytes)
     usable = layout.usable_pages(pages, model.route)
     return usable if usable == pages or usable * page_bytes <= 0.75 * free else pages // 2
 

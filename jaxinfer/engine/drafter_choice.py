@@ -1,5 +1,6 @@
 """From the `draft` argument of `LLM` to a drafter and its name."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,18 +9,27 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxinfer.backends.route import Route
 from jaxinfer.decode.budget import Costs, expected_speedup
 from jaxinfer.decode.drafter import Drafter, models_of
 from jaxinfer.engine.step_costs import measured_costs
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
 from jaxinfer.loading.checkpoint_info import CheckpointInfo, check_quant
-from jaxinfer.loading.draft import GENERAL_DRAFT_MODEL, DraftSource, find_sibling, open_draft, outweighs_general_model
+from jaxinfer.loading.draft import (
+    FEWEST_WEIGHTS_FOR_GENERAL_MODEL,
+    GENERAL_DRAFT_MODEL,
+    DraftSource,
+    find_sibling,
+    open_draft,
+    outweighs_general_model,
+)
 from jaxinfer.loading.mtp import MtpSource, has_mtp_head
 from jaxinfer.loading.self_draft import can_draft_for_itself, copy_bytes, four_bit_copy
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.memory import free_memory
 from jaxinfer.models.model import Model, cache_bytes_of
+from jaxinfer.models.weights import count_weights
 from jaxinfer.progress import Progress
 from jaxinfer.quant.arrays import formats_in
 from jaxinfer.sharding import Placement
@@ -66,6 +76,24 @@ class DrafterChoice:
             self._draft = draft if isinstance(draft, str) else as_drafter(draft)
         else:
             raise ModelError("to draft without lookup, give --draft the name or the folder of a model or a drafter")
+
+    def start_kernel_checks(self, route: Route) -> None:
+        """For a draft model that is known by now. Once the target is on a card, its trials would have little room."""
+        if not route.has_checks:
+            return
+        with contextlib.suppress(ModelError):  # `load` meets the same error, and reports it
+            files = self._draft
+            if files == "auto" and (name := self._likely_draft_model()):
+                files = open_draft(name, self.target.source, self.tokenizer)
+            if isinstance(files, DraftSource):
+                files.start_kernel_checks(self.quant, route)
+
+    def _likely_draft_model(self) -> str | None:
+        """The one that "auto" will load, as far as the target's metadata tell."""
+        if has_mtp_head(self.target):
+            return None
+        is_large = count_weights(self.target.config) >= FEWEST_WEIGHTS_FOR_GENERAL_MODEL
+        return find_sibling(self.target.source) or (GENERAL_DRAFT_MODEL if is_large else None)
 
     def load(
         self, target: Model, route_name: str, cache_tokens: int, max_batch: int, progress: Progress | None

@@ -176,6 +176,8 @@ class ModelRunner:
 
     def warm_up(self, batch: int, tokens: int, expected: Sequence[SamplingParams], report: Report) -> None:
         """Compiles for up to `batch` requests at once, of up to that many tokens, by running batches of padding."""
+        if self.model.route.is_interpreted:  # padding would take as long as requests, and far longer than compiling
+            return
         if self.model.route.branches_wait_for_host:
             self._warm_plans |= {plan_for([one]) for one in expected}
         plans = [None, *sorted(self._warm_plans, key=repr)]  # hosts must take them in one order

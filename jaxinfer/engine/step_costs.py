@@ -103,6 +103,9 @@ def _curve(seconds: dict[int, float], nodes: np.ndarray, *, convex: bool = True)
 
 
 def _cached_times(model: Model, batch: int, nodes: int) -> dict[int, float]:
+    if model.route.is_interpreted:
+        assumed = Costs.assumed(model, None, batch)
+        return {size: float(assumed.of_verifying(jnp.int32(size))) for size in (1, batch * nodes)}
     if model.placement.spans_hosts:  # they must all run the passes, whatever each has on its disk
         return time_passes(model, batch, nodes)
     software = _FORMAT_VERSION, __version__, jax.__version__, model.route

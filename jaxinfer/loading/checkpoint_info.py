@@ -15,7 +15,7 @@ from jaxinfer.defaults import KV_DTYPES
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
 from jaxinfer.hub import GgufSource, Source, open_source
-from jaxinfer.loading.checkpoint import CheckpointWeights, Manifest
+from jaxinfer.loading.checkpoint import CheckpointWeights, Manifest, weight_name
 from jaxinfer.loading.foreign import find_scheme
 from jaxinfer.loading.foreign.module import QuantizationScheme
 from jaxinfer.loading.gguf_weights import GgufWeights
@@ -30,7 +30,7 @@ from jaxinfer.models.families.common import Family
 from jaxinfer.models.model import Model, cache_layout
 from jaxinfer.models.weights import WeightSpec, specs
 from jaxinfer.quant.arrays import quantized_bytes
-from jaxinfer.quant.formats import FORMATS, QUANTS, Format
+from jaxinfer.quant.formats import FORMATS, LAYOUTS, QUANTS, Format
 from jaxinfer.sharding import Placement
 
 _SMALLEST_USEFUL_CACHE = 1024  # tokens
@@ -150,7 +150,9 @@ class CheckpointInfo:
     def stored_format_of(self, spec: WeightSpec) -> Format | None:
         if isinstance(self.storage, GgufWeights):
             return self.storage.format_of(spec)
-        is_quantized = isinstance(self.storage, Manifest | MemoryWeights) or self._is_stored_quantized(spec)
+        if isinstance(self.storage, Manifest):
+            return LAYOUTS.get(self.storage.layouts.get(weight_name(spec), ""))
+        is_quantized = isinstance(self.storage, MemoryWeights) or self._is_stored_quantized(spec)
         return spec.format(self.stored_format) if is_quantized else None
 
     def _is_stored_quantized(self, spec: WeightSpec) -> bool:

@@ -4,15 +4,17 @@ import re
 from dataclasses import dataclass
 from os import PathLike
 
+from jaxinfer.backends.route import Route
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import GgufSource, Source, open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
-from jaxinfer.loading.model import read_model
+from jaxinfer.loading.model import read_model, start_kernel_checks
 from jaxinfer.loading.provenance import original_name
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import count_weights
 from jaxinfer.progress import Progress
+from jaxinfer.sharding import Placement
 from jaxinfer.spec.cross_tokenizer import CrossTokenizerDrafter
 from jaxinfer.spec.draft_model import ModelDrafter
 from jaxinfer.spec.vocabulary import VocabularyMap
@@ -33,13 +35,13 @@ _SIBLINGS = {
 }
 
 GENERAL_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for a target with no sibling
-_SIX_TIMES_ITS_WEIGHTS = 810_000_000
+FEWEST_WEIGHTS_FOR_GENERAL_MODEL = 810_000_000  # six times its own
 
 
 def outweighs_general_model(target: Model) -> bool:
     """Whether a token meets enough of the target's weights for `GENERAL_DRAFT_MODEL` to be worth fetching."""
     share = target.bytes_read(1) / (target.dense_bytes + target.expert_bytes)
-    return share * count_weights(target.config) >= _SIX_TIMES_ITS_WEIGHTS
+    return share * count_weights(target.config) >= FEWEST_WEIGHTS_FOR_GENERAL_MODEL
 
 
 def find_sibling(target: Source) -> str | None:
@@ -71,6 +73,12 @@ class DraftSource:
         if tokenizer is None:
             raise ModelError(f"{source.name} has no tokenizer to compare with that of {target.name}; copy it there")
         return cls(source, tokenizer, target_tokenizer)
+
+    def start_kernel_checks(self, quant: str | None, route: Route) -> None:
+        info = CheckpointInfo.read(self.source)
+        if info.stated_dtype:  # or only the weights could tell it
+            kind = None if info.stored_format else info.choose_format(quant)
+            start_kernel_checks(info, kind, info.choose_dtype(None), None, route, Placement.on(None))
 
     def read(
         self, quant: str | None, target: Model, max_batch: int, route_name: str, progress: Progress | None

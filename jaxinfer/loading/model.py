@@ -40,8 +40,8 @@ from jaxinfer.quant.arrays import Quantized, Weight, stack
 from jaxinfer.quant.formats import Format
 from jaxinfer.quant.rounding import round_to_nearest
 from jaxinfer.sharding import REPLICATED, Placement
-from jaxinfer.spec import NoDrafter
 from jaxinfer.spec.hidden_state import HiddenStateDrafter
+from jaxinfer.spec.lookup import LookupDrafter
 from jaxinfer.text.tokenizer import Tokenizer, find_tokenizer
 
 T = TypeVar("T")
@@ -85,7 +85,9 @@ def read_model(
     route_name: str,
     progress: Progress | None = None,
     mesh: Mesh | None = None,
+    on_start: Callable[[Route], None] = lambda route: None,
 ) -> Model:
+    """`on_start` gets the route once the model is known to fit, and before its weights are fetched."""
     check_kv_dtype(kv_dtype)
     placement = Placement.on(mesh)
     check_shards(info.config, placement.shards)
@@ -100,7 +102,10 @@ def read_model(
             return with_chosen_kernels(given)
     info.check_fits(kind, float_type, kv_dtype, placement)
 
-    weights = info.open_weights()
+    start_kernel_checks(info, kind, float_type, kv_dtype, route, placement)
+    on_start(route)
+    weights = info.open_weights()  # downloads them
+    route.wait_before_allocating()
     config, matrix_type = weights.config, cast(str | None, float_type)
     if isinstance(weights, GgufWeights):  # it may mix types of floats, none of which is to be rounded
         matrix_type = float_type if float_type == "float32" else None
@@ -192,6 +197,26 @@ def read_end_tokens(source: Source, raw: Mapping[str, Any], tokenizer: Tokenizer
     return tuple(dict.fromkeys([*ids, *(tokenizer.end_tokens if tokenizer else ())]))
 
 
+def start_kernel_checks(
+    info: CheckpointInfo, kind: Format | None, dtype: str, kv_dtype: str | None, route: Route, placement: Placement
+) -> None:
+    """Has the route check its kernels from the model's shapes alone, so that it need not wait for the weights."""
+
+    def blank(spec: WeightSpec) -> Any:
+        used = info.stored_format_of(spec) or spec.format(kind)
+        if used is None:
+            return jax.ShapeDtypeStruct(spec.shape, "float32" if spec.is_float32 else dtype)
+        arrays = {name: jax.ShapeDtypeStruct(*array) for name, array in used.arrays(*spec.shape).items()}
+        return Quantized(**arrays, shape=cast(tuple[int, int], spec.shape), format=used)
+
+    def trace(route: Route) -> None:
+        config = info.config
+        trace_step(Model(build_params(config, blank), config, route, dtype, (), config.vocab_size, kv_dtype))
+
+    if route.has_checks and placement.shards == 1:  # a shard's shapes follow from how its weights are cut
+        route.start_checks(trace)
+
+
 def with_chosen_kernels(model: Model, adapters: Adapters | None = None) -> Model:
     route = model.route.for_adapters() if adapters else model.route
     return replace(model, route=route.for_program(lambda one: trace_step(replace(model, route=one), adapters=adapters)))
@@ -216,4 +241,4 @@ def trace_step(model: Model, drafter: Drafter | None = None, adapters: Adapters 
     def on_devices(model: Model, *rest: Any) -> jax.Array:
         return model.on_each_device(run, REPLICATED, REPLICATED)(*rest)
 
-    jax.eval_shape(on_devices, model, drafter or NoDrafter(), adapters)
+    jax.eval_shape(on_devices, model, drafter or LookupDrafter(), adapters)

@@ -5,7 +5,6 @@ path. The pass is skipped where it would cost more than it gains.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +24,8 @@ _OFF_PATH_FACTOR = 0.5  # scales a position's probabilities if the token before 
 _TOKENS_PER_CORRECTION = 2.0  # a right first guess opens the way for the others
 
 
-class _BlockCandidates(NamedTuple):
+@dataclass(frozen=True)
+class _BlockCandidates(CandidateSource):
     """The `CandidateSource` that blends a block's predictions with lookup's."""
 
     lookup: CandidateSource
@@ -80,7 +80,8 @@ class BlockDrafter(HiddenStateDrafter):
 
         draft_candidates = jax.lax.cond(live.any(), read, lambda: Candidates.none(*shape, GUESSES))
         places = _BlockCandidates(state.shared, draft_candidates.scaled(hit_counts.trust[:, None]))
-        nodes = TreeBuilder.from_roots(places, sequences, budget.nodes, path_end).grow(places, sequences, budget).nodes
+        builder = TreeBuilder.from_roots(places, sequences, budget.nodes, path_end)
+        nodes = places.grow(builder, sequences, budget, budget.nodes - 1).nodes
 
         proposed = places.draft_candidates.of_nodes(jnp.maximum(nodes.ancestry.sum(axis=-1) - 2, 0))
         own_chances = jnp.sum(proposed.chances, axis=-1, where=proposed.tokens == nodes.tokens[..., None])

@@ -19,7 +19,8 @@ from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.model import Model, cache_bytes_of
 from jaxinfer.spec.candidates import OTHER_FAMILY
-from jaxinfer.spec.lookup import LookupTables, NoLookup, new_tables
+from jaxinfer.spec.lookup import new_tables
+from jaxinfer.spec.lookup_tables import LookupTables, NoLookup
 from jaxinfer.spec.model_passes import DraftContext, Drafting, LanguageModelDrafter
 from jaxinfer.spec.passes import HitCounts
 from jaxinfer.spec.vocabulary import VocabularyMap

@@ -59,7 +59,7 @@ class EagleDrafter(HiddenStateDrafter):
             hidden, entries = run_eagle(self.net, before, embedded, layout.mask, cache, passes.pending)
             scored = score(hidden, layout.is_node, layout.mask.sum(axis=-1), nodes.candidates.of_nodes(layout.nodes))
             passes = passes.after(layout, entries, *scored, budget)
-            passes = passes._replace(builder=passes.builder.grow(tables, sequences, budget, budget.pass_nodes))
+            passes = passes._replace(builder=tables.grow(passes.builder, sequences, budget, budget.pass_nodes))
             return passes, layout.update(outputs, hidden), next_nodes(passes)
 
         builder, roots = TreeBuilder.from_roots(tables, sequences, room), jnp.zeros_like(rows)
@@ -68,7 +68,7 @@ class EagleDrafter(HiddenStateDrafter):
         candidates, first_choices = jax.tree.map(
             lambda all_, root: all_.at[:, :1].set(root), (builder.nodes.candidates, passes.first_choices), scored
         )
-        builder = builder.revise(candidates, budget).grow(tables, sequences, budget)
+        builder = tables.grow(builder.revise(candidates, budget), sequences, budget, budget.nodes - 1)
         passes = passes._replace(builder=builder, first_choices=first_choices)
 
         outputs = jnp.broadcast_to(latest[:, None], (len(latest), room, latest.shape[-1]))

@@ -13,7 +13,8 @@ from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.models.model import Model, bytes_of
 from jaxinfer.models.speculator import Speculator
 from jaxinfer.spec.candidates import Candidates, head_candidates
-from jaxinfer.spec.lookup import LookupTables, NoLookup, new_tables
+from jaxinfer.spec.lookup import new_tables
+from jaxinfer.spec.lookup_tables import LookupTables, NoLookup
 from jaxinfer.spec.passes import HitCounts
 
 

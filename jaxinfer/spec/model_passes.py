@@ -16,7 +16,8 @@ from jaxinfer.kv_cache.cache import Cache, PendingEntries
 from jaxinfer.models.decoder import forward, output_logits
 from jaxinfer.models.model import Model
 from jaxinfer.spec.candidates import GUESSES, SIBLING, Calibration, draft_model_candidates, merge
-from jaxinfer.spec.lookup import LookupTables, NoLookup, new_tables
+from jaxinfer.spec.lookup import new_tables
+from jaxinfer.spec.lookup_tables import LookupTables, NoLookup
 from jaxinfer.spec.passes import DraftPasses, FirstChoices, HitCounts, NodeSlots, nodes_to_expand, of_nodes, room_for
 from jaxinfer.spec.tree_builder import TreeBuilder
 from jaxinfer.spec.vocabulary import SameVocabulary, Vocabulary
@@ -46,8 +47,7 @@ class Drafting(NamedTuple):
     def by_lookup(self) -> tuple[TreeBuilder, Array]:
         """Lookup's tree, and whether each row would gain by a pass."""
         sequences, budget, tables, hit_counts = self
-        builder = TreeBuilder.from_roots(tables, sequences, room_for(budget))
-        builder = builder.grow(tables, sequences, budget)
+        builder = tables.new_tree(sequences, budget, room_for(budget))
         unread = jnp.ones_like(builder.nodes.tokens, bool)
         return builder, nodes_to_expand(builder, unread, hit_counts, budget).any(axis=1)
 
@@ -125,7 +125,7 @@ class LanguageModelDrafter(Drafter):
 
         def read_and_grow(carry: tuple[DraftPasses, Array]) -> tuple[DraftPasses, Array]:
             passes = self._read(*carry, drafting, context)
-            passes = passes._replace(builder=passes.builder.grow(tables, sequences, budget, budget.pass_nodes))
+            passes = passes._replace(builder=tables.grow(passes.builder, sequences, budget, budget.pass_nodes))
             return passes, next_nodes(passes)
 
         passes = DraftPasses.before_any(builder, context.cache.layout, budget, context.lag, seconds)

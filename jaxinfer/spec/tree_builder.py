@@ -1,6 +1,7 @@
 """Builds a draft tree best first."""
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,7 @@ from jaxinfer.decode.sequences import Sequences
 from jaxinfer.spec.candidates import Candidates
 
 RECENT = 4  # the tokens of lookup's longest n-gram
-
-_LONGEST_MATCH = 32
+LONGEST_MATCH = 32
 
 
 class PathEnd(NamedTuple):
@@ -32,11 +32,19 @@ class PathEnd(NamedTuple):
         return self.recent[:, -1]
 
 
-class CandidateSource(Protocol):
+class CandidateSource(ABC):
     """Anything that proposes next tokens for a path, such as `LookupTables`."""
 
+    @abstractmethod
     def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
         """[batch, GUESSES] to follow each row's path."""
+
+    def new_tree(self, sequences: Sequences, budget: Budget, room: int) -> "TreeBuilder":
+        """A tree of as many nodes as the budget allows, with room for more."""
+        return self.grow(TreeBuilder.from_roots(self, sequences, room), sequences, budget, budget.nodes - 1)
+
+    def grow(self, builder: "TreeBuilder", sequences: Sequences, budget: Budget, count: int) -> "TreeBuilder":
+        return builder.grow(self, sequences, budget, count)
 
 
 class TreeNodes(NamedTuple):
@@ -72,12 +80,9 @@ class TreeBuilder(NamedTuple):
         nodes = jax.tree.map(lambda one: jnp.zeros((len(one), room, *one.shape[1:]), one.dtype).at[:, 0].set(one), root)
         return cls(nodes, jnp.zeros(nodes.candidates.tokens.shape, bool), jnp.int32(1))
 
-    def grow(
-        self, source: CandidateSource, sequences: Sequences, budget: Budget, most: int | None = None
-    ) -> "TreeBuilder":
-        """Turns up to `most` candidates into nodes; by default, as many as a tree has room for below its root."""
+    def grow(self, source: CandidateSource, sequences: Sequences, budget: Budget, count: int) -> "TreeBuilder":
+        """Turns up to `count` candidates into nodes."""
         batch, room, guesses = self.taken.shape
-        count = budget.nodes - 1 if most is None else most
         rows, end = jnp.arange(batch), self.size + count
 
         def best_candidate(builder: TreeBuilder) -> tuple[Array, Array]:
@@ -143,16 +148,16 @@ def recent_tokens(sequences: Sequences) -> Array:
 def suffix_matches(sequences: Sequences) -> Array:
     """int8 [batch, width]: for each position, how many tokens up to it equal the row's last ones."""
     width = sequences.tokens.shape[1]
-    places = sequences.lengths[:, None] + jnp.arange(-_LONGEST_MATCH, 0)
+    places = sequences.lengths[:, None] + jnp.arange(-LONGEST_MATCH, 0)
     last = jnp.where(places >= 0, sequences.tokens_at(places), -1)
-    padded = jnp.pad(sequences.tokens, [(0, 0), (_LONGEST_MATCH - 1, 0)], constant_values=-2)
+    padded = jnp.pad(sequences.tokens, [(0, 0), (LONGEST_MATCH - 1, 0)], constant_values=-2)
     matches = jnp.zeros(sequences.tokens.shape, jnp.int8)
-    for at in range(_LONGEST_MATCH):  # unrolled, it is one kernel
+    for at in range(LONGEST_MATCH):  # unrolled, it is one kernel
         matches = jnp.where(padded[:, at : at + width] == last[:, at, None], matches + 1, 0)
     return matches
 
 
 def longer_matches(sequences: Sequences, matches: Array, token: Array) -> Array:
     """The matches of paths that gain [batch] tokens."""
-    longer = jnp.minimum(jnp.pad(matches[:, :-1], [(0, 0), (1, 0)]) + 1, _LONGEST_MATCH)
+    longer = jnp.minimum(jnp.pad(matches[:, :-1], [(0, 0), (1, 0)]) + 1, LONGEST_MATCH)
     return jnp.where(sequences.tokens == token[:, None], longer, 0)

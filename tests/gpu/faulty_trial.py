@@ -1,6 +1,7 @@
 """A trial's process, in which the Mosaic RoPE kernel has the fault that the first argument names."""
 
 import os
+import signal
 import sys
 import time
 
@@ -15,6 +16,10 @@ fault, sound = sys.argv.pop(1), mosaic.split_heads
 def faulty(qkv, *arguments, **options):
     if fault == "refuse":
         raise NotImplementedError("too large\nfor shared memory")
+    if fault in ("no memory", "card is full"):
+        raise MemoryError if fault == "no memory" else RuntimeError("INTERNAL: CUDA_ERROR_OUT_OF_MEMORY")
+    if fault == "killed":  # as Linux does when memory runs out
+        os.kill(os.getpid(), signal.SIGKILL)
     if fault == "abort":  # the compiler
         os.abort()
     if fault in ("crash", "hang"):  # the kernel, once it runs

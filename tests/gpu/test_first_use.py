@@ -1,30 +1,39 @@
 """What happens on a card's first use. The interpreter stands in for the card, in real processes."""
 
+import os
 import sys
+import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
-from jaxinfer import ModelError
-from jaxinfer.backends.gpu import autotune, trials
-from jaxinfer.backends.gpu.autotune import best_of, choose_kernels
+from jaxinfer import LLM, ModelError
+from jaxinfer.backends.gpu import autotune, trial_memory, trials
+from jaxinfer.backends.gpu.autotune import choose_kernels
 from jaxinfer.backends.gpu.kernels import XLA, Card, Kernel, candidates
-from jaxinfer.backends.gpu.operations import EXAMPLES, Attention, Delta, Matmul, Rope
+from jaxinfer.backends.gpu.operations import EXAMPLES, Attention, Delta, Lookup, Matmul, Rope
 from jaxinfer.backends.gpu.results import TrialResult, TrialResults
 from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.backends.route import Route
 from jaxinfer.bench import tuning
 from jaxinfer.bench.kernel_cases import cases_for
 from jaxinfer.bench.synthetic import SHAPES, random_model
-from jaxinfer.bench.tuning import TILINGS, try_one_graph, try_tilings
+from jaxinfer.bench.tuning import TILINGS, best_of, try_one_graph, try_tilings
 from jaxinfer.cli import info
+from jaxinfer.cli.main import main
+from jaxinfer.defaults import MEMORY_FRACTION_VARIABLES
+from jaxinfer.loading import model as loading
+from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.spec.lookup import LookupDrafter
 
 pytestmark = pytest.mark.usefixtures("unused_card")
 CARD, ROPE, MOSAIC = Card(120, interpret=True), Rope(1, 1, 32, 16, "float32"), Kernel("mosaic")
+TINY = Path(__file__).parents[2] / "checkpoints" / "tiny-v1"
 
 
 def with_fault(monkeypatch, fault):
@@ -42,8 +51,21 @@ def remember(*results):
     saved.save()
 
 
+def pass_every_trial(monkeypatch, before=lambda: None):
+    """Returns the list of the trials so far, each with whether it had the whole card."""
+    made = []
+
+    def run_trials(wanted, card, has_whole_card):
+        before()
+        made.extend((trial, has_whole_card) for trial in wanted)
+        return [(trial, TrialResult(trial.kernel, 1.0, True)) for trial in wanted]
+
+    monkeypatch.setattr(autotune, "run_trials", run_trials)
+    return made
+
+
 def route_for(operation):
-    run, arguments = cases_for(operation, 20)[0]
+    run, arguments = cases_for(operation, [1])[0]
     return PallasRoute(CARD).for_program(lambda route: jax.eval_shape(lambda: run(route, *arguments)))
 
 
@@ -59,7 +81,6 @@ def test_a_sound_kernel_is_checked_once(monkeypatch, caplog):
     [
         ("wrong", "it is wrong by 1.0e-01"),
         ("crash", "it crashed (Aborted)"),
-        ("hang", "it did not run within 3 s"),
         pytest.param("nan", "it is wrong by nan", marks=pytest.mark.slow),
         pytest.param("abort", "it crashed (Aborted)", marks=pytest.mark.slow),
         pytest.param("refuse", "too large", marks=pytest.mark.slow),
@@ -67,12 +88,10 @@ def test_a_sound_kernel_is_checked_once(monkeypatch, caplog):
 )
 def test_a_kernel_that_fails_is_named_once_and_another_takes_over(monkeypatch, caplog, fault, message):
     with_fault(monkeypatch, fault)
-    if fault == "hang":
-        monkeypatch.setitem(trials.LIMITS_S, "run", 3)
     route = route_for(ROPE)
     assert route.kernel_for(ROPE) in candidates(ROPE, CARD)[1:]
     assert not route.is_batch_invariant
-    run, arguments = cases_for(ROPE, 20)[1]
+    run, arguments = cases_for(ROPE, [16])[0]
     np.testing.assert_allclose(run(route, *arguments), run(Route(), *arguments), atol=1e-5)
 
     forbid_trials(monkeypatch)
@@ -95,10 +114,101 @@ def test_a_trial_that_cannot_start_blames_no_kernel(monkeypatch, caplog):
     assert not TrialResults.load(CARD).of
 
 
-def test_the_same_bits_come_before_speed_and_noise_changes_nothing():
-    first, wgmma = TrialResult(MOSAIC, 1.0, True), Kernel("mosaic-wgmma")
-    others = TrialResult(XLA, 0.1), TrialResult(wgmma, 0.99, True), TrialResult(wgmma, 0.9, True)
-    assert [best_of([first, other]).kernel for other in others] == [MOSAIC, MOSAIC, wgmma]
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("hang", "it did not run within 3 s"),
+        ("killed", "perhaps for lack of memory"),
+        pytest.param("no memory", "out of memory", marks=pytest.mark.slow),
+        pytest.param("card is full", "CUDA_ERROR_OUT_OF_MEMORY", marks=pytest.mark.slow),
+    ],
+)
+def test_a_time_out_or_a_lack_of_memory_is_not_kept_as_a_fault(monkeypatch, caplog, fault, message):
+    with_fault(monkeypatch, fault)
+    monkeypatch.setitem(trials.LIMITS_S, "run", 3)
+    monkeypatch.setattr(autotune, "_timed_out", set())
+    assert route_for(ROPE).kernel_for(ROPE) != MOSAIC
+    assert message in caplog.text
+
+    monkeypatch.setattr(autotune, "_timed_out", set())  # as in the next process
+    pass_every_trial(monkeypatch)
+    assert route_for(ROPE).kernel_for(ROPE) == MOSAIC
+
+
+def test_first_use_tries_one_kernel_and_no_timing_changes_it(monkeypatch):
+    hopper, operation = Card(90, interpret=True), Matmul("bfloat16", "bfloat16", 64, 128)
+    made = pass_every_trial(monkeypatch)
+    assert choose_kernels([operation], hopper)[0].kernel == Kernel("mosaic-wgmma")
+    assert len(made) == 1
+
+    results = TrialResults.load(hopper)
+    results.add(operation, TrialResult(MOSAIC, 0.001, True, slowest_seconds=0.001))
+    results.save()
+    assert choose_kernels([operation], hopper)[0].kernel == Kernel("mosaic-wgmma")
+
+
+def test_the_next_kernel_is_tried_if_the_first_changes_a_rows_bits(monkeypatch):
+    hopper, operation = Card(90, interpret=True), Matmul("bfloat16", "bfloat16", 64, 128)
+    results = TrialResults.load(hopper)
+    results.add(operation, TrialResult(Kernel("mosaic-wgmma"), 1.0, same_bits=False))
+    results.save()
+    pass_every_trial(monkeypatch)
+    assert choose_kernels([operation], hopper)[0].kernel == MOSAIC
+
+
+def test_tuning_puts_the_same_bits_before_speed_and_ignores_noise():
+    first, wgmma = TrialResult(MOSAIC, 1.0, True, slowest_seconds=1.2), Kernel("mosaic-wgmma")
+    others = [
+        TrialResult(XLA, 0.1, slowest_seconds=0.1),
+        TrialResult(wgmma, 0.99, True, slowest_seconds=0.99),
+        TrialResult(wgmma, 0.8, True, slowest_seconds=1.1),  # one lucky round
+        TrialResult(wgmma, 0.9, True, slowest_seconds=0.95),
+    ]
+    assert [best_of([first, other]).kernel for other in others] == [MOSAIC, MOSAIC, MOSAIC, wgmma]
+
+
+def with_card_memory(monkeypatch, gigabytes):
+    """As a command sees a card on which JAX has allocated nothing."""
+    monkeypatch.setenv(MEMORY_FRACTION_VARIABLES[0], "0.9")
+    monkeypatch.setattr(trial_memory, "_memory_stats", lambda: {"bytes_limit": 0.9 * gigabytes * 2**30})
+
+
+@pytest.mark.parametrize(("gigabytes", "has_whole_card"), [(80, False), (24, True)])
+def test_trials_run_from_shapes_while_the_weights_are_fetched(monkeypatch, gigabytes, has_whole_card):
+    fetching, placed = threading.Event(), []
+    open_weights, to_device = CheckpointInfo.open_weights, loading.to_device
+    monkeypatch.setattr(CheckpointInfo, "open_weights", lambda info: fetching.set() or open_weights(info))
+    monkeypatch.setattr(
+        loading, "to_device", lambda *args, **more: placed.append(len(made)) or to_device(*args, **more)
+    )
+    monkeypatch.setattr(loading, "choose_route", lambda name: PallasRoute(CARD))
+    with_card_memory(monkeypatch, gigabytes)
+    threads = set()
+
+    def before():
+        assert fetching.wait(60)
+        threads.add(threading.current_thread())
+
+    made = pass_every_trial(monkeypatch, before)
+    llm = LLM(TINY, dtype="float32", draft=TINY, cache_tokens=64)
+    needed = {operation for model in (llm.model, llm.drafter.model) for operation, *_ in model.route.chosen}
+    assert {trial.operation for trial, _ in made} == needed
+    assert Lookup() in needed
+    assert threading.main_thread() not in threads
+    assert {whole for _, whole in made} == {has_whole_card}
+    assert not has_whole_card or placed[0] == len(made)  # where room is short, the weights wait for the trials
+
+
+def test_trials_share_what_jax_leaves_of_the_card(monkeypatch):
+    with_card_memory(monkeypatch, 80)
+    assert [trial_memory.processes_that_fit(has_whole_card=whole) for whole in (False, True)] == [6, 78]
+
+
+@pytest.mark.parametrize("given", [None, *MEMORY_FRACTION_VARIABLES])
+def test_a_command_gives_jax_the_cards_memory_unless_told_otherwise(monkeypatch, given):
+    monkeypatch.setattr(os, "environ", {given: "0.5"} if given else {})
+    assert CliRunner().invoke(main, ["generate", "--help"]).exit_code == 0
+    assert os.environ == ({given: "0.5"} if given else {"XLA_CLIENT_MEM_FRACTION": "0.9"})
 
 
 def test_a_kernel_can_be_asked_for(monkeypatch):
@@ -153,13 +263,15 @@ def test_info_says_what_runs_each_operation_and_whether_the_tokens_are_the_same(
 def test_tuning_keeps_a_faster_tiling_for_later_loads(monkeypatch):
     operation, faster = Matmul("bfloat16", "bfloat16", 64, 128), Kernel("mosaic", TILINGS[1])
 
-    def timed(trials, card):
-        return [(trial, TrialResult(trial.kernel, 0.5 if trial.kernel == faster else 1.0, True)) for trial in trials]
+    def result_of(kernel):
+        seconds = 0.5 if kernel == faster else 1.0
+        return TrialResult(kernel, seconds, True, slowest_seconds=seconds)
 
-    monkeypatch.setattr(autotune, "run_trials", timed)
+    pass_every_trial(monkeypatch)
+    monkeypatch.setattr(tuning, "run_trials", lambda wanted, card: [(one, result_of(one.kernel)) for one in wanted])
     route = route_for(operation)
     assert route.kernel_for(operation) == MOSAIC
-    assert try_tilings(SimpleNamespace(route=route)) == [(operation, TrialResult(faster, 0.5, True))]
+    assert try_tilings(SimpleNamespace(route=route)) == [(operation, result_of(faster))]
     assert route_for(operation).kernel_for(operation) == faster
 
 

@@ -6,7 +6,8 @@ from jaxinfer import DraftState
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import as_tree
 from jaxinfer.decode.verify import Tree, Verdict
-from jaxinfer.spec.lookup import LookupDrafter, LookupTables
+from jaxinfer.spec.lookup import LookupDrafter
+from jaxinfer.spec.lookup_tables import LookupTables
 from tests.drafting import FREE, greedy_rows
 
 EMPTY = LookupTables.empty(258)

@@ -1,65 +1,84 @@
-"""Chooses a kernel for each operation. On a card's first use, the candidates are checked and timed there."""
+"""Chooses a kernel for each operation: the first, in a fixed order, that passes its trial on this card.
+
+No timing takes part, as the choice also decides how results round. Only `jaxinfer bench --tune` changes the order.
+"""
 
 import logging
 import os
+import threading
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax
 
 from jaxinfer.backends.gpu.kernels import NAMES, XLA, Card, Kernel, candidates
 from jaxinfer.backends.gpu.operations import KINDS, Operation, kind_of
 from jaxinfer.backends.gpu.results import TrialResult, TrialResults
-from jaxinfer.backends.gpu.trials import NotTriedError, Trial, run_trials
+from jaxinfer.backends.gpu.trial_memory import is_card_untouched, leaves_little_room
+from jaxinfer.backends.gpu.trials import NotTriedError, TimedOutError, Trial, run_trials
 from jaxinfer.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
 PREFERENCES = "JAXINFER_KERNELS"
-WORTH_A_CHANGE = 0.98
+
+_timed_out: set[tuple[Card, Trial]] = set()  # this process does not wait for them again; the next one will
 
 
-def choose_kernels(operations: Sequence[Operation], card: Card) -> list[TrialResult]:
-    """Tries only what has not been tried: first the kernels that keep a row's bits, and the others if those fail."""
-    results, preferred, given_up = TrialResults.load(card), _preferences(), set[Trial]()
+def choose_kernels(operations: Sequence[Operation], card: Card, *, has_whole_card: bool = False) -> list[TrialResult]:
+    """Tries only what has not been tried, and an operation's next kernel only if those before it failed."""
+    results = TrialResults.load(card)
+    preferred = _preferences()
+    given_up = {trial for tried_on, trial in _timed_out if tried_on == card}
 
-    def rounds(operation: Operation) -> list[list[Kernel]]:
-        name, usual = preferred.get(kind_of(operation)), candidates(operation, card)
-        wanted = [kernel for kernel in candidates(operation, card, on_request=True) if kernel.name == name]
-        return [wanted, [kernel for kernel in usual if kernel.promises_same_bits(operation)], usual]
+    def choice(operation: Operation) -> Kernel | TrialResult:
+        """The result that settles it, or the kernel to try next."""
+        tried = results.of.get(operation, {})
+        for kernels in _in_order_of_preference(operation, card, preferred.get(kind_of(operation)), results):
+            passed = []
+            for kernel in kernels:
+                result = tried.get(kernel)
+                if result is None and Trial(operation, kernel) not in given_up:
+                    return kernel
+                if result is None or result.fault:
+                    continue
+                if result.same_bits or not kernel.promises_same_bits(operation):
+                    return result
+                passed.append(result)
+            if passed:  # right, though with other bits in a batch
+                return passed[0]
+        return TrialResult(XLA)
 
-    def settled(operation: Operation, upto: int) -> TrialResult | None:
-        """The best of the first round in which any kernel passed."""
-        for kernels in rounds(operation)[:upto]:
-            names = [kernel.name for kernel in kernels]
-            passed = [one for one in results.of.get(operation, {}).values() if not one.fault]
-            passed = [one for one in passed if one.kernel.name in names]
-            if passed:
-                passed.sort(key=lambda one: (one.kernel not in kernels, names.index(one.kernel.name)))
-                return best_of(passed)
-        return None
-
-    for index in range(3):
-        trials = [Trial(one, kernel) for one in operations if not settled(one, index) for kernel in rounds(one)[index]]
-        given_up |= try_kernels([trial for trial in trials if trial not in given_up], card, results)
-    return [settled(operation, 3) or TrialResult(XLA) for operation in operations]
-
-
-def best_of(passed: Sequence[TrialResult]) -> TrialResult:
-    """The same bits come before speed. The first stays, unless another is faster by more than noise."""
-    first, *others = [one for one in passed if one.same_bits] or passed
-    if jax.process_count() > 1:  # hosts must run the same kernels, and their timings differ
-        return first
-    fastest = min([first, *others], key=lambda one: one.seconds)
-    return fastest if fastest.seconds < WORTH_A_CHANGE * first.seconds else first
+    while True:
+        choices = {operation: choice(operation) for operation in operations}
+        trials = [Trial(operation, kernel) for operation, kernel in choices.items() if isinstance(kernel, Kernel)]
+        if not trials:
+            return [cast(TrialResult, choices[operation]) for operation in operations]
+        given_up |= try_kernels(trials, card, results, has_whole_card=has_whole_card)
 
 
-def try_kernels(trials: Sequence[Trial], card: Card, results: TrialResults) -> set[Trial]:
+def _in_order_of_preference(
+    operation: Operation, card: Card, asked_for: str | None, results: TrialResults
+) -> list[list[Kernel]]:
+    """The kernel that was asked for, then those that keep a row's bits, and then the others."""
+    is_tuned = operation in results.tuned and jax.process_count() == 1  # hosts must all run the same kernels
+    tuned = [results.tuned[operation]] if is_tuned else []
+    usual = tuned + candidates(operation, card)
+    wanted = [kernel for kernel in tuned + candidates(operation, card, on_request=True) if kernel.name == asked_for]
+    return [wanted, [kernel for kernel in usual if kernel.promises_same_bits(operation)], usual]
+
+
+def try_kernels(
+    trials: Sequence[Trial], card: Card, results: TrialResults, *, has_whole_card: bool = False
+) -> set[Trial]:
     """Adds the trials that `results` lacks, and names each failure. Returns those that could not be made."""
     trials = [trial for trial in trials if trial.kernel not in results.of.get(trial.operation, {})]
     if trials:
         logger.info("Checking %d kernels on this card; later runs skip this", len(trials))
     not_tried: dict[Trial, NotTriedError] = {}
-    for trial, outcome in run_trials(trials, card):
+    for trial, outcome in run_trials(trials, card, has_whole_card=has_whole_card):
+        if isinstance(outcome, TimedOutError):
+            _timed_out.add((card, trial))
         if isinstance(outcome, NotTriedError):
             not_tried[trial] = outcome
             continue
@@ -71,8 +90,42 @@ def try_kernels(trials: Sequence[Trial], card: Card, results: TrialResults) -> s
         results.save()
     if not_tried:
         names = ", ".join(sorted({trial.kernel.name for trial in not_tried}))
-        logger.warning("Cannot check %s in a second process on this card: %s", names, next(iter(not_tried.values())))
+        logger.warning("Cannot check %s on this card until the next start: %s", names, next(iter(not_tried.values())))
     return set(not_tried)
+
+
+class _EarlyTrials:
+    """Trials that run in the background while a model's weights download and load. Their results go to disk."""
+
+    def __init__(self) -> None:
+        self._last: threading.Thread | None = None
+        self._has_whole_card = False
+
+    def start(self, operations: Sequence[Operation], card: Card) -> None:
+        _preferences()  # a mistake in them is the caller's to hear of
+        self._has_whole_card = leaves_little_room() and is_card_untouched()
+        earlier = self._last
+
+        def run(has_whole_card: bool) -> None:
+            if earlier:
+                earlier.join()
+            choose_kernels(operations, card, has_whole_card=has_whole_card)
+
+        # A daemon, so that Ctrl-C does not wait for it. The trials' processes end once their parent has.
+        self._last = threading.Thread(target=run, args=[self._has_whole_card], daemon=True)
+        self._last.start()
+
+    def wait(self) -> None:
+        if self._last:
+            self._last.join()
+
+    def wait_for_memory(self) -> None:
+        """JAX takes its share of the card at its first allocation. If that leaves little, the trials go first."""
+        if self._has_whole_card:
+            self.wait()
+
+
+early_trials = _EarlyTrials()
 
 
 def _preferences() -> Mapping[str, str]:

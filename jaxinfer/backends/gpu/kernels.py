@@ -1,9 +1,9 @@
 """The kernels that can run each operation on a card."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxinfer.backends.gpu.block_scaled import BlockScaledRoute
-from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Operation, Rope, Sampling
+from jaxinfer.backends.gpu.operations import Attention, Delta, Lookup, Matmul, Operation, Rope, Sampling
 from jaxinfer.backends.gpu.xla import GpuRoute
 from pallas_kernels import Tiles, has_mosaic, has_triton
 
@@ -24,13 +24,18 @@ class Kernel(NamedTuple):
     name: str
     tiles: Tiles = Tiles()
 
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Kernel":
+        name, tiles = fields
+        return cls(name, Tiles(*tiles))
+
     def __str__(self) -> str:
         changed = [f"{name} {value}" for name, value in self.tiles._asdict().items() if value != getattr(Tiles(), name)]
         return ", ".join([self.name, *changed])
 
     def promises_same_bits(self, operation: Operation) -> bool:
         """Whether it is batch invariant by design."""
-        return self.name.startswith("mosaic") or isinstance(operation, Sampling)
+        return self.name.startswith("mosaic") or isinstance(operation, Sampling | Lookup)
 
     def route(self, card: Card) -> GpuRoute:
         """Imports only the Pallas back end that is used, as each is slow to import."""

@@ -1,13 +1,14 @@
 """Lowers each Mosaic kernel once, and keeps the result on disk.
 
 Lowering one takes seconds of Python. JAX would repeat that for every program in every process, as its own cache finds a
-program only after lowering it.
+program only after lowering it. An interpreted kernel is likewise compiled once, and kept in memory.
 """
 
 import dataclasses
 import functools
 import hashlib
 import pickle
+import threading
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -18,10 +19,18 @@ from jaxinfer.backends.gpu.results import kernel_sources
 from jaxinfer.cache_files import keep_if_possible, read_cached
 from jaxinfer.host import cache_folder
 
+_Options = tuple[tuple[str, Any], ...]
+_INTERPRETER = threading.Lock()  # its state is global
+
 
 def call_lowered(kernel: Any, *arrays: Any, **options: Any) -> Any:
     """`kernel(*arrays, **options)`. Options that are not arrays are static, and their `repr` must identify them."""
-    if options["target"].interpret or not jax.sharding.get_abstract_mesh().empty:  # an export is for one device
+    with jax.enable_x64(False):  # the caller's program may have it on, and the kernels index in 32 bits
+        return _call(kernel, arrays, options)
+
+
+def _call(kernel: Any, arrays: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if not jax.sharding.get_abstract_mesh().empty:  # an export is for one device
         return kernel(*arrays, **options)
     named = {
         name: value for name, value in options.items() if any(hasattr(one, "shape") for one in jax.tree.leaves(value))
@@ -29,21 +38,40 @@ def call_lowered(kernel: Any, *arrays: Any, **options: Any) -> Any:
     static = tuple((name, value) for name, value in options.items() if name not in named)
     leaves, tree = jax.tree.flatten((arrays, named))
     shapes = tuple(jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in map(jax.typeof, leaves))
-    return _lowered(kernel, static, tree, shapes)(*leaves)
+    prepare = _interpreted if options["target"].interpret else _lowered
+    return prepare(kernel, static, tree, shapes)(*leaves)
+
+
+def _of_leaves(kernel: Any, static: _Options, tree: Any) -> Any:
+    @jax.jit
+    def flat(*leaves: Any) -> Any:
+        arrays, named = jax.tree.unflatten(tree, leaves)
+        return kernel(*arrays, **named, **dict(static))
+
+    return flat
 
 
 @functools.cache
-def _lowered(kernel: Any, static: tuple[tuple[str, Any], ...], tree: Any, shapes: Any) -> Callable[..., Any]:
-    settings = jax.__version__, jax.enable_x64.value, kernel_sources()
+def _interpreted(kernel: Any, static: _Options, tree: Any, shapes: Any) -> Callable[..., Any]:
+    """Runs it as a program of its own. XLA would compile the interpreter's code again for each layer, in many GB."""
+    program = _of_leaves(kernel, static, tree).lower(*shapes).compile()
+    results = jax.tree.map(lambda result: jax.ShapeDtypeStruct(result.shape, result.dtype), program.out_info)
+
+    def run(*leaves: Any) -> Any:
+        with _INTERPRETER:
+            return jax.device_get(program(*leaves))
+
+    return functools.partial(jax.pure_callback, run, results, vmap_method="sequential")
+
+
+@functools.cache
+def _lowered(kernel: Any, static: _Options, tree: Any, shapes: Any) -> Callable[..., Any]:
+    settings = jax.__version__, kernel_sources()
     key = hashlib.sha256(repr((settings, kernel.__name__, static, tree, shapes)).encode()).hexdigest()
     path = cache_folder() / "lowered" / key[:32]
     if stored := read_cached(path):
         return jax.jit(pickle.loads(zlib.decompress(stored)).call)
 
-    def flat(*leaves: Any) -> Any:
-        arrays, named = jax.tree.unflatten(tree, leaves)
-        return kernel(*arrays, **named, **dict(static))
-
-    exported = jax.export.export(jax.jit(flat), platforms=["cuda"])(*shapes)
+    exported = jax.export.export(_of_leaves(kernel, static, tree), platforms=["cuda"])(*shapes)
     keep_if_possible(path, zlib.compress(pickle.dumps(dataclasses.replace(exported, _get_vjp=None))), "a kernel")
     return jax.jit(exported.call)

@@ -14,6 +14,7 @@ from jaxinfer.backends.gpu.xla import GpuRoute, extra_factors
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs, as_floats
 from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
+from jaxinfer.backends.route import LookupKernels
 from jaxinfer.quant.arrays import Quantized, QuantizedKV
 from pallas_kernels import Tiles, mosaic
 
@@ -75,8 +76,11 @@ class MosaicRoute(GpuRoute):
     def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
         pool, scales = past.pool if isinstance(past.pool, QuantizedKV) else (past.pool, None)
         keys, values = (as_floats(x).astype(pool.dtype if scales is None else jnp.bfloat16) for x in tree[1:3])
-        arrays = tree.queries, keys, values, tree.mask, pool, past.layer, past.page_table, past.lengths
-        splits = 2 if self.target.interpret else None  # it takes its programs one by one
+        layer, splits = past.layer, None
+        if self.target.interpret:  # it copies all of its inputs, and takes its programs one by one
+            pool, scales = jax.tree.map(lambda array: array[past.layer][None], (pool, scales))
+            layer, splits = jnp.int32(0), 2
+        arrays = tree.queries, keys, values, tree.mask, pool, layer, past.page_table, past.lengths
         options = {**scoring._asdict(), "pool_scales": scales, "target": self.target, "splits": splits}
         return call_lowered(mosaic.paged_tree_attention, *arrays, **options)
 
@@ -90,6 +94,17 @@ class MosaicRoute(GpuRoute):
 
     def advance_states(self, states: DeltaStates, steps: DeltaSteps, path: Array) -> Array:
         return call_lowered(mosaic.advance_delta_states, *states, tuple(steps), path, target=self.target)
+
+    def lookup_kernels(self) -> LookupKernels:
+        return _KernelCaller(self.target)
+
+
+@dataclass(frozen=True)
+class _KernelCaller:
+    target: mosaic.Target
+
+    def __call__(self, kernel: Any, *arrays: Any, **options: Any) -> Any:
+        return call_lowered(kernel, *arrays, **options, target=self.target)
 
 
 def _epilogue(rows: MatmulInput, dtype: DTypeLike) -> dict[str, Any]:

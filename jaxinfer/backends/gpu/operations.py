@@ -128,8 +128,16 @@ class Sampling:
         return f"sampling {self.vocab_size} tokens"
 
 
-Operation = Matmul | Attention | Rope | Norm | Delta | Sampling
-KINDS = {kind.__name__.lower(): kind for kind in (Matmul, Attention, Rope, Norm, Delta, Sampling)}
+@dataclass(frozen=True)
+class Lookup:
+    """Growing a draft tree by lookup, and updating its tables."""
+
+    def __str__(self) -> str:
+        return "lookup trees and tables"
+
+
+Operation = Matmul | Attention | Rope | Norm | Delta | Sampling | Lookup
+KINDS = {kind.__name__.lower(): kind for kind in (Matmul, Attention, Rope, Norm, Delta, Sampling, Lookup)}
 EXAMPLES = (  # of each kind, at the shapes of Llama-3.1-8B and Qwen3.5-27B
     Matmul("bfloat16", "bfloat16", 4096, 4096),
     Attention(32, 8, 128, "bfloat16"),
@@ -137,6 +145,7 @@ EXAMPLES = (  # of each kind, at the shapes of Llama-3.1-8B and Qwen3.5-27B
     Norm(128),
     Delta(16, 48, 128, 128),
     Sampling(128_256),
+    Lookup(),
 )
 
 

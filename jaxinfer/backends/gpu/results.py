@@ -17,20 +17,20 @@ from jaxinfer.backends.gpu.kernels import Card, Kernel
 from jaxinfer.backends.gpu.operations import Operation, from_json, to_json
 from jaxinfer.cache_files import read_cached, write_cached
 from jaxinfer.host import cache_folder
-from pallas_kernels import Tiles
 
 logger = logging.getLogger(__name__)
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 
 
 class TrialResult(NamedTuple):
     """How one kernel did on one operation: its time and batch invariance, or its fault."""
 
     kernel: Kernel
-    seconds: float = math.inf  # for 16 rows
+    seconds: float = math.inf  # for 16 rows, in the fastest of several rounds
     same_bits: bool = False  # by design, and seen on the card: for a row alone, in a batch, in a tree and in a chunk
     fault: str | None = None
+    slowest_seconds: float = math.inf  # of those rounds
 
 
 @dataclass
@@ -39,6 +39,7 @@ class TrialResults:
 
     path: Path
     of: dict[Operation, dict[Kernel, TrialResult]] = field(default_factory=dict)
+    tuned: dict[Operation, Kernel] = field(default_factory=dict)  # the winners of `bench --tune`
     graphed: set[str] = field(default_factory=set)
 
     @classmethod
@@ -53,9 +54,9 @@ class TrialResults:
         results = cls(path)
         if stored := read_cached(path):
             saved = json.loads(stored)
-            for operation, (name, tiles), seconds, same_bits, fault in saved["results"]:
-                result = TrialResult(Kernel(name, Tiles(*tiles)), float(seconds), same_bits, fault)
-                results.of.setdefault(from_json(operation), {})[result.kernel] = result
+            for operation, kernel, *outcome in saved["results"]:
+                results.add(from_json(operation), TrialResult(Kernel.from_json(kernel), *outcome))
+            results.tuned = {from_json(operation): Kernel.from_json(kernel) for operation, kernel in saved["tuned"]}
             results.graphed = set(saved["graphed"])
         return results
 
@@ -67,10 +68,13 @@ class TrialResults:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_suffix(".lock")):
-                for operation, others in self._read(self.path).of.items():
+                saved = self._read(self.path)
+                self.tuned = saved.tuned | self.tuned
+                for operation, others in saved.of.items():
                     self.of[operation] = others | self.of.get(operation, {})
                 rows = [[to_json(operation), *one] for operation, each in self.of.items() for one in each.values()]
-                stored = {"version": _FORMAT_VERSION, "results": rows, "graphed": sorted(self.graphed)}
+                tuned = [[to_json(operation), kernel] for operation, kernel in self.tuned.items()]
+                stored = {"version": _FORMAT_VERSION, "results": rows, "tuned": tuned, "graphed": sorted(self.graphed)}
                 write_cached(self.path, json.dumps(stored).encode())
         except OSError as error:
             logger.warning("Cannot keep the kernels' results in %s: %s", self.path.parent, error.strerror)

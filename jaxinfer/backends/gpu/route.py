@@ -10,16 +10,17 @@ from jax.typing import DTypeLike
 
 from jaxinfer.backends.gpu import autotune
 from jaxinfer.backends.gpu.kernels import XLA, Card, Kernel, candidates
-from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Operation, Rope, Sampling
+from jaxinfer.backends.gpu.operations import Attention, Delta, Lookup, Matmul, Norm, Operation, Rope, Sampling
 from jaxinfer.backends.gpu.results import TrialResult, TrialResults
 from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs
 from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
-from jaxinfer.backends.route import Route
+from jaxinfer.backends.route import LookupKernels, Route
 from jaxinfer.quant.arrays import Quantized
 from pallas_kernels import has_triton
 
+_ARITHMETIC_VERSION = 2  # of the Mosaic kernels; raise it whenever one of them comes to round differently
 _ONE_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL",
     "xla_gpu_graph_min_graph_size": 1,
@@ -49,13 +50,19 @@ class PallasRoute(GpuRoute):
 
     @property
     def arithmetic(self) -> str:
-        if not any(name.startswith("mosaic") for name in self.kernels):
+        used = [(str(operation), str(kernel)) for operation, kernel, _ in self._for_results]
+        if not any(kernel.startswith("mosaic") for _, kernel in used):
             return self.name
-        return f"{self.name} {digest(sorted((str(operation), str(kernel)) for operation, kernel, _ in self.chosen))}"
+        return f"{self.name} {digest((sorted(used), _ARITHMETIC_VERSION))}"
 
     @property
     def is_batch_invariant(self) -> bool:
-        return bool(self.chosen) and all(same_bits for *_, same_bits in self.chosen)
+        return bool(self.chosen) and all(same_bits for *_, same_bits in self._for_results)
+
+    @property
+    def _for_results(self) -> list[tuple[Operation, Kernel, bool]]:
+        """What was chosen, less lookup: a draft changes no result."""
+        return [choice for choice in self.chosen if choice[0] != Lookup()]
 
     @property
     def gates_outputs(self) -> bool:
@@ -64,6 +71,20 @@ class PallasRoute(GpuRoute):
     def for_adapters(self) -> "PallasRoute":
         return replace(self, has_adapters=True)
 
+    @property
+    def is_interpreted(self) -> bool:
+        return self.card.interpret
+
+    @property
+    def has_checks(self) -> bool:
+        return not self.unchecked
+
+    def start_checks(self, trace: Callable[[Route], object]) -> None:
+        autotune.early_trials.start(operations_of(trace, self.card, has_adapters=self.has_adapters), self.card)
+
+    def wait_before_allocating(self) -> None:
+        autotune.early_trials.wait_for_memory()
+
     def for_program(self, trace: Callable[[Route], object]) -> "PallasRoute":
         needed = operations_of(trace, self.card, has_adapters=self.has_adapters)
         if self.unchecked:
@@ -71,6 +92,7 @@ class PallasRoute(GpuRoute):
             results = [TrialResult(one, same_bits=one.promises_same_bits(op)) for op, one in kernels]
             graphed = self.graphed
         else:
+            autotune.early_trials.wait()
             results = autotune.choose_kernels(needed, self.card)
             graphed = frozenset(TrialResults.load(self.card).graphed)
         chosen = tuple((op, result.kernel, result.same_bits) for op, result in zip(needed, results, strict=True))
@@ -123,6 +145,9 @@ class PallasRoute(GpuRoute):
 
     def advance_states(self, states: DeltaStates, steps: DeltaSteps, path: Array) -> Array:
         return self._on(Delta.of(states, steps)).advance_states(states, steps, path)
+
+    def lookup_kernels(self) -> LookupKernels | None:
+        return self._on(Lookup()).lookup_kernels()
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
         return self._on(Sampling(logits.shape[1])).summarize(logits, count, live)

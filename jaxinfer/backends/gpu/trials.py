@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -21,15 +22,16 @@ import jax
 from jaxinfer.backends.gpu.kernels import Card, Kernel
 from jaxinfer.backends.gpu.operations import Operation, to_json
 from jaxinfer.backends.gpu.results import TrialResult
+from jaxinfer.backends.gpu.trial_memory import processes_that_fit
 from jaxinfer.host import available_memory, usable_cpus
 
 COMMAND = [sys.executable, "-P", "-m", "jaxinfer.bench.kernel_trial"]
-LIMITS_S = {"start": 120, "compile": 600, "run": 60}
+LIMITS_S = {"start": 120, "compile": 900, "run": 120}
 REPLY_MARK = "trial: "
 
 _MOST_AT_ONCE = 16
 _HOST_BYTES_EACH = 2 * 2**30
-_BYTES_EACH = 2**30  # of the card's memory, for a process's context and its compiler's own trials
+_OUT_OF_MEMORY = re.compile(r"out.of.memory|bad_alloc|alloc_failed|(cannot|failed to) allocate", re.IGNORECASE)
 
 
 class Trial(NamedTuple):
@@ -40,28 +42,28 @@ class Trial(NamedTuple):
 
 
 class NotTriedError(Exception):
-    """The trial says nothing about the kernel: its process could not start, or the card had no memory for it."""
+    """The trial says nothing about the kernel: its process could not start, or ran out of memory or of time."""
+
+
+class TimedOutError(NotTriedError):
+    """The kernel may hang, or the machine may have been busy."""
 
 
 class _FaultError(Exception):
     pass
 
 
-def run_trials(trials: Sequence[Trial], card: Card) -> Iterator[tuple[Trial, TrialResult | NotTriedError]]:
-    at_once = _processes_at_once()
+def run_trials(
+    trials: Sequence[Trial], card: Card, *, has_whole_card: bool = False
+) -> Iterator[tuple[Trial, TrialResult | NotTriedError]]:
+    fitting = processes_that_fit(has_whole_card=has_whole_card), available_memory() // _HOST_BYTES_EACH
+    at_once = max(1, min(_MOST_AT_ONCE, usable_cpus(), *fitting))
     for first in range(0, len(trials), at_once):
         with contextlib.ExitStack() as stack:
             workers = [stack.enter_context(_Worker(trial, card)) for trial in trials[first : first + at_once]]
             outcomes = [worker.attempt("start", "compile") for worker in workers]
             for worker, outcome in zip(workers, outcomes, strict=True):
                 yield worker.trial, outcome or worker.run()
-
-
-def _processes_at_once() -> int:
-    """JAX takes three quarters of a card for this process, and the trials share the rest."""
-    spare = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**40) // 3
-    fitting = min(spare // _BYTES_EACH - 2, available_memory() // _HOST_BYTES_EACH)
-    return max(1, min(_MOST_AT_ONCE, usable_cpus(), fitting))
 
 
 class _Worker:
@@ -91,9 +93,12 @@ class _Worker:
         for stage in stages:
             try:
                 self._last = self._reply(stage)
+            except NotTriedError as error:
+                self._stop()
+                return error
             except _FaultError as fault:
                 self._stop()
-                if stage == "start" or "RESOURCE_EXHAUSTED: Out of memory" in str(fault):
+                if stage == "start" or _OUT_OF_MEMORY.search(str(fault)):
                     return NotTriedError(str(fault))
                 return TrialResult(self.trial.kernel, fault=str(fault))
         return None
@@ -107,19 +112,23 @@ class _Worker:
         if failure:
             return failure
         same_bits = self._last["same_bits"] and kernel.promises_same_bits(self.trial[0])
-        return TrialResult(kernel, self._last["seconds"], same_bits)
+        return TrialResult(kernel, self._last["seconds"], same_bits, slowest_seconds=self._last["slowest_seconds"])
 
     def _reply(self, stage: str) -> dict[str, Any]:
         try:
             reply = self._replies.get(timeout=LIMITS_S[stage])
         except queue.Empty:
-            raise _FaultError(f"it did not {stage} within {LIMITS_S[stage]} s") from None
+            raise TimedOutError(f"it did not {stage} within {LIMITS_S[stage]} s") from None
         if reply is None:
             status = self._process.wait()
+            if status == -signal.SIGKILL:  # no kernel's fault sends that
+                raise NotTriedError("its process was killed, perhaps for lack of memory")
             self._errors.seek(0)
             last_words = self._errors.read().decode(errors="replace").strip().splitlines()[-1:]
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise _FaultError(": ".join([f"it crashed ({how})", *(line[:200] for line in last_words)]))
+        if "not_tried" in reply:
+            raise NotTriedError(reply["not_tried"])
         if "fault" in reply:
             raise _FaultError(reply["fault"])
         return reply

@@ -1,0 +1,17 @@
+"""Drafting by lookup, which in XLA is hundreds of tiny launches: one kernel grows a tree, and two update the tables."""
+
+from pallas_kernels.mosaic.lookup.learn import Verified, learn_successors
+from pallas_kernels.mosaic.lookup.tables import Contexts, Settings, Table
+from pallas_kernels.mosaic.lookup.tree import DraftTree, Limits, grow_tree, new_tree
+
+__all__ = [
+    "Contexts",
+    "DraftTree",
+    "Limits",
+    "Settings",
+    "Table",
+    "Verified",
+    "grow_tree",
+    "learn_successors",
+    "new_tree",
+]
