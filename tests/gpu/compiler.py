@@ -1,12 +1,10 @@
-"""Compiles the engine's programs for an NVIDIA card that is not here, and prints what they hold as JSON.
+"""Compiles the engine's programs for an NVIDIA card that is not here, and reports what they hold.
 
-Run as a process of its own, with JAX's CUDA plugin on the path: a compiler error can abort it.
+Call these functions through `in_cuda_process`.
 """
 
-import json
 import math
 import re
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -16,23 +14,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.backends.gpu.kernels import NAMES, Card, Kernel
-from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Rope
+from jaxinfer.backends.gpu.operations import Attention, Matmul
 from jaxinfer.backends.gpu.route import PallasRoute, digest
 from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.backends.reference.sampling import RunPlan
 from jaxinfer.bench.kernel_cases import cases_for
 from jaxinfer.bench.synthetic import SHAPES, random_model
 from jaxinfer.decode.budget import Costs
-from jaxinfer.decode.loop import loop_key
+from jaxinfer.decode.loop import LoopState, loop_key, step
+from jaxinfer.decode.sequences import Sequences
 from jaxinfer.engine.batch import BatchShape, pack, padding_request, widths_up_to
 from jaxinfer.engine.programs import decode_program, mixed_program, new_device_state, prefill_program
 from jaxinfer.kv_cache.paged import pages_for
 from jaxinfer.loading.speculator import build_speculator, parts_of
 from jaxinfer.loading.speculator_config import read_speculator_config
-from jaxinfer.quant.formats import FORMATS, LAYOUTS
+from jaxinfer.quant.formats import FORMATS
 from jaxinfer.spec import as_drafter
 from jaxinfer.spec.block import BlockDrafter
 from jaxinfer.spec.eagle import EagleDrafter
+from jaxinfer.spec.lookup import LookupDrafter
 from jaxinfer.train.drafter import shape_for
 from scripts.gpu.cross_compile import CARDS, compile_with_kernels, lower_for
 
@@ -44,22 +44,6 @@ OPERATIONS = {
     "one": [Matmul("bfloat16", "bfloat16", 64, 128)],
     "fp8": [Matmul(FP8, "bfloat16", 256, 512)],
     "fp4": [Matmul(FORMATS[name].layout, "bfloat16", 256, 512) for name in ("mxfp4", "nvfp4")],
-    "rest": [Rope(8, 2, 64, 32, "bfloat16", True), Norm(256), Delta(1, 2, 128, 128)],
-    "formats": [Matmul(stored, "bfloat16", 4096, 4096, normed=True) for stored in (*LAYOUTS, "bfloat16", "float16")],
-    "odd": [
-        Matmul("bfloat16", "bfloat16", 49_155, 576, normed=True),
-        Matmul("float32", "float32", 8, 4096, normed=True),
-        Matmul(INT4, "float32", 1920, 960, normed=True, gated=True),
-        Matmul(FORMATS["mxfp4"].layout, "bfloat16", 2880, 2880, experts=32),
-        Attention(9, 3, 64, "float32"),
-        Attention(32, 32, 96, "float16"),
-        Attention(28, 4, 128, "int8"),
-        Attention(64, 8, 64, "fp8", windowed=True, sinks=True),
-        Attention(8, 4, 256, "bfloat16", windowed=True),
-        Attention(8, 1, 512, "bfloat16"),
-        Rope(7, 1, 80, 20, "float32", True),
-        Norm(5376),
-    ],
 }
 
 
@@ -88,11 +72,11 @@ def describe(kernels):
     return [[one.name, one.spilled_bytes, sorted(one.tensor_instructions)] for one in kernels]
 
 
-def operations(card, kernels, names, cases=(0, 1, 2)):
+def operations(card, kernels, names, counts=(1, 16, 512)):
     """The Mosaic kernels of those sets of operations, and the number of Triton ones."""
     found, route, triton = [], route_for(card, kernels), 0
     for operation in (one for name in names for one in OPERATIONS[name]):
-        for run, arguments in map(cases_for(operation, 512).__getitem__, cases):
+        for run, arguments in cases_for(operation, counts):
             lowered = lower_for(CARDS[card], jax.jit(lambda *rest, run=run: run(route, *rest)), *arguments)
             found += describe(compile_with_kernels(lowered)[1])
             triton += len(re.findall(r"custom_call @\S*triton", lowered.as_text()))
@@ -103,7 +87,7 @@ def block_scaled(card):
     """The tensor cores' instructions in the PTX of FP4 by FP4."""
     route, found = Kernel("scaled-dot").route(Card(CARDS[card].capability)), []
     for operation in OPERATIONS["fp4"]:
-        run, arguments = cases_for(operation, 512)[1]
+        [(run, arguments)] = cases_for(operation, [16])
         with tempfile.TemporaryDirectory() as folder:
             lowered = lower_for(CARDS[card], jax.jit(lambda *rest, run=run: run(route, *rest)), *arguments)
             lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": ".*"})
@@ -147,11 +131,11 @@ def engine_programs(config, route, quant, kv_dtype, draft, tokens, plan):
     blank = padding_request(common[0], jax.device_get(common[1].new_row()))
     width = widths_up_to(tokens or 1, config.context_length)[-1]
     programs = {
-        "decode": [pack([], BatchShape(1, width, 160, config.vocab_size), blank, plan), costs, np.int32(1)],
-        "plain": [pack([], BatchShape(1, width, 160, config.vocab_size), blank, plan), Costs.plain(1), np.int32(1)],
-        "prefill": [pack([], BatchShape(1, width, 512, config.vocab_size), blank), 512],
+        "decode": [pack([], BatchShape(1, width, 160), blank, plan), costs, np.int32(1)],
+        "plain": [pack([], BatchShape(1, width, 160), blank, plan), Costs.plain(1), np.int32(1)],
+        "prefill": [pack([], BatchShape(1, width, 512), blank), 512],
         "mixed": [
-            *(pack([], BatchShape(*shape, config.vocab_size), blank) for shape in ((4, width, 512), (31, width, 1))),
+            *(pack([], BatchShape(*shape), blank) for shape in ((4, width, 512), (31, width, 1))),
             512,
         ],
     }
@@ -162,6 +146,13 @@ def host_waits(text, thunks):
     """The loops whose count depends on data, and the branches: at each, the host reads a value from the card."""
     loops = [line for line in text.splitlines() if " while(" in line and "known_trip_count" not in line]
     return len(loops) + len(re.findall(r"^ *\d+: kConditional", thunks, re.MULTILINE))
+
+
+def launches_in_a_step(thunks):
+    """In the body of the loop of steps, and the inner loops there, whose launches count once."""
+    body = re.search(r"^\d+: kWhile.*?^ *body:$(.*?)(?=^\d+: k|\Z)", thunks, re.MULTILINE | re.DOTALL)
+    kinds = re.findall(r"^ *\d+: k(\w+)", body[1], re.MULTILINE) if body else []
+    return sum(kind not in ("CommandBuffer", "While") for kind in kinds), kinds.count("While")
 
 
 def engine(
@@ -185,6 +176,7 @@ def engine(
         report[name] = {
             "mosaic": describe(mosaic),
             "launches": sum(kind not in ("CommandBuffer", "While", "Conditional") for _, kind in outline),
+            "step_launches": launches_in_a_step(thunks),
             "graphs": sum(kind == "CommandBuffer" for _, kind in outline),
             "outermost": [kind for indent, kind in outline if not indent],
             "host_waits": host_waits(text, thunks),
@@ -194,7 +186,7 @@ def engine(
             "pool_copies": sum(
                 f"[{','.join(map(str, pool.shape))}]" in made
                 for pool in pools
-                for made in re.findall(r"(\S+) copy\(", text)
+                for made in re.findall(r"= (\S+) copy\(", text)
             ),
             "temp_bytes": memory.temp_size_in_bytes,
             "aliased_bytes": memory.alias_size_in_bytes,
@@ -204,12 +196,35 @@ def engine(
     return report
 
 
+def lookup_launches(card, shape, quant, *, sampled=False):
+    """The launches and the loops that lookup adds to a plain step, and the report of its loop."""
+    options = {"layers": 1, "sampled": sampled}
+    drafted = engine(card, shape, quant, programs=["decode"], **options)
+    plain = engine(card, shape, quant, draft="none", programs=["plain"], **options)
+    launches, loops = np.subtract(drafted["decode"]["step_launches"], plain["plain"]["step_launches"]).tolist()
+    return launches, loops, drafted
+
+
 def per_layer(card, shape, quant):
     """The report of a loop with two layers, and the launches that a third adds."""
     two, three = (engine(card, shape, quant, layers=layers, programs=["decode"]) for layers in (2, 3))
     return two | {"launches": three["decode"]["launches"] - two["decode"]["launches"]}
 
 
-if __name__ == "__main__":
-    function, arguments, options = json.loads(sys.argv[1])
-    print(json.dumps(globals()[function](*arguments, **options)))
+def kernels_in_a_guest_step(card, *, x64, in_shard_map):
+    """The number of Mosaic calls in a tiny model's step of two nodes, lowered inside a program with those settings."""
+    config = replace(SHAPES["tiny"], blocks=SHAPES["tiny"].blocks[:1])
+    model = jax.eval_shape(lambda: random_model(config, route_for(card, "best"), "bfloat16", None))
+
+    def one_step(model):
+        sequences = Sequences.greedy(jnp.zeros((1, 32), jnp.int32), jnp.ones(1, jnp.int32))
+        state = LoopState.alone(model, LookupDrafter(), sequences)
+        return step(model, LookupDrafter(), Costs(np.ones(3, np.float32), np.zeros(3, np.float32)), state)[
+            0
+        ].draft.shared
+
+    if in_shard_map:
+        mesh = jax.sharding.Mesh(jax.devices()[:1], ["tensor"])
+        one_step = jax.shard_map(one_step, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    with jax.enable_x64(x64):
+        return jax.jit(one_step).trace(model).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")

@@ -11,13 +11,16 @@ import pytest
 
 import pallas_kernels
 from jaxinfer.backends.gpu.kernels import Card, Kernel
-from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Rope, Sampling
+from jaxinfer.backends.gpu.operations import Attention, Delta, Lookup, Matmul, Norm, Rope, Sampling
 from jaxinfer.backends.reference.attention import AttentionOptions
 from jaxinfer.backends.reference.layers import SILU, ExpertPicks, MatmulInput
 from jaxinfer.backends.weights import matmul
 from jaxinfer.bench.kernel_cases import attention_inputs, random_weight
-from jaxinfer.bench.kernel_trial import compile_trial, tolerance_for
+from jaxinfer.bench.kernel_trial import INTERPRETED_ROW_COUNTS, compile_trial, tolerance_for
 from jaxinfer.quant.formats import FORMATS, LAYOUTS
+from pallas_kernels.mosaic.matmul_plan import plan_matmul
+from pallas_kernels.mosaic.target import Target, scratch_bytes
+from pallas_kernels.mosaic.weights import FloatWeight
 from tests.backends.test_attention import attend_by_hand
 from tests.quantized import relative_error, values_of
 
@@ -49,6 +52,7 @@ def multiply(route, x, weight, dtype, **fused):
         (Norm(96), 120, "mosaic"),
         (Delta(1, 1, 16, 32), 120, "mosaic"),
         (Sampling(1000), 120, "xla"),
+        slow(Lookup(), 120, "mosaic"),
         slow(Matmul("bfloat16", "bfloat16", 64, 256), 80, "mosaic"),
         slow(Matmul("float32", "float32", 70, 128, normed=True), 120, "mosaic"),
         slow(Matmul(FP8, "bfloat16", 64, 512, normed=True), 89, "mosaic-fp8"),
@@ -60,7 +64,7 @@ def multiply(route, x, weight, dtype, **fused):
     ids=str,
 )
 def test_a_row_has_the_same_bits_alone_in_a_batch_in_a_tree_and_in_a_chunk(operation, capability, kernel):
-    outcome = compile_trial(operation, route_on(capability, kernel), interpreted=True)()
+    outcome = compile_trial(operation, route_on(capability, kernel), INTERPRETED_ROW_COUNTS)()
     assert outcome.error <= tolerance_for(operation, Kernel(kernel))
     assert outcome.same_bits
 
@@ -120,6 +124,16 @@ def test_attention_over_shuffled_pages_among_nan(case, window, capability, kerne
     actual = jax.jit(lambda *inputs: route.attention(*inputs, AttentionOptions(0.1, window, sinks)))(*inputs)
     expected = attend_by_hand(*inputs, 0.1, window or 999, sinks)
     np.testing.assert_allclose(actual, expected, atol=1e-5 if case[-1] == "float32" else 1e-2)
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_plan_counts_all_of_its_shared_memory(rows):
+    """One row has two views of its activations, in a `RefUnion`, whose type differs between versions of JAX."""
+    weight = FloatWeight(jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16))
+    plan = plan_matmul(
+        Target(120), weight, pallas_kernels.Tiles(), rows=rows, outputs=4096, gated=False, expert_rows=None
+    )
+    assert scratch_bytes(plan.scratch(weight)) == plan.stages * (128 + 8) * plan.step_inputs * 2
 
 
 def test_a_shape_that_attention_cannot_take_is_named():

@@ -1,6 +1,5 @@
-"""Whole models on the interpreted Mosaic kernels."""
+"""Whole models on the Mosaic kernels: interpreted, and with their PTX executed."""
 
-import time
 from dataclasses import replace
 
 import jax
@@ -8,7 +7,8 @@ import numpy as np
 import pytest
 
 import jaxinfer
-from jaxinfer import functional
+from jaxinfer.backends.gpu.kernels import NAMES, Card
+from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.backends.route import Route
 from jaxinfer.backends.select import choose_route
 from jaxinfer.bench.synthetic import SHAPES, random_model
@@ -16,7 +16,10 @@ from jaxinfer.hub import open_source
 from jaxinfer.kv_cache.paged import PoolLayout
 from jaxinfer.loading.model import with_chosen_kernels
 from jaxinfer.text.tokenizer import require_tokenizer
+from scripts.gpu.cross_compile import CARDS
 from tests.checkpoints import SMOLLM
+from tests.gpu.cuda_process import in_cuda_process, needs_cuda_plugin
+from tests.gpu.executed import executing
 
 pytestmark = pytest.mark.slow
 
@@ -42,29 +45,39 @@ def test_drafting_changes_no_bit_of_a_logprob(shape, quant):
     model = with_chosen_kernels(random_model(SHAPES[shape], choose_route("pallas-interpret"), "bfloat16", quant))
     assert model.route.is_batch_invariant
     prompt, options = np.array([[5, 9, 2, 7] * 5]), {"max_tokens": 6, "presence_penalty": -9.0}
-    plain, drafted = (functional.generate(model, prompt, [20], draft=draft, **options) for draft in ("none", "lookup"))
+    plain, drafted = (jaxinfer.generate(model, prompt, [20], draft=draft, **options) for draft in ("none", "lookup"))
     np.testing.assert_array_equal(drafted.logprobs, plain.logprobs)
     assert drafted.steps[0] < plain.steps[0]
-    reference = functional.generate(replace(model, route=Route()), prompt, [20], draft="none", **options)
+    reference = jaxinfer.generate(replace(model, route=Route()), prompt, [20], draft="none", **options)
     np.testing.assert_array_equal(drafted.tokens, reference.tokens)
     np.testing.assert_allclose(drafted.logprobs, reference.logprobs, atol=0.05)
 
 
-@pytest.mark.parametrize("quant", [None, "int4"])
-def test_real_weights_write_what_the_xla_route_writes(quant):
-    """It takes 20 minutes in bfloat16, and an hour in int4."""
+def write_on_both_routes(card, quant):
+    """The drafted output of the executed kernels, their names, and the `xla` route's output in two precisions."""
     text = "red green blue cat dog bird one two. " * 3 + "red green"
     prompt = np.array([require_tokenizer(open_source(SMOLLM)).encode(text)])
+    reference = jaxinfer.load(SMOLLM, quant, dtype="bfloat16", route="xla")
+    model = with_chosen_kernels(replace(reference, route=PallasRoute(Card(CARDS[card].capability), NAMES)))
+    assert model.route.is_batch_invariant  # so nothing fell back to XLA
 
-    def write(route, draft):
-        model, started = jaxinfer.load(SMOLLM, quant, dtype="bfloat16", route=route), time.perf_counter()
-        result = jax.device_get(functional.generate(model, prompt, [prompt.size], max_tokens=16, draft=draft))
-        print(model.route.description, result, f"{time.perf_counter() - started:.0f} s")
-        return result, model.route
+    def write(model, draft):
+        return jax.device_get(jaxinfer.generate(model, prompt, [prompt.size], max_tokens=12, draft=draft))
 
-    (expected, _), (actual, route) = write("xla", "none"), write("pallas-interpret", "lookup")
-    assert route.is_batch_invariant  # so nothing fell back to XLA
-    assert actual.lengths[0] == 16
+    expected = write(reference, "none")
+    exact = write(jaxinfer.load(SMOLLM, quant, dtype="float32", route="xla"), "none")
+    with executing(card) as launches:
+        actual = write(model, "lookup")
+    return actual, {launch.kernel.name for launch in launches}, expected, exact
+
+
+@needs_cuda_plugin
+@pytest.mark.parametrize("quant", [None, "int4"])
+@pytest.mark.parametrize("card", ["sm_89", "sm_90"])
+def test_real_weights_write_what_the_xla_route_writes(card, quant):
+    actual, kernels, expected, exact = in_cuda_process(write_on_both_routes, card, quant)
+    assert {f"{quant or 'bfloat16'}_matmul", "attention_blocks", "split_heads", "new_tree"} <= kernels
+    assert actual.lengths[0] == 12
     np.testing.assert_array_equal(actual.tokens, expected.tokens)
-    np.testing.assert_allclose(actual.logprobs, expected.logprobs, atol=0.1)
-    assert actual.steps[0] < 8
+    np.testing.assert_allclose(actual.logprobs, exact.logprobs, atol=0.1)  # `xla` rounds to bfloat16 elsewhere
+    assert actual.steps[0] < 6
