@@ -169,7 +169,8 @@ def _longest_step(weight: Weight) -> int:
 
 def _with_large_tiles(plan: Plan, weight: Weight, *, is_grouped: bool) -> Plan:
     """For prefill: as much as the registers of two warpgroups hold, and on Hopper a cluster that shares its copies."""
-    block_rows = plan.rows if is_grouped else block_rows_for(plan.total_rows, weight, _LARGE_TILE_ROWS)
+    would_spill = weight.x_type[1] == FLOAT32_TERMS and not plan.target.wgmma  # `mma` loads the activations' terms too
+    block_rows = plan.rows if is_grouped or would_spill else block_rows_for(plan.total_rows, weight, _LARGE_TILE_ROWS)
     plan = replace(plan, rows=block_rows)
     if plan.accumulator_rows * _register_pressure(weight) > _ACCUMULATOR_ROWS:
         if plan.target.has_multicast and not plan.gated:
