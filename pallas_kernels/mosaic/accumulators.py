@@ -89,7 +89,10 @@ def _add_scaled_products(plan: Plan, weight: Any, stage: Stage, totals: list[Arr
     for pieces, x in _pieces(plan, weight, stage):
         for at, piece in enumerate(pieces):
             sums = dot(target, zero_sums(plan)[at], weight.unpack(target, piece), [term.T for term in x])
-            totals[at] += sums * weight.scales_of_sums(target, piece, sums.shape)
+            scaled = sums * weight.scales_of_sums(target, piece, sums.shape)
+            if target.interpret:  # on a CPU, XLA would fuse the product and the addition at some shapes only
+                scaled = jnp.where(jnp.isnan(scaled), jnp.nan, scaled)
+            totals[at] += scaled
     return totals
 
 
