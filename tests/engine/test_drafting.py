@@ -119,7 +119,7 @@ def test_with_no_sibling_auto_goes_by_measured_speed(tiny, editable, monkeypatch
 
     monkeypatch.setattr(drafter_choice, "measured_costs", costs)
     monkeypatch.setattr(drafter_choice, "GENERAL_DRAFT_MODEL", str(editable))
-    monkeypatch.setattr(draft, "_SIX_TIMES_ITS_WEIGHTS", 1)
+    monkeypatch.setattr(draft, "FEWEST_WEIGHTS_FOR_GENERAL_MODEL", 1)
     names = {"general": f"lookup + {editable} (int8)", "itself": "lookup + itself (int4)", "lookup": "lookup"}
     assert LLM(tiny).draft == names[chosen]
     monkeypatch.setattr(drafter_choice, "free_memory", lambda devices: 0)
