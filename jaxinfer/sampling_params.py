@@ -235,7 +235,16 @@ def _as_schema(given: Any) -> dict[str, Any]:
         raise RequestError(f"json_schema must be a JSON object or a pydantic class: {error}") from None
     if not isinstance(schema, dict):
         raise RequestError(f"json_schema must be a JSON object or a pydantic class, not {given!r:.80}")
-    return schema
+    return _unwrapped(schema)
+
+
+def _unwrapped(schema: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's API puts a schema inside an object with its name, and that inside a format."""
+    if schema.get("type") == "json_schema":
+        schema = schema["json_schema"] if isinstance(schema.get("json_schema"), dict) else schema
+    is_format = schema.get("type", "json_schema") == "json_schema"
+    is_wrapper = is_format and schema.keys() <= {"type", "name", "description", "strict", "schema"}
+    return schema["schema"] if is_wrapper and isinstance(schema.get("schema"), dict) else schema
 
 
 def within_bounds(name: str, values: Any) -> Any:

@@ -14,7 +14,7 @@ from jaxinfer.engine.request import Request
 from jaxinfer.errors import GenerationError, HostError, ending_all_hosts
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.parsers.call_format import Function
-from jaxinfer.text.parsers.reply import ReplySpec
+from jaxinfer.text.parsers.reply_spec import ReplySpec
 
 logger = logging.getLogger(__name__)
 

@@ -105,9 +105,8 @@ def build_engine(
     options: Any = {"has_draft_pool": len(models) > 1, "prefix_cache": config.prefix_cache, "offloader": offloader}
     cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
     tokens = target.token_count, target.end_tokens
-    inputs = InputProcessor(
-        target.config, *tokens, tokenizer, context_length, ConstraintCompiler(tokenizer, *tokens), loras
-    )
+    constraints = ConstraintCompiler(tokenizer, *tokens, spans_hosts=placement.spans_hosts)
+    inputs = InputProcessor(target.config, *tokens, tokenizer, context_length, constraints, loras)
     return Engine(inputs, Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes), runner, placement)
 
 

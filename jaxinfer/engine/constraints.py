@@ -1,15 +1,29 @@
 """Compiles what a request's settings and its conversation demand of its output into a `Constraint`."""
 
+import math
+import re
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+from llguidance import LLMatcher
 
 from jaxinfer.errors import RequestError
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.constraint import Constraint, TokenRules, Vocabulary
+from jaxinfer.text.constraint import SLOW_MASK_S, Constraint, TokenRules, Vocabulary
 from jaxinfer.text.grammar import GrammarBuilder
-from jaxinfer.text.parsers.reply import ReplySpec, reply_grammar
+from jaxinfer.text.parsers.call_format import with_enforceable_parameters
+from jaxinfer.text.parsers.reply_check import ReplyCheck
+from jaxinfer.text.parsers.reply_grammar import answer_may_look_like_call, call_or_other_text, reply_grammar
+from jaxinfer.text.parsers.reply_spec import ReplySpec
+from jaxinfer.text.schema.lark import JsonGrammar
+from jaxinfer.text.schema.normalize import check_keywords, normalized
+from jaxinfer.text.schema.unique_keys import UniqueKeys, needs_unique_keys
+from jaxinfer.text.schema.validation import Validator
 from jaxinfer.text.tokenizer import Tokenizer
+
+_MOST_LEAD_INS = 16  # places in a continued message at which its JSON may begin
 
 
 def needs_masks(params: SamplingParams) -> bool:
@@ -17,10 +31,16 @@ def needs_masks(params: SamplingParams) -> bool:
 
 
 class ConstraintCompiler:
-    """Makes constraints for one model. Any thread may call it."""
+    """Makes constraints for one model. Any thread may call it.
 
-    def __init__(self, tokenizer: Tokenizer, token_count: int, end_tokens: Sequence[int]) -> None:
+    If the model `spans_hosts`, every mask is computed within its step, as all hosts must run the same batches.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, token_count: int, end_tokens: Sequence[int], *, spans_hosts: bool = False
+    ) -> None:
         self._tokenizer, self._token_count, self._end_tokens = tokenizer, token_count, end_tokens
+        self._spans_hosts = spans_hosts
         self._vocabulary: Vocabulary | None = None
         self._last: tuple[SamplingParams, ReplySpec | None, Constraint] | None = None
         self._lock = threading.Lock()
@@ -42,42 +62,83 @@ class ConstraintCompiler:
         try:
             constraint = self._compile(params, reply)
         except (RecursionError, UnicodeError) as error:
-            raise RequestError(f"the constraint nests too deeply, or is not valid Unicode: {error!s:.80}") from None
+            cause = "it nests too deeply" if isinstance(error, RecursionError) else "it is not valid Unicode"
+            raise RequestError(f"the constraint cannot be enforced: {cause}") from None
         self._last = params, reply, constraint
         return constraint.copy()
 
     def _compile(self, params: SamplingParams, reply: ReplySpec | None) -> Constraint:
-        has_grammar = params.has_grammar or bool(reply and reply.constrains_calls)
-        if has_grammar and params.ignore_eos:
-            raise RequestError("ignore_eos cannot go with a grammar, which decides where the output ends")
-        vocabulary, matcher = self.warm_up(), None
-        if has_grammar:
-            builder = GrammarBuilder(self._tokenizer)
-            answer = _answer_grammar(builder, params)
-            matcher = vocabulary.matcher(builder, reply_grammar(builder, reply, answer) if reply else str(answer))
-            if reply and reply.begun:
-                _continue_from(reply.begun, matcher, vocabulary, is_json=params.json_schema is not None)
+        vocabulary = self.warm_up()
+        matchers, check, unique_keys = list[LLMatcher](), ReplyCheck(), None
+        if params.has_grammar or (reply and reply.constrains_calls):
+            if params.ignore_eos:
+                raise RequestError("ignore_eos cannot go with a grammar, which decides where the output ends")
+            schema = None
+            if isinstance(params.json_schema, dict):
+                check_keywords(params.json_schema, "the JSON schema")
+                schema = normalized(params.json_schema)
+            functions = [with_enforceable_parameters(function) for function in reply.functions] if reply else []
+            matchers = self._matchers(params, schema, reply and replace(reply, functions=functions))
+            begun = _continue_from(reply.begun, matchers, vocabulary, is_json=schema is not None) if reply else ""
+            validators = {function.name: Validator(function.parameters) for function in functions}
+            answer = None if schema is None else Validator(schema)
+            check = ReplyCheck(answer, validators, bool(reply and reply.must_call and not begun), begun)
+            if any(map(needs_unique_keys, [schema or {}, *(function.parameters for function in functions)])):
+                unique_keys = UniqueKeys.at_start(vocabulary.tokens)
+                for token in vocabulary(begun.encode()):
+                    unique_keys = unique_keys.after(token)
+
         allowed = vocabulary.mask_of(params.allowed_token_ids) if params.allowed_token_ids else vocabulary.everything
-        spellings = {before + word.lstrip() for word in params.bad_words or () for before in ("", " ")}
-        banned = [tuple(ids) for text in sorted(spellings) if (ids := vocabulary(text.encode(errors="replace")))]
-        constraint = Constraint(TokenRules(vocabulary, allowed, banned), matcher)
+        # An ambiguous grammar can go from quick masks to very slow ones in one token.
+        slow_mask_s = math.inf if self._spans_hosts else 0 if params.grammar else SLOW_MASK_S
+        rules = TokenRules(vocabulary, allowed, self._banned(params.bad_words or ()), check, slow_mask_s)
+        constraint = Constraint(rules, matchers, unique_keys)
         if constraint.error:
             raise RequestError(f"the constraint cannot be met at its first token: {constraint.error}")
         return constraint
 
+    def _matchers(
+        self, params: SamplingParams, schema: dict[str, Any] | None, reply: ReplySpec | None
+    ) -> list[LLMatcher]:
+        """A token must suit them all."""
+        vocabulary, builder = self.warm_up(), GrammarBuilder(self._tokenizer)
+        answer = _answer_grammar(builder, params, schema)
+        matchers = [vocabulary.matcher(builder, reply_grammar(builder, reply, answer) if reply else str(answer))]
+        if reply and answer and answer_may_look_like_call(self._tokenizer, reply):
+            builder = GrammarBuilder(self._tokenizer)
+            matchers.append(vocabulary.matcher(builder, call_or_other_text(builder, reply), forces=False))
+        return matchers
 
-def _continue_from(begun: str, matcher: Any, vocabulary: Vocabulary, *, is_json: bool) -> None:
-    """Has the grammar go on from the message so far. If that is only a lead-in, such as "Answer: ", it starts after."""
-    ids = vocabulary(begun.encode())
-    if matcher.deep_copy().try_consume_tokens(ids) == len(ids):
-        matcher.consume_tokens(ids)
-    elif is_json and begun.lstrip().startswith(("{", "[")):
+    def _banned(self, words: Sequence[str]) -> list[tuple[int, ...]]:
+        vocabulary, spellings = self.warm_up(), set(words)
+        for bare in (word.lstrip(" ") for word in words):
+            spellings |= {bare, f" {bare}"} if bare[:1].strip() else set()
+        banned = [tuple(ids) for text in sorted(spellings) if (ids := vocabulary(text.encode(errors="replace")))]
+        controls = [self._tokenizer.added.get(word, self._token_count) for word in words]
+        return banned + [(token,) for token in controls if token < self._token_count]
+
+
+def _continue_from(begun: str, matchers: Sequence[LLMatcher], vocabulary: Vocabulary, *, is_json: bool) -> str:
+    """Has the grammar go on from the message so far, after any lead-in such as "Answer: ". Returns what it read."""
+    is_bare_json = is_json and begun.lstrip().startswith(("{", "["))
+    has_open_object = is_json and begun.count("{") > begun.count("}")
+    starts = [0] if begun else []
+    if has_open_object and not is_bare_json:
+        starts += [found.start() for found in re.finditer(r"[{\[]", begun)][:_MOST_LEAD_INS]
+    for start in starts:
+        ids = vocabulary(begun[start:].encode())
+        if all(matcher.deep_copy().try_consume_tokens(ids) == len(ids) for matcher in matchers):
+            for matcher in matchers:
+                matcher.consume_tokens(ids)
+            return begun[start:]
+    if is_bare_json or has_open_object:
         raise RequestError("the last message does not begin JSON that the schema allows, written as json.dumps would")
+    return ""
 
 
-def _answer_grammar(builder: GrammarBuilder, params: SamplingParams) -> str | None:
-    if isinstance(params.json_schema, dict):
-        return builder.json(params.json_schema, "the JSON schema")
+def _answer_grammar(builder: GrammarBuilder, params: SamplingParams, schema: dict[str, Any] | None) -> str | None:
+    if schema is not None:
+        return JsonGrammar(builder, schema, "the JSON schema").whole()
     if params.regex is not None:
         return builder.regex(params.regex)
     if params.choices:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.engine.batch import Decode, Mixed, Prefill, RowResult
@@ -18,6 +19,7 @@ from jaxinfer.errors import ending_all_hosts
 from jaxinfer.models.model import Model
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.sharding import Placement
+from jaxinfer.text.constraint import MASK_PATIENCE_S, Constraint
 
 
 class Engine:
@@ -74,12 +76,15 @@ class Engine:
         try:
             with ending_all_hosts(self.placement.spans_hosts), self._reset_on_error():
                 self._drop_aborted()
+                late_masks = self._resume_after_masks()
                 if self._run_ahead:
                     self._finish(self._run_ahead)
                 elif isinstance(work := self.scheduler.schedule(), Decode):
                     self._finish(self.runner.decode(work))
                 elif work:
                     self._prefill(work)
+                elif late_masks:
+                    wait(late_masks, MASK_PATIENCE_S, FIRST_COMPLETED)
                 self._drop_aborted()
         finally:
             self._lock.release()
@@ -125,6 +130,19 @@ class Engine:
             request.keys.clear()
             if not request.generated:
                 request.scored = []  # so that one model scores the whole prompt
+
+    def _resume_after_masks(self) -> list[Future[Constraint]]:
+        """Lets each request whose mask has been computed go on. Returns the masks that are still late."""
+        late = []
+        for request in self.scheduler.requests:
+            if request.next_constraint and not request.next_constraint.done():
+                late.append(request.next_constraint)
+            elif request.next_constraint:
+                self._output_processors[request].resume()
+                if request.is_finished:
+                    self.scheduler.remove(request)
+                    self._output_processors.pop(request)
+        return late
 
     def _prefill(self, work: Prefill | Mixed) -> None:
         started = time.perf_counter()

@@ -21,7 +21,7 @@ from jaxinfer.sampling_params import SamplingParams, with_own_seeds
 from jaxinfer.text.chat_template import Message
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.length_limit import LengthLimit
-from jaxinfer.text.parsers.reply import ReplySpec
+from jaxinfer.text.parsers.reply_spec import ReplySpec
 from jaxinfer.text.tokenizer import Tokenizer, check_unicode
 
 Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation

@@ -1,9 +1,10 @@
 """Turns a request's new tokens into text, finds its end, and reports both to whoever made the request."""
 
+import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ from jaxinfer.decode.sequences import Status
 from jaxinfer.engine.request import Request, Token
 from jaxinfer.errors import GenerationError
 from jaxinfer.outputs import Completion, FinishReason, Stats
-from jaxinfer.text.detokenizer import Detokenizer, OutputText, StopScanner
+from jaxinfer.text.constraint import MASK_PATIENCE_S
+from jaxinfer.text.detokenizer import Detokenizer
+from jaxinfer.text.output_text import OutputText, StopScanner
 from jaxinfer.text.parsers.events import Event, Reply
 from jaxinfer.text.parsers.reply import ReplyParser
 from jaxinfer.text.tokenizer import Tokenizer
@@ -44,74 +47,128 @@ class OutputProcessor:
     """Detokenizes one request's output, applies its stop strings, and builds its `Completion`."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer, on_output: OnOutput) -> None:
-        self._request, self._on_output = request, on_output
-        self._text = _output_text(request, tokenizer)
-        # A stop string that spells a special token never shows in the text.
-        self._stop_tokens = {tokenizer.special_id(stop): stop for stop in request.params.stop or ()}
+        self._request, self._tokenizer, self._on_output = request, tokenizer, on_output
+        self._text = _output_text(request, tokenizer, self._may_end_before)
+        # The stop reason of each. A stop string that spells a special token never shows in the text.
+        self._stop_tokens: dict[int | None, str | int] = {token: token for token in request.params.stop_token_ids or ()}
+        self._stop_tokens |= {tokenizer.special_id(stop): stop for stop in request.params.stop or ()}
         self._stop_reason: str | int | None = None
+        self._end_text = ""  # of the end token, if the text includes that
         self._output: list[Token] = []
+        self._unreported: list[Token] = []
+        self._status = Status.RUNNING
         self._steps = 0
         self._first_token_at = request.arrived_at
 
     def process(self, tokens: Sequence[Token], steps: int, status: Status) -> None:
-        """Appends a run's tokens to the request, up to any stop string, which the device cannot see."""
+        """Appends a run's tokens to the request, up to any stop string, which the device cannot see.
+
+        If the mask after the last token is late, the tokens are reported by `resume`.
+        """
+        with self._failing_if_interrupted():
+            if tokens and not self._output:
+                self._first_token_at = time.perf_counter()
+            stopped, self._status = False, status
+            for index, token in enumerate(tokens):
+                is_last = index == len(tokens) - 1
+                stopped = self._append(token, is_end_token=is_last and status == Status.STOPPED)
+                if stopped := stopped or self._advance_constraint(token.id, may_wait=is_last):
+                    break
+            self._steps += min(steps, len(self._unreported))
+            if self._request.next_constraint is None:
+                self._report(stopped=stopped)
+
+    def resume(self) -> None:
+        """Goes on once the request's `next_constraint` is computed."""
+        with self._failing_if_interrupted():
+            self._request.next_constraint = None
+            self._report(stopped=self._advance_constraint(self._request.tokens[-1], may_wait=False))
+
+    def fail(self, message: str) -> None:
+        self._emit([], GenerationError(message))
+
+    @contextlib.contextmanager
+    def _failing_if_interrupted(self) -> Iterator[None]:
         try:
-            self._process(tokens, steps, status)
+            yield
         except BaseException:  # with only some of the tokens, the request could run on past its end
             if not self._request.is_finished:
                 self.fail("the request was interrupted")
             raise
 
-    def fail(self, message: str) -> None:
-        self._emit([], GenerationError(message))
+    def _append(self, token: Token, *, is_end_token: bool) -> bool:
+        """Adds a token to the request, and returns whether the output stops there."""
+        request, params, stops = self._request, self._request.params, self._text.stops
+        stops.is_active = request.generated >= params.min_tokens
+        request.tokens.append(token.id)
+        is_stop_token = stops.is_active and token.id in self._stop_tokens
+        if is_stop_token and (request.constraint is None or request.constraint.may_end()):
+            is_end_token, self._stop_reason = True, self._stop_tokens[token.id]
+        if not is_end_token or params.include_stop_str_in_output:
+            text, events = self._text.push(token.id)
+            token = token._replace(text=text, events=events)
+        if is_end_token and params.include_stop_str_in_output:
+            self._end_text = self._tokenizer.decode([token.id], skip_special_tokens=params.skip_special_tokens)
+        self._unreported.append(token)
+        return is_end_token or stops.found is not None
 
-    def _process(self, tokens: Sequence[Token], steps: int, status: Status) -> None:
+    def _advance_constraint(self, token: int, *, may_wait: bool) -> bool:
+        """Returns whether the grammar is complete. It then allows only an end token, which is not worth a step."""
         request = self._request
-        if tokens and not self._output:
-            self._first_token_at = time.perf_counter()
-        new: list[Token] = []
-        stopped = False
-        while len(new) < len(tokens) and not stopped:
-            is_end_token = status == Status.STOPPED and len(new) == len(tokens) - 1
-            token, stopped = self._append(tokens[len(new)], is_end_token=is_end_token)
-            new.append(token)
-        self._steps += min(steps, len(new))
+        if request.constraint is None:
+            return False
+        following = request.constraint.start_after(token, time.monotonic() + MASK_PATIENCE_S)
+        if may_wait and not following.done():
+            request.next_constraint = following
+            return False
+        request.constraint = following.result()
+        return request.constraint.is_complete
 
+    def _may_end_before(self, rest: str) -> bool:
+        """Whether the grammar is satisfied without `rest`, which ends in the newest token."""
+        request = self._request
+        if not (request.constraint and request.constraint.has_grammar):
+            return True
+        data = b""
+        for back in range(request.generated):
+            data = self._tokenizer.spell(request.tokens[-1 - back]) + data
+            if (start := data.rfind(rest.encode())) >= 0:
+                return request.constraint.may_end(tokens_back=back, then=data[:start])
+        return False
+
+    def _report(self, *, stopped: bool) -> None:
+        request, new = self._request, self._unreported
+        self._unreported = []
         has_ended = stopped or len(request.tokens) == request.limit
         if has_ended:
             text, events = self._text.finish()
             new[-1] = new[-1]._replace(text=new[-1].text + text, events=[*new[-1].events, *events])
         self._output += new
         if has_ended:
-            self._emit(new, self._completion("stop" if stopped or self._text.stops.found else "length"))
+            completion = self._completion("stop" if stopped or self._text.stops.found else "length")
+            fault = self._fault_in(completion)
+            self._emit(new, GenerationError(fault) if fault else completion)
         elif request.constraint and request.constraint.error:
             cause = f"the constraint cannot be met at position {len(request.tokens)}: {request.constraint.error}"
             self._emit(new, GenerationError(cause))
-        elif status == Status.BROKEN and request.params.logits_processors:
+        elif self._status == Status.BROKEN and request.params.logits_processors:
             cause = f"the logits at position {len(request.tokens)} hold NaN or +inf, or allow no token"
             self._emit(new, GenerationError(f"{cause}; check the logits processors"))
-        elif status == Status.BROKEN:
+        elif self._status == Status.BROKEN:
             cause = f"the model's logits are NaN or infinite at position {len(request.tokens)}"
             self._emit(new, GenerationError(f"{cause}; its weights may be damaged, or need --dtype float32"))
         elif new:
             self._emit(new)
 
-    def _append(self, token: Token, *, is_end_token: bool) -> tuple[Token, bool]:
-        """Adds a token to the request. Returns it with its text, and whether the output stops there."""
-        request, params, stops = self._request, self._request.params, self._text.stops
-        stops.is_active = request.generated >= params.min_tokens
-        request.tokens.append(token.id)
-        if stops.is_active and token.id in self._stop_tokens:
-            is_end_token, self._stop_reason = True, self._stop_tokens[token.id]
-        elif token.id in (params.stop_token_ids or ()):
-            self._stop_reason = token.id
-        if not is_end_token or params.include_stop_str_in_output:
-            text, events = self._text.push(token.id)
-            token = token._replace(text=text, events=events)
-        if request.constraint and not is_end_token:
-            request.constraint = request.constraint.after(token.id)
-        # A complete grammar allows only an end token, which is not worth a step.
-        return token, bool(is_end_token or stops.found or (request.constraint and request.constraint.is_complete))
+    def _fault_in(self, completion: Completion) -> str | None:
+        request = self._request
+        if request.constraint is None:
+            return None
+        answer = completion.content if request.reply else completion.text
+        if request.params.include_stop_str_in_output:
+            answer = answer.removesuffix(self._text.stops.found or self._end_text)
+        is_cut_off = completion.finish_reason == "length"
+        return request.constraint.rules.check.fault(answer, completion.tool_calls, is_cut_off=is_cut_off)
 
     def _emit(self, tokens: list[Token], result: Completion | GenerationError | None = None) -> None:
         self._on_output(RequestOutput(tokens, result))
@@ -147,11 +204,12 @@ class OutputProcessor:
         )
 
 
-def _output_text(request: Request, tokenizer: Tokenizer) -> OutputText:
+def _output_text(request: Request, tokenizer: Tokenizer, may_end_before: Callable[[str], bool]) -> OutputText:
     params, reply = request.params, request.reply
     decode = functools.partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
     # A new turn loses the space that SentencePiece puts before its first word. A continuation keeps it.
     detokenizer = Detokenizer(decode, [] if reply and reply.starts_in == "turn" else request.tokens)
-    stops = StopScanner(params.stop or (), includes_stop=params.include_stop_str_in_output)
+    stops = StopScanner(params.stop or ())
     parser = ReplyParser(tokenizer, reply, constrains_content=params.has_grammar) if reply else None
-    return OutputText(detokenizer, stops, parser)
+    includes_stop = params.include_stop_str_in_output
+    return OutputText(detokenizer, stops, parser, includes_stop=includes_stop, may_end_before=may_end_before)

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from jaxinfer.kv_cache.allocator import Key, scope_of
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.constraint import Constraint
 from jaxinfer.text.parsers.events import Event
-from jaxinfer.text.parsers.reply import ReplySpec
+from jaxinfer.text.parsers.reply_spec import ReplySpec
 
 
 class Token(NamedTuple):
@@ -74,6 +75,7 @@ class Request:
         self.params, self.end_tokens = params, end_tokens
         self.reply = reply  # to a conversation; otherwise the output continues the prompt's text
         self.constraint = constraint  # on the token after `tokens`
+        self.next_constraint: Future[Constraint] | None = None  # while another thread computes it, the request waits
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         self.lora, self.in_group = lora, in_group
         self.tokens = list(prompt)  # the output is appended
@@ -109,7 +111,9 @@ class Request:
 
         seed = array(divmod(self.seed, 1 << 32), np.uint32)
         lookup_scope = scope_of(params.cache_salt, ascii(params.lora).encode() if self.lora else b"")
-        end_tokens = *(() if params.ignore_eos else self.end_tokens), *(params.stop_token_ids or ())
+        # Under a grammar, the host decides whether a stop token may end the output.
+        stop_tokens = () if self.constraint and self.constraint.has_grammar else params.stop_token_ids or ()
+        end_tokens = *(() if params.ignore_eos else self.end_tokens), *stop_tokens
         return RequestSettings(
             rule=SamplingRule(
                 array(params.temperature), array(params.top_k, np.int32), array(params.top_p), array(params.min_p), seed
@@ -126,6 +130,10 @@ class Request:
             adapter_slots=array([self.lora.slot if self.lora else -1], np.int32),
             in_group=array(self.in_group, bool),
         )
+
+    @property
+    def can_run(self) -> bool:
+        return not self.is_finished and self.next_constraint is None
 
     @property
     def generated(self) -> int:

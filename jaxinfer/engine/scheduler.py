@@ -53,8 +53,8 @@ class Scheduler:
         """Returns the next piece of work, with its pages allocated. None if this step has nothing for the device."""
         self._admit()
         finished = [one for one in self.running if one.is_finished]
-        prefilling = [one for one in self.running if not one.is_finished and one.uncached]
-        decoding = [one for one in self.running if not one.is_finished and not one.uncached]
+        prefilling = [one for one in self.running if one.can_run and one.uncached]
+        decoding = [one for one in self.running if one.can_run and not one.uncached]
         if decoding and (self._decodes_next or not (finished or prefilling)):
             self._decodes_next = False
             return self._schedule_decode(decoding)
@@ -153,7 +153,7 @@ class Scheduler:
 
     def _with_others(self, prompts: dict[Request, int], room: int) -> dict[Request, int]:
         """Fills the pass with other prompts, the nearest to their ends first. They preempt nobody."""
-        others = (one for one in self.running if not one.is_finished and one.uncached and one not in prompts)
+        others = (one for one in self.running if one.can_run and one.uncached and one not in prompts)
         for request in sorted(others, key=lambda one: one.uncached):
             if not (left := room - sum(prompts.values())) or len(prompts) == MAX_PROMPTS_PER_PASS:
                 break

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jaxinfer.decode.loop import Draft
 from jaxinfer.decode.verify import Tree
 from jaxinfer.engine.batch import run_limit
 from jaxinfer.engine.request import Request
-from jaxinfer.text.constraint import Constraint
+from jaxinfer.text.constraint import MASK_PATIENCE_S, Constraint
 
 _ALL_ALLOWED = np.uint32(0xFFFFFFFF)
 
@@ -44,9 +45,10 @@ def forced_tokens(requests: Sequence[Request], rows: int, nodes: int, words: int
         if (constraint := request.constraint) is None or not request.params.speculative:
             continue
         chain, room = list[int](), min(nodes, run_limit(request) - len(request.tokens)) - 1
+        deadline = time.monotonic() + MASK_PATIENCE_S
         while (
             (token := constraint.forced) is not None
-            and constraint.goes_on_after(token)
+            and constraint.goes_on_after(token, deadline)
             and len(chain) < min(room, most)
         ):
             chain.append(token)
@@ -56,7 +58,7 @@ def forced_tokens(requests: Sequence[Request], rows: int, nodes: int, words: int
             len(chain),
             constraint.mask,
         )
-        forced.wants_guesses[row] = len(chain) < room and (token is None or constraint.goes_on_after(token))
+        forced.wants_guesses[row] = len(chain) < room and (token is None or constraint.goes_on_after(token, deadline))
     return forced
 
 
@@ -103,6 +105,7 @@ class _Guesses:
         """Yields the nodes that are worth verifying, likeliest first, each with the constraint that follows it."""
         root, order = _Node(request.tokens[-1], 0, 1.0, 1.0, 0, None), itertools.count()
         waiting = [(-1.0, next(order), root, request.constraint)]
+        deadline = time.monotonic() + MASK_PATIENCE_S
         for index in itertools.count():
             if not waiting:
                 return
@@ -110,7 +113,7 @@ class _Guesses:
             node = node._replace(proposed=0) if index == self._depth else node
             yield node, constraint
             for child in self._children_of(node, index, constraint):
-                if constraint is None or constraint.goes_on_after(child.token):
+                if constraint is None or constraint.goes_on_after(child.token, deadline):
                     after = constraint.after(child.token) if constraint else None
                     heapq.heappush(waiting, (-child.path_chance, next(order), child, after))
 

@@ -11,7 +11,7 @@ from jaxinfer.engine.request import Token
 from jaxinfer.server.choices import ChoicesBody, ChoicesBuilder
 from jaxinfer.server.schema import Count, Fields, Items, Json, JsonObject, TextParts, TopLogprobs, joined
 from jaxinfer.text.conversation import Conversation
-from jaxinfer.text.parsers.events import Arguments, CallStart, Content, Reasoning
+from jaxinfer.text.parsers.events import Arguments, CallEnd, CallStart, Content, Reasoning
 
 
 class _CalledFunction(Fields):
@@ -133,6 +133,7 @@ class ChatResponseBuilder(ChoicesBuilder):
         params = body.sampling(body.n, max_tokens=max_tokens, top_logprobs=body.top_logprobs)
         super().__init__(body, inputs.requests(body.conversation(), params), model)
         self._tokenizer, self._calls = inputs.tokenizer, [0] * body.n
+        self._with_broken_call: set[int] = set()  # the choices that have streamed a malformed call
 
     def choice(self, index: int, output: RequestOutput) -> Json:
         reply = output.completion
@@ -146,7 +147,7 @@ class ChatResponseBuilder(ChoicesBuilder):
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
             message["tool_calls"] = [_call(one.id, one.name, one.arguments) for one in reply.tool_calls]
-        return {"index": index, "message": message, **self._ending(output)}
+        return {"index": index, "message": message, **self._ending(index, output)}
 
     def opening(self) -> Iterable[Json]:
         """OpenAI's clients expect the choices to open in order, and empty."""
@@ -167,15 +168,18 @@ class ChatResponseBuilder(ChoicesBuilder):
                 case Arguments(text):
                     call = calls.setdefault(self._calls[index] - 1, {"function": {"arguments": ""}})
                     call["function"]["arguments"] += text
+                case CallEnd(malformed=str()):
+                    self._with_broken_call.add(index)
         indexed = [{"index": place, **call} for place, call in calls.items()]
         delta = {"reasoning_content": reasoning, "content": content, "tool_calls": indexed}
         delta = {key: value for key, value in delta.items() if value}
         is_empty = not (delta or output.completion or self.body.logprobs)
-        return None if is_empty else {"index": index, "delta": delta, **self._ending(output)}
+        return None if is_empty else {"index": index, "delta": delta, **self._ending(index, output)}
 
-    def _ending(self, output: RequestOutput) -> Json:
+    def _ending(self, index: int, output: RequestOutput) -> Json:
         reply = output.completion
-        has_called = reply and reply.finish_reason == "stop" and reply.tool_calls
+        is_broken = index in self._with_broken_call  # at "tool_calls", a client would run that call too
+        has_called = reply and reply.finish_reason == "stop" and reply.tool_calls and not is_broken
         return {
             "logprobs": {"content": [self._ranked(one) for one in output.tokens]} if self.body.logprobs else None,
             "finish_reason": "tool_calls" if has_called else reply and reply.finish_reason,

@@ -1,6 +1,9 @@
 """Which tokens may come next in a constrained reply. llguidance decides that for a grammar."""
 
+import math
+import time
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +11,14 @@ import llguidance
 import numpy as np
 
 from jaxinfer.text.grammar import LIMITS, GrammarBuilder
+from jaxinfer.text.parsers.reply_check import ReplyCheck
+from jaxinfer.text.schema.unique_keys import UniqueKeys
 from jaxinfer.text.tokenizer import Tokenizer
+
+MASK_PATIENCE_S = 0.01  # that a batch waits for one request's masks, before it goes on without them
+
+SLOW_MASK_S = 0.003
+_BACKGROUND = ThreadPoolExecutor(1024, "jaxinfer-masks")  # it starts a thread only if none is idle
 
 
 def mask_words(token_count: int) -> int:
@@ -40,16 +50,20 @@ class Vocabulary:
                 del ids[0], spellings[0]
             if b"".join(spellings) == data and max(ids, default=0) < len(self.tokens) and self._special.isdisjoint(ids):
                 return ids
-        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]  # as for a tag that is text
+        return self.bytewise(data)  # as for a tag that is text
+
+    def bytewise(self, data: bytes) -> list[int]:
+        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
 
     def mask_of(self, tokens: Sequence[int]) -> np.ndarray:
         bits = np.zeros(32 * mask_words(len(self.tokens)), bool)
         bits[np.asarray(tokens, int)] = True
         return np.packbits(bits, bitorder="little").view(np.uint32)
 
-    def matcher(self, builder: GrammarBuilder, expression: str) -> llguidance.LLMatcher:
-        """Compiles a grammar. Other threads run meanwhile."""
-        matcher = llguidance.LLMatcher(self._compiled, builder.finish(expression), log_level=0, limits=LIMITS)
+    def matcher(self, builder: GrammarBuilder, expression: str, *, forces: bool = True) -> llguidance.LLMatcher:
+        """Compiles a grammar. Other threads run meanwhile. If it `forces`, fixed text has only its usual tokens."""
+        grammar = builder.finish(expression, forces=forces)
+        matcher = llguidance.LLMatcher(self._compiled, grammar, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()
         if matcher.is_error():
             raise builder.explain(matcher.get_error())
@@ -58,11 +72,14 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class TokenRules:
-    """The limits on a request's tokens that need no grammar."""
+    """The part of a constraint that is the same at every position."""
 
     vocabulary: Vocabulary
     allowed: np.ndarray  # a mask
     banned: Sequence[tuple[int, ...]]  # sequences of tokens
+    check: ReplyCheck
+    # A mask that takes this long sends the next one to another thread. At 0, all go there.
+    slow_mask_s: float
 
 
 class Constraint:
@@ -71,47 +88,95 @@ class Constraint:
     It depends on those tokens alone, which is why drafting changes no constrained reply.
     """
 
-    def __init__(self, rules: TokenRules, matcher: llguidance.LLMatcher | None, recent: tuple[int, ...] = ()) -> None:
-        self._rules, self._matcher, self._recent = rules, matcher, recent
-        self._children: dict[int, Constraint] = {}  # the accepted path is walked twice: in its tree, and as output
+    def __init__(
+        self,
+        rules: TokenRules,
+        matchers: Sequence[llguidance.LLMatcher],
+        unique_keys: UniqueKeys | None = None,
+        recent: tuple[int, ...] = (),
+    ) -> None:
+        started = time.thread_time()
+        self.rules, self._matchers, self._unique_keys, self._recent = rules, matchers, unique_keys, recent
+        # The accepted path is walked twice: in its tree, and as output.
+        self._children: dict[int, Future[Constraint]] = {}
         self.mask = rules.allowed.copy()
-        for *start, last in rules.banned:
-            if not start or recent[-len(start) :] == tuple(start):
-                self.mask[last // 32] &= ~np.uint32(1 << last % 32)
+        banned = [last for *start, last in rules.banned if not start or recent[-len(start) :] == tuple(start)]
+        for token in banned + (unique_keys.forbidden_tokens() if unique_keys else []):
+            self.mask[token // 32] &= ~np.uint32(1 << token % 32)
 
-        self.is_complete = False  # the grammar is satisfied, and allows nothing more
         self.error: str | None = None  # why no token is allowed
-        if matcher:
-            grammatical = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(self.mask)]
-            grammatical = grammatical & rules.vocabulary.everything
+        grammatical = rules.vocabulary.everything
+        for matcher in matchers:
+            grammatical = grammatical & np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(self.mask)]
             if matcher.is_error():  # llguidance would allow the end token
                 self.error, grammatical = matcher.get_error().partition("\n")[0], np.zeros_like(grammatical)
-            self.is_complete = not self.error and not (grammatical & rules.vocabulary.not_ends).any()
-            self.mask &= grammatical
+        self.mask &= grammatical
+        # The grammar is satisfied, and allows nothing more.
+        self.is_complete = not (self.error or (grammatical & rules.vocabulary.not_ends).any()) and self._is_sentence()
         if not (self.error or self.is_complete or self.mask.any()):
             self.error = "it allows no token there"
+        self._seconds = time.thread_time() - started
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self._matchers)
 
     def copy(self) -> "Constraint":
         """For another request. If they shared one, the slower would keep all the faster one's states alive."""
-        return Constraint(self._rules, self._matcher and self._matcher.deep_copy(), self._recent)
+        matchers = [matcher.deep_copy() for matcher in self._matchers]
+        return Constraint(self.rules, matchers, self._unique_keys, self._recent)
 
     def allows(self, token: int) -> bool:
         return bool(self.mask[token // 32] >> token % 32 & 1)
 
     def after(self, token: int) -> "Constraint":
-        if token not in self._children:
-            matcher = self._matcher and self._matcher.deep_copy()
-            if matcher:
-                matcher.consume_token(token)
-            longest = max(map(len, self._rules.banned), default=1)
-            self._children[token] = Constraint(self._rules, matcher, (*self._recent, token)[-longest:])
-        return self._children[token]
+        return self.start_after(token).result()
 
-    def goes_on_after(self, token: int) -> bool:
-        """Whether the token is allowed, and the model must then choose another."""
-        if not self.allows(token) or token in self._rules.vocabulary.end_tokens:
+    def start_after(self, token: int, deadline: float = math.inf) -> Future["Constraint"]:
+        """Computes the next constraint. If that may be slow, another thread does, and this waits until the deadline.
+
+        The deadline is a time of `time.monotonic`.
+        """
+        if token not in self._children and self._seconds < self.rules.slow_mask_s:
+            computed = Future[Constraint]()
+            computed.set_result(self._next(token))
+            self._children[token] = computed
+        elif token not in self._children:
+            self._children[token] = _BACKGROUND.submit(self._next, token)
+        child = self._children[token]
+        if not child.done() and deadline < math.inf and self._seconds < MASK_PATIENCE_S:
+            wait([child], max(deadline - time.monotonic(), 0))
+        return child
+
+    def goes_on_after(self, token: int, deadline: float) -> bool:
+        """Whether the token is allowed, the model must then choose another, and the mask for that is known in time."""
+        if not self.allows(token) or token in self.rules.vocabulary.end_tokens:
             return False
-        return not (self.after(token).is_complete or self.after(token).error)
+        is_late = self._seconds >= MASK_PATIENCE_S or time.monotonic() > deadline
+        if is_late and token not in self._children and self._seconds >= self.rules.slow_mask_s:
+            return False
+        child = self.start_after(token, deadline)
+        return child.done() and not (child.result().is_complete or child.result().error)
+
+    def may_end(self, *, tokens_back: int = 0, then: bytes = b"") -> bool:
+        """Whether the output is a sentence of the grammar, if it loses its last tokens and gains that text."""
+        for matcher in (matcher.deep_copy() for matcher in self._matchers):
+            if tokens_back and not matcher.rollback(tokens_back):
+                return False
+            if not (matcher.consume_tokens(self.rules.vocabulary.bytewise(then)) and matcher.is_accepting()):
+                return False
+        return True
+
+    def _is_sentence(self) -> bool:
+        return self.has_grammar and all(matcher.is_accepting() for matcher in self._matchers)
+
+    def _next(self, token: int) -> "Constraint":
+        matchers = [matcher.deep_copy() for matcher in self._matchers]
+        for matcher in matchers:
+            matcher.consume_token(token)
+        longest = max(map(len, self.rules.banned), default=1)
+        unique_keys = self._unique_keys and self._unique_keys.after(token)
+        return Constraint(self.rules, matchers, unique_keys, (*self._recent, token)[-longest:])
 
     @cached_property
     def forced(self) -> int | None:

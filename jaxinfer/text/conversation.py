@@ -8,7 +8,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.text.chat_template import Ending, Message, Tool
 from jaxinfer.text.parsers.call_format import Function
 from jaxinfer.text.parsers.harmony import uses_harmony
-from jaxinfer.text.parsers.reply import END_THINK, THINK, ReplySpec
+from jaxinfer.text.parsers.reply_spec import END_THINK, THINK, ReplySpec
 from jaxinfer.text.tokenizer import Tokenizer
 
 # Each reasoning effort, and the nearest that gpt-oss knows.

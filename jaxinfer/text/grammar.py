@@ -1,24 +1,21 @@
 """Builds a grammar for llguidance, in its dialect of Lark, from schemas, regular expressions and literal text."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import is_lark_syntax
 
-from jaxinfer.errors import RequestError, first_line
+from jaxinfer.errors import RequestError
+from jaxinfer.text.gbnf.lark import gbnf_as_lark
 from jaxinfer.text.grammar_trial import check_compiles_safely
-from jaxinfer.text.json_schema import without_annotations
-from jaxinfer.text.one_of import with_exclusive_branches
 from jaxinfer.text.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # or an error would quote the reply so far
-
-# JSON on one line, as chat templates write it. Given free whitespace, a small model can write it for ever.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class GrammarBuilder:
@@ -29,11 +26,30 @@ class GrammarBuilder:
         self._rules: list[str] = []
         self._subgrammars: list[dict[str, Any]] = []
         self._described: list[tuple[str, dict[str, Any]]] = []
+        self._known: dict[str, str] = {}  # the name of each terminal and subgrammar, by its text
+        self._numbers = itertools.count()
+
+    def new_name(self) -> str:
+        return f"rule_{next(self._numbers)}"
+
+    def define(self, head: str, expression: str) -> None:
+        self._rules.append(f"{head}: {expression}")
 
     def rule(self, expression: str, options: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {expression}")
+        name = self.new_name()
+        self.define(name + options, expression)
         return name
+
+    def terminal(self, expression: str) -> str:
+        """One lexeme, in which `&` and `~` work."""
+        if expression not in self._known:
+            self._known[expression] = self.new_name().upper()
+            self.define(self._known[expression], expression)
+        return self._known[expression]
+
+    def pattern(self, regex: str) -> str:
+        """A regular expression, in which `\\d` and `\\w` are ASCII, as in a JSON Schema."""
+        return f"/{llguidance.regex_to_lark(regex, 'dw')}/"
 
     def literal(self, text: str) -> str:
         """Exactly that text, whatever it spells. Names that come from users go through this."""
@@ -51,18 +67,9 @@ class GrammarBuilder:
             return f"({ANY_TEXT} {self.text(tag)})"
         return self.rule(f"{ANY_TEXT} {json.dumps(tag)}", "[lazy]")
 
-    def json(self, schema: Mapping[str, Any], description: str) -> str:
-        styled = _styled(schema)
-        if '"oneOf"' in json.dumps(styled) and "oneOf" in _fault({"json_schema": styled}, description):
-            styled = with_exclusive_branches(styled)
-        return self._subgrammar({"json_schema": styled}, description)
-
-    def json_if_possible(self, schema: Mapping[str, Any], description: str, otherwise: Mapping[str, Any]) -> str:
-        """Enforces what it can of the schema: the keywords that are supported, or failing that, `otherwise`."""
-        lenient = {"json_schema": _styled(schema, lenient=True)}
-        return self._subgrammar(
-            {"json_schema": _styled(otherwise)} if _fault(lenient, description) else lenient, description
-        )
+    def json_schema(self, schema: Mapping[str, Any], description: str) -> str:
+        """As llguidance compiles it."""
+        return self._subgrammar({"json_schema": schema}, description)
 
     def regex(self, pattern: str) -> str:
         escaped = llguidance.regex_to_lark(pattern, "d")  # with \d for the ASCII digits alone
@@ -73,34 +80,36 @@ class GrammarBuilder:
         return self._subgrammar({"lark_grammar": lark}, "the choices")
 
     def lark_or_gbnf(self, grammar: str) -> str:
-        try:
-            lark = any_to_lark(grammar)
-        except Exception as error:  # the converter raises nothing narrower
-            raise RequestError(f"the grammar is neither Lark nor GBNF: {first_line(error)}") from None
+        lark = grammar if is_lark_syntax(grammar) else gbnf_as_lark(grammar)
         return self._subgrammar({"lark_grammar": lark}, "the grammar")
 
-    def finish(self, expression: str) -> str:
-        top = {"lark_grammar": "\n".join([f"start: {expression}", *self._rules])}
+    def finish(self, expression: str, *, forces: bool = True) -> str:
+        options = json.dumps({"no_forcing": not forces})
+        top = {"lark_grammar": "\n".join([f"%llguidance {options}", f"start: {expression}", *self._rules])}
         return json.dumps({"grammars": [top, *self._subgrammars]})
 
     def explain(self, error: str) -> RequestError:
         """For a grammar that failed to compile: names the first part that fails alone."""
         faults = ((description, _fault(part, description)) for description, part in self._described)
-        description, fault = next((pair for pair in faults if pair[1]), ("the constraint", error))
+        return self.refusal(*next((pair for pair in faults if pair[1]), ("the constraint", error)))
+
+    def refusal(self, description: str, fault: str) -> RequestError:
         fault = re.sub("oneOf constraints are not supported.*?with anyOf", "its oneOf may overlap; use anyOf", fault)
         return RequestError(f"{description} cannot be enforced: {' '.join(fault.split()):.300}")
 
     def _subgrammar(self, grammar: dict[str, Any], description: str) -> str:
-        check_compiles_safely(json.dumps({"grammars": [grammar]}), description)
-        name = f"part_{len(self._subgrammars)}"
-        self._subgrammars.append({"name": name, **grammar})
-        self._described.append((description, grammar))
-        return self.rule(f"@{name}")
+        if (text := json.dumps({"grammars": [grammar]})) not in self._known:
+            check_compiles_safely(text, description)
+            name = f"part_{len(self._subgrammars)}"
+            self._subgrammars.append({"name": name, **grammar})
+            self._described.append((description, grammar))
+            self._known[text] = self.rule(f"@{name}")
+        return self._known[text]
 
 
-def _styled(schema: Mapping[str, Any], **options: bool) -> dict[str, Any]:
-    own = schema.get("x-guidance")
-    return without_annotations(schema) | {"x-guidance": _JSON_STYLE | options | (own if isinstance(own, dict) else {})}
+def schema_fault(schema: Mapping[str, Any], description: str) -> str:
+    """Why llguidance cannot compile the schema. Empty if it can."""
+    return _fault({"json_schema": schema}, description)
 
 
 def _fault(grammar: Mapping[str, Any], description: str) -> str:

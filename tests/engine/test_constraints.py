@@ -1,6 +1,8 @@
 """Constrained decoding in the engine. The oracle is transformers' model under llguidance's own masks."""
 
 import json
+import threading
+import time
 from dataclasses import replace
 
 import jsonschema
@@ -10,6 +12,9 @@ import pytest
 
 from jaxinfer import LLM, GenerationError, SamplingParams
 from jaxinfer.engine import model_runner
+from jaxinfer.text.constraint import Constraint
+from jaxinfer.text.schema.lark import JsonGrammar
+from jaxinfer.text.tokenizer import Tokenizer
 from tests.checkpoints import torch_logits
 from tests.drafting import Braggart, cpu_like
 from tests.families import SETTINGS
@@ -130,3 +135,58 @@ def test_every_other_drafter(tmp_path, kind, route):
     alone, drafted = (LLM(target, draft=one, route=route).generate(PROMPTS, PARAMS) for one in ("none", draft))
     assert [one.token_ids for one in drafted] == [one.token_ids for one in alone]
     assert "grammar" in drafted[0].token_sources
+
+
+BOOLEANS = {"type": "object", "properties": {name: {"type": "boolean"} for name in "ab"}, "required": ["a", "b"]}
+BOOLEANS["additionalProperties"] = False
+
+
+@pytest.mark.parametrize("includes", [False, True])
+def test_no_stop_ends_an_unfinished_grammar(plain, includes):
+    (comma,) = plain.tokenizer.encode(",", add_special_tokens=False)
+    for stops in ({"stop": [",", '"b"', "}"]}, {"stop_token_ids": [comma]}):
+        params = SamplingParams(json_schema=BOOLEANS, include_stop_str_in_output=includes, **stops)
+        (reply,) = plain.generate("x", params)
+        assert (json.loads(reply.text).keys(), reply.stop_reason) == ({"a", "b"}, None)
+
+
+@pytest.mark.parametrize(("stop", "text"), [(",", "ab,cd"), (",ef", "ab,cd"), ("d,e", "ab,cd,ef,ef")])
+def test_a_stop_string_ends_a_grammar_that_is_satisfied_before_it(plain, stop, text):
+    (reply,) = plain.generate("x", SamplingParams(regex="ab,cd(,ef){0,2}", stop=stop, logit_bias={1: -99}))
+    assert (reply.text, reply.finish_reason) == (text, "stop")
+
+
+def test_a_reply_that_the_masks_let_through_is_still_validated(plain, monkeypatch):
+    monkeypatch.setattr(JsonGrammar, "whole", lambda self: json.dumps('{"a": 1, "b": true}'))
+    with pytest.raises(GenerationError, match=r"the reply breaks its schema: at \$.a, 1 is not of type 'boolean'"):
+        plain.generate("x", SamplingParams(json_schema=BOOLEANS))
+    tools = [{"type": "function", "function": {"name": "f", "parameters": BOOLEANS}}]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    monkeypatch.setattr(Tokenizer, "encode_chat", lambda *_, **__: [5])  # the tools' text is past this context
+    with pytest.raises(GenerationError, match="call of f breaks its schema"):
+        plain.chat([{"role": "user", "content": "x"}], **options)
+
+
+def test_only_its_own_request_waits_for_a_slow_mask(tiny, plain, monkeypatch):
+    slow, free = SamplingParams(grammar='start: "a" /[a-z]/{3} "!"'), SamplingParams(max_tokens=40)
+    expected = plain.generate(["x", "y"], [slow, free])
+    llm, released, compute = LLM(tiny, draft="none", max_batch=2), threading.Event(), Constraint._next
+    monkeypatch.setattr(Constraint, "_next", lambda *arguments: released.wait(60) and compute(*arguments))
+    waiting = llm.stream("x", slow)
+    assert answers(llm.generate("y", free)) == answers(expected[1:])
+    assert waiting.completion is None
+    released.set()
+    assert "".join(waiting) == expected[0].text
+
+
+def test_a_grammar_whose_every_mask_is_late_gives_the_same_tokens(plain, monkeypatch):
+    params = SamplingParams(grammar='start: "a" /[a-z]/{3} "!"')
+    expected, compute = plain.generate("x", params), Constraint._next
+    monkeypatch.setattr(Constraint, "_next", lambda *arguments: time.sleep(0.03) or compute(*arguments))
+    assert answers(plain.generate("x", replace(params))) == answers(expected)
+
+
+def test_a_bad_word_is_banned_as_it_is_written(plain):
+    constraint = plain.engine.inputs.constraints.compile(SamplingParams(bad_words=["\n", "</s>"]), None)
+    tokens = [plain.tokenizer.encode(text, add_special_tokens=False)[0] for text in ("\n", "</s>", " ")]
+    assert list(map(constraint.allows, tokens)) == [False, False, True]

@@ -8,10 +8,12 @@ from pathlib import Path
 import tokenizers
 
 from jaxinfer.hub import open_source
-from jaxinfer.text.detokenizer import Detokenizer, OutputText, StopScanner
+from jaxinfer.text.detokenizer import Detokenizer
+from jaxinfer.text.output_text import OutputText, StopScanner
 from jaxinfer.text.parsers.call_format import Function
 from jaxinfer.text.parsers.events import Reply
-from jaxinfer.text.parsers.reply import ReplyParser, ReplySpec
+from jaxinfer.text.parsers.reply import ReplyParser
+from jaxinfer.text.parsers.reply_spec import ReplySpec
 from jaxinfer.text.tokenizer import require_tokenizer
 from tests.checkpoints import TEMPLATE, edit_json, write_byte_tokenizer
 
@@ -22,6 +24,7 @@ FORMATS = {
     "hermes": ("<tool_call> </think>", []),
     "special tags": ("<tool_call> </think>", ["<tool_call>", "</tool_call>", "<think>", "</think>"]),
     "xml": ("<tool_call> <parameter= </think>", []),
+    "thinking xml": ("<tool_call> <parameter= </think>", []),
     "mistral": ("[TOOL_CALLS] [ARGS] [/THINK]", ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]),
     "old mistral": ("[TOOL_CALLS]", ["[TOOL_CALLS]"]),
     "granite": ("<|tool_call|>", ["<|tool_call|>"]),
@@ -40,7 +43,7 @@ def tokenizer_for(name):
         write_byte_tokenizer(folder := Path(place))
         extended = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         extended.add_special_tokens(special)
-        extended.add_tokens(["<think>", "</think>"] if name == "hermes" else [])  # as in Qwen3, they are not special
+        extended.add_tokens(["<think>", "</think>"] if name in ("hermes", "thinking xml") else [])  # not special
         extended.save(str(folder / "tokenizer.json"))
         template = TEMPLATE if signs is None else f"{{# {signs} #}}{{{{ tools or '' }}}}{TEMPLATE}"
         edit_json(folder / "tokenizer_config.json", chat_template=template)

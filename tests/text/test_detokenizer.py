@@ -1,7 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxinfer.text.detokenizer import Detokenizer, StopScanner
+from jaxinfer.text.detokenizer import Detokenizer
+from jaxinfer.text.output_text import StopScanner
 
 letters = st.text("abc", min_size=1, max_size=4)
 

@@ -5,17 +5,14 @@ import random
 import re
 
 import jsonschema
-import numpy as np
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
-from jaxinfer import RequestError, SamplingParams
-from jaxinfer.engine.constraints import ConstraintCompiler
+from jaxinfer import RequestError
 from jaxinfer.text.parsers.call_format import Function
-from jaxinfer.text.parsers.reply import ReplySpec
+from jaxinfer.text.parsers.reply_spec import ReplySpec
+from tests.text.constraints import babble, constraint_for, parsed_if_allowed
 from tests.text.replies import FORMATS, events_of, parts_of, tokenizer_for
-
-END = 1
 
 
 class Trip(BaseModel):
@@ -33,30 +30,6 @@ FUNCTIONS = [
     Function("trip[ARGS]", SELF | {"additionalProperties": False}, True),
 ]
 ANSWER = {"enum": ['<tool_call>{"name": "trip", "arguments": {}}</tool_call>', "<function=trip></function>"]}
-
-
-def constraint_for(name, spec=None, **params):
-    tokenizer = tokenizer_for(name)
-    return ConstraintCompiler(tokenizer, tokenizer.size, [END]).compile(SamplingParams(**params), spec)
-
-
-def babble(name, constraint, rng, start=""):
-    """Writes any tokens that are allowed. It likes tags, so that free text ends."""
-    tokenizer, ids = tokenizer_for(name), []
-    tags = ['"', "\n</parameter>", "</think>", "<think>", "<tool_call>", "<function=", "[TOOL_CALLS]", "<|end|>", "}"]
-    wanted = tokenizer.encode(start)
-    while not constraint.is_complete:
-        wanted = wanted or (
-            tokenizer.encode(rng.choice([*tags, "<|tool_call|>", "<|tool_call>"])) if rng.random() < 0.5 else []
-        )
-        if not (wanted and constraint.allows(token := wanted.pop(0))):
-            allowed = np.flatnonzero(np.unpackbits(constraint.mask.view(np.uint8), bitorder="little"))
-            wanted, token = [], int(rng.choice(allowed))
-        if token == END:
-            break
-        ids.append(token)
-        constraint = constraint.after(token)
-    return ids
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -97,17 +70,6 @@ def test_a_thinking_model_thinks_freely_first(name, starts_in, thought):
     assert content in ("yes", "no")
 
 
-def parsed_if_allowed(name, text, spec, **params):
-    """The reply's parts, or None unless the grammar allows all of the text and may end there."""
-    constraint, ids = constraint_for(name, spec, **params), tokenizer_for(name).encode(text)
-    for token in ids:
-        if not constraint.allows(token):
-            return None
-        constraint = constraint.after(token)
-    events = events_of(tokenizer_for(name), ids, spec, constrains_content=bool(params))[1]
-    return parts_of(events) if constraint.allows(END) else None
-
-
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "harmony"])
 @pytest.mark.parametrize("answer", ['{"a": 1}', '{"name": "trip"}'])
 def test_an_object_can_answer_beside_tools(name, answer):
@@ -124,17 +86,22 @@ def test_a_thought_is_free_whatever_the_content_could_begin_with():
 @pytest.mark.parametrize(
     "schema", [{"anyOf": [{"properties": {"a": {"type": "string"}}}]}, {"additionalProperties": {"type": "string"}}]
 )
-def test_xml_parameters_that_cannot_be_listed_are_free_or_refused(schema):
+@pytest.mark.parametrize("strict", [False, True])
+def test_xml_parameters_may_be_declared_outside_properties(schema, strict):
     call = "<tool_call>\n<function=f>\n<parameter=a>\n7\n</parameter>\n</function>\n</tool_call>"
-    assert parsed_if_allowed("xml", call, ReplySpec([Function("f", schema, False)], True))[2] == [("f", {"a": "7"})]
-    with pytest.raises(RequestError, match="cannot be enforced in this model's XML"):
-        constraint_for("xml", ReplySpec([Function("f", schema, True)]))
+    assert parsed_if_allowed("xml", call, ReplySpec([Function("f", schema, strict)], True))[2] == [("f", {"a": "7"})]
+
+
+def test_a_strict_xml_tool_with_patterns_for_names_is_refused():
+    with pytest.raises(RequestError, match="cannot be enforced in this model's XML: they have patternProperties"):
+        constraint_for("xml", ReplySpec([Function("f", {"patternProperties": {"^a": {"type": "null"}}}, True)]))
 
 
 def test_a_grammar_goes_on_from_a_message_that_is_continued():
     def rest(begun, text):
         return parsed_if_allowed("no tools", text, ReplySpec(starts_in="content", begun=begun), json_schema=SELF)
 
+    assert rest('Here: {"on": ', "true}") and not rest('Here: {"on": ', '{"on": true}')
     assert rest('{"on": ', "true}") and rest("Here it is: ", '{"on": true}') and not rest('{"on": ', '{"on": true}')
     with pytest.raises(RequestError, match="does not begin JSON that the schema allows"):
         rest('{"on": 7', "}")
@@ -185,6 +152,10 @@ UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems":
         ({"json_schema": {"$ref": "other.json"}}, "the JSON schema cannot be enforced"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json_schema": {"oneOf": [shape("a"), shape("a", "b")]}}, "its oneOf may overlap"),
+        ({"json_schema": {"name": "string", "age": "integer"}}, "'name' is no keyword"),
+        ({"json_schema": {"items": {"min_length": 5}}}, "write 'minLength'"),
+        ({"grammar": 'root ::= "a" missing'}, "no rule 'missing'"),
+        ({"grammar": 'root ::= "a"\nb ::= [c'}, "neither Lark nor GBNF: line 2"),
         ({"regex": "(?=a)b"}, "the regex cannot be enforced: .*look-around"),
         ({"grammar": "start: missing"}, "the grammar cannot be enforced: .*missing"),
         ({"grammar": "start: " + "(" * 50_000}, "the grammar"),

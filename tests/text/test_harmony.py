@@ -1,6 +1,6 @@
 import pytest
 
-from jaxinfer.text.parsers.reply import ReplySpec
+from jaxinfer.text.parsers.reply_spec import ReplySpec
 from tests.text.replies import FUNCTIONS, events_of, parse, parts_of, tokenizer_for
 
 THOUGHT, FINAL = "<|channel|>analysis<|message|>Zürich?<|end|><|start|>assistant", "<|channel|>final<|message|>"

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from jaxinfer.text.parsers.call_format import Function
 from jaxinfer.text.parsers.events import Arguments, CallEnd, CallStart, Content
-from jaxinfer.text.parsers.reply import ReplyParser, ReplySpec
+from jaxinfer.text.parsers.reply import ReplyParser
+from jaxinfer.text.parsers.reply_spec import ReplySpec
+from tests.text.constraints import parsed_if_allowed
 from tests.text.replies import FORMATS, FUNCTIONS, events_of, parse, parts_of, tokenizer_for
 
 WRITTEN = '{"city": "7", "days": 2}'
@@ -214,3 +216,77 @@ def test_the_cuts_between_chunks_change_nothing(fragments, cuts, with_tools, is_
     reasoning, content, calls = in_chunks([text], spec)
     assert in_chunks(chunks, spec) == in_chunks(text, spec) == (reasoning, content, calls)
     assert calls or is_thinking or "<think>" in text or "".join(content.split()) == "".join(text.split())
+
+
+@pytest.mark.parametrize(
+    "quoted",
+    [
+        'print("</parameter>") or so',
+        "it ends in </parameter>",
+        'x = "</parameter></function>"',
+        "a\n</parameter> begins this line",
+    ],
+)
+def test_a_value_may_quote_its_closing_tag(quoted):
+    for text in (XML.replace("7", quoted), XML.replace("7", quoted).replace("\n</parameter>\n", "</parameter>\n")):
+        assert parse(text)[1:] == ("", [("f", {"city": quoted, "days": 2})])
+
+
+THOUGHT_THEN_CALL = {
+    "thinking xml": f"<think>\nHm.\n<tool_call>\n{XML}\n</tool_call>",
+    "gemma": f"<|channel>thought\nHm.<|tool_call>call:f{WRITTEN}<tool_call|>",
+    "hermes": f"<think>\nHm.\n<tool_call>\n{CALL}\n</tool_call>\n</think>\n",
+}
+
+
+@pytest.mark.parametrize("name", THOUGHT_THEN_CALL)
+def test_a_call_may_start_before_the_thought_is_closed(name):
+    assert parse(THOUGHT_THEN_CALL[name], name) == ("Hm.", "", [CALLED])
+    spec = ReplySpec([FUNCTIONS[0]._replace(strict=True)])
+    assert parsed_if_allowed(name, THOUGHT_THEN_CALL[name], spec) == ("Hm.", "", [CALLED])
+
+
+@pytest.mark.parametrize(
+    ("after", "content", "calls"),
+    [(" Or not.</think>No.", "No.", 0), ("</think>No.", "No.", 0), (f"</think><tool_call>{CALL}</tool_call>", "", 1)],
+)
+def test_a_call_that_a_thought_only_drafts_is_not_made(after, content, calls):
+    draft = f"Maybe <tool_call>{CALL}</tool_call>"
+    assert parse(f"<think>{draft}{after}") == (draft + after.partition("</think>")[0], content, [CALLED] * calls)
+
+
+def test_olmo_s_calls_in_python():
+    text = '<function_calls>f(city="7", days=2)\nget-all(of=[1, {"a": null}], now=True)</function_calls>'
+    assert parse(f"So: {text}") == ("", "So:", [CALLED, ("get-all", {"of": [1, {"a": None}], "now": True})])
+    for broken in ("f(city=open('x'))", "f(1)", "f(a=1)(b=2)", "f(a="):
+        text = f"<function_calls>{broken}</function_calls>"
+        assert parse(text) == ("", text, [])
+
+
+@pytest.mark.parametrize("name", ["hermes", "special tags", "xml"])
+@pytest.mark.parametrize(
+    ("text", "kept", "expected"),
+    [
+        (
+            "<think>\nOne.\nTwo.\n</think>\n\nYes.\nNo.",
+            "<think>\nOne.\nTwo.\n</think>\n\nYes.",
+            ("One.\nTwo.", "Yes.", []),
+        ),
+        (" Yes.\nNo.", " Yes.", ("", " Yes.", [])),
+        ("<th\nink>", "<th", ("", "<th", [])),
+        (f"{CALL}\nSo", CALL, ("", "", [CALLED])),
+    ],
+)
+def test_a_stop_string_applies_to_the_answer(name, text, kept, expected):
+    tokenizer = tokenizer_for(name)
+    shown, events = events_of(tokenizer, tokenizer.encode(text), ReplySpec(FUNCTIONS), stop=["\n"])
+    assert (shown, parts_of(events)) == (tokenizer.decode(tokenizer.encode(kept)), expected)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(list(FORMATS)), st.data())
+def test_a_stop_string_that_never_comes_changes_nothing(name, data):
+    words = data.draw(st.lists(st.sampled_from([*FRAGMENTS, *FORMATS[name][1]]), max_size=10))
+    tokenizer, spec = tokenizer_for(name), ReplySpec(FUNCTIONS)
+    free, stopped = (events_of(tokenizer, tokenizer.encode("".join(words)), spec, stop=s) for s in ([], ["\n<!"]))
+    assert (stopped[0], parts_of(stopped[1])) == (free[0], parts_of(free[1]))

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from jaxinfer.text.grammar import GrammarBuilder
 from jaxinfer.text.parsers.reader import Parse, Reader
+from jaxinfer.text.schema.lark import JsonGrammar, can_enforce
+from jaxinfer.text.schema.normalize import check_keywords, normalized
+from jaxinfer.text.schema.relax import enforceable_part
 
 
 class Function(NamedTuple):
@@ -16,25 +19,36 @@ class Function(NamedTuple):
     strict: bool  # the schema must be enforced whole, or refused
 
 
-class CallFormat(ABC):
-    """One way to write tool calls: how to parse it, and its grammar."""
+class CallParser(ABC):
+    """Reads one way to write tool calls."""
 
     openings: tuple[str, ...]  # what a call may begin with, anywhere in the content; with none, it begins the content
-    trigger: str  # the text, or the control token, that makes what follows a call
-    lead = ""  # what a model usually writes before the trigger
 
     @abstractmethod
     def parse(self, reader: Reader, functions: Mapping[str, Function]) -> Parse[None]:
         """Reads calls, from their opening on. Whatever it leaves uncommitted is read again as content."""
+
+
+class CallFormat(CallParser):
+    """A way to write tool calls that also has a grammar."""
+
+    trigger: str  # the text, or the control token, that makes what follows a call
+    lead = ""  # what a model usually writes before the trigger
+    ends_thought = False  # its models may begin a call without closing their thought
 
     @abstractmethod
     def grammar(self, builder: GrammarBuilder, functions: Sequence[Function], *, parallel: bool) -> str:
         """The expression for all that follows the trigger: one call, or with `parallel`, one or more."""
 
 
+def with_enforceable_parameters(function: Function) -> Function:
+    """Normalizes its schema. One that is not strict also loses what no grammar can enforce."""
+    if function.strict:
+        check_keywords(function.parameters, f"the parameters of {function.name}")
+    schema = normalized({**function.parameters, "type": "object"})
+    return function._replace(parameters=schema if function.strict else enforceable_part(schema, can_enforce))
+
+
 def arguments_grammar(builder: GrammarBuilder, function: Function) -> str:
     """A function's arguments, as a JSON object."""
-    schema, description = {**function.parameters, "type": "object"}, f"the parameters of {function.name}"
-    if function.strict:
-        return builder.json(schema, description)
-    return builder.json_if_possible(schema, description, otherwise={"type": "object"})
+    return JsonGrammar(builder, function.parameters, f"the parameters of {function.name}", any_order=True).whole()

@@ -16,6 +16,7 @@ class GemmaCalls(CallFormat):
     """Calls in Gemma 4's notation, or with JSON for arguments, which is what a grammar can hold to a schema."""
 
     openings, trigger = (_CALL,), _OPENING
+    ends_thought = True
 
     def parse(self, reader: Reader, functions: Mapping[str, Function]) -> Parse[None]:
         if not ((yield from reader.take(_CALL)) and (yield from reader.take("call:"))):

@@ -21,8 +21,22 @@ class JsonCalls(CallFormat):
     is_list: bool = False  # all the calls are in one list
     key: str = "arguments"
 
+    @property
+    def is_unmarked(self) -> bool:
+        """Whether only its `head` tells a call from an answer in JSON."""
+        return not (self.openings or self.is_list)
+
+    def head(self, name: str) -> list[str]:
+        """All of a call that comes before its arguments, in the lexemes of JSON.
+
+        The lexer takes the longest lexeme, so a longer one would shut out an answer in JSON.
+        """
+        return ["{", '"name"', ": ", json.dumps(name, ensure_ascii=False), ", ", f'"{self.key}"', ": "]
+
     def parse(self, reader: Reader, functions: Mapping[str, Function]) -> Parse[None]:
         if self.openings and not (yield from reader.take(*self.openings)):
+            return
+        if self.is_unmarked and not (yield from reader.peek(*("".join(self.head(name)) for name in functions))):
             return
         # With no tag before it, only its name tells a call from any other JSON.
         names, is_valid = None if self.openings else functions, False
@@ -39,9 +53,7 @@ class JsonCalls(CallFormat):
         text = builder.text
 
         def one_call(function: Function) -> str:
-            """In the lexemes of JSON. The lexer takes the longest, so a longer one would shut out an answer in JSON."""
-            name = json.dumps(function.name, ensure_ascii=False)
-            head = map(builder.literal, ["{", '"name"', ": ", name, ", ", f'"{self.key}"', ": "])
+            head = map(builder.literal, self.head(function.name))
             return f"{' '.join(head)} {arguments_grammar(builder, function)} {text('}')}"
 
         call = builder.rule(" | ".join(map(one_call, functions)))

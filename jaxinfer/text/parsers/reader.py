@@ -48,11 +48,19 @@ class Reader:
         self._uncommitted: list[str] = []
         self._arguments: list[str] = []
 
+    @property
+    def uncommitted(self) -> str:
+        return "".join(self._uncommitted)
+
+    def spelled(self, text: str) -> str:
+        """With each symbol as the text that its token adds to a reply."""
+        return text.translate(self._spellings)
+
     def commit(self) -> None:
         self._uncommitted = []
 
     def rewind(self) -> None:
-        self.pending, self._uncommitted = "".join(self._uncommitted) + self.pending, []
+        self.pending, self._uncommitted = self.uncommitted + self.pending, []
 
     def consume(self, count: int, emit: Emit = None) -> str:
         text, self.pending = self.pending[:count], self.pending[count:]
@@ -98,12 +106,21 @@ class Reader:
                 return "".join(parts), found[0] if found else ""
             yield
 
-    def first_of(self, *tags: str) -> Parse[str]:
-        """Looks ahead for the first of the tags, and reads nothing. Returns "" if none comes."""
+    def first_of(self, *tags: str, after: int = 0) -> Parse[str]:
+        """Looks ahead for the first of the tags past that many characters. Returns "" if none comes."""
         pattern = re.compile("|".join(map(re.escape, tags)))
-        while not (found := pattern.search(self.pending)) and not self.has_ended:
+        while not (found := pattern.search(self.pending, after)) and not self.has_ended:
+            after = max(after, len(self.pending) - max(map(len, tags)))
             yield
         return found[0] if found else ""
+
+    def follows(self, count: int, *options: str) -> Parse[bool]:
+        """Looks ahead: whether one of the options comes after that many characters and any space."""
+        while not (rest := self.pending[count:].lstrip()).startswith(options):
+            if self.has_ended or not any(option.startswith(rest) for option in options):
+                return False
+            yield
+        return True
 
     def json_value(self, emit: Emit = None) -> Parse[str]:
         """Reads one JSON value, going by its brackets and quotes alone. It stops at a tag, which no value can hold."""
@@ -125,7 +142,7 @@ class Reader:
                 return "".join(parts)
 
     def emit(self, delta: Delta, text: str) -> None:
-        event = delta(text.translate(self._spellings))
+        event = delta(self.spelled(text))
         if isinstance(event, Arguments):
             self._arguments.append(event.text)
         if not event.text or (isinstance(event, Arguments) and not self._shows_call):
@@ -144,7 +161,7 @@ class Reader:
         """Commits the call's text, and returns whether the call is well formed."""
         is_valid = isinstance(parse_json("".join(self._arguments)), dict)
         if self._shows_call:
-            self.events.append(CallEnd(None if is_valid else "".join(self._uncommitted).translate(self._spellings)))
+            self.events.append(CallEnd(None if is_valid else self.spelled(self.uncommitted)))
         self.calls += 1
         self.commit()
         return is_valid

@@ -8,7 +8,7 @@ other requires, no value fits two, and `anyOf` will do. Some valid values are lo
 from collections.abc import Mapping
 from typing import Any
 
-from jaxinfer.text.json_schema import as_list, map_schemas, resolved
+from jaxinfer.text.schema.reading import as_list, listed_values, map_schemas, resolved
 
 _ANY_TYPE = {"object", "array", "string", "number", "boolean", "null"}
 _MOST_BRANCHES = 100  # every pair is compared
@@ -74,7 +74,7 @@ def _types(schema: Mapping[str, Any]) -> set[str]:
 
 
 def _values(schema: Mapping[str, Any]) -> list[Any] | None:
-    return [schema["const"]] if "const" in schema else as_list(schema.get("enum")) or None
+    return listed_values(schema) or None
 
 
 def _differ(ours: list[Any] | None, theirs: list[Any] | None) -> bool:

@@ -1,0 +1,59 @@
+"""The grammar of a whole reply: thinking, then content or calls. The parser agrees with it on where each part is."""
+
+from jaxinfer.text.grammar import ANY_TEXT, GrammarBuilder
+from jaxinfer.text.parsers import harmony
+from jaxinfer.text.parsers.call_format import arguments_grammar
+from jaxinfer.text.parsers.json_calls import LLAMA
+from jaxinfer.text.parsers.reply_spec import END_THINK, ReplySpec, own_format
+from jaxinfer.text.tokenizer import Tokenizer
+
+
+def reply_grammar(builder: GrammarBuilder, spec: ReplySpec, answer: str | None) -> str:
+    """The expression for a reply whose content matches `answer`, if there is one. Thinking is free."""
+    if harmony.uses_harmony(builder.tokenizer):
+        if spec.starts_in == "content":
+            return answer or ANY_TEXT
+        return harmony.grammar(builder, None if spec.must_call else answer or ANY_TEXT, spec.functions)
+    if not spec.functions:
+        return _after_thought(builder, spec, str(answer))
+
+    calls = own_format(builder.tokenizer)
+    rest = builder.rule(calls.grammar(builder, spec.functions, parallel=spec.parallel_calls))
+    body = f"{builder.text(calls.lead)} {builder.text(calls.trigger)} {rest}"
+    if answer and not spec.must_call:
+        body = f"{answer} | {body}"
+    elif not spec.must_call and calls.trigger:
+        body = f"{ANY_TEXT} | {builder.text_ending_in(calls.trigger)} {rest}"
+    elif not spec.must_call:
+        body = rf"/\s*[^{{\s](?s:.*)/ | {rest}"
+    call_in_thought = f"{builder.text_ending_in(calls.lead + calls.trigger)} {rest}" if calls.ends_thought else ""
+    return _after_thought(builder, spec, body, call_in_thought)
+
+
+def answer_may_look_like_call(tokenizer: Tokenizer, spec: ReplySpec) -> bool:
+    """Llama 3 marks its calls with no tag."""
+    is_llama = own_format(tokenizer) == LLAMA and not harmony.uses_harmony(tokenizer)
+    return is_llama and bool(spec.functions) and not spec.must_call
+
+
+def call_or_other_text(builder: GrammarBuilder, spec: ReplySpec) -> str:
+    """A second grammar for such a reply. Once the content has begun as a call, it is held to the tool's schema."""
+    heads = [builder.literal("".join(LLAMA.head(function.name))) for function in spec.functions]
+    calls = [
+        f'{head} {arguments_grammar(builder, function)} "}}"'
+        for head, function in zip(heads, spec.functions, strict=True)
+    ]
+    other_text = builder.terminal(f"{ANY_TEXT} & ~(({' | '.join(heads)}) {ANY_TEXT})")
+    return _after_thought(builder, spec, " | ".join([other_text, *calls]))
+
+
+def _after_thought(builder: GrammarBuilder, spec: ReplySpec, body: str, call_in_thought: str = "") -> str:
+    # Only a token can open a thought, as the lexer could not tell a tag in text from the start of the content.
+    opening, closing = builder.tokenizer.thought_tokens or ("", END_THINK)
+    body = builder.rule(body)
+    if spec.starts_in == "content" or (spec.starts_in == "turn" and not opening):
+        return body
+    thinking = rf"{builder.text_ending_in(closing)} /\n{{1,2}}/? {body}"
+    if call_in_thought:
+        thinking += f" | {call_in_thought}"
+    return thinking if spec.starts_in == "reasoning" else f"{builder.text(opening)} ({thinking}) | {body}"

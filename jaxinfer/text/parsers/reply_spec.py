@@ -1,0 +1,45 @@
+"""What a conversation allows its reply to be, and the format in which a model writes its calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxinfer.text.parsers.call_format import CallFormat, Function
+from jaxinfer.text.parsers.gemma import GemmaCalls
+from jaxinfer.text.parsers.json_calls import GRANITE, HERMES, LLAMA, MISTRAL_LIST, TAGGED_LIST
+from jaxinfer.text.parsers.mistral import MistralCalls
+from jaxinfer.text.parsers.qwen_xml import XmlCalls
+from jaxinfer.text.tokenizer import THOUGHT_TAGS, Tokenizer
+
+THINK, END_THINK = THOUGHT_TAGS[0]
+
+# A model's own format is the first whose sign is in its chat template.
+_FORMATS_BY_SIGN = {
+    "<parameter=": XmlCalls(is_constrained=True),
+    "<|tool_call>": GemmaCalls(),
+    "[ARGS]": MistralCalls(),
+    "[TOOL_CALLS]": MISTRAL_LIST,
+    "<tool_call>": HERMES,
+    "<|tool_call|>": GRANITE,
+}
+
+
+@dataclass(frozen=True)
+class ReplySpec:
+    """What a conversation allows its reply to be. JSON can hold it, for other hosts."""
+
+    functions: Sequence[Function] = ()
+    must_call: bool = False
+    parallel_calls: bool = True
+    starts_in: Literal["turn", "reasoning", "content"] = "turn"  # the prompt may have opened one of the parts
+    begun: str = ""  # the content so far, of a message that is continued
+
+    @property
+    def constrains_calls(self) -> bool:
+        return self.must_call or any(function.strict for function in self.functions)
+
+
+def own_format(tokenizer: Tokenizer) -> CallFormat:
+    if not tokenizer.knows_tools:
+        return TAGGED_LIST
+    return next((one for sign, one in _FORMATS_BY_SIGN.items() if sign in tokenizer.template_text), LLAMA)

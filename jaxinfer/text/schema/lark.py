@@ -1,0 +1,250 @@
+"""The grammar of the JSON that fits a schema.
+
+llguidance compiles most schemas whole. Where it would get a number wrong, or keep a call's arguments in one order, the
+rules down to that place are written here, and llguidance compiles the rest.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxinfer.errors import RequestError
+from jaxinfer.text.grammar import GrammarBuilder, schema_fault
+from jaxinfer.text.schema.flatten import NotFlat, Plain, as_schema, flattened
+from jaxinfer.text.schema.members import Member, members_grammar
+from jaxinfer.text.schema.numbers import EXACT_IN_FLOAT, number_terminal, with_bounds_on_multiples
+from jaxinfer.text.schema.one_of import with_exclusive_branches
+from jaxinfer.text.schema.reading import (
+    BOUNDS,
+    KEYWORDS_BY_TYPE,
+    TYPES,
+    as_list,
+    has_only_pointers,
+    listed_values,
+    map_schemas,
+    part_of,
+    references_in,
+    schemas_in,
+    types_of,
+)
+from jaxinfer.text.schema.validation import Validator
+
+# JSON on one line, as chat templates write it. Given free whitespace, a small model can write it for ever.
+_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY_KEY = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'  # with one spelling for each text
+_MOST_DEPTH = 100  # of rules; merging recursive schemas may make new ones for ever
+_WRITTEN_KEYWORDS = {"type", "enum", "const", "properties", "required", "additionalProperties"}.union(
+    {"items", "prefixItems", "minItems", "maxItems"}, KEYWORDS_BY_TYPE["number"], KEYWORDS_BY_TYPE["string"]
+)
+
+
+def can_enforce(schema: Mapping[str, Any]) -> bool:
+    try:
+        return not _fault(schema, "the schema")
+    except RequestError:
+        return False
+
+
+class JsonGrammar:
+    """Writes the rules for a normalized schema, and for parts of it.
+
+    With `any_order`, an object that has optional properties takes its properties in any order. In a fixed order, a
+    model that writes a later one first could no longer write an earlier one.
+    """
+
+    def __init__(
+        self, builder: GrammarBuilder, root: Mapping[str, Any], description: str, *, any_order: bool = False
+    ) -> None:
+        self._builder, self._description, self._any_order = builder, description, any_order
+        if "oneOf" in (fault := _fault(root, description)):
+            root = with_exclusive_branches(root)
+            fault = _fault(root, description)
+        if fault:
+            raise builder.refusal(description, fault)
+        self.root, self.validator = root, Validator(root)
+        self._rules: dict[str, str | None] = {}
+        self._depth = 0
+
+        style = _styled(root)["x-guidance"]
+        space = style.get("whitespace_pattern") or (r"[ \t\r\n]+" if style["whitespace_flexible"] else "")
+        self._space = f"{builder.pattern(space)}?" if space else ""
+        self._comma = f"{self._space} {builder.pattern(style['item_separator'])} {self._space}"
+        self._colon = f"{self._space} {builder.pattern(style['key_separator'])} {self._space}"
+
+    def whole(self) -> str:
+        if not (self._needs_rules(self.root) and has_only_pointers(self.root)):
+            return self._builder.json_schema(_styled(self.root), self._description)
+        if (expression := self.value(self.root)) is None:
+            raise self._builder.refusal(self._description, "no value fits it")
+        return expression
+
+    def value(self, schema: Any) -> str | None:
+        """The expression for a part of the schema. None if no value fits that."""
+        if (key := json.dumps(schema)) in self._rules:
+            return self._rules[key]
+        self._rules[key] = name = self._builder.new_name()  # before its rule, which may refer to it
+        self._depth += 1
+        try:
+            if self._depth > _MOST_DEPTH or not (references_in(schema) or self._needs_rules(schema)):
+                raise NotFlat
+            options = [option for plain in flattened(schema, self.root) for option in self.options(plain)]
+        except NotFlat:
+            options = self._compiled(schema)
+        self._depth -= 1
+        self._builder.define(name, " | ".join(options) or name)
+        self._rules[key] = name if options else None
+        return self._rules[key]
+
+    def options(self, plain: Plain, types: set[str] = TYPES) -> list[str]:
+        """The expressions for a plain schema's values of those types."""
+        types = types & types_of(plain)
+        if not types:
+            return []
+        narrowed = plain | {"type": sorted(types)}
+        if plain.keys() - _WRITTEN_KEYWORDS or isinstance(plain.get("items"), list):
+            return self._compiled(as_schema(narrowed))
+        if plain.keys() & {"enum", "const"}:
+            return self._listed(narrowed)
+        options = []
+        if simple := types & {"string", "boolean", "null"}:
+            keywords = {key: plain[key] for key in plain if key in KEYWORDS_BY_TYPE["string"]}
+            options += self._compiled(as_schema(keywords | {"type": sorted(simple)}))
+        if "integer" in types:
+            options += self._number(plain, "number" if "number" in types else "integer")
+        if "array" in types:
+            options += self._array(plain)
+        if "object" in types:
+            options += self._object(plain)
+        return options
+
+    def values_listed_in(self, plain: Plain) -> list[Any]:
+        """Those in its `enum` or `const` that fit its other keywords."""
+        others = {key: value for key, value in as_schema(plain).items() if key != "enum" or "const" in plain}
+        return self.validator.fitting(listed_values(plain), others)
+
+    def _needs_rules(self, schema: Any) -> bool:
+        return any(
+            _has_inexact_number(inner) or (self._any_order and _has_optional_property(inner))
+            for inner in schemas_in(schema)
+        )
+
+    def _compiled(self, schema: Any) -> list[str]:
+        """Leaves the schema to llguidance."""
+        alone = _styled(part_of(self.root, schema))
+        if "Unsatisfiable" in schema_fault(alone, self._description):
+            return []
+        return [self._builder.json_schema(alone, self._description)]
+
+    def _listed(self, plain: Plain) -> list[str]:
+        values = self.values_listed_in(plain)
+        options = [self._constant(value) for value in values if _is_inexact(value)]
+        exact = [value for value in values if not _is_inexact(value)]
+        return options + self._compiled({"enum": exact}) if exact else options
+
+    def _constant(self, value: Any) -> str:
+        if isinstance(value, list):
+            return self._bracketed("[]", f" {self._comma} ".join(map(self._constant, value)))
+        if isinstance(value, dict):
+            members = (f"{self._constant(key)} {self._colon} {self._constant(value[key])}" for key in value)
+            return self._bracketed("{}", f" {self._comma} ".join(members))
+        return self._builder.literal(json.dumps(value, ensure_ascii=False))
+
+    def _number(self, plain: Plain, kind: str) -> list[str]:
+        if plain.get("multipleOf"):
+            return self._compiled({"type": kind} | with_bounds_on_multiples(plain))
+        if not plain.keys() & BOUNDS:
+            return self._compiled({"type": kind})
+        terminal = number_terminal(plain, is_integer=kind == "integer")
+        return [self._builder.terminal(terminal)] if terminal else []
+
+    def _array(self, plain: Plain) -> list[str]:
+        least, most = plain.get("minItems", 0), plain.get("maxItems")
+        prefix, later = [], self.value(plain.get("items", True))
+        for schema in as_list(plain.get("prefixItems"))[:most]:
+            if (item := self.value(schema)) is None:
+                later = None
+                break
+            prefix.append(item)
+        if later is None:
+            most = len(prefix)
+        if most is not None and least > most:
+            return []
+        if not prefix and most != 0:
+            prefix = [str(later)]
+        # Each item after the first has a comma before it, and may be left out with all that follow it.
+        more = "" if most is None else most - len(prefix)
+        items = f"({self._comma} {later}){{{max(least - len(prefix), 0)},{more}}}" if more != 0 else ""
+        for index, item in reversed(list(enumerate(prefix))):
+            items = self._builder.rule(f"{self._comma if index else ''} {item} {items}")
+            items += "?" if index >= least else ""
+        return [self._bracketed("[]", items)]
+
+    def _object(self, plain: Plain) -> list[str]:
+        schemas, required = properties_and_required(plain)
+        members = []
+        for name, schema in schemas.items():
+            if (value := self.value(schema)) is not None:
+                members.append(Member(f"{self._constant(name)} {self._colon} {value}", name in required))
+            elif name in required:
+                return []
+        other = self.value(plain.get("additionalProperties", True))
+        if other is not None:
+            key = self._builder.terminal(without(_ANY_KEY, list(map(self._constant, schemas))))
+            other = f"{key} {self._colon} {other}"
+        inside = members_grammar(self._builder, members, other, self._comma, any_order=self._any_order)
+        return [self._bracketed("{}", inside)]
+
+    def _bracketed(self, brackets: str, inside: str) -> str:
+        return f'("{brackets[0]}" {self._space} {inside} {self._space} "{brackets[1]}")'
+
+
+def properties_and_required(plain: Plain) -> tuple[dict[str, Any], set[str]]:
+    """The schema of each property that a plain schema names, and the names that it requires."""
+    required = as_list(plain.get("required"))
+    schemas = dict(plain.get("properties", {}))
+    schemas |= {name: plain.get("additionalProperties", True) for name in required if name not in schemas}
+    return schemas, set(required)
+
+
+def without(terminal: str, literals: Sequence[str]) -> str:
+    return f"{terminal} & ~({' | '.join(literals)})" if literals else terminal
+
+
+def _styled(schema: Mapping[str, Any]) -> dict[str, Any]:
+    given = schema.get("x-guidance")
+    return {**schema, "x-guidance": _STYLE | (given if isinstance(given, dict) else {})}
+
+
+def _fault(schema: Mapping[str, Any], description: str) -> str:
+    """Why llguidance cannot compile the schema, apart from large bounds, which it is not given."""
+
+    def without_large_bounds(inner: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {key: value for key, value in inner.items() if not (key in BOUNDS and _is_large(value))}
+
+    def without_large_values(inner: Mapping[str, Any]) -> Mapping[str, Any]:
+        is_large = any(map(_is_large, listed_values(inner)))
+        return {key: value for key, value in inner.items() if not (is_large and key in ("enum", "const"))}
+
+    small = map_schemas(lambda inner: without_large_values(without_large_bounds(inner)), schema)
+    return schema_fault(_styled(small), description)
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) >= EXACT_IN_FLOAT
+
+
+def _is_inexact(value: Any) -> bool:
+    """Whether it is, or holds, a number that llguidance may change."""
+    if isinstance(value, list | dict):
+        return any(map(_is_inexact, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) or _is_large(value)
+
+
+def _has_inexact_number(schema: Mapping[str, Any]) -> bool:
+    bounds = [schema[key] for key in BOUNDS if key in schema]
+    return _is_inexact([*bounds, *listed_values(schema)]) or bool(bounds and "number" in types_of(schema))
+
+
+def _has_optional_property(schema: Mapping[str, Any]) -> bool:
+    listed, required = schema.get("properties"), as_list(schema.get("required"))
+    return isinstance(listed, Mapping) and any(name not in required for name in listed)

@@ -1,0 +1,112 @@
+"""Rewrites a JSON Schema into the form that the grammar and the validator both read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxinfer.errors import RequestError
+from jaxinfer.text.schema.formats import PATTERNS
+from jaxinfer.text.schema.reading import (
+    ASSERTIONS,
+    DEPENDENCIES,
+    KEYWORDS_BY_TYPE,
+    as_list,
+    constraining_keywords,
+    has_only_pointers,
+    map_schemas,
+    schemas_in,
+    types_of,
+)
+
+_TEXTS = ("title", "description", "$comment")
+_IDENTIFIERS = ("$id", "id")
+_ANNOTATIONS = {*_TEXTS, "id", "default", "examples", "definitions", "deprecated", "readOnly", "writeOnly"}
+_BY_LETTERS = {keyword.lower(): keyword for keyword in ASSERTIONS if not keyword.islower()}
+_INTEGER_FORMATS: dict[str, dict[str, Any]] = {  # OpenAPI's
+    **{f"int{bits}": {"minimum": -(2 ** (bits - 1)), "maximum": 2 ** (bits - 1) - 1} for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": {"minimum": 0, "maximum": 2**bits - 1} for bits in (8, 16, 32, 64)},
+}
+
+
+def check_keywords(root: Mapping[str, Any], description: str) -> None:
+    """A validator ignores unknown keywords. This refuses those that were surely meant to constrain."""
+    unknown = [key for key in root if key not in _ANNOTATIONS and not key.startswith(("$", "x-"))]
+    if unknown and not constraining_keywords(root):
+        raise RequestError(
+            f"{description} cannot be enforced: {unknown[0]!r:.80} is no keyword of JSON Schema, "
+            'and nothing else constrains it; an object\'s fields go under "properties"'
+        )
+    for key in (key for schema in schemas_in(root) for key in schema):
+        if (meant := _BY_LETTERS.get(key.lower().replace("_", ""), key)) != key:
+            raise RequestError(f"{description} cannot be enforced: {key!r} is no keyword; write {meant!r}")
+
+
+def normalized(root: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the keywords that rule nothing out, spells formats out, and updates draft 4's bounds."""
+    unneeded = _TEXTS + _IDENTIFIERS if has_only_pointers(root) else _TEXTS
+
+    def rewritten(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+        kept = {
+            keyword: value
+            for keyword, value in schema.items()
+            if not (keyword in unneeded and isinstance(value, str)) and not _rules_nothing_out(keyword, schema)
+        }
+        if "not" in kept and _takes_anything(kept["not"]):
+            del kept["not"]
+            kept["allOf"] = [*as_list(kept.get("allOf")), False]
+        return _with_format_spelled_out(_with_numeric_bounds(kept))
+
+    return map_schemas(rewritten, root)
+
+
+def _takes_anything(schema: Any) -> bool:
+    return schema is True or (isinstance(schema, Mapping) and not constraining_keywords(schema))
+
+
+def _rules_nothing_out(keyword: str, schema: Mapping[str, Any]) -> bool:
+    value, types = schema[keyword], types_of(schema)
+    if keyword == "format" and isinstance(value, str) and value in _INTEGER_FORMATS:
+        return "integer" not in types
+    if any(keyword in KEYWORDS_BY_TYPE[name] and name not in types for name in ("string", "array", "object")):
+        return keyword != "properties"  # a reference may lead into those
+    match keyword:
+        case "deprecated" | "contentSchema":
+            return True
+        case "format":
+            return isinstance(value, str) and value not in PATTERNS
+        case "uniqueItems":
+            return value is False or schema.get("maxItems") in (0, 1)
+        case "propertyNames":
+            return _takes_anything(value) or (constraining_keywords(value) == {"type"} and "string" in types_of(value))
+        case "unevaluatedProperties" | "unevaluatedItems":
+            return _takes_anything(value)
+        case "not":
+            return value is False
+        case "if" | "then" | "else":
+            return "if" not in schema or all(_takes_anything(schema.get(branch, True)) for branch in ("then", "else"))
+        case "contains" | "minContains" | "maxContains":
+            return "contains" not in schema or (schema.get("minContains") == 0 and "maxContains" not in schema)
+        case "maxProperties":
+            is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
+            listed = schema.get("properties")
+            return is_closed and isinstance(listed, Mapping) and isinstance(value, int) and value >= len(listed)
+    if keyword in DEPENDENCIES and isinstance(value, Mapping):
+        return all(demand == [] or _takes_anything(demand) for demand in value.values())
+    return False
+
+
+def _with_format_spelled_out(schema: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(schema.get("format"), str):
+        return schema
+    name = schema.pop("format")
+    demands = _INTEGER_FORMATS.get(name) or {"pattern": f"^(?:{PATTERNS[name]})$"}
+    if demands.keys() & schema.keys():
+        return schema | {"allOf": [*as_list(schema.get("allOf")), demands]}
+    return schema | demands
+
+
+def _with_numeric_bounds(schema: dict[str, Any]) -> dict[str, Any]:
+    """In draft 4, `exclusiveMinimum` is a flag on `minimum`."""
+    for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and inclusive in schema:
+            schema[exclusive] = schema.pop(inclusive)
+    return schema

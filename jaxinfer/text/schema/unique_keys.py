@@ -1,0 +1,74 @@
+"""Masks a key that its object already has. No grammar can, so `minProperties` would count it twice."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from jaxinfer.text.schema.reading import as_list, schemas_in
+
+_QUOTE, _BACKSLASH = b'"\\'
+
+
+def needs_unique_keys(schema: Mapping[str, Any]) -> bool:
+    """Whether `minProperties` may ask for two keys that the schema does not name."""
+    return any(
+        isinstance(least := inner.get("minProperties"), int) and least >= len(as_list(inner.get("required"))) + 2
+        for inner in schemas_in(schema)
+    )
+
+
+class _Place(NamedTuple):
+    """How far some JSON has been written. Text outside any object is skipped."""
+
+    open_keys: tuple[frozenset[bytes] | None, ...] = ()  # of each open object, or None for an array
+    expects_key: bool = False
+    string: bytes | None = None  # the open string: all of it if it is a key, and otherwise nothing
+    is_escaped: bool = False
+
+    def after(self, data: bytes) -> "_Place | None":
+        """None if the data ends a key that is there already."""
+        open_keys, expects_key, string, is_escaped = self
+        for byte in data:
+            if string is not None and byte < 0x20:  # this was no JSON, but a thought or other text
+                open_keys, expects_key, string, is_escaped = _Place()
+            elif string is not None and (is_escaped or byte != _QUOTE):
+                string += bytes([byte]) if expects_key else b""
+                is_escaped = byte == _BACKSLASH and not is_escaped
+            elif string is not None:
+                if expects_key and (keys := open_keys[-1]) is not None:
+                    if string in keys:
+                        return None
+                    open_keys = (*open_keys[:-1], keys | {string})
+                string, expects_key = None, False
+            elif byte == ord("{"):
+                open_keys, expects_key = (*open_keys, frozenset()), True
+            elif open_keys and byte == _QUOTE:
+                string = b""
+            elif open_keys and byte in b"[]},":
+                open_keys = (*open_keys, None) if byte == ord("[") else open_keys[:-1] if byte in b"]}" else open_keys
+                expects_key = byte == ord(",") and open_keys[-1] is not None
+        return _Place(open_keys, expects_key, string, is_escaped)
+
+
+@dataclass(frozen=True)
+class UniqueKeys:
+    """Follows the JSON in a reply. Like a `Constraint`, it never changes."""
+
+    spellings: Sequence[bytes]
+    with_quote: Sequence[int]  # the tokens that may end a key
+    with_two_quotes: Sequence[int]  # those that may also begin it
+    place: _Place
+
+    @classmethod
+    def at_start(cls, spellings: Sequence[bytes]) -> "UniqueKeys":
+        with_quote = [token for token, spelling in enumerate(spellings) if _QUOTE in spelling]
+        with_two_quotes = [token for token in with_quote if spellings[token].count(_QUOTE) > 1]
+        return cls(spellings, with_quote, with_two_quotes, _Place())
+
+    def after(self, token: int) -> "UniqueKeys":
+        return replace(self, place=self.place.after(self.spellings[token]) or _Place())
+
+    def forbidden_tokens(self) -> list[int]:
+        is_in_key = self.place.expects_key and self.place.string is not None
+        tokens = self.with_quote if is_in_key else self.with_two_quotes
+        return [token for token in tokens if self.place.after(self.spellings[token]) is None]
