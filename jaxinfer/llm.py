@@ -25,7 +25,8 @@ from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.memory_weights import copy_files
 from jaxinfer.loading.model import read_model, with_chosen_kernels
-from jaxinfer.loading.peft import read_lora
+from jaxinfer.loading.peft import load_lora
+from jaxinfer.loading.peft_reader import read_lora
 from jaxinfer.loading.self_draft import can_draft_for_itself, four_bit_copy
 from jaxinfer.loading.weight_update import with_params
 from jaxinfer.models.lora import Lora
@@ -107,10 +108,12 @@ class LLM:
         # Whatever can be checked comes before the weights, which may take minutes.
         info = CheckpointInfo.open(model, max_model_len)
         self.tokenizer, self._files = require_tokenizer(info.source), copy_files(info.source)
-        self._base = replace(info, storage=None)  # which would keep a `Model`'s first weights in memory
         if not isinstance(loras, Mapping | None):
             raise ModelError(f"loras must be a dict from names to adapters, not {loras!r:.80}")
-        adapters = {name: self._as_lora(one) for name, one in (loras or {}).items()}
+        adapters = {
+            name: lora if isinstance(lora, Lora) else read_lora(lora, info, self._files.original)
+            for name, lora in (loras or {}).items()
+        }
         lora_room = _lora_room(adapters, max_loras, max_lora_rank)
         drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, info, self.tokenizer)
         if draft == "self" and not can_draft_for_itself(bool(quant or info.stored_format), mesh):
@@ -241,7 +244,7 @@ class LLM:
 
         Open streams that use it go on from their tokens, under the new weights.
         """
-        adapter = self._as_lora(lora)
+        adapter = lora if isinstance(lora, Lora) else load_lora(lora, self.model)
         with contextlib.ExitStack() as stack:
             for engine in self._engines:
                 stack.enter_context(engine.replacing_lora(name))
@@ -260,9 +263,6 @@ class LLM:
         """
         for engine in self._engines:
             engine.warm_up(batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
-
-    def _as_lora(self, lora: Lora | str | PathLike[str]) -> Lora:
-        return lora if isinstance(lora, Lora) else read_lora(lora, self._base, self._files.original)
 
     def _on_replicas(self) -> list[tuple[Model, Drafter]]:
         whole, meshes = (self._target, self._drafter), self._target.placement.replica_meshes()

@@ -52,6 +52,9 @@ _UNSUPPORTED_SETTINGS: dict[str, Any] = {  # each with its value for off
     "eta_cutoff": 0,
     "no_repeat_ngram_size": 0,
     "min_new_tokens": 0,
+    "min_length": 0,
+    "top_h": 1,
+    "forced_eos_token_id": [],
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
     "sequence_bias": [],
@@ -146,8 +149,8 @@ class SamplingParams:
     def from_model(cls, model: "LLM | str | PathLike[str]", **overrides: Any) -> Self:
         """The sampling settings of the model's generation_config.json, with `overrides` on top."""
         if isinstance(model, str | PathLike):
-            return cls(**read_sampling_defaults(open_source(model)) | overrides)
-        return cls(**model.sampling_defaults | overrides)
+            return cls(**over_defaults(overrides, read_sampling_defaults(open_source(model))))
+        return cls(**over_defaults(overrides, model.sampling_defaults))
 
     @property
     def has_grammar(self) -> bool:
@@ -256,6 +259,14 @@ def check_sampling_value(name: str, value: object) -> None:
     kind, within, bounds = _RULES[name]
     if isinstance(value, bool) or not isinstance(value, kind) or not within(value):
         raise RequestError(f"{name} must be {bounds}, not {value!r}")
+
+
+def over_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A bias of the user's joins the model's own, which suppresses tokens, and does not replace it."""
+    settings = {**defaults, **given}
+    if isinstance(given.get("logit_bias"), Mapping) and "logit_bias" in defaults:
+        settings["logit_bias"] = {**defaults["logit_bias"], **given["logit_bias"]}
+    return settings
 
 
 def read_sampling_defaults(source: Source) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import numpy as np
 import jaxinfer
 
 
-def write_adapter(base, folder, seed=0, **settings):
+def write_adapter(base, folder, seed=0, save_embedding_layers="auto", **settings):
     """Returns PEFT's model."""
     import peft
     import torch
@@ -16,9 +16,9 @@ def write_adapter(base, folder, seed=0, **settings):
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager"), config)
     for name, weight in model.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "lora_embedding_A" in name:
             weight.data.normal_(0, 0.1)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return model.eval()
 
 

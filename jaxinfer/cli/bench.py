@@ -58,8 +58,10 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 @click.command(cls=SectionedCommand)
-@field_option("prompts_file")
-@click.option("--prompts", "prompts_file", type=INPUT_FILE, help="Use these prompts, not the built-in ones.")
+@field_option("prompts_files")
+@click.option(
+    "--prompts", "prompts_files", type=INPUT_FILE, multiple=True, help="Use these prompts, not the built-in ones."
+)
 @click.option("--raw", is_flag=True, help="Use no chat template.")
 @click.option("--steps", is_flag=True, help="Time single steps by the size of their tree, in place of prompts.")
 @click.option(
@@ -70,7 +72,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 @model_options
 @sampling_options(max_tokens=128)
 def bench(
-    prompts_file: DataFile | None,
+    prompts_files: list[DataFile],
     raw: bool,
     steps: bool,
     tuning: bool,
@@ -84,9 +86,10 @@ def bench(
 
     from jaxinfer.bench.steps import measure_bandwidth
 
-    prompts, params = read_prompts(prompts_file or BUILT_IN_PROMPTS), SamplingParams(**sampling)
+    prompts = read_prompts(*prompts_files) if prompts_files else read_prompts(BUILT_IN_PROMPTS)
+    params = SamplingParams(**sampling)
     if tuning:
-        if prompts_file or raw or steps or as_json or load["load"] or load["url"]:
+        if prompts_files or raw or steps or as_json or load["load"] or load["url"]:
             raise click.UsageError("--tune takes only the model's options")
         tune(model)
         return
@@ -100,7 +103,7 @@ def bench(
         return
     refuse_unused("url", "users", "context", when="without --load")
     if steps:
-        refuse_unused("prompts_file", "raw", *sampling, when="with --steps")
+        refuse_unused("prompts_files", "raw", *sampling, when="with --steps")
     llm = load_llm(model)
     check_prompts(llm, [] if steps else prompts, raw=raw)
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves((llm.model, llm.drafter)))
@@ -127,10 +130,13 @@ def bench(
 
 
 def _time_prompts(llm: "LLM", prompts: list[DataRow], params: SamplingParams, *, raw: bool) -> list[Row]:
+    def speed_of(row: DataRow) -> Speed:
+        prompt: Any = row.for_model(raw=raw)
+        return Speed.of(llm.chat(prompt, params, **row.options) if row.options else llm.generate([prompt], params)[0])
 
     with stages(in_logs=False) as stage:
         timed = track(prompts, len(prompts), stage("Timing"))
-        results = [(one.category, Speed.of(llm.generate([one.for_model(raw=raw)], params)[0])) for one in timed]
+        results = [(one.category, speed_of(one)) for one in timed]
     return [
         {
             "category": category,

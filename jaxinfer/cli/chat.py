@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.options import SectionedCommand, model_options, sampling_options, was_given
+from jaxinfer.cli.options import SectionedCommand, model_options, sampling_options, single_option, was_given
 from jaxinfer.cli.output import complain, escape_for_terminal, note_speed, write
 from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults, warm_up
 from jaxinfer.errors import ContextError, JaxinferError
@@ -26,11 +26,11 @@ _HELP = """\
 /exit, /quit, /bye   Leave, as Ctrl-D does
 /help, /?            Show this
 Ctrl-C stops a reply. Any other line goes to the model, also one that starts with a slash."""
-_THOUGHT = re.compile(r"^\s*<think>.*?</think>\s*", re.DOTALL)  # models expect their history without it
+_THOUGHT = re.compile(r"^\s*<think>.*?</think>\s*", re.DOTALL)
 
 
 @click.command(cls=SectionedCommand)
-@click.option("--system", metavar="TEXT", help="A system prompt.")
+@single_option("--system", metavar="TEXT", help="A system prompt.")
 @sampling_options()
 @model_options
 def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) -> None:
@@ -61,7 +61,7 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
             try:
                 stream = llm.stream(asked, params)
                 with _closed_by_ctrl_c(stream) if is_typed else contextlib.nullcontext():
-                    messages = [*asked, {"role": "assistant", "content": _THOUGHT.sub("", _show_reply(stream))}]
+                    messages = [*asked, {"role": "assistant", "content": _show_reply(stream)}]
             except JaxinferError as error:
                 failed = True
                 complain(str(error) + "; /reset starts anew" * isinstance(error, ContextError))
@@ -101,6 +101,7 @@ def _closed_by_ctrl_c(stream: "Stream") -> Iterator[None]:
 
 
 def _show_reply(stream: "Stream") -> str:
+    """Returns it without its thought, which models do not expect in their history."""
     shown = []
     try:
         for chunk in stream:
@@ -110,4 +111,5 @@ def _show_reply(stream: "Stream") -> str:
         write("\n")
     if stream.completion:
         note_speed(stream.completion)
-    return "".join(shown)
+        return stream.completion.content
+    return _THOUGHT.sub("", "".join(shown))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.options import INPUT_FILE, gather, section
+from jaxinfer.cli.options import INPUT_FILE, gather, section, single_option
 from jaxinfer.cli.startup import configure_process, describe, load_llm, stages
 from jaxinfer.defaults import KV_DTYPES
 from jaxinfer.errors import ModelError
@@ -29,7 +29,7 @@ _BASELINE = section(
 baseline_options = gather("baseline", **_BASELINE)
 text_options = gather(
     "text",
-    text=click.option("--text", type=INPUT_FILE, help="A data file to score. By default, it is generated."),
+    text=single_option("--text", type=INPUT_FILE, help="A data file to score. By default, it is generated."),
     windows=click.option("--windows", type=click.IntRange(min=1), default=8, help="The 512-token windows to score."),
 )
 

@@ -6,7 +6,15 @@ from typing import Any
 
 import click
 
-from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, field_option, gather, model_option, route_option
+from jaxinfer.cli.options import (
+    INPUT_FILE,
+    SectionedCommand,
+    field_option,
+    gather,
+    model_option,
+    route_option,
+    single_option,
+)
 from jaxinfer.cli.startup import configure_process, note
 from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
 from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES, DEFAULT_HARD_SHARE, DEFAULT_LABEL_TEMPERATURE
@@ -14,7 +22,7 @@ from jaxinfer.quant.formats import QUANTS
 
 _common_options = gather(
     "common",
-    data=click.option("--data", type=INPUT_FILE, required=True, help="A data file of examples."),
+    data=single_option("--data", type=INPUT_FILE, required=True, help="A data file of examples."),
     out=click.option(
         "--out", type=click.Path(path_type=Path), help="The folder to write. By default, one in checkpoints/."
     ),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxinfer.cli.comparison import baseline_options, baseline_settings, measure_each, text_options
-from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, field_option, model_options
+from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, field_option, model_options, single_option
 from jaxinfer.cli.startup import check_prompts, describe, load_llm, note, stages
 from jaxinfer.inputs.data_file import DataFile
 from jaxinfer.inputs.layouts import DataRow
@@ -33,7 +33,11 @@ lengths_option = click.option(
     "--lengths", metavar="N,N,N", callback=_parse_lengths, help="Document lengths in tokens. By default, up to 4096."
 )
 prompts_option = click.option(
-    "--prompts", "prompts_file", type=INPUT_FILE, help="Prompts for speed and consistency. By default, five built in."
+    "--prompts",
+    "prompts_files",
+    type=INPUT_FILE,
+    multiple=True,
+    help="Prompts for speed and consistency. By default, five built in.",
 )
 
 
@@ -96,15 +100,15 @@ def recall(lengths: list[int] | None, model: dict[str, Any], as_json: bool) -> N
 
 
 @evaluate.command(cls=SectionedCommand)
-@field_option("prompts_file")
+@field_option("prompts_files")
 @prompts_option
 @model_options
 @json_option
-def consistency(prompts_file: DataFile | None, model: dict[str, Any], as_json: bool) -> None:
+def consistency(prompts_files: list[DataFile], model: dict[str, Any], as_json: bool) -> None:
     """Compare replies with those made without drafting, without the cache, and from the prefix cache."""
     from jaxinfer.evals.consistency import consistency, reply_to
 
-    prompts, llm = _prompts(prompts_file), load_llm(model)
+    prompts, llm = _prompts(prompts_files), load_llm(model)
     check_prompts(llm, prompts, raw=not llm.tokenizer.can_chat)
     with stages() as stage:
         same = consistency(llm, reply_to(llm, prompts, stage("Replies"))).counts()
@@ -113,11 +117,11 @@ def consistency(prompts_file: DataFile | None, model: dict[str, Any], as_json: b
 
 
 @evaluate.command(cls=SectionedCommand)
-@field_option("text", "prompts_file")
+@field_option("text", "prompts_files")
 @model_options
 @baseline_options
 @text_options
-@click.option("--gsm8k", "gsm8k_file", type=INPUT_FILE, help="Word problems in GSM8K's format.")
+@single_option("--gsm8k", "gsm8k_file", type=INPUT_FILE, help="Word problems in GSM8K's format.")
 @problems_option
 @lengths_option
 @prompts_option
@@ -135,7 +139,7 @@ def gate(
     gsm8k_file: Path | None,
     problems: int | None,
     lengths: list[int] | None,
-    prompts_file: DataFile | None,
+    prompts_files: list[DataFile],
     max_kl: float,
     max_perplexity_rise: float,
     max_gsm8k_drop: float,
@@ -147,7 +151,7 @@ def gate(
     from jaxinfer.evals.gate import GateLimits, GateSuite, judge, run_suite
     from jaxinfer.evals.recall import default_lengths
 
-    chosen, prompts = _problems(gsm8k_file, problems), _prompts(prompts_file)
+    chosen, prompts = _problems(gsm8k_file, problems), _prompts(prompts_files)
     settings, lengths = baseline_settings(model, baseline), lengths or []
 
     def measure(llm: Any, windows: Any, stage: Any) -> Any:
@@ -177,9 +181,11 @@ def _problems(file: Path | DataFile | None, count: int | None) -> list["Problem"
     return problems
 
 
-def _prompts(file: DataFile | None) -> list[DataRow]:
+def _prompts(files: list[DataFile]) -> list[DataRow]:
     """Reads the file's prompts, or else the last built-in one of each category."""
-    return read_prompts(file) if file else list({one.category: one for one in read_prompts(BUILT_IN_PROMPTS)}.values())
+    return (
+        read_prompts(*files) if files else list({one.category: one for one in read_prompts(BUILT_IN_PROMPTS)}.values())
+    )
 
 
 def _table(lines: Sequence["GateLine"]) -> str:

@@ -5,7 +5,7 @@ import queue
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,11 +16,14 @@ from jaxinfer.cli.devices import join_hosts
 from jaxinfer.cli.options import (
     INPUT_FILE,
     SectionedCommand,
+    base_name,
     field_option,
     host_options,
+    lora_option,
     model_options,
     refuse_unused,
     sampling_options,
+    single_option,
 )
 from jaxinfer.cli.output import complain, escape_for_terminal, note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import load_llm, note, warm_up
@@ -52,32 +55,37 @@ class _Started(NamedTuple):
 
 
 @click.command(cls=SectionedCommand)
-@field_option("prompts_file")
+@field_option("prompts_files")
 @click.argument("prompt", required=False)
 @click.option(
     "--prompts",
-    "prompts_file",
+    "prompts_files",
+    multiple=True,
     type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
-    help="JSON Lines, JSON, CSV, TSV, Parquet, or a prompt on each line; - is standard input.",
+    help="JSON Lines, JSON, CSV, TSV, Parquet, or a prompt on each line; - is standard input. May be repeated.",
 )
-@click.option("--system", metavar="TEXT", help="A system prompt, for each prompt that has none of its own.")
+@single_option("--system", metavar="TEXT", help="A system prompt, for each prompt that has none of its own.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON completion a line.")
 @click.option("--show-draft", is_flag=True, help="Colour guessed tokens: green by lookup, cyan by the draft model.")
-@click.option("--json-schema", "schema_file", type=INPUT_FILE, help="Answer in JSON that follows this file's schema.")
-@click.option("--regex", metavar="PATTERN", help="Answer with text that matches this regular expression.")
+@single_option("--json-schema", "schema_file", type=INPUT_FILE, help="Answer in JSON that follows this file's schema.")
+@single_option("--regex", metavar="PATTERN", help="Answer with text that matches this regular expression.")
+@lora_option
+@click.option("--name", help="The model's name in a batch line; by default that of -m.")
 @sampling_options()
 @model_options
 @host_options
 def generate(
     prompt: str | None,
-    prompts_file: DataFile | None,
+    prompts_files: Sequence[DataFile],
     system: str | None,
     raw: bool,
     as_json: bool,
     show_draft: bool,
     schema_file: Path | None,
     regex: str | None,
+    loras: dict[str, str],
+    name: str | None,
     model: dict[str, Any],
     hosts: dict[str, Any],
     sampling: dict[str, Any],
@@ -85,12 +93,14 @@ def generate(
     """Answer PROMPT, standard input, or a file of prompts."""
     if raw:
         refuse_unused("system", when="with --raw")
-    reader = _PromptReader(_prompts(prompt, prompts_file))
+    if not prompts_files:
+        refuse_unused("loras", "name", when="without --prompts, whose rows choose an adapter")
+    name, reader = base_name(name, model["model"], loras), _PromptReader(_prompts(prompt, prompts_files))
     with located(str(schema_file)):
         schema = SamplingParams(json_schema=read_text(schema_file)).json_schema if schema_file else None
     params = SamplingParams(**sampling, json_schema=schema, regex=regex)
     join_hosts(model["tensor_parallel"], **hosts)
-    llm = load_llm(model)
+    llm = load_llm(model | {"loras": loras})
     llm.engine.inputs.constraints.compile(params, None)  # fails once, and not for each prompt
     ahead = _AHEAD_PER_ROW * llm.engine.scheduler.max_batch
     first = reader.take(ahead, wait_for=ahead if hosts["hosts"] else 1)
@@ -103,10 +113,11 @@ def generate(
             return _Started(place, row.ids if isinstance(row, RowError) else {}, row)
         if new := sorted(row.unknown.keys() - ignored):
             ignored.update(new)
-            note(f"Ignoring {', '.join(f'{name!a:.80}' for name in new)} in {prompts_file}")
+            note(f"Ignoring {', '.join(f'{column!a:.80}' for column in new)} in {place.rpartition(', ')[0]}")
         try:
             asked = replace(row, system=row.system or system).for_model(raw=raw)
-            return _Started(place, row.ids, llm.stream(asked, _params_of(row, params), **row.options))
+            row_params = _params_of(row, params, _adapter_of(row, name, loras))
+            return _Started(place, row.ids, llm.stream(asked, row_params, **row.options))
         except RequestError as error:
             return _Started(place, row.ids, error)
 
@@ -120,26 +131,39 @@ def generate(
         except JaxinferError as error:
             failed = True
             complain(f"{started.label}: {error}" if started.place else str(error))
-            if as_json and started.place:
-                write_json({**started.ids, "error": str(error)})  # so that output lines keep matching prompts
+            if as_json and started.place:  # so that the output keeps matching the prompts
+                write_json({**started.ids, "error": str(error)})
+            elif started.place and isinstance(started.stream, RequestError):
+                write("\n")
         room = ahead - len(pending)  # hosts must all take the same number
         pending.extend(start(*one) for one in reader.take(room, wait_for=room if hosts["hosts"] else int(not pending)))
     if failed:
         sys.exit(1)
 
 
-def _params_of(row: DataRow, params: SamplingParams) -> SamplingParams:
+def _adapter_of(row: DataRow, name: str, loras: Mapping[str, str]) -> str | None:
+    """A batch line's `model` chooses the base or an adapter, as in the server."""
+    if row.model not in (None, name, *loras):
+        known = ", ".join(map(repr, [name, *loras]))
+        advice = "give that name to the model with --name, or to an adapter with --lora NAME=DIR"
+        raise RequestError(f"there is no model {row.model!r:.80} here, only {known}; {advice}")
+    return row.model if row.model in loras else None
+
+
+def _params_of(row: DataRow, params: SamplingParams, adapter: str | None) -> SamplingParams:
     """A row's settings go over the command's, and its constraint takes the place of the command's."""
     own = sampling_fields(row.settings)
+    if adapter:
+        own["lora"] = adapter
     unconstrained: dict[str, Any] = {"json_schema": None, "regex": None} if own.keys() & GRAMMARS else {}
     return replace(params, **unconstrained | own) if own else params
 
 
-def _prompts(prompt: str | None, prompts_file: DataFile | None) -> Iterator[Located[DataRow]]:
-    if prompts_file is not None:
+def _prompts(prompt: str | None, prompts_files: Sequence[DataFile]) -> Iterator[Located[DataRow]]:
+    if prompts_files:
         if prompt is not None:
             raise click.UsageError("give either a PROMPT or --prompts, not both")
-        return stream_prompts(prompts_file)
+        return stream_prompts(*prompts_files)
     if prompt is None or prompt == "-":
         if prompt is None and os.isatty(0):
             raise click.UsageError("give a PROMPT, text on standard input, or --prompts FILE")

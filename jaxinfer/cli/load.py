@@ -8,6 +8,7 @@ import click
 
 from jaxinfer.cli.options import gather
 from jaxinfer.cli.startup import check_prompts, describe, load_llm, warm_up
+from jaxinfer.errors import RequestError
 from jaxinfer.hub import open_source
 from jaxinfer.inputs.layouts import DataRow
 
@@ -36,6 +37,8 @@ def measure_load(
     from jaxinfer.text.tokenizer import require_tokenizer
 
     kind, users, context = load["load"], load["users"], load["context"]
+    if row := next((row for row in prompts if row.options), None):
+        raise RequestError(f"{row.place}: --load sends messages alone, and the row has {min(row.options)}")
     ask: Client
     if load["url"]:
         ask = HttpClient(load["url"], os.environ.get("JAXINFER_API_KEY"))

@@ -1,7 +1,7 @@
 """The options that several commands share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +68,41 @@ def refuse_unused(*names: str, when: str) -> None:
             raise click.UsageError(f"{option.opts[0]} has no effect {when}")
 
 
+def single_option(*names: str, **settings: Any) -> Decorator:
+    """An option that holds the user's input. If it were given twice, click would keep only the last."""
+
+    def only(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
+        if len(values) > 1:
+            raise click.UsageError(f"{option.opts[0]} is given {len(values)} times, and takes one value")
+        return values[0] if values else None
+
+    return click.option(*names, multiple=True, callback=only, **settings)
+
+
+def _parse_loras(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    loras = dict(value.partition("=")[::2] for value in values)
+    if len(loras) < len(values) or not all(name and folder for name, folder in loras.items()):
+        raise click.BadParameter("give each adapter a name of its own, as NAME=DIR")
+    return loras
+
+
+lora_option = click.option(
+    "--lora",
+    "loras",
+    metavar="NAME=DIR",
+    multiple=True,
+    callback=_parse_loras,
+    help="A LoRA adapter, for requests whose model is NAME. May be given several times.",
+)
+
+
+def base_name(name: str | None, model: str, loras: Container[str]) -> str:
+    """The name by which a request asks for the model with no adapter."""
+    if (name := name or model) in loras:
+        raise click.UsageError(f"{name} is the model's own name; give the adapter another")
+    return name
+
+
 def gather(into: str, **options: Decorator) -> Decorator:
     """Adds the options to a command, which gets their values as one dict."""
 
@@ -96,7 +131,13 @@ def field_option(*files: str) -> Decorator:
             pairs = (one.partition("=")[::2] if "=" in one else ("field", one) for one in fields)
             if len(columns := dict(pairs)) < len(fields):
                 raise click.UsageError("--field names one part twice; write them as prompt=NAME and reply=NAME")
-            command(**values | {name: DataFile(values[name], **columns) for name in files if values[name]})
+            for name in filter(values.get, files):
+                paths = values[name]
+                is_several = isinstance(paths, tuple)
+                values[name] = (
+                    [DataFile(path, **columns) for path in paths] if is_several else DataFile(paths, **columns)
+                )
+            command(**values)
 
         parts = ", ".join(COLUMNS)
         text = f"The data file's main column, or PART=NAME for any of {parts}. May be given several times."

@@ -6,7 +6,15 @@ from typing import Any
 
 import click
 
-from jaxinfer.cli.options import INPUT_FILE, SectionedCommand, field_option, model_option, refuse_unused, route_option
+from jaxinfer.cli.options import (
+    INPUT_FILE,
+    SectionedCommand,
+    field_option,
+    model_option,
+    refuse_unused,
+    route_option,
+    single_option,
+)
 from jaxinfer.cli.startup import configure_process, note
 from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
 from jaxinfer.defaults import DEFAULT_CALIBRATION_TOKENS, METHODS
@@ -25,7 +33,7 @@ from jaxinfer.train.options import Training
     default="auto",
     help="rtn rounds, qat trains, and the rest calibrate. auto is awq+gptq at four bits or with --data, and else rtn.",
 )
-@click.option("--data", type=INPUT_FILE, help="A data file to calibrate or train on. By default, it is generated.")
+@single_option("--data", type=INPUT_FILE, help="A data file to calibrate or train on. By default, it is generated.")
 @click.option("--calibration-tokens", default=DEFAULT_CALIBRATION_TOKENS, help="The tokens to calibrate on.")
 @click.option(
     "--out", type=click.Path(path_type=Path), help="The folder to write. By default, checkpoints/MODEL-FORMAT-METHOD."

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from jaxinfer.cli.devices import join_hosts
-from jaxinfer.cli.options import SectionedCommand, host_options, model_options, refuse_unused
+from jaxinfer.cli.options import SectionedCommand, base_name, host_options, lora_option, model_options, refuse_unused
 from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults
 from jaxinfer.sampling_params import SamplingParams
 
@@ -32,13 +32,6 @@ _HOST = _PatternType(r"\*|(\*\.)?[\w.-]+|\[[\w:.]+\]", "give a name with no sche
 _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, with no path: http://localhost:3000")
 
 
-def _parse_loras(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    loras = dict(value.partition("=")[::2] for value in values)
-    if len(loras) < len(values) or not all(name and folder for name, folder in loras.items()):
-        raise click.BadParameter("give each adapter a name of its own, as NAME=DIR")
-    return loras
-
-
 @click.command(cls=SectionedCommand)
 @click.argument("model_name", metavar="[MODEL]", required=False)
 @click.option("--host", default="127.0.0.1", help="The address to listen on. 0.0.0.0 lets other machines in.")
@@ -55,14 +48,7 @@ def _parse_loras(context: click.Context, option: click.Parameter, values: tuple[
 @click.option("--allow-host", type=_HOST, multiple=True, help="A further name by which clients may reach the server.")
 @click.option("--allow-origin", type=_ORIGIN, multiple=True, help="The origin of a web page that may call the server.")
 @click.option("--name", help="The model's name in the API; by default that of MODEL.")
-@click.option(
-    "--lora",
-    "loras",
-    metavar="NAME=DIR",
-    multiple=True,
-    callback=_parse_loras,
-    help="A LoRA adapter, for requests whose model is NAME. May be given several times.",
-)
+@lora_option
 @click.option("--temperature", type=float, help="For requests that give none. By default the model's own, or else 1.")
 @click.option("--log-prompts", is_flag=True, help="Put each request's prompt in its line of the log.")
 @click.option("--max-queue", default=256, type=click.IntRange(min=0), help="Sequences that may wait; more get 429.")
@@ -99,9 +85,7 @@ def serve(
     if model_name is not None:
         refuse_unused("model", when="beside the argument MODEL")
         model["model"] = model_name
-    name = name or model["model"]
-    if name in loras:
-        raise click.UsageError(f"{name} is the model's own name; give the adapter another")
+    name = base_name(name, model["model"], loras)
     overrides: dict[str, Any] = (
         {} if temperature is None else {"temperature": SamplingParams(temperature=temperature).temperature}
     )

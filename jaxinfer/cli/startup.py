@@ -137,7 +137,7 @@ def check_prompts(llm: "LLM", prompts: Iterable[DataRow], *, raw: bool = False) 
     """Fails on any bad prompt before a long job starts."""
     for prompt in prompts:
         with located(prompt.place):
-            llm.stream(prompt.for_model(raw=raw)).close()
+            llm.stream(prompt.for_model(raw=raw), **prompt.options).close()
 
 
 def warm_up(llm: "LLM", batch: int = 1, tokens: int = 1, params: SamplingParams | None = None) -> float:

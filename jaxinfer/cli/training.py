@@ -18,7 +18,7 @@ _TRAINING = section(
     steps=click.option("--steps", type=int, help="Train for this many steps instead, for a repeatable result."),
     learning_rate=click.option("--learning-rate", type=float, help="The peak learning rate."),
     batch=click.option("--batch", type=int, help="The rows in a training step."),
-    width=click.option("--width", default=Training.width, help="The most tokens in a row, and so in an example."),
+    width=click.option("--width", default=Training.width, help="A row's tokens. It grows for a longer example."),
     reply_tokens=click.option("--reply-tokens", default=Training.reply_tokens, help="The teacher's longest reply."),
     held_out=click.option("--held-out", default=Training.held_out, help="The examples to keep for validation."),
     seed=click.option("--seed", default=Training.seed, help="The seed for the examples' order and for new weights."),

@@ -25,9 +25,10 @@ def mixed_pass(
     live = [offsets < counts[:, None], running[:, None]]
     packed = PackedCache.of([prompts.cache, decoding.cache], live, chunk)
     new = prompts.sequences.tokens_at(prompts.cache.lengths[:, None] + offsets), decoding.sequences.last_tokens[:, None]
-    flat_model = model
+    flat_model = decoding_model = model
     if model.adapters:
-        by_row = (cast(Array, one.sequences.settings.adapter_slots) for one in (prompts, decoding))
+        by_row = [cast(Array, one.sequences.settings.adapter_slots) for one in (prompts, decoding)]
+        decoding_model = model.with_adapter_slots(by_row[1])
         slots = [jnp.broadcast_to(own, marks.shape) for own, marks in zip(by_row, live, strict=True)]
         flat_model = model.with_adapter_slots(packed.flat(slots))
     hidden, entries, states = forward_packed(flat_model, packed.flat(new) * packed.live, packed, drafter.taps)
@@ -39,7 +40,7 @@ def mixed_pass(
     prompts = after_prefill(model, drafter, prompts, counts, computed[0], masks)
     stepped = decoding.sequences._replace(steps=decoding.sequences.steps + running, scores_prompt=None)
     decoding = _with_shared_draft(decoding._replace(sequences=stepped), prompts)
-    decoding = after_prefill(model, drafter, decoding, running.astype(jnp.int32), computed[1], None)
+    decoding = after_prefill(decoding_model, drafter, decoding, running.astype(jnp.int32), computed[1], None)
     return _with_shared_draft(prompts, decoding), decoding
 
 

@@ -71,7 +71,8 @@ class LoraBank:
             a[:], b[:], self._spans[spec][served.slot] = 0, 0, spans.get(spec, 0)
             if own := stacked.get(spec):
                 a[: len(own.a)], b[:, : len(own.a)] = own
-            digest.update(a.tobytes() + b.tobytes())
+            if own or spec.layer is not None:  # stored snapshots are filed by this digest
+                digest.update(a.tobytes() + b.tobytes())
         self._place()
         served.digest, self._served[name] = digest.digest(), served
 

@@ -1,13 +1,14 @@
 """Whether a model's answers depend on how they were computed."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxinfer.evals.texts import as_question
 from jaxinfer.functional.generation import generate
 from jaxinfer.functional.scoring import logits
+from jaxinfer.inputs.encoding import encode_messages
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.llm import LLM
 from jaxinfer.models.model import Model
@@ -41,10 +42,16 @@ class Consistency(NamedTuple):
 def reply_to(llm: LLM, prompts: Sequence[DataRow], progress: Progress | None = None) -> list[Completion]:
     """Generates greedy replies one at a time, after compiling, so that they also measure speed."""
     llm.warm_up()
-    asked: list[Any] = [one.for_model(raw=not llm.tokenizer.can_chat) for one in prompts]
-    asked = [as_question(llm, one) if isinstance(one, str) else one for one in asked]
+    asked = [_encode(llm, row) for row in prompts]
     params = SamplingParams(max_tokens=_MAX_TOKENS)
     return [llm.generate([one], params)[0] for one in track(asked, len(asked), progress)]
+
+
+def _encode(llm: LLM, row: DataRow) -> list[int]:
+    prompt = row.for_model(raw=not llm.tokenizer.can_chat)
+    return (
+        as_question(llm, prompt) if isinstance(prompt, str) else encode_messages(row, prompt, llm.tokenizer, "new turn")
+    )
 
 
 def consistency(llm: LLM, replies: Sequence[Completion]) -> Consistency:

@@ -17,7 +17,7 @@ from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams
 
 _PARAMS = SamplingParams(max_tokens=320, stop="\nQuestion:")
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?\d+(?:,\d{3})*(?:\.\d+)?")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)")
 # A mark of the final answer, and a number that no arithmetic follows.
 _FINAL = re.compile(
     rf"(?:####|\\boxed\{{|answer is)[\s:*\\(]*((?>{_NUMBER.pattern}))(?! ?[-+*/=] ?\$?\d)", re.IGNORECASE
@@ -43,7 +43,7 @@ def read_problems(data: str | PathLike[str]) -> list[Problem]:
 def _problem(row: DataRow) -> Problem:
     for stated in row.replies.values():
         if isinstance(row.content, str) and _NUMBER.fullmatch(number := str(stated).rpartition("####")[2].strip()):
-            return Problem(row.content, _value(number))
+            return Problem("\n\n".join(filter(None, (row.system, row.content))), _value(number))
     raise RequestError(f'{row.place}: expected a "question", and an "answer" that ends in #### and a number')
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxinfer.engine.input_processor import Prompt
 from jaxinfer.errors import RequestError, located
 from jaxinfer.inputs.data_file import DataFile, all_rows
+from jaxinfer.inputs.encoding import encode_messages
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.llm import LLM
 from jaxinfer.outputs import Completion
@@ -63,7 +64,7 @@ def _encode(row: DataRow, content: str | list[Any], tokenizer: Tokenizer) -> lis
     with located(row.place):
         if isinstance(content, str):
             return tokenizer.encode(content, add_special_tokens=False)
-        return tokenizer.encode_chat(content)
+        return encode_messages(row, content, tokenizer, "closed")
 
 
 def write_tokens(llm: LLM, count: int, seed: int, progress: Progress) -> list[int]:

@@ -10,6 +10,7 @@ from jaxinfer.gguf_files.config import model_config
 from jaxinfer.gguf_files.header import Header
 from jaxinfer.gguf_files.ollama import standardized
 from jaxinfer.gguf_files.vocabulary import Vocabulary
+from jaxinfer.gguf_files.windows import with_window
 
 # By architecture, or by pre-tokenizer where that is Llama's: the name of the series, and of its models that chat.
 _SERIES = {
@@ -26,7 +27,7 @@ def read_with_companions(path: Path) -> tuple[Header, dict[str, bytes]]:
     header = Header.read(path)
     try:
         header = standardized(header)
-        config, vocabulary = model_config(header), Vocabulary(header)
+        config, vocabulary = with_window(model_config(header), header), Vocabulary(header)
         settings = {
             "config": config,
             "tokenizer_config": vocabulary.tokenizer_config(),

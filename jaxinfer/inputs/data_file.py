@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import Located, name_of, raise_errors, read_lines
+from jaxinfer.inputs.files import Located, format_suffix, name_of, raise_errors, read_lines
 from jaxinfer.inputs.json_items import Lookahead, json_items
 from jaxinfer.inputs.layouts import COLUMNS, KNOWN_COLUMNS, MAIN_COLUMNS, DataRow, read_row
-from jaxinfer.inputs.tables import column_key, delimited_rows, parquet_rows
+from jaxinfer.inputs.parquet import parquet_rows
+from jaxinfer.inputs.tables import Columns, column_key, delimited_rows
 
 logger = logging.getLogger(__name__)
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_ARCHIVES = (".zip", ".zst", ".tar", ".tgz", ".7z", ".rar")
 
 
 class DataFile(PathLike[str]):
@@ -53,16 +55,19 @@ class DataFile(PathLike[str]):
             yield Located(place, row)
 
     def _items(self, *, by_line: bool) -> Iterator[Located[Any]]:
-        path, suffix = self.path, self.path.suffix.lower()
+        path, suffix = self.path, format_suffix(self.path)
         if suffix in _SPREADSHEETS:
             raise RequestError(f"{path} is a spreadsheet; save it as CSV")
+        if suffix in _ARCHIVES:
+            raise RequestError(f"{path} is an archive; unpack it, or compress the one file with gzip")
         if suffix in (".parquet", ".pq"):
             return parquet_rows(path)
         lines, is_table = Lookahead(read_lines(path)), suffix in (".csv", ".tsv", ".tab")
         if not is_table and (items := json_items(lines, path)) is not None:
             return items
         if is_table or self.columns:  # plain text has no columns to name
-            return delimited_rows(lines, path, {*MAIN_COLUMNS, *map(column_key, self.columns.values())}, KNOWN_COLUMNS)
+            named = {column_key(name) for name in self.columns.values()}
+            return delimited_rows(lines, path, Columns(named, MAIN_COLUMNS | named, KNOWN_COLUMNS | named))
         if not by_line:
             return iter([Located(str(self), text)] if (text := lines.whole()).strip() else [])
         stripped = (Located(place, line.strip() if isinstance(line, str) else line) for place, line in lines)

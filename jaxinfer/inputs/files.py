@@ -1,19 +1,24 @@
-"""Reads text files in UTF-8, UTF-16 or UTF-32, and keeps track of where each line or item stands."""
+"""Reads text files, and keeps track of where each line or item stands."""
 
+import bz2
+import gzip
 import io
 import json
+import lzma
 import re
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import RequestError, first_line
 
 T = TypeVar("T")
 
 STANDARD_INPUT = Path("-")
 
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # surrogates stand for the bytes that could not be decoded
 
 
 class Located(NamedTuple, Generic[T]):
@@ -27,25 +32,29 @@ def name_of(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
+def format_suffix(path: Path) -> str:
+    """Such as ".jsonl", also for a compressed file."""
+    return (path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path).suffix.lower()
+
+
 def read_lines(path: Path) -> Iterator[Located[str]]:
-    """Yields each line as soon as it can be read."""
+    """Yields each line as soon as it can be read, with the line end that it has."""
+    name, opener = name_of(path), _DECOMPRESSORS.get(path.suffix.lower(), open)
     try:
         # Not through sys.stdin, as Python cannot exit while a thread waits on that.
-        with open(0, "rb", closefd=False) if path == STANDARD_INPUT else path.open("rb") as file:
-            encoding = json.detect_encoding(file.peek(4)[:4])
-            errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-            yield from numbered(io.TextIOWrapper(file, encoding, errors), path)
+        with open(0, "rb", closefd=False) if path == STANDARD_INPUT else opener(path, "rb") as file:
+            lines = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape", newline="")
+            for number, line in enumerate(lines, start=1):
+                fault = RequestError("this is not UTF-8 text; save it as UTF-8") if _NOT_TEXT.search(line) else None
+                yield Located(f"{name}, line {number}", fault or line.removeprefix("\ufeff"))  # files that were joined
     except UnicodeError as error:
-        raise RequestError(f"{name_of(path)} is cut off, or is not text; save it as UTF-8") from error
-    except OSError as error:
-        raise RequestError(f"cannot read {name_of(path)}: {error.strerror}") from error
+        raise RequestError(f"{name} is cut off, or is not text; save it as UTF-8") from error
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise RequestError(f"cannot read {name}: {getattr(error, 'strerror', None) or first_line(error)}") from error
 
 
-def numbered(lines: Iterable[str], path: Path) -> Iterator[Located[str]]:
-    name = name_of(path)
-    for number, line in enumerate(lines, start=1):
-        fault = RequestError("this is not UTF-8 text; save it as UTF-8") if _NOT_TEXT.search(line) else None
-        yield Located(f"{name}, line {number}", fault or line.removeprefix("\ufeff"))  # files that were joined
+def with_unix_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def raise_errors(items: Iterable[Located[T]]) -> Iterator[tuple[str, T]]:
@@ -57,4 +66,4 @@ def raise_errors(items: Iterable[Located[T]]) -> Iterator[tuple[str, T]]:
 
 
 def read_text(path: Path) -> str:
-    return "".join(line for _, line in raise_errors(read_lines(path)))
+    return with_unix_line_ends("".join(line for _, line in raise_errors(read_lines(path))))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import STANDARD_INPUT, Located, name_of, raise_errors
+from jaxinfer.inputs.files import STANDARD_INPUT, Located, format_suffix, name_of, raise_errors, with_unix_line_ends
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'(\[\s*\{|\[|\{)\s*("|$)')
@@ -37,12 +37,12 @@ class Lookahead:
 
     def whole(self) -> str:
         self._held += self._lines
-        return "".join(line for _, line in raise_errors(self._held))
+        return with_unix_line_ends("".join(line for _, line in raise_errors(self._held)))
 
 
 def json_items(lines: Lookahead, path: Path) -> Iterator[Located[Any]] | None:
     """The file's items, or None if it is not JSON. Text may well begin as JSON does, so the next line counts too."""
-    first, suffix = lines.text(0), path.suffix.lower()
+    first, suffix = lines.text(0), format_suffix(path)
     if suffix not in _SUFFIXES and not _JSON_START.match(first):
         return None
     # A pipe's writer may wait for the answer to a line, even a malformed one, before it sends the next.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxinfer.errors import RequestError
+from jaxinfer.inputs.messages import Message, as_openai_tools, read_messages
 from jaxinfer.inputs.row_settings import CHAT_OPTIONS, SETTING_COLUMNS, from_cell, open_batch_line
 from jaxinfer.inputs.tables import column_key
 
@@ -21,14 +22,7 @@ COLUMNS = {  # the usual names of each part of a row
 MAIN_COLUMNS = frozenset({*COLUMNS["prompt"], *COLUMNS["messages"], "text", "input"})
 KNOWN_COLUMNS = frozenset({"category", "history", *CHAT_OPTIONS, *SETTING_COLUMNS}.union(*COLUMNS.values()))
 
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
-_ROLES |= {"human": "user", "observation": "tool"} | dict.fromkeys(
-    ("gpt", "chatgpt", "model", "bot", "ai"), "assistant"
-)
-
 _EMPTY: tuple[Any, ...] = ("", [])
-
-Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -39,6 +33,7 @@ class DataRow:
     place: str = ""  # where it stands, for messages
     is_text: bool = False  # it is no prompt, but a text to learn from or to score
     is_raw: bool = False  # it takes no chat template
+    model: str | None = None  # that a line of OpenAI's batch format asks for
     system: str | None = None  # for content that has no system message of its own
     replies: Mapping[str, Any] = field(default_factory=dict)  # by column: each a text, or an assistant's message
     category: str = "all"
@@ -104,27 +99,32 @@ def read_row(item: Any, place: str, named: Mapping[str, str], as_prompts: bool) 
     found = cells.part("id")
     ids = {"id": next(iter(found.values()))} | found if found else {}
     try:
-        is_raw = False
         if "custom_id" in found and "body" in cells.left:
-            body, is_raw = open_batch_line(cells.left)
-            cells = _Cells(body, {})
-        return _read_cells(cells, as_prompts, place=place, ids=ids, is_raw=is_raw)
+            body, is_raw, model = open_batch_line(cells.left)
+            known = {"place": place, "ids": ids, "is_raw": is_raw, "model": model}
+            return _read_cells(_Cells(body, {}), as_prompts, is_request=as_prompts, **known)
+        return _read_cells(cells, as_prompts, is_request=False, place=place, ids=ids)
     except RequestError as error:
         raise RowError(str(error), ids) from None
 
 
-def _read_cells(cells: _Cells, as_prompts: bool, **known: Any) -> DataRow:
+def _read_cells(cells: _Cells, as_prompts: bool, *, is_request: bool, **known: Any) -> DataRow:
+    """In a request, as in the server, a last message from the assistant is part of the prompt."""
+    options = {name: from_cell(one) for name, one in cells.take(*CHAT_OPTIONS).items() if one not in _EMPTY}
     replies, contexts = (
         cells.part("reply"),
         {key: one for key, one in cells.part("context").items() if one not in _EMPTY},
     )
     part, key, value = _main_column(cells, contexts)
     if part == "messages" or _is_conversation(value):
-        content: Any = _conversation(key, value)
+        content: Any = read_messages(key, value)
         if contexts:
             raise RequestError(f'"{min(contexts)}" has no place in a conversation; put it in a message')
-        if len(content) > 1 and content[-1]["role"] == "assistant":
+        has_reply = len(content) > 1 and content[-1]["role"] == "assistant"
+        if has_reply and not (is_request or options.get("continue_final_message")):
             replies[key] = content.pop()
+        if key.startswith("conversation") and "tools" in options:
+            options["tools"] = as_openai_tools(options["tools"])
     else:
         # A passage comes before its question, and Alpaca's input after its instruction.
         after = [("input", contexts.pop("input"))] if "input" in contexts else []
@@ -145,7 +145,7 @@ def _read_cells(cells: _Cells, as_prompts: bool, **known: Any) -> DataRow:
         replies={name: _reply(name, reply) for name, reply in replies.items()},
         category=str(cells.take("category").get("category") or "all"),
         settings=cells.take(*SETTING_COLUMNS),
-        options={name: from_cell(one) for name, one in cells.take(*CHAT_OPTIONS).items() if one not in _EMPTY},
+        options=options,
         unknown=cells.left,
         is_chosen=bool(cells.named.keys() - {"id", "system", "context"}),
         **known,
@@ -171,7 +171,7 @@ def _main_column(cells: _Cells, contexts: dict[str, Any]) -> tuple[str, str, Any
         usual_names = '"prompt", "question", "instruction", "messages" or "text"'
         raise RequestError(f"expected {usual_names}, and found {cells.listing}; see --field")
     (part, key, value), *others = stated
-    said = [value, *(message["content"] for message in (_conversation(key, value) if part == "messages" else ()))]
+    said = [value, *(message["content"] for message in (read_messages(key, value) if part == "messages" else ()))]
     if rivals := [name for _, name, other in others if other not in said]:
         raise RequestError(f'the row has both "{key}" and "{rivals[0]}", which differ; choose one with --field')
     if part == "prompt" and isinstance(value, str):
@@ -181,26 +181,6 @@ def _main_column(cells: _Cells, contexts: dict[str, Any]) -> tuple[str, str, Any
 
 def _is_conversation(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(one, dict) for one in value)
-
-
-def _conversation(key: str, value: Any) -> list[Message]:
-    if not (isinstance(value := from_cell(value), list) and value and all(isinstance(one, dict) for one in value)):
-        raise RequestError(f'"{key}" must be a list of objects with a role and a content, not {value!r:.80}')
-    return list(map(_message, value))
-
-
-def _message(given: Mapping[str, Any]) -> Message:
-    fields = {column_key(key): value for key, value in given.items() if value is not None}
-    role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
-    if column_key(role) not in _ROLES:
-        raise RequestError(f"a message's role must be system, user, assistant or tool, not {role!r:.80}")
-    if isinstance(content, list):
-        if not all(isinstance(one, dict) and isinstance(one.get("text"), str) for one in content):
-            raise RequestError(f"only text is supported in a message, not {content!r:.80}")
-        content = "\n".join(one["text"] for one in content)
-    if not isinstance(content, str) and not (content is None and fields.get("tool_calls")):
-        raise RequestError(f"a message's content must be text, not {content!r:.80}")
-    return {"role": _ROLES[column_key(role)], "content": content or "", **fields}
 
 
 def _history(pairs: Any) -> Iterator[Message]:
@@ -216,7 +196,7 @@ def _reply(key: str, value: Any) -> Any:
     """A completion may be a conversation of one message. Other values are checked only where a reply is needed."""
     match value:
         case [{"role": _}]:
-            return _conversation(key, value)[0]
+            return read_messages(key, value)[0]
     return value
 
 

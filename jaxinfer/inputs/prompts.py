@@ -15,17 +15,18 @@ logger = logging.getLogger(__name__)
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
-def stream_prompts(data: str | PathLike[str]) -> Iterator[Located[DataRow]]:
-    file, row = DataFile.of(data), None
-    for row in file.rows(as_prompts=True):
-        yield row
-    if row is None:
-        raise RequestError(f"{file} holds no prompts")
+def stream_prompts(*files: str | PathLike[str]) -> Iterator[Located[DataRow]]:
+    for file in map(DataFile.of, files):
+        row = None
+        for row in file.rows(as_prompts=True):
+            yield row
+        if row is None:
+            raise RequestError(f"{file} holds no prompts")
 
 
-def read_prompts(data: str | PathLike[str]) -> list[DataRow]:
-    """All of a file's prompts, for a measurement that runs each with the same settings. Raises the first error."""
-    rows = all_rows(stream_prompts(data), DataFile.of(data))
-    if unused := sorted({name for row in rows for name in (*row.settings, *row.options)}):
+def read_prompts(*files: str | PathLike[str]) -> list[DataRow]:
+    """All the prompts, for a measurement that runs each with the same settings. Raises the first error."""
+    rows = [row for file in files for row in all_rows(stream_prompts(file), DataFile.of(file))]
+    if unused := sorted({name for row in rows for name in row.settings}):
         logger.warning("Every prompt is measured alike, without its own %s", ", ".join(unused))
     return rows

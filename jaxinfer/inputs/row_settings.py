@@ -2,21 +2,32 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxinfer.errors import RequestError
 from jaxinfer.sampling_params import SamplingParams
 
-CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "reasoning_effort")
+CHAT_OPTIONS: tuple[str, ...] = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "chat_template_kwargs",
+    "reasoning_effort",
+)
+CHAT_OPTIONS += ("continue_final_message", "add_generation_prompt")
 
-_FIELDS = {one.name for one in fields(SamplingParams)} - {"n", "lora", "logits_processors"}  # the library's alone
+_FIELDS = {one.name for one in fields(SamplingParams)} - {"n", "logits_processors"}  # the library's alone
 _OTHER_NAMES = dict.fromkeys(("max_completion_tokens", "max_new_tokens"), "max_tokens")
+_OTHER_NAMES["response_format"] = "json_schema"
 # Datasets use "choices" and "grammar" for other things, so those count only inside "sampling_params".
-SETTING_COLUMNS = (*sorted(_FIELDS - {"choices", "grammar"}), *_OTHER_NAMES, "response_format", "sampling_params")
+SETTING_COLUMNS = (*sorted(_FIELDS - {"choices", "grammar"}), *_OTHER_NAMES, "sampling_params")
 
-_TEXT_SETTINGS = ("regex", "grammar", "cache_salt")
+_TEXT_SETTINGS = ("regex", "grammar", "cache_salt", "lora")
+# A point before three digits may part the thousands, and a spreadsheet's exponent stands for digits that it dropped.
+_UNCLEAR_WHOLE_NUMBER = re.compile(r"[1-9]\d{0,2}\.\d{3}|\d\.\d+E\+\d+")
 _IS_RAW = {"/v1/chat/completions": False, "/v1/completions": True}
 _INERT_IN_BATCH = {"model", "user", "store", "metadata", "stream", "service_tier", "logprobs", "prompt_cache_key"}
 
@@ -29,13 +40,21 @@ def from_cell(value: Any) -> Any:
     return value
 
 
-def open_batch_line(line: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
-    """The request's body, and whether its prompt is raw."""
+class BatchRequest(NamedTuple):
+    """A line of OpenAI's batch format."""
+
+    body: dict[str, Any]  # without the fields that change no output
+    is_raw: bool
+    model: str | None
+
+
+def open_batch_line(line: Mapping[str, Any]) -> BatchRequest:
     url, body = line.get("url", "/v1/chat/completions"), line["body"]
     if url not in list(_IS_RAW) or not isinstance(body, dict):
         raise RequestError(
             f"a batch line needs an object as its body, and a url of {' or '.join(_IS_RAW)}, not {url!r:.80}"
         )
+    model = str(body["model"]) if body.get("model") else None
     if type(count := body.get("logprobs")) is int:  # in a chat it is a flag, beside top_logprobs
         body = {"top_logprobs": count} | body
     body = {
@@ -45,7 +64,7 @@ def open_batch_line(line: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
     }
     if unsupported := body.keys() - {"prompt" if _IS_RAW[url] else "messages", *CHAT_OPTIONS, *SETTING_COLUMNS}:
         raise RequestError(f"{min(unsupported)!r:.80} is not supported in a batch line for {url}")
-    return body, _IS_RAW[url]
+    return BatchRequest(body, _IS_RAW[url], model)
 
 
 def sampling_fields(stated: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,22 +72,25 @@ def sampling_fields(stated: Mapping[str, Any]) -> dict[str, Any]:
     flat = dict(stated)
     if not isinstance(nested := from_cell(flat.pop("sampling_params", {})), dict):
         raise RequestError(f'"sampling_params" must be an object, not {nested!r:.80}')
-    settings = {_OTHER_NAMES.get(name, name): value for name, value in (flat | nested).items() if value is not None}
-    if "response_format" in settings:
-        settings["json_schema"] = _schema_of(from_cell(settings.pop("response_format")))
-    if unknown := settings.keys() - _FIELDS:
-        raise RequestError(f"{min(unknown)!r:.80} is not a sampling setting")
-    return {name: _value(name, value) for name, value in settings.items()}
+    settings: dict[str, Any] = {}
+    for given_name, given in (pair for pair in (*flat.items(), *nested.items()) if pair[1] is not None):
+        if (name := _OTHER_NAMES.get(given_name, given_name)) not in _FIELDS:
+            raise RequestError(f"{name!r:.80} is not a sampling setting")
+        value = _schema_of(from_cell(given)) if given_name == "response_format" else _value(name, given)
+        if name in settings and settings[name] != value:
+            raise RequestError(f"the row gives {name} twice, the second time as {given_name}; keep one")
+        settings[name] = value
+    return settings
 
 
 def _schema_of(form: Any) -> Any:
     match form:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+        case {"type": "json_schema" | "json_object", "json_schema": {"schema": schema}}:
             return schema
+        case {"type": "json_schema" | "json_object", "schema": schema}:
+            return schema
+        case {"type": "json_object" | "text" as kind, **others} if not others:
+            return {"type": "object"} if kind == "json_object" else None
     raise RequestError(
         f"response_format must be of type text, json_object, or json_schema with a schema, not {form!r:.80}"
     )
@@ -81,6 +103,8 @@ def _value(name: str, value: Any) -> Any:
         return listed if isinstance(listed := from_cell(value), list) else value
     if isinstance(value := from_cell(value), str):
         is_fraction = isinstance(getattr(SamplingParams, name, None), float)  # so a comma in it is a decimal one
+        if not is_fraction and _UNCLEAR_WHOLE_NUMBER.fullmatch(value.strip()):
+            raise RequestError(f"{name} is {value!r}, which can be read in two ways; write it in digits alone")
         with contextlib.suppress(ValueError):
             value = (
                 int(value) if value.strip().isdecimal() else float(value.replace(",", ".") if is_fraction else value)

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,11 @@ from jaxinfer.loading.checkpoint import as_json, shareable_copy, without_paths
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.destination import new_export
 from jaxinfer.loading.memory_weights import MemoryWeights, files_of
-from jaxinfer.loading.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, as_peft
+from jaxinfer.loading.peft import as_peft
+from jaxinfer.loading.peft_reader import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jaxinfer.loading.safetensors import INDEX
-from jaxinfer.loading.transformers_weights import tensor_shapes
+from jaxinfer.loading.transformers_weights import tensors_of
 from jaxinfer.models.families import text_settings
-from jaxinfer.models.families.common import Family
 from jaxinfer.models.lora import Lora
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import WeightSpec, specs
@@ -49,6 +49,7 @@ def save(
             _write_model(model, fresh, dtype)
         else:
             settings, tensors = as_peft(model)
+            tensors = {name: _finite(name, tensor, tensor.dtype) for name, tensor in tensors.items()}
             (fresh / ADAPTER_CONFIG).write_bytes(as_json(settings))
             _write_tensors(tensors, fresh / ADAPTER_WEIGHTS, like=fresh / ADAPTER_CONFIG)
 
@@ -64,9 +65,9 @@ def _write_model(model: Model, folder: Path, dtype: DTypeLike | None) -> None:
     for number, group in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors"
         tensors = {
-            name: tensor.astype("float32" if spec.is_float32 else float_type)
+            name: _finite(name, tensor, "float32" if spec.is_float32 else float_type)
             for spec in group
-            for name, tensor in _tensors_of(info.family, spec, weights.floats(spec))
+            for name, tensor in tensors_of(info.family, spec, weights.floats(spec))
         }
         _write_tensors(tensors, folder / file, like=folder / "config.json")
         homes |= dict.fromkeys(tensors, file)
@@ -98,15 +99,18 @@ def _by_file(wanted: list[WeightSpec], item_bytes: int) -> list[list[WeightSpec]
     return groups
 
 
-def _tensors_of(family: Family, spec: WeightSpec, weight: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """Undoes `TransformersWeights.pieces`."""
-    values = (weight.astype(np.float32) - 1 if spec.field in family.less_one else weight).ravel()
-    for name, shape in tensor_shapes(family, family.namings[0], spec).items():
-        own, values = np.split(values, [math.prod(shape)])
-        if spec.field in family.transposed:
-            yield name, own.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
-        else:
-            yield name, own.reshape((shape[0], 1, shape[1]) if spec.field == "convolution" else shape)
+def _finite(name: str, tensor: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """The tensor in that type."""
+    if not np.isfinite(tensor).all():
+        raise ModelError(f"{name} holds NaN or infinity, so nothing was saved")
+    with np.errstate(over="ignore"):
+        cast = tensor.astype(dtype)
+    if not np.isfinite(cast).all():
+        largest = np.abs(tensor).max()
+        raise ModelError(
+            f"{name} holds {float(largest):g}, which is past the range of {cast.dtype}; choose another dtype"
+        )
+    return cast
 
 
 def _write_tensors(tensors: Mapping[str, np.ndarray], path: Path, like: Path) -> None:

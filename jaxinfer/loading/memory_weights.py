@@ -12,7 +12,7 @@ from jaxinfer.loading.checkpoint import COMPANIONS, HostWeight
 from jaxinfer.loading.provenance import original_name
 from jaxinfer.loading.shards import join_shards
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import WeightSpec, check_values
+from jaxinfer.models.weights import WeightSpec, check_fields, check_values
 from jaxinfer.quant.arrays import Quantized, formats_in
 from jaxinfer.quant.formats import Format
 
@@ -54,13 +54,15 @@ class MemoryWeights:
 
     def floats(self, spec: WeightSpec) -> np.ndarray:
         """A quantized weight becomes the float32 values that its codes stand for."""
-        whole = join_shards([np.concatenate(list(map(_as_floats, parts))) for parts in self._shards(spec)], spec)
+        whole = join_shards([np.concatenate(list(map(as_floats, parts))) for parts in self._shards(spec)], spec)
         if whole.shape != spec.shape:
             raise ModelError(f"the model's {spec.field} is {list(whole.shape)}, and should be {list(spec.shape)}")
         return whole
 
     def _shards(self, spec: WeightSpec) -> list[list[HostWeight]]:
         """The parts of each device's shard. They are copies, as the caller may donate the model."""
+        if spec.field == "embedding":  # which every reader of the whole model reads
+            check_fields(self.model.params, self.config, "the model's weights")
         placement, weight = self.model.placement, self.model.params.get(spec)
         if placement.spans_hosts:
             raise ModelError("a model that spans hosts cannot be gathered on one; checkpoint its params with Orbax")
@@ -74,7 +76,7 @@ class MemoryWeights:
         return list(map(shard, range(count)))
 
 
-def _as_floats(weight: HostWeight) -> np.ndarray:
+def as_floats(weight: HostWeight) -> np.ndarray:
     if not isinstance(weight, Quantized):
         return weight
     values = np.asarray(weight.dequantize())

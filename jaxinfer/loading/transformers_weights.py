@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|kv|[qkv])_(global_)?(scale(_ub)?|zero_point))")
 # A multimodal model's other parts, an MTP head (see `mtp`), and a table that is computed here.
-_NOT_READ = re.compile(
+NOT_READ = re.compile(
     r"(model\.)?((vision|audio)_(tower|embedder)|embed_(vision|audio)|visual|multi_modal_projector|mtp)\..*"
     r"|.*rotary_emb\.inv_freq"
 )
@@ -43,7 +43,7 @@ class TransformersWeights:
         """`tensors` take the place of the source's own, to read a part of it as a model."""
         self._name, self._family, self._scheme = source.name, family, scheme
         tensors = tensors or list_tensors(source)
-        self._tensors = {usual_name(name): one for name, one in tensors.items() if not _NOT_READ.fullmatch(name)}
+        self._tensors = {usual_name(name): one for name, one in tensors.items() if not NOT_READ.fullmatch(name)}
         self._modules: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in self._tensors.items():
             module, _, part = name.rpartition(".")
@@ -78,9 +78,7 @@ class TransformersWeights:
         return module if spec.inputs and module in self._modules and not is_plain else None
 
     def _check(self) -> None:
-        # Checkpoints keep the keys' and values' weights of layers that share those of others.
-        sharing = [at for at, block in enumerate(self.config.blocks) if block.shares_kv]
-        idle = tuple(f"model.layers.{at}.self_attn.{part}_" for at in sharing for part in "kv")
+        idle = idle_prefixes(self.config)
         unused = {name for name in self._tensors if not name.startswith(idle)}
         for spec in specs(self.config):
             for name, shape in tensor_shapes(self._family, self._names, spec).items():
@@ -114,6 +112,12 @@ class TransformersWeights:
             raise ModelError(f"{tensor.name} is {tensor.dtype}; choose weights in {', '.join(FLOAT_TYPES.values())}")
 
 
+def idle_prefixes(config: Config) -> tuple[str, ...]:
+    """Checkpoints keep the keys' and values' weights of layers that share those of others. Their names start so."""
+    sharing = [index for index, block in enumerate(config.blocks) if block.shares_kv]
+    return tuple(f"model.layers.{index}.self_attn.{part}_" for index in sharing for part in "kv")
+
+
 def tensor_shapes(family: Family, names: Names, spec: WeightSpec) -> dict[str, tuple[int, ...]]:
     """The tensors that stack up to a weight, and the shape of each."""
     rows: Counter[str] = Counter()
@@ -126,6 +130,17 @@ def tensor_shapes(family: Family, names: Names, spec: WeightSpec) -> dict[str, t
     if "{}" in names[spec.field][0]:
         return {name.format(expert): shape for expert in range(spec.experts) for name, shape in shapes.items()}
     return {name: (spec.experts, *shape) for name, shape in shapes.items()}
+
+
+def tensors_of(family: Family, spec: WeightSpec, weight: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Undoes `TransformersWeights.pieces`."""
+    values = (weight.astype(np.float32) - 1 if spec.field in family.less_one else weight).ravel()
+    for name, shape in tensor_shapes(family, family.namings[0], spec).items():
+        own, values = np.split(values, [math.prod(shape)])
+        if spec.field in family.transposed:
+            yield name, own.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
+        else:
+            yield name, own.reshape((shape[0], 1, shape[1]) if spec.field == "convolution" else shape)
 
 
 def usual_name(name: str) -> str:

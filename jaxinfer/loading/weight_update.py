@@ -15,7 +15,7 @@ from jaxinfer.loading.shards import shard_of
 from jaxinfer.memory import to_device
 from jaxinfer.models.lora import Adapters, Lora
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import Params, WeightSpec, build_params, check_values
+from jaxinfer.models.weights import Params, WeightSpec, build_params, by_path, check_fields, check_values, path_of
 from jaxinfer.quant.arrays import Quantized
 from jaxinfer.quant.formats import Format
 from jaxinfer.quant.rounding import round_to_nearest
@@ -32,34 +32,24 @@ def with_params(model: Model, given: Model | Params) -> Model:
     if not isinstance(params, Params) or not isinstance(params.layers, tuple | list):
         raise ModelError(f"the new weights must be a Model or its params, not {type(params).__name__}")
     check_values(params, "the new weights")
-    olds, news = _by_path(model.params), _by_path(params)
-    if unmatched := olds.keys() ^ news.keys():
-        raise ModelError(f"only the {'old' if min(unmatched) in olds else 'new'} weights have {min(unmatched)}")
+    check_fields(params, model.config, "the new weights")
+    olds, news = by_path(model.params), by_path(params)
 
     def take(spec: WeightSpec) -> Any:
-        path = _path(spec.field, spec.layer)
+        path = path_of(spec.field, spec.layer)
         old, new = olds[path], news[path]
         shards = model.placement.shards if spec.is_split(model.placement.shards) else 1
         if _can_round(new, old, shards):
             new = _rounded(np.split(np.asarray(new), shards), spec, old.format, model.route)
         if _form(new) != _form(old):
             raise ModelError(f"the new {path} is {_described(new)}, and the old one is {_described(old)}")
-        return jax.tree.map(_held_like, new, old)
+        held = jax.tree.map(_held_like, new, old)
+        for given_array, held_array in zip(jax.tree.leaves(new), jax.tree.leaves(held), strict=True):
+            if held_array.dtype == jnp.float16 != given_array.dtype and jnp.isinf(held_array).any():
+                raise ModelError(f"the new {path} has values past the range of float16; load the LLM in another dtype")
+        return held
 
     return replace(model, params=build_params(model.config, take))
-
-
-def _path(field: str, layer: int | None) -> str:
-    return field if layer is None else f"layers[{layer}].{field}"
-
-
-def _by_path(params: Params) -> dict[str, Any]:
-    return {
-        _path(field, layer): weight
-        for layer, holder in [(None, params), *enumerate(params.layers)]
-        for field, weight in getattr(holder, "__dict__", {}).items()
-        if weight is not None and field != "layers"
-    }
 
 
 def _is_float(weight: Any) -> bool:
@@ -106,15 +96,20 @@ def _held_like(new: Any, old: Array) -> Array:
 def merge_lora(model: Model, lora: Lora) -> Model:
     """The model with the adapter added to its weights, to save it or to serve it as a model of its own."""
     lora.check_fits(model.config)
+    check_fields(model.params, model.config, "the model's weights")
     if model.quant:
         raise ModelError(f"an adapter cannot be added to {model.quant} weights; merge it into the unquantized model")
+    if model.config.tied_head and any(target.spec.field == "head" for target, _ in lora.scales):
+        raise ModelError(
+            "an adapter of lm_head cannot be added to a head that is also the embedding; serve it unmerged"
+        )
 
     def shard(model: Model, adapters: Adapters) -> Params:
-        layers = adapters.shard(model.config, model.placement).layers
+        local = adapters.shard(model.config, model.placement)
 
         def merged(spec: WeightSpec) -> Any:
             weight = model.params.get(spec)
-            if spec.layer is None or not (factors := layers[spec.layer].get(spec.field)):
+            if not (factors := local.beside(spec).get(spec.field)):
                 return weight
             return (weight + jnp.matmul(factors.b[0], factors.a[0], precision="highest")).astype(weight.dtype)
 

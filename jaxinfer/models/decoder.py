@@ -143,15 +143,28 @@ def layer_pass(
 
     def project(name: str, rows: MatmulInput, picks: ExpertPicks | None = None) -> Array:
         y = matmul(model.route, rows, getattr(layer, name), model.dtype, picks)
-        if not (model.adapters and factors and name in factors):
-            return y
-        assert rows.output_gate is None, "a gate would have to come after the sum; see `Route.for_adapters`"
-        slots = model.adapters.slots
-        slots = None if slots is None else jnp.broadcast_to(slots, mask.shape[:2]).ravel()
-        return model.route.add_lora(y, rows._replace(residual=None), factors[name], slots)
+        return _with_lora(model, y, rows, factors.get(name) if factors else None, mask.shape[:2])
 
     shared = model.config.norm_epsilon, model.route, model.placement, mask, cache
     return LayerContext(*shared, layer, project, index, earlier, positions)
+
+
+def _with_lora(
+    model: Model, y: Array, rows: MatmulInput, factors: Factors | PackedFactors | None, shape: Sequence[int]
+) -> Array:
+    """Adds the adapters' part to a matmul's result. `shape` is the rows' [batch, nodes]."""
+    if model.adapters is None or factors is None:
+        return y
+    assert rows.output_gate is None, "a gate would have to come after the sum; see `Route.for_adapters`"
+    slots = model.adapters.slots
+    slots = None if slots is None else jnp.broadcast_to(slots, shape).ravel()
+    return model.route.add_lora(y, rows._replace(residual=None), factors, slots)
+
+
+def _outer_matmul(model: Model, rows: MatmulInput, name: str, weight: Weight, shape: Sequence[int]) -> Array:
+    """With a matrix that is in no layer."""
+    factors = model.adapters.outer.get(name) if model.adapters else None
+    return _with_lora(model, matmul(model.route, rows, weight, model.dtype), rows, factors, shape)
 
 
 def run_layer(run: LayerContext, block: Block, x: Array) -> tuple[Array, Any]:
@@ -168,7 +181,7 @@ def output_logits(model: Model, hidden: Array, live: Array) -> Array:
     with jax.named_scope("head"):
         config, gain = model.config, _scaled(model.params.final_norm, model.config.logit_scale)
         rows = MatmulInput(hidden.reshape(live.size, -1), live.ravel(), gain, config.norm_epsilon)
-        logits = matmul(model.route, rows, model.head, model.dtype).reshape(*live.shape, -1)
+        logits = _outer_matmul(model, rows, "head", model.head, live.shape).reshape(*live.shape, -1)
         logits = soft_capped(logits, config.logit_cap)
         return logits if logits.shape[-1] == config.vocab_size else model.placement.all_gather(logits)
 
@@ -180,7 +193,8 @@ def embed(model: Model, tokens: Array, live: Array) -> tuple[Array, Array | None
     if params.layer_embeddings is None or params.layer_projection is None:
         return x, None
     layers, size, live = len(config.blocks), config.blocks[0].input_size, live.ravel()
-    projected = matmul(model.route, MatmulInput(x.reshape(len(live), -1), live), params.layer_projection, model.dtype)
+    embedded = MatmulInput(x.reshape(len(live), -1), live)
+    projected = _outer_matmul(model, embedded, "layer_projection", params.layer_projection, tokens.shape)
     projected = projected.reshape(-1, size) * config.hidden_size**-0.5
     rows = MatmulInput(projected, live.repeat(layers), params.layer_projection_norm, config.norm_epsilon)
     looked_up = embedding_rows(model, tokens, params.layer_embeddings).reshape(-1, size) * size**0.5

@@ -6,7 +6,7 @@ values, so their adapters are stacked too: the `a` one under another, and the `b
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -74,9 +74,10 @@ def check_factors(target: Target, a: Sequence[int], b: Sequence[int], rank: int 
 
 @functools.cache
 def adaptable(config: Config) -> tuple[WeightSpec, ...]:
-    """The matrices of the layers, but for experts."""
-    matrices = (spec for spec in specs(config) if spec.layer is not None and spec.inputs)
-    return tuple(spec for spec in matrices if not spec.experts and spec.field != "convolution")
+    """The matrices that multiply a token's state, but for experts. The head is among them even if it is tied."""
+    matrices = (spec for spec in specs(replace(config, tied_head=False)) if spec.inputs and not spec.experts)
+    linear = (spec for spec in matrices if spec.field not in ("embedding", "layer_embeddings", "convolution"))
+    return tuple(sorted(linear, key=lambda spec: spec.layer is None))
 
 
 def stacked_factors(lora: Lora, xp: Any = jnp) -> dict[WeightSpec, Factors]:
@@ -109,17 +110,22 @@ def run_ends(spec: WeightSpec, shards: int = 1) -> np.ndarray:
 
 
 class Adapters(NamedTuple):
-    """The adapters that a forward pass can apply: each layer's factors by field, which are [adapters, ...]."""
+    """The adapters that a forward pass can apply: factors by field, which are [adapters, ...]."""
 
     layers: tuple[dict[str, Factors | PackedFactors], ...]
+    outer: dict[str, Factors | PackedFactors]  # of the matrices that are in no layer
     slots: Array | None = None  # [batch, 1 or nodes]: each row's adapter, or -1. With None, all have the first
 
     @classmethod
     def of(cls, config: Config, factors: Mapping[WeightSpec, Factors | PackedFactors]) -> "Adapters":
-        layers: tuple[dict[str, Factors | PackedFactors], ...] = tuple({} for _ in config.blocks)
-        for spec, own in factors.items():
-            layers[spec.layer or 0][spec.field] = own
-        return cls(layers)
+        adapters = cls(tuple({} for _ in config.blocks), {})
+        for spec, pair in factors.items():
+            adapters.beside(spec)[spec.field] = pair
+        return adapters
+
+    def beside(self, spec: WeightSpec) -> dict[str, Factors | PackedFactors]:
+        """The factors of that weight's layer."""
+        return self.outer if spec.layer is None else self.layers[spec.layer]
 
     @classmethod
     def only(cls, lora: Lora, config: Config, dtype: DTypeLike) -> "Adapters":
@@ -143,6 +149,6 @@ class Adapters(NamedTuple):
                 return whole._replace(b=whole.b[:, :, outputs], run_ends=run_ends(spec, shards))
             return whole._replace(b=whole.b[:, outputs])
 
-        present = {spec: self.layers[spec.layer or 0].get(spec.field) for spec in adaptable(config)}
+        present = {spec: self.beside(spec).get(spec.field) for spec in adaptable(config)}
         own = {spec: cut(spec, factors) for spec, factors in present.items() if factors}
         return Adapters.of(config, own)._replace(slots=self.slots)

@@ -229,3 +229,25 @@ def check_values(weights: Any, what: str) -> None:
             raise ModelError(f"{what} are being traced; hand them over outside jit")
         if isinstance(leaf, Array) and leaf.is_deleted():
             raise ModelError(f"{what} have been donated or deleted; hand over what the step returned")
+
+
+def path_of(field: str, layer: int | None) -> str:
+    return field if layer is None else f"layers[{layer}].{field}"
+
+
+def by_path(params: Params) -> dict[str, Any]:
+    return {
+        path_of(field, layer): weight
+        for layer, holder in [(None, params), *enumerate(params.layers)]
+        for field, weight in getattr(holder, "__dict__", {}).items()
+        if weight is not None and field != "layers"
+    }
+
+
+def check_fields(params: Params, config: Config, what: str) -> None:
+    """Fails unless they have just the weights that the config implies. Code that goes by it would lose any other."""
+    present, implied = by_path(params).keys(), {path_of(spec.field, spec.layer) for spec in specs(config)}
+    if extra := present - implied:
+        raise ModelError(f"{what} have {min(extra)}, for which the model's config has no place")
+    if missing := implied - present:
+        raise ModelError(f"{what} lack {min(missing)}")

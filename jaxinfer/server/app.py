@@ -23,6 +23,7 @@ from jaxinfer.server.chat import ChatBody, ChatResponseBuilder
 from jaxinfer.server.completions import CompletionBody, CompletionResponseBuilder
 from jaxinfer.server.deadlines import Deadlines
 from jaxinfer.server.errors import ANTHROPIC_PATH, ApiError, json_response
+from jaxinfer.server.fields import Json
 from jaxinfer.server.generation import CLIENT_LEFT, GenerationResponse, ResponseBuilder
 from jaxinfer.server.limits import ServerLimits, read_json
 from jaxinfer.server.messages import CountTokensBody, MessagesBody, MessagesResponseBuilder, count_tokens
@@ -31,7 +32,7 @@ from jaxinfer.server.request_log import RequestLog
 from jaxinfer.server.response_store import ResponseStore
 from jaxinfer.server.responses import ResponsesBuilder
 from jaxinfer.server.responses_body import ResponsesBody
-from jaxinfer.server.schema import Body, GenerationBody, Json
+from jaxinfer.server.schema import Body, GenerationBody
 from jaxinfer.server.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from jaxinfer.text.tokenizer import Tokenizer
 

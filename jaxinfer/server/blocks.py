@@ -7,8 +7,8 @@ from typing import Literal
 
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.outputs import Completion
+from jaxinfer.server.fields import Json
 from jaxinfer.server.generation import ResponseBuilder
-from jaxinfer.server.schema import Json
 from jaxinfer.text.parsers.events import CallEnd, CallStart, Content, Event, Reasoning, TextDelta
 
 

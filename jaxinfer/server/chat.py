@@ -9,8 +9,10 @@ from jaxinfer.engine.input_processor import InputProcessor
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Token
 from jaxinfer.server.choices import ChoicesBody, ChoicesBuilder
-from jaxinfer.server.schema import Count, Fields, Items, Json, JsonObject, TextParts, TopLogprobs, joined
+from jaxinfer.server.fields import TOOL_SCHEMA_NAMES, Fields, Json
+from jaxinfer.server.schema import Count, Items, JsonObject, TextParts, TopLogprobs, joined
 from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.history import MEDIA_KEYS
 from jaxinfer.text.parsers.events import Arguments, CallEnd, CallStart, Content, Reasoning
 
 
@@ -41,7 +43,8 @@ class ChatMessage(Fields):
     reasoning: str | None = None  # vLLM's name for it
 
     unused = {"annotations", "parsed", "type", "cache_control"}
-    unsupported = {"audio": None, "function_call": None, "refusal": ""}
+    unsupported = {"audio": None, "function_call": None, "refusal": "", "prefix": False}
+    elsewhere = {*MEDIA_KEYS, "parts"}
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
@@ -66,6 +69,7 @@ class FunctionDefinition(Fields):
     strict: bool = False
 
     unsupported = {"defer_loading": False}
+    elsewhere = {*TOOL_SCHEMA_NAMES, "schema", "function"}
 
     def as_tool(self) -> Json:
         return {"type": "function", "function": self.model_dump(exclude_none=True, exclude={"type"})}
@@ -74,6 +78,9 @@ class FunctionDefinition(Fields):
 class _Tool(Fields):
     type: Literal["function"]
     function: FunctionDefinition
+
+    unsupported = {"strict": False}  # it belongs in the function
+    elsewhere = {*TOOL_SCHEMA_NAMES, "description"}
 
 
 class ConversationFields(Fields):

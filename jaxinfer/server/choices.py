@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request
 from jaxinfer.kv_cache.paged import PAGE_SIZE
+from jaxinfer.server.fields import Json
 from jaxinfer.server.generation import ResponseBuilder
-from jaxinfer.server.schema import Count, GenerationBody, Json
+from jaxinfer.server.schema import Count, GenerationBody
 
 
 class ChoicesBody(GenerationBody):

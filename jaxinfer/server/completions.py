@@ -10,8 +10,9 @@ from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request, Token
 from jaxinfer.errors import RequestError, located
 from jaxinfer.server.choices import ChoicesBody, ChoicesBuilder
+from jaxinfer.server.fields import Json
 from jaxinfer.server.limits import MAX_PROMPT_SCORES
-from jaxinfer.server.schema import Json, TopLogprobs, listed
+from jaxinfer.server.schema import TopLogprobs, listed
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _Row = tuple[str, float | None, dict[str, float] | None, int]  # nothing predicts a prompt's first token

@@ -14,8 +14,9 @@ from jaxinfer.engine.request import Request
 from jaxinfer.errors import GenerationError
 from jaxinfer.server.deadlines import Deadlines
 from jaxinfer.server.errors import ApiError, json_response
+from jaxinfer.server.fields import Json
 from jaxinfer.server.metrics import Metrics
-from jaxinfer.server.schema import GenerationBody, Json
+from jaxinfer.server.schema import GenerationBody
 
 CLIENT_LEFT = 499  # as nginx logs it
 

@@ -3,21 +3,20 @@
 import json
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from jaxinfer.engine.input_processor import InputProcessor
 from jaxinfer.outputs import Completion
 from jaxinfer.server.blocks import Block, BlocksBuilder
 from jaxinfer.server.chat import FunctionDefinition
 from jaxinfer.server.errors import ApiError
+from jaxinfer.server.fields import CONSTRAINT_NAMES, Fields, Json
 from jaxinfer.server.schema import (
     Count,
-    Fields,
     GenerationBody,
     Items,
-    Json,
     OutputFormat,
     Stops,
     TextPart,
@@ -26,6 +25,7 @@ from jaxinfer.server.schema import (
     joined,
 )
 from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.history import MEDIA_KEYS
 
 # For each kind of block: the type of its deltas, and the key of their text.
 _DELTAS = {
@@ -67,6 +67,8 @@ class _Message(Fields):
     role: Literal["system", "user", "assistant"]
     content: Annotated[Items[_Part], BeforeValidator(as_text_parts)]
 
+    elsewhere = {*MEDIA_KEYS, "tool_calls"}
+
     def for_template(self) -> Iterator[Json]:
         """Each result of a tool is a message of its own."""
         message: Json = {
@@ -99,6 +101,14 @@ class _ToolChoice(Fields):
     name: str = ""
     disable_parallel_tool_use: bool = False
 
+    elsewhere = {"function"}
+
+    @model_validator(mode="after")
+    def _names_only_a_chosen_tool(self) -> Self:
+        if self.name and self.type != "tool":
+            raise ValueError('a name needs the type "tool"')
+        return self
+
 
 class _Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
@@ -109,6 +119,8 @@ class _Thinking(Fields):
 class _OutputConfig(Fields):
     effort: str | None = None
     format: OutputFormat | None = None
+
+    elsewhere = set(CONSTRAINT_NAMES)
 
 
 class CountTokensBody(GenerationBody):
@@ -122,9 +134,11 @@ class CountTokensBody(GenerationBody):
     output_config: _OutputConfig = _OutputConfig()
     output_format: OutputFormat | None = None  # its place in the beta API
     chat_template_kwargs: Json = {}
+    max_tokens: Count | None = None  # these two change no count
+    stop_sequences: Stops = []
 
     unused = GenerationBody.unused | {"cache_control", "speed", "inference_geo", "diagnostics"}
-    unsupported = {**GenerationBody.unsupported, "container": None, "mcp_servers": []}
+    unsupported = {**GenerationBody.unsupported, "container": None, "mcp_servers": [], "parallel_tool_calls": True}
 
     @property
     def formats(self) -> list[Any]:
@@ -150,7 +164,6 @@ class MessagesBody(CountTokensBody):
     """The body of a request to /v1/messages."""
 
     max_tokens: Count
-    stop_sequences: Stops = []
     metadata: Json = {}
     thread: Any = None
 

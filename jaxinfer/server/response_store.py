@@ -2,11 +2,11 @@
 
 import json
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from typing import NamedTuple
 
 from jaxinfer.server.errors import ApiError
-from jaxinfer.server.schema import Json
+from jaxinfer.server.fields import Json
 
 _BYTES_PER_ENTRY = 300  # beside its JSON
 
@@ -19,44 +19,52 @@ class StoredResponse(NamedTuple):
 
 
 class ResponseStore:
-    """Responses by API key and id, up to a total size. The least recently used go first. Any thread may call it."""
+    """Responses by API key and id, up to a total size. Any thread may call it.
+
+    To make room, the key that holds the most loses its least recently used. So each key is sure of an equal share.
+    """
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes, self._bytes = max_bytes, 0
+        self._max_bytes = max_bytes
         # As JSON, whose size is known. Each has its whole conversation, so none depends on an older one.
-        self._entries: OrderedDict[tuple[str | None, str], bytes] = OrderedDict()
+        self._entries: defaultdict[str | None, OrderedDict[str, bytes]] = defaultdict(OrderedDict)
+        self._bytes = Counter[str | None]()
         self._lock = threading.Lock()
 
     def put(self, api_key: str | None, stored: StoredResponse) -> bool:
         """Returns whether it was small enough to keep."""
         data = json.dumps(stored).encode()
-        if len(data) + _BYTES_PER_ENTRY > self._max_bytes:
-            return False
+        size = len(data) + _BYTES_PER_ENTRY
         with self._lock:
-            self._entries[api_key, stored.response["id"]] = data
-            self._bytes += len(data) + _BYTES_PER_ENTRY
-            while self._bytes > self._max_bytes:
-                self._remove(next(iter(self._entries)))
+            # The others give up only what they hold beyond the size of this response.
+            if size + sum(min(held, size) for key, held in self._bytes.items() if key != api_key) > self._max_bytes:
+                return False
+            self._entries[api_key][stored.response["id"]] = data
+            self._bytes[api_key] += size
+            while self._bytes.total() > self._max_bytes:
+                fullest, _ = self._bytes.most_common(1)[0]
+                self._remove(fullest, next(iter(self._entries[fullest])))
         return True
 
     def get(self, api_key: str | None, response_id: str) -> StoredResponse:
         with self._lock:
-            self._entries.move_to_end(key := self._existing(api_key, response_id))
-            data = self._entries[key]
+            self._check_exists(api_key, response_id)
+            self._entries[api_key].move_to_end(response_id)
+            data = self._entries[api_key][response_id]
         return StoredResponse(*json.loads(data))
 
     def delete(self, api_key: str | None, response_id: str) -> None:
         with self._lock:
-            self._remove(self._existing(api_key, response_id))
+            self._check_exists(api_key, response_id)
+            self._remove(api_key, response_id)
 
-    def _existing(self, api_key: str | None, response_id: str) -> tuple[str | None, str]:
+    def _check_exists(self, api_key: str | None, response_id: str) -> None:
         """Another key's response gets the same answer as one that never was."""
-        if (api_key, response_id) not in self._entries:
+        if response_id not in self._entries[api_key]:
             reason = "it was not stored, or has made room for newer ones; see --max-stored-mb"
             raise ApiError(
                 404, f"there is no response {response_id!r:.80}: {reason}", code="previous_response_not_found"
             )
-        return api_key, response_id
 
-    def _remove(self, key: tuple[str | None, str]) -> None:
-        self._bytes -= len(self._entries.pop(key)) + _BYTES_PER_ENTRY
+    def _remove(self, api_key: str | None, response_id: str) -> None:
+        self._bytes[api_key] -= len(self._entries[api_key].pop(response_id)) + _BYTES_PER_ENTRY

@@ -10,9 +10,9 @@ from jaxinfer.engine.input_processor import InputProcessor
 from jaxinfer.outputs import Completion
 from jaxinfer.server.blocks import Block, BlocksBuilder
 from jaxinfer.server.errors import ApiError
+from jaxinfer.server.fields import Json
 from jaxinfer.server.response_store import ResponseStore, StoredResponse
 from jaxinfer.server.responses_body import ResponsesBody
-from jaxinfer.server.schema import Json
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}

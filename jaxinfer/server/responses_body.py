@@ -3,11 +3,15 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from jaxinfer.server.chat import FunctionDefinition
-from jaxinfer.server.schema import Count, Fields, GenerationBody, Items, Json, JsonObject, OutputFormat, as_text_parts
+from jaxinfer.server.fields import CONSTRAINT_NAMES, Fields, Json
+from jaxinfer.server.schema import Count, GenerationBody, Items, JsonObject, OutputFormat, as_text_parts
 from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.history import MEDIA_KEYS
+
+_METADATA_PAIRS, _METADATA_KEY_LENGTH, _METADATA_VALUE_LENGTH = 16, 64, 512  # OpenAI's limits
 
 
 class _Text(Fields):
@@ -30,6 +34,8 @@ class _Message(_Item):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: _Texts
+
+    elsewhere = {*MEDIA_KEYS, "tool_calls"}
 
 
 class _Reasoning(_Item):
@@ -84,6 +90,20 @@ class _TextOptions(Fields):
     format: OutputFormat | None = None
 
     unsupported = {"verbosity": "medium"}
+    elsewhere = {*CONSTRAINT_NAMES, "type", "response_format"}
+
+
+def _within_limits(metadata: Json) -> Json:
+    fits = len(metadata) <= _METADATA_PAIRS and all(
+        len(key) <= _METADATA_KEY_LENGTH and len(str(value)) <= _METADATA_VALUE_LENGTH
+        for key, value in metadata.items()
+    )
+    if not fits:
+        raise ValueError(
+            f"it may have {_METADATA_PAIRS} keys of up to {_METADATA_KEY_LENGTH} characters, "
+            f"with values of up to {_METADATA_VALUE_LENGTH}"
+        )
+    return metadata
 
 
 class ResponsesBody(GenerationBody, _Input):
@@ -99,7 +119,7 @@ class ResponsesBody(GenerationBody, _Input):
     text: _TextOptions = _TextOptions()
     chat_template_kwargs: Json = {}
     store: bool = True
-    metadata: Json = {}
+    metadata: Annotated[Json, AfterValidator(_within_limits)] = {}
     include: Items[Literal["reasoning.encrypted_content"]] = []
 
     unused = GenerationBody.unused | {"max_tool_calls", "storage_routing"}  # the first counts only OpenAI's own tools

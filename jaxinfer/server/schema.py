@@ -1,28 +1,17 @@
-"""What the bodies of all routes share: the rules for fields, and the sampling settings.
-
-A field that would change the output and is not supported is refused. One that nobody knows is ignored, and logged once.
-"""
+"""What the bodies of all routes share: text, formats and the sampling settings."""
 
 import hashlib
 import json
-import logging
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr
 
 from jaxinfer.defaults import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS
 from jaxinfer.errors import RequestError
-from jaxinfer.sampling_params import SamplingParams, with_own_seeds
-from jaxinfer.server.errors import ApiError
+from jaxinfer.sampling_params import SamplingParams, over_defaults, with_own_seeds
+from jaxinfer.server.fields import CONSTRAINT_NAMES, SYNONYM_NAMES, Fields, Json
 from jaxinfer.server.limits import MAX_DEPTH, MAX_STOP_LENGTH, MAX_STOPS, nests_too_deep
-
-logger = logging.getLogger(__name__)
-
-Json = dict[str, Any]
-
-_MOST_LOGGED_FIELDS = 200
-_logged_fields: set[str] = set()
 
 
 def listed(value: Any) -> Any:
@@ -59,36 +48,6 @@ _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[Items[_Stop], BeforeValidator(listed), Field(max_length=MAX_STOPS)]
 
 
-class Fields(BaseModel):
-    """An object in a request. A null counts as absent."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    unused: ClassVar[set[str]] = set()  # known fields that change no output
-    unsupported: ClassVar[Json] = {}  # known fields that would, each with its value for off
-
-    @classmethod
-    def parse(cls, fields: Json) -> Self:
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as failure:
-            raise _explain(failure) from None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_ignored(cls, fields: Any) -> Any:
-        """What is unsupported stays, for pydantic to refuse."""
-        if not isinstance(fields, dict):
-            return fields
-        kept, known = {}, {field.alias or name for name, field in cls.model_fields.items()}
-        for name, value in fields.items():
-            if value is not None and (name in known or value != cls.unsupported.get(name, value)):
-                kept[name] = value
-            elif value is not None and name not in cls.unsupported and name not in cls.unused:
-                _log_unknown(name[:80])
-        return kept
-
-
 class TextPart(Fields):
     """A piece of a message's content. Pictures, sound and files are refused."""
 
@@ -112,19 +71,30 @@ class OutputFormat(Fields):
     json_schema: Json | None = Field(None, alias="schema")
 
     unused = {"name", "description", "strict"}
+    elsewhere = set(CONSTRAINT_NAMES)
 
     def constraints(self) -> Json:
         if self.type == "json_schema" and self.json_schema is None:
             raise RequestError("a format of type json_schema needs a schema")
-        return {"json_schema": {"text": None, "json_object": {"type": "object"}}.get(self.type, self.json_schema)}
+        if self.type == "text" and self.json_schema is not None:
+            raise RequestError("a format of type text takes no schema; give it the type json_schema")
+        is_any_object = self.type == "json_object" and self.json_schema is None
+        return {"json_schema": {"type": "object"} if is_any_object else self.json_schema}
 
 
 class _ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: OutputFormat = OutputFormat(schema=None)
+    bare_schema: Json | None = Field(None, alias="schema")  # where llama.cpp's server takes it
+
+    unused = OutputFormat.unused
+    elsewhere = set(CONSTRAINT_NAMES)
 
     def constraints(self) -> Json:
-        return self.json_schema.model_copy(update={"type": self.type}).constraints()
+        schemas = [schema for schema in (self.json_schema.json_schema, self.bare_schema) if schema is not None]
+        if len(schemas) > 1:
+            raise RequestError("response_format has two schemas; give one")
+        return OutputFormat(type=self.type, schema=schemas[0] if schemas else None).constraints()
 
 
 class _StructuredOutputs(Fields):
@@ -136,6 +106,7 @@ class _StructuredOutputs(Fields):
 
     unused = {"disable_any_whitespace", "disable_fallback"}
     unsupported = {"structural_tag": None, "whitespace_pattern": None, "disable_additional_properties": False}
+    elsewhere = set(CONSTRAINT_NAMES)
 
     def constraints(self) -> Json:
         any_object = {"json_schema": {"type": "object"}} if self.json_object else {}
@@ -201,10 +172,13 @@ class GenerationBody(Body):
         "truncation_side": "left",
     }
     unsupported |= dict.fromkeys(["prompt_logprobs", "logprob_token_ids", "logits_processors", "repetition_detection"])
-    unsupported |= dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"])
-    unsupported |= dict.fromkeys(["grammar", "json_schema", "thinking_token_budget", "moderation", "chat_template"])
+    unsupported |= dict.fromkeys(["structural_tag", "thinking_token_budget", "moderation", "chat_template"])
     unsupported |= {"return_token_ids": False, "return_tokens_as_token_ids": False, "watermarking": False}
-    unsupported |= {"typical_p": 1, "repeat_penalty": 1, "mirostat": 0, "n": 1}
+    unsupported |= {"typical_p": 1, "repeat_penalty": 1, "mirostat": 0, "n": 1, "num_beams": 1, "do_sample": True}
+    unsupported |= {"top_a": 0, "tfs_z": 1, "dry_multiplier": 0, "xtc_probability": 0, "dynatemp_range": 0}
+    unsupported |= {"logprobs": False, "top_logprobs": 0, "echo": False, "continue_final_message": False}
+    elsewhere = SYNONYM_NAMES | {"tools", "tool_choice", "chat_template_kwargs", "documents", "text"}
+    elsewhere |= {"previous_response_id", "sampling_params", "generation_config", "options", "extra_body"}
 
     @property
     def client_names(self) -> list[Any]:
@@ -217,7 +191,8 @@ class GenerationBody(Body):
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Fills in the fields that the client left out."""
-        return self.model_copy(update={name: defaults[name] for name in defaults.keys() - self.model_fields_set})
+        given = {name: getattr(self, name) for name in defaults.keys() & self.model_fields_set}
+        return self.model_copy(update=over_defaults(given, defaults))
 
     def scoped_to(self, api_key: str | None) -> Self:
         """Sets `cache_salt` to a hash of the API key and of the fields that identify the client."""
@@ -241,28 +216,3 @@ class GenerationBody(Body):
         seed = None if self.seed is None else self.seed % 2**64
         first = SamplingParams(**settings, seed=seed, speculative=self.speed_tier == "ultrafast", lora=self._lora)
         return with_own_seeds(first, choices)
-
-
-def _log_unknown(name: str) -> None:
-    if name not in _logged_fields and len(_logged_fields) < _MOST_LOGGED_FIELDS:
-        _logged_fields.add(name)
-        logger.warning("Ignoring the unknown field %a, in this request and in later ones", name)
-
-
-def _explain(failure: ValidationError) -> ApiError:
-    error = failure.errors()[0]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"]).lstrip(".")[:200]
-    reason, given = error["msg"].removeprefix("Value error, "), f"{error['input']!r:.80}"
-    match error["type"]:
-        case "extra_forbidden":
-            advice = "; use structured_outputs" * (param.startswith("guided_") or param in ("grammar", "json_schema"))
-            return ApiError(400, f"{param} is not supported{advice}", param=param, code="unsupported_parameter")
-        case "literal_error":
-            message = f"{param} = {given} is not supported; it must be {error['ctx']['expected']}"
-            return ApiError(400, message, param=param, code="unsupported_value")
-        case "union_tag_invalid":
-            message = f"{param}.type = {error['ctx']['tag']!r:.80} is not supported; it must be one of "
-            return ApiError(400, message + error["ctx"]["expected_tags"], param=param, code="unsupported_value")
-        case "missing":
-            return ApiError(400, f"{param} is required", param=param, code="missing_required_parameter")
-    return ApiError(400, f"{param} = {given} is not valid: {reason}" if param else reason, param=param or None)

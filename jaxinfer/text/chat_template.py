@@ -42,7 +42,8 @@ class ChatTemplate:
         names = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
         try:
             parsed = environment.parse(text)
-            self.knows_tools = any(node.name == "tools" for node in parsed.find_all(nodes.Name))
+            variables = {node.name for node in parsed.find_all(nodes.Name)}
+            self.knows_tools, self._knows_documents = "tools" in variables, "documents" in variables
             # gpt-oss's adds it to a string. OpenAI's API lets a tool go without.
             self._needs_descriptions = "+ tool.description" in text
             self._template = environment.from_string(parsed, globals={**names, **special_tokens})
@@ -59,6 +60,8 @@ class ChatTemplate:
         fixed = {"add_generation_prompt": ending == "new turn", "tools": tools if tools and self.knows_tools else None}
         if taken := variables.keys() & {"messages", *fixed, *self._template.globals}:
             raise RequestError(f"the chat template's {min(taken)} cannot be set")
+        if variables.get("documents") and not self._knows_documents:
+            raise RequestError("this model's chat template has no place for documents; put them in a message")
         if ending == "open":
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _OPEN_END}]
         variables, messages = {"documents": None, **variables, **fixed}, self._history.fit(messages)

@@ -39,9 +39,8 @@ class Conversation:
         # To the model, a strict tool is like any other.
         tools = [{**tool, "function": _without(tool["function"], "strict")} for tool in self.tools or () if functions]
         demand = "call" if must_call else "text" if answer_schema is None or not tools else answer_schema
-        ids = tokenizer.encode_chat(
-            self.messages, tools, self._variables(tokenizer), ending=self._ending(), demand=demand
-        )
+        variables = template_variables(tokenizer, self.chat_template_kwargs, self.reasoning_effort)
+        ids = tokenizer.encode_chat(self.messages, tools, variables, ending=self._ending(), demand=demand)
         if self.continue_final_message:
             written = self.messages[-1].get("content") or ""
             is_thinking = written.rfind(THINK) > written.rfind(END_THINK)
@@ -73,23 +72,24 @@ class Conversation:
         forms = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
         raise RequestError(f"tool_choice must be {forms}, not {self.tool_choice!r:.80}")
 
-    def _variables(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        if not isinstance(self.chat_template_kwargs, Mapping | None):
-            raise RequestError(f"chat_template_kwargs must be a dict, not {self.chat_template_kwargs!r:.80}")
-        given, effort = dict(self.chat_template_kwargs or {}), self.reasoning_effort
-        if effort is None:
-            return given
-        if effort not in list(EFFORTS):
-            raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!r:.80}")
-        known = EFFORTS[effort] if uses_harmony(tokenizer) else effort
-        return {"reasoning_effort": known, "enable_thinking": effort != "none"} | given
-
     def _ending(self) -> Ending:
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
         return (
             "open" if self.continue_final_message else "closed" if self.add_generation_prompt is False else "new turn"
         )
+
+
+def template_variables(tokenizer: Tokenizer, given: Any, effort: Any) -> dict[str, Any]:
+    """From `chat_template_kwargs` and `reasoning_effort`."""
+    if not isinstance(given, Mapping | None):
+        raise RequestError(f"chat_template_kwargs must be a dict, not {given!r:.80}")
+    if effort is None:
+        return dict(given or {})
+    if effort not in list(EFFORTS):
+        raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!r:.80}")
+    known = EFFORTS[effort] if uses_harmony(tokenizer) else effort
+    return {"reasoning_effort": known, "enable_thinking": effort != "none", **(given or {})}
 
 
 def _function_of(tool: Any) -> Function:

@@ -1,5 +1,6 @@
 """Reshapes a conversation where a chat template would drop or refuse some of its messages."""
 
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -9,6 +10,8 @@ from jaxinfer.errors import RequestError
 
 Message = Mapping[str, Any]
 
+MEDIA_KEYS = ("images", "image", "image_url", "videos", "audios", "files", "attachments")
+
 _PROBE = "probe7f3a"
 _CALLS_TOKEN = "<|tool_call|>"  # Granite's, whose template takes calls only as content
 
@@ -17,7 +20,17 @@ def normalized(messages: object) -> Sequence[Message]:
     """Checks messages, and turns OpenAI's spellings into those that templates expect."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RequestError(f"messages must be a non-empty list of dicts with role and content, not {messages!r:.80}")
-    return [_normalized(index, message) for index, message in enumerate(messages)]
+    return _with_results_in_order([_normalized(index, message) for index, message in enumerate(messages)])
+
+
+def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Most templates show no ids, so only its place tells which call a result answers."""
+    ordered: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        calls = (ordered[-1].get("tool_calls") or ()) if ordered and are_results else ()
+        places = {str(call["id"]): place for place, call in enumerate(calls) if call.get("id")}
+        ordered += sorted(run, key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
+    return ordered
 
 
 class HistoryFitter:
@@ -29,6 +42,11 @@ class HistoryFitter:
         self._asks_for_tags = "<tool_call>" in template_text  # as SmolLM3's does, which takes calls only as content
 
     def fit(self, messages: Sequence[Message]) -> Sequence[Message]:
+        for role in {message["role"] for message in messages} - {"system", "user", "assistant", "tool"}:
+            if self._drops_role(role):
+                raise RequestError(f"the chat template leaves out messages whose role is {role!r:.80}")
+        if any(message["role"] == "tool" for message in messages) and self._drops_results:
+            messages = [{**message, "role": "user"} if message["role"] == "tool" else message for message in messages]
         if any(message["role"] == "system" for message in messages) and not self._shows_any_system_message:
             messages = self._with_one_system_message(messages)
         most_calls = max(len(message.get("tool_calls") or ()) for message in messages)
@@ -63,6 +81,17 @@ class HistoryFitter:
     def _shows_two_calls(self) -> bool:
         return f"{_PROBE}1" in self._render_calls(2) or not self._render_calls(1)
 
+    @cached_property
+    def _drops_results(self) -> bool:
+        text = self._render_calls(1)
+        return bool(text) and f"{_PROBE}result" not in text
+
+    def _drops_role(self, role: str) -> bool:
+        """A template that refuses the role says so itself."""
+        text = self._render([{"role": "user", "content": "go"}, {"role": role, "content": _PROBE}])
+        first = self._render([{"role": role, "content": _PROBE}, {"role": "user", "content": "go"}])
+        return bool(text) and _PROBE not in text + first
+
     def _shows_messages(self, *roles: str) -> bool:
         messages = [{"role": role, "content": f"{_PROBE}{index}"} for index, role in enumerate(roles)]
         text = self._render(messages)
@@ -73,7 +102,7 @@ class HistoryFitter:
         functions = [{"name": f"{_PROBE}{index}", "arguments": {}} for index in range(count)]
         calls = [{"id": one, "type": "function", "function": own} for one, own in zip(ids, functions, strict=True)]
         called = {"role": "assistant", "content": "", "tool_calls": calls}
-        results = [{"role": "tool", "tool_call_id": one, "content": "done"} for one in ids]
+        results = [{"role": "tool", "tool_call_id": one, "content": f"{_PROBE}result"} for one in ids]
         return self._render([{"role": "user", "content": "go"}, called, *results])
 
 
@@ -104,7 +133,7 @@ def _with_calls_in_tags(message: Message) -> Message:
 
 
 def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
-    """Each call is followed by its result: the one with its id, or else the next."""
+    """Each call is followed by its result."""
     waiting, split = list(messages), []
     while waiting:
         if len(calls := (message := waiting.pop(0)).get("tool_calls") or ()) < 2:
@@ -113,8 +142,6 @@ def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
         results = []
         while waiting and waiting[0]["role"] == "tool":
             results.append(waiting.pop(0))
-        ids = [call.get("id") for call in calls]
-        results.sort(key=lambda result: ids.index(one) if (one := result.get("tool_call_id")) in ids else len(ids))
         for index, call in enumerate(calls):
             split.append({**({"role": "assistant", "content": ""} if index else message), "tool_calls": [call]})
             split += results[index : index + 1]
@@ -130,6 +157,8 @@ def _normalized(index: int, given: Any) -> Message:
         message["content"] = ""
     if not all(isinstance(message.get(key), str) for key in ("role", "content")):
         raise RequestError(f"message {index} needs a role and a content, both text, and is {given!r:.80}")
+    if unsupported := [key for key in (*MEDIA_KEYS, "function_call") if message.get(key)]:
+        raise RequestError(f"message {index} has {unsupported[0]}, which is not supported")
     if message.get("reasoning_content") and not message["content"]:
         # gpt-oss's template calls it so, and refuses it beside content.
         message["thinking"] = message["reasoning_content"]

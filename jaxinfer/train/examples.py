@@ -1,18 +1,25 @@
 """From a file of prompts, conversations or text to checked examples."""
 
+import itertools
 import logging
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxinfer.errors import RequestError, located
+from jaxinfer.inputs.encoding import encode_messages
 from jaxinfer.inputs.layouts import DataRow
+from jaxinfer.inputs.messages import Message
 from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.train.options import Training
 
 logger = logging.getLogger(__name__)
 
 _SHORTEST_REPLY = 8  # that a prompt must leave room for
+_WIDTH_STEP = 32
+_BESIDE_CONTENT = ("tool_calls", "reasoning_content")
 _PIECE_CHARACTERS = 100_000  # of plain text; the tokenizer takes far more memory than its input
 
 
@@ -24,35 +31,38 @@ class Example(NamedTuple):
 
 
 def read_examples(
-    rows: Sequence[DataRow], name: str, tokenizer: Tokenizer, width: int, *, prompts_only: bool
-) -> list[Example]:
-    """Each is there once, so that none is both learned and held out.
+    rows: Sequence[DataRow], name: str, tokenizer: Tokenizer, options: Training, context: int, *, prompts_only: bool
+) -> tuple[list[Example], int]:
+    """Returns the examples, and the width of a row that holds any of them whole.
 
-    With `prompts_only`, replies are dropped, and a text is a start to go on from.
+    Each is there once, so that none is both learned and held out. With `prompts_only`, replies are dropped, and a text
+    is a start to go on from.
     """
     examples: list[Example] = []
-    too_long, cut, lost_tokens = [], [], 0
+    width, widest_place = options.width, ""
     for row in rows:
-        with located(place := row.place):
-            found = list(_examples_of(row, tokenizer, width, prompts_only=prompts_only))
-        if any(len(one.prompt) + _SHORTEST_REPLY > width for one in found):
-            too_long.append(place)
-            continue
-        for prompt, reply in found:
-            examples.append(Example(prompt, reply[: width - len(prompt)]))
-            if (excess := len(prompt) + len(reply) - width) > 0:
-                cut.append(place)
-                lost_tokens += excess
-    if cut:
-        message = "Leaving out the last %d tokens, in all, of %d examples that overrun a row of %d, from %s on"
-        logger.warning(message + "; see --width", lost_tokens, len(cut), width, cut[0])
-    if too_long:
-        message = "Leaving out %d prompts that fill a row of %d tokens, from %s on; see --width"
-        logger.warning(message, len(too_long), width, too_long[0])
+        with located(row.place):
+            found = list(_examples_of(row, tokenizer, options.width, prompts_only=prompts_only))
+            needed = max((_width_for(example, options, context) for example in found), default=0)
+        if needed > width:
+            width, widest_place = needed, row.place
+        examples += found
+    if width > options.width:
+        width = min(width + -width % _WIDTH_STEP, context)
+        logger.info("Rows have %d tokens, to hold the example at %s", width, widest_place)
     examples = list(dict.fromkeys(examples))
     if len(examples) < 2:
-        raise RequestError(f"{name} has {len(examples)} examples that fit; one is held out, so it needs at least 2")
-    return examples
+        raise RequestError(f"{name} has {len(examples)} examples; one is held out, so it needs at least 2")
+    return examples, width
+
+
+def _width_for(example: Example, options: Training, context: int) -> int:
+    tokens = len(example.prompt) + (len(example.reply) or _SHORTEST_REPLY)
+    if tokens > context:
+        raise RequestError(f"the example needs {tokens} tokens, and the model's context holds {context}")
+    if example.reply or tokens <= options.width:
+        return tokens
+    return min(max(tokens, len(example.prompt) + options.reply_tokens), context)
 
 
 def shuffled(examples: Sequence[Example], seed: int) -> list[Example]:
@@ -67,15 +77,29 @@ def _examples_of(row: DataRow, tokenizer: Tokenizer, width: int, *, prompts_only
             yield Example(window[: width // 2]) if prompts_only else Example(window[:1], window[1:])
         return
     prompt = row.for_model(raw=not tokenizer.can_chat)
-    tools = row.options.get("tools", [])
-    if not (isinstance(tools, list) and all(isinstance(one, dict) for one in tools)):
-        raise RequestError(f'"tools" must be a list of objects, not {tools!r:.80}')
-    variables = row.options.get("chat_template_kwargs")
-    if not isinstance(variables, dict | None):
-        raise RequestError(f'"chat_template_kwargs" must be an object, not {variables!r:.80}')
-    tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt, tools, variables)
-    reply = "" if prompts_only else _reply(row)
-    yield Example(tuple(tokens), (*tokenizer.encode_content(reply), *tokenizer.end_tokens) if reply else ())
+    tokens = (
+        tokenizer.encode(prompt) if isinstance(prompt, str) else encode_messages(row, prompt, tokenizer, "new turn")
+    )
+    if prompts_only or (reply := _reply(row)) is None:
+        yield Example(tuple(tokens))
+    elif not isinstance(prompt, str) and (framed := _framed(row, [*prompt, reply], tokens, tokenizer)):
+        yield framed
+    elif key := next((key for key in _BESIDE_CONTENT if reply.get(key)), None):
+        raise RequestError(f'this chat template cannot train on a reply\'s "{key}"; write it in "content"')
+    else:
+        yield Example(tuple(tokens), (*tokenizer.encode_content(reply["content"]), *tokenizer.end_tokens))
+
+
+def _framed(row: DataRow, messages: Sequence[Message], prompt: Sequence[int], tokenizer: Tokenizer) -> Example | None:
+    """The reply as the template writes it, which closes any thought and ends the turn. None if it marks no end."""
+    whole, thought = encode_messages(row, messages, tokenizer, "closed"), messages[-1].get("reasoning_content")
+    start = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, prompt, whole)))
+    ends = [place + 1 for place in range(start, len(whole)) if whole[place] in tokenizer.grammar_tokens]
+    if not (start and ends) or tokenizer.decode(whole[ends[-1] :]).strip():
+        return None
+    if thought and str(thought).strip() not in tokenizer.decode(whole[start:], skip_special_tokens=False):
+        return None
+    return Example(tuple(whole[:start]), tuple(whole[start : ends[-1]]))
 
 
 def _windows(text: str, tokenizer: Tokenizer, width: int) -> Iterator[tuple[int, ...]]:
@@ -86,10 +110,10 @@ def _windows(text: str, tokenizer: Tokenizer, width: int) -> Iterator[tuple[int,
         yield from (window for window in windows if len(window) > 1)
 
 
-def _reply(row: DataRow) -> str:
-    """The reply that the file gives, or "" if the teacher is to write it."""
-    replies = {key: _reply_text(reply) for key, reply in row.replies.items() if reply != ""}
-    if len(set(replies.values())) > 1:
+def _reply(row: DataRow) -> Message | None:
+    """The reply that the file gives, or None if the teacher is to write it."""
+    replies = {key: _as_message(reply) for key, reply in row.replies.items() if reply != ""}
+    if len({reply["content"] for reply in replies.values()}) > 1:
         first, second, *_ = replies
         raise RequestError(f'the row has both "{first}" and "{second}"; choose one, as in --field reply={second}')
     others = [key for key, value in row.unknown.items() if isinstance(value, str | list)]
@@ -98,14 +122,14 @@ def _reply(row: DataRow) -> str:
             f"the row has no reply, unless that is {others[0]!r:.80}; if so, give --field reply=NAME, "
             "and if the teacher is to write it, --field prompt=NAME"
         )
-    return next(iter(replies.values()), "")
+    said = (reply for reply in replies.values() if any(map(reply.get, ("content", *_BESIDE_CONTENT))))
+    return max(said, key=len, default=None)
 
 
-def _reply_text(reply: Any) -> str:
+def _as_message(reply: Any) -> Message:
     if isinstance(reply, dict) and reply.get("role") == "assistant":
-        if key := next((key for key in ("tool_calls", "reasoning_content") if reply.get(key)), None):
-            raise RequestError(f'a reply\'s "{key}" cannot be trained on; write it in "content", as the model would')
-        return reply["content"]
+        thought = reply.get("reasoning") or reply.get("thinking")
+        return {"content": "", "reasoning_content": thought} | reply if thought else {"content": ""} | reply
     if type(reply) not in (str, int, float):
         raise RequestError(f"a reply must be text, not {reply!r:.80}")
-    return str(reply)
+    return {"role": "assistant", "content": str(reply)}

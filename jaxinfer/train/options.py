@@ -22,7 +22,7 @@ class Training:
         steps: a budget that gives the same result on a faster or a slower day.
         learning_rate: at its peak. For a student and for QAT it is relative to the size of each weight's values.
         batch: the rows of a step, over all devices.
-        width: the most tokens of a row, and so of an example.
+        width: the tokens of a row. It grows to hold the longest example.
         reply_tokens: the most that the teacher writes for a prompt.
         held_out: the examples that are kept for measuring, but at most a fifth of them.
         seed: for the order of the examples, and for new weights.

@@ -80,7 +80,9 @@ def run_training(
     tokenizer = require_tokenizer(teacher.info.source)
     file = DataFile.of(data)
     rows = all_rows(file.rows(as_prompts=plan.prompts_only), file)
-    examples = read_examples(rows, str(file), tokenizer, options.width, prompts_only=plan.prompts_only)
+    context = teacher.info.config.context_length
+    examples, width = read_examples(rows, str(file), tokenizer, options, context, prompts_only=plan.prompts_only)
+    options = replace(options, width=width)
     examples, held = shuffled(examples, options.seed), max(1, min(options.held_out, len(examples) // 5))
     _check_room(plan, options, held)
     if target.resolve() == teacher.info.source.location.resolve():
@@ -148,7 +150,8 @@ def _check_room(plan: TrainingPlan[C], options: Training, held: int) -> None:
     tokens = (options.batch or 1) // options.devices * options.width
     for_weights, for_rows = plan.trained_weights * _BYTES_PER_WEIGHT, tokens * plan.bytes_per_token
     if for_weights + for_rows > (free := free_memory(options.mesh.local_devices if options.mesh else ())):
-        advice = "train a smaller model" if for_weights > free else "lower --batch or --width"
+        narrower = f"lower --batch or --width, or shorten the longest examples; a row has {options.width} tokens"
+        advice = "train a smaller model" if for_weights > free else narrower
         raise ModelError(
             f"each device needs {format_bytes(for_weights)} to train {plan.trained_weights:,} weights, and about "
             f"{format_bytes(for_rows)} for its rows, and {format_bytes(free)} are free; {advice}"

@@ -7,8 +7,10 @@ import click
 import pytest
 from click.testing import CliRunner
 
+import jaxinfer
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.cli.main import main
+from tests.adapters import random_lora
 
 PARAMS = SamplingParams(max_tokens=12)
 
@@ -149,3 +151,29 @@ def test_generate_under_a_schema_or_a_regex(tiny, tmp_path, in_this_process):
     path.write_text("{")
     assert f"{path}: json_schema must be a JSON object" in generate("--json-schema", path).stderr
     assert generate("--regex", "(").stderr.count("the regex cannot be enforced") == 1
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+def test_every_file_of_prompts_is_answered_and_a_failed_row_keeps_its_line(tiny, tmp_path, in_this_process):
+    (first := tmp_path / "a.csv").write_text("prompt,regex\nx,one\nx,(")
+    (second := tmp_path / "b.csv").write_text("prompt,regex\nx,three")
+    result = invoke("generate", "-m", tiny, "--draft", "none", "--prompts", first, "--prompts", second)
+    assert (result.exit_code, result.stdout) == (1, "one\n\nthree\n")
+    assert "--data is given 2 times" in invoke("quantize", "--quant", "int8", "--data", first, "--data", second).stderr
+
+
+def test_a_batch_line_is_answered_as_the_server_would(tiny, model, tmp_path, in_this_process):
+    jaxinfer.save(lora := random_lora(model, 0), tmp_path / "a")
+    messages = [user("Hi"), {"role": "assistant", "content": "Hello"}]
+    lines = [{"custom_id": name, "body": {"model": name, "messages": messages}} for name in ("a", "base", "b")]
+    (tmp_path / "batch.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    options = "--lora", f"a={tmp_path / 'a'}", "--name", "base", "--json", "--max-tokens", 12, "--draft", "none"
+    result = invoke("generate", "-m", tiny, "--prompts", tmp_path / "batch.jsonl", *options)
+    *answered, unknown = map(json.loads, result.stdout.splitlines())
+    llm = LLM(tiny, loras={"a": lora}, draft="none")
+    expected = [llm.chat(messages, SamplingParams(max_tokens=12, lora=name)).token_ids for name in ("a", None)]
+    assert [row["token_ids"] for row in answered] == expected != expected[::-1]
+    assert "there is no model 'b' here" in unknown["error"]

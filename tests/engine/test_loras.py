@@ -21,7 +21,11 @@ PARAMS = [SamplingParams(max_tokens=30, presence_penalty=-3, lora=name) for name
 
 @pytest.fixture(scope="module")
 def loras(model):
-    return {"a": random_lora(model, 1), "b": random_lora(model, 2, 2, targets="v_proj"), "c": random_lora(model, 3)}
+    return {
+        "a": random_lora(model, 1),
+        "b": random_lora(model, 2, 2, targets=["v_proj", "lm_head"]),
+        "c": random_lora(model, 3),
+    }
 
 
 @pytest.fixture(scope="module")

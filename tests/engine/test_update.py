@@ -99,7 +99,7 @@ def test_weights_that_do_not_fit_are_named_and_change_nothing(tiny, model):
         (replace(params, final_norm=gone), "donated or deleted"),
         (jax.eval_shape(lambda: params), "is a ShapeDtypeStruct"),
         ({"embedding": params.embedding}, "not dict"),
-        (replace(params, layers=params.layers[:1]), r"only the old weights have layers\[1\]"),
+        (replace(params, layers=params.layers[:1]), r"the new weights lack layers\[1\]"),
         (replace(params, final_norm=params.final_norm[1:]), r"the new final_norm is float32 \[\d+\], and the old"),
         (replace(params, final_norm=params.final_norm.astype(int)), "the new final_norm is int32"),
         (jaxinfer.load(tiny, "int8"), "the new embedding is int8/64"),

@@ -54,8 +54,7 @@ def test_every_family_s_adapters_open_in_peft_and_come_back(written, family, tmp
     assert jax.tree.all(jax.tree.map(np.array_equal, jaxinfer.load_lora(tmp_path / "theirs", model), lora))
 
 
-@pytest.mark.slow
-def test_so_does_that_of_a_multimodal_gemma(tmp_path):
+def test_a_multimodal_gemma_s_adapter_goes_both_ways(tmp_path):
     from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -66,6 +65,52 @@ def test_so_does_that_of_a_multimodal_gemma(tmp_path):
     expected = torch_logits(open_in_peft(base, tmp_path / "ours"), TOKENS)
     np.testing.assert_allclose(jaxinfer.logits(model, TOKENS, lora=lora), expected, atol=1e-3)
     assert jaxinfer.load_lora(tmp_path / "ours", model).factors.keys() == lora.factors.keys()
+
+    oracle = write_adapter(base, tmp_path / "theirs", target_modules=["q_proj"])
+    assert any("vision_tower" in name for name in load_file(tmp_path / "theirs/adapter_model.safetensors"))
+    theirs = jaxinfer.load_lora(tmp_path / "theirs", model)
+    np.testing.assert_allclose(jaxinfer.logits(model, TOKENS, lora=theirs), torch_logits(oracle, TOKENS), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2", {"target_modules": ["lm_head", "q_proj"], "bias": "all", "modules_to_save": ["norm"]}),
+        ("qwen2", {"init_lora_weights": "pissa", "save_embedding_layers": True}),
+        ("qwen2", {"init_lora_weights": "olora"}),
+        pytest.param(
+            "gemma3_text", {"target_modules": ["lm_head"], "modules_to_save": ["norm"]}, marks=pytest.mark.slow
+        ),
+        pytest.param("gemma4_small", {}, marks=pytest.mark.slow),
+        pytest.param("mixtral", {"target_modules": ["q_proj", "gate"]}, marks=pytest.mark.slow),
+    ],
+)
+def test_an_adapter_as_peft_saves_it_gives_the_logits_that_peft_loads(written, tmp_path, family, settings):
+    folder = written(family)[0]
+    write_adapter(folder, tmp_path / "peft", **settings)
+    expected = torch_logits(open_in_peft(folder, tmp_path / "peft"), TOKENS)
+    lora = jaxinfer.load_lora(tmp_path / "peft", model := jaxinfer.load(folder))
+    np.testing.assert_allclose(jaxinfer.logits(model, TOKENS, lora=lora), expected, atol=1e-3)
+    jaxinfer.save(lora, tmp_path / "ours")
+    np.testing.assert_allclose(torch_logits(open_in_peft(folder, tmp_path / "ours"), TOKENS), expected, atol=1e-3)
+
+
+def test_a_saved_embedding_is_known_for_a_copy_of_a_quantized_one(tiny, tmp_path):
+    write_adapter(tiny, tmp_path, save_embedding_layers=True)
+    assert jaxinfer.load_lora(tmp_path, jaxinfer.load(tiny, "int4")).rank == 4
+
+
+def test_the_names_that_training_wrappers_add_are_taken_off(tiny, model, tmp_path):
+    write_adapter(tiny, tmp_path)
+    expected, path = jaxinfer.load_lora(tmp_path, model), tmp_path / "adapter_model.safetensors"
+    tensors = load_file(path)
+    for old, new in [
+        ("base_", "_orig_mod.base_"),
+        (".mlp", "._checkpoint_wrapped_module.mlp"),
+        ("model.layers", "layers"),
+    ]:
+        save_file({name.replace(old, new): tensor for name, tensor in tensors.items()}, path)
+        assert jax.tree.all(jax.tree.map(np.array_equal, jaxinfer.load_lora(tmp_path, model), expected))
 
 
 @pytest.mark.parametrize("quant", ["int4", pytest.param("int8", marks=pytest.mark.slow)])
@@ -104,16 +149,22 @@ def test_an_adapter_that_cannot_be_used_is_named(tiny, model, tmp_path):
         jaxinfer.logits(model, TOKENS, lora=jaxinfer.load_lora(tmp_path, jaxinfer.load(tmp_path / "other")))
     write_adapter(tiny, tmp_path, use_dora=True)
     refused("use_dora")
-    write_adapter(tiny, tmp_path, target_modules=["lm_head"])
-    refused("lm_head")
+    write_adapter(tiny, tmp_path, target_modules=["embed_tokens"])
+    refused("it adapts model.embed_tokens")
+    trained = write_adapter(tiny, tmp_path, modules_to_save=["lm_head"])
+    trained.base_model.model.lm_head.modules_to_save.default.weight.data[3, 3] += 1e-3
+    trained.save_pretrained(tmp_path)
+    refused("its own lm_head.weight, which differs from the base's")
     write_adapter(tiny, tmp_path)
     edit_json(tmp_path / "adapter_config.json", r=8)
     refused(r"are \[4, 100\] and \[72, 4\], and at rank 8")
     edit_json(tmp_path / "adapter_config.json", r="4")
     refused("r must be a positive number")
-    edit_json(tmp_path / "adapter_config.json", r=4, init_lora_weights="pissa")
-    refused("'pissa' changes the base")
-    edit_json(tmp_path / "adapter_config.json", init_lora_weights=True)
+    edit_json(tmp_path / "adapter_config.json", r=4, init_lora_weights="pissa_niter_4")
+    refused("'pissa_niter_4' changes the base")
+    edit_json(tmp_path / "adapter_config.json", init_lora_weights=True, kasa_config={"beta": 1})
+    refused("kasa_config")
+    edit_json(tmp_path / "adapter_config.json", kasa_config=None)
     weights = tmp_path / "adapter_model.safetensors"
     save_file(dict(list(load_file(weights).items())[1:]), weights)
     refused("only one of the two factors")

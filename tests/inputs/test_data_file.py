@@ -1,5 +1,8 @@
+import bz2
 import csv
+import gzip
 import json
+import lzma
 
 import pyarrow
 import pyarrow.parquet
@@ -97,6 +100,10 @@ def test_named_columns(tmp_path, suffix):
         ("a.csv", 'prompt\n"Convert:\nquestion,answer\n2+2,4"\nb', ["Convert:\nquestion,answer\n2+2,4", "b"]),
         ("a.csv", "prompt,kind,source\na,x,y\nb,question,text\nc,x,y", ["a", "b", "c"]),
         ("a.csv", "Prompt\n\nid,prompt\n1,a", ["a"]),
+        ("a.csv", "My title\n\nprompt\na", ["a"]),
+        ("a.csv", "prompt,\na,\nb", ["a", "b"]),
+        ("a.csv", ",prompt\n0,a", ["a"]),
+        ("a.tsv", 'id\tprompt\n1\t"To be"\n2\ta 5" disk', ['"To be"', 'a 5" disk']),
         ("a.csv", "Exported,today\nid,prompt\n1,a", ["a"]),
         ("a.csv", 'id, prompt\n1, "a, b"', ["a, b"]),
         ("a.tsv", 'id\tprompt\n1\t"To be" means?\n2\t"open\n3\tsize 5"', ['"To be" means?', '"open', 'size 5"']),
@@ -123,6 +130,7 @@ def test_a_batch_line(tmp_path):
     lines.append({"custom_id": "b", "method": "POST", "url": "/v1/completions", "body": {"prompt": "P", "logprobs": 5}})
     chat, raw = read(write(tmp_path / "batch.jsonl", lines))
     assert (chat.ids, chat.for_model(), raw.for_model()) == ({"id": "a", "custom_id": "a"}, turns("S", "U"), "P")
+    assert (chat.model, raw.model) == ("m", None)
     assert sampling_fields(raw.settings) == {"top_logprobs": 5}
     assert sampling_fields(chat.settings) == {"max_tokens": 5, "logit_bias": {7: 1}, "json_schema": {"type": "object"}}
 
@@ -134,6 +142,15 @@ def test_a_batch_line(tmp_path):
         ("a.csv", "id,prompt\n1,Hello, world", "line 2: the row has 3 cells"),
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,"never closed\n3,c', "line 4: the quotes do not match"),
         ("a.csv", "n,body,kind\n1,hello,text\n2,world,text", "no header with a known column"),
+        ("a.csv", "prompt,\nName three rivers, please", "no name for cell 2, ' please'"),
+        ("a.csv", ",prompt\nName three rivers, please", "no name for cell 1"),
+        ("a.csv", "What is it?\nAnd that?\nquestion\nAnd this?", "unless that is line 3, 'question'"),
+        ("a.csv", "a,b\nc,d\nquestion,answer\ne,f", "unless that is line 3"),
+        ("a.tsv", 'prompt\n"open\nplain\nsize 5"', "line 2: a quote here or below may open a cell of several lines"),
+        ("a.tsv", 'id\tprompt\tnote\n1\t"open\n2\tsize 5"', "may open a cell of several lines"),
+        ("a.jsonl.gz", "not compressed", "Not a gzipped file"),
+        ("a.jsonl.zst", "", "is an archive"),
+        ("a.jsonl", '{"conversations": [{"from": "function_call", "value": "f()"}]}', "must be JSON with a name"),
         ("a.csv", "prompt,Prompt\na,b", "two columns"),
         ("a.parquet", "not Parquet", "as Parquet"),
         ("a.xlsx", "PK", "save it as CSV"),
@@ -149,3 +166,62 @@ def test_what_is_ambiguous_or_broken_is_named(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(RequestError, match=message):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize("before", [0, 19, 22, 300])
+def test_a_row_s_place_never_changes_how_a_tsv_is_read(tmp_path, before):
+    plain, path = [f"row {number}" for number in range(before)], tmp_path / "a.tsv"
+    bare = [*plain, '"An open quote', "plain", 'a size of 5"', "last"]
+    path.write_text("id\tprompt\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(bare)))
+    assert [row.content for row in read(path)] == bare
+
+    quoted = [*plain, "two\nlines", 'say "hi"', "a\tb\nc\td"]
+    for rows in ([{"id": "1", "prompt": text} for text in quoted], [{"prompt": text} for text in quoted[:-2]]):
+        assert [row.content for row in read(write(path, rows))] == quoted[: len(rows)]
+
+
+def test_a_header_below_other_lines_can_be_named(tmp_path):
+    (tmp_path / "a.csv").write_text("My title\nquestion\na")
+    assert [row.content for row in read(tmp_path / "a.csv", "question")] == ["a"]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_stop_string_may_be_a_newline(tmp_path, suffix):
+    (row,) = read(write(tmp_path / f"data{suffix}", [{"prompt": "a", "stop": "\n"}]))
+    assert sampling_fields(row.settings) == {"stop": "\n"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_tokens": "1.000"}, "'1.000', which can be read in two ways"),
+        ({"seed": "1.23457E+11"}, "can be read in two ways"),
+        ({"max_tokens": 5, "max_new_tokens": 50}, "gives max_tokens twice"),
+        ({"json_schema": {"type": "null"}, "response_format": {"type": "text"}}, "gives json_schema twice"),
+    ],
+)
+def test_a_setting_that_is_unclear_is_refused(settings, message):
+    with pytest.raises(RequestError, match=message):
+        sampling_fields(settings)
+
+
+@pytest.mark.parametrize(("suffix", "module"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma)])
+@pytest.mark.parametrize("name", ["data.jsonl", "data.csv"])
+def test_a_compressed_file(tmp_path, name, suffix, module):
+    data = module.compress(write(tmp_path / name, [{"prompt": ASKED}] * 2).read_bytes())
+    (path := tmp_path / f"{name}{suffix}").write_bytes(data)
+    assert [row.content for row in read(path)] == [ASKED] * 2
+    path.write_bytes(data[:-9])
+    with pytest.raises(RequestError, match="cannot read"):
+        read(path)
+
+
+def test_sharegpt_s_calls_and_their_results(tmp_path):
+    call, roles = {"name": "f", "arguments": {"x": 1}}, ("human", "function_call", "observation", "gpt")
+    item = {"conversations": turns("U", json.dumps(call), "done", "R", roles=roles, keys=("from", "value"))}
+    (row,) = read(write(tmp_path / "a.jsonl", [item | {"tools": '[{"name": "f"}]'}]))
+    _, called, result = row.for_model()
+    (made,) = called["tool_calls"]
+    assert (called["role"], made["function"]) == ("assistant", call)
+    assert result == {"role": "tool", "content": "done", "tool_call_id": made["id"]}
+    assert row.options == {"tools": [{"type": "function", "function": {"name": "f"}}]}

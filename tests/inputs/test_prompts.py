@@ -40,7 +40,7 @@ def test_every_form_gives_the_same_prompts(tmp_path, name):
         (b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', "line 2: this is not UTF-8"),
         (b'[\n"a",\n"b"\n"c"]', "line 4: not valid JSON"),
         ('"a"\n"b"'.encode("utf-16")[:-1], "is cut off"),
-        ('"a"\n"\ud800"'.encode("utf-16", "surrogatepass"), "line 2: this is not UTF-8"),
+        ('"a"\n"\ud800"'.encode("utf-16", "surrogatepass"), "is not text"),
         (b"\n", "holds no prompts"),
     ],
 )

@@ -129,3 +129,35 @@ def test_a_model_prints_in_a_few_lines_that_still_tell_configs_apart(written):
     printed = f"{model}\n{model.config}\n{model.params}"
     assert len(printed) < 600 and "1 x attention (4 heads of 16, 2 for keys, window 3) + 3 of 8 experts" in printed
     assert repr(replace(model.config, norm_epsilon=1.0)) != repr(model.config)
+
+
+def with_first_layer(model, **weights):
+    first, *others = model.params.layers
+    return replace(model, params=replace(model.params, layers=(replace(first, **weights), *others)))
+
+
+def test_a_weight_that_the_config_has_no_place_for_is_never_dropped(tiny, model, tmp_path):
+    biased = with_first_layer(model, attention_out_bias=np.ones(model.config.hidden_size, np.float32))
+    lora = jaxinfer.new_lora(model, jax.random.key(0))
+    for use in (
+        lambda: jaxinfer.save(biased, tmp_path / "out"),
+        lambda: jaxinfer.LLM(biased, draft="none").update_params(biased),
+        lambda: jaxinfer.LLM(biased, quant="int8"),
+        lambda: jaxinfer.merge_lora(biased, lora),
+    ):
+        with pytest.raises(ModelError, match=r"layers\[0\].attention_out_bias, for which the model's config has no"):
+            use()
+
+
+@pytest.mark.parametrize(("value", "message"), [(1e6, "1e.06, which is past the range of float16"), (np.nan, "NaN")])
+def test_a_weight_that_would_not_be_finite_is_not_saved(model, tmp_path, value, message):
+    broken = with_first_layer(model, down=model.params.layers[0].down.at[0, 0].set(value))
+    with pytest.raises(ModelError, match=f"layers.0.mlp.down_proj.weight holds {message}"):
+        jaxinfer.save(broken, tmp_path / "out", dtype="float16")
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_update_past_the_range_of_float16_is_refused(tiny, model):
+    large = with_first_layer(model, down=model.params.layers[0].down.at[0, 0].set(1e6))
+    with pytest.raises(ModelError, match=r"layers\[0\].down has values past the range of float16"):
+        jaxinfer.LLM(tiny, dtype="float16", draft="none").update_params(large.params)

@@ -13,17 +13,20 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from gguf import GGMLQuantizationType as Type
+from transformers import AutoModelForCausalLM
 
 import jaxinfer
 from jaxinfer import LLM, ModelError, SamplingParams
 from jaxinfer.cli.main import main
 from jaxinfer.engine import model_runner
+from jaxinfer.gguf_files.windows import with_window
 from jaxinfer.hub import open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.draft import find_sibling
 from jaxinfer.loading.foreign.ggml import FORMATS_BY_TYPE, read_blocks
 from jaxinfer.models.fingerprint import fingerprint
 from jaxinfer.text.tokenizer import require_tokenizer
+from tests.checkpoints import edit_json, torch_logits
 from tests.drafting import free_costs
 from tests.generating import answers
 from tests.loading import llama_cpp
@@ -338,3 +341,30 @@ def test_a_bad_file_gets_one_line(tmp_path, message):
     with pytest.raises(ModelError, match=message) as caught:
         jaxinfer.load(tmp_path / "model.gguf")
     assert "\n" not in str(caught.value)
+
+
+def windows_of(path):
+    return [block.mixer.window for block in CheckpointInfo.open(path).config.blocks]
+
+
+def test_a_mistral_has_the_window_of_its_original(tmp_path):
+    path = edited(tmp_path / "model.gguf")
+    unlimited, original = jaxinfer.load(path), tmp_path / "original"
+    jaxinfer.save(unlimited, original)
+    edit_json(original / "config.json", model_type="mistral", architectures=["MistralForCausalLM"], sliding_window=8)
+    expected = torch_logits(AutoModelForCausalLM.from_pretrained(original, dtype="float32"), TOKENS)
+    assert np.abs(jaxinfer.logits(unlimited, TOKENS) - expected).max() > 0.5
+
+    stated = edited(tmp_path / "stated.gguf", {"llama.attention.sliding_window": 8})
+    for file in (stated, path.rename(original / "model.gguf")):
+        np.testing.assert_allclose(jaxinfer.logits(jaxinfer.load(file, dtype="float32"), TOKENS), expected, atol=2e-3)
+    edit_json(original / "config.json", hidden_size=1)
+    assert set(windows_of(original / "model.gguf")) == {None}
+
+
+@pytest.mark.parametrize(("theta", "window"), [(1e4, 4096), (1e6, None)])
+def test_the_first_mistral_7b_is_known_by_its_shapes(tmp_path, theta, window):
+    sizes = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+    config = sizes | {"model_type": "llama", "num_key_value_heads": 8, "rope_parameters": {"rope_theta": theta}}
+    header = SimpleNamespace(path=tmp_path / "model.gguf", get=lambda key: None)
+    assert with_window(config, header).get("sliding_window") == window

@@ -47,7 +47,7 @@ def test_a_request_s_model_chooses_its_adapter(tiny, model):
         cards = client.get("/v1/models").json()["data"]
         assert [(one["id"], one.get("parent")) for one in cards] == [("m", None), ("tuned", "m")]
         *replies, unknown = (
-            client.post("/v1/completions", json={"model": name, "prompt": "x", "max_tokens": 9, "lora": "tuned"})
+            client.post("/v1/completions", json={"model": name, "prompt": "x", "max_tokens": 9})
             for name in ("tuned", "m", "other")
         )
         assert [one.json()["choices"][0]["text"] for one in replies] == expected != expected[::-1]

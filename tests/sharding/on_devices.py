@@ -17,6 +17,7 @@ from tests.adapters import random_lora
 from tests.drafting import free_costs
 from tests.speculators import CONFIGS, write_speculator, write_target
 
+TARGETS = ["lm_head", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 PROMPTS = ["A prompt that is long enough to fill several pages of the cache", "Another"]
 TOKENS = np.random.default_rng(0).integers(0, 258, (2, 40))
 
@@ -94,7 +95,10 @@ def replicas(folder):
     """Along a `data` axis, each replica takes some of the prompts."""
     prompts, params = [*PROMPTS, "A third"], SamplingParams(max_tokens=24, temperature=0.5, seed=0, n=2, lora="a")
     whole = jaxinfer.load(folder)
-    doubled, options = jax.tree.map(lambda x: 1.5 * x, whole), {"loras": {"a": random_lora(whole, 0)}, "max_batch": 2}
+    doubled, options = (
+        jax.tree.map(lambda x: 1.5 * x, whole),
+        {"loras": {"a": random_lora(whole, 0, targets=TARGETS)}, "max_batch": 2},
+    )
     before, after = (
         [one.token_ids for one in LLM(model, **options).generate(prompts, params)] for model in (whole, doubled)
     )

@@ -50,15 +50,15 @@ ALTERNATES = "{{ raise_exception('no') if m.role == 'user' and not loop.first an
 @pytest.mark.parametrize(
     ("each", "expected"),
     [
-        (SHOW + EACH_CALL.replace("MOST", "9"), "u2 a f1 g1 tG tF u5 "),
+        (SHOW + EACH_CALL.replace("MOST", "9"), "u2 a f1 g1 tF tG u5 "),
         (SHOW + EACH_CALL.replace("MOST", "1"), "u2 a f1 tF a g1 tG u5 "),
-        (SHOW, 'u2 a[{"name": "f", "arguments": {"x": 1}}, {"name": "g", "arguments": {"x": 1}}] tG tF u5 '),
+        (SHOW, 'u2 a[{"name": "f", "arguments": {"x": 1}}, {"name": "g", "arguments": {"x": 1}}] tF tG u5 '),
         (
             "{# <tool_call> #}" + SHOW,
             'u2 a<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>\n'
-            '<tool_call>\n{"name": "g", "arguments": {"x": 1}}\n</tool_call> tG tF u5 ',
+            '<tool_call>\n{"name": "g", "arguments": {"x": 1}}\n</tool_call> tF tG u5 ',
         ),
-        (ALTERNATES + SHOW + EACH_CALL.replace("MOST", "9"), "u2 a f1 g1 tG tF\n\n5 "),
+        (ALTERNATES + SHOW + EACH_CALL.replace("MOST", "9"), "u2 a f1 g1 tF tG\n\n5 "),
     ],
     ids=["shows all", "shows one call", "shows no call", "only asks for tags", "refuses a user after a result"],
 )
@@ -82,3 +82,25 @@ def test_a_model_with_tools_is_told_the_answer_s_schema_as_text(name):
     prompt, spec = prompt_of(tokenizer, MESSAGES, TOOLS, answer_schema=schema)
     assert ('{"title": "</s>"}' in prompt, "strict" in prompt, spec.constrains_calls) == (True, False, True)
     assert "title" not in prompt_of(tokenizer, MESSAGES, answer_schema=schema)[0]
+
+
+ONLY_TWO_ROLES = (
+    f"{{{{ tools or '' }}}}{{% for m in messages if m.role in ('user', 'assistant') %}}{SHOW}{{% endfor %}}"
+)
+
+
+def test_a_result_reaches_a_template_that_has_no_branch_for_it(editable):
+    assert prompt_of(with_template(editable, ONLY_TWO_ROLES), HISTORY)[0].endswith("uF uG u5 ")
+
+
+@pytest.mark.parametrize(
+    ("message", "options", "cause"),
+    [
+        ({"role": "User"}, {}, "leaves out messages whose role is 'User'"),
+        ({"images": ["a.png"]}, {}, "has images, which is not supported"),
+        ({}, {"chat_template_kwargs": {"documents": [{"text": "a"}]}}, "no place for documents"),
+    ],
+)
+def test_what_the_template_would_leave_out_is_refused(editable, message, options, cause):
+    with pytest.raises(RequestError, match=cause):
+        prompt_of(with_template(editable, ONLY_TWO_ROLES), [MESSAGES[2] | message], **options)

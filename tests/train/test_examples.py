@@ -3,9 +3,10 @@ import json
 import pytest
 
 import jaxinfer
-from jaxinfer import DataFile, RequestError
+from jaxinfer import DataFile, RequestError, Training
 from jaxinfer.hub import open_source
 from jaxinfer.inputs.files import raise_errors
+from jaxinfer.inputs.layouts import read_row
 from jaxinfer.text.tokenizer import require_tokenizer
 from jaxinfer.train.examples import read_examples
 from tests.checkpoints import edit_json
@@ -15,7 +16,9 @@ GOOD = '{"prompt": "One"}\n{"prompt": "Two"}\n'
 
 def examples_of(file, tokenizer, prompts_only):
     rows = [row for _, row in raise_errors(file.rows(as_prompts=prompts_only))]
-    return read_examples(rows, str(file), tokenizer, 48, prompts_only=prompts_only)
+    return read_examples(
+        rows, str(file), tokenizer, Training(width=48, reply_tokens=20), 128, prompts_only=prompts_only
+    )[0]
 
 
 @pytest.fixture
@@ -61,16 +64,33 @@ def test_plain_text_is_cut_into_rows_or_taken_as_a_prompt_on_each_line(read):
     assert len(read(text, name="data.txt", prompts_only=True)) == 2
 
 
-def test_a_prompt_that_fills_a_row_is_left_out_and_named(read, caplog):
-    assert len(read(GOOD + json.dumps({"prompt": "x" * 40}))) == 2
-    assert "line 3" in caplog.text
+@pytest.mark.parametrize(
+    ("row", "width"), [({"prompt": "A"}, 48), ({"prompt": "A", "answer": "x" * 40}, 64), ({"prompt": "x" * 40}, 96)]
+)
+def test_a_row_grows_to_hold_the_longest_example(tiny, row, width):
+    tokenizer, options = require_tokenizer(open_source(tiny)), Training(width=48, reply_tokens=20)
+    rows = [read_row(item, "", {}, False) for item in ({"prompt": "B"}, row)]
+    examples, found = read_examples(rows, "data", tokenizer, options, 128, prompts_only=False)
+    assert (tokenizer.decode(examples[1].reply), found) == (row.get("answer", ""), width)
 
 
-def test_the_end_of_a_reply_that_overruns_a_row_is_counted(read, caplog):
-    *_, (prompt, reply) = read(GOOD + json.dumps({"prompt": "A", "answer": "x" * 40}))
-    assert (prompt, len(reply)) == ("user: A\nassistant: ", 26)
-    assert "the last 14 tokens, in all, of 1 examples" in caplog.text
-    assert "line 3" in caplog.text
+def test_an_example_past_the_context_is_refused(read):
+    with pytest.raises(
+        RequestError, match=r"line 3: the example needs 2\d\d tokens, and the model's context holds 128"
+    ):
+        read(GOOD + json.dumps({"prompt": "A", "answer": "x" * 200}))
+
+
+def test_a_reply_is_framed_as_its_template_frames_it(editable):
+    """The template opens the thought in the prompt, and ends a turn with another token than the tokenizer's."""
+    each = "{{ m.role }}:{{ '[' + (m.reasoning_content or '') + ']' if m.role == 'assistant' }}{{ m.content }}<s>\n"
+    template = f"{{% for m in messages %}}{each}{{% endfor %}}{{{{ 'assistant:[' if add_generation_prompt }}}}"
+    edit_json(editable / "tokenizer_config.json", chat_template=template)
+    tokenizer = require_tokenizer(open_source(editable))
+    thinking = [{"role": "user", "content": "B"}, {"role": "assistant", "content": "b", "reasoning": "hm"}]
+    rows = [read_row(item, "", {}, False) for item in ({"prompt": "A", "answer": "a"}, {"messages": thinking})]
+    examples, _ = read_examples(rows, "data", tokenizer, Training(), 128, prompts_only=False)
+    assert [tokenizer.decode(example.reply, skip_special_tokens=False) for example in examples] == ["]a<s>", "hm]b<s>"]
 
 
 def test_an_example_s_tools_reach_its_prompt(editable, tmp_path):

@@ -1,0 +1,61 @@
+"""The sliding window of a Mistral or a Qwen, which llama.cpp's converter leaves out of the file."""
+
+import contextlib
+import json
+from typing import Any
+
+from jaxinfer.gguf_files.header import Header
+
+Json = dict[str, Any]
+
+# For each model type that a file is read as: those that its original may have had, and that take a window.
+_ORIGINAL_TYPES = {
+    "llama": ("mistral", "ministral"),
+    "mixtral": ("mixtral",),
+    **{name: (name,) for name in ("qwen2", "qwen3", "qwen3_moe")},
+}
+_WINDOW_KEYS = ("model_type", "sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
+_SHAPE_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+
+# The published models that have one, by those shapes and RoPE's base. Their fine-tunes have the same.
+_MISTRAL_7B_FIRST = (32, 4096, 14336, 32, 8, 1e4)
+_MINISTRAL_8B = (36, 4096, 12288, 32, 8, 1e8)
+_PUBLISHED: dict[tuple[float, ...], Json] = {
+    _MISTRAL_7B_FIRST: {"model_type": "mistral", "sliding_window": 4096},
+    _MINISTRAL_8B: {
+        "model_type": "ministral",
+        "sliding_window": 32768,
+        "layer_types": ["full_attention", *["sliding_attention"] * 3] * 9,
+    },
+}
+
+
+def with_window(config: Json, header: Header) -> Json:
+    """Takes the window from the original's config.json beside the file, the file itself, or the published model."""
+    if config["model_type"] not in _ORIGINAL_TYPES or config.get("attention_bias"):
+        return config
+    if original := _original_beside(config, header):
+        return _with_settings(config, original)
+    if window := header.get("attention.sliding_window"):
+        model_type = _ORIGINAL_TYPES[config["model_type"]][0]
+        is_qwen = model_type.startswith("qwen")
+        every_layer = {"use_sliding_window": True, "max_window_layers": 0} if is_qwen else {}
+        return _with_settings(config, {"model_type": model_type, "sliding_window": window, **every_layer})
+    shape = (*map(config.get, _SHAPE_KEYS), config["rope_parameters"]["rope_theta"])
+    return (
+        _with_settings(config, _PUBLISHED[shape]) if config["model_type"] == "llama" and shape in _PUBLISHED else config
+    )
+
+
+def _original_beside(config: Json, header: Header) -> Json | None:
+    """The converter writes into the original's folder by default."""
+    with contextlib.suppress(OSError, ValueError):  # then it is some other file
+        original = json.loads(header.path.with_name("config.json").read_bytes())
+        if isinstance(original, dict) and original.get("model_type") in _ORIGINAL_TYPES[config["model_type"]]:
+            return original if all(original.get(key) == config.get(key) for key in _SHAPE_KEYS) else None
+    return None
+
+
+def _with_settings(config: Json, original: Json) -> Json:
+    kept = {key: value for key, value in config.items() if key != "attention_bias"}
+    return kept | {key: original[key] for key in _WINDOW_KEYS if key in original}
