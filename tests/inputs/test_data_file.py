@@ -101,6 +101,8 @@ def test_named_columns(tmp_path, suffix):
         ("a.csv", "prompt,kind,source\na,x,y\nb,question,text\nc,x,y", ["a", "b", "c"]),
         ("a.csv", "Prompt\n\nid,prompt\n1,a", ["a"]),
         ("a.csv", "My title\n\nprompt\na", ["a"]),
+        ("a.csv", 'My title\n""\nprompt\na', ["a"]),
+        ("a.csv", "sep=,\nprompt\na", ["a"]),
         ("a.csv", "prompt,\na,\nb", ["a", "b"]),
         ("a.csv", ",prompt\n0,a", ["a"]),
         ("a.tsv", 'id\tprompt\n1\t"To be"\n2\ta 5" disk', ['"To be"', 'a 5" disk']),

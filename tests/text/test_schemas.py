@@ -73,11 +73,24 @@ def test_bounds_allow_just_the_numbers_within_them(kind, bounds):
     schema = {"anyOf": [NULL, {"type": kind, **bounds}]}
     constraint, oracle = masks(schema), jsonschema.Draft202012Validator(schema)
     near = [bound + step for bound in (0, *bounds.values()) if abs(bound) < 1e30 for step in (-1, 0, 1)]
-    texts = [*map(str, near), "0.9", "3.1", "0.0", "1e-05", "2.5e+01", "0.10", "0.100001", "-0.05", "99.90001"]
+    texts = [
+        *map(str, near),
+        "0.0000001",
+        "0.9",
+        "3.1",
+        "0.0",
+        "1e-05",
+        "2.5e+01",
+        "0.10",
+        "0.100001",
+        "-0.05",
+        "99.90001",
+    ]
     for text in texts:
         value = json.loads(text)
         if kind == "number" or isinstance(value, int):
-            assert allows(constraint, text) == oracle.is_valid(value), text
+            mantissa = json.loads(text.partition("e")[0])
+            assert allows(constraint, text) == (oracle.is_valid(value) and oracle.is_valid(mantissa)), text
 
 
 @pytest.mark.parametrize("step", [{}, {"multipleOf": 0.05}])
@@ -85,6 +98,15 @@ def test_an_exclusive_bound_holds_after_rounding_to_a_float(step):
     constraint = masks({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 0.3} | step)
     assert allows(constraint, "0.25")
     assert not any(allows(constraint, text) for text in ("0", "-0", "0.0", "0.3", "0.29999999999999999", "1e-999"))
+
+
+def test_a_model_that_wants_a_forbidden_number_cannot_write_digits_for_ever():
+    constraint = masks({"type": "number", "exclusiveMinimum": 0, "maximum": 0.95})
+    zero, two = (tokenizer_for("no tools").encode(digit, add_special_tokens=False)[0] for digit in "02")
+    assert not constraint.allows(two)
+    for token in tokenizer_for("no tools").encode("0." + "0" * 21, add_special_tokens=False):
+        constraint = constraint.after(token)
+    assert constraint.allows(two) and not constraint.allows(zero)
 
 
 def test_every_day_of_february_in_the_calendar():

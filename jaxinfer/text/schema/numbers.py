@@ -13,15 +13,16 @@ from fractions import Fraction
 from typing import Any
 
 from jaxinfer.errors import RequestError
+from jaxinfer.text.schema.reading import BOUNDS
 
 EXACT_IN_FLOAT = 2**53  # float64 holds every integer below it
 
 _LARGEST_BOUND = 10**309  # past every float64
 _INTEGER = "/0|[1-9][0-9]*/"
 _FRACTION = r"(\.[0-9]+)?"
-_PLAIN = f"/(0|[1-9][0-9]*){_FRACTION}/"
 _MANTISSA = f"/[1-9]{_FRACTION}/"
-_SCIENTIFIC = f"({_MANTISSA} /[eE][+-]?0?(0|[1-9][0-9]{{0,2}})/)"
+_EXPONENT = "/[eE][+-]?0?(0|[1-9][0-9]{0,2})/"
+_DECIMALS = 20  # beyond those of the bounds. With no limit, a model that wants a forbidden 0 writes zeros for ever
 
 Bound = Decimal | None
 
@@ -29,7 +30,9 @@ Bound = Decimal | None
 def number_terminal(schema: Mapping[str, Any], *, is_integer: bool) -> str | None:
     """The numbers within the schema's bounds. None if there are none."""
     low, high = _inclusive_bounds(schema, Fraction(1) if is_integer else None)
-    return _signed(low, high, is_integer=is_integer)
+    bounds = [Decimal(str(schema[key])) for key in BOUNDS if key in schema]
+    decimals = 0 if is_integer else _DECIMALS + max(len(_digits(bound)[1]) for bound in bounds)
+    return _signed(low, high, decimals)
 
 
 def with_bounds_on_multiples(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,18 +61,24 @@ def _least(bound: float, is_exclusive: bool, step: Fraction | None) -> Decimal:
     return Decimal(least.numerator) / least.denominator
 
 
-def _signed(low: Bound, high: Bound, *, is_integer: bool, plus: str = "", minus: str = '"-"') -> str | None:
+def _signed(low: Bound, high: Bound, decimals: int, plus: str = "", minus: str = '"-"') -> str | None:
+    """The numbers with up to that many decimals."""
     if low is not None and high is not None and low > high:
         return None
-    form = _INTEGER if is_integer else f"({_PLAIN} | {_SCIENTIFIC})"
+    is_integer = decimals == 0
 
     def between(least: Bound, most: Bound) -> str:
-        parts = [form]
+        within = []
         if least is not None and least > 0:
-            parts.append(_at_least(least, is_integer=is_integer))
+            within.append(_at_least(least, is_integer=is_integer))
         if most is not None:
-            parts.append(f"(~{_at_least(most, is_integer=is_integer)} | {_equal_to(most, is_integer=is_integer)})")
-        return " & ".join(parts)
+            within.append(f"(~{_at_least(most, is_integer=is_integer)} | {_equal_to(most, is_integer=is_integer)})")
+        if is_integer:
+            return " & ".join([_INTEGER, *within])
+        plain = " & ".join([rf"/(0|[1-9][0-9]*)(\.[0-9]{{1,{decimals}}})?/", *within])
+        # A mantissa must be within the bounds too, or a model that wants 1.5 below 1 could begin it and never end it.
+        scientific = " & ".join([f"(({_MANTISSA} & {plain}) {_EXPONENT})", *within])
+        return f"({plain} | {scientific})"
 
     options = []
     if high is None or high >= 0:
@@ -93,7 +102,7 @@ def _mantissa(number: Decimal) -> Decimal:
 
 def _exponents(low: int, high: int | None) -> str:
     most = None if high is None else Decimal(high)
-    return "/[eE]/ " + str(_signed(Decimal(low), most, is_integer=True, plus='"+"? "0"?', minus='"-" "0"?'))
+    return "/[eE]/ " + str(_signed(Decimal(low), most, decimals=0, plus='"+"? "0"?', minus='"-" "0"?'))
 
 
 def _equal_to(number: Decimal, *, is_integer: bool) -> str:
