@@ -16,7 +16,7 @@ from jaxinfer.text.grammar import GrammarBuilder
 from jaxinfer.text.parsers.call_format import with_enforceable_parameters
 from jaxinfer.text.parsers.reply_check import ReplyCheck
 from jaxinfer.text.parsers.reply_grammar import answer_may_look_like_call, call_or_other_text, reply_grammar
-from jaxinfer.text.parsers.reply_spec import ReplySpec
+from jaxinfer.text.parsers.reply_spec import ReplySpec, own_format
 from jaxinfer.text.schema.lark import JsonGrammar
 from jaxinfer.text.schema.normalize import check_keywords, normalized
 from jaxinfer.text.schema.unique_keys import UniqueKeys, needs_unique_keys
@@ -77,21 +77,21 @@ class ConstraintCompiler:
             if isinstance(params.json_schema, dict):
                 check_keywords(params.json_schema, "the JSON schema")
                 schema = normalized(params.json_schema)
-            functions = [with_enforceable_parameters(function) for function in reply.functions] if reply else []
-            matchers = self._matchers(params, schema, reply and replace(reply, functions=functions))
+            given = reply.functions if reply else ()
+            functions = [with_enforceable_parameters(function, own_format(self._tokenizer)) for function in given]
+            reply = reply and replace(reply, functions=functions)
+            matchers = self._matchers(params, schema, reply)
             begun = _continue_from(reply.begun, matchers, vocabulary, is_json=schema is not None) if reply else ""
             validators = {function.name: Validator(function.parameters) for function in functions}
             answer = None if schema is None else Validator(schema)
             check = ReplyCheck(answer, validators, bool(reply and reply.must_call and not begun), begun)
             if any(map(needs_unique_keys, [schema or {}, *(function.parameters for function in functions)])):
-                unique_keys = UniqueKeys.at_start(vocabulary.tokens)
-                for token in vocabulary(begun.encode()):
-                    unique_keys = unique_keys.after(token)
+                unique_keys = self._unique_keys(begun, in_thought=bool(reply and reply.starts_in == "reasoning"))
 
         allowed = vocabulary.mask_of(params.allowed_token_ids) if params.allowed_token_ids else vocabulary.everything
         # An ambiguous grammar can go from quick masks to very slow ones in one token.
         slow_mask_s = math.inf if self._spans_hosts else 0 if params.grammar else SLOW_MASK_S
-        rules = TokenRules(vocabulary, allowed, self._banned(params.bad_words or ()), check, slow_mask_s)
+        rules = TokenRules(vocabulary, allowed, self._banned(params.bad_words or ()), check, reply, slow_mask_s)
         constraint = Constraint(rules, matchers, unique_keys)
         if constraint.error:
             raise RequestError(f"the constraint cannot be met at its first token: {constraint.error}")
@@ -108,6 +108,14 @@ class ConstraintCompiler:
             builder = GrammarBuilder(self._tokenizer)
             matchers.append(vocabulary.matcher(builder, call_or_other_text(builder, reply), forces=False))
         return matchers
+
+    def _unique_keys(self, begun: str, *, in_thought: bool) -> UniqueKeys:
+        vocabulary, tokenizer = self.warm_up(), self._tokenizer
+        thought_tokens = [tokenizer.added[tag] for tag in tokenizer.thought_tokens]
+        unique_keys = UniqueKeys.at_start(vocabulary.tokens, thought_tokens, in_thought=in_thought)
+        for token in vocabulary(begun.encode()):
+            unique_keys = unique_keys.after(token)
+        return unique_keys
 
     def _banned(self, words: Sequence[str]) -> list[tuple[int, ...]]:
         vocabulary, spellings = self.warm_up(), set(words)

@@ -205,7 +205,7 @@ class OutputProcessor:
 
 
 def _output_text(request: Request, tokenizer: Tokenizer, may_end_before: Callable[[str], bool]) -> OutputText:
-    params, reply = request.params, request.reply
+    params, reply = request.params, request.constraint.rules.reply if request.constraint else request.reply
     decode = functools.partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
     # A new turn loses the space that SentencePiece puts before its first word. A continuation keeps it.
     detokenizer = Detokenizer(decode, [] if reply and reply.starts_in == "turn" else request.tokens)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxinfer.text.grammar import LIMITS, GrammarBuilder
 from jaxinfer.text.parsers.reply_check import ReplyCheck
+from jaxinfer.text.parsers.reply_spec import ReplySpec
 from jaxinfer.text.schema.unique_keys import UniqueKeys
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -78,6 +79,7 @@ class TokenRules:
     allowed: np.ndarray  # a mask
     banned: Sequence[tuple[int, ...]]  # sequences of tokens
     check: ReplyCheck
+    reply: ReplySpec | None  # with the tools' schemas as they are enforced, by which its parser must read it
     # A mask that takes this long sends the next one to another thread. At 0, all go there.
     slow_mask_s: float
 

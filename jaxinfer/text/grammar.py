@@ -9,7 +9,7 @@ from typing import Any
 import llguidance
 from llguidance.gbnf_to_lark import is_lark_syntax
 
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import RequestError, first_line
 from jaxinfer.text.gbnf.lark import gbnf_as_lark
 from jaxinfer.text.grammar_trial import check_compiles_safely
 from jaxinfer.text.tokenizer import Tokenizer
@@ -80,7 +80,11 @@ class GrammarBuilder:
         return self._subgrammar({"lark_grammar": lark}, "the choices")
 
     def lark_or_gbnf(self, grammar: str) -> str:
-        lark = grammar if is_lark_syntax(grammar) else gbnf_as_lark(grammar)
+        lark = grammar
+        if not is_lark_syntax(grammar):
+            lark = gbnf_as_lark(grammar, with_lexemes=True)
+            if _fault({"lark_grammar": lark}, "the grammar"):  # as on a lexeme with two alternatives that are the same
+                lark = gbnf_as_lark(grammar, with_lexemes=False)
         return self._subgrammar({"lark_grammar": lark}, "the grammar")
 
     def finish(self, expression: str, *, forces: bool = True) -> str:
@@ -114,4 +118,9 @@ def schema_fault(schema: Mapping[str, Any], description: str) -> str:
 
 def _fault(grammar: Mapping[str, Any], description: str) -> str:
     check_compiles_safely(text := json.dumps({"grammars": [grammar]}), description)
-    return llguidance.LLMatcher.validate_grammar(text, limits=LIMITS)
+    try:
+        return llguidance.LLMatcher.validate_grammar(text, limits=LIMITS)
+    except BaseException as error:  # a panic in Rust is no Exception, and its class cannot be imported
+        if type(error).__name__ != "PanicException":
+            raise
+        return f"llguidance failed on it: {first_line(error)}"

@@ -1,5 +1,6 @@
 """A request's text and its stop strings. Streamed or not, every request's text is made here, so the two agree."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -62,7 +63,7 @@ class OutputText:
     ) -> None:
         self._detokenizer, self.stops, self._parser = detokenizer, stops, parser
         self._includes_stop, self._may_end_before = includes_stop, may_end_before
-        self._undecided: list[_Piece] = []  # they may be the end of a thought, or the start of the answer
+        self._undecided = _Undecided()
 
     def push(self, token: int) -> Shown:
         mark = self._parser.marks.get(token) if self._parser else None
@@ -81,10 +82,11 @@ class OutputText:
 
     def _take_thought(self, parser: ReplyParser, piece: _Piece, *, last: bool) -> Shown:
         events, unread = parser.push_thought(piece.mark or piece.text, last=last)
-        text, self._undecided = _split([*self._undecided, piece], len(unread))
+        self._undecided.add(piece)
+        text = self._undecided.release(keep=len(unread))
         if not parser.is_in_answer:
             return text, events
-        shown = [self._take_answer(answer) for answer in self._undecided if not self.stops.found]
+        shown = [self._take_answer(answer) for answer in self._undecided.pieces if not self.stops.found]
         return _joined([(text, events), *shown, self._take_answer(_Piece(""), last=last)])
 
     def _take_answer(self, piece: _Piece, *, last: bool = False) -> Shown:
@@ -119,17 +121,28 @@ class OutputText:
         return _joined(shown)
 
 
-def _split(pieces: list[_Piece], count: int) -> tuple[str, list[_Piece]]:
-    """The text of the pieces without the last `count` characters that the parser got, and the pieces for those."""
-    before, after = list(pieces), list[_Piece]()
-    while count > 0:
-        piece = before.pop()
-        if not piece.mark and len(piece.text) > count:
-            before.append(_Piece(piece.text[:-count]))
-            piece = _Piece(piece.text[-count:])
-        after.append(piece)
-        count -= len(piece.mark or piece.text)
-    return "".join(piece.text for piece in before), after[::-1]
+class _Undecided:
+    """The pieces that may be the end of a thought, or the start of the answer."""
+
+    def __init__(self) -> None:
+        self.pieces = deque[_Piece]()
+        self._length = 0  # of what the parser got for them
+
+    def add(self, piece: _Piece) -> None:
+        self.pieces.append(piece)
+        self._length += len(piece.mark or piece.text)
+
+    def release(self, keep: int) -> str:
+        """Removes all but the last `keep` characters that the parser got, and returns their text."""
+        texts = []
+        while (excess := self._length - keep) > 0:
+            piece = self.pieces.popleft()
+            if not piece.mark and len(piece.text) > excess:
+                self.pieces.appendleft(_Piece(piece.text[excess:]))
+                piece = _Piece(piece.text[:excess])
+            texts.append(piece.text)
+            self._length -= len(piece.mark or piece.text)
+        return "".join(texts)
 
 
 def _joined(parts: Sequence[Shown]) -> Shown:

@@ -40,7 +40,7 @@ def parsed_if_allowed(name, text, spec, **params):
         if not constraint.allows(token):
             return None
         constraint = constraint.after(token)
-    events = events_of(tokenizer_for(name), ids, spec, constrains_content=bool(params))[1]
+    events = events_of(tokenizer_for(name), ids, constraint.rules.reply, constrains_content=bool(params))[1]
     return parts_of(events) if constraint.allows(END) else None
 
 

@@ -68,6 +68,7 @@ def test_a_random_grammar_allows_just_its_sentences(seed):
     ("grammar", "sentences", "others"),
     [
         ('root ::= word "s" | "(" root ")"\nword ::= [a-z]+', ["cats", "((ss))"], ["s", "cat", "(cats"]),
+        ('root ::= a | b\na ::= "GET" " /"\nb ::= "GET /"', ["GET /"], ["GET"]),
         ("root ::= .{2}", ["a\n", "é🙂"], ["a"]),
         (r'root ::= "\u00e9\x41\U0001F642" [&&~\-\]^/-]+', ["éA🙂&~-]^/"], ["éA🙂a"]),
         (r"root ::= [^\x00-\U0000FFFF] | [\uD800-\uE000]", ["🙂", "\ue000"], ["a"]),
@@ -80,6 +81,6 @@ def test_sentences(grammar, sentences, others):
 
 
 def test_a_json_string_stays_one_lexeme_for_quick_masks():
-    lines = gbnf_as_lark(JSON).splitlines()
+    lines = gbnf_as_lark(JSON, with_lexemes=True).splitlines()
     (string,) = [line for line in lines if line.startswith("rule_4:")]
     assert string.removeprefix("rule_4: ").isidentifier()

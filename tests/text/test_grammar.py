@@ -153,7 +153,7 @@ UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems":
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json_schema": {"oneOf": [shape("a"), shape("a", "b")]}}, "its oneOf may overlap"),
         ({"json_schema": {"name": "string", "age": "integer"}}, "'name' is no keyword"),
-        ({"json_schema": {"items": {"min_length": 5}}}, "write 'minLength'"),
+        ({"json_schema": {"items": {"type": "string", "min_length": 5}}}, "write 'minLength'"),
         ({"grammar": 'root ::= "a" missing'}, "no rule 'missing'"),
         ({"grammar": 'root ::= "a"\nb ::= [c'}, "neither Lark nor GBNF: line 2"),
         ({"regex": "(?=a)b"}, "the regex cannot be enforced: .*look-around"),

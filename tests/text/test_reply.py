@@ -225,6 +225,7 @@ def test_the_cuts_between_chunks_change_nothing(fragments, cuts, with_tools, is_
         "it ends in </parameter>",
         'x = "</parameter></function>"',
         "a\n</parameter> begins this line",
+        't = "<parameter=a>1</parameter><parameter=b>2</parameter>"',
     ],
 )
 def test_a_value_may_quote_its_closing_tag(quoted):
@@ -290,3 +291,27 @@ def test_a_stop_string_that_never_comes_changes_nothing(name, data):
     tokenizer, spec = tokenizer_for(name), ReplySpec(FUNCTIONS)
     free, stopped = (events_of(tokenizer, tokenizer.encode("".join(words)), spec, stop=s) for s in ([], ["\n<!"]))
     assert (stopped[0], parts_of(stopped[1])) == (free[0], parts_of(free[1]))
+
+
+def test_a_closing_tag_after_a_call_on_one_line_is_content():
+    text = "<function=f><parameter=city>a</parameter></function> I closed </parameter> properly"
+    assert parse(text) == ("", "I closed </parameter> properly", [("f", {"city": "a"})])
+
+
+def test_a_call_that_a_thought_begins_and_never_finishes_is_not_made():
+    thought = "As in <tool_call>\n<function=f>\n<parameter=city>\n..."
+    text = f"<think>{thought}\n</think>\n\n<tool_call>\n{XML}\n</tool_call>"
+    assert parse(text, "thinking xml") == (thought, "", [CALLED])
+
+
+@pytest.mark.parametrize(
+    ("name", "thought", "content"),
+    [
+        ("thinking xml", f"Draft: <tool_call>\n{XML}\n</tool_call> or not.", "No."),
+        ("thinking xml", "Hm <function=f>\n</function>", ""),
+        ("hermes", 'Maybe <tool_call>{"name": "f", "arguments": {"days": "x"}}</tool_call>', ""),
+    ],
+)
+def test_a_thought_may_draft_a_call_under_a_grammar_too(name, thought, content):
+    spec = ReplySpec([FUNCTIONS[0]._replace(strict=True)])
+    assert parsed_if_allowed(name, f"<think>{thought}</think>{content}", spec) == (thought, content, [])

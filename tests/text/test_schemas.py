@@ -241,6 +241,9 @@ def test_more_optional_arguments_than_a_rule_s_parameter_has_bits():
         ({"anyOf": [STRING, {"type": "array", "items": INTEGER}]}, ["a", [1], '["b"]'], []),
         ({"anyOf": [STRING | {"maxLength": 5}, {"type": "array", "items": INTEGER}]}, ["a", [1, 2, 3]], []),
         ({"type": "boolean"}, [True, False], ["yes"]),
+        ({"anyOf": [STRING | {"format": "date"}, INTEGER]}, ["2020-01-01", 2020], []),
+        (STRING | {"minLength": 10, "maxLength": 4000}, ["<html>\n</html>", "Hello\nthere"], ["short"]),
+        (STRING | {"pattern": "html"}, ["<html>\n</html>"], ["<p>"]),
     ],
 )
 def test_xml_values_are_written_as_the_template_writes_them(schema, fitting, others):
@@ -287,3 +290,49 @@ def test_validating_a_deep_tree_visits_each_node_once():
     for _ in range(30):
         tree = {"of": tree, "op": "d"}
     assert Validator({"anyOf": [*branches, NULL]}).fault(tree) is None
+
+
+def test_an_xml_value_s_type_may_depend_on_another_value():
+    branches = [closed(["k", "v"], k={"const": name}, v=kind) for name, kind in (("a", STRING), ("b", INTEGER))]
+    for arguments in ({"k": "a", "v": "12"}, {"k": "b", "v": 12}):
+        assert called("xml", {"anyOf": branches}, arguments, True) == arguments
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "integer", "format": "int64", "multipleOf": 5}, [10], [11]),
+        ({"items": [{"type": "integer", "format": "int64"}]}, [[7]], [["a"]]),
+        ({"multipleOf": 0.01, "exclusiveMinimum": 0, "exclusiveMaximum": 100}, [99.9, 99.99, 5], [0, 100, 0.001]),
+        ({"multipleOf": 0.25, "minimum": -0.5, "exclusiveMaximum": 1}, [-0.5, 0, 0.75], [1, 0.3]),
+        ({"type": "integer", "enum": [1.0, 2.0]}, [1], [3]),
+        (
+            {"minProperties": 1, "maxProperties": 2, "additionalProperties": {"const": BIG}},
+            [{"a": BIG}],
+            [{}, {"a": 1}],
+        ),
+        (
+            {"properties": {"ab": {}}, "patternProperties": {"^a": {"const": BIG}}, "additionalProperties": NULL},
+            [{"ab": BIG, "ac": BIG, "ba": None}],
+            [{"ab": None}, {"ac": None}, {"ba": BIG}],
+        ),
+    ],
+)
+def test_exact_numbers_beside_other_keywords(schema, valid, invalid):
+    constraint = masks(schema)
+    assert [value for value in valid + invalid if allows(constraint, json.dumps(value))] == valid
+
+
+@pytest.mark.parametrize("keywords", [{"minProperties": 1}, {"patternProperties": {"^x": NULL}}])
+def test_any_order_beside_other_keywords(keywords):
+    schema = closed(a=STRING, b=INTEGER) | keywords
+    assert called("hermes", schema, {"b": 1, "a": "x"}, True) == {"b": 1, "a": "x"}
+    assert called("hermes", schema, {}, True) == (None if "minProperties" in keywords else {})
+
+
+def test_a_thought_may_repeat_a_key_and_leave_a_string_open():
+    def parsed(text):
+        return parsed_if_allowed("hermes", text, ReplySpec(), json_schema={"type": "object", "minProperties": 2})
+
+    assert parsed('<think>{"a": 1, "a": 2} {"b </think>{"a": 1, "b": 2}')
+    assert not parsed('<think>{"b </think>{"a": 1, "a": 2}')

@@ -16,15 +16,16 @@ _MOST_STEPS = 500_000  # of the search for overlaps: about half a second
 _SURROGATES = range(0xD800, 0xE000)
 
 
-def gbnf_as_lark(text: str) -> str:
-    return _Translation(parse_gbnf(text)).lark()
+def gbnf_as_lark(text: str, *, with_lexemes: bool) -> str:
+    """The meaning is the same with no long lexemes, and the masks are slower."""
+    return _Translation(parse_gbnf(text), with_lexemes).lark()
 
 
 class _Translation:
-    def __init__(self, rules: Mapping[str, Node]) -> None:
-        self._rules, self._regular_rules = rules, _regular_rules(rules)
+    def __init__(self, rules: Mapping[str, Node], with_lexemes: bool) -> None:
+        self._rules, self._regular_rules = rules, _regular_rules(rules) if with_lexemes else set()
         self._numbers = {name: number for number, name in enumerate(rules)}  # GBNF's names may differ only in case
-        self._lexemes = self._choose_lexemes()
+        self._lexemes = self._choose_lexemes() if with_lexemes else set()
         self._terminals: list[str] = []
 
     def lark(self) -> str:

@@ -1,14 +1,14 @@
 """The interface of a format of tool calls."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from jaxinfer.text.grammar import GrammarBuilder
 from jaxinfer.text.parsers.reader import Parse, Reader
 from jaxinfer.text.schema.lark import JsonGrammar, can_enforce
 from jaxinfer.text.schema.normalize import check_keywords, normalized
-from jaxinfer.text.schema.relax import enforceable_part
+from jaxinfer.text.schema.relax import enforceable_part, without_keywords
 
 
 class Function(NamedTuple):
@@ -34,6 +34,7 @@ class CallFormat(CallParser):
 
     trigger: str  # the text, or the control token, that makes what follows a call
     lead = ""  # what a model usually writes before the trigger
+    unsupported: Set[str] = frozenset()  # the keywords that its grammar lacks at the top of a schema
     ends_thought = False  # its models may begin a call without closing their thought
 
     @abstractmethod
@@ -41,12 +42,14 @@ class CallFormat(CallParser):
         """The expression for all that follows the trigger: one call, or with `parallel`, one or more."""
 
 
-def with_enforceable_parameters(function: Function) -> Function:
+def with_enforceable_parameters(function: Function, call_format: CallFormat) -> Function:
     """Normalizes its schema. One that is not strict also loses what no grammar can enforce."""
     if function.strict:
         check_keywords(function.parameters, f"the parameters of {function.name}")
     schema = normalized({**function.parameters, "type": "object"})
-    return function._replace(parameters=schema if function.strict else enforceable_part(schema, can_enforce))
+    if not function.strict:
+        schema = enforceable_part(without_keywords(schema, call_format.unsupported & schema.keys()), can_enforce)
+    return function._replace(parameters=schema)
 
 
 def arguments_grammar(builder: GrammarBuilder, function: Function) -> str:

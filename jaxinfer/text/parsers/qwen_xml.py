@@ -3,8 +3,10 @@
 Strings are not quoted, so only the tool's schema tells "94110" from 94110.
 """
 
+import functools
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,13 @@ from jaxinfer.text.grammar import GrammarBuilder
 from jaxinfer.text.parsers.call_format import CallFormat, Function
 from jaxinfer.text.parsers.events import Arguments
 from jaxinfer.text.parsers.reader import Emit, Parse, Reader, parse_json
-from jaxinfer.text.parsers.xml_grammar import END_PARAMETER, PARAMETER, PYTHON_CONSTANTS, parameters_grammar
+from jaxinfer.text.parsers.xml_grammar import (
+    END_PARAMETER,
+    PARAMETER,
+    PYTHON_CONSTANTS,
+    UNSUPPORTED,
+    parameters_grammar,
+)
 from jaxinfer.text.schema.reading import lists_string, schema_of_property, stated_types
 from jaxinfer.text.schema.validation import Validator
 
@@ -20,6 +28,7 @@ _CALL, _END_CALL = "<tool_call>", "</tool_call>"
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _CALL_TAGS = _END_FUNCTION, _END_CALL, _FUNCTION  # each of them ends a function's parameters
 _NULLS = [f"{null}{newline}</" for null in ("null", "None") for newline in ("", "\n")]
+_MOST_READINGS = 64  # of a whole call
 _JSON_STARTS = {"null": _NULLS, "array": ["["], "object": ["{"]}
 
 
@@ -30,7 +39,7 @@ class XmlCalls(CallFormat):
     is_constrained: bool = False  # then a grammar has held each value to its schema, and closed it
 
     openings, trigger, lead = (_CALL, _FUNCTION), _FUNCTION, f"{_CALL}\n"
-    ends_thought = True
+    unsupported, ends_thought = UNSUPPORTED, True
 
     def parse(self, reader: Reader, functions: Mapping[str, Function]) -> Parse[None]:
         is_tagged, calls = (yield from reader.take(_CALL)), reader.calls
@@ -57,39 +66,48 @@ class XmlCalls(CallFormat):
 
     def _parse_arguments(self, reader: Reader, schema: Mapping[str, Any]) -> Parse[None]:
         """The object is left open if the reply ends first, so that a call that was cut off is no call."""
+        # Where schemas are combined, one value's type may depend on another value, so all are read first.
+        reads_first = self.is_constrained and any(key in schema for key in ("anyOf", "oneOf", "allOf"))
         reader.emit(Arguments, "{")
-        separator = ""
+        separator, readings = "", list[list[str]]()
         while (yield from reader.take(PARAMETER)):
             key, _ = yield from reader.until(">")
             reader.consume(1)
-            reader.consume(len((yield from reader.peek("\n"))))
-            reader.emit(Arguments, f"{separator}{_to_json(key)}: ")
-            yield from self._parse_value(reader, schema_of_property(schema, key), schema)
+            has_own_lines = bool(reader.consume(len((yield from reader.peek("\n")))))
+            read_text = functools.partial(self._parse_text, reader, has_own_lines=has_own_lines)
+            head, value_schema = f"{separator}{_to_json(key)}: ", schema_of_property(schema, key)
+            if reads_first:
+                readings.append([head + value for value in _readings((yield from read_text()), value_schema, schema)])
+            else:
+                reader.emit(Arguments, head)
+                yield from self._parse_value(reader, read_text, value_schema, schema)
             reader.consume(len((yield from reader.peek(f"\n{END_PARAMETER}", END_PARAMETER))))
             separator = ", "
+        if readings:
+            wholes = list(map("".join, itertools.islice(itertools.product(*readings), _MOST_READINGS)))
+            fitting = (whole for whole in wholes if not Validator(schema).fault_in_text(f"{{{whole}}}"))
+            reader.emit(Arguments, next(fitting, wholes[0]))
         if (yield from reader.take(_END_FUNCTION)) or (yield from reader.peek(_END_CALL, _FUNCTION)):
             reader.emit(Arguments, "}")
 
-    def _parse_value(self, reader: Reader, schema: Any, root: Mapping[str, Any]) -> Parse[None]:
+    def _parse_value(
+        self, reader: Reader, read_text: Callable[..., Parse[str]], schema: Any, root: Mapping[str, Any]
+    ) -> Parse[None]:
         """A value that can only be a string streams as it is written."""
         types = stated_types(schema, root)
         json_starts = [start for name, starts in _JSON_STARTS.items() if name in types for start in starts]
         may_be_json = types & {"number", "integer", "boolean"} or (yield from reader.peek(*json_starts))
         if "string" in types and not may_be_json:
             reader.emit(Arguments, '"')
-            yield from self._parse_text(reader, lambda text: Arguments(_to_json(text)[1:-1]))
+            yield from read_text(lambda text: Arguments(_to_json(text)[1:-1]))
             reader.emit(Arguments, '"')
             return
-        text = yield from self._parse_text(reader)
-        value = PYTHON_CONSTANTS[text] if text in PYTHON_CONSTANTS else parse_json(text, otherwise=text)
-        is_scalar = isinstance(value, int | float | str)
-        readings = [text, value] if is_scalar and lists_string(text, schema, root) else [value, text]
-        fitting = Validator(root).fitting(readings, schema) if self.is_constrained else []
-        chosen = (fitting or readings)[0]
-        is_json = chosen is not text and text not in PYTHON_CONSTANTS
-        reader.emit(Arguments, text.strip() if is_json else _to_json(chosen))  # a float may not hold the number
+        readings = _readings((yield from read_text()), schema, root)
+        if self.is_constrained:
+            readings = [text for text in readings if Validator(root).fitting([json.loads(text)], schema)] or readings
+        reader.emit(Arguments, readings[0])
 
-    def _parse_text(self, reader: Reader, emit: Emit = None) -> Parse[str]:
+    def _parse_text(self, reader: Reader, emit: Emit = None, *, has_own_lines: bool) -> Parse[str]:
         """Reads a value. If its closing tag is missing, it ends at the next parameter or at the end of the call."""
         if self.is_constrained:
             return (yield from reader.until(f"\n{END_PARAMETER}", emit=emit))[0]
@@ -97,20 +115,38 @@ class XmlCalls(CallFormat):
         while True:
             text, tag = yield from reader.until(*ends, *(f"\n{end}" for end in (*ends, PARAMETER)), emit=emit)
             value += text
-            if not (tag and (yield from _is_quoted(reader, tag))):
+            if not (tag and (yield from _is_quoted(reader, tag, has_own_lines=has_own_lines))):
                 return value
             value += reader.consume(len(tag), emit)
 
 
-def _is_quoted(reader: Reader, tag: str) -> Parse[bool]:
+def _readings(text: str, schema: Any, root: Mapping[str, Any]) -> list[str]:
+    """What a value may stand for, as JSON, with the likelier first."""
+    as_string = _to_json(text)
+    if text in PYTHON_CONSTANTS:
+        value, as_json = PYTHON_CONSTANTS[text], json.dumps(PYTHON_CONSTANTS[text])
+    elif (value := parse_json(text, otherwise=text)) is text:
+        return [as_string]
+    else:
+        as_json = text.strip()  # a float may not hold the number
+    is_scalar = isinstance(value, int | float | str)
+    return [as_string, as_json] if is_scalar and lists_string(text, schema, root) else [as_json, as_string]
+
+
+def _is_quoted(reader: Reader, tag: str, *, has_own_lines: bool) -> Parse[bool]:
     """Whether the tag that comes next is part of a value. It is if the value's own closing tag is still to come."""
     if tag.strip() == PARAMETER:
         return False
-    if tag == f"\n{END_PARAMETER}" and (yield from reader.follows(len(tag), PARAMETER, *_CALL_TAGS)):
-        return False
-    if tag.strip() == END_PARAMETER and not (yield from reader.follows(len(tag), PARAMETER, *_CALL_TAGS)):
+    if tag.strip() != END_PARAMETER:
+        return (yield from reader.first_of(END_PARAMETER, PARAMETER, after=len(tag))) == END_PARAMETER
+    if not (yield from reader.follows(len(tag), PARAMETER, *_CALL_TAGS)):
         return (yield from reader.first_of(END_PARAMETER, after=len(tag))) != ""
-    return (yield from reader.first_of(END_PARAMETER, PARAMETER, after=len(tag))) == END_PARAMETER
+    # Where a value has lines of its own, tags that share a line with its text and with each other are quoted.
+    if not has_own_lines or tag.startswith("\n") or reader.pending[len(tag)] == "\n":
+        return False
+    return (
+        yield from reader.first_of(END_PARAMETER, f"\n{PARAMETER}", f"\n{_FUNCTION}", after=len(tag))
+    ) == END_PARAMETER
 
 
 def _to_json(value: Any) -> str:

@@ -1,11 +1,12 @@
 """Parses a reply as a whole: thinking, then content and calls."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxinfer.text.parsers import harmony
 from jaxinfer.text.parsers.call_format import CallParser
-from jaxinfer.text.parsers.events import CallEnd, Content, Event, Reasoning
+from jaxinfer.text.parsers.events import CallEnd, Content, Event, Reasoning, Reply
 from jaxinfer.text.parsers.gemma import GemmaCalls
 from jaxinfer.text.parsers.json_calls import BARE_LIST, GRANITE, HERMES, MISTRAL_LIST
 from jaxinfer.text.parsers.mistral import MistralCalls
@@ -13,9 +14,11 @@ from jaxinfer.text.parsers.python_calls import PythonCalls
 from jaxinfer.text.parsers.qwen_xml import XmlCalls
 from jaxinfer.text.parsers.reader import SYMBOLS, Parse, Reader, symbol
 from jaxinfer.text.parsers.reply_spec import END_THINK, THINK, ReplySpec, own_format
+from jaxinfer.text.schema.validation import Validator
 from jaxinfer.text.tokenizer import REPLY_TAGS, THOUGHT_TAGS, Tokenizer
 
 _THOUGHT_SYMBOLS: dict[object, list[str]] = {tags: [symbol(tag) for tag in tags] for tags in THOUGHT_TAGS}
+_LOOKBACK = 64  # characters: enough for a thought's closing tag and the space after it
 # Where no grammar holds it to its own, a model may write any of these.
 _ANY_FORMAT = XmlCalls(), HERMES, MistralCalls(), MISTRAL_LIST, GRANITE, GemmaCalls(), PythonCalls(), BARE_LIST
 
@@ -98,6 +101,8 @@ class ReplyParser:
         """Reads up to its closing tag, or through the calls that take the place of one."""
         reader = self._reader
         call_openings = [opening for parser in self._formats for opening in parser.openings]
+        if self._is_constrained and self._formats and (lead := own_format(self._tokenizer).lead):
+            call_openings = [lead + own_format(self._tokenizer).trigger]  # where the grammar begins one
         yield from reader.skip_space()
         while True:
             _, tag = yield from reader.until(*self._closings, *call_openings, emit=Reasoning, strip=True)
@@ -114,6 +119,7 @@ class ReplyParser:
         reader, spec = self._reader, replace(self._spec, starts_in="content", must_call=self._is_constrained)
         trial = ReplyParser(self._tokenizer, spec)
         closings = ["", *(reader.spelled(closing) for closing in self._closings)]
+        goes_on = re.compile(f"({'|'.join(map(re.escape, self._closings))})\\s*\\S")
         calls: list[Event] = []
         pushed, rest = 0, ""
         while True:
@@ -126,10 +132,20 @@ class ReplyParser:
                     calls.append(event)
             if (rest and not calls) or not any(closing.startswith(rest) for closing in closings):
                 return []
+            if not self._is_constrained and goes_on.search(reader.pending, max(pushed - _LOOKBACK, 0)):
+                return []  # the thought ended inside a call that it never finished
             if reader.has_ended:
-                return calls if rest in closings else []
+                return calls if rest in closings and self._are_valid(calls) else []
             pushed = len(reader.pending)
             yield
+
+    def _are_valid(self, events: Sequence[Event]) -> bool:
+        """A grammar may have left the thought free. A call there that breaks its schema is then no call."""
+        return not self._is_constrained or all(
+            call.name in self._functions
+            and not Validator(self._functions[call.name].parameters).fault_in_text(call.arguments)
+            for call in Reply.of(events).tool_calls
+        )
 
     def _parse_answer(self) -> Parse[None]:
         reader = self._reader

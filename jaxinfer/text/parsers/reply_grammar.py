@@ -55,5 +55,6 @@ def _after_thought(builder: GrammarBuilder, spec: ReplySpec, body: str, call_in_
         return body
     thinking = rf"{builder.text_ending_in(closing)} /\n{{1,2}}/? {body}"
     if call_in_thought:
-        thinking += f" | {call_in_thought}"
+        call = builder.rule(call_in_thought)  # it is a draft if the thought goes on after it
+        thinking = f"{call}* ({thinking} | {call})"
     return thinking if spec.starts_in == "reasoning" else f"{builder.text(opening)} ({thinking}) | {body}"

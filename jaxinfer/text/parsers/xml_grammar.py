@@ -10,16 +10,25 @@ from jaxinfer.text.parsers.call_format import Function
 from jaxinfer.text.schema.flatten import NotFlat, Plain, flattened, patterns_of
 from jaxinfer.text.schema.lark import JsonGrammar, properties_and_required, without
 from jaxinfer.text.schema.members import Member, members_grammar
+from jaxinfer.text.schema.patterns import as_whole_match
 from jaxinfer.text.schema.reading import KEYWORDS_BY_TYPE, TYPES, listed_values, types_of
 
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # which the templates write
 
 _CLOSING = f"\n{END_PARAMETER}"
-# No line begins with "</". llguidance runs out of fuel on the exact negation, once it has to intersect that.
-_NO_CLOSING_TAG = r"/([^\n]|(\n<?)*\n([^\n<]|<[^\n\/]))*(\n<?)*/"
-_UNSUPPORTED = KEYWORDS_BY_TYPE["object"] - {"properties", "required", "additionalProperties"} | {"enum", "const"}
-_ESCAPE_CLASS_OR_ANCHOR = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|[$^]", re.DOTALL)
+# The keywords that XML's rules lack at the top of a schema.
+UNSUPPORTED = KEYWORDS_BY_TYPE["object"] - {"properties", "required", "additionalProperties"} | {"enum", "const"}
+
+
+def _without_closing_tag() -> str:
+    """Any text in which no line begins with the tag. llguidance runs out of fuel on a plain negation."""
+    line = ""
+    for letter in reversed(END_PARAMETER):
+        spelled = re.escape(letter).replace("/", r"\/")
+        same_start = f"|{spelled}{line}" if line else ""
+        line = rf"([^\n{spelled}][^\n]*{same_start})?"
+    return rf"/[^\n]*(\n{line})*/"
 
 
 def parameters_grammar(builder: GrammarBuilder, function: Function) -> str:
@@ -40,7 +49,7 @@ class _Parameters:
         return f"({' | '.join(options)})"
 
     def _object(self, plain: Plain) -> str | None:
-        if unsupported := plain.keys() & _UNSUPPORTED:
+        if unsupported := plain.keys() & UNSUPPORTED:
             self._refuse_if_strict(min(unsupported))
         if "patternProperties" in plain:
             plain = plain | {"additionalProperties": True}
@@ -90,15 +99,11 @@ class _Parameters:
     def _string(self, plain: Plain) -> list[str]:
         """A value ends at the first closing tag that follows a valid string. No other closing tag may be in it."""
         least, most = plain.get("minLength", 0), plain.get("maxLength")
-        patterns = [self._builder.pattern(_as_whole_match(pattern)) for pattern in patterns_of(plain)]
+        patterns = [self._builder.pattern(as_whole_match(pattern)) for pattern in patterns_of(plain)]
         if most is not None and least > most:
             return []
-        text = ANY_TEXT if most is None else f"/(?s:.{{0,{most - least}}})/"
-        if least:
-            text = rf"(/(?s:.{{{least}}})/ & ~/(?s:.*\n(<.*)?)/) {text}"
-        if patterns:
-            text = " & ".join([*patterns, f"({text})", _NO_CLOSING_TAG])
-        return [text]
+        text = f"/(?s:.{{{least},{'' if most is None else most}}})/" if least or most is not None else ANY_TEXT
+        return [" & ".join([*patterns, text, _without_closing_tag()]) if least or patterns else text]
 
     def _alternatives(self, schema: Any) -> list[Plain]:
         try:
@@ -119,11 +124,3 @@ class _Parameters:
 
 def _type_name(constant: bool | None) -> str:
     return "null" if constant is None else "boolean"
-
-
-def _as_whole_match(pattern: str) -> str:
-    """A schema's pattern may match anywhere in a string, unless it has anchors."""
-    tokens = _ESCAPE_CLASS_OR_ANCHOR.findall(pattern)
-    bare = _ESCAPE_CLASS_OR_ANCHOR.sub(lambda found: "" if found[0] in "^$" else found[0], pattern)
-    before, after = ("" if anchor in tokens else "(?s:.*)" for anchor in "^$")
-    return f"{before}(?:{bare}){after}"

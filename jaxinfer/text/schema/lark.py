@@ -11,9 +11,10 @@ from typing import Any
 from jaxinfer.errors import RequestError
 from jaxinfer.text.grammar import GrammarBuilder, schema_fault
 from jaxinfer.text.schema.flatten import NotFlat, Plain, as_schema, flattened
-from jaxinfer.text.schema.members import Member, members_grammar
-from jaxinfer.text.schema.numbers import EXACT_IN_FLOAT, number_terminal, with_bounds_on_multiples
+from jaxinfer.text.schema.members import Counts, Member, can_count, members_grammar
+from jaxinfer.text.schema.numbers import EXACT_IN_FLOAT, multiples_terminal, number_terminal
 from jaxinfer.text.schema.one_of import with_exclusive_branches
+from jaxinfer.text.schema.patterns import as_whole_match
 from jaxinfer.text.schema.reading import (
     BOUNDS,
     KEYWORDS_BY_TYPE,
@@ -32,9 +33,12 @@ from jaxinfer.text.schema.validation import Validator
 # JSON on one line, as chat templates write it. Given free whitespace, a small model can write it for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_KEY = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'  # with one spelling for each text
+_UNESCAPED = r'/[^"\\\x00-\x1F\x7F]*/'
 _MOST_DEPTH = 100  # of rules; merging recursive schemas may make new ones for ever
-_WRITTEN_KEYWORDS = {"type", "enum", "const", "properties", "required", "additionalProperties"}.union(
-    {"items", "prefixItems", "minItems", "maxItems"}, KEYWORDS_BY_TYPE["number"], KEYWORDS_BY_TYPE["string"]
+_WRITTEN_KEYWORDS = {"type", "enum", "const", "items", "prefixItems", "minItems", "maxItems"}.union(
+    {"properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"},
+    KEYWORDS_BY_TYPE["number"],
+    KEYWORDS_BY_TYPE["string"],
 )
 
 
@@ -73,7 +77,7 @@ class JsonGrammar:
 
     def whole(self) -> str:
         if not (self._needs_rules(self.root) and has_only_pointers(self.root)):
-            return self._builder.json_schema(_styled(self.root), self._description)
+            return self._builder.json_schema(_styled(_clamped(self.root)), self._description)
         if (expression := self.value(self.root)) is None:
             raise self._builder.refusal(self._description, "no value fits it")
         return expression
@@ -130,7 +134,7 @@ class JsonGrammar:
 
     def _compiled(self, schema: Any) -> list[str]:
         """Leaves the schema to llguidance."""
-        alone = _styled(part_of(self.root, schema))
+        alone = _styled(_clamped(part_of(self.root, schema)))
         if "Unsatisfiable" in schema_fault(alone, self._description):
             return []
         return [self._builder.json_schema(alone, self._description)]
@@ -139,7 +143,7 @@ class JsonGrammar:
         values = self.values_listed_in(plain)
         options = [self._constant(value) for value in values if _is_inexact(value)]
         exact = [value for value in values if not _is_inexact(value)]
-        return options + self._compiled({"enum": exact}) if exact else options
+        return options + self._compiled({"enum": exact, "type": plain["type"]}) if exact else options
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, list):
@@ -150,12 +154,14 @@ class JsonGrammar:
         return self._builder.literal(json.dumps(value, ensure_ascii=False))
 
     def _number(self, plain: Plain, kind: str) -> list[str]:
-        if plain.get("multipleOf"):
-            return self._compiled({"type": kind} | with_bounds_on_multiples(plain))
-        if not plain.keys() & BOUNDS:
-            return self._compiled({"type": kind})
-        terminal = number_terminal(plain, is_integer=kind == "integer")
-        return [self._builder.terminal(terminal)] if terminal else []
+        keywords = {key: plain[key] for key in plain if key in KEYWORDS_BY_TYPE["number"]}
+        if plain.keys() & BOUNDS and "multipleOf" not in plain:
+            terminal = number_terminal(plain, is_integer=kind == "integer")
+            return [self._builder.terminal(terminal)] if terminal else []
+        if plain.keys() & BOUNDS and kind == "number" and plain["multipleOf"] > 0:
+            terminal = multiples_terminal(plain)
+            return [self._builder.terminal(terminal)] if terminal else self._compiled(keywords | {"type": kind})
+        return self._compiled(keywords | {"type": kind})
 
     def _array(self, plain: Plain) -> list[str]:
         least, most = plain.get("minItems", 0), plain.get("maxItems")
@@ -183,16 +189,34 @@ class JsonGrammar:
         schemas, required = properties_and_required(plain)
         members = []
         for name, schema in schemas.items():
+            patterns = plain.get("patternProperties", {})
+            if by_pattern := [patterns[pattern] for pattern in patterns if self.validator.matches(pattern, name)]:
+                schema = {"allOf": [plain.get("properties", {}).get(name, True), *by_pattern]}
             if (value := self.value(schema)) is not None:
                 members.append(Member(f"{self._constant(name)} {self._colon} {value}", name in required))
             elif name in required:
                 return []
-        other = self.value(plain.get("additionalProperties", True))
-        if other is not None:
-            key = self._builder.terminal(without(_ANY_KEY, list(map(self._constant, schemas))))
-            other = f"{key} {self._colon} {other}"
-        inside = members_grammar(self._builder, members, other, self._comma, any_order=self._any_order)
+        other = self._other_member(plain, list(schemas))
+        counts = Counts(plain.get("minProperties", 0), plain.get("maxProperties"))
+        if not can_count(members, other, counts, any_order=self._any_order):
+            return self._compiled(as_schema(plain | {"type": "object"}))
+        inside = members_grammar(self._builder, members, other, self._comma, any_order=self._any_order, counts=counts)
         return [self._bracketed("{}", inside)]
+
+    def _other_member(self, plain: Plain, names: Sequence[str]) -> str | None:
+        """A property that has none of those names. llguidance has checked that no two patterns overlap."""
+        builder, patterns = self._builder, plain.get("patternProperties", {})
+        keys = [f'"\\"" ({builder.pattern(as_whole_match(pattern))} & {_UNESCAPED}) "\\""' for pattern in patterns]
+        if not patterns:
+            keys.append(_ANY_KEY)
+        else:
+            matching = [builder.pattern(as_whole_match(pattern, at_most=False)) for pattern in patterns]
+            keys.append(f'"\\"" ({without(_UNESCAPED, matching)}) "\\""')
+        options, taken = [], list(map(self._constant, names))
+        for key, schema in zip(keys, [*patterns.values(), plain.get("additionalProperties", True)], strict=True):
+            if (value := self.value(schema)) is not None:
+                options.append(f"{builder.terminal(without(f'({key})', taken))} {self._colon} {value}")
+        return f"({' | '.join(options)})" if options else None
 
     def _bracketed(self, brackets: str, inside: str) -> str:
         return f'("{brackets[0]}" {self._space} {inside} {self._space} "{brackets[1]}")'
@@ -206,8 +230,8 @@ def properties_and_required(plain: Plain) -> tuple[dict[str, Any], set[str]]:
     return schemas, set(required)
 
 
-def without(terminal: str, literals: Sequence[str]) -> str:
-    return f"{terminal} & ~({' | '.join(literals)})" if literals else terminal
+def without(terminal: str, others: Sequence[str]) -> str:
+    return f"{terminal} & ~({' | '.join(others)})" if others else terminal
 
 
 def _styled(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -229,6 +253,17 @@ def _fault(schema: Mapping[str, Any], description: str) -> str:
     return schema_fault(_styled(small), description)
 
 
+def _clamped(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Narrows a very wide range, such as that of int64, to one that llguidance takes."""
+
+    def clamped(inner: Mapping[str, Any]) -> Mapping[str, Any]:
+        limits = dict.fromkeys(BOUNDS[:2], -(EXACT_IN_FLOAT - 1)) | dict.fromkeys(BOUNDS[2:], EXACT_IN_FLOAT - 1)
+        wide = {key: limit for key, limit in limits.items() if _is_large(inner.get(key)) and inner[key] * limit > 0}
+        return {**inner, **wide}
+
+    return map_schemas(clamped, schema)
+
+
 def _is_large(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) >= EXACT_IN_FLOAT
 
@@ -237,7 +272,7 @@ def _is_inexact(value: Any) -> bool:
     """Whether it is, or holds, a number that llguidance may change."""
     if isinstance(value, list | dict):
         return any(map(_is_inexact, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, float) or _is_large(value)
+    return (isinstance(value, float) and not value.is_integer()) or _is_large(value)
 
 
 def _has_inexact_number(schema: Mapping[str, Any]) -> bool:

@@ -15,8 +15,36 @@ class Member(NamedTuple):
     is_required: bool
 
 
+class Counts(NamedTuple):
+    """The fewest and the most members in all."""
+
+    least: int = 0
+    most: int | None = None
+
+
+_ANY_COUNT = Counts()
+
+
+def can_count(members: Sequence[Member], other: str | None, counts: Counts, *, any_order: bool) -> bool:
+    """The rules count either the optional members or the others, and the counts must be within reach."""
+    required = sum(member.is_required for member in members)
+    if counts.least <= required and counts.most is None:
+        return True
+    if counts.most is not None and counts.most < max(required, counts.least):
+        return False
+    if required == len(members):
+        return other is not None or counts.least <= required
+    return any_order and other is None and counts.least <= len(members) <= _STATE_BITS and counts.most is None
+
+
 def members_grammar(
-    builder: GrammarBuilder, members: Sequence[Member], other: str | None, separator: str, *, any_order: bool
+    builder: GrammarBuilder,
+    members: Sequence[Member],
+    other: str | None,
+    separator: str,
+    *,
+    any_order: bool,
+    counts: Counts = _ANY_COUNT,
 ) -> str:
     """Each member at most once, and `other` any number of times, with separators between them.
 
@@ -24,39 +52,52 @@ def members_grammar(
     """
     required = sum(member.is_required for member in members)
     if any_order and required < len(members) and required <= _STATE_BITS:
-        return _in_any_order(builder, members, other, separator)
-    return _in_order(builder, members, other, separator)
+        return _in_any_order(builder, members, other, separator, counts.least)
+    spare = None if counts.most is None else counts.most - required
+    return _in_order(builder, members, other, separator, Counts(max(counts.least - required, 0), spare))
 
 
-def _in_order(builder: GrammarBuilder, members: Sequence[Member], other: str | None, separator: str) -> str:
+def _in_order(
+    builder: GrammarBuilder, members: Sequence[Member], other: str | None, separator: str, other_counts: Counts
+) -> str:
     """The first to be written has no separator before it. It is the first required member, or one before that."""
 
     def later(member: Member) -> str:
         return f"({separator} {member.expression})" + ("" if member.is_required else "?")
 
+    def others(written: int) -> str:
+        least, most = other_counts
+        if other is None or most == written:
+            return '""'
+        return f"({separator} {other}){{{max(least - written, 0)},{'' if most is None else most - written}}}"
+
     count = next((index + 1 for index, member in enumerate(members) if member.is_required), len(members))
-    others = f"({separator} {other})*" if other else '""'
-    rest = builder.rule(" ".join([*map(later, members[count:]), others]))
+    rest = builder.rule(" ".join([*map(later, members[count:]), others(0)]))
     options = []
     if not any(member.is_required for member in members):
-        options = ['""', f"{other} {rest}"] if other else ['""']
+        options += [] if other_counts.least else ['""']
+        options += [f"{other} {others(1)}"] if other and other_counts.most != 0 else []
     for member in reversed(members[:count]):  # so llguidance knows each rule when it meets it, and does not recurse
         options.append(f"{member.expression} {rest}")
         rest = builder.rule(f"{later(member)} {rest}")
     return builder.rule(" | ".join(options))
 
 
-def _in_any_order(builder: GrammarBuilder, members: Sequence[Member], other: str | None, separator: str) -> str:
+def _in_any_order(
+    builder: GrammarBuilder, members: Sequence[Member], other: str | None, separator: str, least: int
+) -> str:
     """The rules have a parameter, with a bit for each member that has come. Members past the last bit may repeat."""
     expressions = [member.expression for member in sorted(members, key=lambda member: not member.is_required)]
     counted, uncounted = expressions[:_STATE_BITS], expressions[_STATE_BITS:] + ([other] if other else [])
     required = sum(member.is_required for member in members)
-    end = f'"" %if is_ones([0:{required}])' if required else '""'
+    may_end = f"bit_count_ge(_, {least})"
+    if required:
+        may_end = f"and({may_end}, is_ones([0:{required}]))"
     first, rest = builder.new_name(), builder.new_name()
     for name, before in ((first, ""), (rest, separator)):
         options = [
             f"{before} {member} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, member in enumerate(counted)
         ]
         options += [f"{before} {member} {rest}::_" for member in uncounted]
-        builder.define(f"{name}::_", "\n | ".join([*options, end]))
+        builder.define(f"{name}::_", "\n | ".join([*options, f'"" %if {may_end}']))
     return f"{first}::0"

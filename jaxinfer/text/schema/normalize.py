@@ -1,5 +1,6 @@
 """Rewrites a JSON Schema into the form that the grammar and the validator both read."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +21,9 @@ from jaxinfer.text.schema.reading import (
 _TEXTS = ("title", "description", "$comment")
 _IDENTIFIERS = ("$id", "id")
 _ANNOTATIONS = {*_TEXTS, "id", "default", "examples", "definitions", "deprecated", "readOnly", "writeOnly"}
-_BY_LETTERS = {keyword.lower(): keyword for keyword in ASSERTIONS if not keyword.islower()}
+_BY_SNAKE_CASE = {
+    re.sub("([A-Z])", r"_\1", keyword).lower(): keyword for keyword in ASSERTIONS if not keyword.islower()
+}
 _INTEGER_FORMATS: dict[str, dict[str, Any]] = {  # OpenAPI's
     **{f"int{bits}": {"minimum": -(2 ** (bits - 1)), "maximum": 2 ** (bits - 1) - 1} for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": {"minimum": 0, "maximum": 2**bits - 1} for bits in (8, 16, 32, 64)},
@@ -35,9 +38,12 @@ def check_keywords(root: Mapping[str, Any], description: str) -> None:
             f"{description} cannot be enforced: {unknown[0]!r:.80} is no keyword of JSON Schema, "
             'and nothing else constrains it; an object\'s fields go under "properties"'
         )
-    for key in (key for schema in schemas_in(root) for key in schema):
-        if (meant := _BY_LETTERS.get(key.lower().replace("_", ""), key)) != key:
-            raise RequestError(f"{description} cannot be enforced: {key!r} is no keyword; write {meant!r}")
+    for schema in schemas_in(root):
+        if isinstance(schema.get("type"), str) and (misspelled := schema.keys() & _BY_SNAKE_CASE.keys()):
+            key = min(misspelled)
+            raise RequestError(
+                f"{description} cannot be enforced: {key!r} is no keyword; write {_BY_SNAKE_CASE[key]!r}"
+            )
 
 
 def normalized(root: Mapping[str, Any]) -> dict[str, Any]:

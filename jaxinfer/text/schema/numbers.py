@@ -18,6 +18,7 @@ from jaxinfer.text.schema.reading import BOUNDS
 EXACT_IN_FLOAT = 2**53  # float64 holds every integer below it
 
 _LARGEST_BOUND = 10**309  # past every float64
+_MOST_MULTIPLES = 1000  # that are listed
 _INTEGER = "/0|[1-9][0-9]*/"
 _FRACTION = r"(\.[0-9]+)?"
 _MANTISSA = f"/[1-9]{_FRACTION}/"
@@ -35,11 +36,17 @@ def number_terminal(schema: Mapping[str, Any], *, is_integer: bool) -> str | Non
     return _signed(low, high, decimals)
 
 
-def with_bounds_on_multiples(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Moves the bounds of a schema with `multipleOf` to the nearest multiples within them."""
-    low, high = _inclusive_bounds(schema, Fraction(str(schema["multipleOf"])))
-    bounds = {name: float(bound) for name, bound in (("minimum", low), ("maximum", high)) if bound is not None}
-    return {"multipleOf": schema["multipleOf"], **bounds}
+def multiples_terminal(schema: Mapping[str, Any]) -> str | None:
+    """For a number with `multipleOf` and bounds. None unless the step is a power of ten, or has few multiples there."""
+    step = Decimal(str(schema["multipleOf"])).normalize()
+    low, high = _inclusive_bounds(schema, Fraction(step))
+    if step < 1 and step.as_tuple().digits == (1,):
+        within = _signed(low, high, _DECIMALS - step.adjusted())
+        return within and rf"{within} & /-?[0-9]+(\.[0-9]{{1,{-step.adjusted()}}}0*)?/"
+    if low is None or high is None or not 0 <= (high - low) / step < _MOST_MULTIPLES:
+        return None
+    multiples = (low + count * step for count in range(int((high - low) / step) + 1))
+    return " | ".join(('"-" ' if number < 0 else "") + _plain_equal_to(number) for number in multiples)
 
 
 def _inclusive_bounds(schema: Mapping[str, Any], step: Fraction | None) -> tuple[Bound, Bound]:

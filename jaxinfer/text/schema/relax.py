@@ -1,6 +1,6 @@
 """Finds the part of a schema that a grammar can enforce, for a tool that is not strict."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 from jaxinfer.text.schema.one_of import with_exclusive_branches
@@ -42,7 +42,11 @@ def _without_faulty_keywords(schema: Mapping[str, Any], root: Mapping[str, Any],
                 kept[keyword] = shallow[keyword]
             else:
                 dropped.add(keyword)
-    dropped |= {keyword for keyword, others in _DEPENDS_ON.items() if others & dropped}
+    return without_keywords(schema, dropped)
+
+
+def without_keywords(schema: Mapping[str, Any], keywords: Set[str]) -> dict[str, Any]:
+    dropped = keywords | {keyword for keyword, others in _DEPENDS_ON.items() if others & keywords}
     return {keyword: value for keyword, value in schema.items() if keyword not in dropped}
 
 

@@ -57,18 +57,24 @@ class UniqueKeys:
     spellings: Sequence[bytes]
     with_quote: Sequence[int]  # the tokens that may end a key
     with_two_quotes: Sequence[int]  # those that may also begin it
-    place: _Place
+    thought_tokens: Sequence[int]  # the two around a thought, if the model has them
+    place: _Place | None  # None inside a thought
 
     @classmethod
-    def at_start(cls, spellings: Sequence[bytes]) -> "UniqueKeys":
+    def at_start(cls, spellings: Sequence[bytes], thought_tokens: Sequence[int], *, in_thought: bool) -> "UniqueKeys":
         with_quote = [token for token, spelling in enumerate(spellings) if _QUOTE in spelling]
         with_two_quotes = [token for token in with_quote if spellings[token].count(_QUOTE) > 1]
-        return cls(spellings, with_quote, with_two_quotes, _Place())
+        place = None if in_thought and thought_tokens else _Place()
+        return cls(spellings, with_quote, with_two_quotes, thought_tokens, place)
 
     def after(self, token: int) -> "UniqueKeys":
-        return replace(self, place=self.place.after(self.spellings[token]) or _Place())
+        if token in self.thought_tokens:
+            return replace(self, place=None if token == self.thought_tokens[0] else _Place())
+        return self if self.place is None else replace(self, place=self.place.after(self.spellings[token]) or _Place())
 
     def forbidden_tokens(self) -> list[int]:
+        if self.place is None:
+            return []
         is_in_key = self.place.expects_key and self.place.string is not None
         tokens = self.with_quote if is_in_key else self.with_two_quotes
         return [token for token in tokens if self.place.after(self.spellings[token]) is None]

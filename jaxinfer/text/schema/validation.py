@@ -61,17 +61,17 @@ class Validator:
                 yield invalid(error.message, path=error.path)
 
         def pattern(validator: Any, regex: str, value: Any, schema: Any) -> Iterator[Any]:
-            if isinstance(value, str) and not self._matches(regex, value):
+            if isinstance(value, str) and not self.matches(regex, value):
                 yield invalid(f"{value!r:.80} does not match {regex!r:.80}")
 
         def pattern_properties(validator: Any, patterns: Any, value: Any, schema: Any) -> Iterator[Any]:
             for name in value if isinstance(value, dict) else ():
-                for regex in (regex for regex in patterns if self._matches(regex, name)):
+                for regex in (regex for regex in patterns if self.matches(regex, name)):
                     yield from validator.descend(value[name], patterns[regex], path=name)
 
         def additional_properties(validator: Any, others: Any, value: Any, schema: Any) -> Iterator[Any]:
             for name in value.keys() - schema.get("properties", {}).keys() if isinstance(value, dict) else ():
-                if not any(self._matches(regex, name) for regex in schema.get("patternProperties", ())):
+                if not any(self.matches(regex, name) for regex in schema.get("patternProperties", ())):
                     yield from validator.descend(value[name], others, path=name)
 
         def multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Any]:
@@ -94,7 +94,7 @@ class Validator:
     def _undated_schema(self) -> Any:
         return _undated(self._schema)
 
-    def _matches(self, regex: str, text: str) -> bool:
+    def matches(self, regex: str, text: str) -> bool:
         """With Rust's engine, which takes linear time and reads the pattern as the masks did."""
         if regex not in self._matchers:
             grammar = llguidance.LLMatcher.grammar_from_json_schema({"type": "string", "pattern": regex})
