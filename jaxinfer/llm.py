@@ -269,11 +269,13 @@ class LLM:
         return [on_replica(whole, mesh) for mesh in meshes] or [whole]
 
 
-def _lora_room(adapters: Mapping[str, Lora], count: int | None, rank: int | None) -> tuple[int, int]:
+def _lora_room(adapters: Mapping[str, Lora], count: int | None, rank: int | None) -> tuple[int, int, bool]:
     for name, value in (("max_loras", count), ("max_lora_rank", rank)):
         if value is not None:
             check_count(name, value, 1, error=ModelError)
-    return count or len(adapters), rank or max((one.rank for one in adapters.values()), default=DEFAULT_LORA_RANK)
+    highest_rank = max((lora.rank for lora in adapters.values()), default=DEFAULT_LORA_RANK)
+    with_outer = any(target.spec.layer is None for lora in adapters.values() for target, _ in lora.scales)
+    return count or len(adapters), rank or highest_rank, with_outer
 
 
 def _conversation(messages: Any, options: Mapping[str, Any]) -> Conversation:

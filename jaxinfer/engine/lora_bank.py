@@ -26,13 +26,18 @@ class ServedLora:
 
 
 class LoraBank:
-    """Room for `count` adapters of up to that rank, on every matrix that can have one."""
+    """Room for `count` adapters of up to that rank, on every matrix of the layers that can have one.
 
-    def __init__(self, model: Model, count: int, rank: int) -> None:
+    The head's factors are large, so the matrices outside the layers have room only `with_outer`.
+    """
+
+    def __init__(self, model: Model, count: int, rank: int, with_outer: bool) -> None:
         self.count, self.rank, self._config, self._placement = count, rank, model.config, model.placement.replicated
         self._served: dict[str, ServedLora] = {}
         self._route, self._on_host, self._spans = model.route, {}, {}
         for spec in adaptable(model.config) if count else ():
+            if spec.layer is None and not with_outer:
+                continue
             width, dtype = rank * len(spec.runs), np.dtype("float32" if spec.exact else model.dtype)
             shapes = (count, width, spec.shape[1]), (count, spec.shape[0], width)
             self._on_host[spec] = Factors(*(np.zeros(shape, dtype) for shape in shapes))
@@ -86,6 +91,8 @@ class LoraBank:
         if name not in self._served and len(self._served) == self.count:
             reuse = f", or reuse one of {self.names}" if self.names else ""
             raise ModelError(f"max_loras is {self.count}, so {name!r} does not fit; raise it{reuse}")
+        if outer := [target.module for target, _ in lora.scales if target.spec not in self._on_host]:
+            raise ModelError(f"the adapter {name!r} changes {outer[0]}, which has room only if one of `loras` does too")
 
     def _place(self) -> None:
         pack = self._route.pack_factors

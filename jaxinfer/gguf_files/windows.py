@@ -2,9 +2,12 @@
 
 import contextlib
 import json
+import logging
 from typing import Any
 
 from jaxinfer.gguf_files.header import Header
+
+logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
@@ -42,16 +45,19 @@ def with_window(config: Json, header: Header) -> Json:
         every_layer = {"use_sliding_window": True, "max_window_layers": 0} if is_qwen else {}
         return _with_settings(config, {"model_type": model_type, "sliding_window": window, **every_layer})
     shape = (*map(config.get, _SHAPE_KEYS), config["rope_parameters"]["rope_theta"])
-    return (
-        _with_settings(config, _PUBLISHED[shape]) if config["model_type"] == "llama" and shape in _PUBLISHED else config
-    )
+    if config["model_type"] != "llama" or shape not in _PUBLISHED:
+        return config
+    message = "%s has the shapes of a Mistral with a window of %d tokens; a config.json beside it can say otherwise"
+    logger.info(message, header.path.name, _PUBLISHED[shape]["sliding_window"])
+    return _with_settings(config, _PUBLISHED[shape])
 
 
 def _original_beside(config: Json, header: Header) -> Json | None:
     """The converter writes into the original's folder by default."""
+    model_types = config["model_type"], *_ORIGINAL_TYPES[config["model_type"]]
     with contextlib.suppress(OSError, ValueError):  # then it is some other file
         original = json.loads(header.path.with_name("config.json").read_bytes())
-        if isinstance(original, dict) and original.get("model_type") in _ORIGINAL_TYPES[config["model_type"]]:
+        if isinstance(original, dict) and original.get("model_type") in model_types:
             return original if all(original.get(key) == config.get(key) for key in _SHAPE_KEYS) else None
     return None
 

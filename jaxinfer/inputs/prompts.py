@@ -16,12 +16,18 @@ BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
 def stream_prompts(*files: str | PathLike[str]) -> Iterator[Located[DataRow]]:
+    """Among several files, one that cannot be read is an error in its place, and the others go on."""
     for file in map(DataFile.of, files):
-        row = None
-        for row in file.rows(as_prompts=True):
-            yield row
-        if row is None:
-            raise RequestError(f"{file} holds no prompts")
+        try:
+            row = None
+            for row in file.rows(as_prompts=True):
+                yield row
+            if row is None:
+                raise RequestError(f"{file} holds no prompts")
+        except RequestError as error:
+            if len(files) == 1:
+                raise
+            yield Located(f"the rest of {file} is not read", error)
 
 
 def read_prompts(*files: str | PathLike[str]) -> list[DataRow]:

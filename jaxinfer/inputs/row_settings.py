@@ -28,6 +28,7 @@ SETTING_COLUMNS = (*sorted(_FIELDS - {"choices", "grammar"}), *_OTHER_NAMES, "sa
 _TEXT_SETTINGS = ("regex", "grammar", "cache_salt", "lora")
 # A point before three digits may part the thousands, and a spreadsheet's exponent stands for digits that it dropped.
 _UNCLEAR_WHOLE_NUMBER = re.compile(r"[1-9]\d{0,2}\.\d{3}|\d\.\d+E\+\d+")
+_INERT_IN_FORMAT = ("name", "description", "strict")
 _IS_RAW = {"/v1/chat/completions": False, "/v1/completions": True}
 _INERT_IN_BATCH = {"model", "user", "store", "metadata", "stream", "service_tier", "logprobs", "prompt_cache_key"}
 
@@ -62,7 +63,8 @@ def open_batch_line(line: Mapping[str, Any]) -> BatchRequest:
         for key, one in body.items()
         if one is not None and key not in _INERT_IN_BATCH and (key, one) != ("n", 1)
     }
-    if unsupported := body.keys() - {"prompt" if _IS_RAW[url] else "messages", *CHAT_OPTIONS, *SETTING_COLUMNS}:
+    supported = {"prompt" if _IS_RAW[url] else "messages", *CHAT_OPTIONS, *SETTING_COLUMNS} - {"lora"}
+    if unsupported := body.keys() - supported:
         raise RequestError(f"{min(unsupported)!r:.80} is not supported in a batch line for {url}")
     return BatchRequest(body, _IS_RAW[url], model)
 
@@ -84,6 +86,8 @@ def sampling_fields(stated: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _schema_of(form: Any) -> Any:
+    if isinstance(form, dict):
+        form = {key: value for key, value in form.items() if value is not None and key not in _INERT_IN_FORMAT}
     match form:
         case {"type": "json_schema" | "json_object", "json_schema": {"schema": schema}}:
             return schema

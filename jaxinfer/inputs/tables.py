@@ -4,6 +4,7 @@ import contextlib
 import csv
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 from jaxinfer.errors import RequestError
 from jaxinfer.inputs.files import Located, format_suffix, name_of, raise_errors, with_unix_line_ends
 from jaxinfer.inputs.tsv_quotes import as_quoted_tsv
+
+logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # for a single column, whose commas a spreadsheet that parts cells by semicolons leaves unquoted
@@ -62,6 +65,8 @@ def delimited_rows(lines: Iterable[Located[str]], path: Path, columns: Columns) 
         return
     start = _find_header(top, columns, name)
     header_text, delimiter, _ = top[start]
+    if any(line.text.strip() for line in top[:start]):
+        logger.info("The header of %s is on line %d, and what stands above it is taken for a title", name, start + 1)
     header = _cells(header_text, delimiter)
     if len(named := [column_key(cell) for cell in header if cell]) > len(set(named)):
         raise RequestError(f"{name}, line {start + 1}: two columns are called {max(named, key=named.count)!r:.80}")
@@ -113,13 +118,14 @@ def _may_be_row(top: Sequence[_Line], index: int, columns: Columns) -> bool:
     as_wide = [above for above in others if above.width(line.delimiter) >= width]
     is_blank = [not other.width(line.delimiter) for other in top]
     is_set_apart = index > 0 and is_blank[index - 1] and not any(is_blank[index + 1 : index + 2])
+    # The more known names it has, the more lines like rows it takes to cast doubt on it.
     return not is_set_apart and len(as_wide) >= line.known
 
 
 def _row(header: Sequence[str], cells: Sequence[str], delimiter: str) -> dict[str, Any] | RequestError:
     row = {}
     for number, (key, cell) in enumerate(itertools.zip_longest(header, cells, fillvalue=""), start=1):
-        is_index = number == 1 and len(cell.split()) == 1  # as pandas and R write one
+        is_index = not any(header[:number])  # as pandas and R write one
         if key:
             row[key] = _value(key, with_unix_line_ends(cell))
         elif cell.strip() and not is_index:

@@ -1,5 +1,6 @@
 """A `Model` that is already in memory, as a source of weights: to save it, to round it, or to lay it out anew."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxinfer.loading.checkpoint import COMPANIONS, HostWeight
 from jaxinfer.loading.provenance import original_name
 from jaxinfer.loading.shards import join_shards
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import WeightSpec, check_fields, check_values
+from jaxinfer.models.weights import Params, WeightSpec, check_fields, check_values
 from jaxinfer.quant.arrays import Quantized, formats_in
 from jaxinfer.quant.formats import Format
 
@@ -59,11 +60,15 @@ class MemoryWeights:
             raise ModelError(f"the model's {spec.field} is {list(whole.shape)}, and should be {list(spec.shape)}")
         return whole
 
+    @functools.cached_property
+    def _params(self) -> Params:
+        """They are checked once they are read, as a model that is used as it is loses nothing."""
+        check_fields(self.model.params, self.config, "the model's weights")
+        return self.model.params
+
     def _shards(self, spec: WeightSpec) -> list[list[HostWeight]]:
         """The parts of each device's shard. They are copies, as the caller may donate the model."""
-        if spec.field == "embedding":  # which every reader of the whole model reads
-            check_fields(self.model.params, self.config, "the model's weights")
-        placement, weight = self.model.placement, self.model.params.get(spec)
+        placement, weight = self.model.placement, self._params.get(spec)
         if placement.spans_hosts:
             raise ModelError("a model that spans hosts cannot be gathered on one; checkpoint its params with Orbax")
         count, on_host = placement.shards if spec.is_split(placement.shards) else 1, jax.tree.map(np.array, weight)

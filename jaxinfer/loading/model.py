@@ -34,7 +34,7 @@ from jaxinfer.memory import to_device
 from jaxinfer.models.families import text_settings
 from jaxinfer.models.lora import Adapters
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import WeightSpec, build_params, count_weights, specs
+from jaxinfer.models.weights import WeightSpec, build_params, count_weights, path_of, specs
 from jaxinfer.progress import Progress
 from jaxinfer.quant.arrays import Quantized, Weight, stack
 from jaxinfer.quant.formats import Format
@@ -165,7 +165,15 @@ def join(pieces: Iterable[HostWeight], spec: WeightSpec, kind: Format | None, dt
     def convert(piece: HostWeight) -> HostWeight:
         if isinstance(piece, Quantized):
             return piece
-        return jax.device_get(round_to_nearest(piece, kind)) if kind else piece.astype(dtype or piece.dtype, copy=False)
+        if kind:
+            return jax.device_get(round_to_nearest(piece, kind))
+        with np.errstate(over="ignore"):
+            converted = piece.astype(dtype or piece.dtype, copy=False)
+        if converted.dtype == np.float16 and piece.dtype != np.float16 and np.isinf(converted).any():
+            raise ModelError(
+                f"{path_of(spec.field, spec.layer)} has values past the range of float16; choose another dtype"
+            )
+        return converted
 
     weight = stack([convert(piece) for piece in pieces])
     if spec.experts and (isinstance(weight, tuple) or getattr(weight, "order", None) is not None):

@@ -200,7 +200,7 @@ def _factors(
         weight = base.tensor(target.spec, f"{usual_name(target.module)}.weight").astype(np.float32)
         first = _first_factors(start, weight, rank, scale)
         factors = Factors(np.vstack([factors.a, first.a]), np.hstack([factors.b, -first.b]))
-    return Factors(*map(jnp.asarray, factors)), scale
+    return Factors(jnp.asarray(factors.a, jnp.float32), jnp.asarray(factors.b, jnp.float32)), scale
 
 
 def _first_factors(start: str, weight: np.ndarray, rank: int, scale: float) -> Factors:

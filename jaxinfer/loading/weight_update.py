@@ -45,7 +45,8 @@ def with_params(model: Model, given: Model | Params) -> Model:
             raise ModelError(f"the new {path} is {_described(new)}, and the old one is {_described(old)}")
         held = jax.tree.map(_held_like, new, old)
         for given_array, held_array in zip(jax.tree.leaves(new), jax.tree.leaves(held), strict=True):
-            if held_array.dtype == jnp.float16 != given_array.dtype and jnp.isinf(held_array).any():
+            is_narrowed = held_array.dtype == jnp.float16 and given_array.dtype != jnp.float16
+            if is_narrowed and jnp.isinf(held_array).any():
                 raise ModelError(f"the new {path} has values past the range of float16; load the LLM in another dtype")
         return held
 

@@ -78,9 +78,12 @@ class FunctionDefinition(Fields):
 class _Tool(Fields):
     type: Literal["function"]
     function: FunctionDefinition
+    strict: bool = False  # where the Responses API has it
 
-    unsupported = {"strict": False}  # it belongs in the function
     elsewhere = {*TOOL_SCHEMA_NAMES, "description"}
+
+    def as_tool(self) -> Json:
+        return self.function.model_copy(update={"strict": self.strict or self.function.strict}).as_tool()
 
 
 class ConversationFields(Fields):
@@ -99,7 +102,7 @@ class ConversationFields(Fields):
     def conversation(self) -> Conversation:
         return Conversation(
             [message.for_template() for message in self.messages],
-            [tool.function.as_tool() for tool in self.tools],
+            [tool.as_tool() for tool in self.tools],
             self.tool_choice,
             self.parallel_tool_calls,
             ({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs,

@@ -6,6 +6,7 @@ Any other is ignored, and logged once.
 
 import functools
 import logging
+from collections.abc import Set
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -21,16 +22,35 @@ Json = dict[str, Any]
 CONSTRAINT_NAMES = (
     *("structured_outputs", "json", "schema", "json_schema", "json_object", "regex", "choice", "choices", "grammar"),
     *("ebnf", "gbnf", "lark", "pattern", "format", "response_schema", "output_format", "guided_decoding"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "output_schema", "json_mode"),
 )
 TOOL_SCHEMA_NAMES = ("parameters", "input_schema", "args_schema", "arguments", "properties")
 _SYNONYMS = (
     CONSTRAINT_NAMES,
     TOOL_SCHEMA_NAMES,
-    ("model", "lora", "lora_name", "lora_path", "lora_request", "adapter", "adapter_id", "adapter_name"),
-    ("max_output_tokens", "max_tokens", "max_completion_tokens", "max_new_tokens", "max_length", "n_predict"),
-    ("min_tokens", "min_new_tokens"),
-    ("stop", "stop_sequences", "stop_strings"),
+    (
+        "model",
+        "lora",
+        "lora_name",
+        "lora_path",
+        "lora_request",
+        "adapter",
+        "adapter_id",
+        "adapter_name",
+        "lora_id",
+        "lora_adapter",
+    ),
+    (
+        "max_output_tokens",
+        "max_tokens",
+        "max_completion_tokens",
+        "max_new_tokens",
+        "max_length",
+        "num_predict",
+        "max_tokens_to_sample",
+    ),
+    ("min_tokens", "min_new_tokens", "min_length"),
+    ("stop", "stop_sequences", "stop_strings", "stop_words"),
     ("seed", "random_seed"),
     ("input", "messages", "prompt"),
     ("system", "instructions", "system_prompt", "messages"),
@@ -52,6 +72,7 @@ class Fields(BaseModel):
     unused: ClassVar[set[str]] = set()  # known fields that change no output
     unsupported: ClassVar[Json] = {}  # known fields that would, each with its value for off
     elsewhere: ClassVar[set[str]] = set()  # fields that would too, and belong in another place or another API
+    ignores_unknown: ClassVar[bool] = True  # false where any field can only be meant to constrain
 
     @classmethod
     def parse(cls, fields: Json) -> Self:
@@ -72,7 +93,7 @@ class Fields(BaseModel):
                 continue
             if name in known or (name in cls.unsupported and value != cls.unsupported[name]):
                 kept[name] = value
-            elif name not in cls.unsupported and value != []:
+            elif name not in cls.unsupported and not _says_nothing(name, fields, known):
                 cls._check_unknown(name)
         return kept
 
@@ -80,12 +101,21 @@ class Fields(BaseModel):
     def _check_unknown(cls, name: str) -> None:
         meanings = _meanings_by_spelling(cls)
         meant = next((meanings[spelling] for spelling in _spellings(name[:80]) if spelling in meanings), None)
-        if meant is None or meant in cls.unused - _names_of(cls):
+        if (meant is None and cls.ignores_unknown) or meant in cls.unused - _names_of(cls):
             _log_unknown(name[:80])
             return
         synonyms = [synonym for group in _SYNONYMS if meant in group for synonym in group]
         advice = next((f"; use {synonym}" for synonym in (meant, *synonyms) if synonym in _names_of(cls)), "")
         raise PydanticCustomError("misplaced", "{advice}", {"name": name[:80], "advice": advice})
+
+
+def _says_nothing(name: str, fields: Json, known: Set[str]) -> bool:
+    """Whether an unknown field is empty, or repeats a synonym. An empty schema or list of choices is a constraint."""
+    value = fields[name]
+    if value == "" or (value in ([], {}) and name not in CONSTRAINT_NAMES):
+        return True
+    synonyms = {synonym for group in _SYNONYMS if name in group for synonym in group}
+    return any(fields.get(synonym) == value for synonym in synonyms & known)
 
 
 @functools.cache

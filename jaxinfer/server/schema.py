@@ -71,7 +71,7 @@ class OutputFormat(Fields):
     json_schema: Json | None = Field(None, alias="schema")
 
     unused = {"name", "description", "strict"}
-    elsewhere = set(CONSTRAINT_NAMES)
+    elsewhere = {*CONSTRAINT_NAMES, "properties", "required", "enum"}
 
     def constraints(self) -> Json:
         if self.type == "json_schema" and self.json_schema is None:
@@ -87,12 +87,11 @@ class _ResponseFormat(Fields):
     json_schema: OutputFormat = OutputFormat(schema=None)
     bare_schema: Json | None = Field(None, alias="schema")  # where llama.cpp's server takes it
 
-    unused = OutputFormat.unused
-    elsewhere = set(CONSTRAINT_NAMES)
+    unused, elsewhere = OutputFormat.unused, OutputFormat.elsewhere
 
     def constraints(self) -> Json:
         schemas = [schema for schema in (self.json_schema.json_schema, self.bare_schema) if schema is not None]
-        if len(schemas) > 1:
+        if len(schemas) > 1 and schemas[0] != schemas[1]:
             raise RequestError("response_format has two schemas; give one")
         return OutputFormat(type=self.type, schema=schemas[0] if schemas else None).constraints()
 
@@ -106,7 +105,7 @@ class _StructuredOutputs(Fields):
 
     unused = {"disable_any_whitespace", "disable_fallback"}
     unsupported = {"structural_tag": None, "whitespace_pattern": None, "disable_additional_properties": False}
-    elsewhere = set(CONSTRAINT_NAMES)
+    elsewhere, ignores_unknown = set(CONSTRAINT_NAMES), False
 
     def constraints(self) -> Json:
         any_object = {"json_schema": {"type": "object"}} if self.json_object else {}
@@ -176,6 +175,7 @@ class GenerationBody(Body):
     unsupported |= {"return_token_ids": False, "return_tokens_as_token_ids": False, "watermarking": False}
     unsupported |= {"typical_p": 1, "repeat_penalty": 1, "mirostat": 0, "n": 1, "num_beams": 1, "do_sample": True}
     unsupported |= {"top_a": 0, "tfs_z": 1, "dry_multiplier": 0, "xtc_probability": 0, "dynatemp_range": 0}
+    unsupported |= {"n_predict": -1, "no_repeat_ngram_size": 0}
     unsupported |= {"logprobs": False, "top_logprobs": 0, "echo": False, "continue_final_message": False}
     elsewhere = SYNONYM_NAMES | {"tools", "tool_choice", "chat_template_kwargs", "documents", "text"}
     elsewhere |= {"previous_response_id", "sampling_params", "generation_config", "options", "extra_body"}

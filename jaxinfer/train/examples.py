@@ -1,8 +1,10 @@
 """From a file of prompts, conversations or text to checked examples."""
 
+import functools
 import itertools
 import logging
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from jaxinfer.errors import RequestError, located
 from jaxinfer.inputs.encoding import encode_messages
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.inputs.messages import Message
+from jaxinfer.text.parsers.reply_spec import END_THINK, THINK
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.train.options import Training
 
@@ -43,7 +46,7 @@ def read_examples(
     for row in rows:
         with located(row.place):
             found = list(_examples_of(row, tokenizer, options.width, prompts_only=prompts_only))
-            needed = max((_width_for(example, options, context) for example in found), default=0)
+            needed = 0 if row.is_text else _width_for(found[0], options, context)
         if needed > width:
             width, widest_place = needed, row.place
         examples += found
@@ -60,9 +63,7 @@ def _width_for(example: Example, options: Training, context: int) -> int:
     tokens = len(example.prompt) + (len(example.reply) or _SHORTEST_REPLY)
     if tokens > context:
         raise RequestError(f"the example needs {tokens} tokens, and the model's context holds {context}")
-    if example.reply or tokens <= options.width:
-        return tokens
-    return min(max(tokens, len(example.prompt) + options.reply_tokens), context)
+    return tokens if example.reply else min(len(example.prompt) + options.reply_tokens, context)
 
 
 def shuffled(examples: Sequence[Example], seed: int) -> list[Example]:
@@ -91,13 +92,19 @@ def _examples_of(row: DataRow, tokenizer: Tokenizer, width: int, *, prompts_only
 
 
 def _framed(row: DataRow, messages: Sequence[Message], prompt: Sequence[int], tokenizer: Tokenizer) -> Example | None:
-    """The reply as the template writes it, which closes any thought and ends the turn. None if it marks no end."""
-    whole, thought = encode_messages(row, messages, tokenizer, "closed"), messages[-1].get("reasoning_content")
+    """The reply as the template writes it, which closes any thought and ends the turn.
+
+    None if the template marks no end, writes a past turn unlike a new one, or leaves out any of the reply.
+    """
+    spell = functools.partial(tokenizer.decode, skip_special_tokens=False)
+    whole, reply = encode_messages(row, messages, tokenizer, "closed"), messages[-1]
     start = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, prompt, whole)))
     ends = [place + 1 for place in range(start, len(whole)) if whole[place] in tokenizer.grammar_tokens]
-    if not (start and ends) or tokenizer.decode(whole[ends[-1] :]).strip():
+    if not (start and ends) or spell(prompt[start:]).strip() or spell(whole[ends[-1] :]).strip():
         return None
-    if thought and str(thought).strip() not in tokenizer.decode(whole[start:], skip_special_tokens=False):
+    written = spell(whole[start:])
+    parts = [*re.split(f"{THINK}|{END_THINK}", reply["content"]), str(reply.get("reasoning_content") or "")]
+    if not all(part.strip() in written for part in parts):
         return None
     return Example(tuple(whole[:start]), tuple(whole[start : ends[-1]]))
 
@@ -122,8 +129,9 @@ def _reply(row: DataRow) -> Message | None:
             f"the row has no reply, unless that is {others[0]!r:.80}; if so, give --field reply=NAME, "
             "and if the teacher is to write it, --field prompt=NAME"
         )
-    said = (reply for reply in replies.values() if any(map(reply.get, ("content", *_BESIDE_CONTENT))))
-    return max(said, key=len, default=None)
+    with_more = (reply for reply in replies.values() if any(map(reply.get, _BESIDE_CONTENT)))
+    with_content = (reply for reply in replies.values() if reply["content"])
+    return next(itertools.chain(with_more, with_content), None)
 
 
 def _as_message(reply: Any) -> Message:

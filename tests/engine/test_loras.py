@@ -88,6 +88,8 @@ def test_a_bad_adapter_gets_one_error_and_changes_nothing(tiny, model, written, 
             llm.set_lora("a", lora)
     with pytest.raises(RequestError, match=r"no adapter 'z'; this LLM has \['a', 'b', 'c'"):
         llm.generate(PROMPT, SamplingParams(lora="z"))
+    with pytest.raises(ModelError, match="changes lm_head, which has room only if"):
+        LLM(tiny, max_loras=1).set_lora("b", loras["b"])
     with pytest.raises(ModelError, match="max_loras is 0"):
         LLM(tiny).set_lora("a", loras["a"])
     assert answers(llm.generate(PROMPT, PARAMS[0])) == answers(alone[:1])

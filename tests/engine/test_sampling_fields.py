@@ -37,7 +37,7 @@ def test_stop_token_ids_and_min_tokens_are_transformers(llm, oracle, min_tokens)
 
 
 def test_stop_strings_wait_for_min_tokens_and_may_stay_in_the_text(llm):
-    letters = {"regex": "(ab-){9}", "stop": "b-"}
+    letters = {"regex": "a(b-a){0,9}", "stop": "b-", "logit_bias": {1: -99}}
     assert (reply(llm, **letters).text, reply(llm, **letters).stop_reason) == ("a", "b-")
     assert reply(llm, **letters, include_stop_str_in_output=True).text == "ab-"
     assert reply(llm, **letters, min_tokens=6).text == "ab-ab-a"

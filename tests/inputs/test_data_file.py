@@ -104,7 +104,8 @@ def test_named_columns(tmp_path, suffix):
         ("a.csv", 'My title\n""\nprompt\na', ["a"]),
         ("a.csv", "sep=,\nprompt\na", ["a"]),
         ("a.csv", "prompt,\na,\nb", ["a", "b"]),
-        ("a.csv", ",prompt\n0,a", ["a"]),
+        ("a.csv", ",,prompt\n0,2024-01-01 10:00,a", ["a"]),
+        ("a.tsv", 'id\tprompt\n1\t"def f():\n\treturn 1"', ["def f():\n\treturn 1"]),
         ("a.tsv", 'id\tprompt\n1\t"To be"\n2\ta 5" disk', ['"To be"', 'a 5" disk']),
         ("a.csv", "Exported,today\nid,prompt\n1,a", ["a"]),
         ("a.csv", 'id, prompt\n1, "a, b"', ["a, b"]),
@@ -127,7 +128,7 @@ def test_ignored_columns_are_named(tmp_path, caplog):
 
 def test_a_batch_line(tmp_path):
     body = {"model": "m", "messages": turns("S", "U"), "max_completion_tokens": 5, "logit_bias": {"7": 1}, "n": 1}
-    body["response_format"] = {"type": "json_object"}
+    body["response_format"] = {"type": "json_object", "schema": None, "strict": True}
     lines = [{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}]
     lines.append({"custom_id": "b", "method": "POST", "url": "/v1/completions", "body": {"prompt": "P", "logprobs": 5}})
     chat, raw = read(write(tmp_path / "batch.jsonl", lines))
@@ -145,7 +146,6 @@ def test_a_batch_line(tmp_path):
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,"never closed\n3,c', "line 4: the quotes do not match"),
         ("a.csv", "n,body,kind\n1,hello,text\n2,world,text", "no header with a known column"),
         ("a.csv", "prompt,\nName three rivers, please", "no name for cell 2, ' please'"),
-        ("a.csv", ",prompt\nName three rivers, please", "no name for cell 1"),
         ("a.csv", "What is it?\nAnd that?\nquestion\nAnd this?", "unless that is line 3, 'question'"),
         ("a.csv", "a,b\nc,d\nquestion,answer\ne,f", "unless that is line 3"),
         ("a.tsv", 'prompt\n"open\nplain\nsize 5"', "line 2: a quote here or below may open a cell of several lines"),

@@ -77,3 +77,10 @@ def test_a_bad_line_costs_no_other(tmp_path, bad, at):
 def test_text_that_starts_as_json_does_is_text(tmp_path, first):
     (tmp_path / "prompts.txt").write_text(f"{first}\nAnd this?\n")
     assert [prompt.content for prompt in read_prompts(tmp_path / "prompts.txt")] == [first, "And this?"]
+
+
+def test_a_bad_file_costs_no_other(tmp_path):
+    for name, text in {"a.txt": "a", "b.csv": "", "c.txt": "c"}.items():
+        (tmp_path / name).write_text(text)
+    first, error, last = (item for _, item in stream_prompts(*sorted(tmp_path.iterdir())))
+    assert (first.content, last.content) == ("a", "c") and "holds no prompts" in str(error)

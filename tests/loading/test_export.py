@@ -157,7 +157,9 @@ def test_a_weight_that_would_not_be_finite_is_not_saved(model, tmp_path, value, 
     assert not (tmp_path / "out").exists()
 
 
-def test_an_update_past_the_range_of_float16_is_refused(tiny, model):
+def test_weights_past_the_range_of_float16_are_not_loaded_or_updated_in_it(tiny, model):
     large = with_first_layer(model, down=model.params.layers[0].down.at[0, 0].set(1e6))
     with pytest.raises(ModelError, match=r"layers\[0\].down has values past the range of float16"):
         jaxinfer.LLM(tiny, dtype="float16", draft="none").update_params(large.params)
+    with pytest.raises(ModelError, match=r"layers\[0\].down has values past the range of float16"):
+        jaxinfer.LLM(large, dtype="float16")

@@ -31,8 +31,14 @@ def params_of(kind, fields):
         (ChatBody, {"system": "Be brief."}, "use messages"),
         (ChatBody, {"enable_thinking": False}, "use reasoning_effort"),
         (ChatBody, {"response_format": {"type": "text", "schema": SCHEMA}}, "takes no schema"),
-        (ChatBody, {"tools": [{"type": "function", "function": {"name": "f"}, "strict": True}]}, r"tools\[0\].strict"),
-        (ChatBody, {"tools": [{"type": "function", "function": {"name": "f", "input_schema": {}}}]}, "use parameters"),
+        (ChatBody, {"structured_outputs": SCHEMA}, "structured_outputs.type is not supported"),
+        (ChatBody, {"guided_choice": []}, "use structured_outputs"),
+        (ChatBody, {"response_format": {"type": "json_object", "required": ["a"]}}, "response_format.required"),
+        (
+            ChatBody,
+            {"tools": [{"type": "function", "function": {"name": "f", "input_schema": SCHEMA}}]},
+            "use parameters",
+        ),
         (ChatBody, {"messages": [MESSAGES[0] | {"images": ["a"]}]}, r"messages\[0\].images"),
         (ResponsesBody, {"max_tokens": 5}, "max_tokens is not supported; use max_output_tokens"),
         (ResponsesBody, {"messages": MESSAGES}, "messages is not supported; use input"),
@@ -62,7 +68,8 @@ def test_a_schema_in_another_usual_place_is_enforced(fields):
 
 
 def test_a_field_that_is_like_none_of_ours_or_is_off_changes_nothing(caplog):
-    fields = {"trace_parent": "a", "promptCacheKey": "b", "top_a": 0, "stop_sequences": [], "lora": None}
+    fields = {"trace_parent": "a", "promptCacheKey": "b", "top_a": 0, "stop_sequences": [], "lora": ""}
+    fields |= {"extra_body": {}, "max_tokens": 5, "max_new_tokens": 5}
     assert params_of(ChatBody, fields) == params_of(ChatBody, {})
     assert "'trace_parent'" in caplog.text
 
@@ -70,3 +77,8 @@ def test_a_field_that_is_like_none_of_ours_or_is_off_changes_nothing(caplog):
 def test_a_request_s_bias_keeps_the_tokens_that_the_model_suppresses():
     body = ChatBody.parse({"messages": MESSAGES, "logit_bias": {"3": 1}}).with_defaults({"logit_bias": {7: -1e6}})
     assert body.sampling()[0].logit_bias == {3: 1, 7: -1e6}
+
+
+def test_strict_counts_beside_the_function_too():
+    tools = [{"type": "function", "function": {"name": "f"}, "strict": True}]
+    assert ChatBody.parse({"messages": MESSAGES, "tools": tools}).conversation().tools[0]["function"]["strict"]

@@ -126,3 +126,13 @@ def test_bad_data_names_its_line_before_anything_is_written(tiny, tmp_path, line
     with pytest.raises(RequestError, match=f"line 4.*{message}"):
         jaxinfer.distill_student(tiny, data, tmp_path / "out", layers=1)
     assert list(tmp_path.iterdir()) == [data]
+
+
+def test_a_thought_that_the_template_would_drop_is_learned_as_it_is_written(editable):
+    each = "{{ m.role }}:{{ m.content.split('</think>')[-1] }}<s>"
+    template = f"{{% for m in messages %}}{each}{{% endfor %}}{{{{ 'assistant:' if add_generation_prompt }}}}"
+    edit_json(editable / "tokenizer_config.json", chat_template=template)
+    tokenizer, answer = require_tokenizer(open_source(editable)), "<think>hm</think>a"
+    rows = [read_row({"prompt": prompt, "answer": answer}, "", {}, False) for prompt in "AB"]
+    examples, _ = read_examples(rows, "data", tokenizer, Training(), 128, prompts_only=False)
+    assert tokenizer.decode(examples[0].reply) == answer
