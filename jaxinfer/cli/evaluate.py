@@ -108,7 +108,8 @@ def consistency(prompts_files: list[DataFile], model: dict[str, Any], as_json: b
     """Compare replies with those made without drafting, without the cache, and from the prefix cache."""
     from jaxinfer.evals.consistency import consistency, reply_to
 
-    prompts, llm = _prompts(prompts_files), load_llm(model)
+    prompts = _prompts(prompts_files)
+    llm = load_llm(model)
     check_prompts(llm, prompts, raw=not llm.tokenizer.can_chat)
     with stages() as stage:
         same = consistency(llm, reply_to(llm, prompts, stage("Replies"))).counts()
@@ -151,7 +152,8 @@ def gate(
     from jaxinfer.evals.gate import GateLimits, GateSuite, judge, run_suite
     from jaxinfer.evals.recall import default_lengths
 
-    chosen, prompts = _problems(gsm8k_file, problems), _prompts(prompts_files)
+    chosen = _problems(gsm8k_file, problems)
+    prompts = _prompts(prompts_files)
     settings, lengths = baseline_settings(model, baseline), lengths or []
 
     def measure(llm: Any, windows: Any, stage: Any) -> Any:

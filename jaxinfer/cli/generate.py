@@ -95,7 +95,8 @@ def generate(
         refuse_unused("system", when="with --raw")
     if not prompts_files:
         refuse_unused("loras", "name", when="without --prompts, whose rows choose an adapter")
-    name, reader = base_name(name, model["model"], loras), _PromptReader(_prompts(prompt, prompts_files))
+    name = base_name(name, model["model"], loras)
+    reader = _PromptReader(_prompts(prompt, prompts_files))
     with located(str(schema_file)):
         schema = SamplingParams(json_schema=read_text(schema_file)).json_schema if schema_file else None
     params = SamplingParams(**sampling, json_schema=schema, regex=regex)

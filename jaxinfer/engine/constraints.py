@@ -69,7 +69,9 @@ class ConstraintCompiler:
 
     def _compile(self, params: SamplingParams, reply: ReplySpec | None) -> Constraint:
         vocabulary = self.warm_up()
-        matchers, check, unique_keys = list[LLMatcher](), ReplyCheck(), None
+        matchers = list[LLMatcher]()
+        check = ReplyCheck()
+        unique_keys = None
         if params.has_grammar or (reply and reply.constrains_calls):
             if params.ignore_eos:
                 raise RequestError("ignore_eos cannot go with a grammar, which decides where the output ends")
@@ -101,7 +103,8 @@ class ConstraintCompiler:
         self, params: SamplingParams, schema: dict[str, Any] | None, reply: ReplySpec | None
     ) -> list[LLMatcher]:
         """A token must suit them all."""
-        vocabulary, builder = self.warm_up(), GrammarBuilder(self._tokenizer)
+        vocabulary = self.warm_up()
+        builder = GrammarBuilder(self._tokenizer)
         answer = _answer_grammar(builder, params, schema)
         matchers = [vocabulary.matcher(builder, reply_grammar(builder, reply, answer) if reply else str(answer))]
         if reply and answer and answer_may_look_like_call(self._tokenizer, reply):
@@ -110,7 +113,8 @@ class ConstraintCompiler:
         return matchers
 
     def _unique_keys(self, begun: str, *, in_thought: bool) -> UniqueKeys:
-        vocabulary, tokenizer = self.warm_up(), self._tokenizer
+        vocabulary = self.warm_up()
+        tokenizer = self._tokenizer
         thought_tokens = [tokenizer.added[tag] for tag in tokenizer.thought_tokens]
         unique_keys = UniqueKeys.at_start(vocabulary.tokens, thought_tokens, in_thought=in_thought)
         for token in vocabulary(begun.encode()):
@@ -118,7 +122,8 @@ class ConstraintCompiler:
         return unique_keys
 
     def _banned(self, words: Sequence[str]) -> list[tuple[int, ...]]:
-        vocabulary, spellings = self.warm_up(), set(words)
+        vocabulary = self.warm_up()
+        spellings = set(words)
         for bare in (word.lstrip(" ") for word in words):
             spellings |= {bare, f" {bare}"} if bare[:1].strip() else set()
         banned = [tuple(ids) for text in sorted(spellings) if (ids := vocabulary(text.encode(errors="replace")))]

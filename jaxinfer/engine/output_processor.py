@@ -47,7 +47,9 @@ class OutputProcessor:
     """Detokenizes one request's output, applies its stop strings, and builds its `Completion`."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer, on_output: OnOutput) -> None:
-        self._request, self._tokenizer, self._on_output = request, tokenizer, on_output
+        self._request = request
+        self._tokenizer = tokenizer
+        self._on_output = on_output
         self._text = _output_text(request, tokenizer, self._may_end_before)
         # The stop reason of each. A stop string that spells a special token never shows in the text.
         self._stop_tokens: dict[int | None, str | int] = {token: token for token in request.params.stop_token_ids or ()}
@@ -68,7 +70,8 @@ class OutputProcessor:
         with self._failing_if_interrupted():
             if tokens and not self._output:
                 self._first_token_at = time.perf_counter()
-            stopped, self._status = False, status
+            stopped = False
+            self._status = status
             for index, token in enumerate(tokens):
                 is_last = index == len(tokens) - 1
                 stopped = self._append(token, is_end_token=is_last and status == Status.STOPPED)
@@ -98,12 +101,15 @@ class OutputProcessor:
 
     def _append(self, token: Token, *, is_end_token: bool) -> bool:
         """Adds a token to the request, and returns whether the output stops there."""
-        request, params, stops = self._request, self._request.params, self._text.stops
+        request = self._request
+        params = self._request.params
+        stops = self._text.stops
         stops.is_active = request.generated >= params.min_tokens
         request.tokens.append(token.id)
         is_stop_token = stops.is_active and token.id in self._stop_tokens
         if is_stop_token and (request.constraint is None or request.constraint.may_end()):
-            is_end_token, self._stop_reason = True, self._stop_tokens[token.id]
+            is_end_token = True
+            self._stop_reason = self._stop_tokens[token.id]
         if not is_end_token or params.include_stop_str_in_output:
             text, events = self._text.push(token.id)
             token = token._replace(text=text, events=events)
@@ -137,7 +143,8 @@ class OutputProcessor:
         return False
 
     def _report(self, *, stopped: bool) -> None:
-        request, new = self._request, self._unreported
+        request = self._request
+        new = self._unreported
         self._unreported = []
         has_ended = stopped or len(request.tokens) == request.limit
         if has_ended:
@@ -205,7 +212,8 @@ class OutputProcessor:
 
 
 def _output_text(request: Request, tokenizer: Tokenizer, may_end_before: Callable[[str], bool]) -> OutputText:
-    params, reply = request.params, request.constraint.rules.reply if request.constraint else request.reply
+    params = request.params
+    reply = request.constraint.rules.reply if request.constraint else request.reply
     decode = functools.partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
     # A new turn loses the space that SentencePiece puts before its first word. A continuation keeps it.
     detokenizer = Detokenizer(decode, [] if reply and reply.starts_in == "turn" else request.tokens)

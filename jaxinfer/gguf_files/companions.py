@@ -27,7 +27,8 @@ def read_with_companions(path: Path) -> tuple[Header, dict[str, bytes]]:
     header = Header.read(path)
     try:
         header = standardized(header)
-        config, vocabulary = with_window(model_config(header), header), Vocabulary(header)
+        config = with_window(model_config(header), header)
+        vocabulary = Vocabulary(header)
         settings = {
             "config": config,
             "tokenizer_config": vocabulary.tokenizer_config(),

@@ -55,7 +55,8 @@ class DataFile(PathLike[str]):
             yield Located(place, row)
 
     def _items(self, *, by_line: bool) -> Iterator[Located[Any]]:
-        path, suffix = self.path, format_suffix(self.path)
+        path = self.path
+        suffix = format_suffix(self.path)
         if suffix in _SPREADSHEETS:
             raise RequestError(f"{path} is a spreadsheet; save it as CSV")
         if suffix in _ARCHIVES:

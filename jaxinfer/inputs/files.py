@@ -39,7 +39,8 @@ def format_suffix(path: Path) -> str:
 
 def read_lines(path: Path) -> Iterator[Located[str]]:
     """Yields each line as soon as it can be read, with the line end that it has."""
-    name, opener = name_of(path), _DECOMPRESSORS.get(path.suffix.lower(), open)
+    name = name_of(path)
+    opener = _DECOMPRESSORS.get(path.suffix.lower(), open)
     try:
         # Not through sys.stdin, as Python cannot exit while a thread waits on that.
         with open(0, "rb", closefd=False) if path == STANDARD_INPUT else opener(path, "rb") as file:

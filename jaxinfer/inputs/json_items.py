@@ -42,7 +42,8 @@ class Lookahead:
 
 def json_items(lines: Lookahead, path: Path) -> Iterator[Located[Any]] | None:
     """The file's items, or None if it is not JSON. Text may well begin as JSON does, so the next line counts too."""
-    first, suffix = lines.text(0), format_suffix(path)
+    first = lines.text(0)
+    suffix = format_suffix(path)
     if suffix not in _SUFFIXES and not _JSON_START.match(first):
         return None
     # A pipe's writer may wait for the answer to a line, even a malformed one, before it sends the next.

@@ -18,12 +18,15 @@ def read_messages(key: str, value: Any) -> list[Message]:
     """`key` is the column's name."""
     if not (isinstance(value := from_cell(value), list) and value and all(isinstance(one, dict) for one in value)):
         raise RequestError(f'"{key}" must be a list of objects with a role and a content, not {value!r:.80}')
-    messages, unanswered = [], list[str]()
+    messages = []
+    unanswered = list[str]()
     for index, given in enumerate(value):
         fields = {column_key(name): field for name, field in given.items() if field is not None}
-        role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
+        role = fields.pop("role", fields.pop("from", None))
+        content = fields.pop("content", fields.pop("value", None))
         if column_key(role) == "function_call":
-            fields["tool_calls"], content = _calls(content, index), None
+            fields["tool_calls"] = _calls(content, index)
+            content = None
             unanswered = [call["id"] for call in fields["tool_calls"]]
         elif column_key(role) == "observation" and unanswered:
             fields = {"tool_call_id": unanswered.pop(0)} | fields

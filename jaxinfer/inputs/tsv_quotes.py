@@ -15,7 +15,8 @@ def as_quoted_tsv(lines: Iterable[str], header: str, delimiter: str, name: str, 
     Both kinds read alike up to the first cell that begins with a quote. The whole file then decides, so that a row's
     place never changes how it is read.
     """
-    lines, has_bare_quote = iter(lines), False
+    lines = iter(lines)
+    has_bare_quote = False
     for number, line in enumerate(lines, start=first_line):
         if not any(cell.startswith('"') for cell in _split(line, delimiter)):
             has_bare_quote |= '"' in line

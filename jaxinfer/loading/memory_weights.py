@@ -68,7 +68,8 @@ class MemoryWeights:
 
     def _shards(self, spec: WeightSpec) -> list[list[HostWeight]]:
         """The parts of each device's shard. They are copies, as the caller may donate the model."""
-        placement, weight = self.model.placement, self._params.get(spec)
+        placement = self.model.placement
+        weight = self._params.get(spec)
         if placement.spans_hosts:
             raise ModelError("a model that spans hosts cannot be gathered on one; checkpoint its params with Orbax")
         count, on_host = placement.shards if spec.is_split(placement.shards) else 1, jax.tree.map(np.array, weight)

@@ -27,7 +27,8 @@ from jaxinfer.models.weights import WeightSpec, specs
 
 logger = logging.getLogger(__name__)
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _MERGE = "merge it into its base with PEFT"
 # What PEFT, torch.compile, DDP, FSDP and activation checkpointing add to a tensor's name.
@@ -49,7 +50,9 @@ _STARTS_FROM_THE_BASE = ("pissa", "olora")  # PEFT takes these out of the base a
 def read_lora(name_or_folder: str | PathLike[str], base: CheckpointInfo, base_name: str) -> Lora:
     source = open_source(name_or_folder, ADAPTER_CONFIG)
     try:
-        settings, targets, weights = _read_settings(source), targets_of(base.raw, base.config), _BaseWeights(base)
+        settings = _read_settings(source)
+        targets = targets_of(base.raw, base.config)
+        weights = _BaseWeights(base)
         pairs, copies = _stored_tensors(source, base.config)
         adapted = {}
         for module, (a, b) in pairs.items():
@@ -75,7 +78,8 @@ def read_lora(name_or_folder: str | PathLike[str], base: CheckpointInfo, base_na
 
 def targets_of(raw: Mapping[str, Any], config: Config) -> dict[str, Target]:
     """The modules that an adapter can change, by their `usual_name`."""
-    family, targets = family_of(raw), {}
+    family = family_of(raw)
+    targets = {}
     # transformers opens a multimodal Gemma whole, even as a causal language model.
     is_nested = raw.get("text_config") and str(raw.get("model_type")).startswith("gemma")
     prefix = "model.language_model." if is_nested else "model."
@@ -113,7 +117,8 @@ def _stored_tensors(
     if source.has("adapter_model.bin") and not source.has(ADAPTER_WEIGHTS):
         raise ModelError("it has only pickle weights, which can run code when read; save it as safetensors with PEFT")
     found: dict[str, dict[str, StoredTensor]] = {}
-    others, idle = {}, idle_prefixes(config)
+    others = {}
+    idle = idle_prefixes(config)
     for stored_name, tensor in read_header(source.path(ADAPTER_WEIGHTS)).items():
         name = _WRAPPERS.sub("", stored_name)
         if NOT_READ.fullmatch(name) or _usual_module(name).startswith(idle) or _ONLY_FOR_TRAINING.fullmatch(name):
@@ -175,7 +180,8 @@ class _BaseWeights:
         return dict(tensors_of(self._info.family, spec, weight))[name]
 
     def _spec_of(self, name: str) -> WeightSpec | None:
-        family, every = self._info.family, specs(replace(self._info.config, tied_head=False))
+        family = self._info.family
+        every = specs(replace(self._info.config, tied_head=False))
         return next((spec for spec in every if name in tensor_shapes(family, family.namings[0], spec)), None)
 
     @functools.cached_property

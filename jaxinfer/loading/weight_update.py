@@ -33,7 +33,8 @@ def with_params(model: Model, given: Model | Params) -> Model:
         raise ModelError(f"the new weights must be a Model or its params, not {type(params).__name__}")
     check_values(params, "the new weights")
     check_fields(params, model.config, "the new weights")
-    olds, news = by_path(model.params), by_path(params)
+    olds = by_path(model.params)
+    news = by_path(params)
 
     def take(spec: WeightSpec) -> Any:
         path = path_of(spec.field, spec.layer)

@@ -246,7 +246,8 @@ def by_path(params: Params) -> dict[str, Any]:
 
 def check_fields(params: Params, config: Config, what: str) -> None:
     """Fails unless they have just the weights that the config implies. Code that goes by it would lose any other."""
-    present, implied = by_path(params).keys(), {path_of(spec.field, spec.layer) for spec in specs(config)}
+    present = by_path(params).keys()
+    implied = {path_of(spec.field, spec.layer) for spec in specs(config)}
     if extra := present - implied:
         raise ModelError(f"{what} have {min(extra)}, for which the model's config has no place")
     if missing := implied - present:

@@ -87,7 +87,8 @@ class Fields(BaseModel):
         """What is unsupported stays, for pydantic to refuse."""
         if not isinstance(fields, dict):
             return fields
-        kept, known = {}, _names_of(cls)
+        kept = {}
+        known = _names_of(cls)
         for name, value in fields.items():
             if value is None or (name in cls.unused and name not in known):
                 continue
@@ -147,7 +148,8 @@ def _log_unknown(name: str) -> None:
 def _explain(failure: ValidationError) -> ApiError:
     error = failure.errors()[0]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"]).lstrip(".")[:200]
-    reason, given = error["msg"].removeprefix("Value error, "), f"{error['input']!r:.80}"
+    reason = error["msg"].removeprefix("Value error, ")
+    given = f"{error['input']!r:.80}"
     match error["type"]:
         case "extra_forbidden":
             return ApiError(400, f"{param} is not supported", param=param, code="unsupported_parameter")

@@ -87,7 +87,8 @@ class _ResponseFormat(Fields):
     json_schema: OutputFormat = OutputFormat(schema=None)
     bare_schema: Json | None = Field(None, alias="schema")  # where llama.cpp's server takes it
 
-    unused, elsewhere = OutputFormat.unused, OutputFormat.elsewhere
+    unused = OutputFormat.unused
+    elsewhere = OutputFormat.elsewhere
 
     def constraints(self) -> Json:
         schemas = [schema for schema in (self.json_schema.json_schema, self.bare_schema) if schema is not None]
@@ -105,7 +106,8 @@ class _StructuredOutputs(Fields):
 
     unused = {"disable_any_whitespace", "disable_fallback"}
     unsupported = {"structural_tag": None, "whitespace_pattern": None, "disable_additional_properties": False}
-    elsewhere, ignores_unknown = set(CONSTRAINT_NAMES), False
+    elsewhere = set(CONSTRAINT_NAMES)
+    ignores_unknown = False
 
     def constraints(self) -> Json:
         any_object = {"json_schema": {"type": "object"}} if self.json_object else {}

@@ -43,7 +43,8 @@ class ChatTemplate:
         try:
             parsed = environment.parse(text)
             variables = {node.name for node in parsed.find_all(nodes.Name)}
-            self.knows_tools, self._knows_documents = "tools" in variables, "documents" in variables
+            self.knows_tools = "tools" in variables
+            self._knows_documents = "documents" in variables
             # gpt-oss's adds it to a string. OpenAI's API lets a tool go without.
             self._needs_descriptions = "+ tool.description" in text
             self._template = environment.from_string(parsed, globals={**names, **special_tokens})

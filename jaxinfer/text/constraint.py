@@ -17,8 +17,8 @@ from jaxinfer.text.schema.unique_keys import UniqueKeys
 from jaxinfer.text.tokenizer import Tokenizer
 
 MASK_PATIENCE_S = 0.01  # that a batch waits for one request's masks, before it goes on without them
+SLOW_MASK_S = 0.003  # see `TokenRules.slow_mask_s`
 
-SLOW_MASK_S = 0.003
 _BACKGROUND = ThreadPoolExecutor(1024, "jaxinfer-masks")  # it starts a thread only if none is idle
 
 
@@ -98,7 +98,10 @@ class Constraint:
         recent: tuple[int, ...] = (),
     ) -> None:
         started = time.thread_time()
-        self.rules, self._matchers, self._unique_keys, self._recent = rules, matchers, unique_keys, recent
+        self.rules = rules
+        self._matchers = matchers
+        self._unique_keys = unique_keys
+        self._recent = recent
         # The accepted path is walked twice: in its tree, and as output.
         self._children: dict[int, Future[Constraint]] = {}
         self.mask = rules.allowed.copy()

@@ -21,7 +21,8 @@ class StopScanner:
         self.is_active = True
 
     def push(self, text: str) -> str:
-        text, stops = self.held + text, self.strings if self.is_active else ()
+        text = self.held + text
+        stops = self.strings if self.is_active else ()
         if found := [(start, stop) for stop in stops if (start := text.find(stop)) >= 0]:
             safe, self.found = min(found)
         else:
@@ -32,11 +33,14 @@ class StopScanner:
 
     def pass_over(self) -> str:
         """Goes on as if the string that it found were no stop string there."""
-        first, self.held, self.found = self.held[0], self.held[1:], None
+        first = self.held[0]
+        self.held = self.held[1:]
+        self.found = None
         return first + self.push("")
 
     def flush(self) -> str:
-        held, self.held = self.held, ""
+        held = self.held
+        self.held = ""
         return held
 
 
@@ -48,8 +52,8 @@ class _Piece(NamedTuple):
 class OutputText:
     """Turns a request's tokens into its text and, for a reply to a conversation, into the parser's events.
 
-    A stop string counts after any thought, and only if `may_end_before` agrees. That is given the
-    stop string with the text that follows it.
+    A stop string counts after any thought, and only if `may_end_before` agrees. That function is given the stop string
+    with the text that follows it.
     """
 
     def __init__(
@@ -61,8 +65,11 @@ class OutputText:
         includes_stop: bool = False,
         may_end_before: Callable[[str], bool] = lambda _: True,
     ) -> None:
-        self._detokenizer, self.stops, self._parser = detokenizer, stops, parser
-        self._includes_stop, self._may_end_before = includes_stop, may_end_before
+        self._detokenizer = detokenizer
+        self.stops = stops
+        self._parser = parser
+        self._includes_stop = includes_stop
+        self._may_end_before = may_end_before
         self._undecided = _Undecided()
 
     def push(self, token: int) -> Shown:

@@ -42,13 +42,15 @@ def read_examples(
     is a start to go on from.
     """
     examples: list[Example] = []
-    width, widest_place = options.width, ""
+    width = options.width
+    widest_place = ""
     for row in rows:
         with located(row.place):
             found = list(_examples_of(row, tokenizer, options.width, prompts_only=prompts_only))
             needed = 0 if row.is_text else _width_for(found[0], options, context)
         if needed > width:
-            width, widest_place = needed, row.place
+            width = needed
+            widest_place = row.place
         examples += found
     if width > options.width:
         width = min(width + -width % _WIDTH_STEP, context)
@@ -97,7 +99,8 @@ def _framed(row: DataRow, messages: Sequence[Message], prompt: Sequence[int], to
     None if the template marks no end, writes a past turn unlike a new one, or leaves out any of the reply.
     """
     spell = functools.partial(tokenizer.decode, skip_special_tokens=False)
-    whole, reply = encode_messages(row, messages, tokenizer, "closed"), messages[-1]
+    whole = encode_messages(row, messages, tokenizer, "closed")
+    reply = messages[-1]
     start = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, prompt, whole)))
     ends = [place + 1 for place in range(start, len(whole)) if whole[place] in tokenizer.grammar_tokens]
     if not (start and ends) or spell(prompt[start:]).strip() or spell(whole[ends[-1] :]).strip():

@@ -23,7 +23,8 @@ def gbnf_as_lark(text: str, *, with_lexemes: bool) -> str:
 
 class _Translation:
     def __init__(self, rules: Mapping[str, Node], with_lexemes: bool) -> None:
-        self._rules, self._regular_rules = rules, _regular_rules(rules) if with_lexemes else set()
+        self._rules = rules
+        self._regular_rules = _regular_rules(rules) if with_lexemes else set()
         self._numbers = {name: number for number, name in enumerate(rules)}  # GBNF's names may differ only in case
         self._lexemes = self._choose_lexemes() if with_lexemes else set()
         self._terminals: list[str] = []

@@ -32,10 +32,13 @@ def overlapping(rules: Mapping[str, Node], lexemes: Collection[Node], steps: Ite
 
 class _Automaton:
     def __init__(self, rules: Mapping[str, Node], lexemes: Collection[Node], steps: Iterator[object]) -> None:
-        self._rules, self._lexemes, self._steps = rules, lexemes, steps
+        self._rules = rules
+        self._lexemes = lexemes
+        self._steps = steps
         self._readers: list[_State] = []
         self._ends = {name: (_State(None), _State(None)) for name in rules}  # each rule's entry and exit
-        self._unbuilt, self._seen = ["root"], {"root"}
+        self._unbuilt = ["root"]
+        self._seen = {"root"}
         while self._unbuilt:
             entry, exit = self._ends[name := self._unbuilt.pop()]
             self._add(rules[name], entry, None).following.append(exit)
@@ -96,7 +99,9 @@ class _Automaton:
     def _next_readers(self, states: Collection[_State]) -> tuple[set[_State], set[_State]]:
         """The states that may read the next character: within the same lexeme, and in a new one."""
         waiting = [(state, state.lexeme is None) for state in states]
-        seen, continuing, beginning = set(waiting), set[_State](), set[_State]()
+        seen = set(waiting)
+        continuing = set[_State]()
+        beginning = set[_State]()
         while waiting:
             self._step()
             state, has_left = waiting.pop()

@@ -63,7 +63,8 @@ def parse_gbnf(text: str) -> dict[str, Node]:
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self._text, self._position = text, 0
+        self._text = text
+        self._position = 0
         self._referenced = {"root"}
 
     def rules(self) -> dict[str, Node]:
@@ -117,7 +118,8 @@ class _Parser:
         return None
 
     def _character_class(self) -> Characters:
-        is_negated, ranges = self._take("^"), []
+        is_negated = self._take("^")
+        ranges = []
         while not self._take("]"):
             first = self._character()
             is_range = not self._text.startswith("-]", self._position) and self._take("-")

@@ -10,7 +10,8 @@ from jaxinfer.text.parsers.call_format import CallParser, Function
 from jaxinfer.text.parsers.events import Arguments
 from jaxinfer.text.parsers.reader import Parse, Reader, symbol
 
-_OPENING, _CLOSING = "<function_calls>", "</function_calls>"
+_OPENING = "<function_calls>"
+_CLOSING = "</function_calls>"
 _CLOSINGS = symbol(_CLOSING), _CLOSING
 _CALL = re.compile(r"([\w.-]+)(\(.*\))")
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}

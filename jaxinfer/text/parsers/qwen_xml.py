@@ -39,7 +39,8 @@ class XmlCalls(CallFormat):
     is_constrained: bool = False  # then a grammar has held each value to its schema, and closed it
 
     openings, trigger, lead = (_CALL, _FUNCTION), _FUNCTION, f"{_CALL}\n"
-    unsupported, ends_thought = UNSUPPORTED, True
+    unsupported = UNSUPPORTED
+    ends_thought = True
 
     def parse(self, reader: Reader, functions: Mapping[str, Function]) -> Parse[None]:
         is_tagged, calls = (yield from reader.take(_CALL)), reader.calls
@@ -69,13 +70,15 @@ class XmlCalls(CallFormat):
         # Where schemas are combined, one value's type may depend on another value, so all are read first.
         reads_first = self.is_constrained and any(key in schema for key in ("anyOf", "oneOf", "allOf"))
         reader.emit(Arguments, "{")
-        separator, readings = "", list[list[str]]()
+        separator = ""
+        readings = list[list[str]]()
         while (yield from reader.take(PARAMETER)):
             key, _ = yield from reader.until(">")
             reader.consume(1)
             has_own_lines = bool(reader.consume(len((yield from reader.peek("\n")))))
             read_text = functools.partial(self._parse_text, reader, has_own_lines=has_own_lines)
-            head, value_schema = f"{separator}{_to_json(key)}: ", schema_of_property(schema, key)
+            head = f"{separator}{_to_json(key)}: "
+            value_schema = schema_of_property(schema, key)
             if reads_first:
                 readings.append([head + value for value in _readings((yield from read_text()), value_schema, schema)])
             else:
@@ -111,7 +114,8 @@ class XmlCalls(CallFormat):
         """Reads a value. If its closing tag is missing, it ends at the next parameter or at the end of the call."""
         if self.is_constrained:
             return (yield from reader.until(f"\n{END_PARAMETER}", emit=emit))[0]
-        ends, value = (END_PARAMETER, *_CALL_TAGS), ""
+        ends = (END_PARAMETER, *_CALL_TAGS)
+        value = ""
         while True:
             text, tag = yield from reader.until(*ends, *(f"\n{end}" for end in (*ends, PARAMETER)), emit=emit)
             value += text
@@ -124,7 +128,8 @@ def _readings(text: str, schema: Any, root: Mapping[str, Any]) -> list[str]:
     """What a value may stand for, as JSON, with the likelier first."""
     as_string = _to_json(text)
     if text in PYTHON_CONSTANTS:
-        value, as_json = PYTHON_CONSTANTS[text], json.dumps(PYTHON_CONSTANTS[text])
+        value = PYTHON_CONSTANTS[text]
+        as_json = json.dumps(PYTHON_CONSTANTS[text])
     elif (value := parse_json(text, otherwise=text)) is text:
         return [as_string]
     else:

@@ -60,7 +60,8 @@ class Reader:
         self._uncommitted = []
 
     def rewind(self) -> None:
-        self.pending, self._uncommitted = self.uncommitted + self.pending, []
+        self.pending = self.uncommitted + self.pending
+        self._uncommitted = []
 
     def consume(self, count: int, emit: Emit = None) -> str:
         text, self.pending = self.pending[:count], self.pending[count:]

@@ -28,7 +28,8 @@ class ReplyParser:
 
     def __init__(self, tokenizer: Tokenizer, spec: ReplySpec, *, constrains_content: bool = False) -> None:
         self.is_harmony = harmony.uses_harmony(tokenizer)
-        self._tokenizer, self._spec = tokenizer, spec
+        self._tokenizer = tokenizer
+        self._spec = spec
         self._functions = {function.name: function for function in spec.functions}
         self._constrains_content, is_constrained = constrains_content, constrains_content or spec.constrains_calls
         self._is_constrained = is_constrained
@@ -116,12 +117,14 @@ class ReplyParser:
 
     def _final_calls(self) -> Parse[list[Event]]:
         """Looks ahead from inside a thought. Calls there count if they end the reply, and otherwise are only drafts."""
-        reader, spec = self._reader, replace(self._spec, starts_in="content", must_call=self._is_constrained)
+        reader = self._reader
+        spec = replace(self._spec, starts_in="content", must_call=self._is_constrained)
         trial = ReplyParser(self._tokenizer, spec)
         closings = ["", *(reader.spelled(closing) for closing in self._closings)]
         goes_on = re.compile(f"({'|'.join(map(re.escape, self._closings))})\\s*\\S")
         calls: list[Event] = []
-        pushed, rest = 0, ""
+        pushed = 0
+        rest = ""
         while True:
             for event in trial.push(reader.pending[pushed:], last=reader.has_ended):
                 if isinstance(event, Content):

@@ -13,7 +13,8 @@ from jaxinfer.text.schema.members import Member, members_grammar
 from jaxinfer.text.schema.patterns import as_whole_match
 from jaxinfer.text.schema.reading import KEYWORDS_BY_TYPE, TYPES, listed_values, types_of
 
-PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
+PARAMETER = "<parameter="
+END_PARAMETER = "</parameter>"
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # which the templates write
 
 _CLOSING = f"\n{END_PARAMETER}"
@@ -37,7 +38,8 @@ def parameters_grammar(builder: GrammarBuilder, function: Function) -> str:
 
 class _Parameters:
     def __init__(self, builder: GrammarBuilder, function: Function) -> None:
-        self._builder, self._function = builder, function
+        self._builder = builder
+        self._function = function
         self._json = JsonGrammar(builder, function.parameters, f"the parameters of {function.name}", any_order=True)
         self._closing = builder.literal(_CLOSING)
 
@@ -73,7 +75,9 @@ class _Parameters:
 
     def _value(self, schema: Any) -> str | None:
         """With its closing tag. None if no value fits."""
-        texts, others, alternatives = [], [], self._alternatives(schema)
+        texts = []
+        others = []
+        alternatives = self._alternatives(schema)
         for plain in alternatives:
             if plain.keys() & {"enum", "const"}:
                 values = self._json.values_listed_in(plain)
@@ -98,7 +102,8 @@ class _Parameters:
 
     def _string(self, plain: Plain) -> list[str]:
         """A value ends at the first closing tag that follows a valid string. No other closing tag may be in it."""
-        least, most = plain.get("minLength", 0), plain.get("maxLength")
+        least = plain.get("minLength", 0)
+        most = plain.get("maxLength")
         patterns = [self._builder.pattern(as_whole_match(pattern)) for pattern in patterns_of(plain)]
         if most is not None and least > most:
             return []

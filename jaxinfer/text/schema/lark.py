@@ -59,13 +59,16 @@ class JsonGrammar:
     def __init__(
         self, builder: GrammarBuilder, root: Mapping[str, Any], description: str, *, any_order: bool = False
     ) -> None:
-        self._builder, self._description, self._any_order = builder, description, any_order
+        self._builder = builder
+        self._description = description
+        self._any_order = any_order
         if "oneOf" in (fault := _fault(root, description)):
             root = with_exclusive_branches(root)
             fault = _fault(root, description)
         if fault:
             raise builder.refusal(description, fault)
-        self.root, self.validator = root, Validator(root)
+        self.root = root
+        self.validator = Validator(root)
         self._rules: dict[str, str | None] = {}
         self._depth = 0
 
@@ -164,8 +167,10 @@ class JsonGrammar:
         return self._compiled(keywords | {"type": kind})
 
     def _array(self, plain: Plain) -> list[str]:
-        least, most = plain.get("minItems", 0), plain.get("maxItems")
-        prefix, later = [], self.value(plain.get("items", True))
+        least = plain.get("minItems", 0)
+        most = plain.get("maxItems")
+        prefix = []
+        later = self.value(plain.get("items", True))
         for schema in as_list(plain.get("prefixItems"))[:most]:
             if (item := self.value(schema)) is None:
                 later = None
@@ -205,14 +210,16 @@ class JsonGrammar:
 
     def _other_member(self, plain: Plain, names: Sequence[str]) -> str | None:
         """A property that has none of those names. llguidance has checked that no two patterns overlap."""
-        builder, patterns = self._builder, plain.get("patternProperties", {})
+        builder = self._builder
+        patterns = plain.get("patternProperties", {})
         keys = [f'"\\"" ({builder.pattern(as_whole_match(pattern))} & {_UNESCAPED}) "\\""' for pattern in patterns]
         if not patterns:
             keys.append(_ANY_KEY)
         else:
             matching = [builder.pattern(as_whole_match(pattern, at_most=False)) for pattern in patterns]
             keys.append(f'"\\"" ({without(_UNESCAPED, matching)}) "\\""')
-        options, taken = [], list(map(self._constant, names))
+        options = []
+        taken = list(map(self._constant, names))
         for key, schema in zip(keys, [*patterns.values(), plain.get("additionalProperties", True)], strict=True):
             if (value := self.value(schema)) is not None:
                 options.append(f"{builder.terminal(without(f'({key})', taken))} {self._colon} {value}")
@@ -281,5 +288,6 @@ def _has_inexact_number(schema: Mapping[str, Any]) -> bool:
 
 
 def _has_optional_property(schema: Mapping[str, Any]) -> bool:
-    listed, required = schema.get("properties"), as_list(schema.get("required"))
+    listed = schema.get("properties")
+    required = as_list(schema.get("required"))
     return isinstance(listed, Mapping) and any(name not in required for name in listed)

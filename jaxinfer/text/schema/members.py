@@ -88,12 +88,14 @@ def _in_any_order(
 ) -> str:
     """The rules have a parameter, with a bit for each member that has come. Members past the last bit may repeat."""
     expressions = [member.expression for member in sorted(members, key=lambda member: not member.is_required)]
-    counted, uncounted = expressions[:_STATE_BITS], expressions[_STATE_BITS:] + ([other] if other else [])
+    counted = expressions[:_STATE_BITS]
+    uncounted = expressions[_STATE_BITS:] + ([other] if other else [])
     required = sum(member.is_required for member in members)
     may_end = f"bit_count_ge(_, {least})"
     if required:
         may_end = f"and({may_end}, is_ones([0:{required}]))"
-    first, rest = builder.new_name(), builder.new_name()
+    first = builder.new_name()
+    rest = builder.new_name()
     for name, before in ((first, ""), (rest, separator)):
         options = [
             f"{before} {member} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, member in enumerate(counted)

@@ -69,7 +69,8 @@ def _takes_anything(schema: Any) -> bool:
 
 
 def _rules_nothing_out(keyword: str, schema: Mapping[str, Any]) -> bool:
-    value, types = schema[keyword], types_of(schema)
+    value = schema[keyword]
+    types = types_of(schema)
     if keyword == "format" and isinstance(value, str) and value in _INTEGER_FORMATS:
         return "integer" not in types
     if any(keyword in KEYWORDS_BY_TYPE[name] and name not in types for name in ("string", "array", "object")):

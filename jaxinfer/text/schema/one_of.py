@@ -32,8 +32,11 @@ class _Branch:
     """What is certain of every value that fits one branch."""
 
     def __init__(self, given: Any, parent: Mapping[str, Any], root: Mapping[str, Any]) -> None:
-        self._given, self._root, schema = given, root, _without_siblings(given, root)
-        self._types, self._values = _types(schema) & _types(parent), _values(schema)
+        self._given = given
+        self._root = root
+        schema = _without_siblings(given, root)
+        self._types = _types(schema) & _types(parent)
+        self._values = _values(schema)
         self._required = [name for name in as_list(schema.get("required")) if isinstance(name, str)]
         self._parent_required = as_list(parent.get("required"))
         self._properties = schema["properties"] if isinstance(schema.get("properties"), Mapping) else {}

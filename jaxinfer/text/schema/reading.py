@@ -127,7 +127,8 @@ def listed_values(schema: Mapping[str, Any]) -> list[Any]:
 
 def _combined(schema: Any, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     """The schema, and each that it combines, once."""
-    waiting, seen = [schema], set()
+    waiting = [schema]
+    seen = set()
     while waiting:
         inner = resolved(waiting.pop(), root)
         yield inner

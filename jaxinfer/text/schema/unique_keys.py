@@ -39,9 +39,11 @@ class _Place(NamedTuple):
                     if string in keys:
                         return None
                     open_keys = (*open_keys[:-1], keys | {string})
-                string, expects_key = None, False
+                string = None
+                expects_key = False
             elif byte == ord("{"):
-                open_keys, expects_key = (*open_keys, frozenset()), True
+                open_keys = (*open_keys, frozenset())
+                expects_key = True
             elif open_keys and byte == _QUOTE:
                 string = b""
             elif open_keys and byte in b"[]},":

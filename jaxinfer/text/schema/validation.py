@@ -50,7 +50,8 @@ class Validator:
         import referencing
 
         draft = jsonschema.validators.validator_for(self._schema, jsonschema.Draft202012Validator)
-        invalid, verdicts = jsonschema.ValidationError, dict[tuple[int, int], Any]()
+        invalid = jsonschema.ValidationError
+        verdicts = dict[tuple[int, int], Any]()
 
         def reference(validator: Any, target: str, value: Any, schema: Any) -> Iterator[Any]:
             """Remembers each verdict, as the branches of a recursive `anyOf` would each walk the whole value."""
