@@ -117,7 +117,7 @@ def _fastest_route(backend: str) -> Route:
         reason = f"there are no kernels for {device_name()}"
     except (BuildError, ModelError) as error:
         reason = str(error)
-    logger.warning("Using the much slower xla route: %s", reason)
+    logger.warning("Using the much slower xla route, where a near tie can depend on the batch: %s", reason)
     return _xla_route(backend)
 
 

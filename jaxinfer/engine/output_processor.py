@@ -50,7 +50,7 @@ class OutputProcessor:
         self._request = request
         self._tokenizer = tokenizer
         self._on_output = on_output
-        self._text = _output_text(request, tokenizer, self._may_end_before)
+        self._text = _output_text(request, tokenizer)
         # The stop reason of each. A stop string that spells a special token never shows in the text.
         self._stop_tokens: dict[int | None, str | int] = {token: token for token in request.params.stop_token_ids or ()}
         self._stop_tokens |= {tokenizer.special_id(stop): stop for stop in request.params.stop or ()}
@@ -130,18 +130,6 @@ class OutputProcessor:
         request.constraint = following.result()
         return request.constraint.is_complete
 
-    def _may_end_before(self, rest: str) -> bool:
-        """Whether the grammar is satisfied without `rest`, which ends in the newest token."""
-        request = self._request
-        if not (request.constraint and request.constraint.has_grammar):
-            return True
-        data = b""
-        for back in range(request.generated):
-            data = self._tokenizer.spell(request.tokens[-1 - back]) + data
-            if (start := data.rfind(rest.encode())) >= 0:
-                return request.constraint.may_end(tokens_back=back, then=data[:start])
-        return False
-
     def _report(self, *, stopped: bool) -> None:
         request = self._request
         new = self._unreported
@@ -211,7 +199,7 @@ class OutputProcessor:
         )
 
 
-def _output_text(request: Request, tokenizer: Tokenizer, may_end_before: Callable[[str], bool]) -> OutputText:
+def _output_text(request: Request, tokenizer: Tokenizer) -> OutputText:
     params = request.params
     reply = request.constraint.rules.reply if request.constraint else request.reply
     decode = functools.partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
@@ -219,5 +207,18 @@ def _output_text(request: Request, tokenizer: Tokenizer, may_end_before: Callabl
     detokenizer = Detokenizer(decode, [] if reply and reply.starts_in == "turn" else request.tokens)
     stops = StopScanner(params.stop or ())
     parser = ReplyParser(tokenizer, reply, constrains_content=params.has_grammar) if reply else None
+    may_end_before = functools.partial(_may_end_before, request, tokenizer)
     includes_stop = params.include_stop_str_in_output
     return OutputText(detokenizer, stops, parser, includes_stop=includes_stop, may_end_before=may_end_before)
+
+
+def _may_end_before(request: Request, tokenizer: Tokenizer, rest: str) -> bool:
+    """Whether the request's grammar is satisfied without `rest`, which ends in the newest token."""
+    if not (request.constraint and request.constraint.has_grammar):
+        return True
+    data = b""
+    for back in range(request.generated):
+        data = tokenizer.spell(request.tokens[-1 - back]) + data
+        if (start := data.rfind(rest.encode())) >= 0:
+            return request.constraint.may_end(tokens_back=back, then=data[:start])
+    return False

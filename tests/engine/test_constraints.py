@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM, GenerationError, SamplingParams
+from jaxinfer.decode.budget import Costs
 from jaxinfer.engine import model_runner
 from jaxinfer.text.constraint import Constraint
 from jaxinfer.text.schema.lark import JsonGrammar
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.checkpoints import torch_logits
-from tests.drafting import Braggart, cpu_like
+from tests.drafting import Braggart, cpu_like, free_costs
 from tests.families import SETTINGS
 from tests.generating import answers
 from tests.speculators import write_speculator, write_target
@@ -117,7 +118,9 @@ def test_a_constraint_that_runs_out_of_tokens_fails_its_request_alone(plain, exp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", SETTINGS)
-def test_every_family(written, family):
+def test_every_family(written, family, monkeypatch):
+    monkeypatch.setattr(model_runner, "measured_costs", free_costs)  # or a model with experts would not draft
+    monkeypatch.setattr(Costs, "assumed", free_costs)
     folder, _ = written(family)
     alone, drafted = (
         LLM(folder, draft=draft, max_batch=1).generate(PROMPTS[:2], PARAMS[:2]) for draft in ("none", folder)

@@ -73,6 +73,7 @@ def test_the_second_host_follows_the_server_through_a_cancellation_to_its_end(op
             parameters = {"properties": {"on": {"const": True}}, "required": ["on"], "additionalProperties": False}
             tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
             asked = {"messages": [{"role": "user", "content": "x"}], "tools": tools, "parallel_tool_calls": False}
+            asked["extra_body"] = {"truncate_prompt_tokens": 100}  # the tools' text nearly fills this context
             called = server.client.chat.completions.create(model="m", **asked, tool_choice="required", temperature=0)
             assert called.choices[0].message.tool_calls[0].function.arguments == '{"on": true}'
         assert second.wait(60) == 0
