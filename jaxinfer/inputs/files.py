@@ -66,5 +66,10 @@ def raise_errors(items: Iterable[Located[T]]) -> Iterator[tuple[str, T]]:
         yield place, item
 
 
+def join_lines(lines: Iterable[Located[str]]) -> str:
+    """Their text, with Unix line ends. Raises the first error among them."""
+    return with_unix_line_ends("".join(line for _, line in raise_errors(lines)))
+
+
 def read_text(path: Path) -> str:
-    return with_unix_line_ends("".join(line for _, line in raise_errors(read_lines(path))))
+    return join_lines(read_lines(path))

@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.files import STANDARD_INPUT, Located, format_suffix, name_of, raise_errors, with_unix_line_ends
+from jaxinfer.inputs.files import (
+    STANDARD_INPUT,
+    Located,
+    format_suffix,
+    join_lines,
+    name_of,
+)
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'(\[\s*\{|\[|\{)\s*("|$)')
@@ -37,7 +43,7 @@ class Lookahead:
 
     def whole(self) -> str:
         self._held += self._lines
-        return with_unix_line_ends("".join(line for _, line in raise_errors(self._held)))
+        return join_lines(self._held)
 
 
 def json_items(lines: Lookahead, path: Path) -> Iterator[Located[Any]] | None:

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 from jaxinfer.errors import RequestError
 from jaxinfer.sampling_params import SamplingParams
 
-CHAT_OPTIONS: tuple[str, ...] = (
+CHAT_OPTIONS = (
     "tools",
     "tool_choice",
     "parallel_tool_calls",
     "chat_template_kwargs",
     "reasoning_effort",
+    "continue_final_message",
+    "add_generation_prompt",
 )
-CHAT_OPTIONS += ("continue_final_message", "add_generation_prompt")
 
 _FIELDS = {one.name for one in fields(SamplingParams)} - {"n", "logits_processors"}  # the library's alone
-_OTHER_NAMES = dict.fromkeys(("max_completion_tokens", "max_new_tokens"), "max_tokens")
-_OTHER_NAMES["response_format"] = "json_schema"
+_OTHER_NAMES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens", "response_format": "json_schema"}
 # Datasets use "choices" and "grammar" for other things, so those count only inside "sampling_params".
 SETTING_COLUMNS = (*sorted(_FIELDS - {"choices", "grammar"}), *_OTHER_NAMES, "sampling_params")
 

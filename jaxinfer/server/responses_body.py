@@ -11,7 +11,10 @@ from jaxinfer.server.schema import Count, GenerationBody, Items, JsonObject, Out
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.history import MEDIA_KEYS
 
-_METADATA_PAIRS, _METADATA_KEY_LENGTH, _METADATA_VALUE_LENGTH = 16, 64, 512  # OpenAI's limits
+# OpenAI's limits.
+_METADATA_PAIRS = 16
+_METADATA_KEY_LENGTH = 64
+_METADATA_VALUE_LENGTH = 512
 
 
 class _Text(Fields):

@@ -88,7 +88,8 @@ class XmlCalls(CallFormat):
             separator = ", "
         if readings:
             wholes = list(map("".join, itertools.islice(itertools.product(*readings), _MOST_READINGS)))
-            fitting = (whole for whole in wholes if not Validator(schema).fault_in_text(f"{{{whole}}}"))
+            validator = Validator(schema)
+            fitting = (whole for whole in wholes if not validator.fault_in_text(f"{{{whole}}}"))
             reader.emit(Arguments, next(fitting, wholes[0]))
         if (yield from reader.take(_END_FUNCTION)) or (yield from reader.peek(_END_CALL, _FUNCTION)):
             reader.emit(Arguments, "}")
@@ -106,8 +107,9 @@ class XmlCalls(CallFormat):
             reader.emit(Arguments, '"')
             return
         readings = _readings((yield from read_text()), schema, root)
-        if self.is_constrained:
-            readings = [text for text in readings if Validator(root).fitting([json.loads(text)], schema)] or readings
+        if self.is_constrained and len(readings) > 1:
+            validator = Validator(root)
+            readings = [text for text in readings if validator.fitting([json.loads(text)], schema)] or readings
         reader.emit(Arguments, readings[0])
 
     def _parse_text(self, reader: Reader, emit: Emit = None, *, has_own_lines: bool) -> Parse[str]:

@@ -31,10 +31,11 @@ class ReplyParser:
         self._tokenizer = tokenizer
         self._spec = spec
         self._functions = {function.name: function for function in spec.functions}
-        self._constrains_content, is_constrained = constrains_content, constrains_content or spec.constrains_calls
+        is_constrained = constrains_content or spec.constrains_calls
+        self._constrains_content = constrains_content
         self._is_constrained = is_constrained
-        self._formats: Sequence[CallParser] = [own_format(tokenizer)] if is_constrained else _ANY_FORMAT
-        self._formats = self._formats if spec.functions else ()
+        formats: Sequence[CallParser] = [own_format(tokenizer)] if is_constrained else _ANY_FORMAT
+        self._formats = formats if spec.functions else ()
 
         # Under a grammar, the parser must find a thought just where the grammar did.
         symbols = _THOUGHT_SYMBOLS.get(tokenizer.thought_tokens, [])
@@ -102,8 +103,10 @@ class ReplyParser:
         """Reads up to its closing tag, or through the calls that take the place of one."""
         reader = self._reader
         call_openings = [opening for parser in self._formats for opening in parser.openings]
-        if self._is_constrained and self._formats and (lead := own_format(self._tokenizer).lead):
-            call_openings = [lead + own_format(self._tokenizer).trigger]  # where the grammar begins one
+        if self._is_constrained and self._formats:
+            call_format = own_format(self._tokenizer)
+            if call_format.lead:
+                call_openings = [call_format.lead + call_format.trigger]  # where the grammar begins one
         yield from reader.skip_space()
         while True:
             _, tag = yield from reader.until(*self._closings, *call_openings, emit=Reasoning, strip=True)
