@@ -14,7 +14,8 @@ from jaxinfer.host import cache_folder
 
 logger = logging.getLogger(__name__)
 
-CAP_VARIABLE, DEFAULT_CAP_GB = "JAXINFER_CACHE_GB", 5.0
+CAP_VARIABLE = "JAXINFER_CACHE_GB"
+DEFAULT_CAP_GB = 5.0
 
 _RECORDS = "sources"  # where checkpoints came from, which nothing could make again
 _TRAILER_BYTES = 16
@@ -69,7 +70,8 @@ def cap_bytes() -> int:
 
 def cached_files() -> list[CachedFile]:
     """All that can be made again, the least recently used first. Files that are being written lie deeper."""
-    folder, files = cache_folder(), []
+    folder = cache_folder()
+    files = []
     for path in (*folder.glob("*.json"), *folder.glob("*/*")):
         with contextlib.suppress(OSError):  # another process has just deleted it
             status = path.stat()

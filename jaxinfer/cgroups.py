@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-_MEMBERSHIPS, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+_MOUNT = Path("/sys/fs/cgroup")
 _HELD = ("anon", "shmem", "total_rss", "total_shmem")  # of memory.stat, in v2 and in v1. Cached files make way
 
 
@@ -36,7 +37,8 @@ def _groups(controller: str) -> Iterator[Path]:
         for line in _MEMBERSHIPS.read_text(errors="surrogateescape").splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                group, top = PurePosixPath(path.lstrip("/")), _MOUNT / controller if controllers else _MOUNT
+                group = PurePosixPath(path.lstrip("/"))
+                top = _MOUNT / controller if controllers else _MOUNT
                 yield from (top / one for one in (group, *group.parents))
 
 

@@ -10,7 +10,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-_RELATIVE_TO_CWD, _EXCHANGE = -100, 2  # of Linux's renameat2
+# Arguments of Linux's renameat2.
+_RELATIVE_TO_CWD = -100
+_EXCHANGE = 2
 
 
 @contextlib.contextmanager
@@ -30,7 +32,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     from filelock import FileLock, Timeout
 
     work = path.with_name(f".{path.name}.partial")
-    fresh, old = work / "new", work / "old"
+    fresh = work / "new"
+    old = work / "old"
     work.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(work / "lock").acquire(blocking=False)
@@ -96,7 +99,8 @@ def writable_by_others(folder: Path) -> Path | None:
     above = set(folder.parents)
     for path in (*folder.parents, folder, *folder.rglob("*")):
         try:
-            owner, status = path.lstat().st_uid, path.stat()
+            owner = path.lstat().st_uid
+            status = path.stat()
         except OSError:  # another process has just replaced it
             continue
         # In a sticky folder such as /tmp, others can add entries, and cannot replace ours.
@@ -116,7 +120,8 @@ def _is_own_group(gid: int) -> bool:
     import pwd
 
     try:
-        group, user = grp.getgrgid(gid), pwd.getpwuid(os.geteuid())
+        group = grp.getgrgid(gid)
+        user = pwd.getpwuid(os.geteuid())
     except KeyError:
         return False
     return gid == user.pw_gid and {group.gr_name, *group.gr_mem} == {user.pw_name}

@@ -44,7 +44,8 @@ def _trusted_folder(wanted: Path) -> Path:
 
 def available_memory() -> int:
     """The bytes that this process can still take, within its container's limit if it has one."""
-    available, left = psutil.virtual_memory().available, memory_left()
+    available = psutil.virtual_memory().available
+    left = memory_left()
     return available if left is None else min(available, left)
 
 

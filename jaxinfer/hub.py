@@ -111,7 +111,8 @@ class CopiedSource(Source):
     def of(cls, name: str, files: Mapping[str, bytes]) -> "CopiedSource":
         original = name if is_hub_name(name) else Path(name).resolve().name
         sums = [(file, hashlib.sha256(content).digest()) for file, content in sorted(files.items())]
-        label, digest = f"{original} (in memory)", hashlib.sha256(repr(sums).encode()).hexdigest()
+        label = f"{original} (in memory)"
+        digest = hashlib.sha256(repr(sums).encode()).hexdigest()
         return cls(label, Path(label), original=original, files=files, digest=digest)
 
     def __eq__(self, other: object) -> bool:
@@ -175,7 +176,8 @@ def open_source(name_or_folder: str | PathLike[str], config: str = "config.json"
     """A repository must have that `config` file."""
     if not isinstance(name_or_folder, str | PathLike):
         raise ModelError(f"expected a hub name or a folder, not {type(name_or_folder).__name__}")
-    name, path = str(name_or_folder), Path(name_or_folder).expanduser()
+    name = str(name_or_folder)
+    path = Path(name_or_folder).expanduser()
     if not name:
         raise ModelError("a model's name is empty; give a hub name or a folder")
     if path.is_dir():

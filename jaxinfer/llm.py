@@ -103,11 +103,13 @@ class LLM:
     ) -> None:
         config = EngineConfig(max_batch, cache_tokens, cache_fraction, prefix_cache, cache_dir, cache_dir_gb)
         if isinstance(model, Model):
-            kv_dtype, mesh = kv_dtype or model.kv_dtype, model.placement.mesh if mesh is None else mesh
+            kv_dtype = kv_dtype or model.kv_dtype
+            mesh = model.placement.mesh if mesh is None else mesh
             route = model.route.name if route == "auto" else route
         # Whatever can be checked comes before the weights, which may take minutes.
         info = CheckpointInfo.open(model, max_model_len)
-        self.tokenizer, self._files = require_tokenizer(info.source), copy_files(info.source)
+        self.tokenizer = require_tokenizer(info.source)
+        self._files = copy_files(info.source)
         if not isinstance(loras, Mapping | None):
             raise ModelError(f"loras must be a dict from names to adapters, not {loras!r:.80}")
         adapters = {
@@ -231,11 +233,13 @@ class LLM:
 
         It also does `release_cache`, so open streams go on from their tokens, under the new weights.
         """
-        model, drafter = with_params(self._target, new_params), self._drafter
+        model = with_params(self._target, new_params)
+        drafter = self._drafter
         if isinstance(drafter, SelfDrafter):  # its copy is out of date, and shares arrays that may have been donated
             self.release_cache()  # makes room for the new one
             drafter = replace(drafter, model=four_bit_copy(model))
-        self._target, self._drafter = model, drafter
+        self._target = model
+        self._drafter = drafter
         for engine, pair in zip(self._engines, self._on_replicas(), strict=True):
             engine.replace_model(*pair)
 
@@ -265,7 +269,8 @@ class LLM:
             engine.warm_up(batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
 
     def _on_replicas(self) -> list[tuple[Model, Drafter]]:
-        whole, meshes = (self._target, self._drafter), self._target.placement.replica_meshes()
+        whole = (self._target, self._drafter)
+        meshes = self._target.placement.replica_meshes()
         return [on_replica(whole, mesh) for mesh in meshes] or [whole]
 
 

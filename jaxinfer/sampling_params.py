@@ -194,7 +194,8 @@ class SamplingParams:
 
 
 def _as_tuple(name: str, given: Any) -> tuple[Any, ...] | None:
-    (kind, most), may_be_empty = _LISTS[name], name not in ("choices", "allowed_token_ids")
+    kind, most = _LISTS[name]
+    may_be_empty = name not in ("choices", "allowed_token_ids")
     if given is None:
         return () if may_be_empty else None
     items = [given] if name == "stop" and isinstance(given, str) else given
@@ -202,9 +203,8 @@ def _as_tuple(name: str, given: Any) -> tuple[Any, ...] | None:
     if not is_list or len(items) > most or not all(isinstance(item, kind) and item != "" for item in items):
         count = f"at most {most} " if most < math.inf else "" if may_be_empty else "one or more "
         what = "strings, none of them empty" if kind is str else "token ids"
-        raise RequestError(
-            f"{name} must be {'a string or ' * (name == 'stop')}a list of {count}{what}, not {given!r:.80}"
-        )
+        form = "a string or a list" if name == "stop" else "a list"
+        raise RequestError(f"{name} must be {form} of {count}{what}, not {given!r:.80}")
     return tuple(items if kind is str else map(int, items))
 
 

@@ -18,7 +18,8 @@ from jaxinfer.errors import ModelError
 
 T = TypeVar("T")
 
-AXIS, DATA_AXIS = "tensor", "data"
+AXIS = "tensor"
+DATA_AXIS = "data"
 REPLICATED = PartitionSpec()  # every device has a copy
 
 

@@ -68,7 +68,8 @@ def check_attention(
     pool_scales: Array | None,
 ) -> None:
     """Checks the arguments of `paged_tree_attention`."""
-    (batch, nodes, heads, _), kv_heads = queries.shape, pool.shape[2]
+    batch, nodes, heads, _ = queries.shape
+    kv_heads = pool.shape[2]
     tree = max(keys.shape[1], nodes)
     if heads % kv_heads or not keys.shape == values.shape == (batch, tree, kv_heads, pool.shape[-1]):
         raise ValueError(
@@ -83,7 +84,8 @@ def check_attention(
 
 def check_heads(qkv: Array, cosines: Array, sines: Array, kv_heads: int) -> tuple[int, int, int]:
     """Checks the arguments of `split_heads`. Returns the numbers of query, key and value heads."""
-    (rows, all_heads, size), half = qkv.shape, cosines.shape[-1]
+    rows, all_heads, size = qkv.shape
+    half = cosines.shape[-1]
     counts = all_heads - 2 * kv_heads, kv_heads, kv_heads
     if min(counts) < 1 or 2 * half > size or not cosines.shape == sines.shape == (rows, half):
         raise ValueError(f"qkv {qkv.shape} does not fit {kv_heads} KV heads, and angles {cosines.shape}")

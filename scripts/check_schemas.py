@@ -24,7 +24,9 @@ ASKED = [{"role": "user", "content": "Make up a short example in JSON."}]
 @click.option("--max-tokens", default=400)
 @click.option("--seed", default=0)
 def main(folder: Path, model: str, count: int, max_tokens: int, seed: int) -> None:
-    llm, outcomes, started = LLM(model, quant="int8"), Counter[str](), []
+    llm = LLM(model, quant="int8")
+    outcomes = Counter[str]()
+    started = []
     for path in random.Random(seed).sample(sorted(folder.rglob("*.json")), count):
         params = SamplingParams(json_schema=path.read_text(), max_tokens=max_tokens, temperature=0.7, seed=seed)
         try:

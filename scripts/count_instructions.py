@@ -21,14 +21,18 @@ from jaxinfer.quant.arrays import Quantized
 from jaxinfer.quant.formats import FORMATS, Format
 from scripts.gpu.cross_compile import CARDS, compile_with_kernels, lower_for
 
-ROWS, OUTPUTS, INPUTS = 16, 28_672, 4096  # a tree by the gate and up of Llama-3.1-8B, with the norm before them
+# A tree by the gate and up matrices of Llama-3.1-8B, with the norm before them.
+ROWS = 16
+OUTPUTS = 28_672
+INPUTS = 4096
 THREADS = 128
 
 
 def inner_loop(sass: str) -> list[str]:
     """The opcodes of the shortest loop that uses the tensor cores."""
     opcodes: list[str] = []
-    labels, loops = {}, []
+    labels = {}
+    loops = []
     for line in sass.splitlines():
         if label := re.match(r"(\.L_x_\d+):", line):
             labels[label[1]] = len(opcodes)

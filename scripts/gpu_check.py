@@ -24,13 +24,18 @@ from jaxinfer.host import cache_folder
 from scripts.gpu.parts import PARTS, STAGES, Setup
 from scripts.gpu.runner import Finding, OutOfTimeError, report, run_stage, wait_for_turn
 
-PART_LIMIT_S, DRY_PART_LIMIT_S = 420, 3600
+PART_LIMIT_S = 420
+DRY_PART_LIMIT_S = 3600
 
 
 def run_parts(names: list[str], dry_run: bool, minutes: float, done: dict[str, list[Finding]], path: Path) -> None:
     """Adds each part's findings to `done`, and saves that in `path`."""
-    command = [sys.executable, __file__, *["--dry-run"] * dry_run, "--worker"]
-    deadline, limit_s = time.monotonic() + 60 * minutes, DRY_PART_LIMIT_S if dry_run else PART_LIMIT_S
+    command = [sys.executable, __file__]
+    if dry_run:
+        command.append("--dry-run")
+    command.append("--worker")
+    deadline = time.monotonic() + 60 * minutes
+    limit_s = DRY_PART_LIMIT_S if dry_run else PART_LIMIT_S
     for stage in STAGES:
         for name, findings in run_stage(command, [name for name in stage if name in names], deadline, limit_s):
             print(f"{name}: {'passed' if all(one.passed for one in findings) else 'FAILED'}", file=sys.stderr)
@@ -42,7 +47,8 @@ def run_parts(names: list[str], dry_run: bool, minutes: float, done: dict[str, l
 def table(done: dict[str, list[Finding]]) -> str:
     rows = [("Part", "Check", "Result"), ("---",) * 3]
     for name in PARTS:
-        rows += [(name, one.label, "**FAILED** " * (not one.passed) + one.value) for one in done.get(name, [])]
+        for finding in done.get(name, []):
+            rows.append((name, finding.label, finding.value if finding.passed else f"**FAILED** {finding.value}"))
     return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)
 
 
@@ -58,7 +64,8 @@ def main() -> None:
         parser.error(f"unknown part {min(unknown)}")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "xla"))  # for the processes that it starts
     if options.worker:
-        name, folder = options.worker[0], Path(options.worker[1])
+        name = options.worker[0]
+        folder = Path(options.worker[1])
         for finding in PARTS[name](Setup(options.dry_run, lambda: wait_for_turn(folder))):
             report(folder, finding)
         return
@@ -67,7 +74,9 @@ def main() -> None:
         route = choose_route("pallas-interpret" if options.dry_run else "pallas")
     except ModelError as error:
         sys.exit(f"{error}; try --dry-run")
-    heading = f"{device_name()}, JAX {jax.__version__}, route {route.name}" + ", tiny shapes" * options.dry_run
+    heading = f"{device_name()}, JAX {jax.__version__}, route {route.name}"
+    if options.dry_run:
+        heading += ", tiny shapes"
     path = cache_folder() / f"gpu-check-{digest((heading, kernel_sources()))}.json"
     saved = json.loads(path.read_text()) if path.exists() else {}
     done = {name: [Finding(*one) for one in findings] for name, findings in saved.items()}

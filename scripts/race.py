@@ -56,7 +56,8 @@ def main(
     transformers_tokens: int,
     rates_file: Path | None,
 ) -> None:
-    params, questions = SamplingParams(max_tokens=128), read_prompts(prompts)
+    params = SamplingParams(max_tokens=128)
+    questions = read_prompts(prompts)
     quant = None if quant == "none" else quant or (None if Path(model) == gguf else "int8")
     llms = {
         f"jaxinfer, {draft}": LLM(model, quant=quant, draft=draft, cache_tokens=CONTEXT, prefix_cache=False)

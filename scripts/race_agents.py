@@ -24,7 +24,8 @@ from scripts.racing.peers import llama_cpp_settings, running_llama_server, servi
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 DOCUMENTS = [json.loads(line) for line in (Path(__file__).parent / "racing/extraction.jsonl").read_text().splitlines()]
-CONTEXT, MAX_TOKENS = 4096, 200
+CONTEXT = 4096
+MAX_TOKENS = 200
 
 TEXT = {"type": "string"}
 STEP: dict[str, Any] = {
@@ -61,7 +62,8 @@ def main(server: Path, gguf: Path, draft_gguf: Path | None, model: str, quant: s
 
 def extraction(runners: Mapping[str, HttpClient]) -> None:
     def extract(name: str, index: int) -> TimedReply:
-        text, schema = DOCUMENTS[index]["text"], DOCUMENTS[index]["schema"]
+        text = DOCUMENTS[index]["text"]
+        schema = DOCUMENTS[index]["schema"]
         prompt = (
             f"{text}\n\nExtract the facts above as JSON with this schema, and write nothing else: {json.dumps(schema)}"
         )
@@ -108,7 +110,8 @@ def take_turns(ask: Callable[[str, int], TimedReply], names: list[str]) -> dict[
 def report(title: str, sums: Mapping[str, Traffic]) -> None:
     click.echo(f"{title}\n seconds  before the first token  tokens  tokens/s after it  last prompt  runner")
     for name, one in sums.items():
-        waiting, tokens = sum(turn.first_token_s for turn in one.turns), sum(turn.tokens for turn in one.turns)
+        waiting = sum(turn.first_token_s for turn in one.turns)
+        tokens = sum(turn.tokens for turn in one.turns)
         figures = f"{one.seconds:8.1f}{waiting:24.1f}{tokens:8}{one.decode_tokens_per_s:19.1f}"
         click.echo(f"{figures}{one.turns[-1].prompt_tokens:13}  {name}")
 

@@ -51,7 +51,8 @@ def main(
     llm = LLM(model, quant=quant, draft="none", route=route, cache_tokens=context, prefix_cache=False)
     llm.warm_up(tokens=context)
     params = SamplingParams(max_tokens=max_tokens, logit_bias=dict.fromkeys(llm.model.end_tokens, -100.0))
-    ours, ids = f"jaxinfer, {llm.model.precision}, route {llm.model.route.name}", random.Random(0)
+    ours = f"jaxinfer, {llm.model.precision}, route {llm.model.route.name}"
+    ids = random.Random(0)
 
     speeds: dict[int, dict[str, list[Speed]]] = {length: defaultdict(list) for length in lengths}
     bandwidths: dict[int, list[float]] = defaultdict(list)

@@ -24,7 +24,8 @@ from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
 from jaxinfer.quant.formats import QUANTS
 from scripts.racing.peers import TransformersRollouts
 
-PROMPTS, SAMPLES = 8, 8
+PROMPTS = 8
+SAMPLES = 8
 
 model_option = click.option("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 prompts_option = click.option("--prompts", type=click.Path(exists=True, path_type=Path), default=BUILT_IN_PROMPTS)
@@ -66,7 +67,8 @@ def adapters(model: str, prompts: Path, quant: str | None, rank: int, max_tokens
     llm = LLM(model, quant=quant, max_loras=3, max_lora_rank=rank)
     for seed in range(3):  # as they are new, the replies stay the same, and so does what drafting gains
         llm.set_lora(str(seed), jaxinfer.new_lora(llm.model, jax.random.key(seed), rank=rank))
-    ids, params = _encoded(llm, prompts), SamplingParams(max_tokens=max_tokens)
+    ids = _encoded(llm, prompts)
+    params = SamplingParams(max_tokens=max_tokens)
     mixed = [replace(params, lora=[None, *llm.loras][at % 4]) for at in range(len(ids))]
     _take_turns({"the base": _runner(llm, ids, [params] * len(ids)), "mixed": _runner(llm, ids, mixed)}, rounds)
 
@@ -129,7 +131,8 @@ def _runner(llm: LLM, prompts: list[list[int]], each: list[SamplingParams]) -> C
 
 def _take_turns(runners: Mapping[str, Callable[[int], int]], rounds: int) -> None:
     """Each takes a seed, and returns the tokens that it made."""
-    tokens, seconds = dict.fromkeys(runners, 0), dict.fromkeys(runners, 0.0)
+    tokens = dict.fromkeys(runners, 0)
+    seconds = dict.fromkeys(runners, 0.0)
     for seed in range(rounds):
         for name in list(runners)[:: -1 if seed % 2 else 1]:
             started = time.perf_counter()

@@ -26,7 +26,9 @@ from jaxinfer.text.tokenizer import require_tokenizer
 from scripts.racing.peers import CONTEXT, running_llama_server, serving
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-USERS, MAX_TOKENS, LONG = 8, 128, 4096
+USERS = 8
+MAX_TOKENS = 128
+LONG = 4096
 PARTS = ("one", "many", "resume")
 
 

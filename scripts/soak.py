@@ -36,8 +36,12 @@ from jaxinfer.server.limits import ServerLimits
 from jaxinfer.server.process import Server, bind, listen
 
 TINY = Path(__file__).resolve().parents[1] / "checkpoints" / "tiny-v1"
-CLIENTS, BATCH, CACHE_TOKENS, PARTS = 10, 4, 192, 10
-HANG_S, FAULT = 120, "an injected fault"
+CLIENTS = 10
+BATCH = 4
+CACHE_TOKENS = 192
+PARTS = 10
+HANG_S = 120
+FAULT = "an injected fault"
 
 # Each protocol's name for the length of a reply.
 _PROTOCOLS = {
@@ -91,7 +95,8 @@ def content_of(text: str, *, is_stream: bool) -> object:
     said: dict[object, list[Any]] = {}
     for event in (json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")):
         for part in event.get("choices") or [event]:
-            delta, scores = part.get("delta") or part.get("text") or "", part.get("logprobs") or {}
+            delta = part.get("delta") or part.get("text") or ""
+            scores = part.get("logprobs") or {}
             written = delta if isinstance(delta, str) else delta.get("content") or delta.get("text") or ""
             said.setdefault((part.get("type"), part.get("index")), []).extend(written)
             said.setdefault(("scores", part.get("index")), []).extend(
@@ -156,13 +161,15 @@ def injecting_faults(rate: float) -> Iterator[None]:
 
 
 def random_loras(model: jaxinfer.Model) -> dict[str, jaxinfer.Lora]:
-    rng, blank = np.random.default_rng(0), jaxinfer.new_lora(model, jax.random.key(0), rank=2)
+    rng = np.random.default_rng(0)
+    blank = jaxinfer.new_lora(model, jax.random.key(0), rank=2)
     return {name: jax.tree.map(lambda x: rng.normal(0, 0.1, x.shape).astype(x.dtype), blank) for name in "ab"}
 
 
 def soak(requests: int, cases: int, fault_rate: float, report: Callable[[str], None], batch: int = BATCH) -> Result:
     """Raises `AssertionError` at the first wrong reply or lost page, and `TimeoutError` if a request hangs."""
-    model, each = jaxinfer.load(TINY), list(map(make_case, range(cases)))
+    model = jaxinfer.load(TINY)
+    each = list(map(make_case, range(cases)))
     with tempfile.TemporaryDirectory() as folder:
         disk: Any = {"cache_dir": folder, "cache_dir_gb": 0.001}
         llm = LLM(model, loras=random_loras(model), max_batch=batch, cache_tokens=CACHE_TOKENS, **disk)
@@ -177,7 +184,8 @@ def soak(requests: int, cases: int, fault_rate: float, report: Callable[[str], N
 
             def one_request(number: int) -> str:
                 rng = random.Random(-number)
-                which, kind = rng.randrange(cases), rng.random()
+                which = rng.randrange(cases)
+                kind = rng.random()
                 path, body = each[which]
                 if kind < 0.08:
                     with client.sent(Case(path, body | {_PROTOCOLS[path]: 60})) as connection:
@@ -194,7 +202,8 @@ def soak(requests: int, cases: int, fault_rate: float, report: Callable[[str], N
                 assert (status, content_of(text, is_stream=body["stream"])) == (200, alone[which]), (path, body, text)
                 return "equal to its reply alone"
 
-            outcomes, memory = Counter[str](), []
+            outcomes = Counter[str]()
+            memory = []
             with injecting_faults(fault_rate), ThreadPoolExecutor(CLIENTS) as clients:
                 for numbers in np.array_split(np.arange(requests), PARTS):
                     outcomes.update(clients.map(one_request, numbers.tolist()))

@@ -36,10 +36,8 @@ def by_modelopt(recipe: str, name: str, batches: Batches, out: Path) -> Any:
     quantization.disable_quantizer(simulated, "*input_quantizer")
     export_hf_checkpoint(model, export_dir=out)
     if "NVFP4" in recipe:  # only a GPU can simulate it, so the tool unpacks what it exported
-        simulated, stored = (
-            AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-            load_file(out / "model.safetensors"),
-        )
+        simulated = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        stored = load_file(out / "model.safetensors")
         for key, weight in simulated.named_parameters():
             if f"{key}_scale_2" in stored:
                 scales = {
@@ -91,7 +89,8 @@ def by_autoawq(name: str, batches: Batches, out: Path) -> Any:
     from awq.modules.linear import WQLinear_GEMM
     from awq.utils.packing_utils import dequantize_gemm
 
-    model, tokenizer = AutoAWQForCausalLM.from_pretrained(name, device_map="cpu"), AutoTokenizer.from_pretrained(name)
+    model = AutoAWQForCausalLM.from_pretrained(name, device_map="cpu")
+    tokenizer = AutoTokenizer.from_pretrained(name)
     texts = [one["input_ids"][0].tolist() for one in batches[:4]]
     settings = {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}
     model.quantize(tokenizer, settings, calib_data=texts, max_calib_seq_len=sum(map(len, texts)), apply_clip=False)
@@ -125,11 +124,13 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="The checkpoint goes into a folder in this one.")
     parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
-    tokenizer, folder = AutoTokenizer.from_pretrained(options.model), options.out / options.writer
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    folder = options.out / options.writer
     texts = [json.loads(line)["prompt"] for line in PROMPTS.read_text().splitlines()]
     batches = [dict(tokenizer(text, return_tensors="pt", truncation=True, max_length=128)) for text in texts]
 
-    model, tokens = WRITERS[options.writer](options.model, batches, folder), batches[0]["input_ids"]
+    model = WRITERS[options.writer](options.model, batches, folder)
+    tokens = batches[0]["input_ids"]
     with torch.no_grad():
         logits = model(tokens).logits[0, -1].tolist()
     expected = {"tokens": tokens.tolist(), "logits": [round(x, 5) for x in logits]}

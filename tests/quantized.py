@@ -12,9 +12,12 @@ def values_of(weight):
     def floats(codes, name):
         return np.ascontiguousarray(codes).view(TYPES.get(name, codes.dtype)).astype(np.float64)
 
-    kind, codes = weight.format, np.asarray(weight.codes)
-    values, groups = floats(nibbles(codes) if kind.bits == 4 else codes, kind.element), np.arange(weight.shape[1])
-    values, groups = values[:, groups], groups // kind.group
+    kind = weight.format
+    codes = np.asarray(weight.codes)
+    values = floats(nibbles(codes) if kind.bits == 4 else codes, kind.element)
+    groups = np.arange(weight.shape[1])
+    values = values[:, groups]
+    groups = groups // kind.group
     if weight.zeros is not None:
         values -= nibbles(np.asarray(weight.zeros).T)[:, groups]
 

@@ -9,7 +9,8 @@ from tests.checkpoints import BYTE_TOKENS, edit_tensors, write_byte_tokenizer, w
 from tests.families import family_config, randomize, write_family
 
 PROMPT = [3, 141, 59, 26, 5, 35, 89, 79, 32, 38, 46, 26, 43, 38, 32, 79, 50, 28, 84, 197, 169]
-HIDDEN, LAYERS = 32, 8
+HIDDEN = 32
+LAYERS = 8
 SHAPE = {
     "vocab_size": BYTE_TOKENS,
     "hidden_size": HIDDEN,
@@ -73,8 +74,10 @@ def write_with_mtp_head(folder, family):
 
     target = write_family(folder, family, vocab_size=BYTE_TOKENS)
     config = family_config(family, vocab_size=BYTE_TOKENS, num_hidden_layers=1, layer_types=["full_attention"])
-    head, hidden = type(target.model)(config), config.hidden_size
-    head.fc, head.embed_tokens = torch.nn.Linear(2 * hidden, hidden, bias=False), None
+    head = type(target.model)(config)
+    hidden = config.hidden_size
+    head.fc = torch.nn.Linear(2 * hidden, hidden, bias=False)
+    head.embed_tokens = None
     head.pre_fc_norm_hidden, head.pre_fc_norm_embedding = (type(head.norm)(hidden, config.rms_norm_eps) for _ in "he")
     randomize(head).norm.weight.data += 4  # sure enough of itself to grow a deep tree
     own = {f"mtp.{name}": tensor.numpy() for name, tensor in head.state_dict().items()}

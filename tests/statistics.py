@@ -8,6 +8,7 @@ def fits(draws, probabilities):
     expected = probabilities.astype(np.float64) / probabilities.sum(dtype=np.float64) * len(draws)
     if counts[expected == 0].any():
         return False
-    common, rare = expected >= 5, (expected > 0) & (expected < 5)
+    common = expected >= 5
+    rare = (expected > 0) & (expected < 5)
     counts, expected = ([*x[common], *([x[rare].sum()] if rare.any() else [])] for x in (counts, expected))
     return chisquare(counts, expected).pvalue > 1e-3

@@ -27,7 +27,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
 def test_a_damaged_kernel_library_is_compiled_again(folder, monkeypatch, caplog, damage):
-    built, isa = [], build.supported_instruction_sets()[0]
+    built = []
+    isa = build.supported_instruction_sets()[0]
     monkeypatch.setattr(build, "_run_compiler", lambda *words: built.append(build.Path(words[-1]).write_text("x" * 99)))
     whole = (path := build.build_library(isa)).read_bytes()
     assert (build.build_library(isa), len(built)) == (path, 1)
@@ -46,14 +47,16 @@ def test_a_command_mends_every_file_that_a_power_cut_has_left_short(tiny, folder
     expected = run().stdout
     for path in folder.glob("*/*"):
         path.write_bytes(DAMAGES["cut"](path.read_bytes()))
-    mending, mended = run(), run()
+    mending = run()
+    mended = run()
     assert mending.stdout == mended.stdout == expected
     assert all(kind in mending.stderr for kind in ("/kernels/", "/costs/", "/programs/", "The compiled program"))
     assert "route native" in mending.stderr and "damaged" not in mended.stderr
 
 
 def test_a_file_reaches_the_disk_before_its_name_does(folder, monkeypatch):
-    synced, path = [], folder / "costs" / "a"
+    synced = []
+    path = folder / "costs" / "a"
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor).st_ino, path.exists())))
     write_cached(path, b"content")
     assert synced == [(path.stat().st_ino, False), (path.parent.stat().st_ino, True)]

@@ -48,7 +48,8 @@ def folder(tmp_path_factory):
 
 
 def parse(line):
-    command, words = main, shlex.split(re.sub(r"< (\S+)|> \S+", r"\1", line), comments=True)
+    command = main
+    words = shlex.split(re.sub(r"< (\S+)|> \S+", r"\1", line), comments=True)
     while isinstance(command, click.Group):
         command = command.commands[words.pop(0)]
     return command, command.make_context(command.name, words)

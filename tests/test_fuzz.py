@@ -190,7 +190,8 @@ def test_the_metadata_of_checkpoints(tmp_path, model, name, file, read):
 
 
 def test_a_snapshot_is_read_as_it_was_written_or_not_at_all(tmp_path):
-    folder, content = SnapshotFolder(tmp_path, 10**6), np.arange(40, dtype=np.uint8)
+    folder = SnapshotFolder(tmp_path, 10**6)
+    content = np.arange(40, dtype=np.uint8)
     folder.save("page", [content], 1)
     folder.flush()
     valid = (path := folder.path / "page.page").read_bytes()

@@ -73,7 +73,8 @@ def test_the_pools_are_never_copied(tiny, written, family, route):
     for draft in ("none", folder):
         llm = LLM(folder, dtype="bfloat16", draft=draft, route=route, cache_tokens=100_000, max_batch=4096)
         one = llm.engine.runner
-        common, pools = (one.model, one.drafter, one.device_state, one._pack([], 1, 32, 1)), one.device_state.pools[0]
+        common = (one.model, one.drafter, one.device_state, one._pack([], 1, 32, 1))
+        pools = one.device_state.pools[0]
         decode = programs.decode_program(one.model, one.drafter)
         lowered = [
             decode.lower(*common, one._costs_for(1).tracker.costs, 1),
@@ -178,7 +179,8 @@ def test_a_bad_sampling_value_is_named(name, value):
 )
 def test_nan_fails_one_request_and_leaves_no_trace_in_its_pages(editable, route, quant):
     edit_tensors(editable, lambda tensors: tensors["model.embed_tokens.weight"][0].fill(np.nan))
-    llm, params = LLM(editable, route=route, quant=quant, max_batch=2), SamplingParams(max_tokens=8)
+    llm = LLM(editable, route=route, quant=quant, max_batch=2)
+    params = SamplingParams(max_tokens=8)
     expected = llm.generate(["Hello", "x"], params)
     with pytest.raises(GenerationError, match=r"prompt 1: .*NaN") as caught:
         llm.generate(["Hello", [0] + [4] * 20, "x"], params)
@@ -188,7 +190,8 @@ def test_nan_fails_one_request_and_leaves_no_trace_in_its_pages(editable, route,
 
 
 def test_a_dropped_stream_returns_its_pages(llm):
-    stream, allocator = llm.stream("Hello"), llm.engine.scheduler.cache.pages
+    stream = llm.stream("Hello")
+    allocator = llm.engine.scheduler.cache.pages
     next(stream)
     assert allocator.held > 0
     del stream
@@ -197,7 +200,8 @@ def test_a_dropped_stream_returns_its_pages(llm):
 
 def test_an_interrupted_run_loses_nothing(llm):
     params = SamplingParams(max_tokens=200)
-    expected, stream = llm.generate("Hello", params)[0].text, llm.stream("Hello", params)
+    expected = llm.generate("Hello", params)[0].text
+    stream = llm.stream("Hello", params)
     start = next(stream) + next(stream)
     interrupt_a_run(llm)
     assert start + "".join(stream) == expected

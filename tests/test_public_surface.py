@@ -76,7 +76,8 @@ def flags(command, path):
 
 
 def routes(monkeypatch):
-    found, add = set(), APIRouter.add_api_route
+    found = set()
+    add = APIRouter.add_api_route
 
     def record(router, path, *rest, methods, **options):
         found.update(f"{method} {path}" for method in methods)

@@ -38,7 +38,7 @@ class Route:
 
     @property
     def description(self) -> str:
-        return self.name + f" ({', '.join(self.kernels)})" * bool(self.kernels)
+        return f"{self.name} ({', '.join(self.kernels)})" if self.kernels else self.name
 
     @property
     def arithmetic(self) -> str:
@@ -176,7 +176,8 @@ class Route:
         outputs = weight.shape[0] // picks.total
 
         def multiply(expert: Array, x: Array) -> Array:
-            own, inputs = expert * outputs + jnp.arange(outputs), MatmulInput(x, picks.experts[:, 0] >= 0)
+            own = expert * outputs + jnp.arange(outputs)
+            inputs = MatmulInput(x, picks.experts[:, 0] >= 0)
             if isinstance(weight, Quantized):
                 return self.quantized_linear(inputs, self.select_rows(weight, own), dtype)
             return self.linear(inputs, self.take_rows(weight, own))

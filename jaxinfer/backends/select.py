@@ -69,7 +69,10 @@ def available_routes() -> list[str]:
     if jax.default_backend() == "cpu":
         with contextlib.suppress(BuildError):
             names += [NativeRoute(isa).name for isa in supported_instruction_sets()]
-    return [*names, "xla", *["pallas-interpret"] * _has_pallas()]
+    names.append("xla")
+    if _has_pallas():
+        names.append("pallas-interpret")
+    return names
 
 
 def default_backend() -> str:

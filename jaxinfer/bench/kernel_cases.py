@@ -48,7 +48,10 @@ def random_weight(kind: Format, outputs: int, inputs: int) -> Quantized:
         arrays["codes"][arrays["codes"] & 127 == 127] -= 1
     scales = {"float16": arrays["scales"].astype(np.float16) / 64 - 1, "e4m3": arrays["scales"] % 127}
     arrays["scales"] = (scales | {"e8m0": arrays["scales"] % 8 + 120}).get(kind.scale, arrays["scales"])
-    for name in arrays.keys() & {"block_scales", "block_minimums", *["minimums"] * (kind.scale == "float16")}:
+    float_factors = {"block_scales", "block_minimums"}
+    if kind.scale == "float16":
+        float_factors.add("minimums")
+    for name in arrays.keys() & float_factors:
         arrays[name] = (arrays[name].astype(np.float16) / 128 - 1) * np.float16(4 if "minimums" in name else 1)
     if kind.has_minimums and kind.bits == 4 and not kind.block:  # as in a real matrix, a group lies around 0
         arrays["minimums"] -= 8 * arrays["scales"]
@@ -60,7 +63,9 @@ def attention_inputs(
     lengths: list[int], nodes: int, heads: int, kv_heads: int, head_size: int, dtype: str, *, chain: bool = False
 ) -> tuple[TreeInputs, PagedInputs]:
     """A tree for each row, or a prefill chain, after `lengths` tokens in shuffled pages of layer 1."""
-    rng, batch, width = np.random.default_rng(0), len(lengths), pages_for(max(lengths)) + 1
+    rng = np.random.default_rng(0)
+    batch = len(lengths)
+    width = pages_for(max(lengths)) + 1
     page_table = rng.permutation(batch * width).reshape(batch, width).astype(np.int32)
     pool = np.full((2, 2, kv_heads, batch * width, PAGE_SIZE, head_size), np.nan, np.float32)
     for row, length in enumerate(lengths):
@@ -84,17 +89,22 @@ def delta_inputs(
     lengths: list[int], nodes: int, shape: DeltaNet, *, chain: bool = False
 ) -> tuple[DeltaInputs, DeltaStates]:
     """A tree for each row, or a chain, after the states of layer 1. The slots are in reverse order."""
-    rng, batch, layout = np.random.default_rng(0), len(lengths), StateLayout(2, *astuple(shape))
+    rng = np.random.default_rng(0)
+    batch = len(lengths)
+    layout = StateLayout(2, *astuple(shape))
 
     def normal(*sizes: int) -> Array:
         return jnp.asarray(rng.normal(size=sizes), jnp.float32)
 
-    slots, pool = jnp.arange(batch, 0, -1, dtype=jnp.int32), layout.allocate(batch + 1, Route()).matrices + np.nan
+    slots = jnp.arange(batch, 0, -1, dtype=jnp.int32)
+    pool = layout.allocate(batch + 1, Route()).matrices + np.nan
     begun = jnp.array(lengths)[:, None, None, None] > 0
     pool = pool.at[slots, 1].set(jnp.where(begun, normal(batch, *pool.shape[2:]), np.nan))
     mask = jnp.tile(jnp.tri(nodes, dtype=bool), (batch, 1, 1)) if chain else random_tree(rng, batch, nodes).ancestry()
-    qkv, rates = normal(batch, nodes, layout.channels), normal(batch, nodes, 2 * shape.heads)
-    speeds, earlier = jnp.linspace(-4, 2, shape.heads), layout.blank_entry(batch, 0).steps
+    qkv = normal(batch, nodes, layout.channels)
+    rates = normal(batch, nodes, 2 * shape.heads)
+    speeds = jnp.linspace(-4, 2, shape.heads)
+    earlier = layout.blank_entry(batch, 0).steps
     tree = DeltaInputs(qkv, rates, speeds, normal(shape.heads), mask, earlier)
     return tree, DeltaStates(pool, slots, jnp.array(lengths, jnp.int32))
 
@@ -130,7 +140,8 @@ def _all_live(x: Array) -> Array:
 @cases_for.register
 def _matmul(operation: Matmul, counts: Sequence[int]) -> list[KernelCase]:
     """A very large matrix loses outputs, but keeps too many to be split. Two experts meet every size of block."""
-    inputs, experts = operation.inputs, min(operation.experts, 2)
+    inputs = operation.inputs
+    experts = min(operation.experts, 2)
     outputs = min(operation.outputs, max(_MOST_WEIGHTS // inputs // 1024, 17) * 1024 + operation.outputs % 1024)
     repeated = np.arange(outputs * (experts or 1)) % _DISTINCT_ROWS
     weight: Any
@@ -192,7 +203,8 @@ def _sampling(operation: Sampling, counts: Sequence[int]) -> list[KernelCase]:
 
 def _tree_over(length: int) -> tuple[np.ndarray, np.ndarray]:
     """The tokens and the mask of a tree whose last node ends a path through the sequence's last tokens."""
-    tokens, mask = np.arange(TREE), np.eye(TREE, dtype=bool)
+    tokens = np.arange(TREE)
+    mask = np.eye(TREE, dtype=bool)
     tokens[_PATH] = np.arange(length - len(_PATH), length)
     for node in range(1, TREE):
         parent = _PATH[node > _PATH][-1] if node in _PATH else node // 2
@@ -236,10 +248,8 @@ def _attention(operation: Attention, counts: Sequence[int]) -> list[KernelCase]:
             return np.stack([x] * batch)
 
         keys, values = (stored(rows(side[tokens])) for side in sides)
-        tree, lengths = (
-            TreeInputs(rows(queries[tokens]), keys, values, rows(mask)),
-            jnp.array([0] * (batch - 1) + [cached]),
-        )
+        tree = TreeInputs(rows(queries[tokens]), keys, values, rows(mask))
+        lengths = jnp.array([0] * (batch - 1) + [cached])
         return KernelCase(run, (tree, PagedInputs(stored(pool), jnp.int32(1), rows(table), lengths)))
 
     return [case(*_pass_of(count, length)) for count in counts]
@@ -248,10 +258,13 @@ def _attention(operation: Attention, counts: Sequence[int]) -> list[KernelCase]:
 @cases_for.register
 def _delta(operation: Delta, counts: Sequence[int]) -> list[KernelCase]:
     """The tokens before a pass are first computed as a chunk, and committed."""
-    key_heads, key_size = operation.key_heads, operation.key_size
-    heads, value_size = operation.heads, operation.value_size
+    key_heads = operation.key_heads
+    key_size = operation.key_size
+    heads = operation.heads
+    value_size = operation.value_size
     length = max(*counts, TREE) + 3
-    qkv, rates = _normal(length, 2 * key_heads * key_size + heads * value_size), _normal(length, 2 * heads)
+    qkv = _normal(length, 2 * key_heads * key_size + heads * value_size)
+    rates = _normal(length, 2 * heads)
     shapes = (key_heads, key_size), (heads, value_size), (heads,)
     earlier = DeltaSteps(*(jnp.zeros((1, 0, *shape), jnp.float32) for shape in shapes))
 

@@ -66,7 +66,9 @@ def compile_trial(
         references = [compiled(Route(), case, 1) for case in cases]
 
     def run() -> TrialOutcome:
-        errors, shared, rounds = [], [], [0.0]
+        errors = []
+        shared = []
+        rounds = [0.0]
         for case, count, program, reference in zip(cases, copies, programs, references, strict=True):
             with _blaming_no_kernel():
                 arguments = [jax.device_put(case.arguments, may_alias=False) for _ in range(count)]
@@ -105,7 +107,8 @@ def main() -> None:
     may_run = threading.Event()
     threading.Thread(target=_follow_parent, args=[may_run], daemon=True).start()
     job = json.loads(sys.argv[1])
-    operation, card = from_json(job["operation"]), Card(*job["card"])
+    operation = from_json(job["operation"])
+    card = Card(*job["card"])
     kernel = Kernel.from_json(job["kernel"])
     try:
         jax.config.update("jax_cuda_visible_devices", str(job["device"]))

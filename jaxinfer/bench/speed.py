@@ -22,7 +22,8 @@ class Speed:
 
     @classmethod
     def of(cls, completion: Completion) -> "Speed":
-        tokens, stats = len(completion.token_ids) - 1, completion.stats
+        tokens = len(completion.token_ids) - 1
+        stats = completion.stats
         seconds = tokens / stats.decode_tokens_per_s if tokens else 0.0
         offered, accepted = (Counter(dict(enumerate(x, 1))) for x in (stats.offered_by_depth, stats.accepted_by_depth))
         return cls(1, tokens, seconds, stats.steps, stats.ttft_s, stats.draft_share * seconds, offered, accepted)

@@ -82,7 +82,8 @@ def _run_steps(
     model: Model, drafter: Drafter, costs: Costs, context: int, steps: int, sampled: bool = False
 ) -> tuple[float, LoopState]:
     state = jax.block_until_ready(_start(model, drafter, context, steps, sampled))
-    run, started = jit_loop(_decode, model, drafter, donated="state"), time.perf_counter()
+    run = jit_loop(_decode, model, drafter, donated="state")
+    started = time.perf_counter()
     state = jax.block_until_ready(run(model, drafter, costs, state, steps))
     seconds = (time.perf_counter() - started) / steps
     if (taken := np.asarray(state.sequences.steps)[0]) != steps:
@@ -122,7 +123,9 @@ def measure_bandwidth(route: Route, size: int) -> float:
     """The best bytes/s at which a sum, or the route's own matmul, reads `size` bytes (at most 1 GiB)."""
     ones = host_buffer((max(1, min(size, 1 << 30) // 4096), 1024), np.float32)
     ones[...] = 1
-    matrix, vector, live = to_device(ones), jnp.ones((1, 1024), jnp.float32), jnp.ones(1, bool)
+    matrix = to_device(ones)
+    vector = jnp.ones((1, 1024), jnp.float32)
+    live = jnp.ones(1, bool)
     readers = jax.jit(jnp.sum), jax.jit(lambda matrix: route.linear(MatmulInput(vector, live), matrix))
     return matrix.nbytes / min(min(seconds_of_rounds(functools.partial(read, matrix))) for read in readers)
 

@@ -63,7 +63,8 @@ def random_model(config: Config, route: Route, dtype: str, quant: str | None, kv
     def make(spec: WeightSpec) -> Weight:
         if spec.inputs is None:
             return jnp.ones(spec.shape, jnp.float32)
-        key, rows = jax.random.fold_in(jax.random.key(0), next(numbers)), spec.shape[0]
+        key = jax.random.fold_in(jax.random.key(0), next(numbers))
+        rows = spec.shape[0]
         if kind := spec.format(FORMATS[quant] if quant else None):
             rounded = round_to_nearest(_random_matrix(key, (min(rows, _DISTINCT_ROWS), spec.inputs), dtype), kind)
             return _select_rows(rounded, jnp.arange(rows) % _DISTINCT_ROWS)

@@ -55,7 +55,8 @@ Client = Callable[[Sequence[Message], int], TimedReply]  # takes the messages, a
 def library_client(llm: LLM) -> Client:
     def ask(messages: Sequence[Message], max_tokens: int) -> TimedReply:
         reply = llm.chat(messages, SamplingParams(max_tokens=max_tokens))
-        stats, tokens = reply.stats, len(reply.token_ids)
+        stats = reply.stats
+        tokens = len(reply.token_ids)
         decode_s = (tokens - 1) / stats.decode_tokens_per_s if tokens > 1 else 0.0
         return TimedReply(reply.text, len(reply.prompt_token_ids), stats.cached_tokens, tokens, stats.ttft_s, decode_s)
 
@@ -78,7 +79,9 @@ class HttpClient:
         started = time.perf_counter()
 
         def read(response: Any) -> TimedReply:
-            text, usage, first = "", dict[str, Any](), None
+            text = ""
+            usage = dict[str, Any]()
+            first = None
             for event in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):
                 if "error" in event:
                     raise JaxinferError(f"{self._url} failed in a stream: {event['error']}")
@@ -87,7 +90,8 @@ class HttpClient:
                     text += choice["delta"].get("content") or ""
                     if text or choice["delta"].get("reasoning_content") or choice["finish_reason"]:
                         first = first or time.perf_counter()
-            ended, cached = time.perf_counter(), (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+            ended = time.perf_counter()
+            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
             first = first or ended
             counts = usage["prompt_tokens"], cached, usage["completion_tokens"]
             return TimedReply(text, *counts, first - started, ended - first)
@@ -159,7 +163,8 @@ def long_conversation(tokenizer: Tokenizer, tokens: int) -> list[Message]:
 
 def take_turn(ask: Client, messages: list[Message]) -> TimedReply:
     """Adds the reply, and a further question."""
-    turn, question = ask(messages, _SHORT_REPLY), _QUESTIONS[len(messages) // 2 % len(_QUESTIONS)]
+    turn = ask(messages, _SHORT_REPLY)
+    question = _QUESTIONS[len(messages) // 2 % len(_QUESTIONS)]
     messages += [{"role": "assistant", "content": turn.text}, {"role": "user", "content": question}]
     return turn
 
@@ -174,7 +179,8 @@ def conversations(ask: Client, tokenizer: Tokenizer, count: int, tokens: int) ->
 
 def agent(ask: Client, calls: int = AGENT_CALLS) -> Traffic:
     """Calls in a row. Each has all that came before, and a new result of about 100 tokens."""
-    rng, messages = random.Random(), list[Message]()
+    rng = random.Random()
+    messages = list[Message]()
 
     def call(number: int) -> TimedReply:
         result = " ".join(filler(rng, _SENTENCES_PER_RESULT))

@@ -26,7 +26,8 @@ def next_steps(failed: Collection[str], model: Mapping[str, Any], baseline: str)
 def _for_quality(model: Mapping[str, Any], baseline: str, options: str) -> Iterator[str]:
     manifest = Manifest.find(open_source(model["model"]))
     made = manifest.made if manifest else {}
-    quant, method = made.get("quant", model["quant"]), made.get("method", "rtn")
+    quant = made.get("quant", model["quant"])
+    method = made.get("method", "rtn")
     if model["kv_dtype"]:
         yield "To see what the 8-bit cache costs, run the gate again without --kv-dtype"
     if quant in FORMATS and FORMATS[quant].bits == 4:

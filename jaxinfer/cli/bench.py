@@ -107,7 +107,8 @@ def bench(
     llm = load_llm(model)
     check_prompts(llm, [] if steps else prompts, raw=raw)
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves((llm.model, llm.drafter)))
-    compile_s, peak = warm_up(llm, params=params), peak_memory()
+    compile_s = warm_up(llm, params=params)
+    peak = peak_memory()
     report = {
         "model": model["model"],
         "weights": llm.model.precision,
@@ -180,8 +181,11 @@ def _print_table(rows: list[Row]) -> None:
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    route = report["route"] + f" ({', '.join(report['kernels'])})" * bool(report["kernels"])
-    route += f" on {report['devices']} devices" * (report["devices"] > 1)
+    route = report["route"]
+    if report["kernels"]:
+        route += f" ({', '.join(report['kernels'])})"
+    if report["devices"] > 1:
+        route += f" on {report['devices']} devices"
     click.echo("{model}: {weights}, route {0}, draft {draft}, temperature {temperature}".format(route, **report))
     _print_table(report["results"])
     click.echo("Memory reads at {bandwidth_gb_per_s:.1f} GB/s. Compiling took {compile_s:.1f} s.".format_map(report))
@@ -214,7 +218,8 @@ def tune_kernels(llm: "LLM") -> None:
     assert isinstance(model.route, PallasRoute)
 
     # A graph that fails may take the process with it, so an earlier verdict goes first.
-    results, loop = TrialResults.load(model.route.card), digest(loop_key(model, llm.drafter))
+    results = TrialResults.load(model.route.card)
+    loop = digest(loop_key(model, llm.drafter))
     results.graphed.discard(loop)
     results.save()
     trial = try_one_graph(model, llm.drafter)

@@ -20,7 +20,9 @@ _KINDS = {
 @click.option("--clear", is_flag=True, help="Delete it all. The next run compiles and times what it needs.")
 def cache(clear: bool) -> None:
     """Show the compiled code and the timings that are kept between runs. Models and snapshots are not among them."""
-    folder, files, sizes = cache_folder(), cached_files(), Counter[str]()
+    folder = cache_folder()
+    files = cached_files()
+    sizes = Counter[str]()
     for one in files:
         sizes["trials of GPU kernels" if one.path.parent == folder else _KINDS.get(one.path.parent.name, "other")] += (
             one.size

@@ -47,7 +47,9 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
     llm.tokenizer.encode_chat([*opening, {"role": "user", "content": ""}])  # fails now if the model cannot chat
     warm_up(llm, params=params)
 
-    messages, failed, is_typed = opening, False, os.isatty(0)
+    messages = opening
+    failed = False
+    is_typed = os.isatty(0)
     lines = _typed_lines() if is_typed else (line for _, line in raise_errors(read_lines(STANDARD_INPUT)))
     for line in map(str.strip, lines):
         if (command := line.lower()) in ("/exit", "/quit", "/bye"):
@@ -64,7 +66,7 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
                     messages = [*asked, {"role": "assistant", "content": _show_reply(stream)}]
             except JaxinferError as error:
                 failed = True
-                complain(str(error) + "; /reset starts anew" * isinstance(error, ContextError))
+                complain(f"{error}; /reset starts anew" if isinstance(error, ContextError) else str(error))
     if failed and not is_typed:
         sys.exit(1)
 

@@ -43,7 +43,8 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
 
     configure_process()
     source = open_source(model["model"])
-    info, name = CheckpointInfo.read(source), baseline["baseline"] or find_original(source)
+    info = CheckpointInfo.read(source)
+    name = baseline["baseline"] or find_original(source)
     if name is None:
         raise ModelError(f"{source.name} was made from a folder called {original_name(source)}; give it as --baseline")
     info.choose_format(model["quant"])
@@ -53,7 +54,9 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
         other = open_source(name)
     except ModelError as error:
         raise ModelError(f"the baseline: {error}; see --baseline") from error
-    compared = ("kv_dtype", "route") + ("quant",) * info.has_plain_matrices
+    compared = ["kv_dtype", "route"]
+    if info.has_plain_matrices:
+        compared.append("quant")
     same = other.location.samefile(source.location) and all(settings[key] == model[key] for key in compared)
     if same and not baseline["baseline"]:
         raise click.UsageError(f"{name} would be compared with itself; give --baseline NAME_OR_DIR, or --quant")
@@ -80,7 +83,9 @@ def measure_each(
     """Loads the models in turn, and measures each on the same windows: the file's, or else the first model's text."""
     from jaxinfer.evals.texts import written_windows
 
-    windows, names, results = _windows_of_file(models[-1], text), [], []
+    windows = _windows_of_file(models[-1], text)
+    names = []
+    results = []
     for options in models:
         llm = load_llm(options)
         with stages() as stage:

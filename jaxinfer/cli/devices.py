@@ -52,7 +52,8 @@ def make_mesh(devices: int, option: str = "--tensor-parallel") -> "Mesh | None":
 
     if not jax.distributed.is_initialized():
         _split_the_cpu(devices)
-    backend, hosts = default_backend(), range(jax.process_count())
+    backend = default_backend()
+    hosts = range(jax.process_count())
     chosen = [device for host in hosts for device in jax.local_devices(host)[: devices // len(hosts)]]
     if len(chosen) < devices:
         raise click.UsageError(f"{option} is {devices}, and JAX has {len(chosen)} {backend} devices")

@@ -59,7 +59,8 @@ def quality(model: dict[str, Any], baseline: dict[str, Any], text: dict[str, Any
     model |= {"draft": "none", "draft_lookup": True}
     both = baseline_settings(model, baseline), model
     names, predictions = measure_each(both, text, lambda llm, ids, stage: predict(llm.model, ids, stage("Predictions")))
-    drift, (old, new) = divergence(*predictions), (one.perplexity for one in predictions)
+    drift = divergence(*predictions)
+    old, new = (one.perplexity for one in predictions)
     report = {"baseline": names[0], "model": names[1], **drift._asdict(), "baseline_perplexity": old, "perplexity": new}
     error = "" if math.isnan(drift.kl_error) else f" +- {drift.kl_error:.5f}"
     summary = f"KL divergence {drift.kl:.5f}{error}, top-1 agreement {drift.top1_agreement:.1%}, "
@@ -76,7 +77,8 @@ def gsm8k(file: DataFile, problems: int | None, model: dict[str, Any], as_json: 
     """Solve the word problems of FILE, which is in GSM8K's format."""
     from jaxinfer.evals.gsm8k import solve
 
-    chosen, llm = _problems(file, problems), load_llm(model)
+    chosen = _problems(file, problems)
+    llm = load_llm(model)
     with stages() as stage:
         right = solve(llm, chosen, stage("GSM8K"))
     accuracy = sum(right) / len(right)
@@ -154,7 +156,8 @@ def gate(
 
     chosen = _problems(gsm8k_file, problems)
     prompts = _prompts(prompts_files)
-    settings, lengths = baseline_settings(model, baseline), lengths or []
+    settings = baseline_settings(model, baseline)
+    lengths = lengths or []
 
     def measure(llm: Any, windows: Any, stage: Any) -> Any:
         check_prompts(llm, prompts, raw=not llm.tokenizer.can_chat)

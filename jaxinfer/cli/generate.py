@@ -122,7 +122,8 @@ def generate(
         except RequestError as error:
             return _Started(place, row.ids, error)
 
-    pending, failed = deque(start(*one) for one in first), False
+    pending = deque(start(*one) for one in first)
+    failed = False
     while pending:
         started = pending.popleft()
         try:

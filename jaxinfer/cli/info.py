@@ -52,7 +52,7 @@ def _machine(route: str) -> Facts:
     from jaxinfer.memory import free_memory
 
     chosen = choose_route(route)
-    count = f"{jax.device_count()} x " * (jax.device_count() > 1)
+    count = f"{jax.device_count()} x " if jax.device_count() > 1 else ""
     yield from {"jaxinfer": __version__, "python": platform.python_version(), "jax": jax.__version__}.items()
     yield "device", f"{count}{device_name()}, {format_bytes(free_memory())} free"
     yield "route", chosen.name
@@ -71,7 +71,8 @@ def _kernels(route: "Route") -> Facts:
 
     assert isinstance(route, PallasRoute)
     operations = sorted({*EXAMPLES, *TrialResults.load(route.card).of}, key=str)
-    chosen, tried = choose_kernels(operations, route.card), TrialResults.load(route.card).of
+    chosen = choose_kernels(operations, route.card)
+    tried = TrialResults.load(route.card).of
     parted = dict.fromkeys(kind_of(one) for one, result in zip(operations, chosen, strict=True) if not result.same_bits)
     parted.pop("lookup", None)  # a draft changes no result
     held = "yes: on this card, each kernel gave a row the same bits alone, in a batch, in a tree and in a chunk"
@@ -106,8 +107,10 @@ def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
     from jaxinfer.models.model import cache_layout
     from jaxinfer.models.weights import count_weights
 
-    config, stored = info.config, info.stored_format
-    layout, each = cache_layout(config, dtype, shards), f" on each of {shards} devices" * (shards > 1)
+    config = info.config
+    stored = info.stored_format
+    layout = cache_layout(config, dtype, shards)
+    each = f" on each of {shards} devices" if shards > 1 else ""
     kinds = {"pages": "of full attention", "rings": "with a sliding window", "states": "of Gated DeltaNet"}
 
     yield "supported", f"yes, as {text_settings(info.raw)['model_type']}"
@@ -132,5 +135,5 @@ def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
     yield "cache", f"memory for 1k tokens of context{each}"
     for label, kv_dtype in {dtype: dtype, "float32": "float32", "int8 or fp8": "int8"}.items():
         layout = cache_layout(config, kv_dtype, shards)
-        fixed = f", and {format_bytes(layout.bytes_per_slot)} for each sequence" * (layout.bytes_per_slot > 0)
+        fixed = f", and {format_bytes(layout.bytes_per_slot)} for each sequence" if layout.bytes_per_slot else ""
         yield label, format_bytes(1024 * layout.bytes_per_token) + fixed

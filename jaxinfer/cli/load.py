@@ -36,7 +36,9 @@ def measure_load(
     from jaxinfer.bench.traffic import Client, HttpClient, library_client
     from jaxinfer.text.tokenizer import require_tokenizer
 
-    kind, users, context = load["load"], load["users"], load["context"]
+    kind = load["load"]
+    users = load["users"]
+    context = load["context"]
     if row := next((row for row in prompts if row.options), None):
         raise RequestError(f"{row.place}: --load sends messages alone, and the row has {min(row.options)}")
     ask: Client
@@ -50,7 +52,8 @@ def measure_load(
         llm = load_llm(model)
         check_prompts(llm, prompts if kind == "users" else [])
         warm_up(llm, 1 if kind == "agent" else users, context + _LATER_TURNS_TOKENS)
-        ask, runner = library_client(llm), describe(llm, model)
+        ask = library_client(llm)
+        runner = describe(llm, model)
 
     if kind == "users":
         conversations: list[Any] = [prompt.for_model() for prompt in prompts]

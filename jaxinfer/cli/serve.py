@@ -21,7 +21,8 @@ class _PatternType(click.types.StringParamType):
     envvar_list_splitter = "\n"
 
     def __init__(self, pattern: str, complaint: str) -> None:
-        self._pattern, self._complaint = pattern, complaint
+        self._pattern = pattern
+        self._complaint = complaint
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
         return value if re.fullmatch(self._pattern, value) else self.fail(self._complaint, param, ctx)
@@ -106,7 +107,8 @@ def serve(
     llm = load_llm(model | {"loras": loras})
     if stated := {key: value for key, value in llm.sampling_defaults.items() if key not in overrides}:
         note_sampling_defaults(stated)
-    defaults, started = stated | overrides, time.perf_counter()
+    defaults = stated | overrides
+    started = time.perf_counter()
     expected = [SamplingParams(), SamplingParams(temperature=1), SamplingParams(**defaults), SamplingParams(regex="")]
     llm.engine.warm_up(
         llm.engine.scheduler.max_batch, llm.context_length, expected, lambda what: note(f"Compiling {what}")
@@ -119,7 +121,8 @@ def serve(
     if llm.tokenizer.can_chat and not llm.tokenizer.knows_tools:
         note("The chat template knows no tools, so a request's tools are described in its system message")
 
-    body_bytes, stored_bytes = int(max_body_mb * 1e6), int(max_stored_mb * 1e6)
+    body_bytes = int(max_body_mb * 1e6)
+    stored_bytes = int(max_stored_mb * 1e6)
     limits = ServerLimits(body_bytes, max_queue, llm.engine.scheduler.max_batch, llm.context_length, stored_bytes)
     access = access_to(bound, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
     service = Service(llm, name, limits, defaults)

@@ -57,7 +57,8 @@ def configure_process() -> None:
     if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     logger = logging.getLogger("jaxinfer")
-    logger.handlers, logger.propagate = [_NoteHandler()], False
+    logger.handlers = [_NoteHandler()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     executable_cache.folder = cache_folder() / "programs"
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
@@ -85,7 +86,8 @@ def stages(*, in_logs: bool = True, self_logging: Container[str] = ()) -> Iterat
     console = Console(stderr=True)
     # No refresh of its own: that thread would take a core from the model.
     bar = rich.progress.Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
-    task, last_line = bar.add_task(""), time.monotonic()
+    task = bar.add_task("")
+    last_line = time.monotonic()
 
     def show(name: str, done: int, total: int) -> None:
         nonlocal last_line

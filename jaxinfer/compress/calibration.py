@@ -59,7 +59,9 @@ class Calibration:
 
     def quantize_layer(self, at: int, plain: Mapping[str, Any]) -> dict[str, Any]:
         """Takes and returns the fields of a `Layer`, on the host."""
-        (windows, width, _), fields, block = self.hidden.shape, dict(plain), self.config.blocks[at]
+        windows, width, _ = self.hidden.shape
+        fields = dict(plain)
+        block = self.config.blocks[at]
         alone = replace(self.config, blocks=(block,))
         exact = {spec.field for spec in specs(alone) if spec.exact}
 
@@ -75,7 +77,9 @@ class Calibration:
             if self.method in _BALANCING and _can_balance(block, name):
                 ties = _ties(block, name, weight.shape[1])
                 factors = _BALANCING[self.method](weight, self.kind, evidence, ties)
-                weight, inputs, evidence = weight * factors, inputs / factors, evidence / factors
+                weight = weight * factors
+                inputs = inputs / factors
+                evidence = evidence / factors
                 firsts = np.unique(ties, return_index=True)[1]
                 for feeder in fields.keys() & {_FEEDERS[name], f"{_FEEDERS[name]}_bias"}:
                     fields[feeder] = _divided(fields[feeder], np.asarray(factors)[firsts])
@@ -85,8 +89,10 @@ class Calibration:
 
         mixer = replace(block.mixer, projections="qkv") if isinstance(block.mixer, Attention) else block.mixer
         layout = cache_layout(replace(alone, blocks=(Block(mixer, 0),)), self.route.pool_dtype(self.dtype))
-        cache, shared = Cache.empty(layout, self.route, windows, 0), self.entries.get(layout.kinds[0])
-        x, mask = self.hidden.reshape(windows * width, -1), jnp.tile(jnp.tri(width, dtype=bool), (windows, 1, 1))
+        cache = Cache.empty(layout, self.route, windows, 0)
+        shared = self.entries.get(layout.kinds[0])
+        x = self.hidden.reshape(windows * width, -1)
+        mask = jnp.tile(jnp.tri(width, dtype=bool), (windows, 1, 1))
         layer = Layer(**{name: jnp.asarray(one) if one.ndim == 1 else one for name, one in plain.items()})
         run = LayerContext(self.config.norm_epsilon, self.route, Placement(), mask, cache, layer, project, jnp.int32(0))
         own = None if self.layer_inputs is None else self.layer_inputs[:, at]
@@ -103,7 +109,8 @@ class Calibration:
 
     def _round_experts(self, matrices: np.ndarray, evidence: Array, picks: ExpertPicks) -> Quantized:
         """Calibrates each expert on its own tokens, repeated up to a power of two so that few shapes compile."""
-        experts, rounded = np.asarray(picks.experts).ravel(), []
+        experts = np.asarray(picks.experts).ravel()
+        rounded = []
         for expert, weight in enumerate(map(jnp.asarray, np.split(matrices, picks.total))):
             own = np.flatnonzero(experts == expert) // (len(experts) // len(evidence))
             if len(own) < _FEWEST_EXPERT_TOKENS:

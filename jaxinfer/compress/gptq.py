@@ -28,7 +28,8 @@ def round_with_feedback(weight: Array, kind: Format, inputs: Array) -> Quantized
 @jax.jit
 def _second_moments(inputs: Array) -> Array:
     """[inputs, inputs]. It computes the lower half, a band at a time."""
-    columns, size = jax.lax.optimization_barrier(inputs.T), inputs.shape[1]
+    columns = jax.lax.optimization_barrier(inputs.T)
+    size = inputs.shape[1]
     step = -(-size // _BANDS)
     bands = [_matmul(columns[start : start + step], columns[: start + step].T) for start in range(0, size, step)]
     lower = jnp.tril(jnp.concatenate([jnp.pad(band, [(0, 0), (0, size - band.shape[1])]) for band in bands]))
@@ -37,11 +38,14 @@ def _second_moments(inputs: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnames="kind")
 def _round(weight: Array, kind: Format, moments: Array, damping: float) -> Quantized:
-    (outputs, inputs), padding = weight.shape, kind.padded(weight.shape[1]) - weight.shape[1]
+    outputs, inputs = weight.shape
+    padding = kind.padded(weight.shape[1]) - weight.shape[1]
     order, feedback, importance = _factor(jnp.pad(moments, (0, padding)), damping)
     grid = fit_grid(weight, kind, importance[:inputs])
     columns = jnp.pad(weight.astype(jnp.float32), [(0, 0), (0, padding)]).T[order]
-    steps, zeros, block = grid.steps.T, grid.zeros.T, math.gcd(len(order), _BLOCK)
+    steps = grid.steps.T
+    zeros = grid.zeros.T
+    block = math.gcd(len(order), _BLOCK)
 
     def round_block(errors: Array, first: Array) -> tuple[Array, Array]:
         """Errors and levels are [inputs, outputs], in the order of rounding."""

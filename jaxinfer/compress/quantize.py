@@ -74,7 +74,9 @@ def quantize(
     _check_arguments(method, data, calibration_tokens, training)
     if method == "qat" and isinstance(model, Model):
         raise RequestError("method qat resumes from files; write the model with `jaxinfer.save`, and give that folder")
-    info, kind, kernels = CheckpointInfo.open(model), FORMATS[quant], choose_route(route)
+    info = CheckpointInfo.open(model)
+    kind = FORMATS[quant]
+    kernels = choose_route(route)
     source = info.source
     if info.stored_format:
         raise ModelError(f"{source.name} is already {info.stored_format.name}; start from the original model")
@@ -133,7 +135,8 @@ def _check_arguments(method: str, data: object, calibration_tokens: int, trainin
 
 def _check_room(info: CheckpointInfo, kind: Format, dtype: str, method: str, tokens: int) -> None:
     """The result gathers on the host. The device holds a few copies of one matrix's inputs, and of their products."""
-    result, experts = info.weight_bytes(kind, dtype), info.config.experts
+    result = info.weight_bytes(kind, dtype)
+    experts = info.config.experts
     widest = max(spec.inputs or 0 for spec in specs(info.config))
     of_experts = experts.picks * max(experts.size, info.config.hidden_size) if experts else 0
     hessians = 5 * widest * widest if method.endswith("gptq") else 0
@@ -182,8 +185,10 @@ def _quantize_weights(
     info: CheckpointInfo, kind: Format, method: str, windows: np.ndarray | None, route: Route, progress: Progress
 ) -> tuple[dict[str, HostWeight], Config]:
     """Also returns the config, as the stored weights have it."""
-    stored, dtype = info.open_weights(), info.choose_dtype(None)
-    config, weights = stored.config, {}
+    stored = info.open_weights()
+    dtype = info.choose_dtype(None)
+    config = stored.config
+    weights = {}
 
     def keep(spec: WeightSpec, weight: Any) -> None:
         if not np.isfinite(getattr(weight, "row_scales", weight)).all():

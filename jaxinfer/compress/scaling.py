@@ -10,7 +10,8 @@ from jax import Array
 from jaxinfer.quant.formats import INT8, Format
 from jaxinfer.quant.rounding import round_to_nearest
 
-_SAMPLE_ROWS, _SAMPLE_TOKENS = 256, 1024
+_SAMPLE_ROWS = 256
+_SAMPLE_TOKENS = 1024
 _STRENGTHS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 
 
@@ -49,8 +50,10 @@ def _best(
     round_inputs: Callable[[Array], Array],
 ) -> Array:
     """The factors that leave the least error in the outputs. Ones are among those tried."""
-    rows, tokens = _sample(weight, _SAMPLE_ROWS).astype(jnp.float32), _sample(inputs, _SAMPLE_TOKENS)
-    exact, energy = jnp.matmul(tokens, rows.T, precision="highest"), energies(inputs)
+    rows = _sample(weight, _SAMPLE_ROWS).astype(jnp.float32)
+    tokens = _sample(inputs, _SAMPLE_TOKENS)
+    exact = jnp.matmul(tokens, rows.T, precision="highest")
+    energy = energies(inputs)
 
     def error(factor: Array) -> Array:
         rounded = round_to_nearest(rows * factor, kind, energy / jnp.square(factor)).dequantize()

@@ -151,5 +151,6 @@ class Budget(NamedTuple):
 def rank(chances: Array) -> Array:
     """Each node's place in its row, from the likeliest. Of equals, the earlier comes first."""
     earlier = jnp.tri(chances.shape[-1], k=-1, dtype=bool)
-    mine, theirs = chances[..., :, None], chances[..., None, :]
+    mine = chances[..., :, None]
+    theirs = chances[..., None, :]
     return jnp.sum((theirs > mine) | ((theirs == mine) & earlier), axis=-1, dtype=jnp.int32)

@@ -27,7 +27,8 @@ class Forced(NamedTuple):
     wants_guesses: Array  # bool [batch]: False if there is no room in the tree, or nothing left to guess
 
     def appended_to(self, sequences: Sequences) -> Sequences:
-        rows, offsets = jnp.arange(len(self.counts))[:, None], jnp.arange(self.tokens.shape[1])
+        rows = jnp.arange(len(self.counts))[:, None]
+        offsets = jnp.arange(self.tokens.shape[1])
         places = jnp.where(
             offsets < self.counts[:, None], sequences.lengths[:, None] + offsets, sequences.tokens.shape[1]
         )
@@ -71,7 +72,8 @@ def verify(
     proposed: Proposed,
     fitted: FittedTree,
 ) -> tuple[LoopState, None]:
-    drafter, tree = drafter.borrowing(model), fitted.draft.tree
+    drafter = drafter.borrowing(model)
+    tree = fitted.draft.tree
     # The forced tokens come first. They are verified at any cost, as a draft model has cached them already.
     is_forced = jnp.arange(tree.live.shape[1]) <= forced.counts[:, None]
     tree = tree._replace(live=tree.live & (is_forced | budget_for(costs, state).select(fitted.path_chances)))
@@ -82,10 +84,8 @@ def verify(
         return jnp.where(is_kept, taken, jnp.zeros_like(taken))
 
     def observe(verdict: Verdict) -> DraftState:
-        own_tree, own_verdict = (
-            proposed.draft.tree._replace(live=of_proposed(tree.live)),
-            jax.tree.map(of_proposed, verdict),
-        )
+        own_tree = proposed.draft.tree._replace(live=of_proposed(tree.live))
+        own_verdict = jax.tree.map(of_proposed, verdict)
         drafted = state.draft._replace(step=proposed.step)
         return drafter.observe(drafted, forced.appended_to(state.sequences), own_tree, own_verdict)
 

@@ -125,7 +125,9 @@ def as_tree(proposal: Proposal, sequences: Sequences, nodes: int, token_count: i
     if not tokens.shape == parents.shape == chances.shape or tokens.shape[:-1] != sequences.lengths.shape:
         shapes = f"{list(tokens.shape)}, {list(parents.shape)} and {list(chances.shape)}"
         raise TypeError(f"a proposal's tokens, parents and chances must each be [batch, nodes], and are {shapes}")
-    tokens, parents, chances = tokens[:, :nodes], parents[:, :nodes], chances[:, :nodes].astype(jnp.float32)
+    tokens = tokens[:, :nodes]
+    parents = parents[:, :nodes]
+    chances = chances[:, :nodes].astype(jnp.float32)
     index = jnp.arange(tokens.shape[1])
     valid = (tokens >= 0) & (tokens < token_count) & (parents >= 0) & (parents < index) & (chances > 0)
     tokens = jnp.where(index == 0, sequences.last_tokens[:, None], jnp.where(valid, tokens, 0).astype(jnp.int32))

@@ -75,15 +75,18 @@ def after_prefill(
     model: Model, drafter: Drafter, state: LoopState, missing: Array, computed: PrefillChunk, masks: Array | None
 ) -> LoopState:
     """Scores what was computed, gives a token to each row that is now cached whole, and tells the drafter."""
-    (cache, hidden, states), drafter = computed, drafter.borrowing(model)
-    sequences, chunk = score_prompt(model, state.sequences, hidden, state.cache.lengths, missing), hidden.shape[1]
+    cache, hidden, states = computed
+    drafter = drafter.borrowing(model)
+    sequences = score_prompt(model, state.sequences, hidden, state.cache.lengths, missing)
+    chunk = hidden.shape[1]
     complete = (missing > 0) & (cache.lengths == sequences.lengths)
     root = Tree.root(sequences.last_tokens)._replace(live=complete[:, None])
     last_hidden = jnp.take_along_axis(hidden, jnp.clip(missing - 1, 0, chunk - 1)[:, None, None], axis=1)
     logits = output_logits(model, last_hidden, root.live)
     sequences, _ = verify(model, sequences, root, root.ancestry(), logits, masks)
 
-    draft, positions = drafter.prefill(state.draft, sequences, chunk), state.cache.lengths[:, None] + jnp.arange(chunk)
+    draft = drafter.prefill(state.draft, sequences, chunk)
+    positions = state.cache.lengths[:, None] + jnp.arange(chunk)
     if states is not None:
         seen = Seen(states, positions < cache.lengths[:, None], sequences.tokens_at(positions + 1))
         draft = drafter.absorb(draft, seen)
@@ -100,7 +103,8 @@ class Draft(NamedTuple):
 
 
 def budget_for(costs: Costs, state: LoopState) -> Budget:
-    speculative, stats = state.sequences.settings.speculative, state.stats
+    speculative = state.sequences.settings.speculative
+    stats = state.stats
     trust = stats.trust if speculative is None else stats.trust * speculative
     return Budget.of(costs, state.sequences.running, stats.speedup, trust)
 
@@ -128,7 +132,8 @@ def verify_and_commit(
     masks: Array | None = None,
 ) -> LoopState:
     """Runs the target on the tree's live nodes, and keeps the accepted path. `observe` tells the drafter."""
-    (sequences, cache, _, stats), tree = state, draft.tree
+    sequences, cache, _, stats = state
+    tree = draft.tree
     ancestry = tree.ancestry()
     depths = ancestry.sum(axis=-1) - 1
     hidden, entries, states = forward_tapped(model, tree.tokens, ancestry, cache, drafter.taps)
@@ -137,7 +142,8 @@ def verify_and_commit(
     with jax.named_scope("verify"):
         extended, verdict = verify(model, sequences, tree, ancestry, logits, masks)
     with jax.named_scope("commit"):
-        observed, places = observe(verdict)._replace(step=None), sequences.lengths[:, None] + depths - 1
+        observed = observe(verdict)._replace(step=None)
+        places = sequences.lengths[:, None] + depths - 1
         extended = extended.with_sources(places, draft.sources, verdict.path & (depths > 0))
         return LoopState(
             extended._replace(steps=sequences.steps + sequences.running),
@@ -183,7 +189,8 @@ class _Carry(NamedTuple):
 
 
 def _caught_up(drafter: Drafter, state: LoopState, wanted: Array) -> DraftState:
-    sequences, chunk = state.sequences, catch_up_chunk(len(state.sequences.lengths))
+    sequences = state.sequences
+    chunk = catch_up_chunk(len(state.sequences.lengths))
     lag = jnp.max(state.cache.lengths - state.draft.own_cache.lengths, where=wanted & sequences.running, initial=0)
     chunks = -(-lag // chunk)
     return jax.lax.fori_loop(0, chunks, lambda _, draft: drafter.prefill(draft, sequences, chunk), state.draft)

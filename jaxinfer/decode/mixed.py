@@ -20,7 +20,8 @@ def mixed_pass(
 
     The pass has `chunk` tokens, and the prompts' pauses must leave room for all. `masks` are for their first tokens.
     """
-    counts, running = tokens_to_prefill(prompts), decoding.sequences.running
+    counts = tokens_to_prefill(prompts)
+    running = decoding.sequences.running
     offsets = jnp.arange(chunk, dtype=jnp.int32)
     live = [offsets < counts[:, None], running[:, None]]
     packed = PackedCache.of([prompts.cache, decoding.cache], live, chunk)

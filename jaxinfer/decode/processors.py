@@ -46,7 +46,8 @@ class Processors:
         branches = [functools.partial(_through, chain) for chain in ((), *self.chains)]
 
         def process(row: Array, scores: Array, on_path: Array) -> Array:
-            (tokens, length, prompt_length), guesses = (field[row] for field in rows), on_path.at[0].set(False)
+            tokens, length, prompt_length = (field[row] for field in rows)
+            guesses = on_path.at[0].set(False)
             places = jnp.where(guesses, length + jnp.cumsum(guesses) - 1, len(tokens))
             tokens = jnp.where(jnp.arange(len(tokens)) < length, tokens, 0).at[places].set(drafted[row], mode="drop")
             path = TokenPath(tokens, length + guesses.sum(dtype=jnp.int32), prompt_length)
@@ -67,7 +68,8 @@ def _through(chain: Chain, logits: Array, path: TokenPath) -> Array:
 
 def check_processors(chain: Sequence[LogitsProcessor], token_count: int, width: int) -> None:
     """Traces each, so that a mistake in one is that request's error, and not its batch's."""
-    logits, scalar = jax.ShapeDtypeStruct((token_count,), jnp.float32), jax.ShapeDtypeStruct((), jnp.int32)
+    logits = jax.ShapeDtypeStruct((token_count,), jnp.float32)
+    scalar = jax.ShapeDtypeStruct((), jnp.int32)
     path = TokenPath._make([jax.ShapeDtypeStruct((width,), jnp.int32), scalar, scalar])
     for processor in chain:
         name = f"the logits processor {getattr(processor, '__name__', type(processor).__name__)}"

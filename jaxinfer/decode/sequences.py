@@ -28,7 +28,8 @@ class TopLogprobs(NamedTuple):
 
     def record(self, route: Route, logits: Array, positions: Array, kept: Array) -> tuple["TopLogprobs", Array]:
         """Stores the top of [batch, nodes, vocab] logits, where `kept`. Also returns each node's log-sum-exp."""
-        (batch, window, count), flat = self.tokens.shape, logits.reshape(kept.size, -1)
+        batch, window, count = self.tokens.shape
+        flat = logits.reshape(kept.size, -1)
         log_total, tokens = route.summarize(flat, count, kept.ravel())
         logprobs = jnp.take_along_axis(flat, tokens, axis=-1, mode="clip") - log_total[:, None]
         slots = jnp.repeat(jnp.arange(batch), kept.shape[1]), jnp.where(kept, positions % window, window).ravel()

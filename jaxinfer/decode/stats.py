@@ -12,7 +12,8 @@ from jaxinfer.decode.verify import Tree, Verdict
 
 _DECAY = 0.97  # of the running sums, at each step
 # Each running ratio starts from this much imagined evidence, and returns to it when there is no other.
-_PRIOR_STEPS, _PRIOR_SPEEDUP = 3.0, 1.5
+_PRIOR_STEPS = 3.0
+_PRIOR_SPEEDUP = 1.5
 _PRIOR_HITS = 3.0
 _TRUST_MARGIN = 1.15  # a good drafter has runs of bad luck
 

@@ -37,7 +37,8 @@ class Tree(NamedTuple):
     def ancestry(self) -> Array:
         """bool [batch, nodes, nodes]: whether j is i or an ancestor of i. Empty for a dead i."""
         nodes = self.tokens.shape[1]
-        mask, jump = jnp.broadcast_to(jnp.eye(nodes, dtype=bool), (*self.tokens.shape, nodes)), self.parents
+        mask = jnp.broadcast_to(jnp.eye(nodes, dtype=bool), (*self.tokens.shape, nodes))
+        jump = self.parents
         for _ in range((nodes - 1).bit_length()):  # each round doubles the reach
             mask |= jnp.take_along_axis(mask, jump[..., None], axis=1, mode="clip")
             jump = jnp.take_along_axis(jump, jump, axis=1, mode="clip")
@@ -73,12 +74,14 @@ def verify(
     depths = ancestry.sum(axis=-1, dtype=jnp.int32) - 1
     positions = sequences.lengths[:, None] + depths  # where each node's choice would stand
 
-    plan, choosable = sequences.plan, logits[..., : model.token_count]
+    plan = sequences.plan
+    choosable = logits[..., : model.token_count]
     if masks is not None:
         choosable = jnp.where(unpack_masks(masks, model.token_count), choosable, -jnp.inf)
     sample = functools.partial(model.route.sample, rule=sequences.rule, positions=positions, live=tree.live, plan=plan)
     if sequences.processors is None:
-        choices, unusable = with_penalties(sample, choosable, sequences, tree, ancestry), jnp.bool(False)
+        choices = with_penalties(sample, choosable, sequences, tree, ancestry)
+        unusable = jnp.bool(False)
     else:
         penalized = with_penalties(lambda scores: scores, choosable, sequences, tree, ancestry)
         rows = TokenPath(sequences.tokens, sequences.lengths, sequences.prompt_lengths)
@@ -114,7 +117,8 @@ def verify(
         lengths=sequences.lengths + emitted.sum(axis=1, dtype=jnp.int32),
         status=jnp.maximum(sequences.status, jnp.where(path, status, 0).max(axis=1).astype(jnp.int32)),
     )
-    top_logprobs, wanted = sequences.top_logprobs, sequences.settings.wants_top_logprobs
+    top_logprobs = sequences.top_logprobs
+    wanted = sequences.settings.wants_top_logprobs
     if top_logprobs is not None and wanted is not None:
         kept = emitted & wanted[:, None]
 
@@ -129,7 +133,8 @@ def verify(
 
 def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Array, counts: Array) -> Sequences:
     """Notes how likely the prompt's tokens were, from the hidden states of the `counts` tokens after the cached."""
-    top_logprobs, offsets = sequences.top_logprobs, jnp.arange(hidden.shape[1])
+    top_logprobs = sequences.top_logprobs
+    offsets = jnp.arange(hidden.shape[1])
     if top_logprobs is None or sequences.scores_prompt is None:
         return sequences
     positions = cached[:, None] + offsets + 1
@@ -139,7 +144,9 @@ def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Arra
 
     def score(block: Array, scores: tuple[Array, TopLogprobs]) -> tuple[Array, TopLogprobs]:
         cut = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=block * size, slice_size=size, axis=1)
-        states, places, live = cut(hidden), cut(positions), cut(kept)
+        states = cut(hidden)
+        places = cut(positions)
+        live = cut(kept)
         logits = output_logits(model, states, live)
         recorded, log_total = scores[1].record(model.route, logits, places, live)
         given = jnp.take_along_axis(logits, sequences.tokens_at(places)[..., None], axis=-1)[..., 0]
@@ -156,11 +163,14 @@ def with_penalties(
 ) -> Array:
     """Calls `choose` on logits with biases, penalties and `min_tokens`. A node counts its own ancestors too."""
     repetition, frequency, presence = (value[:, None, None] for value in sequences.settings.penalties)
-    (batch, nodes, vocab_size), bias = logits.shape, sequences.settings.bias
-    min_lengths, end_tokens = sequences.settings.min_lengths, sequences.settings.end_tokens
+    batch, nodes, vocab_size = logits.shape
+    bias = sequences.settings.bias
+    min_lengths = sequences.settings.min_lengths
+    end_tokens = sequences.settings.end_tokens
 
     def apply(logits: Array) -> Array:
-        rows, positions = jnp.arange(batch)[:, None], jnp.arange(sequences.tokens.shape[1])
+        rows = jnp.arange(batch)[:, None]
+        positions = jnp.arange(sequences.tokens.shape[1])
 
         def count_before(ends: Array) -> Array:
             counted = (positions < ends[:, None]).astype(jnp.int32)

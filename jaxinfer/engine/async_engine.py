@@ -150,7 +150,8 @@ class AsyncEngine:
                 patience = _PAUSED_POLL_S if self._active else _HEARTBEAT_S
                 self._changed.wait_for(lambda: self._arrived or self._stopping, patience)
             arrived = self._arrived
-            self._active, self._arrived = self._active + arrived, []
+            self._active = self._active + arrived
+            self._arrived = []
             goes_on = not self._stopping or bool(engine.scheduler.running and not self._active)  # pages to publish
 
         aborted = {request for group in dropped for request in group.requests}

@@ -19,7 +19,8 @@ from jaxinfer.sampling_params import SamplingParams
 MAX_TOKENS_PER_RUN = 160  # of a row, when decoding
 MAX_PROMPTS_PER_PASS = 4  # attention has a whole chunk's room for each
 
-_SMALLEST_WIDTH, _WIDTH_FACTOR = 8192, 4
+_SMALLEST_WIDTH = 8192
+_WIDTH_FACTOR = 4
 
 
 class Prefill(NamedTuple):
@@ -148,7 +149,8 @@ def padding_request(model: Model, draft_row: Any) -> Request:
 
 
 def pack(requests: Sequence[Request], shape: BatchShape, padding: Request, plan: RunPlan | None = None) -> Batch:
-    rows, width = [*requests, *[padding] * (shape.rows - len(requests))], shape.width
+    rows = [*requests, *[padding] * (shape.rows - len(requests))]
+    width = shape.width
 
     # NumPy arrays stand in for JAX's, hence Any: the jitted call moves them all to the device at once.
     def column(value: Callable[[Request], float], dtype: type = np.int32) -> Any:
@@ -192,7 +194,8 @@ def _processors(rows: Sequence[Request]) -> Processors | None:
 
 def with_new_pages(batch: Batch, requests: Sequence[Request]) -> Batch:
     """The batch of an earlier run, with the pages that its requests hold now."""
-    (rows, width), sequences = batch.sequences.tokens.shape, batch.sequences
+    rows, width = batch.sequences.tokens.shape
+    sequences = batch.sequences
     limits: Any = np.array(sequences.limits)
     limits[: len(requests)] = [run_limit(one) for one in requests]
     return batch._replace(
@@ -220,7 +223,8 @@ def unpack(requests: Sequence[Request], output: RunOutput, source_names: Sequenc
 
 
 def _row_result(request: Request, row: Any, source_names: Sequence[str]) -> RowResult:
-    (ids, logprobs, sources), top_count = row.recent, request.params.top_logprobs
+    ids, logprobs, sources = row.recent
+    top_count = request.params.top_logprobs
 
     def token_at(position: int) -> Token:
         at = position % len(ids)

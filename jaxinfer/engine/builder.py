@@ -49,7 +49,9 @@ class EngineConfig:
     cache_dir_gb: float
 
     def __post_init__(self) -> None:
-        tokens, fraction, disk_gb = self.cache_tokens, self.cache_fraction, self.cache_dir_gb
+        tokens = self.cache_tokens
+        fraction = self.cache_fraction
+        disk_gb = self.cache_dir_gb
         for name, value in (("max_batch", self.max_batch), ("cache_tokens", tokens)):
             if value is not None:
                 check_count(name, value, 1, error=ModelError)
@@ -82,7 +84,9 @@ def build_engine(
     snapshots: SnapshotFolder | None,
     loras: LoraBank,
 ) -> Engine:
-    placement, models, max_batch = target.placement, models_of(target, drafter), config.batch_for(target)
+    placement = target.placement
+    models = models_of(target, drafter)
+    max_batch = config.batch_for(target)
     if not placement.is_same_on_all_hosts(repr([one.route.arithmetic for one in models])):
         raise ModelError(f"the hosts differ in their kernels; this one has {target.route.description}")
     drafting = drafter.sources, drafter.taps, getattr(drafter, "with_lookup", None)
@@ -112,7 +116,8 @@ def build_engine(
 
 def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: float | None) -> int:
     """The pages for that many tokens, or else for that fraction of the free memory."""
-    layout, free = model.cache_layout.pages, free_memory(model.placement.local_devices)
+    layout = model.cache_layout.pages
+    free = free_memory(model.placement.local_devices)
     if layout is None:
         # Every layer keeps a slot, so pages only count tokens. A draft model's may be real, and no larger than these.
         token_bytes = model.cache_layout.rings.bytes_per_token if model.cache_layout.rings else 1

@@ -39,7 +39,9 @@ class ConstraintCompiler:
     def __init__(
         self, tokenizer: Tokenizer, token_count: int, end_tokens: Sequence[int], *, spans_hosts: bool = False
     ) -> None:
-        self._tokenizer, self._token_count, self._end_tokens = tokenizer, token_count, end_tokens
+        self._tokenizer = tokenizer
+        self._token_count = token_count
+        self._end_tokens = end_tokens
         self._spans_hosts = spans_hosts
         self._vocabulary: Vocabulary | None = None
         self._last: tuple[SamplingParams, ReplySpec | None, Constraint] | None = None

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxinfer.decode.budget import Costs
 
-_FIRST_CREDIT, _MOST_CREDIT = 4.0, 16.0  # in plain steps
+_FIRST_CREDIT = 4.0  # in plain steps
+_MOST_CREDIT = 16.0
 _CREDIT_PER_PLAIN_TOKEN = 0.015  # so that drafting is tried again; it bounds what a useless drafter can waste
 
 _DECAY = 0.995  # of the evidence, at each run
@@ -40,9 +41,12 @@ class CostTracker:
     """
 
     def __init__(self, timed: Costs, plain_step_s: float) -> None:
-        self._timed, self._plain_step_s = timed, plain_step_s
-        self._factors, self._drift = np.ones(4), 1.0
-        self._products, self._targets = np.zeros((4, 4)), np.zeros(4)
+        self._timed = timed
+        self._plain_step_s = plain_step_s
+        self._factors = np.ones(4)
+        self._drift = 1.0
+        self._products = np.zeros((4, 4))
+        self._targets = np.zeros(4)
 
     @property
     def plain_step_s(self) -> float:
@@ -50,7 +54,8 @@ class CostTracker:
 
     @property
     def costs(self) -> Costs:
-        (verify, draft), (_, empty, nodes, passes) = self._timed, self._factors.tolist()
+        verify, draft = self._timed
+        _, empty, nodes, passes = self._factors.tolist()
         return Costs(
             np.asarray(empty * verify[0] + nodes * (verify - verify[0]), np.float32),
             np.asarray(passes * draft, np.float32),

@@ -43,7 +43,8 @@ Draft = str | PathLike[str] | Model | Drafter
 Files = DraftSource | SpeculatorSource | MtpSource
 
 # The share of first guesses that are right, with lookup's help; see docs/drafting.md.
-_GENERAL_ACCEPTANCE, _SELF_ACCEPTANCE = 0.55, 0.9
+_GENERAL_ACCEPTANCE = 0.55
+_SELF_ACCEPTANCE = 0.9
 _WORTH_A_MODEL = 1.25  # a speedup that lookup alone would nearly give
 _WORTH_A_COPY = 1.15  # over the general model, which takes far less memory, and less time to load
 
@@ -60,7 +61,10 @@ class DrafterChoice:
         self, draft: Draft, quant: str | None, with_lookup: bool, target: CheckpointInfo, tokenizer: Tokenizer
     ) -> None:
         check_quant(quant, "draft_quant")
-        self.quant, self.with_lookup, self.target, self.tokenizer = quant, with_lookup, target, tokenizer
+        self.quant = quant
+        self.with_lookup = with_lookup
+        self.target = target
+        self.tokenizer = tokenizer
         self._draft: Files | Drafter | str
         if draft == "self":
             self._draft = "self"
@@ -70,7 +74,8 @@ class DrafterChoice:
             try:
                 self._draft = open_draft(draft, target.source, tokenizer)
             except ModelError as error:
-                bare_word, hint = isinstance(draft, str) and draft.isalnum(), "auto, lookup, self, mtp or none"
+                bare_word = isinstance(draft, str) and draft.isalnum()
+                hint = "auto, lookup, self, mtp or none"
                 raise ModelError(f"{error} (or did you mean {hint}?)" if bare_word else error) from error
         elif with_lookup:
             self._draft = draft if isinstance(draft, str) else as_drafter(draft)
@@ -130,7 +135,8 @@ class _Loader:
         if not outweighs_general_model(self.target):
             return None
 
-        best, speedup = self._by_name(GENERAL_DRAFT_MODEL), _WORTH_A_MODEL
+        best = self._by_name(GENERAL_DRAFT_MODEL)
+        speedup = _WORTH_A_MODEL
         if not self.target.placement.is_same_on_all_hosts(repr(best is None)):  # all must take part in a timing
             logger.warning("Drafting without %s, as only some hosts could load it", GENERAL_DRAFT_MODEL)
             return None
@@ -171,9 +177,10 @@ class _Loader:
 
     def _named(self, name: str, drafter: Any, model: Model) -> NamedDrafter:
         with_lookup = self.choice.with_lookup
-        return self.fitted(
-            "lookup + " * with_lookup + f"{name} ({model.precision})", replace(drafter, with_lookup=with_lookup)
-        )
+        label = f"{name} ({model.precision})"
+        if with_lookup:
+            label = f"lookup + {label}"
+        return self.fitted(label, replace(drafter, with_lookup=with_lookup))
 
     def _by_name(self, name: str) -> NamedDrafter | None:
         return _unless_it_fails(

@@ -30,7 +30,10 @@ class Engine:
     """
 
     def __init__(self, inputs: InputProcessor, scheduler: Scheduler, runner: ModelRunner, placement: Placement) -> None:
-        self.inputs, self.scheduler, self.runner, self.placement = inputs, scheduler, runner, placement
+        self.inputs = inputs
+        self.scheduler = scheduler
+        self.runner = runner
+        self.placement = placement
         self.interrupted: list[Request] = []  # those that were running when a step last raised
         self.weights_version = 0
         self._output_processors: dict[Request, OutputProcessor] = {}
@@ -109,7 +112,8 @@ class Engine:
             self._reset_cache()
             if offloader := self.scheduler.cache.offloader:
                 offloader.set_target(model)
-            self.runner.model, self.runner.drafter = model, drafter
+            self.runner.model = model
+            self.runner.drafter = drafter
             self._on_new_weights(self.scheduler.requests)
 
     @contextlib.contextmanager

@@ -25,7 +25,9 @@ class HybridCacheManager(KVCacheManager):
 
     def __init__(self, pages: int, slots: int, copy_slot: Callable[[int, int], None], **options: Any) -> None:
         super().__init__(pages, **options)
-        self.slots, self._copy_slot, self._draft_can_catch_up = PageAllocator(slots), copy_slot, False
+        self.slots = PageAllocator(slots)
+        self._copy_slot = copy_slot
+        self._draft_can_catch_up = False
 
     @property
     def can_admit(self) -> bool:
@@ -48,7 +50,8 @@ class HybridCacheManager(KVCacheManager):
 
     def reuse_prefix(self, request: Request) -> bool:
         """Skips to the last state checkpoint, and sets where prefill pauses next."""
-        blocks, before = request.blocks, request.blocks.cached
+        blocks = request.blocks
+        before = request.blocks.cached
         if self._prefix_cache:
             blocks.pause = None
             # Before its fork, it has looked already.
@@ -73,7 +76,8 @@ class HybridCacheManager(KVCacheManager):
         return 0
 
     def _usable(self, request: Request, found: list[int]) -> list[int]:
-        blocks, first = request.blocks, len(request.blocks.pages)
+        blocks = request.blocks
+        first = len(request.blocks.pages)
         blocks.fork = (first + len(found)) * PAGE_SIZE
         while found and not self._load_checkpoint(request.keys[first + len(found) - 1], blocks.slot):
             self.pages.release([found.pop()])
@@ -96,7 +100,8 @@ class HybridCacheManager(KVCacheManager):
 
     def _save_checkpoint(self, request: Request, *, is_interim: bool) -> None:
         """An interim one stays off the disk, and is the first to be evicted once its request is over."""
-        blocks, index = request.blocks, request.blocks.cached // PAGE_SIZE - 1
+        blocks = request.blocks
+        index = request.blocks.cached // PAGE_SIZE - 1
         if blocks.draft_cached not in (None, blocks.cached):
             return
         key = request.keys[index]

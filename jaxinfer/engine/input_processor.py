@@ -67,7 +67,8 @@ class InputProcessor:
 
     def requests(self, prompt: Any, each: Sequence[SamplingParams], reply: ReplySpec | None = None) -> list[Request]:
         """A request for each of the params, which may differ only in their seeds. `reply` goes with a prompt of ids."""
-        params, prompt = each[0], Conversation(prompt) if is_conversation(prompt) else prompt
+        params = each[0]
+        prompt = Conversation(prompt) if is_conversation(prompt) else prompt
         with TOKENIZING:
             if isinstance(prompt, Conversation):
                 prompt, reply = prompt.encode(self.tokenizer_for(params), params.json_schema)
@@ -75,11 +76,10 @@ class InputProcessor:
         if kept := params.truncate_prompt_tokens:
             ids = ids[-(self.context_length - 1 if kept == -1 else kept) :]
         self._check(ids, params)
-        ids, constraint = list(map(int, ids)), self.constraints.compile(params, reply)
-        limits, lora = (
-            (self.context_length, self.end_tokens),
-            None if params.lora is None else self.loras.find(params.lora),
-        )
+        ids = list(map(int, ids))
+        constraint = self.constraints.compile(params, reply)
+        limits = (self.context_length, self.end_tokens)
+        lora = None if params.lora is None else self.loras.find(params.lora)
         return [
             Request(ids, one, *limits, reply, constraint and constraint.copy(), lora, len(each) > 1) for one in each
         ]
@@ -131,7 +131,8 @@ class InputProcessor:
         encode = functools.partial(self.tokenizer_for().encode, add_special_tokens=False)
         written = self.tokenizer.render_chat(after) if is_conversation(after) else after
         for before in [written, "\n"] if isinstance(written, str) else ["\n"]:
-            start, together = encode(before), encode(before + text)
+            start = encode(before)
+            together = encode(before + text)
             if together[: len(start)] == start:  # or else a token spans the two
                 return together[len(start) :]
         return encode(text)

@@ -22,8 +22,10 @@ class KVCacheManager:
     def __init__(
         self, pages: int, *, has_draft_pool: bool, prefix_cache: bool, offloader: KVOffloader | None = None
     ) -> None:
-        self.pages, self.offloader = PageAllocator(pages), offloader
-        self._has_draft_pool, self._prefix_cache = has_draft_pool, prefix_cache
+        self.pages = PageAllocator(pages)
+        self.offloader = offloader
+        self._has_draft_pool = has_draft_pool
+        self._prefix_cache = prefix_cache
         self._draft_can_catch_up = has_draft_pool and not (offloader and offloader.draft_needs_target_states)
 
     @property
@@ -51,7 +53,8 @@ class KVCacheManager:
 
     def resize(self, request: Request, tokens: int) -> bool:
         """Gives it the pages for that many tokens, or as many as are available. Returns whether it got them all."""
-        pages, count = request.blocks.pages, pages_for(tokens)
+        pages = request.blocks.pages
+        count = pages_for(tokens)
         self.pages.release(pages[count:])
         del pages[count:]
         pages += self.pages.take(min(count - len(pages), self.pages.available))
@@ -92,7 +95,8 @@ class KVCacheManager:
 
     def _restore_prefix(self, request: Request, disk_seconds: float) -> bool:
         """Takes the longest run of cached pages that follows its own. Returns whether any came from disk."""
-        blocks, first = request.blocks, len(request.blocks.pages)
+        blocks = request.blocks
+        first = len(request.blocks.pages)
         if blocks.cached != first * PAGE_SIZE:
             return False
         # A draft model that lags will write to the later pages, so from there on none can be shared.

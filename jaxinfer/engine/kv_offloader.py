@@ -20,7 +20,9 @@ class KVOffloader:
     """Saves pages and state checkpoints as snapshots on disk, and restores them. Each model's are named apart."""
 
     def __init__(self, folder: SnapshotFolder, runner: ModelRunner) -> None:
-        self.folder, self._runner, self._indices = folder, runner, range(len(runner.models))
+        self.folder = folder
+        self._runner = runner
+        self._indices = range(len(runner.models))
         units: tuple[Unit, ...] = ("page", "slot") if runner.slots else ("page",)
         self._shapes = {(index, unit): runner.shapes_of(index, unit) for index in self._indices for unit in units}
         if 2 * (smallest := sum(sum(self._sizes(*key)) for key in self._shapes)) > folder.max_bytes:
@@ -34,7 +36,8 @@ class KVOffloader:
 
     def set_target(self, target: Model) -> None:
         """Names later snapshots by this target's weights."""
-        own, drafter = fingerprint(target), self._runner.drafter
+        own = fingerprint(target)
+        drafter = self._runner.drafter
         self._fingerprints = [own] + [
             dependent_fingerprint(small, drafter, own) if self.draft_needs_target_states else fingerprint(small)
             for small in self._runner.models[1:]
@@ -82,4 +85,5 @@ class KVOffloader:
         return [one.size * one.dtype.itemsize for one in jax.tree.leaves(self._shapes[index, unit])]
 
     def _name(self, index: int, key: Key, unit: Unit) -> str:
-        return f"{self._fingerprints[index]}-{key.hex()}" + "-slot" * (unit == "slot")
+        name = f"{self._fingerprints[index]}-{key.hex()}"
+        return f"{name}-slot" if unit == "slot" else name

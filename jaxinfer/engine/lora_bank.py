@@ -32,13 +32,19 @@ class LoraBank:
     """
 
     def __init__(self, model: Model, count: int, rank: int, with_outer: bool) -> None:
-        self.count, self.rank, self._config, self._placement = count, rank, model.config, model.placement.replicated
+        self.count = count
+        self.rank = rank
+        self._config = model.config
+        self._placement = model.placement.replicated
         self._served: dict[str, ServedLora] = {}
-        self._route, self._on_host, self._spans = model.route, {}, {}
+        self._route = model.route
+        self._on_host = {}
+        self._spans = {}
         for spec in adaptable(model.config) if count else ():
             if spec.layer is None and not with_outer:
                 continue
-            width, dtype = rank * len(spec.runs), np.dtype("float32" if spec.exact else model.dtype)
+            width = rank * len(spec.runs)
+            dtype = np.dtype("float32" if spec.exact else model.dtype)
             shapes = (count, width, spec.shape[1]), (count, spec.shape[0], width)
             self._on_host[spec] = Factors(*(np.zeros(shape, dtype) for shape in shapes))
             self._spans[spec] = np.zeros((count, len(spec.runs), 2), np.int32)
@@ -66,20 +72,24 @@ class LoraBank:
     def put(self, name: str, lora: Lora) -> None:
         """Adds an adapter, or replaces the one of that name. One that is refused changes nothing."""
         self._check(name, lora)
-        stacked, spans = stacked_factors(lora, np), stacked_spans(lora)
+        stacked = stacked_factors(lora, np)
+        spans = stacked_spans(lora)
         if not all(np.isfinite(one).all() for pair in stacked.values() for one in pair):
             raise ModelError(f"the adapter {name!r} has weights that are NaN or infinite")
         served = self._served.get(name) or ServedLora(len(self._served), b"")
         digest = hashlib.sha256()
         for spec, every in self._on_host.items():
             a, b = (one[served.slot] for one in every)
-            a[:], b[:], self._spans[spec][served.slot] = 0, 0, spans.get(spec, 0)
+            a[:] = 0
+            b[:] = 0
+            self._spans[spec][served.slot] = spans.get(spec, 0)
             if own := stacked.get(spec):
                 a[: len(own.a)], b[:, : len(own.a)] = own
             if own or spec.layer is not None:  # stored snapshots are filed by this digest
                 digest.update(a.tobytes() + b.tobytes())
         self._place()
-        served.digest, self._served[name] = digest.digest(), served
+        served.digest = digest.digest()
+        self._served[name] = served
 
     def _check(self, name: str, lora: Lora) -> None:
         if not isinstance(name, str) or not name:

@@ -88,11 +88,17 @@ class ModelRunner:
         max_batch: int,
         loras: LoraBank,
     ) -> None:
-        self.model, self.drafter, self._loras = model, drafter, loras
-        self.pages, self.slots, self._context_length = pages, slots, context_length
+        self.model = model
+        self.drafter = drafter
+        self._loras = loras
+        self.pages = pages
+        self.slots = slots
+        self._context_length = context_length
         self._cache_specs = list(map(CacheSpec.of, self.models))
-        self._sources, self._mask_words = ("target", *drafter.sources, "grammar"), mask_words(model.token_count)
-        self.chunks, self._max_batch = model.route.prefill_chunks, max_batch
+        self._sources = ("target", *drafter.sources, "grammar")
+        self._mask_words = mask_words(model.token_count)
+        self.chunks = model.route.prefill_chunks
+        self._max_batch = max_batch
         self.mixes = model.route.mixes_passes and max_batch > 1
         # On a mesh, arrays that a run left on the devices would need the loop compiled a second time.
         self.runs_ahead = model.route.runs_ahead and model.placement.mesh is None
@@ -124,7 +130,9 @@ class ModelRunner:
 
     def decode(self, work: Decode) -> DecodeRun:
         """Runs the loop, or one step if a request has a grammar. `results` reads what came of it."""
-        requests, rows, started = work.requests, rows_for(len(work.requests)), time.perf_counter()
+        requests = work.requests
+        rows = rows_for(len(work.requests))
+        started = time.perf_counter()
         costs, is_plain = self._next_costs(requests, rows)
         batch = self._pack(
             requests, rows, MAX_TOKENS_PER_RUN, 1, None if work.is_constrained else self._plan_for(requests)
@@ -142,12 +150,14 @@ class ModelRunner:
         rows, width = earlier.batch.sequences.tokens.shape
         if max(map(run_limit, work.requests)) > width:
             return None
-        batch, (costs, is_plain) = with_new_pages(earlier.batch, work.requests), self._next_costs(work.requests, rows)
+        batch = with_new_pages(earlier.batch, work.requests)
+        costs, is_plain = self._next_costs(work.requests, rows)
         device = jax.default_device.value  # each thread has its own
 
         def run() -> tuple[RunOutput, float]:
             assert self._device_state
-            following, started = batch.after(earlier.done.result()[0]), time.perf_counter()
+            following = batch.after(earlier.done.result()[0])
+            started = time.perf_counter()
             with jax.default_device(device):
                 return self._decode(following, costs, work.steps, self._device_state), time.perf_counter() - started
 
@@ -156,9 +166,11 @@ class ModelRunner:
 
     def results(self, run: DecodeRun) -> tuple[list[RowResult], float]:
         """Waits for the run. Returns a result for each of its requests, and the seconds that it took."""
-        (output, seconds), requests = run.done.result(), run.work.requests
+        output, seconds = run.done.result()
+        requests = run.work.requests
         # By the first host's clock, as every host must go on to run the same programs.
-        results, seconds = unpack(requests, output, self._sources), self.model.placement.broadcast(seconds)
+        results = unpack(requests, output, self._sources)
+        seconds = self.model.placement.broadcast(seconds)
         rows = rows_for(len(requests))
         tracker, throttle = self._costs_for(rows)
         spent = _seconds_of(results) - _seconds_of(requests)
@@ -224,7 +236,9 @@ class ModelRunner:
         """Frees the pools, or what an interrupted run left of them. The next run makes new ones."""
         if self._last_queued:
             wait([self._last_queued])
-        device_state, self._device_state, self._last_queued = self._device_state, None, None
+        device_state = self._device_state
+        self._device_state = None
+        self._last_queued = None
         for leaf in jax.tree.leaves(device_state):
             leaf.delete()
 
@@ -286,7 +300,8 @@ class ModelRunner:
 
     def _constrained_step(self, requests: Sequence[Request], batch: Batch, costs: Costs) -> RunOutput:
         """One step in two programs, as only the host knows what a grammar allows."""
-        models, rows = (self.model, self.drafter), len(batch.cached)
+        models = (self.model, self.drafter)
+        rows = len(batch.cached)
         nodes = costs.tree_nodes(rows)
         # A drafter that reads the target's hidden states cannot go on from tokens that the target has yet to see.
         forced = forced_tokens(requests, rows, nodes, self._mask_words, most=0 if self.drafter.taps else nodes)

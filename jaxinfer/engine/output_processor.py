@@ -170,11 +170,10 @@ class OutputProcessor:
         self._request.is_finished = result is not None
 
     def _completion(self, reason: FinishReason) -> Completion:
-        request, (ids, logprobs, sources, top, texts, events, versions) = (
-            self._request,
-            map(list, zip(*self._output, strict=True)),
-        )
-        wants_top, wants_prompt = request.params.top_logprobs > 0, request.params.prompt_logprobs
+        request = self._request
+        ids, logprobs, sources, top, texts, events, versions = map(list, zip(*self._output, strict=True))
+        wants_top = request.params.top_logprobs > 0
+        wants_prompt = request.params.prompt_logprobs
         return Completion(
             *("".join(texts), ids, request.tokens[: request.prompt_length], reason, logprobs, self._stats(), sources),
             top_logprobs=top if wants_top else None,
@@ -186,7 +185,8 @@ class OutputProcessor:
         )
 
     def _stats(self) -> Stats:
-        drafting, decode_s = self._request.row_state.stats, max(time.perf_counter() - self._first_token_at, 1e-9)
+        drafting = self._request.row_state.stats
+        decode_s = max(time.perf_counter() - self._first_token_at, 1e-9)
         depth = np.count_nonzero(drafting.offered)
         return Stats(
             ttft_s=self._first_token_at - self._request.arrived_at,

@@ -141,7 +141,8 @@ def _run(
 def _loop_state(model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, window: int) -> loop.LoopState:
     """A row gains at most `window` tokens. One that an earlier run left at its pages' end goes on if it has more."""
     given = batch.sequences
-    rows, limits = len(given.tokens), jnp.minimum(given.limits, given.lengths + window)
+    rows = len(given.tokens)
+    limits = jnp.minimum(given.limits, given.lengths + window)
     goes_on = (given.status == Status.AT_LIMIT.value) & (given.lengths < limits)
     top_shape = rows, window, TopLogprobs.count(model.config.vocab_size)
     sequences = given._replace(
@@ -152,7 +153,8 @@ def _loop_state(model: Model, drafter: Drafter, device_state: DeviceState, batch
         steps=jnp.zeros(rows, jnp.int32),
         top_logprobs=TopLogprobs(jnp.zeros(top_shape, jnp.int32), jnp.zeros(top_shape, jnp.float32)),
     )
-    places, small = (batch.sequences.page_table, batch.slots), drafter.small_model()
+    places = (batch.sequences.page_table, batch.slots)
+    small = drafter.small_model()
     cache = Cache(model.cache_layout, device_state.pools[0], *places, batch.cached)
     draft_cache = Cache(small.cache_layout, device_state.pools[1], *places, batch.draft_cached) if small else None
     draft = DraftState(device_state.draft, batch.row_state.draft, cache=draft_cache)
@@ -164,10 +166,8 @@ def _device_state(state: loop.LoopState) -> DeviceState:
 
 
 def _output(state: loop.LoopState, batch: Batch) -> RunOutput:
-    sequences, first = (
-        state.sequences,
-        batch.cached[:, None] + 1,
-    )  # a run's first token follows the first that it caches
+    sequences = state.sequences
+    first = batch.cached[:, None] + 1  # a run's first token follows the first token that it caches
     assert sequences.top_logprobs
     window = sequences.top_logprobs.tokens.shape[1]
     positions = first + (jnp.arange(window) - first) % window
@@ -206,11 +206,13 @@ class CacheSpec(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames=["spec", "unit"])
 def copy_out(spec: CacheSpec, unit: Unit, pools: Pools, place: Array) -> Pools:
-    program, split = functools.partial(copy_from_pools, spec.route, spec.layout, unit), spec.placement.sharded
+    program = functools.partial(copy_from_pools, spec.route, spec.layout, unit)
+    split = spec.placement.sharded
     return spec.placement.shard_map(program, (split, REPLICATED), split)(pools, place)
 
 
 @functools.partial(jax.jit, static_argnames=["spec", "unit"], donate_argnames="pools")
 def copy_in(spec: CacheSpec, unit: Unit, pools: Pools, place: Array, content: Pools) -> Pools:
-    program, split = functools.partial(copy_into_pools, spec.route, spec.layout, unit), spec.placement.sharded
+    program = functools.partial(copy_into_pools, spec.route, spec.layout, unit)
+    split = spec.placement.sharded
     return spec.placement.shard_map(program, (split, REPLICATED, split), split)(pools, place, content)

@@ -72,12 +72,14 @@ class Request:
         lora: ServedLora | None = None,
         in_group: bool = False,
     ) -> None:
-        self.params, self.end_tokens = params, end_tokens
+        self.params = params
+        self.end_tokens = end_tokens
         self.reply = reply  # to a conversation; otherwise the output continues the prompt's text
         self.constraint = constraint  # on the token after `tokens`
         self.next_constraint: Future[Constraint] | None = None  # while another thread computes it, the request waits
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-        self.lora, self.in_group = lora, in_group
+        self.lora = lora
+        self.in_group = in_group
         self.tokens = list(prompt)  # the output is appended
         self.prompt_length = len(prompt)
         self.limit = min(len(prompt) + params.max_tokens, context_length)
@@ -100,7 +102,8 @@ class Request:
     @cached_property
     def settings(self) -> RequestSettings:
         """Its row of the settings that the loop reads. A new per-request setting is one more field here."""
-        params, bias = self.params, self.params.logit_bias or {}
+        params = self.params
+        bias = self.params.logit_bias or {}
 
         # NumPy arrays stand in for JAX's, hence Any.
         def array(value: Any, dtype: type = np.float32) -> Any:

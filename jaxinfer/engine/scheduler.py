@@ -25,7 +25,10 @@ class Scheduler:
     """
 
     def __init__(self, cache: KVCacheManager, max_batch: int, chunk_sizes: Sequence[int], *, mixes: bool) -> None:
-        self.cache, self.max_batch, self._chunk_sizes, self._mixes = cache, max_batch, chunk_sizes, mixes
+        self.cache = cache
+        self.max_batch = max_batch
+        self._chunk_sizes = chunk_sizes
+        self._mixes = mixes
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
         self.paused: list[Request] = []  # until their readers catch up; they hold no pages
@@ -70,7 +73,8 @@ class Scheduler:
 
     def schedule_ahead(self, work: Decode) -> Decode | None:
         """The run that can follow this one before its results are known, if no other work would be kept waiting."""
-        requests, has_room = work.requests, len(self.running) < self.max_batch
+        requests = work.requests
+        has_room = len(self.running) < self.max_batch
         is_steady = requests == self.running and not (self.waiting and has_room)
         if not is_steady or work.is_constrained or any(one.is_finished for one in requests):
             return None
@@ -117,7 +121,8 @@ class Scheduler:
 
     def reset(self) -> None:
         """After the pools are lost: every running request goes back to the queue."""
-        running, self.running = self.running, []
+        running = self.running
+        self.running = []
         for request in reversed(running):
             request.blocks = RequestBlocks()
             self._requeue(request)

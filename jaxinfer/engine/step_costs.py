@@ -27,7 +27,9 @@ _FORMAT_VERSION = 2
 _CONTEXT = 256
 _TOKEN_STRIDE = 1009  # the first ids are special tokens, which would all pick the same experts
 _LIVE_NODES = (1, 2, 4, 5, 6, 8, 12, 16, 32, 64, 128, 256, 512)
-_FEWEST_ROUNDS, _MOST_ROUNDS, _PATIENCE_S = 3, 15, 4.0
+_FEWEST_ROUNDS = 3
+_MOST_ROUNDS = 15
+_PATIENCE_S = 4.0
 
 
 def measured_costs(target: Model, small: Model | None, batch: int) -> Costs:

@@ -15,7 +15,8 @@ class Stream(Iterator[str]):
     """An iterator over a request's text as it is generated. Closing or dropping it aborts the request."""
 
     def __init__(self, engine: Engine, request: Request) -> None:
-        self._engine, self._request = engine, request
+        self._engine = engine
+        self._request = request
         self._outputs: deque[RequestOutput] = deque()  # filled by whichever thread steps the engine
         self._tokens: deque[Token] = deque()
         self._result: Completion | GenerationError | None = None

@@ -44,7 +44,8 @@ def forced_tokens(requests: Sequence[Request], rows: int, nodes: int, words: int
     for row, request in enumerate(requests):
         if (constraint := request.constraint) is None or not request.params.speculative:
             continue
-        chain, room = list[int](), min(nodes, run_limit(request) - len(request.tokens)) - 1
+        chain = list[int]()
+        room = min(nodes, run_limit(request) - len(request.tokens)) - 1
         deadline = time.monotonic() + MASK_PATIENCE_S
         while (
             (token := constraint.forced) is not None
@@ -53,11 +54,9 @@ def forced_tokens(requests: Sequence[Request], rows: int, nodes: int, words: int
         ):
             chain.append(token)
             constraint = constraint.after(token)
-        forced.tokens[row, : len(chain)], forced.counts[row], forced.next_masks[row] = (
-            chain,
-            len(chain),
-            constraint.mask,
-        )
+        forced.tokens[row, : len(chain)] = chain
+        forced.counts[row] = len(chain)
+        forced.next_masks[row] = constraint.mask
         forced.wants_guesses[row] = len(chain) < room and (token is None or constraint.goes_on_after(token, deadline))
     return forced
 
@@ -66,13 +65,16 @@ def fit_trees(
     requests: Sequence[Request], forced: Forced, proposed: Proposed, words: int, grammar_source: int
 ) -> FittedTree:
     """`grammar_source` is the index that credits a token to the grammar."""
-    (drafts, trust), (rows, nodes) = jax.device_get((proposed.draft, proposed.trust)), forced.tokens.shape
+    drafts, trust = jax.device_get((proposed.draft, proposed.trust))
+    rows, nodes = forced.tokens.shape
 
     def zeros(dtype: type) -> Any:
         return np.zeros((rows, nodes), dtype)
 
     tree = Tree(zeros(np.int32), zeros(np.int32), zeros(bool))
-    chances, path_chances, sources = zeros(np.float32), zeros(np.float32), zeros(np.int32)
+    chances = zeros(np.float32)
+    path_chances = zeros(np.float32)
+    sources = zeros(np.int32)
     masks: Any = np.full((rows, nodes, words), _ALL_ALLOWED)
     places: Any = np.full(drafts.chances.shape, -1, np.int32)
     for row, request in enumerate(requests):
@@ -94,16 +96,21 @@ class _Guesses:
     """One row's proposed tree, which hangs below its first `depth` forced tokens."""
 
     def __init__(self, drafts: Draft, row: int, trust: float, depth: int, grammar_source: int) -> None:
-        self._trust, self._depth, self._grammar_source = trust, depth, grammar_source
-        self._tokens, self._chances = drafts.tree.tokens[row].tolist(), drafts.chances[row].tolist()
-        self._sources, parents = drafts.sources[row].tolist(), drafts.tree.parents[row].tolist()
+        self._trust = trust
+        self._depth = depth
+        self._grammar_source = grammar_source
+        self._tokens = drafts.tree.tokens[row].tolist()
+        self._chances = drafts.chances[row].tolist()
+        self._sources = drafts.sources[row].tolist()
+        parents = drafts.tree.parents[row].tolist()
         self._children: dict[int | None, list[int]] = {}
         for index in np.flatnonzero(drafts.tree.live[row])[1:].tolist():
             self._children.setdefault(parents[index], []).append(index)
 
     def best_first(self, request: Request) -> Iterator[tuple[_Node, Constraint | None]]:
         """Yields the nodes that are worth verifying, likeliest first, each with the constraint that follows it."""
-        root, order = _Node(request.tokens[-1], 0, 1.0, 1.0, 0, None), itertools.count()
+        root = _Node(request.tokens[-1], 0, 1.0, 1.0, 0, None)
+        order = itertools.count()
         waiting = [(-1.0, next(order), root, request.constraint)]
         deadline = time.monotonic() + MASK_PATIENCE_S
         for index in itertools.count():

@@ -58,7 +58,9 @@ def evaluate(
     if problems is not None:
         check_count("problems", problems, 1)
     chosen = [] if gsm8k is None else read_problems(gsm8k)[:problems]
-    llm, other, result = _as_llm(model), baseline and _as_llm(baseline), Evaluation()
+    llm = _as_llm(model)
+    other = baseline and _as_llm(baseline)
+    result = Evaluation()
     if other and (difference := first_difference(llm.tokenizer, other.tokenizer)):
         raise ModelError(f"the model cannot be compared with the baseline, as their tokenizers differ ({difference})")
 

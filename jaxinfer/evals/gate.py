@@ -82,10 +82,13 @@ def run_suite(llm: LLM, suite: GateSuite, stage: Callable[[str], Progress]) -> S
 def judge(before: SuiteResults, after: SuiteResults, limits: GateLimits) -> list[GateLine]:
     """Compares the two models on each measure. Each comparison is written so that NaN fails it."""
     drift = divergence(before.predictions, after.predictions)
-    old, new = before.predictions.perplexity, after.predictions.perplexity
-    rise, speedup = 100 * (new / old - 1), after.tokens_per_s / (before.tokens_per_s or np.nan)
+    old = before.predictions.perplexity
+    new = after.predictions.perplexity
+    rise = 100 * (new / old - 1)
+    speedup = after.tokens_per_s / (before.tokens_per_s or np.nan)
     found, kept = (sum(trial.found for trial in one.trials) for one in (before, after))
-    rise_remark, least = f"{rise:+.1f}%, limit +{limits.perplexity:g}%", 1 - limits.slowdown / 100
+    rise_remark = f"{rise:+.1f}%, limit +{limits.perplexity:g}%"
+    least = 1 - limits.slowdown / 100
     recalled = f"{found} of {len(before.trials)}", f"{kept} of {len(after.trials)}"
     rates = f"{before.tokens_per_s:.1f}", f"{after.tokens_per_s:.1f}"
     return [

@@ -85,6 +85,7 @@ class PairedRuns(NamedTuple):
     def interval(self) -> tuple[float, float]:
         """The change's 95% interval: Wald's, with half an answer added to each of four outcomes (Agresti and Min)."""
         count = self.problems + 2
-        centre, discordant = (self.gained - self.lost) / count, (self.gained + self.lost + 1) / count
+        centre = (self.gained - self.lost) / count
+        discordant = (self.gained + self.lost + 1) / count
         margin = _Z * math.sqrt((discordant - centre**2) / count)
         return 100 * max(centre - margin, -1), 100 * min(centre + margin, 1)

@@ -17,7 +17,8 @@ DEPTHS = (0.1, 0.5, 0.9)
 
 _PARAMS = SamplingParams(max_tokens=32)
 _LONGEST_DEFAULT = 4096
-_FACT, _QUESTION = "The code of the safe is {}.", "\n\nWhat is the code of the safe?"
+_FACT = "The code of the safe is {}."
+_QUESTION = "\n\nWhat is the code of the safe?"
 
 
 class RecallTrial(NamedTuple):
@@ -46,7 +47,8 @@ def recall(llm: LLM, lengths: Sequence[int], progress: Progress | None = None) -
 def hide_fact(llm: LLM, length: int, depth: float) -> tuple[list[int], str]:
     """The longest prompt that leaves room for the reply, and the code in it."""
     rng = random.Random(f"{length} {depth}")
-    code, text = str(rng.randrange(100_000, 1_000_000)), filler(rng, length)
+    code = str(rng.randrange(100_000, 1_000_000))
+    text = filler(rng, length)
 
     def prompt(sentences: int) -> list[int]:
         at = round(depth * sentences)

@@ -27,7 +27,9 @@ WINDOW = 512  # tokens
 _SCORING_SEED = 1  # not that of calibration
 _OPENINGS = ("The", "In 19", "def ", "Question:", "She", "According to", "Chapter", "1.", "When", "Dear", "A new", "#")
 _TOKENS_PER_TEXT = 256
-_WHOLE_FILE_CHARACTERS, _PIECE_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN = 500_000, 20_000, 16
+_WHOLE_FILE_CHARACTERS = 500_000
+_PIECE_CHARACTERS = 20_000
+_MOST_CHARACTERS_PER_TOKEN = 16
 
 
 def read_tokens(data: str | PathLike[str], tokenizer: Tokenizer, wanted: int, *, spread: bool = False) -> list[int]:

@@ -70,7 +70,9 @@ def generate(
         logits_processors: static; see `SamplingParams`.
     """
     check_lora(model, lora)
-    given, tokens, lengths = tokens, as_token_matrix(tokens), jnp.asarray(lengths, jnp.int32)
+    given = tokens
+    tokens = as_token_matrix(tokens)
+    lengths = jnp.asarray(lengths, jnp.int32)
     batch = len(tokens)
     if lengths.shape != (batch,):
         raise RequestError(f"lengths must have shape {[batch]}, not {list(lengths.shape)}")
@@ -131,7 +133,8 @@ def _generate(
     model: Model, drafter: Drafter, plan: RunPlan | None, chain: Chain, max_tokens: int, rows: _Rows
 ) -> Generation:
     tokens, lengths, rule, penalties = rows
-    (batch, width), config = tokens.shape, model.config
+    batch, width = tokens.shape
+    config = model.config
     tokens = jnp.where(jnp.arange(width) < lengths[:, None], tokens, 0)
     valid = (lengths >= 1) & (lengths <= min(width, config.context_length - 1))
     valid &= jnp.all((tokens >= 0) & (tokens < config.vocab_size), axis=1)
@@ -157,7 +160,8 @@ def _generate(
     costs = Costs.assumed(model, drafter.timed_model(), batch)  # nothing can be timed inside the caller's jit
     sequences = decode(model, drafter, costs, state, max_tokens).sequences
 
-    new, positions = lengths[:, None] + jnp.arange(max_tokens), jnp.arange(width + max_tokens)
+    new = lengths[:, None] + jnp.arange(max_tokens)
+    positions = jnp.arange(width + max_tokens)
     return Generation(
         tokens=sequences.tokens_at(new),
         logprobs=jnp.take_along_axis(sequences.logprobs, new, axis=1, mode="clip"),

@@ -81,7 +81,8 @@ def hidden_states(
 
     `layers` index transformers' `hidden_states`: 0 is the embedding, and the last has been through the final norm.
     """
-    count, is_list = len(model.config.blocks) + 1, isinstance(layers, Sequence)
+    count = len(model.config.blocks) + 1
+    is_list = isinstance(layers, Sequence)
     wanted = list(layers) if isinstance(layers, Sequence) else [layers]
     if not wanted or not all(isinstance(one, Integral) and -count <= int(one) < count for one in wanted):
         raise RequestError(f"layers must be one or more whole numbers from {-count} to {count - 1}, not {layers!r:.80}")
@@ -116,7 +117,8 @@ class _HiddenStates:
     layers: tuple[int, ...]
 
     def __call__(self, model: Model, done: _Pass) -> Array:
-        last, states = len(model.config.blocks), tapped_states(model, done.states, done.positions >= 0, self.layers)
+        last = len(model.config.blocks)
+        states = tapped_states(model, done.states, done.positions >= 0, self.layers)
         scales = [1 if layer == last else model.config.state_scale for layer in self.layers]
         return jnp.stack([state * scale for state, scale in zip(states, scales, strict=True)], axis=2)
 
@@ -220,7 +222,8 @@ def _for_xla(model: Model) -> Model:
 def _read_pass(output: _Output, model: Model, uses_kernels: bool, rows: tuple[Array, ...]) -> Array:
     # Tokens are often constants of the caller's jit, and XLA would spend seconds folding what follows from them.
     tokens, live, segments = jax.lax.optimization_barrier(rows)
-    (batch, length), order = tokens.shape, jnp.argsort(~live, axis=1, stable=True)
+    batch, length = tokens.shape
+    order = jnp.argsort(~live, axis=1, stable=True)
     tokens, live, segments = (jnp.take_along_axis(x, order, axis=1) for x in (tokens, live, segments))
     starts = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), jnp.arange(length), 0), axis=1)
     positions = jnp.where(live, jnp.arange(length) - starts, -1)
@@ -229,9 +232,11 @@ def _read_pass(output: _Output, model: Model, uses_kernels: bool, rows: tuple[Ar
 
     x, layer_inputs = embed(model, tokens, live)
     if uses_kernels:
-        mask, cache = jnp.tri(length, dtype=bool) & live[..., None], model.empty_cache(batch, 0)
+        mask = jnp.tri(length, dtype=bool) & live[..., None]
+        cache = model.empty_cache(batch, 0)
     else:  # the mask then only marks padding
-        mask, cache = live[..., None], cast(Cache, NoCache(model.cache_layout, positions))
+        mask = live[..., None]
+        cache = cast(Cache, NoCache(model.cache_layout, positions))
     states, _ = run_layers(model, x, mask, cache, None, jnp.maximum(positions, 0), layer_inputs, remat=output.remat)
     result = output.read(model, _Pass(states, tokens, positions))
 

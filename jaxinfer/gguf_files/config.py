@@ -13,7 +13,8 @@ _GEMMA_27B_LAYERS = 62
 
 def model_config(header: Header) -> Json:
     _check_kind(header)
-    embedding, heads = header.tensors["token_embd.weight"], header.require("attention.head_count")
+    embedding = header.tensors["token_embd.weight"]
+    heads = header.require("attention.head_count")
     kv_heads = header.get("attention.head_count_kv")
     if isinstance(kv_heads, list) and len(set(kv_heads) - {0}) == 1:  # by layer, with 0 for those without attention
         kv_heads = max(kv_heads)
@@ -46,7 +47,8 @@ def _dtype(header: Header) -> str:
 
 
 def _check_kind(header: Header) -> None:
-    path, kind = header.path, header.metadata.get("general.type")
+    path = header.path
+    kind = header.metadata.get("general.type")
     if kind == "mmproj" or header.architecture == "clip":
         raise ModelError(f"{path} is a projector for images or sound; give the language model's file")
     if kind in ("adapter", "imatrix"):
@@ -75,7 +77,8 @@ def _rope(header: Header) -> Json:
     factor = header.get("rope.scaling.factor") or header.get("rope.scale_linear")  # the second is in early files
     kind = header.get("rope.scaling.type", "linear" if factor else "none")
     rope = {"rope_type": kind, "rope_theta": header.get("rope.freq_base", 10_000)}
-    trained, tensors = header.get("rope.scaling.original_context_length"), header.tensors
+    trained = header.get("rope.scaling.original_context_length")
+    tensors = header.tensors
     if "rope_factors_long.weight" in tensors:
         factors = {
             f"{key}_factor": tensors[f"rope_factors_{key}.weight"].floats().tolist() for key in ("short", "long")
@@ -185,7 +188,8 @@ def _gemma3(header: Header) -> Json:
 
 
 def _gemma4(header: Header) -> Json:
-    stated, layers = _windows(header, 10_000), _count_layers(header)
+    stated = _windows(header, 10_000)
+    layers = _count_layers(header)
     divisors = stated["rope_parameters"]["full_attention"]["short_factor"]  # 1 for each pair that turns
     full = {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1) / len(divisors)}
     stated["rope_parameters"]["full_attention"] = full | {"rope_theta": header.require("rope.freq_base")}
@@ -193,11 +197,9 @@ def _gemma4(header: Header) -> Json:
     def by_layer(key: str) -> list[int]:
         return value if isinstance(value := header.require(key), list) else [value] * layers
 
-    sizes, kv_heads, first_full = (
-        by_layer("feed_forward_length"),
-        by_layer("attention.head_count_kv"),
-        stated["layer_types"].index("full_attention"),
-    )
+    sizes = by_layer("feed_forward_length")
+    kv_heads = by_layer("attention.head_count_kv")
+    first_full = stated["layer_types"].index("full_attention")
     return stated | {
         "model_type": "gemma4_text",
         "intermediate_size": sizes[0],

@@ -127,18 +127,21 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
         if raw_type != gguf.GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         data = memoryview(self.data)  # type: ignore[arg-type]
-        (kind, count), end = struct.unpack_from("<IQ", data, orig_offs), orig_offs + 12
+        kind, count = struct.unpack_from("<IQ", data, orig_offs)
+        end = orig_offs + 12
         if count > min(len(data) - end, _MOST_ITEMS):
             raise ValueError(f"a list claims {count} items")
         if kind == gguf.GGUFValueType.STRING:
             items = []
             for _ in range(count):
-                start, end = end + 8, end + 8 + struct.unpack_from("<Q", data, end)[0]
+                start = end + 8
+                end = end + 8 + struct.unpack_from("<Q", data, end)[0]
                 if end > len(data):
                     raise ValueError(f"a string claims {end - start} bytes")
                 items.append(str(data[start:end], "utf-8", "replace"))
         else:
             numbers = np.frombuffer(data, self.gguf_scalar_to_np[gguf.GGUFValueType(kind)], count, end)
-            items, end = numbers.tolist(), end + numbers.nbytes
+            items = numbers.tolist()
+            end = end + numbers.nbytes
         self._lists[id(span := self.data[orig_offs:end])] = items
         return end - orig_offs, [span], [], [gguf.GGUFValueType.ARRAY]

@@ -32,7 +32,8 @@ _GEMMA_3_CONTROLS = ("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<e
 
 def standardized(header: Header) -> Header:
     """A header from llama.cpp's converter keeps its meaning."""
-    architecture, prefix = _ARCHITECTURES.get(header.architecture, header.architecture), f"{header.architecture}."
+    architecture = _ARCHITECTURES.get(header.architecture, header.architecture)
+    prefix = f"{header.architecture}."
     own = {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
     own = {_KEYS.get(key, key): value for key, value in own.items()}
     metadata = {key: value for key, value in header.metadata.items() if not key.startswith(prefix)}

@@ -9,8 +9,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from jaxinfer.errors import ModelError
 from jaxinfer.gguf_files.header import Header
 
-_CONTRACTION, _BEFORE_WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
@@ -68,14 +70,16 @@ class Vocabulary:
     """A file's tokens, and what it says about them."""
 
     def __init__(self, header: Header) -> None:
-        self._header, self._kind = header, header.metadata.get("tokenizer.ggml.model")
+        self._header = header
+        self._kind = header.metadata.get("tokenizer.ggml.model")
         if self._kind not in ("gpt2", "llama", "gemma4"):
             raise ModelError(f"{header.path} has the tokenizer {self._kind!r:.80}; supported: gpt2, llama, gemma4")
         self._tokens: list[str] = self._get("tokens", [])
         self._types: list[int] = self._get("token_type", [TokenType.NORMAL] * len(self._tokens))
         # Unused tokens at the end only pad the vocabulary to the embedding's size.
         size = max((token + 1 for token, kind in enumerate(self._types) if kind != TokenType.UNUSED), default=0)
-        self._tokens, self._types = self._tokens[:size], self._types[:size]
+        self._tokens = self._tokens[:size]
+        self._types = self._types[:size]
         whole = TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN
         pairs = enumerate(zip(self._tokens, self._types, strict=True))
         # Outside byte-level BPE, runs of space are found by the model, after it has turned spaces into marks.
@@ -104,7 +108,8 @@ class Vocabulary:
             return {"content": text, "special": bool(is_special), "normalized": False, "rstrip": strips}
 
         named = {key: self._tokens[token] for key, name in _NAMED.items() if (token := self._id(name)) is not None}
-        prefix, metadata = "tokenizer.chat_template", self._header.metadata
+        prefix = "tokenizer.chat_template"
+        metadata = self._header.metadata
         templates = [
             {"name": key[len(prefix) + 1 :] or "default", "template": metadata[key]}
             for key in (prefix, f"{prefix}.tool_use")
@@ -134,7 +139,8 @@ class Vocabulary:
         return token if (token := self._get(f"{name}_token_id")) in range(len(self._tokens)) else None
 
     def _bpe(self) -> Tokenizer:
-        is_gemma, name = self._kind == "gemma4", self._get("pre")
+        is_gemma = self._kind == "gemma4"
+        name = self._get("pre")
         if name == "refact" and self._header.architecture.startswith("granite"):
             name = "gpt-2"  # the converter's test text cannot tell the two apart, and Granite does not split digits
         if not is_gemma and name not in _PRE_TOKENIZERS:
@@ -159,7 +165,8 @@ class Vocabulary:
             steps += [pre_tokenizers.Digits(individual_digits=True)] if pre.splits_digits else []
             steps += [pre_tokenizers.Split(Regex(pre.pattern), "isolated")] if pre.pattern else []
             steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pre.pattern))
-            tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+            tokenizer.decoder = decoders.ByteLevel()
             if pre.composes:
                 tokenizer.normalizer = normalizers.NFC()
         if self._get("add_bos_token", pre.adds_start) and (start := self._id("bos")) is not None:
@@ -172,15 +179,19 @@ class Vocabulary:
     def _sentencepiece(self) -> bytes:
         from sentencepiece import sentencepiece_model_pb2 as schema
 
-        model, unknown = schema.ModelProto(), self._id("unknown")
+        model = schema.ModelProto()
+        unknown = self._id("unknown")
         unknown = self._tokens.index("<unk>") if unknown is None else unknown
         for token, (text, score, kind) in enumerate(zip(self._tokens, self._get("scores"), self._types, strict=False)):
             # GGUF numbers the types as SentencePiece does. That wants one unknown token, which may be unmarked.
             kind = TokenType.UNKNOWN if token == unknown else TokenType.UNUSED if kind == TokenType.UNKNOWN else kind
             model.pieces.add(piece=text.replace(" ", "\u2581"), score=score, type=kind)
-        trainer, normalizer = model.trainer_spec, model.normalizer_spec
-        trainer.model_type, trainer.byte_fallback = schema.TrainerSpec.BPE, TokenType.BYTE in self._types
+        trainer = model.trainer_spec
+        normalizer = model.normalizer_spec
+        trainer.model_type = schema.TrainerSpec.BPE
+        trainer.byte_fallback = TokenType.BYTE in self._types
         trainer.bos_piece, trainer.eos_piece = (self._tokens[self._id(name) or 0] for name in ("bos", "eos"))
-        normalizer.name, normalizer.remove_extra_whitespaces = "identity", False
+        normalizer.name = "identity"
+        normalizer.remove_extra_whitespaces = False
         normalizer.add_dummy_prefix = self._get("add_space_prefix", True)
         return model.SerializeToString()

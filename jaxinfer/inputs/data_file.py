@@ -31,7 +31,8 @@ class DataFile(PathLike[str]):
     def __init__(self, path: str | PathLike[str], /, field: str | None = None, **columns: str) -> None:
         if unknown := columns.keys() - COLUMNS.keys():
             raise RequestError(f"a column cannot be named as {min(unknown)!r}; choose {', '.join(COLUMNS)}")
-        self.path, self.columns = Path(path).expanduser(), columns | ({} if field is None else {"field": field})
+        self.path = Path(path).expanduser()
+        self.columns = columns | ({} if field is None else {"field": field})
         if len(main := sorted(self.columns.keys() & {"field", "prompt", "messages", "text"})) > 1:
             raise RequestError(f"a row has one main column; name it as {main[0]} or as {main[1]}, and not both")
 
@@ -63,7 +64,8 @@ class DataFile(PathLike[str]):
             raise RequestError(f"{path} is an archive; unpack it, or compress the one file with gzip")
         if suffix in (".parquet", ".pq"):
             return parquet_rows(path)
-        lines, is_table = Lookahead(read_lines(path)), suffix in (".csv", ".tsv", ".tab")
+        lines = Lookahead(read_lines(path))
+        is_table = suffix in (".csv", ".tsv", ".tab")
         if not is_table and (items := json_items(lines, path)) is not None:
             return items
         if is_table or self.columns:  # plain text has no columns to name

@@ -25,7 +25,8 @@ class Lookahead:
     """Lines that can be looked at before they are read. It reads no further than asked, as a pipe may stall."""
 
     def __init__(self, lines: Iterator[Located[str]]) -> None:
-        self._lines, self._held = lines, list[Located[str]]()
+        self._lines = lines
+        self._held = list[Located[str]]()
 
     def __iter__(self) -> Iterator[Located[str]]:
         return itertools.chain(self._held, self._lines)
@@ -58,7 +59,8 @@ def json_items(lines: Lookahead, path: Path) -> Iterator[Located[Any]] | None:
         is_text = suffix == ".txt" and lines.text(1) and not lines.text(1).startswith(("{", '"'))
         return None if is_text else _by_line(lines)
 
-    only_opens, has_more_items = not first.strip("[{ "), isinstance(_parsed(lines.text(1)), dict)
+    only_opens = not first.strip("[{ ")
+    has_more_items = isinstance(_parsed(lines.text(1)), dict)
     is_document = only_opens or suffix == ".json" or (first[0] == "[" and (first[-1] == "," or not has_more_items))
     if not is_document and (has_more_items or suffix in _SUFFIXES):
         return None if suffix == ".txt" and first[-1] != "}" else _by_line(lines)
@@ -85,7 +87,8 @@ def _parsed(line: str) -> Any:
 
 def _document(text: str, name: str) -> list[Located[Any]]:
     """An array, or indented objects in a row, as jq writes them."""
-    values, end = [], 0
+    values = []
+    end = 0
     try:
         while start := _NOT_SPACE.search(text, end):
             value, end = json.JSONDecoder().raw_decode(text, start.start())

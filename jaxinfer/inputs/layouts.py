@@ -111,10 +111,8 @@ def read_row(item: Any, place: str, named: Mapping[str, str], as_prompts: bool) 
 def _read_cells(cells: _Cells, as_prompts: bool, *, is_request: bool, **known: Any) -> DataRow:
     """In a request, as in the server, a last message from the assistant is part of the prompt."""
     options = {name: from_cell(one) for name, one in cells.take(*CHAT_OPTIONS).items() if one not in _EMPTY}
-    replies, contexts = (
-        cells.part("reply"),
-        {key: one for key, one in cells.part("context").items() if one not in _EMPTY},
-    )
+    replies = cells.part("reply")
+    contexts = {key: one for key, one in cells.part("context").items() if one not in _EMPTY}
     part, key, value = _main_column(cells, contexts)
     if part == "messages" or _is_conversation(value):
         content: Any = read_messages(key, value)

@@ -50,7 +50,8 @@ class BatchRequest(NamedTuple):
 
 
 def open_batch_line(line: Mapping[str, Any]) -> BatchRequest:
-    url, body = line.get("url", "/v1/chat/completions"), line["body"]
+    url = line.get("url", "/v1/chat/completions")
+    body = line["body"]
     if url not in list(_IS_RAW) or not isinstance(body, dict):
         raise RequestError(
             f"a batch line needs an object as its body, and a url of {' or '.join(_IS_RAW)}, not {url!r:.80}"

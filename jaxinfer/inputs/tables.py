@@ -59,7 +59,8 @@ def column_key(name: object) -> str:
 def delimited_rows(lines: Iterable[Located[str]], path: Path, columns: Columns) -> Iterator[Located[Any]]:
     """The header may be below a title."""
     csv.field_size_limit(_LONGEST_CELL)
-    texts, name = (line for _, line in raise_errors(lines)), name_of(path)
+    texts = (line for _, line in raise_errors(lines))
+    name = name_of(path)
     top = [_Line.of(text, columns) for text in itertools.islice(texts, _MOST_LINES_ABOVE_HEADER + 1)]
     if not any(line.text.strip() for line in top):
         return

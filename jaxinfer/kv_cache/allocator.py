@@ -76,7 +76,8 @@ class PageAllocator:
     def publish(self, page: int, key: Key) -> None:
         """Lets others find a held page. If another has the key already, this one stays private."""
         if key not in self._pages:
-            self._pages[key], self._keys[page] = page, key
+            self._pages[key] = page
+            self._keys[page] = key
 
     def acquire(self, key: Key) -> int | None:
         """Holds the page that was published under the key, if there is one."""

@@ -101,8 +101,10 @@ class Cache:
     @classmethod
     def empty(cls, layout: CacheLayout, route: Route, batch: int, capacity: int) -> "Cache":
         """Pools of its own, with room for `capacity` tokens in each row."""
-        layout, pages = layout.within(capacity), batch * max(1, pages_for(capacity))
-        page_table, slots = jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1), jnp.arange(batch, dtype=jnp.int32)
+        layout = layout.within(capacity)
+        pages = batch * max(1, pages_for(capacity))
+        page_table = jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1)
+        slots = jnp.arange(batch, dtype=jnp.int32)
         return cls(layout, layout.allocate(route, pages, batch), page_table, slots, jnp.zeros(batch, jnp.int32))
 
     @property

@@ -60,7 +60,8 @@ class PackedCache:
     def flat(self, by_group: Sequence[Array]) -> Array:
         """Each group's [rows, width, ...] -> [1, tokens, ...]."""
         first, *others = (rows.reshape(-1, *rows.shape[2:]) for rows in by_group)
-        tokens, start = jnp.take(first, self.cells, axis=0, mode="clip"), len(first)
+        tokens = jnp.take(first, self.cells, axis=0, mode="clip")
+        start = len(first)
         for cells in others:  # joining the groups first would copy all their padding
             is_own = (self.cells >= start).reshape(-1, *[1] * (cells.ndim - 1))
             tokens = jnp.where(is_own, jnp.take(cells, self.cells - start, axis=0, mode="clip"), tokens)
@@ -89,7 +90,8 @@ class PackedCache:
 
     def commit(self, route: Route, entries: Sequence[Any]) -> list[Cache]:
         """Appends all the new tokens to their rows. Returns each group's cache."""
-        pools, caches = self.groups[0].cache.pools, []
+        pools = self.groups[0].cache.pools
+        caches = []
         for at, group in enumerate(self.groups):
             own = [
                 KVEntry._make([*group.rows_of(entry[:2]), entry.read_token])

@@ -110,7 +110,8 @@ class PagedKV(NamedTuple):
         self, route: Route, layer: Array, queries: Array, new: Sequence[Stored], mask: Array, scoring: AttentionOptions
     ) -> tuple[Array, KVEntry]:
         """`attend`, where the new keys and values are already as an entry has them."""
-        (keys, values), past = new, PagedInputs(self.pool, layer, self.table, self.lengths)
+        keys, values = new
+        past = PagedInputs(self.pool, layer, self.table, self.lengths)
         output = route.attention(TreeInputs(self._padded(queries), keys, values, mask), past, scoring)
         return output[..., : queries.shape[-1]], KVEntry(keys, values, read_token=output[0, 0, 0, 0])
 
@@ -130,7 +131,8 @@ class PagedKV(NamedTuple):
 
     def commit(self, route: Route, entries: Sequence[KVEntry], path: Array) -> Stored:
         """Appends the nodes marked in `path`, bool [batch, nodes], to their rows. Returns the pool."""
-        capacity, taken = self.table.shape[1] * PAGE_SIZE, jnp.cumsum(path, axis=1, dtype=jnp.int32)
+        capacity = self.table.shape[1] * PAGE_SIZE
+        taken = jnp.cumsum(path, axis=1, dtype=jnp.int32)
         positions = (self.lengths[:, None] + taken - 1) % capacity
         pages = jnp.take_along_axis(self.table, positions // PAGE_SIZE, axis=1, mode="clip")
         kept = path & (taken > taken[:, -1:] - capacity)  # a chunk may lap a ring

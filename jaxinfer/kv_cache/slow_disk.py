@@ -13,19 +13,25 @@ T = TypeVar("T")
 
 _MOST_CREDIT_S = 1.0
 _SHARE_OF_TIME = 0.05  # that a slow disk may take, once the credit is spent
-_USUAL_S, _USUAL_BYTES_PER_S = 0.01, 5e7  # a disk that does as well as this spends no credit
+# A disk that does as well as this spends no credit.
+_USUAL_S = 0.01
+_USUAL_BYTES_PER_S = 5e7
 
 
 class DiskWaits:
     """Runs disk operations in a thread, and gives up on them once too many have been slow."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._reader = folder, ThreadPoolExecutor(1, "jaxinfer-disk")
-        self._credit_s, self._counted_at, self._has_warned = _MOST_CREDIT_S, time.monotonic(), False
+        self._folder = folder
+        self._reader = ThreadPoolExecutor(1, "jaxinfer-disk")
+        self._credit_s = _MOST_CREDIT_S
+        self._counted_at = time.monotonic()
+        self._has_warned = False
 
     def ask(self, operation: Callable[[], T], size: int = 0) -> T | None:
         """Its result, or None if the disk is too slow just now."""
-        started, usual_s = time.monotonic(), _USUAL_S + size / _USUAL_BYTES_PER_S
+        started = time.monotonic()
+        usual_s = _USUAL_S + size / _USUAL_BYTES_PER_S
         self._credit_s = min(self._credit_s + _SHARE_OF_TIME * (started - self._counted_at), _MOST_CREDIT_S)
         self._counted_at = started
         if self._credit_s < _MOST_CREDIT_S / 10:

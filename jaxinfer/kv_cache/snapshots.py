@@ -48,8 +48,10 @@ class SnapshotFolder:
             raise ModelError(f"cannot keep snapshots in {parent}: {error.strerror}; see --cache-dir") from error
         self._writer = ThreadPoolExecutor(1, "jaxinfer-snapshots")  # Python waits for it before it exits
         self._pending: dict[str, list[np.ndarray]] = {}  # the bytes of each page that is yet to be written
-        self._pending_bytes, self._most_pending = 0, min(_MOST_PENDING_BYTES, available_memory() // 8)
-        self._lock, self._waits = threading.Lock(), DiskWaits(self.path)
+        self._pending_bytes = 0
+        self._most_pending = min(_MOST_PENDING_BYTES, available_memory() // 8)
+        self._lock = threading.Lock()
+        self._waits = DiskWaits(self.path)
         self._room = 0  # so nothing is counted, or evicted, before the first write
         self._failing = False
 
@@ -85,7 +87,8 @@ class SnapshotFolder:
         return self._waits.ask(lambda: self._read(name, size), size)
 
     def _read(self, name: str, size: int) -> np.ndarray | None:
-        path, content = self._file(name), host_buffer((size,), np.uint8)
+        path = self._file(name)
+        content = host_buffer((size,), np.uint8)
         try:
             with path.open("rb") as file:
                 header = file.read(_HEADER.size)
@@ -124,7 +127,8 @@ class SnapshotFolder:
         except OSError as error:
             if not self._failing:
                 logger.warning("Cannot write snapshots in %s: %s. Generation goes on", self.path, error.strerror)
-            self._room, self._failing = 0, True
+            self._room = 0
+            self._failing = True
         finally:
             with self._lock:
                 self._pending_bytes -= sum(map(len, self._pending.pop(name)))
@@ -142,7 +146,8 @@ class SnapshotFolder:
 
     def _make_room(self, size: int) -> int:
         """Deletes the oldest pages if `size` more bytes would not fit. Returns what may be written from now."""
-        pages, slack = [], max(size, int(_SLACK * self.max_bytes))
+        pages = []
+        slack = max(size, int(_SLACK * self.max_bytes))
         for path in self.path.iterdir():
             with contextlib.suppress(FileNotFoundError):  # another process came first
                 status = path.stat()

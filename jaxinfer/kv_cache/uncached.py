@@ -81,19 +81,22 @@ class UncachedStates(NamedTuple):
     def gated_delta_net(
         self, route: Route, layer: Array, inputs: Array, rates: Array, weights: DeltaWeights, mask: Array, pending: None
     ) -> tuple[Array, None]:
-        layout, (batch, length) = self.layout, self.positions.shape
+        layout = self.layout
+        batch, length = self.positions.shape
         back = jnp.arange(layout.taps)[::-1]
         taps = jnp.where(self.positions[..., None] >= back, jnp.arange(length)[:, None] - back, length)
         qkv = route.convolve(jnp.pad(inputs, [(0, 0), (0, 1), (0, 0)]), taps, weights.convolution.T, mask)
         forgets = (self.positions == 0)[..., None] & (jnp.arange(2 * layout.heads) >= layout.heads)
-        rates, size = jnp.where(forgets, _TOTAL_DECAY, rates), min(length, _DELTA_CHUNK)
+        rates = jnp.where(forgets, _TOTAL_DECAY, rates)
+        size = min(length, _DELTA_CHUNK)
 
         def in_chunks(x: Array) -> Array:
             x = jnp.pad(x, [(0, 0), (0, -length % size), (0, 0)])
             return x.reshape(batch, -1, size, x.shape[-1]).swapaxes(0, 1)
 
         every = jnp.ones((batch, size), bool)
-        causal, earlier = jnp.tri(size, dtype=bool) & every[..., None], layout.blank_entry(batch, 0).steps
+        causal = jnp.tri(size, dtype=bool) & every[..., None]
+        earlier = layout.blank_entry(batch, 0).steps
 
         @jax.checkpoint
         def advance(pool: Array, chunk: tuple[Array, Array]) -> tuple[Array, Array]:

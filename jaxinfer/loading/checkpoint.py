@@ -21,7 +21,9 @@ from jaxinfer.quant.arrays import Quantized
 from jaxinfer.quant.formats import LAYOUTS, Format
 
 VERSION = 1
-MANIFEST, _WEIGHTS, _PLAIN = "jaxinfer.json", "weights", "plain"
+MANIFEST = "jaxinfer.json"
+_WEIGHTS = "weights"
+_PLAIN = "plain"
 COMPANIONS = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -49,7 +51,8 @@ class Manifest:
     def find(cls, source: Source) -> "Manifest | None":
         if not source.has(MANIFEST):
             return None
-        stated, path = source.read_json(MANIFEST), source.folder / MANIFEST
+        stated = source.read_json(MANIFEST)
+        path = source.folder / MANIFEST
         if type(version := stated.get("version")) is int and version > VERSION:
             raise ModelError(f"{path} has format version {version}; this jaxinfer reads up to {VERSION}, so upgrade it")
         match stated:
@@ -76,7 +79,8 @@ class CheckpointWeights:
     """Reads the weights of a jaxinfer checkpoint, and verifies their checksums."""
 
     def __init__(self, source: Source, manifest: Manifest, config: Config) -> None:
-        self._name, self._manifest = source.name, manifest
+        self._name = source.name
+        self._manifest = manifest
         self.config = replace(config, tied_head=config.tied_head and "head" not in manifest.layouts)
         if strays := set(map(weight_name, specs(self.config))) ^ manifest.layouts.keys():
             raise ModelError(f"config.json and {MANIFEST} of {source.name} disagree on whether it has {min(strays)}")
@@ -88,9 +92,11 @@ class CheckpointWeights:
         self._stored = ArrayReader(source.folder / _WEIGHTS, keys)
 
     def pieces(self, spec: WeightSpec) -> Iterator[HostWeight]:
-        name, shape = weight_name(spec), spec.shape
+        name = weight_name(spec)
+        shape = spec.shape
         try:
-            arrays, kind = self._stored.read(name), LAYOUTS.get(self._manifest.layouts[name])
+            arrays = self._stored.read(name)
+            kind = LAYOUTS.get(self._manifest.layouts[name])
         except Exception as error:  # Orbax and TensorStore raise many kinds
             raise self._damaged(f"{_WEIGHTS} cannot be read: {first_line(error)}") from error
         if _checksum(arrays) != self._manifest.checksums.get(name):

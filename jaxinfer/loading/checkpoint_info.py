@@ -59,7 +59,8 @@ class CheckpointInfo:
 
     @classmethod
     def read(cls, source: Source, max_model_len: int | None = None) -> "CheckpointInfo":
-        manifest, raw = Manifest.find(source), source.read_json("config.json")
+        manifest = Manifest.find(source)
+        raw = source.read_json("config.json")
         if kind_of(raw):
             raise ModelError(f"{source.name} is a drafter; give it to --draft, and the model that it drafts for to -m")
         family, config = read_family(raw, max_model_len)
@@ -96,7 +97,8 @@ class CheckpointInfo:
     def choose_format(self, quant: str | None) -> Format | None:
         """The format that `quant` gives the matrices that are stored unquantized."""
         check_quant(quant, "quant")
-        kind, stored = FORMATS[quant] if quant else None, None if self.has_plain_matrices else self.stored_format
+        kind = FORMATS[quant] if quant else None
+        stored = None if self.has_plain_matrices else self.stored_format
         if kind and stored and kind.name != stored.name and (quant, stored.element) != ("fp4", "e2m1"):
             raise ModelError(
                 f"{self.source.name} is already {stored.name}, and rounding twice would cost quality; "
@@ -127,10 +129,12 @@ class CheckpointInfo:
         return sum(size(spec) // (shards if spec.is_split(shards) else 1) for spec in specs(self.config))
 
     def check_fits(self, kind: Format | None, dtype: str, kv_dtype: str | None, placement: Placement) -> None:
-        shards, free = placement.shards, free_memory(placement.local_devices)
+        shards = placement.shards
+        free = free_memory(placement.local_devices)
         layout = cache_layout(self.config, kv_dtype or dtype, shards)
         cache = min(_SMALLEST_USEFUL_CACHE, self.config.context_length) * layout.bytes_per_token + layout.bytes_per_slot
-        needed, used = self.weight_bytes(kind, dtype, shards) + cache, self.stored_format or kind
+        needed = self.weight_bytes(kind, dtype, shards) + cache
+        used = self.stored_format or kind
         if needed <= free:
             return
         advice = "choose a smaller model"

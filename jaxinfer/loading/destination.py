@@ -16,7 +16,8 @@ from jaxinfer.loading.checkpoint import COMPANIONS, DRAFTER_FILES, MANIFEST, Man
 Kind = Literal["checkpoint", "drafter", "export"]
 
 _MOST_NAMED = 10
-_EXPORT_RECORD, _EXPORT_VERSION = "jaxinfer-export.json", 1
+_EXPORT_RECORD = "jaxinfer-export.json"
+_EXPORT_VERSION = 1
 _MARKS = {"checkpoint": MANIFEST, "drafter": DRAFTER_FILES[0], "export": _EXPORT_RECORD}
 
 
@@ -103,7 +104,7 @@ def _own_drafter_files(out: Path) -> set[str]:
     manifest, config, weights = DRAFTER_FILES
     recorded = Source(str(out), out).read_json(manifest).get("config_crc32")
     is_unchanged = (out / config).is_file() and zlib.crc32((out / config).read_bytes()) == recorded
-    return {manifest, weights, *[config] * is_unchanged}
+    return {manifest, weights, config} if is_unchanged else {manifest, weights}
 
 
 def _own_export_files(out: Path) -> set[str]:

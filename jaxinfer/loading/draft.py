@@ -102,7 +102,8 @@ def open_draft(name: str | PathLike[str], target: Source, tokenizer: Tokenizer) 
 
 def first_difference(one: Tokenizer, other: Tokenizer) -> str | None:
     """Added tokens do not count: releases of one family rename their reserved ones."""
-    ours, theirs = one.pieces(), other.pieces()
+    ours = one.pieces()
+    theirs = other.pieces()
     for token in sorted(ours.keys() | theirs.keys()):
         pair = ours.get(token, ""), theirs.get(token, "")
         if pair[0] != pair[1] and None not in pair:

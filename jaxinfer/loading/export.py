@@ -55,13 +55,17 @@ def save(
 
 
 def _write_model(model: Model, folder: Path, dtype: DTypeLike | None) -> None:
-    info, files, weights = CheckpointInfo.open(model), files_of(model), MemoryWeights(model)
+    info = CheckpointInfo.open(model)
+    files = files_of(model)
+    weights = MemoryWeights(model)
     float_type = info.choose_dtype(dtype)
     for file in files.file_names():
         (folder / file).write_bytes(shareable_copy(files, file))
     (folder / "config.json").write_bytes(as_json(_text_config(info.raw, float_type, tied=model.config.tied_head)))
 
-    groups, homes, total = _by_file(list(specs(model.config)), np.dtype(float_type).itemsize), dict[str, str](), 0
+    groups = _by_file(list(specs(model.config)), np.dtype(float_type).itemsize)
+    homes = dict[str, str]()
+    total = 0
     for number, group in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors"
         tensors = {

@@ -73,7 +73,8 @@ class GgufWeights:
     """Reads a GGUF file's weights, after checking their names and shapes against its config."""
 
     def __init__(self, header: Header, config: Config) -> None:
-        self._header, self.config = header, config
+        self._header = header
+        self.config = config
         names = {spec: self._find(spec) for spec in specs(config)}
         self._tensors = {spec: [header.tensors[name] for name in own] for spec, own in names.items()}
         self._check_nothing_is_left({name for own in names.values() for name in own})
@@ -119,13 +120,16 @@ class GgufWeights:
 
     def pieces(self, spec: WeightSpec) -> Iterator[np.ndarray | Quantized]:
         """Runs of a weight's rows, in order."""
-        tensors, width, rows = self._tensors[spec], spec.inputs or 1, self._row_order(spec)
+        tensors = self._tensors[spec]
+        width = spec.inputs or 1
+        rows = self._row_order(spec)
         starts = np.cumsum([0, *(tensor.size // width for tensor in tensors)])
         owners = np.searchsorted(starts, rows, "right") - 1
         changes = np.flatnonzero(np.diff(np.array([tensor.type for tensor in tensors])[owners])) + 1
         step = max(_VALUES_AT_A_TIME // width, 1)
         for run in np.split(np.arange(len(rows)), np.union1d(changes, np.arange(step, len(rows), step))):
-            parts, places = [], []
+            parts = []
+            places = []
             for owner in np.unique(owners[run]):
                 places.append(run[owners[run] == owner])
                 own = rows[places[-1]] - starts[owner]
@@ -168,7 +172,9 @@ class GgufWeights:
         by_head = ("delta_in", "delta_rates", "convolution", "log_speeds", "rate_bias") if outputs else ("delta_out",)
         if not isinstance(mixer, DeltaNet) or mixer.heads == mixer.key_heads or spec.field not in by_head:
             return None
-        runs, places, start = spec.runs if outputs else [(mixer.heads, mixer.value_size)], [], 0
+        runs = spec.runs if outputs else [(mixer.heads, mixer.value_size)]
+        places = []
+        start = 0
         for units, width in runs:
             own = start + np.arange(units * width)
             places.append(own.reshape(-1, mixer.key_heads, width).swapaxes(0, 1).ravel())
@@ -184,10 +190,12 @@ class GgufWeights:
             yield from tensors if spec.layer is not None and not spec.is_float32 else ()
 
     def _find(self, spec: WeightSpec) -> list[str]:
-        prefix, tensors = "" if spec.layer is None else f"blk.{spec.layer}.", self._header.tensors
+        prefix = "" if spec.layer is None else f"blk.{spec.layer}."
+        tensors = self._header.tensors
 
         def full(name: str) -> str:
-            return prefix + name + ".weight" * ("." not in name and name != "ssm_a")
+            is_complete = "." in name or name == "ssm_a"
+            return prefix + name if is_complete else f"{prefix}{name}.weight"
 
         ways = [list(map(full, way.split()))[: len(spec.runs)] for way in _NAMES[spec.field].split("|")]
         names = next((way for way in ways if way[0] in tensors), ways[0])

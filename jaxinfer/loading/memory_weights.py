@@ -38,7 +38,8 @@ class MemoryWeights:
 
     def __init__(self, model: Model) -> None:
         check_values(model.params, "the model's weights")
-        self.model, self.config = model, model.config
+        self.model = model
+        self.config = model.config
 
     @property
     def format(self) -> Format | None:
@@ -72,7 +73,8 @@ class MemoryWeights:
         weight = self._params.get(spec)
         if placement.spans_hosts:
             raise ModelError("a model that spans hosts cannot be gathered on one; checkpoint its params with Orbax")
-        count, on_host = placement.shards if spec.is_split(placement.shards) else 1, jax.tree.map(np.array, weight)
+        count = placement.shards if spec.is_split(placement.shards) else 1
+        on_host = jax.tree.map(np.array, weight)
 
         def shard(index: int) -> list[HostWeight]:
             own: Any = jax.tree.map(lambda array: np.split(array, count)[index], on_host)

@@ -46,7 +46,8 @@ from jaxinfer.text.tokenizer import Tokenizer, find_tokenizer
 
 T = TypeVar("T")
 
-_READERS, _READ_AHEAD = 2, 4  # a layer's norms come between its matrices
+_READERS = 2
+_READ_AHEAD = 4  # more than the readers, as a layer's small norms come between its matrices
 
 
 def load(
@@ -94,10 +95,12 @@ def read_model(
     kind = info.choose_format(quant)
     # Before the weights: a hub cache that has those is then complete.
     end_tokens = read_end_tokens(info.source, info.raw, tokenizer)
-    float_type, route = info.choose_dtype(dtype), choose_route(route_name)
+    float_type = info.choose_dtype(dtype)
+    route = choose_route(route_name)
     if isinstance(info.storage, MemoryWeights):
         given = replace(info.storage.model, files=None, kv_dtype=kv_dtype)
-        end_tokens, is_rounded = given.end_tokens, kind is not None and not info.stored_format
+        end_tokens = given.end_tokens
+        is_rounded = kind is not None and not info.stored_format
         if not is_rounded and (given.dtype, given.route.name, given.placement) == (float_type, route.name, placement):
             return with_chosen_kernels(given)
     info.check_fits(kind, float_type, kv_dtype, placement)
@@ -106,7 +109,8 @@ def read_model(
     on_start(route)
     weights = info.open_weights()  # downloads them
     route.wait_before_allocating()
-    config, matrix_type = weights.config, cast(str | None, float_type)
+    config = weights.config
+    matrix_type = cast(str | None, float_type)
     if isinstance(weights, GgufWeights):  # it may mix types of floats, none of which is to be rounded
         matrix_type = float_type if float_type == "float32" else None
         if kind is None:
@@ -128,7 +132,9 @@ def read_model(
 
         return {device: packed(index) for device, index in among.local_shards().items()}
 
-    placed, done, total = {}, 0, count_weights(config)
+    placed = {}
+    done = 0
+    total = count_weights(config)
     for spec, shards in _in_threads(read, specs(config)):
         on_devices = (jax.tree.map(functools.partial(to_device, device=one), shards[one]) for one in shards)
         placed[spec] = holders(spec).assemble(on_devices)
@@ -160,7 +166,8 @@ def join(pieces: Iterable[HostWeight], spec: WeightSpec, kind: Format | None, dt
 
     With no `dtype`, a plain matrix keeps its own.
     """
-    kind, dtype = spec.format(kind), "float32" if spec.is_float32 else dtype
+    kind = spec.format(kind)
+    dtype = "float32" if spec.is_float32 else dtype
 
     def convert(piece: HostWeight) -> HostWeight:
         if isinstance(piece, Quantized):
@@ -186,7 +193,8 @@ def join(pieces: Iterable[HostWeight], spec: WeightSpec, kind: Format | None, dt
 
 def read_tables(info: CheckpointInfo) -> tuple[np.ndarray, np.ndarray]:
     """The embedding and the head, on the host and not quantized. If they are tied, they are one array."""
-    weights, tables = info.open_weights(), []
+    weights = info.open_weights()
+    tables = []
     for spec in itertools.takewhile(lambda spec: spec.inputs, specs(weights.config)):
         table = join(weights.pieces(spec), spec, None, info.choose_dtype(None))
         if isinstance(table, Quantized):

@@ -44,7 +44,8 @@ class MtpSource:
 
     @classmethod
     def open(cls, info: CheckpointInfo) -> "MtpSource":
-        source, hidden = info.source, info.config.hidden_size
+        source = info.source
+        hidden = info.config.hidden_size
         if not has_mtp_head(info):
             raise ModelError(f"{source.name} has no MTP head that can be read; only Qwen3.5's safetensors have one")
         tensors = list_tensors(source)
@@ -65,7 +66,8 @@ class MtpSource:
             raise ModelError(f"the MTP head cannot be read: {error}") from error
 
     def read(self, quant: str | None, target: Model) -> HiddenStateDrafter:
-        config, kind = self.layer.config, FORMATS[quant] if quant else None
+        config = self.layer.config
+        kind = FORMATS[quant] if quant else None
 
         def weight(spec: WeightSpec) -> Any:
             is_borrowed = spec.field == "embedding"

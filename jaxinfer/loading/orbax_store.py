@@ -34,9 +34,11 @@ class ArrayReader:
 
     def __init__(self, folder: Path, keys: Mapping[str, Iterable[str]]) -> None:
         """`keys` names each entry's arrays, in the order in which the entries are likely to be read."""
-        self._folder, self._keys = folder.absolute(), keys
+        self._folder = folder.absolute()
+        self._keys = keys
         self._restored: dict[str, dict[str, np.ndarray]] = {}
-        self._unread, self._lock = list(keys), threading.Lock()
+        self._unread = list(keys)
+        self._lock = threading.Lock()
 
     def read(self, name: str) -> dict[str, np.ndarray]:
         import orbax.checkpoint as ocp

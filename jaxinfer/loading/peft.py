@@ -42,7 +42,8 @@ def new_lora(
     """
     check_count("rank", rank, 1, error=ModelError)
     scale = positive("alpha", 2 * rank if alpha is None else alpha) / rank
-    files, names = files_of(model), [targets] if isinstance(targets, str) else targets
+    files = files_of(model)
+    names = [targets] if isinstance(targets, str) else targets
     every = list(targets_of(files.read_json("config.json"), model.config).values())
     chosen = (
         [one for one in every if one.spec.layer is not None and not one.spec.exact]

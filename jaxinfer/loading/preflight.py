@@ -18,7 +18,8 @@ from jaxinfer.text.tokenizer import require_tokenizer
 
 def check_loadable(info: CheckpointInfo) -> None:
     """Checks the settings and the tokenizer; and if the weights are at hand, their names, shapes and types."""
-    source, scheme = info.source, info.storage
+    source = info.source
+    scheme = info.storage
     if isinstance(scheme, QuantizationScheme) and scheme.is_shuffled and info.config.experts:
         raise ModelError("experts with shuffled inputs (desc_act) are not supported; choose another checkpoint")
     read_end_tokens(source, info.raw, require_tokenizer(source))

@@ -34,7 +34,8 @@ class StoredTensor(NamedTuple):
 
     def slices(self) -> Iterator[np.ndarray]:
         """Runs of whole rows, in order."""
-        (rows, *rest), step = self.shape, max(1, _SLICE_ELEMENTS // math.prod(self.shape[1:]))
+        rows, *rest = self.shape
+        step = max(1, _SLICE_ELEMENTS // math.prod(self.shape[1:]))
         for start in range(0, rows, step):
             yield self._read(start * math.prod(rest), (min(step, rows - start), *rest))
 
@@ -43,7 +44,8 @@ class StoredTensor(NamedTuple):
         if self.dtype not in _TYPES:
             raise ModelError(f"{self.name} is {self.dtype}, which is not supported")
         dtype = np.dtype(_TYPES[self.dtype])
-        start, size = self.offset + first * dtype.itemsize, math.prod(shape) * dtype.itemsize
+        start = self.offset + first * dtype.itemsize
+        size = math.prod(shape) * dtype.itemsize
         return np.fromfile(self.file, np.uint8, size, offset=start).view(dtype).reshape(shape)
 
 
@@ -56,7 +58,8 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     try:
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
-            header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
             for name in checked.keys():  # noqa: SIM118  It is no dict.
                 entry = header[name]
                 offset = start + entry["data_offsets"][0]

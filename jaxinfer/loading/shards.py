@@ -32,7 +32,8 @@ def check_shards(config: Config, shards: int) -> None:
 
 def _obstacles(config: Config, shards: int) -> Iterator[str]:
     for block in dict.fromkeys(config.blocks):
-        mixer, experts = block.mixer, block.experts.total if block.experts else 0
+        mixer = block.mixer
+        experts = block.experts.total if block.experts else 0
         for count, name in ((mixer.heads, "heads"), (block.mlp_size, "MLP columns"), (experts, "experts")):
             if count % shards:
                 yield f"{count} {name}"

@@ -65,7 +65,8 @@ class SpeculatorWeight(NamedTuple):
 
 def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[SpeculatorWeight]:
     """Lists a trained drafter's weights, but for an embedding and a head, which it may take from the target."""
-    hidden, eagle = config.body.hidden_size, config.kind == "EAGLE-3"
+    hidden = config.body.hidden_size
+    eagle = config.kind == "EAGLE-3"
 
     def part(field: str, name: str, rows: int, inputs: int | None = None) -> SpeculatorWeight:
         return SpeculatorWeight(WeightSpec(field, None, (Segment(rows),), inputs), (f"{name}.weight",))
@@ -114,7 +115,8 @@ class SpeculatorSource:
     @classmethod
     def find(cls, source: Source, target: Source) -> "SpeculatorSource | None":
         """Opens a trained drafter. None if the source is an ordinary model."""
-        raw, info = source.read_json(_CONFIG), CheckpointInfo.read(target)
+        raw = source.read_json(_CONFIG)
+        info = CheckpointInfo.read(target)
         try:
             if (kind := kind_of(raw)) is None:
                 return None
@@ -123,7 +125,8 @@ class SpeculatorSource:
             config = read_speculator_config(kind, raw, info.config)
             # EAGLE's authors have a name of their own for its one layer.
             tensors = {name.replace("midlayer.", "layers.0."): one for name, one in list_tensors(source).items()}
-            parts, hidden = list(parts_of(config, info.config)), config.body.hidden_size
+            parts = list(parts_of(config, info.config))
+            hidden = config.body.hidden_size
             tables = {
                 "embedding": ("embed_tokens", info.config.vocab_size),
                 "head": ("lm_head", config.body.vocab_size),
@@ -139,7 +142,8 @@ class SpeculatorSource:
         return cls(source, config, tensors, tuple(parts), vocabulary)
 
     def read(self, quant: str | None, target: Model) -> HiddenStateDrafter:
-        config, kind = self.config, FORMATS[quant] if quant else None
+        config = self.config
+        kind = FORMATS[quant] if quant else None
         self._check_fit(quant, target)
 
         def weight(spec: WeightSpec, pieces: Any) -> Any:
@@ -167,7 +171,8 @@ class SpeculatorSource:
             plain = math.prod(spec.shape) * jnp.dtype(target.dtype).itemsize
             return quantized_bytes(kind, *spec.shape) if kind else plain
 
-        needed, free = sum(size(part.spec) for part in self.parts), free_memory(target.placement.local_devices)
+        needed = sum(size(part.spec) for part in self.parts)
+        free = free_memory(target.placement.local_devices)
         if needed > free:
             raise ModelError(
                 f"{self.source.name} needs {format_bytes(needed)}, and the model leaves {format_bytes(free)} free; "

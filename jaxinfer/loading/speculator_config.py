@@ -45,7 +45,8 @@ def kind_of(raw: Mapping[str, Any]) -> Kind | None:
 
 
 def read_speculator_config(kind: Kind, raw: Mapping[str, Any], target: Config) -> SpeculatorConfig:
-    settings, layers = Settings(_as_the_authors_write_it(raw) if _LIBRARY_TYPE in raw else raw), len(target.blocks)
+    settings = Settings(_as_the_authors_write_it(raw) if _LIBRARY_TYPE in raw else raw)
+    layers = len(target.blocks)
     widths = settings.count("target_hidden_size", settings.get("hidden_size")), target.hidden_size
     depths = settings.count("num_target_layers", layers), layers
     words = settings.count("vocab_size"), target.vocab_size
@@ -53,7 +54,8 @@ def read_speculator_config(kind: Kind, raw: Mapping[str, Any], target: Config) -
         if stated != actual:
             raise ModelError(f"it was trained for another model: {what} {stated}, and not {actual}")
     if kind == "block":
-        body, taps = read_decoder(settings, normed=True), _whole_numbers(settings, "taps")
+        body = read_decoder(settings, normed=True)
+        taps = _whole_numbers(settings, "taps")
         config = SpeculatorConfig(kind, body, taps, settings.count("guesses"))
     else:
         config = _read_eagle(settings, layers) if kind == "EAGLE-3" else _read_dflash(settings, layers)
@@ -81,16 +83,19 @@ def _as_the_authors_write_it(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_dflash(settings: Settings, layers: int) -> SpeculatorConfig:
-    body, own = read_decoder(settings, normed=True), Settings(settings.section("dflash_config"))
+    body = read_decoder(settings, normed=True)
+    own = Settings(settings.section("dflash_config"))
     count = len(body.blocks)
     spread = [round(1 + at * (layers - 4) / (count - 1)) for at in range(count)] if count > 1 else [layers // 2]
     taps = tuple(layer + 1 for layer in _whole_numbers(own, "target_layer_ids", spread))
-    mask_token, size = own.get("mask_token_id"), settings.count("block_size", own.get("block_size"))
+    mask_token = own.get("mask_token_id")
+    size = settings.count("block_size", own.get("block_size"))
     if type(mask_token) is not int or not 0 <= mask_token < body.vocab_size or size < 2:
         raise ModelError("config.json needs a block_size from 2, and a token as dflash_config's mask_token_id")
 
     # As in vLLM: the layers that are listed as sliding are causal, but not those that `use_swa` makes so.
-    listed, all_slide = layers_of_type(settings, "sliding_attention", lambda _: False), own.flag("use_swa")
+    listed = layers_of_type(settings, "sliding_attention", lambda _: False)
+    all_slide = own.flag("use_swa")
     stated = settings.get("is_causal", own.get("is_causal", own.get("causal")))
     causal = tuple(at for at, slides in enumerate(listed) if (slides if stated is None else stated))
     windows = Settings(

@@ -41,7 +41,9 @@ class TransformersWeights:
         tensors: Mapping[str, StoredTensor] | None = None,
     ) -> None:
         """`tensors` take the place of the source's own, to read a part of it as a model."""
-        self._name, self._family, self._scheme = source.name, family, scheme
+        self._name = source.name
+        self._family = family
+        self._scheme = scheme
         tensors = tensors or list_tensors(source)
         self._tensors = {usual_name(name): one for name, one in tensors.items() if not NOT_READ.fullmatch(name)}
         self._modules: dict[str, dict[str, StoredTensor]] = {}

@@ -38,7 +38,8 @@ def with_params(model: Model, given: Model | Params) -> Model:
 
     def take(spec: WeightSpec) -> Any:
         path = path_of(spec.field, spec.layer)
-        old, new = olds[path], news[path]
+        old = olds[path]
+        new = news[path]
         shards = model.placement.shards if spec.is_split(model.placement.shards) else 1
         if _can_round(new, old, shards):
             new = _rounded(np.split(np.asarray(new), shards), spec, old.format, model.route)

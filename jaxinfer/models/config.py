@@ -86,14 +86,19 @@ class Block:
     scaled: bool = False  # its output is multiplied by a learned number
 
     def __str__(self) -> str:
-        mixer, experts = self.mixer, self.experts
+        mixer = self.mixer
+        experts = self.experts
         if isinstance(mixer, Attention):
             window = f", window {mixer.window}" if mixer.window else ""
             first = f"attention ({mixer.heads} heads of {mixer.head_size}, {mixer.kv_heads} for keys{window})"
         else:
             first = f"Gated DeltaNet ({mixer.heads} heads of {mixer.key_size} x {mixer.value_size})"
-        routed = [f"{experts.picks} of {experts.total} experts ({experts.size})"] if experts else []
-        return " + ".join([first, *[f"MLP ({self.mlp_size})"] * bool(self.mlp_size), *routed])
+        parts = [first]
+        if self.mlp_size:
+            parts.append(f"MLP ({self.mlp_size})")
+        if experts:
+            parts.append(f"{experts.picks} of {experts.total} experts ({experts.size})")
+        return " + ".join(parts)
 
     @property
     def shares_kv(self) -> bool:

@@ -104,12 +104,16 @@ def run_layers(
 
     layer_step = functools.partial(_rematerialized, run, mask.any()) if remat else run
     layers = zip(model.params.layers, model.adapters.layers if model.adapters else itertools.repeat(None), strict=False)
-    kinds, states, entries = cache.layout.kinds, [x.reshape(-1, x.shape[-1])], list[Any]()
+    kinds = cache.layout.kinds
+    states = [x.reshape(-1, x.shape[-1])]
+    entries = list[Any]()
     for at, (block, layer) in enumerate(zip(model.config.blocks, layers, strict=True)):
-        kind, own = kind_of(block.mixer), None if layer_inputs is None else layer_inputs[:, at]
+        kind = kind_of(block.mixer)
+        own = None if layer_inputs is None else layer_inputs[:, at]
         if block.shares_kv:
             # The new entry has the same keys and values, and shows that they were read again; see `after_reading`.
-            index, owner = kinds.count(kind) - 1, max(one for one, its in enumerate(kinds) if its == kind)
+            index = kinds.count(kind) - 1
+            owner = max(one for one, its in enumerate(kinds) if its == kind)
             state, entries[owner] = layer_step(block, layer, states[-1], jnp.int32(index), entries[owner], own)
         else:
             earlier = pending and (pending.entries[at], pending.size)
@@ -179,7 +183,8 @@ def run_layer(run: LayerContext, block: Block, x: Array) -> tuple[Array, Any]:
 def output_logits(model: Model, hidden: Array, live: Array) -> Array:
     """[batch, nodes, hidden] -> float32 [batch, nodes, vocab]."""
     with jax.named_scope("head"):
-        config, gain = model.config, _scaled(model.params.final_norm, model.config.logit_scale)
+        config = model.config
+        gain = _scaled(model.params.final_norm, model.config.logit_scale)
         rows = MatmulInput(hidden.reshape(live.size, -1), live.ravel(), gain, config.norm_epsilon)
         logits = _outer_matmul(model, rows, "head", model.head, live.shape).reshape(*live.shape, -1)
         logits = soft_capped(logits, config.logit_cap)
@@ -188,11 +193,14 @@ def output_logits(model: Model, hidden: Array, live: Array) -> Array:
 
 def embed(model: Model, tokens: Array, live: Array) -> tuple[Array, Array | None]:
     """[batch, nodes] -> [batch, nodes, hidden], and any per-layer embeddings, [batch * nodes, layers, input_size]."""
-    config, params = model.config, model.params
+    config = model.config
+    params = model.params
     x = _scaled(embedding_rows(model, tokens), config.embedding_scale)
     if params.layer_embeddings is None or params.layer_projection is None:
         return x, None
-    layers, size, live = len(config.blocks), config.blocks[0].input_size, live.ravel()
+    layers = len(config.blocks)
+    size = config.blocks[0].input_size
+    live = live.ravel()
     embedded = MatmulInput(x.reshape(len(live), -1), live)
     projected = _outer_matmul(model, embedded, "layer_projection", params.layer_projection, tokens.shape)
     projected = projected.reshape(-1, size) * config.hidden_size**-0.5
@@ -203,7 +211,9 @@ def embed(model: Model, tokens: Array, live: Array) -> tuple[Array, Array | None
 
 def embedding_rows(model: Model, tokens: Array, table: Weight | None = None) -> Array:
     """[...] -> [..., width], before any scaling. The table is the embedding by default."""
-    table, placement, flat = model.params.embedding if table is None else table, model.placement, tokens.ravel()
+    table = model.params.embedding if table is None else table
+    placement = model.placement
+    flat = tokens.ravel()
     assert not isinstance(table, tuple), "only stacked matrices can differ in format"
     if (size := table.shape[0]) == model.config.vocab_size:
         x = take_rows(model.route, table, flat)

@@ -17,7 +17,8 @@ from jaxinfer.quant.arrays import Quantized
 
 def fingerprint(model: Model) -> str:
     """Hashes every weight, the settings and the route, as each route rounds in its own way."""
-    config, digest = model.config, xxhash.xxh3_128(f"{model.route.arithmetic} {model.dtype} {model.kv_dtype}".encode())
+    config = model.config
+    digest = xxhash.xxh3_128(f"{model.route.arithmetic} {model.dtype} {model.kv_dtype}".encode())
     if llama := _llama_attention(config):
         digest.update(f" {llama.heads} {llama.kv_heads} {llama.head_size}".encode())
         numbers = [config.norm_epsilon, *llama.rope.frequencies]
@@ -40,7 +41,8 @@ def dependent_fingerprint(body: Model, drafter: Any, target: str) -> str:
 
 def _llama_attention(config: Config) -> Attention | None:
     """The attention of every layer if the model is a plain Llama, and otherwise None."""
-    block, mixer = config.blocks[0], config.blocks[0].mixer
+    block = config.blocks[0]
+    mixer = config.blocks[0].mixer
     if not isinstance(mixer, Attention) or len(set(config.blocks)) > 1 or config.embedding_scale != 1:
         return None
     plain = Attention(mixer.heads, mixer.kv_heads, mixer.head_size, mixer.head_size**-0.5, mixer.rope)
@@ -49,14 +51,17 @@ def _llama_attention(config: Config) -> Attention | None:
 
 def _numbers(block: Block) -> Iterator[float]:
     """A layer's settings that change its output and not its weights' shapes. A new one adds a number only if on."""
-    mixer, experts = block.mixer, block.experts
+    mixer = block.mixer
+    experts = block.experts
     if isinstance(mixer, DeltaNet):
         yield mixer.key_heads
     else:
         yield from (mixer.heads, mixer.scale, mixer.window or 0, mixer.rope.magnitude, *mixer.rope.frequencies)
-        yield from [1] * mixer.normed_values
+        if mixer.normed_values:
+            yield 1
     yield from block.gate
-    yield from [2] * (block.norms == "after")
+    if block.norms == "after":
+        yield 2
     yield from (experts.picks, experts.normalized, experts.interleaved) if experts else ()
 
 

@@ -50,7 +50,8 @@ class LayerContext:
 
     def norm(self, x: Array, gain: Array | None = None) -> Array:
         """An RMS norm over the last axis of [batch * nodes, ..., width]. The gain is 1 by default."""
-        rows, gain = x.reshape(-1, x.shape[-1]), jnp.ones(x.shape[-1], jnp.float32) if gain is None else gain
+        rows = x.reshape(-1, x.shape[-1])
+        gain = jnp.ones(x.shape[-1], jnp.float32) if gain is None else gain
         live = self.live if len(rows) == len(x) else self.live.repeat(len(rows) // len(x))
         return self.route.prepare(MatmulInput(rows, live, gain, self.epsilon)).reshape(x.shape)
 
@@ -88,19 +89,27 @@ def attend(run: LayerContext, shape: Attention, x: Array, inputs: MatmulInput | 
 
 def project_heads(run: LayerContext, shape: Attention, inputs: MatmulInput) -> tuple[list[Array], Array | None]:
     """Queries, keys and values, each [batch, nodes, heads, head_size], and any gates."""
-    weights, gates = run.weights, None
+    weights = run.weights
+    gates = None
     qkv = plus(run.project("qkv", inputs), weights.qkv_bias).reshape(len(inputs.x), -1, shape.head_size)
     if shape.gated:
         pairs, rest = jnp.split(qkv, [2 * shape.heads], axis=1)
-        qkv, gates = jnp.concatenate([pairs[:, ::2], rest], axis=1), pairs[:, 1::2]
+        qkv = jnp.concatenate([pairs[:, ::2], rest], axis=1)
+        gates = pairs[:, 1::2]
 
-    kv_heads, gains = shape.kv_heads, (weights.query_norm, weights.key_norm)
+    kv_heads = shape.kv_heads
+    gains = (weights.query_norm, weights.key_norm)
     if shape.projections == "q":  # the kernels take a key and a value too, so they get blank ones
-        qkv, kv_heads, gains = jnp.pad(qkv, [(0, 0), (0, 2), (0, 0)]), 1, (weights.query_norm,) * 2
+        qkv = jnp.pad(qkv, [(0, 0), (0, 2), (0, 0)])
+        kv_heads = 1
+        gains = (weights.query_norm,) * 2
     elif shape.projections == "qk" or shape.normed_values or shape.normed_across_heads:
-        queries, keys, values = qkv[:, : shape.heads], qkv[:, shape.heads :][:, :kv_heads], qkv[:, -kv_heads:]
+        queries = qkv[:, : shape.heads]
+        keys = qkv[:, shape.heads :][:, :kv_heads]
+        values = qkv[:, -kv_heads:]
         if shape.normed_across_heads:
-            queries, keys = _norm_across_heads(run, queries, gains[0]), _norm_across_heads(run, keys, gains[1])
+            queries = _norm_across_heads(run, queries, gains[0])
+            keys = _norm_across_heads(run, keys, gains[1])
             gains = None, None
         qkv = jnp.concatenate([queries, keys, run.norm(values) if shape.normed_values else values], axis=1)
 
@@ -113,7 +122,8 @@ def project_heads(run: LayerContext, shape: Attention, inputs: MatmulInput) -> t
 
 def _norm_across_heads(run: LayerContext, heads: Array, gain: Any) -> Array:
     """[rows, heads, head_size] -> the same. The norm spans the heads of all devices, and `gain` is this one's."""
-    own, placement = heads.reshape(len(heads), -1), run.placement
+    own = heads.reshape(len(heads), -1)
+    placement = run.placement
     if placement.shards == 1:
         return run.norm(own, gain).reshape(heads.shape)
     # Copies of KV heads leave the mean as it is, since every head has as many.
@@ -127,7 +137,8 @@ def _pages(run: LayerContext, shape: Attention) -> PagedKV:
 
 @jax.named_scope("delta")
 def gated_delta_net(run: LayerContext, shape: DeltaNet, x: Array) -> tuple[Array, StateEntry]:
-    weights, states = run.weights, run.cache.states
+    weights = run.weights
+    states = run.cache.states
     assert weights.convolution is not None and weights.log_speeds is not None and weights.rate_bias is not None
     normed = run.normed(x, weights.attention_norm)
     inputs, gates = jnp.split(run.project("delta_in", normed), [states.layout.channels], axis=1)
@@ -147,7 +158,8 @@ def _gated(run: LayerContext, gate: GatedActivation, gates: Array, values: Array
 
 @jax.named_scope("mlp")
 def feed_forward(run: LayerContext, block: Block, x: Array) -> Array:
-    normed, experts = run.normed(x, run.weights.mlp_norm), block.experts
+    normed = run.normed(x, run.weights.mlp_norm)
+    experts = block.experts
 
     def activations() -> MatmulInput:
         if run.route.gates_outputs:

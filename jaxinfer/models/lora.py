@@ -99,7 +99,8 @@ def stacked_spans(lora: Lora) -> dict[WeightSpec, np.ndarray]:
     for target, _ in lora.scales:
         ends = run_ends(target.spec)
         own = spans.setdefault(target.spec, np.zeros((len(ends), 2), np.int32))
-        begin, rank = own.max(), len(lora.factors[target.module].a)
+        begin = own.max()
+        rank = len(lora.factors[target.module].a)
         own[(target.first < ends) & (ends <= target.first + target.rows)] = begin, begin + rank
     return spans
 
@@ -137,7 +138,8 @@ class Adapters(NamedTuple):
 
     def shard(self, config: Config, placement: Placement) -> "Adapters":
         """Inside `on_each_device`: the part of the factors that goes with this device's weights."""
-        shards, index = placement.shards, placement.index()
+        shards = placement.shards
+        index = placement.index()
 
         def cut(spec: WeightSpec, whole: Factors | PackedFactors) -> Factors | PackedFactors:
             if not spec.is_split(shards):

@@ -37,9 +37,11 @@ class Model:
     adapters: Adapters | None = None  # set only inside a program; see `with_adapters`
 
     def __repr__(self) -> str:
-        name, devices = self.files.original if self.files else "no name", self.placement.shards
+        name = self.files.original if self.files else "no name"
+        devices = self.placement.shards
         size = f"{count_weights(self.config):,} weights in {self.precision}"
-        return f"Model({name}, {size}, route {self.route.name}{f', on {devices} devices' * (devices > 1)})"
+        where = f", on {devices} devices" if devices > 1 else ""
+        return f"Model({name}, {size}, route {self.route.name}{where})"
 
     @property
     def quant(self) -> str | None:
@@ -81,7 +83,8 @@ class Model:
     @property
     def param_specs(self) -> Params:
         """How each weight lies on the mesh."""
-        split, shards = self.placement.sharded, self.placement.shards
+        split = self.placement.sharded
+        shards = self.placement.shards
         return build_params(self.config, lambda spec: split if spec.is_split(shards) else REPLICATED)
 
     def with_adapters(self, adapters: Adapters | None) -> "Model":

@@ -40,8 +40,10 @@ def read_rope(
     stated: Mapping[str, Any], head_size: int, context_length: int, max_model_len: int | None = None
 ) -> tuple[Rope, int]:
     """Also returns the context's length, which YaRN may extend, and LongRoPE shorten."""
-    rope, magnitude = Settings(stated), 1.0
-    kind, theta = rope.get("rope_type", rope.get("type", "default")), rope.number("rope_theta", 10_000)
+    rope = Settings(stated)
+    magnitude = 1.0
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    theta = rope.number("rope_theta", 10_000)
     turned = int(head_size * rope.number("partial_rotary_factor", 1))
     size = head_size if kind == "proportional" else turned
     if size % 2 or not 0 < size <= head_size:
@@ -65,7 +67,8 @@ def read_rope(
         # transformers changes to the long factors in mid-sequence. Cached keys cannot follow, so they are fixed here.
         short, long = (_factors(rope, key, len(frequencies)) for key in ("short_factor", "long_factor"))
         growth = math.log(max(rope.number("factor", context_length / trained), 1)) / math.log(max(trained, 2))
-        magnitude, is_long = rope.number("attention_factor", math.sqrt(1 + growth)), (max_model_len or 0) > trained
+        magnitude = rope.number("attention_factor", math.sqrt(1 + growth))
+        is_long = (max_model_len or 0) > trained
         frequencies = 1 / (wavelengths * (long if is_long else short))
         context_length = context_length if is_long else min(trained, context_length)
     elif kind == "proportional":  # only the fastest pairs turn, at the frequencies that they have when all do
@@ -87,7 +90,8 @@ def _factors(rope: Settings, key: str, count: int) -> np.ndarray:
 
 
 def _yarn_magnitude(rope: Settings, factor: float) -> float:
-    growth, keys = 0.1 * math.log(max(factor, 1)), ("mscale", "mscale_all_dim")
+    growth = 0.1 * math.log(max(factor, 1))
+    keys = ("mscale", "mscale_all_dim")
     rope.ignore(*keys)
     above, below = map(rope.number, keys) if all(map(rope.get, keys)) else (1, 0)
     return (1 + above * growth) / (1 + below * growth)
@@ -100,7 +104,8 @@ def _slowed(frequencies: np.ndarray, kept: np.ndarray, factor: float) -> np.ndar
 
 def _llama3_kept(frequencies: np.ndarray, rope: Settings, trained: int) -> np.ndarray:
     turns = frequencies * trained / (2 * math.pi)
-    few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    few = rope.number("low_freq_factor")
+    many = rope.number("high_freq_factor")
     return np.clip((turns - few) / (many - few), 0, 1) if many > few else turns >= few
 
 
@@ -111,6 +116,8 @@ def _yarn_kept(pairs: int, rope: Settings, theta: float, trained: int) -> np.nda
     turns = rope.number("beta_fast", 32), rope.number("beta_slow", 1)
     fast, slow = (pairs * math.log(trained / (2 * math.pi * count), theta) for count in turns)
     if rope.flag("truncate", True):
-        fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+        fast = math.floor(fast)
+        slow = math.ceil(slow)
+    fast = max(fast, 0)
+    slow = min(slow, 2 * pairs - 1)
     return 1 - np.clip((np.arange(pairs, dtype=np.float32) - fast) / (slow - fast or 1e-3), 0, 1)

@@ -88,8 +88,10 @@ def cache_context(net: Speculator, states: Array, kept: Array, cache: Cache) -> 
 
     `kept`, [batch, nodes], marks the rows' next tokens. Returns the context too, [batch, nodes, hidden].
     """
-    body, context = net.body, net.normed(net.fused(states, kept), net.fuse_norm, kept)
-    rows, entries = MatmulInput(context.reshape(kept.size, -1), kept.ravel()), []
+    body = net.body
+    context = net.normed(net.fused(states, kept), net.fuse_norm, kept)
+    rows = MatmulInput(context.reshape(kept.size, -1), kept.ravel())
+    entries = []
     for at, (block, layer) in enumerate(zip(body.config.blocks, body.params.layers, strict=True)):
         assert isinstance(block.mixer, Attention)
         run = layer_pass(body, layer, cache.layout.index_of(at), in_order(kept), cache)
@@ -111,9 +113,12 @@ def open_block(net: Speculator, latest: Array, root: Array, live: Array) -> Arra
 
 def run_block(net: Speculator, x: Array, live: Array, cache: Cache) -> Array:
     """[batch, size, hidden] -> the same. Each place sees the cached context, and its block."""
-    body, (batch, size, _), states = net.body, x.shape, x.reshape(-1, x.shape[-1])
+    body = net.body
+    batch, size, _ = x.shape
+    states = x.reshape(-1, x.shape[-1])
     # A kernel may skip the keys after a node, unless there is room for earlier passes.
-    pending, positions = cache.layout.new_pending(batch, 2 * size), cache.lengths[:, None] + jnp.arange(size)
+    pending = cache.layout.new_pending(batch, 2 * size)
+    positions = cache.lengths[:, None] + jnp.arange(size)
     for at, (block, layer) in enumerate(zip(body.config.blocks, body.params.layers, strict=True)):
         seen = jnp.tri(size, 2 * size, 0 if at in net.variant.causal_layers else size, bool) & (
             jnp.arange(2 * size) < size
@@ -128,7 +133,9 @@ def run_eagle(
     net: Speculator, before: Array, embedded: Array, mask: Array, cache: Cache, pending: PendingEntries | None = None
 ) -> tuple[Array, list[KVEntry]]:
     """As `forward`, from the state before each token and the token's embedding, both [batch, nodes, hidden]."""
-    (block,), (layer,), live = net.body.config.blocks, net.body.params.layers, mask.any(axis=-1)
+    (block,) = net.body.config.blocks
+    (layer,) = net.body.params.layers
+    live = mask.any(axis=-1)
     assert isinstance(block.mixer, Attention)
     run = layer_pass(net.body, layer, jnp.int32(0), mask, cache, pending and (pending.entries[0], pending.size))
     state = net.normed(before, net.fuse_norm, live)

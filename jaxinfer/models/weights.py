@@ -130,7 +130,8 @@ def specs(config: Config) -> Iterator[WeightSpec]:
         yield WeightSpec("layer_projection", None, (Segment(width),), config.hidden_size)
         yield WeightSpec("layer_projection_norm", None, (Segment(size),))
     for index, block in enumerate(config.blocks):
-        hidden, mixer = config.hidden_size, block.mixer
+        hidden = config.hidden_size
+        mixer = block.mixer
         yield from (WeightSpec(field, index, (Segment(hidden),)) for field in _norms(block))
         yield from _attention(index, hidden, mixer) if isinstance(mixer, Attention) else _delta(index, hidden, mixer)
         yield from _mlp(index, hidden, block)
@@ -155,7 +156,8 @@ def _norms(block: Block) -> Iterator[str]:
 
 def _attention(layer: int, hidden: int, shape: Attention) -> Iterator[WeightSpec]:
     size = shape.head_size
-    queries, keys = Segment(shape.heads, size * (1 + shape.gated)), Segment(shape.kv_heads, size)
+    queries = Segment(shape.heads, size * (1 + shape.gated))
+    keys = Segment(shape.kv_heads, size)
     runs = tuple(queries if part == "q" else keys for part in shape.projections)
     yield WeightSpec("qkv", layer, runs, hidden, "runs")
     yield WeightSpec("attention_out", layer, (Segment(hidden),), shape.heads * size, "inputs")
@@ -173,7 +175,8 @@ def _attention(layer: int, hidden: int, shape: Attention) -> Iterator[WeightSpec
 
 
 def _delta(layer: int, hidden: int, shape: DeltaNet) -> Iterator[WeightSpec]:
-    keys, values = Segment(shape.key_heads, shape.key_size), Segment(shape.heads, shape.value_size)
+    keys = Segment(shape.key_heads, shape.key_size)
+    values = Segment(shape.heads, shape.value_size)
     heads = Segment(shape.heads)
     yield WeightSpec("delta_in", layer, (keys, keys, values, values), hidden, "runs")
     yield WeightSpec("delta_rates", layer, (heads, heads), hidden, "runs", exact=True)
@@ -188,7 +191,9 @@ def _mlp(layer: int, hidden: int, block: Block) -> Iterator[WeightSpec]:
         yield WeightSpec("gate_up", layer, (Segment(block.mlp_size),) * 2, hidden, "runs")
         yield WeightSpec("down", layer, (Segment(hidden),), block.mlp_size, "inputs")
     if experts := block.experts:
-        routes = (Segment(experts.total), *[Segment(1)] * bool(block.mlp_size and not experts.sandwiched))
+        routes: tuple[Segment, ...] = (Segment(experts.total),)
+        if block.mlp_size and not experts.sandwiched:
+            routes += (Segment(1),)  # the gate of the shared expert
         matrices = [
             WeightSpec("router", layer, routes, hidden, exact=True),
             WeightSpec("experts_gate_up", layer, (Segment(experts.size),) * 2, hidden, "experts", experts.total),
@@ -214,9 +219,11 @@ def count_weights(config: Config) -> int:
 
 def rows_of_shard(spec: WeightSpec, index: int, shards: int) -> np.ndarray:
     """For a weight that is split by its runs or its experts."""
-    rows, start = [], 0
+    rows = []
+    start = 0
     for units, width in [Segment(spec.shape[0])] if spec.split == "experts" else spec.runs:
-        first, count = index * units // shards, max(1, units // shards)
+        first = index * units // shards
+        count = max(1, units // shards)
         rows.append(start + np.arange(first * width, (first + count) * width))
         start += units * width
     return np.concatenate(rows)

@@ -102,7 +102,9 @@ class Quantized:
         return replace(self, **{name: change(array) for name, array in self.group_arrays.items()}, **others)
 
     def select_rows(self, rows: Any) -> "Quantized":
-        codes, row_scales, shape = self.codes[rows], self.row_scales[rows], (len(rows), self.shape[1])
+        codes = self.codes[rows]
+        row_scales = self.row_scales[rows]
+        shape = (len(rows), self.shape[1])
         return self.with_arrays(lambda array: array[:, rows], codes=codes, row_scales=row_scales, shape=shape)
 
     def group_factors(self) -> tuple[Array, Array | None]:
@@ -119,12 +121,14 @@ class Quantized:
 
     def dequantize(self) -> Array:
         """float32 [outputs, inputs], with the columns as stored."""
-        (outputs, inputs), groups = self.shape, len(self.scales)
+        outputs, inputs = self.shape
+        groups = len(self.scales)
         codes = split_nibbles(self.codes) if self.format.bits == 4 else jnp.asarray(self.codes)
         values = decode(codes, self.format.element).reshape(outputs, groups, -1)
         if self.format.has_zeros:
             values -= split_nibbles(self.zeros.T)[:, :groups, None]
-        (scales, minimums), row_scales = self.group_factors(), self.row_scales[:, None]
+        scales, minimums = self.group_factors()
+        row_scales = self.row_scales[:, None]
         values *= (scales * row_scales)[..., None]
         if minimums is not None:
             values += (minimums * row_scales)[..., None]

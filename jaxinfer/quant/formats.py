@@ -26,11 +26,12 @@ class Format:
     @property
     def layout(self) -> str:
         """The name of the exact layout, which tells formats of one name apart in checkpoints and kernels."""
-        return (
-            f"{self.element}/{self.group}/{self.scale}"
-            + "/min" * self.has_minimums
-            + f"/{self.block}" * bool(self.block)
-        )
+        parts = [self.element, str(self.group), self.scale]
+        if self.has_minimums:
+            parts.append("min")
+        if self.block:
+            parts.append(str(self.block))
+        return "/".join(parts)
 
     @property
     def bits(self) -> int:

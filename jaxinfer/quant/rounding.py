@@ -69,7 +69,8 @@ def _in_runs(function: Callable[[Array], Any], weight: Array) -> Any:
 def _fit_grid(weight: Array, kind: Format, importance: Array | None) -> Grid:
     groups = _in_groups(weight, kind)
     weights = 1.0 if importance is None else _in_groups(importance[None], kind)
-    low, high = jnp.minimum(groups.min(axis=-1), 0), jnp.maximum(groups.max(axis=-1), 0)
+    low = jnp.minimum(groups.min(axis=-1), 0)
+    high = jnp.maximum(groups.max(axis=-1), 0)
     covering = (high - low if kind.has_zeros else jnp.maximum(high, -low)) / _LARGEST_CODE[kind.element]
 
     trials = kind.trials
@@ -104,7 +105,8 @@ def codes_of(levels: Array, grid: Grid, kind: Format) -> Array:
 
 
 def store(codes: Array, grid: Grid, kind: Format, inputs: int) -> Quantized:
-    scales, zeros = encode(grid.scales, kind.scale).T, None
+    scales = encode(grid.scales, kind.scale).T
+    zeros = None
     if kind.has_zeros:
         zeros = join_nibbles(jnp.pad(encode(grid.zeros, "int4"), [(0, 0), (0, len(scales) % 2)])).T
     return Quantized(codes, scales, grid.row_scales[:, 0], (len(codes), inputs), kind, zeros)

@@ -49,17 +49,20 @@ class Service:
     """The handlers of the HTTP routes, for one model and its adapters."""
 
     def __init__(self, llm: LLM, name: str, limits: ServerLimits, sampling_defaults: Mapping[str, Any]) -> None:
-        self._llm, self._name, self._limits, self._sampling_defaults = llm, name, limits, sampling_defaults
-        self.engine, self._metrics = AsyncEngine(llm.engine), Metrics(llm.engine.scheduler)
-        self._inputs, self._store, self._created = (
-            llm.engine.inputs,
-            ResponseStore(limits.stored_bytes),
-            int(time.time()),
-        )
+        self._llm = llm
+        self._name = name
+        self._limits = limits
+        self._sampling_defaults = sampling_defaults
+        self.engine = AsyncEngine(llm.engine)
+        self._metrics = Metrics(llm.engine.scheduler)
+        self._inputs = llm.engine.inputs
+        self._store = ResponseStore(limits.stored_bytes)
+        self._created = int(time.time())
         # A thread for every request that may be preparing, so that none waits while another's grammar compiles.
         self._threads = ThreadPoolExecutor(limits.sequences, "jaxinfer-inputs")
         self._preparing = 0  # sequences
-        self._receiving, self._sending = Deadlines(), Deadlines()
+        self._receiving = Deadlines()
+        self._sending = Deadlines()
 
     def give_up(self) -> None:
         """At the end of a shutdown: every request that is still open gets a 503."""

@@ -93,7 +93,8 @@ class BlocksBuilder(ResponseBuilder):
         yield from self.block_opened(block)
 
     def _close(self) -> Iterable[Json]:
-        block, self._open = self._open, None
+        block = self._open
+        self._open = None
         return self.block_closed(block) if block else ()
 
     def _count(self, output: RequestOutput) -> None:

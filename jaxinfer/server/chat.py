@@ -135,14 +135,17 @@ class ChatBody(ChoicesBody, ConversationFields):
 class ChatResponseBuilder(ChoicesBuilder):
     """Turns a chat request into engine requests, and their outputs into OpenAI's chat completion."""
 
-    id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
     body: ChatBody
 
     def __init__(self, body: ChatBody, inputs: InputProcessor, model: str) -> None:
         max_tokens = body.max_completion_tokens or body.max_tokens or inputs.context_length
         params = body.sampling(body.n, max_tokens=max_tokens, top_logprobs=body.top_logprobs)
         super().__init__(body, inputs.requests(body.conversation(), params), model)
-        self._tokenizer, self._calls = inputs.tokenizer, [0] * body.n
+        self._tokenizer = inputs.tokenizer
+        self._calls = [0] * body.n
         self._with_broken_call: set[int] = set()  # the choices that have streamed a malformed call
 
     def choice(self, index: int, output: RequestOutput) -> Json:
@@ -165,7 +168,9 @@ class ChatResponseBuilder(ChoicesBuilder):
         return [self.chunk({"index": index, **opening}) for index in range(self.body.n)]
 
     def piece(self, index: int, output: RequestOutput) -> Json | None:
-        reasoning, content, calls = "", "", dict[int, Json]()
+        reasoning = ""
+        content = ""
+        calls = dict[int, Json]()
         for event in output.events:
             match event:
                 case Reasoning(text) if self.body.include_reasoning:

@@ -34,7 +34,8 @@ class ChoicesBuilder(ResponseBuilder):
     last_line = "data: [DONE]\n\n"
 
     def __init__(self, body: ChoicesBody, requests: Sequence[Request], model: str) -> None:
-        self.body, self.requests = body, requests
+        self.body = body
+        self.requests = requests
         self._envelope = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     @abstractmethod
@@ -69,7 +70,8 @@ class ChoicesBuilder(ResponseBuilder):
         """A prompt counts once, however many choices it has."""
         n = self.body.n
         groups = [self.requests[start : start + n] for start in range(0, len(self.requests), n)]
-        prompt, generated = sum(group[0].prompt_length for group in groups), sum(map(self.generated, self.requests))
+        prompt = sum(group[0].prompt_length for group in groups)
+        generated = sum(map(self.generated, self.requests))
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,

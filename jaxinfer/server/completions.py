@@ -41,11 +41,14 @@ class CompletionBody(ChoicesBody):
 class CompletionResponseBuilder(ChoicesBuilder):
     """Turns a completion request into engine requests, and their outputs into OpenAI's completion."""
 
-    id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    kind = "text_completion"
+    chunk_kind = "text_completion"
     body: CompletionBody
 
     def __init__(self, body: CompletionBody, inputs: InputProcessor, model: str) -> None:
-        self._tokenizer, self._max_tokens = inputs.tokenizer, body.max_completion_tokens or body.max_tokens
+        self._tokenizer = inputs.tokenizer
+        self._max_tokens = body.max_completion_tokens or body.max_tokens
         scores = {"top_logprobs": body.logprobs or 0, "prompt_logprobs": body.echo and body.logprobs is not None}
         # The engine always makes a token. With max_tokens at 0, it is not shown.
         params = body.sampling(body.n, max_tokens=max(self._max_tokens, 1), **scores)
@@ -72,16 +75,22 @@ class CompletionResponseBuilder(ChoicesBuilder):
 
     def choice(self, index: int, output: RequestOutput) -> Json:
         request = self.requests[index]
-        text, tokens, reason = output.text, output.tokens, output.completion and output.completion.finish_reason
+        text = output.text
+        tokens = output.tokens
+        reason = output.completion and output.completion.finish_reason
         if not self._max_tokens:
-            text, tokens, reason = "", [], "length"
+            text = ""
+            tokens = []
+            reason = "length"
         rows: list[_Row] = []
         if index not in self._offsets:
-            given, ids = self.body.prompt[index // self.body.n], request.tokens[: request.prompt_length]
+            given = self.body.prompt[index // self.body.n]
+            ids = request.tokens[: request.prompt_length]
             prompt = given if isinstance(given, str) else self._tokenizer.decode(ids)
             self._offsets[index] = _TextOffset(len(prompt))
             if self.body.echo:
-                text, rows = prompt + text, self._prompt_rows(request, prompt)
+                text = prompt + text
+                rows = self._prompt_rows(request, prompt)
         if self.body.logprobs is None:
             return {"index": index, "text": text, "logprobs": None, "finish_reason": reason}
         for token in tokens:
@@ -94,7 +103,8 @@ class CompletionResponseBuilder(ChoicesBuilder):
     def _prompt_rows(self, request: Request, prompt: str) -> list[_Row]:
         if self.body.logprobs is None:
             return []
-        offset, ids = _TextOffset(0), request.tokens[: request.prompt_length]
+        offset = _TextOffset(0)
+        ids = request.tokens[: request.prompt_length]
         first, *rest = (offset.advance(self._tokenizer.spell(token), within=prompt) for token in ids)
         return [(self._spelt(ids[0]), None, None, first), *map(self._row, request.scored, rest)]
 
@@ -116,11 +126,13 @@ class _TextOffset:
     """Counts the characters that tokens have spelled so far, for `text_offset`."""
 
     def __init__(self, start: int) -> None:
-        self._characters, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
+        self._characters = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def advance(self, spelling: bytes, within: str | None = None) -> int:
         """A start token, or the space that SentencePiece puts first, may not be `within` the text."""
-        before, text = self._characters, self._decoder.decode(spelling)
+        before = self._characters
+        text = self._decoder.decode(spelling)
         forms = (text, text.removeprefix(" "), "")
         self._characters += len(next(one for one in forms if within is None or within.startswith(one, before)))
         return before

@@ -66,7 +66,9 @@ class GenerationResponse(Response):
     def __init__(self, builder: ResponseBuilder, engine: AsyncEngine, metrics: Metrics, sending: Deadlines) -> None:
         super().__init__()
         self._sending = sending
-        self._builder, self._metrics, self._group = builder, metrics, engine.submit(builder.requests)
+        self._builder = builder
+        self._metrics = metrics
+        self._group = engine.submit(builder.requests)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:
@@ -78,7 +80,8 @@ class GenerationResponse(Response):
             async with self._sending.within(STALL_S):
                 await send(message)
 
-        watcher, answer = asyncio.create_task(watch()), self._stream if self._builder.body.stream else self._whole
+        watcher = asyncio.create_task(watch())
+        answer = self._stream if self._builder.body.stream else self._whole
         try:
             try:
                 status = await answer(scope, receive, send_in_time)
@@ -113,7 +116,8 @@ class GenerationResponse(Response):
         return response.status_code
 
     async def _stream(self, scope: Scope, receive: Receive, send: Send) -> int:
-        builder, status = self._builder, 200
+        builder = self._builder
+        status = 200
 
         async def emit(events: Iterable[Json]) -> None:
             if text := "".join(map(builder.frame, events)):

@@ -10,7 +10,8 @@ from fastapi import Request
 from jaxinfer.server.errors import ApiError
 
 MAX_DEPTH = 64
-MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
 MAX_PROMPT_SCORES = 1_000_000  # log-probabilities of the prompts, in one answer
 
 _BODY_TIMEOUT_S = 60

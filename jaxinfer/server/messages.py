@@ -77,7 +77,9 @@ class _Message(Fields):
         }
         for part in self.content:
             if isinstance(part, _ToolResult):
-                result = "Error: " * part.is_error + joined(part.content)
+                result = joined(part.content)
+                if part.is_error:
+                    result = f"Error: {result}"
                 yield {"role": "tool", "tool_call_id": part.tool_use_id, "content": result}
             elif isinstance(part, _ToolUse):
                 call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.input}}
@@ -146,7 +148,8 @@ class CountTokensBody(GenerationBody):
 
     def conversation(self) -> Conversation:
         system = [{"role": "system", "content": joined(self.system)}] if joined(self.system) else []
-        choice, last = self.tool_choice, self.messages[-1]
+        choice = self.tool_choice
+        last = self.messages[-1]
         named = {"type": "function", "function": {"name": choice.name}}
         thinking = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         return Conversation(
@@ -185,7 +188,8 @@ class MessagesResponseBuilder(BlocksBuilder):
         if body.thread is not None:  # at this code, Anthropic's client sends the whole conversation instead
             raise ApiError(400, "thread is not supported", code="thread_unsupported_request")
         params = body.sampling(max_tokens=body.max_tokens, stop=[*body.stop, *body.stop_sequences])
-        self.body, self.requests = body, inputs.requests(body.conversation(), params)
+        self.body = body
+        self.requests = inputs.requests(body.conversation(), params)
         self._envelope = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
 
     def opening(self) -> Iterable[Json]:
@@ -204,7 +208,8 @@ class MessagesResponseBuilder(BlocksBuilder):
         return [{"type": "content_block_stop", "index": block.index}]
 
     def finished(self, completion: Completion) -> Json:
-        stop, cached = completion.stop_reason, completion.stats.cached_tokens
+        stop = completion.stop_reason
+        cached = completion.stats.cached_tokens
         if completion.finish_reason == "length":
             reason = "max_tokens"
         elif completion.tool_calls and not any(block.is_malformed for block in self.blocks):

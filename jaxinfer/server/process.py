@@ -63,7 +63,8 @@ class Server(uvicorn.Server):
     def __init__(self, app: FastAPI, service: Service, drain_s: float) -> None:
         patience = math.ceil(drain_s) + ERROR_DELIVERY_S + 2
         super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience))
-        self._service, self._drain_s = service, drain_s
+        self._service = service
+        self._drain_s = drain_s
         # From now, and not only while it runs. uvicorn then raises the signal again, and finds this harmless handler.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)

@@ -19,12 +19,14 @@ class RequestLog:
     """Middleware that logs a request's route, status, time and tokens. Given a tokenizer, it logs the prompts too."""
 
     def __init__(self, app: ASGIApp, tokenizer: Tokenizer | None) -> None:
-        self._app, self._tokenizer = app, tokenizer
+        self._app = app
+        self._tokenizer = tokenizer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, state = time.perf_counter(), scope.setdefault("state", {})
+        started = time.perf_counter()
+        state = scope.setdefault("state", {})
 
         async def noting_status(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -34,9 +36,11 @@ class RequestLog:
         try:
             await self._app(scope, receive, noting_status)
         finally:
-            status, path = state.get("status", 500), scope["path"]
+            status = state.get("status", 500)
+            path = scope["path"]
             if status != 200 or path not in _POLLED:
-                seconds, tokens = time.perf_counter() - started, self._describe(state.get("requests", ()))
+                seconds = time.perf_counter() - started
+                tokens = self._describe(state.get("requests", ()))
                 logger.info("%s %.200s %d in %.2f s%s", scope["method"], quote(path), status, seconds, tokens)
 
     def _describe(self, requests: Sequence[Request]) -> str:

@@ -29,13 +29,16 @@ class ResponsesBuilder(BlocksBuilder):
         self, body: ResponsesBody, inputs: InputProcessor, model: str, *, store: ResponseStore, api_key: str | None
     ) -> None:
         super().__init__()
-        self.body, self._store, self._api_key = body, store, api_key
+        self.body = body
+        self._store = store
+        self._api_key = api_key
         earlier = store.get(api_key, body.previous_response_id).messages if body.previous_response_id else []
         self._messages = earlier + body.messages(self._stored_item)
         params = body.sampling(max_tokens=body.max_output_tokens or inputs.context_length)
         self.requests = inputs.requests(body.conversation(self._messages), params)
 
-        self._id, self._numbers = uuid.uuid4().hex, itertools.count()
+        self._id = uuid.uuid4().hex
+        self._numbers = itertools.count()
         self._response = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -69,7 +72,8 @@ class ResponsesBuilder(BlocksBuilder):
         yield _event("output_item.done", output_index=block.index, item=self._item(block))
 
     def finished(self, completion: Completion) -> Json:
-        prompt, generated = len(completion.prompt_token_ids), len(completion.token_ids)
+        prompt = len(completion.prompt_token_ids)
+        generated = len(completion.token_ids)
         is_cut_off = completion.finish_reason == "length"
         response = self._response | {
             "status": "incomplete" if is_cut_off else "completed",

@@ -32,7 +32,8 @@ class _BlockCandidates(CandidateSource):
     draft_candidates: Candidates  # [batch, guesses, GUESSES]
 
     def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
-        rows, places = jnp.arange(len(path_end.depth)), self.draft_candidates.tokens.shape[1]
+        rows = jnp.arange(len(path_end.depth))
+        places = self.draft_candidates.tokens.shape[1]
         at = jnp.minimum(path_end.depth, places - 1)
         as_expected = (path_end.depth == 0) | (path_end.token == self.draft_candidates.tokens[rows, at - 1, 0])
         own = Candidates(*(field[rows, at] for field in self.draft_candidates))
@@ -64,7 +65,9 @@ class BlockDrafter(HiddenStateDrafter):
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         if budget.nodes == 1:
             return Proposal.chain(sequences.tokens[:, :0], 0.0), state
-        budget, hit_counts, path_end = self.with_own_costs(budget), state.rows.hit_counts, PathEnd.of_roots(sequences)
+        budget = self.with_own_costs(budget)
+        hit_counts = state.rows.hit_counts
+        path_end = PathEnd.of_roots(sequences)
         lookup = state.shared.guess(sequences, path_end)
 
         expected = _TOKENS_PER_CORRECTION * budget.trusted((1 - lookup.chances[:, 0]) * hit_counts.correction_rate)

@@ -17,7 +17,9 @@ from jaxinfer.spec.vocabulary import Vocabulary
 GUESSES = 8  # at each node
 
 _MODEL_CANDIDATES = 16
-_DISAGREEMENT, _AGREEMENT = 0.6, 3.0  # chosen, not fitted: how a trained drafter's view weighs on lookup's guess
+# How a trained drafter's view weighs on lookup's guess. They are chosen, not fitted.
+_DISAGREEMENT = 0.6
+_AGREEMENT = 3.0
 
 
 class Calibration(NamedTuple):

@@ -38,7 +38,8 @@ class _Slots(NamedTuple):
 
     def matched(self, slots: Array, pieces: Array, scopes: Array) -> Array:
         """How many of `pieces`, [n, capacity], each of n slots can supply."""
-        held, layout = self.cache.lengths[slots], self.cache.layout
+        held = self.cache.lengths[slots]
+        layout = self.cache.layout
         differs = (self.pieces[slots] != pieces) | (jnp.arange(pieces.shape[1]) >= held[:, None])
         same = jnp.where(jnp.all(self.scopes[slots] == scopes, axis=-1), differs.argmax(axis=1), 0)
         # Windows and recurrent states cannot go back to an earlier piece.
@@ -52,7 +53,8 @@ class _Slots(NamedTuple):
         """Takes back the batch's view, for its running rows."""
         text, cache, _ = context
         slots = jnp.where(text.running, cache.slots, len(self.pieces))
-        olds, news = (self.cache.lengths, self.pieces, self.scopes), (cache.lengths, text.tokens, text.scopes)
+        olds = (self.cache.lengths, self.pieces, self.scopes)
+        news = (cache.lengths, text.tokens, text.scopes)
         lengths, pieces, scopes = (old.at[slots].set(new, mode="drop") for old, new in zip(olds, news, strict=True))
         return _Slots(replace(self.cache, pools=cache.pools, lengths=lengths), pieces, scopes)
 
@@ -90,7 +92,8 @@ class CrossTokenizerDrafter(LanguageModelDrafter):
         return cache_bytes_of([self.model], self.slots * self.capacity, self.slots)
 
     def new_shared(self, target: Model) -> _Shared:
-        pieces, scopes = jnp.zeros((self.slots, self.capacity), jnp.int32), jnp.zeros((self.slots, 2), jnp.uint32)
+        pieces = jnp.zeros((self.slots, self.capacity), jnp.int32)
+        scopes = jnp.zeros((self.slots, 2), jnp.uint32)
         return _Shared(
             new_tables(target, self.with_lookup), _Slots(self.model.empty_cache(*pieces.shape), pieces, scopes)
         )
@@ -99,7 +102,8 @@ class CrossTokenizerDrafter(LanguageModelDrafter):
         return _Row(jnp.int32(-1), HitCounts.blank())
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
-        (tables, slots), batch = state.shared, len(sequences.lengths)
+        tables, slots = state.shared
+        batch = len(sequences.lengths)
         text = self._text_of(sequences)
         row = state.rows._replace(slot=_assigned(slots, state.rows.slot, text))
         text = text._replace(status=jnp.where(row.slot < 0, Status.AT_LIMIT.value, text.status))
@@ -116,7 +120,9 @@ class CrossTokenizerDrafter(LanguageModelDrafter):
         )
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
-        (tables, slots), (read, lengths), own = state.shared, state.step, jnp.maximum(state.rows.slot, 0)
+        tables, slots = state.shared
+        read, lengths = state.step
+        own = jnp.maximum(state.rows.slot, 0)
         cache = read.committed(self.model, slots.of_rows(own, slots.cache.lengths[own]), verdict)
         accepted = read.accepted(verdict)
         places = jnp.where(accepted, lengths[:, None] - 2 + jnp.cumsum(accepted, axis=1), self.capacity)
@@ -138,8 +144,10 @@ def _assigned(slots: _Slots, held: Array, text: Sequences) -> Array:
 
     All requests that decode are in the batch, so a slot is free unless one of these rows holds it.
     """
-    every, held = jnp.arange(len(slots.pieces)), jnp.where(text.running, held, -1)
-    is_taken, waits = jnp.any(held[:, None] == every, axis=0), text.running & (held < 0)
+    every = jnp.arange(len(slots.pieces))
+    held = jnp.where(text.running, held, -1)
+    is_taken = jnp.any(held[:, None] == every, axis=0)
+    waits = text.running & (held < 0)
     row = waits.argmax()
     matched = slots.matched(every, text.tokens[row][None], text.scopes[row])
     # What it would overwrite counts against a slot, or two conversations that begin alike would share one.

@@ -30,9 +30,11 @@ class ModelDrafter(LanguageModelDrafter):
         return state._replace(cache=prefill_chunk(self.model, sequences, cache, counts, chunk).cache)
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
-        batch, drafting = len(sequences.lengths), Drafting(sequences, budget, state.shared, state.rows)
+        batch = len(sequences.lengths)
+        drafting = Drafting(sequences, budget, state.shared, state.rows)
         builder, wanted = drafting.by_lookup()
-        context, lags = DraftContext(sequences, state.own_cache), jnp.bool(False)
+        context = DraftContext(sequences, state.own_cache)
+        lags = jnp.bool(False)
         if sequences.plan:  # a loop here would wait for the host in every step, so this step makes do with lookup
             lags = jnp.any(wanted & (context.lag >= budget.pass_nodes))
             seconds = jnp.where(lags, budget.costs.of_drafting(context.lag.sum()), 0)

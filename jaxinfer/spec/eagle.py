@@ -26,7 +26,9 @@ class EagleDrafter(HiddenStateDrafter):
     """An EAGLE-3 drafter or an MTP head, which predicts one token per pass, merged with lookup."""
 
     def absorb(self, state: DraftState, seen: Seen) -> DraftState:
-        net, cache, mask = self.net, state.own_cache, in_order(seen.kept)
+        net = self.net
+        cache = state.own_cache
+        mask = in_order(seen.kept)
         embedded = net.embed(self.target, jnp.where(seen.kept, seen.following, 0))
         outputs, entries = run_eagle(net, net.fused(seen.states, seen.kept), embedded, mask, cache)
         return with_latest(state._replace(cache=cache.commit(net.body.route, entries, seen.kept)), outputs, seen.kept)
@@ -34,9 +36,12 @@ class EagleDrafter(HiddenStateDrafter):
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         if budget.nodes == 1:
             return Proposal.chain(sequences.tokens[:, :0], 0.0), state
-        budget, tables, cache = self.with_own_costs(budget), state.shared, state.own_cache
+        budget = self.with_own_costs(budget)
+        tables = state.shared
+        cache = state.own_cache
         latest, hit_counts = state.rows
-        rows, room = jnp.arange(len(latest))[:, None], room_for(budget)
+        rows = jnp.arange(len(latest))[:, None]
+        room = room_for(budget)
 
         def score(hidden: Array, live: Array, depths: Array, guesses: Candidates) -> tuple[Candidates, FirstChoices]:
             draft_candidates = self.draft_candidates(hidden, live, sequences, sequences.lengths[:, None] + depths)
@@ -52,7 +57,8 @@ class EagleDrafter(HiddenStateDrafter):
 
         def read_and_grow(carry: tuple[DraftPasses, Array, Array]) -> tuple[DraftPasses, Array, Array]:
             passes, outputs, wanted = carry
-            layout, nodes = passes.lay_out(wanted, budget), passes.builder.nodes
+            layout = passes.lay_out(wanted, budget)
+            nodes = passes.builder.nodes
             tokens, parents = of_nodes((nodes.tokens, nodes.parents), layout.nodes)
             before = self.net.fed_back(outputs[rows, parents], layout.is_node)
             embedded = self.net.embed(self.target, tokens)
@@ -62,7 +68,8 @@ class EagleDrafter(HiddenStateDrafter):
             passes = passes._replace(builder=tables.grow(passes.builder, sequences, budget, budget.pass_nodes))
             return passes, layout.update(outputs, hidden), next_nodes(passes)
 
-        builder, roots = TreeBuilder.from_roots(tables, sequences, room), jnp.zeros_like(rows)
+        builder = TreeBuilder.from_roots(tables, sequences, room)
+        roots = jnp.zeros_like(rows)
         passes = DraftPasses.before_any(builder, cache.layout, budget, roots[:, 0], jnp.float32(0))
         scored = score(latest[:, None], sequences.running[:, None], roots, builder.nodes.candidates.of_nodes(roots))
         candidates, first_choices = jax.tree.map(

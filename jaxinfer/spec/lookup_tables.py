@@ -92,7 +92,8 @@ class LookupTables(CandidateSource):
 
     def learn(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> "LookupTables":
         """Updates both tables from every verified node, accepted or not."""
-        columns, of_root = [tree.tokens], recent_tokens(sequences)
+        columns = [tree.tokens]
+        of_root = recent_tokens(sequences)
         for back in range(2, RECENT + 1):
             columns.insert(0, jnp.take_along_axis(columns[0], tree.parents, axis=1).at[:, 0].set(of_root[:, -back]))
         recent = jnp.stack(columns, axis=-1)
@@ -122,8 +123,10 @@ class LookupTables(CandidateSource):
             is_allowed = (depth > 0)[:, None] | is_in_mask(sequences.next_masks, found.tokens)
             return found._replace(chances=found.chances * is_allowed)
 
-        copy, pair = allowed(copy), allowed(self.pairs.get(sequences.scopes, _key(recent[:, -2:])))
-        pair, rest = pair.scaled(PAIR_TRUST), 1 - copy.chances[:, 0]
+        copy = allowed(copy)
+        pair = allowed(self.pairs.get(sequences.scopes, _key(recent[:, -2:])))
+        pair = pair.scaled(PAIR_TRUST)
+        rest = 1 - copy.chances[:, 0]
         single = allowed(self.singles.get(sequences.scopes, path_end.token)).scaled(
             SINGLE_TRUST * (1 - pair.chances.sum(axis=-1))
         )

@@ -117,7 +117,8 @@ class LanguageModelDrafter(Drafter):
         sequences, budget, tables, hit_counts = drafting
 
         def next_nodes(passes: DraftPasses) -> Array:
-            nodes, can_run = passes.builder.nodes, context.text.running & (passes.slots.lag < budget.pass_nodes)
+            nodes = passes.builder.nodes
+            can_run = context.text.running & (passes.slots.lag < budget.pass_nodes)
             # A node takes one column. Only the root may have more pieces, as those before its last join the lag.
             too_long = (~context.vocabulary.is_one_piece(nodes.tokens)).at[:, 0].set(False)
             unread = (passes.slots.of_nodes < 0) & can_run[:, None] & ~jnp.any(nodes.ancestry & too_long[:, None], -1)
@@ -136,8 +137,10 @@ class LanguageModelDrafter(Drafter):
 
     def _read(self, passes: DraftPasses, wanted: Array, drafting: Drafting, context: DraftContext) -> DraftPasses:
         """One pass of the model, over as many of the wanted nodes as fit."""
-        (text, cache, vocabulary), sequences = context, drafting.sequences
-        nodes, layout = passes.builder.nodes, passes.lay_out(wanted, drafting.budget)
+        text, cache, vocabulary = context
+        sequences = drafting.sequences
+        nodes = passes.builder.nodes
+        layout = passes.lay_out(wanted, drafting.budget)
         lagging = text.tokens_at(cache.lengths[:, None] + jnp.arange(drafting.budget.pass_nodes))
         pieces = jnp.where(layout.is_node, vocabulary.last_pieces(of_nodes(nodes.tokens, layout.nodes)), lagging)
         hidden, entries = forward(self.model, pieces, layout.mask, cache, passes.pending)

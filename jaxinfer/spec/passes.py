@@ -19,7 +19,8 @@ from jaxinfer.spec.candidates import Candidates
 from jaxinfer.spec.tree_builder import TreeBuilder
 
 _DECAY = 0.98  # at each step; so a model that was given up is tried again now and then
-_PRIOR_MISSES, _PRIOR_CORRECTION_RATE = 3.0, 0.65
+_PRIOR_MISSES = 3.0
+_PRIOR_CORRECTION_RATE = 0.65
 
 _MAX_PASSES = 8
 _CONFIDENT_COPY = 0.85  # a chance from lookup that needs no second opinion
@@ -80,7 +81,8 @@ class NodeSlots(NamedTuple):
 
     def of_lag(self, capacity: int) -> Array:
         """bool [batch, capacity]."""
-        root, index = self.of_nodes[:, :1], jnp.arange(capacity)
+        root = self.of_nodes[:, :1]
+        index = jnp.arange(capacity)
         return (index < root) & (index >= root - self.lag[:, None])
 
     def of_paths(self, paths: Array, capacity: int) -> Array:
@@ -113,7 +115,8 @@ class PassLayout(NamedTuple):
         columns = jnp.where(wanted & (columns < width), columns, -1)
         slots = slots._replace(of_nodes=jnp.where(columns >= 0, first_slot + columns, slots.of_nodes))
         occupants = columns[:, None, :] == jnp.arange(width)[:, None]
-        nodes, is_node = occupants.argmax(axis=-1), occupants.any(axis=-1)
+        nodes = occupants.argmax(axis=-1)
+        is_node = occupants.any(axis=-1)
 
         node_mask = slots.of_paths(jnp.take_along_axis(ancestry, nodes[..., None], axis=1), capacity)
         causal = jnp.arange(capacity) <= first_slot + jnp.arange(width)[:, None]

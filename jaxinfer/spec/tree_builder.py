@@ -71,8 +71,11 @@ class TreeBuilder(NamedTuple):
     def from_roots(
         cls, source: CandidateSource, sequences: Sequences, room: int, path_end: PathEnd | None = None
     ) -> "TreeBuilder":
-        path_end, chances = path_end or PathEnd.of_roots(sequences), sequences.running * jnp.float32(1)
-        tokens, matches, candidates = path_end.token, path_end.matches, source.guess(sequences, path_end)
+        path_end = path_end or PathEnd.of_roots(sequences)
+        chances = sequences.running * jnp.float32(1)
+        tokens = path_end.token
+        matches = path_end.matches
+        candidates = source.guess(sequences, path_end)
         ancestry = jnp.broadcast_to(jnp.arange(room) == 0, (len(tokens), room))
         root = TreeNodes(
             tokens, jnp.zeros_like(tokens), chances, chances, ancestry, matches, path_end.recent, candidates
@@ -83,7 +86,8 @@ class TreeBuilder(NamedTuple):
     def grow(self, source: CandidateSource, sequences: Sequences, budget: Budget, count: int) -> "TreeBuilder":
         """Turns up to `count` candidates into nodes."""
         batch, room, guesses = self.taken.shape
-        rows, end = jnp.arange(batch), self.size + count
+        rows = jnp.arange(batch)
+        end = self.size + count
 
         def best_candidate(builder: TreeBuilder) -> tuple[Array, Array]:
             """Its flat index, and its path's probability, or 0 if that is below the threshold."""
@@ -102,7 +106,8 @@ class TreeBuilder(NamedTuple):
             depth = nodes.ancestry[rows, parent].sum(axis=-1, dtype=jnp.int32)
             recent = jnp.concatenate([nodes.recent[rows, parent, 1:], token[:, None]], axis=1)
             candidates = source.guess(sequences, PathEnd(matches, recent, depth))
-            ancestry, real = nodes.ancestry[rows, parent] | (jnp.arange(room) == size), path_chance > 0
+            ancestry = nodes.ancestry[rows, parent] | (jnp.arange(room) == size)
+            real = path_chance > 0
             node = TreeNodes(token, parent, chance * real, path_chance, ancestry, matches, recent, candidates)
             nodes = jax.tree.map(lambda all_, one: jax.lax.dynamic_update_index_in_dim(all_, one, size, 1), nodes, node)
             taken |= (real[:, None] & (jnp.arange(room * guesses) == candidate[:, None])).reshape(taken.shape)
@@ -121,7 +126,8 @@ class TreeBuilder(NamedTuple):
 
     def revise(self, candidates: Candidates, budget: Budget) -> "TreeBuilder":
         """Takes better candidates. Each node's probability becomes that of its token among its parent's."""
-        nodes, index = self.nodes, jnp.arange(self.taken.shape[1])
+        nodes = self.nodes
+        index = jnp.arange(self.taken.shape[1])
         siblings = candidates.of_nodes(nodes.parents)
         grown = (index > 0) & (nodes.chances > 0)
         is_candidate = grown[..., None] & (siblings.tokens == nodes.tokens[..., None])

@@ -38,8 +38,10 @@ class VocabularyMap(NamedTuple):
     @classmethod
     def between(cls, target: Tokenizer, draft: Tokenizer, target_size: int, draft_size: int) -> "VocabularyMap":
         """The sizes are those of the models' vocabularies, padding included."""
-        target_texts, draft_texts = _spellings(target, target_size), _spellings(draft, draft_size)
-        pieces, counts = np.zeros((target_size, MOST_PIECES), np.int32), np.ones(target_size, np.int32)
+        target_texts = _spellings(target, target_size)
+        draft_texts = _spellings(draft, draft_size)
+        pieces = np.zeros((target_size, MOST_PIECES), np.int32)
+        counts = np.ones(target_size, np.int32)
         for token, own in enumerate(map(_encoder(draft, draft_texts), target_texts)):
             counts[token] = min(len(own), MOST_PIECES)
             pieces[token, : len(own)] = own[:MOST_PIECES]
@@ -47,7 +49,9 @@ class VocabularyMap(NamedTuple):
         tokens[: len(draft_texts)] = [own[0] for own in map(_encoder(target, target_texts), draft_texts)]
         for token, piece in zip(target.end_tokens, draft.end_tokens, strict=False):  # their names may differ
             if token < target_size and piece < draft_size:
-                pieces[token, 0], counts[token], tokens[piece] = piece, 1, token
+                pieces[token, 0] = piece
+                counts[token] = 1
+                tokens[piece] = token
         return cls(*map(jnp.asarray, (pieces, counts, tokens)))
 
     def first_pieces(self, tokens: Array) -> Array:
@@ -70,7 +74,8 @@ class VocabularyMap(NamedTuple):
         counts = jnp.where(jnp.arange(tokens.shape[1]) < lengths[:, None], self.counts[tokens], 0)
         ends = jnp.cumsum(counts, axis=1)
         first = jnp.maximum(ends[:, -1] // stride - 1, 0) * stride
-        rows, places = jnp.arange(len(tokens))[:, None], first[:, None] + jnp.arange(width)
+        rows = jnp.arange(len(tokens))[:, None]
+        places = first[:, None] + jnp.arange(width)
         # A piece belongs to the token after all those that have ended by its place.
         ended = jnp.zeros(places.shape, jnp.int32).at[rows, jnp.maximum(ends - first[:, None], 0)].add(1, mode="drop")
         owners = jnp.minimum(jnp.cumsum(ended, axis=1), lengths[:, None] - 1)

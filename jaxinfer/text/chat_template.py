@@ -65,7 +65,8 @@ class ChatTemplate:
             raise RequestError("this model's chat template has no place for documents; put them in a message")
         if ending == "open":
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _OPEN_END}]
-        variables, messages = {"documents": None, **variables, **fixed}, self._history.fit(messages)
+        variables = {"documents": None, **variables, **fixed}
+        messages = self._history.fit(messages)
         try:
             text = self._template.render(variables, messages=messages)
         except _RENDERING_ERRORS as error:

@@ -140,8 +140,10 @@ class JsonCodec:
         """Encodes in one call, as a tokenizer treats a text's start, and space around a token, specially."""
         tokenizer, originals = self._with_aliases(controls)
         parts = any_of(controls).split(text)
-        parts[::2], parts[1::2] = map(unescape, parts[::2]), [_alias(self.added[one]) for one in parts[1::2]]
-        ids, plain = [], unescape(text)
+        parts[::2] = map(unescape, parts[::2])
+        parts[1::2] = [_alias(self.added[one]) for one in parts[1::2]]
+        ids = []
+        plain = unescape(text)
         spellings = {self.added[one]: one for one in controls if one in plain}
         for token in _encode(tokenizer, "".join(parts), add_special_tokens=False):
             if token in spellings:  # some vocabularies can merge their way to it
@@ -167,7 +169,8 @@ class JsonCodec:
 
     def _copy_with_aliases(self, controls: frozenset[str]) -> tuple[Any, dict[Any, int]]:
         """A tokenizer that knows the control tokens only by their aliases, and the original id of each alias."""
-        copy, originals = tokenizers.Tokenizer.from_str(self._tokenizer.to_str()), {}
+        copy = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        originals = {}
         copy.add_special_tokens(list(controls))
         copy.encode_special_tokens = True  # as text
         for token in map(self.added.__getitem__, controls):
@@ -193,7 +196,8 @@ class SentencePieceCodec:
     def __init__(self, source: Source, settings: Mapping[str, Any]) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        model, path = source.read_bytes("tokenizer.model"), source.location / "tokenizer.model"
+        model = source.read_bytes("tokenizer.model")
+        path = source.location / "tokenizer.model"
         try:
             self._pieces = SentencePieceProcessor(model_proto=model)
             self._unprefixed = SentencePieceProcessor(model_proto=model + _NO_DUMMY_PREFIX)
@@ -217,7 +221,8 @@ class SentencePieceCodec:
             added[text] = token
             self.special |= {token} if options.get("special") else set()
         self.added: Mapping[str, int] = added
-        self._whole_text, self._splitter = {token: text for text, token in added.items()}, any_of(added)
+        self._whole_text = {token: text for text, token in added.items()}
+        self._splitter = any_of(added)
         self.size: int = max(len(pieces), max(self._whole_text) + 1)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

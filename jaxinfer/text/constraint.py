@@ -33,13 +33,15 @@ class Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, token_count: int, end_tokens: Sequence[int]) -> None:
-        self._tokenizer, self.end_tokens = tokenizer, [token for token in end_tokens if 0 <= token < token_count]
+        self._tokenizer = tokenizer
+        self.end_tokens = [token for token in end_tokens if 0 <= token < token_count]
         self.tokens = [tokenizer.spell(token) for token in range(token_count)]
         self._special = {*tokenizer.grammar_tokens, *self.end_tokens}
         self.special_token_ids = [token for token in self._special if token < token_count]
         self.eos_token_id = self.end_tokens[0] if self.end_tokens else None
         self._byte_tokens = {spelling[0]: token for token, spelling in enumerate(self.tokens) if len(spelling) == 1}
-        self.everything, self.not_ends = self.mask_of(range(token_count)), ~self.mask_of(self.end_tokens)
+        self.everything = self.mask_of(range(token_count))
+        self.not_ends = ~self.mask_of(self.end_tokens)
         self._compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=self.end_tokens or None)
 
     def __call__(self, data: bytes) -> list[int]:
@@ -114,7 +116,8 @@ class Constraint:
         for matcher in matchers:
             grammatical = grammatical & np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(self.mask)]
             if matcher.is_error():  # llguidance would allow the end token
-                self.error, grammatical = matcher.get_error().partition("\n")[0], np.zeros_like(grammatical)
+                self.error = matcher.get_error().partition("\n")[0]
+                grammatical = np.zeros_like(grammatical)
         self.mask &= grammatical
         # The grammar is satisfied, and allows nothing more.
         self.is_complete = not (self.error or (grammatical & rules.vocabulary.not_ends).any()) and self._is_sentence()

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 _BROKEN = "\ufffd"  # what a decoder makes of half a character
-_CONTEXT_TOKENS, _LONGEST_WINDOW = 8, 64
+_CONTEXT_TOKENS = 8
+_LONGEST_WINDOW = 64
 
 
 class Detokenizer:
@@ -26,7 +27,8 @@ class Detokenizer:
             return ""  # in a long run of invalid bytes, decoding the window for each one would take quadratic time
         text = self._decode(self._window)
         complete = text.rstrip(_BROKEN)
-        new, self._shown = complete[self._shown :], max(self._shown, len(complete))
+        new = complete[self._shown :]
+        self._shown = max(self._shown, len(complete))
         if new and complete == text:
             self._shorten()
         return new
@@ -42,4 +44,5 @@ class Detokenizer:
             if text and _BROKEN not in text:
                 break
         self._window = self._window[-count:]
-        self._context, self._shown = len(self._window), len(text)
+        self._context = len(self._window)
+        self._shown = len(text)

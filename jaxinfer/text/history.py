@@ -38,7 +38,8 @@ class HistoryFitter:
 
     def __init__(self, render: Callable[[Sequence[Message]], str], template_text: str) -> None:
         """`render` gives "" if the template refuses the messages."""
-        self._render, self._calls_token = render, _CALLS_TOKEN * (_CALLS_TOKEN in template_text)
+        self._render = render
+        self._calls_token = _CALLS_TOKEN * (_CALLS_TOKEN in template_text)
         self._asks_for_tags = "<tool_call>" in template_text  # as SmolLM3's does, which takes calls only as content
 
     def fit(self, messages: Sequence[Message]) -> Sequence[Message]:
@@ -134,7 +135,8 @@ def _with_calls_in_tags(message: Message) -> Message:
 
 def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Each call is followed by its result."""
-    waiting, split = list(messages), []
+    waiting = list(messages)
+    split = []
     while waiting:
         if len(calls := (message := waiting.pop(0)).get("tool_calls") or ()) < 2:
             split.append(message)

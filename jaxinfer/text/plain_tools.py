@@ -42,10 +42,8 @@ def tools_as_plain_messages(messages: Sequence[Message], tools: Sequence[Tool], 
 def _wording(demand: Demand) -> tuple[str, str]:
     """A sentence for the instructions, and one to follow results. SmolLM2-1.7B obeyed these best of those tried."""
     if isinstance(demand, Mapping):
-        schema, opening = (
-            json.dumps(demand, ensure_ascii=False),
-            ', starting with {"' * (demand.get("type") == "object"),
-        )
+        schema = json.dumps(demand, ensure_ascii=False)
+        opening = ', starting with {"' if demand.get("type") == "object" else ""
         return (
             f"When you have the results, answer with JSON that follows this schema: {schema}",
             f"Do not repeat the call. If that is enough, reply with nothing but the JSON answer{opening}",

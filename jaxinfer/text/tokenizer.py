@@ -117,7 +117,8 @@ class Tokenizer:
         demand: Demand = "text",
     ) -> str:
         """A template writes the start token itself, if the model wants one, so this is encoded without."""
-        template, messages = self._tool_template if tools else self._template, normalized(messages)
+        template = self._tool_template if tools else self._template
+        messages = normalized(messages)
         if template.knows_tools:
             messages = with_answer_schema(messages, demand)
         else:

@@ -41,7 +41,10 @@ class DistillationObjective(Objective):
     def __init__(
         self, config: Config, teacher: CheckpointInfo, width: int, temperature: float, hard_share: float
     ) -> None:
-        self.config, self._width, self._temperature, self._hard_share = config, width, temperature, hard_share
+        self.config = config
+        self._width = width
+        self._temperature = temperature
+        self._hard_share = hard_share
         self._teacher = teacher.config
         count = min(config.vocab_size, teacher.config.vocab_size, require_tokenizer(teacher.source).size)
         self.fixed = {"teacher_head": read_tables(teacher)[1][:count].astype(compute_dtype())}
@@ -71,7 +74,8 @@ class DistillationObjective(Objective):
         yield from rows
 
     def row(self, outputs: list[TeacherOutput], random: np.random.Generator) -> _Row:
-        width, first = self._width, 0
+        width = self._width
+        first = 0
         tokens, firsts, following = (np.full(width, blank, np.int32) for blank in (0, width, -1))
         states = np.zeros((width, outputs[0].states.shape[1]), STATE_TYPE)
         row = _Row(tokens, firsts, following, np.zeros(width, bool), states)
@@ -102,7 +106,9 @@ class DistillationObjective(Objective):
 
     def _logits(self, weight: Any, fixed: Any, batch: _Row) -> tuple[Array, Array]:
         """The model's and the teacher's."""
-        dtype, head, (rows, width) = compute_dtype(), fixed["teacher_head"], batch.tokens.shape
+        dtype = compute_dtype()
+        head = fixed["teacher_head"]
+        rows, width = batch.tokens.shape
         params = build_params(self.config, lambda spec: weight(spec).astype("float32" if spec.is_float32 else dtype))
         model = Model(params, self.config, Route(), "float32", (), len(head))
         mask = jnp.tri(width, dtype=bool) & (jnp.arange(width) >= batch.firsts[..., None])

@@ -35,7 +35,8 @@ from jaxinfer.train.teacher import Teacher, TeacherOutput
 
 _ANCHORS = 64  # the places in a reply from which a row guesses
 _HEAD_SIZE = 64
-_COVERAGE, _VOCABULARY_STEP = 0.99, 256  # the head has the tokens that make up that share of the replies
+_COVERAGE = 0.99  # the head has the tokens that make up this share of the replies
+_VOCABULARY_STEP = 256
 _LABEL_TEMPERATURE = 0.5  # the target mostly picks its favourite
 _LEAST_WEIGHT = 0.25  # of a wrong guess; see `loss`
 _FIRST_LOGIT_SIZE = 2.0
@@ -91,7 +92,8 @@ def distill_drafter(
 
 def shape_for(target: Config, guesses: int, layers: int) -> dict[str, Any]:
     """The config.json of a drafter for this target."""
-    depth, heads = len(target.blocks), max(1, target.hidden_size // _HEAD_SIZE)
+    depth = len(target.blocks)
+    heads = max(1, target.hidden_size // _HEAD_SIZE)
     return {
         "model_type": BLOCK_TYPE,
         "guesses": guesses,
@@ -127,8 +129,10 @@ class DrafterObjective(Objective):
     ) -> None:
         vocabulary = _common_tokens(outputs, target.config.vocab_size)
         self.raw = {**raw, "draft_vocab_size": len(vocabulary)}
-        self._config, self._target = read_speculator_config("block", self.raw, target.config), target.config
-        self._seed, self._width = options.seed, max(len(output.tokens) for output in outputs)
+        self._config = read_speculator_config("block", self.raw, target.config)
+        self._target = target.config
+        self._seed = options.seed
+        self._width = max(len(output.tokens) for output in outputs)
         self._embedding, head = read_tables(target)
         self._head_rows = np.full(target.config.vocab_size, -1, np.int32)
         self._head_rows[vocabulary] = np.arange(len(vocabulary))
@@ -137,7 +141,8 @@ class DrafterObjective(Objective):
 
     def first_params(self) -> dict[str, Array]:
         draw = initializers.lecun_normal(in_axis=-1, out_axis=-2)
-        params, key = {}, jax.random.key(self._seed)
+        params = {}
+        key = jax.random.key(self._seed)
         for at, part in enumerate(parts_of(self._config, self._target)):
             shape = part.spec.shape
             params[part.key] = draw(jax.random.fold_in(key, at), shape) if part.spec.inputs else jnp.ones(shape)
@@ -168,7 +173,8 @@ class DrafterObjective(Objective):
 
     def logits(self, params: Any, fixed: Any, batch: _Row) -> Array:
         """[rows, anchors, guesses, the head's rows], by the functions that draft."""
-        dtype, (rows, width, _) = compute_dtype(), batch.states.shape
+        dtype = compute_dtype()
+        rows, width, _ = batch.states.shape
         weights = jax.tree.map(lambda one: one.astype(dtype) if one.ndim == 2 else one, self.weights(params, fixed))
         net = build_speculator(self._config, weights, AnchorRoute(rows), dtype)
         everything = jnp.ones((rows, width), bool)
@@ -176,7 +182,8 @@ class DrafterObjective(Objective):
         context, cache = cache_context(net, batch.states.astype(jnp.float32), everything, empty)
 
         # Each anchor is a sequence of its own, which has its row's pages up to its root.
-        lengths, live = batch.roots.ravel(), jnp.ones(batch.roots.size, bool)
+        lengths = batch.roots.ravel()
+        live = jnp.ones(batch.roots.size, bool)
         cache = replace(cache, page_table=cache.page_table.repeat(_ANCHORS, axis=0), lengths=lengths)
         latest = jnp.take_along_axis(context, batch.roots[..., None] - 1, axis=1).reshape(len(live), -1)
         hidden = run_block(net, open_block(net, latest, batch.embedded.reshape(latest.shape), live), live, cache)
@@ -233,7 +240,8 @@ class AnchorRoute(Route):
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
         assert not isinstance(past.pool, tuple) and scoring.window is None and scoring.sinks is None
-        size, kv_heads = tree.queries.shape[-1], past.pool.shape[2]
+        size = tree.queries.shape[-1]
+        kv_heads = past.pool.shape[2]
         keys, values = past.pool[past.layer].reshape(2, kv_heads, self.sequences, -1, size)
 
         # h: KV heads, s: sequences, a: anchors, n and m: nodes, g: the queries of a KV head, t: cached tokens.
@@ -244,7 +252,8 @@ class AnchorRoute(Route):
         near = jnp.where(mask[..., None, :], jnp.einsum("sanhgd,samhd->hsangm", queries, own_keys), -jnp.inf)
 
         peak = jax.lax.stop_gradient(jnp.maximum(far.max(axis=-1, keepdims=True), near.max(axis=-1, keepdims=True)))
-        far, near = jnp.exp(far - peak), jnp.exp(near - peak)
+        far = jnp.exp(far - peak)
+        near = jnp.exp(near - peak)
         mixed = jnp.einsum("hsangt,hstd->hsangd", far, values) + jnp.einsum("hsangm,samhd->hsangd", near, own_values)
         mixed /= far.sum(axis=-1, keepdims=True) + near.sum(axis=-1, keepdims=True)
         return mixed.transpose(1, 2, 3, 0, 4, 5).reshape(tree.queries.shape)

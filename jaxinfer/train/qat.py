@@ -29,7 +29,9 @@ class QatObjective(DistillationObjective):
     def __init__(self, model: CheckpointInfo, kind: Format, width: int) -> None:
         stored = model.open_weights()
         super().__init__(stored.config, model, width, temperature=1.0, hard_share=0.0)
-        self._kind, self._params, self._tables = kind, {}, {}
+        self._kind = kind
+        self._params = {}
+        self._tables = {}
         for spec in specs(self.config):
             name = weight_name(spec)
             if spec.is_float32:
@@ -47,7 +49,8 @@ class QatObjective(DistillationObjective):
         name = weight_name(spec)
         if spec.is_float32 or spec.layer is None:
             return (params if spec.is_float32 else fixed)[name]
-        free, grid = params[name], fixed[name]
+        free = params[name]
+        grid = fixed[name]
         still = jax.lax.stop_gradient(free)
         levels = _levels(still, grid, self._kind) + (free - still)
         return (levels * grid.steps[..., None]).reshape(len(free), -1)[:, : spec.inputs]

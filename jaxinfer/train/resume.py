@@ -18,7 +18,9 @@ from jaxinfer.loading.orbax_store import checkpointer, save_arrays
 from jaxinfer.train.teacher import TEACHER_OUTPUT_FILES
 
 VERSION = 1
-_SETTINGS, _NOTES, _ARRAYS = "training.json", "notes.json", "arrays"
+_SETTINGS = "training.json"
+_NOTES = "notes.json"
+_ARRAYS = "arrays"
 _OWN_FILES = {_SETTINGS, f"checkpoint/{_NOTES}", *(f"lessons/{name}" for name in TEACHER_OUTPUT_FILES)}
 _ORBAX_FILE = re.compile(
     rf"checkpoint/{_ARRAYS}/(ocdbt\.process_\d+/)?(d/[0-9a-f]{{32}}|manifest\.ocdbt|array_metadatas/process_\d+"
@@ -32,7 +34,8 @@ class ResumeFolder:
     def __init__(self, out: Path) -> None:
         target = out.resolve()
         self.folder = target.with_name(f"{target.name}.unfinished")
-        self.teacher_outputs, self._checkpoint = self.folder / "lessons", self.folder / "checkpoint"
+        self.teacher_outputs = self.folder / "lessons"
+        self._checkpoint = self.folder / "checkpoint"
 
     def open(
         self, teacher_settings: Mapping[str, Any], training_settings: Mapping[str, Any], *, overwrite: bool
@@ -43,7 +46,8 @@ class ResumeFolder:
         stored = self._stored_settings() or settings
         make_private(self.folder)
         for part, outdated in (("lessons", [self.teacher_outputs, self._checkpoint]), ("training", [self._checkpoint])):
-            ours, theirs = settings[part], stored[part]
+            ours = settings[part]
+            theirs = stored[part]
             changed = [name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name)]
             if changed and any(map(self._own_files, outdated)) and not overwrite:
                 raise ModelError(

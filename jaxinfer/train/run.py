@@ -76,14 +76,17 @@ def run_training(
     progress: Stages | None,
 ) -> Iterator[TrainingResult[C]]:
     """Trains, and yields a folder that then becomes `out`. If it is interrupted, the same call resumes."""
-    options, teacher, target = _completed(plan, options), plan.teacher, Path(out).expanduser()
+    options = _completed(plan, options)
+    teacher = plan.teacher
+    target = Path(out).expanduser()
     tokenizer = require_tokenizer(teacher.info.source)
     file = DataFile.of(data)
     rows = all_rows(file.rows(as_prompts=plan.prompts_only), file)
     context = teacher.info.config.context_length
     examples, width = read_examples(rows, str(file), tokenizer, options, context, prompts_only=plan.prompts_only)
     options = replace(options, width=width)
-    examples, held = shuffled(examples, options.seed), max(1, min(options.held_out, len(examples) // 5))
+    held = max(1, min(options.held_out, len(examples) // 5))
+    examples = shuffled(examples, options.seed)
     _check_room(plan, options, held)
     if target.resolve() == teacher.info.source.location.resolve():
         raise RequestError(f"{target} is the teacher, which is never replaced; choose another --out")
@@ -148,7 +151,8 @@ def _check_room(plan: TrainingPlan[C], options: Training, held: int) -> None:
     if (needed := (held + 1) * _largest_output_bytes(plan, options)) > options.disk_gb * 1e9:
         raise RequestError(f"even {held + 1} examples may take {format_bytes(needed)}; raise --disk-gb")
     tokens = (options.batch or 1) // options.devices * options.width
-    for_weights, for_rows = plan.trained_weights * _BYTES_PER_WEIGHT, tokens * plan.bytes_per_token
+    for_weights = plan.trained_weights * _BYTES_PER_WEIGHT
+    for_rows = tokens * plan.bytes_per_token
     if for_weights + for_rows > (free := free_memory(options.mesh.local_devices if options.mesh else ())):
         narrower = f"lower --batch or --width, or shorten the longest examples; a row has {options.width} tokens"
         advice = "train a smaller model" if for_weights > free else narrower

@@ -101,7 +101,9 @@ class StudentObjective(DistillationObjective):
         temperature: float,
         hard_share: float,
     ) -> None:
-        self._stored, self._kept, self.dtype = start.open_weights(), kept, start.choose_dtype(None)
+        self._stored = start.open_weights()
+        self._kept = kept
+        self.dtype = start.choose_dtype(None)
         config = replace(self._stored.config, blocks=tuple(start.config.blocks[layer] for layer in kept))
         super().__init__(config, teacher, width, temperature, hard_share)
 
@@ -148,12 +150,14 @@ def _kept_layers(layers: int | Sequence[int] | None, count: int) -> list[int]:
 
 def _with_layers(model: CheckpointInfo, kept: Sequence[int]) -> dict[str, Any]:
     """The config.json of a model with only those layers. A rule that tells layers apart becomes a list."""
-    every, blocks = model.config.blocks, tuple(model.config.blocks[layer] for layer in kept)
+    every = model.config.blocks
+    blocks = tuple(model.config.blocks[layer] for layer in kept)
     if len(kept) == len(every):
         return dict(model.raw)
     if every[-1].input_size or every[-1].shares_kv:
         raise ModelError(f"the layers of {model.source.name} share embeddings or keys, so none can be left out")
-    stated, changes = text_settings(model.raw), dict[str, Any](num_hidden_layers=len(kept))
+    stated = text_settings(model.raw)
+    changes = dict[str, Any](num_hidden_layers=len(kept))
     if stated["model_type"] == "smollm3":
         mixers = [block.mixer for block in blocks if isinstance(block.mixer, Attention)]
         changes["no_rope_layers"] = [int(any(mixer.rope.frequencies)) for mixer in mixers]

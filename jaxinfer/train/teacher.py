@@ -52,12 +52,15 @@ class TeacherOutputStore:
     def __init__(self, folder: Path, size: int, most_bytes: float) -> None:
         """Keeps the outputs that were written whole, and fit."""
         make_private(folder)
-        (self._index, self._states), self._size = (folder / name for name in TEACHER_OUTPUT_FILES), size
+        self._index, self._states = (folder / name for name in TEACHER_OUTPUT_FILES)
+        self._size = size
         for path in (self._index, self._states):
             path.touch(0o600)
         self.folder = folder
         self._lines: list[_IndexLine] = []
-        self.tokens, self._index_bytes, self.token_bytes = 0, 0, size * STATE_TYPE.itemsize
+        self.tokens = 0
+        self._index_bytes = 0
+        self.token_bytes = size * STATE_TYPE.itemsize
         with self._index.open("a+b") as index, self._states.open("ab") as states:
             index.seek(0)
             for text in index.readlines():

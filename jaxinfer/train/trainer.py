@@ -58,16 +58,20 @@ def train(
 ) -> tuple[Any, dict[str, Any]]:
     """Takes `options.steps`, or twice those that fit half of `seconds`. Returns the parameters, and how it went."""
     assert options.batch and options.learning_rate
-    started, mesh = time.monotonic(), options.mesh and Mesh(options.mesh.devices.ravel(), [_ROWS])
+    started = time.monotonic()
+    mesh = options.mesh and Mesh(options.mesh.devices.ravel(), [_ROWS])
     everywhere = mesh and NamedSharding(mesh, REPLICATED)
     fixed = jax.device_put(objective.fixed, everywhere)
-    update, validate = _updater(objective, mesh), validator(objective, held_out)
+    update = _updater(objective, mesh)
+    validate = validator(objective, held_out)
 
-    state, counters = jax.device_put(_first_state(objective), everywhere), _Progress(options.steps)
+    state = jax.device_put(_first_state(objective), everywhere)
+    counters = _Progress(options.steps)
     first_scores = validate(state.params, fixed)
     logger.info("Held out, before training: %s", describe(first_scores))
     if found := resume_folder.restore(state):
-        state, counters = found[0], _Progress(**{one.name: found[1][one.name] for one in fields(_Progress)})
+        state = found[0]
+        counters = _Progress(**{one.name: found[1][one.name] for one in fields(_Progress)})
         state = jax.device_put(state, everywhere)
         logger.info("Going on from step %d", counters.step)
 
@@ -78,7 +82,8 @@ def train(
         state, mean = update(state, fixed, batch, rate)
         if not math.isfinite(loss := float(mean)):
             raise ModelError(f"the loss is not finite at step {counters.step + 1}; lower --learning-rate")
-        counters.step, counters.seconds = counters.step + 1, time.monotonic() - started
+        counters.step = counters.step + 1
+        counters.seconds = time.monotonic() - started
         counters.losses.append(loss)
         if counters.total is None and counters.seconds > seconds / 2:
             counters.total = 2 * counters.step
@@ -87,7 +92,8 @@ def train(
         if counters.step in (1, counters.total) or time.monotonic() > last_line + _SECONDS_PER_LINE:
             of = counters.total or f"about {expected}"
             logger.info("Step %d of %s: loss %.4f", counters.step, of, np.mean(counters.losses))
-            last_line, counters.losses = time.monotonic(), []
+            last_line = time.monotonic()
+            counters.losses = []
         if counters.step == counters.total:
             break
         if time.monotonic() > last_checkpoint + 60 * options.checkpoint_minutes:

@@ -66,7 +66,8 @@ def ready_activations(target: Target, x: Array, norm: Norm | None, weight: Weigh
                 peak = jnp.maximum(peak, _over_every_axis(jnp.max, jnp.abs(gained)))
             return squares, peak
 
-        squares, peak = jnp.float32(0), jnp.float32(1e-25)
+        squares = jnp.float32(0)
+        peak = jnp.float32(1e-25)
         if norm or is_fp8:
             squares, peak = lax.fori_loop(0, chunks, measure, (squares, peak))
         factor = lax.rsqrt(squares * (1 / norm.inputs) + norm.epsilon) if norm else 1.0

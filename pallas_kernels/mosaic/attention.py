@@ -68,15 +68,18 @@ def paged_tree_attention(
         splits: of the cached keys. By default, enough to fill a large card with one row.
     """
     check_attention(queries, keys, values, mask, pool, page_table, lengths, pool_scales)
-    (batch, nodes, heads, size), (_, _, kv_heads, pages, page_size, _) = queries.shape, pool.shape
+    batch, nodes, heads, size = queries.shape
+    _, _, kv_heads, pages, page_size, _ = pool.shape
     if page_size != PAGE_SIZE or size % 32 or heads // kv_heads > TILE_ROWS:
         raise ValueError(
             f"it takes pages of {PAGE_SIZE}, a head size that is a multiple of 32, and up to {TILE_ROWS} heads for "
             f"each KV head; not {page_size}, {size} and {heads // kv_heads}"
         )
-    target, dtype = target or Target.default(interpret), pool.dtype if pool_scales is None else keys.dtype
+    target = target or Target.default(interpret)
+    dtype = pool.dtype if pool_scales is None else keys.dtype
     splits = splits or min(_MOST_SPLITS, max(1, TARGET_PROGRAMS // kv_heads))
-    keys, values = keys.astype(dtype), values.astype(dtype)
+    keys = keys.astype(dtype)
+    values = values.astype(dtype)
 
     first_row = jnp.full(1, layer * 2 * kv_heads * pages * PAGE_SIZE, jnp.int32)
     scales = None if pool_scales is None else pool_scales.ravel()
@@ -161,7 +164,8 @@ def _slots(cache: Pages, positions: Array) -> Array:
 
 def _in_pages(cache: Pages, keys: Array, values: Array) -> Array:
     """[batch, 2, kv_heads, slots, head_size]: each row's last page as far as it is filled, and then the new tokens."""
-    (batch, tree, kv_heads, _), filled = keys.shape, cache.lengths[:, None] % PAGE_SIZE
+    batch, tree, kv_heads, _ = keys.shape
+    filled = cache.lengths[:, None] % PAGE_SIZE
     slots = jnp.arange(PAGE_SIZE * (pl.cdiv(tree, PAGE_SIZE) + 1))
     heads = jnp.arange(2 * kv_heads).reshape(2, kv_heads, 1) * cache.slots
     last_page = _slots(cache, cache.lengths[:, None] - filled + slots[:PAGE_SIZE])

@@ -213,13 +213,20 @@ class _Program:
     def __init__(
         self, settings: _Settings, queries: Ref, tiles: QueryTiles, cache: Pages, chunk: Ref, scratch: _Scratch
     ) -> None:
-        self.settings, self.cache, self.chunk, self.scratch = settings, cache, chunk, scratch
-        tile, self.head = lax.axis_index("tile"), lax.axis_index("head")
+        self.settings = settings
+        self.cache = cache
+        self.chunk = chunk
+        self.scratch = scratch
+        tile = lax.axis_index("tile")
+        self.head = lax.axis_index("head")
         heads = settings.kv_heads * settings.group
         self.queries = queries.at[pl.ds(tiles.token[tile] * heads, settings.tile_tokens * heads)]
-        self.sequence, self.first, self.end = tiles.sequence[tile], tiles.first[tile], tiles.end[tile]
+        self.sequence = tiles.sequence[tile]
+        self.first = tiles.first[tile]
+        self.end = tiles.end[tile]
         self.row_bounds = tiles.row_first.at[tile], tiles.row_end.at[tile]
-        self.first_row, self.length = cache.first_row[0], cache.lengths[self.sequence]
+        self.first_row = cache.first_row[0]
+        self.length = cache.lengths[self.sequence]
         self.full_pages = lax.div(self.length, PAGE_SIZE)
         self.operand, self.terms = operand_type(jnp.dtype(settings.dtype))
 
@@ -237,7 +244,8 @@ class _Program:
 
     def _gather_queries(self, first_column: Array | int, width: int) -> Array:
         """[64, width]. The rows past the tile's tokens repeat its last; no row's result depends on another."""
-        kv_heads, group = self.settings.kv_heads, self.settings.group
+        kv_heads = self.settings.kv_heads
+        group = self.settings.group
         rows, columns = (iota((TILE_ROWS, width), axis, ACCUMULATOR) for axis in range(2))
         rows = jnp.minimum(rows, self.settings.tile_tokens * group - 1)
         indices = (lax.div(rows, group) * kv_heads + self.head) * group + lax.rem(rows, group), columns + first_column
@@ -253,7 +261,8 @@ class _Program:
         scatter(self.settings.target, result.weighted, indices, state.weighted, ACCUMULATOR, where=first < end)
 
     def attend(self, split: Array) -> Softmax:
-        settings, start = self.settings, self._first_block(split)
+        settings = self.settings
+        start = self._first_block(split)
         steps = lax.div(self.end - 1 - start * settings.keys, settings.splits * settings.keys) + 1
         bounds = [load(bound, ACCUMULATOR.reduce(1)) for bound in self.row_bounds]
 
@@ -273,24 +282,29 @@ class _Program:
         return pipeline.run(absorb, self.nothing())
 
     def _first_block(self, split: Array) -> Array:
-        block, splits = lax.div(self.first, self.settings.keys), self.settings.splits
+        block = lax.div(self.first, self.settings.keys)
+        splits = self.settings.splits
         return block + lax.rem(split - lax.rem(block, splits) + splits, splits)
 
     def _page(self, block: Array, index: Array | int) -> Array:
         """A page outside the tile's span is masked, so its neighbour is read in its place."""
-        lowest, highest = lax.div(self.first, PAGE_SIZE), lax.div(self.end - 1, PAGE_SIZE)
+        lowest = lax.div(self.first, PAGE_SIZE)
+        highest = lax.div(self.end - 1, PAGE_SIZE)
         return jnp.clip(block * self.settings.block_pages + index, lowest, highest)
 
     def _pool_rows(self, page: Array) -> list[Any]:
         """The pool's rows for a page's keys and values. Past the cached tokens, the table may hold anything."""
-        cache, kv_heads = self.cache, self.settings.kv_heads
+        cache = self.cache
+        kv_heads = self.settings.kv_heads
         slot = cache.table[self.sequence, lax.rem(page, cache.table.shape[1])] * PAGE_SIZE
         slot = jnp.where(page * PAGE_SIZE < self.length, slot, 0)
         starts = (self.first_row + (side * kv_heads + self.head) * cache.slots + slot for side in range(2))
         return [pl.ds(pl.multiple_of(start, PAGE_SIZE), PAGE_SIZE) for start in starts]
 
     def _absorb(self, block: Array, slot: Array, bounds: list[Array], state: Softmax) -> Softmax:
-        target, keys, columns = self.settings.target, self.settings.keys, self.settings.columns
+        target = self.settings.target
+        keys = self.settings.keys
+        columns = self.settings.columns
         shape = TILE_ROWS, keys
         key_terms, value_terms = self._operands(block, slot)
         scores = self._scores(key_terms) * self.settings.scale
@@ -306,7 +320,8 @@ class _Program:
 
     def _scores(self, key_terms: list[Ref]) -> Array:
         """The queries are read again for each block, which leaves registers for the values' sums."""
-        scores, size = full((TILE_ROWS, self.settings.keys), 0, ACCUMULATOR), key_terms[0].shape[1]
+        scores = full((TILE_ROWS, self.settings.keys), 0, ACCUMULATOR)
+        size = key_terms[0].shape[1]
         width = math.gcd(size, _QUERY_COLUMNS)
 
         def add_columns(index: Array | int, scores: Array) -> Array:
@@ -327,7 +342,8 @@ class _Program:
     def _operands(self, block: Array, slot: Array) -> list[list[Ref]]:
         """The terms of the block's keys and of its values. Most blocks of a 16-bit pool serve as they arrived."""
         operands = self.scratch.converted or [[self.scratch.stored.at[slot, side]] for side in range(2)]
-        first, end = block * self.settings.keys, (block + 1) * self.settings.keys
+        first = block * self.settings.keys
+        end = (block + 1) * self.settings.keys
         is_whole = (first >= self.first) & (end <= jnp.minimum(self.end, self.full_pages * PAGE_SIZE))
 
         @pl.when(True if self.scratch.converted else ~is_whole)
@@ -339,7 +355,8 @@ class _Program:
 
     def _rewrite_page(self, block: Array, slot: Array, operands: list[list[Ref]], index: Array) -> None:
         """Widens it, or takes it from the chunk; and zeroes the values that no row sees, which may be NaN."""
-        page, place = self._page(block, index), pl.ds(pl.multiple_of(index * PAGE_SIZE, PAGE_SIZE), PAGE_SIZE)
+        page = self._page(block, index)
+        place = pl.ds(pl.multiple_of(index * PAGE_SIZE, PAGE_SIZE), PAGE_SIZE)
         shape = PAGE_SIZE, self.cache.pool.shape[1]
         layout = by_rows(*shape, lanes=8)
 

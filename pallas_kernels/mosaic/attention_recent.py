@@ -43,14 +43,18 @@ def attend_to_recent(
         sinks: [kv_heads, group].
     """
     tokens, kv_heads, group, size = queries.shape
-    (_, _, parts, pieces, _, columns), dtype = older.weighted.shape, recent.keys.dtype
-    shape, layout = (group, columns), by_rows(group, columns, lanes=32)
+    _, _, parts, pieces, _, columns = older.weighted.shape
+    dtype = recent.keys.dtype
+    shape = (group, columns)
+    layout = by_rows(group, columns, lanes=32)
 
     def kernel(
         queries: Ref, recent: RecentKeys, cache: Pages, older: Softmax, places: Ref, sinks: Ref, out: Ref
     ) -> None:
         token, head, piece = map(lax.axis_index, ("token", "head", "piece"))
-        count, first_row, own_columns = recent.counts[token], cache.first_row[0], pl.ds(piece * columns, columns)
+        count = recent.counts[token]
+        first_row = cache.first_row[0]
+        own_columns = pl.ds(piece * columns, columns)
         every_piece = [pl.ds(first, columns) for first in range(0, size, columns)]
 
         def fetch(source: Array) -> list[Array]:

@@ -20,7 +20,8 @@ from pallas_kernels.mosaic.paths import marked_indices
 from pallas_kernels.mosaic.registers import Ref, add_up, full, load, spread, store, tiled_layout
 from pallas_kernels.mosaic.target import Target
 
-KEY_MULTIPLE, SLAB = 16, 32  # a slab is that many of a state's columns
+KEY_MULTIPLE = 16
+SLAB = 32  # a slab is this many of a state's columns
 
 _MOST_WORKERS = 8  # programs that share the runs of one tree
 
@@ -86,18 +87,25 @@ def gated_delta_rule(
         slots, lengths: int32 [batch]. A row of length 0 starts from zeros, whatever its slot holds.
     """
     _check(pool, earlier[0])
-    (batch, nodes, _), (_, room, key_heads, key_size) = qkv.shape, earlier[0].shape
-    (heads, _, value_size), card, layout = pool.shape[2:], target or Target.default(interpret), _state_layout()
-    workers, slabs = min(nodes, _MOST_WORKERS), value_size // SLAB
+    batch, nodes, _ = qkv.shape
+    _, room, key_heads, key_size = earlier[0].shape
+    heads, _, value_size = pool.shape[2:]
+    card = target or Target.default(interpret)
+    layout = _state_layout()
+    workers = min(nodes, _MOST_WORKERS)
+    slabs = value_size // SLAB
 
-    live, is_own = mask.any(axis=-1), jnp.eye(nodes, room + nodes, room, dtype=bool)
+    live = mask.any(axis=-1)
+    is_own = jnp.eye(nodes, room + nodes, room, dtype=bool)
     follows = (mask[:, 1:] == mask[:, :-1] | is_own[1:]).all(axis=-1)
     run_ends = _Path.of(live & ~jnp.pad(follows, [(0, 0), (0, 1)]))
     held = (_Steps(*earlier[:2], jnp.exp(earlier[2])), _Path.of(mask[..., :room])) if room else None
 
     def kernel(new: Any, held: Any, run_ends: _Path, states: Any, outputs: Ref, keys: Ref, updates: Ref) -> None:
-        (qkv, strengths, fades, paths), (pool, layer, slots, lengths) = new, states
-        row, worker = lax.axis_index("row"), lax.axis_index("worker")
+        qkv, strengths, fades, paths = new
+        pool, layer, slots, lengths = states
+        row = lax.axis_index("row")
+        worker = lax.axis_index("worker")
         head, columns = _head_and_columns(slabs)
         key_head = lax.div(head, heads // key_heads)
 
@@ -140,7 +148,8 @@ def gated_delta_rule(
 
             state = _first_state(pool.at[slots[row], layer[0], head, :, columns], lengths[row])
             if held is not None:
-                steps, path = _Steps(*(ref.at[row] for ref in held[0])), held[1]
+                steps = _Steps(*(ref.at[row] for ref in held[0]))
+                path = held[1]
                 state = _replayed(state, steps, path.nodes.at[row, end], path.counts[row, end], head, columns)
             _prefetched_loop(paths.counts[row, end], functools.partial(fetch, end), take, state)
 
@@ -171,16 +180,19 @@ def advance_delta_states(
     _, layers, heads, _, value_size = pool.shape
 
     def kernel(pool: Ref, slots: Ref, lengths: Ref, steps: _Steps, path: _Path) -> None:
-        row, layer = lax.axis_index("row"), lax.axis_index("layer")
+        row = lax.axis_index("row")
+        layer = lax.axis_index("layer")
         head, columns = _head_and_columns(value_size // SLAB)
 
         @pl.when(path.counts[row] > 0)
         def advance() -> None:
-            place, own = pool.at[slots[row], layer, head, :, columns], _Steps(*(ref.at[row, layer] for ref in steps))
+            place = pool.at[slots[row], layer, head, :, columns]
+            own = _Steps(*(ref.at[row, layer] for ref in steps))
             state = _first_state(place, lengths[row])
             store(place, _replayed(state, own, path.nodes.at[row], path.counts[row], head, columns))
 
-    grid, states = {"row": len(slots), "layer": layers, "slab": heads * value_size // SLAB}, jax.new_ref(pool)
+    grid = {"row": len(slots), "layer": layers, "slab": heads * value_size // SLAB}
+    states = jax.new_ref(pool)
     run = (target or Target.default(interpret)).kernel(kernel, "advance_delta_states", grid)
     run(states, slots, lengths, _Steps(*steps[:2], jnp.exp(steps[2])), _Path.of(path))
     return jax.freeze(states)
@@ -202,7 +214,8 @@ def _advanced(state: Array, key: Array, update: Array, fade: Array) -> Array:
 
 
 def _replayed(state: Array, steps: _Steps, nodes: Ref, count: Array, head: Array, columns: Any) -> Array:
-    layout, key_head = _state_layout(), lax.div(head, steps.updates.shape[1] // steps.keys.shape[1])
+    layout = _state_layout()
+    key_head = lax.div(head, steps.updates.shape[1] // steps.keys.shape[1])
 
     def fetch(depth: Array) -> tuple[Array, ...]:
         node = nodes[depth]

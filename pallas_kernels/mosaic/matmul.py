@@ -129,7 +129,8 @@ def grouped_matmul(
         if scales is None
         else _quantized_weight(x, weight, scales, zeros, extra, element, scale, dtype, fp8_terms)
     )
-    target, fused = target or Target.default(interpret), Fused(gain, row_scales)
+    target = target or Target.default(interpret)
+    fused = Fused(gain, row_scales)
     blocks = ExpertBlocks.of(x, experts, count, block_rows_for(pl.cdiv(len(experts), count), matrices))
     y = multiply(target, blocks.x, matrices, fused, tiles, epsilon=epsilon, experts=blocks.experts, matrices=count)
     return blocks.ungroup(y)

@@ -193,7 +193,8 @@ class _Program:
 
     def _start_pipeline(self, scratch: Scratch, first_input: Array | int) -> Callable[[Array | int], list[Array]]:
         """Returns the function that sums the products of a split, given its first step."""
-        plan, weight = self.plan, self.operands.weight
+        plan = self.plan
+        weight = self.operands.weight
 
         def copies(step: Array, slot: Array) -> list[Copy]:
             return self._copies(first_input + step * plan.step_inputs, scratch, slot)
@@ -210,7 +211,8 @@ class _Program:
 
     def _in_global(self, first_input: Array) -> list[Slab]:
         """The slabs of the step that starts at that input."""
-        plan, weight = self.plan, self.operands.weight
+        plan = self.plan
+        weight = self.operands.weight
         width = plan.step_inputs // weight.inputs_per_element
         columns = pl.ds(pl.multiple_of(lax.div(first_input, weight.inputs_per_element), width), width)
         slabs = []
@@ -236,7 +238,8 @@ class _Program:
         return slabs
 
     def _copies(self, first_input: Array, scratch: Scratch, slot: Array) -> list[Copy]:
-        plan, weight = self.plan, self.operands.weight
+        plan = self.plan
+        weight = self.operands.weight
         across = "cluster_outputs" if plan.cluster_outputs > 1 else None
         down = "cluster_rows" if plan.cluster_rows > 1 else None
         copies = []
@@ -259,7 +262,8 @@ class _Program:
 
     def _finish(self, totals: list[Array], out: Ref) -> None:
         """Applies what is fused after the product, and writes the result."""
-        target, operands = self.plan.target, self.operands
+        target = self.plan.target
+        operands = self.operands
         outputs, rows = self._indices()
         ys = [total * operands.weight.result_factor for total in totals]
         if operands.x.scales is not None:

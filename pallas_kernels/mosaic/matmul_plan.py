@@ -24,7 +24,8 @@ from pallas_kernels.mosaic.weights import OUTPUTS, Float8Weight, Weight
 _STEP_BYTES = 128  # of a weight's row in one copy, at most
 _FEWEST_STEPS = 2  # in a split
 _ENOUGH_STAGES = 3
-_SMALL_TILE_ROWS, _LARGE_TILE_ROWS = 64, 128  # at most
+_SMALL_TILE_ROWS = 64  # at most
+_LARGE_TILE_ROWS = 128
 _ACCUMULATOR_ROWS = 256  # over all the slabs of a warpgroup: 128 registers of each thread
 _WANTED_INTENSITY = 128  # operations for each byte that a large tile reads
 _TMA_ALIGNMENT = 128  # bytes, of a copy's place in shared memory
@@ -111,7 +112,9 @@ class Plan:
         dtype, terms = weight.x_type
         swizzle = swizzle_for(weight.piece_inputs, dtype)
         x = swizzled((self.stages, self.rows, self.step_inputs), dtype, swizzle)
-        stored, factors, copies = None, {}, terms
+        stored = None
+        factors = {}
+        copies = terms
         if self.copies_by_piece:
             pieces = self.step_inputs // weight.piece_inputs
             shape = self.stages, pieces, TILE_ROWS, weight.piece_inputs

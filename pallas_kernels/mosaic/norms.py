@@ -19,7 +19,8 @@ _MOST_HEADS = 16
 @functools.partial(jax.jit, static_argnames=["epsilon", "interpret", "target"])
 def rms_norm(x: Array, gain: Array, *, epsilon: float, interpret: bool = False, target: Target | None = None) -> Array:
     """An RMS norm of float32 [rows, width], with a gain of [width]."""
-    (rows, width), card = x.shape, target or Target.default(interpret)
+    rows, width = x.shape
+    card = target or Target.default(interpret)
     unit = math.gcd(width, 128)
     columns = next(count for count in range(min(width, _MOST_COLUMNS) // unit * unit, 0, -unit) if width % count == 0)
     shape = math.gcd(rows, 4 if columns > 256 else 16), columns
@@ -68,13 +69,16 @@ def split_heads(
         query_gain, key_gain: float32 [head_size].
         query_dtype: if it differs from that of the keys and values.
     """
-    counts, card = check_heads(qkv, cosines, sines, kv_heads), target or Target.default(interpret)
-    (rows, _, size), half = qkv.shape, cosines.shape[1]
+    counts = check_heads(qkv, cosines, sines, kv_heads)
+    card = target or Target.default(interpret)
+    rows, _, size = qkv.shape
+    half = cosines.shape[1]
     heads = max(count for count in range(1, _MOST_HEADS + 1) if kv_heads % count == counts[0] % count == 0)
     layout = by_rows(heads, size, vector=1, lanes=math.gcd(half, 32))  # so that a pair shares a lane
 
     def kernel(qkv: Ref, angles: tuple[Ref, Ref], gains: tuple[Ref, Ref], *outputs: Ref) -> None:
-        row, first = lax.axis_index("row"), lax.axis_index("heads") * heads
+        row = lax.axis_index("row")
+        first = lax.axis_index("heads") * heads
 
         def turned(x: Array, gain: Ref) -> Array:
             if gain is not None:
@@ -83,11 +87,14 @@ def split_heads(
             if not half:
                 return x
             cos, sin = (load_spread(ref.at[row], (heads, half), 1, layout) for ref in angles)
-            low, high, rest = x[:, :half], x[:, half : 2 * half], [x[:, 2 * half :]] if 2 * half < size else []
+            low = x[:, :half]
+            high = x[:, half : 2 * half]
+            rest = [x[:, 2 * half :]] if 2 * half < size else []
             return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, *rest], axis=1)
 
         def write(side: int) -> None:
-            x, out = load(qkv.at[row, pl.ds(first, heads)], layout), outputs[side]
+            x = load(qkv.at[row, pl.ds(first, heads)], layout)
+            out = outputs[side]
             x = turned(x, gains[side]) if side < 2 else x
             store(out.at[row, pl.ds(first - sum(counts[:side]), heads)], x.astype(out.dtype))
 

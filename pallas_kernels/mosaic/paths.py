@@ -9,6 +9,7 @@ def marked_indices(mask: Array, width: int) -> Array:
     flat = mask.reshape(-1, mask.shape[-1])
     # Fused into the scatter, the running sums are unrolled, and take long to compile.
     places = jnp.where(flat, lax.optimization_barrier(jnp.cumsum(flat, axis=1, dtype=jnp.int32)) - 1, width)
-    rows, indices = jnp.arange(len(flat))[:, None], jnp.arange(flat.shape[1], dtype=jnp.int32)
+    rows = jnp.arange(len(flat))[:, None]
+    indices = jnp.arange(flat.shape[1], dtype=jnp.int32)
     listed = jnp.zeros((len(flat), width), jnp.int32).at[rows, places].set(indices, mode="drop")
     return listed.reshape(*mask.shape[:-1], width)

@@ -23,7 +23,8 @@ from pallas_kernels.mosaic.target import Target
 Layout = Any
 Ref = Any
 
-WARPS, LANES = 4, 32
+WARPS = 4
+LANES = 32
 
 
 def tiled_layout(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...], lane_dims: tuple[Any, ...]) -> Layout:
@@ -103,7 +104,8 @@ def reinterpret(target: Target, x: Array, dtype: DTypeLike, layout: Layout | Non
     """`x.view(dtype)` for a `fragment`. The result is one too, or has a `layout` that orders registers alike."""
     if target.interpret:
         return x.view(dtype)
-    shape, layout = jax.eval_shape(lambda x: x.view(dtype), x).shape, layout or fragment(jnp.dtype(dtype))
+    shape = jax.eval_shape(lambda x: x.view(dtype), x).shape
+    layout = layout or fragment(jnp.dtype(dtype))
 
     @plgpu.inline_mgpu(arg_types=(fragment(x.dtype),), return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout))
     def rename(_: Any, x: Any) -> Any:
@@ -140,7 +142,8 @@ def and_or(target: Target, words: Array, mask: int, bits: int) -> Array:
     """`words & mask | bits` for a `fragment`, in one instruction. For two constants, the compiler takes two."""
     if target.interpret:
         return words & mask | bits
-    layout, truth_table = fragment(words.dtype), 0xF0 & 0xCC | 0xAA
+    layout = fragment(words.dtype)
+    truth_table = 0xF0 & 0xCC | 0xAA
     ptx = f"lop3.b32 $0, $1, {mask:#x}, {bits:#x}, {truth_table:#x};"
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout))
@@ -156,7 +159,8 @@ def and_or(target: Target, words: Array, mask: int, bits: int) -> Array:
 
 
 def from_registers(registers: list[Any], shape: tuple[int, ...], dtype: DTypeLike, layout: Layout) -> Any:
-    layout, array = layout.to_mgpu(), np.empty(len(registers), object)
+    layout = layout.to_mgpu()
+    array = np.empty(len(registers), object)
     array[:] = registers
     array = array.reshape(layout.registers_shape(shape))
     return mgpu.FragmentedArray(_registers=array, _layout=layout, _is_signed=mgpu.utils.is_signed(dtype))

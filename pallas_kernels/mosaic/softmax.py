@@ -36,5 +36,6 @@ class Softmax(NamedTuple):
         return Softmax(peak, self.total * fade, self.weighted * spread(fade, self.weighted.shape, 0, layout))
 
     def joined(self, other: "Softmax", layout: Layout) -> "Softmax":
-        mine, theirs = self.raised_to(other.peak, layout), other.raised_to(self.peak, layout)
+        mine = self.raised_to(other.peak, layout)
+        theirs = other.raised_to(self.peak, layout)
         return Softmax(mine.peak, mine.total + theirs.total, mine.weighted + theirs.weighted)

@@ -22,7 +22,8 @@ def operand_type(dtype: DTypeLike) -> tuple[DTypeLike, int]:
 
 def split_into_terms(x: Array, dtype: DTypeLike, count: int) -> list[Array]:
     """`count` arrays of `dtype`, largest first, whose sum is close to x."""
-    terms, dropped = [], 23 - jnp.finfo(dtype).nmant
+    terms = []
+    dropped = 23 - jnp.finfo(dtype).nmant
     for _ in range(count - 1):
         # Rounded in its bits, as XLA may drop a conversion to a narrow type and back.
         bits = lax.bitcast_convert_type(x, jnp.int32) + (1 << dropped - 1)
@@ -75,6 +76,7 @@ def mma(target: Target, total: Array, a: Array, b: Array) -> Array:
 
 def _interpreted_mma(total: Array, a: Array, b: Array) -> Array:
     """The interpreter lacks `mma`. Like the instruction, this takes 8 columns at a time, whatever their number."""
-    a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+    a = a.astype(jnp.float32)
+    b = b.astype(jnp.float32)
     products = [jnp.dot(a, b[:, first : first + 8], precision="highest") for first in range(0, b.shape[1], 8)]
     return total + jnp.concatenate(products, axis=1)

@@ -323,6 +323,7 @@ def _times(target: Target, plane: Array, factor: Array, shortfall: int) -> Array
     if not (target.interpret and shortfall):
         return plane.astype(factor.dtype) * factor
     bits = plane.view(jnp.uint16).astype(jnp.int32)
-    exponent, mantissa = bits >> 7 & 0xFF, bits & 0x7F
+    exponent = bits >> 7 & 0xFF
+    mantissa = bits & 0x7F
     size = jnp.where(exponent > 0, (mantissa + 128) << exponent >> 1, mantissa) * 2.0 ** (shortfall - 133)
     return (jnp.where(bits >> 15, -size, size) * (factor.astype(jnp.float32) * 2.0**-shortfall)).astype(factor.dtype)

@@ -51,7 +51,8 @@ def paged_tree_attention(
     tree = keys.shape[1]
     check_attention(queries, keys, values, mask, pool, page_table, lengths, pool_scales)
     check_addressable(pool, "pool")
-    group, dtype = heads // kv_heads, pool.dtype if pool_scales is None else keys.dtype
+    group = heads // kv_heads
+    dtype = pool.dtype if pool_scales is None else keys.dtype
     width = block_size(head_size, 1024)
     block_keys = block_size(_BLOCK_BYTES // (width * dtype.itemsize), 64)
     block_queries = block_size(nodes * group, block_keys)
@@ -120,7 +121,8 @@ def _merge(peaks: Any, totals: Any, weighteds: Any, sinks: Any, out: Any, *, gro
     weighted: Any = 0.0
     for split in range(splits):
         fade = jnp.exp(peaks[split] - highest)
-        total, weighted = total + totals[split] * fade, weighted + weighteds[split] * fade[:, None]
+        total = total + totals[split] * fade
+        weighted = weighted + weighteds[split] * fade[:, None]
 
     place, inside = _query_places(out, group, block_queries, width)
     pltriton.store(place, (weighted / jnp.where(total == 0, 1, total)[:, None]).astype(out.dtype), mask=inside)
@@ -129,7 +131,8 @@ def _merge(peaks: Any, totals: Any, weighteds: Any, sinks: Any, out: Any, *, gro
 def _query_places(array: Any, group: int, count: int, width: int) -> tuple[Any, Array]:
     """This program's queries, and those that exist. The heads that share a KV head are rows of one matrix."""
     query = (pl.program_id(2) * count + jnp.arange(count, dtype=jnp.int32))[:, None]
-    node, head = query // group, pl.program_id(1) * group + query % group
+    node = query // group
+    head = pl.program_id(1) * group + query % group
     dimensions = jnp.arange(width, dtype=jnp.int32)[None, :]
     return array.at[pl.program_id(0), node, head, dimensions], (node < array.shape[1]) & (dimensions < array.shape[3])
 
@@ -150,7 +153,8 @@ def _kernel(
     all_queries, tree_keys, tree_values, tree_mask, firsts, *past = refs
     pool, pool_scales, layer, page_table, lengths, *outputs = past
     row, kv_head, block_index, split = (pl.program_id(axis) for axis in range(4))
-    (block_queries, width), length = outputs[-1].shape, lengths[row]
+    block_queries, width = outputs[-1].shape
+    length = lengths[row]
     place, inside = _query_places(all_queries, group, block_queries, width)
     queries = pltriton.load(place, mask=inside, other=0)
     oldest = jnp.maximum(length + 1 - window, 0) if window else 0
@@ -161,7 +165,8 @@ def _kernel(
     def absorb(state: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
         scores = jnp.where(visible, dot(queries, keys, transpose_b=True) * scale, _MASKED)
         peak = jnp.maximum(state.peak, scores.max(axis=1))
-        weights, fade = jnp.where(visible, jnp.exp(scores - peak[:, None]), 0), jnp.exp(state.peak - peak)
+        weights = jnp.where(visible, jnp.exp(scores - peak[:, None]), 0)
+        fade = jnp.exp(state.peak - peak)
         weighted = state.weighted * fade[:, None] + dot(weights.astype(values.dtype), values)
         return _Softmax(peak, state.total * fade + weights.sum(axis=1), weighted)
 

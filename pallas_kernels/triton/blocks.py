@@ -40,8 +40,10 @@ class Product(NamedTuple):
 
 def in_blocks(product: Product, tiles: Tiles, interpret: bool, groups: Array | None = None, count: int = 1) -> Array:
     """Sums the steps. With `groups`, each block of rows meets that one of the weight's `count` parts, or none if -1."""
-    left, steps = product.left, product.steps
-    rows, outputs = left[0].shape[1], len(product.right[0]) // count
+    left = product.left
+    steps = product.steps
+    rows = left[0].shape[1]
+    outputs = len(product.right[0]) // count
     block_rows = block_size(rows, MOST_BLOCK_ROWS) if groups is None else rows // len(groups)
     block_outputs = block_size(outputs, tiles.outputs or (128 if block_rows == MOST_BLOCK_ROWS else 64))
     blocks = pl.cdiv(rows, block_rows), pl.cdiv(outputs, block_outputs)
@@ -50,7 +52,8 @@ def in_blocks(product: Product, tiles: Tiles, interpret: bool, groups: Array | N
     def kernel(groups: Any, *refs: Any) -> None:
         *arrays, out = refs
         group = 0 if groups is None else groups[pl.program_id(0)]
-        first_output, first_step = pl.program_id(1) * block_outputs, pl.program_id(2) * (steps // splits)
+        first_output = pl.program_id(1) * block_outputs
+        first_step = pl.program_id(2) * (steps // splits)
         inside = first_output + jnp.arange(block_outputs, dtype=jnp.int32) < outputs
 
         def add(step: Array, total: Array) -> Array:

@@ -26,23 +26,29 @@ def split_heads(
     interpret: bool = False,
 ) -> tuple[Array, Array, Array]:
     """As `pallas_kernels.mosaic.split_heads`."""
-    counts, (rows, _, size), half = check_heads(qkv, cosines, sines, kv_heads), qkv.shape, cosines.shape[-1]
+    counts = check_heads(qkv, cosines, sines, kv_heads)
+    rows, _, size = qkv.shape
+    half = cosines.shape[-1]
 
     def kernel(qkv: Any, cosines: Any, sines: Any, query_gain: Any, key_gain: Any, *outputs: Any) -> None:
-        row, own = pl.program_id(0), jnp.arange(pl.next_power_of_2(size), dtype=jnp.int32)[None, :]
-        turns, is_low = own < 2 * half, own < half
+        row = pl.program_id(0)
+        own = jnp.arange(pl.next_power_of_2(size), dtype=jnp.int32)[None, :]
+        turns = own < 2 * half
+        is_low = own < half
         partner = jnp.where(is_low, own + half, jnp.where(turns, own - half, own))
         cos = pltriton.load(cosines.at[row, jnp.minimum(own, partner)], mask=turns, other=1)
         sin = pltriton.load(sines.at[row, jnp.minimum(own, partner)], mask=turns, other=0)
 
         for side, (out, gain) in enumerate(zip(outputs, (query_gain, key_gain, None), strict=True)):
             heads = jnp.arange(pl.next_power_of_2(counts[side]), dtype=jnp.int32)[:, None]
-            inside, sources = (heads < counts[side]) & (own < size), sum(counts[:side]) + heads
+            inside = (heads < counts[side]) & (own < size)
+            sources = sum(counts[:side]) + heads
             x, other = (pltriton.load(qkv.at[row, sources, at], mask=inside, other=0) for at in (own, partner))
             if gain is not None:
                 scale = jax.lax.rsqrt((x * x).sum(axis=1)[:, None] / size + epsilon)
                 gains = [pltriton.load(gain.at[at], mask=own < size, other=0) for at in (own, partner)]
-                x, other = x * scale * gains[0], other * scale * gains[1]
+                x = x * scale * gains[0]
+                other = other * scale * gains[1]
             if out is not outputs[-1]:
                 x = x * cos + other * jnp.where(is_low, -sin, sin)
             pltriton.store(out.at[row, heads, own], x.astype(out.dtype), mask=inside)

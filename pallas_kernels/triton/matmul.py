@@ -40,7 +40,8 @@ def quantized_product(
     check_addressable(codes, "codes")
     per_byte = CODES_PER_BYTE[element]
     step_inputs = max(group, 128 if per_byte == 2 and x.shape[1] % 128 == 0 else _STEP)
-    step_bytes, step_groups = step_inputs // per_byte, step_inputs // group
+    step_bytes = step_inputs // per_byte
+    step_groups = step_inputs // group
 
     right, structure = jax.tree.flatten((codes, scales, zeros, extra))
 
@@ -58,7 +59,8 @@ def quantized_product(
             values = widen(load(array.at[groups, outputs]), scale)
             return values if of_blocks is None else values * load(of_blocks.at[groups * group // BLOCK, outputs])
 
-        stored, factors = load(codes.at[block.run, columns]), by_group(scales, own.block_scales)
+        stored = load(codes.at[block.run, columns])
+        factors = by_group(scales, own.block_scales)
         if per_byte == 2:
             stored = jnp.concatenate([(stored & 15)[..., None], (stored >> 4)[..., None]], -1).reshape(-1, step_inputs)
         if zeros is None:
@@ -91,7 +93,8 @@ def float_product(x: Array, weight: Array) -> Product:
         raise ValueError(f"the weight must be {x.dtype} with {inputs} inputs, not {weight.dtype} {list(weight.shape)}")
 
     def add_step(step: Array, block: Outputs, x: Any, weight: Any) -> Array:
-        columns, inside = pl.ds(pl.multiple_of(step * _STEP, _STEP), _STEP), block.inside[:, None]
+        columns = pl.ds(pl.multiple_of(step * _STEP, _STEP), _STEP)
+        inside = block.inside[:, None]
         if inputs % _STEP:
             inside &= (step * _STEP + jnp.arange(_STEP, dtype=jnp.int32) < inputs)[None, :]
         return dot(

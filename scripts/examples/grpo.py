@@ -19,7 +19,9 @@ from jax import Array
 import jaxinfer
 from jaxinfer import LLM, Completion, Lora, Model, SamplingParams
 
-PROBLEMS_A_STEP, SAMPLES, MAX_TOKENS = 6, 8, 4
+PROBLEMS_A_STEP = 6
+SAMPLES = 8
+MAX_TOKENS = 4
 HELD_OUT = 200
 LARGEST_RATIO = 2.0  # between a token's probability under the trainer and under the sampler
 
@@ -56,9 +58,12 @@ def as_rollouts(replies: Sequence[Completion], advantages: np.ndarray, width: in
         np.zeros(shape, np.int32), np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape), advantages
     )
     for row, reply in enumerate(replies):
-        start, end = len(reply.prompt_token_ids), len(reply.prompt_token_ids) + len(reply.token_ids)
-        batch.tokens[row, :end], batch.mask[row, :end] = reply.prompt_token_ids + reply.token_ids, True
-        batch.in_reply[row, start:end], batch.sampler_logprobs[row, start:end] = True, reply.logprobs
+        start = len(reply.prompt_token_ids)
+        end = len(reply.prompt_token_ids) + len(reply.token_ids)
+        batch.tokens[row, :end] = reply.prompt_token_ids + reply.token_ids
+        batch.mask[row, :end] = True
+        batch.in_reply[row, start:end] = True
+        batch.sampler_logprobs[row, start:end] = reply.logprobs
     return batch
 
 
@@ -73,7 +78,8 @@ def loss(lora: Lora, base: Model, batch: Rollouts) -> tuple[Array, Array]:
 def train(name: str, steps: int, learning_rate: float, report_every: int) -> Iterator[Report]:
     random = np.random.default_rng(0)
     problems = [Problem(f"The last digit of {n} is", n % 10) for n in random.permutation(np.arange(1000, 10_000))]
-    held_out, training = problems[:HELD_OUT], problems[HELD_OUT:]
+    held_out = problems[:HELD_OUT]
+    training = problems[HELD_OUT:]
 
     base = jaxinfer.load(name)  # float32
     lora = jaxinfer.new_lora(base, jax.random.key(0), rank=8)
@@ -93,7 +99,8 @@ def train(name: str, steps: int, learning_rate: float, report_every: int) -> Ite
         earned = [chosen[at // params.n].reward(reply) for at, reply in enumerate(replies)]
         return replies, np.reshape(earned, (len(chosen), params.n))
 
-    state, mismatch = optimizer.init(lora), np.nan
+    state = optimizer.init(lora)
+    mismatch = np.nan
     for step in range(steps + 1):
         if step % report_every == 0 or step == steps:
             yield Report(step, float(rewards(held_out)[1].mean()), float(mismatch), lora)
@@ -114,7 +121,8 @@ def train(name: str, steps: int, learning_rate: float, report_every: int) -> Ite
 def main(model: str, steps: int, learning_rate: float, report_every: int, out: Path | None) -> None:
     started = time.monotonic()
     for one in train(model, steps, learning_rate, report_every):
-        error, minutes = (one.held_out * (1 - one.held_out) / HELD_OUT) ** 0.5, (time.monotonic() - started) / 60
+        error = (one.held_out * (1 - one.held_out) / HELD_OUT) ** 0.5
+        minutes = (time.monotonic() - started) / 60
         mismatch = f", sampler within {one.mismatch:.3f}" if one.step else ""
         click.echo(f"step {one.step}, {minutes:.1f} min: held-out reward {one.held_out:.3f} +- {error:.3f}{mismatch}")
         if out:

@@ -12,7 +12,8 @@ from jax import Array
 import jaxinfer
 
 QUESTION = [{"role": "user", "content": "Name a colour."}]
-SAMPLES, MAX_TOKENS = 16, 8
+SAMPLES = 16
+MAX_TOKENS = 8
 
 
 class Round(NamedTuple):

@@ -117,7 +117,8 @@ def compile_with_kernels(
 
 
 def _read_kernel(path: Path) -> Kernel:
-    ptx, log = path.read_text(), path.with_suffix(".ptxas").read_text()
+    ptx = path.read_text()
+    log = path.with_suffix(".ptxas").read_text()
     sass = "".join(map(Path.read_text, path.parent.glob(f"{path.stem}.sass*")))
     registers, spilled = (int(re.findall(rf"(\d+) {what}", log)[0]) for what in ("registers", "bytes stack"))
     name = re.findall(r"\.entry (\w+?)_mosaic", ptx)[0]

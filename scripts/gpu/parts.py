@@ -34,7 +34,10 @@ from pallas_kernels import has_triton
 from scripts.gpu.runner import Finding
 from scripts.racing.static_cache import time_compiled_steps
 
-SMALL, LLAMA, QWEN, MIXTRAL = "Llama-3.2-1B", "Llama-3.1-8B", "Qwen3.5-27B", "Mixtral-8x7B"
+SMALL = "Llama-3.2-1B"
+LLAMA = "Llama-3.1-8B"
+QWEN = "Qwen3.5-27B"
+MIXTRAL = "Mixtral-8x7B"
 OTHER_OPERATIONS = (
     *(Matmul(layout, "bfloat16", 4096, 4096, normed=True) for layout in LAYOUTS),
     Attention(32, 8, 128, "int8"),
@@ -70,7 +73,8 @@ class Setup:
 
 def check_kernels(models: Sequence[Weights], others: Sequence[Operation], setup: Setup) -> Findings:
     """Each kernel that a first use would try, against the reference. The later parts then find them chosen."""
-    card, operations = setup.route.card, list(others)
+    card = setup.route.card
+    operations = list(others)
     for weights in models:
         model = setup.abstract_model(weights, layers=4)
         operations += operations_of(lambda route, model=model: trace_step(replace(model, route=route)), card)  # type: ignore[misc]
@@ -85,7 +89,8 @@ def check_kernels(models: Sequence[Weights], others: Sequence[Operation], setup:
     results = TrialResults.load(card)
     try_kernels(trials, card, results)
     for operation, kernel in trials:
-        label, result = f"{operation}: {kernel}", results.of.get(operation, {}).get(kernel)
+        label = f"{operation}: {kernel}"
+        result = results.of.get(operation, {}).get(kernel)
         if result is None or result.fault:
             yield Finding(label, (result and result.fault) or "could not be tried", False)
         else:
@@ -105,7 +110,9 @@ def check_same_tokens(weights: Weights, setup: Setup) -> Findings:
         arguments = model, prompts[:rows], lengths[:rows]
         return jaxinfer.generate(*arguments, key=jax.random.key(0), temperature=temperature, draft=draft, **options)
 
-    plain, drafted, alone = generate(3, "none"), generate(3, "lookup"), generate(1, "none")
+    plain = generate(3, "none")
+    drafted = generate(3, "lookup")
+    alone = generate(1, "none")
     saved = int(plain.steps.sum() - drafted.steps.sum())
     yield Finding(f"steps that drafting saved, on {model.route.description}", str(saved), saved > 0)
     for label, other in (("with drafting", drafted), ("alone", alone)):
@@ -199,7 +206,8 @@ def check_large_pool(setup: Setup) -> Findings:
         attend = jax.jit(functools.partial(attend_twice, layout), static_argnums=[0, 1])
         route = setup.route.for_program(functools.partial(attend.trace, 2))
         pages = 4 if setup.dry_run else layout.usable_pages(4200, route)
-        actual, expected = attend(pages, route), attend(2, Route())
+        actual = attend(pages, route)
+        expected = attend(2, Route())
         error = float(jnp.abs(actual - expected).max() / jnp.abs(expected).max())
         label = f"the end of {pages * PAGE_SIZE * layout.bytes_per_token / 1e9:.1f} GB of {dtype}"
         yield Finding(f"{label}, on {route.description}", f"error {error:.1e}", error < 2e-2)

@@ -56,7 +56,9 @@ def run_stage(
 
 class _PartProcess:
     def __init__(self, command: Sequence[str], name: str) -> None:
-        self.name, self.is_running, self._hung = name, True, False
+        self.name = name
+        self.is_running = True
+        self._hung = False
         self._temporary = tempfile.TemporaryDirectory()
         self._folder = Path(self._temporary.name)
         self._process = subprocess.Popen([*command, name, self._folder], stdin=subprocess.PIPE, bufsize=0)

@@ -24,7 +24,8 @@ def draw(panels: dict[str, Rates], path: Path) -> None:
 
 
 def _draw_panel(axes: Any, title: str, rates: Rates) -> None:
-    categories, width = list(next(iter(rates.values()))), 0.84 / len(rates)
+    categories = list(next(iter(rates.values())))
+    width = 0.84 / len(rates)
     for index, ((name, by_category), colour) in enumerate(zip(rates.items(), _COLOURS[-len(rates) :], strict=True)):
         places = [place + (index - (len(rates) - 1) / 2) * width for place in range(len(categories))]
         bars = axes.bar(places, [by_category[category] for category in categories], width, label=name, color=colour)

@@ -65,7 +65,8 @@ def running_llama_server(binary: Path, gguf: Path, settings: Mapping[str, object
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    url, options = f"http://127.0.0.1:{port}", {"--model": gguf, "--host": "127.0.0.1", "--port": port, **settings}
+    url = f"http://127.0.0.1:{port}"
+    options = {"--model": gguf, "--host": "127.0.0.1", "--port": port, **settings}
     command = [str(binary.resolve()), *(str(word) for option in options.items() for word in option)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
@@ -115,7 +116,8 @@ class Transformers:
         import torch
 
         assert self._model is not None
-        clock, ids = _Clock(), torch.tensor([prompt])
+        clock = _Clock()
+        ids = torch.tensor([prompt])
         options = {"max_new_tokens": self._max_tokens, "do_sample": False, "assistant_model": self._assistant}
         self._model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
         (started, _), (first, _), *rest = clock.marks  # the prompt, then the tokens of the pass that took it in

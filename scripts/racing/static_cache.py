@@ -11,7 +11,8 @@ def time_compiled_steps(shape: Config, device: str, context: int, steps: int) ->
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
-    block, on_gpu = shape.blocks[0], device == "cuda"
+    block = shape.blocks[0]
+    on_gpu = device == "cuda"
     assert isinstance(block.mixer, Attention)
     config = LlamaConfig(
         vocab_size=shape.vocab_size,
@@ -34,12 +35,14 @@ def time_compiled_steps(shape: Config, device: str, context: int, steps: int) ->
     with torch.no_grad():
         positions = torch.arange(context + 2 * steps, device=device)[None]
         tokens = [positions[:, :context] % shape.vocab_size]
-        logits, place = step(tokens[0], positions[:, :context]), positions[:, context : context + 1].clone()
+        logits = step(tokens[0], positions[:, :context])
+        place = positions[:, context : context + 1].clone()
         for _ in range(2):  # the first round compiles
             started = time.perf_counter()
             for _ in range(steps):
                 tokens.append(logits.argmax(dim=-1))
-                logits, place = compiled(tokens[-1], place), place + 1
+                logits = compiled(tokens[-1], place)
+                place = place + 1
             logits = logits.float().cpu().to(device)  # waits for the card
             seconds = (time.perf_counter() - started) / steps
         expected = model(torch.cat(tokens, dim=1), use_cache=False, logits_to_keep=1).logits.float()

@@ -26,7 +26,9 @@ from tests.backends.conftest import route_named
 SANITIZE = "-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"
 SPOILT_PER_CALL = 6
 
-rng, calls, refused = np.random.default_rng(0), Counter(), Counter()
+rng = np.random.default_rng(0)
+calls = Counter()
+refused = Counter()
 
 
 def size(most):
@@ -77,7 +79,10 @@ class Spoiling(NativeRoute):
 
 
 def matmuls(route, kind):
-    count, inputs, outputs, total = size(70), size(400), size(100), pick(1, size(6))
+    count = size(70)
+    inputs = size(400)
+    outputs = size(100)
+    total = pick(1, size(6))
     fused = pick({}, {"gain": normal(inputs)}, {"gate": SILU})
     rows = MatmulInput(normal(count, inputs * (1 + ("gate" in fused))), rng.random(count) < 0.8, **fused)
     shape = total * outputs, inputs
@@ -91,7 +96,10 @@ def matmuls(route, kind):
 
 
 def adapters(route, dtype):
-    count, inputs, width, total = size(70), size(400), size(40), size(4)
+    count = size(70)
+    inputs = size(400)
+    width = size(40)
+    total = size(4)
     run_ends = np.cumsum([size(600) for _ in range(size(3))], dtype=np.int32)
     spans = np.sort(rng.integers(0, width + 1, (total, len(run_ends), 2), np.int32))
     a, b = (normal(total, width, columns).astype(dtype) for columns in (inputs, run_ends[-1]))
@@ -101,8 +109,12 @@ def adapters(route, dtype):
 
 
 def attention(route, dtype):
-    kv_heads, group, head_size, nodes = size(3), size(9), 32 * size(4), size(40)
-    lengths, heads = [size(200) - 1 for _ in range(size(3))], kv_heads * group
+    kv_heads = size(3)
+    group = size(9)
+    head_size = 32 * size(4)
+    nodes = size(40)
+    lengths = [size(200) - 1 for _ in range(size(3))]
+    heads = kv_heads * group
     tree, past = attention_inputs(lengths, nodes, heads, kv_heads, head_size, dtype, chain=pick(True, False))
     route.attention(tree, past, AttentionOptions(0.2, maybe(size(64)), maybe(normal(heads))))
     pool = jax.tree.leaves(past.pool)[0]
@@ -116,7 +128,11 @@ def attention(route, dtype):
 
 
 def recurrence(route):
-    key_heads, batch, nodes, channels, taps = size(3), size(3), size(20), size(99), size(4)
+    key_heads = size(3)
+    batch = size(3)
+    nodes = size(20)
+    channels = size(99)
+    taps = size(4)
     shape = DeltaNet(key_heads, key_heads * size(3), size(70), size(140), 4)
     tree, states = delta_inputs([size(3) - 1 for _ in range(batch)], nodes, shape, chain=pick(True, False))
     _, steps = route.delta_rule(tree, states, np.int32(1))
@@ -126,10 +142,14 @@ def recurrence(route):
 
 
 def tokens(route):
-    batch, nodes, vocab = size(3), size(9), size(3000)
-    logits, live = normal(batch, nodes, vocab), rng.random((batch, nodes)) < 0.8
+    batch = size(3)
+    nodes = size(9)
+    vocab = size(3000)
+    logits = normal(batch, nodes, vocab)
+    live = rng.random((batch, nodes)) < 0.8
     temperature, top_p, min_p = rng.random((3, batch), np.float32)
-    top_k, seeds = rng.integers(0, vocab + 2, batch, np.int32), np.ones((batch, 2), np.uint32)
+    top_k = rng.integers(0, vocab + 2, batch, np.int32)
+    seeds = np.ones((batch, 2), np.uint32)
     route.sample(logits, SamplingRule(temperature, top_k, top_p, min_p, seeds), np.ones(live.shape, np.int32), live)
     route.summarize(logits[0], size(min(vocab, 20)), live[0])
     route.take_rows(logits[0].astype(jnp.bfloat16), rng.integers(-2, nodes + 2, size(9)))

@@ -36,7 +36,9 @@ def attend(route, tree, past, *scoring):
 
 def attend_by_hand(tree, past, scale, window=999, sinks=None):
     queries, keys, values, pool = (floats(x) for x in (*tree[:3], past.pool))
-    mask, page_table, output = np.asarray(tree.mask), np.asarray(past.page_table), np.zeros(queries.shape)
+    mask = np.asarray(tree.mask)
+    page_table = np.asarray(past.page_table)
+    output = np.zeros(queries.shape)
     group = queries.shape[2] // keys.shape[2]
     for row, node, head in np.ndindex(queries.shape[:3]):
         if mask[row, node].any():
@@ -63,7 +65,8 @@ def test_attention_over_shuffled_and_poisoned_pages(route, case):
 
 @pytest.mark.parametrize(("window", "nodes"), [(37, 9), (2, 40)])
 def test_a_window_reads_nothing_older_and_a_sink_takes_its_share(route, window, nodes):
-    lengths, sinks = [0, 20, 52, 301], np.array([-30, 0, 2, 9], np.float32)
+    lengths = [0, 20, 52, 301]
+    sinks = np.array([-30, 0, 2, 9], np.float32)
     tree, past = attention_inputs(lengths, nodes, 4, 2, 32, "float32", chain=nodes > 32)
     pool = np.array(past.pool)
     for table, length in zip(np.asarray(past.page_table), lengths, strict=True):
@@ -85,7 +88,8 @@ def test_a_few_nodes_query_a_larger_tree(route):
     [("float32", None), ("bfloat16", None), ("int8", None), ("fp8", None), ("float32", 13), ("int8", 2)],
 )
 def test_a_token_gets_the_same_bits_in_prefill_alone_and_in_a_tree(native, dtype, window):
-    rng, length = np.random.default_rng(0), 45
+    rng = np.random.default_rng(0)
+    length = 45
     parts = [jnp.asarray(rng.normal(size=(1, length, heads, 80)), jnp.float32) for heads in (3, 1, 1)]
 
     @jax.jit
@@ -118,7 +122,8 @@ def test_only_the_given_slots_are_written(route):
     entries = np.random.default_rng(1).normal(size=(2, 2, 3, 3, 32)).astype(np.float32)
     written = jax.jit(route.write_pages)(pool, entries, np.array([63, -1, 16], np.int32))
     expected = pool.copy()
-    expected[:, :, :, 3, 15], expected[:, :, :, 1, 0] = entries[:, :, 0], entries[:, :, 2]
+    expected[:, :, :, 3, 15] = entries[:, :, 0]
+    expected[:, :, :, 1, 0] = entries[:, :, 2]
     np.testing.assert_array_equal(written, expected)
 
 
@@ -164,7 +169,8 @@ def test_an_8_bit_pool_holds_nearly_twice_the_tokens(dtype):
 
 @pytest.mark.skipif(not has_triton(), reason="this JAX has no Pallas Triton")
 def test_a_gpu_s_pool_of_bytes_is_kept_out_of_the_range_where_offsets_overflow():
-    layout, route = PoolLayout(32, 8, 128, "int8"), PallasRoute(Card(80, True), ("triton",))  # 1 MiB of codes a page
+    layout = PoolLayout(32, 8, 128, "int8")  # 1 MiB of codes a page
+    route = PallasRoute(Card(80, True), ("triton",))
     assert [layout.usable_pages(pages, route) for pages in (2048, 2049, 4096, 5000)] == [2048, 4097, 4097, 5000]
     tree, past = attention_inputs([20], 1, 8, 8, 128, "int8")
     with pytest.raises(ValueError, match="up to 2 GiB or over 4 GiB"):

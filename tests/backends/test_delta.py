@@ -43,7 +43,8 @@ def test_a_tree_or_a_chunk_in_one_pass_and_only_its_path_is_committed(route, nod
 
 
 def test_a_tree_in_several_passes_gives_what_its_paths_give_and_hides_a_broken_branch(route):
-    rng, layout = np.random.default_rng(0), StateLayout(1, 2, 4, 10, 70, 4)
+    rng = np.random.default_rng(0)
+    layout = StateLayout(1, 2, 4, 10, 70, 4)
     inputs, rates = (rng.normal(size=(1, 9, size)).astype(np.float32) for size in (layout.channels, 8))
     inputs[0, 8] = np.nan
     weights = DeltaWeights(rng.normal(size=(layout.channels, 4)).astype(np.float32), -jnp.ones(4), jnp.ones(4))
@@ -53,11 +54,13 @@ def test_a_tree_in_several_passes_gives_what_its_paths_give_and_hides_a_broken_b
 
     @jax.jit
     def run(pool, length, tokens, mask, path, held=None):
-        states, own = recurrent(pool, length), (jnp.asarray(x)[:, tokens] for x in (inputs, rates))
+        states = recurrent(pool, length)
+        own = (jnp.asarray(x)[:, tokens] for x in (inputs, rates))
         outputs, entry = states.gated_delta_net(route, jnp.int32(0), *own, weights, mask[None], held)
         return outputs[0], entry, states.commit(route, [entry], path[None])
 
-    chain, empty = np.tri(8, dtype=bool), layout.allocate(1, route)
+    chain = np.tri(8, dtype=bool)
+    empty = layout.allocate(1, route)
     expected, _, after_six = run(empty, 0, np.arange(8), chain, chain[5])
     *_, after_two = run(empty, 0, np.arange(8), chain, chain[1])
     # Tokens 2 to 5 form the path, with NaN and a stranger beside them.

@@ -9,7 +9,9 @@ from jaxinfer.bench.kernel_cases import random_weight
 from jaxinfer.quant.formats import FORMATS
 from tests.quantized import relative_error, values_of
 
-TOTAL, INPUTS, OUTPUTS = 5, 72, 23  # so that experts share tiles
+TOTAL = 5
+INPUTS = 72
+OUTPUTS = 23  # so that experts share tiles
 
 
 def experts_weight(kind):
@@ -41,7 +43,8 @@ def test_every_row_meets_its_experts_however_uneven_the_load(route, kind, shared
     weight, values = experts_weight(kind)
     experts = np.array([[4, 0], [1, -1], [-1, -1], *[[2, 4]] * 70], np.int32)
     x = np.random.default_rng(1).normal(size=(len(experts) * (1 if shared else 2), INPUTS)).astype(np.float32)
-    inputs, wanted = x.repeat(2, axis=0) if shared else x, experts.ravel() >= 0
+    inputs = x.repeat(2, axis=0) if shared else x
+    wanted = experts.ravel() >= 0
     expected = np.einsum("ri,roi->ro", inputs, values.reshape(TOTAL, OUTPUTS, INPUTS)[experts.ravel()])
     actual = multiply(route, x, experts, weight)
     rounds_inputs = route.name.startswith("native") and kind not in ("float32", "fp8")

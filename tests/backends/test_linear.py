@@ -50,19 +50,22 @@ def test_quantized_weights(route, layout):
     # The integer CPU kernels round activations to 8 bits too.
     tolerance = 1.2e-2 if native and LAYOUTS[layout].element != "e4m3" else 1e-6
     for rows, inputs, outputs in SHAPES if native else [(7, 256, 5) if "int4" in layout else (70, 170, 131)]:
-        x, weight = normal(rows, inputs), random_weight(LAYOUTS[layout], outputs, inputs)
+        x = normal(rows, inputs)
+        weight = random_weight(LAYOUTS[layout], outputs, inputs)
         assert relative_error(multiply(route, x, weight), x @ values_of(weight).T) < tolerance
 
 
 def test_a_vocabulary_that_fills_no_tile_and_inputs_that_are_split(route):
     for inputs, outputs in [(64, 49_155), (1024, 20)]:
-        x, weight = normal(2, inputs), random_weight(INT4, outputs, inputs)
+        x = normal(2, inputs)
+        weight = random_weight(INT4, outputs, inputs)
         assert relative_error(multiply(route, x, weight), x @ values_of(weight).T) < 1.2e-2
 
 
 @pytest.mark.skipif(not has_triton(), reason="this JAX has no Pallas Triton")
 def test_the_integer_tensor_cores_round_the_activations():
-    x, weight = normal(130, 256), random_weight(INT8, 70, 256)
+    x = normal(130, 256)
+    weight = random_weight(INT8, 70, 256)
     y = pallas_kernels.int8_matmul(x, weight.codes, weight.scales, interpret=True) * weight.row_scales
     assert 1e-3 < relative_error(y, x @ values_of(weight).T) < 1e-2
 
@@ -70,7 +73,8 @@ def test_the_integer_tensor_cores_round_the_activations():
 @pytest.mark.skipif(not has_triton(), reason="this JAX has no Pallas Triton")
 @pytest.mark.parametrize("tiles", [Tiles(16, programs=1), Tiles(128, programs=1024)])
 def test_tiles_change_no_result(tiles):
-    x, weight = normal(3, 1024), random_weight(INT4, 70, 1024)
+    x = normal(3, 1024)
+    weight = random_weight(INT4, 70, 1024)
     route = Kernel("triton", tiles).route(Card(80, interpret=True))
     for stored in (weight, values_of(weight).astype(np.float32)):
         assert relative_error(multiply(route, x, stored), x @ values_of(weight).T) < 1e-6
@@ -79,7 +83,9 @@ def test_tiles_change_no_result(tiles):
 def test_parts_that_are_stored_in_different_ways(route):
     order = np.random.default_rng(0).permutation(64).astype(np.int32)
     parts = [replace(random_weight(INT4, 5, 64), order=order), random_weight(INT4, 3, 64), normal(4, 64)]
-    x, gain, residual = normal(2, 64), normal(64), normal(2, 12)
+    x = normal(2, 64)
+    gain = normal(64)
+    residual = normal(2, 12)
     normed = x / np.sqrt((x * x).mean(axis=1, keepdims=True)) * gain
     expected = np.hstack(
         [normed[:, order] @ values_of(parts[0]).T, normed @ values_of(parts[1]).T, normed @ parts[2].T]
@@ -89,12 +95,10 @@ def test_parts_that_are_stored_in_different_ways(route):
 
 @pytest.mark.parametrize("kind", ["float32", "int8"])
 def test_a_fused_norm_gate_or_residual(route, kind):
-    x, gain, weight, residual = (
-        normal(5, 202) * [[1], [1e-3], [30], [200], [0]],
-        normal(202),
-        normal(67, 202),
-        normal(5, 67),
-    )
+    x = normal(5, 202) * [[1], [1e-3], [30], [200], [0]]
+    gain = normal(202)
+    weight = normal(67, 202)
+    residual = normal(5, 67)
     up = normal(6, 202)[1:]
     normed = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * gain
     gated = x * (1 + np.tanh(x / 2)) / 2 * up
@@ -109,7 +113,8 @@ def test_a_fused_norm_gate_or_residual(route, kind):
 
 
 def test_every_family_s_gate(route):
-    gate, up = torch.tensor(4 * normal(3, 37)), torch.tensor(4 * normal(4, 37)[1:])
+    gate = torch.tensor(4 * normal(3, 37))
+    up = torch.tensor(4 * normal(4, 37)[1:])
     capped = gate.clamp(max=3)
     for kind, expected in {
         GELU: torch.nn.functional.gelu(gate, approximate="tanh") * up,
@@ -122,7 +127,8 @@ def test_every_family_s_gate(route):
 
 @pytest.mark.parametrize("quant", ["int8", "int4", "fp8"])
 def test_rows_are_read_back_from_the_packing(route, quant):
-    parts, rows = [random_weight(FORMATS[quant], count, 72) for count in (20, 17)], np.array([36, 0, 17])
+    parts = [random_weight(FORMATS[quant], count, 72) for count in (20, 17)]
+    rows = np.array([36, 0, 17])
     taken = take_rows(route, place(stack(parts), route), jnp.asarray(rows))
     np.testing.assert_allclose(taken, np.vstack([values_of(part) for part in parts])[rows], rtol=1e-6)
 
@@ -140,15 +146,19 @@ def test_int8_sums_do_not_overflow_at_the_extremes(native):
 
 
 def test_an_outlier_spoils_only_its_own_block(native):
-    x, weight = normal(1, 512), normal(32, 512)
-    x[0, 3], weight[:, :32] = 2000, 0
+    x = normal(1, 512)
+    weight = normal(32, 512)
+    x[0, 3] = 2000
+    weight[:, :32] = 0
     assert relative_error(multiply(native, x, weight, "int8"), x @ dequantized(weight).T) < 1.5e-2
 
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8", "int4", "fp8", "nvfp4", "mxfp4"])
 def test_a_row_ignores_its_neighbours(native, kind):
-    x, weight = normal(45, 200), normal(300, 200)
-    x[2, 5], x[3] = np.nan, 0
+    x = normal(45, 200)
+    weight = normal(300, 200)
+    x[2, 5] = np.nan
+    x[3] = 0
     together = multiply(native, x, weight, kind)
     for rows in (slice(0, 1), slice(1, 3), slice(5, 12), slice(44, 45)):
         np.testing.assert_array_equal(multiply(native, x[rows], weight, kind), together[rows])
@@ -164,7 +174,8 @@ def test_a_wrong_shape_is_refused(native):
 
 
 def test_rows_of_a_bfloat16_table_are_taken_without_widening_it():
-    table, rows = jnp.asarray(np.random.default_rng(0).normal(size=(999, 37)), jnp.bfloat16), jnp.array([5, 998, 2000])
+    table = jnp.asarray(np.random.default_rng(0).normal(size=(999, 37)), jnp.bfloat16)
+    rows = jnp.array([5, 998, 2000])
     take = jax.jit(choose_route("native").take_rows).lower(table, rows).compile()
     np.testing.assert_array_equal(take(table, rows), np.asarray(table)[[5, 998, 998]])
     assert take.memory_analysis().temp_size_in_bytes < table.nbytes / 4

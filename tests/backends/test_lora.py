@@ -6,7 +6,9 @@ from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.reference.lora import Factors
 from tests.quantized import relative_error
 
-INPUTS, WIDTH, ROWS = 72, 24, 23
+INPUTS = 72
+WIDTH = 24
+ROWS = 23
 RUN_ENDS = np.array([531, 536, 600], np.int32)  # more than a panel, less than a vector, and whole vectors
 SPANS = np.array(
     [
@@ -23,7 +25,8 @@ def case(dtype):
     """The factors hold zeros outside their spans. Every number is exact in `dtype`, but for the first product."""
     rng = np.random.default_rng(0)
     x, y = (rng.normal(size=(ROWS, width)).astype(dtype).astype(np.float32) for width in (INPUTS, RUN_ENDS[-1]))
-    a, b = np.zeros((len(SPANS), WIDTH, INPUTS), dtype), np.zeros((len(SPANS), RUN_ENDS[-1], WIDTH), dtype)
+    a = np.zeros((len(SPANS), WIDTH, INPUTS), dtype)
+    b = np.zeros((len(SPANS), RUN_ENDS[-1], WIDTH), dtype)
     for slot, spans in enumerate(SPANS):
         for (begin, end), outputs in zip(spans, np.split(b[slot], RUN_ENDS[:-1]), strict=True):
             a[slot, begin:end] = rng.normal(size=(end - begin, INPUTS))

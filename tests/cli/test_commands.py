@@ -143,7 +143,8 @@ def test_generate_under_a_schema_or_a_regex(tiny, tmp_path, in_this_process):
     def generate(*options):
         return CliRunner().invoke(main, ["generate", "-m", str(tiny), "--draft", "none", *map(str, options), "Hi"])
 
-    path, schema = tmp_path / "schema.json", json.dumps({"enum": ["ja", "é"]}, indent=1, ensure_ascii=False)
+    path = tmp_path / "schema.json"
+    schema = json.dumps({"enum": ["ja", "é"]}, indent=1, ensure_ascii=False)
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         path.write_text(schema, encoding, newline="\r\n")
         assert json.loads(generate("--json-schema", path).stdout) in ("ja", "é")

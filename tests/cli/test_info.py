@@ -90,7 +90,8 @@ def test_modules_that_a_quantized_checkpoint_leaves_plain_are_counted_so(editabl
         info = CheckpointInfo.read(open_source(editable))
         return info.weight_bytes(None, "float32"), info.stored_format
 
-    (whole, kind), (partly, _) = size(quant_method=stated["quant_method"], bits=4, quant_algo="NVFP4"), size(**stated)
+    whole, kind = size(quant_method=stated["quant_method"], bits=4, quant_algo="NVFP4")
+    partly, _ = size(**stated)
     attention = [(160, 72), (72, 96)]
     assert partly - whole == 2 * sum(
         4 * rows * inputs - quantized_bytes(kind, rows, inputs) for rows, inputs in attention

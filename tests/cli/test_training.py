@@ -21,10 +21,8 @@ def run(*arguments):
 
 @pytest.mark.slow
 def test_a_drafter_is_trained_and_used(tiny):
-    result, out = (
-        run("distill", "drafter", "-m", tiny, "--guesses", 2, "--layers", 1, *QUICK),
-        f"checkpoints/{tiny.name}-drafter",
-    )
+    result = run("distill", "drafter", "-m", tiny, "--guesses", 2, "--layers", 1, *QUICK)
+    out = f"checkpoints/{tiny.name}-drafter"
     assert result.stdout.startswith(f"{out}: a drafter of 2 tokens, from 2 steps on 7 examples")
     assert "Held-out accepted to depth 2: " in result.stdout
     assert "already holds a checkpoint" in run("distill", "drafter", "-m", tiny, *QUICK).stderr

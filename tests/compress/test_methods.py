@@ -25,12 +25,15 @@ def test_gptq_equals_the_update_by_the_inverse_hessian():
     hessian = SEEN.T.astype(np.float64) @ SEEN / len(SEEN)
     order = np.argsort(-np.diag(hessian))
     inverse = np.linalg.inv(hessian + np.diag(np.diag(hessian)) * (0.2 + 2 * INPUTS / len(SEEN)))
-    costs, updates = np.zeros(INPUTS, np.float32), {}
+    costs = np.zeros(INPUTS, np.float32)
+    updates = {}
     for i in order:  # each input leaves the inverse by a step of Gaussian elimination
-        costs[i], updates[i] = 1 / inverse[i, i], inverse[i] / inverse[i, i]
+        costs[i] = 1 / inverse[i, i]
+        updates[i] = inverse[i] / inverse[i, i]
         inverse = inverse - np.outer(inverse[:, i], updates[i])
 
-    grid, weight = fit_grid(WEIGHT, INT4, costs), WEIGHT.astype(np.float64)
+    grid = fit_grid(WEIGHT, INT4, costs)
+    weight = WEIGHT.astype(np.float64)
     steps, zeros = (np.repeat(np.asarray(x), 32, axis=1) for x in (grid.steps, grid.zeros))
     for i in order:
         rounded = (np.clip(np.rint(weight[:, i] / steps[:, i]) + zeros[:, i], 0, 15) - zeros[:, i]) * steps[:, i]
@@ -40,7 +43,8 @@ def test_gptq_equals_the_update_by_the_inverse_hessian():
 
 @pytest.mark.parametrize("quant", ["int4", "fp4"])
 def test_gptq_beats_rounding_on_inputs_that_it_has_not_seen(quant):
-    plain, fitted = round_to_nearest(WEIGHT, FORMATS[quant]), round_with_feedback(WEIGHT, FORMATS[quant], SEEN)
+    plain = round_to_nearest(WEIGHT, FORMATS[quant])
+    fitted = round_with_feedback(WEIGHT, FORMATS[quant], SEEN)
     assert output_error(values_of(fitted)) < 0.7 * output_error(values_of(plain))
 
 

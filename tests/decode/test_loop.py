@@ -29,7 +29,8 @@ class Prophet(jaxinfer.Drafter):
     def propose(self, state, sequences, budget):
         right = self.future[sequences.lengths[0] + jnp.arange(5)]
         tokens = jnp.concatenate([sequences.last_tokens, jnp.stack([(right + 1) % 258, right], axis=1).ravel()])
-        parents, chances = jnp.array([[0, 0, 0, 2, 2, 4, 4, 6, 6, 8, 8]]), jnp.array([[1, *[0.1, 0.9] * 5]])
+        parents = jnp.array([[0, 0, 0, 2, 2, 4, 4, 6, 6, 8, 8]])
+        chances = jnp.array([[1, *[0.1, 0.9] * 5]])
         return jaxinfer.Proposal(tokens[None], parents, chances), state
 
 
@@ -51,7 +52,8 @@ def plain(model):
 
 
 def assert_ends_at(state, plain, length, status):
-    sequences, kept = state.sequences, np.arange(WIDTH) < length
+    sequences = state.sequences
+    kept = np.arange(WIDTH) < length
     assert (sequences.lengths[0], state.cache.lengths[0], sequences.status[0]) == (length, length - 1, status)
     np.testing.assert_array_equal(sequences.tokens[0], plain[0] * kept)
     np.testing.assert_array_equal(sequences.logprobs[0], plain[1] * kept)
@@ -97,7 +99,9 @@ class Chain(jaxinfer.Drafter):
 
 @pytest.mark.parametrize("biased", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_speculative_samples_follow_the_target(model, oracle, biased):
-    rows, top_k, temperature = 3000, 3, 0.8
+    rows = 3000
+    top_k = 3
+    temperature = 0.8
 
     def next_tokens(prefix):
         logits = torch_logits(oracle, [prefix])[0, -1].astype(np.float64) / temperature

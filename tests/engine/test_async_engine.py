@@ -12,8 +12,10 @@ from tests.generating import answers
 
 
 def test_a_failed_run_fails_its_own_requests_and_compiling_is_counted(tiny, monkeypatch):
-    llm, run_prefill = LLM(tiny, draft="none", max_batch=1, cache_tokens=48), model_runner.run_prefill
-    metrics, engine = Metrics(llm.engine.scheduler), AsyncEngine(llm.engine)
+    llm = LLM(tiny, draft="none", max_batch=1, cache_tokens=48)
+    run_prefill = model_runner.run_prefill
+    metrics = Metrics(llm.engine.scheduler)
+    engine = AsyncEngine(llm.engine)
 
     def fail_once(*_):
         monkeypatch.setattr(model_runner, "run_prefill", run_prefill)
@@ -36,8 +38,10 @@ def test_a_failed_run_fails_its_own_requests_and_compiling_is_counted(tiny, monk
 
 
 def test_a_group_whose_reader_stalls_is_paused_and_then_gives_the_same_replies(tiny, monkeypatch):
-    llm, params = LLM(tiny, max_batch=1), SamplingParams(max_tokens=100, temperature=1, seed=0, n=9, top_logprobs=20)
-    expected, scheduler = llm.generate("x", params), llm.engine.scheduler
+    llm = LLM(tiny, max_batch=1)
+    params = SamplingParams(max_tokens=100, temperature=1, seed=0, n=9, top_logprobs=20)
+    expected = llm.generate("x", params)
+    scheduler = llm.engine.scheduler
     monkeypatch.setattr(async_engine, "MAX_BACKLOG", 1000)
     engine = AsyncEngine(llm.engine)
 

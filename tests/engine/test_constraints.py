@@ -83,7 +83,8 @@ def test_a_draft_model_a_batch_preemption_and_an_interruption_change_no_bit(tiny
     assert "grammar model" in " ".join(drafted[1].token_sources)
     assert drafted[0].stats.steps < len(drafted[0].token_ids) / 5
 
-    stream, run_verify = llm.stream(PROMPTS[0], PARAMS[0]), model_runner.run_verify
+    stream = llm.stream(PROMPTS[0], PARAMS[0])
+    run_verify = model_runner.run_verify
     start = next(stream) + next(stream)
     with monkeypatch.context() as patch:
         patch.setattr(model_runner, "run_verify", lambda *arguments: run_verify(*arguments) and 1 / 0)
@@ -93,7 +94,9 @@ def test_a_draft_model_a_batch_preemption_and_an_interruption_change_no_bit(tiny
 
 
 def test_a_forbidden_guess_is_never_verified(tiny, expected, monkeypatch):
-    llm, verified, run_verify = LLM(tiny, draft=Braggart(tokenizer_id := 95), max_batch=1), [], model_runner.run_verify
+    llm = LLM(tiny, draft=Braggart(tokenizer_id := 95), max_batch=1)
+    verified = []
+    run_verify = model_runner.run_verify
     monkeypatch.setattr(model_runner, "run_verify", lambda *given: verified.append(given[-1]) or run_verify(*given))
     assert llm.tokenizer.decode([tokenizer_id]) == "~"
     assert answers(llm.generate(PROMPTS[:1], PARAMS[0])) == answers(expected[:1])
@@ -171,9 +174,12 @@ def test_a_reply_that_the_masks_let_through_is_still_validated(plain, monkeypatc
 
 
 def test_only_its_own_request_waits_for_a_slow_mask(tiny, plain, monkeypatch):
-    slow, free = SamplingParams(grammar='start: "a" /[a-z]/{3} "!"'), SamplingParams(max_tokens=40)
+    slow = SamplingParams(grammar='start: "a" /[a-z]/{3} "!"')
+    free = SamplingParams(max_tokens=40)
     expected = plain.generate(["x", "y"], [slow, free])
-    llm, released, compute = LLM(tiny, draft="none", max_batch=2), threading.Event(), Constraint._next
+    llm = LLM(tiny, draft="none", max_batch=2)
+    released = threading.Event()
+    compute = Constraint._next
     monkeypatch.setattr(Constraint, "_next", lambda *arguments: released.wait(60) and compute(*arguments))
     waiting = llm.stream("x", slow)
     assert answers(llm.generate("y", free)) == answers(expected[1:])
@@ -184,7 +190,8 @@ def test_only_its_own_request_waits_for_a_slow_mask(tiny, plain, monkeypatch):
 
 def test_a_grammar_whose_every_mask_is_late_gives_the_same_tokens(plain, monkeypatch):
     params = SamplingParams(grammar='start: "a" /[a-z]/{3} "!"')
-    expected, compute = plain.generate("x", params), Constraint._next
+    expected = plain.generate("x", params)
+    compute = Constraint._next
     monkeypatch.setattr(Constraint, "_next", lambda *arguments: time.sleep(0.03) or compute(*arguments))
     assert answers(plain.generate("x", replace(params))) == answers(expected)
 

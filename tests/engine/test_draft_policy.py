@@ -10,9 +10,12 @@ TRUE = Costs(0.06 + 0.008 * NODES, np.full(17, 0.007))
 
 def after_runs(timed, runs):
     """The machine's speed drifts by a third, each run is off by a tenth, and the first compiles."""
-    tracker, rng = CostTracker(timed, timed.verify[1]), np.random.default_rng(0)
+    tracker = CostTracker(timed, timed.verify[1])
+    rng = np.random.default_rng(0)
     for run in range(runs):
-        nodes, passes, believed = rng.integers(1, 17), rng.integers(0, 6), tracker.costs
+        nodes = rng.integers(1, 17)
+        passes = rng.integers(0, 6)
+        believed = tracker.costs
         seconds = (TRUE.verify[nodes] + passes * TRUE.draft[1]) * (1 + np.sin(run / 40) / 3) * rng.normal(1, 0.1)
         tracker.record_drafted(1, believed.verify[nodes], passes * believed.draft[1], seconds + 20 * (run == 0))
     return tracker.costs

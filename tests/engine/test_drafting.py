@@ -58,7 +58,8 @@ def test_either_may_pad_the_vocabulary(tiny, tmp_path, padded_one):
     )
     write_byte_tokenizer(tmp_path)
     target, small = (tmp_path, tiny) if padded_one == "target" else (tiny, tmp_path)
-    prompt, params = [[9, 599 if padded_one == "target" else 9]], SamplingParams(max_tokens=60, temperature=2, seed=0)
+    prompt = [[9, 599 if padded_one == "target" else 9]]
+    params = SamplingParams(max_tokens=60, temperature=2, seed=0)
     drafted = LLM(target, draft=small, draft_quant=None).generate(prompt, params)
     assert answers(drafted) == answers(LLM(target, draft="none").generate(prompt, params))
     assert max(drafted[0].token_ids) < 258
@@ -189,7 +190,8 @@ def test_where_empty_places_cost_time_a_useless_drafter_gets_a_narrow_program(ti
     monkeypatch.setattr(model_runner, "measured_costs", lambda *_: FREE)
     monkeypatch.setattr(model_runner, "measured_plain_step", lambda *_: 0.5)
     monkeypatch.setattr("jaxinfer.engine.scheduler.MAX_STEPS_PER_RUN", 1)
-    run_decode, widths = model_runner.run_decode, []
+    run_decode = model_runner.run_decode
+    widths = []
     monkeypatch.setattr(
         model_runner, "run_decode", lambda *args: widths.append(len(args[4].verify) - 1) or run_decode(*args)
     )

@@ -43,7 +43,8 @@ def test_drafted_batched_preempted_from_memory_and_from_disk(written, tmp_path, 
         return reply
 
     llm = LLM(folder, **options, draft=folder, cache_dir=tmp_path)
-    cold, warm = first_reply(llm), first_reply(llm)
+    cold = first_reply(llm)
+    warm = first_reply(llm)
     assert answers(llm.generate(PROMPTS, PARAMS)) == expected
     assert llm.engine.scheduler.preemptions > 0
     restarted = first_reply(LLM(folder, **options, draft=folder, cache_dir=tmp_path))
@@ -76,7 +77,8 @@ def test_a_damaged_snapshot_of_a_hybrid_costs_no_answer(written, tmp_path, caplo
 )
 def test_each_format_stays_near_transformers_and_drafting_changes_nothing(written, family, quant, kv_dtype, kl):
     folder, oracle = written(family)
-    model, tokens = jaxinfer.load(folder, quant, kv_dtype=kv_dtype), np.tile(np.arange(40, 60), (1, 3))
+    model = jaxinfer.load(folder, quant, kv_dtype=kv_dtype)
+    tokens = np.tile(np.arange(40, 60), (1, 3))
     ours = predict(model, tokens)
     theirs = torch_logits(oracle, tokens)[:, 30:, : model.token_count]
     theirs -= np.log(np.exp(theirs).sum(axis=-1, keepdims=True))

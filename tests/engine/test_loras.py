@@ -51,9 +51,11 @@ def test_a_mixed_batch_gives_each_request_what_it_gets_alone(tiny, llm, alone):
 def test_changing_adapters_compiles_nothing_and_says_which_weights_made_each_token(
     tiny, llm, loras, alone, compilations, tmp_path, monkeypatch
 ):
-    oracle, params = write_adapter(tiny, tmp_path), SamplingParams(max_tokens=40, lora="d")
+    oracle = write_adapter(tiny, tmp_path)
+    params = SamplingParams(max_tokens=40, lora="d")
     llm.set_lora("d", loras["a"])
-    stream, first = llm.stream(PROMPT, params), llm.weights_version
+    stream = llm.stream(PROMPT, params)
+    first = llm.weights_version
     llm.engine.step()  # the prompt, which gives the first token
     llm.set_lora("d", tmp_path)
     "".join(stream)
@@ -70,7 +72,8 @@ def test_changing_adapters_compiles_nothing_and_says_which_weights_made_each_tok
 
 
 def test_a_batch_with_no_adapter_runs_the_program_that_has_none(llm, alone, monkeypatch):
-    seen, run = [], model_runner.run_decode
+    seen = []
+    run = model_runner.run_decode
     monkeypatch.setattr(model_runner, "run_decode", lambda *given: seen.append(given[3].adapters) or run(*given))
     llm.generate(PROMPT, PARAMS[1])
     assert seen and set(seen) == {None}
@@ -109,12 +112,14 @@ def test_snapshots_serve_only_the_same_adapter_s_weights(tiny, loras, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"draft": "self"}, {"quant": "int4"}, {"dtype": "bfloat16"}], ids=str)
 def test_mixed_passes_runs_ahead_and_grammars_keep_adapters_apart(tiny, loras, monkeypatch, compilations, options):
-    prompts, params = [PROMPT[at:] for at in range(0, 50, 10)], [*PARAMS, replace(PARAMS[0], regex="[a-z]{9}")]
+    prompts = [PROMPT[at:] for at in range(0, 50, 10)]
+    params = [*PARAMS, replace(PARAMS[0], regex="[a-z]{9}")]
     plain = LLM(tiny, loras=loras, max_batch=1, **options | {"draft": "none"})
     monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
     monkeypatch.setattr(NativeRoute, "mixes_passes", True)
     monkeypatch.setattr(NativeRoute, "runs_ahead", True)
-    expected, llm = plain.generate(prompts, params), LLM(tiny, loras=loras, max_batch=2, **options)
+    expected = plain.generate(prompts, params)
+    llm = LLM(tiny, loras=loras, max_batch=2, **options)
     llm.warm_up(2, params=params[-1])
     compilations.clear()
     assert answers(llm.generate(prompts, params)) == answers(expected)

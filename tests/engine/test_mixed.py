@@ -26,7 +26,8 @@ def assert_mixing_changes_no_bit(monkeypatch, model, draft="none", params=PARAMS
     monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
     monkeypatch.setattr(NativeRoute, "mixes_passes", True)
     monkeypatch.setattr(NativeRoute, "prefill_chunks", (64,))
-    llm, works = LLM(model, draft=draft, max_batch=4), []
+    llm = LLM(model, draft=draft, max_batch=4)
+    works = []
     prefill = llm.engine.runner.prefill
     monkeypatch.setattr(llm.engine.runner, "prefill", lambda work: works.append(work) or prefill(work))
     actual = llm.generate(PROMPTS, params)
@@ -68,5 +69,6 @@ def test_nor_under_a_grammar_and_a_draft_model_keeps_up(tiny, monkeypatch):
 
 @pytest.mark.slow
 def test_nor_with_a_drafter_that_reads_hidden_states(tmp_path, monkeypatch):
-    target, drafter = write_target(tmp_path / "target"), write_speculator(tmp_path / "drafter", "EAGLE-3")
+    target = write_target(tmp_path / "target")
+    drafter = write_speculator(tmp_path / "drafter", "EAGLE-3")
     assert_mixing_changes_no_bit(monkeypatch, target, drafter)

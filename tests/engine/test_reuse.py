@@ -87,7 +87,8 @@ def test_a_damaged_snapshot_is_computed_again_and_mended(start, tmp_path, caplog
     expected, _ = generate(start())
     _, other, victim, *_ = snapshots(tmp_path)
     data = victim.read_bytes()
-    flipped, newer = data[:999] + bytes([data[999] ^ 1]) + data[1000:], data[:16] + b"\2" + data[17:]
+    flipped = data[:999] + bytes([data[999] ^ 1]) + data[1000:]
+    newer = data[:16] + b"\2" + data[17:]
     damaged = {"flipped": flipped, "cut": data[:-1], "empty": b"", "longer": data + b"\0", "newer": newer}
     victim.write_bytes(damaged.get(damage, other.read_bytes()))
     assert generate(start()) == (expected, 32)
@@ -170,7 +171,8 @@ def test_a_full_disk_is_named_once_and_costs_no_answer(start, tmp_path, monkeypa
     def full(*_):
         raise OSError(28, os.strerror(28))
 
-    expected, llm = generate(start(cache_dir=None)), start()
+    expected = generate(start(cache_dir=None))
+    llm = start()
     monkeypatch.setattr(Path, "replace", full)
     assert generate(llm) == expected
     assert caplog.text.count("No space left") == 1

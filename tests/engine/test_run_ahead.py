@@ -26,7 +26,8 @@ def expected(tiny):
 @pytest.fixture
 def threads(monkeypatch):
     """The thread of each run."""
-    seen, run_decode = [], model_runner.run_decode
+    seen = []
+    run_decode = model_runner.run_decode
     monkeypatch.setattr(NativeRoute, "runs_ahead", True)
     monkeypatch.setattr(scheduler, "MAX_STEPS_PER_RUN", 3)
     monkeypatch.setattr(
@@ -50,8 +51,10 @@ def test_running_ahead_changes_no_bit_and_loses_no_page(tiny, expected, threads,
 
 
 def test_the_device_works_while_the_host_makes_text(tiny, threads, monkeypatch):
-    llm, started = LLM(tiny, max_batch=2, cache_tokens=1024), threading.Event()
-    stream, run_decode = llm.stream(PROMPTS[0], PARAMS[0]), model_runner.run_decode
+    llm = LLM(tiny, max_batch=2, cache_tokens=1024)
+    started = threading.Event()
+    stream = llm.stream(PROMPTS[0], PARAMS[0])
+    run_decode = model_runner.run_decode
     llm.engine.step()  # the prompt
 
     def noting(*given):
@@ -59,7 +62,8 @@ def test_the_device_works_while_the_host_makes_text(tiny, threads, monkeypatch):
             started.set()
         return run_decode(*given)
 
-    process, overlapped = output_processor.OutputProcessor.process, []
+    process = output_processor.OutputProcessor.process
+    overlapped = []
     monkeypatch.setattr(model_runner, "run_decode", noting)
     monkeypatch.setattr(
         output_processor.OutputProcessor,
@@ -73,7 +77,8 @@ def test_the_device_works_while_the_host_makes_text(tiny, threads, monkeypatch):
 
 def test_a_run_that_is_under_way_survives_aborts_failures_and_a_released_cache(tiny, expected, threads, monkeypatch):
     llm = LLM(tiny, max_batch=2, cache_tokens=1024)
-    kept, dropped = llm.stream(PROMPTS[3], PARAMS[3]), llm.stream(PROMPTS[0], PARAMS[0])
+    kept = llm.stream(PROMPTS[3], PARAMS[3])
+    dropped = llm.stream(PROMPTS[0], PARAMS[0])
 
     def until_a_run_is_ahead():
         while llm.engine._run_ahead is None:

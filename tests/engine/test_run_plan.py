@@ -24,7 +24,8 @@ SETTINGS = {
 @pytest.fixture
 def plans(monkeypatch):
     """Those of the runs so far."""
-    seen, run = [], model_runner.run_decode
+    seen = []
+    run = model_runner.run_decode
 
     def recording(model, drafter, device_state, batch, *rest):
         seen.append(batch.sequences.plan)

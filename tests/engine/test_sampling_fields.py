@@ -9,7 +9,8 @@ from jaxinfer import LLM, RequestError, SamplingParams
 from jaxinfer.engine import model_runner
 from tests.drafting import free_costs
 
-PROMPT, GREEDY = [5, 6, 7, 8], SamplingParams(max_tokens=30)
+PROMPT = [5, 6, 7, 8]
+GREEDY = SamplingParams(max_tokens=30)
 
 
 @pytest.fixture(scope="module")

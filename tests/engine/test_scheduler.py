@@ -29,7 +29,8 @@ def following(tokens):
 class Device:
     """A model runner and an offloader in one, under a real engine. It checks every read and every write."""
 
-    chunks, runs_ahead = (32, 64), False
+    chunks = (32, 64)
+    runs_ahead = False
 
     def __init__(self, pages, has_draft, has_disk=False, slots=0, draft_needs_target_states=False, mixes=False):
         self.draft_needs_target_states = draft_needs_target_states
@@ -40,8 +41,12 @@ class Device:
         self.slots = {} if slots else None
         self.scheduler = Scheduler(self.cache, 3, self.chunks, mixes=mixes)
         self.engine = engine.Engine(SimpleNamespace(tokenizer=TOKENIZER), self.scheduler, self, Placement())
-        self.pools, self.disk = [{} for _ in range(1 + has_draft)], {}
-        self.rng, self.runs, self.computed, self.interrupted = random.Random(0), [], 0, False
+        self.pools = [{} for _ in range(1 + has_draft)]
+        self.disk = {}
+        self.rng = random.Random(0)
+        self.runs = []
+        self.computed = 0
+        self.interrupted = False
 
     def submit(self, prompt, max_tokens):
         context = 16 * self.cache.pages.total
@@ -78,7 +83,8 @@ class Device:
         return run.results, 1e-3
 
     def _prefill(self, request, count, pause):
-        chunk, blocks = next((size for size in self.chunks if size >= count), self.chunks[-1]), request.blocks
+        chunk = next((size for size in self.chunks if size >= count), self.chunks[-1])
+        blocks = request.blocks
         assert pause <= (blocks.pause or 10**9)
         tokens = list(request.tokens)
         cached = min(blocks.cached + chunk, len(tokens) - bool(request.generated), pause)
@@ -123,7 +129,8 @@ class Device:
                 self.disk[index, key + b"slot"] = self.slots[index, place]
 
     def restore(self, key, unit, place, target_only=False):
-        name, indices = key + b"slot" * (unit == "slot"), range(1 if target_only else len(self.pools))
+        name = key + b"slot" * (unit == "slot")
+        indices = range(1 if target_only else len(self.pools))
         if not all((index, name) in self.disk for index in indices):
             return False
         for index in indices:
@@ -135,10 +142,12 @@ class Device:
         return True
 
     def _cache(self, index, request, tokens, end):
-        field, history = ("cached", "draft_cached")[index], 0
+        field = ("cached", "draft_cached")[index]
+        history = 0
         start = getattr(request.blocks, field)
         for position in range(end):
-            page, history = request.blocks.pages[position // 16], hash((history, tokens[position]))
+            page = request.blocks.pages[position // 16]
+            history = hash((history, tokens[position]))
             if position < start:
                 assert self.pools[index][page, position % 16] == history
                 assert self.slots is None or position < start - 1 or self.slots[index, request.blocks.slot] == history
@@ -179,7 +188,9 @@ def test_no_page_is_lost_or_written_while_shared_and_every_answer_is_right(slot_
             mixes=st.booleans(),
         )
         def start(self, **setting):
-            self.device, self.requests, self.cancelled = Device(**setting), [], set()
+            self.device = Device(**setting)
+            self.requests = []
+            self.cancelled = set()
 
         @rule(
             earlier=st.integers(0), kept=st.sampled_from([0, 16, 40, 999]), new=st.integers(1, 70), n=st.integers(1, 3)
@@ -263,7 +274,8 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
     device = Device(pages=200, has_draft=False)
     device.submit([1], 900)
     device.engine.step()
-    long, short = device.submit([2] * 1000, 1), device.submit([3] * 20, 1)
+    long = device.submit([2] * 1000, 1)
+    short = device.submit([3] * 20, 1)
     for _ in range(8):
         device.engine.step()
     assert device.runs[:8] == ["prefill", "decode"] * 4
@@ -272,7 +284,8 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
 
 
 def test_where_a_model_with_slots_can_start_from():
-    device, system = Device(pages=400, has_draft=True, slots=16), [1] * 700
+    device = Device(pages=400, has_draft=True, slots=16)
+    system = [1] * 700
 
     def skipped(prompt):
         request = device.submit(prompt, 30)

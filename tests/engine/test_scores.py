@@ -75,7 +75,8 @@ def test_score_gives_transformers_log_probabilities_of_texts_and_of_continuation
 def test_a_sampled_reply_scores_as_it_was_sampled_without_computing_its_prompt_again(llm, monkeypatch):
     messages = [{"role": "user", "content": "a long question " * 9}]
     reply = llm.chat(messages, SamplingParams(max_tokens=20, temperature=1, seed=0))
-    starts, prefill = [], llm.engine.runner.prefill
+    starts = []
+    prefill = llm.engine.runner.prefill
     monkeypatch.setattr(
         llm.engine.runner, "prefill", lambda work: starts.append(work.requests[0].blocks.cached) or prefill(work)
     )

@@ -8,10 +8,8 @@ from jaxinfer import LLM, SamplingParams
 from jaxinfer.kv_cache import slow_disk, snapshots
 from tests.generating import answers
 
-PROMPTS, PARAMS = (
-    [f"{n}: a prompt that fills several pages of the cache, " * 2 for n in range(4)],
-    SamplingParams(max_tokens=9),
-)
+PROMPTS = [f"{n}: a prompt that fills several pages of the cache, " * 2 for n in range(4)]
+PARAMS = SamplingParams(max_tokens=9)
 
 
 def test_snapshots_are_late_or_skipped_while_it_hangs_and_come_back_after(tiny, tmp_path, monkeypatch, caplog):
@@ -26,7 +24,8 @@ def test_snapshots_are_late_or_skipped_while_it_hangs_and_come_back_after(tiny, 
 
         return call
 
-    answering, expected = threading.Event(), answers(LLM(tiny, draft="none", max_batch=1).generate(PROMPTS, PARAMS))
+    answering = threading.Event()
+    expected = answers(LLM(tiny, draft="none", max_batch=1).generate(PROMPTS, PARAMS))
     monkeypatch.setattr(snapshots, "_MOST_PENDING_BYTES", 100_000)
     folder = (llm := start()).engine.scheduler.cache.offloader.folder
     monkeypatch.setattr(Path, "replace", hanging(Path.replace))

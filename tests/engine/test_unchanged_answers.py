@@ -71,7 +71,8 @@ def test_a_few_prompts():
     ],
 )
 def test_every_format_on_a_tiny_model(tiny, quant, kv_dtype):
-    model, prompts = jaxinfer.load(tiny, quant, kv_dtype=kv_dtype), np.tile([[5, 6, 7], [9, 8, 9]], 7)
+    model = jaxinfer.load(tiny, quant, kv_dtype=kv_dtype)
+    prompts = np.tile([[5, 6, 7], [9, 8, 9]], 7)
     options = {"key": jax.random.key(0), "temperature": np.array([0, 0.5]), "presence_penalty": -9, "max_tokens": 40}
     plain, drafted = (jaxinfer.generate(model, prompts, [21, 4], draft=one, **options) for one in ("none", "lookup"))
     np.testing.assert_array_equal(drafted.tokens, plain.tokens)

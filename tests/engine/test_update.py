@@ -13,12 +13,14 @@ from jaxinfer import LLM, ModelError, SamplingParams
 from tests.checkpoints import copy_checkpoint, edit_tensors
 from tests.generating import answers
 
-PROMPT, PARAMS = "A prompt that is long enough to fill several pages of the cache", SamplingParams(max_tokens=20)
+PROMPT = "A prompt that is long enough to fill several pages of the cache"
+PARAMS = SamplingParams(max_tokens=20)
 
 
 @pytest.fixture(scope="module")
 def trained(tiny, tmp_path_factory):
-    folder, rng = copy_checkpoint(tiny, tmp_path_factory.mktemp("trained")), np.random.default_rng(0)
+    folder = copy_checkpoint(tiny, tmp_path_factory.mktemp("trained"))
+    rng = np.random.default_rng(0)
     edit_tensors(
         folder, lambda all: all.update({k: x * rng.uniform(0, 2, x.shape).astype(x.dtype) for k, x in all.items()})
     )
@@ -44,7 +46,8 @@ def test_new_weights_answer_as_if_loaded_with_no_stale_prefix(tiny, trained, opt
 
 def test_nothing_compiles_however_the_weights_are_held(tiny, model, compilations):
     llm = LLM(tiny)
-    expected, old = answers(llm.generate(PROMPT, PARAMS)), weakref.ref(llm.model.params.embedding)
+    expected = answers(llm.generate(PROMPT, PARAMS))
+    old = weakref.ref(llm.model.params.embedding)
     donated = jax.jit(lambda model: jax.tree.map(lambda x: x * 1, model), donate_argnums=0)(llm.model)
     on_host = jax.tree.map(lambda x: np.asarray(x, np.float64), model)
     compilations.clear()
@@ -56,7 +59,8 @@ def test_nothing_compiles_however_the_weights_are_held(tiny, model, compilations
 
 
 def test_an_open_stream_goes_on_under_the_new_weights(tiny, trained):
-    llm, params = LLM(tiny), SamplingParams(max_tokens=100)
+    llm = LLM(tiny)
+    params = SamplingParams(max_tokens=100)
     stream = llm.stream(PROMPT, params)
     next(stream)
     so_far = list(stream._request.tokens)
@@ -68,7 +72,8 @@ def test_an_open_stream_goes_on_under_the_new_weights(tiny, trained):
 
 
 def test_a_prompt_that_is_half_scored_starts_again(tiny, trained):
-    llm, text = LLM(tiny), "x y " * 70
+    llm = LLM(tiny)
+    text = "x y " * 70
     stream = llm.stream(text, SamplingParams(max_tokens=1, prompt_logprobs=True))
     llm.engine.step()
     assert 0 < len(stream._request.scored) < 279
@@ -83,7 +88,8 @@ def test_the_cache_s_memory_is_freed_until_the_next_request(tiny):
         return sum(array.nbytes for array in jax.live_arrays())
 
     llm = LLM(tiny)
-    expected, before = answers(llm.generate(PROMPT, PARAMS)), in_use()
+    expected = answers(llm.generate(PROMPT, PARAMS))
+    before = in_use()
     llm.release_cache()
     llm.release_cache()
     assert before - in_use() >= llm.cache_bytes > 0
@@ -91,7 +97,8 @@ def test_the_cache_s_memory_is_freed_until_the_next_request(tiny):
 
 
 def test_weights_that_do_not_fit_are_named_and_change_nothing(tiny, model):
-    llm, params = LLM(tiny), model.params
+    llm = LLM(tiny)
+    params = model.params
     expected = answers(llm.generate(PROMPT, PARAMS))
     gone = params.final_norm + 0
     gone.delete()

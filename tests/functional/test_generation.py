@@ -117,8 +117,10 @@ assert not {"torch", "transformers", "huggingface_hub"} & set(sys.modules)
 
 def test_under_jit_a_bad_id_gives_nan_from_there_on(model):
     tokens = PROMPTS[:, :8].copy()
-    tokens[0, 5], tokens[1, 2] = -100, 258
-    scores, good = np.asarray(jax.jit(jaxinfer.logits)(model, tokens)), np.arange(8) < np.array([[5], [2], [8]])
+    tokens[0, 5] = -100
+    tokens[1, 2] = 258
+    scores = np.asarray(jax.jit(jaxinfer.logits)(model, tokens))
+    good = np.arange(8) < np.array([[5], [2], [8]])
     assert np.isnan(scores[~good]).all()
     np.testing.assert_array_equal(scores[good], jax.jit(jaxinfer.logits)(model, PROMPTS[:, :8])[good])
     gradient = jax.jit(jax.grad(lambda model, tokens: jaxinfer.logits(model, tokens).sum()))(model, tokens)

@@ -19,7 +19,8 @@ TOKENS = np.random.default_rng(0).integers(2, 258, (2, 24))
 def test_an_adapter_from_peft_gives_its_logits_gradient_and_tokens(tiny, model, tmp_path):
     patterns = {"rank_pattern": {"v_proj": 2, r"1\.mlp\.up_proj": 7}, "alpha_pattern": {"k_proj": 20}}
     oracle = write_adapter(tiny, tmp_path / "peft", use_rslora=True, **patterns)
-    lora, expected = jaxinfer.load_lora(tmp_path / "peft", model), torch_logits(oracle, TOKENS)
+    lora = jaxinfer.load_lora(tmp_path / "peft", model)
+    expected = torch_logits(oracle, TOKENS)
     np.testing.assert_allclose(jaxinfer.logits(model, TOKENS, lora=lora), expected, atol=2e-4)
     np.testing.assert_allclose(jaxinfer.logits(jaxinfer.merge_lora(model, lora), TOKENS), expected, atol=2e-4)
     assert np.abs(jaxinfer.logits(model, TOKENS) - expected).max() > 0.5
@@ -102,7 +103,8 @@ def test_a_saved_embedding_is_known_for_a_copy_of_a_quantized_one(tiny, tmp_path
 
 def test_the_names_that_training_wrappers_add_are_taken_off(tiny, model, tmp_path):
     write_adapter(tiny, tmp_path)
-    expected, path = jaxinfer.load_lora(tmp_path, model), tmp_path / "adapter_model.safetensors"
+    expected = jaxinfer.load_lora(tmp_path, model)
+    path = tmp_path / "adapter_model.safetensors"
     tensors = load_file(path)
     for old, new in [
         ("base_", "_orig_mod.base_"),
@@ -115,7 +117,8 @@ def test_the_names_that_training_wrappers_add_are_taken_off(tiny, model, tmp_pat
 
 @pytest.mark.parametrize("quant", ["int4", pytest.param("int8", marks=pytest.mark.slow)])
 def test_optax_trains_an_adapter_over_a_quantized_base(tiny, tmp_path, quant):
-    model, optimizer = jaxinfer.load(tiny, quant), optax.adam(1e-2)
+    model = jaxinfer.load(tiny, quant)
+    optimizer = optax.adam(1e-2)
     lora = jaxinfer.new_lora(model, jax.random.key(0), rank=4, targets=["o_proj", "mlp.up_proj"])
 
     @jax.jit
@@ -124,9 +127,11 @@ def test_optax_trains_an_adapter_over_a_quantized_base(tiny, tmp_path, quant):
         updates, state = optimizer.update(gradient, state)
         return optax.apply_updates(lora, updates), state, loss
 
-    state, losses = optimizer.init(lora), []
+    state = optimizer.init(lora)
+    losses = []
     for _ in range(30):
-        before, (lora, state, loss) = lora, step(lora, state)
+        before = lora
+        lora, state, loss = step(lora, state)
         losses.append(loss)
     assert losses[-1] < losses[0] - 1
 

@@ -31,7 +31,8 @@ def small_blocks(monkeypatch):
 
 def each_alone(oracle):
     """transformers' log-probabilities of each sequence by itself, in the tokens' places; and its outputs."""
-    scores, outputs = torch.zeros(TOKENS.shape), []
+    scores = torch.zeros(TOKENS.shape)
+    outputs = []
     for row, places in PLACES:
         ids = torch.tensor(TOKENS[row, places])
         outputs.append(oracle(ids[None], output_hidden_states=True, use_cache=False))
@@ -44,7 +45,8 @@ def each_alone(oracle):
 )
 def test_packed_and_padded_rows_have_the_scores_and_the_gradient_of_each_sequence_alone(written, family):
     folder, oracle = written(family)
-    model, (expected, outputs) = jaxinfer.load(folder), each_alone(oracle)
+    model = jaxinfer.load(folder)
+    expected, outputs = each_alone(oracle)
 
     def loss(model):
         scores = jaxinfer.logprobs(model, PADDED, MASK, segments=SEGMENTS)
@@ -92,7 +94,8 @@ def test_no_array_of_a_gradient_grows_faster_than_the_length_or_spans_the_vocabu
         text = gradient.lower(model, np.ones((1, length), np.int32)).as_text()
         return [list(map(int, one.split("x"))) for one in set(re.findall(r"tensor<([\dx]+)x[a-z]", text))]
 
-    short, long = sizes(2**16), sizes(2**17)
+    short = sizes(2**16)
+    long = sizes(2**17)
     assert max(map(np.prod, long)) <= 2.01 * max(map(np.prod, short))
     assert max(np.prod(shape) for shape in long if 260 in shape) == 260 * 64  # the head itself
 

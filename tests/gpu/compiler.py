@@ -38,7 +38,8 @@ from scripts.gpu.cross_compile import CARDS, compile_with_kernels, lower_for
 
 POOL_PAGES = 4099  # a number that appears in no other shape, and puts an 8-bit pool past 4 GiB
 SLOTS = 32  # as many as an engine has by default
-INT4, FP8 = FORMATS["int4"].layout, FORMATS["fp8"].layout
+INT4 = FORMATS["int4"].layout
+FP8 = FORMATS["fp8"].layout
 OPERATIONS = {
     "few": [Matmul(INT4, "bfloat16", 256, 1024), Attention(8, 2, 64, "bfloat16")],
     "one": [Matmul("bfloat16", "bfloat16", 64, 128)],
@@ -49,7 +50,8 @@ OPERATIONS = {
 
 def large_results(text, elements):
     """The instructions outside fusions that make a new array of at least that many elements."""
-    found, fused = [], set(re.findall(r"(?:calls|to_apply)=(%[\w.\-]+)", text))
+    found = []
+    fused = set(re.findall(r"(?:calls|to_apply)=(%[\w.\-]+)", text))
     for computation in text.split("\n\n"):
         header = re.match(r"\s*(?:ENTRY )?(%[\w.\-]+) \(", computation)
         if header is None or header[1] in fused:
@@ -74,7 +76,9 @@ def describe(kernels):
 
 def operations(card, kernels, names, counts=(1, 16, 512)):
     """The Mosaic kernels of those sets of operations, and the number of Triton ones."""
-    found, route, triton = [], route_for(card, kernels), 0
+    found = []
+    route = route_for(card, kernels)
+    triton = 0
     for operation in (one for name in names for one in OPERATIONS[name]):
         for run, arguments in cases_for(operation, counts):
             lowered = lower_for(CARDS[card], jax.jit(lambda *rest, run=run: run(route, *rest)), *arguments)
@@ -85,7 +89,8 @@ def operations(card, kernels, names, counts=(1, 16, 512)):
 
 def block_scaled(card):
     """The tensor cores' instructions in the PTX of FP4 by FP4."""
-    route, found = Kernel("scaled-dot").route(Card(CARDS[card].capability)), []
+    route = Kernel("scaled-dot").route(Card(CARDS[card].capability))
+    found = []
     for operation in OPERATIONS["fp4"]:
         [(run, arguments)] = cases_for(operation, [16])
         with tempfile.TemporaryDirectory() as folder:
@@ -171,7 +176,8 @@ def engine(
         with tempfile.TemporaryDirectory() as folder:
             compiled, mosaic = compile_with_kernels(lowered, {"xla_dump_to": folder})
             thunks = next(Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")).read_text()
-        text, memory = compiled.as_text(), compiled.memory_analysis()
+        text = compiled.as_text()
+        memory = compiled.memory_analysis()
         outline = re.findall(r"^( *)\d+: k(\w+)", thunks, re.MULTILINE)
         report[name] = {
             "mosaic": describe(mosaic),

@@ -10,7 +10,8 @@ import jax
 from jaxinfer.bench import kernel_trial
 from pallas_kernels import mosaic
 
-fault, sound = sys.argv.pop(1), mosaic.split_heads
+fault = sys.argv.pop(1)
+sound = mosaic.split_heads
 
 
 def faulty(qkv, *arguments, **options):

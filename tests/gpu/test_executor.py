@@ -125,7 +125,8 @@ def error_of_jax_matmul(card):
     """Three warpgroups, of which one only copies; both operands come from shared memory, and TMA stores the result."""
     from jax.experimental.pallas.ops.gpu import hopper_matmul_mgpu
 
-    a, b = _normal(256, 320), _normal(320, 384)
+    a = _normal(256, 320)
+    b = _normal(320, 384)
     config = hopper_matmul_mgpu.TuningConfig(tile_m=64, tile_n=64, tile_k=64, max_concurrent_steps=2)
     with executing(card), pytest.MonkeyPatch.context() as patch:
         patch.setattr(hopper_matmul_mgpu, "get_num_sms", lambda: 5)
@@ -136,7 +137,9 @@ def error_of_jax_matmul(card):
 def error_of_jax_attention(card):
     from jax.experimental.pallas.ops.gpu import attention_mgpu
 
-    queries, keys, values = _normal(1, 256, 4, 64) / 4, _normal(1, 256, 2, 64), _normal(1, 256, 2, 64)[:, ::-1]
+    queries = _normal(1, 256, 4, 64) / 4
+    keys = _normal(1, 256, 2, 64)
+    values = _normal(1, 256, 2, 64)[:, ::-1]
     config = attention_mgpu.TuningConfig(block_q=64, block_kv=64, max_concurrent_steps=2)
     with executing(card):
         actual = np.asarray(attention_mgpu.attention(*map(jnp.asarray, (queries, keys, values)), config))

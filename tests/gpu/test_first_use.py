@@ -32,7 +32,9 @@ from jaxinfer.quant.formats import FORMATS
 from jaxinfer.spec.lookup import LookupDrafter
 
 pytestmark = pytest.mark.usefixtures("unused_card")
-CARD, ROPE, MOSAIC = Card(120, interpret=True), Rope(1, 1, 32, 16, "float32"), Kernel("mosaic")
+CARD = Card(120, interpret=True)
+ROPE = Rope(1, 1, 32, 16, "float32")
+MOSAIC = Kernel("mosaic")
 TINY = Path(__file__).parents[2] / "checkpoints" / "tiny-v1"
 
 
@@ -136,7 +138,8 @@ def test_a_time_out_or_a_lack_of_memory_is_not_kept_as_a_fault(monkeypatch, capl
 
 
 def test_first_use_tries_one_kernel_and_no_timing_changes_it(monkeypatch):
-    hopper, operation = Card(90, interpret=True), Matmul("bfloat16", "bfloat16", 64, 128)
+    hopper = Card(90, interpret=True)
+    operation = Matmul("bfloat16", "bfloat16", 64, 128)
     made = pass_every_trial(monkeypatch)
     assert choose_kernels([operation], hopper)[0].kernel == Kernel("mosaic-wgmma")
     assert len(made) == 1
@@ -148,7 +151,8 @@ def test_first_use_tries_one_kernel_and_no_timing_changes_it(monkeypatch):
 
 
 def test_the_next_kernel_is_tried_if_the_first_changes_a_rows_bits(monkeypatch):
-    hopper, operation = Card(90, interpret=True), Matmul("bfloat16", "bfloat16", 64, 128)
+    hopper = Card(90, interpret=True)
+    operation = Matmul("bfloat16", "bfloat16", 64, 128)
     results = TrialResults.load(hopper)
     results.add(operation, TrialResult(Kernel("mosaic-wgmma"), 1.0, same_bits=False))
     results.save()
@@ -157,7 +161,8 @@ def test_the_next_kernel_is_tried_if_the_first_changes_a_rows_bits(monkeypatch):
 
 
 def test_tuning_puts_the_same_bits_before_speed_and_ignores_noise():
-    first, wgmma = TrialResult(MOSAIC, 1.0, True, slowest_seconds=1.2), Kernel("mosaic-wgmma")
+    first = TrialResult(MOSAIC, 1.0, True, slowest_seconds=1.2)
+    wgmma = Kernel("mosaic-wgmma")
     others = [
         TrialResult(XLA, 0.1, slowest_seconds=0.1),
         TrialResult(wgmma, 0.99, True, slowest_seconds=0.99),
@@ -175,8 +180,10 @@ def with_card_memory(monkeypatch, gigabytes):
 
 @pytest.mark.parametrize(("gigabytes", "has_whole_card"), [(80, False), (24, True)])
 def test_trials_run_from_shapes_while_the_weights_are_fetched(monkeypatch, gigabytes, has_whole_card):
-    fetching, placed = threading.Event(), []
-    open_weights, to_device = CheckpointInfo.open_weights, loading.to_device
+    fetching = threading.Event()
+    placed = []
+    open_weights = CheckpointInfo.open_weights
+    to_device = loading.to_device
     monkeypatch.setattr(CheckpointInfo, "open_weights", lambda info: fetching.set() or open_weights(info))
     monkeypatch.setattr(
         loading, "to_device", lambda *args, **more: placed.append(len(made)) or to_device(*args, **more)
@@ -261,7 +268,8 @@ def test_info_says_what_runs_each_operation_and_whether_the_tokens_are_the_same(
 
 
 def test_tuning_keeps_a_faster_tiling_for_later_loads(monkeypatch):
-    operation, faster = Matmul("bfloat16", "bfloat16", 64, 128), Kernel("mosaic", TILINGS[1])
+    operation = Matmul("bfloat16", "bfloat16", 64, 128)
+    faster = Kernel("mosaic", TILINGS[1])
 
     def result_of(kernel):
         seconds = 0.5 if kernel == faster else 1.0
@@ -278,7 +286,8 @@ def test_tuning_keeps_a_faster_tiling_for_later_loads(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("tiles", TILINGS)
 def test_each_tiling_is_right(tiles):
-    operation, kernel = Matmul(FORMATS["int4"].layout, "bfloat16", 128, 1024), Kernel("mosaic", tiles)
+    operation = Matmul(FORMATS["int4"].layout, "bfloat16", 128, 1024)
+    kernel = Kernel("mosaic", tiles)
     [(_, result)] = trials.run_trials([trials.Trial(operation, kernel)], CARD)
     assert (result.fault, result.same_bits) == (None, True)
 

@@ -70,7 +70,8 @@ def test_a_row_has_the_same_bits_alone_in_a_batch_in_a_tree_and_in_a_chunk(opera
 
 
 def test_a_row_has_the_same_bits_whether_its_splits_run_side_by_side_or_in_turn():
-    x, weight = normal(130, 256), normal(64, 256).astype(jnp.bfloat16)
+    x = normal(130, 256)
+    weight = normal(64, 256).astype(jnp.bfloat16)
     options = {"tiles": pallas_kernels.Tiles(programs=2), "gain": normal(256), "interpret": True}
     few, many = (pallas_kernels.float_matmul(rows, weight, **options) for rows in (x[-2:], x))
     np.testing.assert_array_equal(few, many[-2:])
@@ -79,13 +80,16 @@ def test_a_row_has_the_same_bits_whether_its_splits_run_side_by_side_or_in_turn(
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 5e-3), slow("float32", 1e-6)])
 def test_every_code_of_every_format(layout, dtype, tolerance):
-    x, weight = normal(3, 250), random_weight(LAYOUTS[layout], 64, 250)
+    x = normal(3, 250)
+    weight = random_weight(LAYOUTS[layout], 64, 250)
     assert relative_error(multiply(route_on(), x, weight, dtype), x @ values_of(weight).T) < tolerance
 
 
 @pytest.mark.parametrize(("capability", "kernel"), [(89, "mosaic-fp8"), (90, "mosaic-wgmma-fp8"), (90, "mosaic-wgmma")])
 def test_fp8_with_a_norm_a_gate_and_a_residual_and_nan_stays_in_its_row(capability, kernel):
-    x, gain, residual = normal(4, 128), normal(128), normal(4, 64)
+    x = normal(4, 128)
+    gain = normal(128)
+    residual = normal(4, 64)
     x[0] *= 1e4
     x[1, 7] = np.nan
     weight = random_weight(FORMATS["fp8"], 128, 128)
@@ -99,9 +103,11 @@ def test_fp8_with_a_norm_a_gate_and_a_residual_and_nan_stays_in_its_row(capabili
 
 
 def test_rows_meet_their_experts_and_no_other_is_read():
-    weight, experts = random_weight(FORMATS["int4"], 3 * 64, 128), np.array([[2, 0], [0, -1], *[[2, 2]] * 5], np.int32)
+    weight = random_weight(FORMATS["int4"], 3 * 64, 128)
+    experts = np.array([[2, 0], [0, -1], *[[2, 2]] * 5], np.int32)
     weight.row_scales[64:128] = np.nan
-    x, wanted = normal(len(experts), 128), experts.ravel() >= 0
+    x = normal(len(experts), 128)
+    wanted = experts.ravel() >= 0
     actual = matmul(route_on(), MatmulInput(x, None), weight, "bfloat16", ExpertPicks(experts, None, 3))
     expected = np.einsum("ri,roi->ro", x.repeat(2, axis=0), values_of(weight).reshape(3, 64, 128)[experts.ravel()])
     assert relative_error(actual[wanted], expected[wanted]) < 5e-3
@@ -119,7 +125,8 @@ def test_rows_meet_their_experts_and_no_other_is_read():
     ids=str,
 )
 def test_attention_over_shuffled_pages_among_nan(case, window, capability, kernel):
-    inputs, route = attention_inputs(*case, chain=case[1] > 32), route_on(capability, kernel)
+    inputs = attention_inputs(*case, chain=case[1] > 32)
+    route = route_on(capability, kernel)
     sinks = np.linspace(-2, 3, case[2], dtype=np.float32) if window else None
     actual = jax.jit(lambda *inputs: route.attention(*inputs, AttentionOptions(0.1, window, sinks)))(*inputs)
     expected = attend_by_hand(*inputs, 0.1, window or 999, sinks)

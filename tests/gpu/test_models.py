@@ -44,7 +44,8 @@ def nan_in_unused_pages(monkeypatch):
 def test_drafting_changes_no_bit_of_a_logprob(shape, quant):
     model = with_chosen_kernels(random_model(SHAPES[shape], choose_route("pallas-interpret"), "bfloat16", quant))
     assert model.route.is_batch_invariant
-    prompt, options = np.array([[5, 9, 2, 7] * 5]), {"max_tokens": 6, "presence_penalty": -9.0}
+    prompt = np.array([[5, 9, 2, 7] * 5])
+    options = {"max_tokens": 6, "presence_penalty": -9.0}
     plain, drafted = (jaxinfer.generate(model, prompt, [20], draft=draft, **options) for draft in ("none", "lookup"))
     np.testing.assert_array_equal(drafted.logprobs, plain.logprobs)
     assert drafted.steps[0] < plain.steps[0]

@@ -37,7 +37,8 @@ def turns(*contents, roles=("system", "user", "assistant"), keys=("role", "conte
     return [dict(zip(keys, pair, strict=True)) for pair in zip(roles, contents, strict=False)]
 
 
-ASKED, SUFFIXES = 'Say "a, b"\n\nc', [".jsonl", ".csv", ".tsv", ".parquet"]
+ASKED = 'Say "a, b"\n\nc'
+SUFFIXES = [".jsonl", ".csv", ".tsv", ".parquet"]
 LAYOUTS = {
     "messages": {"messages": turns("S", ASKED, "R")},
     "capitals": {"Messages": turns("S", ASKED, "R", roles=("System", "USER", "Assistant"), keys=("Role", "Content"))},
@@ -86,7 +87,9 @@ def test_settings_as_spreadsheets_and_pandas_write_them(tmp_path):
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_named_columns(tmp_path, suffix):
     path = write(tmp_path / f"data{suffix}", [{"Body": "b", "best": "r", "prompt": "p"}])
-    (text,), (prompt,), (pair,) = read(path, "body", as_prompts=False), read(path, "body"), read(path, reply="best")
+    (text,) = read(path, "body", as_prompts=False)
+    (prompt,) = read(path, "body")
+    (pair,) = read(path, reply="best")
     assert (text.content, text.is_text, prompt.content, prompt.is_text) == ("b", True, "b", False)
     assert (pair.content, pair.replies) == ("p", {"best": "r"})
     for columns in ({"field": "boyd"}, {"reply": "bets"}):
@@ -172,7 +175,8 @@ def test_what_is_ambiguous_or_broken_is_named(tmp_path, name, text, message):
 
 @pytest.mark.parametrize("before", [0, 19, 22, 300])
 def test_a_row_s_place_never_changes_how_a_tsv_is_read(tmp_path, before):
-    plain, path = [f"row {number}" for number in range(before)], tmp_path / "a.tsv"
+    plain = [f"row {number}" for number in range(before)]
+    path = tmp_path / "a.tsv"
     bare = [*plain, '"An open quote', "plain", 'a size of 5"', "last"]
     path.write_text("id\tprompt\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(bare)))
     assert [row.content for row in read(path)] == bare
@@ -219,7 +223,8 @@ def test_a_compressed_file(tmp_path, name, suffix, module):
 
 
 def test_sharegpt_s_calls_and_their_results(tmp_path):
-    call, roles = {"name": "f", "arguments": {"x": 1}}, ("human", "function_call", "observation", "gpt")
+    call = {"name": "f", "arguments": {"x": 1}}
+    roles = ("human", "function_call", "observation", "gpt")
     item = {"conversations": turns("U", json.dumps(call), "done", "R", roles=roles, keys=("from", "value"))}
     (row,) = read(write(tmp_path / "a.jsonl", [item | {"tools": '[{"name": "f"}]'}]))
     _, called, result = row.for_model()

@@ -9,14 +9,16 @@ def keys_of(tokens):
 
 
 def test_a_key_stands_for_a_full_page_and_all_before_it():
-    one, other = keys_of([1] * 16 + [2] * 31), keys_of([3] * 16 + [2] * 16)
+    one = keys_of([1] * 16 + [2] * 31)
+    other = keys_of([3] * 16 + [2] * 16)
     assert len({*one, *other}) == len(one + other) == 4
     assert keys_of([1] * 16 + [3] * 16)[0] == one[0]
 
 
 def test_free_pages_go_first_and_then_the_end_of_the_least_recent_sequence():
     allocator = PageAllocator(5)
-    old, new = allocator.take(2), allocator.take(2)
+    old = allocator.take(2)
+    new = allocator.take(2)
     for page in old + new:
         allocator.publish(page, bytes([page]))
     allocator.release(new)

@@ -114,7 +114,8 @@ def test_only_a_checkpoint_is_replaced_and_only_when_asked(tiny, saved, tmp_path
 
 @pytest.mark.parametrize("has_record", [True, False], ids=["current", "with no record of its companions"])
 def test_files_that_the_user_added_or_changed_are_never_deleted(tiny, saved, tmp_path, has_record):
-    out, added = copy_checkpoint(saved, tmp_path), ["chat_template.jinja", "weights/d/mine", "weights/mine.bin"]
+    out = copy_checkpoint(saved, tmp_path)
+    added = ["chat_template.jinja", "weights/d/mine", "weights/mine.bin"]
     if not has_record:
         edit_json(out / MANIFEST, drop=["companions"])
     for name in added:

@@ -69,7 +69,8 @@ def test_a_student_and_a_gguf_file_are_saved_too(tiny, tmp_path):
 
 def test_saving_needs_no_source_and_replaces_only_its_own_files(editable, tmp_path):
     edit_json(editable / "config.json", _name_or_path=str(editable))
-    model, out = jaxinfer.load(editable), tmp_path / "out"
+    model = jaxinfer.load(editable)
+    out = tmp_path / "out"
     with pytest.raises(ModelError, match="never replaced"):
         jaxinfer.save(model, editable, overwrite=True)
     shutil.rmtree(editable)

@@ -102,7 +102,8 @@ def test_compressed_tensors_gives_the_logits_of_its_own_rounding(tmp_path, prese
     apply_quantization_config(model, QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=ignored))
     for name, module in model.named_modules():
         if scheme := getattr(module, "quantization_scheme", None):
-            weight, shape = module.weight.data, module.weight_scale.shape
+            weight = module.weight.data
+            shape = module.weight_scale.shape
             rows, columns = shape if len(shape) == 2 else (1, 1)
             blocks = weight.reshape(rows, len(weight) // rows, columns, -1)
             overall = generate_gparam(weight.min(), weight.max()) if hasattr(module, "weight_global_scale") else None
@@ -128,13 +129,15 @@ def test_compressed_tensors_gives_the_logits_of_its_own_rounding(tmp_path, prese
 def test_fp8_gives_the_logits_of_transformers_own_conversion(tmp_path, block):
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
-    oracle, tensors = write_model(tmp_path, **SHAPE), load_file(tmp_path / "model.safetensors")
+    oracle = write_model(tmp_path, **SHAPE)
+    tensors = load_file(tmp_path / "model.safetensors")
     writer = Fp8Quantize(
         SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=block, scale_fmt="float"))
     )
     for name in [name for name in tensors if "proj" in name]:
         tensors |= writer.convert({name: tensors[name]})
-        codes, scales = tensors[name].float(), tensors[f"{name}_scale_inv"]
+        codes = tensors[name].float()
+        scales = tensors[f"{name}_scale_inv"]
         oracle.get_parameter(name).data = codes * torch.kron(scales, torch.ones(block or codes.shape))
     save_file(tensors, tmp_path / "model.safetensors")
     edit_scheme(tmp_path, quant_method="fp8", activation_scheme="dynamic", weight_block_size=block)

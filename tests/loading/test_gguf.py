@@ -64,7 +64,8 @@ def edited(path, changes=None, drop=(), **options):
 
 def random_blocks(kind, outputs, inputs, seed=0):
     """Any bytes, but for the float16 scales, which give weights of about the usual size."""
-    rng, (values, size) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[kind]
+    rng = np.random.default_rng(seed)
+    values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(0, 256, (outputs * inputs // values, size), np.uint8)
     if kind == Type.MXFP4:
         blocks[:, 0] = blocks[:, 0] % 3 + 120
@@ -79,7 +80,8 @@ def random_blocks(kind, outputs, inputs, seed=0):
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
     """A file with every type, and the same with each tensor dequantized."""
-    folder, (metadata, _) = tmp_path_factory.mktemp("mixed"), contents(LLAMA)
+    folder = tmp_path_factory.mktemp("mixed")
+    metadata, _ = contents(LLAMA)
     keys = ["embedding_length", "feed_forward_length", "attention.key_length", "rope.dimension_count"]
     metadata |= {f"llama.{key}": size for key, size in zip(keys, [256, 512, 64, 64], strict=True)}
     shapes = {"attn_q": (256, 256), "attn_k": (128, 256), "attn_v": (128, 256), "attn_output": (256, 256)}
@@ -144,7 +146,8 @@ def test_a_real_model_through_the_converter(tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "gemma-4", "gpt-2", "refact"])
 def test_llama_cpp_s_own_tokenizer_cases(tmp_path, name):
-    path, (metadata, tensors) = f"{llama_cpp.SOURCE}/models/ggml-vocab-{name}.gguf", contents(LLAMA)
+    path = f"{llama_cpp.SOURCE}/models/ggml-vocab-{name}.gguf"
+    metadata, tensors = contents(LLAMA)
     vocabulary = {key: value for key, value in contents(path)[0].items() if key.startswith("tokenizer.")}
     metadata = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")} | vocabulary
     tokenizer = require_tokenizer(open_source(write(tmp_path / "model.gguf", metadata, tensors)))
@@ -160,7 +163,8 @@ def test_llama_cpp_s_own_tokenizer_cases(tmp_path, name):
 def test_each_type_keeps_its_values(name):
     inputs = 768 if name.endswith("K") else 96
     stored = random_blocks(Type[name], 19, inputs)
-    weight, expected = read_blocks(stored, name, inputs), gguf.dequantize(stored, Type[name])
+    weight = read_blocks(stored, name, inputs)
+    expected = gguf.dequantize(stored, Type[name])
     np.testing.assert_array_equal(values_of(weight).astype(np.float32), expected)
     np.testing.assert_array_equal(weight.dequantize(), expected)
 
@@ -185,7 +189,8 @@ def test_drafting_batching_and_the_cache_change_no_token(mixed, monkeypatch):
 
 @pytest.mark.parametrize("quant", [None, "int8"])
 def test_the_memory_is_known_before_loading(mixed, quant, in_this_process):
-    info, model = CheckpointInfo.read(open_source(mixed[0])), jaxinfer.load(mixed[0], quant, None, route="xla")
+    info = CheckpointInfo.read(open_source(mixed[0]))
+    model = jaxinfer.load(mixed[0], quant, None, route="xla")
     assert info.weight_bytes(info.choose_format(quant), model.dtype) == sum(
         leaf.nbytes for leaf in jax.tree.leaves(model)
     )
@@ -211,7 +216,8 @@ def as_ollama_s_gpt_oss(metadata, tensors):
 
 
 def as_ollama_s_qwen(metadata, tensors):
-    key, other = "qwen35moe.attention.head_count_kv", (np.ones(4, np.float32), Type.F32)
+    key = "qwen35moe.attention.head_count_kv"
+    other = (np.ones(4, np.float32), Type.F32)
     tensors = {name.replace("ssm_dt.bias", "ssm_dt"): one for name, one in tensors.items()}
     return metadata | {key: [0, metadata[key], 0]}, tensors | {"mtp.norm.weight": other, "v.blk.0.ln1.weight": other}
 
@@ -233,7 +239,8 @@ def test_ollama_s_gemma_3_gets_the_published_settings(tmp_path):
     metadata["tokenizer.ggml.token_type"][-1:] = [1, 1]
     del tensors["rope_freqs.weight"]
     source = open_source(write(tmp_path / "blob", metadata, tensors))
-    config, tokenizer = source.read_json("config.json"), require_tokenizer(source)
+    config = source.read_json("config.json")
+    tokenizer = require_tokenizer(source)
     assert config["rope_parameters"]["full_attention"] == {"rope_type": "linear", "rope_theta": 1e6, "factor": 8}
     assert (config["rms_norm_eps"], config.get("final_logit_softcapping")) == (1e-6, None)
     assert (tokenizer.size, tokenizer.encode("<end_of_turn>", add_special_tokens=False)) == (260, [259])
@@ -271,7 +278,8 @@ def test_a_sentencepiece_vocabulary(tmp_path):
     stated = {"model": "llama", "tokens": oracle.id_to_piece([*range(330)]), "scores": oracle.get_score([*range(330)])}
     stated |= {"token_type": kinds, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True}
     path = edited(tmp_path / "model.gguf", {f"tokenizer.ggml.{key}": value for key, value in stated.items()})
-    tokenizer, text = require_tokenizer(open_source(path)), "the  metadata of\n a tensor: 漢"
+    tokenizer = require_tokenizer(open_source(path))
+    text = "the  metadata of\n a tensor: 漢"
     assert tokenizer.encode(text) == oracle.encode(text, add_bos=True)
     assert (tokenizer.decode(tokenizer.encode(text)), tokenizer.end_tokens) == (text, (2,))
 
@@ -291,7 +299,8 @@ def test_a_repository_s_file_is_chosen_by_its_quantization(tmp_path, monkeypatch
         "n-Q8_0.gguf",
         *(one.name for one in tmp_path.iterdir()),
     ]
-    listing, fetched = SimpleNamespace(sha="1", siblings=[SimpleNamespace(rfilename=file) for file in files]), []
+    listing = SimpleNamespace(sha="1", siblings=[SimpleNamespace(rfilename=file) for file in files])
+    fetched = []
     monkeypatch.setattr(huggingface_hub, "model_info", lambda name, timeout: listing)
     monkeypatch.setattr(
         huggingface_hub, "hf_hub_download", lambda name, file, revision: fetched.append(file) or tmp_path / file
@@ -349,7 +358,8 @@ def windows_of(path):
 
 def test_a_mistral_has_the_window_of_its_original(tmp_path):
     path = edited(tmp_path / "model.gguf")
-    unlimited, original = jaxinfer.load(path), tmp_path / "original"
+    unlimited = jaxinfer.load(path)
+    original = tmp_path / "original"
     jaxinfer.save(unlimited, original)
     edit_json(original / "config.json", model_type="mistral", architectures=["MistralForCausalLM"], sliding_window=8)
     expected = torch_logits(AutoModelForCausalLM.from_pretrained(original, dtype="float32"), TOKENS)

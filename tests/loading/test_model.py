@@ -14,7 +14,8 @@ from jaxinfer.hub import open_source
 from jaxinfer.loading import checkpoint_info, safetensors
 from tests.checkpoints import SMOLLM, edit_json, edit_tensors
 
-WEIGHTS, NORM = "model.safetensors", "model.norm.weight"
+WEIGHTS = "model.safetensors"
+NORM = "model.norm.weight"
 
 
 def cut_off(path):

@@ -118,7 +118,8 @@ def test_max_model_len_limits_a_request_and_not_the_cache(tiny):
 def test_gemma_4_as_it_is_published(tmp_path):
     """With keys for the full layers' heads, the other modalities' tensors, and keys for the layers that share them."""
     write_family(tmp_path, "gemma4_small")
-    expected, stated = jaxinfer.load(tmp_path), json.loads((tmp_path / "config.json").read_text())
+    expected = jaxinfer.load(tmp_path)
+    stated = json.loads((tmp_path / "config.json").read_text())
     stated |= {"per_layer_config": None, "global_head_dim": 40, "num_global_key_value_heads": None}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma4", "text_config": stated}))
 
@@ -134,8 +135,10 @@ def test_gemma_4_as_it_is_published(tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", *SETTINGS])
 def test_no_key_that_transformers_looks_for_is_unknown_here(tiny, written, family, monkeypatch, caplog):
-    folder, looked_for = tiny if family == "llama" else written(family)[0], set()
-    model, get = AutoModelForCausalLM.from_pretrained(folder), PreTrainedConfig.__getattribute__
+    folder = tiny if family == "llama" else written(family)[0]
+    looked_for = set()
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    get = PreTrainedConfig.__getattribute__
     with monkeypatch.context() as patch:
         patch.setattr(PreTrainedConfig, "__getattribute__", lambda self, key: looked_for.add(key) or get(self, key))
         type(model)(model.config)(torch.tensor([[5, 6, 7]]))

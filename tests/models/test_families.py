@@ -22,7 +22,8 @@ def run(model, cache, tokens, mask, path):
 
 def take(model, cache, tokens, paths, accepted):
     """One pass, padded to one shape."""
-    mask, path = np.zeros((1, NODES, NODES), bool), np.zeros((1, NODES), bool)
+    mask = np.zeros((1, NODES, NODES), bool)
+    path = np.zeros((1, NODES), bool)
     for node, seen in enumerate(paths):
         mask[0, node, seen] = True
     path[0, accepted] = True
@@ -40,18 +41,22 @@ def take(model, cache, tokens, paths, accepted):
 )
 def test_prefill_decoding_and_trees_equal_transformers(written, caplog, family, route):
     folder, oracle = written(family)
-    model, text, worst = jaxinfer.load(folder, route=route), [], 0
+    model = jaxinfer.load(folder, route=route)
+    text = []
+    worst = 0
     assert not caplog.text
     cache = jax.tree.map(lambda x: x + np.nan if x.dtype == np.float32 else x, model.empty_cache(1, 128))
 
     for count in (NODES, 5, 1, 1, "tree", 1, 27, "tree", 1):  # the trees start at 47 and 79, and so cross a page's edge
         paths = PATHS if count == "tree" else [list(range(end + 1)) for end in range(count)]
-        tokens, accepted = TOKENS[len(text) :][: len(paths)], PATHS[5] if count == "tree" else paths[-1]
+        tokens = TOKENS[len(text) :][: len(paths)]
+        accepted = PATHS[5] if count == "tree" else paths[-1]
         logits, cache = take(model, cache, tokens, paths, accepted)
         if count == "tree":
             expected = [torch_logits(oracle, [[*text, *tokens[path]]])[0, -1] for path in paths]
         else:
             expected = torch_logits(oracle, [[*text, *tokens]])[0, len(text) :]
         np.testing.assert_allclose(logits, expected, atol=2e-4)
-        text, worst = [*text, *tokens[accepted]], max(worst, np.abs(logits - np.array(expected)).max())
+        text = [*text, *tokens[accepted]]
+        worst = max(worst, np.abs(logits - np.array(expected)).max())
     print(f"largest difference: {worst:.1e}")

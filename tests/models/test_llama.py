@@ -37,7 +37,8 @@ def test_logits_equal_those_of_transformers(tmp_path, variant):
 
 @pytest.mark.parametrize("route", ["native", "xla", "pallas-interpret"])
 def test_each_node_of_a_tree_is_scored_as_its_own_path(tiny, oracle, route):
-    model, prompt = jaxinfer.load(tiny, route=route), TOKENS[:1, :31]
+    model = jaxinfer.load(tiny, route=route)
+    prompt = TOKENS[:1, :31]
     tree = Tree(TOKENS[1:, :7], np.array([[0, 0, 0, 1, 2, 3, 2]]), np.ones((1, 7), bool))
 
     @jax.jit

@@ -16,7 +16,8 @@ from jaxinfer import LLM, SamplingParams
 @pytest.mark.parametrize("release", ["8c42b16"])
 def test_it_all_opens_and_gives_that_release_s_reply(tmp_path, release):
     folder = shutil.copytree(Path(__file__).with_name(release), tmp_path / release)
-    expected, drafting = json.loads((folder / "reply.json").read_text()), {"draft_quant": None, "draft_lookup": False}
+    expected = json.loads((folder / "reply.json").read_text())
+    drafting = {"draft_quant": None, "draft_lookup": False}
     options = {"route": "xla", "dtype": "float32", "cache_dir": folder, "max_batch": 1}
     llm = LLM(folder / "checkpoint", draft=folder / "drafter", **drafting, **options)
     [reply] = llm.generate([expected["prompt"]], SamplingParams(max_tokens=10))

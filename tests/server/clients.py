@@ -62,7 +62,8 @@ def langchain(tool, *, streamed):
     from langchain.agents import create_agent
     from langchain_openai import ChatOpenAI
 
-    agent, question = create_agent(ChatOpenAI(model="m"), [tool], response_format=Weather), {"messages": [QUESTION]}
+    agent = create_agent(ChatOpenAI(model="m"), [tool], response_format=Weather)
+    question = {"messages": [QUESTION]}
     if not streamed:
         return agent.invoke(question)["structured_response"]
     events = list(agent.stream(question, stream_mode=["messages", "values"]))

@@ -44,7 +44,8 @@ def test_a_chat_is_the_library_s_whole_or_streamed_at_either_tier(server, llm, s
         events = list(stream)
         streamed = stream.current_completion_snapshot
     for reply in (whole, streamed):
-        choice, ranked = reply.choices[0], reply.choices[0].logprobs.content
+        choice = reply.choices[0]
+        ranked = reply.choices[0].logprobs.content
         assert (choice.message.role, choice.message.content) == ("assistant", expected.text)
         assert choice.finish_reason == expected.finish_reason
         assert [one.logprob for one in ranked] == expected.logprobs
@@ -76,7 +77,8 @@ def test_choices_differ_repeat_with_a_seed_and_count_their_prompt_once(server):
         "seed": -1,
         "temperature": 1,
     }
-    whole, texts = server.client.chat.completions.create(**options), [""] * 3
+    whole = server.client.chat.completions.create(**options)
+    texts = [""] * 3
     for chunk in server.client.chat.completions.create(**options, stream=True):
         texts[chunk.choices[0].index] += chunk.choices[0].delta.content or ""
     assert [choice.message.content for choice in whole.choices] == texts
@@ -88,7 +90,8 @@ def test_parts_stops_and_biases(server, llm):
     def reply(**options):
         return server.client.chat.completions.create(**CHAT | options).choices[0]
 
-    text, parts = reply().message.content, [{"type": "text", "text": ASKED[0]["content"]}]
+    text = reply().message.content
+    parts = [{"type": "text", "text": ASKED[0]["content"]}]
     assert reply(messages=[{"role": "user", "content": parts}], user="someone", store=False).message.content == text
     cut = reply(stop=text[20:27])
     assert (cut.message.content, cut.finish_reason) == (text[: text.index(text[20:27])], "stop")
@@ -124,7 +127,8 @@ class River(BaseModel):
 
 
 def test_every_way_to_ask_for_structure(server, llm):
-    chat, options = server.client.chat.completions, CHAT | {"max_completion_tokens": 60}
+    chat = server.client.chat.completions
+    options = CHAT | {"max_completion_tokens": 60}
     typed = chat.parse(**options, response_format=River).choices[0].message
     schema = River.model_json_schema() | {"additionalProperties": False}
     assert typed.content == llm.chat(ASKED, SamplingParams(json_schema=schema)).text

@@ -96,7 +96,8 @@ def test_mixed_requests_on_too_small_a_pool(editable, tmp_path, draft, requests)
 
     options = ["--draft", editable if draft == "itself" else draft, "--max-batch", 4, "--cache-tokens", 160]
     options += ["--cache-dir", tmp_path, "--cache-dir-gb", 0.002]
-    kinds, memory = Counter(), []
+    kinds = Counter()
+    memory = []
     with Server(tmp_path, "-m", editable, *options) as server, ThreadPoolExecutor(12) as clients:
         for start in range(0, requests, requests // 4):
             kinds.update(clients.map(one_request, range(start, start + requests // 4)))

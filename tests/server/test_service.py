@@ -14,8 +14,10 @@ from tests.adapters import random_lora
 
 
 def test_grammars_that_are_slow_to_compile_hold_up_no_other_request(tiny, monkeypatch):
-    slow_requests, compile_matcher = 40, Vocabulary.matcher
-    all_compiling, may_finish = threading.Barrier(slow_requests + 1), threading.Event()
+    slow_requests = 40
+    compile_matcher = Vocabulary.matcher
+    all_compiling = threading.Barrier(slow_requests + 1)
+    may_finish = threading.Event()
 
     def slowly(vocabulary, builder, expression):
         if "slow" in builder.finish(expression):

@@ -64,11 +64,13 @@ def server(scripted):
 
 
 def test_chat_completions(server):
-    chat, options = server.client.chat.completions, {"model": "m", "messages": ASKED, "tools": TOOLS}
+    chat = server.client.chat.completions
+    options = {"model": "m", "messages": ASKED, "tools": TOOLS}
     with chat.stream(**options) as stream:
         streamed = stream.get_final_completion()
     for choice in (chat.create(**options).choices[0], streamed.choices[0]):
-        message, calls = choice.message, choice.message.tool_calls
+        message = choice.message
+        calls = choice.message.tool_calls
         assert (choice.finish_reason, message.reasoning_content, message.content) == ("tool_calls", "Two cities.", None)
         assert [json.loads(call.function.arguments) for call in calls] == CITIES
         assert calls[0].id != calls[1].id
@@ -106,7 +108,8 @@ def test_responses(server):
     responses = openai.OpenAI(base_url=server.url, api_key=KEY, _strict_response_validation=True).responses
     options = {"model": "m", "input": "Rain?", "tools": FUNCTIONS, "extra_body": {"speed_tier": "standard"}}
     with responses.stream(**options) as stream:
-        events, streamed = list(stream), stream.get_final_response()
+        events = list(stream)
+        streamed = stream.get_final_response()
     assert [event.sequence_number for event in events] == list(range(len(events)))
     deltas = "".join(event.delta for event in events if event.type == "response.function_call_arguments.delta")
     for response in (responses.create(**options, instructions="Be brief."), streamed):
@@ -137,7 +140,10 @@ def test_stored_responses_belong_to_their_key_and_are_bounded(server):
             client.responses.create(model="m", input="And?", previous_response_id=response.id)
         return True
 
-    first, used, deleted, other = create(), create(), create(), server.client.with_options(api_key="another")
+    first = create()
+    used = create()
+    deleted = create()
+    other = server.client.with_options(api_key="another")
     assert server.client.responses.retrieve(first.id) == first
     assert is_gone(first, other) and is_gone(create(store=False))
     for forbidden in (other.responses.retrieve, other.responses.delete):
@@ -157,7 +163,8 @@ def test_anthropic_s_messages(server):
     with client.messages.stream(**options, max_tokens=99) as stream:
         streamed = stream.get_final_message()
     for message in (client.messages.create(**options, max_tokens=99, extra_body={"speed_tier": "standard"}), streamed):
-        (thought, *calls), usage = message.content, message.usage
+        thought, *calls = message.content
+        usage = message.usage
         assert (message.stop_reason, thought.thinking, [call.input for call in calls]) == (
             "tool_use",
             "Two cities.",

@@ -23,9 +23,11 @@ TOKENS = np.random.default_rng(0).integers(0, 258, (2, 40))
 
 
 def engine(folder):
-    params, mesh = SamplingParams(max_tokens=48), jax.make_mesh((4,), ["x"])
+    params = SamplingParams(max_tokens=48)
+    mesh = jax.make_mesh((4,), ["x"])
     expected = [one.token_ids for one in LLM(folder, draft="none", max_batch=1).generate(PROMPTS, params)]
-    model_runner.measured_costs, model_runner.measured_plain_step = free_costs, lambda *_: 1
+    model_runner.measured_costs = free_costs
+    model_runner.measured_plain_step = lambda *_: 1
     with tempfile.TemporaryDirectory() as kept:
         for cached in (0, 48):
             llm = LLM(folder, draft=folder, mesh=mesh, max_batch=1, cache_dir=kept)
@@ -51,7 +53,8 @@ def engine(folder):
 def functions(folder):
     """Inside the caller's own jit, on a mesh that has another axis too."""
     mesh = jax.make_mesh((2, 2), ["data", "tensor"])
-    whole, split = jaxinfer.load(folder), jaxinfer.load(folder, mesh=mesh)
+    whole = jaxinfer.load(folder)
+    split = jaxinfer.load(folder, mesh=mesh)
     np.testing.assert_allclose(jaxinfer.logits(split, TOKENS), jaxinfer.logits(whole, TOKENS), atol=2e-4)
     by_row = jax.device_put(TOKENS, jax.NamedSharding(mesh, jax.P("data")))
     np.testing.assert_array_equal(jaxinfer.logits(split, by_row), jaxinfer.logits(split, TOKENS))
@@ -86,24 +89,25 @@ def copied_heads(folder):
             model, state = step(model, state)
         return np.asarray(jaxinfer.logits(model, TOKENS))
 
-    expected, mesh = trained(jaxinfer.load(folder)), jax.make_mesh((4,), ["x"])
+    expected = trained(jaxinfer.load(folder))
+    mesh = jax.make_mesh((4,), ["x"])
     with jax.set_mesh(mesh):
         np.testing.assert_allclose(trained(jaxinfer.load(folder, mesh=mesh)), expected, atol=5e-3)
 
 
 def replicas(folder):
     """Along a `data` axis, each replica takes some of the prompts."""
-    prompts, params = [*PROMPTS, "A third"], SamplingParams(max_tokens=24, temperature=0.5, seed=0, n=2, lora="a")
+    prompts = [*PROMPTS, "A third"]
+    params = SamplingParams(max_tokens=24, temperature=0.5, seed=0, n=2, lora="a")
     whole = jaxinfer.load(folder)
-    doubled, options = (
-        jax.tree.map(lambda x: 1.5 * x, whole),
-        {"loras": {"a": random_lora(whole, 0, targets=TARGETS)}, "max_batch": 2},
-    )
+    doubled = jax.tree.map(lambda x: 1.5 * x, whole)
+    options = {"loras": {"a": random_lora(whole, 0, targets=TARGETS)}, "max_batch": 2}
     before, after = (
         [one.token_ids for one in LLM(model, **options).generate(prompts, params)] for model in (whole, doubled)
     )
     for mesh in (jax.make_mesh((2, 2), ["data", "tensor"]), jax.make_mesh((3,), ["data"], devices=jax.devices()[:3])):
-        llm, counts = LLM(whole, mesh=mesh, draft=folder, **options), {}
+        llm = LLM(whole, mesh=mesh, draft=folder, **options)
+        counts = {}
         assert [one.token_ids for one in llm.generate(prompts, params)] == before
         for engine in llm._engines:
             devices = frozenset(jax.tree.leaves(engine.runner.device_state)[0].devices())
@@ -115,10 +119,12 @@ def replicas(folder):
 
 def adapters(folder):
     """They train, merge and save as on one device, with more devices than KV heads and with an odd batch."""
-    whole, tokens = jaxinfer.load(folder), TOKENS[[0, 1, 0]]
+    whole = jaxinfer.load(folder)
+    tokens = TOKENS[[0, 1, 0]]
     lora = random_lora(whole, 0)
     gradient = jax.jit(jax.grad(lambda lora, model: jaxinfer.logprobs(model, tokens, lora=lora).mean()))
-    expected, scores = gradient(lora, whole), jaxinfer.logits(whole, tokens, lora=lora)
+    expected = gradient(lora, whole)
+    scores = jaxinfer.logits(whole, tokens, lora=lora)
     for mesh in (jax.make_mesh((2, 2), ["data", "tensor"]), jax.make_mesh((4,), ["tensor"])):
         split = jaxinfer.load(folder, mesh=mesh)
         with jax.set_mesh(mesh):
@@ -140,7 +146,8 @@ def formats(folder):
 
 def updates(folder):
     """Split weights are rounded as they are in loading."""
-    params, mesh = SamplingParams(max_tokens=20), jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
+    params = SamplingParams(max_tokens=20)
+    mesh = jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
     policy = jaxinfer.load(folder, mesh=mesh)
     for quant in (None, "int8", "nvfp4"):
         llm = LLM(folder, quant=quant, mesh=mesh, draft="none")
@@ -153,8 +160,10 @@ def updates(folder):
 
 def trained_drafters(folder):
     """They borrow a table that is split among the devices."""
-    params, mesh = SamplingParams(max_tokens=48), jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
-    model_runner.measured_costs, model_runner.measured_plain_step = free_costs, lambda *_: 1
+    params = SamplingParams(max_tokens=48)
+    mesh = jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
+    model_runner.measured_costs = free_costs
+    model_runner.measured_plain_step = lambda *_: 1
     HiddenStateDrafter.with_own_costs = lambda _, budget: budget
     target = write_target(Path(folder, "target"))
     for kind in CONFIGS:

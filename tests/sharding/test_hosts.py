@@ -82,7 +82,8 @@ def test_the_second_host_follows_the_server_through_a_cancellation_to_its_end(op
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["127.0.0.1", socket.gethostname()], ids=["loopback", "own name"])
 def test_hosts_listen_only_on_the_coordinator_s_interface(options, tmp_path, name):
-    address, at = socket.gethostbyname(name), options.index("--coordinator") + 1
+    address = socket.gethostbyname(name)
+    at = options.index("--coordinator") + 1
     options[at] = options[at].replace("127.0.0.1", address)
     with host("serve", *options, 1) as second, Server(tmp_path, *options, 0) as server:
         sockets = [one for process in (server.process, second) for one in psutil.Process(process.pid).net_connections()]

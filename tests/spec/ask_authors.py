@@ -39,7 +39,8 @@ def ask_eagle(folder, target, states, root):
     """The odds after each path that has a chance of 1%, by its tokens."""
     config = cnets.EConfig(**CONFIGS["EAGLE-3"])
     vars(config).update(rope_parameters=None, rope_theta=CONFIGS["EAGLE-3"]["rope_theta"])  # as before transformers 5
-    model, found = cnets.Model(config).eval(), {}
+    model = cnets.Model(config).eval()
+    found = {}
     model.load_state_dict(
         load_file(folder / "model.safetensors") | {"embed_tokens.weight": target.model.embed_tokens.weight}
     )

@@ -68,10 +68,8 @@ def ask_eagle(folder, states, root, layer, **options):
 
     layer = {"num_hidden_layers": 1} | layer
     model, saved = from_speculators(folder, Eagle3SpeculatorConfig, Eagle3DraftModel, layer, **options)
-    tapped, logits = (
-        torch.cat([states[tap] for tap in options.get("eagle_aux_hidden_state_layer_ids", (2, 4, 5))], -1),
-        [],
-    )
+    tapped = torch.cat([states[tap] for tap in options.get("eagle_aux_hidden_state_layer_ids", (2, 4, 5))], -1)
+    logits = []
     model.lm_head.register_forward_hook(lambda *call: logits.append(call[-1]))
 
     def odds_after(path):
@@ -92,7 +90,8 @@ def ask_dflash(folder, states, root):
     model, saved = from_speculators(folder, DFlashSpeculatorConfig, DFlashDraftModel, layer | SLIDING, **options)
     tokens = torch.tensor([[*PROMPT, root, 0, 0, 0, 0]])
     tapped = torch.nn.functional.pad(torch.cat([states[1], states[6]], -1), (0, 0, 0, 5))
-    anchor, build_masks = (torch.tensor([len(PROMPT)]), torch.tensor([True])), model._build_attention_mask
+    anchor = (torch.tensor([len(PROMPT)]), torch.tensor([True]))
+    build_masks = model._build_attention_mask
 
     def masks(*arguments):
         full, sliding, *rest = build_masks(*arguments)
@@ -133,7 +132,8 @@ def ask_modelopt(folder, target):
     export_speculative_decoding(target, export_dir=folder / "drafter")
     saved, weights = saved_in(folder / "drafter")
     target.eagle_module.load_state_dict(weights)
-    forward, prompt = target._eagle_forward, torch.tensor([PROMPT])
+    forward = target._eagle_forward
+    prompt = torch.tensor([PROMPT])
 
     def odds_after(path):
         found = []
@@ -153,7 +153,8 @@ def ask_modelopt(folder, target):
 
 
 if __name__ == "__main__":
-    path, ask = Path(__file__).with_name("libraries.json"), {"speculators": ask_speculators, "modelopt": ask_modelopt}
+    path = Path(__file__).with_name("libraries.json")
+    ask = {"speculators": ask_speculators, "modelopt": ask_modelopt}
     with tempfile.TemporaryDirectory() as name, torch.no_grad():
         model = AutoModelForCausalLM.from_pretrained(write_target(Path(name, "target"))).eval()
         answers = ask[sys.argv[1]](Path(name), model)

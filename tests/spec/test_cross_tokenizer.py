@@ -19,7 +19,8 @@ WIDTH = 144
 
 
 def in_pieces(vocabulary, tokens):
-    pieces, counts = np.asarray(vocabulary.pieces), np.asarray(vocabulary.counts)
+    pieces = np.asarray(vocabulary.pieces)
+    counts = np.asarray(vocabulary.counts)
     return [piece for token in tokens for piece in pieces[token, : counts[token]].tolist()]
 
 
@@ -27,7 +28,8 @@ def made_up_vocabulary(size):
     """Each seventh token has three pieces, and ends in its own id."""
     ids = np.arange(size)
     pieces = np.zeros((size, MOST_PIECES), np.int32)
-    pieces[:, 0], pieces[::7, :3] = ids, np.stack([ids[::7] // 2, ids[::7] // 3, ids[::7]], axis=1)
+    pieces[:, 0] = ids
+    pieces[::7, :3] = np.stack([ids[::7] // 2, ids[::7] // 3, ids[::7]], axis=1)
     return VocabularyMap(jnp.asarray(pieces), jnp.where(ids % 7, 1, 3), jnp.asarray(ids))
 
 
@@ -46,7 +48,8 @@ def test_the_pieces_spell_the_text_either_way_round(editable):
 
 @pytest.mark.parametrize("length", [1, 7, 24, 25, 26, 60])
 def test_the_window_is_the_end_of_the_text(length):
-    vocabulary, tokens = made_up_vocabulary(50), np.random.default_rng(0).integers(0, 50, (1, 60))
+    vocabulary = made_up_vocabulary(50)
+    tokens = np.random.default_rng(0).integers(0, 50, (1, 60))
     pieces, [count] = vocabulary.window(jnp.asarray(tokens), jnp.array([length]), 16, 40)
     whole = in_pieces(vocabulary, tokens[0, :length])
     assert pieces[0, :count].tolist() == whole[-count:]
@@ -96,7 +99,8 @@ def test_a_slot_holds_what_a_prefill_of_its_pieces_would(model, drafter, steps):
 
 
 def test_a_conversation_finds_its_slot_again_but_not_from_another_scope(model, drafter):
-    first, second = list(range(10, 40)), [10, 11, *range(50, 70)]
+    first = list(range(10, 40))
+    second = [10, 11, *range(50, 70)]
     shared = run(model, drafter, greedy_rows([first, second], WIDTH), 3, drafter.new_shared(model)).draft.shared
     later = greedy_rows([[*second, 8, 9], [10, 11, 3]], WIDTH)
     assert run(model, drafter, later, 2, shared).draft.rows.slot.tolist() == [1, 2]

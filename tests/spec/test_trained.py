@@ -42,7 +42,8 @@ def target(tmp_path_factory):
 def pair(target, tmp_path_factory):
     @functools.cache
     def load(kind, route="native"):
-        model, folder = jaxinfer.load(target, route=route), tmp_path_factory.mktemp("drafter")
+        model = jaxinfer.load(target, route=route)
+        folder = tmp_path_factory.mktemp("drafter")
         write_as_saved(folder, LIBRARIES[kind]) if kind in LIBRARIES else write_speculator(folder, kind)
         return model, SpeculatorSource.find(open_source(folder), open_source(target)).read(None, model)
 
@@ -86,7 +87,8 @@ def tree_of(model, drafter):
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("kind", ["DFlash", "speculators DFlash"])
 def test_dflash_gives_its_authors_probabilities(pair, kind, route):
-    guesses, places = list(tree_of(*pair(kind, route))), ODDS[kind]
+    guesses = list(tree_of(*pair(kind, route)))
+    places = ODDS[kind]
     for path, token, chance in guesses:
         astray = len(path) > 1 and str(path[-1]) != next(iter(places[len(path) - 2]))
         assert chance == pytest.approx(places[len(path) - 1][token] * (0.5 if astray else 1), abs=2e-4)
@@ -124,7 +126,8 @@ def limited(sequences, length):
 @pytest.mark.slow
 def test_the_answers_are_unchanged_in_a_batch_and_from_the_disk(target, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(model_runner, "measured_costs", free_costs)
-    folder, prompts = write_speculator(tmp_path / "drafter", kind), ["A prompt that fills two pages of it", "Hi"]
+    folder = write_speculator(tmp_path / "drafter", kind)
+    prompts = ["A prompt that fills two pages of it", "Hi"]
     params = [SamplingParams(max_tokens=24), SamplingParams(max_tokens=24, temperature=0.7, seed=3)]
     expected = answers(LLM(target, draft="none", max_batch=2).generate(prompts, params))
 

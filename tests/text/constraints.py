@@ -16,7 +16,8 @@ def constraint_for(name, spec=None, **params):
 
 def babble(name, constraint, rng, start=""):
     """Writes any tokens that are allowed. It likes tags, so that free text ends."""
-    tokenizer, ids = tokenizer_for(name), []
+    tokenizer = tokenizer_for(name)
+    ids = []
     tags = ['"', "\n</parameter>", "</think>", "<think>", "<tool_call>", "<function=", "[TOOL_CALLS]", "<|end|>", "}"]
     wanted = tokenizer.encode(start)
     while not constraint.is_complete:
@@ -25,7 +26,8 @@ def babble(name, constraint, rng, start=""):
         )
         if not (wanted and constraint.allows(token := wanted.pop(0))):
             allowed = np.flatnonzero(np.unpackbits(constraint.mask.view(np.uint8), bitorder="little"))
-            wanted, token = [], int(rng.choice(allowed))
+            wanted = []
+            token = int(rng.choice(allowed))
         if token == END:
             break
         ids.append(token)
@@ -35,7 +37,8 @@ def babble(name, constraint, rng, start=""):
 
 def parsed_if_allowed(name, text, spec, **params):
     """The reply's parts, or None unless the grammar allows all of the text and may end there."""
-    constraint, ids = constraint_for(name, spec, **params), tokenizer_for(name).encode(text)
+    constraint = constraint_for(name, spec, **params)
+    ids = tokenizer_for(name).encode(text)
     for token in ids:
         if not constraint.allows(token):
             return None

@@ -78,7 +78,8 @@ def test_reasoning_effort_reaches_the_template_and_the_prompt_says_where_the_rep
 
 @pytest.mark.parametrize("name", ["hermes", "no tools"])
 def test_a_model_with_tools_is_told_the_answer_s_schema_as_text(name):
-    tokenizer, schema = tokenizer_for(name), {"title": "</s>"}
+    tokenizer = tokenizer_for(name)
+    schema = {"title": "</s>"}
     prompt, spec = prompt_of(tokenizer, MESSAGES, TOOLS, answer_schema=schema)
     assert ('{"title": "</s>"}' in prompt, "strict" in prompt, spec.constrains_calls) == (True, False, True)
     assert "title" not in prompt_of(tokenizer, MESSAGES, answer_schema=schema)[0]

@@ -8,7 +8,8 @@ import pytest
 from jaxinfer.text.gbnf.lark import gbnf_as_lark
 from tests.text.constraints import allows, constraint_for
 
-LETTERS, LONGEST = "abc", 5
+LETTERS = "abc"
+LONGEST = 5
 TEXTS = ["".join(letters) for size in range(LONGEST + 1) for letters in itertools.product(LETTERS, repeat=size)]
 JSON = r"""
 root   ::= object  # a comment
@@ -38,7 +39,8 @@ def random_expression(rng, depth):
     if kind in ("text", "class"):
         letters = "".join(rng.choices(LETTERS, k=rng.randint(1, 3)))
         return (f'"{letters}"', lambda _: {letters}) if kind == "text" else (f"[{letters}]", lambda _: set(letters))
-    (left, of_left), (right, of_right) = random_expression(rng, depth - 1), random_expression(rng, depth - 1)
+    left, of_left = random_expression(rng, depth - 1)
+    right, of_right = random_expression(rng, depth - 1)
     if kind == "series":
         return f"{left} {right}", lambda known: joined(of_left(known), of_right(known))
     if kind == "choice":
@@ -56,9 +58,11 @@ def random_expression(rng, depth):
 def test_a_random_grammar_allows_just_its_sentences(seed):
     rng = random.Random(seed)
     rules = {name: random_expression(rng, 2) for name in ("root", "x", "X")}
-    known, earlier = {name: {"c"} for name in rules}, None
+    known = {name: {"c"} for name in rules}
+    earlier = None
     while known != earlier:
-        known, earlier = {name: {"c"} | derive(known) for name, (_, derive) in rules.items()}, known
+        earlier = known
+        known = {name: {"c"} | derive(known) for name, (_, derive) in rules.items()}
     grammar = "\n".join(f'{name} ::= {text} | "c"' for name, (text, _) in rules.items())
     constraint = constraint_for("no tools", grammar=grammar)
     assert {text for text in TEXTS if allows(constraint, text)} == known["root"], grammar

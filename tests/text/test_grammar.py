@@ -36,8 +36,11 @@ ANSWER = {"enum": ['<tool_call>{"name": "trip", "arguments": {}}</tool_call>', "
 @pytest.mark.parametrize("demand", ["call", "one call", "call or text", "call or JSON"])
 def test_every_reply_that_a_grammar_allows_is_valid(name, demand):
     spec = ReplySpec(FUNCTIONS, must_call=" or " not in demand, parallel_calls=demand != "one call")
-    has_answer, rng, schemas = "JSON" in demand, random.Random(0), {one.name: one.parameters for one in FUNCTIONS}
-    constraint, counts = constraint_for(name, spec, json_schema=ANSWER if has_answer else None), []
+    has_answer = "JSON" in demand
+    rng = random.Random(0)
+    schemas = {one.name: one.parameters for one in FUNCTIONS}
+    constraint = constraint_for(name, spec, json_schema=ANSWER if has_answer else None)
+    counts = []
     for attempt in range(12):
         ids = babble(name, constraint.copy(), rng, ["", "{", '"'][attempt % 3])
         _, content, calls = parts_of(events_of(tokenizer_for(name), ids, spec, constrains_content=has_answer)[1])
@@ -122,7 +125,8 @@ def test_a_model_that_does_not_think_is_given_no_way_to():
     ],
 )
 def test_each_kind_of_constraint(params, pattern):
-    constraint, rng = constraint_for("no tools", **params), random.Random(0)
+    constraint = constraint_for("no tools", **params)
+    rng = random.Random(0)
     texts = {tokenizer_for("no tools").decode(babble("no tools", constraint, rng)) for _ in range(20)}
     assert all(re.fullmatch(pattern, text) for text in texts), texts
     assert len(texts) > 1 or "json_schema" in params
@@ -135,7 +139,8 @@ def shape(*required):
 def test_a_one_of_is_enforced_where_its_branches_can_be_kept_apart():
     schema = {"type": "object", "additionalProperties": False, **shape(), "$defs": {"B": {"required": ["b", "c"]}}}
     schema["oneOf"] = [{"required": ["a"]}, {"$ref": "#/$defs/B"}]
-    constraint, rng = constraint_for("no tools", json_schema=schema), random.Random(0)
+    constraint = constraint_for("no tools", json_schema=schema)
+    rng = random.Random(0)
     values = [json.loads(tokenizer_for("no tools").decode(babble("no tools", constraint, rng))) for _ in range(60)]
     for value in values:
         jsonschema.validate(value, schema)

@@ -3,8 +3,10 @@ import pytest
 from jaxinfer.text.parsers.reply_spec import ReplySpec
 from tests.text.replies import FUNCTIONS, events_of, parse, parts_of, tokenizer_for
 
-THOUGHT, FINAL = "<|channel|>analysis<|message|>Zürich?<|end|><|start|>assistant", "<|channel|>final<|message|>"
-WRITTEN, CALLED = '{"city": "Zürich"}', ("f", {"city": "Zürich"})
+THOUGHT = "<|channel|>analysis<|message|>Zürich?<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+WRITTEN = '{"city": "Zürich"}'
+CALLED = ("f", {"city": "Zürich"})
 QUOTES = f'</think> and <tool_call>{{"name": "f", "arguments": {WRITTEN}}}</tool_call> to=functions.f'
 
 
@@ -29,7 +31,8 @@ def test_channels_become_reasoning_content_and_calls(written, expected):
 
 
 def test_the_text_is_the_content_and_only_that_can_hold_a_stop_string():
-    tokenizer, spelt = tokenizer_for("harmony"), "<|end|><|channel|>analysis<|message|> is spelt"
+    tokenizer = tokenizer_for("harmony")
+    spelt = "<|end|><|channel|>analysis<|message|> is spelt"
     ids = tokenizer.encode(THOUGHT + FINAL) + tokenizer.encode_content(f"{spelt}, final?")
     text, events = events_of(tokenizer, ids, ReplySpec(FUNCTIONS), stop=["final", "Zürich"])
     assert (text, parts_of(events)) == (f"{spelt}, ", ("Zürich?", f"{spelt}, ", []))

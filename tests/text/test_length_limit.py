@@ -18,7 +18,8 @@ def llm(tiny):
 @pytest.fixture
 def tokenized(monkeypatch):
     """The length of each text that is tokenized."""
-    lengths, encode = [], codecs._encode
+    lengths = []
+    encode = codecs._encode
     monkeypatch.setattr(codecs, "_encode", lambda *given, **how: lengths.append(len(given[1])) or encode(*given, **how))
     return lengths
 
@@ -39,7 +40,8 @@ def test_each_way_in_refuses_one_after_tokenizing_little_of_it(llm, tokenized):
 
 
 def test_one_that_is_truncated_keeps_the_tokens_that_the_whole_would_end_in(llm, tokenized):
-    text, params = HUGE[:200_000], SamplingParams(truncate_prompt_tokens=-1)
+    text = HUGE[:200_000]
+    params = SamplingParams(truncate_prompt_tokens=-1)
     prompts = [text, [{"role": "user", "content": text}]]
     actual = [llm.engine.inputs.request(prompt, params).tokens for prompt in prompts]
     assert max(tokenized) < 70_000

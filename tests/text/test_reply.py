@@ -13,7 +13,8 @@ from tests.text.constraints import parsed_if_allowed
 from tests.text.replies import FORMATS, FUNCTIONS, events_of, parse, parts_of, tokenizer_for
 
 WRITTEN = '{"city": "7", "days": 2}'
-CALL, CALLED = f'{{"name": "f", "arguments": {WRITTEN}}}', ("f", {"city": "7", "days": 2})
+CALL = f'{{"name": "f", "arguments": {WRITTEN}}}'
+CALLED = ("f", {"city": "7", "days": 2})
 XML = "<function=f>\n<parameter=city>\n7\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
 
 
@@ -88,7 +89,8 @@ def test_calls_between_special_tokens(name, text, calls):
 
 
 def test_only_mistral_s_own_tokens_open_a_call():
-    tokenizer, text = tokenizer_for("mistral"), f"Write [TOOL_CALLS]f[ARGS]{WRITTEN}"
+    tokenizer = tokenizer_for("mistral")
+    text = f"Write [TOOL_CALLS]f[ARGS]{WRITTEN}"
     assert parts_of(events_of(tokenizer, tokenizer.encode_content(text), ReplySpec(FUNCTIONS))[1]) == ("", text, [])
 
 
@@ -100,7 +102,8 @@ def test_gemma_s_thought_and_nested_arguments():
     assert parse('<|tool_call>call:f{city:<|"|>Os', "gemma")[2] == []
 
 
-STRING, NULL = {"type": "string"}, {"type": "null"}
+STRING = {"type": "string"}
+NULL = {"type": "null"}
 
 
 @pytest.mark.parametrize(
@@ -288,7 +291,8 @@ def test_a_stop_string_applies_to_the_answer(name, text, kept, expected):
 @given(st.sampled_from(list(FORMATS)), st.data())
 def test_a_stop_string_that_never_comes_changes_nothing(name, data):
     words = data.draw(st.lists(st.sampled_from([*FRAGMENTS, *FORMATS[name][1]]), max_size=10))
-    tokenizer, spec = tokenizer_for(name), ReplySpec(FUNCTIONS)
+    tokenizer = tokenizer_for(name)
+    spec = ReplySpec(FUNCTIONS)
     free, stopped = (events_of(tokenizer, tokenizer.encode("".join(words)), spec, stop=s) for s in ([], ["\n<!"]))
     assert (stopped[0], parts_of(stopped[1])) == (free[0], parts_of(free[1]))
 

@@ -24,7 +24,9 @@ from tests.text.constraints import allows, babble, constraint_for, parsed_if_all
 from tests.text.replies import tokenizer_for
 
 BIG = 1234567890123456789
-STRING, NULL, INTEGER = {"type": "string"}, {"type": "null"}, {"type": "integer"}
+STRING = {"type": "string"}
+NULL = {"type": "null"}
+INTEGER = {"type": "integer"}
 
 
 def masks(schema):
@@ -32,7 +34,8 @@ def masks(schema):
 
 
 def written(schema, count=30):
-    constraint, rng = masks(schema), random.Random(0)
+    constraint = masks(schema)
+    rng = random.Random(0)
     return [json.loads(tokenizer_for("no tools").decode(babble("no tools", constraint, rng))) for _ in range(count)]
 
 
@@ -71,7 +74,8 @@ BOUNDS = st.dictionaries(
 @given(st.sampled_from(["number", "integer"]), BOUNDS)
 def test_bounds_allow_just_the_numbers_within_them(kind, bounds):
     schema = {"anyOf": [NULL, {"type": kind, **bounds}]}
-    constraint, oracle = masks(schema), jsonschema.Draft202012Validator(schema)
+    constraint = masks(schema)
+    oracle = jsonschema.Draft202012Validator(schema)
     near = [bound + step for bound in (0, *bounds.values()) if abs(bound) < 1e30 for step in (-1, 0, 1)]
     texts = [
         *map(str, near),

@@ -68,7 +68,8 @@ def test_plain_text_is_cut_into_rows_or_taken_as_a_prompt_on_each_line(read):
     ("row", "width"), [({"prompt": "A"}, 48), ({"prompt": "A", "answer": "x" * 40}, 64), ({"prompt": "x" * 40}, 96)]
 )
 def test_a_row_grows_to_hold_the_longest_example(tiny, row, width):
-    tokenizer, options = require_tokenizer(open_source(tiny)), Training(width=48, reply_tokens=20)
+    tokenizer = require_tokenizer(open_source(tiny))
+    options = Training(width=48, reply_tokens=20)
     rows = [read_row(item, "", {}, False) for item in ({"prompt": "B"}, row)]
     examples, found = read_examples(rows, "data", tokenizer, options, 128, prompts_only=False)
     assert (tokenizer.decode(examples[1].reply), found) == (row.get("answer", ""), width)
@@ -132,7 +133,8 @@ def test_a_thought_that_the_template_would_drop_is_learned_as_it_is_written(edit
     each = "{{ m.role }}:{{ m.content.split('</think>')[-1] }}<s>"
     template = f"{{% for m in messages %}}{each}{{% endfor %}}{{{{ 'assistant:' if add_generation_prompt }}}}"
     edit_json(editable / "tokenizer_config.json", chat_template=template)
-    tokenizer, answer = require_tokenizer(open_source(editable)), "<think>hm</think>a"
+    tokenizer = require_tokenizer(open_source(editable))
+    answer = "<think>hm</think>a"
     rows = [read_row({"prompt": prompt, "answer": answer}, "", {}, False) for prompt in "AB"]
     examples, _ = read_examples(rows, "data", tokenizer, Training(), 128, prompts_only=False)
     assert tokenizer.decode(examples[0].reply) == answer

@@ -50,7 +50,8 @@ def test_a_student_s_loss_is_hinton_s(tiny, oracle):
     for tokens in (torch.tensor(one.tokens, dtype=int) for one in outputs):
         with torch.no_grad():
             output = oracle(tokens[None, :-1], output_hidden_states=True)
-            ours, theirs = oracle.lm_head(oracle.model.norm(output.hidden_states[1][0])), output.logits[0]
+            ours = oracle.lm_head(oracle.model.norm(output.hidden_states[1][0]))
+            theirs = output.logits[0]
         soft = torch.nn.functional.kl_div((ours / 2).log_softmax(-1), (theirs / 2).softmax(-1), reduction="sum")
         expected += 0.7 * 4 * soft + 0.3 * torch.nn.functional.cross_entropy(ours, tokens[1:], reduction="sum")
     assert (total, count) == (pytest.approx(float(expected), rel=1e-3), 58)
@@ -79,8 +80,11 @@ def test_examples_that_share_a_row_do_not_see_each_other(written, family):
 
 @pytest.mark.parametrize("quant", [pytest.param(one, marks=[pytest.mark.slow] * (one != "int4")) for one in QUANTS])
 def test_qat_starts_from_rounding_and_exports_what_it_simulates(tiny, quant):
-    info, kind, random = CheckpointInfo.read(open_source(tiny)), FORMATS[quant], np.random.default_rng(0)
-    objective, stored = QatObjective(info, kind, 64), info.open_weights()
+    info = CheckpointInfo.read(open_source(tiny))
+    kind = FORMATS[quant]
+    random = np.random.default_rng(0)
+    objective = QatObjective(info, kind, 64)
+    stored = info.open_weights()
     first = objective.first_params()
     moved = jax.tree.map(lambda one: one * random.uniform(0.5, 1.5, one.shape).astype(np.float32), first)
     exported = objective.export(moved)
@@ -95,7 +99,8 @@ def test_qat_starts_from_rounding_and_exports_what_it_simulates(tiny, quant):
 def test_a_stored_drafter_gives_the_logits_that_training_saw(tiny, model, tmp_path):
     info, outputs = teacher_outputs(tiny, (0, 1, 2))
     objective = DrafterObjective(info, shape_for(info.config, 3, 2), outputs, Training())
-    params, batch = objective.first_params(), batch_of(objective, outputs[:1])
+    params = objective.first_params()
+    batch = batch_of(objective, outputs[:1])
     expected = jax.jit(objective.logits)(params, objective.fixed, batch)[0]
     write_drafter(tmp_path, objective.raw, info.config, objective.weights(params, objective.fixed), {})
     drafter = SpeculatorSource.find(open_source(tmp_path), info.source).read(None, model)

@@ -41,7 +41,8 @@ def killed(train, out, training, stage, at, **settings):
 
 def train_twice(train, folder, training, caplog):
     """Once in one go, and once with kills. Returns the first's record."""
-    made, out = train(out=folder / "whole", training=training), folder / "resumed"
+    made = train(out=folder / "whole", training=training)
+    out = folder / "resumed"
     resume_folder = killed(train, out, training, "Teaching", 11)
     for name in ("index.jsonl", "states.bin"):  # as if in the middle of a write
         with (resume_folder / "lessons" / name).open("ab") as file:
@@ -109,7 +110,8 @@ def test_qat(tiny, oracle, sums, tmp_path, caplog):
 
 
 def test_other_settings_do_not_take_over_an_unfinished_training(tiny, sums, tmp_path):
-    train, out = functools.partial(jaxinfer.distill_student, tiny, sums, layers=1), tmp_path / "out"
+    train = functools.partial(jaxinfer.distill_student, tiny, sums, layers=1)
+    out = tmp_path / "out"
     outputs = killed(train, out, SHORT, "Teaching", 11) / "lessons" / "states.bin"
     size = outputs.stat().st_size
     with pytest.raises(ModelError, match="whose seed is 0, and not 1; repeat its command to go on, or pass --overw"):
@@ -120,7 +122,8 @@ def test_other_settings_do_not_take_over_an_unfinished_training(tiny, sums, tmp_
 
 
 def test_another_chat_template_is_another_teacher(editable, sums, tmp_path):
-    train, out = functools.partial(jaxinfer.distill_student, editable, sums, layers=1), tmp_path / "out"
+    train = functools.partial(jaxinfer.distill_student, editable, sums, layers=1)
+    out = tmp_path / "out"
     killed(train, out, SHORT, "Teaching", 2)
     (editable / "chat_template.jinja").write_text("{{ messages[0].content }}")
     with pytest.raises(ModelError, match="teacher_revision"):
@@ -128,7 +131,8 @@ def test_another_chat_template_is_another_teacher(editable, sums, tmp_path):
 
 
 def test_an_unfinished_training_is_private_and_the_user_s_files_in_it_stay(tiny, sums, tmp_path):
-    train, out = functools.partial(jaxinfer.distill_student, tiny, sums, layers=1), tmp_path / "out"
+    train = functools.partial(jaxinfer.distill_student, tiny, sums, layers=1)
+    out = tmp_path / "out"
     resume_folder = killed(train, out, replace(SHORT, steps=4), "Training", 2)
     files = {path for path in resume_folder.rglob("*") if path.is_file()}
     assert {stat.S_IMODE(path.stat().st_mode) for path in (resume_folder, *files)} == {0o700, 0o600}
@@ -185,7 +189,8 @@ def test_bad_settings_are_named(settings, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_can_be_trained_each_way(written, sums, tmp_path, family):
-    (folder, oracle), training = written(family), replace(SHORT, learning_rate=3e-3)
+    folder, oracle = written(family)
+    training = replace(SHORT, learning_rate=3e-3)
     jaxinfer.quantize(folder, tmp_path / "qat", method="qat", data=sums, training=training)
     assert divergence(oracle, tmp_path / "qat") < divergence(oracle, folder, quant="int4")
 

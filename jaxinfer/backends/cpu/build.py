@@ -54,7 +54,8 @@ def _x86(*names: str) -> tuple[Feature, ...]:
 
 _AVX2 = _x86("avx2", "fma", "f16c")
 _AVX512 = _AVX2 + _x86("avx512f", "avx512bw", "avx512dq", "avx512vl")
-_VNNI, _VNNI_FLAGS = _AVX512 + _x86("avx512vnni"), ("-DJAXINFER_AVX512", "-DJAXINFER_AVX512_VNNI")
+_VNNI = _AVX512 + _x86("avx512vnni")
+_VNNI_FLAGS = ("-DJAXINFER_AVX512", "-DJAXINFER_AVX512_VNNI")
 
 # Fastest first.
 INSTRUCTION_SETS = (

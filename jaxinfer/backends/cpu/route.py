@@ -142,7 +142,8 @@ class NativeRoute(Route):
     def select_rows(self, weight: Quantized, rows: Array) -> Quantized:
         tile, column = jnp.divmod(rows, _TILE)
         codes = weight.codes[tile, :, column].reshape(len(rows), -1) ^ (128 if weight.format.element == "int8" else 0)
-        row_scales, shape = weight.row_scales[tile, column], (len(rows), weight.shape[1])
+        row_scales = weight.row_scales[tile, column]
+        shape = (len(rows), weight.shape[1])
         return weight.with_arrays(
             lambda array: array[tile, :, column].T, codes=codes, row_scales=row_scales, shape=shape
         )

@@ -12,7 +12,8 @@ from jaxinfer.quant.arrays import Quantized, encode, join_nibbles, nearest
 from jaxinfer.quant.formats import Format
 
 _SCALE_TYPES = {"e8m0": jnp.float8_e8m0fnu, "e4m3": jnp.float8_e4m3fn}
-_LARGEST_CODE, _LARGEST_SCALE = 6, 448
+_LARGEST_CODE = 6
+_LARGEST_SCALE = 448
 
 
 @dataclass(frozen=True)

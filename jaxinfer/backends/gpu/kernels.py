@@ -7,7 +7,9 @@ from jaxinfer.backends.gpu.operations import Attention, Delta, Lookup, Matmul, O
 from jaxinfer.backends.gpu.xla import GpuRoute
 from pallas_kernels import Tiles, has_mosaic, has_triton
 
-ADA, HOPPER, BLACKWELL = 89, 90, 100
+ADA = 89
+HOPPER = 90
+BLACKWELL = 100
 FP8_TERMS = 2  # one term of FP8 activations costs quality, and two do not; see docs/performance.md
 
 

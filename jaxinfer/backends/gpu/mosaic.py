@@ -37,7 +37,8 @@ class MosaicRoute(GpuRoute):
         return call_lowered(mosaic.float_matmul, x, weight, **options, **_epilogue(rows, weight.dtype))
 
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
-        (x, options), stored = self._inputs(rows), self._stored(weight, dtype)
+        x, options = self._inputs(rows)
+        stored = self._stored(weight, dtype)
         epilogue = _epilogue(rows, stored["dtype"])
         return call_lowered(mosaic.quantized_matmul, x, weight.codes, **stored, **options, **epilogue)
 
@@ -46,7 +47,8 @@ class MosaicRoute(GpuRoute):
     ) -> Array:
         x, options = self._inputs(rows)
         if isinstance(weight, Quantized):
-            weight, options = weight.codes, options | self._stored(weight, dtype)
+            options = options | self._stored(weight, dtype)
+            weight = weight.codes
         return call_lowered(mosaic.grouped_matmul, x, picks.experts.ravel(), weight, count=picks.total, **options)
 
     def _inputs(self, rows: MatmulInput) -> tuple[Array, dict[str, Any]]:
@@ -76,10 +78,12 @@ class MosaicRoute(GpuRoute):
     def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
         pool, scales = past.pool if isinstance(past.pool, QuantizedKV) else (past.pool, None)
         keys, values = (as_floats(x).astype(pool.dtype if scales is None else jnp.bfloat16) for x in tree[1:3])
-        layer, splits = past.layer, None
+        layer = past.layer
+        splits = None
         if self.target.interpret:  # it copies all of its inputs, and takes its programs one by one
             pool, scales = jax.tree.map(lambda array: array[past.layer][None], (pool, scales))
-            layer, splits = jnp.int32(0), 2
+            layer = jnp.int32(0)
+            splits = 2
         arrays = tree.queries, keys, values, tree.mask, pool, layer, past.page_table, past.lengths
         options = {**scoring._asdict(), "pool_scales": scales, "target": self.target, "splits": splits}
         return call_lowered(mosaic.paged_tree_attention, *arrays, **options)

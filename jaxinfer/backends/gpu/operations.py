@@ -32,14 +32,18 @@ class Matmul:
     @classmethod
     def of(cls, rows: MatmulInput, weight: Array | Quantized, dtype: DTypeLike, experts: int = 0) -> "Matmul":
         if isinstance(weight, Quantized):
-            stored, dtype = weight.format.layout, jnp.dtype(dtype).name
+            stored = weight.format.layout
+            dtype = jnp.dtype(dtype).name
         else:
             stored = dtype = weight.dtype.name
-        outputs, inputs = weight.shape[0] // (experts or 1), weight.shape[1]
+        outputs = weight.shape[0] // (experts or 1)
+        inputs = weight.shape[1]
         return cls(stored, dtype, outputs, inputs, rows.gain is not None, rows.output_gate is not None, experts)
 
     def __str__(self) -> str:
-        size = f"{self.experts} experts of " * bool(self.experts) + f"{self.outputs} x {self.inputs}"
+        size = f"{self.outputs} x {self.inputs}"
+        if self.experts:
+            size = f"{self.experts} experts of {size}"
         kind = self.stored if self.stored == self.dtype else f"{self.stored} by {self.dtype}"
         return f"matmul {size} {kind}" + _marks(norm=self.normed, gate=self.gated)
 
@@ -57,7 +61,8 @@ class Attention:
 
     @classmethod
     def of(cls, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> "Attention":
-        pool, (*_, heads, size) = elements_of(past.pool), tree.queries.shape
+        pool = elements_of(past.pool)
+        *_, heads, size = tree.queries.shape
         dtype = "fp8" if pool.dtype == jnp.uint8 else pool.dtype.name
         return cls(heads, pool.shape[2], size, dtype, bool(scoring.window), scoring.sinks is not None)
 
@@ -79,7 +84,9 @@ class Rope:
 
     @classmethod
     def of(cls, qkv: Array, kv_heads: int, rope_inputs: RopeInputs, dtype: str) -> "Rope":
-        heads, size, normed = qkv.shape[1] - 2 * kv_heads, qkv.shape[2], rope_inputs.query_gain is not None
+        heads = qkv.shape[1] - 2 * kv_heads
+        size = qkv.shape[2]
+        normed = rope_inputs.query_gain is not None
         return cls(heads, kv_heads, size, len(rope_inputs.frequencies), rounded_keys(dtype), normed)
 
     def __str__(self) -> str:

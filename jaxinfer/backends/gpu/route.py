@@ -46,7 +46,9 @@ class PallasRoute(GpuRoute):
 
     @property
     def kernels(self) -> tuple[str, ...]:
-        return tuple(sorted({kernel.name for _, kernel, _ in self.chosen})) or (XLA.name,) * (not self.unchecked)
+        if not self.chosen and not self.unchecked:
+            return (XLA.name,)
+        return tuple(sorted({kernel.name for _, kernel, _ in self.chosen}))
 
     @property
     def arithmetic(self) -> str:
@@ -159,7 +161,9 @@ class _Recorder(PallasRoute):
 
     seen: dict[Operation, None] = field(default_factory=dict, repr=False)
 
-    __eq__, __hash__ = object.__eq__, object.__hash__  # so that no trace from JAX's cache is taken for its own
+    # Each recorder equals only itself. Otherwise JAX would reuse an earlier trace, and nothing would be recorded.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
 
     def kernel_for(self, operation: Operation) -> Kernel:
         self.seen[operation] = None

@@ -70,7 +70,8 @@ class _Worker:
     """The child process in which trials run."""
 
     def __init__(self, trial: Trial, card: Card) -> None:
-        self.trial, self._errors = trial, tempfile.TemporaryFile()  # noqa: SIM115
+        self.trial = trial
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._last: dict[str, Any] = {}
         device = jax.local_devices()[0].local_hardware_id or 0
@@ -107,7 +108,8 @@ class _Worker:
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(b"\n")
-        failure, kernel = self.attempt("run"), self.trial.kernel
+        failure = self.attempt("run")
+        kernel = self.trial.kernel
         self._stop()
         if failure:
             return failure

@@ -27,7 +27,8 @@ class TritonRoute(GpuRoute):
         return rows.finish(triton.float_matmul(x, weight, tiles=self.tiles, interpret=self.interpret))
 
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
-        arrays, kind = (_padded_inputs(rows, weight).astype(dtype), weight.codes, weight.scales), weight.format
+        arrays = (_padded_inputs(rows, weight).astype(dtype), weight.codes, weight.scales)
+        kind = weight.format
         y = triton.quantized_matmul(
             *arrays,
             weight.zeros,

@@ -53,10 +53,13 @@ class GpuRoute(Route):
         self, rows: MatmulInput, picks: layers.ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
     ) -> Array:
         """With few rows, each pick reads its own expert in place. With more, a loop skips those that nobody picked."""
-        x, chosen, outputs = rows.inputs(), picks.experts.ravel(), weight.shape[0] // picks.total
+        x = rows.inputs()
+        chosen = picks.experts.ravel()
+        outputs = weight.shape[0] // picks.total
 
         def multiply(expert: Array, x: Array) -> Array:
-            own, inputs = _matrix_of(weight, expert, picks.total), MatmulInput(x, jnp.ones(len(x), bool))
+            own = _matrix_of(weight, expert, picks.total)
+            inputs = MatmulInput(x, jnp.ones(len(x), bool))
             return self.quantized_linear(inputs, own, dtype) if isinstance(own, Quantized) else self.linear(inputs, own)
 
         def one_pick(expert: Array, x: Array) -> Array:
@@ -103,7 +106,8 @@ class GpuRoute(Route):
 
 def sum_in_any_order(x: Array, where: Array | bool = True) -> Array:
     """Sums values from 0 to 1 over the last axis, in fixed point. Integers give the same sum in any order."""
-    bits, total = min(31 - x.shape[-1].bit_length(), 24), jnp.float32(0)
+    bits = min(31 - x.shape[-1].bit_length(), 24)
+    total = jnp.float32(0)
     is_nan = jnp.any(jnp.isnan(x) & where, axis=-1)
     for limb in range(1, _LIMBS + 1):
         digits = jnp.floor(x * 2.0**bits)
@@ -129,7 +133,9 @@ def _matrix_of(weight: Any, expert: Array, total: int) -> Any:
 
     if not isinstance(weight, Quantized):
         return own(weight)
-    codes, row_scales, shape = own(weight.codes), own(weight.row_scales), (weight.shape[0] // total, weight.shape[1])
+    codes = own(weight.codes)
+    row_scales = own(weight.row_scales)
+    shape = (weight.shape[0] // total, weight.shape[1])
     return weight.with_arrays(functools.partial(own, axis=1), codes=codes, row_scales=row_scales, shape=shape)
 
 
@@ -139,7 +145,8 @@ def extra_factors(weight: Quantized) -> ExtraFactors:
 
 def _unpack_and_multiply(x: Array, weight: Quantized) -> Array:
     """One reduction that reads the codes. Before a matmul with scales by group, XLA writes out the widened matrix."""
-    kind, (groups, outputs) = weight.format, weight.scales.shape
+    kind = weight.format
+    groups, outputs = weight.scales.shape
     codes = weight.codes.reshape(outputs, groups, -1)
     planes = [decode(plane, kind.element) for plane in ([codes & 15, codes >> 4] if kind.bits == 4 else [codes])]
     if kind.has_zeros:

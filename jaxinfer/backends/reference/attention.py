@@ -81,7 +81,8 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
         scores = jnp.einsum("bhgnd,bkhd->bhgnk", queries, keys.astype(jnp.float32), precision="highest")
         scores = jnp.where(visible, scores * scoring.scale, MASKED)
         peak = jnp.maximum(state.peak, scores.max(axis=-1, keepdims=True))
-        weights, fade = jnp.where(visible, jnp.exp(scores - peak), 0), jnp.exp(state.peak - peak)
+        weights = jnp.where(visible, jnp.exp(scores - peak), 0)
+        fade = jnp.exp(state.peak - peak)
         weighted = jnp.einsum("bhgnk,bkhd->bhgnd", weights, values.astype(jnp.float32), precision="highest")
         total = state.total * fade + weights.sum(axis=-1, keepdims=True)
         return _Softmax(peak, total, state.weighted * fade + weighted)
@@ -104,7 +105,8 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
     else:
         state = jax.lax.fori_loop(0, -(-jnp.minimum(past.lengths.max(), window) // block_size), accumulate_block, state)
     # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
-    keys, values = as_floats(tree.keys), as_floats(tree.values)
+    keys = as_floats(tree.keys)
+    values = as_floats(tree.values)
     finite = jnp.isfinite(values)
     state = accumulate(state, jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0), tree.mask & in_window)
     output = state.weighted / jnp.where(state.total == 0, 1, state.total)

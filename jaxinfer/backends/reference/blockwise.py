@@ -24,7 +24,8 @@ def causal_attention(queries: Array, keys: Array, values: Array, positions: Arra
 
     A row may hold several sequences, one after another. `positions` counts from 0 in each, and is negative for padding.
     """
-    (batch, length, heads, size), kv_heads = queries.shape, keys.shape[2]
+    batch, length, heads, size = queries.shape
+    kv_heads = keys.shape[2]
     count = -(-length // BLOCK)
     width = -(-length // count)
 

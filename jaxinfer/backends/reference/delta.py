@@ -52,7 +52,8 @@ def convolve(inputs: Array, taps: Array, weights: Array) -> Array:
 
 def delta_rule(tree: DeltaInputs, states: DeltaStates, layer: Array) -> tuple[Array, DeltaSteps]:
     """Returns the outputs, [batch, nodes, heads, value_size], and the nodes' steps."""
-    (batch, room, key_heads, key_size), (_, layers, heads, *_) = tree.earlier.keys.shape, states.pool.shape
+    batch, room, key_heads, key_size = tree.earlier.keys.shape
+    _, layers, heads, *_ = states.pool.shape
     start = _or_zeros(states.pool.reshape(-1, *states.pool.shape[2:])[states.slots * layers + layer], states.lengths)
 
     # A weight of zero does not hide NaN, so it is taken out, and given back to the nodes that see it.

@@ -20,12 +20,14 @@ class GatedActivation(NamedTuple):
 
     def __call__(self, gate: Array, up: Array) -> Array:
         if self.limit < math.inf:
-            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+            gate = jnp.minimum(gate, self.limit)
+            up = jnp.clip(up, -self.limit, self.limit)
         opening = jax.nn.sigmoid(gate * (self.slope + self.cubic * gate * gate if self.cubic else self.slope))
         return (opening if self.bare else gate * opening) * (up + self.offset)
 
 
-SILU, SIGMOID = GatedActivation(), GatedActivation(bare=True)
+SILU = GatedActivation()
+SIGMOID = GatedActivation(bare=True)
 GELU = GatedActivation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # its form with tanh, as a sigmoid
 
 
@@ -85,7 +87,8 @@ class RopeInputs(NamedTuple):
 
 
 def split_heads(qkv: Array, kv_heads: int, rope_inputs: RopeInputs) -> tuple[Array, Array, Array]:
-    (cos, sin), half = (part[:, None] for part in rope_inputs.cosines_and_sines()), len(rope_inputs.frequencies)
+    cos, sin = (part[:, None] for part in rope_inputs.cosines_and_sines())
+    half = len(rope_inputs.frequencies)
 
     def rotated(heads: Array, gain: Array | None) -> Array:
         low, high, rest = jnp.split(rms_norm(heads, gain, rope_inputs.epsilon), [half, 2 * half], axis=-1)

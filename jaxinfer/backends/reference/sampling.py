@@ -113,7 +113,8 @@ def _score_reaching(scores: Array, weights: Array, goal: Array, add: Sum) -> Arr
 
     No score is positive, so the bits of their sizes rank them. Each pass settles a few bits, and nothing is sorted.
     """
-    sizes, digits = jnp.abs(scores).view(jnp.uint32), jnp.arange(1, 2**_DIGIT_BITS, dtype=jnp.uint32)
+    sizes = jnp.abs(scores).view(jnp.uint32)
+    digits = jnp.arange(1, 2**_DIGIT_BITS, dtype=jnp.uint32)
 
     def settle(place: Array, found: Array) -> Array:
         shift = (32 - _DIGIT_BITS * (place + 1)).astype(jnp.uint32)

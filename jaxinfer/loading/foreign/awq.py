@@ -25,7 +25,9 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
     stated_group = None if settings.get("group_size") == -1 else settings.count("group_size", 128)
 
     def read(module: MatrixTensors) -> Quantized:
-        outputs, inputs, group = module.outputs, module.inputs, stated_group or module.inputs
+        outputs = module.outputs
+        inputs = module.inputs
+        group = stated_group or module.inputs
         codes = _by_output(module.read("qweight", ["I32"], (inputs, outputs // 8)))
         zeros = _by_output(module.read("qzeros", ["I32"], (inputs // group, outputs // 8)))
         scales = module.read("scales", SCALE_TYPES, (inputs // group, outputs)).T

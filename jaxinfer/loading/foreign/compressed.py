@@ -40,15 +40,14 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
             return _read_bytes(module, blocks)
         return _read_fp4(module) if module.tensors["weight_packed"].dtype == "U8" else _read_words(module, blocks)
 
-    parts, is_shuffled = (
-        (f"weight{part}" for part in _PARTS),
-        any(one.get("actorder") in (True, "group", "dynamic") for one in stated),
-    )
+    parts = (f"weight{part}" for part in _PARTS)
+    is_shuffled = any(one.get("actorder") in (True, "group", "dynamic") for one in stated)
     return QuantizationScheme(kinds[0][0], frozenset(parts), read, is_shuffled=is_shuffled)
 
 
 def _read_weights(settings: Settings) -> tuple[Format, tuple[int, int] | None]:
-    kind, bits = settings.choice("type", ("int", "float"), "int"), settings.choice("num_bits", (4, 8), 8)
+    kind = settings.choice("type", ("int", "float"), "int")
+    bits = settings.choice("num_bits", (4, 8), 8)
     strategy = settings.choice("strategy", ("tensor", "channel", "group", "tensor_group", "block"))
     block = block_size(settings, "block_structure") if strategy == "block" else None
     block = (1, settings.count("group_size")) if "group" in strategy else block
@@ -68,7 +67,8 @@ def _read_bytes(module: MatrixTensors, blocks: Blocks) -> Quantized:
 
 def _read_words(module: MatrixTensors, blocks: Blocks) -> Quantized:
     """Integers with half their range added, in words of consecutive inputs."""
-    outputs, inputs = module.outputs, module.inputs
+    outputs = module.outputs
+    inputs = module.inputs
     bits = 8 if module.tensors["weight_packed"].shape == (outputs, -(-inputs // 4)) else 4
     codes = module.read("weight_packed", ["I32"], (outputs, -(-inputs * bits // 32))).view(np.uint8)
     scales, group = module.group_scales("weight_scale", blocks)
@@ -83,8 +83,10 @@ def _read_words(module: MatrixTensors, blocks: Blocks) -> Quantized:
 
 
 def _read_fp4(module: MatrixTensors) -> Quantized:
-    outputs, inputs = module.outputs, module.inputs
-    codes, row_scales = module.read("weight_packed", ["U8"], (outputs, inputs // 2)), np.ones(outputs, np.float32)
+    outputs = module.outputs
+    inputs = module.inputs
+    codes = module.read("weight_packed", ["U8"], (outputs, inputs // 2))
+    row_scales = np.ones(outputs, np.float32)
     if "weight_global_scale" not in module.tensors:
         return padded(module, MXFP4, codes, module.read("weight_scale", ["U8"], (outputs, inputs // 32)), row_scales)
     scales = module.read("weight_scale", ["F8_E4M3"], (outputs, inputs // 16)).view(np.uint8)

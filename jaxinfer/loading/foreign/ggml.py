@@ -93,7 +93,8 @@ def _mxfp4(blocks: np.ndarray) -> Arrays:
     return {"codes": _planes(codes, 4, 16), "scales": scale}
 
 
-_BYTES_BY_32, _NIBBLES_BY_32 = LAYOUTS["int8/32/float16"], LAYOUTS["int4/32/float16"]
+_BYTES_BY_32 = LAYOUTS["int8/32/float16"]
+_NIBBLES_BY_32 = LAYOUTS["int4/32/float16"]
 _TYPES: dict[str, tuple[Format, Callable[[np.ndarray], Arrays]]] = {
     "Q8_0": (_BYTES_BY_32, _q8_0),
     "Q4_0": (_NIBBLES_BY_32, _q4_0),
@@ -110,7 +111,8 @@ FORMATS_BY_TYPE = {name: kind for name, (kind, _) in _TYPES.items()}
 
 def read_blocks(rows: np.ndarray, type_name: str, inputs: int) -> Quantized:
     """From uint8 [outputs, a row's blocks]."""
-    (kind, unpack), outputs = _TYPES[type_name], len(rows)
+    kind, unpack = _TYPES[type_name]
+    outputs = len(rows)
     found = unpack(rows.reshape(outputs * inputs // kind.unit, -1))
     found["codes"] = join_nibbles(found["codes"]) if kind.bits == 4 else found["codes"]
     arrays: dict[str, Any] = {"row_scales": np.ones(outputs, np.float32)}

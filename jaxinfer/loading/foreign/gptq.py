@@ -28,7 +28,9 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
     stated_group = None if settings.get("group_size") == -1 else settings.count("group_size", 128)
 
     def read(module: MatrixTensors) -> Quantized:
-        outputs, inputs, group = module.outputs, module.inputs, stated_group or module.inputs
+        outputs = module.outputs
+        inputs = module.inputs
+        group = stated_group or module.inputs
         groups = -(-inputs // group)
         codes = module.read("qweight", ["I32"], (inputs * bits // 32, outputs)).T
         scales = module.read("scales", SCALE_TYPES, (groups, outputs)).T

@@ -37,7 +37,8 @@ def _format(settings: Settings) -> Format:
 
 
 def _read(module: MatrixTensors) -> Quantized:
-    outputs, inputs = module.outputs, module.inputs
+    outputs = module.outputs
+    inputs = module.inputs
     if "weight_scale_2" in module.tensors:
         codes = module.read("weight", ["U8"], (outputs, inputs // 2))
         scales = module.read("weight_scale", ["F8_E4M3"], (outputs, inputs // NVFP4.group)).view(np.uint8)

@@ -87,7 +87,8 @@ def assemble(
 ) -> Quantized:
     """Builds a weight from codes [outputs, bytes], scales and zeros [outputs, groups], and any shuffled groups."""
     kind = kernel_format(element, None if group >= module.inputs else group)
-    codes, order = np.ascontiguousarray(codes).view(np.uint8), _order(module, groups_of_inputs, group)
+    codes = np.ascontiguousarray(codes).view(np.uint8)
+    order = _order(module, groups_of_inputs, group)
     if order is not None:
         codes = join_nibbles(nibbles_of(codes).take(order, axis=1)) if kind.bits == 4 else codes.take(order, axis=1)
     if element == "e4m3" and ((codes & 127) == 127).any():

@@ -46,7 +46,8 @@ def family_of(raw: Mapping[str, Any]) -> Family:
 
 
 def read_family(raw: Mapping[str, Any], max_model_len: int | None = None) -> tuple[Family, Config]:
-    family, stated = family_of(raw), text_settings(raw)
+    family = family_of(raw)
+    stated = text_settings(raw)
     name = stated.pop("model_type")
     if max_model_len is not None:
         check_count("max_model_len", max_model_len, 2, error=ModelError)

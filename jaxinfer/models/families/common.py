@@ -52,8 +52,10 @@ def read_decoder(
 ) -> Config:
     """A Llama, for a family to alter. `attention` sets fields of every layer's `Attention`."""
     settings.expect("hidden_act", "silu")
-    hidden_size, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
-    kv_heads, head_size = settings.count("num_key_value_heads", heads), settings.count("head_dim", hidden_size // heads)
+    hidden_size = settings.count("hidden_size")
+    heads = settings.count("num_attention_heads")
+    kv_heads = settings.count("num_key_value_heads", heads)
+    head_size = settings.count("head_dim", hidden_size // heads)
     if heads % kv_heads:
         raise ModelError(f"config.json: num_attention_heads {heads} is no multiple of num_key_value_heads {kv_heads}")
     stated = rope_settings(settings) if rope is None else rope
@@ -82,7 +84,8 @@ def altered(config: Config, layers: Sequence[bool] | None = None, **changes: Any
 
 def layers_of_type(settings: Settings, kind: str, otherwise: Callable[[int], bool]) -> list[bool]:
     """Which layers are of that kind, and not full attention. Older configs give a rule, and no list."""
-    count, stated = settings.count("num_hidden_layers"), settings.get("layer_types")
+    count = settings.count("num_hidden_layers")
+    stated = settings.get("layer_types")
     if stated is None:
         return list(map(otherwise, range(count)))
     if not isinstance(stated, list) or len(stated) != count:

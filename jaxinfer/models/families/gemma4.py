@@ -66,15 +66,19 @@ def read_config(settings: Settings) -> Config:
     options["projections"] = "qk" if settings.flag("attention_k_eq_v") else "qkv"
     config = read_decoder(settings.with_values(_full_heads(settings, sliding)), rope=full_rope, **options)
 
-    owners, widens = _count_kv_owners(settings, sliding), settings.flag("use_double_wide_mlp")
-    input_size, experts = _read_input_size(settings), _read_experts(settings)
+    owners = _count_kv_owners(settings, sliding)
+    widens = settings.flag("use_double_wide_mlp")
+    input_size = _read_input_size(settings)
+    experts = _read_experts(settings)
 
     def block(layer: int) -> Block:
         plain = (local if sliding[layer] else config).blocks[layer]
-        mixer, mlp_size = plain.mixer, plain.mlp_size
+        mixer = plain.mixer
+        mlp_size = plain.mlp_size
         assert isinstance(mixer, Attention)
         if layer >= owners:
-            mixer, mlp_size = replace(mixer, projections="q"), mlp_size * (2 if widens else 1)
+            mixer = replace(mixer, projections="q")
+            mlp_size = mlp_size * (2 if widens else 1)
         return Block(mixer, mlp_size, experts, GELU, "both", input_size, scaled=True)
 
     cap = settings.get("final_logit_softcapping") and settings.number("final_logit_softcapping")

@@ -19,8 +19,10 @@ def read_config(settings: Settings) -> Config:
     settings.expect("mlp_bias", False)
     settings.expect("use_sliding_window", False)
     settings.ignore("sliding_window", "max_window_layers")
-    config, interval = read_decoder(settings), settings.count("no_rope_layer_interval", 4)
-    layers, mixer = len(config.blocks), config.blocks[0].mixer
+    config = read_decoder(settings)
+    interval = settings.count("no_rope_layer_interval", 4)
+    layers = len(config.blocks)
+    mixer = config.blocks[0].mixer
     assert isinstance(mixer, Attention)
 
     has_rope = settings.get("no_rope_layers", [(at + 1) % interval for at in range(layers)])  # despite its name

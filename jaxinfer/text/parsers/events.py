@@ -54,7 +54,10 @@ class Reply(NamedTuple):
     @classmethod
     def of(cls, events: Iterable[Event]) -> "Reply":
         """Joins the events. A malformed call counts as content."""
-        reasoning, content, calls, arguments = [], [], [], list[str]()
+        reasoning = []
+        content = []
+        calls = []
+        arguments = list[str]()
         for event in events:
             match event:
                 case Reasoning(text):
@@ -62,7 +65,8 @@ class Reply(NamedTuple):
                 case Content(text) | CallEnd(str(text)):
                     content.append(text)
                 case CallStart():
-                    start, arguments = event, []
+                    start = event
+                    arguments = []
                 case Arguments(text):
                     arguments.append(text)
                 case CallEnd():

@@ -8,14 +8,16 @@ from jaxinfer.text.parsers.call_format import CallFormat, Function, arguments_gr
 from jaxinfer.text.parsers.events import Arguments
 from jaxinfer.text.parsers.reader import Parse, Reader, symbol
 
-_OPENING, _CLOSING = "<|tool_call>", "<tool_call|>"
+_OPENING = "<|tool_call>"
+_CLOSING = "<tool_call|>"
 _CALL, _END_CALL, _QUOTE = map(symbol, (_OPENING, _CLOSING, '<|"|>'))
 
 
 class GemmaCalls(CallFormat):
     """Calls in Gemma 4's notation, or with JSON for arguments, which is what a grammar can hold to a schema."""
 
-    openings, trigger = (_CALL,), _OPENING
+    openings = (_CALL,)
+    trigger = _OPENING
     ends_thought = True
 
     def parse(self, reader: Reader, functions: Mapping[str, Function]) -> Parse[None]:
@@ -36,7 +38,8 @@ class GemmaCalls(CallFormat):
 
 def _parse_arguments(reader: Reader) -> Parse[None]:
     """Emits the object as JSON. It is left open if the call ends first."""
-    brackets, is_key = list[str](), False
+    brackets = list[str]()
+    is_key = False
     while True:
         mark = yield from reader.take(*"{}[],:", _QUOTE)
         if mark == _QUOTE:

@@ -51,7 +51,9 @@ def parse(reader: Reader, *, in_content: bool, has_tools: bool) -> Parse[None]:
 def grammar(builder: GrammarBuilder, answer: str | None, functions: Sequence[Function]) -> str:
     """Any number of thoughts, and then the answer or one call."""
     text = builder.text
-    channel, message, as_json = text("<|channel|>"), text("<|message|>"), f'{text("<|constrain|>")}? "json"'
+    channel = text("<|channel|>")
+    message = text("<|message|>")
+    as_json = f'{text("<|constrain|>")}? "json"'
     thought = f'{channel} "analysis" {message} {ANY_TEXT} {text("<|end|>")} {text("<|start|>")} "assistant"'
     endings = [f'{channel} "final" (" " {as_json})? {message} {answer}'] if answer else []
     for function in functions:

@@ -39,7 +39,8 @@ class JsonCalls(CallFormat):
         if self.is_unmarked and not (yield from reader.peek(*("".join(self.head(name)) for name in functions))):
             return
         # With no tag before it, only its name tells a call from any other JSON.
-        names, is_valid = None if self.openings else functions, False
+        names = None if self.openings else functions
+        is_valid = False
         in_list = (self.is_list or self.openings) and (yield from reader.take("["))
         while (yield from _parse_call(reader, names)):
             is_valid = True
@@ -77,7 +78,10 @@ def _parse_call(reader: Reader, names: Container[str] | None) -> Parse[bool]:
     """Returns whether it read a well-formed call. The arguments stream if they come after the name."""
     if not (yield from reader.take("{")):
         return False
-    name, arguments, others, has_streamed = None, None, 0, False
+    name = None
+    arguments = None
+    others = 0
+    has_streamed = False
     while isinstance(key := parse_json((yield from reader.json_value())), str) and (yield from reader.take(":")):
         yield from reader.skip_space()
         if key == "name" and name is None:

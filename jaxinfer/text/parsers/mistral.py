@@ -13,7 +13,8 @@ _CALLS, _ID, _ARGUMENTS = map(symbol, ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"))
 class MistralCalls(CallFormat):
     """Calls that are marked by Mistral's control tokens."""
 
-    openings, trigger = (_CALLS,), "[TOOL_CALLS]"
+    openings = (_CALLS,)
+    trigger = "[TOOL_CALLS]"
 
     def parse(self, reader: Reader, functions: Mapping[str, Function]) -> Parse[None]:
         if not (yield from reader.take(_CALLS)):

@@ -24,8 +24,10 @@ from jaxinfer.text.parsers.xml_grammar import (
 from jaxinfer.text.schema.reading import lists_string, schema_of_property, stated_types
 from jaxinfer.text.schema.validation import Validator
 
-_CALL, _END_CALL = "<tool_call>", "</tool_call>"
-_FUNCTION, _END_FUNCTION = "<function=", "</function>"
+_CALL = "<tool_call>"
+_END_CALL = "</tool_call>"
+_FUNCTION = "<function="
+_END_FUNCTION = "</function>"
 _CALL_TAGS = _END_FUNCTION, _END_CALL, _FUNCTION  # each of them ends a function's parameters
 _NULLS = [f"{null}{newline}</" for null in ("null", "None") for newline in ("", "\n")]
 _MOST_READINGS = 64  # of a whole call
@@ -38,12 +40,15 @@ class XmlCalls(CallFormat):
 
     is_constrained: bool = False  # then a grammar has held each value to its schema, and closed it
 
-    openings, trigger, lead = (_CALL, _FUNCTION), _FUNCTION, f"{_CALL}\n"
+    openings = (_CALL, _FUNCTION)
+    trigger = _FUNCTION
+    lead = f"{_CALL}\n"
     unsupported = UNSUPPORTED
     ends_thought = True
 
     def parse(self, reader: Reader, functions: Mapping[str, Function]) -> Parse[None]:
-        is_tagged, calls = (yield from reader.take(_CALL)), reader.calls
+        is_tagged = yield from reader.take(_CALL)
+        calls = reader.calls
         while (yield from reader.take(_FUNCTION)):
             name, _ = yield from reader.until(">", "\n")
             if not (reader.consume(1) == ">" and (is_tagged or name in functions)):
@@ -61,7 +66,8 @@ class XmlCalls(CallFormat):
     def grammar(self, builder: GrammarBuilder, functions: Sequence[Function], *, parallel: bool) -> str:
         text = builder.text
         each = (builder.literal(f"{one.name}>\n") + " " + parameters_grammar(builder, one) for one in functions)
-        ending, next_call = text(f"{_END_FUNCTION}\n{_END_CALL}"), text(f"\n{self.lead}{_FUNCTION}")
+        ending = text(f"{_END_FUNCTION}\n{_END_CALL}")
+        next_call = text(f"\n{self.lead}{_FUNCTION}")
         call = builder.rule(f"({' | '.join(each)}) {ending}")
         return f"{call} ({next_call} {call})*" if parallel else call
 

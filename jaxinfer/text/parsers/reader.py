@@ -20,7 +20,9 @@ Emit = Delta | None  # makes an event of text as it is read
 
 SYMBOLS: dict[str, str] = {}  # by the spelling of each control token that a parser looks for
 
-_ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other
+# Mistral's templates take no other form of id.
+_ID_LETTERS = string.ascii_letters + string.digits
+_ID_LENGTH = 9
 
 
 def symbol(spelling: str) -> str:
@@ -41,7 +43,8 @@ class Reader:
     def __init__(self, spellings: dict[str, str], *, parallel_calls: bool) -> None:
         """`spellings` has the text of each symbol, for where it marks nothing."""
         self._spellings = str.maketrans(spellings)
-        self.pending, self.has_ended = "", False
+        self.pending = ""
+        self.has_ended = False
         self.events: list[Event] = []
         self.calls = 0  # that have ended, well formed or not
         self._parallel_calls = parallel_calls
@@ -64,7 +67,8 @@ class Reader:
         self._uncommitted = []
 
     def consume(self, count: int, emit: Emit = None) -> str:
-        text, self.pending = self.pending[:count], self.pending[count:]
+        text = self.pending[:count]
+        self.pending = self.pending[count:]
         self._uncommitted.append(text)
         if emit:
             self.emit(emit, text)
@@ -95,7 +99,8 @@ class Reader:
 
         With `strip`, it stops before any space that precedes the tag.
         """
-        parts, pattern = [], re.compile("|".join(map(re.escape, tags)) or "(?!)")
+        parts = []
+        pattern = re.compile("|".join(map(re.escape, tags)) or "(?!)")
         while True:
             found = pattern.search(self.pending)
             is_last = found or self.has_ended
@@ -126,7 +131,10 @@ class Reader:
     def json_value(self, emit: Emit = None) -> Parse[str]:
         """Reads one JSON value, going by its brackets and quotes alone. It stops at a tag, which no value can hold."""
         yield from self.skip_space()
-        parts, depth, in_string, is_escaped = list[str](), 0, False, False
+        parts = list[str]()
+        depth = 0
+        in_string = False
+        is_escaped = False
         while True:
             while not self.pending and not self.has_ended:
                 yield
@@ -136,9 +144,11 @@ class Reader:
                 return "".join(parts)
             parts.append(self.consume(1, emit))
             if in_string:
-                in_string, is_escaped = is_escaped or letter != '"', letter == "\\" and not is_escaped
+                in_string = is_escaped or letter != '"'
+                is_escaped = letter == "\\" and not is_escaped
             else:
-                in_string, depth = letter == '"', depth + (letter in "[{") - (letter in "]}")
+                in_string = letter == '"'
+                depth = depth + (letter in "[{") - (letter in "]}")
             if letter in '"]}' and not (depth or in_string):
                 return "".join(parts)
 

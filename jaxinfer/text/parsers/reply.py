@@ -39,8 +39,8 @@ class ReplyParser:
 
         # Under a grammar, the parser must find a thought just where the grammar did.
         symbols = _THOUGHT_SYMBOLS.get(tokenizer.thought_tokens, [])
-        self._openings = symbols[:1] + [THINK] * (not is_constrained)
-        self._closings = symbols[1:] + [END_THINK] * (not (is_constrained and symbols))
+        self._openings = symbols[:1] if is_constrained else [*symbols[:1], THINK]
+        self._closings = symbols[1:] if is_constrained and symbols else [*symbols[1:], END_THINK]
 
         # Decoding leaves special tokens out, and cannot tell a control token from its spelling.
         marks = {tag: tag for tag in REPLY_TAGS if tokenizer.special_id(tag) is not None}
@@ -52,7 +52,8 @@ class ReplyParser:
         self._has_thought = False
         self.is_in_answer = self.is_harmony  # it is past any thought, or reads thoughts among the answer's messages
         self._thought = self._parse_thoughts()
-        in_content, has_tools = spec.starts_in == "content", bool(spec.functions)
+        in_content = spec.starts_in == "content"
+        has_tools = bool(spec.functions)
         as_harmony = harmony.parse(self._reader, in_content=in_content, has_tools=has_tools)
         self._answer = as_harmony if self.is_harmony else self._parse_answer()
 
@@ -77,12 +78,15 @@ class ReplyParser:
 
     def _run(self, parse: Parse[None], text: str, *, last: bool) -> list[Event]:
         reader = self._reader
-        reader.pending, reader.has_ended, reader.events = reader.pending + text, last, []
+        reader.pending = reader.pending + text
+        reader.has_ended = last
+        reader.events = []
         next(parse, None)
         return reader.events
 
     def _parse_thoughts(self) -> Parse[None]:
-        reader, starts_in = self._reader, self._spec.starts_in
+        reader = self._reader
+        starts_in = self._spec.starts_in
         opening = (yield from reader.take(*self._openings)) if starts_in == "turn" else ""
         self._has_thought = is_thinking = bool(opening) or starts_in == "reasoning"
         while is_thinking:
@@ -166,7 +170,8 @@ class ReplyParser:
 
     def _parse_calls(self, formats: Sequence[CallParser]) -> Parse[bool]:
         """Reads calls in the first format that fits, and returns whether one did."""
-        reader, before = self._reader, self._reader.calls
+        reader = self._reader
+        before = self._reader.calls
         for one in formats:
             yield from one.parse(reader, self._functions)
             reader.rewind()

@@ -37,7 +37,8 @@ class Guesser(NamedTuple):
     contexts: Contexts
 
     def guess(self, end: PathEnd) -> Candidates:
-        settings, contexts = self.settings, self.contexts
+        settings = self.settings
+        contexts = self.contexts
         odds = settings.odds_per_matched_token * jnp.maximum(end.match_length.astype(jnp.float32) - 0.5, 0)
         following = contexts.tokens[self.row, jnp.minimum(end.match_end + 1, contexts.tokens.shape[1] - 1)]
         copy = Candidates(full((LANES,), following, LIST, jnp.int32), full((LANES,), odds / (1 + odds), LIST))

@@ -44,7 +44,8 @@ def learn_successors(
     ngram_sizes = [1], [2] if contexts.in_group is None else [2, settings.group_tokens]  # for each table
 
     def blend(tables: Any, contexts: Contexts, tree: Verified, updates: list[_Updates], scratch: Candidates) -> None:
-        row, node = lax.axis_index("row"), lax.axis_index("node")
+        row = lax.axis_index("row")
+        node = lax.axis_index("node")
         count = tree.successors.shape[2]
         seen = Candidates.load(target, tree.successors.at[row, node], tree.probabilities.at[row, node], count)
         is_valid = (tree.live[row, node] != 0) & (jnp.abs(seen.chances).sum() < jnp.inf)

@@ -160,7 +160,8 @@ class _Grower:
 
     def _best_candidate(self) -> tuple[Array, Array]:
         """Its flat index, and its path's chance, or 0 if that is not worth a node."""
-        target, tree = self.target, self.tree
+        target = self.target
+        tree = self.tree
         (nodes, ranks), is_inside = _every_element(tree.taken)
         own_chances = gather(target, tree.candidate_chances, [nodes, ranks], LISTS) * self.trust
         path_chances = gather(target, tree.path_chances, [nodes], LISTS)
@@ -176,7 +177,8 @@ class _Grower:
         return first_best, jnp.where(is_worthwhile, chance, 0)
 
     def _add_child(self, place: Array, candidate: Array, path_chance: Array) -> None:
-        tree, settings = self.tree, self.settings
+        tree = self.tree
+        settings = self.settings
         parent = lax.div(candidate, settings.guesses)
         rank = lax.rem(candidate, settings.guesses)
         token = tree.candidate_tokens[parent, rank]

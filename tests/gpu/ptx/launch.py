@@ -117,7 +117,9 @@ class _Host:
         self.memory[address].check()
 
     def launch(self, _, *arguments):
-        grid, cluster, block = arguments[0:3], arguments[3:6], arguments[6:9]
+        grid = arguments[0:3]
+        cluster = arguments[3:6]
+        block = arguments[6:9]
         shared_bytes, overlaps_last_launch, _, parameters = arguments[9:13]
         require(not overlaps_last_launch, "programmatic dependent launch is not supported")
         addresses = itertools.takewhile(bool, map(self.memory.get, itertools.count(parameters, 8)))

@@ -69,7 +69,8 @@ class GlobalMemory:
         """Yields each buffer that is accessed, with an index of its accesses, and their offsets."""
         require(not (addresses & size - 1).any(), "a misaligned address in global memory")
         indices = (addresses >> _BUFFER_BITS) - 1
-        first, last = indices.min(), indices.max()
+        first = indices.min()
+        last = indices.max()
         require(first >= 0 and last < len(self.buffers), "an address outside every buffer")
         for index in [first] if first == last else np.unique(indices):
             inside = ... if first == last else indices == index

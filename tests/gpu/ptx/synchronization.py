@@ -31,7 +31,8 @@ class Barrier:
         if self.arrived == expected:
             self.round += 1
             self.arrived = 0
-            self.released, self.gathering = self.gathering, np.zeros_like(self.gathering)
+            self.released = self.gathering
+            self.gathering = np.zeros_like(self.gathering)
         return awaited
 
     def wait(self, warpgroup, awaited):

@@ -84,7 +84,8 @@ def write(name, method, pack, **settings):
 
 if __name__ == "__main__":
     sys.modules.setdefault("accelerate", types.ModuleType("accelerate"))  # imported by AutoAWQ, and not used here
-    GPTQ, AWQ = import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda"), import_alone("awq.modules.linear.gemm")
+    GPTQ = import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda")
+    AWQ = import_alone("awq.modules.linear.gemm")
     write("gptq-4-shuffled", "gptq", by_gptq, bits=4, group_size=32, desc_act=True, sym=False)
     write("gptq-4-whole-rows", "gptq", by_gptq, bits=4, group_size=-1, desc_act=False, sym=True)
     write("gptq-8-shuffled", "gptq", by_gptq, bits=8, group_size=32, desc_act=True, sym=True)
