@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 from jaxinfer.defaults import (
     DEFAULT_MAX_TOKENS,
@@ -71,8 +71,12 @@ _LISTS: dict[str, tuple[type, float]] = {
 GRAMMARS = ("json_schema", "regex", "choices", "grammar")
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
-if TYPE_CHECKING:
-    from jaxinfer.llm import LLM
+
+class HasSamplingDefaults(Protocol):
+    """A loaded model that knows its generation_config.json, such as an `LLM`."""
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +150,7 @@ class SamplingParams:
     logits_processors: Sequence[Callable[..., Any]] | None = field(default=(), repr=False)
 
     @classmethod
-    def from_model(cls, model: "LLM | str | PathLike[str]", **overrides: Any) -> Self:
+    def from_model(cls, model: HasSamplingDefaults | str | PathLike[str], **overrides: Any) -> Self:
         """The sampling settings of the model's generation_config.json, with `overrides` on top."""
         if isinstance(model, str | PathLike):
             return cls(**over_defaults(overrides, read_sampling_defaults(open_source(model))))

@@ -16,7 +16,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share
 import jax
 
 from jaxinfer import ModelError
-from jaxinfer.backends.gpu.results import kernel_sources
+from jaxinfer.backends.gpu.lowering_cache import kernel_sources
 from jaxinfer.backends.gpu.route import digest
 from jaxinfer.backends.select import choose_route, device_name
 from jaxinfer.filesystem import replacing_file

@@ -1,7 +1,10 @@
 """What the tests of `LLM` share."""
 
+from dataclasses import replace
+
 import pytest
 
+from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.engine import model_runner
 
 
@@ -21,3 +24,9 @@ def interrupt_a_run(llm):
         patch.setattr(model_runner, "run_decode", interrupted)
         with pytest.raises(KeyboardInterrupt):
             llm.generate("x")
+
+
+def set_traits(monkeypatch, **traits):
+    """Gives the CPU kernels those traits of a GPU. They keep a row's bits, so results can be compared exactly."""
+    usual = NativeRoute.traits.fget
+    monkeypatch.setattr(NativeRoute, "traits", property(lambda route: replace(usual(route), **traits)))

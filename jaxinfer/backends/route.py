@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxinfer.backends.reference import attention, delta, layers, sampling
 from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.reference.lora import Factors, PackedFactors
+from jaxinfer.backends.traits import RouteTraits
 from jaxinfer.quant.arrays import Quantized
 
 # Calls a kernel of `pallas_kernels.mosaic.lookup` for the route's card: (kernel, *arrays, **options). It is hashable.
@@ -46,13 +47,8 @@ class Route:
         return self.name
 
     @property
-    def free_rows(self) -> int:
-        """About how many rows a matmul can take before it is bound by arithmetic, and not by reading weights."""
-        return 32
-
-    @property
-    def skips_dead_rows(self) -> bool:
-        return False
+    def traits(self) -> RouteTraits:
+        return RouteTraits()
 
     @property
     def is_batch_invariant(self) -> bool:
@@ -60,42 +56,8 @@ class Route:
         return False
 
     @property
-    def branches_wait_for_host(self) -> bool:
-        """Whether the device stands idle at each branch or loop that depends on data; see `RunPlan`."""
-        return False
-
-    @property
     def gates_outputs(self) -> bool:
         """Whether an MLP's gate is best fused into the matmul before it, and not the one after."""
-        return False
-
-    @property
-    def prefill_chunks(self) -> tuple[int, ...]:
-        """The sizes that a piece of a prompt is padded to, in rising order."""
-        return (32, 128, 512)
-
-    @property
-    def mixes_passes(self) -> bool:
-        """Whether prompts and decoding requests share passes, as a small pass costs nearly as much as a full one."""
-        return False
-
-    @property
-    def runs_ahead(self) -> bool:
-        """Whether the next run starts before the host has read the last. On a CPU, both would need the same cores."""
-        return False
-
-    @property
-    def default_batch(self) -> int:
-        return 8
-
-    @property
-    def fewest_tree_nodes(self) -> int:
-        """That the engine leaves room for in each row's tree, in a large batch."""
-        return 2
-
-    @property
-    def is_interpreted(self) -> bool:
-        """Then a pass takes minutes, which says nothing of its cost on a device."""
         return False
 
     @property

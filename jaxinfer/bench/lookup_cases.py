@@ -62,6 +62,7 @@ def _learn_and_grow(route: Route, sequences: Sequences, lessons: list[tuple[Tree
     batch = len(sequences.lengths)
     seconds = np.ones(batch * MAX_NODES + 1, np.float32)
     budget = Budget.of(Costs(seconds, seconds), sequences.running, jnp.ones(batch), jnp.linspace(1, 0.8, batch))
+    budget = budget._replace(loops_wait_for_host=True)
     count = draft_pass_nodes(MAX_NODES)
     builder = tables.new_tree(sequences, budget._replace(prices=budget.prices[:count]), room=2 * count + 1)
     nodes = tables.grow(builder, sequences, budget, count).nodes

@@ -97,7 +97,7 @@ def _start(model: Model, drafter: Drafter, context: int, steps: int, sampled: bo
         tokens = jnp.zeros((1, context + 2 + MAX_NODES * steps), jnp.int32)
         tokens = tokens.at[0, : context + 1].set(jnp.arange(context + 1) % model.token_count)  # no repeats to copy
         sequences = Sequences.greedy(tokens, jnp.full(1, context + 1, jnp.int32))
-        if model.route.branches_wait_for_host:
+        if model.route.traits.branches_wait_for_host:
             sequences = sequences._replace(plan=RunPlan(sampled, sampled, sampled))
         if sampled:
             rule = sequences.rule

@@ -52,7 +52,7 @@ class Costs(NamedTuple):
 
         def roofline(model: Model) -> np.ndarray:
             def passes(read: np.ndarray | float, rows: np.ndarray) -> np.ndarray:
-                return np.maximum(read, rows / model.route.free_rows) + 0.1 * rows / model.route.free_rows
+                return np.maximum(read, rows / model.route.traits.free_rows) + 0.1 * rows / model.route.traits.free_rows
 
             size = model.dense_bytes * passes(1, nodes)
             if experts := model.config.experts:
@@ -95,6 +95,7 @@ class Budget(NamedTuple):
     tokens_per_s: Array  # the batch's recent throughput
     costs: Costs
     marginal_costs: Array  # [nodes]: tokens_per_s * the seconds that the k-th node adds
+    loops_wait_for_host: bool = False  # a Python value. If set, a loop of a fixed count is faster than one that tests
 
     @classmethod
     def of(cls, costs: Costs, running: Array, speedup: Array, trust: Array) -> "Budget":

@@ -12,7 +12,15 @@ from jax import Array
 
 from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.drafter import Drafter, DraftState
-from jaxinfer.decode.loop import Draft, LoopState, budget_for, draft_tree, verify_and_commit
+from jaxinfer.decode.loop import (
+    Draft,
+    LoopState,
+    budget_for,
+    catches_up_between_steps,
+    caught_up,
+    draft_tree,
+    verify_and_commit,
+)
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.verify import Verdict
 from jaxinfer.models.model import Model
@@ -42,6 +50,7 @@ class Proposed(NamedTuple):
     draft: Draft  # its root is the last forced token
     trust: Array
     step: Any  # `DraftState.step`
+    lags: Array  # `Proposal.lags`
 
 
 class FittedTree(NamedTuple):
@@ -56,11 +65,12 @@ class FittedTree(NamedTuple):
 def propose(
     model: Model, drafter: Drafter, state: LoopState, costs: Costs, forced: Forced
 ) -> tuple[LoopState, Proposed]:
-    budget = budget_for(costs, state).after(forced.counts.min(where=state.sequences.running, initial=len(costs.verify)))
+    budget = budget_for(model, costs, state)
+    budget = budget.after(forced.counts.min(where=state.sequences.running, initial=len(costs.verify)))
     budget = budget._replace(trust=budget.trust * forced.wants_guesses)
     sequences = forced.appended_to(state.sequences)
-    draft, drafted, _ = draft_tree(model, drafter.borrowing(model), budget, sequences, state)
-    return state._replace(draft=drafted._replace(step=None)), Proposed(draft, budget.trust, drafted.step)
+    draft, drafted, lags = draft_tree(model, drafter.borrowing(model), budget, sequences, state)
+    return state._replace(draft=drafted._replace(step=None)), Proposed(draft, budget.trust, drafted.step, lags)
 
 
 def verify(
@@ -76,7 +86,7 @@ def verify(
     tree = fitted.draft.tree
     # The forced tokens come first. They are verified at any cost, as a draft model has cached them already.
     is_forced = jnp.arange(tree.live.shape[1]) <= forced.counts[:, None]
-    tree = tree._replace(live=tree.live & (is_forced | budget_for(costs, state).select(fitted.path_chances)))
+    tree = tree._replace(live=tree.live & (is_forced | budget_for(model, costs, state).select(fitted.path_chances)))
 
     def of_proposed(by_node: Array) -> Array:
         taken = by_node[jnp.arange(len(by_node))[:, None], fitted.places]
@@ -89,6 +99,7 @@ def verify(
         drafted = state.draft._replace(step=proposed.step)
         return drafter.observe(drafted, forced.appended_to(state.sequences), own_tree, own_verdict)
 
-    return verify_and_commit(
-        model, drafter, costs, state, fitted.draft._replace(tree=tree), observe, fitted.masks
-    ), None
+    verified = verify_and_commit(model, drafter, costs, state, fitted.draft._replace(tree=tree), observe, fitted.masks)
+    if catches_up_between_steps(model, drafter):
+        verified = verified._replace(draft=caught_up(drafter, verified, proposed.lags))
+    return verified, None

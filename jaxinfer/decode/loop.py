@@ -102,11 +102,12 @@ class Draft(NamedTuple):
     seconds: Array  # a scalar
 
 
-def budget_for(costs: Costs, state: LoopState) -> Budget:
+def budget_for(model: Model, costs: Costs, state: LoopState) -> Budget:
     speculative = state.sequences.settings.speculative
     stats = state.stats
     trust = stats.trust if speculative is None else stats.trust * speculative
-    return Budget.of(costs, state.sequences.running, stats.speedup, trust)
+    budget = Budget.of(costs, state.sequences.running, stats.speedup, trust)
+    return budget._replace(loops_wait_for_host=model.route.traits.branches_wait_for_host)
 
 
 def draft_tree(
@@ -157,7 +158,7 @@ def step(model: Model, drafter: Drafter, costs: Costs, state: LoopState) -> tupl
     """Drafts, verifies and commits once. Also returns whether the draft model must catch up."""
     drafter = drafter.borrowing(model)
     with jax.named_scope("draft"):
-        budget = budget_for(costs, state)
+        budget = budget_for(model, costs, state)
         draft, drafted, lags = draft_tree(model, drafter, budget, state.sequences, state)
         tree = draft.tree._replace(live=budget.select(budget.path_chances(draft.chances, draft.tree.ancestry())))
     observe = functools.partial(drafter.observe, drafted, state.sequences, tree)
@@ -175,11 +176,11 @@ def decode(model: Model, drafter: Drafter, costs: Costs, state: LoopState, max_s
 
     def advance_and_catch_up(carry: _Carry) -> _Carry:
         taken, state, lags = jax.lax.while_loop(lambda carry: unfinished(carry) & ~carry.lags, advance, carry)
-        return _Carry(taken, state._replace(draft=_caught_up(drafter, state, lags)), jnp.bool(False))
+        return _Carry(taken, state._replace(draft=caught_up(drafter, state, lags)), jnp.bool(False))
 
-    may_lag = state.sequences.plan and drafter.small_model() and not drafter.taps
     start = _Carry(jnp.int32(0), state, jnp.bool(False))
-    return jax.lax.while_loop(unfinished, advance_and_catch_up if may_lag else advance, start).state
+    body = advance_and_catch_up if catches_up_between_steps(model, drafter) else advance
+    return jax.lax.while_loop(unfinished, body, start).state
 
 
 class _Carry(NamedTuple):
@@ -188,7 +189,13 @@ class _Carry(NamedTuple):
     lags: Array
 
 
-def _caught_up(drafter: Drafter, state: LoopState, wanted: Array) -> DraftState:
+def catches_up_between_steps(model: Model, drafter: Drafter) -> bool:
+    """Whether a draft model that lags leaves its catching up to `caught_up`; see `Proposal.lags`."""
+    return model.route.traits.branches_wait_for_host and drafter.small_model() is not None and not drafter.taps
+
+
+def caught_up(drafter: Drafter, state: LoopState, wanted: Array) -> DraftState:
+    """If `wanted`, prefills the draft model until its cache is as long as the target's."""
     sequences = state.sequences
     chunk = catch_up_chunk(len(state.sequences.lengths))
     lag = jnp.max(state.cache.lengths - state.draft.own_cache.lengths, where=wanted & sequences.running, initial=0)

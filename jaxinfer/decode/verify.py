@@ -85,7 +85,7 @@ def verify(
     else:
         penalized = with_penalties(lambda scores: scores, choosable, sequences, tree, ancestry)
         rows = TokenPath(sequences.tokens, sequences.lengths, sequences.prompt_lengths)
-        at_once = model.route.branches_wait_for_host
+        at_once = model.route.traits.branches_wait_for_host
         processed = sequences.processors.apply(penalized, rows, tree.tokens, ancestry, at_once=at_once)
         # A vectorized maximum may skip NaN.
         unusable = jnp.isnan(processed).any(axis=-1) | ~jnp.isfinite(processed.max(axis=-1))

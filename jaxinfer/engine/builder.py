@@ -65,7 +65,7 @@ class EngineConfig:
             raise ModelError("cache_dir keeps the prefix cache on disk, so it cannot go with prefix_cache off")
 
     def batch_for(self, target: Model) -> int:
-        return self.max_batch or target.route.default_batch
+        return self.max_batch or target.route.traits.default_batch
 
     def open_snapshots(self, placement: Placement) -> SnapshotFolder | None:
         if self.cache_dir is None:
@@ -136,7 +136,7 @@ def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: floa
 
     contexts = max_batch * (_CONTEXTS_PER_ROW if fraction else 1)
     pages = min(contexts * pages_for(model.config.context_length), _count_that_fits(free, fraction, page_bytes))
-    if model.route.is_interpreted and fraction is None:
+    if model.route.traits.is_interpreted and fraction is None:
         pages = min(pages, _INTERPRETED_CACHE_BYTES // page_bytes)
     usable = layout.usable_pages(pages, model.route)
     return usable if usable == pages or usable * page_bytes <= 0.75 * free else pages // 2

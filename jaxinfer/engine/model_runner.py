@@ -97,11 +97,11 @@ class ModelRunner:
         self._cache_specs = list(map(CacheSpec.of, self.models))
         self._sources = ("target", *drafter.sources, "grammar")
         self._mask_words = mask_words(model.token_count)
-        self.chunks = model.route.prefill_chunks
+        self.chunks = model.route.traits.prefill_chunks
         self._max_batch = max_batch
-        self.mixes = model.route.mixes_passes and max_batch > 1
+        self.mixes = model.route.traits.mixes_passes and max_batch > 1
         # On a mesh, arrays that a run left on the devices would need the loop compiled a second time.
-        self.runs_ahead = model.route.runs_ahead and model.placement.mesh is None
+        self.runs_ahead = model.route.traits.runs_ahead and model.placement.mesh is None
         # On a GPU, the call of a loop returns only as the loop ends, so a run that goes ahead needs a thread.
         self._worker = ThreadPoolExecutor(1, "jaxinfer-device")
         self._last_queued: Future[Any] | None = None
@@ -188,9 +188,11 @@ class ModelRunner:
 
     def warm_up(self, batch: int, tokens: int, expected: Sequence[SamplingParams], report: Report) -> None:
         """Compiles for up to `batch` requests at once, of up to that many tokens, by running batches of padding."""
-        if self.model.route.is_interpreted:  # padding would take as long as requests, and far longer than compiling
+        if (
+            self.model.route.traits.is_interpreted
+        ):  # padding would take as long as requests, and far longer than compiling
             return
-        if self.model.route.branches_wait_for_host:
+        if self.model.route.traits.branches_wait_for_host:
             self._warm_plans |= {plan_for([one]) for one in expected}
         plans = [None, *sorted(self._warm_plans, key=repr)]  # hosts must take them in one order
         if self.slots:
@@ -245,12 +247,12 @@ class ModelRunner:
     def _costs_for(self, rows: int) -> _StepCosts:
         """Measured on first use, unless there is no tree to size."""
         if rows not in self._costs:
-            if isinstance(self.drafter, NoDrafter) or tree_nodes(rows, self.model.route.fewest_tree_nodes) == 1:
+            if isinstance(self.drafter, NoDrafter) or tree_nodes(rows, self.model.route.traits.fewest_tree_nodes) == 1:
                 self._costs[rows] = _StepCosts(CostTracker(Costs.plain(rows), 1.0), None)
             else:
                 costs = measured_costs(self.model, self.drafter.timed_model(), rows)
                 # With experts, drafting may gain less than even skipping a tree's empty places costs.
-                may_lose = not self.model.route.skips_dead_rows or self.model.config.experts
+                may_lose = not self.model.route.traits.skips_dead_rows or self.model.config.experts
                 plain_step_s = measured_plain_step(self.model, rows) if may_lose else float(costs.verify[rows])
                 self._costs[rows] = _StepCosts(CostTracker(costs, plain_step_s), DraftThrottle() if may_lose else None)
         return self._costs[rows]
@@ -263,7 +265,7 @@ class ModelRunner:
 
     def _plan_for(self, requests: Sequence[Request]) -> RunPlan | None:
         """After a warm-up, requests that it did not expect take the program with no plan, and wait for no compiler."""
-        if not self.model.route.branches_wait_for_host:
+        if not self.model.route.traits.branches_wait_for_host:
             return None
         plan = plan_for([one.params for one in requests])
         return plan if plan in self._warm_plans or not self._warm_plans else None

@@ -34,7 +34,7 @@ _PATIENCE_S = 4.0
 
 def measured_costs(target: Model, small: Model | None, batch: int) -> Costs:
     """The costs of a step for a batch of that many rows, padding included."""
-    room = tree_nodes(batch, target.route.fewest_tree_nodes)
+    room = tree_nodes(batch, target.route.traits.fewest_tree_nodes)
     nodes = np.arange(batch * room + 1)
 
     def curve(model: Model, room: int) -> np.ndarray:
@@ -105,7 +105,7 @@ def _curve(seconds: dict[int, float], nodes: np.ndarray, *, convex: bool = True)
 
 
 def _cached_times(model: Model, batch: int, nodes: int) -> dict[int, float]:
-    if model.route.is_interpreted:
+    if model.route.traits.is_interpreted:
         assumed = Costs.assumed(model, None, batch)
         return {size: float(assumed.of_verifying(jnp.int32(size))) for size in (1, batch * nodes)}
     if model.placement.spans_hosts:  # they must all run the passes, whatever each has on its disk

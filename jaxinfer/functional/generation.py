@@ -102,7 +102,7 @@ def generate(
         each_row("presence_penalty", presence_penalty),
     )
     plan = None
-    if model.route.branches_wait_for_host:
+    if model.route.traits.branches_wait_for_host:
         sampled = _may_differ(temperature, 0)
         penalized = any(map(_may_differ, (repetition_penalty, frequency_penalty, presence_penalty), (1, 0, 0)))
         plan = RunPlan(sampled, sampled and _may_differ(top_k, 0), sampled and _may_differ(top_p, 1), penalized)
@@ -151,7 +151,7 @@ def _generate(
         processors=Processors((chain,), jnp.ones(batch, jnp.int32)) if chain else None,
     )
 
-    chunk = min(width, model.route.prefill_chunks[-1])
+    chunk = min(width, model.route.traits.prefill_chunks[-1])
     state = jax.lax.while_loop(
         lambda state: jnp.any(state.sequences.running & (state.sequences.lengths == lengths)),
         lambda state: prefill(model, drafter, state, chunk),

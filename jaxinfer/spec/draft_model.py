@@ -35,7 +35,7 @@ class ModelDrafter(LanguageModelDrafter):
         builder, wanted = drafting.by_lookup()
         context = DraftContext(sequences, state.own_cache)
         lags = jnp.bool(False)
-        if sequences.plan:  # a loop here would wait for the host in every step, so this step makes do with lookup
+        if budget.loops_wait_for_host:  # this step makes do with lookup, and the loop catches up after it
             lags = jnp.any(wanted & (context.lag >= budget.pass_nodes))
             seconds = jnp.where(lags, budget.costs.of_drafting(context.lag.sum()), 0)
         else:

@@ -119,7 +119,7 @@ class TreeBuilder(NamedTuple):
             return (builder.size < end) & jnp.any(path_chance > 0)
 
         start = self, *best_candidate(self)
-        if sequences.plan:  # asking the host whether to go on takes longer than adding a node of padding
+        if budget.loops_wait_for_host:  # asking the host whether to go on takes longer than adding padding
             # If XLA knows the size to be a counter, it copies each slice from the host, outside any CUDA graph.
             return jax.lax.fori_loop(0, count, lambda _, carry: add_node(carry), jax.lax.optimization_barrier(start))[0]
         return jax.lax.while_loop(unfinished, add_node, start)[0]

@@ -9,11 +9,10 @@ import torch
 
 import jaxinfer
 from jaxinfer import LLM, ModelError, RequestError, SamplingParams
-from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.engine import model_runner
 from tests.adapters import random_lora, write_adapter
 from tests.drafting import cpu_like
-from tests.generating import answers
+from tests.generating import answers, set_traits
 
 PROMPT = "A prompt that fills some pages of the cache, " * 2
 PARAMS = [SamplingParams(max_tokens=30, presence_penalty=-3, lora=name) for name in ("a", None, "b", "c")]
@@ -116,8 +115,7 @@ def test_mixed_passes_runs_ahead_and_grammars_keep_adapters_apart(tiny, loras, m
     params = [*PARAMS, replace(PARAMS[0], regex="[a-z]{9}")]
     plain = LLM(tiny, loras=loras, max_batch=1, **options | {"draft": "none"})
     monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
-    monkeypatch.setattr(NativeRoute, "mixes_passes", True)
-    monkeypatch.setattr(NativeRoute, "runs_ahead", True)
+    set_traits(monkeypatch, mixes_passes=True, runs_ahead=True)
     expected = plain.generate(prompts, params)
     llm = LLM(tiny, loras=loras, max_batch=2, **options)
     llm.warm_up(2, params=params[-1])

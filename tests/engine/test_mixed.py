@@ -3,11 +3,10 @@
 import pytest
 
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.engine import model_runner
 from jaxinfer.engine.batch import Mixed, Prefill
 from tests.drafting import cpu_like
-from tests.generating import answers
+from tests.generating import answers, set_traits
 from tests.speculators import write_speculator, write_target
 
 PROMPTS = ["Hi", "A longer prompt, which takes several passes. " * 4, "Go on", [7] * 37, "Say", "Last of all, " * 3]
@@ -24,8 +23,7 @@ PARAMS = [
 def assert_mixing_changes_no_bit(monkeypatch, model, draft="none", params=PARAMS):
     expected = LLM(model, draft="none", max_batch=1).generate(PROMPTS, params)
     monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
-    monkeypatch.setattr(NativeRoute, "mixes_passes", True)
-    monkeypatch.setattr(NativeRoute, "prefill_chunks", (64,))
+    set_traits(monkeypatch, mixes_passes=True, prefill_chunks=(64,))
     llm = LLM(model, draft=draft, max_batch=4)
     works = []
     prefill = llm.engine.runner.prefill

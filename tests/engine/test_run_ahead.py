@@ -5,9 +5,8 @@ import threading
 import pytest
 
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.engine import model_runner, output_processor, scheduler
-from tests.generating import answers
+from tests.generating import answers, set_traits
 
 PROMPTS = ["Hello", "abc " * 20, [5, 6, 7] * 11, "The last one"]
 PARAMS = [
@@ -28,7 +27,7 @@ def threads(monkeypatch):
     """The thread of each run."""
     seen = []
     run_decode = model_runner.run_decode
-    monkeypatch.setattr(NativeRoute, "runs_ahead", True)
+    set_traits(monkeypatch, runs_ahead=True)
     monkeypatch.setattr(scheduler, "MAX_STEPS_PER_RUN", 3)
     monkeypatch.setattr(
         model_runner, "run_decode", lambda *given: seen.append(threading.current_thread()) or run_decode(*given)

@@ -7,10 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxinfer.backends.reference.sampling import RunPlan
-from jaxinfer.decode.budget import Budget, Costs
-from jaxinfer.decode.loop import LoopState, decode, prefill
+from jaxinfer import SamplingParams
+from jaxinfer.backends.gpu.xla import GpuRoute
+from jaxinfer.decode import constrained
+from jaxinfer.decode.budget import Costs
+from jaxinfer.decode.loop import LoopState, budget_for, decode, prefill
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.tree_masks import fit_trees, forced_tokens
 from jaxinfer.spec.draft_model import ModelDrafter
+from jaxinfer.text.constraint import mask_words
 from tests.checkpoints import torch_logits
 from tests.drafting import cpu_like, greedy_rows
 
@@ -37,7 +42,7 @@ def advance(target, small, state, costs, steps=WIDTH):
 
 @jax.jit
 def propose(small, state, costs=CPU):
-    budget = Budget.of(costs, state.sequences.running, state.stats.speedup, state.stats.trust)
+    budget = budget_for(small, costs, state)
     return ModelDrafter(small).propose(state.draft, state.sequences, budget)[0]
 
 
@@ -112,14 +117,29 @@ def test_a_useless_model_is_given_up(model, damage):
     assert seconds < (WIDTH - 3) * CPU.verify[2] / 0.9
 
 
-@pytest.mark.slow
-def test_with_a_plan_it_catches_up_between_steps(model):
-    target = sharpened(model, 30)
+def test_on_a_gpu_the_draft_model_catches_up_between_steps(model):
+    target = replace(sharpened(model, 30), route=GpuRoute())
     state = start(target, target, rows(temperature=10.0))
     behind = replace(state.draft.cache, lengths=jnp.zeros(2, jnp.int32))
-    planned = state.sequences._replace(plan=RunPlan(sampled=True))
-    lagging = state._replace(sequences=planned, draft=state.draft._replace(cache=behind))
+    lagging = state._replace(draft=state.draft._replace(cache=behind))
     assert propose(target, lagging).lags
     actual, expected = (advance(target, target, one, CPU).sequences for one in (lagging, state))
     np.testing.assert_array_equal(actual.tokens, expected.tokens)
     assert (actual.steps < WIDTH // 3).all()  # sampled text leaves lookup nothing
+
+
+def test_on_a_gpu_a_step_under_a_grammar_catches_the_draft_model_up(model):
+    target = replace(sharpened(model, 30), route=GpuRoute())
+    drafter = ModelDrafter(target)
+    state = start(target, target, rows(temperature=10.0))
+    behind = replace(state.draft.cache, lengths=jnp.zeros(2, jnp.int32))
+    state = state._replace(draft=state.draft._replace(cache=behind))
+    words = mask_words(model.token_count)
+    forced = forced_tokens([], 2, CPU.tree_nodes(2), words, most=0)
+
+    state, proposed = jax.jit(constrained.propose)(target, drafter, state, CPU, forced)
+    assert proposed.lags
+    requests = [Request(prompt, SamplingParams(), WIDTH, ()) for prompt in PROMPTS]
+    fitted = fit_trees(requests, forced, proposed, words, len(drafter.sources))
+    state, _ = jax.jit(constrained.verify)(target, drafter, state, CPU, forced, proposed, fitted)
+    np.testing.assert_array_equal(state.draft.cache.lengths, state.cache.lengths)

@@ -20,6 +20,7 @@ from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInp
 from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
 from jaxinfer.backends.route import Route
+from jaxinfer.backends.traits import RouteTraits
 from jaxinfer.host import usable_cpus
 from jaxinfer.memory import host_buffer
 from jaxinfer.quant.arrays import Quantized, QuantizedKV
@@ -77,20 +78,13 @@ class NativeRoute(Route):
         return f"native-{self.isa.name}"
 
     @property
-    def free_rows(self) -> int:
-        return _FREE_ROWS.get(self.isa.name.partition("-")[0], 1)
-
-    @property
-    def skips_dead_rows(self) -> bool:
-        return True
+    def traits(self) -> RouteTraits:
+        free_rows = _FREE_ROWS.get(self.isa.name.partition("-")[0], 1)
+        return RouteTraits(free_rows=free_rows, skips_dead_rows=True, prefill_chunks=(32, 128))
 
     @property
     def is_batch_invariant(self) -> bool:
         return True
-
-    @property
-    def prefill_chunks(self) -> tuple[int, ...]:
-        return (32, 128)
 
     def _kernel(self, name: str, results: Any, **options: Any) -> Callable[..., Any]:
         load_kernels(self.isa)

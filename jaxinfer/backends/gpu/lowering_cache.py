@@ -11,16 +11,25 @@ import pickle
 import threading
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxinfer.backends.gpu.results import kernel_sources
+import pallas_kernels
 from jaxinfer.cache_files import keep_if_possible, read_cached
 from jaxinfer.host import cache_folder
 
 _Options = tuple[tuple[str, Any], ...]
 _INTERPRETER = threading.Lock()  # its state is global
+
+
+@functools.cache
+def kernel_sources() -> str:
+    """A digest of the kernels' source files. A kernel that has changed must be lowered and checked again."""
+    folders = Path(pallas_kernels.__file__).parent, Path(__file__).parent
+    files = sorted(path for folder in folders for path in folder.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def call_lowered(kernel: Any, *arrays: Any, **options: Any) -> Any:

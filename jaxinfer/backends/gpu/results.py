@@ -1,6 +1,5 @@
 """How each kernel did on this kind of card, kept on disk for these versions of JAX and of the kernels."""
 
-import functools
 import hashlib
 import json
 import logging
@@ -12,8 +11,8 @@ from typing import NamedTuple
 import jax
 from filelock import FileLock
 
-import pallas_kernels
 from jaxinfer.backends.gpu.kernels import Card, Kernel
+from jaxinfer.backends.gpu.lowering_cache import kernel_sources
 from jaxinfer.backends.gpu.operations import Operation, from_json, to_json
 from jaxinfer.cache_files import read_cached, write_cached
 from jaxinfer.host import cache_folder
@@ -78,11 +77,3 @@ class TrialResults:
                 write_cached(self.path, json.dumps(stored).encode())
         except OSError as error:
             logger.warning("Cannot keep the kernels' results in %s: %s", self.path.parent, error.strerror)
-
-
-@functools.cache
-def kernel_sources() -> str:
-    """A digest. A kernel that has changed must be lowered and checked again."""
-    folders = Path(pallas_kernels.__file__).parent, Path(__file__).parent
-    files = sorted(path for folder in folders for path in folder.rglob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

@@ -17,6 +17,7 @@ from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs,
 from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
 from jaxinfer.backends.route import LookupKernels, Route
+from jaxinfer.backends.traits import GPU_TRAITS, RouteTraits
 from jaxinfer.quant.arrays import Quantized
 from pallas_kernels import has_triton
 
@@ -74,8 +75,8 @@ class PallasRoute(GpuRoute):
         return replace(self, has_adapters=True)
 
     @property
-    def is_interpreted(self) -> bool:
-        return self.card.interpret
+    def traits(self) -> RouteTraits:
+        return replace(GPU_TRAITS, is_interpreted=self.card.interpret)
 
     @property
     def has_checks(self) -> bool:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxinfer.backends.reference import layers, sampling
 from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.route import Route
+from jaxinfer.backends.traits import GPU_TRAITS, RouteTraits
 from jaxinfer.quant.arrays import Quantized, decode
 from pallas_kernels import ExtraFactors
 
@@ -25,24 +26,8 @@ class GpuRoute(Route):
     """The reference arithmetic with no custom kernel, in forms that XLA compiles well for a GPU."""
 
     @property
-    def branches_wait_for_host(self) -> bool:
-        return True
-
-    @property
-    def mixes_passes(self) -> bool:
-        return True
-
-    @property
-    def runs_ahead(self) -> bool:
-        return True
-
-    @property
-    def default_batch(self) -> int:
-        return 32
-
-    @property
-    def fewest_tree_nodes(self) -> int:
-        return 4
+    def traits(self) -> RouteTraits:
+        return GPU_TRAITS
 
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         if len(rows.x) > _MOST_FUSED_ROWS:
