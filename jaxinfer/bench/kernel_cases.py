@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -19,8 +19,7 @@ from jaxinfer.backends.route import Route
 from jaxinfer.backends.weights import matmul
 from jaxinfer.decode.verify import Tree
 from jaxinfer.kv_cache.paged import CODE_TYPES, PAGE_SIZE, pages_for
-from jaxinfer.kv_cache.recurrent import StateLayout
-from jaxinfer.models.config import DeltaNet
+from jaxinfer.models.mixers.delta_net import DeltaNet, StateLayout
 from jaxinfer.quant.arrays import Quantized, QuantizedKV
 from jaxinfer.quant.formats import LAYOUTS, Format
 
@@ -91,7 +90,7 @@ def delta_inputs(
     """A tree for each row, or a chain, after the states of layer 1. The slots are in reverse order."""
     rng = np.random.default_rng(0)
     batch = len(lengths)
-    layout = StateLayout(2, *astuple(shape))
+    layout = StateLayout(2, shape)
 
     def normal(*sizes: int) -> Array:
         return jnp.asarray(rng.normal(size=sizes), jnp.float32)
@@ -101,7 +100,7 @@ def delta_inputs(
     begun = jnp.array(lengths)[:, None, None, None] > 0
     pool = pool.at[slots, 1].set(jnp.where(begun, normal(batch, *pool.shape[2:]), np.nan))
     mask = jnp.tile(jnp.tri(nodes, dtype=bool), (batch, 1, 1)) if chain else random_tree(rng, batch, nodes).ancestry()
-    qkv = normal(batch, nodes, layout.channels)
+    qkv = normal(batch, nodes, shape.channels)
     rates = normal(batch, nodes, 2 * shape.heads)
     speeds = jnp.linspace(-4, 2, shape.heads)
     earlier = layout.blank_entry(batch, 0).steps

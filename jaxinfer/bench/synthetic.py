@@ -12,7 +12,8 @@ from jaxinfer.backends.route import Route
 from jaxinfer.models.config import Config
 from jaxinfer.models.families import read_family
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import WeightSpec, build_params
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import build_params
 from jaxinfer.quant.arrays import Weight
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.quant.rounding import round_to_nearest

@@ -111,12 +111,13 @@ def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
     stored = info.stored_format
     layout = cache_layout(config, dtype, shards)
     each = f" on each of {shards} devices" if shards > 1 else ""
-    kinds = {"pages": "of full attention", "rings": "with a sliding window", "states": "of Gated DeltaNet"}
 
     yield "supported", f"yes, as {text_settings(info.raw)['model_type']}"
     yield "weights", f"{count_weights(config):,}"
-    layers = [kinds[kind] for kind in layout.kinds]
-    layers += ["that share their cache"] * (len(config.blocks) - len(layers))
+    layers = [
+        "that share their cache" if block.mixer.shares_cache else layout.pools[place.pool].description
+        for block, place in zip(config.blocks, layout.places, strict=True)
+    ]
     yield "layers", ", ".join(f"{count} {words}" for words, count in Counter(layers).items())
     if experts := config.experts:
         yield "experts", f"{experts.picks} of {experts.total} for each token"

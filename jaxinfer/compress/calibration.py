@@ -19,12 +19,14 @@ from jaxinfer.backends.route import Route
 from jaxinfer.backends.weights import matmul, place
 from jaxinfer.compress.gptq import round_with_feedback
 from jaxinfer.compress.scaling import awq_factors, energies, smoothing_factors
-from jaxinfer.kv_cache.cache import Cache
-from jaxinfer.models.config import Attention, Block, Config
+from jaxinfer.kv_cache.cache import Cache, CacheLayout
+from jaxinfer.kv_cache.pool import PoolLayout
+from jaxinfer.models.config import Block, Config
 from jaxinfer.models.decoder import embed, run_layer
-from jaxinfer.models.layers import LayerContext
-from jaxinfer.models.model import Model, cache_layout
-from jaxinfer.models.weights import Layer, specs
+from jaxinfer.models.layer import LayerContext, Nodes
+from jaxinfer.models.mixers.attention import Attention
+from jaxinfer.models.model import Model
+from jaxinfer.models.weights import specs
 from jaxinfer.quant.arrays import Quantized, stack
 from jaxinfer.quant.formats import Format
 from jaxinfer.quant.rounding import round_to_nearest
@@ -48,7 +50,7 @@ class Calibration:
     method: str
     hidden: Array  # [windows, width, hidden]: the inputs of the next layer
     layer_inputs: Array | None  # [windows * width, layers, input_size]
-    entries: dict[str, Any] = field(default_factory=dict)  # the latest of each kind, for layers that share them
+    entries: dict[PoolLayout, Any] = field(default_factory=dict)  # the latest of each pool, for layers that share them
 
     @classmethod
     def start(cls, model: Model, kind: Format, method: str, windows: np.ndarray) -> "Calibration":
@@ -87,19 +89,26 @@ class Calibration:
             by_window = inputs.reshape(windows, width, -1)
             return rows.finish(_multiply(self.route, by_window, place(fields[name], self.route), self.dtype))
 
-        mixer = replace(block.mixer, projections="qkv") if isinstance(block.mixer, Attention) else block.mixer
-        layout = cache_layout(replace(alone, blocks=(Block(mixer, 0),)), self.route.pool_dtype(self.dtype))
-        cache = Cache.empty(layout, self.route, windows, 0)
-        shared = self.entries.get(layout.kinds[0])
-        x = self.hidden.reshape(windows * width, -1)
-        mask = jnp.tile(jnp.tri(width, dtype=bool), (windows, 1, 1))
-        layer = Layer(**{name: jnp.asarray(one) if one.ndim == 1 else one for name, one in plain.items()})
-        run = LayerContext(self.config.norm_epsilon, self.route, Placement(), mask, cache, layer, project, jnp.int32(0))
-        own = None if self.layer_inputs is None else self.layer_inputs[:, at]
-        x, entry = run_layer(replace(run, earlier=shared if block.shares_kv else None, layer_input=own), block, x)
+        pool_layout = block.mixer.pool_layout(self.route.pool_dtype(self.dtype))
+        cache = Cache.empty(CacheLayout.of([pool_layout]), self.route, windows, 0)
+        vectors = {name: jnp.asarray(weight) for name, weight in plain.items() if weight.ndim == 1}
+        context = LayerContext(
+            epsilon=self.config.norm_epsilon,
+            route=self.route,
+            placement=Placement(),
+            nodes=Nodes.chain(cache.lengths, jnp.ones((windows, width), bool)),
+            cache=cache,
+            weights=block.mixer.weights_type(**{**plain, **vectors}),
+            project=project,
+            pool=0,
+            index=jnp.int32(0),
+            shared=self.entries[pool_layout] if block.mixer.shares_cache else None,
+            layer_input=None if self.layer_inputs is None else self.layer_inputs[:, at],
+        )
+        x, entry = run_layer(context, block, self.hidden.reshape(windows * width, -1))
         self.hidden = x.reshape(self.hidden.shape)
-        if self.config.blocks[-1].shares_kv:
-            self.entries[layout.kinds[0]] = entry
+        if self.config.blocks[-1].mixer.shares_cache:
+            self.entries[pool_layout] = entry.content
         return fields
 
     def _round(self, weight: Array, evidence: Array) -> Quantized:

@@ -28,7 +28,8 @@ from jaxinfer.loading.provenance import remember_source, source_record
 from jaxinfer.memory import free_memory
 from jaxinfer.models.config import Config
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import Params, WeightSpec, count_weights, specs
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import Params, count_weights, specs
 from jaxinfer.progress import Progress, Stages, stage
 from jaxinfer.quant.formats import FORMATS, QUANTS, Format
 from jaxinfer.text.tokenizer import require_tokenizer

@@ -15,6 +15,7 @@ from jaxinfer.decode.stats import SpeculationStats
 from jaxinfer.decode.verify import Tree, Verdict, score_prompt, verify
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.decoder import forward_tapped, output_logits
+from jaxinfer.models.layer import Nodes
 from jaxinfer.models.model import Model
 
 
@@ -52,7 +53,7 @@ def prefill_chunk(
     offsets = jnp.arange(chunk, dtype=jnp.int32)
     live = offsets < counts[:, None]
     tokens = jnp.where(live, sequences.tokens_at(cache.lengths[:, None] + offsets), 0)
-    hidden, entries, states = forward_tapped(model, tokens, jnp.tri(chunk, dtype=bool) & live[..., None], cache, taps)
+    hidden, entries, states = forward_tapped(model, tokens, Nodes.chain(cache.lengths, live), cache, taps)
     return PrefillChunk(cache.commit(model.route, entries, live), hidden, states)
 
 
@@ -136,8 +137,9 @@ def verify_and_commit(
     sequences, cache, _, stats = state
     tree = draft.tree
     ancestry = tree.ancestry()
-    depths = ancestry.sum(axis=-1) - 1
-    hidden, entries, states = forward_tapped(model, tree.tokens, ancestry, cache, drafter.taps)
+    depths = ancestry.sum(axis=-1, dtype=jnp.int32) - 1
+    nodes = Nodes.tree(cache.lengths, depths, ancestry)
+    hidden, entries, states = forward_tapped(model, tree.tokens, nodes, cache, drafter.taps)
     logits = output_logits(model, hidden, tree.live)
 
     with jax.named_scope("verify"):

@@ -9,7 +9,8 @@ from jax import Array
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.decode.loop import LoopState, PrefillChunk, after_prefill, tokens_to_prefill
 from jaxinfer.kv_cache.packed import PackedCache
-from jaxinfer.models.decoder import forward_packed
+from jaxinfer.models.decoder import forward_tapped
+from jaxinfer.models.layer import Nodes
 from jaxinfer.models.model import Model
 
 
@@ -32,7 +33,8 @@ def mixed_pass(
         decoding_model = model.with_adapter_slots(by_row[1])
         slots = [jnp.broadcast_to(own, marks.shape) for own, marks in zip(by_row, live, strict=True)]
         flat_model = model.with_adapter_slots(packed.flat(slots))
-    hidden, entries, states = forward_packed(flat_model, packed.flat(new) * packed.live, packed, drafter.taps)
+    nodes = Nodes(packed.positions, packed.live[None])
+    hidden, entries, states = forward_tapped(flat_model, packed.flat(new) * packed.live, nodes, packed, drafter.taps)
     computed = [
         PrefillChunk(cache, *group.rows_of((hidden, states)))
         for cache, group in zip(packed.commit(model.route, entries), packed.groups, strict=True)

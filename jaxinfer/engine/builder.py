@@ -116,11 +116,11 @@ def build_engine(
 
 def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: float | None) -> int:
     """The pages for that many tokens, or else for that fraction of the free memory."""
-    layout = model.cache_layout.pages
+    layout = model.cache_layout
     free = free_memory(model.placement.local_devices)
-    if layout is None:
+    if not layout.bytes_per_token:
         # Every layer keeps a slot, so pages only count tokens. A draft model's may be real, and no larger than these.
-        token_bytes = model.cache_layout.rings.bytes_per_token if model.cache_layout.rings else 1
+        token_bytes = max(1, sum(pool.bytes_per_token for pool in layout.pools))
         longest = pages_for(model.config.context_length)
         affordable = min(_count_that_fits(free, fraction, token_bytes * PAGE_SIZE), 2 * max_batch * longest)
         return pages_for(tokens) if tokens else max(longest, affordable)

@@ -9,8 +9,8 @@ from jaxinfer.engine.model_runner import ModelRunner
 from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
 from jaxinfer.kv_cache.allocator import Key
-from jaxinfer.kv_cache.cache import Unit
 from jaxinfer.kv_cache.paged import PAGE_SIZE
+from jaxinfer.kv_cache.pool import Unit
 from jaxinfer.kv_cache.snapshots import SnapshotFolder
 from jaxinfer.models.fingerprint import dependent_fingerprint, fingerprint
 from jaxinfer.models.model import Model

@@ -43,11 +43,11 @@ class LoraBank:
         for spec in adaptable(model.config) if count else ():
             if spec.layer is None and not with_outer:
                 continue
-            width = rank * len(spec.runs)
+            width = rank * len(spec.segments)
             dtype = np.dtype("float32" if spec.exact else model.dtype)
             shapes = (count, width, spec.shape[1]), (count, spec.shape[0], width)
             self._on_host[spec] = Factors(*(np.zeros(shape, dtype) for shape in shapes))
-            self._spans[spec] = np.zeros((count, len(spec.runs), 2), np.int32)
+            self._spans[spec] = np.zeros((count, len(spec.segments), 2), np.int32)
         needed = sum(one.nbytes for pair in self._on_host.values() for one in pair)
         if 2 * needed > (free := free_memory(model.placement.local_devices)):  # a change holds the old and the new
             raise ModelError(

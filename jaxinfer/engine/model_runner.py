@@ -49,7 +49,8 @@ from jaxinfer.engine.programs import (
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.step_costs import measured_costs, measured_plain_step
 from jaxinfer.engine.tree_masks import first_masks, fit_trees, forced_tokens
-from jaxinfer.kv_cache.cache import Pools, Unit
+from jaxinfer.kv_cache.cache import Pools
+from jaxinfer.kv_cache.pool import Unit
 from jaxinfer.models.lora import Adapters
 from jaxinfer.models.model import Model
 from jaxinfer.sampling_params import SamplingParams

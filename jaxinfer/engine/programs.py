@@ -18,7 +18,8 @@ from jaxinfer.decode.sequences import Status, TopLogprobs
 from jaxinfer.engine.batch import MAX_TOKENS_PER_RUN, Batch, RunOutput
 from jaxinfer.engine.executable_cache import executable_cache
 from jaxinfer.engine.request import RowState
-from jaxinfer.kv_cache.cache import Cache, CacheLayout, Pools, Unit, copy_from_pools, copy_into_pools
+from jaxinfer.kv_cache.cache import Cache, CacheLayout, Pools
+from jaxinfer.kv_cache.pool import Unit
 from jaxinfer.models.model import Model
 from jaxinfer.sharding import REPLICATED, Placement
 
@@ -206,13 +207,13 @@ class CacheSpec(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames=["spec", "unit"])
 def copy_out(spec: CacheSpec, unit: Unit, pools: Pools, place: Array) -> Pools:
-    program = functools.partial(copy_from_pools, spec.route, spec.layout, unit)
+    program = functools.partial(spec.layout.copy_out, spec.route, unit)
     split = spec.placement.sharded
     return spec.placement.shard_map(program, (split, REPLICATED), split)(pools, place)
 
 
 @functools.partial(jax.jit, static_argnames=["spec", "unit"], donate_argnames="pools")
 def copy_in(spec: CacheSpec, unit: Unit, pools: Pools, place: Array, content: Pools) -> Pools:
-    program = functools.partial(copy_into_pools, spec.route, spec.layout, unit)
+    program = functools.partial(spec.layout.copy_in, spec.route, unit)
     split = spec.placement.sharded
     return spec.placement.shard_map(program, (split, REPLICATED, split), split)(pools, place, content)

@@ -18,6 +18,7 @@ from jaxinfer.decode.budget import Costs, draft_pass_nodes, tree_nodes
 from jaxinfer.host import cache_folder, processor_name
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.models.layer import Nodes
 from jaxinfer.models.model import Model
 from jaxinfer.quant.arrays import formats_in
 from jaxinfer.sharding import REPLICATED
@@ -83,7 +84,7 @@ def _full_cache(model: Model, batch: int) -> Cache:
 def _one_pass(model: Model, cache: Cache, live: Array) -> Array:
     def run(model: Model, cache: Cache, live: Array) -> Array:
         tokens = jnp.arange(live.size).reshape(live.shape) * _TOKEN_STRIDE % model.token_count
-        hidden, _ = forward(model, tokens, jnp.tri(live.shape[1], dtype=bool) & live[..., None], cache)
+        hidden, _ = forward(model, tokens, Nodes.chain(cache.lengths, live), cache)
         logits = output_logits(model, hidden, live)
         return model.route.summarize(logits.reshape(live.size, -1), 1, live.ravel())[0]
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,11 @@ from jaxinfer.backends.route import Route
 from jaxinfer.decode.sequences import check_context, check_token_ids
 from jaxinfer.errors import RequestError
 from jaxinfer.functional.arguments import as_token_matrix, check_lora, is_concrete, ready_for
-from jaxinfer.kv_cache.cache import Cache
+from jaxinfer.kv_cache.cache import PassCache
 from jaxinfer.kv_cache.uncached import NoCache
 from jaxinfer.loading.shards import with_copies_tied
 from jaxinfer.models.decoder import embed, output_logits, run_layers, tapped_states
+from jaxinfer.models.layer import Nodes
 from jaxinfer.models.lora import Adapters, Lora
 from jaxinfer.models.model import Model
 from jaxinfer.quant.arrays import Quantized
@@ -230,14 +231,12 @@ def _read_pass(output: _Output, model: Model, uses_kernels: bool, rows: tuple[Ar
     is_bad = live & ((tokens < 0) | (tokens >= model.config.vocab_size) | (positions >= model.config.context_length))
     tokens = jnp.where(live & ~is_bad, tokens, 0)
 
-    x, layer_inputs = embed(model, tokens, live)
+    nodes = Nodes(jnp.maximum(positions, 0), live)
+    cache: PassCache = NoCache(model.cache_layout, positions)
     if uses_kernels:
-        mask = jnp.tri(length, dtype=bool) & live[..., None]
+        nodes = nodes._replace(mask=jnp.tri(length, dtype=bool) & live[..., None])
         cache = model.empty_cache(batch, 0)
-    else:  # the mask then only marks padding
-        mask = live[..., None]
-        cache = cast(Cache, NoCache(model.cache_layout, positions))
-    states, _ = run_layers(model, x, mask, cache, None, jnp.maximum(positions, 0), layer_inputs, remat=output.remat)
+    states, _ = run_layers(model, embed(model, tokens, live), nodes, cache, remat=output.remat)
     result = output.read(model, _Pass(states, tokens, positions))
 
     # A factor, so that gradients turn NaN too.

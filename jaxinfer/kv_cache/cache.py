@@ -1,90 +1,139 @@
 """The cache of all of a model's layers.
 
-A forward pass only reads it, and hands back each layer's entry for the new tokens. `commit` then keeps those on the
-accepted path, so a rejected draft leaves no trace.
+A forward pass only reads the cache, and hands back each layer's entry for the new tokens. `commit` then keeps the
+tokens on the accepted path, so a rejected draft leaves no trace.
 
 Full attention keeps pages, more as a sequence grows. The other layers need a fixed amount, and keep it in the
 sequence's slot: a ring of pages as long as a sliding window, or a recurrent state.
 """
 
-import functools
-import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.backends.route import Route
-from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PoolLayout, pages_for
-from jaxinfer.kv_cache.recurrent import RecurrentState, StateLayout
+from jaxinfer.kv_cache.paged import pages_for
+from jaxinfer.kv_cache.pool import Past, Pending, PoolLayout, RowPlaces, Unit
 
-Kind = Literal["pages", "rings", "states"]
-
-Unit = Literal["page", "slot"]
+Pools = tuple[Any, ...]  # the arrays for each of `CacheLayout.pools`
 
 
-class Pools(NamedTuple):
-    """The arrays behind each kind of layer's cache. Each is None if the model has no such layer."""
+class LayerPlace(NamedTuple):
+    """Where a layer is cached."""
 
-    pages: Any = None
-    rings: Any = None
-    states: Any = None
+    pool: int  # an index into `CacheLayout.pools`
+    layer: int  # among that pool's layers
+
+
+class Entry(NamedTuple):
+    """What a layer would store for the new tokens."""
+
+    content: Any
+    read_token: Array  # a scalar that exists only once the layer has read its pool; see `_after_reading`
+
+
+Entries = dict[LayerPlace, Entry]
 
 
 class PendingEntries(NamedTuple):
     """Uncommitted cache entries of earlier draft passes, which let a tree grow a few nodes at a time."""
 
-    entries: list[Any]  # each layer's
-    size: Array  # where the next pass puts its own
+    entries: Entries
+    size: Array  # where the next pass puts its nodes
 
     @property
     def room(self) -> int:
         return jax.tree.leaves(self.entries)[0].shape[1]
 
+    def of_layer(self, place: LayerPlace) -> Pending:
+        return Pending(self.entries[place].content, self.size)
+
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """Which kind of cache each layer has, and the shape of each pool."""
+    """The shape of each pool, and the place of each layer."""
 
-    kinds: tuple[Kind, ...]  # of each layer, up to any that share the keys and values of others
-    pages: PoolLayout | None = None
-    rings: PoolLayout | None = None
-    states: StateLayout | None = None
-    ring_pages: int = 0
+    pools: tuple[PoolLayout, ...]
+    places: tuple[LayerPlace, ...]
+
+    @classmethod
+    def of(cls, storing: Sequence[PoolLayout], sharing: Sequence[PoolLayout] = ()) -> "CacheLayout":
+        """Takes each layer's layout, and gives equal layouts one pool.
+
+        The `sharing` layers follow all the others. Each reads the cache of the last layer that has its layout.
+        """
+        layouts = sorted(dict.fromkeys(storing), key=lambda layout: layout.kind)
+        counts = Counter[PoolLayout]()
+        places = []
+        for layout in storing:
+            places.append(LayerPlace(layouts.index(layout), counts[layout]))
+            counts[layout] += 1
+        places += [LayerPlace(layouts.index(layout), counts[layout] - 1) for layout in sharing]
+        return cls(tuple(replace(layout, layers=counts[layout]) for layout in layouts), tuple(places))
 
     @property
     def bytes_per_token(self) -> int:
-        return self.pages.bytes_per_token if self.pages else 0
+        """In the pools of pages."""
+        return sum(pool.bytes_per_token for pool in self.pools if pool.unit == "page")
 
     @property
     def bytes_per_slot(self) -> int:
-        ring = self.rings.bytes_per_token * self.ring_pages * PAGE_SIZE if self.rings else 0
-        return ring + (self.states.bytes_per_slot if self.states else 0)
+        return sum(pool.bytes_per_slot for pool in self.pools)
 
-    def index_of(self, layer: int) -> Array:
-        """Among the layers of its kind."""
-        return jnp.int32(self.kinds[:layer].count(self.kinds[layer]))
+    def usable_pages(self, pages: int, route: Route) -> int:
+        return max((pool.usable_pages(pages, route) for pool in self.pools if pool.unit == "page"), default=pages)
 
     def within(self, tokens: int) -> "CacheLayout":
-        """Shrinks the rings for sequences that never grow past that many tokens."""
-        return replace(self, ring_pages=min(self.ring_pages, max(1, pages_for(tokens))))
+        return replace(self, pools=tuple(pool.within(tokens) for pool in self.pools))
 
     def allocate(self, route: Route, pages: int, slots: int) -> Pools:
-        return Pools(
-            self.pages and self.pages.allocate(self.pages.usable_pages(pages, route), route),
-            self.rings and self.rings.allocate(self.rings.usable_pages(slots * self.ring_pages, route), route),
-            self.states and self.states.allocate(slots, route),
-        )
-
-    def ring_of(self, slots: Array) -> Array:
-        """[...] -> [..., ring_pages]."""
-        return slots[..., None] * self.ring_pages + jnp.arange(self.ring_pages, dtype=jnp.int32)
+        pages = self.usable_pages(pages, route)
+        return tuple(pool.allocate(pages if pool.unit == "page" else slots, route) for pool in self.pools)
 
     def new_pending(self, batch: int, room: int) -> PendingEntries:
-        return PendingEntries([getattr(self, kind).blank_entry(batch, room) for kind in self.kinds], jnp.int32(0))
+        entries = {
+            place: Entry(self.pools[place.pool].blank_entry(batch, room), jnp.float32(0)) for place in self.places
+        }
+        return PendingEntries(entries, jnp.int32(0))
+
+    def copy_out(self, route: Route, unit: Unit, pools: Pools, place: Array) -> Pools:
+        """The content of one page or one slot in each pool. It is None for the pools of the other unit."""
+        return tuple(
+            layout.copy_out(route, pool, place) if layout.unit == unit else None
+            for layout, pool in zip(self.pools, pools, strict=True)
+        )
+
+    def copy_in(self, route: Route, unit: Unit, pools: Pools, place: Array, contents: Pools) -> Pools:
+        return tuple(
+            layout.copy_in(route, pool, place, content) if layout.unit == unit else pool
+            for layout, pool, content in zip(self.pools, pools, contents, strict=True)
+        )
+
+
+class LayerRead(NamedTuple):
+    """One layer's use of the cache. Each function returns the layer's outputs and its entry."""
+
+    pool: int
+    layer: Array  # int32 []. It is traced, so that equal layers share their code
+    after_past: Callable[[Past[Any], Any, Array], tuple[Array, Any]]  # (past, inputs, mask)
+    over_sequences: Callable[[Any, Any, Array, Any], tuple[Array, Any]]  # (layout, inputs, positions, shared entry)
+    pending: Pending | None = None
+    shared: Any = None
+
+
+class PassCache(Protocol):
+    """What a forward pass needs of a cache: `Cache`, `PackedCache` or `NoCache`."""
+
+    @property
+    def layout(self) -> CacheLayout: ...
+
+    def read(self, read: LayerRead, inputs: Any, mask: Array | None) -> tuple[Array, Entry]:
+        """Mixes the new tokens with the earlier tokens. `inputs` and the outputs are [batch, nodes, ...]."""
 
 
 @jax.tree_util.register_dataclass
@@ -100,54 +149,38 @@ class Cache:
 
     @classmethod
     def empty(cls, layout: CacheLayout, route: Route, batch: int, capacity: int) -> "Cache":
-        """Pools of its own, with room for `capacity` tokens in each row."""
+        """A cache with new pools, which have room for `capacity` tokens in each row."""
         layout = layout.within(capacity)
         pages = batch * max(1, pages_for(capacity))
         page_table = jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1)
         slots = jnp.arange(batch, dtype=jnp.int32)
         return cls(layout, layout.allocate(route, pages, batch), page_table, slots, jnp.zeros(batch, jnp.int32))
 
-    @property
-    def pages(self) -> PagedKV:
-        return PagedKV(self.pools.pages, self.page_table, self.lengths)
+    def past(self, pool: int, layer: Array) -> Past[Any]:
+        rows = RowPlaces(self.page_table, self.slots, self.lengths)
+        return Past(self.layout.pools[pool], self.pools[pool], layer, rows)
 
-    @property
-    def rings(self) -> PagedKV:
-        return PagedKV(self.pools.rings, self.layout.ring_of(self.slots), self.lengths)
+    def read(self, read: LayerRead, inputs: Any, mask: Array | None) -> tuple[Array, Entry]:
+        assert mask is not None, "rows with a cache need a mask"
+        past = self.past(read.pool, read.layer)._replace(pending=read.pending, shared=read.shared)
+        outputs, content = read.after_past(past, inputs, mask)
+        return outputs, Entry(content, read_token=outputs[(0,) * outputs.ndim].astype(jnp.float32))
 
-    @property
-    def states(self) -> RecurrentState:
-        assert self.layout.states
-        return RecurrentState(self.layout.states, self.pools.states, self.slots, self.lengths)
-
-    def commit(self, route: Route, entries: Sequence[Any], path: Array) -> "Cache":
+    def commit(self, route: Route, entries: Mapping[LayerPlace, Entry], path: Array) -> "Cache":
         """Appends the nodes marked in `path`, bool [batch, nodes], to their rows."""
-        pools = {}
-        for kind in dict.fromkeys(self.layout.kinds):
-            own = [entry for entry, its_kind in zip(entries, self.layout.kinds, strict=True) if its_kind == kind]
-            pools[kind] = getattr(self, kind).commit(route, own, path)
-        return replace(self, pools=Pools(**pools), lengths=self.lengths + path.sum(axis=1, dtype=jnp.int32))
+        pools = []
+        for index, (layout, pool) in enumerate(zip(self.layout.pools, self.pools, strict=True)):
+            of_layers = [entries[LayerPlace(index, layer)] for layer in range(layout.layers)]
+            slots = _after_reading(self.slots, of_layers[-1].read_token)
+            lengths = _after_reading(self.lengths, of_layers[-1].read_token)
+            rows = RowPlaces(self.page_table, slots, lengths)
+            pools.append(layout.commit(route, pool, rows, [entry.content for entry in of_layers], path))
+        return replace(self, pools=tuple(pools), lengths=self.lengths + path.sum(axis=1, dtype=jnp.int32))
 
 
-def copy_from_pools(route: Route, layout: CacheLayout, unit: Unit, pools: Pools, place: Array) -> Pools:
-    """Copies out one page or one slot. Keys and values are [layers, 2, tokens, kv_heads, width]."""
-    if unit == "page":
-        return Pools(pages=jax.tree.map(functools.partial(_read_pages, route, place[None]), pools.pages))
-    rings = jax.tree.map(functools.partial(_read_pages, route, layout.ring_of(place)), pools.rings)
-    return Pools(rings=rings, states=jax.tree.map(lambda pool: pool[place], pools.states))
+def _after_reading(counts: Array, read_token: Array) -> Array:
+    """Changes no value from -1 up. It shows XLA that a write follows the last read, or XLA would copy the pool.
 
-
-def copy_into_pools(route: Route, layout: CacheLayout, unit: Unit, pools: Pools, place: Array, content: Pools) -> Pools:
-    pages = place[None] if unit == "page" else layout.ring_of(place)
-    slots = (pages[:, None] * PAGE_SIZE + jnp.arange(PAGE_SIZE, dtype=jnp.int32)).ravel()
-    write = functools.partial(route.write_pages, slots=slots)
-    if unit == "page":
-        return pools._replace(pages=jax.tree.map(write, pools.pages, content.pages))
-    states = jax.tree.map(lambda pool, state: pool.at[place].set(state), pools.states, content.states)
-    return pools._replace(rings=jax.tree.map(write, pools.rings, content.rings), states=states)
-
-
-def _read_pages(route: Route, pages: Array, pool: Array) -> Array:
-    *heads, count, page_size, width = pool.shape
-    rows = jnp.arange(math.prod(heads))[:, None] * count + pages
-    return route.take_rows(pool.reshape(-1, page_size * width), rows.ravel()).reshape(*heads, -1, width).swapaxes(2, 3)
+    An optimization barrier is dropped before that decision.
+    """
+    return jnp.maximum(counts, jnp.minimum(read_token.view(jnp.int32), -1))

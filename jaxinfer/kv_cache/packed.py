@@ -15,11 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.attention import AttentionOptions, Stored
 from jaxinfer.backends.route import Route
-from jaxinfer.kv_cache.cache import Cache, CacheLayout, Kind
-from jaxinfer.kv_cache.paged import KVEntry, PagedKV
-from jaxinfer.kv_cache.recurrent import DeltaWeights, StateEntry, StateLayout
+from jaxinfer.kv_cache.cache import Cache, CacheLayout, Entries, Entry, LayerRead
 
 
 class RowGroup(NamedTuple):
@@ -40,7 +37,7 @@ class RowGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedCache:
-    """Stands in for a `Cache` in one forward pass, whose batch is a single row of all the new tokens."""
+    """A `PassCache` for a forward pass whose batch is a single row of all the new tokens."""
 
     groups: tuple[RowGroup, ...]  # their caches have the same pools
     cells: Array  # [tokens]: where each is among the cells of all the groups
@@ -49,11 +46,12 @@ class PackedCache:
     @classmethod
     def of(cls, caches: Sequence[Cache], live: Sequence[Array], tokens: int) -> "PackedCache":
         """`live` marks each group's new tokens, of which there must be no more than `tokens` in all."""
-        marks = jnp.concatenate([one.ravel() for one in live])
-        ends = itertools.accumulate(one.size for one in live[:-1])
+        marks = jnp.concatenate([group.ravel() for group in live])
+        ends = itertools.accumulate(group.size for group in live[:-1])
         places = jnp.split(jnp.cumsum(marks, dtype=jnp.int32) - 1, list(ends))
         groups = (
-            RowGroup(cache, own, at.reshape(own.shape)) for cache, own, at in zip(caches, live, places, strict=True)
+            RowGroup(cache, is_new, place.reshape(is_new.shape))
+            for cache, is_new, place in zip(caches, live, places, strict=True)
         )
         return cls(tuple(groups), jnp.flatnonzero(marks, size=tokens), jnp.arange(tokens) < marks.sum())
 
@@ -63,99 +61,38 @@ class PackedCache:
         tokens = jnp.take(first, self.cells, axis=0, mode="clip")
         start = len(first)
         for cells in others:  # joining the groups first would copy all their padding
-            is_own = (self.cells >= start).reshape(-1, *[1] * (cells.ndim - 1))
-            tokens = jnp.where(is_own, jnp.take(cells, self.cells - start, axis=0, mode="clip"), tokens)
+            in_group = (self.cells >= start).reshape(-1, *[1] * (cells.ndim - 1))
+            tokens = jnp.where(in_group, jnp.take(cells, self.cells - start, axis=0, mode="clip"), tokens)
             start += len(cells)
         return tokens[None]
 
     @property
     def positions(self) -> Array:
-        return self.flat([one.cache.lengths[:, None] + jnp.arange(one.live.shape[1]) for one in self.groups])
+        return self.flat([group.cache.lengths[:, None] + jnp.arange(group.live.shape[1]) for group in self.groups])
 
     @property
     def layout(self) -> CacheLayout:
         return self.groups[0].cache.layout
 
-    @property
-    def pages(self) -> "PackedKV":
-        return PackedKV(self, "pages")
+    def read(self, read: LayerRead, inputs: Any, mask: Array | None) -> tuple[Array, Entry]:
+        """The entry's content has a part for each group."""
+        outputs = []
+        entries = []
+        for index, group in enumerate(self.groups):
+            shared = None if read.shared is None else read.shared[index]
+            output, entry = group.cache.read(read._replace(shared=shared), group.rows_of(inputs), group.mask)
+            outputs.append(output)
+            entries.append(entry)
+        # No group may write to a pool until all the groups have read it.
+        read_token = functools.reduce(jnp.add, (entry.read_token for entry in entries))
+        return self.flat(outputs), Entry([entry.content for entry in entries], read_token)
 
-    @property
-    def rings(self) -> "PackedKV":
-        return PackedKV(self, "rings")
-
-    @property
-    def states(self) -> "PackedStates":
-        return PackedStates(self)
-
-    def commit(self, route: Route, entries: Sequence[Any]) -> list[Cache]:
+    def commit(self, route: Route, entries: Entries) -> list[Cache]:
         """Appends all the new tokens to their rows. Returns each group's cache."""
         pools = self.groups[0].cache.pools
         caches = []
-        for at, group in enumerate(self.groups):
-            own = [
-                KVEntry._make([*group.rows_of(entry[:2]), entry.read_token])
-                if isinstance(entry, KVEntry)
-                else entry[at]
-                for entry in entries
-            ]
-            caches.append(replace(group.cache, pools=pools).commit(route, own, group.live))
+        for index, group in enumerate(self.groups):
+            of_group = {place: entry._replace(content=entry.content[index]) for place, entry in entries.items()}
+            caches.append(replace(group.cache, pools=pools).commit(route, of_group, group.live))
             pools = caches[-1].pools
         return [replace(cache, pools=pools) for cache in caches]
-
-
-class PackedKV(NamedTuple):
-    """`PagedKV`'s interface, for flat tokens."""
-
-    packed: PackedCache
-    kind: Kind
-
-    @property
-    def pool(self) -> Stored:
-        return self._of(self.packed.groups[0]).pool
-
-    def attend(
-        self, route: Route, layer: Array, heads: Sequence[Array], mask: Array, scoring: AttentionOptions, pending: None
-    ) -> tuple[Array, KVEntry]:
-        new = self._of(self.packed.groups[0]).entry(*heads[1:])[:2]
-        return self.attend_to(route, layer, heads[0], new, mask, scoring)
-
-    def attend_to(
-        self, route: Route, layer: Array, queries: Array, new: Sequence[Stored], mask: Array, scoring: AttentionOptions
-    ) -> tuple[Array, KVEntry]:
-        results = [
-            self._of(group).attend_to(route, layer, group.rows_of(queries), group.rows_of(new), group.mask, scoring)
-            for group in self.packed.groups
-        ]
-        outputs, entries = zip(*results, strict=True)
-        return self.packed.flat(outputs), KVEntry(new[0], new[1], _after_all(entries))
-
-    def _of(self, group: RowGroup) -> PagedKV:
-        return getattr(group.cache, self.kind)
-
-
-class PackedStates(NamedTuple):
-    """`RecurrentState`'s interface, for flat tokens. A layer has an entry for each group."""
-
-    packed: PackedCache
-
-    @property
-    def layout(self) -> StateLayout:
-        return self.packed.groups[0].cache.states.layout
-
-    def gated_delta_net(
-        self, route: Route, layer: Array, inputs: Array, rates: Array, weights: DeltaWeights, mask: Array, pending: None
-    ) -> tuple[Array, list[StateEntry]]:
-        results = [
-            group.cache.states.gated_delta_net(
-                route, layer, group.rows_of(inputs), group.rows_of(rates), weights, group.mask
-            )
-            for group in self.packed.groups
-        ]
-        outputs, entries = zip(*results, strict=True)
-        return self.packed.flat(outputs), [entry._replace(read_token=_after_all(entries)) for entry in entries]
-
-
-def _after_all(entries: Sequence[KVEntry | StateEntry]) -> Array:
-    """No group may write to a pool until all have read it; see `after_reading`."""
-    return functools.reduce(jnp.add, (entry.read_token for entry in entries))

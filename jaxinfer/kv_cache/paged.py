@@ -1,9 +1,9 @@
 """The attention layers' state: a pool of pages of keys and values, and a table of each row's pages."""
 
-import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxinfer.backends.reference.attention import (
     elements_of,
 )
 from jaxinfer.backends.route import Route
+from jaxinfer.kv_cache.pool import PoolLayout, RowPlaces, Unit
 from jaxinfer.quant.arrays import QuantizedKV
 
 PAGE_SIZE = 16
@@ -30,12 +31,6 @@ class KVEntry(NamedTuple):
 
     keys: Stored  # [batch, nodes, kv_heads, stored head size]
     values: Stored
-    read_token: Array  # a scalar that exists only once the layer has read the pool
-
-
-def put(earlier: Any, new: Any, place: Array) -> Any:
-    """Writes a pass's nodes among those of earlier passes. Both are pytrees of [batch, nodes, ...]."""
-    return jax.tree.map(functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=place, axis=1), earlier, new)
 
 
 def pages_for(tokens: int) -> int:
@@ -43,13 +38,16 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class PoolLayout:
-    """The shape and dtype of a pool of KV pages."""
+class PagedLayout(PoolLayout):
+    """The shape and dtype of a pool of KV pages, for full attention."""
 
-    layers: int
     kv_heads: int
     head_size: int
     dtype: str  # a float type, or "int8" or "fp8" with a float32 scale for each key and each value
+
+    kind = "pages"
+    description = "of full attention"
+    unit: ClassVar[Unit] = "page"
 
     @property
     def stored_head_size(self) -> int:
@@ -62,23 +60,75 @@ class PoolLayout:
         return self.layers * 2 * self.kv_heads * vector
 
     def usable_pages(self, pages: int, route: Route) -> int:
-        """Rounds a number of pages up to one that the route can address."""
         page_codes = self.layers * 2 * self.kv_heads * PAGE_SIZE * self.stored_head_size
         return route.addressable_pages(pages, page_codes) if self.dtype in CODE_TYPES else pages
 
-    def allocate(self, pages: int, route: Route) -> Stored:
+    def allocate(self, count: int, route: Route) -> Stored:
         """One pool serves all the layers, so that committing a path is one write."""
-        return self._zeros((self.layers, 2, self.kv_heads, pages, PAGE_SIZE), route)
+        return self._zeros((self.layers, 2, self.kv_heads, count, PAGE_SIZE), route)
 
     def blank_entry(self, batch: int, room: int) -> KVEntry:
         side = self._zeros((batch, room, self.kv_heads), Route())
-        return KVEntry(side, side, jnp.float32(0))
+        return KVEntry(side, side)
+
+    def view(self, pool: Stored, rows: RowPlaces) -> "PagedKV":
+        return PagedKV(pool, rows.page_table, rows.lengths)
+
+    def commit(self, route: Route, pool: Stored, rows: RowPlaces, entries: Sequence[KVEntry], path: Array) -> Stored:
+        return self.view(pool, rows).commit(route, entries, path)
+
+    def copy_out(self, route: Route, pool: Stored, place: Array) -> Stored:
+        """The result is [layers, 2, tokens, kv_heads, width]."""
+        pages = self._pages_at(place)
+
+        def read(array: Array) -> Array:
+            *heads, count, page_size, width = array.shape
+            rows = jnp.arange(math.prod(heads))[:, None] * count + pages
+            taken = route.take_rows(array.reshape(-1, page_size * width), rows.ravel())
+            return taken.reshape(*heads, -1, width).swapaxes(2, 3)
+
+        return jax.tree.map(read, pool)
+
+    def copy_in(self, route: Route, pool: Stored, place: Array, content: Stored) -> Stored:
+        addresses = self._pages_at(place)[:, None] * PAGE_SIZE + jnp.arange(PAGE_SIZE, dtype=jnp.int32)
+        return jax.tree.map(lambda array, part: route.write_pages(array, part, addresses.ravel()), pool, content)
+
+    def _pages_at(self, place: Array) -> Array:
+        return place[..., None]
 
     def _zeros(self, vectors: tuple[int, ...], route: Route) -> Stored:
         shape = (*vectors, self.stored_head_size)
         if self.dtype in CODE_TYPES:
             return QuantizedKV(route.zeros(shape, CODE_TYPES[self.dtype]), route.zeros((*vectors, 1), jnp.float32))
         return route.zeros(shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class RingLayout(PagedLayout):
+    """A pool for attention with a sliding window. Each slot is a ring buffer of pages, as long as the window."""
+
+    ring_pages: int
+
+    kind = "rings"
+    description = "with a sliding window"
+    unit: ClassVar[Unit] = "slot"
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return self.bytes_per_token * self.ring_pages * PAGE_SIZE
+
+    def within(self, tokens: int) -> "RingLayout":
+        return replace(self, ring_pages=min(self.ring_pages, max(1, pages_for(tokens))))
+
+    def allocate(self, count: int, route: Route) -> Stored:
+        return super().allocate(self.usable_pages(count * self.ring_pages, route), route)
+
+    def view(self, pool: Stored, rows: RowPlaces) -> "PagedKV":
+        return PagedKV(pool, self._pages_at(rows.slots), rows.lengths)
+
+    def _pages_at(self, place: Array) -> Array:
+        """[...] slots -> [..., ring_pages]."""
+        return place[..., None] * self.ring_pages + jnp.arange(self.ring_pages, dtype=jnp.int32)
 
 
 class PagedKV(NamedTuple):
@@ -89,31 +139,12 @@ class PagedKV(NamedTuple):
     lengths: Array  # int32 [batch]
 
     def attend(
-        self,
-        route: Route,
-        layer: Array,
-        heads: Sequence[Array],
-        mask: Array,
-        scoring: AttentionOptions,
-        pending: tuple[KVEntry, Array] | None = None,
-    ) -> tuple[Array, KVEntry]:
-        """Attention for new queries, keys and values, [batch, nodes, heads, head_size], and the entry for them.
-
-        With `pending`, an earlier entry and a place in it, they join that entry, and the mask spans all of it.
-        """
-        new = self.entry(*heads[1:])[:2]
-        if pending:
-            new = put(pending[0][:2], jax.tree.map(lambda x, like: x.view(like.dtype), new, pending[0][:2]), pending[1])
-        return self.attend_to(route, layer, heads[0], new, mask, scoring)
-
-    def attend_to(
-        self, route: Route, layer: Array, queries: Array, new: Sequence[Stored], mask: Array, scoring: AttentionOptions
-    ) -> tuple[Array, KVEntry]:
-        """`attend`, where the new keys and values are already as an entry has them."""
-        keys, values = new
+        self, route: Route, layer: Array, queries: Array, new: KVEntry, mask: Array, options: AttentionOptions
+    ) -> Array:
+        """Attends to the cached keys and to the `new` keys. The queries are [batch, nodes, heads, head_size]."""
         past = PagedInputs(self.pool, layer, self.table, self.lengths)
-        output = route.attention(TreeInputs(self._padded(queries), keys, values, mask), past, scoring)
-        return output[..., : queries.shape[-1]], KVEntry(keys, values, read_token=output[0, 0, 0, 0])
+        output = route.attention(TreeInputs(self._padded(queries), *new, mask), past, options)
+        return output[..., : queries.shape[-1]]
 
     def entry(self, keys: Array, values: Array) -> KVEntry:
         """Rounded now, so that a key has the same value in the tree as later in its page."""
@@ -124,7 +155,7 @@ class PagedKV(NamedTuple):
                 return QuantizedKV.of(x, dtype)
             return x if x.dtype == dtype else x.astype(element_type(dtype))
 
-        return KVEntry(rounded(self._padded(keys)), rounded(self._padded(values)), read_token=jnp.float32(0))
+        return KVEntry(rounded(self._padded(keys)), rounded(self._padded(values)))
 
     def _padded(self, heads: Array) -> Array:
         return jnp.pad(heads, [(0, 0)] * 3 + [(0, elements_of(self.pool).shape[-1] - heads.shape[-1])])
@@ -136,19 +167,12 @@ class PagedKV(NamedTuple):
         positions = (self.lengths[:, None] + taken - 1) % capacity
         pages = jnp.take_along_axis(self.table, positions // PAGE_SIZE, axis=1, mode="clip")
         kept = path & (taken > taken[:, -1:] - capacity)  # a chunk may lap a ring
-        slots = jnp.where(kept, pages * PAGE_SIZE + positions % PAGE_SIZE, -1).ravel()
-        slots = after_reading(slots, entries[-1].read_token)
+        addresses = jnp.where(kept, pages * PAGE_SIZE + positions % PAGE_SIZE, -1).ravel()
 
         def write(pool: Array, *sides: Array) -> Array:
             stacked = jnp.stack([side.view(pool.dtype) for side in sides])
-            return route.write_pages(pool, stacked.reshape(len(entries), 2, len(slots), *sides[0].shape[-2:]), slots)
+            return route.write_pages(
+                pool, stacked.reshape(len(entries), 2, len(addresses), *sides[0].shape[-2:]), addresses
+            )
 
-        return jax.tree.map(write, self.pool, *(side for entry in entries for side in (entry.keys, entry.values)))
-
-
-def after_reading(slots: Array, read_token: Array) -> Array:
-    """Changes no slot from -1 up. It shows XLA that a write follows the last read, or XLA would copy the pool.
-
-    An optimization barrier is dropped before that decision.
-    """
-    return jnp.maximum(slots, jnp.minimum(read_token.view(jnp.int32), -1))
+        return jax.tree.map(write, self.pool, *(side for entry in entries for side in entry))

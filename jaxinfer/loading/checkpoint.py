@@ -16,7 +16,8 @@ from jaxinfer.errors import ModelError, first_line
 from jaxinfer.hub import Source, is_inside
 from jaxinfer.loading.orbax_store import ArrayReader, save_arrays
 from jaxinfer.models.config import Config
-from jaxinfer.models.weights import WeightSpec, specs
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import specs
 from jaxinfer.quant.arrays import Quantized
 from jaxinfer.quant.formats import LAYOUTS, Format
 

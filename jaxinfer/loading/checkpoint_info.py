@@ -28,7 +28,8 @@ from jaxinfer.models.config import Config
 from jaxinfer.models.families import family_of, read_family, text_settings
 from jaxinfer.models.families.common import Family
 from jaxinfer.models.model import Model, cache_layout
-from jaxinfer.models.weights import WeightSpec, specs
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import specs
 from jaxinfer.quant.arrays import quantized_bytes
 from jaxinfer.quant.formats import FORMATS, LAYOUTS, QUANTS, Format
 from jaxinfer.sharding import Placement

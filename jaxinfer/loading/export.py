@@ -23,7 +23,8 @@ from jaxinfer.loading.transformers_weights import tensors_of
 from jaxinfer.models.families import text_settings
 from jaxinfer.models.lora import Lora
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import WeightSpec, specs
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import specs
 
 _FILE_BYTES = 4 * 10**9  # the host holds one file's tensors at a time
 _OUTDATED_SETTINGS = ("quantization_config", "compression_config", "auto_map", "torch_dtype")

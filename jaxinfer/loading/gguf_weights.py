@@ -13,8 +13,11 @@ from jaxinfer.errors import ModelError
 from jaxinfer.gguf_files.header import GgufTensor, Header
 from jaxinfer.host import format_bytes
 from jaxinfer.loading.foreign.ggml import FLOATS, FORMATS_BY_TYPE, read_blocks
-from jaxinfer.models.config import Attention, Config, DeltaNet
-from jaxinfer.models.weights import WeightSpec, specs
+from jaxinfer.models.config import Config
+from jaxinfer.models.mixers.attention import Attention
+from jaxinfer.models.mixers.delta_net import DeltaNet
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import specs
 from jaxinfer.quant.arrays import Quantized, quantized_bytes
 from jaxinfer.quant.formats import Format
 
@@ -172,7 +175,7 @@ class GgufWeights:
         by_head = ("delta_in", "delta_rates", "convolution", "log_speeds", "rate_bias") if outputs else ("delta_out",)
         if not isinstance(mixer, DeltaNet) or mixer.heads == mixer.key_heads or spec.field not in by_head:
             return None
-        runs = spec.runs if outputs else [(mixer.heads, mixer.value_size)]
+        runs = spec.segments if outputs else [(mixer.heads, mixer.value_size)]
         places = []
         start = 0
         for units, width in runs:
@@ -197,7 +200,7 @@ class GgufWeights:
             is_complete = "." in name or name == "ssm_a"
             return prefix + name if is_complete else f"{prefix}{name}.weight"
 
-        ways = [list(map(full, way.split()))[: len(spec.runs)] for way in _NAMES[spec.field].split("|")]
+        ways = [list(map(full, way.split()))[: len(spec.segments)] for way in _NAMES[spec.field].split("|")]
         names = next((way for way in ways if way[0] in tensors), ways[0])
         if missing := [name for name in names if name not in tensors]:
             raise ModelError(f"{self._header.path} lacks the tensor {missing[0]}; convert the model again")
@@ -208,7 +211,7 @@ class GgufWeights:
         tensors = [self._header.tensors[name] for name in names]
         fits = all(one.shape[-1] == spec.inputs if spec.inputs else one.type.name in FLOATS for one in tensors)
         rows = [one.size // (spec.inputs or 1) for one in tensors]
-        by_run = [max(spec.experts, 1) * units * width for units, width in spec.runs]
+        by_run = [max(spec.experts, 1) * units * width for units, width in spec.segments]
         if not fits or sum(rows) != spec.shape[0] or (len(rows) == len(by_run) and rows != by_run):
             found = ", ".join(
                 f"{name} is {one.type.name} {list(one.shape)}" for name, one in zip(names, tensors, strict=True)
@@ -219,7 +222,7 @@ class GgufWeights:
 
     def _check_nothing_is_left(self, used: set[str]) -> None:
         blocks = self.config.blocks
-        idle = [f"blk.{at}.attn_{part}" for at, block in enumerate(blocks) if block.shares_kv for part in "kv"]
+        idle = [f"blk.{at}.attn_{part}" for at, block in enumerate(blocks) if block.mixer.shares_cache for part in "kv"]
         idle += [
             f"blk.{len(blocks) + at}." for at in range(min(self._header.get("nextn_predict_layers", 0), len(blocks)))
         ]

@@ -13,7 +13,8 @@ from jaxinfer.loading.checkpoint import COMPANIONS, HostWeight
 from jaxinfer.loading.provenance import original_name
 from jaxinfer.loading.shards import join_shards
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import Params, WeightSpec, check_fields, check_values
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import Params, check_fields, check_values
 from jaxinfer.quant.arrays import Quantized, formats_in
 from jaxinfer.quant.formats import Format
 

@@ -34,7 +34,8 @@ from jaxinfer.memory import to_device
 from jaxinfer.models.families import text_settings
 from jaxinfer.models.lora import Adapters
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import WeightSpec, build_params, count_weights, path_of, specs
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import build_params, count_weights, path_of, specs
 from jaxinfer.progress import Progress
 from jaxinfer.quant.arrays import Quantized, Weight, stack
 from jaxinfer.quant.formats import Format

@@ -15,11 +15,12 @@ from jaxinfer.loading.foreign.module import QuantizationScheme
 from jaxinfer.loading.model import drafter_with_chosen_kernels, join
 from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, list_tensors
 from jaxinfer.loading.transformers_weights import TransformersWeights
-from jaxinfer.models.config import Attention
 from jaxinfer.models.families import qwen3_5
+from jaxinfer.models.mixers.attention import Attention
 from jaxinfer.models.model import Model
 from jaxinfer.models.speculator import Speculator, Variant
-from jaxinfer.models.weights import WeightSpec, build_params
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import build_params
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.spec.eagle import EagleDrafter
 from jaxinfer.spec.hidden_state import HiddenStateDrafter

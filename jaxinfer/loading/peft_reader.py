@@ -23,7 +23,8 @@ from jaxinfer.loading.transformers_weights import NOT_READ, idle_prefixes, tenso
 from jaxinfer.models.config import Config
 from jaxinfer.models.families import family_of
 from jaxinfer.models.lora import Lora, Target, adaptable, check_factors
-from jaxinfer.models.weights import WeightSpec, specs
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import specs
 
 logger = logging.getLogger(__name__)
 

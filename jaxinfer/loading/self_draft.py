@@ -8,7 +8,8 @@ import jax
 from jaxinfer.backends.weights import place
 from jaxinfer.loading.model import with_chosen_kernels
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import WeightSpec, build_params, specs
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import build_params, specs
 from jaxinfer.quant.arrays import quantized_bytes
 from jaxinfer.quant.formats import INT4
 from jaxinfer.quant.rounding import round_to_nearest

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.errors import ModelError
-from jaxinfer.models.config import Attention, Config
+from jaxinfer.models.config import Config
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import WeightSpec, build_params, rows_of_shard
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import build_params, rows_of_shard
 from jaxinfer.quant.arrays import Quantized, cut_inputs, cut_outputs
 from jaxinfer.sharding import Placement
 
@@ -32,14 +33,11 @@ def check_shards(config: Config, shards: int) -> None:
 
 def _obstacles(config: Config, shards: int) -> Iterator[str]:
     for block in dict.fromkeys(config.blocks):
-        mixer = block.mixer
-        experts = block.experts.total if block.experts else 0
-        for count, name in ((mixer.heads, "heads"), (block.mlp_size, "MLP columns"), (experts, "experts")):
-            if count % shards:
-                yield f"{count} {name}"
-        key_heads = mixer.kv_heads if isinstance(mixer, Attention) else mixer.key_heads
-        if key_heads % shards and shards % key_heads:
-            yield f"{key_heads} key heads"
+        yield from block.mixer.obstacles_to_sharding(shards)
+        if block.mlp_size % shards:
+            yield f"{block.mlp_size} MLP columns"
+        if block.experts and block.experts.total % shards:
+            yield f"{block.experts.total} experts"
 
 
 def check_input_split(spec: WeightSpec, group: int, shards: int, *, is_shuffled: bool) -> None:
@@ -85,7 +83,11 @@ def with_copies_tied(model: Model) -> Model:
 
     def tied(spec: WeightSpec) -> Any:
         weight = model.params.get(spec)
-        if spec.split != "runs" or spec.layer is None or all(run.units >= placement.shards for run in spec.runs):
+        if (
+            spec.split != "segments"
+            or spec.layer is None
+            or all(units >= placement.shards for units, _ in spec.segments)
+        ):
             return weight
         # The identity, with another transpose. Unlike custom_vjp, this leaves forward mode working.
         return jax.lax.custom_linear_solve(
@@ -96,9 +98,9 @@ def with_copies_tied(model: Model) -> Model:
 
 
 def _sum_over_copies(shard: Array, spec: WeightSpec, placement: Placement) -> Array:
-    sizes = [max(1, units // placement.shards) * width for units, width in spec.runs]
+    sizes = [max(1, units // placement.shards) * width for units, width in spec.segments]
     parts = jnp.split(shard, np.cumsum(sizes)[:-1])
-    for at, (units, _) in enumerate(spec.runs):
+    for at, (units, _) in enumerate(spec.segments):
         if units < placement.shards:
             everyone = jax.lax.all_gather(parts[at], placement.axis).reshape(units, -1, *parts[at].shape)
             parts[at] = everyone.sum(axis=1)[placement.index() * units // placement.shards]

@@ -31,9 +31,11 @@ from jaxinfer.memory import free_memory
 from jaxinfer.models.config import Config
 from jaxinfer.models.decoder import embedding_rows
 from jaxinfer.models.families.common import NAMES
+from jaxinfer.models.mixers.attention import AttentionLayer
 from jaxinfer.models.model import Model
 from jaxinfer.models.speculator import Speculator
-from jaxinfer.models.weights import Layer, Params, Segment, WeightSpec, specs
+from jaxinfer.models.weight_spec import Segment, WeightSpec
+from jaxinfer.models.weights import Params, specs
 from jaxinfer.quant.arrays import quantized_bytes
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.sharding import REPLICATED
@@ -59,7 +61,7 @@ class SpeculatorWeight(NamedTuple):
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        runs = zip(self.names, self.spec.runs, strict=True)
+        runs = zip(self.names, self.spec.segments, strict=True)
         return {name: (run.units * run.width, *self.spec.shape[1:]) for name, run in runs}
 
 
@@ -87,9 +89,9 @@ def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[SpeculatorWei
 def build_speculator(config: SpeculatorConfig, weights: Mapping[str, Any], route: Route, dtype: str) -> Speculator:
     """`weights` go by `SpeculatorWeight.key`, and may include an "embedding", a "head" and its "vocabulary"."""
 
-    def layer(index: int) -> Layer:
+    def layer(index: int) -> AttentionLayer:
         own = (key.split(".") for key in weights if key.startswith(f"{index}."))
-        return Layer(**{field: weights[f"{index}.{field}"] for _, field in own})
+        return AttentionLayer(**{field: weights[f"{index}.{field}"] for _, field in own})
 
     optional: Callable[[str], Any] = weights.get
     layers = tuple(map(layer, range(len(config.body.blocks))))

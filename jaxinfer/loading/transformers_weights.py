@@ -15,7 +15,8 @@ from jaxinfer.loading.foreign.module import MatrixTensors, QuantizationScheme
 from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, list_tensors
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import Family, Names
-from jaxinfer.models.weights import WeightSpec, specs
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import specs
 from jaxinfer.quant.arrays import Quantized
 
 logger = logging.getLogger(__name__)
@@ -116,14 +117,14 @@ class TransformersWeights:
 
 def idle_prefixes(config: Config) -> tuple[str, ...]:
     """Checkpoints keep the keys' and values' weights of layers that share those of others. Their names start so."""
-    sharing = [index for index, block in enumerate(config.blocks) if block.shares_kv]
+    sharing = [index for index, block in enumerate(config.blocks) if block.mixer.shares_cache]
     return tuple(f"model.layers.{index}.self_attn.{part}_" for index in sharing for part in "kv")
 
 
 def tensor_shapes(family: Family, names: Names, spec: WeightSpec) -> dict[str, tuple[int, ...]]:
     """The tensors that stack up to a weight, and the shape of each."""
     rows: Counter[str] = Counter()
-    for name, run in zip(names[spec.field], spec.runs, strict=False):  # a layer may lack values, or keys too
+    for name, run in zip(names[spec.field], spec.segments, strict=False):  # a layer may lack values, or keys too
         rows[name if spec.layer is None else f"model.layers.{spec.layer}.{name}"] += run.units * run.width
     step = -1 if spec.field in family.transposed else 1
     shapes = {name: (count, *spec.shape[1:])[::step] for name, count in rows.items()}

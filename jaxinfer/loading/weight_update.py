@@ -15,7 +15,8 @@ from jaxinfer.loading.shards import shard_of
 from jaxinfer.memory import to_device
 from jaxinfer.models.lora import Adapters, Lora
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import Params, WeightSpec, build_params, by_path, check_fields, check_values, path_of
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import Params, build_params, by_path, check_fields, check_values, path_of
 from jaxinfer.quant.arrays import Quantized
 from jaxinfer.quant.formats import Format
 from jaxinfer.quant.rounding import round_to_nearest

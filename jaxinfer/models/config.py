@@ -6,54 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from jaxinfer.backends.reference.layers import SILU, GatedActivation
-
-
-@dataclass(frozen=True)
-class Rope:
-    """The frequencies of a layer's rotary position embedding."""
-
-    frequencies: tuple[float, ...]  # radians a position, for each pair of dimensions that turns
-    magnitude: float = 1.0
-
-
-@dataclass(frozen=True)
-class Attention:
-    """The shape and options of an attention layer."""
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float  # of the scores
-    rope: Rope
-    window: int | None = None  # a model has one size of window
-    qkv_bias: bool = False
-    out_bias: bool = False
-    normed: bool = False  # each query and key has an RMS norm
-    gated: bool = False  # each query is followed by a gate for its head's output
-    sinks: bool = False
-    normed_across_heads: bool = False  # a token's queries share one RMS norm, and its keys another
-    normed_values: bool = False  # each value has an RMS norm with no gain
-    # With "qk", values are the keys before their norm and RoPE. With "q", the layer has no cache of its own, and reads
-    # the keys and values of the last layer of its kind that has. Such layers come after all the others.
-    projections: Literal["qkv", "qk", "q"] = "qkv"
-
-    def shard(self, shards: int) -> "Attention":
-        """One device's heads. With more shards than KV heads, several hold the same one."""
-        return replace(self, heads=self.heads // shards, kv_heads=max(1, self.kv_heads // shards))
-
-
-@dataclass(frozen=True)
-class DeltaNet:
-    """The shape of a Gated DeltaNet (linear attention) layer."""
-
-    key_heads: int
-    heads: int
-    key_size: int
-    value_size: int
-    taps: int  # of its convolution
-
-    def shard(self, shards: int) -> "DeltaNet":
-        return replace(self, heads=self.heads // shards, key_heads=max(1, self.key_heads // shards))
+from jaxinfer.models.mixers.base import Mixer
 
 
 @dataclass(frozen=True)
@@ -75,10 +28,10 @@ class Experts:
 
 @dataclass(frozen=True)
 class Block:
-    """One decoder layer: attention or Gated DeltaNet, and then an MLP, experts, or both."""
+    """One decoder layer: a mixer, such as attention, and then an MLP, experts, or both."""
 
-    mixer: Attention | DeltaNet
-    mlp_size: int  # beside experts it is the shared one's, which the router gates unless they are sandwiched
+    mixer: Mixer
+    mlp_size: int  # beside experts it is the shared expert's, which the router gates unless they are sandwiched
     experts: Experts | None = None
     gate: GatedActivation = SILU
     norms: Literal["before", "after", "both"] = "before"  # on the inputs of both halves, or on their outputs
@@ -86,23 +39,13 @@ class Block:
     scaled: bool = False  # its output is multiplied by a learned number
 
     def __str__(self) -> str:
-        mixer = self.mixer
         experts = self.experts
-        if isinstance(mixer, Attention):
-            window = f", window {mixer.window}" if mixer.window else ""
-            first = f"attention ({mixer.heads} heads of {mixer.head_size}, {mixer.kv_heads} for keys{window})"
-        else:
-            first = f"Gated DeltaNet ({mixer.heads} heads of {mixer.key_size} x {mixer.value_size})"
-        parts = [first]
+        parts = [str(self.mixer)]
         if self.mlp_size:
             parts.append(f"MLP ({self.mlp_size})")
         if experts:
             parts.append(f"{experts.picks} of {experts.total} experts ({experts.size})")
         return " + ".join(parts)
-
-    @property
-    def shares_kv(self) -> bool:
-        return isinstance(self.mixer, Attention) and self.mixer.projections == "q"
 
 
 @dataclass(frozen=True, repr=False)

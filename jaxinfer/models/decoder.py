@@ -1,10 +1,9 @@
 """The one forward pass. Prefill is a chain, plain decoding a tree of one node, and speculation a larger tree."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,42 +12,45 @@ from jax import Array
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, soft_capped
 from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.backends.weights import matmul, take_rows
-from jaxinfer.kv_cache.cache import Cache, PendingEntries
-from jaxinfer.kv_cache.packed import PackedCache
-from jaxinfer.models.config import Attention, Block
-from jaxinfer.models.layers import LayerContext, add_layer_input, attend, feed_forward, gated_delta_net
-from jaxinfer.models.model import Model, kind_of
-from jaxinfer.models.weights import Layer
+from jaxinfer.kv_cache.cache import Entries, Entry, PassCache, PendingEntries
+from jaxinfer.kv_cache.pool import Pending
+from jaxinfer.models.config import Block
+from jaxinfer.models.feed_forward import add_layer_input, feed_forward
+from jaxinfer.models.layer import Layer, LayerContext, Nodes, Weights
+from jaxinfer.models.model import Model
 from jaxinfer.quant.arrays import Weight
 
 
-def forward(
-    model: Model, tokens: Array, mask: Array, cache: Cache, pending: PendingEntries | None = None
-) -> tuple[Array, list[Any]]:
-    """Runs new tokens after the cached ones. A model on a mesh needs `Model.on_each_device` around it.
+class Embedded(NamedTuple):
+    """The inputs of the layers."""
 
-    Args:
-        tokens: [batch, nodes].
-        mask: bool [batch, nodes, nodes]. A node sees itself and its ancestors, which gives it its
-            position. A node that sees nothing is padding.
-        pending: nodes of earlier passes. The new ones join them, and the mask and the entries span them all.
+    x: Array  # [batch, nodes, hidden]
+    layer_inputs: Array | None = None  # [batch * nodes, layers, input_size], if tokens have per-layer embeddings
+
+
+def forward(
+    model: Model, tokens: Array, nodes: Nodes, cache: PassCache, pending: PendingEntries | None = None
+) -> tuple[Array, Entries]:
+    """Runs new tokens, [batch, nodes], after the cached tokens. On a mesh it needs `Model.on_each_device` around it.
+
+    With `pending`, the new nodes join those of earlier passes, and the mask and the entries span them all.
 
     Returns:
-        Hidden states, [batch, nodes, hidden], and each layer's entry for `cache.commit`.
+        The hidden states, [batch, nodes, hidden], and each layer's entry for `Cache.commit`.
     """
-    states, entries = _run_tokens(model, tokens, mask, cache, pending)
+    states, entries = run_layers(model, embed(model, tokens, nodes.live), nodes, cache, pending)
     return states[-1], entries
 
 
 def forward_tapped(
-    model: Model, tokens: Array, mask: Array, cache: Cache, taps: Sequence[int], positions: Array | None = None
-) -> tuple[Array, list[Any], Array | None]:
+    model: Model, tokens: Array, nodes: Nodes, cache: PassCache, taps: Sequence[int]
+) -> tuple[Array, Entries, Array | None]:
     """`forward`, and the states after each of those numbers of layers, side by side.
 
-    They are transformers' `hidden_states`: the one after all the layers has been through the final norm.
+    They are transformers' `hidden_states`: the state after all the layers has been through the final norm.
     """
-    states, entries = _run_tokens(model, tokens, mask, cache, positions=positions)
-    tapped = jnp.concatenate(tapped_states(model, states, mask.any(axis=-1), taps), axis=-1) if taps else None
+    states, entries = run_layers(model, embed(model, tokens, nodes.live), nodes, cache)
+    tapped = jnp.concatenate(tapped_states(model, states, nodes.live, taps), axis=-1) if taps else None
     return states[-1], entries, tapped
 
 
@@ -62,70 +64,64 @@ def tapped_states(model: Model, states: Sequence[Array], live: Array, taps: Sequ
     return [[*others, last][tap] for tap in taps]
 
 
-def forward_packed(
-    model: Model, tokens: Array, cache: PackedCache, taps: Sequence[int]
-) -> tuple[Array, list[Any], Array | None]:
-    """`forward_tapped` for [1, tokens] of many sequences. The cache has the masks; this one only marks padding."""
-    return forward_tapped(model, tokens, cache.live[None, :, None], cast(Cache, cache), taps, cache.positions)
-
-
-def _run_tokens(
-    model: Model,
-    tokens: Array,
-    mask: Array,
-    cache: Cache,
-    pending: PendingEntries | None = None,
-    positions: Array | None = None,
-) -> tuple[list[Array], list[Any]]:
-    x, layer_inputs = embed(model, tokens, mask.any(axis=-1))
-    return run_layers(model, x, mask, cache, pending, positions, layer_inputs)
-
-
 def run_layers(
     model: Model,
-    x: Array,
-    mask: Array,
-    cache: Cache,
+    embedded: Embedded,
+    nodes: Nodes,
+    cache: PassCache,
     pending: PendingEntries | None = None,
-    positions: Array | None = None,
-    layer_inputs: Array | None = None,
     *,
     remat: bool = False,
-) -> tuple[list[Array], list[Any]]:
-    """Returns x, [batch, nodes, hidden], with the hidden states after each layer; and the layers' cache entries.
+) -> tuple[list[Array], Entries]:
+    """Returns the embeddings and the hidden states after each layer, [batch, nodes, hidden]; and the cache entries.
 
     With `remat`, a gradient keeps only those states, and computes each layer again.
     """
 
     @functools.partial(jax.jit, static_argnums=0)  # traced once for each sort of block, and not for each layer
-    def run(block: Block, weights: Any, x: Array, index: Array, earlier: Any, own: Array | None) -> tuple[Array, Any]:
-        context = layer_pass(model, weights[0], index, mask, cache, earlier, positions, factors=weights[1])
-        return run_layer(replace(context, layer_input=own), block, x)
+    def run(sort: tuple[Block, int], x: Array, arguments: _LayerArguments) -> tuple[Array, Entry]:
+        block, pool = sort
+        index = arguments.index_in_pool
+        context = layer_context(model, arguments.weights, nodes, cache, pool, index, arguments.factors)
+        context = replace(
+            context, pending=arguments.pending, shared=arguments.shared, layer_input=arguments.layer_input
+        )
+        return run_layer(context, block, x)
 
-    layer_step = functools.partial(_rematerialized, run, mask.any()) if remat else run
-    layers = zip(model.params.layers, model.adapters.layers if model.adapters else itertools.repeat(None), strict=False)
-    kinds = cache.layout.kinds
+    layer_step = functools.partial(_rematerialized, run, nodes.live.any()) if remat else run
+    x, layer_inputs = embedded
     states = [x.reshape(-1, x.shape[-1])]
-    entries = list[Any]()
-    for at, (block, layer) in enumerate(zip(model.config.blocks, layers, strict=True)):
-        kind = kind_of(block.mixer)
-        own = None if layer_inputs is None else layer_inputs[:, at]
-        if block.shares_kv:
-            # The new entry has the same keys and values, and shows that they were read again; see `after_reading`.
-            index = kinds.count(kind) - 1
-            owner = max(one for one, its in enumerate(kinds) if its == kind)
-            state, entries[owner] = layer_step(block, layer, states[-1], jnp.int32(index), entries[owner], own)
-        else:
-            earlier = pending and (pending.entries[at], pending.size)
-            state, entry = layer_step(block, layer, states[-1], cache.layout.index_of(at), earlier, own)
-            entries.append(entry)
+    entries: Entries = {}
+    for layer, (block, place) in enumerate(zip(model.config.blocks, cache.layout.places, strict=True)):
+        shares_cache = block.mixer.shares_cache
+        arguments = _LayerArguments(
+            weights=model.params.layers[layer],
+            factors=model.adapters.layers[layer] if model.adapters else None,
+            index_in_pool=jnp.int32(place.layer),
+            pending=pending.of_layer(place) if pending and not shares_cache else None,
+            shared=entries[place].content if shares_cache else None,
+            layer_input=None if layer_inputs is None else layer_inputs[:, layer],
+        )
+        # A layer that shares a cache hands back the same content. Its entry shows that the pool was read again.
+        state, entries[place] = layer_step((block, place.pool), states[-1], arguments)
         states.append(state)
     return [state.reshape(x.shape) for state in states], entries
 
 
-def _rematerialized(run: Callable[..., Any], has_tokens: Array, block: Block, *arguments: Any) -> Any:
+class _LayerArguments(NamedTuple):
+    """What differs between layers of one sort; see `LayerContext`."""
+
+    weights: Layer
+    factors: Mapping[str, Factors | PackedFactors] | None
+    index_in_pool: Array
+    pending: Pending | None
+    shared: Any
+    layer_input: Array | None
+
+
+def _rematerialized(run: Callable[..., Any], has_tokens: Array, sort: object, *arguments: Any) -> Any:
     """The branch is there for XLA's CPU scheduler, which would otherwise compute all the layers again at once."""
-    layer = functools.partial(run, block)
+    layer = functools.partial(run, sort)
 
     def zeros(*_: Any) -> Any:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(layer, *arguments))
@@ -133,24 +129,23 @@ def _rematerialized(run: Callable[..., Any], has_tokens: Array, block: Block, *a
     return jax.lax.cond(has_tokens, jax.checkpoint(layer), zeros, *arguments)
 
 
-def layer_pass(
+def layer_context(
     model: Model,
-    layer: Layer,
+    weights: Weights,
+    nodes: Nodes,
+    cache: PassCache,
+    pool: int,
     index: Array,
-    mask: Array,
-    cache: Cache,
-    earlier: Any = None,
-    positions: Array | None = None,
     factors: Mapping[str, Factors | PackedFactors] | None = None,
-) -> LayerContext:
-    """`factors` are this layer's of `model.adapters`."""
+) -> LayerContext[Weights]:
+    """`factors` are this layer's part of `model.adapters`."""
 
     def project(name: str, rows: MatmulInput, picks: ExpertPicks | None = None) -> Array:
-        y = matmul(model.route, rows, getattr(layer, name), model.dtype, picks)
-        return _with_lora(model, y, rows, factors.get(name) if factors else None, mask.shape[:2])
+        y = matmul(model.route, rows, getattr(weights, name), model.dtype, picks)
+        return _with_lora(model, y, rows, factors.get(name) if factors else None, nodes.live.shape)
 
-    shared = model.config.norm_epsilon, model.route, model.placement, mask, cache
-    return LayerContext(*shared, layer, project, index, earlier, positions)
+    epsilon = model.config.norm_epsilon
+    return LayerContext(epsilon, model.route, model.placement, nodes, cache, weights, project, pool, index)
 
 
 def _with_lora(
@@ -171,13 +166,14 @@ def _outer_matmul(model: Model, rows: MatmulInput, name: str, weight: Weight, sh
     return _with_lora(model, matmul(model.route, rows, weight, model.dtype), rows, factors, shape)
 
 
-def run_layer(run: LayerContext, block: Block, x: Array) -> tuple[Array, Any]:
-    mixer = block.mixer.shard(run.placement.shards)
-    x, entry = attend(run, mixer, x) if isinstance(mixer, Attention) else gated_delta_net(run, mixer, x)
-    x = feed_forward(run, block, x)
+def run_layer(context: LayerContext[Any], block: Block, x: Array) -> tuple[Array, Entry]:
+    x, entry = block.mixer.shard(context.placement.shards).apply(context, x)
+    x = feed_forward(context, block, x)
     if block.input_size:
-        x = add_layer_input(run, block, x)
-    return x if run.weights.output_scale is None else x * run.weights.output_scale, entry
+        x = add_layer_input(context, block, x)
+    if block.scaled:
+        x *= context.weights.output_scale
+    return x, entry
 
 
 def output_logits(model: Model, hidden: Array, live: Array) -> Array:
@@ -191,13 +187,13 @@ def output_logits(model: Model, hidden: Array, live: Array) -> Array:
         return logits if logits.shape[-1] == config.vocab_size else model.placement.all_gather(logits)
 
 
-def embed(model: Model, tokens: Array, live: Array) -> tuple[Array, Array | None]:
-    """[batch, nodes] -> [batch, nodes, hidden], and any per-layer embeddings, [batch * nodes, layers, input_size]."""
+def embed(model: Model, tokens: Array, live: Array) -> Embedded:
+    """Looks up tokens of [batch, nodes]."""
     config = model.config
     params = model.params
     x = _scaled(embedding_rows(model, tokens), config.embedding_scale)
     if params.layer_embeddings is None or params.layer_projection is None:
-        return x, None
+        return Embedded(x)
     layers = len(config.blocks)
     size = config.blocks[0].input_size
     live = live.ravel()
@@ -206,7 +202,7 @@ def embed(model: Model, tokens: Array, live: Array) -> tuple[Array, Array | None
     projected = projected.reshape(-1, size) * config.hidden_size**-0.5
     rows = MatmulInput(projected, live.repeat(layers), params.layer_projection_norm, config.norm_epsilon)
     looked_up = embedding_rows(model, tokens, params.layer_embeddings).reshape(-1, size) * size**0.5
-    return x, ((model.route.prepare(rows) + looked_up) * 0.5**0.5).reshape(len(live), layers, size)
+    return Embedded(x, ((model.route.prepare(rows) + looked_up) * 0.5**0.5).reshape(len(live), layers, size))
 
 
 def embedding_rows(model: Model, tokens: Array, table: Weight | None = None) -> Array:
@@ -217,9 +213,9 @@ def embedding_rows(model: Model, tokens: Array, table: Weight | None = None) -> 
     assert not isinstance(table, tuple), "only stacked matrices can differ in format"
     if (size := table.shape[0]) == model.config.vocab_size:
         x = take_rows(model.route, table, flat)
-    else:  # each device has a run of the vocabulary
-        own = (flat // size == placement.index())[:, None]
-        x = placement.all_reduce(jnp.where(own, take_rows(model.route, table, flat % size), 0))
+    else:  # each device has a part of the vocabulary
+        is_local = (flat // size == placement.index())[:, None]
+        x = placement.all_reduce(jnp.where(is_local, take_rows(model.route, table, flat % size), 0))
     return x.reshape(*tokens.shape, -1)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import xxhash
 
 from jaxinfer.backends.route import Route
-from jaxinfer.models.config import Attention, Block, Config, DeltaNet
+from jaxinfer.models.config import Block, Config
+from jaxinfer.models.mixers.attention import Attention
 from jaxinfer.models.model import Model
 from jaxinfer.quant.arrays import Quantized
 
@@ -51,14 +52,8 @@ def _llama_attention(config: Config) -> Attention | None:
 
 def _numbers(block: Block) -> Iterator[float]:
     """A layer's settings that change its output and not its weights' shapes. A new one adds a number only if on."""
-    mixer = block.mixer
     experts = block.experts
-    if isinstance(mixer, DeltaNet):
-        yield mixer.key_heads
-    else:
-        yield from (mixer.heads, mixer.scale, mixer.window or 0, mixer.rope.magnitude, *mixer.rope.frequencies)
-        if mixer.normed_values:
-            yield 1
+    yield from block.mixer.fingerprint_numbers()
     yield from block.gate
     if block.norms == "after":
         yield 2

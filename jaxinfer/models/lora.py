@@ -18,7 +18,8 @@ from jax.typing import DTypeLike
 from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Config
-from jaxinfer.models.weights import WeightSpec, rows_of_shard, specs
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import rows_of_shard, specs
 from jaxinfer.sharding import Placement
 
 
@@ -107,7 +108,7 @@ def stacked_spans(lora: Lora) -> dict[WeightSpec, np.ndarray]:
 
 def run_ends(spec: WeightSpec, shards: int = 1) -> np.ndarray:
     """The row after each run's last, in one device's part of the matrix."""
-    return np.cumsum([max(1, units // shards) * width for units, width in spec.runs], dtype=np.int32)
+    return np.cumsum([max(1, units // shards) * width for units, width in spec.segments], dtype=np.int32)
 
 
 class Adapters(NamedTuple):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -10,10 +10,8 @@ from jax import Array
 
 from jaxinfer.backends.route import Route
 from jaxinfer.hub import CopiedSource
-from jaxinfer.kv_cache.cache import Cache, CacheLayout, Kind
-from jaxinfer.kv_cache.paged import PoolLayout, pages_for
-from jaxinfer.kv_cache.recurrent import StateLayout
-from jaxinfer.models.config import Attention, Config, DeltaNet
+from jaxinfer.kv_cache.cache import Cache, CacheLayout
+from jaxinfer.models.config import Config
 from jaxinfer.models.lora import Adapters
 from jaxinfer.models.weights import Params, build_params, count_weights
 from jaxinfer.quant.arrays import Weight, formats_in
@@ -99,8 +97,8 @@ class Model:
         self, program: Callable[..., Any], *inputs: Any, outputs: Any = REPLICATED
     ) -> Callable[..., Any]:
         """Binds program(model, ...) to the model. The rest is as in `Placement.shard_map`."""
-        own = replace(self, params=self.param_specs)
-        return functools.partial(self.placement.shard_map(program, (own, *inputs), outputs), self)
+        specs = replace(self, params=self.param_specs)
+        return functools.partial(self.placement.shard_map(program, (specs, *inputs), outputs), self)
 
 
 def bytes_of(weights: Any) -> int:
@@ -109,22 +107,13 @@ def bytes_of(weights: Any) -> int:
 
 @functools.cache
 def cache_layout(config: Config, dtype: str, shards: int = 1) -> CacheLayout:
-    mixers = [block.mixer.shard(shards) for block in config.blocks if not block.shares_kv]
-    kinds = tuple(map(kind_of, mixers))
-    layouts: dict[str, Any] = {}
-    for kind, mixer in dict(zip(kinds, mixers, strict=True)).items():
-        if isinstance(mixer, DeltaNet):
-            layouts[kind] = StateLayout(kinds.count(kind), *astuple(mixer))
-        else:
-            layouts[kind] = PoolLayout(kinds.count(kind), mixer.kv_heads, mixer.head_size, dtype)
-            layouts |= {"ring_pages": pages_for(mixer.window)} if mixer.window else {}
-    return CacheLayout(kinds, **layouts)
-
-
-def kind_of(mixer: Attention | DeltaNet) -> Kind:
-    return "states" if isinstance(mixer, DeltaNet) else "rings" if mixer.window else "pages"
+    mixers = [block.mixer.shard(shards) for block in config.blocks]
+    storing = [mixer.pool_layout(dtype) for mixer in mixers if not mixer.shares_cache]
+    sharing = [mixer.pool_layout(dtype) for mixer in mixers if mixer.shares_cache]
+    return CacheLayout.of(storing, sharing)
 
 
 def cache_bytes_of(models: Sequence[Model], tokens: int = 0, slots: int = 0) -> int:
     """The memory that those models' caches take on each device."""
-    return sum(tokens * one.cache_layout.bytes_per_token + slots * one.cache_layout.bytes_per_slot for one in models)
+    layouts = [model.cache_layout for model in models]
+    return sum(tokens * layout.bytes_per_token + slots * layout.bytes_per_slot for layout in layouts)

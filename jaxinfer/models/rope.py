@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.errors import ModelError
-from jaxinfer.models.config import Rope
+from jaxinfer.models.mixers.attention import Rope
 from jaxinfer.models.settings import Settings
 
 logger = logging.getLogger(__name__)

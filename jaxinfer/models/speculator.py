@@ -6,7 +6,7 @@ multi-token prediction (MTP) head, which differs only in how it takes in the tok
 """
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,12 @@ from jax import Array
 
 from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.weights import matmul
-from jaxinfer.kv_cache.cache import Cache, PendingEntries
-from jaxinfer.kv_cache.paged import KVEntry
-from jaxinfer.models.config import Attention
-from jaxinfer.models.decoder import embedding_rows, layer_pass, output_logits, run_layer
-from jaxinfer.models.layers import attend, feed_forward, project_heads
-from jaxinfer.models.model import Model, kind_of
+from jaxinfer.kv_cache.cache import Cache, Entries, Entry, PendingEntries
+from jaxinfer.models.decoder import embedding_rows, layer_context, output_logits, run_layer
+from jaxinfer.models.feed_forward import feed_forward
+from jaxinfer.models.layer import LayerContext, Nodes
+from jaxinfer.models.mixers.attention import Attention
+from jaxinfer.models.model import Model
 from jaxinfer.quant.arrays import Weight
 
 
@@ -70,9 +70,9 @@ class Speculator:
         return self.body.route.prepare(rows).reshape(x.shape)
 
     def embed(self, target: Model, tokens: Array) -> Array:
-        if (own := self.body.params.embedding) is None:
+        if (table := self.body.params.embedding) is None:
             return embedding_rows(target, tokens)
-        return embedding_rows(replace(self.body, config=replace(self.body.config, vocab_size=own.shape[0])), tokens)
+        return embedding_rows(replace(self.body, config=replace(self.body.config, vocab_size=table.shape[0])), tokens)
 
     def logits(self, target: Model, hidden: Array, live: Array) -> Array:
         """[batch, nodes, hidden] -> [batch, nodes, the rows of the head]."""
@@ -91,12 +91,12 @@ def cache_context(net: Speculator, states: Array, kept: Array, cache: Cache) -> 
     body = net.body
     context = net.normed(net.fused(states, kept), net.fuse_norm, kept)
     rows = MatmulInput(context.reshape(kept.size, -1), kept.ravel())
-    entries = []
-    for at, (block, layer) in enumerate(zip(body.config.blocks, body.params.layers, strict=True)):
-        assert isinstance(block.mixer, Attention)
-        run = layer_pass(body, layer, cache.layout.index_of(at), in_order(kept), cache)
-        (_, keys, values), _ = project_heads(run, block.mixer, rows)
-        entries.append(getattr(cache, kind_of(block.mixer)).entry(keys, values))
+    nodes = Nodes.chain(cache.lengths, kept)
+    entries = {}
+    for layer, place in enumerate(cache.layout.places):
+        (_, keys, values), _ = _attention(net, layer).project_heads(_context(net, layer, nodes, cache), rows)
+        past = cache.past(place.pool, jnp.int32(place.layer))
+        entries[place] = Entry(past.layout.view(past.pool, past.rows).entry(keys, values), jnp.float32(0))
     return context, cache.commit(body.route, entries, kept)
 
 
@@ -119,36 +119,43 @@ def run_block(net: Speculator, x: Array, live: Array, cache: Cache) -> Array:
     # A kernel may skip the keys after a node, unless there is room for earlier passes.
     pending = cache.layout.new_pending(batch, 2 * size)
     positions = cache.lengths[:, None] + jnp.arange(size)
-    for at, (block, layer) in enumerate(zip(body.config.blocks, body.params.layers, strict=True)):
-        seen = jnp.tri(size, 2 * size, 0 if at in net.variant.causal_layers else size, bool) & (
-            jnp.arange(2 * size) < size
-        )
-        earlier = pending.entries[at], pending.size
-        run = layer_pass(body, layer, cache.layout.index_of(at), live[:, None, None] & seen, cache, earlier, positions)
-        states, _ = run_layer(run, block, states)
+    is_new = jnp.arange(2 * size) < size
+    for layer, block in enumerate(body.config.blocks):
+        reach = 0 if layer in net.variant.causal_layers else size  # how far ahead a place sees
+        mask = live[:, None, None] & jnp.tri(size, 2 * size, reach, bool) & is_new
+        nodes = Nodes(positions, mask.any(axis=-1), mask)
+        states, _ = run_layer(_context(net, layer, nodes, cache, pending), block, states)
     return states.reshape(x.shape)
 
 
 def run_eagle(
-    net: Speculator, before: Array, embedded: Array, mask: Array, cache: Cache, pending: PendingEntries | None = None
-) -> tuple[Array, list[KVEntry]]:
+    net: Speculator, before: Array, embedded: Array, nodes: Nodes, cache: Cache, pending: PendingEntries | None = None
+) -> tuple[Array, Entries]:
     """As `forward`, from the state before each token and the token's embedding, both [batch, nodes, hidden]."""
     (block,) = net.body.config.blocks
-    (layer,) = net.body.params.layers
-    live = mask.any(axis=-1)
-    assert isinstance(block.mixer, Attention)
-    run = layer_pass(net.body, layer, jnp.int32(0), mask, cache, pending and (pending.entries[0], pending.size))
+    (place,) = cache.layout.places
+    live = nodes.live
+    context = _context(net, 0, nodes, cache, pending)
     state = net.normed(before, net.fuse_norm, live)
-    token = net.normed(embedded, net.embedding_norm if net.is_mtp else layer.attention_norm, live)
+    token = net.normed(embedded, net.embedding_norm if net.is_mtp else context.weights.attention_norm, live)
     both = jnp.concatenate([token, state], axis=-1).reshape(live.size, -1)
     if net.is_mtp:
-        x, entry = attend(run, block.mixer, net.projected(both, run.live))
+        x, entry = _attention(net, 0).apply(context, net.projected(both, context.live))
     else:
         residual = state if net.variant.normed_residual else before
-        x, entry = attend(run, block.mixer, residual.reshape(live.size, -1), MatmulInput(both, run.live))
-    return feed_forward(run, block, x).reshape(before.shape), [entry]
+        x, entry = _attention(net, 0).apply(context, residual.reshape(live.size, -1), MatmulInput(both, context.live))
+    return feed_forward(context, block, x).reshape(before.shape), {place: entry}
 
 
-def in_order(kept: Array) -> Array:
-    """The mask of a chain of the kept nodes."""
-    return jnp.tri(kept.shape[1], dtype=bool) & kept[:, :, None] & kept[:, None, :]
+def _attention(net: Speculator, layer: int) -> Attention:
+    mixer = net.body.config.blocks[layer].mixer
+    assert isinstance(mixer, Attention), "a trained drafter has no other mixer"
+    return mixer
+
+
+def _context(
+    net: Speculator, layer: int, nodes: Nodes, cache: Cache, pending: PendingEntries | None = None
+) -> LayerContext[Any]:
+    place = cache.layout.places[layer]
+    context = layer_context(net.body, net.body.params.layers[layer], nodes, cache, place.pool, jnp.int32(place.layer))
+    return replace(context, pending=pending.of_layer(place)) if pending else context

@@ -13,7 +13,8 @@ from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import DraftState, Proposal, Seen
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.verify import Tree, Verdict
-from jaxinfer.models.speculator import in_order, run_eagle
+from jaxinfer.models.layer import Nodes
+from jaxinfer.models.speculator import run_eagle
 from jaxinfer.spec.candidates import Candidates, blend
 from jaxinfer.spec.hidden_state import HiddenStateDrafter, with_latest
 from jaxinfer.spec.passes import DraftPasses, FirstChoices, of_nodes, room_for
@@ -28,9 +29,9 @@ class EagleDrafter(HiddenStateDrafter):
     def absorb(self, state: DraftState, seen: Seen) -> DraftState:
         net = self.net
         cache = state.own_cache
-        mask = in_order(seen.kept)
+        nodes = Nodes.chain(cache.lengths, seen.kept)
         embedded = net.embed(self.target, jnp.where(seen.kept, seen.following, 0))
-        outputs, entries = run_eagle(net, net.fused(seen.states, seen.kept), embedded, mask, cache)
+        outputs, entries = run_eagle(net, net.fused(seen.states, seen.kept), embedded, nodes, cache)
         return with_latest(state._replace(cache=cache.commit(net.body.route, entries, seen.kept)), outputs, seen.kept)
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
@@ -62,7 +63,7 @@ class EagleDrafter(HiddenStateDrafter):
             tokens, parents = of_nodes((nodes.tokens, nodes.parents), layout.nodes)
             before = self.net.fed_back(outputs[rows, parents], layout.is_node)
             embedded = self.net.embed(self.target, tokens)
-            hidden, entries = run_eagle(self.net, before, embedded, layout.mask, cache, passes.pending)
+            hidden, entries = run_eagle(self.net, before, embedded, layout.after(cache.lengths), cache, passes.pending)
             scored = score(hidden, layout.is_node, layout.mask.sum(axis=-1), nodes.candidates.of_nodes(layout.nodes))
             passes = passes.after(layout, entries, *scored, budget)
             passes = passes._replace(builder=tables.grow(passes.builder, sequences, budget, budget.pass_nodes))

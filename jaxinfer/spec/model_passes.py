@@ -143,7 +143,7 @@ class LanguageModelDrafter(Drafter):
         layout = passes.lay_out(wanted, drafting.budget)
         lagging = text.tokens_at(cache.lengths[:, None] + jnp.arange(drafting.budget.pass_nodes))
         pieces = jnp.where(layout.is_node, vocabulary.last_pieces(of_nodes(nodes.tokens, layout.nodes)), lagging)
-        hidden, entries = forward(self.model, pieces, layout.mask, cache, passes.pending)
+        hidden, entries = forward(self.model, pieces, layout.after(cache.lengths), cache, passes.pending)
         logits = output_logits(self.model, hidden, layout.is_node)
         if sequences.next_masks is not None:  # a grammar is known only at the root
             allowed = is_in_mask(sequences.next_masks, vocabulary.to_tokens(jnp.arange(logits.shape[-1]))[None])

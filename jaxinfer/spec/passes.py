@@ -14,7 +14,8 @@ from jax import Array
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import Proposal
 from jaxinfer.decode.stats import trust
-from jaxinfer.kv_cache.cache import CacheLayout, PendingEntries
+from jaxinfer.kv_cache.cache import CacheLayout, Entries, PendingEntries
+from jaxinfer.models.layer import Nodes
 from jaxinfer.spec.candidates import Candidates
 from jaxinfer.spec.tree_builder import TreeBuilder
 
@@ -123,6 +124,10 @@ class PassLayout(NamedTuple):
         lag_mask = (jnp.arange(width) < lag)[..., None] & causal & slots.of_lag(capacity)[:, None]
         return cls(slots, columns, nodes, is_node, jnp.where(is_node[..., None], node_mask, lag_mask))
 
+    def after(self, lengths: Array) -> Nodes:
+        """The pass's inputs, after that many cached tokens. A column follows the lag and its ancestors."""
+        return Nodes.tree(lengths, self.mask.sum(axis=-1, dtype=jnp.int32) - 1, self.mask)
+
     def update(self, by_node: Array, by_column: Array) -> Array:
         """Puts the pass's results, [batch, width, ...], in their nodes' places in [batch, room, ...]."""
         columns = self.columns.reshape(*self.columns.shape, *[1] * (by_node.ndim - 2))
@@ -160,7 +165,7 @@ class DraftPasses(NamedTuple):
         return PassLayout.of(wanted, ancestry, self.slots, self.pending.size, budget.pass_nodes, self.pending.room)
 
     def after(
-        self, layout: PassLayout, entries: list[Any], candidates: Candidates, read: FirstChoices, budget: Budget
+        self, layout: PassLayout, entries: Entries, candidates: Candidates, read: FirstChoices, budget: Budget
     ) -> "DraftPasses":
         """Adds a pass's results to the tree."""
         before = self.builder.nodes.candidates, self.first_choices

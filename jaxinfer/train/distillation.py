@@ -16,8 +16,10 @@ from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import read_tables
 from jaxinfer.models.config import Config
 from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.models.layer import Nodes
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import WeightSpec, build_params
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import build_params
 from jaxinfer.text.tokenizer import require_tokenizer
 from jaxinfer.train.objective import Objective, Sums, compute_dtype
 from jaxinfer.train.teacher import STATE_TYPE, TeacherOutput
@@ -112,7 +114,8 @@ class DistillationObjective(Objective):
         params = build_params(self.config, lambda spec: weight(spec).astype("float32" if spec.is_float32 else dtype))
         model = Model(params, self.config, Route(), "float32", (), len(head))
         mask = jnp.tri(width, dtype=bool) & (jnp.arange(width) >= batch.firsts[..., None])
-        hidden, _ = forward(model, batch.tokens, mask, model.empty_cache(rows, 0))
+        nodes = Nodes(jnp.arange(width) - batch.firsts, mask.any(axis=-1), mask)
+        hidden, _ = forward(model, batch.tokens, nodes, model.empty_cache(rows, 0))
         ours = output_logits(model, hidden, jnp.ones((rows, width), bool))[..., : len(head)]
         theirs = jnp.einsum("rwh,vh->rwv", batch.states.astype(dtype), head, preferred_element_type=jnp.float32)
         return ours, soft_capped(theirs * self._teacher.logit_scale, self._teacher.logit_cap)

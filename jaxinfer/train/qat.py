@@ -15,7 +15,8 @@ from jax import Array
 from jaxinfer.loading.checkpoint import HostWeight, weight_name
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import join
-from jaxinfer.models.weights import WeightSpec, count_weights, specs
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import count_weights, specs
 from jaxinfer.quant.formats import Format
 from jaxinfer.quant.rounding import Grid, codes_of, in_steps, nearest_level, store
 from jaxinfer.train.distillation import DistillationObjective, bytes_per_token, default_rows

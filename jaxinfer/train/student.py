@@ -19,10 +19,10 @@ from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.draft import first_difference
 from jaxinfer.loading.model import join
 from jaxinfer.loading.provenance import public_name, remember_source, source_record
-from jaxinfer.models.config import Attention
 from jaxinfer.models.families import read_family, text_settings
-from jaxinfer.models.model import kind_of
-from jaxinfer.models.weights import WeightSpec, count_weights, specs
+from jaxinfer.models.mixers.attention import Attention
+from jaxinfer.models.weight_spec import WeightSpec
+from jaxinfer.models.weights import count_weights, specs
 from jaxinfer.progress import Stages
 from jaxinfer.text.tokenizer import require_tokenizer
 from jaxinfer.train.distillation import DistillationObjective, bytes_per_token, default_rows
@@ -154,7 +154,7 @@ def _with_layers(model: CheckpointInfo, kept: Sequence[int]) -> dict[str, Any]:
     blocks = tuple(model.config.blocks[layer] for layer in kept)
     if len(kept) == len(every):
         return dict(model.raw)
-    if every[-1].input_size or every[-1].shares_kv:
+    if every[-1].input_size or every[-1].mixer.shares_cache:
         raise ModelError(f"the layers of {model.source.name} share embeddings or keys, so none can be left out")
     stated = text_settings(model.raw)
     changes = dict[str, Any](num_hidden_layers=len(kept))
@@ -166,7 +166,7 @@ def _with_layers(model: CheckpointInfo, kept: Sequence[int]) -> dict[str, Any]:
     if stated.get("layer_types"):
         changes["layer_types"] = [stated["layer_types"][layer] for layer in kept]
     elif len({block.mixer for block in every}) > 1:
-        changes["layer_types"] = [_LAYER_TYPES[kind_of(block.mixer)] for block in blocks]
+        changes["layer_types"] = [_LAYER_TYPES[block.mixer.pool_layout("float32").kind] for block in blocks]
     if len({block.experts for block in every}) > 1:
         dense = [at for at, one in enumerate(blocks) if not one.experts]
         changes |= {"decoder_sparse_step": 1, "mlp_only_layers": dense}

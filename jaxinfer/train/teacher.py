@@ -21,6 +21,7 @@ from jaxinfer.filesystem import make_private
 from jaxinfer.llm import LLM
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.models.decoder import forward_tapped
+from jaxinfer.models.layer import Nodes
 from jaxinfer.models.model import Model
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.train.examples import Example
@@ -168,7 +169,8 @@ class Teacher:
 
 @functools.partial(jax.jit, static_argnames="taps")
 def _states(model: Model, tokens: Array, length: Array, taps: tuple[int, ...]) -> Array:
-    mask = jnp.tri(len(tokens), dtype=bool) & (jnp.arange(len(tokens)) < length)[:, None]
-    states = forward_tapped(model, tokens[None], mask[None], model.empty_cache(1, 0), taps)[2]
+    cache = model.empty_cache(1, 0)
+    nodes = Nodes.chain(cache.lengths, jnp.arange(len(tokens))[None] < length)
+    states = forward_tapped(model, tokens[None], nodes, cache, taps)[2]
     assert states is not None
     return states[0]

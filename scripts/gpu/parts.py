@@ -25,7 +25,7 @@ from jaxinfer.backends.select import choose_route
 from jaxinfer.bench.steps import compile_steps, measure_bandwidth, time_drafted_steps, time_steps
 from jaxinfer.bench.synthetic import SHAPES, random_model
 from jaxinfer.bench.tuning import try_one_graph
-from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PoolLayout
+from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PagedLayout
 from jaxinfer.loading.model import trace_step, with_chosen_kernels
 from jaxinfer.models.config import Config
 from jaxinfer.quant.formats import LAYOUTS
@@ -190,20 +190,20 @@ def check_one_graph(setup: Setup) -> Findings:
 
 def check_large_pool(setup: Setup) -> Findings:
     """Offsets past 2 and 4 GiB overflow 32 bits. This writes and reads the far end of such a pool."""
-    qkv = tuple(jax.random.normal(jax.random.key(0), (3, 1, 32, 8, 128), jnp.bfloat16).astype(jnp.float32))
+    queries, keys, values = jax.random.normal(jax.random.key(0), (3, 1, 32, 8, 128), jnp.bfloat16).astype(jnp.float32)
     mask = jnp.tri(32, dtype=bool)[None]
 
-    def attend_twice(layout: PoolLayout, pages: int, route: Route) -> jax.Array:
+    def write_and_attend(layout: PagedLayout, pages: int, route: Route) -> jax.Array:
         cache = PagedKV(layout.allocate(pages, route), jnp.array([[pages - 1, pages - 2]]), jnp.zeros(1, jnp.int32))
         last_layer = jnp.int32(layout.layers - 1)
-        _, entry = cache.attend(route, last_layer, qkv, mask, AttentionOptions(0.1))
+        entry = cache.entry(keys, values)
         cache = PagedKV(cache.commit(route, [entry] * layout.layers, mask[:, -1]), cache.table, cache.lengths + 32)
-        return cache.attend(route, last_layer, qkv[::-1], mask, AttentionOptions(0.1))[0]
+        return cache.attend(route, last_layer, queries, cache.entry(values, keys), mask, AttentionOptions(0.1))
 
     setup.wait_for_turn()
     for dtype in ["int8"] if setup.dry_run else ["bfloat16", "int8"]:
-        layout = PoolLayout(layers=32, kv_heads=8, head_size=128, dtype=dtype)
-        attend = jax.jit(functools.partial(attend_twice, layout), static_argnums=[0, 1])
+        layout = PagedLayout(layers=32, kv_heads=8, head_size=128, dtype=dtype)
+        attend = jax.jit(functools.partial(write_and_attend, layout), static_argnums=[0, 1])
         route = setup.route.for_program(functools.partial(attend.trace, 2))
         pages = 4 if setup.dry_run else layout.usable_pages(4200, route)
         actual = attend(pages, route)

@@ -3,7 +3,8 @@
 import time
 from typing import Any
 
-from jaxinfer.models.config import Attention, Config
+from jaxinfer.models.config import Config
+from jaxinfer.models.mixers.attention import Attention
 
 
 def time_compiled_steps(shape: Config, device: str, context: int, steps: int) -> tuple[float, float]:

@@ -19,7 +19,7 @@ from jaxinfer.backends.reference.lora import PackedFactors
 from jaxinfer.backends.reference.sampling import SamplingRule
 from jaxinfer.backends.weights import matmul, place
 from jaxinfer.bench.kernel_cases import attention_inputs, delta_inputs, random_weight
-from jaxinfer.models.config import DeltaNet
+from jaxinfer.models.mixers.delta_net import DeltaNet
 from jaxinfer.quant.formats import LAYOUTS
 from tests.backends.conftest import route_named
 

@@ -8,7 +8,7 @@ from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.backends.reference.attention import AttentionOptions
 from jaxinfer.backends.route import Route
 from jaxinfer.bench.kernel_cases import attention_inputs
-from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PoolLayout
+from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PagedLayout
 from jaxinfer.quant.arrays import QuantizedKV
 from pallas_kernels import has_triton
 
@@ -94,15 +94,16 @@ def test_a_token_gets_the_same_bits_in_prefill_alone_and_in_a_tree(native, dtype
 
     @jax.jit
     def run(cache, tokens, mask, path):
-        heads = [part[:, tokens] for part in parts]
-        output, entry = cache.attend(native, jnp.int32(0), heads, mask[None], AttentionOptions(0.1, window))
+        queries, keys, values = (part[:, tokens] for part in parts)
+        entry = cache.entry(keys, values)
+        output = cache.attend(native, jnp.int32(0), queries, entry, mask[None], AttentionOptions(0.1, window))
         return output[0], PagedKV(cache.commit(native, [entry], path[None]), cache.table, cache.lengths + path.sum())
 
     def chain(cache, start, end):
         return run(cache, np.arange(start, end), np.tri(end - start, dtype=bool), np.ones(end - start, bool))
 
     empty = PagedKV(
-        PoolLayout(1, 1, 80, dtype).allocate(3, native), jnp.arange(1 if window else 3)[None], jnp.zeros(1, jnp.int32)
+        PagedLayout(1, 1, 80, dtype).allocate(3, native), jnp.arange(1 if window else 3)[None], jnp.zeros(1, jnp.int32)
     )
     expected, _ = chain(empty, 0, length)
     _, cache = chain(empty, 0, 30)
@@ -162,14 +163,14 @@ def test_a_vector_in_8_bits_is_within_half_a_step_and_keeps_nan(dtype, error):
 
 @pytest.mark.parametrize("dtype", ["int8", "fp8"])
 def test_an_8_bit_pool_holds_nearly_twice_the_tokens(dtype):
-    wide, narrow = (PoolLayout(2, 3, 64, one) for one in ("bfloat16", dtype))
+    wide, narrow = (PagedLayout(2, 3, 64, one) for one in ("bfloat16", dtype))
     size = sum(leaf.nbytes for leaf in narrow.allocate(5, Route()))
     assert size == 5 * PAGE_SIZE * narrow.bytes_per_token <= wide.allocate(5, Route()).nbytes / 1.88
 
 
 @pytest.mark.skipif(not has_triton(), reason="this JAX has no Pallas Triton")
 def test_a_gpu_s_pool_of_bytes_is_kept_out_of_the_range_where_offsets_overflow():
-    layout = PoolLayout(32, 8, 128, "int8")  # 1 MiB of codes a page
+    layout = PagedLayout(32, 8, 128, "int8")  # 1 MiB of codes a page
     route = PallasRoute(Card(80, True), ("triton",))
     assert [layout.usable_pages(pages, route) for pages in (2048, 2049, 4096, 5000)] == [2048, 4097, 4097, 5000]
     tree, past = attention_inputs([20], 1, 8, 8, 128, "int8")

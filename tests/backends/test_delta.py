@@ -1,11 +1,13 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxinfer.bench.kernel_cases import delta_inputs
-from jaxinfer.kv_cache.recurrent import DeltaWeights, RecurrentState, StateLayout
-from jaxinfer.models.config import DeltaNet
+from jaxinfer.kv_cache.pool import Past, Pending, RowPlaces
+from jaxinfer.models.mixers.delta_net import DeltaNet, StateLayout, mix_after_past
 
 SHAPE = DeltaNet(key_heads=2, heads=4, key_size=10, value_size=70, taps=4)
 
@@ -44,20 +46,22 @@ def test_a_tree_or_a_chunk_in_one_pass_and_only_its_path_is_committed(route, nod
 
 def test_a_tree_in_several_passes_gives_what_its_paths_give_and_hides_a_broken_branch(route):
     rng = np.random.default_rng(0)
-    layout = StateLayout(1, 2, 4, 10, 70, 4)
-    inputs, rates = (rng.normal(size=(1, 9, size)).astype(np.float32) for size in (layout.channels, 8))
+    layout = StateLayout(1, DeltaNet(2, 4, 10, 70, 4))
+    inputs, rates = (rng.normal(size=(1, 9, size)).astype(np.float32) for size in (layout.mixer.channels, 8))
     inputs[0, 8] = np.nan
-    weights = DeltaWeights(rng.normal(size=(layout.channels, 4)).astype(np.float32), -jnp.ones(4), jnp.ones(4))
-
-    def recurrent(pool, length):
-        return RecurrentState(layout, pool, jnp.zeros(1, jnp.int32), jnp.full(1, length, jnp.int32))
+    weights = SimpleNamespace(
+        convolution=rng.normal(size=(layout.mixer.channels, 4)).astype(np.float32),
+        log_speeds=-jnp.ones(4),
+        rate_bias=jnp.ones(4),
+    )
 
     @jax.jit
-    def run(pool, length, tokens, mask, path, held=None):
-        states = recurrent(pool, length)
-        own = (jnp.asarray(x)[:, tokens] for x in (inputs, rates))
-        outputs, entry = states.gated_delta_net(route, jnp.int32(0), *own, weights, mask[None], held)
-        return outputs[0], entry, states.commit(route, [entry], path[None])
+    def run(pool, length, tokens, mask, path, pending=None):
+        rows = RowPlaces(None, jnp.zeros(1, jnp.int32), jnp.full(1, length, jnp.int32))
+        past = Past(layout, pool, jnp.int32(0), rows, pending and Pending(*pending))
+        new = [jnp.asarray(x)[:, tokens] for x in (inputs, rates)]
+        outputs, entry = mix_after_past(route, weights, past, new, mask[None])
+        return outputs[0], entry, layout.commit(route, pool, rows, [entry], path[None])
 
     chain = np.tri(8, dtype=bool)
     empty = layout.allocate(1, route)

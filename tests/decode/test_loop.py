@@ -57,7 +57,7 @@ def assert_ends_at(state, plain, length, status):
     assert (sequences.lengths[0], state.cache.lengths[0], sequences.status[0]) == (length, length - 1, status)
     np.testing.assert_array_equal(sequences.tokens[0], plain[0] * kept)
     np.testing.assert_array_equal(sequences.logprobs[0], plain[1] * kept)
-    written = np.isfinite(state.cache.pools.pages).any(axis=(0, 1, 2, 5)).ravel()
+    written = np.isfinite(state.cache.pools[0]).any(axis=(0, 1, 2, 5)).ravel()
     np.testing.assert_array_equal(written, np.arange(WIDTH) < length - 1)
     assert sequences.steps[0] == -(-(length - len(PROMPT) - 1) // 6)
     # The first token, every sixth after it, and the last are the target's own.

@@ -11,7 +11,7 @@ import torch
 import jaxinfer
 from jaxinfer.backends.reference import blockwise
 from jaxinfer.functional import scoring
-from jaxinfer.kv_cache import uncached
+from jaxinfer.models.mixers import delta_net
 from tests.families import SETTINGS
 
 TOKENS = np.random.default_rng(0).integers(2, 258, (2, 50))
@@ -25,7 +25,7 @@ PADDED = np.where(MASK, TOKENS, -100)
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blockwise, "BLOCK", 16)
-    monkeypatch.setattr(uncached, "_DELTA_CHUNK", 8)
+    monkeypatch.setattr(delta_net, "_CHUNK_TOKENS", 8)
     monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 258 * 17)
 
 

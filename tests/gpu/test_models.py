@@ -13,7 +13,7 @@ from jaxinfer.backends.route import Route
 from jaxinfer.backends.select import choose_route
 from jaxinfer.bench.synthetic import SHAPES, random_model
 from jaxinfer.hub import open_source
-from jaxinfer.kv_cache.paged import PoolLayout
+from jaxinfer.kv_cache.paged import PagedLayout
 from jaxinfer.loading.model import with_chosen_kernels
 from jaxinfer.text.tokenizer import require_tokenizer
 from scripts.gpu.cross_compile import CARDS
@@ -31,13 +31,13 @@ def as_users_run_the_interpreter(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def nan_in_unused_pages(monkeypatch):
-    allocate = PoolLayout.allocate
+    allocate = PagedLayout.allocate
 
     def poisoned(layout, pages, route):
         pool = allocate(layout, pages, route)
         return pool + np.nan if route.name == "pallas-interpret" else pool
 
-    monkeypatch.setattr(PoolLayout, "allocate", poisoned)
+    monkeypatch.setattr(PagedLayout, "allocate", poisoned)
 
 
 @pytest.mark.parametrize(("shape", "quant"), [("tiny", "int4"), ("tiny-hybrid", "fp8"), ("tiny-experts", "mxfp4")])

@@ -4,6 +4,7 @@ import pytest
 
 import jaxinfer
 from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.models.layer import Nodes
 from tests.checkpoints import torch_logits
 from tests.families import SETTINGS
 
@@ -16,7 +17,7 @@ ON_ALL_ROUTES = ("gemma3_text", "gpt_oss", "qwen3_5_moe_text", "gemma4_small")
 
 @jax.jit
 def run(model, cache, tokens, mask, path):
-    hidden, entries = forward(model, tokens, mask, cache)
+    hidden, entries = forward(model, tokens, Nodes.tree(cache.lengths, mask.sum(axis=-1) - 1, mask), cache)
     return output_logits(model, hidden, mask.any(axis=-1))[0], cache.commit(model.route, entries, path)
 
 

@@ -5,6 +5,7 @@ import pytest
 import jaxinfer
 from jaxinfer.decode.verify import Tree
 from jaxinfer.models.decoder import forward, output_logits
+from jaxinfer.models.layer import Nodes
 from tests.checkpoints import torch_logits, write_model
 
 TOKENS = np.random.default_rng(0).integers(0, 258, (2, 90))
@@ -44,9 +45,10 @@ def test_each_node_of_a_tree_is_scored_as_its_own_path(tiny, oracle, route):
     @jax.jit
     def score(model, tree):
         cache = model.empty_cache(1, 31)
-        _, entries = forward(model, prompt, np.tri(31, dtype=bool)[None], cache)
+        _, entries = forward(model, prompt, Nodes.chain(cache.lengths, np.ones((1, 31), bool)), cache)
         cache = cache.commit(model.route, entries, np.ones((1, 31), bool))
-        return output_logits(model, forward(model, tree.tokens, tree.ancestry(), cache)[0], tree.live)[0]
+        nodes = Nodes.tree(cache.lengths, np.array([[0, 1, 1, 2, 2, 3, 2]]), tree.ancestry())
+        return output_logits(model, forward(model, tree.tokens, nodes, cache)[0], tree.live)[0]
 
     paths = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 1, 3, 5], [0, 2, 6]]
     expected = [torch_logits(oracle, [[*prompt[0], *tree.tokens[0, path]]])[0, -1] for path in paths]

@@ -9,7 +9,7 @@ from jaxinfer import ModelError
 from jaxinfer.bench.kernel_cases import random_weight
 from jaxinfer.bench.synthetic import SHAPES
 from jaxinfer.loading.shards import check_shards, shard_of
-from jaxinfer.models.weights import Segment, WeightSpec
+from jaxinfer.models.weight_spec import Segment, WeightSpec
 from jaxinfer.quant.arrays import stack
 from jaxinfer.quant.formats import LAYOUTS
 from tests.families import SETTINGS, write_family
@@ -89,7 +89,7 @@ def test_a_quantized_matrix_is_cut_without_rounding_it_again(layout):
         shard_of(weight, spec, 0, 4)
 
     mixed = stack([weight, np.ones((2, 6 * kind.unit), np.float32)])
-    queries, keys = shard_of(mixed, spec._replace(runs=(Segment(6, 2), Segment(1, 2)), split="runs"), 2, 3)
+    queries, keys = shard_of(mixed, spec._replace(segments=(Segment(6, 2), Segment(1, 2)), split="segments"), 2, 3)
     np.testing.assert_array_equal(values_of(queries), values_of(weight)[8:])
     assert len(keys) == 2
 

@@ -88,9 +88,7 @@ def test_a_slot_holds_what_a_prefill_of_its_pieces_would(model, drafter, steps):
 
     text = greedy_rows(slots.pieces.tolist(), drafter.capacity)
     fresh = prefill_chunk(drafter.model, text, drafter.model.empty_cache(3, drafter.capacity), slots.cache.lengths, 96)
-    ours, theirs = (
-        np.asarray(one.cache.pools.pages).reshape(2, 2, 2, 3, drafter.capacity, -1) for one in (slots, fresh)
-    )
+    ours, theirs = (np.asarray(one.cache.pools[0]).reshape(2, 2, 2, 3, drafter.capacity, -1) for one in (slots, fresh))
     for row, length in enumerate(slots.cache.lengths[:2]):
         np.testing.assert_array_equal(ours[:, :, :, row, :length], theirs[:, :, :, row, :length])
         whole = in_pieces(drafter.vocabulary, state.sequences.tokens[row, : state.sequences.lengths[row]])

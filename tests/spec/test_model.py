@@ -60,7 +60,7 @@ def test_its_cache_equals_the_target_s_after_skipping_and_catching_up(model):
         lag = state.cache.lengths - state.draft.cache.lengths
         assert (lag >= steps).all() if draft_cost > 1 else (lag < 16).all()
     ours, theirs = (
-        np.asarray(cache.pools.pages).reshape(2, 2, 2, 2, WIDTH, -1) for cache in (state.draft.cache, state.cache)
+        np.asarray(cache.pools[0]).reshape(2, 2, 2, 2, WIDTH, -1) for cache in (state.draft.cache, state.cache)
     )
     for row, length in enumerate(state.draft.cache.lengths):
         np.testing.assert_array_equal(ours[:, :, :, row, :length], theirs[:, :, :, row, :length])

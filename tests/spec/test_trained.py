@@ -114,7 +114,7 @@ def test_accepted_paths_leave_the_state_that_a_prompt_would(pair, kind):
 
     fresh = start(model, drafter, greedy_rows([state.sequences.tokens[0, :89].tolist()], WIDTH))
     assert state.draft.cache.lengths == fresh.draft.cache.lengths == 89
-    np.testing.assert_array_equal(state.draft.cache.pools.pages, fresh.draft.cache.pools.pages)
+    np.testing.assert_array_equal(state.draft.cache.pools[0], fresh.draft.cache.pools[0])
     np.testing.assert_array_equal(state.draft.rows.latest, fresh.draft.rows.latest)
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jaxinfer.errors import ModelError
-from jaxinfer.models.config import Attention, Block, Config, Experts
+from jaxinfer.models.config import Block, Config, Experts
+from jaxinfer.models.mixers.attention import Attention
 from jaxinfer.models.rope import read_rope, rope_settings
 from jaxinfer.models.settings import Settings
 

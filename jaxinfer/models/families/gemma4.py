@@ -9,9 +9,10 @@ from typing import Any
 
 from jaxinfer.backends.reference.layers import GELU
 from jaxinfer.errors import ModelError
-from jaxinfer.models.config import Attention, Block, Config, Experts
+from jaxinfer.models.config import Block, Config, Experts
 from jaxinfer.models.families.common import Family, layers_of_type, read_decoder
 from jaxinfer.models.families.gemma import GEMMA_NAMES
+from jaxinfer.models.mixers.attention import Attention
 from jaxinfer.models.rope import ropes_by_layer_type
 from jaxinfer.models.settings import Settings
 

@@ -1,9 +1,10 @@
 """Qwen3.5's text model, dense or with experts: most layers are Gated DeltaNet, and the rest gated attention."""
 
 from jaxinfer.errors import ModelError
-from jaxinfer.models.config import Config, DeltaNet
+from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import NAMES, Family, altered, layers_of_type, read_decoder, read_experts
 from jaxinfer.models.families.qwen import SEPARATE_EXPERTS
+from jaxinfer.models.mixers.delta_net import DeltaNet
 from jaxinfer.models.rope import rope_settings
 from jaxinfer.models.settings import Settings
 

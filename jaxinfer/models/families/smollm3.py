@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from jaxinfer.errors import ModelError
-from jaxinfer.models.config import Attention, Config, Rope
+from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import Family, altered, read_decoder
+from jaxinfer.models.mixers.attention import Attention, Rope
 from jaxinfer.models.settings import Settings
 
 _DEFAULTS = {

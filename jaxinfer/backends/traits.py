@@ -1,0 +1,31 @@
+"""What a route tells the scheduler and the decoding loop about its device."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteTraits:
+    """The facts about a route that decide how work is scheduled. None of them changes a token."""
+
+    # About how many rows a matmul takes before it is bound by arithmetic, and not by reading weights.
+    free_rows: int = 32
+    # Whether rows of padding cost nothing.
+    skips_dead_rows: bool = False
+    # Whether the device stands idle at each branch or loop that depends on data.
+    branches_wait_for_host: bool = False
+    # The sizes that a chunk of a prompt is padded to, in rising order.
+    prefill_chunks: tuple[int, ...] = (32, 128, 512)
+    # Whether prompts and decoding requests share passes, as a small pass costs nearly as much as a full pass.
+    mixes_passes: bool = False
+    # Whether the next run starts before the host has read the last run. On a CPU, both would need the same cores.
+    runs_ahead: bool = False
+    default_batch: int = 8
+    # The room that each row's tree keeps in a large batch.
+    fewest_tree_nodes: int = 2
+    # An interpreted pass takes minutes, which says nothing of its cost on a device.
+    is_interpreted: bool = False
+
+
+GPU_TRAITS = RouteTraits(
+    branches_wait_for_host=True, mixes_passes=True, runs_ahead=True, default_batch=32, fewest_tree_nodes=4
+)

@@ -1,0 +1,87 @@
+"""The second half of a decoder layer: an MLP, experts, or both. x is [batch * nodes, hidden]."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.backends.reference.layers import SIGMOID, ExpertPicks, GatedActivation, MatmulInput
+from jaxinfer.models.config import Block, Experts
+from jaxinfer.models.layer import LayerContext, plus
+
+
+@jax.named_scope("mlp")
+def feed_forward(context: LayerContext[Any], block: Block, x: Array) -> Array:
+    normed = context.normed(x, context.weights.mlp_norm)
+    experts = block.experts
+
+    def activations() -> MatmulInput:
+        if context.route.gates_outputs:
+            return MatmulInput(context.project("gate_up", normed._replace(output_gate=block.gate)), context.live)
+        return MatmulInput(context.project("gate_up", normed), context.live, gate=block.gate)
+
+    if experts is None:
+        return context.project_back(x, "down", activations(), gain=context.weights.mlp_out_norm)
+    if experts.sandwiched:
+        shared = context.norm(
+            context.placement.all_reduce(context.project("down", activations())), context.weights.shared_out_norm
+        )
+        return x + context.norm(
+            shared + _sandwiched_experts(context, experts, block.gate, x), context.weights.mlp_out_norm
+        )
+
+    logits = plus(context.project("router", normed), context.weights.router_bias)
+    picks = context.route.pick_experts(logits[:, : experts.total], experts.picks, experts.normalized, context.live)
+    is_unsharded = context.placement.shards == 1
+    y = x if is_unsharded else jnp.zeros_like(x)
+    if block.mlp_size:
+        shared = context.project("down", activations())
+        gated = jnp.concatenate([jnp.broadcast_to(logits[:, -1:], shared.shape), shared], axis=1)
+        y += context.route.prepare(MatmulInput(gated, context.live, gate=SIGMOID))
+    picks = _on_this_device(context, picks)
+    y = context.route.mix_experts(_through_experts(context, experts, block.gate, normed, picks), picks, y)
+    return y if is_unsharded else x + context.placement.all_reduce(y)
+
+
+def _sandwiched_experts(context: LayerContext[Any], experts: Experts, gate: GatedActivation, x: Array) -> Array:
+    weights = context.weights
+    assert weights.router_norm is not None and weights.expert_scales is not None
+    logits = context.project("router", context.normed(x, weights.router_norm * x.shape[-1] ** -0.5))
+    picks = context.route.pick_experts(logits, experts.picks, experts.normalized, context.live)
+    picks = _on_this_device(context, picks._replace(weights=picks.weights * weights.expert_scales[picks.experts]))
+    outputs = _through_experts(context, experts, gate, context.normed(x, weights.experts_norm), picks)
+    mixed = context.placement.all_reduce(context.route.mix_experts(outputs, picks, jnp.zeros_like(x)))
+    return context.norm(mixed, weights.experts_out_norm)
+
+
+def _on_this_device(context: LayerContext[Any], picks: ExpertPicks) -> ExpertPicks:
+    """Keeps the picks of the experts that are on this device."""
+    if context.placement.shards == 1:
+        return picks
+    count = picks.total // context.placement.shards
+    is_local = picks.experts // count == context.placement.index()
+    return ExpertPicks(jnp.where(is_local, picks.experts % count, -1), picks.weights, count)
+
+
+def _through_experts(
+    context: LayerContext[Any], experts: Experts, gate: GatedActivation, normed: MatmulInput, picks: ExpertPicks
+) -> Array:
+    def project(name: str, rows: MatmulInput, biases: Array | None) -> Array:
+        y = context.project(name, rows, picks)
+        return y if biases is None else y + biases.reshape(picks.total, -1)[picks.experts.ravel()]
+
+    gate_up = project("experts_gate_up", normed, context.weights.experts_gate_up_bias)
+    if experts.interleaved:
+        gate_up = jnp.concatenate([gate_up[:, ::2], gate_up[:, 1::2]], axis=1)
+    activations = MatmulInput(gate_up, picks.experts.ravel() >= 0, gate=gate)
+    return project("experts_down", activations, context.weights.experts_down_bias)
+
+
+@jax.named_scope("layer_input")
+def add_layer_input(context: LayerContext[Any], block: Block, x: Array) -> Array:
+    """Adds the tokens' per-layer embeddings, gated by x. Every device has these small matrices whole."""
+    assert context.layer_input is not None
+    gates = context.project("input_gate", MatmulInput(x, context.live))
+    y = context.project("input_out", context.gated(block.gate, gates, context.layer_input))
+    return x + context.norm(y, context.weights.input_out_norm)

@@ -1,0 +1,145 @@
+"""What the parts of a decoder layer share: the record of its weights, and the pass that is running it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, Generic, NamedTuple, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.backends.reference.layers import GatedActivation, MatmulInput
+from jaxinfer.backends.route import Route
+from jaxinfer.kv_cache.cache import Entry, LayerRead, PassCache
+from jaxinfer.kv_cache.pool import Pending
+from jaxinfer.quant.arrays import Weight
+from jaxinfer.sharding import Placement
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """The weights that a layer may have around any mixer; None where it has none. Each mixer's subclass adds more."""
+
+    attention_norm: Array | None = None  # before the mixer
+    attention_out_norm: Array | None = None  # after it
+
+    mlp_norm: Array | None = None
+    gate_up: Weight | None = None
+    down: Weight | None = None
+    mlp_out_norm: Array | None = None
+
+    router: Weight | None = None  # a row for each expert, and then a row for the shared expert
+    router_bias: Array | None = None
+    experts_gate_up: Weight | None = None  # each expert's matrix in turn
+    experts_gate_up_bias: Array | None = None
+    experts_down: Weight | None = None
+    experts_down_bias: Array | None = None
+    router_norm: Array | None = None
+    expert_scales: Array | None = None
+    experts_norm: Array | None = None
+    experts_out_norm: Array | None = None
+    shared_out_norm: Array | None = None
+
+    input_gate: Weight | None = None  # gates the token's per-layer embedding
+    input_out: Weight | None = None
+    input_out_norm: Array | None = None
+    output_scale: Array | None = None
+
+
+Weights = TypeVar("Weights", bound=Layer)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def layer_record(cls: type[Weights]) -> type[Weights]:
+    """Makes a subclass of `Layer` a dataclass and a pytree.
+
+    The mixer's weights come right after `attention_norm` among the leaves. Fingerprints depend on that order.
+    """
+    cls = dataclass(frozen=True, kw_only=True)(cls)
+    first, *rest = (field.name for field in fields(Layer))
+    of_mixer = [field.name for field in fields(cls) if field.name not in (first, *rest)]
+    return jax.tree_util.register_dataclass(cls, data_fields=[first, *of_mixer, *rest], meta_fields=[])
+
+
+class Nodes(NamedTuple):
+    """Where the new tokens of a pass stand, and which of them each token sees."""
+
+    positions: Array  # int32 [batch, nodes], for position embeddings
+    live: Array  # bool [batch, nodes]; False for padding
+    # bool [batch, nodes, nodes], and wider if there are pending nodes. Padding sees nothing. It is None for
+    # `PackedCache` and `NoCache`, which know where each of their sequences starts.
+    mask: Array | None = None
+
+    @classmethod
+    def chain(cls, lengths: Array, live: Array) -> "Nodes":
+        """The live nodes follow one another, after each row's `lengths` tokens."""
+        mask = jnp.tri(live.shape[1], dtype=bool) & live[:, :, None] & live[:, None, :]
+        return cls(lengths[:, None] + jnp.cumsum(live, axis=1, dtype=jnp.int32) - 1, live, mask)
+
+    @classmethod
+    def tree(cls, lengths: Array, depths: Array, ancestry: Array) -> "Nodes":
+        """Each node sees itself and its ancestors. A root's depth is 0, and that of padding is negative."""
+        return cls(lengths[:, None] + depths, depths >= 0, ancestry)
+
+
+@dataclass(frozen=True)
+class LayerContext(Generic[Weights]):
+    """One layer's weights, with the nodes, cache and route of the forward pass that is running it.
+
+    Its methods take activations of [batch * nodes, ...].
+    """
+
+    epsilon: float
+    route: Route
+    placement: Placement
+    nodes: Nodes
+    cache: PassCache
+    weights: Weights
+    project: Callable[..., Array]  # (a field's name, rows, any picks); calibration steps in here
+    pool: int  # an index into `CacheLayout.pools`
+    index: Array  # among that pool's layers
+    pending: Pending | None = None
+    shared: Any = None  # see `Past.shared`
+    layer_input: Array | None = None  # [batch * nodes, input_size]: the tokens' embeddings for this layer
+
+    @property
+    def live(self) -> Array:
+        return self.nodes.live.ravel()
+
+    def normed(self, x: Array, gain: Array | None) -> MatmulInput:
+        return MatmulInput(x, self.live, gain, self.epsilon)
+
+    def gated(self, gate: GatedActivation, gates: Array, values: Array) -> MatmulInput:
+        halves = [half.reshape(self.live.size, -1) for half in (gates, values)]
+        return MatmulInput(jnp.concatenate(halves, axis=1), self.live, gate=gate)
+
+    def norm(self, x: Array, gain: Array | None = None) -> Array:
+        """An RMS norm over the last axis. The gain is 1 by default."""
+        rows = x.reshape(-1, x.shape[-1])
+        gain = jnp.ones(x.shape[-1], jnp.float32) if gain is None else gain
+        live = self.live if len(rows) == len(x) else self.live.repeat(len(rows) // len(x))
+        return self.route.prepare(MatmulInput(rows, live, gain, self.epsilon)).reshape(x.shape)
+
+    def by_node(self, x: Array) -> Array:
+        """[batch * nodes, ...] -> [batch, nodes, ...]."""
+        return x.reshape(*self.nodes.live.shape, *x.shape[1:])
+
+    def read_cache(
+        self, inputs: Any, after_past: Callable[..., Any], over_sequences: Callable[..., Any]
+    ) -> tuple[Array, Entry]:
+        """Mixes `inputs`, a pytree of [batch, nodes, ...], with the earlier tokens. See `LayerRead`."""
+        read = LayerRead(self.pool, self.index, after_past, over_sequences, self.pending, self.shared)
+        return self.cache.read(read, inputs, self.nodes.mask)
+
+    def project_back(
+        self, x: Array, name: str, rows: MatmulInput, bias: Array | None = None, gain: Array | None = None
+    ) -> Array:
+        """Applies the output projection of a mixer or an MLP, and adds the residual x."""
+        if self.placement.shards == 1 and bias is None and gain is None:
+            return self.project(name, rows._replace(residual=x))
+        y = plus(self.placement.all_reduce(self.project(name, rows)), bias)
+        return x + (y if gain is None else self.norm(y, gain))
+
+
+def plus(x: Array, bias: Array | None) -> Array:
+    return x if bias is None else x + bias

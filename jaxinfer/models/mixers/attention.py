@@ -1,0 +1,207 @@
+"""Softmax attention, with grouped queries, RoPE, and optionally a sliding window."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinfer.backends.reference.attention import AttentionOptions, element_type
+from jaxinfer.backends.reference.blockwise import causal_attention
+from jaxinfer.backends.reference.layers import SIGMOID, MatmulInput, RopeInputs
+from jaxinfer.backends.route import Route
+from jaxinfer.kv_cache.cache import Entry
+from jaxinfer.kv_cache.paged import CODE_TYPES, KVEntry, PagedLayout, RingLayout, pages_for
+from jaxinfer.kv_cache.pool import Past
+from jaxinfer.models.layer import Layer, LayerContext, layer_record, plus
+from jaxinfer.models.mixers.base import Mixer, head_obstacles
+from jaxinfer.models.weight_spec import Segment, WeightSpec
+from jaxinfer.quant.arrays import QuantizedKV, Weight
+
+
+@layer_record
+class AttentionLayer(Layer):
+    """The weights of a layer whose mixer is attention."""
+
+    qkv: Weight  # the query, key and value projections, stacked
+    qkv_bias: Array | None = None
+    query_norm: Array | None = None
+    key_norm: Array | None = None
+    sinks: Array | None = None
+    attention_out: Weight
+    attention_out_bias: Array | None = None
+
+
+@dataclass(frozen=True)
+class Rope:
+    """The frequencies of a layer's rotary position embedding."""
+
+    frequencies: tuple[float, ...]  # radians a position, for each pair of dimensions that turns
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class Attention(Mixer):
+    """The shape and options of an attention layer."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float  # of the scores
+    rope: Rope
+    window: int | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    normed: bool = False  # each query and key has an RMS norm
+    gated: bool = False  # each query is followed by a gate for its head's output
+    sinks: bool = False
+    normed_across_heads: bool = False  # a token's queries share one RMS norm, and its keys another
+    normed_values: bool = False  # each value has an RMS norm with no gain
+    # With "qk", the values are the keys before their norm and RoPE. For "q", see `shares_cache`.
+    projections: Literal["qkv", "qk", "q"] = "qkv"
+
+    weights_type = AttentionLayer
+
+    def __str__(self) -> str:
+        window = f", window {self.window}" if self.window else ""
+        return f"attention ({self.heads} heads of {self.head_size}, {self.kv_heads} for keys{window})"
+
+    @property
+    def shares_cache(self) -> bool:
+        return self.projections == "q"
+
+    def weight_specs(self, layer: int, hidden_size: int) -> Iterator[WeightSpec]:
+        queries = Segment(self.heads, 2 * self.head_size if self.gated else self.head_size)
+        keys = Segment(self.kv_heads, self.head_size)
+        segments = tuple(queries if part == "q" else keys for part in self.projections)
+        yield WeightSpec("qkv", layer, segments, hidden_size, "segments")
+        yield WeightSpec("attention_out", layer, (Segment(hidden_size),), self.heads * self.head_size, "inputs")
+        if self.qkv_bias:
+            yield WeightSpec("qkv_bias", layer, segments, split="segments")
+        if self.out_bias:
+            yield WeightSpec("attention_out_bias", layer, (Segment(hidden_size),))
+        for field, segment in zip(("query_norm", "key_norm"), segments, strict=False):
+            if self.normed_across_heads:
+                yield WeightSpec(field, layer, (segment,), split="segments")
+            elif self.normed:
+                yield WeightSpec(field, layer, (Segment(self.head_size),))
+        if self.sinks:
+            yield WeightSpec("sinks", layer, (Segment(self.heads),), split="segments")
+
+    def pool_layout(self, dtype: str) -> PagedLayout:
+        if self.window:
+            return RingLayout(1, self.kv_heads, self.head_size, dtype, ring_pages=pages_for(self.window))
+        return PagedLayout(1, self.kv_heads, self.head_size, dtype)
+
+    def shard(self, shards: int) -> "Attention":
+        return replace(self, heads=self.heads // shards, kv_heads=max(1, self.kv_heads // shards))
+
+    def obstacles_to_sharding(self, shards: int) -> Iterator[str]:
+        return head_obstacles(self.heads, self.kv_heads, shards)
+
+    def fingerprint_numbers(self) -> Iterator[float]:
+        """Released snapshots are named by these. So a new setting adds a number only where it is on."""
+        yield from (self.heads, self.scale, self.window or 0, self.rope.magnitude, *self.rope.frequencies)
+        if self.normed_values:
+            yield 1
+
+    @jax.named_scope("attention")
+    def apply(
+        self, context: LayerContext[AttentionLayer], x: Array, inputs: MatmulInput | None = None
+    ) -> tuple[Array, Entry]:
+        """`inputs` take the place of x's norm."""
+        weights = context.weights
+        heads, gates = self.project_heads(context, inputs or context.normed(x, weights.attention_norm))
+        options = AttentionOptions(self.scale, self.window, weights.sinks)
+        mixed, entry = context.read_cache(
+            heads,
+            functools.partial(_attend_after_past, context.route, options),
+            functools.partial(_attend_over_sequences, options),
+        )
+        if gates is None:
+            rows = MatmulInput(mixed.reshape(len(x), -1), context.live)
+        else:
+            rows = context.gated(SIGMOID, gates, mixed)
+        y = context.project_back(x, "attention_out", rows, weights.attention_out_bias, weights.attention_out_norm)
+        return y, entry
+
+    def project_heads(
+        self, context: LayerContext[AttentionLayer], inputs: MatmulInput
+    ) -> tuple[list[Array], Array | None]:
+        """Returns the queries, keys and values, each [batch, nodes, heads, head_size], and any gates."""
+        weights = context.weights
+        qkv = plus(context.project("qkv", inputs), weights.qkv_bias).reshape(len(inputs.x), -1, self.head_size)
+        gates = None
+        if self.gated:
+            pairs, keys_and_values = jnp.split(qkv, [2 * self.heads], axis=1)
+            qkv = jnp.concatenate([pairs[:, ::2], keys_and_values], axis=1)
+            gates = pairs[:, 1::2]
+
+        kv_heads = self.kv_heads
+        gains = weights.query_norm, weights.key_norm
+        if self.projections == "q":  # the kernels take a key and a value too, so they get blanks
+            qkv = jnp.pad(qkv, [(0, 0), (0, 2), (0, 0)])
+            kv_heads = 1
+            gains = weights.query_norm, weights.query_norm
+        elif self.projections == "qk" or self.normed_values or self.normed_across_heads:
+            queries = qkv[:, : self.heads]
+            keys = qkv[:, self.heads : self.heads + kv_heads]
+            values = qkv[:, -kv_heads:]
+            if self.normed_across_heads:
+                queries = _norm_across_heads(context, queries, weights.query_norm)
+                keys = _norm_across_heads(context, keys, weights.key_norm)
+                gains = None, None
+            if self.normed_values:
+                values = context.norm(values)
+            qkv = jnp.concatenate([queries, keys, values], axis=1)
+
+        frequencies = jnp.array(self.rope.frequencies, jnp.float32)
+        rope = RopeInputs(context.nodes.positions.ravel(), frequencies, self.rope.magnitude, *gains, context.epsilon)
+        layout: Any = context.cache.layout.pools[context.pool]
+        heads = context.route.split_heads(qkv, kv_heads, rope, context.live, layout.dtype)
+        return [context.by_node(part) for part in heads], gates
+
+
+def _norm_across_heads(context: LayerContext[AttentionLayer], heads: Array, gain: Any) -> Array:
+    """[rows, heads, head_size] -> the same. The norm spans the heads of all devices, and `gain` is this device's."""
+    local = heads.reshape(len(heads), -1)
+    placement = context.placement
+    if placement.shards == 1:
+        return context.norm(local, gain).reshape(heads.shape)
+    # Copies of KV heads leave the mean as it is, since every head has as many copies.
+    by_device = context.norm(placement.all_gather(local)).reshape(len(local), placement.shards, -1)
+    return (by_device[:, placement.index()] * gain).reshape(heads.shape)
+
+
+def _attend_after_past(
+    route: Route, options: AttentionOptions, past: Past[PagedLayout], heads: Sequence[Array], mask: Array
+) -> tuple[Array, KVEntry]:
+    queries, keys, values = heads
+    pages = past.layout.view(past.pool, past.rows)
+    if past.shared is not None:
+        entry = past.shared
+    elif past.pending is None:
+        entry = pages.entry(keys, values)
+    else:
+        new = jax.tree.map(lambda side, stored: side.view(stored.dtype), pages.entry(keys, values), past.pending.entry)
+        entry = past.pending.joined(new)
+    return pages.attend(route, past.layer, queries, entry, mask, options), entry
+
+
+def _attend_over_sequences(
+    options: AttentionOptions, layout: PagedLayout, heads: Sequence[Array], positions: Array, shared: Any
+) -> tuple[Array, Any]:
+    queries, keys, values = heads
+    keys, values = shared or (_rounded(keys, layout.dtype), _rounded(values, layout.dtype))
+    return causal_attention(queries.astype(keys.dtype), keys, values, positions, options), (keys, values)
+
+
+def _rounded(x: Array, dtype: str) -> Array:
+    """Rounds keys or values as a cache of that type would, so that the results are the sampler's."""
+    if dtype not in CODE_TYPES:
+        return x.astype(element_type(dtype))
+    fixed = jax.lax.stop_gradient(x)  # the gradient passes straight through the rounding
+    return x - fixed + QuantizedKV.of(fixed, CODE_TYPES[dtype]).dequantize()

@@ -1,0 +1,58 @@
+"""The interface of mixers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+from jax import Array
+
+from jaxinfer.kv_cache.cache import Entry
+from jaxinfer.kv_cache.pool import PoolLayout
+from jaxinfer.models.layer import Layer, LayerContext
+from jaxinfer.models.weight_spec import WeightSpec
+
+
+class Mixer(ABC):
+    """A kind of layer that mixes tokens, such as attention. A subclass is a frozen dataclass of its shape."""
+
+    weights_type: ClassVar[type[Layer]]  # made with `layer_record`
+
+    @property
+    def shares_cache(self) -> bool:
+        """Whether it stores nothing, and reads the cache of the last layer that has the same `pool_layout`.
+
+        Such layers come after all the others.
+        """
+        return False
+
+    @abstractmethod
+    def weight_specs(self, layer: int, hidden_size: int) -> Iterator[WeightSpec]:
+        """A spec for each field that `weights_type` adds, and that this mixer uses."""
+
+    @abstractmethod
+    def pool_layout(self, dtype: str) -> PoolLayout:
+        """How one such layer is cached. `dtype` is the type that the model stores keys and values in."""
+
+    @abstractmethod
+    def shard(self, shards: int) -> Self:
+        """The part of this mixer that runs on one of that many devices."""
+
+    @abstractmethod
+    def obstacles_to_sharding(self, shards: int) -> Iterator[str]:
+        """What does not divide among that many devices, such as "9 heads"."""
+
+    @abstractmethod
+    def apply(self, context: LayerContext[Any], x: Array) -> tuple[Array, Entry]:
+        """Returns x, [batch * nodes, hidden], plus the mixer's output; and the entry from `context.read_cache`."""
+
+    def fingerprint_numbers(self) -> Iterator[float]:
+        """The settings that change its output, and that its weights' shapes do not show. By default, all count."""
+        yield from repr(self).encode()
+
+
+def head_obstacles(heads: int, key_heads: int, shards: int) -> Iterator[str]:
+    """With more devices than key heads, several devices hold a copy of the same key head."""
+    if heads % shards:
+        yield f"{heads} heads"
+    if key_heads % shards and shards % key_heads:
+        yield f"{key_heads} key heads"
