@@ -118,7 +118,7 @@ class LLM:
         }
         lora_room = _lora_room(adapters, max_loras, max_lora_rank)
         drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, info, self.tokenizer)
-        if draft == "self" and not can_draft_for_itself(bool(quant or info.stored_format), mesh):
+        if draft == "self" and not can_draft_for_itself(bool(quant or info.storage.format), mesh):
             raise ModelError("only an unquantized model on one device can draft for itself; choose another --draft")
         snapshots = config.open_snapshots(Placement.on(mesh))
 

@@ -153,7 +153,7 @@ def test_data_files(tmp_path, suffix):
 
 def _read_checkpoint(folder, model):
     info = CheckpointInfo.read(open_source(folder))
-    weights = info.open_weights()
+    weights = info.storage.open()
     return original_name(info.source), info.choose_dtype(None), list(weights.pieces(next(specs(weights.config))))
 
 

@@ -55,7 +55,7 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
     except ModelError as error:
         raise ModelError(f"the baseline: {error}; see --baseline") from error
     compared = ["kv_dtype", "route"]
-    if info.has_plain_matrices:
+    if info.storage.has_plain_matrices:
         compared.append("quant")
     same = other.location.samefile(source.location) and all(settings[key] == model[key] for key in compared)
     if same and not baseline["baseline"]:

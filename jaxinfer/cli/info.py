@@ -108,7 +108,7 @@ def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
     from jaxinfer.models.weights import count_weights
 
     config = info.config
-    stored = info.stored_format
+    stored = info.storage.format
     layout = cache_layout(config, dtype, shards)
     each = f" on each of {shards} devices" if shards > 1 else ""
 
@@ -129,7 +129,7 @@ def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
     yield "format", f"memory for the weights{each}"
     for plain in [dtype] if stored else dict.fromkeys([dtype, "float32"]):
         yield f"{stored.name}, stored" if stored else plain, format_bytes(info.weight_bytes(None, plain, shards))
-    for kind in dict.fromkeys(FORMATS.values()) if info.has_plain_matrices else ():
+    for kind in dict.fromkeys(FORMATS.values()) if info.storage.has_plain_matrices else ():
         yield kind.name, format_bytes(info.weight_bytes(kind, dtype, shards))
 
     yield "", ""

@@ -19,12 +19,12 @@ from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.evals.texts import WINDOW, cut_windows, read_tokens, write_tokens
 from jaxinfer.host import available_memory, format_bytes
 from jaxinfer.llm import LLM
-from jaxinfer.loading.checkpoint import HostWeight, weight_name, write_checkpoint
+from jaxinfer.loading.checkpoint import weight_name, write_checkpoint
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.destination import new_checkpoint
-from jaxinfer.loading.memory_weights import MemoryWeights
 from jaxinfer.loading.model import join
 from jaxinfer.loading.provenance import remember_source, source_record
+from jaxinfer.loading.storage import HostWeight
 from jaxinfer.memory import free_memory
 from jaxinfer.models.config import Config
 from jaxinfer.models.model import Model
@@ -79,8 +79,8 @@ def quantize(
     kind = FORMATS[quant]
     kernels = choose_route(route)
     source = info.source
-    if info.stored_format:
-        raise ModelError(f"{source.name} is already {info.stored_format.name}; start from the original model")
+    if info.storage.format:
+        raise ModelError(f"{source.name} is already {info.storage.format.name}; start from the original model")
     dtype = info.choose_dtype(None)
 
     def record(weights: Mapping[str, HostWeight], config: Config, **how: Any) -> dict[str, Any]:
@@ -158,7 +158,7 @@ def _choose_windows(
     """[windows, width], spread evenly over the text."""
     tokenizer = require_tokenizer(info.source)
     if data is None:
-        model = info.storage.model if isinstance(info.storage, MemoryWeights) else info.source.name
+        model = info.storage.loaded_model or info.source.name
         writer = LLM(model, quant=quant, draft="none", route=route, max_batch=16, cache_tokens=8192)
         tokens = write_tokens(writer, count, _CALIBRATION_SEED, progress)
     else:
@@ -186,7 +186,7 @@ def _quantize_weights(
     info: CheckpointInfo, kind: Format, method: str, windows: np.ndarray | None, route: Route, progress: Progress
 ) -> tuple[dict[str, HostWeight], Config]:
     """Also returns the config, as the stored weights have it."""
-    stored = info.open_weights()
+    stored = info.storage.open()
     dtype = info.choose_dtype(None)
     config = stored.config
     weights = {}

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.errors import ModelError, first_line
-from jaxinfer.hub import Source, is_inside
+from jaxinfer.hub import Source, is_inside, is_local
 from jaxinfer.loading.orbax_store import ArrayReader, save_arrays
+from jaxinfer.loading.storage import HostWeight, Storage, WeightReader
 from jaxinfer.models.config import Config
 from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import specs
@@ -30,8 +31,6 @@ COMPANIONS = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 )
 DRAFTER_FILES = ("jaxinfer-drafter.json", "config.json", "model.safetensors")
-
-HostWeight = np.ndarray | Quantized
 
 
 def weight_name(spec: WeightSpec) -> str:
@@ -69,14 +68,35 @@ class Manifest:
                     return cls(made, layouts, sums, sizes, companions if isinstance(companions, dict) else None)
         raise ModelError(f"{path} is damaged; copy the checkpoint again, or make it anew")
 
+
+@dataclass(frozen=True)
+class CheckpointStorage(Storage):
+    """A checkpoint that jaxinfer wrote."""
+
+    source: Source
+    manifest: Manifest
+    config: Config
+
+    def open(self) -> WeightReader:
+        return CheckpointWeights(self.source, self.manifest, self.config)
+
     @property
     def format(self) -> Format | None:
-        """The format of most of its layers' matrices."""
-        layouts = [layout for layout in self.layouts.values() if layout != _PLAIN]
+        layouts = [layout for layout in self.manifest.layouts.values() if layout != _PLAIN]
         return LAYOUTS[max(layouts, key=layouts.count)] if layouts else None
 
+    def format_of(self, spec: WeightSpec) -> Format | None:
+        return LAYOUTS.get(self.manifest.layouts.get(weight_name(spec), _PLAIN))
 
-class CheckpointWeights:
+    def tensor_dtype(self) -> str:
+        return str(self.manifest.made.get("dtype", "float32"))
+
+    def check_without_download(self) -> None:
+        if is_local(self.source):
+            self.open()
+
+
+class CheckpointWeights(WeightReader):
     """Reads the weights of a jaxinfer checkpoint, and verifies their checksums."""
 
     def __init__(self, source: Source, manifest: Manifest, config: Config) -> None:

@@ -77,7 +77,7 @@ class DraftSource:
     def start_kernel_checks(self, quant: str | None, route: Route) -> None:
         info = CheckpointInfo.read(self.source)
         if info.stated_dtype:  # or only the weights could tell it
-            kind = None if info.stored_format else info.choose_format(quant)
+            kind = None if info.storage.format else info.choose_format(quant)
             start_kernel_checks(info, kind, info.choose_dtype(None), None, route, Placement.on(None))
 
     def read(
@@ -86,7 +86,7 @@ class DraftSource:
         """A model that is stored quantized stays as it is."""
         info = CheckpointInfo.read(self.source)
         model = read_model(
-            info, self.tokenizer, None if info.stored_format else quant, None, None, route_name, progress
+            info, self.tokenizer, None if info.storage.format else quant, None, None, route_name, progress
         )
         if not first_difference(self.tokenizer, self.target_tokenizer):
             return ModelDrafter(model)

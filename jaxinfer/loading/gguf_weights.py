@@ -1,6 +1,5 @@
 """The weights of a GGUF file: which tensors hold each, and how to undo what llama.cpp's converter did to them."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,9 +10,10 @@ import numpy as np
 
 from jaxinfer.errors import ModelError
 from jaxinfer.gguf_files.header import GgufTensor, Header
-from jaxinfer.host import format_bytes
 from jaxinfer.loading.foreign.ggml import FLOATS, FORMATS_BY_TYPE, read_blocks
+from jaxinfer.loading.storage import Storage, WeightReader
 from jaxinfer.models.config import Config
+from jaxinfer.models.families.common import Family
 from jaxinfer.models.mixers.attention import Attention
 from jaxinfer.models.mixers.delta_net import DeltaNet
 from jaxinfer.models.weight_spec import WeightSpec
@@ -21,61 +21,17 @@ from jaxinfer.models.weights import specs
 from jaxinfer.quant.arrays import Quantized, quantized_bytes
 from jaxinfer.quant.formats import Format
 
-logger = logging.getLogger(__name__)
-
-# For each field of `Params` and `Layer`, the tensors that stack up to it. A bar parts the ways in which files have it.
-_NAMES = {
-    "embedding": "token_embd",
-    "head": "output",
-    "final_norm": "output_norm",
-    "layer_embeddings": "per_layer_token_embd",
-    "layer_projection": "per_layer_model_proj",
-    "layer_projection_norm": "per_layer_proj_norm",
-    "attention_norm": "attn_norm",
-    "qkv": "attn_q attn_k attn_v | attn_qkv",
-    "qkv_bias": "attn_q.bias attn_k.bias attn_v.bias | attn_qkv.bias",
-    "query_norm": "attn_q_norm",
-    "key_norm": "attn_k_norm",
-    "sinks": "attn_sinks",
-    "attention_out": "attn_output",
-    "attention_out_bias": "attn_output.bias",
-    "attention_out_norm": "post_attention_norm",
-    "delta_in": "attn_qkv attn_gate | attn_qkv_gate",
-    "delta_rates": "ssm_beta ssm_alpha | ssm_beta_alpha",
-    "convolution": "ssm_conv1d",
-    "log_speeds": "ssm_a",
-    "rate_bias": "ssm_dt.bias",
-    "delta_norm": "ssm_norm",
-    "delta_out": "ssm_out",
-    "mlp_norm": "ffn_norm | post_attention_norm",
-    "gate_up": "ffn_gate ffn_up | ffn_gate_shexp ffn_up_shexp | ffn_up",
-    "down": "ffn_down | ffn_down_shexp",
-    "mlp_out_norm": "post_ffw_norm",
-    "router": "ffn_gate_inp ffn_gate_inp_shexp",
-    "router_bias": "ffn_gate_inp.bias",
-    "experts_gate_up": "ffn_gate_exps ffn_up_exps | ffn_gate_up_exps",
-    "experts_gate_up_bias": "ffn_gate_exps.bias ffn_up_exps.bias",
-    "experts_down": "ffn_down_exps",
-    "experts_down_bias": "ffn_down_exps.bias",
-    "router_norm": "ffn_gate_inp.scale",
-    "expert_scales": "ffn_down_exps.scale",
-    "experts_norm": "pre_ffw_norm_2",
-    "experts_out_norm": "post_ffw_norm_2",
-    "shared_out_norm": "post_ffw_norm_1",
-    "input_gate": "inp_gate",
-    "input_out": "proj",
-    "input_out_norm": "post_norm",
-    "output_scale": "layer_output_scale",
-}
 _NOT_READ = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")  # the config has taken these in
-_ROTATES_NEIGHBOURS = ("llama", "mistral3", "smollm3", "granite", "granitemoe")  # and not a head's two halves
 _VALUES_AT_A_TIME = 2**22
 
 
-class GgufWeights:
+class GgufWeights(Storage, WeightReader):
     """Reads a GGUF file's weights, after checking their names and shapes against its config."""
 
-    def __init__(self, header: Header, config: Config) -> None:
+    keeps_float_types = True
+
+    def __init__(self, header: Header, family: Family, config: Config) -> None:
+        self._family = family
         self._header = header
         self.config = config
         names = {spec: self._find(spec) for spec in specs(config)}
@@ -89,7 +45,6 @@ class GgufWeights:
 
     @property
     def format(self) -> Format | None:
-        """The format of most of the quantized weights in its layers."""
         sizes = Counter[Format]()
         for tensor in self._layer_matrices():
             sizes.update({kind: tensor.size} if (kind := FORMATS_BY_TYPE.get(tensor.type.name)) else {})
@@ -106,8 +61,6 @@ class GgufWeights:
         return self._value_heads(spec, outputs=False) is not None
 
     def bytes_of(self, spec: WeightSpec, kind: Format | None, dtype: str) -> int:
-        """The memory that a weight takes, if `kind` rounds what has no format of ours."""
-
         def size(tensor: GgufTensor) -> int:
             if not spec.is_float32 and (used := FORMATS_BY_TYPE.get(tensor.type.name) or spec.format(kind)):
                 return quantized_bytes(used, tensor.size // spec.shape[1], spec.shape[1])
@@ -116,13 +69,13 @@ class GgufWeights:
 
         return sum(map(size, self._tensors[spec]))
 
-    def note_widened(self, total_bytes: int) -> None:
-        if types := [kind.name for kind in self._types_to_widen()]:
-            message = "No kernels read %s, so those weights are widened to float32, and the model takes %s; see --quant"
-            logger.warning(message, ", ".join(types), format_bytes(total_bytes))
+    def widened_types(self) -> list[str]:
+        return [kind.name for kind in self._types_to_widen()]
+
+    def open(self) -> WeightReader:
+        return self
 
     def pieces(self, spec: WeightSpec) -> Iterator[np.ndarray | Quantized]:
-        """Runs of a weight's rows, in order."""
         tensors = self._tensors[spec]
         width = spec.inputs or 1
         rows = self._row_order(spec)
@@ -130,15 +83,15 @@ class GgufWeights:
         owners = np.searchsorted(starts, rows, "right") - 1
         changes = np.flatnonzero(np.diff(np.array([tensor.type for tensor in tensors])[owners])) + 1
         step = max(_VALUES_AT_A_TIME // width, 1)
-        for run in np.split(np.arange(len(rows)), np.union1d(changes, np.arange(step, len(rows), step))):
+        for piece in np.split(np.arange(len(rows)), np.union1d(changes, np.arange(step, len(rows), step))):
             parts = []
             places = []
-            for owner in np.unique(owners[run]):
-                places.append(run[owners[run] == owner])
+            for owner in np.unique(owners[piece]):
+                places.append(piece[owners[piece] == owner])
                 own = rows[places[-1]] - starts[owner]
                 parts.append(tensors[owner].read_rows(own.min(), np.ptp(own) + 1, width)[own - own.min()])
             stored = parts[0] if len(parts) == 1 else np.vstack(parts)[np.argsort(np.hstack(places))]
-            yield self._converted(stored, tensors[owners[run[0]]].type, spec)
+            yield self._converted(stored, tensors[owners[piece[0]]].type, spec)
 
     def _converted(
         self, stored: np.ndarray, kind: gguf.GGMLQuantizationType, spec: WeightSpec
@@ -159,7 +112,7 @@ class GgufWeights:
         if spec.layer is None:
             return rows
         block = self.config.blocks[spec.layer]
-        if spec.field in ("qkv", "qkv_bias") and self._header.architecture in _ROTATES_NEIGHBOURS:
+        if spec.field in ("qkv", "qkv_bias") and self._family.gguf_rotates_neighbours:
             mixer = block.mixer
             assert isinstance(mixer, Attention)
             turned, values = np.split(rows, [(mixer.heads + mixer.kv_heads) * mixer.head_size])
@@ -175,10 +128,10 @@ class GgufWeights:
         by_head = ("delta_in", "delta_rates", "convolution", "log_speeds", "rate_bias") if outputs else ("delta_out",)
         if not isinstance(mixer, DeltaNet) or mixer.heads == mixer.key_heads or spec.field not in by_head:
             return None
-        runs = spec.segments if outputs else [(mixer.heads, mixer.value_size)]
+        segments = spec.segments if outputs else [(mixer.heads, mixer.value_size)]
         places = []
         start = 0
-        for units, width in runs:
+        for units, width in segments:
             own = start + np.arange(units * width)
             places.append(own.reshape(-1, mixer.key_heads, width).swapaxes(0, 1).ravel())
             start += units * width
@@ -200,7 +153,8 @@ class GgufWeights:
             is_complete = "." in name or name == "ssm_a"
             return prefix + name if is_complete else f"{prefix}{name}.weight"
 
-        ways = [list(map(full, way.split()))[: len(spec.segments)] for way in _NAMES[spec.field].split("|")]
+        stated = self._family.gguf_names[spec.field].split("|")
+        ways = [list(map(full, way.split()))[: len(spec.segments)] for way in stated]
         names = next((way for way in ways if way[0] in tensors), ways[0])
         if missing := [name for name in names if name not in tensors]:
             raise ModelError(f"{self._header.path} lacks the tensor {missing[0]}; convert the model again")
@@ -211,8 +165,8 @@ class GgufWeights:
         tensors = [self._header.tensors[name] for name in names]
         fits = all(one.shape[-1] == spec.inputs if spec.inputs else one.type.name in FLOATS for one in tensors)
         rows = [one.size // (spec.inputs or 1) for one in tensors]
-        by_run = [max(spec.experts, 1) * units * width for units, width in spec.segments]
-        if not fits or sum(rows) != spec.shape[0] or (len(rows) == len(by_run) and rows != by_run):
+        by_segment = [max(spec.experts, 1) * units * width for units, width in spec.segments]
+        if not fits or sum(rows) != spec.shape[0] or (len(rows) == len(by_segment) and rows != by_segment):
             found = ", ".join(
                 f"{name} is {one.type.name} {list(one.shape)}" for name, one in zip(names, tensors, strict=True)
             )

@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import CopiedSource, Source
-from jaxinfer.loading.checkpoint import COMPANIONS, HostWeight
+from jaxinfer.loading.checkpoint import COMPANIONS
 from jaxinfer.loading.provenance import original_name
 from jaxinfer.loading.shards import join_shards
+from jaxinfer.loading.storage import HostWeight, Storage, WeightReader, as_floats
 from jaxinfer.models.model import Model
 from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import Params, check_fields, check_values
@@ -34,7 +35,7 @@ def files_of(model: Model) -> CopiedSource:
     return model.files
 
 
-class MemoryWeights:
+class MemoryWeights(Storage, WeightReader):
     """Reads a model's weights back to the host, whole and in a checkpoint's layout."""
 
     def __init__(self, model: Model) -> None:
@@ -46,6 +47,16 @@ class MemoryWeights:
     def format(self) -> Format | None:
         return min(formats_in(self.model.params.layers), key=lambda kind: kind.bits, default=None)
 
+    @property
+    def loaded_model(self) -> Model:
+        return self.model
+
+    def format_of(self, spec: WeightSpec) -> Format | None:
+        return spec.format(self.format)
+
+    def open(self) -> WeightReader:
+        return self
+
     def pieces(self, spec: WeightSpec) -> Iterator[HostWeight]:
         shards = self._shards(spec)
         if len(shards) == 1:
@@ -56,7 +67,6 @@ class MemoryWeights:
             yield self.floats(spec)
 
     def floats(self, spec: WeightSpec) -> np.ndarray:
-        """A quantized weight becomes the float32 values that its codes stand for."""
         whole = join_shards([np.concatenate(list(map(as_floats, parts))) for parts in self._shards(spec)], spec)
         if whole.shape != spec.shape:
             raise ModelError(f"the model's {spec.field} is {list(whole.shape)}, and should be {list(spec.shape)}")
@@ -78,15 +88,8 @@ class MemoryWeights:
         on_host = jax.tree.map(np.array, weight)
 
         def shard(index: int) -> list[HostWeight]:
-            own: Any = jax.tree.map(lambda array: np.split(array, count)[index], on_host)
-            parts = own if isinstance(own, tuple) else (own,)
+            local: Any = jax.tree.map(lambda array: np.split(array, count)[index], on_host)
+            parts = local if isinstance(local, tuple) else (local,)
             return [self.model.route.unpack(part) if isinstance(part, Quantized) else part for part in parts]
 
         return list(map(shard, range(count)))
-
-
-def as_floats(weight: HostWeight) -> np.ndarray:
-    if not isinstance(weight, Quantized):
-        return weight
-    values = np.asarray(weight.dequantize())
-    return values if weight.order is None else values[:, np.argsort(weight.order)]

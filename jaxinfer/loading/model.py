@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,12 +25,12 @@ from jaxinfer.decode.drafter import Drafter
 from jaxinfer.decode.loop import LoopState, prefill, step
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.errors import ModelError
+from jaxinfer.host import format_bytes
 from jaxinfer.hub import Source, open_source
-from jaxinfer.loading.checkpoint import HostWeight
 from jaxinfer.loading.checkpoint_info import CheckpointInfo, check_kv_dtype
-from jaxinfer.loading.gguf_weights import GgufWeights
-from jaxinfer.loading.memory_weights import MemoryWeights, copy_files
+from jaxinfer.loading.memory_weights import copy_files
 from jaxinfer.loading.shards import check_shards, shard_of
+from jaxinfer.loading.storage import HostWeight
 from jaxinfer.memory import to_device
 from jaxinfer.models.families import text_settings
 from jaxinfer.models.lora import Adapters
@@ -44,6 +45,8 @@ from jaxinfer.sharding import REPLICATED, Placement
 from jaxinfer.spec.hidden_state import HiddenStateDrafter
 from jaxinfer.spec.lookup import LookupDrafter
 from jaxinfer.text.tokenizer import Tokenizer, find_tokenizer
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -98,24 +101,23 @@ def read_model(
     end_tokens = read_end_tokens(info.source, info.raw, tokenizer)
     float_type = info.choose_dtype(dtype)
     route = choose_route(route_name)
-    if isinstance(info.storage, MemoryWeights):
-        given = replace(info.storage.model, files=None, kv_dtype=kv_dtype)
+    if loaded := info.storage.loaded_model:
+        given = replace(loaded, files=None, kv_dtype=kv_dtype)
         end_tokens = given.end_tokens
-        is_rounded = kind is not None and not info.stored_format
+        is_rounded = kind is not None and not info.storage.format
         if not is_rounded and (given.dtype, given.route.name, given.placement) == (float_type, route.name, placement):
             return with_chosen_kernels(given)
     info.check_fits(kind, float_type, kv_dtype, placement)
 
     start_kernel_checks(info, kind, float_type, kv_dtype, route, placement)
     on_start(route)
-    weights = info.open_weights()  # downloads them
+    weights = info.storage.open()  # downloads them
     route.wait_before_allocating()
     config = weights.config
-    matrix_type = cast(str | None, float_type)
-    if isinstance(weights, GgufWeights):  # it may mix types of floats, none of which is to be rounded
-        matrix_type = float_type if float_type == "float32" else None
-        if kind is None:
-            weights.note_widened(info.weight_bytes(kind, float_type))
+    matrix_type = None if info.storage.keeps_float_types and float_type != "float32" else float_type
+    if kind is None and (widened := info.storage.widened_types()):
+        message = "No kernels read %s, so those weights are widened to float32, and the model takes %s; see --quant"
+        logger.warning(message, ", ".join(widened), format_bytes(info.weight_bytes(kind, float_type)))
 
     def holders(spec: WeightSpec) -> Placement:
         return placement if spec.is_split(placement.shards) else placement.replicated
@@ -194,7 +196,7 @@ def join(pieces: Iterable[HostWeight], spec: WeightSpec, kind: Format | None, dt
 
 def read_tables(info: CheckpointInfo) -> tuple[np.ndarray, np.ndarray]:
     """The embedding and the head, on the host and not quantized. If they are tied, they are one array."""
-    weights = info.open_weights()
+    weights = info.storage.open()
     tables = []
     for spec in itertools.takewhile(lambda spec: spec.inputs, specs(weights.config)):
         table = join(weights.pieces(spec), spec, None, info.choose_dtype(None))
@@ -220,7 +222,7 @@ def start_kernel_checks(
     """Has the route check its kernels from the model's shapes alone, so that it need not wait for the weights."""
 
     def blank(spec: WeightSpec) -> Any:
-        used = info.stored_format_of(spec) or spec.format(kind)
+        used = info.storage.format_of(spec) or spec.format(kind)
         if used is None:
             return jax.ShapeDtypeStruct(spec.shape, "float32" if spec.is_float32 else dtype)
         arrays = {name: jax.ShapeDtypeStruct(*array) for name, array in used.arrays(*spec.shape).items()}

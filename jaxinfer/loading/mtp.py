@@ -11,10 +11,10 @@ from jaxinfer.backends.weights import place
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
-from jaxinfer.loading.foreign.module import QuantizationScheme
+from jaxinfer.loading.foreign import find_scheme
 from jaxinfer.loading.model import drafter_with_chosen_kernels, join
 from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, list_tensors
-from jaxinfer.loading.transformers_weights import TransformersWeights
+from jaxinfer.loading.transformers_weights import TransformersStorage, TransformersWeights
 from jaxinfer.models.families import qwen3_5
 from jaxinfer.models.mixers.attention import Attention
 from jaxinfer.models.model import Model
@@ -31,7 +31,7 @@ _FUSE, _STATE_NORM, _EMBEDDING_NORM = (
 
 
 def has_mtp_head(info: CheckpointInfo) -> bool:
-    in_transformers_format = info.storage is None or isinstance(info.storage, QuantizationScheme)
+    in_transformers_format = isinstance(info.storage, TransformersStorage)
     return info.family in qwen3_5.FAMILIES.values() and in_transformers_format and _FUSE in list_tensors(info.source)
 
 
@@ -56,13 +56,18 @@ class MtpSource:
 
         # Under a model's names, and with the embedding, the rest is a model of one layer.
         prefixes = "mtp.layers.0.", "mtp.norm."
-        own = {name.replace("mtp.", "model.", 1): one for name, one in tensors.items() if name.startswith(prefixes)}
-        own |= {name: one for name, one in tensors.items() if "embed_tokens." in name and not name.startswith("mtp.")}
+        renamed = {name.replace("mtp.", "model.", 1): one for name, one in tensors.items() if name.startswith(prefixes)}
+        renamed |= {
+            name: one for name, one in tensors.items() if "embed_tokens." in name and not name.startswith("mtp.")
+        }
         blocks = tuple(block for block in info.config.blocks if isinstance(block.mixer, Attention))[-1:]
-        scheme = info.storage if isinstance(info.storage, QuantizationScheme) else None
         config = replace(info.config, blocks=blocks, tied_head=True)
         try:
-            return cls(source, TransformersWeights(source, info.family, config, scheme, own), tensors)
+            return cls(
+                source,
+                TransformersWeights(source, info.family, config, find_scheme(source, info.raw), renamed),
+                tensors,
+            )
         except ModelError as error:
             raise ModelError(f"the MTP head cannot be read: {error}") from error
 

@@ -17,8 +17,8 @@ from jaxinfer.backends.reference.lora import Factors
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source, is_hub_name, open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
-from jaxinfer.loading.memory_weights import MemoryWeights, as_floats
 from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, read_header
+from jaxinfer.loading.storage import WeightReader
 from jaxinfer.loading.transformers_weights import NOT_READ, idle_prefixes, tensor_shapes, tensors_of, usual_name
 from jaxinfer.models.config import Config
 from jaxinfer.models.families import family_of
@@ -169,15 +169,12 @@ class _BaseWeights:
             raise ModelError(f"it has its own {name}, which differs from the base's; {_MERGE}")
 
     def is_quantized(self, spec: WeightSpec) -> bool:
-        return self._info.stored_format_of(spec) is not None
+        return self._info.storage.format_of(spec) is not None
 
     def tensor(self, spec: WeightSpec, name: str) -> np.ndarray:
         reader = self._reader
         held = spec._replace(field="embedding") if spec.field == "head" and reader.config.tied_head else spec
-        if isinstance(reader, MemoryWeights):
-            weight = reader.floats(held)
-        else:
-            weight = np.concatenate(list(map(as_floats, reader.pieces(held))))
+        weight = reader.floats(held)
         return dict(tensors_of(self._info.family, spec, weight))[name]
 
     def _spec_of(self, name: str) -> WeightSpec | None:
@@ -186,8 +183,8 @@ class _BaseWeights:
         return next((spec for spec in every if name in tensor_shapes(family, family.namings[0], spec)), None)
 
     @functools.cached_property
-    def _reader(self) -> Any:
-        return self._info.open_weights()
+    def _reader(self) -> WeightReader:
+        return self._info.storage.open()
 
 
 def _factors(

@@ -5,19 +5,21 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jaxinfer.errors import ModelError
-from jaxinfer.hub import Source
+from jaxinfer.hub import Source, is_local
 from jaxinfer.loading.foreign.module import MatrixTensors, QuantizationScheme
-from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, list_tensors
+from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, list_tensors, weight_files
+from jaxinfer.loading.storage import Storage, WeightReader
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import Family, Names
 from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import specs
 from jaxinfer.quant.arrays import Quantized
+from jaxinfer.quant.formats import Format
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +32,50 @@ NOT_READ = re.compile(
 )
 
 
-class TransformersWeights:
+@dataclass(frozen=True)
+class TransformersStorage(Storage):
+    """Safetensors files under transformers' names. With a `scheme`, another tool has quantized them."""
+
+    source: Source
+    family: Family
+    config: Config
+    scheme: QuantizationScheme | None
+
+    def open(self) -> WeightReader:
+        return TransformersWeights(self.source, self.family, self.config, self.scheme)
+
+    @property
+    def format(self) -> Format | None:
+        return self.scheme.format if self.scheme else None
+
+    def format_of(self, spec: WeightSpec) -> Format | None:
+        if self.scheme is None or spec.layer is None or (self.scheme.only_experts and not spec.experts):
+            return None
+        module = self.family.namings[0][spec.field][0].format(0).removesuffix(".weight")
+        return None if self.scheme.leaves_plain(f"model.layers.{spec.layer}.{module}") else spec.format(self.format)
+
+    @property
+    def has_plain_matrices(self) -> bool:
+        return self.scheme is None or self.scheme.only_experts
+
+    def tensor_dtype(self) -> str:
+        floats = [tensor for tensor in list_tensors(self.source).values() if tensor.dtype in FLOAT_TYPES]
+        return FLOAT_TYPES[max(floats, key=lambda tensor: math.prod(tensor.shape)).dtype] if floats else "float32"
+
+    def has_shuffled_inputs(self, spec: WeightSpec) -> bool:
+        return self.scheme is not None and self.scheme.is_shuffled
+
+    def check_without_download(self) -> None:
+        if self.scheme and self.scheme.is_shuffled and self.config.experts:
+            raise ModelError("experts with shuffled inputs (desc_act) are not supported; choose another checkpoint")
+        files = weight_files(self.source)
+        if missing := [file for file in files if not self.source.has(file)]:
+            self.source.path(missing[0])  # raises the error for a missing file
+        if is_local(self.source) or all((self.source.folder / file).is_file() for file in files):
+            self.open()
+
+
+class TransformersWeights(WeightReader):
     """Reads the weights of a safetensors checkpoint, after checking their names and shapes against its config."""
 
     def __init__(
@@ -60,7 +105,6 @@ class TransformersWeights:
         self._check()
 
     def pieces(self, spec: WeightSpec) -> Iterator[np.ndarray | Quantized]:
-        """Runs of a weight's rows, in order."""
         for name, shape in tensor_shapes(self._family, self._names, spec).items():
             if self._scheme and (module := self._quantized(name, spec)):
                 outputs = math.prod(shape) // spec.shape[1]
@@ -124,8 +168,8 @@ def idle_prefixes(config: Config) -> tuple[str, ...]:
 def tensor_shapes(family: Family, names: Names, spec: WeightSpec) -> dict[str, tuple[int, ...]]:
     """The tensors that stack up to a weight, and the shape of each."""
     rows: Counter[str] = Counter()
-    for name, run in zip(names[spec.field], spec.segments, strict=False):  # a layer may lack values, or keys too
-        rows[name if spec.layer is None else f"model.layers.{spec.layer}.{name}"] += run.units * run.width
+    for name, segment in zip(names[spec.field], spec.segments, strict=False):  # a layer may lack values, or keys too
+        rows[name if spec.layer is None else f"model.layers.{spec.layer}.{name}"] += segment.units * segment.width
     step = -1 if spec.field in family.transposed else 1
     shapes = {name: (count, *spec.shape[1:])[::step] for name, count in rows.items()}
     if not spec.experts:

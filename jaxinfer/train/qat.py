@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.loading.checkpoint import HostWeight, weight_name
+from jaxinfer.loading.checkpoint import weight_name
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import join
+from jaxinfer.loading.storage import HostWeight
 from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import count_weights, specs
 from jaxinfer.quant.formats import Format
@@ -28,7 +29,7 @@ class QatObjective(DistillationObjective):
     """Trains a quantized model's weights and norms. The embedding and the head are rounded once."""
 
     def __init__(self, model: CheckpointInfo, kind: Format, width: int) -> None:
-        stored = model.open_weights()
+        stored = model.storage.open()
         super().__init__(stored.config, model, width, temperature=1.0, hard_share=0.0)
         self._kind = kind
         self._params = {}

@@ -101,7 +101,7 @@ class StudentObjective(DistillationObjective):
         temperature: float,
         hard_share: float,
     ) -> None:
-        self._stored = start.open_weights()
+        self._stored = start.storage.open()
         self._kept = kept
         self.dtype = start.choose_dtype(None)
         config = replace(self._stored.config, blocks=tuple(start.config.blocks[layer] for layer in kept))
@@ -128,8 +128,8 @@ class StudentObjective(DistillationObjective):
 
 def _check_pair(teacher: CheckpointInfo, student: CheckpointInfo) -> None:
     name = student.source.name
-    if student.stored_format:
-        raise ModelError(f"{name} is {student.stored_format.name}; a student starts from unquantized weights")
+    if student.storage.format:
+        raise ModelError(f"{name} is {student.storage.format.name}; a student starts from unquantized weights")
     if difference := first_difference(require_tokenizer(student.source), require_tokenizer(teacher.source)):
         raise ModelError(f"{name} cannot learn from {teacher.source.name}, as their tokenizers differ ({difference})")
     if (count := min(require_tokenizer(teacher.source).size, teacher.config.vocab_size)) > student.config.vocab_size:

@@ -88,7 +88,7 @@ def test_modules_that_a_quantized_checkpoint_leaves_plain_are_counted_so(editabl
     def size(**settings):
         edit_json(editable / "config.json", quantization_config=settings)
         info = CheckpointInfo.read(open_source(editable))
-        return info.weight_bytes(None, "float32"), info.stored_format
+        return info.weight_bytes(None, "float32"), info.storage.format
 
     whole, kind = size(quant_method=stated["quant_method"], bits=4, quant_algo="NVFP4")
     partly, _ = size(**stated)

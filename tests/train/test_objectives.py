@@ -84,7 +84,7 @@ def test_qat_starts_from_rounding_and_exports_what_it_simulates(tiny, quant):
     kind = FORMATS[quant]
     random = np.random.default_rng(0)
     objective = QatObjective(info, kind, 64)
-    stored = info.open_weights()
+    stored = info.storage.open()
     first = objective.first_params()
     moved = jax.tree.map(lambda one: one * random.uniform(0.5, 1.5, one.shape).astype(np.float32), first)
     exported = objective.export(moved)

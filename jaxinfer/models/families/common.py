@@ -10,7 +10,7 @@ from jaxinfer.models.mixers.attention import Attention
 from jaxinfer.models.rope import read_rope, rope_settings
 from jaxinfer.models.settings import Settings
 
-# For each field of `Params` and `Layer`, the tensor that holds each of its runs. {} stands for an expert's number.
+# For each field of `Params` and `Layer`, the tensor that holds each of its segments. {} stands for an expert's number.
 Names = Mapping[str, Sequence[str]]
 
 NAMES: dict[str, Sequence[str]] = {
@@ -32,6 +32,28 @@ NAMES: dict[str, Sequence[str]] = {
     "experts_down": ["mlp.experts.down_proj"],
 }
 
+# For each field, the GGUF tensors that stack up to it. A bar parts the ways in which files have them.
+GGUF_NAMES = {
+    "embedding": "token_embd",
+    "head": "output",
+    "final_norm": "output_norm",
+    "attention_norm": "attn_norm",
+    "qkv": "attn_q attn_k attn_v | attn_qkv",
+    "qkv_bias": "attn_q.bias attn_k.bias attn_v.bias | attn_qkv.bias",
+    "query_norm": "attn_q_norm",
+    "key_norm": "attn_k_norm",
+    "attention_out": "attn_output",
+    "attention_out_bias": "attn_output.bias",
+    "attention_out_norm": "post_attention_norm",
+    "mlp_norm": "ffn_norm | post_attention_norm",
+    "gate_up": "ffn_gate ffn_up | ffn_gate_shexp ffn_up_shexp | ffn_up",
+    "down": "ffn_down | ffn_down_shexp",
+    "mlp_out_norm": "post_ffw_norm",
+    "router": "ffn_gate_inp ffn_gate_inp_shexp",
+    "experts_gate_up": "ffn_gate_exps ffn_up_exps | ffn_gate_up_exps",
+    "experts_down": "ffn_down_exps",
+}
+
 
 class Family(NamedTuple):
     """How to read one family's checkpoints: its config reader, its defaults, and the names of its tensors."""
@@ -41,6 +63,8 @@ class Family(NamedTuple):
     namings: Sequence[Names] = (NAMES,)  # the ways in which its checkpoints name their tensors
     less_one: Sequence[str] = ()  # the norms whose gains are stored less one
     transposed: Sequence[str] = ()  # the matrices that are stored [inputs, outputs]
+    gguf_names: Mapping[str, str] = GGUF_NAMES
+    gguf_rotates_neighbours: bool = False  # its GGUF files pair neighbouring dimensions for RoPE, and not two halves
 
 
 def read_decoder(

@@ -10,7 +10,7 @@ from typing import Any
 from jaxinfer.backends.reference.layers import GELU
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Block, Config, Experts
-from jaxinfer.models.families.common import Family, layers_of_type, read_decoder
+from jaxinfer.models.families.common import GGUF_NAMES, Family, layers_of_type, read_decoder
 from jaxinfer.models.families.gemma import GEMMA_NAMES
 from jaxinfer.models.mixers.attention import Attention
 from jaxinfer.models.rope import ropes_by_layer_type
@@ -48,6 +48,20 @@ _NAMES = GEMMA_NAMES | {
 _SEPARATE_EXPERTS = {
     "experts_gate_up": ["experts.{}.gate_proj.weight", "experts.{}.up_proj.weight"],
     "experts_down": ["experts.{}.down_proj.weight"],
+}
+_GGUF_NAMES = GGUF_NAMES | {
+    "layer_embeddings": "per_layer_token_embd",
+    "layer_projection": "per_layer_model_proj",
+    "layer_projection_norm": "per_layer_proj_norm",
+    "router_norm": "ffn_gate_inp.scale",
+    "expert_scales": "ffn_down_exps.scale",
+    "experts_norm": "pre_ffw_norm_2",
+    "experts_out_norm": "post_ffw_norm_2",
+    "shared_out_norm": "post_ffw_norm_1",
+    "input_gate": "inp_gate",
+    "input_out": "proj",
+    "input_out_norm": "post_norm",
+    "output_scale": "layer_output_scale",
 }
 
 
@@ -133,6 +147,6 @@ def _read_experts(settings: Settings) -> Experts | None:
 
 
 FAMILIES = {
-    "gemma4": Family(read_config, _DEFAULTS, [_NAMES, _NAMES | _SEPARATE_EXPERTS]),
-    "gemma4_unified": Family(read_config, _DEFAULTS | _UNIFIED_DEFAULTS, [_NAMES]),
+    "gemma4": Family(read_config, _DEFAULTS, [_NAMES, _NAMES | _SEPARATE_EXPERTS], gguf_names=_GGUF_NAMES),
+    "gemma4_unified": Family(read_config, _DEFAULTS | _UNIFIED_DEFAULTS, [_NAMES], gguf_names=_GGUF_NAMES),
 }

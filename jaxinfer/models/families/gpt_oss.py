@@ -2,7 +2,7 @@
 
 from jaxinfer.backends.reference.layers import GatedActivation
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import NAMES, Family, altered, read_decoder, read_experts, with_window
+from jaxinfer.models.families.common import GGUF_NAMES, NAMES, Family, altered, read_decoder, read_experts, with_window
 from jaxinfer.models.rope import rope_settings
 from jaxinfer.models.settings import Settings
 
@@ -22,6 +22,12 @@ _NAMES = NAMES | {
     "experts_gate_up_bias": ["mlp.experts.gate_up_proj_bias"] * 2,
     "experts_down_bias": ["mlp.experts.down_proj_bias"],
 }
+_GGUF_NAMES = GGUF_NAMES | {
+    "sinks": "attn_sinks",
+    "router_bias": "ffn_gate_inp.bias",
+    "experts_gate_up_bias": "ffn_gate_exps.bias ffn_up_exps.bias",
+    "experts_down_bias": "ffn_down_exps.bias",
+}
 
 
 def read_config(settings: Settings) -> Config:
@@ -38,4 +44,8 @@ def read_config(settings: Settings) -> Config:
     )
 
 
-FAMILIES = {"gpt_oss": Family(read_config, _DEFAULTS, [_NAMES], transposed=("experts_gate_up", "experts_down"))}
+FAMILIES = {
+    "gpt_oss": Family(
+        read_config, _DEFAULTS, [_NAMES], transposed=("experts_gate_up", "experts_down"), gguf_names=_GGUF_NAMES
+    )
+}

@@ -37,6 +37,6 @@ def read_moe(settings: Settings) -> Config:
 
 
 FAMILIES = {
-    "granite": Family(read_dense),
-    "granitemoe": Family(read_moe, namings=[NAMES | _PUBLISHED, NAMES | _IN_MEMORY]),
+    "granite": Family(read_dense, gguf_rotates_neighbours=True),
+    "granitemoe": Family(read_moe, namings=[NAMES | _PUBLISHED, NAMES | _IN_MEMORY], gguf_rotates_neighbours=True),
 }

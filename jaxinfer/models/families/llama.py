@@ -11,4 +11,4 @@ def read_config(settings: Settings) -> Config:
     return read_decoder(settings)
 
 
-FAMILIES = {"llama": Family(read_config)}
+FAMILIES = {"llama": Family(read_config, gguf_rotates_neighbours=True)}

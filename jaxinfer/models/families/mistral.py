@@ -28,9 +28,12 @@ def read_mixtral(settings: Settings) -> Config:
 
 
 FAMILIES = {
-    "mistral": Family(read_mistral, _DEFAULTS | {"sliding_window": 4096}),
-    "ministral": Family(read_mistral, _DEFAULTS | {"sliding_window": 4096}),
+    "mistral": Family(read_mistral, _DEFAULTS | {"sliding_window": 4096}, gguf_rotates_neighbours=True),
+    "ministral": Family(read_mistral, _DEFAULTS | {"sliding_window": 4096}, gguf_rotates_neighbours=True),
     "mixtral": Family(
-        read_mixtral, _DEFAULTS | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}, [NAMES | _MIXTRAL_NAMES, NAMES]
+        read_mixtral,
+        _DEFAULTS | {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
+        [NAMES | _MIXTRAL_NAMES, NAMES],
+        gguf_rotates_neighbours=True,
     ),
 }

@@ -2,7 +2,15 @@
 
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import NAMES, Family, altered, layers_of_type, read_decoder, read_experts
+from jaxinfer.models.families.common import (
+    GGUF_NAMES,
+    NAMES,
+    Family,
+    altered,
+    layers_of_type,
+    read_decoder,
+    read_experts,
+)
 from jaxinfer.models.families.qwen import SEPARATE_EXPERTS
 from jaxinfer.models.mixers.delta_net import DeltaNet
 from jaxinfer.models.rope import rope_settings
@@ -23,6 +31,15 @@ _MOE_NAMES = _NAMES | {
     "router": ["mlp.gate.weight", "mlp.shared_expert_gate.weight"],
     "gate_up": ["mlp.shared_expert.gate_proj.weight", "mlp.shared_expert.up_proj.weight"],
     "down": ["mlp.shared_expert.down_proj.weight"],
+}
+_GGUF_NAMES = GGUF_NAMES | {
+    "delta_in": "attn_qkv attn_gate | attn_qkv_gate",
+    "delta_rates": "ssm_beta ssm_alpha | ssm_beta_alpha",
+    "convolution": "ssm_conv1d",
+    "log_speeds": "ssm_a",
+    "rate_bias": "ssm_dt.bias",
+    "delta_norm": "ssm_norm",
+    "delta_out": "ssm_out",
 }
 
 
@@ -53,6 +70,8 @@ def read_moe(settings: Settings) -> Config:
 
 
 FAMILIES = {
-    "qwen3_5": Family(read_dense, _DEFAULTS, [_NAMES], _LESS_ONE),
-    "qwen3_5_moe": Family(read_moe, _DEFAULTS, [_MOE_NAMES, _MOE_NAMES | SEPARATE_EXPERTS], _LESS_ONE),
+    "qwen3_5": Family(read_dense, _DEFAULTS, [_NAMES], _LESS_ONE, gguf_names=_GGUF_NAMES),
+    "qwen3_5_moe": Family(
+        read_moe, _DEFAULTS, [_MOE_NAMES, _MOE_NAMES | SEPARATE_EXPERTS], _LESS_ONE, gguf_names=_GGUF_NAMES
+    ),
 }

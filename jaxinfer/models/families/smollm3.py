@@ -33,4 +33,4 @@ def read_config(settings: Settings) -> Config:
     return altered(config, [not one for one in has_rope[:layers]], mixer=replace(mixer, rope=no_rope))
 
 
-FAMILIES = {"smollm3": Family(read_config, _DEFAULTS)}
+FAMILIES = {"smollm3": Family(read_config, _DEFAULTS, gguf_rotates_neighbours=True)}
