@@ -20,6 +20,7 @@ from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.replicas import on_replica
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.stream import Stream, complete_all, least_busy
+from jaxinfer.engine.warm_up import warm_up
 from jaxinfer.errors import ModelError, RequestError, check_count, located
 from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
@@ -266,7 +267,7 @@ class LLM:
         like `params` run fastest: by default, greedy decoding and plain sampling.
         """
         for engine in self._engines:
-            engine.warm_up(batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
+            warm_up(engine, batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
 
     def _on_replicas(self) -> list[tuple[Model, Drafter]]:
         whole = (self._target, self._drafter)

@@ -29,7 +29,7 @@ import psutil
 
 import jaxinfer
 from jaxinfer import LLM
-from jaxinfer.engine import model_runner
+from jaxinfer.engine.model_runner import ModelRunner
 from jaxinfer.server.access import Access
 from jaxinfer.server.app import Service, create_app
 from jaxinfer.server.limits import ServerLimits
@@ -152,10 +152,7 @@ def injecting_faults(rate: float) -> Iterator[None]:
         return call
 
     with contextlib.ExitStack() as stack:
-        for name in ("run_prefill", "run_decode", "run_verify"):
-            stack.enter_context(
-                mock.patch.object(model_runner, name, faulty(getattr(model_runner, name), RuntimeError))
-            )
+        stack.enter_context(mock.patch.object(ModelRunner, "_run", faulty(ModelRunner._run, RuntimeError)))
         stack.enter_context(mock.patch.object(Path, "replace", faulty(Path.replace, OSError)))
         yield
 

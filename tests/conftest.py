@@ -46,17 +46,27 @@ def written(tmp_path_factory):
 def untimed_costs():
     """Measured costs would make the size of a tree, and so the number of steps, depend on the machine's load."""
     from jaxinfer.decode.budget import Costs
-    from jaxinfer.engine import model_runner
+    from jaxinfer.engine import draft_policy
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model_runner, "measured_costs", Costs.assumed)
         patch.setattr(
-            model_runner, "CostTracker", type("Fixed", (model_runner.CostTracker,), {"_fit": lambda *_: None})
+            draft_policy, "measured_costs", lambda target, small, batch, _: Costs.assumed(target, small, batch)
         )
         patch.setattr(
-            model_runner, "measured_plain_step", lambda model, batch: Costs.assumed(model, None, batch).verify[batch]
+            draft_policy, "CostTracker", type("Fixed", (draft_policy.CostTracker,), {"_fit": lambda *_: None})
+        )
+        patch.setattr(
+            draft_policy, "measured_plain_step", lambda model, batch, _: Costs.assumed(model, None, batch).verify[batch]
         )
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_programs_on_disk():
+    """They would outlive the tests, and hide compilations from those that count them."""
+    from jaxinfer.engine.executable_cache import executable_cache
+
+    executable_cache.is_enabled = False
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,7 @@ def cpu_like(batch=1, draft=0.1):
     return Costs(verify, draft * verify)
 
 
-def free_costs(target, small, batch):
+def free_costs(target, small, batch, timer=None):
     """In place of `Costs.assumed`, by which a model's twin is too dear to draft for it."""
     return Costs(np.ones(16 * batch + 1, np.float32), np.zeros(16 * batch + 1, np.float32))
 

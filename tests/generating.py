@@ -1,27 +1,45 @@
 """What the tests of `LLM` share."""
 
+import functools
 from dataclasses import replace
 
 import pytest
 
 from jaxinfer.backends.cpu.route import NativeRoute
-from jaxinfer.engine import model_runner
+from jaxinfer.engine.model_runner import ModelRunner
 
 
 def answers(completions):
     return [(one.token_ids, one.logprobs, one.text, one.finish_reason) for one in completions]
 
 
+def wrap_runs(monkeypatch, kind, wrapper):
+    """Calls `wrapper(run, *inputs)` in place of each program of that kind. `run()` runs the program."""
+    usual = ModelRunner._run
+
+    def wrapped(runner, key, state, *inputs):
+        run = functools.partial(usual, runner, key, state, *inputs)
+        return wrapper(run, *inputs) if key.kind == kind else run()
+
+    monkeypatch.setattr(ModelRunner, "_run", wrapped)
+
+
+def record_runs(monkeypatch, kind, note=lambda *inputs: inputs):
+    """Returns a list that gains `note(*inputs)` with each run of a program of that kind."""
+    seen = []
+    wrap_runs(monkeypatch, kind, lambda run, *inputs: seen.append(note(*inputs)) or run())
+    return seen
+
+
 def interrupt_a_run(llm):
     """As Ctrl-C would, after the run has taken over the state on the device."""
-    run_decode = model_runner.run_decode
 
-    def interrupted(*arguments):
-        run_decode(*arguments)
+    def interrupted(run, *_):
+        run()
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model_runner, "run_decode", interrupted)
+        wrap_runs(patch, "decode", interrupted)
         with pytest.raises(KeyboardInterrupt):
             llm.generate("x")
 

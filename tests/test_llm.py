@@ -9,6 +9,7 @@ import torch
 
 from jaxinfer import LLM, GenerationError, RequestError, SamplingParams
 from jaxinfer.engine import programs
+from jaxinfer.engine.program_key import ProgramKey
 from tests.checkpoints import edit_json, edit_tensors
 from tests.generating import answers, interrupt_a_run
 
@@ -72,19 +73,17 @@ def test_the_pools_are_never_copied(tiny, written, family, route):
     folder = tiny if family == "llama" else written(family)[0]
     for draft in ("none", folder):
         llm = LLM(folder, dtype="bfloat16", draft=draft, route=route, cache_tokens=100_000, max_batch=4096)
-        one = llm.engine.runner
-        common = (one.model, one.drafter, one.device_state, one._pack([], 1, 32, 1))
-        pools = one.device_state.pools[0]
-        decode = programs.decode_program(one.model, one.drafter)
-        lowered = [
-            decode.lower(*common, one._costs_for(1).tracker.costs, 1),
-            programs.prefill_program.lower(*common, 32),
-        ]
+        runner = llm.engine.runner
+        pools = runner.device_state.pools[0]
+        nodes = llm.engine.draft_policy.for_rows(1).tree_sizes[0]
+        keys = ProgramKey("decode", 1, llm.context_length, nodes), ProgramKey("prefill", 1, llm.context_length, 32)
+        compiled = [runner.programs.get(key) for key in keys]
         for unit in ("page", "slot"):
-            place = programs.CacheSpec.of(one.model), unit, pools, np.int32(0)
-            lowered += [programs.copy_out.lower(*place), programs.copy_in.lower(*place, one.shapes_of(0, unit))]
+            place = programs.CacheSpec.of(runner.model), unit, pools, np.int32(0)
+            compiled.append(programs.copy_out.lower(*place).compile())
+            compiled.append(programs.copy_in.lower(*place, runner.shapes_of(0, unit)).compile())
         smallest = min(leaf.nbytes for leaf in jax.tree.leaves(pools))
-        assert max(program.compile().memory_analysis().temp_size_in_bytes for program in lowered) < smallest / 4
+        assert max(program.memory_analysis().temp_size_in_bytes for program in compiled) < smallest / 4
 
 
 def test_a_stream_joins_to_the_text(llm):

@@ -23,13 +23,12 @@ def cache(clear: bool) -> None:
     folder = cache_folder()
     files = cached_files()
     sizes = Counter[str]()
-    for one in files:
-        sizes["trials of GPU kernels" if one.path.parent == folder else _KINDS.get(one.path.parent.name, "other")] += (
-            one.size
-        )
+    for file in files:
+        kind = "trials of GPU kernels" if file.path.parent == folder else _KINDS.get(file.path.parent.name, "other")
+        sizes[kind] += file.size
     if clear:
-        for one in files:
-            one.path.unlink(missing_ok=True)
+        for file in files:
+            file.path.unlink(missing_ok=True)
         click.echo(f"Deleted {format_bytes(sizes.total())} in {folder}")
         return
     for kind, size in sizes.most_common():

@@ -1,9 +1,13 @@
 """`jaxinfer serve`."""
 
+import atexit
 import math
+import os
 import re
+import sys
 import time
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +16,12 @@ from jaxinfer.cli.options import SectionedCommand, base_name, host_options, lora
 from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults
 from jaxinfer.sampling_params import SamplingParams
 
+if TYPE_CHECKING:
+    from jaxinfer.engine.warm_up import BackgroundWarmUp
+    from jaxinfer.llm import LLM
+
+_COMPILER_PATIENCE_S = 0.5
+_THREAD_SWITCH_S = 0.0005  # a step takes the interpreter back from the compiler's thread dozens of times
 _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's cap on a CPU does not apply
 
 
@@ -109,10 +119,7 @@ def serve(
         note_sampling_defaults(stated)
     defaults = stated | overrides
     started = time.perf_counter()
-    expected = [SamplingParams(), SamplingParams(temperature=1), SamplingParams(**defaults), SamplingParams(regex="")]
-    llm.engine.warm_up(
-        llm.engine.scheduler.max_batch, llm.context_length, expected, lambda what: note(f"Compiling {what}")
-    )
+    background = _warm_up(llm, replace(SamplingParams(temperature=1), **defaults))
     note(f"Compiling took {time.perf_counter() - started:.0f} s")
     if bound is None:
         note("Following the first host")
@@ -134,4 +141,31 @@ def serve(
     if "*" not in access.hosts:
         note(f"It answers only to the names {', '.join(dict.fromkeys(access.hosts))}; see --allow-host")
     note(f"Serving at {listen(bound)}")
-    server.run([bound])
+    try:
+        server.run([bound])
+    except BaseException:
+        if background:
+            background.stop()
+        raise
+    if background and not background.stop(_COMPILER_PATIENCE_S):
+        # Python can crash if it shuts down while XLA compiles. Snapshots are written before this is called.
+        atexit.register(os._exit, 0)
+
+
+def _warm_up(llm: "LLM", usual: SamplingParams) -> "BackgroundWarmUp | None":
+    """Returns once the engine can serve, with whatever goes on compiling in the background."""
+    from jaxinfer.engine.warm_up import BackgroundWarmUp, warm_up
+
+    def report(what: str) -> None:
+        note(f"Compiling {what}")
+
+    engine = llm.engine
+    # Hosts must all run the same programs, so none of them may have a program ready before another.
+    if engine.placement.spans_hosts or llm.model.route.traits.is_interpreted:
+        expected = [SamplingParams(), SamplingParams(temperature=1), usual, SamplingParams(regex="")]
+        warm_up(engine, engine.scheduler.max_batch, llm.context_length, expected, report=report)
+        return None
+    sys.setswitchinterval(_THREAD_SWITCH_S)
+    background = BackgroundWarmUp(engine, usual, report)
+    background.start()
+    return background

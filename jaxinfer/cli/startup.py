@@ -60,7 +60,7 @@ def configure_process() -> None:
     logger.handlers = [_NoteHandler()]
     logger.propagate = False
     logger.setLevel(logging.INFO)
-    executable_cache.folder = cache_folder() / "programs"
+    executable_cache.runs_only_our_code = True
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -143,10 +143,12 @@ def check_prompts(llm: "LLM", prompts: Iterable[DataRow], *, raw: bool = False) 
 
 
 def warm_up(llm: "LLM", batch: int = 1, tokens: int = 1, params: SamplingParams | None = None) -> float:
-    """Compiles, times steps if it has not before, and returns the seconds that it took."""
+    """Compiles for those settings, or else for any, and times steps if it has not before. Returns the seconds."""
     from rich.console import Console
+
+    from jaxinfer.engine import warm_up as engine_warm_up
 
     started = time.perf_counter()
     with Console(stderr=True).status("Compiling, and timing steps"):
-        llm.warm_up(batch, tokens, params)
+        engine_warm_up.warm_up(llm.engine, batch, tokens, [params or SamplingParams()], any_settings=params is None)
     return time.perf_counter() - started

@@ -48,7 +48,7 @@ class Costs(NamedTuple):
     @classmethod
     def assumed(cls, target: Model, small: Model | None, batch: int) -> "Costs":
         """Estimated from the models' sizes, where nothing can be timed. Only their ratios mean anything."""
-        nodes = np.arange(batch * tree_nodes(batch) + 1)
+        nodes = np.arange(batch * tree_nodes(batch, target.route.traits.fewest_tree_nodes) + 1)
 
         def roofline(model: Model) -> np.ndarray:
             def passes(read: np.ndarray | float, rows: np.ndarray) -> np.ndarray:

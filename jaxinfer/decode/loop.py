@@ -217,4 +217,4 @@ def jit_loop(program: Callable[..., Any], model: Model, drafter: Drafter, donate
 
 @functools.cache
 def _jit(program: Callable[..., Any], donated: str, options: tuple[tuple[str, Any], ...]) -> Any:
-    return jax.jit(program, donate_argnames=donated, compiler_options=dict(options) or None)
+    return jax.jit(program, donate_argnames=donated, keep_unused=True, compiler_options=dict(options) or None)

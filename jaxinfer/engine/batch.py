@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.backends.reference.sampling import RunPlan
-from jaxinfer.decode.processors import Processors
+from jaxinfer.decode.processors import Chain, Processors
 from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.engine.request import Request, RowState, Token
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
@@ -148,48 +148,64 @@ def padding_request(model: Model, draft_row: Any) -> Request:
     return request
 
 
-def pack(requests: Sequence[Request], shape: BatchShape, padding: Request, plan: RunPlan | None = None) -> Batch:
-    rows = [*requests, *[padding] * (shape.rows - len(requests))]
-    width = shape.width
+def chains_of(requests: Sequence[Request]) -> tuple[Chain, ...]:
+    """The requests' chains of logits processors, in an order that does not depend on the rows'."""
+    chains = {tuple(request.params.logits_processors or ()) for request in requests}
+    return tuple(sorted(chains - {()}, key=hash))
 
-    # NumPy arrays stand in for JAX's, hence Any: the jitted call moves them all to the device at once.
+
+def pack(
+    requests: Sequence[Request],
+    shape: BatchShape,
+    padding: Request,
+    plan: RunPlan | None = None,
+    chains: tuple[Chain, ...] = (),
+    tokens: Array | None = None,
+) -> Batch:
+    """`chains` must include the requests' logits processors. `tokens` is their buffer, if it is on the device."""
+    rows = [*requests, *[padding] * (shape.rows - len(requests))]
+
+    # NumPy arrays stand in for JAX's, hence Any: the compiled call moves them all to the device at once.
     def column(value: Callable[[Request], float], dtype: type = np.int32) -> Any:
-        return np.array([value(one) for one in rows], dtype)
+        return np.array([value(request) for request in rows], dtype)
 
     def stacked(value: Callable[[Request], Any]) -> Any:
-        return jax.tree.map(lambda *each: np.array(each), *map(value, rows))
+        return jax.tree.map(lambda *leaves: np.array(leaves), *map(value, rows))
 
     def row_state(request: Request) -> RowState:
-        own = request.row_state
-        return own._replace(draft=padding.row_state.draft) if own.draft is None else own
+        state = request.row_state
+        return state._replace(draft=padding.row_state.draft) if state.draft is None else state
+
+    def scores_prompt(request: Request) -> bool:
+        return request.is_scoring and request.blocks.cached + shape.window >= request.next_to_score
+
+    def chain_number(request: Request) -> int:
+        chain = tuple(request.params.logits_processors or ())
+        return chains.index(chain) + 1 if chain else 0
 
     blank: Any = None
     sequences = Sequences(
-        tokens=_padded([one.tokens for one in requests], shape.rows, width),
+        tokens=_padded([request.tokens for request in requests], shape.rows, shape.width) if tokens is None else tokens,
         logprobs=blank,
         sources=blank,
-        page_table=_page_table(requests, shape.rows, pages_for(width)),
-        lengths=column(lambda one: len(one.tokens)),
-        prompt_lengths=column(lambda one: one.prompt_length),
+        page_table=_page_table(requests, shape.rows, pages_for(shape.width)),
+        lengths=column(lambda request: len(request.tokens)),
+        prompt_lengths=column(lambda request: request.prompt_length),
         limits=column(run_limit),
-        status=column(lambda one: Status.AT_LIMIT if one is padding else Status.RUNNING),
+        status=column(lambda request: Status.AT_LIMIT if request is padding else Status.RUNNING),
         steps=blank,
-        settings=stacked(lambda one: one.settings),
-        scores_prompt=column(
-            lambda one: one.is_scoring and one.blocks.cached + shape.window >= one.next_to_score, bool
-        ),
+        settings=stacked(lambda request: request.settings),
+        scores_prompt=column(scores_prompt, bool),
         plan=plan,
-        processors=_processors(rows),
+        processors=Processors(chains, column(chain_number)) if chains else None,
     )
-    cached = column(lambda one: one.blocks.cached), column(lambda one: one.blocks.draft_cached or 0)
-    return Batch(sequences, *cached, column(lambda one: one.blocks.slot), stacked(row_state))
-
-
-def _processors(rows: Sequence[Request]) -> Processors | None:
-    own = [tuple(one.params.logits_processors or ()) for one in rows]
-    chains = sorted({chain for chain in own if chain}, key=hash)  # one program, in whatever order the rows come
-    indices: Any = np.array([chains.index(chain) + 1 if chain else 0 for chain in own], np.int32)
-    return Processors(tuple(chains), indices) if chains else None
+    return Batch(
+        sequences,
+        cached=column(lambda request: request.blocks.cached),
+        draft_cached=column(lambda request: request.blocks.draft_cached or 0),
+        slots=column(lambda request: request.blocks.slot),
+        row_state=stacked(row_state),
+    )
 
 
 def with_new_pages(batch: Batch, requests: Sequence[Request]) -> Batch:

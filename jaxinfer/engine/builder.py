@@ -1,5 +1,6 @@
 """Sizes the KV cache from free memory, and puts an `Engine` together."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Sequence
@@ -10,8 +11,10 @@ from typing import Any
 
 import jax
 
+from jaxinfer.cache_files import keep_if_possible, read_cached
 from jaxinfer.decode.drafter import Drafter, models_of
 from jaxinfer.engine.constraints import ConstraintCompiler
+from jaxinfer.engine.draft_policy import DraftPolicy
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.hybrid_cache_manager import HybridCacheManager
 from jaxinfer.engine.input_processor import InputProcessor
@@ -21,7 +24,7 @@ from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.model_runner import ModelRunner
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.errors import ModelError, check_count
-from jaxinfer.host import format_bytes
+from jaxinfer.host import cache_folder, format_bytes
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
 from jaxinfer.kv_cache.snapshots import SnapshotFolder
 from jaxinfer.memory import free_memory
@@ -35,6 +38,7 @@ _DEFAULT_CPU_CACHE_BYTES = 2 << 30  # a CPU shares its memory with everything el
 _INTERPRETED_CACHE_BYTES = 2**28  # an interpreter copies it, and would take days to fill it
 _CONTEXTS_PER_ROW = 16  # or a small model would take gigabytes for conversations that it will never see
 _STATE_CHECKPOINTS_PER_ROW = 3
+_SMALLEST_KEPT_SHARE = 0.8  # one step down is at most a fifth
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,8 @@ def build_engine(
     tokens = target.token_count, target.end_tokens
     constraints = ConstraintCompiler(tokenizer, *tokens, spans_hosts=placement.spans_hosts)
     inputs = InputProcessor(target.config, *tokens, tokenizer, context_length, constraints, loras)
-    return Engine(inputs, Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes), runner, placement)
+    scheduler = Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes)
+    return Engine(inputs, scheduler, runner, DraftPolicy(lambda: (runner.model, runner.drafter)), placement)
 
 
 def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: float | None) -> int:
@@ -162,4 +167,15 @@ def _count_that_fits(free: int, fraction: float | None, size: int) -> int:
     count = max(1, budget // size)
     # Rounded down to a few steps, so that a later process finds its compiled programs in the cache.
     step = max(1, 1 << count.bit_length() >> 3)
-    return count // step * step
+    count = count // step * step
+    return _as_at_last_start(count, (size, fraction)) if fraction else count
+
+
+def _as_at_last_start(count: int, key: object) -> int:
+    """Takes the last start's count if that is a little lower. Free memory drifts, and may lie near a step."""
+    path = cache_folder() / "sizes" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    last = int(read_cached(path) or 0)
+    if _SMALLEST_KEPT_SHARE * count <= last <= count:
+        return last
+    keep_if_possible(path, b"%d" % count, "the cache's size")
+    return count

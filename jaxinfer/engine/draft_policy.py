@@ -1,10 +1,17 @@
 """Keeps the costs of a step in line with what runs really take, and stops drafting while it loses time."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from jaxinfer.decode.budget import Costs
+from jaxinfer.decode.budget import Costs, tree_nodes
+from jaxinfer.decode.drafter import Drafter
+from jaxinfer.engine.batch import RowResult
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.step_costs import Timer, measured_costs, measured_plain_step, seconds_of
+from jaxinfer.models.model import Model
+from jaxinfer.spec import NoDrafter
 
 _FIRST_CREDIT = 4.0  # in plain steps
 _MOST_CREDIT = 16.0
@@ -79,3 +86,96 @@ class CostTracker:
         self._targets = _DECAY * self._targets + shares * surprise
         fitted = np.linalg.solve(self._products + _PRIOR_WEIGHT * np.eye(4), self._targets + _PRIOR_WEIGHT)
         self._factors = np.clip(fitted, 1 / _LARGEST_FACTOR, _LARGEST_FACTOR).round(3)  # the same on every host
+
+
+@dataclass
+class BatchCosts:
+    """What steps cost for batches of one size, and whether drafting pays there."""
+
+    rows: int
+    tracker: CostTracker
+    throttle: DraftThrottle | None = None  # if drafting could lose
+    is_measured: bool = True  # estimates are not in seconds, so no run is compared with them
+
+    @property
+    def tree_sizes(self) -> list[int]:
+        """The nodes of each row's tree while drafting; and then 1, if drafting can be switched off."""
+        nodes = self.tracker.costs.tree_nodes(self.rows)
+        return [nodes, 1] if self.throttle else [nodes]
+
+    def next_tree_size(self, requests: Sequence[Request]) -> int:
+        if self.throttle and not (self.throttle.may_draft and any(request.params.speculative for request in requests)):
+            return 1
+        return self.tree_sizes[0]
+
+    def for_trees_of(self, nodes: int) -> Costs:
+        """Takes one of `tree_sizes`."""
+        return self.tracker.costs if nodes == self.tree_sizes[0] else Costs.plain(self.rows, self.tracker.plain_step_s)
+
+    def record(
+        self, requests: Sequence[Request], results: Sequence[RowResult], nodes: int, seconds: float | None
+    ) -> None:
+        """Learns from a run, before its results are applied. `seconds` is None if the time was partly the host's."""
+        if not self.is_measured:
+            return
+        spent = _seconds_of(results) - _seconds_of(requests)
+        if self.throttle and any(request.params.speculative for request in requests):
+            tokens = np.mean([len(result.tokens) for result in results])
+            self.throttle.record(float(tokens), float(spent.sum(axis=1).mean() / self.tracker.plain_step_s))
+        if seconds is None or self.tree_sizes[0] == 1:
+            return
+        steps = max(result.steps for result in results)
+        if nodes == 1:
+            self.tracker.record_plain(steps, seconds)
+        else:
+            verify_s, draft_s = spent.max(axis=0)
+            self.tracker.record_drafted(steps, verify_s, draft_s, seconds)
+
+
+def _seconds_of(rows: Sequence[Request | RowResult]) -> np.ndarray:
+    """[rows, 2]: the totals of verifying and of drafting, by the costs."""
+    return np.array([(row.row_state.stats.verify_s, row.row_state.stats.draft_s) for row in rows])
+
+
+class DraftPolicy:
+    """Has the `BatchCosts` for each size of batch. They are measured on first use, unless there is no tree to size."""
+
+    def __init__(self, models: Callable[[], tuple[Model, Drafter]]) -> None:
+        """`models` returns the target and the drafter that are in use now."""
+        self._models = models
+        self._costs: dict[int, BatchCosts] = {}
+        self._measures_on_first_use = True
+
+    def for_rows(self, rows: int) -> BatchCosts:
+        if rows not in self._costs:
+            if self._measures_on_first_use:
+                self.measure(rows)
+            else:
+                self._costs.setdefault(rows, self._assumed(rows))
+        return self._costs[rows]
+
+    def assume_costs_until_measured(self) -> None:
+        """From now on, the caller is to call `measure`, from any thread."""
+        self._measures_on_first_use = False
+
+    def measure(self, rows: int, timer: Timer = seconds_of) -> None:
+        if not self._has_trees(rows):
+            self._costs[rows] = self._assumed(rows)
+            return
+        model, drafter = self._models()
+        costs = measured_costs(model, drafter.timed_model(), rows, timer)
+        # With experts, drafting may gain less than even skipping a tree's empty places costs.
+        if model.route.traits.skips_dead_rows and not model.config.experts:
+            self._costs[rows] = BatchCosts(rows, CostTracker(costs, float(costs.verify[rows])))
+        else:
+            tracker = CostTracker(costs, measured_plain_step(model, rows, timer))
+            self._costs[rows] = BatchCosts(rows, tracker, DraftThrottle())
+
+    def _assumed(self, rows: int) -> BatchCosts:
+        model, drafter = self._models()
+        costs = Costs.assumed(model, drafter.timed_model(), rows) if self._has_trees(rows) else Costs.plain(rows)
+        return BatchCosts(rows, CostTracker(costs, float(costs.verify[rows])), is_measured=False)
+
+    def _has_trees(self, rows: int) -> bool:
+        model, drafter = self._models()
+        return not isinstance(drafter, NoDrafter) and tree_nodes(rows, model.route.traits.fewest_tree_nodes) > 1

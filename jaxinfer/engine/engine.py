@@ -6,20 +6,28 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import NamedTuple
 
 from jaxinfer.decode.drafter import Drafter
-from jaxinfer.engine.batch import Decode, Mixed, Prefill, RowResult
-from jaxinfer.engine.constraints import needs_masks
+from jaxinfer.engine.batch import Decode, Mixed, Prefill, RowResult, rows_for
+from jaxinfer.engine.draft_policy import BatchCosts, DraftPolicy
 from jaxinfer.engine.input_processor import InputProcessor
-from jaxinfer.engine.model_runner import DecodeRun, ModelRunner, Report
+from jaxinfer.engine.model_runner import DecodeRun, ModelRunner
 from jaxinfer.engine.output_processor import OnOutput, OutputProcessor
+from jaxinfer.engine.program_key import ProgramKey
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import SECONDS_PER_RUN, Scheduler
 from jaxinfer.errors import ending_all_hosts
 from jaxinfer.models.model import Model
-from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.sharding import Placement
 from jaxinfer.text.constraint import MASK_PATIENCE_S, Constraint
+
+
+class _Decoding(NamedTuple):
+    """A run, and the costs that sized its trees."""
+
+    run: DecodeRun
+    costs: BatchCosts
 
 
 class Engine:
@@ -29,17 +37,26 @@ class Engine:
     model spans several hosts, each must make the same calls in the same order.
     """
 
-    def __init__(self, inputs: InputProcessor, scheduler: Scheduler, runner: ModelRunner, placement: Placement) -> None:
+    def __init__(
+        self,
+        inputs: InputProcessor,
+        scheduler: Scheduler,
+        runner: ModelRunner,
+        draft_policy: DraftPolicy,
+        placement: Placement,
+    ) -> None:
         self.inputs = inputs
         self.scheduler = scheduler
         self.runner = runner
+        self.draft_policy = draft_policy
         self.placement = placement
         self.interrupted: list[Request] = []  # those that were running when a step last raised
         self.weights_version = 0
+        self.steps_with_work = 0
         self._output_processors: dict[Request, OutputProcessor] = {}
         # Dropping a stream aborts it, which the garbage collector may do in the middle of a step.
         self._aborted: deque[Request] = deque()
-        self._run_ahead: DecodeRun | None = None  # the device works on it between steps
+        self._run_ahead: _Decoding | None = None  # the device works on it between steps
         self._lock = threading.Lock()
 
     def add_request(self, request: Request, on_output: OnOutput) -> None:
@@ -83,25 +100,22 @@ class Engine:
                 if self._run_ahead:
                     self._finish(self._run_ahead)
                 elif isinstance(work := self.scheduler.schedule(), Decode):
-                    self._finish(self.runner.decode(work))
+                    self._finish(self._decode(work))
                 elif work:
                     self._prefill(work)
                 elif late_masks:
                     wait(late_masks, MASK_PATIENCE_S, FIRST_COMPLETED)
+                elif self.scheduler.awaited_kinds:
+                    time.sleep(SECONDS_PER_RUN)  # or this thread would take the interpreter from the compiler's
                 self._drop_aborted()
         finally:
             self._lock.release()
 
-    def warm_up(
-        self, batch: int, tokens: int, expected: Sequence[SamplingParams], report: Report = lambda _: None
-    ) -> None:
-        if any(map(needs_masks, expected)):
-            report("the vocabulary, for grammars")
-            self.inputs.constraints.warm_up()
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps steps from running, so that the caller can use the runner."""
         with self._lock, self._reset_on_error():
-            self.runner.warm_up(min(batch, self.scheduler.max_batch), tokens, expected, report)
-            if offloader := self.scheduler.cache.offloader:
-                offloader.warm_up()
+            yield
 
     def release_cache(self) -> None:
         with self._lock:
@@ -154,15 +168,35 @@ class Engine:
             self._apply(request, result)
         # By the first host's clock, as every host must go on to run the same programs.
         self.scheduler.update(work, self.placement.broadcast(time.perf_counter() - started))
+        self.steps_with_work += 1
 
-    def _finish(self, run: DecodeRun, *, may_run_ahead: bool = True) -> None:
-        """Queues the next run if it can, so that the device has work while this one's tokens become text."""
-        following = self.scheduler.schedule_ahead(run.work) if may_run_ahead and self.runner.runs_ahead else None
-        self._run_ahead = following and self.runner.decode_after(run, following)
+    def _decode(self, work: Decode) -> _Decoding:
+        key, costs = self._program_for(work)
+        return _Decoding(self.runner.decode(work, key, costs.for_trees_of(key.tokens)), costs)
+
+    def _decode_after(self, earlier: DecodeRun) -> _Decoding | None:
+        if (work := self.scheduler.schedule_ahead(earlier.work)) is None:
+            return None
+        key, costs = self._program_for(work)
+        run = self.runner.decode_after(earlier, work, key, costs.for_trees_of(key.tokens))
+        return _Decoding(run, costs) if run else None
+
+    def _program_for(self, work: Decode) -> tuple[ProgramKey, BatchCosts]:
+        rows = rows_for(len(work.requests))
+        key = self.runner.decode_key(work, rows, self.draft_policy.for_rows(rows).next_tree_size(work.requests))
+        return key, self.draft_policy.for_rows(key.rows)
+
+    def _finish(self, decoding: _Decoding, *, may_run_ahead: bool = True) -> None:
+        """Queues the next run if it can, so that the device has work while this run's tokens become text."""
+        run, costs = decoding
+        requests = run.work.requests
+        self._run_ahead = self._decode_after(run) if may_run_ahead and self.runner.runs_ahead else None
         results, seconds = self.runner.results(run)
-        for request, result in zip(run.work.requests, results, strict=True):
+        costs.record(requests, results, run.key.tokens, None if run.work.is_constrained else seconds)
+        for request, result in zip(requests, results, strict=True):
             self._apply(request, result)
         self.scheduler.update(run.work, seconds, is_followed=self._run_ahead is not None)
+        self.steps_with_work += 1
 
     def _apply(self, request: Request, result: RowResult) -> None:
         request.row_state = result.row_state

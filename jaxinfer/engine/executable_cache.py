@@ -1,4 +1,4 @@
-"""Keeps compiled programs on disk. JAX's own cache finds one only after seconds of tracing and lowering."""
+"""Keeps compiled programs on disk, without changing JAX's settings."""
 
 import contextlib
 import functools
@@ -18,8 +18,7 @@ from jaxlib.version import __version__ as jaxlib_version
 
 from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.cache_files import keep_if_possible, read_cached
-from jaxinfer.decode.drafter import Drafter
-from jaxinfer.host import processor_name
+from jaxinfer.host import cache_folder, processor_name
 from jaxinfer.models.model import Model
 
 _IMPORTED_AT = time.time()
@@ -27,44 +26,63 @@ _shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
 class ExecutableCache:
-    """Loads compiled prefill and decoding programs from disk, by their arguments' shapes.
+    """Compiles the engine's programs, and keeps them in the cache folder.
 
-    Only the command line gives it a folder: its key cannot know what a caller's own code would change.
+    A program is found by its lowered code, which is right whatever the caller has defined or patched. Lowering takes
+    seconds, so where jaxinfer's code alone decides a program, it is found by its arguments' shapes.
     """
 
     def __init__(self) -> None:
-        self.folder: Path | None = None
-        self._loaded: dict[object, Any] = {}
+        self.is_enabled = True
+        self.runs_only_our_code = False  # the commands set it
 
-    def run(self, program: Any, model: Model, drafter: Drafter, *rest: Any, **static: Any) -> Any:
-        """Calls a jitted program, to which the first of `rest` is donated."""
-        # Other routes call libraries that JAX sets up only as it lowers.
-        is_plain = isinstance(model.route, NativeRoute) and model.placement.mesh is None
-        if self.folder is None or not is_plain or not _environment():
-            return program(model, drafter, *rest, **static)
-        arguments = model, drafter, *rest
+    def compile(self, program: Any, arguments: tuple[Any, ...], static: dict[str, Any]) -> Any:
+        """Takes a jitted program whose first argument is the model, and whose third argument is donated.
+
+        The program must keep its unused arguments. Otherwise its code would not say which argument is which.
+        """
+        model: Model = arguments[0]
+        if not self.is_enabled or model.placement.mesh is not None:
+            return program.lower(*arguments, **static).compile()
         leaves, tree = jax.tree.flatten((arguments, {}))
-        key = program.__name__, *static.items(), tree, *map(_shape_and_dtype, leaves)
-        if (compiled := self._loaded.get(key)) is None:
-            path = self.folder / hashlib.sha256(repr((key, _environment())).encode()).hexdigest()[:32]
-            compiled = _read(path, tree) or _write(path, _compile_afresh(program, arguments, static))
-            self._loaded[key] = compiled
-        return compiled(*arguments)
+        devices = list(leaves[0].sharding.device_set)
+        # Other routes call libraries that JAX sets up only as it lowers.
+        if self.runs_only_our_code and isinstance(model.route, NativeRoute) and (sources := _sources()):
+            path = _path_for((program.__name__, static, tree, [*map(_shape_and_dtype, leaves)], sources), devices)
+            return _read(path, devices, tree) or _write(
+                path, _compile_afresh(program, arguments, static), with_tree=True
+            )
+
+        lowered = program.lower(*arguments, **static)
+        if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+            return lowered.compile()  # JAX's cache does the same
+        code = lowered.as_text()
+        if "python" in code:  # a callback into Python means nothing to another process
+            return lowered.compile()
+        path = _path_for((code, model.route), devices)  # the route decides the compiler's options
+        return _read(path, devices, tree, lowered.out_tree) or _write(path, lowered.compile())
 
 
 executable_cache = ExecutableCache()
 
 
+def _path_for(program: object, devices: list[Any]) -> Path:
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
+    [device] = devices
+    hardware = processor_name(), device.id, device.device_kind, device.client.platform_version
+    key = program, jax.__version__, jaxlib_version, settings, hardware
+    return cache_folder() / "programs" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+
+
 @functools.cache
-def _environment() -> object:
-    """Everything but its arguments that decides a program. None if the source files changed after import."""
-    sources = hashlib.sha256()
+def _sources() -> bytes | None:
+    """A digest of jaxinfer's source files. None if they changed after import."""
+    digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        sources.update(path.read_bytes())
+        digest.update(path.read_bytes())
         if path.stat().st_ctime > _IMPORTED_AT:
             return None
-    settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
-    return sources.digest(), jax.__version__, jaxlib_version, settings, processor_name()
+    return digest.digest()
 
 
 def _compile_afresh(program: Any, arguments: tuple[Any, ...], static: dict[str, Any]) -> Any:
@@ -77,15 +95,18 @@ def _compile_afresh(program: Any, arguments: tuple[Any, ...], static: dict[str, 
     return jax.jit(renamed, donate_argnums=2).lower(*arguments).compile()
 
 
-def _read(path: Path, tree: Any) -> Any:
+def _read(path: Path, devices: list[Any], arguments_tree: Any, results_tree: Any = None) -> Any:
     if stored := read_cached(path):
-        code, results = pickle.loads(zlib.decompress(stored))
+        code, stored_tree = pickle.loads(zlib.decompress(stored))
+        trees = arguments_tree, results_tree or stored_tree
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # it is another CPU's
-            return serialize_executable.deserialize_and_load(code, tree, results, execution_devices=jax.devices()[:1])
+            return serialize_executable.deserialize_and_load(code, *trees, execution_devices=devices)
     return None
 
 
-def _write(path: Path, compiled: Any) -> Any:
-    code, _, results = serialize_executable.serialize(compiled)
-    keep_if_possible(path, zlib.compress(pickle.dumps((code, results)), 1), "a compiled program")
+def _write(path: Path, compiled: Any, *, with_tree: bool = False) -> Any:
+    """The tree of the results may hold a user's classes, which need not be picklable."""
+    code, _, results_tree = serialize_executable.serialize(compiled)
+    stored = pickle.dumps((code, results_tree if with_tree else None))
+    keep_if_possible(path, zlib.compress(stored, 1), "a compiled program")
     return compiled

@@ -16,7 +16,7 @@ from jaxinfer.decode.drafter import Drafter, DraftState, models_of
 from jaxinfer.decode.mixed import mixed_pass
 from jaxinfer.decode.sequences import Status, TopLogprobs
 from jaxinfer.engine.batch import MAX_TOKENS_PER_RUN, Batch, RunOutput
-from jaxinfer.engine.executable_cache import executable_cache
+from jaxinfer.engine.program_key import ProgramKey
 from jaxinfer.engine.request import RowState
 from jaxinfer.kv_cache.cache import Cache, CacheLayout, Pools
 from jaxinfer.kv_cache.pool import Unit
@@ -37,35 +37,22 @@ class DeviceState(NamedTuple):
 @functools.partial(jax.jit, static_argnames=["kind", "pages", "slots"])
 def new_device_state(kind: type[Drafter], model: Model, drafter: Drafter, pages: int, slots: int) -> DeviceState:
     def allocate(model: Model, drafter: Drafter) -> DeviceState:
-        pools = [one.cache_layout.allocate(one.route, pages, slots) for one in models_of(model, drafter)]
+        pools = [cached.cache_layout.allocate(cached.route, pages, slots) for cached in models_of(model, drafter)]
         return DeviceState(pools, kind.new_shared(drafter, model))
 
     return model.on_each_device(allocate, REPLICATED, outputs=_specs(model, drafter))(drafter)
 
 
-def run_prefill(
-    model: Model, drafter: Drafter, state: DeviceState, batch: Batch, chunk: int
-) -> tuple[DeviceState, RunOutput]:
-    return executable_cache.run(prefill_program, model, drafter, state, batch, chunk=chunk)
+def jitted_program(key: ProgramKey, model: Model, drafter: Drafter) -> tuple[Any, dict[str, int]]:
+    """Returns the function for a key, and its static arguments. Its inputs' shapes settle the rest of the key."""
+    if key.kind == "decode":
+        return decode_program(model, drafter), {}
+    if key.kind in ("prefill", "mixed"):
+        return prefill_program if key.kind == "prefill" else mixed_program, {"chunk": key.tokens}
+    return propose_program if key.kind == "propose" else verify_program, {}
 
 
-def run_mixed(model: Model, drafter: Drafter, *rest: Any, chunk: int) -> tuple[DeviceState, RunOutput, RunOutput]:
-    return executable_cache.run(mixed_program, model, drafter, *rest, chunk=chunk)
-
-
-def run_decode(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, RunOutput]:
-    return executable_cache.run(decode_program(model, drafter), model, drafter, *rest)
-
-
-def run_propose(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, RunOutput, Proposed]:
-    return executable_cache.run(propose_program, model, drafter, *rest)
-
-
-def run_verify(model: Model, drafter: Drafter, *rest: Any) -> tuple[DeviceState, RunOutput]:
-    return executable_cache.run(verify_program, model, drafter, *rest)
-
-
-@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="device_state")
+@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="device_state", keep_unused=True)
 def prefill_program(
     model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, chunk: int
 ) -> tuple[DeviceState, RunOutput]:
@@ -75,7 +62,7 @@ def prefill_program(
     return _run(work, model, drafter, device_state, batch, batch.first_masks, window=chunk)[:2]
 
 
-@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="device_state")
+@functools.partial(jax.jit, static_argnames="chunk", donate_argnames="device_state", keep_unused=True)
 def mixed_program(
     model: Model, drafter: Drafter, device_state: DeviceState, prompts: Batch, decoding: Batch, chunk: int
 ) -> tuple[DeviceState, RunOutput, RunOutput]:
@@ -87,14 +74,14 @@ def mixed_program(
     return _run(work, model, drafter, device_state, prompts, decoding, prompts.first_masks, window=chunk)
 
 
-@functools.partial(jax.jit, donate_argnames="device_state")
+@functools.partial(jax.jit, donate_argnames="device_state", keep_unused=True)
 def propose_program(
     model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, *rest: Any
 ) -> tuple[DeviceState, RunOutput, Proposed]:
     return _run(constrained.propose, model, drafter, device_state, batch, *rest)
 
 
-@functools.partial(jax.jit, donate_argnames="device_state")
+@functools.partial(jax.jit, donate_argnames="device_state", keep_unused=True)
 def verify_program(
     model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, *rest: Any
 ) -> tuple[DeviceState, RunOutput]:
@@ -133,9 +120,9 @@ def _run(
         state, result = work(model, drafter, _loop_state(model, drafter, device_state, batch, window), *rest)
         return _device_state(state), _output(state, batch), result
 
-    own = _specs(model, drafter)
-    outputs = own, REPLICATED, REPLICATED
-    mapped = model.on_each_device(program, REPLICATED, own, REPLICATED, REPLICATED, outputs=outputs)
+    state_specs = _specs(model, drafter)
+    outputs = state_specs, REPLICATED, REPLICATED
+    mapped = model.on_each_device(program, REPLICATED, state_specs, REPLICATED, REPLICATED, outputs=outputs)
     return mapped(drafter, device_state, batch, rest)
 
 
@@ -163,7 +150,7 @@ def _loop_state(model: Model, drafter: Drafter, device_state: DeviceState, batch
 
 
 def _device_state(state: loop.LoopState) -> DeviceState:
-    return DeviceState([one.pools for one in (state.cache, state.draft.cache) if one], state.draft.shared)
+    return DeviceState([cache.pools for cache in (state.cache, state.draft.cache) if cache], state.draft.shared)
 
 
 def _output(state: loop.LoopState, batch: Batch) -> RunOutput:
@@ -190,7 +177,7 @@ def _output(state: loop.LoopState, batch: Batch) -> RunOutput:
 
 
 def _specs(model: Model, drafter: Drafter) -> DeviceState:
-    return DeviceState([one.placement.sharded for one in models_of(model, drafter)], REPLICATED)
+    return DeviceState([cached.placement.sharded for cached in models_of(model, drafter)], REPLICATED)
 
 
 class CacheSpec(NamedTuple):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from jaxinfer.decode.budget import MAX_NODES
 from jaxinfer.engine.batch import MAX_PROMPTS_PER_PASS, Decode, Mixed, Prefill, Work
 from jaxinfer.engine.kv_cache_manager import KVCacheManager
+from jaxinfer.engine.program_key import ProgramKind
 from jaxinfer.engine.request import Request, RequestBlocks
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
 
@@ -28,11 +29,12 @@ class Scheduler:
         self.cache = cache
         self.max_batch = max_batch
         self._chunk_sizes = chunk_sizes
-        self._mixes = mixes
+        self._can_mix = mixes
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
         self.paused: list[Request] = []  # until their readers catch up; they hold no pages
         self.preemptions = 0
+        self.awaited_kinds: set[ProgramKind] = set()  # of programs that another thread is compiling; their work waits
         self._steps_per_run = 1
         self._tokens_per_chunk = 0.0
         self._prefills = 0
@@ -42,6 +44,10 @@ class Scheduler:
     def requests(self) -> list[Request]:
         """In the same order on every host."""
         return [*self.running, *list(self.waiting), *self.paused]
+
+    @property
+    def _mixes(self) -> bool:
+        return self._can_mix and "mixed" not in self.awaited_kinds
 
     def set_paused(self, requests: Collection[Request]) -> None:
         for request in [one for one in self.requests if one in requests and not one.is_finished]:
@@ -58,6 +64,8 @@ class Scheduler:
         finished = [one for one in self.running if one.is_finished]
         prefilling = [one for one in self.running if one.can_run and one.uncached]
         decoding = [one for one in self.running if one.can_run and not one.uncached]
+        if "verify" in self.awaited_kinds:
+            decoding = [request for request in decoding if not request.constraint]
         if decoding and (self._decodes_next or not (finished or prefilling)):
             self._decodes_next = False
             return self._schedule_decode(decoding)

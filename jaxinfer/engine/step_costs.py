@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -33,34 +34,41 @@ _MOST_ROUNDS = 15
 _PATIENCE_S = 4.0
 
 
-def measured_costs(target: Model, small: Model | None, batch: int) -> Costs:
+Timer = Callable[[Callable[[], object]], float]  # calls a function, and returns the seconds that it took
+
+
+def seconds_of(run: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+def measured_costs(target: Model, small: Model | None, batch: int, timer: Timer = seconds_of) -> Costs:
     """The costs of a step for a batch of that many rows, padding included."""
     room = tree_nodes(batch, target.route.traits.fewest_tree_nodes)
     nodes = np.arange(batch * room + 1)
 
     def curve(model: Model, room: int) -> np.ndarray:
-        return _curve(_cached_times(model, batch, room), nodes, convex=model.config.experts is None)
+        return _curve(_cached_times(model, batch, room, timer), nodes, convex=model.config.experts is None)
 
     verify = curve(target, room)
     draft = curve(small, draft_pass_nodes(room)) if small else np.zeros_like(verify)
     return Costs(verify, draft)
 
 
-def measured_plain_step(target: Model, batch: int) -> float:
+def measured_plain_step(target: Model, batch: int, timer: Timer = seconds_of) -> float:
     """Seconds, in a program whose trees have room for the root alone."""
-    return max(_cached_times(target, batch, 1).values())
+    return max(_cached_times(target, batch, 1, timer).values())
 
 
-def time_passes(model: Model, batch: int, nodes: int) -> dict[int, float]:
+def time_passes(model: Model, batch: int, nodes: int, timer: Timer = seconds_of) -> dict[int, float]:
     """Median seconds of a [batch, nodes] pass, by its live nodes. Sizes take turns, in case the machine drifts."""
     sizes = sorted({size for size in _LIVE_NODES if batch // 2 <= size < batch * nodes} | {batch * nodes})
     cache = _full_cache(model, batch)
     order = np.arange(batch * nodes).reshape(nodes, batch).T  # the rows fill evenly
 
     def seconds(size: int) -> float:
-        started = time.perf_counter()
-        _one_pass(model, cache, order < size).block_until_ready()
-        return time.perf_counter() - started
+        return timer(lambda: _one_pass(model, cache, order < size).block_until_ready())
 
     seconds(sizes[0])  # compiles
     rounds: list[list[float]] = []
@@ -105,12 +113,12 @@ def _curve(seconds: dict[int, float], nodes: np.ndarray, *, convex: bool = True)
     return curve.astype(np.float32)
 
 
-def _cached_times(model: Model, batch: int, nodes: int) -> dict[int, float]:
+def _cached_times(model: Model, batch: int, nodes: int, timer: Timer) -> dict[int, float]:
     if model.route.traits.is_interpreted:
         assumed = Costs.assumed(model, None, batch)
         return {size: float(assumed.of_verifying(jnp.int32(size))) for size in (1, batch * nodes)}
     if model.placement.spans_hosts:  # they must all run the passes, whatever each has on its disk
-        return time_passes(model, batch, nodes)
+        return time_passes(model, batch, nodes, timer)
     software = _FORMAT_VERSION, __version__, jax.__version__, model.route
     layouts = sorted(kind.layout for kind in formats_in(model.params))
     work = model.config, layouts, model.precision, model.dtype, model.placement.shards, batch, nodes
@@ -118,6 +126,6 @@ def _cached_times(model: Model, batch: int, nodes: int) -> dict[int, float]:
     path = cache_folder() / "costs" / f"{key}.json"
     if stored := read_cached(path):
         return {int(size): seconds for size, seconds in json.loads(stored)["seconds"].items()}
-    seconds = time_passes(model, batch, nodes)
+    seconds = time_passes(model, batch, nodes, timer)
     keep_if_possible(path, json.dumps({"version": _FORMAT_VERSION, "seconds": seconds}).encode(), "a step's timing")
     return seconds

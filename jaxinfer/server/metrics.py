@@ -1,5 +1,6 @@
 """/metrics."""
 
+import threading
 from collections.abc import Callable, Iterator
 
 import jax.monitoring
@@ -8,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.engine.warm_up import BACKGROUND_THREAD
 from jaxinfer.outputs import Completion
 
 _FIRST_TOKEN_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
@@ -37,7 +39,7 @@ class Metrics(Collector):
         self._requests = counter("requests", "Requests to generate, by status; 499 is a client that left", "status")
         self._tokens = counter("tokens", "Of finished sequences; cached ones are among the prompt's", "kind")
         self._steps = counter("steps", "Passes of the model that finished sequences took after prefill")
-        self._compilations = counter("compilations", "Programs compiled since start-up")
+        self._compilations = counter("compilations", "Programs that were compiled while requests waited")
         self._first_token = histogram("first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_S)
         self._token = histogram("token_seconds", "A sequence's mean time for each later token", _TOKEN_S)
         gauges(
@@ -72,5 +74,5 @@ class Metrics(Collector):
             self._token.observe(1 / stats.decode_tokens_per_s)
 
     def _count_compilation(self, event: str, duration_secs: float, **_: str | int) -> None:
-        if event.endswith("backend_compile_duration"):
+        if event.endswith("backend_compile_duration") and threading.current_thread().name != BACKGROUND_THREAD:
             self._compilations.inc()

@@ -5,20 +5,19 @@ import asyncio
 import pytest
 
 from jaxinfer import LLM, GenerationError, SamplingParams
-from jaxinfer.engine import async_engine, model_runner
+from jaxinfer.engine import async_engine
 from jaxinfer.engine.async_engine import AsyncEngine
 from jaxinfer.server.metrics import Metrics
-from tests.generating import answers
+from tests.generating import answers, wrap_runs
 
 
 def test_a_failed_run_fails_its_own_requests_and_compiling_is_counted(tiny, monkeypatch):
     llm = LLM(tiny, draft="none", max_batch=1, cache_tokens=48)
-    run_prefill = model_runner.run_prefill
     metrics = Metrics(llm.engine.scheduler)
     engine = AsyncEngine(llm.engine)
 
     def fail_once(*_):
-        monkeypatch.setattr(model_runner, "run_prefill", run_prefill)
+        monkeypatch.undo()
         raise RuntimeError("out of memory")
 
     async def ask_twice():
@@ -30,7 +29,7 @@ def test_a_failed_run_fails_its_own_requests_and_compiling_is_counted(tiny, monk
             await anext(failed.outputs())
         return [output async for _, output in served.outputs()]
 
-    monkeypatch.setattr(model_runner, "run_prefill", fail_once)
+    wrap_runs(monkeypatch, "prefill", fail_once)
     (output,) = asyncio.run(asyncio.wait_for(ask_twice(), 120))
     engine.stop()
     assert output.completion.finish_reason == "length"

@@ -12,14 +12,14 @@ import pytest
 
 from jaxinfer import LLM, GenerationError, SamplingParams
 from jaxinfer.decode.budget import Costs
-from jaxinfer.engine import model_runner
+from jaxinfer.engine import draft_policy
 from jaxinfer.text.constraint import Constraint
 from jaxinfer.text.schema.lark import JsonGrammar
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.checkpoints import torch_logits
 from tests.drafting import Braggart, cpu_like, free_costs
 from tests.families import SETTINGS
-from tests.generating import answers
+from tests.generating import answers, record_runs, wrap_runs
 from tests.speculators import write_speculator, write_target
 
 ITEM = {"type": "object", "properties": {"colour": {"enum": ["red", "green"]}, "weight": {"type": "integer"}}}
@@ -40,7 +40,7 @@ PARAMS = [
 
 @pytest.fixture(autouse=True)
 def cheap_drafts(monkeypatch):
-    monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
+    monkeypatch.setattr(draft_policy, "measured_costs", lambda target, small, batch, _: cpu_like(batch, 0.02))
 
 
 @pytest.fixture(scope="module")
@@ -84,10 +84,9 @@ def test_a_draft_model_a_batch_preemption_and_an_interruption_change_no_bit(tiny
     assert drafted[0].stats.steps < len(drafted[0].token_ids) / 5
 
     stream = llm.stream(PROMPTS[0], PARAMS[0])
-    run_verify = model_runner.run_verify
     start = next(stream) + next(stream)
     with monkeypatch.context() as patch:
-        patch.setattr(model_runner, "run_verify", lambda *arguments: run_verify(*arguments) and 1 / 0)
+        wrap_runs(patch, "verify", lambda run, *_: run() and 1 / 0)
         with pytest.raises(ZeroDivisionError):
             llm.engine.step()
     assert start + "".join(stream) == expected[0].text
@@ -95,9 +94,7 @@ def test_a_draft_model_a_batch_preemption_and_an_interruption_change_no_bit(tiny
 
 def test_a_forbidden_guess_is_never_verified(tiny, expected, monkeypatch):
     llm = LLM(tiny, draft=Braggart(tokenizer_id := 95), max_batch=1)
-    verified = []
-    run_verify = model_runner.run_verify
-    monkeypatch.setattr(model_runner, "run_verify", lambda *given: verified.append(given[-1]) or run_verify(*given))
+    verified = record_runs(monkeypatch, "verify", lambda *inputs: inputs[-1])
     assert llm.tokenizer.decode([tokenizer_id]) == "~"
     assert answers(llm.generate(PROMPTS[:1], PARAMS[0])) == answers(expected[:1])
     trees = [one.draft.tree for one in verified]
@@ -108,7 +105,7 @@ def test_a_forbidden_guess_is_never_verified(tiny, expected, monkeypatch):
 
 
 def test_a_batch_with_no_constraint_stays_in_the_loop(plain, monkeypatch):
-    monkeypatch.setattr(model_runner, "run_propose", lambda *_: pytest.fail("it went to the host"))
+    wrap_runs(monkeypatch, "propose", lambda *_: pytest.fail("it went to the host"))
     assert len(plain.generate("x", SamplingParams(max_tokens=9, min_tokens=9, stop_token_ids=[3]))[0].token_ids) == 9
 
 
@@ -122,7 +119,7 @@ def test_a_constraint_that_runs_out_of_tokens_fails_its_request_alone(plain, exp
 @pytest.mark.slow
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family(written, family, monkeypatch):
-    monkeypatch.setattr(model_runner, "measured_costs", free_costs)  # or a model with experts would not draft
+    monkeypatch.setattr(draft_policy, "measured_costs", free_costs)  # or a model with experts would not draft
     monkeypatch.setattr(Costs, "assumed", free_costs)
     folder, _ = written(family)
     alone, drafted = (

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM, ModelError, SamplingParams
-from jaxinfer.engine import drafter_choice, model_runner
+from jaxinfer.engine import draft_policy, drafter_choice
 from jaxinfer.loading import draft
 from jaxinfer.spec.draft_model import ModelDrafter
 from tests.checkpoints import BYTE_TOKENS, SMOLLM, edit_json, edit_tensors, write_byte_tokenizer, write_model
 from tests.drafting import FREE, Braggart, cpu_like
-from tests.generating import answers, interrupt_a_run
+from tests.generating import answers, interrupt_a_run, record_runs
 
 PROMPTS = ["Hello", "abc " * 50, [5, 6, 7] * 11]
 PARAMS = [
@@ -27,7 +27,7 @@ PARAMS = [
 
 @pytest.fixture(autouse=True)
 def cheap_drafts(monkeypatch):
-    monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
+    monkeypatch.setattr(draft_policy, "measured_costs", lambda target, small, batch, _: cpu_like(batch, 0.02))
 
 
 @pytest.mark.slow
@@ -187,14 +187,10 @@ def test_the_draft_model_never_shortens_the_context(tiny, editable, monkeypatch,
 
 @pytest.mark.slow
 def test_where_empty_places_cost_time_a_useless_drafter_gets_a_narrow_program(tiny, monkeypatch):
-    monkeypatch.setattr(model_runner, "measured_costs", lambda *_: FREE)
-    monkeypatch.setattr(model_runner, "measured_plain_step", lambda *_: 0.5)
+    monkeypatch.setattr(draft_policy, "measured_costs", lambda *_: FREE)
+    monkeypatch.setattr(draft_policy, "measured_plain_step", lambda *_: 0.5)
     monkeypatch.setattr("jaxinfer.engine.scheduler.MAX_STEPS_PER_RUN", 1)
-    run_decode = model_runner.run_decode
-    widths = []
-    monkeypatch.setattr(
-        model_runner, "run_decode", lambda *args: widths.append(len(args[4].verify) - 1) or run_decode(*args)
-    )
+    widths = record_runs(monkeypatch, "decode", lambda batch, costs, steps: costs.tree_nodes(1))
     LLM(tiny, route="xla", draft=Braggart(0)).generate("Hello", SamplingParams(max_tokens=129, temperature=1, seed=0))
     assert 2 * widths.count(16) + widths.count(1) < 128 / 0.9
     assert 16 in widths[64:]

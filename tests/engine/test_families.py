@@ -6,7 +6,8 @@ import pytest
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.decode.budget import Costs
-from jaxinfer.engine import model_runner, programs, scheduler
+from jaxinfer.engine import draft_policy, scheduler
+from jaxinfer.engine.program_key import ProgramKey
 from jaxinfer.evals.quality import divergence, predict
 from tests.checkpoints import torch_logits
 from tests.drafting import free_costs
@@ -21,7 +22,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def drafting_is_free(monkeypatch):
-    monkeypatch.setattr(model_runner, "measured_costs", free_costs)
+    monkeypatch.setattr(draft_policy, "measured_costs", free_costs)
     monkeypatch.setattr(Costs, "assumed", free_costs)
 
 
@@ -100,7 +101,6 @@ def test_prefill_needs_no_more_working_memory_for_a_longer_context(tmp_path, rou
     write_family(tmp_path, "qwen3_5_moe_text", max_position_embeddings=32_768)
     sizes = []
     for tokens in (2048, 20_480):
-        one = LLM(tmp_path, draft="none", route=route, cache_tokens=tokens).engine.runner
-        arguments = one.model, one.drafter, one.device_state, one._pack([], 1, 128, tokens), 128
-        sizes.append(programs.prefill_program.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
+        programs = LLM(tmp_path, draft="none", route=route, cache_tokens=tokens).engine.runner.programs
+        sizes.append(programs.get(ProgramKey("prefill", 1, tokens, 128)).memory_analysis().temp_size_in_bytes)
     assert sizes[1] - sizes[0] < 16 * (20_480 - 2048)  # a few numbers for each token

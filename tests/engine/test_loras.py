@@ -9,10 +9,10 @@ import torch
 
 import jaxinfer
 from jaxinfer import LLM, ModelError, RequestError, SamplingParams
-from jaxinfer.engine import model_runner
+from jaxinfer.engine import draft_policy
 from tests.adapters import random_lora, write_adapter
 from tests.drafting import cpu_like
-from tests.generating import answers, set_traits
+from tests.generating import answers, record_runs, set_traits
 
 PROMPT = "A prompt that fills some pages of the cache, " * 2
 PARAMS = [SamplingParams(max_tokens=30, presence_penalty=-3, lora=name) for name in ("a", None, "b", "c")]
@@ -71,9 +71,7 @@ def test_changing_adapters_compiles_nothing_and_says_which_weights_made_each_tok
 
 
 def test_a_batch_with_no_adapter_runs_the_program_that_has_none(llm, alone, monkeypatch):
-    seen = []
-    run = model_runner.run_decode
-    monkeypatch.setattr(model_runner, "run_decode", lambda *given: seen.append(given[3].adapters) or run(*given))
+    seen = record_runs(monkeypatch, "decode", lambda batch, *_: batch.adapters)
     llm.generate(PROMPT, PARAMS[1])
     assert seen and set(seen) == {None}
 
@@ -114,7 +112,7 @@ def test_mixed_passes_runs_ahead_and_grammars_keep_adapters_apart(tiny, loras, m
     prompts = [PROMPT[at:] for at in range(0, 50, 10)]
     params = [*PARAMS, replace(PARAMS[0], regex="[a-z]{9}")]
     plain = LLM(tiny, loras=loras, max_batch=1, **options | {"draft": "none"})
-    monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
+    monkeypatch.setattr(draft_policy, "measured_costs", lambda target, small, batch, _: cpu_like(batch, 0.02))
     set_traits(monkeypatch, mixes_passes=True, runs_ahead=True)
     expected = plain.generate(prompts, params)
     llm = LLM(tiny, loras=loras, max_batch=2, **options)

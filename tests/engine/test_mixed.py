@@ -3,7 +3,7 @@
 import pytest
 
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.engine import model_runner
+from jaxinfer.engine import draft_policy
 from jaxinfer.engine.batch import Mixed, Prefill
 from tests.drafting import cpu_like
 from tests.generating import answers, set_traits
@@ -22,7 +22,7 @@ PARAMS = [
 
 def assert_mixing_changes_no_bit(monkeypatch, model, draft="none", params=PARAMS):
     expected = LLM(model, draft="none", max_batch=1).generate(PROMPTS, params)
-    monkeypatch.setattr(model_runner, "measured_costs", lambda target, small, batch: cpu_like(batch, 0.02))
+    monkeypatch.setattr(draft_policy, "measured_costs", lambda target, small, batch, _: cpu_like(batch, 0.02))
     set_traits(monkeypatch, mixes_passes=True, prefill_chunks=(64,))
     llm = LLM(model, draft=draft, max_batch=4)
     works = []

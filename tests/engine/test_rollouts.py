@@ -11,7 +11,7 @@ import torch
 
 import jaxinfer
 from jaxinfer import LLM, GenerationError, RequestError, SamplingParams
-from jaxinfer.engine import model_runner
+from jaxinfer.engine import draft_policy
 from jaxinfer.sampling_params import with_own_seeds
 from tests.drafting import free_costs
 from tests.generating import answers
@@ -103,7 +103,7 @@ def test_a_group_s_samples_differ_share_their_prompt_and_are_the_same_in_any_bat
 
 
 def test_a_group_s_members_draft_for_each_other(tiny, monkeypatch):
-    monkeypatch.setattr(model_runner, "measured_costs", free_costs)
+    monkeypatch.setattr(draft_policy, "measured_costs", free_costs)
     params = SamplingParams(max_tokens=30, temperature=0.001, seed=0, n=3)
     group = LLM(tiny, max_batch=1).generate("Hi", params)
     apart = LLM(tiny, max_batch=1).generate(["Hi"] * 3, with_own_seeds(replace(params, n=1), 3))

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.engine import model_runner, output_processor, scheduler
-from tests.generating import answers, set_traits
+from jaxinfer.engine import output_processor, scheduler
+from tests.generating import answers, record_runs, set_traits, wrap_runs
 
 PROMPTS = ["Hello", "abc " * 20, [5, 6, 7] * 11, "The last one"]
 PARAMS = [
@@ -25,14 +25,9 @@ def expected(tiny):
 @pytest.fixture
 def threads(monkeypatch):
     """The thread of each run."""
-    seen = []
-    run_decode = model_runner.run_decode
     set_traits(monkeypatch, runs_ahead=True)
     monkeypatch.setattr(scheduler, "MAX_STEPS_PER_RUN", 3)
-    monkeypatch.setattr(
-        model_runner, "run_decode", lambda *given: seen.append(threading.current_thread()) or run_decode(*given)
-    )
-    return seen
+    return record_runs(monkeypatch, "decode", lambda *_: threading.current_thread())
 
 
 @pytest.mark.parametrize("cache_tokens", [pytest.param(1024, marks=pytest.mark.slow), 240])
@@ -53,17 +48,16 @@ def test_the_device_works_while_the_host_makes_text(tiny, threads, monkeypatch):
     llm = LLM(tiny, max_batch=2, cache_tokens=1024)
     started = threading.Event()
     stream = llm.stream(PROMPTS[0], PARAMS[0])
-    run_decode = model_runner.run_decode
     llm.engine.step()  # the prompt
 
-    def noting(*given):
+    def noting(run, *_):
         if threads:
             started.set()
-        return run_decode(*given)
+        return run()
 
     process = output_processor.OutputProcessor.process
     overlapped = []
-    monkeypatch.setattr(model_runner, "run_decode", noting)
+    wrap_runs(monkeypatch, "decode", noting)
     monkeypatch.setattr(
         output_processor.OutputProcessor,
         "process",
@@ -90,7 +84,7 @@ def test_a_run_that_is_under_way_survives_aborts_failures_and_a_released_cache(t
     llm.release_cache()
     until_a_run_is_ahead()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(model_runner, "run_decode", lambda *_: 1 / 0)
+        wrap_runs(patch, "decode", lambda *_: 1 / 0)
         "".join(kept)
     "".join(kept)
     assert answers([kept.completion]) == answers(expected[3:])

@@ -6,8 +6,8 @@ import pytest
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.backends.reference.sampling import RunPlan
-from jaxinfer.engine import model_runner
 from jaxinfer.engine.batch import plan_for
+from tests.generating import record_runs
 
 PROMPT = "abcabcabcab"
 SETTINGS = {
@@ -24,15 +24,7 @@ SETTINGS = {
 @pytest.fixture
 def plans(monkeypatch):
     """Those of the runs so far."""
-    seen = []
-    run = model_runner.run_decode
-
-    def recording(model, drafter, device_state, batch, *rest):
-        seen.append(batch.sequences.plan)
-        return run(model, drafter, device_state, batch, *rest)
-
-    monkeypatch.setattr(model_runner, "run_decode", recording)
-    return seen
+    return record_runs(monkeypatch, "decode", lambda batch, *_: batch.sequences.plan)
 
 
 def assert_same(usual, llm, **settings):

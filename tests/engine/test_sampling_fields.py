@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from jaxinfer import LLM, RequestError, SamplingParams
-from jaxinfer.engine import model_runner
+from jaxinfer.engine import draft_policy
 from tests.drafting import free_costs
 
 PROMPT = [5, 6, 7, 8]
@@ -17,7 +17,7 @@ GREEDY = SamplingParams(max_tokens=30)
 def llm(tiny):
     """Its twin drafts for it, so that these fields are met inside deep trees."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model_runner, "measured_costs", free_costs)
+        patch.setattr(draft_policy, "measured_costs", free_costs)
         llm = LLM(tiny, draft=tiny, max_batch=1)
         llm.warm_up()
     return llm

@@ -13,11 +13,14 @@ from jaxinfer import SamplingParams
 from jaxinfer.decode.sequences import Status
 from jaxinfer.engine import engine
 from jaxinfer.engine.batch import Mixed, RowResult, run_limit
+from jaxinfer.engine.draft_policy import DraftPolicy
 from jaxinfer.engine.hybrid_cache_manager import HybridCacheManager
 from jaxinfer.engine.kv_cache_manager import KVCacheManager
+from jaxinfer.engine.program_key import ProgramKey
 from jaxinfer.engine.request import Request, Token
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.sharding import Placement
+from jaxinfer.spec import NoDrafter
 
 TOKENIZER = SimpleNamespace(decode=lambda ids, **_: "x" * len(ids), special_id=lambda text: None)
 
@@ -40,7 +43,8 @@ class Device:
         )
         self.slots = {} if slots else None
         self.scheduler = Scheduler(self.cache, 3, self.chunks, mixes=mixes)
-        self.engine = engine.Engine(SimpleNamespace(tokenizer=TOKENIZER), self.scheduler, self, Placement())
+        policy = DraftPolicy(lambda: (None, NoDrafter()))
+        self.engine = engine.Engine(SimpleNamespace(tokenizer=TOKENIZER), self.scheduler, self, policy, Placement())
         self.pools = [{} for _ in range(1 + has_draft)]
         self.disk = {}
         self.rng = random.Random(0)
@@ -72,12 +76,15 @@ class Device:
         [request] = work.requests
         return [self._prefill(request, work.tokens, request.blocks.cached + work.tokens * (not work.draft_only))]
 
-    def decode(self, work):
+    def decode_key(self, work, rows, nodes):
+        return ProgramKey("decode", rows, 0, nodes)
+
+    def decode(self, work, key, costs):
         self.runs.append("decode")
         results = list(map(self._decode, work.requests))
         if self.interrupted:
             raise KeyboardInterrupt
-        return SimpleNamespace(work=work, results=results)
+        return SimpleNamespace(work=work, key=key, results=results)
 
     def results(self, run):
         return run.results, 1e-3
@@ -248,7 +255,7 @@ def test_no_page_is_lost_or_written_while_shared_and_every_answer_is_right(slot_
             seen["mixed"] += "mixed" in self.device.runs
             seen["preemptions"] += self.device.scheduler.preemptions
 
-    run_state_machine_as_test(Traffic, settings=settings(max_examples=150, stateful_step_count=25))
+    run_state_machine_as_test(Traffic, settings=settings(max_examples=300, stateful_step_count=25))
     assert min(seen[kind] for kind in ("shared", "preemptions", "interruptions")) > 10
     assert seen["mixed"]
 

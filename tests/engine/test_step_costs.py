@@ -11,7 +11,7 @@ NOISY = {1: 61.0, 2: 60.0, 4: 66.0, 5: 95.0, 6: 80.0, 8: 96.0, 16: 176.0}
 def timed(monkeypatch, tmp_path):
     calls = []
     monkeypatch.setattr(step_costs, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(step_costs, "time_passes", lambda model, *shape: calls.append(shape) or NOISY)
+    monkeypatch.setattr(step_costs, "time_passes", lambda model, *shape: calls.append(shape[:2]) or NOISY)
     return calls
 
 

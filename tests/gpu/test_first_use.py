@@ -15,7 +15,7 @@ from jaxinfer import LLM, ModelError
 from jaxinfer.backends.gpu import autotune, trial_memory, trials
 from jaxinfer.backends.gpu.autotune import choose_kernels
 from jaxinfer.backends.gpu.kernels import XLA, Card, Kernel, candidates
-from jaxinfer.backends.gpu.operations import EXAMPLES, Attention, Delta, Lookup, Matmul, Rope
+from jaxinfer.backends.gpu.operations import EXAMPLES, Attention, Delta, Lookup, Matmul, Norm, Rope
 from jaxinfer.backends.gpu.results import TrialResult, TrialResults
 from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.backends.route import Route
@@ -76,6 +76,17 @@ def test_a_sound_kernel_is_checked_once(monkeypatch, caplog):
     assert (route.kernels, route.is_batch_invariant, caplog.text) == (("mosaic",), True, "")
     forbid_trials(monkeypatch)
     assert route_for(ROPE) == route
+
+
+def test_an_operation_that_the_first_trace_missed_gets_a_trial_and_a_slow_kernel_is_named(monkeypatch, caplog):
+    made = pass_every_trial(monkeypatch)
+    route = route_for(ROPE)
+    assert route.kernel_for(Norm(96)) == MOSAIC
+    assert (made[-1][0], caplog.text) == ((Norm(96), MOSAIC), "")
+
+    remember((Norm(160), TrialResult(MOSAIC, fault="it crashed")), (Norm(160), TrialResult(XLA, 1.0)))
+    assert route.kernel_for(Norm(160)) == XLA
+    assert "norm 160 wide runs on xla, so its results can depend on the batch" in caplog.text
 
 
 @pytest.mark.parametrize(

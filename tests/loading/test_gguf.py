@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 import jaxinfer
 from jaxinfer import LLM, ModelError, SamplingParams
 from jaxinfer.cli.main import main
-from jaxinfer.engine import model_runner
+from jaxinfer.engine import draft_policy
 from jaxinfer.gguf_files.windows import with_window
 from jaxinfer.hub import open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
@@ -178,7 +178,7 @@ def test_a_file_that_mixes_types(mixed, route, error, caplog):
 
 @pytest.mark.slow
 def test_drafting_batching_and_the_cache_change_no_token(mixed, monkeypatch):
-    monkeypatch.setattr(model_runner, "measured_costs", free_costs)
+    monkeypatch.setattr(draft_policy, "measured_costs", free_costs)
     prompts = [f"A start that fills some pages of the cache, and {n}" for n in range(3)]
     params = [SamplingParams(max_tokens=24, temperature=n / 2, seed=n) for n in range(3)]
     plain = LLM(mixed[0], draft="none", max_batch=1, prefix_cache=False).generate(prompts, params)

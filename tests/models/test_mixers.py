@@ -11,7 +11,7 @@ import jaxinfer
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.bench.synthetic import random_model
-from jaxinfer.engine import model_runner
+from jaxinfer.engine import draft_policy
 from jaxinfer.kv_cache.pool import PoolLayout
 from jaxinfer.models.layer import Layer, layer_record
 from jaxinfer.models.mixers.base import Mixer
@@ -114,7 +114,7 @@ def test_decoding_with_a_cache_agrees_with_a_pass_over_the_whole_sequence(tallyi
 
 
 def test_drafting_mixed_passes_and_the_prefix_cache_change_no_token(tallying, plain, monkeypatch):
-    monkeypatch.setattr(model_runner, "measured_costs", free_costs)
+    monkeypatch.setattr(draft_policy, "measured_costs", free_costs)
     set_traits(monkeypatch, mixes_passes=True)
     llm = LLM(tallying, draft=tallying, max_batch=4)
     drafted = llm.generate(PROMPTS, PARAMS)

@@ -204,7 +204,7 @@ def test_the_log_names_what_compiles_and_each_request_but_no_prompt(server):
     wait_until(
         lambda: re.search(r"POST /v1/completions 200 in .* s: 3 prompt tokens, 0 cached, 2 generated\n", server.log)
     )
-    assert "Compiling decoding, for a batch of 2" in server.log
+    assert "and decoding for a batch of 2" in server.log
     assert "secret" not in server.log
 
 

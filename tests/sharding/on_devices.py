@@ -11,7 +11,7 @@ import optax
 
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.engine import model_runner, step_costs
+from jaxinfer.engine import draft_policy, step_costs
 from jaxinfer.spec.hidden_state import HiddenStateDrafter
 from tests.adapters import random_lora
 from tests.drafting import free_costs
@@ -26,8 +26,8 @@ def engine(folder):
     params = SamplingParams(max_tokens=48)
     mesh = jax.make_mesh((4,), ["x"])
     expected = [one.token_ids for one in LLM(folder, draft="none", max_batch=1).generate(PROMPTS, params)]
-    model_runner.measured_costs = free_costs
-    model_runner.measured_plain_step = lambda *_: 1
+    draft_policy.measured_costs = free_costs
+    draft_policy.measured_plain_step = lambda *_: 1
     with tempfile.TemporaryDirectory() as kept:
         for cached in (0, 48):
             llm = LLM(folder, draft=folder, mesh=mesh, max_batch=1, cache_dir=kept)
@@ -162,8 +162,8 @@ def trained_drafters(folder):
     """They borrow a table that is split among the devices."""
     params = SamplingParams(max_tokens=48)
     mesh = jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
-    model_runner.measured_costs = free_costs
-    model_runner.measured_plain_step = lambda *_: 1
+    draft_policy.measured_costs = free_costs
+    draft_policy.measured_plain_step = lambda *_: 1
     HiddenStateDrafter.with_own_costs = lambda _, budget: budget
     target = write_target(Path(folder, "target"))
     for kind in CONFIGS:

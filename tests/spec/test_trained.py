@@ -14,7 +14,7 @@ import jaxinfer
 from jaxinfer import LLM, ModelError, SamplingParams
 from jaxinfer.decode.budget import Budget, Costs
 from jaxinfer.decode.loop import LoopState, decode, prefill
-from jaxinfer.engine import model_runner
+from jaxinfer.engine import draft_policy
 from jaxinfer.hub import open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.mtp import MtpSource
@@ -125,7 +125,7 @@ def limited(sequences, length):
 @pytest.mark.parametrize("kind", ["DFlash", pytest.param("EAGLE-3", marks=pytest.mark.slow)])
 @pytest.mark.slow
 def test_the_answers_are_unchanged_in_a_batch_and_from_the_disk(target, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(model_runner, "measured_costs", free_costs)
+    monkeypatch.setattr(draft_policy, "measured_costs", free_costs)
     folder = write_speculator(tmp_path / "drafter", kind)
     prompts = ["A prompt that fills two pages of it", "Hi"]
     params = [SamplingParams(max_tokens=24), SamplingParams(max_tokens=24, temperature=0.7, seed=3)]

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 import jaxinfer
 from jaxinfer import LLM, ModelError, RequestError, SamplingParams, Training
-from jaxinfer.engine import model_runner
+from jaxinfer.engine import draft_policy
 from jaxinfer.spec.hidden_state import HiddenStateDrafter
 from tests.checkpoints import edit_json, torch_logits
 from tests.drafting import free_costs
@@ -79,7 +79,7 @@ def test_a_drafter(tiny, sums, tmp_path, caplog, monkeypatch):
     first = made["held_out"]["accepted to depth 1"]
     assert first["after"] > first["before"] + max(0.15, 3 * first["error"])
 
-    monkeypatch.setattr(model_runner, "measured_costs", free_costs)
+    monkeypatch.setattr(draft_policy, "measured_costs", free_costs)
     monkeypatch.setattr(HiddenStateDrafter, "with_own_costs", lambda _, budget: budget)
     plain, drafted = (
         LLM(tiny, max_batch=1, **draft).chat([{"role": "user", "content": "19 + 21?"}], SamplingParams(max_tokens=24))

@@ -1,6 +1,8 @@
 """The `pallas` route."""
 
+import functools
 import hashlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +23,8 @@ from jaxinfer.backends.traits import GPU_TRAITS, RouteTraits
 from jaxinfer.quant.arrays import Quantized
 from pallas_kernels import has_triton
 
+logger = logging.getLogger(__name__)
+
 _ARITHMETIC_VERSION = 2  # of the Mosaic kernels; raise it whenever one of them comes to round differently
 _ONE_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL",
@@ -32,7 +36,7 @@ _ONE_GRAPH = {
 class PallasRoute(GpuRoute):
     """The back end for GPUs: it sends each operation to the kernel that was chosen for it.
 
-    An operation that has not been checked on the card runs in XLA, unless `unchecked` names the kernels to trust.
+    Before `for_program` it runs everything in XLA, unless `unchecked` names kernels to trust without a trial.
     """
 
     card: Card
@@ -92,7 +96,7 @@ class PallasRoute(GpuRoute):
         needed = operations_of(trace, self.card, has_adapters=self.has_adapters)
         if self.unchecked:
             kernels = zip(needed, map(self.kernel_for, needed), strict=True)
-            results = [TrialResult(one, same_bits=one.promises_same_bits(op)) for op, one in kernels]
+            results = [TrialResult(kernel, same_bits=kernel.promises_same_bits(op)) for op, kernel in kernels]
             graphed = self.graphed
         else:
             autotune.early_trials.wait()
@@ -102,9 +106,13 @@ class PallasRoute(GpuRoute):
         return replace(self, chosen=chosen, graphed=graphed)
 
     def kernel_for(self, operation: Operation) -> Kernel:
-        checked = (kernel for one, kernel, _ in self.chosen if one == operation)
-        trusted = (one for one in candidates(operation, self.card, on_request=True) if one.name in self.unchecked)
-        return next(checked, None) or next(trusted, XLA)
+        for known, kernel, _ in self.chosen:
+            if known == operation:
+                return kernel
+        if self.unchecked:
+            usable = candidates(operation, self.card, on_request=True)
+            return next((kernel for kernel in usable if kernel.name in self.unchecked), XLA)
+        return _choose_late(operation, self.card, self.is_batch_invariant) if self.chosen else XLA
 
     def _on(self, operation: Operation) -> GpuRoute:
         return self.kernel_for(operation).route(self.card)
@@ -154,6 +162,15 @@ class PallasRoute(GpuRoute):
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
         return self._on(Sampling(logits.shape[1])).summarize(logits, count, live)
+
+
+@functools.cache
+def _choose_late(operation: Operation, card: Card, is_expected_invariant: bool) -> Kernel:
+    """For an operation that a program asks for, and that `for_program` did not see. Its trial is made now."""
+    [result] = autotune.choose_kernels([operation], card)
+    if is_expected_invariant and not result.same_bits and operation != Lookup():
+        logger.warning("%s runs on %s, so its results can depend on the batch", operation, result.kernel)
+    return result.kernel
 
 
 @dataclass(frozen=True, eq=False)

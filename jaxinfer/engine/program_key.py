@@ -1,0 +1,46 @@
+"""The name of each compiled program of the engine."""
+
+from typing import Literal, NamedTuple
+
+from jaxinfer.backends.reference.sampling import RunPlan
+from jaxinfer.decode.processors import Chain
+
+# A step under a grammar is "propose" and then "verify". See `programs` for all five.
+ProgramKind = Literal["prefill", "mixed", "decode", "propose", "verify"]
+
+
+class ProgramKey(NamedTuple):
+    """Everything that makes another compiled program for one model and drafter. A new field multiplies their number."""
+
+    kind: ProgramKind
+    rows: int  # of a mixed pass, those that are decoding
+    width: int  # of the token buffer
+    tokens: int  # in the pass for "prefill" and "mixed", and otherwise in each row's tree
+    plan: RunPlan | None = None
+    has_adapters: bool = False
+    processors: tuple[Chain, ...] = ()
+
+    def __str__(self) -> str:
+        work = {
+            "prefill": f"prefill of {self.tokens} tokens",
+            "mixed": f"a mixed pass of {self.tokens} tokens",
+            "decode": f"decoding for a batch of {self.rows}",
+            "propose": f"drafting under a grammar for a batch of {self.rows}",
+            "verify": f"verifying under a grammar for a batch of {self.rows}",
+        }
+        return f"{work[self.kind]}, with up to {self.width} tokens of context"
+
+    def covers(self, other: "ProgramKey") -> bool:
+        """Whether this program can do the other's work, with more padding. A batch's shape changes no token."""
+        if self.kind in ("prefill", "mixed"):
+            has_room = self.tokens >= other.tokens
+        else:  # any tree will do, as it only decides how many tokens a step yields
+            has_room = self.tokens > 1 or other.tokens == 1
+        return (
+            (self.kind, self.processors) == (other.kind, other.processors)
+            and has_room
+            and self.rows >= other.rows
+            and self.width >= other.width
+            and self.plan in (None, other.plan)
+            and self.has_adapters >= other.has_adapters
+        )
