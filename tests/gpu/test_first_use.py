@@ -27,7 +27,7 @@ from jaxinfer.cli import info
 from jaxinfer.cli.main import main
 from jaxinfer.defaults import MEMORY_FRACTION_VARIABLES
 from jaxinfer.loading import model as loading
-from jaxinfer.loading.transformers_weights import TransformersStorage
+from jaxinfer.loading.checkpoint import CheckpointStorage
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.spec.lookup import LookupDrafter
 
@@ -193,9 +193,9 @@ def with_card_memory(monkeypatch, gigabytes):
 def test_trials_run_from_shapes_while_the_weights_are_fetched(monkeypatch, gigabytes, has_whole_card):
     fetching = threading.Event()
     placed = []
-    open_weights = TransformersStorage.open
+    open_weights = CheckpointStorage.open
     to_device = loading.to_device
-    monkeypatch.setattr(TransformersStorage, "open", lambda storage: fetching.set() or open_weights(storage))
+    monkeypatch.setattr(CheckpointStorage, "open", lambda storage: fetching.set() or open_weights(storage))
     monkeypatch.setattr(
         loading, "to_device", lambda *args, **more: placed.append(len(made)) or to_device(*args, **more)
     )
