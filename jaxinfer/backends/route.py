@@ -208,8 +208,10 @@ class Route:
         positions: Array,
         live: Array,
         plan: sampling.RunPlan | None = None,
+        masks: Array | None = None,
     ) -> Array:
-        return sampling.sample(logits, rule, positions, plan)
+        """Picks a token at each node. `masks`, uint32 [batch, nodes, words], have a bit for each allowed token."""
+        return sampling.sample(sampling.with_masks(logits, masks), rule, positions, plan)
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
         """For [rows, vocab]: the log-sum-exp, and the `count` likeliest tokens, best first."""

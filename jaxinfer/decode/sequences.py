@@ -163,12 +163,6 @@ def is_in_mask(masks: Array, tokens: Array) -> Array:
     return (words >> (tokens % 32).astype(jnp.uint32)) & 1 == 1
 
 
-def unpack_masks(masks: Array, size: int) -> Array:
-    """uint32 [..., words] -> bool [..., size]."""
-    bits = ((masks[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1 == 1).reshape(*masks.shape[:-1], -1)[..., :size]
-    return jnp.pad(bits, [(0, 0)] * (masks.ndim - 1) + [(0, size - bits.shape[-1])])
-
-
 def check_token_ids(ids: Iterable[Any], vocab_size: int) -> None:
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, Integral):

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.sampling import if_needed, planned
+from jaxinfer.backends.reference.sampling import if_needed, planned, with_masks
 from jaxinfer.decode.processors import TokenPath
-from jaxinfer.decode.sequences import Sequences, Status, TopLogprobs, is_in_mask, unpack_masks
+from jaxinfer.decode.sequences import Sequences, Status, TopLogprobs, is_in_mask
 from jaxinfer.models.decoder import output_logits
 from jaxinfer.models.model import Model
 
@@ -76,14 +76,12 @@ def verify(
 
     plan = sequences.plan
     choosable = logits[..., : model.token_count]
-    if masks is not None:
-        choosable = jnp.where(unpack_masks(masks, model.token_count), choosable, -jnp.inf)
     sample = functools.partial(model.route.sample, rule=sequences.rule, positions=positions, live=tree.live, plan=plan)
     if sequences.processors is None:
-        choices = with_penalties(sample, choosable, sequences, tree, ancestry)
+        choices = with_penalties(functools.partial(sample, masks=masks), choosable, sequences, tree, ancestry)
         unusable = jnp.bool(False)
     else:
-        penalized = with_penalties(lambda scores: scores, choosable, sequences, tree, ancestry)
+        penalized = with_penalties(lambda scores: scores, with_masks(choosable, masks), sequences, tree, ancestry)
         rows = TokenPath(sequences.tokens, sequences.lengths, sequences.prompt_lengths)
         at_once = model.route.traits.branches_wait_for_host
         processed = sequences.processors.apply(penalized, rows, tree.tokens, ancestry, at_once=at_once)

@@ -150,7 +150,9 @@ def tokens(route):
     temperature, top_p, min_p = rng.random((3, batch), np.float32)
     top_k = rng.integers(0, vocab + 2, batch, np.int32)
     seeds = np.ones((batch, 2), np.uint32)
-    route.sample(logits, SamplingRule(temperature, top_k, top_p, min_p, seeds), np.ones(live.shape, np.int32), live)
+    arguments = logits, SamplingRule(temperature, top_k, top_p, min_p, seeds), np.ones(live.shape, np.int32), live
+    route.sample(*arguments)
+    route.sample(*arguments, masks=np.full((*live.shape, -(-logits.shape[-1] // 32)), 0x0F0F0F0E, np.uint32))
     route.summarize(logits[0], size(min(vocab, 20)), live[0])
     route.take_rows(logits[0].astype(jnp.bfloat16), rng.integers(-2, nodes + 2, size(9)))
     route.zeros((size(10**8),), np.uint8)

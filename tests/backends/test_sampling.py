@@ -52,3 +52,19 @@ def test_summary(route, count):
 def test_a_gpu_names_no_token_twice_where_few_are_possible():
     logits = np.where(np.arange(40) < 3, 0, -np.inf).astype(np.float32)[None]
     assert len(set(route_named("pallas-interpret").summarize(logits, 20, np.ones(1, bool))[1][0].tolist())) == 20
+
+
+def test_a_mask_gives_the_token_that_logits_of_minus_infinity_give(route):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=(1, 40, 70)).astype(np.float32)
+    allowed = rng.random((1, 40, 96)) < 0.3
+    allowed[0, 0] = True
+    masks = np.packbits(allowed, axis=-1, bitorder="little").view(np.uint32)
+    rule = SamplingRule(
+        *(np.array([value], kind) for value, kind in zip((1, 9, 0.9, 0), "fiff", strict=True)),
+        np.ones((1, 2), np.uint32),
+    )
+    arguments = rule, np.arange(40, dtype=np.int32)[None], np.ones((1, 40), bool)
+    expected = route.sample(np.where(allowed[..., :70], logits, -np.inf), *arguments)
+    np.testing.assert_array_equal(route.sample(logits, *arguments, masks=masks), expected)
+    assert (route.sample(logits, *arguments) != expected).any()

@@ -202,9 +202,16 @@ class NativeRoute(Route):
         return kernel(*states, *(part.reshape(-1, *part.shape[2:]) for part in steps), path)
 
     def sample(
-        self, logits: Array, rule: SamplingRule, positions: Array, live: Array, plan: RunPlan | None = None
+        self,
+        logits: Array,
+        rule: SamplingRule,
+        positions: Array,
+        live: Array,
+        plan: RunPlan | None = None,
+        masks: Array | None = None,
     ) -> Array:
-        return self._kernel("sample", ShapeDtypeStruct(live.shape, jnp.int32))(logits, live, positions, *rule)
+        masks = jnp.zeros((*live.shape, 0), jnp.uint32) if masks is None else masks
+        return self._kernel("sample", ShapeDtypeStruct(live.shape, jnp.int32))(logits, live, positions, *rule, masks)
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
         results = _floats(len(logits)), ShapeDtypeStruct((len(logits), count), jnp.int32)

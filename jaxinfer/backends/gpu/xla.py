@@ -78,8 +78,9 @@ class GpuRoute(Route):
         positions: Array,
         live: Array,
         plan: sampling.RunPlan | None = None,
+        masks: Array | None = None,
     ) -> Array:
-        return sampling.sample(logits, rule, positions, plan, sum_in_any_order)
+        return sampling.sample(sampling.with_masks(logits, masks), rule, positions, plan, sum_in_any_order)
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
         best = _top_k(logits, min(count, _MOST_TOP))[1]

@@ -70,6 +70,14 @@ def gumbel_noise(seed: Array, positions: Array, tokens: Array) -> Array:
     return -jnp.log(-jnp.log(uniform))
 
 
+def with_masks(logits: Array, masks: Array | None) -> Array:
+    """Sets to -inf the logits, [..., vocab], of the tokens whose bits in uint32 [..., words] are 0."""
+    if masks is None:
+        return logits
+    bits = (masks[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1 == 1
+    return jnp.where(bits.reshape(*masks.shape[:-1], -1)[..., : logits.shape[-1]], logits, -jnp.inf)
+
+
 def _sum(x: Array, where: Array | bool = True) -> Array:
     return jnp.where(where, x, 0).sum(axis=-1)
 

@@ -18,19 +18,26 @@ inline ffi::Error TakeRows(ffi::ThreadPool pool, Any table, Ints indices, Out<An
   });
 }
 
+// Masks of no words allow every token.
 inline ffi::Error Sample(ffi::ThreadPool pool, Floats logits, Bools live, Ints positions, Floats temperature, Ints top_k,
-                         Floats top_p, Floats min_p, ffi::Buffer<ffi::U32> seed, Out<Ints> tokens) {
+                         Floats top_p, Floats min_p, ffi::Buffer<ffi::U32> seed, ffi::Buffer<ffi::U32> masks,
+                         Out<Ints> tokens) {
   const int64_t batch = dim(logits, 0), nodes = dim(logits, 1), size = dim(logits, 2);
   REQUIRE(size > 0 && has_shape(logits, {batch, nodes, size}) && has_shape(*tokens, {batch, nodes}));
   REQUIRE(has_shape(live, {batch, nodes}) && has_shape(positions, {batch, nodes}) && has_shape(seed, {batch, 2}));
   REQUIRE(has_shape(temperature, {batch}) && has_shape(top_k, {batch}));
   REQUIRE(has_shape(top_p, {batch}) && has_shape(min_p, {batch}));
+  const int64_t words = dim(masks, 2);
+  REQUIRE(has_shape(masks, {batch, nodes, words}) && (words == 0 || 32 * words >= size));
   return for_each_row(pool, batch * nodes, size, [&](int64_t i) {
+    tokens->typed_data()[i] = 0;
+    if (!live.typed_data()[i]) return;
     const int64_t row = i / nodes;
     const SamplingRule rule{temperature.typed_data()[row], top_k.typed_data()[row], top_p.typed_data()[row],
                             min_p.typed_data()[row], {seed.typed_data()[2 * row], seed.typed_data()[2 * row + 1]}};
-    tokens->typed_data()[i] =
-        live.typed_data()[i] ? sample(logits.typed_data() + i * size, size, rule, positions.typed_data()[i]) : 0;
+    const float* scores = logits.typed_data() + i * size;
+    if (words) scores = with_mask(scores, size, masks.typed_data() + i * words);
+    tokens->typed_data()[i] = sample(scores, size, rule, positions.typed_data()[i]);
   });
 }
 

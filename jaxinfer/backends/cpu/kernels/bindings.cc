@@ -45,7 +45,9 @@ EXPORT(delta_rule, Delta,
 EXPORT(advance_states, AdvanceStates, taking<Floats, Ints, Ints, Floats, Floats, Floats, Bools>().Ret<Floats>());
 
 EXPORT(take_rows, TakeRows, taking<Any, Ints>().Ret<Any>());
-EXPORT(sample, Sample, taking<Floats, Bools, Ints, Floats, Ints, Floats, Floats, ffi::Buffer<ffi::U32>>().Ret<Ints>());
+EXPORT(sample, Sample,
+       taking<Floats, Bools, Ints, Floats, Ints, Floats, Floats, ffi::Buffer<ffi::U32>, ffi::Buffer<ffi::U32>>()
+           .Ret<Ints>());
 EXPORT(summarize, Summarize, taking<Floats, Bools>().Ret<Floats>().Ret<Ints>());
 #pragma GCC visibility pop
 

@@ -100,6 +100,18 @@ inline int32_t sample(const float* logits, int64_t size, const SamplingRule& rul
   return best;
 }
 
+// Returns the logits with -inf for each token whose bit is 0. A copy is made only if there is such a token.
+inline const float* with_mask(const float* logits, int64_t size, const uint32_t* mask) {
+  const int64_t words = (size + 31) / 32;
+  if (std::all_of(mask, mask + words, [](uint32_t word) { return word == ~0u; })) return logits;
+  static thread_local std::vector<float> masked;
+  masked.resize(size);
+  float* copy = masked.data();
+  for (int64_t token = 0; token < size; ++token)
+    copy[token] = mask[token / 32] >> token % 32 & 1 ? logits[token] : -kInfinity;
+  return copy;
+}
+
 // Writes the `count` largest logits' tokens, best first, and returns log(sum(exp(logits))).
 inline float summarize(const float* logits, int64_t size, int64_t count, int32_t* tokens) {
   constexpr int64_t kSpan = 128;
