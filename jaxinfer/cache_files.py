@@ -83,7 +83,7 @@ def cached_files() -> list[CachedFile]:
 
 def trim_cache(keep: Path | None = None) -> None:
     files = cached_files()
-    excess = sum(one.size for one in files) - cap_bytes()
+    excess = sum(file.size for file in files) - cap_bytes()
     for _, size, path in files:
         if excess > 0 and path != keep:
             with contextlib.suppress(OSError):

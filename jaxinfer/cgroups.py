@@ -39,7 +39,7 @@ def _groups(controller: str) -> Iterator[Path]:
             if not controllers or controller in controllers.split(","):
                 group = PurePosixPath(path.lstrip("/"))
                 top = _MOUNT / controller if controllers else _MOUNT
-                yield from (top / one for one in (group, *group.parents))
+                yield from (top / level for level in (group, *group.parents))
 
 
 def _words(path: Path) -> list[str]:

@@ -65,10 +65,10 @@ def _put_back(old: Path, path: Path) -> None:
         old.rename(path)
 
 
-def _exchange(one: Path, other: Path) -> bool:
+def _exchange(first: Path, other: Path) -> bool:
     """Swaps two paths in one step, if the system can."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    return rename is not None and rename(_RELATIVE_TO_CWD, bytes(one), _RELATIVE_TO_CWD, bytes(other), _EXCHANGE) == 0
+    return rename is not None and rename(_RELATIVE_TO_CWD, bytes(first), _RELATIVE_TO_CWD, bytes(other), _EXCHANGE) == 0
 
 
 def _flush(*paths: Path) -> None:

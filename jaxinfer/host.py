@@ -37,9 +37,9 @@ def _trusted_folder(wanted: Path) -> Path:
     except OSError as error:
         reason = f"it cannot be made ({error.strerror})"
     logger.warning("Compiling everything afresh, and not using %s, as %s; see XDG_CACHE_HOME", wanted, reason)
-    own = tempfile.mkdtemp(prefix="jaxinfer-")
-    atexit.register(shutil.rmtree, own, ignore_errors=True)
-    return Path(own)
+    private = tempfile.mkdtemp(prefix="jaxinfer-")
+    atexit.register(shutil.rmtree, private, ignore_errors=True)
+    return Path(private)
 
 
 def available_memory() -> int:

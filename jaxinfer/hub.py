@@ -209,8 +209,8 @@ def _open_gguf_in(repository: str, quant: str) -> GgufSource:
             listing = hub.model_info(repository, timeout=_HUB_TIMEOUT_S)
     except ModelError:
         snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
-        for folder in sorted(snapshots.glob("*"), key=lambda one: -one.stat().st_mtime):
-            if cached := _files_of_quant((one.relative_to(folder).as_posix() for one in folder.rglob("*")), quant):
+        for folder in sorted(snapshots.glob("*"), key=lambda path: -path.stat().st_mtime):
+            if cached := _files_of_quant((path.relative_to(folder).as_posix() for path in folder.rglob("*")), quant):
                 return GgufSource.open(f"{repository}:{quant}", folder / cached[0])
         raise
     files = [file.rfilename for file in listing.siblings or ()]

@@ -130,7 +130,7 @@ class LLM:
             self._bank.put(name, adapter)
         if self._bank.count:
             every = self._bank.adapters_on(target.placement.mesh)
-            target = with_chosen_kernels(target, every._replace(slots=jnp.zeros((1, 1), jnp.int32)))
+            target = with_chosen_kernels(target, every._replace(indices=jnp.zeros((1, 1), jnp.int32)))
         max_batch = config.batch_for(target)
         pages = target.placement.broadcast(count_pages(target, max_batch, cache_tokens, cache_fraction))
         self.cache_tokens = pages * PAGE_SIZE
@@ -187,10 +187,10 @@ class LLM:
         results.
         """
         prompts = _as_list(prompts)
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(f"there are {len(prompts)} prompts and {len(each)} SamplingParams")
-        return complete_all(self._engines, _groups(self.engine.inputs.group, prompts, each))
+        settings = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(settings) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts and {len(settings)} SamplingParams")
+        return complete_all(self._engines, _groups(self.engine.inputs.group, prompts, settings))
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any) -> Completion:
         """The assistant's next turn, through the model's chat template.
@@ -223,11 +223,11 @@ class LLM:
         are scored. It serves all the texts, or is a list with a prompt for each. `lora` names an adapter.
         """
         texts = _as_list(texts)
-        each = list(after) if after is not None and is_several(after) else [after] * len(texts)
-        if len(each) != len(texts):
-            raise RequestError(f"there are {len(texts)} texts, and {len(each)} prompts in `after`")
-        groups = _groups(lambda text, before: [self.engine.inputs.scoring(text, before, lora)], texts, each)
-        return [one.prompt_logprobs or [] for one in complete_all(self._engines, groups)]
+        contexts = list(after) if after is not None and is_several(after) else [after] * len(texts)
+        if len(contexts) != len(texts):
+            raise RequestError(f"there are {len(texts)} texts, and {len(contexts)} prompts in `after`")
+        groups = _groups(lambda text, before: [self.engine.inputs.scoring(text, before, lora)], texts, contexts)
+        return [completion.prompt_logprobs or [] for completion in complete_all(self._engines, groups)]
 
     def update_params(self, new_params: Params | Model) -> None:
         """Runs with these weights from now on, cast or rounded as its own are. Prefill and the loop stay compiled.
@@ -302,11 +302,11 @@ def _as_list(prompts: str | Iterable[Prompt]) -> list[Prompt]:
 
 
 def _groups(
-    make: Callable[[Prompt, Any], list[Request]], prompts: Sequence[Prompt], each: Sequence[Any]
+    make: Callable[[Prompt, Any], list[Request]], prompts: Sequence[Prompt], settings: Sequence[Any]
 ) -> list[list[Request]]:
     """Makes every request, so that all are checked before any runs."""
     groups = []
-    for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+    for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
         with located(f"prompt {index}" if len(prompts) > 1 else ""):
-            groups.append(make(prompt, own))
+            groups.append(make(prompt, setting))
     return groups

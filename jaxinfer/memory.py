@@ -16,10 +16,10 @@ _ALIGNMENT = 64  # at which the CPU backend adopts a host array instead of copyi
 
 def free_memory(devices: Sequence[Any] = ()) -> int:
     """The free bytes on the fullest of those devices, or on the default one. CPU devices share the host's."""
-    each = [device.memory_stats() or {} for device in devices or jax.local_devices()[:1]]
-    if "bytes_limit" not in each[0]:
-        return available_memory() // len(each)
-    return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in each)
+    by_device = [device.memory_stats() or {} for device in devices or jax.local_devices()[:1]]
+    if "bytes_limit" not in by_device[0]:
+        return available_memory() // len(by_device)
+    return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in by_device)
 
 
 def host_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -54,8 +54,12 @@ class Completion:
     def message(self) -> dict[str, Any]:
         """The reply as an assistant's message, to add to the conversation."""
         calls = [
-            {"id": one.id, "type": "function", "function": {"name": one.name, "arguments": json.loads(one.arguments)}}
-            for one in self.tool_calls
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.loads(call.arguments)},
+            }
+            for call in self.tool_calls
         ]
         optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
-        return {"role": "assistant", "content": self.content} | {key: one for key, one in optional.items() if one}
+        return {"role": "assistant", "content": self.content} | {key: value for key, value in optional.items() if value}

@@ -226,11 +226,11 @@ def as_processors(given: Any) -> tuple[Any, ...]:
 
 def with_own_seeds(params: SamplingParams, count: int) -> list[SamplingParams]:
     """The settings of each of a prompt's samples."""
-    each = [copy.copy(params) for _ in range(count)]  # `replace` would copy a large schema for each
+    copies = [copy.copy(params) for _ in range(count)]  # `replace` would copy a large schema for each
     if params.seed is not None:
-        for index, one in enumerate(each):
-            object.__setattr__(one, "seed", (int(params.seed) + index * _SEED_STRIDE) % 2**64)
-    return each
+        for index, sample in enumerate(copies):
+            object.__setattr__(sample, "seed", (int(params.seed) + index * _SEED_STRIDE) % 2**64)
+    return copies
 
 
 def _as_schema(given: Any) -> dict[str, Any]:

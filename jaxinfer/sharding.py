@@ -61,8 +61,8 @@ class Placement:
             return program(rows)
         batch = len(jax.tree.leaves(rows)[0])
         share = -(-batch // self.replicas)
-        own = jnp.minimum(jax.lax.axis_index(DATA_AXIS) * share + jnp.arange(share), batch - 1)
-        results = program(jax.tree.map(lambda x: x[own], rows))
+        local_rows = jnp.minimum(jax.lax.axis_index(DATA_AXIS) * share + jnp.arange(share), batch - 1)
+        results = program(jax.tree.map(lambda x: x[local_rows], rows))
         return jax.tree.map(lambda x: jax.lax.all_gather(x, DATA_AXIS, tiled=True)[:batch], results)
 
     @property
@@ -112,7 +112,9 @@ class Placement:
         if self.mesh is None or self.axis is None:
             return dict.fromkeys(self.local_devices if self.mesh else [None], 0)
         axis = self.mesh.axis_names.index(self.axis)
-        return {one: at[axis] for at, one in np.ndenumerate(self.mesh.devices) if one in self.local_devices}
+        return {
+            device: index[axis] for index, device in np.ndenumerate(self.mesh.devices) if device in self.local_devices
+        }
 
     def broadcast(self, value: T) -> T:
         """The first host's value, which JSON must be able to hold. Every host must ask at the same point."""

@@ -50,9 +50,9 @@ def check_quantized(
         raise ValueError(f"zeros must be {[-(-groups // 2), outputs]}, not {list(zeros.shape)}")
     if extra.minimums is not None and (extra.minimums.shape, extra.minimums.dtype) != (scales.shape, scales.dtype):
         raise ValueError(f"minimums must be like the scales, not {extra.minimums.dtype} {list(extra.minimums.shape)}")
-    if any(one is not None for one in extra) and (zeros is not None or element not in ("int4", "int8")):
+    if any(factor is not None for factor in extra) and (zeros is not None or element not in ("int4", "int8")):
         raise ValueError("only integers without zero points have minimums or blocks")
-    if any(one is not None and one.shape != (inputs / BLOCK, outputs) for one in extra[1:]):
+    if any(factor is not None and factor.shape != (inputs / BLOCK, outputs) for factor in extra[1:]):
         raise ValueError(f"the scales of blocks must be {[inputs // BLOCK, outputs]}, for whole blocks of {BLOCK}")
     return inputs // groups
 

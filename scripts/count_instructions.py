@@ -68,7 +68,7 @@ def count(card: str, kind: Format, kernel: Kernel) -> float:
 
     floats = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     lowered = lower_for(CARDS[card], program, floats((ROWS, INPUTS)), floats((INPUTS,)), weight)
-    [matmul] = [one for one in compile_with_kernels(lowered, sass=True)[1] if one.name.endswith("matmul")]
+    [matmul] = [kernel for kernel in compile_with_kernels(lowered, sass=True)[1] if kernel.name.endswith("matmul")]
     loop = inner_loop(matmul.sass)
     return len(loop) / weights_in(loop, getattr(route, "fp8_terms", 0) or 1)
 
@@ -80,7 +80,7 @@ def main() -> None:
     options = parser.parse_args()
     for kind in dict.fromkeys(FORMATS.values()):
         usable = candidates(Matmul(kind.layout, "bfloat16", OUTPUTS, INPUTS), Card(CARDS[options.card].capability))
-        for kernel in [one for one in usable if one.name.startswith("mosaic")][: None if options.all else 1]:
+        for kernel in [kernel for kernel in usable if kernel.name.startswith("mosaic")][: None if options.all else 1]:
             print(f"{kind.name} {kernel} {count(options.card, kind, kernel):.2f}", flush=True)
 
 

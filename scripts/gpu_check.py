@@ -38,7 +38,7 @@ def run_parts(names: list[str], dry_run: bool, minutes: float, done: dict[str, l
     limit_s = DRY_PART_LIMIT_S if dry_run else PART_LIMIT_S
     for stage in STAGES:
         for name, findings in run_stage(command, [name for name in stage if name in names], deadline, limit_s):
-            print(f"{name}: {'passed' if all(one.passed for one in findings) else 'FAILED'}", file=sys.stderr)
+            print(f"{name}: {'passed' if all(finding.passed for finding in findings) else 'FAILED'}", file=sys.stderr)
             done[name] = findings
             with replacing_file(path) as fresh:
                 fresh.write_text(json.dumps(done))
@@ -79,7 +79,7 @@ def main() -> None:
         heading += ", tiny shapes"
     path = cache_folder() / f"gpu-check-{digest((heading, kernel_sources()))}.json"
     saved = json.loads(path.read_text()) if path.exists() else {}
-    done = {name: [Finding(*one) for one in findings] for name, findings in saved.items()}
+    done = {name: [Finding(*finding) for finding in findings] for name, findings in saved.items()}
     wanted = options.parts or list(PARTS)
     if options.parts or options.again:
         done = {name: findings for name, findings in done.items() if name not in wanted}
@@ -88,7 +88,7 @@ def main() -> None:
     except (OutOfTimeError, KeyboardInterrupt):
         print("Stopped; run it again to go on.", file=sys.stderr)
     shown = {name: done[name] for name in wanted if name in done}
-    passed = sum(all(one.passed for one in findings) for findings in shown.values())
+    passed = sum(all(finding.passed for finding in findings) for findings in shown.values())
     print(f"{heading}\n\n{table(shown)}\n\n{passed} of {len(wanted)} parts passed, {len(shown) - passed} failed")
     sys.exit(passed < len(wanted))
 

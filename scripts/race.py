@@ -98,14 +98,14 @@ def main(
         shown["llama.cpp, best setting"] = best_of_llama_cpp(results)
         label = f"jaxinfer {llms['jaxinfer, none'].model.precision}"
         shown |= {f"{label}, plain": results["jaxinfer, none"], label: results["jaxinfer, auto"]}
-        rates_shown = {name: {key: one.tokens_per_s for key, one in sums.items()} for name, sums in shown.items()}
+        rates_shown = {name: {key: speed.tokens_per_s for key, speed in sums.items()} for name, sums in shown.items()}
         rates_file.write_text(json.dumps({f"{Path(model).name}, {threads} CPU cores": rates_shown}))
 
 
 def best_of_llama_cpp(results: Results) -> dict[str, Speed]:
     """In each category, and in all of them together, whichever setting was fastest there."""
     settings = [sums for name, sums in results.items() if name.startswith("llama.cpp")]
-    return {key: max((sums[key] for sums in settings), key=lambda one: one.tokens_per_s) for key in settings[0]}
+    return {key: max((sums[key] for sums in settings), key=lambda speed: speed.tokens_per_s) for key in settings[0]}
 
 
 def report(results: Results) -> None:

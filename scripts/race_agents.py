@@ -50,8 +50,8 @@ def main(server: Path, gguf: Path, draft_gguf: Path | None, model: str, quant: s
     with ExitStack() as servers:
         options = model, "--quant", quant, "--cache-tokens", str(CONTEXT), "--max-batch", "1"
         runners = {"jaxinfer": servers.enter_context(serving(*options))}
-        for name, own in llama_cpp_settings(draft_gguf, ["auto"]).items():
-            settings = {"--threads": threads, "--parallel": 1, "--ctx-size": CONTEXT, **own}
+        for name, of_runner in llama_cpp_settings(draft_gguf, ["auto"]).items():
+            settings = {"--threads": threads, "--parallel": 1, "--ctx-size": CONTEXT, **of_runner}
             url = servers.enter_context(running_llama_server(server, gguf, settings))
             runners[f"llama.cpp, {name}"] = HttpClient(f"{url}/v1")
         if only != "agent":
@@ -103,17 +103,19 @@ def take_turns(ask: Callable[[str, int], TimedReply], names: list[str]) -> dict[
         for name in names[:: -1 if index % 2 else 1]:
             reply = ask(name, index)
             sums[name] += Traffic([reply], reply.first_token_s + reply.decode_s)
-        click.echo(f"{index + 1}: " + " | ".join(f"{name} {one.seconds:.1f} s" for name, one in sums.items()), err=True)
+        click.echo(
+            f"{index + 1}: " + " | ".join(f"{name} {totals.seconds:.1f} s" for name, totals in sums.items()), err=True
+        )
     return sums
 
 
 def report(title: str, sums: Mapping[str, Traffic]) -> None:
     click.echo(f"{title}\n seconds  before the first token  tokens  tokens/s after it  last prompt  runner")
-    for name, one in sums.items():
-        waiting = sum(turn.first_token_s for turn in one.turns)
-        tokens = sum(turn.tokens for turn in one.turns)
-        figures = f"{one.seconds:8.1f}{waiting:24.1f}{tokens:8}{one.decode_tokens_per_s:19.1f}"
-        click.echo(f"{figures}{one.turns[-1].prompt_tokens:13}  {name}")
+    for name, totals in sums.items():
+        waiting = sum(turn.first_token_s for turn in totals.turns)
+        tokens = sum(turn.tokens for turn in totals.turns)
+        figures = f"{totals.seconds:8.1f}{waiting:24.1f}{tokens:8}{totals.decode_tokens_per_s:19.1f}"
+        click.echo(f"{figures}{totals.turns[-1].prompt_tokens:13}  {name}")
 
 
 if __name__ == "__main__":

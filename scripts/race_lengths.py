@@ -72,12 +72,14 @@ def main(
                 speeds[length][name].append(run(prompt))
 
     click.echo("Medians, in tokens/s.\nprompt  prefill  decoding  runner")
-    for length, each in speeds.items():
-        for name, runs in each.items():
-            prefill = statistics.median(length / one.ttft_s for one in runs)
-            click.echo(f"{length:6}{prefill:9.1f}{statistics.median(one.tokens_per_s for one in runs):10.2f}  {name}")
+    for length, by_runner in speeds.items():
+        for name, runs in by_runner.items():
+            prefill = statistics.median(length / run.ttft_s for run in runs)
+            click.echo(f"{length:6}{prefill:9.1f}{statistics.median(run.tokens_per_s for run in runs):10.2f}  {name}")
         read = llm.model.bytes_read(1) + (length + max_tokens // 2) * llm.model.cache_layout.bytes_per_token
-        shares = [read * one.tokens_per_s / limit for one, limit in zip(each[ours], bandwidths[length], strict=True)]
+        shares = [
+            read * speed.tokens_per_s / limit for speed, limit in zip(by_runner[ours], bandwidths[length], strict=True)
+        ]
         click.echo(
             f"jaxinfer decoded at {statistics.median(shares):.0%} of the bandwidth, "
             f"which was {statistics.median(bandwidths[length]) / 1e9:.1f} GB/s."

@@ -69,7 +69,7 @@ def adapters(model: str, prompts: Path, quant: str | None, rank: int, max_tokens
         llm.set_lora(str(seed), jaxinfer.new_lora(llm.model, jax.random.key(seed), rank=rank))
     ids = _encoded(llm, prompts)
     params = SamplingParams(max_tokens=max_tokens)
-    mixed = [replace(params, lora=[None, *llm.loras][at % 4]) for at in range(len(ids))]
+    mixed = [replace(params, lora=[None, *llm.loras][index % 4]) for index in range(len(ids))]
     _take_turns({"the base": _runner(llm, ids, [params] * len(ids)), "mixed": _runner(llm, ids, mixed)}, rounds)
 
 
@@ -105,26 +105,31 @@ def mismatch(model: str, prompts: Path) -> None:
         llm = LLM(policy, quant=quant, dtype=dtype, draft="none")
         params = SamplingParams(max_tokens=64, temperature=1, seed=0, n=2, ignore_eos=True, truncate_prompt_tokens=32)
         replies = llm.generate(_encoded(llm, prompts), params)
-        tokens = np.array([one.prompt_token_ids + one.token_ids for one in replies])
+        tokens = np.array([reply.prompt_token_ids + reply.token_ids for reply in replies])
         for name, trainer in {"float32": policy, **({"its own weights": llm.model} if quant else {})}.items():
-            gaps = np.abs(np.asarray(jaxinfer.logprobs(trainer, tokens))[:, -64:] - [one.logprobs for one in replies])
+            gaps = np.abs(
+                np.asarray(jaxinfer.logprobs(trainer, tokens))[:, -64:] - [reply.logprobs for reply in replies]
+            )
             click.echo(f"{quant or dtype}, from {name}: mean {gaps.mean():.2g}, largest {gaps.max():.2g}")
 
 
 def _encoded(llm: LLM, prompts: Path) -> list[list[int]]:
     click.echo(f"{llm.model}, draft {llm.draft}")
     return [
-        llm.generate([one.for_model()], SamplingParams(max_tokens=1))[0].prompt_token_ids
-        for one in read_prompts(prompts)[:PROMPTS]
+        llm.generate([prompt.for_model()], SamplingParams(max_tokens=1))[0].prompt_token_ids
+        for prompt in read_prompts(prompts)[:PROMPTS]
     ]
 
 
-def _runner(llm: LLM, prompts: list[list[int]], each: list[SamplingParams]) -> Callable[[int], int]:
+def _runner(llm: LLM, prompts: list[list[int]], settings: list[SamplingParams]) -> Callable[[int], int]:
     llm.warm_up(llm.engine.scheduler.max_batch)
 
     def run(seed: int) -> int:
         llm.release_cache()  # as after a step of training, which also makes it forget what lookup has learned
-        return sum(len(one.token_ids) for one in llm.generate(prompts, [replace(one, seed=seed) for one in each]))
+        return sum(
+            len(completion.token_ids)
+            for completion in llm.generate(prompts, [replace(params, seed=seed) for params in settings])
+        )
 
     return run
 

@@ -47,7 +47,9 @@ def main(server: Path, gguf: Path, model: str, quant: str, prompts: Path, thread
         llm = LLM(model, quant=quant, cache_tokens=CONTEXT)
         llm.warm_up()
         with serving(*options) as ours:
-            singly = take_turns({"library": library_client(llm), "server": ours}, [[one] for one in questions[::4]], 1)
+            singly = take_turns(
+                {"library": library_client(llm), "server": ours}, [[question] for question in questions[::4]], 1
+            )
         del llm
         for name, result in singly.items():
             click.echo(f"1 user, {name}: {result.decode_tokens_per_s:.1f} tokens/s after the first")
@@ -75,9 +77,9 @@ def resume(model: str, options: Sequence[str]) -> None:
     messages = traffic.long_conversation(require_tokenizer(open_source(model)), LONG)
 
     def turn(ask: Client, where: str) -> None:
-        one = traffic.take_turn(ask, messages)
+        turn = traffic.take_turn(ask, messages)
         click.echo(
-            f"{where}: first token in {one.first_token_s:.2f} s; {one.cached_tokens} of {one.prompt_tokens} cached"
+            f"{where}: first token in {turn.first_token_s:.2f} s; {turn.cached_tokens} of {turn.prompt_tokens} cached"
         )
 
     with tempfile.TemporaryDirectory() as folder:

@@ -166,14 +166,14 @@ def random_loras(model: jaxinfer.Model) -> dict[str, jaxinfer.Lora]:
 def soak(requests: int, cases: int, fault_rate: float, report: Callable[[str], None], batch: int = BATCH) -> Result:
     """Raises `AssertionError` at the first wrong reply or lost page, and `TimeoutError` if a request hangs."""
     model = jaxinfer.load(TINY)
-    each = list(map(make_case, range(cases)))
+    made_cases = list(map(make_case, range(cases)))
     with tempfile.TemporaryDirectory() as folder:
         disk: Any = {"cache_dir": folder, "cache_dir_gb": 0.001}
         llm = LLM(model, loras=random_loras(model), max_batch=batch, cache_tokens=CACHE_TOKENS, **disk)
         scheduler = llm.engine.scheduler
         with serving(llm) as client:
             alone = []
-            for case in each:
+            for case in made_cases:
                 llm.release_cache()
                 status, text = client.ask(case)
                 assert status == 200, text
@@ -183,7 +183,7 @@ def soak(requests: int, cases: int, fault_rate: float, report: Callable[[str], N
                 rng = random.Random(-number)
                 which = rng.randrange(cases)
                 kind = rng.random()
-                path, body = each[which]
+                path, body = made_cases[which]
                 if kind < 0.08:
                     with client.sent(Case(path, body | {_PROTOCOLS[path]: 60})) as connection:
                         if body["stream"] and number % 2:

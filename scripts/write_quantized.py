@@ -31,7 +31,7 @@ def by_modelopt(recipe: str, name: str, batches: Batches, out: Path) -> Any:
     from safetensors.torch import load_file
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    quantization.quantize(model, getattr(quantization, recipe), lambda model: [model(**one) for one in batches])
+    quantization.quantize(model, getattr(quantization, recipe), lambda model: [model(**batch) for batch in batches])
     simulated = copy.deepcopy(model)
     quantization.disable_quantizer(simulated, "*input_quantizer")
     export_hf_checkpoint(model, export_dir=out)
@@ -60,15 +60,15 @@ def by_llmcompressor(scheme: str, name: str, batches: Batches, out: Path) -> Any
         weights = {"num_bits": 4, "strategy": "group", "group_size": 64, "symmetric": "ASYM" not in scheme}
         groups = {"all": {"targets": ["Linear"], "weights": weights}}
         recipe = QuantizationModifier(config_groups=groups, ignore=["lm_head"])
-    data = Dataset.from_list([{key: value[0].tolist() for key, value in one.items()} for one in batches])
+    data = Dataset.from_list([{key: value[0].tolist() for key, value in batch.items()} for batch in batches])
     oneshot(model=model, recipe=recipe, dataset=data, num_calibration_samples=len(batches))
     model.save_pretrained(out, save_compressed=True)
     model = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
     for module in model.modules():
-        if own := getattr(module, "quantization_scheme", None):
-            own.input_activations = None
+        if stated_scheme := getattr(module, "quantization_scheme", None):
+            stated_scheme.input_activations = None
         if isinstance(module, torch.nn.Linear):  # it unpacks NVFP4 to bfloat16, at the first call
-            module.register_forward_pre_hook(lambda own, inputs: own.float() and None)
+            module.register_forward_pre_hook(lambda layer, inputs: layer.float() and None)
     return model
 
 
@@ -91,7 +91,7 @@ def by_autoawq(name: str, batches: Batches, out: Path) -> Any:
 
     model = AutoAWQForCausalLM.from_pretrained(name, device_map="cpu")
     tokenizer = AutoTokenizer.from_pretrained(name)
-    texts = [one["input_ids"][0].tolist() for one in batches[:4]]
+    texts = [batch["input_ids"][0].tolist() for batch in batches[:4]]
     settings = {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}
     model.quantize(tokenizer, settings, calib_data=texts, max_calib_seq_len=sum(map(len, texts)), apply_clip=False)
     model.save_quantized(str(out))

@@ -33,4 +33,4 @@ def open_in_peft(base, folder):
 def random_lora(model, seed, rank=4, **options):
     rng = np.random.default_rng(seed)
     blank = jax.eval_shape(lambda: jaxinfer.new_lora(model, jax.random.key(0), rank=rank, **options))
-    return jax.tree.map(lambda one: rng.normal(0, 0.1, one.shape).astype(np.float32), blank)
+    return jax.tree.map(lambda leaf: rng.normal(0, 0.1, leaf.shape).astype(np.float32), blank)

@@ -10,7 +10,10 @@ from jaxinfer.engine.model_runner import ModelRunner
 
 
 def answers(completions):
-    return [(one.token_ids, one.logprobs, one.text, one.finish_reason) for one in completions]
+    return [
+        (completion.token_ids, completion.logprobs, completion.text, completion.finish_reason)
+        for completion in completions
+    ]
 
 
 def wrap_runs(monkeypatch, kind, wrapper):

@@ -22,8 +22,10 @@ def values_of(weight):
         values -= nibbles(np.asarray(weight.zeros).T)[:, groups]
 
     def factors(codes, of_blocks):
-        own = floats(np.asarray(codes).T, kind.scale)[:, groups]
-        return own if of_blocks is None else own * np.asarray(of_blocks).T[:, groups * kind.group // kind.block]
+        by_input = floats(np.asarray(codes).T, kind.scale)[:, groups]
+        return (
+            by_input if of_blocks is None else by_input * np.asarray(of_blocks).T[:, groups * kind.group // kind.block]
+        )
 
     values = values * factors(weight.scales, weight.block_scales)
     if weight.minimums is not None:

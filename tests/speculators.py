@@ -35,7 +35,7 @@ CONFIGS = {
 def write_target(folder):
     write_model(folder, **SHAPE, num_hidden_layers=LAYERS)
     write_byte_tokenizer(folder)
-    edit_tensors(folder, lambda all_: all_.update(_random({name: one.shape for name, one in all_.items()}, 0)))
+    edit_tensors(folder, lambda all_: all_.update(_random({name: tensor.shape for name, tensor in all_.items()}, 0)))
     return folder
 
 
@@ -80,8 +80,8 @@ def write_with_mtp_head(folder, family):
     head.embed_tokens = None
     head.pre_fc_norm_hidden, head.pre_fc_norm_embedding = (type(head.norm)(hidden, config.rms_norm_eps) for _ in "he")
     randomize(head).norm.weight.data += 4  # sure enough of itself to grow a deep tree
-    own = {f"mtp.{name}": tensor.numpy() for name, tensor in head.state_dict().items()}
-    edit_tensors(folder, lambda tensors: tensors.update(own))
+    head_tensors = {f"mtp.{name}": tensor.numpy() for name, tensor in head.state_dict().items()}
+    edit_tensors(folder, lambda tensors: tensors.update(head_tensors))
 
     @torch.no_grad()
     def odds_after(path):

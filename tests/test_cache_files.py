@@ -37,7 +37,6 @@ def test_a_damaged_kernel_library_is_compiled_again(folder, monkeypatch, caplog,
     assert f"{path} is damaged" in caplog.text
 
 
-@pytest.mark.slow
 def test_a_command_mends_every_file_that_a_power_cut_has_left_short(tiny, folder):
     def run():
         command = [sys.executable, "-m", "jaxinfer", "generate", "-m", tiny, "--max-tokens", "8", "Hello"]

@@ -10,6 +10,7 @@ import pytest
 
 from jaxinfer.cli.main import main
 from tests.checkpoints import write_byte_tokenizer, write_model
+from tests.marks import slow_unless
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -21,10 +22,7 @@ def blocks(language):
 
 @pytest.mark.parametrize(
     "code",
-    [
-        pytest.param(code, id=page.stem, marks=[pytest.mark.slow] * (page != PAGES[0]))
-        for page, code in blocks("python")
-    ],
+    [pytest.param(code, id=page.stem, marks=slow_unless(page == PAGES[0])) for page, code in blocks("python")],
 )
 def test_the_python_runs(code):
     assert "assert" in code
@@ -60,7 +58,7 @@ def test_every_command_s_options_exist(folder, monkeypatch):
     assert len([parse(line) for line in COMMANDS]) > 30
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.partition("#")[0].strip()[:60])
 def test_a_command_runs_in_small(line, folder, tmp_path, in_this_process, monkeypatch, capsys):
     monkeypatch.chdir(folder)

@@ -10,15 +10,14 @@ from scripts.examples import classify, grpo, kernel_alone, reinforce, reward_mod
 from tests.checkpoints import SMOLLM
 
 
-@pytest.mark.slow
 def test_the_policy_learns_and_only_the_first_round_compiles(tiny, compilations):
     training = reinforce.train(tiny, rounds=40, learning_rate=3e-3)
     rounds = [next(training)]
     compilations.clear()
     rounds += training
     assert not compilations
-    assert max(one.mismatch for one in rounds) < 1e-3
-    assert np.mean([one.reward for one in rounds[-5:]]) > rounds[0].reward + 0.3
+    assert max(report.mismatch for report in rounds) < 1e-3
+    assert np.mean([report.reward for report in rounds[-5:]]) > rounds[0].reward + 0.3
     assert rounds[-1].reply.isupper() and not rounds[0].reply.isupper()
 
 
@@ -39,7 +38,6 @@ def test_grpo_raises_a_real_model_s_held_out_reward():
     assert after.mismatch < 0.2
 
 
-@pytest.mark.slow
 def test_a_flax_module_trains_and_comes_back_from_orbax(tiny, tmp_path):
     trained, restored = reward_model.train_and_restore(tiny, 30, tmp_path / "state")
     assert (np.sign(trained) == 2 * reward_model.LABELS - 1).all() and np.abs(trained).min() > 1

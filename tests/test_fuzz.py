@@ -114,7 +114,7 @@ def llm(tiny):
 
 
 @pytest.mark.parametrize("route", BODIES)
-def test_request_bodies(llm, route):
+def test_a_damaged_request_body_is_served_or_refused_cleanly(llm, route):
     kind, prepare, valid = BODIES[route]
     prepare(kind.parse(valid), llm.engine.inputs, "m")
 
@@ -138,7 +138,7 @@ FILES = st.lists(_PIECES, max_size=14).map("".join).map(str.encode) | st.binary(
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".tsv", ".txt", ".parquet"])
-def test_data_files(tmp_path, suffix):
+def test_a_damaged_data_file_is_read_or_refused_cleanly(tmp_path, suffix):
     @EXAMPLES
     @given(st.data(), st.booleans(), st.booleans())
     def check(data, is_json, as_prompts):

@@ -19,7 +19,7 @@ def test_a_new_cache_folder_is_private(wanted):
 
 
 @pytest.mark.parametrize("exposed", ["..", ".", "kernels", "kernels/planted.so"])
-def test_one_that_others_can_write_is_not_used(wanted, caplog, exposed):
+def test_a_cache_folder_that_others_can_write_is_not_used(wanted, caplog, exposed):
     (wanted / "kernels").mkdir(parents=True)
     (wanted / "kernels" / "planted.so").touch()
     (wanted / exposed).chmod(0o777)
@@ -27,7 +27,7 @@ def test_one_that_others_can_write_is_not_used(wanted, caplog, exposed):
     assert f"another user can write to {(wanted / exposed).resolve()}" in caplog.text
 
 
-def test_one_inside_a_sticky_folder_is(wanted):
+def test_a_cache_folder_inside_a_sticky_folder_is_used(wanted):
     wanted.parent.mkdir()
     wanted.parent.chmod(0o1777)
     assert cache_folder() == wanted

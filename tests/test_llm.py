@@ -25,9 +25,9 @@ def llm(tiny):
 
 
 def test_greedy_tokens_equal_those_of_transformers(llm, oracle):
-    for one in llm.generate(PROMPTS, SamplingParams(max_tokens=40)):
-        whole = oracle.generate(torch.tensor([one.prompt_token_ids]), max_new_tokens=40)[0].tolist()
-        assert one.prompt_token_ids + one.token_ids == whole
+    for completion in llm.generate(PROMPTS, SamplingParams(max_tokens=40)):
+        whole = oracle.generate(torch.tensor([completion.prompt_token_ids]), max_new_tokens=40)[0].tolist()
+        assert completion.prompt_token_ids + completion.token_ids == whole
 
 
 @pytest.mark.parametrize(
@@ -40,12 +40,12 @@ def test_neither_drafting_nor_batching_nor_queueing_changes_a_bit(tiny, quant, d
     plain = LLM(tiny, quant=quant, dtype=dtype, draft="none", max_batch=1).generate(PROMPTS, params)
     drafted = LLM(tiny, quant=quant, dtype=dtype, max_batch=4, cache_tokens=320).generate(PROMPTS, params)
     assert answers(drafted) == answers(plain)
-    assert sum(one.stats.steps for one in drafted) < sum(one.stats.steps for one in plain)
+    assert sum(completion.stats.steps for completion in drafted) < sum(completion.stats.steps for completion in plain)
 
 
 def test_seeds_differ_and_no_seed_is_random(llm):
     params = [SamplingParams(max_tokens=20, temperature=1, seed=seed) for seed in (1, 2**32 + 1, None, None, 1)]
-    outputs = [tuple(one.token_ids) for one in llm.generate(["a"] * 5, params)]
+    outputs = [tuple(completion.token_ids) for completion in llm.generate(["a"] * 5, params)]
     assert len(set(outputs)) == 4
     assert outputs[0] == outputs[4]
 
@@ -67,7 +67,7 @@ def test_changing_a_sampling_value_compiles_nothing(llm, compilations):
 
 @pytest.mark.parametrize("route", ["native", pytest.param("xla", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    "family", ["llama", *(pytest.param(one, marks=pytest.mark.slow) for one in ("qwen3_5_text", "gemma3_text"))]
+    "family", ["llama", *(pytest.param(family, marks=pytest.mark.slow) for family in ("qwen3_5_text", "gemma3_text"))]
 )
 def test_the_pools_are_never_copied(tiny, written, family, route):
     folder = tiny if family == "llama" else written(family)[0]
@@ -115,18 +115,22 @@ def test_a_stop_string_may_spell_a_special_token(llm):
 
 def test_each_end_id_of_the_generation_config_stops(llm, editable):
     endless = llm.generate(["Hello", "x"], SamplingParams(max_tokens=9))
-    ends = [one.token_ids[5] for one in endless]
+    ends = [completion.token_ids[5] for completion in endless]
     edit_json(editable / "generation_config.json", eos_token_id=ends)
-    for one, whole in zip(LLM(editable).generate(["Hello", "x"]), endless, strict=True):
+    for completion, whole in zip(LLM(editable).generate(["Hello", "x"]), endless, strict=True):
         count = min(whole.token_ids.index(end) for end in ends if end in whole.token_ids) + 1
-        assert (one.token_ids, one.finish_reason) == (whole.token_ids[:count], "stop")
-        assert one.text == llm.tokenizer.decode(one.token_ids[:-1])
+        assert (completion.token_ids, completion.finish_reason) == (whole.token_ids[:count], "stop")
+        assert completion.text == llm.tokenizer.decode(completion.token_ids[:-1])
 
 
 @pytest.mark.parametrize("length", [300, 319])
 def test_the_context_limit_ends_a_request(llm, length):
-    one = llm.generate([[9] * length], SamplingParams(max_tokens=10**12, **REPETITIVE))[0]
-    assert (len(one.token_ids), len(one.logprobs), one.finish_reason) == (320 - length, 320 - length, "length")
+    completion = llm.generate([[9] * length], SamplingParams(max_tokens=10**12, **REPETITIVE))[0]
+    assert (len(completion.token_ids), len(completion.logprobs), completion.finish_reason) == (
+        320 - length,
+        320 - length,
+        "length",
+    )
 
 
 @pytest.mark.parametrize(
@@ -185,7 +189,7 @@ def test_nan_fails_one_request_and_leaves_no_trace_in_its_pages(editable, route,
         llm.generate(["Hello", [0] + [4] * 20, "x"], params)
     first, failed, last = caught.value.completions
     assert failed is None
-    assert [first.token_ids, last.token_ids] == [one.token_ids for one in expected]
+    assert [first.token_ids, last.token_ids] == [completion.token_ids for completion in expected]
 
 
 def test_a_dropped_stream_returns_its_pages(llm):

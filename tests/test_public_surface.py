@@ -40,7 +40,9 @@ INTERNAL = {"DraftState.own_cache", "LLM.engine", "Training.devices", "Training.
 
 
 def signature(function):
-    parameters = [one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()]
+    parameters = [
+        parameter.replace(annotation=parameter.empty) for parameter in inspect.signature(function).parameters.values()
+    ]
     return str(inspect.Signature(parameters))
 
 
@@ -49,7 +51,9 @@ def members(name, kind):
     if name in PARTLY_PUBLIC:
         chosen = PARTLY_PUBLIC[name].split()
     else:
-        chosen = [one for one in {*vars(kind), *fields} if one[0] != "_" and f"{name}.{one}" not in INTERNAL]
+        chosen = [
+            member for member in {*vars(kind), *fields} if member[0] != "_" and f"{name}.{member}" not in INTERNAL
+        ]
         bases = ", ".join(base.__name__ for base in kind.__bases__)
         yield f"{name}({bases})" if issubclass(kind, Exception) else name + signature(kind)
     for member in chosen:
@@ -67,10 +71,12 @@ def names():
 
 def flags(command, path):
     yield path
-    for one in command.params:
-        default = one.to_info_dict()["default"] or None
-        choices = f" {'|'.join(sorted(one.type.choices))}" if isinstance(one.type, click.Choice) else ""
-        yield f"{path} {' '.join(one.opts + one.secondary_opts)}{choices}" + f" = {default}" * (default is not None)
+    for parameter in command.params:
+        default = parameter.to_info_dict()["default"] or None
+        choices = f" {'|'.join(sorted(parameter.type.choices))}" if isinstance(parameter.type, click.Choice) else ""
+        yield f"{path} {' '.join(parameter.opts + parameter.secondary_opts)}{choices}" + f" = {default}" * (
+            default is not None
+        )
     for name, inner in getattr(command, "commands", {}).items():
         yield from flags(inner, f"{path} {name}")
 
@@ -91,7 +97,7 @@ def routes(monkeypatch):
     return found
 
 
-def test_it_is_as_pinned(monkeypatch):
+def test_the_public_surface_is_as_pinned(monkeypatch):
     pinned = set(Path(__file__).with_name("public_surface.txt").read_text().splitlines())
     present = {*names(), *flags(main, "jaxinfer"), *routes(monkeypatch)}
     assert not pinned - present, "this would break callers"

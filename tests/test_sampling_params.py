@@ -17,7 +17,8 @@ def test_the_tokenizer_s_end_token_stops_a_reply_though_generation_config_lists_
         (reply,) = llm.generate("abc", SamplingParams(max_tokens=9, logit_bias={token: 100}))
         assert (reply.finish_reason, len(reply.token_ids)) == ("stop", 1)
     ignoring, heeding = llm.generate(
-        ["abc"] * 2, [SamplingParams(max_tokens=9, logit_bias={1: 100}, ignore_eos=one) for one in (True, False)]
+        ["abc"] * 2,
+        [SamplingParams(max_tokens=9, logit_bias={1: 100}, ignore_eos=ignore_eos) for ignore_eos in (True, False)],
     )
     assert (ignoring.token_ids, heeding.token_ids) == ([1] * 9, [1])
 
@@ -32,7 +33,7 @@ def test_the_tokenizer_s_end_token_stops_a_reply_though_generation_config_lists_
         ({"stop_strings": "\n\n", "suppress_tokens": [7]}, {"stop": ["\n\n"], "logit_bias": {7: -1e6}}),
     ],
 )
-def test_from_model(editable, stated, expected):
+def test_from_model_takes_the_generation_config_s_settings(editable, stated, expected):
     edit_json(editable / "generation_config.json", **stated)
     assert SamplingParams.from_model(editable) == SamplingParams(**expected)
     assert SamplingParams.from_model(editable, temperature=2) == SamplingParams(**expected | {"temperature": 2})

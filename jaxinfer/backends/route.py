@@ -138,11 +138,11 @@ class Route:
         outputs = weight.shape[0] // picks.total
 
         def multiply(expert: Array, x: Array) -> Array:
-            own = expert * outputs + jnp.arange(outputs)
+            expert_rows = expert * outputs + jnp.arange(outputs)
             inputs = MatmulInput(x, picks.experts[:, 0] >= 0)
             if isinstance(weight, Quantized):
-                return self.quantized_linear(inputs, self.select_rows(weight, own), dtype)
-            return self.linear(inputs, self.take_rows(weight, own))
+                return self.quantized_linear(inputs, self.select_rows(weight, expert_rows), dtype)
+            return self.linear(inputs, self.take_rows(weight, expert_rows))
 
         return layers.each_expert(rows.inputs(), picks, outputs, multiply)
 
@@ -150,22 +150,22 @@ class Route:
         """Adds the weighted sums of [rows * picks, width] to `start`, [rows, width]."""
         return start + layers.mix(outputs, picks)
 
-    def pack_factors(self, factors: Factors, spans: np.ndarray, run_ends: np.ndarray) -> Factors | PackedFactors:
+    def pack_factors(self, factors: Factors, spans: np.ndarray, segment_ends: np.ndarray) -> Factors | PackedFactors:
         """Lays out several adapters on the host as this route reads them. `PackedFactors` explains the arguments."""
         return factors
 
-    def add_lora(self, y: Array, rows: MatmulInput, factors: Factors | PackedFactors, slots: Array | None) -> Array:
+    def add_lora(self, y: Array, rows: MatmulInput, factors: Factors | PackedFactors, indices: Array | None) -> Array:
         """Adds the adapters' part to y, a matmul's result for those rows, which hold no residual.
 
-        `slots` is each row's adapter, or -1. It is None where there is one adapter, which all the rows have.
+        `indices` is each row's adapter, or -1. It is None where there is one adapter, which all the rows have.
         """
         assert isinstance(factors, Factors), "only the route that packed them can read them"
-        a, b = (one.reshape(-1, one.shape[-1]) for one in factors)
-        if slots is None:
+        a, b = (factor.reshape(-1, factor.shape[-1]) for factor in factors)
+        if indices is None:
             return self.linear(MatmulInput(self.linear(rows, a), rows.live, residual=y), b)
         # Each adapter is to its rows what an expert is to its tokens.
-        used = rows.live & (slots >= 0)
-        picks = layers.ExpertPicks(jnp.where(used, slots, -1)[:, None], jnp.ones((len(used), 1)), len(factors.a))
+        used = rows.live & (indices >= 0)
+        picks = layers.ExpertPicks(jnp.where(used, indices, -1)[:, None], jnp.ones((len(used), 1)), len(factors.a))
         reduced = MatmulInput(self.grouped_linear(rows, picks, a, a.dtype), used)
         return jnp.where(used[:, None], y + self.grouped_linear(reduced, picks, b, b.dtype), y)
 
@@ -183,8 +183,8 @@ class Route:
     ) -> Array:
         return attention.paged_tree_attention(tree, past, scoring)
 
-    def write_pages(self, pool: Array, entries: Array, slots: Array) -> Array:
-        return attention.write_pages(pool, entries, slots)
+    def write_pages(self, pool: Array, entries: Array, addresses: Array) -> Array:
+        return attention.write_pages(pool, entries, addresses)
 
     def convolve(self, inputs: Array, taps: Array, weights: Array, live: Array) -> Array:
         return delta.convolve(inputs, taps, weights)

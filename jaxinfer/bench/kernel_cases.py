@@ -189,8 +189,8 @@ def _norm(operation: Norm, counts: Sequence[int]) -> list[KernelCase]:
 @cases_for.register
 def _sampling(operation: Sampling, counts: Sequence[int]) -> list[KernelCase]:
     def run(route: Route, logits: Array, positions: Array) -> Array:
-        one = jnp.ones(1, jnp.float32)
-        rule = SamplingRule(one, jnp.full(1, 50), one * 0.9, one * 0, jnp.zeros((1, 2), jnp.uint32))
+        ones = jnp.ones(1, jnp.float32)
+        rule = SamplingRule(ones, jnp.full(1, 50), ones * 0.9, ones * 0, jnp.zeros((1, 2), jnp.uint32))
         tokens = route.sample(logits[None], rule, positions[None], _all_live(logits)[None], RunPlan.everything())[0]
         log_total, _ = route.summarize(logits, 1, _all_live(logits))
         return jnp.stack([log_total, jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]], axis=1)

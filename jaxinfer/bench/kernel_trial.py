@@ -56,8 +56,8 @@ def compile_trial(
     copies = [timed_copies if case is timed else 1 for case in cases]
 
     def compiled(route: Route, case: Any, count: int) -> Any:
-        def program(each: list[tuple[Any, ...]]) -> list[jax.Array]:
-            return [case.run(route, *arguments) for arguments in each]
+        def program(argument_sets: list[tuple[Any, ...]]) -> list[jax.Array]:
+            return [case.run(route, *arguments) for arguments in argument_sets]
 
         return jax.jit(program).lower([case.arguments] * count).compile()
 

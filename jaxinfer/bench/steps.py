@@ -114,8 +114,8 @@ def _start(model: Model, drafter: Drafter, context: int, steps: int, sampled: bo
 
 
 def _decode(model: Model, drafter: Drafter, costs: Costs, state: LoopState, steps: int) -> LoopState:
-    own = model.placement.sharded
-    program = model.on_each_device(decode, REPLICATED, REPLICATED, own, REPLICATED, outputs=own)
+    sharded = model.placement.sharded
+    program = model.on_each_device(decode, REPLICATED, REPLICATED, sharded, REPLICATED, outputs=sharded)
     return program(drafter, costs, state, steps)
 
 

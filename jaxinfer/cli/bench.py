@@ -137,7 +137,7 @@ def _time_prompts(llm: "LLM", prompts: list[DataRow], params: SamplingParams, *,
 
     with stages(in_logs=False) as stage:
         timed = track(prompts, len(prompts), stage("Timing"))
-        results = [(one.category, speed_of(one)) for one in timed]
+        results = [(reply.category, speed_of(reply)) for reply in timed]
     return [
         {
             "category": category,

@@ -71,13 +71,15 @@ def drafter(model: str, guesses: int, layers: int, common: dict[str, Any], train
 @click.option("--temperature", default=DEFAULT_LABEL_TEMPERATURE, help="The temperature of the teacher's soft labels.")
 @click.option("--hard-share", default=DEFAULT_HARD_SHARE, help="The weight of cross-entropy in the loss.")
 @training_options
-def student(model: str, start: str | None, common: dict[str, Any], training: dict[str, Any], **own: Any) -> None:
+def student(
+    model: str, start: str | None, common: dict[str, Any], training: dict[str, Any], **student_options: Any
+) -> None:
     """Train a smaller model that stands alone, with -m as its teacher."""
     settings = _prepare(model, "student", common, training)
     from jaxinfer.train.student import distill_student
 
     with training_stages() as progress:
-        made = distill_student(model, student=start, progress=progress, **own, **settings)
+        made = distill_student(model, student=start, progress=progress, **student_options, **settings)
     echo_held_out(f"{settings['out']}: a student of {len(made['training']['layers'])} layers", made["training"])
     note(f"To use it, give {_as_folder(settings['out'])} to -m or to --draft")
 

@@ -60,7 +60,7 @@ def quality(model: dict[str, Any], baseline: dict[str, Any], text: dict[str, Any
     both = baseline_settings(model, baseline), model
     names, predictions = measure_each(both, text, lambda llm, ids, stage: predict(llm.model, ids, stage("Predictions")))
     drift = divergence(*predictions)
-    old, new = (one.perplexity for one in predictions)
+    old, new = (prediction.perplexity for prediction in predictions)
     report = {"baseline": names[0], "model": names[1], **drift._asdict(), "baseline_perplexity": old, "perplexity": new}
     error = "" if math.isnan(drift.kl_error) else f" +- {drift.kl_error:.5f}"
     summary = f"KL divergence {drift.kl:.5f}{error}, top-1 agreement {drift.top1_agreement:.1%}, "
@@ -97,8 +97,10 @@ def recall(lengths: list[int] | None, model: dict[str, Any], as_json: bool) -> N
     llm = load_llm(model)
     with stages() as stage:
         trials = recall(llm, lengths or default_lengths(llm.context_length), stage("Recall"))
-    lines = [f"{one.length:6} tokens, {one.depth:.0%} in: {'found' if one.found else 'MISSED'}" for one in trials]
-    _print({"model": describe(llm, model), "trials": [one._asdict() for one in trials]}, "\n".join(lines), as_json)
+    lines = [
+        f"{trial.length:6} tokens, {trial.depth:.0%} in: {'found' if trial.found else 'MISSED'}" for trial in trials
+    ]
+    _print({"model": describe(llm, model), "trials": [trial._asdict() for trial in trials]}, "\n".join(lines), as_json)
 
 
 @evaluate.command(cls=SectionedCommand)
@@ -168,7 +170,7 @@ def gate(
     lines = judge(before, after, GateLimits(max_kl, max_perplexity_rise, max_gsm8k_drop, max_slowdown))
     failed = [line.measure for line in lines if line.verdict == "FAIL"]
     advice = list(next_steps(failed, model, settings["model"]))
-    report = {"before": names[0], "after": names[1], "passed": not failed, "lines": [one._asdict() for one in lines]}
+    report = {"before": names[0], "after": names[1], "passed": not failed, "lines": [line._asdict() for line in lines]}
     report |= {"gsm8k_right": {"before": before.solved, "after": after.solved}, "next_steps": advice}
     summary = f"Before: {names[0]}\nAfter:  {names[1]}\n\n{_table(lines)}\n\n{_conclusion(lines, failed)}"
     _print(report, "\n".join([summary, *advice]), as_json)
@@ -189,7 +191,9 @@ def _problems(file: Path | DataFile | None, count: int | None) -> list["Problem"
 def _prompts(files: list[DataFile]) -> list[DataRow]:
     """Reads the file's prompts, or else the last built-in one of each category."""
     return (
-        read_prompts(*files) if files else list({one.category: one for one in read_prompts(BUILT_IN_PROMPTS)}.values())
+        read_prompts(*files)
+        if files
+        else list({prompt.category: prompt for prompt in read_prompts(BUILT_IN_PROMPTS)}.values())
     )
 
 

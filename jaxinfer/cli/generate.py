@@ -122,7 +122,7 @@ def generate(
         except RequestError as error:
             return _Started(place, row.ids, error)
 
-    pending = deque(start(*one) for one in first)
+    pending = deque(start(*entry) for entry in first)
     failed = False
     while pending:
         started = pending.popleft()
@@ -138,7 +138,9 @@ def generate(
             elif started.place and isinstance(started.stream, RequestError):
                 write("\n")
         room = ahead - len(pending)  # hosts must all take the same number
-        pending.extend(start(*one) for one in reader.take(room, wait_for=room if hosts["hosts"] else int(not pending)))
+        pending.extend(
+            start(*entry) for entry in reader.take(room, wait_for=room if hosts["hosts"] else int(not pending))
+        )
     if failed:
         sys.exit(1)
 
@@ -154,11 +156,11 @@ def _adapter_of(row: DataRow, name: str, loras: Mapping[str, str]) -> str | None
 
 def _params_of(row: DataRow, params: SamplingParams, adapter: str | None) -> SamplingParams:
     """A row's settings go over the command's, and its constraint takes the place of the command's."""
-    own = sampling_fields(row.settings)
+    row_settings = sampling_fields(row.settings)
     if adapter:
-        own["lora"] = adapter
-    unconstrained: dict[str, Any] = {"json_schema": None, "regex": None} if own.keys() & GRAMMARS else {}
-    return replace(params, **unconstrained | own) if own else params
+        row_settings["lora"] = adapter
+    unconstrained: dict[str, Any] = {"json_schema": None, "regex": None} if row_settings.keys() & GRAMMARS else {}
+    return replace(params, **unconstrained | row_settings) if row_settings else params
 
 
 def _prompts(prompt: str | None, prompts_files: Sequence[DataFile]) -> Iterator[Located[DataRow]]:
@@ -186,16 +188,16 @@ class _PromptReader:
     def take(self, most: int, wait_for: int) -> list[Located[DataRow]]:
         taken: list[Located[DataRow]] = []
         while self._is_open and len(taken) < most and (len(taken) < wait_for or not self._queue.empty()):
-            if (one := self._queue.get()) is None:
+            if (entry := self._queue.get()) is None:
                 self._is_open = False
             else:
-                taken.append(one)
+                taken.append(entry)
         return taken
 
     def _read(self, prompts: Iterator[Located[DataRow]]) -> None:
         try:
-            for one in prompts:
-                self._queue.put(one)
+            for prompt in prompts:
+                self._queue.put(prompt)
         except Exception as error:  # or the rest would pass for the end of the file
             self._queue.put(Located("the rest is not read", RequestError(str(error))))
         self._queue.put(None)

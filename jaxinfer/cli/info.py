@@ -73,7 +73,9 @@ def _kernels(route: "Route") -> Facts:
     operations = sorted({*EXAMPLES, *TrialResults.load(route.card).of}, key=str)
     chosen = choose_kernels(operations, route.card)
     tried = TrialResults.load(route.card).of
-    parted = dict.fromkeys(kind_of(one) for one, result in zip(operations, chosen, strict=True) if not result.same_bits)
+    parted = dict.fromkeys(
+        kind_of(operation) for operation, result in zip(operations, chosen, strict=True) if not result.same_bits
+    )
     parted.pop("lookup", None)  # a draft changes no result
     held = "yes: on this card, each kernel gave a row the same bits alone, in a batch, in a tree and in a chunk"
     yield "same tokens", f"no: a batch or a draft may change the bits of {', '.join(parted)}" if parted else held
@@ -81,7 +83,9 @@ def _kernels(route: "Route") -> Facts:
     for operation, result in zip(operations, chosen, strict=True):
         timing = f", {1e6 * result.seconds:.0f} us" if result.seconds < math.inf else ", not checked"
         yield kind_of(operation), f"{str(operation).partition(' ')[2]}: {result.kernel}{timing}"
-        yield from (("", f"not {one.kernel}: {one.fault}") for one in tried.get(operation, {}).values() if one.fault)
+        yield from (
+            ("", f"not {trial.kernel}: {trial.fault}") for trial in tried.get(operation, {}).values() if trial.fault
+        )
 
 
 def _read_or_refuse(name: str, shards: int) -> tuple["CheckpointInfo", str]:
@@ -110,7 +114,7 @@ def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
     config = info.config
     stored = info.storage.format
     layout = cache_layout(config, dtype, shards)
-    each = f" on each of {shards} devices" if shards > 1 else ""
+    per_device = f" on each of {shards} devices" if shards > 1 else ""
 
     yield "supported", f"yes, as {text_settings(info.raw)['model_type']}"
     yield "weights", f"{count_weights(config):,}"
@@ -126,14 +130,14 @@ def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
     yield "splits over", f"{', '.join(map(str, splittable_counts(info)))} devices"
 
     yield "", ""
-    yield "format", f"memory for the weights{each}"
+    yield "format", f"memory for the weights{per_device}"
     for plain in [dtype] if stored else dict.fromkeys([dtype, "float32"]):
         yield f"{stored.name}, stored" if stored else plain, format_bytes(info.weight_bytes(None, plain, shards))
     for kind in dict.fromkeys(FORMATS.values()) if info.storage.has_plain_matrices else ():
         yield kind.name, format_bytes(info.weight_bytes(kind, dtype, shards))
 
     yield "", ""
-    yield "cache", f"memory for 1k tokens of context{each}"
+    yield "cache", f"memory for 1k tokens of context{per_device}"
     for label, kv_dtype in {dtype: dtype, "float32": "float32", "int8 or fp8": "int8"}.items():
         layout = cache_layout(config, kv_dtype, shards)
         fixed = f", and {format_bytes(layout.bytes_per_slot)} for each sequence" if layout.bytes_per_slot else ""

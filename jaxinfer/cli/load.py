@@ -63,4 +63,4 @@ def measure_load(
         results = dict(zip(("cold", "held"), traffic.conversations(ask, tokenizer, users, context), strict=True))
     else:
         results = {"agent": traffic.agent(ask)}
-    return {"runner": runner, "results": [{"load": name, **one.summary()} for name, one in results.items()]}
+    return {"runner": runner, "results": [{"load": name, **result.summary()} for name, result in results.items()]}

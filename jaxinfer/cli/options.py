@@ -128,7 +128,7 @@ def field_option(*files: str) -> Decorator:
         def with_fields(fields: tuple[str, ...], **values: Any) -> None:
             if not any(values[name] for name in files):
                 refuse_unused("fields", when="without a data file")
-            pairs = (one.partition("=")[::2] if "=" in one else ("field", one) for one in fields)
+            pairs = (pair.partition("=")[::2] if "=" in pair else ("field", pair) for pair in fields)
             if len(columns := dict(pairs)) < len(fields):
                 raise click.UsageError("--field names one part twice; write them as prompt=NAME and reply=NAME")
             for name in filter(values.get, files):

@@ -59,11 +59,11 @@ class Calibration:
         embedded = embed(on_device, jnp.asarray(windows), jnp.ones(windows.shape, bool))
         return cls(model.config, model.route, model.dtype, kind, method, *embedded)
 
-    def quantize_layer(self, at: int, plain: Mapping[str, Any]) -> dict[str, Any]:
+    def quantize_layer(self, index: int, plain: Mapping[str, Any]) -> dict[str, Any]:
         """Takes and returns the fields of a `Layer`, on the host."""
         windows, width, _ = self.hidden.shape
         fields = dict(plain)
-        block = self.config.blocks[at]
+        block = self.config.blocks[index]
         alone = replace(self.config, blocks=(block,))
         exact = {spec.field for spec in specs(alone) if spec.exact}
 
@@ -103,7 +103,7 @@ class Calibration:
             pool=0,
             index=jnp.int32(0),
             shared=self.entries[pool_layout] if block.mixer.shares_cache else None,
-            layer_input=None if self.layer_inputs is None else self.layer_inputs[:, at],
+            layer_input=None if self.layer_inputs is None else self.layer_inputs[:, index],
         )
         x, entry = run_layer(context, block, self.hidden.reshape(windows * width, -1))
         self.hidden = x.reshape(self.hidden.shape)
@@ -121,11 +121,13 @@ class Calibration:
         experts = np.asarray(picks.experts).ravel()
         rounded = []
         for expert, weight in enumerate(map(jnp.asarray, np.split(matrices, picks.total))):
-            own = np.flatnonzero(experts == expert) // (len(experts) // len(evidence))
-            if len(own) < _FEWEST_EXPERT_TOKENS:
+            token_indices = np.flatnonzero(experts == expert) // (len(experts) // len(evidence))
+            if len(token_indices) < _FEWEST_EXPERT_TOKENS:
                 rounded.append(jax.device_get(round_to_nearest(weight, self.kind)))
             else:
-                rounded.append(self._round(weight, evidence[np.resize(own, 1 << (len(own) - 1).bit_length())]))
+                rounded.append(
+                    self._round(weight, evidence[np.resize(token_indices, 1 << (len(token_indices) - 1).bit_length())])
+                )
         return stack(rounded)
 
 

@@ -198,11 +198,13 @@ def _quantize_weights(
 
     calibration = None
     for layer, group in itertools.groupby(specs(config), lambda spec: spec.layer):
-        own = list(group)
-        fields = {spec.field: join(stored.pieces(spec), spec, None if calibration else kind, dtype) for spec in own}
+        layer_specs = list(group)
+        fields = {
+            spec.field: join(stored.pieces(spec), spec, None if calibration else kind, dtype) for spec in layer_specs
+        }
         if calibration and layer is not None:
             fields = calibration.quantize_layer(layer, fields)
-        for spec in own:
+        for spec in layer_specs:
             keep(spec, fields[spec.field])
         if windows is not None and layer is None:
             outside_layers = Model(Params(**fields, layers=()), config, route, dtype, (), config.vocab_size)

@@ -138,4 +138,4 @@ def as_tree(proposal: Proposal, sequences: Sequences, nodes: int, token_count: i
 
 def models_of(model: Model, drafter: Drafter) -> list[Model]:
     """The models that have a KV cache: the target, and the drafter's if it has one."""
-    return [one for one in (model, drafter.small_model()) if one]
+    return [cached for cached in (model, drafter.small_model()) if cached]

@@ -29,10 +29,10 @@ def mixed_pass(
     new = prompts.sequences.tokens_at(prompts.cache.lengths[:, None] + offsets), decoding.sequences.last_tokens[:, None]
     flat_model = decoding_model = model
     if model.adapters:
-        by_row = [cast(Array, one.sequences.settings.adapter_slots) for one in (prompts, decoding)]
-        decoding_model = model.with_adapter_slots(by_row[1])
-        slots = [jnp.broadcast_to(own, marks.shape) for own, marks in zip(by_row, live, strict=True)]
-        flat_model = model.with_adapter_slots(packed.flat(slots))
+        by_row = [cast(Array, state.sequences.settings.adapter_indices) for state in (prompts, decoding)]
+        decoding_model = model.with_adapter_indices(by_row[1])
+        indices = [jnp.broadcast_to(row_indices, marks.shape) for row_indices, marks in zip(by_row, live, strict=True)]
+        flat_model = model.with_adapter_indices(packed.flat(indices))
     nodes = Nodes(packed.positions, packed.live[None])
     hidden, entries, states = forward_tapped(flat_model, packed.flat(new) * packed.live, nodes, packed, drafter.taps)
     computed = [

@@ -54,8 +54,12 @@ class Processors:
             processed = jax.lax.switch(self.indices[row] * on_path.any(), branches, scores, path)
             return jnp.where(jnp.isneginf(scores), scores, processed)  # what a grammar forbids stays so
 
-        each = jnp.arange(batch).repeat(nodes), logits.reshape(batch * nodes, -1), ancestry.reshape(batch * nodes, -1)
-        return (jax.vmap(process)(*each) if at_once else jax.lax.map(lambda one: process(*one), each)).reshape(
+        by_node = (
+            jnp.arange(batch).repeat(nodes),
+            logits.reshape(batch * nodes, -1),
+            ancestry.reshape(batch * nodes, -1),
+        )
+        return (jax.vmap(process)(*by_node) if at_once else jax.lax.map(lambda node: process(*node), by_node)).reshape(
             logits.shape
         )
 

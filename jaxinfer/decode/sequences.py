@@ -32,8 +32,8 @@ class TopLogprobs(NamedTuple):
         flat = logits.reshape(kept.size, -1)
         log_total, tokens = route.summarize(flat, count, kept.ravel())
         logprobs = jnp.take_along_axis(flat, tokens, axis=-1, mode="clip") - log_total[:, None]
-        slots = jnp.repeat(jnp.arange(batch), kept.shape[1]), jnp.where(kept, positions % window, window).ravel()
-        new = self.tokens.at[slots].set(tokens, mode="drop"), self.logprobs.at[slots].set(logprobs, mode="drop")
+        cells = jnp.repeat(jnp.arange(batch), kept.shape[1]), jnp.where(kept, positions % window, window).ravel()
+        new = self.tokens.at[cells].set(tokens, mode="drop"), self.logprobs.at[cells].set(logprobs, mode="drop")
         return TopLogprobs(*new), log_total.reshape(kept.shape)
 
 
@@ -72,7 +72,7 @@ class RequestSettings(NamedTuple):
     speculative: Array | None = None  # if False, the row's tree has only its root
     wants_top_logprobs: Array | None = None
     min_lengths: Array | None = None  # below which a row chooses no end token
-    adapter_slots: Array | None = None  # [batch, 1]; see `Adapters.slots`
+    adapter_indices: Array | None = None  # [batch, 1]; see `Adapters.indices`
     in_group: Array | None = None  # other requests sample from the same prompt
 
 
@@ -101,12 +101,12 @@ class Sequences(NamedTuple):
         """Prompts that are decoded greedily to an end token or the end of their buffer, each in pages of its own."""
         batch, width = tokens.shape
 
-        def each(value: float, dtype: type = jnp.float32) -> Array:
+        def column(value: float, dtype: type = jnp.float32) -> Array:
             return jnp.full(batch, value, dtype)
 
         settings = RequestSettings(
-            rule=SamplingRule(each(0), each(0, jnp.int32), each(1), each(0), jnp.zeros((batch, 2), jnp.uint32)),
-            penalties=Penalties(each(1), each(0), each(0)),
+            rule=SamplingRule(column(0), column(0, jnp.int32), column(1), column(0), jnp.zeros((batch, 2), jnp.uint32)),
+            penalties=Penalties(column(1), column(0), column(0)),
             # Never empty: JAX 0.11.2 crashes on an empty constant inside shard_map.
             end_tokens=jnp.array([end_tokens or (-1,)] * batch, jnp.int32),
             scopes=jnp.zeros((batch, 2), jnp.uint32),
@@ -118,9 +118,9 @@ class Sequences(NamedTuple):
             page_table=jnp.arange(batch * pages_for(width), dtype=jnp.int32).reshape(batch, -1),
             lengths=lengths,
             prompt_lengths=jnp.copy(lengths),
-            limits=each(width, jnp.int32),
-            status=each(Status.RUNNING.value, jnp.int32),
-            steps=each(0, jnp.int32),
+            limits=column(width, jnp.int32),
+            status=column(Status.RUNNING.value, jnp.int32),
+            steps=column(0, jnp.int32),
             settings=settings,
         )
 
@@ -153,8 +153,8 @@ class Sequences(NamedTuple):
 
     def with_sources(self, positions: Array, sources: Array, guessed: Array) -> "Sequences":
         """Notes which source guessed the token at each position. All three are [batch, n]."""
-        slots = jnp.arange(len(positions))[:, None], jnp.where(guessed, positions, self.tokens.shape[1])
-        return self._replace(sources=self.sources.at[slots].set((sources + 1).astype(jnp.int8), mode="drop"))
+        cells = jnp.arange(len(positions))[:, None], jnp.where(guessed, positions, self.tokens.shape[1])
+        return self._replace(sources=self.sources.at[cells].set((sources + 1).astype(jnp.int8), mode="drop"))
 
 
 def is_in_mask(masks: Array, tokens: Array) -> Array:

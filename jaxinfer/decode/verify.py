@@ -108,10 +108,10 @@ def verify(
     path = tree.accepted(choices, ancestry) & ~after_the_end
 
     emitted = path & ~broken
-    slots = jnp.arange(batch)[:, None], jnp.where(emitted, positions, sequences.tokens.shape[1])
+    cells = jnp.arange(batch)[:, None], jnp.where(emitted, positions, sequences.tokens.shape[1])
     sequences = sequences._replace(
-        tokens=sequences.tokens.at[slots].set(choices, mode="drop"),
-        logprobs=sequences.logprobs.at[slots].set(logprobs[..., 0], mode="drop"),
+        tokens=sequences.tokens.at[cells].set(choices, mode="drop"),
+        logprobs=sequences.logprobs.at[cells].set(logprobs[..., 0], mode="drop"),
         lengths=sequences.lengths + emitted.sum(axis=1, dtype=jnp.int32),
         status=jnp.maximum(sequences.status, jnp.where(path, status, 0).max(axis=1).astype(jnp.int32)),
     )
@@ -148,8 +148,8 @@ def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Arra
         logits = output_logits(model, states, live)
         recorded, log_total = scores[1].record(model.route, logits, places, live)
         given = jnp.take_along_axis(logits, sequences.tokens_at(places)[..., None], axis=-1)[..., 0]
-        slots = jnp.arange(len(live))[:, None], jnp.where(live, places, sequences.tokens.shape[1])
-        return scores[0].at[slots].set(given - log_total, mode="drop"), recorded
+        cells = jnp.arange(len(live))[:, None], jnp.where(live, places, sequences.tokens.shape[1])
+        return scores[0].at[cells].set(given - log_total, mode="drop"), recorded
 
     blocks = jnp.where(kept, offsets // size + 1, 0).max()
     logprobs, recorded = jax.lax.fori_loop(0, blocks, score, (sequences.logprobs, top_logprobs))

@@ -157,7 +157,9 @@ class AsyncEngine:
         aborted = {request for group in dropped for request in group.requests}
         paused = {request for group in self._active if group.update_pause() for request in group.requests}
         present = engine.scheduler.requests
-        aborts, pauses = ([at for at, one in enumerate(present) if one in chosen] for chosen in (aborted, paused))
+        aborts, pauses = (
+            [index for index, request in enumerate(present) if request in chosen] for chosen in (aborted, paused)
+        )
         if engine.placement.spans_hosts:
             added = [_to_json(request) for group in arrived for request in group.requests]
             engine.placement.broadcast({"abort": aborts, "pause": pauses, "add": added, "goes_on": goes_on})
@@ -206,7 +208,7 @@ def _from_json(
     engine: Engine, prompt: list[int], params: dict[str, Any], bias: Any, reply: Any, in_group: bool
 ) -> Request:
     sampling = SamplingParams(**params, logit_bias=bias and dict(bias))
-    spec = reply and ReplySpec(**reply | {"functions": [Function(*one) for one in reply["functions"]]})
+    spec = reply and ReplySpec(**reply | {"functions": [Function(*function) for function in reply["functions"]]})
     [request] = engine.inputs.requests(prompt, [sampling], spec)
     request.in_group = in_group
     return request

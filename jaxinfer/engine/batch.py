@@ -54,7 +54,7 @@ class Decode(NamedTuple):
 
     @property
     def is_constrained(self) -> bool:
-        return any(one.constraint for one in self.requests)
+        return any(request.constraint for request in self.requests)
 
 
 Work = Prefill | Mixed | Decode
@@ -129,15 +129,17 @@ def run_limit(request: Request) -> int:
     return min(request.limit, max(len(request.blocks.pages) * PAGE_SIZE, len(request.tokens)) + 1)
 
 
-def plan_for(each: Sequence[SamplingParams]) -> RunPlan:
-    sampled = [one for one in each if one.temperature > 0]
+def plan_for(settings: Sequence[SamplingParams]) -> RunPlan:
+    sampled = [params for params in settings if params.temperature > 0]
     return RunPlan(
         sampled=bool(sampled),
-        top_k=any(one.top_k > 0 for one in sampled),
-        top_p=any(one.top_p < 1 for one in sampled),
-        penalties=any(one.repetition_penalty != 1 or one.frequency_penalty or one.presence_penalty for one in each)
-        or any(one.logit_bias or one.min_tokens for one in each),
-        top_logprobs=any(one.top_logprobs for one in each),
+        top_k=any(params.top_k > 0 for params in sampled),
+        top_p=any(params.top_p < 1 for params in sampled),
+        penalties=any(
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty for params in settings
+        )
+        or any(params.logit_bias or params.min_tokens for params in settings),
+        top_logprobs=any(params.top_logprobs for params in settings),
     )
 
 
@@ -213,14 +215,14 @@ def with_new_pages(batch: Batch, requests: Sequence[Request]) -> Batch:
     rows, width = batch.sequences.tokens.shape
     sequences = batch.sequences
     limits: Any = np.array(sequences.limits)
-    limits[: len(requests)] = [run_limit(one) for one in requests]
+    limits[: len(requests)] = [run_limit(request) for request in requests]
     return batch._replace(
         sequences=sequences._replace(page_table=_page_table(requests, rows, pages_for(width)), limits=limits)
     )
 
 
 def _page_table(requests: Sequence[Request], rows: int, pages: int) -> Any:
-    return _padded([one.blocks.pages[:pages] for one in requests], rows, pages)
+    return _padded([request.blocks.pages[:pages] for request in requests], rows, pages)
 
 
 def _padded(lists: Sequence[Sequence[int]], rows: int, width: int) -> Any:
@@ -231,7 +233,7 @@ def _padded(lists: Sequence[Sequence[int]], rows: int, width: int) -> Any:
 
 
 def unpack(requests: Sequence[Request], output: RunOutput, source_names: Sequence[str]) -> list[RowResult]:
-    wants_top = any(one.params.top_logprobs for one in requests)
+    wants_top = any(request.params.top_logprobs for request in requests)
     output = jax.device_get(output._replace(tokens=None, top_logprobs=output.top_logprobs if wants_top else None))
     leaves, tree = jax.tree.flatten(output)
     rows = (jax.tree.unflatten(tree, row) for row in zip(*leaves, strict=True))
@@ -243,9 +245,13 @@ def _row_result(request: Request, row: Any, source_names: Sequence[str]) -> RowR
     top_count = request.params.top_logprobs
 
     def token_at(position: int) -> Token:
-        at = position % len(ids)
-        top = dict(zip(*(part[at, :top_count].tolist() for part in row.top_logprobs), strict=True)) if top_count else {}
-        return Token(int(ids[at]), float(logprobs[at]), source_names[sources[at]], top)
+        index = position % len(ids)
+        top = (
+            dict(zip(*(part[index, :top_count].tolist() for part in row.top_logprobs), strict=True))
+            if top_count
+            else {}
+        )
+        return Token(int(ids[index]), float(logprobs[index]), source_names[sources[index]], top)
 
     scored = range(request.next_to_score, min(row.cached + 1, request.prompt_length)) if request.is_scoring else ()
     return RowResult(

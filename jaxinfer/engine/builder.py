@@ -91,7 +91,7 @@ def build_engine(
     placement = target.placement
     models = models_of(target, drafter)
     max_batch = config.batch_for(target)
-    if not placement.is_same_on_all_hosts(repr([one.route.arithmetic for one in models])):
+    if not placement.is_same_on_all_hosts(repr([model.route.arithmetic for model in models])):
         raise ModelError(f"the hosts differ in their kernels; this one has {target.route.description}")
     drafting = drafter.sources, drafter.taps, getattr(drafter, "with_lookup", None)
     settings = *drafting, target.precision, max_batch, target.config.context_length

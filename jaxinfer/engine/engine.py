@@ -138,9 +138,9 @@ class Engine:
                 if self._run_ahead:
                     self._finish(self._run_ahead, may_run_ahead=False)
             yield
-            for request in [one for one in reversed(self.scheduler.running) if one.params.lora == name]:
+            for request in [request for request in reversed(self.scheduler.running) if request.params.lora == name]:
                 self.scheduler.preempt(request)
-            self._on_new_weights([one for one in self.scheduler.requests if one.params.lora == name])
+            self._on_new_weights([request for request in self.scheduler.requests if request.params.lora == name])
 
     def _on_new_weights(self, requests: Sequence[Request]) -> None:
         self.weights_version += 1
@@ -230,7 +230,7 @@ class Engine:
 
     def _reset_cache(self) -> None:
         """Frees the pools and empties the prefix cache. Running requests are prefilled again from their tokens."""
-        for request in [one for one in self.scheduler.running if one.is_finished]:
+        for request in [request for request in self.scheduler.running if request.is_finished]:
             self._output_processors.pop(request, None)
         self.scheduler.reset()
         self._run_ahead = None

@@ -84,8 +84,10 @@ class HybridCacheManager(KVCacheManager):
         return found
 
     def _skippable(self, request: Request, pages: int) -> int:
-        own = len(request.blocks.pages)
-        return next((count for count in range(pages, own, -1) if self.slots.has(request.keys[count - 1])), own)
+        held_pages = len(request.blocks.pages)
+        return next(
+            (count for count in range(pages, held_pages, -1) if self.slots.has(request.keys[count - 1])), held_pages
+        )
 
     def _publishable(self, blocks: RequestBlocks) -> int:
         """Pages after the last checkpoint could never be reused."""

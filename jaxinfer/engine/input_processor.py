@@ -65,9 +65,11 @@ class InputProcessor:
         params = params or SamplingParams()
         return self.requests(prompt, with_own_seeds(params, params.n))
 
-    def requests(self, prompt: Any, each: Sequence[SamplingParams], reply: ReplySpec | None = None) -> list[Request]:
+    def requests(
+        self, prompt: Any, settings: Sequence[SamplingParams], reply: ReplySpec | None = None
+    ) -> list[Request]:
         """A request for each of the params, which may differ only in their seeds. `reply` goes with a prompt of ids."""
-        params = each[0]
+        params = settings[0]
         prompt = Conversation(prompt) if is_conversation(prompt) else prompt
         with TOKENIZING:
             if isinstance(prompt, Conversation):
@@ -81,7 +83,8 @@ class InputProcessor:
         limits = (self.context_length, self.end_tokens)
         lora = None if params.lora is None else self.loras.find(params.lora)
         return [
-            Request(ids, one, *limits, reply, constraint and constraint.copy(), lora, len(each) > 1) for one in each
+            Request(ids, params, *limits, reply, constraint and constraint.copy(), lora, len(settings) > 1)
+            for params in settings
         ]
 
     def tokenizer_for(self, params: SamplingParams | None = None) -> Tokenizer:

@@ -36,10 +36,10 @@ class KVOffloader:
 
     def set_target(self, target: Model) -> None:
         """Names later snapshots by this target's weights."""
-        own = fingerprint(target)
+        of_target = fingerprint(target)
         drafter = self._runner.drafter
-        self._fingerprints = [own] + [
-            dependent_fingerprint(small, drafter, own) if self.draft_needs_target_states else fingerprint(small)
+        self._fingerprints = [of_target] + [
+            dependent_fingerprint(small, drafter, of_target) if self.draft_needs_target_states else fingerprint(small)
             for small in self._runner.models[1:]
         ]
 
@@ -78,11 +78,11 @@ class KVOffloader:
     def _put(self, index: int, unit: Unit, place: int, data: np.ndarray) -> None:
         shapes, structure = jax.tree.flatten(self._shapes[index, unit])
         parts = np.split(data, list(itertools.accumulate(self._sizes(index, unit))))[:-1]
-        arrays = [part.view(one.dtype).reshape(one.shape) for part, one in zip(parts, shapes, strict=True)]
+        arrays = [part.view(like.dtype).reshape(like.shape) for part, like in zip(parts, shapes, strict=True)]
         self._runner.copy_in(index, unit, place, jax.tree.unflatten(structure, arrays))
 
     def _sizes(self, index: int, unit: Unit) -> list[int]:
-        return [one.size * one.dtype.itemsize for one in jax.tree.leaves(self._shapes[index, unit])]
+        return [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._shapes[index, unit])]
 
     def _name(self, index: int, key: Key, unit: Unit) -> str:
         name = f"{self._fingerprints[index]}-{key.hex()}"

@@ -12,7 +12,7 @@ from jaxinfer.engine.replicas import on_replica
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.host import format_bytes
 from jaxinfer.memory import free_memory
-from jaxinfer.models.lora import Adapters, Lora, adaptable, run_ends, stacked_factors, stacked_spans
+from jaxinfer.models.lora import Adapters, Lora, adaptable, segment_ends, stacked_factors, stacked_spans
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import check_values
 
@@ -21,7 +21,7 @@ from jaxinfer.models.weights import check_values
 class ServedLora:
     """An adapter's place in the bank. Requests hold it, so they see when its weights change."""
 
-    slot: int
+    bank_index: int
     digest: bytes  # of its weights, which keeps its cached prefixes apart from all others
 
 
@@ -48,7 +48,7 @@ class LoraBank:
             shapes = (count, width, spec.shape[1]), (count, spec.shape[0], width)
             self._on_host[spec] = Factors(*(np.zeros(shape, dtype) for shape in shapes))
             self._spans[spec] = np.zeros((count, len(spec.segments), 2), np.int32)
-        needed = sum(one.nbytes for pair in self._on_host.values() for one in pair)
+        needed = sum(factor.nbytes for pair in self._on_host.values() for factor in pair)
         if 2 * needed > (free := free_memory(model.placement.local_devices)):  # a change holds the old and the new
             raise ModelError(
                 f"{count} adapters of rank {rank} need {format_bytes(2 * needed)}, and {format_bytes(free)} are free; "
@@ -74,18 +74,18 @@ class LoraBank:
         self._check(name, lora)
         stacked = stacked_factors(lora, np)
         spans = stacked_spans(lora)
-        if not all(np.isfinite(one).all() for pair in stacked.values() for one in pair):
+        if not all(np.isfinite(factor).all() for pair in stacked.values() for factor in pair):
             raise ModelError(f"the adapter {name!r} has weights that are NaN or infinite")
         served = self._served.get(name) or ServedLora(len(self._served), b"")
         digest = hashlib.sha256()
         for spec, every in self._on_host.items():
-            a, b = (one[served.slot] for one in every)
+            a, b = (factor[served.bank_index] for factor in every)
             a[:] = 0
             b[:] = 0
-            self._spans[spec][served.slot] = spans.get(spec, 0)
-            if own := stacked.get(spec):
-                a[: len(own.a)], b[:, : len(own.a)] = own
-            if own or spec.layer is not None:  # stored snapshots are filed by this digest
+            self._spans[spec][served.bank_index] = spans.get(spec, 0)
+            if given := stacked.get(spec):
+                a[: len(given.a)], b[:, : len(given.a)] = given
+            if given or spec.layer is not None:  # stored snapshots are filed by this digest
                 digest.update(a.tobytes() + b.tobytes())
         self._place()
         served.digest = digest.digest()
@@ -106,7 +106,7 @@ class LoraBank:
 
     def _place(self) -> None:
         pack = self._route.pack_factors
-        packed = {spec: pack(one, self._spans[spec], run_ends(spec)) for spec, one in self._on_host.items()}
+        packed = {spec: pack(factors, self._spans[spec], segment_ends(spec)) for spec, factors in self._on_host.items()}
         adapters = Adapters.of(self._config, packed)
         # Copied, since a CPU may go on reading the array that it is given. The method, unlike np.copy, gives C order.
         whole = self._placement.assemble(

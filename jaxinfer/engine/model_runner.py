@@ -189,7 +189,9 @@ class ModelRunner:
             leaf.delete()
 
     def _allocate(self) -> DeviceState:
-        return new_device_state(type(self.drafter), self.model, self.drafter, self.pages, self.slots)
+        state = new_device_state(type(self.drafter), self.model, self.drafter, self.pages, self.slots)
+        # A program's results are committed to their device. Were these not, each copy would be compiled twice.
+        return jax.tree.map(_committed, state)
 
     def _key_for(self, kind: ProgramKind, requests: Sequence[Request], rows: int, tokens: int) -> ProgramKey:
         width = widths_up_to(max(map(run_limit, requests)), self.context_length)[-1]
@@ -228,6 +230,10 @@ class ModelRunner:
         lengths = [len(request.tokens) + len(result.tokens) for request, result in zip(requests, results, strict=True)]
         self._inputs.keep_tokens(requests, lengths, output.tokens, is_decoding=is_decoding)
         return results
+
+
+def _committed(array: jax.Array) -> jax.Array:
+    return array if array.committed else jax.device_put(array, array.sharding, may_alias=True)
 
 
 def _shape_of(leaf: Any) -> Any:

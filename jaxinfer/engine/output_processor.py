@@ -177,8 +177,10 @@ class OutputProcessor:
         return Completion(
             *("".join(texts), ids, request.tokens[: request.prompt_length], reason, logprobs, self._stats(), sources),
             top_logprobs=top if wants_top else None,
-            prompt_logprobs=[one.logprob for one in request.scored] if wants_prompt else None,
-            prompt_top_logprobs=[one.top_logprobs for one in request.scored] if wants_prompt and wants_top else None,
+            prompt_logprobs=[token.logprob for token in request.scored] if wants_prompt else None,
+            prompt_top_logprobs=[token.top_logprobs for token in request.scored]
+            if wants_prompt and wants_top
+            else None,
             weights_versions=versions,
             stop_reason=self._text.stops.found or self._stop_reason,
             **Reply.of(itertools.chain(*events))._asdict(),

@@ -115,8 +115,8 @@ def _run(
     def program(
         model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, rest: Any
     ) -> tuple[DeviceState, RunOutput, T]:
-        slots: Any = batch.sequences.settings.adapter_slots
-        model = model.with_adapters(batch.adapters).with_adapter_slots(slots)
+        indices: Any = batch.sequences.settings.adapter_indices
+        model = model.with_adapters(batch.adapters).with_adapter_indices(indices)
         state, result = work(model, drafter, _loop_state(model, drafter, device_state, batch, window), *rest)
         return _device_state(state), _output(state, batch), result
 

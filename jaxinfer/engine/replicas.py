@@ -15,7 +15,7 @@ T = TypeVar("T")
 def on_replica(tree: T, mesh: Mesh) -> T:
     """The part of a model or a drafter that lies on those devices. Nothing is copied."""
 
-    def own(node: Any) -> Any:
+    def on_mesh(node: Any) -> Any:
         if isinstance(node, Model):
             return replace(node, params=on_replica(node.params, mesh), placement=replace(node.placement, mesh=mesh))
         if not isinstance(node, Array):
@@ -24,4 +24,4 @@ def on_replica(tree: T, mesh: Mesh) -> T:
         shards = [shard.data for shard in node.addressable_shards if shard.device in mesh.local_devices]
         return jax.make_array_from_single_device_arrays(node.shape, NamedSharding(mesh, node.sharding.spec), shards)
 
-    return jax.tree.map(own, tree, is_leaf=lambda node: isinstance(node, Model))
+    return jax.tree.map(on_mesh, tree, is_leaf=lambda node: isinstance(node, Model))

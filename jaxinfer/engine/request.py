@@ -130,7 +130,7 @@ class Request:
             speculative=array(params.speculative, bool),
             wants_top_logprobs=array(params.top_logprobs, bool),
             min_lengths=array(min(self.prompt_length + params.min_tokens, self.limit), np.int32),
-            adapter_slots=array([self.lora.slot if self.lora else -1], np.int32),
+            adapter_indices=array([self.lora.bank_index if self.lora else -1], np.int32),
             in_group=array(self.in_group, bool),
         )
 

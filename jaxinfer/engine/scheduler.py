@@ -50,20 +50,20 @@ class Scheduler:
         return self._can_mix and "mixed" not in self.awaited_kinds
 
     def set_paused(self, requests: Collection[Request]) -> None:
-        for request in [one for one in self.requests if one in requests and not one.is_finished]:
+        for request in [request for request in self.requests if request in requests and not request.is_finished]:
             if request not in self.paused:
                 self.remove(request)
                 request.row_state = request.row_state._replace(draft=None)
                 self.paused.append(request)
-        self.waiting += [one for one in self.paused if one not in requests]
-        self.paused = [one for one in self.paused if one in requests]
+        self.waiting += [request for request in self.paused if request not in requests]
+        self.paused = [request for request in self.paused if request in requests]
 
     def schedule(self) -> Work | None:
         """Returns the next piece of work, with its pages allocated. None if this step has nothing for the device."""
         self._admit()
-        finished = [one for one in self.running if one.is_finished]
-        prefilling = [one for one in self.running if one.can_run and one.uncached]
-        decoding = [one for one in self.running if one.can_run and not one.uncached]
+        finished = [request for request in self.running if request.is_finished]
+        prefilling = [request for request in self.running if request.can_run and request.uncached]
+        decoding = [request for request in self.running if request.can_run and not request.uncached]
         if "verify" in self.awaited_kinds:
             decoding = [request for request in decoding if not request.constraint]
         if decoding and (self._decodes_next or not (finished or prefilling)):
@@ -76,7 +76,7 @@ class Scheduler:
             return None
         # Every other chunk goes to the prompt that is nearest its end, so a long one holds up no short one.
         self._prefills += 1
-        request = min(prefilling, key=lambda one: one.uncached) if self._prefills % 2 else prefilling[0]
+        request = min(prefilling, key=lambda request: request.uncached) if self._prefills % 2 else prefilling[0]
         return self._schedule_prefill(request, decoding)
 
     def schedule_ahead(self, work: Decode) -> Decode | None:
@@ -84,7 +84,7 @@ class Scheduler:
         requests = work.requests
         has_room = len(self.running) < self.max_batch
         is_steady = requests == self.running and not (self.waiting and has_room)
-        if not is_steady or work.is_constrained or any(one.is_finished for one in requests):
+        if not is_steady or work.is_constrained or any(request.is_finished for request in requests):
             return None
         expected = _expected_tokens(work.steps) + _expected_tokens(self._steps_per_run)
         for request in requests:
@@ -103,7 +103,7 @@ class Scheduler:
             self._steps_per_run = min(affordable, 2 * work.steps, MAX_STEPS_PER_RUN)
         elif (isinstance(work, Mixed) or not work.draft_only) and work.tokens >= self._chunk_sizes[0]:
             self._tokens_per_chunk = work.tokens * _SECONDS_PER_CHUNK / seconds
-        for request in [one for one in work.requests if one in self.running]:
+        for request in [request for request in work.requests if request in self.running]:
             if not is_followed:
                 self.cache.resize(request, request.blocks.cached)
             self.cache.publish(request)
@@ -149,31 +149,35 @@ class Scheduler:
         short = [size for size in self._chunk_sizes if size <= self._tokens_per_chunk] or self._chunk_sizes[:1]
         room = (short if decoding else self._chunk_sizes)[-1]
         # Decoding requests take up to half of a pass. A grammar needs the host in each step, so it stays out.
-        riders = [one for one in decoding if self._mixes and not one.constraint][: room // 2]
+        riders = [request for request in decoding if self._mixes and not request.constraint][: room // 2]
         room -= pages_for(len(riders)) * PAGE_SIZE
         tokens = self._next_tokens(request, room)
         if not tokens or not self._allocate(request, request.blocks.cached + tokens):
             return None
-        riders = [one for one in riders if one in self.running and self.cache.resize(one, len(one.tokens))]
+        riders = [
+            request for request in riders if request in self.running and self.cache.resize(request, len(request.tokens))
+        ]
         work = Mixed(self._with_others({request: tokens}, room) if self._mixes else {request: tokens}, riders)
         return work if len(work.requests) > 1 else Prefill([request], tokens)
 
     def _next_tokens(self, request: Request, room: int) -> int:
-        """Of its prompt, after skipping what is cached. None at all if that read from disk, which is work enough."""
+        """Skips the cached prefix, and returns how many prompt tokens to prefill; 0 if this step read from disk."""
         if self.cache.reuse_prefix(request):
             return 0
         return min(request.uncached, room, (request.blocks.pause or len(request.tokens)) - request.blocks.cached)
 
     def _with_others(self, prompts: dict[Request, int], room: int) -> dict[Request, int]:
         """Fills the pass with other prompts, the nearest to their ends first. They preempt nobody."""
-        others = (one for one in self.running if one.can_run and one.uncached and one not in prompts)
-        for request in sorted(others, key=lambda one: one.uncached):
+        others = (
+            request for request in self.running if request.can_run and request.uncached and request not in prompts
+        )
+        for request in sorted(others, key=lambda request: request.uncached):
             if not (left := room - sum(prompts.values())) or len(prompts) == MAX_PROMPTS_PER_PASS:
                 break
             count = self._next_tokens(request, left)
             if count < request.uncached:  # it can skip cached pages only from the start of one
                 count = max(count - (request.blocks.cached + count) % PAGE_SIZE, 0)
-            is_repeat = any(self.cache.will_supply(one, request) for one in prompts)
+            is_repeat = any(self.cache.will_supply(prompt, request) for prompt in prompts)
             if count and not is_repeat:
                 if not self.cache.resize(request, request.blocks.cached + count):
                     self.cache.resize(request, request.blocks.cached)
@@ -182,8 +186,12 @@ class Scheduler:
         return prompts
 
     def _schedule_decode(self, requests: list[Request]) -> Decode | None:
-        requests = [one for one in requests if one in self.running and self._allocate(one, len(one.tokens))]
-        steps = 1 if any(one.constraint for one in requests) else self._steps_per_run  # a grammar needs the host
+        requests = [
+            request for request in requests if request in self.running and self._allocate(request, len(request.tokens))
+        ]
+        steps = (
+            1 if any(request.constraint for request in requests) else self._steps_per_run
+        )  # a grammar needs the host
         for request in requests:
             self.cache.resize(request, min(request.blocks.cached + _expected_tokens(steps), request.limit - 1))
         return Decode(requests, steps) if requests else None

@@ -61,7 +61,7 @@ class Stream(Iterator[str]):
 
 
 def least_busy(engines: Sequence[Engine]) -> Engine:
-    return min(engines, key=lambda one: len(one.scheduler.running) + len(one.scheduler.waiting))
+    return min(engines, key=lambda engine: len(engine.scheduler.running) + len(engine.scheduler.waiting))
 
 
 def complete_all(engines: Sequence[Engine], groups: Sequence[Sequence[Request]]) -> list[Completion]:
@@ -70,8 +70,8 @@ def complete_all(engines: Sequence[Engine], groups: Sequence[Sequence[Request]])
     by_engine: dict[Engine, list[Stream]] = {}
     errors: dict[Stream, GenerationError] = {}
 
-    def drain(own: Sequence[Stream]) -> None:
-        for stream in own:
+    def drain(of_engine: Sequence[Stream]) -> None:
+        for stream in of_engine:
             try:
                 "".join(stream)
             except GenerationError as error:
@@ -89,7 +89,7 @@ def complete_all(engines: Sequence[Engine], groups: Sequence[Sequence[Request]])
             for _, stream in streams:
                 stream.close()
     if failures := [
-        f"prompt {index}: " * (len(groups) > 1) + str(errors[one]) for index, one in streams if one in errors
+        f"prompt {index}: " * (len(groups) > 1) + str(errors[stream]) for index, stream in streams if stream in errors
     ]:
         more = f" (and {len(failures) - 1} more failed)" if len(failures) > 1 else ""
         raise GenerationError(failures[0] + more, [stream.completion for _, stream in streams])

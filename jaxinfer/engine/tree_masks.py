@@ -127,13 +127,13 @@ class _Guesses:
     def _children_of(self, node: _Node, index: int, constraint: Constraint | None) -> Iterator[_Node]:
         guessed = self._children.get(node.proposed, [])
         if constraint and constraint.forced is not None:
-            same = next((one for one in guessed if self._tokens[one] == constraint.forced), None)
+            same = next((guess for guess in guessed if self._tokens[guess] == constraint.forced), None)
             yield _Node(constraint.forced, index, 1.0, node.path_chance, self._grammar_source, same)
             return
-        allowed = [one for one in guessed if constraint is None or constraint.allows(self._tokens[one])]
+        allowed = [guess for guess in guessed if constraint is None or constraint.allows(self._tokens[guess])]
         # What the drafter expected of forbidden tokens is shared among all the rest.
-        remaining = 1 - sum(self._chances[one] for one in guessed if one not in allowed)
-        for one in allowed:
-            chance = self._chances[one] / max(remaining, self._chances[one])
+        remaining = 1 - sum(self._chances[guess] for guess in guessed if guess not in allowed)
+        for guess in allowed:
+            chance = self._chances[guess] / max(remaining, self._chances[guess])
             path_chance = node.path_chance * self._trust * chance
-            yield _Node(self._tokens[one], index, chance, path_chance, self._sources[one], one)
+            yield _Node(self._tokens[guess], index, chance, path_chance, self._sources[guess], guess)

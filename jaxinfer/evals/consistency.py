@@ -36,7 +36,7 @@ class Consistency(NamedTuple):
     when_repeated: Agreement  # which takes the prompt from the prefix cache, if that is on
 
     def counts(self) -> dict[str, int]:
-        return {name: one.same if isinstance(one, Agreement) else one for name, one in self._asdict().items()}
+        return {name: value.same if isinstance(value, Agreement) else value for name, value in self._asdict().items()}
 
 
 def reply_to(llm: LLM, prompts: Sequence[DataRow], progress: Progress | None = None) -> list[Completion]:
@@ -44,7 +44,7 @@ def reply_to(llm: LLM, prompts: Sequence[DataRow], progress: Progress | None = N
     llm.warm_up()
     asked = [_encode(llm, row) for row in prompts]
     params = SamplingParams(max_tokens=_MAX_TOKENS)
-    return [llm.generate([one], params)[0] for one in track(asked, len(asked), progress)]
+    return [llm.generate([prompt], params)[0] for prompt in track(asked, len(asked), progress)]
 
 
 def _encode(llm: LLM, row: DataRow) -> list[int]:
@@ -64,7 +64,10 @@ def consistency(llm: LLM, replies: Sequence[Completion]) -> Consistency:
         ways = plain, scores.argmax(axis=-1).tolist(), again.token_ids
         gaps.append([_gap_at_parting(scores, reply.token_ids, other) for other in ways])
     parted = ([gap for gap in way if gap is not None] for way in zip(*gaps, strict=True))
-    return Consistency(len(replies), *(Agreement(len(replies) - len(one), np.max([0, *one]).item()) for one in parted))
+    return Consistency(
+        len(replies),
+        *(Agreement(len(replies) - len(differences), np.max([0, *differences]).item()) for differences in parted),
+    )
 
 
 def _gap_at_parting(scores: np.ndarray, reply: list[int], other: list[int]) -> float | None:
@@ -76,8 +79,8 @@ def _gap_at_parting(scores: np.ndarray, reply: list[int], other: list[int]) -> f
 
 
 def _without_drafting(model: Model, replies: Sequence[Completion]) -> list[list[int]]:
-    lengths = np.array([len(one.prompt_token_ids) for one in replies])
-    prompts = np.array([np.resize(one.prompt_token_ids, lengths.max()) for one in replies])  # padded with anything
+    lengths = np.array([len(reply.prompt_token_ids) for reply in replies])
+    prompts = np.array([np.resize(reply.prompt_token_ids, lengths.max()) for reply in replies])  # padded with anything
     return generate(model, prompts, lengths, max_tokens=_MAX_TOKENS, draft="none").tokens.tolist()
 
 

@@ -78,7 +78,7 @@ def evaluate(
             result = replace(result, baseline_perplexity=theirs.perplexity, kl=kl, top1_agreement=agreement)
     if recall_lengths:
         trials = recall(llm, recall_lengths, stage(progress, "Recall"))
-        result = replace(result, recall=float(np.mean([one.found for one in trials])))
+        result = replace(result, recall=float(np.mean([trial.found for trial in trials])))
     if chosen:
         result = replace(result, gsm8k=float(np.mean(solve(llm, chosen, stage(progress, "GSM8K")))))
     return result

@@ -86,7 +86,7 @@ def judge(before: SuiteResults, after: SuiteResults, limits: GateLimits) -> list
     new = after.predictions.perplexity
     rise = 100 * (new / old - 1)
     speedup = after.tokens_per_s / (before.tokens_per_s or np.nan)
-    found, kept = (sum(trial.found for trial in one.trials) for one in (before, after))
+    found, kept = (sum(trial.found for trial in evaluation.trials) for evaluation in (before, after))
     rise_remark = f"{rise:+.1f}%, limit +{limits.perplexity:g}%"
     least = 1 - limits.slowdown / 100
     recalled = f"{found} of {len(before.trials)}", f"{kept} of {len(after.trials)}"
@@ -119,7 +119,10 @@ def judge_gsm8k(before: Sequence[bool], after: Sequence[bool], tolerance: float)
 
 
 def _judge_consistency(measure: str, name: str, before: SuiteResults, after: SuiteResults) -> GateLine:
-    old, new = (f"{getattr(one.consistency, name).same} of {one.consistency.prompts}" for one in (before, after))
+    old, new = (
+        f"{getattr(evaluation.consistency, name).same} of {evaluation.consistency.prompts}"
+        for evaluation in (before, after)
+    )
     same, gap = getattr(after.consistency, name)
     if same == after.consistency.prompts:
         return GateLine(measure, old, new, "ok")

@@ -60,8 +60,8 @@ def _value(number: str) -> Decimal:
 
 def solve(llm: LLM, problems: Sequence[Problem], progress: Progress | None = None) -> list[bool]:
     """Which it gets right: greedy, and with no examples."""
-    replies = complete(llm, [(as_question(llm, one.question), _PARAMS) for one in problems], progress)
-    return [final_number(reply.text) == one.answer for reply, one in zip(replies, problems, strict=True)]
+    replies = complete(llm, [(as_question(llm, problem.question), _PARAMS) for problem in problems], progress)
+    return [final_number(reply.text) == problem.answer for reply, problem in zip(replies, problems, strict=True)]
 
 
 class PairedRuns(NamedTuple):

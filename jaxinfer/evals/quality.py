@@ -41,7 +41,7 @@ def predict(model: Model, windows: np.ndarray, progress: Progress | None = None)
 
 
 def divergence(reference: Predictions, candidate: Predictions) -> Divergence:
-    shared = min(one.logprobs.shape[-1] for one in (reference, candidate))  # one may have added tokens
+    shared = min(prediction.logprobs.shape[-1] for prediction in (reference, candidate))  # one may have added tokens
     pairs = list(zip(reference.logprobs[..., :shared], candidate.logprobs[..., :shared], strict=True))
     kl = [(np.exp(expected) * (expected - actual)).sum(axis=-1).mean(dtype=np.float64) for expected, actual in pairs]
     agreed = np.array([expected.argmax(axis=-1) == actual.argmax(axis=-1) for expected, actual in pairs])

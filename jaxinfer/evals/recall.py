@@ -40,7 +40,7 @@ def recall(llm: LLM, lengths: Sequence[int], progress: Progress | None = None) -
         raise RequestError(f"{max(lengths)} tokens is past the context, {llm.context_length}; see --lengths")
     places = list(itertools.product(lengths, DEPTHS))
     prompts, codes = zip(*(hide_fact(llm, *place) for place in places), strict=True)
-    replies = complete(llm, [(one, _PARAMS) for one in prompts], progress)
+    replies = complete(llm, [(prompt, _PARAMS) for prompt in prompts], progress)
     return [RecallTrial(*place, code in reply.text) for reply, place, code in zip(replies, places, codes, strict=True)]
 
 
@@ -51,8 +51,8 @@ def hide_fact(llm: LLM, length: int, depth: float) -> tuple[list[int], str]:
     text = filler(rng, length)
 
     def prompt(sentences: int) -> list[int]:
-        at = round(depth * sentences)
-        return as_question(llm, " ".join([*text[:at], _FACT.format(code), *text[at:sentences]]) + _QUESTION)
+        index = round(depth * sentences)
+        return as_question(llm, " ".join([*text[:index], _FACT.format(code), *text[index:sentences]]) + _QUESTION)
 
     fitting = bisect.bisect_right(range(length), length - _PARAMS.max_tokens, key=lambda count: len(prompt(count)))
     if not fitting:

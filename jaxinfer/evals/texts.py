@@ -48,15 +48,18 @@ def read_tokens(data: str | PathLike[str], tokenizer: Tokenizer, wanted: int, *,
 
 
 def _pieces(row: DataRow, ending: str, budget: int) -> list[str] | list[list[Any]]:
-    replies = [one if isinstance(one, dict) and "role" in one else str(one) for one in row.replies.values()]
+    replies = [reply if isinstance(reply, dict) and "role" in reply else str(reply) for reply in row.replies.values()]
     if not isinstance(row.content, str):
         return [
             [
                 *row.for_model(),
-                *({"role": "assistant", "content": one} if isinstance(one, str) else one for one in replies[:1]),
+                *(
+                    {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
+                    for reply in replies[:1]
+                ),
             ]
         ]
-    parts = [row.system, row.content, *(one if isinstance(one, str) else one["content"] for one in replies)]
+    parts = [row.system, row.content, *(reply if isinstance(reply, str) else reply["content"] for reply in replies)]
     text = "\n".join(filter(None, parts)) + ending
     step = len(text) + 1 if len(text) <= budget else _PIECE_CHARACTERS
     return [text[start : start + step] for start in range(0, len(text), step)]
@@ -76,8 +79,10 @@ def write_tokens(llm: LLM, count: int, seed: int, progress: Progress) -> list[in
     while len(tokens) < count:
         sample = functools.partial(SamplingParams, max_tokens=_TOKENS_PER_TEXT, temperature=1, top_p=0.95)
         params = [sample(seed=next(seeds)) for _ in range(len(tokens), count, _TOKENS_PER_TEXT)]
-        for one in complete(llm, [(_OPENINGS[(each.seed or 0) % len(_OPENINGS)], each) for each in params]):
-            tokens += one.prompt_token_ids + one.token_ids
+        for completion in complete(
+            llm, [(_OPENINGS[(settings.seed or 0) % len(_OPENINGS)], settings) for settings in params]
+        ):
+            tokens += completion.prompt_token_ids + completion.token_ids
             progress(min(len(tokens), count), count)
     return tokens
 
@@ -103,7 +108,7 @@ def cut_windows(tokens: Sequence[int], tokenizer: Tokenizer, width: int) -> np.n
     """All the whole windows, [windows, width]. Each opens with the start token, if the model has one."""
     start = tokenizer.encode("")[:1]
     step = width - len(start)
-    windows = [[*start, *tokens[at : at + step]] for at in range(0, len(tokens) - step + 1, step)]
+    windows = [[*start, *tokens[index : index + step]] for index in range(0, len(tokens) - step + 1, step)]
     return np.array(windows, np.int32).reshape(-1, width)
 
 

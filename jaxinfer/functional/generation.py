@@ -90,8 +90,8 @@ def generate(
         if np.shape(value) not in ((), (batch,)):
             raise RequestError(f"{name} must be one value or {batch} of them, not {list(np.shape(value))}")
         if is_concrete(value):
-            for one in np.ravel(value).tolist():
-                check_sampling_value(name, one)
+            for number in np.ravel(value).tolist():
+                check_sampling_value(name, number)
         return jnp.broadcast_to(jnp.asarray(value, dtype), batch)
 
     filters = each_row("top_k", top_k, jnp.int32), each_row("top_p", top_p), each_row("min_p", min_p)
@@ -196,4 +196,4 @@ def _row_seeds(key: Array | None, batch: int) -> Array:
     if key.shape not in ((), (batch,)):
         raise RequestError(f"key must be one key or {batch} of them, not {list(key.shape)}")
     keys = key if key.shape else jax.random.split(key, batch)
-    return jax.vmap(lambda one: jax.random.bits(one, (2,), jnp.uint32))(keys)
+    return jax.vmap(lambda row_key: jax.random.bits(row_key, (2,), jnp.uint32))(keys)

@@ -85,9 +85,9 @@ def hidden_states(
     count = len(model.config.blocks) + 1
     is_list = isinstance(layers, Sequence)
     wanted = list(layers) if isinstance(layers, Sequence) else [layers]
-    if not wanted or not all(isinstance(one, Integral) and -count <= int(one) < count for one in wanted):
+    if not wanted or not all(isinstance(layer, Integral) and -count <= int(layer) < count for layer in wanted):
         raise RequestError(f"layers must be one or more whole numbers from {-count} to {count - 1}, not {layers!r:.80}")
-    output = _Output(_HiddenStates(tuple(int(one) % count for one in wanted)), remat)
+    output = _Output(_HiddenStates(tuple(int(layer) % count for layer in wanted)), remat)
     states = _run(output, model, lora, tokens, mask, segments)
     return jnp.moveaxis(states, 2, 0) if is_list else states[:, :, 0]
 
@@ -164,8 +164,10 @@ def _check_sequences(model: Model, tokens: np.ndarray, mask: Any, segments: Any)
         raise RequestError("mask must hold only 0 and 1; the numbers of packed sequences go in `segments`")
     live = np.ones(tokens.shape, bool) if mask is None else np.asarray(mask, bool)
     check_token_ids(np.unique(tokens[live]), model.config.vocab_size)
-    for own, numbers in zip(live, np.zeros_like(tokens) if segments is None else np.asarray(segments), strict=True):
-        edges = [0, *np.flatnonzero(numbers[own][1:] != numbers[own][:-1]) + 1, own.sum()]
+    for row_live, numbers in zip(
+        live, np.zeros_like(tokens) if segments is None else np.asarray(segments), strict=True
+    ):
+        edges = [0, *np.flatnonzero(numbers[row_live][1:] != numbers[row_live][:-1]) + 1, row_live.sum()]
         check_context(np.diff(edges).max(), model.config.context_length, new_tokens=0)
 
 
@@ -199,12 +201,18 @@ def _on_kernels(output: _Output, weights: Weights, rows: tuple[Array, ...]) -> A
 def _derivative(output: _Output, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Kernels have no derivatives, so this takes XLA. It leaves out the weights that are not being trained."""
     leaves, tree = jax.tree.flatten(primals)
-    trained = {at: one for at, one in enumerate(jax.tree.leaves(tangents)) if not isinstance(one, SymbolicZero)}
+    trained = {
+        index: tangent
+        for index, tangent in enumerate(jax.tree.leaves(tangents))
+        if not isinstance(tangent, SymbolicZero)
+    }
 
     def of_trained(values: dict[int, Array]) -> Array:
-        return _in_xla(output, *jax.tree.unflatten(tree, [values.get(at, leaf) for at, leaf in enumerate(leaves)]))
+        return _in_xla(
+            output, *jax.tree.unflatten(tree, [values.get(index, leaf) for index, leaf in enumerate(leaves)])
+        )
 
-    return jax.jvp(of_trained, ({at: leaves[at] for at in trained},), (trained,))
+    return jax.jvp(of_trained, ({index: leaves[index] for index in trained},), (trained,))
 
 
 def _for_xla(model: Model) -> Model:

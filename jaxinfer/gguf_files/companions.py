@@ -34,7 +34,7 @@ def read_with_companions(path: Path) -> tuple[Header, dict[str, bytes]]:
             "tokenizer_config": vocabulary.tokenizer_config(),
             "generation_config": vocabulary.generation_config(),
         }
-        files = {f"{name}.json": json.dumps(own).encode() for name, own in settings.items()}
+        files = {f"{name}.json": json.dumps(content).encode() for name, content in settings.items()}
         return header, files | {vocabulary.tokenizer_file: vocabulary.tokenizer_bytes()}
     except ModelError:
         raise

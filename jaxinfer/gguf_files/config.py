@@ -40,7 +40,7 @@ def model_config(header: Header) -> Json:
 
 def _dtype(header: Header) -> str:
     """Beside quantized weights, llama.cpp keeps its cache in float16 too. Gemma's activations can overflow that."""
-    types = {one.type.name for one in header.tensors.values()}
+    types = {tensor.type.name for tensor in header.tensors.values()}
     if types == {"F32"}:
         return "float32"
     return "bfloat16" if "BF16" in types or header.architecture.startswith("gemma") else "float16"
@@ -127,7 +127,9 @@ def _windows(header: Header, local_theta: float) -> Json:
     }
     if isinstance(pattern := header.get("attention.sliding_window_pattern"), int):
         pattern = [(layer + 1) % pattern for layer in range(_count_layers(header))]
-    return stated | {"layer_types": pattern and ["sliding_attention" if one else "full_attention" for one in pattern]}
+    return stated | {
+        "layer_types": pattern and ["sliding_attention" if is_sliding else "full_attention" for is_sliding in pattern]
+    }
 
 
 def _llama(header: Header) -> Json:
@@ -149,8 +151,8 @@ def _qwen3_moe(header: Header) -> Json:
     dense = [
         layer for layer in range(_count_layers(header)) if f"blk.{layer}.ffn_gate_inp.weight" not in header.tensors
     ]
-    own = {"model_type": "qwen3_moe", "moe_intermediate_size": header.require("expert_feed_forward_length")}
-    return _qwen3(header) | _experts(header) | own | {"norm_topk_prob": True, "mlp_only_layers": dense}
+    of_family = {"model_type": "qwen3_moe", "moe_intermediate_size": header.require("expert_feed_forward_length")}
+    return _qwen3(header) | _experts(header) | of_family | {"norm_topk_prob": True, "mlp_only_layers": dense}
 
 
 def _qwen3_5(header: Header) -> Json:
@@ -159,7 +161,7 @@ def _qwen3_5(header: Header) -> Json:
     return {
         "model_type": "qwen3_5_text",
         "rope_parameters": _partial_rope(header),
-        "layer_types": ["linear_attention" if one else "full_attention" for one in is_linear],
+        "layer_types": ["linear_attention" if linear else "full_attention" for linear in is_linear],
         "linear_num_key_heads": header.require("ssm.group_count"),
         "linear_num_value_heads": heads,
         "linear_key_head_dim": header.require("ssm.state_size"),
@@ -169,13 +171,13 @@ def _qwen3_5(header: Header) -> Json:
 
 
 def _qwen3_5_moe(header: Header) -> Json:
-    own = {
+    of_family = {
         "model_type": "qwen3_5_moe_text",
         "intermediate_size": None,
         "moe_intermediate_size": header.require("expert_feed_forward_length"),
         "shared_expert_intermediate_size": header.require("expert_shared_feed_forward_length"),
     }
-    return _qwen3_5(header) | _experts(header) | own
+    return _qwen3_5(header) | _experts(header) | of_family
 
 
 def _gemma3(header: Header) -> Json:
@@ -221,8 +223,11 @@ def _gemma4(header: Header) -> Json:
 
 
 def _phi3(header: Header) -> Json:
-    own = {"sliding_window": header.get("attention.sliding_window") or None, "rope_parameters": _partial_rope(header)}
-    return own | {
+    of_family = {
+        "sliding_window": header.get("attention.sliding_window") or None,
+        "rope_parameters": _partial_rope(header),
+    }
+    return of_family | {
         "model_type": "phi3",
         "original_max_position_embeddings": header.get("rope.scaling.original_context_length"),
     }
@@ -250,12 +255,12 @@ def _granite(header: Header) -> Json:
 def _gpt_oss(header: Header) -> Json:
     rope = _rope(header)
     rope = {"truncate": False} | rope if rope["rope_type"] == "yarn" else rope  # older files do not say
-    own = {
+    of_family = {
         "model_type": "gpt_oss",
         "rope_parameters": rope,
         "sliding_window": header.require("attention.sliding_window"),
     }
-    return own | _experts(header)
+    return of_family | _experts(header)
 
 
 _ARCHITECTURES: dict[str, Callable[[Header], Json]] = {

@@ -59,10 +59,10 @@ class Header:
         if not (named := PART.search(path.name)) or int(named[2]) != count:
             raise ModelError(f"{path} is one of {count} parts, whose names must end as in -00001-of-00002.gguf")
         paths = [path.with_name(name) for name in part_names(path.name)]
-        if missing := [one.name for one in paths if not one.is_file()]:
+        if missing := [path.name for path in paths if not path.is_file()]:
             raise ModelError(f"{path} is one of {count} parts, and {missing[0]} is not beside it")
         parts = list(map(_read_part, paths))
-        return cls(paths[0], parts[0][0], {name: one for _, own in parts for name, one in own.items()})
+        return cls(paths[0], parts[0][0], {name: tensor for _, of_part in parts for name, tensor in of_part.items()})
 
     @property
     def architecture(self) -> str:
@@ -102,12 +102,12 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
         raise ModelError(f"{path} is cut off or damaged: {reason}; download it again") from error
 
     tensors = {}
-    for one in reader.tensors:
-        shape = tuple(reversed(one.shape.tolist()))
-        tensor = tensors[one.name] = GgufTensor(path, int(one.data_offset), one.tensor_type, shape)
-        values, block_bytes = gguf.GGML_QUANT_SIZES[one.tensor_type]
+    for stated in reader.tensors:
+        shape = tuple(reversed(stated.shape.tolist()))
+        tensor = tensors[stated.name] = GgufTensor(path, int(stated.data_offset), stated.tensor_type, shape)
+        values, block_bytes = gguf.GGML_QUANT_SIZES[stated.tensor_type]
         if not shape or not tensor.size or tensor.offset + tensor.size // values * block_bytes > size:
-            raise ModelError(f"{path} is cut off or damaged: {one.name!r:.80} is not within it; download it again")
+            raise ModelError(f"{path} is cut off or damaged: {stated.name!r:.80} is not within it; download it again")
     return metadata, tensors
 
 

@@ -34,15 +34,15 @@ def standardized(header: Header) -> Header:
     """A header from llama.cpp's converter keeps its meaning."""
     architecture = _ARCHITECTURES.get(header.architecture, header.architecture)
     prefix = f"{header.architecture}."
-    own = {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
-    own = {_KEYS.get(key, key): value for key, value in own.items()}
+    unprefixed = {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
+    unprefixed = {_KEYS.get(key, key): value for key, value in unprefixed.items()}
     metadata = {key: value for key, value in header.metadata.items() if not key.startswith(prefix)}
     metadata["general.architecture"] = architecture
 
     if header.architecture == "gptoss":
-        own.setdefault("rope.scaling.type", "yarn")
+        unprefixed.setdefault("rope.scaling.type", "yarn")
     if architecture == "gemma3" and _is_gemma_3_of_ollama(header):
-        own = _gemma_3_settings(own)
+        unprefixed = _gemma_3_settings(unprefixed)
         metadata |= _gemma_3_vocabulary(header)
     if architecture == "gemma4" and metadata.get("tokenizer.ggml.model") == "llama":
         metadata["tokenizer.ggml.model"] = "gemma4"
@@ -55,7 +55,9 @@ def standardized(header: Header) -> Header:
         for name, tensor in header.tensors.items()
         if not name.startswith(_NOT_OF_THE_TEXT_MODEL)
     }
-    return Header(header.path, metadata | {f"{architecture}.{key}": value for key, value in own.items()}, tensors)
+    return Header(
+        header.path, metadata | {f"{architecture}.{key}": value for key, value in unprefixed.items()}, tensors
+    )
 
 
 def _is_gemma_3_of_ollama(header: Header) -> bool:

@@ -33,7 +33,10 @@ class Lookahead:
 
     def text(self, index: int) -> str:
         """The line with that index among those that have text, stripped; or "" past the end."""
-        while len(texts := [one for _, line in self._held if isinstance(line, str) and (one := line.strip())]) <= index:
+        while (
+            len(texts := [stripped for _, line in self._held if isinstance(line, str) and (stripped := line.strip())])
+            <= index
+        ):
             for line in self._lines:
                 self._held.append(line)
                 if isinstance(line.item, str) and line.item.strip():

@@ -91,7 +91,7 @@ def read_row(item: Any, place: str, named: Mapping[str, str], as_prompts: bool) 
     """`named` has the columns of `DataFile`. With `as_prompts`, a bare string or the main field is a prompt."""
     if isinstance(item, str):
         return DataRow(item, place, is_text=not as_prompts)
-    if isinstance(item, list) and item and all(isinstance(one, dict) for one in item):
+    if isinstance(item, list) and item and all(isinstance(element, dict) for element in item):
         item = {"messages": item}
     if not isinstance(item, dict):
         raise RequestError(f"expected a text or an object, and found {item!r:.80}")
@@ -110,9 +110,9 @@ def read_row(item: Any, place: str, named: Mapping[str, str], as_prompts: bool) 
 
 def _read_cells(cells: _Cells, as_prompts: bool, *, is_request: bool, **known: Any) -> DataRow:
     """In a request, as in the server, a last message from the assistant is part of the prompt."""
-    options = {name: from_cell(one) for name, one in cells.take(*CHAT_OPTIONS).items() if one not in _EMPTY}
+    options = {name: from_cell(cell) for name, cell in cells.take(*CHAT_OPTIONS).items() if cell not in _EMPTY}
     replies = cells.part("reply")
-    contexts = {key: one for key, one in cells.part("context").items() if one not in _EMPTY}
+    contexts = {key: cell for key, cell in cells.part("context").items() if cell not in _EMPTY}
     part, key, value = _main_column(cells, contexts)
     if part == "messages" or _is_conversation(value):
         content: Any = read_messages(key, value)
@@ -132,7 +132,7 @@ def _read_cells(cells: _Cells, as_prompts: bool, *, is_request: bool, **known: A
 
     systems = [_text(*pair) for pair in cells.part("system").items() if pair[1] != ""]
     if isinstance(content, list) and content[0]["role"] in ("system", "developer"):
-        systems = [one for one in systems if one != content[0]["content"]]
+        systems = [system for system in systems if system != content[0]["content"]]
         content[0]["content"] = "\n\n".join([*systems, content[0]["content"]])
     is_text = isinstance(content, str) and not (replies or systems)
     is_text &= part == "text" or (part == "field" and not as_prompts)
@@ -161,7 +161,9 @@ def _main_column(cells: _Cells, contexts: dict[str, Any]) -> tuple[str, str, Any
     # Datasets often repeat a conversation's first message as its prompt, and a whole example as a text.
     stated = [(part, *pair) for part in ("messages", "prompt") for pair in usual[part].items()]
     stated = (
-        [one for one in stated if one[2] not in _EMPTY] or stated or [("text", *pair) for pair in usual["text"].items()]
+        [candidate for candidate in stated if candidate[2] not in _EMPTY]
+        or stated
+        or [("text", *pair) for pair in usual["text"].items()]
     )
     if not stated and "input" in contexts:
         return "prompt", "input", contexts.pop("input")
@@ -178,7 +180,7 @@ def _main_column(cells: _Cells, contexts: dict[str, Any]) -> tuple[str, str, Any
 
 
 def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(one, dict) for one in value)
+    return isinstance(value, list) and any(isinstance(element, dict) for element in value)
 
 
 def _history(pairs: Any) -> Iterator[Message]:
@@ -199,7 +201,7 @@ def _reply(key: str, value: Any) -> Any:
 
 
 def _text(key: str, value: Any) -> str:
-    if key == "context" and isinstance(value, list) and all(isinstance(one, str) for one in value):  # passages
+    if key == "context" and isinstance(value, list) and all(isinstance(element, str) for element in value):  # passages
         return "\n\n".join(value)
     if type(value) not in (str, int, float):
         raise RequestError(f'"{key}" must be text, not {json.dumps(value, default=str):.80}')

@@ -16,7 +16,9 @@ _ROLES |= {"human": "user", "observation": "tool"}
 
 def read_messages(key: str, value: Any) -> list[Message]:
     """`key` is the column's name."""
-    if not (isinstance(value := from_cell(value), list) and value and all(isinstance(one, dict) for one in value)):
+    if not (
+        isinstance(value := from_cell(value), list) and value and all(isinstance(element, dict) for element in value)
+    ):
         raise RequestError(f'"{key}" must be a list of objects with a role and a content, not {value!r:.80}')
     messages = []
     unanswered = list[str]()
@@ -47,9 +49,9 @@ def _message(role: Any, content: Any, fields: Mapping[str, Any]) -> Message:
     if column_key(role) not in _ROLES:
         raise RequestError(f"a message's role must be system, user, assistant or tool, not {role!r:.80}")
     if isinstance(content, list):
-        if not all(isinstance(one, dict) and isinstance(one.get("text"), str) for one in content):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise RequestError(f"only text is supported in a message, not {content!r:.80}")
-        content = "\n".join(one["text"] for one in content)
+        content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str) and not (content is None and fields.get("tool_calls")):
         raise RequestError(f"a message's content must be text, not {content!r:.80}")
     return {"role": _ROLES[column_key(role)], "content": content or "", **fields}

@@ -29,6 +29,8 @@ def parquet_rows(path: Path) -> Iterator[Located[Any]]:
 def _without_nulls(value: Any) -> Any:
     """Parquet gives every struct in a column the same fields, and pandas writes NaN for a missing number."""
     if isinstance(value, dict):
-        kept = ((key, one) for key, one in value.items() if not (isinstance(one, float) and math.isnan(one)))
-        return {key: _without_nulls(one) for key, one in kept if one is not None}
+        kept = (
+            (key, member) for key, member in value.items() if not (isinstance(member, float) and math.isnan(member))
+        )
+        return {key: _without_nulls(member) for key, member in kept if member is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -20,7 +20,7 @@ CHAT_OPTIONS = (
     "add_generation_prompt",
 )
 
-_FIELDS = {one.name for one in fields(SamplingParams)} - {"n", "logits_processors"}  # the library's alone
+_FIELDS = {field.name for field in fields(SamplingParams)} - {"n", "logits_processors"}  # the library's alone
 _OTHER_NAMES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens", "response_format": "json_schema"}
 # Datasets use "choices" and "grammar" for other things, so those count only inside "sampling_params".
 SETTING_COLUMNS = (*sorted(_FIELDS - {"choices", "grammar"}), *_OTHER_NAMES, "sampling_params")
@@ -60,9 +60,9 @@ def open_batch_line(line: Mapping[str, Any]) -> BatchRequest:
     if type(count := body.get("logprobs")) is int:  # in a chat it is a flag, beside top_logprobs
         body = {"top_logprobs": count} | body
     body = {
-        key: one
-        for key, one in body.items()
-        if one is not None and key not in _INERT_IN_BATCH and (key, one) != ("n", 1)
+        key: value
+        for key, value in body.items()
+        if value is not None and key not in _INERT_IN_BATCH and (key, value) != ("n", 1)
     }
     supported = {"prompt" if _IS_RAW[url] else "messages", *CHAT_OPTIONS, *SETTING_COLUMNS} - {"lora"}
     if unsupported := body.keys() - supported:

@@ -152,7 +152,9 @@ def write_checkpoint(
     manifest = {
         "version": VERSION,
         "made": made,
-        "layouts": {name: one.format.layout if isinstance(one, Quantized) else _PLAIN for name, one in weights.items()},
+        "layouts": {
+            name: weight.format.layout if isinstance(weight, Quantized) else _PLAIN for name, weight in weights.items()
+        },
         "crc32": {name: _checksum(arrays) for name, arrays in stored.items()},
         "files": {path.relative_to(folder).as_posix(): path.stat().st_size for path in files},
         "companions": {file: zlib.crc32(content) for file, content in companions.items()},

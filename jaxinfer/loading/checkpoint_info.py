@@ -120,10 +120,10 @@ class CheckpointInfo:
                 advice = f"--quant {quant} would fit, in {format_bytes(size)}"
                 break
             advice = f"even --quant {quant} needs {format_bytes(size)}, so choose a smaller model"
-        each = f" on each of {shards} devices" if shards > 1 else ""
+        per_device = f" on each of {shards} devices" if shards > 1 else ""
         more = "; or see --tensor-parallel" if jax.device_count() > shards and jax.default_backend() != "cpu" else ""
         raise ModelError(
-            f"{self.source.name} needs {format_bytes(needed)} in {used.name if used else dtype}{each}, "
+            f"{self.source.name} needs {format_bytes(needed)} in {used.name if used else dtype}{per_device}, "
             f"and the {device_name()} has {format_bytes(free)} free; {advice}{more}"
         )
 

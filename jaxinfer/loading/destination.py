@@ -39,10 +39,10 @@ def new_checkpoint(
             option = "overwrite=True" if kind == "export" else "--overwrite"
             raise ModelError(f"{out} already holds a checkpoint; pass {option} to replace it")
         if kind == "checkpoint":
-            own = _own_files(out, source)
+            ours = _own_files(out, source)
         else:
-            own = _own_drafter_files(out) if kind == "drafter" else _own_export_files(out)
-        if others := sorted(set(files_under(out)) - own):
+            ours = _own_drafter_files(out) if kind == "drafter" else _own_export_files(out)
+        if others := sorted(set(files_under(out)) - ours):
             named = ", ".join(others[:_MOST_NAMED]) + " and more" * (len(others) > _MOST_NAMED)
             raise ModelError(
                 f"replacing {out} would delete {named}, which you may have added or changed; "

@@ -100,9 +100,9 @@ def open_draft(name: str | PathLike[str], target: Source, tokenizer: Tokenizer) 
     return SpeculatorSource.find(source, target) or DraftSource.open(source, target, tokenizer)
 
 
-def first_difference(one: Tokenizer, other: Tokenizer) -> str | None:
+def first_difference(first: Tokenizer, other: Tokenizer) -> str | None:
     """Added tokens do not count: releases of one family rename their reserved ones."""
-    ours = one.pieces()
+    ours = first.pieces()
     theirs = other.pieces()
     for token in sorted(ours.keys() | theirs.keys()):
         pair = ours.get(token, ""), theirs.get(token, "")

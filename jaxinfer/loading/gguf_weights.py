@@ -35,8 +35,8 @@ class GgufWeights(Storage, WeightReader):
         self._header = header
         self.config = config
         names = {spec: self._find(spec) for spec in specs(config)}
-        self._tensors = {spec: [header.tensors[name] for name in own] for spec, own in names.items()}
-        self._check_nothing_is_left({name for own in names.values() for name in own})
+        self._tensors = {spec: [header.tensors[name] for name in tensor_names] for spec, tensor_names in names.items()}
+        self._check_nothing_is_left({name for tensor_names in names.values() for name in tensor_names})
         for kind in self._types_to_widen():
             try:
                 gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
@@ -88,8 +88,10 @@ class GgufWeights(Storage, WeightReader):
             places = []
             for owner in np.unique(owners[piece]):
                 places.append(piece[owners[piece] == owner])
-                own = rows[places[-1]] - starts[owner]
-                parts.append(tensors[owner].read_rows(own.min(), np.ptp(own) + 1, width)[own - own.min()])
+                in_tensor = rows[places[-1]] - starts[owner]
+                parts.append(
+                    tensors[owner].read_rows(in_tensor.min(), np.ptp(in_tensor) + 1, width)[in_tensor - in_tensor.min()]
+                )
             stored = parts[0] if len(parts) == 1 else np.vstack(parts)[np.argsort(np.hstack(places))]
             yield self._converted(stored, tensors[owners[piece[0]]].type, spec)
 
@@ -132,13 +134,13 @@ class GgufWeights(Storage, WeightReader):
         places = []
         start = 0
         for units, width in segments:
-            own = start + np.arange(units * width)
-            places.append(own.reshape(-1, mixer.key_heads, width).swapaxes(0, 1).ravel())
+            segment_rows = start + np.arange(units * width)
+            places.append(segment_rows.reshape(-1, mixer.key_heads, width).swapaxes(0, 1).ravel())
             start += units * width
         return np.hstack(places)
 
     def _types_to_widen(self) -> list[gguf.GGMLQuantizationType]:
-        types = {one.type for own in self._tensors.values() for one in own}
+        types = {tensor.type for tensors in self._tensors.values() for tensor in tensors}
         return sorted(kind for kind in types if kind.name not in {*FLOATS, *FORMATS_BY_TYPE})
 
     def _layer_matrices(self) -> Iterator[GgufTensor]:
@@ -163,22 +165,29 @@ class GgufWeights(Storage, WeightReader):
 
     def _check_shapes(self, spec: WeightSpec, names: Sequence[str]) -> None:
         tensors = [self._header.tensors[name] for name in names]
-        fits = all(one.shape[-1] == spec.inputs if spec.inputs else one.type.name in FLOATS for one in tensors)
-        rows = [one.size // (spec.inputs or 1) for one in tensors]
+        fits = all(tensor.shape[-1] == spec.inputs if spec.inputs else tensor.type.name in FLOATS for tensor in tensors)
+        rows = [tensor.size // (spec.inputs or 1) for tensor in tensors]
         by_segment = [max(spec.experts, 1) * units * width for units, width in spec.segments]
         if not fits or sum(rows) != spec.shape[0] or (len(rows) == len(by_segment) and rows != by_segment):
             found = ", ".join(
-                f"{name} is {one.type.name} {list(one.shape)}" for name, one in zip(names, tensors, strict=True)
+                f"{name} is {tensor.type.name} {list(tensor.shape)}"
+                for name, tensor in zip(names, tensors, strict=True)
             )
             raise ModelError(f"in {self._header.path}, {found}, and its metadata implies {list(spec.shape)} in all")
-        if spec.experts and len({one.type for one in tensors}) > 1:
+        if spec.experts and len({tensor.type for tensor in tensors}) > 1:
             raise ModelError(f"in {self._header.path}, {' and '.join(names)} differ in type, which is not supported")
 
     def _check_nothing_is_left(self, used: set[str]) -> None:
         blocks = self.config.blocks
-        idle = [f"blk.{at}.attn_{part}" for at, block in enumerate(blocks) if block.mixer.shares_cache for part in "kv"]
+        idle = [
+            f"blk.{index}.attn_{part}"
+            for index, block in enumerate(blocks)
+            if block.mixer.shares_cache
+            for part in "kv"
+        ]
         idle += [
-            f"blk.{len(blocks) + at}." for at in range(min(self._header.get("nextn_predict_layers", 0), len(blocks)))
+            f"blk.{len(blocks) + index}."
+            for index in range(min(self._header.get("nextn_predict_layers", 0), len(blocks)))
         ]
         for name in sorted(self._header.tensors.keys() - used):
             if not (_NOT_READ.fullmatch(name) or name.startswith(tuple(idle))):

@@ -139,7 +139,7 @@ def read_model(
     done = 0
     total = count_weights(config)
     for spec, shards in _in_threads(read, specs(config)):
-        on_devices = (jax.tree.map(functools.partial(to_device, device=one), shards[one]) for one in shards)
+        on_devices = (jax.tree.map(functools.partial(to_device, device=device), shards[device]) for device in shards)
         placed[spec] = holders(spec).assemble(on_devices)
         done += math.prod(spec.shape)
         if progress:
@@ -238,7 +238,9 @@ def start_kernel_checks(
 
 def with_chosen_kernels(model: Model, adapters: Adapters | None = None) -> Model:
     route = model.route.for_adapters() if adapters else model.route
-    return replace(model, route=route.for_program(lambda one: trace_step(replace(model, route=one), adapters=adapters)))
+    return replace(
+        model, route=route.for_program(lambda recorder: trace_step(replace(model, route=recorder), adapters=adapters))
+    )
 
 
 def drafter_with_chosen_kernels(drafter: HiddenStateDrafter, target: Model) -> HiddenStateDrafter:

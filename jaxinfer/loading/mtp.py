@@ -56,9 +56,11 @@ class MtpSource:
 
         # Under a model's names, and with the embedding, the rest is a model of one layer.
         prefixes = "mtp.layers.0.", "mtp.norm."
-        renamed = {name.replace("mtp.", "model.", 1): one for name, one in tensors.items() if name.startswith(prefixes)}
+        renamed = {
+            name.replace("mtp.", "model.", 1): tensor for name, tensor in tensors.items() if name.startswith(prefixes)
+        }
         renamed |= {
-            name: one for name, one in tensors.items() if "embed_tokens." in name and not name.startswith("mtp.")
+            name: tensor for name, tensor in tensors.items() if "embed_tokens." in name and not name.startswith("mtp.")
         }
         blocks = tuple(block for block in info.config.blocks if isinstance(block.mixer, Attention))[-1:]
         config = replace(info.config, blocks=blocks, tied_head=True)

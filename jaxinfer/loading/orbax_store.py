@@ -46,8 +46,8 @@ class ArrayReader:
         with self._lock:
             if name not in self._restored:
                 names = {name, *self._unread[:_ENTRIES_AT_ONCE]}
-                self._unread = [one for one in self._unread if one not in names]
-                wanted = {one: dict.fromkeys(self._keys[one], ocp.RestoreArgs(np.ndarray)) for one in names}
+                self._unread = [name for name in self._unread if name not in names]
+                wanted = {name: dict.fromkeys(self._keys[name], ocp.RestoreArgs(np.ndarray)) for name in names}
                 arguments = ocp.args.PyTreeRestore(wanted, wanted, partial_restore=True)
                 # The handler, as a checkpointer would wait for the other hosts.
                 self._restored |= checkpointer().handler.restore(self._folder, args=arguments)

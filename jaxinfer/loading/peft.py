@@ -46,7 +46,7 @@ def new_lora(
     names = [targets] if isinstance(targets, str) else targets
     every = list(targets_of(files.read_json("config.json"), model.config).values())
     chosen = (
-        [one for one in every if one.spec.layer is not None and not one.spec.exact]
+        [target for target in every if target.spec.layer is not None and not target.spec.exact]
         if names is None
         else _named(every, names)
     )
@@ -56,8 +56,11 @@ def new_lora(
         a = jax.random.uniform(key, (rank, target.spec.shape[1]), jnp.float32, -bound, bound)
         return Factors(a, jnp.zeros((target.rows, rank), jnp.float32))
 
-    made = {one.module: factors(one, own) for one, own in zip(chosen, jax.random.split(key, len(chosen)), strict=True)}
-    return Lora(made, tuple((one, scale) for one in chosen), files.original, adaptable(model.config))
+    made = {
+        target.module: factors(target, target_key)
+        for target, target_key in zip(chosen, jax.random.split(key, len(chosen)), strict=True)
+    }
+    return Lora(made, tuple((target, scale) for target in chosen), files.original, adaptable(model.config))
 
 
 def load_lora(name_or_folder: str | PathLike[str], model: Model) -> Lora:
@@ -73,7 +76,7 @@ def as_peft(lora: Lora) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     names = {target.module: target.module.replace(".block_sparse_moe.gate", ".mlp.gate") for target, _ in lora.scales}
     ranks = {names[module]: len(factors.a) for module, factors in lora.factors.items()}
     alphas = {names[target.module]: round(scale * ranks[names[target.module]], 12) for target, scale in lora.scales}
-    rank, alpha = (Counter(each.values()).most_common(1)[0][0] for each in (ranks, alphas))
+    rank, alpha = (Counter(by_module.values()).most_common(1)[0][0] for by_module in (ranks, alphas))
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -81,8 +84,8 @@ def as_peft(lora: Lora) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "target_modules": [module for module, name in names.items() if name == module],
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
-        "alpha_pattern": {module: own for module, own in alphas.items() if own != alpha},
+        "rank_pattern": {module: module_rank for module, module_rank in ranks.items() if module_rank != rank},
+        "alpha_pattern": {module: module_alpha for module, module_alpha in alphas.items() if module_alpha != alpha},
     }
     if parameters := [f"{name}.weight" for module, name in names.items() if name != module]:
         settings["target_parameters"] = parameters
@@ -99,7 +102,7 @@ def _named(targets: Sequence[Target], names: Sequence[str]) -> list[Target]:
         return f".{target.module}".endswith(f".{name}")
 
     for name in names or [""]:
-        if not any(matches(one, name) for one in targets):
-            known = ", ".join(dict.fromkeys(one.module.rpartition(".")[2] for one in targets))
+        if not any(matches(target, name) for target in targets):
+            known = ", ".join(dict.fromkeys(target.module.rpartition(".")[2] for target in targets))
             raise ModelError(f"no module that can be adapted is called {name!r:.80}; choose targets from {known}")
-    return [one for one in targets if any(matches(one, name) for name in names)]
+    return [target for target in targets if any(matches(target, name) for name in names)]

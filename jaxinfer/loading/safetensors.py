@@ -51,7 +51,7 @@ class StoredTensor(NamedTuple):
 
 def list_tensors(source: Source) -> dict[str, StoredTensor]:
     """Fetches the weight files if need be, and reads their headers."""
-    return {name: one for file in weight_files(source) for name, one in read_header(source.path(file)).items()}
+    return {name: tensor for file in weight_files(source) for name, tensor in read_header(source.path(file)).items()}
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

@@ -100,8 +100,8 @@ def with_copies_tied(model: Model) -> Model:
 def _sum_over_copies(shard: Array, spec: WeightSpec, placement: Placement) -> Array:
     sizes = [max(1, units // placement.shards) * width for units, width in spec.segments]
     parts = jnp.split(shard, np.cumsum(sizes)[:-1])
-    for at, (units, _) in enumerate(spec.segments):
+    for index, (units, _) in enumerate(spec.segments):
         if units < placement.shards:
-            everyone = jax.lax.all_gather(parts[at], placement.axis).reshape(units, -1, *parts[at].shape)
-            parts[at] = everyone.sum(axis=1)[placement.index() * units // placement.shards]
+            everyone = jax.lax.all_gather(parts[index], placement.axis).reshape(units, -1, *parts[index].shape)
+            parts[index] = everyone.sum(axis=1)[placement.index() * units // placement.shards]
     return jnp.concatenate(parts)

@@ -61,8 +61,8 @@ class SpeculatorWeight(NamedTuple):
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        runs = zip(self.names, self.spec.segments, strict=True)
-        return {name: (run.units * run.width, *self.spec.shape[1:]) for name, run in runs}
+        segments = zip(self.names, self.spec.segments, strict=True)
+        return {name: (segment.units * segment.width, *self.spec.shape[1:]) for name, segment in segments}
 
 
 def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[SpeculatorWeight]:
@@ -76,8 +76,8 @@ def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[SpeculatorWei
     yield part("fuse", "fc", hidden, len(config.taps) * target.hidden_size)
     yield part("fuse_norm", "layers.0.hidden_norm" if eagle else "hidden_norm", hidden)
     yield part("final_norm", "norm", hidden)
-    for at, name in enumerate(config.tap_norms):
-        yield part(f"tap_norm_{at}", name, len(config.taps) * target.hidden_size // len(config.tap_norms))
+    for index, name in enumerate(config.tap_norms):
+        yield part(f"tap_norm_{index}", name, len(config.taps) * target.hidden_size // len(config.tap_norms))
     if config.kind == "block":
         yield part("lead", "lead", config.guesses * hidden, 2 * hidden)
     for spec in specs(config.body):
@@ -90,15 +90,15 @@ def build_speculator(config: SpeculatorConfig, weights: Mapping[str, Any], route
     """`weights` go by `SpeculatorWeight.key`, and may include an "embedding", a "head" and its "vocabulary"."""
 
     def layer(index: int) -> AttentionLayer:
-        own = (key.split(".") for key in weights if key.startswith(f"{index}."))
-        return AttentionLayer(**{field: weights[f"{index}.{field}"] for _, field in own})
+        of_layer = (key.split(".") for key in weights if key.startswith(f"{index}."))
+        return AttentionLayer(**{field: weights[f"{index}.{field}"] for _, field in of_layer})
 
     optional: Callable[[str], Any] = weights.get
     layers = tuple(map(layer, range(len(config.body.blocks))))
     params = Params(optional("embedding"), layers, weights["final_norm"], optional("head"))
     body = Model(params, config.body, route, dtype, (), config.body.vocab_size)
     extras = optional("vocabulary"), optional("lead")
-    tap_norms = tuple(weights[f"tap_norm_{at}"] for at in range(len(config.tap_norms)))
+    tap_norms = tuple(weights[f"tap_norm_{index}"] for index in range(len(config.tap_norms)))
     return Speculator(
         body, weights["fuse"], weights["fuse_norm"], config.taps, *extras, tap_norms, variant=config.variant
     )
@@ -126,7 +126,7 @@ class SpeculatorSource:
                 _check_version(source)
             config = read_speculator_config(kind, raw, info.config)
             # EAGLE's authors have a name of their own for its one layer.
-            tensors = {name.replace("midlayer.", "layers.0."): one for name, one in list_tensors(source).items()}
+            tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in list_tensors(source).items()}
             parts = list(parts_of(config, info.config))
             hidden = config.body.hidden_size
             tables = {

@@ -84,39 +84,39 @@ def _as_the_authors_write_it(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read_dflash(settings: Settings, layers: int) -> SpeculatorConfig:
     body = read_decoder(settings, normed=True)
-    own = Settings(settings.section("dflash_config"))
+    dflash = Settings(settings.section("dflash_config"))
     count = len(body.blocks)
-    spread = [round(1 + at * (layers - 4) / (count - 1)) for at in range(count)] if count > 1 else [layers // 2]
-    taps = tuple(layer + 1 for layer in _whole_numbers(own, "target_layer_ids", spread))
-    mask_token = own.get("mask_token_id")
-    size = settings.count("block_size", own.get("block_size"))
+    spread = [round(1 + index * (layers - 4) / (count - 1)) for index in range(count)] if count > 1 else [layers // 2]
+    taps = tuple(layer + 1 for layer in _whole_numbers(dflash, "target_layer_ids", spread))
+    mask_token = dflash.get("mask_token_id")
+    size = settings.count("block_size", dflash.get("block_size"))
     if type(mask_token) is not int or not 0 <= mask_token < body.vocab_size or size < 2:
         raise ModelError("config.json needs a block_size from 2, and a token as dflash_config's mask_token_id")
 
     # As in vLLM: the layers that are listed as sliding are causal, but not those that `use_swa` makes so.
     listed = layers_of_type(settings, "sliding_attention", lambda _: False)
-    all_slide = own.flag("use_swa")
-    stated = settings.get("is_causal", own.get("is_causal", own.get("causal")))
-    causal = tuple(at for at, slides in enumerate(listed) if (slides if stated is None else stated))
+    all_slide = dflash.flag("use_swa")
+    stated = settings.get("is_causal", dflash.get("is_causal", dflash.get("causal")))
+    causal = tuple(index for index, slides in enumerate(listed) if (slides if stated is None else stated))
     windows = Settings(
-        {"num_hidden_layers": count, "sliding_window": own.get("swa_window_size", settings.get("sliding_window"))}
+        {"num_hidden_layers": count, "sliding_window": dflash.get("swa_window_size", settings.get("sliding_window"))}
     )
-    body = with_window(body, windows, lambda at: listed[at] if any(listed) else all_slide)
-    own.ignore("block_size")
-    if own.unread:
-        raise ModelError(f"config.json: {min(own.unread)} in dflash_config is not supported")
+    body = with_window(body, windows, lambda index: listed[index] if any(listed) else all_slide)
+    dflash.ignore("block_size")
+    if dflash.unread:
+        raise ModelError(f"config.json: {min(dflash.unread)} in dflash_config is not supported")
     return SpeculatorConfig("DFlash", body, taps, size - 1, mask_token, Variant(causal_layers=causal))
 
 
 def _read_eagle(settings: Settings, layers: int) -> SpeculatorConfig:
     settings.expect("num_hidden_layers", 1)
-    own = Settings(settings.section("eagle_config"))
+    eagle = Settings(settings.section("eagle_config"))
     for key in ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"):
-        own.expect(key, True)
-    own.expect("parallel_draft_step", 1)
+        eagle.expect(key, True)
+    eagle.expect("parallel_draft_step", 1)
     usual = [tap - 1 for tap in sorted((2, layers // 2, layers - 3))]
-    taps = tuple(layer + 1 for layer in _whole_numbers(own, "eagle_aux_hidden_state_layer_ids", usual))
-    tap_norms = tuple(f"fc_norm.{at}" for at in range(len(taps))) if settings.flag("fc_norm") else ()
+    taps = tuple(layer + 1 for layer in _whole_numbers(eagle, "eagle_aux_hidden_state_layer_ids", usual))
+    tap_norms = tuple(f"fc_norm.{index}" for index in range(len(taps))) if settings.flag("fc_norm") else ()
     # Only the library builds a Qwen3 layer for that type. The authors' code always builds a Llama's.
     normed = bool(settings.get(_LIBRARY_TYPE)) and settings.get("model_type", "qwen3") == "qwen3"
     return SpeculatorConfig(
@@ -130,6 +130,6 @@ def _read_eagle(settings: Settings, layers: int) -> SpeculatorConfig:
 
 def _whole_numbers(settings: Settings, key: str, default: list[int] | None = None) -> tuple[int, ...]:
     stated = settings.get(key, default)
-    if not (isinstance(stated, list) and stated and all(type(one) is int for one in stated)):
+    if not (isinstance(stated, list) and stated and all(type(layer) is int for layer in stated)):
         raise ModelError(f"config.json: {key} must be a list of whole numbers, not {stated!r:.80}")
     return tuple(stated)

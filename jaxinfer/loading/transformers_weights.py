@@ -91,7 +91,7 @@ class TransformersWeights(WeightReader):
         self._family = family
         self._scheme = scheme
         tensors = tensors or list_tensors(source)
-        self._tensors = {usual_name(name): one for name, one in tensors.items() if not NOT_READ.fullmatch(name)}
+        self._tensors = {usual_name(name): tensor for name, tensor in tensors.items() if not NOT_READ.fullmatch(name)}
         self._modules: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in self._tensors.items():
             module, _, part = name.rpartition(".")
@@ -183,11 +183,11 @@ def tensors_of(family: Family, spec: WeightSpec, weight: np.ndarray) -> Iterator
     """Undoes `TransformersWeights.pieces`."""
     values = (weight.astype(np.float32) - 1 if spec.field in family.less_one else weight).ravel()
     for name, shape in tensor_shapes(family, family.namings[0], spec).items():
-        own, values = np.split(values, [math.prod(shape)])
+        in_tensor, values = np.split(values, [math.prod(shape)])
         if spec.field in family.transposed:
-            yield name, own.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
+            yield name, in_tensor.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
         else:
-            yield name, own.reshape((shape[0], 1, shape[1]) if spec.field == "convolution" else shape)
+            yield name, in_tensor.reshape((shape[0], 1, shape[1]) if spec.field == "convolution" else shape)
 
 
 def usual_name(name: str) -> str:

@@ -155,9 +155,9 @@ def _with_lora(
     if model.adapters is None or factors is None:
         return y
     assert rows.output_gate is None, "a gate would have to come after the sum; see `Route.for_adapters`"
-    slots = model.adapters.slots
-    slots = None if slots is None else jnp.broadcast_to(slots, shape).ravel()
-    return model.route.add_lora(y, rows._replace(residual=None), factors, slots)
+    indices = model.adapters.indices
+    indices = None if indices is None else jnp.broadcast_to(indices, shape).ravel()
+    return model.route.add_lora(y, rows._replace(residual=None), factors, indices)
 
 
 def _outer_matmul(model: Model, rows: MatmulInput, name: str, weight: Weight, shape: Sequence[int]) -> Array:

@@ -24,7 +24,11 @@ def fingerprint(model: Model) -> str:
         digest.update(f" {llama.heads} {llama.kv_heads} {llama.head_size}".encode())
         numbers = [config.norm_epsilon, *llama.rope.frequencies]
     else:
-        numbers = [config.norm_epsilon, config.embedding_scale, *(x for one in config.blocks for x in _numbers(one))]
+        numbers = [
+            config.norm_epsilon,
+            config.embedding_scale,
+            *(x for block in config.blocks for x in _numbers(block)),
+        ]
     digest.update(np.array(numbers, "<f4").tobytes())
     for weight in jax.tree.leaves(model.params, is_leaf=lambda node: isinstance(node, Quantized)):
         for shard in range(len(model.placement.local_devices) if model.placement.axis else 1):
@@ -36,8 +40,8 @@ def fingerprint(model: Model) -> str:
 
 def dependent_fingerprint(body: Model, drafter: Any, target: str) -> str:
     """The fingerprint of a drafter that reads the hidden states of the model with the fingerprint `target`."""
-    own = fingerprint(replace(body, params=drafter))
-    return xxhash.xxh3_128_hexdigest(f"{target} {own} {list(drafter.taps)}".encode())
+    of_drafter = fingerprint(replace(body, params=drafter))
+    return xxhash.xxh3_128_hexdigest(f"{target} {of_drafter} {list(drafter.taps)}".encode())
 
 
 def _llama_attention(config: Config) -> Attention | None:
@@ -61,9 +65,9 @@ def _numbers(block: Block) -> Iterator[float]:
 
 
 def _fetch(weight: Any, shard: int) -> Any:
-    own = jax.tree.map(lambda array: array.addressable_data(shard), weight)
+    local = jax.tree.map(lambda array: array.addressable_data(shard), weight)
     # An array keeps the copy that is fetched from it, so a GPU's weights are fetched from a passing one.
-    return jax.device_get(own if jax.default_backend() == "cpu" else jax.tree.map(jnp.copy, own))
+    return jax.device_get(local if jax.default_backend() == "cpu" else jax.tree.map(jnp.copy, local))
 
 
 def _parts(weight: Any, route: Route) -> Iterator[str | np.ndarray]:

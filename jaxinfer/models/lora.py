@@ -45,7 +45,7 @@ class Lora:
     @property
     def rank(self) -> int:
         """The highest of any module."""
-        return max(np.shape(one.a)[0] for one in self.factors.values())
+        return max(np.shape(pair.a)[0] for pair in self.factors.values())
 
     def __repr__(self) -> str:
         kinds = sorted({module.rpartition(".")[2] for module in self.factors})
@@ -60,7 +60,7 @@ class Lora:
         if self.factors.keys() != {target.module for target, _ in self.scales}:
             raise ModelError("the adapter's factors have gained or lost a module; make a new one with `new_lora`")
         for target, _ in self.scales:
-            check_factors(target, *(np.shape(one) for one in self.factors[target.module]))
+            check_factors(target, *(np.shape(factor) for factor in self.factors[target.module]))
 
 
 def check_factors(target: Target, a: Sequence[int], b: Sequence[int], rank: int | None = None) -> None:
@@ -85,29 +85,29 @@ def stacked_factors(lora: Lora, xp: Any = jnp) -> dict[WeightSpec, Factors]:
     """For each matrix that it changes, with the scales applied. `xp` is `jnp` or NumPy."""
     parts: dict[WeightSpec, list[Factors]] = {}
     for target, scale in lora.scales:
-        a, b = (xp.asarray(one, xp.float32) for one in lora.factors[target.module])
+        a, b = (xp.asarray(factor, xp.float32) for factor in lora.factors[target.module])
         around = target.first, target.spec.shape[0] - target.first - target.rows
         parts.setdefault(target.spec, []).append(Factors(a, xp.pad(b * scale, [around, (0, 0)])))
     return {
-        spec: Factors(xp.concatenate([one.a for one in each]), xp.concatenate([one.b for one in each], axis=1))
-        for spec, each in parts.items()
+        spec: Factors(xp.concatenate([pair.a for pair in pairs]), xp.concatenate([pair.b for pair in pairs], axis=1))
+        for spec, pairs in parts.items()
     }
 
 
 def stacked_spans(lora: Lora) -> dict[WeightSpec, np.ndarray]:
-    """For each matrix that it changes, [runs, 2]: the columns of the stacked `b` that are not padding in each run."""
+    """For each matrix that it changes, [segments, 2]: each segment's columns of the stacked `b`, less padding."""
     spans: dict[WeightSpec, np.ndarray] = {}
     for target, _ in lora.scales:
-        ends = run_ends(target.spec)
-        own = spans.setdefault(target.spec, np.zeros((len(ends), 2), np.int32))
-        begin = own.max()
+        ends = segment_ends(target.spec)
+        of_spec = spans.setdefault(target.spec, np.zeros((len(ends), 2), np.int32))
+        begin = of_spec.max()
         rank = len(lora.factors[target.module].a)
-        own[(target.first < ends) & (ends <= target.first + target.rows)] = begin, begin + rank
+        of_spec[(target.first < ends) & (ends <= target.first + target.rows)] = begin, begin + rank
     return spans
 
 
-def run_ends(spec: WeightSpec, shards: int = 1) -> np.ndarray:
-    """The row after each run's last, in one device's part of the matrix."""
+def segment_ends(spec: WeightSpec, shards: int = 1) -> np.ndarray:
+    """The row after each segment's last, in one device's part of the matrix."""
     return np.cumsum([max(1, units // shards) * width for units, width in spec.segments], dtype=np.int32)
 
 
@@ -116,7 +116,7 @@ class Adapters(NamedTuple):
 
     layers: tuple[dict[str, Factors | PackedFactors], ...]
     outer: dict[str, Factors | PackedFactors]  # of the matrices that are in no layer
-    slots: Array | None = None  # [batch, 1 or nodes]: each row's adapter, or -1. With None, all have the first
+    indices: Array | None = None  # [batch, 1 or nodes]: each row's adapter, or -1. With None, all have the first
 
     @classmethod
     def of(cls, config: Config, factors: Mapping[WeightSpec, Factors | PackedFactors]) -> "Adapters":
@@ -132,7 +132,7 @@ class Adapters(NamedTuple):
     @classmethod
     def only(cls, lora: Lora, config: Config, dtype: DTypeLike) -> "Adapters":
         factors = {
-            spec: Factors(*(one[None].astype("float32" if spec.exact else dtype) for one in pair))
+            spec: Factors(*(factor[None].astype("float32" if spec.exact else dtype) for factor in pair))
             for spec, pair in stacked_factors(lora).items()
         }
         return cls.of(config, factors)
@@ -147,11 +147,11 @@ class Adapters(NamedTuple):
                 return whole
             if spec.split == "inputs":
                 return whole._replace(a=whole.a.reshape(*whole.a.shape[:2], shards, -1)[:, :, index])
-            outputs = jnp.array([rows_of_shard(spec, one, shards) for one in range(shards)])[index]
+            outputs = jnp.array([rows_of_shard(spec, device, shards) for device in range(shards)])[index]
             if isinstance(whole, PackedFactors):
-                return whole._replace(b=whole.b[:, :, outputs], run_ends=run_ends(spec, shards))
+                return whole._replace(b=whole.b[:, :, outputs], segment_ends=segment_ends(spec, shards))
             return whole._replace(b=whole.b[:, outputs])
 
         present = {spec: self.beside(spec).get(spec.field) for spec in adaptable(config)}
-        own = {spec: cut(spec, factors) for spec, factors in present.items() if factors}
-        return Adapters.of(config, own)._replace(slots=self.slots)
+        local = {spec: cut(spec, factors) for spec, factors in present.items() if factors}
+        return Adapters.of(config, local)._replace(indices=self.indices)

@@ -89,9 +89,9 @@ class Model:
         """Inside `on_each_device`: the model whose passes apply those adapters, of which each device has all."""
         return replace(self, adapters=adapters and adapters.shard(self.config, self.placement))
 
-    def with_adapter_slots(self, slots: Array) -> "Model":
-        """Says which adapter each row has; see `Adapters.slots`."""
-        return replace(self, adapters=self.adapters and self.adapters._replace(slots=slots))
+    def with_adapter_indices(self, indices: Array) -> "Model":
+        """Says which adapter each row has; see `Adapters.indices`."""
+        return replace(self, adapters=self.adapters and self.adapters._replace(indices=indices))
 
     def on_each_device(
         self, program: Callable[..., Any], *inputs: Any, outputs: Any = REPLICATED

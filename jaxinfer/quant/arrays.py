@@ -193,7 +193,7 @@ def stack(parts: Sequence[Any]) -> Any:
     if not isinstance(first, Quantized):
         return _concatenate(parts, axis=0)
     axes = {"codes": 0, "row_scales": 0} | dict.fromkeys(first.group_arrays, 1)
-    arrays: dict[str, Any] = {name: _concatenate([getattr(one, name) for one in parts], axes[name]) for name in axes}
+    arrays: dict[str, Any] = {name: _concatenate([getattr(part, name) for part in parts], axes[name]) for name in axes}
     return replace(first, **arrays, shape=(len(arrays["codes"]), first.shape[1]))
 
 
@@ -205,7 +205,7 @@ def cut_outputs(weight: Any, rows: np.ndarray) -> Any:
         return weight[rows]
     edges = np.cumsum([0, *(part.shape[0] for part in weight)])
     owns = (rows[(rows >= first) & (rows < end)] - first for first, end in itertools.pairwise(edges))
-    return stack([cut_outputs(part, own) for part, own in zip(weight, owns, strict=True) if len(own)])
+    return stack([cut_outputs(part, part_rows) for part, part_rows in zip(weight, owns, strict=True) if len(part_rows)])
 
 
 def cut_inputs(weight: Any, first: int, count: int) -> Any:
@@ -215,8 +215,8 @@ def cut_inputs(weight: Any, first: int, count: int) -> Any:
     kind = weight.format
 
     def cut(array: np.ndarray, inputs_each: int) -> Any:
-        own = array[:, first // inputs_each : (first + count) // inputs_each]
-        return np.pad(own, [(0, 0), (0, (kind.padded(count) - count) // inputs_each)])
+        taken = array[:, first // inputs_each : (first + count) // inputs_each]
+        return np.pad(taken, [(0, 0), (0, (kind.padded(count) - count) // inputs_each)])
 
     sizes = {name: kind.block if name.startswith("block") else kind.group for name in weight.group_arrays}
     arrays = {name: cut(array.T, sizes[name]).T for name, array in weight.group_arrays.items() if name != "zeros"}
@@ -226,10 +226,10 @@ def cut_inputs(weight: Any, first: int, count: int) -> Any:
     return replace(weight, codes=cut(weight.codes, 8 // kind.bits), **arrays, shape=(weight.shape[0], count))
 
 
-def _alike(one: Any, other: Any) -> bool:
-    if isinstance(one, Quantized) and isinstance(other, Quantized):
-        return one.format == other.format and np.array_equal(one.order, other.order)
-    return not isinstance(one, Quantized) and not isinstance(other, Quantized) and one.dtype == other.dtype
+def _alike(first: Any, other: Any) -> bool:
+    if isinstance(first, Quantized) and isinstance(other, Quantized):
+        return first.format == other.format and np.array_equal(first.order, other.order)
+    return not isinstance(first, Quantized) and not isinstance(other, Quantized) and first.dtype == other.dtype
 
 
 def _concatenate(arrays: Sequence[Any], axis: int) -> np.ndarray:

@@ -72,7 +72,7 @@ _OWN = (
     MXFP4 := Format("mxfp4", "e2m1", 32, "e8m0", (0.7, 1.4)),
     NVFP4 := Format("nvfp4", "e2m1", 16, "e4m3", (0.84, 0.92, 1, 1.09, 1.19, 1.37, 1.5)),
 )
-FORMATS = {one.name: one for one in _OWN} | {"fp4": NVFP4}  # by the value of `quant`
+FORMATS = {kind.name: kind for kind in _OWN} | {"fp4": NVFP4}  # by the value of `quant`
 QUANTS = tuple(FORMATS)
 
 _OF_OTHER_TOOLS = replace(INT8, group=32), *(replace(INT4, group=n, scale="float16") for n in (32, 64, 128))
@@ -83,4 +83,4 @@ _OF_GGUF = (  # five and six bits are held as bytes
     Q5_K := Format("q5_k", "int8", 32, "uint8", has_minimums=True, block=256),
     Q6_K := Format("q6_k", "int8", 16, "int8", block=256),
 )
-LAYOUTS = {one.layout: one for one in (*_OWN, *_OF_OTHER_TOOLS, *_OF_GGUF)}  # all that have kernels
+LAYOUTS = {kind.layout: kind for kind in (*_OWN, *_OF_OTHER_TOOLS, *_OF_GGUF)}  # all that have kernels

@@ -11,7 +11,7 @@ from jax import Array
 from jaxinfer.quant.arrays import Quantized, encode, join_nibbles, nearest
 from jaxinfer.quant.formats import Format
 
-_WEIGHTS_PER_RUN = 1 << 17
+_WEIGHTS_PER_SLICE = 1 << 17
 _LARGEST_CODE = {"int8": 127, "int4": 15, "e4m3": 448, "e2m1": 6}
 _LARGEST_SCALE = {"float16": 1, "uint8": 255, "e4m3": 448}
 _SMALLEST_SCALE = {"float16": 2**-24, "uint8": 1, "e4m3": 2**-9, "e8m0": 2**-100}
@@ -43,7 +43,7 @@ def round_to_nearest(weight: Array, kind: Format, importance: Array | None = Non
         levels = nearest_level(_in_groups(rows, kind) * (1 / grid.steps)[..., None], grid.zeros[..., None], kind)
         return codes_of(levels.reshape(len(rows), -1), grid, kind), grid
 
-    codes, grid = _in_runs(round_rows, weight)
+    codes, grid = _in_slices(round_rows, weight)
     return store(codes, grid, kind, weight.shape[1])
 
 
@@ -55,14 +55,14 @@ def in_steps(weight: Array, kind: Format) -> tuple[Array, Grid]:
 
 
 def fit_grid(weight: Array, kind: Format, importance: Array | None) -> Grid:
-    return _in_runs(lambda rows: _fit_grid(rows, kind, importance), weight)
+    return _in_slices(lambda rows: _fit_grid(rows, kind, importance), weight)
 
 
-def _in_runs(function: Callable[[Array], Any], weight: Array) -> Any:
+def _in_slices(function: Callable[[Array], Any], weight: Array) -> Any:
     """A few rows at a time, so that the search's passes over them stay in a CPU's cache."""
     rows, inputs = weight.shape
-    runs = -(-weight.size // _WEIGHTS_PER_RUN)
-    results = jax.lax.map(function, jnp.pad(weight, [(0, -rows % runs), (0, 0)]).reshape(runs, -1, inputs))
+    slices = -(-weight.size // _WEIGHTS_PER_SLICE)
+    results = jax.lax.map(function, jnp.pad(weight, [(0, -rows % slices), (0, 0)]).reshape(slices, -1, inputs))
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:rows], results)
 
 

@@ -26,7 +26,10 @@ class Access:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         given = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]  # as Anthropic's
         matches = [
-            key for one in given for key in self.keys if secrets.compare_digest(one.encode("latin-1"), key.encode())
+            key
+            for offered in given
+            for key in self.keys
+            if secrets.compare_digest(offered.encode("latin-1"), key.encode())
         ]
         if self.keys and not matches:
             message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"

@@ -159,7 +159,7 @@ class ChatResponseBuilder(ChoicesBuilder):
         if reply.reasoning and self.body.include_reasoning:
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
-            message["tool_calls"] = [_call(one.id, one.name, one.arguments) for one in reply.tool_calls]
+            message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
         return {"index": index, "message": message, **self._ending(index, output)}
 
     def opening(self) -> Iterable[Json]:
@@ -196,7 +196,7 @@ class ChatResponseBuilder(ChoicesBuilder):
         is_broken = index in self._with_broken_call  # at "tool_calls", a client would run that call too
         has_called = reply and reply.finish_reason == "stop" and reply.tool_calls and not is_broken
         return {
-            "logprobs": {"content": [self._ranked(one) for one in output.tokens]} if self.body.logprobs else None,
+            "logprobs": {"content": [self._ranked(token) for token in output.tokens]} if self.body.logprobs else None,
             "finish_reason": "tool_calls" if has_called else reply and reply.finish_reason,
         }
 
@@ -205,7 +205,9 @@ class ChatResponseBuilder(ChoicesBuilder):
             spelling = self._tokenizer.spell(token_id)
             return {"token": spelling.decode(errors="backslashreplace"), "bytes": list(spelling), "logprob": logprob}
 
-        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*one) for one in token.top_logprobs.items()]}
+        return entry(token.id, token.logprob) | {
+            "top_logprobs": [entry(*alternative) for alternative in token.top_logprobs.items()]
+        }
 
 
 def _call(call_id: str, name: str, arguments: str) -> Json:

@@ -83,4 +83,4 @@ class ChoicesBuilder(ResponseBuilder):
 def _cached(choices: Sequence[Request]) -> int:
     """The choices take turns at computing their prompt. What any of them computed was not cached."""
     shareable = (choices[0].prompt_length - 1) // PAGE_SIZE * PAGE_SIZE
-    return max(shareable - sum(shareable - one.cached_tokens for one in choices), 0)
+    return max(shareable - sum(shareable - choice.cached_tokens for choice in choices), 0)

@@ -60,7 +60,7 @@ class CompletionResponseBuilder(ChoicesBuilder):
                 if isinstance(prompt, str) and not body.add_special_tokens:
                     prompt = inputs.tokenizer_for(params[0]).encode(prompt, add_special_tokens=False)
                 requests += inputs.requests(prompt, params)
-        count = sum(one.prompt_length for one in requests if one.is_scoring) * (1 + (body.logprobs or 0))
+        count = sum(request.prompt_length for request in requests if request.is_scoring) * (1 + (body.logprobs or 0))
         if count > MAX_PROMPT_SCORES:
             raise RequestError(f"echo would return {count} log-probabilities, and the limit is {MAX_PROMPT_SCORES}")
         super().__init__(body, requests, model)
@@ -134,5 +134,5 @@ class _TextOffset:
         before = self._characters
         text = self._decoder.decode(spelling)
         forms = (text, text.removeprefix(" "), "")
-        self._characters += len(next(one for one in forms if within is None or within.startswith(one, before)))
+        self._characters += len(next(form for form in forms if within is None or within.startswith(form, before)))
         return before

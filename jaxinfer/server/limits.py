@@ -53,7 +53,9 @@ async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
 def nests_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        children = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        children = (
+            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
+        )
         level = [child for group in children for child in group if isinstance(child, dict | list)]
     return bool(level)
 

@@ -73,7 +73,7 @@ class _Message(Fields):
         """Each result of a tool is a message of its own."""
         message: Json = {
             "role": self.role,
-            "content": joined([one for one in self.content if isinstance(one, TextPart)]),
+            "content": joined([part for part in self.content if isinstance(part, TextPart)]),
         }
         for part in self.content:
             if isinstance(part, _ToolResult):
@@ -153,7 +153,7 @@ class CountTokensBody(GenerationBody):
         named = {"type": "function", "function": {"name": choice.name}}
         thinking = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         return Conversation(
-            [*system, *(one for message in self.messages for one in message.for_template())],
+            [*system, *(turn for message in self.messages for turn in message.for_template())],
             [tool.as_tool() for tool in self.tools],
             named if choice.type == "tool" else "required" if choice.type == "any" else choice.type,
             not choice.disable_parallel_tool_use,

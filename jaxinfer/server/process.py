@@ -38,9 +38,13 @@ def access_to(
 ) -> Access:
     """A web page can point its own name at loopback (DNS rebinding), so a keyless server there checks the name."""
     address, port = bound.getsockname()[:2]
-    own = [_in_url(name.lower()) for name in ("localhost", "127.0.0.1", "::1", host, address)]
+    local_names = [_in_url(name.lower()) for name in ("localhost", "127.0.0.1", "::1", host, address)]
     checks_hosts = hosts or (is_loopback(bound) and not keys)
-    return Access(keys, [*own, *hosts] if checks_hosts else ["*"], [*(f"http://{one}:{port}" for one in own), *origins])
+    return Access(
+        keys,
+        [*local_names, *hosts] if checks_hosts else ["*"],
+        [*(f"http://{local_name}:{port}" for local_name in local_names), *origins],
+    )
 
 
 def listen(bound: socket.socket) -> str:

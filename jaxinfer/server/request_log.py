@@ -47,11 +47,12 @@ class RequestLog:
         if not requests:
             return ""
         counts = (
-            sum(getattr(one, name) for one in requests) for name in ("prompt_length", "cached_tokens", "generated")
+            sum(getattr(request, name) for request in requests)
+            for name in ("prompt_length", "cached_tokens", "generated")
         )
         line = ": {} prompt tokens, {} cached, {} generated".format(*counts)
         if self._tokenizer is None:
             return line
-        prompts = dict.fromkeys(tuple(one.tokens[: one.prompt_length]) for one in requests)
+        prompts = dict.fromkeys(tuple(request.tokens[: request.prompt_length]) for request in requests)
         # By repr, so that a prompt can forge no line and send a terminal no command.
         return line + "".join(f"; {self._tokenizer.decode(ids, skip_special_tokens=False)!r}" for ids in prompts)

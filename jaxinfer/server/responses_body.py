@@ -68,7 +68,7 @@ def _with_types(given: Any) -> Any:
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     if not isinstance(items, list):
         return items
-    return [{"type": "message", **one} if isinstance(one, dict) else one for one in items]
+    return [{"type": "message", **item} if isinstance(item, dict) else item for item in items]
 
 
 _AnyItem = Annotated[_Message | _Reasoning | _Call | _CallOutput | _Reference, Field(discriminator="type")]

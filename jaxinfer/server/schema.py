@@ -198,8 +198,8 @@ class GenerationBody(Body):
 
     def scoped_to(self, api_key: str | None) -> Self:
         """Sets `cache_salt` to a hash of the API key and of the fields that identify the client."""
-        names = [None if one == "" else one for one in (api_key, *self.client_names)]
-        is_anonymous = all(one is None for one in names)
+        names = [None if name == "" else name for name in (api_key, *self.client_names)]
+        is_anonymous = all(name is None for name in names)
         salt = None if is_anonymous else hashlib.sha256(json.dumps(names).encode()).hexdigest()
         return self.model_copy(update={"cache_salt": salt})
 
@@ -211,7 +211,9 @@ class GenerationBody(Body):
     def sampling(self, choices: int = 1, **others: Any) -> list[SamplingParams]:
         """The settings of each choice, which differ in their seeds."""
         names = (GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()) - {"seed"}
-        stated = [item for one in self.formats if one for item in one.constraints().items() if item[1] is not None]
+        stated = [
+            item for stated in self.formats if stated for item in stated.constraints().items() if item[1] is not None
+        ]
         if len(stated) > 1:
             raise RequestError("the request constrains the answer in two ways; give one format")
         settings = {name: getattr(self, name) for name in names} | dict(stated) | others

@@ -36,7 +36,7 @@ def tokenize(body: TokenizeBody, inputs: InputProcessor) -> Json:
     else:
         ids, _ = body.conversation().encode(tokenizer)
     spellings = (
-        [tokenizer.spell(one).decode(errors="backslashreplace") for one in ids] if body.return_token_strs else None
+        [tokenizer.spell(token).decode(errors="backslashreplace") for token in ids] if body.return_token_strs else None
     )
     return {"count": len(ids), "max_model_len": inputs.context_length, "tokens": ids, "token_strs": spellings}
 

@@ -34,11 +34,11 @@ class _BlockCandidates(CandidateSource):
     def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
         rows = jnp.arange(len(path_end.depth))
         places = self.draft_candidates.tokens.shape[1]
-        at = jnp.minimum(path_end.depth, places - 1)
-        as_expected = (path_end.depth == 0) | (path_end.token == self.draft_candidates.tokens[rows, at - 1, 0])
-        own = Candidates(*(field[rows, at] for field in self.draft_candidates))
-        own = own.scaled(jnp.where(as_expected, 1, _OFF_PATH_FACTOR) * (path_end.depth < places))
-        return blend(own, self.lookup.guess(sequences, path_end))
+        index = jnp.minimum(path_end.depth, places - 1)
+        as_expected = (path_end.depth == 0) | (path_end.token == self.draft_candidates.tokens[rows, index - 1, 0])
+        at_depth = Candidates(*(field[rows, index] for field in self.draft_candidates))
+        at_depth = at_depth.scaled(jnp.where(as_expected, 1, _OFF_PATH_FACTOR) * (path_end.depth < places))
+        return blend(at_depth, self.lookup.guess(sequences, path_end))
 
 
 @jax.tree_util.register_dataclass

@@ -107,9 +107,9 @@ class CrossTokenizerDrafter(LanguageModelDrafter):
         text = self._text_of(sequences)
         row = state.rows._replace(slot=_assigned(slots, state.rows.slot, text))
         text = text._replace(status=jnp.where(row.slot < 0, Status.AT_LIMIT.value, text.status))
-        own = jnp.maximum(row.slot, 0)
-        cached = slots.matched(own, text.tokens.at[jnp.arange(batch), text.lengths - 1].set(-1), text.scopes)
-        context = DraftContext(text, slots.of_rows(own, cached * text.running), self.vocabulary)
+        row_slot = jnp.maximum(row.slot, 0)
+        cached = slots.matched(row_slot, text.tokens.at[jnp.arange(batch), text.lengths - 1].set(-1), text.scopes)
+        context = DraftContext(text, slots.of_rows(row_slot, cached * text.running), self.vocabulary)
 
         drafting = Drafting(sequences, budget, tables, row.hit_counts)
         builder, wanted = drafting.by_lookup()
@@ -122,11 +122,11 @@ class CrossTokenizerDrafter(LanguageModelDrafter):
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
         tables, slots = state.shared
         read, lengths = state.step
-        own = jnp.maximum(state.rows.slot, 0)
-        cache = read.committed(self.model, slots.of_rows(own, slots.cache.lengths[own]), verdict)
+        row_slots = jnp.maximum(state.rows.slot, 0)
+        cache = read.committed(self.model, slots.of_rows(row_slots, slots.cache.lengths[row_slots]), verdict)
         accepted = read.accepted(verdict)
         places = jnp.where(accepted, lengths[:, None] - 2 + jnp.cumsum(accepted, axis=1), self.capacity)
-        pieces = slots.pieces[own].at[jnp.arange(len(own))[:, None], places]
+        pieces = slots.pieces[row_slots].at[jnp.arange(len(row_slots))[:, None], places]
         text = sequences._replace(
             tokens=pieces.set(self.vocabulary.last_pieces(tree.tokens), mode="drop"),
             status=jnp.where(state.rows.slot < 0, Status.AT_LIMIT.value, sequences.status),

@@ -50,7 +50,7 @@ class EagleDrafter(HiddenStateDrafter):
             return trusted, FirstChoices.of(guesses, blend(draft_candidates, guesses))
 
         def is_read(passes: DraftPasses) -> Array:
-            return (passes.slots.of_nodes >= 0).at[:, 0].set(True)
+            return (passes.offsets.of_nodes >= 0).at[:, 0].set(True)
 
         def next_nodes(passes: DraftPasses) -> Array:
             read = is_read(passes)

@@ -130,16 +130,16 @@ class LookupTables(CandidateSource):
         single = allowed(self.singles.get(sequences.scopes, path_end.token)).scaled(
             SINGLE_TRUST * (1 - pair.chances.sum(axis=-1))
         )
-        own = merge(copy, pair.scaled(rest), single.scaled(rest)).best(GUESSES)
+        usual = merge(copy, pair.scaled(rest), single.scaled(rest)).best(GUESSES)
         if (in_group := sequences.settings.in_group) is None:
-            return own
+            return usual
 
         def with_group() -> Candidates:
             found = allowed(self.pairs.get(sequences.scopes, _key(recent)))
             shared = _given_noise(found, sequences, sequences.lengths + depth).scaled(GROUP_TRUST * in_group)
-            return merge(shared, own.scaled(1 - shared.chances.sum(axis=-1))).best(GUESSES)
+            return merge(shared, usual.scaled(1 - shared.chances.sum(axis=-1))).best(GUESSES)
 
-        return if_needed(planned(sequences.plan, "sampled"), in_group.any(), with_group, lambda: own)
+        return if_needed(planned(sequences.plan, "sampled"), in_group.any(), with_group, lambda: usual)
 
 
 def _given_noise(found: Candidates, sequences: Sequences, positions: Array) -> Candidates:

@@ -18,7 +18,7 @@ from jaxinfer.models.model import Model
 from jaxinfer.spec.candidates import GUESSES, SIBLING, Calibration, draft_model_candidates, merge
 from jaxinfer.spec.lookup import new_tables
 from jaxinfer.spec.lookup_tables import LookupTables, NoLookup
-from jaxinfer.spec.passes import DraftPasses, FirstChoices, HitCounts, NodeSlots, nodes_to_expand, of_nodes, room_for
+from jaxinfer.spec.passes import DraftPasses, FirstChoices, HitCounts, NodeOffsets, nodes_to_expand, of_nodes, room_for
 from jaxinfer.spec.tree_builder import TreeBuilder
 from jaxinfer.spec.vocabulary import SameVocabulary, Vocabulary
 
@@ -56,18 +56,18 @@ class ReadNodes(NamedTuple):
     """What the passes made of the nodes that were proposed."""
 
     pending: PendingEntries
-    slots: NodeSlots
+    offsets: NodeOffsets
     first_choices: FirstChoices
 
     def accepted(self, verdict: Verdict) -> Array:
         """Which nodes were both read and accepted."""
-        return verdict.path & (self.slots.of_nodes >= 0)
+        return verdict.path & (self.offsets.of_nodes >= 0)
 
     def scored(self, hit_counts: HitCounts, verdict: Verdict) -> HitCounts:
         return hit_counts.add(self.first_choices, verdict.choices, self.accepted(verdict))
 
     def committed(self, model: Model, cache: Cache, verdict: Verdict) -> Cache:
-        path = self.slots.of_paths(verdict.path[:, None], self.pending.room)[:, 0]
+        path = self.offsets.of_paths(verdict.path[:, None], self.pending.room)[:, 0]
         return cache.commit(model.route, self.pending.entries, path)
 
 
@@ -118,10 +118,10 @@ class LanguageModelDrafter(Drafter):
 
         def next_nodes(passes: DraftPasses) -> Array:
             nodes = passes.builder.nodes
-            can_run = context.text.running & (passes.slots.lag < budget.pass_nodes)
+            can_run = context.text.running & (passes.offsets.lag < budget.pass_nodes)
             # A node takes one column. Only the root may have more pieces, as those before its last join the lag.
             too_long = (~context.vocabulary.is_one_piece(nodes.tokens)).at[:, 0].set(False)
-            unread = (passes.slots.of_nodes < 0) & can_run[:, None] & ~jnp.any(nodes.ancestry & too_long[:, None], -1)
+            unread = (passes.offsets.of_nodes < 0) & can_run[:, None] & ~jnp.any(nodes.ancestry & too_long[:, None], -1)
             return passes.next_nodes(unread, hit_counts, budget)
 
         def read_and_grow(carry: tuple[DraftPasses, Array]) -> tuple[DraftPasses, Array]:
@@ -131,9 +131,9 @@ class LanguageModelDrafter(Drafter):
 
         passes = DraftPasses.before_any(builder, context.cache.layout, budget, context.lag, seconds)
         passes, _ = jax.lax.while_loop(lambda carry: carry[1].any(), read_and_grow, (passes, next_nodes(passes)))
-        proposal, places = passes.best(passes.slots.of_nodes >= 0, budget.nodes)
-        slots, first_choices = of_nodes((passes.slots.of_nodes, passes.first_choices), places)
-        return proposal, ReadNodes(passes.pending, NodeSlots(slots, passes.slots.lag), first_choices)
+        proposal, places = passes.best(passes.offsets.of_nodes >= 0, budget.nodes)
+        offsets, first_choices = of_nodes((passes.offsets.of_nodes, passes.first_choices), places)
+        return proposal, ReadNodes(passes.pending, NodeOffsets(offsets, passes.offsets.lag), first_choices)
 
     def _read(self, passes: DraftPasses, wanted: Array, drafting: Drafting, context: DraftContext) -> DraftPasses:
         """One pass of the model, over as many of the wanted nodes as fit."""

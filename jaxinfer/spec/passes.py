@@ -74,7 +74,7 @@ class HitCounts(NamedTuple):
         return HitCounts(*(old * _DECAY + added for old, added in zip(self, sums, strict=True)))
 
 
-class NodeSlots(NamedTuple):
+class NodeOffsets(NamedTuple):
     """Where each tree node's keys are among the pending cache entries of this step's passes."""
 
     of_nodes: Array  # [batch, room]; -1 for a node that the model has not read
@@ -100,7 +100,7 @@ class PassLayout(NamedTuple):
       pass 1: [lag, lag, root, node, node, -]    pass 2: [node, node, -, -, -, -]
     """
 
-    slots: NodeSlots  # with this pass's nodes
+    offsets: NodeOffsets  # with this pass's nodes
     columns: Array  # [batch, room]; -1 for a node that is not in this pass
     nodes: Array  # [batch, width], where `is_node`
     is_node: Array
@@ -108,21 +108,21 @@ class PassLayout(NamedTuple):
 
     @classmethod
     def of(
-        cls, wanted: Array, ancestry: Array, slots: NodeSlots, first_slot: Array, width: int, capacity: int
+        cls, wanted: Array, ancestry: Array, offsets: NodeOffsets, first_offset: Array, width: int, capacity: int
     ) -> "PassLayout":
         """Places the wanted nodes in order, as far as they fit. So a node never gets in without its parent."""
-        lag = jnp.where(wanted[:, 0], slots.lag, 0)[:, None]
+        lag = jnp.where(wanted[:, 0], offsets.lag, 0)[:, None]
         columns = lag + jnp.cumsum(wanted, axis=1, dtype=jnp.int32) - 1
         columns = jnp.where(wanted & (columns < width), columns, -1)
-        slots = slots._replace(of_nodes=jnp.where(columns >= 0, first_slot + columns, slots.of_nodes))
+        offsets = offsets._replace(of_nodes=jnp.where(columns >= 0, first_offset + columns, offsets.of_nodes))
         occupants = columns[:, None, :] == jnp.arange(width)[:, None]
         nodes = occupants.argmax(axis=-1)
         is_node = occupants.any(axis=-1)
 
-        node_mask = slots.of_paths(jnp.take_along_axis(ancestry, nodes[..., None], axis=1), capacity)
-        causal = jnp.arange(capacity) <= first_slot + jnp.arange(width)[:, None]
-        lag_mask = (jnp.arange(width) < lag)[..., None] & causal & slots.of_lag(capacity)[:, None]
-        return cls(slots, columns, nodes, is_node, jnp.where(is_node[..., None], node_mask, lag_mask))
+        node_mask = offsets.of_paths(jnp.take_along_axis(ancestry, nodes[..., None], axis=1), capacity)
+        causal = jnp.arange(capacity) <= first_offset + jnp.arange(width)[:, None]
+        lag_mask = (jnp.arange(width) < lag)[..., None] & causal & offsets.of_lag(capacity)[:, None]
+        return cls(offsets, columns, nodes, is_node, jnp.where(is_node[..., None], node_mask, lag_mask))
 
     def after(self, lengths: Array) -> Nodes:
         """The pass's inputs, after that many cached tokens. A column follows the lag and its ancestors."""
@@ -144,7 +144,7 @@ class DraftPasses(NamedTuple):
 
     builder: TreeBuilder
     pending: PendingEntries
-    slots: NodeSlots
+    offsets: NodeOffsets
     first_choices: FirstChoices  # [batch, room]
     seconds: Array
 
@@ -153,16 +153,16 @@ class DraftPasses(NamedTuple):
         cls, builder: TreeBuilder, layout: CacheLayout, budget: Budget, lag: Array, seconds: Array
     ) -> "DraftPasses":
         batch, room = builder.nodes.tokens.shape
-        slots = NodeSlots(jnp.full((batch, room), -1, jnp.int32), lag)
+        offsets = NodeOffsets(jnp.full((batch, room), -1, jnp.int32), lag)
         pending = layout.new_pending(batch, room - budget.nodes)
-        return cls(builder, pending, slots, FirstChoices.blank(batch, room), seconds)
+        return cls(builder, pending, offsets, FirstChoices.blank(batch, room), seconds)
 
     def next_nodes(self, unread: Array, hit_counts: HitCounts, budget: Budget) -> Array:
         return nodes_to_expand(self.builder, unread, hit_counts, budget) & (self.pending.size < self.pending.room)
 
     def lay_out(self, wanted: Array, budget: Budget) -> PassLayout:
         ancestry = self.builder.nodes.ancestry
-        return PassLayout.of(wanted, ancestry, self.slots, self.pending.size, budget.pass_nodes, self.pending.room)
+        return PassLayout.of(wanted, ancestry, self.offsets, self.pending.size, budget.pass_nodes, self.pending.room)
 
     def after(
         self, layout: PassLayout, entries: Entries, candidates: Candidates, read: FirstChoices, budget: Budget
@@ -172,7 +172,7 @@ class DraftPasses(NamedTuple):
         candidates, first_choices = jax.tree.map(layout.update, before, (candidates, read))
         seconds = self.seconds + budget.costs.of_drafting(layout.mask.any(axis=-1).sum())
         pending = PendingEntries(entries, self.pending.size + budget.pass_nodes)
-        return DraftPasses(self.builder.revise(candidates, budget), pending, layout.slots, first_choices, seconds)
+        return DraftPasses(self.builder.revise(candidates, budget), pending, layout.offsets, first_choices, seconds)
 
     def best(self, read: Array, count: int) -> tuple[Proposal, Array]:
         """As `TreeBuilder.best`. A node is credited to the network if that overruled lookup at its parent."""

@@ -80,7 +80,10 @@ class TreeBuilder(NamedTuple):
         root = TreeNodes(
             tokens, jnp.zeros_like(tokens), chances, chances, ancestry, matches, path_end.recent, candidates
         )
-        nodes = jax.tree.map(lambda one: jnp.zeros((len(one), room, *one.shape[1:]), one.dtype).at[:, 0].set(one), root)
+        nodes = jax.tree.map(
+            lambda of_root: jnp.zeros((len(of_root), room, *of_root.shape[1:]), of_root.dtype).at[:, 0].set(of_root),
+            root,
+        )
         return cls(nodes, jnp.zeros(nodes.candidates.tokens.shape, bool), jnp.int32(1))
 
     def grow(self, source: CandidateSource, sequences: Sequences, budget: Budget, count: int) -> "TreeBuilder":
@@ -109,7 +112,9 @@ class TreeBuilder(NamedTuple):
             ancestry = nodes.ancestry[rows, parent] | (jnp.arange(room) == size)
             real = path_chance > 0
             node = TreeNodes(token, parent, chance * real, path_chance, ancestry, matches, recent, candidates)
-            nodes = jax.tree.map(lambda all_, one: jax.lax.dynamic_update_index_in_dim(all_, one, size, 1), nodes, node)
+            nodes = jax.tree.map(
+                lambda all_, of_node: jax.lax.dynamic_update_index_in_dim(all_, of_node, size, 1), nodes, node
+            )
             taken |= (real[:, None] & (jnp.arange(room * guesses) == candidate[:, None])).reshape(taken.shape)
             builder = TreeBuilder(nodes, taken, size + 1)
             return builder, *best_candidate(builder)
@@ -158,8 +163,8 @@ def suffix_matches(sequences: Sequences) -> Array:
     last = jnp.where(places >= 0, sequences.tokens_at(places), -1)
     padded = jnp.pad(sequences.tokens, [(0, 0), (LONGEST_MATCH - 1, 0)], constant_values=-2)
     matches = jnp.zeros(sequences.tokens.shape, jnp.int8)
-    for at in range(LONGEST_MATCH):  # unrolled, it is one kernel
-        matches = jnp.where(padded[:, at : at + width] == last[:, at, None], matches + 1, 0)
+    for index in range(LONGEST_MATCH):  # unrolled, it is one kernel
+        matches = jnp.where(padded[:, index : index + width] == last[:, index, None], matches + 1, 0)
     return matches
 
 

@@ -42,11 +42,11 @@ class VocabularyMap(NamedTuple):
         draft_texts = _spellings(draft, draft_size)
         pieces = np.zeros((target_size, MOST_PIECES), np.int32)
         counts = np.ones(target_size, np.int32)
-        for token, own in enumerate(map(_encoder(draft, draft_texts), target_texts)):
-            counts[token] = min(len(own), MOST_PIECES)
-            pieces[token, : len(own)] = own[:MOST_PIECES]
+        for token, token_pieces in enumerate(map(_encoder(draft, draft_texts), target_texts)):
+            counts[token] = min(len(token_pieces), MOST_PIECES)
+            pieces[token, : len(token_pieces)] = token_pieces[:MOST_PIECES]
         tokens = np.zeros(draft_size, np.int32)
-        tokens[: len(draft_texts)] = [own[0] for own in map(_encoder(target, target_texts), draft_texts)]
+        tokens[: len(draft_texts)] = [encoded[0] for encoded in map(_encoder(target, target_texts), draft_texts)]
         for token, piece in zip(target.end_tokens, draft.end_tokens, strict=False):  # their names may differ
             if token < target_size and piece < draft_size:
                 pieces[token, 0] = piece

@@ -122,14 +122,16 @@ class JsonCodec:
         # Where both files describe a token, the newer format of tokenizer_config.json decides.
         decides = "added_tokens_decoder" in settings
         stated = [
-            one for one in added_tokens(source, settings) if one.text not in known or (decides and one.id is not None)
+            added
+            for added in added_tokens(source, settings)
+            if added.text not in known or (decides and added.id is not None)
         ]
-        self._tokenizer.add_tokens([tokenizers.AddedToken(one.text, **one.options) for one in stated])
+        self._tokenizer.add_tokens([tokenizers.AddedToken(added.text, **added.options) for added in stated])
 
         self.size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
         self._added = self._tokenizer.get_added_tokens_decoder()
-        self.added: Mapping[str, int] = {one.content: token for token, one in self._added.items()}
-        self.special = {token for token, one in self._added.items() if one.special}
+        self.added: Mapping[str, int] = {added.content: token for token, added in self._added.items()}
+        self.special = {token for token, added in self._added.items() if added.special}
         self._with_aliases = functools.cache(self._copy_with_aliases)
         self._is_byte_level = self._tokenizer.decoder is not None and self._tokenizer.decoder.decode(["\u0120"]) == " "
 
@@ -141,10 +143,10 @@ class JsonCodec:
         tokenizer, originals = self._with_aliases(controls)
         parts = any_of(controls).split(text)
         parts[::2] = map(unescape, parts[::2])
-        parts[1::2] = [_alias(self.added[one]) for one in parts[1::2]]
+        parts[1::2] = [_alias(self.added[token]) for token in parts[1::2]]
         ids = []
         plain = unescape(text)
-        spellings = {self.added[one]: one for one in controls if one in plain}
+        spellings = {self.added[token]: token for token in controls if token in plain}
         for token in _encode(tokenizer, "".join(parts), add_special_tokens=False):
             if token in spellings:  # some vocabularies can merge their way to it
                 ids += [piece.id for letter in spellings[token] for piece in tokenizer.model.tokenize(letter)]
@@ -233,12 +235,14 @@ class SentencePieceCodec:
         return self._start + ids + self._end if add_special_tokens else ids
 
     def encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
-        spellings = {self.added[one]: one for one in controls if self.added[one] != self._pieces.unk_id()}
+        spellings = {self.added[token]: token for token in controls if self.added[token] != self._pieces.unk_id()}
 
         def as_text(part: str, model: Any) -> Iterator[int]:
             for token in model.encode(unescape(part)):
                 if token in spellings:  # the model matches its user-defined pieces whole
-                    yield from (one for letter in spellings[token] for one in self._unprefixed.encode(letter))
+                    yield from (
+                        byte_token for letter in spellings[token] for byte_token in self._unprefixed.encode(letter)
+                    )
                 else:
                     yield token
 
@@ -251,7 +255,9 @@ class SentencePieceCodec:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         if not skip_special_tokens:  # the library would leave out its own control pieces
             runs = itertools.groupby(ids, self.special.__contains__)
-            return "".join(self._decode_run(list(run), is_special, at) for at, (is_special, run) in enumerate(runs))
+            return "".join(
+                self._decode_run(list(run), is_special, index) for index, (is_special, run) in enumerate(runs)
+            )
         shown = [token for token in ids if token not in self.special and token < self.size]
         # The library passes a piece that it does not know through as text.
         pieces = [
@@ -273,8 +279,8 @@ class SentencePieceCodec:
         """Text and added tokens, in turn."""
         parts = self._splitter.split(text)
         return [
-            part.lstrip() if at % 2 == 0 < at and parts[at - 1] in self._strips_after else part
-            for at, part in enumerate(parts)
+            part.lstrip() if index % 2 == 0 < index and parts[index - 1] in self._strips_after else part
+            for index, part in enumerate(parts)
         ]
 
     def _decode_run(self, ids: list[int], is_special: bool, place: int) -> str:

@@ -58,12 +58,12 @@ class GrammarBuilder:
     def text(self, text: str) -> str:
         """A part of a format, in which a control token's spelling stands for the token."""
         parts = self.tokenizer.split_at_controls(text)
-        joined = " ".join(f"<[{one}]>" if isinstance(one, int) else self.literal(one) for one in parts)
+        joined = " ".join(f"<[{part}]>" if isinstance(part, int) else self.literal(part) for part in parts)
         return f"({joined})" if parts else ""
 
     def text_ending_in(self, tag: str) -> str:
         """Any text, up to and including the first `tag`."""
-        if any(isinstance(one, int) for one in self.tokenizer.split_at_controls(tag)):
+        if any(isinstance(part, int) for part in self.tokenizer.split_at_controls(tag)):
             return f"({ANY_TEXT} {self.text(tag)})"
         return self.rule(f"{ANY_TEXT} {json.dumps(tag)}", "[lazy]")
 

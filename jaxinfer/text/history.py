@@ -101,9 +101,12 @@ class HistoryFitter:
     def _render_calls(self, count: int) -> str:
         ids = [f"call0000{index}" for index in range(count)]
         functions = [{"name": f"{_PROBE}{index}", "arguments": {}} for index in range(count)]
-        calls = [{"id": one, "type": "function", "function": own} for one, own in zip(ids, functions, strict=True)]
+        calls = [
+            {"id": call_id, "type": "function", "function": function}
+            for call_id, function in zip(ids, functions, strict=True)
+        ]
         called = {"role": "assistant", "content": "", "tool_calls": calls}
-        results = [{"role": "tool", "tool_call_id": one, "content": f"{_PROBE}result"} for one in ids]
+        results = [{"role": "tool", "tool_call_id": call_id, "content": f"{_PROBE}result"} for call_id in ids]
         return self._render([{"role": "user", "content": "go"}, called, *results])
 
 

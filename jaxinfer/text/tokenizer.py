@@ -39,7 +39,7 @@ class Tokenizer:
             if source.has("chat_template.jinja")
             else settings.get("chat_template")
         )
-        by_name = {one["name"]: one["template"] for one in template} if isinstance(template, list) else {}
+        by_name = {named["name"]: named["template"] for named in template} if isinstance(template, list) else {}
         self._template_text: str | None = by_name.get("default") if isinstance(template, list) else template
         self._tool_template_text: str | None = by_name.get("tool_use")
 

@@ -67,7 +67,7 @@ class DistillationObjective(Objective):
         """Packs them whole: each goes into the first of a few open rows that has room for it."""
         rows: list[list[TeacherOutput]] = []
         for output in outputs:
-            roomy = (row for row in rows if sum(len(one.tokens) for one in (*row, output)) <= self._width)
+            roomy = (row for row in rows if sum(len(member.tokens) for member in (*row, output)) <= self._width)
             if (row := next(roomy, None)) is None:
                 rows.append(row := [])
             row.append(output)
@@ -81,11 +81,17 @@ class DistillationObjective(Objective):
         tokens, firsts, following = (np.full(width, blank, np.int32) for blank in (0, width, -1))
         states = np.zeros((width, outputs[0].states.shape[1]), STATE_TYPE)
         row = _Row(tokens, firsts, following, np.zeros(width, bool), states)
-        for one in outputs:
-            places = np.arange(len(one.tokens))
-            in_reply = (places + 1 >= one.reply_start) & (places + 1 < len(places))
-            own = one.tokens, np.full(len(places), first), np.append(one.tokens[1:], -1), in_reply, one.states
-            for whole, part in zip(row, own, strict=True):
+        for output in outputs:
+            places = np.arange(len(output.tokens))
+            in_reply = (places + 1 >= output.reply_start) & (places + 1 < len(places))
+            of_output = (
+                output.tokens,
+                np.full(len(places), first),
+                np.append(output.tokens[1:], -1),
+                in_reply,
+                output.states,
+            )
+            for whole, part in zip(row, of_output, strict=True):
                 whole[first : first + len(part)] = part
             first += len(places)
         return row
@@ -103,8 +109,10 @@ class DistillationObjective(Objective):
     def scores(self, params: Any, fixed: Any, batch: _Row) -> dict[str, Sums]:
         """Scores replies alone: a template's words are learned at once, and would flatter the result."""
         ours, theirs = self._logits(lambda spec: self.final_weight(spec, params, fixed), fixed, batch)
-        each = {"KL": _divergence(theirs, ours), "top-1 agreement": ours.argmax(axis=-1) == theirs.argmax(axis=-1)}
-        return {name: (jnp.sum(values, where=batch.in_reply), batch.in_reply.sum()) for name, values in each.items()}
+        by_token = {"KL": _divergence(theirs, ours), "top-1 agreement": ours.argmax(axis=-1) == theirs.argmax(axis=-1)}
+        return {
+            name: (jnp.sum(values, where=batch.in_reply), batch.in_reply.sum()) for name, values in by_token.items()
+        }
 
     def _logits(self, weight: Any, fixed: Any, batch: _Row) -> tuple[Array, Array]:
         """The model's and the teacher's."""

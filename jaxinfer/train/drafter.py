@@ -143,9 +143,9 @@ class DrafterObjective(Objective):
         draw = initializers.lecun_normal(in_axis=-1, out_axis=-2)
         params = {}
         key = jax.random.key(self._seed)
-        for at, part in enumerate(parts_of(self._config, self._target)):
+        for index, part in enumerate(parts_of(self._config, self._target)):
             shape = part.spec.shape
-            params[part.key] = draw(jax.random.fold_in(key, at), shape) if part.spec.inputs else jnp.ones(shape)
+            params[part.key] = draw(jax.random.fold_in(key, index), shape) if part.spec.inputs else jnp.ones(shape)
         head = self.fixed["head"]
         params["final_norm"] *= _FIRST_LOGIT_SIZE / np.linalg.norm(head - head.mean(axis=0), axis=1).mean()
         return params
@@ -175,7 +175,9 @@ class DrafterObjective(Objective):
         """[rows, anchors, guesses, the head's rows], by the functions that draft."""
         dtype = compute_dtype()
         rows, width, _ = batch.states.shape
-        weights = jax.tree.map(lambda one: one.astype(dtype) if one.ndim == 2 else one, self.weights(params, fixed))
+        weights = jax.tree.map(
+            lambda weight: weight.astype(dtype) if weight.ndim == 2 else weight, self.weights(params, fixed)
+        )
         net = build_speculator(self._config, weights, AnchorRoute(rows), dtype)
         everything = jnp.ones((rows, width), bool)
         empty = net.body.empty_cache(rows, width)
@@ -208,11 +210,16 @@ class DrafterObjective(Objective):
         """How often the first choices are all right up to each depth."""
         right = jnp.cumprod(self.logits(params, fixed, batch).argmax(axis=-1) == batch.answers, axis=-1) * batch.asked
         depths = range(self._config.guesses)
-        return {f"accepted to depth {at + 1}": (right[..., at].sum(), batch.asked[..., at].sum()) for at in depths}
+        return {
+            f"accepted to depth {index + 1}": (right[..., index].sum(), batch.asked[..., index].sum())
+            for index in depths
+        }
 
 
 def _common_tokens(outputs: Sequence[TeacherOutput], vocab_size: int) -> np.ndarray:
-    counts = np.bincount(np.concatenate([one.tokens[one.reply_start :] for one in outputs]), minlength=vocab_size)
+    counts = np.bincount(
+        np.concatenate([output.tokens[output.reply_start :] for output in outputs]), minlength=vocab_size
+    )
     ranked = np.argsort(-counts, kind="stable")
     size = np.searchsorted(np.cumsum(counts[ranked]), _COVERAGE * counts.sum()) + 1
     return np.sort(ranked[: size + -size % _VOCABULARY_STEP]).astype(np.int32)
@@ -220,7 +227,9 @@ def _common_tokens(outputs: Sequence[TeacherOutput], vocab_size: int) -> np.ndar
 
 def _typical_sizes(outputs: Sequence[TeacherOutput]) -> np.ndarray:
     """The RMS of each hidden value over replies. The first token's can be a thousand times as large."""
-    states = np.concatenate([one.states[one.reply_start :] for one in outputs[:_SAMPLED_OUTPUTS]]).astype(np.float32)
+    states = np.concatenate([output.states[output.reply_start :] for output in outputs[:_SAMPLED_OUTPUTS]]).astype(
+        np.float32
+    )
     sizes = np.sqrt(np.mean(np.square(states), axis=0))
     return np.maximum(sizes, 1e-4 * np.median(sizes) + 1e-20)
 

@@ -69,7 +69,7 @@ def _width_for(example: Example, options: Training, context: int) -> int:
 
 
 def shuffled(examples: Sequence[Example], seed: int) -> list[Example]:
-    return [examples[at] for at in np.random.default_rng(seed).permutation(len(examples))]
+    return [examples[index] for index in np.random.default_rng(seed).permutation(len(examples))]
 
 
 def _examples_of(row: DataRow, tokenizer: Tokenizer, width: int, *, prompts_only: bool) -> Iterator[Example]:
@@ -116,7 +116,9 @@ def _windows(text: str, tokenizer: Tokenizer, width: int) -> Iterator[tuple[int,
     start = tokenizer.encode("")[:1]
     for first in range(0, len(text), _PIECE_CHARACTERS):
         tokens = tokenizer.encode(text[first : first + _PIECE_CHARACTERS], add_special_tokens=False)
-        windows = ((*start, *tokens[at : at + width - len(start)]) for at in range(0, len(tokens), width - len(start)))
+        windows = (
+            (*start, *tokens[index : index + width - len(start)]) for index in range(0, len(tokens), width - len(start))
+        )
         yield from (window for window in windows if len(window) > 1)
 
 

@@ -58,9 +58,11 @@ def validator(objective: Objective, outputs: Sequence[TeacherOutput]) -> Callabl
 
     def validate(params: Any, fixed: Any) -> RowScores:
         random = np.random.default_rng(0)  # the same rows each time
-        rows = (jax.tree.map(lambda one: one[None], objective.row(group, random)) for group in objective.group(outputs))
-        each = [jax.device_get(score(params, fixed, row)) for row in rows]
-        return {name: [list(map(float, row[name])) for row in each] for name in each[0]}
+        rows = (
+            jax.tree.map(lambda array: array[None], objective.row(group, random)) for group in objective.group(outputs)
+        )
+        by_row = [jax.device_get(score(params, fixed, row)) for row in rows]
+        return {name: [list(map(float, row[name])) for row in by_row] for name in by_row[0]}
 
     return validate
 

@@ -61,8 +61,10 @@ class QatObjective(DistillationObjective):
         weights = dict(self._tables)
         for spec in specs(self.config):
             if (name := weight_name(spec)) not in weights:
-                own = params[name]
-                weights[name] = own if spec.is_float32 else _stored(own, self.fixed[name], self._kind, spec.shape[1])
+                trained = params[name]
+                weights[name] = (
+                    trained if spec.is_float32 else _stored(trained, self.fixed[name], self._kind, spec.shape[1])
+                )
         return jax.device_get(weights)
 
 

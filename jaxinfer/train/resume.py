@@ -77,7 +77,7 @@ class ResumeFolder:
             return None
         try:
             arrays = checkpointer().restore(self._checkpoint / _ARRAYS)
-            if [one.shape for one in arrays] != [one.shape for one in jax.tree.leaves(like)]:
+            if [array.shape for array in arrays] != [leaf.shape for leaf in jax.tree.leaves(like)]:
                 raise ValueError("its arrays have other shapes")
             state = jax.tree.unflatten(jax.tree.structure(like), arrays)
             return state, json.loads((self._checkpoint / _NOTES).read_bytes())

@@ -101,8 +101,8 @@ def run_training(
         "seed": options.seed,
         "data_digest": _digest(rows),
     }
-    own = {name: getattr(options, name) for name in ("minutes", "steps", "learning_rate", "batch", "disk_gb")}
-    training_settings = {**plan.settings, **own, "held_out": held}
+    run_settings = {name: getattr(options, name) for name in ("minutes", "steps", "learning_rate", "batch", "disk_gb")}
+    training_settings = {**plan.settings, **run_settings, "held_out": held}
     resume_folder = ResumeFolder(target)
     with new_checkpoint(target, overwrite=overwrite, kind=plan.kind, source=teacher.info.source) as folder:
         resume_folder.open(teacher_settings, training_settings, overwrite=overwrite)

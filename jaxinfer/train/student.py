@@ -161,14 +161,16 @@ def _with_layers(model: CheckpointInfo, kept: Sequence[int]) -> dict[str, Any]:
     if stated["model_type"] == "smollm3":
         mixers = [block.mixer for block in blocks if isinstance(block.mixer, Attention)]
         changes["no_rope_layers"] = [int(any(mixer.rope.frequencies)) for mixer in mixers]
-    if by_layer := {int(layer): own for layer, own in (stated.get("per_layer_config") or {}).items()}:
-        changes["per_layer_config"] = {str(at): by_layer[layer] for at, layer in enumerate(kept) if layer in by_layer}
+    if by_layer := {int(layer): of_layer for layer, of_layer in (stated.get("per_layer_config") or {}).items()}:
+        changes["per_layer_config"] = {
+            str(index): by_layer[layer] for index, layer in enumerate(kept) if layer in by_layer
+        }
     if stated.get("layer_types"):
         changes["layer_types"] = [stated["layer_types"][layer] for layer in kept]
     elif len({block.mixer for block in every}) > 1:
         changes["layer_types"] = [_LAYER_TYPES[block.mixer.pool_layout("float32").kind] for block in blocks]
     if len({block.experts for block in every}) > 1:
-        dense = [at for at, one in enumerate(blocks) if not one.experts]
+        dense = [index for index, block in enumerate(blocks) if not block.experts]
         changes |= {"decoder_sparse_step": 1, "mlp_only_layers": dense}
     nested = model.raw.get("text_config")
     raw = {**model.raw, **({"text_config": nested | changes} if nested else changes)}

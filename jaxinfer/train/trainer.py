@@ -71,7 +71,7 @@ def train(
     logger.info("Held out, before training: %s", describe(first_scores))
     if found := resume_folder.restore(state):
         state = found[0]
-        counters = _Progress(**{one.name: found[1][one.name] for one in fields(_Progress)})
+        counters = _Progress(**{field.name: found[1][field.name] for field in fields(_Progress)})
         state = jax.device_put(state, everywhere)
         logger.info("Going on from step %d", counters.step)
 
@@ -121,8 +121,8 @@ def _first_state(objective: Objective) -> TrainState:
 
 def _updater(objective: Objective, mesh: Mesh | None) -> Callable[..., tuple[TrainState, Array]]:
     def sums(params: Any, fixed: Any, batch: Any) -> Any:
-        own = jax.value_and_grad(objective.loss, has_aux=True)(params, fixed, batch)
-        return jax.lax.psum(own, _ROWS) if mesh else own
+        on_device = jax.value_and_grad(objective.loss, has_aux=True)(params, fixed, batch)
+        return jax.lax.psum(on_device, _ROWS) if mesh else on_device
 
     specs = REPLICATED, REPLICATED, PartitionSpec(_ROWS)
     shared = jax.shard_map(sums, mesh=mesh, in_specs=specs, out_specs=REPLICATED, check_vma=False) if mesh else sums
@@ -139,7 +139,7 @@ def _updater(objective: Objective, mesh: Mesh | None) -> Callable[..., tuple[Tra
 
 def _rows(objective: Objective, outputs: Sequence[TeacherOutput], seed: int) -> Iterator[list[TeacherOutput]]:
     orders = (np.random.default_rng([seed, 1, epoch]).permutation(len(outputs)) for epoch in itertools.count())
-    return objective.group(outputs[at] for order in orders for at in order)
+    return objective.group(outputs[index] for order in orders for index in order)
 
 
 def _batches(
@@ -149,4 +149,4 @@ def _batches(
     for step in itertools.count(first_step):
         random = np.random.default_rng([seed, 2, step])
         made = [objective.row(group, random) for group in itertools.islice(groups, rows)]
-        yield jax.tree.map(lambda *each: np.stack(each), *made)
+        yield jax.tree.map(lambda *leaves: np.stack(leaves), *made)

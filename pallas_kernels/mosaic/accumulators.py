@@ -35,7 +35,7 @@ class Stage(NamedTuple):
 def sum_products(
     plan: Plan, weight: Weight, pipeline: Pipeline, first_step: Array | int, stage_of: Callable[[Array, Array], Stage]
 ) -> list[Array]:
-    """Runs the steps of one split. Returns each slab's sums, [64, rows]. `stage_of` takes a step and its slot."""
+    """Runs the steps of one split. Returns each slab's sums, [64, rows]. `stage_of` takes a step and its stage."""
     if plan.target.wgmma and not isinstance(weight, Float8Weight):
         return _sum_asynchronously(plan, weight, pipeline, first_step, stage_of)
     add_stage = _add_scaled_products if isinstance(weight, Float8Weight) else _add_products
@@ -74,11 +74,11 @@ def _add_products(plan: Plan, weight: Weight, stage: Stage, totals: list[Array])
     parts = [[total[:, first : first + count] for first in firsts] for total in totals]
     for pieces, x in _pieces(plan, weight, stage):
         lefts = [weight.unpack(target, piece) for piece in pieces]
-        for at, first in enumerate(firsts):
+        for index, first in enumerate(firsts):
             right = [load_right(target, term.at[pl.ds(first, count)].T) for term in x]
             for slab_parts, left in zip(parts, lefts, strict=True):
                 for a, b in term_pairs(left, right):
-                    slab_parts[at] = mma(target, slab_parts[at], a, b)
+                    slab_parts[index] = mma(target, slab_parts[index], a, b)
     return [jnp.concatenate(slab_parts, axis=1) for slab_parts in parts]
 
 
@@ -87,12 +87,12 @@ def _add_scaled_products(plan: Plan, weight: Any, stage: Stage, totals: list[Arr
     target = plan.target
     totals = list(totals)
     for pieces, x in _pieces(plan, weight, stage):
-        for at, piece in enumerate(pieces):
-            sums = dot(target, zero_sums(plan)[at], weight.unpack(target, piece), [term.T for term in x])
+        for index, piece in enumerate(pieces):
+            sums = dot(target, zero_sums(plan)[index], weight.unpack(target, piece), [term.T for term in x])
             scaled = sums * weight.scales_of_sums(target, piece, sums.shape)
             if target.interpret:  # on a CPU, XLA would fuse the product and the addition at some shapes only
                 scaled = jnp.where(jnp.isnan(scaled), jnp.nan, scaled)
-            totals[at] += scaled
+            totals[index] += scaled
     return totals
 
 
@@ -102,7 +102,7 @@ def _sum_asynchronously(
     """By `wgmma`. The tensor cores work on one piece while the next is unpacked, also across steps."""
     target = plan.target
     reads_in_place = isinstance(weight, FloatWeight) and weight.x_type[1] == 1 and plan.is_streamed(weight)
-    # A piece's registers are reused in the next step, so its product must be over by then. So must a slot's.
+    # A piece's registers are reused in the next step, so its product must be over by then. So must a stage's.
     has_spare_registers = reads_in_place or plan.slabs * plan.step_inputs > weight.piece_inputs
     overlaps_steps = has_spare_registers and plan.stages > 2
 

@@ -59,8 +59,8 @@ def paged_tree_attention(
         pool: [layers, 2, kv_heads, pages, 16, head_size], keys then values. It is only read.
         layer: which of the pool's layers.
         page_table: int32 [batch, pages of a row].
-        lengths: int32 [batch], the cached tokens. Slots and table entries past them may hold anything.
-        window: the most keys that a node sees, its own included. Older slots may hold anything, and positions wrap
+        lengths: int32 [batch], the cached tokens. Pages and table entries past them may hold anything.
+        window: the most keys that a node sees, its own included. Older pages may hold anything, and positions wrap
             around the page table, which need hold only the window.
         sinks: float32 [heads]. One more score in each softmax, which has no value.
         pool_scales: float32 [layers, 2, kv_heads, pages, 16, 1], for a pool of int8, or of uint8 that holds the
@@ -150,28 +150,28 @@ def _recent_keys(spans: _Spans, mask: Array, cache: Pages, keys: Array, values: 
     positions = jnp.minimum(spans.recent[..., None] + jnp.arange(width, dtype=jnp.int32), spans.end[..., None] - 1)
     depths = positions - cache.lengths[:, None, None]
     node = jnp.take_along_axis(marked_indices(mask, tree), jnp.maximum(depths, 0), axis=-1, mode="clip")
-    slots = _slots(cache, positions.reshape(batch, -1)).reshape(positions.shape)
-    sources = jnp.where(depths < 0, slots, ~(jnp.arange(batch, dtype=jnp.int32)[:, None, None] * tree + node))
+    addresses = _addresses(cache, positions.reshape(batch, -1)).reshape(positions.shape)
+    sources = jnp.where(depths < 0, addresses, ~(jnp.arange(batch, dtype=jnp.int32)[:, None, None] * tree + node))
     keys, values = (side.reshape(batch * tree, *side.shape[2:]) for side in (keys, values))
     return RecentKeys(keys, values, sources.reshape(batch * nodes, width), (spans.end - spans.recent).ravel())
 
 
-def _slots(cache: Pages, positions: Array) -> Array:
-    """[batch, n] -> where they are among a head's slots."""
+def _addresses(cache: Pages, positions: Array) -> Array:
+    """[batch, n] -> where they are among a head's rows of the pool."""
     pages = jnp.take_along_axis(cache.table, positions // PAGE_SIZE % cache.table.shape[1], axis=1)
     return pages * PAGE_SIZE + positions % PAGE_SIZE
 
 
 def _in_pages(cache: Pages, keys: Array, values: Array) -> Array:
-    """[batch, 2, kv_heads, slots, head_size]: each row's last page as far as it is filled, and then the new tokens."""
+    """[batch, 2, kv_heads, tokens, head_size]: each row's last page as far as it is filled, and then the new tokens."""
     batch, tree, kv_heads, _ = keys.shape
     filled = cache.lengths[:, None] % PAGE_SIZE
-    slots = jnp.arange(PAGE_SIZE * (pl.cdiv(tree, PAGE_SIZE) + 1))
-    heads = jnp.arange(2 * kv_heads).reshape(2, kv_heads, 1) * cache.slots
-    last_page = _slots(cache, cache.lengths[:, None] - filled + slots[:PAGE_SIZE])
+    addresses = jnp.arange(PAGE_SIZE * (pl.cdiv(tree, PAGE_SIZE) + 1))
+    heads = jnp.arange(2 * kv_heads).reshape(2, kv_heads, 1) * cache.head_rows
+    last_page = _addresses(cache, cache.lengths[:, None] - filled + addresses[:PAGE_SIZE])
     cached = cache.gather(cache.first_row + heads + last_page[:, None, None], keys.dtype)
     joined = jnp.concatenate([cached, jnp.stack([keys, values], axis=1).swapaxes(2, 3)], axis=3)
-    sources = jnp.where(slots < filled, slots, jnp.minimum(slots - filled, tree - 1) + PAGE_SIZE)
+    sources = jnp.where(addresses < filled, addresses, jnp.minimum(addresses - filled, tree - 1) + PAGE_SIZE)
     keys, values = jnp.take_along_axis(joined, sources.reshape(batch, 1, 1, -1, 1), axis=3).swapaxes(0, 1)
     # A weight of zero does not hide a NaN value, but the mask does hide a NaN key.
     finite = jnp.isfinite(values)

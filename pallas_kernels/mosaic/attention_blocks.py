@@ -52,7 +52,7 @@ class Pages:
     first_row: Any  # int32 [1], of the layer
     table: Any  # int32 [sequences, pages of a sequence]
     lengths: Any  # int32 [sequences]
-    slots: int = field(metadata={"static": True})  # rows of one head
+    head_rows: int = field(metadata={"static": True})  # the pool's rows for each head
 
     def gather(self, rows: Array, dtype: DTypeLike) -> Array:
         """Outside a kernel."""
@@ -155,7 +155,7 @@ def attend_to_blocks(
 
     Args:
         queries: [tokens, kv_heads, group, head_size].
-        chunk: [sequences, 2, kv_heads, slots, head_size], which takes over from each sequence's last full page.
+        chunk: [sequences, 2, kv_heads, tokens, head_size], which takes over from each sequence's last full page.
     """
     _, kv_heads, group, size = queries.shape
     _, terms = operand_type(jnp.dtype(dtype))
@@ -266,17 +266,17 @@ class _Program:
         steps = lax.div(self.end - 1 - start * settings.keys, settings.splits * settings.keys) + 1
         bounds = [load(bound, ACCUMULATOR.reduce(1)) for bound in self.row_bounds]
 
-        def copies(step: Array, slot: Array) -> list[Copy]:
+        def copies(step: Array, stage: Array) -> list[Copy]:
             found = []
-            for at in range(settings.block_pages):
-                page = self._page(start + step * settings.splits, at)
+            for index in range(settings.block_pages):
+                page = self._page(start + step * settings.splits, index)
                 for side, rows in enumerate(self._pool_rows(page)):
-                    place = self.scratch.stored.at[slot, side, pl.ds(at * PAGE_SIZE, PAGE_SIZE)]
+                    place = self.scratch.stored.at[stage, side, pl.ds(index * PAGE_SIZE, PAGE_SIZE)]
                     found.append(Copy(self.cache.pool.at[rows], place, settings.stored_swizzle))
             return found
 
-        def absorb(step: Array, slot: Array, state: Softmax) -> Softmax:
-            return self._absorb(start + step * settings.splits, slot, bounds, state)
+        def absorb(step: Array, stage: Array, state: Softmax) -> Softmax:
+            return self._absorb(start + step * settings.splits, stage, bounds, state)
 
         pipeline = Pipeline(settings.target, self.scratch.stored.shape[0], self.scratch.barriers, steps, copies)
         return pipeline.run(absorb, self.nothing())
@@ -296,17 +296,17 @@ class _Program:
         """The pool's rows for a page's keys and values. Past the cached tokens, the table may hold anything."""
         cache = self.cache
         kv_heads = self.settings.kv_heads
-        slot = cache.table[self.sequence, lax.rem(page, cache.table.shape[1])] * PAGE_SIZE
-        slot = jnp.where(page * PAGE_SIZE < self.length, slot, 0)
-        starts = (self.first_row + (side * kv_heads + self.head) * cache.slots + slot for side in range(2))
+        address = cache.table[self.sequence, lax.rem(page, cache.table.shape[1])] * PAGE_SIZE
+        address = jnp.where(page * PAGE_SIZE < self.length, address, 0)
+        starts = (self.first_row + (side * kv_heads + self.head) * cache.head_rows + address for side in range(2))
         return [pl.ds(pl.multiple_of(start, PAGE_SIZE), PAGE_SIZE) for start in starts]
 
-    def _absorb(self, block: Array, slot: Array, bounds: list[Array], state: Softmax) -> Softmax:
+    def _absorb(self, block: Array, stage: Array, bounds: list[Array], state: Softmax) -> Softmax:
         target = self.settings.target
         keys = self.settings.keys
         columns = self.settings.columns
         shape = TILE_ROWS, keys
-        key_terms, value_terms = self._operands(block, slot)
+        key_terms, value_terms = self._operands(block, stage)
         scores = self._scores(key_terms) * self.settings.scale
         positions = iota(shape, 1, ACCUMULATOR) + block * keys
         first, end = (spread(bound, shape, 0, ACCUMULATOR) for bound in bounds)
@@ -339,21 +339,21 @@ class _Program:
             scores = add_columns(index, scores)
         return scores
 
-    def _operands(self, block: Array, slot: Array) -> list[list[Ref]]:
+    def _operands(self, block: Array, stage: Array) -> list[list[Ref]]:
         """The terms of the block's keys and of its values. Most blocks of a 16-bit pool serve as they arrived."""
-        operands = self.scratch.converted or [[self.scratch.stored.at[slot, side]] for side in range(2)]
+        operands = self.scratch.converted or [[self.scratch.stored.at[stage, side]] for side in range(2)]
         first = block * self.settings.keys
         end = (block + 1) * self.settings.keys
         is_whole = (first >= self.first) & (end <= jnp.minimum(self.end, self.full_pages * PAGE_SIZE))
 
         @pl.when(True if self.scratch.converted else ~is_whole)
         def rewrite() -> None:
-            pl.loop(0, self.settings.block_pages)(functools.partial(self._rewrite_page, block, slot, operands))
+            pl.loop(0, self.settings.block_pages)(functools.partial(self._rewrite_page, block, stage, operands))
             publish_shared(self.settings.target)
 
         return operands
 
-    def _rewrite_page(self, block: Array, slot: Array, operands: list[list[Ref]], index: Array) -> None:
+    def _rewrite_page(self, block: Array, stage: Array, operands: list[list[Ref]], index: Array) -> None:
         """Widens it, or takes it from the chunk; and zeroes the values that no row sees, which may be NaN."""
         page = self._page(block, index)
         place = pl.ds(pl.multiple_of(index * PAGE_SIZE, PAGE_SIZE), PAGE_SIZE)
@@ -361,11 +361,13 @@ class _Program:
         layout = by_rows(*shape, lanes=8)
 
         def cached() -> list[Array]:
-            sides = [load(self.scratch.stored.at[slot, side, place], layout) for side in range(2)]
+            sides = [load(self.scratch.stored.at[stage, side, place], layout) for side in range(2)]
             if self.cache.scales is None:
                 return sides
             scales = (load_spread(self.cache.scales.at[rows], shape, 0, layout) for rows in self._pool_rows(page))
-            return [widen(codes, own, self.settings.dtype) for codes, own in zip(sides, scales, strict=True)]
+            return [
+                widen(codes, side_scales, self.settings.dtype) for codes, side_scales in zip(sides, scales, strict=True)
+            ]
 
         def new() -> list[Array]:
             rows = pl.ds((page - self.full_pages) * PAGE_SIZE, PAGE_SIZE)

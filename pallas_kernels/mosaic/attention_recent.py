@@ -20,7 +20,7 @@ _IN_FLIGHT = 8  # keys or splits whose loads overlap
 class RecentKeys(NamedTuple):
     keys: Any  # [new tokens, kv_heads, head_size]
     values: Any
-    sources: Any  # int32 [tokens, any]: a head's slot in the pool, or the bitwise not of a new token's index
+    sources: Any  # int32 [tokens, any]: a head's address in the pool, or the bitwise not of a new token's index
     counts: Any  # int32 [tokens]: 16 unless the sequence or the window is shorter; 0 for a dead token
 
 
@@ -62,7 +62,7 @@ def attend_to_recent(
             wanted = [*((0, part) for part in every_piece), (1, own_columns)]
 
             def cached(side: int, part: Any) -> Array:
-                row = first_row + (side * kv_heads + head) * cache.slots + source
+                row = first_row + (side * kv_heads + head) * cache.head_rows + source
                 x = load(cache.pool.at[row, part], layout.reduce(0))
                 return x if cache.scales is None else widen(x, cache.scales[row], dtype)
 
@@ -70,11 +70,13 @@ def attend_to_recent(
                 return load(recent[side].at[~source, head, part], layout.reduce(0))
 
             return lax.cond(
-                source >= 0, lambda: [cached(*one) for one in wanted], lambda: [new(*one) for one in wanted]
+                source >= 0,
+                lambda: [cached(*side_and_part) for side_and_part in wanted],
+                lambda: [new(*side_and_part) for side_and_part in wanted],
             )
 
         def absorb_recent(step: Array, state: Softmax) -> Softmax:
-            indices = [step * _IN_FLIGHT + at for at in range(_IN_FLIGHT)]
+            indices = [step * _IN_FLIGHT + index for index in range(_IN_FLIGHT)]
             for index, vectors in [(index, fetch(recent.sources[token, index])) for index in indices]:
                 *key, value = (spread(vector.astype(jnp.float32), shape, 1, layout) for vector in vectors)
                 products = functools.reduce(jnp.add, map(jnp.multiply, query, key))
@@ -87,7 +89,7 @@ def attend_to_recent(
                 )
             return state
 
-        tile, row, first_part, written_parts = (places[token, at] for at in range(4))
+        tile, row, first_part, written_parts = (places[token, index] for index in range(4))
         wrapped_parts = jnp.maximum(first_part + written_parts - parts, 0)
         together = min(parts, _IN_FLIGHT)
 
@@ -100,7 +102,7 @@ def attend_to_recent(
             return sums._replace(peak=jnp.where(is_repeat, LOWEST, sums.peak))
 
         def absorb_older(step: Array, state: Softmax) -> Softmax:
-            for other in [read_older(step * together + at) for at in range(together)]:
+            for other in [read_older(step * together + index) for index in range(together)]:
                 state = state.joined(other, layout)
             return state
 

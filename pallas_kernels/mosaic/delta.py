@@ -98,10 +98,10 @@ def gated_delta_rule(
     live = mask.any(axis=-1)
     is_own = jnp.eye(nodes, room + nodes, room, dtype=bool)
     follows = (mask[:, 1:] == mask[:, :-1] | is_own[1:]).all(axis=-1)
-    run_ends = _Path.of(live & ~jnp.pad(follows, [(0, 0), (0, 1)]))
+    segment_ends = _Path.of(live & ~jnp.pad(follows, [(0, 0), (0, 1)]))
     held = (_Steps(*earlier[:2], jnp.exp(earlier[2])), _Path.of(mask[..., :room])) if room else None
 
-    def kernel(new: Any, held: Any, run_ends: _Path, states: Any, outputs: Ref, keys: Ref, updates: Ref) -> None:
+    def kernel(new: Any, held: Any, segment_ends: _Path, states: Any, outputs: Ref, keys: Ref, updates: Ref) -> None:
         qkv, strengths, fades, paths = new
         pool, layer, slots, lengths = states
         row = lax.axis_index("row")
@@ -125,11 +125,11 @@ def gated_delta_rule(
         def unit_length(x: Array) -> Array:
             return x * lax.rsqrt(add_up(card, x * x, axis=0) + 1e-6)
 
-        @pl.loop(0, lax.div(run_ends.counts[row] - worker + workers - 1, workers))
+        @pl.loop(0, lax.div(segment_ends.counts[row] - worker + workers - 1, workers))
         def walk(turn: Array) -> None:
             run = worker + turn * workers
-            end = run_ends.nodes[row, run]
-            first_own = jnp.where(run > 0, run_ends.nodes[row, jnp.maximum(run - 1, 0)] + 1, 0)
+            end = segment_ends.nodes[row, run]
+            first_own = jnp.where(run > 0, segment_ends.nodes[row, jnp.maximum(run - 1, 0)] + 1, 0)
 
             def take(state: Array, fetched: tuple[Array, ...]) -> Array:
                 node, query, key, value, strength, fade = fetched
@@ -158,7 +158,7 @@ def gated_delta_rule(
     grid = {"row": batch, "worker": workers, "slab": heads * slabs}
     new = qkv, strengths, jnp.exp(decays), _Path.of(mask[..., room:])
     states = pool, jnp.full(1, layer, jnp.int32), slots, lengths
-    return tuple(card.kernel(kernel, "gated_delta_rule", grid, out_type=results)(new, held, run_ends, states))
+    return tuple(card.kernel(kernel, "gated_delta_rule", grid, out_type=results)(new, held, segment_ends, states))
 
 
 @functools.partial(jax.jit, static_argnames=["interpret", "target"])
@@ -187,9 +187,9 @@ def advance_delta_states(
         @pl.when(path.counts[row] > 0)
         def advance() -> None:
             place = pool.at[slots[row], layer, head, :, columns]
-            own = _Steps(*(ref.at[row, layer] for ref in steps))
+            of_layer = _Steps(*(ref.at[row, layer] for ref in steps))
             state = _first_state(place, lengths[row])
-            store(place, _replayed(state, own, path.nodes.at[row], path.counts[row], head, columns))
+            store(place, _replayed(state, of_layer, path.nodes.at[row], path.counts[row], head, columns))
 
     grid = {"row": len(slots), "layer": layers, "slab": heads * value_size // SLAB}
     states = jax.new_ref(pool)

@@ -57,7 +57,7 @@ def _by_register(arrays: Sequence[Any]) -> Iterator[list[list[Any]]]:
     """For each register of the arrays' common layout: for each of its elements, that element of every array."""
     for registers in zip(*(array.registers.flat for array in arrays), strict=True):
         [count] = ir.VectorType(registers[0].type).shape
-        yield [[vector.extract(register, [], [at]) for register in registers] for at in range(count)]
+        yield [[vector.extract(register, [], [index]) for register in registers] for index in range(count)]
 
 
 def _as_index(integers: Sequence[Any]) -> list[Any]:

@@ -187,7 +187,7 @@ class _Program:
 
         def add_split(split: Array, totals: list[Array]) -> list[Array]:
             slabs = partials.at[split, self.output_block]
-            return [total + self._load_transposed(slabs.at[at, self.rows]) for at, total in enumerate(totals)]
+            return [total + self._load_transposed(slabs.at[index, self.rows]) for index, total in enumerate(totals)]
 
         self._finish(lax.fori_loop(0, plan.splits, add_split, zero_sums(plan), unroll=plan.rows <= 16), out)
 
@@ -196,14 +196,14 @@ class _Program:
         plan = self.plan
         weight = self.operands.weight
 
-        def copies(step: Array, slot: Array) -> list[Copy]:
-            return self._copies(first_input + step * plan.step_inputs, scratch, slot)
+        def copies(step: Array, stage: Array) -> list[Copy]:
+            return self._copies(first_input + step * plan.step_inputs, scratch, stage)
 
-        def stage_of(step: Array, slot: Array) -> Stage:
+        def stage_of(step: Array, stage: Array) -> Stage:
             start = first_input + step * plan.step_inputs
-            slabs = self._in_global(start) if scratch.stored is None else self._in_shared(scratch, slot)
+            slabs = self._in_global(start) if scratch.stored is None else self._in_shared(scratch, stage)
             tiles = [tiled for tiled, _ in scratch.x] if plan.copies_by_piece else scratch.x
-            return Stage(slabs, [term.at[slot] for term in tiles], start)
+            return Stage(slabs, [term.at[stage] for term in tiles], start)
 
         pipeline = Pipeline(plan.target, plan.stages, scratch.barriers, plan.program_steps, copies, plan.warpgroups)
         pipeline.start()
@@ -225,38 +225,38 @@ class _Program:
             slabs.append(Slab(weight.stored.at[outputs, columns], factors))
         return slabs
 
-    def _in_shared(self, scratch: Scratch, slot: Array) -> list[Slab]:
+    def _in_shared(self, scratch: Scratch, stage: Array) -> list[Slab]:
         plan = self.plan
         slabs = []
-        for at in range(plan.slabs):
-            slab = self.warpgroup * plan.slabs + at
+        for index in range(plan.slabs):
+            slab = self.warpgroup * plan.slabs + index
             factors = {}
             for name, factor in self.operands.weight.factors().items():
                 rows = pl.ds(0, factor.rows_in_step(plan.step_inputs))
-                factors[name] = Factor(scratch.factors[name].at[slot, slab, rows], factor.inputs_each)
-            slabs.append(Slab(scratch.stored.at[slot, slab], factors))
+                factors[name] = Factor(scratch.factors[name].at[stage, slab, rows], factor.inputs_each)
+            slabs.append(Slab(scratch.stored.at[stage, slab], factors))
         return slabs
 
-    def _copies(self, first_input: Array, scratch: Scratch, slot: Array) -> list[Copy]:
+    def _copies(self, first_input: Array, scratch: Scratch, stage: Array) -> list[Copy]:
         plan = self.plan
         weight = self.operands.weight
         across = "cluster_outputs" if plan.cluster_outputs > 1 else None
         down = "cluster_rows" if plan.cluster_rows > 1 else None
         copies = []
         if scratch.stored is not None:
-            for source, place in zip(self._in_global(first_input), self._in_shared(scratch, slot), strict=True):
+            for source, place in zip(self._in_global(first_input), self._in_shared(scratch, stage), strict=True):
                 swizzle = swizzle_for(source.stored.shape[1], source.stored.dtype)
                 copies.append(Copy(source.stored, place.stored, swizzle, down))
                 copies += [Copy(source.factors[name].array, place.factors[name].array, None) for name in place.factors]
         for term, stages in zip(self.operands.x.terms, scratch.x, strict=True):
             if plan.copies_by_piece:
                 _, by_piece = stages
-                places = [by_piece.at[slot, piece, pl.ds(0, self.real_rows)] for piece in range(by_piece.shape[1])]
+                places = [by_piece.at[stage, piece, pl.ds(0, self.real_rows)] for piece in range(by_piece.shape[1])]
             else:
-                places = [stages.at[slot]]
-            for at, place in enumerate(places):
+                places = [stages.at[stage]]
+            for index, place in enumerate(places):
                 width = place.shape[1]
-                source = term.at[self.rows, pl.ds(pl.multiple_of(first_input + at * width, width), width)]
+                source = term.at[self.rows, pl.ds(pl.multiple_of(first_input + index * width, width), width)]
                 copies.append(Copy(source, place, swizzle_for(weight.piece_inputs, term.dtype), across, warpgroup=0))
         return copies
 
@@ -272,10 +272,10 @@ class _Program:
         if operands.row_scales is not None:
             scales = (operands.row_scales.at[pl.ds(first, OUTPUTS)] for first in self.in_weight)
             ys = [y * gather(target, ref, [outputs], ACCUMULATOR) for y, ref in zip(ys, scales, strict=True)]
-        for at, y in enumerate([self.gate(*ys)] if self.gate else ys):
+        for index, y in enumerate([self.gate(*ys)] if self.gate else ys):
             if operands.residual is not None:
-                y += self._load_transposed(operands.residual.at[self.rows, pl.ds(self.in_matrix[at], OUTPUTS)])
-            self._store_transposed(out.at[self.rows, pl.ds(self.in_result[at], OUTPUTS)], y.astype(out.dtype))
+                y += self._load_transposed(operands.residual.at[self.rows, pl.ds(self.in_matrix[index], OUTPUTS)])
+            self._store_transposed(out.at[self.rows, pl.ds(self.in_result[index], OUTPUTS)], y.astype(out.dtype))
 
     def _indices(self) -> tuple[Array, Array]:
         """Each sum's output and row. Rows of padding take the last one's place."""

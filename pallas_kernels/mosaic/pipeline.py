@@ -52,7 +52,7 @@ def barriers_for(
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A multi-stage pipeline, inside a kernel. Step s uses slot s % stages.
+    """A multi-stage pipeline, inside a kernel. Step s uses stage s % stages.
 
     Call `start`, and then `wait` and `release` for each step in turn.
     """
@@ -61,25 +61,25 @@ class Pipeline:
     stages: int
     barriers: Barriers
     steps: Array | int
-    copies: Callable[[Array, Array], Sequence[Copy]]  # of a step and a slot
+    copies: Callable[[Array, Array], Sequence[Copy]]  # of a step and a stage
     warpgroups: int = 1
 
     def start(self) -> None:
         pl.loop(0, self.stages)(self._prefetch)
 
     def wait(self, step: Array) -> Array:
-        """Returns the step's slot, once its copies have arrived."""
-        slot = lax.rem(step, self.stages)
+        """Returns the step's stage, once its copies have arrived."""
+        stage = lax.rem(step, self.stages)
         if self.target.has_tma:
-            plgpu.barrier_wait(self.barriers.full.at[slot])
-            return slot
+            plgpu.barrier_wait(self.barriers.full.at[stage])
+            return stage
         plgpu.wait_gmem_to_smem(self.stages - 1)
         if self.warpgroups > 1:
             block_barrier(self.target)
-        return slot
+        return stage
 
     def release(self, step: Array) -> None:
-        """The warpgroup has read the step's slot, which is filled again for a later step."""
+        """The warpgroup has read the step's stage, which is filled again for a later step."""
 
         @pl.when(step + self.stages < self.steps)
         def refill() -> None:
@@ -93,7 +93,7 @@ class Pipeline:
         self._commit()
 
     def run(self, body: Callable[[Array, Array, Carry], Carry], carry: Carry) -> Carry:
-        """Calls body(step, slot, carry) for each step. Afterwards, the slots are free for another run."""
+        """Calls body(step, stage, carry) for each step. Afterwards, the stages are free for another run."""
 
         def advance(step: Array, carry: Carry) -> Carry:
             carry = body(step, self.wait(step), carry)
@@ -115,17 +115,17 @@ class Pipeline:
             cp_async.commit_copies()
 
     def _start_copies(self, step: Array) -> None:
-        slot = lax.rem(step, self.stages)
-        for copy in self.copies(step, slot):
+        stage = lax.rem(step, self.stages)
+        for copy in self.copies(step, stage):
             is_mine = copy.warpgroup is None or self.warpgroups == 1 or lax.axis_index("warpgroup") == copy.warpgroup
-            pl.when(is_mine)(functools.partial(self._start_copy, copy, slot))
+            pl.when(is_mine)(functools.partial(self._start_copy, copy, stage))
 
-    def _start_copy(self, copy: Copy, slot: Array) -> None:
+    def _start_copy(self, copy: Copy, stage: Array) -> None:
         if self.target.has_tma:
             plgpu.copy_gmem_to_smem(
                 copy.source,
                 copy.destination,
-                self.barriers.full.at[slot],
+                self.barriers.full.at[stage],
                 collective_axes=copy.multicast,
                 oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
             )

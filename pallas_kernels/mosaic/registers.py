@@ -111,7 +111,7 @@ def reinterpret(target: Target, x: Array, dtype: DTypeLike, layout: Layout | Non
     def rename(_: Any, x: Any) -> Any:
         kind = ir.VectorType.get((4 // jnp.dtype(dtype).itemsize,), mgpu.utils.dtype_to_ir_type(dtype))
         word = ir.IntegerType.get_signless(32)
-        registers = [mgpu.utils.bitcast(mgpu.utils.bitcast(one, word), kind) for one in x.registers.flat]
+        registers = [mgpu.utils.bitcast(mgpu.utils.bitcast(register, word), kind) for register in x.registers.flat]
         return from_registers(registers, shape, dtype, layout)
 
     return rename(x)
@@ -129,7 +129,7 @@ def deinterleave(target: Target, x: Array, count: int) -> list[Array]:
     def rename(_: Any, whole: Any) -> Any:
         def every_nth(vector: Any, first: int) -> Any:
             return mgpu.utils.vector_concat(
-                [mgpu.utils.vector_slice(vector, slice(at, at + 1)) for at in range(first, 4, count)]
+                [mgpu.utils.vector_slice(vector, slice(index, index + 1)) for index in range(first, 4, count)]
             )
 
         parts = ([every_nth(vector, first) for vector in whole.registers.flat] for first in range(count))
@@ -150,8 +150,8 @@ def and_or(target: Target, words: Array, mask: int, bits: int) -> Array:
     def apply(_: Any, array: Any) -> Any:
         word = ir.IntegerType.get_signless(32)
         registers = [
-            mgpu.utils.bitcast(llvm.inline_asm(word, [mgpu.utils.bitcast(one, word)], ptx, "=r,r"), one.type)
-            for one in array.registers.flat
+            mgpu.utils.bitcast(llvm.inline_asm(word, [mgpu.utils.bitcast(register, word)], ptx, "=r,r"), register.type)
+            for register in array.registers.flat
         ]
         return from_registers(registers, words.shape, words.dtype, layout)
 

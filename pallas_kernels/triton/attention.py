@@ -175,14 +175,14 @@ def _kernel(
         present = positions < length
         place = positions // page_size % page_table.shape[1] if window else positions // page_size
         page = pltriton.load(page_table.at[row, place], mask=present, other=0)
-        slots = page * page_size + positions % page_size
+        addresses = page * page_size + positions % page_size
         wanted = present[:, None] & (dimensions < pool.shape[1])
 
         def read(first: Array) -> Array:
-            stored = pltriton.load(pool.at[(first + slots)[:, None], dimensions], mask=wanted, other=0)
+            stored = pltriton.load(pool.at[(first + addresses)[:, None], dimensions], mask=wanted, other=0)
             if pool_scales is None:
                 return stored
-            scales = pltriton.load(pool_scales.at[first + slots], mask=present, other=0)
+            scales = pltriton.load(pool_scales.at[first + addresses], mask=present, other=0)
             values = widen(stored, "int8" if stored.dtype == jnp.int8 else "e4m3")
             return (values * scales[:, None]).astype(queries.dtype)
 

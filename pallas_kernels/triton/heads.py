@@ -32,26 +32,30 @@ def split_heads(
 
     def kernel(qkv: Any, cosines: Any, sines: Any, query_gain: Any, key_gain: Any, *outputs: Any) -> None:
         row = pl.program_id(0)
-        own = jnp.arange(pl.next_power_of_2(size), dtype=jnp.int32)[None, :]
-        turns = own < 2 * half
-        is_low = own < half
-        partner = jnp.where(is_low, own + half, jnp.where(turns, own - half, own))
-        cos = pltriton.load(cosines.at[row, jnp.minimum(own, partner)], mask=turns, other=1)
-        sin = pltriton.load(sines.at[row, jnp.minimum(own, partner)], mask=turns, other=0)
+        dimensions = jnp.arange(pl.next_power_of_2(size), dtype=jnp.int32)[None, :]
+        turns = dimensions < 2 * half
+        is_low = dimensions < half
+        partner = jnp.where(is_low, dimensions + half, jnp.where(turns, dimensions - half, dimensions))
+        cos = pltriton.load(cosines.at[row, jnp.minimum(dimensions, partner)], mask=turns, other=1)
+        sin = pltriton.load(sines.at[row, jnp.minimum(dimensions, partner)], mask=turns, other=0)
 
         for side, (out, gain) in enumerate(zip(outputs, (query_gain, key_gain, None), strict=True)):
             heads = jnp.arange(pl.next_power_of_2(counts[side]), dtype=jnp.int32)[:, None]
-            inside = (heads < counts[side]) & (own < size)
+            inside = (heads < counts[side]) & (dimensions < size)
             sources = sum(counts[:side]) + heads
-            x, other = (pltriton.load(qkv.at[row, sources, at], mask=inside, other=0) for at in (own, partner))
+            x, other = (
+                pltriton.load(qkv.at[row, sources, index], mask=inside, other=0) for index in (dimensions, partner)
+            )
             if gain is not None:
                 scale = jax.lax.rsqrt((x * x).sum(axis=1)[:, None] / size + epsilon)
-                gains = [pltriton.load(gain.at[at], mask=own < size, other=0) for at in (own, partner)]
+                gains = [
+                    pltriton.load(gain.at[index], mask=dimensions < size, other=0) for index in (dimensions, partner)
+                ]
                 x = x * scale * gains[0]
                 other = other * scale * gains[1]
             if out is not outputs[-1]:
                 x = x * cos + other * jnp.where(is_low, -sin, sin)
-            pltriton.store(out.at[row, heads, own], x.astype(out.dtype), mask=inside)
+            pltriton.store(out.at[row, heads, dimensions], x.astype(out.dtype), mask=inside)
 
     return pl.pallas_call(
         kernel,

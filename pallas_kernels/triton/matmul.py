@@ -46,7 +46,7 @@ def quantized_product(
     right, structure = jax.tree.flatten((codes, scales, zeros, extra))
 
     def add_step(step: Array, block: Outputs, x: Any, *refs: Any) -> Array:
-        codes, scales, zeros, own = jax.tree.unflatten(structure, refs)
+        codes, scales, zeros, extra = jax.tree.unflatten(structure, refs)
         columns = pl.ds(pl.multiple_of(step * step_bytes, step_bytes), step_bytes)
         groups = (step * step_groups + jnp.arange(step_groups, dtype=jnp.int32))[None, :]
         outputs = block.indices[:, None]
@@ -60,7 +60,7 @@ def quantized_product(
             return values if of_blocks is None else values * load(of_blocks.at[groups * group // BLOCK, outputs])
 
         stored = load(codes.at[block.run, columns])
-        factors = by_group(scales, own.block_scales)
+        factors = by_group(scales, extra.block_scales)
         if per_byte == 2:
             stored = jnp.concatenate([(stored & 15)[..., None], (stored >> 4)[..., None]], -1).reshape(-1, step_inputs)
         if zeros is None:
@@ -68,11 +68,11 @@ def quantized_product(
         else:
             pairs = load(zeros.at[groups // 2, outputs]).astype(jnp.int32)
             weight = raised(stored) - for_each_input(raised(pairs >> groups % 2 * 4 & 15))
-        scales_weights = step_groups > 1 or own.minimums is not None
+        scales_weights = step_groups > 1 or extra.minimums is not None
         if scales_weights:
             weight *= for_each_input(factors)
-        if own.minimums is not None:
-            weight += for_each_input(by_group(own.minimums, own.block_minimums))
+        if extra.minimums is not None:
+            weight += for_each_input(by_group(extra.minimums, extra.block_minimums))
         inputs = x[0, :, pl.ds(pl.multiple_of(step * step_inputs, step_inputs), step_inputs)]
         # The weight goes on the left, the side that tensor cores can take from registers.
         product = dot(weight.astype(x.dtype), inputs, transpose_b=True)

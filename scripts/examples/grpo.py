@@ -84,7 +84,7 @@ def train(name: str, steps: int, learning_rate: float, report_every: int) -> Ite
     base = jaxinfer.load(name)  # float32
     lora = jaxinfer.new_lora(base, jax.random.key(0), rank=8)
     llm = LLM(base, quant="int8", loras={"policy": lora}, max_batch=16)
-    width = max(len(llm.tokenizer.encode(one.prompt)) for one in problems) + MAX_TOKENS
+    width = max(len(llm.tokenizer.encode(problem.prompt)) for problem in problems) + MAX_TOKENS
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(learning_rate))
 
     @jax.jit
@@ -95,8 +95,8 @@ def train(name: str, steps: int, learning_rate: float, report_every: int) -> Ite
 
     def rewards(chosen: Sequence[Problem], **sampling: Any) -> tuple[list[Completion], np.ndarray]:
         params = SamplingParams(max_tokens=MAX_TOKENS, lora="policy", **sampling)
-        replies = llm.generate([one.prompt for one in chosen], params)
-        earned = [chosen[at // params.n].reward(reply) for at, reply in enumerate(replies)]
+        replies = llm.generate([problem.prompt for problem in chosen], params)
+        earned = [chosen[index // params.n].reward(reply) for index, reply in enumerate(replies)]
         return replies, np.reshape(earned, (len(chosen), params.n))
 
     state = optimizer.init(lora)
@@ -105,7 +105,7 @@ def train(name: str, steps: int, learning_rate: float, report_every: int) -> Ite
         if step % report_every == 0 or step == steps:
             yield Report(step, float(rewards(held_out)[1].mean()), float(mismatch), lora)
         if step < steps:
-            chosen = [training[at] for at in random.choice(len(training), PROBLEMS_A_STEP, replace=False)]
+            chosen = [training[index] for index in random.choice(len(training), PROBLEMS_A_STEP, replace=False)]
             replies, earned = rewards(chosen, n=SAMPLES, temperature=1, seed=step)
             advantages = (earned - earned.mean(axis=1, keepdims=True)) / (earned.std(axis=1, keepdims=True) + 1e-6)
             lora, state, mismatch = update(lora, state, base, as_rollouts(replies, advantages.ravel(), width))
@@ -120,13 +120,15 @@ def train(name: str, steps: int, learning_rate: float, report_every: int) -> Ite
 @click.option("--out", type=click.Path(path_type=Path), help="A folder for the adapter.")
 def main(model: str, steps: int, learning_rate: float, report_every: int, out: Path | None) -> None:
     started = time.monotonic()
-    for one in train(model, steps, learning_rate, report_every):
-        error = (one.held_out * (1 - one.held_out) / HELD_OUT) ** 0.5
+    for report in train(model, steps, learning_rate, report_every):
+        error = (report.held_out * (1 - report.held_out) / HELD_OUT) ** 0.5
         minutes = (time.monotonic() - started) / 60
-        mismatch = f", sampler within {one.mismatch:.3f}" if one.step else ""
-        click.echo(f"step {one.step}, {minutes:.1f} min: held-out reward {one.held_out:.3f} +- {error:.3f}{mismatch}")
+        mismatch = f", sampler within {report.mismatch:.3f}" if report.step else ""
+        click.echo(
+            f"step {report.step}, {minutes:.1f} min: held-out reward {report.held_out:.3f} +- {error:.3f}{mismatch}"
+        )
         if out:
-            jaxinfer.save(one.lora, out, overwrite=one.step > 0)
+            jaxinfer.save(report.lora, out, overwrite=report.step > 0)
 
 
 if __name__ == "__main__":

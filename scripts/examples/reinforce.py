@@ -66,8 +66,8 @@ def train(name: str, rounds: int, learning_rate: float) -> Iterator[Round]:
 @click.option("--rounds", default=12)
 @click.option("--learning-rate", default=5e-5)
 def main(model: str, rounds: int, learning_rate: float) -> None:
-    for one in train(model, rounds, learning_rate):
-        click.echo(f"reward {one.reward:.2f}, log-probabilities within {one.mismatch:.0e}: {one.reply!r}")
+    for report in train(model, rounds, learning_rate):
+        click.echo(f"reward {report.reward:.2f}, log-probabilities within {report.mismatch:.0e}: {report.reply!r}")
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ def check_kernels(models: Sequence[Weights], others: Sequence[Operation], setup:
     trials = []
     for operation in dict.fromkeys(operations):
         usable = candidates(operation, card)
-        kernels = [one for one in usable if one.promises_same_bits(operation)] or usable
+        kernels = [kernel for kernel in usable if kernel.promises_same_bits(operation)] or usable
         trials += [Trial(operation, kernel) for kernel in kernels]
     setup.wait_for_turn()
     results = TrialResults.load(card)

@@ -108,7 +108,8 @@ class Transformers:
 
         torch.set_num_threads(threads)
         self._model, self._assistant = (
-            AutoModelForCausalLM.from_pretrained(one, dtype=dtype) if one else None for one in (name, assistant)
+            AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype) if checkpoint else None
+            for checkpoint in (name, assistant)
         )
         self._max_tokens = max_tokens
 

@@ -7,10 +7,11 @@ from jaxinfer.backends.cpu.build import INSTRUCTION_SETS, InstructionSet, suppor
 from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.backends.select import choose_route
+from tests.marks import slow_unless
 
 # Each instruction set takes half a minute to compile, and over a minute for emulation.
 _QUICK = {supported_instruction_sets()[0].name}
-NATIVE = [pytest.param(isa.name, marks=[pytest.mark.slow] * (isa.name not in _QUICK)) for isa in INSTRUCTION_SETS]
+NATIVE = [pytest.param(isa.name, marks=slow_unless(isa.name in _QUICK)) for isa in INSTRUCTION_SETS]
 
 
 def route_named(name):

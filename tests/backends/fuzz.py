@@ -67,9 +67,9 @@ class Spoiling(NativeRoute):
 
         def call(*arguments, **attributes):
             calls[name] += 1
-            for at in rng.integers(len(arguments), size=SPOILT_PER_CALL) if arguments else ():
+            for index in rng.integers(len(arguments), size=SPOILT_PER_CALL) if arguments else ():
                 try:
-                    changed = *arguments[:at], jnp.array(spoilt(arguments[at])), *arguments[at + 1 :]
+                    changed = *arguments[:index], jnp.array(spoilt(arguments[index])), *arguments[index + 1 :]
                     jax.block_until_ready(kernel(*changed, **attributes))
                 except (jax.errors.JaxRuntimeError, ValueError):
                     refused[name] += 1
@@ -100,12 +100,12 @@ def adapters(route, dtype):
     inputs = size(400)
     width = size(40)
     total = size(4)
-    run_ends = np.cumsum([size(600) for _ in range(size(3))], dtype=np.int32)
-    spans = np.sort(rng.integers(0, width + 1, (total, len(run_ends), 2), np.int32))
-    a, b = (normal(total, width, columns).astype(dtype) for columns in (inputs, run_ends[-1]))
+    segment_ends = np.cumsum([size(600) for _ in range(size(3))], dtype=np.int32)
+    spans = np.sort(rng.integers(0, width + 1, (total, len(segment_ends), 2), np.int32))
+    a, b = (normal(total, width, columns).astype(dtype) for columns in (inputs, segment_ends[-1]))
     rows = MatmulInput(normal(count, inputs), rng.random(count) < 0.8, gain=maybe(normal(inputs)))
-    slots = rng.integers(-1, total, count, np.int32)
-    route.add_lora(normal(count, run_ends[-1]), rows, PackedFactors(a, b, spans, run_ends), slots)
+    indices = rng.integers(-1, total, count, np.int32)
+    route.add_lora(normal(count, segment_ends[-1]), rows, PackedFactors(a, b, spans, segment_ends), indices)
 
 
 def attention(route, dtype):
@@ -118,12 +118,12 @@ def attention(route, dtype):
     tree, past = attention_inputs(lengths, nodes, heads, kv_heads, head_size, dtype, chain=pick(True, False))
     route.attention(tree, past, AttentionOptions(0.2, maybe(size(64)), maybe(normal(heads))))
     pool = jax.tree.leaves(past.pool)[0]
-    slots = rng.integers(-1, pool.shape[3] * pool.shape[4], nodes, np.int32)
-    route.write_pages(pool, np.ones((2, 2, nodes, kv_heads, head_size), pool.dtype), slots)
+    addresses = rng.integers(-1, pool.shape[3] * pool.shape[4], nodes, np.int32)
+    route.write_pages(pool, np.ones((2, 2, nodes, kv_heads, head_size), pool.dtype), addresses)
     width = 2 * size(64)
-    rope_inputs = RopeInputs(slots, normal(size(width // 2)), 1.0, maybe(normal(width)), maybe(normal(width)))
+    rope_inputs = RopeInputs(addresses, normal(size(width // 2)), 1.0, maybe(normal(width)), maybe(normal(width)))
     route.split_heads(
-        normal(nodes, heads + 2 * kv_heads, width), kv_heads, rope_inputs, slots > 0, pick("float32", "uint16")
+        normal(nodes, heads + 2 * kv_heads, width), kv_heads, rope_inputs, addresses > 0, pick("float32", "uint16")
     )
 
 

@@ -163,7 +163,7 @@ def test_a_vector_in_8_bits_is_within_half_a_step_and_keeps_nan(dtype, error):
 
 @pytest.mark.parametrize("dtype", ["int8", "fp8"])
 def test_an_8_bit_pool_holds_nearly_twice_the_tokens(dtype):
-    wide, narrow = (PagedLayout(2, 3, 64, one) for one in ("bfloat16", dtype))
+    wide, narrow = (PagedLayout(2, 3, 64, stored) for stored in ("bfloat16", dtype))
     size = sum(leaf.nbytes for leaf in narrow.allocate(5, Route()))
     assert size == 5 * PAGE_SIZE * narrow.bytes_per_token <= wide.allocate(5, Route()).nbytes / 1.88
 

@@ -18,7 +18,6 @@ def test_every_instruction_set_compiles(isa):
     assert b"jaxinfer_quantized_linear" in build_library(isa).read_bytes()
 
 
-@pytest.mark.slow
 def test_two_processes_build_at_once(tmp_path):
     command = [sys.executable, "-m", "jaxinfer", "info", "--route", "native-portable"]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": """sh -c 'c++ "$@" -O0' c++"""}  # quicker

@@ -38,14 +38,14 @@ def multiply(route, x, weight, kind=None, live=None, **fused):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_float_weights(route, dtype):
+def test_a_matmul_by_float_weights_agrees_with_numpy(route, dtype):
     for rows, inputs, outputs in SHAPES:
         x, weight = (normal(count, inputs).astype(jnp.dtype(dtype)).astype(np.float32) for count in (rows, outputs))
         assert relative_error(multiply(route, x, weight, dtype), x.astype(np.float64) @ weight.T) < 1e-6
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_quantized_weights(route, layout):
+def test_a_matmul_by_quantized_weights_agrees_with_their_values(route, layout):
     native = route.name.startswith("native")
     # The integer CPU kernels round activations to 8 bits too.
     tolerance = 1.2e-2 if native and LAYOUTS[layout].element != "e4m3" else 1e-6

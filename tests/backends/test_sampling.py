@@ -41,7 +41,7 @@ def test_every_route_draws_the_same_tokens(native):
 
 
 @pytest.mark.parametrize("count", [8, 20])
-def test_summary(route, count):
+def test_the_summary_of_logits_has_their_log_sum_and_their_top_tokens(route, count):
     logits = np.random.default_rng(2).normal(size=(3, 1001)).astype(np.float32)
     logits[2, 500] = np.nan
     log_total, best = route.summarize(logits, count, np.ones(3, bool))

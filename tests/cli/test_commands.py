@@ -47,10 +47,9 @@ def test_a_file_of_prompts_comes_back_in_order_around_a_bad_one(tiny, llm, tmp_p
     assert status == 1
     assert "line 4: the prompt has 400 tokens" in err
     assert "400 tokens" in rows.pop(3)["error"]
-    assert [row["token_ids"] for row in rows] == [one.token_ids for one in llm.generate(prompts, PARAMS)]
+    assert [row["token_ids"] for row in rows] == [completion.token_ids for completion in llm.generate(prompts, PARAMS)]
 
 
-@pytest.mark.slow
 def test_chat_remembers_until_it_is_cleared(tiny, llm):
     opening = [{"role": "system", "content": "Be brief."}, user("a")]
     first = llm.chat(opening, PARAMS).text
@@ -82,7 +81,6 @@ def test_a_row_s_id_settings_and_system_prompt(tiny, llm, tmp_path, in_this_proc
     assert "--system has no effect" in generate("--field", "body", "--raw").stderr
 
 
-@pytest.mark.slow
 def test_bench_names_its_route_and_reports_each_category(tiny, tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a", "category": "x"}\n{"prompt": "b", "category": "y"}')
     _, out, _ = run("bench", "-m", tiny, "--prompts", tmp_path / "prompts.jsonl", "--draft", "none", "--json")
@@ -102,7 +100,6 @@ def test_show_draft_colours_the_guessed_tokens_and_keeps_the_text(tiny, in_this_
     assert "\x1b[32m" in result.stdout
 
 
-@pytest.mark.slow
 def test_bench_times_steps(tiny):
     _, out, _ = run("bench", "-m", tiny, "--steps")
     assert re.findall(r"^ +(\d+) ", out, re.MULTILINE) == ["1", "4", "8", "16", "32"]
@@ -131,8 +128,10 @@ def test_help_does_not_import_jax():
 
 
 def test_every_option_has_help_and_the_shared_ones_come_in_sections():
-    for command in [one for top in main.commands.values() for one in getattr(top, "commands", {"": top}).values()]:
-        assert [one.name for one in command.params if isinstance(one, click.Option) and not one.help] == []
+    for command in [
+        leaf_command for top in main.commands.values() for leaf_command in getattr(top, "commands", {"": top}).values()
+    ]:
+        assert [option.name for option in command.params if isinstance(option, click.Option) and not option.help] == []
     text = CliRunner().invoke(main, "generate --help").stdout
     assert text.count("[PROMPT]") == 1
     sections = re.findall(r"^(\w.*):$", text, re.M)

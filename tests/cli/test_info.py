@@ -50,14 +50,16 @@ def test_a_model_that_does_not_run_is_told_why(editable):
 
 
 FAULTS = {
-    "W4A16_AWQ": lambda at: (at / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A16_AWQ"}}'),
-    "MLX": lambda at: edit_json(at / "config.json", quantization={"bits": 4, "group_size": 64}),
-    "gemv": lambda at: (at / "quant_config.json").write_text('{"w_bit": 4, "version": "GEMV"}'),
-    "symmetric": lambda at: (at / "quantize_config.json").write_text('{"bits": 8, "sym": false}'),
-    "eos_token_id": lambda at: edit_json(at / "generation_config.json", eos_token_id="</s>"),
-    "pickle": lambda at: (at / "model.safetensors").rename(at / "pytorch_model.bin"),
-    "tokenizer": lambda at: (at / "tokenizer.json").unlink(),
-    "lacks the tensor": lambda at: edit_tensors(at, lambda tensors: tensors.pop("model.norm.weight")),
+    "W4A16_AWQ": lambda index: (index / "hf_quant_config.json").write_text(
+        '{"quantization": {"quant_algo": "W4A16_AWQ"}}'
+    ),
+    "MLX": lambda index: edit_json(index / "config.json", quantization={"bits": 4, "group_size": 64}),
+    "gemv": lambda index: (index / "quant_config.json").write_text('{"w_bit": 4, "version": "GEMV"}'),
+    "symmetric": lambda index: (index / "quantize_config.json").write_text('{"bits": 8, "sym": false}'),
+    "eos_token_id": lambda index: edit_json(index / "generation_config.json", eos_token_id="</s>"),
+    "pickle": lambda index: (index / "model.safetensors").rename(index / "pytorch_model.bin"),
+    "tokenizer": lambda index: (index / "tokenizer.json").unlink(),
+    "lacks the tensor": lambda index: edit_tensors(index, lambda tensors: tensors.pop("model.norm.weight")),
 }
 
 

@@ -22,7 +22,6 @@ def run(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
-@pytest.mark.slow
 def test_the_gate_passes_a_fresh_int8_checkpoint_against_its_source(tiny):
     out = f"checkpoints/{tiny.name}-int8-rtn"
     assert run("quantize", "-m", tiny, "--quant", "int8").stdout.startswith(f"{out}: int8 by rtn, 0.2 MB")
@@ -41,7 +40,6 @@ def test_the_gate_fails_a_damaged_model(tiny, editable):
     assert f"jaxinfer eval quality -m {editable}" in json.loads(result.stdout)["next_steps"][0]
 
 
-@pytest.mark.slow
 def test_a_failed_gate_names_a_command_that_loses_less(tiny):
     result = run("eval", "gate", "-m", tiny, "--quant", "int4", "--prompts", "prompts.txt", "--max-kl", 1e-3, *QUICK)
     assert result.exit_code == 1

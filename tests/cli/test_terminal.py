@@ -39,7 +39,6 @@ def chatting():
     os.close(ours)
 
 
-@pytest.mark.slow
 def test_chat_edits_lines_and_outlives_ctrl_c(chatting):
     process, terminal = chatting
 

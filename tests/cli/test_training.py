@@ -19,7 +19,6 @@ def run(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
-@pytest.mark.slow
 def test_a_drafter_is_trained_and_used(tiny):
     result = run("distill", "drafter", "-m", tiny, "--guesses", 2, "--layers", 1, *QUICK)
     out = f"checkpoints/{tiny.name}-drafter"

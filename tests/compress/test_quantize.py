@@ -7,6 +7,7 @@ import jaxinfer
 from jaxinfer.evals.quality import divergence, predict
 from tests.checkpoints import edit_tensors, write_byte_tokenizer, write_model
 from tests.families import SETTINGS, write_family
+from tests.marks import slow_unless
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then sleeps until the rain has stopped. " * 12
 WINDOWS = np.random.default_rng(0).integers(66, 92, (2, 64))  # letters
@@ -83,7 +84,7 @@ def test_a_weight_that_is_not_finite_is_named(editable, tmp_path):
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        pytest.param(family, method, marks=[pytest.mark.slow] * ((family, method) != ("gpt_oss", "awq")))
+        pytest.param(family, method, marks=slow_unless((family, method) == ("gpt_oss", "awq")))
         for family in SETTINGS
         for method in ("awq", "gptq")
     ],

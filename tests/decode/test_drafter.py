@@ -32,7 +32,7 @@ class Vandal(Drafter):
         recent = sequences.tokens_at(sequences.lengths[:, None] - jax.random.randint(keys[0], shape, 1, 4))
         tokens = recent + jax.random.choice(keys[1], jnp.array([0, 0, 0, 0, -300, 300]), shape)
         chances = jax.random.choice(keys[2], jnp.array([0.5, 1, 1, 7, jnp.inf, 0, -1, jnp.nan]), shape)
-        parents, sources = (jax.random.randint(one, shape, -1, 5) for one in keys[3:])
+        parents, sources = (jax.random.randint(key, shape, -1, 5) for key in keys[3:])
         return Proposal(tokens, parents, chances, sources), state._replace(shared=key)
 
 
@@ -55,14 +55,17 @@ class Counting(Drafter):
 def test_no_proposal_changes_an_answer(tiny):
     drafted = LLM(tiny, draft=Vandal(), max_batch=1).generate(PROMPTS, PARAMS)
     assert answers(drafted) == answers(LLM(tiny, draft="none", max_batch=1).generate(PROMPTS, PARAMS))
-    assert {source for one in drafted for source in one.token_sources} == {"target", "Vandal"}
+    assert {source for completion in drafted for source in completion.token_sources} == {"target", "Vandal"}
 
 
 def test_a_row_of_state_follows_its_request_as_the_batch_changes(tiny, monkeypatch):
     monkeypatch.setattr("jaxinfer.decode.stats._PRIOR_HITS", 1e9)  # so that every offer is verified
-    for one in LLM(tiny, draft=Counting(), max_batch=2).generate(PROMPTS, PARAMS):
-        assert one.stats.offered_by_depth == [one.stats.steps]
-        assert one.stats.accepted_by_depth[0] - one.token_sources.count("Counting") in (0, 1)  # the last may be cut
+    for completion in LLM(tiny, draft=Counting(), max_batch=2).generate(PROMPTS, PARAMS):
+        assert completion.stats.offered_by_depth == [completion.stats.steps]
+        assert completion.stats.accepted_by_depth[0] - completion.token_sources.count("Counting") in (
+            0,
+            1,
+        )  # the last may be cut
 
 
 def test_a_confident_and_useless_drafter_is_soon_ignored(model):

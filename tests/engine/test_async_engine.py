@@ -23,7 +23,7 @@ def test_a_failed_run_fails_its_own_requests_and_compiling_is_counted(tiny, monk
     async def ask_twice():
         with engine._changed:
             failed, served = [
-                engine.submit([llm.engine.inputs.request(one, SamplingParams(max_tokens=1))]) for one in "ab"
+                engine.submit([llm.engine.inputs.request(prompt, SamplingParams(max_tokens=1))]) for prompt in "ab"
             ]
         with pytest.raises(GenerationError, match="out of memory"):
             await anext(failed.outputs())
@@ -51,11 +51,11 @@ def test_a_group_whose_reader_stalls_is_paused_and_then_gives_the_same_replies(t
         stalled, leaving = (engine.submit(llm.engine.inputs.group("x", params)) for _ in range(2))
         [(_, other)] = await completions(engine.submit([llm.engine.inputs.request("y", SamplingParams(max_tokens=9))]))
         assert len(other.token_ids) == 9
-        assert len(scheduler.paused) >= 16 and sum(one.generated for one in stalled.requests) < 200
+        assert len(scheduler.paused) >= 16 and sum(request.generated for request in stalled.requests) < 200
         leaving.abort(ConnectionError())
         with pytest.raises(ConnectionError):  # at once, and not after its backlog
             await anext(leaving.outputs())
-        return [one for _, one in await completions(stalled)]
+        return [completion for _, completion in await completions(stalled)]
 
     actual = asyncio.run(asyncio.wait_for(stall(), 120))
     engine.stop()

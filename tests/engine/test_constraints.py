@@ -72,7 +72,6 @@ def test_allowed_tokens_and_bad_words(expected):
     assert (set(text), "ee" in text, "ff" in text, "gg" in text) == (set("efg"), False, False, True)
 
 
-@pytest.mark.slow
 def test_a_draft_model_a_batch_preemption_and_an_interruption_change_no_bit(tiny, expected, monkeypatch):
     llm = LLM(tiny, draft=tiny, max_batch=2, cache_tokens=192)
     drafted = llm.generate(PROMPTS, PARAMS)
@@ -97,7 +96,7 @@ def test_a_forbidden_guess_is_never_verified(tiny, expected, monkeypatch):
     verified = record_runs(monkeypatch, "verify", lambda *inputs: inputs[-1])
     assert llm.tokenizer.decode([tokenizer_id]) == "~"
     assert answers(llm.generate(PROMPTS[:1], PARAMS[0])) == answers(expected[:1])
-    trees = [one.draft.tree for one in verified]
+    trees = [fitted.draft.tree for fitted in verified]
     assert tokenizer_id not in np.concatenate([tree.tokens[tree.live] for tree in trees])
     assert max(tree.live.sum() for tree in trees) > 8
     (standard,) = llm.generate(PROMPTS[:1], replace(PARAMS[0], speculative=False))
@@ -116,9 +115,9 @@ def test_a_constraint_that_runs_out_of_tokens_fails_its_request_alone(plain, exp
     assert answers(failure.value.completions[1:]) == answers(expected[:1])
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", SETTINGS)
-def test_every_family(written, family, monkeypatch):
+def test_a_draft_model_changes_no_constrained_reply_in_any_family(written, family, monkeypatch):
     monkeypatch.setattr(draft_policy, "measured_costs", free_costs)  # or a model with experts would not draft
     monkeypatch.setattr(Costs, "assumed", free_costs)
     folder, _ = written(family)
@@ -129,14 +128,14 @@ def test_every_family(written, family, monkeypatch):
     assert {"grammar", "model"} <= set(drafted[1].token_sources)
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("kind", ["DFlash", "EAGLE-3", "lookup"])
 @pytest.mark.parametrize("route", ["auto", "xla"])
-def test_every_other_drafter(tmp_path, kind, route):
+def test_trained_drafters_and_lookup_change_no_constrained_reply(tmp_path, kind, route):
     target = write_target(tmp_path / "target")
     draft = kind if kind == "lookup" else write_speculator(tmp_path / "drafter", kind)
-    alone, drafted = (LLM(target, draft=one, route=route).generate(PROMPTS, PARAMS) for one in ("none", draft))
-    assert [one.token_ids for one in drafted] == [one.token_ids for one in alone]
+    alone, drafted = (LLM(target, draft=drafter, route=route).generate(PROMPTS, PARAMS) for drafter in ("none", draft))
+    assert [completion.token_ids for completion in drafted] == [completion.token_ids for completion in alone]
     assert "grammar" in drafted[0].token_sources
 
 

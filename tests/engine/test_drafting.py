@@ -30,17 +30,16 @@ def cheap_drafts(monkeypatch):
     monkeypatch.setattr(draft_policy, "measured_costs", lambda target, small, batch, _: cpu_like(batch, 0.02))
 
 
-@pytest.mark.slow
 def test_a_draft_model_changes_no_bit_and_survives_an_interruption(tiny):
     expected = LLM(tiny, draft="none", max_batch=1).generate(PROMPTS, PARAMS)
     llm = LLM(tiny, draft=tiny, max_batch=2)
     drafted = llm.generate(PROMPTS, PARAMS)
     assert llm.draft == f"lookup + {tiny} (int8)"
     assert answers(drafted) == answers(expected)
-    for one in drafted:
-        assert one.token_sources.count("target") == one.stats.steps + 1 < len(one.token_ids)
-        assert "model" in one.token_sources
-        assert 0 < one.stats.draft_share < 1
+    for completion in drafted:
+        assert completion.token_sources.count("target") == completion.stats.steps + 1 < len(completion.token_ids)
+        assert "model" in completion.token_sources
+        assert 0 < completion.stats.draft_share < 1
 
     stream = llm.stream(PROMPTS[1], PARAMS[1])
     text = next(stream) + next(stream)
@@ -51,8 +50,8 @@ def test_a_draft_model_changes_no_bit_and_survives_an_interruption(tiny):
 
 
 @pytest.mark.parametrize("padded_one", ["target", "draft"])
-@pytest.mark.slow
-def test_either_may_pad_the_vocabulary(tiny, tmp_path, padded_one):
+@pytest.mark.first_case_in_ci
+def test_the_target_or_the_draft_model_may_pad_its_vocabulary(tiny, tmp_path, padded_one):
     write_model(
         tmp_path, vocab_size=600, num_hidden_layers=1, max_position_embeddings=320 if padded_one == "target" else 20
     )
@@ -66,7 +65,6 @@ def test_either_may_pad_the_vocabulary(tiny, tmp_path, padded_one):
     assert drafted[0].stats.draft_share > 0
 
 
-@pytest.mark.slow
 def test_a_model_with_another_tokenizer_drafts_and_changes_no_bit(tiny, editable):
     """It is the target itself, with its vocabulary in another order."""
     settings = json.loads((editable / "tokenizer.json").read_text())["model"]
@@ -102,9 +100,9 @@ def tokens_a_step(completion):
     return len(completion.token_ids) / completion.stats.steps
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("drafter", ["self", SMOLLM])
-def test_such_drafters_change_no_bit_under_a_grammar_in_a_small_cache(tiny, drafter):
+def test_self_and_cross_tokenizer_drafting_change_no_bit_under_a_grammar_in_a_small_cache(tiny, drafter):
     params = [*PARAMS, SamplingParams(max_tokens=60, temperature=1, seed=3, regex="(ab|cd)(Forced[x-z]{5}){9}")]
     expected = LLM(tiny, draft="none", max_batch=1).generate([*PROMPTS, "Go"], params)
     llm = LLM(tiny, draft=drafter, max_batch=4, cache_tokens=320)
@@ -170,7 +168,7 @@ def test_auto_takes_the_sibling_or_says_why_not(tiny, editable, monkeypatch, cap
         ("meta-llama/Llama-2-7b-hf", None),
     ],
 )
-def test_known_siblings(name, sibling):
+def test_a_model_s_smaller_sibling_is_found_by_name(name, sibling):
     assert draft.known_sibling(name) == sibling
 
 
@@ -185,7 +183,6 @@ def test_the_draft_model_never_shortens_the_context(tiny, editable, monkeypatch,
         LLM(tiny, draft=editable)
 
 
-@pytest.mark.slow
 def test_where_empty_places_cost_time_a_useless_drafter_gets_a_narrow_program(tiny, monkeypatch):
     monkeypatch.setattr(draft_policy, "measured_costs", lambda *_: FREE)
     monkeypatch.setattr(draft_policy, "measured_plain_step", lambda *_: 0.5)

@@ -49,9 +49,9 @@ def test_drafted_batched_preempted_from_memory_and_from_disk(written, tmp_path, 
     assert answers(llm.generate(PROMPTS, PARAMS)) == expected
     assert llm.engine.scheduler.preemptions > 0
     restarted = first_reply(LLM(folder, **options, draft=folder, cache_dir=tmp_path))
-    assert [one.stats.cached_tokens for one in (cold, warm, restarted)] == [0, 112, 112]
+    assert [reply.stats.cached_tokens for reply in (cold, warm, restarted)] == [0, 112, 112]
     # The draft model is the target's twin, so this shows that its state is right too.
-    assert all(one.stats.accepted_by_depth[0] > 0.9 * one.stats.steps for one in (cold, warm, restarted))
+    assert all(reply.stats.accepted_by_depth[0] > 0.9 * reply.stats.steps for reply in (cold, warm, restarted))
 
 
 @slow
@@ -59,9 +59,9 @@ def test_drafted_batched_preempted_from_memory_and_from_disk(written, tmp_path, 
 def test_a_damaged_snapshot_of_a_hybrid_costs_no_answer(written, tmp_path, caplog, damage):
     def reply():
         llm = LLM(written("qwen3_5_text")[0], draft="none", cache_dir=tmp_path)
-        (one,) = llm.generate(PROMPTS[0], PARAMS[0])
+        (reply,) = llm.generate(PROMPTS[0], PARAMS[0])
         llm.engine.scheduler.cache.offloader.folder.flush()
-        return one.logprobs, one.stats.cached_tokens
+        return reply.logprobs, reply.stats.cached_tokens
 
     expected, _ = reply()
     victim = min(tmp_path.rglob(f"*{damage}"))
@@ -84,7 +84,7 @@ def test_each_format_stays_near_transformers_and_drafting_changes_nothing(writte
     theirs = torch_logits(oracle, tokens)[:, 30:, : model.token_count]
     theirs -= np.log(np.exp(theirs).sum(axis=-1, keepdims=True))
     assert divergence(ours._replace(logprobs=theirs), ours).kl < kl
-    plain, drafted = (jaxinfer.generate(model, tokens, [60], max_tokens=40, draft=one) for one in ("none", model))
+    plain, drafted = (jaxinfer.generate(model, tokens, [60], max_tokens=40, draft=draft) for draft in ("none", model))
     np.testing.assert_array_equal(plain.logprobs, drafted.logprobs)
     assert drafted.steps[0] < plain.steps[0]
 

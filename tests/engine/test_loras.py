@@ -34,16 +34,16 @@ def llm(tiny, loras):
 
 @pytest.fixture(scope="module")
 def alone(llm):
-    completions = [llm.generate(PROMPT, one)[0] for one in PARAMS]
-    assert [one.stats.cached_tokens for one in completions] == [0] * 4  # no adapter took another's pages
-    assert len({one.text for one in completions}) == 4
+    completions = [llm.generate(PROMPT, params)[0] for params in PARAMS]
+    assert [completion.stats.cached_tokens for completion in completions] == [0] * 4  # no adapter took another's pages
+    assert len({completion.text for completion in completions}) == 4
     return completions
 
 
 def test_a_mixed_batch_gives_each_request_what_it_gets_alone(tiny, llm, alone):
     together = llm.generate([PROMPT] * 4, PARAMS)
     assert answers(together) == answers(alone)
-    assert all(one.stats.cached_tokens == 80 and one.stats.steps < 29 for one in together)
+    assert all(completion.stats.cached_tokens == 80 and completion.stats.steps < 29 for completion in together)
     assert answers(LLM(tiny, max_batch=4).generate(PROMPT, PARAMS[1])) == answers(alone[1:2])
 
 
@@ -95,21 +95,22 @@ def test_a_bad_adapter_gets_one_error_and_changes_nothing(tiny, model, written, 
     assert answers(llm.generate(PROMPT, PARAMS[0])) == answers(alone[:1])
 
 
-@pytest.mark.slow
 def test_snapshots_serve_only_the_same_adapter_s_weights(tiny, loras, tmp_path):
     def cached(name, lora):
         llm = LLM(tiny, loras={name: lora}, draft="none", cache_dir=tmp_path)
-        counts = [llm.generate(PROMPT, replace(PARAMS[0], lora=one))[0].stats.cached_tokens for one in (name, None)]
+        counts = [
+            llm.generate(PROMPT, replace(PARAMS[0], lora=adapter))[0].stats.cached_tokens for adapter in (name, None)
+        ]
         llm.engine.scheduler.cache.offloader.folder.flush()
         return counts
 
     assert [cached("a", loras["a"]), cached("a", loras["c"]), cached("z", loras["a"])] == [[0, 0], [0, 80], [80, 80]]
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("options", [{"draft": "self"}, {"quant": "int4"}, {"dtype": "bfloat16"}], ids=str)
 def test_mixed_passes_runs_ahead_and_grammars_keep_adapters_apart(tiny, loras, monkeypatch, compilations, options):
-    prompts = [PROMPT[at:] for at in range(0, 50, 10)]
+    prompts = [PROMPT[index:] for index in range(0, 50, 10)]
     params = [*PARAMS, replace(PARAMS[0], regex="[a-z]{9}")]
     plain = LLM(tiny, loras=loras, max_batch=1, **options | {"draft": "none"})
     monkeypatch.setattr(draft_policy, "measured_costs", lambda target, small, batch, _: cpu_like(batch, 0.02))
@@ -122,7 +123,7 @@ def test_mixed_passes_runs_ahead_and_grammars_keep_adapters_apart(tiny, loras, m
     assert not compilations
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_small", "phi3"])
 @pytest.mark.parametrize("route", ["native", "xla"])
 def test_other_families_score_as_the_merged_model_does(written, family, route):

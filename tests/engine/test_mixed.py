@@ -49,24 +49,22 @@ def test_a_prompt_whose_riders_have_left_computes_no_more_than_it_has_pages_for(
 
 
 def test_a_mixed_pass_changes_no_bit(tiny, monkeypatch):
-    for one in assert_mixing_changes_no_bit(monkeypatch, tiny):
-        assert one.stats.steps + 1 == len(one.token_ids)
+    for completion in assert_mixing_changes_no_bit(monkeypatch, tiny):
+        assert completion.stats.steps + 1 == len(completion.token_ids)
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss", "gemma4_small"])
-def test_nor_with_recurrent_layers_windows_experts_or_shared_keys(written, monkeypatch, family):
+def test_mixed_passes_change_no_bit_with_recurrent_layers_windows_experts_or_shared_keys(written, monkeypatch, family):
     assert_mixing_changes_no_bit(monkeypatch, written(family)[0])
 
 
-@pytest.mark.slow
-def test_nor_under_a_grammar_and_a_draft_model_keeps_up(tiny, monkeypatch):
+def test_mixed_passes_change_no_bit_under_a_grammar_and_a_draft_model_keeps_up(tiny, monkeypatch):
     params = [*PARAMS[:2], SamplingParams(max_tokens=9, regex="[a-c]{9}"), *PARAMS[3:]]
     assert "model" in assert_mixing_changes_no_bit(monkeypatch, tiny, tiny, params)[0].token_sources[-20:]
 
 
-@pytest.mark.slow
-def test_nor_with_a_drafter_that_reads_hidden_states(tmp_path, monkeypatch):
+def test_mixed_passes_change_no_bit_with_a_drafter_that_reads_hidden_states(tmp_path, monkeypatch):
     target = write_target(tmp_path / "target")
     drafter = write_speculator(tmp_path / "drafter", "EAGLE-3")
     assert_mixing_changes_no_bit(monkeypatch, target, drafter)

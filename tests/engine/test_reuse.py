@@ -47,7 +47,7 @@ def test_alone_among_others_preempted_from_memory_and_from_disk(tiny, tmp_path, 
     assert generate(restarted) == (expected[:1], 64)
     (later,) = restarted.generate([[*restarted.tokenizer.encode(PROMPTS[7]), *expected[7][0][:50]]], PARAMS[0])
     assert later.stats.cached_tokens == 112
-    for ours, theirs in zip(*(kept_pages(one, PROMPTS[0]) for one in (llm, restarted)), strict=True):
+    for ours, theirs in zip(*(kept_pages(engine, PROMPTS[0]) for engine in (llm, restarted)), strict=True):
         assert ours.tobytes() == theirs.tobytes()  # the draft model's too, which no answer would show
 
 
@@ -120,9 +120,9 @@ def test_pages_serve_only_their_own_scope(start, restart):
 def test_lookup_learns_only_for_its_own_scope(start):
     llm = start(draft="lookup", cache_dir=None, prefix_cache=False)
     params = (SamplingParams(max_tokens=60, cache_salt=salt) for salt in ("a", "a", "b", None))
-    first, again, *others = (llm.generate(PROMPTS[0], one)[0].stats for one in params)
+    first, again, *others = (llm.generate(PROMPTS[0], settings)[0].stats for settings in params)
     assert again.steps < 0.8 * first.steps
-    assert min(one.steps for one in others) > 0.9 * first.steps
+    assert min(stats.steps for stats in others) > 0.9 * first.steps
 
 
 def test_a_mistyped_model_costs_no_snapshot(start, tmp_path):
@@ -145,7 +145,6 @@ def test_a_fingerprint_ignores_packing_and_knows_the_route_and_the_cache():
     assert fingerprint(replace(native, kv_dtype="int8")) != fingerprint(native)
 
 
-@pytest.mark.slow
 def test_another_drafter_keeps_the_target_s_snapshots(start, tiny, tmp_path):
     expected, _ = generate(start())
     before = len(snapshots(tmp_path))
@@ -163,7 +162,7 @@ def test_the_folder_is_private_and_capped_and_keeps_the_latest_starts(start, tmp
         0o700,
         0o600,
     }
-    assert [one.stats.cached_tokens for one in start().generate(PROMPTS[2::-2], PARAMS[0])] == [64, 0]
+    assert [completion.stats.cached_tokens for completion in start().generate(PROMPTS[2::-2], PARAMS[0])] == [64, 0]
     assert mine.exists()
 
 
@@ -197,6 +196,6 @@ def test_snapshots_of_every_version_still_open(start, tmp_path, version):
     fixture = Path(__file__).with_name("stored") / f"snapshots-v{version}"
     shutil.copytree(fixture, tmp_path / "kept" / fixture.name)
     made = json.loads((fixture / "made.json").read_text())
-    (one,) = start(CHECKPOINTS / made["model"], **made["options"]).generate([made["prompt"]], PARAMS[0])
-    assert one.stats.cached_tokens == 32
-    assert one.token_ids[:8] == made["token_ids"]
+    (reply,) = start(CHECKPOINTS / made["model"], **made["options"]).generate([made["prompt"]], PARAMS[0])
+    assert reply.stats.cached_tokens == 32
+    assert reply.token_ids[:8] == made["token_ids"]

@@ -56,7 +56,6 @@ def test_a_processor_sees_each_node_s_own_path(llm, model, oracle):
     np.testing.assert_array_equal(result.tokens[0], expected)
 
 
-@pytest.mark.slow
 def test_rows_with_other_processors_or_none_share_a_batch_and_one_that_allows_nothing_fails_alone(tiny, llm):
     sampled = SamplingParams(max_tokens=30, temperature=1, seed=3, presence_penalty=0.5)
     chains = [echo], (), [broken], [echo, lambda logits, _: jax.nn.log_softmax(logits) * 2]
@@ -91,9 +90,9 @@ def test_a_bad_processor_is_refused_before_anything_runs(llm, model):
 def test_a_group_s_samples_differ_share_their_prompt_and_are_the_same_in_any_batch(llm):
     params = SamplingParams(max_tokens=20, temperature=1, seed=5, n=3, cache_salt="groups")
     group = llm.generate([PROMPT, "Hello"], params)
-    assert [len(one.prompt_token_ids) for one in group] == [40] * 3 + [5] * 3
-    assert len({one.text for one in group}) == 6
-    assert sorted(one.stats.cached_tokens for one in group[:3]) == [0, 32, 32]
+    assert [len(completion.prompt_token_ids) for completion in group] == [40] * 3 + [5] * 3
+    assert len({completion.text for completion in group}) == 6
+    assert sorted(completion.stats.cached_tokens for completion in group[:3]) == [0, 32, 32]
     assert answers(llm.generate([PROMPT], replace(params, n=1))) == answers(group[:1])
     assert answers(llm.generate("Hello", replace(params, n=2))) == answers(group[3:5])
     with pytest.raises(RequestError, match="only `generate` returns several"):
@@ -108,7 +107,9 @@ def test_a_group_s_members_draft_for_each_other(tiny, monkeypatch):
     group = LLM(tiny, max_batch=1).generate("Hi", params)
     apart = LLM(tiny, max_batch=1).generate(["Hi"] * 3, with_own_seeds(replace(params, n=1), 3))
     assert answers(group) == answers(apart)
-    assert sum(one.stats.steps for one in group[1:]) < 0.7 * sum(one.stats.steps for one in apart[1:])
+    assert sum(completion.stats.steps for completion in group[1:]) < 0.7 * sum(
+        completion.stats.steps for completion in apart[1:]
+    )
 
 
 def test_a_reply_that_spans_new_weights_says_which_made_each_token(tiny, model):

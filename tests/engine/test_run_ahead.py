@@ -40,7 +40,7 @@ def test_running_ahead_changes_no_bit_and_loses_no_page(tiny, expected, threads,
         assert answers(actual) == answers(expected)
         assert actual[0].top_logprobs == expected[0].top_logprobs
     assert expected[1].finish_reason == "stop"
-    assert sum(one is not threading.current_thread() for one in threads) > len(threads) / 2
+    assert sum(thread is not threading.current_thread() for thread in threads) > len(threads) / 2
     assert (llm.engine.scheduler.cache.pages.held, compilations) == (0, [])
 
 

@@ -8,6 +8,7 @@ from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.backends.reference.sampling import RunPlan
 from jaxinfer.engine.batch import plan_for
 from tests.generating import record_runs
+from tests.marks import slow_unless
 
 PROMPT = "abcabcabcab"
 SETTINGS = {
@@ -29,11 +30,11 @@ def plans(monkeypatch):
 
 def assert_same(usual, llm, **settings):
     [actual], [expected] = (
-        one.generate([PROMPT], SamplingParams(max_tokens=12, seed=1, **settings)) for one in (llm, usual)
+        engine.generate([PROMPT], SamplingParams(max_tokens=12, seed=1, **settings)) for engine in (llm, usual)
     )
     assert actual.token_ids == expected.token_ids
     np.testing.assert_allclose(actual.logprobs, expected.logprobs, atol=1e-4)
-    assert [list(one) for one in actual.top_logprobs or []] == [list(one) for one in expected.top_logprobs or []]
+    assert [list(top) for top in actual.top_logprobs or []] == [list(top) for top in expected.top_logprobs or []]
 
 
 @pytest.fixture(scope="module")
@@ -49,16 +50,15 @@ def planning(tiny, monkeypatch):
 
 def test_a_plan_holds_what_any_request_uses():
     assert plan_for([SamplingParams(top_k=3, top_p=0.5)]) == RunPlan()
-    assert plan_for([SamplingParams(**one) for one in SETTINGS.values()]) == RunPlan.everything()
+    assert plan_for([SamplingParams(**settings) for settings in SETTINGS.values()]) == RunPlan.everything()
 
 
-@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.slow] * (one != "top_p")) for one in SETTINGS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=slow_unless(name == "top_p")) for name in SETTINGS])
 def test_a_planned_run_writes_what_the_usual_one_does(usual, planning, plans, name):
     assert_same(usual, planning, **SETTINGS[name])
     assert plans[0] == plan_for([SamplingParams(**SETTINGS[name])])
 
 
-@pytest.mark.slow
 def test_after_a_warm_up_no_settings_wait_for_the_compiler(usual, planning, plans, compilations):
     planning.warm_up(1, 32, SamplingParams(temperature=1))
     del compilations[:], plans[:]

@@ -72,6 +72,6 @@ def test_a_prompt_may_be_truncated(llm):
         ({"json_schema": "{"}, "JSON object or a pydantic class"),
     ],
 )
-def test_refusals(llm, fields, message):
+def test_invalid_sampling_fields_are_refused(llm, fields, message):
     with pytest.raises(RequestError, match=message):
         reply(llm, **fields)

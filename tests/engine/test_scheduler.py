@@ -70,9 +70,10 @@ class Device:
         if isinstance(work, Mixed):
             assert work.tokens <= self.chunks[-1]
             prompts = [
-                self._prefill(one, work.tokens, one.blocks.cached + count) for one, count in work.prompts.items()
+                self._prefill(request, work.tokens, request.blocks.cached + count)
+                for request, count in work.prompts.items()
             ]
-            return prompts + [self._decode(one, most=1) for one in work.decoding]
+            return prompts + [self._decode(request, most=1) for request in work.decoding]
         [request] = work.requests
         return [self._prefill(request, work.tokens, request.blocks.cached + work.tokens * (not work.draft_only))]
 
@@ -114,7 +115,7 @@ class Device:
         self._cache(0, request, tokens, cached)
         if draft_cached is not None:
             self._cache(1, request, tokens, draft_cached)
-        new = [Token(one, 0, "", {}) for one in tokens[len(request.tokens) :]]
+        new = [Token(token, 0, "", {}) for token in tokens[len(request.tokens) :]]
         draft_cached = request.blocks.draft_cached if draft_cached is None else draft_cached
         return RowResult(new, [], 1, Status.RUNNING, cached, draft_cached, request.row_state)
 
@@ -235,7 +236,7 @@ def test_no_page_is_lost_or_written_while_shared_and_every_answer_is_right(slot_
         @invariant()
         def pages_add_up(self):
             allocator = self.device.cache.pages
-            assert allocator._holders == Counter(page for one in self.requests for page in one.blocks.pages)
+            assert allocator._holders == Counter(page for request in self.requests for page in request.blocks.pages)
             assert sorted([*allocator._free, *allocator._holders, *allocator._idle]) == list(range(allocator.total))
             assert set(allocator._idle) <= set(allocator._keys) == set(allocator._pages.values())
             seen["shared"] += max(allocator._holders.values(), default=0) > 1
@@ -246,12 +247,13 @@ def test_no_page_is_lost_or_written_while_shared_and_every_answer_is_right(slot_
             self.device.finish()
             assert self.device.cache.pages.held == len(self.device.engine._output_processors) == 0
             assert self.device.slots is None or self.device.cache.slots.held == 0
-            for one in self.requests:
-                assert one in self.cancelled or len(one.tokens) == one.limit
+            for request in self.requests:
+                assert request in self.cancelled or len(request.tokens) == request.limit
                 assert all(
-                    one.tokens[at] == following(one.tokens[:at]) for at in range(one.prompt_length, len(one.tokens))
+                    request.tokens[index] == following(request.tokens[:index])
+                    for index in range(request.prompt_length, len(request.tokens))
                 )
-                assert one.cached_tokens < one.prompt_length
+                assert request.cached_tokens < request.prompt_length
             seen["mixed"] += "mixed" in self.device.runs
             seen["preemptions"] += self.device.scheduler.preemptions
 
@@ -266,7 +268,7 @@ def test_samples_of_a_prompt_compute_it_once_and_fit_where_copies_would_not(mixe
     samples = [device.submit([7] * 161, 1) for _ in range(3)]
     device.finish()
     assert device.computed == 161 + 2
-    assert sum(one.cached_tokens for one in samples) == 2 * 160
+    assert sum(sample.cached_tokens for sample in samples) == 2 * 160
 
 
 def test_short_prompts_share_a_pass_unless_one_can_take_its_pages_from_another():
@@ -274,7 +276,7 @@ def test_short_prompts_share_a_pass_unless_one_can_take_its_pages_from_another()
     requests = [device.submit(prompt, 1) for prompt in ([1] * 20, [1] * 21, [2] * 22)]
     device.finish()
     assert device.runs == ["mixed", "prefill"]
-    assert [one.cached_tokens for one in requests] == [0, 16, 0]
+    assert [request.cached_tokens for request in requests] == [0, 16, 0]
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():

@@ -24,23 +24,23 @@ def test_scores_equal_those_of_transformers_even_for_a_cached_prompt(llm, oracle
     prompt = np.random.default_rng(length).integers(258, size=length).tolist()
     llm.generate([prompt], SamplingParams(max_tokens=1))
     params = SamplingParams(max_tokens=100, top_logprobs=20, prompt_logprobs=True, presence_penalty=-5)
-    one, _ = llm.generate([prompt, "a neighbour"], [params, SamplingParams(max_tokens=50)])
-    tokens = prompt + one.token_ids
+    completion, _ = llm.generate([prompt, "a neighbour"], [params, SamplingParams(max_tokens=50)])
+    tokens = prompt + completion.token_ids
     expected = log_softmax(torch_logits(oracle, [tokens])[0, :-1], axis=-1)
     np.testing.assert_allclose(
-        one.prompt_logprobs + one.logprobs, expected[np.arange(len(expected)), tokens[1:]], atol=1e-3
+        completion.prompt_logprobs + completion.logprobs, expected[np.arange(len(expected)), tokens[1:]], atol=1e-3
     )
-    for ranked, row in zip(one.prompt_top_logprobs + one.top_logprobs, expected, strict=True):
+    for ranked, row in zip(completion.prompt_top_logprobs + completion.top_logprobs, expected, strict=True):
         np.testing.assert_allclose(list(ranked.values()), np.sort(row)[:-21:-1], atol=1e-3)
         np.testing.assert_allclose(list(ranked.values()), row[list(ranked)], atol=1e-3)
-    assert one.stats.steps < 99
+    assert completion.stats.steps < 99
 
 
 def test_a_bias_moves_only_its_own_request(llm, oracle):
     plain = llm.generate("Hello", SamplingParams(max_tokens=30))[0]
     bias = {plain.token_ids[0]: -100, 0: 1.5, 77: 2.5}
     biased, beside = llm.generate(
-        ["Hello"] * 2, [SamplingParams(max_tokens=30, logit_bias=one) for one in (bias, None)]
+        ["Hello"] * 2, [SamplingParams(max_tokens=30, logit_bias=logit_bias) for logit_bias in (bias, None)]
     )
     logits = torch_logits(oracle, [biased.prompt_token_ids + biased.token_ids])[0, 4:-1]
     logits[:, list(bias)] += list(bias.values())
@@ -51,7 +51,9 @@ def test_a_bias_moves_only_its_own_request(llm, oracle):
 
 
 def test_a_request_that_is_not_speculative_takes_a_step_for_each_token(llm):
-    params = [SamplingParams(max_tokens=60, presence_penalty=-5, speculative=one) for one in (True, False)]
+    params = [
+        SamplingParams(max_tokens=60, presence_penalty=-5, speculative=speculative) for speculative in (True, False)
+    ]
     fast, slow = llm.generate(["abc"] * 2, params)
     assert answers([fast]) == answers([slow])
     assert fast.stats.steps < slow.stats.steps == 59

@@ -42,4 +42,4 @@ def test_snapshots_are_late_or_skipped_while_it_hangs_and_come_back_after(tiny, 
     monkeypatch.setattr(slow_disk, "_SHARE_OF_TIME", 1e6)
     llm.generate(PROMPTS[3], PARAMS)
     folder.flush()
-    assert [one.stats.cached_tokens for one in start().generate(PROMPTS[::3], PARAMS)] == [96, 96]
+    assert [completion.stats.cached_tokens for completion in start().generate(PROMPTS[::3], PARAMS)] == [96, 96]

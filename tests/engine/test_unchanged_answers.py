@@ -20,14 +20,16 @@ GREEDY_AND_SEEDED = [{}, {"temperature": 0.7, "seed": 1}]
 
 def assert_same_answers(model, quant, draft, prompts, all_params):
     options = {"quant": quant, "route": "native", "cache_tokens": 8192, "prefix_cache": False}
-    plain, drafted = (LLM(model, draft=one, **options) for one in ("none", draft))
+    plain, drafted = (LLM(model, draft=drafter, **options) for drafter in ("none", draft))
     for params in all_params:
         expected = [plain.chat(prompt, params) for prompt in prompts]
         alone = [drafted.chat(prompt, params) for prompt in prompts]
         for results in (alone, drafted.generate(prompts, params), plain.generate(prompts, params)):
-            assert [one.token_ids for one in results] == [one.token_ids for one in expected]
-            assert [one.logprobs for one in results] == [one.logprobs for one in expected]
-        assert sum(one.stats.steps for one in alone) < sum(one.stats.steps for one in expected)
+            assert [result.token_ids for result in results] == [completion.token_ids for completion in expected]
+            assert [result.logprobs for result in results] == [completion.logprobs for completion in expected]
+        assert sum(completion.stats.steps for completion in alone) < sum(
+            completion.stats.steps for completion in expected
+        )
 
 
 @pytest.mark.parametrize(
@@ -55,10 +57,10 @@ def test_under_the_compiler_flags_that_users_run(test):
 
 
 @pytest.mark.slow
-def test_a_few_prompts():
+def test_a_real_model_s_answers_are_unchanged_on_a_few_prompts():
     prompts = [prompt.for_model() for prompt in read_prompts(BUILT_IN_PROMPTS)[1::8]]
     assert_same_answers(
-        SMOLLM, "int8", "lookup", prompts, [SamplingParams(max_tokens=32, **one) for one in GREEDY_AND_SEEDED]
+        SMOLLM, "int8", "lookup", prompts, [SamplingParams(max_tokens=32, **settings) for settings in GREEDY_AND_SEEDED]
     )
 
 
@@ -67,14 +69,16 @@ def test_a_few_prompts():
     [
         ("int4", "int8"),
         ("fp8", "fp8"),
-        *(pytest.param(one, None, marks=pytest.mark.slow) for one in ("nvfp4", "mxfp4")),
+        *(pytest.param(quant, None, marks=pytest.mark.slow) for quant in ("nvfp4", "mxfp4")),
     ],
 )
 def test_every_format_on_a_tiny_model(tiny, quant, kv_dtype):
     model = jaxinfer.load(tiny, quant, kv_dtype=kv_dtype)
     prompts = np.tile([[5, 6, 7], [9, 8, 9]], 7)
     options = {"key": jax.random.key(0), "temperature": np.array([0, 0.5]), "presence_penalty": -9, "max_tokens": 40}
-    plain, drafted = (jaxinfer.generate(model, prompts, [21, 4], draft=one, **options) for one in ("none", "lookup"))
+    plain, drafted = (
+        jaxinfer.generate(model, prompts, [21, 4], draft=draft, **options) for draft in ("none", "lookup")
+    )
     np.testing.assert_array_equal(drafted.tokens, plain.tokens)
     np.testing.assert_array_equal(drafted.logprobs, plain.logprobs)
     assert np.all(drafted.steps < plain.steps)
@@ -82,9 +86,9 @@ def test_every_format_on_a_tiny_model(tiny, quant, kv_dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("quant", ["int8", "int4", "fp8", "nvfp4", "mxfp4", None])
-def test_all_prompts(quant):
+def test_a_real_model_s_answers_are_unchanged_on_all_prompts(quant):
     prompts = [
         prompt.for_model() for prompt in read_prompts(Path(os.environ.get("JAXINFER_TEST_PROMPTS", BUILT_IN_PROMPTS)))
     ]
-    all_params = [SamplingParams(max_tokens=128, **one) for one in GREEDY_AND_SEEDED]
+    all_params = [SamplingParams(max_tokens=128, **settings) for settings in GREEDY_AND_SEEDED]
     assert_same_answers(os.environ.get("JAXINFER_TEST_MODEL", DEFAULT_MODEL), quant, "auto", prompts, all_params)

@@ -11,8 +11,8 @@ WINDOWS = np.random.default_rng(0).integers(0, 258, (2, 32))
 @pytest.mark.parametrize("options", [{"quant": "int8"}, {"kv_dtype": "int8"}], ids=str)
 def test_kl_equals_that_of_torch(tiny, model, options):
     models = model, jaxinfer.load(tiny, **options)
-    result = divergence(*(predict(one, WINDOWS) for one in models))
-    scores = (np.array(jaxinfer.logits(one, WINDOWS))[:, 16:] for one in models)
+    result = divergence(*(predict(model, WINDOWS) for model in models))
+    scores = (np.array(jaxinfer.logits(model, WINDOWS))[:, 16:] for model in models)
     expected = torch.distributions.kl_divergence(
         *(torch.distributions.Categorical(logits=torch.tensor(x)) for x in scores)
     )

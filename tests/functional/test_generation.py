@@ -41,7 +41,7 @@ def test_penalties_count_a_node_s_own_ancestors(model, oracle):
             assert logits.argmax() == tokens[index]
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("quant", [None, "int8"])
 def test_the_pallas_route_gives_the_reference_s_tokens(tiny, quant):
     options = {

@@ -36,14 +36,13 @@ def test_an_adapter_from_peft_gives_its_logits_gradient_and_tokens(tiny, model, 
     np.testing.assert_allclose(torch_logits(open_in_peft(tiny, tmp_path / "again"), TOKENS), expected, atol=1e-5)
 
 
-@pytest.mark.slow
 def test_generate_takes_an_adapter(tiny, model, tmp_path):
     oracle = write_adapter(tiny, tmp_path, target_modules=["q_proj", "v_proj"])
     result = jaxinfer.generate(model, TOKENS, [24, 24], max_tokens=20, lora=jaxinfer.load_lora(tmp_path, model))
     np.testing.assert_array_equal(result.sequences, oracle.generate(torch.tensor(TOKENS), max_new_tokens=20))
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_s_adapters_open_in_peft_and_come_back(written, family, tmp_path):
     folder = written(family)[0]

@@ -13,6 +13,7 @@ from jaxinfer.backends.reference import blockwise
 from jaxinfer.functional import scoring
 from jaxinfer.models.mixers import delta_net
 from tests.families import SETTINGS
+from tests.marks import slow_unless
 
 TOKENS = np.random.default_rng(0).integers(2, 258, (2, 50))
 # The first row has three sequences and a hole; the second is padded on both sides.
@@ -41,7 +42,7 @@ def each_alone(oracle):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(one, marks=[pytest.mark.slow] * (one != "qwen3_5_text")) for one in SETTINGS]
+    "family", [pytest.param(family, marks=slow_unless(family == "qwen3_5_text")) for family in SETTINGS]
 )
 def test_packed_and_padded_rows_have_the_scores_and_the_gradient_of_each_sequence_alone(written, family):
     folder, oracle = written(family)
@@ -76,7 +77,7 @@ def test_the_last_hidden_state_comes_from_the_kernels_too(model, oracle):
     np.testing.assert_allclose(jaxinfer.hidden_states(model, TOKENS), expected, atol=2e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("options", [{"quant": "int4"}, {"dtype": "bfloat16"}, {"kv_dtype": "int8"}], ids=str)
 def test_the_trainer_s_scores_are_the_sampler_s(tiny, options):
     model = jaxinfer.load(tiny, route="xla", **options)
@@ -92,7 +93,7 @@ def test_no_array_of_a_gradient_grows_faster_than_the_length_or_spans_the_vocabu
     def sizes(length):
         gradient = jax.jit(jax.grad(lambda model, tokens: jaxinfer.logprobs(model, tokens, segments=tokens).sum()))
         text = gradient.lower(model, np.ones((1, length), np.int32)).as_text()
-        return [list(map(int, one.split("x"))) for one in set(re.findall(r"tensor<([\dx]+)x[a-z]", text))]
+        return [list(map(int, shape.split("x"))) for shape in set(re.findall(r"tensor<([\dx]+)x[a-z]", text))]
 
     short = sizes(2**16)
     long = sizes(2**17)

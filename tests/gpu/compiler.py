@@ -71,7 +71,7 @@ def route_for(card, kernels):
 
 
 def describe(kernels):
-    return [[one.name, one.spilled_bytes, sorted(one.tensor_instructions)] for one in kernels]
+    return [[kernel.name, kernel.spilled_bytes, sorted(kernel.tensor_instructions)] for kernel in kernels]
 
 
 def operations(card, kernels, names, counts=(1, 16, 512)):
@@ -79,7 +79,7 @@ def operations(card, kernels, names, counts=(1, 16, 512)):
     found = []
     route = route_for(card, kernels)
     triton = 0
-    for operation in (one for name in names for one in OPERATIONS[name]):
+    for operation in (operation for name in names for operation in OPERATIONS[name]):
         for run, arguments in cases_for(operation, counts):
             lowered = lower_for(CARDS[card], jax.jit(lambda *rest, run=run: run(route, *rest)), *arguments)
             found += describe(compile_with_kernels(lowered)[1])

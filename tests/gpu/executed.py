@@ -86,13 +86,13 @@ class _Session:
 
     def _call(self, kernel_function, *arguments):
         leaves, tree = jax.tree.flatten(arguments)
-        refs = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Ref)]
-        arrays = [leaf[...] if at in refs else leaf for at, leaf in enumerate(leaves)]
+        refs = [index for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Ref)]
+        arrays = [leaf[...] if index in refs else leaf for index, leaf in enumerate(leaves)]
 
         def alone(*arrays):
-            leaves = [jax.new_ref(array) if at in refs else array for at, array in enumerate(arrays)]
+            leaves = [jax.new_ref(array) if index in refs else array for index, array in enumerate(arrays)]
             results = kernel_function(*jax.tree.unflatten(tree, leaves))
-            return results, [jax.freeze(leaves[at]) for at in refs]
+            return results, [jax.freeze(leaves[index]) for index in refs]
 
         shapes = [_shape_of(array) for array in arrays]
         lowered = lower_for(self.card, jax.jit(alone, keep_unused=True), *shapes)
@@ -100,14 +100,14 @@ class _Session:
         run = self._prepare(lowered, len(arrays), len(result_shapes), refs)
 
         def callback(*arrays):
-            inputs = [np.array(array) if at in refs else np.asarray(array) for at, array in enumerate(arrays)]
+            inputs = [np.array(array) if index in refs else np.asarray(array) for index, array in enumerate(arrays)]
             results = [_unwritten(shape) for shape in result_shapes]
             run(inputs + results)
-            return results, [inputs[at] for at in refs]
+            return results, [inputs[index] for index in refs]
 
-        results, changed = jax.pure_callback(callback, (result_shapes, [shapes[at] for at in refs]), *arrays)
-        for at, array in zip(refs, changed, strict=True):
-            leaves[at][...] = array
+        results, changed = jax.pure_callback(callback, (result_shapes, [shapes[index] for index in refs]), *arrays)
+        for index, array in zip(refs, changed, strict=True):
+            leaves[index][...] = array
         return jax.tree.unflatten(result_tree, results)
 
     def _prepare(self, lowered, inputs, results, refs):

@@ -54,13 +54,13 @@ def execute_trial(card, operation, counts, *, kernel=None, tiles=SMALL_CARD, wit
         mock.patch.object(attention_blocks, "TARGET_PROGRAMS", tiles.programs),
     ):
         outcome = compile_trial(operation, kernel.route(engine_card), counts)()
-    compiled = sorted((launch.kernel for launch in launches), key=lambda one: one.spilled_bytes)
+    compiled = sorted((launch.kernel for launch in launches), key=lambda kernel: kernel.spilled_bytes)
     return ExecutedTrial(
         kernel=kernel.name,
         error=outcome.error,
         tolerance=tolerance_for(operation, kernel),
         same_bits=outcome.same_bits,
-        launched={one.name for one in compiled},
-        spills={one.name: one.spilled_bytes for one in compiled if one.spilled_bytes},
-        serialized={one.name for one in compiled if one.serializes_wgmma},
+        launched={kernel.name for kernel in compiled},
+        spills={kernel.name: kernel.spilled_bytes for kernel in compiled if kernel.spilled_bytes},
+        serialized={kernel.name for kernel in compiled if kernel.serializes_wgmma},
     )

@@ -37,7 +37,9 @@ def assert_no_spills(kernels, card, names, *, in_prefill=False):
     assert set(names) <= {name for name, *_ in kernels}
     for name, _, instructions in kernels:
         if name.endswith("matmul") or name == "attention_blocks":
-            assert {one.partition(".")[0] for one in instructions} == {"wgmma" if card == "sm_90" else "mma"}
+            assert {instruction.partition(".")[0] for instruction in instructions} == {
+                "wgmma" if card == "sm_90" else "mma"
+            }
 
 
 def assert_no_copies(report, program, writes):
@@ -92,14 +94,14 @@ def test_fp8_meets_fp8_on_the_tensor_cores(card):
     kernels = in_cuda_process(compiler.operations, card, "best", ["fp8"], counts=[16])["mosaic"]
     [instructions] = [instructions for name, _, instructions in kernels if name.endswith("matmul")]
     assert instructions
-    assert all("e4m3.e4m3" in one for one in instructions)
+    assert all("e4m3.e4m3" in instruction for instruction in instructions)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ["sm_100", "sm_120"])
 def test_fp4_meets_fp4_in_the_block_scaled_instructions(card):
     for instructions in in_cuda_process(compiler.block_scaled, card):
-        assert any("kind::mxf4" in one and "block_scale" in one for one in instructions)
+        assert any("kind::mxf4" in instruction and "block_scale" in instruction for instruction in instructions)
 
 
 @pytest.mark.slow

@@ -50,13 +50,13 @@ def check(card, operation, counts, **options):
 
 def formats():
     """Each in turn has a norm, a residual, or a norm and a gate."""
-    for at, stored in enumerate((*LAYOUTS, "bfloat16", "float16", "float32")):
+    for index, stored in enumerate((*LAYOUTS, "bfloat16", "float16", "float32")):
         dtype = "bfloat16" if stored in LAYOUTS else stored
-        yield Matmul(stored, dtype, 512, 1024, normed=at % 3 != 0, gated=at % 3 == 1)
+        yield Matmul(stored, dtype, 512, 1024, normed=index % 3 != 0, gated=index % 3 == 1)
 
 
 @pytest.mark.parametrize(("card", "operation"), on_every_card(list(formats()), in_ci=3))
-def test_every_format(card, operation):
+def test_the_executed_matmul_is_right_in_every_format(card, operation):
     check(card, operation, MATMUL_ROWS)
 
 
@@ -106,7 +106,7 @@ def test_a_large_matmul_fits_the_card(card):
     check(card, Matmul("bfloat16", "bfloat16", 6144, 256), (1, 512), tiles=Tiles())
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("card", ["sm_89", "sm_90"])
 @pytest.mark.parametrize("tiles", TILINGS, ids=str)
 def test_each_tiling_that_tuning_tries(card, tiles):
@@ -171,24 +171,24 @@ def execute_adapters(card, rank):
     rng = np.random.default_rng(0)
     x, y = (rng.normal(size=(20, width)).astype(np.float32) for width in (256, 192))
     a, b = (jnp.asarray(rng.normal(size=shape) / 8, jnp.bfloat16) for shape in ((3, rank, 256), (3, 192, rank)))
-    slots = np.arange(20, dtype=np.int32) % 4 - 1
+    indices = np.arange(20, dtype=np.int32) % 4 - 1
     route = PallasRoute(Card(CARDS[card].capability), NAMES)
 
-    def add(x, y, slots):
-        return route.add_lora(y, MatmulInput(x, jnp.ones(len(x), bool)), Factors(a, b), slots)
+    def add(x, y, indices):
+        return route.add_lora(y, MatmulInput(x, jnp.ones(len(x), bool)), Factors(a, b), indices)
 
     with executing(card) as launches:
         together, alone = (
-            np.asarray(jax.jit(add)(x[rows], y[rows], slots[rows])) for rows in (slice(20), slice(19, 20))
+            np.asarray(jax.jit(add)(x[rows], y[rows], indices[rows])) for rows in (slice(20), slice(19, 20))
         )
     assert launches
-    added = np.einsum("ri,rki,rok->ro", x, *(np.asarray(factor, np.float64)[slots] for factor in (a, b)))
-    expected = y + added * (slots >= 0)[:, None]
+    added = np.einsum("ri,rki,rok->ro", x, *(np.asarray(factor, np.float64)[indices] for factor in (a, b)))
+    expected = y + added * (indices >= 0)[:, None]
     return float(np.abs(together - expected).max() / np.abs(expected).max()), np.array_equal(together[-1:], alone)
 
 
 @pytest.mark.parametrize(("card", "rank"), on_every_card([8, 64], in_ci=1))
-def test_lora_adapters(card, rank):
+def test_the_executed_kernels_apply_lora_adapters(card, rank):
     error, same_bits = in_cuda_process(execute_adapters, card, rank)
     assert error < 5e-3
     assert same_bits

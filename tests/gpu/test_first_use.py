@@ -113,7 +113,6 @@ def test_a_kernel_that_fails_is_named_once_and_another_takes_over(monkeypatch, c
     assert caplog.messages[0].startswith(f"Not using mosaic for {ROPE}: {message}")
 
 
-@pytest.mark.slow
 def test_a_kernel_whose_bits_follow_the_batch_is_noticed(monkeypatch, caplog):
     with_fault(monkeypatch, "other bits")
     assert not route_for(ROPE).is_batch_invariant
@@ -248,7 +247,7 @@ def test_a_damaged_file_is_not_trusted(caplog):
 
 def test_each_card_is_offered_what_it_has():
     def names(operation, capability, **options):
-        return [one.name for one in candidates(operation, Card(capability), **options) if one.name != "triton"]
+        return [kernel.name for kernel in candidates(operation, Card(capability), **options) if kernel.name != "triton"]
 
     fp8, fp4 = (Matmul(FORMATS[name].layout, "bfloat16", 64, 128) for name in ("fp8", "nvfp4"))
     assert [names(fp8, card)[0] for card in (80, 89, 90, 120)] == [
@@ -264,13 +263,13 @@ def test_each_card_is_offered_what_it_has():
 
 def test_info_says_what_runs_each_operation_and_whether_the_tokens_are_the_same(monkeypatch):
     forbid_trials(monkeypatch)
-    remember(*((one, TrialResult(candidates(one, CARD)[0], 2e-5, True)) for one in EXAMPLES))
+    remember(*((example, TrialResult(candidates(example, CARD)[0], 2e-5, True)) for example in EXAMPLES))
     facts = dict(info._kernels(PallasRoute(CARD)))
     assert facts["same tokens"].startswith("yes")
     assert facts["attention"] == "32/8 heads of 128 bfloat16: mosaic, 20 us"
 
     remember(
-        *((ROPE, TrialResult(one, fault="it hung")) for one in candidates(ROPE, CARD)[:-1]),
+        *((ROPE, TrialResult(kernel, fault="it hung")) for kernel in candidates(ROPE, CARD)[:-1]),
         (ROPE, TrialResult(XLA, 1e-5)),
     )
     facts = list(info._kernels(PallasRoute(CARD)))
@@ -287,14 +286,16 @@ def test_tuning_keeps_a_faster_tiling_for_later_loads(monkeypatch):
         return TrialResult(kernel, seconds, True, slowest_seconds=seconds)
 
     pass_every_trial(monkeypatch)
-    monkeypatch.setattr(tuning, "run_trials", lambda wanted, card: [(one, result_of(one.kernel)) for one in wanted])
+    monkeypatch.setattr(
+        tuning, "run_trials", lambda wanted, card: [(trial, result_of(trial.kernel)) for trial in wanted]
+    )
     route = route_for(operation)
     assert route.kernel_for(operation) == MOSAIC
     assert try_tilings(SimpleNamespace(route=route)) == [(operation, result_of(faster))]
     assert route_for(operation).kernel_for(operation) == faster
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("tiles", TILINGS)
 def test_each_tiling_is_right(tiles):
     operation = Matmul(FORMATS["int4"].layout, "bfloat16", 128, 1024)

@@ -33,7 +33,7 @@ def stage(*names, seconds=60, limit_s=60):
 
 
 def test_parts_compile_together_and_then_run_in_turn():
-    first, second = ([float(one.value) for one in findings] for _, findings in stage("quick", "slow"))
+    first, second = ([float(finding.value) for finding in findings] for _, findings in stage("quick", "slow"))
     assert max(first[0], second[0]) < first[1] < first[2] < second[1]
 
 
@@ -41,7 +41,7 @@ def test_a_crash_or_a_hang_costs_only_its_part_and_keeps_what_it_found():
     found = dict(stage("crashes", "hangs", "quick", limit_s=3))
     assert found["crashes"][2:] == [Finding("its process", "ended with status 7", False)]
     assert found["hangs"][2:] == [Finding("its process", "hung", False)]
-    assert [one.label for one in found["quick"]] == ["compiled", "began", "ended"]
+    assert [finding.label for finding in found["quick"]] == ["compiled", "began", "ended"]
 
 
 def test_a_part_that_the_deadline_cuts_short_has_not_failed():
@@ -69,7 +69,7 @@ def test_a_later_run_goes_on_where_one_stopped(check):
     assert result.stdout.endswith(f"1 of {len(PARTS)} parts passed, 0 failed\n")
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("part", PARTS)
 def test_the_dry_run_passes(check, part):
     result = check("--dry-run", "--minutes", "60", part)

@@ -156,6 +156,7 @@ def test_a_public_kernel_takes_what_its_triton_version_does(name):
     pinned = (Path(__file__).parents[1] / "public_surface.txt").read_text()
     [old] = re.findall(rf"pallas_kernels\.{name}(.*)\)", pinned)
     parameters = [
-        one.replace(annotation=one.empty) for one in signature(getattr(pallas_kernels, name)).parameters.values()
+        parameter.replace(annotation=parameter.empty)
+        for parameter in signature(getattr(pallas_kernels, name)).parameters.values()
     ]
     assert str(Signature(parameters)).startswith(old)

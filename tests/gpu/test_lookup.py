@@ -84,7 +84,7 @@ def steps_with_a_draft_model(card, batch):
     return expected, actual
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("batch", [2, 32], ids=["trees of 16", "trees of 2"])
 def test_a_draft_model_takes_the_steps_that_it_takes_without_the_kernels(batch):
     expected, actual = in_cuda_process(steps_with_a_draft_model, "sm_90", batch)

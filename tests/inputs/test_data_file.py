@@ -25,7 +25,7 @@ def write(path, items):
         with path.open("w", newline="") as file:
             writer = csv.DictWriter(file, columns, dialect="excel" if path.suffix == ".csv" else "excel-tab")
             writer.writeheader()
-            writer.writerows({k: v if isinstance(v, str) else json.dumps(v) for k, v in one.items()} for one in items)
+            writer.writerows({k: v if isinstance(v, str) else json.dumps(v) for k, v in item.items()} for item in items)
     return path
 
 
@@ -63,7 +63,7 @@ def test_every_layout_in_every_format(tmp_path, layout, suffix):
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_row_s_settings_in_every_format(tmp_path, suffix):
-    own = {
+    by_format = {
         "temperature": 0.5,
         "max_tokens": 7,
         "seed": 2**62 + 1,
@@ -71,9 +71,9 @@ def test_a_row_s_settings_in_every_format(tmp_path, suffix):
         "ignore_eos": True,
         "regex": "[1]",
     }
-    rows = read(write(tmp_path / f"data{suffix}", [{"prompt": "a", **own}, {"prompt": "b"}]))
+    rows = read(write(tmp_path / f"data{suffix}", [{"prompt": "a", **by_format}, {"prompt": "b"}]))
     assert [SamplingParams(**sampling_fields(row.settings)) for row in rows] == [
-        SamplingParams(**own),
+        SamplingParams(**by_format),
         SamplingParams(),
     ]
 
@@ -85,7 +85,7 @@ def test_settings_as_spreadsheets_and_pandas_write_them(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_named_columns(tmp_path, suffix):
+def test_columns_can_be_chosen_by_name(tmp_path, suffix):
     path = write(tmp_path / f"data{suffix}", [{"Body": "b", "best": "r", "prompt": "p"}])
     (text,) = read(path, "body", as_prompts=False)
     (prompt,) = read(path, "body")
@@ -129,7 +129,7 @@ def test_ignored_columns_are_named(tmp_path, caplog):
     assert "Ignoring 'input', 'passage', 'text' in" in caplog.text
 
 
-def test_a_batch_line(tmp_path):
+def test_a_line_of_openai_s_batch_format_is_read(tmp_path):
     body = {"model": "m", "messages": turns("S", "U"), "max_completion_tokens": 5, "logit_bias": {"7": 1}, "n": 1}
     body["response_format"] = {"type": "json_object", "schema": None, "strict": True}
     lines = [{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}]
@@ -213,7 +213,7 @@ def test_a_setting_that_is_unclear_is_refused(settings, message):
 
 @pytest.mark.parametrize(("suffix", "module"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma)])
 @pytest.mark.parametrize("name", ["data.jsonl", "data.csv"])
-def test_a_compressed_file(tmp_path, name, suffix, module):
+def test_a_compressed_file_is_read(tmp_path, name, suffix, module):
     data = module.compress(write(tmp_path / name, [{"prompt": ASKED}] * 2).read_bytes())
     (path := tmp_path / f"{name}{suffix}").write_bytes(data)
     assert [row.content for row in read(path)] == [ASKED] * 2

@@ -63,13 +63,13 @@ def test_a_bad_line_is_named(tmp_path, data, message):
         b"[cut",
     ],
 )
-@pytest.mark.parametrize("at", [0, 1])
-def test_a_bad_line_costs_no_other(tmp_path, bad, at):
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_bad_line_costs_no_other(tmp_path, bad, index):
     lines = [b'{"prompt": "a"}', b'{"prompt": "b"}']
-    (tmp_path / "file.jsonl").write_bytes(b"\n".join([*lines[:at], bad, *lines[at:]]))
+    (tmp_path / "file.jsonl").write_bytes(b"\n".join([*lines[:index], bad, *lines[index:]]))
     found = list(stream_prompts(tmp_path / "file.jsonl"))
-    place, error = found.pop(at)
-    assert place.endswith(f"line {at + 1}") and isinstance(error, RequestError)
+    place, error = found.pop(index)
+    assert place.endswith(f"line {index + 1}") and isinstance(error, RequestError)
     assert [prompt.content for _, prompt in found] == ["a", "b"]
 
 

@@ -9,10 +9,10 @@ def keys_of(tokens):
 
 
 def test_a_key_stands_for_a_full_page_and_all_before_it():
-    one = keys_of([1] * 16 + [2] * 31)
+    first = keys_of([1] * 16 + [2] * 31)
     other = keys_of([3] * 16 + [2] * 16)
-    assert len({*one, *other}) == len(one + other) == 4
-    assert keys_of([1] * 16 + [3] * 16)[0] == one[0]
+    assert len({*first, *other}) == len(first + other) == 4
+    assert keys_of([1] * 16 + [3] * 16)[0] == first[0]
 
 
 def test_free_pages_go_first_and_then_the_end_of_the_least_recent_sequence():

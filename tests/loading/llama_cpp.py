@@ -17,7 +17,7 @@ from tests.families import SETTINGS, family_config, randomize
 
 SOURCE = os.environ.get("JAXINFER_TEST_LLAMA_CPP")
 KEPT = Path(__file__).parent / "written/gguf"
-TOKENS = [[(37 * at) % 256 for at in range(40)]]
+TOKENS = [[(37 * index) % 256 for index in range(40)]]
 
 _LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _SIX_LAYERS = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}

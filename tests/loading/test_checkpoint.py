@@ -79,7 +79,7 @@ def test_a_damaged_checkpoint_gets_one_line(saved, tmp_path, message):
     assert "\n" not in str(caught.value)
 
 
-def test_it_is_never_rounded_twice(tiny, saved, tmp_path):
+def test_a_checkpoint_is_never_rounded_twice(tiny, saved, tmp_path):
     assert jaxinfer.load(saved, "int4").quant == "int4"
     assert jaxinfer.LLM(tiny, draft=saved).draft.endswith("(int4)")
     with pytest.raises(jaxinfer.ModelError, match="already int4"):
@@ -88,7 +88,7 @@ def test_it_is_never_rounded_twice(tiny, saved, tmp_path):
         jaxinfer.quantize(saved, tmp_path)
 
 
-def test_it_finds_the_sibling_of_the_model_that_it_was_made_from(tiny, saved, monkeypatch):
+def test_a_checkpoint_finds_the_sibling_of_the_model_that_it_was_made_from(tiny, saved, monkeypatch):
     monkeypatch.setattr("jaxinfer.loading.draft.known_sibling", {str(tiny): str(tiny)}.get)
     assert jaxinfer.LLM(saved).draft == f"lookup + {tiny} (int8)"
 
@@ -136,7 +136,7 @@ def test_a_private_folder_stays_private(tiny, tmp_path):
     assert (tmp_path / "out").stat().st_mode & 0o777 == 0o700
 
 
-def test_it_holds_no_path_of_the_machine_that_made_it(editable, tmp_path, monkeypatch):
+def test_a_checkpoint_holds_no_path_of_the_machine_that_made_it(editable, tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "home", lambda: tmp_path)
     edit_json(editable / "generation_config.json", base_model=str(editable))
     edit_json(editable / "config.json", _name_or_path=str(editable))

@@ -16,6 +16,7 @@ from jaxinfer.loading import export
 from tests.checkpoints import edit_json, torch_logits
 from tests.families import SETTINGS, write_family
 from tests.generating import answers
+from tests.marks import slow_unless
 
 TOKENS = np.random.default_rng(0).integers(2, 258, (2, 30))
 PARAMS = SamplingParams(max_tokens=8)
@@ -34,7 +35,7 @@ def in_transformers(folder):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(one, marks=[pytest.mark.slow] * (one != "gpt_oss")) for one in SETTINGS]
+    "family", [pytest.param(family, marks=slow_unless(family == "gpt_oss")) for family in SETTINGS]
 )
 def test_a_trained_model_opens_in_transformers_and_here(written, family, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "_FILE_BYTES", 200_000)
@@ -46,7 +47,7 @@ def test_a_trained_model_opens_in_transformers_and_here(written, family, tmp_pat
     np.testing.assert_allclose(jaxinfer.logits(jaxinfer.load(tmp_path), TOKENS), expected, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text", "gemma4_small"])
 def test_of_a_multimodal_model_the_language_model_is_saved(tmp_path, family):
     expected = torch_logits(write_family(tmp_path / "whole", family), TOKENS)
@@ -57,14 +58,13 @@ def test_of_a_multimodal_model_the_language_model_is_saved(tmp_path, family):
     np.testing.assert_allclose(in_transformers(tmp_path / "text"), expected, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_a_student_and_a_gguf_file_are_saved_too(tiny, tmp_path):
     (data := tmp_path / "data.txt").write_text("".join(f"What is {n} and {n}?\n" for n in range(20)))
     training = jaxinfer.Training(steps=2, width=64, reply_tokens=8)
     jaxinfer.distill_student(tiny, data, tmp_path / "student", layers=1, training=training)
-    for at, source in enumerate([tmp_path / "student", "tests/loading/written/gguf/llama.gguf"]):
-        jaxinfer.save(model := jaxinfer.load(source, route="xla"), tmp_path / str(at))
-        np.testing.assert_allclose(in_transformers(tmp_path / str(at)), jaxinfer.logits(model, TOKENS), atol=1e-3)
+    for index, source in enumerate([tmp_path / "student", "tests/loading/written/gguf/llama.gguf"]):
+        jaxinfer.save(model := jaxinfer.load(source, route="xla"), tmp_path / str(index))
+        np.testing.assert_allclose(in_transformers(tmp_path / str(index)), jaxinfer.logits(model, TOKENS), atol=1e-3)
 
 
 def test_saving_needs_no_source_and_replaces_only_its_own_files(editable, tmp_path):
@@ -98,7 +98,7 @@ def test_a_model_in_memory_is_served_and_quantized_as_its_folder_would_be(model,
     jaxinfer.save(trained := changed(model), saved := tmp_path / "saved")
     jaxinfer.quantize(trained, tmp_path / "int8", quant="int8")
     assert LLM(trained, draft="none").model.params.embedding is trained.params.embedding
-    llms = [LLM(one, quant="int8", draft="none", max_batch=1) for one in (saved, trained, tmp_path / "int8")]
+    llms = [LLM(folder, quant="int8", draft="none", max_batch=1) for folder in (saved, trained, tmp_path / "int8")]
     expected, *others = (answers(llm.generate("Hello", PARAMS)) for llm in llms)
     assert others == [expected] * 2
     assert LLM(llms[0].model, max_model_len=50, draft="none").context_length == 50
@@ -110,7 +110,6 @@ def test_a_model_in_memory_is_served_and_quantized_as_its_folder_would_be(model,
         LLM(model.params)
 
 
-@pytest.mark.slow
 def test_a_model_in_memory_is_evaluated_and_calibrated(model, oracle, tmp_path):
     (text := tmp_path / "text.txt").write_text("The quick brown fox. " * 16)
     (problems := tmp_path / "problems.jsonl").write_text('{"question": "1 + 1?", "answer": "#### 123456"}')

@@ -66,7 +66,6 @@ def test_checkpoints_that_other_tools_wrote(folder):
     assert error < 1e-2
 
 
-@pytest.mark.slow
 def test_in_float16_a_gpu_s_products_of_codes_and_scales_do_not_overflow():
     model = jaxinfer.load(WRITTEN / "gptq-8-shuffled", dtype="float16", route="pallas-interpret")
     assert relative_error(jaxinfer.logits(model, TOKENS)[0, -1], last_logits(WRITTEN / "gptq-8-shuffled")) < 1e-2

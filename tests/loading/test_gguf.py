@@ -40,7 +40,7 @@ needs_llama_cpp = pytest.mark.skipif(not llama_cpp.SOURCE, reason="JAXINFER_TEST
 def contents(path):
     reader = gguf.GGUFReader(path)
     metadata = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
-    return metadata, {one.name: (np.array(one.data), one.tensor_type) for one in reader.tensors}
+    return metadata, {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
 
 
 def write(path, metadata, tensors, **options):
@@ -72,8 +72,8 @@ def random_blocks(kind, outputs, inputs, seed=0):
         return blocks.reshape(outputs, -1)
     halves = {"Q6_K": [208], "Q3_K": [108]}.get(kind.name, [0, 2] if kind.name[2:] in ("_1", "_K") else [0])
     size = {"Q8_0": 1e-3, "Q6_K": 5e-5, "Q4_K": 3e-4, "Q5_K": 1e-4}.get(kind.name, 5e-3)
-    for at in halves:
-        blocks[:, at : at + 2] = rng.uniform(-size, size, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+    for index in halves:
+        blocks[:, index : index + 2] = rng.uniform(-size, size, (len(blocks), 1)).astype(np.float16).view(np.uint8)
     return blocks.reshape(outputs, -1)
 
 
@@ -86,13 +86,13 @@ def mixed(tmp_path_factory):
     metadata |= {f"llama.{key}": size for key, size in zip(keys, [256, 512, 64, 64], strict=True)}
     shapes = {"attn_q": (256, 256), "attn_k": (128, 256), "attn_v": (128, 256), "attn_output": (256, 256)}
     shapes |= {"ffn_gate": (512, 256), "ffn_up": (512, 256), "ffn_down": (256, 512)}
-    shapes = {"token_embd": (258, 256)} | {f"blk.{at}.{name}": shapes[name] for at in range(2) for name in shapes}
+    shapes = {"token_embd": (258, 256)} | {f"blk.{index}.{name}": shapes[name] for index in range(2) for name in shapes}
     types = "Q6_K Q4_K Q4_K Q6_K Q5_K Q4_0 Q4_0 Q4_K Q8_0 Q5_0 Q5_1 Q3_K Q4_1 MXFP4 Q6_K".split()  # noqa: SIM905
     tensors = {
         f"{name}.weight": (random_blocks(Type[kind], *shape, seed), Type[kind])
         for seed, ((name, shape), kind) in enumerate(zip(shapes.items(), types, strict=True))
     }
-    norms = ["output_norm", *(f"blk.{at}.{name}_norm" for at in range(2) for name in ("attn", "ffn"))]
+    norms = ["output_norm", *(f"blk.{index}.{name}_norm" for index in range(2) for name in ("attn", "ffn"))]
     tensors |= {f"{name}.weight": (np.ones(256, np.float32), Type.F32) for name in norms}
     floats = {name: (gguf.dequantize(*pair), Type.F32) for name, pair in tensors.items()}
     return write(folder / "mixed.gguf", metadata, tensors), write(folder / "floats.gguf", metadata, floats)
@@ -176,7 +176,6 @@ def test_a_file_that_mixes_types(mixed, route, error, caplog):
     assert "No kernels read Q3_K" in caplog.text
 
 
-@pytest.mark.slow
 def test_drafting_batching_and_the_cache_change_no_token(mixed, monkeypatch):
     monkeypatch.setattr(draft_policy, "measured_costs", free_costs)
     prompts = [f"A start that fills some pages of the cache, and {n}" for n in range(3)]
@@ -211,14 +210,14 @@ def as_ollama_s_gpt_oss(metadata, tensors):
     metadata = {key.replace("gpt-oss", "gptoss"): value for key, value in metadata.items()}
     changes = {"general.architecture": "gptoss", "gptoss.rope.scaling.type": None, "tokenizer.ggml.pre": "default"}
     for old, new in {"attn_output": "attn_out", "sinks.weight": "sinks", "post_attention_norm": "ffn_norm"}.items():
-        tensors = {name.replace(old, new): one for name, one in tensors.items()}
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     return metadata | changes, tensors
 
 
 def as_ollama_s_qwen(metadata, tensors):
     key = "qwen35moe.attention.head_count_kv"
     other = (np.ones(4, np.float32), Type.F32)
-    tensors = {name.replace("ssm_dt.bias", "ssm_dt"): one for name, one in tensors.items()}
+    tensors = {name.replace("ssm_dt.bias", "ssm_dt"): tensor for name, tensor in tensors.items()}
     return metadata | {key: [0, metadata[key], 0]}, tensors | {"mtp.norm.weight": other, "v.blk.0.ln1.weight": other}
 
 
@@ -297,7 +296,7 @@ def test_a_repository_s_file_is_chosen_by_its_quantization(tmp_path, monkeypatch
         "mmproj-Q4_K_M.gguf",
         "m-Q8_0.gguf",
         "n-Q8_0.gguf",
-        *(one.name for one in tmp_path.iterdir()),
+        *(path.name for path in tmp_path.iterdir()),
     ]
     listing = SimpleNamespace(sha="1", siblings=[SimpleNamespace(rfilename=file) for file in files])
     fetched = []

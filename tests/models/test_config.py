@@ -152,4 +152,4 @@ def test_no_key_that_transformers_looks_for_is_unknown_here(tiny, written, famil
     for key in sorted(key for key in looked_for if stated.get(key) is None and not is_code(key)):
         with contextlib.suppress(ModelError):  # a refusal will do
             read_family(stated | {key: 2})
-    assert [one.message for one in caplog.records if one.name.startswith("jaxinfer")] == []
+    assert [record.message for record in caplog.records if record.name.startswith("jaxinfer")] == []

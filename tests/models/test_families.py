@@ -7,6 +7,7 @@ from jaxinfer.models.decoder import forward, output_logits
 from jaxinfer.models.layer import Nodes
 from tests.checkpoints import torch_logits
 from tests.families import SETTINGS
+from tests.marks import slow_unless
 
 TOKENS = np.random.default_rng(0).integers(0, 258, 120)
 NODES = 40
@@ -35,7 +36,7 @@ def take(model, cache, tokens, paths, accepted):
 @pytest.mark.parametrize(
     ("family", "route"),
     [
-        pytest.param(family, route, marks=[pytest.mark.slow] * (route != "native" and family not in ON_ALL_ROUTES))
+        pytest.param(family, route, marks=slow_unless(route == "native" or family in ON_ALL_ROUTES))
         for family in SETTINGS
         for route in ("native", "xla", "pallas-interpret")
     ],

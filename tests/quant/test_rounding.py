@@ -52,5 +52,5 @@ def test_the_search_beats_the_covering_scale(quant):
 
 def test_important_inputs_are_rounded_better():
     importance = np.where(np.arange(1000) % 32 == 0, 1000, 1).astype(np.float32)
-    plain, weighted = (values_of(round_to_nearest(NORMAL, INT4, one))[:, ::32] for one in (None, importance))
+    plain, weighted = (values_of(round_to_nearest(NORMAL, INT4, weights))[:, ::32] for weights in (None, importance))
     assert relative_error(weighted, NORMAL[:, ::32]) < 0.6 * relative_error(plain, NORMAL[:, ::32])

@@ -14,7 +14,7 @@ from jaxinfer import LLM, SamplingParams
 
 
 @pytest.mark.parametrize("release", ["8c42b16"])
-def test_it_all_opens_and_gives_that_release_s_reply(tmp_path, release):
+def test_what_a_release_stored_opens_and_gives_that_release_s_reply(tmp_path, release):
     folder = shutil.copytree(Path(__file__).with_name(release), tmp_path / release)
     expected = json.loads((folder / "reply.json").read_text())
     drafting = {"draft_quant": None, "draft_lookup": False}

@@ -46,9 +46,11 @@ class Server:
 
     def metric(self, name, *labels):
         samples = (
-            one for family in text_string_to_metric_families(self.http.get("/metrics").text) for one in family.samples
+            sample
+            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for sample in family.samples
         )
-        values = [one.value for one in samples if one.name == name and tuple(one.labels.values()) == labels]
+        values = [sample.value for sample in samples if sample.name == name and tuple(sample.labels.values()) == labels]
         assert values or name == "jaxinfer_requests_total"  # a status is listed once it has occurred
         return sum(values)
 
@@ -58,6 +60,16 @@ class Server:
         headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
         connection.request("POST", path, json.dumps(body), headers)
         return connection
+
+    def wait_until_idle(self):
+        """Waits until the server has ended its background work, which takes memory."""
+
+        def is_idle():
+            before = self.metric("process_cpu_seconds_total")
+            time.sleep(0.5)
+            return self.metric("process_cpu_seconds_total") - before < 0.05
+
+        wait_until(is_idle, seconds=600)
 
     def wait_for_sequences(self, running, waiting):
         def counts():

@@ -37,8 +37,8 @@ def cached_tokens(server, key=KEY, **fields):
 def test_each_field_that_names_a_client_keeps_its_cache_apart(keyless):
     clients = [{}, *({field: name} for field in ("user", "safety_identifier", "cache_salt") for name in "ab")]
     clients.append({"user": "b", "cache_salt": "a"})
-    assert [cached_tokens(keyless, **one) for one in clients] == [0] * 8
-    assert [cached_tokens(keyless, **one) for one in clients] == [48] * 8
+    assert [cached_tokens(keyless, **options) for options in clients] == [0] * 8
+    assert [cached_tokens(keyless, **options) for options in clients] == [48] * 8
 
 
 def test_keys_share_no_cache_and_a_keyed_server_takes_any_name(tiny, tmp_path):

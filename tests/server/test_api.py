@@ -25,9 +25,11 @@ OPTIONS = {"quant": "int8", "draft": "lookup", "max_batch": 2, "cache_tokens": 4
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     options = [word for key, value in OPTIONS.items() for word in (f"--{key.replace('_', '-')}", value)]
-    with Server(tmp_path_factory.mktemp("api"), "-m", SMOLLM, *options, "--max-queue", 2, "--max-body-mb", 0.1) as one:
-        yield one
-        assert one.metric("jaxinfer_compilations_total") == 0
+    with Server(
+        tmp_path_factory.mktemp("api"), "-m", SMOLLM, *options, "--max-queue", 2, "--max-body-mb", 0.1
+    ) as running:
+        yield running
+        assert running.metric("jaxinfer_compilations_total") == 0
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +50,11 @@ def test_a_chat_is_the_library_s_whole_or_streamed_at_either_tier(server, llm, s
         ranked = reply.choices[0].logprobs.content
         assert (choice.message.role, choice.message.content) == ("assistant", expected.text)
         assert choice.finish_reason == expected.finish_reason
-        assert [one.logprob for one in ranked] == expected.logprobs
-        assert [[x.logprob for x in one.top_logprobs] for one in ranked] == [
+        assert [token.logprob for token in ranked] == expected.logprobs
+        assert [[x.logprob for x in token.top_logprobs] for token in ranked] == [
             [*x.values()] for x in expected.top_logprobs
         ]
-        assert b"".join(bytes(one.bytes) for one in ranked).decode().startswith(expected.text)
+        assert b"".join(bytes(token.bytes) for token in ranked).decode().startswith(expected.text)
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
             len(expected.prompt_token_ids),
             len(ranked),
@@ -103,10 +105,10 @@ def test_completions_echo_and_score_a_batch(server, llm):
     expected = llm.generate(prompts, SamplingParams(max_tokens=4, prompt_logprobs=True))
     options = {"model": "m", "temperature": 0, "echo": True, "logprobs": 1}
     reply = server.client.completions.create(prompt=prompts, max_tokens=4, **options)
-    for choice, prompt, one in zip(reply.choices, prompts, expected, strict=True):
+    for choice, prompt, completion in zip(reply.choices, prompts, expected, strict=True):
         scores = choice.logprobs
-        assert choice.text == prompt + one.text
-        assert scores.token_logprobs == [None, *one.prompt_logprobs, *one.logprobs]
+        assert choice.text == prompt + completion.text
+        assert scores.token_logprobs == [None, *completion.prompt_logprobs, *completion.logprobs]
         assert max(scores.top_logprobs[-1].values()) == scores.token_logprobs[-1]
         for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
             assert token.startswith("bytes:") or choice.text.startswith(token, offset)
@@ -151,7 +153,7 @@ def test_every_way_to_ask_for_structure(server, llm):
     assert text(grammar='root ::= "The " ("Po" | "Ob")') in ("The Po", "The Ob")
     assert chat.create(**options, response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
 
-    tools = [openai.pydantic_function_tool(one) for one in (Yes, River)]
+    tools = [openai.pydantic_function_tool(schema) for schema in (Yes, River)]
     for choice, names in [
         ("required", ("Yes", "River")),
         ({"type": "function", "function": {"name": "River"}}, ("River",)),
@@ -289,7 +291,6 @@ def test_a_full_queue_answers_429_and_clients_that_leave_free_it(server):
     assert server.metric("jaxinfer_requests_total", "499") == left + 5
 
 
-@pytest.mark.slow
 def test_bench_loads_a_server(server):
     options = "--load", "conversations", "--users", "2", "--context", "150", "--url", server.url, "-m", SMOLLM, "--json"
     report = json.loads(CliRunner(env={"JAXINFER_API_KEY": KEY}).invoke(main, ["bench", *options]).stdout)

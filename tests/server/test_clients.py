@@ -21,8 +21,8 @@ SHARED, *RECIPES = [code for _, code in blocks("py")]
 def server(tmp_path_factory):
     """Greedy, as the clients send no temperature and no seed, and a test must be repeatable."""
     options = "--quant", "int8", "--max-batch", 1, "--cache-tokens", 2048, "--temperature", 0
-    with Server(tmp_path_factory.mktemp("clients"), DEFAULT_MODEL, *options) as one:
-        yield one
+    with Server(tmp_path_factory.mktemp("clients"), DEFAULT_MODEL, *options) as running:
+        yield running
 
 
 def run_python(server, *arguments):
@@ -34,12 +34,12 @@ def run_python(server, *arguments):
 
 @pytest.mark.parametrize("mode", ["whole", "streamed"])
 @pytest.mark.parametrize("name", clients.CLIENTS)
-def test_it_finishes_a_tool_loop_with_a_typed_result(server, name, mode):
+def test_each_client_finishes_a_tool_loop_with_a_typed_result(server, name, mode):
     assert run_python(server, clients.__file__, name, mode) == [["Lima"], {"city": "Lima", "celsius": 18}]
     assert "unknown field" not in server.log
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.split()[1])
-def test_the_docs_recipes(server, recipe):
+def test_the_docs_recipes_for_clients_run(server, recipe):
     code = f"{SHARED}\n{recipe}\nprint(weather.model_dump_json())".replace('local"', 'm"')
     assert run_python(server, "-c", code) == {"city": "Lima", "celsius": 18}

@@ -9,7 +9,7 @@ from tests.server.running import Server
 MESSAGES = [{"role": "user", "content": "A question that is long enough to fill some pages of the cache"}]
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_is_served_and_cached(written, tmp_path, family):
     folder, _ = written(family)

@@ -20,7 +20,7 @@ TASKS = {
 
 
 @pytest.mark.slow
-def test_it_gets_the_answers_of_its_own_back_end(tmp_path, monkeypatch):
+def test_the_evaluation_harness_gets_the_answers_of_its_own_back_end(tmp_path, monkeypatch):
     lm_eval = pytest.importorskip("lm_eval")
     items = [{"question": f"What is the capital of {land}?", "city": city} for land, city in CAPITALS.items()]
     (tmp_path / "items.json").write_text(json.dumps(items))
@@ -28,9 +28,9 @@ def test_it_gets_the_answers_of_its_own_back_end(tmp_path, monkeypatch):
     common |= {"test_split": "train", "doc_to_text": "Question: {{question}}\nAnswer:", "doc_to_target": "city"}
 
     def answers(back_end, **arguments):
-        tasks = [{"task": kind, "output_type": kind, **common, **own} for kind, own in TASKS.items()]
+        tasks = [{"task": kind, "output_type": kind, **common, **task} for kind, task in TASKS.items()]
         samples = lm_eval.simple_evaluate(back_end, arguments, tasks, device="cpu")["samples"]
-        return [[one["resps"] for one in samples[kind]] for kind in TASKS]
+        return [[sample["resps"] for sample in samples[kind]] for kind in TASKS]
 
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with Server(tmp_path, "-m", SMOLLM, "--dtype", "float32", "--max-batch", 2) as server:

@@ -1,19 +1,19 @@
 """Adapters that PEFT wrote, served by a real process to real clients."""
 
 import anthropic
-import pytest
 
 from jaxinfer import LLM, SamplingParams
 from tests.adapters import write_adapter
 from tests.server.running import KEY, Server
 
 
-@pytest.mark.slow
 def test_every_protocol_takes_an_adapter_s_name(tiny, tmp_path):
     write_adapter(tiny, tmp_path / "a=b")
     messages = [{"role": "user", "content": "Hi"}]
     llm = LLM(tiny, loras={"tuned": tmp_path / "a=b"})
-    tuned, plain = (llm.chat(messages, SamplingParams(max_tokens=16, lora=one)).content for one in ("tuned", None))
+    tuned, plain = (
+        llm.chat(messages, SamplingParams(max_tokens=16, lora=adapter)).content for adapter in ("tuned", None)
+    )
     assert tuned != plain
     with Server(tmp_path, tiny, "--lora", f"tuned={tmp_path}/a=b", "--max-batch", 1, "--temperature", 0) as server:
         claude = anthropic.Anthropic(base_url=server.root, api_key=KEY)

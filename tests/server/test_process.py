@@ -57,14 +57,13 @@ def test_sigterm_drains_and_a_restart_resumes_from_disk(tiny, tmp_path):
     ("draft", "requests"),
     [("lookup", 600), *(pytest.param(draft, 2000, marks=pytest.mark.slow) for draft in ("lookup", "itself"))],
 )
-@pytest.mark.slow
 def test_mixed_requests_on_too_small_a_pool(editable, tmp_path, draft, requests):
     edit_tensors(editable, lambda tensors: tensors["model.embed_tokens.weight"][0].fill(np.nan))
     rng = random.Random(0)
     starts = [[rng.randrange(2, 258) for _ in range(70)] for _ in range(6)]
     prompts = [[*rng.choice(starts)[: rng.randrange(70)], rng.randrange(2, 258)] for _ in range(60)]
     sampling = [{"max_tokens": rng.choice([1, 4, 8, 60]), "temperature": n % 2, "seed": n} for n in range(len(prompts))]
-    params = [SamplingParams(**one, logit_bias={0: -100}) for one in sampling]
+    params = [SamplingParams(**settings, logit_bias={0: -100}) for settings in sampling]
     expected = LLM(editable, draft="none", max_batch=1, prefix_cache=False).generate(prompts, params)
 
     def one_request(number):
@@ -102,10 +101,11 @@ def test_mixed_requests_on_too_small_a_pool(editable, tmp_path, draft, requests)
         for start in range(0, requests, requests // 4):
             kinds.update(clients.map(one_request, range(start, start + requests // 4)))
             server.wait_for_sequences(0, 0)
+            server.wait_until_idle()
             memory.append(server.metric("process_resident_memory_bytes"))
         wait_until(lambda: server.metric("jaxinfer_pages", "free") + server.metric("jaxinfer_pages", "idle") == 10)
         assert server.metric("jaxinfer_compilations_total") == 0
         assert server.metric("jaxinfer_preemptions_total") > requests / 200
-        print(kinds, [round(one / 1e6) for one in memory], server.metric("jaxinfer_preemptions_total"))
+        print(kinds, [round(size / 1e6) for size in memory], server.metric("jaxinfer_preemptions_total"))
     assert min(kinds.values()) > requests / 20
     assert memory[-1] - memory[0] < 10e6

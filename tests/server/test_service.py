@@ -43,16 +43,16 @@ def test_grammars_that_are_slow_to_compile_hold_up_no_other_request(tiny, monkey
 
 def test_a_request_s_model_chooses_its_adapter(tiny, model):
     llm = LLM(tiny, draft="none", max_batch=1, loras={"tuned": random_lora(model, 0)})
-    expected = [llm.generate("x", SamplingParams(max_tokens=9, lora=one))[0].text for one in ("tuned", None)]
+    expected = [llm.generate("x", SamplingParams(max_tokens=9, lora=adapter))[0].text for adapter in ("tuned", None)]
     service = Service(llm, "m", ServerLimits(10_000, 64, 1, 320, 0), {"temperature": 0})
     with TestClient(create_app(service, Access())) as client:
         cards = client.get("/v1/models").json()["data"]
-        assert [(one["id"], one.get("parent")) for one in cards] == [("m", None), ("tuned", "m")]
+        assert [(card["id"], card.get("parent")) for card in cards] == [("m", None), ("tuned", "m")]
         *replies, unknown = (
             client.post("/v1/completions", json={"model": name, "prompt": "x", "max_tokens": 9})
             for name in ("tuned", "m", "other")
         )
-        assert [one.json()["choices"][0]["text"] for one in replies] == expected != expected[::-1]
-        assert [one.json()["model"] for one in replies] == ["tuned", "m"]
+        assert [reply.json()["choices"][0]["text"] for reply in replies] == expected != expected[::-1]
+        assert [reply.json()["model"] for reply in replies] == ["tuned", "m"]
         assert unknown.status_code == 404 and "'m', 'tuned'" in unknown.text
     service.engine.stop()

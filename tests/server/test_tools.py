@@ -58,12 +58,12 @@ def scripted(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(scripted):
     options = "--draft", "none", "--max-batch", 1, "--max-stored-mb", 0.02, "--log-prompts"
-    with Server(scripted, scripted, *options, keys=(KEY, "another")) as one:
-        yield one
-        assert "unknown field" not in one.log
+    with Server(scripted, scripted, *options, keys=(KEY, "another")) as running:
+        yield running
+        assert "unknown field" not in running.log
 
 
-def test_chat_completions(server):
+def test_a_tool_loop_works_through_chat_completions(server):
     chat = server.client.chat.completions
     options = {"model": "m", "messages": ASKED, "tools": TOOLS}
     with chat.stream(**options) as stream:
@@ -103,7 +103,7 @@ def last_prompt(server):
     return next(line for line in reversed(server.log.splitlines()) if "generated; " in line).partition("generated; ")[2]
 
 
-def test_responses(server):
+def test_a_tool_loop_works_through_responses(server):
     # This client checks every event and response against OpenAI's types.
     responses = openai.OpenAI(base_url=server.url, api_key=KEY, _strict_response_validation=True).responses
     options = {"model": "m", "input": "Rain?", "tools": FUNCTIONS, "extra_body": {"speed_tier": "standard"}}
@@ -157,7 +157,7 @@ def test_stored_responses_belong_to_their_key_and_are_bounded(server):
     assert is_gone(first)
 
 
-def test_anthropic_s_messages(server):
+def test_a_tool_loop_works_through_anthropic_s_messages(server):
     client = anthropic.Anthropic(base_url=server.root, api_key=KEY, _strict_response_validation=True)
     options = {"model": "m", "messages": ASKED, "tools": [{"name": "weather", "input_schema": {"type": "object"}}]}
     with client.messages.stream(**options, max_tokens=99) as stream:

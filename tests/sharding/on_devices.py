@@ -25,7 +25,7 @@ TOKENS = np.random.default_rng(0).integers(0, 258, (2, 40))
 def engine(folder):
     params = SamplingParams(max_tokens=48)
     mesh = jax.make_mesh((4,), ["x"])
-    expected = [one.token_ids for one in LLM(folder, draft="none", max_batch=1).generate(PROMPTS, params)]
+    expected = [completion.token_ids for completion in LLM(folder, draft="none", max_batch=1).generate(PROMPTS, params)]
     draft_policy.measured_costs = free_costs
     draft_policy.measured_plain_step = lambda *_: 1
     with tempfile.TemporaryDirectory() as kept:
@@ -33,7 +33,7 @@ def engine(folder):
             llm = LLM(folder, draft=folder, mesh=mesh, max_batch=1, cache_dir=kept)
             replies = llm.generate(PROMPTS, params)
             llm.engine.scheduler.cache.offloader.folder.flush()
-            assert [one.token_ids for one in replies] == expected
+            assert [reply.token_ids for reply in replies] == expected
             assert replies[0].stats.cached_tokens == cached
             assert replies[0].stats.steps < 24
 
@@ -103,18 +103,19 @@ def replicas(folder):
     doubled = jax.tree.map(lambda x: 1.5 * x, whole)
     options = {"loras": {"a": random_lora(whole, 0, targets=TARGETS)}, "max_batch": 2}
     before, after = (
-        [one.token_ids for one in LLM(model, **options).generate(prompts, params)] for model in (whole, doubled)
+        [completion.token_ids for completion in LLM(model, **options).generate(prompts, params)]
+        for model in (whole, doubled)
     )
     for mesh in (jax.make_mesh((2, 2), ["data", "tensor"]), jax.make_mesh((3,), ["data"], devices=jax.devices()[:3])):
         llm = LLM(whole, mesh=mesh, draft=folder, **options)
         counts = {}
-        assert [one.token_ids for one in llm.generate(prompts, params)] == before
+        assert [completion.token_ids for completion in llm.generate(prompts, params)] == before
         for engine in llm._engines:
             devices = frozenset(jax.tree.leaves(engine.runner.device_state)[0].devices())
             counts[devices] = engine.scheduler.cache.pages.idle
         assert len(counts) == mesh.shape["data"] and all(counts.values())
         llm.update_params(jax.tree.map(lambda x: 1.5 * x, jaxinfer.load(folder, mesh=mesh)))
-        assert [one.token_ids for one in llm.generate(prompts, params)] == after
+        assert [completion.token_ids for completion in llm.generate(prompts, params)] == after
 
 
 def adapters(folder):
@@ -139,7 +140,7 @@ def formats(folder):
     mesh = jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
     for quant, route in (("int4", "xla"), ("nvfp4", "pallas-interpret"), ("int8", "native")):
         whole, split = (
-            jaxinfer.logits(jaxinfer.load(folder, quant, route=route, mesh=one), TOKENS) for one in (None, mesh)
+            jaxinfer.logits(jaxinfer.load(folder, quant, route=route, mesh=devices), TOKENS) for devices in (None, mesh)
         )
         assert np.abs(np.asarray(split) - whole).mean() < (0.05 if quant == "int8" else 1e-4)
 
@@ -169,10 +170,10 @@ def trained_drafters(folder):
     for kind in CONFIGS:
         drafter = write_speculator(Path(folder, kind), kind)
         whole, split = (
-            LLM(target, draft=drafter, mesh=one, max_batch=1).generate(PROMPTS, params) for one in (None, mesh)
+            LLM(target, draft=drafter, mesh=devices, max_batch=1).generate(PROMPTS, params) for devices in (None, mesh)
         )
-        assert [(one.token_ids, one.stats.steps) for one in split] == [
-            (one.token_ids, one.stats.steps) for one in whole
+        assert [(completion.token_ids, completion.stats.steps) for completion in split] == [
+            (completion.token_ids, completion.stats.steps) for completion in whole
         ]
 
 

@@ -13,6 +13,7 @@ from jaxinfer.models.weight_spec import Segment, WeightSpec
 from jaxinfer.quant.arrays import stack
 from jaxinfer.quant.formats import LAYOUTS
 from tests.families import SETTINGS, write_family
+from tests.marks import slow_unless
 from tests.quantized import values_of
 
 MORE_COPIES = [("qwen3", 1), ("qwen3_5_text", 1), ("olmo2", 2)]
@@ -25,55 +26,49 @@ def check(name, folder):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(family, marks=[pytest.mark.slow] * (family != "mixtral")) for family in SETTINGS]
+    "family", [pytest.param(family, marks=slow_unless(family == "mixtral")) for family in SETTINGS]
 )
 def test_four_devices_give_one_device_s_tokens_with_a_drafter(written, family):
     check("engine", written(family)[0])
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text", "olmo2", "gemma4_small", "gemma4_moe"])
 def test_the_functions_and_their_gradients(written, family):
     check("functions", written(family)[0])
 
 
 @pytest.mark.parametrize(
-    ("family", "heads"), [("qwen2", 2), *(pytest.param(*one, marks=pytest.mark.slow) for one in MORE_COPIES)]
+    ("family", "heads"), [("qwen2", 2), *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE_COPIES)]
 )
-@pytest.mark.slow
 def test_copies_of_a_kv_head_train_as_one(tmp_path, family, heads):
     write_family(tmp_path, family, num_key_value_heads=heads)
     check("copied_heads", tmp_path)
 
 
-@pytest.mark.slow
 def test_quantized_shares_on_every_route(tmp_path):
     write_family(tmp_path, "qwen3_moe", intermediate_size=192)
     check("formats", tmp_path)
 
 
-@pytest.mark.slow
 def test_replicas_share_out_the_prompts(tiny):
     check("replicas", tiny)
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe_text"])
-def test_adapters_on_a_mesh(written, family):
+def test_adapters_work_on_a_mesh(written, family):
     check("adapters", written(family)[0])
 
 
-@pytest.mark.slow
 def test_new_weights_for_a_split_model(tiny):
     check("updates", tiny)
 
 
-@pytest.mark.slow
 def test_trained_drafters_for_a_split_model(tmp_path):
     check("trained_drafters", tmp_path)
 
 
-@pytest.mark.slow
 def test_training_shares_its_rows_among_devices(tiny):
     check("training", tiny)
 

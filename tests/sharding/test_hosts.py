@@ -43,7 +43,6 @@ def host(*arguments):
             process.kill()
 
 
-@pytest.mark.slow
 def test_two_processes_give_one_device_s_tokens_with_a_drafter(options, expected):
     command = "generate", PROMPT, "--raw", "--json", "--max-tokens", 48, *options
     with host(*command, 0) as first, host(*command, 1) as second:
@@ -53,13 +52,11 @@ def test_two_processes_give_one_device_s_tokens_with_a_drafter(options, expected
             assert sum(reply["stats"]["accepted_by_depth"]) > 0
 
 
-@pytest.mark.slow
 def test_different_prompts_fail_on_every_host(options):
     with host("generate", "one", *options, 0) as first, host("generate", "two", *options, 1) as second:
         assert [process.wait(300) for process in (first, second)] == [1, 1]
 
 
-@pytest.mark.slow
 def test_the_second_host_follows_the_server_through_a_cancellation_to_its_end(options, expected, tmp_path):
     with host("serve", *options, 1) as second:
         with Server(tmp_path, *options, 0) as server:
@@ -79,17 +76,25 @@ def test_the_second_host_follows_the_server_through_a_cancellation_to_its_end(op
         assert second.wait(60) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("name", ["127.0.0.1", socket.gethostname()], ids=["loopback", "own name"])
 def test_hosts_listen_only_on_the_coordinator_s_interface(options, tmp_path, name):
     address = socket.gethostbyname(name)
-    at = options.index("--coordinator") + 1
-    options[at] = options[at].replace("127.0.0.1", address)
+    index = options.index("--coordinator") + 1
+    options[index] = options[index].replace("127.0.0.1", address)
     with host("serve", *options, 1) as second, Server(tmp_path, *options, 0) as server:
-        sockets = [one for process in (server.process, second) for one in psutil.Process(process.pid).net_connections()]
-        listening = [one.laddr for one in sockets if one.status == "LISTEN" and f":{one.laddr.port}/" not in server.url]
+        sockets = [
+            connection
+            for process in (server.process, second)
+            for connection in psutil.Process(process.pid).net_connections()
+        ]
+        listening = [
+            connection.laddr
+            for connection in sockets
+            if connection.status == "LISTEN" and f":{connection.laddr.port}/" not in server.url
+        ]
         assert len(listening) >= 3  # the coordinator, and each host's collectives
-        assert {one.ip.removeprefix("::ffff:") for one in listening} == {address}
+        assert {address.ip.removeprefix("::ffff:") for address in listening} == {address}
 
 
 @pytest.mark.parametrize(
@@ -117,13 +122,16 @@ main()
 """
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("failing", ["0", "1", "01"])
 def test_a_step_that_fails_on_any_host_ends_all_with_one_message(options, tmp_path, failing):
     logs = [tmp_path / f"{index}.log" for index in range(2)]
     command = [sys.executable, "-c", _FAILING.format(failing), "serve", "--port", "0", *map(str, options)]
     with contextlib.ExitStack() as stack:
-        hosts = [subprocess.Popen([*command, str(at)], stderr=stack.enter_context(logs[at].open("w"))) for at in (0, 1)]
+        hosts = [
+            subprocess.Popen([*command, str(index)], stderr=stack.enter_context(logs[index].open("w")))
+            for index in (0, 1)
+        ]
         for process in hosts:
             stack.callback(process.kill)
         wait_until(lambda: "Serving at" in logs[0].read_text(), seconds=600)

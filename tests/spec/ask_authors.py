@@ -49,9 +49,9 @@ def ask_eagle(folder, target, states, root):
         hidden, past = model(hidden, input_ids=torch.tensor([tokens]), past_key_values=past, use_cache=True)
         odds = likeliest(model.lm_head(model.norm(hidden[0, -1])), model.d2t + torch.arange(len(model.d2t)), 4)
         found[" ".join(map(str, path))] = odds
-        for token, own in odds.items():
-            if chance * own > 0.01 and len(path) < 8:
-                visit([*path, token], chance * own, hidden[:, -1:], [token], past)
+        for token, given_parent in odds.items():
+            if chance * given_parent > 0.01 and len(path) < 8:
+                visit([*path, token], chance * given_parent, hidden[:, -1:], [token], past)
 
     taps = sorted((2, LAYERS // 2, LAYERS - 3))  # where their modeling_llama_kv.py collects states
     visit([root], 1, torch.cat([states[tap] for tap in taps], dim=-1), [*PROMPT[1:], root], None)

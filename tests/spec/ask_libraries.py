@@ -30,8 +30,12 @@ def likeliest(logits, offsets, count):
 def tree_of(odds_after, path, chance=1):
     """The odds after each path that has a chance of 2%, by its tokens."""
     found = {" ".join(map(str, path)): (odds := odds_after(path))}
-    for token, own in odds.items():
-        found |= tree_of(odds_after, [*path, token], chance * own) if chance * own > 0.02 and len(path) < 9 else {}
+    for token, given_parent in odds.items():
+        found |= (
+            tree_of(odds_after, [*path, token], chance * given_parent)
+            if chance * given_parent > 0.02 and len(path) < 9
+            else {}
+        )
     return found
 
 

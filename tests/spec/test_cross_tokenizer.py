@@ -60,7 +60,7 @@ def test_the_window_is_the_end_of_the_text(length):
 @pytest.fixture(scope="module")
 def model(model):
     """It goes mostly by its last token, so it guesses well from pieces that end in that token's id."""
-    layers = tuple(replace(one, attention_out=one.attention_out * 0.02) for one in model.params.layers)
+    layers = tuple(replace(layer, attention_out=layer.attention_out * 0.02) for layer in model.params.layers)
     return replace(model, params=replace(model.params, layers=layers))
 
 
@@ -88,7 +88,9 @@ def test_a_slot_holds_what_a_prefill_of_its_pieces_would(model, drafter, steps):
 
     text = greedy_rows(slots.pieces.tolist(), drafter.capacity)
     fresh = prefill_chunk(drafter.model, text, drafter.model.empty_cache(3, drafter.capacity), slots.cache.lengths, 96)
-    ours, theirs = (np.asarray(one.cache.pools[0]).reshape(2, 2, 2, 3, drafter.capacity, -1) for one in (slots, fresh))
+    ours, theirs = (
+        np.asarray(state.cache.pools[0]).reshape(2, 2, 2, 3, drafter.capacity, -1) for state in (slots, fresh)
+    )
     for row, length in enumerate(slots.cache.lengths[:2]):
         np.testing.assert_array_equal(ours[:, :, :, row, :length], theirs[:, :, :, row, :length])
         whole = in_pieces(drafter.vocabulary, state.sequences.tokens[row, : state.sequences.lengths[row]])

@@ -30,7 +30,7 @@ def verdict(successors, probabilities):
     return Verdict(None, None, jnp.pad(jnp.array([successors]), padding), jnp.pad(jnp.array([probabilities]), padding))
 
 
-def test_it_copies_from_the_longest_match_and_not_the_latest():
+def test_lookup_copies_from_the_longest_match_and_not_the_latest():
     assert paths(EMPTY, [1, 2, 3, 4, 50, 51, 52, 9, 4, 60, 1, 2, 3, 4])[:3] == [[50], [50, 51], [50, 51, 52]]
 
 

@@ -52,7 +52,7 @@ def rows(prompts=PROMPTS, temperature=0.0):
     return sequences.with_settings(rule=rule)
 
 
-def test_its_cache_equals_the_target_s_after_skipping_and_catching_up(model):
+def test_the_draft_model_s_cache_equals_the_target_s_after_skipping_and_catching_up(model):
     small = sharpened(model, 10)
     state = start(model, small, rows())
     for draft_cost, steps in [(0.05, 4), (100, 3), (0.05, 2), (100, 40), (0.05, 3)]:
@@ -83,14 +83,14 @@ def test_the_chances_down_a_branching_tree_follow_the_model(model, oracle):
 
 
 @pytest.mark.parametrize("temperature", [0.0, 10.0])
-def test_it_shares_the_target_s_noise(model, temperature):
+def test_the_draft_model_shares_the_target_s_noise(model, temperature):
     model = sharpened(model, 20)
     state = advance(model, model, start(model, model, rows(temperature=temperature)), cpu_like(2, 0.02))
     assert state.stats.accepted[:, 0].sum() > 0.75 * state.sequences.steps.sum()
     assert (state.sequences.steps < WIDTH / 3).all()  # lookup alone takes over 120
 
 
-def test_it_stops_when_unsure_and_skips_a_long_copy(model):
+def test_the_draft_model_stops_when_unsure_and_skips_a_long_copy(model):
     passes = {}
     for name, factor in (("sure", 30), ("unsure", 0.01)):
         small = sharpened(model, factor)
@@ -123,7 +123,7 @@ def test_on_a_gpu_the_draft_model_catches_up_between_steps(model):
     behind = replace(state.draft.cache, lengths=jnp.zeros(2, jnp.int32))
     lagging = state._replace(draft=state.draft._replace(cache=behind))
     assert propose(target, lagging).lags
-    actual, expected = (advance(target, target, one, CPU).sequences for one in (lagging, state))
+    actual, expected = (advance(target, target, begun, CPU).sequences for begun in (lagging, state))
     np.testing.assert_array_equal(actual.tokens, expected.tokens)
     assert (actual.steps < WIDTH // 3).all()  # sampled text leaves lookup nothing
 

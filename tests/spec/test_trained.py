@@ -123,7 +123,6 @@ def limited(sequences, length):
 
 
 @pytest.mark.parametrize("kind", ["DFlash", pytest.param("EAGLE-3", marks=pytest.mark.slow)])
-@pytest.mark.slow
 def test_the_answers_are_unchanged_in_a_batch_and_from_the_disk(target, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(draft_policy, "measured_costs", free_costs)
     folder = write_speculator(tmp_path / "drafter", kind)

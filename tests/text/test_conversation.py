@@ -26,7 +26,7 @@ def with_template(folder, template):
 
 
 @pytest.mark.parametrize(
-    ("each", "expected"),
+    ("message_template", "expected"),
     [
         (SHOW, "s0 s1 u2 a3 s4 u5 "),
         (f"{{% if loop.first or m.role != 'system' %}}{SHOW}{{% endif %}}", "s0\n\n1\n\n4 u2 a3 u5 "),
@@ -35,8 +35,8 @@ def with_template(folder, template):
     ],
     ids=["shows all", "drops later ones", "refuses later ones", "refuses any"],
 )
-def test_every_system_and_developer_message_reaches_the_model(editable, each, expected):
-    tokenizer = with_template(editable, f"{{% for m in messages %}}{each}{{% endfor %}}")
+def test_every_system_and_developer_message_reaches_the_model(editable, message_template, expected):
+    tokenizer = with_template(editable, f"{{% for m in messages %}}{message_template}{{% endfor %}}")
     assert prompt_of(tokenizer, MESSAGES)[0] == expected
 
 
@@ -48,7 +48,7 @@ ALTERNATES = "{{ raise_exception('no') if m.role == 'user' and not loop.first an
 
 
 @pytest.mark.parametrize(
-    ("each", "expected"),
+    ("message_template", "expected"),
     [
         (SHOW + EACH_CALL.replace("MOST", "9"), "u2 a f1 g1 tF tG u5 "),
         (SHOW + EACH_CALL.replace("MOST", "1"), "u2 a f1 tF a g1 tG u5 "),
@@ -62,8 +62,10 @@ ALTERNATES = "{{ raise_exception('no') if m.role == 'user' and not loop.first an
     ],
     ids=["shows all", "shows one call", "shows no call", "only asks for tags", "refuses a user after a result"],
 )
-def test_every_earlier_call_and_result_reaches_the_model(editable, each, expected):
-    tokenizer = with_template(editable, f"{{{{ tools or '' }}}}{{% for m in messages %}}{each}{{% endfor %}}")
+def test_every_earlier_call_and_result_reaches_the_model(editable, message_template, expected):
+    tokenizer = with_template(
+        editable, f"{{{{ tools or '' }}}}{{% for m in messages %}}{message_template}{{% endfor %}}"
+    )
     assert prompt_of(tokenizer, HISTORY)[0] == expected
 
 

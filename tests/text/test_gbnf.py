@@ -79,7 +79,7 @@ def test_a_random_grammar_allows_just_its_sentences(seed):
         (JSON, ['{"a": [1, {"b\\n": true}]\n  }'], ['{"a": [1,]}']),
     ],
 )
-def test_sentences(grammar, sentences, others):
+def test_a_grammar_accepts_just_its_sentences(grammar, sentences, others):
     constraint = constraint_for("no tools", grammar=grammar)
     assert [text for text in sentences + others if allows(constraint, text)] == sentences
 

@@ -38,7 +38,7 @@ def test_every_reply_that_a_grammar_allows_is_valid(name, demand):
     spec = ReplySpec(FUNCTIONS, must_call=" or " not in demand, parallel_calls=demand != "one call")
     has_answer = "JSON" in demand
     rng = random.Random(0)
-    schemas = {one.name: one.parameters for one in FUNCTIONS}
+    schemas = {function.name: function.parameters for function in FUNCTIONS}
     constraint = constraint_for(name, spec, json_schema=ANSWER if has_answer else None)
     counts = []
     for attempt in range(12):

@@ -39,7 +39,7 @@ def test_each_way_in_refuses_one_after_tokenizing_little_of_it(llm, tokenized):
     assert sum(tokenized) < 200_000
 
 
-def test_one_that_is_truncated_keeps_the_tokens_that_the_whole_would_end_in(llm, tokenized):
+def test_a_truncated_prompt_keeps_the_tokens_that_the_whole_would_end_in(llm, tokenized):
     text = HUGE[:200_000]
     params = SamplingParams(truncate_prompt_tokens=-1)
     prompts = [text, [{"role": "user", "content": text}]]

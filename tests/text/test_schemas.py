@@ -282,7 +282,7 @@ def test_an_answer_cannot_pass_for_a_llama_call_with_unchecked_arguments():
         ({}, "NaN", "not JSON"),
     ],
 )
-def test_the_validator(schema, text, fault):
+def test_the_validator_accepts_valid_replies_and_names_faults(schema, text, fault):
     found = Validator(normalized(schema)).fault_in_text(text)
     assert found is None if fault is None else re.search(fault, found)
 

@@ -84,8 +84,12 @@ def test_an_example_past_the_context_is_refused(read):
 
 def test_a_reply_is_framed_as_its_template_frames_it(editable):
     """The template opens the thought in the prompt, and ends a turn with another token than the tokenizer's."""
-    each = "{{ m.role }}:{{ '[' + (m.reasoning_content or '') + ']' if m.role == 'assistant' }}{{ m.content }}<s>\n"
-    template = f"{{% for m in messages %}}{each}{{% endfor %}}{{{{ 'assistant:[' if add_generation_prompt }}}}"
+    message_template = (
+        "{{ m.role }}:{{ '[' + (m.reasoning_content or '') + ']' if m.role == 'assistant' }}{{ m.content }}<s>\n"
+    )
+    template = (
+        f"{{% for m in messages %}}{message_template}{{% endfor %}}{{{{ 'assistant:[' if add_generation_prompt }}}}"
+    )
     edit_json(editable / "tokenizer_config.json", chat_template=template)
     tokenizer = require_tokenizer(open_source(editable))
     thinking = [{"role": "user", "content": "B"}, {"role": "assistant", "content": "b", "reasoning": "hm"}]
@@ -100,7 +104,7 @@ def test_an_example_s_tools_reach_its_prompt(editable, tmp_path):
     tokenizer = require_tokenizer(open_source(editable))
     (tmp_path / "data.jsonl").write_text(text)
     examples = examples_of(DataFile(tmp_path / "data.jsonl"), tokenizer, prompts_only=False)
-    assert [tokenizer.decode(one.prompt) for one in examples] == ["f a", "f b"]
+    assert [tokenizer.decode(example.prompt) for example in examples] == ["f a", "f b"]
 
 
 def test_a_control_token_in_the_data_is_text(read):
@@ -130,8 +134,10 @@ def test_bad_data_names_its_line_before_anything_is_written(tiny, tmp_path, line
 
 
 def test_a_thought_that_the_template_would_drop_is_learned_as_it_is_written(editable):
-    each = "{{ m.role }}:{{ m.content.split('</think>')[-1] }}<s>"
-    template = f"{{% for m in messages %}}{each}{{% endfor %}}{{{{ 'assistant:' if add_generation_prompt }}}}"
+    message_template = "{{ m.role }}:{{ m.content.split('</think>')[-1] }}<s>"
+    template = (
+        f"{{% for m in messages %}}{message_template}{{% endfor %}}{{{{ 'assistant:' if add_generation_prompt }}}}"
+    )
     edit_json(editable / "tokenizer_config.json", chat_template=template)
     tokenizer = require_tokenizer(open_source(editable))
     answer = "<think>hm</think>a"

@@ -21,6 +21,7 @@ from jaxinfer.train.student import StudentObjective
 from jaxinfer.train.teacher import STATE_TYPE, Teacher, TeacherOutput
 from tests.drafting import greedy_rows
 from tests.families import SETTINGS
+from tests.marks import slow_unless
 
 TOKENS = np.random.default_rng(0).integers(2, 258, 60).tolist()
 EXAMPLES = [Example(tuple(TOKENS[:9]), tuple(TOKENS[9:35])), Example(tuple(TOKENS[35:40]), tuple(TOKENS[40:]))]
@@ -32,7 +33,7 @@ def teacher_outputs(folder, taps):
 
 
 def batch_of(objective, outputs):
-    return jax.tree.map(lambda one: one[None], objective.row(outputs, np.random.default_rng(0)))
+    return jax.tree.map(lambda array: array[None], objective.row(outputs, np.random.default_rng(0)))
 
 
 def test_teacher_outputs_hold_transformers_hidden_states(tiny, oracle):
@@ -47,7 +48,7 @@ def test_a_student_s_loss_is_hinton_s(tiny, oracle):
     total, count = jax.jit(objective.loss)(objective.first_params(), objective.fixed, batch_of(objective, outputs))
 
     expected = 0
-    for tokens in (torch.tensor(one.tokens, dtype=int) for one in outputs):
+    for tokens in (torch.tensor(output.tokens, dtype=int) for output in outputs):
         with torch.no_grad():
             output = oracle(tokens[None, :-1], output_hidden_states=True)
             ours = oracle.lm_head(oracle.model.norm(output.hidden_states[1][0]))
@@ -64,11 +65,11 @@ def test_every_reply_token_reaches_the_loss(tiny, lengths):
     outputs = [TeacherOutput(np.arange(size), size // 2, np.zeros((size, 72), STATE_TYPE)) for size in lengths]
     rows = [objective.row(group, np.random.default_rng(0)) for group in objective.group(outputs)]
     assert sorted(np.concatenate([row.following[row.in_reply] for row in rows])) == sorted(
-        np.concatenate([one.tokens[one.reply_start :] for one in outputs])
+        np.concatenate([output.tokens[output.reply_start :] for output in outputs])
     )
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", SETTINGS)
 def test_examples_that_share_a_row_do_not_see_each_other(written, family):
     layers = list(range(SETTINGS[family].get("num_hidden_layers", 2)))
@@ -78,7 +79,7 @@ def test_examples_that_share_a_row_do_not_see_each_other(written, family):
     assert abs(total / count) < 1e-4
 
 
-@pytest.mark.parametrize("quant", [pytest.param(one, marks=[pytest.mark.slow] * (one != "int4")) for one in QUANTS])
+@pytest.mark.parametrize("quant", [pytest.param(quant, marks=slow_unless(quant == "int4")) for quant in QUANTS])
 def test_qat_starts_from_rounding_and_exports_what_it_simulates(tiny, quant):
     info = CheckpointInfo.read(open_source(tiny))
     kind = FORMATS[quant]
@@ -86,7 +87,7 @@ def test_qat_starts_from_rounding_and_exports_what_it_simulates(tiny, quant):
     objective = QatObjective(info, kind, 64)
     stored = info.storage.open()
     first = objective.first_params()
-    moved = jax.tree.map(lambda one: one * random.uniform(0.5, 1.5, one.shape).astype(np.float32), first)
+    moved = jax.tree.map(lambda weight: weight * random.uniform(0.5, 1.5, weight.shape).astype(np.float32), first)
     exported = objective.export(moved)
     for spec in (spec for spec in specs(objective.config) if not spec.is_float32):
         rounded = join(stored.pieces(spec), spec, kind, "float32").dequantize()

@@ -28,9 +28,9 @@ class KilledError(Exception):
     pass
 
 
-def killed(train, out, training, stage, at, **settings):
+def killed(train, out, training, stage, index, **settings):
     def progress(name, done, total):
-        if (name, done) == (stage, at):
+        if (name, done) == (stage, index):
             raise KilledError
 
     with pytest.raises(KilledError):
@@ -63,11 +63,13 @@ def checksums(folder):
 def divergence(oracle, folder, **settings):
     model = jaxinfer.load(folder, **settings)
     tokens = [Tokenizer.from_file(str(folder / "tokenizer.json")).encode(UNSEEN).ids]
-    ours, theirs = (log_softmax(one, -1) for one in (jaxinfer.logits(model, tokens), torch_logits(oracle, tokens)))
+    ours, theirs = (
+        log_softmax(logits, -1) for logits in (jaxinfer.logits(model, tokens), torch_logits(oracle, tokens))
+    )
     return np.sum(np.exp(theirs) * (theirs - ours), -1).mean()
 
 
-def test_a_drafter(tiny, sums, tmp_path, caplog, monkeypatch):
+def test_a_drafter_is_distilled(tiny, sums, tmp_path, caplog, monkeypatch):
     train = functools.partial(jaxinfer.distill_drafter, tiny, sums, guesses=3, layers=1)
     made = train_twice(train, tmp_path, replace(SHORT, steps=120), caplog)
     whole, resumed = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "resumed"))
@@ -89,7 +91,7 @@ def test_a_drafter(tiny, sums, tmp_path, caplog, monkeypatch):
     assert drafted.stats.steps < 0.8 * plain.stats.steps
 
 
-def test_a_student(tiny, oracle, sums, tmp_path, caplog):
+def test_a_student_is_distilled(tiny, oracle, sums, tmp_path, caplog):
     train = functools.partial(jaxinfer.distill_student, tiny, sums, layers=[0])
     made = train_twice(train, tmp_path, replace(SHORT, learning_rate=0.02), caplog)
     assert checksums(tmp_path / "whole") == checksums(tmp_path / "resumed")
@@ -99,8 +101,7 @@ def test_a_student(tiny, oracle, sums, tmp_path, caplog):
     assert len(jaxinfer.load(tmp_path / "whole").params.layers) == 1
 
 
-@pytest.mark.slow
-def test_qat(tiny, oracle, sums, tmp_path, caplog):
+def test_quantization_aware_training_writes_a_checkpoint(tiny, oracle, sums, tmp_path, caplog):
     train = functools.partial(jaxinfer.quantize, tiny, quant="int4", method="qat", data=sums)
     made = train_twice(train, tmp_path, replace(SHORT, learning_rate=3e-3), caplog)
     assert checksums(tmp_path / "whole") == checksums(tmp_path / "resumed")
@@ -186,7 +187,7 @@ def test_bad_settings_are_named(settings, message):
         Training(**settings)
 
 
-@pytest.mark.slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_can_be_trained_each_way(written, sums, tmp_path, family):
     folder, oracle = written(family)

@@ -77,8 +77,8 @@ def supported_instruction_sets() -> list[InstructionSet]:
 def build_library(isa: InstructionSet) -> Path:
     """Returns the shared library for `isa`, compiling it unless an earlier process has."""
     layouts = " ".join(
-        f'LAYOUT("{name}", {one.element}, {one.group}, {one.scale}, {one.has_minimums:d}, {one.block})'
-        for name, one in LAYOUTS.items()
+        f'LAYOUT("{name}", {kind.element}, {kind.group}, {kind.scale}, {kind.has_minimums:d}, {kind.block})'
+        for name, kind in LAYOUTS.items()
     )
     flags = [*COMMON_FLAGS, f"-DJAXINFER_LAYOUTS={layouts}", *isa.flags, *(feature.flag for feature in isa.features)]
     sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]

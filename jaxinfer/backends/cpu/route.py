@@ -105,7 +105,7 @@ class NativeRoute(Route):
         if not isinstance(weight, Quantized):
             return self._kernel("linear", result)(*arguments, weight, **attributes)
         others = weight.zeros, weight.minimums, weight.block_scales, weight.block_minimums
-        arrays = weight.codes, weight.scales, *(_optional(one, jnp.uint8) for one in others), weight.row_scales
+        arrays = weight.codes, weight.scales, *(_optional(array, jnp.uint8) for array in others), weight.row_scales
         return self._kernel("quantized_linear", result)(*arguments, *arrays, layout=weight.format.layout, **attributes)
 
     def linear(self, rows: MatmulInput, weight: Array) -> Array:
@@ -158,14 +158,14 @@ class NativeRoute(Route):
     def mix_experts(self, outputs: Array, picks: ExpertPicks, start: Array) -> Array:
         return self._kernel("mix_experts", _floats(*start.shape))(outputs, picks.experts, picks.weights, start)
 
-    def pack_factors(self, factors: Factors, spans: np.ndarray, run_ends: np.ndarray) -> PackedFactors:
-        return PackedFactors(factors.a, factors.b.swapaxes(1, 2), spans, run_ends)
+    def pack_factors(self, factors: Factors, spans: np.ndarray, segment_ends: np.ndarray) -> PackedFactors:
+        return PackedFactors(factors.a, factors.b.swapaxes(1, 2), spans, segment_ends)
 
-    def add_lora(self, y: Array, rows: MatmulInput, factors: Factors | PackedFactors, slots: Array | None) -> Array:
-        if slots is None or isinstance(factors, Factors):
-            return super().add_lora(y, rows, factors, slots)
+    def add_lora(self, y: Array, rows: MatmulInput, factors: Factors | PackedFactors, indices: Array | None) -> Array:
+        if indices is None or isinstance(factors, Factors):
+            return super().add_lora(y, rows, factors, indices)
         kernel = self._kernel("add_lora", _floats(*y.shape), input_output_aliases={0: 0})
-        return kernel(y, *_inputs(rows), jnp.where(rows.live, slots, -1), *factors, epsilon=np.float32(rows.epsilon))
+        return kernel(y, *_inputs(rows), jnp.where(rows.live, indices, -1), *factors, epsilon=np.float32(rows.epsilon))
 
     def split_heads(
         self, qkv: Array, kv_heads: int, rope_inputs: RopeInputs, live: Array, dtype: str = "float32"
@@ -184,9 +184,9 @@ class NativeRoute(Route):
         kernel = self._kernel("attention", _floats(*tree.queries.shape))
         return kernel(*arguments, scale=np.float32(scoring.scale), window=np.int64(scoring.window or UNLIMITED))
 
-    def write_pages(self, pool: Array, entries: Array, slots: Array) -> Array:
+    def write_pages(self, pool: Array, entries: Array, addresses: Array) -> Array:
         written = ShapeDtypeStruct(pool.shape, pool.dtype)
-        return self._kernel("write_pages", written, input_output_aliases={0: 0})(pool, entries, slots)
+        return self._kernel("write_pages", written, input_output_aliases={0: 0})(pool, entries, addresses)
 
     def convolve(self, inputs: Array, taps: Array, weights: Array, live: Array) -> Array:
         return self._kernel("convolve", _floats(*live.shape, inputs.shape[-1]))(inputs, taps, live, weights)

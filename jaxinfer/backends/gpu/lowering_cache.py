@@ -42,7 +42,7 @@ def _call(kernel: Any, arrays: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if not jax.sharding.get_abstract_mesh().empty:  # an export is for one device
         return kernel(*arrays, **options)
     named = {
-        name: value for name, value in options.items() if any(hasattr(one, "shape") for one in jax.tree.leaves(value))
+        name: value for name, value in options.items() if any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(value))
     }
     static = tuple((name, value) for name, value in options.items() if name not in named)
     leaves, tree = jax.tree.flatten((arrays, named))

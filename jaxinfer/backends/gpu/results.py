@@ -71,7 +71,11 @@ class TrialResults:
                 self.tuned = saved.tuned | self.tuned
                 for operation, others in saved.of.items():
                     self.of[operation] = others | self.of.get(operation, {})
-                rows = [[to_json(operation), *one] for operation, each in self.of.items() for one in each.values()]
+                rows = [
+                    [to_json(operation), *result]
+                    for operation, by_kernel in self.of.items()
+                    for result in by_kernel.values()
+                ]
                 tuned = [[to_json(operation), kernel] for operation, kernel in self.tuned.items()]
                 stored = {"version": _FORMAT_VERSION, "results": rows, "tuned": tuned, "graphed": sorted(self.graphed)}
                 write_cached(self.path, json.dumps(stored).encode())

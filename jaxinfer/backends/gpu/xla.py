@@ -43,15 +43,19 @@ class GpuRoute(Route):
         outputs = weight.shape[0] // picks.total
 
         def multiply(expert: Array, x: Array) -> Array:
-            own = _matrix_of(weight, expert, picks.total)
+            matrix = _matrix_of(weight, expert, picks.total)
             inputs = MatmulInput(x, jnp.ones(len(x), bool))
-            return self.quantized_linear(inputs, own, dtype) if isinstance(own, Quantized) else self.linear(inputs, own)
+            return (
+                self.quantized_linear(inputs, matrix, dtype)
+                if isinstance(matrix, Quantized)
+                else self.linear(inputs, matrix)
+            )
 
         def one_pick(expert: Array, x: Array) -> Array:
-            own = _matrix_of(weight, expert, picks.total)
-            if isinstance(own, Quantized):
-                return _unpack_and_multiply(x[None].astype(dtype), own)[0]
-            return jnp.sum(own.astype(jnp.float32) * x.astype(own.dtype).astype(jnp.float32), axis=1)
+            matrix = _matrix_of(weight, expert, picks.total)
+            if isinstance(matrix, Quantized):
+                return _unpack_and_multiply(x[None].astype(dtype), matrix)[0]
+            return jnp.sum(matrix.astype(jnp.float32) * x.astype(matrix.dtype).astype(jnp.float32), axis=1)
 
         if len(chosen) > picks.total:
             return layers.each_expert(x, picks, outputs, multiply)
@@ -69,7 +73,9 @@ class GpuRoute(Route):
 
     def convolve(self, inputs: Array, taps: Array, weights: Array, live: Array) -> Array:
         rows = jnp.arange(len(inputs))[:, None]
-        return jax.nn.silu(functools.reduce(jnp.add, (inputs[rows, taps[..., at]] * w for at, w in enumerate(weights))))
+        return jax.nn.silu(
+            functools.reduce(jnp.add, (inputs[rows, taps[..., index]] * w for index, w in enumerate(weights)))
+        )
 
     def sample(
         self,
@@ -113,16 +119,16 @@ def _log_sum_exp(x: Array) -> Array:
 
 
 def _matrix_of(weight: Any, expert: Array, total: int) -> Any:
-    def own(array: Array, axis: int = 0) -> Array:
+    def of_expert(array: Array, axis: int = 0) -> Array:
         by_expert = array.reshape(*array.shape[:axis], total, -1, *array.shape[axis + 1 :])
         return lax.dynamic_index_in_dim(by_expert, expert, axis, keepdims=False)
 
     if not isinstance(weight, Quantized):
-        return own(weight)
-    codes = own(weight.codes)
-    row_scales = own(weight.row_scales)
+        return of_expert(weight)
+    codes = of_expert(weight.codes)
+    row_scales = of_expert(weight.row_scales)
     shape = (weight.shape[0] // total, weight.shape[1])
-    return weight.with_arrays(functools.partial(own, axis=1), codes=codes, row_scales=row_scales, shape=shape)
+    return weight.with_arrays(functools.partial(of_expert, axis=1), codes=codes, row_scales=row_scales, shape=shape)
 
 
 def extra_factors(weight: Quantized) -> ExtraFactors:
@@ -145,6 +151,6 @@ def _unpack_and_multiply(x: Array, weight: Quantized) -> Array:
         planes = [plane + minimums[..., None] for plane in planes]
 
     x = jnp.pad(x, [(0, 0), (0, groups * kind.group - x.shape[1])]).reshape(len(x), groups, -1, len(planes))
-    products = [sum(plane * row[..., at].astype(jnp.float32) for at, plane in enumerate(planes)) for row in x]
+    products = [sum(plane * row[..., index].astype(jnp.float32) for index, plane in enumerate(planes)) for row in x]
     sums = lax.reduce(products, [jnp.float32(0)] * len(x), lambda a, b: list(map(jnp.add, a, b)), (1, 2))
     return jnp.stack(sums) * weight.row_scales

@@ -113,17 +113,20 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
     return output.transpose(0, 3, 1, 2, 4).reshape(tree.queries.shape)
 
 
-def write_pages(pool: Array, entries: Array, slots: Array) -> Array:
-    """Stores [layers, 2, tokens, kv_heads, head_size] at page * page_size + offset. A negative slot skips its token."""
+def write_pages(pool: Array, entries: Array, addresses: Array) -> Array:
+    """Stores [layers, 2, tokens, kv_heads, head_size] at addresses of page * page_size + offset.
+
+    A negative address skips its token.
+    """
     flat = pool.reshape(-1, pool.shape[-1])
-    rows = jax.vmap(lambda layer: _pool_rows(pool, layer, slots))(jnp.arange(len(pool), dtype=jnp.int32))
-    rows = jnp.where(slots[:, None] >= 0, rows, len(flat))
+    rows = jax.vmap(lambda layer: _pool_rows(pool, layer, addresses))(jnp.arange(len(pool), dtype=jnp.int32))
+    rows = jnp.where(addresses[:, None] >= 0, rows, len(flat))
     return flat.at[rows].set(entries.view(pool.dtype), mode="drop").reshape(pool.shape)
 
 
-def _pool_rows(pool: Array, layer: Array, slots: Array) -> Array:
+def _pool_rows(pool: Array, layer: Array, addresses: Array) -> Array:
     """[...] -> [2, ..., kv_heads] rows of the flattened pool. XLA transposes a pool indexed on an inner axis."""
     _, _, kv_heads, pages, page_size, _ = pool.shape
-    sides = jnp.arange(2, dtype=jnp.int32).reshape(2, *[1] * slots.ndim, 1)
+    sides = jnp.arange(2, dtype=jnp.int32).reshape(2, *[1] * addresses.ndim, 1)
     heads = (layer * 2 + sides) * kv_heads + jnp.arange(kv_heads, dtype=jnp.int32)
-    return heads * pages * page_size + slots[..., None]
+    return heads * pages * page_size + addresses[..., None]

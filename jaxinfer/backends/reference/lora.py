@@ -13,10 +13,10 @@ class Factors(NamedTuple):
 class PackedFactors(NamedTuple):
     """Several adapters' factors for a stacked matrix, laid out for a kernel that skips their padding.
 
-    A run is the outputs of one of the stacked matrices. It uses only a span of the width, and b is zero elsewhere.
+    A segment is the outputs of one of the stacked matrices. It uses only a span of the width, and b is zero elsewhere.
     """
 
     a: Any  # [adapters, width, inputs]
     b: Any  # [adapters, width, outputs]
-    spans: Any  # int32 [adapters, runs, 2]: where each begins and ends
-    run_ends: Any  # int32 [runs]: the output after each run's last
+    spans: Any  # int32 [adapters, segments, 2]: where each begins and ends
+    segment_ends: Any  # int32 [segments]: the output after each segment's last

@@ -39,8 +39,8 @@ def _stated(source: Source, settings: Settings) -> dict[str, Any]:
     """The quantization_config, or the same from a file in which some tool keeps it."""
     stated = settings.section("quantization_config") or settings.section("compression_config")
     if source.has("hf_quant_config.json") and str(stated.get("quant_method", "modelopt")).startswith("modelopt"):
-        file = Settings(own := source.read_json("hf_quant_config.json"))
-        stated = stated | (file.section("quantization") or own)
+        file = Settings(content := source.read_json("hf_quant_config.json"))
+        stated = stated | (file.section("quantization") or content)
         return (
             stated | {"quant_method": "modelopt"} if stated.get("quant_algo") else {}
         )  # or only the cache is quantized
@@ -49,8 +49,12 @@ def _stated(source: Source, settings: Settings) -> dict[str, Any]:
     if source.has("quantize_config.json"):  # early GPTQ checkpoints
         return {"quant_method": "gptq"} | source.read_json("quantize_config.json")
     if source.has("quant_config.json"):  # early AWQ ones
-        own = source.read_json("quant_config.json")
-        return {"quant_method": "awq", "bits": own.get("w_bit"), "group_size": own.get("q_group_size")} | own
+        content = source.read_json("quant_config.json")
+        return {
+            "quant_method": "awq",
+            "bits": content.get("w_bit"),
+            "group_size": content.get("q_group_size"),
+        } | content
     if settings.get("quantization"):
         raise ModelError("config.json: MLX's quantization is not supported; choose the original model, with --quant")
     return {}
@@ -62,7 +66,7 @@ def _exceptions(settings: Settings) -> Iterator[str]:
         settings.get(key, [])
         for key in ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "dynamic")
     )
-    for entry in (str(one) for listed in lists if isinstance(listed, list | dict) for one in listed):
+    for entry in (str(module) for listed in lists if isinstance(listed, list | dict) for module in listed):
         kind, marked, pattern = entry.replace("language_model.", "").partition(":")
         if entry in settings.section("dynamic") and kind != "-":
             continue

@@ -30,7 +30,7 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
     Settings(settings.section("sparsity_config")).expect("format", "dense")
     groups = Settings(settings.section("config_groups"))
     stated = [Settings(groups.section(name)).section("weights") for name in sorted(groups.unread)]
-    kinds = [_read_weights(Settings(one)) for one in stated if one]
+    kinds = [_read_weights(Settings(weights)) for weights in stated if weights]
     if not kinds:
         raise ModelError("config.json: quantization_config has no config_groups that quantize weights")
     blocks = [block for _, block in kinds if block]
@@ -41,7 +41,7 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
         return _read_fp4(module) if module.tensors["weight_packed"].dtype == "U8" else _read_words(module, blocks)
 
     parts = (f"weight{part}" for part in _PARTS)
-    is_shuffled = any(one.get("actorder") in (True, "group", "dynamic") for one in stated)
+    is_shuffled = any(weights.get("actorder") in (True, "group", "dynamic") for weights in stated)
     return QuantizationScheme(kinds[0][0], frozenset(parts), read, is_shuffled=is_shuffled)
 
 

@@ -120,7 +120,7 @@ def read_blocks(rows: np.ndarray, type_name: str, inputs: int) -> Quantized:
         if name == "zeros":
             arrays[name] = np.full(shape, 0x88, np.uint8)
         elif name in found:
-            own = found[name].reshape(outputs, -1)
-            own = np.pad(own, [(0, 0), (0, shape[name == "codes"] - own.shape[1])])
-            arrays[name] = own if name == "codes" else own.T
+            values = found[name].reshape(outputs, -1)
+            values = np.pad(values, [(0, 0), (0, shape[name == "codes"] - values.shape[1])])
+            arrays[name] = values if name == "codes" else values.T
     return Quantized(**arrays, shape=(outputs, inputs), format=kind)

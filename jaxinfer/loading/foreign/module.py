@@ -63,10 +63,10 @@ class QuantizationScheme(NamedTuple):
 
 def kernel_format(element: Element, group: int | None) -> Format:
     """The one with the largest groups that divide `group`. None stands for a whole row."""
-    offered = [one for one in LAYOUTS.values() if one.layout == f"{element}/{one.group}/float16"]
-    if fitting := [one for one in offered if (group or one.group) % one.group == 0]:
-        return max(fitting, key=lambda one: one.group)
-    smallest = min(one.group for one in offered)
+    offered = [kind for kind in LAYOUTS.values() if kind.layout == f"{element}/{kind.group}/float16"]
+    if fitting := [kind for kind in offered if (group or kind.group) % kind.group == 0]:
+        return max(fitting, key=lambda kind: kind.group)
+    smallest = min(kind.group for kind in offered)
     raise ModelError(f"{element} weights in groups of {group} are not supported; it takes a multiple of {smallest}")
 
 

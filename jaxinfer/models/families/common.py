@@ -115,7 +115,10 @@ def layers_of_type(settings: Settings, kind: str, otherwise: Callable[[int], boo
         return list(map(otherwise, range(count)))
     if not isinstance(stated, list) or len(stated) != count:
         raise ModelError(f"config.json: layer_types must list {count} layers, and is {stated!r:.80}")
-    return [Settings({"layer_types": one}).choice("layer_types", (kind, "full_attention")) == kind for one in stated]
+    return [
+        Settings({"layer_types": layer_type}).choice("layer_types", (kind, "full_attention")) == kind
+        for layer_type in stated
+    ]
 
 
 def with_window(config: Config, settings: Settings, otherwise: Callable[[int], bool], **attention: Any) -> Config:

@@ -108,7 +108,9 @@ def _full_heads(settings: Settings, sliding: list[bool]) -> dict[str, Any]:
         heads["num_key_value_heads"] = settings.count("num_global_key_value_heads")
     if settings.get("per_layer_config") is None:
         return heads
-    table = {key.lstrip("0") or "0": own for key, own in settings.section("per_layer_config").items() if own}
+    table = {
+        key.lstrip("0") or "0": of_layer for key, of_layer in settings.section("per_layer_config").items() if of_layer
+    }
     last = table.get(str(len(sliding) - 1), {})
     alike = {str(layer): last for layer, slides in enumerate(sliding) if last and not slides}
     if table != alike or not isinstance(last, dict) or last.keys() - {"head_dim", "num_key_value_heads"}:

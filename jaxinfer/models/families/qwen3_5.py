@@ -60,7 +60,7 @@ def read_dense(settings: Settings, mlp_key: str = "intermediate_size") -> Config
             f"is no multiple of linear_num_key_heads {delta.key_heads}"
         )
     interval = settings.count("full_attention_interval", 4)
-    linear = layers_of_type(settings, "linear_attention", lambda at: (at + 1) % interval > 0)
+    linear = layers_of_type(settings, "linear_attention", lambda index: (index + 1) % interval > 0)
     return altered(config, linear, mixer=delta)
 
 

@@ -26,11 +26,11 @@ def read_config(settings: Settings) -> Config:
     mixer = config.blocks[0].mixer
     assert isinstance(mixer, Attention)
 
-    has_rope = settings.get("no_rope_layers", [(at + 1) % interval for at in range(layers)])  # despite its name
+    has_rope = settings.get("no_rope_layers", [(index + 1) % interval for index in range(layers)])  # despite its name
     if not isinstance(has_rope, list) or len(has_rope) < layers:
         raise ModelError(f"config.json: no_rope_layers must list {layers} layers, and is {has_rope!r:.80}")
     no_rope = Rope((0.0,) * len(mixer.rope.frequencies))
-    return altered(config, [not one for one in has_rope[:layers]], mixer=replace(mixer, rope=no_rope))
+    return altered(config, [not rotates for rotates in has_rope[:layers]], mixer=replace(mixer, rope=no_rope))
 
 
 FAMILIES = {"smollm3": Family(read_config, _DEFAULTS, gguf_rotates_neighbours=True)}

@@ -31,8 +31,11 @@ class GemmaCalls(CallFormat):
                 reader.commit()
 
     def grammar(self, builder: GrammarBuilder, functions: Sequence[Function], *, parallel: bool) -> str:
-        each = (f"{builder.literal(f'call:{one.name}')} {arguments_grammar(builder, one)}" for one in functions)
-        call = builder.rule(f"({' | '.join(each)}) {builder.text(_CLOSING)}")
+        calls = (
+            f"{builder.literal(f'call:{function.name}')} {arguments_grammar(builder, function)}"
+            for function in functions
+        )
+        call = builder.rule(f"({' | '.join(calls)}) {builder.text(_CLOSING)}")
         return f"{call} ({builder.text(_OPENING)} {call})*" if parallel else call
 
 

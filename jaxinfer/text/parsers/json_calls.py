@@ -61,9 +61,11 @@ class JsonCalls(CallFormat):
         if self.is_list:
             more = f"({text(', ')} {call})*" if parallel else ""
             return f"{text('[')} {call} {more} {text(']' + self.closing)}"
-        one = f"{text(self.padding)} {call} {text(self.padding)} {text(self.closing)}"
+        whole_call = f"{text(self.padding)} {call} {text(self.padding)} {text(self.closing)}"
         newline = text("\n")
-        return f"{one} ({newline} {text(self.trigger)} {one})*" if parallel and self.trigger else one
+        return (
+            f"{whole_call} ({newline} {text(self.trigger)} {whole_call})*" if parallel and self.trigger else whole_call
+        )
 
 
 HERMES = JsonCalls(("<tool_call>",), "<tool_call>", "</tool_call>", padding="\n")  # Qwen 2.5 and 3

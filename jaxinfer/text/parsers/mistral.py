@@ -32,6 +32,9 @@ class MistralCalls(CallFormat):
     def grammar(self, builder: GrammarBuilder, functions: Sequence[Function], *, parallel: bool) -> str:
         text = builder.text
         between = f"({text('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)? {text('[ARGS]')}"
-        each = (f"{builder.literal(one.name)} {between} {arguments_grammar(builder, one)}" for one in functions)
-        call = builder.rule(" | ".join(each))
+        calls = (
+            f"{builder.literal(function.name)} {between} {arguments_grammar(builder, function)}"
+            for function in functions
+        )
+        call = builder.rule(" | ".join(calls))
         return f"{call} ({text(self.trigger)} {call})*" if parallel else call

@@ -65,10 +65,13 @@ class XmlCalls(CallFormat):
 
     def grammar(self, builder: GrammarBuilder, functions: Sequence[Function], *, parallel: bool) -> str:
         text = builder.text
-        each = (builder.literal(f"{one.name}>\n") + " " + parameters_grammar(builder, one) for one in functions)
+        calls = (
+            builder.literal(f"{function.name}>\n") + " " + parameters_grammar(builder, function)
+            for function in functions
+        )
         ending = text(f"{_END_FUNCTION}\n{_END_CALL}")
         next_call = text(f"\n{self.lead}{_FUNCTION}")
-        call = builder.rule(f"({' | '.join(each)}) {ending}")
+        call = builder.rule(f"({' | '.join(calls)}) {ending}")
         return f"{call} ({next_call} {call})*" if parallel else call
 
     def _parse_arguments(self, reader: Reader, schema: Mapping[str, Any]) -> Parse[None]:

@@ -44,7 +44,9 @@ class ReplyParser:
 
         # Decoding leaves special tokens out, and cannot tell a control token from its spelling.
         marks = {tag: tag for tag in REPLY_TAGS if tokenizer.special_id(tag) is not None}
-        marks |= {spelling: one for spelling, one in SYMBOLS.items() if spelling not in REPLY_TAGS or one in symbols}
+        marks |= {
+            spelling: symbol for spelling, symbol in SYMBOLS.items() if spelling not in REPLY_TAGS or symbol in symbols
+        }
         self.marks = {tokenizer.added[spelling]: marks[spelling] for spelling in marks.keys() & tokenizer.added.keys()}
 
         shown = {mark: tokenizer.decode([token]) for token, mark in self.marks.items() if len(mark) == 1}
@@ -161,8 +163,12 @@ class ReplyParser:
         reader = self._reader
         yield from self._parse_calls(self._formats)
         # Content that follows a grammar is all of the reply, and may quote a call.
-        tagged = [] if self._constrains_content and not reader.calls else [one for one in self._formats if one.openings]
-        openings = [opening for one in tagged for opening in one.openings]
+        tagged = (
+            []
+            if self._constrains_content and not reader.calls
+            else [call_format for call_format in self._formats if call_format.openings]
+        )
+        openings = [opening for call_format in tagged for opening in call_format.openings]
         while opening := (yield from reader.until(*openings, emit=Content, strip=True))[1]:
             reader.commit()
             if not (yield from self._parse_calls(tagged)):
@@ -172,8 +178,8 @@ class ReplyParser:
         """Reads calls in the first format that fits, and returns whether one did."""
         reader = self._reader
         before = self._reader.calls
-        for one in formats:
-            yield from one.parse(reader, self._functions)
+        for call_format in formats:
+            yield from call_format.parse(reader, self._functions)
             reader.rewind()
             if reader.calls > before:
                 yield from reader.skip_space()

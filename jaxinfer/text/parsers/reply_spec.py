@@ -42,4 +42,6 @@ class ReplySpec:
 def own_format(tokenizer: Tokenizer) -> CallFormat:
     if not tokenizer.knows_tools:
         return TAGGED_LIST
-    return next((one for sign, one in _FORMATS_BY_SIGN.items() if sign in tokenizer.template_text), LLAMA)
+    return next(
+        (call_format for sign, call_format in _FORMATS_BY_SIGN.items() if sign in tokenizer.template_text), LLAMA
+    )

@@ -20,7 +20,7 @@ def with_exclusive_branches(root: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(branches, list) or len(branches) > _MOST_BRANCHES or "anyOf" in schema:
             return schema
         known = [_Branch(branch, schema, root) for branch in branches]
-        narrowed = [one.excluding([other for other in known if other is not one]) for one in known]
+        narrowed = [shape.excluding([other for other in known if other is not shape]) for shape in known]
         return (
             schema if None in narrowed else {key: schema[key] for key in schema if key != "oneOf"} | {"anyOf": narrowed}
         )
@@ -73,7 +73,7 @@ def _without_siblings(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]
 
 def _types(schema: Mapping[str, Any]) -> set[str]:
     stated = [schema["type"]] if isinstance(schema.get("type"), str) else as_list(schema.get("type"))
-    return {"number" if one == "integer" else str(one) for one in stated} or _ANY_TYPE
+    return {"number" if type_name == "integer" else str(type_name) for type_name in stated} or _ANY_TYPE
 
 
 def _values(schema: Mapping[str, Any]) -> list[Any] | None:

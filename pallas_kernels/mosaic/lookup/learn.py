@@ -111,10 +111,10 @@ def _apply_update(target: Target, table: Table, updates: _Updates, index: Array)
     def write() -> None:
         entries = updates.entries
         candidates = Candidates.load(target, entries.tokens.at[index], entries.chances.at[index], table.successors)
-        _write_entry(target, table, place, [entries.tags[index, at] for at in range(3)], candidates)
+        _write_entry(target, table, place, [entries.tags[index, word] for word in range(3)], candidates)
 
 
 def _write_entry(target: Target, table: Table, place: Array, tag: list[Array], candidates: Candidates) -> None:
-    for at, word in enumerate(tag):
-        table.tags[place, at] = word
+    for index, word in enumerate(tag):
+        table.tags[place, index] = word
     candidates.store(target, table.tokens.at[place], table.chances.at[place], table.successors)

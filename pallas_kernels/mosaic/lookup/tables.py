@@ -63,6 +63,6 @@ def place_of(table: Table, tag: Sequence[Array]) -> Array:
 def look_up(target: Target, table: Table, tag: Sequence[Array]) -> Candidates:
     """Zeros, unless the tag's place holds that tag."""
     place = place_of(table, tag)
-    is_own = functools.reduce(jnp.logical_and, (table.tags[place, at] == word for at, word in enumerate(tag)))
+    is_own = functools.reduce(jnp.logical_and, (table.tags[place, index] == word for index, word in enumerate(tag)))
     found = Candidates.load(target, table.tokens.at[place], table.chances.at[place], table.successors)
     return Candidates(found.tokens * is_own.astype(jnp.int32), found.chances * is_own.astype(jnp.float32))

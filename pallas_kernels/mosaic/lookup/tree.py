@@ -182,7 +182,7 @@ class _Grower:
         parent = lax.div(candidate, settings.guesses)
         rank = lax.rem(candidate, settings.guesses)
         token = tree.candidate_tokens[parent, rank]
-        recent = [*(tree.recent[parent, at] for at in range(1, settings.group_tokens)), token]
+        recent = [*(tree.recent[parent, index] for index in range(1, settings.group_tokens)), token]
 
         def matches_at(positions: Array) -> Array:
             before = gather(self.target, tree.matches.at[parent], [self._within_context(positions - 1)], _POSITIONS)
@@ -214,8 +214,8 @@ class _Grower:
         tree.chances[place] = chance
         tree.path_chances[place] = path_chance
         tree.depths[place] = depth
-        for at, token in enumerate(recent):
-            tree.recent[place, at] = token
+        for index, token in enumerate(recent):
+            tree.recent[place, index] = token
         block_barrier(self.target)
 
     def _write_matches(self, place: Array, matches_at: Callable[[Array], Array]) -> tuple[Array, Array]:

@@ -192,14 +192,15 @@ def _move(warpgroup, current):
     if isinstance(source, list):
         part = np.dtype(f"u{dtype.itemsize // len(source)}")
         parts = [
-            warpgroup.read(operand, part).astype(dtype) << 8 * part.itemsize * at for at, operand in enumerate(source)
+            warpgroup.read(operand, part).astype(dtype) << 8 * part.itemsize * index
+            for index, operand in enumerate(source)
         ]
         warpgroup.write(destination, functools.reduce(operator.or_, parts))
     elif isinstance(destination, list):
         part = np.dtype(f"u{dtype.itemsize // len(destination)}")
         whole = warpgroup.read(source, dtype)
-        for at, name in enumerate(destination):
-            warpgroup.write(name, (whole >> 8 * part.itemsize * at).astype(part))
+        for index, name in enumerate(destination):
+            warpgroup.write(name, (whole >> 8 * part.itemsize * index).astype(part))
     else:
         _rename(warpgroup, destination, source, dtype)
 

@@ -33,45 +33,45 @@ class Counts:
 
     def summarize(self, code):
         self.executed = _by_kind(code, dict(enumerate(self.executions)))
-        loops = [loop for loop in _loops(code) if any("mma" in code.instructions[at].name for at in loop)]
+        loops = [loop for loop in _loops(code) if any("mma" in code.instructions[index].name for index in loop)]
         if loops:
-            self.step = _by_kind(code, {at: 1 for at in min(loops, key=len) if self.executions[at]})
+            self.step = _by_kind(code, {index: 1 for index in min(loops, key=len) if self.executions[index]})
 
 
 def _by_kind(code, executions):
-    texts = {at: re.sub(r"^@\S+ ", "", code.instructions[at].text) for at in executions}
+    texts = {index: re.sub(r"^@\S+ ", "", code.instructions[index].text) for index in executions}
 
     def count(pattern):
-        return sum(times for at, times in executions.items() if re.match(pattern, texts[at]))
+        return sum(times for index, times in executions.items() if re.match(pattern, texts[index]))
 
     return Executed(**{kind: count(pattern) for kind, pattern in _KINDS.items()})
 
 
 def _loops(code):
     """The places of each loop's instructions. The compiler may lay out its blocks in any order."""
-    successors = [_successors(code, at) for at in range(len(code.instructions))]
+    successors = [_successors(code, index) for index in range(len(code.instructions))]
     predecessors = [[] for _ in successors]
-    for at, following in enumerate(successors):
+    for index, following in enumerate(successors):
         for place in following:
-            predecessors[place].append(at)
+            predecessors[place].append(index)
 
     bodies = {}
     for last, head in _back_edges(successors):
         body = bodies.setdefault(head, {head})
         waiting = [last]
         while waiting:
-            at = waiting.pop()
-            if at not in body:
-                body.add(at)
-                waiting += predecessors[at]
+            index = waiting.pop()
+            if index not in body:
+                body.add(index)
+                waiting += predecessors[index]
     return list(bodies.values())
 
 
-def _successors(code, at):
-    instruction = code.instructions[at]
+def _successors(code, index):
+    instruction = code.instructions[index]
     places = [code.labels[instruction.operands[0]]] if instruction.name == "bra" else []
     if instruction.guard or instruction.name not in ("bra", "ret"):
-        places.append(at + 1)
+        places.append(index + 1)
     return places
 
 
@@ -80,12 +80,12 @@ def _back_edges(successors):
     seen = {0}
     path = {0: iter(successors[0])}
     while path:
-        at = next(reversed(path))
-        place = next(path[at], None)
+        index = next(reversed(path))
+        place = next(path[index], None)
         if place is None:
-            del path[at]
+            del path[index]
         elif place in path:
-            yield at, place
+            yield index, place
         elif place not in seen:
             seen.add(place)
             path[place] = iter(successors[place])

@@ -57,7 +57,7 @@ def read_launch(llvm, buffers):
 class _Host:
     def __init__(self, arguments, buffers):
         self.values = dict.fromkeys(arguments) | {arguments[-1]: 0}  # the last points to the buffers' addresses
-        self.memory = {8 * at: buffer_address(index) for at, index in enumerate(buffers)}
+        self.memory = {8 * place: buffer_address(index) for place, index in enumerate(buffers)}
         self.allocations = itertools.count(1 << 20, 1 << 16)
 
     def value(self, typed):

@@ -177,12 +177,12 @@ class Cluster:
         names |= zip(self.code.parameters, launch.parameters, strict=True)
         cluster_ids = np.unravel_index(self.numbers, clusters, order="F")
         ids_in_cluster = np.unravel_index(rank, launch.cluster, order="F")
-        for at, axis in enumerate("xyz"):
-            names[f"%nctaid.{axis}"] = launch.grid[at]
-            names[f"%cluster_nctaid.{axis}"] = launch.cluster[at]
-            names[f"%cluster_ctaid.{axis}"] = ids_in_cluster[at]
-            names[f"%clusterid.{axis}"] = cluster_ids[at]
-            names[f"%ctaid.{axis}"] = cluster_ids[at] * launch.cluster[at] + ids_in_cluster[at]
+        for index, axis in enumerate("xyz"):
+            names[f"%nctaid.{axis}"] = launch.grid[index]
+            names[f"%cluster_nctaid.{axis}"] = launch.cluster[index]
+            names[f"%cluster_ctaid.{axis}"] = ids_in_cluster[index]
+            names[f"%clusterid.{axis}"] = cluster_ids[index]
+            names[f"%ctaid.{axis}"] = cluster_ids[index] * launch.cluster[index] + ids_in_cluster[index]
         return {name: np.asarray(value, np.uint64).reshape(1, -1) for name, value in names.items()}
 
     def subset(self, chosen):

@@ -53,23 +53,23 @@ def _run_until_blocked(warpgroup):
     awaited_before = warpgroup.awaited_round
     has_advanced = False
     while warpgroup.paths:
-        at = _next_place(warpgroup)
-        current = cluster.code.instructions[at]
+        index = _next_place(warpgroup)
+        current = cluster.code.instructions[index]
         try:
-            is_executed = _select_lanes(warpgroup, current, warpgroup.paths[at])
+            is_executed = _select_lanes(warpgroup, current, warpgroup.paths[index])
             if is_executed and current.definition.run(warpgroup, current) is BLOCKED:
                 break
         except Fault as fault:
             raise Fault(f"{fault} (at `{current.text}`)") from None
-        cluster.counts.executions[at] += len(cluster.numbers)
+        cluster.counts.executions[index] += len(cluster.numbers)
         has_advanced = True
 
-        threads = warpgroup.paths.pop(at)
+        threads = warpgroup.paths.pop(index)
         if is_executed and current.name in ("bra", "ret"):
             if current.name == "bra":
                 _send(warpgroup, warpgroup.lanes, cluster.code.labels[current.operands[0]])
             threads = threads & ~warpgroup.lanes
-        _send(warpgroup, threads, at + 1)
+        _send(warpgroup, threads, index + 1)
     return has_advanced or warpgroup.awaited_round != awaited_before
 
 
@@ -78,7 +78,7 @@ def _next_place(warpgroup):
     if len(warpgroup.paths) == 1:
         return next(iter(warpgroup.paths))
     instructions = warpgroup.cluster.code.instructions
-    return min(warpgroup.paths, key=lambda at: (_COLLECTIVE.search(instructions[at].opcode) is not None, at))
+    return min(warpgroup.paths, key=lambda index: (_COLLECTIVE.search(instructions[index].opcode) is not None, index))
 
 
 def _select_lanes(warpgroup, current, threads):

@@ -34,8 +34,8 @@ def _elements(words, element_type):
 def _stacked(warpgroup, values):
     """[registers, threads, blocks]."""
     stacked = np.empty((len(values), THREADS, len(warpgroup.cluster.numbers)), values[0].dtype)
-    for at, value in enumerate(values):
-        stacked[at] = value
+    for index, value in enumerate(values):
+        stacked[index] = value
     return stacked
 
 

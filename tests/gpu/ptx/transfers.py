@@ -52,8 +52,8 @@ def _load_global(warpgroup, current):
     names = _listed(current.operands[0])
     dtype = storage(current.type)
     data = _read_global(warpgroup, current.operands[1], dtype.itemsize * len(names)).view(dtype)
-    for at, name in enumerate(names):
-        warpgroup.write_lanes(name, np.ascontiguousarray(data[..., at]))
+    for index, name in enumerate(names):
+        warpgroup.write_lanes(name, np.ascontiguousarray(data[..., index]))
 
 
 @instruction(rf"st(.global)?{_ELEMENTS}")
@@ -83,7 +83,7 @@ def _shared_elements(warpgroup, operand, dtype, count, *, is_write):
     require(dtype.itemsize <= 4, "64-bit elements in shared memory are not supported")
     addresses = uniform(warpgroup.addresses(operand))
     words = _access_shared(warpgroup, addresses, dtype.itemsize * count, is_write=is_write)
-    offsets = [(addresses & 3) + at * dtype.itemsize for at in range(count)]
+    offsets = [(addresses & 3) + index * dtype.itemsize for index in range(count)]
     indices = [(words[:, 0] + offset // 4, slice(None), offset % 4 // dtype.itemsize) for offset in offsets]
     return warpgroup.block.shared.elements(dtype), indices
 

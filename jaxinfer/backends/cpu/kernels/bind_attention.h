@@ -51,21 +51,21 @@ inline ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Bools 
   });
 }
 
-// entries: [layers, 2, tokens, kv_heads, head_size]. A negative slot skips its token.
-inline ffi::Error WritePages(ffi::ThreadPool threads, Any pool, Any entries, Ints slots, Out<Any> written) {
-  const int64_t layers = dim(pool, 0), kv_heads = dim(pool, 2), size = dim(pool, 5), tokens = dim(slots, 0);
+// entries: [layers, 2, tokens, kv_heads, head_size]. A negative address skips its token.
+inline ffi::Error WritePages(ffi::ThreadPool threads, Any pool, Any entries, Ints addresses, Out<Any> written) {
+  const int64_t layers = dim(pool, 0), kv_heads = dim(pool, 2), size = dim(pool, 5), tokens = dim(addresses, 0);
   const int64_t capacity = dim(pool, 3) * dim(pool, 4), bytes = size * ffi::ByteWidth(pool.element_type());
-  const int32_t* slot = slots.typed_data();
-  REQUIRE(has_shape(pool, {layers, 2, kv_heads, dim(pool, 3), dim(pool, 4), size}) && has_shape(slots, {tokens}));
+  const int32_t* address = addresses.typed_data();
+  REQUIRE(has_shape(pool, {layers, 2, kv_heads, dim(pool, 3), dim(pool, 4), size}) && has_shape(addresses, {tokens}));
   REQUIRE(has_shape(entries, {layers, 2, tokens, kv_heads, size}) && entries.element_type() == pool.element_type());
   REQUIRE(written->untyped_data() == pool.untyped_data());
-  for (int64_t token = 0; token < tokens; ++token) REQUIRE(slot[token] < capacity);
+  for (int64_t token = 0; token < tokens; ++token) REQUIRE(address[token] < capacity);
 
   return for_each_row(threads, 2 * layers, tokens * kv_heads * bytes, [&](int64_t side) {
     for (int64_t head = 0; head < kv_heads; ++head)
       for (int64_t token = 0; token < tokens; ++token)
-        if (slot[token] >= 0)
-          std::memcpy(data_as<char>(pool) + ((side * kv_heads + head) * capacity + slot[token]) * bytes,
+        if (address[token] >= 0)
+          std::memcpy(data_as<char>(pool) + ((side * kv_heads + head) * capacity + address[token]) * bytes,
                       data_as<char>(entries) + ((side * tokens + token) * kv_heads + head) * bytes, bytes);
   });
 }

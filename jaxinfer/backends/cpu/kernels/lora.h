@@ -14,16 +14,16 @@ struct PackedFactors {
   };
   const T* a;               // [adapters, width, inputs]
   const T* b;               // [adapters, width, outputs]
-  const Span* spans;        // [adapters, runs]
-  const int32_t* run_ends;  // [runs]
-  int64_t width, runs;
+  const Span* spans;            // [adapters, segments]
+  const int32_t* segment_ends;  // [segments]
+  int64_t width, segments;
 
-  int64_t outputs() const { return run_ends[runs - 1]; }
+  int64_t outputs() const { return segment_ends[segments - 1]; }
 };
 
-// One adapter's factors for one run, without their padding.
+// One adapter's factors for one segment, without their padding.
 template <class T>
-struct RunFactors {
+struct SegmentFactors {
   static constexpr int64_t kAhead = 4 * kCacheLine / sizeof(T);  // how far ahead each row of b is fetched
 
   const T* a;  // [rank, inputs]
@@ -41,20 +41,20 @@ struct RunFactors {
 
 // reduced = left @ a.T, for `count` arranged rows. Its rows are `stride` apart, which leaves room for whole tiles.
 template <class Product, class T>
-void reduce(const typename Product::Left* left, int64_t count, int64_t inputs, const RunFactors<T>& run, float* reduced,
+void reduce(const typename Product::Left* left, int64_t count, int64_t inputs, const SegmentFactors<T>& segment, float* reduced,
             int64_t stride) {
-  for (int64_t column = 0; column < run.rank; column += kTileColumns) {
+  for (int64_t column = 0; column < segment.rank; column += kTileColumns) {
     auto keep = [&](int64_t row, const float* sums) { std::copy_n(sums, kTileColumns, reduced + row * stride + column); };
-    dot_columns<Product>(left, count, run.a + column * inputs, run.rank - column, inputs, keep);
+    dot_columns<Product>(left, count, segment.a + column * inputs, segment.rank - column, inputs, keep);
   }
 }
 
 // y[r] += reduced[r] @ b, for kRows rows of `reduced` that are `stride` apart.
 template <int kRows, class T>
-void expand(const float* reduced, int64_t stride, const RunFactors<T> run, float* const* y) {
+void expand(const float* reduced, int64_t stride, const SegmentFactors<T> segment, float* const* y) {
   auto add_chunk = [&](int64_t column, int64_t count, auto chunk_of_row) __attribute__((always_inline)) {
     Vec sums[kRows][2] = {};
-    for (int64_t k = 0; k < run.rank; ++k) {
+    for (int64_t k = 0; k < segment.rank; ++k) {
       const T* chunk = chunk_of_row(k);
       const Vec first = load_part(chunk, 0), second = load_part(chunk, 1);
       JAXINFER_UNROLL
@@ -75,52 +75,52 @@ void expand(const float* reduced, int64_t stride, const RunFactors<T> run, float
     }
   };
 
-  const int64_t whole = run.outputs / kChunk * kChunk;
+  const int64_t whole = segment.outputs / kChunk * kChunk;
   for (int64_t column = 0; column < whole; column += kChunk) {
-    const int64_t ahead = std::min(column + run.kAhead, run.outputs - 1);
+    const int64_t ahead = std::min(column + segment.kAhead, segment.outputs - 1);
     for (int r = 0; r < kRows; ++r) fetch_ahead(y[r] + ahead);  // another thread may have written it
     add_chunk(column, kChunk, [&](int64_t k) {
-      fetch_ahead(run.b + k * run.stride + ahead);
-      return run.b + k * run.stride + column;
+      fetch_ahead(segment.b + k * segment.stride + ahead);
+      return segment.b + k * segment.stride + column;
     });
   }
-  if (T tail[kChunk] = {}; whole < run.outputs) {
-    add_chunk(whole, run.outputs - whole, [&](int64_t k) {
-      std::copy_n(run.b + k * run.stride + whole, run.outputs - whole, tail);
+  if (T tail[kChunk] = {}; whole < segment.outputs) {
+    add_chunk(whole, segment.outputs - whole, [&](int64_t k) {
+      std::copy_n(segment.b + k * segment.stride + whole, segment.outputs - whole, tail);
       return &tail[0];
     });
   }
 }
 
-// `slots` is each row's adapter. A row whose slot is negative is left as it is.
+// `indices` is each row's adapter. A row whose index is negative is left as it is.
 //
 // The products are so small that waiting for each other would cost the threads more than an uneven share does. So one
-// thread takes some rows of one adapter through both factors of one run.
+// thread takes some rows of one adapter through both factors of one segment.
 template <class T>
-void add_lora(const Workers& workers, const Inputs& in, const int32_t* slots, int64_t count,
+void add_lora(const Workers& workers, const Inputs& in, const int32_t* indices, int64_t count,
               const PackedFactors<T>& factors, float* y) {
   using Product = FastestProduct<T>;
   constexpr int64_t kBlockRows = 12, kExpandRows = 4;
   struct Task {
-    RunFactors<T> run;
-    float* y;  // at the run's first output
+    SegmentFactors<T> segment;
+    float* y;  // at the segment's first output
     const int64_t* rows;
     int64_t count;
   };
 
-  const Groups wanted = Groups::of_experts(slots, count, 1);
+  const Groups wanted = Groups::of_experts(indices, count, 1);
   const int64_t outputs = factors.outputs(), left_stride = round_up(in.width, kChunk);
   std::vector<Task> tasks;
   for (const auto [adapter, first, last] : wanted.groups) {
     for (int64_t row = first; row < last; row += kBlockRows) {
-      for (int64_t index = 0; index < factors.runs; ++index) {
-        const auto span = factors.spans[adapter * factors.runs + index];
-        const int64_t begin = index ? factors.run_ends[index - 1] : 0, end = factors.run_ends[index];
+      for (int64_t index = 0; index < factors.segments; ++index) {
+        const auto span = factors.spans[adapter * factors.segments + index];
+        const int64_t begin = index ? factors.segment_ends[index - 1] : 0, end = factors.segment_ends[index];
         if (span.begin >= span.end || begin >= end) continue;
         const int64_t at = adapter * factors.width + span.begin;
-        const RunFactors<T> run{factors.a + at * in.width, factors.b + at * outputs + begin, span.end - span.begin,
+        const SegmentFactors<T> segment{factors.a + at * in.width, factors.b + at * outputs + begin, span.end - span.begin,
                                 end - begin, outputs};
-        tasks.push_back({run, y + begin, &wanted.rows[row], std::min(kBlockRows, last - row)});
+        tasks.push_back({segment, y + begin, &wanted.rows[row], std::min(kBlockRows, last - row)});
       }
     }
   }
@@ -132,16 +132,16 @@ void add_lora(const Workers& workers, const Inputs& in, const int32_t* slots, in
     auto* left = left_scratch.reserve(kBlockRows * left_stride);
     float* reduced = reduced_scratch.reserve(kBlockRows * stride);
     for (const Task* task = tasks.data() + begin; task < tasks.data() + end; ++task) {
-      task->run.fetch_starts(in.width);
+      task->segment.fetch_starts(in.width);
       const bool is_arranged = task > tasks.data() + begin && task[-1].rows == task->rows;
       for (int64_t r = 0; !is_arranged && r < task->count; ++r)
         arrange_row<Product>(in.row(task->rows[r]), in.width, left + r * left_stride);
-      reduce<Product>(left, task->count, in.width, task->run, reduced, stride);
+      reduce<Product>(left, task->count, in.width, task->segment, reduced, stride);
       for (int64_t row = 0; row < task->count; row += kExpandRows) {
         with_constant<kExpandRows>(task->count - row, [&](auto rows) {
           float* to[rows];
           for (int r = 0; r < rows; ++r) to[r] = task->y + task->rows[row + r] * outputs;
-          expand<rows>(reduced + row * stride, stride, task->run, to);
+          expand<rows>(reduced + row * stride, stride, task->segment, to);
         });
       }
     }

@@ -1,0 +1,7 @@
+"""Chooses which cases of a test run in CI."""
+
+import pytest
+
+
+def slow_unless(is_in_ci):
+    return [] if is_in_ci else [pytest.mark.slow]
