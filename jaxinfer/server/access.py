@@ -1,4 +1,4 @@
-"""Who may use the server: API keys, and the hosts and origins that keep web pages out of one that has no key."""
+"""Who may use the server: API keys, and the hosts and origins that keep web pages out of a keyless server."""
 
 import secrets
 from collections.abc import Sequence
@@ -18,13 +18,14 @@ class Access:
     """The API keys, host names and web origins that the server accepts."""
 
     keys: Sequence[str] = ()
-    hosts: Sequence[str] = ("*",)  # that the Host header may name
+    hosts: Sequence[str] = ("*",)  # the names that the Host header may have
     origins: Sequence[str] = ()  # of the web pages that may call it
 
     def authenticate(self, request: Request) -> str | None:
-        """Returns the key that the request sent, if the server has any."""
+        """Returns the API key that the request sent, or None if the server has no keys. Raises 401 on a bad key."""
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        given = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]  # as Anthropic's
+        # Anthropic's clients send the key in x-api-key.
+        given = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
         matches = [
             key
             for offered in given
@@ -44,7 +45,11 @@ class Access:
 
 
 class _StrictCORSMiddleware(CORSMiddleware):
-    """Starlette's refuses a foreign origin's preflight, but answers its other requests, for the browser to hide."""
+    """Refuses every request from a foreign origin.
+
+    Starlette's middleware refuses only the preflight. It answers other requests, and leaves the browser to hide the
+    answer.
+    """
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         origin = Headers(scope=scope).get("origin") if scope["type"] == "http" else None

@@ -60,12 +60,12 @@ class Service:
         self._created = int(time.time())
         # A thread for every request that may be preparing, so that none waits while another's grammar compiles.
         self._threads = ThreadPoolExecutor(limits.sequences, "jaxinfer-inputs")
-        self._preparing = 0  # sequences
+        self._preparing = 0  # how many sequences are being prepared
         self._receiving = Deadlines()
         self._sending = Deadlines()
 
-    def give_up(self) -> None:
-        """At the end of a shutdown: every request that is still open gets a 503."""
+    def fail_open_requests(self) -> None:
+        """Fails every request that is still open with a 503, at the end of a shutdown."""
         self.engine.fail(ApiError(503, _SHUTTING_DOWN))
         self._receiving.end_all_in(0)
         self._sending.end_all_in(ERROR_DELIVERY_S)
@@ -100,11 +100,11 @@ class Service:
         return await self._convert(request, DetokenizeBody, detokenize)
 
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": list(map(self._card, self._names))})
+        return json_response({"object": "list", "data": list(map(self._model_card, self._names))})
 
     async def model(self, name: str) -> Response:
         self._check_name(name)
-        return json_response(self._card(name))
+        return json_response(self._model_card(name))
 
     async def health(self) -> Response:
         if not self.engine.is_alive:
@@ -144,7 +144,7 @@ class Service:
             async with self._receiving.within(math.inf):
                 body = kind.parse(await read_json(request, self._limits.body_bytes))
                 self._check_name(body.model or self._name)
-                self._check_room(body.sequences)
+                self._check_queue_capacity(body.sequences)
                 self._preparing += body.sequences
                 try:
                     return await asyncio.get_running_loop().run_in_executor(self._threads, work, body)
@@ -167,23 +167,23 @@ class Service:
             message = f"there is no model {name!r:.80} here; this server has {', '.join(map(repr, self._names))}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    def _check_room(self, sequences: int) -> None:
+    def _check_queue_capacity(self, sequences: int) -> None:
         most = self._limits.sequences
         if sequences > most:
             raise ApiError(400, f"n and the prompts make {sequences} choices, and the limit is {most}", param="n")
         if self.engine.unfinished + self._preparing + sequences > most:
             raise ApiError(429, f"the queue of {self._limits.queue} is full; try again soon", code="queue_full")
 
-    def _card(self, name: str) -> dict[str, Any]:
+    def _model_card(self, name: str) -> dict[str, Any]:
         model = self._llm.model
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "jaxinfer"}
         card |= {} if name == self._name else {"parent": self._name}
-        running = {"precision": model.precision, "route": model.route.name, "draft": self._llm.draft}
-        return card | running | {"limits": dataclasses.asdict(self._limits)}
+        run_settings = {"precision": model.precision, "route": model.route.name, "draft": self._llm.draft}
+        return card | run_settings | {"limits": dataclasses.asdict(self._limits)}
 
 
 def create_app(service: Service, access: Access, prompt_tokenizer: Tokenizer | None = None) -> FastAPI:
-    """With `prompt_tokenizer`, the log has each request's prompt."""
+    """Builds the FastAPI app. With `prompt_tokenizer`, the log has each request's prompt."""
 
     async def guard(request: Request) -> None:
         request.state.api_key = access.authenticate(request)

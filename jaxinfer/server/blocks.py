@@ -1,4 +1,4 @@
-"""What the Responses API and Anthropic's share: one reply, as a list of blocks that open, grow and close in turn."""
+"""What the Responses and Anthropic APIs share: one reply, as a list of blocks that open, grow and close in turn."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,11 +50,11 @@ class BlocksBuilder(ResponseBuilder):
     def last_events(self, response: Json) -> Iterable[Json]: ...
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
-        """From the completion's parts, in which a malformed call has become content."""
+        """Builds the unstreamed response from the completion's parts, in which a malformed call has become content."""
         (output,) = outputs
         reply = output.completion
         assert reply is not None
-        self._count(output)
+        self._count_tokens(output)
         self.blocks = [Block(0, "reasoning", reply.reasoning)] if reply.reasoning else []
         if reply.content or not reply.tool_calls:
             self.blocks.append(Block(len(self.blocks), "content", reply.content))
@@ -63,7 +63,7 @@ class BlocksBuilder(ResponseBuilder):
         return self.finished(reply)
 
     def events(self, index: int, output: RequestOutput) -> Iterator[Json]:
-        self._count(output)
+        self._count_tokens(output)
         for event in output.events:
             yield from self._on_event(event)
         if output.completion:
@@ -97,7 +97,7 @@ class BlocksBuilder(ResponseBuilder):
         self._open = None
         return self.block_closed(block) if block else ()
 
-    def _count(self, output: RequestOutput) -> None:
+    def _count_tokens(self, output: RequestOutput) -> None:
         for token in output.tokens:
             self._tokens += 1
             if any(isinstance(event, Reasoning) for event in token.events):

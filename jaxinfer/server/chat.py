@@ -10,7 +10,7 @@ from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Token
 from jaxinfer.server.choices import ChoicesBody, ChoicesBuilder
 from jaxinfer.server.fields import TOOL_SCHEMA_NAMES, Fields, Json
-from jaxinfer.server.schema import Count, Items, JsonObject, TextParts, TopLogprobs, joined
+from jaxinfer.server.schema import Count, Items, JsonObject, TextParts, TopLogprobs, join_text_parts
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.history import MEDIA_KEYS
 from jaxinfer.text.parsers.events import Arguments, CallEnd, CallStart, Content, Reasoning
@@ -47,7 +47,7 @@ class ChatMessage(Fields):
     elsewhere = {*MEDIA_KEYS, "parts"}
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _check_has_content(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise ValueError(f"a {self.role} message needs content")
         return self
@@ -57,7 +57,7 @@ class ChatMessage(Fields):
             exclude_none=True, exclude={"reasoning"} | (set() if self.tool_calls else {"tool_calls"})
         )
         reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
-        return reasoning | fields | {"content": joined(self.content)}
+        return reasoning | fields | {"content": join_text_parts(self.content)}
 
 
 class FunctionDefinition(Fields):
@@ -126,7 +126,7 @@ class ChatBody(ChoicesBody, ConversationFields):
     unsupported |= dict.fromkeys(["audio", "functions", "function_call", "web_search_options"])
 
     @model_validator(mode="after")
-    def _ranks_only_with_logprobs(self) -> Self:
+    def _check_top_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         return self
@@ -160,10 +160,10 @@ class ChatResponseBuilder(ChoicesBuilder):
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
             message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
-        return {"index": index, "message": message, **self._ending(index, output)}
+        return {"index": index, "message": message, **self._logprobs_and_finish_reason(index, output)}
 
     def opening(self) -> Iterable[Json]:
-        """OpenAI's clients expect the choices to open in order, and empty."""
+        """An empty chunk for each choice. OpenAI's clients expect the choices to open in order, and empty."""
         opening = {"delta": {"role": "assistant", "content": None}, "logprobs": None, "finish_reason": None}
         return [self.chunk({"index": index, **opening}) for index in range(self.body.n)]
 
@@ -185,22 +185,24 @@ class ChatResponseBuilder(ChoicesBuilder):
                     call["function"]["arguments"] += text
                 case CallEnd(malformed=str()):
                     self._with_broken_call.add(index)
-        indexed = [{"index": place, **call} for place, call in calls.items()]
-        delta = {"reasoning_content": reasoning, "content": content, "tool_calls": indexed}
+        indexed_calls = [{"index": call_index, **call} for call_index, call in calls.items()]
+        delta = {"reasoning_content": reasoning, "content": content, "tool_calls": indexed_calls}
         delta = {key: value for key, value in delta.items() if value}
         is_empty = not (delta or output.completion or self.body.logprobs)
-        return None if is_empty else {"index": index, "delta": delta, **self._ending(index, output)}
+        return None if is_empty else {"index": index, "delta": delta, **self._logprobs_and_finish_reason(index, output)}
 
-    def _ending(self, index: int, output: RequestOutput) -> Json:
+    def _logprobs_and_finish_reason(self, index: int, output: RequestOutput) -> Json:
         reply = output.completion
-        is_broken = index in self._with_broken_call  # at "tool_calls", a client would run that call too
+        is_broken = index in self._with_broken_call  # on "tool_calls", a client would run the malformed call too
         has_called = reply and reply.finish_reason == "stop" and reply.tool_calls and not is_broken
         return {
-            "logprobs": {"content": [self._ranked(token) for token in output.tokens]} if self.body.logprobs else None,
+            "logprobs": {"content": [self._logprobs_entry(token) for token in output.tokens]}
+            if self.body.logprobs
+            else None,
             "finish_reason": "tool_calls" if has_called else reply and reply.finish_reason,
         }
 
-    def _ranked(self, token: Token) -> Json:
+    def _logprobs_entry(self, token: Token) -> Json:
         def entry(token_id: int, logprob: float) -> Json:
             spelling = self._tokenizer.spell(token_id)
             return {"token": spelling.decode(errors="backslashreplace"), "bytes": list(spelling), "logprob": logprob}

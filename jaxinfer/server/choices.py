@@ -44,7 +44,7 @@ class ChoicesBuilder(ResponseBuilder):
 
     @abstractmethod
     def piece(self, index: int, output: RequestOutput) -> Json | None:
-        """A streamed choice, unless the output adds nothing that can be shown yet."""
+        """A choice for a streamed chunk, or None if the output adds nothing that can be shown yet."""
 
     def generated(self, request: Request) -> int:
         return request.generated
@@ -67,7 +67,7 @@ class ChoicesBuilder(ResponseBuilder):
         return {**self._envelope, "object": self.chunk_kind, "choices": pieces, **usage}
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """The response's token counts. A prompt counts once, however many choices it has."""
         n = self.body.n
         groups = [self.requests[start : start + n] for start in range(0, len(self.requests), n)]
         prompt = sum(group[0].prompt_length for group in groups)
@@ -76,11 +76,14 @@ class ChoicesBuilder(ResponseBuilder):
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(map(_cached, groups))},
+            "prompt_tokens_details": {"cached_tokens": sum(map(_cached_prompt_tokens, groups))},
         }
 
 
-def _cached(choices: Sequence[Request]) -> int:
-    """The choices take turns at computing their prompt. What any of them computed was not cached."""
+def _cached_prompt_tokens(choices: Sequence[Request]) -> int:
+    """The number of tokens of one prompt that came from the prefix cache.
+
+    The choices take turns at computing their shared prompt. A token that any choice computed does not count as cached.
+    """
     shareable = (choices[0].prompt_length - 1) // PAGE_SIZE * PAGE_SIZE
     return max(shareable - sum(shareable - choice.cached_tokens for choice in choices), 0)

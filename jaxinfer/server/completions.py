@@ -12,14 +12,14 @@ from jaxinfer.errors import RequestError, located
 from jaxinfer.server.choices import ChoicesBody, ChoicesBuilder
 from jaxinfer.server.fields import Json
 from jaxinfer.server.limits import MAX_PROMPT_SCORES
-from jaxinfer.server.schema import TopLogprobs, listed
+from jaxinfer.server.schema import TopLogprobs, str_as_list
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _Row = tuple[str, float | None, dict[str, float] | None, int]  # nothing predicts a prompt's first token
 
 
 def _as_prompts(value: Any) -> Any:
-    return [value] if isinstance(value, list) and value and type(value[0]) is int else listed(value)
+    return [value] if isinstance(value, list) and value and type(value[0]) is int else str_as_list(value)
 
 
 class CompletionBody(ChoicesBody):
@@ -50,7 +50,7 @@ class CompletionResponseBuilder(ChoicesBuilder):
         self._tokenizer = inputs.tokenizer
         self._max_tokens = body.max_completion_tokens or body.max_tokens
         scores = {"top_logprobs": body.logprobs or 0, "prompt_logprobs": body.echo and body.logprobs is not None}
-        # The engine always makes a token. With max_tokens at 0, it is not shown.
+        # The engine always makes a token. With max_tokens at 0, that token is not shown.
         params = body.sampling(body.n, max_tokens=max(self._max_tokens, 1), **scores)
         requests = []
         for index, prompt in enumerate(body.prompt):
@@ -94,9 +94,9 @@ class CompletionResponseBuilder(ChoicesBuilder):
         if self.body.logprobs is None:
             return {"index": index, "text": text, "logprobs": None, "finish_reason": reason}
         for token in tokens:
-            shown = self._tokenizer.spell(token.id)
-            is_special = self._tokenizer.special_id(shown.decode(errors="replace")) == token.id
-            rows.append(self._row(token, self._offsets[index].advance(b"" if is_special else shown)))
+            spelling = self._tokenizer.spell(token.id)
+            is_special = self._tokenizer.special_id(spelling.decode(errors="replace")) == token.id
+            rows.append(self._row(token, self._offsets[index].advance(b"" if is_special else spelling)))
         logprobs = {name: [row[column] for row in rows] for column, name in enumerate(_COLUMNS)}
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
@@ -106,15 +106,16 @@ class CompletionResponseBuilder(ChoicesBuilder):
         offset = _TextOffset(0)
         ids = request.tokens[: request.prompt_length]
         first, *rest = (offset.advance(self._tokenizer.spell(token), within=prompt) for token in ids)
-        return [(self._spelt(ids[0]), None, None, first), *map(self._row, request.scored, rest)]
+        return [(self._token_text(ids[0]), None, None, first), *map(self._row, request.scored, rest)]
 
     def _row(self, token: Token, offset: int) -> _Row:
-        ranked: dict[str, float] = {}
+        top_logprobs: dict[str, float] = {}
         for token_id, logprob in (*token.top_logprobs.items(), (token.id, token.logprob)):
-            ranked.setdefault(self._spelt(token_id), logprob)  # of two tokens with one spelling, the likelier
-        return self._spelt(token.id), token.logprob, ranked, offset
+            # Of two tokens with the same text, the likelier is kept.
+            top_logprobs.setdefault(self._token_text(token_id), logprob)
+        return self._token_text(token.id), token.logprob, top_logprobs, offset
 
-    def _spelt(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         spelling = self._tokenizer.spell(token)
         try:
             return spelling.decode()
@@ -130,7 +131,11 @@ class _TextOffset:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def advance(self, spelling: bytes, within: str | None = None) -> int:
-        """A start token, or the space that SentencePiece puts first, may not be `within` the text."""
+        """Moves past a token's bytes, and returns the offset at which the token starts.
+
+        Given the text as `within`, it counts only what that text holds. A start token, or the space that SentencePiece
+        puts first, may be missing from the text.
+        """
         before = self._characters
         text = self._decoder.decode(spelling)
         forms = (text, text.removeprefix(" "), "")

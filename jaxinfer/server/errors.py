@@ -23,7 +23,7 @@ class ApiError(Exception):
         self.code = code
 
     def body(self, path: str) -> dict[str, Any]:
-        """In the shape of the API that the path belongs to."""
+        """The error's JSON body, in the shape of the API that `path` belongs to."""
         is_anthropic = path.startswith(ANTHROPIC_PATH)
         kind = (_ANTHROPIC_KINDS if is_anthropic else _KINDS).get(self.status, "invalid_request_error")
         if is_anthropic:

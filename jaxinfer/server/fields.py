@@ -1,7 +1,7 @@
 """The rules for the fields of every object in a request.
 
-A field that would change the output and is not supported is refused, and so is one that looks like one of ours.
-Any other is ignored, and logged once.
+A field that would change the output and is not supported is refused, and so is a misspelling or synonym of a known
+field. Any other unknown field is ignored, and logged once.
 """
 
 import functools
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-# Names for one thing, in the APIs served here and in other engines'.
+# Names for one thing, in the APIs served here and in the APIs of other engines.
 CONSTRAINT_NAMES = (
     *("structured_outputs", "json", "schema", "json_schema", "json_object", "regex", "choice", "choices", "grammar"),
     *("ebnf", "gbnf", "lark", "pattern", "format", "response_schema", "output_format", "guided_decoding"),
@@ -70,8 +70,8 @@ class Fields(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     unused: ClassVar[set[str]] = set()  # known fields that change no output
-    unsupported: ClassVar[Json] = {}  # known fields that would, each with its value for off
-    elsewhere: ClassVar[set[str]] = set()  # fields that would too, and belong in another place or another API
+    unsupported: ClassVar[Json] = {}  # known fields that would change the output, each with its "off" value
+    elsewhere: ClassVar[set[str]] = set()  # fields that would change the output, and belong in another place or API
     ignores_unknown: ClassVar[bool] = True  # false where any field can only be meant to constrain
 
     @classmethod
@@ -84,7 +84,7 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_ignored(cls, fields: Any) -> Any:
-        """What is unsupported stays, for pydantic to refuse."""
+        """Drops the fields that are ignored. An unsupported field that is turned on stays, for pydantic to refuse."""
         if not isinstance(fields, dict):
             return fields
         kept = {}
@@ -94,7 +94,7 @@ class Fields(BaseModel):
                 continue
             if name in known or (name in cls.unsupported and value != cls.unsupported[name]):
                 kept[name] = value
-            elif name not in cls.unsupported and not _says_nothing(name, fields, known):
+            elif name not in cls.unsupported and not _is_empty_or_redundant(name, fields, known):
                 cls._check_unknown(name)
         return kept
 
@@ -110,7 +110,7 @@ class Fields(BaseModel):
         raise PydanticCustomError("misplaced", "{advice}", {"name": name[:80], "advice": advice})
 
 
-def _says_nothing(name: str, fields: Json, known: Set[str]) -> bool:
+def _is_empty_or_redundant(name: str, fields: Json, known: Set[str]) -> bool:
     """Whether an unknown field is empty, or repeats a synonym. An empty schema or list of choices is a constraint."""
     value = fields[name]
     if value == "" or (value in ([], {}) and name not in CONSTRAINT_NAMES):
@@ -127,12 +127,15 @@ def _names_of(kind: type[Fields]) -> frozenset[str]:
 @functools.cache
 def _meanings_by_spelling(kind: type[Fields]) -> dict[str, str]:
     names = [*sorted(kind.elsewhere), *kind.unsupported, *sorted(kind.unused), *sorted(_names_of(kind))]
-    near = {spelling: name for name in names for spelling in _spellings(name)}
-    return near | {_spellings(name)[0]: name for name in names}
+    near_matches = {spelling: name for name in names for spelling in _spellings(name)}
+    return near_matches | {_spellings(name)[0]: name for name in names}
 
 
 def _spellings(name: str) -> list[str]:
-    """Two names share one if they differ only in case, in underscores, in a plural, or by one slip in a long word."""
+    """Returns variants of a name, to match misspellings by.
+
+    Two names share a variant if they differ only in case, in underscores, in a plural, or by one typo in a long word.
+    """
     letters = name.lower().replace("_", "").replace("-", "")
     if len(letters) < _SHORTEST_WITH_SLIP:
         return [letters, letters.removesuffix("s")]

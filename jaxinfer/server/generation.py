@@ -26,7 +26,7 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 
 
 class ResponseBuilder(ABC):
-    """Turns one protocol's request into the engine's, and the engine's outputs into its response or its stream."""
+    """Turns one protocol's request into engine requests, and their outputs into that protocol's response or stream."""
 
     body: GenerationBody
     requests: Sequence[Request]
@@ -103,13 +103,13 @@ class GenerationResponse(Response):
             raise ApiError(500, str(error)) from error
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> int:
-        wholes = [RequestOutput([]) for _ in self._builder.requests]
+        full_outputs = [RequestOutput([]) for _ in self._builder.requests]
         try:
             async for index, output in self._outputs():
-                wholes[index].tokens.extend(output.tokens)
-                wholes[index] = wholes[index]._replace(result=output.result)
+                full_outputs[index].tokens.extend(output.tokens)
+                full_outputs[index] = full_outputs[index]._replace(result=output.result)
             # Many choices with their log-probabilities take seconds to format.
-            response = await asyncio.to_thread(lambda: json_response(self._builder.whole(wholes)))
+            response = await asyncio.to_thread(lambda: json_response(self._builder.whole(full_outputs)))
         except ApiError as error:
             response = error.response(scope["path"])
         await response(scope, receive, send)

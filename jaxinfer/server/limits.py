@@ -22,7 +22,7 @@ class ServerLimits:
     """The largest body, queue, batch and context that the server takes."""
 
     body_bytes: int
-    queue: int  # sequences that may wait, beside those that run
+    queue: int  # sequences that may wait, besides the running sequences
     batch: int
     context: int
     stored_bytes: int  # of responses, for `previous_response_id`
@@ -33,7 +33,7 @@ class ServerLimits:
 
 
 async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
-    # A web page can post other types to a server on loopback without the browser asking first.
+    # A web page can post other content types to a server on loopback without the browser asking first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "the body must be JSON; send the header 'Content-Type: application/json'")
     too_deep = ApiError(400, f"the body nests deeper than {MAX_DEPTH} levels")

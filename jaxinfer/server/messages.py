@@ -22,7 +22,7 @@ from jaxinfer.server.schema import (
     TextPart,
     TextParts,
     as_text_parts,
-    joined,
+    join_text_parts,
 )
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.history import MEDIA_KEYS
@@ -70,14 +70,14 @@ class _Message(Fields):
     elsewhere = {*MEDIA_KEYS, "tool_calls"}
 
     def for_template(self) -> Iterator[Json]:
-        """Each result of a tool is a message of its own."""
+        """Yields the messages for the chat template. Each tool result becomes a message of its own."""
         message: Json = {
             "role": self.role,
-            "content": joined([part for part in self.content if isinstance(part, TextPart)]),
+            "content": join_text_parts([part for part in self.content if isinstance(part, TextPart)]),
         }
         for part in self.content:
             if isinstance(part, _ToolResult):
-                result = joined(part.content)
+                result = join_text_parts(part.content)
                 if part.is_error:
                     result = f"Error: {result}"
                 yield {"role": "tool", "tool_call_id": part.tool_use_id, "content": result}
@@ -91,7 +91,7 @@ class _Message(Fields):
 
 
 class _Tool(FunctionDefinition):
-    type: Literal["custom"] = "custom"  # the others run on Anthropic's servers
+    type: Literal["custom"] = "custom"  # other types of tool run on Anthropic's servers
     parameters: Json | None = Field(None, alias="input_schema")
 
     unused = {"cache_control", "eager_input_streaming"}
@@ -115,7 +115,8 @@ class _ToolChoice(Fields):
 class _Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
 
-    unused = {"budget_tokens", "display"}  # the budget is a target there too, and `max_tokens` is the limit
+    # In Anthropic's API too, the budget is only a target, and `max_tokens` is the limit.
+    unused = {"budget_tokens", "display"}
 
 
 class _OutputConfig(Fields):
@@ -147,7 +148,7 @@ class CountTokensBody(GenerationBody):
         return [*super().formats, self.output_config.format, self.output_format]
 
     def conversation(self) -> Conversation:
-        system = [{"role": "system", "content": joined(self.system)}] if joined(self.system) else []
+        system = [{"role": "system", "content": join_text_parts(self.system)}] if join_text_parts(self.system) else []
         choice = self.tool_choice
         last = self.messages[-1]
         named = {"type": "function", "function": {"name": choice.name}}
@@ -181,11 +182,11 @@ def count_tokens(body: CountTokensBody, inputs: InputProcessor) -> Json:
 
 
 class MessagesResponseBuilder(BlocksBuilder):
-    """Turns a request to /v1/messages into the engine's, and its output into Anthropic's message."""
+    """Turns a request to /v1/messages into an engine request, and its output into Anthropic's message."""
 
     def __init__(self, body: MessagesBody, inputs: InputProcessor, model: str) -> None:
         super().__init__()
-        if body.thread is not None:  # at this code, Anthropic's client sends the whole conversation instead
+        if body.thread is not None:  # on this error code, Anthropic's client sends the whole conversation instead
             raise ApiError(400, "thread is not supported", code="thread_unsupported_request")
         params = body.sampling(max_tokens=body.max_tokens, stop=[*body.stop, *body.stop_sequences])
         self.body = body

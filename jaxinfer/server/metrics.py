@@ -1,4 +1,4 @@
-"""/metrics."""
+"""The Prometheus metrics that /metrics serves."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -17,7 +17,10 @@ from jaxinfer.server.app import ERROR_DELIVERY_S, Service
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Early, so that a port in use is found before the model loads. Connections are refused until `listen`."""
+    """Binds a socket. Connections are refused until `listen`.
+
+    It is called early, so that a port in use is found before the model loads.
+    """
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
@@ -36,7 +39,11 @@ def is_loopback(bound: socket.socket) -> bool:
 def access_to(
     bound: socket.socket, host: str, keys: Sequence[str], hosts: Sequence[str], origins: Sequence[str]
 ) -> Access:
-    """A web page can point its own name at loopback (DNS rebinding), so a keyless server there checks the name."""
+    """Returns the keys, host names and origins that a server on this socket accepts.
+
+    A web page can point its own host name at loopback (DNS rebinding), so a keyless server on loopback checks the Host
+    header.
+    """
     address, port = bound.getsockname()[:2]
     local_names = [_in_url(name.lower()) for name in ("localhost", "127.0.0.1", "::1", host, address)]
     checks_hosts = hosts or (is_loopback(bound) and not keys)
@@ -48,7 +55,7 @@ def access_to(
 
 
 def listen(bound: socket.socket) -> str:
-    """Returns the base URL."""
+    """Starts listening, and returns the base URL."""
     host, port = bound.getsockname()[:2]
     try:
         bound.listen()
@@ -65,11 +72,12 @@ class Server(uvicorn.Server):
     """The uvicorn server. On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
 
     def __init__(self, app: FastAPI, service: Service, drain_s: float) -> None:
-        patience = math.ceil(drain_s) + ERROR_DELIVERY_S + 2
-        super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience))
+        timeout_s = math.ceil(drain_s) + ERROR_DELIVERY_S + 2
+        super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=timeout_s))
         self._service = service
         self._drain_s = drain_s
-        # From now, and not only while it runs. uvicorn then raises the signal again, and finds this harmless handler.
+        # Handle signals from now on, and not only while uvicorn runs. After its shutdown, uvicorn raises the signal
+        # again, which then reaches this harmless handler.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)
 
@@ -80,11 +88,11 @@ class Server(uvicorn.Server):
             self._service.engine.stop()
 
     async def on_tick(self, counter: int) -> bool:
-        """It also ends if the engine has, so that whatever started it can start it again."""
+        """Whether to exit. The server also exits if the engine has stopped, so that a supervisor can restart it."""
         return await super().on_tick(counter) or not self._service.engine.is_alive
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(
-            self._drain_s if self._service.engine.is_alive else 0, self._service.give_up
+            self._drain_s if self._service.engine.is_alive else 0, self._service.fail_open_requests
         )
         await super().shutdown(sockets)

@@ -28,13 +28,13 @@ class RequestLog:
         started = time.perf_counter()
         state = scope.setdefault("state", {})
 
-        async def noting_status(message: Message) -> None:
+        async def send_and_note_status(message: Message) -> None:
             if message["type"] == "http.response.start":
                 state["status"] = message["status"]
             await send(message)
 
         try:
-            await self._app(scope, receive, noting_status)
+            await self._app(scope, receive, send_and_note_status)
         finally:
             status = state.get("status", 500)
             path = scope["path"]

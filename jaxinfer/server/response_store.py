@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.fields import Json
 
-_BYTES_PER_ENTRY = 300  # beside its JSON
+_BYTES_PER_ENTRY = 300  # the overhead of an entry, besides its JSON
 
 
 class StoredResponse(NamedTuple):
@@ -19,24 +19,25 @@ class StoredResponse(NamedTuple):
 
 
 class ResponseStore:
-    """Responses by API key and id, up to a total size. Any thread may call it.
+    """Responses by API key and id, up to a total size. It is thread-safe.
 
-    To make room, the key that holds the most loses its least recently used. So each key is sure of an equal share.
+    When the store is full, the API key that holds the most bytes loses its least recently used response. So each key is
+    sure of an equal share.
     """
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        # As JSON, whose size is known. Each has its whole conversation, so none depends on an older one.
+        # Entries are JSON, whose size is known. Each has its whole conversation, so none depends on an older entry.
         self._entries: defaultdict[str | None, OrderedDict[str, bytes]] = defaultdict(OrderedDict)
         self._bytes = Counter[str | None]()
         self._lock = threading.Lock()
 
     def put(self, api_key: str | None, stored: StoredResponse) -> bool:
-        """Returns whether it was small enough to keep."""
+        """Stores the response if it is small enough, and returns whether it was stored."""
         data = json.dumps(stored).encode()
         size = len(data) + _BYTES_PER_ENTRY
         with self._lock:
-            # The others give up only what they hold beyond the size of this response.
+            # Other API keys give up only what they hold beyond the size of this response.
             if size + sum(min(held, size) for key, held in self._bytes.items() if key != api_key) > self._max_bytes:
                 return False
             self._entries[api_key][stored.response["id"]] = data
@@ -59,7 +60,7 @@ class ResponseStore:
             self._remove(api_key, response_id)
 
     def _check_exists(self, api_key: str | None, response_id: str) -> None:
-        """Another key's response gets the same answer as one that never was."""
+        """Raises 404 unless this API key has the response. Another key's response looks as if it never existed."""
         if response_id not in self._entries[api_key]:
             reason = "it was not stored, or has made room for newer ones; see --max-stored-mb"
             raise ApiError(

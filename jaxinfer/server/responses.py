@@ -21,7 +21,7 @@ _ECHOED |= {"temperature", "tool_choice", "tools", "top_p"}
 
 
 class ResponsesBuilder(BlocksBuilder):
-    """Turns a request to /v1/responses into the engine's, and its output into a response, which it stores."""
+    """Turns a request to /v1/responses into an engine request, and its output into a response, which it stores."""
 
     body: ResponsesBody
 
@@ -58,7 +58,7 @@ class ResponsesBuilder(BlocksBuilder):
         empty: Json = {} if block.kind == "call" else {"content": []}
         yield _event("output_item.added", output_index=block.index, item=self._item(block, "in_progress") | empty)
         if block.kind != "call":
-            yield _event("content_part.added", **self._place(block), part=_part(block))
+            yield _event("content_part.added", **self._location_fields(block), part=_part(block))
 
     def block_grew(self, block: Block, text: str) -> Iterator[Json]:
         yield self._text_event(block, "delta", delta=text)
@@ -68,7 +68,7 @@ class ResponsesBuilder(BlocksBuilder):
             yield self._text_event(block, "done", name=block.name, arguments=block.text)
         else:
             yield self._text_event(block, "done", text=block.text)
-            yield _event("content_part.done", **self._place(block), part=_part(block))
+            yield _event("content_part.done", **self._location_fields(block), part=_part(block))
         yield _event("output_item.done", output_index=block.index, item=self._item(block))
 
     def finished(self, completion: Completion) -> Json:
@@ -98,7 +98,7 @@ class ResponsesBuilder(BlocksBuilder):
         return _event("failed", response=self._response | failed)
 
     def _item_id(self, block: Block) -> str:
-        """It holds the response's id, so that a later request can refer to the item."""
+        """An output item's id. It holds the response's id, so that a later request can refer to the item."""
         return f"{_ID_PREFIXES[block.kind]}_{self._id}_{block.index}"
 
     def _stored_item(self, item_id: str) -> Json:
@@ -122,13 +122,13 @@ class ResponsesBuilder(BlocksBuilder):
             return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
         return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}
 
-    def _place(self, block: Block) -> Json:
+    def _location_fields(self, block: Block) -> Json:
         part = {} if block.kind == "call" else {"content_index": 0}
         return {"item_id": self._item_id(block), "output_index": block.index, **part}
 
     def _text_event(self, block: Block, step: str, **fields: Any) -> Json:
         fields |= {"logprobs": []} if block.kind == "content" else {}
-        return _event(f"{_TEXT_EVENTS[block.kind]}.{step}", **self._place(block), **fields)
+        return _event(f"{_TEXT_EVENTS[block.kind]}.{step}", **self._location_fields(block), **fields)
 
 
 def _event(kind: str, **fields: Any) -> Json:

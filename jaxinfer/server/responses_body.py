@@ -64,7 +64,7 @@ class _Reference(_Item):
 
 
 def _with_types(given: Any) -> Any:
-    """The input may be one text, and a message may leave its type out."""
+    """Expands the input's shorthands: it may be one string, and a message may leave out its `type`."""
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     if not isinstance(items, list):
         return items
@@ -79,14 +79,14 @@ class _Input(Fields):
 
 
 class _Tool(FunctionDefinition):
-    type: Literal["function"]  # the others run on OpenAI's servers
-    name: str = ""  # so that another type is refused as such
+    type: Literal["function"]  # other types of tool run on OpenAI's servers
+    name: str = ""  # optional, so that another type of tool is refused for its type, and not for a missing name
 
 
 class _ReasoningOptions(Fields):
     effort: str | None = None
 
-    unused = {"summary", "generate_summary"}  # the reasoning comes whole
+    unused = {"summary", "generate_summary"}  # the reasoning is returned in full
 
 
 class _TextOptions(Fields):
@@ -96,7 +96,7 @@ class _TextOptions(Fields):
     elsewhere = {*CONSTRAINT_NAMES, "type", "response_format"}
 
 
-def _within_limits(metadata: Json) -> Json:
+def _check_metadata_limits(metadata: Json) -> Json:
     fits = len(metadata) <= _METADATA_PAIRS and all(
         len(key) <= _METADATA_KEY_LENGTH and len(str(value)) <= _METADATA_VALUE_LENGTH
         for key, value in metadata.items()
@@ -122,10 +122,11 @@ class ResponsesBody(GenerationBody, _Input):
     text: _TextOptions = _TextOptions()
     chat_template_kwargs: Json = {}
     store: bool = True
-    metadata: Annotated[Json, AfterValidator(_within_limits)] = {}
+    metadata: Annotated[Json, AfterValidator(_check_metadata_limits)] = {}
     include: Items[Literal["reasoning.encrypted_content"]] = []
 
-    unused = GenerationBody.unused | {"max_tool_calls", "storage_routing"}  # the first counts only OpenAI's own tools
+    # `max_tool_calls` counts only calls of OpenAI's own tools.
+    unused = GenerationBody.unused | {"max_tool_calls", "storage_routing"}
     unsupported = {**GenerationBody.unsupported, "background": False, "truncation": "disabled", "top_logprobs": 0}
     unsupported |= {"conversation": None, "prompt": None, "context_management": []}
 
@@ -136,10 +137,10 @@ class ResponsesBody(GenerationBody, _Input):
     def messages(self, find_item: Callable[[str], Json]) -> list[Json]:
         """The input as messages. `find_item` returns a stored item by its id."""
 
-        def resolved(item: _Item) -> _Item:
+        def resolve(item: _Item) -> _Item:
             return _Input.parse({"input": [find_item(item.id)]}).input[0] if isinstance(item, _Reference) else item
 
-        return _as_messages(map(resolved, self.input))
+        return _as_messages(map(resolve, self.input))
 
     def conversation(self, messages: Sequence[Json]) -> Conversation:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -156,14 +157,14 @@ class ResponsesBody(GenerationBody, _Input):
 
 
 def _as_messages(items: Iterable[_Item]) -> list[Json]:
-    """An assistant's reasoning, text and calls in a row make one message."""
+    """Converts items to chat messages. An assistant's reasoning, text and calls in a row make one message."""
     messages: list[Json] = []
     for item in items:
         if isinstance(item, _CallOutput):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _join_texts(item.output)})
             continue
         if isinstance(item, _Message) and item.role != "assistant":
-            messages.append({"role": item.role, "content": _joined(item.content)})
+            messages.append({"role": item.role, "content": _join_texts(item.content)})
             continue
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": ""})
@@ -175,11 +176,11 @@ def _as_messages(items: Iterable[_Item]) -> list[Json]:
                 "function": {"name": item.name, "arguments": item.arguments},
             }
             turn.setdefault("tool_calls", []).append(call)
-        elif isinstance(item, _Message | _Reasoning) and (text := _joined(item.content)):
+        elif isinstance(item, _Message | _Reasoning) and (text := _join_texts(item.content)):
             key = "content" if isinstance(item, _Message) else "reasoning_content"
             turn[key] = f"{turn[key]}\n{text}" if turn.get(key) else text
     return messages
 
 
-def _joined(parts: Iterable[_Text]) -> str:
+def _join_texts(parts: Iterable[_Text]) -> str:
     return "\n".join(part.text for part in parts)

@@ -14,7 +14,7 @@ from jaxinfer.server.fields import CONSTRAINT_NAMES, SYNONYM_NAMES, Fields, Json
 from jaxinfer.server.limits import MAX_DEPTH, MAX_STOP_LENGTH, MAX_STOPS, nests_too_deep
 
 
-def listed(value: Any) -> Any:
+def str_as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -23,7 +23,7 @@ def as_text_parts(value: Any) -> Any:
 
 
 def _as_object(text: Any) -> Any:
-    """Chat templates take a call's arguments as an object, and OpenAI's API as text."""
+    """Parses a call's arguments. OpenAI's API has them as JSON text, and chat templates take an object."""
     try:
         value = json.loads(text or "{}") if isinstance(text, str) else text
         if not nests_too_deep(value):
@@ -33,7 +33,7 @@ def _as_object(text: Any) -> Any:
     raise ValueError(f"it must be a JSON object of at most {MAX_DEPTH} levels")
 
 
-def _by_id(bias: Any) -> Any:
+def _with_int_keys(bias: Any) -> Any:
     if isinstance(bias, dict) and len(bias) <= MAX_BIASED_TOKENS and all(key.isdecimal() for key in bias):
         return {int(key): value for key, value in bias.items()}
     raise ValueError(f"it must be an object whose keys are at most {MAX_BIASED_TOKENS} token ids")
@@ -45,7 +45,7 @@ Count = Annotated[int, Field(ge=1)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 JsonObject = Annotated[Json, BeforeValidator(_as_object)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-Stops = Annotated[Items[_Stop], BeforeValidator(listed), Field(max_length=MAX_STOPS)]
+Stops = Annotated[Items[_Stop], BeforeValidator(str_as_list), Field(max_length=MAX_STOPS)]
 
 
 class TextPart(Fields):
@@ -57,7 +57,7 @@ class TextPart(Fields):
     unused = {"cache_control", "citations"}
 
 
-def joined(parts: list[TextPart] | None) -> str:
+def join_text_parts(parts: list[TextPart] | None) -> str:
     return "\n".join(part.text for part in parts or ())
 
 
@@ -65,7 +65,7 @@ TextParts = Annotated[Items[TextPart], BeforeValidator(as_text_parts)]
 
 
 class OutputFormat(Fields):
-    """The form of the answer, as the Responses API and Anthropic's state it."""
+    """The form of the answer, as the Responses API and Anthropic's API state it."""
 
     type: Literal["text", "json_object", "json_schema"] = "json_schema"
     json_schema: Json | None = Field(None, alias="schema")
@@ -131,7 +131,7 @@ class Body(Fields):
 
 
 class GenerationBody(Body):
-    """The fields of every route that generates. `SamplingParams` checks the ranges of its own."""
+    """The fields of every route that generates. `SamplingParams` checks the ranges of the fields that go to it."""
 
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -151,7 +151,7 @@ class GenerationBody(Body):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: Annotated[dict[int, float], BeforeValidator(_by_id)] = {}
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_with_int_keys)] = {}
     stop: Stops = []
     stop_token_ids: Items[int] = []
     include_stop_str_in_output: bool = False
@@ -209,14 +209,14 @@ class GenerationBody(Body):
         return body
 
     def sampling(self, choices: int = 1, **others: Any) -> list[SamplingParams]:
-        """The settings of each choice, which differ in their seeds."""
+        """The `SamplingParams` of each choice, which differ only in their seeds."""
         names = (GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()) - {"seed"}
-        stated = [
-            item for stated in self.formats if stated for item in stated.constraints().items() if item[1] is not None
+        constraints = [
+            item for form in self.formats if form for item in form.constraints().items() if item[1] is not None
         ]
-        if len(stated) > 1:
+        if len(constraints) > 1:
             raise RequestError("the request constrains the answer in two ways; give one format")
-        settings = {name: getattr(self, name) for name in names} | dict(stated) | others
+        settings = {name: getattr(self, name) for name in names} | dict(constraints) | others
         seed = None if self.seed is None else self.seed % 2**64
         first = SamplingParams(**settings, seed=seed, speculative=self.speed_tier == "ultrafast", lora=self._lora)
         return with_own_seeds(first, choices)

@@ -1,8 +1,8 @@
 """Renders conversations with a model's chat template, and keeps control tokens in messages from forging a turn.
 
 `escape` puts a marker inside each spelling of a control token before the template sees it. What then still spells a
-control token was written by the template. The codec removes the markers, and encodes what they were in as ordinary
-text.
+control token was written by the template. The codec removes the markers, and encodes the marked spellings as
+ordinary text.
 """
 
 import json
@@ -45,7 +45,7 @@ class ChatTemplate:
             variables = {node.name for node in parsed.find_all(nodes.Name)}
             self.knows_tools = "tools" in variables
             self._knows_documents = "documents" in variables
-            # gpt-oss's adds it to a string. OpenAI's API lets a tool go without.
+            # gpt-oss's template adds a tool's description to a string, but OpenAI's API lets a tool have none.
             self._needs_descriptions = "+ tool.description" in text
             self._template = environment.from_string(parsed, globals={**names, **special_tokens})
         except TemplateSyntaxError as error:
@@ -58,14 +58,17 @@ class ChatTemplate:
         """The conversation as text. The messages must have passed through `normalized`."""
         if self._needs_descriptions:
             tools = [{**tool, "function": {"description": "", **tool["function"]}} for tool in tools]
-        fixed = {"add_generation_prompt": ending == "new turn", "tools": tools if tools and self.knows_tools else None}
-        if taken := variables.keys() & {"messages", *fixed, *self._template.globals}:
-            raise RequestError(f"the chat template's {min(taken)} cannot be set")
+        fixed_variables = {
+            "add_generation_prompt": ending == "new turn",
+            "tools": tools if tools and self.knows_tools else None,
+        }
+        if reserved := variables.keys() & {"messages", *fixed_variables, *self._template.globals}:
+            raise RequestError(f"the chat template's {min(reserved)} cannot be set")
         if variables.get("documents") and not self._knows_documents:
             raise RequestError("this model's chat template has no place for documents; put them in a message")
         if ending == "open":
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _OPEN_END}]
-        variables = {"documents": None, **variables, **fixed}
+        variables = {"documents": None, **variables, **fixed_variables}
         messages = self._history.fit(messages)
         try:
             text = self._template.render(variables, messages=messages)
@@ -77,7 +80,7 @@ class ChatTemplate:
         return text.partition(_OPEN_END)[0]
 
     def _try_render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
-        """Gives "" if the template refuses."""
+        """Renders the messages, or returns "" if the template refuses them."""
         try:
             return self._template.render(variables or {"add_generation_prompt": True, "tools": None}, messages=messages)
         except _RENDERING_ERRORS:
@@ -104,7 +107,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def escape(value: Any, spellings: Iterable[str]) -> Any:
-    """Marks those spellings in every string of a JSON-like value."""
+    """Puts `MARKER` inside each of the spellings, in every string of a JSON-like value."""
     strings: list[str] = []
     _map_strings(strings.append, value)
     everything = "\n".join(strings)

@@ -29,19 +29,22 @@ class AddedToken(NamedTuple):
 
     text: str
     id: int | None  # None for a special token that the settings only name
-    options: Mapping[str, bool]  # those of `tokenizers.AddedToken` that are stated
+    options: Mapping[str, bool]  # the options of `tokenizers.AddedToken` that the file states
 
 
 def read_settings(source: Source) -> dict[str, Any]:
-    """tokenizer_config.json, and special_tokens_map.json, which outranks it only in the older format."""
-    config, older = (
+    """Merges tokenizer_config.json and special_tokens_map.json.
+
+    In a conflict, tokenizer_config.json wins only if it has the newer format, with `added_tokens_decoder`.
+    """
+    config, tokens_map = (
         source.read_json(f"{name}.json", optional=True) for name in ("tokenizer_config", "special_tokens_map")
     )
-    return older | config if "added_tokens_decoder" in config else config | older
+    return tokens_map | config if "added_tokens_decoder" in config else config | tokens_map
 
 
 def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Such as `eos_token`, which a chat template may use."""
+    """The text of each named special token, such as `eos_token`, which a chat template may use."""
     extra = settings.get("extra_special_tokens")
     named = {key: value for key, value in settings.items() if key.endswith("_token")}
     texts = {key: _text_of(value) for key, value in (named | (extra if isinstance(extra, dict) else {})).items()}
@@ -49,7 +52,7 @@ def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def added_tokens(source: Source, settings: Mapping[str, Any]) -> list[AddedToken]:
-    """Lists the added tokens that have an id, in its order, and then the special tokens that have none."""
+    """Lists the added tokens that have an id, in order of id, and then the special tokens that have none."""
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
     named = list(named_tokens(settings).values())
     special = [*named, *map(_text_of, extra if isinstance(extra, list) else ())]
@@ -80,7 +83,7 @@ class Codec(Protocol):
 
     size: int  # one past the highest id
     added: Mapping[str, int]  # the tokens that are matched whole, before the text is split
-    special: set[int]  # those of them that decoding leaves out
+    special: set[int]  # the ids of the added tokens that decoding leaves out
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
@@ -102,7 +105,7 @@ def _spell_piece(piece: str) -> bytes:
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """The longest wins, and `split` keeps it."""
+    """A regex for any of the spellings. The longest spelling wins, and `split` keeps it in its result."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))})")
 
 
@@ -115,18 +118,18 @@ class JsonCodec:
             self._tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"{source.folder / 'tokenizer.json'} is damaged ({error}); download it again") from error
-        # Some files keep these from training, and would change a prompt in silence.
+        # Some files keep truncation or padding from training, which would change a prompt in silence.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         known = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
         # Where both files describe a token, the newer format of tokenizer_config.json decides.
-        decides = "added_tokens_decoder" in settings
-        stated = [
+        config_wins = "added_tokens_decoder" in settings
+        tokens_to_add = [
             added
             for added in added_tokens(source, settings)
-            if added.text not in known or (decides and added.id is not None)
+            if added.text not in known or (config_wins and added.id is not None)
         ]
-        self._tokenizer.add_tokens([tokenizers.AddedToken(added.text, **added.options) for added in stated])
+        self._tokenizer.add_tokens([tokenizers.AddedToken(added.text, **added.options) for added in tokens_to_add])
 
         self.size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
         self._added = self._tokenizer.get_added_tokens_decoder()
@@ -148,7 +151,7 @@ class JsonCodec:
         plain = unescape(text)
         spellings = {self.added[token]: token for token in controls if token in plain}
         for token in _encode(tokenizer, "".join(parts), add_special_tokens=False):
-            if token in spellings:  # some vocabularies can merge their way to it
+            if token in spellings:  # in some vocabularies, merges of plain text can yield a control token
                 ids += [piece.id for letter in spellings[token] for piece in tokenizer.model.tokenize(letter)]
             else:
                 ids.append(originals.get(token, token))
@@ -187,7 +190,7 @@ def _alias(token: int) -> str:
 
 
 def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]:
-    if len(text) > _LONG_TEXT:  # only a batch lets other threads run meanwhile
+    if len(text) > _LONG_TEXT:  # only the batch method releases the GIL
         return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
@@ -230,8 +233,8 @@ class SentencePieceCodec:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         first, *rest = self._split(text)
         ids = self._at_start.encode(first)
-        for whole, after in zip(rest[::2], rest[1::2], strict=True):
-            ids += [self.added[whole], *self._after_special.encode(after)]
+        for added_text, after in zip(rest[::2], rest[1::2], strict=True):
+            ids += [self.added[added_text], *self._after_special.encode(after)]
         return self._start + ids + self._end if add_special_tokens else ids
 
     def encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
@@ -248,8 +251,8 @@ class SentencePieceCodec:
 
         first, *rest = self._split(text)
         ids = list(as_text(first, self._at_start))
-        for whole, after in zip(rest[::2], rest[1::2], strict=True):
-            ids += [self.added[whole], *as_text(after, self._after_special)]
+        for added_text, after in zip(rest[::2], rest[1::2], strict=True):
+            ids += [self.added[added_text], *as_text(after, self._after_special)]
         return ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
@@ -276,7 +279,7 @@ class SentencePieceCodec:
         return _spell_piece(self._pieces.id_to_piece(token))
 
     def _split(self, text: str) -> list[str]:
-        """Text and added tokens, in turn."""
+        """Splits the text into a list that alternates between plain text and the spelling of an added token."""
         parts = self._splitter.split(text)
         return [
             part.lstrip() if index % 2 == 0 < index and parts[index - 1] in self._strips_after else part
@@ -284,7 +287,10 @@ class SentencePieceCodec:
         ]
 
     def _decode_run(self, ids: list[int], is_special: bool, place: int) -> str:
-        """Only the text's start loses the space that encoding put there."""
+        """Decodes a run of special or of ordinary tokens.
+
+        Only the first run loses the space that encoding put first.
+        """
         return (
             b"".join(map(self.spell, ids)).decode(errors="replace") if is_special or place else self.decode(ids, True)
         )

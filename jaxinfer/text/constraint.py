@@ -16,14 +16,14 @@ from jaxinfer.text.parsers.reply_spec import ReplySpec
 from jaxinfer.text.schema.unique_keys import UniqueKeys
 from jaxinfer.text.tokenizer import Tokenizer
 
-MASK_PATIENCE_S = 0.01  # that a batch waits for one request's masks, before it goes on without them
+MASK_PATIENCE_S = 0.01  # how long a batch waits for one request's masks, before it goes on without them
 SLOW_MASK_S = 0.003  # see `TokenRules.slow_mask_s`
 
 _BACKGROUND = ThreadPoolExecutor(1024, "jaxinfer-masks")  # it starts a thread only if none is idle
 
 
 def mask_words(token_count: int) -> int:
-    """A mask has a bit for each token: token t is bit t % 32 of word t // 32."""
+    """The number of 32-bit words in a mask. Token t is bit t % 32 of word t // 32."""
     return -(-token_count // 32)
 
 
@@ -46,7 +46,7 @@ class Vocabulary:
 
     def __call__(self, data: bytes) -> list[int]:
         """Tokenizes text that a grammar forces, as it would be in the middle of a reply."""
-        for before in ("", "\n"):  # alone, it may gain a space from SentencePiece
+        for before in ("", "\n"):  # with nothing before it, the text may gain a space from SentencePiece
             ids = self._tokenizer.encode_content(before + data.decode())
             spellings = list(map(self._tokenizer.spell, ids))
             while sum(map(len, spellings)) > len(data):
@@ -64,7 +64,10 @@ class Vocabulary:
         return np.packbits(bits, bitorder="little").view(np.uint32)
 
     def matcher(self, builder: GrammarBuilder, expression: str, *, forces: bool = True) -> llguidance.LLMatcher:
-        """Compiles a grammar. Other threads run meanwhile. If it `forces`, fixed text has only its usual tokens."""
+        """Compiles a grammar. Other threads run meanwhile.
+
+        With `forces`, text that the grammar fixes is allowed only in its usual tokenization.
+        """
         grammar = builder.finish(expression, forces=forces)
         matcher = llguidance.LLMatcher(self._compiled, grammar, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()
@@ -81,13 +84,13 @@ class TokenRules:
     allowed: np.ndarray  # a mask
     banned: Sequence[tuple[int, ...]]  # sequences of tokens
     check: ReplyCheck
-    reply: ReplySpec | None  # with the tools' schemas as they are enforced, by which its parser must read it
-    # A mask that takes this long sends the next one to another thread. At 0, all go there.
+    reply: ReplySpec | None  # has the tools' schemas as they are enforced; the reply's parser must use the same
+    # After a mask that takes this long, the next mask is computed in a background thread. At 0, every mask is.
     slow_mask_s: float
 
 
 class Constraint:
-    """What a request may generate after some tokens. It never changes, so each node of a draft tree can have its own.
+    """What a request may generate after some tokens. It is immutable, so each node of a draft tree can have its own.
 
     It depends on those tokens alone, which is why drafting changes no constrained reply.
     """
@@ -104,7 +107,7 @@ class Constraint:
         self._matchers = matchers
         self._unique_keys = unique_keys
         self._recent = recent
-        # The accepted path is walked twice: in its tree, and as output.
+        # Cached, as the accepted path is walked twice: in the draft tree, and as output.
         self._children: dict[int, Future[Constraint]] = {}
         self.mask = rules.allowed.copy()
         banned = [last for *start, last in rules.banned if not start or recent[-len(start) :] == tuple(start)]
@@ -112,15 +115,15 @@ class Constraint:
             self.mask[token // 32] &= ~np.uint32(1 << token % 32)
 
         self.error: str | None = None  # why no token is allowed
-        grammatical = rules.vocabulary.everything
+        grammar_mask = rules.vocabulary.everything
         for matcher in matchers:
-            grammatical = grammatical & np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(self.mask)]
+            grammar_mask = grammar_mask & np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(self.mask)]
             if matcher.is_error():  # llguidance would allow the end token
                 self.error = matcher.get_error().partition("\n")[0]
-                grammatical = np.zeros_like(grammatical)
-        self.mask &= grammatical
+                grammar_mask = np.zeros_like(grammar_mask)
+        self.mask &= grammar_mask
         # The grammar is satisfied, and allows nothing more.
-        self.is_complete = not (self.error or (grammatical & rules.vocabulary.not_ends).any()) and self._is_sentence()
+        self.is_complete = not (self.error or (grammar_mask & rules.vocabulary.not_ends).any()) and self._is_accepting()
         if not (self.error or self.is_complete or self.mask.any()):
             self.error = "it allows no token there"
         self._seconds = time.thread_time() - started
@@ -130,7 +133,10 @@ class Constraint:
         return bool(self._matchers)
 
     def copy(self) -> "Constraint":
-        """For another request. If they shared one, the slower would keep all the faster one's states alive."""
+        """A copy for another request.
+
+        With a shared constraint, the slower request would keep every later state alive.
+        """
         matchers = [matcher.deep_copy() for matcher in self._matchers]
         return Constraint(self.rules, matchers, self._unique_keys, self._recent)
 
@@ -141,9 +147,10 @@ class Constraint:
         return self.start_after(token).result()
 
     def start_after(self, token: int, deadline: float = math.inf) -> Future["Constraint"]:
-        """Computes the next constraint. If that may be slow, another thread does, and this waits until the deadline.
+        """Starts computing the constraint after `token`, and returns its future.
 
-        The deadline is a time of `time.monotonic`.
+        If that may be slow, a background thread computes it, and this call waits at most until `deadline`, which is a
+        time of `time.monotonic`.
         """
         if token not in self._children and self._seconds < self.rules.slow_mask_s:
             computed = Future[Constraint]()
@@ -157,7 +164,7 @@ class Constraint:
         return child
 
     def goes_on_after(self, token: int, deadline: float) -> bool:
-        """Whether the token is allowed, the model must then choose another, and the mask for that is known in time."""
+        """Whether the token is allowed, another token must follow it, and the next mask is ready by the deadline."""
         if not self.allows(token) or token in self.rules.vocabulary.end_tokens:
             return False
         is_late = self._seconds >= MASK_PATIENCE_S or time.monotonic() > deadline
@@ -167,7 +174,7 @@ class Constraint:
         return child.done() and not (child.result().is_complete or child.result().error)
 
     def may_end(self, *, tokens_back: int = 0, then: bytes = b"") -> bool:
-        """Whether the output is a sentence of the grammar, if it loses its last tokens and gains that text."""
+        """Whether the grammar accepts the output, with its last `tokens_back` tokens removed and `then` appended."""
         for matcher in (matcher.deep_copy() for matcher in self._matchers):
             if tokens_back and not matcher.rollback(tokens_back):
                 return False
@@ -175,7 +182,7 @@ class Constraint:
                 return False
         return True
 
-    def _is_sentence(self) -> bool:
+    def _is_accepting(self) -> bool:
         return self.has_grammar and all(matcher.is_accepting() for matcher in self._matchers)
 
     def _next(self, token: int) -> "Constraint":

@@ -34,7 +34,10 @@ class Conversation:
     continue_final_message: bool = False
 
     def encode(self, tokenizer: Tokenizer, answer_schema: Any = None) -> tuple[list[int], ReplySpec]:
-        """`answer_schema` is the JSON Schema of an answer that calls no tool, if it has one."""
+        """Returns the prompt's token ids, and what the reply may be.
+
+        `answer_schema` is the JSON Schema, if any, of an answer that calls no tool.
+        """
         functions, must_call = self._callable_functions()
         # To the model, a strict tool is like any other.
         tools = [{**tool, "function": _without(tool["function"], "strict")} for tool in self.tools or () if functions]
@@ -54,7 +57,7 @@ class Conversation:
         return ids, ReplySpec(functions, must_call, self.parallel_tool_calls and not is_named, starts_in, begun)
 
     def _callable_functions(self) -> tuple[list[Function], bool]:
-        """Also returns whether the reply must call one."""
+        """Returns the functions that `tool_choice` allows, and whether the reply must call one."""
         if not isinstance(self.tools, list | tuple | None):
             raise RequestError(f"tools must be a list, not {self.tools!r:.80}")
         functions = list(map(_function_of, self.tools or ()))
@@ -81,15 +84,15 @@ class Conversation:
 
 
 def template_variables(tokenizer: Tokenizer, given: Any, effort: Any) -> dict[str, Any]:
-    """From `chat_template_kwargs` and `reasoning_effort`."""
+    """The chat template's variables, from `chat_template_kwargs` (`given`) and `reasoning_effort` (`effort`)."""
     if not isinstance(given, Mapping | None):
         raise RequestError(f"chat_template_kwargs must be a dict, not {given!r:.80}")
     if effort is None:
         return dict(given or {})
     if effort not in list(EFFORTS):
         raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!r:.80}")
-    known = EFFORTS[effort] if uses_harmony(tokenizer) else effort
-    return {"reasoning_effort": known, "enable_thinking": effort != "none", **(given or {})}
+    template_effort = EFFORTS[effort] if uses_harmony(tokenizer) else effort
+    return {"reasoning_effort": template_effort, "enable_thinking": effort != "none", **(given or {})}
 
 
 def _function_of(tool: Any) -> Function:

@@ -8,7 +8,7 @@ _LONGEST_WINDOW = 64
 
 
 class Detokenizer:
-    """Turns tokens into text one at a time. Each is decoded after a short window of those before it.
+    """Turns tokens into text one at a time. Each token is decoded after a short window of earlier tokens.
 
     The `DecodeStream` of `tokenizers` has no flush, so it loses the end of a reply that stops inside a character.
     """
@@ -17,7 +17,7 @@ class Detokenizer:
         self._decode = decode
         self._window = list(prompt)
         self._context = 0  # tokens of the window that were there when it was last shortened
-        self._shown = 0  # characters of its text that are already out
+        self._shown = 0  # characters of the window's text that have been returned already
         self._shorten()
 
     def push(self, token: int) -> str:
@@ -34,11 +34,11 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        """Whatever was waiting for the rest of a character."""
+        """Returns the text that was held back while waiting for the rest of a character."""
         return self._decode(self._window)[self._shown :] if len(self._window) > self._context else ""
 
     def _shorten(self) -> None:
-        """Keeps the fewest last tokens that start on a whole character."""
+        """Shortens the window to the fewest last tokens that start on a whole character."""
         for count in range(1, _CONTEXT_TOKENS + 1):
             text = self._decode(self._window[-count:])
             if text and _BROKEN not in text:

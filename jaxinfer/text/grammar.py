@@ -19,7 +19,7 @@ LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # or an error would qu
 
 
 class GrammarBuilder:
-    """Collects rules and subgrammars. Each method returns an expression, and `finish` takes the one for the whole."""
+    """Collects rules and subgrammars. Each method returns an expression, and `finish` takes the top-level one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -41,7 +41,7 @@ class GrammarBuilder:
         return name
 
     def terminal(self, expression: str) -> str:
-        """One lexeme, in which `&` and `~` work."""
+        """Defines one lexeme, in which `&` and `~` work, and returns its name."""
         if expression not in self._known:
             self._known[expression] = self.new_name().upper()
             self.define(self._known[expression], expression)
@@ -52,11 +52,11 @@ class GrammarBuilder:
         return f"/{llguidance.regex_to_lark(regex, 'dw')}/"
 
     def literal(self, text: str) -> str:
-        """Exactly that text, whatever it spells. Names that come from users go through this."""
+        """Exactly that text, even if it spells a control token. Names that come from users go through this."""
         return json.dumps(text)
 
     def text(self, text: str) -> str:
-        """A part of a format, in which a control token's spelling stands for the token."""
+        """Fixed text of a format, in which a control token's spelling stands for the token."""
         parts = self.tokenizer.split_at_controls(text)
         joined = " ".join(f"<[{part}]>" if isinstance(part, int) else self.literal(part) for part in parts)
         return f"({joined})" if parts else ""
@@ -68,7 +68,7 @@ class GrammarBuilder:
         return self.rule(f"{ANY_TEXT} {json.dumps(tag)}", "[lazy]")
 
     def json_schema(self, schema: Mapping[str, Any], description: str) -> str:
-        """As llguidance compiles it."""
+        """The JSON that fits the schema, as llguidance compiles it."""
         return self._subgrammar({"json_schema": schema}, description)
 
     def regex(self, pattern: str) -> str:
@@ -93,7 +93,7 @@ class GrammarBuilder:
         return json.dumps({"grammars": [top, *self._subgrammars]})
 
     def explain(self, error: str) -> RequestError:
-        """For a grammar that failed to compile: names the first part that fails alone."""
+        """Returns the error for a grammar that failed to compile, which names the first subgrammar that fails alone."""
         faults = ((description, _fault(part, description)) for description, part in self._described)
         return self.refusal(*next((pair for pair in faults if pair[1]), ("the constraint", error)))
 

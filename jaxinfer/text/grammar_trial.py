@@ -12,7 +12,7 @@ from jaxinfer.errors import RequestError
 _LONGEST_SAFE = 8000  # characters
 _SECONDS = 20
 
-# With half the usual stack, so that whatever passes here has room to spare.
+# With half the usual stack, so that whatever passes here has stack to spare.
 _PROGRAM = """
 import sys, threading, llguidance
 
@@ -26,7 +26,7 @@ threading.Thread(target=compile, args=[sys.stdin.read()]).start()
 
 
 def check_compiles_safely(grammar: str, description: str) -> None:
-    """Says nothing of whether the grammar is valid."""
+    """Raises if compiling the grammar would crash the process or take too long. It does not check validity."""
     if len(grammar) <= _LONGEST_SAFE:
         return
     command = [sys.executable, "-P", "-c", _PROGRAM]

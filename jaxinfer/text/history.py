@@ -17,19 +17,19 @@ _CALLS_TOKEN = "<|tool_call|>"  # Granite's, whose template takes calls only as 
 
 
 def normalized(messages: object) -> Sequence[Message]:
-    """Checks messages, and turns OpenAI's spellings into those that templates expect."""
+    """Checks messages, and converts OpenAI's roles and fields to the forms that templates expect."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RequestError(f"messages must be a non-empty list of dicts with role and content, not {messages!r:.80}")
-    return _with_results_in_order([_normalized(index, message) for index, message in enumerate(messages)])
+    return _with_results_in_order([_normalize_message(index, message) for index, message in enumerate(messages)])
 
 
 def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
-    """Most templates show no ids, so only its place tells which call a result answers."""
+    """Sorts tool results into the order of their calls. Most templates show no ids, so only the order pairs them."""
     ordered: list[Message] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         calls = (ordered[-1].get("tool_calls") or ()) if ordered and are_results else ()
-        places = {str(call["id"]): place for place, call in enumerate(calls) if call.get("id")}
-        ordered += sorted(run, key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
+        call_positions = {str(call["id"]): position for position, call in enumerate(calls) if call.get("id")}
+        ordered += sorted(run, key=lambda result: call_positions.get(str(result.get("tool_call_id")), len(calls)))
     return ordered
 
 
@@ -58,11 +58,11 @@ class HistoryFitter:
         return _with_one_call_a_turn(messages) if most_calls > 1 and not self._shows_two_calls else messages
 
     def _with_one_system_message(self, messages: Sequence[Message]) -> list[Message]:
-        joined = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
-        others = [message for message in messages if message["role"] != "system"]
-        if self._shows_first_system_message or not others or others[0]["role"] != "user":
-            return [{"role": "system", "content": joined}, *others]
-        return [{**others[0], "content": f"{joined}\n\n{others[0]['content']}"}, *others[1:]]
+        system_text = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
+        non_system = [message for message in messages if message["role"] != "system"]
+        if self._shows_first_system_message or not non_system or non_system[0]["role"] != "user":
+            return [{"role": "system", "content": system_text}, *non_system]
+        return [{**non_system[0], "content": f"{system_text}\n\n{non_system[0]['content']}"}, *non_system[1:]]
 
     @cached_property
     def _shows_any_system_message(self) -> bool:
@@ -74,7 +74,7 @@ class HistoryFitter:
 
     @cached_property
     def _shows_a_call(self) -> bool:
-        """A template that refuses the made-up call may still take real ones."""
+        """Whether the template renders tool calls. Also true if it refuses the made-up call: it may take real calls."""
         text = self._render_calls(1)
         return not text or f"{_PROBE}0" in text
 
@@ -88,10 +88,10 @@ class HistoryFitter:
         return bool(text) and f"{_PROBE}result" not in text
 
     def _drops_role(self, role: str) -> bool:
-        """A template that refuses the role says so itself."""
-        text = self._render([{"role": "user", "content": "go"}, {"role": role, "content": _PROBE}])
-        first = self._render([{"role": role, "content": _PROBE}, {"role": "user", "content": "go"}])
-        return bool(text) and _PROBE not in text + first
+        """Whether the template omits messages of that role in silence. A refusal of the role raises its own error."""
+        text_as_last = self._render([{"role": "user", "content": "go"}, {"role": role, "content": _PROBE}])
+        text_as_first = self._render([{"role": role, "content": _PROBE}, {"role": "user", "content": "go"}])
+        return bool(text_as_last) and _PROBE not in text_as_last + text_as_first
 
     def _shows_messages(self, *roles: str) -> bool:
         messages = [{"role": role, "content": f"{_PROBE}{index}"} for index, role in enumerate(roles)]
@@ -105,13 +105,16 @@ class HistoryFitter:
             {"id": call_id, "type": "function", "function": function}
             for call_id, function in zip(ids, functions, strict=True)
         ]
-        called = {"role": "assistant", "content": "", "tool_calls": calls}
+        assistant_message = {"role": "assistant", "content": "", "tool_calls": calls}
         results = [{"role": "tool", "tool_call_id": call_id, "content": f"{_PROBE}result"} for call_id in ids]
-        return self._render([{"role": "user", "content": "go"}, called, *results])
+        return self._render([{"role": "user", "content": "go"}, assistant_message, *results])
 
 
 def with_alternating_roles(messages: Sequence[Message]) -> list[Message]:
-    """For a template that refuses a user's message after another, or after a result: joins it to that one."""
+    """Joins each user message to a user message or tool result just before it.
+
+    This is for a template that refuses a user message in those places.
+    """
     joined: list[Message] = []
     for message in messages:
         if joined and message["role"] == "user" and joined[-1]["role"] in ("user", "tool"):
@@ -137,7 +140,7 @@ def _with_calls_in_tags(message: Message) -> Message:
 
 
 def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
-    """Each call is followed by its result."""
+    """Splits a message with several calls into one message for each call, each followed by its result."""
     waiting = list(messages)
     split = []
     while waiting:
@@ -154,7 +157,7 @@ def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     return split
 
 
-def _normalized(index: int, given: Any) -> Message:
+def _normalize_message(index: int, given: Any) -> Message:
     message = dict(given) if isinstance(given, Mapping) else {}
     if message.get("role") == "developer":
         message["role"] = "system"
@@ -165,7 +168,7 @@ def _normalized(index: int, given: Any) -> Message:
     if unsupported := [key for key in (*MEDIA_KEYS, "function_call") if message.get(key)]:
         raise RequestError(f"message {index} has {unsupported[0]}, which is not supported")
     if message.get("reasoning_content") and not message["content"]:
-        # gpt-oss's template calls it so, and refuses it beside content.
+        # gpt-oss's template calls the reasoning "thinking", and refuses it beside content.
         message["thinking"] = message["reasoning_content"]
     if calls := message.get("tool_calls"):
         if not (isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)):

@@ -1,4 +1,4 @@
-"""Finds that a text is far past the context without tokenizing it whole, which takes a hundred times its size."""
+"""Detects a text that is far too long for the context. Tokenizing it whole would take 100 times its size in memory."""
 
 from collections.abc import Callable, Sized
 from typing import NamedTuple
@@ -13,10 +13,13 @@ class LengthLimit(NamedTuple):
     """The most tokens that a prompt can have."""
 
     tokens: int
-    truncates: bool  # only its last tokens are wanted, so it is never refused here
+    truncates: bool  # only the prompt's last tokens are wanted, so a long prompt is cut and not refused
 
     def applied(self, text: str, encode: Callable[[str], Sized]) -> str:
-        """Counts tokens a piece at a time, from the end. Once they surely pass the limit, it cuts there or refuses."""
+        """Returns the text. If it is surely past the limit, cuts off its start (with `truncates`) or raises.
+
+        Tokens are counted a piece at a time, from the end.
+        """
         if len(text) <= 2 * _PIECE:
             return text
         count = 0

@@ -1,4 +1,4 @@
-"""A request's text and its stop strings. Streamed or not, every request's text is made here, so the two agree."""
+"""A request's text and its stop strings. Streamed or not, every request's text is made here, so both ways agree."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ class StopScanner:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.strings = stops
-        self.held = ""  # once one is found: that string, and all after it
+        self.held = ""  # text held back; once a stop string is found, that string and all text after it
         self.found: str | None = None
         self.is_active = True
 
@@ -24,15 +24,17 @@ class StopScanner:
         text = self.held + text
         stops = self.strings if self.is_active else ()
         if found := [(start, stop) for stop in stops if (start := text.find(stop)) >= 0]:
-            safe, self.found = min(found)
+            safe_length, self.found = min(found)
         else:
-            unsure = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in stops))
-            safe = next(unsure, len(text))
-        self.held = text[safe:]
-        return text[:safe]
+            partial_starts = (
+                start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in stops)
+            )
+            safe_length = next(partial_starts, len(text))
+        self.held = text[safe_length:]
+        return text[:safe_length]
 
-    def pass_over(self) -> str:
-        """Goes on as if the string that it found were no stop string there."""
+    def ignore_found_stop(self) -> str:
+        """Treats the stop string just found as ordinary text, scans on, and returns the text that this releases."""
         first = self.held[0]
         self.held = self.held[1:]
         self.found = None
@@ -94,24 +96,24 @@ class OutputText:
         if not parser.is_in_answer:
             return text, events
         shown = [self._take_answer(answer) for answer in self._undecided.pieces if not self.stops.found]
-        return _joined([(text, events), *shown, self._take_answer(_Piece(""), last=last)])
+        return _concatenate([(text, events), *shown, self._take_answer(_Piece(""), last=last)])
 
     def _take_answer(self, piece: _Piece, *, last: bool = False) -> Shown:
-        def parsed(text: str, *, last: bool = False) -> Shown:
+        def parse(text: str, *, last: bool = False) -> Shown:
             return text, self._parser.push(text, last=last) if self._parser else []
 
         if piece.mark and self._parser:  # whatever was held back comes before it
             held = self.stops.flush()
             return held + piece.text, self._parser.push(held + piece.mark)
-        shown = self._scan(piece.text, parsed, last=last)
-        return _joined([shown, parsed("", last=True)]) if last else shown
+        shown = self._scan(piece.text, parse, last=last)
+        return _concatenate([shown, parse("", last=True)]) if last else shown
 
     def _take_harmony(self, events: list[Event], *, last: bool) -> Shown:
-        """Harmony's headers are not text, so there the text is the content alone."""
+        """Applies the stop strings to Harmony's events. Headers are not text, so the text is the content alone."""
         content = "".join(event.text for event in events if isinstance(event, Content))
         text, _ = self._scan(content, lambda text: (text, []), last=last)
-        others: list[Event] = [event for event in events if not isinstance(event, Content)]
-        return text, [*others, Content(text)] if text else others
+        other_events: list[Event] = [event for event in events if not isinstance(event, Content)]
+        return text, [*other_events, Content(text)] if text else other_events
 
     def _scan(self, text: str, show: Callable[[str], Shown], *, last: bool) -> Shown:
         """Shows the text up to the first stop string that counts."""
@@ -120,12 +122,12 @@ class OutputText:
             return "", []
         shown = [show(stops.push(text))]
         while stops.found and not self._may_end_before(stops.held):
-            shown.append(show(stops.pass_over()))
+            shown.append(show(stops.ignore_found_stop()))
         if stops.found and self._includes_stop:
             shown.append(show(stops.found))
         elif last and not stops.found:
             shown.append(show(stops.flush()))
-        return _joined(shown)
+        return _concatenate(shown)
 
 
 class _Undecided:
@@ -133,14 +135,14 @@ class _Undecided:
 
     def __init__(self) -> None:
         self.pieces = deque[_Piece]()
-        self._length = 0  # of what the parser got for them
+        self._length = 0  # characters that the parser got for these pieces
 
     def add(self, piece: _Piece) -> None:
         self.pieces.append(piece)
         self._length += len(piece.mark or piece.text)
 
     def release(self, keep: int) -> str:
-        """Removes all but the last `keep` characters that the parser got, and returns their text."""
+        """Removes all but the last `keep` characters that the parser got, and returns the removed text."""
         texts = []
         while (excess := self._length - keep) > 0:
             piece = self.pieces.popleft()
@@ -152,5 +154,5 @@ class _Undecided:
         return "".join(texts)
 
 
-def _joined(parts: Sequence[Shown]) -> Shown:
+def _concatenate(parts: Sequence[Shown]) -> Shown:
     return "".join(text for text, _ in parts), [event for _, events in parts for event in events]

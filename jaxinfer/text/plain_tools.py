@@ -1,4 +1,4 @@
-"""Tells a model in its messages what its chat template cannot: the tools, if it knows none, and the answer's schema."""
+"""Writes into the messages what a chat template cannot show: the answer's schema, and tools if it knows no tools."""
 
 import itertools
 import json
@@ -21,7 +21,11 @@ _RESULT = "The function returned: {content}\n"
 
 
 def with_answer_schema(messages: Sequence[Message], demand: Demand) -> Sequence[Message]:
-    """A model that may call or answer in JSON must know of the JSON, or it calls for ever, as prose is masked."""
+    """Adds the answer's JSON Schema, if there is one, to the system message.
+
+    A model that may either call a tool or answer in JSON must be told of the JSON. Prose is masked, so it would
+    otherwise call tools for ever.
+    """
     return _with_system_text(messages, _wording(demand)[0]) if isinstance(demand, Mapping) else messages
 
 
@@ -40,7 +44,10 @@ def tools_as_plain_messages(messages: Sequence[Message], tools: Sequence[Tool], 
 
 
 def _wording(demand: Demand) -> tuple[str, str]:
-    """A sentence for the instructions, and one to follow results. SmolLM2-1.7B obeyed these best of those tried."""
+    """Returns a sentence for the instructions, and a sentence to follow tool results.
+
+    Of the wordings that were tried, SmolLM2-1.7B obeyed these best.
+    """
     if isinstance(demand, Mapping):
         schema = json.dumps(demand, ensure_ascii=False)
         opening = ', starting with {"' if demand.get("type") == "object" else ""

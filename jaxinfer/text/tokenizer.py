@@ -16,12 +16,12 @@ from jaxinfer.text.history import normalized
 from jaxinfer.text.length_limit import LengthLimit
 from jaxinfer.text.plain_tools import Demand, tools_as_plain_messages, with_answer_schema
 
-# A reply holds these as text, and prompts speak of them, so they stay tokens wherever they stand.
+# Replies hold these tags as text, and prompts mention them, so they are never escaped: each is always its token.
 REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 THOUGHT_TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>")
 
 _LONG_TEXT = 1 << 18  # characters
-_ONE_LONG_TEXT = threading.Lock()  # as each takes a hundred times its size while it is tokenized
+_ONE_LONG_TEXT = threading.Lock()  # tokenizing a text takes a hundred times its size in memory
 
 
 class Tokenizer:
@@ -72,7 +72,7 @@ class Tokenizer:
 
     @cached_property
     def grammar_tokens(self) -> frozenset[int]:
-        """The tokens that are not text to a grammar: it allows one only where it names it."""
+        """The tokens that are not text to a grammar. A grammar allows such a token only where it names the token."""
         return frozenset({*self._codec.special, *map(self.added.__getitem__, [*self._controls, *self.thought_tokens])})
 
     @cached_property
@@ -100,7 +100,7 @@ class Tokenizer:
         return ids[0] if len(ids) == 1 and text.strip() and not self.decode(ids) else None
 
     def split_at_controls(self, text: str) -> list[str | int]:
-        """Text, and the ids of the `grammar_tokens` that it spells."""
+        """Splits the text into plain strings and the ids of the `grammar_tokens` that it spells."""
         spellings = [
             spelling for spelling, token in self.added.items() if token in self.grammar_tokens and spelling in text
         ]
@@ -116,7 +116,10 @@ class Tokenizer:
         ending: Ending = "new turn",
         demand: Demand = "text",
     ) -> str:
-        """A template writes the start token itself, if the model wants one, so this is encoded without."""
+        """Renders a conversation as the text of a prompt.
+
+        The template writes the start token if the model wants one, so encode the text without adding special tokens.
+        """
         template = self._tool_template if tools else self._template
         messages = normalized(messages)
         if template.knows_tools:
@@ -132,12 +135,15 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> list[int]:
-        """Only the template writes control tokens. Their spellings in the arguments are text."""
+        """Renders and encodes a conversation.
+
+        Only the template writes control tokens. A control token's spelling in the arguments is encoded as plain text.
+        """
         *arguments, options = escape((normalized(messages), tools, variables, options), self._controls)
         return self._encode_escaped(self.render_chat(*arguments, **options))
 
     def spell(self, token: int) -> bytes:
-        """A token's bytes in the middle of a text, which may be part of a character. A special one gives its name."""
+        """A token's bytes in the middle of a text, which may be part of a character. A special token gives its name."""
         return self._codec.spell(token)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
@@ -161,7 +167,11 @@ class Tokenizer:
 
     @cached_property
     def _controls(self) -> frozenset[str]:
-        """The special tokens, and the other added ones that the template writes, as not all models flag those."""
+        """The spellings of the control tokens.
+
+        These are the special tokens, and the other added tokens that the template writes, which not all models flag as
+        special.
+        """
         templates = self.template_text
         return frozenset(
             text

@@ -9,7 +9,7 @@ import graphlib
 import itertools
 from collections.abc import Iterator, Mapping
 
-from jaxinfer.text.gbnf.overlaps import TooLarge, overlapping
+from jaxinfer.text.gbnf.overlaps import TooLarge, find_overlapping_lexemes
 from jaxinfer.text.gbnf.syntax import Characters, Choice, Node, Reference, Repeat, Series, parse_gbnf
 
 _MOST_STEPS = 500_000  # of the search for overlaps: about half a second
@@ -17,7 +17,7 @@ _SURROGATES = range(0xD800, 0xE000)
 
 
 def gbnf_as_lark(text: str, *, with_lexemes: bool) -> str:
-    """The meaning is the same with no long lexemes, and the masks are slower."""
+    """Translates a GBNF grammar into Lark. Without `with_lexemes`, the meaning is the same, but masks are slower."""
     return _Translation(parse_gbnf(text), with_lexemes).lark()
 
 
@@ -38,13 +38,13 @@ class _Translation:
         return "\n".join(lines + self._terminals)
 
     def _choose_lexemes(self) -> set[Node]:
-        """Any character outside these is a lexeme of its own."""
+        """Returns the nodes that each become one lexeme. Any character outside these nodes is a lexeme of its own."""
         if "root" in self._regular_rules:
             return {self._rules["root"]}
         lexemes = {part for body in self._rules.values() for part in self._largest_regular_parts(body)}
         steps = itertools.repeat(True, _MOST_STEPS)
         with contextlib.suppress(TooLarge, RecursionError):
-            while too_long := overlapping(self._rules, lexemes, steps):
+            while too_long := find_overlapping_lexemes(self._rules, lexemes, steps):
                 lexemes = (lexemes - too_long) | {part for lexeme in too_long for part in _parts(lexeme)}
             return lexemes
         return set()
@@ -88,7 +88,7 @@ def _references(node: Node) -> set[str]:
 
 
 def _regular_rules(rules: Mapping[str, Node]) -> set[str]:
-    """Those from which no chain of references leads into a cycle."""
+    """The names of the rules from which no chain of references leads into a cycle."""
     sorter = graphlib.TopologicalSorter({name: _references(body) for name, body in rules.items()})
     with contextlib.suppress(graphlib.CycleError):  # it still gives the rules that no cycle blocks
         sorter.prepare()
@@ -100,7 +100,7 @@ def _regular_rules(rules: Mapping[str, Node]) -> set[str]:
 
 
 def _character_class(characters: Characters) -> str:
-    """No text holds a surrogate, and a regex cannot name one."""
+    """A regex for the set of characters, without surrogates: no text holds one, and a regex cannot name one."""
     ranges = [
         (_SURROGATES.stop if first in _SURROGATES else first, _SURROGATES.start - 1 if last in _SURROGATES else last)
         for first, last in characters.ranges

@@ -20,14 +20,20 @@ class TooLarge(Exception):
 
 @dataclass(eq=False)
 class _State:
-    lexeme: Node | None  # that it is inside
-    characters: Characters | None = None  # that it must read to go on
+    lexeme: Node | None  # the lexeme that this state is inside
+    characters: Characters | None = None  # this state must read one of these characters to go on
     following: list["_State"] = field(default_factory=list)
 
 
-def overlapping(rules: Mapping[str, Node], lexemes: Collection[Node], steps: Iterator[object]) -> set[Node]:
-    """`lexemes` are parts of the rules. Each piece of work takes an item of `steps`."""
-    return _Automaton(rules, lexemes, steps).overlapping()
+def find_overlapping_lexemes(
+    rules: Mapping[str, Node], lexemes: Collection[Node], steps: Iterator[object]
+) -> set[Node]:
+    """Returns the lexemes in which some character may either continue the lexeme or begin the next one.
+
+    `lexemes` are nodes of the rules. Each piece of work takes an item of `steps`, and `TooLarge` is raised when none is
+    left.
+    """
+    return _Automaton(rules, lexemes, steps).find_overlapping_lexemes()
 
 
 class _Automaton:
@@ -43,8 +49,8 @@ class _Automaton:
             entry, exit = self._ends[name := self._unbuilt.pop()]
             self._add(rules[name], entry, None).following.append(exit)
 
-    def overlapping(self) -> set[Node]:
-        """Visits each set of states that some text leads to."""
+    def find_overlapping_lexemes(self) -> set[Node]:
+        """Returns the overlapping lexemes, found by visiting each set of states that some text leads to."""
         bits = _as_bits([state.characters for state in self._readers if state.characters])
         found: set[Node] = set()
         waiting = [frozenset([self._ends["root"][0]])]
@@ -52,10 +58,10 @@ class _Automaton:
         while waiting:
             states = waiting.pop()
             continuing, beginning = self._next_readers(states)
-            begun = 0
+            beginning_bits = 0
             for state in beginning:
-                begun |= bits[state.characters]
-            found |= {state.lexeme for state in continuing if state.lexeme and bits[state.characters] & begun}
+                beginning_bits |= bits[state.characters]
+            found |= {state.lexeme for state in continuing if state.lexeme and bits[state.characters] & beginning_bits}
             for after in self._by_character(continuing | beginning, bits):
                 if after not in seen:
                     seen.add(after)
@@ -63,7 +69,7 @@ class _Automaton:
         return found
 
     def _add(self, node: Node, before: _State, lexeme: Node | None) -> _State:
-        """Adds the node's states after `before`, and returns the last."""
+        """Adds the node's states after `before`, and returns the last state."""
         self._step()
         if lexeme is None and node in self._lexemes:
             self._add(node, before, node).following.append(after := _State(None))
@@ -97,7 +103,7 @@ class _Automaton:
         return after
 
     def _next_readers(self, states: Collection[_State]) -> tuple[set[_State], set[_State]]:
-        """The states that may read the next character: within the same lexeme, and in a new one."""
+        """The states that may read the next character: those within the same lexeme, and those in a new lexeme."""
         waiting = [(state, state.lexeme is None) for state in states]
         seen = set(waiting)
         continuing = set[_State]()
@@ -114,8 +120,8 @@ class _Automaton:
         return continuing, beginning
 
     def _by_character(self, readers: set[_State], bits: Mapping[Characters | None, int]) -> Iterator[frozenset[_State]]:
-        """The states after each character that some of them read."""
-        groups: dict[int, list[_State]] = {-1: []}  # by the characters that lead to them
+        """Yields the set of next states for each character that some of the `readers` can read."""
+        groups: dict[int, list[_State]] = {-1: []}  # next states, by the bit mask of the characters that lead to them
         for reader in readers:
             for characters in list(groups):
                 self._step()
@@ -132,7 +138,7 @@ class _Automaton:
 
 
 def _as_bits(sets: Collection[Characters]) -> dict[Characters | None, int]:
-    """Gives a bit to each run of code points that no set divides."""
+    """Returns a bit mask for each set of characters. A bit stands for a run of code points that no set divides."""
     edges = ((first, last + 1) for characters in sets for first, last in characters.ranges)
     starts = sorted({0, sys.maxunicode + 1, *itertools.chain(*edges)})
     bits: dict[Characters | None, int] = {}

@@ -19,7 +19,7 @@ _OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 class Characters:
     """One character out of a set."""
 
-    ranges: tuple[tuple[int, int], ...]  # of code points, with both ends
+    ranges: tuple[tuple[int, int], ...]  # inclusive ranges of code points
     is_negated: bool = False
 
 

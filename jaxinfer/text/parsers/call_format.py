@@ -22,7 +22,8 @@ class Function(NamedTuple):
 class CallParser(ABC):
     """Reads one way to write tool calls."""
 
-    openings: tuple[str, ...]  # what a call may begin with, anywhere in the content; with none, it begins the content
+    # The tags that may open a call, anywhere in the content. If empty, a call can come only at the content's start.
+    openings: tuple[str, ...]
 
     @abstractmethod
     def parse(self, reader: Reader, functions: Mapping[str, Function]) -> Parse[None]:
@@ -43,7 +44,7 @@ class CallFormat(CallParser):
 
 
 def with_enforceable_parameters(function: Function, call_format: CallFormat) -> Function:
-    """Normalizes its schema. One that is not strict also loses what no grammar can enforce."""
+    """Normalizes the function's schema. Unless the function is strict, also drops what no grammar can enforce."""
     if function.strict:
         check_keywords(function.parameters, f"the parameters of {function.name}")
     schema = normalized({**function.parameters, "type": "object"})
@@ -53,5 +54,5 @@ def with_enforceable_parameters(function: Function, call_format: CallFormat) -> 
 
 
 def arguments_grammar(builder: GrammarBuilder, function: Function) -> str:
-    """A function's arguments, as a JSON object."""
+    """The expression for a function's arguments, as a JSON object."""
     return JsonGrammar(builder, function.parameters, f"the parameters of {function.name}", any_order=True).whole()

@@ -38,7 +38,7 @@ class CallStart:
 class CallEnd:
     """The open call has ended."""
 
-    malformed: str | None = None  # all that the model wrote for it, if the arguments are cut off or are no JSON object
+    malformed: str | None = None  # the call's raw text, if its arguments are cut off or are not a JSON object
 
 
 Event = Reasoning | Content | Arguments | CallStart | CallEnd

@@ -40,7 +40,7 @@ class GemmaCalls(CallFormat):
 
 
 def _parse_arguments(reader: Reader) -> Parse[None]:
-    """Emits the object as JSON. It is left open if the call ends first."""
+    """Emits the arguments as a JSON object. The object is left unclosed if the call ends first."""
     brackets = list[str]()
     is_key = False
     while True:

@@ -2,7 +2,7 @@
 
     <|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.f json<|message|>{}
 
-Only control tokens divide them, so a message may quote any tag.
+Only control tokens divide the messages, so a message may quote any tag.
 """
 
 import re
@@ -24,7 +24,11 @@ def uses_harmony(tokenizer: Tokenizer) -> bool:
 
 
 def parse(reader: Reader, *, in_content: bool, has_tools: bool) -> Parse[None]:
-    """Starts inside a header, as the template ends with the assistant's name; or else in the final message."""
+    """Parses a Harmony reply into events.
+
+    The reply starts inside a header, as the template ends with the assistant's name. With `in_content`, it starts
+    inside the final message.
+    """
     if in_content:
         yield from reader.until(*_ENDS, emit=Content)
     seen: set[type] = set()
@@ -49,7 +53,7 @@ def parse(reader: Reader, *, in_content: bool, has_tools: bool) -> Parse[None]:
 
 
 def grammar(builder: GrammarBuilder, answer: str | None, functions: Sequence[Function]) -> str:
-    """Any number of thoughts, and then the answer or one call."""
+    """The expression for any number of thoughts, and then the answer or one call."""
     text = builder.text
     channel = text("<|channel|>")
     message = text("<|message|>")

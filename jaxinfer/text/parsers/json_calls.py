@@ -29,7 +29,7 @@ class JsonCalls(CallFormat):
     def head(self, name: str) -> list[str]:
         """All of a call that comes before its arguments, in the lexemes of JSON.
 
-        The lexer takes the longest lexeme, so a longer one would shut out an answer in JSON.
+        The lexer takes the longest lexeme, so the head as one long lexeme would shut out an answer in JSON.
         """
         return ["{", '"name"', ": ", json.dumps(name, ensure_ascii=False), ", ", f'"{self.key}"', ": "]
 
@@ -38,7 +38,7 @@ class JsonCalls(CallFormat):
             return
         if self.is_unmarked and not (yield from reader.peek(*("".join(self.head(name)) for name in functions))):
             return
-        # With no tag before it, only its name tells a call from any other JSON.
+        # With no opening tag, only a known function name tells a call from any other JSON.
         names = None if self.openings else functions
         is_valid = False
         in_list = (self.is_list or self.openings) and (yield from reader.take("["))
@@ -77,12 +77,12 @@ BARE_LIST = JsonCalls(is_list=True)
 
 
 def _parse_call(reader: Reader, names: Container[str] | None) -> Parse[bool]:
-    """Returns whether it read a well-formed call. The arguments stream if they come after the name."""
+    """Returns whether it read a well-formed call. The arguments are streamed if they come after the name."""
     if not (yield from reader.take("{")):
         return False
     name = None
     arguments = None
-    others = 0
+    other_key_count = 0
     has_streamed = False
     while isinstance(key := parse_json((yield from reader.json_value())), str) and (yield from reader.take(":")):
         yield from reader.skip_space()
@@ -93,7 +93,7 @@ def _parse_call(reader: Reader, names: Container[str] | None) -> Parse[bool]:
         elif key not in ("arguments", "parameters") or has_streamed:
             if names is not None and name is None and key not in ("type", "id"):
                 return False  # an answer in JSON, which should not be held back
-            others += 1
+            other_key_count += 1
             yield from reader.json_value()
         elif name is not None and (yield from reader.peek("{")):
             reader.start_call(name)
@@ -106,7 +106,7 @@ def _parse_call(reader: Reader, names: Container[str] | None) -> Parse[bool]:
             break
     is_closed = yield from reader.take("}")
     if not has_streamed:
-        arguments = "{}" if arguments is None and not others and names is None else arguments or ""
+        arguments = "{}" if arguments is None and not other_key_count and names is None else arguments or ""
         if not (is_closed and name is not None and isinstance(parse_json(arguments), dict)):
             return False
         reader.start_call(name)

@@ -30,7 +30,7 @@ _FUNCTION = "<function="
 _END_FUNCTION = "</function>"
 _CALL_TAGS = _END_FUNCTION, _END_CALL, _FUNCTION  # each of them ends a function's parameters
 _NULLS = [f"{null}{newline}</" for null in ("null", "None") for newline in ("", "\n")]
-_MOST_READINGS = 64  # of a whole call
+_MOST_READINGS = 64  # the most combinations of its values' JSON readings that are tried for one call
 _JSON_STARTS = {"null": _NULLS, "array": ["["], "object": ["{"]}
 
 
@@ -48,7 +48,7 @@ class XmlCalls(CallFormat):
 
     def parse(self, reader: Reader, functions: Mapping[str, Function]) -> Parse[None]:
         is_tagged = yield from reader.take(_CALL)
-        calls = reader.calls
+        calls_before = reader.calls
         while (yield from reader.take(_FUNCTION)):
             name, _ = yield from reader.until(">", "\n")
             if not (reader.consume(1) == ">" and (is_tagged or name in functions)):
@@ -60,7 +60,7 @@ class XmlCalls(CallFormat):
             yield from self._parse_arguments(reader, functions[name].parameters if name in functions else {})
             if not reader.end_call():
                 return
-        if reader.calls > calls and (yield from reader.take(_END_CALL)):
+        if reader.calls > calls_before and (yield from reader.take(_END_CALL)):
             reader.commit()
 
     def grammar(self, builder: GrammarBuilder, functions: Sequence[Function], *, parallel: bool) -> str:
@@ -75,9 +75,12 @@ class XmlCalls(CallFormat):
         return f"{call} ({next_call} {call})*" if parallel else call
 
     def _parse_arguments(self, reader: Reader, schema: Mapping[str, Any]) -> Parse[None]:
-        """The object is left open if the reply ends first, so that a call that was cut off is no call."""
-        # Where schemas are combined, one value's type may depend on another value, so all are read first.
-        reads_first = self.is_constrained and any(key in schema for key in ("anyOf", "oneOf", "allOf"))
+        """Emits the parameters as a JSON object.
+
+        The object is left unclosed if the reply ends first, so that a call that was cut off counts as malformed.
+        """
+        # Where schemas are combined, one value's type may depend on another value, so all values are read first.
+        reads_all_first = self.is_constrained and any(key in schema for key in ("anyOf", "oneOf", "allOf"))
         reader.emit(Arguments, "{")
         separator = ""
         readings = list[list[str]]()
@@ -88,25 +91,27 @@ class XmlCalls(CallFormat):
             read_text = functools.partial(self._parse_text, reader, has_own_lines=has_own_lines)
             head = f"{separator}{_to_json(key)}: "
             value_schema = schema_of_property(schema, key)
-            if reads_first:
-                readings.append([head + value for value in _readings((yield from read_text()), value_schema, schema)])
+            if reads_all_first:
+                readings.append(
+                    [head + value for value in _json_readings((yield from read_text()), value_schema, schema)]
+                )
             else:
                 reader.emit(Arguments, head)
                 yield from self._parse_value(reader, read_text, value_schema, schema)
             reader.consume(len((yield from reader.peek(f"\n{END_PARAMETER}", END_PARAMETER))))
             separator = ", "
         if readings:
-            wholes = list(map("".join, itertools.islice(itertools.product(*readings), _MOST_READINGS)))
+            candidates = list(map("".join, itertools.islice(itertools.product(*readings), _MOST_READINGS)))
             validator = Validator(schema)
-            fitting = (whole for whole in wholes if not validator.fault_in_text(f"{{{whole}}}"))
-            reader.emit(Arguments, next(fitting, wholes[0]))
+            valid = (candidate for candidate in candidates if not validator.fault_in_text(f"{{{candidate}}}"))
+            reader.emit(Arguments, next(valid, candidates[0]))
         if (yield from reader.take(_END_FUNCTION)) or (yield from reader.peek(_END_CALL, _FUNCTION)):
             reader.emit(Arguments, "}")
 
     def _parse_value(
         self, reader: Reader, read_text: Callable[..., Parse[str]], schema: Any, root: Mapping[str, Any]
     ) -> Parse[None]:
-        """A value that can only be a string streams as it is written."""
+        """Reads one value and emits it as JSON. A value that can only be a string is streamed as it is written."""
         types = stated_types(schema, root)
         json_starts = [start for name, starts in _JSON_STARTS.items() if name in types for start in starts]
         may_be_json = types & {"number", "integer", "boolean"} or (yield from reader.peek(*json_starts))
@@ -115,14 +120,17 @@ class XmlCalls(CallFormat):
             yield from read_text(lambda text: Arguments(_to_json(text)[1:-1]))
             reader.emit(Arguments, '"')
             return
-        readings = _readings((yield from read_text()), schema, root)
+        readings = _json_readings((yield from read_text()), schema, root)
         if self.is_constrained and len(readings) > 1:
             validator = Validator(root)
-            readings = [text for text in readings if validator.fitting([json.loads(text)], schema)] or readings
+            readings = [text for text in readings if validator.filter_valid([json.loads(text)], schema)] or readings
         reader.emit(Arguments, readings[0])
 
     def _parse_text(self, reader: Reader, emit: Emit = None, *, has_own_lines: bool) -> Parse[str]:
-        """Reads a value. If its closing tag is missing, it ends at the next parameter or at the end of the call."""
+        """Reads the text of a value.
+
+        If its closing tag is missing, the value ends at the next parameter or at the end of the call.
+        """
         if self.is_constrained:
             return (yield from reader.until(f"\n{END_PARAMETER}", emit=emit))[0]
         ends = (END_PARAMETER, *_CALL_TAGS)
@@ -135,8 +143,8 @@ class XmlCalls(CallFormat):
             value += reader.consume(len(tag), emit)
 
 
-def _readings(text: str, schema: Any, root: Mapping[str, Any]) -> list[str]:
-    """What a value may stand for, as JSON, with the likelier first."""
+def _json_readings(text: str, schema: Any, root: Mapping[str, Any]) -> list[str]:
+    """The JSON values that a parameter's text may stand for, with the likelier first."""
     as_string = _to_json(text)
     if text in PYTHON_CONSTANTS:
         value = PYTHON_CONSTANTS[text]
@@ -150,7 +158,7 @@ def _readings(text: str, schema: Any, root: Mapping[str, Any]) -> list[str]:
 
 
 def _is_quoted(reader: Reader, tag: str, *, has_own_lines: bool) -> Parse[bool]:
-    """Whether the tag that comes next is part of a value. It is if the value's own closing tag is still to come."""
+    """Whether the next tag is literal text inside a value, as it is if the value's closing tag is still to come."""
     if tag.strip() == PARAMETER:
         return False
     if tag.strip() != END_PARAMETER:
@@ -166,5 +174,5 @@ def _is_quoted(reader: Reader, tag: str, *, has_own_lines: bool) -> Parse[bool]:
 
 
 def _to_json(value: Any) -> str:
-    """Half a surrogate pair, which an escape can spell, stays an escape."""
+    """Dumps JSON with non-ASCII text unescaped, except half a surrogate pair, which stays an escape."""
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()

@@ -18,7 +18,7 @@ Parse = Generator[None, None, T]
 Delta = Callable[[str], Reasoning | Content | Arguments]
 Emit = Delta | None  # makes an event of text as it is read
 
-SYMBOLS: dict[str, str] = {}  # by the spelling of each control token that a parser looks for
+SYMBOLS: dict[str, str] = {}  # spelling -> symbol, for each control token that a parser looks for
 
 # Mistral's templates take no other form of id.
 _ID_LETTERS = string.ascii_letters + string.digits
@@ -41,12 +41,12 @@ class Reader:
     """A cursor over text that is still arriving. It can go back to the last `commit`."""
 
     def __init__(self, spellings: dict[str, str], *, parallel_calls: bool) -> None:
-        """`spellings` has the text of each symbol, for where it marks nothing."""
+        """`spellings` maps each symbol to its text, which is emitted where the symbol is not parsed as a tag."""
         self._spellings = str.maketrans(spellings)
         self.pending = ""
         self.has_ended = False
         self.events: list[Event] = []
-        self.calls = 0  # that have ended, well formed or not
+        self.calls = 0  # how many calls have ended, well formed or not
         self._parallel_calls = parallel_calls
         self._uncommitted: list[str] = []
         self._arguments: list[str] = []
@@ -55,8 +55,8 @@ class Reader:
     def uncommitted(self) -> str:
         return "".join(self._uncommitted)
 
-    def spelled(self, text: str) -> str:
-        """With each symbol as the text that its token adds to a reply."""
+    def spell_symbols(self, text: str) -> str:
+        """Replaces each symbol with the text that its token adds to a reply."""
         return text.translate(self._spellings)
 
     def commit(self) -> None:
@@ -75,7 +75,7 @@ class Reader:
         return text
 
     def peek(self, *options: str) -> Parse[str]:
-        """The option that comes next, or "" if none does. None of them may begin another."""
+        """Returns the option that comes next, or "" if none does. No option may be a prefix of another."""
         while not (found := next(filter(self.pending.startswith, options), "")):
             if self.has_ended or not any(option.startswith(self.pending) for option in options):
                 break
@@ -83,7 +83,7 @@ class Reader:
         return found
 
     def take(self, *options: str) -> Parse[str]:
-        """Skips any space, and then the option that comes next."""
+        """Consumes any space, and then the option that comes next. Returns that option, or "" if none does."""
         yield from self.skip_space()
         return self.consume(len((yield from self.peek(*options))))
 
@@ -104,7 +104,11 @@ class Reader:
         while True:
             found = pattern.search(self.pending)
             is_last = found or self.has_ended
-            end = found.start() if found else len(self.pending) - (0 if is_last else _begun(self.pending, tags))
+            end = (
+                found.start()
+                if found
+                else len(self.pending) - (0 if is_last else _partial_tag_length(self.pending, tags))
+            )
             if strip and tags and (found or not is_last):
                 end = len(self.pending[:end].rstrip())
             parts.append(self.consume(end, emit))
@@ -113,7 +117,7 @@ class Reader:
             yield
 
     def first_of(self, *tags: str, after: int = 0) -> Parse[str]:
-        """Looks ahead for the first of the tags past that many characters. Returns "" if none comes."""
+        """Looks ahead, past `after` characters, and returns the first of the tags to come, or "" if none comes."""
         pattern = re.compile("|".join(map(re.escape, tags)))
         while not (found := pattern.search(self.pending, after)) and not self.has_ended:
             after = max(after, len(self.pending) - max(map(len, tags)))
@@ -121,7 +125,7 @@ class Reader:
         return found[0] if found else ""
 
     def follows(self, count: int, *options: str) -> Parse[bool]:
-        """Looks ahead: whether one of the options comes after that many characters and any space."""
+        """Looks ahead: whether one of the options comes after `count` characters and any space."""
         while not (rest := self.pending[count:].lstrip()).startswith(options):
             if self.has_ended or not any(option.startswith(rest) for option in options):
                 return False
@@ -153,7 +157,7 @@ class Reader:
                 return "".join(parts)
 
     def emit(self, delta: Delta, text: str) -> None:
-        event = delta(self.spelled(text))
+        event = delta(self.spell_symbols(text))
         if isinstance(event, Arguments):
             self._arguments.append(event.text)
         if not event.text or (isinstance(event, Arguments) and not self._shows_call):
@@ -172,7 +176,7 @@ class Reader:
         """Commits the call's text, and returns whether the call is well formed."""
         is_valid = isinstance(parse_json("".join(self._arguments)), dict)
         if self._shows_call:
-            self.events.append(CallEnd(None if is_valid else self.spelled(self.uncommitted)))
+            self.events.append(CallEnd(None if is_valid else self.spell_symbols(self.uncommitted)))
         self.calls += 1
         self.commit()
         return is_valid
@@ -182,6 +186,6 @@ class Reader:
         return self._parallel_calls or not self.calls
 
 
-def _begun(text: str, tags: tuple[str, ...]) -> int:
-    """The length of the longest start of a tag that the text ends with."""
+def _partial_tag_length(text: str, tags: tuple[str, ...]) -> int:
+    """The length of the longest prefix of a tag that the text ends with."""
     return max((size for tag in tags for size in range(len(tag)) if text.endswith(tag[:size])), default=0)

@@ -19,12 +19,12 @@ from jaxinfer.text.tokenizer import REPLY_TAGS, THOUGHT_TAGS, Tokenizer
 
 _THOUGHT_SYMBOLS: dict[object, list[str]] = {tags: [symbol(tag) for tag in tags] for tags in THOUGHT_TAGS}
 _LOOKBACK = 64  # characters: enough for a thought's closing tag and the space after it
-# Where no grammar holds it to its own, a model may write any of these.
+# Unless a grammar holds a model to its own call format, the model may write any of these formats.
 _ANY_FORMAT = XmlCalls(), HERMES, MistralCalls(), MISTRAL_LIST, GRANITE, GemmaCalls(), PythonCalls(), BARE_LIST
 
 
 class ReplyParser:
-    """Parses a reply as it is generated. It is fed text, and the control tokens between."""
+    """Parses a reply as it is generated. It is fed text, and the control tokens between the text."""
 
     def __init__(self, tokenizer: Tokenizer, spec: ReplySpec, *, constrains_content: bool = False) -> None:
         self.is_harmony = harmony.uses_harmony(tokenizer)
@@ -49,10 +49,10 @@ class ReplyParser:
         }
         self.marks = {tokenizer.added[spelling]: marks[spelling] for spelling in marks.keys() & tokenizer.added.keys()}
 
-        shown = {mark: tokenizer.decode([token]) for token, mark in self.marks.items() if len(mark) == 1}
-        self._reader = Reader(shown, parallel_calls=spec.parallel_calls)
+        symbol_texts = {mark: tokenizer.decode([token]) for token, mark in self.marks.items() if len(mark) == 1}
+        self._reader = Reader(symbol_texts, parallel_calls=spec.parallel_calls)
         self._has_thought = False
-        self.is_in_answer = self.is_harmony  # it is past any thought, or reads thoughts among the answer's messages
+        self.is_in_answer = self.is_harmony  # past any thought; Harmony's answer parser reads the thoughts too
         self._thought = self._parse_thoughts()
         in_content = spec.starts_in == "content"
         has_tools = bool(spec.functions)
@@ -67,9 +67,9 @@ class ReplyParser:
         return events + self._run(self._answer, text, last=last) if self.is_in_answer else events
 
     def push_thought(self, text: str, *, last: bool = False) -> tuple[list[Event], str]:
-        """As `push`, but it stops where the answer begins. Also returns the end of its input that may be answer.
+        """As `push`, but stops where the answer begins. Also returns the tail of the input that may be answer text.
 
-        Once `is_in_answer`, the caller must push that text again.
+        Once `is_in_answer` is true, the caller must push that tail again.
         """
         reader = self._reader
         events = self._run(self._thought, text, last=last)
@@ -106,53 +106,60 @@ class ReplyParser:
         self.is_in_answer = True
 
     def _parse_thought(self) -> Parse[None]:
-        """Reads up to its closing tag, or through the calls that take the place of one."""
+        """Reads a thought up to its closing tag, or through the tool calls that end the reply in place of that tag."""
         reader = self._reader
         call_openings = [opening for parser in self._formats for opening in parser.openings]
         if self._is_constrained and self._formats:
             call_format = own_format(self._tokenizer)
             if call_format.lead:
-                call_openings = [call_format.lead + call_format.trigger]  # where the grammar begins one
+                call_openings = [call_format.lead + call_format.trigger]  # where the grammar begins a call
         yield from reader.skip_space()
         while True:
             _, tag = yield from reader.until(*self._closings, *call_openings, emit=Reasoning, strip=True)
             if tag not in call_openings:
                 return
-            if calls := (yield from self._final_calls()):
+            if calls := (yield from self._peek_final_calls()):
                 reader.events += calls
                 reader.consume(len(reader.pending))
                 return
             reader.consume(reader.pending.index(tag) + len(tag), Reasoning)
 
-    def _final_calls(self) -> Parse[list[Event]]:
-        """Looks ahead from inside a thought. Calls there count if they end the reply, and otherwise are only drafts."""
+    def _peek_final_calls(self) -> Parse[list[Event]]:
+        """Looks ahead from a call's opening inside a thought. Returns the calls' events if the calls end the reply.
+
+        Only the thought's closing tag may follow the calls. Otherwise they are just text of the reasoning, and this
+        returns an empty list.
+        """
         reader = self._reader
         spec = replace(self._spec, starts_in="content", must_call=self._is_constrained)
-        trial = ReplyParser(self._tokenizer, spec)
-        closings = ["", *(reader.spelled(closing) for closing in self._closings)]
-        goes_on = re.compile(f"({'|'.join(map(re.escape, self._closings))})\\s*\\S")
+        lookahead_parser = ReplyParser(self._tokenizer, spec)
+        closings = ["", *(reader.spell_symbols(closing) for closing in self._closings)]
+        text_after_closing = re.compile(f"({'|'.join(map(re.escape, self._closings))})\\s*\\S")
         calls: list[Event] = []
         pushed = 0
-        rest = ""
+        other_text = ""
         while True:
-            for event in trial.push(reader.pending[pushed:], last=reader.has_ended):
+            for event in lookahead_parser.push(reader.pending[pushed:], last=reader.has_ended):
                 if isinstance(event, Content):
-                    rest += event.text.strip()
-                elif rest or (isinstance(event, CallEnd) and event.malformed):
+                    other_text += event.text.strip()
+                elif other_text or (isinstance(event, CallEnd) and event.malformed):
                     return []
                 else:
                     calls.append(event)
-            if (rest and not calls) or not any(closing.startswith(rest) for closing in closings):
+            if (other_text and not calls) or not any(closing.startswith(other_text) for closing in closings):
                 return []
-            if not self._is_constrained and goes_on.search(reader.pending, max(pushed - _LOOKBACK, 0)):
+            if not self._is_constrained and text_after_closing.search(reader.pending, max(pushed - _LOOKBACK, 0)):
                 return []  # the thought ended inside a call that it never finished
             if reader.has_ended:
-                return calls if rest in closings and self._are_valid(calls) else []
+                return calls if other_text in closings and self._are_valid(calls) else []
             pushed = len(reader.pending)
             yield
 
     def _are_valid(self, events: Sequence[Event]) -> bool:
-        """A grammar may have left the thought free. A call there that breaks its schema is then no call."""
+        """Whether each call names a known tool and fits its schema. Always true if the reply has no grammar.
+
+        A grammar may leave the thought unconstrained. A call in the thought that breaks its schema does not count.
+        """
         return not self._is_constrained or all(
             call.name in self._functions
             and not Validator(self._functions[call.name].parameters).fault_in_text(call.arguments)
@@ -162,26 +169,26 @@ class ReplyParser:
     def _parse_answer(self) -> Parse[None]:
         reader = self._reader
         yield from self._parse_calls(self._formats)
-        # Content that follows a grammar is all of the reply, and may quote a call.
-        tagged = (
+        # Content that a grammar constrains is the whole reply, and may quote a call.
+        tagged_formats = (
             []
             if self._constrains_content and not reader.calls
             else [call_format for call_format in self._formats if call_format.openings]
         )
-        openings = [opening for call_format in tagged for opening in call_format.openings]
+        openings = [opening for call_format in tagged_formats for opening in call_format.openings]
         while opening := (yield from reader.until(*openings, emit=Content, strip=True))[1]:
             reader.commit()
-            if not (yield from self._parse_calls(tagged)):
+            if not (yield from self._parse_calls(tagged_formats)):
                 reader.consume(reader.pending.index(opening) + len(opening), Content)
 
     def _parse_calls(self, formats: Sequence[CallParser]) -> Parse[bool]:
         """Reads calls in the first format that fits, and returns whether one did."""
         reader = self._reader
-        before = self._reader.calls
+        calls_before = self._reader.calls
         for call_format in formats:
             yield from call_format.parse(reader, self._functions)
             reader.rewind()
-            if reader.calls > before:
+            if reader.calls > calls_before:
                 yield from reader.skip_space()
                 return True
         return False

@@ -17,7 +17,7 @@ class ReplyCheck:
     begun: str = ""  # the start of the answer, if the prompt holds it
 
     def fault(self, answer: str, calls: Sequence[ToolCall], *, is_cut_off: bool) -> str | None:
-        """What is wrong with the reply, if anything. Of one that is cut off, only the calls are finished."""
+        """What is wrong with the reply, if anything. In a reply that is cut off, only the calls are checked."""
         for call in calls if self.functions else ():
             if call.name not in self.functions:
                 return f"the model called {call.name!r:.80}, which is not among the tools"

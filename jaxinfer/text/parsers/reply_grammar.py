@@ -9,7 +9,7 @@ from jaxinfer.text.tokenizer import Tokenizer
 
 
 def reply_grammar(builder: GrammarBuilder, spec: ReplySpec, answer: str | None) -> str:
-    """The expression for a reply whose content matches `answer`, if there is one. Thinking is free."""
+    """The expression for a reply whose content matches `answer`, if given. Thinking is unconstrained."""
     if harmony.uses_harmony(builder.tokenizer):
         if spec.starts_in == "content":
             return answer or ANY_TEXT
@@ -17,27 +17,34 @@ def reply_grammar(builder: GrammarBuilder, spec: ReplySpec, answer: str | None) 
     if not spec.functions:
         return _after_thought(builder, spec, str(answer))
 
-    calls = own_format(builder.tokenizer)
-    rest = builder.rule(calls.grammar(builder, spec.functions, parallel=spec.parallel_calls))
-    body = f"{builder.text(calls.lead)} {builder.text(calls.trigger)} {rest}"
+    call_format = own_format(builder.tokenizer)
+    after_trigger = builder.rule(call_format.grammar(builder, spec.functions, parallel=spec.parallel_calls))
+    body = f"{builder.text(call_format.lead)} {builder.text(call_format.trigger)} {after_trigger}"
     if answer and not spec.must_call:
         body = f"{answer} | {body}"
-    elif not spec.must_call and calls.trigger:
-        body = f"{ANY_TEXT} | {builder.text_ending_in(calls.trigger)} {rest}"
+    elif not spec.must_call and call_format.trigger:
+        body = f"{ANY_TEXT} | {builder.text_ending_in(call_format.trigger)} {after_trigger}"
     elif not spec.must_call:
-        body = rf"/\s*[^{{\s](?s:.*)/ | {rest}"
-    call_in_thought = f"{builder.text_ending_in(calls.lead + calls.trigger)} {rest}" if calls.ends_thought else ""
+        body = rf"/\s*[^{{\s](?s:.*)/ | {after_trigger}"
+    call_in_thought = (
+        f"{builder.text_ending_in(call_format.lead + call_format.trigger)} {after_trigger}"
+        if call_format.ends_thought
+        else ""
+    )
     return _after_thought(builder, spec, body, call_in_thought)
 
 
 def answer_may_look_like_call(tokenizer: Tokenizer, spec: ReplySpec) -> bool:
-    """Llama 3 marks its calls with no tag."""
+    """Whether the reply may be either text or a call with no tag to tell which. Llama 3's calls have no tag."""
     is_llama = own_format(tokenizer) == LLAMA and not harmony.uses_harmony(tokenizer)
     return is_llama and bool(spec.functions) and not spec.must_call
 
 
 def call_or_other_text(builder: GrammarBuilder, spec: ReplySpec) -> str:
-    """A second grammar for such a reply. Once the content has begun as a call, it is held to the tool's schema."""
+    """A second grammar, for when `answer_may_look_like_call`.
+
+    Content that begins as a call must fit the tool's schema.
+    """
     heads = [builder.literal("".join(LLAMA.head(function.name))) for function in spec.functions]
     calls = [
         f'{head} {arguments_grammar(builder, function)} "}}"'
@@ -55,6 +62,6 @@ def _after_thought(builder: GrammarBuilder, spec: ReplySpec, body: str, call_in_
         return body
     thinking = rf"{builder.text_ending_in(closing)} /\n{{1,2}}/? {body}"
     if call_in_thought:
-        call = builder.rule(call_in_thought)  # it is a draft if the thought goes on after it
+        call = builder.rule(call_in_thought)  # it is only reasoning text if the thought goes on after it
         thinking = f"{call}* ({thinking} | {call})"
     return thinking if spec.starts_in == "reasoning" else f"{builder.text(opening)} ({thinking}) | {body}"

@@ -13,7 +13,7 @@ from jaxinfer.text.tokenizer import THOUGHT_TAGS, Tokenizer
 
 THINK, END_THINK = THOUGHT_TAGS[0]
 
-# A model's own format is the first whose sign is in its chat template.
+# A model's own call format is the first here whose key occurs in the model's chat template.
 _FORMATS_BY_SIGN = {
     "<parameter=": XmlCalls(is_constrained=True),
     "<|tool_call>": GemmaCalls(),
@@ -26,7 +26,7 @@ _FORMATS_BY_SIGN = {
 
 @dataclass(frozen=True)
 class ReplySpec:
-    """What a conversation allows its reply to be. JSON can hold it, for other hosts."""
+    """What a conversation allows its reply to be. It can be serialized as JSON, for other hosts."""
 
     functions: Sequence[Function] = ()
     must_call: bool = False

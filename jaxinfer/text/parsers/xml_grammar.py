@@ -7,8 +7,8 @@ from typing import Any
 from jaxinfer.errors import RequestError
 from jaxinfer.text.grammar import ANY_TEXT, GrammarBuilder
 from jaxinfer.text.parsers.call_format import Function
-from jaxinfer.text.schema.flatten import NotFlat, Plain, flattened, patterns_of
-from jaxinfer.text.schema.lark import JsonGrammar, properties_and_required, without
+from jaxinfer.text.schema.flatten import NotFlat, Plain, flatten_schema, patterns_of
+from jaxinfer.text.schema.lark import JsonGrammar, properties_and_required, terminal_except
 from jaxinfer.text.schema.members import Member, members_grammar
 from jaxinfer.text.schema.patterns import as_whole_match
 from jaxinfer.text.schema.reading import KEYWORDS_BY_TYPE, TYPES, listed_values, types_of
@@ -23,12 +23,15 @@ UNSUPPORTED = KEYWORDS_BY_TYPE["object"] - {"properties", "required", "additiona
 
 
 def _without_closing_tag() -> str:
-    """Any text in which no line begins with the tag. llguidance runs out of fuel on a plain negation."""
+    """A regex for any text in which no new line begins with the closing tag.
+
+    A plain negation would exceed llguidance's limit on work (its "fuel").
+    """
     line = ""
     for letter in reversed(END_PARAMETER):
-        spelled = re.escape(letter).replace("/", r"\/")
-        same_start = f"|{spelled}{line}" if line else ""
-        line = rf"([^\n{spelled}][^\n]*{same_start})?"
+        escaped = re.escape(letter).replace("/", r"\/")
+        same_start = f"|{escaped}{line}" if line else ""
+        line = rf"([^\n{escaped}][^\n]*{same_start})?"
     return rf"/[^\n]*(\n{line})*/"
 
 
@@ -63,10 +66,10 @@ class _Parameters:
                 members.append(Member(f'{self._opening(name)} {value} "\\n"', name in required))
             elif name in required:
                 return None
-        # A model knows of no parameter but those listed, unless the schema speaks of others.
+        # If the schema lists properties, other parameters are allowed only where it explicitly allows them.
         other = self._value(plain.get("additionalProperties", "properties" not in plain))
         if other:
-            any_opening = without(rf"/{PARAMETER}[^>\n]+>\n/", list(map(self._opening, schemas)))
+            any_opening = terminal_except(rf"/{PARAMETER}[^>\n]+>\n/", list(map(self._opening, schemas)))
             other = f'{self._builder.terminal(any_opening)} {other} "\\n"'
         return members_grammar(self._builder, members, other, "", any_order=True)
 
@@ -74,34 +77,41 @@ class _Parameters:
         return self._builder.literal(f"{PARAMETER}{name}>\n")
 
     def _value(self, schema: Any) -> str | None:
-        """With its closing tag. None if no value fits."""
-        texts = []
-        others = []
+        """The expression for a parameter's value and its closing tag. None if no value fits."""
+        string_options = []
+        non_string_options = []
         alternatives = self._alternatives(schema)
         for plain in alternatives:
             if plain.keys() & {"enum", "const"}:
                 values = self._json.values_listed_in(plain)
-                texts += [json.dumps(text) for text in values if isinstance(text, str) and _CLOSING not in text]
+                string_options += [
+                    json.dumps(text) for text in values if isinstance(text, str) and _CLOSING not in text
+                ]
             else:
                 values = [value for value in PYTHON_CONSTANTS.values() if _type_name(value) in types_of(plain)]
-                texts += self._string(plain) if "string" in types_of(plain) else []
-            others += [json.dumps(name) for name, value in PYTHON_CONSTANTS.items() if any(v is value for v in values)]
-            others += self._json.options(plain, TYPES - {"string"})
+                string_options += self._string(plain) if "string" in types_of(plain) else []
+            non_string_options += [
+                json.dumps(name) for name, value in PYTHON_CONSTANTS.items() if any(v is value for v in values)
+            ]
+            non_string_options += self._json.options(plain, TYPES - {"string"})
         options = []
-        if ANY_TEXT in texts:
+        if ANY_TEXT in string_options:
             options.append(self._builder.text_ending_in(_CLOSING))
-        elif texts:
+        elif string_options:
             # The lexer would read an array or an object as the start of a string, and so hold it to a string's limits.
             types = {name for plain in alternatives if not listed_values(plain) for name in types_of(plain)}
             no_bracket = r" & ~/[\[{](?s:.*)/" if types & {"array", "object"} else ""
-            text = self._builder.terminal(f"({' | '.join(texts)}){no_bracket}")
+            text = self._builder.terminal(f"({' | '.join(string_options)}){no_bracket}")
             options.append(self._builder.rule(f"{text} {self._closing}", "[lazy]"))
-        if others:
-            options.append(f"({' | '.join(others)}) {self._closing}")
+        if non_string_options:
+            options.append(f"({' | '.join(non_string_options)}) {self._closing}")
         return self._builder.rule(" | ".join(options)) if options else None
 
     def _string(self, plain: Plain) -> list[str]:
-        """A value ends at the first closing tag that follows a valid string. No other closing tag may be in it."""
+        """Returns the terminal for a string value, or an empty list if no string fits.
+
+        A value ends at the first closing tag that follows a valid string. The value may hold no other closing tag.
+        """
         least = plain.get("minLength", 0)
         most = plain.get("maxLength")
         patterns = [self._builder.pattern(as_whole_match(pattern)) for pattern in patterns_of(plain)]
@@ -112,7 +122,7 @@ class _Parameters:
 
     def _alternatives(self, schema: Any) -> list[Plain]:
         try:
-            return flattened(schema, self._json.root)
+            return flatten_schema(schema, self._json.root)
         except NotFlat:
             self._refuse_if_strict("references or combinations that are too involved")
             return [{}]

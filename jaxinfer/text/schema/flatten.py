@@ -10,7 +10,7 @@ Plain = dict[str, Any]  # a schema with no combinator at its top, and no annotat
 _MOST_STEPS = 2000
 _LOWER_LIMITS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _UPPER_LIMITS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
-# The keywords in each of these depend on one another, so they cannot come from two schemas.
+# The keywords within each set depend on one another, so two schemas cannot be merged keyword by keyword.
 _ITEM_KEYWORDS = {"items", "prefixItems", "additionalItems"}
 _PROPERTY_KEYWORDS = {"properties", "patternProperties", "additionalProperties"}
 
@@ -19,8 +19,11 @@ class NotFlat(Exception):
     """The schema has no short list of plain alternatives."""
 
 
-def flattened(schema: Any, root: Mapping[str, Any]) -> list[Plain]:
-    """It reads `oneOf` as `anyOf`, so the branches must be known not to overlap."""
+def flatten_schema(schema: Any, root: Mapping[str, Any]) -> list[Plain]:
+    """Returns plain schemas such that a value fits `schema` if it fits any of them. Raises `NotFlat` if it cannot.
+
+    `oneOf` is read as `anyOf`, so the caller must know that its branches do not overlap.
+    """
     steps = iter(range(_MOST_STEPS))
 
     def step() -> None:
@@ -34,14 +37,17 @@ def flattened(schema: Any, root: Mapping[str, Any]) -> list[Plain]:
         if not isinstance(schema, Mapping) or schema.get("$ref") in references:
             raise NotFlat
         result: list[Plain] = [{}]
-        for options in demands(schema, references):
+        for options in option_lists(schema, references):
             for _ in range(len(result) * len(options)):
                 step()
             result = [_merged(first, second) for first in result for second in options]
         return [plain for plain in result if types_of(plain)]
 
-    def demands(schema: Mapping[str, Any], references: tuple[str, ...]) -> list[list[Plain]]:
-        """A value must fit an option in each list. They are in the schema's order, which is that of its properties."""
+    def option_lists(schema: Mapping[str, Any], references: tuple[str, ...]) -> list[list[Plain]]:
+        """Returns lists of options. A value must fit one option from each list.
+
+        The lists follow the order of the schema's keywords, which sets the order of the merged properties.
+        """
         plain_keywords = constraining_keywords(schema).difference(COMBINATORS)
         plain = {keyword: value for keyword, value in schema.items() if keyword in plain_keywords}
         found = [] if "properties" in plain else [[plain]]
@@ -62,7 +68,7 @@ def flattened(schema: Any, root: Mapping[str, Any]) -> list[Plain]:
 
 
 def _merged(first: Plain, second: Plain) -> Plain:
-    """The schema of the values that fit both."""
+    """The schema of the values that fit both `first` and `second`."""
     merged = first | second
     for keyword in first.keys() & second.keys():
         values = first[keyword], second[keyword]
@@ -76,14 +82,14 @@ def _merged(first: Plain, second: Plain) -> Plain:
             merged[keyword] = max(values) if keyword in _LOWER_LIMITS else min(values)
         elif keyword not in _PROPERTY_KEYWORDS and repr(values[0]) != repr(values[1]):  # to `==`, 1 is True
             raise NotFlat
-    arrays = [_only(_ITEM_KEYWORDS, plain) for plain in (first, second)]
-    objects = [_only(_PROPERTY_KEYWORDS, plain) for plain in (first, second)]
+    arrays = [_select_keywords(_ITEM_KEYWORDS, plain) for plain in (first, second)]
+    objects = [_select_keywords(_PROPERTY_KEYWORDS, plain) for plain in (first, second)]
     if all(arrays) and arrays[0] != arrays[1]:
         raise NotFlat
     return merged | _merged_properties(*objects) if all(objects) else merged
 
 
-def _only(keywords: set[str], plain: Plain) -> Plain:
+def _select_keywords(keywords: set[str], plain: Plain) -> Plain:
     return {keyword: plain[keyword] for keyword in keywords & plain.keys()}
 
 
@@ -91,26 +97,27 @@ def _merged_properties(first: Plain, second: Plain) -> Plain:
     tables = [plain.get("properties", {}) for plain in (first, second)]
     if "patternProperties" in first | second or not all(isinstance(table, Mapping) for table in tables):
         raise NotFlat
-    others = [plain.get("additionalProperties", True) for plain in (first, second)]
+    additional = [plain.get("additionalProperties", True) for plain in (first, second)]
     properties = {
-        name: _both(tables[0].get(name, others[0]), tables[1].get(name, others[1])) for name in tables[0] | tables[1]
+        name: _intersection(tables[0].get(name, additional[0]), tables[1].get(name, additional[1]))
+        for name in tables[0] | tables[1]
     }
-    return {"properties": properties, "additionalProperties": _both(*others)}
+    return {"properties": properties, "additionalProperties": _intersection(*additional)}
 
 
-def _both(first: Any, second: Any) -> Any:
+def _intersection(first: Any, second: Any) -> Any:
     if first is True or second is False:
         return second
     return first if second is True or first is False else {"allOf": [first, second]}
 
 
 def patterns_of(plain: Plain) -> list[str]:
-    """A plain schema's `pattern` is a list if several schemas gave one."""
+    """Returns a plain schema's patterns. Its `pattern` is a list if several merged schemas each had a pattern."""
     return [plain["pattern"]] if isinstance(plain.get("pattern"), str) else as_list(plain.get("pattern"))
 
 
-def as_schema(plain: Plain) -> dict[str, Any]:
-    """A plain schema as others read it."""
+def as_standard_schema(plain: Plain) -> dict[str, Any]:
+    """Converts to standard JSON Schema: a list of patterns becomes one `pattern` and an `allOf`."""
     if not isinstance(plain.get("pattern"), list):
         return plain
     first, *others = plain["pattern"]

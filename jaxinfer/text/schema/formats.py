@@ -15,7 +15,7 @@ _TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[zZ]|[+-]{_CLOCK})"
 
 
 def _in_order(first: str, second: str, third: str) -> str:
-    """Counts of one to three neighbouring units of a duration."""
+    """A regex for the counts of one to three neighbouring units of a duration, such as `1Y2M`."""
     from_second = f"[0-9]+{second}(?:[0-9]+{third})?"
     return f"(?:[0-9]+{first}(?:{from_second})?|{from_second}|[0-9]+{third})"
 
@@ -27,7 +27,7 @@ _IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
 
 
 def _groups(least: int, most: int) -> str:
-    """That many groups of an IPv6 address, with colons between them."""
+    """A regex for `least` to `most` groups of an IPv6 address, with colons between them."""
     if most == 0:
         return ""
     some = f"(?:{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{{max(least, 1) - 1},{most - 1}}})"

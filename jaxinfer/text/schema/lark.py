@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text.grammar import GrammarBuilder, schema_fault
-from jaxinfer.text.schema.flatten import NotFlat, Plain, as_schema, flattened
+from jaxinfer.text.schema.flatten import NotFlat, Plain, as_standard_schema, flatten_schema
 from jaxinfer.text.schema.members import Counts, Member, can_count, members_grammar
 from jaxinfer.text.schema.numbers import EXACT_IN_FLOAT, multiples_terminal, number_terminal
 from jaxinfer.text.schema.one_of import with_exclusive_branches
@@ -34,7 +34,7 @@ from jaxinfer.text.schema.validation import Validator
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_KEY = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'  # with one spelling for each text
 _UNESCAPED = r'/[^"\\\x00-\x1F\x7F]*/'
-_MOST_DEPTH = 100  # of rules; merging recursive schemas may make new ones for ever
+_MOST_DEPTH = 100  # of nested rules; merging recursive schemas may make new schemas for ever
 _WRITTEN_KEYWORDS = {"type", "enum", "const", "items", "prefixItems", "minItems", "maxItems"}.union(
     {"properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"},
     KEYWORDS_BY_TYPE["number"],
@@ -53,7 +53,7 @@ class JsonGrammar:
     """Writes the rules for a normalized schema, and for parts of it.
 
     With `any_order`, an object that has optional properties takes its properties in any order. In a fixed order, a
-    model that writes a later one first could no longer write an earlier one.
+    model that writes a later property first could no longer write an earlier property.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class JsonGrammar:
         self._rules: dict[str, str | None] = {}
         self._depth = 0
 
-        style = _styled(root)["x-guidance"]
+        style = _with_json_style(root)["x-guidance"]
         space = style.get("whitespace_pattern") or (r"[ \t\r\n]+" if style["whitespace_flexible"] else "")
         self._space = f"{builder.pattern(space)}?" if space else ""
         self._comma = f"{self._space} {builder.pattern(style['item_separator'])} {self._space}"
@@ -80,13 +80,13 @@ class JsonGrammar:
 
     def whole(self) -> str:
         if not (self._needs_rules(self.root) and has_only_pointers(self.root)):
-            return self._builder.json_schema(_styled(_clamped(self.root)), self._description)
+            return self._builder.json_schema(_with_json_style(_clamp_bounds(self.root)), self._description)
         if (expression := self.value(self.root)) is None:
             raise self._builder.refusal(self._description, "no value fits it")
         return expression
 
     def value(self, schema: Any) -> str | None:
-        """The expression for a part of the schema. None if no value fits that."""
+        """The expression for a part of the schema. None if no value fits that part."""
         if (key := json.dumps(schema)) in self._rules:
             return self._rules[key]
         self._rules[key] = name = self._builder.new_name()  # before its rule, which may refer to it
@@ -94,28 +94,28 @@ class JsonGrammar:
         try:
             if self._depth > _MOST_DEPTH or not (references_in(schema) or self._needs_rules(schema)):
                 raise NotFlat
-            options = [option for plain in flattened(schema, self.root) for option in self.options(plain)]
+            options = [option for plain in flatten_schema(schema, self.root) for option in self.options(plain)]
         except NotFlat:
-            options = self._compiled(schema)
+            options = self._via_llguidance(schema)
         self._depth -= 1
         self._builder.define(name, " | ".join(options) or name)
         self._rules[key] = name if options else None
         return self._rules[key]
 
     def options(self, plain: Plain, types: set[str] = TYPES) -> list[str]:
-        """The expressions for a plain schema's values of those types."""
+        """The expressions for the values of a plain schema whose type is among `types`."""
         types = types & types_of(plain)
         if not types:
             return []
         narrowed = plain | {"type": sorted(types)}
         if plain.keys() - _WRITTEN_KEYWORDS or isinstance(plain.get("items"), list):
-            return self._compiled(as_schema(narrowed))
+            return self._via_llguidance(as_standard_schema(narrowed))
         if plain.keys() & {"enum", "const"}:
-            return self._listed(narrowed)
+            return self._enum_options(narrowed)
         options = []
-        if simple := types & {"string", "boolean", "null"}:
+        if simple_types := types & {"string", "boolean", "null"}:
             keywords = {key: plain[key] for key in plain if key in KEYWORDS_BY_TYPE["string"]}
-            options += self._compiled(as_schema(keywords | {"type": sorted(simple)}))
+            options += self._via_llguidance(as_standard_schema(keywords | {"type": sorted(simple_types)}))
         if "integer" in types:
             options += self._number(plain, "number" if "number" in types else "integer")
         if "array" in types:
@@ -125,9 +125,11 @@ class JsonGrammar:
         return options
 
     def values_listed_in(self, plain: Plain) -> list[Any]:
-        """Those in its `enum` or `const` that fit its other keywords."""
-        others = {key: value for key, value in as_schema(plain).items() if key != "enum" or "const" in plain}
-        return self.validator.fitting(listed_values(plain), others)
+        """The values in the schema's `enum` or `const` that fit its other keywords."""
+        other_keywords = {
+            key: value for key, value in as_standard_schema(plain).items() if key != "enum" or "const" in plain
+        }
+        return self.validator.filter_valid(listed_values(plain), other_keywords)
 
     def _needs_rules(self, schema: Any) -> bool:
         return any(
@@ -135,25 +137,25 @@ class JsonGrammar:
             for inner in schemas_in(schema)
         )
 
-    def _compiled(self, schema: Any) -> list[str]:
-        """Leaves the schema to llguidance."""
-        alone = _styled(_clamped(part_of(self.root, schema)))
-        if "Unsatisfiable" in schema_fault(alone, self._description):
+    def _via_llguidance(self, schema: Any) -> list[str]:
+        """Has llguidance compile the schema. Returns one expression, or an empty list if no value fits the schema."""
+        standalone = _with_json_style(_clamp_bounds(part_of(self.root, schema)))
+        if "Unsatisfiable" in schema_fault(standalone, self._description):
             return []
-        return [self._builder.json_schema(alone, self._description)]
+        return [self._builder.json_schema(standalone, self._description)]
 
-    def _listed(self, plain: Plain) -> list[str]:
+    def _enum_options(self, plain: Plain) -> list[str]:
         values = self.values_listed_in(plain)
         options = [self._constant(value) for value in values if _is_inexact(value)]
         exact = [value for value in values if not _is_inexact(value)]
-        return options + self._compiled({"enum": exact, "type": plain["type"]}) if exact else options
+        return options + self._via_llguidance({"enum": exact, "type": plain["type"]}) if exact else options
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, list):
-            return self._bracketed("[]", f" {self._comma} ".join(map(self._constant, value)))
+            return self._in_brackets("[]", f" {self._comma} ".join(map(self._constant, value)))
         if isinstance(value, dict):
             members = (f"{self._constant(key)} {self._colon} {self._constant(value[key])}" for key in value)
-            return self._bracketed("{}", f" {self._comma} ".join(members))
+            return self._in_brackets("{}", f" {self._comma} ".join(members))
         return self._builder.literal(json.dumps(value, ensure_ascii=False))
 
     def _number(self, plain: Plain, kind: str) -> list[str]:
@@ -163,32 +165,32 @@ class JsonGrammar:
             return [self._builder.terminal(terminal)] if terminal else []
         if plain.keys() & BOUNDS and kind == "number" and plain["multipleOf"] > 0:
             terminal = multiples_terminal(plain)
-            return [self._builder.terminal(terminal)] if terminal else self._compiled(keywords | {"type": kind})
-        return self._compiled(keywords | {"type": kind})
+            return [self._builder.terminal(terminal)] if terminal else self._via_llguidance(keywords | {"type": kind})
+        return self._via_llguidance(keywords | {"type": kind})
 
     def _array(self, plain: Plain) -> list[str]:
         least = plain.get("minItems", 0)
         most = plain.get("maxItems")
         prefix = []
-        later = self.value(plain.get("items", True))
+        later_item = self.value(plain.get("items", True))
         for schema in as_list(plain.get("prefixItems"))[:most]:
             if (item := self.value(schema)) is None:
-                later = None
+                later_item = None
                 break
             prefix.append(item)
-        if later is None:
+        if later_item is None:
             most = len(prefix)
         if most is not None and least > most:
             return []
         if not prefix and most != 0:
-            prefix = [str(later)]
+            prefix = [str(later_item)]
         # Each item after the first has a comma before it, and may be left out with all that follow it.
-        more = "" if most is None else most - len(prefix)
-        items = f"({self._comma} {later}){{{max(least - len(prefix), 0)},{more}}}" if more != 0 else ""
+        most_extra = "" if most is None else most - len(prefix)
+        items = f"({self._comma} {later_item}){{{max(least - len(prefix), 0)},{most_extra}}}" if most_extra != 0 else ""
         for index, item in reversed(list(enumerate(prefix))):
             items = self._builder.rule(f"{self._comma if index else ''} {item} {items}")
             items += "?" if index >= least else ""
-        return [self._bracketed("[]", items)]
+        return [self._in_brackets("[]", items)]
 
     def _object(self, plain: Plain) -> list[str]:
         schemas, required = properties_and_required(plain)
@@ -204,12 +206,15 @@ class JsonGrammar:
         other = self._other_member(plain, list(schemas))
         counts = Counts(plain.get("minProperties", 0), plain.get("maxProperties"))
         if not can_count(members, other, counts, any_order=self._any_order):
-            return self._compiled(as_schema(plain | {"type": "object"}))
+            return self._via_llguidance(as_standard_schema(plain | {"type": "object"}))
         inside = members_grammar(self._builder, members, other, self._comma, any_order=self._any_order, counts=counts)
-        return [self._bracketed("{}", inside)]
+        return [self._in_brackets("{}", inside)]
 
     def _other_member(self, plain: Plain, names: Sequence[str]) -> str | None:
-        """A property that has none of those names. llguidance has checked that no two patterns overlap."""
+        """The expression for a property whose name is not among `names`. None if the schema allows no such property.
+
+        llguidance has checked that no two patterns overlap.
+        """
         builder = self._builder
         patterns = plain.get("patternProperties", {})
         keys = [f'"\\"" ({builder.pattern(as_whole_match(pattern))} & {_UNESCAPED}) "\\""' for pattern in patterns]
@@ -217,15 +222,15 @@ class JsonGrammar:
             keys.append(_ANY_KEY)
         else:
             matching = [builder.pattern(as_whole_match(pattern, at_most=False)) for pattern in patterns]
-            keys.append(f'"\\"" ({without(_UNESCAPED, matching)}) "\\""')
+            keys.append(f'"\\"" ({terminal_except(_UNESCAPED, matching)}) "\\""')
         options = []
         taken = list(map(self._constant, names))
         for key, schema in zip(keys, [*patterns.values(), plain.get("additionalProperties", True)], strict=True):
             if (value := self.value(schema)) is not None:
-                options.append(f"{builder.terminal(without(f'({key})', taken))} {self._colon} {value}")
+                options.append(f"{builder.terminal(terminal_except(f'({key})', taken))} {self._colon} {value}")
         return f"({' | '.join(options)})" if options else None
 
-    def _bracketed(self, brackets: str, inside: str) -> str:
+    def _in_brackets(self, brackets: str, inside: str) -> str:
         return f'("{brackets[0]}" {self._space} {inside} {self._space} "{brackets[1]}")'
 
 
@@ -237,17 +242,17 @@ def properties_and_required(plain: Plain) -> tuple[dict[str, Any], set[str]]:
     return schemas, set(required)
 
 
-def without(terminal: str, others: Sequence[str]) -> str:
+def terminal_except(terminal: str, others: Sequence[str]) -> str:
     return f"{terminal} & ~({' | '.join(others)})" if others else terminal
 
 
-def _styled(schema: Mapping[str, Any]) -> dict[str, Any]:
+def _with_json_style(schema: Mapping[str, Any]) -> dict[str, Any]:
     given = schema.get("x-guidance")
     return {**schema, "x-guidance": _STYLE | (given if isinstance(given, dict) else {})}
 
 
 def _fault(schema: Mapping[str, Any], description: str) -> str:
-    """Why llguidance cannot compile the schema, apart from large bounds, which it is not given."""
+    """Why llguidance cannot compile the schema, or "". Large bounds are left out, as llguidance never gets them."""
 
     def without_large_bounds(inner: Mapping[str, Any]) -> Mapping[str, Any]:
         return {key: value for key, value in inner.items() if not (key in BOUNDS and _is_large(value))}
@@ -256,19 +261,21 @@ def _fault(schema: Mapping[str, Any], description: str) -> str:
         is_large = any(map(_is_large, listed_values(inner)))
         return {key: value for key, value in inner.items() if not (is_large and key in ("enum", "const"))}
 
-    small = map_schemas(lambda inner: without_large_values(without_large_bounds(inner)), schema)
-    return schema_fault(_styled(small), description)
+    without_large = map_schemas(lambda inner: without_large_values(without_large_bounds(inner)), schema)
+    return schema_fault(_with_json_style(without_large), description)
 
 
-def _clamped(schema: Mapping[str, Any]) -> dict[str, Any]:
+def _clamp_bounds(schema: Mapping[str, Any]) -> dict[str, Any]:
     """Narrows a very wide range, such as that of int64, to one that llguidance takes."""
 
-    def clamped(inner: Mapping[str, Any]) -> Mapping[str, Any]:
+    def clamp(inner: Mapping[str, Any]) -> Mapping[str, Any]:
         limits = dict.fromkeys(BOUNDS[:2], -(EXACT_IN_FLOAT - 1)) | dict.fromkeys(BOUNDS[2:], EXACT_IN_FLOAT - 1)
-        wide = {key: limit for key, limit in limits.items() if _is_large(inner.get(key)) and inner[key] * limit > 0}
-        return {**inner, **wide}
+        clamped_bounds = {
+            key: limit for key, limit in limits.items() if _is_large(inner.get(key)) and inner[key] * limit > 0
+        }
+        return {**inner, **clamped_bounds}
 
-    return map_schemas(clamped, schema)
+    return map_schemas(clamp, schema)
 
 
 def _is_large(value: Any) -> bool:
@@ -276,7 +283,7 @@ def _is_large(value: Any) -> bool:
 
 
 def _is_inexact(value: Any) -> bool:
-    """Whether it is, or holds, a number that llguidance may change."""
+    """Whether the value is, or holds, a number that llguidance may change."""
     if isinstance(value, list | dict):
         return any(map(_is_inexact, value.values() if isinstance(value, dict) else value))
     return (isinstance(value, float) and not value.is_integer()) or _is_large(value)
@@ -288,6 +295,6 @@ def _has_inexact_number(schema: Mapping[str, Any]) -> bool:
 
 
 def _has_optional_property(schema: Mapping[str, Any]) -> bool:
-    listed = schema.get("properties")
+    properties = schema.get("properties")
     required = as_list(schema.get("required"))
-    return isinstance(listed, Mapping) and any(name not in required for name in listed)
+    return isinstance(properties, Mapping) and any(name not in required for name in properties)

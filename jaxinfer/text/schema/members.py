@@ -16,7 +16,7 @@ class Member(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """The fewest and the most members in all."""
+    """The minimum and maximum number of members in an object."""
 
     least: int = 0
     most: int | None = None
@@ -26,7 +26,11 @@ _ANY_COUNT = Counts()
 
 
 def can_count(members: Sequence[Member], other: str | None, counts: Counts, *, any_order: bool) -> bool:
-    """The rules count either the optional members or the others, and the counts must be within reach."""
+    """Whether `members_grammar` can enforce `counts`.
+
+    Its rules count either the optional members or the repeats of `other`, but not both. The counts must also be
+    reachable with these members.
+    """
     required = sum(member.is_required for member in members)
     if counts.least <= required and counts.most is None:
         return True
@@ -46,47 +50,54 @@ def members_grammar(
     any_order: bool,
     counts: Counts = _ANY_COUNT,
 ) -> str:
-    """Each member at most once, and `other` any number of times, with separators between them.
+    """Returns an expression for each member at most once, and `other` any number of times, with separators between.
 
-    If all the members are required, they keep their order even with `any_order`, as none can be lost.
+    If all the members are required, they keep their order even with `any_order`, as the model cannot skip one.
     """
     required = sum(member.is_required for member in members)
     if any_order and required < len(members) and required <= _STATE_BITS:
         return _in_any_order(builder, members, other, separator, counts.least)
-    spare = None if counts.most is None else counts.most - required
-    return _in_order(builder, members, other, separator, Counts(max(counts.least - required, 0), spare))
+    most_others = None if counts.most is None else counts.most - required
+    return _in_order(builder, members, other, separator, Counts(max(counts.least - required, 0), most_others))
 
 
 def _in_order(
     builder: GrammarBuilder, members: Sequence[Member], other: str | None, separator: str, other_counts: Counts
 ) -> str:
-    """The first to be written has no separator before it. It is the first required member, or one before that."""
+    """Returns an expression for the members in their given order, and then the repeats of `other`.
 
-    def later(member: Member) -> str:
+    The first member written has no separator before it. That is the first required member, or an earlier optional one.
+    """
+
+    def after_separator(member: Member) -> str:
         return f"({separator} {member.expression})" + ("" if member.is_required else "?")
 
-    def others(written: int) -> str:
+    def other_members(written: int) -> str:
         least, most = other_counts
         if other is None or most == written:
             return '""'
         return f"({separator} {other}){{{max(least - written, 0)},{'' if most is None else most - written}}}"
 
-    count = next((index + 1 for index, member in enumerate(members) if member.is_required), len(members))
-    rest = builder.rule(" ".join([*map(later, members[count:]), others(0)]))
+    possible_firsts = next((index + 1 for index, member in enumerate(members) if member.is_required), len(members))
+    rest = builder.rule(" ".join([*map(after_separator, members[possible_firsts:]), other_members(0)]))
     options = []
     if not any(member.is_required for member in members):
         options += [] if other_counts.least else ['""']
-        options += [f"{other} {others(1)}"] if other and other_counts.most != 0 else []
-    for member in reversed(members[:count]):  # so llguidance knows each rule when it meets it, and does not recurse
+        options += [f"{other} {other_members(1)}"] if other and other_counts.most != 0 else []
+    # In reverse, so that llguidance has seen each rule before the rule is used, and does not recurse.
+    for member in reversed(members[:possible_firsts]):
         options.append(f"{member.expression} {rest}")
-        rest = builder.rule(f"{later(member)} {rest}")
+        rest = builder.rule(f"{after_separator(member)} {rest}")
     return builder.rule(" | ".join(options))
 
 
 def _in_any_order(
     builder: GrammarBuilder, members: Sequence[Member], other: str | None, separator: str, least: int
 ) -> str:
-    """The rules have a parameter, with a bit for each member that has come. Members past the last bit may repeat."""
+    """Returns an expression for the members in any order.
+
+    The rules take a parameter, with a bit for each member that has been written. Members past the last bit may repeat.
+    """
     expressions = [member.expression for member in sorted(members, key=lambda member: not member.is_required)]
     counted = expressions[:_STATE_BITS]
     uncounted = expressions[_STATE_BITS:] + ([other] if other else [])

@@ -31,7 +31,7 @@ _INTEGER_FORMATS: dict[str, dict[str, Any]] = {  # OpenAPI's
 
 
 def check_keywords(root: Mapping[str, Any], description: str) -> None:
-    """A validator ignores unknown keywords. This refuses those that were surely meant to constrain."""
+    """Raises on an unknown keyword that was surely meant to constrain. A validator would ignore it in silence."""
     unknown = [key for key in root if key not in _ANNOTATIONS and not key.startswith(("$", "x-"))]
     if unknown and not constraining_keywords(root):
         raise RequestError(
@@ -47,10 +47,10 @@ def check_keywords(root: Mapping[str, Any], description: str) -> None:
 
 
 def normalized(root: Mapping[str, Any]) -> dict[str, Any]:
-    """Drops the keywords that rule nothing out, spells formats out, and updates draft 4's bounds."""
+    """Drops keywords that rule nothing out, turns formats into patterns or bounds, and updates old-style bounds."""
     unneeded = _TEXTS + _IDENTIFIERS if has_only_pointers(root) else _TEXTS
 
-    def rewritten(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    def rewrite(schema: Mapping[str, Any]) -> Mapping[str, Any]:
         kept = {
             keyword: value
             for keyword, value in schema.items()
@@ -61,7 +61,7 @@ def normalized(root: Mapping[str, Any]) -> dict[str, Any]:
             kept["allOf"] = [*as_list(kept.get("allOf")), False]
         return _with_format_spelled_out(_with_numeric_bounds(kept))
 
-    return map_schemas(rewritten, root)
+    return map_schemas(rewrite, root)
 
 
 def _takes_anything(schema: Any) -> bool:
@@ -74,7 +74,7 @@ def _rules_nothing_out(keyword: str, schema: Mapping[str, Any]) -> bool:
     if keyword == "format" and isinstance(value, str) and value in _INTEGER_FORMATS:
         return "integer" not in types
     if any(keyword in KEYWORDS_BY_TYPE[name] and name not in types for name in ("string", "array", "object")):
-        return keyword != "properties"  # a reference may lead into those
+        return keyword != "properties"  # a reference may point into `properties`
     match keyword:
         case "deprecated" | "contentSchema":
             return True
@@ -94,8 +94,8 @@ def _rules_nothing_out(keyword: str, schema: Mapping[str, Any]) -> bool:
             return "contains" not in schema or (schema.get("minContains") == 0 and "maxContains" not in schema)
         case "maxProperties":
             is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
-            listed = schema.get("properties")
-            return is_closed and isinstance(listed, Mapping) and isinstance(value, int) and value >= len(listed)
+            properties = schema.get("properties")
+            return is_closed and isinstance(properties, Mapping) and isinstance(value, int) and value >= len(properties)
     if keyword in DEPENDENCIES and isinstance(value, Mapping):
         return all(demand == [] or _takes_anything(demand) for demand in value.values())
     return False
@@ -105,14 +105,14 @@ def _with_format_spelled_out(schema: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(schema.get("format"), str):
         return schema
     name = schema.pop("format")
-    demands = _INTEGER_FORMATS.get(name) or {"pattern": f"^(?:{PATTERNS[name]})$"}
-    if demands.keys() & schema.keys():
-        return schema | {"allOf": [*as_list(schema.get("allOf")), demands]}
-    return schema | demands
+    constraints = _INTEGER_FORMATS.get(name) or {"pattern": f"^(?:{PATTERNS[name]})$"}
+    if constraints.keys() & schema.keys():
+        return schema | {"allOf": [*as_list(schema.get("allOf")), constraints]}
+    return schema | constraints
 
 
 def _with_numeric_bounds(schema: dict[str, Any]) -> dict[str, Any]:
-    """In draft 4, `exclusiveMinimum` is a flag on `minimum`."""
+    """Turns a boolean `exclusiveMinimum` or `exclusiveMaximum`, as JSON Schema draft 4 has them, into a number."""
     for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and inclusive in schema:
             schema[exclusive] = schema.pop(inclusive)

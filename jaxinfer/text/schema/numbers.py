@@ -18,30 +18,35 @@ from jaxinfer.text.schema.reading import BOUNDS
 EXACT_IN_FLOAT = 2**53  # float64 holds every integer below it
 
 _LARGEST_BOUND = 10**309  # past every float64
-_MOST_MULTIPLES = 1000  # that are listed
+_MOST_MULTIPLES = 1000  # the most multiples that a terminal lists one by one
 _INTEGER = "/0|[1-9][0-9]*/"
 _FRACTION = r"(\.[0-9]+)?"
 _MANTISSA = f"/[1-9]{_FRACTION}/"
 _EXPONENT = "/[eE][+-]?0?(0|[1-9][0-9]{0,2})/"
-_DECIMALS = 20  # beyond those of the bounds. With no limit, a model that wants a forbidden 0 writes zeros for ever
+# Decimal places allowed beyond those of the bounds. With no limit, a model that wants a forbidden 0 writes zeros
+# for ever.
+_DECIMALS = 20
 
 Bound = Decimal | None
 
 
 def number_terminal(schema: Mapping[str, Any], *, is_integer: bool) -> str | None:
-    """The numbers within the schema's bounds. None if there are none."""
+    """A terminal for the numbers within the schema's bounds. None if no number is within them."""
     low, high = _inclusive_bounds(schema, Fraction(1) if is_integer else None)
     bounds = [Decimal(str(schema[key])) for key in BOUNDS if key in schema]
     decimals = 0 if is_integer else _DECIMALS + max(len(_digits(bound)[1]) for bound in bounds)
-    return _signed(low, high, decimals)
+    return _signed_range(low, high, decimals)
 
 
 def multiples_terminal(schema: Mapping[str, Any]) -> str | None:
-    """For a number with `multipleOf` and bounds. None unless the step is a power of ten, or has few multiples there."""
+    """A terminal for a number with `multipleOf` and bounds.
+
+    None unless the step is a power of ten below 1, or has few multiples within the bounds.
+    """
     step = Decimal(str(schema["multipleOf"])).normalize()
     low, high = _inclusive_bounds(schema, Fraction(step))
     if step < 1 and step.as_tuple().digits == (1,):
-        within = _signed(low, high, _DECIMALS - step.adjusted())
+        within = _signed_range(low, high, _DECIMALS - step.adjusted())
         return within and rf"{within} & /-?[0-9]+(\.[0-9]{{1,{-step.adjusted()}}}0*)?/"
     if low is None or high is None or not 0 <= (high - low) / step < _MOST_MULTIPLES:
         return None
@@ -50,12 +55,16 @@ def multiples_terminal(schema: Mapping[str, Any]) -> str | None:
 
 
 def _inclusive_bounds(schema: Mapping[str, Any], step: Fraction | None) -> tuple[Bound, Bound]:
-    lows = [_least(schema[key], key != "minimum", step) for key in ("minimum", "exclusiveMinimum") if key in schema]
-    highs = [_least(-schema[key], key != "maximum", step) for key in ("maximum", "exclusiveMaximum") if key in schema]
+    lows = [
+        _least_allowed(schema[key], key != "minimum", step) for key in ("minimum", "exclusiveMinimum") if key in schema
+    ]
+    highs = [
+        _least_allowed(-schema[key], key != "maximum", step) for key in ("maximum", "exclusiveMaximum") if key in schema
+    ]
     return max(lows, default=None), max(highs).copy_negate() if highs else None
 
 
-def _least(bound: float, is_exclusive: bool, step: Fraction | None) -> Decimal:
+def _least_allowed(bound: float, is_exclusive: bool, step: Fraction | None) -> Decimal:
     """The least number that a lower bound allows, among the multiples of `step` or else the floats."""
     if not abs(bound) < _LARGEST_BOUND:
         raise RequestError("a schema's bounds must be between -1e309 and 1e309")
@@ -68,23 +77,23 @@ def _least(bound: float, is_exclusive: bool, step: Fraction | None) -> Decimal:
     return Decimal(least.numerator) / least.denominator
 
 
-def _signed(low: Bound, high: Bound, decimals: int, plus: str = "", minus: str = '"-"') -> str | None:
-    """The numbers with up to that many decimals."""
+def _signed_range(low: Bound, high: Bound, decimals: int, plus: str = "", minus: str = '"-"') -> str | None:
+    """A terminal for the numbers from `low` to `high`, with up to `decimals` decimal places. None if there are none."""
     if low is not None and high is not None and low > high:
         return None
     is_integer = decimals == 0
 
     def between(least: Bound, most: Bound) -> str:
-        within = []
+        conditions = []
         if least is not None and least > 0:
-            within.append(_at_least(least, is_integer=is_integer))
+            conditions.append(_at_least(least, is_integer=is_integer))
         if most is not None:
-            within.append(f"(~{_at_least(most, is_integer=is_integer)} | {_equal_to(most, is_integer=is_integer)})")
+            conditions.append(f"(~{_at_least(most, is_integer=is_integer)} | {_equal_to(most, is_integer=is_integer)})")
         if is_integer:
-            return " & ".join([_INTEGER, *within])
-        plain = " & ".join([rf"/(0|[1-9][0-9]*)(\.[0-9]{{1,{decimals}}})?/", *within])
+            return " & ".join([_INTEGER, *conditions])
+        plain = " & ".join([rf"/(0|[1-9][0-9]*)(\.[0-9]{{1,{decimals}}})?/", *conditions])
         # A mantissa must be within the bounds too, or a model that wants 1.5 below 1 could begin it and never end it.
-        scientific = " & ".join([f"(({_MANTISSA} & {plain}) {_EXPONENT})", *within])
+        scientific = " & ".join([f"(({_MANTISSA} & {plain}) {_EXPONENT})", *conditions])
         return f"({plain} | {scientific})"
 
     options = []
@@ -97,7 +106,7 @@ def _signed(low: Bound, high: Bound, decimals: int, plus: str = "", minus: str =
 
 
 def _digits(number: Decimal) -> tuple[str, str]:
-    """Before the point and after it, with no zeros at the end of the latter."""
+    """Returns the digits before the point, and the digits after it without trailing zeros."""
     whole, _, fraction = f"{number.copy_abs():f}".partition(".")
     return whole, fraction.rstrip("0")
 
@@ -109,7 +118,7 @@ def _mantissa(number: Decimal) -> Decimal:
 
 def _exponents(low: int, high: int | None) -> str:
     most = None if high is None else Decimal(high)
-    return "/[eE]/ " + str(_signed(Decimal(low), most, decimals=0, plus='"+"? "0"?', minus='"-" "0"?'))
+    return "/[eE]/ " + str(_signed_range(Decimal(low), most, decimals=0, plus='"+"? "0"?', minus='"-" "0"?'))
 
 
 def _equal_to(number: Decimal, *, is_integer: bool) -> str:
@@ -121,11 +130,13 @@ def _equal_to(number: Decimal, *, is_integer: bool) -> str:
 
 def _plain_equal_to(number: Decimal) -> str:
     whole, fraction = _digits(number)
-    return rf"/{_runs(whole)}\.{_runs(fraction)}0*/" if fraction else rf"/{_runs(whole)}(\.0+)?/"
+    return (
+        rf"/{_digits_regex(whole)}\.{_digits_regex(fraction)}0*/" if fraction else rf"/{_digits_regex(whole)}(\.0+)?/"
+    )
 
 
 def _at_least(number: Decimal, *, is_integer: bool) -> str:
-    """Of the numbers with no sign, those that are not below this one."""
+    """A terminal for the unsigned numbers that are not below `number`."""
     if not number:
         return "/.*/"
     if is_integer:
@@ -136,13 +147,18 @@ def _at_least(number: Decimal, *, is_integer: bool) -> str:
 
 
 def _plain_at_least(number: Decimal) -> str:
-    """A larger number has more digits before its point, or else it is larger at the first digit that differs."""
+    """A regex for the numbers without an exponent that are not below `number`.
+
+    A larger number has more digits before its point, or else it is larger at the first digit that differs.
+    """
     whole, fraction = _digits(number)
     options = [f"[1-9][0-9]{{{len(whole)},}}{_FRACTION}"]
     leading = whole if fraction else whole.rstrip("0")
     for place, digit in enumerate(leading):
         if digit != "9":
-            options.append(f"{_runs(whole[:place])}[{int(digit) + 1}-9][0-9]{{{len(whole) - place - 1}}}{_FRACTION}")
+            options.append(
+                f"{_digits_regex(whole[:place])}[{int(digit) + 1}-9][0-9]{{{len(whole) - place - 1}}}{_FRACTION}"
+            )
     if not fraction:
         return f"/{'|'.join(options)}|{leading}[0-9]{{{len(whole) - len(leading)}}}{_FRACTION}/"
     start = rf"{whole}\."
@@ -154,6 +170,6 @@ def _plain_at_least(number: Decimal) -> str:
     return f"/{'|'.join(options)}|{start}[0-9]*/"
 
 
-def _runs(digits: str) -> str:
-    """A regex for the digits, in which a long run of zeros is a count."""
+def _digits_regex(digits: str) -> str:
+    """A regex for the digits, in which a long run of zeros is written as `0{n}`."""
     return re.sub("0{8,}", lambda zeros: f"0{{{len(zeros[0])}}}", digits)

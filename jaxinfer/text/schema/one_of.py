@@ -8,24 +8,26 @@ other requires, no value fits two, and `anyOf` will do. Some valid values are lo
 from collections.abc import Mapping
 from typing import Any
 
-from jaxinfer.text.schema.reading import as_list, listed_values, map_schemas, resolved
+from jaxinfer.text.schema.reading import as_list, follow_references, listed_values, map_schemas
 
 _ANY_TYPE = {"object", "array", "string", "number", "boolean", "null"}
 _MOST_BRANCHES = 100  # every pair is compared
 
 
 def with_exclusive_branches(root: Mapping[str, Any]) -> dict[str, Any]:
-    def rewritten(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    def rewrite(schema: Mapping[str, Any]) -> Mapping[str, Any]:
         branches = schema.get("oneOf")
         if not isinstance(branches, list) or len(branches) > _MOST_BRANCHES or "anyOf" in schema:
             return schema
-        known = [_Branch(branch, schema, root) for branch in branches]
-        narrowed = [shape.excluding([other for other in known if other is not shape]) for shape in known]
+        summaries = [_Branch(branch, schema, root) for branch in branches]
+        narrowed = [
+            summary.narrow_to_exclude([other for other in summaries if other is not summary]) for summary in summaries
+        ]
         return (
             schema if None in narrowed else {key: schema[key] for key in schema if key != "oneOf"} | {"anyOf": narrowed}
         )
 
-    return map_schemas(rewritten, root)
+    return map_schemas(rewrite, root)
 
 
 class _Branch:
@@ -45,19 +47,20 @@ class _Branch:
         else:
             self._written_types = self._types
 
-    def excluding(self, others: list["_Branch"]) -> Any:
-        """The branch, narrowed so that its values fit none of the others. None if no way is found."""
+    def narrow_to_exclude(self, others: list["_Branch"]) -> Any:
+        """Returns the branch's schema, narrowed so that its values fit no other branch. None if no way is found."""
         left_out = set()
         for other in others:
-            if not (shared := self._written_types & other._types) or _differ(self._values, other._values):
+            if not (shared_types := self._written_types & other._types) or _are_disjoint(self._values, other._values):
                 continue
-            if shared != {"object"}:
+            if shared_types != {"object"}:
                 return None
-            if any(_differ(self._values_of(name), other._values_of(name)) for name in self._required):
+            if any(_are_disjoint(self._values_of(name), other._values_of(name)) for name in self._required):
                 continue
-            if not (spare := [name for name in other._required if name not in self._required + self._parent_required]):
+            if not (extra := [name for name in other._required if name not in self._required + self._parent_required]):
                 return None
-            left_out.add(min(spare, key=self._properties.__contains__))  # best, one that this branch does not list
+            # Prefer a property that this branch does not list.
+            left_out.add(min(extra, key=self._properties.__contains__))
         narrowing: dict[str, Any] = {"type": "object"} if self._written_types != self._types else {}
         narrowing |= {"properties": dict.fromkeys(sorted(left_out), False)} if left_out else {}
         return {"allOf": [self._given, narrowing]} if narrowing else self._given
@@ -67,8 +70,8 @@ class _Branch:
 
 
 def _without_siblings(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Follows a reference. Older drafts ignore the keywords beside one, so nothing may rest on those."""
-    return resolved(schema, root, keeps_siblings=False)
+    """Follows a reference, and drops the keywords beside it, as older versions of JSON Schema ignore those keywords."""
+    return follow_references(schema, root, keeps_siblings=False)
 
 
 def _types(schema: Mapping[str, Any]) -> set[str]:
@@ -80,5 +83,5 @@ def _values(schema: Mapping[str, Any]) -> list[Any] | None:
     return listed_values(schema) or None
 
 
-def _differ(ours: list[Any] | None, theirs: list[Any] | None) -> bool:
+def _are_disjoint(ours: list[Any] | None, theirs: list[Any] | None) -> bool:
     return ours is not None and theirs is not None and not any(value in theirs for value in ours)

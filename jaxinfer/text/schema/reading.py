@@ -7,7 +7,7 @@ from urllib.parse import unquote
 BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-# The keywords that say something of one type alone.
+# The keywords that constrain values of only one type.
 KEYWORDS_BY_TYPE = {
     "number": {*BOUNDS, "multipleOf"},
     "string": {"minLength", "maxLength", "pattern", "format"},
@@ -23,11 +23,11 @@ ASSERTIONS = {"type", "enum", "const", "not", "if", "then", "else", "$dynamicRef
 )
 _HOLD_DATA = ("const", "enum", "default", "examples")
 _HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions", *DEPENDENCIES)
-_MOST_REFERENCES = 16  # that are followed in a row, as they may form a cycle
+_MOST_REFERENCES = 16  # the longest chain of references that is followed, as a chain may be a cycle
 
 
 def as_list(value: Any) -> list[Any]:
-    """A keyword's list. Schemas come from users, so it may be anything."""
+    """Returns a keyword's value if it is a list, and otherwise []. Users write schemas, so it may be anything."""
     return value if isinstance(value, list) else []
 
 
@@ -36,7 +36,7 @@ def constraining_keywords(schema: Any) -> set[str]:
 
 
 def types_of(schema: Mapping[str, Any]) -> set[str]:
-    """The types that its `type` allows. "number" brings "integer" with it."""
+    """The types that the schema's `type` allows. "number" implies "integer"."""
     stated = [schema["type"]] if isinstance(schema.get("type"), str) else schema.get("type")
     if not isinstance(stated, list):
         return set(TYPES)
@@ -55,7 +55,7 @@ def target_of(reference: Any, root: Mapping[str, Any]) -> Any:
     return target if isinstance(target, Mapping | bool) else None
 
 
-def resolved(schema: Any, root: Mapping[str, Any], *, keeps_siblings: bool = True) -> Mapping[str, Any]:
+def follow_references(schema: Any, root: Mapping[str, Any], *, keeps_siblings: bool = True) -> Mapping[str, Any]:
     """Follows references within `root`. Anything that is not an object, or leads nowhere, gives an empty schema."""
     siblings: dict[str, Any] = {}
     for _ in range(_MOST_REFERENCES):
@@ -78,34 +78,35 @@ def has_only_pointers(root: Mapping[str, Any]) -> bool:
 
 
 def part_of(root: Mapping[str, Any], part: Any) -> dict[str, Any]:
-    """A schema of its own for a part of `root`, whose references still lead into `root`."""
+    """Makes a standalone schema of a part of `root`. References in the part still reach their targets in `root`."""
 
-    def moved(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    def rebase_reference(schema: Mapping[str, Any]) -> Mapping[str, Any]:
         is_local = isinstance(reference := schema.get("$ref"), str) and reference.startswith("#")
         return {**schema, "$ref": f"#/$defs/root{schema['$ref'][1:]}"} if is_local else schema
 
     settings = {key: root[key] for key in ("$schema", "x-guidance") if key in root}
     definitions = {"$defs": {"root": root}} if references_in(part) else {}
-    return settings | map_schemas(moved, definitions | {"allOf": [part]})
+    return settings | map_schemas(rebase_reference, definitions | {"allOf": [part]})
 
 
 def schema_of_property(root: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """All that an object's schema says of one property, as alternatives."""
-    objects = list(_combined(root, root))
+    """The schemas that an object's schema gives the property `name`, as one `anyOf`."""
+    objects = list(_schema_and_branches(root, root))
     tables = [schema["properties"] for schema in objects if isinstance(schema.get("properties"), Mapping)]
     if listed := [table[name] for table in tables if name in table]:
         return {"anyOf": listed}
-    patterns = [schema.get("patternProperties") for schema in objects]  # unmatched, as a pattern may never finish
-    others = [schema for table in patterns if isinstance(table, Mapping) for schema in table.values()]
-    others += [schema["additionalProperties"] for schema in objects if "additionalProperties" in schema]
-    return {"anyOf": others or [True]}
+    # The patterns are not matched against the name, as a match may never finish.
+    patterns = [schema.get("patternProperties") for schema in objects]
+    fallbacks = [schema for table in patterns if isinstance(table, Mapping) for schema in table.values()]
+    fallbacks += [schema["additionalProperties"] for schema in objects if "additionalProperties" in schema]
+    return {"anyOf": fallbacks or [True]}
 
 
 def stated_types(schema: Any, root: Mapping[str, Any]) -> set[str]:
-    """The types that the schema, or one that it combines, names or has listed values of."""
+    """The types that `type` names, or that `enum` or `const` values have, in the schema or its combined schemas."""
     names = {str: "string", type(None): "null", list: "array", dict: "object", bool: "boolean"}
     types: set[str] = set()
-    for inner in _combined(schema, root):
+    for inner in _schema_and_branches(schema, root):
         if values := listed_values(inner):
             types |= {names.get(type(value), "number") for value in values}
         elif "type" in inner:
@@ -114,10 +115,10 @@ def stated_types(schema: Any, root: Mapping[str, Any]) -> set[str]:
 
 
 def lists_string(text: str, schema: Any, root: Mapping[str, Any]) -> bool:
-    """Whether the schema lists that string, or has the type "string" with no list."""
+    """Whether the schema has `text` in its `enum` or `const`, or has the type "string" and neither keyword."""
     return any(
         text in values if (values := listed_values(inner)) else "type" in inner and "string" in types_of(inner)
-        for inner in _combined(schema, root)
+        for inner in _schema_and_branches(schema, root)
     )
 
 
@@ -125,12 +126,12 @@ def listed_values(schema: Mapping[str, Any]) -> list[Any]:
     return [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
 
 
-def _combined(schema: Any, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """The schema, and each that it combines, once."""
+def _schema_and_branches(schema: Any, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """Yields the schema and, recursively, each branch of its `anyOf`, `oneOf` and `allOf`, with references followed."""
     waiting = [schema]
     seen = set()
     while waiting:
-        inner = resolved(waiting.pop(), root)
+        inner = follow_references(waiting.pop(), root)
         yield inner
         for options in (inner.get(key) for key in ("anyOf", "oneOf", "allOf")):
             if isinstance(options, list) and id(options) not in seen:

@@ -8,12 +8,12 @@ from jaxinfer.text.schema.reading import constraining_keywords, map_children, ma
 
 CanEnforce = Callable[[Mapping[str, Any]], bool]
 
-# Without the first keyword, the second would apply to more than the schema meant.
+# If a keyword in the set is dropped, so is the key, which would otherwise apply to more than the schema meant.
 _DEPENDS_ON = {"additionalProperties": {"properties", "patternProperties"}, "items": {"prefixItems"}}
 
 
 def enforceable_part(root: dict[str, Any], can_enforce: CanEnforce) -> dict[str, Any]:
-    """Takes an object's normalized schema. Every value that fits it also fits the result."""
+    """Relaxes an object's normalized schema until it can be enforced. Every value that fits `root` fits the result."""
     if can_enforce(root):
         return root
     relaxed = map_schemas(lambda schema: _without_faulty_keywords(schema, root, can_enforce), root)
@@ -23,16 +23,16 @@ def enforceable_part(root: dict[str, Any], can_enforce: CanEnforce) -> dict[str,
     if can_enforce(relaxed):
         return relaxed
     # The fault is in how some keywords combine, or in their size.
-    listed = relaxed.get("properties", {})
-    kept = {name: schema if can_enforce(part_of(relaxed, schema)) else True for name, schema in listed.items()}
+    properties = relaxed.get("properties", {})
+    kept = {name: schema if can_enforce(part_of(relaxed, schema)) else True for name, schema in properties.items()}
     if can_enforce(by_property := relaxed | {"properties": kept}):
         return by_property
-    return {"type": "object", "properties": dict.fromkeys(listed, True), "required": relaxed.get("required", [])}
+    return {"type": "object", "properties": dict.fromkeys(properties, True), "required": relaxed.get("required", [])}
 
 
 def _without_faulty_keywords(schema: Mapping[str, Any], root: Mapping[str, Any], can_enforce: CanEnforce) -> Any:
-    """Tries the schema's own keywords, with the schemas inside them left open."""
-    shallow = map_children(_left_open, schema)
+    """Drops those of the schema's own keywords that cannot be enforced. Each is tried with its subschemas emptied."""
+    shallow = map_children(_with_empty_schemas, schema)
     keywords = [keyword for keyword in schema if keyword in constraining_keywords(schema) - {"$ref", "oneOf"}]
     dropped = {"$ref"} if target_of(schema.get("$ref", "#"), root) is None else set()
     if keywords and not can_enforce({keyword: shallow[keyword] for keyword in keywords}):
@@ -46,18 +46,18 @@ def _without_faulty_keywords(schema: Mapping[str, Any], root: Mapping[str, Any],
 
 
 def without_keywords(schema: Mapping[str, Any], keywords: Set[str]) -> dict[str, Any]:
-    dropped = keywords | {keyword for keyword, others in _DEPENDS_ON.items() if others & keywords}
+    dropped = keywords | {keyword for keyword, dependencies in _DEPENDS_ON.items() if dependencies & keywords}
     return {keyword: value for keyword, value in schema.items() if keyword not in dropped}
 
 
-def _left_open(value: Any) -> Any:
+def _with_empty_schemas(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_left_open, value))
+        return list(map(_with_empty_schemas, value))
     return {} if isinstance(value, Mapping) else value
 
 
 def _with_any_of(schema: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Branches that have lost a keyword may overlap."""
+    """Turns `oneOf` into `anyOf`, as branches that have lost a keyword may overlap."""
     if not isinstance(schema.get("oneOf"), list):
         return schema
     rest = {keyword: value for keyword, value in schema.items() if keyword != "oneOf"}

@@ -1,4 +1,4 @@
-"""Masks a key that its object already has. No grammar can, so `minProperties` would count it twice."""
+"""Masks a key that its object already has. A grammar cannot do that, and would count the repeat for `minProperties`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,15 +18,15 @@ def needs_unique_keys(schema: Mapping[str, Any]) -> bool:
 
 
 class _Place(NamedTuple):
-    """How far some JSON has been written. Text outside any object is skipped."""
+    """The state of a scan through partly written JSON. Text outside any object is skipped."""
 
-    open_keys: tuple[frozenset[bytes] | None, ...] = ()  # of each open object, or None for an array
+    open_keys: tuple[frozenset[bytes] | None, ...] = ()  # each open object's keys, or None for an array
     expects_key: bool = False
-    string: bytes | None = None  # the open string: all of it if it is a key, and otherwise nothing
+    string: bytes | None = None  # the open string so far if it is a key, b"" if a value, None outside a string
     is_escaped: bool = False
 
     def after(self, data: bytes) -> "_Place | None":
-        """None if the data ends a key that is there already."""
+        """Returns the state after `data`, or None if `data` completes a key that its object already has."""
         open_keys, expects_key, string, is_escaped = self
         for byte in data:
             if string is not None and byte < 0x20:  # this was no JSON, but a thought or other text
@@ -54,12 +54,12 @@ class _Place(NamedTuple):
 
 @dataclass(frozen=True)
 class UniqueKeys:
-    """Follows the JSON in a reply. Like a `Constraint`, it never changes."""
+    """Tracks the keys of the JSON in a reply. Like a `Constraint`, it is immutable."""
 
     spellings: Sequence[bytes]
     with_quote: Sequence[int]  # the tokens that may end a key
-    with_two_quotes: Sequence[int]  # those that may also begin it
-    thought_tokens: Sequence[int]  # the two around a thought, if the model has them
+    with_two_quotes: Sequence[int]  # the tokens that may both begin and end a key
+    thought_tokens: Sequence[int]  # the tokens that open and close a thought, if the model has them
     place: _Place | None  # None inside a thought
 
     @classmethod

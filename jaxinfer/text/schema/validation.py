@@ -37,9 +37,9 @@ class Validator:
             return f"it could not be validated: {first_line(failure)}"
         return None if error is None else f"at {error.json_path:.100}, {error.message:.200}"
 
-    def fitting(self, values: Sequence[Any], part: Any) -> list[Any]:
-        """The values that fit a part of the schema."""
-        validator = self._new_validator().evolve(schema=_undated(part))
+    def filter_valid(self, values: Sequence[Any], part: Any) -> list[Any]:
+        """Returns the values that fit `part`, which is a part of the schema."""
+        validator = self._new_validator().evolve(schema=_without_version(part))
         try:
             return list(filter(validator.is_valid, values))
         except Exception:
@@ -49,15 +49,18 @@ class Validator:
         import jsonschema  # it takes 50 ms
         import referencing
 
-        draft = jsonschema.validators.validator_for(self._schema, jsonschema.Draft202012Validator)
+        base_class = jsonschema.validators.validator_for(self._schema, jsonschema.Draft202012Validator)
         invalid = jsonschema.ValidationError
         verdicts = dict[tuple[int, int], Any]()
 
         def reference(validator: Any, target: str, value: Any, schema: Any) -> Iterator[Any]:
-            """Remembers each verdict, as the branches of a recursive `anyOf` would each walk the whole value."""
+            """Checks `$ref` and caches the verdict.
+
+            Without the cache, each branch of a recursive `anyOf` would walk the whole value.
+            """
             if (key := (id(schema), id(value))) not in verdicts:
                 verdicts[key] = invalid("the references form a cycle")
-                verdicts[key] = next(draft.VALIDATORS["$ref"](validator, target, value, schema), None)
+                verdicts[key] = next(base_class.VALIDATORS["$ref"](validator, target, value, schema), None)
             if error := verdicts[key]:
                 yield invalid(error.message, path=error.path)
 
@@ -76,12 +79,12 @@ class Validator:
                     yield from validator.descend(value[name], others, path=name)
 
         def multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Any]:
-            """In decimal, as in binary 0.07 is no multiple of 0.01."""
+            """Checks `multipleOf` in decimal, as in binary 0.07 is no multiple of 0.01."""
             if validator.is_type(value, "number") and step and Fraction(str(value)) % Fraction(str(step)):
                 yield invalid(f"{value} is not a multiple of {step}")
 
         def items(validator: Any, given: Any, value: Any, schema: Any) -> Iterator[Any]:
-            """Schemas write a tuple in the old way or the new one, whatever draft they name."""
+            """Checks `items`. Schemas write a tuple in the old way or the new, whatever version they name."""
             source = jsonschema.Draft7Validator if isinstance(given, list) else jsonschema.Draft202012Validator
             return source.VALIDATORS["items"](validator, given, value, schema)
 
@@ -89,14 +92,14 @@ class Validator:
         keywords |= {"patternProperties": pattern_properties, "additionalProperties": additional_properties}
         newer = ("const", "prefixItems", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
         keywords |= {name: jsonschema.Draft202012Validator.VALIDATORS[name] for name in newer}
-        return jsonschema.validators.extend(draft, keywords)(self._undated_schema, registry=referencing.Registry())
+        return jsonschema.validators.extend(base_class, keywords)(self._bare_schema, registry=referencing.Registry())
 
     @functools.cached_property
-    def _undated_schema(self) -> Any:
-        return _undated(self._schema)
+    def _bare_schema(self) -> Any:
+        return _without_version(self._schema)
 
     def matches(self, regex: str, text: str) -> bool:
-        """With Rust's engine, which takes linear time and reads the pattern as the masks did."""
+        """Whether the regex matches the text, by Rust's engine, which takes linear time and agrees with the masks."""
         if regex not in self._matchers:
             grammar = llguidance.LLMatcher.grammar_from_json_schema({"type": "string", "pattern": regex})
             self._matchers[regex] = llguidance.LLMatcher(_byte_tokenizer(), grammar, log_level=0)
@@ -104,8 +107,8 @@ class Validator:
         return self._matchers[regex].deep_copy().try_consume_tokens(list(data)) == len(data)
 
 
-def _undated(schema: Any) -> Any:
-    """At a `$schema`, jsonschema would go back to that draft's own keywords."""
+def _without_version(schema: Any) -> Any:
+    """Removes every `$schema`, at which jsonschema would go back to that version's own keyword checks."""
     return map_schemas(lambda inner: {key: value for key, value in inner.items() if key != "$schema"}, schema)
 
 
