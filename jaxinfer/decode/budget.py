@@ -2,7 +2,7 @@
 
 A step takes the size n that maximises `expected_accepted(n) - rate * step_time(n)`, where `rate` is the batch's recent
 tokens per second. In a dense model each node adds more time than the one before. With experts the first nodes add most,
-as later ones find their experts already read, so a long chain can be worth verifying when no part of it is.
+as later nodes find their experts already read, so a long chain can be worth verifying when no part of it is.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,7 @@ _LOWEST_THRESHOLD = 0.02  # growing a node takes a little time too
 
 
 def tree_nodes(batch: int, fewest: int = 1) -> int:
-    """The most nodes in each row's tree. Only a huge batch gets less than `fewest`."""
+    """The most nodes in each row's tree, for that batch size. Only a huge batch gets fewer than `fewest`."""
     return max(1, min(MAX_NODES, _BATCH_NODES // batch), min(fewest, _MOST_BATCH_NODES // batch))
 
 
@@ -47,7 +47,7 @@ class Costs(NamedTuple):
 
     @classmethod
     def assumed(cls, target: Model, small: Model | None, batch: int) -> "Costs":
-        """Estimated from the models' sizes, where nothing can be timed. Only their ratios mean anything."""
+        """Estimates the costs from the models' sizes, where nothing can be timed. Only their ratios mean anything."""
         nodes = np.arange(batch * tree_nodes(batch, target.route.traits.fewest_tree_nodes) + 1)
 
         def roofline(model: Model) -> np.ndarray:
@@ -64,7 +64,7 @@ class Costs(NamedTuple):
 
     @classmethod
     def plain(cls, batch: int, seconds: float = 1.0) -> "Costs":
-        """For plain decoding: trees that hold only their roots."""
+        """The costs of plain decoding, whose trees hold only their roots."""
         return cls(np.full(batch + 1, seconds, np.float32), np.zeros(batch + 1, np.float32))
 
     def tree_nodes(self, batch: int) -> int:
@@ -75,39 +75,47 @@ class Costs(NamedTuple):
         return jnp.take(self.verify, nodes, mode="clip")
 
     def of_drafting(self, nodes: Array) -> Array:
-        """Past the curve's end, it goes on at the last slope."""
+        """The seconds of a draft pass over that many nodes. Past the curve's end, extrapolates at the last slope."""
         beyond = jnp.maximum(nodes + 1 - len(self.draft), 0)
         return jnp.take(self.draft, nodes, mode="clip") + beyond * (self.draft[-1] - self.draft[-2])
 
 
 def expected_speedup(costs: Costs, acceptance: float) -> float:
-    """Over plain decoding, for one row, by the best length of chain whose guesses are each right at that rate."""
+    """The expected speedup over plain decoding, for one row that drafts a chain of the best length.
+
+    Each draft token is assumed to be accepted with probability `acceptance`.
+    """
     guesses = np.arange(len(costs.verify) - 1)
     tokens = np.cumsum(acceptance**guesses)
     return float(np.max(tokens * costs.verify[1] / (costs.verify[1:] + guesses * costs.draft[1])))
 
 
 class Budget(NamedTuple):
-    """The threshold for each node of this step's tree: drafters grow by it, and the loop prunes by it."""
+    """The threshold for each node of this step's tree. Drafters grow trees by it, and the loop prunes trees by it."""
 
     prices: Array  # [nodes]: the acceptance probability that a row's k-th likeliest node must exceed; 0 for the root
-    trust: Array  # [batch]: accepted guesses, over those that the drafter expected
+    trust: Array  # [batch]: accepted guesses / the accepted guesses that the drafter's probabilities predicted
     tokens_per_s: Array  # the batch's recent throughput
     costs: Costs
     marginal_costs: Array  # [nodes]: tokens_per_s * the seconds that the k-th node adds
-    loops_wait_for_host: bool = False  # a Python value. If set, a loop of a fixed count is faster than one that tests
+    # A Python value. If set, a loop with a fixed count is faster than a loop that tests a condition.
+    loops_wait_for_host: bool = False
 
     @classmethod
     def of(cls, costs: Costs, running: Array, speedup: Array, trust: Array) -> "Budget":
-        """`speedup` is each row's, over plain decoding. It assumes that all rows grow trees of one size."""
+        """Computes a step's thresholds, assuming that all rows grow trees of one size.
+
+        `speedup` is each row's recent speedup over plain decoding. The k-th node's threshold is the lowest mean
+        marginal cost of any run of nodes that starts at k.
+        """
         rows = jnp.maximum(running.sum(), 1)
         seconds = costs.of_verifying(rows * jnp.arange(1, costs.tree_nodes(len(running)) + 1))
         tokens_per_s = jnp.sum(speedup, where=running) / seconds[0]
         marginal_costs = jnp.pad(jnp.maximum(tokens_per_s * jnp.diff(seconds) / rows, _LOWEST_THRESHOLD), (1, 0))
-        onward = jnp.tri(len(marginal_costs), dtype=bool).T
-        counts = jnp.maximum(jnp.cumsum(onward, axis=1), 1)
-        means = jnp.cumsum(marginal_costs * onward, axis=1) / counts  # [first, last]
-        return cls(jnp.min(means, axis=1, where=onward, initial=jnp.inf), trust, tokens_per_s, costs, marginal_costs)
+        in_run = jnp.tri(len(marginal_costs), dtype=bool).T
+        counts = jnp.maximum(jnp.cumsum(in_run, axis=1), 1)
+        means = jnp.cumsum(marginal_costs * in_run, axis=1) / counts  # [first, last]
+        return cls(jnp.min(means, axis=1, where=in_run, initial=jnp.inf), trust, tokens_per_s, costs, marginal_costs)
 
     @property
     def nodes(self) -> int:
@@ -119,7 +127,7 @@ class Budget(NamedTuple):
         return draft_pass_nodes(self.nodes)
 
     def after(self, nodes: Array) -> "Budget":
-        """For a tree that hangs below that many other nodes."""
+        """Returns the budget for a tree that hangs below `nodes` other nodes."""
         ranks = jnp.arange(self.nodes)
         prices, marginal_costs = (
             jnp.where(ranks > 0, values.at[ranks + nodes].get(mode="fill", fill_value=_NEVER), 0)
@@ -128,7 +136,7 @@ class Budget(NamedTuple):
         return self._replace(prices=prices, marginal_costs=marginal_costs)
 
     def trusted(self, chances: Array) -> Array:
-        """Scales [batch, ...] acceptance probabilities by how well each row's have held up."""
+        """Scales [batch, ...] acceptance probabilities by each row's `trust`."""
         return chances * self.trust.reshape(-1, *[1] * (chances.ndim - 1))
 
     def path_chances(self, chances: Array, ancestry: Array) -> Array:
@@ -140,18 +148,18 @@ class Budget(NamedTuple):
         return self.prices.at[ranks].get(mode="fill", fill_value=jnp.inf)
 
     def select(self, path_chances: Array) -> Array:
-        """Which nodes to verify. If a node is selected, so is its parent."""
+        """Returns a mask of the nodes to verify. If a node is selected, so is its parent."""
         ranks = rank(path_chances)
         surplus = path_chances - self.marginal_costs.at[ranks].get(mode="fill", fill_value=jnp.inf)
-        up_to = ranks[..., None, :] <= ranks[..., :, None]
-        totals = jnp.where(up_to, surplus[..., None, :], 0).sum(axis=-1)
-        last = jnp.take_along_axis(ranks, totals.argmax(axis=-1, keepdims=True), axis=-1)
-        return (ranks <= last) & (path_chances > 0)
+        ranked_up_to = ranks[..., None, :] <= ranks[..., :, None]
+        totals = jnp.where(ranked_up_to, surplus[..., None, :], 0).sum(axis=-1)
+        last_rank = jnp.take_along_axis(ranks, totals.argmax(axis=-1, keepdims=True), axis=-1)
+        return (ranks <= last_rank) & (path_chances > 0)
 
 
 def rank(chances: Array) -> Array:
-    """Each node's place in its row, from the likeliest. Of equals, the earlier comes first."""
+    """Each node's rank in its row, 0 for the likeliest. In a tie, the earlier node ranks first."""
     earlier = jnp.tri(chances.shape[-1], k=-1, dtype=bool)
-    mine = chances[..., :, None]
-    theirs = chances[..., None, :]
-    return jnp.sum((theirs > mine) | ((theirs == mine) & earlier), axis=-1, dtype=jnp.int32)
+    own_chances = chances[..., :, None]
+    other_chances = chances[..., None, :]
+    return jnp.sum((other_chances > own_chances) | ((other_chances == own_chances) & earlier), axis=-1, dtype=jnp.int32)

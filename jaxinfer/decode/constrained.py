@@ -16,8 +16,8 @@ from jaxinfer.decode.loop import (
     Draft,
     LoopState,
     budget_for,
+    catch_up_draft_model,
     catches_up_between_steps,
-    caught_up,
     draft_tree,
     verify_and_commit,
 )
@@ -31,21 +31,21 @@ class Forced(NamedTuple):
 
     tokens: Array  # [batch, nodes]
     counts: Array
-    next_masks: Array  # uint32 [batch, words]: the tokens that may follow them
+    next_masks: Array  # uint32 [batch, words]: the tokens that may follow the forced tokens
     wants_guesses: Array  # bool [batch]: False if there is no room in the tree, or nothing left to guess
 
     def appended_to(self, sequences: Sequences) -> Sequences:
         rows = jnp.arange(len(self.counts))[:, None]
         offsets = jnp.arange(self.tokens.shape[1])
-        places = jnp.where(
+        positions = jnp.where(
             offsets < self.counts[:, None], sequences.lengths[:, None] + offsets, sequences.tokens.shape[1]
         )
-        tokens = sequences.tokens.at[rows, places].set(self.tokens, mode="drop")
+        tokens = sequences.tokens.at[rows, positions].set(self.tokens, mode="drop")
         return sequences._replace(tokens=tokens, lengths=sequences.lengths + self.counts, next_masks=self.next_masks)
 
 
 class Proposed(NamedTuple):
-    """The first half's result."""
+    """The result of `propose`, the step's first half."""
 
     draft: Draft  # its root is the last forced token
     trust: Array
@@ -65,12 +65,13 @@ class FittedTree(NamedTuple):
 def propose(
     model: Model, drafter: Drafter, state: LoopState, costs: Costs, forced: Forced
 ) -> tuple[LoopState, Proposed]:
+    """The step's first half: drafts a tree below each row's forced tokens."""
     budget = budget_for(model, costs, state)
     budget = budget.after(forced.counts.min(where=state.sequences.running, initial=len(costs.verify)))
     budget = budget._replace(trust=budget.trust * forced.wants_guesses)
     sequences = forced.appended_to(state.sequences)
-    draft, drafted, lags = draft_tree(model, drafter.borrowing(model), budget, sequences, state)
-    return state._replace(draft=drafted._replace(step=None)), Proposed(draft, budget.trust, drafted.step, lags)
+    draft, draft_state, lags = draft_tree(model, drafter.borrowing(model), budget, sequences, state)
+    return state._replace(draft=draft_state._replace(step=None)), Proposed(draft, budget.trust, draft_state.step, lags)
 
 
 def verify(
@@ -82,24 +83,26 @@ def verify(
     proposed: Proposed,
     fitted: FittedTree,
 ) -> tuple[LoopState, None]:
+    """The step's second half: verifies the host's tree, and shows the drafter the verdict on its own tree."""
     drafter = drafter.borrowing(model)
     tree = fitted.draft.tree
     # The forced tokens come first. They are verified at any cost, as a draft model has cached them already.
     is_forced = jnp.arange(tree.live.shape[1]) <= forced.counts[:, None]
     tree = tree._replace(live=tree.live & (is_forced | budget_for(model, costs, state).select(fitted.path_chances)))
 
-    def of_proposed(by_node: Array) -> Array:
+    def to_drafter_order(by_node: Array) -> Array:
+        """Reindexes an array from the fitted tree's nodes to the drafter's nodes. A dropped node gets zeros."""
         taken = by_node[jnp.arange(len(by_node))[:, None], fitted.places]
         is_kept = (fitted.places >= 0).reshape(*fitted.places.shape, *[1] * (by_node.ndim - 2))
         return jnp.where(is_kept, taken, jnp.zeros_like(taken))
 
     def observe(verdict: Verdict) -> DraftState:
-        own_tree = proposed.draft.tree._replace(live=of_proposed(tree.live))
-        own_verdict = jax.tree.map(of_proposed, verdict)
-        drafted = state.draft._replace(step=proposed.step)
-        return drafter.observe(drafted, forced.appended_to(state.sequences), own_tree, own_verdict)
+        drafter_tree = proposed.draft.tree._replace(live=to_drafter_order(tree.live))
+        drafter_verdict = jax.tree.map(to_drafter_order, verdict)
+        draft_state = state.draft._replace(step=proposed.step)
+        return drafter.observe(draft_state, forced.appended_to(state.sequences), drafter_tree, drafter_verdict)
 
-    verified = verify_and_commit(model, drafter, costs, state, fitted.draft._replace(tree=tree), observe, fitted.masks)
+    new_state = verify_and_commit(model, drafter, costs, state, fitted.draft._replace(tree=tree), observe, fitted.masks)
     if catches_up_between_steps(model, drafter):
-        verified = verified._replace(draft=caught_up(drafter, verified, proposed.lags))
-    return verified, None
+        new_state = new_state._replace(draft=catch_up_draft_model(drafter, new_state, proposed.lags))
+    return new_state, None

@@ -20,8 +20,8 @@ class DraftState(NamedTuple):
     shared: Any = None  # serves all requests, and lasts as long as the engine
     rows: Any = None  # leaves are [batch, ...], and each row follows its request from batch to batch
     step: Any = None  # lasts from `propose` to `observe`
-    cache: Cache | None = None  # of the small model. It has the target's page numbers, and may lag behind
-    target_cache: Cache | None = None  # in `propose` alone, to be read
+    cache: Cache | None = None  # the small model's cache. It has the target's page numbers, and may lag behind
+    target_cache: Cache | None = None  # set only during `propose`, and read-only
 
     @property
     def own_cache(self) -> Cache:
@@ -34,7 +34,7 @@ class Seen(NamedTuple):
 
     states: Array  # [batch, nodes, taps * hidden]
     kept: Array  # bool [batch, nodes]; the other nodes' fields may hold anything
-    following: Array  # [batch, nodes]: the token after each
+    following: Array  # [batch, nodes]: the token after each node
 
 
 class Proposal(NamedTuple):
@@ -42,9 +42,9 @@ class Proposal(NamedTuple):
 
     tokens: Array
     parents: Array
-    chances: Array  # that the node is accepted, given that its parent is; 0 for padding
+    chances: Array  # the probability that the node is accepted, given that its parent is; 0 for padding
     sources: ArrayLike = 0  # indices into `Drafter.sources`
-    seconds: ArrayLike = 0.0  # that drafting took, by the budget's costs
+    seconds: ArrayLike = 0.0  # the time that drafting took, by the budget's costs
     lags: ArrayLike = False  # on a GPU, has `prefill` called before the next step, to catch the small model up
 
     @classmethod
@@ -64,7 +64,7 @@ class Drafter(ABC):
 
     @property
     def sources(self) -> tuple[str, ...]:
-        """Names for where its guesses come from."""
+        """Names for where the drafter's guesses come from, such as "lookup" and "model"."""
         return (type(self).__name__,)
 
     @property
@@ -74,11 +74,11 @@ class Drafter(ABC):
 
     @property
     def cache_bytes(self) -> int:
-        """The memory of any KV cache that it keeps in `DraftState.shared`."""
+        """The bytes of any KV cache that the drafter keeps in `DraftState.shared`."""
         return 0
 
     def small_model(self) -> Model | None:
-        """A model that it runs, if the engine is to keep a cache for it."""
+        """The draft model for which the engine is to keep a KV cache, if there is one."""
         return None
 
     def timed_model(self) -> Model | None:
@@ -86,11 +86,11 @@ class Drafter(ABC):
         return None if self.taps else self.small_model()
 
     def borrowing(self, target: Model) -> "Drafter":
-        """Called inside each program, so that it can use the target's weights without holding a copy."""
+        """Returns the drafter to use inside a program, which may refer to the target's weights and hold no copy."""
         return self
 
     def new_shared(self, target: Model) -> Any:
-        """`DraftState.shared`."""
+        """Returns the initial value of `DraftState.shared`."""
         return None
 
     def new_row(self) -> Any:
@@ -98,21 +98,24 @@ class Drafter(ABC):
         return None
 
     def prefill(self, state: DraftState, sequences: Sequences, chunk: int) -> DraftState:
-        """Called each time that the target has taken in each row's next `chunk` tokens, or what was left.
+        """Called each time that the target has prefilled each row's next `chunk` tokens, or what was left.
 
-        It is not called for tokens that the prefix cache supplies. With a small model it must bring `state.cache`
-        up to `chunk` tokens nearer to the target's, as a page is shared only once both have filled it, and
-        no further than `sequences.before_pause` allows.
+        It is not called for tokens that the prefix cache supplies. A drafter with a small model must bring
+        `state.cache` up to `chunk` tokens nearer to the target's cache, and no further than `sequences.before_pause`
+        allows. A page is shared only once both models have filled it.
         """
         return state
 
     def absorb(self, state: DraftState, seen: Seen) -> DraftState:
-        """With taps, it is called after each `prefill` and `observe`, and must cache all of `seen`'s tokens."""
+        """Receives the target's hidden states, and must cache all of `seen`'s tokens.
+
+        If the drafter has `taps`, this is called after each `prefill` and `observe`.
+        """
         return state
 
     @abstractmethod
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
-        """Guesses what follows. Of the first `budget.nodes` nodes, the engine verifies those likely enough."""
+        """Guesses a tree of next tokens. The engine verifies the likely nodes among the first `budget.nodes`."""
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
         """Learns from the target. `sequences` is as `propose` saw it, and `tree.live` marks what was verified."""
@@ -120,7 +123,7 @@ class Drafter(ABC):
 
 
 def as_tree(proposal: Proposal, sequences: Sequences, nodes: int, token_count: int) -> tuple[Tree, Array]:
-    """A valid tree and its probabilities, whatever was proposed. Invalid nodes get a probability of zero."""
+    """Turns any proposal into a valid tree and its nodes' probabilities. Invalid nodes get a probability of zero."""
     tokens, parents, chances = (jnp.asarray(field) for field in proposal[:3])
     if not tokens.shape == parents.shape == chances.shape or tokens.shape[:-1] != sequences.lengths.shape:
         shapes = f"{list(tokens.shape)}, {list(parents.shape)} and {list(chances.shape)}"
@@ -138,4 +141,4 @@ def as_tree(proposal: Proposal, sequences: Sequences, nodes: int, token_count: i
 
 def models_of(model: Model, drafter: Drafter) -> list[Model]:
     """The models that have a KV cache: the target, and the drafter's if it has one."""
-    return [cached for cached in (model, drafter.small_model()) if cached]
+    return [owner for owner in (model, drafter.small_model()) if owner]

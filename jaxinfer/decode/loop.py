@@ -33,8 +33,10 @@ class LoopState(NamedTuple):
         batch, width = sequences.tokens.shape
         one_row = drafter.new_row(), SpeculationStats.new_row()
         rows, stats = jax.tree.map(lambda row: jnp.stack([row] * batch), one_row)
-        small = drafter.small_model()
-        draft = DraftState(drafter.new_shared(model), rows, cache=small.empty_cache(batch, width) if small else None)
+        draft_model = drafter.small_model()
+        draft = DraftState(
+            drafter.new_shared(model), rows, cache=draft_model.empty_cache(batch, width) if draft_model else None
+        )
         return cls(sequences, model.empty_cache(batch, width), draft, stats)
 
 
@@ -60,12 +62,12 @@ def prefill_chunk(
 def prefill(model: Model, drafter: Drafter, state: LoopState, chunk: int, masks: Array | None = None) -> LoopState:
     """Caches up to `chunk` more tokens of each row. A row whose prompt this completes gains its first token."""
     counts = tokens_to_prefill(state)
-    computed = prefill_chunk(model, state.sequences, state.cache, counts, chunk, drafter.taps)
-    return after_prefill(model, drafter, state, counts, computed, masks)
+    chunk_result = prefill_chunk(model, state.sequences, state.cache, counts, chunk, drafter.taps)
+    return after_prefill(model, drafter, state, counts, chunk_result, masks)
 
 
 def tokens_to_prefill(state: LoopState) -> Array:
-    """Each row's tokens that are not cached, up to its pause. Once there is output, the last is left to decoding."""
+    """Counts each row's uncached tokens, up to its pause. Once there is output, the last token is left to decoding."""
     sequences = state.sequences
     missing = jnp.where(sequences.running, sequences.lengths - state.cache.lengths, 0)
     missing = jnp.where(sequences.lengths > sequences.prompt_lengths, jnp.maximum(missing - 1, 0), missing)
@@ -80,8 +82,8 @@ def after_prefill(
     drafter = drafter.borrowing(model)
     sequences = score_prompt(model, state.sequences, hidden, state.cache.lengths, missing)
     chunk = hidden.shape[1]
-    complete = (missing > 0) & (cache.lengths == sequences.lengths)
-    root = Tree.root(sequences.last_tokens)._replace(live=complete[:, None])
+    is_complete = (missing > 0) & (cache.lengths == sequences.lengths)
+    root = Tree.root(sequences.last_tokens)._replace(live=is_complete[:, None])
     last_hidden = jnp.take_along_axis(hidden, jnp.clip(missing - 1, 0, chunk - 1)[:, None, None], axis=1)
     logits = output_logits(model, last_hidden, root.live)
     sequences, _ = verify(model, sequences, root, root.ancestry(), logits, masks)
@@ -115,13 +117,13 @@ def draft_tree(
     model: Model, drafter: Drafter, budget: Budget, sequences: Sequences, state: LoopState
 ) -> tuple[Draft, DraftState, Array]:
     """Has the drafter propose a tree, and makes it valid. Also returns whether the draft model must catch up."""
-    proposal, drafted = drafter.propose(state.draft._replace(target_cache=state.cache), sequences, budget)
+    proposal, draft_state = drafter.propose(state.draft._replace(target_cache=state.cache), sequences, budget)
     tree, chances = as_tree(proposal, sequences, budget.nodes, model.token_count)
     sources = jnp.broadcast_to(proposal.sources, jnp.shape(proposal.tokens))[:, : budget.nodes]
     draft = Draft(
         tree, chances, jnp.clip(sources, 0, len(drafter.sources) - 1), jnp.asarray(proposal.seconds, "float32")
     )
-    return draft, drafted._replace(target_cache=None), jnp.asarray(proposal.lags, bool)
+    return draft, draft_state._replace(target_cache=None), jnp.asarray(proposal.lags, bool)
 
 
 def verify_and_commit(
@@ -143,15 +145,15 @@ def verify_and_commit(
     logits = output_logits(model, hidden, tree.live)
 
     with jax.named_scope("verify"):
-        extended, verdict = verify(model, sequences, tree, ancestry, logits, masks)
+        new_sequences, verdict = verify(model, sequences, tree, ancestry, logits, masks)
     with jax.named_scope("commit"):
-        observed = observe(verdict)._replace(step=None)
-        places = sequences.lengths[:, None] + depths - 1
-        extended = extended.with_sources(places, draft.sources, verdict.path & (depths > 0))
+        draft_state = observe(verdict)._replace(step=None)
+        positions = sequences.lengths[:, None] + depths - 1
+        new_sequences = new_sequences.with_sources(positions, draft.sources, verdict.path & (depths > 0))
         return LoopState(
-            extended._replace(steps=sequences.steps + sequences.running),
+            new_sequences._replace(steps=sequences.steps + sequences.running),
             cache.commit(model.route, entries, verdict.path),
-            observed if states is None else drafter.absorb(observed, Seen(states, verdict.path, verdict.choices)),
+            draft_state if states is None else drafter.absorb(draft_state, Seen(states, verdict.path, verdict.choices)),
             stats.record(tree, depths, draft.chances, verdict, costs, draft.seconds),
         )
 
@@ -161,9 +163,9 @@ def step(model: Model, drafter: Drafter, costs: Costs, state: LoopState) -> tupl
     drafter = drafter.borrowing(model)
     with jax.named_scope("draft"):
         budget = budget_for(model, costs, state)
-        draft, drafted, lags = draft_tree(model, drafter, budget, state.sequences, state)
+        draft, draft_state, lags = draft_tree(model, drafter, budget, state.sequences, state)
         tree = draft.tree._replace(live=budget.select(budget.path_chances(draft.chances, draft.tree.ancestry())))
-    observe = functools.partial(drafter.observe, drafted, state.sequences, tree)
+    observe = functools.partial(drafter.observe, draft_state, state.sequences, tree)
     return verify_and_commit(model, drafter, costs, state, draft._replace(tree=tree), observe), lags
 
 
@@ -178,7 +180,7 @@ def decode(model: Model, drafter: Drafter, costs: Costs, state: LoopState, max_s
 
     def advance_and_catch_up(carry: _Carry) -> _Carry:
         taken, state, lags = jax.lax.while_loop(lambda carry: unfinished(carry) & ~carry.lags, advance, carry)
-        return _Carry(taken, state._replace(draft=caught_up(drafter, state, lags)), jnp.bool(False))
+        return _Carry(taken, state._replace(draft=catch_up_draft_model(drafter, state, lags)), jnp.bool(False))
 
     start = _Carry(jnp.int32(0), state, jnp.bool(False))
     body = advance_and_catch_up if catches_up_between_steps(model, drafter) else advance
@@ -192,11 +194,11 @@ class _Carry(NamedTuple):
 
 
 def catches_up_between_steps(model: Model, drafter: Drafter) -> bool:
-    """Whether a draft model that lags leaves its catching up to `caught_up`; see `Proposal.lags`."""
+    """Whether a lagging draft model catches up between steps, rather than in `propose`; see `Proposal.lags`."""
     return model.route.traits.branches_wait_for_host and drafter.small_model() is not None and not drafter.taps
 
 
-def caught_up(drafter: Drafter, state: LoopState, wanted: Array) -> DraftState:
+def catch_up_draft_model(drafter: Drafter, state: LoopState, wanted: Array) -> DraftState:
     """If `wanted`, prefills the draft model until its cache is as long as the target's."""
     sequences = state.sequences
     chunk = catch_up_chunk(len(state.sequences.lengths))

@@ -17,37 +17,47 @@ from jaxinfer.models.model import Model
 def mixed_pass(
     model: Model, drafter: Drafter, prompts: LoopState, decoding: LoopState, chunk: int, masks: Array
 ) -> tuple[LoopState, LoopState]:
-    """Both batches have the same pools and shared state, and so do the results.
+    """Runs one forward pass over the prompts' next chunks and the decoding rows' last tokens. Returns both states.
 
-    The pass has `chunk` tokens, and the prompts' pauses must leave room for all. `masks` are for their first tokens.
+    Both batches have the same pools and the same shared drafter state, and so do the results. The pass has `chunk`
+    tokens, and the prompts' pauses must be set so that all tokens fit. `masks` are the grammar masks for the prompts'
+    first output tokens.
     """
     counts = tokens_to_prefill(prompts)
     running = decoding.sequences.running
     offsets = jnp.arange(chunk, dtype=jnp.int32)
     live = [offsets < counts[:, None], running[:, None]]
     packed = PackedCache.of([prompts.cache, decoding.cache], live, chunk)
-    new = prompts.sequences.tokens_at(prompts.cache.lengths[:, None] + offsets), decoding.sequences.last_tokens[:, None]
+    input_tokens = (
+        prompts.sequences.tokens_at(prompts.cache.lengths[:, None] + offsets),
+        decoding.sequences.last_tokens[:, None],
+    )
     flat_model = decoding_model = model
     if model.adapters:
-        by_row = [cast(Array, state.sequences.settings.adapter_indices) for state in (prompts, decoding)]
-        decoding_model = model.with_adapter_indices(by_row[1])
-        indices = [jnp.broadcast_to(row_indices, marks.shape) for row_indices, marks in zip(by_row, live, strict=True)]
+        adapters_by_row = [cast(Array, state.sequences.settings.adapter_indices) for state in (prompts, decoding)]
+        decoding_model = model.with_adapter_indices(adapters_by_row[1])
+        indices = [
+            jnp.broadcast_to(row_indices, is_live.shape)
+            for row_indices, is_live in zip(adapters_by_row, live, strict=True)
+        ]
         flat_model = model.with_adapter_indices(packed.flat(indices))
     nodes = Nodes(packed.positions, packed.live[None])
-    hidden, entries, states = forward_tapped(flat_model, packed.flat(new) * packed.live, nodes, packed, drafter.taps)
-    computed = [
+    hidden, entries, states = forward_tapped(
+        flat_model, packed.flat(input_tokens) * packed.live, nodes, packed, drafter.taps
+    )
+    chunk_results = [
         PrefillChunk(cache, *group.rows_of((hidden, states)))
         for cache, group in zip(packed.commit(model.route, entries), packed.groups, strict=True)
     ]
 
-    prompts = after_prefill(model, drafter, prompts, counts, computed[0], masks)
+    prompts = after_prefill(model, drafter, prompts, counts, chunk_results[0], masks)
     stepped = decoding.sequences._replace(steps=decoding.sequences.steps + running, scores_prompt=None)
     decoding = _with_shared_draft(decoding._replace(sequences=stepped), prompts)
-    decoding = after_prefill(decoding_model, drafter, decoding, running.astype(jnp.int32), computed[1], None)
+    decoding = after_prefill(decoding_model, drafter, decoding, running.astype(jnp.int32), chunk_results[1], None)
     return _with_shared_draft(prompts, decoding), decoding
 
 
 def _with_shared_draft(state: LoopState, newer: LoopState) -> LoopState:
-    """Takes over the parts of the drafter's state that belong to no row."""
+    """Returns `state` with the drafter's shared state and cache pools taken from `newer`."""
     cache = state.draft.cache and replace(state.draft.cache, pools=newer.draft.own_cache.pools)
     return state._replace(draft=state.draft._replace(shared=newer.draft.shared, cache=cache))

@@ -20,9 +20,9 @@ class TokenPath(NamedTuple):
     prompt_length: Array
 
     def last(self, count: int) -> Array:
-        """The last `count` tokens, oldest first. Where there are fewer, it starts with -1."""
-        places = self.length + jnp.arange(-count, 0)
-        return jnp.where(places >= 0, self.tokens[jnp.maximum(places, 0)], -1)
+        """The last `count` tokens, oldest first. A shorter path is padded with -1 on the left."""
+        positions = self.length + jnp.arange(-count, 0)
+        return jnp.where(positions >= 0, self.tokens[jnp.maximum(positions, 0)], -1)
 
 
 LogitsProcessor = Callable[[Array, TokenPath], Array]  # float32 [tokens] -> the same
@@ -38,19 +38,20 @@ class Processors:
     indices: Array  # [batch]: 1 + an index into `chains`, or 0 for a row with none
 
     def apply(self, logits: Array, rows: TokenPath, drafted: Array, ancestry: Array, *, at_once: bool) -> Array:
-        """Processes [batch, nodes, tokens]. A node's path is its row's tokens, and then its ancestors' `drafted` ones.
+        """Applies each row's chain of processors to logits of [batch, nodes, tokens].
 
+        A node's path is its row's tokens, and then the `drafted` tokens from below the root down to that node.
         Unless `at_once`, each node is computed by itself, so that XLA gives it the same bits in any batch or tree.
         """
         batch, nodes, _ = logits.shape
-        branches = [functools.partial(_through, chain) for chain in ((), *self.chains)]
+        branches = [functools.partial(_apply_chain, chain) for chain in ((), *self.chains)]
 
         def process(row: Array, scores: Array, on_path: Array) -> Array:
             tokens, length, prompt_length = (field[row] for field in rows)
-            guesses = on_path.at[0].set(False)
-            places = jnp.where(guesses, length + jnp.cumsum(guesses) - 1, len(tokens))
-            tokens = jnp.where(jnp.arange(len(tokens)) < length, tokens, 0).at[places].set(drafted[row], mode="drop")
-            path = TokenPath(tokens, length + guesses.sum(dtype=jnp.int32), prompt_length)
+            is_draft_ancestor = on_path.at[0].set(False)
+            positions = jnp.where(is_draft_ancestor, length + jnp.cumsum(is_draft_ancestor) - 1, len(tokens))
+            tokens = jnp.where(jnp.arange(len(tokens)) < length, tokens, 0).at[positions].set(drafted[row], mode="drop")
+            path = TokenPath(tokens, length + is_draft_ancestor.sum(dtype=jnp.int32), prompt_length)
             processed = jax.lax.switch(self.indices[row] * on_path.any(), branches, scores, path)
             return jnp.where(jnp.isneginf(scores), scores, processed)  # what a grammar forbids stays so
 
@@ -64,14 +65,14 @@ class Processors:
         )
 
 
-def _through(chain: Chain, logits: Array, path: TokenPath) -> Array:
+def _apply_chain(chain: Chain, logits: Array, path: TokenPath) -> Array:
     for processor in chain:
         logits = jnp.asarray(processor(logits, path), jnp.float32)
     return logits
 
 
 def check_processors(chain: Sequence[LogitsProcessor], token_count: int, width: int) -> None:
-    """Traces each, so that a mistake in one is that request's error, and not its batch's."""
+    """Traces each processor, so that a faulty processor fails its own request and not the whole batch."""
     logits = jax.ShapeDtypeStruct((token_count,), jnp.float32)
     scalar = jax.ShapeDtypeStruct((), jnp.int32)
     path = TokenPath._make([jax.ShapeDtypeStruct((width,), jnp.int32), scalar, scalar])

@@ -30,11 +30,11 @@ class TopLogprobs(NamedTuple):
         """Stores the top of [batch, nodes, vocab] logits, where `kept`. Also returns each node's log-sum-exp."""
         batch, window, count = self.tokens.shape
         flat = logits.reshape(kept.size, -1)
-        log_total, tokens = route.summarize(flat, count, kept.ravel())
-        logprobs = jnp.take_along_axis(flat, tokens, axis=-1, mode="clip") - log_total[:, None]
+        logsumexp, tokens = route.summarize(flat, count, kept.ravel())
+        logprobs = jnp.take_along_axis(flat, tokens, axis=-1, mode="clip") - logsumexp[:, None]
         cells = jnp.repeat(jnp.arange(batch), kept.shape[1]), jnp.where(kept, positions % window, window).ravel()
         new = self.tokens.at[cells].set(tokens, mode="drop"), self.logprobs.at[cells].set(logprobs, mode="drop")
-        return TopLogprobs(*new), log_total.reshape(kept.shape)
+        return TopLogprobs(*new), logsumexp.reshape(kept.shape)
 
 
 class Status(IntEnum):
@@ -71,9 +71,9 @@ class RequestSettings(NamedTuple):
     bias: Bias | None = None
     speculative: Array | None = None  # if False, the row's tree has only its root
     wants_top_logprobs: Array | None = None
-    min_lengths: Array | None = None  # below which a row chooses no end token
+    min_lengths: Array | None = None  # the length below which a row chooses no end token
     adapter_indices: Array | None = None  # [batch, 1]; see `Adapters.indices`
-    in_group: Array | None = None  # other requests sample from the same prompt
+    in_group: Array | None = None  # whether other requests sample from the same prompt
 
 
 class Sequences(NamedTuple):
@@ -90,7 +90,7 @@ class Sequences(NamedTuple):
     steps: Array
     settings: RequestSettings
     top_logprobs: TopLogprobs | None = None
-    scores_prompt: Array | None = None  # it needs `top_logprobs`
+    scores_prompt: Array | None = None  # whether a row wants its prompt's log-probabilities; needs `top_logprobs`
     pauses: Array | None = None  # prefill caches no more tokens than this
     plan: RunPlan | None = None  # static
     next_masks: Array | None = None  # for a drafter under a grammar, uint32 [batch, words]: what may come next
@@ -148,17 +148,17 @@ class Sequences(NamedTuple):
         return counts if self.pauses is None else jnp.minimum(counts, self.pauses - cached)
 
     def tokens_at(self, positions: Array) -> Array:
-        """[batch, n] -> [batch, n]. A position outside the buffer reads its nearest end."""
+        """Gathers the tokens at [batch, n] positions. A position outside the buffer reads the buffer's nearest end."""
         return jnp.take_along_axis(self.tokens, jnp.maximum(positions, 0), axis=1, mode="clip")
 
     def with_sources(self, positions: Array, sources: Array, guessed: Array) -> "Sequences":
-        """Notes which source guessed the token at each position. All three are [batch, n]."""
+        """Notes which source guessed the token at each position, where `guessed`. The arguments are [batch, n]."""
         cells = jnp.arange(len(positions))[:, None], jnp.where(guessed, positions, self.tokens.shape[1])
         return self._replace(sources=self.sources.at[cells].set((sources + 1).astype(jnp.int8), mode="drop"))
 
 
 def is_in_mask(masks: Array, tokens: Array) -> Array:
-    """uint32 [..., words] and [..., n] -> bool [..., n]."""
+    """Whether each token's bit is set in its bitmask: uint32 [..., words] and [..., n] -> bool [..., n]."""
     words = jnp.take_along_axis(masks, tokens // 32, axis=-1, mode="fill", fill_value=0)
     return (words >> (tokens % 32).astype(jnp.uint32)) & 1 == 1
 

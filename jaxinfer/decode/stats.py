@@ -11,7 +11,7 @@ from jaxinfer.decode.budget import MAX_NODES, Costs
 from jaxinfer.decode.verify import Tree, Verdict
 
 _DECAY = 0.97  # of the running sums, at each step
-# Each running ratio starts from this much imagined evidence, and returns to it when there is no other.
+# Pseudo-counts. Each running ratio starts at its prior, and returns to the prior as real evidence decays.
 _PRIOR_STEPS = 3.0
 _PRIOR_SPEEDUP = 1.5
 _PRIOR_HITS = 3.0
@@ -19,7 +19,7 @@ _TRUST_MARGIN = 1.15  # a good drafter has runs of bad luck
 
 
 def trust(hits: Array, expected_hits: Array) -> Array:
-    """The factor, at most 1, that corrects a drafter's probabilities by its record."""
+    """The factor, at most 1, that scales a drafter's probabilities down if it has had fewer hits than it predicted."""
     return jnp.minimum(_TRUST_MARGIN * (hits + _PRIOR_HITS) / (expected_hits + _PRIOR_HITS), 1)
 
 
@@ -57,8 +57,8 @@ class SpeculationStats(NamedTuple):
     ) -> "SpeculationStats":
         """Adds a step. A guess below an accepted node counts toward trust even if it was not verified."""
         running = tree.live[:, 0]
-        judged = jnp.take_along_axis(verdict.path, tree.parents, axis=1).at[:, 0].set(False) & (chances > 0)
-        right = judged & (tree.tokens == jnp.take_along_axis(verdict.choices, tree.parents, axis=1))
+        parent_accepted = jnp.take_along_axis(verdict.path, tree.parents, axis=1).at[:, 0].set(False) & (chances > 0)
+        is_hit = parent_accepted & (tree.tokens == jnp.take_along_axis(verdict.choices, tree.parents, axis=1))
         verify_s = costs.of_verifying(tree.live.sum())
 
         def decayed(sums: Array, new: ArrayLike) -> Array:
@@ -70,10 +70,10 @@ class SpeculationStats(NamedTuple):
         return SpeculationStats(
             tokens=decayed(self.tokens, verdict.path.sum(axis=1)),
             plain_steps=decayed(self.plain_steps, (verify_s + draft_s) / costs.of_verifying(running.sum())),
-            hits=decayed(self.hits, right.sum(axis=1)),
-            expected_hits=decayed(self.expected_hits, jnp.sum(chances, axis=1, where=judged)),
-            offered=self.offered + by_depth(judged & tree.live),
-            accepted=self.accepted + by_depth(right & tree.live),
+            hits=decayed(self.hits, is_hit.sum(axis=1)),
+            expected_hits=decayed(self.expected_hits, jnp.sum(chances, axis=1, where=parent_accepted)),
+            offered=self.offered + by_depth(parent_accepted & tree.live),
+            accepted=self.accepted + by_depth(is_hit & tree.live),
             draft_s=self.draft_s + running * draft_s,
             verify_s=self.verify_s + running * verify_s,
         )

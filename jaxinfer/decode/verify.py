@@ -18,7 +18,7 @@ from jaxinfer.models.model import Model
 SUCCESSORS = 8
 
 _LAST_RESORT = -1e30  # the logit of a token that is chosen only if a mask allows no other
-_SCORED_AT_ONCE = 32  # every prefill reserves memory for their logits, whether or not it scores
+_SCORED_AT_ONCE = 32  # prompt tokens; every prefill reserves memory for that many logits, even if it scores none
 
 
 class Tree(NamedTuple):
@@ -45,22 +45,22 @@ class Tree(NamedTuple):
         return mask & self.live[..., None]
 
     def accepted(self, choices: Array, ancestry: Array) -> Array:
-        """The path from the root along which each node is the token that the target chose at its parent."""
+        """Returns a mask of the path from the root along which each node is the target's choice at its parent."""
         index = jnp.arange(self.tokens.shape[1])
-        guessed = self.live & (index > 0) & (self.tokens == jnp.take_along_axis(choices, self.parents, axis=1))
+        matches_choice = self.live & (index > 0) & (self.tokens == jnp.take_along_axis(choices, self.parents, axis=1))
         # If a drafter proposes a token twice under one parent, the first is taken.
         earlier_sibling = (self.parents[:, :, None] == self.parents[:, None, :]) & (index[:, None] > index)
-        right = (index == 0) | (guessed & ~jnp.any(earlier_sibling & guessed[:, None, :], axis=-1))
-        return self.live & jnp.all(right[:, None, :] | ~ancestry, axis=-1)
+        is_right = (index == 0) | (matches_choice & ~jnp.any(earlier_sibling & matches_choice[:, None, :], axis=-1))
+        return self.live & jnp.all(is_right[:, None, :] | ~ancestry, axis=-1)
 
 
 class Verdict(NamedTuple):
     """The result of verifying a tree: the accepted path, and the target's predictions at each node."""
 
     path: Array  # bool [batch, nodes]: the nodes whose choice became output
-    choices: Array  # [batch, nodes]: the token that it chose to follow each live node
+    choices: Array  # [batch, nodes]: the token that the target chose to follow each live node
     successors: Array  # [batch, nodes, SUCCESSORS]: the likeliest next tokens at each node
-    probabilities: Array  # theirs; 0 at a node that is not live
+    probabilities: Array  # of the successors; 0 at a node that is not live
 
 
 def verify(
@@ -90,9 +90,9 @@ def verify(
         choices = sample(jnp.where(unusable[..., None], 0, processed))
 
     count = min(SUCCESSORS, vocab_size)
-    log_total, successors = model.route.summarize(logits.reshape(-1, vocab_size), count, tree.live.ravel())
-    of_interest = jnp.concatenate([choices[..., None], successors.reshape(batch, nodes, count)], axis=-1)
-    logprobs = jnp.take_along_axis(logits, of_interest, axis=-1, mode="clip") - log_total.reshape(batch, nodes, 1)
+    logsumexp, successors = model.route.summarize(logits.reshape(-1, vocab_size), count, tree.live.ravel())
+    token_ids = jnp.concatenate([choices[..., None], successors.reshape(batch, nodes, count)], axis=-1)
+    logprobs = jnp.take_along_axis(logits, token_ids, axis=-1, mode="clip") - logsumexp.reshape(batch, nodes, 1)
 
     # The status that a row would have after each node's choice.
     broken = unusable | ~jnp.isfinite(logprobs[..., 0])
@@ -103,8 +103,8 @@ def verify(
     outcomes = [Status.BROKEN.value, Status.STOPPED.value, Status.AT_LIMIT.value]
     status = jnp.select([broken, ended, at_limit], outcomes, Status.RUNNING.value)
 
-    final = status != Status.RUNNING.value
-    after_the_end = jnp.any(ancestry & ~jnp.eye(nodes, dtype=bool) & final[:, None, :], axis=-1)
+    ends_row = status != Status.RUNNING.value
+    after_the_end = jnp.any(ancestry & ~jnp.eye(nodes, dtype=bool) & ends_row[:, None, :], axis=-1)
     path = tree.accepted(choices, ancestry) & ~after_the_end
 
     emitted = path & ~broken
@@ -126,11 +126,14 @@ def verify(
         recorded = if_needed(planned(plan, "top_logprobs"), kept.any(), record, lambda: top_logprobs)
         sequences = sequences._replace(top_logprobs=recorded)
     probabilities = jnp.where(tree.live[..., None], jnp.exp(logprobs[..., 1:]), 0)
-    return sequences, Verdict(path, choices, of_interest[..., 1:], probabilities)
+    return sequences, Verdict(path, choices, token_ids[..., 1:], probabilities)
 
 
 def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Array, counts: Array) -> Sequences:
-    """Notes how likely the prompt's tokens were, from the hidden states of the `counts` tokens after the cached."""
+    """Records the log-probabilities of the prompt's tokens, in the rows that ask for them.
+
+    `hidden` has the hidden states of each row's `counts` tokens that follow its first `cached` tokens.
+    """
     top_logprobs = sequences.top_logprobs
     offsets = jnp.arange(hidden.shape[1])
     if top_logprobs is None or sequences.scores_prompt is None:
@@ -138,20 +141,22 @@ def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Arra
     positions = cached[:, None] + offsets + 1
     kept = (offsets < counts[:, None]) & (positions < sequences.prompt_lengths[:, None])
     kept &= sequences.scores_prompt[:, None]
-    size = math.gcd(len(offsets), _SCORED_AT_ONCE)
+    block_size = math.gcd(len(offsets), _SCORED_AT_ONCE)
 
     def score(block: Array, scores: tuple[Array, TopLogprobs]) -> tuple[Array, TopLogprobs]:
-        cut = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=block * size, slice_size=size, axis=1)
-        states = cut(hidden)
-        places = cut(positions)
-        live = cut(kept)
+        slice_block = functools.partial(
+            jax.lax.dynamic_slice_in_dim, start_index=block * block_size, slice_size=block_size, axis=1
+        )
+        states = slice_block(hidden)
+        block_positions = slice_block(positions)
+        live = slice_block(kept)
         logits = output_logits(model, states, live)
-        recorded, log_total = scores[1].record(model.route, logits, places, live)
-        given = jnp.take_along_axis(logits, sequences.tokens_at(places)[..., None], axis=-1)[..., 0]
-        cells = jnp.arange(len(live))[:, None], jnp.where(live, places, sequences.tokens.shape[1])
-        return scores[0].at[cells].set(given - log_total, mode="drop"), recorded
+        recorded, logsumexp = scores[1].record(model.route, logits, block_positions, live)
+        token_logits = jnp.take_along_axis(logits, sequences.tokens_at(block_positions)[..., None], axis=-1)[..., 0]
+        cells = jnp.arange(len(live))[:, None], jnp.where(live, block_positions, sequences.tokens.shape[1])
+        return scores[0].at[cells].set(token_logits - logsumexp, mode="drop"), recorded
 
-    blocks = jnp.where(kept, offsets // size + 1, 0).max()
+    blocks = jnp.where(kept, offsets // block_size + 1, 0).max()
     logprobs, recorded = jax.lax.fori_loop(0, blocks, score, (sequences.logprobs, top_logprobs))
     return sequences._replace(logprobs=logprobs, top_logprobs=recorded)
 
@@ -159,7 +164,10 @@ def score_prompt(model: Model, sequences: Sequences, hidden: Array, cached: Arra
 def with_penalties(
     choose: Callable[[Array], Array], logits: Array, sequences: Sequences, tree: Tree, ancestry: Array
 ) -> Array:
-    """Calls `choose` on logits with biases, penalties and `min_tokens`. A node counts its own ancestors too."""
+    """Applies biases, penalties and `min_tokens` to the logits, and returns `choose` of the result.
+
+    The penalties at a node count the draft tokens on its path as generated.
+    """
     repetition, frequency, presence = (value[:, None, None] for value in sequences.settings.penalties)
     batch, nodes, vocab_size = logits.shape
     bias = sequences.settings.bias

@@ -32,11 +32,14 @@ class RequestGroup:
         self._queue: asyncio.Queue[tuple[int, RequestOutput] | Exception] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self._error: Exception | None = None
-        self._posted = self._taken = 0  # each is written by one thread
+        self._posted = self._taken = 0  # tokens; the engine's thread writes `_posted`, and the reader `_taken`
         self._is_paused = False
 
     def update_pause(self) -> bool:
-        """Whether it should be paused. It goes on once its reader has taken half of the backlog."""
+        """Updates and returns whether the group is paused because its reader has fallen behind.
+
+        A paused group resumes once its backlog is down to half of `MAX_BACKLOG`.
+        """
         self._is_paused = self._posted - self._taken > MAX_BACKLOG // (2 if self._is_paused else 1)
         return self._is_paused
 
@@ -45,26 +48,26 @@ class RequestGroup:
         return 0 if self.is_aborted else sum(not request.is_finished for request in self.requests)
 
     async def outputs(self) -> AsyncIterator[tuple[int, RequestOutput]]:
-        """Each output with its request's index, until all have finished. It raises the first error of any."""
+        """Yields each output with its request's index, until all requests finish. Raises the group's first error."""
         remaining = len(self.requests)
         while remaining:
             await asyncio.sleep(0)  # a queue that has items lets no other task run
             item = self._error or await self._queue.get()
             if isinstance(item, Exception):
                 raise item
-            self._taken += _size(item[1])
+            self._taken += _backlog_size(item[1])
             remaining -= item[1].result is not None
             yield item
 
     def abort(self, error: Exception | None = None) -> None:
-        """The engine drops the requests before its next step. If there is an error, `outputs` raises it next."""
+        """Has the engine drop the requests before its next step. If `error` is given, `outputs` raises it next."""
         if error and not self.is_aborted:
             self._error = error
             self._post(error)
         self.is_aborted = True
 
     def on_output(self, index: int, output: RequestOutput) -> None:
-        self._posted += _size(output)
+        self._posted += _backlog_size(output)
         self._post(output.result if isinstance(output.result, GenerationError) else (index, output))
 
     def _post(self, item: tuple[int, RequestOutput] | Exception) -> None:
@@ -72,12 +75,15 @@ class RequestGroup:
             self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
 
 
-def _size(output: RequestOutput) -> int:
+def _backlog_size(output: RequestOutput) -> int:
     return sum(1 + len(token.top_logprobs) for token in output.tokens)
 
 
 class AsyncEngine:
-    """Steps an `Engine` in its own thread, and streams the outputs to an event loop. Nothing else may use it."""
+    """Steps an `Engine` in its own thread, and streams the outputs to an event loop.
+
+    Nothing else may use that `Engine`.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -85,7 +91,7 @@ class AsyncEngine:
         self._arrived: list[RequestGroup] = []
         self._active: list[RequestGroup] = []
         self._stopping = False
-        self.failure: Exception | None = None  # that ended its thread
+        self.failure: Exception | None = None  # the error that ended the engine's thread
         self._thread = threading.Thread(target=self._run, name="jaxinfer-engine", daemon=True)
         self._thread.start()
 
@@ -95,7 +101,7 @@ class AsyncEngine:
 
     @property
     def unfinished(self) -> int:
-        """The requests that are running or waiting."""
+        """The number of requests that are running or waiting."""
         with self._changed:
             return sum(group.unfinished for group in self._arrived + self._active)
 
@@ -108,7 +114,7 @@ class AsyncEngine:
         return group
 
     def fail(self, error: Exception, requests: Sequence[Request] = ()) -> None:
-        """Aborts the groups that those requests belong to, or else all."""
+        """Aborts the groups that `requests` belong to, or every group if `requests` is empty."""
         with self._changed:
             for group in self._arrived + self._active:
                 if not requests or {*requests} & {*group.requests}:
@@ -147,18 +153,19 @@ class AsyncEngine:
             dropped = [group for group in self._active if not group.unfinished]
             self._active = [group for group in self._active if group not in dropped]
             if not (dropped or engine.scheduler.running or engine.scheduler.waiting):
-                patience = _PAUSED_POLL_S if self._active else _HEARTBEAT_S
-                self._changed.wait_for(lambda: self._arrived or self._stopping, patience)
+                timeout_s = _PAUSED_POLL_S if self._active else _HEARTBEAT_S
+                self._changed.wait_for(lambda: self._arrived or self._stopping, timeout_s)
             arrived = self._arrived
             self._active = self._active + arrived
             self._arrived = []
-            goes_on = not self._stopping or bool(engine.scheduler.running and not self._active)  # pages to publish
+            # Finished requests may still have pages to publish to the prefix cache.
+            goes_on = not self._stopping or bool(engine.scheduler.running and not self._active)
 
         aborted = {request for group in dropped for request in group.requests}
         paused = {request for group in self._active if group.update_pause() for request in group.requests}
-        present = engine.scheduler.requests
+        scheduled = engine.scheduler.requests
         aborts, pauses = (
-            [index for index, request in enumerate(present) if request in chosen] for chosen in (aborted, paused)
+            [index for index, request in enumerate(scheduled) if request in chosen] for chosen in (aborted, paused)
         )
         if engine.placement.spans_hosts:
             added = [_to_json(request) for group in arrived for request in group.requests]
@@ -171,7 +178,7 @@ class AsyncEngine:
 
 
 def follow(engine: Engine) -> None:
-    """On any host but the first: repeats what the first host's `AsyncEngine` does, until that stops."""
+    """On any host but the first: repeats the calls of the first host's `AsyncEngine`, until that engine stops."""
     with ending_all_hosts(True):
         while True:
             message: Any = engine.placement.broadcast(None)
@@ -184,11 +191,11 @@ def follow(engine: Engine) -> None:
 
 
 def _abort_and_pause(engine: Engine, aborts: Sequence[int], pauses: Sequence[int]) -> None:
-    """Takes places in `Scheduler.requests`, which mean the same on every host."""
+    """Aborts and pauses requests by their indices in `Scheduler.requests`, which has one order on every host."""
     requests = engine.scheduler.requests
-    for place in aborts:
-        engine.abort(requests[place])
-    engine.set_paused({requests[place] for place in pauses})
+    for index in aborts:
+        engine.abort(requests[index])
+    engine.set_paused({requests[index] for index in pauses})
 
 
 def _to_json(request: Request) -> dict[str, Any]:

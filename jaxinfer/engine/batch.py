@@ -17,7 +17,7 @@ from jaxinfer.models.model import Model
 from jaxinfer.sampling_params import SamplingParams
 
 MAX_TOKENS_PER_RUN = 160  # of a row, when decoding
-MAX_PROMPTS_PER_PASS = 4  # attention has a whole chunk's room for each
+MAX_PROMPTS_PER_PASS = 4  # attention pads each prompt to a whole chunk
 
 _SMALLEST_WIDTH = 8192
 _WIDTH_FACTOR = 4
@@ -34,7 +34,7 @@ class Prefill(NamedTuple):
 class Mixed(NamedTuple):
     """The work of one pass that several prompts share, and in which requests that are decoding gain a token."""
 
-    prompts: dict[Request, int]  # and the tokens of each
+    prompts: dict[Request, int]  # each request, and how many of its tokens this pass computes
     decoding: list[Request]
 
     @property
@@ -63,16 +63,16 @@ Work = Prefill | Mixed | Decode
 class Batch(NamedTuple):
     """The arrays that go to the device for a run."""
 
-    sequences: Sequences  # less the fields that a run starts blank
+    sequences: Sequences  # with None for the fields that a run starts as zeros
     cached: Array
     draft_cached: Array
     slots: Array
     row_state: RowState
     first_masks: Any = None  # for prefill, uint32 [rows, 1, words]: the tokens that a row's output may begin with
-    adapters: Adapters | None = None  # only if a row has one, so that other batches pay nothing
+    adapters: Adapters | None = None  # only if a row has an adapter, so that other batches pay nothing
 
     def after(self, output: "RunOutput") -> "Batch":
-        """This batch, with its rows as that run left them on the device."""
+        """Returns this batch, with its rows as the run that gave `output` left them on the device."""
         sequences = self.sequences._replace(tokens=output.tokens, lengths=output.lengths, status=output.status)
         rest = {name: getattr(output, name) for name in ("cached", "draft_cached", "row_state")}
         return self._replace(sequences=sequences, **rest)
@@ -113,11 +113,12 @@ class RowResult(NamedTuple):
 
 
 def rows_for(count: int) -> int:
+    """The padded batch size for `count` requests: the next power of two."""
     return 1 << (count - 1).bit_length()
 
 
 def widths_up_to(tokens: int, context_length: int) -> list[int]:
-    """The last is the narrowest that holds that many."""
+    """Lists the token buffer's padded widths, rising, up to the narrowest width that holds `tokens`."""
     widths = [_SMALLEST_WIDTH]
     while widths[-1] < min(tokens, context_length):
         widths.append(widths[-1] * _WIDTH_FACTOR)
@@ -125,7 +126,10 @@ def widths_up_to(tokens: int, context_length: int) -> list[int]:
 
 
 def run_limit(request: Request) -> int:
-    """The length at which a run leaves the request: its end, or its pages'. The last token is never cached."""
+    """The length at which a run must stop the request: its token limit, or the end of its pages.
+
+    The request may be one token longer than its pages, as the last token is never cached.
+    """
     return min(request.limit, max(len(request.blocks.pages) * PAGE_SIZE, len(request.tokens)) + 1)
 
 
@@ -144,14 +148,14 @@ def plan_for(settings: Sequence[SamplingParams]) -> RunPlan:
 
 
 def padding_request(model: Model, draft_row: Any) -> Request:
-    """What fills a batch's unused rows. `draft_row` is a new request's, from `Drafter.new_row`."""
+    """Makes the dummy request that fills a batch's unused rows. `draft_row` comes from `Drafter.new_row`."""
     request = Request([0], SamplingParams(seed=0, speculative=False), 1, model.end_tokens)
     request.row_state = request.row_state._replace(draft=draft_row)
     return request
 
 
 def chains_of(requests: Sequence[Request]) -> tuple[Chain, ...]:
-    """The requests' chains of logits processors, in an order that does not depend on the rows'."""
+    """The requests' distinct chains of logits processors, in an order that does not depend on the rows' order."""
     chains = {tuple(request.params.logits_processors or ()) for request in requests}
     return tuple(sorted(chains - {()}, key=hash))
 
@@ -164,7 +168,11 @@ def pack(
     chains: tuple[Chain, ...] = (),
     tokens: Array | None = None,
 ) -> Batch:
-    """`chains` must include the requests' logits processors. `tokens` is their buffer, if it is on the device."""
+    """Packs the requests into a batch of that shape, and fills the unused rows with `padding`.
+
+    `chains` must include the requests' logits processors. `tokens` is the requests' token buffer, if that buffer is on
+    the device already.
+    """
     rows = [*requests, *[padding] * (shape.rows - len(requests))]
 
     # NumPy arrays stand in for JAX's, hence Any: the compiled call moves them all to the device at once.
@@ -187,7 +195,9 @@ def pack(
 
     blank: Any = None
     sequences = Sequences(
-        tokens=_padded([request.tokens for request in requests], shape.rows, shape.width) if tokens is None else tokens,
+        tokens=_pad_to_matrix([request.tokens for request in requests], shape.rows, shape.width)
+        if tokens is None
+        else tokens,
         logprobs=blank,
         sources=blank,
         page_table=_page_table(requests, shape.rows, pages_for(shape.width)),
@@ -222,10 +232,10 @@ def with_new_pages(batch: Batch, requests: Sequence[Request]) -> Batch:
 
 
 def _page_table(requests: Sequence[Request], rows: int, pages: int) -> Any:
-    return _padded([request.blocks.pages[:pages] for request in requests], rows, pages)
+    return _pad_to_matrix([request.blocks.pages[:pages] for request in requests], rows, pages)
 
 
-def _padded(lists: Sequence[Sequence[int]], rows: int, width: int) -> Any:
+def _pad_to_matrix(lists: Sequence[Sequence[int]], rows: int, width: int) -> Any:
     matrix = np.zeros((rows, width), np.int32)
     for row, values in zip(matrix, lists, strict=False):
         row[: len(values)] = values

@@ -35,10 +35,10 @@ from jaxinfer.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _DEFAULT_CPU_CACHE_BYTES = 2 << 30  # a CPU shares its memory with everything else on the machine
-_INTERPRETED_CACHE_BYTES = 2**28  # an interpreter copies it, and would take days to fill it
+_INTERPRETED_CACHE_BYTES = 2**28  # a kernel interpreter copies the cache, and would take days to fill it
 _CONTEXTS_PER_ROW = 16  # or a small model would take gigabytes for conversations that it will never see
 _STATE_CHECKPOINTS_PER_ROW = 3
-_SMALLEST_KEPT_SHARE = 0.8  # one step down is at most a fifth
+_SMALLEST_KEPT_SHARE = 0.8  # `_count_that_fits` rounds to steps that are at most a fifth apart
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,8 @@ def build_engine(
     max_batch = config.batch_for(target)
     if not placement.is_same_on_all_hosts(repr([model.route.arithmetic for model in models])):
         raise ModelError(f"the hosts differ in their kernels; this one has {target.route.description}")
-    drafting = drafter.sources, drafter.taps, getattr(drafter, "with_lookup", None)
-    settings = *drafting, target.precision, max_batch, target.config.context_length
+    drafter_settings = drafter.sources, drafter.taps, getattr(drafter, "with_lookup", None)
+    settings = *drafter_settings, target.precision, max_batch, target.config.context_length
     if not placement.is_same_on_all_hosts(repr(settings)):
         raise ModelError(
             f"the hosts differ in --draft, --quant, --max-batch or --max-model-len; this one has {settings}"
@@ -102,8 +102,8 @@ def build_engine(
     if not placement.is_same_on_all_hosts(repr([(name, loras.find(name)) for name in loras.names])):
         raise ModelError(f"the hosts differ in their adapters; this one has {loras.names}")
 
-    wanted = max_batch * (1 + _STATE_CHECKPOINTS_PER_ROW * config.prefix_cache)
-    slots = placement.broadcast(count_slots(models, pages * PAGE_SIZE, wanted, config.cache_fraction))
+    wanted_slots = max_batch * (1 + _STATE_CHECKPOINTS_PER_ROW * config.prefix_cache)
+    slots = placement.broadcast(count_slots(models, pages * PAGE_SIZE, wanted_slots, config.cache_fraction))
     if 0 < slots < max_batch:
         logger.warning("Memory holds the windows and states of %d sequences, so no more run at once", slots)
 
@@ -112,23 +112,24 @@ def build_engine(
     offloader = KVOffloader(snapshots, runner) if snapshots else None
     options: Any = {"has_draft_pool": len(models) > 1, "prefix_cache": config.prefix_cache, "offloader": offloader}
     cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
-    tokens = target.token_count, target.end_tokens
-    constraints = ConstraintCompiler(tokenizer, *tokens, spans_hosts=placement.spans_hosts)
-    inputs = InputProcessor(target.config, *tokens, tokenizer, context_length, constraints, loras)
+    vocabulary = target.token_count, target.end_tokens
+    constraints = ConstraintCompiler(tokenizer, *vocabulary, spans_hosts=placement.spans_hosts)
+    inputs = InputProcessor(target.config, *vocabulary, tokenizer, context_length, constraints, loras)
     scheduler = Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes)
     return Engine(inputs, scheduler, runner, DraftPolicy(lambda: (runner.model, runner.drafter)), placement)
 
 
 def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: float | None) -> int:
-    """The pages for that many tokens, or else for that fraction of the free memory."""
+    """Returns the KV cache's size in pages: enough for `tokens` if given, or else `fraction` of the free memory."""
     layout = model.cache_layout
     free = free_memory(model.placement.local_devices)
     if not layout.bytes_per_token:
-        # Every layer keeps a slot, so pages only count tokens. A draft model's may be real, and no larger than these.
+        # Every layer keeps its state in a slot, so the target's pages take no memory and only count tokens.
+        # A draft model's pages may take memory, but no more than `token_bytes` per token.
         token_bytes = max(1, sum(pool.bytes_per_token for pool in layout.pools))
-        longest = pages_for(model.config.context_length)
-        affordable = min(_count_that_fits(free, fraction, token_bytes * PAGE_SIZE), 2 * max_batch * longest)
-        return pages_for(tokens) if tokens else max(longest, affordable)
+        context_pages = pages_for(model.config.context_length)
+        affordable_pages = min(_count_that_fits(free, fraction, token_bytes * PAGE_SIZE), 2 * max_batch * context_pages)
+        return pages_for(tokens) if tokens else max(context_pages, affordable_pages)
     page_bytes = layout.bytes_per_token * PAGE_SIZE
     if tokens is not None:
         pages = layout.usable_pages(pages_for(tokens), model.route)
@@ -143,12 +144,12 @@ def count_pages(model: Model, max_batch: int, tokens: int | None, fraction: floa
     pages = min(contexts * pages_for(model.config.context_length), _count_that_fits(free, fraction, page_bytes))
     if model.route.traits.is_interpreted and fraction is None:
         pages = min(pages, _INTERPRETED_CACHE_BYTES // page_bytes)
-    usable = layout.usable_pages(pages, model.route)
-    return usable if usable == pages or usable * page_bytes <= 0.75 * free else pages // 2
+    usable_pages = layout.usable_pages(pages, model.route)
+    return usable_pages if usable_pages == pages or usable_pages * page_bytes <= 0.75 * free else pages // 2
 
 
 def count_slots(models: Sequence[Model], tokens: int, wanted: int, fraction: float | None) -> int:
-    """The slots that fit in the memory that the pages leave. There are none if no model needs them."""
+    """Returns how many slots, up to `wanted`, fit in the memory that the pages leave. 0 if no model needs slots."""
     if not (slot_bytes := cache_bytes_of(models, slots=1)):
         return 0
     free = free_memory(models[0].placement.local_devices) - cache_bytes_of(models, tokens)
@@ -168,11 +169,14 @@ def _count_that_fits(free: int, fraction: float | None, size: int) -> int:
     # Rounded down to a few steps, so that a later process finds its compiled programs in the cache.
     step = max(1, 1 << count.bit_length() >> 3)
     count = count // step * step
-    return _as_at_last_start(count, (size, fraction)) if fraction else count
+    return _stabilize_count(count, (size, fraction)) if fraction else count
 
 
-def _as_at_last_start(count: int, key: object) -> int:
-    """Takes the last start's count if that is a little lower. Free memory drifts, and may lie near a step."""
+def _stabilize_count(count: int, key: object) -> int:
+    """Returns the last start's count if that is a little lower than `count`. Otherwise saves and returns `count`.
+
+    Free memory drifts between starts and may lie near a rounding step, and another count means compiling again.
+    """
     path = cache_folder() / "sizes" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     last = int(read_cached(path) or 0)
     if _SMALLEST_KEPT_SHARE * count <= last <= count:

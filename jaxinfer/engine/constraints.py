@@ -48,19 +48,22 @@ class ConstraintCompiler:
         self._lock = threading.Lock()
 
     def warm_up(self) -> Vocabulary:
-        """Indexes the vocabulary, which takes about a second, unless that is done."""
+        """Returns the vocabulary's index. The first call builds the index, which takes about a second."""
         with self._lock:
             self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer, self._token_count, self._end_tokens)
             return self._vocabulary
 
     def compile(self, params: SamplingParams, reply: ReplySpec | None) -> Constraint | None:
-        """None if the output is free. It raises `RequestError` if the demand cannot be enforced."""
+        """Returns the request's constraint, or None if its output is unconstrained.
+
+        Raises `RequestError` if the constraint cannot be enforced.
+        """
         if not (needs_masks(params) or (reply and reply.constrains_calls)):
             return None
-        # The prompts of one call share their params, and so one compiled grammar. Other callers never do, as they
-        # could tell from the time that it took what this one had asked for.
-        if (last := self._last) and last[0] is params and last[1] == reply and not (same := last[2].copy()).error:
-            return same
+        # The prompts of one call share their params, and so one compiled grammar. Different calls never share a
+        # grammar, as a quick compile would tell one caller what another caller had asked for.
+        if (last := self._last) and last[0] is params and last[1] == reply and not (reused := last[2].copy()).error:
+            return reused
         try:
             constraint = self._compile(params, reply)
         except (RecursionError, UnicodeError) as error:
@@ -81,8 +84,10 @@ class ConstraintCompiler:
             if isinstance(params.json_schema, dict):
                 check_keywords(params.json_schema, "the JSON schema")
                 schema = normalized(params.json_schema)
-            given = reply.functions if reply else ()
-            functions = [with_enforceable_parameters(function, own_format(self._tokenizer)) for function in given]
+            declared_functions = reply.functions if reply else ()
+            functions = [
+                with_enforceable_parameters(function, own_format(self._tokenizer)) for function in declared_functions
+            ]
             reply = reply and replace(reply, functions=functions)
             matchers = self._matchers(params, schema, reply)
             begun = _continue_from(reply.begun, matchers, vocabulary, is_json=schema is not None) if reply else ""
@@ -95,7 +100,9 @@ class ConstraintCompiler:
         allowed = vocabulary.mask_of(params.allowed_token_ids) if params.allowed_token_ids else vocabulary.everything
         # An ambiguous grammar can go from quick masks to very slow ones in one token.
         slow_mask_s = math.inf if self._spans_hosts else 0 if params.grammar else SLOW_MASK_S
-        rules = TokenRules(vocabulary, allowed, self._banned(params.bad_words or ()), check, reply, slow_mask_s)
+        rules = TokenRules(
+            vocabulary, allowed, self._banned_sequences(params.bad_words or ()), check, reply, slow_mask_s
+        )
         constraint = Constraint(rules, matchers, unique_keys)
         if constraint.error:
             raise RequestError(f"the constraint cannot be met at its first token: {constraint.error}")
@@ -104,7 +111,7 @@ class ConstraintCompiler:
     def _matchers(
         self, params: SamplingParams, schema: dict[str, Any] | None, reply: ReplySpec | None
     ) -> list[LLMatcher]:
-        """A token must suit them all."""
+        """Builds the grammar's matchers. A token is allowed only if every matcher allows it."""
         vocabulary = self.warm_up()
         builder = GrammarBuilder(self._tokenizer)
         answer = _answer_grammar(builder, params, schema)
@@ -123,18 +130,22 @@ class ConstraintCompiler:
             unique_keys = unique_keys.after(token)
         return unique_keys
 
-    def _banned(self, words: Sequence[str]) -> list[tuple[int, ...]]:
+    def _banned_sequences(self, words: Sequence[str]) -> list[tuple[int, ...]]:
+        """The token sequences that spell the bad words, with and without a leading space, or as added tokens."""
         vocabulary = self.warm_up()
         spellings = set(words)
         for bare in (word.lstrip(" ") for word in words):
             spellings |= {bare, f" {bare}"} if bare[:1].strip() else set()
         banned = [tuple(ids) for text in sorted(spellings) if (ids := vocabulary(text.encode(errors="replace")))]
-        controls = [self._tokenizer.added.get(word, self._token_count) for word in words]
-        return banned + [(token,) for token in controls if token < self._token_count]
+        added_ids = [self._tokenizer.added.get(word, self._token_count) for word in words]
+        return banned + [(token,) for token in added_ids if token < self._token_count]
 
 
 def _continue_from(begun: str, matchers: Sequence[LLMatcher], vocabulary: Vocabulary, *, is_json: bool) -> str:
-    """Has the grammar go on from the message so far, after any lead-in such as "Answer: ". Returns what it read."""
+    """Advances the matchers over `begun`, the message so far, skipping any lead-in such as "Answer: ".
+
+    Returns the text that the matchers consumed.
+    """
     is_bare_json = is_json and begun.lstrip().startswith(("{", "["))
     has_open_object = is_json and begun.count("{") > begun.count("}")
     starts = [0] if begun else []

@@ -19,7 +19,7 @@ _CREDIT_PER_PLAIN_TOKEN = 0.015  # so that drafting is tried again; it bounds wh
 
 _DECAY = 0.995  # of the evidence, at each run
 _PRIOR_WEIGHT = 0.5  # of the first timing, in runs that consist of one part alone
-_LARGEST_SURPRISE = 1.5  # a run may also have compiled, or been held up
+_LARGEST_SURPRISE = 1.5  # caps measured / predicted time, as a run may also have compiled, or been held up
 _DRIFT_RATE = 0.2
 _LARGEST_FACTOR = 4.0
 
@@ -41,10 +41,11 @@ class DraftThrottle:
 
 
 class CostTracker:
-    """The costs of steps for batches of one size: a first timing, with each of its four parts scaled to fit the runs.
+    """The costs of steps for one batch size: a first timing, with each of its four parts scaled to fit real runs.
 
-    The parts are a plain step, a step whose trees are empty, the trees' nodes, and the draft model's passes. The
-    factors are a least-squares fit to recent runs, less what slows all parts alike, which changes no decision.
+    The parts are a plain step, a step whose trees are empty, the trees' nodes, and the draft model's passes. The scale
+    factors are a least-squares fit to recent runs. A slowdown of all parts alike changes no decision, so it goes into
+    `_drift` and not into the factors.
     """
 
     def __init__(self, timed: Costs, plain_step_s: float) -> None:
@@ -72,20 +73,20 @@ class CostTracker:
         self._fit(np.array([steps * self.plain_step_s, 0, 0, 0]), seconds)
 
     def record_drafted(self, steps: int, verify_s: float, draft_s: float, seconds: float) -> None:
-        """`verify_s` and `draft_s` are what the run should have taken, by `costs`."""
+        """Learns from a run with drafting that took `seconds`. `verify_s` and `draft_s` are what `costs` predicted."""
         empty_s = steps * self.costs.verify[0]
         self._fit(np.array([0, empty_s, verify_s - empty_s, draft_s]), seconds)
 
     def _fit(self, parts: np.ndarray, seconds: float) -> None:
         if (expected := parts.sum()) <= 0:
             return
-        surprise = np.clip(seconds / expected / self._drift, 1 / _LARGEST_SURPRISE, _LARGEST_SURPRISE)
+        time_ratio = np.clip(seconds / expected / self._drift, 1 / _LARGEST_SURPRISE, _LARGEST_SURPRISE)
         shares = parts / self._factors / expected
-        self._drift *= surprise**_DRIFT_RATE
+        self._drift *= time_ratio**_DRIFT_RATE
         self._products = _DECAY * self._products + np.outer(shares, shares)
-        self._targets = _DECAY * self._targets + shares * surprise
-        fitted = np.linalg.solve(self._products + _PRIOR_WEIGHT * np.eye(4), self._targets + _PRIOR_WEIGHT)
-        self._factors = np.clip(fitted, 1 / _LARGEST_FACTOR, _LARGEST_FACTOR).round(3)  # the same on every host
+        self._targets = _DECAY * self._targets + shares * time_ratio
+        factors = np.linalg.solve(self._products + _PRIOR_WEIGHT * np.eye(4), self._targets + _PRIOR_WEIGHT)
+        self._factors = np.clip(factors, 1 / _LARGEST_FACTOR, _LARGEST_FACTOR).round(3)  # the same on every host
 
 
 @dataclass
@@ -94,12 +95,12 @@ class BatchCosts:
 
     rows: int
     tracker: CostTracker
-    throttle: DraftThrottle | None = None  # if drafting could lose
+    throttle: DraftThrottle | None = None  # only if drafting could be slower than plain decoding
     is_measured: bool = True  # estimates are not in seconds, so no run is compared with them
 
     @property
     def tree_sizes(self) -> list[int]:
-        """The nodes of each row's tree while drafting; and then 1, if drafting can be switched off."""
+        """The tree sizes in use: the nodes per row while drafting, and then 1 if drafting can be switched off."""
         nodes = self.tracker.costs.tree_nodes(self.rows)
         return [nodes, 1] if self.throttle else [nodes]
 
@@ -109,7 +110,7 @@ class BatchCosts:
         return self.tree_sizes[0]
 
     def for_trees_of(self, nodes: int) -> Costs:
-        """Takes one of `tree_sizes`."""
+        """Returns the costs for trees of `nodes` nodes, which must be one of `tree_sizes`."""
         return self.tracker.costs if nodes == self.tree_sizes[0] else Costs.plain(self.rows, self.tracker.plain_step_s)
 
     def record(
@@ -118,7 +119,7 @@ class BatchCosts:
         """Learns from a run, before its results are applied. `seconds` is None if the time was partly the host's."""
         if not self.is_measured:
             return
-        spent = _seconds_of(results) - _seconds_of(requests)
+        spent = _predicted_seconds(results) - _predicted_seconds(requests)
         if self.throttle and any(request.params.speculative for request in requests):
             tokens = np.mean([len(result.tokens) for result in results])
             self.throttle.record(float(tokens), float(spent.sum(axis=1).mean() / self.tracker.plain_step_s))
@@ -132,13 +133,13 @@ class BatchCosts:
             self.tracker.record_drafted(steps, verify_s, draft_s, seconds)
 
 
-def _seconds_of(rows: Sequence[Request | RowResult]) -> np.ndarray:
-    """[rows, 2]: the totals of verifying and of drafting, by the costs."""
+def _predicted_seconds(rows: Sequence[Request | RowResult]) -> np.ndarray:
+    """[rows, 2]: each row's total seconds of verifying and of drafting, as the costs predicted them."""
     return np.array([(row.row_state.stats.verify_s, row.row_state.stats.draft_s) for row in rows])
 
 
 class DraftPolicy:
-    """Has the `BatchCosts` for each size of batch. They are measured on first use, unless there is no tree to size."""
+    """Holds the `BatchCosts` for each batch size. Costs are measured on first use, unless there is no tree to size."""
 
     def __init__(self, models: Callable[[], tuple[Model, Drafter]]) -> None:
         """`models` returns the target and the drafter that are in use now."""
@@ -151,27 +152,28 @@ class DraftPolicy:
             if self._measures_on_first_use:
                 self.measure(rows)
             else:
-                self._costs.setdefault(rows, self._assumed(rows))
+                self._costs.setdefault(rows, self._assumed_costs(rows))
         return self._costs[rows]
 
     def assume_costs_until_measured(self) -> None:
-        """From now on, the caller is to call `measure`, from any thread."""
+        """Stops measuring on first use. Estimates then serve until the caller calls `measure`, from any thread."""
         self._measures_on_first_use = False
 
     def measure(self, rows: int, timer: Timer = seconds_of) -> None:
         if not self._has_trees(rows):
-            self._costs[rows] = self._assumed(rows)
+            self._costs[rows] = self._assumed_costs(rows)
             return
         model, drafter = self._models()
         costs = measured_costs(model, drafter.timed_model(), rows, timer)
-        # With experts, drafting may gain less than even skipping a tree's empty places costs.
+        # Where kernels skip a tree's padding nodes, a small tree costs about a plain step, so no throttle is needed.
+        # With experts, drafting may gain less than even that skipping costs.
         if model.route.traits.skips_dead_rows and not model.config.experts:
             self._costs[rows] = BatchCosts(rows, CostTracker(costs, float(costs.verify[rows])))
         else:
             tracker = CostTracker(costs, measured_plain_step(model, rows, timer))
             self._costs[rows] = BatchCosts(rows, tracker, DraftThrottle())
 
-    def _assumed(self, rows: int) -> BatchCosts:
+    def _assumed_costs(self, rows: int) -> BatchCosts:
         model, drafter = self._models()
         costs = Costs.assumed(model, drafter.timed_model(), rows) if self._has_trees(rows) else Costs.plain(rows)
         return BatchCosts(rows, CostTracker(costs, float(costs.verify[rows])), is_measured=False)

@@ -55,7 +55,7 @@ class NamedDrafter(NamedTuple):
 
 
 class DrafterChoice:
-    """Resolves `LLM`'s `draft` argument. It is checked before the target loads, and loaded after it."""
+    """Resolves `LLM`'s `draft` argument: checks it before the target loads, and loads the drafter afterwards."""
 
     def __init__(
         self, draft: Draft, quant: str | None, with_lookup: bool, target: CheckpointInfo, tokenizer: Tokenizer
@@ -83,7 +83,10 @@ class DrafterChoice:
             raise ModelError("to draft without lookup, give --draft the name or the folder of a model or a drafter")
 
     def start_kernel_checks(self, route: Route) -> None:
-        """For a draft model that is known by now. Once the target is on a card, its trials would have little room."""
+        """Starts the kernel trials of the draft model, if it is known already.
+
+        Little GPU memory is left for trials once the target has loaded.
+        """
         if not route.has_checks:
             return
         with contextlib.suppress(ModelError):  # `load` meets the same error, and reports it
@@ -94,7 +97,7 @@ class DrafterChoice:
                 files.start_kernel_checks(self.quant, route)
 
     def _likely_draft_model(self) -> str | None:
-        """The one that "auto" will load, as far as the target's metadata tell."""
+        """The name of the draft model that "auto" will load, as far as the target's metadata tell."""
         if has_mtp_head(self.target):
             return None
         is_large = count_weights(self.target.config) >= FEWEST_WEIGHTS_FOR_GENERAL_MODEL
@@ -103,15 +106,18 @@ class DrafterChoice:
     def load(
         self, target: Model, route_name: str, cache_tokens: int, max_batch: int, progress: Progress | None
     ) -> NamedDrafter:
-        """The cache's size is settled without the drafter, which must not move the limit on a request's length."""
+        """Loads the drafter for a target that is in memory.
+
+        `cache_tokens` was chosen without the drafter, so that a drafter never changes the limit on a request's length.
+        """
         loader = _Loader(self, target, route_name, cache_tokens, max_batch, progress)
         if isinstance(self._draft, Drafter):
-            return loader.fitted(" + ".join(self._draft.sources), self._draft)
+            return loader.check_memory_and_place(" + ".join(self._draft.sources), self._draft)
         if not isinstance(self._draft, str):
             return loader.read(self._draft)
         if self._draft == "auto":
-            return loader.best() or NamedDrafter("lookup", WITHOUT_A_MODEL["lookup"])
-        return loader.own_copy() if self._draft == "self" else NamedDrafter(self._draft, WITHOUT_A_MODEL[self._draft])
+            return loader.load_best() or NamedDrafter("lookup", WITHOUT_A_MODEL["lookup"])
+        return loader.make_copy() if self._draft == "self" else NamedDrafter(self._draft, WITHOUT_A_MODEL[self._draft])
 
 
 @dataclass(frozen=True)
@@ -125,65 +131,73 @@ class _Loader:
     max_batch: int
     progress: Progress | None
 
-    def best(self) -> NamedDrafter | None:
-        """For "auto": a drafter that was made for this model, or else whichever of the others would be fastest."""
+    def load_best(self) -> NamedDrafter | None:
+        """Loads the drafter for "auto". Returns None if lookup alone should draft.
+
+        An MTP head or a smaller model of the same family comes first. Otherwise it is the general draft model or an
+        int4 copy of the target, whichever is expected to be faster.
+        """
         info = self.choice.target
-        if has_mtp_head(info) and (head := _unless_it_fails("its MTP head", lambda: self.read(MtpSource.open(info)))):
+        if has_mtp_head(info) and (head := _load_or_warn("its MTP head", lambda: self.read(MtpSource.open(info)))):
             return head
-        if (sibling := find_sibling(info.source)) and (found := self._by_name(sibling)):
+        if (sibling := find_sibling(info.source)) and (found := self._try_load_by_name(sibling)):
             return found
         if not outweighs_general_model(self.target):
             return None
 
-        best = self._by_name(GENERAL_DRAFT_MODEL)
-        speedup = _WORTH_A_MODEL
-        if not self.target.placement.is_same_on_all_hosts(repr(best is None)):  # all must take part in a timing
+        best = self._try_load_by_name(GENERAL_DRAFT_MODEL)
+        speedup_to_beat = _WORTH_A_MODEL
+        if not self.target.placement.is_same_on_all_hosts(repr(best is None)):  # a timing needs every host
             logger.warning("Drafting without %s, as only some hosts could load it", GENERAL_DRAFT_MODEL)
             return None
-        if best and (general := self._speedup(best.drafter, _GENERAL_ACCEPTANCE)) > speedup:
-            speedup = general
+        if best and (general_speedup := self._speedup(best.drafter, _GENERAL_ACCEPTANCE)) > speedup_to_beat:
+            speedup_to_beat = general_speedup
         else:
             best = None
-        is_promising = self._copy_might_reach(speedup * (_WORTH_A_COPY if best else 1))
-        if is_promising and (copy := _unless_it_fails("a copy of the model", self.own_copy)):
-            return copy if self._speedup(copy.drafter, _SELF_ACCEPTANCE) > speedup else best
+        is_promising = self._copy_might_reach(speedup_to_beat * (_WORTH_A_COPY if best else 1))
+        if is_promising and (copy := _load_or_warn("a copy of the model", self.make_copy)):
+            return copy if self._speedup(copy.drafter, _SELF_ACCEPTANCE) > speedup_to_beat else best
         return best
 
     def read(self, files: Files) -> NamedDrafter:
         quant = self.choice.quant
         if isinstance(files, DraftSource):
             drafter = files.read(quant, self.target, self.max_batch, self.route_name, self.progress)
-            return self._named(files.source.name, drafter, drafter.model)
+            return self._label_and_place(files.source.name, drafter, drafter.model)
         trained = files.read(quant, self.target)
-        return self._named("MTP head" if isinstance(files, MtpSource) else files.source.name, trained, trained.net.body)
+        return self._label_and_place(
+            "MTP head" if isinstance(files, MtpSource) else files.source.name, trained, trained.net.body
+        )
 
-    def own_copy(self) -> NamedDrafter:
+    def make_copy(self) -> NamedDrafter:
         if (needed := copy_bytes(self.target)) > (spare := self._spare_bytes()):
             raise ModelError(
                 f"an int4 copy of the model needs {format_bytes(needed)}, and the cache leaves "
                 f"{format_bytes(max(spare, 0))} free; lower --cache-tokens, or choose another --draft"
             )
         copy = four_bit_copy(self.target)
-        return self._named("itself", SelfDrafter(copy), copy)
+        return self._label_and_place("itself", SelfDrafter(copy), copy)
 
-    def fitted(self, name: str, drafter: Drafter) -> NamedDrafter:
-        caches = cache_bytes_of(models_of(self.target, drafter)[1:], self.cache_tokens) + drafter.cache_bytes
-        if caches and (missing := caches - self._spare_bytes()) > 0:
+    def check_memory_and_place(self, name: str, drafter: Drafter) -> NamedDrafter:
+        """Raises unless the drafter's KV cache fits in free memory. Then copies the drafter to each device."""
+        cache_bytes = cache_bytes_of(models_of(self.target, drafter)[1:], self.cache_tokens) + drafter.cache_bytes
+        if cache_bytes and (missing_bytes := cache_bytes - self._spare_bytes()) > 0:
             raise ModelError(
-                f"with the draft model, a cache of {self.cache_tokens} tokens needs {format_bytes(missing)} "
+                f"with the draft model, a cache of {self.cache_tokens} tokens needs {format_bytes(missing_bytes)} "
                 "more than is free; lower --cache-tokens"
             )
-        return NamedDrafter(name, _on_each_device(drafter, self.target.placement.replicated))
+        return NamedDrafter(name, _copy_to_each_device(drafter, self.target.placement.replicated))
 
-    def _named(self, name: str, drafter: Any, model: Model) -> NamedDrafter:
+    def _label_and_place(self, name: str, drafter: Any, model: Model) -> NamedDrafter:
+        """Applies `with_lookup` to a loaded drafter, labels it, checks its memory, and places it on the devices."""
         with_lookup = self.choice.with_lookup
         label = f"{name} ({model.precision})"
         if with_lookup:
             label = f"lookup + {label}"
-        return self.fitted(label, replace(drafter, with_lookup=with_lookup))
+        return self.check_memory_and_place(label, replace(drafter, with_lookup=with_lookup))
 
-    def _by_name(self, name: str) -> NamedDrafter | None:
-        return _unless_it_fails(
+    def _try_load_by_name(self, name: str) -> NamedDrafter | None:
+        return _load_or_warn(
             name, lambda: self.read(open_draft(name, self.choice.target.source, self.choice.tokenizer))
         )
 
@@ -194,7 +208,11 @@ class _Loader:
         return expected_speedup(measured_costs(self.target, drafter.timed_model(), 1), acceptance)
 
     def _copy_might_reach(self, speedup: float) -> bool:
-        """Making the copy takes a while, so first its passes are taken to cost no more than reading its weights."""
+        """Whether an int4 copy of the target is possible, and could at best give more than `speedup`.
+
+        Making the copy takes a while, so its passes are not timed here. They are assumed to cost the target's time,
+        scaled by the ratio of the two models' bytes.
+        """
         is_possible = can_draft_for_itself(bool(formats_in(self.target.params)), self.target.placement.mesh)
         if not is_possible or 2 * copy_bytes(self.target) > self._spare_bytes():
             return False
@@ -203,7 +221,7 @@ class _Loader:
         return expected_speedup(Costs(verify, verify * share), _SELF_ACCEPTANCE) > speedup
 
 
-def _unless_it_fails(name: str, load: Callable[[], NamedDrafter]) -> NamedDrafter | None:
+def _load_or_warn(name: str, load: Callable[[], NamedDrafter]) -> NamedDrafter | None:
     try:
         return load()
     except ModelError as error:
@@ -211,12 +229,12 @@ def _unless_it_fails(name: str, load: Callable[[], NamedDrafter]) -> NamedDrafte
         return None
 
 
-def _on_each_device(drafter: Drafter, placement: Placement) -> Drafter:
+def _copy_to_each_device(drafter: Drafter, placement: Placement) -> Drafter:
     if placement.mesh is None:
         return drafter
 
-    def moved(node: Any) -> Any:
+    def replicate(node: Any) -> Any:
         copies = placement.assemble(jax.device_put(node, device) for device in placement.local_devices)
         return replace(copies, placement=placement) if isinstance(node, Model) else copies
 
-    return jax.tree.map(moved, drafter, is_leaf=lambda node: isinstance(node, Model))
+    return jax.tree.map(replicate, drafter, is_leaf=lambda node: isinstance(node, Model))

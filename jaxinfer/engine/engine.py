@@ -50,7 +50,7 @@ class Engine:
         self.runner = runner
         self.draft_policy = draft_policy
         self.placement = placement
-        self.interrupted: list[Request] = []  # those that were running when a step last raised
+        self.interrupted: list[Request] = []  # the requests that were running when a step last raised
         self.weights_version = 0
         self.steps_with_work = 0
         self._output_processors: dict[Request, OutputProcessor] = {}
@@ -71,7 +71,7 @@ class Engine:
         self.scheduler.waiting.append(request)
 
     def abort(self, request: Request) -> None:
-        """Stops a request and frees its pages, now or after the step in progress. A finished one is left alone."""
+        """Stops a request and frees its pages, now or after the step in progress. Ignores a finished request."""
         if request.is_finished:
             return
         self._aborted.append(request)
@@ -82,7 +82,7 @@ class Engine:
                 self._lock.release()
 
     def set_paused(self, requests: Collection[Request]) -> None:
-        """Keeps those requests off the device, and lets any others that were paused go on."""
+        """Keeps `requests` off the device, and resumes every other paused request."""
         with self._lock:
             self.scheduler.set_paused(requests)
 
@@ -106,7 +106,7 @@ class Engine:
                 elif late_masks:
                     wait(late_masks, MASK_PATIENCE_S, FIRST_COMPLETED)
                 elif self.scheduler.awaited_kinds:
-                    time.sleep(SECONDS_PER_RUN)  # or this thread would take the interpreter from the compiler's
+                    time.sleep(SECONDS_PER_RUN)  # spinning would take the GIL from the thread that compiles
                 self._drop_aborted()
         finally:
             self._lock.release()
@@ -150,17 +150,17 @@ class Engine:
                 request.scored = []  # so that one model scores the whole prompt
 
     def _resume_after_masks(self) -> list[Future[Constraint]]:
-        """Lets each request whose mask has been computed go on. Returns the masks that are still late."""
-        late = []
+        """Resumes each request whose grammar mask is ready. Returns the futures of the masks that are not ready."""
+        late_masks = []
         for request in self.scheduler.requests:
             if request.next_constraint and not request.next_constraint.done():
-                late.append(request.next_constraint)
+                late_masks.append(request.next_constraint)
             elif request.next_constraint:
                 self._output_processors[request].resume()
                 if request.is_finished:
                     self.scheduler.remove(request)
                     self._output_processors.pop(request)
-        return late
+        return late_masks
 
     def _prefill(self, work: Prefill | Mixed) -> None:
         started = time.perf_counter()
@@ -187,7 +187,10 @@ class Engine:
         return key, self.draft_policy.for_rows(key.rows)
 
     def _finish(self, decoding: _Decoding, *, may_run_ahead: bool = True) -> None:
-        """Queues the next run if it can, so that the device has work while this run's tokens become text."""
+        """Waits for a decoding run, and applies its results.
+
+        First queues the next run if possible, so that the device has work while this run's tokens are detokenized.
+        """
         run, costs = decoding
         requests = run.work.requests
         self._run_ahead = self._decode_after(run) if may_run_ahead and self.runner.runs_ahead else None
@@ -220,7 +223,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _reset_on_error(self) -> Iterator[None]:
-        """The pools are donated to each run, so they are lost if one is interrupted."""
+        """Resets the KV cache if the block raises. The pools are donated to each run, so a failed run loses them."""
         try:
             yield
         except BaseException:

@@ -28,18 +28,20 @@ _shape_and_dtype = operator.attrgetter("shape", "dtype")
 class ExecutableCache:
     """Compiles the engine's programs, and keeps them in the cache folder.
 
-    A program is found by its lowered code, which is right whatever the caller has defined or patched. Lowering takes
-    seconds, so where jaxinfer's code alone decides a program, it is found by its arguments' shapes.
+    A program's cache key is its lowered code, which is right whatever the caller has defined or patched. Lowering takes
+    seconds, so where jaxinfer's code alone decides a program, the key is its arguments' shapes and a digest of
+    jaxinfer's source.
     """
 
     def __init__(self) -> None:
         self.is_enabled = True
-        self.runs_only_our_code = False  # the commands set it
+        self.runs_only_our_code = False  # the CLI commands set it
 
     def compile(self, program: Any, arguments: tuple[Any, ...], static: dict[str, Any]) -> Any:
-        """Takes a jitted program whose first argument is the model, and whose third argument is donated.
+        """Returns the executable of a jitted program, from disk if possible.
 
-        The program must keep its unused arguments. Otherwise its code would not say which argument is which.
+        The program's first argument must be the model, and its third argument must be donated. It must be jitted with
+        `keep_unused`, or its code would not say which argument is which.
         """
         model: Model = arguments[0]
         if not self.is_enabled or model.placement.mesh is not None:
@@ -55,7 +57,7 @@ class ExecutableCache:
 
         lowered = program.lower(*arguments, **static)
         if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-            return lowered.compile()  # JAX's cache does the same
+            return lowered.compile()  # JAX's own cache keeps it on disk
         code = lowered.as_text()
         if "python" in code:  # a callback into Python means nothing to another process
             return lowered.compile()
@@ -86,7 +88,10 @@ def _sources() -> bytes | None:
 
 
 def _compile_afresh(program: Any, arguments: tuple[Any, ...], static: dict[str, Any]) -> Any:
-    """Under a name that JAX's cache cannot hold: what XLA has loaded from there, it saves without its machine code."""
+    """Compiles the program under a unique name, so that JAX's own compilation cache cannot supply it.
+
+    XLA serializes an executable that it loaded from that cache without the machine code.
+    """
 
     def renamed(*arguments: Any) -> Any:
         return program(*arguments, **static)
@@ -99,13 +104,16 @@ def _read(path: Path, devices: list[Any], arguments_tree: Any, results_tree: Any
     if stored := read_cached(path):
         code, stored_tree = pickle.loads(zlib.decompress(stored))
         trees = arguments_tree, results_tree or stored_tree
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # it is another CPU's
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # it was compiled for another CPU
             return serialize_executable.deserialize_and_load(code, *trees, execution_devices=devices)
     return None
 
 
 def _write(path: Path, compiled: Any, *, with_tree: bool = False) -> Any:
-    """The tree of the results may hold a user's classes, which need not be picklable."""
+    """Saves an executable to disk, and returns it.
+
+    The results' pytree structure is saved only `with_tree`, as it may hold a user's classes, which need not pickle.
+    """
     code, _, results_tree = serialize_executable.serialize(compiled)
     stored = pickle.dumps((code, results_tree if with_tree else None))
     keep_if_possible(path, zlib.compress(stored, 1), "a compiled program")

@@ -51,16 +51,16 @@ class HybridCacheManager(KVCacheManager):
     def reuse_prefix(self, request: Request) -> bool:
         """Skips to the last state checkpoint, and sets where prefill pauses next."""
         blocks = request.blocks
-        before = request.blocks.cached
+        cached_before = request.blocks.cached
         if self._prefix_cache:
             blocks.pause = None
-            # Before its fork, it has looked already.
-            if before == blocks.published * PAGE_SIZE and before >= blocks.fork:
+            # Up to `blocks.fork`, an earlier search has found no further checkpoint.
+            if cached_before == blocks.published * PAGE_SIZE and cached_before >= blocks.fork:
                 super().reuse_prefix(request)
-            if blocks.cached > before:
+            if blocks.cached > cached_before:
                 self._save_checkpoint(request, is_interim=False)
-            interim = max(_FIRST_INTERIM_CHECKPOINT, 1 << blocks.cached.bit_length())
-            pauses = blocks.fork, blocks.last_pause, min(interim, blocks.last_pause)
+            interim_pause = max(_FIRST_INTERIM_CHECKPOINT, 1 << blocks.cached.bit_length())
+            pauses = blocks.fork, blocks.last_pause, min(interim_pause, blocks.last_pause)
             blocks.pause = min((pause for pause in pauses if pause > blocks.cached), default=None)
         return False
 
@@ -75,7 +75,8 @@ class HybridCacheManager(KVCacheManager):
     def draft_lag(self, request: Request) -> int:
         return 0
 
-    def _usable(self, request: Request, found: list[int]) -> list[int]:
+    def _keep_usable_pages(self, request: Request, found: list[int]) -> list[int]:
+        """Loads the last checkpoint among the `found` pages, returns the pages up to it, and releases the rest."""
         blocks = request.blocks
         first = len(request.blocks.pages)
         blocks.fork = (first + len(found)) * PAGE_SIZE
@@ -83,15 +84,15 @@ class HybridCacheManager(KVCacheManager):
             self.pages.release([found.pop()])
         return found
 
-    def _skippable(self, request: Request, pages: int) -> int:
+    def _count_skippable_pages(self, request: Request, pages: int) -> int:
         held_pages = len(request.blocks.pages)
         return next(
             (count for count in range(pages, held_pages, -1) if self.slots.has(request.keys[count - 1])), held_pages
         )
 
-    def _publishable(self, blocks: RequestBlocks) -> int:
-        """Pages after the last checkpoint could never be reused."""
-        return min(super()._publishable(blocks), max(blocks.last_pause, blocks.fork))
+    def _count_publishable_tokens(self, blocks: RequestBlocks) -> int:
+        """Stops at the last checkpoint, as later pages could never be reused."""
+        return min(super()._count_publishable_tokens(blocks), max(blocks.last_pause, blocks.fork))
 
     def _load_checkpoint(self, key: Key, slot: int) -> bool:
         if (checkpoint := self.slots.acquire(key)) is None:
@@ -101,7 +102,10 @@ class HybridCacheManager(KVCacheManager):
         return True
 
     def _save_checkpoint(self, request: Request, *, is_interim: bool) -> None:
-        """An interim one stays off the disk, and is the first to be evicted once its request is over."""
+        """Saves a copy of the request's slot under the key of its last cached page.
+
+        An interim checkpoint stays off the disk, and is the first to be evicted once its request is over.
+        """
         blocks = request.blocks
         index = request.blocks.cached // PAGE_SIZE - 1
         if blocks.draft_cached not in (None, blocks.cached):

@@ -26,7 +26,7 @@ from jaxinfer.text.tokenizer import Tokenizer, check_unicode
 
 Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation
 
-TOKENIZING = threading.Semaphore(4)  # a long prompt takes a hundred times its size meanwhile
+TOKENIZING = threading.Semaphore(4)  # tokenizing a long prompt takes a hundred times its size in memory
 
 
 def is_conversation(prompt: object) -> bool:
@@ -34,7 +34,7 @@ def is_conversation(prompt: object) -> bool:
 
 
 def is_several(prompts: object) -> bool:
-    """A list of prompts, and not one of ids or of messages."""
+    """Whether `prompts` is a list of prompts, rather than one prompt given as a list of ids or of messages."""
     if isinstance(prompts, np.ndarray | jax.Array):
         return prompts.ndim > 1
     is_list = isinstance(prompts, list | tuple) and len(prompts) > 0
@@ -68,15 +68,18 @@ class InputProcessor:
     def requests(
         self, prompt: Any, settings: Sequence[SamplingParams], reply: ReplySpec | None = None
     ) -> list[Request]:
-        """A request for each of the params, which may differ only in their seeds. `reply` goes with a prompt of ids."""
+        """Makes a request for each of `settings`, which may differ only in their seeds.
+
+        `reply` is for a prompt of token ids. A conversation brings its own `ReplySpec`.
+        """
         params = settings[0]
         prompt = Conversation(prompt) if is_conversation(prompt) else prompt
         with TOKENIZING:
             if isinstance(prompt, Conversation):
                 prompt, reply = prompt.encode(self.tokenizer_for(params), params.json_schema)
             ids = self._encode(prompt, params)
-        if kept := params.truncate_prompt_tokens:
-            ids = ids[-(self.context_length - 1 if kept == -1 else kept) :]
+        if tokens_to_keep := params.truncate_prompt_tokens:
+            ids = ids[-(self.context_length - 1 if tokens_to_keep == -1 else tokens_to_keep) :]
         self._check(ids, params)
         ids = list(map(int, ids))
         constraint = self.constraints.compile(params, reply)
@@ -88,15 +91,21 @@ class InputProcessor:
         ]
 
     def tokenizer_for(self, params: SamplingParams | None = None) -> Tokenizer:
-        """It refuses a prompt that is far past the context, or takes only its end if the params truncate it."""
+        """Returns a tokenizer that is limited to the context length.
+
+        The tokenizer refuses a prompt that is far past the context, or keeps only its end if `params` ask to truncate.
+        """
         return self._limited_tokenizers[bool(params and params.truncate_prompt_tokens)]
 
     @functools.cached_property
     def _limited_tokenizers(self) -> dict[bool, Tokenizer]:
-        return {cuts: self.tokenizer.limited_to(LengthLimit(self.context_length, cuts)) for cuts in (False, True)}
+        return {
+            truncates: self.tokenizer.limited_to(LengthLimit(self.context_length, truncates))
+            for truncates in (False, True)
+        }
 
     def scoring(self, text: Any, after: Any = None, lora: str | None = None) -> Request:
-        """A request whose `Completion.prompt_logprobs` are those of the text's tokens."""
+        """Makes a request that scores `text`: `Completion.prompt_logprobs` will have the text's log-probabilities."""
         params = SamplingParams(max_tokens=1, prompt_logprobs=True, lora=lora)
         if after is None:
             return self.request(text, params)
@@ -104,7 +113,7 @@ class InputProcessor:
             raise RequestError("`after` has 0 tokens and needs at least 1; no start token stands in for it")
         if is_conversation(text):
             raise RequestError("what follows `after` is text or token ids, not messages")
-        request = self.request(context + self._continuation(text, after), params)
+        request = self.request(context + self._encode_continuation(text, after), params)
         request.unscored = len(context)
         return request
 
@@ -127,17 +136,17 @@ class InputProcessor:
             with located(name):
                 check_token_ids(getattr(params, name) or (), self.token_count)
 
-    def _continuation(self, text: Any, after: Any) -> list[Any]:
-        """Tokenizes text as it would be after `after`. Alone, SentencePiece would put a space before it."""
+    def _encode_continuation(self, text: Any, after: Any) -> list[Any]:
+        """Tokenizes `text` as it would be after `after`. SentencePiece would put a space before `text` on its own."""
         if not isinstance(text, str):
             return self._encode(text)
         encode = functools.partial(self.tokenizer_for().encode, add_special_tokens=False)
-        written = self.tokenizer.render_chat(after) if is_conversation(after) else after
-        for before in [written, "\n"] if isinstance(written, str) else ["\n"]:
-            start = encode(before)
-            together = encode(before + text)
-            if together[: len(start)] == start:  # or else a token spans the two
-                return together[len(start) :]
+        after_text = self.tokenizer.render_chat(after) if is_conversation(after) else after
+        for prefix in [after_text, "\n"] if isinstance(after_text, str) else ["\n"]:
+            prefix_ids = encode(prefix)
+            joined_ids = encode(prefix + text)
+            if joined_ids[: len(prefix_ids)] == prefix_ids:  # or else a token spans the prefix and the text
+                return joined_ids[len(prefix_ids) :]
         return encode(text)
 
     def _encode(self, prompt: Any, params: SamplingParams | None = None) -> list[Any]:

@@ -41,18 +41,21 @@ class KVCacheManager:
         request.blocks = RequestBlocks()
 
     def reset(self) -> None:
-        """After the pools are lost. Every request must then be admitted again."""
+        """Forgets every page, after the pools are lost. Every request must then be admitted again."""
         self.pages = PageAllocator(self.pages.total)
 
     def pages_needed(self, request: Request) -> int:
-        """The available pages that its present tokens still need, beside those that it can share with others."""
+        """How many more pages the request's present tokens need, not counting pages that it can share."""
         held = len(request.blocks.pages)
         while self._may_reuse(request, held) and self.pages.is_held(request.keys[held]):
             held += 1
-        return max(pages_for(len(request.tokens)) - self._skippable(request, held), 0)
+        return max(pages_for(len(request.tokens)) - self._count_skippable_pages(request, held), 0)
 
     def resize(self, request: Request, tokens: int) -> bool:
-        """Gives it the pages for that many tokens, or as many as are available. Returns whether it got them all."""
+        """Grows or shrinks the request's pages to hold `tokens` tokens, as far as pages are available.
+
+        Returns whether the request got all the pages that it needs.
+        """
         pages = request.blocks.pages
         count = pages_for(tokens)
         self.pages.release(pages[count:])
@@ -65,7 +68,7 @@ class KVCacheManager:
         return self._restore_prefix(request, self._disk_seconds_per_step)
 
     def will_supply(self, other: Request, request: Request) -> bool:
-        """Whether the request's next page is one that it could take from `other`, once that has filled it."""
+        """Whether the request could reuse its next page from `other`, once `other` has filled that page."""
         index = request.blocks.cached // PAGE_SIZE
         end = (index + 1) * PAGE_SIZE
         return self._may_reuse(request, index) and (other.scope, other.tokens[:end]) == (
@@ -74,12 +77,12 @@ class KVCacheManager:
         )
 
     def publish(self, request: Request) -> None:
-        """Adds the pages that it has filled to the prefix cache."""
+        """Adds the request's full pages to the prefix cache."""
         blocks = request.blocks
         request.most_cached = max(request.most_cached, blocks.cached)
         if self._prefix_cache:
             extend_keys(request.keys, request.tokens, request.scope)
-            for index in range(blocks.published, self._publishable(blocks) // PAGE_SIZE):
+            for index in range(blocks.published, self._count_publishable_tokens(blocks) // PAGE_SIZE):
                 self.pages.publish(blocks.pages[index], request.keys[index])
                 if self.offloader:
                     age = disk_age(blocks, index)
@@ -94,34 +97,37 @@ class KVCacheManager:
         return max(blocks.cached // PAGE_SIZE * PAGE_SIZE - blocks.draft_cached, 0)
 
     def _restore_prefix(self, request: Request, disk_seconds: float) -> bool:
-        """Takes the longest run of cached pages that follows its own. Returns whether any came from disk."""
+        """Gives the request the longest run of cached pages that follows the pages it holds.
+
+        Returns whether any page came from disk.
+        """
         blocks = request.blocks
         first = len(request.blocks.pages)
         if blocks.cached != first * PAGE_SIZE:
             return False
-        # A draft model that lags will write to the later pages, so from there on none can be shared.
-        is_level = blocks.published == first
+        # A draft model that lags will write to the later pages, so from there on no page can be shared.
+        draft_keeps_up = blocks.published == first
         found: list[int] = []
-        with_draft = from_disk = 0
+        pages_with_draft = pages_from_disk = 0
         deadline = time.monotonic() + disk_seconds
         while self._may_reuse(request, index := first + len(found)):
-            page = self.pages.acquire(request.keys[index]) if is_level else None
-            if page is None and disk_seconds and (not from_disk or time.monotonic() < deadline):
-                page, is_level = self._read_page(request.keys[index], with_draft=is_level)
-                from_disk += page is not None
+            page = self.pages.acquire(request.keys[index]) if draft_keeps_up else None
+            if page is None and disk_seconds and (not pages_from_disk or time.monotonic() < deadline):
+                page, draft_keeps_up = self._read_page(request.keys[index], with_draft=draft_keeps_up)
+                pages_from_disk += page is not None
             if page is None:
                 break
             found.append(page)
-            with_draft += is_level
+            pages_with_draft += draft_keeps_up
 
-        if usable := self._usable(request, found):
-            blocks.pages += usable
-            blocks.cached += len(usable) * PAGE_SIZE
+        if usable_pages := self._keep_usable_pages(request, found):
+            blocks.pages += usable_pages
+            blocks.cached += len(usable_pages) * PAGE_SIZE
             if blocks.draft_cached is not None:
-                blocks.draft_cached += min(with_draft, len(usable)) * PAGE_SIZE
+                blocks.draft_cached += min(pages_with_draft, len(usable_pages)) * PAGE_SIZE
             request.cached_tokens += max(min(blocks.cached, request.prompt_length) - request.most_cached, 0)
             self.publish(request)
-        return from_disk > 0
+        return pages_from_disk > 0
 
     def _read_page(self, key: Key, *, with_draft: bool) -> tuple[int | None, bool]:
         """Returns a page from disk, if it is there, and whether it holds the draft model's part too."""
@@ -142,17 +148,18 @@ class KVCacheManager:
         extend_keys(request.keys, request.tokens, request.scope)
         return True
 
-    def _usable(self, request: Request, found: list[int]) -> list[int]:
-        """Those of the cached pages after its own that it can skip. The others are released."""
+    def _keep_usable_pages(self, request: Request, found: list[int]) -> list[int]:
+        """Returns the `found` cached pages that the request can skip, and releases the rest. Here, all are usable."""
         return found
 
-    def _skippable(self, request: Request, pages: int) -> int:
-        """How many of its first pages it could skip, if that many are cached."""
+    def _count_skippable_pages(self, request: Request, pages: int) -> int:
+        """How many leading pages the request could skip, if its first `pages` pages are cached."""
         return pages
 
-    def _publishable(self, blocks: RequestBlocks) -> int:
+    def _count_publishable_tokens(self, blocks: RequestBlocks) -> int:
         return blocks.cached if blocks.draft_cached is None else blocks.draft_cached
 
 
 def disk_age(blocks: RequestBlocks, page: int) -> int:
+    """The modification time, in ns, to give a page's snapshot on disk. A later page counts as older."""
     return blocks.since_ns - page * _NS_PER_PAGE

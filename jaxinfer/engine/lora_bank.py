@@ -19,16 +19,16 @@ from jaxinfer.models.weights import check_values
 
 @dataclass
 class ServedLora:
-    """An adapter's place in the bank. Requests hold it, so they see when its weights change."""
+    """An adapter's index in the bank. Requests hold this object, so they see when the adapter's weights change."""
 
     bank_index: int
     digest: bytes  # of its weights, which keeps its cached prefixes apart from all others
 
 
 class LoraBank:
-    """Room for `count` adapters of up to that rank, on every matrix of the layers that can have one.
+    """Preallocated factors for `count` adapters of up to that rank, on every adaptable matrix of the layers.
 
-    The head's factors are large, so the matrices outside the layers have room only `with_outer`.
+    The head's factors are large, so the matrices outside the layers get factors only `with_outer`.
     """
 
     def __init__(self, model: Model, count: int, rank: int, with_outer: bool) -> None:
@@ -49,15 +49,15 @@ class LoraBank:
             self._on_host[spec] = Factors(*(np.zeros(shape, dtype) for shape in shapes))
             self._spans[spec] = np.zeros((count, len(spec.segments), 2), np.int32)
         needed = sum(factor.nbytes for pair in self._on_host.values() for factor in pair)
-        if 2 * needed > (free := free_memory(model.placement.local_devices)):  # a change holds the old and the new
+        if 2 * needed > (free := free_memory(model.placement.local_devices)):  # an update holds two copies
             raise ModelError(
                 f"{count} adapters of rank {rank} need {format_bytes(2 * needed)}, and {format_bytes(free)} are free; "
                 "lower max_loras or max_lora_rank"
             )
-        self._place()
+        self._copy_to_devices()
 
     def adapters_on(self, mesh: Mesh | None) -> Adapters:
-        """On the model's own mesh, or on that of one replica."""
+        """Returns the adapters' arrays on `mesh`, which is the model's own mesh or the mesh of one replica."""
         return self._on_devices[mesh]
 
     @property
@@ -70,7 +70,7 @@ class LoraBank:
         return self._served[name]
 
     def put(self, name: str, lora: Lora) -> None:
-        """Adds an adapter, or replaces the one of that name. One that is refused changes nothing."""
+        """Adds an adapter, or replaces the adapter of that name. An adapter that is refused changes nothing."""
         self._check(name, lora)
         stacked = stacked_factors(lora, np)
         spans = stacked_spans(lora)
@@ -78,16 +78,16 @@ class LoraBank:
             raise ModelError(f"the adapter {name!r} has weights that are NaN or infinite")
         served = self._served.get(name) or ServedLora(len(self._served), b"")
         digest = hashlib.sha256()
-        for spec, every in self._on_host.items():
-            a, b = (factor[served.bank_index] for factor in every)
+        for spec, bank_factors in self._on_host.items():
+            a, b = (factor[served.bank_index] for factor in bank_factors)
             a[:] = 0
             b[:] = 0
             self._spans[spec][served.bank_index] = spans.get(spec, 0)
-            if given := stacked.get(spec):
-                a[: len(given.a)], b[:, : len(given.a)] = given
-            if given or spec.layer is not None:  # stored snapshots are filed by this digest
+            if new_factors := stacked.get(spec):
+                a[: len(new_factors.a)], b[:, : len(new_factors.a)] = new_factors
+            if new_factors or spec.layer is not None:  # stored snapshots are filed by this digest
                 digest.update(a.tobytes() + b.tobytes())
-        self._place()
+        self._copy_to_devices()
         served.digest = digest.digest()
         self._served[name] = served
 
@@ -104,15 +104,15 @@ class LoraBank:
         if outer := [target.module for target, _ in lora.scales if target.spec not in self._on_host]:
             raise ModelError(f"the adapter {name!r} changes {outer[0]}, which has room only if one of `loras` does too")
 
-    def _place(self) -> None:
+    def _copy_to_devices(self) -> None:
         pack = self._route.pack_factors
         packed = {spec: pack(factors, self._spans[spec], segment_ends(spec)) for spec, factors in self._on_host.items()}
         adapters = Adapters.of(self._config, packed)
         # Copied, since a CPU may go on reading the array that it is given. The method, unlike np.copy, gives C order.
-        whole = self._placement.assemble(
+        on_whole_mesh = self._placement.assemble(
             jax.device_put(jax.tree.map(np.ndarray.copy, adapters), device) for device in self._placement.local_shards()
         )
         replicas: dict[Mesh | None, Adapters] = {
-            mesh: on_replica(whole, mesh) for mesh in self._placement.replica_meshes()
+            mesh: on_replica(on_whole_mesh, mesh) for mesh in self._placement.replica_meshes()
         }
-        self._on_devices = {self._placement.mesh: whole, **replicas}
+        self._on_devices = {self._placement.mesh: on_whole_mesh, **replicas}

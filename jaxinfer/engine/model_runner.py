@@ -46,7 +46,7 @@ class DecodeRun(NamedTuple):
     work: Decode
     key: ProgramKey
     batch: Batch
-    done: Future[tuple[RunOutput, float]]  # and the seconds that it took
+    done: Future[tuple[RunOutput, float]]  # the output, and the seconds that the run took
 
 
 class ModelRunner:
@@ -85,7 +85,7 @@ class ModelRunner:
         self._worker = ThreadPoolExecutor(1, "jaxinfer-device")
         self._last_queued: Future[Any] | None = None
         self._device_state: DeviceState | None = self._allocate()
-        # Programs are compiled from these, as the arrays themselves may be donated or replaced meanwhile.
+        # Programs are compiled from shapes, as the arrays themselves may be donated or replaced meanwhile.
         self._shapes = jax.tree.map(_shape_of, (model, drafter, self._device_state))
 
     @property
@@ -101,7 +101,7 @@ class ModelRunner:
         return self._device_state
 
     def prefill(self, work: Prefill | Mixed) -> list[RowResult]:
-        """Returns a result for each of the work's requests, and changes none of them."""
+        """Runs a prefill or mixed pass. Returns a result for each of the work's requests, and changes no request."""
         chunk = next((size for size in self.chunks if size >= work.tokens), self.chunks[-1])
         if isinstance(work, Prefill):
             key = self.programs.choose(self._key_for("prefill", work.requests, 1, chunk))
@@ -113,8 +113,8 @@ class ModelRunner:
         return results + self._unpack(work.decoding, decoding, is_decoding=True)
 
     def decode_key(self, work: Decode, rows: int, nodes: int) -> ProgramKey:
-        """The program that will run this work. It may have more rows, and then other trees, than are asked for."""
-        if work.is_constrained:  # "propose" is compiled before "verify", so it is ready too
+        """Chooses the program for this work. It may have more than `rows` rows, and then another tree size too."""
+        if work.is_constrained:  # "propose" is compiled first, so it is ready whenever "verify" is
             return self.programs.choose(self._key_for("verify", work.requests, rows, nodes))
         key = self._key_for("decode", work.requests, rows, nodes)
         if self.model.route.traits.branches_wait_for_host:
@@ -122,7 +122,7 @@ class ModelRunner:
         return self.programs.choose(key)
 
     def decode(self, work: Decode, key: ProgramKey, costs: Costs) -> DecodeRun:
-        """Runs the loop, or one step if a request has a grammar. `results` reads what came of it."""
+        """Runs the decoding loop, or one step if a request has a grammar. Pass the returned run to `results`."""
         self.programs.get(key)  # compiling is not part of the run's time
         started = time.perf_counter()
         batch = self._inputs.decoding(key, work.requests)
@@ -135,7 +135,10 @@ class ModelRunner:
         return DecodeRun(work, key, batch, done)
 
     def decode_after(self, earlier: DecodeRun, work: Decode, key: ProgramKey, costs: Costs) -> DecodeRun | None:
-        """Queues a run that takes its rows from an earlier run, on the device. None if it needs another batch shape."""
+        """Queues a run that takes its rows from an earlier run, on the device.
+
+        Returns None if the new run needs another batch shape.
+        """
         if key._replace(tokens=0) != earlier.key._replace(tokens=0):
             return None
         self.programs.get(key)
@@ -190,8 +193,8 @@ class ModelRunner:
 
     def _allocate(self) -> DeviceState:
         state = new_device_state(type(self.drafter), self.model, self.drafter, self.pages, self.slots)
-        # A program's results are committed to their device. Were these not, each copy would be compiled twice.
-        return jax.tree.map(_committed, state)
+        # A program's results are committed to their device. Uncommitted pools would compile each copy program twice.
+        return jax.tree.map(_commit_to_device, state)
 
     def _key_for(self, kind: ProgramKind, requests: Sequence[Request], rows: int, tokens: int) -> ProgramKey:
         width = widths_up_to(max(map(run_limit, requests)), self.context_length)[-1]
@@ -212,7 +215,7 @@ class ModelRunner:
         return *inputs, proposed, fit_trees([], inputs[-1], proposed, self._mask_words, len(self.drafter.sources))
 
     def _run(self, key: ProgramKey, state: DeviceState, *inputs: Any) -> list[Any]:
-        """The state is donated. Returns the program's other results."""
+        """Runs a program, donating `state` and keeping the new state. Returns the program's other results."""
         self._device_state, *results = self.programs.get(key)(self.model, self.drafter, state, *inputs)
         return results
 
@@ -221,8 +224,8 @@ class ModelRunner:
         # A drafter that reads the target's hidden states cannot go on from tokens that the target has yet to see.
         forced = self._inputs.forced(key, requests, most=0 if self.drafter.taps else key.tokens)
         output, proposed = self._run(key._replace(kind="propose"), self.device_state, batch, costs, forced)
-        fitted = fit_trees(requests, forced, proposed, self._mask_words, len(self.drafter.sources))
-        [output] = self._run(key, self.device_state, batch.after(output), costs, forced, proposed, fitted)
+        fitted_tree = fit_trees(requests, forced, proposed, self._mask_words, len(self.drafter.sources))
+        [output] = self._run(key, self.device_state, batch.after(output), costs, forced, proposed, fitted_tree)
         return output
 
     def _unpack(self, requests: Sequence[Request], output: RunOutput, *, is_decoding: bool) -> list[RowResult]:
@@ -232,7 +235,7 @@ class ModelRunner:
         return results
 
 
-def _committed(array: jax.Array) -> jax.Array:
+def _commit_to_device(array: jax.Array) -> jax.Array:
     return array if array.committed else jax.device_put(array, array.sharding, may_alias=True)
 
 

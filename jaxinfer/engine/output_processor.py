@@ -51,7 +51,7 @@ class OutputProcessor:
         self._tokenizer = tokenizer
         self._on_output = on_output
         self._text = _output_text(request, tokenizer)
-        # The stop reason of each. A stop string that spells a special token never shows in the text.
+        # Maps each stop token to its stop reason. A stop string that spells a special token never shows in the text.
         self._stop_tokens: dict[int | None, str | int] = {token: token for token in request.params.stop_token_ids or ()}
         self._stop_tokens |= {tokenizer.special_id(stop): stop for stop in request.params.stop or ()}
         self._stop_reason: str | int | None = None
@@ -82,7 +82,7 @@ class OutputProcessor:
                 self._report(stopped=stopped)
 
     def resume(self) -> None:
-        """Goes on once the request's `next_constraint` is computed."""
+        """Reports the tokens that `process` held back, once the request's `next_constraint` is computed."""
         with self._failing_if_interrupted():
             self._request.next_constraint = None
             self._report(stopped=self._advance_constraint(self._request.tokens[-1], may_wait=False))
@@ -119,43 +119,48 @@ class OutputProcessor:
         return is_end_token or stops.found is not None
 
     def _advance_constraint(self, token: int, *, may_wait: bool) -> bool:
-        """Returns whether the grammar is complete. It then allows only an end token, which is not worth a step."""
+        """Advances the request's constraint past `token`, and returns whether the grammar is complete.
+
+        A complete grammar allows only an end token, which is not worth a step. If `may_wait` and the next mask is late,
+        its future is left in `request.next_constraint`, and the result is False.
+        """
         request = self._request
         if request.constraint is None:
             return False
-        following = request.constraint.start_after(token, time.monotonic() + MASK_PATIENCE_S)
-        if may_wait and not following.done():
-            request.next_constraint = following
+        future = request.constraint.start_after(token, time.monotonic() + MASK_PATIENCE_S)
+        if may_wait and not future.done():
+            request.next_constraint = future
             return False
-        request.constraint = following.result()
+        request.constraint = future.result()
         return request.constraint.is_complete
 
     def _report(self, *, stopped: bool) -> None:
         request = self._request
-        new = self._unreported
+        tokens = self._unreported
         self._unreported = []
         has_ended = stopped or len(request.tokens) == request.limit
         if has_ended:
             text, events = self._text.finish()
-            new[-1] = new[-1]._replace(text=new[-1].text + text, events=[*new[-1].events, *events])
-        self._output += new
+            tokens[-1] = tokens[-1]._replace(text=tokens[-1].text + text, events=[*tokens[-1].events, *events])
+        self._output += tokens
         if has_ended:
             completion = self._completion("stop" if stopped or self._text.stops.found else "length")
             fault = self._fault_in(completion)
-            self._emit(new, GenerationError(fault) if fault else completion)
+            self._emit(tokens, GenerationError(fault) if fault else completion)
         elif request.constraint and request.constraint.error:
             cause = f"the constraint cannot be met at position {len(request.tokens)}: {request.constraint.error}"
-            self._emit(new, GenerationError(cause))
+            self._emit(tokens, GenerationError(cause))
         elif self._status == Status.BROKEN and request.params.logits_processors:
             cause = f"the logits at position {len(request.tokens)} hold NaN or +inf, or allow no token"
-            self._emit(new, GenerationError(f"{cause}; check the logits processors"))
+            self._emit(tokens, GenerationError(f"{cause}; check the logits processors"))
         elif self._status == Status.BROKEN:
             cause = f"the model's logits are NaN or infinite at position {len(request.tokens)}"
-            self._emit(new, GenerationError(f"{cause}; its weights may be damaged, or need --dtype float32"))
-        elif new:
-            self._emit(new)
+            self._emit(tokens, GenerationError(f"{cause}; its weights may be damaged, or need --dtype float32"))
+        elif tokens:
+            self._emit(tokens)
 
     def _fault_in(self, completion: Completion) -> str | None:
+        """Returns why a finished output fails its constraint's final check, or None if it passes."""
         request = self._request
         if request.constraint is None:
             return None

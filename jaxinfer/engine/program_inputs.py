@@ -36,12 +36,12 @@ class ProgramInputs:
         self._kept: dict[bool, _KeptTokens] = {}  # by whether the rows were decoding
 
     def prefill(self, key: ProgramKey, work: Prefill) -> Batch:
-        return self._prompts(key, dict.fromkeys(work.requests, 0 if work.draft_only else work.tokens), rows=1)
+        return self._pack_prompts(key, dict.fromkeys(work.requests, 0 if work.draft_only else work.tokens), rows=1)
 
     def mixed(self, key: ProgramKey, work: Mixed) -> tuple[Batch, Batch]:
-        prompts = self._prompts(key, work.prompts, MAX_PROMPTS_PER_PASS)
+        prompts = self._pack_prompts(key, work.prompts, MAX_PROMPTS_PER_PASS)
         decoding = self._pack(key, work.decoding, BatchShape(key.rows, key.width, window=1), is_decoding=True)
-        return prompts, decoding._replace(adapters=None)  # the prompts' batch has them
+        return prompts, decoding._replace(adapters=None)  # the prompts' batch carries the adapters
 
     def decoding(self, key: ProgramKey, requests: Sequence[Request]) -> Batch:
         return self._pack(key, requests, BatchShape(key.rows, key.width, MAX_TOKENS_PER_RUN), is_decoding=True)
@@ -50,14 +50,17 @@ class ProgramInputs:
         return forced_tokens(requests, key.rows, key.tokens, self._mask_words, most)
 
     def blank(self, key: ProgramKey) -> tuple[Any, ...]:
-        """Inputs that hold only padding. For "verify", those of "propose", which come before its other inputs."""
+        """Returns a program's inputs, filled with padding alone.
+
+        For "verify", returns only the leading inputs, which are the same as the inputs of "propose".
+        """
         if key.kind == "prefill":
             return (self.prefill(key, Prefill([], 0)),)
         if key.kind == "mixed":
             return self.mixed(key, Mixed({}, []))
         seconds = np.ones(key.rows * key.tokens + 1, np.float32)
-        last = np.int32(0) if key.kind == "decode" else self.forced(key, [], most=0)
-        return self.decoding(key, []), Costs(seconds, seconds), last
+        steps_or_forced = np.int32(0) if key.kind == "decode" else self.forced(key, [], most=0)
+        return self.decoding(key, []), Costs(seconds, seconds), steps_or_forced
 
     def keep_tokens(self, requests: Sequence[Request], lengths: list[int], tokens: Array, *, is_decoding: bool) -> None:
         """Notes a run's token buffer. While the batch stays the same, no history is sent to the device again."""
@@ -66,8 +69,8 @@ class ProgramInputs:
     def forget_tokens(self) -> None:
         self._kept = {}
 
-    def _prompts(self, key: ProgramKey, counts: Mapping[Request, int], rows: int) -> Batch:
-        """Each row pauses after its count of tokens, as it has no pages for more."""
+    def _pack_prompts(self, key: ProgramKey, counts: Mapping[Request, int], rows: int) -> Batch:
+        """Packs prompts for prefill. Each row pauses after its count of tokens, as it has no pages for more."""
         requests = list(counts)
         batch = self._pack(key, requests, BatchShape(rows, key.width, key.tokens), is_decoding=False)
         pauses = batch.cached + np.pad(np.array(list(counts.values()), np.int32), (0, rows - len(counts)))
@@ -80,7 +83,10 @@ class ProgramInputs:
         return batch._replace(adapters=self._loras.adapters_on(self._mesh)) if key.has_adapters else batch
 
     def _tokens_on_device(self, requests: Sequence[Request], shape: BatchShape, is_decoding: bool) -> Array | None:
-        """A request's tokens are only ever appended to, so equal lengths mean equal tokens."""
+        """Returns the token buffer that the last run left on the device, if it holds just these requests' tokens.
+
+        A request's tokens are only ever appended to, so equal lengths mean equal tokens.
+        """
         kept = self._kept.get(is_decoding)
         if not requests or kept is None or kept.tokens.shape != (shape.rows, shape.width):
             return None

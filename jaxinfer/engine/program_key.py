@@ -10,10 +10,10 @@ ProgramKind = Literal["prefill", "mixed", "decode", "propose", "verify"]
 
 
 class ProgramKey(NamedTuple):
-    """Everything that makes another compiled program for one model and drafter. A new field multiplies their number."""
+    """Identifies a compiled program for one model and drafter. A new field multiplies the number of programs."""
 
     kind: ProgramKind
-    rows: int  # of a mixed pass, those that are decoding
+    rows: int  # in a mixed pass, only the rows that are decoding
     width: int  # of the token buffer
     tokens: int  # in the pass for "prefill" and "mixed", and otherwise in each row's tree
     plan: RunPlan | None = None
@@ -33,12 +33,12 @@ class ProgramKey(NamedTuple):
     def covers(self, other: "ProgramKey") -> bool:
         """Whether this program can do the other's work, with more padding. A batch's shape changes no token."""
         if self.kind in ("prefill", "mixed"):
-            has_room = self.tokens >= other.tokens
+            has_enough_tokens = self.tokens >= other.tokens
         else:  # any tree will do, as it only decides how many tokens a step yields
-            has_room = self.tokens > 1 or other.tokens == 1
+            has_enough_tokens = self.tokens > 1 or other.tokens == 1
         return (
             (self.kind, self.processors) == (other.kind, other.processors)
-            and has_room
+            and has_enough_tokens
             and self.rows >= other.rows
             and self.width >= other.width
             and self.plan in (None, other.plan)

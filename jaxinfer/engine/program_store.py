@@ -12,7 +12,7 @@ class ProgramStore:
     def __init__(self, compile_program: Callable[[ProgramKey], Any]) -> None:
         self._compile = compile_program
         self._ready: dict[ProgramKey, Any] = {}
-        # If it is set, it must have that program compiled by another thread. A larger program serves until then.
+        # If set, this callback must have another thread compile the given program. A larger program serves meanwhile.
         self.compile_later: Callable[[ProgramKey], None] | None = None
 
     @property
@@ -31,12 +31,12 @@ class ProgramStore:
             return wanted
         if self.compile_later and (covering := [key for key in self.ready if key.covers(wanted)]):
             self.compile_later(wanted)
-            return min(covering, key=_padding)
+            return min(covering, key=_padding_sort_key)
         # A warm-up leaves a program without a plan, for the settings that it did not expect.
-        branching = wanted._replace(plan=None)
-        return branching if branching in self._ready else wanted
+        without_plan = wanted._replace(plan=None)
+        return without_plan if without_plan in self._ready else wanted
 
 
-def _padding(key: ProgramKey) -> tuple[int, ...]:
-    """Orders programs by what they waste, the most important first."""
+def _padding_sort_key(key: ProgramKey) -> tuple[int, ...]:
+    """A sort key that orders programs by the padding that they waste, the costliest dimension first."""
     return key.rows, key.tokens, key.has_adapters, key.width, key.plan is None

@@ -29,7 +29,7 @@ T = TypeVar("T")
 class DeviceState(NamedTuple):
     """The KV cache's pools and the drafter's shared state, which stay on the device and are donated to each run."""
 
-    pools: list[Any]  # the target's, then a draft model's
+    pools: list[Any]  # the target's pools, then a draft model's
     draft: Any  # `DraftState.shared`
 
 
@@ -37,10 +37,10 @@ class DeviceState(NamedTuple):
 @functools.partial(jax.jit, static_argnames=["kind", "pages", "slots"])
 def new_device_state(kind: type[Drafter], model: Model, drafter: Drafter, pages: int, slots: int) -> DeviceState:
     def allocate(model: Model, drafter: Drafter) -> DeviceState:
-        pools = [cached.cache_layout.allocate(cached.route, pages, slots) for cached in models_of(model, drafter)]
+        pools = [owner.cache_layout.allocate(owner.route, pages, slots) for owner in models_of(model, drafter)]
         return DeviceState(pools, kind.new_shared(drafter, model))
 
-    return model.on_each_device(allocate, REPLICATED, outputs=_specs(model, drafter))(drafter)
+    return model.on_each_device(allocate, REPLICATED, outputs=_partition_specs(model, drafter))(drafter)
 
 
 def jitted_program(key: ProgramKey, model: Model, drafter: Drafter) -> tuple[Any, dict[str, int]]:
@@ -67,9 +67,9 @@ def mixed_program(
     model: Model, drafter: Drafter, device_state: DeviceState, prompts: Batch, decoding: Batch, chunk: int
 ) -> tuple[DeviceState, RunOutput, RunOutput]:
     def work(model: Model, drafter: Drafter, state: loop.LoopState, decoding: Batch, masks: Array) -> Any:
-        others = _loop_state(model, drafter, _device_state(state), decoding, window=1)
-        state, others = mixed_pass(model, drafter, state, others, chunk, masks)
-        return state, _output(others, decoding)
+        decoding_state = _loop_state(model, drafter, _device_state(state), decoding, window=1)
+        state, decoding_state = mixed_pass(model, drafter, state, decoding_state, chunk, masks)
+        return state, _output(decoding_state, decoding)
 
     return _run(work, model, drafter, device_state, prompts, decoding, prompts.first_masks, window=chunk)
 
@@ -110,7 +110,7 @@ def _run(
     *rest: Any,
     window: int = MAX_TOKENS_PER_RUN,
 ) -> tuple[DeviceState, RunOutput, T]:
-    """Calls `work(model, drafter, state, *rest)` on each device, which returns the state and any other result."""
+    """Calls `work(model, drafter, state, *rest)` on each device. `work` returns the new state and one other result."""
 
     def program(
         model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, rest: Any
@@ -120,31 +120,36 @@ def _run(
         state, result = work(model, drafter, _loop_state(model, drafter, device_state, batch, window), *rest)
         return _device_state(state), _output(state, batch), result
 
-    state_specs = _specs(model, drafter)
+    state_specs = _partition_specs(model, drafter)
     outputs = state_specs, REPLICATED, REPLICATED
     mapped = model.on_each_device(program, REPLICATED, state_specs, REPLICATED, REPLICATED, outputs=outputs)
     return mapped(drafter, device_state, batch, rest)
 
 
 def _loop_state(model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, window: int) -> loop.LoopState:
-    """A row gains at most `window` tokens. One that an earlier run left at its pages' end goes on if it has more."""
+    """Builds the loop's state from a batch and the device's state. A row may gain at most `window` tokens.
+
+    A row that an earlier run stopped at the end of its pages runs again if it now has more pages.
+    """
     given = batch.sequences
     rows = len(given.tokens)
     limits = jnp.minimum(given.limits, given.lengths + window)
-    goes_on = (given.status == Status.AT_LIMIT.value) & (given.lengths < limits)
+    resumes = (given.status == Status.AT_LIMIT.value) & (given.lengths < limits)
     top_shape = rows, window, TopLogprobs.count(model.config.vocab_size)
     sequences = given._replace(
         logprobs=jnp.zeros(given.tokens.shape, jnp.float32),
         sources=jnp.zeros(given.tokens.shape, jnp.int8),
         limits=limits,
-        status=jnp.where(goes_on, Status.RUNNING.value, given.status),
+        status=jnp.where(resumes, Status.RUNNING.value, given.status),
         steps=jnp.zeros(rows, jnp.int32),
         top_logprobs=TopLogprobs(jnp.zeros(top_shape, jnp.int32), jnp.zeros(top_shape, jnp.float32)),
     )
-    places = (batch.sequences.page_table, batch.slots)
-    small = drafter.small_model()
-    cache = Cache(model.cache_layout, device_state.pools[0], *places, batch.cached)
-    draft_cache = Cache(small.cache_layout, device_state.pools[1], *places, batch.draft_cached) if small else None
+    tables = (batch.sequences.page_table, batch.slots)
+    draft_model = drafter.small_model()
+    cache = Cache(model.cache_layout, device_state.pools[0], *tables, batch.cached)
+    draft_cache = (
+        Cache(draft_model.cache_layout, device_state.pools[1], *tables, batch.draft_cached) if draft_model else None
+    )
     draft = DraftState(device_state.draft, batch.row_state.draft, cache=draft_cache)
     return loop.LoopState(sequences, cache, draft, batch.row_state.stats)
 
@@ -176,8 +181,8 @@ def _output(state: loop.LoopState, batch: Batch) -> RunOutput:
     )
 
 
-def _specs(model: Model, drafter: Drafter) -> DeviceState:
-    return DeviceState([cached.placement.sharded for cached in models_of(model, drafter)], REPLICATED)
+def _partition_specs(model: Model, drafter: Drafter) -> DeviceState:
+    return DeviceState([owner.placement.sharded for owner in models_of(model, drafter)], REPLICATED)
 
 
 class CacheSpec(NamedTuple):

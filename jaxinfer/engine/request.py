@@ -29,7 +29,7 @@ class Token(NamedTuple):
     logprob: float
     source: str  # what guessed it: one of `Drafter.sources`, or "target"
     top_logprobs: dict[int, float]  # the likeliest ids at its position
-    text: str = ""  # what it added to the output, which is empty while a character or a stop string is incomplete
+    text: str = ""  # the text that the token added, which is empty while a character or a stop string is incomplete
     events: Sequence[Event] = ()  # of a reply: what the parser learned from it
     weights_version: int = 0
 
@@ -47,14 +47,14 @@ class RequestBlocks:
 
     pages: list[int] = field(default_factory=list)
     cached: int = 0  # tokens in those pages
-    draft_cached: int | None = None  # the same for a draft model, which may lag
+    draft_cached: int | None = None  # the same count for a draft model, which may lag
     published: int = 0  # pages that are in the prefix cache, and never written again
     since_ns: int = field(default_factory=time.time_ns)
     # For `HybridCacheManager`.
     slot: int = 0
     pause: int | None = None  # where prefill stops next, to save a state checkpoint
     last_pause: int = 0
-    fork: int = 0  # where its tokens part from all that are cached
+    fork: int = 0  # the length of the longest prefix whose pages were found in the cache
     interim_checkpoints: list[Key] = field(default_factory=list)
 
 
@@ -76,7 +76,7 @@ class Request:
         self.end_tokens = end_tokens
         self.reply = reply  # to a conversation; otherwise the output continues the prompt's text
         self.constraint = constraint  # on the token after `tokens`
-        self.next_constraint: Future[Constraint] | None = None  # while another thread computes it, the request waits
+        self.next_constraint: Future[Constraint] | None = None  # the request waits while another thread computes this
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         self.lora = lora
         self.in_group = in_group
@@ -84,24 +84,24 @@ class Request:
         self.prompt_length = len(prompt)
         self.limit = min(len(prompt) + params.max_tokens, context_length)
         self.unscored = 1  # the prompt's first tokens, which `params.prompt_logprobs` leaves out
-        self.scored: list[Token] = []  # the rest of the prompt
+        self.scored: list[Token] = []  # the prompt's later tokens, as far as they are scored
         self.arrived_at = time.perf_counter()
         self.is_finished = False
 
         self.row_state = RowState(None, SpeculationStats.new_row())
         self.blocks = RequestBlocks()
         self.keys: list[Key] = []  # the prefix hash of each full page
-        self.cached_tokens = 0  # of the prompt, that the prefix cache supplied
+        self.cached_tokens = 0  # how many prompt tokens the prefix cache supplied
         self.most_cached = 0  # so that reusing its own pages after a preemption does not count as a hit
 
     @property
     def scope(self) -> bytes:
-        """Of its cached pages, which serve only the same `cache_salt` and the same adapter's weights."""
+        """The namespace of the request's cached pages. Sharing needs the same `cache_salt` and adapter weights."""
         return scope_of(self.params.cache_salt, self.lora.digest if self.lora else b"")
 
     @cached_property
     def settings(self) -> RequestSettings:
-        """Its row of the settings that the loop reads. A new per-request setting is one more field here."""
+        """The request's row of the settings that the loop reads. A new per-request setting is one more field here."""
         params = self.params
         bias = self.params.logit_bias or {}
 
@@ -144,7 +144,7 @@ class Request:
 
     @property
     def uncached(self) -> int:
-        """The tokens that prefill has yet to compute. Once there is output, the last one is left to decoding."""
+        """How many tokens prefill has yet to compute. Once there is output, the last token is left to decoding."""
         return len(self.tokens) - bool(self.generated) - self.blocks.cached
 
     @property
@@ -157,5 +157,5 @@ class Request:
 
     @property
     def reusable(self) -> int:
-        """The tokens that the prefix cache may supply: those whose logits are not needed."""
+        """How many leading tokens the prefix cache may supply: the tokens whose logits are not needed."""
         return (self.next_to_score if self.is_scoring else len(self.tokens)) - 1

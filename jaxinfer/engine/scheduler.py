@@ -42,7 +42,7 @@ class Scheduler:
 
     @property
     def requests(self) -> list[Request]:
-        """In the same order on every host."""
+        """The running, waiting and paused requests, in the same order on every host."""
         return [*self.running, *list(self.waiting), *self.paused]
 
     @property
@@ -74,21 +74,21 @@ class Scheduler:
             return Prefill(finished[:1], self.cache.draft_lag(finished[0]), draft_only=True)
         if not prefilling:
             return None
-        # Every other chunk goes to the prompt that is nearest its end, so a long one holds up no short one.
+        # Every other chunk goes to the prompt that is nearest its end, so a long prompt holds up no short prompt.
         self._prefills += 1
         request = min(prefilling, key=lambda request: request.uncached) if self._prefills % 2 else prefilling[0]
         return self._schedule_prefill(request, decoding)
 
     def schedule_ahead(self, work: Decode) -> Decode | None:
-        """The run that can follow this one before its results are known, if no other work would be kept waiting."""
+        """Returns the run that can follow `work` before its results are known. None if other work would then wait."""
         requests = work.requests
-        has_room = len(self.running) < self.max_batch
-        is_steady = requests == self.running and not (self.waiting and has_room)
+        has_free_row = len(self.running) < self.max_batch
+        is_steady = requests == self.running and not (self.waiting and has_free_row)
         if not is_steady or work.is_constrained or any(request.is_finished for request in requests):
             return None
-        expected = _expected_tokens(work.steps) + _expected_tokens(self._steps_per_run)
+        expected_tokens = _expected_tokens(work.steps) + _expected_tokens(self._steps_per_run)
         for request in requests:
-            tokens = min(request.blocks.cached + expected, request.limit - 1)
+            tokens = min(request.blocks.cached + expected_tokens, request.limit - 1)
             if not self.cache.resize(request, max(tokens, len(request.blocks.pages) * PAGE_SIZE)):
                 return None
         return Decode(requests, self._steps_per_run)
@@ -99,8 +99,8 @@ class Scheduler:
         If it `is_followed` by a run that is under way, the requests keep their spare pages for that.
         """
         if isinstance(work, Decode):
-            affordable = math.ceil(work.steps * SECONDS_PER_RUN / seconds)
-            self._steps_per_run = min(affordable, 2 * work.steps, MAX_STEPS_PER_RUN)
+            affordable_steps = math.ceil(work.steps * SECONDS_PER_RUN / seconds)
+            self._steps_per_run = min(affordable_steps, 2 * work.steps, MAX_STEPS_PER_RUN)
         elif (isinstance(work, Mixed) or not work.draft_only) and work.tokens >= self._chunk_sizes[0]:
             self._tokens_per_chunk = work.tokens * _SECONDS_PER_CHUNK / seconds
         for request in [request for request in work.requests if request in self.running]:
@@ -123,7 +123,7 @@ class Scheduler:
             self.paused.remove(request)
 
     def preempt(self, request: Request) -> None:
-        """Frees its pages, and puts it first in the queue."""
+        """Frees the request's pages, and puts the request first in the queue."""
         self.remove(request)
         self._requeue(request)
 
@@ -146,36 +146,40 @@ class Scheduler:
             self.cache.admit(self.running[-1])
 
     def _schedule_prefill(self, request: Request, decoding: list[Request]) -> Prefill | Mixed | None:
-        short = [size for size in self._chunk_sizes if size <= self._tokens_per_chunk] or self._chunk_sizes[:1]
-        room = (short if decoding else self._chunk_sizes)[-1]
-        # Decoding requests take up to half of a pass. A grammar needs the host in each step, so it stays out.
-        riders = [request for request in decoding if self._mixes and not request.constraint][: room // 2]
-        room -= pages_for(len(riders)) * PAGE_SIZE
-        tokens = self._next_tokens(request, room)
+        short_chunks = [size for size in self._chunk_sizes if size <= self._tokens_per_chunk] or self._chunk_sizes[:1]
+        token_budget = (short_chunks if decoding else self._chunk_sizes)[-1]
+        # Decoding requests take up to half of a pass. A request with a grammar needs the host, so it stays out.
+        piggybacked = [request for request in decoding if self._mixes and not request.constraint][: token_budget // 2]
+        token_budget -= pages_for(len(piggybacked)) * PAGE_SIZE
+        tokens = self._skip_cached_and_size_chunk(request, token_budget)
         if not tokens or not self._allocate(request, request.blocks.cached + tokens):
             return None
-        riders = [
-            request for request in riders if request in self.running and self.cache.resize(request, len(request.tokens))
+        piggybacked = [
+            request
+            for request in piggybacked
+            if request in self.running and self.cache.resize(request, len(request.tokens))
         ]
-        work = Mixed(self._with_others({request: tokens}, room) if self._mixes else {request: tokens}, riders)
+        work = Mixed(
+            self._add_other_prompts({request: tokens}, token_budget) if self._mixes else {request: tokens}, piggybacked
+        )
         return work if len(work.requests) > 1 else Prefill([request], tokens)
 
-    def _next_tokens(self, request: Request, room: int) -> int:
+    def _skip_cached_and_size_chunk(self, request: Request, room: int) -> int:
         """Skips the cached prefix, and returns how many prompt tokens to prefill; 0 if this step read from disk."""
         if self.cache.reuse_prefix(request):
             return 0
         return min(request.uncached, room, (request.blocks.pause or len(request.tokens)) - request.blocks.cached)
 
-    def _with_others(self, prompts: dict[Request, int], room: int) -> dict[Request, int]:
-        """Fills the pass with other prompts, the nearest to their ends first. They preempt nobody."""
-        others = (
+    def _add_other_prompts(self, prompts: dict[Request, int], room: int) -> dict[Request, int]:
+        """Fills the pass's `room` tokens with other prompts, those nearest their ends first. Preempts no request."""
+        other_prompts = (
             request for request in self.running if request.can_run and request.uncached and request not in prompts
         )
-        for request in sorted(others, key=lambda request: request.uncached):
-            if not (left := room - sum(prompts.values())) or len(prompts) == MAX_PROMPTS_PER_PASS:
+        for request in sorted(other_prompts, key=lambda request: request.uncached):
+            if not (tokens_left := room - sum(prompts.values())) or len(prompts) == MAX_PROMPTS_PER_PASS:
                 break
-            count = self._next_tokens(request, left)
-            if count < request.uncached:  # it can skip cached pages only from the start of one
+            count = self._skip_cached_and_size_chunk(request, tokens_left)
+            if count < request.uncached:  # stop at a page boundary, as cached pages can be skipped only from there
                 count = max(count - (request.blocks.cached + count) % PAGE_SIZE, 0)
             is_repeat = any(self.cache.will_supply(prompt, request) for prompt in prompts)
             if count and not is_repeat:
@@ -189,15 +193,14 @@ class Scheduler:
         requests = [
             request for request in requests if request in self.running and self._allocate(request, len(request.tokens))
         ]
-        steps = (
-            1 if any(request.constraint for request in requests) else self._steps_per_run
-        )  # a grammar needs the host
+        # A grammar needs the host in each step.
+        steps = 1 if any(request.constraint for request in requests) else self._steps_per_run
         for request in requests:
             self.cache.resize(request, min(request.blocks.cached + _expected_tokens(steps), request.limit - 1))
         return Decode(requests, steps) if requests else None
 
     def _allocate(self, request: Request, tokens: int) -> bool:
-        """Preempts the newest requests until this one has pages for those tokens. False if it is preempted too."""
+        """Preempts the newest requests until `request` has pages for `tokens`. False if `request` is preempted too."""
         while not self.cache.resize(request, tokens):
             self.preempt(newest := self.running[-1])
             self.preemptions += not newest.is_finished

@@ -45,24 +45,27 @@ def seconds_of(run: Callable[[], object]) -> float:
 
 def measured_costs(target: Model, small: Model | None, batch: int, timer: Timer = seconds_of) -> Costs:
     """The costs of a step for a batch of that many rows, padding included."""
-    room = tree_nodes(batch, target.route.traits.fewest_tree_nodes)
-    nodes = np.arange(batch * room + 1)
+    nodes_per_row = tree_nodes(batch, target.route.traits.fewest_tree_nodes)
+    nodes = np.arange(batch * nodes_per_row + 1)
 
     def curve(model: Model, room: int) -> np.ndarray:
-        return _curve(_cached_times(model, batch, room, timer), nodes, convex=model.config.experts is None)
+        return _fit_curve(_cached_times(model, batch, room, timer), nodes, convex=model.config.experts is None)
 
-    verify = curve(target, room)
-    draft = curve(small, draft_pass_nodes(room)) if small else np.zeros_like(verify)
+    verify = curve(target, nodes_per_row)
+    draft = curve(small, draft_pass_nodes(nodes_per_row)) if small else np.zeros_like(verify)
     return Costs(verify, draft)
 
 
 def measured_plain_step(target: Model, batch: int, timer: Timer = seconds_of) -> float:
-    """Seconds, in a program whose trees have room for the root alone."""
+    """The seconds of one step without drafting, in a program whose trees hold only the root."""
     return max(_cached_times(target, batch, 1, timer).values())
 
 
 def time_passes(model: Model, batch: int, nodes: int, timer: Timer = seconds_of) -> dict[int, float]:
-    """Median seconds of a [batch, nodes] pass, by its live nodes. Sizes take turns, in case the machine drifts."""
+    """Returns the median seconds of a [batch, nodes] pass, for each of several counts of live nodes.
+
+    The counts are timed in turn, round after round, in case the machine's speed drifts.
+    """
     sizes = sorted({size for size in _LIVE_NODES if batch // 2 <= size < batch * nodes} | {batch * nodes})
     cache = _full_cache(model, batch)
     order = np.arange(batch * nodes).reshape(nodes, batch).T  # the rows fill evenly
@@ -80,7 +83,7 @@ def time_passes(model: Model, batch: int, nodes: int, timer: Timer = seconds_of)
 @functools.partial(jax.jit, static_argnames="batch")
 def _full_cache(model: Model, batch: int) -> Cache:
     def make(model: Model) -> Cache:
-        """All rows read the same pages and the same slot."""
+        """Makes a cache of `_CONTEXT` tokens, in which all rows read the same pages and the same slot."""
         cache = model.empty_cache(1, _CONTEXT)
         table, slots, lengths = (x.repeat(batch, axis=0) for x in (cache.page_table, cache.slots, cache.lengths))
         return replace(cache, page_table=table, slots=slots, lengths=lengths + _CONTEXT)
@@ -99,8 +102,11 @@ def _one_pass(model: Model, cache: Cache, live: Array) -> Array:
     return model.on_each_device(run, model.placement.sharded, REPLICATED)(cache, live)
 
 
-def _curve(seconds: dict[int, float], nodes: np.ndarray, *, convex: bool = True) -> np.ndarray:
-    """A rising curve under the measurements: noise only ever adds time. With experts, it may bend either way."""
+def _fit_curve(seconds: dict[int, float], nodes: np.ndarray, *, convex: bool = True) -> np.ndarray:
+    """Fits a rising curve under the measured `seconds`, as noise only ever adds time, and evaluates it at `nodes`.
+
+    If `convex`, the curve is their lower convex hull. With experts, the true curve may bend either way.
+    """
     sizes = np.array(sorted(seconds))
     times = np.minimum.accumulate([seconds[size] for size in sizes[::-1]])[::-1]
     if not convex:
@@ -117,7 +123,7 @@ def _cached_times(model: Model, batch: int, nodes: int, timer: Timer) -> dict[in
     if model.route.traits.is_interpreted:
         assumed = Costs.assumed(model, None, batch)
         return {size: float(assumed.of_verifying(jnp.int32(size))) for size in (1, batch * nodes)}
-    if model.placement.spans_hosts:  # they must all run the passes, whatever each has on its disk
+    if model.placement.spans_hosts:  # every host must run the passes, whatever it has on its disk
         return time_passes(model, batch, nodes, timer)
     software = _FORMAT_VERSION, __version__, jax.__version__, model.route
     layouts = sorted(kind.layout for kind in formats_in(model.params))

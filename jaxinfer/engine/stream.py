@@ -35,7 +35,7 @@ class Stream(Iterator[str]):
                 self._tokens += tokens
             elif isinstance(self._result, GenerationError):
                 raise self._result
-            elif self._result and not self._request.blocks.pages:  # it holds them until they are in the prefix cache
+            elif self._result and not self._request.blocks.pages:  # pages are held until they are published
                 break
             else:
                 self._engine.step()
@@ -65,7 +65,10 @@ def least_busy(engines: Sequence[Engine]) -> Engine:
 
 
 def complete_all(engines: Sequence[Engine], groups: Sequence[Sequence[Request]]) -> list[Completion]:
-    """Runs each prompt's requests to their ends, on one engine. If some fail, the others finish before it raises."""
+    """Runs every request to its end. Each group, the requests of one prompt, goes to the least busy engine.
+
+    If some requests fail, the other requests finish before this raises `GenerationError`.
+    """
     streams: list[tuple[int, Stream]] = []
     by_engine: dict[Engine, list[Stream]] = {}
     errors: dict[Stream, GenerationError] = {}

@@ -29,7 +29,7 @@ class _Node(NamedTuple):
 
 
 def first_masks(requests: Sequence[Request], rows: int, words: int) -> np.ndarray:
-    """uint32 [rows, 1, words], for the token that follows each prompt."""
+    """Returns the grammar masks, uint32 [rows, 1, words], for the token that follows each prompt."""
     masks = np.full((rows, 1, words), _ALL_ALLOWED)
     for row, request in enumerate(requests):
         if request.constraint:
@@ -38,33 +38,38 @@ def first_masks(requests: Sequence[Request], rows: int, words: int) -> np.ndarra
 
 
 def forced_tokens(requests: Sequence[Request], rows: int, nodes: int, words: int, most: int) -> Forced:
-    """Finds up to `most` for each row."""
+    """Finds the tokens that each row's grammar forces next, up to `most` tokens for each row."""
     zeros = np.zeros((rows, nodes), np.int32), np.zeros(rows, np.int32)
     forced: Any = Forced._make([*zeros, np.full((rows, words), _ALL_ALLOWED), np.ones(rows, bool)])
     for row, request in enumerate(requests):
         if (constraint := request.constraint) is None or not request.params.speculative:
             continue
         chain = list[int]()
-        room = min(nodes, run_limit(request) - len(request.tokens)) - 1
+        free_nodes = min(nodes, run_limit(request) - len(request.tokens)) - 1
         deadline = time.monotonic() + MASK_PATIENCE_S
         while (
             (token := constraint.forced) is not None
             and constraint.goes_on_after(token, deadline)
-            and len(chain) < min(room, most)
+            and len(chain) < min(free_nodes, most)
         ):
             chain.append(token)
             constraint = constraint.after(token)
         forced.tokens[row, : len(chain)] = chain
         forced.counts[row] = len(chain)
         forced.next_masks[row] = constraint.mask
-        forced.wants_guesses[row] = len(chain) < room and (token is None or constraint.goes_on_after(token, deadline))
+        forced.wants_guesses[row] = len(chain) < free_nodes and (
+            token is None or constraint.goes_on_after(token, deadline)
+        )
     return forced
 
 
 def fit_trees(
     requests: Sequence[Request], forced: Forced, proposed: Proposed, words: int, grammar_source: int
 ) -> FittedTree:
-    """`grammar_source` is the index that credits a token to the grammar."""
+    """Rebuilds each row's tree from its forced tokens and the draft tokens that its grammar allows, with masks.
+
+    `grammar_source` is the source index that credits a token to the grammar.
+    """
     drafts, trust = jax.device_get((proposed.draft, proposed.trust))
     rows, nodes = forced.tokens.shape
 
@@ -76,11 +81,11 @@ def fit_trees(
     path_chances = zeros(np.float32)
     sources = zeros(np.int32)
     masks: Any = np.full((rows, nodes, words), _ALL_ALLOWED)
-    places: Any = np.full(drafts.chances.shape, -1, np.int32)
+    fitted_indices: Any = np.full(drafts.chances.shape, -1, np.int32)
     for row, request in enumerate(requests):
         guesses = _Guesses(drafts, row, float(trust[row]), int(forced.counts[row]), grammar_source)
-        grown = itertools.islice(guesses.best_first(request), nodes if request.params.speculative else 1)
-        for index, (node, constraint) in enumerate(grown):
+        best_nodes = itertools.islice(guesses.best_first(request), nodes if request.params.speculative else 1)
+        for index, (node, constraint) in enumerate(best_nodes):
             for column, value in zip(
                 (*tree, chances, path_chances, sources), (*node[:2], True, *node[2:5]), strict=True
             ):
@@ -88,8 +93,8 @@ def fit_trees(
             if constraint:
                 masks[row, index] = constraint.mask
             if node.proposed is not None:
-                places[row, node.proposed] = index
-    return FittedTree(Draft(tree, chances, sources, drafts.seconds), path_chances, masks, places)
+                fitted_indices[row, node.proposed] = index
+    return FittedTree(Draft(tree, chances, sources, drafts.seconds), path_chances, masks, fitted_indices)
 
 
 class _Guesses:
@@ -111,28 +116,28 @@ class _Guesses:
         """Yields the nodes that are worth verifying, likeliest first, each with the constraint that follows it."""
         root = _Node(request.tokens[-1], 0, 1.0, 1.0, 0, None)
         order = itertools.count()
-        waiting = [(-1.0, next(order), root, request.constraint)]
+        heap = [(-1.0, next(order), root, request.constraint)]
         deadline = time.monotonic() + MASK_PATIENCE_S
         for index in itertools.count():
-            if not waiting:
+            if not heap:
                 return
-            *_, node, constraint = heapq.heappop(waiting)
+            *_, node, constraint = heapq.heappop(heap)
             node = node._replace(proposed=0) if index == self._depth else node
             yield node, constraint
             for child in self._children_of(node, index, constraint):
                 if constraint is None or constraint.goes_on_after(child.token, deadline):
-                    after = constraint.after(child.token) if constraint else None
-                    heapq.heappush(waiting, (-child.path_chance, next(order), child, after))
+                    child_constraint = constraint.after(child.token) if constraint else None
+                    heapq.heappush(heap, (-child.path_chance, next(order), child, child_constraint))
 
     def _children_of(self, node: _Node, index: int, constraint: Constraint | None) -> Iterator[_Node]:
-        guessed = self._children.get(node.proposed, [])
+        children = self._children.get(node.proposed, [])
         if constraint and constraint.forced is not None:
-            same = next((guess for guess in guessed if self._tokens[guess] == constraint.forced), None)
-            yield _Node(constraint.forced, index, 1.0, node.path_chance, self._grammar_source, same)
+            matching_guess = next((guess for guess in children if self._tokens[guess] == constraint.forced), None)
+            yield _Node(constraint.forced, index, 1.0, node.path_chance, self._grammar_source, matching_guess)
             return
-        allowed = [guess for guess in guessed if constraint is None or constraint.allows(self._tokens[guess])]
-        # What the drafter expected of forbidden tokens is shared among all the rest.
-        remaining = 1 - sum(self._chances[guess] for guess in guessed if guess not in allowed)
+        allowed = [guess for guess in children if constraint is None or constraint.allows(self._tokens[guess])]
+        # Renormalizes: the probability that the drafter gave to forbidden tokens is shared among all other tokens.
+        remaining = 1 - sum(self._chances[guess] for guess in children if guess not in allowed)
         for guess in allowed:
             chance = self._chances[guess] / max(remaining, self._chances[guess])
             path_chance = node.path_chance * self._trust * chance

@@ -33,7 +33,10 @@ def warm_up(
     any_settings: bool = True,
     report: Report = lambda _: None,
 ) -> None:
-    """Compiles for up to `batch` requests at once, of up to that many tokens. See `programs_for` for the rest."""
+    """Compiles the programs for up to `batch` requests at once, each of up to `tokens` tokens.
+
+    See `programs_for` for `expected` and `any_settings`.
+    """
     if any(map(needs_masks, expected)):
         report("the vocabulary, for grammars")
         engine.inputs.constraints.warm_up()
@@ -49,9 +52,10 @@ def warm_up(
 def programs_for(
     engine: Engine, batch: int, tokens: int, expected: Sequence[SamplingParams], *, any_settings: bool
 ) -> Iterator[ProgramKey]:
-    """Lists the programs that such requests need, in the same order on every host.
+    """Lists the programs for up to `batch` requests of up to `tokens` tokens, in the same order on every host.
 
-    With `any_settings`, that includes programs for sampling settings that are not `expected`, other than grammars.
+    The programs serve the `expected` sampling settings. With `any_settings`, they also serve all other settings, except
+    grammars.
     """
     runner = engine.runner
     batch = min(batch, runner.max_batch)
@@ -88,7 +92,7 @@ class _StoppedError(Exception):
 
 
 class BackgroundWarmUp:
-    """Makes an engine on one host ready after two programs, and compiles the others while it serves.
+    """Makes an engine on one host ready after two programs, and compiles the other programs while it serves.
 
     Those two are the largest prefill and the largest decoding loop, which can do the work of any smaller program.
     A smaller program is compiled once it is wanted, or is likely to be. Steps are timed only while the engine is idle.
@@ -110,7 +114,7 @@ class BackgroundWarmUp:
         ]
 
     def start(self) -> None:
-        """Returns once the engine can serve."""
+        """Compiles the first two programs and starts the background threads. Returns once the engine can serve."""
         engine = self._engine
         runner = engine.runner
         engine.draft_policy.assume_costs_until_measured()
@@ -121,7 +125,7 @@ class BackgroundWarmUp:
         with engine.paused():
             _compile_copies(engine)
 
-        # No ready program covers these, so their work must wait. Compiling in a step would stall every stream.
+        # No ready program covers the `later` keys, so their work waits. Compiling in a step would stall all streams.
         self._awaited = later
         engine.scheduler.awaited_kinds = {key.kind for key in later}
         runner.programs.compile_later = self._compile_next
@@ -130,7 +134,7 @@ class BackgroundWarmUp:
             thread.start()
 
     def stop(self, timeout_s: float | None = None) -> bool:
-        """Returns whether its threads have ended. XLA cannot be interrupted while it compiles."""
+        """Asks the threads to stop, and returns whether they have ended. XLA cannot be interrupted as it compiles."""
         with self._changed:
             self._is_stopping = True
             self._changed.notify()
@@ -150,7 +154,7 @@ class BackgroundWarmUp:
         return keys
 
     def _compile_next(self, key: ProgramKey) -> None:
-        """Puts a program that a request wants before those that are only likely."""
+        """Moves a program that a request needs now to the front of the queue."""
         with self._changed:
             if key in self._queue:
                 self._queue.remove(key)

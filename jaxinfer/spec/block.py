@@ -21,7 +21,7 @@ from jaxinfer.spec.passes import FirstChoices
 from jaxinfer.spec.tree_builder import CandidateSource, PathEnd, TreeBuilder
 
 _OFF_PATH_FACTOR = 0.5  # scales a position's probabilities if the token before was not the block's first choice
-_TOKENS_PER_CORRECTION = 2.0  # a right first guess opens the way for the others
+_TOKENS_PER_CORRECTION = 2.0  # a right first guess lets the later guesses be accepted too
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class _BlockCandidates(CandidateSource):
 
     def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
         rows = jnp.arange(len(path_end.depth))
-        places = self.draft_candidates.tokens.shape[1]
-        index = jnp.minimum(path_end.depth, places - 1)
-        as_expected = (path_end.depth == 0) | (path_end.token == self.draft_candidates.tokens[rows, index - 1, 0])
+        block_length = self.draft_candidates.tokens.shape[1]
+        index = jnp.minimum(path_end.depth, block_length - 1)
+        is_on_path = (path_end.depth == 0) | (path_end.token == self.draft_candidates.tokens[rows, index - 1, 0])
         at_depth = Candidates(*(field[rows, index] for field in self.draft_candidates))
-        at_depth = at_depth.scaled(jnp.where(as_expected, 1, _OFF_PATH_FACTOR) * (path_end.depth < places))
+        at_depth = at_depth.scaled(jnp.where(is_on_path, 1, _OFF_PATH_FACTOR) * (path_end.depth < block_length))
         return blend(at_depth, self.lookup.guess(sequences, path_end))
 
 
@@ -47,14 +47,14 @@ class BlockDrafter(HiddenStateDrafter):
     """A trained drafter that predicts the next few tokens in one pass, merged with lookup."""
 
     guesses: int = field(metadata={"static": True})
-    mask_token: int | None = field(default=None, metadata={"static": True})  # DFlash's, where there is no lead
+    mask_token: int | None = field(default=None, metadata={"static": True})  # DFlash's, if `net.lead` is None
 
     def absorb(self, state: DraftState, seen: Seen) -> DraftState:
         context, cache = cache_context(self.net, seen.states, seen.kept, state.own_cache)
         return with_latest(state._replace(cache=cache), context, seen.kept)
 
     def outputs(self, state: DraftState, roots: Array, live: Array) -> Array:
-        """[batch, guesses, hidden], for the tokens after the roots."""
+        """Runs the network on one block. Returns [batch, guesses, hidden], for the positions after the roots."""
         if self.mask_token is None:
             x = open_block(self.net, state.rows.latest, self.net.embed(self.target, roots), live)
         else:
@@ -70,32 +70,32 @@ class BlockDrafter(HiddenStateDrafter):
         path_end = PathEnd.of_roots(sequences)
         lookup = state.shared.guess(sequences, path_end)
 
-        expected = _TOKENS_PER_CORRECTION * budget.trusted((1 - lookup.chances[:, 0]) * hit_counts.correction_rate)
-        live = sequences.running & (expected > 0)
+        expected_gain = _TOKENS_PER_CORRECTION * budget.trusted((1 - lookup.chances[:, 0]) * hit_counts.correction_rate)
+        live = sequences.running & (expected_gain > 0)
         seconds = budget.costs.of_drafting(live.sum() * self.guesses)
-        live &= jnp.sum(expected, where=live) > budget.tokens_per_s * seconds
+        live &= jnp.sum(expected_gain, where=live) > budget.tokens_per_s * seconds
         shape = len(live), self.guesses
 
-        def read() -> Candidates:
+        def run_network() -> Candidates:
             hidden = self.outputs(state, sequences.last_tokens, live)
             positions = sequences.lengths[:, None] + jnp.arange(self.guesses)
             return self.draft_candidates(hidden, jnp.broadcast_to(live[:, None], shape), sequences, positions)
 
-        draft_candidates = jax.lax.cond(live.any(), read, lambda: Candidates.none(*shape, GUESSES))
-        places = _BlockCandidates(state.shared, draft_candidates.scaled(hit_counts.trust[:, None]))
-        builder = TreeBuilder.from_roots(places, sequences, budget.nodes, path_end)
-        nodes = places.grow(builder, sequences, budget, budget.nodes - 1).nodes
+        draft_candidates = jax.lax.cond(live.any(), run_network, lambda: Candidates.none(*shape, GUESSES))
+        source = _BlockCandidates(state.shared, draft_candidates.scaled(hit_counts.trust[:, None]))
+        builder = TreeBuilder.from_roots(source, sequences, budget.nodes, path_end)
+        nodes = source.grow(builder, sequences, budget, budget.nodes - 1).nodes
 
-        proposed = places.draft_candidates.of_nodes(jnp.maximum(nodes.ancestry.sum(axis=-1) - 2, 0))
-        own_chances = jnp.sum(proposed.chances, axis=-1, where=proposed.tokens == nodes.tokens[..., None])
-        sources = (2 * own_chances > nodes.chances).astype(jnp.int32)
-        first = FirstChoices.of(lookup, blend(Candidates(*(field[:, 0] for field in draft_candidates)), lookup))
+        proposed = source.draft_candidates.of_nodes(jnp.maximum(nodes.ancestry.sum(axis=-1) - 2, 0))
+        network_chances = jnp.sum(proposed.chances, axis=-1, where=proposed.tokens == nodes.tokens[..., None])
+        sources = (2 * network_chances > nodes.chances).astype(jnp.int32)
+        first_choices = FirstChoices.of(lookup, blend(Candidates(*(field[:, 0] for field in draft_candidates)), lookup))
         proposal = Proposal(nodes.tokens, nodes.parents, nodes.chances, sources, seconds * live.any())
-        return proposal, state._replace(step=(first, live))
+        return proposal, state._replace(step=(first_choices, live))
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
         hit_counts = state.rows.hit_counts
         if state.step is not None:
-            first, live = jax.tree.map(lambda field: field[:, None], state.step)
-            hit_counts = hit_counts.add(first, verdict.choices[:, :1], live)
+            first_choices, live = jax.tree.map(lambda field: field[:, None], state.step)
+            hit_counts = hit_counts.add(first_choices, verdict.choices[:, :1], live)
         return self.learn(state, sequences, tree, verdict, hit_counts)

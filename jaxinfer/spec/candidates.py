@@ -17,7 +17,7 @@ from jaxinfer.spec.vocabulary import Vocabulary
 GUESSES = 8  # at each node
 
 _MODEL_CANDIDATES = 16
-# How a trained drafter's view weighs on lookup's guess. They are chosen, not fitted.
+# How a trained drafter's probabilities reweight lookup's candidates in `blend`. Neither constant is fitted to data.
 _DISAGREEMENT = 0.6
 _AGREEMENT = 3.0
 
@@ -36,7 +36,7 @@ OTHER_FAMILY = Calibration(0.83, 3.4, 0.93)
 
 
 class Candidates(NamedTuple):
-    """Possible next tokens with their acceptance probabilities, both [..., count]. Zero marks an empty place."""
+    """Possible next tokens with their acceptance probabilities, both [..., count]. A chance of 0 marks padding."""
 
     tokens: Array
     chances: Array
@@ -49,7 +49,7 @@ class Candidates(NamedTuple):
         return self._replace(chances=self.chances * jnp.asarray(factor)[..., None])
 
     def of_nodes(self, nodes: Array) -> "Candidates":
-        """Selects the lists of [batch, n] nodes from [batch, room, count]."""
+        """Gathers the candidates of the [batch, n] `nodes`: [batch, room, count] -> [batch, n, count]."""
         return Candidates(*(jnp.take_along_axis(field, nodes[..., None], axis=1, mode="clip") for field in self))
 
     def best(self, count: int) -> "Candidates":
@@ -58,7 +58,7 @@ class Candidates(NamedTuple):
 
 
 def merge(*sources: Candidates) -> Candidates:
-    """Joins lists. A token that several name gets the sum of its chances, at its first place."""
+    """Concatenates candidate lists. A repeated token gets the sum of its chances at its first index, and 0 after."""
     tokens, chances = (jnp.concatenate(parts, axis=-1) for parts in zip(*sources, strict=True))
     same = tokens[..., :, None] == tokens[..., None, :]
     return Candidates(tokens, jnp.where(_is_repeat(tokens), 0, jnp.where(same, chances[..., None, :], 0).sum(axis=-1)))
@@ -74,21 +74,27 @@ def draft_model_candidates(
     vocabulary: Vocabulary,
     calibration: Calibration,
 ) -> Candidates:
-    """[batch, nodes, pieces] -> the best [batch, nodes, GUESSES], for the token at each of `positions`.
+    """Combines a draft model's logits with lookup's candidates, `guesses`, for the token at each of `positions`.
 
-    A guess of lookup's that has several pieces is as likely as its first.
+    `logits` is [batch, nodes, pieces], where pieces are the draft model's own tokens. Returns the best [batch, nodes,
+    GUESSES] candidates, as the target's tokens. If a lookup candidate takes several pieces to spell, it gets the
+    log-probability of its first piece.
     """
-    likeliest, log_total = _likeliest(route, logits, live)
-    pieces = jnp.concatenate([likeliest, vocabulary.first_pieces(guesses.tokens)], axis=-1)
-    tokens = jnp.concatenate([vocabulary.to_tokens(likeliest), guesses.tokens], axis=-1)
-    support = jnp.sum((tokens[..., None] == guesses.tokens[..., None, :]) * guesses.chances[..., None, :], axis=-1)
-    distinct = ~_is_repeat(tokens) & jnp.concatenate([jnp.ones_like(likeliest, bool), guesses.chances > 0], axis=-1)
+    top_pieces, logsumexp = _top_ids_and_logsumexp(route, logits, live)
+    pieces = jnp.concatenate([top_pieces, vocabulary.first_pieces(guesses.tokens)], axis=-1)
+    tokens = jnp.concatenate([vocabulary.to_tokens(top_pieces), guesses.tokens], axis=-1)
+    lookup_chances = jnp.sum(
+        (tokens[..., None] == guesses.tokens[..., None, :]) * guesses.chances[..., None, :], axis=-1
+    )
+    is_candidate = ~_is_repeat(tokens) & jnp.concatenate(
+        [jnp.ones_like(top_pieces, bool), guesses.chances > 0], axis=-1
+    )
 
     temperature = rule.temperature[:, None, None]
-    logprobs = jnp.take_along_axis(logits, pieces, axis=-1, mode="clip") - log_total
-    noisy = logprobs + temperature * gumbel_noise(rule.seed, positions, tokens)
-    scores = calibration.sharpness * noisy + calibration.lookup_weight * support
-    chances = jax.nn.softmax(scores, where=distinct & _within_filters(logprobs, likeliest.shape[-1], rule))
+    logprobs = jnp.take_along_axis(logits, pieces, axis=-1, mode="clip") - logsumexp
+    noisy_logprobs = logprobs + temperature * gumbel_noise(rule.seed, positions, tokens)
+    scores = calibration.sharpness * noisy_logprobs + calibration.lookup_weight * lookup_chances
+    chances = jax.nn.softmax(scores, where=is_candidate & _within_filters(logprobs, top_pieces.shape[-1], rule))
     return Candidates(tokens, jnp.nan_to_num(chances) * calibration.coverage).best(GUESSES)
 
 
@@ -96,23 +102,23 @@ def head_candidates(
     route: Route, logits: Array, live: Array, vocabulary: Array | None, rule: SamplingRule, positions: Array
 ) -> Candidates:
     """As `draft_model_candidates`, without lookup, for a head whose rows are the tokens of `vocabulary`."""
-    likeliest, log_total = _likeliest(route, logits, live)
-    logprobs = jnp.take_along_axis(logits, likeliest, axis=-1, mode="clip") - log_total
-    tokens = likeliest if vocabulary is None else jnp.take(vocabulary, likeliest, mode="clip")
+    top_ids, logsumexp = _top_ids_and_logsumexp(route, logits, live)
+    logprobs = jnp.take_along_axis(logits, top_ids, axis=-1, mode="clip") - logsumexp
+    tokens = top_ids if vocabulary is None else jnp.take(vocabulary, top_ids, mode="clip")
 
-    noisy = logprobs + rule.temperature[:, None, None] * gumbel_noise(rule.seed, positions, tokens)
-    chances = jax.nn.softmax(noisy, where=_within_filters(logprobs, likeliest.shape[-1], rule))
+    noisy_logprobs = logprobs + rule.temperature[:, None, None] * gumbel_noise(rule.seed, positions, tokens)
+    chances = jax.nn.softmax(noisy_logprobs, where=_within_filters(logprobs, top_ids.shape[-1], rule))
     chances *= jnp.exp(logprobs).sum(axis=-1, keepdims=True)
     return Candidates(tokens, jnp.where(live[..., None], jnp.nan_to_num(chances), 0)).best(GUESSES)
 
 
 def blend(draft_candidates: Candidates, guesses: Candidates) -> Candidates:
-    """Merges a trained drafter's candidates with lookup's, as independent evidence."""
-    same = draft_candidates.tokens[..., None] == guesses.tokens[..., None, :]
-    support = jnp.sum(draft_candidates.chances[..., None], axis=-2, where=same)
-    weights = 1 - _DISAGREEMENT * draft_candidates.chances.sum(axis=-1, keepdims=True) + _AGREEMENT * support
-    added = weights * guesses.chances / (1 - guesses.chances.sum(axis=-1, keepdims=True))
-    return merge(draft_candidates, Candidates(guesses.tokens, added)).scaled(1 / (1 + added.sum(axis=-1))).best(GUESSES)
+    """Merges a trained drafter's candidates with lookup's candidates, `guesses`, as independent evidence."""
+    is_same_token = draft_candidates.tokens[..., None] == guesses.tokens[..., None, :]
+    drafter_chances = jnp.sum(draft_candidates.chances[..., None], axis=-2, where=is_same_token)
+    weights = 1 - _DISAGREEMENT * draft_candidates.chances.sum(axis=-1, keepdims=True) + _AGREEMENT * drafter_chances
+    odds = weights * guesses.chances / (1 - guesses.chances.sum(axis=-1, keepdims=True))
+    return merge(draft_candidates, Candidates(guesses.tokens, odds)).scaled(1 / (1 + odds.sum(axis=-1))).best(GUESSES)
 
 
 def _is_repeat(tokens: Array) -> Array:
@@ -120,10 +126,11 @@ def _is_repeat(tokens: Array) -> Array:
     return jnp.tril(tokens[..., :, None] == tokens[..., None, :], k=-1).any(axis=-1)
 
 
-def _likeliest(route: Route, logits: Array, live: Array) -> tuple[Array, Array]:
+def _top_ids_and_logsumexp(route: Route, logits: Array, live: Array) -> tuple[Array, Array]:
+    """Returns each node's top token ids, [batch, nodes, count], and its logits' log-sum-exp, [batch, nodes, 1]."""
     count = min(_MODEL_CANDIDATES, logits.shape[-1])
-    log_total, tokens = route.summarize(logits.reshape(live.size, -1), count, live.ravel())
-    return tokens.reshape(*live.shape, count), log_total.reshape(*live.shape, 1)
+    logsumexp, tokens = route.summarize(logits.reshape(live.size, -1), count, live.ravel())
+    return tokens.reshape(*live.shape, count), logsumexp.reshape(*live.shape, 1)
 
 
 def _within_filters(logprobs: Array, count: int, rule: SamplingRule) -> Array:

@@ -1,8 +1,9 @@
 """Drafting with a small model that has another tokenizer (Timor et al., arXiv 2502.05202).
 
-Its pieces do not line up with the target's tokens, so it cannot use the target's page numbers. It keeps the end of each
-row's text in a slot of its own, with the pieces that are cached there. Those are compared with the row in each step, so
-a slot never serves the wrong text, and a conversation's next turn finds its slot again.
+The draft model's tokens, called pieces, do not line up with the target's tokens, so it cannot use the target's page
+numbers. It caches the end of each row's text in a slot of its own, and records which pieces the slot holds. Each step
+compares those pieces with the row's text, so a slot never serves the wrong text, and a conversation's next turn finds
+its slot again.
 """
 
 from dataclasses import dataclass, field, replace
@@ -36,21 +37,21 @@ class _Slots(NamedTuple):
     pieces: Array  # [slots, capacity]
     scopes: Array  # [slots, 2]
 
-    def matched(self, slots: Array, pieces: Array, scopes: Array) -> Array:
-        """How many of `pieces`, [n, capacity], each of n slots can supply."""
-        held = self.cache.lengths[slots]
+    def cached_prefix_lengths(self, slots: Array, pieces: Array, scopes: Array) -> Array:
+        """For each of n slots, how many leading `pieces`, [n, capacity], that slot has cached."""
+        cached_lengths = self.cache.lengths[slots]
         layout = self.cache.layout
-        differs = (self.pieces[slots] != pieces) | (jnp.arange(pieces.shape[1]) >= held[:, None])
-        same = jnp.where(jnp.all(self.scopes[slots] == scopes, axis=-1), differs.argmax(axis=1), 0)
+        differs = (self.pieces[slots] != pieces) | (jnp.arange(pieces.shape[1]) >= cached_lengths[:, None])
+        match_lengths = jnp.where(jnp.all(self.scopes[slots] == scopes, axis=-1), differs.argmax(axis=1), 0)
         # Windows and recurrent states cannot go back to an earlier piece.
-        return jnp.where(same == held, same, 0) if layout.bytes_per_slot else same
+        return jnp.where(match_lengths == cached_lengths, match_lengths, 0) if layout.bytes_per_slot else match_lengths
 
     def of_rows(self, slots: Array, lengths: Array) -> Cache:
-        """The cache as a batch sees it."""
+        """Returns the cache with a row for each of `slots`, as a batch sees it."""
         return replace(self.cache, page_table=self.cache.page_table[slots], slots=slots, lengths=lengths)
 
-    def holding(self, context: DraftContext) -> "_Slots":
-        """Takes back the batch's view, for its running rows."""
+    def updated_from(self, context: DraftContext) -> "_Slots":
+        """Returns the slots, updated with the cache and the pieces of the context's running rows."""
         text, cache, _ = context
         slots = jnp.where(text.running, cache.slots, len(self.pieces))
         olds = (self.cache.lengths, self.pieces, self.scopes)
@@ -65,7 +66,7 @@ class _Shared(NamedTuple):
 
 
 class _Row(NamedTuple):
-    slot: Array  # -1 until it has one
+    slot: Array  # -1 until the row has a slot
     hit_counts: HitCounts
 
 
@@ -105,51 +106,58 @@ class CrossTokenizerDrafter(LanguageModelDrafter):
         tables, slots = state.shared
         batch = len(sequences.lengths)
         text = self._text_of(sequences)
-        row = state.rows._replace(slot=_assigned(slots, state.rows.slot, text))
+        row = state.rows._replace(slot=_assign_slot(slots, state.rows.slot, text))
         text = text._replace(status=jnp.where(row.slot < 0, Status.AT_LIMIT.value, text.status))
         row_slot = jnp.maximum(row.slot, 0)
-        cached = slots.matched(row_slot, text.tokens.at[jnp.arange(batch), text.lengths - 1].set(-1), text.scopes)
+        cached = slots.cached_prefix_lengths(
+            row_slot, text.tokens.at[jnp.arange(batch), text.lengths - 1].set(-1), text.scopes
+        )
         context = DraftContext(text, slots.of_rows(row_slot, cached * text.running), self.vocabulary)
 
         drafting = Drafting(sequences, budget, tables, row.hit_counts)
-        builder, wanted = drafting.by_lookup()
-        context, seconds = self.caught_up(context, wanted, budget, catch_up_chunk(batch, _CATCH_UP_PIECES))
-        proposal, read = self.run_passes(drafting, builder, context, seconds)
+        builder, wants_pass = drafting.lookup_tree()
+        context, seconds = self.catch_up(context, wants_pass, budget, catch_up_chunk(batch, _CATCH_UP_PIECES))
+        proposal, read_nodes = self.run_passes(drafting, builder, context, seconds)
         return proposal, state._replace(
-            shared=_Shared(tables, slots.holding(context)), rows=row, step=(read, text.lengths)
+            shared=_Shared(tables, slots.updated_from(context)), rows=row, step=(read_nodes, text.lengths)
         )
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
         tables, slots = state.shared
-        read, lengths = state.step
+        read_nodes, lengths = state.step
         row_slots = jnp.maximum(state.rows.slot, 0)
-        cache = read.committed(self.model, slots.of_rows(row_slots, slots.cache.lengths[row_slots]), verdict)
-        accepted = read.accepted(verdict)
-        places = jnp.where(accepted, lengths[:, None] - 2 + jnp.cumsum(accepted, axis=1), self.capacity)
-        pieces = slots.pieces[row_slots].at[jnp.arange(len(row_slots))[:, None], places]
+        cache = read_nodes.commit_accepted(
+            self.model, slots.of_rows(row_slots, slots.cache.lengths[row_slots]), verdict
+        )
+        accepted = read_nodes.accepted(verdict)
+        positions = jnp.where(accepted, lengths[:, None] - 2 + jnp.cumsum(accepted, axis=1), self.capacity)
+        pieces = slots.pieces[row_slots].at[jnp.arange(len(row_slots))[:, None], positions]
         text = sequences._replace(
             tokens=pieces.set(self.vocabulary.last_pieces(tree.tokens), mode="drop"),
             status=jnp.where(state.rows.slot < 0, Status.AT_LIMIT.value, sequences.status),
         )
-        shared = _Shared(tables.learn(sequences, tree, verdict), slots.holding(DraftContext(text, cache)))
-        return DraftState(shared, state.rows._replace(hit_counts=read.scored(state.rows.hit_counts, verdict)))
+        shared = _Shared(tables.learn(sequences, tree, verdict), slots.updated_from(DraftContext(text, cache)))
+        return DraftState(
+            shared, state.rows._replace(hit_counts=read_nodes.add_to_hit_counts(state.rows.hit_counts, verdict))
+        )
 
     def _text_of(self, sequences: Sequences) -> Sequences:
         pieces, lengths = self.vocabulary.window(sequences.tokens, sequences.lengths, self.stride, self.capacity)
         return sequences._replace(tokens=pieces, lengths=lengths)
 
 
-def _assigned(slots: _Slots, held: Array, text: Sequences) -> Array:
-    """Gives the first row that has no slot the free one that knows most of its text, or else the emptiest.
+def _assign_slot(slots: _Slots, held: Array, text: Sequences) -> Array:
+    """Returns each row's slot, after assigning a slot to the first running row that has none.
 
-    All requests that decode are in the batch, so a slot is free unless one of these rows holds it.
+    That row gets the free slot that has cached most of its text, or else the emptiest slot. All requests that decode
+    are in the batch, so a slot is free unless one of these rows holds it.
     """
-    every = jnp.arange(len(slots.pieces))
+    all_slots = jnp.arange(len(slots.pieces))
     held = jnp.where(text.running, held, -1)
-    is_taken = jnp.any(held[:, None] == every, axis=0)
-    waits = text.running & (held < 0)
-    row = waits.argmax()
-    matched = slots.matched(every, text.tokens[row][None], text.scopes[row])
-    # What it would overwrite counts against a slot, or two conversations that begin alike would share one.
-    best = jnp.where(is_taken, -jnp.inf, 2 * matched - slots.cache.lengths).argmax()
-    return held.at[row].set(jnp.where(waits[row] & ~is_taken[best], best, held[row]).astype(jnp.int32))
+    is_taken = jnp.any(held[:, None] == all_slots, axis=0)
+    needs_slot = text.running & (held < 0)
+    row = needs_slot.argmax()
+    prefix_lengths = slots.cached_prefix_lengths(all_slots, text.tokens[row][None], text.scopes[row])
+    # Pieces that would be overwritten count against a slot, or two conversations that begin alike would share a slot.
+    best = jnp.where(is_taken, -jnp.inf, 2 * prefix_lengths - slots.cache.lengths).argmax()
+    return held.at[row].set(jnp.where(needs_slot[row] & ~is_taken[best], best, held[row]).astype(jnp.int32))

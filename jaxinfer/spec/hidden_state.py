@@ -21,7 +21,7 @@ from jaxinfer.spec.passes import HitCounts
 class HiddenStateRow(NamedTuple):
     """A `HiddenStateDrafter`'s state for each request."""
 
-    latest: Array  # [hidden]: what the speculator made of the last cached token
+    latest: Array  # [hidden]: the network's output at the last cached token
     hit_counts: HitCounts
 
 
@@ -59,7 +59,10 @@ class HiddenStateDrafter(Drafter):
         return HiddenStateRow(jnp.zeros(self.net.body.config.hidden_size, jnp.float32), HitCounts.blank())
 
     def with_own_costs(self, budget: Budget) -> Budget:
-        """Estimates its passes from the target's, in proportion to the weights that each reads."""
+        """Returns the budget with draft costs estimated for this network.
+
+        The estimate is the target's costs, scaled by the ratio of the weight bytes that the two models read.
+        """
         body = self.net.body
         body = replace(
             body, params=replace(body.params, head=self.target.head if body.params.head is None else body.head)
@@ -80,7 +83,7 @@ class HiddenStateDrafter(Drafter):
 
 
 def with_latest(state: DraftState, outputs: Array, kept: Array) -> DraftState:
-    """Notes each row's output at its last kept node."""
+    """Returns the state with `rows.latest` set to each row's output at its last kept node, if it kept any node."""
     last = jnp.where(kept, jnp.arange(kept.shape[1]), 0).max(axis=1)
     latest = jnp.where(kept.any(axis=1, keepdims=True), outputs[jnp.arange(len(kept)), last], state.rows.latest)
     return state._replace(rows=state.rows._replace(latest=latest))

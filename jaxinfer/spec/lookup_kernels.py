@@ -1,4 +1,4 @@
-"""Lookup on a route that has kernels for it. They give the trees and the tables that `lookup` gives."""
+"""Lookup on a route that has kernels for it. The kernels give the same trees and tables as `lookup_tables`."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -35,21 +35,21 @@ _SETTINGS = lookup.Settings(
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KernelLookupTables(LookupTables):
-    """`LookupTables` that grow a tree in one launch, and learn in two."""
+    """`LookupTables` that grow a tree in one kernel launch, and update the tables in two launches."""
 
     kernels: LookupKernels = field(metadata={"static": True})
 
     def new_tree(self, sequences: Sequences, budget: Budget, room: int) -> TreeBuilder:
-        if room == 1:  # plain decoding, in which XLA drops the unused work and a kernel would do it
+        if room == 1:  # plain decoding: XLA drops the unused lookup, whereas a kernel would still run it
             return super().new_tree(sequences, budget, room)
         root_chances = sequences.running.astype(jnp.float32)
-        tree = self._run(lookup.new_tree, _drafted_for(sequences), _limits(budget), root_chances, room=room)
+        tree = self._run(lookup.new_tree, _drafting_contexts(sequences), _limits(budget), root_chances, room=room)
         return _as_builder(tree, jnp.int32(budget.nodes))
 
     def grow(self, builder: TreeBuilder, sequences: Sequences, budget: Budget, count: int) -> TreeBuilder:
         if not count:
             return builder
-        arguments = _drafted_for(sequences), _limits(budget), _as_kernel_tree(builder), builder.size
+        arguments = _drafting_contexts(sequences), _limits(budget), _as_kernel_tree(builder), builder.size
         return _as_builder(self._run(lookup.grow_tree, *arguments, count=count), builder.size + count)
 
     def learn(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> "KernelLookupTables":
@@ -65,7 +65,7 @@ class KernelLookupTables(LookupTables):
 
 
 def _contexts(sequences: Sequences) -> lookup.Contexts:
-    """Groups help only samples, so a run with none leaves them out."""
+    """The rows as the kernels take them. `in_group` helps only sampling, so a run that is all greedy leaves it out."""
     contexts = lookup.Contexts(sequences.tokens, sequences.lengths, sequences.scopes)
     in_group = sequences.settings.in_group
     if in_group is None or planned(sequences.plan, "sampled") is False:
@@ -73,7 +73,8 @@ def _contexts(sequences: Sequences) -> lookup.Contexts:
     return contexts._replace(in_group=in_group.astype(jnp.int32))
 
 
-def _drafted_for(sequences: Sequences) -> lookup.Contexts:
+def _drafting_contexts(sequences: Sequences) -> lookup.Contexts:
+    """`_contexts`, plus what drafting needs: each row's seed, temperature and grammar mask."""
     rule = sequences.rule
     return _contexts(sequences)._replace(seeds=rule.seed, temperatures=rule.temperature, allowed=sequences.next_masks)
 

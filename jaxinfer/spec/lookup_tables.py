@@ -1,8 +1,8 @@
 """Prompt lookup and n-gram tables: the candidates of drafting with no model.
 
 Candidates come from three sources: what followed the longest earlier match in the context, and what the target has
-found likely after the last two tokens, and after the last one. The samples of one prompt have a fourth: what it
-found likely after the same four tokens in another of them.
+found likely after the last two tokens, and after the last token. A group, the samples of one prompt, has a fourth
+source: what the target found likely after the same four tokens in another sample.
 """
 
 import functools
@@ -42,11 +42,11 @@ class SuccessorTable(NamedTuple):
         return cls(jnp.zeros((rows, 3), jnp.uint32), Candidates.none(rows, SUCCESSORS))
 
     def get(self, scopes: Array, keys: Array) -> Candidates:
-        """`scopes` is [..., 2], and broadcasts against `keys`."""
+        """Returns each key's candidates, or zeros on a miss. `scopes` is [..., 2], and broadcasts against `keys`."""
         rows, tags = self._locate(scopes, keys)
         found = Candidates(self.entries.tokens[rows], self.entries.chances[rows])
-        is_own = jnp.all(self.tags[rows] == tags, axis=-1, keepdims=True)
-        return Candidates(*(jnp.where(is_own, field, 0) for field in found))
+        is_hit = jnp.all(self.tags[rows] == tags, axis=-1, keepdims=True)
+        return Candidates(*(jnp.where(is_hit, field, 0) for field in found))
 
     def refresh(self, scopes: Array, keys: Array, seen: Candidates, valid: Array) -> "SuccessorTable":
         """Blends `seen` into the entries of `keys`, where `valid`."""
@@ -55,13 +55,16 @@ class SuccessorTable(NamedTuple):
         blended = merge(seen.scaled(share), known.scaled(1 - share)).best(SUCCESSORS)
         rows, tags = self._locate(scopes, keys)
         rows = jnp.where(valid, rows, len(self.tags))
-        # One writer for each row. A GPU could otherwise pair one scope's tag with another's entry.
+        # One writer for each row. A GPU could otherwise pair one scope's tag with another scope's entry.
         is_overwritten = jnp.triu(rows.ravel()[:, None] == rows.ravel(), k=1).any(axis=1).reshape(rows.shape)
         rows = jnp.where(is_overwritten, len(self.tags), rows)
         return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), self, SuccessorTable(tags, blended))
 
     def _locate(self, scopes: Array, keys: Array) -> tuple[Array, Array]:
-        """Each scope scatters its keys in its own way, so an eviction does not tell which key another one used."""
+        """Returns the table row and the tag of each key.
+
+        Each scope has its own hash function, so an eviction does not reveal which key another scope used.
+        """
         tags = jnp.stack(jnp.broadcast_arrays(scopes[..., 0], scopes[..., 1], keys.astype(jnp.uint32)), axis=-1)
         return (tags[..., 2] * (tags[..., 0] | 1) + tags[..., 1]) % len(self.tags), tags
 
@@ -93,9 +96,9 @@ class LookupTables(CandidateSource):
     def learn(self, sequences: Sequences, tree: Tree, verdict: Verdict) -> "LookupTables":
         """Updates both tables from every verified node, accepted or not."""
         columns = [tree.tokens]
-        of_root = recent_tokens(sequences)
+        root_recent = recent_tokens(sequences)
         for back in range(2, RECENT + 1):
-            columns.insert(0, jnp.take_along_axis(columns[0], tree.parents, axis=1).at[:, 0].set(of_root[:, -back]))
+            columns.insert(0, jnp.take_along_axis(columns[0], tree.parents, axis=1).at[:, 0].set(root_recent[:, -back]))
         recent = jnp.stack(columns, axis=-1)
         seen = Candidates(verdict.successors, verdict.probabilities)
         valid = tree.live & jnp.isfinite(verdict.probabilities).all(axis=-1)
@@ -116,34 +119,37 @@ class LookupTables(CandidateSource):
         odds = ODDS_PER_MATCHED_TOKEN * jnp.maximum(length.astype(jnp.float32) - 0.5, 0)
         copy = Candidates(sequences.tokens_at(end[:, None] + 1), (odds / (1 + odds))[:, None])
 
-        def allowed(found: Candidates) -> Candidates:
-            """A grammar is known only at the root."""
+        def mask_by_grammar(found: Candidates) -> Candidates:
+            """Zeroes the chances of tokens that the grammar forbids. The grammar's mask is known only at the root."""
             if sequences.next_masks is None:
                 return found
             is_allowed = (depth > 0)[:, None] | is_in_mask(sequences.next_masks, found.tokens)
             return found._replace(chances=found.chances * is_allowed)
 
-        copy = allowed(copy)
-        pair = allowed(self.pairs.get(sequences.scopes, _key(recent[:, -2:])))
+        copy = mask_by_grammar(copy)
+        pair = mask_by_grammar(self.pairs.get(sequences.scopes, _key(recent[:, -2:])))
         pair = pair.scaled(PAIR_TRUST)
-        rest = 1 - copy.chances[:, 0]
-        single = allowed(self.singles.get(sequences.scopes, path_end.token)).scaled(
+        copy_miss_chance = 1 - copy.chances[:, 0]
+        single = mask_by_grammar(self.singles.get(sequences.scopes, path_end.token)).scaled(
             SINGLE_TRUST * (1 - pair.chances.sum(axis=-1))
         )
-        usual = merge(copy, pair.scaled(rest), single.scaled(rest)).best(GUESSES)
+        without_group = merge(copy, pair.scaled(copy_miss_chance), single.scaled(copy_miss_chance)).best(GUESSES)
         if (in_group := sequences.settings.in_group) is None:
-            return usual
+            return without_group
 
         def with_group() -> Candidates:
-            found = allowed(self.pairs.get(sequences.scopes, _key(recent)))
-            shared = _given_noise(found, sequences, sequences.lengths + depth).scaled(GROUP_TRUST * in_group)
-            return merge(shared, usual.scaled(1 - shared.chances.sum(axis=-1))).best(GUESSES)
+            found = mask_by_grammar(self.pairs.get(sequences.scopes, _key(recent)))
+            from_group = _given_noise(found, sequences, sequences.lengths + depth).scaled(GROUP_TRUST * in_group)
+            return merge(from_group, without_group.scaled(1 - from_group.chances.sum(axis=-1))).best(GUESSES)
 
-        return if_needed(planned(sequences.plan, "sampled"), in_group.any(), with_group, lambda: usual)
+        return if_needed(planned(sequences.plan, "sampled"), in_group.any(), with_group, lambda: without_group)
 
 
 def _given_noise(found: Candidates, sequences: Sequences, positions: Array) -> Candidates:
-    """Samples differ by their noise, which is known in advance. So this shares out the chances by this row's own."""
+    """Redistributes the candidates' chances by this row's Gumbel noise.
+
+    The samples of one prompt differ only by their noise, which is known in advance.
+    """
     noise = gumbel_noise(sequences.rule.seed, positions[:, None], found.tokens[:, None])[:, 0]
     temperature = sequences.rule.temperature[:, None]
     scores = GROUP_SHARPNESS * (jnp.log(found.chances) + temperature * noise)

@@ -2,7 +2,7 @@
 
 Lookup proposes children for each new node at once. The network then expands the nodes where it is likely to add most,
 several in a pass, and its candidates replace lookup's there. Passes go on while `expected_gain > rate * pass_time`, so
-none is made in a long copy, or below an unlikely token.
+no pass is made while lookup copies a long span of the context, or below an unlikely token.
 """
 
 from typing import Any, NamedTuple
@@ -24,14 +24,14 @@ _PRIOR_MISSES = 3.0
 _PRIOR_CORRECTION_RATE = 0.65
 
 _MAX_PASSES = 8
-_CONFIDENT_COPY = 0.85  # a chance from lookup that needs no second opinion
+_CONFIDENT_COPY = 0.85  # above this chance from lookup, the network is not run on a node
 _GAIN_FACTOR = 1.6  # a pass also adds second choices, and opens the way for the next pass
 
 
 class FirstChoices(NamedTuple):
     """Lookup's and the draft network's best guess at a node, kept to score them against the target."""
 
-    lookup_token: Array  # -1 if it had none
+    lookup_token: Array  # -1 if lookup had no guess
     model_token: Array
     model_chance: Array
 
@@ -81,13 +81,16 @@ class NodeOffsets(NamedTuple):
     lag: Array  # [batch]
 
     def of_lag(self, capacity: int) -> Array:
-        """bool [batch, capacity]."""
+        """bool [batch, capacity]: which pending entries hold the lag, the uncached tokens before the root."""
         root = self.of_nodes[:, :1]
         index = jnp.arange(capacity)
         return (index < root) & (index >= root - self.lag[:, None])
 
     def of_paths(self, paths: Array, capacity: int) -> Array:
-        """bool [batch, n, room] -> [batch, n, capacity]: the lag, and those nodes of each path that were read."""
+        """Marks the pending entries on each path: the lag, and the path's nodes that the model has read.
+
+        bool [batch, n, room] -> [batch, n, capacity].
+        """
         on_path = paths[..., None] & (self.of_nodes[:, None, :, None] == jnp.arange(capacity))
         return on_path.any(axis=2) | self.of_lag(capacity)[:, None]
 
@@ -125,7 +128,7 @@ class PassLayout(NamedTuple):
         return cls(offsets, columns, nodes, is_node, jnp.where(is_node[..., None], node_mask, lag_mask))
 
     def after(self, lengths: Array) -> Nodes:
-        """The pass's inputs, after that many cached tokens. A column follows the lag and its ancestors."""
+        """The pass's positions and mask, after `lengths` cached tokens. A node follows the lag and its ancestors."""
         return Nodes.tree(lengths, self.mask.sum(axis=-1, dtype=jnp.int32) - 1, self.mask)
 
     def update(self, by_node: Array, by_column: Array) -> Array:
@@ -134,8 +137,8 @@ class PassLayout(NamedTuple):
         return jnp.where(columns >= 0, jnp.take_along_axis(by_column, columns, axis=1), by_node)
 
 
-def room_for(budget: Budget) -> int:
-    """The nodes to allocate: more than are proposed, as the network rejects many of lookup's."""
+def tree_capacity(budget: Budget) -> int:
+    """How many nodes to allocate for a tree: more than are proposed, as the network rejects many of lookup's nodes."""
     return budget.nodes + budget.pass_nodes * min(_MAX_PASSES, budget.nodes)
 
 
@@ -149,7 +152,7 @@ class DraftPasses(NamedTuple):
     seconds: Array
 
     @classmethod
-    def before_any(
+    def before_first_pass(
         cls, builder: TreeBuilder, layout: CacheLayout, budget: Budget, lag: Array, seconds: Array
     ) -> "DraftPasses":
         batch, room = builder.nodes.tokens.shape
@@ -175,12 +178,12 @@ class DraftPasses(NamedTuple):
         return DraftPasses(self.builder.revise(candidates, budget), pending, layout.offsets, first_choices, seconds)
 
     def best(self, read: Array, count: int) -> tuple[Proposal, Array]:
-        """As `TreeBuilder.best`. A node is credited to the network if that overruled lookup at its parent."""
-        proposal, places = self.builder.best(count)
-        kept = of_nodes((read, self.first_choices.lookup_token), places)
+        """As `TreeBuilder.best`. A node is credited to the network if the network overruled lookup at its parent."""
+        proposal, indices = self.builder.best(count)
+        kept = of_nodes((read, self.first_choices.lookup_token), indices)
         parent_read, lookup_tokens = of_nodes(kept, proposal.parents)
         sources = (parent_read & (proposal.tokens != lookup_tokens)).astype(jnp.int32)
-        return proposal._replace(sources=sources, seconds=self.seconds), places
+        return proposal._replace(sources=sources, seconds=self.seconds), indices
 
 
 def nodes_to_expand(builder: TreeBuilder, unread: Array, hit_counts: HitCounts, budget: Budget) -> Array:
@@ -194,9 +197,11 @@ def nodes_to_expand(builder: TreeBuilder, unread: Array, hit_counts: HitCounts, 
     def surplus(chances: Array) -> Array:
         return jnp.maximum(nodes.path_chances * budget.trusted(chances) - threshold, 0)
 
-    known = nodes.candidates.chances[..., 0]
-    expected = known + (1 - known) * hit_counts.correction_rate[:, None]
-    gains = jnp.where(kept & unread & (known < _CONFIDENT_COPY), surplus(expected) - surplus(known), 0)
+    best_chance = nodes.candidates.chances[..., 0]
+    chance_after_pass = best_chance + (1 - best_chance) * hit_counts.correction_rate[:, None]
+    gains = jnp.where(
+        kept & unread & (best_chance < _CONFIDENT_COPY), surplus(chance_after_pass) - surplus(best_chance), 0
+    )
     wanted = unread & jnp.any(nodes.ancestry & (gains > 0)[..., None], axis=1)
     seconds = budget.costs.of_drafting(jnp.minimum(wanted.sum(axis=1), budget.pass_nodes).sum())
     return wanted & (_GAIN_FACTOR * gains.sum() > budget.tokens_per_s * seconds)

@@ -1,4 +1,7 @@
-"""Drafting with a four-bit copy of the target. It reads the target's cache, so it has none, and needs no prefill."""
+"""Drafting with a four-bit copy of the target. The copy reads the target's KV cache, so it needs no prefill.
+
+It keeps no cache of its own.
+"""
 
 from dataclasses import dataclass, field, replace
 
@@ -33,8 +36,10 @@ class SelfDrafter(LanguageModelDrafter):
         assert state.target_cache
         drafting = Drafting(sequences, budget, state.shared, state.rows)
         context = DraftContext(sequences, state.target_cache)
-        proposal, read = self.run_passes(drafting, drafting.by_lookup()[0], context, jnp.float32(0))
-        return proposal, state._replace(step=read)
+        proposal, read_nodes = self.run_passes(drafting, drafting.lookup_tree()[0], context, jnp.float32(0))
+        return proposal, state._replace(step=read_nodes)
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:
-        return DraftState(state.shared.learn(sequences, tree, verdict), state.step.scored(state.rows, verdict))
+        return DraftState(
+            state.shared.learn(sequences, tree, verdict), state.step.add_to_hit_counts(state.rows, verdict)
+        )

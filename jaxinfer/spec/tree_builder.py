@@ -37,10 +37,10 @@ class CandidateSource(ABC):
 
     @abstractmethod
     def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
-        """[batch, GUESSES] to follow each row's path."""
+        """Returns [batch, GUESSES] candidates for the token that follows each row's path."""
 
     def new_tree(self, sequences: Sequences, budget: Budget, room: int) -> "TreeBuilder":
-        """A tree of as many nodes as the budget allows, with room for more."""
+        """Grows a tree of as many nodes as the budget allows, in arrays that can hold `room` nodes."""
         return self.grow(TreeBuilder.from_roots(self, sequences, room), sequences, budget, budget.nodes - 1)
 
     def grow(self, builder: "TreeBuilder", sequences: Sequences, budget: Budget, count: int) -> "TreeBuilder":
@@ -53,9 +53,9 @@ class TreeNodes(NamedTuple):
     tokens: Array
     parents: Array
     chances: Array  # given the parent
-    path_chances: Array  # trusted
+    path_chances: Array  # of the whole path from the root, scaled by `Budget.trusted`
     ancestry: Array  # [batch, room, room]
-    matches: Array  # [batch, room, width]: the tokens up to each position that equal the end of the node's path
+    matches: Array  # [batch, room, width]: as `suffix_matches`, for the path that ends at the node
     recent: Array  # [batch, room, RECENT]
     candidates: Candidates  # [batch, room, GUESSES]: what may follow the node
 
@@ -65,7 +65,7 @@ class TreeBuilder(NamedTuple):
 
     nodes: TreeNodes
     taken: Array  # bool [batch, room, GUESSES]: the candidates that have become nodes
-    size: Array  # the places used; all rows fill theirs together
+    size: Array  # the nodes used so far, padding included, which is the same in all rows
 
     @classmethod
     def from_roots(
@@ -88,12 +88,12 @@ class TreeBuilder(NamedTuple):
 
     def grow(self, source: CandidateSource, sequences: Sequences, budget: Budget, count: int) -> "TreeBuilder":
         """Turns up to `count` candidates into nodes."""
-        batch, room, guesses = self.taken.shape
+        batch, room, fan_out = self.taken.shape
         rows = jnp.arange(batch)
         end = self.size + count
 
         def best_candidate(builder: TreeBuilder) -> tuple[Array, Array]:
-            """Its flat index, and its path's probability, or 0 if that is below the threshold."""
+            """Returns the best candidate's flat index, and its path's probability or 0 if below the threshold."""
             nodes = builder.nodes
             chances = nodes.path_chances[..., None] * budget.trusted(nodes.candidates.chances)
             chances = jnp.where(builder.taken, 0, chances)
@@ -103,19 +103,19 @@ class TreeBuilder(NamedTuple):
 
         def add_node(carry: tuple[TreeBuilder, Array, Array]) -> tuple[TreeBuilder, Array, Array]:
             (nodes, taken, size), candidate, path_chance = carry
-            parent, place = jnp.divmod(candidate, guesses)
-            token, chance = (field[rows, parent, place] for field in nodes.candidates)
-            matches = longer_matches(sequences, nodes.matches[rows, parent], token)
+            parent, candidate_index = jnp.divmod(candidate, fan_out)
+            token, chance = (field[rows, parent, candidate_index] for field in nodes.candidates)
+            matches = extend_matches(sequences, nodes.matches[rows, parent], token)
             depth = nodes.ancestry[rows, parent].sum(axis=-1, dtype=jnp.int32)
             recent = jnp.concatenate([nodes.recent[rows, parent, 1:], token[:, None]], axis=1)
             candidates = source.guess(sequences, PathEnd(matches, recent, depth))
             ancestry = nodes.ancestry[rows, parent] | (jnp.arange(room) == size)
-            real = path_chance > 0
-            node = TreeNodes(token, parent, chance * real, path_chance, ancestry, matches, recent, candidates)
+            is_real = path_chance > 0
+            node = TreeNodes(token, parent, chance * is_real, path_chance, ancestry, matches, recent, candidates)
             nodes = jax.tree.map(
                 lambda all_, of_node: jax.lax.dynamic_update_index_in_dim(all_, of_node, size, 1), nodes, node
             )
-            taken |= (real[:, None] & (jnp.arange(room * guesses) == candidate[:, None])).reshape(taken.shape)
+            taken |= (is_real[:, None] & (jnp.arange(room * fan_out) == candidate[:, None])).reshape(taken.shape)
             builder = TreeBuilder(nodes, taken, size + 1)
             return builder, *best_candidate(builder)
 
@@ -130,26 +130,26 @@ class TreeBuilder(NamedTuple):
         return jax.lax.while_loop(unfinished, add_node, start)[0]
 
     def revise(self, candidates: Candidates, budget: Budget) -> "TreeBuilder":
-        """Takes better candidates. Each node's probability becomes that of its token among its parent's."""
+        """Replaces the candidates. Each node's probability becomes that of its token in its parent's new candidates."""
         nodes = self.nodes
         index = jnp.arange(self.taken.shape[1])
         siblings = candidates.of_nodes(nodes.parents)
-        grown = (index > 0) & (nodes.chances > 0)
-        is_candidate = grown[..., None] & (siblings.tokens == nodes.tokens[..., None])
-        chances = jnp.where(grown, jnp.sum(siblings.chances, axis=-1, where=is_candidate), nodes.chances)
+        is_draft_node = (index > 0) & (nodes.chances > 0)
+        is_candidate = is_draft_node[..., None] & (siblings.tokens == nodes.tokens[..., None])
+        chances = jnp.where(is_draft_node, jnp.sum(siblings.chances, axis=-1, where=is_candidate), nodes.chances)
         taken = jnp.any((nodes.parents[:, None, :] == index[:, None])[..., None] & is_candidate[:, None], axis=2)
         path_chances = budget.path_chances(chances, nodes.ancestry)
         nodes = nodes._replace(chances=chances, path_chances=path_chances, candidates=candidates)
         return TreeBuilder(nodes, taken, self.size)
 
     def best(self, count: int) -> tuple[Proposal, Array]:
-        """The likeliest nodes as a tree of their own, and where each of them is in this one."""
+        """Returns the `count` likeliest nodes as a proposal, and each such node's index in this tree."""
         nodes = self.nodes
         kept = rank(nodes.path_chances) < count
-        places = jnp.argsort(~kept, axis=1, stable=True)[:, :count].astype(jnp.int32)
+        indices = jnp.argsort(~kept, axis=1, stable=True)[:, :count].astype(jnp.int32)
         parents = jnp.where(kept, jnp.cumsum(kept, axis=1) - 1, -1)
         fields = nodes.tokens, jnp.take_along_axis(parents, nodes.parents, axis=1), nodes.chances
-        return Proposal(*(jnp.take_along_axis(field, places, axis=1) for field in fields)), places
+        return Proposal(*(jnp.take_along_axis(field, indices, axis=1) for field in fields)), indices
 
 
 def recent_tokens(sequences: Sequences) -> Array:
@@ -157,18 +157,18 @@ def recent_tokens(sequences: Sequences) -> Array:
 
 
 def suffix_matches(sequences: Sequences) -> Array:
-    """int8 [batch, width]: for each position, how many tokens up to it equal the row's last ones."""
+    """int8 [batch, width]: the length of the match between the tokens that end at each position and the row's end."""
     width = sequences.tokens.shape[1]
-    places = sequences.lengths[:, None] + jnp.arange(-LONGEST_MATCH, 0)
-    last = jnp.where(places >= 0, sequences.tokens_at(places), -1)
+    positions = sequences.lengths[:, None] + jnp.arange(-LONGEST_MATCH, 0)
+    suffix = jnp.where(positions >= 0, sequences.tokens_at(positions), -1)
     padded = jnp.pad(sequences.tokens, [(0, 0), (LONGEST_MATCH - 1, 0)], constant_values=-2)
     matches = jnp.zeros(sequences.tokens.shape, jnp.int8)
     for index in range(LONGEST_MATCH):  # unrolled, it is one kernel
-        matches = jnp.where(padded[:, index : index + width] == last[:, index, None], matches + 1, 0)
+        matches = jnp.where(padded[:, index : index + width] == suffix[:, index, None], matches + 1, 0)
     return matches
 
 
-def longer_matches(sequences: Sequences, matches: Array, token: Array) -> Array:
-    """The matches of paths that gain [batch] tokens."""
+def extend_matches(sequences: Sequences, matches: Array, token: Array) -> Array:
+    """Updates `suffix_matches` for paths that each gain one more token. `token` is [batch]."""
     longer = jnp.minimum(jnp.pad(matches[:, :-1], [(0, 0), (1, 0)]) + 1, LONGEST_MATCH)
     return jnp.where(sequences.tokens == token[:, None], longer, 0)

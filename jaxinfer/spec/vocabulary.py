@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxinfer.text.tokenizer import Tokenizer
 
-MOST_PIECES = 8  # of one token; a longer one keeps its first
+MOST_PIECES = 8  # per token; a token with more pieces keeps only its first MOST_PIECES
 
 
 class SameVocabulary(NamedTuple):
@@ -29,15 +29,15 @@ class SameVocabulary(NamedTuple):
 
 
 class VocabularyMap(NamedTuple):
-    """Fixed tables, as no tokenizer can run inside the loop. So each token is cut into pieces on its own."""
+    """Tables between tokens and pieces. No tokenizer can run in the loop, so each token is cut into pieces alone."""
 
     pieces: Array  # [the target's vocabulary, MOST_PIECES]
-    counts: Array  # at least 1
+    counts: Array  # the pieces of each token, at least 1
     tokens: Array  # [the draft model's vocabulary]: the token that has a piece's text, or else begins it
 
     @classmethod
     def between(cls, target: Tokenizer, draft: Tokenizer, target_size: int, draft_size: int) -> "VocabularyMap":
-        """The sizes are those of the models' vocabularies, padding included."""
+        """Builds the tables for two tokenizers. The sizes are the models' vocabulary sizes, padding included."""
         target_texts = _spellings(target, target_size)
         draft_texts = _spellings(draft, draft_size)
         pieces = np.zeros((target_size, MOST_PIECES), np.int32)
@@ -67,19 +67,20 @@ class VocabularyMap(NamedTuple):
         return self.tokens[pieces]
 
     def window(self, tokens: Array, lengths: Array, stride: int, width: int) -> tuple[Array, Array]:
-        """The end of each row in pieces, [batch, width], and its length. It starts at a multiple of `stride`.
+        """Translates the end of each row into pieces. Returns the pieces, [batch, width], and each row's count.
 
-        So it is under two strides long, and grows at its end alone until its start moves on.
+        The window starts at a multiple of `stride` pieces. So it is under two strides long, and grows only at its end
+        until its start moves on by a stride.
         """
         counts = jnp.where(jnp.arange(tokens.shape[1]) < lengths[:, None], self.counts[tokens], 0)
         ends = jnp.cumsum(counts, axis=1)
         first = jnp.maximum(ends[:, -1] // stride - 1, 0) * stride
         rows = jnp.arange(len(tokens))[:, None]
-        places = first[:, None] + jnp.arange(width)
-        # A piece belongs to the token after all those that have ended by its place.
-        ended = jnp.zeros(places.shape, jnp.int32).at[rows, jnp.maximum(ends - first[:, None], 0)].add(1, mode="drop")
+        indices = first[:, None] + jnp.arange(width)
+        # The index of the token that owns a piece is the number of tokens that end at or before that piece.
+        ended = jnp.zeros(indices.shape, jnp.int32).at[rows, jnp.maximum(ends - first[:, None], 0)].add(1, mode="drop")
         owners = jnp.minimum(jnp.cumsum(ended, axis=1), lengths[:, None] - 1)
-        offsets = jnp.clip(places - (ends - counts)[rows, owners], 0, MOST_PIECES - 1)
+        offsets = jnp.clip(indices - (ends - counts)[rows, owners], 0, MOST_PIECES - 1)
         return self.pieces[tokens[rows, owners], offsets], ends[:, -1] - first
 
 
@@ -98,7 +99,7 @@ def _encoder(tokenizer: Tokenizer, spellings: Sequence[bytes]) -> Callable[[byte
         if text in ids:
             return [ids[text]]
         encoded = tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False)
-        # That drops part of a character, and some tokenizers add a space.
+        # Decoding drops the bytes of a partial character, and some tokenizers add a space.
         is_exact = b"".join(spellings[token] for token in encoded if token < len(spellings)) == text
         return (encoded if is_exact else _longest_matches(text, ids)) or [0]
 
@@ -106,7 +107,7 @@ def _encoder(tokenizer: Tokenizer, spellings: Sequence[bytes]) -> Callable[[byte
 
 
 def _longest_matches(text: bytes, ids: Mapping[bytes, int]) -> list[int]:
-    """A byte that no id spells is left out."""
+    """Tokenizes `text` greedily, by the longest match first. A byte that no id spells is left out."""
     found = []
     while text:
         size = next((size for size in range(len(text), 0, -1) if text[:size] in ids), 0)
