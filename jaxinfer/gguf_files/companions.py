@@ -8,11 +8,12 @@ from pathlib import Path
 from jaxinfer.errors import ModelError, first_line
 from jaxinfer.gguf_files.config import model_config
 from jaxinfer.gguf_files.header import Header
-from jaxinfer.gguf_files.ollama import standardized
+from jaxinfer.gguf_files.ollama import standardize_header
 from jaxinfer.gguf_files.vocabulary import Vocabulary
 from jaxinfer.gguf_files.windows import with_window
 
-# By architecture, or by pre-tokenizer where that is Llama's: the name of the series, and of its models that chat.
+# The name of a model series, and its chat models' suffix. The key is the architecture, or for "llama" the
+# pre-tokenizer.
 _SERIES = {
     "smollm": ("SmolLM2", "-Instruct"),
     "llama-bpe": ("Llama-3", "-Instruct"),
@@ -26,7 +27,7 @@ _SERIES = {
 def read_with_companions(path: Path) -> tuple[Header, dict[str, bytes]]:
     header = Header.read(path)
     try:
-        header = standardized(header)
+        header = standardize_header(header)
         config = with_window(model_config(header), header)
         vocabulary = Vocabulary(header)
         settings = {
@@ -44,7 +45,7 @@ def read_with_companions(path: Path) -> tuple[Header, dict[str, bytes]]:
 
 
 def likely_names(header: Header) -> Iterator[str]:
-    """What the model may be called on the hub. A file's own name is often that of a training run, or a hash."""
+    """Yields names that the model may have on the hub. A file's own name is often that of a training run, or a hash."""
     metadata = header.metadata
     yield str(metadata.get("general.name", "")).replace(" ", "-")
     yield "-".join(str(metadata.get(f"general.{key}", "")) for key in ("basename", "size_label", "finetune"))

@@ -39,7 +39,11 @@ def model_config(header: Header) -> Json:
 
 
 def _dtype(header: Header) -> str:
-    """Beside quantized weights, llama.cpp keeps its cache in float16 too. Gemma's activations can overflow that."""
+    """Chooses the model's dtype from the file's tensor types.
+
+    With quantized weights it is float16, as llama.cpp's cache is. Gemma's activations can overflow float16, so Gemma
+    gets bfloat16.
+    """
     types = {tensor.type.name for tensor in header.tensors.values()}
     if types == {"F32"}:
         return "float32"
@@ -64,7 +68,10 @@ def _check_kind(header: Header) -> None:
 
 
 def _count_layers(header: Header) -> int:
-    """A head that predicts further tokens is stored as more layers. The tensors bound a false count."""
+    """The number of decoder layers, without those of a multi-token prediction head, which are stored as more layers.
+
+    Raises unless the count is positive and below the number of tensors, which guards against a damaged header.
+    """
     count = header.require("block_count") - header.get("nextn_predict_layers", 0)
     if not 0 < count < len(header.tensors):
         raise ModelError(
@@ -77,15 +84,17 @@ def _rope(header: Header) -> Json:
     factor = header.get("rope.scaling.factor") or header.get("rope.scale_linear")  # the second is in early files
     kind = header.get("rope.scaling.type", "linear" if factor else "none")
     rope = {"rope_type": kind, "rope_theta": header.get("rope.freq_base", 10_000)}
-    trained = header.get("rope.scaling.original_context_length")
+    original_length = header.get("rope.scaling.original_context_length")
     tensors = header.tensors
     if "rope_factors_long.weight" in tensors:
         factors = {
             f"{key}_factor": tensors[f"rope_factors_{key}.weight"].floats().tolist() for key in ("short", "long")
         }
         magnitude = {"attention_factor": header.get("rope.scaling.attn_factor")}
-        return rope | factors | magnitude | {"rope_type": "longrope", "original_max_position_embeddings": trained}
-    if "rope_freqs.weight" in tensors:  # Llama 3's scaling, worked out for each frequency, which LongRoPE can say too
+        return (
+            rope | factors | magnitude | {"rope_type": "longrope", "original_max_position_embeddings": original_length}
+        )
+    if "rope_freqs.weight" in tensors:  # Llama 3's scaling as a factor per frequency, which LongRoPE can express
         factors = dict.fromkeys(("short_factor", "long_factor"), tensors["rope_freqs.weight"].floats().tolist())
         return rope | factors | {"rope_type": "longrope"}
     if rope["rope_type"] == "none":
@@ -95,7 +104,10 @@ def _rope(header: Header) -> Json:
         rope |= {key: header.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")}
         # One key holds attention_factor, which is at least 1, or else attn_factor, which transformers ignores.
         magnitude = header.get("rope.scaling.yarn_attn_factor", 0)
-        rope |= {"original_max_position_embeddings": trained, "attention_factor": magnitude if magnitude >= 1 else None}
+        rope |= {
+            "original_max_position_embeddings": original_length,
+            "attention_factor": magnitude if magnitude >= 1 else None,
+        }
     return {key: value for key, value in rope.items() if value is not None}
 
 
@@ -117,7 +129,7 @@ def _partial_rope(header: Header) -> Json:
     return _rope(header) | {"partial_rotary_factor": header.get("rope.dimension_count", size) / size}
 
 
-def _windows(header: Header, local_theta: float) -> Json:
+def _sliding_window_settings(header: Header, local_theta: float) -> Json:
     """The settings of a model whose sliding layers have a RoPE of their own."""
     local = {"rope_type": "default", "rope_theta": header.get("rope.freq_base_swa", local_theta)}
     window = header.get("attention.sliding_window") or header.require("context_length")
@@ -151,12 +163,12 @@ def _qwen3_moe(header: Header) -> Json:
     dense = [
         layer for layer in range(_count_layers(header)) if f"blk.{layer}.ffn_gate_inp.weight" not in header.tensors
     ]
-    of_family = {"model_type": "qwen3_moe", "moe_intermediate_size": header.require("expert_feed_forward_length")}
-    return _qwen3(header) | _experts(header) | of_family | {"norm_topk_prob": True, "mlp_only_layers": dense}
+    family_settings = {"model_type": "qwen3_moe", "moe_intermediate_size": header.require("expert_feed_forward_length")}
+    return _qwen3(header) | _experts(header) | family_settings | {"norm_topk_prob": True, "mlp_only_layers": dense}
 
 
 def _qwen3_5(header: Header) -> Json:
-    heads = header.require("ssm.time_step_rank")  # the keys are Mamba's
+    heads = header.require("ssm.time_step_rank")  # GGUF reuses Mamba's metadata keys for Gated DeltaNet
     is_linear = [f"blk.{layer}.ssm_a" in header.tensors for layer in range(_count_layers(header))]
     return {
         "model_type": "qwen3_5_text",
@@ -171,41 +183,42 @@ def _qwen3_5(header: Header) -> Json:
 
 
 def _qwen3_5_moe(header: Header) -> Json:
-    of_family = {
+    family_settings = {
         "model_type": "qwen3_5_moe_text",
         "intermediate_size": None,
         "moe_intermediate_size": header.require("expert_feed_forward_length"),
         "shared_expert_intermediate_size": header.require("expert_shared_feed_forward_length"),
     }
-    return _qwen3_5(header) | _experts(header) | of_family
+    return _qwen3_5(header) | _experts(header) | family_settings
 
 
 def _gemma3(header: Header) -> Json:
-    # The file does not say what scales the scores. Only the 27B differs, and llama.cpp too knows it by its depth.
+    # GGUF does not store query_pre_attn_scalar, which sets the attention scale. It is the head size, except in the 27B
+    # model, where it is hidden_size / heads. As llama.cpp does, we recognize the 27B model by its layer count.
     is_27b = _count_layers(header) == _GEMMA_27B_LAYERS
-    wide = header.require("embedding_length") // header.require("attention.head_count")
-    scalar = {"query_pre_attn_scalar": wide if is_27b else header.require("attention.key_length")}
+    hidden_per_head = header.require("embedding_length") // header.require("attention.head_count")
+    scalar = {"query_pre_attn_scalar": hidden_per_head if is_27b else header.require("attention.key_length")}
     cap = {"final_logit_softcapping": header.get("final_logit_softcapping")}
-    return {"model_type": "gemma3_text"} | _windows(header, 10_000) | scalar | cap
+    return {"model_type": "gemma3_text"} | _sliding_window_settings(header, 10_000) | scalar | cap
 
 
 def _gemma4(header: Header) -> Json:
-    stated = _windows(header, 10_000)
+    stated = _sliding_window_settings(header, 10_000)
     layers = _count_layers(header)
-    divisors = stated["rope_parameters"]["full_attention"]["short_factor"]  # 1 for each pair that turns
+    divisors = stated["rope_parameters"]["full_attention"]["short_factor"]  # 1 for each rotated pair
     full = {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1) / len(divisors)}
     stated["rope_parameters"]["full_attention"] = full | {"rope_theta": header.require("rope.freq_base")}
 
     def by_layer(key: str) -> list[int]:
         return value if isinstance(value := header.require(key), list) else [value] * layers
 
-    sizes = by_layer("feed_forward_length")
+    mlp_sizes = by_layer("feed_forward_length")
     kv_heads = by_layer("attention.head_count_kv")
     first_full = stated["layer_types"].index("full_attention")
     return stated | {
         "model_type": "gemma4_text",
-        "intermediate_size": sizes[0],
-        "use_double_wide_mlp": sizes[-1] > sizes[0],
+        "intermediate_size": mlp_sizes[0],
+        "use_double_wide_mlp": mlp_sizes[-1] > mlp_sizes[0],
         "head_dim": header.require("attention.key_length_swa"),
         "global_head_dim": header.require("attention.key_length"),
         "num_key_value_heads": kv_heads[0],
@@ -223,11 +236,11 @@ def _gemma4(header: Header) -> Json:
 
 
 def _phi3(header: Header) -> Json:
-    of_family = {
+    family_settings = {
         "sliding_window": header.get("attention.sliding_window") or None,
         "rope_parameters": _partial_rope(header),
     }
-    return of_family | {
+    return family_settings | {
         "model_type": "phi3",
         "original_max_position_embeddings": header.get("rope.scaling.original_context_length"),
     }
@@ -236,7 +249,7 @@ def _phi3(header: Header) -> Json:
 def _olmo(header: Header) -> Json:
     if not header.get("attention.sliding_window"):
         return {"model_type": "olmo2"}
-    return {"model_type": "olmo3"} | _windows(header, header.require("rope.freq_base"))
+    return {"model_type": "olmo3"} | _sliding_window_settings(header, header.require("rope.freq_base"))
 
 
 def _granite(header: Header) -> Json:
@@ -255,12 +268,12 @@ def _granite(header: Header) -> Json:
 def _gpt_oss(header: Header) -> Json:
     rope = _rope(header)
     rope = {"truncate": False} | rope if rope["rope_type"] == "yarn" else rope  # older files do not say
-    of_family = {
+    family_settings = {
         "model_type": "gpt_oss",
         "rope_parameters": rope,
         "sliding_window": header.require("attention.sliding_window"),
     }
-    return of_family | _experts(header)
+    return family_settings | _experts(header)
 
 
 _ARCHITECTURES: dict[str, Callable[[Header], Json]] = {

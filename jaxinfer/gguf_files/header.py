@@ -31,7 +31,10 @@ class GgufTensor(NamedTuple):
         return math.prod(self.shape)
 
     def read_rows(self, first: int, count: int, width: int) -> np.ndarray:
-        """uint8 [count, bytes], for rows of `width` values. A map's pages would count as the process's memory."""
+        """Reads `count` rows of `width` values, from row `first` on, as uint8 [count, bytes].
+
+        It does not use mmap, whose pages would count as the process's memory.
+        """
         values, size = gguf.GGML_QUANT_SIZES[self.type]
         row_bytes = width // values * size
         return np.fromfile(self.file, np.uint8, count * row_bytes, offset=self.offset + first * row_bytes).reshape(
@@ -52,17 +55,19 @@ class Header:
 
     @classmethod
     def read(cls, path: Path) -> "Header":
-        """`path` may be any of the parts."""
+        """Reads the header of a GGUF file. For a split file, `path` may be any of the parts."""
         metadata, tensors = _read_part(path)
         if (count := metadata.get("split.count", 1)) in (0, 1):
             return cls(path, metadata, tensors)
-        if not (named := PART.search(path.name)) or int(named[2]) != count:
+        if not (part_match := PART.search(path.name)) or int(part_match[2]) != count:
             raise ModelError(f"{path} is one of {count} parts, whose names must end as in -00001-of-00002.gguf")
         paths = [path.with_name(name) for name in part_names(path.name)]
         if missing := [path.name for path in paths if not path.is_file()]:
             raise ModelError(f"{path} is one of {count} parts, and {missing[0]} is not beside it")
         parts = list(map(_read_part, paths))
-        return cls(paths[0], parts[0][0], {name: tensor for _, of_part in parts for name, tensor in of_part.items()})
+        return cls(
+            paths[0], parts[0][0], {name: tensor for _, part_tensors in parts for name, tensor in part_tensors.items()}
+        )
 
     @property
     def architecture(self) -> str:
@@ -79,7 +84,7 @@ class Header:
 
 
 def part_names(name: str) -> list[str]:
-    """The names of all the parts of the file that has this one."""
+    """The names of all the parts of a split file, given any one part. For a file that is not split, just `name`."""
     if (part := PART.search(name)) is None:
         return [name]
     return [PART.sub(f"-{number:05}-of-{part[2]}", name) for number in range(1, int(part[2]) + 1)]

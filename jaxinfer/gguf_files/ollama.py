@@ -26,12 +26,12 @@ _TENSORS = {
 }
 _NOT_OF_THE_TEXT_MODEL = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 _PRE_TOKENIZERS = {"gpt-oss": "gpt-4o", "mistral3": "tekken"}
-_GEMMA_3_SCALED_CONTEXT = 131_072  # every size but the 1B has it, by linear RoPE scaling
+_GEMMA_3_SCALED_CONTEXT = 131_072  # the context of every model but the 1B, by linear RoPE scaling
 _GEMMA_3_CONTROLS = ("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>")
 
 
-def standardized(header: Header) -> Header:
-    """A header from llama.cpp's converter keeps its meaning."""
+def standardize_header(header: Header) -> Header:
+    """Returns the header with llama.cpp's keys and tensor names. A header from llama.cpp keeps its meaning."""
     architecture = _ARCHITECTURES.get(header.architecture, header.architecture)
     prefix = f"{header.architecture}."
     unprefixed = {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
@@ -70,7 +70,10 @@ def _is_gemma_3_of_ollama(header: Header) -> bool:
 
 
 def _gemma_3_settings(stated: Mapping[str, Any]) -> dict[str, Any]:
-    """They leave out much of the published configs, and the 1B's has Gemma 2's soft-capping, which it does not use."""
+    """Fills in the published settings that Ollama's Gemma 3 files leave out, and drops logit soft-capping.
+
+    The 1B model's file states Gemma 2's soft-capping, which the model does not use.
+    """
     published: dict[str, Any] = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
     if stated.get("context_length", 0) >= _GEMMA_3_SCALED_CONTEXT:
         published |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
@@ -78,7 +81,10 @@ def _gemma_3_settings(stated: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _gemma_3_vocabulary(header: Header) -> dict[str, Any]:
-    """It may list an image token that has no embedding, and mark control tokens as ordinary ones."""
+    """Returns the corrected tokens and token types of an Ollama Gemma 3 file.
+
+    The file may list an image token that has no embedding, and mark control tokens as ordinary tokens.
+    """
     rows = header.tensors["token_embd.weight"].shape[0]
     tokens, types = (header.metadata[f"tokenizer.ggml.{key}"][:rows] for key in ("tokens", "token_type"))
     types = [TokenType.CONTROL if text in _GEMMA_3_CONTROLS else kind for text, kind in zip(tokens, types, strict=True)]

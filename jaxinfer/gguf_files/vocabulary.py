@@ -26,13 +26,13 @@ def _words_by_case(digits: str, ending: str = "") -> str:
 
 
 class _PreTokenizer(NamedTuple):
-    """What a file leaves to the name of its pre-tokenizer."""
+    """The tokenizer settings that a GGUF file does not store, and implies by the name of its pre-tokenizer."""
 
     pattern: str | None = None  # None for GPT-2's
     splits_digits: bool = False
     ignores_merges: bool = False  # a word that is a token is not merged from its bytes
     composes: bool = False  # to Unicode's NFC
-    adds_start: bool = False  # unless the file says
+    adds_start: bool = False  # prepends BOS, unless the file states add_bos_token
 
 
 _THREE_DIGITS = r"\p{N}{1,3}"
@@ -63,7 +63,7 @@ _SAMPLING = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
-_GEMMA_4_TAG = re.compile(r"<\|.+>|<.+\|>")  # the converter clears their flag, for llama.cpp's own parser
+_GEMMA_4_TAG = re.compile(r"<\|.+>|<.+\|>")  # the converter marks these as not special, for llama.cpp's parser
 
 
 class Vocabulary:
@@ -80,11 +80,13 @@ class Vocabulary:
         size = max((token + 1 for token, kind in enumerate(self._types) if kind != TokenType.UNUSED), default=0)
         self._tokens = self._tokens[:size]
         self._types = self._types[:size]
-        whole = TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN
+        added_types = TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN
         pairs = enumerate(zip(self._tokens, self._types, strict=True))
-        # Outside byte-level BPE, runs of space are found by the model, after it has turned spaces into marks.
+        # Outside byte-level BPE, whitespace is no added token: the tokenizer matches it once spaces are U+2581.
         self._added = {
-            token: text for token, (text, kind) in pairs if kind in whole and (text.strip() or self._kind == "gpt2")
+            token: text
+            for token, (text, kind) in pairs
+            if kind in added_types and (text.strip() or self._kind == "gpt2")
         }
 
     @property
@@ -99,7 +101,7 @@ class Vocabulary:
             is_special = self._types[token] != TokenType.USER_DEFINED or (
                 self._kind == "gemma4" and _GEMMA_4_TAG.fullmatch(text)
             )
-            # Phi-3's own tokens take in the space after them, which its file does not say.
+            # Phi-3's added tokens absorb the whitespace after them (rstrip), which the GGUF file does not say.
             strips = (
                 self._header.architecture == "phi3"
                 and self._kind == "llama"
@@ -183,7 +185,8 @@ class Vocabulary:
         unknown = self._id("unknown")
         unknown = self._tokens.index("<unk>") if unknown is None else unknown
         for token, (text, score, kind) in enumerate(zip(self._tokens, self._get("scores"), self._types, strict=False)):
-            # GGUF numbers the types as SentencePiece does. That wants one unknown token, which may be unmarked.
+            # GGUF numbers the types as SentencePiece does. SentencePiece needs exactly one unknown token, and the
+            # file may not have marked it.
             kind = TokenType.UNKNOWN if token == unknown else TokenType.UNUSED if kind == TokenType.UNKNOWN else kind
             model.pieces.add(piece=text.replace(" ", "\u2581"), score=score, type=kind)
         trainer = model.trainer_spec

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-# For each model type that a file is read as: those that its original may have had, and that take a window.
+# For each model_type that a file is read as: the model_types with a window that the original model may have had.
 _ORIGINAL_TYPES = {
     "llama": ("mistral", "ministral"),
     "mixtral": ("mixtral",),
@@ -20,7 +20,7 @@ _ORIGINAL_TYPES = {
 _WINDOW_KEYS = ("model_type", "sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 _SHAPE_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 
-# The published models that have one, by those shapes and RoPE's base. Their fine-tunes have the same.
+# The published models that have a window, by `_SHAPE_KEYS` and RoPE's base. Their fine-tunes have the same window.
 _MISTRAL_7B_FIRST = (32, 4096, 14336, 32, 8, 1e4)
 _MINISTRAL_8B = (36, 4096, 12288, 32, 8, 1e8)
 _PUBLISHED: dict[tuple[float, ...], Json] = {
@@ -34,7 +34,11 @@ _PUBLISHED: dict[tuple[float, ...], Json] = {
 
 
 def with_window(config: Json, header: Header) -> Json:
-    """Takes the window from the original's config.json beside the file, the file itself, or the published model."""
+    """Returns the config with the model's sliding window, if it has one.
+
+    The window comes from the first of these: the original's config.json beside the GGUF file, the file's metadata, and
+    a published model with the same shapes.
+    """
     if config["model_type"] not in _ORIGINAL_TYPES or config.get("attention_bias"):
         return config
     if original := _original_beside(config, header):
@@ -53,7 +57,10 @@ def with_window(config: Json, header: Header) -> Json:
 
 
 def _original_beside(config: Json, header: Header) -> Json | None:
-    """The converter writes into the original's folder by default."""
+    """The config.json beside the GGUF file, if its model type and shapes match `config`; otherwise None.
+
+    The converter writes into the original model's folder by default.
+    """
     model_types = config["model_type"], *_ORIGINAL_TYPES[config["model_type"]]
     with contextlib.suppress(OSError, ValueError):  # then it is some other file
         original = json.loads(header.path.with_name("config.json").read_bytes())

@@ -1,4 +1,4 @@
-"""Reference counts and the prefix index for the pages of a pool. It serves slots too."""
+"""Reference counts and the prefix index for the pages of a pool. The same allocator serves slots too."""
 
 import hashlib
 import heapq
@@ -13,13 +13,19 @@ Key = bytes  # names a full page by its scope and all the tokens up to its end
 
 
 def scope_of(salt: str | None, adapter: bytes = b"") -> bytes:
-    """Requests share nothing across scopes. Those with no salt and no adapter have the empty one."""
+    """The prefix cache's scope for a cache salt and a LoRA adapter. Requests share no pages across scopes.
+
+    With no salt and no adapter, the scope is empty.
+    """
     scope = hashlib.sha256(b"cache_salt:" + salt.encode(errors="surrogatepass")).digest() if salt else b""
     return hashlib.sha256(b"lora:" + hashlib.sha256(adapter).digest() + scope).digest() if adapter else scope
 
 
 def extend_keys(keys: list[Key], tokens: Sequence[int], scope: bytes = b"") -> None:
-    """Adds those of the full pages that have none yet. With SHA-256, no prompt can be made to pass for another."""
+    """Appends to `keys` the prefix hash of each full page of `tokens` that has no key yet.
+
+    The hash is SHA-256, so that no prompt can be crafted to collide with another.
+    """
     for start in range(len(keys) * PAGE_SIZE, len(tokens) - PAGE_SIZE + 1, PAGE_SIZE):
         page = np.array(tokens[start : start + PAGE_SIZE], "<u4")
         keys.append(hashlib.sha256((keys[-1] if keys else scope) + page.tobytes()).digest())
@@ -53,7 +59,7 @@ class PageAllocator:
         return len(self._free) + len(self._idle)
 
     def take(self, count: int) -> list[int]:
-        """Pages to write to. Idle ones are evicted when none is free."""
+        """Allocates `count` pages to write to. Idle pages are evicted when no page is free."""
         if count > self.available:
             raise ValueError(f"{count} pages were asked for, and {self.available} are available")
         pages = [heapq.heappop(self._free) if self._free else self._evict() for _ in range(count)]
@@ -61,7 +67,10 @@ class PageAllocator:
         return pages
 
     def release(self, pages: Sequence[int]) -> None:
-        """Takes a sequence's pages in order. Its last will be evicted first, as they are no use without the rest."""
+        """Drops one reference to each of a sequence's pages, which must be given in order.
+
+        The last page will be evicted first, as a page is of no use without the pages before it.
+        """
         if len(self._holders.keys() & pages) != len(pages):
             raise ValueError(f"not all of the pages {list(pages)} are held")
         for page in reversed(pages):
@@ -74,7 +83,7 @@ class PageAllocator:
                     heapq.heappush(self._free, page)
 
     def publish(self, page: int, key: Key) -> None:
-        """Lets others find a held page. If another has the key already, this one stays private."""
+        """Adds a held page to the prefix index. If another page has the key already, this page stays private."""
         if key not in self._pages:
             self._pages[key] = page
             self._keys[page] = key
@@ -88,6 +97,7 @@ class PageAllocator:
         return page
 
     def evict_first(self, key: Key) -> None:
+        """Makes the page with this key the next to be evicted, if that page is idle."""
         if (page := self._pages.get(key)) is not None and page in self._idle:
             self._idle.move_to_end(page, last=False)
 

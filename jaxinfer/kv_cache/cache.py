@@ -48,6 +48,7 @@ class PendingEntries(NamedTuple):
 
     @property
     def room(self) -> int:
+        """The capacity of the entries, in nodes per row."""
         return jax.tree.leaves(self.entries)[0].shape[1]
 
     def of_layer(self, place: LayerPlace) -> Pending:
@@ -78,7 +79,7 @@ class CacheLayout:
 
     @property
     def bytes_per_token(self) -> int:
-        """In the pools of pages."""
+        """The bytes that one token takes in all the paged pools. Pools of slots do not count."""
         return sum(pool.bytes_per_token for pool in self.pools if pool.unit == "page")
 
     @property
@@ -149,7 +150,7 @@ class Cache:
 
     @classmethod
     def empty(cls, layout: CacheLayout, route: Route, batch: int, capacity: int) -> "Cache":
-        """A cache with new pools, which have room for `capacity` tokens in each row."""
+        """A cache with new pools, which can hold `capacity` tokens in each row."""
         layout = layout.within(capacity)
         pages = batch * max(1, pages_for(capacity))
         page_table = jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1)
@@ -170,17 +171,18 @@ class Cache:
         """Appends the nodes marked in `path`, bool [batch, nodes], to their rows."""
         pools = []
         for index, (layout, pool) in enumerate(zip(self.layout.pools, self.pools, strict=True)):
-            of_layers = [entries[LayerPlace(index, layer)] for layer in range(layout.layers)]
-            slots = _after_reading(self.slots, of_layers[-1].read_token)
-            lengths = _after_reading(self.lengths, of_layers[-1].read_token)
+            layer_entries = [entries[LayerPlace(index, layer)] for layer in range(layout.layers)]
+            slots = _after_reading(self.slots, layer_entries[-1].read_token)
+            lengths = _after_reading(self.lengths, layer_entries[-1].read_token)
             rows = RowPlaces(self.page_table, slots, lengths)
-            pools.append(layout.commit(route, pool, rows, [entry.content for entry in of_layers], path))
+            pools.append(layout.commit(route, pool, rows, [entry.content for entry in layer_entries], path))
         return replace(self, pools=tuple(pools), lengths=self.lengths + path.sum(axis=1, dtype=jnp.int32))
 
 
 def _after_reading(counts: Array, read_token: Array) -> Array:
-    """Changes no value from -1 up. It shows XLA that a write follows the last read, or XLA would copy the pool.
+    """Returns `counts` unchanged (all must be >= -1), but with a data dependency on `read_token`.
 
-    An optimization barrier is dropped before that decision.
+    The dependency shows XLA that a write to the pool follows the last read. Without it, XLA would copy the pool. An
+    optimization barrier would not do, as XLA drops barriers before it decides on copies.
     """
     return jnp.maximum(counts, jnp.minimum(read_token.view(jnp.int32), -1))

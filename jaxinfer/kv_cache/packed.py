@@ -23,8 +23,8 @@ class RowGroup(NamedTuple):
     """Some rows of one width, and where their new tokens are in the flat list."""
 
     cache: Cache
-    live: Array  # bool [rows, width]: each row's first few
-    places: Array  # [rows, width]
+    live: Array  # bool [rows, width]: marks the new tokens, which are a prefix of each row
+    places: Array  # [rows, width]: each cell's index in the flat list
 
     @property
     def mask(self) -> Array:
@@ -40,12 +40,15 @@ class PackedCache:
     """A `PassCache` for a forward pass whose batch is a single row of all the new tokens."""
 
     groups: tuple[RowGroup, ...]  # their caches have the same pools
-    cells: Array  # [tokens]: where each is among the cells of all the groups
+    cells: Array  # [tokens]: each token's index among the flattened [rows, width] cells of all the groups
     live: Array  # bool [tokens]
 
     @classmethod
     def of(cls, caches: Sequence[Cache], live: Sequence[Array], tokens: int) -> "PackedCache":
-        """`live` marks each group's new tokens, of which there must be no more than `tokens` in all."""
+        """Builds the packed cache from each group's cache and `live` mask.
+
+        `live` marks each group's new tokens, of which there must be no more than `tokens` in all.
+        """
         marks = jnp.concatenate([group.ravel() for group in live])
         ends = itertools.accumulate(group.size for group in live[:-1])
         places = jnp.split(jnp.cumsum(marks, dtype=jnp.int32) - 1, list(ends))
@@ -57,10 +60,10 @@ class PackedCache:
 
     def flat(self, by_group: Sequence[Array]) -> Array:
         """Each group's [rows, width, ...] -> [1, tokens, ...]."""
-        first, *others = (rows.reshape(-1, *rows.shape[2:]) for rows in by_group)
+        first, *later_groups = (rows.reshape(-1, *rows.shape[2:]) for rows in by_group)
         tokens = jnp.take(first, self.cells, axis=0, mode="clip")
         start = len(first)
-        for cells in others:  # joining the groups first would copy all their padding
+        for cells in later_groups:  # joining the groups first would copy all their padding
             in_group = (self.cells >= start).reshape(-1, *[1] * (cells.ndim - 1))
             tokens = jnp.where(in_group, jnp.take(cells, self.cells - start, axis=0, mode="clip"), tokens)
             start += len(cells)
@@ -75,7 +78,7 @@ class PackedCache:
         return self.groups[0].cache.layout
 
     def read(self, read: LayerRead, inputs: Any, mask: Array | None) -> tuple[Array, Entry]:
-        """The entry's content has a part for each group."""
+        """Reads each group's cache in turn, and flattens the outputs. The entry's content has a part for each group."""
         outputs = []
         entries = []
         for index, group in enumerate(self.groups):
@@ -92,7 +95,7 @@ class PackedCache:
         pools = self.groups[0].cache.pools
         caches = []
         for index, group in enumerate(self.groups):
-            of_group = {place: entry._replace(content=entry.content[index]) for place, entry in entries.items()}
-            caches.append(replace(group.cache, pools=pools).commit(route, of_group, group.live))
+            group_entries = {place: entry._replace(content=entry.content[index]) for place, entry in entries.items()}
+            caches.append(replace(group.cache, pools=pools).commit(route, group_entries, group.live))
             pools = caches[-1].pools
         return [replace(cache, pools=pools) for cache in caches]

@@ -64,7 +64,7 @@ class PagedLayout(PoolLayout):
         return route.addressable_pages(pages, page_codes) if self.dtype in CODE_TYPES else pages
 
     def allocate(self, count: int, route: Route) -> Stored:
-        """One pool serves all the layers, so that committing a path is one write."""
+        """Allocates a pool of `count` pages. One pool serves all the layers, so that committing a path is one write."""
         return self._zeros((self.layers, 2, self.kv_heads, count, PAGE_SIZE), route)
 
     def blank_entry(self, batch: int, room: int) -> KVEntry:
@@ -78,7 +78,7 @@ class PagedLayout(PoolLayout):
         return self.view(pool, rows).commit(route, entries, path)
 
     def copy_out(self, route: Route, pool: Stored, place: Array) -> Stored:
-        """The result is [layers, 2, tokens, kv_heads, width]."""
+        """The content of the page or the slot numbered `place`, as [layers, 2, tokens, kv_heads, width]."""
         pages = self._pages_at(place)
 
         def read(array: Array) -> Array:
@@ -143,21 +143,24 @@ class PagedKV(NamedTuple):
     ) -> Array:
         """Attends to the cached keys and to the `new` keys. The queries are [batch, nodes, heads, head_size]."""
         past = PagedInputs(self.pool, layer, self.table, self.lengths)
-        output = route.attention(TreeInputs(self._padded(queries), *new, mask), past, options)
+        output = route.attention(TreeInputs(self._pad_heads(queries), *new, mask), past, options)
         return output[..., : queries.shape[-1]]
 
     def entry(self, keys: Array, values: Array) -> KVEntry:
-        """Rounded now, so that a key has the same value in the tree as later in its page."""
+        """Pads new keys and values, and rounds them to the pool's type.
+
+        Rounding before attention gives a key the same value in the draft tree as it later has in its page.
+        """
         dtype = elements_of(self.pool).dtype
 
-        def rounded(x: Array) -> Stored:
+        def to_pool_type(x: Array) -> Stored:
             if isinstance(self.pool, QuantizedKV):
                 return QuantizedKV.of(x, dtype)
             return x if x.dtype == dtype else x.astype(element_type(dtype))
 
-        return KVEntry(rounded(self._padded(keys)), rounded(self._padded(values)))
+        return KVEntry(to_pool_type(self._pad_heads(keys)), to_pool_type(self._pad_heads(values)))
 
-    def _padded(self, heads: Array) -> Array:
+    def _pad_heads(self, heads: Array) -> Array:
         return jnp.pad(heads, [(0, 0)] * 3 + [(0, elements_of(self.pool).shape[-1] - heads.shape[-1])])
 
     def commit(self, route: Route, entries: Sequence[KVEntry], path: Array) -> Stored:
@@ -166,7 +169,7 @@ class PagedKV(NamedTuple):
         taken = jnp.cumsum(path, axis=1, dtype=jnp.int32)
         positions = (self.lengths[:, None] + taken - 1) % capacity
         pages = jnp.take_along_axis(self.table, positions // PAGE_SIZE, axis=1, mode="clip")
-        kept = path & (taken > taken[:, -1:] - capacity)  # a chunk may lap a ring
+        kept = path & (taken > taken[:, -1:] - capacity)  # a chunk longer than the ring keeps only its last tokens
         addresses = jnp.where(kept, pages * PAGE_SIZE + positions % PAGE_SIZE, -1).ravel()
 
         def write(pool: Array, *sides: Array) -> Array:

@@ -39,7 +39,7 @@ class PoolLayout(ABC):
 
     @property
     def bytes_per_token(self) -> int:
-        """For a pool that stores each token apart."""
+        """The bytes that one token takes, or 0 if the pool does not store tokens one by one."""
         return 0
 
     @property
@@ -56,11 +56,11 @@ class PoolLayout(ABC):
 
     @abstractmethod
     def allocate(self, count: int, route: Route) -> Any:
-        """A pool of that many pages or slots. A new sequence may get a slot that holds anything."""
+        """Allocates a pool of `count` pages or slots. A slot is not cleared before a new sequence gets it."""
 
     @abstractmethod
     def blank_entry(self, batch: int, room: int) -> Any:
-        """An entry of zeros, with room for that many nodes in each row."""
+        """An entry of zeros, with capacity for `room` nodes in each row."""
 
     @abstractmethod
     def commit(self, route: Route, pool: Any, rows: RowPlaces, entries: Sequence[Any], path: Array) -> Any:
@@ -84,7 +84,7 @@ class Pending(NamedTuple):
     """A layer's entry for the nodes of earlier draft passes, which are not committed."""
 
     entry: Any
-    size: Array  # the nodes that it holds, and so the place of this pass's first node
+    size: Array  # the number of nodes in `entry`, and so the index of this pass's first node
 
     def joined(self, new: Any) -> Any:
         """The entry, with this pass's nodes written after the earlier nodes."""

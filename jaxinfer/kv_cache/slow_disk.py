@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MOST_CREDIT_S = 1.0
-_SHARE_OF_TIME = 0.05  # that a slow disk may take, once the credit is spent
+_SHARE_OF_TIME = 0.05  # the fraction of wall time that a slow disk may take, once the credit is spent
 # A disk that does as well as this spends no credit.
 _USUAL_S = 0.01
 _USUAL_BYTES_PER_S = 5e7
@@ -29,7 +29,10 @@ class DiskWaits:
         self._has_warned = False
 
     def ask(self, operation: Callable[[], T], size: int = 0) -> T | None:
-        """Its result, or None if the disk is too slow just now."""
+        """Runs `operation` and returns its result, or None if the disk is too slow just now.
+
+        `size` is the number of bytes that the operation transfers, which extends the time that it may take.
+        """
         started = time.monotonic()
         usual_s = _USUAL_S + size / _USUAL_BYTES_PER_S
         self._credit_s = min(self._credit_s + _SHARE_OF_TIME * (started - self._counted_at), _MOST_CREDIT_S)

@@ -1,7 +1,7 @@
-"""A folder of pages that outlive the process: a file for each, so that conversations share their common start.
+"""A folder of pages that outlive the process: one file per page, so that conversations share a common prefix.
 
-Files are written in the background, each whole or not at all. Several processes may share the folder. Its caller never
-waits long for the disk: while that is slow, pages count as missing, and are not written.
+Files are written in the background, each whole or not at all. Several processes may share the folder. A caller never
+waits long for the disk: while the disk is slow, pages count as missing, and are not written.
 """
 
 import contextlib
@@ -32,12 +32,12 @@ FORMAT_VERSION = 1
 _MAGIC = b"jaxinfer page\n"
 _HEADER = struct.Struct("<16sI28x16s")  # the magic, the version and the checksum, in 64 bytes
 _MOST_PENDING_BYTES = 2 << 30  # in memory, waiting for the disk; and at most an eighth of what is free
-_SLACK = 0.1  # of the cap: what may be written between two counts of the folder
+_SLACK = 0.1  # the fraction of the cap that may be written between two scans of the folder
 _ABANDONED_AFTER_S = 600
 
 
 class SnapshotFolder:
-    """A size-capped folder of cache pages. A page's `age` is its file's time, and the oldest are evicted."""
+    """A size-capped folder of cache pages. A page's `age` is its file's mtime in ns, and the oldest are evicted."""
 
     def __init__(self, parent: Path, max_bytes: int) -> None:
         self.path = parent.expanduser().absolute() / f"snapshots-v{FORMAT_VERSION}"
@@ -52,14 +52,14 @@ class SnapshotFolder:
         self._most_pending = min(_MOST_PENDING_BYTES, available_memory() // 8)
         self._lock = threading.Lock()
         self._waits = DiskWaits(self.path)
-        self._room = 0  # so nothing is counted, or evicted, before the first write
+        self._room = 0  # bytes until the next scan; at 0, nothing is scanned or evicted before the first write
         self._failing = False
 
     def has(self, name: str) -> bool:
         return name in self._pending or bool(self._waits.ask(self._file(name).exists))
 
     def wants(self, name: str, age: int) -> bool:
-        """Whether the page is missing, and could be written now. One that is here gets that age."""
+        """Whether the page is missing, and could be written now. If its file exists, sets the file's mtime to `age`."""
 
         def is_missing() -> bool:
             try:
@@ -81,7 +81,7 @@ class SnapshotFolder:
                 self._writer.submit(self._write, name, age)
 
     def load(self, name: str, size: int) -> np.ndarray | None:
-        """The page's `size` bytes, unless it is missing or damaged."""
+        """Returns the page's `size` bytes, or None if the page is missing or damaged, or the disk is too slow."""
         if (content := self._pending.get(name)) is not None:
             return np.concatenate([np.zeros(0, np.uint8), *content])
         return self._waits.ask(lambda: self._read(name, size), size)
@@ -92,10 +92,10 @@ class SnapshotFolder:
         try:
             with path.open("rb") as file:
                 header = file.read(_HEADER.size)
-                whole = file.readinto(content.data) == size and not file.read(1)
+                is_complete = file.readinto(content.data) == size and not file.read(1)
         except OSError:
             return None
-        if whole and header == _header(name, [content]):
+        if is_complete and header == _header(name, [content]):
             return content
         logger.warning("The snapshot %s is damaged, so its tokens are computed again", path)
         with contextlib.suppress(OSError):
@@ -134,7 +134,7 @@ class SnapshotFolder:
                 self._pending_bytes -= sum(map(len, self._pending.pop(name)))
 
     def _replace(self, path: Path, parts: Sequence[bytes | memoryview], age: int) -> None:
-        """There is no fsync: the checksum finds what a power cut has torn."""
+        """Writes a file atomically, by a rename. There is no fsync: the checksum detects a file torn by a power cut."""
         descriptor, partial = tempfile.mkstemp(".partial", dir=self.path)
         try:
             with os.fdopen(descriptor, "wb") as file:
@@ -145,7 +145,10 @@ class SnapshotFolder:
         os.utime(path, ns=(age, age))
 
     def _make_room(self, size: int) -> int:
-        """Deletes the oldest pages if `size` more bytes would not fit. Returns what may be written from now."""
+        """Deletes the oldest pages if `size` more bytes would not fit.
+
+        Returns the number of bytes that may be written before the folder must be scanned again.
+        """
         pages = []
         slack = max(size, int(_SLACK * self.max_bytes))
         for path in self.path.iterdir():
@@ -156,17 +159,17 @@ class SnapshotFolder:
                 elif path.suffix == ".partial" and status.st_mtime < time.time() - _ABANDONED_AFTER_S:
                     path.unlink()
         pages.sort(reverse=True)
-        room = self.max_bytes - sum(taken for _, taken, _ in pages)
-        if room < size:
-            while pages and room < slack:
-                _, taken, path = pages.pop()
+        free_bytes = self.max_bytes - sum(page_bytes for _, page_bytes, _ in pages)
+        if free_bytes < size:
+            while pages and free_bytes < slack:
+                _, page_bytes, path = pages.pop()
                 path.unlink(missing_ok=True)
-                room += taken
-        return min(room, slack)
+                free_bytes += page_bytes
+        return min(free_bytes, slack)
 
 
 def _header(name: str, content: Sequence[np.ndarray]) -> bytes:
-    """The checksum covers the name, so a file cannot stand in for another."""
+    """Builds a page file's header. The checksum covers the page's name, so a file cannot stand in for another."""
     checksum = xxhash.xxh3_128(name.encode())
     for part in content:
         checksum.update(part.data)

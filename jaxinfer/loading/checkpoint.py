@@ -41,10 +41,10 @@ def weight_name(spec: WeightSpec) -> str:
 class Manifest:
     """A checkpoint's jaxinfer.json: how it was made, and the format and checksum of each weight."""
 
-    made: Mapping[str, Any]  # how, and from what
+    made: Mapping[str, Any]  # how the checkpoint was made, and from which model
     layouts: Mapping[str, str]  # by weight
     checksums: Mapping[str, int]
-    file_sizes: Mapping[str, int]  # of those under weights/
+    file_sizes: Mapping[str, int]  # of the files under weights/
     companions: Mapping[str, int] | None  # the CRC-32 of each other file as it was written; earlier releases gave none
 
     @classmethod
@@ -103,8 +103,10 @@ class CheckpointWeights(WeightReader):
         self._name = source.name
         self._manifest = manifest
         self.config = replace(config, tied_head=config.tied_head and "head" not in manifest.layouts)
-        if strays := set(map(weight_name, specs(self.config))) ^ manifest.layouts.keys():
-            raise ModelError(f"config.json and {MANIFEST} of {source.name} disagree on whether it has {min(strays)}")
+        if mismatched := set(map(weight_name, specs(self.config))) ^ manifest.layouts.keys():
+            raise ModelError(
+                f"config.json and {MANIFEST} of {source.name} disagree on whether it has {min(mismatched)}"
+            )
         for file, size in manifest.file_sizes.items():
             if (actual := source.path(file).stat().st_size) != size:
                 raise self._damaged(f"{file} has {actual} of {size} bytes")
@@ -138,7 +140,10 @@ def write_checkpoint(
     made: Mapping[str, Any],
     config: Mapping[str, Any] | None = None,
 ) -> None:
-    """`weights` go by `weight_name`. The tokenizer is that of `source`, and so is the config unless one is given."""
+    """Writes `weights`, keyed by `weight_name`, into `folder`, with a manifest and the companion files.
+
+    The tokenizer is copied from `source`. So is the config, unless `config` is given.
+    """
     companions = {file: shareable_copy(source, file) for file in filter(source.has, COMPANIONS)}
     if config is not None:
         companions["config.json"] = as_json(without_paths(config))
@@ -163,13 +168,17 @@ def write_checkpoint(
 
 
 def shareable_copy(source: Source, file: str) -> bytes:
+    """The bytes of one of the source's files. Local paths are removed from a config file."""
     if file.endswith("config.json") and (stated := source.read_json(file)) != (cleaned := without_paths(stated)):
         return as_json(cleaned)
     return source.read_bytes(file)
 
 
 def without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers notes where it loaded a model from, in keys such as `_name_or_path` and `tokenizer_file`."""
+    """Returns the settings without the keys whose values are paths on this machine.
+
+    transformers notes where it loaded a model from, in keys such as `_name_or_path` and `tokenizer_file`.
+    """
 
     def is_path(key: str, value: Any) -> bool:
         is_absolute = isinstance(value, str) and bool(PureWindowsPath(value).root)

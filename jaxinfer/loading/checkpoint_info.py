@@ -91,7 +91,7 @@ class CheckpointInfo:
         return kind
 
     def choose_dtype(self, dtype: DTypeLike | None) -> str:
-        """Checks and names the dtype. None stands for the checkpoint's."""
+        """Returns the name of `dtype`, and raises if it is unsupported. None stands for the checkpoint's dtype."""
         if dtype is None:
             dtype = self.stated_dtype or self.storage.tensor_dtype()
         name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
@@ -110,7 +110,7 @@ class CheckpointInfo:
         layout = cache_layout(self.config, kv_dtype or dtype, shards)
         cache = min(_SMALLEST_USEFUL_CACHE, self.config.context_length) * layout.bytes_per_token + layout.bytes_per_slot
         needed = self.weight_bytes(kind, dtype, shards) + cache
-        used = self.storage.format or kind
+        loaded_as = self.storage.format or kind
         if needed <= free:
             return
         advice = "choose a smaller model"
@@ -121,10 +121,12 @@ class CheckpointInfo:
                 break
             advice = f"even --quant {quant} needs {format_bytes(size)}, so choose a smaller model"
         per_device = f" on each of {shards} devices" if shards > 1 else ""
-        more = "; or see --tensor-parallel" if jax.device_count() > shards and jax.default_backend() != "cpu" else ""
+        parallel_hint = (
+            "; or see --tensor-parallel" if jax.device_count() > shards and jax.default_backend() != "cpu" else ""
+        )
         raise ModelError(
-            f"{self.source.name} needs {format_bytes(needed)} in {used.name if used else dtype}{per_device}, "
-            f"and the {device_name()} has {format_bytes(free)} free; {advice}{more}"
+            f"{self.source.name} needs {format_bytes(needed)} in {loaded_as.name if loaded_as else dtype}"
+            f"{per_device}, and the {device_name()} has {format_bytes(free)} free; {advice}{parallel_hint}"
         )
 
 

@@ -1,4 +1,4 @@
-"""The folder that a new checkpoint or drafter goes to. Replacing one never deletes a file of the user's."""
+"""The folder that a new checkpoint or drafter goes to. Replacing a folder never deletes a file of the user's."""
 
 import contextlib
 import os
@@ -25,9 +25,10 @@ _MARKS = {"checkpoint": MANIFEST, "drafter": DRAFTER_FILES[0], "export": _EXPORT
 def new_checkpoint(
     out: Path, *, overwrite: bool, kind: Kind = "checkpoint", source: Source | None = None
 ) -> Iterator[Path]:
-    """A folder to fill, which becomes `out` if all goes well. What would go wrong shows at once.
+    """Yields a temporary folder to fill, which replaces `out` if the block succeeds.
 
-    `source` is the model whose config and tokenizer it will copy.
+    Problems with `out` are raised on entry, before any work is done. `source` is the model whose config and tokenizer
+    the new checkpoint will copy.
     """
 
     def check_replaceable() -> None:
@@ -39,11 +40,11 @@ def new_checkpoint(
             option = "overwrite=True" if kind == "export" else "--overwrite"
             raise ModelError(f"{out} already holds a checkpoint; pass {option} to replace it")
         if kind == "checkpoint":
-            ours = _own_files(out, source)
+            own_files = _own_files(out, source)
         else:
-            ours = _own_drafter_files(out) if kind == "drafter" else _own_export_files(out)
-        if others := sorted(set(files_under(out)) - ours):
-            named = ", ".join(others[:_MOST_NAMED]) + " and more" * (len(others) > _MOST_NAMED)
+            own_files = _own_drafter_files(out) if kind == "drafter" else _own_export_files(out)
+        if user_files := sorted(set(files_under(out)) - own_files):
+            named = ", ".join(user_files[:_MOST_NAMED]) + " and more" * (len(user_files) > _MOST_NAMED)
             raise ModelError(
                 f"replacing {out} would delete {named}, which you may have added or changed; "
                 "move that away, or choose another folder"
@@ -61,15 +62,15 @@ def new_checkpoint(
             try:
                 check_replaceable()  # again, as hours may have passed
             except ModelError as error:
-                spare = folder.rename(target.with_name(f"{target.name}-{uuid.uuid4().hex[:8]}"))
-                raise ModelError(f"{error}. The new checkpoint is in {spare}") from None
+                fallback = folder.rename(target.with_name(f"{target.name}-{uuid.uuid4().hex[:8]}"))
+                raise ModelError(f"{error}. The new checkpoint is in {fallback}") from None
     except OSError as error:
         raise ModelError(f"cannot write {out}: {error.strerror or error}") from error
 
 
 @contextlib.contextmanager
 def new_export(out: Path, *, overwrite: bool) -> Iterator[Path]:
-    """`new_checkpoint`, for files in another library's format. A record beside them says which are jaxinfer's."""
+    """As `new_checkpoint`, for files in another library's format. It adds a record of which files jaxinfer wrote."""
     with new_checkpoint(out, overwrite=overwrite, kind="export") as folder:
         yield folder
         sums = {file: _crc32(folder / file) for file in sorted(files_under(folder))}
@@ -77,7 +78,7 @@ def new_export(out: Path, *, overwrite: bool) -> Iterator[Path]:
 
 
 def files_under(folder: Path) -> list[str]:
-    """Links count as files. The Finder's notes do not."""
+    """Lists the relative paths of all files and symlinks under `folder`, except macOS's .DS_Store files."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return [path.relative_to(folder).as_posix() for path in paths if path.name != ".DS_Store"]
 
@@ -92,7 +93,7 @@ def _own_files(out: Path, source: Source | None) -> set[str]:
     present = {file: (out / file).read_bytes() for file in COMPANIONS if (out / file).is_file()}
     if manifest.companions is not None:
         unchanged = {file for file, content in present.items() if zlib.crc32(content) == manifest.companions.get(file)}
-    else:  # with no record, a file may go if a source still has the same
+    else:  # with no checksums, a file may be deleted if a source model still has an identical copy
         unchanged = _copies(present, source) if source else set()
         if unchanged != present.keys():
             with contextlib.suppress(ModelError):
@@ -122,6 +123,7 @@ def _crc32(path: Path) -> int:
 
 
 def _copies(contents: dict[str, bytes], source: Source) -> set[str]:
+    """The names in `contents` whose bytes equal those of the same file in `source`."""
     return {file for file in filter(source.has, contents) if source.read_bytes(file) == contents[file]}
 
 

@@ -35,11 +35,11 @@ _SIBLINGS = {
 }
 
 GENERAL_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for a target with no sibling
-FEWEST_WEIGHTS_FOR_GENERAL_MODEL = 810_000_000  # six times its own
+FEWEST_WEIGHTS_FOR_GENERAL_MODEL = 810_000_000  # six times the general draft model's weights
 
 
 def outweighs_general_model(target: Model) -> bool:
-    """Whether a token meets enough of the target's weights for `GENERAL_DRAFT_MODEL` to be worth fetching."""
+    """Whether the target has enough active weights per token for `GENERAL_DRAFT_MODEL` to be worth fetching."""
     share = target.bytes_read(1) / (target.dense_bytes + target.expert_bytes)
     return share * count_weights(target.config) >= FEWEST_WEIGHTS_FOR_GENERAL_MODEL
 
@@ -76,14 +76,14 @@ class DraftSource:
 
     def start_kernel_checks(self, quant: str | None, route: Route) -> None:
         info = CheckpointInfo.read(self.source)
-        if info.stated_dtype:  # or only the weights could tell it
+        if info.stated_dtype:  # otherwise only the weight files could tell the dtype
             kind = None if info.storage.format else info.choose_format(quant)
             start_kernel_checks(info, kind, info.choose_dtype(None), None, route, Placement.on(None))
 
     def read(
         self, quant: str | None, target: Model, max_batch: int, route_name: str, progress: Progress | None
     ) -> ModelDrafter | CrossTokenizerDrafter:
-        """A model that is stored quantized stays as it is."""
+        """Loads the draft model as a drafter. `quant` is ignored if the model is stored quantized."""
         info = CheckpointInfo.read(self.source)
         model = read_model(
             info, self.tokenizer, None if info.storage.format else quant, None, None, route_name, progress
@@ -101,7 +101,10 @@ def open_draft(name: str | PathLike[str], target: Source, tokenizer: Tokenizer) 
 
 
 def first_difference(first: Tokenizer, other: Tokenizer) -> str | None:
-    """Added tokens do not count: releases of one family rename their reserved ones."""
+    """Describes the first token id at which two vocabularies differ, or returns None if they match.
+
+    Added tokens do not count: releases of one family rename their reserved tokens.
+    """
     ours = first.pieces()
     theirs = other.pieces()
     for token in sorted(ours.keys() | theirs.keys()):

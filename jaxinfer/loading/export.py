@@ -1,4 +1,4 @@
-"""`save`: writes a model as transformers has them, or an adapter as PEFT has."""
+"""`save`: writes a model in transformers' format, or an adapter in PEFT's format."""
 
 import math
 import shutil
@@ -45,14 +45,14 @@ def save(
         raise ModelError(f"save takes a Model or a Lora, not {type(model).__name__}")
     if isinstance(model, Lora) and dtype is not None:
         raise ModelError("an adapter is saved in the type that it has; leave out dtype")
-    with new_export(Path(folder).expanduser(), overwrite=overwrite) as fresh:
+    with new_export(Path(folder).expanduser(), overwrite=overwrite) as new_folder:
         if isinstance(model, Model):
-            _write_model(model, fresh, dtype)
+            _write_model(model, new_folder, dtype)
         else:
             settings, tensors = as_peft(model)
-            tensors = {name: _finite(name, tensor, tensor.dtype) for name, tensor in tensors.items()}
-            (fresh / ADAPTER_CONFIG).write_bytes(as_json(settings))
-            _write_tensors(tensors, fresh / ADAPTER_WEIGHTS, like=fresh / ADAPTER_CONFIG)
+            tensors = {name: _cast_finite(name, tensor, tensor.dtype) for name, tensor in tensors.items()}
+            (new_folder / ADAPTER_CONFIG).write_bytes(as_json(settings))
+            _write_tensors(tensors, new_folder / ADAPTER_WEIGHTS, like=new_folder / ADAPTER_CONFIG)
 
 
 def _write_model(model: Model, folder: Path, dtype: DTypeLike | None) -> None:
@@ -64,25 +64,25 @@ def _write_model(model: Model, folder: Path, dtype: DTypeLike | None) -> None:
         (folder / file).write_bytes(shareable_copy(files, file))
     (folder / "config.json").write_bytes(as_json(_text_config(info.raw, float_type, tied=model.config.tied_head)))
 
-    groups = _by_file(list(specs(model.config)), np.dtype(float_type).itemsize)
-    homes = dict[str, str]()
+    groups = _group_into_files(list(specs(model.config)), np.dtype(float_type).itemsize)
+    weight_map = dict[str, str]()
     total = 0
     for number, group in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else "model.safetensors"
         tensors = {
-            name: _finite(name, tensor, "float32" if spec.is_float32 else float_type)
+            name: _cast_finite(name, tensor, "float32" if spec.is_float32 else float_type)
             for spec in group
             for name, tensor in tensors_of(info.family, spec, weights.floats(spec))
         }
         _write_tensors(tensors, folder / file, like=folder / "config.json")
-        homes |= dict.fromkeys(tensors, file)
+        weight_map |= dict.fromkeys(tensors, file)
         total += sum(tensor.nbytes for tensor in tensors.values())
     if len(groups) > 1:
-        (folder / INDEX).write_bytes(as_json({"metadata": {"total_size": total}, "weight_map": homes}))
+        (folder / INDEX).write_bytes(as_json({"metadata": {"total_size": total}, "weight_map": weight_map}))
 
 
 def _text_config(raw: Mapping[str, Any], dtype: str, *, tied: bool) -> dict[str, Any]:
-    """Of a multimodal model, only the language model was loaded, so only that is described."""
+    """The config.json to save. Of a multimodal model it describes only the language model, as only that was loaded."""
     settings = dict(raw)
     if nested := raw.get("text_config"):
         token_ids = {key: value for key, value in text_settings(raw).items() if key[3:] == "_token_id"}
@@ -92,20 +92,21 @@ def _text_config(raw: Mapping[str, Any], dtype: str, *, tied: bool) -> dict[str,
     return without_paths(kept) | {"dtype": dtype, "tie_word_embeddings": tied}
 
 
-def _by_file(wanted: list[WeightSpec], item_bytes: int) -> list[list[WeightSpec]]:
+def _group_into_files(wanted: list[WeightSpec], item_bytes: int) -> list[list[WeightSpec]]:
+    """Groups the specs in order, into files of at most `_FILE_BYTES`. A larger weight gets a file of its own."""
     groups: list[list[WeightSpec]] = []
-    room = 0
+    bytes_left = 0
     for spec in wanted:
-        if (size := math.prod(spec.shape) * item_bytes) > room:
+        if (size := math.prod(spec.shape) * item_bytes) > bytes_left:
             groups.append([])
-            room = _FILE_BYTES
+            bytes_left = _FILE_BYTES
         groups[-1].append(spec)
-        room -= size
+        bytes_left -= size
     return groups
 
 
-def _finite(name: str, tensor: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """The tensor in that type."""
+def _cast_finite(name: str, tensor: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """Casts the tensor to `dtype`. Raises if it holds NaN or infinity, or if the cast overflows."""
     if not np.isfinite(tensor).all():
         raise ModelError(f"{name} holds NaN or infinity, so nothing was saved")
     with np.errstate(over="ignore"):

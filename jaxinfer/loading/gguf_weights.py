@@ -21,7 +21,7 @@ from jaxinfer.models.weights import specs
 from jaxinfer.quant.arrays import Quantized, quantized_bytes
 from jaxinfer.quant.formats import Format
 
-_NOT_READ = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")  # the config has taken these in
+_NOT_READ = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")  # already read into the config
 _VALUES_AT_A_TIME = 2**22
 
 
@@ -58,12 +58,12 @@ class GgufWeights(Storage, WeightReader):
         return None if spec.is_float32 else FORMATS_BY_TYPE.get(self._tensors[spec][0].type.name)
 
     def has_shuffled_inputs(self, spec: WeightSpec) -> bool:
-        return self._value_heads(spec, outputs=False) is not None
+        return self._value_head_order(spec, outputs=False) is not None
 
     def bytes_of(self, spec: WeightSpec, kind: Format | None, dtype: str) -> int:
         def size(tensor: GgufTensor) -> int:
-            if not spec.is_float32 and (used := FORMATS_BY_TYPE.get(tensor.type.name) or spec.format(kind)):
-                return quantized_bytes(used, tensor.size // spec.shape[1], spec.shape[1])
+            if not spec.is_float32 and (weight_format := FORMATS_BY_TYPE.get(tensor.type.name) or spec.format(kind)):
+                return quantized_bytes(weight_format, tensor.size // spec.shape[1], spec.shape[1])
             is_kept = not spec.is_float32 and dtype != "float32" and tensor.type.name in FLOATS
             return tensor.size * (FLOATS[tensor.type.name].itemsize if is_kept else 4)
 
@@ -93,12 +93,13 @@ class GgufWeights(Storage, WeightReader):
                     tensors[owner].read_rows(in_tensor.min(), np.ptp(in_tensor) + 1, width)[in_tensor - in_tensor.min()]
                 )
             stored = parts[0] if len(parts) == 1 else np.vstack(parts)[np.argsort(np.hstack(places))]
-            yield self._converted(stored, tensors[owners[piece[0]]].type, spec)
+            yield self._convert_rows(stored, tensors[owners[piece[0]]].type, spec)
 
-    def _converted(
+    def _convert_rows(
         self, stored: np.ndarray, kind: gguf.GGMLQuantizationType, spec: WeightSpec
     ) -> np.ndarray | Quantized:
-        columns = self._value_heads(spec, outputs=False)
+        """Converts rows of raw GGUF bytes to a `Quantized`, or to floats if no kernel format applies."""
+        columns = self._value_head_order(spec, outputs=False)
         if kind.name in FORMATS_BY_TYPE and not spec.is_float32:
             weight = read_blocks(stored, kind.name, spec.shape[1])
             return weight if columns is None else replace(weight, order=np.argsort(columns).astype(np.int32))
@@ -109,7 +110,7 @@ class GgufWeights(Storage, WeightReader):
         return values if columns is None else values[:, columns]
 
     def _row_order(self, spec: WeightSpec) -> np.ndarray:
-        """For each of a weight's rows, its place among those of its tensors, one after another."""
+        """For each of a weight's rows, the row's index in the concatenation of the weight's GGUF tensors."""
         rows = np.arange(spec.shape[0])
         if spec.layer is None:
             return rows
@@ -117,15 +118,19 @@ class GgufWeights(Storage, WeightReader):
         if spec.field in ("qkv", "qkv_bias") and self._family.gguf_rotates_neighbours:
             mixer = block.mixer
             assert isinstance(mixer, Attention)
-            turned, values = np.split(rows, [(mixer.heads + mixer.kv_heads) * mixer.head_size])
-            return np.hstack([turned.reshape(-1, mixer.head_size // 2, 2).swapaxes(1, 2).ravel(), values])
+            queries_and_keys, values = np.split(rows, [(mixer.heads + mixer.kv_heads) * mixer.head_size])
+            return np.hstack([queries_and_keys.reshape(-1, mixer.head_size // 2, 2).swapaxes(1, 2).ravel(), values])
         if block.experts and spec.experts and len(self._tensors[spec]) == 2:  # all the gates come before all the ups
             by_half = rows.reshape(2, spec.experts, -1)
             return by_half.transpose((1, 2, 0) if block.experts.interleaved else (1, 0, 2)).ravel()
-        return rows if (regrouped := self._value_heads(spec, outputs=True)) is None else regrouped
+        return rows if (regrouped := self._value_head_order(spec, outputs=True)) is None else regrouped
 
-    def _value_heads(self, spec: WeightSpec, *, outputs: bool) -> np.ndarray | None:
-        """Where Gated DeltaNet's rows or columns are. A file has each key head's first value head, then the second."""
+    def _value_head_order(self, spec: WeightSpec, *, outputs: bool) -> np.ndarray | None:
+        """For each row of a Gated DeltaNet weight (or each column, if not `outputs`), its index in the file.
+
+        A file has the first value head of every key head, then the second of every key head, and so on. Returns None if
+        the weight needs no reordering.
+        """
         mixer = None if spec.layer is None else self.config.blocks[spec.layer].mixer
         by_head = ("delta_in", "delta_rates", "convolution", "log_speeds", "rate_bias") if outputs else ("delta_out",)
         if not isinstance(mixer, DeltaNet) or mixer.heads == mixer.key_heads or spec.field not in by_head:
@@ -156,8 +161,8 @@ class GgufWeights(Storage, WeightReader):
             return prefix + name if is_complete else f"{prefix}{name}.weight"
 
         stated = self._family.gguf_names[spec.field].split("|")
-        ways = [list(map(full, way.split()))[: len(spec.segments)] for way in stated]
-        names = next((way for way in ways if way[0] in tensors), ways[0])
+        namings = [list(map(full, naming.split()))[: len(spec.segments)] for naming in stated]
+        names = next((naming for naming in namings if naming[0] in tensors), namings[0])
         if missing := [name for name in names if name not in tensors]:
             raise ModelError(f"{self._header.path} lacks the tensor {missing[0]}; convert the model again")
         self._check_shapes(spec, names)
@@ -179,18 +184,18 @@ class GgufWeights(Storage, WeightReader):
 
     def _check_nothing_is_left(self, used: set[str]) -> None:
         blocks = self.config.blocks
-        idle = [
+        ignored_prefixes = [
             f"blk.{index}.attn_{part}"
             for index, block in enumerate(blocks)
             if block.mixer.shares_cache
             for part in "kv"
         ]
-        idle += [
+        ignored_prefixes += [
             f"blk.{len(blocks) + index}."
             for index in range(min(self._header.get("nextn_predict_layers", 0), len(blocks)))
         ]
         for name in sorted(self._header.tensors.keys() - used):
-            if not (_NOT_READ.fullmatch(name) or name.startswith(tuple(idle))):
+            if not (_NOT_READ.fullmatch(name) or name.startswith(tuple(ignored_prefixes))):
                 raise ModelError(
                     f"{self._header.path} has the tensor {name!r:.80}, which is not supported in its architecture"
                 )

@@ -15,7 +15,7 @@ from jaxinfer.loading.shards import join_shards
 from jaxinfer.loading.storage import HostWeight, Storage, WeightReader, as_floats
 from jaxinfer.models.model import Model
 from jaxinfer.models.weight_spec import WeightSpec
-from jaxinfer.models.weights import Params, check_fields, check_values
+from jaxinfer.models.weights import Params, check_values, check_weights_match_config
 from jaxinfer.quant.arrays import Quantized, formats_in
 from jaxinfer.quant.formats import Format
 
@@ -74,12 +74,15 @@ class MemoryWeights(Storage, WeightReader):
 
     @functools.cached_property
     def _params(self) -> Params:
-        """They are checked once they are read, as a model that is used as it is loses nothing."""
-        check_fields(self.model.params, self.config, "the model's weights")
+        """The model's params, checked against its config.
+
+        The check waits for the first read, because a model that is used unchanged cannot lose an extra weight.
+        """
+        check_weights_match_config(self.model.params, self.config, "the model's weights")
         return self.model.params
 
     def _shards(self, spec: WeightSpec) -> list[list[HostWeight]]:
-        """The parts of each device's shard. They are copies, as the caller may donate the model."""
+        """Returns the parts of each shard of a weight. They are host copies, as the caller may donate the model."""
         placement = self.model.placement
         weight = self._params.get(spec)
         if placement.spans_hosts:

@@ -92,26 +92,29 @@ def read_model(
     mesh: Mesh | None = None,
     on_start: Callable[[Route], None] = lambda route: None,
 ) -> Model:
-    """`on_start` gets the route once the model is known to fit, and before its weights are fetched."""
+    """Reads a checkpoint's weights onto the devices, quantizes them if `quant` is given, and chooses kernels.
+
+    `on_start` gets the route once the model is known to fit, and before its weights are fetched.
+    """
     check_kv_dtype(kv_dtype)
     placement = Placement.on(mesh)
     check_shards(info.config, placement.shards)
     kind = info.choose_format(quant)
-    # Before the weights: a hub cache that has those is then complete.
+    # Fetched before the weights, so that a hub cache that has the weights has every other file too.
     end_tokens = read_end_tokens(info.source, info.raw, tokenizer)
     float_type = info.choose_dtype(dtype)
     route = choose_route(route_name)
     if loaded := info.storage.loaded_model:
         given = replace(loaded, files=None, kv_dtype=kv_dtype)
         end_tokens = given.end_tokens
-        is_rounded = kind is not None and not info.storage.format
-        if not is_rounded and (given.dtype, given.route.name, given.placement) == (float_type, route.name, placement):
+        will_round = kind is not None and not info.storage.format
+        if not will_round and (given.dtype, given.route.name, given.placement) == (float_type, route.name, placement):
             return with_chosen_kernels(given)
     info.check_fits(kind, float_type, kv_dtype, placement)
 
     start_kernel_checks(info, kind, float_type, kv_dtype, route, placement)
     on_start(route)
-    weights = info.storage.open()  # downloads them
+    weights = info.storage.open()  # downloads the weights
     route.wait_before_allocating()
     config = weights.config
     matrix_type = None if info.storage.keeps_float_types and float_type != "float32" else float_type
@@ -119,28 +122,30 @@ def read_model(
         message = "No kernels read %s, so those weights are widened to float32, and the model takes %s; see --quant"
         logger.warning(message, ", ".join(widened), format_bytes(info.weight_bytes(kind, float_type)))
 
-    def holders(spec: WeightSpec) -> Placement:
+    def placement_of(spec: WeightSpec) -> Placement:
         return placement if spec.is_split(placement.shards) else placement.replicated
 
     def read(spec: WeightSpec) -> dict[Any, Weight]:
         """Each device's shard, still on the host."""
-        among = holders(spec)
-        # Rounding comes before cutting, for the same weights on any mesh; unless a cut would fall inside a group.
-        late = kind and spec.split == "inputs" and among.shards > 1 and spec.shape[1] // among.shards % kind.group
-        whole = join(weights.pieces(spec), spec, *((None, "float32") if late else (kind, matrix_type)))
+        owners = placement_of(spec)
+        # Quantize before sharding, to get the same weights on any mesh; unless a shard would end inside a group.
+        rounds_per_shard = (
+            kind and spec.split == "inputs" and owners.shards > 1 and spec.shape[1] // owners.shards % kind.group
+        )
+        whole = join(weights.pieces(spec), spec, *((None, "float32") if rounds_per_shard else (kind, matrix_type)))
 
-        def packed(index: int) -> Weight:
-            shard = shard_of(whole, spec, index, among.shards)
-            return pack(join([shard], spec, kind, float_type) if late else shard, route)
+        def pack_shard(index: int) -> Weight:
+            shard = shard_of(whole, spec, index, owners.shards)
+            return pack(join([shard], spec, kind, float_type) if rounds_per_shard else shard, route)
 
-        return {device: packed(index) for device, index in among.local_shards().items()}
+        return {device: pack_shard(index) for device, index in owners.local_shards().items()}
 
     placed = {}
     done = 0
     total = count_weights(config)
-    for spec, shards in _in_threads(read, specs(config)):
+    for spec, shards in _read_in_threads(read, specs(config)):
         on_devices = (jax.tree.map(functools.partial(to_device, device=device), shards[device]) for device in shards)
-        placed[spec] = holders(spec).assemble(on_devices)
+        placed[spec] = placement_of(spec).assemble(on_devices)
         done += math.prod(spec.shape)
         if progress:
             progress(done, total)
@@ -150,15 +155,15 @@ def read_model(
     return with_chosen_kernels(Model(params, config, route, float_type, end_tokens, token_count, kv_dtype, placement))
 
 
-def _in_threads(read: Callable[[WeightSpec], T], wanted: Iterable[WeightSpec]) -> Iterator[tuple[WeightSpec, T]]:
+def _read_in_threads(read: Callable[[WeightSpec], T], wanted: Iterable[WeightSpec]) -> Iterator[tuple[WeightSpec, T]]:
     """Reads weights in threads, in order. It stays only a little ahead of the caller, to bound memory."""
     pool = ThreadPoolExecutor(_READERS)
     try:
         submitted = ((spec, pool.submit(read, spec)) for spec in wanted)
-        begun = deque(itertools.islice(submitted, _READ_AHEAD))
-        while begun:
-            spec, future = begun.popleft()
-            begun.extend(itertools.islice(submitted, 1))
+        in_flight = deque(itertools.islice(submitted, _READ_AHEAD))
+        while in_flight:
+            spec, future = in_flight.popleft()
+            in_flight.extend(itertools.islice(submitted, 1))
             yield spec, future.result()
     finally:
         pool.shutdown(cancel_futures=True)
@@ -167,7 +172,7 @@ def _in_threads(read: Callable[[WeightSpec], T], wanted: Iterable[WeightSpec]) -
 def join(pieces: Iterable[HostWeight], spec: WeightSpec, kind: Format | None, dtype: str | None) -> Any:
     """Joins a weight's pieces on the host, converting each as it comes, so it is never whole in a wider type.
 
-    With no `dtype`, a plain matrix keeps its own.
+    With no `dtype`, a plain matrix keeps its stored dtype.
     """
     kind = spec.format(kind)
     dtype = "float32" if spec.is_float32 else dtype
@@ -221,16 +226,16 @@ def start_kernel_checks(
 ) -> None:
     """Has the route check its kernels from the model's shapes alone, so that it need not wait for the weights."""
 
-    def blank(spec: WeightSpec) -> Any:
-        used = info.storage.format_of(spec) or spec.format(kind)
-        if used is None:
+    def abstract_weight(spec: WeightSpec) -> Any:
+        weight_format = info.storage.format_of(spec) or spec.format(kind)
+        if weight_format is None:
             return jax.ShapeDtypeStruct(spec.shape, "float32" if spec.is_float32 else dtype)
-        arrays = {name: jax.ShapeDtypeStruct(*array) for name, array in used.arrays(*spec.shape).items()}
-        return Quantized(**arrays, shape=cast(tuple[int, int], spec.shape), format=used)
+        arrays = {name: jax.ShapeDtypeStruct(*array) for name, array in weight_format.arrays(*spec.shape).items()}
+        return Quantized(**arrays, shape=cast(tuple[int, int], spec.shape), format=weight_format)
 
     def trace(route: Route) -> None:
         config = info.config
-        trace_step(Model(build_params(config, blank), config, route, dtype, (), config.vocab_size, kv_dtype))
+        trace_step(Model(build_params(config, abstract_weight), config, route, dtype, (), config.vocab_size, kv_dtype))
 
     if route.has_checks and placement.shards == 1:  # a shard's shapes follow from how its weights are cut
         route.start_checks(trace)
@@ -244,10 +249,10 @@ def with_chosen_kernels(model: Model, adapters: Adapters | None = None) -> Model
 
 
 def drafter_with_chosen_kernels(drafter: HiddenStateDrafter, target: Model) -> HiddenStateDrafter:
-    def on(route: Route) -> HiddenStateDrafter:
+    def with_route(route: Route) -> HiddenStateDrafter:
         return replace(drafter, net=replace(drafter.net, body=replace(drafter.net.body, route=route)))
 
-    return on(target.route.for_program(lambda route: trace_step(target, on(route))))
+    return with_route(target.route.for_program(lambda route: trace_step(target, with_route(route))))
 
 
 def trace_step(model: Model, drafter: Drafter | None = None, adapters: Adapters | None = None) -> None:

@@ -54,7 +54,7 @@ class MtpSource:
             if name not in tensors or tensors[name].shape != shape or tensors[name].dtype not in FLOAT_TYPES:
                 raise ModelError(f"the MTP head of {source.name} needs {name} as floats of {list(shape)}")
 
-        # Under a model's names, and with the embedding, the rest is a model of one layer.
+        # Renamed from "mtp." to "model." and joined by the embedding, the head's other tensors form a one-layer model.
         prefixes = "mtp.layers.0.", "mtp.norm."
         renamed = {
             name.replace("mtp.", "model.", 1): tensor for name, tensor in tensors.items() if name.startswith(prefixes)
@@ -82,7 +82,7 @@ class MtpSource:
             return None if is_borrowed else place(join(self.layer.pieces(spec), spec, kind, target.dtype), target.route)
 
         def gain(name: str) -> Any:
-            return jnp.asarray(self.tensors[name].read().astype(np.float32) + 1)  # as Qwen3.5 stores every norm
+            return jnp.asarray(self.tensors[name].read().astype(np.float32) + 1)  # Qwen3.5 stores gains minus 1
 
         net = Speculator(
             Model(build_params(config, weight), config, target.route, target.dtype, (), config.vocab_size),

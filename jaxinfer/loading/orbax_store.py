@@ -20,9 +20,9 @@ def save_arrays(folder: Path, arrays: Any) -> None:
 
 
 def checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # it takes a second
+    import orbax.checkpoint as ocp  # the import takes a second
 
-    # Codes hardly compress.
+    # Quantized codes hardly compress.
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, use_compression=False))
 
 
@@ -49,6 +49,6 @@ class ArrayReader:
                 self._unread = [name for name in self._unread if name not in names]
                 wanted = {name: dict.fromkeys(self._keys[name], ocp.RestoreArgs(np.ndarray)) for name in names}
                 arguments = ocp.args.PyTreeRestore(wanted, wanted, partial_restore=True)
-                # The handler, as a checkpointer would wait for the other hosts.
+                # Calls the handler directly, because a checkpointer would wait for the other hosts.
                 self._restored |= checkpointer().handler.restore(self._folder, args=arguments)
             return self._restored.pop(name)

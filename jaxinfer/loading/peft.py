@@ -44,11 +44,11 @@ def new_lora(
     scale = positive("alpha", 2 * rank if alpha is None else alpha) / rank
     files = files_of(model)
     names = [targets] if isinstance(targets, str) else targets
-    every = list(targets_of(files.read_json("config.json"), model.config).values())
+    all_targets = list(targets_of(files.read_json("config.json"), model.config).values())
     chosen = (
-        [target for target in every if target.spec.layer is not None and not target.spec.exact]
+        [target for target in all_targets if target.spec.layer is not None and not target.spec.exact]
         if names is None
-        else _named(every, names)
+        else _select_targets(all_targets, names)
     )
 
     def factors(target: Target, key: Array) -> Factors:
@@ -56,11 +56,11 @@ def new_lora(
         a = jax.random.uniform(key, (rank, target.spec.shape[1]), jnp.float32, -bound, bound)
         return Factors(a, jnp.zeros((target.rows, rank), jnp.float32))
 
-    made = {
+    by_module = {
         target.module: factors(target, target_key)
         for target, target_key in zip(chosen, jax.random.split(key, len(chosen)), strict=True)
     }
-    return Lora(made, tuple((target, scale) for target in chosen), files.original, adaptable(model.config))
+    return Lora(by_module, tuple((target, scale) for target in chosen), files.original, adaptable(model.config))
 
 
 def load_lora(name_or_folder: str | PathLike[str], model: Model) -> Lora:
@@ -69,7 +69,7 @@ def load_lora(name_or_folder: str | PathLike[str], model: Model) -> Lora:
 
 
 def as_peft(lora: Lora) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Its adapter_config.json, and its tensors."""
+    """Converts an adapter to PEFT's format: the content of adapter_config.json, and the tensors by name."""
     check_values(lora, "the adapter's factors")
     lora.check_factors()
     # In transformers 5, Mixtral's router has another name, and is a parameter and no module.
@@ -97,7 +97,9 @@ def as_peft(lora: Lora) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     return settings, tensors
 
 
-def _named(targets: Sequence[Target], names: Sequence[str]) -> list[Target]:
+def _select_targets(targets: Sequence[Target], names: Sequence[str]) -> list[Target]:
+    """The targets whose module names end in one of `names`. Raises if a name matches no target."""
+
     def matches(target: Target, name: str) -> bool:
         return f".{target.module}".endswith(f".{name}")
 

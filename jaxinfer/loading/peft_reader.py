@@ -1,4 +1,4 @@
-"""Reads an adapter that PEFT saved, if a LoRA over the same base can give its logits."""
+"""Reads an adapter that PEFT saved, and refuses any whose logits a plain LoRA over the same base cannot reproduce."""
 
 import functools
 import logging
@@ -19,7 +19,13 @@ from jaxinfer.hub import Source, is_hub_name, open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, read_header
 from jaxinfer.loading.storage import WeightReader
-from jaxinfer.loading.transformers_weights import NOT_READ, idle_prefixes, tensor_shapes, tensors_of, usual_name
+from jaxinfer.loading.transformers_weights import (
+    NOT_READ,
+    canonical_name,
+    tensor_shapes,
+    tensors_of,
+    unused_kv_prefixes,
+)
 from jaxinfer.models.config import Config
 from jaxinfer.models.families import family_of
 from jaxinfer.models.lora import Lora, Target, adaptable, check_factors
@@ -45,7 +51,7 @@ _PLAIN_SETTINGS = {"use_rslora"} | {
     for name in ("eva", "corda", "astra", "lora_ga", "loftq", "velora", "monteclora", "megatron", "runtime")
 }
 _STARTS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
-_STARTS_FROM_THE_BASE = ("pissa", "olora")  # PEFT takes these out of the base again as it loads the adapter
+_STARTS_FROM_THE_BASE = ("pissa", "olora")  # PEFT subtracts their initial factors from the base at each load
 
 
 def read_lora(name_or_folder: str | PathLike[str], base: CheckpointInfo, base_name: str) -> Lora:
@@ -57,9 +63,9 @@ def read_lora(name_or_folder: str | PathLike[str], base: CheckpointInfo, base_na
         pairs, copies = _stored_tensors(source, base.config)
         adapted = {}
         for module, (a, b) in pairs.items():
-            if target := targets.get(_usual_module(module)) or targets.get(_older_name(module)):
-                adapted[target] = _factors(settings, module, target, a, b, weights)
-            elif _start(settings) in _STARTS_FROM_THE_BASE or (a.read().any() and b.read().any()):
+            if target := targets.get(_canonical_module(module)) or targets.get(_older_name(module)):
+                adapted[target] = _read_factors(settings, module, target, a, b, weights)
+            elif _init_method(settings) in _STARTS_FROM_THE_BASE or (a.read().any() and b.read().any()):
                 raise ModelError(
                     f"it adapts {module}, which is not a matrix of attention, an MLP or the head; {_MERGE}"
                 )
@@ -78,7 +84,7 @@ def read_lora(name_or_folder: str | PathLike[str], base: CheckpointInfo, base_na
 
 
 def targets_of(raw: Mapping[str, Any], config: Config) -> dict[str, Target]:
-    """The modules that an adapter can change, by their `usual_name`."""
+    """The modules that an adapter can change, by their `canonical_name`."""
     family = family_of(raw)
     targets = {}
     # transformers opens a multimodal Gemma whole, even as a causal language model.
@@ -101,12 +107,12 @@ def _read_settings(source: Source) -> dict[str, Any]:
         name for name in settings if settings[name] and _VARIANT.fullmatch(name) and name not in _PLAIN_SETTINGS
     ]:
         raise ModelError(f"it has {used[0]!s:.80}, which is not supported; {_MERGE}")
-    if (start := _start(settings)) not in (*_STARTS_THAT_KEEP_THE_BASE, *_STARTS_FROM_THE_BASE):
+    if (start := _init_method(settings)) not in (*_STARTS_THAT_KEEP_THE_BASE, *_STARTS_FROM_THE_BASE):
         raise ModelError(f"init_lora_weights {start!r:.80} changes the base too; have PEFT convert it to plain LoRA")
     return settings
 
 
-def _start(settings: Mapping[str, Any]) -> Any:
+def _init_method(settings: Mapping[str, Any]) -> Any:
     start = settings.get("init_lora_weights")
     return start.lower() if isinstance(start, str) else start
 
@@ -114,15 +120,22 @@ def _start(settings: Mapping[str, Any]) -> Any:
 def _stored_tensors(
     source: Source, config: Config
 ) -> tuple[dict[str, tuple[StoredTensor, StoredTensor]], dict[str, StoredTensor]]:
-    """The factors of each module, and the other tensors by their `usual_name`. It skips what no logit depends on."""
+    """The factors of each module, and the other tensors by their `canonical_name`.
+
+    Tensors that no logit depends on are skipped.
+    """
     if source.has("adapter_model.bin") and not source.has(ADAPTER_WEIGHTS):
         raise ModelError("it has only pickle weights, which can run code when read; save it as safetensors with PEFT")
     found: dict[str, dict[str, StoredTensor]] = {}
-    others = {}
-    idle = idle_prefixes(config)
+    non_factors = {}
+    unused_prefixes = unused_kv_prefixes(config)
     for stored_name, tensor in read_header(source.path(ADAPTER_WEIGHTS)).items():
         name = _WRAPPERS.sub("", stored_name)
-        if NOT_READ.fullmatch(name) or _usual_module(name).startswith(idle) or _ONLY_FOR_TRAINING.fullmatch(name):
+        if (
+            NOT_READ.fullmatch(name)
+            or _canonical_module(name).startswith(unused_prefixes)
+            or _ONLY_FOR_TRAINING.fullmatch(name)
+        ):
             continue
         if tensor.dtype not in FLOAT_TYPES:
             raise ModelError(
@@ -131,40 +144,43 @@ def _stored_tensors(
         if factor := _FACTOR.fullmatch(name):
             found.setdefault(factor[1], {})[factor[2]] = tensor
         else:
-            others[_usual_module(name).replace(".base_layer.", ".")] = tensor
-    if lone := [module for module, pair in found.items() if len(pair) < 2]:
-        raise ModelError(f"it has only one of the two factors of {lone[0]}")
-    return {module: (pair["A"], pair["B"]) for module, pair in found.items()}, others
+            non_factors[_canonical_module(name).replace(".base_layer.", ".")] = tensor
+    if unpaired := [module for module, pair in found.items() if len(pair) < 2]:
+        raise ModelError(f"it has only one of the two factors of {unpaired[0]}")
+    return {module: (pair["A"], pair["B"]) for module, pair in found.items()}, non_factors
 
 
 def _older_name(module: str) -> str:
-    """transformers 5 renames Mixtral's router as it loads it."""
-    return _usual_module(module).replace(".mlp.gate", ".block_sparse_moe.gate")
+    """The module's name as checkpoints have it. transformers 5 renames Mixtral's router as it loads the model."""
+    return _canonical_module(module).replace(".mlp.gate", ".block_sparse_moe.gate")
 
 
-def _usual_module(name: str) -> str:
-    """An adapter that was trained on the model without its head has no "model." in its names."""
-    name = usual_name(name)
+def _canonical_module(name: str) -> str:
+    """As `canonical_name`, and adds the "model." that an adapter lacks if it was trained without the LM head."""
+    name = canonical_name(name)
     return f"model.{name}" if name.startswith("layers.") else name
 
 
 class _BaseWeights:
-    """Reads the base's tensors, which few adapters need."""
+    """Reads the base model's tensors on demand, as few adapters need them."""
 
     def __init__(self, info: CheckpointInfo) -> None:
         self._info = info
 
     def check_is_copy(self, name: str, stored: StoredTensor) -> None:
-        """PEFT saves the embedding, biases and `modules_to_save` whether or not training changed them."""
+        """Raises unless a saved tensor that is not a LoRA factor equals the base model's tensor of that name.
+
+        PEFT saves the embedding, biases and `modules_to_save` whether or not training changed them.
+        """
         saved = stored.read()
         if name.endswith(".lora_B.bias") and not saved.any():
             return
-        if (spec := self._spec_of(name)) is None or (held := self.tensor(spec, name)).shape != saved.shape:
+        if (spec := self._spec_of(name)) is None or (in_base := self.tensor(spec, name)).shape != saved.shape:
             raise ModelError(f"its tensor {stored.name} is no LoRA factor, and no copy of one of the base's; {_MERGE}")
-        narrower = min(saved.dtype, held.dtype, key=lambda dtype: dtype.itemsize)
-        difference = np.abs(saved.astype(narrower).astype(np.float32) - held.astype(narrower).astype(np.float32))
+        narrower = min(saved.dtype, in_base.dtype, key=lambda dtype: dtype.itemsize)
+        difference = np.abs(saved.astype(narrower).astype(np.float32) - in_base.astype(narrower).astype(np.float32))
         # A quantized base is known only to within a step of int8. A gain may have had 1 added and taken off.
-        tolerance = np.abs(held).max(axis=-1, keepdims=True) / 127 if self.is_quantized(spec) else 1e-6
+        tolerance = np.abs(in_base).max(axis=-1, keepdims=True) / 127 if self.is_quantized(spec) else 1e-6
         if not (difference <= tolerance).all():
             raise ModelError(f"it has its own {name}, which differs from the base's; {_MERGE}")
 
@@ -173,42 +189,46 @@ class _BaseWeights:
 
     def tensor(self, spec: WeightSpec, name: str) -> np.ndarray:
         reader = self._reader
-        held = spec._replace(field="embedding") if spec.field == "head" and reader.config.tied_head else spec
-        weight = reader.floats(held)
+        stored_spec = spec._replace(field="embedding") if spec.field == "head" and reader.config.tied_head else spec
+        weight = reader.floats(stored_spec)
         return dict(tensors_of(self._info.family, spec, weight))[name]
 
     def _spec_of(self, name: str) -> WeightSpec | None:
         family = self._info.family
-        every = specs(replace(self._info.config, tied_head=False))
-        return next((spec for spec in every if name in tensor_shapes(family, family.namings[0], spec)), None)
+        all_specs = specs(replace(self._info.config, tied_head=False))
+        return next((spec for spec in all_specs if name in tensor_shapes(family, family.namings[0], spec)), None)
 
     @functools.cached_property
     def _reader(self) -> WeightReader:
         return self._info.storage.open()
 
 
-def _factors(
+def _read_factors(
     settings: Mapping[str, Any], module: str, target: Target, a: StoredTensor, b: StoredTensor, base: _BaseWeights
 ) -> tuple[Factors, float]:
-    """Also returns their scale."""
+    """Reads one module's LoRA factors, and returns them with their scale.
+
+    For PiSSA and OLoRA, the initial factors are appended with `b` negated, so that the result applies to the unchanged
+    base.
+    """
     rank = round(_setting(settings, "r", "rank_pattern", module))
     check_factors(target, a.shape, b.shape, rank)
     alpha = _setting(settings, "lora_alpha", "alpha_pattern", module)
     scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
     factors = Factors(a.read().astype(np.float32), b.read().astype(np.float32))
-    if (start := _start(settings)) in _STARTS_FROM_THE_BASE:
+    if (start := _init_method(settings)) in _STARTS_FROM_THE_BASE:
         if base.is_quantized(target.spec):
             raise ModelError(
                 f"init_lora_weights {start!r} needs the unquantized base; have PEFT convert it to plain LoRA"
             )
-        weight = base.tensor(target.spec, f"{usual_name(target.module)}.weight").astype(np.float32)
-        first = _first_factors(start, weight, rank, scale)
-        factors = Factors(np.vstack([factors.a, first.a]), np.hstack([factors.b, -first.b]))
+        weight = base.tensor(target.spec, f"{canonical_name(target.module)}.weight").astype(np.float32)
+        initial = _initial_factors(start, weight, rank, scale)
+        factors = Factors(np.vstack([factors.a, initial.a]), np.hstack([factors.b, -initial.b]))
     return Factors(jnp.asarray(factors.a, jnp.float32), jnp.asarray(factors.b, jnp.float32)), scale
 
 
-def _first_factors(start: str, weight: np.ndarray, rank: int, scale: float) -> Factors:
-    """Those that training began with, whose scaled product PEFT took out of the weight."""
+def _initial_factors(start: str, weight: np.ndarray, rank: int, scale: float) -> Factors:
+    """Recomputes the factors that PiSSA or OLoRA began with, whose scaled product PEFT subtracted from the weight."""
     if start == "olora":  # the first columns of Q in the weight's QR decomposition, and their rows of R
         basis = np.linalg.qr(weight[:, :rank]).Q
         return Factors(basis.T @ weight, basis)
@@ -217,7 +237,7 @@ def _first_factors(start: str, weight: np.ndarray, rank: int, scale: float) -> F
 
 
 def _setting(settings: Mapping[str, Any], name: str, exceptions: str, module: str) -> float:
-    """A module's rank or alpha: that of the first pattern that matches the end of its name, or else the usual one."""
+    """A module's rank or alpha: from the first pattern that matches the end of its name, or else `settings[name]`."""
     try:
         patterns = dict(settings.get(exceptions) or {})
         matching = [value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)]

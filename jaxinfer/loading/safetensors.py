@@ -33,14 +33,14 @@ class StoredTensor(NamedTuple):
         return self._read(0, self.shape)
 
     def slices(self) -> Iterator[np.ndarray]:
-        """Runs of whole rows, in order."""
+        """Yields the tensor in order, in slices along its first axis."""
         rows, *rest = self.shape
         step = max(1, _SLICE_ELEMENTS // math.prod(self.shape[1:]))
         for start in range(0, rows, step):
             yield self._read(start * math.prod(rest), (min(step, rows - start), *rest))
 
     def _read(self, first: int, shape: tuple[int, ...]) -> np.ndarray:
-        # Not through the library, which has no FP8 for NumPy, and whose mapped pages count as the process's.
+        # Bypasses the safetensors library, which has no FP8 for NumPy, and whose mmap counts as the process's memory.
         if self.dtype not in _TYPES:
             raise ModelError(f"{self.name} is {self.dtype}, which is not supported")
         dtype = np.dtype(_TYPES[self.dtype])
@@ -73,13 +73,13 @@ def weight_files(source: Source) -> list[str]:
     if source.has("model.safetensors"):
         return ["model.safetensors"]
     if source.has(INDEX):
-        homes = source.read_json(INDEX).get("weight_map")
-        if not isinstance(homes, dict) or not all(is_inside(file) for file in homes.values()):
+        weight_map = source.read_json(INDEX).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(is_inside(file) for file in weight_map.values()):
             raise ModelError(f"{source.folder / INDEX} needs a weight_map from tensor names to files in its folder")
-        return sorted(set(homes.values()))
-    only = [name for name in source.file_names() if name.endswith(".safetensors")]
-    if len(only) == 1 and source.has("quantize_config.json"):  # AutoGPTQ names it after its settings
-        return only
+        return sorted(set(weight_map.values()))
+    candidates = [name for name in source.file_names() if name.endswith(".safetensors")]
+    if len(candidates) == 1 and source.has("quantize_config.json"):  # AutoGPTQ names it after its settings
+        return candidates
     if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in source.file_names()):
         raise ModelError(
             f"{source.name} has only pickle weights, which can run code when read; "

@@ -41,7 +41,7 @@ def _obstacles(config: Config, shards: int) -> Iterator[str]:
 
 
 def check_input_split(spec: WeightSpec, group: int, shards: int, *, is_shuffled: bool) -> None:
-    """For a matrix that is stored quantized."""
+    """Raises unless the inputs of a matrix that is stored quantized can be split `shards` ways in whole groups."""
     if is_shuffled or spec.shape[1] // shards % group:
         reason = "are shuffled" if is_shuffled else f"are in groups of {group}"
         raise ModelError(
@@ -77,7 +77,7 @@ def join_shards(shards: Sequence[np.ndarray], spec: WeightSpec) -> np.ndarray:
 def with_copies_tied(model: Model) -> Model:
     """Inside `on_each_device`: the same model, in which each copy of a KV head gets that head's whole gradient.
 
-    With more devices than KV heads, each copy would otherwise get only its own queries' part, and they would drift.
+    With more devices than KV heads, the copies would otherwise drift apart, each with only its own queries' gradient.
     """
     placement = model.placement
 
@@ -89,7 +89,7 @@ def with_copies_tied(model: Model) -> Model:
             or all(units >= placement.shards for units, _ in spec.segments)
         ):
             return weight
-        # The identity, with another transpose. Unlike custom_vjp, this leaves forward mode working.
+        # An identity whose transpose sums over the copies. Unlike custom_vjp, this leaves forward mode working.
         return jax.lax.custom_linear_solve(
             lambda x: x, weight, lambda _, x: x, lambda _, gradient: _sum_over_copies(gradient, spec, placement)
         )
@@ -102,6 +102,6 @@ def _sum_over_copies(shard: Array, spec: WeightSpec, placement: Placement) -> Ar
     parts = jnp.split(shard, np.cumsum(sizes)[:-1])
     for index, (units, _) in enumerate(spec.segments):
         if units < placement.shards:
-            everyone = jax.lax.all_gather(parts[index], placement.axis).reshape(units, -1, *parts[index].shape)
-            parts[index] = everyone.sum(axis=1)[placement.index() * units // placement.shards]
+            gathered = jax.lax.all_gather(parts[index], placement.axis).reshape(units, -1, *parts[index].shape)
+            parts[index] = gathered.sum(axis=1)[placement.index() * units // placement.shards]
     return jnp.concatenate(parts)

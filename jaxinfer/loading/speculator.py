@@ -1,6 +1,6 @@
-"""Reading DFlash, EAGLE-3 and jaxinfer's block drafters, and writing the last.
+"""Reads DFlash, EAGLE-3 and jaxinfer's block drafters, and writes jaxinfer's block drafters.
 
-checkpoints/README.md defines that format. Whatever an earlier version wrote must keep loading.
+checkpoints/README.md defines jaxinfer's format. Whatever an earlier version wrote must keep loading.
 """
 
 import math
@@ -87,11 +87,14 @@ def parts_of(config: SpeculatorConfig, target: Config) -> Iterator[SpeculatorWei
 
 
 def build_speculator(config: SpeculatorConfig, weights: Mapping[str, Any], route: Route, dtype: str) -> Speculator:
-    """`weights` go by `SpeculatorWeight.key`, and may include an "embedding", a "head" and its "vocabulary"."""
+    """Builds a `Speculator` from `weights`, which are keyed by `SpeculatorWeight.key`.
+
+    `weights` may also include an "embedding", a "head" and that head's "vocabulary".
+    """
 
     def layer(index: int) -> AttentionLayer:
-        of_layer = (key.split(".") for key in weights if key.startswith(f"{index}."))
-        return AttentionLayer(**{field: weights[f"{index}.{field}"] for _, field in of_layer})
+        layer_keys = (key.split(".") for key in weights if key.startswith(f"{index}."))
+        return AttentionLayer(**{field: weights[f"{index}.{field}"] for _, field in layer_keys})
 
     optional: Callable[[str], Any] = weights.get
     layers = tuple(map(layer, range(len(config.body.blocks))))
@@ -125,7 +128,7 @@ class SpeculatorSource:
             if kind == "block":
                 _check_version(source)
             config = read_speculator_config(kind, raw, info.config)
-            # EAGLE's authors have a name of their own for its one layer.
+            # EAGLE's authors call its only layer "midlayer".
             tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in list_tensors(source).items()}
             parts = list(parts_of(config, info.config))
             hidden = config.body.hidden_size
@@ -149,7 +152,7 @@ class SpeculatorSource:
         self._check_fit(quant, target)
 
         def weight(spec: WeightSpec, pieces: Any) -> Any:
-            # The target's states have a few huge values, which would crush the others in their group.
+            # `fuse` is not quantized: it reads the target's states, whose outliers would swamp the rest of their group.
             return place(join(pieces, spec, None if spec.field == "fuse" else kind, target.dtype), target.route)
 
         weights = {
@@ -190,7 +193,7 @@ def _head_rows(target: Model, tokens: np.ndarray) -> Array:
 def write_drafter(
     folder: Path, raw: Mapping[str, Any], target: Config, weights: Mapping[str, Any], made: Mapping[str, Any]
 ) -> None:
-    """`raw` is its config.json, and `weights` are as for `build_speculator`."""
+    """Writes a block drafter into `folder`. `raw` is its config.json, and `weights` are as for `build_speculator`."""
     tensors = {_OFFSETS: np.asarray(weights["vocabulary"], np.int64) - np.arange(len(weights["vocabulary"]))}
     for part in parts_of(read_speculator_config("block", raw, target), target):
         whole = np.asarray(weights[part.key]).astype("float32" if part.spec.is_float32 else "bfloat16")
@@ -216,8 +219,8 @@ def _check_tensors(tensors: Mapping[str, StoredTensor], parts: list[SpeculatorWe
             raise ModelError(f"it lacks the tensor {name}")
         if tensor.shape != shape or tensor.dtype not in FLOAT_TYPES:
             raise ModelError(f"{name} is {tensor.dtype} {list(tensor.shape)}, and must be floats of {list(shape)}")
-    if strays := [name for name in tensors.keys() - {*expected, _OFFSETS} if not _NOT_READ.fullmatch(name)]:
-        raise ModelError(f"it has the tensor {min(strays)}, which its architecture does not account for")
+    if unexpected := [name for name in tensors.keys() - {*expected, _OFFSETS} if not _NOT_READ.fullmatch(name)]:
+        raise ModelError(f"it has the tensor {min(unexpected)}, which its architecture does not account for")
 
 
 def _read_vocabulary(tensors: Mapping[str, StoredTensor], rows: int, vocab_size: int) -> np.ndarray | None:

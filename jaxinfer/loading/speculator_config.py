@@ -13,7 +13,7 @@ from jaxinfer.models.speculator import Variant
 
 Kind = Literal["block", "DFlash", "EAGLE-3"]
 
-BLOCK_TYPE = "jaxinfer_drafter"  # the model_type of those trained here
+BLOCK_TYPE = "jaxinfer_drafter"  # the model_type of drafters that jaxinfer trains
 MAX_GUESSES = MAX_NODES - 1
 
 _LIBRARY_TYPE = "speculators_model_type"
@@ -29,7 +29,7 @@ class SpeculatorConfig(NamedTuple):
     guesses: int = 1
     mask_token: int | None = None
     variant: Variant = Variant()
-    tap_norms: tuple[str, ...] = ()  # their modules' names; see `Speculator`
+    tap_norms: tuple[str, ...] = ()  # the norms' module names; see `Speculator`
 
 
 def kind_of(raw: Mapping[str, Any]) -> Kind | None:
@@ -45,12 +45,16 @@ def kind_of(raw: Mapping[str, Any]) -> Kind | None:
 
 
 def read_speculator_config(kind: Kind, raw: Mapping[str, Any], target: Config) -> SpeculatorConfig:
-    settings = Settings(_as_the_authors_write_it(raw) if _LIBRARY_TYPE in raw else raw)
+    settings = Settings(_from_speculators_format(raw) if _LIBRARY_TYPE in raw else raw)
     layers = len(target.blocks)
-    widths = settings.count("target_hidden_size", settings.get("hidden_size")), target.hidden_size
-    depths = settings.count("num_target_layers", layers), layers
-    words = settings.count("vocab_size"), target.vocab_size
-    for what, (stated, actual) in {"hidden size": widths, "layers": depths, "vocabulary": words}.items():
+    hidden_sizes = settings.count("target_hidden_size", settings.get("hidden_size")), target.hidden_size
+    layer_counts = settings.count("num_target_layers", layers), layers
+    vocab_sizes = settings.count("vocab_size"), target.vocab_size
+    for what, (stated, actual) in {
+        "hidden size": hidden_sizes,
+        "layers": layer_counts,
+        "vocabulary": vocab_sizes,
+    }.items():
         if stated != actual:
             raise ModelError(f"it was trained for another model: {what} {stated}, and not {actual}")
     if kind == "block":
@@ -65,8 +69,11 @@ def read_speculator_config(kind: Kind, raw: Mapping[str, Any], target: Config) -
     return config._replace(body=replace(config.body, vocab_size=rows, context_length=target.context_length))
 
 
-def _as_the_authors_write_it(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """The speculators library nests the layers' settings, and numbers a hidden state by the layer after it."""
+def _from_speculators_format(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts a config of the speculators library to the form that EAGLE's and DFlash's authors use.
+
+    The library nests the layers' settings, and numbers a hidden state by the layer after it, not the layer before.
+    """
     settings = Settings(raw)
     settings.expect("sample_from_anchor", False)
 
@@ -86,22 +93,24 @@ def _read_dflash(settings: Settings, layers: int) -> SpeculatorConfig:
     body = read_decoder(settings, normed=True)
     dflash = Settings(settings.section("dflash_config"))
     count = len(body.blocks)
-    spread = [round(1 + index * (layers - 4) / (count - 1)) for index in range(count)] if count > 1 else [layers // 2]
-    taps = tuple(layer + 1 for layer in _whole_numbers(dflash, "target_layer_ids", spread))
+    default_layers = (
+        [round(1 + index * (layers - 4) / (count - 1)) for index in range(count)] if count > 1 else [layers // 2]
+    )
+    taps = tuple(layer + 1 for layer in _whole_numbers(dflash, "target_layer_ids", default_layers))
     mask_token = dflash.get("mask_token_id")
     size = settings.count("block_size", dflash.get("block_size"))
     if type(mask_token) is not int or not 0 <= mask_token < body.vocab_size or size < 2:
         raise ModelError("config.json needs a block_size from 2, and a token as dflash_config's mask_token_id")
 
-    # As in vLLM: the layers that are listed as sliding are causal, but not those that `use_swa` makes so.
-    listed = layers_of_type(settings, "sliding_attention", lambda _: False)
+    # As in vLLM: layers that `layer_types` lists as sliding are causal, but not layers that slide by `use_swa`.
+    is_listed_sliding = layers_of_type(settings, "sliding_attention", lambda _: False)
     all_slide = dflash.flag("use_swa")
     stated = settings.get("is_causal", dflash.get("is_causal", dflash.get("causal")))
-    causal = tuple(index for index, slides in enumerate(listed) if (slides if stated is None else stated))
+    causal = tuple(index for index, slides in enumerate(is_listed_sliding) if (slides if stated is None else stated))
     windows = Settings(
         {"num_hidden_layers": count, "sliding_window": dflash.get("swa_window_size", settings.get("sliding_window"))}
     )
-    body = with_window(body, windows, lambda index: listed[index] if any(listed) else all_slide)
+    body = with_window(body, windows, lambda index: is_listed_sliding[index] if any(is_listed_sliding) else all_slide)
     dflash.ignore("block_size")
     if dflash.unread:
         raise ModelError(f"config.json: {min(dflash.unread)} in dflash_config is not supported")
@@ -114,10 +123,10 @@ def _read_eagle(settings: Settings, layers: int) -> SpeculatorConfig:
     for key in ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"):
         eagle.expect(key, True)
     eagle.expect("parallel_draft_step", 1)
-    usual = [tap - 1 for tap in sorted((2, layers // 2, layers - 3))]
-    taps = tuple(layer + 1 for layer in _whole_numbers(eagle, "eagle_aux_hidden_state_layer_ids", usual))
+    default_layers = [tap - 1 for tap in sorted((2, layers // 2, layers - 3))]
+    taps = tuple(layer + 1 for layer in _whole_numbers(eagle, "eagle_aux_hidden_state_layer_ids", default_layers))
     tap_norms = tuple(f"fc_norm.{index}" for index in range(len(taps))) if settings.flag("fc_norm") else ()
-    # Only the library builds a Qwen3 layer for that type. The authors' code always builds a Llama's.
+    # Only the speculators library builds a Qwen3 layer for model_type qwen3. EAGLE's code always builds a Llama layer.
     normed = bool(settings.get(_LIBRARY_TYPE)) and settings.get("model_type", "qwen3") == "qwen3"
     return SpeculatorConfig(
         "EAGLE-3",

@@ -19,7 +19,7 @@ HostWeight = np.ndarray | Quantized
 class WeightReader(ABC):
     """Reads weights to the host. Their names and shapes have been checked."""
 
-    config: Config  # as the weights have it: they may hold a head that config.json says is tied
+    config: Config  # matches the stored weights, which may include a head that config.json says is tied
 
     @abstractmethod
     def pieces(self, spec: WeightSpec) -> Iterator[HostWeight]:
@@ -33,12 +33,12 @@ class WeightReader(ABC):
 class Storage(ABC):
     """How a model's weights are stored, as far as is known before they are read or downloaded."""
 
-    # Whether it may mix types of floats, none of which is to be rounded to the model's type.
+    # Whether the matrices may have different float types, none of which is to be rounded to the model's dtype.
     keeps_float_types = False
 
     @abstractmethod
     def open(self) -> WeightReader:
-        """Downloads the weights, if they are not at hand."""
+        """Returns a reader of the weights, after downloading them if need be."""
 
     @property
     @abstractmethod
@@ -47,7 +47,7 @@ class Storage(ABC):
 
     @abstractmethod
     def format_of(self, spec: WeightSpec) -> Format | None:
-        """None for a weight that is stored as floats."""
+        """The quantized format that a weight is stored in, or None if it is stored as floats."""
 
     @property
     def has_plain_matrices(self) -> bool:
@@ -60,7 +60,7 @@ class Storage(ABC):
         return None
 
     def tensor_dtype(self) -> str:
-        """The model's type, where config.json states none."""
+        """The dtype to use for the model if config.json states none."""
         return "float32"
 
     def has_shuffled_inputs(self, spec: WeightSpec) -> bool:
@@ -69,8 +69,8 @@ class Storage(ABC):
 
     def bytes_of(self, spec: WeightSpec, kind: Format | None, dtype: str) -> int:
         """The memory that a weight takes once it is loaded, if `kind` rounds the plain matrices."""
-        if used := self.format_of(spec) or spec.format(kind):
-            return quantized_bytes(used, *spec.shape)
+        if weight_format := self.format_of(spec) or spec.format(kind):
+            return quantized_bytes(weight_format, *spec.shape)
         return math.prod(spec.shape) * (4 if spec.is_float32 else jnp.dtype(dtype).itemsize)
 
     def widened_types(self) -> list[str]:

@@ -91,22 +91,24 @@ class TransformersWeights(WeightReader):
         self._family = family
         self._scheme = scheme
         tensors = tensors or list_tensors(source)
-        self._tensors = {usual_name(name): tensor for name, tensor in tensors.items() if not NOT_READ.fullmatch(name)}
+        self._tensors = {
+            canonical_name(name): tensor for name, tensor in tensors.items() if not NOT_READ.fullmatch(name)
+        }
         self._modules: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in self._tensors.items():
             module, _, part = name.rpartition(".")
             self._modules.setdefault(module, {})[part] = tensor
 
-        def found(names: Names) -> int:
+        def count_found(names: Names) -> int:
             return sum(self._has(next(iter(tensor_shapes(self._family, names, spec)))) for spec in specs(config))
 
-        self._names = max(family.namings, key=found)
+        self._names = max(family.namings, key=count_found)
         self.config = replace(config, tied_head=config.tied_head and not self._has(self._names["head"][0]))
         self._check()
 
     def pieces(self, spec: WeightSpec) -> Iterator[np.ndarray | Quantized]:
         for name, shape in tensor_shapes(self._family, self._names, spec).items():
-            if self._scheme and (module := self._quantized(name, spec)):
+            if self._scheme and (module := self._quantized_module(name, spec)):
                 outputs = math.prod(shape) // spec.shape[1]
                 yield self._scheme.read(MatrixTensors(module, outputs, spec.shape[1], self._modules[module]))
                 continue
@@ -118,18 +120,18 @@ class TransformersWeights(WeightReader):
     def _has(self, name: str) -> bool:
         return name in self._tensors or name.removesuffix(".weight") in self._modules
 
-    def _quantized(self, name: str, spec: WeightSpec) -> str | None:
-        """The module that stands for a matrix, if that is not stored plain."""
+    def _quantized_module(self, name: str, spec: WeightSpec) -> str | None:
+        """The name of the module that holds the matrix `name`, if that matrix is stored quantized; otherwise None."""
         is_plain = name in self._tensors and self._tensors[name].dtype in FLOAT_TYPES
         module = name.removesuffix(".weight")
         return module if spec.inputs and module in self._modules and not is_plain else None
 
     def _check(self) -> None:
-        idle = idle_prefixes(self.config)
-        unused = {name for name in self._tensors if not name.startswith(idle)}
+        unused_prefixes = unused_kv_prefixes(self.config)
+        unused = {name for name in self._tensors if not name.startswith(unused_prefixes)}
         for spec in specs(self.config):
             for name, shape in tensor_shapes(self._family, self._names, spec).items():
-                if self._scheme and (module := self._quantized(name, spec)):
+                if self._scheme and (module := self._quantized_module(name, spec)):
                     unused.difference_update(f"{module}.{part}" for part in self._scheme.parts)
                     bias = self._modules[module].get("bias")
                     if bias and not bias.read().any():  # AutoGPTQ wrote one for every matrix
@@ -150,7 +152,7 @@ class TransformersWeights(WeightReader):
     def _check_plain(self, name: str, expected: tuple[int, ...]) -> None:
         if (tensor := self._tensors.get(name)) is None:
             raise ModelError(f"{self._name} lacks the tensor {name}; check that config.json belongs to these weights")
-        if tensor.shape not in (expected, (expected[0], 1, *expected[1:])):  # a convolution has an axis of one
+        if tensor.shape not in (expected, (expected[0], 1, *expected[1:])):  # a convolution has a size-1 axis
             raise ModelError(
                 f"{tensor.name} has shape {list(tensor.shape)}, and config.json implies {list(expected)}; "
                 "check that it belongs to these weights"
@@ -159,8 +161,11 @@ class TransformersWeights(WeightReader):
             raise ModelError(f"{tensor.name} is {tensor.dtype}; choose weights in {', '.join(FLOAT_TYPES.values())}")
 
 
-def idle_prefixes(config: Config) -> tuple[str, ...]:
-    """Checkpoints keep the keys' and values' weights of layers that share those of others. Their names start so."""
+def unused_kv_prefixes(config: Config) -> tuple[str, ...]:
+    """The name prefixes of the K and V tensors of layers that share another layer's cache.
+
+    Checkpoints keep those tensors, although nothing uses them.
+    """
     sharing = [index for index, block in enumerate(config.blocks) if block.mixer.shares_cache]
     return tuple(f"model.layers.{index}.self_attn.{part}_" for index in sharing for part in "kv")
 
@@ -180,7 +185,7 @@ def tensor_shapes(family: Family, names: Names, spec: WeightSpec) -> dict[str, t
 
 
 def tensors_of(family: Family, spec: WeightSpec, weight: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """Undoes `TransformersWeights.pieces`."""
+    """Splits a weight into transformers' named tensors. It is the inverse of `TransformersWeights.pieces`."""
     values = (weight.astype(np.float32) - 1 if spec.field in family.less_one else weight).ravel()
     for name, shape in tensor_shapes(family, family.namings[0], spec).items():
         in_tensor, values = np.split(values, [math.prod(shape)])
@@ -190,7 +195,7 @@ def tensors_of(family: Family, spec: WeightSpec, weight: np.ndarray) -> Iterator
             yield name, in_tensor.reshape((shape[0], 1, shape[1]) if spec.field == "convolution" else shape)
 
 
-def usual_name(name: str) -> str:
-    """A tensor's name as a text-only model has it, with a dot before each part of a quantized one."""
+def canonical_name(name: str) -> str:
+    """A tensor's name as a text-only model has it, with a dot before each part of a quantized matrix."""
     name = name.removeprefix("language_model.").replace("model.language_model.", "model.")
     return re.sub(r"(?<=_proj)_(blocks|scales)$", r".\1", name)

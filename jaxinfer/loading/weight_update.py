@@ -16,7 +16,14 @@ from jaxinfer.memory import to_device
 from jaxinfer.models.lora import Adapters, Lora
 from jaxinfer.models.model import Model
 from jaxinfer.models.weight_spec import WeightSpec
-from jaxinfer.models.weights import Params, build_params, by_path, check_fields, check_values, path_of
+from jaxinfer.models.weights import (
+    Params,
+    build_params,
+    check_values,
+    check_weights_match_config,
+    path_of,
+    weights_by_path,
+)
 from jaxinfer.quant.arrays import Quantized
 from jaxinfer.quant.formats import Format
 from jaxinfer.quant.rounding import round_to_nearest
@@ -24,7 +31,10 @@ from jaxinfer.sharding import REPLICATED
 
 
 def with_params(model: Model, given: Model | Params) -> Model:
-    """The old weights' values are never read, so the caller may have donated them."""
+    """Returns `model` with the `given` weights, converted to the old weights' format, dtype and sharding.
+
+    The old weights' values are never read, so the caller may have donated them.
+    """
     if isinstance(given, Model) and given.config.without_context != model.config.without_context:
         raise ModelError("the new weights are of a model with another config; load it as an LLM of its own")
     if isinstance(given, Model) and given.placement.shards != model.placement.shards:
@@ -33,25 +43,25 @@ def with_params(model: Model, given: Model | Params) -> Model:
     if not isinstance(params, Params) or not isinstance(params.layers, tuple | list):
         raise ModelError(f"the new weights must be a Model or its params, not {type(params).__name__}")
     check_values(params, "the new weights")
-    check_fields(params, model.config, "the new weights")
-    olds = by_path(model.params)
-    news = by_path(params)
+    check_weights_match_config(params, model.config, "the new weights")
+    old_weights = weights_by_path(model.params)
+    new_weights = weights_by_path(params)
 
     def take(spec: WeightSpec) -> Any:
         path = path_of(spec.field, spec.layer)
-        old = olds[path]
-        new = news[path]
+        old = old_weights[path]
+        new = new_weights[path]
         shards = model.placement.shards if spec.is_split(model.placement.shards) else 1
         if _can_round(new, old, shards):
-            new = _rounded(np.split(np.asarray(new), shards), spec, old.format, model.route)
-        if _form(new) != _form(old):
-            raise ModelError(f"the new {path} is {_described(new)}, and the old one is {_described(old)}")
-        held = jax.tree.map(_held_like, new, old)
-        for given_array, held_array in zip(jax.tree.leaves(new), jax.tree.leaves(held), strict=True):
-            is_narrowed = held_array.dtype == jnp.float16 and given_array.dtype != jnp.float16
-            if is_narrowed and jnp.isinf(held_array).any():
+            new = _quantize_shards(np.split(np.asarray(new), shards), spec, old.format, model.route)
+        if _structure(new) != _structure(old):
+            raise ModelError(f"the new {path} is {_describe(new)}, and the old one is {_describe(old)}")
+        placed = jax.tree.map(_place_like, new, old)
+        for given_array, placed_array in zip(jax.tree.leaves(new), jax.tree.leaves(placed), strict=True):
+            is_narrowed = placed_array.dtype == jnp.float16 and given_array.dtype != jnp.float16
+            if is_narrowed and jnp.isinf(placed_array).any():
                 raise ModelError(f"the new {path} has values past the range of float16; load the LLM in another dtype")
-        return held
+        return placed
 
     return replace(model, params=build_params(model.config, take))
 
@@ -60,13 +70,13 @@ def _is_float(weight: Any) -> bool:
     return isinstance(weight, Array | np.ndarray) and jnp.issubdtype(weight.dtype, jnp.floating)
 
 
-def _form(weight: Any) -> object:
+def _structure(weight: Any) -> object:
     """A weight's structure and shapes, without its values or the width of its floats."""
     leaves, tree = jax.tree.flatten(weight)
     return tree, [(np.shape(leaf), _is_float(leaf) or getattr(leaf, "dtype", None)) for leaf in leaves]
 
 
-def _described(weight: Any) -> str:
+def _describe(weight: Any) -> str:
     if isinstance(weight, Quantized):
         return f"{weight.format.layout} {list(weight.shape)} with codes {list(weight.codes.shape)}"
     if isinstance(weight, Array | np.ndarray):
@@ -79,7 +89,7 @@ def _can_round(new: Any, old: Any, shards: int) -> bool:
     return is_in_order and _is_float(new) and new.shape == (old.shape[0] * shards, old.shape[1])
 
 
-def _rounded(shards: list[np.ndarray], spec: WeightSpec, kind: Format, route: Route) -> Quantized:
+def _quantize_shards(shards: list[np.ndarray], spec: WeightSpec, kind: Format, route: Route) -> Quantized:
     """Quantizes as loading does: a row that is split is rounded whole, unless a cut falls inside a group."""
     if spec.split == "inputs" and shards[0].shape[1] % kind.group == 0:
         whole = jax.device_get(round_to_nearest(np.hstack(shards), kind))
@@ -89,8 +99,11 @@ def _rounded(shards: list[np.ndarray], spec: WeightSpec, kind: Format, route: Ro
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *(pack(part, route) for part in parts))
 
 
-def _held_like(new: Any, old: Array) -> Array:
-    """jit compiles again for another type, sharding, or commitment to a device. A NumPy array is copied."""
+def _place_like(new: Any, old: Array) -> Array:
+    """Gives `new` the dtype, sharding and device commitment of `old`, since jit would recompile if any differed.
+
+    A NumPy array is copied.
+    """
     new = new.astype(old.dtype)
     if old.committed:
         return jax.device_put(new, old.sharding)
@@ -100,7 +113,7 @@ def _held_like(new: Any, old: Array) -> Array:
 def merge_lora(model: Model, lora: Lora) -> Model:
     """The model with the adapter added to its weights, to save it or to serve it as a model of its own."""
     lora.check_fits(model.config)
-    check_fields(model.params, model.config, "the model's weights")
+    check_weights_match_config(model.params, model.config, "the model's weights")
     if model.quant:
         raise ModelError(f"an adapter cannot be added to {model.quant} weights; merge it into the unquantized model")
     if model.config.tied_head and any(target.spec.field == "head" for target, _ in lora.scales):
@@ -113,7 +126,7 @@ def merge_lora(model: Model, lora: Lora) -> Model:
 
         def merged(spec: WeightSpec) -> Any:
             weight = model.params.get(spec)
-            if not (factors := local.beside(spec).get(spec.field)):
+            if not (factors := local.layer_factors(spec).get(spec.field)):
                 return weight
             return (weight + jnp.matmul(factors.b[0], factors.a[0], precision="highest")).astype(weight.dtype)
 

@@ -14,15 +14,15 @@ class Experts:
     """The shape and options of a mixture-of-experts layer."""
 
     total: int
-    picks: int  # for each token
+    picks: int  # experts per token (top-k)
     size: int
     normalized: bool = True  # the picks' weights add up to 1
     biased: bool = False
     interleaved: bool = False  # an expert's gate and up rows alternate
-    sandwiched: bool = False  # they, their router and the MLP beside them have norms of their own, as in Gemma 4
+    sandwiched: bool = False  # as in Gemma 4: the experts, the router and the shared MLP each have their own norms
 
     def fraction_read(self, tokens: Any) -> Any:
-        """How much of their weights that many tokens touch, if each picks at random."""
+        """The expected fraction of the experts' weights that `tokens` tokens read, if each token picks at random."""
         return 1 - (1 - self.picks / self.total) ** tokens
 
 
@@ -31,12 +31,12 @@ class Block:
     """One decoder layer: a mixer, such as attention, and then an MLP, experts, or both."""
 
     mixer: Mixer
-    mlp_size: int  # beside experts it is the shared expert's, which the router gates unless they are sandwiched
+    mlp_size: int  # in an MoE layer, the shared expert's size; the router gates that expert unless `sandwiched`
     experts: Experts | None = None
     gate: GatedActivation = SILU
     norms: Literal["before", "after", "both"] = "before"  # on the inputs of both halves, or on their outputs
-    input_size: int = 0  # of its per-layer embedding, if tokens have one for each layer
-    scaled: bool = False  # its output is multiplied by a learned number
+    input_size: int = 0  # the size of a token's per-layer embedding, or 0 if the model has none
+    scaled: bool = False  # the layer's output is multiplied by a learned scalar
 
     def __str__(self) -> str:
         experts = self.experts
@@ -60,22 +60,22 @@ class Config:
     blocks: tuple[Block, ...]
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
-    logit_cap: float | None = None  # soft-capping keeps the logits below it
-    longest_context: int | None = None  # what `max_model_len` can raise the context to, if that is more
+    logit_cap: float | None = None  # soft-capping keeps the logits below this value
+    longest_context: int | None = None  # what `max_model_len` can raise the context to, if above `context_length`
     state_scale: float = 1.0  # transformers' hidden states are ours times this
 
     @property
     def experts(self) -> Experts | None:
-        """The layers that have any have the same."""
+        """The experts' shape and options, which are the same in every MoE layer. None for a dense model."""
         return next((block.experts for block in self.blocks if block.experts), None)
 
     @property
     def without_context(self) -> "Config":
-        """For comparing architectures, whatever `max_model_len` each was loaded with."""
+        """This config with its context lengths cleared, to compare architectures regardless of `max_model_len`."""
         return replace(self, context_length=0, longest_context=None)
 
     def __repr__(self) -> str:
-        """Caches on disk are keyed by this, so it ends in a digest of everything that it leaves out."""
+        """A summary that ends in a digest of all the fields, because caches on disk are keyed by this string."""
         digest = hashlib.sha256(repr(vars(self)).encode()).hexdigest()[:16]
         sizes = f"vocab_size={self.vocab_size}, hidden_size={self.hidden_size}, context_length={self.context_length}"
         layers = "".join(f"  {count} x {block}\n" for block, count in Counter(map(str, self.blocks)).items())

@@ -45,9 +45,10 @@ def forward(
 def forward_tapped(
     model: Model, tokens: Array, nodes: Nodes, cache: PassCache, taps: Sequence[int]
 ) -> tuple[Array, Entries, Array | None]:
-    """`forward`, and the states after each of those numbers of layers, side by side.
+    """As `forward`, and also returns the hidden states at `taps`, concatenated along the last axis.
 
-    They are transformers' `hidden_states`: the state after all the layers has been through the final norm.
+    A tap is a number of layers, and indexes transformers' `hidden_states`. As there, the state after the last layer has
+    been through the final norm.
     """
     states, entries = run_layers(model, embed(model, tokens, nodes.live), nodes, cache)
     tapped = jnp.concatenate(tapped_states(model, states, nodes.live, taps), axis=-1) if taps else None
@@ -55,13 +56,14 @@ def forward_tapped(
 
 
 def tapped_states(model: Model, states: Sequence[Array], live: Array, taps: Sequence[int]) -> list[Array]:
-    *others, last = states
-    if len(others) in taps:
+    """Picks the hidden states at `taps`, with the final norm applied to the state after the last layer."""
+    *earlier, last = states
+    if len(earlier) in taps:
         rows = MatmulInput(
             last.reshape(live.size, -1), live.ravel(), model.params.final_norm, model.config.norm_epsilon
         )
         last = model.route.prepare(rows).reshape(last.shape)
-    return [[*others, last][tap] for tap in taps]
+    return [[*earlier, last][tap] for tap in taps]
 
 
 def run_layers(
@@ -78,7 +80,7 @@ def run_layers(
     With `remat`, a gradient keeps only those states, and computes each layer again.
     """
 
-    @functools.partial(jax.jit, static_argnums=0)  # traced once for each sort of block, and not for each layer
+    @functools.partial(jax.jit, static_argnums=0)  # traced once per distinct (block, pool), and not per layer
     def run(sort: tuple[Block, int], x: Array, arguments: _LayerArguments) -> tuple[Array, Entry]:
         block, pool = sort
         index = arguments.index_in_pool
@@ -88,7 +90,7 @@ def run_layers(
         )
         return run_layer(context, block, x)
 
-    layer_step = functools.partial(_rematerialized, run, nodes.live.any()) if remat else run
+    layer_step = functools.partial(_run_with_remat, run, nodes.live.any()) if remat else run
     x, layer_inputs = embedded
     states = [x.reshape(-1, x.shape[-1])]
     entries: Entries = {}
@@ -109,7 +111,7 @@ def run_layers(
 
 
 class _LayerArguments(NamedTuple):
-    """What differs between layers of one sort; see `LayerContext`."""
+    """The values that differ between layers with the same block and pool; see `LayerContext`."""
 
     weights: Layer
     factors: Mapping[str, Factors | PackedFactors] | None
@@ -119,8 +121,11 @@ class _LayerArguments(NamedTuple):
     layer_input: Array | None
 
 
-def _rematerialized(run: Callable[..., Any], has_tokens: Array, sort: object, *arguments: Any) -> Any:
-    """The branch is there for XLA's CPU scheduler, which would otherwise compute all the layers again at once."""
+def _run_with_remat(run: Callable[..., Any], has_tokens: Array, sort: object, *arguments: Any) -> Any:
+    """Runs one layer under `jax.checkpoint`.
+
+    The `cond` is there for XLA's CPU scheduler, which would otherwise recompute all the layers at once.
+    """
     layer = functools.partial(run, sort)
 
     def zeros(*_: Any) -> Any:
@@ -138,7 +143,7 @@ def layer_context(
     index: Array,
     factors: Mapping[str, Factors | PackedFactors] | None = None,
 ) -> LayerContext[Weights]:
-    """`factors` are this layer's part of `model.adapters`."""
+    """Builds the `LayerContext` of one layer. `factors` are this layer's part of `model.adapters`."""
 
     def project(name: str, rows: MatmulInput, picks: ExpertPicks | None = None) -> Array:
         y = matmul(model.route, rows, getattr(weights, name), model.dtype, picks)
@@ -161,7 +166,7 @@ def _with_lora(
 
 
 def _outer_matmul(model: Model, rows: MatmulInput, name: str, weight: Weight, shape: Sequence[int]) -> Array:
-    """With a matrix that is in no layer."""
+    """Multiplies by a matrix that is in no layer, such as the head, and applies any LoRA for that matrix."""
     factors = model.adapters.outer.get(name) if model.adapters else None
     return _with_lora(model, matmul(model.route, rows, weight, model.dtype), rows, factors, shape)
 
@@ -180,7 +185,7 @@ def output_logits(model: Model, hidden: Array, live: Array) -> Array:
     """[batch, nodes, hidden] -> float32 [batch, nodes, vocab]."""
     with jax.named_scope("head"):
         config = model.config
-        gain = _scaled(model.params.final_norm, model.config.logit_scale)
+        gain = _scale(model.params.final_norm, model.config.logit_scale)
         rows = MatmulInput(hidden.reshape(live.size, -1), live.ravel(), gain, config.norm_epsilon)
         logits = _outer_matmul(model, rows, "head", model.head, live.shape).reshape(*live.shape, -1)
         logits = soft_capped(logits, config.logit_cap)
@@ -191,7 +196,7 @@ def embed(model: Model, tokens: Array, live: Array) -> Embedded:
     """Looks up tokens of [batch, nodes]."""
     config = model.config
     params = model.params
-    x = _scaled(embedding_rows(model, tokens), config.embedding_scale)
+    x = _scale(embedding_rows(model, tokens), config.embedding_scale)
     if params.layer_embeddings is None or params.layer_projection is None:
         return Embedded(x)
     layers = len(config.blocks)
@@ -219,5 +224,5 @@ def embedding_rows(model: Model, tokens: Array, table: Weight | None = None) -> 
     return x.reshape(*tokens.shape, -1)
 
 
-def _scaled(x: Array, factor: float) -> Array:
+def _scale(x: Array, factor: float) -> Array:
     return x if factor == 1 else x * factor

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxinfer.backends.reference.layers import SIGMOID, ExpertPicks, GatedActivation, MatmulInput
 from jaxinfer.models.config import Block, Experts
-from jaxinfer.models.layer import LayerContext, plus
+from jaxinfer.models.layer import LayerContext, add_bias
 
 
 @jax.named_scope("mlp")
@@ -31,7 +31,7 @@ def feed_forward(context: LayerContext[Any], block: Block, x: Array) -> Array:
             shared + _sandwiched_experts(context, experts, block.gate, x), context.weights.mlp_out_norm
         )
 
-    logits = plus(context.project("router", normed), context.weights.router_bias)
+    logits = add_bias(context.project("router", normed), context.weights.router_bias)
     picks = context.route.pick_experts(logits[:, : experts.total], experts.picks, experts.normalized, context.live)
     is_unsharded = context.placement.shards == 1
     y = x if is_unsharded else jnp.zeros_like(x)
@@ -39,8 +39,8 @@ def feed_forward(context: LayerContext[Any], block: Block, x: Array) -> Array:
         shared = context.project("down", activations())
         gated = jnp.concatenate([jnp.broadcast_to(logits[:, -1:], shared.shape), shared], axis=1)
         y += context.route.prepare(MatmulInput(gated, context.live, gate=SIGMOID))
-    picks = _on_this_device(context, picks)
-    y = context.route.mix_experts(_through_experts(context, experts, block.gate, normed, picks), picks, y)
+    picks = _local_picks(context, picks)
+    y = context.route.mix_experts(_run_experts(context, experts, block.gate, normed, picks), picks, y)
     return y if is_unsharded else x + context.placement.all_reduce(y)
 
 
@@ -49,13 +49,13 @@ def _sandwiched_experts(context: LayerContext[Any], experts: Experts, gate: Gate
     assert weights.router_norm is not None and weights.expert_scales is not None
     logits = context.project("router", context.normed(x, weights.router_norm * x.shape[-1] ** -0.5))
     picks = context.route.pick_experts(logits, experts.picks, experts.normalized, context.live)
-    picks = _on_this_device(context, picks._replace(weights=picks.weights * weights.expert_scales[picks.experts]))
-    outputs = _through_experts(context, experts, gate, context.normed(x, weights.experts_norm), picks)
+    picks = _local_picks(context, picks._replace(weights=picks.weights * weights.expert_scales[picks.experts]))
+    outputs = _run_experts(context, experts, gate, context.normed(x, weights.experts_norm), picks)
     mixed = context.placement.all_reduce(context.route.mix_experts(outputs, picks, jnp.zeros_like(x)))
     return context.norm(mixed, weights.experts_out_norm)
 
 
-def _on_this_device(context: LayerContext[Any], picks: ExpertPicks) -> ExpertPicks:
+def _local_picks(context: LayerContext[Any], picks: ExpertPicks) -> ExpertPicks:
     """Keeps the picks of the experts that are on this device."""
     if context.placement.shards == 1:
         return picks
@@ -64,9 +64,11 @@ def _on_this_device(context: LayerContext[Any], picks: ExpertPicks) -> ExpertPic
     return ExpertPicks(jnp.where(is_local, picks.experts % count, -1), picks.weights, count)
 
 
-def _through_experts(
+def _run_experts(
     context: LayerContext[Any], experts: Experts, gate: GatedActivation, normed: MatmulInput, picks: ExpertPicks
 ) -> Array:
+    """Runs each token through the MLPs of its picked experts. Returns an unweighted output row for each pick."""
+
     def project(name: str, rows: MatmulInput, biases: Array | None) -> Array:
         y = context.project(name, rows, picks)
         return y if biases is None else y + biases.reshape(picks.total, -1)[picks.experts.ravel()]
@@ -80,7 +82,7 @@ def _through_experts(
 
 @jax.named_scope("layer_input")
 def add_layer_input(context: LayerContext[Any], block: Block, x: Array) -> Array:
-    """Adds the tokens' per-layer embeddings, gated by x. Every device has these small matrices whole."""
+    """Adds the tokens' per-layer embeddings, gated by x. These small matrices are replicated on every device."""
     assert context.layer_input is not None
     gates = context.project("input_gate", MatmulInput(x, context.live))
     y = context.project("input_out", context.gated(block.gate, gates, context.layer_input))

@@ -40,8 +40,8 @@ def fingerprint(model: Model) -> str:
 
 def dependent_fingerprint(body: Model, drafter: Any, target: str) -> str:
     """The fingerprint of a drafter that reads the hidden states of the model with the fingerprint `target`."""
-    of_drafter = fingerprint(replace(body, params=drafter))
-    return xxhash.xxh3_128_hexdigest(f"{target} {of_drafter} {list(drafter.taps)}".encode())
+    drafter_fingerprint = fingerprint(replace(body, params=drafter))
+    return xxhash.xxh3_128_hexdigest(f"{target} {drafter_fingerprint} {list(drafter.taps)}".encode())
 
 
 def _llama_attention(config: Config) -> Attention | None:
@@ -55,7 +55,10 @@ def _llama_attention(config: Config) -> Attention | None:
 
 
 def _numbers(block: Block) -> Iterator[float]:
-    """A layer's settings that change its output and not its weights' shapes. A new one adds a number only if on."""
+    """Yields a layer's settings that change its output and not its weights' shapes.
+
+    A new setting must yield a number only when it is enabled, so that existing fingerprints stay the same.
+    """
     experts = block.experts
     yield from block.mixer.fingerprint_numbers()
     yield from block.gate
@@ -66,12 +69,12 @@ def _numbers(block: Block) -> Iterator[float]:
 
 def _fetch(weight: Any, shard: int) -> Any:
     local = jax.tree.map(lambda array: array.addressable_data(shard), weight)
-    # An array keeps the copy that is fetched from it, so a GPU's weights are fetched from a passing one.
+    # A JAX array caches its host copy after `device_get`, so a GPU's weights are fetched through a temporary copy.
     return jax.device_get(local if jax.default_backend() == "cpu" else jax.tree.map(jnp.copy, local))
 
 
 def _parts(weight: Any, route: Route) -> Iterator[str | np.ndarray]:
-    """A weight's bytes as a checkpoint has them, and not in a kernel's packing."""
+    """Yields a weight's format, shape and arrays as a checkpoint has them, and not in a kernel's packing."""
     if isinstance(weight, Quantized):
         weight = route.unpack(weight)
         yield f"{weight.format.layout} {list(weight.shape)}"

@@ -21,7 +21,7 @@ class Layer:
     """The weights that a layer may have around any mixer; None where it has none. Each mixer's subclass adds more."""
 
     attention_norm: Array | None = None  # before the mixer
-    attention_out_norm: Array | None = None  # after it
+    attention_out_norm: Array | None = None  # after the mixer
 
     mlp_norm: Array | None = None
     gate_up: Weight | None = None
@@ -57,12 +57,12 @@ def layer_record(cls: type[Weights]) -> type[Weights]:
     """
     cls = dataclass(frozen=True, kw_only=True)(cls)
     first, *rest = (field.name for field in fields(Layer))
-    of_mixer = [field.name for field in fields(cls) if field.name not in (first, *rest)]
-    return jax.tree_util.register_dataclass(cls, data_fields=[first, *of_mixer, *rest], meta_fields=[])
+    mixer_fields = [field.name for field in fields(cls) if field.name not in (first, *rest)]
+    return jax.tree_util.register_dataclass(cls, data_fields=[first, *mixer_fields, *rest], meta_fields=[])
 
 
 class Nodes(NamedTuple):
-    """Where the new tokens of a pass stand, and which of them each token sees."""
+    """The positions of a pass's new tokens, and which of the new tokens each token attends to."""
 
     positions: Array  # int32 [batch, nodes], for position embeddings
     live: Array  # bool [batch, nodes]; False for padding
@@ -95,7 +95,7 @@ class LayerContext(Generic[Weights]):
     nodes: Nodes
     cache: PassCache
     weights: Weights
-    project: Callable[..., Array]  # (a field's name, rows, any picks); calibration steps in here
+    project: Callable[..., Array]  # (a field's name, rows, optional picks); calibration hooks in here
     pool: int  # an index into `CacheLayout.pools`
     index: Array  # among that pool's layers
     pending: Pending | None = None
@@ -107,9 +107,11 @@ class LayerContext(Generic[Weights]):
         return self.nodes.live.ravel()
 
     def normed(self, x: Array, gain: Array | None) -> MatmulInput:
+        """Returns x as a matmul input that asks for an RMS norm with `gain`. Nothing is computed yet."""
         return MatmulInput(x, self.live, gain, self.epsilon)
 
     def gated(self, gate: GatedActivation, gates: Array, values: Array) -> MatmulInput:
+        """Returns a matmul input that stands for `values` gated by `gates`. The gate is not applied yet."""
         halves = [half.reshape(self.live.size, -1) for half in (gates, values)]
         return MatmulInput(jnp.concatenate(halves, axis=1), self.live, gate=gate)
 
@@ -137,9 +139,9 @@ class LayerContext(Generic[Weights]):
         """Applies the output projection of a mixer or an MLP, and adds the residual x."""
         if self.placement.shards == 1 and bias is None and gain is None:
             return self.project(name, rows._replace(residual=x))
-        y = plus(self.placement.all_reduce(self.project(name, rows)), bias)
+        y = add_bias(self.placement.all_reduce(self.project(name, rows)), bias)
         return x + (y if gain is None else self.norm(y, gain))
 
 
-def plus(x: Array, bias: Array | None) -> Array:
+def add_bias(x: Array, bias: Array | None) -> Array:
     return x if bias is None else x + bias

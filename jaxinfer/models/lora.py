@@ -28,7 +28,7 @@ class Target(NamedTuple):
 
     module: str  # such as "model.layers.0.self_attn.q_proj"
     spec: WeightSpec
-    first: int  # of its rows in the stacked matrix
+    first: int  # the index of the module's first row in the stacked matrix
     rows: int
 
 
@@ -39,12 +39,12 @@ class Lora:
 
     factors: dict[str, Factors]  # by module
     scales: tuple[tuple[Target, float], ...] = field(metadata={"static": True})
-    base: str = field(metadata={"static": True})  # the name of its model
+    base: str = field(metadata={"static": True})  # the name of the base model
     base_specs: tuple[WeightSpec, ...] = field(metadata={"static": True})  # that model's `adaptable` matrices
 
     @property
     def rank(self) -> int:
-        """The highest of any module."""
+        """The highest rank of any module."""
         return max(np.shape(pair.a)[0] for pair in self.factors.values())
 
     def __repr__(self) -> str:
@@ -64,7 +64,7 @@ class Lora:
 
 
 def check_factors(target: Target, a: Sequence[int], b: Sequence[int], rank: int | None = None) -> None:
-    """Takes their shapes."""
+    """Raises unless `a` and `b`, the shapes of two LoRA factors, fit `target`. `rank` defaults to that of `a`."""
     rank = (a[0] if a else 1) if rank is None else rank
     if (expected := ([rank, target.spec.inputs], [target.rows, rank])) != (list(a), list(b)):
         raise ModelError(
@@ -75,19 +75,25 @@ def check_factors(target: Target, a: Sequence[int], b: Sequence[int], rank: int 
 
 @functools.cache
 def adaptable(config: Config) -> tuple[WeightSpec, ...]:
-    """The matrices that multiply a token's state, but for experts. The head is among them even if it is tied."""
+    """The specs of the matrices that LoRA can adapt: every linear projection except those of experts.
+
+    The head is included even if it is tied.
+    """
     matrices = (spec for spec in specs(replace(config, tied_head=False)) if spec.inputs and not spec.experts)
     linear = (spec for spec in matrices if spec.field not in ("embedding", "layer_embeddings", "convolution"))
     return tuple(sorted(linear, key=lambda spec: spec.layer is None))
 
 
 def stacked_factors(lora: Lora, xp: Any = jnp) -> dict[WeightSpec, Factors]:
-    """For each matrix that it changes, with the scales applied. `xp` is `jnp` or NumPy."""
+    """The stacked factors of each matrix that the adapter changes, with the scales folded into `b`.
+
+    `xp` is `jnp` or NumPy.
+    """
     parts: dict[WeightSpec, list[Factors]] = {}
     for target, scale in lora.scales:
         a, b = (xp.asarray(factor, xp.float32) for factor in lora.factors[target.module])
-        around = target.first, target.spec.shape[0] - target.first - target.rows
-        parts.setdefault(target.spec, []).append(Factors(a, xp.pad(b * scale, [around, (0, 0)])))
+        row_padding = target.first, target.spec.shape[0] - target.first - target.rows
+        parts.setdefault(target.spec, []).append(Factors(a, xp.pad(b * scale, [row_padding, (0, 0)])))
     return {
         spec: Factors(xp.concatenate([pair.a for pair in pairs]), xp.concatenate([pair.b for pair in pairs], axis=1))
         for spec, pairs in parts.items()
@@ -95,19 +101,22 @@ def stacked_factors(lora: Lora, xp: Any = jnp) -> dict[WeightSpec, Factors]:
 
 
 def stacked_spans(lora: Lora) -> dict[WeightSpec, np.ndarray]:
-    """For each matrix that it changes, [segments, 2]: each segment's columns of the stacked `b`, less padding."""
+    """For each matrix that the adapter changes, the columns of the stacked `b` that each segment uses.
+
+    Each array is [segments, 2], with the start and end of those columns, not counting padding.
+    """
     spans: dict[WeightSpec, np.ndarray] = {}
     for target, _ in lora.scales:
         ends = segment_ends(target.spec)
-        of_spec = spans.setdefault(target.spec, np.zeros((len(ends), 2), np.int32))
-        begin = of_spec.max()
+        spec_spans = spans.setdefault(target.spec, np.zeros((len(ends), 2), np.int32))
+        begin = spec_spans.max()
         rank = len(lora.factors[target.module].a)
-        of_spec[(target.first < ends) & (ends <= target.first + target.rows)] = begin, begin + rank
+        spec_spans[(target.first < ends) & (ends <= target.first + target.rows)] = begin, begin + rank
     return spans
 
 
 def segment_ends(spec: WeightSpec, shards: int = 1) -> np.ndarray:
-    """The row after each segment's last, in one device's part of the matrix."""
+    """The end row (exclusive) of each segment, in one device's shard of the matrix."""
     return np.cumsum([max(1, units // shards) * width for units, width in spec.segments], dtype=np.int32)
 
 
@@ -116,21 +125,22 @@ class Adapters(NamedTuple):
 
     layers: tuple[dict[str, Factors | PackedFactors], ...]
     outer: dict[str, Factors | PackedFactors]  # of the matrices that are in no layer
-    indices: Array | None = None  # [batch, 1 or nodes]: each row's adapter, or -1. With None, all have the first
+    indices: Array | None = None  # [batch, 1 or nodes]: each row's adapter, or -1. With None, all rows use adapter 0
 
     @classmethod
     def of(cls, config: Config, factors: Mapping[WeightSpec, Factors | PackedFactors]) -> "Adapters":
         adapters = cls(tuple({} for _ in config.blocks), {})
         for spec, pair in factors.items():
-            adapters.beside(spec)[spec.field] = pair
+            adapters.layer_factors(spec)[spec.field] = pair
         return adapters
 
-    def beside(self, spec: WeightSpec) -> dict[str, Factors | PackedFactors]:
-        """The factors of that weight's layer."""
+    def layer_factors(self, spec: WeightSpec) -> dict[str, Factors | PackedFactors]:
+        """The factors, by field, of the layer that `spec` is in; or `outer`, if `spec` is in no layer."""
         return self.outer if spec.layer is None else self.layers[spec.layer]
 
     @classmethod
     def only(cls, lora: Lora, config: Config, dtype: DTypeLike) -> "Adapters":
+        """Builds the `Adapters` that apply this one adapter to every row."""
         factors = {
             spec: Factors(*(factor[None].astype("float32" if spec.exact else dtype) for factor in pair))
             for spec, pair in stacked_factors(lora).items()
@@ -152,6 +162,6 @@ class Adapters(NamedTuple):
                 return whole._replace(b=whole.b[:, :, outputs], segment_ends=segment_ends(spec, shards))
             return whole._replace(b=whole.b[:, outputs])
 
-        present = {spec: self.beside(spec).get(spec.field) for spec in adaptable(config)}
+        present = {spec: self.layer_factors(spec).get(spec.field) for spec in adaptable(config)}
         local = {spec: cut(spec, factors) for spec, factors in present.items() if factors}
         return Adapters.of(config, local)._replace(indices=self.indices)

@@ -28,7 +28,7 @@ class Model:
     route: Route = field(metadata={"static": True})
     dtype: str = field(metadata={"static": True})  # of the cache, and of matrices that are not quantized
     end_tokens: tuple[int, ...] = field(metadata={"static": True})
-    token_count: int = field(metadata={"static": True})  # ids from here up only pad the vocabulary
+    token_count: int = field(metadata={"static": True})  # ids >= this only pad the vocabulary
     kv_dtype: str | None = field(default=None, metadata={"static": True})  # of the cache, if it has 8 bits
     placement: Placement = field(default=Placement(), metadata={"static": True})
     files: CopiedSource | None = field(default=None, metadata={"static": True})  # its config and its tokenizer
@@ -66,12 +66,12 @@ class Model:
 
     @property
     def dense_bytes(self) -> int:
-        """The weights that every pass reads whole: all but experts, and an embedding that is not also the head."""
+        """The bytes of weights that every pass reads whole: not experts, nor an embedding that is not the head."""
         params = self.params
         return bytes_of((params.layers, params.layer_projection, params.final_norm, self.head)) - self.expert_bytes
 
     def bytes_read(self, nodes: int) -> int:
-        """The weights that a pass reads. Of experts, those that so many nodes would touch if each picked at random."""
+        """The bytes of weights that a pass over `nodes` tokens reads, if each token picks its experts at random."""
         experts = self.config.experts
         return self.dense_bytes + (round(self.expert_bytes * experts.fraction_read(nodes)) if experts else 0)
 
@@ -80,17 +80,17 @@ class Model:
 
     @property
     def param_specs(self) -> Params:
-        """How each weight lies on the mesh."""
+        """The `PartitionSpec` of each weight: split over the mesh, or replicated."""
         split = self.placement.sharded
         shards = self.placement.shards
         return build_params(self.config, lambda spec: split if spec.is_split(shards) else REPLICATED)
 
     def with_adapters(self, adapters: Adapters | None) -> "Model":
-        """Inside `on_each_device`: the model whose passes apply those adapters, of which each device has all."""
+        """Inside `on_each_device`: returns the model with this device's shard of `adapters`, which come replicated."""
         return replace(self, adapters=adapters and adapters.shard(self.config, self.placement))
 
     def with_adapter_indices(self, indices: Array) -> "Model":
-        """Says which adapter each row has; see `Adapters.indices`."""
+        """Returns the model with an adapter chosen for each row; see `Adapters.indices`."""
         return replace(self, adapters=self.adapters and self.adapters._replace(indices=indices))
 
     def on_each_device(

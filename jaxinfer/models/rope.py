@@ -17,7 +17,10 @@ _KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proport
 
 
 def rope_settings(config: Settings) -> dict[str, Any]:
-    """Older configs keep these at the top and in rope_scaling; newer ones gather them in rope_parameters."""
+    """Collects a config's RoPE settings in one dict.
+
+    Older configs keep them at the top level and in rope_scaling. Newer configs gather them in rope_parameters.
+    """
     top_level = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     stated = top_level | config.section("rope_parameters") | config.section("rope_scaling")
     if (trained := config.get("original_max_position_embeddings")) is not None:  # in transformers, the top level wins
@@ -28,7 +31,10 @@ def rope_settings(config: Settings) -> dict[str, Any]:
 def ropes_by_layer_type(
     settings: Settings, full: Mapping[str, Any], sliding: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
-    """The settings of the full and of the sliding layers, over those defaults. rope_scaling is for the full ones."""
+    """Returns the RoPE settings of the full-attention layers and of the sliding layers.
+
+    `full` and `sliding` are the defaults. rope_scaling applies only to the full-attention layers.
+    """
     ropes = Settings(settings.section("rope_parameters"))
     stated = ropes.section("full_attention") | settings.section("rope_scaling"), ropes.section("sliding_attention")
     for key in sorted(ropes.unread):
@@ -39,16 +45,19 @@ def ropes_by_layer_type(
 def read_rope(
     stated: Mapping[str, Any], head_size: int, context_length: int, max_model_len: int | None = None
 ) -> tuple[Rope, int]:
-    """Also returns the context's length, which YaRN may extend, and LongRoPE shorten."""
+    """Returns the `Rope` for the `stated` settings, and the context length.
+
+    YaRN may extend the context length, and LongRoPE may shorten it.
+    """
     rope = Settings(stated)
     magnitude = 1.0
     kind = rope.get("rope_type", rope.get("type", "default"))
     theta = rope.number("rope_theta", 10_000)
-    turned = int(head_size * rope.number("partial_rotary_factor", 1))
-    size = head_size if kind == "proportional" else turned
+    rotary_dim = int(head_size * rope.number("partial_rotary_factor", 1))
+    size = head_size if kind == "proportional" else rotary_dim
     if size % 2 or not 0 < size <= head_size:
         raise ModelError(f"config.json: head_dim and partial_rotary_factor must turn an even number, not {size}")
-    trained = rope.count("original_max_position_embeddings", context_length)
+    trained_len = rope.count("original_max_position_embeddings", context_length)
 
     # Rounded where transformers rounds: at position 100,000, a frequency's last bit is a visible angle.
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
@@ -57,22 +66,23 @@ def read_rope(
     if kind == "linear":
         frequencies /= rope.number("factor")
     elif kind == "llama3":
-        frequencies = _slowed(frequencies, _llama3_kept(frequencies, rope, trained), rope.number("factor"))
+        frequencies = _interpolate(frequencies, _llama3_ramp(frequencies, rope, trained_len), rope.number("factor"))
     elif kind == "yarn":
-        factor = rope.number("factor", context_length / trained)
-        frequencies = _slowed(frequencies, _yarn_kept(len(frequencies), rope, theta, trained), factor)
+        factor = rope.number("factor", context_length / trained_len)
+        frequencies = _interpolate(frequencies, _yarn_ramp(len(frequencies), rope, theta, trained_len), factor)
         magnitude = rope.number("attention_factor", _yarn_magnitude(rope, factor))
-        context_length = max(context_length, int(factor * trained))
+        context_length = max(context_length, int(factor * trained_len))
     elif kind == "longrope":
-        # transformers changes to the long factors in mid-sequence. Cached keys cannot follow, so they are fixed here.
+        # transformers switches to the long factors in mid-sequence. Cached keys cannot be rotated again, so the
+        # choice of factors is made once, here.
         short, long = (_factors(rope, key, len(frequencies)) for key in ("short_factor", "long_factor"))
-        growth = math.log(max(rope.number("factor", context_length / trained), 1)) / math.log(max(trained, 2))
+        growth = math.log(max(rope.number("factor", context_length / trained_len), 1)) / math.log(max(trained_len, 2))
         magnitude = rope.number("attention_factor", math.sqrt(1 + growth))
-        is_long = (max_model_len or 0) > trained
+        is_long = (max_model_len or 0) > trained_len
         frequencies = 1 / (wavelengths * (long if is_long else short))
-        context_length = context_length if is_long else min(trained, context_length)
-    elif kind == "proportional":  # only the fastest pairs turn, at the frequencies that they have when all do
-        frequencies = np.where(np.arange(len(frequencies)) < turned // 2, frequencies / rope.number("factor", 1), 0)
+        context_length = context_length if is_long else min(trained_len, context_length)
+    elif kind == "proportional":  # only the fastest pairs rotate, at their frequencies in a full-width RoPE
+        frequencies = np.where(np.arange(len(frequencies)) < rotary_dim // 2, frequencies / rope.number("factor", 1), 0)
     elif kind == "dynamic":  # it differs from the default only past the context length, where nothing runs
         rope.number("factor")
     elif kind != "default":
@@ -93,28 +103,33 @@ def _yarn_magnitude(rope: Settings, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
     keys = ("mscale", "mscale_all_dim")
     rope.ignore(*keys)
-    above, below = map(rope.number, keys) if all(map(rope.get, keys)) else (1, 0)
-    return (1 + above * growth) / (1 + below * growth)
+    mscale, mscale_all_dim = map(rope.number, keys) if all(map(rope.get, keys)) else (1, 0)
+    return (1 + mscale * growth) / (1 + mscale_all_dim * growth)
 
 
-def _slowed(frequencies: np.ndarray, kept: np.ndarray, factor: float) -> np.ndarray:
-    """Waves that turn little within the first training length are slowed, fast ones kept, and the rest blended."""
+def _interpolate(frequencies: np.ndarray, kept: np.ndarray, factor: float) -> np.ndarray:
+    """Divides the low frequencies by `factor`, keeps the high frequencies, and blends those in between.
+
+    `kept` is each frequency's blend weight, from 0 (divided) to 1 (unchanged). A frequency is low if it completes few
+    rotations within the original training length.
+    """
     return ((1 - kept) * frequencies / factor + kept * frequencies).astype(np.float32)
 
 
-def _llama3_kept(frequencies: np.ndarray, rope: Settings, trained: int) -> np.ndarray:
-    turns = frequencies * trained / (2 * math.pi)
-    few = rope.number("low_freq_factor")
-    many = rope.number("high_freq_factor")
-    return np.clip((turns - few) / (many - few), 0, 1) if many > few else turns >= few
+def _llama3_ramp(frequencies: np.ndarray, rope: Settings, trained: int) -> np.ndarray:
+    """Llama 3's blend weights for `_interpolate`, which are linear in the rotations within the original context."""
+    rotations = frequencies * trained / (2 * math.pi)
+    low = rope.number("low_freq_factor")
+    high = rope.number("high_freq_factor")
+    return np.clip((rotations - low) / (high - low), 0, 1) if high > low else rotations >= low
 
 
-def _yarn_kept(pairs: int, rope: Settings, theta: float, trained: int) -> np.ndarray:
-    """Peng et al., arXiv 2309.00071. The blend is linear in the pair's index."""
+def _yarn_ramp(pairs: int, rope: Settings, theta: float, trained: int) -> np.ndarray:
+    """YaRN's blend weights for `_interpolate` (Peng et al., arXiv 2309.00071), which are linear in the pair's index."""
     if theta <= 1:
         raise ModelError(f"config.json: YaRN needs a rope_theta above 1, not {theta}")
-    turns = rope.number("beta_fast", 32), rope.number("beta_slow", 1)
-    fast, slow = (pairs * math.log(trained / (2 * math.pi * count), theta) for count in turns)
+    rotations = rope.number("beta_fast", 32), rope.number("beta_slow", 1)
+    fast, slow = (pairs * math.log(trained / (2 * math.pi * count), theta) for count in rotations)
     if rope.flag("truncate", True):
         fast = math.floor(fast)
         slow = math.ceil(slow)

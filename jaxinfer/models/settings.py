@@ -37,8 +37,8 @@ class Settings:
         value = self.number(key, default)
         if value != int(value):
             raise ModelError(f"config.json: {key} must be a whole number, not {value!r}")
-        if value > (most := _LARGEST_COUNTS.get(key, 2**31 - 1)):
-            raise ModelError(f"config.json: {key} is {value}, and the limit is {most}")
+        if value > (limit := _LARGEST_COUNTS.get(key, 2**31 - 1)):
+            raise ModelError(f"config.json: {key} is {value}, and the limit is {limit}")
         return int(value)
 
     def choice(self, key: str, supported: tuple[Any, ...], default: Any = None) -> Any:

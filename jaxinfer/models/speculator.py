@@ -1,8 +1,8 @@
 """A few layers that guess a target's next tokens from its hidden states, and borrow its embedding or its head.
 
 There are two kinds. A block guesses several tokens in one pass (DFlash: Chen et al., arXiv 2602.06036). EAGLE-3
-(Li et al., arXiv 2503.01840) guesses one, and its output stands in for the target's states at the next. So does a
-multi-token prediction (MTP) head, which differs only in how it takes in the token.
+(Li et al., arXiv 2503.01840) guesses one token per pass, and its output stands in for the target's states in the next
+pass. A multi-token prediction (MTP) head works as EAGLE-3 does, and differs only in how it takes in the token.
 """
 
 from dataclasses import dataclass, field, replace
@@ -28,7 +28,7 @@ class Variant(NamedTuple):
 
     normed_residual: bool = False  # EAGLE's layer adds to the state after its norm, and not before
     normed_feedback: bool = False  # an output goes through the final norm before it stands in for the target's states
-    causal_layers: tuple[int, ...] = ()  # of a block; in the others, each place sees those after it too
+    causal_layers: tuple[int, ...] = ()  # of a block drafter; its other layers attend in both directions
 
 
 @jax.tree_util.register_dataclass
@@ -36,11 +36,11 @@ class Variant(NamedTuple):
 class Speculator:
     """The network of a trained drafter: a few layers that read the target's hidden states."""
 
-    body: Model  # its embedding or its head is None where the target's serves
+    body: Model  # its embedding or head is None if the target's is used
     fuse: Array  # [hidden, taps * the target's hidden]; in an MTP head, [hidden, 2 * hidden]
     fuse_norm: Array
     taps: tuple[int, ...] = field(metadata={"static": True})  # as in `forward_tapped`
-    vocabulary: Array | None = None  # the token of each row of its head, if that has only some
+    vocabulary: Array | None = None  # the token id of each row of the head, if the head has a reduced vocabulary
     lead: Weight | None = None  # [guesses * hidden, 2 * hidden]; see `open_block`
     tap_norms: tuple[Array, ...] = ()  # of the target's states: one for all the taps, or one for each
     embedding_norm: Array | None = None  # an MTP head's
@@ -51,17 +51,17 @@ class Speculator:
         return self.embedding_norm is not None
 
     def fed_back(self, outputs: Array, live: Array) -> Array:
-        """What stands in for `fused` states after a guess."""
+        """Converts the drafter's outputs to the states that stand in for `fused` states in the next pass."""
         return self.normed(outputs, self.body.params.final_norm, live) if self.variant.normed_feedback else outputs
 
     def fused(self, states: Array, live: Array) -> Array:
-        """The target's, [batch, nodes, taps * hidden] -> [batch, nodes, hidden]."""
+        """Fuses the target's tapped states: [batch, nodes, taps * hidden] -> [batch, nodes, hidden]."""
         if self.tap_norms:
             parts = zip(jnp.split(states, len(self.tap_norms), axis=-1), self.tap_norms, strict=True)
             states = jnp.concatenate([self.normed(part, gain, live) for part, gain in parts], axis=-1)
-        return states if self.is_mtp else self.projected(states, live)
+        return states if self.is_mtp else self.apply_fuse(states, live)
 
-    def projected(self, states: Array, live: Array) -> Array:
+    def apply_fuse(self, states: Array, live: Array) -> Array:
         rows = MatmulInput(states.reshape(live.size, -1), live.ravel())
         return self.body.route.linear(rows, self.fuse).reshape(*live.shape, -1)
 
@@ -86,7 +86,8 @@ class Speculator:
 def cache_context(net: Speculator, states: Array, kept: Array, cache: Cache) -> tuple[Array, Cache]:
     """Caches the context of a block: each layer's keys and values come straight from the target's states.
 
-    `kept`, [batch, nodes], marks the rows' next tokens. Returns the context too, [batch, nodes, hidden].
+    `kept`, [batch, nodes], marks the tokens to append to each row. Returns the context, [batch, nodes, hidden], and the
+    updated cache.
     """
     body = net.body
     context = net.normed(net.fused(states, kept), net.fuse_norm, kept)
@@ -107,22 +108,22 @@ def open_block(net: Speculator, latest: Array, root: Array, live: Array) -> Arra
     """
     assert net.lead is not None
     inputs = jnp.concatenate([latest, net.normed(root, jnp.ones(root.shape[-1], jnp.float32), live)], axis=-1)
-    opened = matmul(net.body.route, MatmulInput(inputs, live), net.lead, net.body.dtype)
-    return opened.reshape(len(root), -1, root.shape[-1])
+    first_states = matmul(net.body.route, MatmulInput(inputs, live), net.lead, net.body.dtype)
+    return first_states.reshape(len(root), -1, root.shape[-1])
 
 
 def run_block(net: Speculator, x: Array, live: Array, cache: Cache) -> Array:
-    """[batch, size, hidden] -> the same. Each place sees the cached context, and its block."""
+    """Runs the drafter's layers on x, [batch, size, hidden]. Each position attends to the cache and to its block."""
     body = net.body
     batch, size, _ = x.shape
     states = x.reshape(-1, x.shape[-1])
-    # A kernel may skip the keys after a node, unless there is room for earlier passes.
+    # A kernel may skip the keys after a node, unless the mask also has columns for pending nodes. So add such columns.
     pending = cache.layout.new_pending(batch, 2 * size)
     positions = cache.lengths[:, None] + jnp.arange(size)
     is_new = jnp.arange(2 * size) < size
     for layer, block in enumerate(body.config.blocks):
-        reach = 0 if layer in net.variant.causal_layers else size  # how far ahead a place sees
-        mask = live[:, None, None] & jnp.tri(size, 2 * size, reach, bool) & is_new
+        lookahead = 0 if layer in net.variant.causal_layers else size  # how many later positions a position attends to
+        mask = live[:, None, None] & jnp.tri(size, 2 * size, lookahead, bool) & is_new
         nodes = Nodes(positions, mask.any(axis=-1), mask)
         states, _ = run_layer(_context(net, layer, nodes, cache, pending), block, states)
     return states.reshape(x.shape)
@@ -138,12 +139,14 @@ def run_eagle(
     context = _context(net, 0, nodes, cache, pending)
     state = net.normed(before, net.fuse_norm, live)
     token = net.normed(embedded, net.embedding_norm if net.is_mtp else context.weights.attention_norm, live)
-    both = jnp.concatenate([token, state], axis=-1).reshape(live.size, -1)
+    token_and_state = jnp.concatenate([token, state], axis=-1).reshape(live.size, -1)
     if net.is_mtp:
-        x, entry = _attention(net, 0).apply(context, net.projected(both, context.live))
+        x, entry = _attention(net, 0).apply(context, net.apply_fuse(token_and_state, context.live))
     else:
         residual = state if net.variant.normed_residual else before
-        x, entry = _attention(net, 0).apply(context, residual.reshape(live.size, -1), MatmulInput(both, context.live))
+        x, entry = _attention(net, 0).apply(
+            context, residual.reshape(live.size, -1), MatmulInput(token_and_state, context.live)
+        )
     return feed_forward(context, block, x).reshape(before.shape), {place: entry}
 
 

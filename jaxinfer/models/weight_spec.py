@@ -33,9 +33,12 @@ class WeightSpec(NamedTuple):
         return self.exact or self.inputs is None
 
     def format(self, kind: Format | None) -> Format | None:
-        """The embedding and the head, which are in no layer, are sensitive: if quantized at all, they are int8."""
+        """This weight's format in a model that is quantized to `kind`, or None if the weight stays unquantized.
+
+        The embedding and the head, which are in no layer, are sensitive: if quantized at all, they are int8.
+        """
         return None if self.is_float32 else INT8 if kind and self.layer is None else kind
 
     def is_split(self, shards: int) -> bool:
-        """A vocabulary that does not divide is whole on each device."""
+        """Whether the weight is split over `shards` devices. A vocabulary that does not divide evenly is replicated."""
         return shards > 1 and self.split is not None and (self.layer is not None or self.shape[0] % shards == 0)

@@ -24,9 +24,9 @@ class Params:
     embedding: Array | Quantized
     layers: tuple[Layer, ...]  # not stacked: XLA would copy each slice before handing it to a kernel
     final_norm: Array
-    head: Weight | None = None  # None when it is the embedding
+    head: Weight | None = None  # None if the head is tied to the embedding
 
-    # Per-layer embeddings. Each layer's is the sum of a row's part from the table and a projection of the embedding.
+    # Per-layer embeddings. A layer's input sums its slice of the token's row here and a projection of the embedding.
     layer_embeddings: Array | Quantized | None = None
     layer_projection: Weight | None = None
     layer_projection_norm: Array | None = None
@@ -39,7 +39,7 @@ class Params:
 
 
 def specs(config: Config) -> Iterator[WeightSpec]:
-    """The largest first, so that they load while memory is still empty."""
+    """Yields the spec of every weight. The largest come first, so that they load while memory is still empty."""
     for field in ("embedding",) if config.tied_head else ("embedding", "head"):
         yield WeightSpec(field, None, (Segment(config.vocab_size),), config.hidden_size, "segments")
     yield WeightSpec("final_norm", None, (Segment(config.hidden_size),))
@@ -77,27 +77,27 @@ def _mlp(layer: int, hidden: int, block: Block) -> Iterator[WeightSpec]:
         yield WeightSpec("gate_up", layer, (Segment(block.mlp_size),) * 2, hidden, "segments")
         yield WeightSpec("down", layer, (Segment(hidden),), block.mlp_size, "inputs")
     if experts := block.experts:
-        routes: tuple[Segment, ...] = (Segment(experts.total),)
+        router_rows: tuple[Segment, ...] = (Segment(experts.total),)
         if block.mlp_size and not experts.sandwiched:
-            routes += (Segment(1),)  # the gate of the shared expert
+            router_rows += (Segment(1),)  # the gate of the shared expert
         matrices = [
-            WeightSpec("router", layer, routes, hidden, exact=True),
+            WeightSpec("router", layer, router_rows, hidden, exact=True),
             WeightSpec("experts_gate_up", layer, (Segment(experts.size),) * 2, hidden, "experts", experts.total),
             WeightSpec("experts_down", layer, (Segment(hidden),), experts.size, "experts", experts.total),
         ]
         yield from matrices
         if experts.sandwiched:
-            yield WeightSpec("expert_scales", layer, routes)
+            yield WeightSpec("expert_scales", layer, router_rows)
         if experts.biased:
             yield from (spec._replace(field=f"{spec.field}_bias", inputs=None) for spec in matrices)
 
 
 def build_params(config: Config, make: Callable[[WeightSpec], Any]) -> Params:
-    made: dict[int | None, dict[str, Any]] = {}
+    by_layer: dict[int | None, dict[str, Any]] = {}
     for spec in specs(config):
-        made.setdefault(spec.layer, {})[spec.field] = make(spec)
-    layers = (block.mixer.weights_type(**made[index]) for index, block in enumerate(config.blocks))
-    return Params(**made[None], layers=tuple(layers))
+        by_layer.setdefault(spec.layer, {})[spec.field] = make(spec)
+    layers = (block.mixer.weights_type(**by_layer[index]) for index, block in enumerate(config.blocks))
+    return Params(**by_layer[None], layers=tuple(layers))
 
 
 def count_weights(config: Config) -> int:
@@ -105,7 +105,7 @@ def count_weights(config: Config) -> int:
 
 
 def rows_of_shard(spec: WeightSpec, index: int, shards: int) -> np.ndarray:
-    """For a weight that is split by its segments or its experts."""
+    """The indices of the rows that device `index` holds, of a weight that is split by its segments or its experts."""
     rows = []
     start = 0
     for units, width in [Segment(spec.shape[0])] if spec.split == "experts" else spec.segments:
@@ -117,7 +117,7 @@ def rows_of_shard(spec: WeightSpec, index: int, shards: int) -> np.ndarray:
 
 
 def check_values(weights: Any, what: str) -> None:
-    """Fails unless the arrays of that pytree can be read."""
+    """Raises if any array of the pytree `weights` cannot be read, because it is traced, donated or deleted."""
     for leaf in jax.tree.leaves(weights):
         if isinstance(leaf, jax.core.Tracer):
             raise ModelError(f"{what} are being traced; hand them over outside jit")
@@ -129,7 +129,7 @@ def path_of(field: str, layer: int | None) -> str:
     return field if layer is None else f"layers[{layer}].{field}"
 
 
-def by_path(params: Params) -> dict[str, Any]:
+def weights_by_path(params: Params) -> dict[str, Any]:
     return {
         path_of(field, layer): weight
         for layer, holder in [(None, params), *enumerate(params.layers)]
@@ -138,9 +138,13 @@ def by_path(params: Params) -> dict[str, Any]:
     }
 
 
-def check_fields(params: Params, config: Config, what: str) -> None:
-    """Fails unless they have just the weights that the config implies. Code that goes by it would lose any other."""
-    present = by_path(params).keys()
+def check_weights_match_config(params: Params, config: Config, what: str) -> None:
+    """Raises unless `params` has exactly the weights that the config implies.
+
+    Code that iterates over the config's specs would drop an extra weight in silence. `what` names `params` in the
+    error.
+    """
+    present = weights_by_path(params).keys()
     implied = {path_of(spec.field, spec.layer) for spec in specs(config)}
     if extra := present - implied:
         raise ModelError(f"{what} have {min(extra)}, for which the model's config has no place")

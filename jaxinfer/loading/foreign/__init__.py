@@ -24,7 +24,7 @@ _SCHEMES: dict[str, Callable[[Settings], QuantizationScheme]] = {
 
 
 def find_scheme(source: Source, raw: Mapping[str, Any]) -> QuantizationScheme | None:
-    if not (stated := _stated(source, Settings(text_settings(raw)))):
+    if not (stated := _quantization_config(source, Settings(text_settings(raw)))):
         return None
     method = stated.get("quant_method")
     if not isinstance(method, str) or method not in _SCHEMES:
@@ -32,23 +32,23 @@ def find_scheme(source: Source, raw: Mapping[str, Any]) -> QuantizationScheme | 
             f"config.json: quantization_config with quant_method {method!r} is not supported; "
             f"supported: {', '.join(_SCHEMES)}"
         )
-    return _SCHEMES[method](Settings(stated))._replace(exceptions=tuple(_exceptions(Settings(stated))))
+    return _SCHEMES[method](Settings(stated))._replace(exceptions=tuple(_unquantized_patterns(Settings(stated))))
 
 
-def _stated(source: Source, settings: Settings) -> dict[str, Any]:
-    """The quantization_config, or the same from a file in which some tool keeps it."""
+def _quantization_config(source: Source, settings: Settings) -> dict[str, Any]:
+    """Returns the quantization_config, from config.json or from a tool's own file. Empty if the weights are plain."""
     stated = settings.section("quantization_config") or settings.section("compression_config")
     if source.has("hf_quant_config.json") and str(stated.get("quant_method", "modelopt")).startswith("modelopt"):
         file = Settings(content := source.read_json("hf_quant_config.json"))
         stated = stated | (file.section("quantization") or content)
         return (
             stated | {"quant_method": "modelopt"} if stated.get("quant_algo") else {}
-        )  # or only the cache is quantized
+        )  # with no quant_algo, only the cache is quantized
     if stated:
         return {"quant_method": "modelopt"} | stated if "quant_algo" in stated else stated
     if source.has("quantize_config.json"):  # early GPTQ checkpoints
         return {"quant_method": "gptq"} | source.read_json("quantize_config.json")
-    if source.has("quant_config.json"):  # early AWQ ones
+    if source.has("quant_config.json"):  # early AWQ checkpoints
         content = source.read_json("quant_config.json")
         return {
             "quant_method": "awq",
@@ -60,16 +60,16 @@ def _stated(source: Source, settings: Settings) -> dict[str, Any]:
     return {}
 
 
-def _exceptions(settings: Settings) -> Iterator[str]:
-    """Lists the modules that are left unquantized. Each tool names them in its own way."""
+def _unquantized_patterns(settings: Settings) -> Iterator[str]:
+    """Yields a regex for each module that is left unquantized. Each tool names those modules in its own way."""
     lists = (
         settings.get(key, [])
         for key in ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "dynamic")
     )
     for entry in (str(module) for listed in lists if isinstance(listed, list | dict) for module in listed):
-        kind, marked, pattern = entry.replace("language_model.", "").partition(":")
+        kind, colon, pattern = entry.replace("language_model.", "").partition(":")
         if entry in settings.section("dynamic") and kind != "-":
             continue
         with contextlib.suppress(re.error):
             glob = ".*".join(map(re.escape, kind.split("*")))
-            yield re.compile(f"^(?:{pattern})" if marked else rf"(^|\.){glob}(\.|$)").pattern
+            yield re.compile(f"^(?:{pattern})" if colon else rf"(^|\.){glob}(\.|$)").pattern

@@ -1,4 +1,4 @@
-"""AutoAWQ's GEMM layout: codes and zeros in words of eight outputs, the even ones first."""
+"""AutoAWQ's GEMM layout: each int32 of codes or zeros packs eight outputs, the even outputs first."""
 
 import numpy as np
 
@@ -28,14 +28,14 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
         outputs = module.outputs
         inputs = module.inputs
         group = stated_group or module.inputs
-        codes = _by_output(module.read("qweight", ["I32"], (inputs, outputs // 8)))
-        zeros = _by_output(module.read("qzeros", ["I32"], (inputs // group, outputs // 8)))
+        codes = _unpack_outputs(module.read("qweight", ["I32"], (inputs, outputs // 8)))
+        zeros = _unpack_outputs(module.read("qzeros", ["I32"], (inputs // group, outputs // 8)))
         scales = module.read("scales", SCALE_TYPES, (inputs // group, outputs)).T
         return assemble(module, "int4", join_nibbles(codes), scales, group, zeros)
 
     return QuantizationScheme(kernel_format("int4", stated_group), frozenset({"qweight", "qzeros", "scales"}), read)
 
 
-def _by_output(words: np.ndarray) -> np.ndarray:
-    """[n, outputs / 8] -> [outputs, n]."""
+def _unpack_outputs(words: np.ndarray) -> np.ndarray:
+    """Unpacks int32 [n, outputs / 8] to 4-bit values of [outputs, n], and undoes AWQ's even-first order."""
     return nibbles_of(words).reshape(len(words), -1, 2, 4).swapaxes(2, 3).reshape(len(words), -1).T

@@ -1,4 +1,4 @@
-"""The compressed-tensors layouts. Each matrix's tensors tell which it has, so a checkpoint may mix them."""
+"""The compressed-tensors layouts. Each matrix's tensors show its layout, so a checkpoint may mix layouts."""
 
 from collections.abc import Collection
 
@@ -10,9 +10,9 @@ from jaxinfer.loading.foreign.module import (
     MatrixTensors,
     QuantizationScheme,
     assemble,
+    assemble_padded,
     kernel_format,
     nibbles_of,
-    padded,
 )
 from jaxinfer.models.settings import Settings
 from jaxinfer.quant.arrays import Quantized
@@ -62,11 +62,13 @@ def _read_bytes(module: MatrixTensors, blocks: Blocks) -> Quantized:
     codes = module.read("weight", ["I8", "F8_E4M3"], (module.outputs, module.inputs))
     _check_symmetric(module)
     scales, group = module.group_scales("weight_scale", blocks)
-    return assemble(module, "int8" if codes.dtype == np.int8 else "e4m3", codes, scales, group, None, _shuffle(module))
+    return assemble(
+        module, "int8" if codes.dtype == np.int8 else "e4m3", codes, scales, group, None, _read_group_indices(module)
+    )
 
 
 def _read_words(module: MatrixTensors, blocks: Blocks) -> Quantized:
-    """Integers with half their range added, in words of consecutive inputs."""
+    """Reads 4- or 8-bit integers that are offset by half their range, with consecutive inputs packed in each int32."""
     outputs = module.outputs
     inputs = module.inputs
     bits = 8 if module.tensors["weight_packed"].shape == (outputs, -(-inputs // 4)) else 4
@@ -74,12 +76,12 @@ def _read_words(module: MatrixTensors, blocks: Blocks) -> Quantized:
     scales, group = module.group_scales("weight_scale", blocks)
     if bits == 8:
         _check_symmetric(module)
-        return assemble(module, "int8", codes ^ 128, scales, group, None, _shuffle(module))
+        return assemble(module, "int8", codes ^ 128, scales, group, None, _read_group_indices(module))
     zeros = np.full(scales.shape, 8, np.uint8)
-    if "weight_zero_point" in module.tensors:  # in words of consecutive outputs
+    if "weight_zero_point" in module.tensors:  # each int32 packs consecutive outputs
         words = module.read("weight_zero_point", ["I32"], (-(-outputs // 8), scales.shape[1]))
         zeros = nibbles_of(words.T).T[:outputs]
-    return assemble(module, "int4", codes, scales, group, zeros, _shuffle(module))
+    return assemble(module, "int4", codes, scales, group, zeros, _read_group_indices(module))
 
 
 def _read_fp4(module: MatrixTensors) -> Quantized:
@@ -88,12 +90,17 @@ def _read_fp4(module: MatrixTensors) -> Quantized:
     codes = module.read("weight_packed", ["U8"], (outputs, inputs // 2))
     row_scales = np.ones(outputs, np.float32)
     if "weight_global_scale" not in module.tensors:
-        return padded(module, MXFP4, codes, module.read("weight_scale", ["U8"], (outputs, inputs // 32)), row_scales)
+        return assemble_padded(
+            module, MXFP4, codes, module.read("weight_scale", ["U8"], (outputs, inputs // 32)), row_scales
+        )
     scales = module.read("weight_scale", ["F8_E4M3"], (outputs, inputs // 16)).view(np.uint8)
-    return padded(module, NVFP4, codes, scales, row_scales / module.group_scales("weight_global_scale", [])[0][:, 0])
+    return assemble_padded(
+        module, NVFP4, codes, scales, row_scales / module.group_scales("weight_global_scale", [])[0][:, 0]
+    )
 
 
-def _shuffle(module: MatrixTensors) -> np.ndarray | None:
+def _read_group_indices(module: MatrixTensors) -> np.ndarray | None:
+    """Reads the group index of each input (g_idx), or returns None if the matrix has none."""
     if "weight_g_idx" not in module.tensors:
         return None
     groups = module.read("weight_g_idx", ["I32", "I64"], (module.inputs,))

@@ -12,7 +12,7 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
 
     def read(module: MatrixTensors) -> Quantized:
         codes = module.read("weight", ["F8_E4M3"], (module.outputs, module.inputs))
-        # Despite its name, it multiplies.
+        # Despite its name, weight_scale_inv multiplies the codes, as weight_scale does.
         part = "weight_scale_inv" if "weight_scale_inv" in module.tensors else "weight_scale"
         return assemble(module, "e4m3", codes, *module.group_scales(part, blocks))
 

@@ -15,82 +15,85 @@ Arrays = dict[str, np.ndarray]  # by the fields of `Quantized`, each [blocks, ..
 
 
 def _cut(blocks: np.ndarray, *sizes: int) -> list[np.ndarray]:
-    """A block's fields, of those numbers of bytes, and then the rest."""
+    """Splits each block into fields of `sizes` bytes, followed by a field with the remaining bytes."""
     return np.split(blocks, np.cumsum(sizes), axis=1)
 
 
-def _half(field: np.ndarray) -> np.ndarray:
+def _as_float16(field: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(field).view(np.float16)
 
 
-def _planes(field: np.ndarray, bits: int, run: int) -> np.ndarray:
-    """Unpacks values of that many bits. Each run of bytes gives its lowest values first, and its highest last."""
+def _unpack_bits(field: np.ndarray, bits: int, run: int) -> np.ndarray:
+    """Unpacks `bits`-bit values. Each `run` bytes give the lowest bits of every byte first, and the highest last."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     return (field.reshape(len(field), -1, 1, run) >> shifts & (1 << bits) - 1).reshape(len(field), -1)
 
 
 def _q8_0(blocks: np.ndarray) -> Arrays:
     scale, codes = _cut(blocks, 2)
-    return {"codes": codes, "scales": _half(scale)}
+    return {"codes": codes, "scales": _as_float16(scale)}
 
 
 def _q4_0(blocks: np.ndarray) -> Arrays:
     scale, codes = _cut(blocks, 2)
-    return {"codes": _planes(codes, 4, 16), "scales": _half(scale)}
+    return {"codes": _unpack_bits(codes, 4, 16), "scales": _as_float16(scale)}
 
 
 def _q4_1(blocks: np.ndarray) -> Arrays:
     scale, minimum, codes = _cut(blocks, 2, 2)
-    return {"codes": _planes(codes, 4, 16), "scales": _half(scale), "minimums": _half(minimum)}
+    return {"codes": _unpack_bits(codes, 4, 16), "scales": _as_float16(scale), "minimums": _as_float16(minimum)}
 
 
 def _five_bits(high: np.ndarray, low: np.ndarray) -> np.ndarray:
-    return _planes(low, 4, 16) | np.unpackbits(high, axis=1, bitorder="little") << 4
+    return _unpack_bits(low, 4, 16) | np.unpackbits(high, axis=1, bitorder="little") << 4
 
 
 def _q5_0(blocks: np.ndarray) -> Arrays:
     scale, high, low = _cut(blocks, 2, 4)
-    return {"codes": _five_bits(high, low) - 16, "scales": _half(scale)}
+    return {"codes": _five_bits(high, low) - 16, "scales": _as_float16(scale)}
 
 
 def _q5_1(blocks: np.ndarray) -> Arrays:
     scale, minimum, high, low = _cut(blocks, 2, 2, 4)
-    return {"codes": _five_bits(high, low), "scales": _half(scale), "minimums": _half(minimum)}
+    return {"codes": _five_bits(high, low), "scales": _as_float16(scale), "minimums": _as_float16(minimum)}
 
 
 def _k_factors(blocks: np.ndarray) -> tuple[Arrays, np.ndarray]:
-    """Eight scales and eight minimums of six bits, and the rest of the block. The last four are in two pieces."""
+    """Unpacks a K-quant block's eight 6-bit scales and eight 6-bit minimums. Also returns the rest of the block.
+
+    The last four scales and the last four minimums are each stored in two pieces, of 2 and 4 bits.
+    """
     scale, minimum, scales, minimums, lows, rest = _cut(blocks, 2, 2, 4, 4, 4)
     factors = {
         "scales": np.hstack([scales & 63, scales >> 6 << 4 | lows & 15]),
         "minimums": np.hstack([minimums & 63, minimums >> 6 << 4 | lows >> 4]),
     }
-    return factors | {"block_scales": _half(scale), "block_minimums": -_half(minimum)}, rest
+    return factors | {"block_scales": _as_float16(scale), "block_minimums": -_as_float16(minimum)}, rest
 
 
 def _q4_k(blocks: np.ndarray) -> Arrays:
     factors, codes = _k_factors(blocks)
-    return factors | {"codes": _planes(codes, 4, 32)}
+    return factors | {"codes": _unpack_bits(codes, 4, 32)}
 
 
 def _q5_k(blocks: np.ndarray) -> Arrays:
     factors, codes = _k_factors(blocks)
     high, low = _cut(codes, 32)
-    return factors | {"codes": _planes(low, 4, 32) | _planes(high, 1, 32) << 4}
+    return factors | {"codes": _unpack_bits(low, 4, 32) | _unpack_bits(high, 1, 32) << 4}
 
 
 def _q6_k(blocks: np.ndarray) -> Arrays:
     low, high, scales, scale = _cut(blocks, 128, 64, 16)
     return {
-        "codes": (_planes(low, 4, 64) | _planes(high, 2, 32) << 4) - 32,
+        "codes": (_unpack_bits(low, 4, 64) | _unpack_bits(high, 2, 32) << 4) - 32,
         "scales": scales,
-        "block_scales": _half(scale),
+        "block_scales": _as_float16(scale),
     }
 
 
 def _mxfp4(blocks: np.ndarray) -> Arrays:
     scale, codes = _cut(blocks, 1)
-    return {"codes": _planes(codes, 4, 16), "scales": scale}
+    return {"codes": _unpack_bits(codes, 4, 16), "scales": scale}
 
 
 _BYTES_BY_32 = LAYOUTS["int8/32/float16"]
@@ -110,7 +113,7 @@ FORMATS_BY_TYPE = {name: kind for name, (kind, _) in _TYPES.items()}
 
 
 def read_blocks(rows: np.ndarray, type_name: str, inputs: int) -> Quantized:
-    """From uint8 [outputs, a row's blocks]."""
+    """Converts raw GGUF blocks, uint8 [outputs, bytes of a row's blocks], to a `Quantized`."""
     kind, unpack = _TYPES[type_name]
     outputs = len(rows)
     found = unpack(rows.reshape(outputs * inputs // kind.unit, -1))

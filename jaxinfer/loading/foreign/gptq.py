@@ -1,4 +1,4 @@
-"""AutoGPTQ's and GPTQModel's layout: words of consecutive inputs, and zeros in words of consecutive outputs."""
+"""AutoGPTQ's and GPTQModel's layout: an int32 packs codes of consecutive inputs, or zeros of consecutive outputs."""
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
         codes = module.read("qweight", ["I32"], (inputs * bits // 32, outputs)).T
         scales = module.read("scales", SCALE_TYPES, (groups, outputs)).T
         zeros = module.read("qzeros", ["I32"], (groups, outputs * bits // 32)).view(np.uint32)
-        if layout == "gptq":  # the first version stores each zero less one; GPTQModel borrows across the word
+        if layout == "gptq":  # v1 stores each zero point minus 1; GPTQModel's subtraction borrows across the int32
             zeros = zeros + np.uint32(0x11111111 if bits == 4 else 0x01010101)
         shuffle = module.read("g_idx", ["I32", "I64"], (inputs,)) if "g_idx" in module.tensors else None
         if bits == 4:

@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's FP8 and NVFP4. Each matrix's tensors tell which it has, so a checkpoint may mix them."""
+"""NVIDIA ModelOpt's FP8 and NVFP4. Each matrix's tensors show its format, so a checkpoint may mix the two."""
 
 import numpy as np
 
@@ -6,8 +6,8 @@ from jaxinfer.loading.foreign.module import (
     MatrixTensors,
     QuantizationScheme,
     assemble,
+    assemble_padded,
     kernel_format,
-    padded,
 )
 from jaxinfer.models.settings import Settings
 from jaxinfer.quant.arrays import Quantized
@@ -42,7 +42,7 @@ def _read(module: MatrixTensors) -> Quantized:
     if "weight_scale_2" in module.tensors:
         codes = module.read("weight", ["U8"], (outputs, inputs // 2))
         scales = module.read("weight_scale", ["F8_E4M3"], (outputs, inputs // NVFP4.group)).view(np.uint8)
-        return padded(
+        return assemble_padded(
             module, NVFP4, codes, scales, module.group_scales("weight_scale_2", [])[0][:, 0].astype(np.float32)
         )
     codes = module.read("weight", ["F8_E4M3"], (outputs, inputs))

@@ -37,9 +37,12 @@ class MatrixTensors:
         return tensor.read()
 
     def group_scales(self, part: str, blocks: Collection[tuple[int, int]]) -> tuple[np.ndarray, int]:
-        """[outputs, groups] and a group's size, from a scale for the matrix, each row, or one of `blocks`."""
+        """Returns the scales in the tensor `part` as [outputs, groups], and the number of inputs in a group.
+
+        The tensor may have one scale for the matrix, for each row, or for each block of a (rows, inputs) in `blocks`.
+        """
         scales = self.read(part, SCALE_TYPES)
-        scales = scales.reshape(len(scales) if scales.ndim else 1, -1)  # ModelOpt's blocks have axes of one between
+        scales = scales.reshape(len(scales) if scales.ndim else 1, -1)  # ModelOpt's block scales have size-1 axes
         for rows, group in [(self.outputs, self.inputs), (1, self.inputs), *blocks]:
             if scales.shape == (-(-self.outputs // rows), -(-self.inputs // group)):
                 return scales[np.arange(self.outputs) // rows], group
@@ -57,16 +60,16 @@ class QuantizationScheme(NamedTuple):
     exceptions: tuple[str, ...] = ()  # patterns for the modules that config.json says are plain
 
     def leaves_plain(self, module: str) -> bool:
-        """Whether the config exempts a module. It serves estimates of size; loading goes by the tensors."""
+        """Whether the config leaves a module unquantized. Only size estimates use this; loading goes by the tensors."""
         return any(re.search(pattern, module) for pattern in self.exceptions)
 
 
 def kernel_format(element: Element, group: int | None) -> Format:
-    """The one with the largest groups that divide `group`. None stands for a whole row."""
-    offered = [kind for kind in LAYOUTS.values() if kind.layout == f"{element}/{kind.group}/float16"]
-    if fitting := [kind for kind in offered if (group or kind.group) % kind.group == 0]:
-        return max(fitting, key=lambda kind: kind.group)
-    smallest = min(kind.group for kind in offered)
+    """The kernels' format for `element` with the largest group size that divides `group`. None is a whole row."""
+    candidates = [kind for kind in LAYOUTS.values() if kind.layout == f"{element}/{kind.group}/float16"]
+    if dividing := [kind for kind in candidates if (group or kind.group) % kind.group == 0]:
+        return max(dividing, key=lambda kind: kind.group)
+    smallest = min(kind.group for kind in candidates)
     raise ModelError(f"{element} weights in groups of {group} are not supported; it takes a multiple of {smallest}")
 
 
@@ -88,20 +91,20 @@ def assemble(
     """Builds a weight from codes [outputs, bytes], scales and zeros [outputs, groups], and any shuffled groups."""
     kind = kernel_format(element, None if group >= module.inputs else group)
     codes = np.ascontiguousarray(codes).view(np.uint8)
-    order = _order(module, groups_of_inputs, group)
+    order = _input_order(module, groups_of_inputs, group)
     if order is not None:
         codes = join_nibbles(nibbles_of(codes).take(order, axis=1)) if kind.bits == 4 else codes.take(order, axis=1)
     if element == "e4m3" and ((codes & 127) == 127).any():
         raise ModelError(f"{module.name} holds NaN; download the checkpoint again, or choose another")
 
-    theirs = np.minimum(np.arange(0, kind.padded(module.inputs), kind.group) // group, scales.shape[1] - 1)
-    scales, row_scales = _split(scales[:, theirs].astype(np.float32))
+    stored_groups = np.minimum(np.arange(0, kind.padded(module.inputs), kind.group) // group, scales.shape[1] - 1)
+    scales, row_scales = _split_scales(scales[:, stored_groups].astype(np.float32))
     if zeros is not None:
-        zeros = join_nibbles(np.pad(zeros[:, theirs], [(0, 0), (0, len(theirs) % 2)])).T
-    return replace(padded(module, kind, codes, scales, row_scales), zeros=zeros, order=order)
+        zeros = join_nibbles(np.pad(zeros[:, stored_groups], [(0, 0), (0, len(stored_groups) % 2)])).T
+    return replace(assemble_padded(module, kind, codes, scales, row_scales), zeros=zeros, order=order)
 
 
-def padded(
+def assemble_padded(
     module: MatrixTensors, kind: Format, codes: np.ndarray, scales: np.ndarray, row_scales: np.ndarray
 ) -> Quantized:
     """Builds a padded weight from scales [outputs, groups] that are already in the format's type."""
@@ -111,17 +114,20 @@ def padded(
     return Quantized(codes, scales.T, row_scales, (module.outputs, module.inputs), kind)
 
 
-def _split(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Factors scales into float16 scales and row scales. That is exact, unless a row's are float32 and differ."""
+def _split_scales(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Factors scales into float16 group scales and float32 row scales.
+
+    The result is exact, unless the scales are float32 and differ within a row.
+    """
     if (scales == scales[:, :1]).all():
         return np.ones_like(scales, np.float16), scales[:, 0]
-    # Below 64, so that any code times its scale is within float16 too.
+    # Keeps the group scales below 64, so that any code times its scale is within float16's range too.
     row_scales = np.ldexp(np.float32(1), np.frexp(np.abs(scales).max(axis=1))[1] - 6)
     return (scales / row_scales[:, None]).astype(np.float16), row_scales
 
 
-def _order(module: MatrixTensors, groups_of_inputs: np.ndarray | None, group: int) -> np.ndarray | None:
-    """The inputs sorted by group, if activation order has shuffled them."""
+def _input_order(module: MatrixTensors, groups_of_inputs: np.ndarray | None, group: int) -> np.ndarray | None:
+    """The permutation that sorts the inputs by group, if activation order has shuffled them; otherwise None."""
     in_order = np.arange(module.inputs) // group
     if groups_of_inputs is None or np.array_equal(groups_of_inputs, in_order):
         return None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxinfer.loading.foreign.module import MatrixTensors, QuantizationScheme, padded
+from jaxinfer.loading.foreign.module import MatrixTensors, QuantizationScheme, assemble_padded
 from jaxinfer.models.settings import Settings
 from jaxinfer.quant.arrays import Quantized
 from jaxinfer.quant.formats import MXFP4
@@ -14,6 +14,6 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
         groups = experts, module.outputs // experts, module.inputs // MXFP4.group
         codes = module.read("blocks", ["U8"], (*groups, MXFP4.group // 2)).reshape(module.outputs, -1)
         scales = module.read("scales", ["U8"], groups).reshape(module.outputs, -1)
-        return padded(module, MXFP4, codes, scales, np.ones(module.outputs, np.float32))
+        return assemble_padded(module, MXFP4, codes, scales, np.ones(module.outputs, np.float32))
 
     return QuantizationScheme(MXFP4, frozenset({"blocks", "scales"}), read, only_experts=True)

@@ -1,4 +1,4 @@
-"""Finds the family that a config.json belongs to. Each has a small file here, which names it in `FAMILIES`."""
+"""Finds the family that a config.json belongs to. Each family has a small file here, with its own `FAMILIES`."""
 
 import logging
 import pkgutil
@@ -56,10 +56,10 @@ def read_family(raw: Mapping[str, Any], max_model_len: int | None = None) -> tup
     _refuse_shared_settings(settings, len(config.blocks))
     if unknown := sorted(key for key in settings.unread & stated.keys() if not _INERT.fullmatch(key)):
         logger.warning("Ignoring keys of config.json that a %s model does not have: %s", name, ", ".join(unknown))
-    return family, config if max_model_len is None else _limited(config, max_model_len)
+    return family, config if max_model_len is None else _limit_context(config, max_model_len)
 
 
-def _limited(config: Config, max_model_len: int) -> Config:
+def _limit_context(config: Config, max_model_len: int) -> Config:
     longest = config.longest_context or config.context_length
     if max_model_len > longest:
         raise ModelError(f"max_model_len is {max_model_len}, and the model's context ends at {longest} tokens")
@@ -67,7 +67,7 @@ def _limited(config: Config, max_model_len: int) -> Config:
 
 
 def _refuse_shared_settings(settings: Settings, layers: int) -> None:
-    """transformers' masks and caches obey these in every family."""
+    """Raises for unsupported mask and cache settings, which transformers obeys in every family."""
     settings.expect("is_causal", True)
     for key in ("attention_chunk_size", "per_layer_config", "kv_sharing_modes", "num_kv_shared_layers"):
         if key in settings.unread and settings.get(key):

@@ -32,7 +32,7 @@ NAMES: dict[str, Sequence[str]] = {
     "experts_down": ["mlp.experts.down_proj"],
 }
 
-# For each field, the GGUF tensors that stack up to it. A bar parts the ways in which files have them.
+# For each field, the GGUF tensors that are stacked to form it. "|" separates alternative namings.
 GGUF_NAMES = {
     "embedding": "token_embd",
     "head": "output",
@@ -61,7 +61,7 @@ class Family(NamedTuple):
     read_config: Callable[[Settings], Config]
     defaults: Mapping[str, Any] = {}  # what transformers assumes of a key that is left out
     namings: Sequence[Names] = (NAMES,)  # the ways in which its checkpoints name their tensors
-    less_one: Sequence[str] = ()  # the norms whose gains are stored less one
+    less_one: Sequence[str] = ()  # the norms whose gains are stored as gain - 1
     transposed: Sequence[str] = ()  # the matrices that are stored [inputs, outputs]
     gguf_names: Mapping[str, str] = GGUF_NAMES
     gguf_rotates_neighbours: bool = False  # its GGUF files pair neighbouring dimensions for RoPE, and not two halves
@@ -75,7 +75,7 @@ def read_decoder(
     partial_rope: bool = False,
     **attention: Any,
 ) -> Config:
-    """A Llama, for a family to alter. `attention` sets fields of every layer's `Attention`."""
+    """Reads a plain Llama config, for a family to alter. `attention` sets fields of every layer's `Attention`."""
     settings.expect("hidden_act", "silu")
     hidden_size = settings.count("hidden_size")
     heads = settings.count("num_attention_heads")
@@ -87,9 +87,9 @@ def read_decoder(
     if not partial_rope:
         Settings(stated).expect("partial_rotary_factor", 1)
     longest = settings.count("max_position_embeddings", 2048)
-    turns, context_length = read_rope(stated, head_size, longest, settings.max_model_len)
+    rotary, context_length = read_rope(stated, head_size, longest, settings.max_model_len)
     biased = settings.flag("attention_bias")
-    mixer = Attention(heads, kv_heads, head_size, head_size**-0.5, turns, qkv_bias=biased, out_bias=biased)
+    mixer = Attention(heads, kv_heads, head_size, head_size**-0.5, rotary, qkv_bias=biased, out_bias=biased)
     return Config(
         vocab_size=settings.count("vocab_size"),
         hidden_size=hidden_size,
@@ -101,14 +101,17 @@ def read_decoder(
     )
 
 
-def altered(config: Config, layers: Sequence[bool] | None = None, **changes: Any) -> Config:
-    """Sets fields of those layers' blocks, or of all."""
+def update_blocks(config: Config, layers: Sequence[bool] | None = None, **changes: Any) -> Config:
+    """Returns the config with `changes` applied to the blocks that `layers` marks, or by default to all blocks."""
     chosen = zip(config.blocks, layers or [True] * len(config.blocks), strict=True)
     return replace(config, blocks=tuple(replace(block, **changes) if wanted else block for block, wanted in chosen))
 
 
 def layers_of_type(settings: Settings, kind: str, otherwise: Callable[[int], bool]) -> list[bool]:
-    """Which layers are of that kind, and not full attention. Older configs give a rule, and no list."""
+    """For each layer, whether its type is `kind` rather than full attention.
+
+    Older configs have no `layer_types` list. Then `otherwise` decides, from the layer's index.
+    """
     count = settings.count("num_hidden_layers")
     stated = settings.get("layer_types")
     if stated is None:
@@ -122,13 +125,16 @@ def layers_of_type(settings: Settings, kind: str, otherwise: Callable[[int], boo
 
 
 def with_window(config: Config, settings: Settings, otherwise: Callable[[int], bool], **attention: Any) -> Config:
-    """Gives the sliding layers their window, unless it spans the whole context."""
+    """Gives the sliding layers their window, unless the window spans the whole context.
+
+    `otherwise` is as in `layers_of_type`. `attention` sets more fields of the sliding layers' `Attention`.
+    """
     sliding = layers_of_type(settings, "sliding_attention", otherwise)
     window = settings.count("sliding_window", config.context_length)
     full = config.blocks[0].mixer
     assert isinstance(full, Attention)
     mixer = replace(full, window=window if window < config.context_length else None, **attention)
-    return altered(config, sliding, mixer=mixer)
+    return update_blocks(config, sliding, mixer=mixer)
 
 
 def read_experts(settings: Settings, size_key: str = "intermediate_size", **options: bool) -> Experts:

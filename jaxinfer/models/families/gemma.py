@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxinfer.backends.reference.layers import GELU
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import NAMES, Family, altered, read_decoder, with_window
+from jaxinfer.models.families.common import NAMES, Family, read_decoder, update_blocks, with_window
 from jaxinfer.models.rope import read_rope, ropes_by_layer_type
 from jaxinfer.models.settings import Settings
 
@@ -39,7 +39,7 @@ def read_config(settings: Settings) -> Config:
     pattern = settings.count("sliding_window_pattern", 6)
     rope, _ = read_rope(local, settings.count("head_dim"), config.context_length)
     config = with_window(config, settings, lambda layer: (layer + 1) % pattern > 0, rope=rope)
-    return replace(altered(config, gate=GELU, norms="both"), embedding_scale=config.hidden_size**0.5)
+    return replace(update_blocks(config, gate=GELU, norms="both"), embedding_scale=config.hidden_size**0.5)
 
 
 FAMILIES = {

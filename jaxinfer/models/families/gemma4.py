@@ -1,7 +1,7 @@
 """Gemma 4's text models. Their full layers have larger heads than their sliding ones, and their logits a soft cap.
 
-The small ones have an embedding for each layer, and their later layers share the keys and values of earlier ones.
-The large ones take a full layer's keys for its values too, and one has experts beside each MLP.
+The small models have an embedding for each layer, and their later layers share the keys and values of earlier layers.
+The large models reuse a full layer's keys as its values, and one model has experts beside each MLP.
 """
 
 from dataclasses import replace
@@ -79,21 +79,21 @@ def read_config(settings: Settings) -> Config:
     options: dict[str, Any] = {"partial_rope": True, "scale": 1.0, "normed": True, "normed_values": True}
     local = read_decoder(settings, rope=local_rope, window=settings.count("sliding_window"), **options)
     options["projections"] = "qk" if settings.flag("attention_k_eq_v") else "qkv"
-    config = read_decoder(settings.with_values(_full_heads(settings, sliding)), rope=full_rope, **options)
+    config = read_decoder(settings.with_values(_full_attention_overrides(settings, sliding)), rope=full_rope, **options)
 
     owners = _count_kv_owners(settings, sliding)
-    widens = settings.flag("use_double_wide_mlp")
+    has_double_wide_mlp = settings.flag("use_double_wide_mlp")
     input_size = _read_input_size(settings)
     experts = _read_experts(settings)
 
     def block(layer: int) -> Block:
-        plain = (local if sliding[layer] else config).blocks[layer]
-        mixer = plain.mixer
-        mlp_size = plain.mlp_size
+        base_block = (local if sliding[layer] else config).blocks[layer]
+        mixer = base_block.mixer
+        mlp_size = base_block.mlp_size
         assert isinstance(mixer, Attention)
         if layer >= owners:
             mixer = replace(mixer, projections="q")
-            mlp_size = mlp_size * (2 if widens else 1)
+            mlp_size = mlp_size * (2 if has_double_wide_mlp else 1)
         return Block(mixer, mlp_size, experts, GELU, "both", input_size, scaled=True)
 
     cap = settings.get("final_logit_softcapping") and settings.number("final_logit_softcapping")
@@ -101,19 +101,20 @@ def read_config(settings: Settings) -> Config:
     return replace(config, blocks=blocks, embedding_scale=config.hidden_size**0.5, logit_cap=cap or None)
 
 
-def _full_heads(settings: Settings, sliding: list[bool]) -> dict[str, Any]:
-    """The settings in which full layers differ. Published configs have keys for them; transformers saves a table."""
+def _full_attention_overrides(settings: Settings, sliding: list[bool]) -> dict[str, Any]:
+    """The head size and KV head count of the full-attention layers, as overrides of the model's settings.
+
+    Published configs have `global` keys for these settings, whereas transformers saves a `per_layer_config` table.
+    """
     heads = {"head_dim": settings.count("global_head_dim", 512)}
     if settings.get("num_global_key_value_heads") and settings.flag("attention_k_eq_v"):
         heads["num_key_value_heads"] = settings.count("num_global_key_value_heads")
     if settings.get("per_layer_config") is None:
         return heads
-    table = {
-        key.lstrip("0") or "0": of_layer for key, of_layer in settings.section("per_layer_config").items() if of_layer
-    }
+    table = {key.lstrip("0") or "0": values for key, values in settings.section("per_layer_config").items() if values}
     last = table.get(str(len(sliding) - 1), {})
-    alike = {str(layer): last for layer, slides in enumerate(sliding) if last and not slides}
-    if table != alike or not isinstance(last, dict) or last.keys() - {"head_dim", "num_key_value_heads"}:
+    expected = {str(layer): last for layer, slides in enumerate(sliding) if last and not slides}
+    if table != expected or not isinstance(last, dict) or last.keys() - {"head_dim", "num_key_value_heads"}:
         raise ModelError("config.json: per_layer_config may only set the heads of the full layers, all alike")
     return last
 

@@ -2,7 +2,15 @@
 
 from jaxinfer.backends.reference.layers import GatedActivation
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import GGUF_NAMES, NAMES, Family, altered, read_decoder, read_experts, with_window
+from jaxinfer.models.families.common import (
+    GGUF_NAMES,
+    NAMES,
+    Family,
+    read_decoder,
+    read_experts,
+    update_blocks,
+    with_window,
+)
 from jaxinfer.models.rope import rope_settings
 from jaxinfer.models.settings import Settings
 
@@ -34,7 +42,7 @@ def read_config(settings: Settings) -> Config:
     settings.ignore("experts_per_token", "initial_context_length")  # each is stated twice
     rope = rope_settings(settings)
     config = read_decoder(settings, rope=rope if rope.keys() & {"rope_type", "type"} else _YARN | rope, sinks=True)
-    return altered(
+    return update_blocks(
         with_window(config, settings, lambda layer: layer % 2 == 0),
         mlp_size=0,
         experts=read_experts(settings, biased=True, interleaved=True),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import NAMES, Family, altered, read_decoder, read_experts
+from jaxinfer.models.families.common import NAMES, Family, read_decoder, read_experts, update_blocks
 from jaxinfer.models.settings import Settings
 
 _PUBLISHED = {
@@ -21,19 +21,20 @@ _IN_MEMORY = {
 def read_dense(settings: Settings) -> Config:
     settings.expect("mlp_bias", False)
     config = read_decoder(settings, scale=settings.number("attention_multiplier", 1))
-    # Granite shrinks all that layers add to the hidden state. Only norms read that, so we enlarge its start instead.
-    shrink = settings.number("residual_multiplier", 1)
+    # Granite multiplies each layer's output by `residual_multiplier` before the residual add. Only RMS norms read the
+    # residual stream, so it is equivalent to divide the embeddings by that factor, and epsilon by its square.
+    residual_multiplier = settings.number("residual_multiplier", 1)
     return replace(
         config,
-        embedding_scale=settings.number("embedding_multiplier", 1) / shrink,
-        norm_epsilon=config.norm_epsilon / shrink**2,
-        state_scale=shrink,
+        embedding_scale=settings.number("embedding_multiplier", 1) / residual_multiplier,
+        norm_epsilon=config.norm_epsilon / residual_multiplier**2,
+        state_scale=residual_multiplier,
         logit_scale=1 / settings.number("logits_scaling", 1),
     )
 
 
 def read_moe(settings: Settings) -> Config:
-    return altered(read_dense(settings), mlp_size=0, experts=read_experts(settings))
+    return update_blocks(read_dense(settings), mlp_size=0, experts=read_experts(settings))
 
 
 FAMILIES = {

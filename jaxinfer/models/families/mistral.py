@@ -4,10 +4,10 @@ from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import (
     NAMES,
     Family,
-    altered,
     expert_names,
     read_decoder,
     read_experts,
+    update_blocks,
     with_window,
 )
 from jaxinfer.models.settings import Settings
@@ -24,7 +24,7 @@ def read_mistral(settings: Settings) -> Config:
 
 
 def read_mixtral(settings: Settings) -> Config:
-    return altered(read_mistral(settings), mlp_size=0, experts=read_experts(settings))
+    return update_blocks(read_mistral(settings), mlp_size=0, experts=read_experts(settings))
 
 
 FAMILIES = {

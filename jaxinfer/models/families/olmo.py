@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import NAMES, Family, altered, read_decoder, with_window
+from jaxinfer.models.families.common import NAMES, Family, read_decoder, update_blocks, with_window
 from jaxinfer.models.rope import read_rope, ropes_by_layer_type
 from jaxinfer.models.settings import Settings
 
@@ -16,7 +16,7 @@ _NAMES = NAMES | {
 
 
 def read_olmo2(settings: Settings, rope: Mapping[str, Any] | None = None) -> Config:
-    return altered(read_decoder(settings, rope=rope, normed_across_heads=True), norms="after")
+    return update_blocks(read_decoder(settings, rope=rope, normed_across_heads=True), norms="after")
 
 
 def read_olmo3(settings: Settings) -> Config:

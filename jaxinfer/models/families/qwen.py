@@ -5,10 +5,10 @@ from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import (
     NAMES,
     Family,
-    altered,
     expert_names,
     read_decoder,
     read_experts,
+    update_blocks,
     with_window,
 )
 from jaxinfer.models.settings import Settings
@@ -35,7 +35,7 @@ def read_qwen3_moe(settings: Settings) -> Config:
         raise ModelError(f"config.json: mlp_only_layers must be a list, not {dense!r:.80}")
     sparse = [layer not in dense and (layer + 1) % step == 0 for layer in range(len(config.blocks))]
     experts = read_experts(settings, "moe_intermediate_size", normalized=settings.flag("norm_topk_prob"))
-    return altered(config, sparse, mlp_size=0, experts=experts)
+    return update_blocks(config, sparse, mlp_size=0, experts=experts)
 
 
 def _with_window(config: Config, settings: Settings, first: object) -> Config:

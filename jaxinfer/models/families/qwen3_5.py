@@ -6,10 +6,10 @@ from jaxinfer.models.families.common import (
     GGUF_NAMES,
     NAMES,
     Family,
-    altered,
     layers_of_type,
     read_decoder,
     read_experts,
+    update_blocks,
 )
 from jaxinfer.models.families.qwen import SEPARATE_EXPERTS
 from jaxinfer.models.mixers.delta_net import DeltaNet
@@ -48,7 +48,7 @@ def read_dense(settings: Settings, mlp_key: str = "intermediate_size") -> Config
     settings.choice("output_gate_type", ("swish", "silu"), "silu")
     settings.expect("mlp_only_layers", [])
     settings.ignore("mamba_ssm_dtype")  # the state is always float32
-    # An image's rows and columns turn different dimensions. For text they are one position.
+    # M-RoPE rotates different dimensions by an image's row and column. For text, those positions are all equal.
     rope = rope_settings(settings) | {"mrope_section": None, "mrope_interleaved": None}
     config = read_decoder(settings, mlp_key, rope, partial_rope=True, normed=True, gated=True)
 
@@ -61,12 +61,12 @@ def read_dense(settings: Settings, mlp_key: str = "intermediate_size") -> Config
         )
     interval = settings.count("full_attention_interval", 4)
     linear = layers_of_type(settings, "linear_attention", lambda index: (index + 1) % interval > 0)
-    return altered(config, linear, mixer=delta)
+    return update_blocks(config, linear, mixer=delta)
 
 
 def read_moe(settings: Settings) -> Config:
     config = read_dense(settings, "shared_expert_intermediate_size")
-    return altered(config, experts=read_experts(settings, "moe_intermediate_size"))
+    return update_blocks(config, experts=read_experts(settings, "moe_intermediate_size"))
 
 
 FAMILIES = {

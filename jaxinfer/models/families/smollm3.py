@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Config
-from jaxinfer.models.families.common import Family, altered, read_decoder
+from jaxinfer.models.families.common import Family, read_decoder, update_blocks
 from jaxinfer.models.mixers.attention import Attention, Rope
 from jaxinfer.models.settings import Settings
 
@@ -30,7 +30,7 @@ def read_config(settings: Settings) -> Config:
     if not isinstance(has_rope, list) or len(has_rope) < layers:
         raise ModelError(f"config.json: no_rope_layers must list {layers} layers, and is {has_rope!r:.80}")
     no_rope = Rope((0.0,) * len(mixer.rope.frequencies))
-    return altered(config, [not rotates for rotates in has_rope[:layers]], mixer=replace(mixer, rope=no_rope))
+    return update_blocks(config, [not rotates for rotates in has_rope[:layers]], mixer=replace(mixer, rope=no_rope))
 
 
 FAMILIES = {"smollm3": Family(read_config, _DEFAULTS, gguf_rotates_neighbours=True)}

@@ -16,7 +16,7 @@ from jaxinfer.backends.route import Route
 from jaxinfer.kv_cache.cache import Entry
 from jaxinfer.kv_cache.paged import CODE_TYPES, KVEntry, PagedLayout, RingLayout, pages_for
 from jaxinfer.kv_cache.pool import Past
-from jaxinfer.models.layer import Layer, LayerContext, layer_record, plus
+from jaxinfer.models.layer import Layer, LayerContext, add_bias, layer_record
 from jaxinfer.models.mixers.base import Mixer, head_obstacles
 from jaxinfer.models.weight_spec import Segment, WeightSpec
 from jaxinfer.quant.arrays import QuantizedKV, Weight
@@ -39,7 +39,7 @@ class AttentionLayer(Layer):
 class Rope:
     """The frequencies of a layer's rotary position embedding."""
 
-    frequencies: tuple[float, ...]  # radians a position, for each pair of dimensions that turns
+    frequencies: tuple[float, ...]  # radians per position, for each rotated pair of dimensions
     magnitude: float = 1.0
 
 
@@ -103,7 +103,10 @@ class Attention(Mixer):
         return head_obstacles(self.heads, self.kv_heads, shards)
 
     def fingerprint_numbers(self) -> Iterator[float]:
-        """Released snapshots are named by these. So a new setting adds a number only where it is on."""
+        """Yields the settings that go into the model's fingerprint.
+
+        Existing snapshots are named by that fingerprint, so a new setting must yield a number only when it is enabled.
+        """
         yield from (self.heads, self.scale, self.window or 0, self.rope.magnitude, *self.rope.frequencies)
         if self.normed_values:
             yield 1
@@ -112,7 +115,7 @@ class Attention(Mixer):
     def apply(
         self, context: LayerContext[AttentionLayer], x: Array, inputs: MatmulInput | None = None
     ) -> tuple[Array, Entry]:
-        """`inputs` take the place of x's norm."""
+        """As `Mixer.apply`. If `inputs` is given, the QKV projection reads it in place of the normed x."""
         weights = context.weights
         heads, gates = self.project_heads(context, inputs or context.normed(x, weights.attention_norm))
         options = AttentionOptions(self.scale, self.window, weights.sinks)
@@ -133,7 +136,7 @@ class Attention(Mixer):
     ) -> tuple[list[Array], Array | None]:
         """Returns the queries, keys and values, each [batch, nodes, heads, head_size], and any gates."""
         weights = context.weights
-        qkv = plus(context.project("qkv", inputs), weights.qkv_bias).reshape(len(inputs.x), -1, self.head_size)
+        qkv = add_bias(context.project("qkv", inputs), weights.qkv_bias).reshape(len(inputs.x), -1, self.head_size)
         gates = None
         if self.gated:
             pairs, keys_and_values = jnp.split(qkv, [2 * self.heads], axis=1)
@@ -142,7 +145,7 @@ class Attention(Mixer):
 
         kv_heads = self.kv_heads
         gains = weights.query_norm, weights.key_norm
-        if self.projections == "q":  # the kernels take a key and a value too, so they get blanks
+        if self.projections == "q":  # the kernels take a key and a value too, so pad with two zero heads
             qkv = jnp.pad(qkv, [(0, 0), (0, 2), (0, 0)])
             kv_heads = 1
             gains = weights.query_norm, weights.query_norm
@@ -171,7 +174,7 @@ def _norm_across_heads(context: LayerContext[AttentionLayer], heads: Array, gain
     placement = context.placement
     if placement.shards == 1:
         return context.norm(local, gain).reshape(heads.shape)
-    # Copies of KV heads leave the mean as it is, since every head has as many copies.
+    # Replicated KV heads do not change the mean, since every head has the same number of copies.
     by_device = context.norm(placement.all_gather(local)).reshape(len(local), placement.shards, -1)
     return (by_device[:, placement.index()] * gain).reshape(heads.shape)
 
@@ -195,12 +198,12 @@ def _attend_over_sequences(
     options: AttentionOptions, layout: PagedLayout, heads: Sequence[Array], positions: Array, shared: Any
 ) -> tuple[Array, Any]:
     queries, keys, values = heads
-    keys, values = shared or (_rounded(keys, layout.dtype), _rounded(values, layout.dtype))
+    keys, values = shared or (_round_as_cached(keys, layout.dtype), _round_as_cached(values, layout.dtype))
     return causal_attention(queries.astype(keys.dtype), keys, values, positions, options), (keys, values)
 
 
-def _rounded(x: Array, dtype: str) -> Array:
-    """Rounds keys or values as a cache of that type would, so that the results are the sampler's."""
+def _round_as_cached(x: Array, dtype: str) -> Array:
+    """Rounds keys or values as a cache of that dtype would, so that an uncached pass matches generation."""
     if dtype not in CODE_TYPES:
         return x.astype(element_type(dtype))
     fixed = jax.lax.stop_gradient(x)  # the gradient passes straight through the rounding

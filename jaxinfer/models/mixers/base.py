@@ -19,9 +19,9 @@ class Mixer(ABC):
 
     @property
     def shares_cache(self) -> bool:
-        """Whether it stores nothing, and reads the cache of the last layer that has the same `pool_layout`.
+        """Whether this layer stores nothing, and reads the cache of the last layer with the same `pool_layout`.
 
-        Such layers come after all the others.
+        Layers that share a cache come after all the layers that store one.
         """
         return False
 
@@ -39,19 +39,25 @@ class Mixer(ABC):
 
     @abstractmethod
     def obstacles_to_sharding(self, shards: int) -> Iterator[str]:
-        """What does not divide among that many devices, such as "9 heads"."""
+        """Yields a phrase, such as "9 heads", for each count that does not divide among `shards` devices."""
 
     @abstractmethod
     def apply(self, context: LayerContext[Any], x: Array) -> tuple[Array, Entry]:
         """Returns x, [batch * nodes, hidden], plus the mixer's output; and the entry from `context.read_cache`."""
 
     def fingerprint_numbers(self) -> Iterator[float]:
-        """The settings that change its output, and that its weights' shapes do not show. By default, all count."""
+        """Yields the settings that change the mixer's output and that its weights' shapes do not show.
+
+        By default every setting is included.
+        """
         yield from repr(self).encode()
 
 
 def head_obstacles(heads: int, key_heads: int, shards: int) -> Iterator[str]:
-    """With more devices than key heads, several devices hold a copy of the same key head."""
+    """Yields a phrase for each head count that does not divide among `shards` devices.
+
+    With more devices than key heads, several devices hold a copy of the same key head.
+    """
     if heads % shards:
         yield f"{heads} heads"
     if key_heads % shards and shards % key_heads:

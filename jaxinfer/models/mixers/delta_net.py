@@ -44,7 +44,7 @@ class DeltaNet(Mixer):
     heads: int
     key_size: int
     value_size: int
-    taps: int  # of its convolution
+    taps: int  # the convolution's kernel size
 
     weights_type = DeltaNetLayer
 
@@ -53,7 +53,7 @@ class DeltaNet(Mixer):
 
     @property
     def channels(self) -> int:
-        """Of the convolution: the queries, the keys and the values."""
+        """The number of the convolution's channels: the queries, the keys and the values."""
         return 2 * self.key_heads * self.key_size + self.heads * self.value_size
 
     def weight_specs(self, layer: int, hidden_size: int) -> Iterator[WeightSpec]:
@@ -78,7 +78,10 @@ class DeltaNet(Mixer):
         return head_obstacles(self.heads, self.key_heads, shards)
 
     def fingerprint_numbers(self) -> Iterator[float]:
-        """Released snapshots are named by this. So a new setting adds a number only where it is on."""
+        """Yields the settings that go into the model's fingerprint.
+
+        Existing snapshots are named by that fingerprint, so a new setting must yield a number only when it is enabled.
+        """
         yield self.key_heads
 
     @jax.named_scope("delta")
@@ -181,11 +184,14 @@ def mix_after_past(
 
 
 def _latest_inputs(paths: Array, count: int, *, cached: int) -> Array:
-    """bool [..., nodes] -> [..., count]: where each path's last inputs are, among the cached and the new inputs."""
+    """bool [..., nodes] -> [..., count]: the indices of each path's last `count` convolution inputs.
+
+    The indices are into the `cached` inputs followed by the new nodes' inputs.
+    """
     seen = jnp.pad(paths, [(0, 0)] * (paths.ndim - 1) + [(cached, 0)], constant_values=True)
-    from_here = jax.lax.cumsum(seen.astype(jnp.int32), axis=seen.ndim - 1, reverse=True)
-    enough = from_here[..., None, :] >= jnp.arange(count, 0, -1)[:, None]
-    return jnp.maximum(enough.sum(axis=-1, dtype=jnp.int32) - 1, 0)
+    suffix_counts = jax.lax.cumsum(seen.astype(jnp.int32), axis=seen.ndim - 1, reverse=True)
+    has_enough_left = suffix_counts[..., None, :] >= jnp.arange(count, 0, -1)[:, None]
+    return jnp.maximum(has_enough_left.sum(axis=-1, dtype=jnp.int32) - 1, 0)
 
 
 def _mix_over_sequences(
@@ -196,15 +202,15 @@ def _mix_over_sequences(
     positions: Array,
     shared: None,
 ) -> tuple[Array, None]:
-    """Takes the tokens a chunk at a time, and carries the state from chunk to chunk."""
+    """Runs the delta rule over whole sequences a chunk at a time, and carries the state from chunk to chunk."""
     channels, rates = inputs
     mixer = layout.mixer
     batch, length = positions.shape
-    back = jnp.arange(mixer.taps)[::-1]
-    latest = jnp.where(positions[..., None] >= back, jnp.arange(length)[:, None] - back, length)
+    lags = jnp.arange(mixer.taps)[::-1]
+    latest = jnp.where(positions[..., None] >= lags, jnp.arange(length)[:, None] - lags, length)
     qkv = route.convolve(jnp.pad(channels, [(0, 0), (0, 1), (0, 0)]), latest, weights.convolution.T, positions >= 0)
-    forgets = (positions == 0)[..., None] & (jnp.arange(2 * mixer.heads) >= mixer.heads)
-    rates = jnp.where(forgets, _TOTAL_DECAY, rates)
+    resets_state = (positions == 0)[..., None] & (jnp.arange(2 * mixer.heads) >= mixer.heads)
+    rates = jnp.where(resets_state, _TOTAL_DECAY, rates)
     size = min(length, _CHUNK_TOKENS)
 
     def in_chunks(x: Array) -> Array:
