@@ -1,4 +1,4 @@
-"""The files of the cache folder: each ends in a checksum, and the least recently used go when there are too many."""
+"""The files of the cache folder. Each ends in a checksum, and the least recently used are deleted over a size cap."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 CAP_VARIABLE = "JAXINFER_CACHE_GB"
 DEFAULT_CAP_GB = 5.0
 
-_RECORDS = "sources"  # where checkpoints came from, which nothing could make again
+_RECORDS = "sources"  # the subfolder that records where checkpoints came from, which cannot be rebuilt
 _TRAILER_BYTES = 16
 
 
@@ -28,7 +28,7 @@ class CachedFile(NamedTuple):
 
 
 def read_cached(path: Path) -> bytes | None:
-    """What `write_cached` was given, unless the file is missing or damaged."""
+    """Returns the content that `write_cached` was given, or None if the file is missing or damaged."""
     try:
         stored = path.read_bytes()
     except OSError:
@@ -37,19 +37,23 @@ def read_cached(path: Path) -> bytes | None:
     if stored[-_TRAILER_BYTES:] != _trailer(content):
         logger.warning("%s is damaged, so it is made again", path)
         return None
-    with contextlib.suppress(OSError):  # a folder that is only read is still of use
+    with contextlib.suppress(OSError):  # a read-only cache folder is still of use
         os.utime(path)
     return content
 
 
 def write_cached(path: Path, content: bytes) -> None:
-    """The checksum comes last, where a shared library may have one and still load."""
+    """Writes the content and its checksum atomically, and trims the cache.
+
+    The checksum comes last, as a shared library still loads with trailing bytes.
+    """
     with replacing_file(path) as fresh:
         fresh.write_bytes(content + _trailer(content))
     trim_cache(keep=path)
 
 
 def keep_if_possible(path: Path, content: bytes, what: str) -> None:
+    """Calls `write_cached`, and only logs a warning if that fails. `what` names the content in the warning."""
     try:
         write_cached(path, content)
     except OSError as error:
@@ -69,14 +73,17 @@ def cap_bytes() -> int:
 
 
 def cached_files() -> list[CachedFile]:
-    """All that can be made again, the least recently used first. Files that are being written lie deeper."""
+    """Lists the cached files that can be rebuilt, least recently used first.
+
+    Files that are still being written lie in temporary folders, and are left out.
+    """
     folder = cache_folder()
     files = []
     for path in (*folder.glob("*.json"), *folder.glob("*/*")):
         with contextlib.suppress(OSError):  # another process has just deleted it
             status = path.stat()
             if path.is_file() and path.parent.name != _RECORDS and not path.parent.name.startswith("tmp"):
-                # JAX marks no use of its own files, but the file system does, about once a day.
+                # JAX does not touch its files on use, but the file system updates atime about once a day.
                 files.append(CachedFile(max(status.st_mtime, status.st_atime), status.st_size, path))
     return sorted(files)
 

@@ -6,13 +6,14 @@ from pathlib import Path, PurePosixPath
 
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _MOUNT = Path("/sys/fs/cgroup")
-_HELD = ("anon", "shmem", "total_rss", "total_shmem")  # of memory.stat, in v2 and in v1. Cached files make way
+# The keys of memory.stat, in v2 and in v1, that count as used. The page cache does not, as it can be reclaimed.
+_HELD = ("anon", "shmem", "total_rss", "total_shmem")
 
 
 def memory_left() -> int | None:
-    """The bytes that the tightest limit leaves, if there is one."""
+    """The bytes that remain under the tightest memory limit, or None if there is no limit."""
     left = []
-    for folder in _groups("memory"):
+    for folder in _cgroup_folders("memory"):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         if limit and limit[0].isdecimal():
             stats = _words(folder / "memory.stat")
@@ -22,17 +23,20 @@ def memory_left() -> int | None:
 
 
 def cpu_quota() -> float | None:
-    """The cores' worth of time that the tightest quota allows, if there is one."""
+    """The tightest CPU quota, in cores, or None if there is no quota."""
     quotas = []
-    for folder in _groups("cpu"):
+    for folder in _cgroup_folders("cpu"):
         times = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(times) == 2 and times[0].isdecimal():
             quotas.append(int(times[0]) / int(times[1]))
     return min(quotas, default=None)
 
 
-def _groups(controller: str) -> Iterator[Path]:
-    """The process's group and all above it. A container may see only its own, at the top of the mount."""
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Yields the folders of the process's cgroup and of its ancestors.
+
+    A container may see only its own cgroup, at the top of the mount.
+    """
     with contextlib.suppress(OSError):
         for line in _MEMBERSHIPS.read_text(errors="surrogateescape").splitlines():
             _, controllers, path = line.split(":", 2)

@@ -21,5 +21,6 @@ MAX_BAD_WORDS = 300
 KV_DTYPES = ("int8", "fp8")
 METHODS = ("auto", "rtn", "gptq", "awq", "awq+gptq", "smoothquant", "qat")
 
-COMMAND_MEMORY_FRACTION = 0.9  # of a card, that the commands give JAX; the driver and later trials need the rest
+# The share of GPU memory that the commands give JAX. The driver and later kernel trials need the rest.
+COMMAND_MEMORY_FRACTION = 0.9
 MEMORY_FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses both at once

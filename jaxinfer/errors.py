@@ -23,7 +23,7 @@ class ContextError(RequestError):
 
 
 class HostError(JaxinferError):
-    """A step failed on one of several hosts. The others may be anywhere in it, so none can go on."""
+    """A step failed on one of several hosts. The other hosts may be anywhere in that step, so no host can go on."""
 
 
 class GenerationError(JaxinferError):
@@ -36,7 +36,7 @@ class GenerationError(JaxinferError):
 
 @contextlib.contextmanager
 def located(place: str) -> Iterator[None]:
-    """Puts the place, if there is one, before the message of a `RequestError`."""
+    """Prefixes the message of a `RequestError` raised inside with `place`, such as a file and line, unless empty."""
     try:
         yield
     except RequestError as error:
@@ -63,5 +63,5 @@ def check_count(
 
 
 def first_line(error: BaseException) -> str:
-    """The first line of another library's error, to quote in one of these."""
+    """The first line of another library's error, to quote in a jaxinfer error."""
     return str(error).partition("\n")[0][:200] or type(error).__name__

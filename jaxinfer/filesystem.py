@@ -17,7 +17,10 @@ _EXCHANGE = 2
 
 @contextlib.contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
-    """Yields a path to write to. A power cut leaves the old file or the new. Of several writers, the last wins."""
+    """Yields a temporary path to write to, which then replaces `path` atomically.
+
+    A power cut leaves the old file or the new. Of several writers, the last wins.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         yield Path(folder) / path.name
@@ -28,7 +31,10 @@ def replacing_file(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder to fill. It clears what a killed writer left, and refuses a second live one."""
+    """Yields an empty folder to fill, which then replaces `path`.
+
+    Clears what a killed writer left. Raises `BlockingIOError` while another process is writing the same folder.
+    """
     from filelock import FileLock, Timeout
 
     work = path.with_name(f".{path.name}.partial")
@@ -41,7 +47,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         raise BlockingIOError(0, "another process is writing it") from None
     with lock:
         try:
-            _put_back(old, path)
+            _restore_old_folder(old, path)
             for leftover in (fresh, old):
                 shutil.rmtree(leftover, ignore_errors=True)
             fresh.mkdir()
@@ -55,18 +61,18 @@ def replacing_folder(path: Path) -> Iterator[Path]:
                 fresh.rename(path)
             _flush(path.parent)
         finally:
-            _put_back(old, path)
+            _restore_old_folder(old, path)
             shutil.rmtree(work, ignore_errors=True)
 
 
-def _put_back(old: Path, path: Path) -> None:
-    """Where folders cannot be exchanged, a writer may stop between its two renames."""
+def _restore_old_folder(old: Path, path: Path) -> None:
+    """Restores the old folder if a writer stopped between the two renames that stand in for an atomic exchange."""
     if old.exists() and not path.exists():
         old.rename(path)
 
 
 def _exchange(first: Path, other: Path) -> bool:
-    """Swaps two paths in one step, if the system can."""
+    """Swaps two paths atomically. Returns False if the system cannot."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     return rename is not None and rename(_RELATIVE_TO_CWD, bytes(first), _RELATIVE_TO_CWD, bytes(other), _EXCHANGE) == 0
 
@@ -90,22 +96,22 @@ def make_private(folder: Path) -> None:
 
 
 def writable_by_others(folder: Path) -> Path | None:
-    """A path above or inside the folder by which another user could have changed what it holds, if there is one."""
+    """Finds a path above or inside the folder through which another user could have changed its contents, or None."""
     if os.name != "posix":
         return None
     folder = folder.resolve()
-    trusted = {os.geteuid(), 0, Path(folder.anchor).stat().st_uid}  # in a user namespace, root has another number
-    is_closed = not folder.stat().st_mode & (stat.S_IXGRP | stat.S_IXOTH)
-    above = set(folder.parents)
+    trusted_uids = {os.geteuid(), 0, Path(folder.anchor).stat().st_uid}  # in a user namespace, root has another number
+    is_private = not folder.stat().st_mode & (stat.S_IXGRP | stat.S_IXOTH)
+    ancestors = set(folder.parents)
     for path in (*folder.parents, folder, *folder.rglob("*")):
         try:
             owner = path.lstat().st_uid
             status = path.stat()
         except OSError:  # another process has just replaced it
             continue
-        # In a sticky folder such as /tmp, others can add entries, and cannot replace ours.
-        is_shielded = status.st_mode & stat.S_ISVTX if path in above else is_closed and not path.is_symlink()
-        if not {owner, status.st_uid} <= trusted or (_lets_others_write(status) and not is_shielded):
+        # In a sticky folder such as /tmp, other users can add entries, and cannot replace ours.
+        is_shielded = status.st_mode & stat.S_ISVTX if path in ancestors else is_private and not path.is_symlink()
+        if not {owner, status.st_uid} <= trusted_uids or (_lets_others_write(status) and not is_shielded):
             return path
     return None
 
@@ -115,7 +121,7 @@ def _lets_others_write(status: os.stat_result) -> bool:
 
 
 def _is_own_group(gid: int) -> bool:
-    """Many systems give each user a group of one, and let it write everything."""
+    """Whether only this user is in the group. Many systems make such a group, and give it write access by default."""
     import grp
     import pwd
 

@@ -27,7 +27,10 @@ def cache_folder() -> Path:
 
 @functools.cache
 def _trusted_folder(wanted: Path) -> Path:
-    """Loading compiled code runs it. If another user could have put it there, the process gets its own folder."""
+    """Returns `wanted`, or a private temporary folder if `wanted` cannot be made or another user can write to it.
+
+    Loading compiled code runs that code, so no other user may be able to plant any.
+    """
     try:
         for folder in (wanted.parent, wanted):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -67,10 +70,10 @@ def peak_memory() -> int:
 def processor_name() -> str:
     """The CPU's model, and how many of its threads this process may use."""
     try:
-        named = re.findall(r"^(?:model name|model|CPU part)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+        names = re.findall(r"^(?:model name|model|CPU part)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     except OSError:
-        named = [platform.processor()]
-    return f"{' '.join(dict.fromkeys(named))}, {usable_cpus()} threads"
+        names = [platform.processor()]
+    return f"{' '.join(dict.fromkeys(names))}, {usable_cpus()} threads"
 
 
 def format_bytes(count: float) -> str:

@@ -26,11 +26,11 @@ class Source:
 
     name: str
     folder: Path
-    remote_files: frozenset[str] = frozenset()  # those that can be fetched into the folder
+    remote_files: frozenset[str] = frozenset()  # the files that can be downloaded into the folder
 
     @property
     def location(self) -> Path:
-        """The folder or the file that is this model and no other."""
+        """The folder or the file that identifies this model."""
         return self.folder
 
     def has(self, file: str) -> bool:
@@ -73,7 +73,7 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class GgufSource(Source):
-    """A GGUF file. It has the config and the tokenizer's files too, which are made from its header."""
+    """A GGUF file, with config and tokenizer files in memory that are made from its header."""
 
     header: "Header"
     files: Mapping[str, bytes] = field(repr=False, compare=False)
@@ -101,7 +101,7 @@ class GgufSource(Source):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CopiedSource(Source):
-    """A model's config and tokenizer in memory, where they outlive its folder. Two with the same files are equal."""
+    """A copy in memory of a model's config and tokenizer files, which outlives its folder. Compared by content."""
 
     original: str  # a repository's name, or a folder's without its path
     files: Mapping[str, bytes] = field(repr=False)
@@ -110,9 +110,9 @@ class CopiedSource(Source):
     @classmethod
     def of(cls, name: str, files: Mapping[str, bytes]) -> "CopiedSource":
         original = name if is_hub_name(name) else Path(name).resolve().name
-        sums = [(file, hashlib.sha256(content).digest()) for file, content in sorted(files.items())]
+        checksums = [(file, hashlib.sha256(content).digest()) for file, content in sorted(files.items())]
         label = f"{original} (in memory)"
-        digest = hashlib.sha256(repr(sums).encode()).hexdigest()
+        digest = hashlib.sha256(repr(checksums).encode()).hexdigest()
         return cls(label, Path(label), original=original, files=files, digest=digest)
 
     def __eq__(self, other: object) -> bool:
@@ -136,6 +136,7 @@ def is_hub_name(name: object) -> bool:
 
 
 def _first_bytes(path: Path) -> bytes:
+    """Reads the start of a file. Raises `ModelError` if the file is unreadable or is a Git LFS pointer."""
     try:
         with path.open("rb") as stream:
             start = stream.read(len(_LFS_POINTER))
@@ -147,7 +148,7 @@ def _first_bytes(path: Path) -> bytes:
 
 
 def is_inside(file: object) -> bool:
-    """Whether a name that a model's file gives stays within its folder."""
+    """Whether a file name read from a checkpoint's index is a relative path that stays inside the model's folder."""
     return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts
 
 
@@ -156,15 +157,15 @@ def is_local(source: Source) -> bool:
 
 
 def full_name(source: Source) -> str:
-    """A repository's, or the whole path of a folder or a file."""
+    """The repository's name, or the absolute path of a local folder or file."""
     if not is_local(source):
         return source.name
-    # A part of a split file finds the others by its name, so a link to it is not followed.
+    # The parts of a split GGUF file are found by the first part's name, so a link to that file is not followed.
     return str(source.folder.resolve() / source.location.relative_to(source.folder))
 
 
 def revision_of(source: Source) -> str:
-    """Changes when its files do: a repository's commit, or when a GGUF file or local files were last written."""
+    """A string that changes with the model's files: a repository's commit, or the mtime of GGUF or local files."""
     if isinstance(source, GgufSource):
         return str(source.location.stat().st_mtime_ns)
     if not is_local(source):
@@ -173,7 +174,7 @@ def revision_of(source: Source) -> str:
 
 
 def open_source(name_or_folder: str | PathLike[str], config: str = "config.json") -> Source:
-    """A repository must have that `config` file."""
+    """Opens a folder, a GGUF file, a hub repository or REPOSITORY:QUANT. A repository must have the `config` file."""
     if not isinstance(name_or_folder, str | PathLike):
         raise ModelError(f"expected a hub name or a folder, not {type(name_or_folder).__name__}")
     name = str(name_or_folder)
@@ -223,11 +224,14 @@ def _open_gguf_in(repository: str, quant: str) -> GgufSource:
 
 
 def _files_of_quant(files: Iterable[str], quant: str | None) -> list[str]:
-    """The GGUF files, or their first parts, whose names have `quant` as a whole word, or are it. None matches all."""
-    word = "" if quant is None else rf"(^|[-._/]){re.escape(quant)}([-.]|$)"
-    others = r"mmproj|imatrix\.gguf|-(?!00001)\d{5}-of-\d{5}"
-    models = (file for file in files if file.lower().endswith(".gguf") and not re.search(others, file, re.IGNORECASE))
-    return sorted(file for file in models if re.search(word, file, re.IGNORECASE))
+    """The GGUF files whose name equals `quant` or has it as a whole word. None matches every name.
+
+    Of a split file, only the first part is listed.
+    """
+    quant_pattern = "" if quant is None else rf"(^|[-._/]){re.escape(quant)}([-.]|$)"
+    exclude = r"mmproj|imatrix\.gguf|-(?!00001)\d{5}-of-\d{5}"
+    models = (file for file in files if file.lower().endswith(".gguf") and not re.search(exclude, file, re.IGNORECASE))
+    return sorted(file for file in models if re.search(quant_pattern, file, re.IGNORECASE))
 
 
 def _open_repository(name: str, config: str) -> Source:

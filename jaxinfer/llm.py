@@ -48,25 +48,26 @@ class LLM:
 
     Args:
         model: a Hugging Face repository, a folder in transformers' format or from `quantize`, a GGUF file, or a
-            `Model`. That keeps its own type, route and mesh unless others are given, and then its arrays are shared.
+            `Model`. A `Model` keeps its dtype, route and mesh unless arguments override them. Where it keeps them,
+            its arrays are shared and not copied.
         quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4" rounds the matrices as they are read.
-        dtype: of the cache and of unquantized matrices. By default, the checkpoint's.
+        dtype: the type of the KV cache and of unquantized matrices. By default, the checkpoint's.
         kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.
         draft: what guesses ahead, which changes the speed and not the output. "lookup" copies from earlier
             text. These work with lookup: a smaller model of any family (a name, a folder or a `Model`); a trained
             drafter (DFlash, EAGLE-3, or from `distill_drafter`); "mtp", the model's own multi-token head; and
-            "self", an int4 copy of it. "auto" picks among them. Also "none", or a `Drafter` of your own.
+            "self", an int4 copy of the model. "auto" picks for you. Also "none", or a `Drafter` of your own.
         draft_quant: as `quant`, for a draft model that is loaded here.
-        draft_lookup: False has such a model draft alone, to measure it.
+        draft_lookup: False makes a draft model draft without lookup, to measure that model alone.
         max_model_len: the most tokens in a prompt and its output. By default, the model's limit.
         max_batch: the most requests that run together. By default 8 on a CPU, and 32 on a GPU.
         cache_tokens: the size of the cache, which running requests share. It also bounds the context.
-        cache_fraction: the same, as a share of free memory. By default a half, but at most 2 GiB on a CPU.
+        cache_fraction: the cache's size as a share of free memory. By default a half, but at most 2 GiB on a CPU.
         prefix_cache: reuses what earlier requests computed, where a prompt starts as they did.
-        cache_dir: a folder in which that outlives eviction and the process.
-        cache_dir_gb: the most that it takes there.
+        cache_dir: a folder in which the prefix cache outlives eviction and the process.
+        cache_dir_gb: the size limit of `cache_dir`.
         loras: LoRA adapters by name, for `SamplingParams.lora`. Each is a `Lora`, or PEFT's folder or repository.
-        max_loras: leaves room for `set_lora` to add more. By default, there is room for `loras` alone.
+        max_loras: the number of adapter slots, so that `set_lora` can add adapters. By default, as many as `loras`.
         max_lora_rank: by default the highest of `loras`, or 16 if there are none.
         route: which kernels run the model; see `jaxinfer info`.
         mesh: splits the model and its cache over these devices. If they span processes, each process must make
@@ -117,7 +118,7 @@ class LLM:
             name: lora if isinstance(lora, Lora) else read_lora(lora, info, self._files.original)
             for name, lora in (loras or {}).items()
         }
-        lora_room = _lora_room(adapters, max_loras, max_lora_rank)
+        lora_capacity = _lora_capacity(adapters, max_loras, max_lora_rank)
         drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, info, self.tokenizer)
         if draft == "self" and not can_draft_for_itself(bool(quant or info.storage.format), mesh):
             raise ModelError("only an unquantized model on one device can draft for itself; choose another --draft")
@@ -125,19 +126,19 @@ class LLM:
 
         on_start = drafter_choice.start_kernel_checks
         target = read_model(info, self.tokenizer, quant, dtype, kv_dtype, route, progress, mesh, on_start)
-        self._bank = LoraBank(target, *lora_room)
+        self._bank = LoraBank(target, *lora_capacity)
         for name, adapter in adapters.items():
             self._bank.put(name, adapter)
         if self._bank.count:
-            every = self._bank.adapters_on(target.placement.mesh)
-            target = with_chosen_kernels(target, every._replace(indices=jnp.zeros((1, 1), jnp.int32)))
+            all_adapters = self._bank.adapters_on(target.placement.mesh)
+            target = with_chosen_kernels(target, all_adapters._replace(indices=jnp.zeros((1, 1), jnp.int32)))
         max_batch = config.batch_for(target)
         pages = target.placement.broadcast(count_pages(target, max_batch, cache_tokens, cache_fraction))
         self.cache_tokens = pages * PAGE_SIZE
         self._target = target
         self._draft, self._drafter = drafter_choice.load(target, route, self.cache_tokens, max_batch, progress)
-        parts = self.tokenizer, config, pages, snapshots, self._bank
-        self._engines = [build_engine(replica, drafter, *parts) for replica, drafter in self._on_replicas()]
+        args = self.tokenizer, config, pages, snapshots, self._bank
+        self._engines = [build_engine(replica, drafter, *args) for replica, drafter in self._models_by_replica()]
         self.engine = self._engines[0]
         self.context_length = self.engine.inputs.context_length
 
@@ -158,7 +159,7 @@ class LLM:
 
     @property
     def loras(self) -> list[str]:
-        """The names of its adapters."""
+        """The names of the loaded adapters."""
         return self._bank.names
 
     @property
@@ -190,7 +191,7 @@ class LLM:
         settings = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(settings) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts and {len(settings)} SamplingParams")
-        return complete_all(self._engines, _groups(self.engine.inputs.group, prompts, settings))
+        return complete_all(self._engines, _make_groups(self.engine.inputs.group, prompts, settings))
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any) -> Completion:
         """The assistant's next turn, through the model's chat template.
@@ -220,34 +221,34 @@ class LLM:
         """For each text, the log-probability of each of its tokens after the first.
 
         With `after`, a text continues that prompt, or is the reply to that conversation, and all of its tokens
-        are scored. It serves all the texts, or is a list with a prompt for each. `lora` names an adapter.
+        are scored. `after` serves all the texts, or is a list with a prompt for each. `lora` names an adapter.
         """
         texts = _as_list(texts)
         contexts = list(after) if after is not None and is_several(after) else [after] * len(texts)
         if len(contexts) != len(texts):
             raise RequestError(f"there are {len(texts)} texts, and {len(contexts)} prompts in `after`")
-        groups = _groups(lambda text, before: [self.engine.inputs.scoring(text, before, lora)], texts, contexts)
+        groups = _make_groups(lambda text, before: [self.engine.inputs.scoring(text, before, lora)], texts, contexts)
         return [completion.prompt_logprobs or [] for completion in complete_all(self._engines, groups)]
 
     def update_params(self, new_params: Params | Model) -> None:
-        """Runs with these weights from now on, cast or rounded as its own are. Prefill and the loop stay compiled.
+        """Replaces the weights, casting or quantizing the new ones to match. Prefill and the loop stay compiled.
 
         It also does `release_cache`, so open streams go on from their tokens, under the new weights.
         """
         model = with_params(self._target, new_params)
         drafter = self._drafter
-        if isinstance(drafter, SelfDrafter):  # its copy is out of date, and shares arrays that may have been donated
-            self.release_cache()  # makes room for the new one
+        if isinstance(drafter, SelfDrafter):  # its int4 copy is stale, and shares arrays that may have been donated
+            self.release_cache()  # frees memory for the new copy
             drafter = replace(drafter, model=four_bit_copy(model))
         self._target = model
         self._drafter = drafter
-        for engine, pair in zip(self._engines, self._on_replicas(), strict=True):
+        for engine, pair in zip(self._engines, self._models_by_replica(), strict=True):
             engine.replace_model(*pair)
 
     def set_lora(self, name: str, lora: Lora | str | PathLike[str]) -> None:
         """Adds an adapter, or replaces the one of that name. Nothing is compiled, and other adapters keep their cache.
 
-        Open streams that use it go on from their tokens, under the new weights.
+        Open streams that use the adapter go on from their tokens, under the new weights.
         """
         adapter = lora if isinstance(lora, Lora) else load_lora(lora, self.model)
         with contextlib.ExitStack() as stack:
@@ -263,19 +264,20 @@ class LLM:
     def warm_up(self, batch: int = 1, tokens: int = 1, params: SamplingParams | None = None) -> None:
         """Compiles and times steps now, for up to `batch` requests at once of up to that many tokens each.
 
-        Any settings then run without compiling, but constrained ones only if `params` is constrained. On a GPU, those
-        like `params` run fastest: by default, greedy decoding and plain sampling.
+        Any sampling settings then run without compiling, but constrained requests only if `params` is constrained. On
+        a GPU, settings like `params` run fastest: by default, greedy decoding and plain sampling.
         """
         for engine in self._engines:
             warm_up(engine, batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
 
-    def _on_replicas(self) -> list[tuple[Model, Drafter]]:
-        whole = (self._target, self._drafter)
+    def _models_by_replica(self) -> list[tuple[Model, Drafter]]:
+        models = (self._target, self._drafter)
         meshes = self._target.placement.replica_meshes()
-        return [on_replica(whole, mesh) for mesh in meshes] or [whole]
+        return [on_replica(models, mesh) for mesh in meshes] or [models]
 
 
-def _lora_room(adapters: Mapping[str, Lora], count: int | None, rank: int | None) -> tuple[int, int, bool]:
+def _lora_capacity(adapters: Mapping[str, Lora], count: int | None, rank: int | None) -> tuple[int, int, bool]:
+    """The arguments of `LoraBank`: its slots, its rank, and whether any adapter changes a matrix outside the layers."""
     for name, value in (("max_loras", count), ("max_lora_rank", rank)):
         if value is not None:
             check_count(name, value, 1, error=ModelError)
@@ -301,10 +303,10 @@ def _as_list(prompts: str | Iterable[Prompt]) -> list[Prompt]:
     return [prompts] if isinstance(prompts, str) else list(prompts)
 
 
-def _groups(
+def _make_groups(
     make: Callable[[Prompt, Any], list[Request]], prompts: Sequence[Prompt], settings: Sequence[Any]
 ) -> list[list[Request]]:
-    """Makes every request, so that all are checked before any runs."""
+    """Makes each prompt's group of requests up front, so that every request is checked before any runs."""
     groups = []
     for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
         with located(f"prompt {index}" if len(prompts) > 1 else ""):

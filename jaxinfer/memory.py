@@ -11,11 +11,11 @@ from jax.typing import DTypeLike
 
 from jaxinfer.host import available_memory
 
-_ALIGNMENT = 64  # at which the CPU backend adopts a host array instead of copying it
+_ALIGNMENT = 64  # bytes; the CPU backend adopts a host array with this alignment instead of copying it
 
 
 def free_memory(devices: Sequence[Any] = ()) -> int:
-    """The free bytes on the fullest of those devices, or on the default one. CPU devices share the host's."""
+    """The free bytes on the fullest of `devices`, or on the default device. CPU devices share the host's memory."""
     by_device = [device.memory_stats() or {} for device in devices or jax.local_devices()[:1]]
     if "bytes_limit" not in by_device[0]:
         return available_memory() // len(by_device)
@@ -31,7 +31,7 @@ def host_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 def to_device(array: np.ndarray, device: Any = None) -> Array:
-    """Hands over an array that the caller is done with."""
+    """Puts an array on the device. The result may alias `array`, so the caller must not change `array` afterwards."""
     if array.ctypes.data % _ALIGNMENT or not array.flags.c_contiguous:
         aligned = host_buffer(array.shape, array.dtype)
         aligned[...] = array

@@ -16,8 +16,8 @@ class Stats:
     steps: int  # passes of the model after prefill
     cached_tokens: int  # prompt tokens that did not have to be computed
     offered_by_depth: list[int]  # steps that verified a guess 1, 2, ... tokens ahead, with all before it right
-    accepted_by_depth: list[int]  # those in which it was right too
-    draft_share: float  # of the decoding time: the draft's passes and the target's, each at its measured cost
+    accepted_by_depth: list[int]  # of those steps, how many accepted that guess too
+    draft_share: float  # the draft's share of decoding time, counting draft and target passes at their measured costs
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 Progress = Callable[[int, int], None]  # takes the work done so far, and its total
-Stages = Callable[[str, int, int], None]  # the same, after the name of a stage
+Stages = Callable[[str, int, int], None]  # takes the name of a stage, the work done in it, and its total
 
 
 def stage(progress: Stages | None, name: str) -> Progress:

@@ -25,9 +25,9 @@ logger = logging.getLogger(__name__)
 
 _LARGE = 1e6  # far beyond any use, and far from overflowing float32
 _INT32_MAX = 2**31 - 1
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # between the samples of a prompt, so that they miss the neighbouring seeds
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # between the seeds of a prompt's samples, so that none is a neighbouring seed
 
-# Each value's kind, its test (which takes arrays too), and the same in words.
+# For each setting: its type, the test of its bounds (which takes arrays too), and those bounds in words.
 _RULES: dict[str, tuple[type, Callable[[Any], Any], str]] = {
     "n": (Integral, lambda n: 1 <= n <= MAX_SAMPLES, f"a whole number from 1 to {MAX_SAMPLES}"),
     "max_tokens": (Integral, lambda n: n >= 1, "a whole number of at least 1"),
@@ -45,7 +45,7 @@ _RULES: dict[str, tuple[type, Callable[[Any], Any], str]] = {
     "seed": (Integral, lambda n: 0 <= n < 2**64, "a whole number from 0 to 2**64 - 1"),
 }
 
-_UNSUPPORTED_SETTINGS: dict[str, Any] = {  # each with its value for off
+_UNSUPPORTED_SETTINGS: dict[str, Any] = {  # each with the value that turns it off
     "num_beams": 1,
     "typical_p": 1,
     "epsilon_cutoff": 0,
@@ -60,7 +60,7 @@ _UNSUPPORTED_SETTINGS: dict[str, Any] = {  # each with its value for off
     "sequence_bias": [],
 }
 _FLAGS = ("prompt_logprobs", "speculative", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
-# Each list's items, and the most that it may have.
+# For each list setting: the type of its items, and its greatest length.
 _LISTS: dict[str, tuple[type, float]] = {
     "stop": (str, math.inf),
     "choices": (str, math.inf),
@@ -98,22 +98,22 @@ class SamplingParams:
         stop: one or more strings that end the output. The text is cut where the first begins.
         logit_bias: is added to the logits of up to 300 token ids.
         top_logprobs: how many of the likeliest tokens to report at each position, up to 20.
-        prompt_logprobs: scores the prompt's tokens too. The prefix cache cannot supply those.
+        prompt_logprobs: scores the prompt's tokens too. The prefix cache cannot supply these scores.
         speculative: False verifies no guesses for this request. The output is the same.
-        cache_salt: only requests with the same one share cached pages, snapshots and what lookup has learned.
+        cache_salt: only requests with the same salt share cached pages, snapshots and what lookup has learned.
         ignore_eos: goes on past the model's end tokens, until `max_tokens` or a stop string.
-        min_tokens: no end token or stop string ends the output before it has this many.
+        min_tokens: no end token or stop string ends the output before it has this many tokens.
         stop_token_ids: up to 16 further end tokens.
         include_stop_str_in_output: keeps the stop string, or the end token, in the text.
-        skip_special_tokens: False spells them out in the text.
-        truncate_prompt_tokens: keeps only the prompt's last tokens. -1 keeps as many as leave room for one more.
-        json_schema: the output is JSON that follows it. It may be a dict, JSON text or a pydantic class.
-        regex: the output matches it.
+        skip_special_tokens: False keeps special tokens in the text.
+        truncate_prompt_tokens: keeps only the prompt's last tokens. -1 keeps as many as fit with one new token.
+        json_schema: the output is JSON that follows this schema: a dict, JSON text or a pydantic class.
+        regex: the output matches this pattern.
         choices: the output is one of these texts.
         grammar: the output follows this grammar, in Lark or GBNF.
         allowed_token_ids: no other token is generated.
         bad_words: up to 300 texts whose usual tokens, with or without a space before, are never generated.
-        n: how many samples `LLM.generate` draws for the prompt. The first is that of the seed alone.
+        n: how many samples `LLM.generate` draws for the prompt. The first sample is the one that n=1 gives.
         lora: the name of one of the `LLM`'s adapters.
         logits_processors: pure JAX functions from a token's logits and its `TokenPath` to new logits.
     """
@@ -177,7 +177,7 @@ class SamplingParams:
                 object.__setattr__(self, name, None if value is None else _as_schema(value))
             elif name != "logit_bias" and not (value is None and name in ("seed", "truncate_prompt_tokens")):
                 check_sampling_value(name, value)
-        self._settle_bias()
+        self._check_and_copy_bias()
         if self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}")
         if self.n > 1 and self.temperature == 0:
@@ -185,7 +185,7 @@ class SamplingParams:
         if len(given := [name for name in GRAMMARS if getattr(self, name) is not None]) > 1:
             raise RequestError(f"give {given[0]} or {given[1]}, not both")
 
-    def _settle_bias(self) -> None:
+    def _check_and_copy_bias(self) -> None:
         if self.logit_bias is None:
             return
         if not isinstance(self.logit_bias, Mapping) or len(self.logit_bias) > MAX_BIASED_TOKENS:
@@ -198,14 +198,14 @@ class SamplingParams:
 
 
 def _as_tuple(name: str, given: Any) -> tuple[Any, ...] | None:
-    kind, most = _LISTS[name]
+    kind, max_length = _LISTS[name]
     may_be_empty = name not in ("choices", "allowed_token_ids")
     if given is None:
         return () if may_be_empty else None
     items = [given] if name == "stop" and isinstance(given, str) else given
     is_list = isinstance(items, Sequence) and not isinstance(items, str) and (may_be_empty or items)
-    if not is_list or len(items) > most or not all(isinstance(item, kind) and item != "" for item in items):
-        count = f"at most {most} " if most < math.inf else "" if may_be_empty else "one or more "
+    if not is_list or len(items) > max_length or not all(isinstance(item, kind) and item != "" for item in items):
+        count = f"at most {max_length} " if max_length < math.inf else "" if may_be_empty else "one or more "
         what = "strings, none of them empty" if kind is str else "token ids"
         form = "a string or a list" if name == "stop" else "a list"
         raise RequestError(f"{name} must be {form} of {count}{what}, not {given!r:.80}")
@@ -213,7 +213,10 @@ def _as_tuple(name: str, given: Any) -> tuple[Any, ...] | None:
 
 
 def as_processors(given: Any) -> tuple[Any, ...]:
-    """A program is compiled for each, and found again by its hash."""
+    """Checks logits processors, and returns them as a tuple.
+
+    The tuple must be hashable, as a program is compiled for each tuple and looked up by its hash.
+    """
     functions = () if given is None else [given] if callable(given) else given
     if not isinstance(functions, Sequence) or not all(map(callable, functions)):
         raise RequestError(f"logits_processors must be a list of functions, not {given!r:.80}")
@@ -225,7 +228,7 @@ def as_processors(given: Any) -> tuple[Any, ...]:
 
 
 def with_own_seeds(params: SamplingParams, count: int) -> list[SamplingParams]:
-    """The settings of each of a prompt's samples."""
+    """Copies `params` for each of a prompt's samples. If there is a seed, each copy gets a different one."""
     copies = [copy.copy(params) for _ in range(count)]  # `replace` would copy a large schema for each
     if params.seed is not None:
         for index, sample in enumerate(copies):
@@ -234,7 +237,7 @@ def with_own_seeds(params: SamplingParams, count: int) -> list[SamplingParams]:
 
 
 def _as_schema(given: Any) -> dict[str, Any]:
-    """Returns a copy, as plain JSON."""
+    """Converts a dict, JSON text or a pydantic class to a JSON schema in a new dict."""
     try:
         schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
         schema = json.loads(schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False))
@@ -242,11 +245,11 @@ def _as_schema(given: Any) -> dict[str, Any]:
         raise RequestError(f"json_schema must be a JSON object or a pydantic class: {error}") from None
     if not isinstance(schema, dict):
         raise RequestError(f"json_schema must be a JSON object or a pydantic class, not {given!r:.80}")
-    return _unwrapped(schema)
+    return _unwrap_openai_schema(schema)
 
 
-def _unwrapped(schema: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's API puts a schema inside an object with its name, and that inside a format."""
+def _unwrap_openai_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """Strips the wrappers of OpenAI's API, if present: an object with the schema's name, inside a response format."""
     if schema.get("type") == "json_schema":
         schema = schema["json_schema"] if isinstance(schema.get("json_schema"), dict) else schema
     is_format = schema.get("type", "json_schema") == "json_schema"
@@ -255,7 +258,7 @@ def _unwrapped(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def within_bounds(name: str, values: Any) -> Any:
-    """Whether values are valid, as an array: for traced values, which cannot raise."""
+    """Tests values against the bounds of the setting `name`, elementwise. For traced values, which cannot raise."""
     return _RULES[name][1](values)
 
 
@@ -266,7 +269,10 @@ def check_sampling_value(name: str, value: object) -> None:
 
 
 def over_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """A bias of the user's joins the model's own, which suppresses tokens, and does not replace it."""
+    """Merges the user's settings over the model's defaults.
+
+    The two `logit_bias` dicts are merged too, as the model's bias is how it suppresses tokens.
+    """
     settings = {**defaults, **given}
     if isinstance(given.get("logit_bias"), Mapping) and "logit_bias" in defaults:
         settings["logit_bias"] = {**defaults["logit_bias"], **given["logit_bias"]}
@@ -288,8 +294,8 @@ def read_sampling_defaults(source: Source) -> dict[str, Any]:
     if unsupported := [name for name, off in _UNSUPPORTED_SETTINGS.items() if stated.get(name) not in (None, off)]:
         logger.warning("jaxinfer cannot apply these settings of generation_config.json: %s", ", ".join(unsupported))
     try:
-        if suppressed := stated.get("suppress_tokens"):
-            settings["logit_bias"] = dict.fromkeys(suppressed, -_LARGE)
+        if suppressed_tokens := stated.get("suppress_tokens"):
+            settings["logit_bias"] = dict.fromkeys(suppressed_tokens, -_LARGE)
         SamplingParams(**settings)
     except (RequestError, TypeError) as error:
         raise ModelError(f"generation_config.json of {source.name}: {error}") from None

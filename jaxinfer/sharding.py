@@ -28,7 +28,7 @@ class Placement:
     """The mesh that a model is on, and the axis that it is split along. A split array stacks its shards on axis 0."""
 
     mesh: Mesh | None = None  # None is JAX's default device
-    axis: str | None = None  # that the model is split over; with None, each device has all of it
+    axis: str | None = None  # the mesh axis that the model is split over; with None, each device has the whole model
 
     @classmethod
     def on(cls, mesh: Mesh | None) -> "Placement":
@@ -45,11 +45,11 @@ class Placement:
 
     @property
     def replicas(self) -> int:
-        """The copies of the model that share out a batch."""
+        """The number of data-parallel copies of the model, which split a batch between them."""
         return self.mesh.shape.get(DATA_AXIS, 1) if self.mesh else 1
 
     def replica_meshes(self) -> list[Mesh]:
-        """The devices of each replica, if there are several and this host has them all."""
+        """A mesh for each replica. Empty if there is only one replica, or the mesh spans hosts."""
         if self.mesh is None or self.replicas == 1 or self.spans_hosts:
             return []
         parts = np.split(self.mesh.devices, self.replicas, axis=self.mesh.axis_names.index(DATA_AXIS))
@@ -60,8 +60,8 @@ class Placement:
         if self.replicas == 1:
             return program(rows)
         batch = len(jax.tree.leaves(rows)[0])
-        share = -(-batch // self.replicas)
-        local_rows = jnp.minimum(jax.lax.axis_index(DATA_AXIS) * share + jnp.arange(share), batch - 1)
+        per_replica = -(-batch // self.replicas)
+        local_rows = jnp.minimum(jax.lax.axis_index(DATA_AXIS) * per_replica + jnp.arange(per_replica), batch - 1)
         results = program(jax.tree.map(lambda x: x[local_rows], rows))
         return jax.tree.map(lambda x: jax.lax.all_gather(x, DATA_AXIS, tiled=True)[:batch], results)
 
@@ -117,7 +117,7 @@ class Placement:
         }
 
     def broadcast(self, value: T) -> T:
-        """The first host's value, which JSON must be able to hold. Every host must ask at the same point."""
+        """Returns host 0's value, which must be JSON-serializable. Every host must call this at the same point."""
         if not self.spans_hosts:
             return value
         data = np.frombuffer(json.dumps(value).encode(), np.uint8)
@@ -126,17 +126,17 @@ class Placement:
         return json.loads(multihost_utils.broadcast_one_to_all(padded).astype(np.uint8)[:size].tobytes())
 
     def is_same_on_all_hosts(self, text: str) -> bool:
-        sums = multihost_utils.process_allgather(np.uint32(zlib.crc32(text.encode()))) if self.spans_hosts else [0]
-        return len(np.unique(sums)) == 1
+        checksums = multihost_utils.process_allgather(np.uint32(zlib.crc32(text.encode()))) if self.spans_hosts else [0]
+        return len(np.unique(checksums)) == 1
 
     def assemble(self, on_devices: Iterable[Any]) -> Any:
-        """One pytree, from what each of this host's devices holds of it."""
+        """Builds one pytree of global arrays from a pytree of shards for each of this host's devices."""
 
-        def assembled(*arrays: Array) -> Array:
+        def global_array(*arrays: Array) -> Array:
             if self.mesh is None:
                 return arrays[0]
             shape = tuple(size * self.shards if axis == 0 else size for axis, size in enumerate(arrays[0].shape))
             sharding = NamedSharding(self.mesh, self.sharded if self.axis else REPLICATED)
             return jax.make_array_from_single_device_arrays(shape, sharding, list(arrays))
 
-        return jax.tree.map(assembled, *on_devices)
+        return jax.tree.map(global_array, *on_devices)

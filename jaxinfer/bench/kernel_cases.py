@@ -24,11 +24,12 @@ from jaxinfer.quant.arrays import Quantized, QuantizedKV
 from jaxinfer.quant.formats import LAYOUTS, Format
 
 TREE = 16
-_PATH = np.array([0, 2, 3, 7, 15])  # the nodes that lead to the token
+_PATH = np.array([0, 2, 3, 7, 15])  # the tree's nodes from the root to the token that the cases share
 _MOST_WEIGHTS = 2**27
 _DISTINCT_ROWS = 1021
 _MOST_SAMPLED_ROWS = 64
-_BATCHES = {4: 32, 8: 8, TREE: 2}  # of attention's cases, by their tokens: the engine gives large batches small trees
+# The batch size of an attention case, by its tokens per row. The engine gives large batches small trees.
+_BATCHES = {4: 32, 8: 8, TREE: 2}
 
 
 def random_tree(rng: np.random.Generator, batch: int, nodes: int) -> Tree:
@@ -61,33 +62,39 @@ def random_weight(kind: Format, outputs: int, inputs: int) -> Quantized:
 def attention_inputs(
     lengths: list[int], nodes: int, heads: int, kv_heads: int, head_size: int, dtype: str, *, chain: bool = False
 ) -> tuple[TreeInputs, PagedInputs]:
-    """A tree for each row, or a prefill chain, after `lengths` tokens in shuffled pages of layer 1."""
+    """Random attention inputs: for each row a tree, or a prefill chain, after `lengths` cached tokens.
+
+    The cached tokens are in shuffled pages of layer 1.
+    """
     rng = np.random.default_rng(0)
     batch = len(lengths)
-    width = pages_for(max(lengths)) + 1
-    page_table = rng.permutation(batch * width).reshape(batch, width).astype(np.int32)
-    pool = np.full((2, 2, kv_heads, batch * width, PAGE_SIZE, head_size), np.nan, np.float32)
+    pages_per_row = pages_for(max(lengths)) + 1
+    page_table = rng.permutation(batch * pages_per_row).reshape(batch, pages_per_row).astype(np.int32)
+    pool = np.full((2, 2, kv_heads, batch * pages_per_row, PAGE_SIZE, head_size), np.nan, np.float32)
     for row, length in enumerate(lengths):
         page, offset = np.divmod(np.arange(length), PAGE_SIZE)
         pool[1][:, :, page_table[row, page], offset] = rng.normal(size=(2, kv_heads, length, head_size))
 
-    def stored(x: np.ndarray) -> Stored:
+    def to_cache_dtype(x: np.ndarray) -> Stored:
         if dtype in CODE_TYPES:
             return QuantizedKV.of(jnp.asarray(x, jnp.float32), CODE_TYPES[dtype])
         return jnp.asarray(x, dtype)
 
     query_type = "bfloat16" if dtype in CODE_TYPES else dtype
     queries = jnp.asarray(rng.normal(size=(batch, nodes, heads, head_size)), query_type)
-    keys, values = (stored(rng.normal(size=(batch, nodes, kv_heads, head_size))) for _ in range(2))
+    keys, values = (to_cache_dtype(rng.normal(size=(batch, nodes, kv_heads, head_size))) for _ in range(2))
     mask = jnp.tile(jnp.tri(nodes, dtype=bool), (batch, 1, 1)) if chain else random_tree(rng, batch, nodes).ancestry()
-    past = PagedInputs(stored(pool), jnp.int32(1), jnp.asarray(page_table), jnp.asarray(lengths, jnp.int32))
+    past = PagedInputs(to_cache_dtype(pool), jnp.int32(1), jnp.asarray(page_table), jnp.asarray(lengths, jnp.int32))
     return TreeInputs(queries.astype(jnp.float32), keys, values, mask), past
 
 
 def delta_inputs(
     lengths: list[int], nodes: int, shape: DeltaNet, *, chain: bool = False
 ) -> tuple[DeltaInputs, DeltaStates]:
-    """A tree for each row, or a chain, after the states of layer 1. The slots are in reverse order."""
+    """Random Gated DeltaNet inputs: for each row a tree, or a chain, and its cached state.
+
+    The states are in layer 1, and their slots are in reverse order.
+    """
     rng = np.random.default_rng(0)
     batch = len(lengths)
     layout = StateLayout(2, shape)
@@ -97,14 +104,14 @@ def delta_inputs(
 
     slots = jnp.arange(batch, 0, -1, dtype=jnp.int32)
     pool = layout.allocate(batch + 1, Route()).matrices + np.nan
-    begun = jnp.array(lengths)[:, None, None, None] > 0
-    pool = pool.at[slots, 1].set(jnp.where(begun, normal(batch, *pool.shape[2:]), np.nan))
+    has_state = jnp.array(lengths)[:, None, None, None] > 0
+    pool = pool.at[slots, 1].set(jnp.where(has_state, normal(batch, *pool.shape[2:]), np.nan))
     mask = jnp.tile(jnp.tri(nodes, dtype=bool), (batch, 1, 1)) if chain else random_tree(rng, batch, nodes).ancestry()
     qkv = normal(batch, nodes, shape.channels)
     rates = normal(batch, nodes, 2 * shape.heads)
-    speeds = jnp.linspace(-4, 2, shape.heads)
-    earlier = layout.blank_entry(batch, 0).steps
-    tree = DeltaInputs(qkv, rates, speeds, normal(shape.heads), mask, earlier)
+    log_speeds = jnp.linspace(-4, 2, shape.heads)
+    earlier_steps = layout.blank_entry(batch, 0).steps
+    tree = DeltaInputs(qkv, rates, log_speeds, normal(shape.heads), mask, earlier_steps)
     return tree, DeltaStates(pool, slots, jnp.array(lengths, jnp.int32))
 
 
@@ -117,18 +124,19 @@ class KernelCase(NamedTuple):
 
 @functools.singledispatch
 def cases_for(operation: Operation, counts: Sequence[int]) -> list[KernelCase]:
-    """Makes a case for each number of tokens. Where the tokens see each other, 16 are a tree, and others a chain."""
+    """Makes a case for each token count. Where tokens attend to each other, 16 form a tree, other counts a chain."""
     raise NotImplementedError(operation)
 
 
 def _normal(*shape: int) -> Any:
-    """The inputs stay in NumPy, and off the card, until they are used."""
+    """Standard normal values, seeded by the shape. They stay in NumPy, and off the GPU, until they are used."""
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def _by_rows(
+def _slice_cases(
     run: Callable[..., Array], counts: Sequence[int], per_row: Sequence[Any], *shared: Any
 ) -> list[KernelCase]:
+    """Makes a case for each count, from the last `count` rows of each `per_row` array, and all of `shared`."""
     return [KernelCase(run, (*(array[-count:] for array in per_row), *shared)) for count in counts]
 
 
@@ -138,18 +146,22 @@ def _all_live(x: Array) -> Array:
 
 @cases_for.register
 def _matmul(operation: Matmul, counts: Sequence[int]) -> list[KernelCase]:
-    """A very large matrix loses outputs, but keeps too many to be split. Two experts meet every size of block."""
+    """Matmul cases, with smaller weights than the model's where that runs the same code.
+
+    A very large matrix is cut to fewer outputs, but keeps too many for a kernel to split its work. Two experts are
+    enough to meet every block size.
+    """
     inputs = operation.inputs
     experts = min(operation.experts, 2)
     outputs = min(operation.outputs, max(_MOST_WEIGHTS // inputs // 1024, 17) * 1024 + operation.outputs % 1024)
-    repeated = np.arange(outputs * (experts or 1)) % _DISTINCT_ROWS
+    row_indices = np.arange(outputs * (experts or 1)) % _DISTINCT_ROWS
     weight: Any
     if operation.stored in LAYOUTS:
         weight = random_weight(LAYOUTS[operation.stored], _DISTINCT_ROWS, inputs)
         weight = replace(weight, row_scales=weight.row_scales / np.float32(np.std(weight.dequantize())))
-        weight = Route().select_rows(weight, repeated)  # type: ignore[arg-type]
+        weight = Route().select_rows(weight, row_indices)  # type: ignore[arg-type]
     else:
-        weight = _normal(_DISTINCT_ROWS, inputs).astype(jnp.dtype(operation.stored))[repeated]
+        weight = _normal(_DISTINCT_ROWS, inputs).astype(jnp.dtype(operation.stored))[row_indices]
 
     def run(route: Route, x: Array, residual: Array, chosen: Array, gain: Array, weight: Any) -> Array:
         rows = MatmulInput(x, _all_live(x), gain if operation.normed else None, 1e-5)
@@ -162,7 +174,9 @@ def _matmul(operation: Matmul, counts: Sequence[int]) -> list[KernelCase]:
     residual = _normal(chunk, outputs // (1 + operation.gated)) if not operation.normed else np.zeros(chunk, np.float32)
     chosen = np.arange(chunk, dtype=np.int32)[:, None] % 3 % (experts or 1)
     scale = np.float32(inputs**-0.5)
-    return _by_rows(run, counts, (_normal(chunk, inputs) * scale, residual, chosen), _normal(inputs) * scale, weight)
+    return _slice_cases(
+        run, counts, (_normal(chunk, inputs) * scale, residual, chosen), _normal(inputs) * scale, weight
+    )
 
 
 @cases_for.register
@@ -175,7 +189,7 @@ def _rope(operation: Rope, counts: Sequence[int]) -> list[KernelCase]:
 
     chunk = max(counts)
     qkv = _normal(chunk, operation.heads + 2 * operation.kv_heads, operation.head_size)
-    return _by_rows(run, counts, (qkv, np.arange(chunk, dtype=np.int32)), _normal(2, operation.head_size))
+    return _slice_cases(run, counts, (qkv, np.arange(chunk, dtype=np.int32)), _normal(2, operation.head_size))
 
 
 @cases_for.register
@@ -183,7 +197,7 @@ def _norm(operation: Norm, counts: Sequence[int]) -> list[KernelCase]:
     def run(route: Route, x: Array, gain: Array) -> Array:
         return route.prepare(MatmulInput(x, _all_live(x), gain, 1e-5))
 
-    return _by_rows(run, counts, (_normal(max(counts), operation.width),), _normal(operation.width))
+    return _slice_cases(run, counts, (_normal(max(counts), operation.width),), _normal(operation.width))
 
 
 @cases_for.register
@@ -197,11 +211,11 @@ def _sampling(operation: Sampling, counts: Sequence[int]) -> list[KernelCase]:
 
     counts = [min(count, _MOST_SAMPLED_ROWS) for count in counts]
     rows = max(counts)
-    return _by_rows(run, counts, (3 * _normal(rows, operation.vocab_size), np.arange(rows, dtype=np.int32)))
+    return _slice_cases(run, counts, (3 * _normal(rows, operation.vocab_size), np.arange(rows, dtype=np.int32)))
 
 
 def _tree_over(length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens and the mask of a tree whose last node ends a path through the sequence's last tokens."""
+    """A tree whose path `_PATH` holds the sequence's last tokens. Returns its tokens, as indices, and its mask."""
     tokens = np.arange(TREE)
     mask = np.eye(TREE, dtype=bool)
     tokens[_PATH] = np.arange(length - len(_PATH), length)
@@ -220,16 +234,16 @@ def _pass_of(count: int, length: int) -> tuple[int, np.ndarray, np.ndarray]:
 
 @cases_for.register
 def _attention(operation: Attention, counts: Sequence[int]) -> list[KernelCase]:
-    """The pages are shuffled, and hold NaN wherever the kernel must not look."""
+    """Attention cases. The pages are shuffled, and hold NaN wherever the kernel must not read."""
     chunk = max(*counts, TREE)
     length = 4 * chunk + 3
     window = 2 * chunk + 5 if operation.windowed else None
     queries = _normal(length, operation.heads, operation.head_size)
-    sides = _normal(2, length + 1, operation.kv_heads, operation.head_size)[:, 1:]
+    kv = _normal(2, length + 1, operation.kv_heads, operation.head_size)[:, 1:]
     table = np.random.default_rng(0).permutation(pages_for(length) + 2).astype(np.int32)
     sinks: Any = np.linspace(-2, 4, operation.heads, dtype=np.float32) if operation.sinks else None
 
-    def stored(x: np.ndarray) -> Any:
+    def to_cache_dtype(x: np.ndarray) -> Any:
         if operation.dtype in CODE_TYPES:
             return QuantizedKV.of(jnp.asarray(x), CODE_TYPES[operation.dtype])
         return x.astype(jnp.dtype(operation.dtype))
@@ -240,23 +254,23 @@ def _attention(operation: Attention, counts: Sequence[int]) -> list[KernelCase]:
     def case(cached: int, tokens: np.ndarray, mask: np.ndarray) -> KernelCase:
         pool = np.full((2, 2, operation.kv_heads, len(table), PAGE_SIZE, operation.head_size), np.nan, np.float32)
         positions = np.arange(max(cached + 1 - window, 0) if window else 0, cached)
-        pool[1][:, :, table[positions // PAGE_SIZE], positions % PAGE_SIZE] = sides[:, positions].swapaxes(1, 2)
+        pool[1][:, :, table[positions // PAGE_SIZE], positions % PAGE_SIZE] = kv[:, positions].swapaxes(1, 2)
         batch = _BATCHES.get(len(tokens), 1)  # the other rows have nothing cached
 
-        def rows(x: np.ndarray) -> Any:
+        def batch_of(x: np.ndarray) -> Any:
             return np.stack([x] * batch)
 
-        keys, values = (stored(rows(side[tokens])) for side in sides)
-        tree = TreeInputs(rows(queries[tokens]), keys, values, rows(mask))
+        keys, values = (to_cache_dtype(batch_of(side[tokens])) for side in kv)
+        tree = TreeInputs(batch_of(queries[tokens]), keys, values, batch_of(mask))
         lengths = jnp.array([0] * (batch - 1) + [cached])
-        return KernelCase(run, (tree, PagedInputs(stored(pool), jnp.int32(1), rows(table), lengths)))
+        return KernelCase(run, (tree, PagedInputs(to_cache_dtype(pool), jnp.int32(1), batch_of(table), lengths)))
 
     return [case(*_pass_of(count, length)) for count in counts]
 
 
 @cases_for.register
 def _delta(operation: Delta, counts: Sequence[int]) -> list[KernelCase]:
-    """The tokens before a pass are first computed as a chunk, and committed."""
+    """Gated DeltaNet cases. The tokens before a pass are first computed as a chunk, and committed to the state."""
     key_heads = operation.key_heads
     key_size = operation.key_size
     heads = operation.heads
@@ -265,11 +279,11 @@ def _delta(operation: Delta, counts: Sequence[int]) -> list[KernelCase]:
     qkv = _normal(length, 2 * key_heads * key_size + heads * value_size)
     rates = _normal(length, 2 * heads)
     shapes = (key_heads, key_size), (heads, value_size), (heads,)
-    earlier = DeltaSteps(*(jnp.zeros((1, 0, *shape), jnp.float32) for shape in shapes))
+    no_steps = DeltaSteps(*(jnp.zeros((1, 0, *shape), jnp.float32) for shape in shapes))
 
     def inputs(tokens: np.ndarray, mask: Any) -> DeltaInputs:
         speeds = jnp.linspace(-4, 0, heads)
-        return DeltaInputs(qkv[None, tokens], rates[None, tokens], speeds, _normal(heads), mask[None], earlier)
+        return DeltaInputs(qkv[None, tokens], rates[None, tokens], speeds, _normal(heads), mask[None], no_steps)
 
     def run(route: Route, before: DeltaInputs, new: DeltaInputs, states: DeltaStates) -> Array:
         steps = jax.tree.map(lambda part: part[:, None], route.delta_rule(before, states, jnp.int32(0))[1])

@@ -17,17 +17,20 @@ from jaxinfer.spec.lookup import empty_tables
 
 _VOCABULARY = 24  # so few tokens that n-grams repeat
 _WIDTH = 2500
-_LESSONS = 2  # the second blends with the first
+_LESSONS = 2  # verified trees to learn from; the second updates what the first wrote
 
 
 @cases_for.register
 def _lookup(operation: Lookup, counts: Sequence[int]) -> list[KernelCase]:
-    """The number of tokens does not matter here. One case is greedy, and one has groups of samples and a grammar."""
+    """Two cases, whatever `counts` is: one is greedy, and one has groups of samples and a grammar."""
     return [KernelCase(_learn_and_grow, lookup_inputs(seed=0, is_sampled=is_sampled)) for is_sampled in (False, True)]
 
 
 def lookup_inputs(*, seed: int, is_sampled: bool) -> tuple[Sequences, list[tuple[Tree, Verdict]]]:
-    """Four rows, of which the first two share a scope and a prompt, and the last has ended."""
+    """Four random sequences, and verified trees for the lookup tables to learn from.
+
+    The first two rows share a scope and a prompt, and the last row has ended.
+    """
     rng = np.random.default_rng(seed)
     tokens = rng.integers(0, _VOCABULARY, (4, _WIDTH), np.int32)
     tokens[0, -50:] = tokens[0, 100:150]  # a match that is longer than any that is counted
@@ -41,7 +44,7 @@ def lookup_inputs(*, seed: int, is_sampled: bool) -> tuple[Sequences, list[tuple
         sequences = sequences.with_settings(rule=rule, in_group=jnp.array([True, True, False, True]))
         sequences = sequences._replace(next_masks=jnp.asarray(rng.integers(0, 2**32, (4, 1), np.uint32)))
 
-    def lesson() -> tuple[Tree, Verdict]:
+    def random_verified_tree() -> tuple[Tree, Verdict]:
         tree = random_tree(rng, 4, MAX_NODES)
         shape = *tree.tokens.shape, SUCCESSORS
         successors = rng.random((*shape[:2], _VOCABULARY)).argsort()[..., :SUCCESSORS].astype(np.int32)
@@ -51,11 +54,14 @@ def lookup_inputs(*, seed: int, is_sampled: bool) -> tuple[Sequences, list[tuple
         verdict = Verdict(tree.live, tree.tokens, jnp.asarray(successors), jnp.asarray(probabilities))
         return tree._replace(tokens=tree_tokens), verdict
 
-    return sequences, [lesson() for _ in range(_LESSONS)]
+    return sequences, [random_verified_tree() for _ in range(_LESSONS)]
 
 
 def _learn_and_grow(route: Route, sequences: Sequences, lessons: list[tuple[Tree, Verdict]]) -> Array:
-    """[rows, nodes, 4]: each node's token, parent and chances, all scaled to at most 1."""
+    """Updates empty tables with the verified trees, and then grows a draft tree from the tables.
+
+    Returns [rows, nodes, 4]: each node's token, parent, chance and path chance, all scaled to at most 1.
+    """
     tables = empty_tables(route, _VOCABULARY)
     for tree, verdict in lessons:
         tables = tables.learn(sequences, tree, verdict)

@@ -9,7 +9,7 @@ from jaxinfer.outputs import Completion
 
 @dataclass(frozen=True)
 class Speed:
-    """Decoding speed and acceptance, summed over requests. Tokens and time count from each one's first token."""
+    """Decoding speed and acceptance, summed over requests. Tokens and time count from each request's first token."""
 
     requests: int = 0
     tokens: int = 0
@@ -57,7 +57,7 @@ class Speed:
 
 
 def by_category(results: Iterable[tuple[str, Speed]]) -> dict[str, Speed]:
-    """Sums each category in order of appearance, and then "all" of them."""
+    """Sums the speeds by category, in order of appearance, and adds the total as "all"."""
     sums: dict[str, Speed] = {}
     total = Speed()
     for category, speed in results:

@@ -30,7 +30,7 @@ class FullTree(Drafter):
     """A drafter that always fills its tree with arbitrary tokens, for timing verification."""
 
     nodes: int = field(metadata={"static": True})
-    stride: int = field(metadata={"static": True})  # neighbouring ids might pick the same experts
+    stride: int = field(metadata={"static": True})  # between token ids, as close ids might pick the same experts
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         index = jnp.broadcast_to(jnp.arange(self.nodes), (len(sequences.lengths), self.nodes))
@@ -38,41 +38,46 @@ class FullTree(Drafter):
 
 
 def time_steps(model: Model, sizes: Sequence[int], *, context: int, steps: int, rounds: int) -> dict[int, float]:
-    """Median seconds a greedy step, head and verification included, after `context` cached tokens.
+    """The median seconds per greedy step for each tree size, after `context` cached tokens.
 
-    The sizes take turns, so that a machine whose speed drifts treats them alike.
+    A step includes the head and verification. The sizes take turns, so that a machine whose speed drifts treats them
+    alike.
     """
     seconds: dict[int, list[float]] = {nodes: [] for nodes in sizes}
-    for _ in range(rounds + 1):  # the first compiles
+    for _ in range(rounds + 1):  # the first round compiles
         for nodes in sizes:
-            seconds[nodes].append(_run_steps(model, *_free_tree(model, nodes), context, steps)[0])
+            seconds[nodes].append(_run_steps(model, *_full_tree_and_flat_costs(model, nodes), context, steps)[0])
     return {nodes: statistics.median(times[1:]) for nodes, times in seconds.items()}
 
 
 def compile_steps(model: Model, sizes: Sequence[int], *, context: int, steps: int) -> None:
     """Compiles what `time_steps` will run. The model may hold shapes in place of weights."""
     for nodes in sizes:
-        drafter, costs = _free_tree(model, nodes)
+        drafter, costs = _full_tree_and_flat_costs(model, nodes)
         start = _start.lower(model, drafter, context, steps, False)
         start.compile()
         loop = jit_loop(_decode, model, drafter, donated="state")
         loop.lower(model, drafter, costs, start.out_info, steps).compile()
 
 
-def _free_tree(model: Model, nodes: int) -> tuple[Drafter, Costs]:
+def _full_tree_and_flat_costs(model: Model, nodes: int) -> tuple[Drafter, Costs]:
+    """A drafter that fills a tree of `nodes`, and costs under which no node is worth pruning."""
     return FullTree(nodes, model.token_count // nodes), Costs(np.ones(nodes + 1), np.zeros(nodes + 1))
 
 
 def time_drafted_steps(target: Model, small: Model, *, context: int, steps: int) -> tuple[float, float]:
-    """Seconds a step with a draft model whose passes are priced at next to nothing, and the passes in a step."""
-    unit = 2.0**-10
-    costs = Costs(np.ones(MAX_NODES + 1), np.full(MAX_NODES + 1, unit))
+    """Returns the seconds per step with a draft model, and the draft passes per step.
+
+    Draft passes are priced at next to nothing, so that the budget allows as many as it can.
+    """
+    pass_s = 2.0**-10
+    costs = Costs(np.ones(MAX_NODES + 1), np.full(MAX_NODES + 1, pass_s))
     runs = [_run_steps(target, ModelDrafter(small), costs, context, steps) for _ in range(4)][1:]
-    return statistics.median(seconds for seconds, _ in runs), float(runs[0][1].stats.draft_s[0]) / unit / steps
+    return statistics.median(seconds for seconds, _ in runs), float(runs[0][1].stats.draft_s[0]) / pass_s / steps
 
 
 def try_loop(model: Model, drafter: Drafter) -> tuple[float, np.ndarray]:
-    """Seconds a step with top-k and top-p, and the tokens that a few such steps give."""
+    """Runs a few steps with top-k and top-p sampling. Returns the seconds per step, and the tokens."""
     costs = Costs(np.ones(17), np.full(17, 2.0**-10))
     runs = [_run_steps(model, drafter, costs, context=64, steps=8, sampled=True) for _ in range(4)][1:]
     return statistics.median(seconds for seconds, _ in runs), np.asarray(runs[0][1].sequences.tokens)
@@ -107,7 +112,7 @@ def _start(model: Model, drafter: Drafter, context: int, steps: int, sampled: bo
         return state._replace(
             cache=replace(state.cache, lengths=state.cache.lengths + context),
             draft=drafter.prefill(state.draft, state.sequences, context),
-            stats=state.stats._replace(hits=state.stats.hits + 1e9),  # so that trust outlasts the misses
+            stats=state.stats._replace(hits=state.stats.hits + 1e9),  # so that misses never lower `trust`
         )
 
     return model.on_each_device(start, REPLICATED, outputs=model.placement.sharded)(drafter)
@@ -131,6 +136,6 @@ def measure_bandwidth(route: Route, size: int) -> float:
 
 
 def seconds_of_rounds(run: Callable[[], object], launches: int = 4) -> list[float]:
-    """The time of one run, in each of five rounds. Several are launched together, to hide the cost of a launch."""
-    together = timeit.Timer(lambda: jax.block_until_ready([run() for _ in range(launches)]))
-    return [seconds / launches for seconds in together.repeat(5, number=1)]
+    """The seconds per call of `run`, in each of five rounds. A round launches several calls, to hide launch cost."""
+    timer = timeit.Timer(lambda: jax.block_until_ready([run() for _ in range(launches)]))
+    return [seconds / launches for seconds in timer.repeat(5, number=1)]

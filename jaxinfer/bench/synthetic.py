@@ -54,21 +54,24 @@ SHAPES = {
         "qwen3_5", 248_320, 5120, 17_408, 64, 24, 4, max_position_embeddings=262_144, **_delta(16, 48, 128)
     ),
 }
-_DISTINCT_ROWS = 1021  # of a quantized matrix; they repeat, as rounding billions of weights takes minutes
+_DISTINCT_ROWS = 1021  # of a quantized matrix; the rows repeat, as rounding billions of weights takes minutes
 
 
 def random_model(config: Config, route: Route, dtype: str, quant: str | None, kv_dtype: str | None = None) -> Model:
-    """Made on the device, and the same each time. With `quant`, the route must read weights unpacked."""
-    numbers = itertools.count()
+    """Builds a model with random weights on the device, the same each time.
+
+    With `quant`, the route must read weights unpacked.
+    """
+    key_indices = itertools.count()
 
     def make(spec: WeightSpec) -> Weight:
         if spec.inputs is None:
             return jnp.ones(spec.shape, jnp.float32)
-        key = jax.random.fold_in(jax.random.key(0), next(numbers))
+        key = jax.random.fold_in(jax.random.key(0), next(key_indices))
         rows = spec.shape[0]
         if kind := spec.format(FORMATS[quant] if quant else None):
-            rounded = round_to_nearest(_random_matrix(key, (min(rows, _DISTINCT_ROWS), spec.inputs), dtype), kind)
-            return _select_rows(rounded, jnp.arange(rows) % _DISTINCT_ROWS)
+            quantized = round_to_nearest(_random_matrix(key, (min(rows, _DISTINCT_ROWS), spec.inputs), dtype), kind)
+            return _select_rows(quantized, jnp.arange(rows) % _DISTINCT_ROWS)
         return _random_matrix(key, spec.shape, "float32" if spec.exact else dtype)
 
     return Model(build_params(config, make), config, route, dtype, (), config.vocab_size, kv_dtype)

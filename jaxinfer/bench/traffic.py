@@ -81,7 +81,7 @@ class HttpClient:
         def read(response: Any) -> TimedReply:
             text = ""
             usage = dict[str, Any]()
-            first = None
+            first_token_at = None
             for event in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):
                 if "error" in event:
                     raise JaxinferError(f"{self._url} failed in a stream: {event['error']}")
@@ -89,12 +89,12 @@ class HttpClient:
                 for choice in event["choices"]:
                     text += choice["delta"].get("content") or ""
                     if text or choice["delta"].get("reasoning_content") or choice["finish_reason"]:
-                        first = first or time.perf_counter()
+                        first_token_at = first_token_at or time.perf_counter()
             ended = time.perf_counter()
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-            first = first or ended
+            first_token_at = first_token_at or ended
             counts = usage["prompt_tokens"], cached, usage["completion_tokens"]
-            return TimedReply(text, *counts, first - started, ended - first)
+            return TimedReply(text, *counts, first_token_at - started, ended - first_token_at)
 
         body = {"model": self.card["id"], "messages": messages, "max_tokens": max_tokens, "temperature": 0, **fields}
         return self._call("/chat/completions", body | {"stream": True, "stream_options": {"include_usage": True}}, read)
@@ -132,37 +132,37 @@ class Traffic:
         return sum(turn.tokens - 1 for turn in self.turns) / sum(turn.decode_s for turn in self.turns)
 
     def summary(self) -> dict[str, float]:
-        first = [turn.first_token_s for turn in self.turns]
-        later = [1e3 * turn.decode_s / (turn.tokens - 1) for turn in self.turns if turn.tokens > 1] or [0]
+        ttfts = [turn.first_token_s for turn in self.turns]
+        ms_per_token = [1e3 * turn.decode_s / (turn.tokens - 1) for turn in self.turns if turn.tokens > 1] or [0]
         return {
             "requests": len(self.turns),
             "cached_share": sum(x.cached_tokens for x in self.turns) / sum(x.prompt_tokens for x in self.turns),
             "total_tokens_per_s": self.tokens_per_s,
-            "ttft_median_s": float(np.median(first)),
-            "ttft_p95_s": float(np.percentile(first, 95)),
-            "token_median_ms": float(np.median(later)),
-            "token_p95_ms": float(np.percentile(later, 95)),
+            "ttft_median_s": float(np.median(ttfts)),
+            "ttft_p95_s": float(np.percentile(ttfts, 95)),
+            "token_median_ms": float(np.median(ms_per_token)),
+            "token_p95_ms": float(np.percentile(ms_per_token, 95)),
         }
 
 
 def users(ask: Client, prompts: Sequence[Sequence[Message]], count: int, max_tokens: int) -> Traffic:
-    """Each user sends the next prompt as soon as the last is answered."""
-    return _together(lambda messages: ask(messages, max_tokens), prompts, count)
+    """Runs the prompts with `count` concurrent users. Each user sends its next prompt once its last is answered."""
+    return _run_concurrently(lambda messages: ask(messages, max_tokens), prompts, count)
 
 
 def long_conversation(tokenizer: Tokenizer, tokens: int) -> list[Message]:
-    """An opening of at most that many tokens. It is made up anew, so that no cache has met it."""
+    """A first message of at most `tokens` tokens. Its text is random each time, so that no prefix cache has it."""
     sentences = filler(random.Random(), tokens)
 
     def opening(count: int) -> list[Message]:
         return [{"role": "user", "content": " ".join([*sentences[:count], "What is this text about?"])}]
 
-    fitting = bisect.bisect_right(range(tokens), tokens, key=lambda count: len(tokenizer.encode_chat(opening(count))))
-    return opening(max(fitting - 1, 0))
+    limit = bisect.bisect_right(range(tokens), tokens, key=lambda count: len(tokenizer.encode_chat(opening(count))))
+    return opening(max(limit - 1, 0))
 
 
 def take_turn(ask: Client, messages: list[Message]) -> TimedReply:
-    """Adds the reply, and a further question."""
+    """Asks for a reply, and appends that reply and a further question to `messages`."""
     turn = ask(messages, _SHORT_REPLY)
     question = _QUESTIONS[len(messages) // 2 % len(_QUESTIONS)]
     messages += [{"role": "assistant", "content": turn.text}, {"role": "user", "content": question}]
@@ -170,15 +170,18 @@ def take_turn(ask: Client, messages: list[Message]) -> TimedReply:
 
 
 def conversations(ask: Client, tokenizer: Tokenizer, count: int, tokens: int) -> tuple[Traffic, Traffic]:
-    """Times the conversations' openings one at a time, and then four more turns of each, all at once."""
-    held = [long_conversation(tokenizer, tokens) for _ in range(count)]
+    """Times long conversations. Returns the traffic of their first turns, and of their later turns.
+
+    The first turns run one at a time. Four more turns of each conversation follow, with all conversations at once.
+    """
+    histories = [long_conversation(tokenizer, tokens) for _ in range(count)]
     turn = functools.partial(take_turn, ask)
-    cold, *later = (_together(turn, held, at_once) for at_once in (1, *[count] * len(_QUESTIONS)))
+    cold, *later = (_run_concurrently(turn, histories, at_once) for at_once in (1, *[count] * len(_QUESTIONS)))
     return cold, sum(later[1:], later[0])
 
 
 def agent(ask: Client, calls: int = AGENT_CALLS) -> Traffic:
-    """Calls in a row. Each has all that came before, and a new result of about 100 tokens."""
+    """Times an agent's calls, one after another. Each has the whole history, and a new result of about 100 tokens."""
     rng = random.Random()
     messages = list[Message]()
 
@@ -189,10 +192,10 @@ def agent(ask: Client, calls: int = AGENT_CALLS) -> Traffic:
         messages.append({"role": "assistant", "content": turn.text})
         return turn
 
-    return _together(call, range(calls), 1)
+    return _run_concurrently(call, range(calls), 1)
 
 
-def _together(run: Callable[[T], TimedReply], items: Sequence[T], at_once: int) -> Traffic:
+def _run_concurrently(run: Callable[[T], TimedReply], items: Sequence[T], at_once: int) -> Traffic:
     started = time.perf_counter()
     with ThreadPoolExecutor(at_once) as threads:
         turns = list(threads.map(run, items))

@@ -1,4 +1,4 @@
-"""What `bench --tune` tries on a GPU, beyond the trials of a card's first use."""
+"""What `bench --tune` tries on a GPU, beyond the kernel trials at first use."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -45,11 +45,11 @@ def try_tilings(model: Model) -> list[tuple[Operation, TrialResult]]:
     for operation, current, _ in route.chosen:
         if not isinstance(operation, Matmul) or current == XLA:
             continue
-        usual = candidates(operation, route.card)
-        if current.name not in [kernel.name for kernel in usual]:  # it was asked for, and must not become the default
+        defaults = candidates(operation, route.card)
+        if current.name not in [kernel.name for kernel in defaults]:  # a forced kernel must not become the default
             continue
-        others = [kernel for kernel in usual if kernel.promises_same_bits(operation)]
-        kernels = dict.fromkeys([current, *others, *(current._replace(tiles=tiles) for tiles in TILINGS)])
+        invariant_kernels = [kernel for kernel in defaults if kernel.promises_same_bits(operation)]
+        kernels = dict.fromkeys([current, *invariant_kernels, *(current._replace(tiles=tiles) for tiles in TILINGS)])
         # The current kernel is timed again, as its first trial may have run while weights loaded.
         outcomes = [outcome for _, outcome in run_trials([Trial(operation, kernel) for kernel in kernels], route.card)]
         passed = [outcome for outcome in outcomes if isinstance(outcome, TrialResult) and not outcome.fault]
@@ -63,15 +63,18 @@ def try_tilings(model: Model) -> list[tuple[Operation, TrialResult]]:
 
 
 def best_of(passed: Sequence[TrialResult]) -> TrialResult:
-    """The first stays, unless another keeps its bits as well, and in its slowest round beats the first's fastest."""
-    first, *others = passed
-    as_exact = [result for result in others if result.same_bits >= first.same_bits]
-    faster = [result for result in as_exact if result.slowest_seconds < WORTH_A_CHANGE * first.seconds]
-    return min(faster, key=lambda result: result.slowest_seconds, default=first)
+    """Picks the winner among trials that passed. The first result is that of the current kernel.
+
+    Another kernel wins only if it is no less batch invariant, and its slowest round beats the current kernel's fastest.
+    """
+    current, *rivals = passed
+    as_invariant = [result for result in rivals if result.same_bits >= current.same_bits]
+    faster = [result for result in as_invariant if result.slowest_seconds < WORTH_A_CHANGE * current.seconds]
+    return min(faster, key=lambda result: result.slowest_seconds, default=current)
 
 
 def try_one_graph(model: Model, drafter: Drafter) -> GraphTrial:
-    """The loop as XLA runs it unasked, and then as one CUDA graph, which must sample the same tokens."""
+    """Times the loop as XLA runs it by default, and then as one CUDA graph, which must sample the same tokens."""
 
     def run(*graphed: str) -> tuple[float, np.ndarray]:
         assert isinstance(model.route, PallasRoute)

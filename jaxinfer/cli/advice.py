@@ -16,18 +16,18 @@ def next_steps(failed: Collection[str], model: Mapping[str, Any], baseline: str)
     given = {"-m": model["model"], "--quant": model["quant"], "--kv-dtype": model["kv_dtype"]}
     options = shlex.join(word for option, value in given.items() if value for word in (option, value))
     if not _QUALITY.isdisjoint(failed):
-        yield from _for_quality(model, shlex.quote(baseline), options)
+        yield from _quality_advice(model, shlex.quote(baseline), options)
     if any(measure.startswith("Same ") for measure in failed):
         yield f"To see whether the kernels are at fault: jaxinfer eval consistency {options} --route xla --draft none"
     if "Tokens/s" in failed:
         yield f"Five short replies give a rough speed. To measure it: jaxinfer bench {options}"
 
 
-def _for_quality(model: Mapping[str, Any], baseline: str, options: str) -> Iterator[str]:
+def _quality_advice(model: Mapping[str, Any], baseline: str, options: str) -> Iterator[str]:
     manifest = Manifest.find(open_source(model["model"]))
-    made = manifest.made if manifest else {}
-    quant = made.get("quant", model["quant"])
-    method = made.get("method", "rtn")
+    record = manifest.made if manifest else {}
+    quant = record.get("quant", model["quant"])
+    method = record.get("method", "rtn")
     if model["kv_dtype"]:
         yield "To see what the 8-bit cache costs, run the gate again without --kv-dtype"
     if quant in FORMATS and FORMATS[quant].bits == 4:

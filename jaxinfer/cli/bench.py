@@ -106,9 +106,9 @@ def bench(
         refuse_unused("prompts_files", "raw", *sampling, when="with --steps")
     llm = load_llm(model)
     check_prompts(llm, [] if steps else prompts, raw=raw)
-    weights = sum(leaf.nbytes for leaf in jax.tree.leaves((llm.model, llm.drafter)))
+    weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves((llm.model, llm.drafter)))
     compile_s = warm_up(llm, params=params)
-    peak = peak_memory()
+    peak_bytes = peak_memory()
     report = {
         "model": model["model"],
         "weights": llm.model.precision,
@@ -118,9 +118,9 @@ def bench(
         "draft": llm.draft,
         "temperature": params.temperature,
         "compile_s": compile_s,
-        "weight_bytes": weights,
+        "weight_bytes": weight_bytes,
         "cache_bytes": llm.cache_bytes,
-        "peak_host_bytes": peak,
+        "peak_host_bytes": peak_bytes,
         "results": _time_steps(llm) if steps else _time_prompts(llm, prompts, params, raw=raw),
         "bandwidth_gb_per_s": measure_bandwidth(llm.model.route, llm.model.bytes_read(1)) / 1e9,
     }
@@ -136,8 +136,8 @@ def _time_prompts(llm: "LLM", prompts: list[DataRow], params: SamplingParams, *,
         return Speed.of(llm.chat(prompt, params, **row.options) if row.options else llm.generate([prompt], params)[0])
 
     with stages(in_logs=False) as stage:
-        timed = track(prompts, len(prompts), stage("Timing"))
-        results = [(reply.category, speed_of(reply)) for reply in timed]
+        tracked_rows = track(prompts, len(prompts), stage("Timing"))
+        results = [(prompt_row.category, speed_of(prompt_row)) for prompt_row in tracked_rows]
     return [
         {
             "category": category,
@@ -197,14 +197,14 @@ def _print_report(report: dict[str, Any]) -> None:
 def tune(options: dict[str, Any]) -> None:
     from jaxinfer.backends.select import choose_route
 
-    name = choose_route(options["route"]).name
-    if name != "pallas" or options["tensor_parallel"] > 1:
-        raise click.UsageError(f"--tune is for the pallas route on one GPU; the route here is {name}")
+    route_name = choose_route(options["route"]).name
+    if route_name != "pallas" or options["tensor_parallel"] > 1:
+        raise click.UsageError(f"--tune is for the pallas route on one GPU; the route here is {route_name}")
     tune_kernels(load_llm(options | {"cache_tokens": options["cache_tokens"] or 1024}))
 
 
 def tune_kernels(llm: "LLM") -> None:
-    """Tries more tilings than a first use does, and then the loop as one CUDA graph. Prints each winner."""
+    """Tries more tilings than the trials at first use do, and then the loop as one CUDA graph. Prints each winner."""
     from jaxinfer.backends.gpu.results import TrialResults
     from jaxinfer.backends.gpu.route import PallasRoute, digest
     from jaxinfer.bench.tuning import try_one_graph, try_tilings
@@ -217,15 +217,15 @@ def tune_kernels(llm: "LLM") -> None:
     model = with_chosen_kernels(llm.model)
     assert isinstance(model.route, PallasRoute)
 
-    # A graph that fails may take the process with it, so an earlier verdict goes first.
+    # A failing CUDA graph may crash the process, so any earlier verdict for this loop is deleted first.
     results = TrialResults.load(model.route.card)
-    loop = digest(loop_key(model, llm.drafter))
-    results.graphed.discard(loop)
+    loop_digest = digest(loop_key(model, llm.drafter))
+    results.graphed.discard(loop_digest)
     results.save()
     trial = try_one_graph(model, llm.drafter)
     if trial.fault:
         note(f"Not using one graph: {trial.fault}")
-    results.graphed |= {loop} if trial.is_faster else set()
+    results.graphed |= {loop_digest} if trial.is_faster else set()
     results.save()
     seconds = trial.graphed_s if trial.is_faster else trial.usual_s
     click.echo(f"a step: {'one graph' if trial.is_faster else 'several graphs'}, {1e6 * seconds:.0f} us")

@@ -43,46 +43,46 @@ def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) ->
     if defaults := {name: value for name, value in llm.sampling_defaults.items() if not was_given(name)}:
         note_sampling_defaults(defaults)
         params = SamplingParams(**sampling | defaults)
-    opening = [{"role": "system", "content": system}] if system else []
-    llm.tokenizer.encode_chat([*opening, {"role": "user", "content": ""}])  # fails now if the model cannot chat
+    system_messages = [{"role": "system", "content": system}] if system else []
+    llm.tokenizer.encode_chat([*system_messages, {"role": "user", "content": ""}])  # fails now if the model cannot chat
     warm_up(llm, params=params)
 
-    messages = opening
+    messages = system_messages
     failed = False
-    is_typed = os.isatty(0)
-    lines = _typed_lines() if is_typed else (line for _, line in raise_errors(read_lines(STANDARD_INPUT)))
+    is_interactive = os.isatty(0)
+    lines = _typed_lines() if is_interactive else (line for _, line in raise_errors(read_lines(STANDARD_INPUT)))
     for line in map(str.strip, lines):
         if (command := line.lower()) in ("/exit", "/quit", "/bye"):
             break
         if command in ("/reset", "/clear"):
-            messages = opening
+            messages = system_messages
         elif command in ("/help", "/?"):
             note(_HELP)
         elif line:
-            asked = [*messages, {"role": "user", "content": line}]
+            with_question = [*messages, {"role": "user", "content": line}]
             try:
-                stream = llm.stream(asked, params)
-                with _closed_by_ctrl_c(stream) if is_typed else contextlib.nullcontext():
-                    messages = [*asked, {"role": "assistant", "content": _show_reply(stream)}]
+                stream = llm.stream(with_question, params)
+                with _close_on_ctrl_c(stream) if is_interactive else contextlib.nullcontext():
+                    messages = [*with_question, {"role": "assistant", "content": _show_reply(stream)}]
             except JaxinferError as error:
                 failed = True
                 complain(f"{error}; /reset starts anew" if isinstance(error, ContextError) else str(error))
-    if failed and not is_typed:
+    if failed and not is_interactive:
         sys.exit(1)
 
 
 def _typed_lines() -> Iterator[str]:
     note(_KEYS)
-    is_shown = sys.stdout.isatty()  # or else the prompt would land among the replies
-    if is_shown:
+    stdout_is_terminal = sys.stdout.isatty()  # if not, "> " goes to stderr, to stay out of the replies
+    if stdout_is_terminal:
         with contextlib.suppress(ImportError):
             import readline  # it gives `input` line editing and history
 
             readline.parse_and_bind("set enable-bracketed-paste on")  # several pasted lines are one message
     while True:
         try:
-            click.echo("" if is_shown else "> ", nl=False, err=True)
-            yield input("> " if is_shown else "")
+            click.echo("" if stdout_is_terminal else "> ", nl=False, err=True)
+            yield input("> " if stdout_is_terminal else "")
         except KeyboardInterrupt:
             note(f"\n{_KEYS}")
         except UnicodeDecodeError:
@@ -93,25 +93,28 @@ def _typed_lines() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _closed_by_ctrl_c(stream: "Stream") -> Iterator[None]:
-    """Has Ctrl-C close the stream. An exception in the middle of a run would cost the conversation its cache."""
-    earlier = signal.signal(signal.SIGINT, lambda *_: stream.close())
+def _close_on_ctrl_c(stream: "Stream") -> Iterator[None]:
+    """Makes Ctrl-C close the stream. An exception in the middle of a run would lose the conversation's KV cache."""
+    previous_handler = signal.signal(signal.SIGINT, lambda *_: stream.close())
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, earlier)
+        signal.signal(signal.SIGINT, previous_handler)
 
 
 def _show_reply(stream: "Stream") -> str:
-    """Returns it without its thought, which models do not expect in their history."""
-    shown = []
+    """Prints the reply as it streams, and returns its text without the reasoning.
+
+    Models do not expect reasoning in their history.
+    """
+    chunks = []
     try:
         for chunk in stream:
-            shown.append(chunk)
+            chunks.append(chunk)
             write(escape_for_terminal(chunk))
     finally:
         write("\n")
     if stream.completion:
         note_speed(stream.completion)
         return stream.completion.content
-    return _THOUGHT.sub("", "".join(shown))
+    return _THOUGHT.sub("", "".join(chunks))

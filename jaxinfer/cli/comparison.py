@@ -35,7 +35,7 @@ text_options = gather(
 
 
 def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `LLM` for the baseline. It checks both models now, as the second loads only much later."""
+    """Returns the arguments of `LLM` for the baseline. Checks both models now, as the second loads much later."""
     from jaxinfer.loading.checkpoint_info import CheckpointInfo
     from jaxinfer.loading.draft import first_difference
     from jaxinfer.loading.provenance import find_original, original_name
@@ -51,16 +51,16 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
     settings = {"model": name, "quant": baseline["baseline_quant"], "kv_dtype": baseline["baseline_kv_dtype"]}
     settings["route"] = baseline["baseline_route"] or model["route"]
     try:
-        other = open_source(name)
+        base_source = open_source(name)
     except ModelError as error:
         raise ModelError(f"the baseline: {error}; see --baseline") from error
-    compared = ["kv_dtype", "route"]
+    keys = ["kv_dtype", "route"]
     if info.storage.has_plain_matrices:
-        compared.append("quant")
-    same = other.location.samefile(source.location) and all(settings[key] == model[key] for key in compared)
-    if same and not baseline["baseline"]:
+        keys.append("quant")
+    is_same = base_source.location.samefile(source.location) and all(settings[key] == model[key] for key in keys)
+    if is_same and not baseline["baseline"]:
         raise click.UsageError(f"{name} would be compared with itself; give --baseline NAME_OR_DIR, or --quant")
-    if difference := first_difference(require_tokenizer(source), require_tokenizer(other)):
+    if difference := first_difference(require_tokenizer(source), require_tokenizer(base_source)):
         raise ModelError(f"{source.name} cannot be compared with {name}, as their tokenizers differ ({difference})")
     return {**model, **settings}
 
@@ -80,7 +80,10 @@ def _windows_of_file(model: Mapping[str, Any], text: Mapping[str, Any]) -> "np.n
 def measure_each(
     models: Sequence[Mapping[str, Any]], text: Mapping[str, Any], measure: Callable[["LLM", Any, Any], Any]
 ) -> tuple[list[str], list[Any]]:
-    """Loads the models in turn, and measures each on the same windows: the file's, or else the first model's text."""
+    """Loads and measures the models one at a time. Returns their descriptions and their results.
+
+    Every model gets the same windows of tokens: from the --text file, or else from text that the first model writes.
+    """
     from jaxinfer.evals.texts import written_windows
 
     windows = _windows_of_file(models[-1], text)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def join_hosts(devices: int, coordinator: str | None, hosts: int | None, host_index: int | None) -> None:
-    """Waits for the others, if there are any. It must come before JAX looks at its devices."""
+    """Starts `jax.distributed` and waits for the other hosts, if any. Must run before JAX looks at its devices."""
     if coordinator is None and hosts is None and host_index is None:
         return
     if coordinator is None or hosts is None or host_index is None:
@@ -26,18 +26,18 @@ def join_hosts(devices: int, coordinator: str | None, hosts: int | None, host_in
         raise click.UsageError(f"--host-index must be below --hosts, {hosts}, and is {host_index}")
     if devices % hosts:
         raise click.UsageError(f"--tensor-parallel counts the devices of all {hosts} hosts, so it cannot be {devices}")
-    bound = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator)
-    address = _own_address(coordinator, must_listen=host_index == 0 and bound == coordinator)
+    bind_address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator)
+    address = _own_address(coordinator, must_listen=host_index == 0 and bind_address == coordinator)
     import jax
 
     click.secho(f"Waiting for {hosts} hosts at {coordinator}", err=True, dim=True)
-    # The CPU's collectives announce themselves on descriptor 1, so Python's output moves to a copy of it.
+    # The CPU's collectives log to descriptor 1, so that goes to stderr, and `sys.stdout` to a copy of the original.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
     os.dup2(2, 1)
     # JAX would listen on every interface.
-    jax.distributed.initialize(coordinator, hosts, host_index, coordinator_bind_address=bound)
+    jax.distributed.initialize(coordinator, hosts, host_index, coordinator_bind_address=bind_address)
     _bind_cpu_collectives(address)
-    _split_the_cpu(devices // hosts)
+    _set_cpu_device_count(devices // hosts)
 
 
 def make_mesh(devices: int, option: str = "--tensor-parallel") -> "Mesh | None":
@@ -51,7 +51,7 @@ def make_mesh(devices: int, option: str = "--tensor-parallel") -> "Mesh | None":
     from jaxinfer.sharding import AXIS
 
     if not jax.distributed.is_initialized():
-        _split_the_cpu(devices)
+        _set_cpu_device_count(devices)
     backend = default_backend()
     hosts = range(jax.process_count())
     chosen = [device for host in hosts for device in jax.local_devices(host)[: devices // len(hosts)]]
@@ -61,7 +61,7 @@ def make_mesh(devices: int, option: str = "--tensor-parallel") -> "Mesh | None":
 
 
 def _own_address(coordinator: str, *, must_listen: bool) -> str | None:
-    """The address of the interface by which this host reaches the coordinator, or None if that does not resolve."""
+    """The address of the interface by which this host reaches the coordinator, or None if it cannot be found."""
     host, _, port = coordinator.rpartition(":")
     try:
         family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
@@ -77,7 +77,7 @@ def _own_address(coordinator: str, *, must_listen: bool) -> str | None:
 
 
 def _bind_cpu_collectives(address: str | None) -> None:
-    """Gloo listens too, by default wherever the machine's name points. JAX has no public setting for that."""
+    """Makes Gloo listen on `address`, and not wherever the hostname points. JAX has no public setting for this."""
     import jax.extend.backend
     from jax._src import distributed, xla_bridge
     from jaxlib import _jax
@@ -89,8 +89,8 @@ def _bind_cpu_collectives(address: str | None) -> None:
         jax.extend.backend.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
-def _split_the_cpu(devices: int) -> None:
+def _set_cpu_device_count(devices: int) -> None:
     import jax
 
-    with contextlib.suppress(RuntimeError):  # it is settled once JAX has started
+    with contextlib.suppress(RuntimeError):  # the count cannot change once JAX has started
         jax.config.update("jax_num_cpu_devices", devices)

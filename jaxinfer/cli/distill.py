@@ -57,8 +57,8 @@ def drafter(model: str, guesses: int, layers: int, common: dict[str, Any], train
     from jaxinfer.train.drafter import distill_drafter
 
     with training_stages() as progress:
-        made = distill_drafter(model, guesses=guesses, layers=layers, progress=progress, **settings)
-    echo_held_out(f"{settings['out']}: a drafter of {guesses} tokens", made)
+        record = distill_drafter(model, guesses=guesses, layers=layers, progress=progress, **settings)
+    echo_held_out(f"{settings['out']}: a drafter of {guesses} tokens", record)
     note(f"To use it: jaxinfer chat -m {shlex.quote(model)} --draft {_as_folder(settings['out'])}")
 
 
@@ -79,8 +79,8 @@ def student(
     from jaxinfer.train.student import distill_student
 
     with training_stages() as progress:
-        made = distill_student(model, student=start, progress=progress, **student_options, **settings)
-    echo_held_out(f"{settings['out']}: a student of {len(made['training']['layers'])} layers", made["training"])
+        record = distill_student(model, student=start, progress=progress, **student_options, **settings)
+    echo_held_out(f"{settings['out']}: a student of {len(record['training']['layers'])} layers", record["training"])
     note(f"To use it, give {_as_folder(settings['out'])} to -m or to --draft")
 
 
@@ -91,4 +91,5 @@ def _prepare(model: str, kind: str, common: dict[str, Any], training: dict[str, 
 
 
 def _as_folder(path: Path) -> str:
+    """Quotes a path for the shell. A bare name gets "./", so that it reads as a folder."""
     return shlex.quote(str(path) if len(path.parts) > 1 else f"./{path}")

@@ -57,8 +57,8 @@ def quality(model: dict[str, Any], baseline: dict[str, Any], text: dict[str, Any
     from jaxinfer.evals.quality import divergence, predict
 
     model |= {"draft": "none", "draft_lookup": True}
-    both = baseline_settings(model, baseline), model
-    names, predictions = measure_each(both, text, lambda llm, ids, stage: predict(llm.model, ids, stage("Predictions")))
+    pair = baseline_settings(model, baseline), model
+    names, predictions = measure_each(pair, text, lambda llm, ids, stage: predict(llm.model, ids, stage("Predictions")))
     drift = divergence(*predictions)
     old, new = (prediction.perplexity for prediction in predictions)
     report = {"baseline": names[0], "model": names[1], **drift._asdict(), "baseline_perplexity": old, "perplexity": new}
@@ -77,13 +77,13 @@ def gsm8k(file: DataFile, problems: int | None, model: dict[str, Any], as_json: 
     """Solve the word problems of FILE, which is in GSM8K's format."""
     from jaxinfer.evals.gsm8k import solve
 
-    chosen = _problems(file, problems)
+    chosen_problems = _problems(file, problems)
     llm = load_llm(model)
     with stages() as stage:
-        right = solve(llm, chosen, stage("GSM8K"))
-    accuracy = sum(right) / len(right)
-    report = {"model": describe(llm, model), "problems": len(right), "accuracy": accuracy, "right": right}
-    _print(report, f"GSM8K: {sum(right)} of {len(right)} right, {accuracy:.1%}", as_json)
+        solved = solve(llm, chosen_problems, stage("GSM8K"))
+    accuracy = sum(solved) / len(solved)
+    report = {"model": describe(llm, model), "problems": len(solved), "accuracy": accuracy, "right": solved}
+    _print(report, f"GSM8K: {sum(solved)} of {len(solved)} right, {accuracy:.1%}", as_json)
 
 
 @evaluate.command(cls=SectionedCommand)
@@ -116,9 +116,9 @@ def consistency(prompts_files: list[DataFile], model: dict[str, Any], as_json: b
     llm = load_llm(model)
     check_prompts(llm, prompts, raw=not llm.tokenizer.can_chat)
     with stages() as stage:
-        same = consistency(llm, reply_to(llm, prompts, stage("Replies"))).counts()
+        counts = consistency(llm, reply_to(llm, prompts, stage("Replies"))).counts()
     summary = "Of {} replies, {} are the same without drafting, {} without caching, and {} when repeated"
-    _print({"model": describe(llm, model), **same}, summary.format(*same.values()), as_json)
+    _print({"model": describe(llm, model), **counts}, summary.format(*counts.values()), as_json)
 
 
 @evaluate.command(cls=SectionedCommand)
@@ -156,15 +156,15 @@ def gate(
     from jaxinfer.evals.gate import GateLimits, GateSuite, judge, run_suite
     from jaxinfer.evals.recall import default_lengths
 
-    chosen = _problems(gsm8k_file, problems)
+    chosen_problems = _problems(gsm8k_file, problems)
     prompts = _prompts(prompts_files)
     settings = baseline_settings(model, baseline)
     lengths = lengths or []
 
     def measure(llm: Any, windows: Any, stage: Any) -> Any:
         check_prompts(llm, prompts, raw=not llm.tokenizer.can_chat)
-        lengths[:] = lengths or default_lengths(llm.context_length)  # the baseline's, for both
-        return run_suite(llm, GateSuite(windows, chosen, lengths, prompts), stage)
+        lengths[:] = lengths or default_lengths(llm.context_length)  # the baseline runs first, and sets them for both
+        return run_suite(llm, GateSuite(windows, chosen_problems, lengths, prompts), stage)
 
     names, (before, after) = measure_each((settings, model), text, measure)
     lines = judge(before, after, GateLimits(max_kl, max_perplexity_rise, max_gsm8k_drop, max_slowdown))
@@ -189,7 +189,7 @@ def _problems(file: Path | DataFile | None, count: int | None) -> list["Problem"
 
 
 def _prompts(files: list[DataFile]) -> list[DataRow]:
-    """Reads the file's prompts, or else the last built-in one of each category."""
+    """Reads the files' prompts. With no files, takes the last built-in prompt of each category."""
     return (
         read_prompts(*files)
         if files
@@ -210,5 +210,5 @@ def _conclusion(lines: Sequence["GateLine"], failed: Sequence[str]) -> str:
 
 
 def _print(report: Mapping[str, Any], summary: str, as_json: bool) -> None:
-    strict = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in report.items()}
-    click.echo(json.dumps(strict) if as_json else summary)
+    finite_report = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in report.items()}
+    click.echo(json.dumps(finite_report) if as_json else summary)

@@ -39,11 +39,11 @@ if TYPE_CHECKING:
     from jaxinfer.engine.stream import Stream
 
 _READ_AHEAD = 128  # prompts that wait to be started
-_AHEAD_PER_ROW = 4  # prompts that run or wait beside the one being shown
+_AHEAD_PER_ROW = 4  # for each row of the batch: prompts that run or wait beside the prompt being shown
 
 
 class _Started(NamedTuple):
-    """A prompt's stream, or the reason why it has none."""
+    """A prompt's stream, or the error that kept the prompt from starting."""
 
     place: str
     ids: Mapping[str, Any]
@@ -103,26 +103,26 @@ def generate(
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model | {"loras": loras})
     llm.engine.inputs.constraints.compile(params, None)  # fails once, and not for each prompt
-    ahead = _AHEAD_PER_ROW * llm.engine.scheduler.max_batch
-    first = reader.take(ahead, wait_for=ahead if hosts["hosts"] else 1)
-    warm_up(llm, len(first), params=params)
+    max_pending = _AHEAD_PER_ROW * llm.engine.scheduler.max_batch
+    first_prompts = reader.take(max_pending, wait_for=max_pending if hosts["hosts"] else 1)
+    warm_up(llm, len(first_prompts), params=params)
 
-    ignored: set[str] = set()
+    ignored_columns: set[str] = set()
 
     def start(place: str, row: DataRow | RequestError) -> _Started:
         if isinstance(row, RequestError):
             return _Started(place, row.ids if isinstance(row, RowError) else {}, row)
-        if new := sorted(row.unknown.keys() - ignored):
-            ignored.update(new)
-            note(f"Ignoring {', '.join(f'{column!a:.80}' for column in new)} in {place.rpartition(', ')[0]}")
+        if new_columns := sorted(row.unknown.keys() - ignored_columns):
+            ignored_columns.update(new_columns)
+            note(f"Ignoring {', '.join(f'{column!a:.80}' for column in new_columns)} in {place.rpartition(', ')[0]}")
         try:
-            asked = replace(row, system=row.system or system).for_model(raw=raw)
+            model_prompt = replace(row, system=row.system or system).for_model(raw=raw)
             row_params = _params_of(row, params, _adapter_of(row, name, loras))
-            return _Started(place, row.ids, llm.stream(asked, row_params, **row.options))
+            return _Started(place, row.ids, llm.stream(model_prompt, row_params, **row.options))
         except RequestError as error:
             return _Started(place, row.ids, error)
 
-    pending = deque(start(*entry) for entry in first)
+    pending = deque(start(*entry) for entry in first_prompts)
     failed = False
     while pending:
         started = pending.popleft()
@@ -137,16 +137,17 @@ def generate(
                 write_json({**started.ids, "error": str(error)})
             elif started.place and isinstance(started.stream, RequestError):
                 write("\n")
-        room = ahead - len(pending)  # hosts must all take the same number
+        free_places = max_pending - len(pending)  # hosts must all take the same number of prompts
         pending.extend(
-            start(*entry) for entry in reader.take(room, wait_for=room if hosts["hosts"] else int(not pending))
+            start(*entry)
+            for entry in reader.take(free_places, wait_for=free_places if hosts["hosts"] else int(not pending))
         )
     if failed:
         sys.exit(1)
 
 
 def _adapter_of(row: DataRow, name: str, loras: Mapping[str, str]) -> str | None:
-    """A batch line's `model` chooses the base or an adapter, as in the server."""
+    """The adapter that a batch line's `model` names, or None for the base model, as in the server."""
     if row.model not in (None, name, *loras):
         known = ", ".join(map(repr, [name, *loras]))
         advice = "give that name to the model with --name, or to an adapter with --lora NAME=DIR"
@@ -155,7 +156,7 @@ def _adapter_of(row: DataRow, name: str, loras: Mapping[str, str]) -> str | None
 
 
 def _params_of(row: DataRow, params: SamplingParams, adapter: str | None) -> SamplingParams:
-    """A row's settings go over the command's, and its constraint takes the place of the command's."""
+    """The command's `params` with a row's settings on top. A row's schema or grammar replaces the command's."""
     row_settings = sampling_fields(row.settings)
     if adapter:
         row_settings["lora"] = adapter
@@ -177,15 +178,16 @@ def _prompts(prompt: str | None, prompts_files: Sequence[DataFile]) -> Iterator[
 
 
 class _PromptReader:
-    """Reads prompts in a thread, so that a pipe with no more of them yet holds up no answer."""
+    """Reads prompts in a thread, so that waiting on a pipe for the next prompt delays no answer."""
 
     def __init__(self, prompts: Iterator[Located[DataRow]]) -> None:
         self._queue: queue.Queue[Located[DataRow] | None] = queue.Queue(_READ_AHEAD)
-        self._queue.put(next(prompts))  # a file of no use is named before the model loads
+        self._queue.put(next(prompts))  # so that an unusable file fails before the model loads
         self._is_open = True
         threading.Thread(target=self._read, args=[prompts], daemon=True).start()
 
     def take(self, most: int, wait_for: int) -> list[Located[DataRow]]:
+        """Returns up to `most` prompts. Blocks until there are `wait_for` of them, or the input ends."""
         taken: list[Located[DataRow]] = []
         while self._is_open and len(taken) < most and (len(taken) < wait_for or not self._queue.empty()):
             if (entry := self._queue.get()) is None:
@@ -198,7 +200,7 @@ class _PromptReader:
         try:
             for prompt in prompts:
                 self._queue.put(prompt)
-        except Exception as error:  # or the rest would pass for the end of the file
+        except Exception as error:  # unreported, an error would look like the end of the file
             self._queue.put(Located("the rest is not read", RequestError(str(error))))
         self._queue.put(None)
 

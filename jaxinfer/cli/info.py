@@ -33,11 +33,11 @@ Facts = Iterator[tuple[str, object]]
 def info(model: str | None, tensor_parallel: int, route: str) -> None:
     """Show the versions, the device and the route; and with -m, the memory that a model needs."""
     configure_process()
-    _show(_machine(route))
+    _show(_machine_facts(route))
     if model is not None:
         click.echo()
         _show([("model", model)])
-        _show(_needs(*_read_or_refuse(model, tensor_parallel), tensor_parallel))
+        _show(_model_facts(*_read_info_or_exit(model, tensor_parallel), tensor_parallel))
 
 
 def _show(facts: Iterable[tuple[str, object]]) -> None:
@@ -45,7 +45,7 @@ def _show(facts: Iterable[tuple[str, object]]) -> None:
         click.echo(f"{name:<15}{value}")
 
 
-def _machine(route: str) -> Facts:
+def _machine_facts(route: str) -> Facts:
     import jax
 
     from jaxinfer.backends.select import available_routes, choose_route, device_name
@@ -63,7 +63,7 @@ def _machine(route: str) -> Facts:
 
 
 def _kernels(route: "Route") -> Facts:
-    """Checks one operation of each kind, and lists those beside every other that this card has run."""
+    """Runs the kernel trials for one operation of each kind, and lists them with every operation tried on this GPU."""
     from jaxinfer.backends.gpu.autotune import choose_kernels
     from jaxinfer.backends.gpu.operations import EXAMPLES, kind_of
     from jaxinfer.backends.gpu.results import TrialResults
@@ -72,29 +72,32 @@ def _kernels(route: "Route") -> Facts:
     assert isinstance(route, PallasRoute)
     operations = sorted({*EXAMPLES, *TrialResults.load(route.card).of}, key=str)
     chosen = choose_kernels(operations, route.card)
-    tried = TrialResults.load(route.card).of
-    parted = dict.fromkeys(
+    trials = TrialResults.load(route.card).of
+    varying_kinds = dict.fromkeys(
         kind_of(operation) for operation, result in zip(operations, chosen, strict=True) if not result.same_bits
     )
-    parted.pop("lookup", None)  # a draft changes no result
-    held = "yes: on this card, each kernel gave a row the same bits alone, in a batch, in a tree and in a chunk"
-    yield "same tokens", f"no: a batch or a draft may change the bits of {', '.join(parted)}" if parted else held
+    varying_kinds.pop("lookup", None)  # a draft changes no result
+    yes = "yes: on this card, each kernel gave a row the same bits alone, in a batch, in a tree and in a chunk"
+    yield (
+        "same tokens",
+        f"no: a batch or a draft may change the bits of {', '.join(varying_kinds)}" if varying_kinds else yes,
+    )
     yield "", ""
     for operation, result in zip(operations, chosen, strict=True):
         timing = f", {1e6 * result.seconds:.0f} us" if result.seconds < math.inf else ", not checked"
         yield kind_of(operation), f"{str(operation).partition(' ')[2]}: {result.kernel}{timing}"
         yield from (
-            ("", f"not {trial.kernel}: {trial.fault}") for trial in tried.get(operation, {}).values() if trial.fault
+            ("", f"not {trial.kernel}: {trial.fault}") for trial in trials.get(operation, {}).values() if trial.fault
         )
 
 
-def _read_or_refuse(name: str, shards: int) -> tuple["CheckpointInfo", str]:
-    """Also returns the model's dtype."""
+def _read_info_or_exit(name: str, shards: int) -> tuple["CheckpointInfo", str]:
+    """Returns the checkpoint's info and dtype. If the model is not supported, prints why and exits."""
     from jaxinfer.loading.checkpoint_info import CheckpointInfo
     from jaxinfer.loading.preflight import check_loadable, check_splittable
 
     source = open_source(name)
-    source.read_json("config.json")  # a file that cannot be read is an error, and no verdict
+    source.read_json("config.json")  # an unreadable file is an error, and says nothing about support
     try:
         info = CheckpointInfo.read(source)
         check_loadable(info)
@@ -105,14 +108,14 @@ def _read_or_refuse(name: str, shards: int) -> tuple["CheckpointInfo", str]:
         sys.exit(1)
 
 
-def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
+def _model_facts(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
     from jaxinfer.loading.preflight import splittable_counts
     from jaxinfer.models.families import text_settings
     from jaxinfer.models.model import cache_layout
     from jaxinfer.models.weights import count_weights
 
     config = info.config
-    stored = info.storage.format
+    stored_format = info.storage.format
     layout = cache_layout(config, dtype, shards)
     per_device = f" on each of {shards} devices" if shards > 1 else ""
 
@@ -125,14 +128,17 @@ def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
     yield "layers", ", ".join(f"{count} {words}" for words, count in Counter(layers).items())
     if experts := config.experts:
         yield "experts", f"{experts.picks} of {experts.total} for each token"
-    more = f", or up to {config.longest_context:,} with --max-model-len" if config.longest_context else ""
-    yield "context", f"{config.context_length:,} tokens{more}"
+    longer_context = f", or up to {config.longest_context:,} with --max-model-len" if config.longest_context else ""
+    yield "context", f"{config.context_length:,} tokens{longer_context}"
     yield "splits over", f"{', '.join(map(str, splittable_counts(info)))} devices"
 
     yield "", ""
     yield "format", f"memory for the weights{per_device}"
-    for plain in [dtype] if stored else dict.fromkeys([dtype, "float32"]):
-        yield f"{stored.name}, stored" if stored else plain, format_bytes(info.weight_bytes(None, plain, shards))
+    for plain in [dtype] if stored_format else dict.fromkeys([dtype, "float32"]):
+        yield (
+            f"{stored_format.name}, stored" if stored_format else plain,
+            format_bytes(info.weight_bytes(None, plain, shards)),
+        )
     for kind in dict.fromkeys(FORMATS.values()) if info.storage.has_plain_matrices else ():
         yield kind.name, format_bytes(info.weight_bytes(kind, dtype, shards))
 
@@ -140,5 +146,5 @@ def _needs(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
     yield "cache", f"memory for 1k tokens of context{per_device}"
     for label, kv_dtype in {dtype: dtype, "float32": "float32", "int8 or fp8": "int8"}.items():
         layout = cache_layout(config, kv_dtype, shards)
-        fixed = f", and {format_bytes(layout.bytes_per_slot)} for each sequence" if layout.bytes_per_slot else ""
-        yield label, format_bytes(1024 * layout.bytes_per_token) + fixed
+        per_sequence = f", and {format_bytes(layout.bytes_per_slot)} for each sequence" if layout.bytes_per_slot else ""
+        yield label, format_bytes(1024 * layout.bytes_per_token) + per_sequence

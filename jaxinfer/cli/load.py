@@ -48,7 +48,7 @@ def measure_load(
         runner = ", ".join([f"{ask.card['id']} at {load['url']}", *facts])
     else:
         if kind == "conversations" and not (model["cache_tokens"] or model["cache_fraction"]):
-            model = {**model, "cache_tokens": users * (context + _LATER_TURNS_TOKENS)}  # so that they are held
+            model = {**model, "cache_tokens": users * (context + _LATER_TURNS_TOKENS)}  # so that all stay cached
         llm = load_llm(model)
         check_prompts(llm, prompts if kind == "users" else [])
         warm_up(llm, 1 if kind == "agent" else users, context + _LATER_TURNS_TOKENS)

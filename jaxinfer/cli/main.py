@@ -30,8 +30,8 @@ class _UsageError(click.ClickException):
 
 
 @contextlib.contextmanager
-def _in_one_line() -> Iterator[None]:
-    """Shows the errors that the user can fix. A fault of jaxinfer's own keeps its traceback."""
+def _show_errors_in_one_line() -> Iterator[None]:
+    """Shows each error that the user can fix as one line. A bug in jaxinfer keeps its traceback."""
     try:
         yield
     except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):  # click handles these well
@@ -56,10 +56,13 @@ def _in_one_line() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _ended_by_ctrl_c() -> Iterator[None]:
-    """JAX can crash if it is interrupted as it is imported, or if Python exits while it works."""
-    earlier = signal.getsignal(signal.SIGINT)
-    if earlier is signal.default_int_handler:
+def _exit_on_ctrl_c() -> Iterator[None]:
+    """Makes Ctrl-C end the process by the signal itself, and not by Python's normal exit.
+
+    JAX can crash if it is interrupted while being imported, or if Python exits while JAX works.
+    """
+    previous_handler = signal.getsignal(signal.SIGINT)
+    if previous_handler is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until `configure_process`
     try:
         yield
@@ -68,11 +71,14 @@ def _ended_by_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
     finally:
-        signal.signal(signal.SIGINT, earlier)
+        signal.signal(signal.SIGINT, previous_handler)
 
 
-def _give_jax_the_card() -> None:
-    """By itself JAX takes 75% of a GPU's memory, and an 8B model with its draft model would not fit 24 GB."""
+def _set_gpu_memory_fraction() -> None:
+    """Raises JAX's share of GPU memory, unless the user has set that share.
+
+    By default JAX takes 75%, and an 8B model with its draft model would not fit 24 GB.
+    """
     if not any(map(os.environ.get, MEMORY_FRACTION_VARIABLES)):
         os.environ[MEMORY_FRACTION_VARIABLES[0]] = str(COMMAND_MEMORY_FRACTION)
 
@@ -81,12 +87,12 @@ class _MainGroup(click.Group):
     """The top-level command. It turns errors that the user can fix into one line each."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _in_one_line():
+        with _show_errors_in_one_line():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        _give_jax_the_card()
-        with _ended_by_ctrl_c(), _in_one_line():
+        _set_gpu_memory_fraction()
+        with _exit_on_ctrl_c(), _show_errors_in_one_line():
             return super().invoke(ctx)
 
 

@@ -34,7 +34,7 @@ tensor_parallel_option = click.option(
 
 
 class SectionedCommand(click.Command):
-    """A command whose help lists its own options first, and then each section of shared ones."""
+    """A command whose help lists its own options first, and then each section of shared options."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
@@ -49,12 +49,12 @@ class SectionedCommand(click.Command):
 def section(title: str, **options: Decorator) -> dict[str, Decorator]:
     """Puts the options under that title in the help."""
 
-    def titled(option: Decorator, command: Any) -> Command:
+    def add_with_title(option: Decorator, command: Any) -> Command:
         command = option(command)
         command.__click_params__[-1].section = title
         return command
 
-    return {name: functools.partial(titled, option) for name, option in options.items()}
+    return {name: functools.partial(add_with_title, option) for name, option in options.items()}
 
 
 def was_given(name: str) -> bool:
@@ -62,21 +62,21 @@ def was_given(name: str) -> bool:
 
 
 def refuse_unused(*names: str, when: str) -> None:
-    """Fails if one of these options was given."""
+    """Raises a usage error if any of these options was given. `when` ends the message, "X has no effect ..."."""
     for option in click.get_current_context().command.params:
         if option.name in names and was_given(option.name):
             raise click.UsageError(f"{option.opts[0]} has no effect {when}")
 
 
 def single_option(*names: str, **settings: Any) -> Decorator:
-    """An option that holds the user's input. If it were given twice, click would keep only the last."""
+    """Like `click.option`, but raises if the option is given twice. Click would drop all but the last value."""
 
-    def only(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
+    def only_value(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
         if len(values) > 1:
             raise click.UsageError(f"{option.opts[0]} is given {len(values)} times, and takes one value")
         return values[0] if values else None
 
-    return click.option(*names, multiple=True, callback=only, **settings)
+    return click.option(*names, multiple=True, callback=only_value, **settings)
 
 
 def _parse_loras(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -108,11 +108,11 @@ def gather(into: str, **options: Decorator) -> Decorator:
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def gathered(**values: Any) -> None:
+        def with_group(**values: Any) -> None:
             group = {name: values.pop(name) for name in options}
             command(**values, **{into: group})
 
-        wrapped: Command = gathered
+        wrapped: Command = with_group
         for option in reversed(options.values()):
             wrapped = option(wrapped)
         return wrapped
@@ -121,7 +121,10 @@ def gather(into: str, **options: Decorator) -> Decorator:
 
 
 def field_option(*files: str) -> Decorator:
-    """Adds --field, and makes a `DataFile` of each of those options' paths. It goes above them."""
+    """Adds --field, and turns the paths of the options named in `files` into `DataFile`s.
+
+    This decorator must stand above those options.
+    """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -208,7 +211,7 @@ host_options = gather("hosts", **_HOSTS)
 
 
 def sampling_options(max_tokens: int = DEFAULT_MAX_TOKENS) -> Decorator:
-    """The arguments of `SamplingParams`."""
+    """Adds the sampling options, which the command gets as `sampling`: a dict of `SamplingParams` arguments."""
     options = section(
         "Sampling",
         max_tokens=click.option("--max-tokens", default=max_tokens, help="The most tokens to generate."),

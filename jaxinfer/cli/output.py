@@ -18,14 +18,14 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def write(text: str) -> None:
-    """Unlike click.echo, it passes on exactly what the model wrote."""
+    """Writes to stdout and flushes. Unlike click.echo, this passes on exactly what the model wrote."""
     encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
     sys.stdout.flush()
 
 
 def escape_for_terminal(text: str) -> str:
-    """A terminal would obey the escape sequences in a reply, so there they are spelled out. A pipe gets them as is."""
+    """Escapes control characters if stdout is a terminal, which would obey them. A pipe gets the text unchanged."""
     if not sys.stdout.isatty():
         return text
     return _CONTROL_CHARACTERS.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
@@ -37,7 +37,7 @@ def complain(message: str) -> None:
 
 
 def paint(text: str, source: str | None) -> str:
-    """Colours text by its source."""
+    """Colours text by what guessed its tokens; see `Completion.token_sources`."""
     colour = _SOURCE_COLOURS.get(source or "")
     return click.style(text, fg=colour) if colour else text
 
@@ -53,7 +53,7 @@ def write_json(fields: Mapping[str, Any]) -> None:
 
 def note_speed(completion: Completion, place: str = "") -> None:
     speed = Speed.of(completion)
-    cut = " (cut off by --max-tokens or the context)" if completion.finish_reason == "length" else ""
+    cut_off_note = " (cut off by --max-tokens or the context)" if completion.finish_reason == "length" else ""
     rates = f" | {speed.tokens_per_s:.1f} tokens/s | {speed.tokens_per_step:.2f} tokens/step" if speed.steps else ""
-    line = f"{len(completion.token_ids)} tokens{cut} | first token in {speed.ttft_s:.2f} s{rates}"
+    line = f"{len(completion.token_ids)} tokens{cut_off_note} | first token in {speed.ttft_s:.2f} s{rates}"
     note(f"{place}: {line}" if place else line)

@@ -53,11 +53,13 @@ def quantize(model: str, out: Path | None, training: dict[str, Any], **options: 
     out = out or Path("checkpoints", f"{Path(model).resolve().name}-{quant}-{method}")
     settings = as_training(training)
     with training_stages() as progress:
-        made = quantize(model, out, training=None if settings == Training() else settings, progress=progress, **options)
-    size = f"{format_bytes(made['weight_bytes'])}, {made['bits_per_weight']:.2f} bits a weight"
-    title = f"{out}: {made['quant']} by {method}, {size}"
-    if "training" in made:
-        echo_held_out(title, made["training"])
+        record = quantize(
+            model, out, training=None if settings == Training() else settings, progress=progress, **options
+        )
+    size = f"{format_bytes(record['weight_bytes'])}, {record['bits_per_weight']:.2f} bits a weight"
+    title = f"{out}: {record['quant']} by {method}, {size}"
+    if "training" in record:
+        echo_held_out(title, record["training"])
     else:
         click.echo(title)
     note(f"To see what it cost: jaxinfer eval gate -m {shlex.quote(str(out))}")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jaxinfer.llm import LLM
 
 _COMPILER_PATIENCE_S = 0.5
-_THREAD_SWITCH_S = 0.0005  # a step takes the interpreter back from the compiler's thread dozens of times
+_THREAD_SWITCH_S = 0.0005  # a step must take the GIL back from the compiler's thread dozens of times
 _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's cap on a CPU does not apply
 
 
@@ -108,20 +108,20 @@ def serve(
     except ModuleNotFoundError as error:
         raise click.ClickException(f"serve needs {error.name}; install jaxinfer with its `serve` extra") from error
 
-    bound = None if hosts["host_index"] else bind(host, port)
-    if bound and not (api_keys or is_loopback(bound)):
+    server_socket = None if hosts["host_index"] else bind(host, port)
+    if server_socket and not (api_keys or is_loopback(server_socket)):
         note(f"Anyone who can reach {host} can use this model; see --api-key")
     if model["cache_tokens"] is None and model["cache_fraction"] is None:
         model["cache_fraction"] = _CACHE_FRACTION
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model | {"loras": loras})
-    if stated := {key: value for key, value in llm.sampling_defaults.items() if key not in overrides}:
-        note_sampling_defaults(stated)
-    defaults = stated | overrides
+    if model_defaults := {key: value for key, value in llm.sampling_defaults.items() if key not in overrides}:
+        note_sampling_defaults(model_defaults)
+    defaults = model_defaults | overrides
     started = time.perf_counter()
     background = _warm_up(llm, replace(SamplingParams(temperature=1), **defaults))
     note(f"Compiling took {time.perf_counter() - started:.0f} s")
-    if bound is None:
+    if server_socket is None:
         note("Following the first host")
         follow(llm.engine)
         return
@@ -131,7 +131,7 @@ def serve(
     body_bytes = int(max_body_mb * 1e6)
     stored_bytes = int(max_stored_mb * 1e6)
     limits = ServerLimits(body_bytes, max_queue, llm.engine.scheduler.max_batch, llm.context_length, stored_bytes)
-    access = access_to(bound, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
+    access = access_to(server_socket, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
     service = Service(llm, name, limits, defaults)
     server = Server(create_app(service, access, llm.tokenizer if log_prompts else None), service, drain_seconds)
     note(
@@ -140,9 +140,9 @@ def serve(
     )
     if "*" not in access.hosts:
         note(f"It answers only to the names {', '.join(dict.fromkeys(access.hosts))}; see --allow-host")
-    note(f"Serving at {listen(bound)}")
+    note(f"Serving at {listen(server_socket)}")
     try:
-        server.run([bound])
+        server.run([server_socket])
     except BaseException:
         if background:
             background.stop()
@@ -153,17 +153,17 @@ def serve(
 
 
 def _warm_up(llm: "LLM", usual: SamplingParams) -> "BackgroundWarmUp | None":
-    """Returns once the engine can serve, with whatever goes on compiling in the background."""
+    """Compiles until the engine can serve. Returns the warm-up that goes on in the background, if there is one."""
     from jaxinfer.engine.warm_up import BackgroundWarmUp, warm_up
 
     def report(what: str) -> None:
         note(f"Compiling {what}")
 
     engine = llm.engine
-    # Hosts must all run the same programs, so none of them may have a program ready before another.
+    # Hosts must all run the same programs, so no host may have a program ready before another host.
     if engine.placement.spans_hosts or llm.model.route.traits.is_interpreted:
-        expected = [SamplingParams(), SamplingParams(temperature=1), usual, SamplingParams(regex="")]
-        warm_up(engine, engine.scheduler.max_batch, llm.context_length, expected, report=report)
+        expected_params = [SamplingParams(), SamplingParams(temperature=1), usual, SamplingParams(regex="")]
+        warm_up(engine, engine.scheduler.max_batch, llm.context_length, expected_params, report=report)
         return None
     sys.setswitchinterval(_THREAD_SWITCH_S)
     background = BackgroundWarmUp(engine, usual, report)

@@ -46,9 +46,9 @@ class _NoteHandler(logging.Handler):
 
 def configure_process() -> None:
     """Sets up logging and the caches of compiled code, which the library leaves to its caller."""
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)  # importing and tracing make a great many, and keep most of them
-    for pool_size in ("PJRT_NPROC", "RAYON_NUM_THREADS") if cpu_quota() else ():  # XLA's, and the tokenizer's
-        os.environ.setdefault(pool_size, str(max(usable_cpus(), _FEWEST_POOL_THREADS)))
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)  # importing and tracing make many objects, and keep most of them
+    for variable in ("PJRT_NPROC", "RAYON_NUM_THREADS") if cpu_quota() else ():  # XLA's and the tokenizer's threads
+        os.environ.setdefault(variable, str(max(usable_cpus(), _FEWEST_POOL_THREADS)))
     trim_cache()
     import jax
 
@@ -64,11 +64,14 @@ def configure_process() -> None:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        warnings.showwarning = functools.partial(_mending_jax_cache, warnings.showwarning)
+        warnings.showwarning = functools.partial(_repair_cache_or_warn, warnings.showwarning)
 
 
-def _mending_jax_cache(show: Callable[..., None], message: Warning | str, *rest: Any, **options: Any) -> None:
-    """JAX warns of a damaged entry and compiles it again, but writes it only where there is no file."""
+def _repair_cache_or_warn(show: Callable[..., None], message: Warning | str, *rest: Any, **options: Any) -> None:
+    """Stands in for `warnings.showwarning`, and deletes a compilation cache entry that JAX warns is damaged.
+
+    JAX compiles such a program again, but writes the entry only where there is no file.
+    """
     if damaged := re.match(r"Error reading persistent compilation cache entry for '(.*?)'", str(message)):
         note(f"The compiled program {damaged[1]} is damaged, so it is made again")
         for path in (cache_folder() / "xla").glob(f"{glob.escape(damaged[1])}-*"):
@@ -79,25 +82,29 @@ def _mending_jax_cache(show: Callable[..., None], message: Warning | str, *rest:
 
 @contextlib.contextmanager
 def stages(*, in_logs: bool = True, self_logging: Container[str] = ()) -> Iterator[Callable[[str], Progress]]:
-    """Gives each named stage a bar. Where there is no terminal, it writes a line now and then."""
+    """Yields a function from a stage's name to the `Progress` callback that draws that stage's bar.
+
+    Without a terminal, a line is written now and then instead, unless `in_logs` is false or the stage is in
+    `self_logging`.
+    """
     import rich.progress
     from rich.console import Console
 
     console = Console(stderr=True)
-    # No refresh of its own: that thread would take a core from the model.
+    # No auto-refresh, as its thread would take a core from the model.
     bar = rich.progress.Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
     task = bar.add_task("")
-    last_line = time.monotonic()
+    last_line_at = time.monotonic()
 
     def show(name: str, done: int, total: int) -> None:
-        nonlocal last_line
+        nonlocal last_line_at
         bar.start()  # no sooner, as a download draws a bar of its own
         if name != bar.tasks[0].description:
             bar.reset(task, description=name)
         bar.update(task, completed=done, total=total, refresh=True)
-        is_due = done == total or time.monotonic() > last_line + _SECONDS_PER_LINE
+        is_due = done == total or time.monotonic() > last_line_at + _SECONDS_PER_LINE
         if in_logs and bar.disable and is_due and name not in self_logging:
-            last_line = time.monotonic()
+            last_line_at = time.monotonic()
             note(f"{name}: {done} of {total}")
 
     try:
@@ -117,16 +124,18 @@ def load_llm(options: Mapping[str, Any]) -> "LLM":
     configure_process()
     from jaxinfer.llm import LLM
 
-    gc.collect()  # an earlier model's memory must be free before this one is measured against it
+    gc.collect()  # frees any earlier model, before this model's needs are checked against free memory
     arguments = dict(options)
     mesh = make_mesh(arguments.pop("tensor_parallel"))
     with stages(in_logs=False) as stage:
         llm = LLM(**arguments, mesh=mesh, progress=stage("Loading weights"))
     note(describe(llm, options))
-    if llm.context_length < (longest := llm.model.config.context_length):
-        note(f"The cache holds {llm.cache_tokens} of the model's {longest} tokens of context; see --cache-tokens")
-    elif (most := llm.model.config.longest_context) and options["max_model_len"] is None:
-        note(f"The context is the {longest} tokens that LongRoPE's short factors serve; --max-model-len allows {most}")
+    if llm.context_length < (context := llm.model.config.context_length):
+        note(f"The cache holds {llm.cache_tokens} of the model's {context} tokens of context; see --cache-tokens")
+    elif (longest := llm.model.config.longest_context) and options["max_model_len"] is None:
+        note(
+            f"The context is the {context} tokens that LongRoPE's short factors serve; --max-model-len allows {longest}"
+        )
     return llm
 
 
@@ -143,7 +152,7 @@ def check_prompts(llm: "LLM", prompts: Iterable[DataRow], *, raw: bool = False) 
 
 
 def warm_up(llm: "LLM", batch: int = 1, tokens: int = 1, params: SamplingParams | None = None) -> float:
-    """Compiles for those settings, or else for any, and times steps if it has not before. Returns the seconds."""
+    """Compiles for `params`, or for any settings if None, and times steps if not yet timed. Returns the seconds."""
     from rich.console import Console
 
     from jaxinfer.engine import warm_up as engine_warm_up

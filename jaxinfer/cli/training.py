@@ -40,7 +40,7 @@ def as_training(values: Mapping[str, Any]) -> Training:
 
 @contextlib.contextmanager
 def training_stages() -> Iterator[Stages]:
-    """The loop writes lines of its own, with the loss."""
+    """Yields a progress callback for `stages`. It logs no "Training" lines, as the trainer logs those with the loss."""
     with stages(self_logging=["Training"]) as stage:
         yield lambda name, done, total: stage(name)(done, total)
 

@@ -1,7 +1,8 @@
 """Calibrated quantization, a layer at a time.
 
 The calibration text goes through the model once. Each matrix is quantized at the moment when its inputs
-are known, and then used, so later ones see the errors of those before. One layer is in memory unquantized.
+are known, and then used, so later matrices see the errors of earlier matrices. Only one layer at a time is in memory
+unquantized.
 """
 
 import functools
@@ -34,7 +35,8 @@ from jaxinfer.sharding import Placement
 
 _BALANCING = {"awq": awq_factors, "awq+gptq": awq_factors, "smoothquant": smoothing_factors}
 
-# What scales each matrix's inputs, and so can take its balancing factors: a norm, or a matrix's last rows.
+# Each matrix's feeder: the norm, or the matrix whose last rows, scale its inputs. AWQ's and SmoothQuant's factors are
+# folded into the feeder.
 _FEEDERS = {"qkv": "attention_norm", "attention_out": "qkv", "gate_up": "mlp_norm", "down": "gate_up"}
 _FEWEST_EXPERT_TOKENS = 16  # an expert that saw fewer is rounded to nearest
 
@@ -50,42 +52,45 @@ class Calibration:
     method: str
     hidden: Array  # [windows, width, hidden]: the inputs of the next layer
     layer_inputs: Array | None  # [windows * width, layers, input_size]
-    entries: dict[PoolLayout, Any] = field(default_factory=dict)  # the latest of each pool, for layers that share them
+    entries: dict[PoolLayout, Any] = field(default_factory=dict)  # each pool's latest KV, for layers that share KV
 
     @classmethod
     def start(cls, model: Model, kind: Format, method: str, windows: np.ndarray) -> "Calibration":
-        """The model needs only its weights outside the layers, which are on the host."""
+        """Embeds the calibration windows. `model` needs only the weights outside its layers, on the host."""
         on_device = replace(model, params=jax.tree.map(jnp.asarray, replace(model.params, head=None)), route=Route())
         embedded = embed(on_device, jnp.asarray(windows), jnp.ones(windows.shape, bool))
         return cls(model.config, model.route, model.dtype, kind, method, *embedded)
 
     def quantize_layer(self, index: int, plain: Mapping[str, Any]) -> dict[str, Any]:
-        """Takes and returns the fields of a `Layer`, on the host."""
+        """Quantizes layer `index`, and advances `hidden` through it.
+
+        Takes and returns the fields of a `Layer`, on the host.
+        """
         windows, width, _ = self.hidden.shape
         fields = dict(plain)
         block = self.config.blocks[index]
-        alone = replace(self.config, blocks=(block,))
-        exact = {spec.field for spec in specs(alone) if spec.exact}
+        one_layer_config = replace(self.config, blocks=(block,))
+        unquantized_fields = {spec.field for spec in specs(one_layer_config) if spec.exact}
 
         def project(name: str, rows: MatmulInput, picks: ExpertPicks | None = None) -> Array:
-            if name in exact:
+            if name in unquantized_fields:
                 return self.route.linear(rows, jnp.asarray(plain[name]))
             inputs = _inputs(rows.x, rows.gain, rows.epsilon, rows.gate)
-            evidence = _without_outlier_tokens(inputs)
+            clipped_inputs = _clip_token_norms(inputs)
             if picks:
-                fields[name] = self._round_experts(plain[name], evidence, picks)
+                fields[name] = self._round_experts(plain[name], clipped_inputs, picks)
                 return matmul(self.route, rows, place(fields[name], self.route), self.dtype, picks)
             weight = jnp.asarray(plain[name])
             if self.method in _BALANCING and _can_balance(block, name):
                 ties = _ties(block, name, weight.shape[1])
-                factors = _BALANCING[self.method](weight, self.kind, evidence, ties)
+                factors = _BALANCING[self.method](weight, self.kind, clipped_inputs, ties)
                 weight = weight * factors
                 inputs = inputs / factors
-                evidence = evidence / factors
-                firsts = np.unique(ties, return_index=True)[1]
+                clipped_inputs = clipped_inputs / factors
+                first_of_each_tie = np.unique(ties, return_index=True)[1]
                 for feeder in fields.keys() & {_FEEDERS[name], f"{_FEEDERS[name]}_bias"}:
-                    fields[feeder] = _divided(fields[feeder], np.asarray(factors)[firsts])
-            fields[name] = self._round(weight, evidence)
+                    fields[feeder] = _divide_last_rows(fields[feeder], np.asarray(factors)[first_of_each_tie])
+            fields[name] = self._round(weight, clipped_inputs)
             by_window = inputs.reshape(windows, width, -1)
             return rows.finish(_multiply(self.route, by_window, place(fields[name], self.route), self.dtype))
 
@@ -119,23 +124,23 @@ class Calibration:
     def _round_experts(self, matrices: np.ndarray, evidence: Array, picks: ExpertPicks) -> Quantized:
         """Calibrates each expert on its own tokens, repeated up to a power of two so that few shapes compile."""
         experts = np.asarray(picks.experts).ravel()
-        rounded = []
+        quantized = []
         for expert, weight in enumerate(map(jnp.asarray, np.split(matrices, picks.total))):
             token_indices = np.flatnonzero(experts == expert) // (len(experts) // len(evidence))
             if len(token_indices) < _FEWEST_EXPERT_TOKENS:
-                rounded.append(jax.device_get(round_to_nearest(weight, self.kind)))
+                quantized.append(jax.device_get(round_to_nearest(weight, self.kind)))
             else:
-                rounded.append(
+                quantized.append(
                     self._round(weight, evidence[np.resize(token_indices, 1 << (len(token_indices) - 1).bit_length())])
                 )
-        return stack(rounded)
+        return stack(quantized)
 
 
 def _can_balance(block: Block, name: str) -> bool:
-    """Whether a matrix has a feeder, whose scale reaches that matrix's inputs and nothing else."""
+    """Whether AWQ or SmoothQuant can scale this matrix: it has a feeder that reaches its inputs and nothing else."""
     if name == "attention_out":
         return isinstance(mixer := block.mixer, Attention) and mixer.projections == "qkv" and not mixer.normed_values
-    if name == "gate_up" and block.experts:  # the norm before a shared expert feeds the others too
+    if name == "gate_up" and block.experts:  # the norm before a shared expert feeds the routed experts too
         return False
     return name == "down" or (name in _FEEDERS and block.norms != "after")
 
@@ -148,7 +153,8 @@ def _ties(block: Block, name: str, inputs: int) -> np.ndarray:
     return head // (shape.heads // shape.kv_heads) * shape.head_size + dimension
 
 
-def _divided(feeder: Any, factors: np.ndarray) -> Any:
+def _divide_last_rows(feeder: Any, factors: np.ndarray) -> Any:
+    """Divides the last `len(factors)` outputs of a norm, a bias or a quantized matrix by the factors."""
     divisors = np.pad(factors, (feeder.shape[0] - len(factors), 0), constant_values=1)
     if isinstance(feeder, Quantized):
         return replace(feeder, row_scales=feeder.row_scales / divisors)
@@ -161,15 +167,18 @@ def _inputs(x: Array, gain: Array | None, epsilon: float, gate: GatedActivation 
 
 
 @jax.jit
-def _without_outlier_tokens(inputs: Array) -> Array:
-    """A text's first token can be a thousand times the size of the rest, and would be all that is fitted."""
-    sizes = jnp.linalg.norm(inputs, axis=1, keepdims=True)
-    return inputs * jnp.minimum(1, 3 * jnp.median(sizes) / (sizes + 1e-20))
+def _clip_token_norms(inputs: Array) -> Array:
+    """Scales each token's input down to at most three times the median norm.
+
+    A text's first token can have a thousand times the norm of the rest, and would dominate the fit.
+    """
+    norms = jnp.linalg.norm(inputs, axis=1, keepdims=True)
+    return inputs * jnp.minimum(1, 3 * jnp.median(norms) / (norms + 1e-20))
 
 
 @functools.partial(jax.jit, static_argnames=["route", "dtype"])
 def _multiply(route: Route, windows: Array, weight: Quantized, dtype: str) -> Array:
-    """A window at a time, the size that the kernels are made for."""
+    """Multiplies by the weight one window at a time, as the kernels are made for that many rows."""
     live = jnp.ones(windows.shape[1], bool)
     products = jax.lax.map(lambda x: matmul(route, MatmulInput(x, live), weight, dtype), windows)
     return products.reshape(-1, weight.shape[0])

@@ -19,15 +19,15 @@ _matmul = functools.partial(jnp.matmul, precision="highest")
 
 def round_with_feedback(weight: Array, kind: Format, inputs: Array) -> Quantized:
     """Quantizes a weight by GPTQ, given its calibration inputs, [tokens, inputs]."""
-    # The fewer tokens there are for each input, the more of the correlations seen are chance. The damping
-    # is a share of each input's own energy: the usual share of the mean would be set by a few outliers.
+    # The fewer tokens there are for each input, the more of the correlations seen are chance. The damping is a
+    # share of each input's own mean square: the usual share of the mean diagonal would be set by a few outliers.
     damping = 0.2 + 2 * inputs.shape[1] / len(inputs)
     return _round(weight, kind, _second_moments(inputs), damping)
 
 
 @jax.jit
 def _second_moments(inputs: Array) -> Array:
-    """[inputs, inputs]. It computes the lower half, a band at a time."""
+    """GPTQ's Hessian, `inputs.T @ inputs / tokens`: [inputs, inputs]. Computes the lower half only, in bands."""
     columns = jax.lax.optimization_barrier(inputs.T)
     size = inputs.shape[1]
     step = -(-size // _BANDS)
@@ -48,15 +48,15 @@ def _round(weight: Array, kind: Format, moments: Array, damping: float) -> Quant
     block = math.gcd(len(order), _BLOCK)
 
     def round_block(errors: Array, first: Array) -> tuple[Array, Array]:
-        """Errors and levels are [inputs, outputs], in the order of rounding."""
+        """Rounds the block of inputs from `first`. Errors and levels are [inputs, outputs], in rounding order."""
         arrays = columns, feedback, order // kind.group
-        original, shares, groups = (jax.lax.dynamic_slice_in_dim(array, first, block) for array in arrays)
-        wanted = original + _matmul(shares, errors)
-        near_shares = jax.lax.dynamic_slice_in_dim(shares, first, block, axis=1)
+        original, block_feedback, groups = (jax.lax.dynamic_slice_in_dim(array, first, block) for array in arrays)
+        targets = original + _matmul(block_feedback, errors)
+        near_feedback = jax.lax.dynamic_slice_in_dim(block_feedback, first, block, axis=1)
 
         def round_input(near_errors: Array, i: Array) -> tuple[Array, Array]:
             step = steps[groups[i]]
-            level = nearest_level((wanted[i] + _matmul(near_shares[i], near_errors)) / step, zeros[groups[i]], kind)
+            level = nearest_level((targets[i] + _matmul(near_feedback[i], near_errors)) / step, zeros[groups[i]], kind)
             return near_errors.at[i].set(original[i] - level * step), level
 
         near_errors, levels = jax.lax.scan(round_input, jnp.zeros_like(original), jnp.arange(block))
@@ -67,12 +67,16 @@ def _round(weight: Array, kind: Format, moments: Array, damping: float) -> Quant
 
 
 def _factor(moments: Array, damping: float) -> tuple[Array, Array, Array]:
-    """The order of rounding; how much of error j input i takes on, in that order; and what each input's error costs."""
-    energies = jnp.diag(moments)
-    sizes = jnp.sqrt(jnp.maximum(energies, 1e-4 * jnp.median(energies) + 1e-20))  # an input may never have fired
-    rising = jnp.argsort(energies)
-    correlations = (moments / sizes / sizes[:, None])[rising][:, rising]
-    lower = jnp.linalg.cholesky(correlations + damping * jnp.eye(len(sizes)), symmetrize_input=False)
-    lower *= sizes[rising, None]
+    """Factors the damped Hessian by Cholesky. Returns `order`, `feedback` and `importance`.
+
+    `order` is the order of rounding, by falling mean square. `feedback[i, j]` is how much of input j's error input i
+    takes on, with both in that order. `importance` is what each input's error costs, in the original order.
+    """
+    mean_squares = jnp.diag(moments)
+    rms = jnp.sqrt(jnp.maximum(mean_squares, 1e-4 * jnp.median(mean_squares) + 1e-20))  # an input may never have fired
+    ascending = jnp.argsort(mean_squares)
+    correlations = (moments / rms / rms[:, None])[ascending][:, ascending]
+    lower = jnp.linalg.cholesky(correlations + damping * jnp.eye(len(rms)), symmetrize_input=False)
+    lower *= rms[ascending, None]
     pivots = jnp.diag(lower)
-    return rising[::-1], jnp.tril(lower / pivots, -1)[::-1, ::-1].T, jnp.square(pivots)[jnp.argsort(rising)]
+    return ascending[::-1], jnp.tril(lower / pivots, -1)[::-1, ::-1].T, jnp.square(pivots)[jnp.argsort(ascending)]

@@ -56,7 +56,7 @@ def quantize(
     route: str = "auto",
     progress: Stages | None = None,
 ) -> dict[str, Any]:
-    """Writes a checkpoint that `load` and `LLM` take on any device. Returns its record of how it was made.
+    """Writes a checkpoint that `load` and `LLM` take on any device. Returns the record of how it was made.
 
     Args:
         model: a Hugging Face repository, a folder or a `Model`, unquantized.
@@ -65,9 +65,9 @@ def quantize(
         method: "rtn" rounds to nearest. "gptq", "awq", "awq+gptq" and "smoothquant" calibrate on text,
             and "qat" trains on it. "auto" is "awq+gptq" at four bits or with `data`, and else "rtn".
         data: a file of that text, or a `DataFile`. To calibrate without it, the model writes its own.
-        calibration_tokens: how much of it to calibrate on.
-        training: for "qat", as in `distill_drafter`. The same call goes on with one that was interrupted.
-        overwrite: lets it replace a checkpoint at `out`. Nothing else is ever replaced.
+        calibration_tokens: how many tokens of the text to calibrate on.
+        training: for "qat", as in `distill_drafter`. Repeating the call resumes an interrupted training.
+        overwrite: allows replacing a checkpoint at `out`. Nothing else is ever replaced.
         route: which kernels run the calibration.
         progress: called with the name of a stage, the work done in it, and its total.
     """
@@ -77,7 +77,7 @@ def quantize(
         raise RequestError("method qat resumes from files; write the model with `jaxinfer.save`, and give that folder")
     info = CheckpointInfo.open(model)
     kind = FORMATS[quant]
-    kernels = choose_route(route)
+    resolved_route = choose_route(route)
     source = info.source
     if info.storage.format:
         raise ModelError(f"{source.name} is already {info.storage.format.name}; start from the original model")
@@ -85,36 +85,41 @@ def quantize(
 
     def record(weights: Mapping[str, HostWeight], config: Config, **how: Any) -> dict[str, Any]:
         size = sum(array.nbytes for array in jax.tree.leaves(weights))
-        what = {**source_record(source), "dtype": dtype, "quant": kind.name, "method": method}
+        origin = {**source_record(source), "dtype": dtype, "quant": kind.name, "method": method}
         sizes = {"weight_bytes": size, "bits_per_weight": round(8 * size / count_weights(config), 3)}
-        return what | how | sizes | {"jaxinfer": __version__, "jax": jax.__version__}
+        return origin | how | sizes | {"jaxinfer": __version__, "jax": jax.__version__}
 
     if method == "qat":
         from jaxinfer.train.qat import qat_plan  # optax and flax take a second
         from jaxinfer.train.run import run_training
 
         assert data is not None
-        with run_training(qat_plan(info, kind, route), data, out, training, overwrite, progress) as trained:
-            weights = trained.objective.export(trained.params)
-            made = record(weights, trained.objective.config, calibration=None, training=trained.record)
-            write_checkpoint(trained.folder, source, weights, made)
-            remember_source(trained.folder, source)
-        return made
+        with run_training(qat_plan(info, kind, route), data, out, training, overwrite, progress) as result:
+            weights = result.objective.export(result.params)
+            metadata = record(weights, result.objective.config, calibration=None, training=result.record)
+            write_checkpoint(result.folder, source, weights, metadata)
+            remember_source(result.folder, source)
+        return metadata
 
-    _check_room(info, kind, dtype, method, calibration_tokens)
+    _check_memory(info, kind, dtype, method, calibration_tokens)
     with new_checkpoint(Path(out).expanduser(), overwrite=overwrite, source=source) as folder:
         windows = None
         if method != "rtn":
             windows = _choose_windows(info, quant, route, data, calibration_tokens, stage(progress, "Writing text"))
-        weights, config = _quantize_weights(info, kind, method, windows, kernels, stage(progress, "Quantizing"))
-        made = record(weights, config, calibration=None if windows is None else _describe(windows, data, kernels))
-        write_checkpoint(folder, source, weights, made)
+        weights, config = _quantize_weights(info, kind, method, windows, resolved_route, stage(progress, "Quantizing"))
+        metadata = record(
+            weights, config, calibration=None if windows is None else _describe(windows, data, resolved_route)
+        )
+        write_checkpoint(folder, source, weights, metadata)
         remember_source(folder, source)
-    return made
+    return metadata
 
 
 def choose_method(method: str, quant: str, *, has_data: bool) -> str:
-    """Rounding to nearest is close enough for `eval gate` at eight bits, and not at four."""
+    """Checks `method` and `quant`, and resolves the method "auto".
+
+    Rounding to nearest is close enough for `eval gate` at eight bits, and not at four.
+    """
     for name, value, choices in (("quant", quant, QUANTS), ("method", method, METHODS)):
         if value not in choices:
             raise ModelError(f"unknown {name} {value!r}; choose {', '.join(choices)}")
@@ -134,17 +139,20 @@ def _check_arguments(method: str, data: object, calibration_tokens: int, trainin
         raise RequestError(f"calibration_tokens must be at least {_FEWEST_TOKENS}, not {calibration_tokens!r}")
 
 
-def _check_room(info: CheckpointInfo, kind: Format, dtype: str, method: str, tokens: int) -> None:
-    """The result gathers on the host. The device holds a few copies of one matrix's inputs, and of their products."""
-    result = info.weight_bytes(kind, dtype)
+def _check_memory(info: CheckpointInfo, kind: Format, dtype: str, method: str, tokens: int) -> None:
+    """Raises unless the host and the device have enough free memory to quantize.
+
+    The result gathers on the host. The device holds a few copies of one matrix's inputs, and of their products.
+    """
+    result_bytes = info.weight_bytes(kind, dtype)
     experts = info.config.experts
-    widest = max(spec.inputs or 0 for spec in specs(info.config))
-    of_experts = experts.picks * max(experts.size, info.config.hidden_size) if experts else 0
-    hessians = 5 * widest * widest if method.endswith("gptq") else 0
-    working = 0 if method == "rtn" else 4 * (6 * tokens * max(widest, of_experts) + hessians)
-    advice = "; lower --calibration-tokens, or choose --method rtn" if working else ""
-    on_host = result + working * (jax.default_backend() == "cpu")
-    for place, needed, free in (("host", on_host, available_memory()), ("device", working, free_memory())):
+    max_inputs = max(spec.inputs or 0 for spec in specs(info.config))
+    expert_inputs = experts.picks * max(experts.size, info.config.hidden_size) if experts else 0
+    hessians = 5 * max_inputs * max_inputs if method.endswith("gptq") else 0
+    working_bytes = 0 if method == "rtn" else 4 * (6 * tokens * max(max_inputs, expert_inputs) + hessians)
+    advice = "; lower --calibration-tokens, or choose --method rtn" if working_bytes else ""
+    host_bytes = result_bytes + working_bytes * (jax.default_backend() == "cpu")
+    for place, needed, free in (("host", host_bytes, available_memory()), ("device", working_bytes, free_memory())):
         if needed > free:
             raise ModelError(
                 f"quantizing {info.source.name} by {method} needs about {format_bytes(needed)} on the {place}, "
@@ -155,7 +163,7 @@ def _check_room(info: CheckpointInfo, kind: Format, dtype: str, method: str, tok
 def _choose_windows(
     info: CheckpointInfo, quant: str, route: str, data: str | PathLike[str] | None, count: int, progress: Progress
 ) -> np.ndarray:
-    """[windows, width], spread evenly over the text."""
+    """The calibration tokens, [windows, width], spread evenly over `data` or over text that the model writes."""
     tokenizer = require_tokenizer(info.source)
     if data is None:
         model = info.storage.loaded_model or info.source.name
@@ -185,13 +193,13 @@ def _describe(windows: np.ndarray, data: str | PathLike[str] | None, route: Rout
 def _quantize_weights(
     info: CheckpointInfo, kind: Format, method: str, windows: np.ndarray | None, route: Route, progress: Progress
 ) -> tuple[dict[str, HostWeight], Config]:
-    """Also returns the config, as the stored weights have it."""
+    """Quantizes the weights a layer at a time. Returns them by name, and the config that the stored weights have."""
     stored = info.storage.open()
     dtype = info.choose_dtype(None)
     config = stored.config
     weights = {}
 
-    def keep(spec: WeightSpec, weight: Any) -> None:
+    def check_and_keep(spec: WeightSpec, weight: Any) -> None:
         if not np.isfinite(getattr(weight, "row_scales", weight)).all():
             raise ModelError(f"{weight_name(spec)} of {info.source.name}, or its input, is not finite")
         weights[weight_name(spec)] = weight
@@ -205,7 +213,7 @@ def _quantize_weights(
         if calibration and layer is not None:
             fields = calibration.quantize_layer(layer, fields)
         for spec in layer_specs:
-            keep(spec, fields[spec.field])
+            check_and_keep(spec, fields[spec.field])
         if windows is not None and layer is None:
             outside_layers = Model(Params(**fields, layers=()), config, route, dtype, (), config.vocab_size)
             calibration = Calibration.start(outside_layers, kind, method, windows)

@@ -16,40 +16,45 @@ _STRENGTHS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 
 
 def energies(inputs: Array) -> Array:
+    """The mean square of each input over the tokens: [tokens, inputs] -> [inputs]."""
     return jnp.mean(jnp.square(inputs), axis=0)
 
 
 @functools.partial(jax.jit, static_argnames="kind")
 def awq_factors(weight: Array, kind: Format, inputs: Array, ties: Array) -> Array:
-    """`ties`, int [inputs], numbers the factor that each input takes: some must share one."""
-    sizes = _shared(jnp.abs(inputs).mean(axis=0), ties)
-    return _best(lambda strength: sizes**strength, weight, kind, inputs, lambda x: x)
+    """AWQ's factor for each input: its mean magnitude, to the power that leaves the least error.
+
+    `ties`, int [inputs], is the index of each input's factor. Inputs with the same index share one factor.
+    """
+    magnitudes = _tied_max(jnp.abs(inputs).mean(axis=0), ties)
+    return _best_factors(lambda strength: magnitudes**strength, weight, kind, inputs, lambda x: x)
 
 
 @functools.partial(jax.jit, static_argnames="kind")
 def smoothing_factors(weight: Array, kind: Format, inputs: Array, ties: Array) -> Array:
-    input_peaks, weight_peaks = (_shared(jnp.abs(x).max(axis=0).astype(jnp.float32), ties) for x in (inputs, weight))
+    """SmoothQuant's factor for each input, judged with the inputs rounded to int8. See `awq_factors` for `ties`."""
+    input_peaks, weight_peaks = (_tied_max(jnp.abs(x).max(axis=0).astype(jnp.float32), ties) for x in (inputs, weight))
 
     def factors(strength: Array) -> Array:
         return input_peaks**strength / weight_peaks ** (1 - strength)
 
-    return _best(factors, weight, kind, inputs, lambda x: round_to_nearest(x, INT8).dequantize())
+    return _best_factors(factors, weight, kind, inputs, lambda x: round_to_nearest(x, INT8).dequantize())
 
 
-def _shared(sizes: Array, ties: Array) -> Array:
-    """The largest among those tied, relative to the typical one, and never near zero."""
+def _tied_max(sizes: Array, ties: Array) -> Array:
+    """Gives each input the largest magnitude among the inputs tied to it, over the median, and never near zero."""
     sizes = jax.ops.segment_max(sizes, ties, len(ties))[ties]
     return jnp.clip(sizes / (jnp.median(sizes) + 1e-20), 1e-2, 1e4)
 
 
-def _best(
+def _best_factors(
     factors: Callable[[Array], Array],
     weight: Array,
     kind: Format,
     inputs: Array,
     round_inputs: Callable[[Array], Array],
 ) -> Array:
-    """The factors that leave the least error in the outputs. Ones are among those tried."""
+    """Tries each strength, and factors of 1, and returns the factors that leave the least error in the outputs."""
     rows = _sample(weight, _SAMPLE_ROWS).astype(jnp.float32)
     tokens = _sample(inputs, _SAMPLE_TOKENS)
     exact = jnp.matmul(tokens, rows.T, precision="highest")

@@ -24,14 +24,14 @@ class Agreement(NamedTuple):
     """How many greedy replies stay the same when they are computed another way."""
 
     same: int
-    widest_gap: float = 0.0  # where a pair parts: how far the less likely token's logit is below the best
+    widest_gap: float = 0.0  # the largest `_gap_at_divergence` of any pair of replies
 
 
 class Consistency(NamedTuple):
     """Whether greedy replies stay the same without drafting, without the cache, and from the prefix cache."""
 
     prompts: int
-    without_drafting: Agreement  # and in batches
+    without_drafting: Agreement  # also in batches, where the replies ran one at a time
     without_caching: Agreement  # from one pass over the whole text, which reads no page
     when_repeated: Agreement  # which takes the prompt from the prefix cache, if that is on
 
@@ -40,11 +40,11 @@ class Consistency(NamedTuple):
 
 
 def reply_to(llm: LLM, prompts: Sequence[DataRow], progress: Progress | None = None) -> list[Completion]:
-    """Generates greedy replies one at a time, after compiling, so that they also measure speed."""
+    """Generates greedy replies one at a time, after compiling, so that the replies also measure speed."""
     llm.warm_up()
-    asked = [_encode(llm, row) for row in prompts]
+    encoded_prompts = [_encode(llm, row) for row in prompts]
     params = SamplingParams(max_tokens=_MAX_TOKENS)
-    return [llm.generate([prompt], params)[0] for prompt in track(asked, len(asked), progress)]
+    return [llm.generate([prompt], params)[0] for prompt in track(encoded_prompts, len(encoded_prompts), progress)]
 
 
 def _encode(llm: LLM, row: DataRow) -> list[int]:
@@ -57,20 +57,23 @@ def _encode(llm: LLM, row: DataRow) -> list[int]:
 def consistency(llm: LLM, replies: Sequence[Completion]) -> Consistency:
     batches = [replies[start : start + _BATCH] for start in range(0, len(replies), _BATCH)]
     undrafted = [row for batch in batches for row in _without_drafting(llm.model, batch)]
-    gaps = []  # [replies, ways]
-    for reply, plain in zip(replies, undrafted, strict=True):
-        scores = _logits_along(llm.model, reply)
-        (again,) = llm.generate([reply.prompt_token_ids], SamplingParams(max_tokens=len(reply.token_ids)))
-        ways = plain, scores.argmax(axis=-1).tolist(), again.token_ids
-        gaps.append([_gap_at_parting(scores, reply.token_ids, other) for other in ways])
-    parted = ([gap for gap in way if gap is not None] for way in zip(*gaps, strict=True))
+    gaps = []  # [replies, variants]
+    for reply, undrafted_tokens in zip(replies, undrafted, strict=True):
+        scores = _reply_logits(llm.model, reply)
+        (repeated,) = llm.generate([reply.prompt_token_ids], SamplingParams(max_tokens=len(reply.token_ids)))
+        variants = undrafted_tokens, scores.argmax(axis=-1).tolist(), repeated.token_ids
+        gaps.append([_gap_at_divergence(scores, reply.token_ids, other) for other in variants])
+    gaps_by_variant = ([gap for gap in variant_gaps if gap is not None] for variant_gaps in zip(*gaps, strict=True))
     return Consistency(
         len(replies),
-        *(Agreement(len(replies) - len(differences), np.max([0, *differences]).item()) for differences in parted),
+        *(
+            Agreement(len(replies) - len(differences), np.max([0, *differences]).item())
+            for differences in gaps_by_variant
+        ),
     )
 
 
-def _gap_at_parting(scores: np.ndarray, reply: list[int], other: list[int]) -> float | None:
+def _gap_at_divergence(scores: np.ndarray, reply: list[int], other: list[int]) -> float | None:
     """Where two replies first differ, how far the less likely token is below the best logit. None if they agree."""
     for row, *tokens in zip(scores, reply, other, strict=False):
         if tokens[0] != tokens[1]:
@@ -84,7 +87,7 @@ def _without_drafting(model: Model, replies: Sequence[Completion]) -> list[list[
     return generate(model, prompts, lengths, max_tokens=_MAX_TOKENS, draft="none").tokens.tolist()
 
 
-def _logits_along(model: Model, reply: Completion) -> np.ndarray:
-    """[the reply's tokens, vocab]: those that choose each."""
+def _reply_logits(model: Model, reply: Completion) -> np.ndarray:
+    """The logits that choose each of the reply's tokens, from one uncached pass: [the reply's tokens, vocab]."""
     scores = logits(model, np.array([reply.prompt_token_ids + reply.token_ids]))
     return np.asarray(scores[0, len(reply.prompt_token_ids) - 1 : -1, : model.token_count])

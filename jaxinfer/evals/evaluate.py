@@ -48,8 +48,8 @@ def evaluate(
         text: a data file to score. Without it, a baseline writes the text.
         windows: how many windows of 512 tokens to score.
         gsm8k: a file of word problems in GSM8K's format.
-        problems: uses only the first that many.
-        recall_lengths: of the documents in which it must find a fact, in tokens.
+        problems: how many of the file's problems to use, from its start.
+        recall_lengths: the lengths, in tokens, of the documents in which the model must find a fact.
         progress: called with the name of a stage, the work done in it, and its total.
     """
     if text is None and baseline is None and gsm8k is None and not recall_lengths:
@@ -57,30 +57,30 @@ def evaluate(
     check_count("windows", windows, 1)
     if problems is not None:
         check_count("problems", problems, 1)
-    chosen = [] if gsm8k is None else read_problems(gsm8k)[:problems]
+    chosen_problems = [] if gsm8k is None else read_problems(gsm8k)[:problems]
     llm = _as_llm(model)
-    other = baseline and _as_llm(baseline)
+    baseline_llm = baseline and _as_llm(baseline)
     result = Evaluation()
-    if other and (difference := first_difference(llm.tokenizer, other.tokenizer)):
+    if baseline_llm and (difference := first_difference(llm.tokenizer, baseline_llm.tokenizer)):
         raise ModelError(f"the model cannot be compared with the baseline, as their tokenizers differ ({difference})")
 
     ids = None
     if text is not None:
         ids = windows_of_file(text, llm.tokenizer, llm.model.config.context_length, windows)
-    elif other:
-        ids = written_windows(other, windows, stage(progress, "Writing text"))
+    elif baseline_llm:
+        ids = written_windows(baseline_llm, windows, stage(progress, "Writing text"))
     if ids is not None:
-        predictions = functools.partial(predict, windows=ids, progress=stage(progress, "Predictions"))
-        ours = predictions(llm.model)
-        result = replace(result, perplexity=ours.perplexity)
-        if other:
-            kl, _, agreement, _ = divergence(theirs := predictions(other.model), ours)
-            result = replace(result, baseline_perplexity=theirs.perplexity, kl=kl, top1_agreement=agreement)
+        score = functools.partial(predict, windows=ids, progress=stage(progress, "Predictions"))
+        candidate = score(llm.model)
+        result = replace(result, perplexity=candidate.perplexity)
+        if baseline_llm:
+            kl, _, agreement, _ = divergence(reference := score(baseline_llm.model), candidate)
+            result = replace(result, baseline_perplexity=reference.perplexity, kl=kl, top1_agreement=agreement)
     if recall_lengths:
         trials = recall(llm, recall_lengths, stage(progress, "Recall"))
         result = replace(result, recall=float(np.mean([trial.found for trial in trials])))
-    if chosen:
-        result = replace(result, gsm8k=float(np.mean(solve(llm, chosen, stage(progress, "GSM8K")))))
+    if chosen_problems:
+        result = replace(result, gsm8k=float(np.mean(solve(llm, chosen_problems, stage(progress, "GSM8K")))))
     return result
 
 

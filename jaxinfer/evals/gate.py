@@ -66,7 +66,7 @@ class GateLine(NamedTuple):
 
 
 def run_suite(llm: LLM, suite: GateSuite, stage: Callable[[str], Progress]) -> SuiteResults:
-    """The long one comes last, so that a mistake in the others shows soon."""
+    """Runs every evaluation on one model. GSM8K takes longest and comes last, so that any other error shows soon."""
     replies = reply_to(llm, suite.prompts, stage("Speed"))
     return SuiteResults(
         weight_bytes=sum(leaf.nbytes for leaf in jax.tree.leaves(llm.model)),
@@ -86,10 +86,10 @@ def judge(before: SuiteResults, after: SuiteResults, limits: GateLimits) -> list
     new = after.predictions.perplexity
     rise = 100 * (new / old - 1)
     speedup = after.tokens_per_s / (before.tokens_per_s or np.nan)
-    found, kept = (sum(trial.found for trial in evaluation.trials) for evaluation in (before, after))
+    found_before, found_after = (sum(trial.found for trial in evaluation.trials) for evaluation in (before, after))
     rise_remark = f"{rise:+.1f}%, limit +{limits.perplexity:g}%"
-    least = 1 - limits.slowdown / 100
-    recalled = f"{found} of {len(before.trials)}", f"{kept} of {len(after.trials)}"
+    min_speedup = 1 - limits.slowdown / 100
+    recalled = f"{found_before} of {len(before.trials)}", f"{found_after} of {len(after.trials)}"
     rates = f"{before.tokens_per_s:.1f}", f"{after.tokens_per_s:.1f}"
     return [
         GateLine("Weights", format_bytes(before.weight_bytes), format_bytes(after.weight_bytes)),
@@ -97,11 +97,11 @@ def judge(before: SuiteResults, after: SuiteResults, limits: GateLimits) -> list
         GateLine("Top-1 agreement", "", f"{drift.top1_agreement:.1%}", "", f"over {drift.positions} positions"),
         GateLine("Perplexity", f"{old:.3f}", f"{new:.3f}", _verdict(rise <= limits.perplexity), rise_remark),
         judge_gsm8k(before.solved, after.solved, limits.gsm8k),
-        GateLine("Facts recalled", *recalled, _verdict(kept >= found) if found else "unsure"),
+        GateLine("Facts recalled", *recalled, _verdict(found_after >= found_before) if found_before else "unsure"),
         _judge_consistency("Same without drafting", "without_drafting", before, after),
         _judge_consistency("Same without caching", "without_caching", before, after),
         _judge_consistency("Same when repeated", "when_repeated", before, after),
-        GateLine("Tokens/s", *rates, _verdict(speedup >= least), f"{speedup:.2f}x, limit {least:.2f}x"),
+        GateLine("Tokens/s", *rates, _verdict(speedup >= min_speedup), f"{speedup:.2f}x, limit {min_speedup:.2f}x"),
     ]
 
 

@@ -33,7 +33,7 @@ class Problem(NamedTuple):
 
 
 def read_problems(data: str | PathLike[str]) -> list[Problem]:
-    """Rows with a question, and an answer that is a number or ends in #### and a number."""
+    """Reads a data file whose rows have a question, and an answer that is a number or ends in #### and a number."""
     problems = [_problem(row) for _, row in raise_errors(DataFile.of(data).rows(as_prompts=True))]
     if not problems:
         raise RequestError(f"{data} holds no problems")
@@ -48,8 +48,8 @@ def _problem(row: DataRow) -> Problem:
 
 
 def final_number(reply: str) -> Decimal | None:
-    """The last that is marked as the answer, or else the last of all."""
-    reply = reply.replace("{,}", ",")  # LaTeX's
+    """The last number that the reply marks as its answer, or else the reply's last number, or None."""
+    reply = reply.replace("{,}", ",")  # LaTeX's thousands separator
     numbers = _FINAL.findall(reply) or _NUMBER.findall(reply)
     return _value(numbers[-1]) if numbers else None
 
@@ -59,7 +59,7 @@ def _value(number: str) -> Decimal:
 
 
 def solve(llm: LLM, problems: Sequence[Problem], progress: Progress | None = None) -> list[bool]:
-    """Which it gets right: greedy, and with no examples."""
+    """Returns whether the model gets each problem right, greedy and zero-shot."""
     replies = complete(llm, [(as_question(llm, problem.question), _PARAMS) for problem in problems], progress)
     return [final_number(reply.text) == problem.answer for reply, problem in zip(replies, problems, strict=True)]
 

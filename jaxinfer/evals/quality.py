@@ -14,7 +14,7 @@ class Predictions(NamedTuple):
     """A model's log-probabilities over the second half of each window of text."""
 
     windows: np.ndarray  # [windows, width]
-    logprobs: np.ndarray  # [windows, width / 2, vocab], of the token that follows each
+    logprobs: np.ndarray  # [windows, width / 2, vocab], of the token that follows each position
 
     @property
     def perplexity(self) -> float:
@@ -32,7 +32,7 @@ class Divergence(NamedTuple):
 
 
 def predict(model: Model, windows: np.ndarray, progress: Progress | None = None) -> Predictions:
-    """Kept on the host, so that two models need not be in memory together."""
+    """Scores the second half of each window. The result is on the host, so two models need not be loaded together."""
     count, width = windows.shape
     logprobs = np.empty((count, width - width // 2, model.token_count), np.float32)
     for index, window in enumerate(track(windows, count, progress)):
@@ -41,8 +41,9 @@ def predict(model: Model, windows: np.ndarray, progress: Progress | None = None)
 
 
 def divergence(reference: Predictions, candidate: Predictions) -> Divergence:
-    shared = min(prediction.logprobs.shape[-1] for prediction in (reference, candidate))  # one may have added tokens
-    pairs = list(zip(reference.logprobs[..., :shared], candidate.logprobs[..., :shared], strict=True))
+    # One model may have added tokens.
+    vocab = min(prediction.logprobs.shape[-1] for prediction in (reference, candidate))
+    pairs = list(zip(reference.logprobs[..., :vocab], candidate.logprobs[..., :vocab], strict=True))
     kl = [(np.exp(expected) * (expected - actual)).sum(axis=-1).mean(dtype=np.float64) for expected, actual in pairs]
     agreed = np.array([expected.argmax(axis=-1) == actual.argmax(axis=-1) for expected, actual in pairs])
     error = np.std(kl, ddof=1) / np.sqrt(len(kl)) if len(kl) > 1 else np.nan

@@ -35,7 +35,10 @@ def default_lengths(context_length: int) -> list[int]:
 
 
 def recall(llm: LLM, lengths: Sequence[int], progress: Progress | None = None) -> list[RecallTrial]:
-    """The documents are made up, and the same each time."""
+    """Hides a fact at each depth in a document of each length, and asks for it.
+
+    The documents are made up, and the same each time.
+    """
     if max(lengths) > llm.context_length:
         raise RequestError(f"{max(lengths)} tokens is past the context, {llm.context_length}; see --lengths")
     places = list(itertools.product(lengths, DEPTHS))
@@ -45,7 +48,7 @@ def recall(llm: LLM, lengths: Sequence[int], progress: Progress | None = None) -
 
 
 def hide_fact(llm: LLM, length: int, depth: float) -> tuple[list[int], str]:
-    """The longest prompt that leaves room for the reply, and the code in it."""
+    """Returns the longest prompt that fits `length` together with the reply, and the code that the prompt hides."""
     rng = random.Random(f"{length} {depth}")
     code = str(rng.randrange(100_000, 1_000_000))
     text = filler(rng, length)
@@ -54,7 +57,7 @@ def hide_fact(llm: LLM, length: int, depth: float) -> tuple[list[int], str]:
         index = round(depth * sentences)
         return as_question(llm, " ".join([*text[:index], _FACT.format(code), *text[index:sentences]]) + _QUESTION)
 
-    fitting = bisect.bisect_right(range(length), length - _PARAMS.max_tokens, key=lambda count: len(prompt(count)))
-    if not fitting:
+    limit = bisect.bisect_right(range(length), length - _PARAMS.max_tokens, key=lambda count: len(prompt(count)))
+    if not limit:
         raise RequestError(f"{length} tokens are too few to hide a fact in; see --lengths")
-    return prompt(fitting - 1), code
+    return prompt(limit - 1), code

@@ -33,21 +33,23 @@ _MOST_CHARACTERS_PER_TOKEN = 16
 
 
 def read_tokens(data: str | PathLike[str], tokenizer: Tokenizer, wanted: int, *, spread: bool = False) -> list[int]:
-    """The text of a data file's rows, with their replies.
+    """Tokenizes a data file's rows, with their replies.
 
-    Of a large file it takes a part that holds `wanted` tokens with room to spare: the start, or pieces from all over.
+    Of a large file, only a part that holds well over `wanted` tokens is taken: the start, or with `spread`, pieces
+    from all over the file.
     """
     budget = max(_WHOLE_FILE_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * wanted)
     file = DataFile.of(data)
     rows = all_rows(file.rows(as_prompts=False), file)
     pieces = [(row, piece) for row in rows for piece in _pieces(row, "\n\n" if len(rows) > 1 else "", budget)]
-    sizes = np.cumsum([len(str(content)) for _, content in pieces])
-    if pieces and sizes[-1] > budget:
-        pieces = pieces[:: sizes[-1] // budget] if spread else pieces[: np.searchsorted(sizes, budget) + 1]
+    ends = np.cumsum([len(str(content)) for _, content in pieces])
+    if pieces and ends[-1] > budget:
+        pieces = pieces[:: ends[-1] // budget] if spread else pieces[: np.searchsorted(ends, budget) + 1]
     return [token for row, content in pieces for token in _encode(row, content, tokenizer)]
 
 
 def _pieces(row: DataRow, ending: str, budget: int) -> list[str] | list[list[Any]]:
+    """A row with its replies: as one conversation, or as text, which is cut into pieces if longer than `budget`."""
     replies = [reply if isinstance(reply, dict) and "role" in reply else str(reply) for reply in row.replies.values()]
     if not isinstance(row.content, str):
         return [
@@ -73,7 +75,7 @@ def _encode(row: DataRow, content: str | list[Any], tokenizer: Tokenizer) -> lis
 
 
 def write_tokens(llm: LLM, count: int, seed: int, progress: Progress) -> list[int]:
-    """Text that the model samples from a few opening words, the same for each seed."""
+    """Has the model sample at least `count` tokens of text from a few opening words. The seed fixes the result."""
     tokens: list[int] = []
     seeds = itertools.count(seed << 32)
     while len(tokens) < count:
@@ -88,7 +90,7 @@ def write_tokens(llm: LLM, count: int, seed: int, progress: Progress) -> list[in
 
 
 def as_question(llm: LLM, text: str) -> list[int]:
-    """A user's turn, or for a model that cannot chat, a question to continue from."""
+    """Tokenizes the text as a user's turn, or for a model that cannot chat, as a question to continue from."""
     if llm.tokenizer.can_chat:
         return llm.tokenizer.encode_chat([{"role": "user", "content": text}])
     return llm.tokenizer.encode(f"Question: {text}\nAnswer:")
@@ -105,7 +107,7 @@ def complete(
 
 
 def cut_windows(tokens: Sequence[int], tokenizer: Tokenizer, width: int) -> np.ndarray:
-    """All the whole windows, [windows, width]. Each opens with the start token, if the model has one."""
+    """Cuts tokens into full windows, [windows, width]. Each opens with the start token, if the model has one."""
     start = tokenizer.encode("")[:1]
     step = width - len(start)
     windows = [[*start, *tokens[index : index + step]] for index in range(0, len(tokens) - step + 1, step)]
@@ -125,6 +127,6 @@ def windows_of_file(data: str | PathLike[str], tokenizer: Tokenizer, context_len
 
 
 def written_windows(llm: LLM, count: int, progress: Progress) -> np.ndarray:
-    """Windows of the model's own text, to score it and others on."""
+    """Windows of text that the model writes, for scoring that model and other models."""
     width = min(WINDOW, llm.model.config.context_length)
     return cut_windows(write_tokens(llm, count * width, _SCORING_SEED, progress), llm.tokenizer, width)[:count]

@@ -1,4 +1,4 @@
-"""Checks the arguments that the pure functions share. Only the shapes of traced ones can be checked."""
+"""Checks the arguments that the pure functions share. Of a traced argument, only the shape can be checked."""
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,8 @@ def as_token_matrix(tokens: ArrayLike) -> Array:
     tokens = jnp.asarray(tokens)
     if tokens.ndim != 2 or tokens.size == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise RequestError(f"tokens must be integers of shape [batch, length], not {tokens.dtype} {list(tokens.shape)}")
-    narrow = tokens.astype(jnp.int32)
-    return jnp.where(narrow == tokens, narrow, -1) if tokens.dtype.itemsize > 4 else narrow
+    as_int32 = tokens.astype(jnp.int32)
+    return jnp.where(as_int32 == tokens, as_int32, -1) if tokens.dtype.itemsize > 4 else as_int32
 
 
 def check_lora(model: Model, lora: object) -> None:
@@ -30,8 +30,8 @@ def check_lora(model: Model, lora: object) -> None:
         lora.check_fits(model.config)
 
 
-def ready_for(model: Model, lora: Lora | None) -> tuple[Model, Adapters | None]:
-    """The model with kernels for the adapter's matmuls too, and the adapter as a pass takes it."""
+def prepare_lora(model: Model, lora: Lora | None) -> tuple[Model, Adapters | None]:
+    """Returns the model with kernels chosen for the LoRA's matmuls too, and the LoRA as a pass's `Adapters`."""
     if lora is None:
         return model, None
     adapters = Adapters.only(lora, model.config, model.dtype)

@@ -17,7 +17,7 @@ from jaxinfer.decode.loop import LoopState, decode, prefill
 from jaxinfer.decode.processors import Chain, LogitsProcessor, Processors, check_processors
 from jaxinfer.decode.sequences import Penalties, Sequences, Status, check_context, check_token_ids
 from jaxinfer.errors import RequestError
-from jaxinfer.functional.arguments import as_token_matrix, check_lora, is_concrete, ready_for
+from jaxinfer.functional.arguments import as_token_matrix, check_lora, is_concrete, prepare_lora
 from jaxinfer.models.lora import Adapters, Lora
 from jaxinfer.models.model import Model
 from jaxinfer.sampling_params import as_processors, check_sampling_value, within_bounds
@@ -29,7 +29,7 @@ class Generation(NamedTuple):
     """What `generate` returns. Rows hold zeros past their length."""
 
     tokens: Array  # [batch, max_tokens]: the new tokens, a final end token included
-    logprobs: Array  # [batch, max_tokens]: theirs under the model, before penalties, temperature and filters
+    logprobs: Array  # [batch, max_tokens]: under the model, before penalties, temperature and filters
     lengths: Array  # [batch]
     stopped: Array  # bool [batch]: the row ended on an end token
     failed: Array  # bool [batch]: its logits were not finite, or a traced argument was out of bounds
@@ -60,9 +60,9 @@ def generate(
 
     Args:
         tokens: [batch, width], padded on the right with anything.
-        lengths: [batch], of the prompts.
-        key: one PRNG key, or one for each row.
-        max_tokens: static.
+        lengths: [batch], the prompts' lengths.
+        key: one PRNG key, or a key for each row.
+        max_tokens: the most tokens to generate for each row. Static.
         temperature: 1 by default with a key, and 0 (greedy) without. It and the other sampling values
             mean what they do in `SamplingParams`. Each is a scalar or [batch], and may be traced.
         draft: "lookup" (which "auto" means here), "none", a smaller `Model` with the same tokenizer, or a `Drafter`.
@@ -70,14 +70,14 @@ def generate(
         logits_processors: static; see `SamplingParams`.
     """
     check_lora(model, lora)
-    given = tokens
+    original_tokens = tokens
     tokens = as_token_matrix(tokens)
     lengths = jnp.asarray(lengths, jnp.int32)
     batch = len(tokens)
     if lengths.shape != (batch,):
         raise RequestError(f"lengths must have shape {[batch]}, not {list(lengths.shape)}")
     if is_concrete(tokens) and is_concrete(lengths):
-        _check_prompts(model, np.asarray(given), np.asarray(lengths))
+        _check_prompts(model, np.asarray(original_tokens), np.asarray(lengths))
     check_sampling_value("max_tokens", max_tokens)
     chain = as_processors(logits_processors)
     check_processors(chain, model.token_count, tokens.shape[1] + max_tokens)
@@ -86,7 +86,7 @@ def generate(
     if key is None and (not is_concrete(temperature) or np.any(temperature)):
         raise RequestError("sampling needs a key; pass key=jax.random.key(0), or leave the temperature out")
 
-    def each_row(name: str, value: ArrayLike, dtype: type = jnp.float32) -> Array:
+    def per_row(name: str, value: ArrayLike, dtype: type = jnp.float32) -> Array:
         if np.shape(value) not in ((), (batch,)):
             raise RequestError(f"{name} must be one value or {batch} of them, not {list(np.shape(value))}")
         if is_concrete(value):
@@ -94,12 +94,12 @@ def generate(
                 check_sampling_value(name, number)
         return jnp.broadcast_to(jnp.asarray(value, dtype), batch)
 
-    filters = each_row("top_k", top_k, jnp.int32), each_row("top_p", top_p), each_row("min_p", min_p)
-    rule = SamplingRule(each_row("temperature", temperature), *filters, _row_seeds(key, batch))
+    filters = per_row("top_k", top_k, jnp.int32), per_row("top_p", top_p), per_row("min_p", min_p)
+    rule = SamplingRule(per_row("temperature", temperature), *filters, _row_seeds(key, batch))
     penalties = Penalties(
-        each_row("repetition_penalty", repetition_penalty),
-        each_row("frequency_penalty", frequency_penalty),
-        each_row("presence_penalty", presence_penalty),
+        per_row("repetition_penalty", repetition_penalty),
+        per_row("frequency_penalty", frequency_penalty),
+        per_row("presence_penalty", presence_penalty),
     )
     plan = None
     if model.route.traits.branches_wait_for_host:
@@ -125,7 +125,7 @@ def _jit_generate(
         program = functools.partial(_generate, model.with_adapters(adapters), drafter, plan, chain, max_tokens)
         return model.placement.by_replica(program, rows)
 
-    model, adapters = ready_for(model, lora)
+    model, adapters = prepare_lora(model, lora)
     return model.on_each_device(shard, *[REPLICATED] * 3)(adapters, drafter, rows)
 
 
@@ -160,11 +160,11 @@ def _generate(
     costs = Costs.assumed(model, drafter.timed_model(), batch)  # nothing can be timed inside the caller's jit
     sequences = decode(model, drafter, costs, state, max_tokens).sequences
 
-    new = lengths[:, None] + jnp.arange(max_tokens)
+    new_positions = lengths[:, None] + jnp.arange(max_tokens)
     positions = jnp.arange(width + max_tokens)
     return Generation(
-        tokens=sequences.tokens_at(new),
-        logprobs=jnp.take_along_axis(sequences.logprobs, new, axis=1, mode="clip"),
+        tokens=sequences.tokens_at(new_positions),
+        logprobs=jnp.take_along_axis(sequences.logprobs, new_positions, axis=1, mode="clip"),
         lengths=sequences.lengths - lengths,
         stopped=sequences.status == Status.STOPPED.value,
         failed=sequences.status == Status.BROKEN.value,

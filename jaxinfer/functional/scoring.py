@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxinfer.backends.route import Route
 from jaxinfer.decode.sequences import check_context, check_token_ids
 from jaxinfer.errors import RequestError
-from jaxinfer.functional.arguments import as_token_matrix, check_lora, is_concrete, ready_for
+from jaxinfer.functional.arguments import as_token_matrix, check_lora, is_concrete, prepare_lora
 from jaxinfer.kv_cache.cache import PassCache
 from jaxinfer.kv_cache.uncached import NoCache
 from jaxinfer.loading.shards import with_copies_tied
@@ -42,11 +42,11 @@ def logits(
     """[batch, length] -> float32 [batch, length, vocab], for the token after each. Padding gets zeros.
 
     Args:
-        tokens: an id outside the vocabulary raises `RequestError`. A traced one cannot, and gives NaN from there on.
+        tokens: an id outside the vocabulary raises `RequestError`. A traced id gives NaN from there on instead.
         mask: [batch, length], false or 0 for padding, which may be anywhere and hold any id.
         segments: integers [batch, length], for packed sequences. A new sequence starts wherever the value changes.
         lora: an adapter for the model.
-        remat: has the gradient compute each layer again, which takes far less memory.
+        remat: recomputes each layer in the backward pass, which takes far less memory.
     """
     return _run(_Output(_logits, remat), model, lora, tokens, mask, segments)
 
@@ -62,8 +62,8 @@ def logprobs(
 ) -> Array:
     """[batch, length] -> the log-probability of each token, given those before it. See `logits` for the arguments.
 
-    It is 0 for padding, and for a sequence's first token. Memory grows only as the length does, in the gradient too.
-    It runs in XLA, so its values are the same whether or not it is differentiated.
+    The result is 0 for padding, and for a sequence's first token. Memory grows only as the length does, in the
+    gradient too. The pass runs in XLA, so the values are the same whether or not they are differentiated.
     """
     return _run(_Output(_logprobs, remat, may_use_kernels=False), model, lora, tokens, mask, segments)
 
@@ -84,10 +84,10 @@ def hidden_states(
     """
     count = len(model.config.blocks) + 1
     is_list = isinstance(layers, Sequence)
-    wanted = list(layers) if isinstance(layers, Sequence) else [layers]
-    if not wanted or not all(isinstance(layer, Integral) and -count <= int(layer) < count for layer in wanted):
+    indices = list(layers) if isinstance(layers, Sequence) else [layers]
+    if not indices or not all(isinstance(layer, Integral) and -count <= int(layer) < count for layer in indices):
         raise RequestError(f"layers must be one or more whole numbers from {-count} to {count - 1}, not {layers!r:.80}")
-    output = _Output(_HiddenStates(tuple(int(layer) % count for layer in wanted)), remat)
+    output = _Output(_HiddenStates(tuple(int(layer) % count for layer in indices)), remat)
     states = _run(output, model, lora, tokens, mask, segments)
     return jnp.moveaxis(states, 2, 0) if is_list else states[:, :, 0]
 
@@ -102,7 +102,7 @@ class _Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class _Output:
-    """What is wanted of a pass."""
+    """How to run a pass, and the function that reads the wanted array from it."""
 
     read: Callable[[Model, _Pass], Array]
     remat: bool
@@ -138,8 +138,8 @@ def _logprobs(model: Model, done: _Pass) -> Array:
         scores = output_logits(model, hidden[None], jnp.ones((1, size), bool))[0]
         return jnp.take_along_axis(scores, tokens, axis=1)[:, 0] - jax.nn.logsumexp(scores, axis=1)
 
-    scored = jax.lax.map(score, (in_blocks(jnp.roll(done.states[-1], 1, axis=1)), in_blocks(done.tokens)))
-    return jnp.where(done.positions > 0, scored.ravel()[:total].reshape(done.tokens.shape), 0)
+    flat_logprobs = jax.lax.map(score, (in_blocks(jnp.roll(done.states[-1], 1, axis=1)), in_blocks(done.tokens)))
+    return jnp.where(done.positions > 0, flat_logprobs.ravel()[:total].reshape(done.tokens.shape), 0)
 
 
 def _run(output: _Output, model: Model, lora: Lora | None, tokens: ArrayLike, mask: Any, segments: Any) -> Array:
@@ -156,7 +156,7 @@ def _run(output: _Output, model: Model, lora: Lora | None, tokens: ArrayLike, ma
     live = jnp.ones(matrix.shape, bool) if mask is None else jnp.asarray(mask, bool)
     rows = matrix, live, jnp.zeros_like(matrix) if segments is None else jnp.asarray(segments)
     uses_kernels = output.may_use_kernels and mask is None and segments is None
-    return (_on_kernels if uses_kernels else _in_xla)(output, (model, lora), rows)
+    return (_run_on_kernels if uses_kernels else _run_in_xla)(output, (model, lora), rows)
 
 
 def _check_sequences(model: Model, tokens: np.ndarray, mask: Any, segments: Any) -> None:
@@ -164,10 +164,10 @@ def _check_sequences(model: Model, tokens: np.ndarray, mask: Any, segments: Any)
         raise RequestError("mask must hold only 0 and 1; the numbers of packed sequences go in `segments`")
     live = np.ones(tokens.shape, bool) if mask is None else np.asarray(mask, bool)
     check_token_ids(np.unique(tokens[live]), model.config.vocab_size)
-    for row_live, numbers in zip(
+    for row_live, row_segments in zip(
         live, np.zeros_like(tokens) if segments is None else np.asarray(segments), strict=True
     ):
-        edges = [0, *np.flatnonzero(numbers[row_live][1:] != numbers[row_live][:-1]) + 1, row_live.sum()]
+        edges = [0, *np.flatnonzero(row_segments[row_live][1:] != row_segments[row_live][:-1]) + 1, row_live.sum()]
         check_context(np.diff(edges).max(), model.config.context_length, new_tokens=0)
 
 
@@ -175,7 +175,7 @@ Weights = tuple[Model, Lora | None]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _in_xla(output: _Output, weights: Weights, rows: tuple[Array, ...]) -> Array:
+def _run_in_xla(output: _Output, weights: Weights, rows: tuple[Array, ...]) -> Array:
     def shard(model: Model, adapters: Adapters | None, rows: tuple[Array, ...]) -> Array:
         model = with_copies_tied(_for_xla(model)).with_adapters(adapters)
         return model.placement.by_replica(functools.partial(_read_pass, output, model, False), rows)
@@ -188,43 +188,46 @@ def _in_xla(output: _Output, weights: Weights, rows: tuple[Array, ...]) -> Array
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @functools.partial(jax.jit, static_argnums=0)
-def _on_kernels(output: _Output, weights: Weights, rows: tuple[Array, ...]) -> Array:
+def _run_on_kernels(output: _Output, weights: Weights, rows: tuple[Array, ...]) -> Array:
     def shard(model: Model, adapters: Adapters | None, rows: tuple[Array, ...]) -> Array:
         model = model.with_adapters(adapters)
         return model.placement.by_replica(functools.partial(_read_pass, output, model, True), rows)
 
-    model, adapters = ready_for(*weights)
+    model, adapters = prepare_lora(*weights)
     return model.on_each_device(shard, REPLICATED, REPLICATED)(adapters, rows)
 
 
-@functools.partial(_on_kernels.defjvp, symbolic_zeros=True)
+@functools.partial(_run_on_kernels.defjvp, symbolic_zeros=True)
 def _derivative(output: _Output, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Kernels have no derivatives, so this takes XLA. It leaves out the weights that are not being trained."""
+    """The JVP of `_run_on_kernels`. Kernels have no derivatives, so this differentiates `_run_in_xla`.
+
+    Weights with a symbolic zero tangent, which are not being trained, are left out.
+    """
     leaves, tree = jax.tree.flatten(primals)
-    trained = {
+    nonzero_tangents = {
         index: tangent
         for index, tangent in enumerate(jax.tree.leaves(tangents))
         if not isinstance(tangent, SymbolicZero)
     }
 
-    def of_trained(values: dict[int, Array]) -> Array:
-        return _in_xla(
+    def run_with_leaves(values: dict[int, Array]) -> Array:
+        return _run_in_xla(
             output, *jax.tree.unflatten(tree, [values.get(index, leaf) for index, leaf in enumerate(leaves)])
         )
 
-    return jax.jvp(of_trained, ({index: leaves[index] for index in trained},), (trained,))
+    return jax.jvp(run_with_leaves, ({index: leaves[index] for index in nonzero_tangents},), (nonzero_tangents,))
 
 
 def _for_xla(model: Model) -> Model:
     """The same model on the `xla` route, with its quantized weights out of any kernel's packing."""
 
-    def unpacked(weight: Any) -> Any:
+    def unpack(weight: Any) -> Any:
         if not isinstance(weight, Quantized):
             return weight
-        weight = jax.lax.optimization_barrier(weight)  # or XLA would fold one that the caller's jit closes over
+        weight = jax.lax.optimization_barrier(weight)  # or XLA would constant-fold a weight closed over by a jit
         return model.route.select_rows(weight, jnp.arange(weight.shape[0]))
 
-    params = jax.tree.map(unpacked, model.params, is_leaf=lambda node: isinstance(node, Quantized))
+    params = jax.tree.map(unpack, model.params, is_leaf=lambda node: isinstance(node, Quantized))
     return replace(model, params=params, route=Route())
 
 
@@ -247,7 +250,7 @@ def _read_pass(output: _Output, model: Model, uses_kernels: bool, rows: tuple[Ar
     states, _ = run_layers(model, embed(model, tokens, live), nodes, cache, remat=output.remat)
     result = output.read(model, _Pass(states, tokens, positions))
 
-    # A factor, so that gradients turn NaN too.
+    # NaN from a bad token on, and 0 for padding. It is multiplied in, so that gradients turn NaN too.
     factors = jnp.where(live, jnp.where(jnp.cumsum(is_bad, axis=1) > 0, jnp.float32(jnp.nan), 1), 0)
     result *= factors.reshape(batch, length, *[1] * (result.ndim - 2))
     return result if uses_kernels else result[jnp.arange(batch)[:, None], jnp.argsort(order, axis=1)]

@@ -20,7 +20,7 @@ _ARCHIVES = (".zip", ".zst", ".tar", ".tgz", ".7z", ".rar")
 
 
 class DataFile(PathLike[str]):
-    """A file of data whose columns have other names than the usual ones. It serves wherever `data` takes a path.
+    """A data file, with the names of any columns that are not named as usual. Accepted wherever `data` takes a path.
 
     Args:
         path: JSON Lines, JSON, CSV, TSV, Parquet or plain text.
@@ -78,8 +78,8 @@ class DataFile(PathLike[str]):
 
 
 def all_rows(rows: Iterable[Located[DataRow]], file: DataFile) -> list[DataRow]:
-    """Raises the first error, and names the columns that nothing reads."""
-    read = [row for _, row in raise_errors(rows)]
-    if unknown := sorted({name for row in read for name in row.unknown}):
+    """Collects the rows in a list. Raises the first error among them, and warns of columns that nothing reads."""
+    collected = [row for _, row in raise_errors(rows)]
+    if unknown := sorted({name for row in collected for name in row.unknown}):
         logger.warning("Ignoring %s in %s; see --field", ", ".join(f"{name!a:.80}" for name in unknown[:20]), file)
-    return read
+    return collected

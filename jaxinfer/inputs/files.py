@@ -33,7 +33,7 @@ def name_of(path: Path) -> str:
 
 
 def format_suffix(path: Path) -> str:
-    """Such as ".jsonl", also for a compressed file."""
+    """The suffix that names a file's format, without any compression suffix: ".jsonl" for "a.jsonl.gz"."""
     return (path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path).suffix.lower()
 
 
@@ -47,7 +47,7 @@ def read_lines(path: Path) -> Iterator[Located[str]]:
             lines = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape", newline="")
             for number, line in enumerate(lines, start=1):
                 fault = RequestError("this is not UTF-8 text; save it as UTF-8") if _NOT_TEXT.search(line) else None
-                yield Located(f"{name}, line {number}", fault or line.removeprefix("\ufeff"))  # files that were joined
+                yield Located(f"{name}, line {number}", fault or line.removeprefix("\ufeff"))  # a BOM, in joined files
     except UnicodeError as error:
         raise RequestError(f"{name} is cut off, or is not text; save it as UTF-8") from error
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
@@ -59,7 +59,7 @@ def with_unix_line_ends(text: str) -> str:
 
 
 def raise_errors(items: Iterable[Located[T]]) -> Iterator[tuple[str, T]]:
-    """Raises the first error, with its place."""
+    """Yields each item with its place, and raises at the first item that is an error."""
     for place, item in items:
         if isinstance(item, RequestError):
             raise RequestError(f"{place}: {item}")
@@ -67,7 +67,7 @@ def raise_errors(items: Iterable[Located[T]]) -> Iterator[tuple[str, T]]:
 
 
 def join_lines(lines: Iterable[Located[str]]) -> str:
-    """Their text, with Unix line ends. Raises the first error among them."""
+    """Joins the lines into one text with Unix line ends. Raises at the first line that is an error."""
     return with_unix_line_ends("".join(line for _, line in raise_errors(lines)))
 
 

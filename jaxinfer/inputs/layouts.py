@@ -31,9 +31,9 @@ class DataRow:
 
     content: str | list[Message]  # a conversation ends before its reply
     place: str = ""  # where it stands, for messages
-    is_text: bool = False  # it is no prompt, but a text to learn from or to score
+    is_text: bool = False  # the content is no prompt, but a text to learn from or to score
     is_raw: bool = False  # it takes no chat template
-    model: str | None = None  # that a line of OpenAI's batch format asks for
+    model: str | None = None  # the model that a line of OpenAI's batch format asks for
     system: str | None = None  # for content that has no system message of its own
     replies: Mapping[str, Any] = field(default_factory=dict)  # by column: each a text, or an assistant's message
     category: str = "all"
@@ -41,10 +41,10 @@ class DataRow:
     settings: Mapping[str, Any] = field(default_factory=dict)  # as stated; see `sampling_fields`
     options: Mapping[str, Any] = field(default_factory=dict)  # of `LLM.chat`, such as tools
     unknown: Mapping[str, Any] = field(default_factory=dict)  # the columns that nothing reads
-    is_chosen: bool = False  # the user named its prompt's or its reply's column, so no unknown one is a reply
+    is_chosen: bool = False  # the user named its prompt's or its reply's column, so no unknown column is a reply
 
     def for_model(self, *, raw: bool = False) -> str | list[Message]:
-        """Text becomes a user's message, unless `raw`."""
+        """The prompt as `LLM` takes it: messages, with any system prompt. Text stays text only if `raw` or `is_raw`."""
         if isinstance(self.content, str) and (raw or self.is_raw):
             if self.system or self.options:
                 raise RequestError(
@@ -66,7 +66,7 @@ class RowError(RequestError):
 
 
 class _Cells:
-    """A row's cells. Each can be taken once, so that those that are left are known."""
+    """A row's cells. Taking a cell removes it, so that `left` ends up with the columns that nothing reads."""
 
     def __init__(self, item: Mapping[str, Any], named: Mapping[str, str]) -> None:
         self.left = {column_key(key): value for key, value in item.items() if value is not None}
@@ -83,12 +83,15 @@ class _Cells:
         return {key: self.left.pop(key) for key in keys if key in self.left}
 
     def part(self, name: str) -> dict[str, Any]:
-        """The column that the user named for it, or else those with its usual names."""
+        """Takes the cells of a part such as "prompt": the column that the user named, or else any with a usual name."""
         return self.named[name] if name in self.named else self.take(*COLUMNS[name])
 
 
 def read_row(item: Any, place: str, named: Mapping[str, str], as_prompts: bool) -> DataRow:
-    """`named` has the columns of `DataFile`. With `as_prompts`, a bare string or the main field is a prompt."""
+    """Converts one item of a data file to a `DataRow`.
+
+    `named` is `DataFile.columns`. With `as_prompts`, a bare string or the main field is a prompt, and not a text.
+    """
     if isinstance(item, str):
         return DataRow(item, place, is_text=not as_prompts)
     if isinstance(item, list) and item and all(isinstance(element, dict) for element in item):
@@ -96,20 +99,23 @@ def read_row(item: Any, place: str, named: Mapping[str, str], as_prompts: bool) 
     if not isinstance(item, dict):
         raise RequestError(f"expected a text or an object, and found {item!r:.80}")
     cells = _Cells(item, named)
-    found = cells.part("id")
-    ids = {"id": next(iter(found.values()))} | found if found else {}
+    id_cells = cells.part("id")
+    ids = {"id": next(iter(id_cells.values()))} | id_cells if id_cells else {}
     try:
-        if "custom_id" in found and "body" in cells.left:
+        if "custom_id" in id_cells and "body" in cells.left:
             body, is_raw, model = open_batch_line(cells.left)
-            known = {"place": place, "ids": ids, "is_raw": is_raw, "model": model}
-            return _read_cells(_Cells(body, {}), as_prompts, is_request=as_prompts, **known)
+            row_fields = {"place": place, "ids": ids, "is_raw": is_raw, "model": model}
+            return _read_cells(_Cells(body, {}), as_prompts, is_request=as_prompts, **row_fields)
         return _read_cells(cells, as_prompts, is_request=False, place=place, ids=ids)
     except RequestError as error:
         raise RowError(str(error), ids) from None
 
 
 def _read_cells(cells: _Cells, as_prompts: bool, *, is_request: bool, **known: Any) -> DataRow:
-    """In a request, as in the server, a last message from the assistant is part of the prompt."""
+    """Builds a `DataRow` from a row's cells. `known` holds the fields that the caller has already.
+
+    If `is_request`, as in the server, a last message from the assistant is part of the prompt, and not a reply.
+    """
     options = {name: from_cell(cell) for name, cell in cells.take(*CHAT_OPTIONS).items() if cell not in _EMPTY}
     replies = cells.part("reply")
     contexts = {key: cell for key, cell in cells.part("context").items() if cell not in _EMPTY}
@@ -125,10 +131,10 @@ def _read_cells(cells: _Cells, as_prompts: bool, *, is_request: bool, **known: A
             options["tools"] = as_openai_tools(options["tools"])
     else:
         # A passage comes before its question, and Alpaca's input after its instruction.
-        after = [("input", contexts.pop("input"))] if "input" in contexts else []
-        content = "\n\n".join(_text(*pair) for pair in (*contexts.items(), (key, value), *after))
-        if earlier := list(_history(from_cell(cells.take("history").get("history") or []))):
-            content = [*earlier, {"role": "user", "content": content}]
+        trailing_input = [("input", contexts.pop("input"))] if "input" in contexts else []
+        content = "\n\n".join(_text(*pair) for pair in (*contexts.items(), (key, value), *trailing_input))
+        if history := list(_history(from_cell(cells.take("history").get("history") or []))):
+            content = [*history, {"role": "user", "content": content}]
 
     systems = [_text(*pair) for pair in cells.part("system").items() if pair[1] != ""]
     if isinstance(content, list) and content[0]["role"] in ("system", "developer"):
@@ -151,31 +157,34 @@ def _read_cells(cells: _Cells, as_prompts: bool, *, is_request: bool, **known: A
 
 
 def _main_column(cells: _Cells, contexts: dict[str, Any]) -> tuple[str, str, Any]:
-    """Which part the row's content is, and its column's name and value."""
-    usual = {part: cells.part(part) for part in ("messages", "prompt", "text")}
-    for part in cells.named.keys() & {"field", *usual}:
+    """Finds the row's content. Returns its part (such as "prompt" or "text"), its column's name, and its value."""
+    cells_by_part = {part: cells.part(part) for part in ("messages", "prompt", "text")}
+    for part in cells.named.keys() & {"field", *cells_by_part}:
         if not cells.named[part]:
             raise RequestError("the column that --field names is empty")
         return part, *cells.named[part].popitem()
 
     # Datasets often repeat a conversation's first message as its prompt, and a whole example as a text.
-    stated = [(part, *pair) for part in ("messages", "prompt") for pair in usual[part].items()]
-    stated = (
-        [candidate for candidate in stated if candidate[2] not in _EMPTY]
-        or stated
-        or [("text", *pair) for pair in usual["text"].items()]
+    candidates = [(part, *pair) for part in ("messages", "prompt") for pair in cells_by_part[part].items()]
+    candidates = (
+        [candidate for candidate in candidates if candidate[2] not in _EMPTY]
+        or candidates
+        or [("text", *pair) for pair in cells_by_part["text"].items()]
     )
-    if not stated and "input" in contexts:
+    if not candidates and "input" in contexts:
         return "prompt", "input", contexts.pop("input")
-    if not stated:
+    if not candidates:
         usual_names = '"prompt", "question", "instruction", "messages" or "text"'
         raise RequestError(f"expected {usual_names}, and found {cells.listing}; see --field")
-    (part, key, value), *others = stated
-    said = [value, *(message["content"] for message in (read_messages(key, value) if part == "messages" else ()))]
-    if rivals := [name for _, name, other in others if other not in said]:
-        raise RequestError(f'the row has both "{key}" and "{rivals[0]}", which differ; choose one with --field')
+    (part, key, value), *other_candidates = candidates
+    known_texts = [
+        value,
+        *(message["content"] for message in (read_messages(key, value) if part == "messages" else ())),
+    ]
+    if conflicting := [name for _, name, other in other_candidates if other not in known_texts]:
+        raise RequestError(f'the row has both "{key}" and "{conflicting[0]}", which differ; choose one with --field')
     if part == "prompt" and isinstance(value, str):
-        cells.left |= {name: text for name, text in usual["text"].items() if value.strip() not in str(text)}
+        cells.left |= {name: text for name, text in cells_by_part["text"].items() if value.strip() not in str(text)}
     return part, key, value
 
 
@@ -184,7 +193,7 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _history(pairs: Any) -> Iterator[Message]:
-    """Earlier turns, as Alpaca's layout has them."""
+    """Converts Alpaca's "history", pairs of a prompt and a reply, to messages."""
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise RequestError(f'"history" must be a list of pairs of a prompt and a reply, not {pairs!r:.80}')
     for pair in pairs:
@@ -193,7 +202,7 @@ def _history(pairs: Any) -> Iterator[Message]:
 
 
 def _reply(key: str, value: Any) -> Any:
-    """A completion may be a conversation of one message. Other values are checked only where a reply is needed."""
+    """Unwraps a reply given as a conversation of one message. Other values are checked only where a reply is needed."""
     match value:
         case [{"role": _}]:
             return read_messages(key, value)[0]

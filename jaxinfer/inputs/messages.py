@@ -15,13 +15,13 @@ _ROLES |= {"human": "user", "observation": "tool"}
 
 
 def read_messages(key: str, value: Any) -> list[Message]:
-    """`key` is the column's name."""
+    """Converts a cell of OpenAI's messages or ShareGPT's turns to messages. `key` names the column in errors."""
     if not (
         isinstance(value := from_cell(value), list) and value and all(isinstance(element, dict) for element in value)
     ):
         raise RequestError(f'"{key}" must be a list of objects with a role and a content, not {value!r:.80}')
     messages = []
-    unanswered = list[str]()
+    unanswered_call_ids = list[str]()
     for index, given in enumerate(value):
         fields = {column_key(name): field for name, field in given.items() if field is not None}
         role = fields.pop("role", fields.pop("from", None))
@@ -29,15 +29,15 @@ def read_messages(key: str, value: Any) -> list[Message]:
         if column_key(role) == "function_call":
             fields["tool_calls"] = _calls(content, index)
             content = None
-            unanswered = [call["id"] for call in fields["tool_calls"]]
-        elif column_key(role) == "observation" and unanswered:
-            fields = {"tool_call_id": unanswered.pop(0)} | fields
+            unanswered_call_ids = [call["id"] for call in fields["tool_calls"]]
+        elif column_key(role) == "observation" and unanswered_call_ids:
+            fields = {"tool_call_id": unanswered_call_ids.pop(0)} | fields
         messages.append(_message(role, content, fields))
     return messages
 
 
 def as_openai_tools(tools: Any) -> Any:
-    """ShareGPT's files list bare functions."""
+    """Wraps the bare functions that ShareGPT's files list in OpenAI's tool format."""
     if not isinstance(tools, list):
         return tools
     return [
@@ -58,7 +58,10 @@ def _message(role: Any, content: Any, fields: Mapping[str, Any]) -> Message:
 
 
 def _calls(written: Any, turn: int) -> list[dict[str, Any]]:
-    """A `function_call` turn holds a call in JSON, or a list of calls. Mistral's templates need ids of 9 letters."""
+    """Converts a `function_call` turn, a JSON call or a list of calls, to OpenAI's `tool_calls`.
+
+    The ids have 9 characters, as Mistral's templates need.
+    """
     calls = calls if isinstance(calls := from_cell(written), list) else [calls]
     if not calls or not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
         raise RequestError(f"a function_call must be JSON with a name and arguments, not {written!r:.80}")

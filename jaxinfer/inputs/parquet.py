@@ -27,7 +27,10 @@ def parquet_rows(path: Path) -> Iterator[Located[Any]]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every struct in a column the same fields, and pandas writes NaN for a missing number."""
+    """Drops the None and NaN members of dicts, at any depth.
+
+    Parquet gives every struct in a column the same fields, and pandas writes NaN for a missing number.
+    """
     if isinstance(value, dict):
         kept = (
             (key, member) for key, member in value.items() if not (isinstance(member, float) and math.isnan(member))

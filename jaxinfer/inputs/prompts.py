@@ -16,7 +16,11 @@ BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
 def stream_prompts(*files: str | PathLike[str]) -> Iterator[Located[DataRow]]:
-    """Among several files, one that cannot be read is an error in its place, and the others go on."""
+    """Yields the files' prompts as they are read.
+
+    A file that cannot be read raises if it is the only file. Among several, it yields an error, and the next file
+    follows.
+    """
     for file in map(DataFile.of, files):
         try:
             row = None

@@ -20,13 +20,13 @@ CHAT_OPTIONS = (
     "add_generation_prompt",
 )
 
-_FIELDS = {field.name for field in fields(SamplingParams)} - {"n", "logits_processors"}  # the library's alone
+_FIELDS = {field.name for field in fields(SamplingParams)} - {"n", "logits_processors"}  # library only
 _OTHER_NAMES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens", "response_format": "json_schema"}
 # Datasets use "choices" and "grammar" for other things, so those count only inside "sampling_params".
 SETTING_COLUMNS = (*sorted(_FIELDS - {"choices", "grammar"}), *_OTHER_NAMES, "sampling_params")
 
 _TEXT_SETTINGS = ("regex", "grammar", "cache_salt", "lora")
-# A point before three digits may part the thousands, and a spreadsheet's exponent stands for digits that it dropped.
+# A point before three digits may be a thousands separator, and a spreadsheet's exponent hides digits that it dropped.
 _UNCLEAR_WHOLE_NUMBER = re.compile(r"[1-9]\d{0,2}\.\d{3}|\d\.\d+E\+\d+")
 _INERT_IN_FORMAT = ("name", "description", "strict")
 _IS_RAW = {"/v1/chat/completions": False, "/v1/completions": True}
@@ -34,7 +34,7 @@ _INERT_IN_BATCH = {"model", "user", "store", "metadata", "stream", "service_tier
 
 
 def from_cell(value: Any) -> Any:
-    """A cell of a table holds a list, an object or a truth value as text."""
+    """Parses a cell whose text is a JSON list, object or boolean. Any other value is returned unchanged."""
     if isinstance(value, str) and (value.lstrip()[:1] in ("[", "{") or value.strip().lower() in ("true", "false")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value.lower() if value.strip().isalpha() else value)
@@ -57,7 +57,7 @@ def open_batch_line(line: Mapping[str, Any]) -> BatchRequest:
             f"a batch line needs an object as its body, and a url of {' or '.join(_IS_RAW)}, not {url!r:.80}"
         )
     model = str(body["model"]) if body.get("model") else None
-    if type(count := body.get("logprobs")) is int:  # in a chat it is a flag, beside top_logprobs
+    if type(count := body.get("logprobs")) is int:  # a count in a completion, but a flag in a chat
         body = {"top_logprobs": count} | body
     body = {
         key: value
@@ -87,6 +87,7 @@ def sampling_fields(stated: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _schema_of(form: Any) -> Any:
+    """The JSON schema that an OpenAI `response_format` asks for, or None for plain text."""
     if isinstance(form, dict):
         form = {key: value for key, value in form.items() if value is not None and key not in _INERT_IN_FORMAT}
     match form:
@@ -102,18 +103,17 @@ def _schema_of(form: Any) -> Any:
 
 
 def _value(name: str, value: Any) -> Any:
+    """Converts a cell to the type of the sampling setting `name`, where possible. `SamplingParams` checks the rest."""
     if name in _TEXT_SETTINGS:
         return value
     if name == "stop":
-        return listed if isinstance(listed := from_cell(value), list) else value
+        return parsed if isinstance(parsed := from_cell(value), list) else value
     if isinstance(value := from_cell(value), str):
-        is_fraction = isinstance(getattr(SamplingParams, name, None), float)  # so a comma in it is a decimal one
-        if not is_fraction and _UNCLEAR_WHOLE_NUMBER.fullmatch(value.strip()):
+        is_float = isinstance(getattr(SamplingParams, name, None), float)  # then a comma is a decimal comma
+        if not is_float and _UNCLEAR_WHOLE_NUMBER.fullmatch(value.strip()):
             raise RequestError(f"{name} is {value!r}, which can be read in two ways; write it in digits alone")
         with contextlib.suppress(ValueError):
-            value = (
-                int(value) if value.strip().isdecimal() else float(value.replace(",", ".") if is_fraction else value)
-            )
+            value = int(value) if value.strip().isdecimal() else float(value.replace(",", ".") if is_float else value)
     if name == "logit_bias" and isinstance(value, dict):
         return {int(token) if token.isdecimal() else token: bias for token, bias in value.items()}
     # pandas writes whole numbers as floats in a column that has gaps.

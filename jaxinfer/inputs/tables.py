@@ -17,7 +17,8 @@ from jaxinfer.inputs.tsv_quotes import as_quoted_tsv
 logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",\t;|"
-_NO_DELIMITER = "\x1f"  # for a single column, whose commas a spreadsheet that parts cells by semicolons leaves unquoted
+# For a file of one column. A spreadsheet whose delimiter is the semicolon leaves the commas in a cell unquoted.
+_NO_DELIMITER = "\x1f"
 _MOST_LINES_ABOVE_HEADER = 20
 _LONGEST_CELL = 2**31 - 1
 _CONVERSATION = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:', re.IGNORECASE)
@@ -25,9 +26,9 @@ _SPACE_COUNTS = ("stop", "regex")  # the columns in which a cell of nothing but 
 
 
 class Columns(NamedTuple):
-    """The names by which a header is known, as `column_key` spells them."""
+    """The column names by which a header is recognised, as `column_key` spells them."""
 
-    named: Set[str]  # by the user
+    named: Set[str]  # the names that the user gave
     main: Set[str]  # a header has one of these
     known: Set[str]
 
@@ -37,7 +38,7 @@ class _Line(NamedTuple):
 
     text: str
     delimiter: str
-    known: int  # columns; 0 unless it has a main one
+    known: int  # the number of known columns; 0 unless the line has a main column
 
     @classmethod
     def of(cls, text: str, columns: Columns) -> "_Line":
@@ -48,16 +49,17 @@ class _Line(NamedTuple):
         return max(readings, key=lambda reading: reading.known)
 
     def width(self, delimiter: str) -> int:
+        """The number of non-empty cells."""
         return sum(map(bool, _cells(self.text, delimiter)))
 
 
 def column_key(name: object) -> str:
-    """What two spellings of a column's name have in common."""
+    """Normalizes a column's name: lower case, with underscores for hyphens and spaces."""
     return "_".join(str(name).casefold().replace("-", " ").split())
 
 
 def delimited_rows(lines: Iterable[Located[str]], path: Path, columns: Columns) -> Iterator[Located[Any]]:
-    """The header may be below a title."""
+    """Yields the rows of a CSV or TSV file as dicts. Detects the delimiter, and the header, even below a title."""
     csv.field_size_limit(_LONGEST_CELL)
     texts = (line for _, line in raise_errors(lines))
     name = name_of(path)
@@ -69,8 +71,8 @@ def delimited_rows(lines: Iterable[Located[str]], path: Path, columns: Columns) 
     if any(line.text.strip() for line in top[:start]):
         logger.info("The header of %s is on line %d, and what stands above it is taken for a title", name, start + 1)
     header = _cells(header_text, delimiter)
-    if len(named := [column_key(cell) for cell in header if cell]) > len(set(named)):
-        raise RequestError(f"{name}, line {start + 1}: two columns are called {max(named, key=named.count)!r:.80}")
+    if len(keys := [column_key(cell) for cell in header if cell]) > len(set(keys)):
+        raise RequestError(f"{name}, line {start + 1}: two columns are called {max(keys, key=keys.count)!r:.80}")
 
     body: Iterable[str] = itertools.chain((line.text for line in top[start + 1 :]), texts)
     if len(header) == 1:
@@ -87,14 +89,14 @@ def delimited_rows(lines: Iterable[Located[str]], path: Path, columns: Columns) 
         except csv.Error as error:  # what follows may be inside a cell or not, so none of it can be trusted
             advice = 'put a cell that has quotes inside quotes, and write each of its own as ""'
             raise RequestError(f"{place}: the quotes do not match ({error}); {advice}") from None
-        if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:  # files that were joined
+        if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:  # joined files repeat it
             yield Located(place, _row(header, cells, delimiter))
 
 
 def _find_header(top: Sequence[_Line], columns: Columns, name: str) -> int:
     """The index of the first line that names a main column, and is no title above a better header."""
-    written = [(index, line) for index, line in enumerate(top) if line.text.strip()]
-    for (index, line), below in itertools.zip_longest(written, written[1:]):
+    non_blank = [(index, line) for index, line in enumerate(top) if line.text.strip()]
+    for (index, line), below in itertools.zip_longest(non_blank, non_blank[1:]):
         if line.known and not (line.width(line.delimiter) == 1 and below and below[1].known > 1):
             if not _may_be_row(top, index, columns):
                 return index
@@ -104,7 +106,7 @@ def _find_header(top: Sequence[_Line], columns: Columns, name: str) -> int:
                 "if so, delete the lines above it or name its column with --field, and if not, add a header"
             )
     raise RequestError(
-        f"{name} has no header with a known column, and starts with {written[0][1].text.strip()!r:.80}; "
+        f"{name} has no header with a known column, and starts with {non_blank[0][1].text.strip()!r:.80}; "
         'add a header such as "prompt" or "text", or name a column with --field'
     )
 
@@ -115,12 +117,12 @@ def _may_be_row(top: Sequence[_Line], index: int, columns: Columns) -> bool:
     if columns.named & set(map(column_key, _cells(line.text, line.delimiter))):
         return False
     width = line.width(line.delimiter)
-    others = [above for above in top[:index] if not above.text.startswith(("#", "sep="))]
-    as_wide = [above for above in others if above.width(line.delimiter) >= width]
+    lines_above = [above for above in top[:index] if not above.text.startswith(("#", "sep="))]
+    as_wide_lines = [above for above in lines_above if above.width(line.delimiter) >= width]
     is_blank = [not other.width(line.delimiter) for other in top]
     is_set_apart = index > 0 and is_blank[index - 1] and not any(is_blank[index + 1 : index + 2])
-    # The more known names it has, the more lines like rows it takes to cast doubt on it.
-    return not is_set_apart and len(as_wide) >= line.known
+    # The more known names the line has, the more row-like lines above it are needed to doubt that it is the header.
+    return not is_set_apart and len(as_wide_lines) >= line.known
 
 
 def _row(header: Sequence[str], cells: Sequence[str], delimiter: str) -> dict[str, Any] | RequestError:
@@ -136,7 +138,7 @@ def _row(header: Sequence[str], cells: Sequence[str], delimiter: str) -> dict[st
 
 
 def _value(key: str, cell: str) -> Any:
-    """A cell is text, unless it holds a conversation in JSON."""
+    """A cell's value: a parsed conversation if the cell holds one in JSON, None if it is empty, or else its text."""
     if _CONVERSATION.match(cell):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(cell)

@@ -33,7 +33,7 @@ class _Row(NamedTuple):
     tokens: Any
     firsts: Any  # where each token's example starts; past the row's end for padding
     following: Any  # -1 after an example's last token
-    in_reply: Any  # the following token is
+    in_reply: Any  # whether the following token is part of the reply
     states: Any
 
 
@@ -60,15 +60,17 @@ class DistillationObjective(Objective):
         return self.weight(spec, params, fixed)
 
     def optimizer(self) -> optax.GradientTransformation:
-        # Families differ tenfold in the size of their weights, so a step is relative to it.
+        # Families differ tenfold in the magnitude of their weights, so each step is relative to its weight's RMS.
         return optax.chain(optax.scale_by_adam(b2=0.99), optax.scale_by_param_block_rms())
 
     def group(self, outputs: Iterable[TeacherOutput]) -> Iterator[list[TeacherOutput]]:
-        """Packs them whole: each goes into the first of a few open rows that has room for it."""
+        """Packs whole examples into rows, first fit: each goes into the first of a few open rows where it fits."""
         rows: list[list[TeacherOutput]] = []
         for output in outputs:
-            roomy = (row for row in rows if sum(len(member.tokens) for member in (*row, output)) <= self._width)
-            if (row := next(roomy, None)) is None:
+            rows_with_space = (
+                row for row in rows if sum(len(member.tokens) for member in (*row, output)) <= self._width
+            )
+            if (row := next(rows_with_space, None)) is None:
                 rows.append(row := [])
             row.append(output)
             if len(rows) > _OPEN_ROWS:
@@ -77,45 +79,48 @@ class DistillationObjective(Objective):
 
     def row(self, outputs: list[TeacherOutput], random: np.random.Generator) -> _Row:
         width = self._width
-        first = 0
+        start = 0
         tokens, firsts, following = (np.full(width, blank, np.int32) for blank in (0, width, -1))
         states = np.zeros((width, outputs[0].states.shape[1]), STATE_TYPE)
         row = _Row(tokens, firsts, following, np.zeros(width, bool), states)
         for output in outputs:
-            places = np.arange(len(output.tokens))
-            in_reply = (places + 1 >= output.reply_start) & (places + 1 < len(places))
-            of_output = (
+            positions = np.arange(len(output.tokens))
+            in_reply = (positions + 1 >= output.reply_start) & (positions + 1 < len(positions))
+            output_fields = (
                 output.tokens,
-                np.full(len(places), first),
+                np.full(len(positions), start),
                 np.append(output.tokens[1:], -1),
                 in_reply,
                 output.states,
             )
-            for whole, part in zip(row, of_output, strict=True):
-                whole[first : first + len(part)] = part
-            first += len(places)
+            for row_field, part in zip(row, output_fields, strict=True):
+                row_field[start : start + len(part)] = part
+            start += len(positions)
         return row
 
     def loss(self, params: Any, fixed: Any, batch: _Row) -> Sums:
         """Hinton et al., arXiv 1503.02531: KL from the teacher at a temperature, and cross-entropy with the text."""
-        ours, theirs = self._logits(lambda spec: self.weight(spec, params, fixed), fixed, batch)
-        losses = self._temperature**2 * _divergence(theirs / self._temperature, ours / self._temperature)
+        student, teacher = self._logits(lambda spec: self.weight(spec, params, fixed), fixed, batch)
+        losses = self._temperature**2 * _divergence(teacher / self._temperature, student / self._temperature)
         if self._hard_share:
-            labels = jnp.clip(batch.following, 0, ours.shape[-1] - 1)
-            hard = optax.losses.softmax_cross_entropy_with_integer_labels(ours, labels)
-            losses += self._hard_share * (hard - losses)
+            labels = jnp.clip(batch.following, 0, student.shape[-1] - 1)
+            cross_entropy = optax.losses.softmax_cross_entropy_with_integer_labels(student, labels)
+            losses += self._hard_share * (cross_entropy - losses)
         return jnp.sum(losses, where=batch.following >= 0), jnp.sum(batch.following >= 0)
 
     def scores(self, params: Any, fixed: Any, batch: _Row) -> dict[str, Sums]:
-        """Scores replies alone: a template's words are learned at once, and would flatter the result."""
-        ours, theirs = self._logits(lambda spec: self.final_weight(spec, params, fixed), fixed, batch)
-        by_token = {"KL": _divergence(theirs, ours), "top-1 agreement": ours.argmax(axis=-1) == theirs.argmax(axis=-1)}
+        """KL and top-1 agreement on replies alone. A template's tokens are learned at once, and would flatter both."""
+        student, teacher = self._logits(lambda spec: self.final_weight(spec, params, fixed), fixed, batch)
+        by_token = {
+            "KL": _divergence(teacher, student),
+            "top-1 agreement": student.argmax(axis=-1) == teacher.argmax(axis=-1),
+        }
         return {
             name: (jnp.sum(values, where=batch.in_reply), batch.in_reply.sum()) for name, values in by_token.items()
         }
 
     def _logits(self, weight: Any, fixed: Any, batch: _Row) -> tuple[Array, Array]:
-        """The model's and the teacher's."""
+        """Returns the student's logits and the teacher's. `weight` gives the student's weight for each spec."""
         dtype = compute_dtype()
         head = fixed["teacher_head"]
         rows, width = batch.tokens.shape
@@ -124,9 +129,9 @@ class DistillationObjective(Objective):
         mask = jnp.tri(width, dtype=bool) & (jnp.arange(width) >= batch.firsts[..., None])
         nodes = Nodes(jnp.arange(width) - batch.firsts, mask.any(axis=-1), mask)
         hidden, _ = forward(model, batch.tokens, nodes, model.empty_cache(rows, 0))
-        ours = output_logits(model, hidden, jnp.ones((rows, width), bool))[..., : len(head)]
-        theirs = jnp.einsum("rwh,vh->rwv", batch.states.astype(dtype), head, preferred_element_type=jnp.float32)
-        return ours, soft_capped(theirs * self._teacher.logit_scale, self._teacher.logit_cap)
+        student_logits = output_logits(model, hidden, jnp.ones((rows, width), bool))[..., : len(head)]
+        teacher_logits = jnp.einsum("rwh,vh->rwv", batch.states.astype(dtype), head, preferred_element_type=jnp.float32)
+        return student_logits, soft_capped(teacher_logits * self._teacher.logit_scale, self._teacher.logit_cap)
 
 
 def default_rows() -> int:
@@ -135,7 +140,7 @@ def default_rows() -> int:
 
 
 def bytes_per_token(config: Config) -> int:
-    """Estimates a step's memory: both models' logits and probabilities, and a few dozen states in each layer."""
+    """Estimates a step's memory per token: both models' logits and probabilities, and a few dozen states a layer."""
     return 4 * (4 * config.vocab_size + 32 * config.hidden_size * len(config.blocks))
 
 

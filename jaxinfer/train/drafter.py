@@ -33,7 +33,7 @@ from jaxinfer.train.options import Training
 from jaxinfer.train.run import TrainingPlan, run_training
 from jaxinfer.train.teacher import Teacher, TeacherOutput
 
-_ANCHORS = 64  # the places in a reply from which a row guesses
+_ANCHORS = 64  # per row: the positions in a reply from which the drafter guesses
 _HEAD_SIZE = 64
 _COVERAGE = 0.99  # the head has the tokens that make up this share of the replies
 _VOCABULARY_STEP = 256
@@ -56,28 +56,28 @@ def distill_drafter(
     route: str = "auto",
     progress: Stages | None = None,
 ) -> dict[str, Any]:
-    """Trains a drafter that `LLM(model, draft=out)` uses. Returns its record of how it was made.
+    """Trains a drafter that `LLM(model, draft=out)` uses. Returns the record of how it was made.
 
     Args:
         model: the target: a Hugging Face repository or a folder.
-        data: a file of prompts like those that it will draft for. The target writes the replies.
+        data: a file of prompts like those that the drafter will serve. The target writes the replies.
         out: the folder to write. If the call is interrupted, the same call goes on from its last checkpoint.
         guesses: the tokens that one pass proposes.
-        layers: the drafter's.
+        layers: the drafter's number of layers.
         teacher_quant: as `quant` in `LLM`, for the target while it teaches.
         training: the budget, and other settings of the loop.
-        overwrite: lets it replace a checkpoint at `out`, and drop an unfinished training with other settings.
+        overwrite: allows replacing a checkpoint at `out`, and dropping an unfinished training with other settings.
         route: which kernels run the target.
         progress: called with the name of a stage, the work done in it, and its total.
     """
     check_count("guesses", guesses, 1, MAX_GUESSES)
     check_count("layers", layers, 1)
     target = CheckpointInfo.read(open_source(model))
-    raw = shape_for(target.config, guesses, layers)
-    config = read_speculator_config("block", raw, target.config)
+    raw_config = shape_for(target.config, guesses, layers)
+    config = read_speculator_config("block", raw_config, target.config)
     plan = TrainingPlan(
         Teacher(target, teacher_quant, route, config.taps),
-        functools.partial(DrafterObjective, target, raw),
+        functools.partial(DrafterObjective, target, raw_config),
         {"guesses": guesses, "layers": layers},
         trained_weights=sum(math.prod(part.spec.shape) for part in parts_of(config, target.config)),
         learning_rate=0.9 / config.body.hidden_size,
@@ -85,20 +85,20 @@ def distill_drafter(
         prompts_only=True,
         kind="drafter",
     )
-    with run_training(plan, data, out, training, overwrite, progress) as (folder, objective, params, made):
-        write_drafter(folder, objective.raw, target.config, objective.weights(params, objective.fixed), made)
-    return made
+    with run_training(plan, data, out, training, overwrite, progress) as (folder, objective, params, record):
+        write_drafter(folder, objective.raw, target.config, objective.weights(params, objective.fixed), record)
+    return record
 
 
 def shape_for(target: Config, guesses: int, layers: int) -> dict[str, Any]:
     """The config.json of a drafter for this target."""
-    depth = len(target.blocks)
+    target_layers = len(target.blocks)
     heads = max(1, target.hidden_size // _HEAD_SIZE)
     return {
         "model_type": BLOCK_TYPE,
         "guesses": guesses,
-        "taps": sorted({depth // 10, 2 * depth // 3, depth}),
-        "num_target_layers": depth,
+        "taps": sorted({target_layers // 10, 2 * target_layers // 3, target_layers}),
+        "num_target_layers": target_layers,
         "vocab_size": target.vocab_size,
         "hidden_size": target.hidden_size,
         "intermediate_size": 2 * target.hidden_size,
@@ -115,9 +115,9 @@ class _Row(NamedTuple):
     """One example, with the positions from which the drafter guesses."""
 
     states: Any  # [width, taps * hidden]
-    roots: Any  # [anchors]: their positions
+    roots: Any  # [anchors]: the anchors' positions
     embedded: Any  # [anchors, hidden]
-    answers: Any  # [anchors, guesses]: the head's row for each token that followed; -1 if it has none
+    answers: Any  # [anchors, guesses]: the head's row for each token that followed; -1 if the head lacks that token
     asked: Any  # bool [anchors, guesses]: the reply goes on that far
 
 
@@ -137,25 +137,25 @@ class DrafterObjective(Objective):
         self._head_rows = np.full(target.config.vocab_size, -1, np.int32)
         self._head_rows[vocabulary] = np.arange(len(vocabulary))
         head = head[vocabulary].astype(np.float32)
-        self.fixed = {"head": head, "vocabulary": vocabulary, "input_scales": 1 / _typical_sizes(outputs)}
+        self.fixed = {"head": head, "vocabulary": vocabulary, "input_scales": 1 / _state_rms(outputs)}
 
     def first_params(self) -> dict[str, Array]:
-        draw = initializers.lecun_normal(in_axis=-1, out_axis=-2)
+        init = initializers.lecun_normal(in_axis=-1, out_axis=-2)
         params = {}
         key = jax.random.key(self._seed)
         for index, part in enumerate(parts_of(self._config, self._target)):
             shape = part.spec.shape
-            params[part.key] = draw(jax.random.fold_in(key, index), shape) if part.spec.inputs else jnp.ones(shape)
+            params[part.key] = init(jax.random.fold_in(key, index), shape) if part.spec.inputs else jnp.ones(shape)
         head = self.fixed["head"]
         params["final_norm"] *= _FIRST_LOGIT_SIZE / np.linalg.norm(head - head.mean(axis=0), axis=1).mean()
         return params
 
     def optimizer(self) -> optax.GradientTransformation:
-        matrices = functools.partial(jax.tree.map, lambda weight: weight.ndim == 2)
-        return optax.chain(optax.scale_by_adam(b2=0.98), optax.add_decayed_weights(0.1, matrices))
+        matrix_mask = functools.partial(jax.tree.map, lambda weight: weight.ndim == 2)
+        return optax.chain(optax.scale_by_adam(b2=0.98), optax.add_decayed_weights(0.1, matrix_mask))
 
     def weights(self, params: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
-        """The weights for `build_speculator`. `fuse` is learned as if the target's states all had one size."""
+        """The weights for `build_speculator`. `fuse` is learned as if the target's states all had an RMS of 1."""
         return {**params, **fixed, "fuse": params["fuse"] * fixed["input_scales"]}
 
     def group(self, outputs: Iterable[TeacherOutput]) -> Iterator[list[TeacherOutput]]:
@@ -165,23 +165,23 @@ class DrafterObjective(Objective):
         ((tokens, reply_start, states),) = outputs
         roots = random.permutation(np.arange(reply_start, len(tokens) - 1))[:_ANCHORS]
         roots = np.pad(roots, (0, _ANCHORS - len(roots)), constant_values=len(tokens) - 1).astype(np.int32)
-        guessed = roots[:, None] + 1 + np.arange(self._config.guesses)
-        width = max(self._width, len(states))  # a held-out one may be longer
+        positions = roots[:, None] + 1 + np.arange(self._config.guesses)
+        width = max(self._width, len(states))  # a held-out example may be longer
         padded = np.pad(states, [(0, width - len(states)), (0, 0)])
-        answers = self._head_rows[tokens.take(guessed, mode="clip")]
-        return _Row(padded, roots, self._embedding[tokens[roots]].astype(np.float32), answers, guessed < len(tokens))
+        answers = self._head_rows[tokens.take(positions, mode="clip")]
+        return _Row(padded, roots, self._embedding[tokens[roots]].astype(np.float32), answers, positions < len(tokens))
 
     def logits(self, params: Any, fixed: Any, batch: _Row) -> Array:
-        """[rows, anchors, guesses, the head's rows], by the functions that draft."""
+        """The drafter's logits, [rows, anchors, guesses, draft vocab], from the functions that inference uses."""
         dtype = compute_dtype()
         rows, width, _ = batch.states.shape
         weights = jax.tree.map(
             lambda weight: weight.astype(dtype) if weight.ndim == 2 else weight, self.weights(params, fixed)
         )
         net = build_speculator(self._config, weights, AnchorRoute(rows), dtype)
-        everything = jnp.ones((rows, width), bool)
-        empty = net.body.empty_cache(rows, width)
-        context, cache = cache_context(net, batch.states.astype(jnp.float32), everything, empty)
+        all_live = jnp.ones((rows, width), bool)
+        empty_cache = net.body.empty_cache(rows, width)
+        context, cache = cache_context(net, batch.states.astype(jnp.float32), all_live, empty_cache)
 
         # Each anchor is a sequence of its own, which has its row's pages up to its root.
         lengths = batch.roots.ravel()
@@ -192,22 +192,22 @@ class DrafterObjective(Objective):
         return output_logits(net.body, hidden, jnp.ones(hidden.shape[:2], bool)).reshape(*batch.answers.shape, -1)
 
     def loss(self, params: Any, fixed: Any, batch: _Row) -> Sums:
-        """Cross-entropy with the target's distribution. A guess weighs less if those before it are likely wrong."""
+        """Cross-entropy with the target's distribution. A guess weighs less if earlier guesses are likely wrong."""
         logprobs = jax.nn.log_softmax(self.logits(params, fixed, batch))
-        before = batch.roots[..., None] + jnp.arange(self._config.guesses)
-        final = batch.states[..., -self._target.hidden_size :].astype(jnp.float32)
-        final = final.at[jnp.arange(len(final))[:, None, None], before].get(mode="clip")
-        theirs = soft_capped(final * self._target.logit_scale @ fixed["head"].T, self._target.logit_cap)
-        labels = jax.nn.softmax(theirs / _LABEL_TEMPERATURE)
+        positions = batch.roots[..., None] + jnp.arange(self._config.guesses)
+        states = batch.states[..., -self._target.hidden_size :].astype(jnp.float32)
+        states = states.at[jnp.arange(len(states))[:, None, None], positions].get(mode="clip")
+        target_logits = soft_capped(states * self._target.logit_scale @ fixed["head"].T, self._target.logit_cap)
+        labels = jax.nn.softmax(target_logits / _LABEL_TEMPERATURE)
 
-        known = batch.answers >= 0
+        in_vocabulary = batch.answers >= 0
         chances = jnp.exp(jnp.take_along_axis(jax.lax.stop_gradient(logprobs), batch.answers[..., None], axis=-1))
-        path_weights = _LEAST_WEIGHT + (1 - _LEAST_WEIGHT) * chances[..., 0] * known
-        weights = jnp.cumprod(path_weights, axis=-1) / path_weights * (batch.asked & known)
+        path_weights = _LEAST_WEIGHT + (1 - _LEAST_WEIGHT) * chances[..., 0] * in_vocabulary
+        weights = jnp.cumprod(path_weights, axis=-1) / path_weights * (batch.asked & in_vocabulary)
         return -jnp.sum(weights * jnp.sum(labels * logprobs, axis=-1)), weights.sum()
 
     def scores(self, params: Any, fixed: Any, batch: _Row) -> dict[str, Sums]:
-        """How often the first choices are all right up to each depth."""
+        """For each depth, how often the drafter's top guesses are all right up to that depth."""
         right = jnp.cumprod(self.logits(params, fixed, batch).argmax(axis=-1) == batch.answers, axis=-1) * batch.asked
         depths = range(self._config.guesses)
         return {
@@ -217,6 +217,7 @@ class DrafterObjective(Objective):
 
 
 def _common_tokens(outputs: Sequence[TeacherOutput], vocab_size: int) -> np.ndarray:
+    """The drafter's vocabulary: the commonest tokens that cover `_COVERAGE` of the replies, in order of id."""
     counts = np.bincount(
         np.concatenate([output.tokens[output.reply_start :] for output in outputs]), minlength=vocab_size
     )
@@ -225,21 +226,21 @@ def _common_tokens(outputs: Sequence[TeacherOutput], vocab_size: int) -> np.ndar
     return np.sort(ranked[: size + -size % _VOCABULARY_STEP]).astype(np.int32)
 
 
-def _typical_sizes(outputs: Sequence[TeacherOutput]) -> np.ndarray:
-    """The RMS of each hidden value over replies. The first token's can be a thousand times as large."""
+def _state_rms(outputs: Sequence[TeacherOutput]) -> np.ndarray:
+    """The RMS of each hidden dimension, over replies only. A text's first token can be a thousand times as large."""
     states = np.concatenate([output.states[output.reply_start :] for output in outputs[:_SAMPLED_OUTPUTS]]).astype(
         np.float32
     )
-    sizes = np.sqrt(np.mean(np.square(states), axis=0))
-    return np.maximum(sizes, 1e-4 * np.median(sizes) + 1e-20)
+    rms = np.sqrt(np.mean(np.square(states), axis=0))
+    return np.maximum(rms, 1e-4 * np.median(rms) + 1e-20)
 
 
 @dataclass(frozen=True)
 class AnchorRoute(Route):
     """Attention for training, where many short blocks attend to prefixes of a few sequences.
 
-    The pool holds each sequence's pages in turn, and the batch has as many rows for each, in the same order. The
-    reference route would gather a sequence's keys again for each of its rows, and scatter their gradients.
+    The pool holds each sequence's pages in turn, and the batch has equally many rows for each sequence, in the same
+    order. The reference route would gather a sequence's keys again for each of its rows, and scatter their gradients.
     """
 
     sequences: int
@@ -249,15 +250,16 @@ class AnchorRoute(Route):
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
         assert not isinstance(past.pool, tuple) and scoring.window is None and scoring.sinks is None
-        size = tree.queries.shape[-1]
+        head_size = tree.queries.shape[-1]
         kv_heads = past.pool.shape[2]
-        keys, values = past.pool[past.layer].reshape(2, kv_heads, self.sequences, -1, size)
+        keys, values = past.pool[past.layer].reshape(2, kv_heads, self.sequences, -1, head_size)
 
         # h: KV heads, s: sequences, a: anchors, n and m: nodes, g: the queries of a KV head, t: cached tokens.
         queries, own_keys, own_values, mask = jax.tree.map(lambda x: x.reshape(self.sequences, -1, *x.shape[1:]), tree)
-        queries = queries.reshape(*queries.shape[:3], kv_heads, -1, size) * scoring.scale
-        cached = jnp.arange(keys.shape[2]) < past.lengths.reshape(self.sequences, -1, 1, 1, 1)
-        far = jnp.where(cached, jnp.einsum("sanhgd,hstd->hsangt", queries, keys), -jnp.inf)
+        queries = queries.reshape(*queries.shape[:3], kv_heads, -1, head_size) * scoring.scale
+        is_cached = jnp.arange(keys.shape[2]) < past.lengths.reshape(self.sequences, -1, 1, 1, 1)
+        # `far` scores the cached tokens, and `near` the block's own nodes.
+        far = jnp.where(is_cached, jnp.einsum("sanhgd,hstd->hsangt", queries, keys), -jnp.inf)
         near = jnp.where(mask[..., None, :], jnp.einsum("sanhgd,samhd->hsangm", queries, own_keys), -jnp.inf)
 
         peak = jax.lax.stop_gradient(jnp.maximum(far.max(axis=-1, keepdims=True), near.max(axis=-1, keepdims=True)))

@@ -20,7 +20,7 @@ from jaxinfer.train.options import Training
 
 logger = logging.getLogger(__name__)
 
-_SHORTEST_REPLY = 8  # that a prompt must leave room for
+_SHORTEST_REPLY = 8  # tokens of reply that must fit in the context after a prompt
 _WIDTH_STEP = 32
 _BESIDE_CONTENT = ("tool_calls", "reasoning_content")
 _PIECE_CHARACTERS = 100_000  # of plain text; the tokenizer takes far more memory than its input
@@ -29,7 +29,7 @@ _PIECE_CHARACTERS = 100_000  # of plain text; the tokenizer takes far more memor
 class Example(NamedTuple):
     """A training example's tokens: a prompt, and a reply that is empty if the teacher is to write it."""
 
-    prompt: tuple[int, ...]  # of a text, its first token
+    prompt: tuple[int, ...]  # for plain text, just its first token
     reply: tuple[int, ...] = ()  # the teacher writes one if there is none
 
 
@@ -38,20 +38,20 @@ def read_examples(
 ) -> tuple[list[Example], int]:
     """Returns the examples, and the width of a row that holds any of them whole.
 
-    Each is there once, so that none is both learned and held out. With `prompts_only`, replies are dropped, and a text
-    is a start to go on from.
+    Duplicates are dropped, so that no example is both trained on and held out. With `prompts_only`, replies are
+    dropped, and plain text becomes prompts for the teacher to continue.
     """
     examples: list[Example] = []
     width = options.width
     widest_place = ""
     for row in rows:
         with located(row.place):
-            found = list(_examples_of(row, tokenizer, options.width, prompts_only=prompts_only))
-            needed = 0 if row.is_text else _width_for(found[0], options, context)
-        if needed > width:
-            width = needed
+            row_examples = list(_examples_of(row, tokenizer, options.width, prompts_only=prompts_only))
+            needed_width = 0 if row.is_text else _width_for(row_examples[0], options, context)
+        if needed_width > width:
+            width = needed_width
             widest_place = row.place
-        examples += found
+        examples += row_examples
     if width > options.width:
         width = min(width + -width % _WIDTH_STEP, context)
         logger.info("Rows have %d tokens, to hold the example at %s", width, widest_place)
@@ -85,31 +85,33 @@ def _examples_of(row: DataRow, tokenizer: Tokenizer, width: int, *, prompts_only
     )
     if prompts_only or (reply := _reply(row)) is None:
         yield Example(tuple(tokens))
-    elif not isinstance(prompt, str) and (framed := _framed(row, [*prompt, reply], tokens, tokenizer)):
-        yield framed
+    elif not isinstance(prompt, str) and (example := _templated_example(row, [*prompt, reply], tokens, tokenizer)):
+        yield example
     elif key := next((key for key in _BESIDE_CONTENT if reply.get(key)), None):
         raise RequestError(f'this chat template cannot train on a reply\'s "{key}"; write it in "content"')
     else:
         yield Example(tuple(tokens), (*tokenizer.encode_content(reply["content"]), *tokenizer.end_tokens))
 
 
-def _framed(row: DataRow, messages: Sequence[Message], prompt: Sequence[int], tokenizer: Tokenizer) -> Example | None:
-    """The reply as the template writes it, which closes any thought and ends the turn.
+def _templated_example(
+    row: DataRow, messages: Sequence[Message], prompt: Sequence[int], tokenizer: Tokenizer
+) -> Example | None:
+    """Builds an example whose reply is as the chat template writes it, which closes any reasoning and ends the turn.
 
     None if the template marks no end, writes a past turn unlike a new one, or leaves out any of the reply.
     """
-    spell = functools.partial(tokenizer.decode, skip_special_tokens=False)
-    whole = encode_messages(row, messages, tokenizer, "closed")
+    decode = functools.partial(tokenizer.decode, skip_special_tokens=False)
+    all_tokens = encode_messages(row, messages, tokenizer, "closed")
     reply = messages[-1]
-    start = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, prompt, whole)))
-    ends = [place + 1 for place in range(start, len(whole)) if whole[place] in tokenizer.grammar_tokens]
-    if not (start and ends) or spell(prompt[start:]).strip() or spell(whole[ends[-1] :]).strip():
+    start = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, prompt, all_tokens)))
+    ends = [index + 1 for index in range(start, len(all_tokens)) if all_tokens[index] in tokenizer.grammar_tokens]
+    if not (start and ends) or decode(prompt[start:]).strip() or decode(all_tokens[ends[-1] :]).strip():
         return None
-    written = spell(whole[start:])
+    reply_text = decode(all_tokens[start:])
     parts = [*re.split(f"{THINK}|{END_THINK}", reply["content"]), str(reply.get("reasoning_content") or "")]
-    if not all(part.strip() in written for part in parts):
+    if not all(part.strip() in reply_text for part in parts):
         return None
-    return Example(tuple(whole[:start]), tuple(whole[start : ends[-1]]))
+    return Example(tuple(all_tokens[:start]), tuple(all_tokens[start : ends[-1]]))
 
 
 def _windows(text: str, tokenizer: Tokenizer, width: int) -> Iterator[tuple[int, ...]]:
@@ -128,15 +130,15 @@ def _reply(row: DataRow) -> Message | None:
     if len({reply["content"] for reply in replies.values()}) > 1:
         first, second, *_ = replies
         raise RequestError(f'the row has both "{first}" and "{second}"; choose one, as in --field reply={second}')
-    others = [key for key, value in row.unknown.items() if isinstance(value, str | list)]
-    if others and not row.replies and not row.is_chosen:
+    unknown_columns = [key for key, value in row.unknown.items() if isinstance(value, str | list)]
+    if unknown_columns and not row.replies and not row.is_chosen:
         raise RequestError(
-            f"the row has no reply, unless that is {others[0]!r:.80}; if so, give --field reply=NAME, "
+            f"the row has no reply, unless that is {unknown_columns[0]!r:.80}; if so, give --field reply=NAME, "
             "and if the teacher is to write it, --field prompt=NAME"
         )
-    with_more = (reply for reply in replies.values() if any(map(reply.get, _BESIDE_CONTENT)))
+    with_calls_or_reasoning = (reply for reply in replies.values() if any(map(reply.get, _BESIDE_CONTENT)))
     with_content = (reply for reply in replies.values() if reply["content"])
-    return next(itertools.chain(with_more, with_content), None)
+    return next(itertools.chain(with_calls_or_reasoning, with_content), None)
 
 
 def _as_message(reply: Any) -> Message:

@@ -27,7 +27,7 @@ class Objective(ABC):
 
     @abstractmethod
     def first_params(self) -> Any:
-        """Called once."""
+        """The initial parameters. Called only once."""
 
     @abstractmethod
     def optimizer(self) -> optax.GradientTransformation:
@@ -82,7 +82,7 @@ def summary(first: RowScores, last: RowScores) -> dict[str, dict[str, float | No
 
 
 def _mean(rows: np.ndarray) -> tuple[float, np.ndarray]:
-    """Also returns each row's contribution to its error."""
+    """The mean over rows of (total, count), and each row's contribution to the error of that mean."""
     totals, counts = rows.T
     count = max(counts.sum(), 1)
     mean = totals.sum() / count

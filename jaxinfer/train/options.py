@@ -20,15 +20,15 @@ class Training:
     Args:
         minutes: the budget, the teacher's work included. An hour, unless there are `steps`.
         steps: a budget that gives the same result on a faster or a slower day.
-        learning_rate: at its peak. For a student and for QAT it is relative to the size of each weight's values.
+        learning_rate: at its peak. For a student and for QAT it is relative to each weight's RMS.
         batch: the rows of a step, over all devices.
         width: the tokens of a row. It grows to hold the longest example.
-        reply_tokens: the most that the teacher writes for a prompt.
-        held_out: the examples that are kept for measuring, but at most a fifth of them.
+        reply_tokens: the most tokens that the teacher writes for a prompt.
+        held_out: the examples that are kept for validation, but at most a fifth of all examples.
         seed: for the order of the examples, and for new weights.
         disk_gb: the most that the teacher's states take on disk.
-        checkpoint_minutes: between checkpoints, each of which is measured.
-        mesh: each of its devices takes a share of the rows. They must be on one host.
+        checkpoint_minutes: the time between checkpoints, each of which is validated.
+        mesh: each of its devices takes a share of the rows. The devices must be on one host.
     """
 
     minutes: float | None = None
@@ -49,9 +49,9 @@ class Training:
         for name in ("minutes", "learning_rate", "disk_gb", "checkpoint_minutes"):
             if self._is_given(name):
                 check_positive(name, getattr(self, name))
-        least = {"steps": 1, "batch": 1, "width": SHORTEST_WIDTH, "reply_tokens": 2, "held_out": 1, "seed": 0}
-        for name in filter(self._is_given, least):
-            check_count(name, getattr(self, name), least[name])
+        minimums = {"steps": 1, "batch": 1, "width": SHORTEST_WIDTH, "reply_tokens": 2, "held_out": 1, "seed": 0}
+        for name in filter(self._is_given, minimums):
+            check_count(name, getattr(self, name), minimums[name])
         if self.mesh is not None and getattr(self.mesh, "is_multi_process", True):
             raise RequestError(f"mesh must come from jax.make_mesh and lie on one host, and is {self.mesh!r:.80}")
         if self.batch and self.batch % self.devices:
@@ -66,6 +66,7 @@ class Training:
         return self.mesh.size if self.mesh else 1
 
     def _is_given(self, name: str) -> bool:
+        """Whether the field needs checking. None counts as left out only where None is the default."""
         return getattr(self, name) is not None or getattr(Training, name) is not None
 
 

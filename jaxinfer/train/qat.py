@@ -51,19 +51,19 @@ class QatObjective(DistillationObjective):
         name = weight_name(spec)
         if spec.is_float32 or spec.layer is None:
             return (params if spec.is_float32 else fixed)[name]
-        free = params[name]
+        latent = params[name]
         grid = fixed[name]
-        still = jax.lax.stop_gradient(free)
-        levels = _levels(still, grid, self._kind) + (free - still)
-        return (levels * grid.steps[..., None]).reshape(len(free), -1)[:, : spec.inputs]
+        detached = jax.lax.stop_gradient(latent)
+        levels = _levels(detached, grid, self._kind) + (latent - detached)
+        return (levels * grid.steps[..., None]).reshape(len(latent), -1)[:, : spec.inputs]
 
     def export(self, params: Mapping[str, Any]) -> dict[str, HostWeight]:
         weights = dict(self._tables)
         for spec in specs(self.config):
             if (name := weight_name(spec)) not in weights:
-                trained = params[name]
+                latent = params[name]
                 weights[name] = (
-                    trained if spec.is_float32 else _stored(trained, self.fixed[name], self._kind, spec.shape[1])
+                    latent if spec.is_float32 else _to_quantized(latent, self.fixed[name], self._kind, spec.shape[1])
                 )
         return jax.device_get(weights)
 
@@ -85,5 +85,5 @@ def _levels(free: Array, grid: Grid, kind: Format) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames=["kind", "inputs"])
-def _stored(free: Array, grid: Grid, kind: Format, inputs: int) -> HostWeight:
+def _to_quantized(free: Array, grid: Grid, kind: Format, inputs: int) -> HostWeight:
     return store(codes_of(_levels(free, grid, kind).reshape(len(free), -1), grid, kind), grid, kind, inputs)

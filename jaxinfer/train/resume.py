@@ -40,39 +40,42 @@ class ResumeFolder:
     def open(
         self, teacher_settings: Mapping[str, Any], training_settings: Mapping[str, Any], *, overwrite: bool
     ) -> None:
-        """Goes on with what was begun with those settings. With others, `overwrite` drops what depends on them."""
-        written = as_json({"version": VERSION, "lessons": teacher_settings, "training": training_settings})
-        settings = json.loads(written)
+        """Creates the folder, or resumes the training in it if the settings are the same.
+
+        If they differ, raises, or with `overwrite` deletes the files that depend on the changed settings.
+        """
+        settings_json = as_json({"version": VERSION, "lessons": teacher_settings, "training": training_settings})
+        settings = json.loads(settings_json)
         stored = self._stored_settings() or settings
         make_private(self.folder)
         for part, outdated in (("lessons", [self.teacher_outputs, self._checkpoint]), ("training", [self._checkpoint])):
-            ours = settings[part]
-            theirs = stored[part]
-            changed = [name for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name)]
+            new = settings[part]
+            old = stored[part]
+            changed = [name for name in sorted(new | old) if new.get(name) != old.get(name)]
             if changed and any(map(self._own_files, outdated)) and not overwrite:
                 raise ModelError(
-                    f"{self.folder} holds a training whose {changed[0]} is {theirs.get(changed[0])}, and not "
-                    f"{ours.get(changed[0])}; repeat its command to go on, or pass --overwrite to start again"
+                    f"{self.folder} holds a training whose {changed[0]} is {old.get(changed[0])}, and not "
+                    f"{new.get(changed[0])}; repeat its command to go on, or pass --overwrite to start again"
                 )
             for path in outdated if changed else ():
                 self._remove(path)
         with replacing_file(self.folder / _SETTINGS) as fresh:
-            fresh.write_bytes(written)
-        self._close_files()
+            fresh.write_bytes(settings_json)
+        self._make_files_private()
 
     def save(self, state: Any, counters: Mapping[str, Any]) -> None:
         with replacing_folder(self._checkpoint) as fresh:
             save_arrays(fresh / _ARRAYS, jax.device_get(jax.tree.leaves(state)))
             (fresh / _NOTES).write_text(json.dumps(counters))
             present = {self._checkpoint / name for name in files_under(self._checkpoint)}
-            for path in present - self._own_files(self._checkpoint):  # the user's
+            for path in present - self._own_files(self._checkpoint):  # keeps any files that the user put there
                 copy = fresh / path.relative_to(self._checkpoint)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(path, copy, follow_symlinks=False)
-        self._close_files()
+        self._make_files_private()
 
     def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
-        """The latest state, on the host, and its notes."""
+        """Returns the latest checkpoint's state, on the host, and its counters. None if there is no checkpoint."""
         if not self._own_files(self._checkpoint):
             return None
         try:
@@ -92,12 +95,12 @@ class ResumeFolder:
         names = (name for name in files_under(self.folder) if name in _OWN_FILES or _ORBAX_FILE.fullmatch(name))
         return {path for name in names if (path := self.folder / name).is_relative_to(under)}
 
-    def _close_files(self) -> None:
+    def _make_files_private(self) -> None:
         for path in self._own_files(self.folder):
             path.chmod(0o600)
 
     def _remove(self, folder: Path) -> None:
-        """Our files in it, and the folders that are then empty."""
+        """Deletes jaxinfer's own files under `folder`, and the folders that are then empty."""
         for path in self._own_files(folder):
             path.unlink()
         for path in [*sorted(folder.rglob("*"), reverse=True), folder]:

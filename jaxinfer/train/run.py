@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 C = TypeVar("C", bound=Objective)
 
 _TEACHER_FRACTION = 1 / 3  # of a time budget, at most
-_BYTES_PER_WEIGHT = 20  # its value, its gradient, Adam's two moments, and an update
+_BYTES_PER_WEIGHT = 20  # the weight, its gradient, Adam's two moments, and an update
 _DISK_BYTES_PER_WEIGHT = 28  # two checkpoints, and the result
 _INDEX_BYTES_PER_TOKEN = 10
 
@@ -53,7 +53,7 @@ class TrainingPlan(Generic[C]):
     learning_rate: float
     rows: int  # for each device
     bytes_per_token: int = 0  # of a step's activations
-    prompts_only: bool = False  # then each has a row to itself
+    prompts_only: bool = False  # then each example has a row to itself
     kind: Kind = "checkpoint"  # of the result
 
 
@@ -76,7 +76,7 @@ def run_training(
     progress: Stages | None,
 ) -> Iterator[TrainingResult[C]]:
     """Trains, and yields a folder that then becomes `out`. If it is interrupted, the same call resumes."""
-    options = _completed(plan, options)
+    options = _fill_defaults(plan, options)
     teacher = plan.teacher
     target = Path(out).expanduser()
     tokenizer = require_tokenizer(teacher.info.source)
@@ -85,9 +85,9 @@ def run_training(
     context = teacher.info.config.context_length
     examples, width = read_examples(rows, str(file), tokenizer, options, context, prompts_only=plan.prompts_only)
     options = replace(options, width=width)
-    held = max(1, min(options.held_out, len(examples) // 5))
+    held_out_count = max(1, min(options.held_out, len(examples) // 5))
     examples = shuffled(examples, options.seed)
-    _check_room(plan, options, held)
+    _check_disk_and_memory(plan, options, held_out_count)
     if target.resolve() == teacher.info.source.location.resolve():
         raise RequestError(f"{target} is the teacher, which is never replaced; choose another --out")
 
@@ -102,25 +102,25 @@ def run_training(
         "data_digest": _digest(rows),
     }
     run_settings = {name: getattr(options, name) for name in ("minutes", "steps", "learning_rate", "batch", "disk_gb")}
-    training_settings = {**plan.settings, **run_settings, "held_out": held}
+    training_settings = {**plan.settings, **run_settings, "held_out": held_out_count}
     resume_folder = ResumeFolder(target)
     with new_checkpoint(target, overwrite=overwrite, kind=plan.kind, source=teacher.info.source) as folder:
         resume_folder.open(teacher_settings, training_settings, overwrite=overwrite)
         outputs = TeacherOutputStore(resume_folder.teacher_outputs, teacher.state_size, options.disk_gb * 1e9)
-        _run_teacher(plan, examples, held, outputs, options, stage(progress, "Teaching"))
-        labelled = outputs.read()
-        logger.info("Training on %d examples; %d more are held out", len(labelled) - held, held)
-        objective = plan.make_objective(labelled[held:], options)
-        seconds = options.seconds - min(outputs.seconds, options.seconds / 2)  # they may come from a longer run
-        data_sets = labelled[held:], labelled[:held]
+        _run_teacher(plan, examples, held_out_count, outputs, options, stage(progress, "Teaching"))
+        all_outputs = outputs.read()
+        logger.info("Training on %d examples; %d more are held out", len(all_outputs) - held_out_count, held_out_count)
+        objective = plan.make_objective(all_outputs[held_out_count:], options)
+        seconds = options.seconds - min(outputs.seconds, options.seconds / 2)  # outputs may be from a longer run
+        data_sets = all_outputs[held_out_count:], all_outputs[:held_out_count]
         params, record = train(objective, *data_sets, options, seconds, resume_folder, stage(progress, "Training"))
-        made = {
+        full_record = {
             **teacher_settings,
             **training_settings,
             "teacher": public_name(teacher.info.source),
             "data": Path(data).name,
             "examples": record["examples"],
-            "held_out_examples": held,
+            "held_out_examples": held_out_count,
             "tokens": record["tokens"],
             "steps": record["steps"],
             "held_out": record["held_out"],
@@ -131,11 +131,11 @@ def run_training(
             "jaxinfer": __version__,
             "jax": jax.__version__,
         }
-        yield TrainingResult(folder, objective, params, made)
+        yield TrainingResult(folder, objective, params, full_record)
     resume_folder.clear()
 
 
-def _completed(plan: TrainingPlan[C], options: Training | None) -> Training:
+def _fill_defaults(plan: TrainingPlan[C], options: Training | None) -> Training:
     if not isinstance(options, Training | None):
         raise RequestError(f"training must be a jaxinfer.Training, not {options!r:.80}")
     options = options or Training()
@@ -147,18 +147,18 @@ def _completed(plan: TrainingPlan[C], options: Training | None) -> Training:
     )
 
 
-def _check_room(plan: TrainingPlan[C], options: Training, held: int) -> None:
+def _check_disk_and_memory(plan: TrainingPlan[C], options: Training, held: int) -> None:
     if (needed := (held + 1) * _largest_output_bytes(plan, options)) > options.disk_gb * 1e9:
         raise RequestError(f"even {held + 1} examples may take {format_bytes(needed)}; raise --disk-gb")
     tokens = (options.batch or 1) // options.devices * options.width
-    for_weights = plan.trained_weights * _BYTES_PER_WEIGHT
-    for_rows = tokens * plan.bytes_per_token
-    if for_weights + for_rows > (free := free_memory(options.mesh.local_devices if options.mesh else ())):
-        narrower = f"lower --batch or --width, or shorten the longest examples; a row has {options.width} tokens"
-        advice = "train a smaller model" if for_weights > free else narrower
+    weight_bytes = plan.trained_weights * _BYTES_PER_WEIGHT
+    activation_bytes = tokens * plan.bytes_per_token
+    if weight_bytes + activation_bytes > (free := free_memory(options.mesh.local_devices if options.mesh else ())):
+        row_advice = f"lower --batch or --width, or shorten the longest examples; a row has {options.width} tokens"
+        advice = "train a smaller model" if weight_bytes > free else row_advice
         raise ModelError(
-            f"each device needs {format_bytes(for_weights)} to train {plan.trained_weights:,} weights, and about "
-            f"{format_bytes(for_rows)} for its rows, and {format_bytes(free)} are free; {advice}"
+            f"each device needs {format_bytes(weight_bytes)} to train {plan.trained_weights:,} weights, and about "
+            f"{format_bytes(activation_bytes)} for its rows, and {format_bytes(free)} are free; {advice}"
         )
 
 
@@ -174,17 +174,17 @@ def _run_teacher(
     options: Training,
     progress: Progress,
 ) -> None:
-    """Runs the teacher until the examples, the disk or its time run out, or the steps would use no more."""
-    spare = shutil.disk_usage(outputs.folder).free + outputs.bytes - plan.trained_weights * _DISK_BYTES_PER_WEIGHT
-    if spare < options.disk_gb * 1e9:
-        logger.warning("The disk has room for only %s of the teacher's outputs", format_bytes(max(spare, 0)))
-    room = max(1, min(options.disk_gb * 1e9, spare))
+    """Runs the teacher until the examples, the disk or its time run out, or there are outputs enough for every step."""
+    spare_bytes = shutil.disk_usage(outputs.folder).free + outputs.bytes - plan.trained_weights * _DISK_BYTES_PER_WEIGHT
+    if spare_bytes < options.disk_gb * 1e9:
+        logger.warning("The disk has room for only %s of the teacher's outputs", format_bytes(max(spare_bytes, 0)))
+    max_bytes = max(1, min(options.disk_gb * 1e9, spare_bytes))
 
     def share_done() -> float:
         rows = len(outputs) - held if plan.prompts_only else outputs.tokens_from(held) / options.width
         return max(
             len(outputs) / len(examples),
-            (outputs.bytes + _largest_output_bytes(plan, options)) / room,
+            (outputs.bytes + _largest_output_bytes(plan, options)) / max_bytes,
             outputs.seconds / (_TEACHER_FRACTION * options.seconds),
             rows / (options.steps * options.batch) if options.steps and options.batch else 0,
         )
@@ -195,19 +195,19 @@ def _run_teacher(
     if is_enough():
         return
     started = time.monotonic() - outputs.seconds
-    labelled = plan.teacher.label(examples[len(outputs) :], options.width, options.reply_tokens)
-    with contextlib.closing(labelled):
-        for output in labelled:
+    new_outputs = plan.teacher.label(examples[len(outputs) :], options.width, options.reply_tokens)
+    with contextlib.closing(new_outputs):
+        for output in new_outputs:
             outputs.add(output, time.monotonic() - started)
             if is_enough():
                 break
             progress(len(outputs), max(round(len(outputs) / share_done()), held + 1))
     progress(len(outputs), len(outputs))
-    gc.collect()  # the teacher's memory
+    gc.collect()  # frees the teacher's memory
 
 
 def _digest(rows: Sequence[DataRow]) -> str:
-    """Of the rows and not of their tokens, as a chat template may write the date."""
+    """Hashes the rows. Their tokens would not do, as a chat template may write the date."""
     digest = hashlib.sha256()
     for row in rows:
         digest.update(ascii((row.content, row.is_text, row.system, row.replies, row.options)).encode())

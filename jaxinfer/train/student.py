@@ -48,45 +48,56 @@ def distill_student(
     route: str = "auto",
     progress: Stages | None = None,
 ) -> dict[str, Any]:
-    """Trains a model that `load` and `LLM` take, also as a draft model. Returns its record of how it was made.
+    """Trains a model that `load` and `LLM` take, also as a draft model. Returns the record of how it was made.
 
     Args:
         teacher: a Hugging Face repository or a folder.
-        data: a file of text, conversations or prompts. The teacher writes the replies that it lacks.
+        data: a file of text, conversations or prompts. The teacher writes any replies that the file lacks.
         out: the folder to write. If the call is interrupted, the same call goes on from its last checkpoint.
         student: the model to start from, with the same tokenizer. By default, the teacher.
-        layers: which of its layers to keep: a list of indices, or how many, evenly spread.
+        layers: which of the student's layers to keep: a list of indices, or how many, evenly spread.
         temperature: softens both models' distributions.
-        hard_share: of the loss, that comes from the text's own tokens.
+        hard_share: the share of the loss that is cross-entropy with the text's own tokens.
 
-    The others are as in `distill_drafter`.
+    The other arguments are as in `distill_drafter`.
     """
     if student is None and layers is None:
         raise RequestError("give a smaller model to start from with --student, or the layers to keep with --layers")
     check_positive("temperature", temperature)
     if not (isinstance(hard_share, Real) and 0 <= hard_share <= 1):
         raise RequestError(f"hard_share must be from 0 to 1, not {hard_share!r}")
-    large = CheckpointInfo.read(open_source(teacher))
-    small = large if student is None else CheckpointInfo.read(open_source(student))
-    _check_pair(large, small)
-    kept = _kept_layers(layers, len(small.config.blocks))
-    config = read_family(raw := _with_layers(small, kept))[1]
+    teacher_info = CheckpointInfo.read(open_source(teacher))
+    student_info = teacher_info if student is None else CheckpointInfo.read(open_source(student))
+    _check_pair(teacher_info, student_info)
+    kept = _kept_layers(layers, len(student_info.config.blocks))
+    config = read_family(raw := _with_layers(student_info, kept))[1]
 
     plan = TrainingPlan(
-        Teacher(large, teacher_quant, route, (len(large.config.blocks),)),
-        lambda _, options: StudentObjective(small, kept, large, options.width, temperature, hard_share),
-        {"student": full_name(small.source), "layers": kept, "temperature": temperature, "hard_share": hard_share},
+        Teacher(teacher_info, teacher_quant, route, (len(teacher_info.config.blocks),)),
+        lambda _, options: StudentObjective(student_info, kept, teacher_info, options.width, temperature, hard_share),
+        {
+            "student": full_name(student_info.source),
+            "layers": kept,
+            "temperature": temperature,
+            "hard_share": hard_share,
+        },
         trained_weights=count_weights(config),
         learning_rate=5e-4,
         rows=default_rows(),
         bytes_per_token=bytes_per_token(config),
     )
     with run_training(plan, data, out, training, overwrite, progress) as (folder, objective, params, record):
-        record["student"] = public_name(small.source)
-        made = {**source_record(small.source), "dtype": objective.dtype, "method": "distill", "training": record}
-        write_checkpoint(folder, large.source, objective.export(params), made, raw)  # it learned the teacher's template
-        remember_source(folder, small.source)
-    return made
+        record["student"] = public_name(student_info.source)
+        checkpoint_record = {
+            **source_record(student_info.source),
+            "dtype": objective.dtype,
+            "method": "distill",
+            "training": record,
+        }
+        # The teacher's files are copied, as the student has learned the teacher's chat template.
+        write_checkpoint(folder, teacher_info.source, objective.export(params), checkpoint_record, raw)
+        remember_source(folder, student_info.source)
+    return checkpoint_record
 
 
 class StudentObjective(DistillationObjective):
@@ -137,7 +148,10 @@ def _check_pair(teacher: CheckpointInfo, student: CheckpointInfo) -> None:
 
 
 def _kept_layers(layers: int | Sequence[int] | None, count: int) -> list[int]:
-    """An even spread has the first and the last, which a model misses most."""
+    """The indices of the layers to keep.
+
+    A count is spread evenly, and includes the first and the last layer, which a model misses most.
+    """
     if not isinstance(layers, Sequence):
         check_count("layers", count if layers is None else layers, 1, count)
         return np.linspace(0, count - 1, layers or count).round().astype(int).tolist()
@@ -149,31 +163,31 @@ def _kept_layers(layers: int | Sequence[int] | None, count: int) -> list[int]:
 
 
 def _with_layers(model: CheckpointInfo, kept: Sequence[int]) -> dict[str, Any]:
-    """The config.json of a model with only those layers. A rule that tells layers apart becomes a list."""
-    every = model.config.blocks
+    """The config.json of the model with only the `kept` layers. A rule over layer indices becomes an explicit list."""
+    all_blocks = model.config.blocks
     blocks = tuple(model.config.blocks[layer] for layer in kept)
-    if len(kept) == len(every):
+    if len(kept) == len(all_blocks):
         return dict(model.raw)
-    if every[-1].input_size or every[-1].mixer.shares_cache:
+    if all_blocks[-1].input_size or all_blocks[-1].mixer.shares_cache:
         raise ModelError(f"the layers of {model.source.name} share embeddings or keys, so none can be left out")
-    stated = text_settings(model.raw)
+    settings = text_settings(model.raw)
     changes = dict[str, Any](num_hidden_layers=len(kept))
-    if stated["model_type"] == "smollm3":
+    if settings["model_type"] == "smollm3":
         mixers = [block.mixer for block in blocks if isinstance(block.mixer, Attention)]
         changes["no_rope_layers"] = [int(any(mixer.rope.frequencies)) for mixer in mixers]
-    if by_layer := {int(layer): of_layer for layer, of_layer in (stated.get("per_layer_config") or {}).items()}:
+    if by_layer := {int(layer): values for layer, values in (settings.get("per_layer_config") or {}).items()}:
         changes["per_layer_config"] = {
             str(index): by_layer[layer] for index, layer in enumerate(kept) if layer in by_layer
         }
-    if stated.get("layer_types"):
-        changes["layer_types"] = [stated["layer_types"][layer] for layer in kept]
-    elif len({block.mixer for block in every}) > 1:
+    if settings.get("layer_types"):
+        changes["layer_types"] = [settings["layer_types"][layer] for layer in kept]
+    elif len({block.mixer for block in all_blocks}) > 1:
         changes["layer_types"] = [_LAYER_TYPES[block.mixer.pool_layout("float32").kind] for block in blocks]
-    if len({block.experts for block in every}) > 1:
+    if len({block.experts for block in all_blocks}) > 1:
         dense = [index for index, block in enumerate(blocks) if not block.experts]
         changes |= {"decoder_sparse_step": 1, "mlp_only_layers": dense}
-    nested = model.raw.get("text_config")
-    raw = {**model.raw, **({"text_config": nested | changes} if nested else changes)}
+    text_config = model.raw.get("text_config")
+    raw = {**model.raw, **({"text_config": text_config | changes} if text_config else changes)}
     if read_family(raw)[1].blocks != blocks:
         raise ModelError(f"config.json of {model.source.name} has no way to describe the layers {list(kept)} alone")
     return raw

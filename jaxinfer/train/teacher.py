@@ -44,14 +44,14 @@ class TeacherOutput(NamedTuple):
 class _IndexLine(NamedTuple):
     tokens: Any  # a list on disk
     reply_start: int
-    seconds: float  # that all the outputs so far took to make
+    seconds: float  # the time that all the outputs so far took to make
 
 
 class TeacherOutputStore:
     """Examples' tokens and the teacher's hidden states, appended to disk. A kill loses at most one example."""
 
     def __init__(self, folder: Path, size: int, most_bytes: float) -> None:
-        """Keeps the outputs that were written whole, and fit."""
+        """Opens the store, and truncates it to the outputs that were written whole and fit in `most_bytes`."""
         make_private(folder)
         self._index, self._states = (folder / name for name in TEACHER_OUTPUT_FILES)
         self._size = size
@@ -70,7 +70,7 @@ class TeacherOutputStore:
                     break
                 if self.bytes + len(text) + len(line.tokens) * self.token_bytes > most_bytes:
                     break
-                self._note(line, len(text))
+                self._count_line(line, len(text))
             index.truncate(self._index_bytes)
             states.truncate(self.tokens * self.token_bytes)
 
@@ -86,6 +86,7 @@ class TeacherOutputStore:
         return self._index_bytes + self.tokens * self.token_bytes
 
     def tokens_from(self, first: int) -> int:
+        """The number of tokens in the outputs from index `first` on."""
         return self.tokens - sum(len(line.tokens) for line in self._lines[:first])
 
     def add(self, output: TeacherOutput, seconds: float) -> None:
@@ -94,16 +95,16 @@ class TeacherOutputStore:
         for path, data in ((self._states, output.states.astype(STATE_TYPE).tobytes()), (self._index, text)):
             with path.open("ab") as file:
                 file.write(data)
-        self._note(line, len(text))
+        self._count_line(line, len(text))
 
     def read(self) -> list[TeacherOutput]:
-        """The states stay on disk until they are used."""
+        """Returns every output. The states are memory-mapped, so they stay on disk until they are used."""
         states = np.memmap(self._states, np.uint16, "r", shape=(self.tokens, self._size)).view(STATE_TYPE)
         parts = np.split(np.asarray(states), np.cumsum([len(line.tokens) for line in self._lines])[:-1])
         pairs = zip(self._lines, parts, strict=True)
         return [TeacherOutput(line.tokens, line.reply_start, part) for line, part in pairs]
 
-    def _note(self, line: _IndexLine, text_bytes: int) -> None:
+    def _count_line(self, line: _IndexLine, text_bytes: int) -> None:
         self._lines.append(line._replace(tokens=np.array(line.tokens, np.int32)))
         self.tokens += len(line.tokens)
         self._index_bytes += text_bytes
@@ -126,7 +127,7 @@ class Teacher:
     taps: tuple[int, ...]  # as in `forward_tapped`
 
     def __post_init__(self) -> None:
-        """Wrong settings show before any work."""
+        """Checks `quant` and `route`, so that a wrong setting fails before any work."""
         self.info.choose_format(self.quant)
         choose_route(self.route)
 
@@ -150,8 +151,8 @@ class Teacher:
             params = SamplingParams(max_tokens=min(reply_tokens, width - len(example.prompt)))
             return example, None if example.reply else llm.stream(example.prompt, params)
 
-        begun = map(begin, examples)
-        queue = deque(itertools.islice(begun, 2 * _BATCH))  # so the batch stays full behind a long reply
+        started = map(begin, examples)
+        queue = deque(itertools.islice(started, 2 * _BATCH))  # so the batch stays full behind a long reply
         while queue:
             (prompt, reply), stream = queue.popleft()
             if stream:
@@ -164,7 +165,7 @@ class Teacher:
             if not np.isfinite(states).all():
                 raise ModelError(f"the hidden states of {name} are not finite; check its weights")
             yield TeacherOutput(tokens, len(prompt), states)
-            queue.extend(itertools.islice(begun, 1))
+            queue.extend(itertools.islice(started, 1))
 
 
 @functools.partial(jax.jit, static_argnames="taps")

@@ -43,7 +43,7 @@ class _Progress:
 
 
 def rate_at(step: int, total: int | None) -> float:
-    """The learning rate as a fraction of its peak, which lasts until halfway. It then falls to zero."""
+    """The learning rate as a fraction of its peak: a warm-up, the peak until halfway, then a linear fall to zero."""
     return min((step + 1) / _WARM_UP_STEPS, 1.0, 2 * (total - step) / total if total else 1.0)
 
 
@@ -56,31 +56,34 @@ def train(
     resume_folder: ResumeFolder,
     progress: Progress,
 ) -> tuple[Any, dict[str, Any]]:
-    """Takes `options.steps`, or twice those that fit half of `seconds`. Returns the parameters, and how it went."""
+    """Runs the training loop. Returns the parameters, and a record of the steps, data and held-out scores.
+
+    It takes `options.steps` steps, or else twice as many as fit in the first half of `seconds`.
+    """
     assert options.batch and options.learning_rate
     started = time.monotonic()
     mesh = options.mesh and Mesh(options.mesh.devices.ravel(), [_ROWS])
-    everywhere = mesh and NamedSharding(mesh, REPLICATED)
-    fixed = jax.device_put(objective.fixed, everywhere)
+    replicated = mesh and NamedSharding(mesh, REPLICATED)
+    fixed = jax.device_put(objective.fixed, replicated)
     update = _updater(objective, mesh)
     validate = validator(objective, held_out)
 
-    state = jax.device_put(_first_state(objective), everywhere)
+    state = jax.device_put(_first_state(objective), replicated)
     counters = _Progress(options.steps)
     first_scores = validate(state.params, fixed)
     logger.info("Held out, before training: %s", describe(first_scores))
-    if found := resume_folder.restore(state):
-        state = found[0]
-        counters = _Progress(**{field.name: found[1][field.name] for field in fields(_Progress)})
-        state = jax.device_put(state, everywhere)
+    if restored := resume_folder.restore(state):
+        state = restored[0]
+        counters = _Progress(**{field.name: restored[1][field.name] for field in fields(_Progress)})
+        state = jax.device_put(state, replicated)
         logger.info("Going on from step %d", counters.step)
 
     started -= counters.seconds
-    last_line = last_checkpoint = time.monotonic()
+    last_line_at = last_checkpoint_at = time.monotonic()
     for batch in _batches(objective, outputs, options.batch, options.seed, counters.step):
         rate = np.float32(options.learning_rate * rate_at(counters.step, counters.total))
-        state, mean = update(state, fixed, batch, rate)
-        if not math.isfinite(loss := float(mean)):
+        state, mean_loss = update(state, fixed, batch, rate)
+        if not math.isfinite(loss := float(mean_loss)):
             raise ModelError(f"the loss is not finite at step {counters.step + 1}; lower --learning-rate")
         counters.step = counters.step + 1
         counters.seconds = time.monotonic() - started
@@ -88,35 +91,39 @@ def train(
         if counters.total is None and counters.seconds > seconds / 2:
             counters.total = 2 * counters.step
 
-        expected = counters.total or max(round(counters.step * seconds / counters.seconds), 2 * counters.step)
-        if counters.step in (1, counters.total) or time.monotonic() > last_line + _SECONDS_PER_LINE:
-            of = counters.total or f"about {expected}"
-            logger.info("Step %d of %s: loss %.4f", counters.step, of, np.mean(counters.losses))
-            last_line = time.monotonic()
+        expected_steps = counters.total or max(round(counters.step * seconds / counters.seconds), 2 * counters.step)
+        if counters.step in (1, counters.total) or time.monotonic() > last_line_at + _SECONDS_PER_LINE:
+            total_text = counters.total or f"about {expected_steps}"
+            logger.info("Step %d of %s: loss %.4f", counters.step, total_text, np.mean(counters.losses))
+            last_line_at = time.monotonic()
             counters.losses = []
         if counters.step == counters.total:
             break
-        if time.monotonic() > last_checkpoint + 60 * options.checkpoint_minutes:
+        if time.monotonic() > last_checkpoint_at + 60 * options.checkpoint_minutes:
             resume_folder.save(state, asdict(counters))
             logger.info("Held out, at step %d: %s", counters.step, describe(validate(state.params, fixed)))
-            last_checkpoint = time.monotonic()
-        progress(counters.step, expected)
+            last_checkpoint_at = time.monotonic()
+        progress(counters.step, expected_steps)
 
     if options.steps is None and counters.step < _WARM_UP_STEPS:
         logger.warning("The time allowed only %d steps, too few to learn much; raise --minutes", counters.step)
     scores = validate(state.params, fixed)
     progress(counters.step, counters.step)
     rows = itertools.islice(_rows(objective, outputs, options.seed), counters.step * options.batch)
-    used = {id(output): len(output.tokens) for row in rows for output in row}
-    record: dict[str, Any] = {"steps": counters.step, "examples": len(used), "tokens": sum(used.values())}
+    tokens_by_example = {id(output): len(output.tokens) for row in rows for output in row}
+    record: dict[str, Any] = {
+        "steps": counters.step,
+        "examples": len(tokens_by_example),
+        "tokens": sum(tokens_by_example.values()),
+    }
     record |= {"held_out": summary(first_scores, scores), "seconds": time.monotonic() - started}
     return jax.device_get(state.params), record
 
 
 def _first_state(objective: Objective) -> TrainState:
     rate = optax.inject_hyperparams(optax.scale_by_learning_rate, static_args="flip_sign")(learning_rate=0.0)
-    steps = optax.chain(optax.clip_by_global_norm(1.0), objective.optimizer(), rate)
-    return TrainState.create(apply_fn=None, params=objective.first_params(), tx=steps).replace(step=jnp.int32(0))
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), objective.optimizer(), rate)
+    return TrainState.create(apply_fn=None, params=objective.first_params(), tx=optimizer).replace(step=jnp.int32(0))
 
 
 def _updater(objective: Objective, mesh: Mesh | None) -> Callable[..., tuple[TrainState, Array]]:
@@ -125,13 +132,13 @@ def _updater(objective: Objective, mesh: Mesh | None) -> Callable[..., tuple[Tra
         return jax.lax.psum(on_device, _ROWS) if mesh else on_device
 
     specs = REPLICATED, REPLICATED, PartitionSpec(_ROWS)
-    shared = jax.shard_map(sums, mesh=mesh, in_specs=specs, out_specs=REPLICATED, check_vma=False) if mesh else sums
+    run = jax.shard_map(sums, mesh=mesh, in_specs=specs, out_specs=REPLICATED, check_vma=False) if mesh else sums
 
     def update(state: TrainState, fixed: Any, batch: Any, rate: Array) -> tuple[TrainState, Array]:
-        (total, count), gradients = shared(state.params, fixed, batch)
+        (total, count), gradients = run(state.params, fixed, batch)
         total, gradients = jax.tree.map(lambda summed: summed / jnp.maximum(count, 1), (total, gradients))
         state = state.replace(opt_state=optax.tree.set(state.opt_state, learning_rate=rate))
-        # A loss can be finite where its gradients are not.
+        # A loss can be finite where its gradients are not. Adding 0 * their norm makes the loss NaN then.
         return state.apply_gradients(grads=gradients), total + 0 * optax.tree.norm(gradients)
 
     return jax.jit(update, donate_argnames="state")
@@ -148,5 +155,5 @@ def _batches(
     groups = itertools.islice(_rows(objective, outputs, seed), first_step * rows, None)
     for step in itertools.count(first_step):
         random = np.random.default_rng([seed, 2, step])
-        made = [objective.row(group, random) for group in itertools.islice(groups, rows)]
-        yield jax.tree.map(lambda *leaves: np.stack(leaves), *made)
+        batch_rows = [objective.row(group, random) for group in itertools.islice(groups, rows)]
+        yield jax.tree.map(lambda *leaves: np.stack(leaves), *batch_rows)
