@@ -1,7 +1,7 @@
 """Pallas kernels for NVIDIA GPUs, on plain arrays. With `interpret=True` they run anywhere.
 
-The functions here are those of `pallas_kernels.mosaic`, or on a JAX that is too old for them, of
-`pallas_kernels.triton`. `int8_matmul` is in Triton alone. Either is imported on first use, as that takes a second.
+The functions here come from `pallas_kernels.mosaic`, or from `pallas_kernels.triton` if JAX is too old for the Mosaic
+kernels. `int8_matmul` is in Triton alone. Each back end is imported on first use, as the import takes a second.
 """
 
 import importlib

@@ -12,7 +12,7 @@ _SCALE_DTYPES = {"int8": "uint8", "float16": "float16", "uint8": "uint8", "e4m3"
 
 
 class Tiles(NamedTuple):
-    """How a matmul is cut up. It changes the speed, and the order of the sums."""
+    """How a matmul is tiled. The tiling changes the speed, and the order of the sums."""
 
     outputs: int | None = None  # of each program, a power of two; the kernel has a default
     programs: int = TARGET_PROGRAMS  # the inputs are split until there are about this many
@@ -27,7 +27,7 @@ def pad_to_blocks(x: Array, *blocks: int) -> Array:
 
 
 class ExtraFactors(NamedTuple):
-    """What GGUF's formats have beside codes and scales. With them, a group's weights are code * scale + minimum."""
+    """The arrays that GGUF's formats have beside codes and scales. A group's weights are code * scale + minimum."""
 
     minimums: Any = None  # like the scales; they take the place of zero points
     block_scales: Any = None  # float16 [inputs / 256, outputs]: each multiplies the scales of its 256 inputs
@@ -97,22 +97,23 @@ class ExpertBlocks(NamedTuple):
 
     x: Array  # [blocks * block_rows, inputs]
     experts: Array  # int32 [blocks]; -1 for an empty block
-    places: Array  # int32 [rows]: where each row went
+    places: Array  # int32 [rows]: each row's index in `x`
 
     @classmethod
     def of(cls, x: Array, experts: Array, count: int, block_rows: int) -> "ExpertBlocks":
+        """Groups the rows of x by expert, into blocks of `block_rows`. `count` is the number of experts."""
         rows = len(experts)
         if experts.ndim != 1 or rows % len(x):
             raise ValueError(f"x {x.shape} does not fit experts {experts.shape}")
         blocks = min(rows, (rows + count * (block_rows - 1)) // block_rows)
-        so_far = jnp.cumsum(experts[:, None] == jnp.arange(count), axis=0, dtype=jnp.int32)
-        sizes = -(-so_far[-1] // block_rows)
-        ends = jnp.cumsum(sizes)
-        places = ((ends - sizes) * block_rows + so_far - 1)[jnp.arange(rows), experts]
+        running_counts = jnp.cumsum(experts[:, None] == jnp.arange(count), axis=0, dtype=jnp.int32)
+        blocks_per_expert = -(-running_counts[-1] // block_rows)
+        block_ends = jnp.cumsum(blocks_per_expert)
+        places = ((block_ends - blocks_per_expert) * block_rows + running_counts - 1)[jnp.arange(rows), experts]
         places = jnp.where(experts < 0, blocks * block_rows, places)
         sources = jnp.zeros(blocks * block_rows, jnp.int32).at[places].set(jnp.arange(rows), mode="drop")
-        owners = jnp.sum(ends <= jnp.arange(blocks)[:, None], axis=1, dtype=jnp.int32)
-        return cls(x[sources // (rows // len(x))], jnp.where(owners < count, owners, -1), places)
+        block_experts = jnp.sum(block_ends <= jnp.arange(blocks)[:, None], axis=1, dtype=jnp.int32)
+        return cls(x[sources // (rows // len(x))], jnp.where(block_experts < count, block_experts, -1), places)
 
     def ungroup(self, y: Array) -> Array:
         """Puts the blocks' results back in the rows' order. A row with no expert gets zeros."""

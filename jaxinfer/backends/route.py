@@ -22,10 +22,12 @@ LookupKernels = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Route:
-    """A back end: every operation that the engine runs. This base class is the `xla` route, which others override.
+    """A back end: every operation that the engine runs.
 
-    Activations are float32 between operations. `live` marks the rows whose results matter: a route may skip the others,
-    and then returns anything for them.
+    This base class is the `xla` route. The other routes override its methods.
+
+    Activations are float32 between operations. `live` marks the rows whose results matter: a route may skip the other
+    rows, and then returns arbitrary values for them.
     """
 
     @property
@@ -43,7 +45,7 @@ class Route:
 
     @property
     def arithmetic(self) -> str:
-        """A name that two routes share only if they round alike."""
+        """An identifier of the route's numerics. Two routes share it only if they round identically."""
         return self.name
 
     @property
@@ -57,26 +59,29 @@ class Route:
 
     @property
     def gates_outputs(self) -> bool:
-        """Whether an MLP's gate is best fused into the matmul before it, and not the one after."""
+        """Whether to fuse an MLP's gated activation into the matmul before it, and not into the matmul after it."""
         return False
 
     @property
     def has_checks(self) -> bool:
-        """Whether it checks each kernel on the device before its first use."""
+        """Whether the route checks each kernel on the device before the kernel's first use."""
         return False
 
     def start_checks(self, trace: Callable[["Route"], object]) -> None:
         """Starts in the background whatever slow checks `for_program` will need for that trace."""
 
     def wait_before_allocating(self) -> None:
-        """Returns once those checks can spare the device's memory."""
+        """Blocks until the caller can allocate device memory without starving the checks of `start_checks`."""
 
     def for_program(self, trace: Callable[["Route"], object]) -> "Route":
-        """This route, with kernels chosen for the operations that `trace` asks of the route that it is given."""
+        """Returns this route with a kernel chosen for each operation of a program.
+
+        `trace` takes a route, and traces the program on that route.
+        """
         return self
 
     def for_adapters(self) -> "Route":
-        """This route, for a model with LoRA adapters, whose part is added between a matmul and the gate after it."""
+        """Returns this route set up for LoRA, whose delta is added between a matmul and the gated activation."""
         return self
 
     def loop_options(self, loop: object) -> tuple[tuple[str, Any], ...]:
@@ -84,11 +89,14 @@ class Route:
         return ()
 
     def pool_dtype(self, dtype: str) -> str:
-        """How the cache is stored. On a CPU, XLA widens a whole bfloat16 array to reach any part of it."""
+        """Returns the dtype in which to store a KV cache of `dtype`.
+
+        bfloat16 is stored as uint16, because on a CPU XLA converts a whole bfloat16 array to access any part of it.
+        """
         return "uint16" if dtype == "bfloat16" else dtype
 
     def addressable_pages(self, pages: int, page_bytes: int) -> int:
-        """The fewest pages from `pages` up that an 8-bit pool can have."""
+        """Rounds `pages` up to the nearest size of an 8-bit pool that this route's kernels can index."""
         return pages
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -110,7 +118,7 @@ class Route:
         return table[rows]
 
     def pack(self, weight: Quantized) -> Quantized:
-        """Lays out a weight on the host as this route reads it."""
+        """Converts a weight on the host to the layout that this route's kernels read."""
         return weight
 
     def unpack(self, weight: Quantized) -> Quantized:
@@ -118,7 +126,7 @@ class Route:
         return weight
 
     def select_rows(self, weight: Quantized, rows: Array) -> Quantized:
-        """Some rows of a packed weight, unpacked."""
+        """Returns the given rows of a packed weight, in the unpacked layout."""
         return weight.select_rows(rows)
 
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
@@ -131,9 +139,10 @@ class Route:
     def grouped_linear(
         self, rows: MatmulInput, picks: layers.ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
     ) -> Array:
-        """Multiplies by the picked experts' matrices, which `weight` holds one after another. Others are not read.
+        """Multiplies each row by the matrices of its picked experts. Returns [rows * picks, outputs].
 
-        There is an input for each row, or one for each of its picks. Returns [rows * picks, outputs].
+        `weight` holds the experts' matrices one after another, and only the picked experts' matrices are read. `rows.x`
+        has one input for each row, or one input for each pick of each row.
         """
         outputs = weight.shape[0] // picks.total
 
@@ -147,34 +156,37 @@ class Route:
         return layers.each_expert(rows.inputs(), picks, outputs, multiply)
 
     def mix_experts(self, outputs: Array, picks: layers.ExpertPicks, start: Array) -> Array:
-        """Adds the weighted sums of [rows * picks, width] to `start`, [rows, width]."""
+        """Adds each row's weighted sum of its experts' `outputs`, [rows * picks, width], to `start`, [rows, width]."""
         return start + layers.mix(outputs, picks)
 
     def pack_factors(self, factors: Factors, spans: np.ndarray, segment_ends: np.ndarray) -> Factors | PackedFactors:
-        """Lays out several adapters on the host as this route reads them. `PackedFactors` explains the arguments."""
+        """Converts several adapters' factors, on the host, to this route's layout.
+
+        `PackedFactors` explains `spans` and `segment_ends`.
+        """
         return factors
 
     def add_lora(self, y: Array, rows: MatmulInput, factors: Factors | PackedFactors, indices: Array | None) -> Array:
-        """Adds the adapters' part to y, a matmul's result for those rows, which hold no residual.
+        """Adds the LoRA delta to y, which is the base matmul's result for `rows`. `rows` must have no residual.
 
-        `indices` is each row's adapter, or -1. It is None where there is one adapter, which all the rows have.
+        `indices` is each row's adapter, or -1 for none. `indices` is None if a single adapter applies to all the rows.
         """
         assert isinstance(factors, Factors), "only the route that packed them can read them"
         a, b = (factor.reshape(-1, factor.shape[-1]) for factor in factors)
         if indices is None:
             return self.linear(MatmulInput(self.linear(rows, a), rows.live, residual=y), b)
-        # Each adapter is to its rows what an expert is to its tokens.
-        used = rows.live & (indices >= 0)
-        picks = layers.ExpertPicks(jnp.where(used, indices, -1)[:, None], jnp.ones((len(used), 1)), len(factors.a))
-        reduced = MatmulInput(self.grouped_linear(rows, picks, a, a.dtype), used)
-        return jnp.where(used[:, None], y + self.grouped_linear(reduced, picks, b, b.dtype), y)
+        # Reuses the MoE matmul, with each adapter as an expert.
+        in_use = rows.live & (indices >= 0)
+        picks = layers.ExpertPicks(jnp.where(in_use, indices, -1)[:, None], jnp.ones((len(in_use), 1)), len(factors.a))
+        low_rank = MatmulInput(self.grouped_linear(rows, picks, a, a.dtype), in_use)
+        return jnp.where(in_use[:, None], y + self.grouped_linear(low_rank, picks, b, b.dtype), y)
 
     def split_heads(
         self, qkv: Array, kv_heads: int, rope_inputs: layers.RopeInputs, live: Array, dtype: str = "float32"
     ) -> tuple[Array, Array, Array]:
-        """[rows, heads + 2 * kv_heads, head_size] -> queries, keys and values.
+        """Splits [rows, heads + 2 * kv_heads, head_size] into queries, keys and values, with any QK norm and RoPE.
 
-        A route may already round the last two for a pool of `dtype`.
+        A route may already round the keys and values for a pool of `dtype`.
         """
         return layers.split_heads(qkv, kv_heads, rope_inputs)
 
@@ -198,7 +210,7 @@ class Route:
         return delta.advance_states(states, steps, path)
 
     def lookup_kernels(self) -> LookupKernels | None:
-        """None if lookup is to run as plain JAX."""
+        """Returns the function that calls the lookup kernels, or None if lookup is to run as plain JAX."""
         return None
 
     def sample(
@@ -214,5 +226,5 @@ class Route:
         return sampling.sample(sampling.with_masks(logits, masks), rule, positions, plan)
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
-        """For [rows, vocab]: the log-sum-exp, and the `count` likeliest tokens, best first."""
+        """Returns each row's log-sum-exp and its `count` likeliest tokens, best first, for logits of [rows, vocab]."""
         return jax.nn.logsumexp(logits, axis=-1), jax.lax.top_k(logits, count)[1]

@@ -23,7 +23,7 @@ _INTERPRETED_CARD = 120  # with clusters and FP8, and with `mma`, whose stand-in
 
 @functools.cache
 def choose_route(name: str = "auto") -> Route:
-    """The route of that name, ready to run. Only "auto" may settle for a slower one, and it says so."""
+    """Returns the named route, ready to run. Only "auto" may fall back to a slower route, and then logs a warning."""
     backend = default_backend()
     if name == "auto":
         return _fastest_route(backend)
@@ -45,7 +45,7 @@ def choose_route(name: str = "auto") -> Route:
 
 def _pallas_route(interpret: bool) -> Route:
     if not interpret and _gpu_capability() < _AMPERE:
-        found = f"JAX runs on {device_name()}" + (f"; {hint}" if (hint := _unused_gpu()) else "")
+        found = f"JAX runs on {device_name()}" + (f"; {hint}" if (hint := _unused_gpu_hint()) else "")
         raise ModelError(f"route 'pallas' needs an NVIDIA GPU from Ampere on, and {found}")
     if not _has_pallas():
         raise ModelError(f"the pallas routes need Mosaic GPU or Pallas Triton, and JAX {jax.__version__} has neither")
@@ -64,7 +64,7 @@ def _xla_route(backend: str) -> Route:
 
 
 def available_routes() -> list[str]:
-    """The names that `choose_route` takes here. The first is that of "auto"."""
+    """Lists the names that `choose_route` accepts on this machine. The first is the route that "auto" picks."""
     names = ["pallas"] if _gpu_capability() >= _AMPERE and _has_pallas() else []
     if jax.default_backend() == "cpu":
         with contextlib.suppress(BuildError):
@@ -76,21 +76,21 @@ def available_routes() -> list[str]:
 
 
 def default_backend() -> str:
-    """Starts JAX, if nothing has."""
+    """Returns `jax.default_backend()`, which starts JAX if needed. A failure to start becomes a `ModelError`."""
     try:
         return jax.default_backend()
-    except (RuntimeError, AssertionError) as error:  # the latter if JAX_PLATFORMS names only what it skips
-        way_out = _cuda_advice() if "cuda" in f"{error} {_platforms()}" else "see JAX_PLATFORMS"
-        where = _platforms() or "its device"
-        raise ModelError(f"JAX cannot start on {where} ({first_line(error)}); {way_out}") from error
+    except (RuntimeError, AssertionError) as error:  # JAX asserts if it skips every platform in JAX_PLATFORMS
+        advice = _cuda_advice() if "cuda" in f"{error} {_platforms()}" else "see JAX_PLATFORMS"
+        platforms = _platforms() or "its device"
+        raise ModelError(f"JAX cannot start on {platforms} ({first_line(error)}); {advice}") from error
 
 
 def _platforms() -> str:
     return jax.config.jax_platforms or ""  # type: ignore[attr-defined]
 
 
-def _unused_gpu() -> str | None:
-    """What to do, if JAX took the CPU on a machine with an NVIDIA card, and was not told to."""
+def _unused_gpu_hint() -> str | None:
+    """Returns advice if JAX runs on the CPU although the machine has an NVIDIA GPU, unless JAX_PLATFORMS is "cpu"."""
     if jax.default_backend() != "cpu" or _platforms() == "cpu":
         return None
     try:
@@ -110,7 +110,7 @@ def _cuda_advice() -> str:
 
 
 def _fastest_route(backend: str) -> Route:
-    if hint := _unused_gpu():
+    if hint := _unused_gpu_hint():
         logger.warning("JAX runs on the CPU; %s", hint)
     try:
         if backend == "cpu":

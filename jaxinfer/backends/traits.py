@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class RouteTraits:
-    """The facts about a route that decide how work is scheduled. None of them changes a token."""
+    """The facts about a route that decide how work is scheduled. No trait changes the tokens that are generated."""
 
     # About how many rows a matmul takes before it is bound by arithmetic, and not by reading weights.
     free_rows: int = 32
@@ -17,12 +17,12 @@ class RouteTraits:
     prefill_chunks: tuple[int, ...] = (32, 128, 512)
     # Whether prompts and decoding requests share passes, as a small pass costs nearly as much as a full pass.
     mixes_passes: bool = False
-    # Whether the next run starts before the host has read the last run. On a CPU, both would need the same cores.
+    # Whether the next run starts before the host has read the last run. On a CPU, they would compete for cores.
     runs_ahead: bool = False
     default_batch: int = 8
-    # The room that each row's tree keeps in a large batch.
+    # The number of nodes that each row's draft tree can still have in a large batch.
     fewest_tree_nodes: int = 2
-    # An interpreted pass takes minutes, which says nothing of its cost on a device.
+    # Whether kernels run in Pallas's interpreter. A pass then takes minutes, which says nothing of a device's speed.
     is_interpreted: bool = False
 
 

@@ -37,12 +37,12 @@ def take_rows(route: Route, weight: Array | Quantized, rows: Array) -> Array:
 
 
 def pack(weight: Any, route: Route) -> Any:
-    """Lays a weight on the host out for the route."""
+    """Converts a weight on the host to the route's layout."""
     if isinstance(weight, tuple):
         return tuple(pack(part, route) for part in weight)
     return route.pack(weight) if isinstance(weight, Quantized) else weight
 
 
 def place(weight: Any, route: Route) -> Any:
-    """Hands a weight on the host to the default device."""
+    """Packs a weight on the host for the route, and transfers it to the default device."""
     return jax.tree.map(to_device, pack(weight, route))

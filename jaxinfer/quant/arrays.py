@@ -16,14 +16,14 @@ from jaxinfer.quant.formats import Element, Format, Scale
 
 
 def decode(codes: Array, kind: Element | Scale) -> Array:
-    """What each code stands for, in float32. Four-bit codes come one to a byte."""
+    """Converts codes to their float32 values. Four-bit codes must be unpacked already, one to a byte."""
     match kind:
         case "int8":
             codes = codes.view(jnp.int8)
         case "e4m3":
             codes = codes.view(jnp.float8_e4m3fn)
-        case "e2m1":  # XLA does not compile its own types for this and the next on a GPU
-            bits = codes.astype(jnp.uint16)  # set in a float16, a code is too small by a power of two
+        case "e2m1":  # on a GPU, XLA does not compile its own e2m1 and e8m0 types
+            bits = codes.astype(jnp.uint16)  # read as a float16, a code is too small by a power of two
             return ((bits & 8) << 12 | (bits & 7) << 9).view(jnp.float16).astype(jnp.float32) * 2.0**14
         case "e8m0":
             return (codes.astype(jnp.uint32) << 23).view(jnp.float32)
@@ -31,22 +31,22 @@ def decode(codes: Array, kind: Element | Scale) -> Array:
 
 
 def encode(values: Array, kind: Element | Scale) -> Array:
-    """The inverse of `decode`, for values that a code stands for."""
+    """Converts values to codes, as the inverse of `decode`. Each value must be exactly representable in `kind`."""
     match kind:
         case "int8":
             return values.astype(jnp.int8).view(jnp.uint8)
         case "e4m3":
             return values.astype(jnp.float8_e4m3fn).view(jnp.uint8)
         case "e2m1":
-            size = jnp.abs(values)
-            return (jnp.minimum(size + jnp.minimum(size, 2), 7) + 8 * (values < 0)).astype(jnp.uint8)
+            magnitude = jnp.abs(values)
+            return (jnp.minimum(magnitude + jnp.minimum(magnitude, 2), 7) + 8 * (values < 0)).astype(jnp.uint8)
         case "e8m0":
             return (values.view(jnp.uint32) >> 23).astype(jnp.uint8)
     return values.astype(jnp.float16 if kind == "float16" else jnp.uint8)
 
 
 def nearest(x: Array, kind: Element | Scale) -> Array:
-    """The nearest float32 that a code stands for."""
+    """Rounds x to the nearest value that `kind` can represent, and returns that value as a float32."""
     match kind:
         case "int8":
             return jnp.clip(jnp.rint(x), -127, 127)
@@ -76,8 +76,8 @@ class Quantized:
     """A quantized weight matrix, whose values are ((code - zero) * scale + minimum) * row scale.
 
     Inputs are padded to whole groups, and to a multiple of 64. The shapes here are those of a checkpoint, and of the
-    XLA and Pallas routes; `Route.pack` may make others. Where two values share a byte, the even one has the low nibble.
-    The arrays are NumPy's until they are placed.
+    XLA and Pallas routes; `Route.pack` may change the shapes. Where two values share a byte, the even one has the low
+    nibble. The arrays are NumPy arrays until the weight is placed on a device.
     """
 
     codes: Any  # uint8 [outputs, inputs * bits / 8]
@@ -86,19 +86,19 @@ class Quantized:
     shape: tuple[int, int] = field(metadata={"static": True})  # outputs and inputs, unpadded
     format: Format = field(metadata={"static": True})
     zeros: Any = None  # uint8 [groups / 2, outputs], for int4 alone
-    order: Any = None  # int32 [inputs]: the input that each column multiplies, if they are not in order
+    order: Any = None  # int32 [inputs]: the input that each column multiplies, if the columns are permuted
     minimums: Any = None  # like the scales
     block_scales: Any = None  # float16 [blocks, outputs]: each multiplies the scales of its block
     block_minimums: Any = None  # the same for the minimums
 
     @property
     def group_arrays(self) -> dict[str, Any]:
-        """Those of the arrays that are [groups or blocks, outputs], by name."""
+        """The arrays of shape [groups or blocks, outputs] that this weight has, by field name."""
         names = "scales", "zeros", "minimums", "block_scales", "block_minimums"
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def with_arrays(self, change: Callable[[Any], Any], **others: Any) -> "Quantized":
-        """Changes each of `group_arrays` alike, and sets other fields."""
+        """Returns a copy with `change` applied to each of `group_arrays`, and with the fields in `others` replaced."""
         return replace(self, **{name: change(array) for name, array in self.group_arrays.items()}, **others)
 
     def select_rows(self, rows: Any) -> "Quantized":
@@ -120,7 +120,7 @@ class Quantized:
         return factors(self.scales, self.block_scales), minimums
 
     def dequantize(self) -> Array:
-        """float32 [outputs, inputs], with the columns as stored."""
+        """Returns the weight's values, float32 [outputs, inputs]. The columns stay as stored: `order` is not undone."""
         outputs, inputs = self.shape
         groups = len(self.scales)
         codes = split_nibbles(self.codes) if self.format.bits == 4 else jnp.asarray(self.codes)
@@ -152,23 +152,23 @@ class QuantizedKV(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, dtype: jnp.dtype) -> "QuantizedKV":
-        """Quantizes each vector by itself."""
-        element = _element(dtype)
-        largest = 127 if element == "int8" else 448
-        peaks = jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-25)
-        codes = encode(nearest(x * (largest / peaks), element), element).view(dtype)
+        """Quantizes x to 8 bits, with one absmax scale for each vector along the last axis."""
+        element = _element_for_dtype(dtype)
+        largest_code = 127 if element == "int8" else 448
+        absmax = jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-25)
+        codes = encode(nearest(x * (largest_code / absmax), element), element).view(dtype)
         # A vectorized maximum may skip NaN, and a sum does not.
-        return cls(codes, jnp.where(jnp.isfinite(x.sum(axis=-1, keepdims=True)), peaks * (1 / largest), jnp.nan))
+        return cls(codes, jnp.where(jnp.isfinite(x.sum(axis=-1, keepdims=True)), absmax * (1 / largest_code), jnp.nan))
 
     def dequantize(self) -> Array:
-        return decode(self.codes, _element(self.codes.dtype)) * self.scales
+        return decode(self.codes, _element_for_dtype(self.codes.dtype)) * self.scales
 
 
-def _element(dtype: jnp.dtype) -> Element:
+def _element_for_dtype(dtype: jnp.dtype) -> Element:
     return "int8" if dtype == jnp.int8 else "e4m3"
 
 
-# [outputs, inputs]. A tuple holds the parts of a stacked matrix, if they are stored in different formats.
+# [outputs, inputs]. A tuple holds the parts of a stacked matrix, if the parts are stored in different formats.
 Weight = Array | Quantized | tuple[Array | Quantized, ...]
 
 
@@ -183,11 +183,11 @@ def quantized_bytes(kind: Format, outputs: int, inputs: int) -> int:
 
 
 def stack(parts: Sequence[Any]) -> Any:
-    """Stacks parts into one matrix on the host, or into a tuple if they are not stored alike."""
+    """Concatenates weights along their outputs, on the host. Returns a tuple if their formats or dtypes differ."""
     first = parts[0]
     if len(parts) == 1:
         return first
-    if (end := next((i for i, part in enumerate(parts) if not _alike(first, part)), None)) is not None:
+    if (end := next((i for i, part in enumerate(parts) if not _can_concatenate(first, part)), None)) is not None:
         rest = stack(parts[end:])
         return stack(parts[:end]), *(rest if isinstance(rest, tuple) else [rest])
     if not isinstance(first, Quantized):
@@ -198,18 +198,23 @@ def stack(parts: Sequence[Any]) -> Any:
 
 
 def cut_outputs(weight: Any, rows: np.ndarray) -> Any:
-    """Some rows of a weight on the host, in rising order."""
+    """Returns the given rows of a weight on the host. `rows` must be in ascending order."""
     if isinstance(weight, Quantized):
         return weight.select_rows(rows)
     if not isinstance(weight, tuple):
         return weight[rows]
     edges = np.cumsum([0, *(part.shape[0] for part in weight)])
-    owns = (rows[(rows >= first) & (rows < end)] - first for first, end in itertools.pairwise(edges))
-    return stack([cut_outputs(part, part_rows) for part, part_rows in zip(weight, owns, strict=True) if len(part_rows)])
+    rows_by_part = (rows[(rows >= first) & (rows < end)] - first for first, end in itertools.pairwise(edges))
+    return stack(
+        [cut_outputs(part, part_rows) for part, part_rows in zip(weight, rows_by_part, strict=True) if len(part_rows)]
+    )
 
 
 def cut_inputs(weight: Any, first: int, count: int) -> Any:
-    """Consecutive columns of a weight on the host. They are whole groups and blocks, if it is quantized."""
+    """Returns `count` columns of a weight on the host, from column `first` on.
+
+    For a quantized weight, the columns must be whole groups and whole blocks.
+    """
     if not isinstance(weight, Quantized):
         return weight[:, first : first + count]
     kind = weight.format
@@ -218,15 +223,17 @@ def cut_inputs(weight: Any, first: int, count: int) -> Any:
         taken = array[:, first // inputs_each : (first + count) // inputs_each]
         return np.pad(taken, [(0, 0), (0, (kind.padded(count) - count) // inputs_each)])
 
-    sizes = {name: kind.block if name.startswith("block") else kind.group for name in weight.group_arrays}
-    arrays = {name: cut(array.T, sizes[name]).T for name, array in weight.group_arrays.items() if name != "zeros"}
+    inputs_per_entry = {name: kind.block if name.startswith("block") else kind.group for name in weight.group_arrays}
+    arrays = {
+        name: cut(array.T, inputs_per_entry[name]).T for name, array in weight.group_arrays.items() if name != "zeros"
+    }
     if kind.has_zeros:
         nibbles = cut(np.asarray(split_nibbles(weight.zeros.T)), kind.group)
         arrays["zeros"] = join_nibbles(np.pad(nibbles, [(0, 0), (0, nibbles.shape[1] % 2)])).T
     return replace(weight, codes=cut(weight.codes, 8 // kind.bits), **arrays, shape=(weight.shape[0], count))
 
 
-def _alike(first: Any, other: Any) -> bool:
+def _can_concatenate(first: Any, other: Any) -> bool:
     if isinstance(first, Quantized) and isinstance(other, Quantized):
         return first.format == other.format and np.array_equal(first.order, other.order)
     return not isinstance(first, Quantized) and not isinstance(other, Quantized) and first.dtype == other.dtype

@@ -17,15 +17,15 @@ class Format:
     element: Element
     group: int  # consecutive inputs that share a scale
     scale: Scale
-    # The scales that rounding tries, as multiples of the one that just covers the group. A smaller one clips the
-    # largest weights to serve the rest better. A larger one moves a float format's uneven steps.
+    # The scales that rounding tries, as multiples of the scale that just covers the group's range. A smaller scale
+    # clips the largest weights, and rounds the rest more finely. A larger scale shifts a float format's uneven steps.
     trials: tuple[float, ...] = field(default=(1,), repr=False)
-    has_minimums: bool = False  # each group adds a number of its scale's type, and has no zero point
+    has_minimums: bool = False  # each group has an additive offset, in the scale's type, and no zero point
     block: int = 0  # if not 0, the scales and minimums of that many inputs share a float16 scale of their own
 
     @property
     def layout(self) -> str:
-        """The name of the exact layout, which tells formats of one name apart in checkpoints and kernels."""
+        """The name of the exact layout. Checkpoints and kernels use it to tell apart formats that share a `name`."""
         parts = [self.element, str(self.group), self.scale]
         if self.has_minimums:
             parts.append("min")
@@ -47,6 +47,7 @@ class Format:
         return self.block or self.group
 
     def padded(self, inputs: int) -> int:
+        """Rounds a number of inputs up to whole groups or blocks, and to a multiple of 64."""
         return inputs + -inputs % max(self.unit, _SPAN)
 
     def arrays(self, outputs: int, inputs: int) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -83,4 +84,4 @@ _OF_GGUF = (  # five and six bits are held as bytes
     Q5_K := Format("q5_k", "int8", 32, "uint8", has_minimums=True, block=256),
     Q6_K := Format("q6_k", "int8", 16, "int8", block=256),
 )
-LAYOUTS = {kind.layout: kind for kind in (*_OWN, *_OF_OTHER_TOOLS, *_OF_GGUF)}  # all that have kernels
+LAYOUTS = {kind.layout: kind for kind in (*_OWN, *_OF_OTHER_TOOLS, *_OF_GGUF)}  # every format with kernels

@@ -21,7 +21,7 @@ class Grid(NamedTuple):
     """The scales and zeros that fix which values each group of weights can take."""
 
     scales: Array  # float32 [outputs, groups], each a value that the format can store
-    zeros: Array  # the same; all 0 in a format without them
+    zeros: Array  # the same shape; all 0 in a format without zero points
     row_scales: Array  # [outputs, 1]
 
     @property
@@ -36,7 +36,10 @@ def nearest_level(x: Array, zeros: Array, kind: Format) -> Array:
 
 @functools.partial(jax.jit, static_argnames="kind")
 def round_to_nearest(weight: Array, kind: Format, importance: Array | None = None) -> Quantized:
-    """`importance`, [inputs], weighs each input's squared error in the search."""
+    """Quantizes a weight, [outputs, inputs], by rounding to nearest.
+
+    `importance`, [inputs], weights each input's squared error in the search for each group's scale.
+    """
 
     def round_rows(rows: Array) -> tuple[Array, Grid]:
         grid = _fit_grid(rows, kind, importance)
@@ -49,7 +52,10 @@ def round_to_nearest(weight: Array, kind: Format, importance: Array | None = Non
 
 @functools.partial(jax.jit, static_argnames="kind")
 def in_steps(weight: Array, kind: Format) -> tuple[Array, Grid]:
-    """The weights in steps of their grid, [outputs, groups, group], before rounding; and that grid."""
+    """Fits a grid to the weight. Returns the weights in units of its steps, unrounded, and the grid.
+
+    The weights come back as [outputs, groups, group].
+    """
     grid = fit_grid(weight, kind, None)
     return _in_groups(weight, kind) * (1 / grid.steps)[..., None], grid
 
@@ -59,7 +65,7 @@ def fit_grid(weight: Array, kind: Format, importance: Array | None) -> Grid:
 
 
 def _in_slices(function: Callable[[Array], Any], weight: Array) -> Any:
-    """A few rows at a time, so that the search's passes over them stay in a CPU's cache."""
+    """Maps `function` over a few rows at a time, so that the scale search's passes stay in a CPU's cache."""
     rows, inputs = weight.shape
     slices = -(-weight.size // _WEIGHTS_PER_SLICE)
     results = jax.lax.map(function, jnp.pad(weight, [(0, -rows % slices), (0, 0)]).reshape(slices, -1, inputs))
@@ -67,29 +73,30 @@ def _in_slices(function: Callable[[Array], Any], weight: Array) -> Any:
 
 
 def _fit_grid(weight: Array, kind: Format, importance: Array | None) -> Grid:
+    """Tries each of the format's `trials`, and keeps the scale with the least squared error for each group."""
     groups = _in_groups(weight, kind)
-    weights = 1.0 if importance is None else _in_groups(importance[None], kind)
+    error_weights = 1.0 if importance is None else _in_groups(importance[None], kind)
     low = jnp.minimum(groups.min(axis=-1), 0)
     high = jnp.maximum(groups.max(axis=-1), 0)
-    covering = (high - low if kind.has_zeros else jnp.maximum(high, -low)) / _LARGEST_CODE[kind.element]
+    covering_scales = (high - low if kind.has_zeros else jnp.maximum(high, -low)) / _LARGEST_CODE[kind.element]
 
     trials = kind.trials
     row_scales = jnp.ones((len(weight), 1), jnp.float32)
     if kind.scale != "e8m0":
         factor = max(trials) / _LARGEST_SCALE[kind.scale]
-        row_scales = jnp.maximum(covering.max(axis=1, keepdims=True), 1e-20) * factor
+        row_scales = jnp.maximum(covering_scales.max(axis=1, keepdims=True), 1e-20) * factor
     # So that a weight that is not finite shows in the outputs.
     row_scales = jnp.where(jnp.isfinite(weight.sum(axis=1, keepdims=True, dtype=jnp.float32)), row_scales, jnp.nan)
 
     def candidate(factor: Array | float) -> tuple[Array, Array]:
-        scales = jnp.maximum(nearest(covering * factor / row_scales, kind.scale), _SMALLEST_SCALE[kind.scale])
-        centred = nearest(7.5 - (high + low) / (2 * scales * row_scales), "int4")
-        return scales, centred if kind.has_zeros else jnp.zeros_like(scales)
+        scales = jnp.maximum(nearest(covering_scales * factor / row_scales, kind.scale), _SMALLEST_SCALE[kind.scale])
+        centred_zeros = nearest(7.5 - (high + low) / (2 * scales * row_scales), "int4")
+        return scales, centred_zeros if kind.has_zeros else jnp.zeros_like(scales)
 
     def error(factor: Array) -> Array:
         scales, zeros = candidate(factor)
         x = groups * (1 / (scales * row_scales))[..., None]
-        errors = weights * jnp.square(nearest_level(x, zeros[..., None], kind) - x)
+        errors = error_weights * jnp.square(nearest_level(x, zeros[..., None], kind) - x)
         return errors @ jnp.ones(kind.group, jnp.float32) * jnp.square(scales)  # on a CPU, four times a sum's speed
 
     factors = jnp.array(trials, jnp.float32)
@@ -98,13 +105,14 @@ def _fit_grid(weight: Array, kind: Format, importance: Array | None) -> Grid:
 
 
 def codes_of(levels: Array, grid: Grid, kind: Format) -> Array:
-    """Encodes levels, [outputs, padded inputs]."""
+    """Converts the levels of `nearest_level`, [outputs, padded inputs], to packed codes."""
     groups = levels.reshape(*grid.zeros.shape, kind.group) + grid.zeros[..., None]
     codes = encode(groups, kind.element).reshape(levels.shape)
     return join_nibbles(codes) if kind.bits == 4 else codes
 
 
 def store(codes: Array, grid: Grid, kind: Format, inputs: int) -> Quantized:
+    """Builds the `Quantized` weight from packed codes and their grid."""
     scales = encode(grid.scales, kind.scale).T
     zeros = None
     if kind.has_zeros:
@@ -113,5 +121,6 @@ def store(codes: Array, grid: Grid, kind: Format, inputs: int) -> Quantized:
 
 
 def _in_groups(matrix: Array, kind: Format) -> Array:
+    """[rows, inputs] -> float32 [rows, groups, group], padded with zeros."""
     padding = kind.padded(matrix.shape[1]) - matrix.shape[1]
     return jnp.pad(matrix.astype(jnp.float32), [(0, 0), (0, padding)]).reshape(len(matrix), -1, kind.group)

@@ -1,6 +1,7 @@
-"""The kernels in Mosaic GPU: one source for sm_80 to sm_120. They need JAX 0.11.2 or later.
+"""The kernels in Mosaic GPU: one source for sm_80 to sm_120. The kernels need JAX 0.11.2 or later.
 
-Each gives a row the same bits alone, in a batch, as a node of a tree and in a chunk of a prompt.
+Every kernel is batch invariant: a row gets the same bits alone, in a batch, as a node of a tree and in a chunk of a
+prompt.
 """
 
 from pallas_kernels.mosaic.attention import paged_tree_attention

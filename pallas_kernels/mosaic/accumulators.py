@@ -14,11 +14,11 @@ from pallas_kernels.mosaic.registers import ACCUMULATOR, Ref, full, load
 from pallas_kernels.mosaic.tensor_cores import dot, load_right, mma, term_pairs
 from pallas_kernels.mosaic.weights import OUTPUTS, Factor, Float8Weight, FloatWeight, Piece, Weight
 
-_MMA_ROWS = 16  # whose activations are in registers at once
+_MMA_ROWS = 16  # rows of activations that are in registers at once
 
 
 class Slab(NamedTuple):
-    """What a step has of 64 outputs."""
+    """One step's part of the weight, for 64 outputs."""
 
     stored: Ref  # [64, stored columns]
     factors: dict[str, Factor]
@@ -54,7 +54,7 @@ def zero_sums(plan: Plan) -> list[Array]:
 
 
 def _pieces(plan: Plan, weight: Weight, stage: Stage) -> list[tuple[list[Piece], list[Ref]]]:
-    """For each 64 inputs of the step: every slab's piece, and the terms of the activations."""
+    """Splits a step into pieces of 64 inputs. Returns, for each, every slab's `Piece` and the activations' terms."""
     stored = [load(slab.stored, weight.stored_layout) for slab in stage.slabs]
     found = []
     for start in range(0, plan.step_inputs, weight.piece_inputs):
@@ -67,7 +67,10 @@ def _pieces(plan: Plan, weight: Weight, stage: Stage) -> list[tuple[list[Piece],
 
 
 def _add_products(plan: Plan, weight: Weight, stage: Stage, totals: list[Array]) -> list[Array]:
-    """By `mma`. A few rows of the activations at a time come to the registers, and meet every slab."""
+    """Adds one stage's products to `totals`, by `mma`.
+
+    A few rows of the activations at a time are loaded into registers, and multiplied by every slab.
+    """
     target = plan.target
     count = min(plan.rows, _MMA_ROWS)
     firsts = range(0, plan.rows, count)
@@ -83,7 +86,10 @@ def _add_products(plan: Plan, weight: Weight, stage: Stage, totals: list[Array])
 
 
 def _add_scaled_products(plan: Plan, weight: Any, stage: Stage, totals: list[Array]) -> list[Array]:
-    """For FP8 by FP8. Adding each piece in float32 also limits the error of Hopper's FP8 sums, which are narrow."""
+    """Adds one stage's FP8 by FP8 products to `totals`, and applies the scales to each piece's sums.
+
+    Adding each piece in float32 also limits the error of Hopper's FP8 accumulation, which has reduced precision.
+    """
     target = plan.target
     totals = list(totals)
     for pieces, x in _pieces(plan, weight, stage):
@@ -99,10 +105,11 @@ def _add_scaled_products(plan: Plan, weight: Any, stage: Stage, totals: list[Arr
 def _sum_asynchronously(
     plan: Plan, weight: Weight, pipeline: Pipeline, first_step: Array | int, stage_of: Callable[[Array, Array], Stage]
 ) -> list[Array]:
-    """By `wgmma`. The tensor cores work on one piece while the next is unpacked, also across steps."""
+    """`sum_products` by `wgmma`. The tensor cores work on one piece while the next is unpacked, also across steps."""
     target = plan.target
     reads_in_place = isinstance(weight, FloatWeight) and weight.x_type[1] == 1 and plan.is_streamed(weight)
-    # A piece's registers are reused in the next step, so its product must be over by then. So must a stage's.
+    # A piece's registers are reused in the next step, so the piece's product must have finished by then.
+    # Likewise, a stage's products must have finished before the stage is refilled.
     has_spare_registers = reads_in_place or plan.slabs * plan.step_inputs > weight.piece_inputs
     overlaps_steps = has_spare_registers and plan.stages > 2
 

@@ -1,4 +1,4 @@
-"""Makes a matmul's activations ready for the tensor cores, so that its loop has only to copy them.
+"""Makes a matmul's activations ready for the tensor cores, so that the matmul's loop only copies them.
 
 Ready activations have been through any RMS norm, are in the order in which the weight is unpacked, and are rounded to
 one or more terms of the operand's type.
@@ -31,51 +31,56 @@ class Norm(NamedTuple):
 
 class Activations(NamedTuple):
     terms: list[Any]  # each [rows, inputs], largest first
-    scales: Any  # float32 [rows, any], for FP8: each column has what the rows' results must be multiplied by
+    scales: Any  # float32 [rows, any], for FP8: the factor on each row's result, repeated in every column
 
 
 def ready_activations(target: Target, x: Array, norm: Norm | None, weight: Weight, rows: int) -> Activations:
-    """From x, which is as wide as the weight. Any rows past those of x repeat its last."""
+    """Applies any norm to x, and reorders and rounds x for the weight. x is as wide as the weight.
+
+    The result has `rows` rows. Any rows past the end of x repeat the last row of x.
+    """
     dtype, terms = weight.x_type
     if norm is None and weight.planes == 1 and x.dtype == dtype and terms == 1 and len(x) == rows:
         return Activations([x], None)
 
     is_fp8 = dtype == jnp.float8_e4m3fn
     pieces = x.shape[1] // weight.piece_inputs
-    chunk = max(count for count in range(1, pieces + 1) if pieces % count == 0 and _fits(count, weight.piece_inputs))
-    chunks = pieces // chunk
-    layout = by_rows(chunk, weight.piece_inputs)
+    chunk_pieces = max(
+        count for count in range(1, pieces + 1) if pieces % count == 0 and _fits(count, weight.piece_inputs)
+    )
+    chunks = pieces // chunk_pieces
+    layout = by_rows(chunk_pieces, weight.piece_inputs)
 
     def kernel(x: Ref, gain: Ref, out_terms: list[Ref], out_scales: Ref) -> None:
         row = lax.axis_index("row")
 
         def read(part: Any, layout: Layout) -> tuple[Array, Array]:
-            """Some of the row's pieces, without and with their gain."""
+            """Loads some of the row's pieces. Returns the values without the norm's gain, and with the gain."""
             values = load(x.at[jnp.minimum(row, x.shape[0] - 1), part], layout).astype(jnp.float32)
             return values, values if gain is None else values * load(gain.at[part], layout)
 
         def measure(index: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
-            squares, peak = so_far
-            if chunk == 1:  # Mosaic cannot reduce a matrix of one row to a scalar
-                values, gained = read(index, layout.reduce(0))
+            squares, absmax = so_far
+            if chunk_pieces == 1:  # Mosaic cannot reduce a matrix of one row to a scalar
+                values, with_gain = read(index, layout.reduce(0))
             else:
-                values, gained = read(pl.ds(index * chunk, chunk), layout)
+                values, with_gain = read(pl.ds(index * chunk_pieces, chunk_pieces), layout)
             if norm:
                 squares += _over_every_axis(functools.partial(add_up, target), values * values)
             if is_fp8:
-                peak = jnp.maximum(peak, _over_every_axis(jnp.max, jnp.abs(gained)))
-            return squares, peak
+                absmax = jnp.maximum(absmax, _over_every_axis(jnp.max, jnp.abs(with_gain)))
+            return squares, absmax
 
         squares = jnp.float32(0)
-        peak = jnp.float32(1e-25)
+        absmax = jnp.float32(1e-25)
         if norm or is_fp8:
-            squares, peak = lax.fori_loop(0, chunks, measure, (squares, peak))
+            squares, absmax = lax.fori_loop(0, chunks, measure, (squares, absmax))
         factor = lax.rsqrt(squares * (1 / norm.inputs) + norm.epsilon) if norm else 1.0
         if is_fp8:
-            out_scales[row, lax.axis_index("chunk")] = factor * peak * (1 / _FP8_LARGEST)
-            factor = _FP8_LARGEST / peak
+            out_scales[row, lax.axis_index("chunk")] = factor * absmax * (1 / _FP8_LARGEST)
+            factor = _FP8_LARGEST / absmax
 
-        part = pl.ds(lax.axis_index("chunk") * chunk, chunk)
+        part = pl.ds(lax.axis_index("chunk") * chunk_pieces, chunk_pieces)
         _, values = read(part, layout)
         in_planes = jnp.concatenate(deinterleave(target, values * factor, weight.planes), axis=1)
         for out, term in zip(out_terms, split_into_terms(in_planes, dtype, terms), strict=True):
@@ -96,6 +101,7 @@ def _over_every_axis(reduce: Callable[..., Array], x: Array) -> Array:
 
 
 def _fits(pieces: int, piece_inputs: int) -> bool:
+    """Whether a chunk of that many pieces fits in a thread's budget of registers."""
     shape = pieces, piece_inputs
     registers = by_rows(*shape).to_mgpu().registers_shape(shape)
     return 4 * math.prod(registers) <= _MOST_REGISTERS

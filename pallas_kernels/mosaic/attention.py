@@ -3,8 +3,8 @@
 The difficulty is that a key may be in a page for one run, and in the tree for another. So a query's keys are summed
 in two parts, by position alone:
 
-- Its last 16 keys, which include all of a tree's ancestors, are gathered and added one by one (`attention_recent`).
-- The older ones go to the tensor cores in blocks at fixed positions (`attention_blocks`). Block b belongs to split
+- The last 16 keys, which include all of a tree's ancestors, are gathered and added one by one (`attention_recent`).
+- The older keys go to the tensor cores in blocks at fixed positions (`attention_blocks`). Block b belongs to split
   b % splits, which fills the card at any length. A prompt's chunk is first copied into pages of its own for this.
 
 The order holds for a chain of any length, and for trees up to 16 deep. Other masks give right results too.
@@ -50,22 +50,22 @@ def paged_tree_attention(
 ) -> Array:
     """Each node attends to its row's cached tokens, and to the nodes that `mask` shows it.
 
-    A causal mask makes it prefill, and a single node plain decoding. The result is like `queries`.
+    A causal mask makes it prefill, and a single node plain decoding. The result has the shape and dtype of `queries`.
 
     Args:
         queries: [batch, nodes, heads, head_size]. The head size is a multiple of 32.
-        keys, values: [batch, tree, kv_heads, head_size]. The nodes' own, and any of earlier passes.
+        keys, values: [batch, tree, kv_heads, head_size]. Those of the nodes, and of any nodes of earlier passes.
         mask: bool [batch, nodes, tree].
         pool: [layers, 2, kv_heads, pages, 16, head_size], keys then values. It is only read.
         layer: which of the pool's layers.
         page_table: int32 [batch, pages of a row].
-        lengths: int32 [batch], the cached tokens. Pages and table entries past them may hold anything.
-        window: the most keys that a node sees, its own included. Older pages may hold anything, and positions wrap
+        lengths: int32 [batch], the cached tokens. Pages and table entries past a row's length may hold garbage.
+        window: the most keys that a node sees, its own included. Older pages may hold garbage, and positions wrap
             around the page table, which need hold only the window.
-        sinks: float32 [heads]. One more score in each softmax, which has no value.
+        sinks: float32 [heads]. An extra score in each softmax, with no value vector.
         pool_scales: float32 [layers, 2, kv_heads, pages, 16, 1], for a pool of int8, or of uint8 that holds the
             bits of FP8 (e4m3). Such a pool is widened on the chip to the type of `keys`.
-        splits: of the cached keys. By default, enough to fill a large card with one row.
+        splits: the number of splits of the cached keys. By default, enough for one row to fill a large card.
     """
     check_attention(queries, keys, values, mask, pool, page_table, lengths, pool_scales)
     batch, nodes, heads, size = queries.shape
@@ -100,11 +100,14 @@ def paged_tree_attention(
 
 
 class _Spans(NamedTuple):
-    """The positions that each node sees, [batch, nodes]. Those from `first` to `recent` go in blocks."""
+    """The range of positions that each node sees, [batch, nodes].
+
+    Positions from `first` up to `recent` go to `attention_blocks`, and the positions up to `end` to `attention_recent`.
+    """
 
     first: Array
     recent: Array
-    end: Array  # equal to the other two for a dead node
+    end: Array  # equal to `first` and `recent` for a node of padding
 
     @classmethod
     def of(cls, mask: Array, lengths: Array, window: int | None) -> "_Spans":
@@ -112,15 +115,15 @@ class _Spans(NamedTuple):
         end = jnp.where(seen > 0, lengths[:, None] + seen, 0)
         first = jnp.maximum(end - window, 0) if window else jnp.zeros_like(end)
         # A new key can go in a block only if its index is its depth, as in a chain.
-        chained = jnp.min(jnp.where(mask, mask.shape[-1], jnp.arange(mask.shape[-1], dtype=jnp.int32)), axis=-1)
-        return cls(first, jnp.maximum(first, jnp.minimum(end - RECENT, lengths[:, None] + chained)), end)
+        chain_length = jnp.min(jnp.where(mask, mask.shape[-1], jnp.arange(mask.shape[-1], dtype=jnp.int32)), axis=-1)
+        return cls(first, jnp.maximum(first, jnp.minimum(end - RECENT, lengths[:, None] + chain_length)), end)
 
 
 def _query_tiles(spans: _Spans, tile_tokens: int, group: int) -> tuple[QueryTiles, Array]:
-    """Cuts each row's nodes into tiles. Also returns each token's tile and its first row there, [tokens, 2]."""
+    """Cuts each row's nodes into tiles. Also returns each token's tile and its first row in the tile, [tokens, 2]."""
     batch, nodes = spans.first.shape
     count = pl.cdiv(nodes, tile_tokens)
-    starts = jnp.minimum(jnp.arange(count) * tile_tokens, nodes - tile_tokens)  # the last may overlap the one before
+    starts = jnp.minimum(jnp.arange(count) * tile_tokens, nodes - tile_tokens)  # the last two tiles may overlap
     members = starts[:, None] + jnp.arange(tile_tokens)
     first, end = (bound[:, members].reshape(batch * count, tile_tokens) for bound in spans[:2])
     sequences = jnp.repeat(jnp.arange(batch), count)
@@ -137,7 +140,10 @@ def _query_tiles(spans: _Spans, tile_tokens: int, group: int) -> tuple[QueryTile
 
 
 def _written_parts(spans: _Spans, older: OlderSums) -> Array:
-    """[tokens, 2]: the first part that holds any of a token's blocks, and the number of them, which may wrap."""
+    """Returns [tokens, 2]: the first part that holds any of a token's blocks, and the number of such parts.
+
+    The range of parts may wrap around to part 0.
+    """
     parts = older.sums.peak.shape[2]
     first_block = spans.first // older.keys_in_block
     blocks = jnp.where(spans.recent > spans.first, (spans.recent - 1) // older.keys_in_block - first_block + 1, 0)
@@ -157,13 +163,16 @@ def _recent_keys(spans: _Spans, mask: Array, cache: Pages, keys: Array, values: 
 
 
 def _addresses(cache: Pages, positions: Array) -> Array:
-    """[batch, n] -> where they are among a head's rows of the pool."""
+    """Maps positions, [batch, n], through the page table to their offsets among a head's rows of the pool."""
     pages = jnp.take_along_axis(cache.table, positions // PAGE_SIZE % cache.table.shape[1], axis=1)
     return pages * PAGE_SIZE + positions % PAGE_SIZE
 
 
 def _in_pages(cache: Pages, keys: Array, values: Array) -> Array:
-    """[batch, 2, kv_heads, tokens, head_size]: each row's last page as far as it is filled, and then the new tokens."""
+    """Lays the new tokens out as pages, after the filled part of each row's last cached page.
+
+    Returns [batch, 2, kv_heads, tokens, head_size].
+    """
     batch, tree, kv_heads, _ = keys.shape
     filled = cache.lengths[:, None] % PAGE_SIZE
     addresses = jnp.arange(PAGE_SIZE * (pl.cdiv(tree, PAGE_SIZE) + 1))

@@ -55,12 +55,12 @@ class Pages:
     head_rows: int = field(metadata={"static": True})  # the pool's rows for each head
 
     def gather(self, rows: Array, dtype: DTypeLike) -> Array:
-        """Outside a kernel."""
+        """Gathers rows of the pool, and dequantizes an 8-bit pool's rows to `dtype`. For use outside a kernel."""
         return self.pool[rows] if self.scales is None else widen(self.pool[rows], self.scales[rows][..., None], dtype)
 
 
 def widen(codes: Array, scales: Array, dtype: DTypeLike) -> Array:
-    """What an 8-bit pool's codes stand for."""
+    """Dequantizes an 8-bit pool's codes to `dtype`."""
     values = codes.astype(jnp.int32).astype(jnp.float32) if codes.dtype == jnp.int8 else decode_e4m3(codes)
     return (values * scales).astype(dtype)
 
@@ -69,22 +69,25 @@ class QueryTiles(NamedTuple):
     """A tile is consecutive tokens of one sequence. Tiles of any sequences and lengths can share a launch."""
 
     sequence: Any  # int32 [tiles]
-    token: Any  # [tiles]: the first
-    first: Any  # [tiles]: the lowest position that any of its rows sees
+    token: Any  # [tiles]: the tile's first token
+    first: Any  # [tiles]: the lowest position that any row of the tile sees
     end: Any  # [tiles]
     row_first: Any  # [tiles, 64]
     row_end: Any  # [tiles, 64]
 
 
 class OlderSums(NamedTuple):
-    """What the blocks add up to. Block b belongs to split b % splits, and a split with no block is not written."""
+    """The partial softmax sums over the blocks of older keys.
+
+    Block b belongs to split b % splits, and a split with no block is not written.
+    """
 
     sums: Softmax  # [tiles, kv_heads, parts, pieces, 64, ...], with the values' columns cut into pieces
     keys_in_block: int
 
 
 class _Scratch(NamedTuple):
-    queries: Any  # [64, head_size]; None if there is no room, and then each block reads them from global memory
+    queries: Any  # [64, head_size]; None if shared memory is short, and then each block reads global memory
     stored: Any  # [stages, 2, keys, head_size]
     barriers: Any
     converted: Any  # the terms of keys and of values; None if the tensor cores can read `stored`
@@ -98,7 +101,7 @@ class _Settings(NamedTuple):
     splits: int
     keys: int  # in a block
     kv_heads: int
-    group: int  # query heads for each of those
+    group: int  # query heads for each KV head
     head_size: int
     columns: int  # of the values, in one program
     tile_tokens: int
@@ -109,12 +112,15 @@ class _Settings(NamedTuple):
 
     @property
     def converts(self) -> bool:
-        """Whether the tensor cores cannot read the pool's type."""
+        """Whether keys and values need converting first, because the tensor cores cannot read the pool's dtype."""
         return jnp.dtype(self.pool_dtype).itemsize != 2
 
     @property
     def operand_swizzle(self) -> int:
-        """`wgmma` takes as many keys at once as a tile of values has columns."""
+        """The swizzle of the keys and values that the tensor cores read.
+
+        `wgmma` takes as many keys at once as a tile of values has columns.
+        """
         columns = math.gcd(self.head_size, self.keys) if self.target.wgmma else self.head_size
         return swizzle_for(columns, jnp.bfloat16)
 
@@ -123,7 +129,7 @@ class _Settings(NamedTuple):
         return swizzle_for(math.gcd(self.head_size, 64), self.pool_dtype) if self.converts else self.operand_swizzle
 
     def scratch(self) -> _Scratch:
-        """The most that the card has room for: two stages and the queries, or less."""
+        """Returns the largest scratch that fits in shared memory: two stages and the queries, or less."""
         operand, terms = operand_type(jnp.dtype(self.dtype))
         block_shape = self.keys, self.head_size
         converted = [[swizzled(block_shape, operand, self.operand_swizzle)] * terms] * 2 if self.converts else None
@@ -151,18 +157,21 @@ def attend_to_blocks(
     scale: float,
     splits: int,
 ) -> OlderSums:
-    """Each part of the result is a split. With enough tiles to fill the card, one part holds all, joined in order.
+    """Attends each tile of queries to its blocks of older keys, and returns the partial softmax sums.
+
+    Each part of the result is one split. With enough tiles to fill the card, there is a single part, which holds all
+    the splits, joined in order.
 
     Args:
         queries: [tokens, kv_heads, group, head_size].
-        chunk: [sequences, 2, kv_heads, tokens, head_size], which takes over from each sequence's last full page.
+        chunk: [sequences, 2, kv_heads, tokens, head_size]. Read in place of the pool after a sequence's last full page.
     """
     _, kv_heads, group, size = queries.shape
     _, terms = operand_type(jnp.dtype(dtype))
-    keys = next((count for count in (64, 32) if count * size * 2 * terms**2 <= _BLOCK_BYTES), PAGE_SIZE)
+    block_keys = next((count for count in (64, 32) if count * size * 2 * terms**2 <= _BLOCK_BYTES), PAGE_SIZE)
     columns = next(count for count in range(min(size, _MOST_COLUMNS), 0, -32) if size % count == 0)
     settings = _Settings(
-        target, dtype, cache.pool.dtype, scale, splits, keys, kv_heads, group, size, columns, tile_tokens
+        target, dtype, cache.pool.dtype, scale, splits, block_keys, kv_heads, group, size, columns, tile_tokens
     )
     parts = splits if 2 * len(tiles.sequence) * kv_heads <= TARGET_PROGRAMS else 1
 
@@ -204,7 +213,7 @@ def attend_to_blocks(
         scratch_types=[settings.scratch()],
         compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),  # no sum crosses warps
     )
-    return OlderSums(run(queries.reshape(-1, size), tiles, cache, chunk)[0], keys)
+    return OlderSums(run(queries.reshape(-1, size), tiles, cache, chunk)[0], block_keys)
 
 
 class _Program:
@@ -243,7 +252,10 @@ class _Program:
                 store(self.scratch.queries.at[:, pl.ds(first, width)], self._gather_queries(first, width))
 
     def _gather_queries(self, first_column: Array | int, width: int) -> Array:
-        """[64, width]. The rows past the tile's tokens repeat its last; no row's result depends on another."""
+        """Loads the tile's queries, [64, width], from `first_column` on.
+
+        The rows past the tile's tokens repeat the last real row. No row's result depends on another row.
+        """
         kv_heads = self.settings.kv_heads
         group = self.settings.group
         rows, columns = (iota((TILE_ROWS, width), axis, ACCUMULATOR) for axis in range(2))
@@ -252,7 +264,10 @@ class _Program:
         return gather(self.settings.target, self.queries, indices, ACCUMULATOR).astype(self.settings.dtype)
 
     def save_live_rows(self, result: Softmax, state: Softmax) -> None:
-        """Of the weighted sums, it skips the rows that see no block. In plain decoding, that is nearly all."""
+        """Stores the state, but skips the weighted sums of the rows that see no block.
+
+        In plain decoding, nearly all the rows are skipped.
+        """
         store(result.peak, state.peak)
         store(result.total, state.total)
         shape = state.weighted.shape
@@ -287,13 +302,16 @@ class _Program:
         return block + lax.rem(split - lax.rem(block, splits) + splits, splits)
 
     def _page(self, block: Array, index: Array | int) -> Array:
-        """A page outside the tile's span is masked, so its neighbour is read in its place."""
+        """Returns the page number of the block's page `index`, clamped to the tile's span.
+
+        A page outside the span is masked, so the nearest page inside the span is read in its place.
+        """
         lowest = lax.div(self.first, PAGE_SIZE)
         highest = lax.div(self.end - 1, PAGE_SIZE)
         return jnp.clip(block * self.settings.block_pages + index, lowest, highest)
 
     def _pool_rows(self, page: Array) -> list[Any]:
-        """The pool's rows for a page's keys and values. Past the cached tokens, the table may hold anything."""
+        """The pool's rows for a page's keys and values. Past the cached tokens, the table may hold garbage."""
         cache = self.cache
         kv_heads = self.settings.kv_heads
         address = cache.table[self.sequence, lax.rem(page, cache.table.shape[1])] * PAGE_SIZE
@@ -302,6 +320,7 @@ class _Program:
         return [pl.ds(pl.multiple_of(start, PAGE_SIZE), PAGE_SIZE) for start in starts]
 
     def _absorb(self, block: Array, stage: Array, bounds: list[Array], state: Softmax) -> Softmax:
+        """Adds one block of keys and values to the online softmax."""
         target = self.settings.target
         keys = self.settings.keys
         columns = self.settings.columns
@@ -319,7 +338,10 @@ class _Program:
         return Softmax(state.peak, state.total + add_up(target, weights), weighted)
 
     def _scores(self, key_terms: list[Ref]) -> Array:
-        """The queries are read again for each block, which leaves registers for the values' sums."""
+        """Returns queries @ keys.T for one block.
+
+        The queries are read again for each block, which leaves registers for the values' sums.
+        """
         scores = full((TILE_ROWS, self.settings.keys), 0, ACCUMULATOR)
         size = key_terms[0].shape[1]
         width = math.gcd(size, _QUERY_COLUMNS)
@@ -340,7 +362,7 @@ class _Program:
         return scores
 
     def _operands(self, block: Array, stage: Array) -> list[list[Ref]]:
-        """The terms of the block's keys and of its values. Most blocks of a 16-bit pool serve as they arrived."""
+        """Returns the terms of the block's keys and values. Most blocks of a 16-bit pool need no rewriting."""
         operands = self.scratch.converted or [[self.scratch.stored.at[stage, side]] for side in range(2)]
         first = block * self.settings.keys
         end = (block + 1) * self.settings.keys
@@ -354,7 +376,10 @@ class _Program:
         return operands
 
     def _rewrite_page(self, block: Array, stage: Array, operands: list[list[Ref]], index: Array) -> None:
-        """Widens it, or takes it from the chunk; and zeroes the values that no row sees, which may be NaN."""
+        """Writes one page of a block as tensor-core operands, from the pool (dequantized) or from the chunk.
+
+        Zeroes the values that no row sees, which may be NaN.
+        """
         page = self._page(block, index)
         place = pl.ds(pl.multiple_of(index * PAGE_SIZE, PAGE_SIZE), PAGE_SIZE)
         shape = PAGE_SIZE, self.cache.pool.shape[1]

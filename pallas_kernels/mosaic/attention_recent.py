@@ -1,4 +1,4 @@
-"""The second half of attention: each query's most recent keys, one by one, and then the sum with the older ones."""
+"""The second half of attention: each query's most recent keys, one by one, joined with the older keys' sums."""
 
 import functools
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ class RecentKeys(NamedTuple):
     keys: Any  # [new tokens, kv_heads, head_size]
     values: Any
     sources: Any  # int32 [tokens, any]: a head's address in the pool, or the bitwise not of a new token's index
-    counts: Any  # int32 [tokens]: 16 unless the sequence or the window is shorter; 0 for a dead token
+    counts: Any  # int32 [tokens]: 16 unless the sequence or the window is shorter; 0 for a token of padding
 
 
 def attend_to_recent(
@@ -34,12 +34,12 @@ def attend_to_recent(
     sinks: Array | None,
     scale: float,
 ) -> Array:
-    """The finished attention, like `queries`.
+    """Adds each token's recent keys and any sinks to `older`. Returns the attention output, shaped like `queries`.
 
     Args:
         queries: [tokens, kv_heads, group, head_size].
-        places: int32 [tokens, 4]. Where a token is in `older`: its tile, its first row there, the first part that
-            was written for it, and the number of such parts.
+        places: int32 [tokens, 4]. Where a token is in `older`: its tile, its first row in the tile, the first part that
+            was written for the token, and the number of such parts.
         sinks: [kv_heads, group].
     """
     tokens, kv_heads, group, size = queries.shape
@@ -91,10 +91,13 @@ def attend_to_recent(
 
         tile, row, first_part, written_parts = (places[token, index] for index in range(4))
         wrapped_parts = jnp.maximum(first_part + written_parts - parts, 0)
-        together = min(parts, _IN_FLIGHT)
+        parts_per_step = min(parts, _IN_FLIGHT)
 
         def read_older(index: Array) -> Softmax:
-            """The written parts in rising order, as prefill joins them; and then repeats, which get no weight."""
+            """Loads the token's written part number `index`, in ascending order, which is how prefill joins the parts.
+
+            Past the last written part, it loads that part again, with no weight.
+            """
             last = jnp.minimum(index, written_parts - 1)
             part = jnp.where(last < wrapped_parts, last, first_part + last - wrapped_parts)
             sums = Softmax.load(Softmax(*(ref.at[tile, head, part, piece, pl.ds(row, group)] for ref in older)), layout)
@@ -102,14 +105,14 @@ def attend_to_recent(
             return sums._replace(peak=jnp.where(is_repeat, LOWEST, sums.peak))
 
         def absorb_older(step: Array, state: Softmax) -> Softmax:
-            for other in [read_older(step * together + index) for index in range(together)]:
+            for other in [read_older(step * parts_per_step + index) for index in range(parts_per_step)]:
                 state = state.joined(other, layout)
             return state
 
         query = [
             load(queries.at[token, head, :, part], layout).astype(dtype).astype(jnp.float32) for part in every_piece
         ]
-        older_steps = lax.div(written_parts + together - 1, together)
+        older_steps = lax.div(written_parts + parts_per_step - 1, parts_per_step)
         state = lax.fori_loop(0, older_steps, absorb_older, Softmax.empty(shape, layout))
         state = lax.fori_loop(0, lax.div(count + _IN_FLIGHT - 1, _IN_FLIGHT), absorb_recent, state)
         if sinks is not None:

@@ -30,7 +30,7 @@ def start_copy(source: Ref, destination: Ref, swizzle: int | None) -> None:
         row_stride = ir.MemRefType(source.type).get_strides_and_offset()[0][0] * itemsize
         source = llvm.addrspacecast(llvm.PointerType.get(address_space=1), mgpu.utils.memref_ptr(source))
 
-        # A thread's first chunk. Its others are at constant distances, so they take no further registers.
+        # A thread's first chunk. The thread's other chunks are at constant offsets, so they take no further registers.
         offset = _unsigned(mgpu.utils.thread_idx()) % _THREADS * _CHUNK
         row = offset // width
         column = offset % width
@@ -52,7 +52,7 @@ def start_copy(source: Ref, destination: Ref, swizzle: int | None) -> None:
 
 
 def commit_copies() -> None:
-    """Closes a group, which may be empty. `plgpu.wait_gmem_to_smem` counts groups."""
+    """Commits the copies started so far as one group, which may be empty. `plgpu.wait_gmem_to_smem` counts groups."""
 
     @plgpu.inline_mgpu()
     def commit(_: Any) -> None:
@@ -67,9 +67,11 @@ def _unsigned(value: Any) -> Any:
 
 
 def _value(wrapped: Any) -> Any:
+    """Unwraps a result of `_unsigned` to its MLIR value."""
     return wrapped.registers.item()
 
 
 def _advanced(pointer: Any, offset: Any) -> Any:
-    wide = arith.extui(ir.IntegerType.get_signless(64), _value(offset))
-    return mgpu.utils.getelementptr(pointer, [wide], ir.IntegerType.get_signless(8))
+    """Returns `pointer` plus `offset` bytes."""
+    offset_i64 = arith.extui(ir.IntegerType.get_signless(64), _value(offset))
+    return mgpu.utils.getelementptr(pointer, [offset_i64], ir.IntegerType.get_signless(8))

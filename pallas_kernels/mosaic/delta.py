@@ -2,9 +2,9 @@
 
     update = strength * (value - fade * key @ S);   S = fade * S + outer(key, update);   output = query @ S
 
-A token's result so depends on the tokens before it, and not on where a chunk began. A tree is cut into runs of
-nodes that each follow the one before. The runs go in parallel, and each starts from the cached state and goes
-through its ancestors again.
+So a token's result depends on the tokens before it, and not on where a chunk began. A tree is cut into runs: chains of
+consecutive nodes, each the child of the node before. The runs go in parallel. Each run starts from the cached state,
+and replays its ancestors.
 """
 
 import functools
@@ -45,8 +45,8 @@ class _Path(NamedTuple):
 def _state_layout() -> Any:
     """The layout of a [key_size, 32] slab of state. Each warp has 8 columns, and a column lies in 8 lanes.
 
-    A lane has two rows at least. With one, its product would fuse with the first addition across lanes, and then the
-    lanes would disagree about the sum.
+    A lane has two rows at least. With one row, the lane's product would fuse with the first addition across lanes, and
+    then the lanes would disagree about the sum.
     """
     return tiled_layout(((8, SLAB), (8, 8), (1, 2)), (-5,), (-4, -3))
 
@@ -75,20 +75,20 @@ def gated_delta_rule(
     interpret: bool = False,
     target: Target | None = None,
 ) -> tuple[Array, Array, Array]:
-    """Returns the nodes' outputs, keys of unit length, and updates. Those of a node that sees nothing are not written.
+    """Returns the nodes' outputs, keys of unit length, and updates. Nothing is written for a node of padding.
 
     Args:
         qkv: float32 [batch, nodes, queries + keys + values].
-        strengths, decays: float32 [batch, nodes, heads]. A state fades by exp(decay).
-        mask: bool [batch, nodes, room + nodes]: each node's ancestors, and itself.
-        earlier: the keys, updates and decays of earlier passes: [batch, room, key_heads, key_size],
-            [batch, room, heads, value_size] and [batch, room, heads]. The room may be 0.
+        strengths, decays: float32 [batch, nodes, heads]. Each token multiplies the state by exp(decay).
+        mask: bool [batch, nodes, earlier_nodes + nodes]: each node's ancestors, and itself. All false for padding.
+        earlier: the keys, updates and decays of earlier passes: [batch, earlier_nodes, key_heads, key_size],
+            [batch, earlier_nodes, heads, value_size] and [batch, earlier_nodes, heads]. earlier_nodes may be 0.
         pool: float32 [slots, layers, heads, key_size, value_size]. It is only read.
         slots, lengths: int32 [batch]. A row of length 0 starts from zeros, whatever its slot holds.
     """
     _check(pool, earlier[0])
     batch, nodes, _ = qkv.shape
-    _, room, key_heads, key_size = earlier[0].shape
+    _, earlier_nodes, key_heads, key_size = earlier[0].shape
     heads, _, value_size = pool.shape[2:]
     card = target or Target.default(interpret)
     layout = _state_layout()
@@ -96,10 +96,10 @@ def gated_delta_rule(
     slabs = value_size // SLAB
 
     live = mask.any(axis=-1)
-    is_own = jnp.eye(nodes, room + nodes, room, dtype=bool)
-    follows = (mask[:, 1:] == mask[:, :-1] | is_own[1:]).all(axis=-1)
-    segment_ends = _Path.of(live & ~jnp.pad(follows, [(0, 0), (0, 1)]))
-    held = (_Steps(*earlier[:2], jnp.exp(earlier[2])), _Path.of(mask[..., :room])) if room else None
+    is_own = jnp.eye(nodes, earlier_nodes + nodes, earlier_nodes, dtype=bool)
+    continues_run = (mask[:, 1:] == mask[:, :-1] | is_own[1:]).all(axis=-1)
+    segment_ends = _Path.of(live & ~jnp.pad(continues_run, [(0, 0), (0, 1)]))
+    held = (_Steps(*earlier[:2], jnp.exp(earlier[2])), _Path.of(mask[..., :earlier_nodes])) if earlier_nodes else None
 
     def kernel(new: Any, held: Any, segment_ends: _Path, states: Any, outputs: Ref, keys: Ref, updates: Ref) -> None:
         qkv, strengths, fades, paths = new
@@ -156,7 +156,7 @@ def gated_delta_rule(
     by_head = jax.ShapeDtypeStruct((batch, nodes, heads, value_size), jnp.float32)
     results = by_head, jax.ShapeDtypeStruct((batch, nodes, key_heads, key_size), jnp.float32), by_head
     grid = {"row": batch, "worker": workers, "slab": heads * slabs}
-    new = qkv, strengths, jnp.exp(decays), _Path.of(mask[..., room:])
+    new = qkv, strengths, jnp.exp(decays), _Path.of(mask[..., earlier_nodes:])
     states = pool, jnp.full(1, layer, jnp.int32), slots, lengths
     return tuple(card.kernel(kernel, "gated_delta_rule", grid, out_type=results)(new, held, segment_ends, states))
 
@@ -209,11 +209,13 @@ def _first_state(place: Ref, length: Array) -> Array:
 
 
 def _advanced(state: Array, key: Array, update: Array, fade: Array) -> Array:
+    """Returns the state after one token: fade * state + outer(key, update)."""
     layout = _state_layout()
     return state * fade + spread(key, state.shape, 0, layout) * spread(update, state.shape, 1, layout)
 
 
 def _replayed(state: Array, steps: _Steps, nodes: Ref, count: Array, head: Array, columns: Any) -> Array:
+    """Returns the state after the saved steps of the first `count` of `nodes`."""
     layout = _state_layout()
     key_head = lax.div(head, steps.updates.shape[1] // steps.keys.shape[1])
 

@@ -1,4 +1,4 @@
-"""Loads and stores by arrays of indices, which Pallas lacks. In the interpreter, each touches the whole of its ref."""
+"""Loads and stores by arrays of indices, which Pallas lacks. In the interpreter, each access touches the whole ref."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,7 @@ def gather(target: Target, ref: Ref, indices: Sequence[Array], layout: Layout) -
 def scatter(
     target: Target, ref: Ref, indices: Sequence[Array], x: Array, layout: Layout, where: Array | None = None
 ) -> None:
-    """`ref[*indices] = x`, for the elements that `where` marks. Their indices are distinct and in bounds."""
+    """`ref[*indices] = x`, for the elements that `where` marks. Their indices must be distinct and in bounds."""
     if target.interpret:
         first = indices[0] if where is None else jnp.where(where, indices[0], ref.shape[0])
         ref[...] = ref[...].at[first, *indices[1:]].set(x, mode="drop")
@@ -54,7 +54,7 @@ def scatter(
 
 
 def _by_register(arrays: Sequence[Any]) -> Iterator[list[list[Any]]]:
-    """For each register of the arrays' common layout: for each of its elements, that element of every array."""
+    """Yields a list for each register of the arrays' common layout. Entry [i][j] is element i of array j's register."""
     for registers in zip(*(array.registers.flat for array in arrays), strict=True):
         [count] = ir.VectorType(registers[0].type).shape
         yield [[vector.extract(register, [], [index]) for register in registers] for index in range(count)]

@@ -33,12 +33,12 @@ def float_matmul(
 ) -> Array:
     """Computes x @ weight.T, for [rows, inputs] and [outputs, inputs]. x is rounded to the weight's type.
 
-    A row's result has the same bits whatever the other rows.
+    A row's result has the same bits whatever the other rows are.
 
     Args:
-        target: the card and the instruction. By default, those that suit JAX's device.
+        target: the card and the instruction. By default, the target for JAX's default device.
         gain, epsilon: float32 [inputs]. x first goes through an RMS norm.
-        gate: the result is gate(first half of the outputs, second half). It must be elementwise.
+        gate: the result is gate(first half of the outputs, second half). `gate` must be elementwise.
         residual: float32, added to the result.
     """
     options: dict[str, Any] = {"epsilon": epsilon, "gate": gate, "result_dtype": result_dtype}
@@ -82,7 +82,7 @@ def quantized_matmul(
         scale: "float16"; or for scales in uint8, "uint8", "int8", "e4m3" or "e8m0".
         dtype: what x is rounded to, and the weights are widened to in registers. By default, the type of x.
         fp8_terms: 1 or 2 multiplies FP8 weights on the FP8 tensor cores (sm_89 and later), with x as a sum of that
-            many FP8 terms. Two are about as close as bfloat16.
+            many FP8 terms. Two terms are about as accurate as bfloat16.
         row_scales: float32 [outputs], or None.
     """
     weight = _quantized_weight(x, codes, scales, zeros, extra, element, scale, dtype, fp8_terms)
@@ -117,10 +117,10 @@ def grouped_matmul(
     """Computes float32 y[i] = x[i] @ matrix[experts[i]].T. No row is dropped, and no other matrix is read.
 
     Args:
-        x: float [rows, inputs]. With 1/n as many rows, each serves n consecutive results.
-        experts: int32 [rows]. The result of a negative one is zeros.
+        x: float [rows, inputs]. If x has 1/n as many rows as `experts`, each row serves n consecutive results.
+        experts: int32 [rows]. A row with a negative expert gets zeros.
         weight: [count * outputs, inputs]: the matrices, one after another.
-        scales: with them, the weight is codes. These and the rest are as for `quantized_matmul`.
+        scales: if given, `weight` holds codes. `scales` and the later arguments are as for `quantized_matmul`.
     """
     if len(weight) % count:
         raise ValueError(f"a weight of {weight.shape} does not hold {count} matrices")

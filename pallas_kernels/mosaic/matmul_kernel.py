@@ -62,7 +62,11 @@ def multiply(
     experts: Array | None = None,
     matrices: int = 1,
 ) -> Array:
-    """With `experts`, each block of rows meets that one of the weight's `matrices`. A block of -1 is not written."""
+    """Computes x @ weight.T, with the operations in `fused` and the `gate`.
+
+    With `experts`, the weight stacks `matrices` matrices, and block i of the rows is multiplied by matrix `experts[i]`.
+    A block whose expert is -1 is not written.
+    """
     rows, true_inputs = x.shape
     parts = matrices * (2 if gate else 1)
     true_outputs = len(weight.stored) // parts
@@ -85,7 +89,7 @@ def multiply(
 
 
 def _padded(weight: Weight, fused: Fused, parts: int) -> tuple[Weight, Fused]:
-    """Copies a weight with under 64 outputs, or with odd inputs, into a larger one. A router is such a weight."""
+    """Pads a weight that has under 64 outputs, such as a router, or whose stored width is not a multiple of 32."""
     if weight.stored.shape[1] % 32:
         weight = replace(weight, stored=pad_to_blocks(weight.stored, 32))
     if len(weight.stored) // parts >= OUTPUTS:
@@ -96,9 +100,9 @@ def _padded(weight: Weight, fused: Fused, parts: int) -> tuple[Weight, Fused]:
         by_part = pad_to_blocks(array.reshape(*array.shape[:-1], parts, -1), OUTPUTS)
         return jnp.moveaxis(by_part.reshape(*array.shape[:-1], -1), -1, axis)
 
-    others = jax.tree.map(widened, replace(weight, stored=None))
+    padded_factors = jax.tree.map(widened, replace(weight, stored=None))
     row_scales = jax.tree.map(widened, fused.row_scales)
-    return replace(others, stored=widened(weight.stored, 0)), fused._replace(row_scales=row_scales)
+    return replace(padded_factors, stored=widened(weight.stored, 0)), fused._replace(row_scales=row_scales)
 
 
 def _launch(plan: Plan, gate: Gate | None, operands: _Operands, result: jax.ShapeDtypeStruct) -> Array:
@@ -145,7 +149,7 @@ class _Program:
         self.real_rows = min(plan.rows, plan.padded_rows)
         self.rows = pl.ds(row_block * plan.rows, self.real_rows)
 
-        # Where the slabs start: in the result, in their matrix, and in the weight. The last may overlap those before.
+        # Where the slabs start: in the result, in their matrix, and in the weight. The last slabs may overlap others.
         first = (self.output_block * plan.warpgroups + self.warpgroup) * plan.warpgroup_outputs
         offsets = range(0, plan.warpgroup_outputs, OUTPUTS)
         self.in_result = [first + offset for offset in offsets]
@@ -210,7 +214,7 @@ class _Program:
         return functools.partial(sum_products, plan, weight, pipeline, stage_of=stage_of)
 
     def _in_global(self, first_input: Array) -> list[Slab]:
-        """The slabs of the step that starts at that input."""
+        """Returns the slabs, as refs to global memory, of the step that starts at `first_input`."""
         plan = self.plan
         weight = self.operands.weight
         width = plan.step_inputs // weight.inputs_per_element
@@ -226,6 +230,7 @@ class _Program:
         return slabs
 
     def _in_shared(self, scratch: Scratch, stage: Array) -> list[Slab]:
+        """Returns the slabs, as refs to shared memory, of that stage."""
         plan = self.plan
         slabs = []
         for index in range(plan.slabs):
@@ -278,7 +283,7 @@ class _Program:
             self._store_transposed(out.at[self.rows, pl.ds(self.in_result[index], OUTPUTS)], y.astype(out.dtype))
 
     def _indices(self) -> tuple[Array, Array]:
-        """Each sum's output and row. Rows of padding take the last one's place."""
+        """Returns each sum's output index and row index. Rows of padding get the index of the last real row."""
         outputs, rows = (iota((OUTPUTS, self.plan.rows), axis, ACCUMULATOR) for axis in range(2))
         return outputs, jnp.minimum(rows, self.real_rows - 1)
 
@@ -287,12 +292,15 @@ class _Program:
         return gather(self.plan.target, ref, [rows, outputs], ACCUMULATOR)
 
     def _store_transposed(self, ref: Ref, sums: Array) -> None:
-        """A warp's store covers 8 consecutive outputs of 4 rows, which in float32 are whole sectors."""
+        """Stores sums of [64 outputs, rows] to a ref of [rows, 64 outputs].
+
+        A warp's store covers 8 consecutive outputs of 4 rows, which in float32 are whole memory sectors.
+        """
         outputs, rows = self._indices()
         is_real = None if self.real_rows == self.plan.rows else iota(sums.shape, 1, ACCUMULATOR) < self.real_rows
         scatter(self.plan.target, ref, [rows, outputs], sums, ACCUMULATOR, is_real)
 
 
 def _index(axis: str, size: int) -> Array | int:
-    """The launch has no axis of size 1."""
+    """Returns the index along `axis`, or 0 if `size` is 1: the launch leaves out axes of size 1."""
     return lax.axis_index(axis) if size > 1 else 0

@@ -1,9 +1,9 @@
-"""How a matmul is cut up among the programs of a launch.
+"""How a matmul is tiled among the programs of a launch.
 
-The inputs are cut into splits, by the weight's shape alone, and a result is ((split 0 + split 1) + split 2) + ... With
-few rows each split has a program of its own, to fill the card; with many, one program takes them in turn. All else here
-follows the number of rows and the card, and changes the order of no sum. So a row gets the same bits however many run
-beside it.
+The inputs are cut into splits (split-K), by the weight's shape alone. A result is always added up in the order ((split
+0 + split 1) + split 2) and so on. With few rows each split has a program of its own, to fill the card. With many rows,
+one program takes the splits in turn. Every other choice here depends on the number of rows and on the card, and changes
+the order of no sum. So a row gets the same bits however many rows run beside it.
 """
 
 import math
@@ -42,7 +42,7 @@ class Scratch(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """A program takes a block of rows, and each of its warpgroups one or two slabs of 64 outputs."""
+    """A matmul's tiling. A program takes a block of rows, and each of its warpgroups one or two slabs of 64 outputs."""
 
     target: Target
     outputs: int  # of one matrix; with a gate, of each half
@@ -65,16 +65,17 @@ class Plan:
 
     @property
     def padded_rows(self) -> int:
-        """Of the activations and the result: whole blocks, unless the rows do not even fill a tile."""
+        """The rows of the activations and of the result: whole blocks, unless the rows do not even fill a tile."""
         is_short = self.total_rows < TILE_ROWS and not self.target.interpret  # see `copies_by_piece`
         return self.total_rows if is_short else self.row_blocks * self.rows
 
     @property
     def copies_by_piece(self) -> bool:
-        """Mosaic copies only whole tiles by TMA. So fewer rows go to a second view of the memory, [pieces, 8, 64].
+        """Whether the activations are copied one piece of 64 inputs at a time, because their rows do not fill a tile.
 
-        `RefUnion` does not promise that two views agree. These do, as both state the same swizzle. The
-        interpreter refuses to mix them, so there the rows are padded.
+        Mosaic copies only whole tiles by TMA. So fewer than 8 rows go to a second view of the memory, [pieces, 8, 64].
+        `RefUnion` does not promise that two views agree. These two views do, as both state the same swizzle. The
+        interpreter refuses to mix views, so in the interpreter the rows are padded.
         """
         return self.target.has_tma and self.padded_rows < TILE_ROWS
 
@@ -88,7 +89,10 @@ class Plan:
 
     @property
     def accumulator_rows(self) -> int:
-        """Over all the slabs of a warpgroup. If it takes the splits in turn, their total is a second set of sums."""
+        """The rows of sums that a warpgroup holds, over all its slabs.
+
+        A warpgroup that takes the splits in turn holds a second set of sums, for the total of the splits.
+        """
         return self.rows * self.slabs * (2 if self.splits > 1 and not self.parallel else 1)
 
     @property
@@ -105,7 +109,10 @@ class Plan:
         return {name: size for name, size in sizes.items() if size > 1}
 
     def is_streamed(self, weight: Weight) -> bool:
-        """A copy needs whole tiles of the weight, and factors that are aligned. Other weights are read in place."""
+        """Whether the weight is copied through shared memory, and not read in place from global memory.
+
+        A copy needs whole tiles of the weight, and factors that are aligned.
+        """
         return self.outputs % (16 if weight.factors() else TILE_ROWS) == 0
 
     def scratch(self, weight: Weight) -> Scratch:
@@ -136,14 +143,17 @@ def block_rows_for(rows: int, weight: Weight, most: int = _SMALL_TILE_ROWS) -> i
 
 
 def _register_pressure(weight: Weight) -> int:
-    """Float32 has three terms in registers, and FP8 by FP8 a second set of sums. So they get half as many rows."""
+    """Returns 2 for the weights whose blocks get half as many rows, and 1 for other weights.
+
+    Float32 keeps three terms in registers, and FP8 by FP8 keeps a second set of sums.
+    """
     return 2 if weight.x_type[1] == FLOAT32_TERMS or isinstance(weight, Float8Weight) else 1
 
 
 def plan_matmul(
     target: Target, weight: Weight, tiles: Tiles, *, rows: int, outputs: int, gated: bool, expert_rows: int | None
 ) -> Plan:
-    """With `expert_rows`, each block of that many rows meets a matrix of its own."""
+    """Chooses a matmul's tiling. With `expert_rows`, each block of that many rows has a matrix of its own."""
     inputs = weight.stored.shape[1] * weight.inputs_per_element
     most_slabs = 1 if tiles.outputs and tiles.outputs <= OUTPUTS else 2
     slabs = 2 if gated else math.gcd(outputs // OUTPUTS, most_slabs)
@@ -155,7 +165,7 @@ def plan_matmul(
     splits = max(count for count in range(1, max(most_splits, 1) + 1) if longest_steps % count == 0)
     plan = replace(plan, splits=splits, split_inputs=inputs // splits)
 
-    busy_blocks = 1 if expert_rows == TILE_ROWS else plan.row_blocks  # with few rows, most experts' may be empty
+    busy_blocks = 1 if expert_rows == TILE_ROWS else plan.row_blocks  # with few rows, most blocks may be empty
     programs = busy_blocks * plan.output_blocks
     if 2 * programs <= tiles.programs:
         plan = replace(plan, parallel=splits > 1)
@@ -171,7 +181,10 @@ def _longest_step(weight: Weight) -> int:
 
 
 def _with_large_tiles(plan: Plan, weight: Weight, *, is_grouped: bool) -> Plan:
-    """For prefill: as much as the registers of two warpgroups hold, and on Hopper a cluster that shares its copies."""
+    """Returns the plan with large tiles, for prefill.
+
+    A tile is as large as the registers of two warpgroups allow. On Hopper, a cluster of programs shares its copies.
+    """
     would_spill = weight.x_type[1] == FLOAT32_TERMS and not plan.target.wgmma  # `mma` loads the activations' terms too
     block_rows = plan.rows if is_grouped or would_spill else block_rows_for(plan.total_rows, weight, _LARGE_TILE_ROWS)
     plan = replace(plan, rows=block_rows)
@@ -180,7 +193,7 @@ def _with_large_tiles(plan: Plan, weight: Weight, *, is_grouped: bool) -> Plan:
             plan = replace(plan, slabs=1)
         else:  # with one slab, `mma` would wait for shared memory
             plan = replace(plan, rows=block_rows // 2)
-    if not plan.target.interpret:  # there, a warpgroup that waits for another holds one of XLA's few threads
+    if not plan.target.interpret:  # an interpreted warpgroup that waits for another holds one of XLA's few threads
         plan = replace(plan, warpgroups=math.gcd(plan.output_blocks, 2))
     if not (plan.target.has_multicast and plan.is_streamed(weight)):
         return plan
@@ -201,24 +214,27 @@ def _with_large_tiles(plan: Plan, weight: Weight, *, is_grouped: bool) -> Plan:
 
 
 def _with_pipeline(plan: Plan, weight: Weight, tiles: Tiles) -> Plan:
-    """The longest step that leaves enough stages, with room for as many programs as each multiprocessor is to run."""
-    resident = pl.cdiv(tiles.programs, plan.target.multiprocessors) if plan.warpgroups == 1 else 1
+    """Returns the plan with the longest step that leaves enough pipeline stages.
+
+    Where it can, the plan leaves shared memory for all the programs that a multiprocessor is to run at once.
+    """
+    resident_programs = pl.cdiv(tiles.programs, plan.target.multiprocessors) if plan.warpgroups == 1 else 1
 
     def with_step(step_inputs: int, programs: int) -> Plan:
-        fitted = replace(plan, step_inputs=step_inputs)
-        fitted = replace(fitted, stages=min(tiles.stages, fitted.program_steps))
-        while fitted.stages > 1 and scratch_bytes(fitted.scratch(weight)) > plan.target.shared_bytes(programs):
-            fitted = replace(fitted, stages=fitted.stages - 1)
-        return fitted
+        candidate = replace(plan, step_inputs=step_inputs)
+        candidate = replace(candidate, stages=min(tiles.stages, candidate.program_steps))
+        while candidate.stages > 1 and scratch_bytes(candidate.scratch(weight)) > plan.target.shared_bytes(programs):
+            candidate = replace(candidate, stages=candidate.stages - 1)
+        return candidate
 
     longest = _longest_step(weight)
     if plan.accumulator_rows * _register_pressure(weight) >= _ACCUMULATOR_ROWS and not plan.target.wgmma:
         longest = weight.piece_inputs  # a longer step's codes and addresses would spill
     steps = [longest // parts for parts in (1, 2, 4) if longest // parts >= weight.piece_inputs]
-    plans = [with_step(step, programs) for programs in range(resident, 0, -1) for step in steps]
-    for fitted in plans:
-        if fitted.stages >= min(_ENOUGH_STAGES, tiles.stages, fitted.program_steps):
-            return fitted
+    plans = [with_step(step, programs) for programs in range(resident_programs, 0, -1) for step in steps]
+    for candidate in plans:
+        if candidate.stages >= min(_ENOUGH_STAGES, tiles.stages, candidate.program_steps):
+            return candidate
     if scratch_bytes(plans[-1].scratch(weight)) > plan.target.shared_bytes():
         raise ValueError(f"one stage of this matmul does not fit the shared memory of sm_{plan.target.capability}")
     return plans[-1]

@@ -61,24 +61,26 @@ def split_heads(
     target: Target | None = None,
     query_dtype: str | None = None,
 ) -> tuple[Array, Array, Array]:
-    """Queries, keys and values in `dtype`. The first two go through an RMS norm if they have gains, and then RoPE.
+    """Splits qkv into queries, keys and values in `dtype`.
+
+    The queries and the keys go through an RMS norm if they have gains, and then RoPE.
 
     Args:
         qkv: float32 [rows, heads + 2 * kv_heads, head_size].
-        cosines, sines: float32 [rows, half]. They turn dimensions i and i + half, and leave any after those.
+        cosines, sines: float32 [rows, half]. They rotate dimensions i and i + half. Later dimensions pass through.
         query_gain, key_gain: float32 [head_size].
-        query_dtype: if it differs from that of the keys and values.
+        query_dtype: the queries' dtype, if it differs from `dtype`.
     """
     counts = check_heads(qkv, cosines, sines, kv_heads)
     card = target or Target.default(interpret)
     rows, _, size = qkv.shape
     half = cosines.shape[1]
-    heads = max(count for count in range(1, _MOST_HEADS + 1) if kv_heads % count == counts[0] % count == 0)
-    layout = by_rows(heads, size, vector=1, lanes=math.gcd(half, 32))  # so that a pair shares a lane
+    program_heads = max(count for count in range(1, _MOST_HEADS + 1) if kv_heads % count == counts[0] % count == 0)
+    layout = by_rows(program_heads, size, vector=1, lanes=math.gcd(half, 32))  # so that a pair shares a lane
 
     def kernel(qkv: Ref, angles: tuple[Ref, Ref], gains: tuple[Ref, Ref], *outputs: Ref) -> None:
         row = lax.axis_index("row")
-        first = lax.axis_index("heads") * heads
+        first = lax.axis_index("heads") * program_heads
 
         def turned(x: Array, gain: Ref) -> Array:
             if gain is not None:
@@ -86,22 +88,22 @@ def split_heads(
                 x = x * spread(factor, x.shape, 0, layout) * load_spread(gain, x.shape, 1, layout)
             if not half:
                 return x
-            cos, sin = (load_spread(ref.at[row], (heads, half), 1, layout) for ref in angles)
+            cos, sin = (load_spread(ref.at[row], (program_heads, half), 1, layout) for ref in angles)
             low = x[:, :half]
             high = x[:, half : 2 * half]
             rest = [x[:, 2 * half :]] if 2 * half < size else []
             return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, *rest], axis=1)
 
         def write(side: int) -> None:
-            x = load(qkv.at[row, pl.ds(first, heads)], layout)
+            x = load(qkv.at[row, pl.ds(first, program_heads)], layout)
             out = outputs[side]
             x = turned(x, gains[side]) if side < 2 else x
-            store(out.at[row, pl.ds(first - sum(counts[:side]), heads)], x.astype(out.dtype))
+            store(out.at[row, pl.ds(first - sum(counts[:side]), program_heads)], x.astype(out.dtype))
 
         for side in range(3):
             pl.when((first >= sum(counts[:side])) & (first < sum(counts[: side + 1])))(functools.partial(write, side))
 
     dtypes = query_dtype or dtype, dtype, dtype
     results = [jax.ShapeDtypeStruct((rows, count, size), kind) for count, kind in zip(counts, dtypes, strict=True)]
-    run = card.kernel(kernel, "split_heads", {"row": rows, "heads": sum(counts) // heads}, out_type=results)
+    run = card.kernel(kernel, "split_heads", {"row": rows, "heads": sum(counts) // program_heads}, out_type=results)
     return tuple(run(qkv, (cosines, sines) if half else None, (query_gain, key_gain)))

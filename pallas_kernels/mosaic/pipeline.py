@@ -21,20 +21,20 @@ Carry = TypeVar("Carry")
 
 
 class Copy(NamedTuple):
-    """Of [rows, columns], from global to shared memory."""
+    """One copy of [rows, columns], from global to shared memory."""
 
     source: Ref
     destination: Ref
     swizzle: int | None  # the destination's
     multicast: str | None = None  # an axis of the cluster along which all programs want the same source
-    warpgroup: int | None = None  # the one that starts it, if all of them read it
+    warpgroup: int | None = None  # the warpgroup that starts the copy, if all the warpgroups read the destination
 
 
 class Barriers(NamedTuple):
-    """One of each kind for each stage."""
+    """A pipeline's barriers. Each stage has one `full` barrier and one `empty` barrier."""
 
-    full: Any = None  # its copies have arrived
-    empty: Any = None  # the other warpgroups and programs have read it
+    full: Any = None  # the stage's copies have arrived
+    empty: Any = None  # the other warpgroups and programs have read the stage
 
 
 def barriers_for(
@@ -61,7 +61,7 @@ class Pipeline:
     stages: int
     barriers: Barriers
     steps: Array | int
-    copies: Callable[[Array, Array], Sequence[Copy]]  # of a step and a stage
+    copies: Callable[[Array, Array], Sequence[Copy]]  # (step, stage) -> the step's copies
     warpgroups: int = 1
 
     def start(self) -> None:
@@ -79,7 +79,7 @@ class Pipeline:
         return stage
 
     def release(self, step: Array) -> None:
-        """The warpgroup has read the step's stage, which is filled again for a later step."""
+        """Signals that the warpgroup has read the step's stage, and starts to refill the stage for a later step."""
 
         @pl.when(step + self.stages < self.steps)
         def refill() -> None:
@@ -110,7 +110,7 @@ class Pipeline:
         self._commit()
 
     def _commit(self) -> None:
-        """`cp.async` waits by a count of later groups, so each step has one, even past the last."""
+        """Commits a `cp.async` group. Waits count the later groups, so every step commits one, even past the end."""
         if not self.target.has_tma:
             cp_async.commit_copies()
 

@@ -1,7 +1,7 @@
 """Layouts of arrays in a warpgroup's registers, and the few operations on registers that Pallas lacks.
 
-The interpreter cannot run `inline_mgpu`. So it does next to no arithmetic, and each use stands beside the array
-operation that it equals.
+The interpreter cannot run `inline_mgpu`. So the inline code does next to no arithmetic, and each use stands beside the
+equivalent array operation, which the interpreter runs instead.
 """
 
 import functools
@@ -36,7 +36,10 @@ def tiled_layout(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...],
 
 @functools.cache
 def by_rows(rows: int, columns: int, vector: int = 4, lanes: int = 16) -> Layout:
-    """A row lies in up to `lanes` of a warp, `vector` neighbours to each. The number of rows does not change how."""
+    """Returns a layout that spreads each row over up to `lanes` lanes of a warp, in vectors of `vector` neighbours.
+
+    The way that a row is spread does not depend on the number of rows.
+    """
     lanes = math.gcd(columns // vector, lanes)
     rows_in_warp = math.gcd(rows, LANES // lanes)
     warps = math.gcd(rows // rows_in_warp, WARPS)
@@ -54,7 +57,7 @@ def fragment(dtype: DTypeLike) -> Layout:
     return tiled_layout(((64, 4 * vector), (16, 4 * vector), (8, 4 * vector), (vector,)), (-7,), (-3, -2))
 
 
-# For a ref that `inline_mgpu` only reads. JAX 0.11.2 cannot say so.
+# For a ref that `inline_mgpu` only reads. JAX 0.11.2 has no way to declare that.
 READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 ACCUMULATOR = plgpu.Layout.WGMMA
@@ -86,11 +89,15 @@ def spread(x: Array, shape: tuple[int, ...], axis: int, layout: Layout) -> Array
 
 
 def load_spread(ref: Ref, shape: tuple[int, ...], axis: int, layout: Layout) -> Array:
+    """Loads a vector, and broadcasts it to the 2-D `shape`, in which it lies along `axis`."""
     return spread(load(ref, layout.reduce(1 - axis)), shape, axis, layout)
 
 
 def add_up(target: Target, x: Array, axis: int = 1) -> Array:
-    """A sum whose order follows the layout. In the interpreter, XLA's would follow the other axis's length."""
+    """Sums over `axis`, in an order that depends only on the layout.
+
+    The interpreter gets an explicit pairwise sum, as the order of XLA's sum would depend on the other axis's length.
+    """
     if not target.interpret:
         return x.sum(axis=axis)
     x = jnp.moveaxis(x, axis, 0)
@@ -101,7 +108,10 @@ def add_up(target: Target, x: Array, axis: int = 1) -> Array:
 
 
 def reinterpret(target: Target, x: Array, dtype: DTypeLike, layout: Layout | None = None) -> Array:
-    """`x.view(dtype)` for a `fragment`. The result is one too, or has a `layout` that orders registers alike."""
+    """`x.view(dtype)` for an array in the `fragment` layout.
+
+    The result is in the `fragment` layout too, or in `layout`, which must order the registers in the same way.
+    """
     if target.interpret:
         return x.view(dtype)
     shape = jax.eval_shape(lambda x: x.view(dtype), x).shape
@@ -139,7 +149,10 @@ def deinterleave(target: Target, x: Array, count: int) -> list[Array]:
 
 
 def and_or(target: Target, words: Array, mask: int, bits: int) -> Array:
-    """`words & mask | bits` for a `fragment`, in one instruction. For two constants, the compiler takes two."""
+    """`words & mask | bits` for a `fragment`, in one instruction.
+
+    With two constants, the compiler would emit two instructions.
+    """
     if target.interpret:
         return words & mask | bits
     layout = fragment(words.dtype)

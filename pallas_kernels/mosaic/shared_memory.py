@@ -1,6 +1,6 @@
 """Layouts of scratch in shared memory, and the barriers and fences that order accesses to memory.
 
-Every scratch states its layout. One that Mosaic infers can be swizzled differently in a slice than in the whole.
+Every scratch buffer states its layout. If Mosaic infers a layout, a slice can be swizzled differently from the whole.
 """
 
 import math
@@ -18,7 +18,7 @@ TILE_ROWS = 8  # of a swizzled tile
 
 
 def swizzle_for(columns: int, dtype: DTypeLike) -> int:
-    """The bytes in a row of a swizzled tile: the most that divide the array's rows."""
+    """Returns the bytes in a row of a swizzled tile: the largest of 128, 64 and 32 that divides the array's row."""
     swizzle = math.gcd(columns * jnp.dtype(dtype).itemsize, 128)
     if swizzle < 32:
         raise ValueError(f"rows of {columns} {jnp.dtype(dtype).name} cannot be swizzled")
@@ -30,12 +30,12 @@ def swizzle_transforms(swizzle: int, dtype: DTypeLike) -> tuple[Any, ...]:
 
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int | None = None) -> Any:
-    """Shared memory that the tensor cores read with no bank conflicts."""
+    """Declares shared memory that the tensor cores read with no bank conflicts."""
     return plgpu.SMEM(shape, dtype, transforms=swizzle_transforms(swizzle or swizzle_for(shape[-1], dtype), dtype))
 
 
 def row_major(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory with no tiles and no swizzle. `gather` and `scatter` hold Mosaic to that."""
+    """Declares shared memory with no tiles and no swizzle. `gather` and `scatter` make Mosaic keep that layout."""
     return plgpu.SMEM(shape, dtype)
 
 
@@ -43,12 +43,15 @@ def publish_shared(target: Target) -> None:
     """Orders the warpgroup's accesses to shared memory so far before later copies and `wgmma`s."""
     if target.has_tma:
         plgpu.commit_smem()
-    else:  # that instruction aborts the compiler for older cards, which need only its barrier
+    else:  # `commit_smem` aborts the compiler for older cards, which need only a barrier
         block_barrier(target)
 
 
 def block_barrier(target: Target) -> None:
-    """Waits for all the threads of the program. The interpreter runs a warpgroup as one thread, and has no stand-in."""
+    """Waits for all the threads of the program.
+
+    Does nothing in the interpreter, which runs a warpgroup as one thread and has no such barrier.
+    """
 
     @plgpu.inline_mgpu()
     def barrier(_: Any) -> None:
@@ -59,7 +62,7 @@ def block_barrier(target: Target) -> None:
 
 
 def cluster_fence(target: Target) -> None:
-    """A cluster's barrier orders memory only within a program. This orders it between the cluster's programs too."""
+    """Orders memory accesses between a cluster's programs. A cluster's barrier orders them only within a program."""
 
     @plgpu.inline_mgpu()
     def fence(_: Any) -> None:

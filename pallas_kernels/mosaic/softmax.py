@@ -1,6 +1,6 @@
-"""A softmax-weighted sum in progress, with scores in units of log 2.
+"""The running state of an online softmax, with scores in units of log 2.
 
-The reference point is a whole number, so rescaling multiplies by a power of two and rounds nothing. Joining two sums
+The running maximum is a whole number, so rescaling multiplies by a power of two and rounds nothing. Joining two sums
 therefore gives the same bits in any kernel, whether or not the compiler fuses its multiplications and additions.
 """
 
@@ -29,11 +29,11 @@ class Softmax(NamedTuple):
         return cls(load(refs.peak, layout.reduce(1)), load(refs.total, layout.reduce(1)), load(refs.weighted, layout))
 
     def raised_to(self, scores: Array, layout: Layout) -> "Softmax":
-        """The same sum, with a peak that also covers these scores, [queries]."""
+        """Returns the same sum, rescaled to a peak that also covers `scores`, [queries]."""
         peak = jnp.maximum(self.peak, lax.round(scores, lax.RoundingMethod.TO_NEAREST_EVEN))
         exponent = jnp.maximum(self.peak - peak, -127).astype(jnp.int32) + 127
-        fade = lax.bitcast_convert_type(exponent << 23, jnp.float32)
-        return Softmax(peak, self.total * fade, self.weighted * spread(fade, self.weighted.shape, 0, layout))
+        rescale = lax.bitcast_convert_type(exponent << 23, jnp.float32)
+        return Softmax(peak, self.total * rescale, self.weighted * spread(rescale, self.weighted.shape, 0, layout))
 
     def joined(self, other: "Softmax", layout: Layout) -> "Softmax":
         mine = self.raised_to(other.peak, layout)

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # it moved in JAX 0.12.2
+RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # RefUnion moved in JAX 0.12.2
 
-LARGEST_CLUSTER = 8  # that every card with clusters allows
+LARGEST_CLUSTER = 8  # programs; the most that every card with clusters allows
 
 _HOPPER = 90
 _SHARED_KB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}  # of a multiprocessor
 _LEAST_SHARED_KB = 100  # every other card's
-_RESERVED_BYTES = 1024  # of each program's shared memory, by the driver
+_RESERVED_BYTES = 1024  # the driver reserves this much of each program's shared memory
 _BARRIER_BYTES = 256  # an allowance for the barriers, which follow the scratch
 _SCRATCH_ALIGNMENT = 1024
 
@@ -44,9 +44,10 @@ class Target(NamedTuple):
 
     @property
     def has_clusters(self) -> bool:
-        """An interpreted program holds one of XLA's threads while it waits for its cluster, so too few deadlock.
+        """Whether kernels may use thread block clusters.
 
-        Their number is that of the cores, unless PJRT_NPROC sets it.
+        The interpreter also needs enough XLA threads: an interpreted program holds a thread while it waits for its
+        cluster, so too few threads deadlock. XLA has one thread for each core, unless PJRT_NPROC sets the number.
         """
         has_threads = not self.interpret or int(os.environ.get("PJRT_NPROC", 0)) > LARGEST_CLUSTER + 1
         return self.capability >= _HOPPER and has_threads
@@ -58,16 +59,16 @@ class Target(NamedTuple):
 
     @property
     def has_tma(self) -> bool:
-        """Older cards copy with `cp.async`, which the interpreter lacks."""
+        """Whether copies use TMA. Cards before Hopper use `cp.async`, which the interpreter lacks."""
         return self.capability >= _HOPPER or self.interpret
 
     @property
     def multiprocessors(self) -> int:
-        """About as many as the largest cards of this kind have."""
+        """The approximate number of multiprocessors on the largest cards of this compute capability."""
         return 108 if self.capability < 89 else 128
 
     def shared_bytes(self, programs: int = 1) -> int:
-        """The scratch that each program can have, if that many are to run on a multiprocessor at once."""
+        """The bytes of shared memory that each program can use, if `programs` run on a multiprocessor at once."""
         return 1024 * _SHARED_KB.get(self.capability, _LEAST_SHARED_KB) // programs - _RESERVED_BYTES - _BARRIER_BYTES
 
     def kernel(
@@ -79,7 +80,10 @@ class Target(NamedTuple):
         warpgroups: int = 1,
         **more: Any,
     ) -> Any:
-        """`plgpu.kernel`. The grid's last axis is the fastest. Several warpgroups lie along the axis "warpgroup"."""
+        """Builds a `plgpu.kernel` for this target.
+
+        The grid's last axis is the fastest. Several warpgroups lie along the axis "warpgroup".
+        """
         if warpgroups > 1:
             more |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
         return plgpu.kernel(

@@ -21,20 +21,20 @@ def operand_type(dtype: DTypeLike) -> tuple[DTypeLike, int]:
 
 
 def split_into_terms(x: Array, dtype: DTypeLike, count: int) -> list[Array]:
-    """`count` arrays of `dtype`, largest first, whose sum is close to x."""
+    """Splits x into `count` arrays of `dtype`, called terms, whose sum is close to x. The largest term is first."""
     terms = []
-    dropped = 23 - jnp.finfo(dtype).nmant
+    dropped_bits = 23 - jnp.finfo(dtype).nmant
     for _ in range(count - 1):
-        # Rounded in its bits, as XLA may drop a conversion to a narrow type and back.
-        bits = lax.bitcast_convert_type(x, jnp.int32) + (1 << dropped - 1)
-        term = lax.bitcast_convert_type(bits & -(1 << dropped), jnp.float32)
+        # Rounds by integer arithmetic, as XLA may drop a conversion to a narrow type and back.
+        bits = lax.bitcast_convert_type(x, jnp.int32) + (1 << dropped_bits - 1)
+        term = lax.bitcast_convert_type(bits & -(1 << dropped_bits), jnp.float32)
         terms.append(term.astype(dtype))
         x -= term
     return [*terms, x.astype(dtype)]
 
 
 def term_pairs(left: Sequence[Any], right: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """The products of terms that are large enough to matter, smallest first."""
+    """Lists the pairs of terms whose products are large enough to matter, smallest product first."""
     orders = reversed(range(max(len(left), len(right))))
     return [(a, right[order - i]) for order in orders for i, a in enumerate(left) if 0 <= order - i < len(right)]
 
@@ -75,7 +75,7 @@ def mma(target: Target, total: Array, a: Array, b: Array) -> Array:
 
 
 def _interpreted_mma(total: Array, a: Array, b: Array) -> Array:
-    """The interpreter lacks `mma`. Like the instruction, this takes 8 columns at a time, whatever their number."""
+    """Emulates `mma`, which the interpreter lacks. Like the instruction, it always takes 8 columns at a time."""
     a = a.astype(jnp.float32)
     b = b.astype(jnp.float32)
     products = [jnp.dot(a, b[:, first : first + 8], precision="highest") for first in range(0, b.shape[1], 8)]

@@ -1,4 +1,4 @@
-"""How each kind of weight gets from its stored bytes to the tensor cores. The matmul's pipeline knows none of this.
+"""How each kind of weight gets from its stored bytes to the tensor cores. The matmul's pipeline is format-agnostic.
 
 A weight works on pieces of 64 outputs by 64 inputs. `factors` names the small arrays that the pipeline brings beside
 the codes, and `unpack` turns a piece into the tensor cores' left operand. A new format needs a class with those
@@ -27,8 +27,8 @@ from pallas_kernels.mosaic.tensor_cores import operand_type, split_into_terms
 OUTPUTS = 64  # of a piece, and of a slab, which is a row of pieces
 
 _PIECE_INPUTS = 64
-_BFLOAT16_128 = 0x43004300  # in both halves of a word. Its 7 bits of mantissa count ones
-_SCALE_BITS = 16  # no scale is over 2**16, but for e8m0
+_BFLOAT16_128 = 0x43004300  # in both halves of a word. At 128, the lowest of the 7 mantissa bits is worth 1
+_SCALE_BITS = 16  # no scale is over 2**16, except in e8m0
 
 
 class Factor(NamedTuple):
@@ -134,12 +134,12 @@ class QuantizedWeight:
 
     @property
     def result_factor(self) -> float:
-        """The rest of the shortfall, which would make a scale overflow."""
+        """The factor on the matmul's result: the rest of the exponent-bias correction, which would overflow a scale."""
         return 2.0**_SCALE_BITS if self.boost else 1.0
 
     @property
     def middle_code(self) -> int:
-        """Is taken off four-bit codes that have a minimum, so that no two large terms cancel in bfloat16."""
+        """The offset subtracted from four-bit codes that have a minimum, so no two large terms cancel in bfloat16."""
         return 8 if self.element == "int4" and self.extra.minimums is not None else 0
 
     @property
@@ -147,17 +147,17 @@ class QuantizedWeight:
         return fragment(self.stored.dtype)
 
     def factors(self) -> dict[str, Factor]:
-        every = {
+        all_factors = {
             "scales": Factor(self.scales, self.group),
             "zeros": Factor(self.zeros, 2 * self.group),
             "minimums": Factor(self.extra.minimums, self.group),
             "block_scales": Factor(self.extra.block_scales, BLOCK),
             "block_minimums": Factor(self.extra.block_minimums, BLOCK),
         }
-        return {name: factor for name, factor in every.items() if factor.array is not None}
+        return {name: factor for name, factor in all_factors.items() if factor.array is not None}
 
     def unpack(self, target: Target, piece: Piece) -> list[Array]:
-        """The terms of [64, 64], as fragments, plane after plane."""
+        """Dequantizes a piece. Returns the terms of [64, 64] as fragments, with the columns plane after plane."""
         words = reinterpret(target, self._codes(piece), jnp.uint32)
         decode, shortfall = _DECODERS[self.element]
         planes = [decode(target, words, plane) for plane in range(self.planes)]
@@ -168,7 +168,7 @@ class QuantizedWeight:
             offsets = 128 + self.middle_code if self.zeros is None else self._zero_points(target, piece, words.shape)
             planes = [plane - offsets for plane in planes]
 
-        # A word gives each plane two weights, of one group. In bfloat16 they share a register, and so do their scales.
+        # A word gives each plane two weights, of one group. In bfloat16 the two share a register, as do their scales.
         shape, layout = (words.shape, fragment(words.dtype)) if self.in_pairs else (planes[0].shape, ACCUMULATOR)
 
         def like_planes(values: Array) -> Array:
@@ -188,14 +188,14 @@ class QuantizedWeight:
         return piece.stored[:, first : first + _PIECE_INPUTS // self.inputs_per_element]
 
     def _values_of(self, target: Target, piece: Piece, name: str, shape: tuple[int, ...], layout: Layout) -> Array:
-        """The scales or the minimums in float32, times those of their blocks."""
+        """Returns the scales or the minimums in float32, times their blocks' scales if the format has blocks."""
         values = _decode_scale(_for_each_column(target, piece, name, shape, layout), self.scale)
         if f"block_{name}" in piece.factors:
             values *= _for_each_column(target, piece, f"block_{name}", shape, layout).astype(jnp.float32)
         return values
 
     def _zero_points(self, target: Target, piece: Piece, shape: tuple[int, ...]) -> Array:
-        """128 more than each word's zero point, as a pair of bfloat16."""
+        """Returns each word's zero point plus 128, as a pair of bfloat16."""
         layout = fragment(jnp.dtype(jnp.uint32))
         packed = _for_each_column(target, piece, "zeros", shape, layout).astype(jnp.uint32)
         inputs = _inputs_in_step(piece, shape, layout)
@@ -233,7 +233,7 @@ class Float8Weight(QuantizedWeight):
         return [reinterpret(target, self._codes(piece), jnp.float8_e4m3fn)]
 
     def scales_of_sums(self, target: Target, piece: Piece, shape: tuple[int, ...]) -> Array:
-        """For the piece's sums, [64, rows]. A piece lies within one group."""
+        """Returns the scales for the piece's sums, [64, rows]. A piece lies within one group."""
         return self._values_of(target, piece, "scales", shape, ACCUMULATOR)
 
 
@@ -245,12 +245,15 @@ def _log2(power_of_two: int) -> int:
 
 
 def _inputs_in_step(piece: Piece, shape: tuple[int, ...], layout: Layout) -> Array:
-    """For an array whose columns share out the piece's inputs evenly: the first input of each."""
+    """Returns each column's first input within the step, where the columns divide the piece's inputs evenly."""
     return (iota(shape, 1, layout) * _PIECE_INPUTS >> _log2(shape[1])) + piece.start
 
 
 def _for_each_column(target: Target, piece: Piece, name: str, shape: tuple[int, ...], layout: Layout) -> Array:
-    """A factor for each output, and each column's inputs. The compiler merges a thread's loads of the same one."""
+    """Gathers the factor called `name` for each output and each column's inputs.
+
+    The compiler merges a thread's repeated loads of the same factor.
+    """
     array, inputs_each = piece.factors[name]
     rows = _inputs_in_step(piece, shape, layout) >> _log2(inputs_each)
     return gather(target, array, [rows, iota(shape, 0, layout)], layout)
@@ -278,17 +281,17 @@ def _decode_scale(codes: Array, kind: str) -> Array:
 
 
 def _biased(target: Target, words: Array, mask: int) -> Array:
-    """128 plus the bits under the mask."""
+    """Returns 128 plus the integer under the mask, as bfloat16, for both halves of each word."""
     return reinterpret(target, and_or(target, words, mask, _BFLOAT16_128), jnp.bfloat16)
 
 
 def _int4(target: Target, words: Array, plane: int) -> Array:
-    """128 more than the code."""
+    """Decodes one plane of int4 to bfloat16. Each result is the code plus 128."""
     return _biased(target, words >> 4 * plane, 0x000F000F)
 
 
 def _int8(target: Target, words: Array, plane: int) -> Array:
-    """(128 + the low seven bits) - (128, or 256 with the sign bit)."""
+    """Decodes one plane of int8 to bfloat16, as (128 + the low seven bits) - (128, or 256 with the sign bit)."""
     words >>= 8 * plane
     return _biased(target, words, 0x007F007F) - _biased(target, words, 0x00800080)
 
@@ -299,7 +302,10 @@ def _e4m3(target: Target, words: Array, plane: int) -> Array:
 
 
 def _e2m1(target: Target, words: Array, plane: int) -> Array:
-    """One multiplication makes two shifted copies of a code: one for its sign, and one for the rest."""
+    """Decodes one plane of FP4 to bfloat16, without the exponent-bias correction.
+
+    One multiplication makes two shifted copies of a code: one for the sign bit, and one for the other bits.
+    """
     shift = 4 * (plane % 2)
     codes = words >> 8 * (plane // 2) & 0x000F000F << shift
     return reinterpret(target, codes * (0x1040 >> shift) & jnp.uint32(0x81C081C0), jnp.bfloat16)
@@ -307,7 +313,7 @@ def _e2m1(target: Target, words: Array, plane: int) -> Array:
 
 class _Decoder(NamedTuple):
     plane: Callable[[Target, Array, int], Array]  # from uint32 [64, n] to bfloat16 [64, 2 * n], with no rounding
-    shortfall: int = 0  # a narrow float, set in the bits of bfloat16, is too small by this power of two
+    shortfall: int = 0  # FP4 or FP8 bits that are read as bfloat16 are too small by 2**shortfall
 
 
 _DECODERS = {
@@ -319,11 +325,17 @@ _DECODERS = {
 
 
 def _times(target: Target, plane: Array, factor: Array, shortfall: int) -> Array:
-    """plane * factor. A narrow float's smallest values are subnormal, which XLA takes for zero on a CPU."""
+    """Returns plane * factor.
+
+    The smallest FP4 and FP8 values are subnormal when read as bfloat16, and XLA flushes subnormals to zero on a CPU. So
+    the interpreter decodes the plane from its bits.
+    """
     if not (target.interpret and shortfall):
         return plane.astype(factor.dtype) * factor
     bits = plane.view(jnp.uint16).astype(jnp.int32)
     exponent = bits >> 7 & 0xFF
     mantissa = bits & 0x7F
-    size = jnp.where(exponent > 0, (mantissa + 128) << exponent >> 1, mantissa) * 2.0 ** (shortfall - 133)
-    return (jnp.where(bits >> 15, -size, size) * (factor.astype(jnp.float32) * 2.0**-shortfall)).astype(factor.dtype)
+    magnitude = jnp.where(exponent > 0, (mantissa + 128) << exponent >> 1, mantissa) * 2.0 ** (shortfall - 133)
+    return (jnp.where(bits >> 15, -magnitude, magnitude) * (factor.astype(jnp.float32) * 2.0**-shortfall)).astype(
+        factor.dtype
+    )

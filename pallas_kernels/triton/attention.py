@@ -18,7 +18,7 @@ _MASKED = -1e30  # finite, so that a split that sees no key yields zeros and not
 
 
 class _Softmax(NamedTuple):
-    """A softmax-weighted sum in progress."""
+    """The running state of an online softmax."""
 
     peak: Array  # [queries]
     total: Array  # [queries]
@@ -57,10 +57,10 @@ def paged_tree_attention(
     block_keys = block_size(_BLOCK_BYTES // (width * dtype.itemsize), 64)
     block_queries = block_size(nodes * group, block_keys)
 
-    firsts = None  # the first position that each query sees
+    first_visible = None  # the first position that each query sees
     if window:
-        firsts = lengths[:, None] + mask.sum(axis=-1, dtype=jnp.int32) - window
-        firsts = pad_to_blocks(jnp.repeat(firsts, group, axis=1), block_queries)
+        first_visible = lengths[:, None] + mask.sum(axis=-1, dtype=jnp.int32) - window
+        first_visible = pad_to_blocks(jnp.repeat(first_visible, group, axis=1), block_queries)
         mask &= jax.lax.cumsum(mask.astype(jnp.int32), axis=2, reverse=True) <= window
     row_mask = pad_to_blocks(jnp.repeat(mask, group, axis=1).astype(jnp.int8), block_queries, block_keys)
 
@@ -91,7 +91,7 @@ def paged_tree_attention(
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
         interpret=interpret,
         name="paged_tree_attention",
-    )(*(x.astype(dtype) for x in (queries, keys, values)), row_mask, firsts, *past)
+    )(*(x.astype(dtype) for x in (queries, keys, values)), row_mask, first_visible, *past)
 
     if sinks is not None:
         sinks = pad_to_blocks(jnp.tile(sinks.reshape(kv_heads, group), nodes), SMALLEST_BLOCK)
@@ -120,16 +120,19 @@ def _merge(peaks: Any, totals: Any, weighteds: Any, sinks: Any, out: Any, *, gro
         total = jnp.exp(sinks[...] - highest)
     weighted: Any = 0.0
     for split in range(splits):
-        fade = jnp.exp(peaks[split] - highest)
-        total = total + totals[split] * fade
-        weighted = weighted + weighteds[split] * fade[:, None]
+        rescale = jnp.exp(peaks[split] - highest)
+        total = total + totals[split] * rescale
+        weighted = weighted + weighteds[split] * rescale[:, None]
 
     place, inside = _query_places(out, group, block_queries, width)
     pltriton.store(place, (weighted / jnp.where(total == 0, 1, total)[:, None]).astype(out.dtype), mask=inside)
 
 
 def _query_places(array: Any, group: int, count: int, width: int) -> tuple[Any, Array]:
-    """This program's queries, and those that exist. The heads that share a KV head are rows of one matrix."""
+    """Returns a ref to this program's queries in `array`, and a mask of the elements that are in bounds.
+
+    The heads that share a KV head are rows of one matrix.
+    """
     query = (pl.program_id(2) * count + jnp.arange(count, dtype=jnp.int32))[:, None]
     node = query // group
     head = pl.program_id(1) * group + query % group
@@ -166,9 +169,9 @@ def _kernel(
         scores = jnp.where(visible, dot(queries, keys, transpose_b=True) * scale, _MASKED)
         peak = jnp.maximum(state.peak, scores.max(axis=1))
         weights = jnp.where(visible, jnp.exp(scores - peak[:, None]), 0)
-        fade = jnp.exp(state.peak - peak)
-        weighted = state.weighted * fade[:, None] + dot(weights.astype(values.dtype), values)
-        return _Softmax(peak, state.total * fade + weights.sum(axis=1), weighted)
+        rescale = jnp.exp(state.peak - peak)
+        weighted = state.weighted * rescale[:, None] + dot(weights.astype(values.dtype), values)
+        return _Softmax(peak, state.total * rescale + weights.sum(axis=1), weighted)
 
     def absorb_cached(block: Array, state: _Softmax) -> _Softmax:
         positions = oldest + block * block_keys + jnp.arange(block_keys, dtype=jnp.int32)

@@ -19,7 +19,7 @@ class Outputs(NamedTuple):
     """The weight's rows that one program reads."""
 
     first: Array
-    inside: Array  # bool: those that exist
+    inside: Array  # bool: which of the rows are in bounds
 
     @property
     def run(self) -> Any:
@@ -31,6 +31,8 @@ class Outputs(NamedTuple):
 
 
 class Product(NamedTuple):
+    """A matmul as a sum over steps along the inputs, for `in_blocks` to run."""
+
     name: str
     add_step: Callable[..., Array]  # (step, Outputs, *a block of each of left, *right) -> float32 [outputs, rows]
     steps: int
@@ -39,7 +41,11 @@ class Product(NamedTuple):
 
 
 def in_blocks(product: Product, tiles: Tiles, interpret: bool, groups: Array | None = None, count: int = 1) -> Array:
-    """Sums the steps. With `groups`, each block of rows meets that one of the weight's `count` parts, or none if -1."""
+    """Launches the matmul, and sums its steps. Returns float32 [rows, outputs].
+
+    With `groups`, the weight stacks `count` matrices, and block i of the rows is multiplied by matrix `groups[i]`. A
+    block whose group is -1 gets zeros.
+    """
     left = product.left
     steps = product.steps
     rows = left[0].shape[1]
@@ -60,8 +66,8 @@ def in_blocks(product: Product, tiles: Tiles, interpret: bool, groups: Array | N
             return total + product.add_step(first_step + step, Outputs(group * outputs + first_output, inside), *arrays)
 
         # Triton gives a choice between two constants the type of its condition.
-        taken = steps // splits * (1 if groups is None else jnp.minimum(group + 1, 1))
-        total = jax.lax.fori_loop(0, taken, add, jnp.zeros((block_outputs, block_rows), jnp.float32))
+        steps_to_run = steps // splits * (1 if groups is None else jnp.minimum(group + 1, 1))
+        total = jax.lax.fori_loop(0, steps_to_run, add, jnp.zeros((block_outputs, block_rows), jnp.float32))
         pltriton.store(out, total.T, mask=inside[None, :])
 
     partial_sums = pl.pallas_call(

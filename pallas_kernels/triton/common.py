@@ -12,7 +12,7 @@ _MIN_STEPS_PER_SPLIT = 4  # fewer would leave the load pipeline nothing to overl
 
 
 def choose_splits(steps: int, blocks: int, tiles: Tiles) -> int:
-    """With few rows, only splitting the inputs as well keeps every multiprocessor busy."""
+    """Returns the number of splits of the inputs (split-K). With few rows, splits keep every multiprocessor busy."""
     most = max(1, min(pl.cdiv(tiles.programs, blocks), steps // _MIN_STEPS_PER_SPLIT))
     return max(number for number in range(1, most + 1) if steps % number == 0)
 
@@ -22,20 +22,20 @@ def block_size(size: int, largest: int) -> int:
 
 
 def check_addressable(array: Array, name: str) -> None:
-    """Triton indexes one-byte arrays of 2 to 4 GiB with signed 32-bit offsets, which overflow."""
+    """Raises for a one-byte array of 2 to 4 GiB. Triton indexes it with signed 32-bit offsets, which overflow."""
     if array.size > 2**31 and array.size * array.dtype.itemsize <= 2**32:
         raise ValueError(f"{name} has {array.size} bytes, and an array of bytes must be up to 2 GiB or over 4 GiB")
 
 
 def widen(codes: Array, kind: str) -> Array:
-    """What each code stands for, in float32. Bit tricks stand in for conversions that a card lacks, or is slow at."""
+    """Converts codes to their float32 values. Bit tricks replace the conversions that a card lacks, or is slow at."""
     if kind == "float16":
         return codes.astype(jnp.float32)
     bits = codes.astype(jnp.int32)
     if kind == "e8m0":
         return jax.lax.bitcast_convert_type(bits << 23, jnp.float32)
     if kind in ("e4m3", "e2m1"):
-        # Set in a float16, a narrower float is too small by a power of two. Subnormals come out right too.
+        # Read as a float16, a narrower float is too small by a power of two. Subnormals come out right too.
         half = (bits & 128) << 8 | (bits & 127) << 7 if kind == "e4m3" else (bits & 8) << 12 | (bits & 7) << 9
         value = jax.lax.bitcast_convert_type(half.astype(jnp.int16), jnp.float16).astype(jnp.float32)
         return value * (2.0**8 if kind == "e4m3" else 2.0**14)
@@ -44,7 +44,7 @@ def widen(codes: Array, kind: str) -> Array:
 
 
 def raised(numbers: Array) -> Array:
-    """2**23 plus each whole number below that, in float32, whose last bits then count ones."""
+    """Returns 2**23 + n as a float32, for integers 0 <= n < 2**23, by writing n into the mantissa."""
     return jax.lax.bitcast_convert_type(numbers.astype(jnp.int32) | 0x4B000000, jnp.float32)
 
 

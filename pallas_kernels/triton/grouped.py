@@ -1,4 +1,4 @@
-"""The matmul of a mixture of experts: each row meets its own expert's matrix, and no other matrix is read."""
+"""The matmul of a mixture of experts: each row is multiplied by its expert's matrix. No other matrix is read."""
 
 import functools
 

@@ -33,17 +33,17 @@ def split_heads(
     def kernel(qkv: Any, cosines: Any, sines: Any, query_gain: Any, key_gain: Any, *outputs: Any) -> None:
         row = pl.program_id(0)
         dimensions = jnp.arange(pl.next_power_of_2(size), dtype=jnp.int32)[None, :]
-        turns = dimensions < 2 * half
+        is_rotated = dimensions < 2 * half
         is_low = dimensions < half
-        partner = jnp.where(is_low, dimensions + half, jnp.where(turns, dimensions - half, dimensions))
-        cos = pltriton.load(cosines.at[row, jnp.minimum(dimensions, partner)], mask=turns, other=1)
-        sin = pltriton.load(sines.at[row, jnp.minimum(dimensions, partner)], mask=turns, other=0)
+        partner = jnp.where(is_low, dimensions + half, jnp.where(is_rotated, dimensions - half, dimensions))
+        cos = pltriton.load(cosines.at[row, jnp.minimum(dimensions, partner)], mask=is_rotated, other=1)
+        sin = pltriton.load(sines.at[row, jnp.minimum(dimensions, partner)], mask=is_rotated, other=0)
 
         for side, (out, gain) in enumerate(zip(outputs, (query_gain, key_gain, None), strict=True)):
             heads = jnp.arange(pl.next_power_of_2(counts[side]), dtype=jnp.int32)[:, None]
             inside = (heads < counts[side]) & (dimensions < size)
             sources = sum(counts[:side]) + heads
-            x, other = (
+            x, partner_x = (
                 pltriton.load(qkv.at[row, sources, index], mask=inside, other=0) for index in (dimensions, partner)
             )
             if gain is not None:
@@ -52,9 +52,9 @@ def split_heads(
                     pltriton.load(gain.at[index], mask=dimensions < size, other=0) for index in (dimensions, partner)
                 ]
                 x = x * scale * gains[0]
-                other = other * scale * gains[1]
+                partner_x = partner_x * scale * gains[1]
             if out is not outputs[-1]:
-                x = x * cos + other * jnp.where(is_low, -sin, sin)
+                x = x * cos + partner_x * jnp.where(is_low, -sin, sin)
             pltriton.store(out.at[row, heads, dimensions], x.astype(out.dtype), mask=inside)
 
     return pl.pallas_call(

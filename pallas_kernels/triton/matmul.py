@@ -13,7 +13,7 @@ from pallas_kernels.common import BLOCK, CODES_PER_BYTE, ExtraFactors, Tiles, ch
 from pallas_kernels.triton.blocks import Outputs, Product, in_blocks
 from pallas_kernels.triton.common import check_addressable, dot, raised, widen
 
-_STEP = 64  # the fewest inputs
+_STEP = 64  # the fewest inputs in a step
 
 
 @functools.partial(jax.jit, static_argnames=["element", "scale", "tiles", "interpret"])
@@ -68,15 +68,15 @@ def quantized_product(
         else:
             pairs = load(zeros.at[groups // 2, outputs]).astype(jnp.int32)
             weight = raised(stored) - for_each_input(raised(pairs >> groups % 2 * 4 & 15))
-        scales_weights = step_groups > 1 or extra.minimums is not None
-        if scales_weights:
+        scales_before_dot = step_groups > 1 or extra.minimums is not None
+        if scales_before_dot:
             weight *= for_each_input(factors)
         if extra.minimums is not None:
             weight += for_each_input(by_group(extra.minimums, extra.block_minimums))
         inputs = x[0, :, pl.ds(pl.multiple_of(step * step_inputs, step_inputs), step_inputs)]
         # The weight goes on the left, the side that tensor cores can take from registers.
         product = dot(weight.astype(x.dtype), inputs, transpose_b=True)
-        return product if scales_weights else product * factors
+        return product if scales_before_dot else product * factors
 
     return Product(f"{element}_matmul", add_step, x.shape[1] // step_inputs, [x[None]], right)
 

@@ -35,8 +35,8 @@ class BuildError(ModelError):
 class Feature(NamedTuple):
     """A CPU feature that a build of the kernels needs."""
 
-    macro: str  # that the compiler defines for a CPU that has it
-    flag: str  # that turns it on
+    macro: str  # the macro that the compiler defines for a CPU with the feature
+    flag: str  # the compiler flag that turns the feature on
 
 
 @dataclass(frozen=True)

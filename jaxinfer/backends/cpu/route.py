@@ -31,7 +31,10 @@ _FREE_ROWS = {"avx512": 8, "avx2": 5, "neon": 4}
 
 @functools.cache
 def load_kernels(isa: InstructionSet) -> None:
-    """Makes them all known to XLA, which a program from the disk relies on."""
+    """Builds and loads the library, and registers every kernel with XLA.
+
+    All the kernels are registered at once, because a compiled program from the disk cache may call any of them.
+    """
     path = build_library(isa)
     try:
         library = ctypes.CDLL(str(path))
@@ -52,15 +55,19 @@ def _floats(*shape: int) -> ShapeDtypeStruct:
 
 
 def _optional(array: Any, dtype: DTypeLike = jnp.float32) -> Array:
-    """An empty array stands for none. As a NumPy constant inside `shard_map`, it would crash JAX 0.11.2's compiler."""
+    """Replaces None with an empty array, which the kernels read as an absent argument.
+
+    The array is a JAX array: inside `shard_map`, an empty NumPy constant would crash JAX 0.11.2's compiler.
+    """
     return jnp.zeros(0, dtype) if array is None else array
 
 
 def _inputs(rows: MatmulInput) -> tuple[Array, ...]:
+    """Returns x, the norm's gain and the gated activation's parameters, as the kernels take them."""
     return rows.x, _optional(rows.gain), _optional(rows.gate and np.array(rows.gate, np.float32))
 
 
-def _in_tiles(array: np.ndarray) -> np.ndarray:
+def _to_tiles(array: np.ndarray) -> np.ndarray:
     """[outputs, ...] -> [tiles, ..., 16], padded with zeros."""
     if padding := -len(array) % _TILE:
         array = np.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1))
@@ -98,31 +105,36 @@ class NativeRoute(Route):
         return kernel(*_inputs(rows), rows.live, epsilon=np.float32(rows.epsilon))
 
     def _matmul(self, rows: MatmulInput, wanted: Array, weight: Array | Quantized, experts: int = 1) -> Array:
-        """`wanted` is the live rows, or the expert of each."""
+        """Calls the float or the quantized matmul. `wanted` is the mask of live rows, or the expert of each row."""
         result = _floats(len(wanted), weight.shape[0] // experts)
         arguments = *_inputs(rows), wanted, _optional(rows.residual)
         attributes = {"epsilon": np.float32(rows.epsilon), "experts": np.int64(experts)}
         if not isinstance(weight, Quantized):
             return self._kernel("linear", result)(*arguments, weight, **attributes)
-        others = weight.zeros, weight.minimums, weight.block_scales, weight.block_minimums
-        arrays = weight.codes, weight.scales, *(_optional(array, jnp.uint8) for array in others), weight.row_scales
+        optional_arrays = weight.zeros, weight.minimums, weight.block_scales, weight.block_minimums
+        arrays = (
+            weight.codes,
+            weight.scales,
+            *(_optional(array, jnp.uint8) for array in optional_arrays),
+            weight.row_scales,
+        )
         return self._kernel("quantized_linear", result)(*arguments, *arrays, layout=weight.format.layout, **attributes)
 
     def linear(self, rows: MatmulInput, weight: Array) -> Array:
         return self._matmul(rows, rows.live, weight)
 
     def take_rows(self, table: Array, rows: Array) -> Array:
-        """XLA would widen all of a bfloat16 table first."""
+        """Gathers rows with a kernel, because XLA would first convert all of a bfloat16 table to float32."""
         taken = ShapeDtypeStruct((len(rows), table.shape[1]), table.dtype)
         return self._kernel("take_rows", taken)(table, rows.astype(jnp.int32))
 
     def pack(self, weight: Quantized) -> Quantized:
         """Packs into tiles (kernels/tile.h). Codes become [tiles, words, 16, bytes], the rest [tiles, ..., 16]."""
-        words = _in_tiles(weight.codes.view(np.uint16 if weight.format.element == "e4m3" else np.uint32))
+        words = _to_tiles(weight.codes.view(np.uint16 if weight.format.element == "e4m3" else np.uint32))
         offset = words.dtype.type(0x80808080 if weight.format.element == "int8" else 0)
         codes = np.bitwise_xor(words, offset, out=host_buffer(words.shape, words.dtype))[..., None].view(np.uint8)
         return weight.with_arrays(
-            lambda array: _in_tiles(array.T), codes=codes, row_scales=_in_tiles(weight.row_scales)
+            lambda array: _to_tiles(array.T), codes=codes, row_scales=_to_tiles(weight.row_scales)
         )
 
     def unpack(self, weight: Quantized) -> Quantized:

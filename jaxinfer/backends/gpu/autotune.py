@@ -1,6 +1,6 @@
 """Chooses a kernel for each operation: the first, in a fixed order, that passes its trial on this card.
 
-No timing takes part, as the choice also decides how results round. Only `jaxinfer bench --tune` changes the order.
+Timings are ignored, as the choice also decides how results round. Only `jaxinfer bench --tune` changes the order.
 """
 
 import logging
@@ -14,7 +14,7 @@ import jax
 from jaxinfer.backends.gpu.kernels import NAMES, XLA, Card, Kernel, candidates
 from jaxinfer.backends.gpu.operations import KINDS, Operation, kind_of
 from jaxinfer.backends.gpu.results import TrialResult, TrialResults
-from jaxinfer.backends.gpu.trial_memory import is_card_untouched, leaves_little_room
+from jaxinfer.backends.gpu.trial_memory import has_little_spare_memory, is_card_untouched
 from jaxinfer.backends.gpu.trials import NotTriedError, TimedOutError, Trial, run_trials
 from jaxinfer.errors import ModelError
 
@@ -22,17 +22,21 @@ logger = logging.getLogger(__name__)
 
 PREFERENCES = "JAXINFER_KERNELS"
 
-_timed_out: set[tuple[Card, Trial]] = set()  # this process does not wait for them again; the next one will
+_timed_out: set[tuple[Card, Trial]] = set()  # this process does not retry these trials; the next process will
 
 
 def choose_kernels(operations: Sequence[Operation], card: Card, *, has_whole_card: bool = False) -> list[TrialResult]:
-    """Tries only what has not been tried, and an operation's next kernel only if those before it failed."""
+    """Returns the trial result of the chosen kernel for each operation.
+
+    Runs only the trials that have no saved result, and tries an operation's next kernel only if the earlier kernels
+    failed.
+    """
     results = TrialResults.load(card)
     preferred = _preferences()
     given_up = {trial for tried_on, trial in _timed_out if tried_on == card}
 
     def choice(operation: Operation) -> Kernel | TrialResult:
-        """The result that settles it, or the kernel to try next."""
+        """Returns the chosen kernel's result, or the kernel to try next if there is no choice yet."""
         tried = results.of.get(operation, {})
         for kernels in _in_order_of_preference(operation, card, preferred.get(kind_of(operation)), results):
             passed = []
@@ -45,7 +49,7 @@ def choose_kernels(operations: Sequence[Operation], card: Card, *, has_whole_car
                 if result.same_bits or not kernel.promises_same_bits(operation):
                     return result
                 passed.append(result)
-            if passed:  # right, though with other bits in a batch
+            if passed:  # correct, but not batch invariant
                 return passed[0]
         return TrialResult(XLA)
 
@@ -60,7 +64,10 @@ def choose_kernels(operations: Sequence[Operation], card: Card, *, has_whole_car
 def _in_order_of_preference(
     operation: Operation, card: Card, asked_for: str | None, results: TrialResults
 ) -> list[list[Kernel]]:
-    """The kernel that was asked for, then those that keep a row's bits, and then the others."""
+    """Returns three tiers of kernels: those that JAXINFER_KERNELS names, the batch-invariant kernels, and all kernels.
+
+    The last two tiers leave out the kernels that are used only on request.
+    """
     is_tuned = operation in results.tuned and jax.process_count() == 1  # hosts must all run the same kernels
     tuned = [results.tuned[operation]] if is_tuned else []
     usual = tuned + candidates(operation, card)
@@ -71,7 +78,10 @@ def _in_order_of_preference(
 def try_kernels(
     trials: Sequence[Trial], card: Card, results: TrialResults, *, has_whole_card: bool = False
 ) -> set[Trial]:
-    """Adds the trials that `results` lacks, and names each failure. Returns those that could not be made."""
+    """Runs the trials that `results` lacks, saves the outcomes, and logs each failure.
+
+    Returns the trials that could not be run.
+    """
     trials = [trial for trial in trials if trial.kernel not in results.of.get(trial.operation, {})]
     if trials:
         logger.info("Checking %d kernels on this card; later runs skip this", len(trials))
@@ -95,15 +105,15 @@ def try_kernels(
 
 
 class _EarlyTrials:
-    """Trials that run in the background while a model's weights download and load. Their results go to disk."""
+    """Trials that run in the background while a model's weights download and load. The results go to disk."""
 
     def __init__(self) -> None:
         self._last: threading.Thread | None = None
         self._has_whole_card = False
 
     def start(self, operations: Sequence[Operation], card: Card) -> None:
-        _preferences()  # a mistake in them is the caller's to hear of
-        self._has_whole_card = leaves_little_room() and is_card_untouched()
+        _preferences()  # a bad JAXINFER_KERNELS must raise here, and not in the thread
+        self._has_whole_card = has_little_spare_memory() and is_card_untouched()
         earlier = self._last
 
         def run(has_whole_card: bool) -> None:
@@ -111,7 +121,7 @@ class _EarlyTrials:
                 earlier.join()
             choose_kernels(operations, card, has_whole_card=has_whole_card)
 
-        # A daemon, so that Ctrl-C does not wait for it. The trials' processes end once their parent has.
+        # A daemon, so that Ctrl-C does not wait for the thread. The trials' processes exit once their parent has.
         self._last = threading.Thread(target=run, args=[self._has_whole_card], daemon=True)
         self._last.start()
 
@@ -120,7 +130,10 @@ class _EarlyTrials:
             self._last.join()
 
     def wait_for_memory(self) -> None:
-        """JAX takes its share of the card at its first allocation. If that leaves little, the trials go first."""
+        """Waits for the trials, if JAX's preallocation would leave them too little GPU memory.
+
+        JAX takes its whole share of the GPU's memory at its first allocation.
+        """
         if self._has_whole_card:
             self.wait()
 

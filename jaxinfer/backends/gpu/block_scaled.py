@@ -37,12 +37,12 @@ class BlockScaledRoute(GpuRoute):
 def round_activations(x: Array, kind: Format) -> tuple[Array, Array, Array]:
     """Rounds to FP4. Returns float32 values [rows, groups, group], scales [rows, groups] and row scales [rows, 1]."""
     x = jnp.pad(x.astype(jnp.float32), [(0, 0), (0, kind.padded(x.shape[1]) - x.shape[1])])
-    # A code cannot hold NaN, so the row's scale does.
+    # FP4 has no NaN, so a row that is not finite gets a row scale of NaN.
     row_scales = jnp.maximum(jnp.abs(x).max(axis=1, keepdims=True), 1e-25) / (_LARGEST_CODE * _LARGEST_SCALE)
     row_scales = jnp.where(jnp.isfinite(x).all(axis=1, keepdims=True), row_scales, jnp.nan)
     groups = (x / row_scales).reshape(len(x), -1, kind.group)
-    wanted = jnp.maximum(jnp.abs(groups).max(axis=-1) / _LARGEST_CODE, 2.0**-9)
-    scales = nearest(wanted * (1.25 if kind.scale == "e8m0" else 1), kind.scale)  # a power of two must not clip much
+    exact = jnp.maximum(jnp.abs(groups).max(axis=-1) / _LARGEST_CODE, 2.0**-9)
+    scales = nearest(exact * (1.25 if kind.scale == "e8m0" else 1), kind.scale)  # a power of two must not clip much
     return nearest(groups / scales[..., None], "e2m1"), scales, row_scales
 
 

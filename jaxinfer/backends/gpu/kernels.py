@@ -10,7 +10,7 @@ from pallas_kernels import Tiles, has_mosaic, has_triton
 ADA = 89
 HOPPER = 90
 BLACKWELL = 100
-FP8_TERMS = 2  # one term of FP8 activations costs quality, and two do not; see docs/performance.md
+FP8_TERMS = 2  # activations as one FP8 term cost quality, and as a sum of two do not; see docs/performance.md
 
 
 class Card(NamedTuple):
@@ -36,11 +36,11 @@ class Kernel(NamedTuple):
         return ", ".join([self.name, *changed])
 
     def promises_same_bits(self, operation: Operation) -> bool:
-        """Whether it is batch invariant by design."""
+        """Whether this kernel is batch invariant by design, for that operation."""
         return self.name.startswith("mosaic") or isinstance(operation, Sampling | Lookup)
 
     def route(self, card: Card) -> GpuRoute:
-        """Imports only the Pallas back end that is used, as each is slow to import."""
+        """Returns the route that runs this kernel. Imports only the Pallas back end in use, as each import is slow."""
         if self.name.startswith("mosaic"):
             from jaxinfer.backends.gpu.mosaic import MosaicRoute
             from pallas_kernels.mosaic import Target
@@ -59,7 +59,10 @@ NAMES = "mosaic-wgmma-fp8", "mosaic-fp8", "mosaic-wgmma", "mosaic", "triton", "x
 
 
 def candidates(operation: Operation, card: Card, *, on_request: bool = False) -> list[Kernel]:
-    """The likely fastest first. `on_request` adds those that cost quality."""
+    """Lists the kernels that can run the operation on the card, the likely fastest first.
+
+    `on_request` adds the kernels that cost quality.
+    """
     matmul = operation if isinstance(operation, Matmul) else None
     element = matmul.stored.partition("/")[0] if matmul and matmul.dtype != "float32" else None
     mosaic = has_mosaic() and not isinstance(operation, Sampling)

@@ -1,7 +1,7 @@
 """Lowers each Mosaic kernel once, and keeps the result on disk.
 
-Lowering one takes seconds of Python. JAX would repeat that for every program in every process, as its own cache finds a
-program only after lowering it. An interpreted kernel is likewise compiled once, and kept in memory.
+Lowering a kernel takes seconds of Python. JAX would repeat that for every program in every process, as JAX's cache
+finds a program only after lowering it. An interpreted kernel is likewise compiled once, and kept in memory.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from jaxinfer.cache_files import keep_if_possible, read_cached
 from jaxinfer.host import cache_folder
 
 _Options = tuple[tuple[str, Any], ...]
-_INTERPRETER = threading.Lock()  # its state is global
+_INTERPRETER = threading.Lock()  # the Pallas interpreter's state is global
 
 
 @functools.cache
@@ -33,25 +33,30 @@ def kernel_sources() -> str:
 
 
 def call_lowered(kernel: Any, *arrays: Any, **options: Any) -> Any:
-    """`kernel(*arrays, **options)`. Options that are not arrays are static, and their `repr` must identify them."""
-    with jax.enable_x64(False):  # the caller's program may have it on, and the kernels index in 32 bits
+    """Calls `kernel(*arrays, **options)`, reusing the kernel's cached lowering.
+
+    Options that are not arrays are static, and their `repr` must identify them.
+    """
+    with jax.enable_x64(False):  # the caller's program may have x64 on, and the kernels index in 32 bits
         return _call(kernel, arrays, options)
 
 
 def _call(kernel: Any, arrays: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if not jax.sharding.get_abstract_mesh().empty:  # an export is for one device
         return kernel(*arrays, **options)
-    named = {
+    array_options = {
         name: value for name, value in options.items() if any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(value))
     }
-    static = tuple((name, value) for name, value in options.items() if name not in named)
-    leaves, tree = jax.tree.flatten((arrays, named))
+    static_options = tuple((name, value) for name, value in options.items() if name not in array_options)
+    leaves, tree = jax.tree.flatten((arrays, array_options))
     shapes = tuple(jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in map(jax.typeof, leaves))
     prepare = _interpreted if options["target"].interpret else _lowered
-    return prepare(kernel, static, tree, shapes)(*leaves)
+    return prepare(kernel, static_options, tree, shapes)(*leaves)
 
 
 def _of_leaves(kernel: Any, static: _Options, tree: Any) -> Any:
+    """Wraps the kernel in a jitted function that takes the flattened leaves of its array arguments."""
+
     @jax.jit
     def flat(*leaves: Any) -> Any:
         arrays, named = jax.tree.unflatten(tree, leaves)
@@ -62,7 +67,10 @@ def _of_leaves(kernel: Any, static: _Options, tree: Any) -> Any:
 
 @functools.cache
 def _interpreted(kernel: Any, static: _Options, tree: Any, shapes: Any) -> Callable[..., Any]:
-    """Runs it as a program of its own. XLA would compile the interpreter's code again for each layer, in many GB."""
+    """Compiles an interpreted kernel as a separate program, and returns a function that runs it by a host callback.
+
+    If the kernel were inlined, XLA would compile the interpreter's code again for each layer, which takes many GB.
+    """
     program = _of_leaves(kernel, static, tree).lower(*shapes).compile()
     results = jax.tree.map(lambda result: jax.ShapeDtypeStruct(result.shape, result.dtype), program.out_info)
 
@@ -75,6 +83,7 @@ def _interpreted(kernel: Any, static: _Options, tree: Any, shapes: Any) -> Calla
 
 @functools.cache
 def _lowered(kernel: Any, static: _Options, tree: Any, shapes: Any) -> Callable[..., Any]:
+    """Returns the kernel as a jitted export: from the disk cache, or else lowered now and saved."""
     settings = jax.__version__, kernel_sources()
     key = hashlib.sha256(repr((settings, kernel.__name__, static, tree, shapes)).encode()).hexdigest()
     path = cache_folder() / "lowered" / key[:32]

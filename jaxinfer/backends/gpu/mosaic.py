@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxinfer.backends.gpu.lowering_cache import call_lowered
-from jaxinfer.backends.gpu.operations import rounded_keys
+from jaxinfer.backends.gpu.operations import kv_output_dtype
 from jaxinfer.backends.gpu.xla import GpuRoute, extra_factors
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs, as_floats
 from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
@@ -25,7 +25,7 @@ class MosaicRoute(GpuRoute):
 
     target: mosaic.Target
     tiles: Tiles
-    fp8_terms: int = 0  # of the activations that meet FP8 weights; with 0, those are widened
+    fp8_terms: int = 0  # FP8 terms of the activations, for FP8 weights; with 0, the weights are upcast instead
 
     def prepare(self, rows: MatmulInput) -> Array:
         if rows.gain is None:
@@ -38,9 +38,9 @@ class MosaicRoute(GpuRoute):
 
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         x, options = self._inputs(rows)
-        stored = self._stored(weight, dtype)
-        epilogue = _epilogue(rows, stored["dtype"])
-        return call_lowered(mosaic.quantized_matmul, x, weight.codes, **stored, **options, **epilogue)
+        weight_arguments = self._stored(weight, dtype)
+        epilogue = _epilogue(rows, weight_arguments["dtype"])
+        return call_lowered(mosaic.quantized_matmul, x, weight.codes, **weight_arguments, **options, **epilogue)
 
     def grouped_linear(
         self, rows: MatmulInput, picks: ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
@@ -52,10 +52,12 @@ class MosaicRoute(GpuRoute):
         return call_lowered(mosaic.grouped_matmul, x, picks.experts.ravel(), weight, count=picks.total, **options)
 
     def _inputs(self, rows: MatmulInput) -> tuple[Array, dict[str, Any]]:
+        """Returns a matmul's x and its options. A gated activation is applied here, and a norm inside the kernel."""
         options = {"gain": rows.gain, "epsilon": rows.epsilon, "tiles": self.tiles, "target": self.target}
         return rows.inputs() if rows.gate else rows.x, options
 
     def _stored(self, weight: Quantized, dtype: DTypeLike) -> dict[str, Any]:
+        """Returns the keyword arguments that describe a quantized weight to a matmul kernel."""
         return {
             "scales": weight.scales,
             "zeros": weight.zeros,
@@ -71,7 +73,7 @@ class MosaicRoute(GpuRoute):
         self, qkv: Array, kv_heads: int, rope_inputs: RopeInputs, live: Array, dtype: str = "float32"
     ) -> tuple[Array, Array, Array]:
         arrays = qkv, *rope_inputs.cosines_and_sines(), rope_inputs.query_gain, rope_inputs.key_gain
-        types = {"dtype": rounded_keys(dtype), "query_dtype": "float32"}
+        types = {"dtype": kv_output_dtype(dtype), "query_dtype": "float32"}
         options = {"kv_heads": kv_heads, "epsilon": rope_inputs.epsilon, "target": self.target}
         return call_lowered(mosaic.split_heads, *arrays, **options, **types)
 
@@ -80,7 +82,7 @@ class MosaicRoute(GpuRoute):
         keys, values = (as_floats(x).astype(pool.dtype if scales is None else jnp.bfloat16) for x in tree[1:3])
         layer = past.layer
         splits = None
-        if self.target.interpret:  # it copies all of its inputs, and takes its programs one by one
+        if self.target.interpret:  # the interpreter copies all of its inputs, and runs the programs one by one
             pool, scales = jax.tree.map(lambda array: array[past.layer][None], (pool, scales))
             layer = jnp.int32(0)
             splits = 2
@@ -112,6 +114,9 @@ class _KernelCaller:
 
 
 def _epilogue(rows: MatmulInput, dtype: DTypeLike) -> dict[str, Any]:
-    """A gate's result goes only to a matmul, which would round it to `dtype` anyway."""
+    """Returns the kernel's options for the gated activation and the residual that follow the matmul.
+
+    A gated result is returned in `dtype`: it only feeds another matmul, which would round it to `dtype` anyway.
+    """
     result_dtype = jnp.dtype(dtype).name if rows.output_gate else "float32"
     return {"gate": rows.output_gate, "residual": rows.residual, "result_dtype": result_dtype}

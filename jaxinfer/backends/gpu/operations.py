@@ -1,4 +1,7 @@
-"""The operations for which a GPU's kernel is chosen. None names a number of rows, so no choice can depend on one."""
+"""The operations for which a GPU kernel is chosen.
+
+No operation includes a number of rows, so no choice of kernel can depend on the batch size.
+"""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,7 +16,8 @@ from jaxinfer.backends.reference.layers import MatmulInput, RopeInputs
 from jaxinfer.quant.arrays import Quantized
 
 
-def _marks(**scores: object) -> str:
+def _flags(**scores: object) -> str:
+    """Returns ", name" for each keyword whose value is true."""
     return "".join(f", {name.replace('_', ' ')}" for name, present in scores.items() if present)
 
 
@@ -22,7 +26,7 @@ class Matmul:
     """The shape and format of a matmul, for which a kernel is chosen."""
 
     stored: str  # a format's layout, or a float type
-    dtype: str  # that the inputs may be rounded to
+    dtype: str  # the dtype that the inputs may be rounded to
     outputs: int  # of one matrix
     inputs: int
     normed: bool = False
@@ -45,7 +49,7 @@ class Matmul:
         if self.experts:
             size = f"{self.experts} experts of {size}"
         kind = self.stored if self.stored == self.dtype else f"{self.stored} by {self.dtype}"
-        return f"matmul {size} {kind}" + _marks(norm=self.normed, gate=self.gated)
+        return f"matmul {size} {kind}" + _flags(norm=self.normed, gate=self.gated)
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class Attention:
 
     def __str__(self) -> str:
         shape = f"{self.heads}/{self.kv_heads} heads of {self.head_size}"
-        return f"attention {shape} {self.dtype}" + _marks(window=self.windowed, sinks=self.sinks)
+        return f"attention {shape} {self.dtype}" + _flags(window=self.windowed, sinks=self.sinks)
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class Rope:
     heads: int
     kv_heads: int
     head_size: int
-    half: int  # the pairs that are turned
+    half: int  # the number of pairs of dimensions that RoPE rotates
     dtype: str  # of the keys and values
     normed: bool = False
 
@@ -87,14 +91,14 @@ class Rope:
         heads = qkv.shape[1] - 2 * kv_heads
         size = qkv.shape[2]
         normed = rope_inputs.query_gain is not None
-        return cls(heads, kv_heads, size, len(rope_inputs.frequencies), rounded_keys(dtype), normed)
+        return cls(heads, kv_heads, size, len(rope_inputs.frequencies), kv_output_dtype(dtype), normed)
 
     def __str__(self) -> str:
-        return f"rope {self.heads}/{self.kv_heads} heads of {self.head_size} {self.dtype}" + _marks(norm=self.normed)
+        return f"rope {self.heads}/{self.kv_heads} heads of {self.head_size} {self.dtype}" + _flags(norm=self.normed)
 
 
-def rounded_keys(pool_dtype: str) -> str:
-    """The type in which a kernel hands back keys and values for such a pool."""
+def kv_output_dtype(pool_dtype: str) -> str:
+    """Returns the name of the dtype in which `split_heads` outputs keys and values, for a pool of `pool_dtype`."""
     return pool_dtype if pool_dtype in ("bfloat16", "float16") else "float32"
 
 

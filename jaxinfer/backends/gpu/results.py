@@ -23,13 +23,13 @@ _FORMAT_VERSION = 3
 
 
 class TrialResult(NamedTuple):
-    """How one kernel did on one operation: its time and batch invariance, or its fault."""
+    """How one kernel did on one operation: the kernel's time and batch invariance, or its fault."""
 
     kernel: Kernel
     seconds: float = math.inf  # for 16 rows, in the fastest of several rounds
-    same_bits: bool = False  # by design, and seen on the card: for a row alone, in a batch, in a tree and in a chunk
+    same_bits: bool = False  # batch invariant by design, and as measured: alone, in a batch, a tree and a chunk
     fault: str | None = None
-    slowest_seconds: float = math.inf  # of those rounds
+    slowest_seconds: float = math.inf  # in the slowest of the rounds
 
 
 @dataclass
@@ -39,7 +39,7 @@ class TrialResults:
     path: Path
     of: dict[Operation, dict[Kernel, TrialResult]] = field(default_factory=dict)
     tuned: dict[Operation, Kernel] = field(default_factory=dict)  # the winners of `bench --tune`
-    graphed: set[str] = field(default_factory=set)
+    graphed: set[str] = field(default_factory=set)  # see `PallasRoute.graphed`
 
     @classmethod
     def load(cls, card: Card) -> "TrialResults":
@@ -63,14 +63,14 @@ class TrialResults:
         self.of.setdefault(operation, {})[result.kernel] = result
 
     def save(self) -> None:
-        """Keeps what other processes have saved meanwhile."""
+        """Writes the results to disk, merged with any that other processes have saved meanwhile."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_suffix(".lock")):
                 saved = self._read(self.path)
                 self.tuned = saved.tuned | self.tuned
-                for operation, others in saved.of.items():
-                    self.of[operation] = others | self.of.get(operation, {})
+                for operation, saved_by_kernel in saved.of.items():
+                    self.of[operation] = saved_by_kernel | self.of.get(operation, {})
                 rows = [
                     [to_json(operation), *result]
                     for operation, by_kernel in self.of.items()

@@ -25,7 +25,7 @@ from pallas_kernels import has_triton
 
 logger = logging.getLogger(__name__)
 
-_ARITHMETIC_VERSION = 2  # of the Mosaic kernels; raise it whenever one of them comes to round differently
+_ARITHMETIC_VERSION = 2  # of the Mosaic kernels; raise it whenever a kernel's rounding changes
 _ONE_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL",
     "xla_gpu_graph_min_graph_size": 1,
@@ -36,13 +36,13 @@ _ONE_GRAPH = {
 class PallasRoute(GpuRoute):
     """The back end for GPUs: it sends each operation to the kernel that was chosen for it.
 
-    Before `for_program` it runs everything in XLA, unless `unchecked` names kernels to trust without a trial.
+    Before `for_program`, the route runs everything in XLA, unless `unchecked` names kernels to trust without a trial.
     """
 
     card: Card
     unchecked: tuple[str, ...] = ()
-    chosen: tuple[tuple[Operation, Kernel, bool], ...] = ()  # and whether a row's bits were the same everywhere
-    graphed: frozenset[str] = frozenset()  # the loops that are one CUDA graph, branches and inner loops too
+    chosen: tuple[tuple[Operation, Kernel, bool], ...] = ()  # the bool: whether the kernel proved batch invariant
+    graphed: frozenset[str] = frozenset()  # digests of the loops that are one CUDA graph, control flow included
     has_adapters: bool = False
 
     @property
@@ -57,18 +57,18 @@ class PallasRoute(GpuRoute):
 
     @property
     def arithmetic(self) -> str:
-        used = [(str(operation), str(kernel)) for operation, kernel, _ in self._for_results]
+        used = [(str(operation), str(kernel)) for operation, kernel, _ in self._choices_without_lookup]
         if not any(kernel.startswith("mosaic") for _, kernel in used):
             return self.name
         return f"{self.name} {digest((sorted(used), _ARITHMETIC_VERSION))}"
 
     @property
     def is_batch_invariant(self) -> bool:
-        return bool(self.chosen) and all(same_bits for *_, same_bits in self._for_results)
+        return bool(self.chosen) and all(same_bits for *_, same_bits in self._choices_without_lookup)
 
     @property
-    def _for_results(self) -> list[tuple[Operation, Kernel, bool]]:
-        """What was chosen, less lookup: a draft changes no result."""
+    def _choices_without_lookup(self) -> list[tuple[Operation, Kernel, bool]]:
+        """The entries of `chosen` other than lookup's. Lookup only drafts, and a draft changes no result."""
         return [choice for choice in self.chosen if choice[0] != Lookup()]
 
     @property
@@ -114,7 +114,7 @@ class PallasRoute(GpuRoute):
             return next((kernel for kernel in usable if kernel.name in self.unchecked), XLA)
         return _choose_late(operation, self.card, self.is_batch_invariant) if self.chosen else XLA
 
-    def _on(self, operation: Operation) -> GpuRoute:
+    def _route_for(self, operation: Operation) -> GpuRoute:
         return self.kernel_for(operation).route(self.card)
 
     def loop_options(self, loop: object) -> tuple[tuple[str, Any], ...]:
@@ -124,49 +124,54 @@ class PallasRoute(GpuRoute):
         return dtype
 
     def addressable_pages(self, pages: int, page_bytes: int) -> int:
-        """Triton indexes one-byte arrays of 2 to 4 GiB with signed 32-bit offsets, which overflow."""
+        """Rounds a pool of 2 to 4 GiB up past 4 GiB, if a Triton kernel is in use.
+
+        Triton indexes one-byte arrays of 2 to 4 GiB with signed 32-bit offsets, which overflow.
+        """
         if not has_triton() or pages * page_bytes <= 2**31:
             return pages
         return max(pages, 2**32 // page_bytes + 1) if "triton" in (*self.kernels, *self.unchecked) else pages
 
     def prepare(self, rows: MatmulInput) -> Array:
-        return rows.inputs() if rows.gain is None else self._on(Norm(rows.x.shape[1])).prepare(rows)
+        return rows.inputs() if rows.gain is None else self._route_for(Norm(rows.x.shape[1])).prepare(rows)
 
     def linear(self, rows: MatmulInput, weight: Array) -> Array:
-        return self._on(Matmul.of(rows, weight, weight.dtype)).linear(rows, weight)
+        return self._route_for(Matmul.of(rows, weight, weight.dtype)).linear(rows, weight)
 
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
-        return self._on(Matmul.of(rows, weight, dtype)).quantized_linear(rows, weight, dtype)
+        return self._route_for(Matmul.of(rows, weight, dtype)).quantized_linear(rows, weight, dtype)
 
     def grouped_linear(
         self, rows: MatmulInput, picks: ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
     ) -> Array:
-        return self._on(Matmul.of(rows, weight, dtype, picks.total)).grouped_linear(rows, picks, weight, dtype)
+        return self._route_for(Matmul.of(rows, weight, dtype, picks.total)).grouped_linear(rows, picks, weight, dtype)
 
     def split_heads(
         self, qkv: Array, kv_heads: int, rope_inputs: RopeInputs, live: Array, dtype: str = "float32"
     ) -> tuple[Array, Array, Array]:
-        return self._on(Rope.of(qkv, kv_heads, rope_inputs, dtype)).split_heads(qkv, kv_heads, rope_inputs, live, dtype)
+        return self._route_for(Rope.of(qkv, kv_heads, rope_inputs, dtype)).split_heads(
+            qkv, kv_heads, rope_inputs, live, dtype
+        )
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
-        return self._on(Attention.of(tree, past, scoring)).attention(tree, past, scoring)
+        return self._route_for(Attention.of(tree, past, scoring)).attention(tree, past, scoring)
 
     def delta_rule(self, tree: DeltaInputs, states: DeltaStates, layer: Array) -> tuple[Array, DeltaSteps]:
-        return self._on(Delta.of(states, tree.earlier)).delta_rule(tree, states, layer)
+        return self._route_for(Delta.of(states, tree.earlier)).delta_rule(tree, states, layer)
 
     def advance_states(self, states: DeltaStates, steps: DeltaSteps, path: Array) -> Array:
-        return self._on(Delta.of(states, steps)).advance_states(states, steps, path)
+        return self._route_for(Delta.of(states, steps)).advance_states(states, steps, path)
 
     def lookup_kernels(self) -> LookupKernels | None:
-        return self._on(Lookup()).lookup_kernels()
+        return self._route_for(Lookup()).lookup_kernels()
 
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
-        return self._on(Sampling(logits.shape[1])).summarize(logits, count, live)
+        return self._route_for(Sampling(logits.shape[1])).summarize(logits, count, live)
 
 
 @functools.cache
 def _choose_late(operation: Operation, card: Card, is_expected_invariant: bool) -> Kernel:
-    """For an operation that a program asks for, and that `for_program` did not see. Its trial is made now."""
+    """Chooses the kernel for an operation that `for_program` did not see. Any trials that it needs run now."""
     [result] = autotune.choose_kernels([operation], card)
     if is_expected_invariant and not result.same_bits and operation != Lookup():
         logger.warning("%s runs on %s, so its results can depend on the batch", operation, result.kernel)
@@ -189,7 +194,7 @@ class _Recorder(PallasRoute):
 
 
 def operations_of(trace: Callable[[Route], object], card: Card, *, has_adapters: bool = False) -> list[Operation]:
-    """Lists the operations that `trace` asks of the route that it is given."""
+    """Calls `trace` with a recording route, and lists the operations that the traced program uses."""
     recorder = _Recorder(card, has_adapters=has_adapters)
     trace(recorder)
     return list(recorder.seen)

@@ -8,19 +8,21 @@ import jax
 from jaxinfer.defaults import MEMORY_FRACTION_VARIABLES
 
 _JAX_FRACTION = 0.75  # of the card, unless a variable sets it
-_BYTES_EACH = 2**30  # for a process's context and its compiler's own trials
+_BYTES_EACH = 2**30  # for a process's context and its compiler's autotuning
 _RUNNING_BYTES = 2 * 2**30  # for this process's context, and the arrays of the one trial that runs
-_FEWEST_PROCESSES = 4  # for the trials to go on while weights load
+_FEWEST_PROCESSES = 4  # that must fit beside JAX's share, for the trials to go on while weights load
 
 
 def processes_that_fit(*, has_whole_card: bool) -> int:
-    share = _memory_stats().get("bytes_limit", 2**40)
-    total = share / _fraction()
-    spare = total if has_whole_card else total - share
-    return int(spare - _RUNNING_BYTES) // _BYTES_EACH
+    """Returns how many trial processes fit in GPU memory: beside JAX's share, or in all of it if `has_whole_card`."""
+    jax_bytes = _memory_stats().get("bytes_limit", 2**40)
+    total_bytes = jax_bytes / _jax_memory_fraction()
+    spare_bytes = total_bytes if has_whole_card else total_bytes - jax_bytes
+    return int(spare_bytes - _RUNNING_BYTES) // _BYTES_EACH
 
 
-def leaves_little_room() -> bool:
+def has_little_spare_memory() -> bool:
+    """Whether JAX's share of GPU memory leaves too little for the trials to run beside it."""
     return processes_that_fit(has_whole_card=False) < _FEWEST_PROCESSES
 
 
@@ -29,7 +31,7 @@ def is_card_untouched() -> bool:
     return not _memory_stats().get("num_allocs")
 
 
-def _fraction() -> float:
+def _jax_memory_fraction() -> float:
     values = (os.environ.get(name) for name in MEMORY_FRACTION_VARIABLES)
     return next((float(value) for value in values if value), _JAX_FRACTION)
 

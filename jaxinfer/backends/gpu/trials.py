@@ -42,11 +42,11 @@ class Trial(NamedTuple):
 
 
 class NotTriedError(Exception):
-    """The trial says nothing about the kernel: its process could not start, or ran out of memory or of time."""
+    """The trial says nothing about the kernel: the trial's process could not start, or ran out of memory or time."""
 
 
 class TimedOutError(NotTriedError):
-    """The kernel may hang, or the machine may have been busy."""
+    """The trial timed out. The kernel may hang, or the machine may have been busy."""
 
 
 class _FaultError(Exception):
@@ -56,8 +56,8 @@ class _FaultError(Exception):
 def run_trials(
     trials: Sequence[Trial], card: Card, *, has_whole_card: bool = False
 ) -> Iterator[tuple[Trial, TrialResult | NotTriedError]]:
-    fitting = processes_that_fit(has_whole_card=has_whole_card), available_memory() // _HOST_BYTES_EACH
-    at_once = max(1, min(_MOST_AT_ONCE, usable_cpus(), *fitting))
+    memory_limits = processes_that_fit(has_whole_card=has_whole_card), available_memory() // _HOST_BYTES_EACH
+    at_once = max(1, min(_MOST_AT_ONCE, usable_cpus(), *memory_limits))
     for first in range(0, len(trials), at_once):
         with contextlib.ExitStack() as stack:
             workers = [stack.enter_context(_Worker(trial, card)) for trial in trials[first : first + at_once]]
@@ -67,7 +67,7 @@ def run_trials(
 
 
 class _Worker:
-    """The child process in which trials run."""
+    """The child process in which one trial runs."""
 
     def __init__(self, trial: Trial, card: Card) -> None:
         self.trial = trial
@@ -90,7 +90,7 @@ class _Worker:
         self._errors.close()
 
     def attempt(self, *stages: str) -> TrialResult | NotTriedError | None:
-        """Returns None if the process got through the stages."""
+        """Waits for the process to finish each stage. Returns None on success, or else the failure."""
         for stage in stages:
             try:
                 self._last = self._reply(stage)
@@ -123,12 +123,12 @@ class _Worker:
             raise TimedOutError(f"it did not {stage} within {LIMITS_S[stage]} s") from None
         if reply is None:
             status = self._process.wait()
-            if status == -signal.SIGKILL:  # no kernel's fault sends that
+            if status == -signal.SIGKILL:  # a fault in a kernel never causes SIGKILL
                 raise NotTriedError("its process was killed, perhaps for lack of memory")
             self._errors.seek(0)
-            last_words = self._errors.read().decode(errors="replace").strip().splitlines()[-1:]
-            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise _FaultError(": ".join([f"it crashed ({how})", *(line[:200] for line in last_words)]))
+            last_stderr_line = self._errors.read().decode(errors="replace").strip().splitlines()[-1:]
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise _FaultError(": ".join([f"it crashed ({cause})", *(line[:200] for line in last_stderr_line)]))
         if "not_tried" in reply:
             raise NotTriedError(reply["not_tried"])
         if "fault" in reply:

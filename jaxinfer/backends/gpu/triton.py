@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.backends.gpu.operations import rounded_keys
+from jaxinfer.backends.gpu.operations import kv_output_dtype
 from jaxinfer.backends.gpu.xla import GpuRoute, extra_factors
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs, as_floats
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
@@ -56,14 +56,18 @@ class TritonRoute(GpuRoute):
     ) -> tuple[Array, Array, Array]:
         arrays = qkv, *rope_inputs.cosines_and_sines(), rope_inputs.query_gain, rope_inputs.key_gain
         queries, keys, values = triton.split_heads(
-            *arrays, kv_heads=kv_heads, epsilon=rope_inputs.epsilon, dtype=rounded_keys(dtype), interpret=self.interpret
+            *arrays,
+            kv_heads=kv_heads,
+            epsilon=rope_inputs.epsilon,
+            dtype=kv_output_dtype(dtype),
+            interpret=self.interpret,
         )
         return queries.astype(jnp.float32), keys, values
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
         pool, scales = past.pool if isinstance(past.pool, QuantizedKV) else (past.pool, None)
         keys, values = (as_floats(x).astype(pool.dtype if scales is None else jnp.bfloat16) for x in tree[1:3])
-        queries = tree.queries.astype(pool.dtype) if scales is None else tree.queries  # the result takes their type
+        queries = tree.queries.astype(pool.dtype) if scales is None else tree.queries  # the result has this dtype
         arrays = queries, keys, values, tree.mask, pool, past.layer, past.page_table, past.lengths
         y = triton.paged_tree_attention(*arrays, **scoring._asdict(), pool_scales=scales, interpret=self.interpret)
         return y.astype(jnp.float32)

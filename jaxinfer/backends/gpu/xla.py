@@ -16,8 +16,8 @@ from jaxinfer.backends.traits import GPU_TRAITS, RouteTraits
 from jaxinfer.quant.arrays import Quantized, decode
 from pallas_kernels import ExtraFactors
 
-_MOST_FUSED_ROWS = 16  # past this, widening a matrix once for the tensor cores costs less than multiplying without them
-_MOST_TOP = 16  # for more, XLA's top-k sorts the whole row
+_MOST_FUSED_ROWS = 16  # with more rows, dequantizing the matrix once and using the tensor cores is faster
+_MOST_TOP = 16  # for a larger k, XLA's top-k sorts the whole row
 _LIMBS = 3
 
 
@@ -37,7 +37,7 @@ class GpuRoute(Route):
     def grouped_linear(
         self, rows: MatmulInput, picks: layers.ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
     ) -> Array:
-        """With few rows, each pick reads its own expert in place. With more, a loop skips those that nobody picked."""
+        """With few rows, each pick reads its expert's matrix in place. With more, a loop visits each picked expert."""
         x = rows.inputs()
         chosen = picks.experts.ravel()
         outputs = weight.shape[0] // picks.total
@@ -67,7 +67,7 @@ class GpuRoute(Route):
         return layers.ExpertPicks(jnp.where(live[:, None], chosen, -1), weights, logits.shape[-1])
 
     def mix_experts(self, outputs: Array, picks: layers.ExpertPicks, start: Array) -> Array:
-        """Sums in the order of the picks, as XLA would choose a reduction's order itself."""
+        """Sums in the order of the picks. With a reduction, XLA would choose the order itself."""
         weighted = outputs.reshape(*picks.experts.shape, -1) * picks.weights[..., None]
         return start + functools.reduce(jnp.add, jnp.where(picks.experts[..., None] >= 0, weighted, 0).swapaxes(0, 1))
 
@@ -91,8 +91,8 @@ class GpuRoute(Route):
     def summarize(self, logits: Array, count: int, live: Array) -> tuple[Array, Array]:
         best = _top_k(logits, min(count, _MOST_TOP))[1]
         while (missing := count - best.shape[1]) > 0:
-            others = jnp.maximum(logits, jnp.finfo(logits.dtype).min).at[jnp.arange(len(logits))[:, None], best]
-            best = jnp.concatenate([best, lax.top_k(others.set(-jnp.inf), min(missing, _MOST_TOP))[1]], axis=1)
+            at_best = jnp.maximum(logits, jnp.finfo(logits.dtype).min).at[jnp.arange(len(logits))[:, None], best]
+            best = jnp.concatenate([best, lax.top_k(at_best.set(-jnp.inf), min(missing, _MOST_TOP))[1]], axis=1)
         return _log_sum_exp(logits), best
 
 
@@ -109,7 +109,10 @@ def sum_in_any_order(x: Array, where: Array | bool = True) -> Array:
 
 
 def _top_k(x: Array, count: int) -> Any:
-    """JAX 0.12.1 fails to compile a top-k of a slice, such as a matmul's rows without their padding."""
+    """`lax.top_k` behind an optimization barrier.
+
+    JAX 0.12.1 fails to compile a top-k of a slice, such as a matmul's rows without their padding.
+    """
     return lax.top_k(lax.optimization_barrier(x), count)
 
 
@@ -119,6 +122,8 @@ def _log_sum_exp(x: Array) -> Array:
 
 
 def _matrix_of(weight: Any, expert: Array, total: int) -> Any:
+    """Slices one expert's matrix out of a weight that stacks `total` experts."""
+
     def of_expert(array: Array, axis: int = 0) -> Array:
         by_expert = array.reshape(*array.shape[:axis], total, -1, *array.shape[axis + 1 :])
         return lax.dynamic_index_in_dim(by_expert, expert, axis, keepdims=False)
@@ -136,7 +141,10 @@ def extra_factors(weight: Quantized) -> ExtraFactors:
 
 
 def _unpack_and_multiply(x: Array, weight: Quantized) -> Array:
-    """One reduction that reads the codes. Before a matmul with scales by group, XLA writes out the widened matrix."""
+    """Computes x @ weight.T as one fused reduction that reads the codes directly.
+
+    Given a matmul with per-group scales, XLA would first write the dequantized matrix to memory.
+    """
     kind = weight.format
     groups, outputs = weight.scales.shape
     codes = weight.codes.reshape(outputs, groups, -1)

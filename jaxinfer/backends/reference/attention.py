@@ -21,13 +21,13 @@ class TreeInputs(NamedTuple):
     """Attention's inputs for the new tokens. A node sees itself and its ancestors; padding sees nothing."""
 
     queries: Array  # float32 [batch, nodes, heads, head_size]
-    keys: Stored  # [batch, tree, kv_heads, head_size], in the pool's dtype; it may hold nodes of earlier passes
+    keys: Stored  # [batch, tree, kv_heads, head_size], in the pool's dtype; may include earlier passes' nodes
     values: Stored
     mask: Array  # bool [batch, nodes, tree]
 
 
 class PagedInputs(NamedTuple):
-    """Attention's inputs for the cached tokens, which every node sees. Past a row's length, pages hold anything."""
+    """Attention's inputs for the cached tokens, which every node sees. Past a row's length, pages may hold garbage."""
 
     pool: Stored  # [layers, 2, kv_heads, pages, page_size, head_size]: keys, then values
     layer: Array  # int32 []
@@ -39,12 +39,13 @@ class AttentionOptions(NamedTuple):
     """How attention scores are computed: their scale, a sliding window, and sinks."""
 
     scale: float
-    window: int | None = None  # the most keys that a query sees, its own included. Positions then wrap around the table
-    sinks: Array | None = None  # [heads]: one more score in each softmax, which has no value
+    # The most keys that a query sees, its own key included. With a window, positions wrap around the page table.
+    window: int | None = None
+    sinks: Array | None = None  # [heads]: an extra score in each softmax, with no value vector
 
 
 class _Softmax(NamedTuple):
-    """A softmax-weighted sum in progress, for [batch, kv_heads, group, nodes] queries."""
+    """The running state of an online softmax, for [batch, kv_heads, group, nodes] queries."""
 
     peak: Array
     total: Array
@@ -52,11 +53,12 @@ class _Softmax(NamedTuple):
 
 
 def element_type(pool_dtype: DTypeLike) -> DTypeLike:
-    """A pool of uint16 holds the bits of bfloat16; see `Route.pool_dtype`."""
+    """Returns the dtype of a pool's values. A pool of uint16 holds the bits of bfloat16; see `Route.pool_dtype`."""
     return jnp.bfloat16 if jnp.dtype(pool_dtype) == jnp.uint16 else pool_dtype
 
 
 def elements_of(stored: Stored) -> Array:
+    """Returns the codes of quantized keys or values, or the array itself if it is not quantized."""
     return stored.codes if isinstance(stored, QuantizedKV) else stored
 
 
@@ -73,7 +75,7 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
     block_size = block_pages * page_size
     window = scoring.window or UNLIMITED
     oldest = jnp.maximum(past.lengths + 1 - window, 0)[:, None]  # the first position that a root sees
-    firsts = past.lengths[:, None] + tree.mask.sum(axis=-1, dtype=jnp.int32) - window  # and that each node does
+    first_visible = past.lengths[:, None] + tree.mask.sum(axis=-1, dtype=jnp.int32) - window  # the same for each node
     in_window = jax.lax.cumsum(tree.mask.astype(jnp.int32), axis=2, reverse=True) <= window if scoring.window else True
 
     def accumulate(state: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
@@ -82,10 +84,10 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
         scores = jnp.where(visible, scores * scoring.scale, MASKED)
         peak = jnp.maximum(state.peak, scores.max(axis=-1, keepdims=True))
         weights = jnp.where(visible, jnp.exp(scores - peak), 0)
-        fade = jnp.exp(state.peak - peak)
+        rescale = jnp.exp(state.peak - peak)
         weighted = jnp.einsum("bhgnk,bkhd->bhgnd", weights, values.astype(jnp.float32), precision="highest")
-        total = state.total * fade + weights.sum(axis=-1, keepdims=True)
-        return _Softmax(peak, total, state.weighted * fade + weighted)
+        total = state.total * rescale + weights.sum(axis=-1, keepdims=True)
+        return _Softmax(peak, total, state.weighted * rescale + weighted)
 
     def accumulate_block(block: Array | int, state: _Softmax) -> _Softmax:
         positions = oldest + block * block_size + jnp.arange(block_size, dtype=jnp.int32)
@@ -94,13 +96,13 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
         rows = _pool_rows(elements_of(past.pool), past.layer, pages * page_size + positions % page_size)
         stored = as_floats(jax.tree.map(lambda pool: pool.reshape(-1, pool.shape[-1])[rows], past.pool))
         keys, values = jnp.where(present[..., None, None], stored, 0)
-        return accumulate(state, keys, values, present[:, None] & (positions[:, None] >= firsts[..., None]))
+        return accumulate(state, keys, values, present[:, None] & (positions[:, None] >= first_visible[..., None]))
 
     column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     state = _Softmax(column + MASKED, column, jnp.zeros_like(queries))
     if scoring.sinks is not None:
         state = state._replace(peak=column + scoring.sinks.reshape(kv_heads, -1, 1, 1), total=column + 1)
-    if block_pages == table_width:  # without a loop, it can be differentiated
+    if block_pages == table_width:  # with no loop, JAX can differentiate the attention
         state = accumulate_block(0, state)
     else:
         state = jax.lax.fori_loop(0, -(-jnp.minimum(past.lengths.max(), window) // block_size), accumulate_block, state)
@@ -125,7 +127,10 @@ def write_pages(pool: Array, entries: Array, addresses: Array) -> Array:
 
 
 def _pool_rows(pool: Array, layer: Array, addresses: Array) -> Array:
-    """[...] -> [2, ..., kv_heads] rows of the flattened pool. XLA transposes a pool indexed on an inner axis."""
+    """Maps addresses, [...], to the rows of the flattened pool that hold their keys and values, [2, ..., kv_heads].
+
+    The pool is flattened because XLA transposes a pool that is indexed on an inner axis.
+    """
     _, _, kv_heads, pages, page_size, _ = pool.shape
     sides = jnp.arange(2, dtype=jnp.int32).reshape(2, *[1] * addresses.ndim, 1)
     heads = (layer * 2 + sides) * kv_heads + jnp.arange(kv_heads, dtype=jnp.int32)

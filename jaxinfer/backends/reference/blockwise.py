@@ -8,50 +8,53 @@ from jax import Array
 
 from jaxinfer.backends.reference.attention import MASKED, UNLIMITED, AttentionOptions
 
-BLOCK = 512  # queries, and keys
+BLOCK = 512  # the most queries, and the most keys, in a block
 
 
 class _Block(NamedTuple):
     """Some consecutive tokens of each row."""
 
     heads: Array  # queries [batch, kv_heads, group, tokens, head_size], or keys [batch, kv_heads, tokens, head_size]
-    places: Array  # [batch, tokens], in the row
-    positions: Array  # in the sequence; negative for padding
+    places: Array  # [batch, tokens]: each token's index in its row
+    positions: Array  # each token's position in its sequence; negative for padding
 
 
 def causal_attention(queries: Array, keys: Array, values: Array, positions: Array, scoring: AttentionOptions) -> Array:
-    """[batch, length, heads, head_size], in the keys' type -> float32 of the queries' shape.
+    """Causal attention on [batch, length, heads, head_size] in the keys' dtype. Returns float32 of the queries' shape.
 
-    A row may hold several sequences, one after another. `positions` counts from 0 in each, and is negative for padding.
+    A row may hold several sequences, one after another. `positions` counts from 0 in each sequence, and is negative for
+    padding.
     """
-    batch, length, heads, size = queries.shape
+    batch, length, heads, head_size = queries.shape
     kv_heads = keys.shape[2]
-    count = -(-length // BLOCK)
-    width = -(-length // count)
+    block_count = -(-length // BLOCK)
+    block_size = -(-length // block_count)
 
     def in_blocks(x: Array, padding: int = 0) -> Array:
-        """[batch, length, ...] -> [blocks, batch, width, ...]."""
-        x = jnp.pad(x, [(0, 0), (0, count * width - length), *[(0, 0)] * (x.ndim - 2)], constant_values=padding)
-        return x.reshape(batch, count, width, *x.shape[2:]).swapaxes(0, 1)
+        """[batch, length, ...] -> [blocks, batch, block_size, ...]."""
+        x = jnp.pad(
+            x, [(0, 0), (0, block_count * block_size - length), *[(0, 0)] * (x.ndim - 2)], constant_values=padding
+        )
+        return x.reshape(batch, block_count, block_size, *x.shape[2:]).swapaxes(0, 1)
 
-    where = in_blocks(jnp.broadcast_to(jnp.arange(length), positions.shape)), in_blocks(positions, -1)
-    queries = in_blocks(queries.reshape(batch, length, kv_heads, -1, size)).transpose(0, 1, 3, 4, 2, 5)
+    places_and_positions = in_blocks(jnp.broadcast_to(jnp.arange(length), positions.shape)), in_blocks(positions, -1)
+    queries = in_blocks(queries.reshape(batch, length, kv_heads, -1, head_size)).transpose(0, 1, 3, 4, 2, 5)
     keys, values = (in_blocks(x).swapaxes(2, 3) for x in (keys, values))
 
     @jax.checkpoint
     def attend(block: _Block) -> tuple[Array, Array]:
-        return _weighted_sums(block, _Block(keys, *where), values, scoring)
+        return _weighted_sums(block, _Block(keys, *places_and_positions), values, scoring)
 
-    weighted, total = jax.lax.map(attend, _Block(queries, *where))
+    weighted, total = jax.lax.map(attend, _Block(queries, *places_and_positions))
     output = (weighted / jnp.where(total == 0, 1, total)).transpose(1, 0, 4, 2, 3, 5)
-    return output.reshape(batch, -1, heads, size)[:, :length]
+    return output.reshape(batch, -1, heads, head_size)[:, :length]
 
 
 def _weighted_sums(queries: _Block, keys: _Block, values: Array, scoring: AttentionOptions) -> tuple[Array, Array]:
-    """The softmax's numerator and denominator, over all the blocks of keys.
+    """Returns the softmax's numerator and denominator, over all the blocks of keys.
 
-    The highest score is found first. With a running one, each block would depend on all before it, and a gradient
-    would have to keep every partial sum.
+    A first pass finds the maximum score. With a running maximum, each block would depend on all the earlier blocks, and
+    the backward pass would have to keep every partial sum.
     """
     precision = "highest" if values.dtype == jnp.float32 else None
 
@@ -73,10 +76,10 @@ def _weighted_sums(queries: _Block, keys: _Block, values: Array, scoring: Attent
         return jax.lax.stop_gradient(jnp.maximum(peak, highest)), None
 
     column = jnp.zeros((*queries.heads.shape[:-1], 1), jnp.float32)
-    # Half as low as a masked score, so that those get no weight even where a query sees nothing.
+    # Without sinks, the maximum starts at MASKED / 2, so masked scores get no weight even if a query sees nothing.
     sinks = column + (MASKED / 2 if scoring.sinks is None else scoring.sinks.reshape(column.shape[1], -1, 1, 1))
     peak, _ = jax.lax.scan(raised, jax.lax.stop_gradient(sinks), keys)
-    nothing = jnp.zeros(queries.heads.shape, jnp.float32), column
+    zero_sums = jnp.zeros(queries.heads.shape, jnp.float32), column
 
     @jax.checkpoint
     def sums_of(block: _Block, values: Array) -> tuple[Array, Array]:
@@ -86,9 +89,9 @@ def _weighted_sums(queries: _Block, keys: _Block, values: Array, scoring: Attent
                 axis=-1, keepdims=True
             )
 
-        return jax.lax.cond(visible(block).any(), weigh, lambda: nothing)
+        return jax.lax.cond(visible(block).any(), weigh, lambda: zero_sums)
 
     def added(sums: tuple[Array, Array], block: tuple[_Block, Array]) -> tuple[tuple[Array, Array], None]:
         return jax.tree.map(jnp.add, sums, sums_of(*block)), None
 
-    return jax.lax.scan(added, (nothing[0], jnp.exp(sinks - peak)), (keys, values))[0]
+    return jax.lax.scan(added, (zero_sums[0], jnp.exp(sinks - peak)), (keys, values))[0]

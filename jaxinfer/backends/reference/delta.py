@@ -1,11 +1,11 @@
 """Gated DeltaNet (Yang et al., arXiv 2412.06464), for a whole chunk or tree at once.
 
-A head's state S is a matrix that maps keys to values. Each token fades it, corrects it, and reads it:
+A head's state S is a matrix that maps keys to values. Each token decays S, updates S, and reads S:
 
     S = exp(decay) * S;   update = strength * (value - key @ S);   S += outer(key, update);   output = query @ S
 
-So a node's S is the faded first state plus its ancestors' faded corrections. Written out so, the updates are one
-triangular system, and no state is formed for any node.
+So a node's S is the decayed initial state plus its ancestors' decayed updates. In that form, the updates are the
+solution of one triangular system, and no node's state is materialized.
 """
 
 import functools
@@ -30,11 +30,11 @@ class DeltaInputs(NamedTuple):
     """Gated DeltaNet's inputs for the new tokens."""
 
     qkv: Array  # [batch, nodes, queries + keys + values]
-    rates: Array  # [batch, nodes, 2 * heads]: of writing, and then of decay
-    log_speeds: Array  # [heads], of decay
-    rate_bias: Array  # [heads], of decay
-    mask: Array  # bool [batch, nodes, room + nodes]
-    earlier: DeltaSteps  # [batch, room, ...], of earlier passes
+    rates: Array  # [batch, nodes, 2 * heads]: the pre-activations of each head's strength, and then of its decay
+    log_speeds: Array  # [heads]: decay = -exp(log_speeds) * softplus(rate + rate_bias)
+    rate_bias: Array  # [heads]
+    mask: Array  # bool [batch, nodes, earlier_nodes + nodes]
+    earlier: DeltaSteps  # [batch, earlier_nodes, ...]: the steps of nodes from earlier passes
 
 
 class DeltaStates(NamedTuple):
@@ -46,20 +46,24 @@ class DeltaStates(NamedTuple):
 
 
 def convolve(inputs: Array, taps: Array, weights: Array) -> Array:
-    """[batch, any, channels], its indices [batch, nodes, taps], and [taps, channels] -> [batch, nodes, channels]."""
+    """Applies the depthwise convolution and SiLU. Returns [batch, nodes, channels].
+
+    `inputs` is [batch, any, channels], and `weights` is [taps, channels]. `taps`, [batch, nodes, taps], holds the
+    indices into `inputs` that each node reads.
+    """
     return jax.nn.silu((inputs[jnp.arange(len(inputs))[:, None, None], taps] * weights).sum(axis=2))
 
 
 def delta_rule(tree: DeltaInputs, states: DeltaStates, layer: Array) -> tuple[Array, DeltaSteps]:
     """Returns the outputs, [batch, nodes, heads, value_size], and the nodes' steps."""
-    batch, room, key_heads, key_size = tree.earlier.keys.shape
+    batch, earlier_nodes, key_heads, key_size = tree.earlier.keys.shape
     _, layers, heads, *_ = states.pool.shape
     start = _or_zeros(states.pool.reshape(-1, *states.pool.shape[2:])[states.slots * layers + layer], states.lengths)
 
-    # A weight of zero does not hide NaN, so it is taken out, and given back to the nodes that see it.
+    # A weight of zero does not hide NaN, so non-finite inputs are zeroed. The nodes that see one get NaN at the end.
     finite = jnp.isfinite(tree.qkv.sum(axis=-1) + tree.rates.sum(axis=-1))
     seen_finite = jnp.concatenate([jnp.isfinite(tree.earlier.updates.sum(axis=(2, 3))), finite], axis=1)
-    broken = jnp.any(tree.mask & ~seen_finite[:, None], axis=-1)[..., None, None]
+    sees_nan = jnp.any(tree.mask & ~seen_finite[:, None], axis=-1)[..., None, None]
     qkv, rates, earlier = jax.tree.map(_finite, (tree.qkv, tree.rates, tree.earlier))
 
     queries, keys, values = jnp.split(qkv, [key_heads * key_size, 2 * key_heads * key_size], axis=-1)
@@ -71,23 +75,28 @@ def delta_rule(tree: DeltaInputs, states: DeltaStates, layer: Array) -> tuple[Ar
 
     def read(probes: Array) -> tuple[Array, Array]:
         """Returns each probe's readout of the state before this pass, and its weight on each of this pass's updates."""
-        shares = fades * jnp.repeat(_einsum("bnhk,bmhk->bhnm", probes, seen_keys), heads // key_heads, axis=1)
-        found = start_fades * _einsum("bnhk,bhkv->bhnv", jnp.repeat(probes, heads // key_heads, axis=2), start)
-        return found + _einsum("bhnm,bmhv->bhnv", shares[..., :room], earlier.updates), shares[..., room:]
+        weights = fades * jnp.repeat(_einsum("bnhk,bmhk->bhnm", probes, seen_keys), heads // key_heads, axis=1)
+        readout = start_fades * _einsum("bnhk,bhkv->bhnv", jnp.repeat(probes, heads // key_heads, axis=2), start)
+        return readout + _einsum("bhnm,bmhv->bhnv", weights[..., :earlier_nodes], earlier.updates), weights[
+            ..., earlier_nodes:
+        ]
 
-    found, shares = read(keys)
-    updates = strengths * (values.reshape(batch, qkv.shape[1], heads, -1).swapaxes(1, 2) - found)
+    readout, weights = read(keys)
+    updates = strengths * (values.reshape(batch, qkv.shape[1], heads, -1).swapaxes(1, 2) - readout)
     if qkv.shape[1] > 1:
-        system = jnp.tril(strengths * shares, -1)
+        system = jnp.tril(strengths * weights, -1)
         updates = jax.lax.linalg.triangular_solve(system, updates, left_side=True, lower=True, unit_diagonal=True)
-    found, shares = read(queries * key_size**-0.5)
-    outputs = found + _einsum("bhnm,bhmv->bhnv", shares, updates)
-    outputs, updates = (jnp.where(broken, jnp.nan, x.swapaxes(1, 2)) for x in (outputs, updates))
+    readout, weights = read(queries * key_size**-0.5)
+    outputs = readout + _einsum("bhnm,bhmv->bhnv", weights, updates)
+    outputs, updates = (jnp.where(sees_nan, jnp.nan, x.swapaxes(1, 2)) for x in (outputs, updates))
     return outputs, DeltaSteps(keys, updates, decays)
 
 
 def advance_states(states: DeltaStates, steps: DeltaSteps, path: Array) -> Array:
-    """Takes the steps on `path`, bool [batch, nodes]. They are [batch, layers, nodes, ...]. Returns the pool."""
+    """Applies the steps on `path`, bool [batch, nodes], to each row's states. Returns the pool.
+
+    The arrays of `steps` are [batch, layers, nodes, ...].
+    """
 
     def of_layer(start: Array, steps: DeltaSteps) -> Array:
         start_fades, fades = _fades(steps.decays, path[:, None])
@@ -100,9 +109,10 @@ def advance_states(states: DeltaStates, steps: DeltaSteps, path: Array) -> Array
 
 
 def _fades(decays: Array, mask: Array) -> tuple[Array, Array]:
-    """What is left at each node of the first state, [batch, heads, nodes, 1], and of each update, [..., seen].
+    """Returns each node's cumulative decay factors for the initial state, and for each update that the node sees.
 
-    Each span is summed by itself: a difference of two long sums would lose the digits that matter.
+    The shapes are [batch, heads, nodes, 1] and [batch, heads, nodes, seen]. Each span of decays is summed separately: a
+    difference of two long sums would lose the digits that matter.
     """
     on_path = jnp.where(mask[:, None], decays.swapaxes(1, 2)[:, :, None], 0)
     from_here = jax.lax.cumsum(on_path, axis=3, reverse=True)
@@ -111,6 +121,7 @@ def _fades(decays: Array, mask: Array) -> tuple[Array, Array]:
 
 
 def _or_zeros(start: Array, lengths: Array) -> Array:
+    """Returns the initial states, with zeros for the rows of length 0."""
     return jnp.where(lengths[:, None, None, None] > 0, start, 0)
 
 
@@ -119,4 +130,5 @@ def _unit_length(x: Array) -> Array:
 
 
 def _finite(x: Array) -> Array:
+    """Replaces NaN and infinities with 0."""
     return jnp.where(jnp.isfinite(x), x, 0)

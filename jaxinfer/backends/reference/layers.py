@@ -14,28 +14,28 @@ class GatedActivation(NamedTuple):
 
     slope: float = 1.0
     cubic: float = 0.0
-    limit: float = math.inf  # on the gate from above, and on the size of up
+    limit: float = math.inf  # clamps gate from above, and the magnitude of up
     offset: float = 0.0
-    bare: bool = False  # leaves out the first factor
+    bare: bool = False  # leaves out the leading factor, `gate`
 
     def __call__(self, gate: Array, up: Array) -> Array:
         if self.limit < math.inf:
             gate = jnp.minimum(gate, self.limit)
             up = jnp.clip(up, -self.limit, self.limit)
-        opening = jax.nn.sigmoid(gate * (self.slope + self.cubic * gate * gate if self.cubic else self.slope))
-        return (opening if self.bare else gate * opening) * (up + self.offset)
+        sigmoid = jax.nn.sigmoid(gate * (self.slope + self.cubic * gate * gate if self.cubic else self.slope))
+        return (sigmoid if self.bare else gate * sigmoid) * (up + self.offset)
 
 
 SILU = GatedActivation()
 SIGMOID = GatedActivation(bare=True)
-GELU = GatedActivation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # its form with tanh, as a sigmoid
+GELU = GatedActivation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # the tanh approximation
 
 
 class MatmulInput(NamedTuple):
     """A matmul's activations, with the norm or gate before it and the residual after it, for a route to fuse."""
 
     x: Array  # [rows, inputs]
-    live: Array  # bool [rows]; the results of the others may be anything
+    live: Array  # bool [rows]; the results of the other rows are arbitrary
     gain: Array | None = None  # of an RMS norm
     epsilon: float = 0.0
     gate: GatedActivation | None = None  # then x is twice as wide, and its first half gates its second
@@ -43,12 +43,13 @@ class MatmulInput(NamedTuple):
     output_gate: GatedActivation | None = None  # only for a route that `gates_outputs`; the result is then half as wide
 
     def inputs(self) -> Array:
+        """Returns x after the gated activation or the RMS norm, if there is either."""
         if self.gate:
             return self.gate(*jnp.split(self.x, 2, axis=-1))
         return rms_norm(self.x, self.gain, self.epsilon)
 
     def reordered(self, order: Array) -> "MatmulInput":
-        """Permutes the inputs, so that input `order[i]` is in place i."""
+        """Returns a copy with the input columns permuted, so that input `order[i]` is in column i."""
         x = self.x[:, jnp.concatenate([order, order + len(order)]) if self.gate else order]
         return self._replace(x=x, gain=None if self.gain is None else self.gain[order])
 
@@ -59,7 +60,7 @@ class MatmulInput(NamedTuple):
 
 
 def rms_norm(x: Array, gain: Array | None, epsilon: float) -> Array:
-    """Without a gain there is no norm."""
+    """Applies an RMS norm over the last axis. Returns x unchanged if `gain` is None."""
     return x if gain is None else x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
 
 
@@ -70,18 +71,18 @@ def soft_capped(logits: Array, cap: float | None) -> Array:
 class RopeInputs(NamedTuple):
     """The positions and frequencies for RoPE, and the gains of any RMS norm on queries and keys before it.
 
-    RoPE rotates dimensions i and i + half by position * frequencies[i], and leaves any after those.
+    RoPE rotates dimensions i and i + half by position * frequencies[i], and leaves dimensions from 2 * half on alone.
     """
 
     positions: Array  # int32 [rows]
     frequencies: Array  # [half]
-    magnitude: float = 1.0  # multiplies what is turned
+    magnitude: float = 1.0  # multiplies the rotated dimensions
     query_gain: Array | None = None
     key_gain: Array | None = None
     epsilon: float = 0.0
 
     def cosines_and_sines(self) -> tuple[Array, Array]:
-        """Each [rows, half]."""
+        """Returns RoPE's cosines and sines, each [rows, half], times `magnitude`."""
         angles = self.positions.astype(jnp.float32)[:, None] * self.frequencies
         return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
 
@@ -101,13 +102,16 @@ def split_heads(qkv: Array, kv_heads: int, rope_inputs: RopeInputs) -> tuple[Arr
 class ExpertPicks(NamedTuple):
     """The router's result: the experts that each row goes to, and their weights."""
 
-    experts: Array  # int32 [rows, picks], distinct in a row; a negative one is skipped
+    experts: Array  # int32 [rows, picks], distinct in a row; a negative expert is skipped
     weights: Array  # [rows, picks]
-    total: int  # the experts to pick from
+    total: int  # the number of experts to pick from
 
 
 def pick(logits: Array, picks: int, normalized: bool, live: Array) -> ExpertPicks:
-    """The weights are a softmax over the picks if `normalized`, or else over all the experts."""
+    """Picks each row's top `picks` experts.
+
+    The weights are a softmax over the picked experts if `normalized`, or else over all the experts.
+    """
     best, experts = jax.lax.top_k(logits, picks)
     weights = jnp.exp(best - jax.nn.logsumexp(best if normalized else logits, axis=-1, keepdims=True))
     return ExpertPicks(jnp.where(live[:, None], experts, -1), weights, logits.shape[-1])
@@ -131,5 +135,6 @@ def each_expert(x: Array, picks: ExpertPicks, outputs: int, multiply: Callable[[
 
 
 def mix(outputs: Array, picks: ExpertPicks) -> Array:
+    """Returns each row's weighted sum of its experts' outputs: [rows * picks, width] -> [rows, width]."""
     weighted = outputs.reshape(*picks.experts.shape, -1) * picks.weights[..., None]
     return jnp.sum(weighted, axis=1, where=picks.experts[..., None] >= 0)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 
 class Factors(NamedTuple):
-    """The two thin matrices whose product is added to a weight. With several adapters, each has a first axis more."""
+    """The two low-rank matrices whose product is added to a weight. Several adapters stack on an extra first axis."""
 
     a: Any  # [rank, inputs]
     b: Any  # [outputs, rank]
@@ -13,10 +13,11 @@ class Factors(NamedTuple):
 class PackedFactors(NamedTuple):
     """Several adapters' factors for a stacked matrix, laid out for a kernel that skips their padding.
 
-    A segment is the outputs of one of the stacked matrices. It uses only a span of the width, and b is zero elsewhere.
+    A segment is the outputs of one of the stacked matrices. Each segment uses only a span of the width (the rank axis),
+    and b is zero outside that span.
     """
 
     a: Any  # [adapters, width, inputs]
     b: Any  # [adapters, width, outputs]
-    spans: Any  # int32 [adapters, segments, 2]: where each begins and ends
-    segment_ends: Any  # int32 [segments]: the output after each segment's last
+    spans: Any  # int32 [adapters, segments, 2]: where each span begins and ends
+    segment_ends: Any  # int32 [segments]: the index one past each segment's last output

@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend.random import threefry2x32_p
 
 T = TypeVar("T")
-Sum = Callable[[Array, Array | bool], Array]  # over the last axis, where the second is true
+Sum = Callable[[Array, Array | bool], Array]  # (x, where): sums x over the last axis, where `where` is true
 
 _DIGIT_BITS = 4
 
@@ -35,7 +35,7 @@ class RunPlan:
     """The sampling features that a run of the decoding loop is compiled for.
 
     On a GPU, each branch or loop that depends on data waits for the host. A program that has a plan has no such
-    branches. One without a plan decides in each step, and serves all requests.
+    branches. A program without a plan branches in each step, and serves all requests.
     """
 
     sampled: bool = False
@@ -50,19 +50,25 @@ class RunPlan:
 
 
 def planned(plan: RunPlan | None, feature: str) -> bool | None:
-    """Whether the run uses that field of `RunPlan`; None if each step must find out."""
+    """Returns the plan's field named `feature`, or None if there is no plan and each step must decide."""
     return None if plan is None else getattr(plan, feature)
 
 
 def if_needed(is_used: bool | None, needed: Array, work: Callable[[], T], skip: Callable[[], T]) -> T:
-    """Runs `work` or `skip`: by the plan if there is one, else by `needed`. `work` must always be right."""
+    """Runs `work` or `skip`. `is_used` decides at trace time; if it is None, `needed` decides at run time.
+
+    `work` must give the right result even when `needed` is false.
+    """
     if is_used is None:
         return jax.lax.cond(needed, work, skip)
     return work() if is_used else skip()
 
 
 def gumbel_noise(seed: Array, positions: Array, tokens: Array) -> Array:
-    """uint32 [batch, 2], [batch, nodes], and tokens [..., count] -> [batch, nodes, count]."""
+    """Returns Gumbel noise, [batch, nodes, count], that depends only on the seed, the position and the token.
+
+    `seed` is uint32 [batch, 2], `positions` is [batch, nodes], and `tokens` is [..., count].
+    """
     words = seed[:, 0, None, None], seed[:, 1, None, None]
     counters = positions.astype(jnp.uint32)[..., None], tokens.astype(jnp.uint32)
     bits, _ = threefry2x32_p.bind(*jnp.broadcast_arrays(*words, *counters))
@@ -83,7 +89,7 @@ def _sum(x: Array, where: Array | bool = True) -> Array:
 
 
 def sample(logits: Array, rule: SamplingRule, positions: Array, plan: RunPlan | None = None, add: Sum = _sum) -> Array:
-    """[batch, nodes, vocab] -> the token to stand at each of `positions`, [batch, nodes]."""
+    """Samples the token for each of `positions`, [batch, nodes], from logits of [batch, nodes, vocab]."""
     if plan and not plan.sampled:
         return jnp.argmax(logits, axis=-1).astype(jnp.int32)
     vocab_size = logits.shape[-1]
@@ -103,32 +109,37 @@ def _lowest_kept(scores: Array, rule: SamplingRule, plan: RunPlan | None, add: S
     no_floor = jnp.full_like(scores[..., :1], -jnp.inf)
 
     def floor_where(is_used: bool | None, cuts: Array, search: Callable[[], Array]) -> Array:
+        """Returns the threshold that `search` finds for the rows that `cuts` marks, and -inf for the other rows."""
         return if_needed(is_used, cuts.any(), lambda: jnp.where(cuts, search(), no_floor), lambda: no_floor)
 
     def most_likely() -> Array:
-        return _score_reaching(scores, jnp.ones_like(scores), top_k, _sum)  # counts add up alike in any order
+        return _score_reaching(scores, jnp.ones_like(scores), top_k, _sum)  # counts sum exactly in any order
 
     def nucleus() -> Array:
-        weights = jnp.where(scores < by_count, 0, jnp.exp(scores))
+        weights = jnp.where(scores < top_k_floor, 0, jnp.exp(scores))
         return _score_reaching(scores, weights, top_p * add(weights, True)[..., None], add)
 
-    by_count = floor_where(planned(plan, "top_k"), sampled & (top_k > 0), most_likely)
-    return jnp.maximum(by_count, floor_where(planned(plan, "top_p"), sampled & (top_p < 1), nucleus))
+    top_k_floor = floor_where(planned(plan, "top_k"), sampled & (top_k > 0), most_likely)
+    return jnp.maximum(top_k_floor, floor_where(planned(plan, "top_p"), sampled & (top_p < 1), nucleus))
 
 
 def _score_reaching(scores: Array, weights: Array, goal: Array, add: Sum) -> Array:
-    """The highest score such that the weights of those at or above it add up to `goal`; -inf if there is none.
+    """Finds the top-k or top-p threshold: the highest score at which the cumulative weight reaches `goal`.
 
-    No score is positive, so the bits of their sizes rank them. Each pass settles a few bits, and nothing is sorted.
+    The cumulative weight of a score is the sum of `weights` over all the scores at or above it. `goal` is k with
+    weights of 1, or the nucleus's mass with weights of exp(score). Returns -inf if the total is less than `goal`.
+
+    Radix select, with no sort. Scores are <= 0, so the bits of |score| order them. Each pass fixes the next
+    `_DIGIT_BITS` bits of the threshold, from the most significant bit down.
     """
-    sizes = jnp.abs(scores).view(jnp.uint32)
+    magnitude_bits = jnp.abs(scores).view(jnp.uint32)
     digits = jnp.arange(1, 2**_DIGIT_BITS, dtype=jnp.uint32)
 
     def settle(place: Array, found: Array) -> Array:
         shift = (32 - _DIGIT_BITS * (place + 1)).astype(jnp.uint32)
-        below = sizes[..., None, :] < (found + (digits << shift))[..., None]
-        short = add(weights[..., None, :], below) < goal
-        return found + (short.sum(axis=-1, keepdims=True, dtype=jnp.uint32) << shift)
+        is_above_candidate = magnitude_bits[..., None, :] < (found + (digits << shift))[..., None]
+        is_short_of_goal = add(weights[..., None, :], is_above_candidate) < goal
+        return found + (is_short_of_goal.sum(axis=-1, keepdims=True, dtype=jnp.uint32) << shift)
 
-    found = jax.lax.fori_loop(0, 32 // _DIGIT_BITS, settle, jnp.zeros_like(sizes[..., :1]))
+    found = jax.lax.fori_loop(0, 32 // _DIGIT_BITS, settle, jnp.zeros_like(magnitude_bits[..., :1]))
     return -jnp.minimum(found, jnp.float32(jnp.inf).view(jnp.uint32)).view(jnp.float32)

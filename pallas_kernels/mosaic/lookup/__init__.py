@@ -1,4 +1,7 @@
-"""Drafting by lookup, which in XLA is hundreds of tiny launches: one kernel grows a tree, and two update the tables."""
+"""Drafting by n-gram lookup. One kernel grows a tree, and two kernels update the tables.
+
+In XLA, the same work takes hundreds of tiny launches.
+"""
 
 from pallas_kernels.mosaic.lookup.learn import Verified, learn_successors
 from pallas_kernels.mosaic.lookup.tables import Contexts, Settings, Table

@@ -1,4 +1,7 @@
-"""Short lists of tokens and their chances, with an entry in each lane. All four warps hold the same list."""
+"""Short lists of tokens and their probabilities ("chances"), with an entry in each lane.
+
+All four warps hold the same list.
+"""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +22,7 @@ def lanes() -> Array:
 
 
 class Candidates(NamedTuple):
-    """Both are [32]. Past a list's end, the chances are zero."""
+    """A list of tokens and their chances, each [32]. Past the list's end, the chances are zero."""
 
     tokens: Any
     chances: Any
@@ -47,9 +50,10 @@ class Candidates(NamedTuple):
 
 
 def merge_best(target: Target, scratch: Candidates, lists: list[tuple[Candidates, int]], count: int) -> Candidates:
-    """Joins lists of those lengths, and keeps the `count` likeliest, best first.
+    """Merges `lists`, which are pairs of (candidates, length), and keeps the `count` likeliest tokens, best first.
 
-    A token that several name gets the sum of its chances, at its first place. Of equal chances, the earlier wins.
+    A token that appears several times gets the sum of its chances, at its first position. Of two entries with equal
+    chances, the earlier entry wins.
     """
     length = 0
     block_barrier(target)
@@ -61,18 +65,18 @@ def merge_best(target: Target, scratch: Candidates, lists: list[tuple[Candidates
 
     # Each lane compares its entry with all the others, which lie along the first axis.
     shape = length, LANES
-    others = iota(shape, 0, LISTS)
-    is_earlier = others < iota(shape, 1, LISTS)
-    is_same = gather(target, scratch.tokens, [others], LISTS) == spread(tokens, shape, 1, LISTS)
-    sums = jnp.where(is_same, gather(target, scratch.chances, [others], LISTS), 0).sum(axis=0)
+    other_indices = iota(shape, 0, LISTS)
+    is_earlier = other_indices < iota(shape, 1, LISTS)
+    is_same = gather(target, scratch.tokens, [other_indices], LISTS) == spread(tokens, shape, 1, LISTS)
+    sums = jnp.where(is_same, gather(target, scratch.chances, [other_indices], LISTS), 0).sum(axis=0)
     merged = jnp.where(_count(is_same & is_earlier) > 0, 0, sums)
 
     block_barrier(target)
     scatter(target, scratch.chances, [lanes()], merged, LIST)
     block_barrier(target)
-    theirs = gather(target, scratch.chances, [others], LISTS)
-    mine = spread(merged, shape, 1, LISTS)
-    ranks = _count((theirs > mine) | ((theirs == mine) & is_earlier))
+    other_chances = gather(target, scratch.chances, [other_indices], LISTS)
+    own_chances = spread(merged, shape, 1, LISTS)
+    ranks = _count((other_chances > own_chances) | ((other_chances == own_chances) & is_earlier))
 
     block_barrier(target)
     for ref, values in zip(scratch, (tokens, merged), strict=True):

@@ -19,9 +19,9 @@ _THREEFRY_PARITY = 0x1BD11BDA
 class PathEnd(NamedTuple):
     """The tip of a path in a draft tree. All are scalars."""
 
-    recent: Sequence[Array]  # its last tokens, oldest first
+    recent: Sequence[Array]  # the path's last tokens, oldest first
     depth: Array
-    match_length: Array  # of the longest match of those in the context that something follows
+    match_length: Array  # of the longest suffix of the path that occurs in the context with a token after it
     match_end: Array
 
 
@@ -33,7 +33,7 @@ class Guesser(NamedTuple):
     row: Any
     scratch: Candidates
     singles: Table
-    pairs: Table  # it holds the groups' n-grams too
+    pairs: Table  # this table holds the groups' n-grams too
     contexts: Contexts
 
     def guess(self, end: PathEnd) -> Candidates:
@@ -63,11 +63,12 @@ class Guesser(NamedTuple):
         return merge_best(self.target, self.scratch, lists, self.settings.guesses)
 
     def _found(self, table: Table, end: PathEnd, tokens: int) -> Candidates:
+        """Looks up the path's last `tokens` tokens in `table`, and drops the candidates that a grammar forbids."""
         tag = tag_of(self.settings, self.contexts, self.row, end.recent[-tokens:])
         return self._allowed(look_up(self.target, table, tag), end)
 
     def _allowed(self, found: Candidates, end: PathEnd) -> Candidates:
-        """A grammar is known only at the root."""
+        """Zeroes the chances of the tokens that a grammar forbids. The grammar's mask is known only at the root."""
         if self.contexts.allowed is None:
             return found
         words = self.contexts.allowed.at[self.row]
@@ -77,7 +78,10 @@ class Guesser(NamedTuple):
         return found.where(is_in_mask | (full((LANES,), end.depth, LIST, jnp.int32) > 0))
 
     def _given_noise(self, found: Candidates, end: PathEnd) -> Candidates:
-        """Shares out the chances by the row's own noise for that position, which is known in advance."""
+        """Reweights the chances by the Gumbel noise that this row will sample with at that position.
+
+        The noise depends only on the seed, the position and the token, so it is known in advance.
+        """
         contexts = self.contexts
         seed = contexts.seeds[self.row, 0], contexts.seeds[self.row, 1]
         position = full((LANES,), contexts.lengths[self.row] + end.depth, LIST, jnp.int32)

@@ -1,4 +1,4 @@
-"""Updates lookup's tables from a verified tree. One launch reads and blends the entries, and a second writes them."""
+"""Updates lookup's tables from a verified tree. One launch reads and blends the entries, and a second stores them."""
 
 import functools
 from typing import Any, NamedTuple
@@ -18,17 +18,17 @@ _NOWHERE = -1
 
 
 class Verified(NamedTuple):
-    """A tree that the target has seen. Fields are int32 [batch, nodes], and node 0 is the context's last token."""
+    """A tree that the target has verified. Fields are int32 [batch, nodes], and node 0 is the context's last token."""
 
     tokens: Any
     parents: Any
     live: Any
     successors: Any  # [batch, nodes, successors]: the target's likeliest next tokens
-    probabilities: Any  # float32, like those
+    probabilities: Any  # float32, shaped like `successors`
 
 
 class _Updates(NamedTuple):
-    """New entries for one table. If several have one place, the last wins."""
+    """New entries for one table. If several updates go to the same row of the table, the last update wins."""
 
     places: Any  # int32 [updates]
     entries: Table  # with a row for each update
@@ -96,18 +96,21 @@ def _recent_tokens(contexts: Contexts, tree: Verified, row: Array, node: Array, 
 
 
 def _apply_update(target: Target, table: Table, updates: _Updates, index: Array) -> None:
-    """A place has one writer. Two could pair one scope's tag with another's entry."""
+    """Writes update `index` to the table, unless a later update goes to the same row.
+
+    So each row has one writer. Two writers could pair one scope's tag with another scope's entry.
+    """
     place = updates.places[index]
     count = updates.places.shape[0]
 
     def count_later(step: Array, so_far: Array) -> Array:
-        others = lanes() + step * LANES
-        places = gather(target, updates.places, [jnp.minimum(others, count - 1)], LIST)
-        return so_far + ((others > index) & (others < count) & (places == place)).astype(jnp.int32)
+        other_indices = lanes() + step * LANES
+        places = gather(target, updates.places, [jnp.minimum(other_indices, count - 1)], LIST)
+        return so_far + ((other_indices > index) & (other_indices < count) & (places == place)).astype(jnp.int32)
 
-    later = lax.fori_loop(0, pl.cdiv(count, LANES), count_later, full((LANES,), 0, LIST, jnp.int32)).sum()
+    later_writers = lax.fori_loop(0, pl.cdiv(count, LANES), count_later, full((LANES,), 0, LIST, jnp.int32)).sum()
 
-    @pl.when((place != _NOWHERE) & (later == 0))
+    @pl.when((place != _NOWHERE) & (later_writers == 0))
     def write() -> None:
         entries = updates.entries
         candidates = Candidates.load(target, entries.tokens.at[index], entries.chances.at[index], table.successors)

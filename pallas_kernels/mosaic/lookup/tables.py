@@ -14,11 +14,11 @@ from pallas_kernels.mosaic.target import Target
 class Settings(NamedTuple):
     """How far each source of candidates is trusted, and the sizes that no array's shape gives."""
 
-    guesses: int  # at each node
-    group_tokens: int  # of a group's n-grams, which are the longest
+    guesses: int  # the number of candidates at each node
+    group_tokens: int  # the length of a group's n-grams, which are the longest n-grams
     longest_match: int
     hash_multiplier: int
-    newest_share: float  # of an entry's running average
+    newest_share: float  # the weight of the newest observation in an entry's running average
     odds_per_matched_token: float
     pair_trust: float
     single_trust: float
@@ -49,20 +49,21 @@ class Table(NamedTuple):
 
 
 def tag_of(settings: Settings, contexts: Contexts, row: Array, ngram: Sequence[Array]) -> list[Array]:
-    """The tag of those tokens, oldest first, in that row's scope."""
+    """Returns the tag of an n-gram, given oldest token first: the row's two scope words, and the n-gram's hash."""
     multiplier = jnp.uint32(settings.hash_multiplier)
     key = functools.reduce(lambda key, token: key * multiplier + token, (token.astype(jnp.uint32) for token in ngram))
     return [contexts.scopes[row, 0], contexts.scopes[row, 1], key]
 
 
 def place_of(table: Table, tag: Sequence[Array]) -> Array:
+    """Returns the row of the hash table in which the tag belongs."""
     first, second, key = tag
     return lax.rem(key * (first | 1) + second, jnp.uint32(table.tags.shape[0])).astype(jnp.int32)
 
 
 def look_up(target: Target, table: Table, tag: Sequence[Array]) -> Candidates:
-    """Zeros, unless the tag's place holds that tag."""
+    """Returns the table's candidates for the tag, or zeros if the tag's row holds another tag."""
     place = place_of(table, tag)
-    is_own = functools.reduce(jnp.logical_and, (table.tags[place, index] == word for index, word in enumerate(tag)))
+    is_hit = functools.reduce(jnp.logical_and, (table.tags[place, index] == word for index, word in enumerate(tag)))
     found = Candidates.load(target, table.tokens.at[place], table.chances.at[place], table.successors)
-    return Candidates(found.tokens * is_own.astype(jnp.int32), found.chances * is_own.astype(jnp.float32))
+    return Candidates(found.tokens * is_hit.astype(jnp.int32), found.chances * is_hit.astype(jnp.float32))

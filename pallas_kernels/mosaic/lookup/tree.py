@@ -22,18 +22,21 @@ _POSITIONS = by_rows(*_CHUNK, vector=1, lanes=LANES)
 
 
 class DraftTree(NamedTuple):
-    """Fields are [batch, room], and int32 unless they are chances. A place with no node has zeros."""
+    """Each row's draft tree, with capacity for `room` nodes.
+
+    Fields are [batch, room]. Chances are float32, and other fields int32. A slot with no node has zeros.
+    """
 
     tokens: Any
     parents: Any
-    chances: Any  # given the parent
-    path_chances: Any  # times the row's trust at each node
+    chances: Any  # the node's chance, given its parent
+    path_chances: Any  # the product of the chances along the path, each times the row's trust
     depths: Any
     recent: Any  # [batch, room, group_tokens]: the last tokens of the node's path, oldest first
     candidate_tokens: Any  # [batch, room, guesses]: what may follow the node
     candidate_chances: Any
     taken: Any  # [batch, room, guesses]: whether the candidate has become a node
-    matches: Any  # int8 [batch, room, width]: the tokens up to each position that equal the end of the node's path
+    matches: Any  # int8 [batch, room, width]: the length of the path's suffix that ends at each context position
 
 
 class Limits(NamedTuple):
@@ -55,9 +58,10 @@ def new_tree(
     settings: Settings,
     target: Target,
 ) -> DraftTree:
-    """Trees of as many nodes as there are prices, at most. A root's chance, [batch], is 1, or 0 if its row has ended.
+    """Grows a new tree for each row, of at most `len(limits.prices)` nodes.
 
-    `matches` is written only for nodes, and only within the context.
+    `root_chances`, [batch], is 1, or 0 for a row that has ended. `matches` is written only for nodes, and only within
+    the context.
     """
     batch, width = contexts.tokens.shape
 
@@ -99,7 +103,7 @@ def grow_tree(
     settings: Settings,
     target: Target,
 ) -> DraftTree:
-    """Turns up to `count` more candidates into nodes, in place, from place `size` on."""
+    """Turns up to `count` more candidates into nodes, in place, from node index `size` on."""
 
     def kernel(inputs: Any, limits: Limits, tree: DraftTree, size: Ref, scratch: Candidates) -> None:
         grower = _Grower(Guesser(target, settings, lax.axis_index("row"), scratch, *inputs), limits, tree)
@@ -112,7 +116,7 @@ def grow_tree(
 
 
 class _Grower:
-    """One row's tree, inside the kernel. It lies in global memory, and each thread follows the same choices."""
+    """Grows one row's tree, inside the kernel. The tree is in global memory, and all threads make the same choices."""
 
     def __init__(self, guesser: Guesser, limits: Limits, trees: DraftTree) -> None:
         self.guesser = guesser
@@ -145,7 +149,10 @@ class _Grower:
         self._add_node(root, root, root, recent, chance, chance, matches_at)
 
     def grow(self, size: Array, count: int) -> None:
-        """Once no candidate is worth a node, none will be."""
+        """Adds up to `count` nodes, best first, from node index `size` on.
+
+        Stops at the first candidate that is not worth a node, as no later candidate would be.
+        """
         end = jnp.minimum(size + count, self.room)
 
         def goes_on(state: tuple[Array, Array, Array]) -> Array:
@@ -159,7 +166,7 @@ class _Grower:
         lax.while_loop(goes_on, add, (size, *self._best_candidate()))
 
     def _best_candidate(self) -> tuple[Array, Array]:
-        """Its flat index, and its path's chance, or 0 if that is not worth a node."""
+        """Returns the best free candidate's flat index, and its path's chance, or 0 if it is not worth a node."""
         target = self.target
         tree = self.tree
         (nodes, ranks), is_inside = _every_element(tree.taken)
@@ -172,8 +179,8 @@ class _Grower:
         first_best = jnp.where(chances == chance, indices, jnp.iinfo(jnp.int32).max).min(axis=0).min()
 
         likelier_nodes = (is_inside & (ranks == 0) & (path_chances >= chance)).astype(jnp.int32).sum(axis=0).sum()
-        most = self.prices.shape[0]
-        is_worthwhile = (likelier_nodes < most) & (chance > self.prices[jnp.minimum(likelier_nodes, most - 1)])
+        limit = self.prices.shape[0]
+        is_worthwhile = (likelier_nodes < limit) & (chance > self.prices[jnp.minimum(likelier_nodes, limit - 1)])
         return first_best, jnp.where(is_worthwhile, chance, 0)
 
     def _add_child(self, place: Array, candidate: Array, path_chance: Array) -> None:
@@ -219,7 +226,10 @@ class _Grower:
         block_barrier(self.target)
 
     def _write_matches(self, place: Array, matches_at: Callable[[Array], Array]) -> tuple[Array, Array]:
-        """Returns the length and the end of the longest match that something follows; among equals, the latest."""
+        """Writes the node's row of `matches`. Returns the length and the end of the longest match.
+
+        Only a match with a token after it counts. Among matches of equal length, the latest wins.
+        """
         width = self.context.shape[0]
         chunk = _CHUNK[0] * _CHUNK[1]
 
@@ -245,7 +255,10 @@ class _Grower:
 
 
 def _every_element(ref: Ref) -> tuple[list[Array], Array]:
-    """Indices of a small array's elements, [any, 32]. Also marks those that are not repeats of the last."""
+    """Returns the indices of all of a small array's elements, as [any, 32], and a mask of the real entries.
+
+    The entries past the array's end repeat the last element's indices.
+    """
     shape = max(pl.cdiv(ref.size, LANES), 2), LANES  # Mosaic cannot reduce a matrix of one row to a scalar
     flat = iota(shape, 0, LISTS) * LANES + iota(shape, 1, LISTS)
     inside = jnp.minimum(flat, ref.size - 1)
