@@ -52,7 +52,7 @@ def write_cached(path: Path, content: bytes) -> None:
     trim_cache(keep=path)
 
 
-def keep_if_possible(path: Path, content: bytes, what: str) -> None:
+def try_write_cached(path: Path, content: bytes, what: str) -> None:
     """Calls `write_cached`, and only logs a warning if that fails. `what` names the content in the warning."""
     try:
         write_cached(path, content)

@@ -35,7 +35,7 @@ class GenerationError(JaxinferError):
 
 
 @contextlib.contextmanager
-def located(place: str) -> Iterator[None]:
+def prefix_errors_with(place: str) -> Iterator[None]:
     """Prefixes the message of a `RequestError` raised inside with `place`, such as a file and line, unless empty."""
     try:
         yield
@@ -44,7 +44,7 @@ def located(place: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def ending_all_hosts(spans_hosts: bool) -> Iterator[None]:
+def raise_as_host_error(spans_hosts: bool) -> Iterator[None]:
     """Turns any failure into a `HostError`, if there are several hosts."""
     try:
         yield

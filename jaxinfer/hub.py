@@ -147,7 +147,7 @@ def _first_bytes(path: Path) -> bytes:
     return start
 
 
-def is_inside(file: object) -> bool:
+def is_safe_relative_path(file: object) -> bool:
     """Whether a file name read from a checkpoint's index is a relative path that stays inside the model's folder."""
     return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts
 

@@ -15,13 +15,13 @@ from jaxinfer.decode.drafter import Drafter
 from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_LORA_RANK, DEFAULT_MODEL
 from jaxinfer.engine.builder import EngineConfig, build_engine, count_pages
 from jaxinfer.engine.drafter_choice import Draft, DrafterChoice
-from jaxinfer.engine.input_processor import Prompt, is_conversation, is_several
+from jaxinfer.engine.input_processor import Prompt, is_conversation, is_prompt_list
 from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.replicas import on_replica
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.stream import Stream, complete_all, least_busy
 from jaxinfer.engine.warm_up import warm_up
-from jaxinfer.errors import ModelError, RequestError, check_count, located
+from jaxinfer.errors import ModelError, RequestError, check_count, prefix_errors_with
 from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.memory_weights import copy_files
@@ -224,7 +224,7 @@ class LLM:
         are scored. `after` serves all the texts, or is a list with a prompt for each. `lora` names an adapter.
         """
         texts = _as_list(texts)
-        contexts = list(after) if after is not None and is_several(after) else [after] * len(texts)
+        contexts = list(after) if after is not None and is_prompt_list(after) else [after] * len(texts)
         if len(contexts) != len(texts):
             raise RequestError(f"there are {len(texts)} texts, and {len(contexts)} prompts in `after`")
         groups = _make_groups(lambda text, before: [self.engine.inputs.scoring(text, before, lora)], texts, contexts)
@@ -309,6 +309,6 @@ def _make_groups(
     """Makes each prompt's group of requests up front, so that every request is checked before any runs."""
     groups = []
     for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
-        with located(f"prompt {index}" if len(prompts) > 1 else ""):
+        with prefix_errors_with(f"prompt {index}" if len(prompts) > 1 else ""):
             groups.append(make(prompt, setting))
     return groups

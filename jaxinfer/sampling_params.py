@@ -153,8 +153,8 @@ class SamplingParams:
     def from_model(cls, model: HasSamplingDefaults | str | PathLike[str], **overrides: Any) -> Self:
         """The sampling settings of the model's generation_config.json, with `overrides` on top."""
         if isinstance(model, str | PathLike):
-            return cls(**over_defaults(overrides, read_sampling_defaults(open_source(model))))
-        return cls(**over_defaults(overrides, model.sampling_defaults))
+            return cls(**merge_with_defaults(overrides, read_sampling_defaults(open_source(model))))
+        return cls(**merge_with_defaults(overrides, model.sampling_defaults))
 
     @property
     def has_grammar(self) -> bool:
@@ -227,7 +227,7 @@ def as_processors(given: Any) -> tuple[Any, ...]:
     return chain
 
 
-def with_own_seeds(params: SamplingParams, count: int) -> list[SamplingParams]:
+def params_per_sample(params: SamplingParams, count: int) -> list[SamplingParams]:
     """Copies `params` for each of a prompt's samples. If there is a seed, each copy gets a different one."""
     copies = [copy.copy(params) for _ in range(count)]  # `replace` would copy a large schema for each
     if params.seed is not None:
@@ -268,7 +268,7 @@ def check_sampling_value(name: str, value: object) -> None:
         raise RequestError(f"{name} must be {bounds}, not {value!r}")
 
 
-def over_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+def merge_with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Merges the user's settings over the model's defaults.
 
     The two `logit_bias` dicts are merged too, as the model's bias is how it suppresses tokens.

@@ -27,7 +27,7 @@ from jaxinfer.cli.options import (
 )
 from jaxinfer.cli.output import complain, escape_for_terminal, note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import load_llm, note, warm_up
-from jaxinfer.errors import HostError, JaxinferError, RequestError, located
+from jaxinfer.errors import HostError, JaxinferError, RequestError, prefix_errors_with
 from jaxinfer.inputs.data_file import DataFile
 from jaxinfer.inputs.files import STANDARD_INPUT, Located, read_text
 from jaxinfer.inputs.layouts import DataRow, RowError
@@ -97,7 +97,7 @@ def generate(
         refuse_unused("loras", "name", when="without --prompts, whose rows choose an adapter")
     name = base_name(name, model["model"], loras)
     reader = _PromptReader(_prompts(prompt, prompts_files))
-    with located(str(schema_file)):
+    with prefix_errors_with(str(schema_file)):
         schema = SamplingParams(json_schema=read_text(schema_file)).json_schema if schema_file else None
     params = SamplingParams(**sampling, json_schema=schema, regex=regex)
     join_hosts(model["tensor_parallel"], **hosts)

@@ -19,7 +19,7 @@ from jaxinfer.cache_files import trim_cache
 from jaxinfer.cgroups import cpu_quota
 from jaxinfer.cli.devices import make_mesh
 from jaxinfer.cli.options import refuse_unused
-from jaxinfer.errors import located
+from jaxinfer.errors import prefix_errors_with
 from jaxinfer.host import cache_folder, usable_cpus
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.progress import Progress
@@ -147,7 +147,7 @@ def note_sampling_defaults(settings: Mapping[str, Any]) -> None:
 def check_prompts(llm: "LLM", prompts: Iterable[DataRow], *, raw: bool = False) -> None:
     """Fails on any bad prompt before a long job starts."""
     for prompt in prompts:
-        with located(prompt.place):
+        with prefix_errors_with(prompt.place):
             llm.stream(prompt.for_model(raw=raw), **prompt.options).close()
 
 

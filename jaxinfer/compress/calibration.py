@@ -18,7 +18,7 @@ from jax import Array
 from jaxinfer.backends.reference.layers import ExpertPicks, GatedActivation, MatmulInput
 from jaxinfer.backends.route import Route
 from jaxinfer.backends.weights import matmul, place
-from jaxinfer.compress.gptq import round_with_feedback
+from jaxinfer.compress.gptq import gptq_round
 from jaxinfer.compress.scaling import awq_factors, energies, smoothing_factors
 from jaxinfer.kv_cache.cache import Cache, CacheLayout
 from jaxinfer.kv_cache.pool import PoolLayout
@@ -118,7 +118,7 @@ class Calibration:
 
     def _round(self, weight: Array, evidence: Array) -> Quantized:
         if self.method.endswith("gptq"):
-            return jax.device_get(round_with_feedback(weight, self.kind, evidence))
+            return jax.device_get(gptq_round(weight, self.kind, evidence))
         return jax.device_get(round_to_nearest(weight, self.kind, energies(evidence)))
 
     def _round_experts(self, matrices: np.ndarray, evidence: Array, picks: ExpertPicks) -> Quantized:

@@ -17,7 +17,7 @@ _BANDS = 8
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
 
-def round_with_feedback(weight: Array, kind: Format, inputs: Array) -> Quantized:
+def gptq_round(weight: Array, kind: Format, inputs: Array) -> Quantized:
     """Quantizes a weight by GPTQ, given its calibration inputs, [tokens, inputs]."""
     # The fewer tokens there are for each input, the more of the correlations seen are chance. The damping is a
     # share of each input's own mean square: the usual share of the mean diagonal would be set by a few outliers.

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.sampling import if_needed, planned, with_masks
+from jaxinfer.backends.reference.sampling import if_needed, planned_feature, with_masks
 from jaxinfer.decode.processors import TokenPath
 from jaxinfer.decode.sequences import Sequences, Status, TopLogprobs, is_in_mask
 from jaxinfer.models.decoder import output_logits
@@ -123,7 +123,7 @@ def verify(
         def record() -> TopLogprobs:
             return top_logprobs.record(model.route, logits, positions, kept)[0]
 
-        recorded = if_needed(planned(plan, "top_logprobs"), kept.any(), record, lambda: top_logprobs)
+        recorded = if_needed(planned_feature(plan, "top_logprobs"), kept.any(), record, lambda: top_logprobs)
         sequences = sequences._replace(top_logprobs=recorded)
     probabilities = jnp.where(tree.live[..., None], jnp.exp(logprobs[..., 1:]), 0)
     return sequences, Verdict(path, choices, token_ids[..., 1:], probabilities)
@@ -203,5 +203,5 @@ def with_penalties(
         needed |= jnp.any(bias.values != 0)
     if min_lengths is not None:
         needed |= jnp.any(sequences.lengths < min_lengths)
-    is_used = planned(sequences.plan, "penalties")
+    is_used = planned_feature(sequences.plan, "penalties")
     return if_needed(is_used, needed, lambda: choose(apply(logits)), lambda: choose(logits))

@@ -11,7 +11,7 @@ from typing import Any
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request
-from jaxinfer.errors import GenerationError, HostError, ending_all_hosts
+from jaxinfer.errors import GenerationError, HostError, raise_as_host_error
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.parsers.call_format import Function
 from jaxinfer.text.parsers.reply_spec import ReplySpec
@@ -130,7 +130,7 @@ class AsyncEngine:
 
     def _run(self) -> None:
         try:
-            with ending_all_hosts(self._engine.placement.spans_hosts):
+            with raise_as_host_error(self._engine.placement.spans_hosts):
                 while self._update_requests():
                     self._step()
         except Exception as error:
@@ -179,7 +179,7 @@ class AsyncEngine:
 
 def follow(engine: Engine) -> None:
     """On any host but the first: repeats the calls of the first host's `AsyncEngine`, until that engine stops."""
-    with ending_all_hosts(True):
+    with raise_as_host_error(True):
         while True:
             message: Any = engine.placement.broadcast(None)
             _abort_and_pause(engine, message["abort"], message["pause"])

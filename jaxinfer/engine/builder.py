@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxinfer.cache_files import keep_if_possible, read_cached
+from jaxinfer.cache_files import read_cached, try_write_cached
 from jaxinfer.decode.drafter import Drafter, models_of
 from jaxinfer.engine.constraints import ConstraintCompiler
 from jaxinfer.engine.draft_policy import DraftPolicy
@@ -181,5 +181,5 @@ def _stabilize_count(count: int, key: object) -> int:
     last = int(read_cached(path) or 0)
     if _SMALLEST_KEPT_SHARE * count <= last <= count:
         return last
-    keep_if_possible(path, b"%d" % count, "the cache's size")
+    try_write_cached(path, b"%d" % count, "the cache's size")
     return count

@@ -16,7 +16,7 @@ from jaxinfer.text.grammar import GrammarBuilder
 from jaxinfer.text.parsers.call_format import with_enforceable_parameters
 from jaxinfer.text.parsers.reply_check import ReplyCheck
 from jaxinfer.text.parsers.reply_grammar import answer_may_look_like_call, call_or_other_text, reply_grammar
-from jaxinfer.text.parsers.reply_spec import ReplySpec, own_format
+from jaxinfer.text.parsers.reply_spec import ReplySpec, native_call_format
 from jaxinfer.text.schema.lark import JsonGrammar
 from jaxinfer.text.schema.normalize import check_keywords, normalized
 from jaxinfer.text.schema.unique_keys import UniqueKeys, needs_unique_keys
@@ -86,7 +86,8 @@ class ConstraintCompiler:
                 schema = normalized(params.json_schema)
             declared_functions = reply.functions if reply else ()
             functions = [
-                with_enforceable_parameters(function, own_format(self._tokenizer)) for function in declared_functions
+                with_enforceable_parameters(function, native_call_format(self._tokenizer))
+                for function in declared_functions
             ]
             reply = reply and replace(reply, functions=functions)
             matchers = self._matchers(params, schema, reply)

@@ -25,7 +25,7 @@ from jaxinfer.loading.draft import (
     outweighs_general_model,
 )
 from jaxinfer.loading.mtp import MtpSource, has_mtp_head
-from jaxinfer.loading.self_draft import can_draft_for_itself, copy_bytes, four_bit_copy
+from jaxinfer.loading.self_draft import can_draft_for_itself, four_bit_copy, four_bit_copy_bytes
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.memory import free_memory
 from jaxinfer.models.model import Model, cache_bytes_of
@@ -170,7 +170,7 @@ class _Loader:
         )
 
     def make_copy(self) -> NamedDrafter:
-        if (needed := copy_bytes(self.target)) > (spare := self._spare_bytes()):
+        if (needed := four_bit_copy_bytes(self.target)) > (spare := self._spare_bytes()):
             raise ModelError(
                 f"an int4 copy of the model needs {format_bytes(needed)}, and the cache leaves "
                 f"{format_bytes(max(spare, 0))} free; lower --cache-tokens, or choose another --draft"
@@ -214,10 +214,10 @@ class _Loader:
         scaled by the ratio of the two models' bytes.
         """
         is_possible = can_draft_for_itself(bool(formats_in(self.target.params)), self.target.placement.mesh)
-        if not is_possible or 2 * copy_bytes(self.target) > self._spare_bytes():
+        if not is_possible or 2 * four_bit_copy_bytes(self.target) > self._spare_bytes():
             return False
         verify = measured_costs(self.target, None, 1).verify
-        share = copy_bytes(self.target) / (self.target.dense_bytes + self.target.expert_bytes)
+        share = four_bit_copy_bytes(self.target) / (self.target.dense_bytes + self.target.expert_bytes)
         return expected_speedup(Costs(verify, verify * share), _SELF_ACCEPTANCE) > speedup
 
 

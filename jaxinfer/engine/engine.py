@@ -17,7 +17,7 @@ from jaxinfer.engine.output_processor import OnOutput, OutputProcessor
 from jaxinfer.engine.program_key import ProgramKey
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import SECONDS_PER_RUN, Scheduler
-from jaxinfer.errors import ending_all_hosts
+from jaxinfer.errors import raise_as_host_error
 from jaxinfer.models.model import Model
 from jaxinfer.sharding import Placement
 from jaxinfer.text.constraint import MASK_PATIENCE_S, Constraint
@@ -94,7 +94,7 @@ class Engine:
         if not self._lock.acquire(timeout=SECONDS_PER_RUN):
             return
         try:
-            with ending_all_hosts(self.placement.spans_hosts), self._reset_on_error():
+            with raise_as_host_error(self.placement.spans_hosts), self._reset_on_error():
                 self._drop_aborted()
                 late_masks = self._resume_after_masks()
                 if self._run_ahead:

@@ -17,7 +17,7 @@ from jax.experimental import serialize_executable
 from jaxlib.version import __version__ as jaxlib_version
 
 from jaxinfer.backends.cpu.route import NativeRoute
-from jaxinfer.cache_files import keep_if_possible, read_cached
+from jaxinfer.cache_files import read_cached, try_write_cached
 from jaxinfer.host import cache_folder, processor_name
 from jaxinfer.models.model import Model
 
@@ -116,5 +116,5 @@ def _write(path: Path, compiled: Any, *, with_tree: bool = False) -> Any:
     """
     code, _, results_tree = serialize_executable.serialize(compiled)
     stored = pickle.dumps((code, results_tree if with_tree else None))
-    keep_if_possible(path, zlib.compress(stored, 1), "a compiled program")
+    try_write_cached(path, zlib.compress(stored, 1), "a compiled program")
     return compiled

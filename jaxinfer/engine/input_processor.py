@@ -15,9 +15,9 @@ from jaxinfer.engine.batch import widths_up_to
 from jaxinfer.engine.constraints import ConstraintCompiler
 from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.request import Request
-from jaxinfer.errors import ContextError, RequestError, located
+from jaxinfer.errors import ContextError, RequestError, prefix_errors_with
 from jaxinfer.models.config import Config
-from jaxinfer.sampling_params import SamplingParams, with_own_seeds
+from jaxinfer.sampling_params import SamplingParams, params_per_sample
 from jaxinfer.text.chat_template import Message
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.length_limit import LengthLimit
@@ -33,7 +33,7 @@ def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
-def is_several(prompts: object) -> bool:
+def is_prompt_list(prompts: object) -> bool:
     """Whether `prompts` is a list of prompts, rather than one prompt given as a list of ids or of messages."""
     if isinstance(prompts, np.ndarray | jax.Array):
         return prompts.ndim > 1
@@ -63,7 +63,7 @@ class InputProcessor:
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"params must be SamplingParams, not {params!r:.80}")
         params = params or SamplingParams()
-        return self.requests(prompt, with_own_seeds(params, params.n))
+        return self.requests(prompt, params_per_sample(params, params.n))
 
     def requests(
         self, prompt: Any, settings: Sequence[SamplingParams], reply: ReplySpec | None = None
@@ -130,10 +130,10 @@ class InputProcessor:
         check_token_ids(ids, self.config.vocab_size)
         for width in widths_up_to(len(ids) + params.max_tokens, self.context_length):
             check_processors(params.logits_processors or (), self.token_count, width)
-        with located("stop"):
+        with prefix_errors_with("stop"):
             check_unicode("".join(params.stop or ()))
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-            with located(name):
+            with prefix_errors_with(name):
                 check_token_ids(getattr(params, name) or (), self.token_count)
 
     def _encode_continuation(self, text: Any, after: Any) -> list[Any]:

@@ -12,9 +12,9 @@ from jaxinfer.engine.replicas import on_replica
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.host import format_bytes
 from jaxinfer.memory import free_memory
-from jaxinfer.models.lora import Adapters, Lora, adaptable, segment_ends, stacked_factors, stacked_spans
+from jaxinfer.models.lora import Adapters, Lora, adaptable_specs, segment_ends, stacked_factors, stacked_spans
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import check_values
+from jaxinfer.models.weights import check_readable
 
 
 @dataclass
@@ -40,7 +40,7 @@ class LoraBank:
         self._route = model.route
         self._on_host = {}
         self._spans = {}
-        for spec in adaptable(model.config) if count else ():
+        for spec in adaptable_specs(model.config) if count else ():
             if spec.layer is None and not with_outer:
                 continue
             width = rank * len(spec.segments)
@@ -94,7 +94,7 @@ class LoraBank:
     def _check(self, name: str, lora: Lora) -> None:
         if not isinstance(name, str) or not name:
             raise ModelError(f"an adapter's name must be text, not {name!r:.80}")
-        check_values(lora, "the adapter's factors")
+        check_readable(lora, "the adapter's factors")
         lora.check_fits(self._config)
         if lora.rank > self.rank:
             raise ModelError(f"the adapter {name!r} has rank {lora.rank}, and max_lora_rank is {self.rank}")

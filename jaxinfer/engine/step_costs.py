@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer.backends.select import device_name
-from jaxinfer.cache_files import keep_if_possible, read_cached
+from jaxinfer.cache_files import read_cached, try_write_cached
 from jaxinfer.decode.budget import Costs, draft_pass_nodes, tree_nodes
 from jaxinfer.host import cache_folder, processor_name
 from jaxinfer.kv_cache.cache import Cache
@@ -133,5 +133,5 @@ def _cached_times(model: Model, batch: int, nodes: int, timer: Timer) -> dict[in
     if stored := read_cached(path):
         return {int(size): seconds for size, seconds in json.loads(stored)["seconds"].items()}
     seconds = time_passes(model, batch, nodes, timer)
-    keep_if_possible(path, json.dumps({"version": _FORMAT_VERSION, "seconds": seconds}).encode(), "a step's timing")
+    try_write_cached(path, json.dumps({"version": _FORMAT_VERSION, "seconds": seconds}).encode(), "a step's timing")
     return seconds

@@ -91,9 +91,9 @@ def complete_all(engines: Sequence[Engine], groups: Sequence[Sequence[Request]])
         finally:
             for _, stream in streams:
                 stream.close()
-    if failures := [
-        f"prompt {index}: " * (len(groups) > 1) + str(errors[stream]) for index, stream in streams if stream in errors
-    ]:
+    if failures := [(index, errors[stream]) for index, stream in streams if stream in errors]:
+        index, error = failures[0]
+        place = f"prompt {index}: " if len(groups) > 1 else ""
         more = f" (and {len(failures) - 1} more failed)" if len(failures) > 1 else ""
-        raise GenerationError(failures[0] + more, [stream.completion for _, stream in streams])
+        raise GenerationError(f"{place}{error}{more}", [stream.completion for _, stream in streams])
     return [stream.completion for _, stream in streams if stream.completion]

@@ -49,7 +49,7 @@ def forced_tokens(requests: Sequence[Request], rows: int, nodes: int, words: int
         deadline = time.monotonic() + MASK_PATIENCE_S
         while (
             (token := constraint.forced) is not None
-            and constraint.goes_on_after(token, deadline)
+            and constraint.can_continue_after(token, deadline)
             and len(chain) < min(free_nodes, most)
         ):
             chain.append(token)
@@ -58,7 +58,7 @@ def forced_tokens(requests: Sequence[Request], rows: int, nodes: int, words: int
         forced.counts[row] = len(chain)
         forced.next_masks[row] = constraint.mask
         forced.wants_guesses[row] = len(chain) < free_nodes and (
-            token is None or constraint.goes_on_after(token, deadline)
+            token is None or constraint.can_continue_after(token, deadline)
         )
     return forced
 
@@ -125,7 +125,7 @@ class _Guesses:
             node = node._replace(proposed=0) if index == self._depth else node
             yield node, constraint
             for child in self._children_of(node, index, constraint):
-                if constraint is None or constraint.goes_on_after(child.token, deadline):
+                if constraint is None or constraint.can_continue_after(child.token, deadline):
                     child_constraint = constraint.after(child.token) if constraint else None
                     heapq.heappush(heap, (-child.path_chance, next(order), child, child_constraint))
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.engine.input_processor import Prompt
-from jaxinfer.errors import RequestError, located
+from jaxinfer.errors import RequestError, prefix_errors_with
 from jaxinfer.inputs.data_file import DataFile, all_rows
 from jaxinfer.inputs.encoding import encode_messages
 from jaxinfer.inputs.layouts import DataRow
@@ -68,7 +68,7 @@ def _pieces(row: DataRow, ending: str, budget: int) -> list[str] | list[list[Any
 
 
 def _encode(row: DataRow, content: str | list[Any], tokenizer: Tokenizer) -> list[int]:
-    with located(row.place):
+    with prefix_errors_with(row.place):
         if isinstance(content, str):
             return tokenizer.encode(content, add_special_tokens=False)
         return encode_messages(row, content, tokenizer, "closed")

@@ -15,8 +15,8 @@ from jaxinfer.backends.reference.attention import (
     PagedInputs,
     Stored,
     TreeInputs,
+    codes_or_array,
     element_type,
-    elements_of,
 )
 from jaxinfer.backends.route import Route
 from jaxinfer.kv_cache.pool import PoolLayout, RowPlaces, Unit
@@ -151,7 +151,7 @@ class PagedKV(NamedTuple):
 
         Rounding before attention gives a key the same value in the draft tree as it later has in its page.
         """
-        dtype = elements_of(self.pool).dtype
+        dtype = codes_or_array(self.pool).dtype
 
         def to_pool_type(x: Array) -> Stored:
             if isinstance(self.pool, QuantizedKV):
@@ -161,7 +161,7 @@ class PagedKV(NamedTuple):
         return KVEntry(to_pool_type(self._pad_heads(keys)), to_pool_type(self._pad_heads(values)))
 
     def _pad_heads(self, heads: Array) -> Array:
-        return jnp.pad(heads, [(0, 0)] * 3 + [(0, elements_of(self.pool).shape[-1] - heads.shape[-1])])
+        return jnp.pad(heads, [(0, 0)] * 3 + [(0, codes_or_array(self.pool).shape[-1] - heads.shape[-1])])
 
     def commit(self, route: Route, entries: Sequence[KVEntry], path: Array) -> Stored:
         """Appends the nodes marked in `path`, bool [batch, nodes], to their rows. Returns the pool."""

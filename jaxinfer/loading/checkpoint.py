@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.errors import ModelError, first_line
-from jaxinfer.hub import Source, is_inside, is_local
+from jaxinfer.hub import Source, is_local, is_safe_relative_path
 from jaxinfer.loading.orbax_store import ArrayReader, save_arrays
 from jaxinfer.loading.storage import HostWeight, Storage, WeightReader
 from jaxinfer.models.config import Config
@@ -63,7 +63,9 @@ class Manifest:
                 "crc32": dict(sums),
                 "files": dict(sizes),
             }:
-                if all(layout in (_PLAIN, *LAYOUTS) for layout in layouts.values()) and all(map(is_inside, sizes)):
+                if all(layout in (_PLAIN, *LAYOUTS) for layout in layouts.values()) and all(
+                    map(is_safe_relative_path, sizes)
+                ):
                     companions = stated.get("companions")
                     return cls(made, layouts, sums, sizes, companions if isinstance(companions, dict) else None)
         raise ModelError(f"{path} is damaged; copy the checkpoint again, or make it anew")

@@ -15,7 +15,7 @@ from jaxinfer.loading.shards import join_shards
 from jaxinfer.loading.storage import HostWeight, Storage, WeightReader, as_floats
 from jaxinfer.models.model import Model
 from jaxinfer.models.weight_spec import WeightSpec
-from jaxinfer.models.weights import Params, check_values, check_weights_match_config
+from jaxinfer.models.weights import Params, check_readable, check_weights_match_config
 from jaxinfer.quant.arrays import Quantized, formats_in
 from jaxinfer.quant.formats import Format
 
@@ -39,7 +39,7 @@ class MemoryWeights(Storage, WeightReader):
     """Reads a model's weights back to the host, whole and in a checkpoint's layout."""
 
     def __init__(self, model: Model) -> None:
-        check_values(model.params, "the model's weights")
+        check_readable(model.params, "the model's weights")
         self.model = model
         self.config = model.config
 

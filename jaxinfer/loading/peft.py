@@ -16,9 +16,9 @@ from jaxinfer.errors import ModelError, check_count
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.memory_weights import files_of
 from jaxinfer.loading.peft_reader import positive, read_lora, targets_of
-from jaxinfer.models.lora import Lora, Target, adaptable
+from jaxinfer.models.lora import Lora, Target, adaptable_specs
 from jaxinfer.models.model import Model
-from jaxinfer.models.weights import check_values
+from jaxinfer.models.weights import check_readable
 
 _PREFIX = "base_model.model."
 
@@ -60,7 +60,7 @@ def new_lora(
         target.module: factors(target, target_key)
         for target, target_key in zip(chosen, jax.random.split(key, len(chosen)), strict=True)
     }
-    return Lora(by_module, tuple((target, scale) for target in chosen), files.original, adaptable(model.config))
+    return Lora(by_module, tuple((target, scale) for target in chosen), files.original, adaptable_specs(model.config))
 
 
 def load_lora(name_or_folder: str | PathLike[str], model: Model) -> Lora:
@@ -70,7 +70,7 @@ def load_lora(name_or_folder: str | PathLike[str], model: Model) -> Lora:
 
 def as_peft(lora: Lora) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Converts an adapter to PEFT's format: the content of adapter_config.json, and the tensors by name."""
-    check_values(lora, "the adapter's factors")
+    check_readable(lora, "the adapter's factors")
     lora.check_factors()
     # In transformers 5, Mixtral's router has another name, and is a parameter and no module.
     names = {target.module: target.module.replace(".block_sparse_moe.gate", ".mlp.gate") for target, _ in lora.scales}

@@ -28,7 +28,7 @@ from jaxinfer.loading.transformers_weights import (
 )
 from jaxinfer.models.config import Config
 from jaxinfer.models.families import family_of
-from jaxinfer.models.lora import Lora, Target, adaptable, check_factors
+from jaxinfer.models.lora import Lora, Target, adaptable_specs, check_factors
 from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import specs
 
@@ -80,7 +80,7 @@ def read_lora(name_or_folder: str | PathLike[str], base: CheckpointInfo, base_na
         logger.warning("The adapter %s was trained on %a, and this model is %s", source.name, stated, base_name)
     factors = {target.module: pair for target, (pair, _) in adapted.items()}
     scales = tuple((target, adapted[target][1]) for target in targets.values() if target in adapted)
-    return Lora(factors, scales, base_name, adaptable(base.config))
+    return Lora(factors, scales, base_name, adaptable_specs(base.config))
 
 
 def targets_of(raw: Mapping[str, Any], config: Config) -> dict[str, Target]:
@@ -90,7 +90,7 @@ def targets_of(raw: Mapping[str, Any], config: Config) -> dict[str, Target]:
     # transformers opens a multimodal Gemma whole, even as a causal language model.
     is_nested = raw.get("text_config") and str(raw.get("model_type")).startswith("gemma")
     prefix = "model.language_model." if is_nested else "model."
-    for spec in adaptable(config):
+    for spec in adaptable_specs(config):
         first = 0
         for name, (rows, _) in tensor_shapes(family, family.namings[0], spec).items():
             module = name.removesuffix(".weight")

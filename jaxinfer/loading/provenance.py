@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.cache_files import keep_if_possible, read_cached
+from jaxinfer.cache_files import read_cached, try_write_cached
 from jaxinfer.host import cache_folder
 from jaxinfer.hub import CopiedSource, Source, full_name, is_local
 from jaxinfer.loading.checkpoint import Manifest
@@ -30,7 +30,7 @@ def source_record(source: Source) -> dict[str, Any]:
 def remember_source(checkpoint: Path, source: Source) -> None:
     manifest = Manifest.find(Source(str(checkpoint), checkpoint))
     if manifest and is_local(source):
-        keep_if_possible(_path_file(manifest), os.fsencode(full_name(source)), "the source's path, for `eval`")
+        try_write_cached(_path_file(manifest), os.fsencode(full_name(source)), "the source's path, for `eval`")
 
 
 def find_original(source: Source) -> str | None:

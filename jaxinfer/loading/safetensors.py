@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxinfer.errors import ModelError
-from jaxinfer.hub import Source, is_inside
+from jaxinfer.hub import Source, is_safe_relative_path
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _TYPES = FLOAT_TYPES | {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
@@ -74,7 +74,7 @@ def weight_files(source: Source) -> list[str]:
         return ["model.safetensors"]
     if source.has(INDEX):
         weight_map = source.read_json(INDEX).get("weight_map")
-        if not isinstance(weight_map, dict) or not all(is_inside(file) for file in weight_map.values()):
+        if not isinstance(weight_map, dict) or not all(is_safe_relative_path(file) for file in weight_map.values()):
             raise ModelError(f"{source.folder / INDEX} needs a weight_map from tensor names to files in its folder")
         return sorted(set(weight_map.values()))
     candidates = [name for name in source.file_names() if name.endswith(".safetensors")]

@@ -25,7 +25,7 @@ def can_draft_for_itself(is_quantized: bool, mesh: object) -> bool:
     return not is_quantized and mesh is None
 
 
-def copy_bytes(target: Model) -> int:
+def four_bit_copy_bytes(target: Model) -> int:
     """What `four_bit_copy` adds to the memory in use."""
     matrix_shapes = [spec.shape for spec in specs(target.config) if spec.layer is not None and spec.format(INT4)]
     head = target.config.vocab_size, target.config.hidden_size

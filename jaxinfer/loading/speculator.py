@@ -172,7 +172,7 @@ class SpeculatorSource:
 
     def _check_fit(self, quant: str | None, target: Model) -> None:
         def size(spec: WeightSpec) -> int:
-            kind = spec.format(FORMATS[quant] if quant else None)
+            kind = spec.format(FORMATS[quant] if quant and spec.field != "fuse" else None)
             plain = math.prod(spec.shape) * jnp.dtype(target.dtype).itemsize
             return quantized_bytes(kind, *spec.shape) if kind else plain
 

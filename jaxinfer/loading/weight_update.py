@@ -19,7 +19,7 @@ from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import (
     Params,
     build_params,
-    check_values,
+    check_readable,
     check_weights_match_config,
     path_of,
     weights_by_path,
@@ -42,7 +42,7 @@ def with_params(model: Model, given: Model | Params) -> Model:
     params = given.params if isinstance(given, Model) else given
     if not isinstance(params, Params) or not isinstance(params.layers, tuple | list):
         raise ModelError(f"the new weights must be a Model or its params, not {type(params).__name__}")
-    check_values(params, "the new weights")
+    check_readable(params, "the new weights")
     check_weights_match_config(params, model.config, "the new weights")
     old_weights = weights_by_path(model.params)
     new_weights = weights_by_path(params)

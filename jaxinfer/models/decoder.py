@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, soft_capped
+from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, apply_soft_cap
 from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.backends.weights import matmul, take_rows
 from jaxinfer.kv_cache.cache import Entries, Entry, PassCache, PendingEntries
@@ -188,7 +188,7 @@ def output_logits(model: Model, hidden: Array, live: Array) -> Array:
         gain = _scale(model.params.final_norm, model.config.logit_scale)
         rows = MatmulInput(hidden.reshape(live.size, -1), live.ravel(), gain, config.norm_epsilon)
         logits = _outer_matmul(model, rows, "head", model.head, live.shape).reshape(*live.shape, -1)
-        logits = soft_capped(logits, config.logit_cap)
+        logits = apply_soft_cap(logits, config.logit_cap)
         return logits if logits.shape[-1] == config.vocab_size else model.placement.all_gather(logits)
 
 

@@ -40,7 +40,7 @@ class Lora:
     factors: dict[str, Factors]  # by module
     scales: tuple[tuple[Target, float], ...] = field(metadata={"static": True})
     base: str = field(metadata={"static": True})  # the name of the base model
-    base_specs: tuple[WeightSpec, ...] = field(metadata={"static": True})  # that model's `adaptable` matrices
+    base_specs: tuple[WeightSpec, ...] = field(metadata={"static": True})  # that model's `adaptable_specs`
 
     @property
     def rank(self) -> int:
@@ -52,7 +52,7 @@ class Lora:
         return f"Lora(for {self.base}, {len(self.factors)} modules: {', '.join(kinds)})"
 
     def check_fits(self, config: Config) -> None:
-        if self.base_specs != adaptable(config):
+        if self.base_specs != adaptable_specs(config):
             raise ModelError(f"the adapter is for {self.base}, whose layers have other shapes than this model's")
         self.check_factors()
 
@@ -74,7 +74,7 @@ def check_factors(target: Target, a: Sequence[int], b: Sequence[int], rank: int 
 
 
 @functools.cache
-def adaptable(config: Config) -> tuple[WeightSpec, ...]:
+def adaptable_specs(config: Config) -> tuple[WeightSpec, ...]:
     """The specs of the matrices that LoRA can adapt: every linear projection except those of experts.
 
     The head is included even if it is tied.
@@ -162,6 +162,6 @@ class Adapters(NamedTuple):
                 return whole._replace(b=whole.b[:, :, outputs], segment_ends=segment_ends(spec, shards))
             return whole._replace(b=whole.b[:, outputs])
 
-        present = {spec: self.layer_factors(spec).get(spec.field) for spec in adaptable(config)}
+        present = {spec: self.layer_factors(spec).get(spec.field) for spec in adaptable_specs(config)}
         local = {spec: cut(spec, factors) for spec, factors in present.items() if factors}
         return Adapters.of(config, local)._replace(indices=self.indices)

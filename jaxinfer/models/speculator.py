@@ -41,7 +41,7 @@ class Speculator:
     fuse_norm: Array
     taps: tuple[int, ...] = field(metadata={"static": True})  # as in `forward_tapped`
     vocabulary: Array | None = None  # the token id of each row of the head, if the head has a reduced vocabulary
-    lead: Weight | None = None  # [guesses * hidden, 2 * hidden]; see `open_block`
+    lead: Weight | None = None  # [guesses * hidden, 2 * hidden]; see `initial_block_states`
     tap_norms: tuple[Array, ...] = ()  # of the target's states: one for all the taps, or one for each
     embedding_norm: Array | None = None  # an MTP head's
     variant: Variant = field(default=Variant(), metadata={"static": True})
@@ -50,7 +50,7 @@ class Speculator:
     def is_mtp(self) -> bool:
         return self.embedding_norm is not None
 
-    def fed_back(self, outputs: Array, live: Array) -> Array:
+    def feedback_states(self, outputs: Array, live: Array) -> Array:
         """Converts the drafter's outputs to the states that stand in for `fused` states in the next pass."""
         return self.normed(outputs, self.body.params.final_norm, live) if self.variant.normed_feedback else outputs
 
@@ -101,7 +101,7 @@ def cache_context(net: Speculator, states: Array, kept: Array, cache: Cache) -> 
     return context, cache.commit(body.route, entries, kept)
 
 
-def open_block(net: Speculator, latest: Array, root: Array, live: Array) -> Array:
+def initial_block_states(net: Speculator, latest: Array, root: Array, live: Array) -> Array:
     """A block's first states, [batch, guesses, hidden], from the latest context and the root's embedding.
 
     DFlash starts from the embeddings of the root and of mask tokens, and must learn to fetch both by attention.

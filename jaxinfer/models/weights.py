@@ -116,7 +116,7 @@ def rows_of_shard(spec: WeightSpec, index: int, shards: int) -> np.ndarray:
     return np.concatenate(rows)
 
 
-def check_values(weights: Any, what: str) -> None:
+def check_readable(weights: Any, what: str) -> None:
     """Raises if any array of the pytree `weights` cannot be read, because it is traced, donated or deleted."""
     for leaf in jax.tree.leaves(weights):
         if isinstance(leaf, jax.core.Tracer):

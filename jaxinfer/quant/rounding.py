@@ -51,7 +51,7 @@ def round_to_nearest(weight: Array, kind: Format, importance: Array | None = Non
 
 
 @functools.partial(jax.jit, static_argnames="kind")
-def in_steps(weight: Array, kind: Format) -> tuple[Array, Grid]:
+def fit_grid_and_scale(weight: Array, kind: Format) -> tuple[Array, Grid]:
     """Fits a grid to the weight. Returns the weights in units of its steps, unrounded, and the grid.
 
     The weights come back as [outputs, groups, group].

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from jaxinfer.engine.input_processor import InputProcessor, is_conversation
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request, Token
-from jaxinfer.errors import RequestError, located
+from jaxinfer.errors import RequestError, prefix_errors_with
 from jaxinfer.server.choices import ChoicesBody, ChoicesBuilder
 from jaxinfer.server.fields import Json
 from jaxinfer.server.limits import MAX_PROMPT_SCORES
@@ -54,7 +54,7 @@ class CompletionResponseBuilder(ChoicesBuilder):
         params = body.sampling(body.n, max_tokens=max(self._max_tokens, 1), **scores)
         requests = []
         for index, prompt in enumerate(body.prompt):
-            with located(f"prompt {index}" if len(body.prompt) > 1 else ""):
+            with prefix_errors_with(f"prompt {index}" if len(body.prompt) > 1 else ""):
                 if is_conversation(prompt):
                     raise RequestError("a prompt is text or token ids; messages go to /v1/chat/completions")
                 if isinstance(prompt, str) and not body.add_special_tokens:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 
 from jaxinfer.defaults import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS
 from jaxinfer.errors import RequestError
-from jaxinfer.sampling_params import SamplingParams, over_defaults, with_own_seeds
+from jaxinfer.sampling_params import SamplingParams, merge_with_defaults, params_per_sample
 from jaxinfer.server.fields import CONSTRAINT_NAMES, SYNONYM_NAMES, Fields, Json
 from jaxinfer.server.limits import MAX_DEPTH, MAX_STOP_LENGTH, MAX_STOPS, nests_too_deep
 
@@ -194,7 +194,7 @@ class GenerationBody(Body):
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Fills in the fields that the client left out."""
         given = {name: getattr(self, name) for name in defaults.keys() & self.model_fields_set}
-        return self.model_copy(update=over_defaults(given, defaults))
+        return self.model_copy(update=merge_with_defaults(given, defaults))
 
     def scoped_to(self, api_key: str | None) -> Self:
         """Sets `cache_salt` to a hash of the API key and of the fields that identify the client."""
@@ -219,4 +219,4 @@ class GenerationBody(Body):
         settings = {name: getattr(self, name) for name in names} | dict(constraints) | others
         seed = None if self.seed is None else self.seed % 2**64
         first = SamplingParams(**settings, seed=seed, speculative=self.speed_tier == "ultrafast", lora=self._lora)
-        return with_own_seeds(first, choices)
+        return params_per_sample(first, choices)

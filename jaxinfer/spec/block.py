@@ -14,7 +14,7 @@ from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.drafter import DraftState, Proposal, Seen
 from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.verify import Tree, Verdict
-from jaxinfer.models.speculator import cache_context, open_block, run_block
+from jaxinfer.models.speculator import cache_context, initial_block_states, run_block
 from jaxinfer.spec.candidates import GUESSES, Candidates, blend
 from jaxinfer.spec.hidden_state import HiddenStateDrafter, with_latest
 from jaxinfer.spec.passes import FirstChoices
@@ -56,7 +56,7 @@ class BlockDrafter(HiddenStateDrafter):
     def outputs(self, state: DraftState, roots: Array, live: Array) -> Array:
         """Runs the network on one block. Returns [batch, guesses, hidden], for the positions after the roots."""
         if self.mask_token is None:
-            x = open_block(self.net, state.rows.latest, self.net.embed(self.target, roots), live)
+            x = initial_block_states(self.net, state.rows.latest, self.net.embed(self.target, roots), live)
         else:
             block = jnp.full((len(roots), 1 + self.guesses), self.mask_token).at[:, 0].set(roots)
             x = self.net.embed(self.target, block)

@@ -61,7 +61,7 @@ class EagleDrafter(HiddenStateDrafter):
             layout = passes.lay_out(wanted, budget)
             nodes = passes.builder.nodes
             tokens, parents = of_nodes((nodes.tokens, nodes.parents), layout.nodes)
-            parent_states = self.net.fed_back(outputs[rows, parents], layout.is_node)
+            parent_states = self.net.feedback_states(outputs[rows, parents], layout.is_node)
             embedded = self.net.embed(self.target, tokens)
             hidden, entries = run_eagle(
                 self.net, parent_states, embedded, layout.after(cache.lengths), cache, passes.pending

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.sampling import planned
+from jaxinfer.backends.reference.sampling import planned_feature
 from jaxinfer.backends.route import LookupKernels
 from jaxinfer.decode.budget import Budget
 from jaxinfer.decode.sequences import Sequences
@@ -68,7 +68,7 @@ def _contexts(sequences: Sequences) -> lookup.Contexts:
     """The rows as the kernels take them. `in_group` helps only sampling, so a run that is all greedy leaves it out."""
     contexts = lookup.Contexts(sequences.tokens, sequences.lengths, sequences.scopes)
     in_group = sequences.settings.in_group
-    if in_group is None or planned(sequences.plan, "sampled") is False:
+    if in_group is None or planned_feature(sequences.plan, "sampled") is False:
         return contexts
     return contexts._replace(in_group=in_group.astype(jnp.int32))
 

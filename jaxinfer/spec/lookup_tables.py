@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.sampling import gumbel_noise, if_needed, planned
+from jaxinfer.backends.reference.sampling import gumbel_noise, if_needed, planned_feature
 from jaxinfer.decode.sequences import Sequences, is_in_mask
 from jaxinfer.decode.verify import SUCCESSORS, Tree, Verdict
 from jaxinfer.spec.candidates import GUESSES, Candidates, merge
@@ -139,13 +139,13 @@ class LookupTables(CandidateSource):
 
         def with_group() -> Candidates:
             found = mask_by_grammar(self.pairs.get(sequences.scopes, _key(recent)))
-            from_group = _given_noise(found, sequences, sequences.lengths + depth).scaled(GROUP_TRUST * in_group)
+            from_group = _reweight_by_noise(found, sequences, sequences.lengths + depth).scaled(GROUP_TRUST * in_group)
             return merge(from_group, without_group.scaled(1 - from_group.chances.sum(axis=-1))).best(GUESSES)
 
-        return if_needed(planned(sequences.plan, "sampled"), in_group.any(), with_group, lambda: without_group)
+        return if_needed(planned_feature(sequences.plan, "sampled"), in_group.any(), with_group, lambda: without_group)
 
 
-def _given_noise(found: Candidates, sequences: Sequences, positions: Array) -> Candidates:
+def _reweight_by_noise(found: Candidates, sequences: Sequences, positions: Array) -> Candidates:
     """Redistributes the candidates' chances by this row's Gumbel noise.
 
     The samples of one prompt differ only by their noise, which is known in advance.

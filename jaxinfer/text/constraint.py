@@ -53,9 +53,9 @@ class Vocabulary:
                 del ids[0], spellings[0]
             if b"".join(spellings) == data and max(ids, default=0) < len(self.tokens) and self._special.isdisjoint(ids):
                 return ids
-        return self.bytewise(data)  # as for a tag that is text
+        return self.encode_as_byte_tokens(data)  # as for a tag that is text
 
-    def bytewise(self, data: bytes) -> list[int]:
+    def encode_as_byte_tokens(self, data: bytes) -> list[int]:
         return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
 
     def mask_of(self, tokens: Sequence[int]) -> np.ndarray:
@@ -163,7 +163,7 @@ class Constraint:
             wait([child], max(deadline - time.monotonic(), 0))
         return child
 
-    def goes_on_after(self, token: int, deadline: float) -> bool:
+    def can_continue_after(self, token: int, deadline: float) -> bool:
         """Whether the token is allowed, another token must follow it, and the next mask is ready by the deadline."""
         if not self.allows(token) or token in self.rules.vocabulary.end_tokens:
             return False
@@ -178,7 +178,9 @@ class Constraint:
         for matcher in (matcher.deep_copy() for matcher in self._matchers):
             if tokens_back and not matcher.rollback(tokens_back):
                 return False
-            if not (matcher.consume_tokens(self.rules.vocabulary.bytewise(then)) and matcher.is_accepting()):
+            if not (
+                matcher.consume_tokens(self.rules.vocabulary.encode_as_byte_tokens(then)) and matcher.is_accepting()
+            ):
                 return False
         return True
 

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxinfer.backends.reference.layers import soft_capped
+from jaxinfer.backends.reference.layers import apply_soft_cap
 from jaxinfer.backends.route import Route
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import read_tables
@@ -131,7 +131,7 @@ class DistillationObjective(Objective):
         hidden, _ = forward(model, batch.tokens, nodes, model.empty_cache(rows, 0))
         student_logits = output_logits(model, hidden, jnp.ones((rows, width), bool))[..., : len(head)]
         teacher_logits = jnp.einsum("rwh,vh->rwv", batch.states.astype(dtype), head, preferred_element_type=jnp.float32)
-        return student_logits, soft_capped(teacher_logits * self._teacher.logit_scale, self._teacher.logit_cap)
+        return student_logits, apply_soft_cap(teacher_logits * self._teacher.logit_scale, self._teacher.logit_cap)
 
 
 def default_rows() -> int:

@@ -15,7 +15,7 @@ from flax.linen import initializers
 from jax import Array
 
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs
-from jaxinfer.backends.reference.layers import soft_capped
+from jaxinfer.backends.reference.layers import apply_soft_cap
 from jaxinfer.backends.route import Route
 from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES
 from jaxinfer.errors import check_count
@@ -26,7 +26,7 @@ from jaxinfer.loading.speculator import build_speculator, parts_of, write_drafte
 from jaxinfer.loading.speculator_config import BLOCK_TYPE, MAX_GUESSES, read_speculator_config
 from jaxinfer.models.config import Config
 from jaxinfer.models.decoder import output_logits
-from jaxinfer.models.speculator import cache_context, open_block, run_block
+from jaxinfer.models.speculator import cache_context, initial_block_states, run_block
 from jaxinfer.progress import Stages
 from jaxinfer.train.objective import Objective, Sums, compute_dtype
 from jaxinfer.train.options import Training
@@ -73,7 +73,7 @@ def distill_drafter(
     check_count("guesses", guesses, 1, MAX_GUESSES)
     check_count("layers", layers, 1)
     target = CheckpointInfo.read(open_source(model))
-    raw_config = shape_for(target.config, guesses, layers)
+    raw_config = drafter_config_for(target.config, guesses, layers)
     config = read_speculator_config("block", raw_config, target.config)
     plan = TrainingPlan(
         Teacher(target, teacher_quant, route, config.taps),
@@ -90,7 +90,7 @@ def distill_drafter(
     return record
 
 
-def shape_for(target: Config, guesses: int, layers: int) -> dict[str, Any]:
+def drafter_config_for(target: Config, guesses: int, layers: int) -> dict[str, Any]:
     """The config.json of a drafter for this target."""
     target_layers = len(target.blocks)
     heads = max(1, target.hidden_size // _HEAD_SIZE)
@@ -188,7 +188,9 @@ class DrafterObjective(Objective):
         live = jnp.ones(batch.roots.size, bool)
         cache = replace(cache, page_table=cache.page_table.repeat(_ANCHORS, axis=0), lengths=lengths)
         latest = jnp.take_along_axis(context, batch.roots[..., None] - 1, axis=1).reshape(len(live), -1)
-        hidden = run_block(net, open_block(net, latest, batch.embedded.reshape(latest.shape), live), live, cache)
+        hidden = run_block(
+            net, initial_block_states(net, latest, batch.embedded.reshape(latest.shape), live), live, cache
+        )
         return output_logits(net.body, hidden, jnp.ones(hidden.shape[:2], bool)).reshape(*batch.answers.shape, -1)
 
     def loss(self, params: Any, fixed: Any, batch: _Row) -> Sums:
@@ -197,7 +199,7 @@ class DrafterObjective(Objective):
         positions = batch.roots[..., None] + jnp.arange(self._config.guesses)
         states = batch.states[..., -self._target.hidden_size :].astype(jnp.float32)
         states = states.at[jnp.arange(len(states))[:, None, None], positions].get(mode="clip")
-        target_logits = soft_capped(states * self._target.logit_scale @ fixed["head"].T, self._target.logit_cap)
+        target_logits = apply_soft_cap(states * self._target.logit_scale @ fixed["head"].T, self._target.logit_cap)
         labels = jax.nn.softmax(target_logits / _LABEL_TEMPERATURE)
 
         in_vocabulary = batch.answers >= 0

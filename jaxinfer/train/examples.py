@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxinfer.errors import RequestError, located
+from jaxinfer.errors import RequestError, prefix_errors_with
 from jaxinfer.inputs.encoding import encode_messages
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.inputs.messages import Message
@@ -45,7 +45,7 @@ def read_examples(
     width = options.width
     widest_place = ""
     for row in rows:
-        with located(row.place):
+        with prefix_errors_with(row.place):
             row_examples = list(_examples_of(row, tokenizer, options.width, prompts_only=prompts_only))
             needed_width = 0 if row.is_text else _width_for(row_examples[0], options, context)
         if needed_width > width:

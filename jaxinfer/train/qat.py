@@ -19,7 +19,7 @@ from jaxinfer.loading.storage import HostWeight
 from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import count_weights, specs
 from jaxinfer.quant.formats import Format
-from jaxinfer.quant.rounding import Grid, codes_of, in_steps, nearest_level, store
+from jaxinfer.quant.rounding import Grid, codes_of, fit_grid_and_scale, nearest_level, store
 from jaxinfer.train.distillation import DistillationObjective, bytes_per_token, default_rows
 from jaxinfer.train.run import TrainingPlan
 from jaxinfer.train.teacher import Teacher
@@ -42,7 +42,9 @@ class QatObjective(DistillationObjective):
                 self._tables[name] = join(stored.pieces(spec), spec, kind, "float32")
                 self.fixed[name] = self._tables[name].dequantize()
             else:
-                self._params[name], self.fixed[name] = in_steps(join(stored.pieces(spec), spec, None, "float32"), kind)
+                self._params[name], self.fixed[name] = fit_grid_and_scale(
+                    join(stored.pieces(spec), spec, None, "float32"), kind
+                )
 
     def first_params(self) -> dict[str, Array]:
         return self._params

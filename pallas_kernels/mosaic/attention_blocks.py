@@ -330,7 +330,7 @@ class _Program:
         positions = iota(shape, 1, ACCUMULATOR) + block * keys
         first, end = (spread(bound, shape, 0, ACCUMULATOR) for bound in bounds)
         visible = (positions >= first) & (positions < end)
-        state = state.raised_to(jnp.where(visible, scores, LOWEST).max(axis=1), ACCUMULATOR)
+        state = state.rescale_to(jnp.where(visible, scores, LOWEST).max(axis=1), ACCUMULATOR)
         weights = jnp.where(visible, jnp.exp2(scores - spread(state.peak, shape, 0, ACCUMULATOR)), 0)
         if columns < value_terms[0].shape[1]:
             value_terms = [term.at[:, pl.ds(lax.axis_index("piece") * columns, columns)] for term in value_terms]

@@ -82,7 +82,7 @@ def attend_to_recent(
                 products = functools.reduce(jnp.add, map(jnp.multiply, query, key))
                 present = full(shape[:1], count - index, layout.reduce(1), jnp.int32) > 0
                 score = jnp.where(present, add_up(target, products) * scale, LOWEST)
-                state = state.raised_to(score, layout)
+                state = state.rescale_to(score, layout)
                 weight = jnp.where(present, jnp.exp2(score - state.peak), 0)
                 state = Softmax(
                     state.peak, state.total + weight, state.weighted + spread(weight, shape, 0, layout) * value
@@ -117,7 +117,7 @@ def attend_to_recent(
         state = lax.fori_loop(0, lax.div(count + _IN_FLIGHT - 1, _IN_FLIGHT), absorb_recent, state)
         if sinks is not None:
             sink = load(sinks.at[head], layout.reduce(1))
-            state = state.raised_to(sink, layout)
+            state = state.rescale_to(sink, layout)
             state = state._replace(total=state.total + jnp.exp2(sink - state.peak))
         total = jnp.where(state.total == 0, full(shape[:1], 1, layout.reduce(1)), state.total)
         store(out.at[token, head, :, own_columns], (state.weighted / spread(total, shape, 0, layout)).astype(out.dtype))

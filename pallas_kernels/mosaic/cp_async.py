@@ -37,8 +37,8 @@ def start_copy(source: Ref, destination: Ref, swizzle: int | None) -> None:
         place = row // TILE_ROWS * (TILE_ROWS * row_bytes) + row % TILE_ROWS * width + column
         if swizzle:
             place ^= offset // 128 % (swizzle // _CHUNK) * _CHUNK
-        first_source = _advanced(source, row * row_stride + column)
-        first_place = _advanced(mgpu.utils.memref_ptr(destination), place)
+        first_source = _apply_step(source, row * row_stride + column)
+        first_place = _apply_step(mgpu.utils.memref_ptr(destination), place)
 
         for first_row, first_column in itertools.product(range(0, rows, rows_at_once), range(0, row_bytes, width)):
             guard = "@$2" if first_row + rows_at_once > rows else ""
@@ -71,7 +71,7 @@ def _value(wrapped: Any) -> Any:
     return wrapped.registers.item()
 
 
-def _advanced(pointer: Any, offset: Any) -> Any:
+def _apply_step(pointer: Any, offset: Any) -> Any:
     """Returns `pointer` plus `offset` bytes."""
     offset_i64 = arith.extui(ir.IntegerType.get_signless(64), _value(offset))
     return mgpu.utils.getelementptr(pointer, [offset_i64], ir.IntegerType.get_signless(8))

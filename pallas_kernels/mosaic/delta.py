@@ -135,7 +135,7 @@ def gated_delta_rule(
                 node, query, key, value, strength, fade = fetched
                 key = unit_length(key)
                 update = strength * (value - fade * read(state, key))
-                state = _advanced(state, key, update, fade)
+                state = _apply_step(state, key, update, fade)
 
                 @pl.when(node >= first_own)
                 def write() -> None:
@@ -208,7 +208,7 @@ def _first_state(place: Ref, length: Array) -> Array:
     return lax.cond(length > 0, lambda: load(place, layout), lambda: full(place.shape, 0, layout))
 
 
-def _advanced(state: Array, key: Array, update: Array, fade: Array) -> Array:
+def _apply_step(state: Array, key: Array, update: Array, fade: Array) -> Array:
     """Returns the state after one token: fade * state + outer(key, update)."""
     layout = _state_layout()
     return state * fade + spread(key, state.shape, 0, layout) * spread(update, state.shape, 1, layout)
@@ -224,7 +224,7 @@ def _replayed(state: Array, steps: _Steps, nodes: Ref, count: Array, head: Array
         key = load(steps.keys.at[node, key_head], layout.reduce(1))
         return key, load(steps.updates.at[node, head, columns], layout.reduce(0)), steps.fades[node, head]
 
-    return _prefetched_loop(count, fetch, lambda state, fetched: _advanced(state, *fetched), state)
+    return _prefetched_loop(count, fetch, lambda state, fetched: _apply_step(state, *fetched), state)
 
 
 def _prefetched_loop(

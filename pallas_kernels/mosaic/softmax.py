@@ -28,7 +28,7 @@ class Softmax(NamedTuple):
     def load(cls, refs: "Softmax", layout: Layout) -> "Softmax":
         return cls(load(refs.peak, layout.reduce(1)), load(refs.total, layout.reduce(1)), load(refs.weighted, layout))
 
-    def raised_to(self, scores: Array, layout: Layout) -> "Softmax":
+    def rescale_to(self, scores: Array, layout: Layout) -> "Softmax":
         """Returns the same sum, rescaled to a peak that also covers `scores`, [queries]."""
         peak = jnp.maximum(self.peak, lax.round(scores, lax.RoundingMethod.TO_NEAREST_EVEN))
         exponent = jnp.maximum(self.peak - peak, -127).astype(jnp.int32) + 127
@@ -36,6 +36,6 @@ class Softmax(NamedTuple):
         return Softmax(peak, self.total * rescale, self.weighted * spread(rescale, self.weighted.shape, 0, layout))
 
     def joined(self, other: "Softmax", layout: Layout) -> "Softmax":
-        mine = self.raised_to(other.peak, layout)
-        theirs = other.raised_to(self.peak, layout)
+        mine = self.rescale_to(other.peak, layout)
+        theirs = other.rescale_to(self.peak, layout)
         return Softmax(mine.peak, mine.total + theirs.total, mine.weighted + theirs.weighted)

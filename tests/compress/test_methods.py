@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxinfer.compress.gptq import round_with_feedback
+from jaxinfer.compress.gptq import gptq_round
 from jaxinfer.compress.scaling import awq_factors, smoothing_factors
 from jaxinfer.quant.formats import FORMATS, INT4, INT8
 from jaxinfer.quant.rounding import fit_grid, round_to_nearest
@@ -38,19 +38,19 @@ def test_gptq_equals_the_update_by_the_inverse_hessian():
     for i in order:
         rounded = (np.clip(np.rint(weight[:, i] / steps[:, i]) + zeros[:, i], 0, 15) - zeros[:, i]) * steps[:, i]
         weight -= np.outer(weight[:, i] - rounded, updates[i])
-    assert np.isclose(values_of(round_with_feedback(WEIGHT, INT4, SEEN)), weight, atol=1e-4).mean() > 0.995
+    assert np.isclose(values_of(gptq_round(WEIGHT, INT4, SEEN)), weight, atol=1e-4).mean() > 0.995
 
 
 @pytest.mark.parametrize("quant", ["int4", "fp4"])
 def test_gptq_beats_rounding_on_inputs_that_it_has_not_seen(quant):
     plain = round_to_nearest(WEIGHT, FORMATS[quant])
-    fitted = round_with_feedback(WEIGHT, FORMATS[quant], SEEN)
+    fitted = gptq_round(WEIGHT, FORMATS[quant], SEEN)
     assert output_error(values_of(fitted)) < 0.7 * output_error(values_of(plain))
 
 
 def test_gptq_takes_padding_dead_inputs_and_fewer_tokens_than_inputs():
     inputs = SEEN[:20, :100] * (np.arange(100) % 3 > 0)
-    assert relative_error(values_of(round_with_feedback(WEIGHT[:, :100], INT4, inputs)), WEIGHT[:, :100]) < 0.2
+    assert relative_error(values_of(gptq_round(WEIGHT[:, :100], INT4, inputs)), WEIGHT[:, :100]) < 0.2
 
 
 def test_awq_beats_rounding_and_keeps_tied_inputs_together():

@@ -18,7 +18,7 @@ from jaxinfer.loading.speculator import build_speculator, parts_of
 from jaxinfer.loading.speculator_config import read_speculator_config
 from jaxinfer.spec.block import BlockDrafter
 from jaxinfer.spec.eagle import EagleDrafter
-from jaxinfer.train.drafter import shape_for
+from jaxinfer.train.drafter import drafter_config_for
 from tests.adapters import random_lora
 from tests.checkpoints import copy_checkpoint, edit_json
 from tests.drafting import cpu_like
@@ -62,7 +62,7 @@ def requests_for(grammar, adapter):
 
 
 def random_trained_drafter(kind, target):
-    stated = shape_for(target.config, guesses=3, layers=1) | {"draft_vocab_size": 100}
+    stated = drafter_config_for(target.config, guesses=3, layers=1) | {"draft_vocab_size": 100}
     stated["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in stated["taps"]]}
     config = read_speculator_config(kind, stated, target.config)
     shapes = {part.key: part.spec.shape for part in parts_of(config, target.config)}

@@ -17,7 +17,6 @@ from tests.generating import answers
 START = "A start that all of these prompts have in common, and that fills pages. "
 PROMPTS = [f"{START}{n} is where they part, and then each goes on for a while" for n in range(4)]
 PARAMS = [SamplingParams(max_tokens=70, temperature=0.3 * n, seed=n) for n in range(4)]
-slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +25,7 @@ def drafting_is_free(monkeypatch):
     monkeypatch.setattr(Costs, "assumed", free_costs)
 
 
-@slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", SETTINGS)
 def test_drafted_batched_preempted_from_memory_and_from_disk(written, tmp_path, monkeypatch, family):
     monkeypatch.setattr(scheduler, "MAX_STEPS_PER_RUN", 1)  # or the machine's load would decide who overlaps
@@ -54,7 +53,7 @@ def test_drafted_batched_preempted_from_memory_and_from_disk(written, tmp_path, 
     assert all(reply.stats.accepted_by_depth[0] > 0.9 * reply.stats.steps for reply in (cold, warm, restarted))
 
 
-@slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("damage", ["-slot.page", "[0-9a-f].page"])
 def test_a_damaged_snapshot_of_a_hybrid_costs_no_answer(written, tmp_path, caplog, damage):
     def reply():
@@ -70,7 +69,7 @@ def test_a_damaged_snapshot_of_a_hybrid_costs_no_answer(written, tmp_path, caplo
     assert "is damaged" in caplog.text
 
 
-@slow
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("family", SETTINGS)
 @pytest.mark.parametrize(
     ("quant", "kv_dtype", "kl"),
@@ -96,7 +95,7 @@ def test_windows_keep_a_fixed_amount_however_long_the_context(written):
     assert jaxinfer.load(written("mistral")[0]).cache_layout.bytes_per_token == 0
 
 
-@pytest.mark.parametrize("route", ["native", pytest.param("xla", marks=slow)])
+@pytest.mark.parametrize("route", ["native", pytest.param("xla", marks=pytest.mark.slow)])
 def test_prefill_needs_no_more_working_memory_for_a_longer_context(tmp_path, route):
     write_family(tmp_path, "qwen3_5_moe_text", max_position_embeddings=32_768)
     sizes = []

@@ -12,7 +12,7 @@ import torch
 import jaxinfer
 from jaxinfer import LLM, GenerationError, RequestError, SamplingParams
 from jaxinfer.engine import draft_policy
-from jaxinfer.sampling_params import with_own_seeds
+from jaxinfer.sampling_params import params_per_sample
 from tests.drafting import free_costs
 from tests.generating import answers
 
@@ -105,7 +105,7 @@ def test_a_group_s_members_draft_for_each_other(tiny, monkeypatch):
     monkeypatch.setattr(draft_policy, "measured_costs", free_costs)
     params = SamplingParams(max_tokens=30, temperature=0.001, seed=0, n=3)
     group = LLM(tiny, max_batch=1).generate("Hi", params)
-    apart = LLM(tiny, max_batch=1).generate(["Hi"] * 3, with_own_seeds(replace(params, n=1), 3))
+    apart = LLM(tiny, max_batch=1).generate(["Hi"] * 3, params_per_sample(replace(params, n=1), 3))
     assert answers(group) == answers(apart)
     assert sum(completion.stats.steps for completion in group[1:]) < 0.7 * sum(
         completion.stats.steps for completion in apart[1:]

@@ -33,7 +33,7 @@ from jaxinfer.spec import as_drafter
 from jaxinfer.spec.block import BlockDrafter
 from jaxinfer.spec.eagle import EagleDrafter
 from jaxinfer.spec.lookup import LookupDrafter
-from jaxinfer.train.drafter import shape_for
+from jaxinfer.train.drafter import drafter_config_for
 from scripts.gpu.cross_compile import CARDS, compile_with_kernels, lower_for
 
 POOL_PAGES = 4099  # a number that appears in no other shape, and puts an 8-bit pool past 4 GiB
@@ -107,7 +107,7 @@ def top_tokens_of_a_slice(card):
 
 
 def blank_drafter(kind, target):
-    raw = shape_for(target.config, guesses=5, layers=1) | {"draft_vocab_size": 32_000}
+    raw = drafter_config_for(target.config, guesses=5, layers=1) | {"draft_vocab_size": 32_000}
     config = read_speculator_config(kind, raw, target.config)
     parts = list(parts_of(config, target.config))
     weights = {

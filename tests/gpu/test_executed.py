@@ -80,7 +80,7 @@ def test_experts_and_odd_shapes(card, operation):
 
 @pytest.mark.parametrize(
     ("card", "operation"),
-    on_every_card([Matmul(INT4, "bfloat16", 256, 1024, normed=True), Attention(8, 2, 128, "bfloat16")], in_ci=0),
+    on_every_card([Matmul(INT4, "bfloat16", 256, 1024, normed=True), Attention(8, 2, 128, "bfloat16")], in_ci=1),
 )
 def test_each_row_count_that_the_engine_builds(card, operation):
     check(card, operation, ROW_COUNTS)
@@ -89,7 +89,7 @@ def test_each_row_count_that_the_engine_builds(card, operation):
 @pytest.mark.parametrize(
     ("card", "kernel", "operation"),
     [
-        slow("sm_90", "mosaic", Matmul(INT4, "bfloat16", 512, 1024, normed=True)),
+        ("sm_90", "mosaic", Matmul(INT4, "bfloat16", 512, 1024, normed=True)),
         slow("sm_90", "mosaic", Attention(8, 2, 128, "bfloat16")),
         slow("sm_90", "mosaic-wgmma", Matmul(FP8, "bfloat16", 512, 1024)),
         *(slow(card, "mosaic", Matmul(FP8, "bfloat16", 512, 1024)) for card in ("sm_89", "sm_100", "sm_120")),

@@ -21,8 +21,6 @@ from tests.checkpoints import SMOLLM
 from tests.gpu.cuda_process import in_cuda_process, needs_cuda_plugin
 from tests.gpu.executed import executing
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(autouse=True)
 def as_users_run_the_interpreter(monkeypatch):
@@ -40,6 +38,7 @@ def nan_in_unused_pages(monkeypatch):
     monkeypatch.setattr(PagedLayout, "allocate", poisoned)
 
 
+@pytest.mark.first_case_in_ci
 @pytest.mark.parametrize(("shape", "quant"), [("tiny", "int4"), ("tiny-hybrid", "fp8"), ("tiny-experts", "mxfp4")])
 def test_drafting_changes_no_bit_of_a_logprob(shape, quant):
     model = with_chosen_kernels(random_model(SHAPES[shape], choose_route("pallas-interpret"), "bfloat16", quant))
@@ -72,6 +71,7 @@ def write_on_both_routes(card, quant):
     return actual, {launch.kernel.name for launch in launches}, expected, exact
 
 
+@pytest.mark.slow
 @needs_cuda_plugin
 @pytest.mark.parametrize("quant", [None, "int4"])
 @pytest.mark.parametrize("card", ["sm_89", "sm_90"])

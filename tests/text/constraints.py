@@ -49,7 +49,7 @@ def parsed_if_allowed(name, text, spec, **params):
 
 def allows(constraint, text):
     """Whether the constraint allows all of the text, a byte at a time, and may end there."""
-    for token in constraint.rules.vocabulary.bytewise(text.encode()):
+    for token in constraint.rules.vocabulary.encode_as_byte_tokens(text.encode()):
         if not constraint.allows(token):
             return False
         constraint = constraint.after(token)

@@ -14,7 +14,7 @@ from jaxinfer.loading.model import join
 from jaxinfer.loading.speculator import SpeculatorSource, write_drafter
 from jaxinfer.models.weights import specs
 from jaxinfer.quant.formats import FORMATS, QUANTS
-from jaxinfer.train.drafter import DrafterObjective, shape_for
+from jaxinfer.train.drafter import DrafterObjective, drafter_config_for
 from jaxinfer.train.examples import Example
 from jaxinfer.train.qat import QatObjective
 from jaxinfer.train.student import StudentObjective
@@ -99,7 +99,7 @@ def test_qat_starts_from_rounding_and_exports_what_it_simulates(tiny, quant):
 
 def test_a_stored_drafter_gives_the_logits_that_training_saw(tiny, model, tmp_path):
     info, outputs = teacher_outputs(tiny, (0, 1, 2))
-    objective = DrafterObjective(info, shape_for(info.config, 3, 2), outputs, Training())
+    objective = DrafterObjective(info, drafter_config_for(info.config, 3, 2), outputs, Training())
     params = objective.first_params()
     batch = batch_of(objective, outputs[:1])
     expected = jax.jit(objective.logits)(params, objective.fixed, batch)[0]

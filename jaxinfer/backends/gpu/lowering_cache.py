@@ -17,7 +17,7 @@ from typing import Any
 import jax
 
 import pallas_kernels
-from jaxinfer.cache_files import keep_if_possible, read_cached
+from jaxinfer.cache_files import read_cached, try_write_cached
 from jaxinfer.host import cache_folder
 
 _Options = tuple[tuple[str, Any], ...]
@@ -91,5 +91,5 @@ def _lowered(kernel: Any, static: _Options, tree: Any, shapes: Any) -> Callable[
         return jax.jit(pickle.loads(zlib.decompress(stored)).call)
 
     exported = jax.export.export(_of_leaves(kernel, static, tree), platforms=["cuda"])(*shapes)
-    keep_if_possible(path, zlib.compress(pickle.dumps(dataclasses.replace(exported, _get_vjp=None))), "a kernel")
+    try_write_cached(path, zlib.compress(pickle.dumps(dataclasses.replace(exported, _get_vjp=None))), "a kernel")
     return jax.jit(exported.call)

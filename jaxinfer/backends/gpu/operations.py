@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs, elements_of
+from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs, codes_or_array
 from jaxinfer.backends.reference.delta import DeltaStates, DeltaSteps
 from jaxinfer.backends.reference.layers import MatmulInput, RopeInputs
 from jaxinfer.quant.arrays import Quantized
@@ -65,7 +65,7 @@ class Attention:
 
     @classmethod
     def of(cls, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> "Attention":
-        pool = elements_of(past.pool)
+        pool = codes_or_array(past.pool)
         *_, heads, size = tree.queries.shape
         dtype = "fp8" if pool.dtype == jnp.uint8 else pool.dtype.name
         return cls(heads, pool.shape[2], size, dtype, bool(scoring.window), scoring.sinks is not None)

@@ -57,7 +57,7 @@ def element_type(pool_dtype: DTypeLike) -> DTypeLike:
     return jnp.bfloat16 if jnp.dtype(pool_dtype) == jnp.uint16 else pool_dtype
 
 
-def elements_of(stored: Stored) -> Array:
+def codes_or_array(stored: Stored) -> Array:
     """Returns the codes of quantized keys or values, or the array itself if it is not quantized."""
     return stored.codes if isinstance(stored, QuantizedKV) else stored
 
@@ -68,7 +68,7 @@ def as_floats(stored: Stored) -> Array:
 
 def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
     batch, nodes, heads, head_size = tree.queries.shape
-    kv_heads, _, page_size = elements_of(past.pool).shape[2:5]
+    kv_heads, _, page_size = codes_or_array(past.pool).shape[2:5]
     queries = tree.queries.reshape(batch, nodes, kv_heads, heads // kv_heads, head_size).transpose(0, 2, 3, 1, 4)
     table_width = past.page_table.shape[1]
     block_pages = min(table_width, -(-_KEYS_PER_BLOCK // page_size))
@@ -93,7 +93,7 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
         positions = oldest + block * block_size + jnp.arange(block_size, dtype=jnp.int32)
         present = positions < past.lengths[:, None]
         pages = jnp.take_along_axis(past.page_table, positions // page_size % table_width, axis=1)
-        rows = _pool_rows(elements_of(past.pool), past.layer, pages * page_size + positions % page_size)
+        rows = _pool_rows(codes_or_array(past.pool), past.layer, pages * page_size + positions % page_size)
         stored = as_floats(jax.tree.map(lambda pool: pool.reshape(-1, pool.shape[-1])[rows], past.pool))
         keys, values = jnp.where(present[..., None, None], stored, 0)
         return accumulate(state, keys, values, present[:, None] & (positions[:, None] >= first_visible[..., None]))

@@ -64,7 +64,7 @@ def rms_norm(x: Array, gain: Array | None, epsilon: float) -> Array:
     return x if gain is None else x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
 
 
-def soft_capped(logits: Array, cap: float | None) -> Array:
+def apply_soft_cap(logits: Array, cap: float | None) -> Array:
     return logits if cap is None else jnp.tanh(logits / cap) * cap
 
 

@@ -49,7 +49,7 @@ class RunPlan:
         return cls(True, True, True, True, True)
 
 
-def planned(plan: RunPlan | None, feature: str) -> bool | None:
+def planned_feature(plan: RunPlan | None, feature: str) -> bool | None:
     """Returns the plan's field named `feature`, or None if there is no plan and each step must decide."""
     return None if plan is None else getattr(plan, feature)
 
@@ -119,8 +119,8 @@ def _lowest_kept(scores: Array, rule: SamplingRule, plan: RunPlan | None, add: S
         weights = jnp.where(scores < top_k_floor, 0, jnp.exp(scores))
         return _score_reaching(scores, weights, top_p * add(weights, True)[..., None], add)
 
-    top_k_floor = floor_where(planned(plan, "top_k"), sampled & (top_k > 0), most_likely)
-    return jnp.maximum(top_k_floor, floor_where(planned(plan, "top_p"), sampled & (top_p < 1), nucleus))
+    top_k_floor = floor_where(planned_feature(plan, "top_k"), sampled & (top_k > 0), most_likely)
+    return jnp.maximum(top_k_floor, floor_where(planned_feature(plan, "top_p"), sampled & (top_p < 1), nucleus))
 
 
 def _score_reaching(scores: Array, weights: Array, goal: Array, add: Sum) -> Array:

@@ -13,7 +13,7 @@ from jaxinfer.text.parsers.mistral import MistralCalls
 from jaxinfer.text.parsers.python_calls import PythonCalls
 from jaxinfer.text.parsers.qwen_xml import XmlCalls
 from jaxinfer.text.parsers.reader import SYMBOLS, Parse, Reader, symbol
-from jaxinfer.text.parsers.reply_spec import END_THINK, THINK, ReplySpec, own_format
+from jaxinfer.text.parsers.reply_spec import END_THINK, THINK, ReplySpec, native_call_format
 from jaxinfer.text.schema.validation import Validator
 from jaxinfer.text.tokenizer import REPLY_TAGS, THOUGHT_TAGS, Tokenizer
 
@@ -34,7 +34,7 @@ class ReplyParser:
         is_constrained = constrains_content or spec.constrains_calls
         self._constrains_content = constrains_content
         self._is_constrained = is_constrained
-        formats: Sequence[CallParser] = [own_format(tokenizer)] if is_constrained else _ANY_FORMAT
+        formats: Sequence[CallParser] = [native_call_format(tokenizer)] if is_constrained else _ANY_FORMAT
         self._formats = formats if spec.functions else ()
 
         # Under a grammar, the parser must find a thought just where the grammar did.
@@ -110,7 +110,7 @@ class ReplyParser:
         reader = self._reader
         call_openings = [opening for parser in self._formats for opening in parser.openings]
         if self._is_constrained and self._formats:
-            call_format = own_format(self._tokenizer)
+            call_format = native_call_format(self._tokenizer)
             if call_format.lead:
                 call_openings = [call_format.lead + call_format.trigger]  # where the grammar begins a call
         yield from reader.skip_space()

@@ -4,7 +4,7 @@ from jaxinfer.text.grammar import ANY_TEXT, GrammarBuilder
 from jaxinfer.text.parsers import harmony
 from jaxinfer.text.parsers.call_format import arguments_grammar
 from jaxinfer.text.parsers.json_calls import LLAMA
-from jaxinfer.text.parsers.reply_spec import END_THINK, ReplySpec, own_format
+from jaxinfer.text.parsers.reply_spec import END_THINK, ReplySpec, native_call_format
 from jaxinfer.text.tokenizer import Tokenizer
 
 
@@ -17,7 +17,7 @@ def reply_grammar(builder: GrammarBuilder, spec: ReplySpec, answer: str | None) 
     if not spec.functions:
         return _after_thought(builder, spec, str(answer))
 
-    call_format = own_format(builder.tokenizer)
+    call_format = native_call_format(builder.tokenizer)
     after_trigger = builder.rule(call_format.grammar(builder, spec.functions, parallel=spec.parallel_calls))
     body = f"{builder.text(call_format.lead)} {builder.text(call_format.trigger)} {after_trigger}"
     if answer and not spec.must_call:
@@ -36,7 +36,7 @@ def reply_grammar(builder: GrammarBuilder, spec: ReplySpec, answer: str | None) 
 
 def answer_may_look_like_call(tokenizer: Tokenizer, spec: ReplySpec) -> bool:
     """Whether the reply may be either text or a call with no tag to tell which. Llama 3's calls have no tag."""
-    is_llama = own_format(tokenizer) == LLAMA and not harmony.uses_harmony(tokenizer)
+    is_llama = native_call_format(tokenizer) == LLAMA and not harmony.uses_harmony(tokenizer)
     return is_llama and bool(spec.functions) and not spec.must_call
 
 

@@ -39,7 +39,7 @@ class ReplySpec:
         return self.must_call or any(function.strict for function in self.functions)
 
 
-def own_format(tokenizer: Tokenizer) -> CallFormat:
+def native_call_format(tokenizer: Tokenizer) -> CallFormat:
     if not tokenizer.knows_tools:
         return TAGGED_LIST
     return next(

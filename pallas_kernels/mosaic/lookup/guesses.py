@@ -54,7 +54,7 @@ class Guesser(NamedTuple):
 
         def with_group() -> Candidates:
             found = self._found(self.pairs, end, settings.group_tokens)
-            shared = self._given_noise(found, end).scaled(settings.group_trust)
+            shared = self._reweight_by_noise(found, end).scaled(settings.group_trust)
             return self._best([(shared, successors), (unshared.scaled(1 - shared.chances.sum()), settings.guesses)])
 
         return lax.cond(contexts.in_group[self.row] != 0, with_group, lambda: unshared)
@@ -77,7 +77,7 @@ class Guesser(NamedTuple):
         is_in_mask = (places < words.shape[0]) & (word >> (found.tokens & 31).astype(jnp.uint32) & 1 == 1)
         return found.where(is_in_mask | (full((LANES,), end.depth, LIST, jnp.int32) > 0))
 
-    def _given_noise(self, found: Candidates, end: PathEnd) -> Candidates:
+    def _reweight_by_noise(self, found: Candidates, end: PathEnd) -> Candidates:
         """Reweights the chances by the Gumbel noise that this row will sample with at that position.
 
         The noise depends only on the seed, the position and the token, so it is known in advance.
