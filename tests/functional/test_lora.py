@@ -50,7 +50,7 @@ def test_every_family_s_adapters_open_in_peft_and_come_back(written, family, tmp
     jaxinfer.save(lora, tmp_path / "ours")
     oracle = open_in_peft(folder, tmp_path / "ours")
     np.testing.assert_allclose(jaxinfer.logits(model, TOKENS, lora=lora), torch_logits(oracle, TOKENS), atol=1e-3)
-    oracle.save_pretrained(tmp_path / "theirs")
+    oracle.save_pretrained(tmp_path / "theirs", save_embedding_layers=False)  # "auto" asks the hub
     assert jax.tree.all(jax.tree.map(np.array_equal, jaxinfer.load_lora(tmp_path / "theirs", model), lora))
 
 
