@@ -36,7 +36,10 @@ def assert_same_answers(model, quant, draft, prompts, all_params):
     "test",
     [
         "test_llm.py::test_neither_drafting_nor_batching_nor_queueing_changes_a_bit[int8-float32]",
-        pytest.param("engine/test_unchanged_answers.py::test_a_few_prompts", marks=pytest.mark.slow),
+        pytest.param(
+            "engine/test_unchanged_answers.py::test_a_real_model_s_answers_are_unchanged_on_a_few_prompts",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["tiny", "smollm2"],
 )

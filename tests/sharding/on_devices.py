@@ -71,28 +71,31 @@ def functions(folder):
 
 
 def copied_heads(folder):
-    """With more devices than KV heads, training is still one device's."""
-    optimizer = optax.adam(1e-2, eps=1e-4)
+    """With more devices than KV heads, training is still one device's.
+
+    The steps are small and plain. Adam would hide a gradient's scale, and with its large steps a random hybrid model
+    diverges from itself after a change in the last bit of its weights.
+    """
 
     def loss(model):
         scores = jaxinfer.logits(model, TOKENS[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(scores, TOKENS[:, 1:]).mean()
 
-    @jax.jit
-    def step(model, state):
-        updates, state = optimizer.update(jax.grad(loss)(model), state)
-        return optax.apply_updates(model, updates), state
+    gradient = jax.jit(jax.grad(loss))
+    start = jaxinfer.load(folder)
+    rate = 1e-3 / float(optax.tree.norm(gradient(start)))
 
     def trained(model):
-        state = optimizer.init(model)
-        for _ in range(5):
-            model, state = step(model, state)
+        for _ in range(3):
+            model = jax.tree.map(lambda weight, slope: weight - rate * slope, model, gradient(model))
         return np.asarray(jaxinfer.logits(model, TOKENS))
 
-    expected = trained(jaxinfer.load(folder))
+    expected = trained(start)
+    change = np.linalg.norm(expected - np.asarray(jaxinfer.logits(start, TOKENS)))
     mesh = jax.make_mesh((4,), ["x"])
     with jax.set_mesh(mesh):
-        np.testing.assert_allclose(trained(jaxinfer.load(folder, mesh=mesh)), expected, atol=5e-3)
+        actual = trained(jaxinfer.load(folder, mesh=mesh))
+    assert np.linalg.norm(actual - expected) < 0.01 * change
 
 
 def replicas(folder):
