@@ -66,7 +66,7 @@ def main(
                 peer = llama_server(server, gguf, threads, max_tokens, options, ignore_eos=True)
                 runners[f"llama.cpp, {gguf.name}, flash attention {flash}"] = servers.enter_context(peer)
         for length in lengths * rounds:
-            prompt = ids.choices(range(llm.model.token_count), k=length)
+            prompt = ids.choices(range(llm.model.unpadded_vocab_size), k=length)
             bandwidths[length].append(measure_bandwidth(llm.model.route, llm.model.bytes_read(1)))
             for name, run in runners.items():
                 speeds[length][name].append(run(prompt))

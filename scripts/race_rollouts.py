@@ -80,7 +80,7 @@ def adapters(model: str, prompts: Path, quant: str | None, rank: int, max_tokens
 def gradient(model: str, tokens: int, run: bool) -> None:
     """The memory that the gradient of `logprobs` takes, for every weight in float32."""
     policy = jaxinfer.load(model)
-    ids = np.random.default_rng(0).integers(0, policy.token_count, (1, tokens))
+    ids = np.random.default_rng(0).integers(0, policy.unpadded_vocab_size, (1, tokens))
     segments = np.arange(tokens)[None] // policy.config.context_length
     program = jax.jit(jax.grad(lambda policy, ids: jaxinfer.logprobs(policy, ids, segments=segments).sum()))
     compiled = program.lower(policy, ids).compile()

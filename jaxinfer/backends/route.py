@@ -144,7 +144,7 @@ class Route:
         `weight` holds the experts' matrices one after another, and only the picked experts' matrices are read. `rows.x`
         has one input for each row, or one input for each pick of each row.
         """
-        outputs = weight.shape[0] // picks.total
+        outputs = weight.shape[0] // picks.num_experts
 
         def multiply(expert: Array, x: Array) -> Array:
             expert_rows = expert * outputs + jnp.arange(outputs)

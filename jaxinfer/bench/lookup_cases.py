@@ -70,7 +70,7 @@ def _learn_and_grow(route: Route, sequences: Sequences, lessons: list[tuple[Tree
     budget = Budget.of(Costs(seconds, seconds), sequences.running, jnp.ones(batch), jnp.linspace(1, 0.8, batch))
     budget = budget._replace(loops_wait_for_host=True)
     count = draft_pass_nodes(MAX_NODES)
-    builder = tables.new_tree(sequences, budget._replace(prices=budget.prices[:count]), room=2 * count + 1)
+    builder = tables.new_tree(sequences, budget._replace(prices=budget.prices[:count]), max_nodes=2 * count + 1)
     nodes = tables.grow(builder, sequences, budget, count).nodes
     fields = nodes.tokens / _VOCABULARY, nodes.parents / MAX_NODES, nodes.chances, nodes.path_chances
     return jnp.where(nodes.path_chances[..., None] > 0, jnp.stack(fields, axis=-1), 0)

@@ -62,7 +62,7 @@ def compile_steps(model: Model, sizes: Sequence[int], *, context: int, steps: in
 
 def _full_tree_and_flat_costs(model: Model, nodes: int) -> tuple[Drafter, Costs]:
     """A drafter that fills a tree of `nodes`, and costs under which no node is worth pruning."""
-    return FullTree(nodes, model.token_count // nodes), Costs(np.ones(nodes + 1), np.zeros(nodes + 1))
+    return FullTree(nodes, model.unpadded_vocab_size // nodes), Costs(np.ones(nodes + 1), np.zeros(nodes + 1))
 
 
 def time_drafted_steps(target: Model, small: Model, *, context: int, steps: int) -> tuple[float, float]:
@@ -100,7 +100,9 @@ def _run_steps(
 def _start(model: Model, drafter: Drafter, context: int, steps: int, sampled: bool) -> LoopState:
     def start(model: Model, drafter: Drafter) -> LoopState:
         tokens = jnp.zeros((1, context + 2 + MAX_NODES * steps), jnp.int32)
-        tokens = tokens.at[0, : context + 1].set(jnp.arange(context + 1) % model.token_count)  # no repeats to copy
+        tokens = tokens.at[0, : context + 1].set(
+            jnp.arange(context + 1) % model.unpadded_vocab_size
+        )  # no repeats to copy
         sequences = Sequences.greedy(tokens, jnp.full(1, context + 1, jnp.int32))
         if model.route.traits.branches_wait_for_host:
             sequences = sequences._replace(plan=RunPlan(sampled, sampled, sampled))

@@ -9,6 +9,7 @@ from jaxinfer.loading.checkpoint import Manifest
 from jaxinfer.quant.formats import FORMATS
 
 _QUALITY = {"KL divergence", "Perplexity", "GSM8K", "Facts recalled"}
+_CONSISTENCY = {"Same without drafting", "Same without caching", "Same when repeated"}
 
 
 def next_steps(failed: Collection[str], model: Mapping[str, Any], baseline: str) -> Iterator[str]:
@@ -17,7 +18,7 @@ def next_steps(failed: Collection[str], model: Mapping[str, Any], baseline: str)
     options = shlex.join(word for option, value in given.items() if value for word in (option, value))
     if not _QUALITY.isdisjoint(failed):
         yield from _quality_advice(model, shlex.quote(baseline), options)
-    if any(measure.startswith("Same ") for measure in failed):
+    if not _CONSISTENCY.isdisjoint(failed):
         yield f"To see whether the kernels are at fault: jaxinfer eval consistency {options} --route xla --draft none"
     if "Tokens/s" in failed:
         yield f"Five short replies give a rough speed. To measure it: jaxinfer bench {options}"

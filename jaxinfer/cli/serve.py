@@ -152,7 +152,7 @@ def serve(
         atexit.register(os._exit, 0)
 
 
-def _warm_up(llm: "LLM", usual: SamplingParams) -> "BackgroundWarmUp | None":
+def _warm_up(llm: "LLM", default_params: SamplingParams) -> "BackgroundWarmUp | None":
     """Compiles until the engine can serve. Returns the warm-up that goes on in the background, if there is one."""
     from jaxinfer.engine.warm_up import BackgroundWarmUp, warm_up
 
@@ -162,10 +162,11 @@ def _warm_up(llm: "LLM", usual: SamplingParams) -> "BackgroundWarmUp | None":
     engine = llm.engine
     # Hosts must all run the same programs, so no host may have a program ready before another host.
     if engine.placement.spans_hosts or llm.model.route.traits.is_interpreted:
-        expected_params = [SamplingParams(), SamplingParams(temperature=1), usual, SamplingParams(regex="")]
+        # Greedy, sampled, the server's defaults, and constrained.
+        expected_params = [SamplingParams(), SamplingParams(temperature=1), default_params, SamplingParams(regex="")]
         warm_up(engine, engine.scheduler.max_batch, llm.context_length, expected_params, report=report)
         return None
     sys.setswitchinterval(_THREAD_SWITCH_S)
-    background = BackgroundWarmUp(engine, usual, report)
+    background = BackgroundWarmUp(engine, default_params, report)
     background.start()
     return background

@@ -125,7 +125,7 @@ class Calibration:
         """Calibrates each expert on its own tokens, repeated up to a power of two so that few shapes compile."""
         experts = np.asarray(picks.experts).ravel()
         quantized = []
-        for expert, weight in enumerate(map(jnp.asarray, np.split(matrices, picks.total))):
+        for expert, weight in enumerate(map(jnp.asarray, np.split(matrices, picks.num_experts))):
             token_indices = np.flatnonzero(experts == expert) // (len(experts) // len(evidence))
             if len(token_indices) < _FEWEST_EXPERT_TOKENS:
                 quantized.append(jax.device_get(round_to_nearest(weight, self.kind)))

@@ -122,7 +122,7 @@ class Drafter(ABC):
         return state
 
 
-def as_tree(proposal: Proposal, sequences: Sequences, nodes: int, token_count: int) -> tuple[Tree, Array]:
+def as_tree(proposal: Proposal, sequences: Sequences, nodes: int, unpadded_vocab_size: int) -> tuple[Tree, Array]:
     """Turns any proposal into a valid tree and its nodes' probabilities. Invalid nodes get a probability of zero."""
     tokens, parents, chances = (jnp.asarray(field) for field in proposal[:3])
     if not tokens.shape == parents.shape == chances.shape or tokens.shape[:-1] != sequences.lengths.shape:
@@ -132,7 +132,7 @@ def as_tree(proposal: Proposal, sequences: Sequences, nodes: int, token_count: i
     parents = parents[:, :nodes]
     chances = chances[:, :nodes].astype(jnp.float32)
     index = jnp.arange(tokens.shape[1])
-    valid = (tokens >= 0) & (tokens < token_count) & (parents >= 0) & (parents < index) & (chances > 0)
+    valid = (tokens >= 0) & (tokens < unpadded_vocab_size) & (parents >= 0) & (parents < index) & (chances > 0)
     tokens = jnp.where(index == 0, sequences.last_tokens[:, None], jnp.where(valid, tokens, 0).astype(jnp.int32))
     live = (valid | (index == 0)) & sequences.running[:, None]
     tree = Tree(tokens, jnp.where(valid, parents, 0).astype(jnp.int32), live)

@@ -118,7 +118,7 @@ def draft_tree(
 ) -> tuple[Draft, DraftState, Array]:
     """Has the drafter propose a tree, and makes it valid. Also returns whether the draft model must catch up."""
     proposal, draft_state = drafter.propose(state.draft._replace(target_cache=state.cache), sequences, budget)
-    tree, chances = as_tree(proposal, sequences, budget.nodes, model.token_count)
+    tree, chances = as_tree(proposal, sequences, budget.nodes, model.unpadded_vocab_size)
     sources = jnp.broadcast_to(proposal.sources, jnp.shape(proposal.tokens))[:, : budget.nodes]
     draft = Draft(
         tree, chances, jnp.clip(sources, 0, len(drafter.sources) - 1), jnp.asarray(proposal.seconds, "float32")

@@ -71,9 +71,9 @@ def _apply_chain(chain: Chain, logits: Array, path: TokenPath) -> Array:
     return logits
 
 
-def check_processors(chain: Sequence[LogitsProcessor], token_count: int, width: int) -> None:
+def check_processors(chain: Sequence[LogitsProcessor], unpadded_vocab_size: int, width: int) -> None:
     """Traces each processor, so that a faulty processor fails its own request and not the whole batch."""
-    logits = jax.ShapeDtypeStruct((token_count,), jnp.float32)
+    logits = jax.ShapeDtypeStruct((unpadded_vocab_size,), jnp.float32)
     scalar = jax.ShapeDtypeStruct((), jnp.int32)
     path = TokenPath._make([jax.ShapeDtypeStruct((width,), jnp.int32), scalar, scalar])
     for processor in chain:
@@ -85,4 +85,4 @@ def check_processors(chain: Sequence[LogitsProcessor], token_count: int, width: 
         is_array = isinstance(result, jax.ShapeDtypeStruct)
         if not is_array or result.shape != logits.shape or not jnp.issubdtype(result.dtype, jnp.floating):
             given = f"{result.dtype} {list(result.shape)}" if is_array else type(result).__name__
-            raise RequestError(f"{name} must return floats of shape [{token_count}], and returns {given}")
+            raise RequestError(f"{name} must return floats of shape [{unpadded_vocab_size}], and returns {given}")

@@ -75,7 +75,7 @@ def verify(
     positions = sequences.lengths[:, None] + depths  # where each node's choice would stand
 
     plan = sequences.plan
-    choosable = logits[..., : model.token_count]
+    choosable = logits[..., : model.unpadded_vocab_size]
     sample = functools.partial(model.route.sample, rule=sequences.rule, positions=positions, live=tree.live, plan=plan)
     if sequences.processors is None:
         choices = with_penalties(functools.partial(sample, masks=masks), choosable, sequences, tree, ancestry)

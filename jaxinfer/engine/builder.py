@@ -112,7 +112,7 @@ def build_engine(
     offloader = KVOffloader(snapshots, runner) if snapshots else None
     options: Any = {"has_draft_pool": len(models) > 1, "prefix_cache": config.prefix_cache, "offloader": offloader}
     cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
-    vocabulary = target.token_count, target.end_tokens
+    vocabulary = target.unpadded_vocab_size, target.end_tokens
     constraints = ConstraintCompiler(tokenizer, *vocabulary, spans_hosts=placement.spans_hosts)
     inputs = InputProcessor(target.config, *vocabulary, tokenizer, context_length, constraints, loras)
     scheduler = Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes)

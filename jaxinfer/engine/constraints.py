@@ -37,10 +37,10 @@ class ConstraintCompiler:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, token_count: int, end_tokens: Sequence[int], *, spans_hosts: bool = False
+        self, tokenizer: Tokenizer, unpadded_vocab_size: int, end_tokens: Sequence[int], *, spans_hosts: bool = False
     ) -> None:
         self._tokenizer = tokenizer
-        self._token_count = token_count
+        self._token_count = unpadded_vocab_size
         self._end_tokens = end_tokens
         self._spans_hosts = spans_hosts
         self._vocabulary: Vocabulary | None = None

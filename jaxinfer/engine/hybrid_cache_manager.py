@@ -34,9 +34,11 @@ class HybridCacheManager(KVCacheManager):
         return self.slots.available > 0
 
     def admit(self, request: Request) -> None:
-        last_pause = max(len(request.tokens) - _UNSHARED_END, 0) // PAGE_SIZE * PAGE_SIZE
+        final_checkpoint_at = max(len(request.tokens) - _UNSHARED_END, 0) // PAGE_SIZE * PAGE_SIZE
         draft_cached = 0 if self._has_draft_pool else None
-        request.blocks = RequestBlocks(draft_cached=draft_cached, slot=self.slots.take(1)[0], last_pause=last_pause)
+        request.blocks = RequestBlocks(
+            draft_cached=draft_cached, slot=self.slots.take(1)[0], final_checkpoint_at=final_checkpoint_at
+        )
 
     def free(self, request: Request) -> None:
         self.slots.release([request.blocks.slot])
@@ -53,24 +55,28 @@ class HybridCacheManager(KVCacheManager):
         blocks = request.blocks
         cached_before = request.blocks.cached
         if self._prefix_cache:
-            blocks.pause = None
-            # Up to `blocks.fork`, an earlier search has found no further checkpoint.
-            if cached_before == blocks.published * PAGE_SIZE and cached_before >= blocks.fork:
+            blocks.next_checkpoint_at = None
+            # Up to `blocks.prefix_hit_length`, an earlier search has found no further checkpoint.
+            if cached_before == blocks.published * PAGE_SIZE and cached_before >= blocks.prefix_hit_length:
                 super().reuse_prefix(request)
             if blocks.cached > cached_before:
                 self._save_checkpoint(request, is_interim=False)
             interim_pause = max(_FIRST_INTERIM_CHECKPOINT, 1 << blocks.cached.bit_length())
-            pauses = blocks.fork, blocks.last_pause, min(interim_pause, blocks.last_pause)
-            blocks.pause = min((pause for pause in pauses if pause > blocks.cached), default=None)
+            pauses = (
+                blocks.prefix_hit_length,
+                blocks.final_checkpoint_at,
+                min(interim_pause, blocks.final_checkpoint_at),
+            )
+            blocks.next_checkpoint_at = min((pause for pause in pauses if pause > blocks.cached), default=None)
         return False
 
     def publish(self, request: Request) -> None:
         super().publish(request)
         blocks = request.blocks
-        if blocks.cached == blocks.pause:
-            is_interim = blocks.pause not in (blocks.fork, blocks.last_pause)
+        if blocks.cached == blocks.next_checkpoint_at:
+            is_interim = blocks.next_checkpoint_at not in (blocks.prefix_hit_length, blocks.final_checkpoint_at)
             self._save_checkpoint(request, is_interim=is_interim)
-            blocks.pause = None
+            blocks.next_checkpoint_at = None
 
     def draft_lag(self, request: Request) -> int:
         return 0
@@ -79,7 +85,7 @@ class HybridCacheManager(KVCacheManager):
         """Loads the last checkpoint among the `found` pages, returns the pages up to it, and releases the rest."""
         blocks = request.blocks
         first = len(request.blocks.pages)
-        blocks.fork = (first + len(found)) * PAGE_SIZE
+        blocks.prefix_hit_length = (first + len(found)) * PAGE_SIZE
         while found and not self._load_checkpoint(request.keys[first + len(found) - 1], blocks.slot):
             self.pages.release([found.pop()])
         return found
@@ -92,7 +98,7 @@ class HybridCacheManager(KVCacheManager):
 
     def _count_publishable_tokens(self, blocks: RequestBlocks) -> int:
         """Stops at the last checkpoint, as later pages could never be reused."""
-        return min(super()._count_publishable_tokens(blocks), max(blocks.last_pause, blocks.fork))
+        return min(super()._count_publishable_tokens(blocks), max(blocks.final_checkpoint_at, blocks.prefix_hit_length))
 
     def _load_checkpoint(self, key: Key, slot: int) -> bool:
         if (checkpoint := self.slots.acquire(key)) is None:

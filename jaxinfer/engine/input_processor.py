@@ -46,7 +46,7 @@ class InputProcessor:
     """Tokenizes a prompt of any form, checks it against the model's limits, and makes a `Request` of it."""
 
     config: Config
-    token_count: int
+    unpadded_vocab_size: int
     end_tokens: tuple[int, ...]
     tokenizer: Tokenizer
     context_length: int  # the model's, or less if the cache is smaller
@@ -129,12 +129,12 @@ class InputProcessor:
         check_context(len(ids), self.config.context_length, new_tokens=1)
         check_token_ids(ids, self.config.vocab_size)
         for width in widths_up_to(len(ids) + params.max_tokens, self.context_length):
-            check_processors(params.logits_processors or (), self.token_count, width)
+            check_processors(params.logits_processors or (), self.unpadded_vocab_size, width)
         with prefix_errors_with("stop"):
             check_unicode("".join(params.stop or ()))
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             with prefix_errors_with(name):
-                check_token_ids(getattr(params, name) or (), self.token_count)
+                check_token_ids(getattr(params, name) or (), self.unpadded_vocab_size)
 
     def _encode_continuation(self, text: Any, after: Any) -> list[Any]:
         """Tokenizes `text` as it would be after `after`. SentencePiece would put a space before `text` on its own."""

@@ -77,7 +77,7 @@ class ModelRunner:
         self.programs = ProgramStore(self._compile)
 
         padding = padding_request(model, jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())))
-        self._mask_words = mask_words(model.token_count)
+        self._mask_words = mask_words(model.unpadded_vocab_size)
         self._inputs = ProgramInputs(padding, self._mask_words, loras, model.placement.mesh)
         self._cache_specs = list(map(CacheSpec.of, self.models))
         self._sources = "target", *drafter.sources, "grammar"

@@ -52,9 +52,9 @@ class RequestBlocks:
     since_ns: int = field(default_factory=time.time_ns)
     # For `HybridCacheManager`.
     slot: int = 0
-    pause: int | None = None  # where prefill stops next, to save a state checkpoint
-    last_pause: int = 0
-    fork: int = 0  # the length of the longest prefix whose pages were found in the cache
+    next_checkpoint_at: int | None = None  # the position where prefill stops next, to save a state checkpoint
+    final_checkpoint_at: int = 0  # the position of the checkpoint near the prompt's end
+    prefix_hit_length: int = 0  # of the longest prefix whose pages were found in the cache
     interim_checkpoints: list[Key] = field(default_factory=list)
 
 

@@ -168,7 +168,9 @@ class Scheduler:
         """Skips the cached prefix, and returns how many prompt tokens to prefill; 0 if this step read from disk."""
         if self.cache.reuse_prefix(request):
             return 0
-        return min(request.uncached, room, (request.blocks.pause or len(request.tokens)) - request.blocks.cached)
+        return min(
+            request.uncached, room, (request.blocks.next_checkpoint_at or len(request.tokens)) - request.blocks.cached
+        )
 
     def _add_other_prompts(self, prompts: dict[Request, int], room: int) -> dict[Request, int]:
         """Fills the pass's `room` tokens with other prompts, those nearest their ends first. Preempts no request."""

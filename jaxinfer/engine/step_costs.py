@@ -48,8 +48,8 @@ def measured_costs(target: Model, small: Model | None, batch: int, timer: Timer 
     nodes_per_row = tree_nodes(batch, target.route.traits.fewest_tree_nodes)
     nodes = np.arange(batch * nodes_per_row + 1)
 
-    def curve(model: Model, room: int) -> np.ndarray:
-        return _fit_curve(_cached_times(model, batch, room, timer), nodes, convex=model.config.experts is None)
+    def curve(model: Model, max_nodes: int) -> np.ndarray:
+        return _fit_curve(_cached_times(model, batch, max_nodes, timer), nodes, convex=model.config.experts is None)
 
     verify = curve(target, nodes_per_row)
     draft = curve(small, draft_pass_nodes(nodes_per_row)) if small else np.zeros_like(verify)
@@ -94,7 +94,7 @@ def _full_cache(model: Model, batch: int) -> Cache:
 @jax.jit
 def _one_pass(model: Model, cache: Cache, live: Array) -> Array:
     def run(model: Model, cache: Cache, live: Array) -> Array:
-        tokens = jnp.arange(live.size).reshape(live.shape) * _TOKEN_STRIDE % model.token_count
+        tokens = jnp.arange(live.size).reshape(live.shape) * _TOKEN_STRIDE % model.unpadded_vocab_size
         hidden, _ = forward(model, tokens, Nodes.chain(cache.lengths, live), cache)
         logits = output_logits(model, hidden, live)
         return model.route.summarize(logits.reshape(live.size, -1), 1, live.ravel())[0]

@@ -90,4 +90,4 @@ def _without_drafting(model: Model, replies: Sequence[Completion]) -> list[list[
 def _reply_logits(model: Model, reply: Completion) -> np.ndarray:
     """The logits that choose each of the reply's tokens, from one uncached pass: [the reply's tokens, vocab]."""
     scores = logits(model, np.array([reply.prompt_token_ids + reply.token_ids]))
-    return np.asarray(scores[0, len(reply.prompt_token_ids) - 1 : -1, : model.token_count])
+    return np.asarray(scores[0, len(reply.prompt_token_ids) - 1 : -1, : model.unpadded_vocab_size])

@@ -34,9 +34,9 @@ class Divergence(NamedTuple):
 def predict(model: Model, windows: np.ndarray, progress: Progress | None = None) -> Predictions:
     """Scores the second half of each window. The result is on the host, so two models need not be loaded together."""
     count, width = windows.shape
-    logprobs = np.empty((count, width - width // 2, model.token_count), np.float32)
+    logprobs = np.empty((count, width - width // 2, model.unpadded_vocab_size), np.float32)
     for index, window in enumerate(track(windows, count, progress)):
-        logprobs[index] = jax.nn.log_softmax(logits(model, window[None])[0, width // 2 :, : model.token_count])
+        logprobs[index] = jax.nn.log_softmax(logits(model, window[None])[0, width // 2 :, : model.unpadded_vocab_size])
     return Predictions(windows, logprobs)
 
 

@@ -80,7 +80,7 @@ def generate(
         _check_prompts(model, np.asarray(original_tokens), np.asarray(lengths))
     check_sampling_value("max_tokens", max_tokens)
     chain = as_processors(logits_processors)
-    check_processors(chain, model.token_count, tokens.shape[1] + max_tokens)
+    check_processors(chain, model.unpadded_vocab_size, tokens.shape[1] + max_tokens)
     if temperature is None:
         temperature = 0.0 if key is None else 1.0
     if key is None and (not is_concrete(temperature) or np.any(temperature)):

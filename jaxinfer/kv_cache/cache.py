@@ -47,7 +47,7 @@ class PendingEntries(NamedTuple):
     size: Array  # where the next pass puts its nodes
 
     @property
-    def room(self) -> int:
+    def max_nodes(self) -> int:
         """The capacity of the entries, in nodes per row."""
         return jax.tree.leaves(self.entries)[0].shape[1]
 
@@ -96,9 +96,9 @@ class CacheLayout:
         pages = self.usable_pages(pages, route)
         return tuple(pool.allocate(pages if pool.unit == "page" else slots, route) for pool in self.pools)
 
-    def new_pending(self, batch: int, room: int) -> PendingEntries:
+    def new_pending(self, batch: int, max_nodes: int) -> PendingEntries:
         entries = {
-            place: Entry(self.pools[place.pool].blank_entry(batch, room), jnp.float32(0)) for place in self.places
+            place: Entry(self.pools[place.pool].blank_entry(batch, max_nodes), jnp.float32(0)) for place in self.places
         }
         return PendingEntries(entries, jnp.int32(0))
 

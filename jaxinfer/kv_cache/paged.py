@@ -67,8 +67,8 @@ class PagedLayout(PoolLayout):
         """Allocates a pool of `count` pages. One pool serves all the layers, so that committing a path is one write."""
         return self._zeros((self.layers, 2, self.kv_heads, count, PAGE_SIZE), route)
 
-    def blank_entry(self, batch: int, room: int) -> KVEntry:
-        side = self._zeros((batch, room, self.kv_heads), Route())
+    def blank_entry(self, batch: int, max_nodes: int) -> KVEntry:
+        side = self._zeros((batch, max_nodes, self.kv_heads), Route())
         return KVEntry(side, side)
 
     def view(self, pool: Stored, rows: RowPlaces) -> "PagedKV":

@@ -59,8 +59,8 @@ class PoolLayout(ABC):
         """Allocates a pool of `count` pages or slots. A slot is not cleared before a new sequence gets it."""
 
     @abstractmethod
-    def blank_entry(self, batch: int, room: int) -> Any:
-        """An entry of zeros, with capacity for `room` nodes in each row."""
+    def blank_entry(self, batch: int, max_nodes: int) -> Any:
+        """An entry of zeros, with capacity for `max_nodes` nodes in each row."""
 
     @abstractmethod
     def commit(self, route: Route, pool: Any, rows: RowPlaces, entries: Sequence[Any], path: Array) -> Any:

@@ -170,10 +170,14 @@ class GgufWeights(Storage, WeightReader):
 
     def _check_shapes(self, spec: WeightSpec, names: Sequence[str]) -> None:
         tensors = [self._header.tensors[name] for name in names]
-        fits = all(tensor.shape[-1] == spec.inputs if spec.inputs else tensor.type.name in FLOATS for tensor in tensors)
+        if spec.inputs:  # a matrix
+            is_valid = all(tensor.shape[-1] == spec.inputs for tensor in tensors)
+        else:  # a vector, which is never quantized
+            is_valid = all(tensor.type.name in FLOATS for tensor in tensors)
         rows = [tensor.size // (spec.inputs or 1) for tensor in tensors]
-        by_segment = [max(spec.experts, 1) * units * width for units, width in spec.segments]
-        if not fits or sum(rows) != spec.shape[0] or (len(rows) == len(by_segment) and rows != by_segment):
+        segment_rows = [max(spec.experts, 1) * units * width for units, width in spec.segments]
+        has_tensor_per_segment = len(rows) == len(segment_rows)
+        if not is_valid or sum(rows) != spec.shape[0] or (has_tensor_per_segment and rows != segment_rows):
             found = ", ".join(
                 f"{name} is {tensor.type.name} {list(tensor.shape)}"
                 for name, tensor in zip(names, tensors, strict=True)

@@ -150,9 +150,11 @@ def read_model(
         if progress:
             progress(done, total)
 
-    token_count = min(config.vocab_size, tokenizer.size) if tokenizer else config.vocab_size
+    unpadded_vocab_size = min(config.vocab_size, tokenizer.size) if tokenizer else config.vocab_size
     params = build_params(config, placed.__getitem__)
-    return with_chosen_kernels(Model(params, config, route, float_type, end_tokens, token_count, kv_dtype, placement))
+    return with_chosen_kernels(
+        Model(params, config, route, float_type, end_tokens, unpadded_vocab_size, kv_dtype, placement)
+    )
 
 
 def _read_in_threads(read: Callable[[WeightSpec], T], wanted: Iterable[WeightSpec]) -> Iterator[tuple[WeightSpec, T]]:

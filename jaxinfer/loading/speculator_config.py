@@ -47,9 +47,9 @@ def kind_of(raw: Mapping[str, Any]) -> Kind | None:
 def read_speculator_config(kind: Kind, raw: Mapping[str, Any], target: Config) -> SpeculatorConfig:
     settings = Settings(_from_speculators_format(raw) if _LIBRARY_TYPE in raw else raw)
     layers = len(target.blocks)
-    hidden_sizes = settings.count("target_hidden_size", settings.get("hidden_size")), target.hidden_size
-    layer_counts = settings.count("num_target_layers", layers), layers
-    vocab_sizes = settings.count("vocab_size"), target.vocab_size
+    hidden_sizes = settings.positive_int("target_hidden_size", settings.get("hidden_size")), target.hidden_size
+    layer_counts = settings.positive_int("num_target_layers", layers), layers
+    vocab_sizes = settings.positive_int("vocab_size"), target.vocab_size
     for what, (stated, actual) in {
         "hidden size": hidden_sizes,
         "layers": layer_counts,
@@ -60,12 +60,12 @@ def read_speculator_config(kind: Kind, raw: Mapping[str, Any], target: Config) -
     if kind == "block":
         body = read_decoder(settings, normed=True)
         taps = _whole_numbers(settings, "taps")
-        config = SpeculatorConfig(kind, body, taps, settings.count("guesses"))
+        config = SpeculatorConfig(kind, body, taps, settings.positive_int("guesses"))
     else:
         config = _read_eagle(settings, layers) if kind == "EAGLE-3" else _read_dflash(settings, layers)
     if not all(0 <= tap <= layers for tap in config.taps):
         raise ModelError(f"it reads the states after {list(config.taps)} layers, and the model has {layers}")
-    rows = settings.count("draft_vocab_size", target.vocab_size)
+    rows = settings.positive_int("draft_vocab_size", target.vocab_size)
     return config._replace(body=replace(config.body, vocab_size=rows, context_length=target.context_length))
 
 
@@ -98,7 +98,7 @@ def _read_dflash(settings: Settings, layers: int) -> SpeculatorConfig:
     )
     taps = tuple(layer + 1 for layer in _whole_numbers(dflash, "target_layer_ids", default_layers))
     mask_token = dflash.get("mask_token_id")
-    size = settings.count("block_size", dflash.get("block_size"))
+    size = settings.positive_int("block_size", dflash.get("block_size"))
     if type(mask_token) is not int or not 0 <= mask_token < body.vocab_size or size < 2:
         raise ModelError("config.json needs a block_size from 2, and a token as dflash_config's mask_token_id")
 

@@ -59,7 +59,7 @@ def _local_picks(context: LayerContext[Any], picks: ExpertPicks) -> ExpertPicks:
     """Keeps the picks of the experts that are on this device."""
     if context.placement.shards == 1:
         return picks
-    count = picks.total // context.placement.shards
+    count = picks.num_experts // context.placement.shards
     is_local = picks.experts // count == context.placement.index()
     return ExpertPicks(jnp.where(is_local, picks.experts % count, -1), picks.weights, count)
 
@@ -71,7 +71,7 @@ def _run_experts(
 
     def project(name: str, rows: MatmulInput, biases: Array | None) -> Array:
         y = context.project(name, rows, picks)
-        return y if biases is None else y + biases.reshape(picks.total, -1)[picks.experts.ravel()]
+        return y if biases is None else y + biases.reshape(picks.num_experts, -1)[picks.experts.ravel()]
 
     gate_up = project("experts_gate_up", normed, context.weights.experts_gate_up_bias)
     if experts.interleaved:

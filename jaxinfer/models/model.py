@@ -28,7 +28,7 @@ class Model:
     route: Route = field(metadata={"static": True})
     dtype: str = field(metadata={"static": True})  # of the cache, and of matrices that are not quantized
     end_tokens: tuple[int, ...] = field(metadata={"static": True})
-    token_count: int = field(metadata={"static": True})  # ids >= this only pad the vocabulary
+    unpadded_vocab_size: int = field(metadata={"static": True})  # ids >= this only pad the vocabulary
     kv_dtype: str | None = field(default=None, metadata={"static": True})  # of the cache, if it has 8 bits
     placement: Placement = field(default=Placement(), metadata={"static": True})
     files: CopiedSource | None = field(default=None, metadata={"static": True})  # its config and its tokenizer

@@ -57,7 +57,7 @@ def read_rope(
     size = head_size if kind == "proportional" else rotary_dim
     if size % 2 or not 0 < size <= head_size:
         raise ModelError(f"config.json: head_dim and partial_rotary_factor must turn an even number, not {size}")
-    trained_len = rope.count("original_max_position_embeddings", context_length)
+    trained_len = rope.positive_int("original_max_position_embeddings", context_length)
 
     # Rounded where transformers rounds: at position 100,000, a frequency's last bit is a visible angle.
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)

@@ -33,7 +33,7 @@ class Settings:
             raise ModelError(f"config.json: {key} must be a positive number, not {value!r:.80}")
         return value
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def positive_int(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)
         if value != int(value):
             raise ModelError(f"config.json: {key} must be a whole number, not {value!r}")

@@ -42,5 +42,5 @@ def tokenize(body: TokenizeBody, inputs: InputProcessor) -> Json:
 
 
 def detokenize(body: DetokenizeBody, inputs: InputProcessor) -> Json:
-    check_token_ids(body.tokens, inputs.token_count)
+    check_token_ids(body.tokens, inputs.unpadded_vocab_size)
     return {"prompt": inputs.tokenizer.decode(body.tokens, skip_special_tokens=False)}

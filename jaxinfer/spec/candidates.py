@@ -49,7 +49,7 @@ class Candidates(NamedTuple):
         return self._replace(chances=self.chances * jnp.asarray(factor)[..., None])
 
     def of_nodes(self, nodes: Array) -> "Candidates":
-        """Gathers the candidates of the [batch, n] `nodes`: [batch, room, count] -> [batch, n, count]."""
+        """Gathers the candidates of the [batch, n] `nodes`: [batch, max_nodes, count] -> [batch, n, count]."""
         return Candidates(*(jnp.take_along_axis(field, nodes[..., None], axis=1, mode="clip") for field in self))
 
     def best(self, count: int) -> "Candidates":

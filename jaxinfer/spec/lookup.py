@@ -42,7 +42,7 @@ class LookupDrafter(Drafter):
         return new_tables(target, with_lookup=True)
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
-        nodes = state.shared.new_tree(sequences, budget, room=budget.nodes).nodes
+        nodes = state.shared.new_tree(sequences, budget, max_nodes=budget.nodes).nodes
         return Proposal(nodes.tokens, nodes.parents, nodes.chances), state
 
     def observe(self, state: DraftState, sequences: Sequences, tree: Tree, verdict: Verdict) -> DraftState:

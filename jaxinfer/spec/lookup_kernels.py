@@ -39,11 +39,13 @@ class KernelLookupTables(LookupTables):
 
     kernels: LookupKernels = field(metadata={"static": True})
 
-    def new_tree(self, sequences: Sequences, budget: Budget, room: int) -> TreeBuilder:
-        if room == 1:  # plain decoding: XLA drops the unused lookup, whereas a kernel would still run it
-            return super().new_tree(sequences, budget, room)
+    def new_tree(self, sequences: Sequences, budget: Budget, max_nodes: int) -> TreeBuilder:
+        if max_nodes == 1:  # plain decoding: XLA drops the unused lookup, whereas a kernel would still run it
+            return super().new_tree(sequences, budget, max_nodes)
         root_chances = sequences.running.astype(jnp.float32)
-        tree = self._run(lookup.new_tree, _drafting_contexts(sequences), _limits(budget), root_chances, room=room)
+        tree = self._run(
+            lookup.new_tree, _drafting_contexts(sequences), _limits(budget), root_chances, max_nodes=max_nodes
+        )
         return _as_builder(tree, jnp.int32(budget.nodes))
 
     def grow(self, builder: TreeBuilder, sequences: Sequences, budget: Budget, count: int) -> TreeBuilder:

@@ -76,7 +76,7 @@ class ReadNodes(NamedTuple):
 
     def commit_accepted(self, model: Model, cache: Cache, verdict: Verdict) -> Cache:
         """Returns the draft model's cache with the pending entries of the lag and the accepted path committed."""
-        path = self.offsets.of_paths(verdict.path[:, None], self.pending.room)[:, 0]
+        path = self.offsets.of_paths(verdict.path[:, None], self.pending.max_nodes)[:, 0]
         return cache.commit(model.route, self.pending.entries, path)
 
 

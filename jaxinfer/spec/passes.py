@@ -77,7 +77,7 @@ class HitCounts(NamedTuple):
 class NodeOffsets(NamedTuple):
     """Where each tree node's keys are among the pending cache entries of this step's passes."""
 
-    of_nodes: Array  # [batch, room]; -1 for a node that the model has not read
+    of_nodes: Array  # [batch, max_nodes]; -1 for a node that the model has not read
     lag: Array  # [batch]
 
     def of_lag(self, capacity: int) -> Array:
@@ -89,7 +89,7 @@ class NodeOffsets(NamedTuple):
     def of_paths(self, paths: Array, capacity: int) -> Array:
         """Marks the pending entries on each path: the lag, and the path's nodes that the model has read.
 
-        bool [batch, n, room] -> [batch, n, capacity].
+        bool [batch, n, max_nodes] -> [batch, n, capacity].
         """
         on_path = paths[..., None] & (self.of_nodes[:, None, :, None] == jnp.arange(capacity))
         return on_path.any(axis=2) | self.of_lag(capacity)[:, None]
@@ -104,7 +104,7 @@ class PassLayout(NamedTuple):
     """
 
     offsets: NodeOffsets  # with this pass's nodes
-    columns: Array  # [batch, room]; -1 for a node that is not in this pass
+    columns: Array  # [batch, max_nodes]; -1 for a node that is not in this pass
     nodes: Array  # [batch, width], where `is_node`
     is_node: Array
     mask: Array  # [batch, width, capacity]
@@ -132,7 +132,7 @@ class PassLayout(NamedTuple):
         return Nodes.tree(lengths, self.mask.sum(axis=-1, dtype=jnp.int32) - 1, self.mask)
 
     def update(self, by_node: Array, by_column: Array) -> Array:
-        """Puts the pass's results, [batch, width, ...], in their nodes' places in [batch, room, ...]."""
+        """Puts the pass's results, [batch, width, ...], in their nodes' places in [batch, max_nodes, ...]."""
         columns = self.columns.reshape(*self.columns.shape, *[1] * (by_node.ndim - 2))
         return jnp.where(columns >= 0, jnp.take_along_axis(by_column, columns, axis=1), by_node)
 
@@ -148,24 +148,26 @@ class DraftPasses(NamedTuple):
     builder: TreeBuilder
     pending: PendingEntries
     offsets: NodeOffsets
-    first_choices: FirstChoices  # [batch, room]
+    first_choices: FirstChoices  # [batch, max_nodes]
     seconds: Array
 
     @classmethod
     def before_first_pass(
         cls, builder: TreeBuilder, layout: CacheLayout, budget: Budget, lag: Array, seconds: Array
     ) -> "DraftPasses":
-        batch, room = builder.nodes.tokens.shape
-        offsets = NodeOffsets(jnp.full((batch, room), -1, jnp.int32), lag)
-        pending = layout.new_pending(batch, room - budget.nodes)
-        return cls(builder, pending, offsets, FirstChoices.blank(batch, room), seconds)
+        batch, max_nodes = builder.nodes.tokens.shape
+        offsets = NodeOffsets(jnp.full((batch, max_nodes), -1, jnp.int32), lag)
+        pending = layout.new_pending(batch, max_nodes - budget.nodes)
+        return cls(builder, pending, offsets, FirstChoices.blank(batch, max_nodes), seconds)
 
     def next_nodes(self, unread: Array, hit_counts: HitCounts, budget: Budget) -> Array:
-        return nodes_to_expand(self.builder, unread, hit_counts, budget) & (self.pending.size < self.pending.room)
+        return nodes_to_expand(self.builder, unread, hit_counts, budget) & (self.pending.size < self.pending.max_nodes)
 
     def lay_out(self, wanted: Array, budget: Budget) -> PassLayout:
         ancestry = self.builder.nodes.ancestry
-        return PassLayout.of(wanted, ancestry, self.offsets, self.pending.size, budget.pass_nodes, self.pending.room)
+        return PassLayout.of(
+            wanted, ancestry, self.offsets, self.pending.size, budget.pass_nodes, self.pending.max_nodes
+        )
 
     def after(
         self, layout: PassLayout, entries: Entries, candidates: Candidates, read: FirstChoices, budget: Budget
@@ -208,5 +210,5 @@ def nodes_to_expand(builder: TreeBuilder, unread: Array, hit_counts: HitCounts, 
 
 
 def of_nodes(arrays: Any, nodes: Array) -> Any:
-    """A pytree of [batch, room] -> the same of [batch, n]."""
+    """A pytree of [batch, max_nodes] -> the same of [batch, n]."""
     return jax.tree.map(lambda array: jnp.take_along_axis(array, nodes, axis=1), arrays)

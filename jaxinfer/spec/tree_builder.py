@@ -39,56 +39,58 @@ class CandidateSource(ABC):
     def guess(self, sequences: Sequences, path_end: PathEnd) -> Candidates:
         """Returns [batch, GUESSES] candidates for the token that follows each row's path."""
 
-    def new_tree(self, sequences: Sequences, budget: Budget, room: int) -> "TreeBuilder":
-        """Grows a tree of as many nodes as the budget allows, in arrays that can hold `room` nodes."""
-        return self.grow(TreeBuilder.from_roots(self, sequences, room), sequences, budget, budget.nodes - 1)
+    def new_tree(self, sequences: Sequences, budget: Budget, max_nodes: int) -> "TreeBuilder":
+        """Grows a tree of as many nodes as the budget allows, in arrays that can hold `max_nodes` nodes."""
+        return self.grow(TreeBuilder.from_roots(self, sequences, max_nodes), sequences, budget, budget.nodes - 1)
 
     def grow(self, builder: "TreeBuilder", sequences: Sequences, budget: Budget, count: int) -> "TreeBuilder":
         return builder.grow(self, sequences, budget, count)
 
 
 class TreeNodes(NamedTuple):
-    """The nodes of a growing tree, each with its candidate children. Fields are [batch, room, ...]."""
+    """The nodes of a growing tree, each with its candidate children. Fields are [batch, max_nodes, ...]."""
 
     tokens: Array
     parents: Array
     chances: Array  # given the parent
     path_chances: Array  # of the whole path from the root, scaled by `Budget.trusted`
-    ancestry: Array  # [batch, room, room]
-    matches: Array  # [batch, room, width]: as `suffix_matches`, for the path that ends at the node
-    recent: Array  # [batch, room, RECENT]
-    candidates: Candidates  # [batch, room, GUESSES]: what may follow the node
+    ancestry: Array  # [batch, max_nodes, max_nodes]
+    matches: Array  # [batch, max_nodes, width]: as `suffix_matches`, for the path that ends at the node
+    recent: Array  # [batch, max_nodes, RECENT]
+    candidates: Candidates  # [batch, max_nodes, GUESSES]: what may follow the node
 
 
 class TreeBuilder(NamedTuple):
     """Grows a tree by adding the likeliest candidate, for as long as that beats the budget's threshold."""
 
     nodes: TreeNodes
-    taken: Array  # bool [batch, room, GUESSES]: the candidates that have become nodes
+    taken: Array  # bool [batch, max_nodes, GUESSES]: the candidates that have become nodes
     size: Array  # the nodes used so far, padding included, which is the same in all rows
 
     @classmethod
     def from_roots(
-        cls, source: CandidateSource, sequences: Sequences, room: int, path_end: PathEnd | None = None
+        cls, source: CandidateSource, sequences: Sequences, max_nodes: int, path_end: PathEnd | None = None
     ) -> "TreeBuilder":
         path_end = path_end or PathEnd.of_roots(sequences)
         chances = sequences.running * jnp.float32(1)
         tokens = path_end.token
         matches = path_end.matches
         candidates = source.guess(sequences, path_end)
-        ancestry = jnp.broadcast_to(jnp.arange(room) == 0, (len(tokens), room))
+        ancestry = jnp.broadcast_to(jnp.arange(max_nodes) == 0, (len(tokens), max_nodes))
         root = TreeNodes(
             tokens, jnp.zeros_like(tokens), chances, chances, ancestry, matches, path_end.recent, candidates
         )
         nodes = jax.tree.map(
-            lambda of_root: jnp.zeros((len(of_root), room, *of_root.shape[1:]), of_root.dtype).at[:, 0].set(of_root),
+            lambda of_root: (
+                jnp.zeros((len(of_root), max_nodes, *of_root.shape[1:]), of_root.dtype).at[:, 0].set(of_root)
+            ),
             root,
         )
         return cls(nodes, jnp.zeros(nodes.candidates.tokens.shape, bool), jnp.int32(1))
 
     def grow(self, source: CandidateSource, sequences: Sequences, budget: Budget, count: int) -> "TreeBuilder":
         """Turns up to `count` candidates into nodes."""
-        batch, room, fan_out = self.taken.shape
+        batch, max_nodes, fan_out = self.taken.shape
         rows = jnp.arange(batch)
         end = self.size + count
 
@@ -109,13 +111,13 @@ class TreeBuilder(NamedTuple):
             depth = nodes.ancestry[rows, parent].sum(axis=-1, dtype=jnp.int32)
             recent = jnp.concatenate([nodes.recent[rows, parent, 1:], token[:, None]], axis=1)
             candidates = source.guess(sequences, PathEnd(matches, recent, depth))
-            ancestry = nodes.ancestry[rows, parent] | (jnp.arange(room) == size)
+            ancestry = nodes.ancestry[rows, parent] | (jnp.arange(max_nodes) == size)
             is_real = path_chance > 0
             node = TreeNodes(token, parent, chance * is_real, path_chance, ancestry, matches, recent, candidates)
             nodes = jax.tree.map(
                 lambda all_, of_node: jax.lax.dynamic_update_index_in_dim(all_, of_node, size, 1), nodes, node
             )
-            taken |= (is_real[:, None] & (jnp.arange(room * fan_out) == candidate[:, None])).reshape(taken.shape)
+            taken |= (is_real[:, None] & (jnp.arange(max_nodes * fan_out) == candidate[:, None])).reshape(taken.shape)
             builder = TreeBuilder(nodes, taken, size + 1)
             return builder, *best_candidate(builder)
 

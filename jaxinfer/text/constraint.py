@@ -22,9 +22,9 @@ SLOW_MASK_S = 0.003  # see `TokenRules.slow_mask_s`
 _BACKGROUND = ThreadPoolExecutor(1024, "jaxinfer-masks")  # it starts a thread only if none is idle
 
 
-def mask_words(token_count: int) -> int:
+def mask_words(unpadded_vocab_size: int) -> int:
     """The number of 32-bit words in a mask. Token t is bit t % 32 of word t // 32."""
-    return -(-token_count // 32)
+    return -(-unpadded_vocab_size // 32)
 
 
 class Vocabulary:
@@ -32,15 +32,15 @@ class Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, token_count: int, end_tokens: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, unpadded_vocab_size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self.end_tokens = [token for token in end_tokens if 0 <= token < token_count]
-        self.tokens = [tokenizer.spell(token) for token in range(token_count)]
+        self.end_tokens = [token for token in end_tokens if 0 <= token < unpadded_vocab_size]
+        self.tokens = [tokenizer.spell(token) for token in range(unpadded_vocab_size)]
         self._special = {*tokenizer.grammar_tokens, *self.end_tokens}
-        self.special_token_ids = [token for token in self._special if token < token_count]
+        self.special_token_ids = [token for token in self._special if token < unpadded_vocab_size]
         self.eos_token_id = self.end_tokens[0] if self.end_tokens else None
         self._byte_tokens = {spelling[0]: token for token, spelling in enumerate(self.tokens) if len(spelling) == 1}
-        self.everything = self.mask_of(range(token_count))
+        self.everything = self.mask_of(range(unpadded_vocab_size))
         self.not_ends = ~self.mask_of(self.end_tokens)
         self._compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=self.end_tokens or None)
 

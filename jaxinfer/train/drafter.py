@@ -81,7 +81,7 @@ def distill_drafter(
         {"guesses": guesses, "layers": layers},
         trained_weights=sum(math.prod(part.spec.shape) for part in parts_of(config, target.config)),
         learning_rate=0.9 / config.body.hidden_size,
-        rows=4,
+        rows_per_device=4,
         prompts_only=True,
         kind="drafter",
     )

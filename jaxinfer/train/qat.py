@@ -77,7 +77,7 @@ def qat_plan(model: CheckpointInfo, kind: Format, route: str) -> TrainingPlan[Qa
         {"quant": kind.name},
         trained_weights=count_weights(model.config),
         learning_rate=1e-3,
-        rows=default_rows(),
+        rows_per_device=default_rows(),
         bytes_per_token=bytes_per_token(model.config),
     )
 

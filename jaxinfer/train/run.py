@@ -51,7 +51,7 @@ class TrainingPlan(Generic[C]):
     settings: Mapping[str, Any]  # whatever else decides the result
     trained_weights: int
     learning_rate: float
-    rows: int  # for each device
+    rows_per_device: int
     bytes_per_token: int = 0  # of a step's activations
     prompts_only: bool = False  # then each example has a row to itself
     kind: Kind = "checkpoint"  # of the result
@@ -142,7 +142,7 @@ def _fill_defaults(plan: TrainingPlan[C], options: Training | None) -> Training:
     return replace(
         options,
         learning_rate=options.learning_rate or plan.learning_rate,
-        batch=options.batch or plan.rows * options.devices,
+        batch=options.batch or plan.rows_per_device * options.devices,
         width=min(options.width, plan.teacher.info.config.context_length),
     )
 

@@ -83,7 +83,7 @@ def distill_student(
         },
         trained_weights=count_weights(config),
         learning_rate=5e-4,
-        rows=default_rows(),
+        rows_per_device=default_rows(),
         bytes_per_token=bytes_per_token(config),
     )
     with run_training(plan, data, out, training, overwrite, progress) as (folder, objective, params, record):

@@ -96,7 +96,9 @@ def _add_scaled_products(plan: Plan, weight: Any, stage: Stage, totals: list[Arr
         for index, piece in enumerate(pieces):
             sums = dot(target, zero_sums(plan)[index], weight.unpack(target, piece), [term.T for term in x])
             scaled = sums * weight.scales_of_sums(target, piece, sums.shape)
-            if target.interpret:  # on a CPU, XLA would fuse the product and the addition at some shapes only
+            if target.interpret:
+                # This no-op stops XLA's CPU backend from using an FMA. It uses an FMA at some shapes only,
+                # so the rounding would depend on the batch size.
                 scaled = jnp.where(jnp.isnan(scaled), jnp.nan, scaled)
             totals[index] += scaled
     return totals

@@ -25,13 +25,14 @@ from tests.drafting import cpu_like
 from tests.generating import answers, record_runs, set_traits
 
 FEATURES = {
-    "family": ["gpt_oss", "qwen3_5_text", "gemma4_small"],  # experts and sinks; recurrent layers; shared keys
+    "family": ["gpt_oss", "qwen3_5_text"],  # experts, windows and sinks; recurrent layers
     "drafter": ["lookup", "twin", "self", "other tokenizer", "block", "EAGLE-3"],
     "grammar": [False, True],
     "adapter": [False, True],
     "mixes_passes": [False, True],
     "runs_ahead": [False, True],
 }
+SLOW_FEATURES = FEATURES | {"family": ["gemma4_small"]}  # layers that share keys
 PROMPTS = ["abc " * 12, "Hello", [5, 6, 7] * 11]
 
 
@@ -52,6 +53,12 @@ def pairwise(features):
 
 def name_of(case):
     return "-".join(name if value is True else value for name, value in case.items() if value)
+
+
+CASES = [
+    *sorted(pairwise(FEATURES), key=name_of),
+    *(pytest.param(case, marks=pytest.mark.slow) for case in sorted(pairwise(SLOW_FEATURES), key=name_of)),
+]
 
 
 def requests_for(grammar, adapter):
@@ -95,7 +102,7 @@ def plain(written):
     return load
 
 
-@pytest.mark.parametrize("case", sorted(pairwise(FEATURES), key=name_of), ids=name_of)
+@pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_no_combination_of_features_changes_an_answer(case, written, plain, tmp_path, monkeypatch):
     folder, _ = written(case["family"])
     alone, loras = plain(case["family"])

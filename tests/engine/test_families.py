@@ -80,7 +80,7 @@ def test_each_format_stays_near_transformers_and_drafting_changes_nothing(writte
     model = jaxinfer.load(folder, quant, kv_dtype=kv_dtype)
     tokens = np.tile(np.arange(40, 60), (1, 3))
     ours = predict(model, tokens)
-    theirs = torch_logits(oracle, tokens)[:, 30:, : model.token_count]
+    theirs = torch_logits(oracle, tokens)[:, 30:, : model.unpadded_vocab_size]
     theirs -= np.log(np.exp(theirs).sum(axis=-1, keepdims=True))
     assert divergence(ours._replace(logprobs=theirs), ours).kl < kl
     plain, drafted = (jaxinfer.generate(model, tokens, [60], max_tokens=40, draft=draft) for draft in ("none", model))

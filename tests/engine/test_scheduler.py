@@ -93,7 +93,7 @@ class Device:
     def _prefill(self, request, count, pause):
         chunk = next((size for size in self.chunks if size >= count), self.chunks[-1])
         blocks = request.blocks
-        assert pause <= (blocks.pause or 10**9)
+        assert pause <= (blocks.next_checkpoint_at or 10**9)
         tokens = list(request.tokens)
         cached = min(blocks.cached + chunk, len(tokens) - bool(request.generated), pause)
         if cached == len(tokens):

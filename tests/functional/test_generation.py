@@ -99,7 +99,9 @@ def test_gradients_equal_those_of_torch(model, oracle):
 
 
 def test_padding_of_the_vocabulary_is_never_emitted(model):
-    result = jaxinfer.generate(replace(model, token_count=20), PROMPTS, LENGTHS, key=jax.random.key(0), max_tokens=30)
+    result = jaxinfer.generate(
+        replace(model, unpadded_vocab_size=20), PROMPTS, LENGTHS, key=jax.random.key(0), max_tokens=30
+    )
     assert 0 < result.tokens.max() < 20
 
 

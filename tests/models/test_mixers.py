@@ -43,8 +43,8 @@ class TallyLayout(PoolLayout):
     def allocate(self, count, route):
         return jnp.ones((count, self.layers, self.width), jnp.int32)
 
-    def blank_entry(self, batch, room):
-        return jnp.zeros((batch, room, self.width), jnp.int32)
+    def blank_entry(self, batch, max_nodes):
+        return jnp.zeros((batch, max_nodes, self.width), jnp.int32)
 
     def commit(self, route, pool, rows, entries, path):
         before = jnp.where(rows.lengths[:, None, None] > 0, pool[rows.slots], 0)

@@ -134,7 +134,7 @@ def test_on_a_gpu_a_step_under_a_grammar_catches_the_draft_model_up(model):
     state = start(target, target, rows(temperature=10.0))
     behind = replace(state.draft.cache, lengths=jnp.zeros(2, jnp.int32))
     state = state._replace(draft=state.draft._replace(cache=behind))
-    words = mask_words(model.token_count)
+    words = mask_words(model.unpadded_vocab_size)
     forced = forced_tokens([], 2, CPU.tree_nodes(2), words, most=0)
 
     state, proposed = jax.jit(constrained.propose)(target, drafter, state, CPU, forced)

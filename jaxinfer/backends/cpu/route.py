@@ -165,7 +165,7 @@ class NativeRoute(Route):
     def grouped_linear(
         self, rows: MatmulInput, picks: ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
     ) -> Array:
-        return self._matmul(rows, picks.experts.ravel(), weight, picks.total)
+        return self._matmul(rows, picks.experts.ravel(), weight, picks.num_experts)
 
     def mix_experts(self, outputs: Array, picks: ExpertPicks, start: Array) -> Array:
         return self._kernel("mix_experts", _floats(*start.shape))(outputs, picks.experts, picks.weights, start)

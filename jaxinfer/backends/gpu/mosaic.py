@@ -38,7 +38,7 @@ class MosaicRoute(GpuRoute):
 
     def quantized_linear(self, rows: MatmulInput, weight: Quantized, dtype: DTypeLike) -> Array:
         x, options = self._inputs(rows)
-        weight_arguments = self._stored(weight, dtype)
+        weight_arguments = self._quantization_options(weight, dtype)
         epilogue = _epilogue(rows, weight_arguments["dtype"])
         return call_lowered(mosaic.quantized_matmul, x, weight.codes, **weight_arguments, **options, **epilogue)
 
@@ -47,16 +47,16 @@ class MosaicRoute(GpuRoute):
     ) -> Array:
         x, options = self._inputs(rows)
         if isinstance(weight, Quantized):
-            options = options | self._stored(weight, dtype)
+            options = options | self._quantization_options(weight, dtype)
             weight = weight.codes
-        return call_lowered(mosaic.grouped_matmul, x, picks.experts.ravel(), weight, count=picks.total, **options)
+        return call_lowered(mosaic.grouped_matmul, x, picks.experts.ravel(), weight, count=picks.num_experts, **options)
 
     def _inputs(self, rows: MatmulInput) -> tuple[Array, dict[str, Any]]:
         """Returns a matmul's x and its options. A gated activation is applied here, and a norm inside the kernel."""
         options = {"gain": rows.gain, "epsilon": rows.epsilon, "tiles": self.tiles, "target": self.target}
         return rows.inputs() if rows.gate else rows.x, options
 
-    def _stored(self, weight: Quantized, dtype: DTypeLike) -> dict[str, Any]:
+    def _quantization_options(self, weight: Quantized, dtype: DTypeLike) -> dict[str, Any]:
         """Returns the keyword arguments that describe a quantized weight to a matmul kernel."""
         return {
             "scales": weight.scales,

@@ -144,7 +144,9 @@ class PallasRoute(GpuRoute):
     def grouped_linear(
         self, rows: MatmulInput, picks: ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
     ) -> Array:
-        return self._route_for(Matmul.of(rows, weight, dtype, picks.total)).grouped_linear(rows, picks, weight, dtype)
+        return self._route_for(Matmul.of(rows, weight, dtype, picks.num_experts)).grouped_linear(
+            rows, picks, weight, dtype
+        )
 
     def split_heads(
         self, qkv: Array, kv_heads: int, rope_inputs: RopeInputs, live: Array, dtype: str = "float32"

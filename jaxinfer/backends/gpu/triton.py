@@ -44,12 +44,12 @@ class TritonRoute(GpuRoute):
         self, rows: MatmulInput, picks: ExpertPicks, weight: Array | Quantized, dtype: DTypeLike
     ) -> Array:
         experts = picks.experts.ravel()
-        multiply = functools.partial(triton.grouped_matmul, count=picks.total, interpret=self.interpret)
+        multiply = functools.partial(triton.grouped_matmul, count=picks.num_experts, interpret=self.interpret)
         if not isinstance(weight, Quantized):
             return multiply(rows.inputs().astype(weight.dtype), experts, weight)
         arrays = _padded_inputs(rows, weight).astype(dtype), experts, weight.codes, weight.scales, weight.zeros
         y = multiply(*arrays, extra=extra_factors(weight), element=weight.format.element, scale=weight.format.scale)
-        return y * weight.row_scales.reshape(picks.total, -1)[experts]
+        return y * weight.row_scales.reshape(picks.num_experts, -1)[experts]
 
     def split_heads(
         self, qkv: Array, kv_heads: int, rope_inputs: RopeInputs, live: Array, dtype: str = "float32"

@@ -40,10 +40,10 @@ class GpuRoute(Route):
         """With few rows, each pick reads its expert's matrix in place. With more, a loop visits each picked expert."""
         x = rows.inputs()
         chosen = picks.experts.ravel()
-        outputs = weight.shape[0] // picks.total
+        outputs = weight.shape[0] // picks.num_experts
 
         def multiply(expert: Array, x: Array) -> Array:
-            matrix = _matrix_of(weight, expert, picks.total)
+            matrix = _matrix_of(weight, expert, picks.num_experts)
             inputs = MatmulInput(x, jnp.ones(len(x), bool))
             return (
                 self.quantized_linear(inputs, matrix, dtype)
@@ -52,12 +52,12 @@ class GpuRoute(Route):
             )
 
         def one_pick(expert: Array, x: Array) -> Array:
-            matrix = _matrix_of(weight, expert, picks.total)
+            matrix = _matrix_of(weight, expert, picks.num_experts)
             if isinstance(matrix, Quantized):
                 return _unpack_and_multiply(x[None].astype(dtype), matrix)[0]
             return jnp.sum(matrix.astype(jnp.float32) * x.astype(matrix.dtype).astype(jnp.float32), axis=1)
 
-        if len(chosen) > picks.total:
+        if len(chosen) > picks.num_experts:
             return layers.each_expert(x, picks, outputs, multiply)
         return jax.vmap(one_pick)(jnp.maximum(chosen, 0), x.repeat(len(chosen) // len(x), axis=0))
 

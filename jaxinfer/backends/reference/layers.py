@@ -104,7 +104,7 @@ class ExpertPicks(NamedTuple):
 
     experts: Array  # int32 [rows, picks], distinct in a row; a negative expert is skipped
     weights: Array  # [rows, picks]
-    total: int  # the number of experts to pick from
+    num_experts: int  # to pick from
 
 
 def pick(logits: Array, picks: int, normalized: bool, live: Array) -> ExpertPicks:
@@ -130,7 +130,7 @@ def each_expert(x: Array, picks: ExpertPicks, outputs: int, multiply: Callable[[
 
         return jax.lax.cond(picked.any(), with_expert, lambda: y)
 
-    y = jax.lax.fori_loop(0, picks.total, add_expert, jnp.zeros((*picks.experts.shape, outputs), jnp.float32))
+    y = jax.lax.fori_loop(0, picks.num_experts, add_expert, jnp.zeros((*picks.experts.shape, outputs), jnp.float32))
     return y.reshape(-1, outputs)
 
 

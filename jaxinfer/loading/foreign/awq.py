@@ -22,7 +22,7 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
         raise ModelError(f"config.json: AWQ version {layout!r} is not supported; only 'gemm' is")
     if settings.get("backend") == "llm-awq":
         raise ModelError("config.json: the AWQ backend 'llm-awq' is not supported; only AutoAWQ's layout is")
-    stated_group = None if settings.get("group_size") == -1 else settings.count("group_size", 128)
+    stated_group = None if settings.get("group_size") == -1 else settings.positive_int("group_size", 128)
 
     def read(module: MatrixTensors) -> Quantized:
         outputs = module.outputs

@@ -50,7 +50,7 @@ def _read_weights(settings: Settings) -> tuple[Format, tuple[int, int] | None]:
     bits = settings.choice("num_bits", (4, 8), 8)
     strategy = settings.choice("strategy", ("tensor", "channel", "group", "tensor_group", "block"))
     block = block_size(settings, "block_structure") if strategy == "block" else None
-    block = (1, settings.count("group_size")) if "group" in strategy else block
+    block = (1, settings.positive_int("group_size")) if "group" in strategy else block
     if (kind, bits) != ("int", 4):
         settings.expect("symmetric", True)
     if (kind, bits) == ("float", 4):

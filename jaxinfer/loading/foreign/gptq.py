@@ -25,7 +25,7 @@ def read_scheme(settings: Settings) -> QuantizationScheme:
     settings.expect("rotation", None)
     if any(value and not key.startswith("-:") for key, value in settings.section("dynamic").items()):
         raise ModelError("config.json: GPTQ settings that differ by module (dynamic) are not supported")
-    stated_group = None if settings.get("group_size") == -1 else settings.count("group_size", 128)
+    stated_group = None if settings.get("group_size") == -1 else settings.positive_int("group_size", 128)
 
     def read(module: MatrixTensors) -> Quantized:
         outputs = module.outputs

@@ -77,27 +77,28 @@ def read_decoder(
 ) -> Config:
     """Reads a plain Llama config, for a family to alter. `attention` sets fields of every layer's `Attention`."""
     settings.expect("hidden_act", "silu")
-    hidden_size = settings.count("hidden_size")
-    heads = settings.count("num_attention_heads")
-    kv_heads = settings.count("num_key_value_heads", heads)
-    head_size = settings.count("head_dim", hidden_size // heads)
+    hidden_size = settings.positive_int("hidden_size")
+    heads = settings.positive_int("num_attention_heads")
+    kv_heads = settings.positive_int("num_key_value_heads", heads)
+    head_size = settings.positive_int("head_dim", hidden_size // heads)
     if heads % kv_heads:
         raise ModelError(f"config.json: num_attention_heads {heads} is no multiple of num_key_value_heads {kv_heads}")
     stated = rope_settings(settings) if rope is None else rope
     if not partial_rope:
         Settings(stated).expect("partial_rotary_factor", 1)
-    longest = settings.count("max_position_embeddings", 2048)
+    longest = settings.positive_int("max_position_embeddings", 2048)
     rotary, context_length = read_rope(stated, head_size, longest, settings.max_model_len)
     biased = settings.flag("attention_bias")
     mixer = Attention(heads, kv_heads, head_size, head_size**-0.5, rotary, qkv_bias=biased, out_bias=biased)
     return Config(
-        vocab_size=settings.count("vocab_size"),
+        vocab_size=settings.positive_int("vocab_size"),
         hidden_size=hidden_size,
         context_length=context_length,
         longest_context=longest if longest > context_length else None,
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
         tied_head=bool(settings.get("tie_word_embeddings", False)),
-        blocks=(Block(replace(mixer, **attention), settings.count(mlp_key)),) * settings.count("num_hidden_layers"),
+        blocks=(Block(replace(mixer, **attention), settings.positive_int(mlp_key)),)
+        * settings.positive_int("num_hidden_layers"),
     )
 
 
@@ -112,7 +113,7 @@ def layers_of_type(settings: Settings, kind: str, otherwise: Callable[[int], boo
 
     Older configs have no `layer_types` list. Then `otherwise` decides, from the layer's index.
     """
-    count = settings.count("num_hidden_layers")
+    count = settings.positive_int("num_hidden_layers")
     stated = settings.get("layer_types")
     if stated is None:
         return list(map(otherwise, range(count)))
@@ -130,7 +131,7 @@ def with_window(config: Config, settings: Settings, otherwise: Callable[[int], b
     `otherwise` is as in `layers_of_type`. `attention` sets more fields of the sliding layers' `Attention`.
     """
     sliding = layers_of_type(settings, "sliding_attention", otherwise)
-    window = settings.count("sliding_window", config.context_length)
+    window = settings.positive_int("sliding_window", config.context_length)
     full = config.blocks[0].mixer
     assert isinstance(full, Attention)
     mixer = replace(full, window=window if window < config.context_length else None, **attention)
@@ -138,10 +139,10 @@ def with_window(config: Config, settings: Settings, otherwise: Callable[[int], b
 
 
 def read_experts(settings: Settings, size_key: str = "intermediate_size", **options: bool) -> Experts:
-    total = settings.count("num_local_experts", settings.get("num_experts"))
-    if (picks := settings.count("num_experts_per_tok")) > total:
+    total = settings.positive_int("num_local_experts", settings.get("num_experts"))
+    if (picks := settings.positive_int("num_experts_per_tok")) > total:
         raise ModelError(f"config.json: num_experts_per_tok is {picks}, and there are only {total} experts")
-    return Experts(total, picks, settings.count(size_key), **options)
+    return Experts(total, picks, settings.positive_int(size_key), **options)
 
 
 def expert_names(module: str, gate: str, up: str, down: str) -> dict[str, Sequence[str]]:

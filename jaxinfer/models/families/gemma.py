@@ -36,8 +36,8 @@ def read_config(settings: Settings) -> Config:
     full, local = ropes_by_layer_type(settings, *({"rope_theta": theta} for theta in thetas))
     scale = settings.number("query_pre_attn_scalar") ** -0.5
     config = read_decoder(settings, rope=full, normed=True, scale=scale)
-    pattern = settings.count("sliding_window_pattern", 6)
-    rope, _ = read_rope(local, settings.count("head_dim"), config.context_length)
+    pattern = settings.positive_int("sliding_window_pattern", 6)
+    rope, _ = read_rope(local, settings.positive_int("head_dim"), config.context_length)
     config = with_window(config, settings, lambda layer: (layer + 1) % pattern > 0, rope=rope)
     return replace(update_blocks(config, gate=GELU, norms="both"), embedding_scale=config.hidden_size**0.5)
 

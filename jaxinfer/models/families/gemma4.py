@@ -77,7 +77,7 @@ def read_config(settings: Settings) -> Config:
     # Each kind of layer is read as a model of its own.
     full_rope, local_rope = ropes_by_layer_type(settings, {} if settings.get("rope_parameters") else _FULL_ROPE, {})
     options: dict[str, Any] = {"partial_rope": True, "scale": 1.0, "normed": True, "normed_values": True}
-    local = read_decoder(settings, rope=local_rope, window=settings.count("sliding_window"), **options)
+    local = read_decoder(settings, rope=local_rope, window=settings.positive_int("sliding_window"), **options)
     options["projections"] = "qk" if settings.flag("attention_k_eq_v") else "qkv"
     config = read_decoder(settings.with_values(_full_attention_overrides(settings, sliding)), rope=full_rope, **options)
 
@@ -106,9 +106,9 @@ def _full_attention_overrides(settings: Settings, sliding: list[bool]) -> dict[s
 
     Published configs have `global` keys for these settings, whereas transformers saves a `per_layer_config` table.
     """
-    heads = {"head_dim": settings.count("global_head_dim", 512)}
+    heads = {"head_dim": settings.positive_int("global_head_dim", 512)}
     if settings.get("num_global_key_value_heads") and settings.flag("attention_k_eq_v"):
-        heads["num_key_value_heads"] = settings.count("num_global_key_value_heads")
+        heads["num_key_value_heads"] = settings.positive_int("num_global_key_value_heads")
     if settings.get("per_layer_config") is None:
         return heads
     table = {key.lstrip("0") or "0": values for key, values in settings.section("per_layer_config").items() if values}
@@ -121,11 +121,12 @@ def _full_attention_overrides(settings: Settings, sliding: list[bool]) -> dict[s
 
 def _count_kv_owners(settings: Settings, sliding: list[bool]) -> int:
     """How many of the first layers compute keys and values."""
-    shared = settings.get("num_kv_shared_layers", 0) and settings.count("num_kv_shared_layers")
+    shared = settings.get("num_kv_shared_layers", 0) and settings.positive_int("num_kv_shared_layers")
     owners = max(len(sliding) - shared, 0)
     if set(sliding[:owners]) != set(sliding):
         raise ModelError(
-            f"config.json: with num_kv_shared_layers {shared}, some layers have none of their kind to read"
+            f"config.json: with num_kv_shared_layers {shared}, a layer that shares keys and values "
+            "has no earlier layer of its attention type (sliding or full)"
         )
     return owners
 
@@ -134,8 +135,8 @@ def _read_input_size(settings: Settings) -> int:
     if not settings.get("hidden_size_per_layer_input"):
         settings.ignore("vocab_size_per_layer_input")
         return 0
-    settings.expect("vocab_size_per_layer_input", settings.count("vocab_size"))
-    return settings.count("hidden_size_per_layer_input")
+    settings.expect("vocab_size_per_layer_input", settings.positive_int("vocab_size"))
+    return settings.positive_int("hidden_size_per_layer_input")
 
 
 def _read_experts(settings: Settings) -> Experts | None:
@@ -143,7 +144,7 @@ def _read_experts(settings: Settings) -> Experts | None:
     if not settings.flag("enable_moe_block"):
         settings.ignore(*keys)
         return None
-    total, picks, size = map(settings.count, keys)
+    total, picks, size = map(settings.positive_int, keys)
     if picks > total:
         raise ModelError(f"config.json: top_k_experts is {picks}, and there are only {total} experts")
     return Experts(total, picks, size, sandwiched=True)

@@ -24,7 +24,7 @@ def read_olmo3(settings: Settings) -> Config:
     theta = {"rope_theta": settings.get("rope_theta", 500_000)}
     full, local = ropes_by_layer_type(settings, theta, theta)
     config = read_olmo2(settings, full)
-    head_size = settings.count("head_dim", config.hidden_size // settings.count("num_attention_heads"))
+    head_size = settings.positive_int("head_dim", config.hidden_size // settings.positive_int("num_attention_heads"))
     rope, _ = read_rope(local, head_size, config.context_length)
     return with_window(config, settings, lambda layer: (layer + 1) % 4 > 0, rope=rope)
 

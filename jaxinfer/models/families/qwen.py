@@ -30,7 +30,7 @@ def read_qwen3(settings: Settings) -> Config:
 def read_qwen3_moe(settings: Settings) -> Config:
     config = _with_window(read_decoder(settings, normed=True), settings, 0)
     dense = settings.get("mlp_only_layers", [])
-    step = settings.count("decoder_sparse_step", 1)
+    step = settings.positive_int("decoder_sparse_step", 1)
     if not isinstance(dense, list):
         raise ModelError(f"config.json: mlp_only_layers must be a list, not {dense!r:.80}")
     sparse = [layer not in dense and (layer + 1) % step == 0 for layer in range(len(config.blocks))]

@@ -53,13 +53,13 @@ def read_dense(settings: Settings, mlp_key: str = "intermediate_size") -> Config
     config = read_decoder(settings, mlp_key, rope, partial_rope=True, normed=True, gated=True)
 
     keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-    delta = DeltaNet(*(settings.count(f"linear_{key}") for key in keys))
+    delta = DeltaNet(*(settings.positive_int(f"linear_{key}") for key in keys))
     if delta.heads % delta.key_heads:
         raise ModelError(
             f"config.json: linear_num_value_heads {delta.heads} "
             f"is no multiple of linear_num_key_heads {delta.key_heads}"
         )
-    interval = settings.count("full_attention_interval", 4)
+    interval = settings.positive_int("full_attention_interval", 4)
     linear = layers_of_type(settings, "linear_attention", lambda index: (index + 1) % interval > 0)
     return update_blocks(config, linear, mixer=delta)
 

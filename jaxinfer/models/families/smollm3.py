@@ -21,7 +21,7 @@ def read_config(settings: Settings) -> Config:
     settings.expect("use_sliding_window", False)
     settings.ignore("sliding_window", "max_window_layers")
     config = read_decoder(settings)
-    interval = settings.count("no_rope_layer_interval", 4)
+    interval = settings.positive_int("no_rope_layer_interval", 4)
     layers = len(config.blocks)
     mixer = config.blocks[0].mixer
     assert isinstance(mixer, Attention)

@@ -134,11 +134,11 @@ class StateLayout(PoolLayout):
         inputs = route.zeros((count, self.layers, mixer.taps - 1, mixer.channels), jnp.float32)
         return StatePool(matrices, inputs)
 
-    def blank_entry(self, batch: int, room: int) -> StateEntry:
+    def blank_entry(self, batch: int, max_nodes: int) -> StateEntry:
         mixer = self.mixer
 
         def zeros(*shape: int) -> Array:
-            return jnp.zeros((batch, room, *shape), jnp.float32)
+            return jnp.zeros((batch, max_nodes, *shape), jnp.float32)
 
         keys = zeros(mixer.key_heads, mixer.key_size)
         updates = zeros(mixer.heads, mixer.value_size)

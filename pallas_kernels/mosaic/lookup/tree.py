@@ -22,9 +22,9 @@ _POSITIONS = by_rows(*_CHUNK, vector=1, lanes=LANES)
 
 
 class DraftTree(NamedTuple):
-    """Each row's draft tree, with capacity for `room` nodes.
+    """Each row's draft tree, with capacity for `max_nodes` nodes.
 
-    Fields are [batch, room]. Chances are float32, and other fields int32. A slot with no node has zeros.
+    Fields are [batch, max_nodes]. Chances are float32, and other fields int32. A slot with no node has zeros.
     """
 
     tokens: Any
@@ -32,11 +32,11 @@ class DraftTree(NamedTuple):
     chances: Any  # the node's chance, given its parent
     path_chances: Any  # the product of the chances along the path, each times the row's trust
     depths: Any
-    recent: Any  # [batch, room, group_tokens]: the last tokens of the node's path, oldest first
-    candidate_tokens: Any  # [batch, room, guesses]: what may follow the node
+    recent: Any  # [batch, max_nodes, group_tokens]: the last tokens of the node's path, oldest first
+    candidate_tokens: Any  # [batch, max_nodes, guesses]: what may follow the node
     candidate_chances: Any
-    taken: Any  # [batch, room, guesses]: whether the candidate has become a node
-    matches: Any  # int8 [batch, room, width]: the length of the path's suffix that ends at each context position
+    taken: Any  # [batch, max_nodes, guesses]: whether the candidate has become a node
+    matches: Any  # int8 [batch, max_nodes, width]: the length of the path's suffix that ends at each context position
 
 
 class Limits(NamedTuple):
@@ -46,7 +46,7 @@ class Limits(NamedTuple):
     trust: Any  # float32 [batch]: multiplies each candidate's chance
 
 
-@functools.partial(jax.jit, static_argnames=["room", "settings", "target"])
+@functools.partial(jax.jit, static_argnames=["max_nodes", "settings", "target"])
 def new_tree(
     singles: Table,
     pairs: Table,
@@ -54,7 +54,7 @@ def new_tree(
     limits: Limits,
     root_chances: Array,
     *,
-    room: int,
+    max_nodes: int,
     settings: Settings,
     target: Target,
 ) -> DraftTree:
@@ -72,7 +72,7 @@ def new_tree(
         grower.grow(jnp.int32(1), limits.prices.shape[0] - 1)
 
     def field(dtype: Any, *more: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((batch, room, *more), dtype)
+        return jax.ShapeDtypeStruct((batch, max_nodes, *more), dtype)
 
     result = DraftTree(
         tokens=field(jnp.int32),
@@ -127,7 +127,7 @@ class _Grower:
         self.context = guesser.contexts.tokens.at[guesser.row]
         self.length = guesser.contexts.lengths[guesser.row]
         self.tree = DraftTree(*(ref.at[guesser.row] for ref in trees))
-        self.room = trees.tokens.shape[1]
+        self.max_nodes = trees.tokens.shape[1]
 
     def add_root(self, chance: Array) -> None:
         for ref in self.tree[:-1]:  # all but the matches
@@ -153,7 +153,7 @@ class _Grower:
 
         Stops at the first candidate that is not worth a node, as no later candidate would be.
         """
-        end = jnp.minimum(size + count, self.room)
+        end = jnp.minimum(size + count, self.max_nodes)
 
         def goes_on(state: tuple[Array, Array, Array]) -> Array:
             place, _, path_chance = state
