@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
+from jaxinfer.digests import digest
 from jaxinfer.errors import ModelError, first_line
 
 if TYPE_CHECKING:
@@ -112,8 +113,7 @@ class CopiedSource(Source):
         original = name if is_hub_name(name) else Path(name).resolve().name
         checksums = [(file, hashlib.sha256(content).digest()) for file, content in sorted(files.items())]
         label = f"{original} (in memory)"
-        digest = hashlib.sha256(repr(checksums).encode()).hexdigest()
-        return cls(label, Path(label), original=original, files=files, digest=digest)
+        return cls(label, Path(label), original=original, files=files, digest=digest(checksums, 64))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CopiedSource) and other.digest == self.digest

@@ -140,7 +140,7 @@ class LLM:
         args = self.tokenizer, config, pages, snapshots, self._bank
         self._engines = [build_engine(replica, drafter, *args) for replica, drafter in self._models_by_replica()]
         self.engine = self._engines[0]
-        self.context_length = self.engine.inputs.context_length
+        self.context_length = self.engine.inputs.max_sequence_length
 
     @property
     def model(self) -> Model:

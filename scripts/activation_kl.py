@@ -19,7 +19,7 @@ from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.evals.quality import divergence, predict
 from jaxinfer.evals.texts import cut_windows, read_tokens
 from jaxinfer.hub import open_source
-from jaxinfer.quant.arrays import Quantized, nearest
+from jaxinfer.quant.arrays import Quantized, nearest_representable
 from jaxinfer.text.tokenizer import require_tokenizer
 
 ROUNDINGS = {
@@ -50,7 +50,7 @@ def in_fp8(x: Array, terms: int) -> Array:
     scales = jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-25) / 448
     total = jnp.zeros_like(x)
     for _ in range(terms):
-        total += nearest(x / scales - total, "e4m3")
+        total += nearest_representable(x / scales - total, "e4m3")
     return total * scales
 
 

@@ -17,8 +17,8 @@ import jax
 
 from jaxinfer import ModelError
 from jaxinfer.backends.gpu.lowering_cache import kernel_sources
-from jaxinfer.backends.gpu.route import digest
 from jaxinfer.backends.select import choose_route, device_name
+from jaxinfer.digests import digest
 from jaxinfer.filesystem import replacing_file
 from jaxinfer.host import cache_folder
 from scripts.gpu.parts import PARTS, STAGES, Setup

@@ -9,11 +9,12 @@ import numpy as np
 from jaxinfer.backends.gpu.kernels import XLA, candidates
 from jaxinfer.backends.gpu.operations import Matmul, Operation
 from jaxinfer.backends.gpu.results import TrialResult, TrialResults
-from jaxinfer.backends.gpu.route import PallasRoute, digest
+from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.backends.gpu.trials import Trial, run_trials
 from jaxinfer.bench.steps import try_loop
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.decode.loop import loop_key
+from jaxinfer.digests import digest
 from jaxinfer.errors import first_line
 from jaxinfer.models.model import Model
 from pallas_kernels import Tiles

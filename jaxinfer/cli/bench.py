@@ -206,9 +206,10 @@ def tune(options: dict[str, Any]) -> None:
 def tune_kernels(llm: "LLM") -> None:
     """Tries more tilings than the trials at first use do, and then the loop as one CUDA graph. Prints each winner."""
     from jaxinfer.backends.gpu.results import TrialResults
-    from jaxinfer.backends.gpu.route import PallasRoute, digest
+    from jaxinfer.backends.gpu.route import PallasRoute
     from jaxinfer.bench.tuning import try_one_graph, try_tilings
     from jaxinfer.decode.loop import loop_key
+    from jaxinfer.digests import digest
     from jaxinfer.loading.model import with_chosen_kernels
 
     for model in filter(None, (llm.model, llm.drafter.small_model() or llm.drafter.timed_model())):

@@ -81,19 +81,21 @@ def verify(
     costs: Costs,
     forced: Forced,
     proposed: Proposed,
-    fitted: FittedTree,
+    fitted_tree: FittedTree,
 ) -> tuple[LoopState, None]:
     """The step's second half: verifies the host's tree, and shows the drafter the verdict on its own tree."""
     drafter = drafter.borrowing(model)
-    tree = fitted.draft.tree
+    tree = fitted_tree.draft.tree
     # The forced tokens come first. They are verified at any cost, as a draft model has cached them already.
     is_forced = jnp.arange(tree.live.shape[1]) <= forced.counts[:, None]
-    tree = tree._replace(live=tree.live & (is_forced | budget_for(model, costs, state).select(fitted.path_chances)))
+    tree = tree._replace(
+        live=tree.live & (is_forced | budget_for(model, costs, state).select(fitted_tree.path_chances))
+    )
 
     def to_drafter_order(by_node: Array) -> Array:
         """Reindexes an array from the fitted tree's nodes to the drafter's nodes. A dropped node gets zeros."""
-        taken = by_node[jnp.arange(len(by_node))[:, None], fitted.places]
-        is_kept = (fitted.places >= 0).reshape(*fitted.places.shape, *[1] * (by_node.ndim - 2))
+        taken = by_node[jnp.arange(len(by_node))[:, None], fitted_tree.places]
+        is_kept = (fitted_tree.places >= 0).reshape(*fitted_tree.places.shape, *[1] * (by_node.ndim - 2))
         return jnp.where(is_kept, taken, jnp.zeros_like(taken))
 
     def observe(verdict: Verdict) -> DraftState:
@@ -102,7 +104,9 @@ def verify(
         draft_state = state.draft._replace(step=proposed.step)
         return drafter.observe(draft_state, forced.appended_to(state.sequences), drafter_tree, drafter_verdict)
 
-    new_state = verify_and_commit(model, drafter, costs, state, fitted.draft._replace(tree=tree), observe, fitted.masks)
+    new_state = verify_and_commit(
+        model, drafter, costs, state, fitted_tree.draft._replace(tree=tree), observe, fitted_tree.masks
+    )
     if catches_up_between_steps(model, drafter):
         new_state = new_state._replace(draft=catch_up_draft_model(drafter, new_state, proposed.lags))
     return new_state, None

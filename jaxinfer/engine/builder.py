@@ -1,6 +1,5 @@
 """Sizes the KV cache from free memory, and puts an `Engine` together."""
 
-import hashlib
 import logging
 import math
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import jax
 
 from jaxinfer.cache_files import read_cached, try_write_cached
 from jaxinfer.decode.drafter import Drafter, models_of
+from jaxinfer.digests import digest
 from jaxinfer.engine.constraints import ConstraintCompiler
 from jaxinfer.engine.draft_policy import DraftPolicy
 from jaxinfer.engine.engine import Engine
@@ -177,7 +177,7 @@ def _stabilize_count(count: int, key: object) -> int:
 
     Free memory drifts between starts and may lie near a rounding step, and another count means compiling again.
     """
-    path = cache_folder() / "sizes" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    path = cache_folder() / "sizes" / digest(key)
     last = int(read_cached(path) or 0)
     if _SMALLEST_KEPT_SHARE * count <= last <= count:
         return last

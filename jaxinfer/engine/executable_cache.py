@@ -18,6 +18,7 @@ from jaxlib.version import __version__ as jaxlib_version
 
 from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.cache_files import read_cached, try_write_cached
+from jaxinfer.digests import digest
 from jaxinfer.host import cache_folder, processor_name
 from jaxinfer.models.model import Model
 
@@ -49,7 +50,7 @@ class ExecutableCache:
         leaves, tree = jax.tree.flatten((arguments, {}))
         devices = list(leaves[0].sharding.device_set)
         # Other routes call libraries that JAX sets up only as it lowers.
-        if self.runs_only_our_code and isinstance(model.route, NativeRoute) and (sources := _sources()):
+        if self.runs_only_our_code and isinstance(model.route, NativeRoute) and (sources := _package_digest()):
             path = _path_for((program.__name__, static, tree, [*map(_shape_and_dtype, leaves)], sources), devices)
             return _read(path, devices, tree) or _write(
                 path, _compile_afresh(program, arguments, static), with_tree=True
@@ -73,11 +74,11 @@ def _path_for(program: object, devices: list[Any]) -> Path:
     [device] = devices
     hardware = processor_name(), device.id, device.device_kind, device.client.platform_version
     key = program, jax.__version__, jaxlib_version, settings, hardware
-    return cache_folder() / "programs" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    return cache_folder() / "programs" / digest(key, 32)
 
 
 @functools.cache
-def _sources() -> bytes | None:
+def _package_digest() -> bytes | None:
     """A digest of jaxinfer's source files. None if they changed after import."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):

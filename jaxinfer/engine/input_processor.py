@@ -49,7 +49,7 @@ class InputProcessor:
     unpadded_vocab_size: int
     end_tokens: tuple[int, ...]
     tokenizer: Tokenizer
-    context_length: int  # the model's, or less if the cache is smaller
+    max_sequence_length: int  # the model's context length, or less if the cache is smaller
     constraints: ConstraintCompiler
     loras: LoraBank
 
@@ -79,11 +79,11 @@ class InputProcessor:
                 prompt, reply = prompt.encode(self.tokenizer_for(params), params.json_schema)
             ids = self._encode(prompt, params)
         if tokens_to_keep := params.truncate_prompt_tokens:
-            ids = ids[-(self.context_length - 1 if tokens_to_keep == -1 else tokens_to_keep) :]
+            ids = ids[-(self.max_sequence_length - 1 if tokens_to_keep == -1 else tokens_to_keep) :]
         self._check(ids, params)
         ids = list(map(int, ids))
         constraint = self.constraints.compile(params, reply)
-        limits = (self.context_length, self.end_tokens)
+        limits = (self.max_sequence_length, self.end_tokens)
         lora = None if params.lora is None else self.loras.find(params.lora)
         return [
             Request(ids, params, *limits, reply, constraint and constraint.copy(), lora, len(settings) > 1)
@@ -100,7 +100,7 @@ class InputProcessor:
     @functools.cached_property
     def _limited_tokenizers(self) -> dict[bool, Tokenizer]:
         return {
-            truncates: self.tokenizer.limited_to(LengthLimit(self.context_length, truncates))
+            truncates: self.tokenizer.limited_to(LengthLimit(self.max_sequence_length, truncates))
             for truncates in (False, True)
         }
 
@@ -120,15 +120,15 @@ class InputProcessor:
     def _check(self, ids: Sequence[Any], params: SamplingParams) -> None:
         if not ids:
             raise RequestError("the prompt has 0 tokens and needs at least 1; no start token stands in for it")
-        if self.context_length <= len(ids) < self.config.context_length:
-            holds = f"the cache holds {self.context_length}"
+        if self.max_sequence_length <= len(ids) < self.config.context_length:
+            holds = f"the cache holds {self.max_sequence_length}"
             raise ContextError(f"the prompt has {len(ids)} tokens, and {holds}; raise --cache-tokens")
         if self.config.context_length <= len(ids) < (self.config.longest_context or 0):
             holds = f"the context holds {self.config.context_length}"
             raise ContextError(f"the prompt has {len(ids)} tokens, and {holds}; raise --max-model-len")
         check_context(len(ids), self.config.context_length, new_tokens=1)
         check_token_ids(ids, self.config.vocab_size)
-        for width in widths_up_to(len(ids) + params.max_tokens, self.context_length):
+        for width in widths_up_to(len(ids) + params.max_tokens, self.max_sequence_length):
             check_processors(params.logits_processors or (), self.unpadded_vocab_size, width)
         with prefix_errors_with("stop"):
             check_unicode("".join(params.stop or ()))

@@ -1,7 +1,6 @@
 """Measures what a pass of a model costs on this device, once, and keeps the result on disk."""
 
 import functools
-import hashlib
 import itertools
 import json
 import time
@@ -16,6 +15,7 @@ from jax import Array
 from jaxinfer.backends.select import device_name
 from jaxinfer.cache_files import read_cached, try_write_cached
 from jaxinfer.decode.budget import Costs, draft_pass_nodes, tree_nodes
+from jaxinfer.digests import digest
 from jaxinfer.host import cache_folder, processor_name
 from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.decoder import forward, output_logits
@@ -128,7 +128,7 @@ def _cached_times(model: Model, batch: int, nodes: int, timer: Timer) -> dict[in
     software = _FORMAT_VERSION, __version__, jax.__version__, model.route
     layouts = sorted(kind.layout for kind in formats_in(model.params))
     work = model.config, layouts, model.precision, model.dtype, model.placement.shards, batch, nodes
-    key = hashlib.sha256(repr((software, device_name(), processor_name(), work)).encode()).hexdigest()[:24]
+    key = digest((software, device_name(), processor_name(), work), 24)
     path = cache_folder() / "costs" / f"{key}.json"
     if stored := read_cached(path):
         return {int(size): seconds for size, seconds in json.loads(stored)["seconds"].items()}

@@ -25,7 +25,7 @@ class _Node(NamedTuple):
     chance: float  # given the parent
     path_chance: float
     source: int
-    proposed: int | None  # its index in the drafter's tree, if it is there
+    proposed_index: int | None  # its index in the drafter's tree, if it is there
 
 
 def first_masks(requests: Sequence[Request], rows: int, words: int) -> np.ndarray:
@@ -48,7 +48,7 @@ def forced_tokens(requests: Sequence[Request], rows: int, nodes: int, words: int
         free_nodes = min(nodes, run_limit(request) - len(request.tokens)) - 1
         deadline = time.monotonic() + MASK_PATIENCE_S
         while (
-            (token := constraint.forced) is not None
+            (token := constraint.forced_token) is not None
             and constraint.can_continue_after(token, deadline)
             and len(chain) < min(free_nodes, most)
         ):
@@ -92,8 +92,8 @@ def fit_trees(
                 column[row, index] = value  # type: ignore[index]
             if constraint:
                 masks[row, index] = constraint.mask
-            if node.proposed is not None:
-                fitted_indices[row, node.proposed] = index
+            if node.proposed_index is not None:
+                fitted_indices[row, node.proposed_index] = index
     return FittedTree(Draft(tree, chances, sources, drafts.seconds), path_chances, masks, fitted_indices)
 
 
@@ -122,7 +122,7 @@ class _Guesses:
             if not heap:
                 return
             *_, node, constraint = heapq.heappop(heap)
-            node = node._replace(proposed=0) if index == self._depth else node
+            node = node._replace(proposed_index=0) if index == self._depth else node
             yield node, constraint
             for child in self._children_of(node, index, constraint):
                 if constraint is None or constraint.can_continue_after(child.token, deadline):
@@ -130,10 +130,10 @@ class _Guesses:
                     heapq.heappush(heap, (-child.path_chance, next(order), child, child_constraint))
 
     def _children_of(self, node: _Node, index: int, constraint: Constraint | None) -> Iterator[_Node]:
-        children = self._children.get(node.proposed, [])
-        if constraint and constraint.forced is not None:
-            matching_guess = next((guess for guess in children if self._tokens[guess] == constraint.forced), None)
-            yield _Node(constraint.forced, index, 1.0, node.path_chance, self._grammar_source, matching_guess)
+        children = self._children.get(node.proposed_index, [])
+        if constraint and constraint.forced_token is not None:
+            matching_guess = next((guess for guess in children if self._tokens[guess] == constraint.forced_token), None)
+            yield _Node(constraint.forced_token, index, 1.0, node.path_chance, self._grammar_source, matching_guess)
             return
         allowed = [guess for guess in children if constraint is None or constraint.allows(self._tokens[guess])]
         # Renormalizes: the probability that the drafter gave to forbidden tokens is shared among all other tokens.

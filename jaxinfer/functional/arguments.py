@@ -34,5 +34,5 @@ def prepare_lora(model: Model, lora: Lora | None) -> tuple[Model, Adapters | Non
     """Returns the model with kernels chosen for the LoRA's matmuls too, and the LoRA as a pass's `Adapters`."""
     if lora is None:
         return model, None
-    adapters = Adapters.only(lora, model.config, model.dtype)
+    adapters = Adapters.from_one_lora(lora, model.config, model.dtype)
     return with_chosen_kernels(model, adapters), adapters

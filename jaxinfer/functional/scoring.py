@@ -182,7 +182,7 @@ def _run_in_xla(output: _Output, weights: Weights, rows: tuple[Array, ...]) -> A
 
     model, lora = weights
     return model.on_each_device(shard, REPLICATED, REPLICATED)(
-        lora and Adapters.only(lora, model.config, model.dtype), rows
+        lora and Adapters.from_one_lora(lora, model.config, model.dtype), rows
     )
 
 

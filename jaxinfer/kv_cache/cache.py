@@ -89,8 +89,8 @@ class CacheLayout:
     def usable_pages(self, pages: int, route: Route) -> int:
         return max((pool.usable_pages(pages, route) for pool in self.pools if pool.unit == "page"), default=pages)
 
-    def within(self, tokens: int) -> "CacheLayout":
-        return replace(self, pools=tuple(pool.within(tokens) for pool in self.pools))
+    def sized_for(self, tokens: int) -> "CacheLayout":
+        return replace(self, pools=tuple(pool.sized_for(tokens) for pool in self.pools))
 
     def allocate(self, route: Route, pages: int, slots: int) -> Pools:
         pages = self.usable_pages(pages, route)
@@ -151,7 +151,7 @@ class Cache:
     @classmethod
     def empty(cls, layout: CacheLayout, route: Route, batch: int, capacity: int) -> "Cache":
         """A cache with new pools, which can hold `capacity` tokens in each row."""
-        layout = layout.within(capacity)
+        layout = layout.sized_for(capacity)
         pages = batch * max(1, pages_for(capacity))
         page_table = jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1)
         slots = jnp.arange(batch, dtype=jnp.int32)

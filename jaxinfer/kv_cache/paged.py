@@ -117,7 +117,7 @@ class RingLayout(PagedLayout):
     def bytes_per_slot(self) -> int:
         return self.bytes_per_token * self.ring_pages * PAGE_SIZE
 
-    def within(self, tokens: int) -> "RingLayout":
+    def sized_for(self, tokens: int) -> "RingLayout":
         return replace(self, ring_pages=min(self.ring_pages, max(1, pages_for(tokens))))
 
     def allocate(self, count: int, route: Route) -> Stored:

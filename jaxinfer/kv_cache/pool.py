@@ -50,7 +50,7 @@ class PoolLayout(ABC):
         """Rounds a number of pages up to a number that the route can address."""
         return pages
 
-    def within(self, tokens: int) -> Self:
+    def sized_for(self, tokens: int) -> Self:
         """The layout for sequences that never grow past that many tokens."""
         return self
 

@@ -133,4 +133,4 @@ def merge_lora(model: Model, lora: Lora) -> Model:
         return build_params(model.config, merged)
 
     program = model.on_each_device(shard, REPLICATED, outputs=model.param_specs)
-    return replace(model, params=program(Adapters.only(lora, model.config, "float32")))
+    return replace(model, params=program(Adapters.from_one_lora(lora, model.config, "float32")))

@@ -1,11 +1,11 @@
 """A model's shape, in terms that all families share."""
 
-import hashlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from jaxinfer.backends.reference.layers import SILU, GatedActivation
+from jaxinfer.digests import digest
 from jaxinfer.models.mixers.base import Mixer
 
 
@@ -13,9 +13,9 @@ from jaxinfer.models.mixers.base import Mixer
 class Experts:
     """The shape and options of a mixture-of-experts layer."""
 
-    total: int
+    total: int  # experts in the layer
     picks: int  # experts per token (top-k)
-    size: int
+    size: int  # the width of each expert's MLP
     normalized: bool = True  # the picks' weights add up to 1
     biased: bool = False
     interleaved: bool = False  # an expert's gate and up rows alternate
@@ -76,7 +76,6 @@ class Config:
 
     def __repr__(self) -> str:
         """A summary that ends in a digest of all the fields, because caches on disk are keyed by this string."""
-        digest = hashlib.sha256(repr(vars(self)).encode()).hexdigest()[:16]
         sizes = f"vocab_size={self.vocab_size}, hidden_size={self.hidden_size}, context_length={self.context_length}"
         layers = "".join(f"  {count} x {block}\n" for block, count in Counter(map(str, self.blocks)).items())
-        return f"Config(\n  {sizes}, tied_head={self.tied_head}\n{layers}  digest={digest})"
+        return f"Config(\n  {sizes}, tied_head={self.tied_head}\n{layers}  digest={digest(vars(self))})"

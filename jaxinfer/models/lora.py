@@ -139,7 +139,7 @@ class Adapters(NamedTuple):
         return self.outer if spec.layer is None else self.layers[spec.layer]
 
     @classmethod
-    def only(cls, lora: Lora, config: Config, dtype: DTypeLike) -> "Adapters":
+    def from_one_lora(cls, lora: Lora, config: Config, dtype: DTypeLike) -> "Adapters":
         """Builds the `Adapters` that apply this one adapter to every row."""
         factors = {
             spec: Factors(*(factor[None].astype("float32" if spec.exact else dtype) for factor in pair))

@@ -54,7 +54,7 @@ class Speculator:
         """Converts the drafter's outputs to the states that stand in for `fused` states in the next pass."""
         return self.normed(outputs, self.body.params.final_norm, live) if self.variant.normed_feedback else outputs
 
-    def fused(self, states: Array, live: Array) -> Array:
+    def fuse_taps(self, states: Array, live: Array) -> Array:
         """Fuses the target's tapped states: [batch, nodes, taps * hidden] -> [batch, nodes, hidden]."""
         if self.tap_norms:
             parts = zip(jnp.split(states, len(self.tap_norms), axis=-1), self.tap_norms, strict=True)
@@ -90,7 +90,7 @@ def cache_context(net: Speculator, states: Array, kept: Array, cache: Cache) -> 
     updated cache.
     """
     body = net.body
-    context = net.normed(net.fused(states, kept), net.fuse_norm, kept)
+    context = net.normed(net.fuse_taps(states, kept), net.fuse_norm, kept)
     rows = MatmulInput(context.reshape(kept.size, -1), kept.ravel())
     nodes = Nodes.chain(cache.lengths, kept)
     entries = {}

@@ -45,7 +45,7 @@ def encode(values: Array, kind: Element | Scale) -> Array:
     return values.astype(jnp.float16 if kind == "float16" else jnp.uint8)
 
 
-def nearest(x: Array, kind: Element | Scale) -> Array:
+def nearest_representable(x: Array, kind: Element | Scale) -> Array:
     """Rounds x to the nearest value that `kind` can represent, and returns that value as a float32."""
     match kind:
         case "int8":
@@ -156,7 +156,7 @@ class QuantizedKV(NamedTuple):
         element = _element_for_dtype(dtype)
         largest_code = 127 if element == "int8" else 448
         absmax = jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-25)
-        codes = encode(nearest(x * (largest_code / absmax), element), element).view(dtype)
+        codes = encode(nearest_representable(x * (largest_code / absmax), element), element).view(dtype)
         # A vectorized maximum may skip NaN, and a sum does not.
         return cls(codes, jnp.where(jnp.isfinite(x.sum(axis=-1, keepdims=True)), absmax * (1 / largest_code), jnp.nan))
 

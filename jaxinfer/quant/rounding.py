@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.quant.arrays import Quantized, encode, join_nibbles, nearest
+from jaxinfer.quant.arrays import Quantized, encode, join_nibbles, nearest_representable
 from jaxinfer.quant.formats import Format
 
 _WEIGHTS_PER_SLICE = 1 << 17
@@ -31,7 +31,11 @@ class Grid(NamedTuple):
 
 def nearest_level(x: Array, zeros: Array, kind: Format) -> Array:
     """Rounds to the nearest level, counted in steps of the grid from its zero."""
-    return nearest(x + zeros, kind.element) - zeros if kind.has_zeros else nearest(x, kind.element)
+    return (
+        nearest_representable(x + zeros, kind.element) - zeros
+        if kind.has_zeros
+        else nearest_representable(x, kind.element)
+    )
 
 
 @functools.partial(jax.jit, static_argnames="kind")
@@ -89,8 +93,10 @@ def _fit_grid(weight: Array, kind: Format, importance: Array | None) -> Grid:
     row_scales = jnp.where(jnp.isfinite(weight.sum(axis=1, keepdims=True, dtype=jnp.float32)), row_scales, jnp.nan)
 
     def candidate(factor: Array | float) -> tuple[Array, Array]:
-        scales = jnp.maximum(nearest(covering_scales * factor / row_scales, kind.scale), _SMALLEST_SCALE[kind.scale])
-        centred_zeros = nearest(7.5 - (high + low) / (2 * scales * row_scales), "int4")
+        scales = jnp.maximum(
+            nearest_representable(covering_scales * factor / row_scales, kind.scale), _SMALLEST_SCALE[kind.scale]
+        )
+        centred_zeros = nearest_representable(7.5 - (high + low) / (2 * scales * row_scales), "int4")
         return scales, centred_zeros if kind.has_zeros else jnp.zeros_like(scales)
 
     def error(factor: Array) -> Array:

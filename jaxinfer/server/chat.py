@@ -141,7 +141,7 @@ class ChatResponseBuilder(ChoicesBuilder):
     body: ChatBody
 
     def __init__(self, body: ChatBody, inputs: InputProcessor, model: str) -> None:
-        max_tokens = body.max_completion_tokens or body.max_tokens or inputs.context_length
+        max_tokens = body.max_completion_tokens or body.max_tokens or inputs.max_sequence_length
         params = body.sampling(body.n, max_tokens=max_tokens, top_logprobs=body.top_logprobs)
         super().__init__(body, inputs.requests(body.conversation(), params), model)
         self._tokenizer = inputs.tokenizer

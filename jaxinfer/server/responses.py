@@ -34,7 +34,7 @@ class ResponsesBuilder(BlocksBuilder):
         self._api_key = api_key
         earlier = store.get(api_key, body.previous_response_id).messages if body.previous_response_id else []
         self._messages = earlier + body.messages(self._stored_item)
-        params = body.sampling(max_tokens=body.max_output_tokens or inputs.context_length)
+        params = body.sampling(max_tokens=body.max_output_tokens or inputs.max_sequence_length)
         self.requests = inputs.requests(body.conversation(self._messages), params)
 
         self._id = uuid.uuid4().hex

@@ -38,7 +38,7 @@ def tokenize(body: TokenizeBody, inputs: InputProcessor) -> Json:
     spellings = (
         [tokenizer.spell(token).decode(errors="backslashreplace") for token in ids] if body.return_token_strs else None
     )
-    return {"count": len(ids), "max_model_len": inputs.context_length, "tokens": ids, "token_strs": spellings}
+    return {"count": len(ids), "max_model_len": inputs.max_sequence_length, "tokens": ids, "token_strs": spellings}
 
 
 def detokenize(body: DetokenizeBody, inputs: InputProcessor) -> Json:

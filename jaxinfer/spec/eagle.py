@@ -31,7 +31,7 @@ class EagleDrafter(HiddenStateDrafter):
         cache = state.own_cache
         nodes = Nodes.chain(cache.lengths, seen.kept)
         embedded = net.embed(self.target, jnp.where(seen.kept, seen.following, 0))
-        outputs, entries = run_eagle(net, net.fused(seen.states, seen.kept), embedded, nodes, cache)
+        outputs, entries = run_eagle(net, net.fuse_taps(seen.states, seen.kept), embedded, nodes, cache)
         return with_latest(state._replace(cache=cache.commit(net.body.route, entries, seen.kept)), outputs, seen.kept)
 
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:

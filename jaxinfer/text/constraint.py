@@ -196,7 +196,7 @@ class Constraint:
         return Constraint(self.rules, matchers, unique_keys, (*self._recent, token)[-longest:])
 
     @cached_property
-    def forced(self) -> int | None:
+    def forced_token(self) -> int | None:
         """The next token, if only one is allowed."""
         words = np.flatnonzero(self.mask)
         if len(words) != 1 or (bits := int(self.mask[words[0]])).bit_count() != 1:

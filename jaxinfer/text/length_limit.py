@@ -15,7 +15,7 @@ class LengthLimit(NamedTuple):
     tokens: int
     truncates: bool  # only the prompt's last tokens are wanted, so a long prompt is cut and not refused
 
-    def applied(self, text: str, encode: Callable[[str], Sized]) -> str:
+    def enforce(self, text: str, encode: Callable[[str], Sized]) -> str:
         """Returns the text. If it is surely past the limit, cuts off its start (with `truncates`) or raises.
 
         Tokens are counted a piece at a time, from the end.

@@ -161,7 +161,7 @@ class Tokenizer:
     def _encode(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         check_unicode(text)
         if self._limit:
-            text = self._limit.applied(text, encode)
+            text = self._limit.enforce(text, encode)
         with _ONE_LONG_TEXT if len(text) > _LONG_TEXT else contextlib.nullcontext():
             return encode(text)
 

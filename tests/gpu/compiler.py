@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxinfer.backends.gpu.kernels import NAMES, Card, Kernel
 from jaxinfer.backends.gpu.operations import Attention, Matmul
-from jaxinfer.backends.gpu.route import PallasRoute, digest
+from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.backends.reference.sampling import RunPlan
 from jaxinfer.bench.kernel_cases import cases_for
@@ -23,6 +23,7 @@ from jaxinfer.bench.synthetic import SHAPES, random_model
 from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.loop import LoopState, loop_key, step
 from jaxinfer.decode.sequences import Sequences
+from jaxinfer.digests import digest
 from jaxinfer.engine.batch import BatchShape, pack, padding_request, widths_up_to
 from jaxinfer.engine.programs import decode_program, mixed_program, new_device_state, prefill_program
 from jaxinfer.kv_cache.paged import pages_for

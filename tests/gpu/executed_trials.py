@@ -18,10 +18,6 @@ SMALL_CARD = Tiles(programs=8)
 MOST_SPILLED_BYTES = 64  # by a kernel that fills the registers: a large tile by `mma`, or attention with heads of 512
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 def on_every_card(cases, *, in_ci):
     """Pairs each case with each card. That many of the pairs run in CI."""
     pairs = list(itertools.product(CARDS, cases))

@@ -13,7 +13,8 @@ from jaxinfer.quant.formats import FORMATS
 from tests.gpu import compiler
 from tests.gpu.compiler import CARDS, large_results
 from tests.gpu.cuda_process import COMPILER, ENVIRONMENT, end_cuda_processes, in_cuda_process, needs_cuda_plugin
-from tests.gpu.executed_trials import MOST_SPILLED_BYTES, slow
+from tests.gpu.executed_trials import MOST_SPILLED_BYTES
+from tests.marks import slow
 
 pytestmark = needs_cuda_plugin
 

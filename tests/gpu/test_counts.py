@@ -13,8 +13,8 @@ from jaxinfer.quant.formats import INT4
 from scripts.gpu.cross_compile import CARDS
 from tests.gpu.cuda_process import in_cuda_process, needs_cuda_plugin
 from tests.gpu.executed import executing
-from tests.gpu.executed_trials import slow
 from tests.gpu.ptx.counts import Executed
+from tests.marks import slow
 
 pytestmark = needs_cuda_plugin
 

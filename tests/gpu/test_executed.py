@@ -20,7 +20,8 @@ from pallas_kernels import Tiles
 from scripts.gpu.cross_compile import CARDS
 from tests.gpu.cuda_process import in_cuda_process, needs_cuda_plugin
 from tests.gpu.executed import executing
-from tests.gpu.executed_trials import MOST_SPILLED_BYTES, SMALL_CARD, execute_trial, on_every_card, slow
+from tests.gpu.executed_trials import MOST_SPILLED_BYTES, SMALL_CARD, execute_trial, on_every_card
+from tests.marks import slow
 
 pytestmark = needs_cuda_plugin
 

@@ -10,8 +10,9 @@ from jaxinfer.quant.formats import INT4
 from tests.gpu import ptx
 from tests.gpu.cuda_process import in_cuda_process, needs_cuda_plugin
 from tests.gpu.executed import executing
-from tests.gpu.executed_trials import execute_trial, slow
+from tests.gpu.executed_trials import execute_trial
 from tests.gpu.ptx.memory import buffer_address
+from tests.marks import slow
 
 # Each thread gets its number in %r0, the address of its word of the output in %rd0, and that of shared memory in %r1.
 LISTING = """

@@ -22,13 +22,10 @@ from pallas_kernels.mosaic.matmul_plan import plan_matmul
 from pallas_kernels.mosaic.target import Target, scratch_bytes
 from pallas_kernels.mosaic.weights import FloatWeight
 from tests.backends.test_attention import attend_by_hand
+from tests.marks import slow
 from tests.quantized import relative_error, values_of
 
 INT4, FP8, NVFP4 = (FORMATS[name].layout for name in ("int4", "fp8", "nvfp4"))
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def route_on(capability=120, kernel="mosaic"):

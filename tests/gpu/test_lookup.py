@@ -18,7 +18,8 @@ from jaxinfer.spec.lookup import empty_tables
 from scripts.gpu.cross_compile import CARDS
 from tests.gpu.cuda_process import in_cuda_process, needs_cuda_plugin
 from tests.gpu.executed import executing
-from tests.gpu.executed_trials import execute_trial, on_every_card, slow
+from tests.gpu.executed_trials import execute_trial, on_every_card
+from tests.marks import slow
 
 pytestmark = needs_cuda_plugin
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxinfer.quant.arrays import decode, encode, nearest, quantized_bytes
+from jaxinfer.quant.arrays import decode, encode, nearest_representable, quantized_bytes
 from jaxinfer.quant.formats import FORMATS, INT4, INT8
 from jaxinfer.quant.rounding import round_to_nearest
 from tests.quantized import TYPES, relative_error, values_of
@@ -17,7 +17,7 @@ def test_small_floats_round_as_ml_dtypes_does(kind, largest):
     sizes = np.concatenate([np.geomspace(1e-8, 1e5, 4000), np.arange(0, 8, 0.125)])  # with ties
     x = np.concatenate([sizes, -sizes]).astype(np.float32)
     expected = np.clip(x, -largest, largest).astype(TYPES.get(kind, kind)).astype(np.float32)
-    np.testing.assert_array_equal(nearest(x, kind), expected)
+    np.testing.assert_array_equal(nearest_representable(x, kind), expected)
     np.testing.assert_array_equal(decode(encode(jax.numpy.asarray(expected), kind), kind), expected)
 
 

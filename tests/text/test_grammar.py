@@ -111,7 +111,10 @@ def test_a_grammar_goes_on_from_a_message_that_is_continued():
 
 
 def test_a_model_that_does_not_think_is_given_no_way_to():
-    assert constraint_for("no tools", ReplySpec(), choices=["yes"]).forced == tokenizer_for("no tools").encode("y")[0]
+    assert (
+        constraint_for("no tools", ReplySpec(), choices=["yes"]).forced_token
+        == tokenizer_for("no tools").encode("y")[0]
+    )
 
 
 @pytest.mark.parametrize(

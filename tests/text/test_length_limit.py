@@ -50,4 +50,4 @@ def test_a_truncated_prompt_keeps_the_tokens_that_the_whole_would_end_in(llm, to
 
 def test_a_long_text_of_few_tokens_is_left_whole():
     text = ("x" * 499 + " ") * 1000
-    assert LengthLimit(1000, truncates=False).applied(text, str.split) is text
+    assert LengthLimit(1000, truncates=False).enforce(text, str.split) is text

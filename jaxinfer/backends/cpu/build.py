@@ -1,7 +1,6 @@
 """Compiles the C++ kernels on first use, against the installed jaxlib, and keeps the result."""
 
 import functools
-import hashlib
 import logging
 import os
 import re
@@ -17,6 +16,7 @@ import jax
 from jaxlib.version import __version__ as jaxlib_version
 
 from jaxinfer.cache_files import read_cached, write_cached
+from jaxinfer.digests import digest
 from jaxinfer.errors import ModelError
 from jaxinfer.host import cache_folder
 from jaxinfer.quant.formats import LAYOUTS
@@ -83,8 +83,8 @@ def build_library(isa: InstructionSet) -> Path:
     flags = [*COMMON_FLAGS, f"-DJAXINFER_LAYOUTS={layouts}", *isa.flags, *(feature.flag for feature in isa.features)]
     sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
     # The macros name both the compiler's version and the CPU.
-    key = hashlib.sha256(repr((sources, flags, jaxlib_version, _native_macros())).encode()).hexdigest()
-    library = cache_folder() / "kernels" / f"{isa.name}-{key[:16]}.so"
+    key = digest((sources, flags, jaxlib_version, _native_macros()))
+    library = cache_folder() / "kernels" / f"{isa.name}-{key}.so"
     if read_cached(library) is not None:
         return library
 

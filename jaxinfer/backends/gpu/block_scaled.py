@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.backends.reference.layers import MatmulInput
-from jaxinfer.quant.arrays import Quantized, encode, join_nibbles, nearest
+from jaxinfer.quant.arrays import Quantized, encode, join_nibbles, nearest_representable
 from jaxinfer.quant.formats import Format
 
 _SCALE_TYPES = {"e8m0": jnp.float8_e8m0fnu, "e4m3": jnp.float8_e4m3fn}
@@ -42,8 +42,10 @@ def round_activations(x: Array, kind: Format) -> tuple[Array, Array, Array]:
     row_scales = jnp.where(jnp.isfinite(x).all(axis=1, keepdims=True), row_scales, jnp.nan)
     groups = (x / row_scales).reshape(len(x), -1, kind.group)
     exact = jnp.maximum(jnp.abs(groups).max(axis=-1) / _LARGEST_CODE, 2.0**-9)
-    scales = nearest(exact * (1.25 if kind.scale == "e8m0" else 1), kind.scale)  # a power of two must not clip much
-    return nearest(groups / scales[..., None], "e2m1"), scales, row_scales
+    scales = nearest_representable(
+        exact * (1.25 if kind.scale == "e8m0" else 1), kind.scale
+    )  # a power of two must not clip much
+    return nearest_representable(groups / scales[..., None], "e2m1"), scales, row_scales
 
 
 def _as_fp4(codes: Array) -> Array:

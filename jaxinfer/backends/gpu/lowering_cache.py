@@ -18,6 +18,7 @@ import jax
 
 import pallas_kernels
 from jaxinfer.cache_files import read_cached, try_write_cached
+from jaxinfer.digests import digest
 from jaxinfer.host import cache_folder
 
 _Options = tuple[tuple[str, Any], ...]
@@ -85,7 +86,7 @@ def _interpreted(kernel: Any, static: _Options, tree: Any, shapes: Any) -> Calla
 def _lowered(kernel: Any, static: _Options, tree: Any, shapes: Any) -> Callable[..., Any]:
     """Returns the kernel as a jitted export: from the disk cache, or else lowered now and saved."""
     settings = jax.__version__, kernel_sources()
-    key = hashlib.sha256(repr((settings, kernel.__name__, static, tree, shapes)).encode()).hexdigest()
+    key = digest((settings, kernel.__name__, static, tree, shapes), 64)
     path = cache_folder() / "lowered" / key[:32]
     if stored := read_cached(path):
         return jax.jit(pickle.loads(zlib.decompress(stored)).call)

@@ -1,6 +1,5 @@
 """How each kernel did on this kind of card, kept on disk for these versions of JAX and of the kernels."""
 
-import hashlib
 import json
 import logging
 import math
@@ -15,6 +14,7 @@ from jaxinfer.backends.gpu.kernels import Card, Kernel
 from jaxinfer.backends.gpu.lowering_cache import kernel_sources
 from jaxinfer.backends.gpu.operations import Operation, from_json, to_json
 from jaxinfer.cache_files import read_cached, write_cached
+from jaxinfer.digests import digest
 from jaxinfer.host import cache_folder
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class TrialResults:
         device = jax.local_devices()[0]
         software = _FORMAT_VERSION, kernel_sources(), jax.__version__, device.client.platform_version
         key = *software, device.device_kind, card
-        return cls._read(cache_folder() / f"kernels-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json")
+        return cls._read(cache_folder() / f"kernels-{digest(key)}.json")
 
     @classmethod
     def _read(cls, path: Path) -> "TrialResults":

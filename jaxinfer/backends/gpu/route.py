@@ -1,7 +1,6 @@
 """The `pallas` route."""
 
 import functools
-import hashlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -20,6 +19,7 @@ from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSte
 from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
 from jaxinfer.backends.route import LookupKernels, Route
 from jaxinfer.backends.traits import GPU_TRAITS, RouteTraits
+from jaxinfer.digests import digest
 from jaxinfer.quant.arrays import Quantized
 from pallas_kernels import has_triton
 
@@ -200,7 +200,3 @@ def operations_of(trace: Callable[[Route], object], card: Card, *, has_adapters:
     recorder = _Recorder(card, has_adapters=has_adapters)
     trace(recorder)
     return list(recorder.seen)
-
-
-def digest(key: object) -> str:
-    return hashlib.sha256(repr(key).encode()).hexdigest()[:16]
