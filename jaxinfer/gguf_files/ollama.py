@@ -31,7 +31,12 @@ _GEMMA_3_CONTROLS = ("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<e
 
 
 def standardize_header(header: Header) -> Header:
-    """Returns the header with llama.cpp's keys and tensor names. A header from llama.cpp keeps its meaning."""
+    """Converts a header from Ollama's converter to llama.cpp's conventions. A header from llama.cpp may be passed too.
+
+    Renames the architecture, metadata keys and tensors, and fills in settings that Ollama omits. Repairs the tokenizer
+    metadata: the pre-tokenizer, Gemma 4's tokenizer type, and Gemma 3's vocabulary. Drops the tensors that are not the
+    text model's: the vision and audio towers, the multimodal projector and the MTP head.
+    """
     architecture = _ARCHITECTURES.get(header.architecture, header.architecture)
     prefix = f"{header.architecture}."
     unprefixed = {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}

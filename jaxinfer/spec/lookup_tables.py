@@ -154,8 +154,10 @@ def _reweight_by_noise(found: Candidates, sequences: Sequences, positions: Array
     temperature = sequences.rule.temperature[:, None]
     scores = GROUP_SHARPNESS * (jnp.log(found.chances) + temperature * noise)
     shares = jnp.nan_to_num(jax.nn.softmax(scores, where=found.chances > 0))
-    # The colder the sampling, the likelier that it stays among the target's favourites.
-    return found._replace(chances=shares * found.chances.sum(axis=-1, keepdims=True) ** temperature)
+    # `total` is the target's probability of sampling one of the candidates at temperature 1. `total ** temperature` is
+    # a rough estimate of that probability at this row's temperature: it rises to 1 as sampling becomes greedy.
+    total = found.chances.sum(axis=-1, keepdims=True)
+    return found._replace(chances=shares * total**temperature)
 
 
 def _key(tokens: Array) -> Array:

@@ -95,7 +95,11 @@ class Codec(Protocol):
     def pieces(self) -> dict[int, str | None]:
         """Each id's piece of text, or None for a special or added token."""
 
-    def spell(self, token: int) -> bytes: ...
+    def spell(self, token: int) -> bytes:
+        """The bytes that a token adds in the middle of a text, which may be only part of a UTF-8 character.
+
+        A special or added token gives its own text, and an id past the vocabulary gives no bytes.
+        """
 
 
 def _spell_piece(piece: str) -> bytes:

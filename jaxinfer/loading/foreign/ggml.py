@@ -59,16 +59,18 @@ def _q5_1(blocks: np.ndarray) -> Arrays:
 
 
 def _k_factors(blocks: np.ndarray) -> tuple[Arrays, np.ndarray]:
-    """Unpacks a K-quant block's eight 6-bit scales and eight 6-bit minimums. Also returns the rest of the block.
+    """Unpacks the scales and minimums of Q4_K or Q5_K blocks. Also returns the rest of each block.
 
+    A block has eight 6-bit scales and eight 6-bit minimums, and a float16 factor for each of the two sets.
     The last four scales and the last four minimums are each stored in two pieces, of 2 and 4 bits.
     """
-    scale, minimum, scales, minimums, lows, rest = _cut(blocks, 2, 2, 4, 4, 4)
+    block_scale, block_minimum, scales, minimums, lows, rest = _cut(blocks, 2, 2, 4, 4, 4)
     factors = {
         "scales": np.hstack([scales & 63, scales >> 6 << 4 | lows & 15]),
         "minimums": np.hstack([minimums & 63, minimums >> 6 << 4 | lows >> 4]),
     }
-    return factors | {"block_scales": _as_float16(scale), "block_minimums": -_as_float16(minimum)}, rest
+    # These two types subtract their minimums, and `Quantized` adds its minimums, so the factor is negated.
+    return factors | {"block_scales": _as_float16(block_scale), "block_minimums": -_as_float16(block_minimum)}, rest
 
 
 def _q4_k(blocks: np.ndarray) -> Arrays:

@@ -94,13 +94,13 @@ def _select_keywords(keywords: set[str], plain: Plain) -> Plain:
 
 
 def _merged_properties(first: Plain, second: Plain) -> Plain:
-    tables = [plain.get("properties", {}) for plain in (first, second)]
-    if "patternProperties" in first | second or not all(isinstance(table, Mapping) for table in tables):
+    property_schemas = [plain.get("properties", {}) for plain in (first, second)]
+    if "patternProperties" in first | second or not all(isinstance(schemas, Mapping) for schemas in property_schemas):
         raise NotFlat
     additional = [plain.get("additionalProperties", True) for plain in (first, second)]
     properties = {
-        name: _intersection(tables[0].get(name, additional[0]), tables[1].get(name, additional[1]))
-        for name in tables[0] | tables[1]
+        name: _intersection(property_schemas[0].get(name, additional[0]), property_schemas[1].get(name, additional[1]))
+        for name in property_schemas[0] | property_schemas[1]
     }
     return {"properties": properties, "additionalProperties": _intersection(*additional)}
 
