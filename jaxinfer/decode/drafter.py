@@ -15,9 +15,9 @@ from jaxinfer.models.model import Model
 
 
 class DraftState(NamedTuple):
-    """A drafter's state between calls. Each field is any pytree of arrays, and is reset if a run is interrupted."""
+    """A drafter's state between calls. Each field is any pytree of arrays, which is reset with the KV cache."""
 
-    shared: Any = None  # serves all requests, and lasts as long as the engine
+    shared: Any = None  # common to all requests
     rows: Any = None  # leaves are [batch, ...], and each row follows its request from batch to batch
     step: Any = None  # lasts from `propose` to `observe`
     cache: Cache | None = None  # the small model's cache. It has the target's page numbers, and may lag behind

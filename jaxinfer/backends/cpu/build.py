@@ -57,6 +57,9 @@ _AVX512 = _AVX2 + _x86("avx512f", "avx512bw", "avx512dq", "avx512vl")
 _VNNI = _AVX512 + _x86("avx512vnni")
 _VNNI_FLAGS = ("-DJAXINFER_AVX512", "-DJAXINFER_AVX512_VNNI")
 
+# Only a Zen 5 or later has both features. Older compilers do not know that CPU by name.
+_ZEN_5_MACROS = {"__SSE4A__", "__AVX512VP2INTERSECT__"}
+
 # Fastest first.
 INSTRUCTION_SETS = (
     InstructionSet("avx512-bf16", _VNNI + _x86("avx512bf16"), (*_VNNI_FLAGS, "-DJAXINFER_AVX512_BF16")),
@@ -81,6 +84,8 @@ def build_library(isa: InstructionSet) -> Path:
         for name, kind in LAYOUTS.items()
     )
     flags = [*COMMON_FLAGS, f"-DJAXINFER_LAYOUTS={layouts}", *isa.flags, *(feature.flag for feature in isa.features)]
+    if _ZEN_5_MACROS.issubset(_native_macros().split()):
+        flags.append("-DJAXINFER_ZEN5")
     sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
     # The macros name both the compiler's version and the CPU.
     key = digest((sources, flags, jaxlib_version, _native_macros()))

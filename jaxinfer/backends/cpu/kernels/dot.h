@@ -81,15 +81,26 @@ template <class T>
 using FastestProduct = FloatProduct<T>;
 #endif
 
-// Copies a row as `dot_tile` wants its left side, padded with zeros to whole chunks.
+// Copies a row in the order of `Product::arrange`, padded with zeros to whole chunks that are `stride` elements apart.
 template <class Product>
-void arrange_row(const float* from, int64_t width, typename Product::Left* to) {
-  int64_t whole = width / kChunk * kChunk;
-  for (int64_t i = 0; i < whole; i += kChunk) Product::arrange(from + i, to + i);
+void arrange_row(const float* from, int64_t width, typename Product::Left* to, int64_t stride = kChunk) {
+  const int64_t whole = width / kChunk * kChunk;
+  for (int64_t i = 0; i < whole; i += kChunk, to += stride) Product::arrange(from + i, to);
   if (whole == width) return;
   float tail[kChunk] = {};
   std::copy(from + whole, from + width, tail);
-  Product::arrange(tail, to + whole);
+  Product::arrange(tail, to);
+}
+
+// Copies one of `rows` rows to its place in the left side of `dot_columns`. That is [tile][chunk][row of the tile], so
+// that a tile is one stream of memory.
+template <class Product>
+void arrange_left(const float* from, int64_t width, int64_t row, int64_t rows, typename Product::Left* left) {
+  const EvenSplit tiles(rows, kTileRows);
+  const int64_t tile = tiles.part_of(row);
+  const int64_t first = tiles.start(tile);
+  auto* to = left + first * round_up(width, kChunk) + (row - first) * kChunk;
+  arrange_row<Product>(from, width, to, tiles.size(tile) * kChunk);
 }
 
 // Memory to pull into the cache a little at a time, so that the bus stays busy while loops compute.
@@ -108,13 +119,13 @@ class Prefetch {
   uintptr_t next_;  // it may pass the end of an array
 };
 
-// sums[r][c] = dot(arranged row r of `left`, right[c]), whatever kRows, r and c are. Each chunk prefetches `pace` bytes.
+// sums[r][c] = dot(row r of the tile at `left`, right[c]), whatever kRows, r and c are. Each chunk prefetches `pace` bytes.
 // Inlined, it would lose registers to its caller.
 template <class Product, int kRows>
 [[gnu::noinline]] void dot_tile(const typename Product::Left* left, const typename Product::Right* const* right,
                                 int64_t width, Prefetch& prefetch, int64_t pace, float (*sums)[kTileColumns]) {
   using Right = typename Product::Right;
-  const int64_t left_stride = round_up(width, kChunk), whole = width / kChunk * kChunk;
+  const int64_t whole = width / kChunk * kChunk;
   Vec lanes[kRows][kTileColumns] = {};
 
   auto add_chunk = [&](int64_t at, auto right_chunk) __attribute__((always_inline)) {
@@ -122,7 +133,7 @@ template <class Product, int kRows>
     for (int part = 0; part < Product::kParts; ++part) {
       Vec rows[kRows];
       JAXINFER_UNROLL
-      for (int r = 0; r < kRows; ++r) rows[r] = Product::part(left + r * left_stride + at, part);
+      for (int r = 0; r < kRows; ++r) rows[r] = Product::part(left + at * kRows + r * kChunk, part);
       JAXINFER_UNROLL
       for (int c = 0; c < kTileColumns; ++c) {
         Vec column = Product::part(right_chunk(c), part);
@@ -149,22 +160,23 @@ template <class Product, int kRows>
   for (int r = 0; r < kRows; ++r) sum_lanes_of_four(lanes[r], sums[r]);
 }
 
-// Multiplies `rows` arranged rows with the first `columns` rows of `weight`, or kTileColumns of them if that is fewer,
-// and prefetches the next ones. Calls emit(row, sums) with kTileColumns sums, where the last column fills any gap.
+// Multiplies `rows` rows from `arrange_left` with the first `columns` rows of `weight`, or kTileColumns of them if that
+// is fewer. Calls emit(row, sums) with kTileColumns sums, where the last column fills any gap. Meanwhile `prefetch`
+// advances by the bytes of those columns, divided by `passes`.
 template <class Product, class Emit>
 JAXINFER_INLINE void dot_columns(const typename Product::Left* left, int64_t rows, const typename Product::Right* weight,
-                                 int64_t columns, int64_t width, const Emit& emit) {
+                                 int64_t columns, int64_t width, Prefetch prefetch, int64_t passes, const Emit& emit) {
   using Right = typename Product::Right;
   const Right* right[kTileColumns];
   for (int64_t c = 0; c < kTileColumns; ++c) right[c] = weight + std::min(c, columns - 1) * width;
 
-  Prefetch next_columns(weight + kTileColumns * width);
-  const int64_t pace = ceil_div(kTileColumns * kChunk * sizeof(Right), ceil_div(rows, kTileRows));
-  for (int64_t row = 0; row < rows; row += kTileRows) {
-    with_constant<kTileRows>(rows - row, [&](auto count) {
+  const EvenSplit tiles(rows, kTileRows);
+  const int64_t pace = ceil_div(kTileColumns * kChunk * sizeof(Right), tiles.parts() * passes);
+  for (int64_t tile = 0, row = 0; tile < tiles.parts(); ++tile) {
+    with_constant<kTileRows>(tiles.start(tile + 1) - row, [&](auto count) {
       float sums[count][kTileColumns];
-      dot_tile<Product, count>(left + row * round_up(width, kChunk), right, width, next_columns, pace, sums);
-      for (int r = 0; r < count; ++r) emit(row + r, sums[r]);
+      dot_tile<Product, count>(left + row * round_up(width, kChunk), right, width, prefetch, pace, sums);
+      for (int r = 0; r < count; ++r) emit(row++, sums[r]);
     });
   }
 }

@@ -26,7 +26,13 @@ JAXINFER_INLINE Words widen(const int8_t* from) {
 #endif
 }
 
-JAXINFER_INLINE Words widen(const uint8_t* from) { return widen(reinterpret_cast<const int8_t*>(from)) & 0xFF; }
+JAXINFER_INLINE Words widen(const uint8_t* from) {
+#if defined(JAXINFER_AVX512)
+  return Words(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+#else
+  return widen(reinterpret_cast<const int8_t*>(from)) & 0xFF;
+#endif
+}
 
 // An FP8 in the high byte becomes the float16 of its value / kFloat8Shortfall. Subnormals come out right too.
 constexpr float kFloat8Shortfall = 256;

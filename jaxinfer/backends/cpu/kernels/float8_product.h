@@ -1,12 +1,12 @@
 // The inside of the FP8 matmul. FP8 spans too many powers of two for an integer, so it is multiplied in float32.
 #pragma once
 
-#include "tile.h"
+#include "band.h"
 
 namespace jaxinfer {
 
 template <class Tile>
-struct Float8Product {
+struct Float8Span {
   struct Block {
     static constexpr int kInputs = kSpanInputs;
     float values[kInputs];
@@ -75,5 +75,8 @@ struct Float8Product {
     }
   }
 };
+
+template <class Tile>
+using Float8Product = SpanBySpan<Float8Span<Tile>>;
 
 }  // namespace jaxinfer

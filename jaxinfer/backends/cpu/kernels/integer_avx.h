@@ -8,7 +8,7 @@
 // multiple of its row's, so the widening multiply applies it for nothing.
 #pragma once
 
-#include "tile.h"
+#include "band.h"
 
 namespace jaxinfer {
 
@@ -79,7 +79,7 @@ JAXINFER_INLINE void pin(Pairs& one, Pairs& other) {
 }
 
 template <class Tile>
-struct IntegerProduct {
+struct IntegerSpan {
   using Block = LaneBlock;
   static constexpr int kVectors = 2;  // of columns; they share each load of an input
   static constexpr int kTiles = kVectors / kColumnVectors;
@@ -133,5 +133,8 @@ struct IntegerProduct {
     }
   }
 };
+
+template <class Tile>
+using IntegerProduct = SpanBySpan<IntegerSpan<Tile>>;
 
 }  // namespace jaxinfer

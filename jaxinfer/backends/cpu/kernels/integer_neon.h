@@ -1,12 +1,13 @@
 // The inside of the integer matmul for Arm's dot-product instructions.
 #pragma once
 
+#include "band.h"
 #include "integer_blocks.h"
 
 namespace jaxinfer {
 
 template <class Tile>
-struct IntegerProduct {
+struct IntegerSpan {
   using Block = ScaledBlock<Tile::kGroup>;
   static constexpr int kTiles = 1;
   struct Sums {
@@ -56,5 +57,8 @@ struct IntegerProduct {
     return bit_cast<Vec>(vcvtq_f32_s32(sum));
   }
 };
+
+template <class Tile>
+using IntegerProduct = SpanBySpan<IntegerSpan<Tile>>;
 
 }  // namespace jaxinfer

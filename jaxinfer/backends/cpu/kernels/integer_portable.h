@@ -1,12 +1,13 @@
 // The inside of the integer matmul in plain C++.
 #pragma once
 
+#include "band.h"
 #include "integer_blocks.h"
 
 namespace jaxinfer {
 
 template <class Tile>
-struct IntegerProduct {
+struct IntegerSpan {
   using Block = ScaledBlock<Tile::kGroup>;
   static constexpr int kTiles = 1;
   struct Sums {
@@ -45,5 +46,8 @@ struct IntegerProduct {
     }
   }
 };
+
+template <class Tile>
+using IntegerProduct = SpanBySpan<IntegerSpan<Tile>>;
 
 }  // namespace jaxinfer

@@ -10,32 +10,51 @@ namespace jaxinfer {
 template <class Product>
 void linear(const Workers& workers, const Matmul& m, const typename Product::Right* weight) {
   // A panel of weights and a block of rows stay in the L2 cache together.
-  constexpr int64_t kPanelColumns = 16, kBlockRows = 24;
+  constexpr int64_t kPanelColumns = kLineFloats;
+  constexpr int64_t kBlockRows = 24;
 
   const std::vector<int64_t>& rows = m.wanted.rows;
-  const int64_t inputs = m.in.width, stride = round_up(inputs, kChunk);
+  const std::vector<Groups::Group>& groups = m.wanted.groups;
+  const int64_t inputs = m.in.width;
+  const int64_t stride = round_up(inputs, kChunk);
   static thread_local Scratch<typename Product::Left> scratch;
   auto* left = scratch.reserve(rows.size() * stride);
   parallel_for(workers, rows.size(), m.in.cost(), [&](int64_t begin, int64_t end) {
-    for (int64_t r = begin; r < end; ++r) arrange_row<Product>(m.input(rows[r]), inputs, left + r * stride);
+    auto group = groups.begin();
+    for (int64_t r = begin; r < end; ++r) {
+      while (group->end <= r) ++group;
+      const EvenSplit blocks(group->end - group->begin, kBlockRows);
+      const int64_t block = blocks.part_of(r - group->begin);
+      const int64_t first = group->begin + blocks.start(block);
+      arrange_left<Product>(m.input(rows[r]), inputs, r - first, blocks.size(block), left + first * stride);
+    }
   });
 
-  auto multiply = [&](const Groups::Group& group, int64_t first_row, int64_t column) {
-    const int64_t columns = std::min<int64_t>(kTileColumns, m.outputs - column);
-    dot_columns<Product>(left + first_row * stride, std::min(kBlockRows, group.end - first_row),
-                         weight + (group.first_column + column) * inputs, columns, inputs,
-                         [&](int64_t r, const float* sums) { m.output(rows[first_row + r], column, sums, columns); });
+  auto multiply_panel = [&](const Groups::Group& group, int64_t first_column) {
+    const int64_t columns = std::min(kPanelColumns, m.outputs - first_column);
+    const auto* panel = weight + (group.first_column + first_column) * inputs;
+    const EvenSplit blocks(group.end - group.begin, kBlockRows);
+    for (int64_t block = 0; block < blocks.parts(); ++block) {
+      const int64_t first = group.begin + blocks.start(block);
+      const int64_t count = blocks.size(block);
+      float sums[kBlockRows][kPanelColumns];
+      for (int64_t column = 0; column < columns; column += kTileColumns) {
+        // Each block prefetches an equal part of what follows, so memory is read at a steady rate.
+        const int64_t ahead = ((blocks.parts() - 1 + block) * columns + column) * inputs / blocks.parts();
+        const Prefetch prefetch(panel + kTileColumns * inputs + ahead);
+        auto keep = [&](int64_t r, const float* four) { std::copy_n(four, kTileColumns, &sums[r][column]); };
+        dot_columns<Product>(left + first * stride, count, panel + column * inputs, columns - column, inputs, prefetch,
+                             blocks.parts(), keep);
+      }
+      for (int64_t r = 0; r < count; ++r) m.output(rows[first + r], first_column, sums[r], columns);
+    }
   };
 
-  const int64_t panels = ceil_div(m.outputs, kPanelColumns), panel_cost = kPanelColumns * inputs * m.wanted.mean_size();
-  parallel_for(workers, m.wanted.groups.size() * panels, panel_cost, [&](int64_t begin, int64_t end) {
-    for (int64_t panel = begin; panel < end; ++panel) {
-      const Groups::Group& group = m.wanted.groups[panel / panels];
-      const int64_t first = panel % panels * kPanelColumns;
-      for (int64_t row = group.begin; row < group.end; row += kBlockRows)
-        for (int64_t column = first; column < std::min(first + kPanelColumns, m.outputs); column += kTileColumns)
-          multiply(group, row, column);
-    }
+  const int64_t panels = ceil_div(m.outputs, kPanelColumns);
+  const int64_t panel_cost = kPanelColumns * inputs * m.wanted.mean_size();
+  parallel_for(workers, groups.size() * panels, panel_cost, [&](int64_t begin, int64_t end) {
+    for (int64_t panel = begin; panel < end; ++panel) multiply_panel(groups[panel / panels], panel % panels * kPanelColumns);
+    finish_streaming();
   });
 }
 

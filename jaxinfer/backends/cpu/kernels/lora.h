@@ -39,13 +39,14 @@ struct SegmentFactors {
   }
 };
 
-// reduced = left @ a.T, for `count` arranged rows. Its rows are `stride` apart, which leaves room for whole tiles.
+// reduced = left @ a.T, for `count` rows from `arrange_left`. Its rows are `stride` apart, which leaves room for whole tiles.
 template <class Product, class T>
 void reduce(const typename Product::Left* left, int64_t count, int64_t inputs, const SegmentFactors<T>& segment, float* reduced,
             int64_t stride) {
   for (int64_t column = 0; column < segment.rank; column += kTileColumns) {
     auto keep = [&](int64_t row, const float* sums) { std::copy_n(sums, kTileColumns, reduced + row * stride + column); };
-    dot_columns<Product>(left, count, segment.a + column * inputs, segment.rank - column, inputs, keep);
+    const T* a = segment.a + column * inputs;
+    dot_columns<Product>(left, count, a, segment.rank - column, inputs, Prefetch(a + kTileColumns * inputs), 1, keep);
   }
 }
 
@@ -135,7 +136,7 @@ void add_lora(const Workers& workers, const Inputs& in, const int32_t* indices, 
       task->segment.fetch_starts(in.width);
       const bool is_arranged = task > tasks.data() + begin && task[-1].rows == task->rows;
       for (int64_t r = 0; !is_arranged && r < task->count; ++r)
-        arrange_row<Product>(in.row(task->rows[r]), in.width, left + r * left_stride);
+        arrange_left<Product>(in.row(task->rows[r]), in.width, r, task->count, left);
       reduce<Product>(left, task->count, in.width, task->segment, reduced, stride);
       for (int64_t row = 0; row < task->count; row += kExpandRows) {
         with_constant<kExpandRows>(task->count - row, [&](auto rows) {

@@ -60,6 +60,9 @@ struct Groups {
   int64_t mean_size() const { return ceil_div(rows.size(), std::max<size_t>(groups.size(), 1)); }
 };
 
+constexpr int kLineFloats = kCacheLine / sizeof(float);
+constexpr int64_t kStreamingBytes = 1 << 18;
+
 struct Matmul {
   Inputs in;
   Groups wanted;          // the other rows are neither read nor written
@@ -70,7 +73,28 @@ struct Matmul {
 
   const float* input(int64_t row) const { return in.row(row / repeats); }
 
+  // A large result leaves the caches before it is read. Its lines are written one from each row, which no hardware
+  // prefetcher follows, so ordinary stores would each wait for memory.
+  const bool streams = int64_t(wanted.rows.size() * outputs * sizeof(float)) >= kStreamingBytes &&
+                       (reinterpret_cast<uintptr_t>(y) | outputs * sizeof(float)) % kCacheLine == 0;
+
+  JAXINFER_INLINE void prefetch_residual(int64_t row, int64_t column) const {
+    if (residual) __builtin_prefetch(residual + row * outputs + column);
+  }
+
+  // Writes kLineFloats sums. If `streams`, the column is a multiple of kLineFloats, and `finish_streaming` follows.
+  JAXINFER_INLINE void output_line(int64_t row, int64_t column, const float* sums) const {
+    JAXINFER_UNROLL
+    for (int i = 0; i < kLineFloats; i += kLanes) {
+      const int64_t at = row * outputs + column + i;
+      const Vec result = residual ? load(residual + at) + load(sums + i) : load(sums + i);
+      if (streams) store_streaming(y + at, result);
+      else store(y + at, result);
+    }
+  }
+
   JAXINFER_INLINE void output(int64_t row, int64_t column, const float* sums, int64_t count) const {
+    if (count == kLineFloats) return output_line(row, column, sums);
     const int64_t at = row * outputs + column;
     if (residual)
       for (int64_t i = 0; i < count; ++i) y[at + i] = residual[at + i] + sums[i];

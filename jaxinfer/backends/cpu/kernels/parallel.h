@@ -25,20 +25,25 @@ JAXINFER_INLINE void relax() {
 #endif
 }
 
-// Hands out ranges that shrink towards the end: long ones stream well, short ones finish together.
-// A thread that comes late finds none left, and never touches the body.
+// Gives each thread one contiguous share of the items, so that a thread reads memory in a long stream. A thread that
+// has finished its share helps with the other shares. A thread that comes late finds no item left, and never touches
+// the body.
 class Loop {
  public:
   Loop(int64_t size, int64_t threads, std::function<void(int64_t, int64_t)> body)
-      : size_(size), threads_(threads), body_(std::move(body)) {}
-
-  void work() {
-    for (int64_t begin = claimed_; begin < size_; begin = claimed_) {
-      const int64_t end = begin + ceil_div(size_ - begin, 2 * threads_);
-      if (!claimed_.compare_exchange_weak(begin, end)) continue;
-      body_(begin, end);
-      finished_ += end - begin;
+      : size_(size), body_(std::move(body)), shares_(threads) {
+    for (int64_t thread = 0; thread < threads; ++thread) {
+      shares_[thread].next.store(size * thread / threads, std::memory_order_relaxed);
+      shares_[thread].end = size * (thread + 1) / threads;
     }
+  }
+
+  // The thread that made the loop passes `is_caller`, and starts with the first share.
+  void work(bool is_caller) {
+    const size_t first_share = is_caller ? 0 : ++helpers_;
+    int64_t items = 0;
+    for (size_t i = 0; i < shares_.size(); ++i) items += work_on(shares_[(first_share + i) % shares_.size()]);
+    finished_ += items;
   }
 
   void wait() const {
@@ -47,9 +52,27 @@ class Loop {
   }
 
  private:
-  const int64_t size_, threads_;
+  struct alignas(kCacheLine) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  // Claims ranges that shrink towards the share's end, so that the threads finish together. Returns the items done.
+  int64_t work_on(Share& share) {
+    int64_t items = 0;
+    for (int64_t begin = share.next; begin < share.end; begin = share.next) {
+      const int64_t end = begin + ceil_div(share.end - begin, 4);
+      if (!share.next.compare_exchange_weak(begin, end)) continue;
+      body_(begin, end);
+      items += end - begin;
+    }
+    return items;
+  }
+
+  const int64_t size_;
   const std::function<void(int64_t, int64_t)> body_;
-  std::atomic<int64_t> claimed_{0}, finished_{0};
+  std::vector<Share> shares_;
+  std::atomic<int64_t> helpers_{0}, finished_{0};
 };
 
 // The pool's threads that are helping with loops. Each waits a moment for the next loop before it
@@ -82,7 +105,7 @@ class Crew {
         }
         done = latest_;
       }
-      done->work();
+      done->work(false);
       const auto deadline = std::chrono::steady_clock::now() + kPatience;
       while (offers_ == seen && std::chrono::steady_clock::now() < deadline) relax();
     }
@@ -110,7 +133,7 @@ void parallel_for(const Workers& workers, int64_t size, int64_t item_cost, const
   // The caller works too, so the loop ends even if no helper ever comes.
   auto loop = std::make_shared<Loop>(size, threads, std::cref(body));
   crew().offer(loop, threads - 1, workers);
-  loop->work();
+  loop->work(true);
   loop->wait();
 }
 

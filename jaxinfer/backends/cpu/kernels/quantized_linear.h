@@ -1,7 +1,4 @@
-// y = x @ weight.T, for quantized weights in tiles. Each tile is read once however many rows there are.
-//
-// A product defines how activations are held (Block), and add_span(tiles, span, blocks[][rows], rows, sums),
-// which adds 64 inputs' products with its kTiles tiles to every row's total.
+// y = x @ weight.T, for quantized weights in tiles. Each tile is read from memory once, however many rows there are.
 #pragma once
 
 #include <string_view>
@@ -44,9 +41,6 @@ bool with_format(std::string_view layout, const Body& body) {
   return false;
 }
 
-// Rows go through the weights in bands, whose running sums fit the L1 cache.
-constexpr int64_t kBandRows = 32;
-
 // Writes a row's blocks, `stride` blocks apart, padded with zeros to whole spans. Returns its scale.
 template <class Tile, class Block>
 float fill_blocks(const float* x, int64_t width, Block* to, int64_t stride) {
@@ -79,8 +73,8 @@ void sum_groups(const Block* blocks, int64_t stride, int64_t groups, float* to) 
 }
 
 // Adds each group's minimum, times the group's sum, to every row's total. sums_of_groups: [rows][groups].
-template <int kTiles, class Tile, class Rows, class Sums>
-JAXINFER_INLINE void add_minimums(const Tile* tiles, const float* sums_of_groups, int64_t groups, Rows rows, Sums* sums) {
+template <int kTiles, class Tile, class Sums>
+JAXINFER_INLINE void add_minimums(const Tile* tiles, const float* sums_of_groups, int64_t groups, int64_t rows, Sums* sums) {
   constexpr int kVectors = kTiles * kColumnVectors, kMostGroups = 8;
   auto add = [&](int64_t first, auto count) __attribute__((always_inline)) {
     JAXINFER_UNROLL
@@ -103,82 +97,121 @@ JAXINFER_INLINE void add_minimums(const Tile* tiles, const float* sums_of_groups
   for (; first < groups; ++first) add(first, std::integral_constant<int, 1>{});
 }
 
-// column_scales: [tiles * kColumns].
 template <class Tile>
-void quantized_linear(const Workers& workers, const Matmul& m, const Tile& first_tile, const float* column_scales) {
+class TiledMatmul {
+ public:
+  // column_scales: [tiles * kColumns].
+  TiledMatmul(const Matmul& m, const Tile& first_tile, const float* column_scales)
+      : m_(m),
+        first_tile_(first_tile),
+        column_scales_(column_scales),
+        spans_(ceil_div(m.in.width, kSpanInputs)),
+        row_blocks_(spans_ * kSpanInputs / Block::kInputs),
+        row_groups_(Tile::kHasMinimums ? spans_ * kSpanInputs / Tile::kGroup : 0),
+        // An expert's first and last tiles may reach into its neighbours.
+        items_(ceil_div(ceil_div(m.outputs, kColumns) + (m.outputs % kColumns != 0), kTiles)),
+        row_scales_(m.wanted.rows.size()),
+        sums_of_groups_(m.wanted.rows.size() * row_groups_) {
+    static thread_local Scratch<Block> scratch;
+    blocks_ = scratch.reserve(m.wanted.rows.size() * row_blocks_);
+  }
+
+  void run(const Workers& workers) {
+    const std::vector<Groups::Group>& groups = m_.wanted.groups;
+    if (m_.wanted.rows.empty()) return;
+    parallel_for(workers, m_.wanted.rows.size(), m_.in.cost(), [&](int64_t begin, int64_t end) {
+      auto group = groups.begin();
+      for (int64_t row = begin; row < end; ++row) {
+        while (group->end <= row) ++group;
+        quantize_row(*group, row);
+      }
+    });
+    const int64_t item_cost = kTiles * kColumns * m_.in.width * m_.wanted.mean_size();
+    parallel_for(workers, groups.size() * items_, item_cost, [&](int64_t begin, int64_t end) {
+      for (int64_t item = begin; item < end; ++item) multiply(groups[item / items_], item % items_);
+      finish_streaming();
+    });
+  }
+
+ private:
   using Product = std::conditional_t<Tile::kElement == Element::kE4M3, Float8Product<Tile>, IntegerProduct<Tile>>;
   using Block = typename Product::Block;
   using Sums = typename Product::Sums;
-  constexpr int64_t kBlocksPerSpan = kSpanInputs / Block::kInputs;
+  static constexpr int kTiles = Product::kTiles;
 
-  const std::vector<int64_t>& rows = m.wanted.rows;
-  const std::vector<Groups::Group>& groups = m.wanted.groups;
-  const int64_t inputs = m.in.width, spans = ceil_div(inputs, kSpanInputs), row_blocks = spans * kBlocksPerSpan;
+  // `row` indexes the wanted rows.
+  void quantize_row(const Groups::Group& group, int64_t row) {
+    const EvenSplit bands(group.end - group.begin, Product::kBandRows);
+    const int64_t band = bands.part_of(row - group.begin);
+    const int64_t first = Product::kIsRowMajor ? row : group.begin + bands.start(band);
+    const int64_t stride = Product::kIsRowMajor ? 1 : bands.size(band);
+    Block* to = blocks_ + first * row_blocks_ + row - first;
+    row_scales_[row] = Tile::kUnit * fill_blocks<Tile>(m_.input(m_.wanted.rows[row]), m_.in.width, to, stride);
+    if constexpr (Tile::kHasMinimums) sum_groups<Tile>(to, stride, row_groups_, &sums_of_groups_[row * row_groups_]);
+  }
 
-  std::vector<float> row_scales(rows.size());
-  static thread_local Scratch<Block> scratch;
-  Block* blocks = scratch.reserve(rows.size() * row_blocks);  // [band][block][row of the band]
-  const int64_t row_groups = Tile::kHasMinimums ? spans * kSpanInputs / Tile::kGroup : 0;
-  std::vector<float> sums_of_groups(rows.size() * row_groups);
-  parallel_for(workers, rows.size(), m.in.cost(), [&](int64_t begin, int64_t end) {
-    auto group = groups.begin();
-    for (int64_t r = begin; r < end; ++r) {
-      while (group->end <= r) ++group;
-      const int64_t first = r - (r - group->begin) % kBandRows, band_rows = std::min(kBandRows, group->end - first);
-      Block* to = blocks + first * row_blocks + r - first;
-      row_scales[r] = Tile::kUnit * fill_blocks<Tile>(m.input(rows[r]), inputs, to, band_rows);
-      if constexpr (Tile::kHasMinimums) sum_groups<Tile>(to, band_rows, row_groups, &sums_of_groups[r * row_groups]);
-    }
-  });
-
-  // An expert's first and last tiles may reach into its neighbours.
-  constexpr int kTiles = Product::kTiles;
-  const int64_t items = ceil_div(ceil_div(m.outputs, kColumns) + (m.outputs % kColumns != 0), kTiles);
-
-  // Tiles that go together lie far apart, so that each follows the one before it in a long stream of memory.
-  auto multiply = [&](const Groups::Group& group, int64_t item, int64_t first, auto count,
-                      Sums* sums) __attribute__((always_inline)) {
-    const int64_t start = group.first_column / kColumns + item, last = (group.first_column + m.outputs - 1) / kColumns;
-    if (start > last) return;
+  // Multiplies all of a group's rows by kTiles tiles.
+  void multiply(const Groups::Group& group, int64_t item) const {
+    // Tiles that go together lie far apart, so that each follows the one before it in a long stream of memory.
+    const int64_t last_index = (group.first_column + m_.outputs - 1) / kColumns;
+    int64_t indices[kTiles];
     Tile tiles[kTiles];
-    for (int t = 0; t < kTiles; ++t) tiles[t] = first_tile.advanced(std::min(start + t * items, last), inputs);
-    const Block* band = blocks + first * row_blocks;
-    for (int64_t r = 0; r < count; ++r) sums[r] = {};
-    for (int64_t span = 0; span < spans; ++span, band += kBlocksPerSpan * count) {
-      for (const Tile& tile : tiles) tile.prefetch_scales(span * kSpanInputs);
-      Product::add_span(tiles, span, band, count, sums);
+    int real_tiles = 0;  // the last tile stands in for any that lie past it
+    for (int t = 0; t < kTiles; ++t) {
+      indices[t] = group.first_column / kColumns + item + t * items_;
+      tiles[t] = first_tile_.advanced(std::min(indices[t], last_index), m_.in.width);
+      real_tiles += indices[t] <= last_index;
+      __builtin_prefetch(column_scales_ + indices[t] * kColumns);
     }
-    if constexpr (Tile::kHasMinimums)
-      add_minimums<kTiles>(tiles, &sums_of_groups[first * row_groups], row_groups, count, sums);
-    for (int64_t t = 0, index = start; t < kTiles && index <= last; ++t, index += items) {
-      const int64_t column = index * kColumns - group.first_column;
-      const int64_t from = std::max<int64_t>(column, 0), to = std::min(column + kColumns, m.outputs);
-      for (int64_t r = 0; r < count; ++r) {
-        float scaled[kColumns];
-        for (int v = 0; v < kColumnVectors; ++v) {
-          const Vec scales = load(column_scales + index * kColumns + v * kLanes);
-          store(scaled + v * kLanes, sums[r].total[t * kColumnVectors + v] * row_scales[first + r] * scales);
-        }
-        if (to - from == kColumns) m.output(rows[first + r], column, scaled, kColumns);
-        else m.output(rows[first + r], from, scaled + from - column, to - from);
-      }
-    }
-  };
+    if (real_tiles == 0) return;
 
-  const int64_t item_cost = kTiles * kColumns * inputs * m.wanted.mean_size();
-  parallel_for(workers, groups.size() * items, item_cost, [&](int64_t begin, int64_t end) {
-    for (int64_t item = begin; item < end; ++item) {
-      const Groups::Group& group = groups[item / items];
-      if (kLanes >= 8 && group.end - group.begin == 1) {  // its sums stay in registers, which leaves time to unpack
-        Sums sums;
-        multiply(group, item % items, group.begin, std::integral_constant<int64_t, 1>{}, &sums);
-      } else {
-        Sums sums[kBandRows];
-        for (int64_t first = group.begin; first < group.end; first += kBandRows)
-          multiply(group, item % items, first, std::min(kBandRows, group.end - first), sums);
+    const EvenSplit bands(group.end - group.begin, Product::kBandRows);
+    for (int64_t band = 0, first = group.begin; band < bands.parts(); ++band) {
+      const int64_t rows = group.begin + bands.start(band + 1) - first;
+      for (int t = 0; t < real_tiles; ++t) {
+        const int64_t column = std::max<int64_t>(indices[t] * kColumns - group.first_column, 0);
+        for (int64_t r = 0; r < rows; ++r) m_.prefetch_residual(m_.wanted.rows[first + r], column);
       }
+
+      Sums sums[Product::kBandRows];
+      Product::multiply(tiles, Band<Block>{blocks_ + first * row_blocks_, rows, spans_, band, bands.parts()}, sums);
+      if constexpr (Tile::kHasMinimums)
+        add_minimums<kTiles>(tiles, &sums_of_groups_[first * row_groups_], row_groups_, rows, sums);
+      for (int t = 0; t < real_tiles; ++t) write_tile(group, indices[t], first, rows, sums, t);
+      first += rows;
     }
-  });
+  }
+
+  // Scales and writes the band's totals for its tile `t`, which is tile `index` of the weight.
+  JAXINFER_INLINE void write_tile(const Groups::Group& group, int64_t index, int64_t first, int64_t rows, const Sums* sums,
+                                  int t) const {
+    const int64_t column = index * kColumns - group.first_column;
+    const int64_t from = std::max<int64_t>(column, 0);
+    const int64_t to = std::min(column + kColumns, m_.outputs);
+    for (int64_t r = 0; r < rows; ++r) {
+      float scaled[kColumns];
+      JAXINFER_UNROLL
+      for (int v = 0; v < kColumnVectors; ++v) {
+        const Vec scales = load(column_scales_ + index * kColumns + v * kLanes);
+        store(scaled + v * kLanes, sums[r].total[t * kColumnVectors + v] * row_scales_[first + r] * scales);
+      }
+      m_.output(m_.wanted.rows[first + r], from, scaled + from - column, to - from);
+    }
+  }
+
+  const Matmul& m_;
+  const Tile first_tile_;
+  const float* const column_scales_;
+  const int64_t spans_, row_blocks_, row_groups_;
+  const int64_t items_;  // of a group; an item is kTiles tiles
+  Block* blocks_;        // the bands in turn
+  std::vector<float> row_scales_;
+  std::vector<float> sums_of_groups_;  // [rows][groups], if the format has minimums
+};
+
+template <class Tile>
+void quantized_linear(const Workers& workers, const Matmul& m, const Tile& first_tile, const float* column_scales) {
+  TiledMatmul<Tile>(m, first_tile, column_scales).run(workers);
 }
 
 }  // namespace jaxinfer

@@ -45,6 +45,20 @@ struct Float16 {
 constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
 constexpr int64_t round_up(int64_t n, int64_t multiple) { return ceil_div(n, multiple) * multiple; }
 
+// Cuts `size` items into as few parts of at most `largest` items as will do. The parts' sizes differ by at most one.
+class EvenSplit {
+ public:
+  EvenSplit(int64_t size, int64_t largest) : size_(size), parts_(ceil_div(size, largest)) {}
+
+  int64_t parts() const { return parts_; }
+  int64_t start(int64_t part) const { return size_ * part / parts_; }
+  int64_t size(int64_t part) const { return start(part + 1) - start(part); }
+  int64_t part_of(int64_t item) const { return ((item + 1) * parts_ - 1) / size_; }
+
+ private:
+  const int64_t size_, parts_;
+};
+
 template <class T = Vec>
 JAXINFER_INLINE T load(const void* from) {
   T value;
@@ -68,9 +82,28 @@ JAXINFER_INLINE uint16_t bfloat16_bits(float x) {
   return x == x ? nearest_even >> 16 : 0x7FC0;
 }
 
-// Starts to read a line of a stream. With AVX-512, requests for the L1 cache come so fast that they stall the
-// arithmetic, so the line goes no further than L2.
-JAXINFER_INLINE void fetch_ahead(const void* line) { __builtin_prefetch(line, 0, kLanes == 16 ? 2 : 3); }
+// Starts to read a line of a stream. On a Zen 4 with AVX-512, requests for the L1 cache come so fast that they stall
+// the arithmetic, so the line goes no further than L2. A Zen 5 is faster with requests for L1.
+JAXINFER_INLINE void fetch_ahead(const void* line) {
+#if defined(JAXINFER_AVX512) && !defined(JAXINFER_ZEN5)
+  __builtin_prefetch(line, 0, 2);
+#else
+  __builtin_prefetch(line, 0, 3);
+#endif
+}
+
+// Stores a vector past the caches, so that its line need not be read first. `to` is aligned to the vector.
+// `finish_streaming` must come before another thread reads it.
+#if defined(JAXINFER_AVX512) && defined(__AVX512F__)
+JAXINFER_INLINE void store_streaming(float* to, Vec value) { _mm512_stream_ps(to, value); }
+JAXINFER_INLINE void finish_streaming() { _mm_sfence(); }
+#elif defined(JAXINFER_AVX2) && defined(__AVX2__)
+JAXINFER_INLINE void store_streaming(float* to, Vec value) { _mm256_stream_ps(to, value); }
+JAXINFER_INLINE void finish_streaming() { _mm_sfence(); }
+#else
+JAXINFER_INLINE void store_streaming(float* to, Vec value) { store(to, value); }
+JAXINFER_INLINE void finish_streaming() {}
+#endif
 
 JAXINFER_INLINE Vec splat(float x) { return x - Vec{}; }
 

@@ -9,6 +9,7 @@ namespace jaxinfer {
 constexpr int kColumns = 16;
 constexpr int kColumnVectors = kColumns / kLanes;
 constexpr int kSpanInputs = 64;  // a tile is multiplied this many inputs at a time
+constexpr uint32_t kEveryByte = 0x01010101;
 
 enum class Element { kInt8, kInt4, kE2M1, kE4M3 };
 
@@ -74,37 +75,48 @@ struct Tile {
     else return own;
   }
 
-  // Unpacks 4 * kSteps inputs of one group, for the columns in one vector: four bytes a column, that
-  // hold weight + 128 if kIsBiased. Four-bit codes come out in the order of `input_order`.
-  template <int kSteps>
-  JAXINFER_INLINE void unpack(size_t input, int vector, Bits (&steps)[kSteps]) const {
-    constexpr uint32_t kEveryByte = 0x01010101;
+  // What `unpack_step` adds to each byte of a group's codes: 128 less the zero point, for the columns in one vector.
+  JAXINFER_INLINE Bits biases(size_t input, int vector) const {
+    if constexpr (!kHasZeros) return Bits{};
+    const size_t group = input / kGroup;
+    const Bits shifted = Bits(widen(zeros + group / 2 * kColumns + vector * kLanes)) >> group % 2 * 4;
+#if defined(JAXINFER_AVX512)
+    constexpr Bits kZeroPoints = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return Bits(_mm512_permutexvar_epi32(__m512i(shifted), __m512i((128 - kZeroPoints) * kEveryByte)));
+#else
+    return (128 - (shifted & 15)) * kEveryByte;
+#endif
+  }
+
+  // Unpacks the `step`-th four inputs from `input` on, for the columns in one vector: four bytes a column, that hold
+  // weight + 128 if kIsBiased. Four-bit codes come out in the order of `input_order`.
+  JAXINFER_INLINE Bits unpack_step(size_t input, int vector, int step, Bits group_biases) const {
     static constexpr uint8_t kTwiceE2M1[16] = {128, 129, 130, 131, 132, 134, 136, 140,
                                                128, 127, 126, 125, 124, 122, 120, 116};
-    Bits offset = {};
-    if constexpr (kHasZeros) {
-      const size_t group = input / kGroup;
-      const Bits pairs = Bits(widen(zeros + group / 2 * kColumns + vector * kLanes));
-      offset = (128 - (pairs >> group % 2 * 4 & 15)) * kEveryByte;
-    }
+    const Bits word = load<Bits>(codes_at(input) + 4 * (step * kBits / 8 * kColumns + vector * kLanes));
+    const Bits nibbles = word >> step % 2 * 4 & 15 * kEveryByte;
+    if constexpr (kElement == Element::kInt8) return word;
+    else if constexpr (kElement == Element::kInt4) return nibbles + group_biases;
+    else return look_up(kTwiceE2M1, nibbles);
+  }
+
+  // Unpacks 4 * kSteps inputs of one group.
+  template <int kSteps>
+  JAXINFER_INLINE void unpack(size_t input, int vector, Bits (&steps)[kSteps]) const {
+    const Bits group_biases = biases(input, vector);
     JAXINFER_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      const Bits word = load<Bits>(codes_at(input) + 4 * (step * kBits / 8 * kColumns + vector * kLanes));
-      const Bits nibbles = word >> step % 2 * 4 & 15 * kEveryByte;
-      if constexpr (kElement == Element::kInt8) steps[step] = word;
-      else if constexpr (kElement == Element::kInt4) steps[step] = nibbles + offset;
-      else steps[step] = look_up(kTwiceE2M1, nibbles);
-    }
+    for (int step = 0; step < kSteps; ++step) steps[step] = unpack_step(input, vector, step, group_biases);
   }
 
   // The input that comes i-th out of `unpack`: a word's low nibbles are its even inputs.
   static constexpr int input_order(int i) { return kBits == 8 ? i : i / 8 * 8 + i % 4 * 2 + i % 8 / 4; }
 };
 
-// The largest magnitude, but never so small that dividing by it overflows. Compared as integers,
-// NaN is the largest, and so reaches the result.
+constexpr float kSmallestPeak = 1e-25f;  // dividing by it does not overflow
+
+// The largest magnitude, or kSmallestPeak. Compared as integers, NaN is the largest, and so reaches the result.
 JAXINFER_INLINE float peak_of(const float* x, int64_t count) {
-  int32_t peak = bit_cast<int32_t>(1e-25f);
+  int32_t peak = bit_cast<int32_t>(kSmallestPeak);
   for (int64_t i = 0; i < count; ++i) peak = std::max(peak, bit_cast<int32_t>(x[i]) & 0x7FFFFFFF);
   return bit_cast<float>(peak);
 }
