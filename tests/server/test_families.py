@@ -34,6 +34,8 @@ def test_smollm3_thinks_calls_a_tool_and_uses_its_result(tmp_path):
         (call,) = reply.tool_calls
         assert "Lima" in reply.reasoning_content
         assert (call.function.name, json.loads(call.function.arguments)) == ("get_temperature", {"city": "Lima"})
-        messages += [reply, {"role": "tool", "tool_call_id": call.id, "content": "18 degrees Celsius"}]
+        # The template gives a result as a bare user's turn. After only "18 degrees", the model may call again.
+        result = json.dumps({"city": "Lima", "temperature_celsius": 18})
+        messages += [reply, {"role": "tool", "tool_call_id": call.id, "content": result}]
         answer = server.client.chat.completions.create(messages=messages, **asked).choices[0].message
         assert "18" in answer.content and "think>" not in answer.content

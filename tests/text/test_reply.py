@@ -29,6 +29,7 @@ def in_chunks(chunks, spec):
         (" plain <b> text \n", ("", " plain <b> text \n", [])),
         ("<think>\nHm.\n</think>\n\nYes.", ("Hm.", "Yes.", [])),
         ("<think>\nHm.\n</think>\n<think>\nSo.\n</think>\nYes.", ("Hm.\n\nSo.", "Yes.", [])),
+        ("<think>Hm.</think>\n</think>\n\nYes, </think> ends it.", ("Hm.", "Yes, </think> ends it.", [])),
         ("<think>cut off </th", ("cut off </th", "", [])),
         (
             f"<think>Use <tool_call>.</think>Wait.\n<tool_call>\n{CALL}\n</tool_call>\n",

@@ -98,7 +98,10 @@ class ReplyParser:
             yield from reader.take(*self._closings)
             yield from reader.skip_space("\n" if self._constrains_content else None)
             reader.commit()
-            # SmolLM3 may think twice before it answers. A grammar allows only one thought.
+            # SmolLM3 may close a thought twice, or think twice. A grammar allows neither.
+            while not self._is_constrained and (yield from reader.take(*self._closings)):
+                yield from reader.skip_space()
+                reader.commit()
             opening = "" if self._is_constrained else (yield from reader.take(*self._openings))
             if is_thinking := bool(opening):
                 reader.events.append(Reasoning("\n\n"))
