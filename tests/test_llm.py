@@ -1,5 +1,7 @@
+import gc
 import math
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -22,6 +24,19 @@ def llm(tiny):
     llm = LLM(tiny, max_batch=4)
     yield llm
     assert llm.engine.scheduler.cache.pages.held == 0
+
+
+def test_dropping_an_llm_frees_its_weights_at_once(tiny, tmp_path):
+    """Otherwise the next model may be refused for lack of memory, until the cycle collector happens to run."""
+    gc.disable()
+    try:
+        llm = LLM(tiny, max_batch=1, cache_dir=tmp_path)
+        llm.generate("abc " * 20, SamplingParams(max_tokens=4))
+        weight = weakref.ref(llm.model.params.embedding)
+        del llm
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_greedy_tokens_equal_those_of_transformers(llm, oracle):

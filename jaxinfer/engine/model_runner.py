@@ -26,12 +26,11 @@ from jaxinfer.engine.batch import (
     widths_up_to,
     with_new_pages,
 )
-from jaxinfer.engine.executable_cache import executable_cache
 from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.program_inputs import ProgramInputs
 from jaxinfer.engine.program_key import ProgramKey, ProgramKind
 from jaxinfer.engine.program_store import ProgramStore
-from jaxinfer.engine.programs import CacheSpec, DeviceState, copy_in, copy_out, jitted_program, new_device_state
+from jaxinfer.engine.programs import CacheSpec, DeviceState, copy_in, copy_out, new_device_state
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.tree_masks import fit_trees
 from jaxinfer.kv_cache.cache import Pools
@@ -74,19 +73,16 @@ class ModelRunner:
         self.mixes = traits.mixes_passes and max_batch > 1
         # Running ahead has been tested only on one device.
         self.runs_ahead = traits.runs_ahead and model.placement.mesh is None
-        self.programs = ProgramStore(self._compile)
 
         padding = padding_request(model, jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())))
-        self._mask_words = mask_words(model.unpadded_vocab_size)
-        self._inputs = ProgramInputs(padding, self._mask_words, loras, model.placement.mesh)
+        self._inputs = ProgramInputs(padding, mask_words(model.unpadded_vocab_size), loras, model.placement.mesh)
         self._cache_specs = list(map(CacheSpec.of, self.models))
         self._sources = "target", *drafter.sources, "grammar"
         # On a GPU, the call of a loop returns only as the loop ends, so a run that goes ahead needs a thread.
         self._worker = ThreadPoolExecutor(1, "jaxinfer-device")
         self._last_queued: Future[Any] | None = None
         self._device_state: DeviceState | None = self._allocate()
-        # Programs are compiled from shapes, as the arrays themselves may be donated or replaced meanwhile.
-        self._shapes = jax.tree.map(_shape_of, (model, drafter, self._device_state))
+        self.programs = ProgramStore(model, drafter, self._device_state, self._inputs)
 
     @property
     def models(self) -> list[Model]:
@@ -163,7 +159,7 @@ class ModelRunner:
 
     def run_padding(self, key: ProgramKey) -> None:
         """Compiles a program, and runs it once: a GPU loads a program's kernels only then."""
-        jax.block_until_ready(self._run(key, self.device_state, *self._blank_inputs(key)))
+        jax.block_until_ready(self._run(key, self.device_state, *self.programs.blank_inputs(key)))
 
     def copy_out(self, index: int, unit: Unit, place: int) -> Pools:
         """Copies one page or slot out of the pools of the model with that index."""
@@ -201,19 +197,6 @@ class ModelRunner:
         has_adapters = any(request.lora for request in requests)
         return ProgramKey(kind, rows, width, tokens, has_adapters=has_adapters, processors=chains_of(requests))
 
-    def _compile(self, key: ProgramKey) -> Any:
-        model, drafter, _ = self._shapes
-        program, static = jitted_program(key, model, drafter)
-        return executable_cache.compile(program, (*self._shapes, *self._blank_inputs(key)), static)
-
-    def _blank_inputs(self, key: ProgramKey) -> tuple[Any, ...]:
-        inputs = self._inputs.blank(key)
-        if key.kind != "verify":
-            return inputs
-        *_, shapes = self.programs.get(key._replace(kind="propose")).out_info
-        proposed = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), shapes)
-        return *inputs, proposed, fit_trees([], inputs[-1], proposed, self._mask_words, len(self.drafter.sources))
-
     def _run(self, key: ProgramKey, state: DeviceState, *inputs: Any) -> list[Any]:
         """Runs a program, donating `state` and keeping the new state. Returns the program's other results."""
         self._device_state, *results = self.programs.get(key)(self.model, self.drafter, state, *inputs)
@@ -224,7 +207,7 @@ class ModelRunner:
         # A drafter that reads the target's hidden states cannot go on from tokens that the target has yet to see.
         forced = self._inputs.forced(key, requests, most=0 if self.drafter.taps else key.tokens)
         output, proposed = self._run(key._replace(kind="propose"), self.device_state, batch, costs, forced)
-        fitted_tree = fit_trees(requests, forced, proposed, self._mask_words, len(self.drafter.sources))
+        fitted_tree = fit_trees(requests, forced, proposed, self._inputs.mask_words, len(self.drafter.sources))
         [output] = self._run(key, self.device_state, batch.after(output), costs, forced, proposed, fitted_tree)
         return output
 
@@ -237,9 +220,3 @@ class ModelRunner:
 
 def _commit_to_device(array: jax.Array) -> jax.Array:
     return array if array.committed else jax.device_put(array, array.sharding, may_alias=True)
-
-
-def _shape_of(leaf: Any) -> Any:
-    if not isinstance(leaf, jax.Array):  # a user's drafter may hold NumPy arrays, or numbers
-        return leaf
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding, weak_type=jax.typeof(leaf).weak_type)

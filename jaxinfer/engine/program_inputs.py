@@ -30,7 +30,7 @@ class ProgramInputs:
 
     def __init__(self, padding: Request, mask_words: int, loras: LoraBank, mesh: Mesh | None) -> None:
         self._padding = padding
-        self._mask_words = mask_words
+        self.mask_words = mask_words
         self._loras = loras
         self._mesh = mesh
         self._kept: dict[bool, _KeptTokens] = {}  # by whether the rows were decoding
@@ -47,7 +47,7 @@ class ProgramInputs:
         return self._pack(key, requests, BatchShape(key.rows, key.width, MAX_TOKENS_PER_RUN), is_decoding=True)
 
     def forced(self, key: ProgramKey, requests: Sequence[Request], most: int) -> Forced:
-        return forced_tokens(requests, key.rows, key.tokens, self._mask_words, most)
+        return forced_tokens(requests, key.rows, key.tokens, self.mask_words, most)
 
     def blank(self, key: ProgramKey) -> tuple[Any, ...]:
         """Returns a program's inputs, filled with padding alone.
@@ -74,7 +74,7 @@ class ProgramInputs:
         requests = list(counts)
         batch = self._pack(key, requests, BatchShape(rows, key.width, key.tokens), is_decoding=False)
         pauses = batch.cached + np.pad(np.array(list(counts.values()), np.int32), (0, rows - len(counts)))
-        masks = first_masks(requests, rows, self._mask_words)
+        masks = first_masks(requests, rows, self.mask_words)
         return batch._replace(sequences=batch.sequences._replace(pauses=pauses), first_masks=masks)
 
     def _pack(self, key: ProgramKey, requests: Sequence[Request], shape: BatchShape, *, is_decoding: bool) -> Batch:

@@ -3,14 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import numpy as np
+
+from jaxinfer.decode.drafter import Drafter
+from jaxinfer.engine.executable_cache import executable_cache
+from jaxinfer.engine.program_inputs import ProgramInputs
 from jaxinfer.engine.program_key import ProgramKey
+from jaxinfer.engine.programs import DeviceState, jitted_program
+from jaxinfer.engine.tree_masks import fit_trees
+from jaxinfer.models.model import Model
 
 
 class ProgramStore:
     """Compiles each program on its first use. Any thread may call it."""
 
-    def __init__(self, compile_program: Callable[[ProgramKey], Any]) -> None:
-        self._compile = compile_program
+    def __init__(self, model: Model, drafter: Drafter, state: DeviceState, inputs: ProgramInputs) -> None:
+        # Programs are compiled from shapes, as the arrays themselves may be donated or replaced meanwhile.
+        self._shapes = jax.tree.map(_shape_of, (model, drafter, state))
+        self._inputs = inputs
+        self._source_count = len(drafter.sources)
         self._ready: dict[ProgramKey, Any] = {}
         # If set, this callback must have another thread compile the given program. A larger program serves meanwhile.
         self.compile_later: Callable[[ProgramKey], None] | None = None
@@ -35,6 +47,26 @@ class ProgramStore:
         # A warm-up leaves a program without a plan, for the settings that it did not expect.
         without_plan = wanted._replace(plan=None)
         return without_plan if without_plan in self._ready else wanted
+
+    def blank_inputs(self, key: ProgramKey) -> tuple[Any, ...]:
+        """Returns inputs of padding alone, which that program takes after the device's state."""
+        inputs = self._inputs.blank(key)
+        if key.kind != "verify":
+            return inputs
+        *_, shapes = self.get(key._replace(kind="propose")).out_info
+        proposed = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), shapes)
+        return *inputs, proposed, fit_trees([], inputs[-1], proposed, self._inputs.mask_words, self._source_count)
+
+    def _compile(self, key: ProgramKey) -> Any:
+        model, drafter, _ = self._shapes
+        program, static = jitted_program(key, model, drafter)
+        return executable_cache.compile(program, (*self._shapes, *self.blank_inputs(key)), static)
+
+
+def _shape_of(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array):  # a user's drafter may hold NumPy arrays, or numbers
+        return leaf
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding, weak_type=jax.typeof(leaf).weak_type)
 
 
 def _padding_sort_key(key: ProgramKey) -> tuple[int, ...]:

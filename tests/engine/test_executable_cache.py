@@ -3,7 +3,7 @@ import pytest
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.engine import executable_cache as caching
-from jaxinfer.engine import model_runner
+from jaxinfer.engine import program_store
 from jaxinfer.engine.executable_cache import ExecutableCache
 from jaxinfer.models import decoder
 from tests.checkpoints import edit_json
@@ -21,7 +21,7 @@ def restarted(tmp_path, monkeypatch):
         executable_cache = ExecutableCache()
         executable_cache.runs_only_our_code = is_command
         with monkeypatch.context() as patch:
-            patch.setattr(model_runner, "executable_cache", executable_cache)
+            patch.setattr(program_store, "executable_cache", executable_cache)
             patch.setattr(caching, "cache_folder", lambda: tmp_path)
             return reply(folder)
 

@@ -9,7 +9,7 @@ import pytest
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.engine import builder
-from jaxinfer.engine.model_runner import ModelRunner
+from jaxinfer.engine.program_store import ProgramStore
 from jaxinfer.engine.warm_up import BACKGROUND_THREAD, BackgroundWarmUp, programs_for
 from tests.checkpoints import edit_json
 from tests.generating import answers, record_runs, set_traits
@@ -50,17 +50,17 @@ def test_a_server_starts_with_two_programs_and_no_request_waits_for_the_compiler
     expected = plain.generate(PROMPTS, PARAMS) + plain.generate("x", CONSTRAINED)
     set_traits(monkeypatch, mixes_passes=True, runs_ahead=True)
     may_compile = threading.Event()
-    compile_program = ModelRunner._compile
+    compile_program = ProgramStore._compile
     compiled_at_once = []
 
-    def held_back(runner, key):
+    def held_back(store, key):
         if threading.current_thread().name == BACKGROUND_THREAD:
             may_compile.wait()
         else:
             compiled_at_once.append(key.kind)
-        return compile_program(runner, key)
+        return compile_program(store, key)
 
-    monkeypatch.setattr(ModelRunner, "_compile", held_back)
+    monkeypatch.setattr(ProgramStore, "_compile", held_back)
     llm = LLM(tiny, max_batch=4)
     rows = record_runs(monkeypatch, "decode", lambda batch, *_: len(batch.cached))
     background = BackgroundWarmUp(llm.engine, PARAMS)
