@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -37,5 +38,9 @@ def test_smollm3_thinks_calls_a_tool_and_uses_its_result(tmp_path):
         # The template gives a result as a bare user's turn. After only "18 degrees", the model may call again.
         result = json.dumps({"city": "Lima", "temperature_celsius": 18})
         messages += [reply, {"role": "tool", "tool_call_id": call.id, "content": result}]
-        answer = server.client.chat.completions.create(messages=messages, **asked).choices[0].message
-        assert "18" in answer.content and "think>" not in answer.content
+        create = functools.partial(server.client.chat.completions.create, messages=messages, **asked)
+        answer = create().choices[0].message
+        # The model may end its turn inside a thought, so the result may be in either part.
+        text = answer.reasoning_content + answer.content
+        assert "18" in text and "think>" not in text
+        assert "18" in create(reasoning_effort="none").choices[0].message.content
