@@ -20,7 +20,8 @@ import psutil
 from jaxinfer.bench.traffic import HttpClient, TimedReply, Traffic
 from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.quant.formats import QUANTS
-from scripts.racing.peers import llama_cpp_settings, running_llama_server, serving
+from scripts.racing.llama_cpp import llama_cpp_settings, running_llama_server
+from scripts.racing.peers import serving
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 DOCUMENTS = [json.loads(line) for line in (Path(__file__).parent / "racing/extraction.jsonl").read_text().splitlines()]

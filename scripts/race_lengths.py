@@ -3,6 +3,7 @@
 The runners, and a probe of the memory bus, take turns. llama.cpp runs with flash attention on and off.
 """
 
+import functools
 import random
 import statistics
 import sys
@@ -21,7 +22,7 @@ from jaxinfer.bench.speed import Speed
 from jaxinfer.bench.steps import measure_bandwidth
 from jaxinfer.defaults import DEFAULT_MODEL
 from jaxinfer.quant.formats import QUANTS
-from scripts.racing.peers import llama_server
+from scripts.racing.llama_cpp import llama_server
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -63,8 +64,9 @@ def main(
         for gguf in ggufs:
             for flash in ("on", "off"):
                 options: dict[str, object] = {"--ctx-size": context, "--flash-attn": flash}
-                peer = llama_server(server, gguf, threads, max_tokens, options, ignore_eos=True)
-                runners[f"llama.cpp, {gguf.name}, flash attention {flash}"] = servers.enter_context(peer)
+                peer = servers.enter_context(llama_server(server, gguf, threads, options))
+                name = f"llama.cpp, {gguf.name}, flash attention {flash}"
+                runners[name] = functools.partial(peer.one, max_tokens=max_tokens, ignore_eos=True)
         for length in lengths * rounds:
             prompt = ids.choices(range(llm.model.unpadded_vocab_size), k=length)
             bandwidths[length].append(measure_bandwidth(llm.model.route, llm.model.bytes_read(1)))

@@ -23,7 +23,9 @@ from jaxinfer.hub import open_source
 from jaxinfer.inputs.prompts import BUILT_IN_PROMPTS, read_prompts
 from jaxinfer.quant.formats import QUANTS
 from jaxinfer.text.tokenizer import require_tokenizer
-from scripts.racing.peers import CONTEXT, running_llama_server, serving
+from scripts.racing.llama_cpp import running_llama_server
+from scripts.racing.peers import serving
+from scripts.racing.runners import CONTEXT
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 USERS = 8

@@ -1,14 +1,25 @@
 from xml.etree import ElementTree
 
-from jaxinfer.bench.speed import Speed
-from scripts.race import best_of_llama_cpp
 from scripts.racing.chart import draw
+from scripts.racing.llama_cpp import as_arguments
+from scripts.racing.table import markdown_table
 
 
-def test_llama_cpp_gets_its_best_setting_in_each_category():
-    rates = {"llama.cpp, plain": (11, 9), "llama.cpp, n-gram": (10, 30), "jaxinfer, auto": (99, 99)}
-    results = {name: {"chat": Speed(1, chat, 1), "edit": Speed(1, edit, 1)} for name, (chat, edit) in rates.items()}
-    assert {key: speed.tokens_per_s for key, speed in best_of_llama_cpp(results).items()} == {"chat": 11, "edit": 30}
+def test_jaxinfer_s_default_is_compared_with_the_fastest_peer_and_setting_of_each_column():
+    rates = {
+        "jaxinfer, auto": {"chat": 33, "edit": 60, "prefill": 90},
+        "jaxinfer, lookup": {"chat": 99, "edit": 99},
+        "llama.cpp, plain": {"chat": 11, "edit": 9, "prefill": 10},
+        "llama.cpp, n-gram": {"chat": 10, "edit": 30},
+        "OpenVINO GenAI, plain": {"chat": 5, "edit": 5, "prefill": 60},
+    }
+    *_, n_gram, _, ratios = markdown_table(rates).splitlines()
+    assert n_gram == "| llama.cpp, n-gram | 10.0 | 30.0 |  |"
+    assert ratios.endswith("| 3.00 | 2.00 | 1.50 |")
+
+
+def test_a_peer_s_flags_may_repeat_or_take_no_value():
+    assert list(as_arguments({"-a": 0, "-b": ["x", "y"], "-c": None})) == ["-a", "0", "-b", "x", "-b", "y", "-c"]
 
 
 def test_the_chart_names_every_runner_and_rate(tmp_path):

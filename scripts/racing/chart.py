@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-_COLOURS = ("#c9c9c9", "#8a8a8a", "#9cc3e6", "#1f6fb5")
+_COLOURS = ("#e3e3e3", "#c9c9c9", "#9a9a9a", "#666666", "#1f6fb5")  # the last is jaxinfer's
 
 Rates = dict[str, dict[str, float]]  # tokens/s by runner, and then by category
 

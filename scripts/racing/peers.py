@@ -1,13 +1,10 @@
-"""Starts the engines that race: as servers, or as functions from a prompt's ids to the speed of a greedy reply."""
+"""Starts `jaxinfer serve` and transformers for a race."""
 
-import json
-import socket
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,71 +13,6 @@ import click
 
 from jaxinfer.bench.speed import Speed
 from jaxinfer.bench.traffic import HttpClient
-
-CONTEXT = 2048
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def llama_cpp_settings(draft_gguf: Path | None, flash_attn: Sequence[str]) -> dict[str, dict[str, object]]:
-    """Of each kind of speculation, the fastest options that were tried."""
-    with_model: dict[str, object] = {
-        "--spec-type": "draft-simple",
-        "--spec-draft-model": draft_gguf,
-        "--spec-draft-n-max": 7,
-        "--spec-draft-p-min": 0.6,
-    }
-    kinds: dict[str, dict[str, object]] = {
-        "plain": {},
-        **({"draft model": with_model} if draft_gguf else {}),
-        "n-gram": {"--spec-type": "ngram-simple", "--spec-ngram-simple-size-n": 3, "--spec-ngram-simple-size-m": 7},
-    }
-    return {
-        f"{kind}, flash attention {use}": options | {"--flash-attn": use}
-        for kind, options in kinds.items()
-        for use in flash_attn
-    }
-
-
-@contextmanager
-def llama_server(
-    binary: Path, gguf: Path, threads: int, max_tokens: int, settings: dict[str, object], *, ignore_eos: bool = False
-) -> Iterator[Callable[[list[int]], Speed]]:
-    def run(prompt: list[int]) -> Speed:
-        asked = {"prompt": prompt, "n_predict": max_tokens, "ignore_eos": ignore_eos}
-        body = json.dumps(asked | {"temperature": 0, "cache_prompt": False})
-        request = urllib.request.Request(f"{url}/completion", body.encode(), {"Content-Type": "application/json"})
-        with _DIRECT.open(request, timeout=3600) as response:
-            timings = json.load(response)["timings"]
-        tokens = timings["predicted_n"] - 1  # its clock starts at the first token, as ours does
-        return Speed(1, tokens, timings["predicted_ms"] / 1e3, ttft_s=timings["prompt_ms"] / 1e3)
-
-    options = {"--threads": threads, "--ctx-size": CONTEXT, "--parallel": 1, "--cache-ram": 0, **settings}
-    with running_llama_server(binary, gguf, options) as url:
-        yield run
-
-
-@contextmanager
-def running_llama_server(binary: Path, gguf: Path, settings: Mapping[str, object]) -> Iterator[str]:
-    """Yields its address."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    options = {"--model": gguf, "--host": "127.0.0.1", "--port": port, **settings}
-    command = [str(binary.resolve()), *(str(word) for option in options.items() for word in option)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(300):
-                try:
-                    _DIRECT.open(f"{url}/health", timeout=5).close()
-                    break
-                except OSError:
-                    if server.poll() is not None:
-                        raise click.ClickException(f"this failed: {' '.join(command)}") from None
-                    time.sleep(1)
-            yield url
-        finally:
-            server.terminate()
 
 
 @contextmanager
@@ -113,17 +45,22 @@ class Transformers:
         )
         self._max_tokens = max_tokens
 
-    def __call__(self, prompt: list[int]) -> Speed:
+    def one(self, prompt: list[int], max_tokens: int) -> Speed:
         import torch
 
         assert self._model is not None
         clock = _Clock()
         ids = torch.tensor([prompt])
-        options = {"max_new_tokens": self._max_tokens, "do_sample": False, "assistant_model": self._assistant}
+        max_tokens = min(max_tokens, self._max_tokens)
+        options = {"max_new_tokens": max_tokens, "do_sample": False, "assistant_model": self._assistant}
         self._model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
         (started, _), (first, _), *rest = clock.marks  # the prompt, then the tokens of the pass that took it in
         seconds = rest[-1][0] - first if rest else 0.0
         return Speed(1, sum(count for _, count in rest), seconds, ttft_s=first - started)
+
+    def many(self, prompts: Sequence[list[int]], max_tokens: int) -> int:
+        """Answers one prompt after another, as `generate` takes no batch with an assistant model."""
+        return sum(self.one(prompt, max_tokens).tokens + 1 for prompt in prompts)
 
 
 class TransformersRollouts:
