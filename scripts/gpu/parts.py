@@ -103,7 +103,10 @@ def check_same_tokens(weights: Weights, setup: Setup) -> Findings:
     model = with_chosen_kernels(setup.model(weights, layers=4))
     prompts = np.tile(np.random.default_rng(0).integers(0, 131, (3, 5)), 4 if setup.dry_run else 60)
     lengths = np.array([prompts.shape[1], 3, 17])
-    options: dict[str, Any] = {"max_tokens": 4 if setup.dry_run else 64, "presence_penalty": -20.0, "top_p": 0.9}
+    # With experts, only a long match is worth verifying, so the reply must go on for longer.
+    fewest_tokens = 10 if model.config.experts else 4
+    max_tokens = fewest_tokens if setup.dry_run else 64
+    options: dict[str, Any] = {"max_tokens": max_tokens, "presence_penalty": -20.0, "top_p": 0.9}
 
     def generate(rows: int, draft: str) -> Any:
         temperature = np.array([0, 0.3, 1])[:rows]
