@@ -1,6 +1,7 @@
 """`LLM`, the library's text interface."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
@@ -23,6 +24,7 @@ from jaxinfer.engine.stream import Stream, complete_all, least_busy
 from jaxinfer.engine.warm_up import warm_up
 from jaxinfer.errors import ModelError, RequestError, check_count, prefix_errors_with
 from jaxinfer.kv_cache.paged import PAGE_SIZE
+from jaxinfer.learning.learner import Learner, check_can_learn
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.memory_weights import copy_files
 from jaxinfer.loading.model import read_model, with_chosen_kernels
@@ -59,6 +61,8 @@ class LLM:
             "self", an int4 copy of the model. "auto" picks for you. Also "none", or a `Drafter` of your own.
         draft_quant: as `quant`, for a draft model that is loaded here.
         draft_lookup: False makes a draft model draft without lookup, to measure that model alone.
+        learn: a folder. The drafter then trains on the replies while no request runs, and the folder keeps what it
+            has learned. The folder also keeps recent prompts and replies, whatever their `cache_salt`.
         max_model_len: the most tokens in a prompt and its output. By default, the model's limit.
         max_batch: the most requests that run together. By default 8 on a CPU, and 32 on a GPU.
         cache_tokens: the size of the cache, which running requests share. It also bounds the context.
@@ -89,6 +93,7 @@ class LLM:
         draft: Draft = "auto",
         draft_quant: str | None = "int8",
         draft_lookup: bool = True,
+        learn: str | PathLike[str] | None = None,
         max_model_len: int | None = None,
         max_batch: int | None = None,
         cache_tokens: int | None = None,
@@ -119,7 +124,9 @@ class LLM:
             for name, lora in (loras or {}).items()
         }
         lora_capacity = _lora_capacity(adapters, max_loras, max_lora_rank)
-        drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, info, self.tokenizer)
+        if learn is not None:
+            check_can_learn(learn, draft, mesh)
+        drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, info, self.tokenizer, learns=learn is not None)
         if draft == "self" and not can_draft_for_itself(bool(quant or info.storage.format), mesh):
             raise ModelError("only an unquantized model on one device can draft for itself; choose another --draft")
         snapshots = config.open_snapshots(Placement.on(mesh))
@@ -141,6 +148,9 @@ class LLM:
         self._engines = [build_engine(replica, drafter, *args) for replica, drafter in self._models_by_replica()]
         self.engine = self._engines[0]
         self.context_length = self.engine.inputs.max_sequence_length
+        self._learner = None if learn is None else Learner(self.engine, learn)
+        if self._learner:
+            weakref.finalize(self, self._learner.stop)
 
     @property
     def model(self) -> Model:
@@ -154,8 +164,8 @@ class LLM:
 
     @property
     def drafter(self) -> Drafter:
-        """The pytree, which `jaxinfer.generate` takes too."""
-        return self._drafter
+        """The pytree, which `jaxinfer.generate` takes too. With `learn`, it has what was learned so far."""
+        return self.engine.runner.drafter if self._learner else self._drafter
 
     @property
     def loras(self) -> list[str]:
@@ -236,7 +246,7 @@ class LLM:
         It also does `release_cache`, so open streams go on from their tokens, under the new weights.
         """
         model = with_params(self._target, new_params)
-        drafter = self._drafter
+        drafter = self.drafter
         if isinstance(drafter, SelfDrafter):  # its int4 copy is stale, and shares arrays that may have been donated
             self.release_cache()  # frees memory for the new copy
             drafter = replace(drafter, model=four_bit_copy(model))
@@ -269,6 +279,16 @@ class LLM:
         """
         for engine in self._engines:
             warm_up(engine, batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
+
+    def wait_for_learning(self) -> list[dict[str, Any]]:
+        """Blocks until the drafter has learned what it can from the replies so far. Returns a record for each round.
+
+        A record has the `steps`, `examples` and `held_out` scores of `distill_drafter`'s, and says whether the round's
+        drafter was `kept`. Raises `ModelError` if the latest round failed.
+        """
+        if self._learner is None:
+            raise ModelError("this LLM does not learn; give it a folder as `learn`")
+        return self._learner.wait()
 
     def _models_by_replica(self) -> list[tuple[Model, Drafter]]:
         models = (self._target, self._drafter)

@@ -6,11 +6,19 @@ import re
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.options import SectionedCommand, model_options, sampling_options, single_option, was_given
+from jaxinfer.cli.options import (
+    SectionedCommand,
+    learn_option,
+    model_options,
+    sampling_options,
+    single_option,
+    was_given,
+)
 from jaxinfer.cli.output import complain, escape_for_terminal, note_speed, write
 from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults, warm_up
 from jaxinfer.errors import ContextError, JaxinferError
@@ -31,15 +39,16 @@ _THOUGHT = re.compile(r"^\s*<think>.*?</think>\s*", re.DOTALL)
 
 @click.command(cls=SectionedCommand)
 @single_option("--system", metavar="TEXT", help="A system prompt.")
+@learn_option
 @sampling_options()
 @model_options
-def chat(system: str | None, model: dict[str, Any], sampling: dict[str, Any]) -> None:
+def chat(system: str | None, learn: Path | None, model: dict[str, Any], sampling: dict[str, Any]) -> None:
     """Talk with the model. Ctrl-C stops a reply, /reset forgets the conversation, and /exit or Ctrl-D leaves.
 
     Sampling options that you leave out take the values in the model's generation_config.json, if it has any.
     """
     params = SamplingParams(**sampling)
-    llm = load_llm(model)
+    llm = load_llm(model | {"learn": learn})
     if defaults := {name: value for name, value in llm.sampling_defaults.items() if not was_given(name)}:
         note_sampling_defaults(defaults)
         params = SamplingParams(**sampling | defaults)

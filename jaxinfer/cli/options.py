@@ -31,6 +31,11 @@ route_option = click.option(
 tensor_parallel_option = click.option(
     "--tensor-parallel", default=1, type=click.IntRange(min=1), metavar="N", help="Split the model over N devices."
 )
+learn_option = click.option(
+    "--learn",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Train the drafter on the replies while idle. This folder keeps what it learns, and users' recent text.",
+)
 
 
 class SectionedCommand(click.Command):

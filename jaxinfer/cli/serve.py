@@ -7,12 +7,21 @@ import re
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from jaxinfer.cli.devices import join_hosts
-from jaxinfer.cli.options import SectionedCommand, base_name, host_options, lora_option, model_options, refuse_unused
+from jaxinfer.cli.options import (
+    SectionedCommand,
+    base_name,
+    host_options,
+    learn_option,
+    lora_option,
+    model_options,
+    refuse_unused,
+)
 from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults
 from jaxinfer.sampling_params import SamplingParams
 
@@ -60,6 +69,7 @@ _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, wit
 @click.option("--allow-origin", type=_ORIGIN, multiple=True, help="The origin of a web page that may call the server.")
 @click.option("--name", help="The model's name in the API; by default that of MODEL.")
 @lora_option
+@learn_option
 @click.option("--temperature", type=float, help="For requests that give none. By default the model's own, or else 1.")
 @click.option("--log-prompts", is_flag=True, help="Put each request's prompt in its line of the log.")
 @click.option("--max-queue", default=256, type=click.IntRange(min=0), help="Sequences that may wait; more get 429.")
@@ -81,6 +91,7 @@ def serve(
     allow_origin: tuple[str, ...],
     name: str | None,
     loras: dict[str, str],
+    learn: Path | None,
     temperature: float | None,
     log_prompts: bool,
     max_queue: int,
@@ -114,7 +125,7 @@ def serve(
     if model["cache_tokens"] is None and model["cache_fraction"] is None:
         model["cache_fraction"] = _CACHE_FRACTION
     join_hosts(model["tensor_parallel"], **hosts)
-    llm = load_llm(model | {"loras": loras})
+    llm = load_llm(model | {"loras": loras, "learn": learn})
     if model_defaults := {key: value for key, value in llm.sampling_defaults.items() if key not in overrides}:
         note_sampling_defaults(model_defaults)
     defaults = model_defaults | overrides

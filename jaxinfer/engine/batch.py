@@ -10,7 +10,7 @@ from jax import Array
 from jaxinfer.backends.reference.sampling import RunPlan
 from jaxinfer.decode.processors import Chain, Processors
 from jaxinfer.decode.sequences import Sequences, Status
-from jaxinfer.engine.request import Request, RowState, Token
+from jaxinfer.engine.request import Prediction, Request, RowState, Token
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
 from jaxinfer.models.lora import Adapters
 from jaxinfer.models.model import Model
@@ -21,6 +21,7 @@ MAX_PROMPTS_PER_PASS = 4  # attention pads each prompt to a whole chunk
 
 _SMALLEST_WIDTH = 8192
 _WIDTH_FACTOR = 4
+_TOKENS_PER_PREDICTION = 8
 
 
 class Prefill(NamedTuple):
@@ -110,6 +111,7 @@ class RowResult(NamedTuple):
     cached: int  # the tokens that are in the cache now
     draft_cached: int
     row_state: RowState
+    predictions: Sequence[Prediction] = ()  # for each of `tokens`, if the request keeps them
 
 
 def rows_for(count: int) -> int:
@@ -133,7 +135,7 @@ def run_limit(request: Request) -> int:
     return min(request.limit, max(len(request.blocks.pages) * PAGE_SIZE, len(request.tokens)) + 1)
 
 
-def plan_for(settings: Sequence[SamplingParams]) -> RunPlan:
+def plan_for(settings: Sequence[SamplingParams], *, keeps_predictions: bool = False) -> RunPlan:
     sampled = [params for params in settings if params.temperature > 0]
     return RunPlan(
         sampled=bool(sampled),
@@ -143,7 +145,7 @@ def plan_for(settings: Sequence[SamplingParams]) -> RunPlan:
             params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty for params in settings
         )
         or any(params.logit_bias or params.min_tokens for params in settings),
-        top_logprobs=any(params.top_logprobs for params in settings),
+        top_logprobs=keeps_predictions or any(params.top_logprobs for params in settings),
     )
 
 
@@ -243,7 +245,7 @@ def _pad_to_matrix(lists: Sequence[Sequence[int]], rows: int, width: int) -> Any
 
 
 def unpack(requests: Sequence[Request], output: RunOutput, source_names: Sequence[str]) -> list[RowResult]:
-    wants_top = any(request.params.top_logprobs for request in requests)
+    wants_top = any(request.wants_top_logprobs for request in requests)
     output = jax.device_get(output._replace(tokens=None, top_logprobs=output.top_logprobs if wants_top else None))
     leaves, tree = jax.tree.flatten(output)
     rows = (jax.tree.unflatten(tree, row) for row in zip(*leaves, strict=True))
@@ -263,13 +265,18 @@ def _row_result(request: Request, row: Any, source_names: Sequence[str]) -> RowR
         )
         return Token(int(ids[index]), float(logprobs[index]), source_names[sources[index]], top)
 
+    def prediction_at(position: int) -> Prediction:
+        return Prediction(*(part[position % len(ids), :_TOKENS_PER_PREDICTION].copy() for part in row.top_logprobs))
+
+    generated = range(len(request.tokens), row.lengths)
     scored = range(request.next_to_score, min(row.cached + 1, request.prompt_length)) if request.is_scoring else ()
     return RowResult(
-        tokens=list(map(token_at, range(len(request.tokens), row.lengths))),
+        tokens=list(map(token_at, generated)),
         scored=list(map(token_at, scored)),
         steps=int(row.steps),
         status=Status(row.status),
         cached=int(row.cached),
         draft_cached=int(row.draft_cached),
         row_state=row.row_state,
+        predictions=() if request.predictions is None else list(map(prediction_at, generated)),
     )

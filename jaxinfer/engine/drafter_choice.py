@@ -58,11 +58,19 @@ class DrafterChoice:
     """Resolves `LLM`'s `draft` argument: checks it before the target loads, and loads the drafter afterwards."""
 
     def __init__(
-        self, draft: Draft, quant: str | None, with_lookup: bool, target: CheckpointInfo, tokenizer: Tokenizer
+        self,
+        draft: Draft,
+        quant: str | None,
+        with_lookup: bool,
+        target: CheckpointInfo,
+        tokenizer: Tokenizer,
+        *,
+        learns: bool,
     ) -> None:
         check_quant(quant, "draft_quant")
         self.quant = quant
         self.with_lookup = with_lookup
+        self.learns = learns
         self.target = target
         self.tokenizer = tokenizer
         self._draft: Files | Drafter | str
@@ -146,6 +154,8 @@ class _Loader:
             return None
 
         best = self._try_load_by_name(GENERAL_DRAFT_MODEL)
+        if self.choice.learns:  # neither lookup nor a copy can learn, and each start must pick the same drafter
+            return best
         speedup_to_beat = _WORTH_A_MODEL
         if not self.target.placement.is_same_on_all_hosts(repr(best is None)):  # a timing needs every host
             logger.warning("Drafting without %s, as only some hosts could load it", GENERAL_DRAFT_MODEL)

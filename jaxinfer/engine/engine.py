@@ -4,11 +4,12 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import NamedTuple
 
 from jaxinfer.decode.drafter import Drafter
+from jaxinfer.engine.activity import Activity
 from jaxinfer.engine.batch import Decode, Mixed, Prefill, RowResult, rows_for
 from jaxinfer.engine.draft_policy import BatchCosts, DraftPolicy
 from jaxinfer.engine.input_processor import InputProcessor
@@ -53,6 +54,9 @@ class Engine:
         self.interrupted: list[Request] = []  # the requests that were running when a step last raised
         self.weights_version = 0
         self.steps_with_work = 0
+        self.activity = Activity()
+        # If set, later requests keep their `predictions`, and each is passed here once it has finished.
+        self.on_reply: Callable[[Request], None] | None = None
         self._output_processors: dict[Request, OutputProcessor] = {}
         # Dropping a stream aborts it, which the garbage collector may do in the middle of a step.
         self._aborted: deque[Request] = deque()
@@ -67,6 +71,8 @@ class Engine:
             if not self.placement.is_same_on_all_hosts(repr((request.tokens, request.params, request.reply))):
                 processor.fail("the hosts have different prompts or sampling values; give all the same")
                 return
+        if self.on_reply:
+            request.predictions = []
         self._output_processors[request] = processor
         self.scheduler.waiting.append(request)
 
@@ -94,7 +100,9 @@ class Engine:
         if not self._lock.acquire(timeout=SECONDS_PER_RUN):
             return
         try:
-            with raise_as_host_error(self.placement.spans_hosts), self._reset_on_error():
+            has_requests = self.scheduler.running or self.scheduler.waiting
+            working = self.activity.working() if has_requests else contextlib.nullcontext()
+            with working, raise_as_host_error(self.placement.spans_hosts), self._reset_on_error():
                 self._drop_aborted()
                 late_masks = self._resume_after_masks()
                 if self._run_ahead:
@@ -114,7 +122,7 @@ class Engine:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Keeps steps from running, so that the caller can use the runner."""
-        with self._lock, self._reset_on_error():
+        with self._lock, self.activity.working(), self._reset_on_error():
             yield
 
     def release_cache(self) -> None:
@@ -129,6 +137,14 @@ class Engine:
             self.runner.model = model
             self.runner.drafter = drafter
             self._on_new_weights(self.scheduler.requests)
+
+    def replace_drafter(self, drafter: Drafter) -> None:
+        """Swaps in other weights of the same drafter, and keeps the cache.
+
+        What the old weights cached can make a guess worse, and can never change a token.
+        """
+        with self._lock:
+            self.runner.drafter = drafter
 
     @contextlib.contextmanager
     def replacing_lora(self, name: str) -> Iterator[None]:
@@ -159,7 +175,7 @@ class Engine:
                 self._output_processors[request].resume()
                 if request.is_finished:
                     self.scheduler.remove(request)
-                    self._output_processors.pop(request)
+                    self._on_finished(request)
         return late_masks
 
     def _prefill(self, work: Prefill | Mixed) -> None:
@@ -208,13 +224,20 @@ class Engine:
         request.scored += result.scored
         if not request.is_finished:
             tokens = [token._replace(weights_version=self.weights_version) for token in result.tokens]
+            if request.predictions is not None:
+                request.predictions[request.generated :] = result.predictions
             self._output_processors[request].process(tokens, result.steps, result.status)
         if request.is_finished:
-            self._output_processors.pop(request, None)
+            self._on_finished(request)
         # The device may have cached tokens past a stop string.
         request.blocks.cached = min(result.cached, len(request.tokens) - 1)
         if request.blocks.draft_cached is not None:
             request.blocks.draft_cached = min(result.draft_cached, request.blocks.cached)
+
+    def _on_finished(self, request: Request) -> None:
+        is_first_call = self._output_processors.pop(request, None) is not None
+        if is_first_call and request.predictions and (on_reply := self.on_reply):
+            on_reply(request)
 
     def _drop_aborted(self) -> None:
         while self._aborted:

@@ -114,7 +114,9 @@ class ModelRunner:
             return self.programs.choose(self._key_for("verify", work.requests, rows, nodes))
         key = self._key_for("decode", work.requests, rows, nodes)
         if self.model.route.traits.branches_wait_for_host:
-            key = key._replace(plan=plan_for([request.params for request in work.requests]))
+            keeps_predictions = any(request.predictions is not None for request in work.requests)
+            settings = [request.params for request in work.requests]
+            key = key._replace(plan=plan_for(settings, keeps_predictions=keeps_predictions))
         return self.programs.choose(key)
 
     def decode(self, work: Decode, key: ProgramKey, costs: Costs) -> DecodeRun:

@@ -34,6 +34,13 @@ class Token(NamedTuple):
     weights_version: int = 0
 
 
+class Prediction(NamedTuple):
+    """The target's likeliest tokens at one position, best first."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray
+
+
 class RowState(NamedTuple):
     """The part of the decoding loop's state that follows a request from one batch to the next."""
 
@@ -85,6 +92,7 @@ class Request:
         self.limit = min(len(prompt) + params.max_tokens, context_length)
         self.unscored = 1  # the prompt's first tokens, which `params.prompt_logprobs` leaves out
         self.scored: list[Token] = []  # the prompt's later tokens, as far as they are scored
+        self.predictions: list[Prediction] | None = None  # for each generated token, if the drafter learns from them
         self.arrived_at = time.perf_counter()
         self.is_finished = False
 
@@ -128,11 +136,15 @@ class Request:
             scopes=array(divmod(int.from_bytes(lookup_scope[:8]), 1 << 32), np.uint32),
             bias=Bias(padded(bias, MAX_BIASED_TOKENS, np.int32), padded(bias.values(), MAX_BIASED_TOKENS, np.float32)),
             speculative=array(params.speculative, bool),
-            wants_top_logprobs=array(params.top_logprobs, bool),
+            wants_top_logprobs=array(self.wants_top_logprobs, bool),
             min_lengths=array(min(self.prompt_length + params.min_tokens, self.limit), np.int32),
             adapter_indices=array([self.lora.bank_index if self.lora else -1], np.int32),
             in_group=array(self.in_group, bool),
         )
+
+    @property
+    def wants_top_logprobs(self) -> bool:
+        return bool(self.params.top_logprobs) or self.predictions is not None
 
     @property
     def can_run(self) -> bool:

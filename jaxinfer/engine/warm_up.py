@@ -61,7 +61,8 @@ def programs_for(
     batch = min(batch, runner.max_batch)
     plans: list[RunPlan | None] = [None]
     if runner.model.route.traits.branches_wait_for_host:
-        plans = [*dict.fromkeys(plan_for([params]) for params in expected), *(plans if any_settings else [])]
+        expected_plans = (plan_for([params], keeps_predictions=engine.on_reply is not None) for params in expected)
+        plans = [*dict.fromkeys(expected_plans), *(plans if any_settings else [])]
     adapter_choices = (False, True) if runner.has_adapters else (False,)
     for has_adapters, width in itertools.product(adapter_choices, widths_up_to(tokens, runner.context_length)):
         for chunk in runner.chunks:
@@ -202,8 +203,9 @@ class BackgroundWarmUp:
             if not self._is_idle:
                 time.sleep(_IDLE_POLL_S)
                 continue
-            started = time.perf_counter()
-            run()
+            with self._engine.activity.working():
+                started = time.perf_counter()
+                run()
             if self._is_idle and self._engine.steps_with_work == steps:
                 return time.perf_counter() - started
         raise _StoppedError

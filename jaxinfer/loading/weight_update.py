@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinfer.backends.reference.lora import Factors
 from jaxinfer.backends.route import Route
 from jaxinfer.backends.weights import pack
 from jaxinfer.errors import ModelError
@@ -108,6 +109,21 @@ def _place_like(new: Any, old: Array) -> Array:
     if old.committed:
         return jax.device_put(new, old.sharding)
     return new if isinstance(new, Array) and not new.committed else to_device(np.asarray(new))
+
+
+def add_factors(weight: Array | Quantized, factors: Factors, route: Route) -> Array | Quantized:
+    """Returns weight + b @ a, in the weight's own format. The weight must be on one device, with unpermuted columns."""
+    if not isinstance(weight, Quantized):
+        return _place_like(_plus_product(weight, factors), weight)
+    summed = _plus_product(route.unpack(jax.device_get(weight)), factors)
+    rounded = jax.device_get(round_to_nearest(summed, weight.format))
+    return jax.tree.map(_place_like, pack(rounded, route), weight)
+
+
+@jax.jit
+def _plus_product(weight: Array | Quantized, factors: Factors) -> Array:
+    values = weight.dequantize() if isinstance(weight, Quantized) else weight
+    return values + jnp.matmul(factors.b, factors.a, precision="highest")
 
 
 def merge_lora(model: Model, lora: Lora) -> Model:

@@ -160,5 +160,7 @@ def _context(
     net: Speculator, layer: int, nodes: Nodes, cache: Cache, pending: PendingEntries | None = None
 ) -> LayerContext[Any]:
     place = cache.layout.places[layer]
-    context = layer_context(net.body, net.body.params.layers[layer], nodes, cache, place.pool, jnp.int32(place.layer))
+    body = net.body
+    factors = body.adapters.layers[layer] if body.adapters else None
+    context = layer_context(body, body.params.layers[layer], nodes, cache, place.pool, jnp.int32(place.layer), factors)
     return replace(context, pending=pending.of_layer(place)) if pending else context

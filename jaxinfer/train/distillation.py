@@ -21,10 +21,8 @@ from jaxinfer.models.model import Model
 from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import build_params
 from jaxinfer.text.tokenizer import require_tokenizer
-from jaxinfer.train.objective import Objective, Sums, compute_dtype
+from jaxinfer.train.objective import Objective, Sums, compute_dtype, pack_rows
 from jaxinfer.train.teacher import STATE_TYPE, TeacherOutput
-
-_OPEN_ROWS = 8
 
 
 class _Row(NamedTuple):
@@ -37,7 +35,7 @@ class _Row(NamedTuple):
     states: Any
 
 
-class DistillationObjective(Objective):
+class DistillationObjective(Objective[TeacherOutput]):
     """Trains a whole model to predict as its teacher does. Subclasses say how its weights arise."""
 
     def __init__(
@@ -64,18 +62,7 @@ class DistillationObjective(Objective):
         return optax.chain(optax.scale_by_adam(b2=0.99), optax.scale_by_param_block_rms())
 
     def group(self, outputs: Iterable[TeacherOutput]) -> Iterator[list[TeacherOutput]]:
-        """Packs whole examples into rows, first fit: each goes into the first of a few open rows where it fits."""
-        rows: list[list[TeacherOutput]] = []
-        for output in outputs:
-            rows_with_space = (
-                row for row in rows if sum(len(member.tokens) for member in (*row, output)) <= self._width
-            )
-            if (row := next(rows_with_space, None)) is None:
-                rows.append(row := [])
-            row.append(output)
-            if len(rows) > _OPEN_ROWS:
-                yield rows.pop(0)
-        yield from rows
+        return pack_rows(outputs, self._width)
 
     def row(self, outputs: list[TeacherOutput], random: np.random.Generator) -> _Row:
         width = self._width

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -14,9 +13,7 @@ import optax
 from flax.linen import initializers
 from jax import Array
 
-from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs
 from jaxinfer.backends.reference.layers import apply_soft_cap
-from jaxinfer.backends.route import Route
 from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES
 from jaxinfer.errors import check_count
 from jaxinfer.hub import open_source
@@ -28,12 +25,12 @@ from jaxinfer.models.config import Config
 from jaxinfer.models.decoder import output_logits
 from jaxinfer.models.speculator import cache_context, initial_block_states, run_block
 from jaxinfer.progress import Stages
+from jaxinfer.train.anchors import AnchorRoute, at_anchors, pick_roots
 from jaxinfer.train.objective import Objective, Sums, compute_dtype
 from jaxinfer.train.options import Training
 from jaxinfer.train.run import TrainingPlan, run_training
 from jaxinfer.train.teacher import Teacher, TeacherOutput
 
-_ANCHORS = 64  # per row: the positions in a reply from which the drafter guesses
 _HEAD_SIZE = 64
 _COVERAGE = 0.99  # the head has the tokens that make up this share of the replies
 _VOCABULARY_STEP = 256
@@ -121,7 +118,7 @@ class _Row(NamedTuple):
     asked: Any  # bool [anchors, guesses]: the reply goes on that far
 
 
-class DrafterObjective(Objective):
+class DrafterObjective(Objective[TeacherOutput]):
     """Trains a block drafter to predict the target's next few tokens from its hidden states."""
 
     def __init__(
@@ -163,8 +160,7 @@ class DrafterObjective(Objective):
 
     def row(self, outputs: list[TeacherOutput], random: np.random.Generator) -> _Row:
         ((tokens, reply_start, states),) = outputs
-        roots = random.permutation(np.arange(reply_start, len(tokens) - 1))[:_ANCHORS]
-        roots = np.pad(roots, (0, _ANCHORS - len(roots)), constant_values=len(tokens) - 1).astype(np.int32)
+        roots = pick_roots(reply_start, len(tokens), random)
         positions = roots[:, None] + 1 + np.arange(self._config.guesses)
         width = max(self._width, len(states))  # a held-out example may be longer
         padded = np.pad(states, [(0, width - len(states)), (0, 0)])
@@ -183,11 +179,8 @@ class DrafterObjective(Objective):
         empty_cache = net.body.empty_cache(rows, width)
         context, cache = cache_context(net, batch.states.astype(jnp.float32), all_live, empty_cache)
 
-        # Each anchor is a sequence of its own, which has its row's pages up to its root.
-        lengths = batch.roots.ravel()
+        latest, cache = at_anchors(context, cache, batch.roots)
         live = jnp.ones(batch.roots.size, bool)
-        cache = replace(cache, page_table=cache.page_table.repeat(_ANCHORS, axis=0), lengths=lengths)
-        latest = jnp.take_along_axis(context, batch.roots[..., None] - 1, axis=1).reshape(len(live), -1)
         hidden = run_block(
             net, initial_block_states(net, latest, batch.embedded.reshape(latest.shape), live), live, cache
         )
@@ -235,38 +228,3 @@ def _state_rms(outputs: Sequence[TeacherOutput]) -> np.ndarray:
     )
     rms = np.sqrt(np.mean(np.square(states), axis=0))
     return np.maximum(rms, 1e-4 * np.median(rms) + 1e-20)
-
-
-@dataclass(frozen=True)
-class AnchorRoute(Route):
-    """Attention for training, where many short blocks attend to prefixes of a few sequences.
-
-    The pool holds each sequence's pages in turn, and the batch has equally many rows for each sequence, in the same
-    order. The reference route would gather a sequence's keys again for each of its rows, and scatter their gradients.
-    """
-
-    sequences: int
-
-    def pool_dtype(self, dtype: str) -> str:
-        return "float32"
-
-    def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
-        assert not isinstance(past.pool, tuple) and scoring.window is None and scoring.sinks is None
-        head_size = tree.queries.shape[-1]
-        kv_heads = past.pool.shape[2]
-        keys, values = past.pool[past.layer].reshape(2, kv_heads, self.sequences, -1, head_size)
-
-        # h: KV heads, s: sequences, a: anchors, n and m: nodes, g: the queries of a KV head, t: cached tokens.
-        queries, own_keys, own_values, mask = jax.tree.map(lambda x: x.reshape(self.sequences, -1, *x.shape[1:]), tree)
-        queries = queries.reshape(*queries.shape[:3], kv_heads, -1, head_size) * scoring.scale
-        is_cached = jnp.arange(keys.shape[2]) < past.lengths.reshape(self.sequences, -1, 1, 1, 1)
-        # `far` scores the cached tokens, and `near` the block's own nodes.
-        far = jnp.where(is_cached, jnp.einsum("sanhgd,hstd->hsangt", queries, keys), -jnp.inf)
-        near = jnp.where(mask[..., None, :], jnp.einsum("sanhgd,samhd->hsangm", queries, own_keys), -jnp.inf)
-
-        peak = jax.lax.stop_gradient(jnp.maximum(far.max(axis=-1, keepdims=True), near.max(axis=-1, keepdims=True)))
-        far = jnp.exp(far - peak)
-        near = jnp.exp(near - peak)
-        mixed = jnp.einsum("hsangt,hstd->hsangd", far, values) + jnp.einsum("hsangm,samhd->hsangd", near, own_values)
-        mixed /= far.sum(axis=-1, keepdims=True) + near.sum(axis=-1, keepdims=True)
-        return mixed.transpose(1, 2, 3, 0, 4, 5).reshape(tree.queries.shape)

@@ -3,21 +3,29 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import jax
 import numpy as np
 import optax
 from jax import Array
 
-from jaxinfer.train.teacher import TeacherOutput
-
 Sums = tuple[Array, Array]  # a total, and the count that makes it a mean
 
 RowScores = dict[str, list[list[float]]]  # by name, each row's total and count
 
+_OPEN_ROWS = 8
 
-class Objective(ABC):
+
+class _HasTokens(Protocol):
+    @property
+    def tokens(self) -> np.ndarray: ...
+
+
+Labelled = TypeVar("Labelled", bound=_HasTokens)  # an example, with what the teacher made of it
+
+
+class Objective(ABC, Generic[Labelled]):
     """What one kind of training gives the trainer: its parameters, rows, loss and validation scores.
 
     A batch is a pytree of rows, stacked. `fixed` is a pytree of the arrays that are used and not trained.
@@ -34,11 +42,11 @@ class Objective(ABC):
         """The optimizer, without the learning rate."""
 
     @abstractmethod
-    def group(self, outputs: Iterable[TeacherOutput]) -> Iterator[list[TeacherOutput]]:
+    def group(self, outputs: Iterable[Labelled]) -> Iterator[list[Labelled]]:
         """Packs the examples into rows."""
 
     @abstractmethod
-    def row(self, outputs: list[TeacherOutput], random: np.random.Generator) -> Any: ...
+    def row(self, outputs: list[Labelled], random: np.random.Generator) -> Any: ...
 
     @abstractmethod
     def loss(self, params: Any, fixed: Any, batch: Any) -> Sums: ...
@@ -48,12 +56,25 @@ class Objective(ABC):
         """The scores to report for held-out rows."""
 
 
+def pack_rows(outputs: Iterable[Labelled], width: int) -> Iterator[list[Labelled]]:
+    """Packs whole examples into rows, first fit: each goes into the first of a few open rows where it fits."""
+    rows: list[list[Labelled]] = []
+    for output in outputs:
+        rows_with_space = (row for row in rows if sum(len(member.tokens) for member in (*row, output)) <= width)
+        if (row := next(rows_with_space, None)) is None:
+            rows.append(row := [])
+        row.append(output)
+        if len(rows) > _OPEN_ROWS:
+            yield rows.pop(0)
+    yield from rows
+
+
 def compute_dtype() -> str:
     """The dtype of the matmuls. The weights that are trained stay in float32."""
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
-def validator(objective: Objective, outputs: Sequence[TeacherOutput]) -> Callable[[Any, Any], RowScores]:
+def validator(objective: Objective[Labelled], outputs: Sequence[Labelled]) -> Callable[[Any, Any], RowScores]:
     score = jax.jit(objective.scores)
 
     def validate(params: Any, fixed: Any) -> RowScores:

@@ -34,7 +34,7 @@ from jaxinfer.version import __version__
 
 logger = logging.getLogger(__name__)
 
-C = TypeVar("C", bound=Objective)
+C = TypeVar("C", bound=Objective[TeacherOutput])
 
 _TEACHER_FRACTION = 1 / 3  # of a time budget, at most
 _BYTES_PER_WEIGHT = 20  # the weight, its gradient, Adam's two moments, and an update

@@ -19,10 +19,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxinfer.errors import ModelError
 from jaxinfer.progress import Progress
 from jaxinfer.sharding import REPLICATED
-from jaxinfer.train.objective import Objective, describe, summary, validator
+from jaxinfer.train.objective import Labelled, Objective, describe, summary, validator
 from jaxinfer.train.options import Training
 from jaxinfer.train.resume import ResumeFolder
-from jaxinfer.train.teacher import TeacherOutput
 
 logger = logging.getLogger(__name__)
 
@@ -48,17 +47,18 @@ def rate_at(step: int, total: int | None) -> float:
 
 
 def train(
-    objective: Objective,
-    outputs: Sequence[TeacherOutput],
-    held_out: Sequence[TeacherOutput],
+    objective: Objective[Labelled],
+    outputs: Sequence[Labelled],
+    held_out: Sequence[Labelled],
     options: Training,
     seconds: float,
-    resume_folder: ResumeFolder,
+    resume_folder: ResumeFolder | None,
     progress: Progress,
 ) -> tuple[Any, dict[str, Any]]:
     """Runs the training loop. Returns the parameters, and a record of the steps, data and held-out scores.
 
-    It takes `options.steps` steps, or else twice as many as fit in the first half of `seconds`.
+    It takes `options.steps` steps, or else twice as many as fit in the first half of `seconds`. Without a
+    `resume_folder`, it saves no checkpoints.
     """
     assert options.batch and options.learning_rate
     started = time.monotonic()
@@ -72,7 +72,7 @@ def train(
     counters = _Progress(options.steps)
     first_scores = validate(state.params, fixed)
     logger.info("Held out, before training: %s", describe(first_scores))
-    if restored := resume_folder.restore(state):
+    if resume_folder and (restored := resume_folder.restore(state)):
         state = restored[0]
         counters = _Progress(**{field.name: restored[1][field.name] for field in fields(_Progress)})
         state = jax.device_put(state, replicated)
@@ -99,7 +99,7 @@ def train(
             counters.losses = []
         if counters.step == counters.total:
             break
-        if time.monotonic() > last_checkpoint_at + 60 * options.checkpoint_minutes:
+        if resume_folder and time.monotonic() > last_checkpoint_at + 60 * options.checkpoint_minutes:
             resume_folder.save(state, asdict(counters))
             logger.info("Held out, at step %d: %s", counters.step, describe(validate(state.params, fixed)))
             last_checkpoint_at = time.monotonic()
@@ -120,13 +120,13 @@ def train(
     return jax.device_get(state.params), record
 
 
-def _first_state(objective: Objective) -> TrainState:
+def _first_state(objective: Objective[Any]) -> TrainState:
     rate = optax.inject_hyperparams(optax.scale_by_learning_rate, static_args="flip_sign")(learning_rate=0.0)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), objective.optimizer(), rate)
     return TrainState.create(apply_fn=None, params=objective.first_params(), tx=optimizer).replace(step=jnp.int32(0))
 
 
-def _updater(objective: Objective, mesh: Mesh | None) -> Callable[..., tuple[TrainState, Array]]:
+def _updater(objective: Objective[Any], mesh: Mesh | None) -> Callable[..., tuple[TrainState, Array]]:
     def sums(params: Any, fixed: Any, batch: Any) -> Any:
         on_device = jax.value_and_grad(objective.loss, has_aux=True)(params, fixed, batch)
         return jax.lax.psum(on_device, _ROWS) if mesh else on_device
@@ -144,13 +144,13 @@ def _updater(objective: Objective, mesh: Mesh | None) -> Callable[..., tuple[Tra
     return jax.jit(update, donate_argnames="state")
 
 
-def _rows(objective: Objective, outputs: Sequence[TeacherOutput], seed: int) -> Iterator[list[TeacherOutput]]:
+def _rows(objective: Objective[Labelled], outputs: Sequence[Labelled], seed: int) -> Iterator[list[Labelled]]:
     orders = (np.random.default_rng([seed, 1, epoch]).permutation(len(outputs)) for epoch in itertools.count())
     return objective.group(outputs[index] for order in orders for index in order)
 
 
 def _batches(
-    objective: Objective, outputs: Sequence[TeacherOutput], rows: int, seed: int, first_step: int
+    objective: Objective[Labelled], outputs: Sequence[Labelled], rows: int, seed: int, first_step: int
 ) -> Iterator[Any]:
     groups = itertools.islice(_rows(objective, outputs, seed), first_step * rows, None)
     for step in itertools.count(first_step):

@@ -1,0 +1,109 @@
+"""What training computes with an adapter is what the drafter computes once that adapter is in its weights."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_softmax, softmax
+
+import jaxinfer
+from jaxinfer.decode.drafter import DraftState, Seen
+from jaxinfer.learning.adapter import network_of, with_adapter
+from jaxinfer.learning.job import Job, portable_drafter
+from jaxinfer.learning.target_states import target_states
+from jaxinfer.spec.cross_tokenizer import CrossTokenizerDrafter
+from jaxinfer.spec.draft_model import ModelDrafter
+from jaxinfer.spec.vocabulary import MOST_PIECES, VocabularyMap
+from jaxinfer.train.online_objectives import objective_for
+from tests.checkpoints import BYTE_TOKENS, write_byte_tokenizer
+from tests.learning.made_up import made_up_adapter, made_up_sample
+from tests.marks import slow
+from tests.speculators import PROMPT, write_speculator, write_target, write_with_mtp_head
+
+
+def objective_and_batch(drafter, target, adapter, samples):
+    objective = objective_for(Job(portable_drafter(drafter, target), adapter, [], [], steps=1, seed=0))
+    row = objective.row([objective.prepare(sample) for sample in samples], np.random.default_rng(0))
+    return objective, jax.tree.map(lambda array: array[None], row)
+
+
+@pytest.mark.parametrize("pieces_per_token", [1, slow(2)])
+def test_a_draft_models_loss_is_its_cross_entropy_with_the_recorded_predictions(model, pieces_per_token):
+    drafter = ModelDrafter(model)
+    pieces = np.arange(BYTE_TOKENS)[:, None]
+    if pieces_per_token > 1:
+        pieces = np.random.default_rng(0).integers(0, BYTE_TOKENS, (BYTE_TOKENS, MOST_PIECES), np.int32)
+        vocabulary = VocabularyMap(pieces, np.full(BYTE_TOKENS, pieces_per_token), np.arange(BYTE_TOKENS))
+        drafter = CrossTokenizerDrafter(model, vocabulary=vocabulary, slots=1)
+    adapter = made_up_adapter(model)
+    samples = [made_up_sample(1), made_up_sample(2, is_greedy=True)]
+    objective, batch = objective_and_batch(drafter, model, adapter, samples)
+    total, count = jax.jit(objective.loss)(objective.first_params(), objective.fixed, batch)
+
+    merged = network_of(with_adapter(drafter, adapter, lambda: None))
+    expected = 0
+    for sample, temperature in zip(samples, (1, 0.5), strict=True):
+        text = pieces[sample.tokens, :pieces_per_token].ravel()
+        logprobs = log_softmax(np.asarray(jaxinfer.logits(merged, text[None])[0]), axis=-1)
+        before_each_token = logprobs[sample.reply_start * pieces_per_token - 1 : -1 : pieces_per_token]
+        at_labels = np.take_along_axis(before_each_token, pieces[sample.top_tokens, 0], axis=1)
+        expected -= np.sum(softmax(sample.top_logprobs / temperature, axis=1) * at_labels)
+    np.testing.assert_allclose([total, count], [expected, 14], rtol=1e-4)
+
+
+def test_an_adapter_added_to_int8_weights_is_within_half_a_step(tiny):
+    model = jaxinfer.load(tiny, quant="int8")
+    adapter = made_up_adapter(model)
+    merged = network_of(with_adapter(ModelDrafter(model), adapter, lambda: None))
+    old, new = (model.route.unpack(jax.device_get(each.params.layers[1].down)).dequantize() for each in (model, merged))
+    a, b = adapter["layers.1.down"]
+    step = np.abs(new).max() / 127
+    assert np.abs(b @ a).max() > 5 * step
+    np.testing.assert_allclose(new, old + b @ a, atol=0.51 * step)
+
+
+@pytest.mark.parametrize("kind", ["DFlash", slow("EAGLE-3")])
+def test_a_trained_drafters_first_guesses_are_those_that_it_makes_when_drafting(tmp_path, kind):
+    llm = jaxinfer.LLM(write_target(tmp_path), draft=write_speculator(tmp_path / "draft", kind), draft_quant=None)
+    target = replace(llm.model, files=None)
+    adapter = made_up_adapter(network_of(llm.drafter))
+    sample = made_up_sample(1, prompt_tokens=20)
+    sample = sample._replace(states=target_states(target, llm.drafter.taps, sample.tokens, lambda: None))
+    objective, batch = objective_and_batch(llm.drafter, target, adapter, [sample])
+    trained = jax.jit(objective.logits)(objective.first_params(), objective.fixed, batch.inputs)[0, 0]
+    root = batch.inputs[2][0, 0]
+
+    @jax.jit
+    def drafted(drafter, states):
+        rows = jax.tree.map(lambda leaf: leaf[None], drafter.new_row())
+        state = DraftState(rows=rows, cache=drafter.net.body.empty_cache(1, 32))
+        state = drafter.absorb(state, Seen(states, jnp.ones((1, root), bool), sample.tokens[None, 1 : root + 1]))
+        hidden = state.rows.latest[:, None]
+        if kind == "DFlash":
+            hidden = drafter.outputs(state, sample.tokens[None, root], jnp.ones(1, bool))
+        return drafter.net.logits(drafter.target, hidden, jnp.ones(hidden.shape[:2], bool))[0]
+
+    merged = with_adapter(llm.drafter, adapter, lambda: None).borrowing(target)
+    expected = drafted(merged, sample.states[None, :root].astype(np.float32))
+    np.testing.assert_allclose(trained[: len(expected)], expected, atol=2e-3)
+    vocabulary = np.arange(BYTE_TOKENS) if kind == "DFlash" else np.asarray(merged.net.vocabulary)
+    is_guessable = batch.label_weights[0, 0, 0] > 0
+    recorded = sample.top_tokens[root + 1 - sample.reply_start]
+    assert vocabulary[batch.label_ids[0, 0, 0][is_guessable]].tolist() == [*recorded[np.isin(recorded, vocabulary)]]
+
+
+def test_an_mtp_head_is_trained_on_its_own_outputs_as_transformers_layer_computes_them(tmp_path):
+    odds_after = write_with_mtp_head(tmp_path, "qwen3_5_text")
+    write_byte_tokenizer(tmp_path)
+    llm = jaxinfer.LLM(tmp_path, draft="mtp", draft_quant=None)
+    path = [7, 99, 200]
+    tokens = np.array([*PROMPT, *path, 0], np.int32)
+    states = jaxinfer.hidden_states(llm.model, tokens[None])[0]
+    sample = made_up_sample(1, reply_tokens=4)._replace(tokens=tokens, states=np.asarray(states))
+    objective, batch = objective_and_batch(llm.drafter, llm.model, None, [sample])
+    logits = jax.jit(objective.logits)(objective.first_params(), objective.fixed, batch.inputs)
+    anchor = batch.inputs[2][0].tolist().index(len(PROMPT))
+    expected = [odds_after(path[:depth]) for depth in (1, 2, 3)]
+    np.testing.assert_allclose(softmax(logits[0, anchor], axis=-1), expected, atol=2e-3)
