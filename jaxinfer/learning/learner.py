@@ -127,10 +127,10 @@ class Learner:
 
         agreement = record["held_out"][rounds.AGREEMENT]
         logger.info(
-            "Trained the drafter on %d replies: it guesses %.1f%% of held-out tokens, after %.1f%%; keeping the %s one",
+            "Trained on %d replies: right first guesses went from %.1f%% to %.1f%%; keeping the %s drafter",
             record["examples"],
-            100 * agreement["after"],
             100 * agreement["before"],
+            100 * agreement["after"],
             "new" if is_kept else "old",
         )
 
