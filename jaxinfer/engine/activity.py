@@ -11,23 +11,24 @@ class Activity:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._workers = 0
+        self._workers: set[object] = set()  # Ctrl-C at the wrong moment could leave a count wrong
         self._idle_since = time.monotonic()
         self._interrupt: Callable[[], None] | None = None  # of the background job, while that job runs
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """Counts the block as the engine's work. A background job is interrupted before the block starts."""
+        worker = object()
         try:
             with self._lock:
-                self._workers += 1
+                self._workers.add(worker)
                 if interrupt := self._interrupt:
                     self._interrupt = None
                     interrupt()
             yield
         finally:
             with self._lock:
-                self._workers -= 1
+                self._workers.discard(worker)
                 self._idle_since = time.monotonic()
 
     def is_idle_for(self, seconds: float) -> bool:

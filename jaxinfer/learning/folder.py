@@ -38,9 +38,13 @@ _LOCK = "lock"
 
 
 def check_folder(path: str | PathLike[str]) -> None:
-    """Raises if the folder holds anything but a format that this release reads. Changes nothing."""
-    with _naming_the_folder(Path(path)):
-        _read_manifest(Path(path))
+    """Raises if the folder holds anything but a format that this release reads, or is in use."""
+    folder = Path(path)
+    with _naming_the_folder(folder):
+        if _read_manifest(folder):
+            lock = FileLock(folder / _LOCK)
+            lock.acquire(blocking=False)
+            lock.release()
 
 
 class LearningFolder:
@@ -65,14 +69,17 @@ class LearningFolder:
         self._lock.release()
 
     def add(self, sample: Sample) -> None:
-        """Saves a sample, unless its prompt has a sample already. Deletes the oldest sample if the folder is full."""
-        is_repeat = any(kept.prompt_hash == sample.prompt_hash for kept in self.samples.values())
-        if is_repeat or not sample.is_usable(self._vocab_size):
+        """Saves a sample, in place of any other reply to its prompt. Deletes the oldest sample of a full folder."""
+        if not sample.is_usable(self._vocab_size):
             return
+        number = self._next_number
+        for old_number, old in list(self.samples.items()):
+            if old.prompt_hash == sample.prompt_hash:
+                if np.array_equal(old.tokens, sample.tokens):
+                    return
+                self._delete(old_number)
         while len(self.samples) >= MAX_SAMPLES:
-            oldest = next(iter(self.samples))
-            self._sample_path(oldest).unlink(missing_ok=True)
-            del self.samples[oldest]
+            self._delete(next(iter(self.samples)))
         tensors = {
             "prompt_hash": np.array(sample.prompt_hash, np.uint64),
             "is_greedy": np.array(sample.is_greedy, bool),
@@ -80,7 +87,6 @@ class LearningFolder:
             "top_tokens": sample.top_tokens,
             "top_logprobs": sample.top_logprobs,
         }
-        number = self._next_number
         self._sample_path(number).write_bytes(save(tensors))  # not flushed, as a torn sample is only dropped
         self.samples[number] = sample
 
@@ -102,6 +108,10 @@ class LearningFolder:
     @property
     def _next_number(self) -> int:
         return max(next(reversed(self.samples), -1) + 1, self.first_new_sample)
+
+    def _delete(self, number: int) -> None:
+        self._sample_path(number).unlink(missing_ok=True)
+        del self.samples[number]
 
     def _sample_path(self, number: int) -> Path:
         return self.path / _SAMPLES / f"{number}.safetensors"
@@ -156,8 +166,11 @@ def _parse_sample(data: bytes) -> Sample | None:
 
 def _read_manifest(folder: Path) -> Mapping[str, Any] | None:
     """Returns None if the folder is missing or empty."""
+    if folder.is_file():
+        raise ModelError("it is a file; name a folder")
     if not (folder / _MANIFEST).exists():
-        if folder.exists() and any(entry.name != _LOCK for entry in folder.iterdir()):
+        # A process that is killed as it writes the first manifest leaves the lock and a temporary folder.
+        if any(entry.name != _LOCK and not entry.match("tmp????????") for entry in folder.glob("*")):
             raise ModelError("it holds other files; name an empty folder, or a new one")
         return None
     try:

@@ -1,17 +1,19 @@
-"""One round of training, as a process of its own. A step of XLA cannot be interrupted, and a process can."""
+"""One round of training, as a process of its own. XLA cannot interrupt a step, but a process can be suspended."""
 
 import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
-import psutil
 
 from jaxinfer.backends.route import Route
 from jaxinfer.errors import ModelError
@@ -45,22 +47,23 @@ class Result(NamedTuple):
     record: dict[str, Any]  # the trainer's
 
 
-def portable_drafter(drafter: Learnable, target: Model) -> Learnable:
+def portable_drafter(drafter: Learnable, target: Model, before_each_weight: Callable[[], None]) -> Learnable:
     """The drafter on the host and on the `xla` route, with whatever it borrows from the target."""
     route = network_of(drafter).route
-    drafter = _unpacked(with_network(drafter, _on_xla(network_of(drafter))), route)
+    drafter = _unpacked(with_network(drafter, _on_xla(network_of(drafter))), route, before_each_weight)
     if not isinstance(drafter, HiddenStateDrafter):
         return drafter
     tables = Params(target.params.embedding, (), target.params.final_norm, target.params.head)
-    return drafter.borrowing(_unpacked(_on_xla(replace(target, params=tables)), target.route))
+    return drafter.borrowing(_unpacked(_on_xla(replace(target, params=tables)), target.route, before_each_weight))
 
 
 def _on_xla(model: Model) -> Model:
     return replace(model, route=Route(), kv_dtype=None, files=None)
 
 
-def _unpacked(weights: Tree, route: Route) -> Tree:
+def _unpacked(weights: Tree, route: Route, before_each_weight: Callable[[], None]) -> Tree:
     def unpack(weight: Any) -> Any:
+        before_each_weight()
         weight = jax.device_get(weight)
         return route.unpack(weight) if isinstance(weight, Quantized) else weight
 
@@ -70,16 +73,21 @@ def _unpacked(weights: Tree, route: Route) -> Tree:
 class TrainingProcess:
     """Runs a job in `jaxinfer.train.online`. The process starts suspended, and is killed when the block ends."""
 
-    def __init__(self, job: Job, folder: Path) -> None:
+    def __init__(self, job: Job, folder: Path, before_each_write: Callable[[], None]) -> None:
         """The job holds users' text, so its files are in the private `folder`, and have no names there."""
         with contextlib.ExitStack() as on_error:
             job_file, self._result_file, self._log_file = (
                 on_error.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(3)
             )
-            pickle.dump(job, job_file, pickle.HIGHEST_PROTOCOL)
+
+            def write(data: bytes) -> int:
+                before_each_write()
+                return job_file.write(data)
+
+            pickle.dump(job, SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL)
             job_file.seek(0)
             descriptors = job_file.fileno(), self._result_file.fileno()
-            self._process = psutil.Popen(
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "jaxinfer.train.online", *map(str, descriptors)],
                 stdin=subprocess.PIPE,  # the process ends when this pipe closes, as it does if we are killed
                 stdout=self._log_file,
@@ -91,24 +99,22 @@ class TrainingProcess:
             self._open = on_error.pop_all()
         self._open.enter_context(self._process)
         self.suspend()
-        with contextlib.suppress(psutil.Error, OSError):  # only Linux lets us say who is killed if memory runs out
-            self._process.nice(NICENESS)
+        with contextlib.suppress(OSError):  # only Linux lets us say who is killed if memory runs out
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, NICENESS)
             Path(f"/proc/{self._process.pid}/oom_score_adj").write_text(_FIRST_TO_BE_KILLED)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._open, contextlib.suppress(psutil.NoSuchProcess):
+        with self._open:
             self._process.kill()
 
     def suspend(self) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._process.suspend()
+        self._process.send_signal(signal.SIGSTOP)
 
     def resume(self) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._process.resume()
+        self._process.send_signal(signal.SIGCONT)
 
     @property
     def has_ended(self) -> bool:

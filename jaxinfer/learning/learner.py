@@ -1,6 +1,5 @@
 """The thread that saves an engine's samples, runs rounds of training while it is idle, and swaps its drafter."""
 
-import contextlib
 import logging
 import secrets
 import threading
@@ -70,8 +69,8 @@ class Learner:
         asked_at = time.monotonic()
         while self._caught_up_at < asked_at and self._thread.is_alive():
             time.sleep(_POLL_S)
-        if self._failure:
-            raise ModelError(f"the drafter could not learn: {self._failure}")
+        if self._failure or not self._thread.is_alive():
+            raise ModelError(f"the drafter could not learn: {self._failure or 'its thread has ended'}")
         return list(self._records)
 
     def stop(self) -> None:
@@ -89,7 +88,7 @@ class Learner:
             self._unsaved.append(Sample.of(request))
 
     def _run(self) -> None:
-        with contextlib.closing(self._folder), contextlib.suppress(_StoppedError):
+        try:
             while True:
                 now = time.monotonic()
                 self._save_samples()
@@ -98,6 +97,10 @@ class Learner:
                 else:
                     self._caught_up_at = now
                 self._sleep()
+        except _StoppedError:
+            self._save_samples()
+        finally:
+            self._folder.close()
 
     def _try_round(self) -> None:
         """A round that fails costs no request anything. The next round waits for new samples."""
@@ -109,9 +112,9 @@ class Learner:
         except _StoppedError:
             raise
         except Exception as error:  # the disk, XLA and the training process fail in many ways
-            self._failure = str(error)
+            self._failure = str(error) or type(error).__name__
             self._folder.first_new_sample = max(self._folder.samples) + 1
-            logger.warning("The drafter could not learn, and stays as it is: %s", error)
+            logger.warning("The drafter could not learn: %s", self._failure)
 
     def _run_round(self) -> None:
         folder = self._folder
@@ -119,8 +122,9 @@ class Learner:
         adapter, record = self._train(self._next_job())
         is_kept = rounds.wins(record["held_out"])
         if is_kept:
+            drafter = with_adapter(self._base, adapter, self._wait_until_idle)
             folder.save_adapter(adapter)
-            self._engine.replace_drafter(with_adapter(self._base, adapter, self._wait_until_idle))
+            self._engine.replace_drafter(drafter)
         folder.mark_used(last_sample)
         self._is_improving = is_kept
         self._records.append(record | {"kept": is_kept})
@@ -136,10 +140,12 @@ class Learner:
 
     def _next_job(self) -> Job:
         seed = secrets.randbits(31)
-        plan = rounds.plan_round(self._folder.samples, self._folder.first_new_sample, np.random.default_rng(seed))
+        random = np.random.default_rng(seed)
+        state_bytes = 2 * len(self._base.taps) * self._engine.runner.model.config.hidden_size  # in bfloat16
+        plan = rounds.plan_round(self._folder.samples, self._folder.first_new_sample, state_bytes, random)
         samples = [self._with_states(sample) for sample in plan.samples]
         held_out = [self._with_states(sample) for sample in plan.held_out]
-        drafter = portable_drafter(self._base, self._engine.runner.model)
+        drafter = portable_drafter(self._base, self._engine.runner.model, self._wait_until_idle)
         return Job(drafter, self._folder.adapter, samples, held_out, plan.steps, seed)
 
     def _with_states(self, sample: Sample) -> Sample:
@@ -150,7 +156,7 @@ class Learner:
         )
 
     def _train(self, job: Job) -> Result:
-        with TrainingProcess(job, self._folder.path) as process:
+        with TrainingProcess(job, self._folder.path, self._wait_until_idle) as process:
             del job  # the process has its own copy
             while not process.has_ended:
                 self._engine.activity.resume_if_idle_for(_IDLE_S, process.resume, process.suspend)
@@ -158,15 +164,16 @@ class Learner:
             return process.result()
 
     def _wait_until_idle(self) -> None:
-        while self._stopping.is_set() or not self._engine.activity.is_idle_for(_IDLE_S):
+        while not self._engine.activity.is_idle_for(_IDLE_S):
             self._sleep()
+        if self._stopping.is_set():
+            raise _StoppedError
 
     def _sleep(self) -> None:
         """Every wait of the thread is made of these, so that samples reach the disk and `stop` is heard."""
-        is_stopping = self._stopping.wait(_POLL_S)
-        self._save_samples()
-        if is_stopping:
+        if self._stopping.wait(_POLL_S):
             raise _StoppedError
+        self._save_samples()
 
     def _save_samples(self) -> None:
         while self._unsaved:

@@ -13,6 +13,7 @@ FEWEST_STEPS = 40  # or the learning rate would never leave its warm-up
 
 _MOST_TRAINING_TOKENS = 48 * 1024
 _MOST_HELD_OUT_TOKENS = 6 * 1024
+_MOST_STATE_BYTES = 512 << 20  # for the training tokens of a drafter that reads the target's states
 _FEWEST_HELD_OUT_TOKENS = 2 * MAX_SAMPLE_TOKENS + 1  # three rows or more, which give a standard error
 _STANDARD_ERRORS_TO_WIN = 2
 
@@ -34,12 +35,15 @@ def is_due(samples: Mapping[int, Sample], first_new_sample: int, *, is_improving
     return held_out_tokens >= _FEWEST_HELD_OUT_TOKENS and (is_improving or new_samples >= NEW_SAMPLES_PER_ROUND)
 
 
-def plan_round(samples: Mapping[int, Sample], first_new_sample: int, random: np.random.Generator) -> RoundPlan:
+def plan_round(
+    samples: Mapping[int, Sample], first_new_sample: int, state_bytes_per_token: int, random: np.random.Generator
+) -> RoundPlan:
     """Takes the new samples first, and fills the round with older samples, so that the drafter forgets less."""
     training = [number for number, sample in samples.items() if not sample.is_held_out]
     shuffled = random.permutation(training).tolist()
     new_first = sorted(shuffled, key=lambda number: number < first_new_sample)
-    chosen = _first_that_fit([samples[number] for number in new_first], _MOST_TRAINING_TOKENS)
+    most_tokens = min(_MOST_TRAINING_TOKENS, _MOST_STATE_BYTES // max(state_bytes_per_token, 1))
+    chosen = _first_that_fit([samples[number] for number in new_first], most_tokens)
     newest_held_out = [sample for sample in reversed(list(samples.values())) if sample.is_held_out]
     steps = max(sum(len(sample.tokens) for sample in chosen) // MAX_SAMPLE_TOKENS, FEWEST_STEPS)
     return RoundPlan(chosen, _first_that_fit(newest_held_out, _MOST_HELD_OUT_TOKENS), steps)

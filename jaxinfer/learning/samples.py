@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
-from jaxinfer.digests import digest
 from jaxinfer.engine.request import Request
 
 MAX_SAMPLE_TOKENS = 512
@@ -33,7 +33,7 @@ class Sample(NamedTuple):
         reply = request.tokens[request.prompt_length :][: MAX_SAMPLE_TOKENS - len(prompt)]
         predictions = request.predictions[: len(reply)]
         return cls(
-            prompt_hash=int(digest(prompt), 16),
+            prompt_hash=xxhash.xxh3_64_intdigest(np.array(whole_prompt, "<i4").tobytes()),
             is_greedy=request.params.temperature == 0,
             tokens=np.array(prompt + reply, np.int32),
             top_tokens=np.array([prediction.tokens for prediction in predictions], np.int32),

@@ -1,8 +1,10 @@
 """The process that trains a drafter for one round of `--learn`. `jaxinfer.learning.job` starts it."""
 
+import ctypes
 import math
 import os
 import pickle
+import signal
 import sys
 import threading
 
@@ -16,6 +18,8 @@ from jaxinfer.train.trainer import train
 
 LEARNING_RATE = 1e-3
 
+_PR_SET_PDEATHSIG = 1
+
 
 def run_job(job: Job) -> Result:
     objective = objective_for(job)
@@ -27,12 +31,17 @@ def run_job(job: Job) -> Result:
 
 
 def _exit_with_the_server() -> None:
-    os.read(sys.stdin.fileno(), 1)  # the server writes nothing, so this returns when the pipe closes
-    os._exit(1)
+    def exit_at_end_of_input() -> None:
+        os.read(sys.stdin.fileno(), 1)  # the server writes nothing, so this returns when the pipe closes
+        os._exit(1)
+
+    threading.Thread(target=exit_at_end_of_input, daemon=True).start()
+    if sys.platform == "linux":  # this also works while the process is suspended
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def main(job_descriptor: int, result_descriptor: int) -> None:
-    threading.Thread(target=_exit_with_the_server, daemon=True).start()
+    _exit_with_the_server()
     jax.config.update("jax_traceback_filtering", "off")  # so that the log ends with the error itself
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))  # each round has the same programs

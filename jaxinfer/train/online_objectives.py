@@ -148,8 +148,11 @@ class _LanguageModelObjective(AdapterObjective):
         known_pieces = np.where(label_pieces < self._network.config.vocab_size, label_pieces, -1)
         reply_positions = starts[sample.reply_start :]
         label_ids, label_weights = _labels(sample, known_pieces, reply_positions, len(pieces))
-        width = self._width
-        return Example(pieces[:width], int(reply_positions[0]), label_ids[:width], label_weights[:width])
+        reply_start = int(reply_positions[0])
+        # If the pieces overflow a row, the prompt loses its start, until it has only half of the row.
+        first = max(min(len(pieces) - self._width, reply_start - self._width // 2), 0)
+        kept = slice(first, first + self._width)
+        return Example(pieces[kept], reply_start - first, label_ids[kept], label_weights[kept])
 
     def group(self, outputs: Iterable[Example]) -> Iterator[list[Example]]:
         return pack_rows(outputs, self._width)

@@ -11,7 +11,7 @@ import jaxinfer
 from jaxinfer import ModelError
 from jaxinfer.hub import open_source
 from jaxinfer.learning import folder as folder_module
-from jaxinfer.learning.folder import LearningFolder
+from jaxinfer.learning.folder import LearningFolder, check_folder
 from jaxinfer.text.tokenizer import require_tokenizer
 from tests.checkpoints import BYTE_TOKENS, edit_json
 from tests.learning.made_up import made_up_adapter, made_up_sample
@@ -70,8 +70,10 @@ def test_only_the_newest_samples_are_kept_and_each_prompt_once(open_folder, tmp_
     with open_folder(tmp_path) as folder:
         for seed in (1, 2, 3, 4, 4, 5, 3):
             folder.add(made_up_sample(seed))
+        folder.add(made_up_sample(4, reply_tokens=2))
     with open_folder(tmp_path) as folder:
-        assert [sample.prompt_hash for sample in folder.samples.values()] == [3, 4, 5]
+        kept = [(sample.prompt_hash, len(sample.top_tokens)) for sample in folder.samples.values()]
+    assert kept == [(3, 7), (5, 7), (4, 2)]
 
 
 def test_a_sample_that_training_could_not_use_is_not_kept(open_folder, tmp_path):
@@ -125,3 +127,5 @@ def test_a_folder_serves_only_its_own_models(open_folder, stored, version_1):
 def test_a_folder_has_one_user_at_a_time(open_folder, tmp_path):
     with open_folder(tmp_path), pytest.raises(ModelError, match="another LLM or server is learning there"):
         open_folder(tmp_path)
+    with open_folder(tmp_path), pytest.raises(ModelError, match="another LLM or server is learning there"):
+        check_folder(tmp_path)

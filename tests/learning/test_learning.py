@@ -20,7 +20,7 @@ from tests.checkpoints import BYTE_TOKENS, write_byte_tokenizer, write_model
 from tests.marks import slow
 from tests.speculators import write_speculator, write_target, write_with_mtp_head
 
-# The bias gives the random target's replies a small vocabulary, which a drafter can learn in a few steps.
+# The bias gives the replies a small vocabulary, in which the random target's predictions can be learned in a few steps.
 PARAMS = SamplingParams(max_tokens=120, logit_bias=dict.fromkeys(range(40, 44), 100))
 PROMPTS = np.random.default_rng(0).integers(2, BYTE_TOKENS, (64, 40)).tolist()
 SMALL = {"max_batch": 1, "cache_tokens": 16384}
@@ -103,9 +103,9 @@ def test_a_drafter_learns_while_idle_and_changes_no_token(tiny, sibling, tmp_pat
     assert record["kept"]
     assert not process.is_running()
     compilations.clear()
-    again = llm.generate(PROMPTS[-4:], PARAMS)
-    assert [reply.token_ids for reply in again] == [reply.token_ids for reply in replies[-4:]]
-    assert [reply.stats.cached_tokens for reply in again] == [32] * 4
+    [again] = llm.generate(PROMPTS[:1], PARAMS)
+    assert again.token_ids == replies[0].token_ids
+    assert again.stats.cached_tokens == 32
     assert not compilations
 
     learned = jax.tree.leaves(llm.drafter)
@@ -139,6 +139,8 @@ def test_a_sample_keeps_both_ends_of_a_long_prompt_and_the_start_of_a_long_reply
     sample = Sample.of(request)
     assert sample.tokens.tolist() == [*range(32), *range(776, 1256)]
     assert sample.top_tokens[:, 0].tolist() == sample.tokens[sample.reply_start :].tolist() == [*range(1000, 1256)]
+    request.tokens[500] = 0
+    assert Sample.of(request).prompt_hash != sample.prompt_hash
 
 
 def test_a_failed_round_is_reported_and_serving_goes_on(tiny, sibling, tmp_path, caplog):

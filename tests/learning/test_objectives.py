@@ -24,7 +24,7 @@ from tests.speculators import PROMPT, write_speculator, write_target, write_with
 
 
 def objective_and_batch(drafter, target, adapter, samples):
-    objective = objective_for(Job(portable_drafter(drafter, target), adapter, [], [], steps=1, seed=0))
+    objective = objective_for(Job(portable_drafter(drafter, target, lambda: None), adapter, [], [], steps=1, seed=0))
     row = objective.row([objective.prepare(sample) for sample in samples], np.random.default_rng(0))
     return objective, jax.tree.map(lambda array: array[None], row)
 
@@ -51,6 +51,14 @@ def test_a_draft_models_loss_is_its_cross_entropy_with_the_recorded_predictions(
         at_labels = np.take_along_axis(before_each_token, pieces[sample.top_tokens, 0], axis=1)
         expected -= np.sum(softmax(sample.top_logprobs / temperature, axis=1) * at_labels)
     np.testing.assert_allclose([total, count], [expected, 14], rtol=1e-4)
+
+
+def test_a_prompt_of_many_pieces_leaves_half_of_the_row_to_its_reply(model):
+    pieces = np.zeros((BYTE_TOKENS, MOST_PIECES), np.int32)
+    vocabulary = VocabularyMap(pieces, np.full(BYTE_TOKENS, 4), np.arange(BYTE_TOKENS))
+    drafter = CrossTokenizerDrafter(model, vocabulary=vocabulary, slots=1)
+    _, batch = objective_and_batch(drafter, model, None, [made_up_sample(1, prompt_tokens=256, reply_tokens=256)])
+    assert round(batch.label_weights.sum()) == model.config.context_length // 2 // 4
 
 
 def test_an_adapter_added_to_int8_weights_is_within_half_a_step(tiny):

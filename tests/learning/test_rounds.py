@@ -20,12 +20,17 @@ def test_a_round_waits_for_new_samples_unless_the_drafter_is_improving():
 
 
 def test_a_round_takes_every_new_sample_and_some_old_ones_and_none_that_is_held_out():
-    plan = plan_round(samples_of(400), 360, np.random.default_rng(0))
+    plan = plan_round(samples_of(400), 360, 0, np.random.default_rng(0))
     trained = {sample.prompt_hash for sample in plan.samples}
     assert {number for number in range(360, 400) if number % 8} < trained
     assert len(trained) == 98
     assert all(number % 8 for number in trained)
     assert [sample.prompt_hash for sample in plan.held_out] == list(range(392, 296, -8))
+
+
+def test_a_round_is_smaller_where_the_targets_states_are_large():
+    plan = plan_round(samples_of(400), 0, 100_000, np.random.default_rng(0))
+    assert len(plan.samples) == 10
 
 
 @pytest.mark.parametrize(
