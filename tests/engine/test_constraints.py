@@ -129,7 +129,7 @@ def test_a_draft_model_changes_no_constrained_reply_in_any_family(written, famil
 
 
 @pytest.mark.first_case_in_ci
-@pytest.mark.parametrize("kind", ["DFlash", "EAGLE-3", "lookup"])
+@pytest.mark.parametrize("kind", ["lookup", "DFlash", "EAGLE-3"])
 @pytest.mark.parametrize("route", ["auto", "xla"])
 def test_trained_drafters_and_lookup_change_no_constrained_reply(tmp_path, kind, route):
     target = write_target(tmp_path / "target")

@@ -59,6 +59,6 @@ def test_the_library_finds_its_programs_on_disk_unless_the_caller_has_patched_th
 
 def test_a_command_whose_code_changed_after_import_does_not_trust_shapes(tiny, restarted, monkeypatch):
     monkeypatch.setattr(caching, "_IMPORTED_AT", 0)
-    monkeypatch.setattr(caching, "_sources", caching._sources.__wrapped__)
+    monkeypatch.setattr(caching, "_package_digest", caching._package_digest.__wrapped__)
     monkeypatch.setattr(caching, "_compile_afresh", lambda *_: pytest.fail("it went by shapes"))
     assert restarted(tiny) == reply(tiny)

@@ -81,7 +81,10 @@ def test_experts_and_odd_shapes(card, operation):
 
 @pytest.mark.parametrize(
     ("card", "operation"),
-    on_every_card([Matmul(INT4, "bfloat16", 256, 1024, normed=True), Attention(8, 2, 128, "bfloat16")], in_ci=1),
+    [
+        *on_every_card([Matmul(INT4, "bfloat16", 256, 1024, normed=True)], in_ci=1),
+        *on_every_card([Attention(8, 2, 128, "bfloat16")], in_ci=0),
+    ],
 )
 def test_each_row_count_that_the_engine_builds(card, operation):
     check(card, operation, ROW_COUNTS)

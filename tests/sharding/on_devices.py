@@ -1,5 +1,6 @@
 """Checks that need four devices. They run in a process of their own, as JAX counts its devices once."""
 
+import math
 import sys
 import tempfile
 from functools import partial
@@ -15,7 +16,7 @@ from jaxinfer.engine import draft_policy, step_costs
 from jaxinfer.spec.hidden_state import HiddenStateDrafter
 from tests.adapters import random_lora
 from tests.drafting import free_costs
-from tests.speculators import CONFIGS, write_speculator, write_target
+from tests.speculators import write_speculator, write_target
 
 TARGETS = ["lm_head", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 PROMPTS = ["A prompt that is long enough to fill several pages of the cache", "Another"]
@@ -98,7 +99,7 @@ def copied_heads(folder):
     assert np.linalg.norm(actual - expected) < 0.01 * change
 
 
-def replicas(folder):
+def replicas(folder, layout):
     """Along a `data` axis, each replica takes some of the prompts."""
     prompts = [*PROMPTS, "A third"]
     params = SamplingParams(max_tokens=24, temperature=0.5, seed=0, n=2, lora="a")
@@ -109,16 +110,17 @@ def replicas(folder):
         [completion.token_ids for completion in LLM(model, **options).generate(prompts, params)]
         for model in (whole, doubled)
     )
-    for mesh in (jax.make_mesh((2, 2), ["data", "tensor"]), jax.make_mesh((3,), ["data"], devices=jax.devices()[:3])):
-        llm = LLM(whole, mesh=mesh, draft=folder, **options)
-        counts = {}
-        assert [completion.token_ids for completion in llm.generate(prompts, params)] == before
-        for engine in llm._engines:
-            devices = frozenset(jax.tree.leaves(engine.runner.device_state)[0].devices())
-            counts[devices] = engine.scheduler.cache.pages.idle
-        assert len(counts) == mesh.shape["data"] and all(counts.values())
-        llm.update_params(jax.tree.map(lambda x: 1.5 * x, jaxinfer.load(folder, mesh=mesh)))
-        assert [completion.token_ids for completion in llm.generate(prompts, params)] == after
+    sizes = {"data": 2, "tensor": 2} if layout == "split" else {"data": 3}
+    mesh = jax.make_mesh(tuple(sizes.values()), list(sizes), devices=jax.devices()[: math.prod(sizes.values())])
+    llm = LLM(whole, mesh=mesh, draft=folder, **options)
+    counts = {}
+    assert [completion.token_ids for completion in llm.generate(prompts, params)] == before
+    for engine in llm._engines:
+        devices = frozenset(jax.tree.leaves(engine.runner.device_state)[0].devices())
+        counts[devices] = engine.scheduler.cache.pages.idle
+    assert len(counts) == mesh.shape["data"] and all(counts.values())
+    llm.update_params(jax.tree.map(lambda x: 1.5 * x, jaxinfer.load(folder, mesh=mesh)))
+    assert [completion.token_ids for completion in llm.generate(prompts, params)] == after
 
 
 def adapters(folder):
@@ -162,7 +164,7 @@ def updates(folder):
         assert llm.generate(PROMPTS[0], params)[0].logprobs == expected
 
 
-def trained_drafters(folder):
+def trained_drafters(folder, kind):
     """They borrow a table that is split among the devices."""
     params = SamplingParams(max_tokens=48)
     mesh = jax.make_mesh((2,), ["x"], devices=jax.devices()[:2])
@@ -170,14 +172,13 @@ def trained_drafters(folder):
     draft_policy.measured_plain_step = lambda *_: 1
     HiddenStateDrafter.with_own_costs = lambda _, budget: budget
     target = write_target(Path(folder, "target"))
-    for kind in CONFIGS:
-        drafter = write_speculator(Path(folder, kind), kind)
-        whole, split = (
-            LLM(target, draft=drafter, mesh=devices, max_batch=1).generate(PROMPTS, params) for devices in (None, mesh)
-        )
-        assert [(completion.token_ids, completion.stats.steps) for completion in split] == [
-            (completion.token_ids, completion.stats.steps) for completion in whole
-        ]
+    drafter = write_speculator(Path(folder, kind), kind)
+    whole, split = (
+        LLM(target, draft=drafter, mesh=devices, max_batch=1).generate(PROMPTS, params) for devices in (None, mesh)
+    )
+    assert [(completion.token_ids, completion.stats.steps) for completion in split] == [
+        (completion.token_ids, completion.stats.steps) for completion in whole
+    ]
 
 
 def training(folder):
@@ -200,4 +201,4 @@ def training(folder):
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 4)
-    globals()[sys.argv[1]](sys.argv[2])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -15,12 +15,13 @@ from jaxinfer.quant.formats import LAYOUTS
 from tests.families import SETTINGS, write_family
 from tests.marks import slow_unless
 from tests.quantized import values_of
+from tests.speculators import CONFIGS
 
 MORE_COPIES = [("qwen3", 1), ("qwen3_5_text", 1), ("olmo2", 2)]
 
 
-def check(name, folder):
-    command = [sys.executable, "-m", "tests.sharding.on_devices", name, str(folder)]
+def check(name, folder, *arguments):
+    command = [sys.executable, "-m", "tests.sharding.on_devices", name, str(folder), *arguments]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-3000:]
 
@@ -51,8 +52,10 @@ def test_quantized_shares_on_every_route(tmp_path):
     check("formats", tmp_path)
 
 
-def test_replicas_share_out_the_prompts(tiny):
-    check("replicas", tiny)
+@pytest.mark.first_case_in_ci
+@pytest.mark.parametrize("layout", ["split", "whole"], ids=["two split replicas", "three whole replicas"])
+def test_replicas_share_out_the_prompts(tiny, layout):
+    check("replicas", tiny, layout)
 
 
 @pytest.mark.first_case_in_ci
@@ -65,8 +68,10 @@ def test_new_weights_for_a_split_model(tiny):
     check("updates", tiny)
 
 
-def test_trained_drafters_for_a_split_model(tmp_path):
-    check("trained_drafters", tmp_path)
+@pytest.mark.first_case_in_ci
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_trained_drafters_for_a_split_model(tmp_path, kind):
+    check("trained_drafters", tmp_path, kind)
 
 
 def test_training_shares_its_rows_among_devices(tiny):
