@@ -27,7 +27,7 @@ from jaxinfer.models.weights import (
 )
 from jaxinfer.quant.arrays import Quantized
 from jaxinfer.quant.formats import Format
-from jaxinfer.quant.rounding import round_to_nearest
+from jaxinfer.quant.rounding import round_stochastically, round_to_nearest
 from jaxinfer.sharding import REPLICATED
 
 
@@ -116,7 +116,7 @@ def add_factors(weight: Array | Quantized, factors: Factors, route: Route) -> Ar
     if not isinstance(weight, Quantized):
         return _place_like(_plus_product(weight, factors), weight)
     summed = _plus_product(route.unpack(jax.device_get(weight)), factors)
-    rounded = jax.device_get(round_to_nearest(summed, weight.format))
+    rounded = jax.device_get(round_stochastically(summed, weight.format, jax.random.key(0)))
     return jax.tree.map(_place_like, pack(rounded, route), weight)
 
 

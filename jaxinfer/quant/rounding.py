@@ -1,4 +1,4 @@
-"""Rounding to nearest, with a search for each group's scale."""
+"""Rounding to nearest or stochastically, with a search for each group's scale."""
 
 import functools
 from collections.abc import Callable
@@ -52,6 +52,19 @@ def round_to_nearest(weight: Array, kind: Format, importance: Array | None = Non
 
     codes, grid = _in_slices(round_rows, weight)
     return store(codes, grid, kind, weight.shape[1])
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def round_stochastically(weight: Array, kind: Format, key: Array) -> Quantized:
+    """Quantizes a weight to a format of integer codes, so that each value is right on average.
+
+    This keeps a small change to weights that were already on the grid. Rounding to nearest erases any change of under
+    half a step.
+    """
+    scaled, grid = fit_grid_and_scale(weight, kind)
+    dither = jax.random.uniform(key, scaled.shape, minval=-0.5, maxval=0.5)
+    levels = nearest_level(scaled + dither, grid.zeros[..., None], kind)
+    return store(codes_of(levels.reshape(len(weight), -1), grid, kind), grid, kind, weight.shape[1])
 
 
 @functools.partial(jax.jit, static_argnames="kind")

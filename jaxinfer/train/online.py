@@ -16,7 +16,7 @@ from jaxinfer.train.online_objectives import objective_for
 from jaxinfer.train.options import Training
 from jaxinfer.train.trainer import train
 
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 3e-4
 
 _PR_SET_PDEATHSIG = 1
 

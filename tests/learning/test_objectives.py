@@ -9,6 +9,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 import jaxinfer
+from jaxinfer.backends.reference.lora import Factors
 from jaxinfer.decode.drafter import DraftState, Seen
 from jaxinfer.learning.adapter import network_of, with_adapter
 from jaxinfer.learning.job import Job, portable_drafter
@@ -61,15 +62,25 @@ def test_a_prompt_of_many_pieces_leaves_half_of_the_row_to_its_reply(model):
     assert round(batch.label_weights.sum()) == model.config.context_length // 2 // 4
 
 
-def test_an_adapter_added_to_int8_weights_is_within_half_a_step(tiny):
+@pytest.mark.parametrize("size_in_steps", [0.2, 5])
+def test_int8_weights_keep_an_adapter_however_small_it_is(tiny, size_in_steps):
+    def down_of(model):
+        return np.asarray(model.route.unpack(jax.device_get(model.params.layers[1].down)).dequantize())
+
     model = jaxinfer.load(tiny, quant="int8")
+    old = down_of(model)
     adapter = made_up_adapter(model)
-    merged = network_of(with_adapter(ModelDrafter(model), adapter, lambda: None))
-    old, new = (model.route.unpack(jax.device_get(each.params.layers[1].down)).dequantize() for each in (model, merged))
     a, b = adapter["layers.1.down"]
-    step = np.abs(new).max() / 127
-    assert np.abs(b @ a).max() > 5 * step
-    np.testing.assert_allclose(new, old + b @ a, atol=0.51 * step)
+    typical_step = np.abs(old).max(axis=1).mean() / 127
+    b = b * size_in_steps * typical_step / np.std(b @ a)
+    new = down_of(
+        network_of(with_adapter(ModelDrafter(model), adapter | {"layers.1.down": Factors(a, b)}, lambda: None))
+    )
+
+    change = np.asarray(b @ a)
+    share_kept = np.sum((new - old) * change) / np.sum(change**2)
+    assert share_kept == pytest.approx(1, abs=0.1)
+    np.testing.assert_allclose(new, old + change, atol=1.01 * np.abs(new).max() / 127)
 
 
 @pytest.mark.parametrize("kind", ["DFlash", slow("EAGLE-3")])
