@@ -3,9 +3,13 @@
 The model answers the --traffic prompts, and its drafter then learns in FOLDER for up to --minutes. After that, the
 drafter as it was and the drafter as it is take turns at each of the --unseen prompts. A second run with the same FOLDER
 goes on from what the first run learned.
+
+Requests for one token are timed during the training, and again with the training suspended.
 """
 
+import contextlib
 import logging
+import statistics
 import sys
 import threading
 import time
@@ -15,13 +19,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import click
 
-from jaxinfer import LLM, SamplingParams
+from jaxinfer import LLM, ModelError, SamplingParams
 from jaxinfer.bench.speed import Speed, by_category
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.inputs.prompts import read_prompts
 from jaxinfer.quant.formats import QUANTS
 
 _FILE = click.Path(exists=True, dir_okay=False)
+_SHORT_REQUESTS = 10
+_PAUSE_S = 5  # between short requests: enough for the training to resume
 
 
 @click.command(help=__doc__)
@@ -53,14 +59,38 @@ def main(
         replies = llm.generate([prompt.for_model() for prompt in read_prompts(traffic)], params)
         tokens = sum(len(reply.token_ids) for reply in replies)
         click.echo(f"Wrote {len(replies)} replies with {tokens} tokens in {time.perf_counter() - started:.0f} s")
-    waiting = threading.Thread(target=llm.wait_for_learning, daemon=True)
+    waiting = threading.Thread(target=_wait_for_learning, args=[llm], daemon=True)
     waiting.start()
-    waiting.join(60 * minutes)
+    deadline = time.monotonic() + 60 * minutes
+    waiting.join(min(60, 60 * minutes))  # by then the training has compiled its step
+    if minutes and waiting.is_alive():
+        _time_short_requests(llm, "during training")
+    waiting.join(max(deadline - time.monotonic(), 0))
     if unseen:
         with llm.engine.paused():  # which keeps the training suspended
             before = LLM(llm.model, draft=draft)
             after = LLM(llm.model, draft=llm.drafter)
             _race(before, after, read_prompts(*unseen), params)
+            _time_short_requests(after, "with no training")
+
+
+def _wait_for_learning(llm: LLM) -> None:
+    with contextlib.suppress(ModelError):  # a failed round is in the log, and the script's exit also ends the wait
+        llm.wait_for_learning()
+
+
+def _time_short_requests(llm: LLM, circumstance: str) -> None:
+    params = SamplingParams(max_tokens=1)  # such a reply does not become a sample
+    llm.generate("Hello", params)
+    milliseconds = []
+    for _ in range(_SHORT_REQUESTS):
+        time.sleep(_PAUSE_S)
+        started = time.perf_counter()
+        llm.generate("Hello", params)
+        milliseconds.append(1000 * (time.perf_counter() - started))
+    click.echo(
+        f"One token {circumstance}: median {statistics.median(milliseconds):.0f} ms, worst {max(milliseconds):.0f} ms"
+    )
 
 
 def _race(before: LLM, after: LLM, prompts: list[DataRow], params: SamplingParams) -> None:
