@@ -63,8 +63,15 @@ def round_stochastically(weight: Array, kind: Format, key: Array) -> Quantized:
     """
     scaled, grid = fit_grid_and_scale(weight, kind)
     dither = jax.random.uniform(key, scaled.shape, minval=-0.5, maxval=0.5)
-    levels = nearest_level(scaled + dither, grid.zeros[..., None], kind)
-    return store(codes_of(levels.reshape(len(weight), -1), grid, kind), grid, kind, weight.shape[1])
+    return round_on_grid(scaled + dither, grid, kind, weight.shape[1])
+
+
+@functools.partial(jax.jit, static_argnames=["kind", "inputs"])
+def round_on_grid(scaled: Array, grid: Grid, kind: Format, inputs: int) -> Quantized:
+    """Quantizes weights that are in units of the grid's steps, as `fit_grid_and_scale` returns them."""
+    levels = nearest_level(scaled, grid.zeros[..., None], kind)
+    codes = codes_of(levels.reshape(len(scaled), -1), grid, kind)
+    return store(codes, grid, kind, inputs)
 
 
 @functools.partial(jax.jit, static_argnames="kind")

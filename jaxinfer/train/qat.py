@@ -4,7 +4,6 @@ Each matrix keeps the grid that rounding chose. Its weights move freely in steps
 sees the nearest levels; gradients pass straight through the rounding (Bengio et al., arXiv 1308.3432).
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +18,7 @@ from jaxinfer.loading.storage import HostWeight
 from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import count_weights, specs
 from jaxinfer.quant.formats import Format
-from jaxinfer.quant.rounding import Grid, codes_of, fit_grid_and_scale, nearest_level, store
+from jaxinfer.quant.rounding import fit_grid_and_scale, nearest_level, round_on_grid
 from jaxinfer.train.distillation import DistillationObjective, bytes_per_token, default_rows
 from jaxinfer.train.run import TrainingPlan
 from jaxinfer.train.teacher import Teacher
@@ -56,7 +55,7 @@ class QatObjective(DistillationObjective):
         latent = params[name]
         grid = fixed[name]
         detached = jax.lax.stop_gradient(latent)
-        levels = _levels(detached, grid, self._kind) + (latent - detached)
+        levels = nearest_level(detached, grid.zeros[..., None], self._kind) + (latent - detached)
         return (levels * grid.steps[..., None]).reshape(len(latent), -1)[:, : spec.inputs]
 
     def export(self, params: Mapping[str, Any]) -> dict[str, HostWeight]:
@@ -65,7 +64,7 @@ class QatObjective(DistillationObjective):
             if (name := weight_name(spec)) not in weights:
                 latent = params[name]
                 weights[name] = (
-                    latent if spec.is_float32 else _to_quantized(latent, self.fixed[name], self._kind, spec.shape[1])
+                    latent if spec.is_float32 else round_on_grid(latent, self.fixed[name], self._kind, spec.shape[1])
                 )
         return jax.device_get(weights)
 
@@ -80,12 +79,3 @@ def qat_plan(model: CheckpointInfo, kind: Format, route: str) -> TrainingPlan[Qa
         rows_per_device=default_rows(),
         bytes_per_token=bytes_per_token(model.config),
     )
-
-
-def _levels(free: Array, grid: Grid, kind: Format) -> Array:
-    return nearest_level(free, grid.zeros[..., None], kind)
-
-
-@functools.partial(jax.jit, static_argnames=["kind", "inputs"])
-def _to_quantized(free: Array, grid: Grid, kind: Format, inputs: int) -> HostWeight:
-    return store(codes_of(_levels(free, grid, kind).reshape(len(free), -1), grid, kind), grid, kind, inputs)

@@ -73,9 +73,9 @@ def test_int8_weights_keep_an_adapter_however_small_it_is(tiny, size_in_steps):
     a, b = adapter["layers.1.down"]
     typical_step = np.abs(old).max(axis=1).mean() / 127
     b = b * size_in_steps * typical_step / np.std(b @ a)
-    new = down_of(
-        network_of(with_adapter(ModelDrafter(model), adapter | {"layers.1.down": Factors(a, b)}, lambda: None))
-    )
+    resized_adapter = adapter | {"layers.1.down": Factors(a, b)}
+    drafter = with_adapter(ModelDrafter(model), resized_adapter, lambda: None)
+    new = down_of(network_of(drafter))
 
     change = np.asarray(b @ a)
     share_kept = np.sum((new - old) * change) / np.sum(change**2)
