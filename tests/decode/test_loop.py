@@ -81,8 +81,9 @@ def test_a_path_is_cut_at_an_end_token(model, plain):
 class TwoTries(Route):
     """A biased rule: the likeliest token, which is what a drafter would offer, gets a second chance."""
 
-    def sample(self, logits, rule, positions, live):
-        first, second = (Route.sample(self, logits, rule, positions + shift, live) for shift in (0, 1000))
+    def sample(self, logits, rule, positions, live, **options):
+        first = Route.sample(self, logits, rule, positions, live, **options)
+        second = Route.sample(self, logits, rule, positions + 1000, live, **options)
         return jnp.where(second == logits.argmax(-1), second, first)
 
 
