@@ -19,7 +19,12 @@ class RequestError(JaxinferError, ValueError):
 
 
 class ContextError(RequestError):
-    """A prompt is too long."""
+    """A prompt is too long. It has `tokens` tokens, which may be an estimate, and could have `limit`."""
+
+    def __init__(self, message: str, tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+        self.limit = limit
 
 
 class HostError(JaxinferError):
@@ -40,7 +45,9 @@ def prefix_errors_with(place: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise type(error)(f"{place}: {error}" if place else str(error)) from None
+        if place:
+            error.args = (f"{place}: {error}",)
+        raise error from None
 
 
 @contextlib.contextmanager

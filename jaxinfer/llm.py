@@ -40,8 +40,8 @@ from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams, read_sampling_defaults
 from jaxinfer.sharding import Placement
 from jaxinfer.spec.self_draft import SelfDrafter
-from jaxinfer.text.chat_template import Message
 from jaxinfer.text.conversation import Conversation
+from jaxinfer.text.messages import Message
 from jaxinfer.text.tokenizer import Tokenizer, require_tokenizer
 
 
@@ -55,6 +55,7 @@ class LLM:
         quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4" rounds the matrices as they are read.
         dtype: the type of the KV cache and of unquantized matrices. By default, the checkpoint's.
         kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.
+        chat_template: Jinja text, for a model whose own chat template is missing or wrong.
         draft: what guesses ahead, which changes the speed and not the output. "lookup" copies from earlier
             text. These work with lookup: a smaller model of any family (a name, a folder or a `Model`); a trained
             drafter (DFlash, EAGLE-3, or from `distill_drafter`); "mtp", the model's own multi-token head; and
@@ -90,6 +91,7 @@ class LLM:
         quant: str | None = None,
         dtype: DTypeLike | None = None,
         kv_dtype: str | None = None,
+        chat_template: str | None = None,
         draft: Draft = "auto",
         draft_quant: str | None = "int8",
         draft_lookup: bool = True,
@@ -115,7 +117,7 @@ class LLM:
             route = model.route.name if route == "auto" else route
         # Whatever can be checked comes before the weights, which may take minutes.
         info = CheckpointInfo.open(model, max_model_len)
-        self.tokenizer = require_tokenizer(info.source)
+        self.tokenizer = require_tokenizer(info.source, chat_template)
         self._files = copy_files(info.source)
         if not isinstance(loras, Mapping | None):
             raise ModelError(f"loras must be a dict from names to adapters, not {loras!r:.80}")
@@ -211,7 +213,8 @@ class LLM:
             params: how to sample. A schema or a grammar there constrains the answer, and not the thinking.
             options: any of the following, as in OpenAI's and vLLM's APIs.
                 tools: the functions that the model may call. A `strict` one's arguments follow its schema.
-                tool_choice: "auto", "none", "required", or {"type": "function", "function": {"name": ...}}.
+                tool_choice: "auto", "none", "required", {"type": "function", "function": {"name": ...}}, or a choice
+                    of type "allowed_tools".
                 parallel_tool_calls: False allows one call at most.
                 chat_template_kwargs: variables for the template, such as `enable_thinking`.
                 reasoning_effort: from "none" to "max", for a template that reads it.
@@ -309,7 +312,7 @@ def _lora_capacity(adapters: Mapping[str, Lora], count: int | None, rank: int | 
 def _conversation(messages: Any, options: Mapping[str, Any]) -> Conversation:
     if not is_conversation(messages):
         raise RequestError(f"messages must be a list of dicts with a role and a content, not {messages!r:.80}")
-    known = [field.name for field in fields(Conversation) if field.name != "messages"]
+    known = [field.name for field in fields(Conversation) if field.name != "messages" and not field.kw_only]
     if unknown := [name for name in options if name not in known]:
         raise RequestError(
             f"a chat has no option {unknown[0]!r}, only {', '.join(known)}; sampling settings go in SamplingParams"

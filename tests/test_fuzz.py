@@ -20,7 +20,7 @@ from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.provenance import original_name
 from jaxinfer.loading.speculator import SpeculatorSource
 from jaxinfer.models.weights import specs
-from jaxinfer.server import chat, completions, messages, responses, responses_body, tokenize
+from jaxinfer.server import chat, chat_body, completions, messages, messages_body, responses, responses_body, tokenize
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.response_store import ResponseStore
 from tests.adapters import random_lora
@@ -99,11 +99,37 @@ def _respond(body, inputs, name):
     return responses.ResponsesBuilder(body, inputs, name, store=ResponseStore(100), api_key=None)
 
 
+_AGENT_TOOLS = [
+    {"type": "namespace", "name": "n", "description": "d", "tools": [{"type": "function", **_FUNCTION}]},
+    {"type": "custom", "name": "c", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}},
+    {"type": "tool_search", "execution": "client"},
+    {"type": "web_search"},
+]
+_AGENT_RESPONSES = _RESPONSES | {
+    "input": [
+        {"type": "custom_tool_call", "call_id": "c", "name": "c", "input": "a"},
+        {"type": "tool_search_call", "call_id": "s", "arguments": {"query": "a"}},
+        {"type": "tool_search_output", "call_id": "s", "tools": _AGENT_TOOLS[:1]},
+    ],
+    "tools": _AGENT_TOOLS[1:],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "namespace", "name": "n"}]},
+}
+_REFERENCE = {"type": "tool_reference", "tool_name": "f"}
+_AGENT_MESSAGES = _MESSAGES | {
+    "messages": [
+        {"role": "user", "content": [{"type": "document", "source": {"type": "text", "data": "Hi"}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [_REFERENCE]}]},
+        {"role": "system", "content": [{"type": "tool_removal", "tool": {"name": "bash"}}]},
+    ],
+    "tools": [{"name": "f", "input_schema": _SCHEMA, "defer_loading": True}, {"type": "bash_20250124", "name": "bash"}],
+}
 BODIES = {
-    "chat": (chat.ChatBody, chat.ChatResponseBuilder, _CHAT),
+    "an agent's responses": (responses_body.ResponsesBody, _respond, _AGENT_RESPONSES),
+    "an agent's messages": (messages_body.MessagesBody, messages.MessagesResponseBuilder, _AGENT_MESSAGES),
+    "chat": (chat_body.ChatBody, chat.ChatResponseBuilder, _CHAT),
     "completions": (completions.CompletionBody, completions.CompletionResponseBuilder, _COMPLETION),
     "responses": (responses_body.ResponsesBody, _respond, _RESPONSES),
-    "messages": (messages.MessagesBody, messages.MessagesResponseBuilder, _MESSAGES),
+    "messages": (messages_body.MessagesBody, messages.MessagesResponseBuilder, _MESSAGES),
     "tokenize": (tokenize.TokenizeBody, lambda body, inputs, _: tokenize.tokenize(body, inputs), _CHAT),
 }
 

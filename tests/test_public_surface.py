@@ -5,16 +5,15 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import click
-from fastapi import APIRouter
 
 import jaxinfer
 import pallas_kernels
 from jaxinfer.cli.main import main
 from jaxinfer.server.access import Access
 from jaxinfer.server.app import Service, create_app
-from jaxinfer.server.chat import ChatBody
+from jaxinfer.server.chat_body import ChatBody
 from jaxinfer.server.completions import CompletionBody
-from jaxinfer.server.messages import MessagesBody
+from jaxinfer.server.messages_body import MessagesBody
 from jaxinfer.server.responses_body import ResponsesBody
 from jaxinfer.server.tokenize import DetokenizeBody, TokenizeBody
 
@@ -81,24 +80,18 @@ def flags(command, path):
         yield from flags(inner, f"{path} {name}")
 
 
-def routes(monkeypatch):
-    found = set()
-    add = APIRouter.add_api_route
-
-    def record(router, path, *rest, methods, **options):
-        found.update(f"{method} {path}" for method in methods)
-        return add(router, path, *rest, methods=methods, **options)
-
-    monkeypatch.setattr(APIRouter, "add_api_route", record)
-    create_app(Mock(**dict.fromkeys(filter(lambda name: name[0] != "_", vars(Service)), lambda: None)), Access())
+def routes():
+    handlers = dict.fromkeys(filter(lambda name: name[0] != "_", vars(Service)), lambda: None)
+    paths = create_app(Mock(**handlers), Access()).openapi()["paths"]
+    found = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
     for path, body in BODIES.items():
         off = [name for name, value in body.unsupported.items() if value is not None]
         found.update(f"POST {path} {field}" for field in (*body.model_fields, *body.unused, *off))
     return found
 
 
-def test_the_public_surface_is_as_pinned(monkeypatch):
+def test_the_public_surface_is_as_pinned():
     pinned = set(Path(__file__).with_name("public_surface.txt").read_text().splitlines())
-    present = {*names(), *flags(main, "jaxinfer"), *routes(monkeypatch)}
+    present = {*names(), *flags(main, "jaxinfer"), *routes()}
     assert not pinned - present, "this would break callers"
     assert not present - pinned, "pin what is new"

@@ -18,7 +18,7 @@ import numpy as np
 from jaxinfer.errors import JaxinferError
 from jaxinfer.llm import LLM
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.chat_template import Message
+from jaxinfer.text.messages import Message
 from jaxinfer.text.tokenizer import Tokenizer
 
 _TIMEOUT_S = 3600

@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 import functools
+import json
 from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from click.core import ParameterSource
 
 from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES
 from jaxinfer.inputs.data_file import DataFile
+from jaxinfer.inputs.files import format_suffix, read_text
 from jaxinfer.inputs.layouts import COLUMNS
 from jaxinfer.quant.formats import QUANTS
 
@@ -108,6 +110,22 @@ def base_name(name: str | None, model: str, loras: Container[str]) -> str:
     return name
 
 
+def _read_chat_template(context: click.Context, option: click.Parameter, path: Path | None) -> str | None:
+    """Reads a Jinja file, or the `chat_template` in a JSON file such as tokenizer_config.json."""
+    if path is None:
+        return None
+    text = read_text(path)
+    if format_suffix(path) != ".json":
+        return text
+    try:
+        template = json.loads(text)["chat_template"]
+    except (ValueError, KeyError, TypeError):
+        template = None
+    if not isinstance(template, str):
+        raise click.BadParameter('a JSON file must be an object with the template\'s text under "chat_template"')
+    return template
+
+
 def gather(into: str, **options: Decorator) -> Decorator:
     """Adds the options to a command, which gets their values as one dict."""
 
@@ -165,6 +183,12 @@ _MODEL = section(
     ),
     max_model_len=click.option(
         "--max-model-len", type=int, help="The most tokens in a prompt and its reply. By default, the model's limit."
+    ),
+    chat_template=click.option(
+        "--chat-template",
+        type=INPUT_FILE,
+        callback=_read_chat_template,
+        help="A Jinja file to use in place of the model's own chat template.",
     ),
     route=route_option,
     tensor_parallel=tensor_parallel_option,

@@ -67,7 +67,9 @@ _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, wit
 )
 @click.option("--allow-host", type=_HOST, multiple=True, help="A further name by which clients may reach the server.")
 @click.option("--allow-origin", type=_ORIGIN, multiple=True, help="The origin of a web page that may call the server.")
-@click.option("--name", help="The model's name in the API; by default that of MODEL.")
+@click.option(
+    "--name", "names", multiple=True, help="The model's name in the API; by default MODEL. May be given several times."
+)
 @lora_option
 @learn_option
 @click.option("--temperature", type=float, help="For requests that give none. By default the model's own, or else 1.")
@@ -89,7 +91,7 @@ def serve(
     api_keys: tuple[str, ...],
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
-    name: str | None,
+    names: tuple[str, ...],
     loras: dict[str, str],
     learn: Path | None,
     temperature: float | None,
@@ -107,7 +109,7 @@ def serve(
     if model_name is not None:
         refuse_unused("model", when="beside the argument MODEL")
         model["model"] = model_name
-    name = base_name(name, model["model"], loras)
+    base_names = list(dict.fromkeys(base_name(name, model["model"], loras) for name in names or [""]))
     overrides: dict[str, Any] = (
         {} if temperature is None else {"temperature": SamplingParams(temperature=temperature).temperature}
     )
@@ -143,7 +145,7 @@ def serve(
     stored_bytes = int(max_stored_mb * 1e6)
     limits = ServerLimits(body_bytes, max_queue, llm.engine.scheduler.max_batch, llm.context_length, stored_bytes)
     access = access_to(server_socket, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
-    service = Service(llm, name, limits, defaults)
+    service = Service(llm, base_names, limits, defaults)
     server = Server(create_app(service, access, llm.tokenizer if log_prompts else None), service, drain_seconds)
     note(
         f"Limits: {limits.context} tokens of context, {llm.cache_tokens} in the cache, {limits.batch} running, "

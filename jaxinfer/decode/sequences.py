@@ -174,4 +174,5 @@ def check_token_ids(ids: Iterable[Any], vocab_size: int) -> None:
 def check_context(prompt_length: int, context_length: int, *, new_tokens: int) -> None:
     if prompt_length + new_tokens > context_length:
         including = ", output included" if new_tokens else ""
-        raise ContextError(f"the prompt has {prompt_length} tokens, and the context holds {context_length}{including}")
+        message = f"the prompt has {prompt_length} tokens, and the context holds {context_length}{including}"
+        raise ContextError(message, prompt_length, context_length - new_tokens)

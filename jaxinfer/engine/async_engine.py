@@ -47,12 +47,19 @@ class RequestGroup:
     def unfinished(self) -> int:
         return 0 if self.is_aborted else sum(not request.is_finished for request in self.requests)
 
-    async def outputs(self) -> AsyncIterator[tuple[int, RequestOutput]]:
-        """Yields each output with its request's index, until all requests finish. Raises the group's first error."""
+    async def outputs(self, idle_s: float | None = None) -> AsyncIterator[tuple[int, RequestOutput]]:
+        """Yields each output with its request's index, until all requests finish. Raises the group's first error.
+
+        If no output comes for `idle_s` seconds, it yields an empty output.
+        """
         remaining = len(self.requests)
         while remaining:
             await asyncio.sleep(0)  # a queue that has items lets no other task run
-            item = self._error or await self._queue.get()
+            try:
+                async with asyncio.timeout(idle_s):
+                    item = self._error or await self._queue.get()
+            except TimeoutError:
+                item = 0, RequestOutput([])
             if isinstance(item, Exception):
                 raise item
             self._taken += _backlog_size(item[1])
@@ -208,14 +215,22 @@ def _to_json(request: Request) -> dict[str, Any]:
         "bias": bias and [*bias.items()],
         "reply": reply,
         "in_group": request.in_group,
+        "shared_lengths": request.shared_lengths,
     }
 
 
 def _from_json(
-    engine: Engine, prompt: list[int], params: dict[str, Any], bias: Any, reply: Any, in_group: bool
+    engine: Engine,
+    prompt: list[int],
+    params: dict[str, Any],
+    bias: Any,
+    reply: Any,
+    in_group: bool,
+    shared_lengths: list[int],
 ) -> Request:
     sampling = SamplingParams(**params, logit_bias=bias and dict(bias))
     spec = reply and ReplySpec(**reply | {"functions": [Function(*function) for function in reply["functions"]]})
     [request] = engine.inputs.requests(prompt, [sampling], spec)
     request.in_group = in_group
+    request.shared_lengths = shared_lengths
     return request

@@ -114,7 +114,7 @@ def build_engine(
     cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
     vocabulary = target.unpadded_vocab_size, target.end_tokens
     constraints = ConstraintCompiler(tokenizer, *vocabulary, spans_hosts=placement.spans_hosts)
-    inputs = InputProcessor(target.config, *vocabulary, tokenizer, context_length, constraints, loras)
+    inputs = InputProcessor(target.config, *vocabulary, tokenizer, context_length, constraints, loras, slots > 0)
     scheduler = Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes)
     return Engine(inputs, scheduler, runner, DraftPolicy(lambda: (runner.model, runner.drafter)), placement)
 

@@ -16,6 +16,7 @@ from jaxinfer.kv_cache.paged import PAGE_SIZE
 
 _UNSHARED_END = 8  # tokens of a prompt that the next turn may not share, as templates drop the opening of a thought
 _FIRST_INTERIM_CHECKPOINT = 128  # then at each doubling, so that a long prompt leaves few
+_RESUME_INTERVAL = 512  # tokens between the checkpoints from which an aborted prefill can go on
 
 
 class HybridCacheManager(KVCacheManager):
@@ -28,6 +29,7 @@ class HybridCacheManager(KVCacheManager):
         self.slots = PageAllocator(slots)
         self._copy_slot = copy_slot
         self._draft_can_catch_up = False
+        self._shared_checkpoints: set[Key] = set()  # those at `Request.shared_lengths`
 
     @property
     def can_admit(self) -> bool:
@@ -36,8 +38,12 @@ class HybridCacheManager(KVCacheManager):
     def admit(self, request: Request) -> None:
         final_checkpoint_at = max(len(request.tokens) - _UNSHARED_END, 0) // PAGE_SIZE * PAGE_SIZE
         draft_cached = 0 if self._has_draft_pool else None
+        shared_at = (min(length // PAGE_SIZE * PAGE_SIZE, final_checkpoint_at) for length in request.shared_lengths)
         request.blocks = RequestBlocks(
-            draft_cached=draft_cached, slot=self.slots.take(1)[0], final_checkpoint_at=final_checkpoint_at
+            draft_cached=draft_cached,
+            slot=self.slots.take(1)[0],
+            final_checkpoint_at=final_checkpoint_at,
+            shared_checkpoints_at=tuple(shared_at),
         )
 
     def free(self, request: Request) -> None:
@@ -62,11 +68,7 @@ class HybridCacheManager(KVCacheManager):
             if blocks.cached > cached_before:
                 self._save_checkpoint(request, is_interim=False)
             interim_pause = max(_FIRST_INTERIM_CHECKPOINT, 1 << blocks.cached.bit_length())
-            pauses = (
-                blocks.prefix_hit_length,
-                blocks.final_checkpoint_at,
-                min(interim_pause, blocks.final_checkpoint_at),
-            )
+            pauses = (*_lasting_checkpoints_at(blocks), min(interim_pause, blocks.final_checkpoint_at))
             blocks.next_checkpoint_at = min((pause for pause in pauses if pause > blocks.cached), default=None)
         return False
 
@@ -74,9 +76,10 @@ class HybridCacheManager(KVCacheManager):
         super().publish(request)
         blocks = request.blocks
         if blocks.cached == blocks.next_checkpoint_at:
-            is_interim = blocks.next_checkpoint_at not in (blocks.prefix_hit_length, blocks.final_checkpoint_at)
-            self._save_checkpoint(request, is_interim=is_interim)
+            self._save_checkpoint(request, is_interim=blocks.cached not in _lasting_checkpoints_at(blocks))
             blocks.next_checkpoint_at = None
+        elif blocks.next_checkpoint_at and blocks.cached >= blocks.last_checkpoint_at + _RESUME_INTERVAL:
+            self._save_resume_checkpoint(request)
 
     def draft_lag(self, request: Request) -> int:
         return 0
@@ -113,17 +116,55 @@ class HybridCacheManager(KVCacheManager):
         An interim checkpoint stays off the disk, and is the first to be evicted once its request is over.
         """
         blocks = request.blocks
-        index = request.blocks.cached // PAGE_SIZE - 1
-        if blocks.draft_cached not in (None, blocks.cached):
+        if (key := _checkpoint_key(request)) is None:
             return
-        key = request.keys[index]
-        if (checkpoint := self.slots.acquire(key)) is not None:
-            self.slots.release([checkpoint])
-        elif self.slots.available:
-            (checkpoint,) = self.slots.take(1)
-            self._copy_slot(blocks.slot, checkpoint)
-            self.slots.publish(checkpoint, key)
-            self.slots.release([checkpoint])
-            blocks.interim_checkpoints += [key] if is_interim else []
+        if self._add_checkpoint(request, key) and is_interim:
+            blocks.interim_checkpoints.append(key)
+        if blocks.cached in blocks.shared_checkpoints_at:
+            self._shared_checkpoints.add(key)
         if self.offloader and not is_interim:
-            self.offloader.save(key, "slot", blocks.slot, disk_age(blocks, index + 1))
+            self.offloader.save(key, "slot", blocks.slot, disk_age(blocks, blocks.cached // PAGE_SIZE))
+
+    def _save_resume_checkpoint(self, request: Request) -> None:
+        """Saves a checkpoint that lasts only until the request's next checkpoint, so a prefill needs one such slot."""
+        if (key := _checkpoint_key(request)) and self._add_checkpoint(request, key):
+            request.blocks.resume_checkpoint = key
+
+    def _add_checkpoint(self, request: Request, key: Key) -> bool:
+        """Drops the request's resume checkpoint, and copies its slot to a new checkpoint. Returns whether it copied.
+
+        If the key has a checkpoint already, that checkpoint counts as just used.
+        """
+        blocks = request.blocks
+        blocks.last_checkpoint_at = blocks.cached
+        if blocks.resume_checkpoint:
+            self.slots.discard(blocks.resume_checkpoint)
+            blocks.resume_checkpoint = None
+        if self.slots.has(key) or not self.slots.available:
+            self.slots.evict_last(key)
+            return False
+        self._keep_shared_checkpoints(request)
+        (checkpoint,) = self.slots.take(1)
+        self._copy_slot(blocks.slot, checkpoint)
+        self.slots.publish(checkpoint, key)
+        self.slots.release([checkpoint])
+        return True
+
+    def _keep_shared_checkpoints(self, request: Request) -> None:
+        """Each turn saves a checkpoint, so a long conversation would evict those that new conversations need."""
+        self._shared_checkpoints = set(filter(self.slots.has, self._shared_checkpoints))
+        for key in filter(self._shared_checkpoints.__contains__, request.keys):
+            self.slots.evict_last(key)
+
+
+def _lasting_checkpoints_at(blocks: RequestBlocks) -> tuple[int, ...]:
+    """The positions of the checkpoints that are kept for later requests, on disk too."""
+    return blocks.prefix_hit_length, *blocks.shared_checkpoints_at, blocks.final_checkpoint_at
+
+
+def _checkpoint_key(request: Request) -> Key | None:
+    """The key of the page at whose end the request's slot stands. None inside a page, or if the draft model lags."""
+    blocks = request.blocks
+    if blocks.cached % PAGE_SIZE or blocks.draft_cached not in (None, blocks.cached):
+        return None
+    return request.keys[blocks.cached // PAGE_SIZE - 1]

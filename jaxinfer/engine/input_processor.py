@@ -18,15 +18,16 @@ from jaxinfer.engine.request import Request
 from jaxinfer.errors import ContextError, RequestError, prefix_errors_with
 from jaxinfer.models.config import Config
 from jaxinfer.sampling_params import SamplingParams, params_per_sample
-from jaxinfer.text.chat_template import Message
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.length_limit import LengthLimit
+from jaxinfer.text.messages import Message
 from jaxinfer.text.parsers.reply_spec import ReplySpec
 from jaxinfer.text.tokenizer import Tokenizer, check_unicode
 
 Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation
 
 TOKENIZING = threading.Semaphore(4)  # tokenizing a long prompt takes a hundred times its size in memory
+_SHORTEST_SHARED_PREFIX = 512  # tokens; a shorter prefix is not worth a state checkpoint of its own
 
 
 def is_conversation(prompt: object) -> bool:
@@ -52,6 +53,7 @@ class InputProcessor:
     max_sequence_length: int  # the model's context length, or less if the cache is smaller
     constraints: ConstraintCompiler
     loras: LoraBank
+    has_slots: bool  # the model has windows or recurrent layers, and reuses a prefix only up to a state checkpoint
 
     def request(self, prompt: Any, params: SamplingParams | None) -> Request:
         if isinstance(params, SamplingParams) and params.n > 1:
@@ -74,10 +76,13 @@ class InputProcessor:
         """
         params = settings[0]
         prompt = Conversation(prompt) if is_conversation(prompt) else prompt
+        shared_lengths = []
         with TOKENIZING:
             if isinstance(prompt, Conversation):
-                prompt, reply = prompt.encode(self.tokenizer_for(params), params.json_schema)
-            ids = self._encode(prompt, params)
+                ids, reply = prompt.encode(self.tokenizer_for(params), params.json_schema)
+                shared_lengths = self._shared_lengths(prompt, ids, params)
+            else:
+                ids = self._encode(prompt, params)
         if tokens_to_keep := params.truncate_prompt_tokens:
             ids = ids[-(self.max_sequence_length - 1 if tokens_to_keep == -1 else tokens_to_keep) :]
         self._check(ids, params)
@@ -85,10 +90,13 @@ class InputProcessor:
         constraint = self.constraints.compile(params, reply)
         limits = (self.max_sequence_length, self.end_tokens)
         lora = None if params.lora is None else self.loras.find(params.lora)
-        return [
+        requests = [
             Request(ids, params, *limits, reply, constraint and constraint.copy(), lora, len(settings) > 1)
             for params in settings
         ]
+        for request in requests:
+            request.shared_lengths = shared_lengths
+        return requests
 
     def tokenizer_for(self, params: SamplingParams | None = None) -> Tokenizer:
         """Returns a tokenizer that is limited to the context length.
@@ -117,15 +125,22 @@ class InputProcessor:
         request.unscored = len(context)
         return request
 
+    def _shared_lengths(self, conversation: Conversation, ids: list[int], params: SamplingParams) -> list[int]:
+        if not self.has_slots or len(ids) < _SHORTEST_SHARED_PREFIX or params.truncate_prompt_tokens:
+            return []
+        lengths = conversation.shared_lengths(ids, self.tokenizer, params.json_schema)
+        return [length for length in lengths if length >= _SHORTEST_SHARED_PREFIX]
+
     def _check(self, ids: Sequence[Any], params: SamplingParams) -> None:
         if not ids:
             raise RequestError("the prompt has 0 tokens and needs at least 1; no start token stands in for it")
+        limit = self.max_sequence_length - 1
         if self.max_sequence_length <= len(ids) < self.config.context_length:
             holds = f"the cache holds {self.max_sequence_length}"
-            raise ContextError(f"the prompt has {len(ids)} tokens, and {holds}; raise --cache-tokens")
+            raise ContextError(f"the prompt has {len(ids)} tokens, and {holds}; raise --cache-tokens", len(ids), limit)
         if self.config.context_length <= len(ids) < (self.config.longest_context or 0):
             holds = f"the context holds {self.config.context_length}"
-            raise ContextError(f"the prompt has {len(ids)} tokens, and {holds}; raise --max-model-len")
+            raise ContextError(f"the prompt has {len(ids)} tokens, and {holds}; raise --max-model-len", len(ids), limit)
         check_context(len(ids), self.config.context_length, new_tokens=1)
         check_token_ids(ids, self.config.vocab_size)
         for width in widths_up_to(len(ids) + params.max_tokens, self.max_sequence_length):

@@ -63,6 +63,9 @@ class RequestBlocks:
     final_checkpoint_at: int = 0  # the position of the checkpoint near the prompt's end
     prefix_hit_length: int = 0  # of the longest prefix whose pages were found in the cache
     interim_checkpoints: list[Key] = field(default_factory=list)
+    shared_checkpoints_at: tuple[int, ...] = ()  # the positions of the checkpoints for other conversations
+    last_checkpoint_at: int = 0
+    resume_checkpoint: Key | None = None  # where a long prefill goes on, if it is aborted and sent again
 
 
 class Request:
@@ -90,6 +93,7 @@ class Request:
         self.tokens = list(prompt)  # the output is appended
         self.prompt_length = len(prompt)
         self.limit = min(len(prompt) + params.max_tokens, context_length)
+        self.shared_lengths: Sequence[int] = ()  # of the prefixes with which other conversations are likely to start
         self.unscored = 1  # the prompt's first tokens, which `params.prompt_logprobs` leaves out
         self.scored: list[Token] = []  # the prompt's later tokens, as far as they are scored
         self.predictions: list[Prediction] | None = None  # for each generated token, if the drafter learns from them

@@ -101,6 +101,17 @@ class PageAllocator:
         if (page := self._pages.get(key)) is not None and page in self._idle:
             self._idle.move_to_end(page, last=False)
 
+    def evict_last(self, key: Key) -> None:
+        """Makes the page with this key the last to be evicted, if that page is idle."""
+        if (page := self._pages.get(key)) is not None and page in self._idle:
+            self._idle.move_to_end(page)
+
+    def discard(self, key: Key) -> None:
+        """Frees the page with this key now, if that page is idle."""
+        if (page := self._pages.get(key)) is not None and page in self._idle:
+            self.evict_first(key)
+            heapq.heappush(self._free, self._evict())
+
     def has(self, key: Key) -> bool:
         return key in self._pages
 

@@ -57,4 +57,4 @@ class _StrictCORSMiddleware(CORSMiddleware):
             await super().__call__(scope, receive, send)
         else:
             refusal = ApiError(403, f"the origin {origin!r:.80} is not allowed; see --allow-origin")
-            await refusal.response(scope["path"])(scope, receive, send)
+            await refusal.response(scope)(scope, receive, send)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -19,14 +19,16 @@ from jaxinfer.engine.input_processor import TOKENIZING, InputProcessor
 from jaxinfer.errors import ContextError, JaxinferError
 from jaxinfer.llm import LLM
 from jaxinfer.server.access import Access
-from jaxinfer.server.chat import ChatBody, ChatResponseBuilder
+from jaxinfer.server.chat import ChatResponseBuilder
+from jaxinfer.server.chat_body import ChatBody
 from jaxinfer.server.completions import CompletionBody, CompletionResponseBuilder
 from jaxinfer.server.deadlines import Deadlines
-from jaxinfer.server.errors import ANTHROPIC_PATH, ApiError, json_response
+from jaxinfer.server.errors import API_PREFIX, ApiError, context_error, json_response
 from jaxinfer.server.fields import Json
 from jaxinfer.server.generation import CLIENT_LEFT, GenerationResponse, ResponseBuilder
 from jaxinfer.server.limits import ServerLimits, read_json
-from jaxinfer.server.messages import CountTokensBody, MessagesBody, MessagesResponseBuilder, count_tokens
+from jaxinfer.server.messages import MessagesResponseBuilder, count_tokens
+from jaxinfer.server.messages_body import CountTokensBody, MessagesBody
 from jaxinfer.server.metrics import Metrics
 from jaxinfer.server.request_log import RequestLog
 from jaxinfer.server.response_store import ResponseStore
@@ -48,9 +50,12 @@ T = TypeVar("T")
 class Service:
     """The handlers of the HTTP routes, for one model and its adapters."""
 
-    def __init__(self, llm: LLM, name: str, limits: ServerLimits, sampling_defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, llm: LLM, names: Sequence[str], limits: ServerLimits, sampling_defaults: Mapping[str, Any]
+    ) -> None:
+        """`names` are those of the model with no adapter. A request that names no model gets the first."""
         self._llm = llm
-        self._name = name
+        self._base_names = names
         self._limits = limits
         self._sampling_defaults = sampling_defaults
         self.engine = AsyncEngine(llm.engine)
@@ -119,8 +124,8 @@ class Service:
     ) -> Response:
         def prepare(body: G) -> ResponseBuilder:
             body = body.with_defaults(self._sampling_defaults).scoped_to(request.state.api_key)
-            name = body.model or self._name
-            return start(body.with_lora(None if name == self._name else name), self._inputs, name)
+            name = body.model or self._base_names[0]
+            return start(body.with_lora(None if name in self._base_names else name), self._inputs, name)
 
         try:
             builder = await self._prepare(request, kind, prepare)
@@ -143,7 +148,7 @@ class Service:
         try:
             async with self._receiving.within(math.inf):
                 body = kind.parse(await read_json(request, self._limits.body_bytes))
-                self._check_name(body.model or self._name)
+                self._check_name(body.model or self._base_names[0])
                 self._check_queue_capacity(body.sequences)
                 self._preparing += body.sequences
                 try:
@@ -152,19 +157,21 @@ class Service:
                     self._preparing -= body.sequences
         except TimeoutError:
             raise ApiError(503, _SHUTTING_DOWN) from None
+        except ContextError as error:
+            raise context_error(error, request.scope["path"]) from None
         except JaxinferError as error:
-            code = "context_length_exceeded" if isinstance(error, ContextError) else None
-            raise ApiError(400, str(error), code=code) from None
+            raise ApiError(400, str(error)) from None
         except ClientDisconnect:
             raise ApiError(CLIENT_LEFT, "the client has left") from None
 
     @property
     def _names(self) -> list[str]:
-        return [self._name, *self._llm.loras]
+        return [*self._base_names, *self._llm.loras]
 
     def _check_name(self, name: str) -> None:
         if name not in self._names:
-            message = f"there is no model {name!r:.80} here; this server has {', '.join(map(repr, self._names))}"
+            known = ", ".join(map(repr, self._names))
+            message = f"there is no model {name!r:.80} here; this server has {known}, and --name adds a name"
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def _check_queue_capacity(self, sequences: int) -> None:
@@ -177,7 +184,7 @@ class Service:
     def _model_card(self, name: str) -> dict[str, Any]:
         model = self._llm.model
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "jaxinfer"}
-        card |= {} if name == self._name else {"parent": self._name}
+        card |= {} if name in self._base_names else {"parent": self._base_names[0]}
         run_settings = {"precision": model.precision, "route": model.route.name, "draft": self._llm.draft}
         return card | run_settings | {"limits": dataclasses.asdict(self._limits)}
 
@@ -189,30 +196,43 @@ def create_app(service: Service, access: Access, prompt_tokenizer: Tokenizer | N
         request.state.api_key = access.authenticate(request)
 
     guarded = APIRouter(dependencies=[Depends(guard)])
-    guarded.post("/v1/chat/completions")(service.chat)
-    guarded.post("/v1/completions")(service.complete)
-    guarded.post("/v1/responses")(service.respond)
-    guarded.get("/v1/responses/{response_id}")(service.stored_response)
-    guarded.delete("/v1/responses/{response_id}")(service.delete_response)
-    guarded.post(ANTHROPIC_PATH)(service.messages)
-    guarded.post(f"{ANTHROPIC_PATH}/count_tokens")(service.count_tokens)
+    guarded.post("/chat/completions")(service.chat)
+    guarded.post("/completions")(service.complete)
+    guarded.post("/responses")(service.respond)
+    guarded.get("/responses/{response_id}")(service.stored_response)
+    guarded.delete("/responses/{response_id}")(service.delete_response)
+    guarded.post("/messages")(service.messages)
+    guarded.post("/messages/count_tokens")(service.count_tokens)
     guarded.post("/tokenize")(service.tokenize)
     guarded.post("/detokenize")(service.detokenize)
-    guarded.get("/v1/models")(service.models)
-    guarded.get("/v1/models/{name:path}")(service.model)
+    guarded.get("/models")(service.models)
+    guarded.get("/models/{name:path}")(service.model)
     guarded.get("/metrics")(service.metrics)
 
     handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), _as_error_body)
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
-    app.include_router(guarded)
-    app.get("/health")(service.health)
+    for prefix in (API_PREFIX, ""):  # users leave it out of a base URL, and llama.cpp's server allows that
+        app.include_router(guarded, prefix=prefix)
+        app.get(f"{prefix}/health")(service.health)
     access.protect(app)
     app.add_middleware(RequestLog, tokenizer=prompt_tokenizer)
     return app
 
 
 async def _as_error_body(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{request.method} {path:.80}: {error.detail}")
-    return (error if isinstance(error, ApiError) else ApiError(500, "the server failed; see its log")).response(path)
+        message = f"{request.method} {request.scope['path']:.80}: {error.detail}"
+        error = ApiError(
+            error.status_code, f"{message}; {_route_advice(request)}" if error.status_code == 404 else message
+        )
+    if not isinstance(error, ApiError):
+        error = ApiError(500, "the server failed; see its log")
+    return error.response(request.scope)
+
+
+def _route_advice(request: Request) -> str:
+    root = str(request.base_url).rstrip("/")
+    advice = f"the base URL is {root:.200}{API_PREFIX} for OpenAI's clients, and {root:.200} for Anthropic's"
+    if request.scope["path"].removeprefix(API_PREFIX).startswith("/api/"):
+        return f"this server does not have Ollama's API, so choose an OpenAI-compatible provider; {advice}"
+    return advice

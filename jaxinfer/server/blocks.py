@@ -31,7 +31,7 @@ class BlocksBuilder(ResponseBuilder):
         self.blocks: list[Block] = []
         self.reasoning_tokens = 0
         self._tokens = 0
-        self._open: Block | None = None
+        self.open_block: Block | None = None
 
     @abstractmethod
     def block_opened(self, block: Block) -> Iterable[Json]: ...
@@ -80,7 +80,7 @@ class BlocksBuilder(ResponseBuilder):
             yield from self._close()
         elif isinstance(event, Reasoning | Content):
             block = Block(len(self.blocks), "reasoning" if isinstance(event, Reasoning) else "content")
-            if self._open is None or self._open.kind != block.kind:
+            if self.open_block is None or self.open_block.kind != block.kind:
                 yield from self._start(block)
         if isinstance(event, TextDelta):
             self.blocks[-1].text += event.text
@@ -89,12 +89,12 @@ class BlocksBuilder(ResponseBuilder):
     def _start(self, block: Block) -> Iterator[Json]:
         yield from self._close()
         self.blocks.append(block)
-        self._open = block
+        self.open_block = block
         yield from self.block_opened(block)
 
     def _close(self) -> Iterable[Json]:
-        block = self._open
-        self._open = None
+        block = self.open_block
+        self.open_block = None
         return self.block_closed(block) if block else ()
 
     def _count_tokens(self, output: RequestOutput) -> None:

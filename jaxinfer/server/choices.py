@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request
@@ -30,12 +31,14 @@ class ChoicesBuilder(ResponseBuilder):
     id_prefix: str
     kind: str
     chunk_kind: str
+    empty_piece: ClassVar[Json]  # the fields of a streamed choice that adds nothing
     body: ChoicesBody
     last_line = "data: [DONE]\n\n"
 
     def __init__(self, body: ChoicesBody, requests: Sequence[Request], model: str) -> None:
         self.body = body
         self.requests = requests
+        self._unfinished = set(range(len(requests)))
         self._envelope = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     @abstractmethod
@@ -57,7 +60,14 @@ class ChoicesBuilder(ResponseBuilder):
         return ()
 
     def events(self, index: int, output: RequestOutput) -> Iterable[Json]:
+        if output.completion:
+            self._unfinished.discard(index)
         return [self.chunk(piece)] if (piece := self.piece(index, output)) else ()
+
+    def keep_alive(self) -> Json:
+        # It has a choice, as many programs read `choices[0]` of every chunk.
+        index = min(self._unfinished, default=0)
+        return self.chunk({"index": index, **self.empty_piece, "logprobs": None, "finish_reason": None})
 
     def closing(self) -> Iterable[Json]:
         return [self.chunk() | {"usage": self._usage()}] if self.body.stream_options.include_usage else ()

@@ -1,11 +1,11 @@
 """/v1/completions."""
 
 import codecs
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from jaxinfer.engine.input_processor import InputProcessor, is_conversation
+from jaxinfer.engine.input_processor import InputProcessor
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request, Token
 from jaxinfer.errors import RequestError, prefix_errors_with
@@ -13,6 +13,8 @@ from jaxinfer.server.choices import ChoicesBody, ChoicesBuilder
 from jaxinfer.server.fields import Json
 from jaxinfer.server.limits import MAX_PROMPT_SCORES
 from jaxinfer.server.schema import TopLogprobs, str_as_list
+from jaxinfer.text.infill import infill_end_tokens, infill_prompt
+from jaxinfer.text.tokenizer import Tokenizer
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _Row = tuple[str, float | None, dict[str, float] | None, int]  # nothing predicts a prompt's first token
@@ -26,16 +28,30 @@ class CompletionBody(ChoicesBody):
     """The body of a request to /v1/completions."""
 
     prompt: Annotated[list[Any], BeforeValidator(_as_prompts), Field(min_length=1)]
+    suffix: str = ""
     max_tokens: Annotated[int, Field(ge=0)] = 16
     echo: bool = False
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
 
-    unsupported = {**ChoicesBody.unsupported, "suffix": "", "prompt_embeds": None}
+    unsupported = {**ChoicesBody.unsupported, "prompt_embeds": None}
 
     @property
     def sequences(self) -> int:
         return self.n * len(self.prompt)
+
+    def engine_prompt(self, prompt: Any, tokenizer: Tokenizer) -> Any:
+        """One of the body's prompts, as the text or the token ids that the engine should continue."""
+        is_token_ids = isinstance(prompt, list) and all(isinstance(token, int | float) for token in prompt)
+        if not (isinstance(prompt, str) or is_token_ids):
+            raise RequestError("a prompt is text or token ids; messages go to /v1/chat/completions")
+        if self.suffix:
+            if self.echo or self.truncate_prompt_tokens or not isinstance(prompt, str):
+                raise RequestError("suffix needs a prompt of text, and cannot go with echo or truncate_prompt_tokens")
+            return infill_prompt(tokenizer, prompt, self.suffix, add_special_tokens=self.add_special_tokens)
+        if isinstance(prompt, str) and not self.add_special_tokens:
+            return tokenizer.encode(prompt, add_special_tokens=False)
+        return prompt
 
 
 class CompletionResponseBuilder(ChoicesBuilder):
@@ -44,22 +60,20 @@ class CompletionResponseBuilder(ChoicesBuilder):
     id_prefix = "cmpl"
     kind = "text_completion"
     chunk_kind = "text_completion"
+    empty_piece: ClassVar[Json] = {"text": ""}
     body: CompletionBody
 
     def __init__(self, body: CompletionBody, inputs: InputProcessor, model: str) -> None:
         self._tokenizer = inputs.tokenizer
         self._max_tokens = body.max_completion_tokens or body.max_tokens
         scores = {"top_logprobs": body.logprobs or 0, "prompt_logprobs": body.echo and body.logprobs is not None}
+        stop_tokens = [*body.stop_token_ids, *(infill_end_tokens(inputs.tokenizer) if body.suffix else ())]
         # The engine always makes a token. With max_tokens at 0, that token is not shown.
-        params = body.sampling(body.n, max_tokens=max(self._max_tokens, 1), **scores)
+        params = body.sampling(body.n, max_tokens=max(self._max_tokens, 1), stop_token_ids=stop_tokens, **scores)
         requests = []
         for index, prompt in enumerate(body.prompt):
             with prefix_errors_with(f"prompt {index}" if len(body.prompt) > 1 else ""):
-                if is_conversation(prompt):
-                    raise RequestError("a prompt is text or token ids; messages go to /v1/chat/completions")
-                if isinstance(prompt, str) and not body.add_special_tokens:
-                    prompt = inputs.tokenizer_for(params[0]).encode(prompt, add_special_tokens=False)
-                requests += inputs.requests(prompt, params)
+                requests += inputs.requests(body.engine_prompt(prompt, inputs.tokenizer_for(params[0])), params)
         count = sum(request.prompt_length for request in requests if request.is_scoring) * (1 + (body.logprobs or 0))
         if count > MAX_PROMPT_SCORES:
             raise RequestError(f"echo would return {count} log-probabilities, and the limit is {MAX_PROMPT_SCORES}")

@@ -60,8 +60,8 @@ _SYNONYMS = (
 SYNONYM_NAMES = {name for group in _SYNONYMS for name in group} - set(TOOL_SCHEMA_NAMES)
 
 _SHORTEST_WITH_SLIP = 6
-_MOST_LOGGED_FIELDS = 200
-_logged_fields: set[str] = set()
+_MOST_WARNINGS = 200
+_warnings: set[tuple[str, str]] = set()
 
 
 class Fields(BaseModel):
@@ -103,7 +103,7 @@ class Fields(BaseModel):
         meanings = _meanings_by_spelling(cls)
         meant = next((meanings[spelling] for spelling in _spellings(name[:80]) if spelling in meanings), None)
         if (meant is None and cls.ignores_unknown) or meant in cls.unused - _names_of(cls):
-            _log_unknown(name[:80])
+            warn_once("Ignoring the unknown field %a, in this request and in later ones", name)
             return
         synonyms = [synonym for group in _SYNONYMS if meant in group for synonym in group]
         advice = next((f"; use {synonym}" for synonym in (meant, *synonyms) if synonym in _names_of(cls)), "")
@@ -142,10 +142,11 @@ def _spellings(name: str) -> list[str]:
     return [letters, *(letters[:place] + letters[place + 1 :] for place in range(len(letters)))]
 
 
-def _log_unknown(name: str) -> None:
-    if name not in _logged_fields and len(_logged_fields) < _MOST_LOGGED_FIELDS:
-        _logged_fields.add(name)
-        logger.warning("Ignoring the unknown field %a, in this request and in later ones", name)
+def warn_once(message: str, name: str) -> None:
+    """Logs a warning about a name in a request, such as a field's, the first time that the name comes."""
+    if (message, name[:80]) not in _warnings and len(_warnings) < _MOST_WARNINGS:
+        _warnings.add((message, name[:80]))
+        logger.warning(message, name[:80])
 
 
 def _explain(failure: ValidationError) -> ApiError:
@@ -167,4 +168,6 @@ def _explain(failure: ValidationError) -> ApiError:
             return ApiError(400, message + error["ctx"]["expected_tags"], param=param, code="unsupported_value")
         case "missing":
             return ApiError(400, f"{param} is required", param=param, code="missing_required_parameter")
-    return ApiError(400, f"{param} = {given} is not valid: {reason}" if param else reason, param=param or None)
+    if not param:
+        return ApiError(400, reason)
+    return ApiError(400, f"{param} = {given} is not valid: {reason}", param=param, quote=f"= {given}")

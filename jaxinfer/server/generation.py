@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Sequence
 
@@ -21,6 +22,7 @@ from jaxinfer.server.schema import GenerationBody
 CLIENT_LEFT = 499  # as nginx logs it
 
 STALL_S = 300  # a client that reads nothing for this long has left
+KEEP_ALIVE_S = 10  # of silence in a stream; clients give up on a silent stream, and send the request again
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -43,6 +45,10 @@ class ResponseBuilder(ABC):
     @abstractmethod
     def events(self, index: int, output: RequestOutput) -> Iterable[Json]:
         """The events for more output of the request with that index."""
+
+    @abstractmethod
+    def keep_alive(self) -> Json:
+        """An event that adds nothing to the reply. A comment would not do, as some clients count only events."""
 
     def closing(self) -> Iterable[Json]:
         return ()
@@ -93,9 +99,9 @@ class GenerationResponse(Response):
             self._group.abort()
             watcher.cancel()
 
-    async def _outputs(self) -> AsyncIterator[tuple[int, RequestOutput]]:
+    async def _outputs(self, idle_s: float | None = None) -> AsyncIterator[tuple[int, RequestOutput]]:
         try:
-            async for index, output in self._group.outputs():
+            async for index, output in self._group.outputs(idle_s):
                 if output.completion:
                     self._metrics.finished(output.completion)
                 yield index, output
@@ -111,23 +117,29 @@ class GenerationResponse(Response):
             # Many choices with their log-probabilities take seconds to format.
             response = await asyncio.to_thread(lambda: json_response(self._builder.whole(full_outputs)))
         except ApiError as error:
-            response = error.response(scope["path"])
+            response = error.response(scope)
         await response(scope, receive, send)
         return response.status_code
 
     async def _stream(self, scope: Scope, receive: Receive, send: Send) -> int:
         builder = self._builder
         status = 200
+        sent_at = time.monotonic()
 
         async def emit(events: Iterable[Json]) -> None:
+            nonlocal sent_at
             if text := "".join(map(builder.frame, events)):
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+                sent_at = time.monotonic()
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             await emit(builder.opening())
-            async for index, output in self._outputs():
-                await emit(builder.events(index, output))
+            async for index, output in self._outputs(KEEP_ALIVE_S):
+                if output.tokens or output.result:
+                    await emit(builder.events(index, output))
+                if time.monotonic() - sent_at >= KEEP_ALIVE_S:
+                    await emit([builder.keep_alive()])
             await emit(builder.closing())
         except ApiError as error:
             status = error.status

@@ -44,7 +44,8 @@ async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
-        raise ApiError(400, f"the body must be a JSON object, not {body!r:.80}")
+        given = f"{body!r:.80}"
+        raise ApiError(400, f"the body must be a JSON object, not {given}", quote=given)
     if nests_too_deep(body):
         raise too_deep
     return body

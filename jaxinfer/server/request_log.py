@@ -8,6 +8,7 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxinfer.engine.request import Request
+from jaxinfer.server.errors import API_PREFIX
 from jaxinfer.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -16,7 +17,10 @@ _POLLED = ("/health", "/metrics")  # these get a line only if they fail
 
 
 class RequestLog:
-    """Middleware that logs a request's route, status, time and tokens. Given a tokenizer, it logs the prompts too."""
+    """Middleware that logs a request's route, status and time, and its tokens or the cause of its refusal.
+
+    Given a tokenizer, it logs the prompts too.
+    """
 
     def __init__(self, app: ASGIApp, tokenizer: Tokenizer | None) -> None:
         self._app = app
@@ -31,6 +35,8 @@ class RequestLog:
         async def send_and_note_status(message: Message) -> None:
             if message["type"] == "http.response.start":
                 state["status"] = message["status"]
+            elif 400 <= state["status"] < 500:  # Starlette's middleware gives its cause only as the body
+                state.setdefault("refusal", message.get("body", b"").decode(errors="replace"))
             await send(message)
 
         try:
@@ -38,10 +44,12 @@ class RequestLog:
         finally:
             status = state.get("status", 500)
             path = scope["path"]
-            if status != 200 or path not in _POLLED:
+            if status != 200 or path.removeprefix(API_PREFIX) not in _POLLED:
                 seconds = time.perf_counter() - started
-                tokens = self._describe(state.get("requests", ()))
-                logger.info("%s %.200s %d in %.2f s%s", scope["method"], quote(path), status, seconds, tokens)
+                # By repr, as a cause may quote the request.
+                outcome = f": {state['refusal']!r:.500}" if "refusal" in state else ""
+                outcome += self._describe(state.get("requests", ()))
+                logger.info("%s %.200s %d in %.2f s%s", scope["method"], quote(path), status, seconds, outcome)
 
     def _describe(self, requests: Sequence[Request]) -> str:
         if not requests:

@@ -1,4 +1,4 @@
-"""What the bodies of all routes share: text, formats and the sampling settings."""
+"""What the bodies of all routes share: formats and the sampling settings."""
 
 import hashlib
 import json
@@ -11,26 +11,11 @@ from jaxinfer.defaults import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS
 from jaxinfer.errors import RequestError
 from jaxinfer.sampling_params import SamplingParams, merge_with_defaults, params_per_sample
 from jaxinfer.server.fields import CONSTRAINT_NAMES, SYNONYM_NAMES, Fields, Json
-from jaxinfer.server.limits import MAX_DEPTH, MAX_STOP_LENGTH, MAX_STOPS, nests_too_deep
+from jaxinfer.server.limits import MAX_STOP_LENGTH, MAX_STOPS
 
 
 def str_as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def as_text_parts(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-def _as_object(text: Any) -> Any:
-    """Parses a call's arguments. OpenAI's API has them as JSON text, and chat templates take an object."""
-    try:
-        value = json.loads(text or "{}") if isinstance(text, str) else text
-        if not nests_too_deep(value):
-            return value
-    except (ValueError, RecursionError):
-        pass
-    raise ValueError(f"it must be a JSON object of at most {MAX_DEPTH} levels")
 
 
 def _with_int_keys(bias: Any) -> Any:
@@ -43,25 +28,8 @@ _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a million bad items would make a million errors
 Count = Annotated[int, Field(ge=1)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-JsonObject = Annotated[Json, BeforeValidator(_as_object)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[Items[_Stop], BeforeValidator(str_as_list), Field(max_length=MAX_STOPS)]
-
-
-class TextPart(Fields):
-    """A piece of a message's content. Pictures, sound and files are refused."""
-
-    type: Literal["text"]
-    text: str
-
-    unused = {"cache_control", "citations"}
-
-
-def join_text_parts(parts: list[TextPart] | None) -> str:
-    return "\n".join(part.text for part in parts or ())
-
-
-TextParts = Annotated[Items[TextPart], BeforeValidator(as_text_parts)]
 
 
 class OutputFormat(Fields):
@@ -139,6 +107,7 @@ class GenerationBody(Body):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     response_format: _ResponseFormat | None = None
     structured_outputs: _StructuredOutputs | None = None
+    grammar: str = ""  # where llama.cpp's server takes it
     # These change no output, and keep clients' caches apart.
     safety_identifier: Any = None
     user: Any = None
@@ -177,7 +146,7 @@ class GenerationBody(Body):
     unsupported |= {"return_token_ids": False, "return_tokens_as_token_ids": False, "watermarking": False}
     unsupported |= {"typical_p": 1, "repeat_penalty": 1, "mirostat": 0, "n": 1, "num_beams": 1, "do_sample": True}
     unsupported |= {"top_a": 0, "tfs_z": 1, "dry_multiplier": 0, "xtc_probability": 0, "dynatemp_range": 0}
-    unsupported |= {"n_predict": -1, "no_repeat_ngram_size": 0}
+    unsupported |= {"n_predict": -1, "no_repeat_ngram_size": 0, "grammar_lazy": False, "grammar_triggers": []}
     unsupported |= {"logprobs": False, "top_logprobs": 0, "echo": False, "continue_final_message": False}
     elsewhere = SYNONYM_NAMES | {"tools", "tool_choice", "chat_template_kwargs", "documents", "text"}
     elsewhere |= {"previous_response_id", "sampling_params", "generation_config", "options", "extra_body"}
@@ -189,7 +158,11 @@ class GenerationBody(Body):
     @property
     def formats(self) -> list[Any]:
         """The fields that may constrain the answer."""
-        return [self.response_format, self.structured_outputs]
+        return [
+            self.response_format,
+            self.structured_outputs,
+            _StructuredOutputs.parse({"grammar": self.grammar or None}),
+        ]
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Fills in the fields that the client left out."""
@@ -210,7 +183,7 @@ class GenerationBody(Body):
 
     def sampling(self, choices: int = 1, **others: Any) -> list[SamplingParams]:
         """The `SamplingParams` of each choice, which differ only in their seeds."""
-        names = (GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()) - {"seed"}
+        names = (GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()) - {"seed", "grammar"}
         constraints = [
             item for form in self.formats if form for item in form.constraints().items() if item[1] is not None
         ]

@@ -3,7 +3,7 @@
 from jaxinfer.decode.sequences import check_token_ids
 from jaxinfer.engine.input_processor import InputProcessor
 from jaxinfer.errors import RequestError
-from jaxinfer.server.chat import ChatMessage, ConversationFields
+from jaxinfer.server.chat_body import ChatMessage, ConversationFields
 from jaxinfer.server.fields import Json
 from jaxinfer.server.schema import Body, Items
 

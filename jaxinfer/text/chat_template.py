@@ -9,6 +9,7 @@ import json
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, Literal, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -17,15 +18,17 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.text.efforts import EFFORTS
+from jaxinfer.text.gemma_turns import GEMMA_CALL, with_corrected_turns, with_text_in_call_name
 from jaxinfer.text.history import HistoryFitter, with_alternating_roles
-
-Message = Mapping[str, Any]
-Tool = Mapping[str, Any]
+from jaxinfer.text.messages import Message
+from jaxinfer.text.tool_schemas import NAME_SUFFIX, Tool, ToolFitter
 
 # How a prompt ends: with the opening of the assistant's turn, after the last message, or inside it.
 Ending = Literal["new turn", "closed", "open"]
 
-_RENDERING_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError
+_RENDERING_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError
+_PROBE_MESSAGES = ({"role": "user", "content": "probe7f3a"},)
 
 MARKER = secrets.token_hex(8)  # no client can guess it, and a template's `tojson` and `trim` leave it whole
 _OPEN_END = secrets.token_hex(8)
@@ -45,22 +48,34 @@ class ChatTemplate:
             variables = {node.name for node in parsed.find_all(nodes.Name)}
             self.knows_tools = "tools" in variables
             self._knows_documents = "documents" in variables
-            # gpt-oss's template adds a tool's description to a string, but OpenAI's API lets a tool have none.
-            self._needs_descriptions = "+ tool.description" in text
             self._template = environment.from_string(parsed, globals={**names, **special_tokens})
         except TemplateSyntaxError as error:
             raise ModelError(f"the chat template is not valid at line {error.lineno}: {error.message}") from error
         self._history = HistoryFitter(self._try_render, text)
+        self._tools = ToolFitter(lambda tools: self._try_render(_PROBE_MESSAGES, tools=tools), text)
+        self._has_gemma_calls = GEMMA_CALL in text
+
+    @cached_property
+    def efforts(self) -> list[str]:
+        """The values of `reasoning_effort` that the template does not refuse."""
+        return [
+            effort
+            for effort in EFFORTS
+            if self._try_render(_PROBE_MESSAGES, reasoning_effort=effort, enable_thinking=effort != "none")
+        ]
+
+    @property
+    def shows_messages(self) -> bool:
+        """False for a text that is not a chat template at all."""
+        return _PROBE_MESSAGES[0]["content"] in self._try_render(_PROBE_MESSAGES)
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any], ending: Ending
     ) -> str:
         """The conversation as text. The messages must have passed through `normalized`."""
-        if self._needs_descriptions:
-            tools = [{**tool, "function": {"description": "", **tool["function"]}} for tool in tools]
         fixed_variables = {
             "add_generation_prompt": ending == "new turn",
-            "tools": tools if tools and self.knows_tools else None,
+            "tools": list(map(self._tools.fit, tools)) if tools and self.knows_tools else None,
         }
         if reserved := variables.keys() & {"messages", *fixed_variables, *self._template.globals}:
             raise RequestError(f"the chat template's {min(reserved)} cannot be set")
@@ -70,19 +85,23 @@ class ChatTemplate:
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _OPEN_END}]
         variables = {"documents": None, **variables, **fixed_variables}
         messages = self._history.fit(messages)
+        if self._has_gemma_calls and self._history.puts_text_after_results:
+            messages = list(map(with_text_in_call_name, messages))
         try:
             text = self._template.render(variables, messages=messages)
         except _RENDERING_ERRORS as error:
-            if not (text := self._try_render(with_alternating_roles(messages), variables)):
+            if not (text := self._try_render(with_alternating_roles(messages), **variables)):
                 raise RequestError(f"the chat template refused the messages: {error}") from error
+        if self._has_gemma_calls:
+            text = with_corrected_turns(text)
         if ending == "open" and _OPEN_END not in text:
             raise RequestError("the chat template leaves the last message out, so it cannot be continued")
-        return text.partition(_OPEN_END)[0]
+        return text.partition(_OPEN_END)[0].replace(NAME_SUFFIX, "")
 
-    def _try_render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+    def _try_render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         """Renders the messages, or returns "" if the template refuses them."""
         try:
-            return self._template.render(variables or {"add_generation_prompt": True, "tools": None}, messages=messages)
+            return self._template.render({"add_generation_prompt": True, "tools": None} | variables, messages=messages)
         except _RENDERING_ERRORS:
             return ""
 

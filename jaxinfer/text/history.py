@@ -1,36 +1,20 @@
 """Reshapes a conversation where a chat template would drop or refuse some of its messages."""
 
+import base64
+import hashlib
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 from jaxinfer.errors import RequestError
-
-Message = Mapping[str, Any]
-
-MEDIA_KEYS = ("images", "image", "image_url", "videos", "audios", "files", "attachments")
+from jaxinfer.text.messages import Message
 
 _PROBE = "probe7f3a"
 _CALLS_TOKEN = "<|tool_call|>"  # Granite's, whose template takes calls only as content
-
-
-def normalized(messages: object) -> Sequence[Message]:
-    """Checks messages, and converts OpenAI's roles and fields to the forms that templates expect."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise RequestError(f"messages must be a non-empty list of dicts with role and content, not {messages!r:.80}")
-    return _with_results_in_order([_normalize_message(index, message) for index, message in enumerate(messages)])
-
-
-def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
-    """Sorts tool results into the order of their calls. Most templates show no ids, so only the order pairs them."""
-    ordered: list[Message] = []
-    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        calls = (ordered[-1].get("tool_calls") or ()) if ordered and are_results else ()
-        call_positions = {str(call["id"]): position for position, call in enumerate(calls) if call.get("id")}
-        ordered += sorted(run, key=lambda result: call_positions.get(str(result.get("tool_call_id")), len(calls)))
-    return ordered
+_SYSTEM_LABEL = "[System message]"
+_SHORT_ID_LENGTH = 9  # Mistral's templates take no other length
 
 
 class HistoryFitter:
@@ -50,6 +34,8 @@ class HistoryFitter:
             messages = [{**message, "role": "user"} if message["role"] == "tool" else message for message in messages]
         if any(message["role"] == "system" for message in messages) and not self._shows_any_system_message:
             messages = self._with_one_system_message(messages)
+        if any(message.get("tool_calls") for message in messages) and self._needs_short_ids:
+            messages = list(map(_with_short_ids, messages))
         most_calls = max(len(message.get("tool_calls") or ()) for message in messages)
         if most_calls and not self._shows_a_call and self._asks_for_tags:
             return list(map(_with_calls_in_tags, messages))
@@ -57,16 +43,47 @@ class HistoryFitter:
             return [with_calls_as_text(message, self._calls_token) for message in messages]
         return _with_one_call_a_turn(messages) if most_calls > 1 and not self._shows_two_calls else messages
 
+    @cached_property
+    def puts_text_after_results(self) -> bool:
+        """Whether the text that an assistant wrote before a call is rendered after the call's result."""
+        return f"{_PROBE}text" in self._render_calls(1, text=f"{_PROBE}text").partition(f"{_PROBE}result")[2]
+
     def _with_one_system_message(self, messages: Sequence[Message]) -> list[Message]:
-        system_text = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
-        non_system = [message for message in messages if message["role"] != "system"]
-        if self._shows_first_system_message or not non_system or non_system[0]["role"] != "user":
-            return [{"role": "system", "content": system_text}, *non_system]
-        return [{**non_system[0], "content": f"{system_text}\n\n{non_system[0]['content']}"}, *non_system[1:]]
+        """Joins the system messages that open the conversation. A later system message becomes a user message.
+
+        The later message stays in its place. Moving it to the top would change the prefix of every cached page. After
+        a tool's result, a user message makes some templates drop the reasoning so far, so there it joins the result.
+        """
+        opening = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+        rest: list[Message] = []
+        for message in messages[len(opening) :]:
+            if message["role"] != "system":
+                rest.append(message)
+            elif rest[-1]["role"] == "tool" and self._user_message_drops_reasoning:
+                rest[-1] = {**rest[-1], "content": f"{rest[-1]['content']}\n\n{_SYSTEM_LABEL}\n{message['content']}"}
+            else:
+                rest.append({**message, "role": "user"})
+        if not opening:
+            return rest
+        system_text = "\n\n".join(message["content"] for message in opening)
+        if self._shows_first_system_message or not rest or rest[0]["role"] != "user":
+            return [{"role": "system", "content": system_text}, *rest]
+        return [{**rest[0], "content": f"{system_text}\n\n{rest[0]['content']}"}, *rest[1:]]
+
+    @cached_property
+    def _user_message_drops_reasoning(self) -> bool:
+        question, call, result = _made_up_calls(1)
+        history = [question, {**call, "reasoning_content": f"{_PROBE}thought"}, result]
+        before, after = (f"{_PROBE}thought" in self._render(turns) for turns in (history, [*history, question]))
+        return before and not after
+
+    @cached_property
+    def _needs_short_ids(self) -> bool:
+        return bool(self._render_calls(1)) and not self._render_calls(1, id_prefix="call_with_a_long_id_")
 
     @cached_property
     def _shows_any_system_message(self) -> bool:
-        return self._shows_messages("system", "system", "user", "assistant", "system", "user")
+        return self._shows_messages("system", "system", "user", "assistant", "system", "user", in_order=True)
 
     @cached_property
     def _shows_first_system_message(self) -> bool:
@@ -93,21 +110,24 @@ class HistoryFitter:
         text_as_first = self._render([{"role": role, "content": _PROBE}, {"role": "user", "content": "go"}])
         return bool(text_as_last) and _PROBE not in text_as_last + text_as_first
 
-    def _shows_messages(self, *roles: str) -> bool:
+    def _shows_messages(self, *roles: str, in_order: bool = False) -> bool:
         messages = [{"role": role, "content": f"{_PROBE}{index}"} for index, role in enumerate(roles)]
         text = self._render(messages)
-        return all(message["content"] in text for message in messages)
+        places = [text.find(message["content"]) for message in messages]
+        return min(places) >= 0 and (not in_order or places == sorted(places))
 
-    def _render_calls(self, count: int) -> str:
-        ids = [f"call0000{index}" for index in range(count)]
-        functions = [{"name": f"{_PROBE}{index}", "arguments": {}} for index in range(count)]
-        calls = [
-            {"id": call_id, "type": "function", "function": function}
-            for call_id, function in zip(ids, functions, strict=True)
-        ]
-        assistant_message = {"role": "assistant", "content": "", "tool_calls": calls}
-        results = [{"role": "tool", "tool_call_id": call_id, "content": f"{_PROBE}result"} for call_id in ids]
-        return self._render([{"role": "user", "content": "go"}, assistant_message, *results])
+    def _render_calls(self, count: int, **options: str) -> str:
+        return self._render(_made_up_calls(count, **options))
+
+
+def _made_up_calls(count: int, *, text: str = "", id_prefix: str = "call0000") -> list[Message]:
+    """A question, an assistant's message with `count` calls, and their results."""
+    calls = [
+        {"id": f"{id_prefix}{index}", "type": "function", "function": {"name": f"{_PROBE}{index}", "arguments": {}}}
+        for index in range(count)
+    ]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": f"{_PROBE}result"} for call in calls]
+    return [{"role": "user", "content": "go"}, {"role": "assistant", "content": text, "tool_calls": calls}, *results]
 
 
 def with_alternating_roles(messages: Sequence[Message]) -> list[Message]:
@@ -157,31 +177,17 @@ def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     return split
 
 
-def _normalize_message(index: int, given: Any) -> Message:
-    message = dict(given) if isinstance(given, Mapping) else {}
-    if message.get("role") == "developer":
-        message["role"] = "system"
-    if message.get("role") == "assistant" and message.get("tool_calls") and message.get("content") is None:
-        message["content"] = ""
-    if not all(isinstance(message.get(key), str) for key in ("role", "content")):
-        raise RequestError(f"message {index} needs a role and a content, both text, and is {given!r:.80}")
-    if unsupported := [key for key in (*MEDIA_KEYS, "function_call") if message.get(key)]:
-        raise RequestError(f"message {index} has {unsupported[0]}, which is not supported")
-    if message.get("reasoning_content") and not message["content"]:
-        # gpt-oss's template calls the reasoning "thinking", and refuses it beside content.
-        message["thinking"] = message["reasoning_content"]
+def _with_short_ids(message: Message) -> Message:
     if calls := message.get("tool_calls"):
-        if not (isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)):
-            raise RequestError(f"the tool_calls of message {index} must be a list of dicts, not {calls!r:.80}")
-        message["tool_calls"] = [_with_parsed_arguments(index, call) for call in calls]
+        return {**message, "tool_calls": [{**call, "id": _short_id(call.get("id"))} for call in calls]}
+    if message["role"] == "tool":
+        return {**message, "tool_call_id": _short_id(message.get("tool_call_id"))}
     return message
 
 
-def _with_parsed_arguments(index: int, call: Mapping[str, Any]) -> Mapping[str, Any]:
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            try:
-                return {**call, "function": {**function, "arguments": json.loads(text or "{}")}}
-            except (ValueError, RecursionError):
-                raise RequestError(f"the arguments of a call in message {index} are not JSON: {text!r:.80}") from None
-    return call
+def _short_id(call_id: object) -> str:
+    """Nine letters or digits. They depend on the id alone, so every turn of a conversation gives the same prompt."""
+    if isinstance(call_id, str) and re.fullmatch(f"[a-zA-Z0-9]{{{_SHORT_ID_LENGTH}}}", call_id):
+        return call_id
+    digest = hashlib.sha256(ascii(call_id).encode()).digest()
+    return base64.b32encode(digest).decode()[:_SHORT_ID_LENGTH]

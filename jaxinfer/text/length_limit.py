@@ -27,9 +27,10 @@ class LengthLimit(NamedTuple):
             if count > self.tokens:
                 if self.truncates:
                     return text[end - _PIECE :]  # a piece more, so that the cut changes no token that is kept
+                excess = f"far more than the {self.tokens} tokens that the context holds"
+                estimate = count * len(text) // (len(text) - end)
                 raise ContextError(
-                    f"the prompt has {len(text)} characters, which is far more than the {self.tokens} tokens "
-                    "that the context holds"
+                    f"the prompt has {len(text)} characters, which is {excess}", estimate, self.tokens - 1
                 )
             count += len(encode(text[end - _PIECE : end])) - _TOKENS_PER_CUT
         return text

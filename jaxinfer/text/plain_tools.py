@@ -5,8 +5,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from jaxinfer.text.chat_template import Message, Tool
 from jaxinfer.text.history import with_calls_as_text
+from jaxinfer.text.messages import Message
+from jaxinfer.text.tool_schemas import Tool
 
 # What a reply with tools on offer must be in the end: any text, a call, or JSON of that schema.
 Demand = Literal["text", "call"] | Mapping[str, Any]

@@ -4,17 +4,18 @@ import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.hub import Source
-from jaxinfer.text.chat_template import MARKER, ChatTemplate, Ending, Message, Tool, escape
+from jaxinfer.text.chat_template import MARKER, ChatTemplate, Ending, escape
 from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec, any_of, named_tokens, read_settings
-from jaxinfer.text.history import normalized
 from jaxinfer.text.length_limit import LengthLimit
+from jaxinfer.text.messages import Message, normalized
 from jaxinfer.text.plain_tools import Demand, tools_as_plain_messages, with_answer_schema
+from jaxinfer.text.tool_schemas import Tool
 
 # Replies hold these tags as text, and prompts mention them, so they are never escaped: each is always its token.
 REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
@@ -27,21 +28,25 @@ _ONE_LONG_TEXT = threading.Lock()  # tokenizing a text takes a hundred times its
 class Tokenizer:
     """A model's tokenizer and chat template: text or messages to ids, and ids to text."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, chat_template: str | None = None) -> None:
+        """`chat_template` is Jinja text, which replaces the model's own template."""
         self._name = source.name
         self._limit: LengthLimit | None = None
         settings = read_settings(source)
         self._codec: Codec = (JsonCodec if source.has("tokenizer.json") else SentencePieceCodec)(source, settings)
         self._special_tokens = named_tokens(settings)
 
-        template = (
-            source.read_text("chat_template.jinja")
-            if source.has("chat_template.jinja")
-            else settings.get("chat_template")
-        )
+        template: Any = chat_template
+        if chat_template is None:
+            has_file = source.has("chat_template.jinja")
+            template = source.read_text("chat_template.jinja") if has_file else settings.get("chat_template")
         by_name = {named["name"]: named["template"] for named in template} if isinstance(template, list) else {}
         self._template_text: str | None = by_name.get("default") if isinstance(template, list) else template
         self._tool_template_text: str | None = by_name.get("tool_use")
+        if chat_template is not None and not (chat_template and self._template.shows_messages):
+            raise ModelError(
+                f"the chat template renders no user message; it must be Jinja text, and is {template!r:.80}"
+            )
 
     @property
     def size(self) -> int:
@@ -60,6 +65,10 @@ class Tokenizer:
     @property
     def knows_tools(self) -> bool:
         return self._tool_template.knows_tools
+
+    @property
+    def efforts(self) -> list[str]:
+        return self._template.efforts
 
     @property
     def template_text(self) -> str:
@@ -90,9 +99,13 @@ class Tokenizer:
         limited._limit = limit
         return limited
 
-    def encode_content(self, text: str) -> list[int]:
-        """Encodes text as a message's content, in which a control token's spelling is plain text."""
-        return self._encode_escaped(escape(text, self._controls))
+    def encode_content(self, text: str, reserved: Iterable[str] = ()) -> list[int]:
+        """Encodes text as a message's content, in which a control token's spelling is plain text.
+
+        The spellings of the added tokens in `reserved` are plain text too.
+        """
+        controls = self._controls.union(reserved) if reserved else self._controls
+        return self._encode_escaped(escape(text, controls), controls)
 
     def special_id(self, text: str) -> int | None:
         """The special token that `text` spells, if any."""
@@ -140,7 +153,7 @@ class Tokenizer:
         Only the template writes control tokens. A control token's spelling in the arguments is encoded as plain text.
         """
         *arguments, options = escape((normalized(messages), tools, variables, options), self._controls)
-        return self._encode_escaped(self.render_chat(*arguments, **options))
+        return self._encode_escaped(self.render_chat(*arguments, **options), self._controls)
 
     def spell(self, token: int) -> bytes:
         """A token's bytes in the middle of a text, which may be part of a character. A special token gives its name."""
@@ -153,10 +166,10 @@ class Tokenizer:
         """Each id's piece of text, or None for a special or added token."""
         return self._codec.pieces()
 
-    def _encode_escaped(self, text: str) -> list[int]:
+    def _encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
         if MARKER not in text:
             return self.encode(text, add_special_tokens=False)
-        return self._encode(text, functools.partial(self._codec.encode_escaped, controls=self._controls))
+        return self._encode(text, functools.partial(self._codec.encode_escaped, controls=controls))
 
     def _encode(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         check_unicode(text)
@@ -182,7 +195,8 @@ class Tokenizer:
     @cached_property
     def _template(self) -> ChatTemplate:
         if not self._template_text:
-            raise RequestError(f"{self._name} has no chat template; give it raw text, with --raw or LLM.generate")
+            advice = "give it raw text, with --raw or LLM.generate, or a template, with --chat-template"
+            raise RequestError(f"{self._name} has no chat template; {advice}")
         return ChatTemplate(self._template_text, self._special_tokens)
 
     @cached_property
@@ -198,11 +212,12 @@ def check_unicode(text: str) -> None:
         raise RequestError(f"the text is not valid Unicode at character {error.start}") from error
 
 
-def find_tokenizer(source: Source) -> Tokenizer | None:
-    return Tokenizer(source) if source.has("tokenizer.json") or source.has("tokenizer.model") else None
+def find_tokenizer(source: Source, chat_template: str | None = None) -> Tokenizer | None:
+    has_files = source.has("tokenizer.json") or source.has("tokenizer.model")
+    return Tokenizer(source, chat_template) if has_files else None
 
 
-def require_tokenizer(source: Source) -> Tokenizer:
-    if (tokenizer := find_tokenizer(source)) is None:
+def require_tokenizer(source: Source, chat_template: str | None = None) -> Tokenizer:
+    if (tokenizer := find_tokenizer(source, chat_template)) is None:
         raise ModelError(f"{source.name} has neither tokenizer.json nor tokenizer.model; copy the whole model")
     return tokenizer

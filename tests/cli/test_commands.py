@@ -177,3 +177,19 @@ def test_a_batch_line_is_answered_as_the_server_would(tiny, model, tmp_path, in_
     expected = [llm.chat(messages, SamplingParams(max_tokens=12, lora=name)).token_ids for name in ("a", None)]
     assert [row["token_ids"] for row in answered] == expected != expected[::-1]
     assert "there is no model 'b' here" in unknown["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("template.jinja", str.encode),
+        ("saved on Windows.jinja", lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("tokenizer_config.JSON", lambda text: json.dumps({"chat_template": text}).encode()),
+    ],
+)
+def test_a_chat_template_in_a_file_replaces_the_model_s(tiny, tmp_path, name, write):
+    template = "Q:\n{{ messages[0].content }}\nA:"
+    (tmp_path / name).write_bytes(write(template))
+    context = main.commands["generate"].make_context("generate", ["--chat-template", str(tmp_path / name)])
+    tokenizer = LLM(tiny, draft="none", chat_template=context.params["chat_template"]).tokenizer
+    assert tokenizer.decode(tokenizer.encode_chat([user("Hi")])) == "Q:\nHi\nA:"

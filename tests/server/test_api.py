@@ -236,7 +236,7 @@ PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url
         ({"reasoning_effort": "vast"}, 400, "reasoning_effort must be one of"),
         ({"use_beam_search": True}, 400, "use_beam_search is not supported"),
         ({"guided_json": {}}, 400, "use structured_outputs"),
-        ({"messages": PICTURE}, 400, "messages[0].content[0].type"),
+        ({"messages": PICTURE}, 400, "a part of type 'image_url', which is not supported"),
         ({"messages": None}, 400, "messages is required"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),
         ({"messages": [{"role": "user", "content": "a " * 5000}]}, 400, "the cache holds 4096"),

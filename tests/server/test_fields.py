@@ -3,9 +3,9 @@
 import pytest
 
 from jaxinfer import RequestError
-from jaxinfer.server.chat import ChatBody
+from jaxinfer.server.chat_body import ChatBody
 from jaxinfer.server.errors import ApiError
-from jaxinfer.server.messages import MessagesBody
+from jaxinfer.server.messages_body import MessagesBody
 from jaxinfer.server.responses_body import ResponsesBody
 
 MESSAGES = [{"role": "user", "content": "Hi"}]

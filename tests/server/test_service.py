@@ -26,7 +26,7 @@ def test_grammars_that_are_slow_to_compile_hold_up_no_other_request(tiny, monkey
         return compile_matcher(vocabulary, builder, expression)
 
     monkeypatch.setattr(Vocabulary, "matcher", slowly)
-    service = Service(LLM(tiny, draft="none", max_batch=1), "m", ServerLimits(10_000, 64, 1, 320, 0), {})
+    service = Service(LLM(tiny, draft="none", max_batch=1), ["m"], ServerLimits(10_000, 64, 1, 320, 0), {})
     with TestClient(create_app(service, Access())) as client, ThreadPoolExecutor(slow_requests) as threads:
 
         def text(word):
@@ -44,7 +44,7 @@ def test_grammars_that_are_slow_to_compile_hold_up_no_other_request(tiny, monkey
 def test_a_request_s_model_chooses_its_adapter(tiny, model):
     llm = LLM(tiny, draft="none", max_batch=1, loras={"tuned": random_lora(model, 0)})
     expected = [llm.generate("x", SamplingParams(max_tokens=9, lora=adapter))[0].text for adapter in ("tuned", None)]
-    service = Service(llm, "m", ServerLimits(10_000, 64, 1, 320, 0), {"temperature": 0})
+    service = Service(llm, ["m"], ServerLimits(10_000, 64, 1, 320, 0), {"temperature": 0})
     with TestClient(create_app(service, Access())) as client:
         cards = client.get("/v1/models").json()["data"]
         assert [(card["id"], card.get("parent")) for card in cards] == [("m", None), ("tuned", "m")]

@@ -189,9 +189,7 @@ def test_a_tool_loop_works_through_anthropic_s_messages(server):
         client.with_options(api_key="wrong").messages.count_tokens(**options)
     assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", "authentication_error")
     picture = [{"role": "user", "content": [{"type": "image", "source": {"type": "url", "url": "data:,"}}]}]
-    with pytest.raises(
-        anthropic.BadRequestError, match=r"messages\[0\].content\[0\].type = .*image.* is not supported"
-    ):
+    with pytest.raises(anthropic.BadRequestError, match=r"a part of type .*image.*, which is not supported"):
         client.messages.create(**options | {"messages": picture}, max_tokens=1)
 
 

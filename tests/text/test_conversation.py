@@ -29,9 +29,9 @@ def with_template(folder, template):
     ("message_template", "expected"),
     [
         (SHOW, "s0 s1 u2 a3 s4 u5 "),
-        (f"{{% if loop.first or m.role != 'system' %}}{SHOW}{{% endif %}}", "s0\n\n1\n\n4 u2 a3 u5 "),
-        ("{{ raise_exception('no') if m.role == 'system' and not loop.first }}" + SHOW, "s0\n\n1\n\n4 u2 a3 u5 "),
-        ("{{ raise_exception('no') if m.role == 'system' }}" + SHOW, "u0\n\n1\n\n4\n\n2 a3 u5 "),
+        (f"{{% if loop.first or m.role != 'system' %}}{SHOW}{{% endif %}}", "s0\n\n1 u2 a3 u4 u5 "),
+        ("{{ raise_exception('no') if m.role == 'system' and not loop.first }}" + SHOW, "s0\n\n1 u2 a3 u4 u5 "),
+        ("{{ raise_exception('no') if m.role == 'system' }}" + SHOW, "u0\n\n1\n\n2 a3 u4 u5 "),
     ],
     ids=["shows all", "drops later ones", "refuses later ones", "refuses any"],
 )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxinfer.text.grammar import GrammarBuilder
+from jaxinfer.text.json_schema import lists_string, schema_of_property, stated_types
 from jaxinfer.text.parsers.call_format import CallFormat, Function
 from jaxinfer.text.parsers.events import Arguments
 from jaxinfer.text.parsers.reader import Emit, Parse, Reader, parse_json
@@ -21,7 +22,6 @@ from jaxinfer.text.parsers.xml_grammar import (
     UNSUPPORTED,
     parameters_grammar,
 )
-from jaxinfer.text.schema.reading import lists_string, schema_of_property, stated_types
 from jaxinfer.text.schema.validation import Validator
 
 _CALL = "<tool_call>"

@@ -33,10 +33,11 @@ class ReplySpec:
     parallel_calls: bool = True
     starts_in: Literal["turn", "reasoning", "content"] = "turn"  # the prompt may have opened one of the parts
     begun: str = ""  # the content so far, of a message that is continued
+    is_restricted: bool = False  # the prompt may show tools that are not among `functions`
 
     @property
     def constrains_calls(self) -> bool:
-        return self.must_call or any(function.strict for function in self.functions)
+        return self.must_call or self.is_restricted or any(function.strict for function in self.functions)
 
 
 def native_call_format(tokenizer: Tokenizer) -> CallFormat:

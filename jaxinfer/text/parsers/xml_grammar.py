@@ -6,12 +6,12 @@ from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text.grammar import ANY_TEXT, GrammarBuilder
+from jaxinfer.text.json_schema import KEYWORDS_BY_TYPE, TYPES, listed_values, types_of
 from jaxinfer.text.parsers.call_format import Function
 from jaxinfer.text.schema.flatten import NotFlat, Plain, flatten_schema, patterns_of
 from jaxinfer.text.schema.lark import JsonGrammar, properties_and_required, terminal_except
 from jaxinfer.text.schema.members import Member, members_grammar
 from jaxinfer.text.schema.patterns import as_whole_match
-from jaxinfer.text.schema.reading import KEYWORDS_BY_TYPE, TYPES, listed_values, types_of
 
 PARAMETER = "<parameter="
 END_PARAMETER = "</parameter>"

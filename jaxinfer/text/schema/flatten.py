@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxinfer.text.schema.reading import COMBINATORS, as_list, constraining_keywords, target_of, types_of
+from jaxinfer.text.json_schema import COMBINATORS, as_list, constraining_keywords, target_of, types_of
 
 Plain = dict[str, Any]  # a schema with no combinator at its top, and no annotation
 

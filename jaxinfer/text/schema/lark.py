@@ -10,12 +10,7 @@ from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text.grammar import GrammarBuilder, schema_fault
-from jaxinfer.text.schema.flatten import NotFlat, Plain, as_standard_schema, flatten_schema
-from jaxinfer.text.schema.members import Counts, Member, can_count, members_grammar
-from jaxinfer.text.schema.numbers import EXACT_IN_FLOAT, multiples_terminal, number_terminal
-from jaxinfer.text.schema.one_of import with_exclusive_branches
-from jaxinfer.text.schema.patterns import as_whole_match
-from jaxinfer.text.schema.reading import (
+from jaxinfer.text.json_schema import (
     BOUNDS,
     KEYWORDS_BY_TYPE,
     TYPES,
@@ -28,6 +23,11 @@ from jaxinfer.text.schema.reading import (
     schemas_in,
     types_of,
 )
+from jaxinfer.text.schema.flatten import NotFlat, Plain, as_standard_schema, flatten_schema
+from jaxinfer.text.schema.members import Counts, Member, can_count, members_grammar
+from jaxinfer.text.schema.numbers import EXACT_IN_FLOAT, multiples_terminal, number_terminal
+from jaxinfer.text.schema.one_of import with_exclusive_branches
+from jaxinfer.text.schema.patterns import as_whole_match
 from jaxinfer.text.schema.validation import Validator
 
 # JSON on one line, as chat templates write it. Given free whitespace, a small model can write it for ever.

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.schema.formats import PATTERNS
-from jaxinfer.text.schema.reading import (
+from jaxinfer.text.json_schema import (
     ASSERTIONS,
     DEPENDENCIES,
     KEYWORDS_BY_TYPE,
@@ -17,6 +16,7 @@ from jaxinfer.text.schema.reading import (
     schemas_in,
     types_of,
 )
+from jaxinfer.text.schema.formats import PATTERNS
 
 _TEXTS = ("title", "description", "$comment")
 _IDENTIFIERS = ("$id", "id")

@@ -13,7 +13,7 @@ from fractions import Fraction
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.text.schema.reading import BOUNDS
+from jaxinfer.text.json_schema import BOUNDS
 
 EXACT_IN_FLOAT = 2**53  # float64 holds every integer below it
 

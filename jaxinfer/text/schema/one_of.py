@@ -8,7 +8,7 @@ other requires, no value fits two, and `anyOf` will do. Some valid values are lo
 from collections.abc import Mapping
 from typing import Any
 
-from jaxinfer.text.schema.reading import as_list, follow_references, listed_values, map_schemas
+from jaxinfer.text.json_schema import as_list, follow_references, listed_values, map_schemas
 
 _ANY_TYPE = {"object", "array", "string", "number", "boolean", "null"}
 _MOST_BRANCHES = 100  # every pair is compared

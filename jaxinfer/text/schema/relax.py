@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
+from jaxinfer.text.json_schema import constraining_keywords, map_children, map_schemas, part_of, target_of
 from jaxinfer.text.schema.one_of import with_exclusive_branches
-from jaxinfer.text.schema.reading import constraining_keywords, map_children, map_schemas, part_of, target_of
 
 CanEnforce = Callable[[Mapping[str, Any]], bool]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from jaxinfer.text.schema.reading import as_list, schemas_in
+from jaxinfer.text.json_schema import as_list, schemas_in
 
 _QUOTE, _BACKSLASH = b'"\\'
 

@@ -12,7 +12,7 @@ from typing import Any
 import llguidance
 
 from jaxinfer.errors import first_line
-from jaxinfer.text.schema.reading import map_schemas
+from jaxinfer.text.json_schema import map_schemas
 
 
 class Validator:
