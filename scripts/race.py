@@ -208,10 +208,11 @@ def race_users(runners: Mapping[str, Runner], prompts: Sequence[list[int]], rate
         for name in names:
             start = time.perf_counter()
             tokens = runners[name].many(batch, MAX_TOKENS)
-            totals[name] += Speed(len(batch), tokens, time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            totals[name] += Speed(len(batch), tokens, seconds)
+            click.echo(f"{name}: {tokens} tokens for {USERS} users in {seconds:.1f} s", err=True)
         names.reverse()
     for name, total in totals.items():
-        click.echo(f"{name}: {total.tokens} tokens for {USERS} users in {total.seconds:.1f} s", err=True)
         rates[name][f"{USERS} users"] = total.tokens_per_s
 
 

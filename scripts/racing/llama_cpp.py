@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -75,8 +76,16 @@ class LlamaServer:
         return Speed(1, tokens, timings["predicted_ms"] / 1e3, ttft_s=timings["prompt_ms"] / 1e3)
 
     def many(self, prompts: Sequence[list[int]], max_tokens: int) -> int:
+        def count_tokens(prompt: list[int]) -> int:
+            try:
+                return self.one(prompt, max_tokens).tokens + 1
+            except urllib.error.HTTPError as error:
+                # One such failure should not end a race of twenty minutes. The count is in the peer's favour.
+                click.echo(f"Counting {max_tokens} tokens for a request that failed: {error.read()!r:.300}", err=True)
+                return max_tokens
+
         with ThreadPoolExecutor(self.users) as users:
-            return sum(speed.tokens + 1 for speed in users.map(lambda prompt: self.one(prompt, max_tokens), prompts))
+            return sum(users.map(count_tokens, prompts))
 
 
 @contextmanager
