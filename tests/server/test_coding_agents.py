@@ -8,6 +8,7 @@ import json
 import logging
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +25,15 @@ from tests.server.coding_agents import AGENTS, FILE, NEW_TEXT, OLD_TEXT
 from tests.server.steered import SteeredServer
 from tests.text.replies import HARMONY
 
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not (coding_agents.FOLDER and llama_cpp.SOURCE), reason="needs the agents and llama.cpp's source"
+    ),
+]
+
 ANSWER = "The file has the new colour."
+LONG_PREFILL_S = 630  # the agents give up on a silent stream after 300 or 600 s
 
 
 def _qwen_reply(text, call):
@@ -85,13 +94,15 @@ def family_folder(request, tmp_path_factory):
     return request.param, folder
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not (coding_agents.FOLDER and llama_cpp.SOURCE), reason="needs the agents and llama.cpp's source")
+def in_namespace(function, agent, family_folder, scratch):
+    """Calls a function of this module in a network namespace, and returns its result."""
+    command = sys.executable, "-m", __name__, function.__name__, agent, *family_folder, scratch
+    return json.loads(subprocess.check_output(coding_agents.in_network_namespace(*command)))
+
+
 @pytest.mark.parametrize("agent", AGENTS)
 def test_an_agent_edits_a_file_and_pays_for_its_prompt_once(family_folder, tmp_path, agent):
-    command = sys.executable, "-m", __name__, agent, *family_folder, tmp_path
-    result = subprocess.run(coding_agents.in_network_namespace(*command), stdout=subprocess.PIPE, check=True)
-    first, *later = sessions = json.loads(result.stdout)
+    first, *later = sessions = in_namespace(run_sessions, agent, family_folder, tmp_path)
     print(agent, family_folder[0], sessions)
     for turns in sessions:
         assert all(turn["cached"] >= 0.95 * earlier["tokens"] for earlier, turn in itertools.pairwise(turns))
@@ -101,10 +112,7 @@ def test_an_agent_edits_a_file_and_pays_for_its_prompt_once(family_folder, tmp_p
 
 def run_sessions(agent, family, model, scratch):
     """Runs a session, a second session, and a third after a restart. Returns each turn's token counts."""
-    home = scratch / "home"
-    project = scratch / "project"
-    home.mkdir()
-    project.mkdir()
+    home, project = _make_folders(scratch)
     calls = agent.calls(project / FILE)
 
     def script(conversation):
@@ -126,12 +134,65 @@ def run_sessions(agent, family, model, scratch):
                 turns = [exchange for exchange in server.exchanges if exchange.conversation.tools]
                 assert len(turns) == len(calls) + 1
                 last_prompt = llm.tokenizer.decode(turns[-1].prompt_ids, skip_special_tokens=False)
-                (scratch / "prompt.txt").write_text(last_prompt)
                 assert OLD_TEXT.strip() in last_prompt and "The hall on floor 2 is to be ultramarine." in last_prompt
                 sessions.append([_count_tokens(turn, earlier_prompts) for turn in turns])
                 earlier_prompts.append(turns[0].prompt_ids)
         llm.engine.scheduler.cache.offloader.folder.flush()
     return sessions
+
+
+@pytest.mark.parametrize("family_folder", ["Qwen3.5"], indirect=True)
+@pytest.mark.parametrize("agent", ["Codex CLI", "Claude Code", "opencode"])
+def test_an_agent_waits_through_a_long_prefill(family_folder, tmp_path, agent):
+    assert in_namespace(count_requests_in_long_prefill, agent, family_folder, tmp_path) == 1
+
+
+def count_requests_in_long_prefill(agent, family, model, scratch):
+    llm = LLM(model, draft="none", max_batch=2, cache_tokens=32_768)
+    server = SteeredServer(llm, lambda _: family.write_reply(ANSWER, None), [agent.model])
+    step = llm.engine.step
+
+    def delayed_step():
+        if time.perf_counter() < server.exchanges[0].request.arrived_at + LONG_PREFILL_S:
+            return time.sleep(0.5)
+        return step()
+
+    llm.engine.step = delayed_step
+    with server.running():
+        assert ANSWER in coding_agents.run(agent, server.root, *_make_folders(scratch), "Wait.", 2 * LONG_PREFILL_S)
+    return sum(bool(exchange.conversation.tools) for exchange in server.exchanges)
+
+
+@pytest.mark.parametrize("family_folder", ["Qwen3.5"], indirect=True)
+def test_claude_code_compacts_a_conversation_that_outgrows_the_context(family_folder, tmp_path):
+    lengths = in_namespace(outgrow_the_context, "Claude Code", family_folder, tmp_path)
+    assert lengths[-1] < max(lengths) - 1000
+
+
+def outgrow_the_context(agent, family, model, scratch):
+    """Reads files until the prompt is too long. Returns the length of each prompt that was served."""
+    home, project = _make_folders(scratch)
+    unread = [project / f"{number}.txt" for number in range(8)]
+    for path in unread:
+        path.write_text("\n".join(f"Wall {number} of {path.name} is grey." for number in range(150)))
+
+    def script(conversation):
+        if "<summary>" in "".join(message["content"] for message in conversation.messages[-2:]):
+            return family.write_reply("<summary>Some files were read.</summary>", None)
+        return family.write_reply(ANSWER, ("Read", {"file_path": str(unread.pop())}) if unread else None)
+
+    llm = LLM(model, draft="none", max_batch=2, cache_tokens=65_536, max_model_len=28_000)
+    with SteeredServer(llm, script, [agent.model]).running() as server:
+        assert ANSWER in coding_agents.run(agent, server.root, home, project, "Read every file.")
+    assert not unread
+    return [len(exchange.prompt_ids) for exchange in server.exchanges]
+
+
+def _make_folders(scratch):
+    folders = scratch / "home", scratch / "project"
+    for folder in folders:
+        folder.mkdir()
+    return folders
 
 
 def _count_tokens(turn, earlier_prompts):
@@ -145,4 +206,5 @@ def _count_tokens(turn, earlier_prompts):
 if __name__ == "__main__":
     logging.basicConfig()
     logging.getLogger("jaxinfer.server").setLevel(logging.INFO)
-    print(json.dumps(run_sessions(AGENTS[sys.argv[1]], FAMILIES[sys.argv[2]], Path(sys.argv[3]), Path(sys.argv[4]))))
+    function, agent, family, model, scratch = sys.argv[1:]
+    print(json.dumps(globals()[function](AGENTS[agent], FAMILIES[family], Path(model), Path(scratch))))
