@@ -98,17 +98,17 @@ class PageAllocator:
 
     def evict_first(self, key: Key) -> None:
         """Makes the page with this key the next to be evicted, if that page is idle."""
-        if (page := self._pages.get(key)) is not None and page in self._idle:
+        if (page := self._idle_page(key)) is not None:
             self._idle.move_to_end(page, last=False)
 
     def evict_last(self, key: Key) -> None:
         """Makes the page with this key the last to be evicted, if that page is idle."""
-        if (page := self._pages.get(key)) is not None and page in self._idle:
+        if (page := self._idle_page(key)) is not None:
             self._idle.move_to_end(page)
 
     def discard(self, key: Key) -> None:
         """Frees the page with this key now, if that page is idle."""
-        if (page := self._pages.get(key)) is not None and page in self._idle:
+        if self._idle_page(key) is not None:
             self.evict_first(key)
             heapq.heappush(self._free, self._evict())
 
@@ -117,6 +117,10 @@ class PageAllocator:
 
     def is_held(self, key: Key) -> bool:
         return self._pages.get(key) in self._holders
+
+    def _idle_page(self, key: Key) -> int | None:
+        page = self._pages.get(key)
+        return page if page in self._idle else None
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)

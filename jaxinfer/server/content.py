@@ -44,6 +44,10 @@ class MediaPart(BaseModel):
         return f"[{kind} was left out here, as this model reads only text.]"
 
 
+def hosted_step_note(step_type: str) -> str:
+    return f"[A {step_type} was left out here, as that tool is not available.]"
+
+
 def as_text_parts(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 

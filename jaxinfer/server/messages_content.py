@@ -11,6 +11,7 @@ from jaxinfer.server.content import (
     Parts,
     TextPart,
     as_text_parts,
+    hosted_step_note,
     join_texts,
     message_of,
     tool_call,
@@ -79,7 +80,7 @@ class _HostedBlock(BaseModel):
 
     @property
     def text(self) -> str:
-        return f"[A {self.type} was left out here, as that tool is not available.]"
+        return hosted_step_note(self.type)
 
 
 class _ToolReference(Fields):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from jaxinfer.server.content import CallArguments, Parts, join_texts, message_of, tool_call
+from jaxinfer.server.content import CallArguments, Parts, hosted_step_note, join_texts, message_of, tool_call
 from jaxinfer.server.fields import Fields, Json
 from jaxinfer.server.responses_tools import BUILT_INS, ResponsesTool
 from jaxinfer.server.schema import Items
@@ -51,26 +51,29 @@ class _Call(_Item):
         return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-class _FunctionCall(_Call):
-    type: Literal["function_call"]
+class _NamedCall(_Call):
     call_id: str
     name: str
     namespace: str | None = None
+
+    def with_arguments(self, arguments: Json | None) -> Json:
+        return self.calling(self.call_id, qualified_name(self.name, self.namespace), arguments)
+
+
+class _FunctionCall(_NamedCall):
+    type: Literal["function_call"]
     arguments: CallArguments
 
     def as_message(self) -> Json:
-        return self.calling(self.call_id, qualified_name(self.name, self.namespace), self.arguments)
+        return self.with_arguments(self.arguments)
 
 
-class _CustomCall(_Call):
+class _CustomCall(_NamedCall):
     type: Literal["custom_tool_call"]
-    call_id: str
-    name: str
-    namespace: str | None = None
     input: str
 
     def as_message(self) -> Json:
-        return self.calling(self.call_id, qualified_name(self.name, self.namespace), {"input": self.input})
+        return self.with_arguments({"input": self.input})
 
 
 class _BuiltInCall(_Call):
@@ -141,7 +144,7 @@ class _HostedItem(BaseModel):
     ]
 
     def as_message(self) -> Json:
-        return {"role": "assistant", "content": f"[A {self.type} was left out here, as that tool is not available.]"}
+        return {"role": "assistant", "content": hosted_step_note(self.type)}
 
 
 class _TimeReminder(_Item):
