@@ -16,6 +16,7 @@ from .errors import ModelError as ModelError
 from .errors import RequestError as RequestError
 from .evals.evaluate import Evaluation as Evaluation
 from .evals.evaluate import evaluate as evaluate
+from .functional.embedding import embed as embed
 from .functional.generation import Generation as Generation
 from .functional.generation import generate as generate
 from .functional.scoring import hidden_states as hidden_states
@@ -23,15 +24,18 @@ from .functional.scoring import logits as logits
 from .functional.scoring import logprobs as logprobs
 from .inputs.data_file import DataFile as DataFile
 from .llm import LLM as LLM
+from .loading.encoder import load_encoder as load_encoder
 from .loading.export import save as save
 from .loading.model import load as load
 from .loading.peft import load_lora as load_lora
 from .loading.peft import new_lora as new_lora
 from .loading.weight_update import merge_lora as merge_lora
+from .models.encoders.encoder import Encoder as Encoder
 from .models.lora import Lora as Lora
 from .models.model import Model as Model
 from .models.weights import Params as Params
 from .outputs import Completion as Completion
+from .outputs import RankedDocument as RankedDocument
 from .outputs import Stats as Stats
 from .outputs import ToolCall as ToolCall
 from .sampling_params import SamplingParams as SamplingParams

@@ -1,6 +1,7 @@
 """Defaults that the library and the command line share."""
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_MAX_TOKENS = 1024
 DEFAULT_CALIBRATION_TOKENS = 8192
 DEFAULT_CACHE_DIR_GB = 10.0
@@ -24,3 +25,4 @@ METHODS = ("auto", "rtn", "gptq", "awq", "awq+gptq", "smoothquant", "qat")
 # The share of GPU memory that the commands give JAX. The driver and later kernel trials need the rest.
 COMMAND_MEMORY_FRACTION = 0.9
 MEMORY_FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses both at once
+SERVED_PICTURE_TOKENS = 4096  # a vision tower's attention grows with their square, and other requests wait for it

@@ -107,6 +107,7 @@ class CopiedSource(Source):
     original: str  # a repository's name, or a folder's without its path
     files: Mapping[str, bytes] = field(repr=False)
     digest: str
+    tower: Any = field(default=None, repr=False)  # the `TowerFiles` of a model that reads pictures
 
     @classmethod
     def of(cls, name: str, files: Mapping[str, bytes]) -> "CopiedSource":

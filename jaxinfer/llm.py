@@ -9,6 +9,7 @@ from os import PathLike
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -16,6 +17,8 @@ from jaxinfer.decode.drafter import Drafter
 from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_LORA_RANK, DEFAULT_MODEL
 from jaxinfer.engine.builder import EngineConfig, build_engine, count_pages
 from jaxinfer.engine.drafter_choice import Draft, DrafterChoice
+from jaxinfer.engine.encoder_runner import EncoderRunner, check_finite, rank
+from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.input_processor import Prompt, is_conversation, is_prompt_list
 from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.replicas import on_replica
@@ -23,23 +26,28 @@ from jaxinfer.engine.request import Request
 from jaxinfer.engine.stream import Stream, complete_all, least_busy
 from jaxinfer.engine.warm_up import warm_up
 from jaxinfer.errors import ModelError, RequestError, check_count, prefix_errors_with
+from jaxinfer.hub import Source, open_source
 from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.learning.learner import Learner, check_can_learn
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
-from jaxinfer.loading.memory_weights import copy_files
+from jaxinfer.loading.encoder import read_encoder
+from jaxinfer.loading.memory_weights import copy_files, with_tower
 from jaxinfer.loading.model import read_model, with_chosen_kernels
 from jaxinfer.loading.peft import load_lora
 from jaxinfer.loading.peft_reader import read_lora
 from jaxinfer.loading.self_draft import can_draft_for_itself, four_bit_copy
+from jaxinfer.loading.tower import Tower
 from jaxinfer.loading.weight_update import with_params
+from jaxinfer.models.encoders.encoder import Encoder
 from jaxinfer.models.lora import Lora
 from jaxinfer.models.model import Model, cache_bytes_of
 from jaxinfer.models.weights import Params
-from jaxinfer.outputs import Completion
+from jaxinfer.outputs import Completion, RankedDocument
 from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams, read_sampling_defaults
 from jaxinfer.sharding import Placement
 from jaxinfer.spec.self_draft import SelfDrafter
+from jaxinfer.tasks import KINDS, Task, choose_task, wrong_task_error
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.messages import Message
 from jaxinfer.text.tokenizer import Tokenizer, require_tokenizer
@@ -48,14 +56,19 @@ from jaxinfer.text.tokenizer import Tokenizer, require_tokenizer
 class LLM:
     """A model with its tokenizer, cache and drafter. Any number of threads may call it, and they share a batch.
 
+    An embedding model or a reranker takes only `task`, `quant`, `dtype`, `max_model_len` and `route`.
+
     Args:
         model: a Hugging Face repository, a folder in transformers' format or from `quantize`, a GGUF file, or a
             `Model`. A `Model` keeps its dtype, route and mesh unless arguments override them. Where it keeps them,
-            its arrays are shared and not copied.
+            its arrays are shared and not copied. An `Encoder` is used as it is.
+        task: "generate", "embed" or "rerank". By default, what the model's files say. With "embed", a generative model
+            gives its last token's hidden state.
         quant: "int8", "int4", "fp8", "fp4" (which is "nvfp4") or "mxfp4" rounds the matrices as they are read.
         dtype: the type of the KV cache and of unquantized matrices. By default, the checkpoint's.
         kv_dtype: "int8" or "fp8" keeps the cache in 8 bits.
         chat_template: Jinja text, for a model whose own chat template is missing or wrong.
+        max_picture_tokens: for Qwen, whose tokens grow with a picture's pixels: a larger picture is scaled down.
         draft: what guesses ahead, which changes the speed and not the output. "lookup" copies from earlier
             text. These work with lookup: a smaller model of any family (a name, a folder or a `Model`); a trained
             drafter (DFlash, EAGLE-3, or from `distill_drafter`); "mtp", the model's own multi-token head; and
@@ -80,18 +93,21 @@ class LLM:
         progress: called with the number of weights read so far, and their total.
     """
 
+    task: Task
     tokenizer: Tokenizer
     cache_tokens: int
     context_length: int  # `max_model_len` or the model's, or less if the cache is smaller
 
     def __init__(
         self,
-        model: str | PathLike[str] | Model = DEFAULT_MODEL,
+        model: str | PathLike[str] | Source | Model | Encoder = DEFAULT_MODEL,
         *,
+        task: Task | None = None,
         quant: str | None = None,
         dtype: DTypeLike | None = None,
         kv_dtype: str | None = None,
         chat_template: str | None = None,
+        max_picture_tokens: int | None = None,
         draft: Draft = "auto",
         draft_quant: str | None = "int8",
         draft_lookup: bool = True,
@@ -111,12 +127,30 @@ class LLM:
         progress: Progress | None = None,
     ) -> None:
         config = EngineConfig(max_batch, cache_tokens, cache_fraction, prefix_cache, cache_dir, cache_dir_gb)
+        source = model if isinstance(model, Source | Model | Encoder) else open_source(model)
+        self.task = _task_of(source, task)
+        self._encoder_runner: EncoderRunner | None = None
+        if isinstance(source, Encoder) or (isinstance(source, Source) and self.task != "generate"):
+            kind = KINDS[self.task]
+            _refuse_options(kind, kv_dtype=kv_dtype, chat_template=chat_template, learn=learn, mesh=mesh)
+            _refuse_options(kind, loras=loras or None, max_loras=max_loras, max_lora_rank=max_lora_rank)
+            _refuse_options(kind, max_batch=max_batch, cache_tokens=cache_tokens, cache_fraction=cache_fraction)
+            _refuse_options(kind, cache_dir=cache_dir, draft=None if draft in ("auto", "none") else draft)
+            encoder = _as_encoder(source, quant, dtype, max_model_len, route)
+            self._encoder_runner = EncoderRunner(encoder)
+            self.tokenizer = encoder.tokenizer.tokenizer
+            self.context_length = encoder.tokenizer.max_length
+            self.cache_tokens = 0
+            return
+
         if isinstance(model, Model):
             kv_dtype = kv_dtype or model.kv_dtype
             mesh = model.placement.mesh if mesh is None else mesh
             route = model.route.name if route == "auto" else route
         # Whatever can be checked comes before the weights, which may take minutes.
-        info = CheckpointInfo.open(model, max_model_len)
+        info = CheckpointInfo.open(source, max_model_len)
+        if max_picture_tokens is not None:
+            check_count("max_picture_tokens", max_picture_tokens, 1, error=ModelError)
         self.tokenizer = require_tokenizer(info.source, chat_template)
         self._files = copy_files(info.source)
         if not isinstance(loras, Mapping | None):
@@ -135,6 +169,10 @@ class LLM:
 
         on_start = drafter_choice.start_kernel_checks
         target = read_model(info, self.tokenizer, quant, dtype, kv_dtype, route, progress, mesh, on_start)
+        self._files = with_tower(self._files, info.source)
+        # Requests reach the other hosts as JSON, which has no place for a picture.
+        has_tower = self._files.tower and not target.placement.spans_hosts
+        tower = Tower(self._files, target, max_picture_tokens) if has_tower else None
         self._bank = LoraBank(target, *lora_capacity)
         for name, adapter in adapters.items():
             self._bank.put(name, adapter)
@@ -146,32 +184,48 @@ class LLM:
         self.cache_tokens = pages * PAGE_SIZE
         self._target = target
         self._draft, self._drafter = drafter_choice.load(target, route, self.cache_tokens, max_batch, progress)
-        args = self.tokenizer, config, pages, snapshots, self._bank
-        self._engines = [build_engine(replica, drafter, *args) for replica, drafter in self._models_by_replica()]
-        self.engine = self._engines[0]
+        args = self.tokenizer, config, pages, snapshots, self._bank, tower
+        self._replicas = [build_engine(replica, drafter, *args) for replica, drafter in self._models_by_replica()]
         self.context_length = self.engine.inputs.max_sequence_length
         self._learner = None if learn is None else Learner(self.engine, learn)
         if self._learner:
             weakref.finalize(self, self._learner.stop)
 
     @property
+    def engine(self) -> Engine:
+        return self._engines[0]
+
+    @property
+    def encoder(self) -> Encoder:
+        """The pytree of an embedding model or a reranker, which `jaxinfer.embed` takes too."""
+        return self._runner_to("embed" if self.task == "generate" else self.task).encoder
+
+    @property
     def model(self) -> Model:
         """The pytree, which `jaxinfer.logits` and `jaxinfer.generate` take too."""
+        self._check_task("generate")
         return replace(self._target, files=self._files)
 
     @property
     def draft(self) -> str:
         """The name of the drafter in use."""
+        self._check_task("generate")
         return self._draft
 
     @property
     def drafter(self) -> Drafter:
         """The pytree, which `jaxinfer.generate` takes too. With `learn`, it has what was learned so far."""
+        self._check_task("generate")
         return self.engine.runner.drafter if self._learner else self._drafter
+
+    @property
+    def reads_pictures(self) -> bool:
+        return self.task == "generate" and self.engine.inputs.pictures is not None
 
     @property
     def loras(self) -> list[str]:
         """The names of the loaded adapters."""
+        self._check_task("generate")
         return self._bank.names
 
     @property
@@ -182,6 +236,7 @@ class LLM:
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
         """The fields of `SamplingParams` that the model's generation_config.json sets; see `from_model` there."""
+        self._check_task("generate")
         return read_sampling_defaults(self._files)
 
     @property
@@ -209,7 +264,9 @@ class LLM:
         """The assistant's next turn, through the model's chat template.
 
         Args:
-            messages: dicts with a role and a content. `Completion.message` is one.
+            messages: dicts with a role and a content. `Completion.message` is one. A content is a text, or a list of
+                parts: {"type": "text", "text": ...}, and {"type": "image", "image": ...} with a path, bytes, a PIL
+                image or an array.
             params: how to sample. A schema or a grammar there constrains the answer, and not the thinking.
             options: any of the following, as in OpenAI's and vLLM's APIs.
                 tools: the functions that the model may call. A `strict` one's arguments follow its schema.
@@ -243,11 +300,54 @@ class LLM:
         groups = _make_groups(lambda text, before: [self.engine.inputs.scoring(text, before, lora)], texts, contexts)
         return [completion.prompt_logprobs or [] for completion in complete_all(self._engines, groups)]
 
+    def embed(
+        self,
+        texts: str | Iterable[str | Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> np.ndarray:
+        """Returns float32 [texts, dimensions], also for a single text.
+
+        Args:
+            texts: a text, or a list. Each item is a text, or a list of token ids with its special tokens.
+            prompt_name: a prompt in the model's files, such as "query". By default, the model's default prompt.
+            prompt: a text to put before each text instead.
+            dimensions: keeps only that many, for a model that was trained to allow it (Matryoshka).
+            truncate: cuts off the end of a text that is past `context_length`. Otherwise such a text is an error.
+        """
+        runner = self._runner_to("embed")
+        runner.check_dimensions(dimensions)
+        prefix = runner.encoder.tokenizer.choose_prompt(prompt, prompt_name)
+        vectors = runner.run(runner.text_inputs(_as_list(texts), prefix, self.context_length if truncate else None))
+        check_finite(vectors)
+        return runner.shortened(vectors, dimensions)
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> list[RankedDocument]:
+        """Scores each document against the query, and returns the best `top_n`, best first.
+
+        With `truncate`, a query and a document that are together past `context_length` are cut, the longer first.
+        """
+        runner = self._runner_to("rerank")
+        if top_n is not None:
+            check_count("top_n", top_n, 1)
+        texts: list[Any] = _as_list(documents)
+        scores = runner.run(
+            runner.encoder.tokenizer.encode_pairs(query, texts, self.context_length if truncate else None)
+        )
+        check_finite(scores)
+        return rank(scores, texts, top_n)
+
     def update_params(self, new_params: Params | Model) -> None:
         """Replaces the weights, casting or quantizing the new ones to match. Prefill and the loop stay compiled.
 
         It also does `release_cache`, so open streams go on from their tokens, under the new weights.
         """
+        self._check_task("generate")
         model = with_params(self._target, new_params)
         drafter = self.drafter
         if isinstance(drafter, SelfDrafter):  # its int4 copy is stale, and shares arrays that may have been donated
@@ -280,6 +380,9 @@ class LLM:
         Any sampling settings then run without compiling, but constrained requests only if `params` is constrained. On
         a GPU, settings like `params` run fastest: by default, greedy decoding and plain sampling.
         """
+        if self._encoder_runner:
+            self._encoder_runner.warm_up()
+            return
         for engine in self._engines:
             warm_up(engine, batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
 
@@ -289,14 +392,57 @@ class LLM:
         A record has the `steps`, `examples` and `held_out` scores of `distill_drafter`'s, and says whether the round's
         drafter was `kept`. Raises `ModelError` if the latest round failed.
         """
+        self._check_task("generate")
         if self._learner is None:
             raise ModelError("this LLM does not learn; give it a folder as `learn`")
         return self._learner.wait()
+
+    @property
+    def _engines(self) -> list[Engine]:
+        self._check_task("generate")
+        return self._replicas
+
+    def _runner_to(self, task: Task) -> EncoderRunner:
+        self._check_task(task)
+        assert self._encoder_runner is not None
+        return self._encoder_runner
+
+    def _check_task(self, task: Task) -> None:
+        if task != self.task:
+            raise wrong_task_error("this", self.task, task)
 
     def _models_by_replica(self) -> list[tuple[Model, Drafter]]:
         models = (self._target, self._drafter)
         meshes = self._target.placement.replica_meshes()
         return [on_replica(models, mesh) for mesh in meshes] or [models]
+
+
+def _task_of(model: Source | Model | Encoder, wanted: Task | None) -> Task:
+    if isinstance(model, Source):
+        return choose_task(model, wanted)
+    task = model.task if isinstance(model, Encoder) else "generate"
+    if wanted not in (None, task):
+        raise ModelError(
+            f"task is {wanted!r:.80}, and this was loaded as {KINDS[task]}; give its name or folder instead"
+        )
+    return task
+
+
+def _as_encoder(
+    model: Source | Encoder, quant: str | None, dtype: DTypeLike | None, max_model_len: int | None, route: str
+) -> Encoder:
+    if isinstance(model, Source):
+        return read_encoder(model, quant, dtype, max_model_len, route)
+    kind = "an Encoder that is already loaded"
+    _refuse_options(
+        kind, quant=quant, dtype=dtype, max_model_len=max_model_len, route=None if route == "auto" else route
+    )
+    return model
+
+
+def _refuse_options(model: str, **options: object) -> None:
+    if given := [name for name, value in options.items() if value is not None]:
+        raise ModelError(f"{given[0]} does not apply to {model}")
 
 
 def _lora_capacity(adapters: Mapping[str, Lora], count: int | None, rank: int | None) -> tuple[int, int, bool]:

@@ -63,3 +63,12 @@ class Completion:
         ]
         optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
         return {"role": "assistant", "content": self.content} | {key: value for key, value in optional.items() if value}
+
+
+@dataclass(frozen=True)
+class RankedDocument:
+    """A document with a reranker's score."""
+
+    index: int  # among the documents that were given
+    score: float
+    text: str

@@ -123,7 +123,7 @@ class Client:
 
 @contextlib.contextmanager
 def serving(llm: LLM) -> Iterator[Client]:
-    service = Service(llm, ["m"], ServerLimits(10**6, 256, BATCH, llm.context_length, 10**5), {})
+    service = Service({"m": llm}, ServerLimits(10**6, 256, BATCH, llm.context_length, 10**5), {})
     bound = bind("127.0.0.1", 0)
     with mock.patch("signal.signal"):  # Ctrl-C is to end the soak, and not to drain its server
         server = Server(create_app(service, Access()), service, drain_s=1)

@@ -15,7 +15,9 @@ import pytest
 from hypothesis import settings
 
 from tests.checkpoints import copy_checkpoint, write_byte_tokenizer, write_model
+from tests.encoders import write_embedder, write_transformer
 from tests.families import write_family
+from tests.vision import write_vision_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -129,3 +131,25 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    """The folder of a small random BERT with dense layers and prompts, and its `SentenceTransformer`."""
+    folder = tmp_path_factory.mktemp("embedder")
+    return folder, write_embedder(folder, "bert", dense=True, prompts={"query": "Q: ", "passage": "P: "})
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    """The folder of a small random BERT with one label, and its `CrossEncoder`."""
+    from sentence_transformers import CrossEncoder
+
+    folder = write_transformer(tmp_path_factory.mktemp("reranker"), "bert", labels=1)
+    return folder, CrossEncoder(str(folder), device="cpu")
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """The folder of a small random model that reads pictures."""
+    return write_vision_model(tmp_path_factory.mktemp("seeing"))

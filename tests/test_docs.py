@@ -11,6 +11,7 @@ import pytest
 from jaxinfer.cli.main import main
 from tests.checkpoints import write_byte_tokenizer, write_model
 from tests.marks import slow_unless
+from tests.vision import drawing
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,6 +43,7 @@ def folder(tmp_path_factory):
     for name in {name for line in COMMANDS for name in re.findall(r"\w+\.(?:jsonl|txt)", line)}:
         (folder / name).write_text("\n".join(map(json.dumps, problems)))
     (folder / "schema.json").write_text('{"type": "object"}')
+    drawing(40, 10).save(folder / "photo.jpg")
     return folder
 
 
@@ -72,6 +74,8 @@ def test_a_command_runs_in_small(line, folder, tmp_path, in_this_process, monkey
     small |= {"out": tmp_path / "out", "start": given.get("start") and "model", "calibration_tokens": 512}
     if "/" in given.get("draft", ""):
         small["draft"] = "./model"
+    if given.get("images") or command.name == "embed":
+        del small["model"]  # the small model can do neither
     if command.name == "gate":
         small |= {"quant": "int8", "max_perplexity_rise": 100}
     if command.name in ("drafter", "student") or given.get("method") == "qat":

@@ -13,6 +13,7 @@ from jaxinfer.server.access import Access
 from jaxinfer.server.app import Service, create_app
 from jaxinfer.server.chat_body import ChatBody
 from jaxinfer.server.completions import CompletionBody
+from jaxinfer.server.encoding import EmbeddingsBody, RerankBody
 from jaxinfer.server.messages_body import MessagesBody
 from jaxinfer.server.responses_body import ResponsesBody
 from jaxinfer.server.tokenize import DetokenizeBody, TokenizeBody
@@ -20,6 +21,7 @@ from jaxinfer.server.tokenize import DetokenizeBody, TokenizeBody
 # Of these, only the members that the docs name are public, and callers do not construct them.
 PARTLY_PUBLIC = {
     "Budget": "nodes prices trust tokens_per_s costs",
+    "Encoder": "backbone head dimensions precision task",
     "Lora": "factors rank",
     "Model": "params config dtype quant kv_dtype precision end_tokens",
     "Sequences": "tokens lengths prompt_lengths last_tokens running tokens_at page_table rule scopes before_pause",
@@ -32,6 +34,8 @@ BODIES = {
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
+    "/v1/embeddings": EmbeddingsBody,
+    "/v1/rerank": RerankBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.backends.reference import attention, delta, layers, sampling
+from jaxinfer.backends.reference import attention, blockwise, delta, layers, sampling
 from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.backends.traits import RouteTraits
@@ -107,6 +107,18 @@ class Route:
         """Applies the norm or the gate alone, where no matmul follows."""
         return rows.inputs()
 
+    def layer_norm(self, x: Array, offset: Array, norm: layers.LayerNorm, epsilon: float, live: Array) -> Array:
+        """Norms the rows of x + offset. The offset, [width], is the bias of the matmul before the norm."""
+        return norm(x + offset, epsilon)
+
+    def activate(self, x: Array, bias: Array, activation: str, live: Array) -> Array:
+        """Applies the function of that name in `ACTIVATIONS` to x + bias."""
+        return layers.ACTIVATIONS[activation](x + bias)
+
+    def segment_sum(self, x: Array, segments: Array, count: int) -> Array:
+        """[rows, width] -> [count, width]. A row whose segment is -1 is left out."""
+        return jax.ops.segment_sum(x, segments, count)
+
     def linear(self, rows: MatmulInput, weight: Array) -> Array:
         """[rows, inputs] x [outputs, inputs] -> [rows, outputs]."""
         precision = "highest" if weight.dtype == jnp.float32 else None
@@ -189,6 +201,23 @@ class Route:
         A route may already round the keys and values for a pool of `dtype`.
         """
         return layers.split_heads(qkv, kv_heads, rope_inputs)
+
+    def sequence_attention(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        positions: Array,
+        scoring: attention.AttentionOptions,
+        *,
+        causal: bool,
+    ) -> Array:
+        """Attention with no cache, on [batch, length, heads, head_size]. Returns float32 of the queries' shape.
+
+        A row may hold several sequences, one after another. `positions` counts from 0 in each sequence, and is negative
+        for padding.
+        """
+        return blockwise.sequence_attention(queries, keys, values, positions, scoring, causal)
 
     def attention(
         self, tree: attention.TreeInputs, past: attention.PagedInputs, scoring: attention.AttentionOptions

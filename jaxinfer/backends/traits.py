@@ -15,6 +15,8 @@ class RouteTraits:
     branches_wait_for_host: bool = False
     # The sizes that a chunk of a prompt is padded to, in rising order.
     prefill_chunks: tuple[int, ...] = (32, 128, 512)
+    # The sizes that an encoder's pass is padded to, in tokens and in rising order. Only a longer text takes more.
+    encoder_passes: tuple[int, ...] = (128, 512, 2048)
     # Whether prompts and decoding requests share passes, as a small pass costs nearly as much as a full pass.
     mixes_passes: bool = False
     # Whether the next run starts before the host has read the last run. On a CPU, they would compete for cores.

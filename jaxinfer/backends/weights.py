@@ -43,6 +43,18 @@ def pack(weight: Any, route: Route) -> Any:
     return route.pack(weight) if isinstance(weight, Quantized) else weight
 
 
+def unpack_for_xla(weights: Any, route: Route) -> Any:
+    """Inside a program: takes a pytree's quantized weights out of the route's packing, for the `xla` route to read."""
+
+    def unpack(weight: Any) -> Any:
+        if not isinstance(weight, Quantized):
+            return weight
+        weight = jax.lax.optimization_barrier(weight)  # or XLA would constant-fold a weight closed over by a jit
+        return route.select_rows(weight, jnp.arange(weight.shape[0]))
+
+    return jax.tree.map(unpack, weights, is_leaf=lambda node: isinstance(node, Quantized))
+
+
 def place(weight: Any, route: Route) -> Any:
     """Packs a weight on the host for the route, and transfers it to the default device."""
     return jax.tree.map(to_device, pack(weight, route))

@@ -13,6 +13,7 @@ import click
 
 from jaxinfer.cli.options import (
     SectionedCommand,
+    image_option,
     learn_option,
     model_options,
     sampling_options,
@@ -20,9 +21,10 @@ from jaxinfer.cli.options import (
     was_given,
 )
 from jaxinfer.cli.output import complain, escape_for_terminal, note_speed, write
-from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults, warm_up
+from jaxinfer.cli.startup import check_reads_pictures, load_llm, note, note_sampling_defaults, warm_up
 from jaxinfer.errors import ContextError, JaxinferError
 from jaxinfer.inputs.files import STANDARD_INPUT, raise_errors, read_lines
+from jaxinfer.inputs.messages import with_pictures
 from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 _KEYS = "Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands."
 _HELP = """\
 /reset, /clear       Forget the conversation, except for the system prompt
+/image PATH          Show a picture with the next message, if the model reads pictures
 /exit, /quit, /bye   Leave, as Ctrl-D does
 /help, /?            Show this
 Ctrl-C stops a reply. Any other line goes to the model, also one that starts with a slash."""
@@ -39,24 +42,31 @@ _THOUGHT = re.compile(r"^\s*<think>.*?</think>\s*", re.DOTALL)
 
 @click.command(cls=SectionedCommand)
 @single_option("--system", metavar="TEXT", help="A system prompt.")
+@image_option
 @learn_option
 @sampling_options()
 @model_options
-def chat(system: str | None, learn: Path | None, model: dict[str, Any], sampling: dict[str, Any]) -> None:
+def chat(
+    images: tuple[Path, ...], system: str | None, learn: Path | None, model: dict[str, Any], sampling: dict[str, Any]
+) -> None:
     """Talk with the model. Ctrl-C stops a reply, /reset forgets the conversation, and /exit or Ctrl-D leaves.
 
     Sampling options that you leave out take the values in the model's generation_config.json, if it has any.
     """
+    from jaxinfer.pictures import read_file  # NumPy and Pillow would slow down --help
+
     params = SamplingParams(**sampling)
     llm = load_llm(model | {"learn": learn})
+    check_reads_pictures(llm, images)
     if defaults := {name: value for name, value in llm.sampling_defaults.items() if not was_given(name)}:
         note_sampling_defaults(defaults)
         params = SamplingParams(**sampling | defaults)
-    system_messages = [{"role": "system", "content": system}] if system else []
+    system_messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     llm.tokenizer.encode_chat([*system_messages, {"role": "user", "content": ""}])  # fails now if the model cannot chat
     warm_up(llm, params=params)
 
     messages = system_messages
+    pictures = list(images)  # for the next message
     failed = False
     is_interactive = os.isatty(0)
     lines = _typed_lines() if is_interactive else (line for _, line in raise_errors(read_lines(STANDARD_INPUT)))
@@ -65,17 +75,25 @@ def chat(system: str | None, learn: Path | None, model: dict[str, Any], sampling
             break
         if command in ("/reset", "/clear"):
             messages = system_messages
+            pictures = []
+        elif command.startswith("/image ") and llm.reads_pictures:
+            pictures.append(
+                Path(line.partition(" ")[2].strip(" '\""))
+            )  # a terminal quotes a file that is dropped on it
         elif command in ("/help", "/?"):
             note(_HELP)
         elif line:
-            with_question = [*messages, {"role": "user", "content": line}]
             try:
+                # As bytes, so that the conversation outlives the files.
+                files = [read_file(path.expanduser()) for path in pictures]
+                with_question = [*messages, *with_pictures([{"role": "user", "content": line}], files)]
                 stream = llm.stream(with_question, params)
                 with _close_on_ctrl_c(stream) if is_interactive else contextlib.nullcontext():
                     messages = [*with_question, {"role": "assistant", "content": _show_reply(stream)}]
             except JaxinferError as error:
                 failed = True
                 complain(f"{error}; /reset starts anew" if isinstance(error, ContextError) else str(error))
+            pictures = []
     if failed and not is_interactive:
         sys.exit(1)
 

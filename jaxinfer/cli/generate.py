@@ -19,6 +19,7 @@ from jaxinfer.cli.options import (
     base_name,
     field_option,
     host_options,
+    image_option,
     lora_option,
     model_options,
     refuse_unused,
@@ -26,11 +27,12 @@ from jaxinfer.cli.options import (
     single_option,
 )
 from jaxinfer.cli.output import complain, escape_for_terminal, note_sources, note_speed, paint, write, write_json
-from jaxinfer.cli.startup import load_llm, note, warm_up
+from jaxinfer.cli.startup import check_reads_pictures, load_llm, note_ignored_columns, warm_up
 from jaxinfer.errors import HostError, JaxinferError, RequestError, prefix_errors_with
 from jaxinfer.inputs.data_file import DataFile
 from jaxinfer.inputs.files import STANDARD_INPUT, Located, read_text
 from jaxinfer.inputs.layouts import DataRow, RowError
+from jaxinfer.inputs.messages import with_pictures
 from jaxinfer.inputs.prompts import stream_prompts
 from jaxinfer.inputs.row_settings import sampling_fields
 from jaxinfer.sampling_params import GRAMMARS, SamplingParams
@@ -64,6 +66,7 @@ class _Started(NamedTuple):
     type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
     help="JSON Lines, JSON, CSV, TSV, Parquet, or a prompt on each line; - is standard input. May be repeated.",
 )
+@image_option
 @single_option("--system", metavar="TEXT", help="A system prompt, for each prompt that has none of its own.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON completion a line.")
@@ -78,6 +81,7 @@ class _Started(NamedTuple):
 def generate(
     prompt: str | None,
     prompts_files: Sequence[DataFile],
+    images: tuple[Path, ...],
     system: str | None,
     raw: bool,
     as_json: bool,
@@ -92,7 +96,7 @@ def generate(
 ) -> None:
     """Answer PROMPT, standard input, or a file of prompts."""
     if raw:
-        refuse_unused("system", when="with --raw")
+        refuse_unused("system", "images", when="with --raw")
     if not prompts_files:
         refuse_unused("loras", "name", when="without --prompts, whose rows choose an adapter")
     name = base_name(name, model["model"], loras)
@@ -102,6 +106,7 @@ def generate(
     params = SamplingParams(**sampling, json_schema=schema, regex=regex)
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model | {"loras": loras})
+    check_reads_pictures(llm, images)
     llm.engine.inputs.constraints.compile(params, None)  # fails once, and not for each prompt
     max_pending = _AHEAD_PER_ROW * llm.engine.scheduler.max_batch
     first_prompts = reader.take(max_pending, wait_for=max_pending if hosts["hosts"] else 1)
@@ -112,11 +117,11 @@ def generate(
     def start(place: str, row: DataRow | RequestError) -> _Started:
         if isinstance(row, RequestError):
             return _Started(place, row.ids if isinstance(row, RowError) else {}, row)
-        if new_columns := sorted(row.unknown.keys() - ignored_columns):
-            ignored_columns.update(new_columns)
-            note(f"Ignoring {', '.join(f'{column!a:.80}' for column in new_columns)} in {place.rpartition(', ')[0]}")
+        note_ignored_columns(row.unknown, place, ignored_columns)
         try:
             model_prompt = replace(row, system=row.system or system).for_model(raw=raw)
+            if images and not isinstance(model_prompt, str):
+                model_prompt = with_pictures(model_prompt, images)
             row_params = _params_of(row, params, _adapter_of(row, name, loras))
             return _Started(place, row.ids, llm.stream(model_prompt, row_params, **row.options))
         except RequestError as error:

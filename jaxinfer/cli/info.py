@@ -14,12 +14,12 @@ from jaxinfer.cli.options import SectionedCommand, route_option, tensor_parallel
 from jaxinfer.cli.startup import configure_process
 from jaxinfer.errors import ModelError
 from jaxinfer.host import cache_folder, format_bytes
-from jaxinfer.hub import open_source
+from jaxinfer.hub import Source, open_source
 from jaxinfer.quant.formats import FORMATS
+from jaxinfer.tasks import BERT_TYPES, KINDS, choose_task
 
 if TYPE_CHECKING:
     from jaxinfer.backends.route import Route
-    from jaxinfer.loading.checkpoint_info import CheckpointInfo
 
 Facts = Iterator[tuple[str, object]]
 
@@ -37,7 +37,15 @@ def info(model: str | None, tensor_parallel: int, route: str) -> None:
     if model is not None:
         click.echo()
         _show([("model", model)])
-        _show(_model_facts(*_read_info_or_exit(model, tensor_parallel), tensor_parallel))
+        source = open_source(model)
+        raw = source.read_json("config.json")  # an unreadable file is an error, and says nothing about support
+        try:
+            is_bert = raw.get("model_type") in BERT_TYPES
+            facts = list(_bert_facts(source) if is_bert else _decoder_facts(source, tensor_parallel))
+        except ModelError as error:
+            _show([("supported", f"no: {error}")])
+            sys.exit(1)
+        _show(facts)
 
 
 def _show(facts: Iterable[tuple[str, object]]) -> None:
@@ -91,35 +99,50 @@ def _kernels(route: "Route") -> Facts:
         )
 
 
-def _read_info_or_exit(name: str, shards: int) -> tuple["CheckpointInfo", str]:
-    """Returns the checkpoint's info and dtype. If the model is not supported, prints why and exits."""
+def _bert_facts(source: Source) -> Facts:
+    from jaxinfer.loading.bert import BertInfo
+    from jaxinfer.loading.preflight import check_bert_loadable
+
+    info = BertInfo.read(source)
+    check_bert_loadable(info)
+    yield "supported", f"yes, as {KINDS[info.task]}"
+    yield "layers", info.config.layers
+    yield (
+        "context",
+        f"{info.text_settings.max_length:,} tokens, or up to {info.config.context_length:,} with --max-model-len",
+    )
+    yield "", ""
+    yield "format", "memory for the weights"
+    yield info.stated_dtype, format_bytes(info.weight_bytes(None, info.stated_dtype))
+    for kind in dict.fromkeys(FORMATS.values()):
+        yield kind.name, format_bytes(info.weight_bytes(kind, info.stated_dtype))
+
+
+def _decoder_facts(source: Source, shards: int) -> Facts:
     from jaxinfer.loading.checkpoint_info import CheckpointInfo
-    from jaxinfer.loading.preflight import check_loadable, check_splittable
-
-    source = open_source(name)
-    source.read_json("config.json")  # an unreadable file is an error, and says nothing about support
-    try:
-        info = CheckpointInfo.read(source)
-        check_loadable(info)
-        check_splittable(info, shards)
-        return info, info.choose_dtype(info.stated_dtype or "bfloat16")
-    except ModelError as error:
-        _show([("supported", f"no: {error}")])
-        sys.exit(1)
-
-
-def _model_facts(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
-    from jaxinfer.loading.preflight import splittable_counts
+    from jaxinfer.loading.preflight import check_loadable, check_splittable, splittable_counts
+    from jaxinfer.loading.sentence_transformers import read_embedding_head
+    from jaxinfer.loading.tower_files import reads_pictures
+    from jaxinfer.models.encoders.causal import check_can_embed
     from jaxinfer.models.families import text_settings
     from jaxinfer.models.model import cache_layout
     from jaxinfer.models.weights import count_weights
 
+    is_generative = choose_task(source) == "generate"
+    info = CheckpointInfo.read(source, needs_head=is_generative)
+    if not is_generative:
+        check_can_embed(info.config)
+        read_embedding_head(source, info.config.hidden_size, "lasttoken")
+    check_loadable(info)
+    check_splittable(info, shards)
+    dtype = info.choose_dtype(info.stated_dtype or "bfloat16")
     config = info.config
     stored_format = info.storage.format
     layout = cache_layout(config, dtype, shards)
     per_device = f" on each of {shards} devices" if shards > 1 else ""
 
     yield "supported", f"yes, as {text_settings(info.raw)['model_type']}"
+    yield "pictures", "yes" if reads_pictures(source) else "no"
     yield "weights", f"{count_weights(config):,}"
     layers = [
         "that share their cache" if block.mixer.shares_cache else layout.pools[place.pool].description
@@ -142,6 +165,8 @@ def _model_facts(info: "CheckpointInfo", dtype: str, shards: int) -> Facts:
     for kind in dict.fromkeys(FORMATS.values()) if info.storage.has_plain_matrices else ():
         yield kind.name, format_bytes(info.weight_bytes(kind, dtype, shards))
 
+    if not is_generative:
+        return
     yield "", ""
     yield "cache", f"memory for 1k tokens of context{per_device}"
     for label, kv_dtype in {dtype: dtype, "float32": "float32", "int8 or fp8": "int8"}.items():

@@ -14,6 +14,7 @@ from jaxinfer.cli.bench import bench
 from jaxinfer.cli.cache import cache
 from jaxinfer.cli.chat import chat
 from jaxinfer.cli.distill import distill
+from jaxinfer.cli.embed import embed
 from jaxinfer.cli.evaluate import evaluate
 from jaxinfer.cli.generate import generate
 from jaxinfer.cli.info import info
@@ -98,7 +99,7 @@ class _MainGroup(click.Group):
 
 @click.group(
     cls=_MainGroup,
-    commands=[generate, chat, serve, quantize, distill, evaluate, bench, info, cache],
+    commands=[generate, chat, embed, serve, quantize, distill, evaluate, bench, info, cache],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(__version__)

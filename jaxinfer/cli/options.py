@@ -9,7 +9,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES
+from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES, SERVED_PICTURE_TOKENS
 from jaxinfer.inputs.data_file import DataFile
 from jaxinfer.inputs.files import format_suffix, read_text
 from jaxinfer.inputs.layouts import COLUMNS
@@ -32,6 +32,9 @@ route_option = click.option(
 )
 tensor_parallel_option = click.option(
     "--tensor-parallel", default=1, type=click.IntRange(min=1), metavar="N", help="Split the model over N devices."
+)
+image_option = click.option(
+    "--image", "images", type=INPUT_FILE, multiple=True, help="A picture to show the model. May be given several times."
 )
 learn_option = click.option(
     "--learn",
@@ -190,6 +193,11 @@ _MODEL = section(
         callback=_read_chat_template,
         help="A Jinja file to use in place of the model's own chat template.",
     ),
+    max_picture_tokens=click.option(
+        "--max-picture-tokens",
+        type=click.IntRange(min=1),
+        help=f"For Qwen: scale a larger picture down. By default, the model's limit; {SERVED_PICTURE_TOKENS} in serve.",
+    ),
     route=route_option,
     tensor_parallel=tensor_parallel_option,
 )
@@ -236,6 +244,8 @@ _HOSTS = section(
 )
 
 model_options = gather("model", **_MODEL, **_DRAFTING, **_CACHE)  # the arguments of `LLM`; `load_llm` makes the mesh
+ENCODER_OPTIONS = ("quant", "dtype", "max_model_len", "route")
+encoder_options = gather("options", **{name: _MODEL[name] for name in ENCODER_OPTIONS})
 host_options = gather("hosts", **_HOSTS)
 
 

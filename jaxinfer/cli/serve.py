@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.devices import join_hosts
+from jaxinfer.cli.devices import join_hosts, make_mesh
 from jaxinfer.cli.options import (
+    ENCODER_OPTIONS,
     SectionedCommand,
     base_name,
     host_options,
@@ -21,14 +22,25 @@ from jaxinfer.cli.options import (
     lora_option,
     model_options,
     refuse_unused,
+    was_given,
 )
-from jaxinfer.cli.startup import load_llm, note, note_sampling_defaults
+from jaxinfer.cli.startup import (
+    configure_process,
+    load_encoder_llm,
+    load_llm,
+    note,
+    note_sampling_defaults,
+)
+from jaxinfer.defaults import SERVED_PICTURE_TOKENS
+from jaxinfer.hub import open_source
 from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.tasks import choose_task
 
 if TYPE_CHECKING:
     from jaxinfer.engine.warm_up import BackgroundWarmUp
     from jaxinfer.llm import LLM
 
+_BODY_MB_WITH_PICTURES = 32  # a phone's photo has about 5 MB in base64, and each turn sends all earlier photos again
 _COMPILER_PATIENCE_S = 0.5
 _THREAD_SWITCH_S = 0.0005  # a step must take the GIL back from the compiler's thread dozens of times
 _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's cap on a CPU does not apply
@@ -49,11 +61,14 @@ class _PatternType(click.types.StringParamType):
 
 _KEY = _PatternType(r"\S(.*\S)?", "it is empty, or has space around it")
 _HOST = _PatternType(r"\*|(\*\.)?[\w.-]+|\[[\w:.]+\]", "give a name with no scheme or port, such as llm.example.com")
+_IMAGE_HOST = _PatternType(
+    r"([\w.-]+|\[[\w:.]+\])(:\d+)?", "give a name with no scheme or path, such as cdn.example.com"
+)
 _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, with no path: http://localhost:3000")
 
 
 @click.command(cls=SectionedCommand)
-@click.argument("model_name", metavar="[MODEL]", required=False)
+@click.argument("model_names", metavar="[MODEL]...", nargs=-1)
 @click.option("--host", default="127.0.0.1", help="The address to listen on. 0.0.0.0 lets other machines in.")
 @click.option("--port", default=8000, type=click.IntRange(0, 65535), help="The port to listen on. 0 takes a free one.")
 @click.option(
@@ -68,14 +83,34 @@ _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, wit
 @click.option("--allow-host", type=_HOST, multiple=True, help="A further name by which clients may reach the server.")
 @click.option("--allow-origin", type=_ORIGIN, multiple=True, help="The origin of a web page that may call the server.")
 @click.option(
-    "--name", "names", multiple=True, help="The model's name in the API; by default MODEL. May be given several times."
+    "--allow-image-host",
+    type=_IMAGE_HOST,
+    multiple=True,
+    metavar="HOST[:PORT]",
+    help="A host from which pictures may be fetched. By default, a picture must be in its request.",
+)
+@click.option(
+    "--allow-image-dir",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder whose pictures requests may name, by file: URLs.",
+)
+@click.option(
+    "--name",
+    "names",
+    multiple=True,
+    help="The first MODEL's name in the API, in place of its own. May be given several times.",
 )
 @lora_option
 @learn_option
 @click.option("--temperature", type=float, help="For requests that give none. By default the model's own, or else 1.")
 @click.option("--log-prompts", is_flag=True, help="Put each request's prompt in its line of the log.")
 @click.option("--max-queue", default=256, type=click.IntRange(min=0), help="Sequences that may wait; more get 429.")
-@click.option("--max-body-mb", default=4.0, type=click.FloatRange(0.001, 1000), help="A larger request gets 413.")
+@click.option(
+    "--max-body-mb",
+    default=4.0,
+    type=click.FloatRange(0.001, 1000),
+    help=f"A larger request gets 413. For a model that reads pictures, the default is {_BODY_MB_WITH_PICTURES}.",
+)
 @click.option(
     "--max-stored-mb", default=64.0, type=click.FloatRange(0, 1e6), help="The memory for previous_response_id."
 )
@@ -85,12 +120,14 @@ _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, wit
 @model_options
 @host_options
 def serve(
-    model_name: str | None,
+    model_names: tuple[str, ...],
     host: str,
     port: int,
     api_keys: tuple[str, ...],
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
+    allow_image_host: tuple[str, ...],
+    allow_image_dir: Path | None,
     names: tuple[str, ...],
     loras: dict[str, str],
     learn: Path | None,
@@ -103,13 +140,19 @@ def serve(
     model: dict[str, Any],
     hosts: dict[str, Any],
 ) -> None:
-    """Serve MODEL, or the model of -m, with OpenAI's and Anthropic's APIs."""
+    """Serve each MODEL, or the model of -m, with OpenAI's and Anthropic's APIs.
+
+    One MODEL may be generative, and the others are embedding models and rerankers.
+    """
     if math.isnan(max_body_mb + max_stored_mb + drain_seconds):
         raise click.UsageError("--max-body-mb, --max-stored-mb and --drain-seconds must be numbers")
-    if model_name is not None:
+    if model_names:
         refuse_unused("model", when="beside the argument MODEL")
-        model["model"] = model_name
-    base_names = list(dict.fromkeys(base_name(name, model["model"], loras) for name in names or [""]))
+    first, *others = dict.fromkeys(model_names or [model["model"]])
+    model_by_name = {base_name(name, first, loras): first for name in names or [""]}
+    if taken := model_by_name.keys() & others:
+        raise click.UsageError(f"--name {min(taken)} is the name of another MODEL")
+    model_by_name |= {base_name(None, other, loras): other for other in others}
     overrides: dict[str, Any] = (
         {} if temperature is None else {"temperature": SamplingParams(temperature=temperature).temperature}
     )
@@ -117,6 +160,7 @@ def serve(
         from jaxinfer.engine.async_engine import follow
         from jaxinfer.server.app import Service, create_app
         from jaxinfer.server.limits import ServerLimits
+        from jaxinfer.server.picture_access import PictureAccess
         from jaxinfer.server.process import Server, access_to, bind, is_loopback, listen
     except ModuleNotFoundError as error:
         raise click.ClickException(f"serve needs {error.name}; install jaxinfer with its `serve` extra") from error
@@ -126,31 +170,46 @@ def serve(
         note(f"Anyone who can reach {host} can use this model; see --api-key")
     if model["cache_tokens"] is None and model["cache_fraction"] is None:
         model["cache_fraction"] = _CACHE_FRACTION
+    model["max_picture_tokens"] = model["max_picture_tokens"] or SERVED_PICTURE_TOKENS
+    if others:
+        refuse_unused("hosts", when="with several models")
     join_hosts(model["tensor_parallel"], **hosts)
-    llm = load_llm(model | {"loras": loras, "learn": learn})
-    if model_defaults := {key: value for key, value in llm.sampling_defaults.items() if key not in overrides}:
-        note_sampling_defaults(model_defaults)
-    defaults = model_defaults | overrides
-    started = time.perf_counter()
-    background = _warm_up(llm, replace(SamplingParams(temperature=1), **defaults))
-    note(f"Compiling took {time.perf_counter() - started:.0f} s")
+    llms, generative = _load_models([first, *others], model, loras, learn)
+    defaults = overrides
+    background = None
+    if generative:
+        if model_defaults := {
+            key: value for key, value in generative.sampling_defaults.items() if key not in overrides
+        }:
+            note_sampling_defaults(model_defaults)
+        defaults = model_defaults | overrides
+        started = time.perf_counter()
+        background = _warm_up(generative, replace(SamplingParams(temperature=1), **defaults))
+        note(f"Compiling took {time.perf_counter() - started:.0f} s")
     if server_socket is None:
+        assert generative is not None
         note("Following the first host")
-        follow(llm.engine)
+        follow(generative.engine)
         return
-    if llm.tokenizer.can_chat and not llm.tokenizer.knows_tools:
+    if generative and generative.tokenizer.can_chat and not generative.tokenizer.knows_tools:
         note("The chat template knows no tools, so a request's tools are described in its system message")
 
-    body_bytes = int(max_body_mb * 1e6)
-    stored_bytes = int(max_stored_mb * 1e6)
-    limits = ServerLimits(body_bytes, max_queue, llm.engine.scheduler.max_batch, llm.context_length, stored_bytes)
+    if not (generative and generative.reads_pictures):
+        refuse_unused("allow_image_host", "allow_image_dir", when="with a model that reads no pictures")
+    elif not was_given("max_body_mb"):
+        max_body_mb = _BODY_MB_WITH_PICTURES
+    batch = generative.engine.scheduler.max_batch if generative else 1
+    context = (generative or llms[first]).context_length
+    limits = ServerLimits(int(max_body_mb * 1e6), max_queue, batch, context, int(max_stored_mb * 1e6))
     access = access_to(server_socket, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
-    service = Service(llm, base_names, limits, defaults)
-    server = Server(create_app(service, access, llm.tokenizer if log_prompts else None), service, drain_seconds)
-    note(
-        f"Limits: {limits.context} tokens of context, {llm.cache_tokens} in the cache, {limits.batch} running, "
-        f"{limits.queue} waiting, {max_body_mb:g} MB a request"
+    pictures = PictureAccess(allow_image_host, allow_image_dir, limits.body_bytes)
+    service = Service({name: llms[served] for name, served in model_by_name.items()}, limits, defaults, pictures)
+    app = create_app(service, access, generative.tokenizer if generative and log_prompts else None)
+    server = Server(app, service, drain_seconds)
+    engine_limits = (
+        f"{context} tokens of context, {generative.cache_tokens} in the cache, {batch} running, " if generative else ""
     )
+    note(f"Limits: {engine_limits}{limits.queue} waiting, {max_body_mb:g} MB a request")
     if "*" not in access.hosts:
         note(f"It answers only to the names {', '.join(dict.fromkeys(access.hosts))}; see --allow-host")
     note(f"Serving at {listen(server_socket)}")
@@ -163,6 +222,37 @@ def serve(
     if background and not background.stop(_COMPILER_PATIENCE_S):
         # Python can crash if it shuts down while XLA compiles. Snapshots are written before this is called.
         atexit.register(os._exit, 0)
+
+
+def _load_models(
+    names: list[str], options: dict[str, Any], loras: dict[str, str], learn: Path | None
+) -> tuple[dict[str, "LLM"], "LLM | None"]:
+    """Returns all the models by name, and the generative model if there is one."""
+    configure_process()
+    make_mesh(options["tensor_parallel"])  # the number of CPU devices must be set before an encoder starts JAX
+    sources = {name: open_source(name) for name in names}
+    tasks = {name: choose_task(source) for name, source in sources.items()}
+    generative = [name for name in names if tasks[name] == "generate"]
+    if len(generative) > 1:
+        raise click.UsageError(
+            f"{generative[0]} and {generative[1]} are both generative; give each a server of its own"
+        )
+    if generative:
+        # Fewer bits would move the vectors, and make an encoder no faster, as it is bound by arithmetic.
+        encoder_options = {"quant": options["quant"] and "int8", "route": options["route"]}
+    else:
+        unused = options.keys() - {"model", *ENCODER_OPTIONS}
+        refuse_unused(
+            *unused, "loras", "learn", "temperature", "log_prompts", "hosts", when="without a generative model"
+        )
+        encoder_options = {name: options[name] for name in ENCODER_OPTIONS}
+    # The encoders come first, so that the KV cache is sized by the memory that they leave.
+    llms = {
+        name: load_encoder_llm(sources[name], tasks[name], encoder_options) for name in names if name not in generative
+    }
+    for name in generative:
+        llms[name] = load_llm(options | {"model": name, "loras": loras, "learn": learn}, sources[name])
+    return llms, llms[generative[0]] if generative else None
 
 
 def _warm_up(llm: "LLM", default_params: SamplingParams) -> "BackgroundWarmUp | None":

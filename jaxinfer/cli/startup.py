@@ -10,7 +10,7 @@ import re
 import signal
 import time
 import warnings
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -26,7 +26,9 @@ from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from jaxinfer.hub import Source
     from jaxinfer.llm import LLM
+    from jaxinfer.tasks import Task
 
 _FEWEST_POOL_THREADS = 2  # with one, a program that waits for another of its own parts could wait for ever
 _SECONDS_PER_LINE = 30
@@ -118,17 +120,18 @@ def describe(llm: "LLM", options: Mapping[str, Any]) -> str:
     return f"{options['model']}: {llm.model.precision}, route {llm.model.route.description}{devices}, draft {llm.draft}"
 
 
-def load_llm(options: Mapping[str, Any]) -> "LLM":
+def load_llm(options: Mapping[str, Any], source: "Source | None" = None) -> "LLM":
+    """Loads a generative model. `source` is the model of `options`, if the caller has opened it already."""
     if options["cache_dir"] is None:
         refuse_unused("cache_dir_gb", when="without --cache-dir")
     configure_process()
     from jaxinfer.llm import LLM
 
     gc.collect()  # frees any earlier model, before this model's needs are checked against free memory
-    arguments = dict(options)
+    arguments = {**options, "model": source or options["model"]}
     mesh = make_mesh(arguments.pop("tensor_parallel"))
     with stages(in_logs=False) as stage:
-        llm = LLM(**arguments, mesh=mesh, progress=stage("Loading weights"))
+        llm = LLM(**arguments, task="generate", mesh=mesh, progress=stage("Loading weights"))
     note(describe(llm, options))
     if llm.context_length < (context := llm.model.config.context_length):
         note(f"The cache holds {llm.cache_tokens} of the model's {context} tokens of context; see --cache-tokens")
@@ -139,9 +142,35 @@ def load_llm(options: Mapping[str, Any]) -> "LLM":
     return llm
 
 
+def load_encoder_llm(source: "Source", task: "Task", options: Mapping[str, Any]) -> "LLM":
+    """Loads an embedding model or a reranker, and compiles it. `options` are those of `LLM`."""
+    configure_process()
+    from jaxinfer.llm import LLM
+
+    llm = LLM(source, task=task, **options)
+    llm.warm_up()
+    encoder = llm.encoder
+    result = f"{' and '.join(encoder.head.pooling)} pooling to {encoder.dimensions} dimensions"
+    facts = f"{result if task == 'embed' else 'reranker'}, up to {llm.context_length} tokens"
+    note(f"{source.name}: {encoder.precision}, route {encoder.route.description}, {facts}")
+    return llm
+
+
 def note_sampling_defaults(settings: Mapping[str, Any]) -> None:
     listed = ", ".join(f"{name} {value!r:.80}" for name, value in settings.items())
     note(f"Sampling defaults from generation_config.json: {listed}")
+
+
+def note_ignored_columns(columns: Iterable[str], place: str, noted: set[str]) -> None:
+    """Names the columns of the row at `place` that are not in `noted` yet, and adds them to it."""
+    if new_columns := sorted(set(columns) - noted):
+        noted.update(new_columns)
+        note(f"Ignoring {', '.join(f'{column!a:.80}' for column in new_columns)} in {place.rpartition(', ')[0]}")
+
+
+def check_reads_pictures(llm: "LLM", images: Sized) -> None:
+    if images and not llm.reads_pictures:
+        raise click.UsageError("--image needs a model that reads pictures, and this one reads only text here")
 
 
 def check_prompts(llm: "LLM", prompts: Iterable[DataRow], *, raw: bool = False) -> None:

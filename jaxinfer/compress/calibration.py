@@ -59,7 +59,7 @@ class Calibration:
         """Embeds the calibration windows. `model` needs only the weights outside its layers, on the host."""
         on_device = replace(model, params=jax.tree.map(jnp.asarray, replace(model.params, head=None)), route=Route())
         embedded = embed(on_device, jnp.asarray(windows), jnp.ones(windows.shape, bool))
-        return cls(model.config, model.route, model.dtype, kind, method, *embedded)
+        return cls(model.config, model.route, model.dtype, kind, method, embedded.x, embedded.layer_inputs)
 
     def quantize_layer(self, index: int, plain: Mapping[str, Any]) -> dict[str, Any]:
         """Quantizes layer `index`, and advances `hidden` through it.

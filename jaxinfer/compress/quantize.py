@@ -32,6 +32,7 @@ from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import Params, count_weights, specs
 from jaxinfer.progress import Progress, Stages, stage
 from jaxinfer.quant.formats import FORMATS, QUANTS, Format
+from jaxinfer.tasks import choose_task
 from jaxinfer.text.tokenizer import require_tokenizer
 from jaxinfer.train.options import Training
 from jaxinfer.version import __version__
@@ -79,6 +80,8 @@ def quantize(
     kind = FORMATS[quant]
     resolved_route = choose_route(route)
     source = info.source
+    if choose_task(source) != "generate":  # the checkpoint would lack the files that say how to pool
+        raise ModelError(f"{source.name} is an embedding model, which is quantized as it loads; see --quant there")
     if info.storage.format:
         raise ModelError(f"{source.name} is already {info.storage.format.name}; start from the original model")
     dtype = info.choose_dtype(None)

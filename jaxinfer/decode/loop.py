@@ -17,6 +17,7 @@ from jaxinfer.kv_cache.cache import Cache
 from jaxinfer.models.decoder import forward_tapped, output_logits
 from jaxinfer.models.layer import Nodes
 from jaxinfer.models.model import Model
+from jaxinfer.models.pictures import PictureRows
 
 
 class LoopState(NamedTuple):
@@ -49,20 +50,36 @@ class PrefillChunk(NamedTuple):
 
 
 def prefill_chunk(
-    model: Model, sequences: Sequences, cache: Cache, counts: Array, chunk: int, taps: tuple[int, ...] = ()
+    model: Model,
+    sequences: Sequences,
+    cache: Cache,
+    counts: Array,
+    chunk: int,
+    taps: tuple[int, ...] = (),
+    pictures: PictureRows | None = None,
+    first_positions: Array | None = None,
 ) -> PrefillChunk:
-    """Caches each row's next `counts` tokens, but at most `chunk`."""
+    """Caches each row's next `counts` tokens, but at most `chunk`. By default, a token's position is its index."""
     offsets = jnp.arange(chunk, dtype=jnp.int32)
     live = offsets < counts[:, None]
     tokens = jnp.where(live, sequences.tokens_at(cache.lengths[:, None] + offsets), 0)
-    hidden, entries, states = forward_tapped(model, tokens, Nodes.chain(cache.lengths, live), cache, taps)
+    nodes = Nodes.chain(cache.lengths if first_positions is None else first_positions, live)
+    hidden, entries, states = forward_tapped(model, tokens, nodes, cache, taps, pictures)
     return PrefillChunk(cache.commit(model.route, entries, live), hidden, states)
 
 
-def prefill(model: Model, drafter: Drafter, state: LoopState, chunk: int, masks: Array | None = None) -> LoopState:
+def prefill(
+    model: Model,
+    drafter: Drafter,
+    state: LoopState,
+    chunk: int,
+    masks: Array | None = None,
+    pictures: PictureRows | None = None,
+) -> LoopState:
     """Caches up to `chunk` more tokens of each row. A row whose prompt this completes gains its first token."""
     counts = tokens_to_prefill(state)
-    chunk_result = prefill_chunk(model, state.sequences, state.cache, counts, chunk, drafter.taps)
+    positions = state.sequences.rope_positions(state.cache.lengths)
+    chunk_result = prefill_chunk(model, state.sequences, state.cache, counts, chunk, drafter.taps, pictures, positions)
     return after_prefill(model, drafter, state, counts, chunk_result, masks)
 
 
@@ -140,7 +157,7 @@ def verify_and_commit(
     tree = draft.tree
     ancestry = tree.ancestry()
     depths = ancestry.sum(axis=-1, dtype=jnp.int32) - 1
-    nodes = Nodes.tree(cache.lengths, depths, ancestry)
+    nodes = Nodes.tree(sequences.rope_positions(cache.lengths), depths, ancestry)
     hidden, entries, states = forward_tapped(model, tree.tokens, nodes, cache, drafter.taps)
     logits = output_logits(model, hidden, tree.live)
 

@@ -41,7 +41,11 @@ def mixed_pass(
             for row_indices, is_live in zip(adapters_by_row, live, strict=True)
         ]
         flat_model = model.with_adapter_indices(packed.flat(indices))
-    nodes = Nodes(packed.positions, packed.live[None])
+    positions = [
+        state.sequences.rope_positions(state.cache.lengths)[:, None] + offsets[: is_live.shape[1]]
+        for state, is_live in zip((prompts, decoding), live, strict=True)
+    ]
+    nodes = Nodes(packed.flat(positions), packed.live[None])
     hidden, entries, states = forward_tapped(
         flat_model, packed.flat(input_tokens) * packed.live, nodes, packed, drafter.taps
     )

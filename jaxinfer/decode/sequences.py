@@ -95,6 +95,7 @@ class Sequences(NamedTuple):
     plan: RunPlan | None = None  # static
     next_masks: Array | None = None  # for a drafter under a grammar, uint32 [batch, words]: what may come next
     processors: Processors | None = None
+    position_offsets: Array | None = None  # see `rope_positions`
 
     @classmethod
     def greedy(cls, tokens: Array, lengths: Array, end_tokens: tuple[int, ...] = ()) -> "Sequences":
@@ -142,6 +143,10 @@ class Sequences(NamedTuple):
     @property
     def last_tokens(self) -> Array:
         return self.tokens_at(self.lengths[:, None] - 1)[:, 0]
+
+    def rope_positions(self, cached: Array) -> Array:
+        """The position of each row's token after `cached` tokens. With M-RoPE, a picture's tokens share positions."""
+        return cached if self.position_offsets is None else cached + self.position_offsets
 
     def before_pause(self, cached: Array, counts: Array) -> Array:
         """How many of `counts` more tokens prefill may cache."""

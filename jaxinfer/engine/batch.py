@@ -10,10 +10,12 @@ from jax import Array
 from jaxinfer.backends.reference.sampling import RunPlan
 from jaxinfer.decode.processors import Chain, Processors
 from jaxinfer.decode.sequences import Sequences, Status
+from jaxinfer.engine.pictures import Encoding, PictureSpan
 from jaxinfer.engine.request import Prediction, Request, RowState, Token
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
 from jaxinfer.models.lora import Adapters
 from jaxinfer.models.model import Model
+from jaxinfer.models.pictures import PictureRows
 from jaxinfer.sampling_params import SamplingParams
 
 MAX_TOKENS_PER_RUN = 160  # of a row, when decoding
@@ -30,6 +32,11 @@ class Prefill(NamedTuple):
     requests: list[Request]
     tokens: int
     draft_only: bool = False  # the request has finished, and the draft model has yet to fill its pages
+
+    @property
+    def pictures(self) -> list[PictureSpan]:
+        requests = [] if self.draft_only else self.requests
+        return [span for request in requests for span in request.pictures_in_next(self.tokens)]
 
 
 class Mixed(NamedTuple):
@@ -58,7 +65,13 @@ class Decode(NamedTuple):
         return any(request.constraint for request in self.requests)
 
 
-Work = Prefill | Mixed | Decode
+class Encode(NamedTuple):
+    """The work of taking a picture one step further through the vision tower."""
+
+    encoding: Encoding
+
+
+Work = Prefill | Mixed | Decode  # for the language model
 
 
 class Batch(NamedTuple):
@@ -71,6 +84,7 @@ class Batch(NamedTuple):
     row_state: RowState
     first_masks: Any = None  # for prefill, uint32 [rows, 1, words]: the tokens that a row's output may begin with
     adapters: Adapters | None = None  # only if a row has an adapter, so that other batches pay nothing
+    pictures: PictureRows | None = None  # only for a chunk of prefill that has pictures
 
     def after(self, output: "RunOutput") -> "Batch":
         """Returns this batch, with its rows as the run that gave `output` left them on the device."""
@@ -212,6 +226,7 @@ def pack(
         scores_prompt=column(scores_prompt, bool),
         plan=plan,
         processors=Processors(chains, column(chain_number)) if chains else None,
+        position_offsets=column(lambda request: request.position_offset_at(request.blocks.cached)),
     )
     return Batch(
         sequences,

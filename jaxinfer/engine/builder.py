@@ -22,11 +22,13 @@ from jaxinfer.engine.kv_cache_manager import KVCacheManager
 from jaxinfer.engine.kv_offloader import KVOffloader
 from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.model_runner import ModelRunner
+from jaxinfer.engine.pictures import PictureEncoder
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.errors import ModelError, check_count
 from jaxinfer.host import cache_folder, format_bytes
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
 from jaxinfer.kv_cache.snapshots import SnapshotFolder
+from jaxinfer.loading.tower import Tower
 from jaxinfer.memory import free_memory
 from jaxinfer.models.model import Model, cache_bytes_of
 from jaxinfer.sharding import Placement
@@ -87,6 +89,7 @@ def build_engine(
     pages: int,
     snapshots: SnapshotFolder | None,
     loras: LoraBank,
+    tower: Tower | None,
 ) -> Engine:
     placement = target.placement
     models = models_of(target, drafter)
@@ -114,7 +117,10 @@ def build_engine(
     cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
     vocabulary = target.unpadded_vocab_size, target.end_tokens
     constraints = ConstraintCompiler(tokenizer, *vocabulary, spans_hosts=placement.spans_hosts)
-    inputs = InputProcessor(target.config, *vocabulary, tokenizer, context_length, constraints, loras, slots > 0)
+    pictures = PictureEncoder(tower) if tower else None
+    inputs = InputProcessor(
+        target.config, *vocabulary, tokenizer, context_length, constraints, loras, slots > 0, pictures
+    )
     scheduler = Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes)
     return Engine(inputs, scheduler, runner, DraftPolicy(lambda: (runner.model, runner.drafter)), placement)
 

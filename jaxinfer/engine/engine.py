@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.engine.activity import Activity
-from jaxinfer.engine.batch import Decode, Mixed, Prefill, RowResult, rows_for
+from jaxinfer.engine.batch import Decode, Encode, Mixed, Prefill, RowResult, rows_for
 from jaxinfer.engine.draft_policy import BatchCosts, DraftPolicy
 from jaxinfer.engine.input_processor import InputProcessor
 from jaxinfer.engine.model_runner import DecodeRun, ModelRunner
@@ -109,6 +109,8 @@ class Engine:
                     self._finish(self._run_ahead)
                 elif isinstance(work := self.scheduler.schedule(), Decode):
                     self._finish(self._decode(work))
+                elif isinstance(work, Encode):
+                    self._encode(work)
                 elif work:
                     self._prefill(work)
                 elif late_masks:
@@ -177,6 +179,11 @@ class Engine:
                     self.scheduler.remove(request)
                     self._on_finished(request)
         return late_masks
+
+    def _encode(self, work: Encode) -> None:
+        assert self.inputs.pictures is not None
+        self.inputs.pictures.advance(work.encoding)
+        self.steps_with_work += 1
 
     def _prefill(self, work: Prefill | Mixed) -> None:
         started = time.perf_counter()

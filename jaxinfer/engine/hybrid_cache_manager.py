@@ -37,6 +37,8 @@ class HybridCacheManager(KVCacheManager):
 
     def admit(self, request: Request) -> None:
         final_checkpoint_at = max(len(request.tokens) - _UNSHARED_END, 0) // PAGE_SIZE * PAGE_SIZE
+        while picture := request.picture_cut_at(final_checkpoint_at):
+            final_checkpoint_at = picture.start // PAGE_SIZE * PAGE_SIZE
         draft_cached = 0 if self._has_draft_pool else None
         shared_at = (min(length // PAGE_SIZE * PAGE_SIZE, final_checkpoint_at) for length in request.shared_lengths)
         request.blocks = RequestBlocks(
@@ -69,7 +71,8 @@ class HybridCacheManager(KVCacheManager):
                 self._save_checkpoint(request, is_interim=False)
             interim_pause = max(_FIRST_INTERIM_CHECKPOINT, 1 << blocks.cached.bit_length())
             pauses = (*_lasting_checkpoints_at(blocks), min(interim_pause, blocks.final_checkpoint_at))
-            blocks.next_checkpoint_at = min((pause for pause in pauses if pause > blocks.cached), default=None)
+            possible = (pause for pause in pauses if pause > blocks.cached and not request.picture_cut_at(pause))
+            blocks.next_checkpoint_at = min(possible, default=None)
         return False
 
     def publish(self, request: Request) -> None:

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,15 +14,17 @@ from jaxinfer.decode.sequences import check_context, check_token_ids
 from jaxinfer.engine.batch import widths_up_to
 from jaxinfer.engine.constraints import ConstraintCompiler
 from jaxinfer.engine.lora_bank import LoraBank
+from jaxinfer.engine.pictures import PictureEncoder, open_all
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import ContextError, RequestError, prefix_errors_with
 from jaxinfer.models.config import Config
+from jaxinfer.pictures import Picture
 from jaxinfer.sampling_params import SamplingParams, params_per_sample
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.length_limit import LengthLimit
-from jaxinfer.text.messages import Message
+from jaxinfer.text.messages import Message, split_off_pictures, with_marks_replaced
 from jaxinfer.text.parsers.reply_spec import ReplySpec
-from jaxinfer.text.tokenizer import Tokenizer, check_unicode
+from jaxinfer.text.tokenizer import PictureTexts, Tokenizer, check_unicode
 
 Prompt = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or a conversation
 
@@ -54,6 +56,7 @@ class InputProcessor:
     constraints: ConstraintCompiler
     loras: LoraBank
     has_slots: bool  # the model has windows or recurrent layers, and reuses a prefix only up to a state checkpoint
+    pictures: PictureEncoder | None  # None if the model reads only text
 
     def request(self, prompt: Any, params: SamplingParams | None) -> Request:
         if isinstance(params, SamplingParams) and params.n > 1:
@@ -77,26 +80,49 @@ class InputProcessor:
         params = settings[0]
         prompt = Conversation(prompt) if is_conversation(prompt) else prompt
         shared_lengths = []
+        pictures: list[Picture] = []
+        if isinstance(prompt, Conversation):
+            prompt, pictures = self.open_pictures(prompt)
         with TOKENIZING:
             if isinstance(prompt, Conversation):
                 ids, reply = prompt.encode(self.tokenizer_for(params), params.json_schema)
-                shared_lengths = self._shared_lengths(prompt, ids, params)
+                shared_lengths = [] if pictures else self._shared_lengths(prompt, ids, params)
             else:
                 ids = self._encode(prompt, params)
         if tokens_to_keep := params.truncate_prompt_tokens:
+            if pictures:
+                raise RequestError("truncate_prompt_tokens could cut a picture; leave out the earlier messages instead")
             ids = ids[-(self.max_sequence_length - 1 if tokens_to_keep == -1 else tokens_to_keep) :]
         self._check(ids, params)
         ids = list(map(int, ids))
         constraint = self.constraints.compile(params, reply)
         limits = (self.max_sequence_length, self.end_tokens)
         lora = None if params.lora is None else self.loras.find(params.lora)
+        if pictures and lora and lora.changes_tower:
+            advice = "for pictures, merge it into the model with PEFT"
+            raise RequestError(f"the adapter {params.lora!r} changes the vision tower, so it takes only text; {advice}")
         requests = [
             Request(ids, params, *limits, reply, constraint and constraint.copy(), lora, len(settings) > 1)
             for params in settings
         ]
+        spans = self.pictures.spans(ids, pictures, requests[0].scope) if self.pictures and pictures else []
         for request in requests:
             request.shared_lengths = shared_lengths
+            request.pictures = spans
         return requests
+
+    def open_pictures(self, conversation: Conversation) -> tuple[Conversation, list[Picture]]:
+        """Returns the conversation with each picture's text in its place, and the pictures."""
+        messages, sources = split_off_pictures(conversation.messages)
+        if not sources:
+            return conversation, []
+        if self.pictures is None:
+            raise RequestError("a message has a picture, and this model reads only text here")
+        vision = self.pictures.vision
+        pictures, replacements = open_all(sources, vision, self.max_sequence_length)
+        texts = PictureTexts(vision.placeholder, [vision.prompt_text(picture.size) for picture in pictures])
+        messages = with_marks_replaced(messages, replacements)
+        return replace(conversation, messages=messages, picture_texts=texts), pictures
 
     def tokenizer_for(self, params: SamplingParams | None = None) -> Tokenizer:
         """Returns a tokenizer that is limited to the context length.

@@ -4,7 +4,7 @@ import time
 
 from jaxinfer.engine.kv_offloader import KVOffloader
 from jaxinfer.engine.request import Request, RequestBlocks
-from jaxinfer.kv_cache.allocator import Key, PageAllocator, extend_keys
+from jaxinfer.kv_cache.allocator import Key, PageAllocator
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
 
 _NS_PER_PAGE = 1000  # by which a later page counts as older, so that a conversation's end leaves the disk first
@@ -81,7 +81,7 @@ class KVCacheManager:
         blocks = request.blocks
         request.most_cached = max(request.most_cached, blocks.cached)
         if self._prefix_cache:
-            extend_keys(request.keys, request.tokens, request.scope)
+            request.extend_keys()
             for index in range(blocks.published, self._count_publishable_tokens(blocks) // PAGE_SIZE):
                 self.pages.publish(blocks.pages[index], request.keys[index])
                 if self.offloader:
@@ -145,7 +145,7 @@ class KVCacheManager:
     def _may_reuse(self, request: Request, index: int) -> bool:
         if not self._prefix_cache or (index + 1) * PAGE_SIZE > request.reusable:
             return False
-        extend_keys(request.keys, request.tokens, request.scope)
+        request.extend_keys()
         return True
 
     def _keep_usable_pages(self, request: Request, found: list[int]) -> list[int]:

@@ -23,6 +23,7 @@ class ServedLora:
 
     bank_index: int
     digest: bytes  # of its weights, which keeps its cached prefixes apart from all others
+    changes_tower: bool = False
 
 
 class LoraBank:
@@ -89,6 +90,7 @@ class LoraBank:
                 digest.update(a.tobytes() + b.tobytes())
         self._copy_to_devices()
         served.digest = digest.digest()
+        served.changes_tower = lora.changes_tower
         self._served[name] = served
 
     def _check(self, name: str, lora: Lora) -> None:

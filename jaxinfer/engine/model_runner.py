@@ -34,6 +34,7 @@ from jaxinfer.engine.programs import CacheSpec, DeviceState, copy_in, copy_out, 
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.tree_masks import fit_trees
 from jaxinfer.kv_cache.cache import Pools
+from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
 from jaxinfer.kv_cache.pool import Unit
 from jaxinfer.models.model import Model
 from jaxinfer.text.constraint import mask_words
@@ -75,7 +76,8 @@ class ModelRunner:
         self.runs_ahead = traits.runs_ahead and model.placement.mesh is None
 
         padding = padding_request(model, jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())))
-        self._inputs = ProgramInputs(padding, mask_words(model.unpadded_vocab_size), loras, model.placement.mesh)
+        words = mask_words(model.unpadded_vocab_size)
+        self._inputs = ProgramInputs(padding, words, loras, model.placement.mesh, model.config.hidden_size)
         self._cache_specs = list(map(CacheSpec.of, self.models))
         self._sources = "target", *drafter.sources, "grammar"
         # On a GPU, the call of a loop returns only as the loop ends, so a run that goes ahead needs a thread.
@@ -100,7 +102,13 @@ class ModelRunner:
         """Runs a prefill or mixed pass. Returns a result for each of the work's requests, and changes no request."""
         chunk = next((size for size in self.chunks if size >= work.tokens), self.chunks[-1])
         if isinstance(work, Prefill):
-            key = self.programs.choose(self._key_for("prefill", work.requests, 1, chunk))
+            key = self._key_for("prefill", work.requests, 1, chunk)
+            if work.pictures:
+                layout = work.pictures[0].layout
+                # One size, so that a conversation's pictures wait for one program.
+                tokens = pages_for(layout.two_way.max_tokens) * PAGE_SIZE if layout.two_way else self.chunks[-1]
+                key = key._replace(pictures=layout, tokens=tokens)
+            key = self.programs.choose(key)
             [output] = self._run(key, self.device_state, self._inputs.prefill(key, work))
             return self._unpack(work.requests, output, is_decoding=False)
         key = self.programs.choose(self._key_for("mixed", work.requests, self.max_batch - 1, chunk))

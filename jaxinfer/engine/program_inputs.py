@@ -12,6 +12,7 @@ from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.constrained import Forced
 from jaxinfer.engine.batch import MAX_PROMPTS_PER_PASS, MAX_TOKENS_PER_RUN, Batch, BatchShape, Mixed, Prefill, pack
 from jaxinfer.engine.lora_bank import LoraBank
+from jaxinfer.engine.picture_inputs import picture_rows
 from jaxinfer.engine.program_key import ProgramKey
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.tree_masks import first_masks, forced_tokens
@@ -28,15 +29,19 @@ class _KeptTokens(NamedTuple):
 class ProgramInputs:
     """Packs work into the arrays that the program with a given key takes after the device's state."""
 
-    def __init__(self, padding: Request, mask_words: int, loras: LoraBank, mesh: Mesh | None) -> None:
+    def __init__(self, padding: Request, mask_words: int, loras: LoraBank, mesh: Mesh | None, hidden_size: int) -> None:
         self._padding = padding
+        self._hidden_size = hidden_size
         self.mask_words = mask_words
         self._loras = loras
         self._mesh = mesh
         self._kept: dict[bool, _KeptTokens] = {}  # by whether the rows were decoding
 
     def prefill(self, key: ProgramKey, work: Prefill) -> Batch:
-        return self._pack_prompts(key, dict.fromkeys(work.requests, 0 if work.draft_only else work.tokens), rows=1)
+        batch = self._pack_prompts(key, dict.fromkeys(work.requests, 0 if work.draft_only else work.tokens), rows=1)
+        if key.pictures is None:
+            return batch
+        return batch._replace(pictures=picture_rows(work, key.pictures, key.tokens, self._hidden_size))
 
     def mixed(self, key: ProgramKey, work: Mixed) -> tuple[Batch, Batch]:
         prompts = self._pack_prompts(key, work.prompts, MAX_PROMPTS_PER_PASS)

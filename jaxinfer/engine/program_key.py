@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from jaxinfer.backends.reference.sampling import RunPlan
 from jaxinfer.decode.processors import Chain
+from jaxinfer.models.pictures import PictureLayout
 
 # A step under a grammar is "propose" and then "verify". See `programs` for all five.
 ProgramKind = Literal["prefill", "mixed", "decode", "propose", "verify"]
@@ -19,10 +20,11 @@ class ProgramKey(NamedTuple):
     plan: RunPlan | None = None
     has_adapters: bool = False
     processors: tuple[Chain, ...] = ()
+    pictures: PictureLayout | None = None  # for a chunk of prefill that has pictures
 
     def __str__(self) -> str:
         work = {
-            "prefill": f"prefill of {self.tokens} tokens",
+            "prefill": f"prefill of {self.tokens} tokens{' with pictures' if self.pictures else ''}",
             "mixed": f"a mixed pass of {self.tokens} tokens",
             "decode": f"decoding for a batch of {self.rows}",
             "propose": f"drafting under a grammar for a batch of {self.rows}",
@@ -37,7 +39,7 @@ class ProgramKey(NamedTuple):
         else:  # any tree will do, as it only decides how many tokens a step yields
             has_enough_tokens = self.tokens > 1 or other.tokens == 1
         return (
-            (self.kind, self.processors) == (other.kind, other.processors)
+            (self.kind, self.processors, self.pictures) == (other.kind, other.processors, other.pictures)
             and has_enough_tokens
             and self.rows >= other.rows
             and self.width >= other.width

@@ -56,10 +56,10 @@ def jitted_program(key: ProgramKey, model: Model, drafter: Drafter) -> tuple[Any
 def prefill_program(
     model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, chunk: int
 ) -> tuple[DeviceState, RunOutput]:
-    def work(model: Model, drafter: Drafter, state: loop.LoopState, masks: Array) -> Any:
-        return loop.prefill(model, drafter, state, chunk, masks), None
+    def work(model: Model, drafter: Drafter, state: loop.LoopState, masks: Array, pictures: Any) -> Any:
+        return loop.prefill(model, drafter, state, chunk, masks, pictures), None
 
-    return _run(work, model, drafter, device_state, batch, batch.first_masks, window=chunk)[:2]
+    return _run(work, model, drafter, device_state, batch, batch.first_masks, batch.pictures, window=chunk)[:2]
 
 
 @functools.partial(jax.jit, static_argnames="chunk", donate_argnames="device_state", keep_unused=True)

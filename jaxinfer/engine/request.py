@@ -15,7 +15,8 @@ from jaxinfer.decode.sequences import Bias, Penalties, RequestSettings
 from jaxinfer.decode.stats import SpeculationStats
 from jaxinfer.defaults import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
 from jaxinfer.engine.lora_bank import ServedLora
-from jaxinfer.kv_cache.allocator import Key, scope_of
+from jaxinfer.engine.pictures import PictureSpan
+from jaxinfer.kv_cache.allocator import Key, extend_keys, scope_of
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.constraint import Constraint
 from jaxinfer.text.parsers.events import Event
@@ -94,6 +95,7 @@ class Request:
         self.prompt_length = len(prompt)
         self.limit = min(len(prompt) + params.max_tokens, context_length)
         self.shared_lengths: Sequence[int] = ()  # of the prefixes with which other conversations are likely to start
+        self.pictures: Sequence[PictureSpan] = ()
         self.unscored = 1  # the prompt's first tokens, which `params.prompt_logprobs` leaves out
         self.scored: list[Token] = []  # the prompt's later tokens, as far as they are scored
         self.predictions: list[Prediction] | None = None  # for each generated token, if the drafter learns from them
@@ -110,6 +112,24 @@ class Request:
     def scope(self) -> bytes:
         """The namespace of the request's cached pages. Sharing needs the same `cache_salt` and adapter weights."""
         return scope_of(self.params.cache_salt, self.lora.digest if self.lora else b"")
+
+    def extend_keys(self) -> None:
+        """Gives a key to each full page that has none yet."""
+        pictures = [(span.start, span.encoding.digest) for span in self.pictures]
+        extend_keys(self.keys, self.tokens, self.scope, pictures)
+
+    def pictures_in_next(self, tokens: int) -> list[PictureSpan]:
+        """The pictures that have a token among that many after the cached tokens."""
+        start = self.blocks.cached
+        return [span for span in self.pictures if span.indices_within(start, start + tokens)]
+
+    def position_offset_at(self, index: int) -> int:
+        """The position of the token with that index, less the index. In a picture, it is that of the first token."""
+        return sum(span.position_offset for span in self.pictures if span.end <= index)
+
+    def picture_cut_at(self, index: int) -> PictureSpan | None:
+        """The picture that needs a pass to itself, and that a pause after `index` tokens would cut."""
+        return next((span for span in self.pictures if span.layout.two_way and span.start < index < span.end), None)
 
     @cached_property
     def settings(self) -> RequestSettings:

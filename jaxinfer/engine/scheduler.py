@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 
 from jaxinfer.decode.budget import MAX_NODES
-from jaxinfer.engine.batch import MAX_PROMPTS_PER_PASS, Decode, Mixed, Prefill, Work
+from jaxinfer.engine.batch import MAX_PROMPTS_PER_PASS, Decode, Encode, Mixed, Prefill, Work
 from jaxinfer.engine.kv_cache_manager import KVCacheManager
 from jaxinfer.engine.program_key import ProgramKind
 from jaxinfer.engine.request import Request, RequestBlocks
@@ -58,7 +58,7 @@ class Scheduler:
         self.waiting += [request for request in self.paused if request not in requests]
         self.paused = [request for request in self.paused if request in requests]
 
-    def schedule(self) -> Work | None:
+    def schedule(self) -> Work | Encode | None:
         """Returns the next piece of work, with its pages allocated. None if this step has nothing for the device."""
         self._admit()
         finished = [request for request in self.running if request.is_finished]
@@ -145,15 +145,20 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
             self.cache.admit(self.running[-1])
 
-    def _schedule_prefill(self, request: Request, decoding: list[Request]) -> Prefill | Mixed | None:
+    def _schedule_prefill(self, request: Request, decoding: list[Request]) -> Prefill | Mixed | Encode | None:
         short_chunks = [size for size in self._chunk_sizes if size <= self._tokens_per_chunk] or self._chunk_sizes[:1]
         token_budget = (short_chunks if decoding else self._chunk_sizes)[-1]
         # Decoding requests take up to half of a pass. A request with a grammar needs the host, so it stays out.
         piggybacked = [request for request in decoding if self._mixes and not request.constraint][: token_budget // 2]
         token_budget -= pages_for(len(piggybacked)) * PAGE_SIZE
         tokens = self._skip_cached_and_size_chunk(request, token_budget)
+        pictures = request.pictures_in_next(tokens)
+        if unencoded := [span.encoding for span in pictures if span.encoding.rows is None]:
+            return Encode(unencoded[0])
         if not tokens or not self._allocate(request, request.blocks.cached + tokens):
             return None
+        if pictures:  # a mixed pass takes no pictures
+            return Prefill([request], tokens)
         piggybacked = [
             request
             for request in piggybacked
@@ -168,9 +173,12 @@ class Scheduler:
         """Skips the cached prefix, and returns how many prompt tokens to prefill; 0 if this step read from disk."""
         if self.cache.reuse_prefix(request):
             return 0
-        return min(
-            request.uncached, room, (request.blocks.next_checkpoint_at or len(request.tokens)) - request.blocks.cached
-        )
+        cached = request.blocks.cached
+        tokens = min(request.uncached, room, (request.blocks.next_checkpoint_at or len(request.tokens)) - cached)
+        for span in request.pictures_in_next(tokens):
+            if span.layout.two_way:  # the picture gets a pass to itself, whatever the room
+                return (span.start if cached < span.start else span.end) - cached
+        return tokens
 
     def _add_other_prompts(self, prompts: dict[Request, int], room: int) -> dict[Request, int]:
         """Fills the pass's `room` tokens with other prompts, those nearest their ends first. Preempts no request."""
@@ -184,7 +192,7 @@ class Scheduler:
             if count < request.uncached:  # stop at a page boundary, as cached pages can be skipped only from there
                 count = max(count - (request.blocks.cached + count) % PAGE_SIZE, 0)
             is_repeat = any(self.cache.will_supply(prompt, request) for prompt in prompts)
-            if count and not is_repeat:
+            if count and not is_repeat and not request.pictures_in_next(count):
                 if not self.cache.resize(request, request.blocks.cached + count):
                     self.cache.resize(request, request.blocks.cached)
                     break

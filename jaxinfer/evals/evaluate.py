@@ -87,4 +87,4 @@ def evaluate(
 def _as_llm(model: Model | LLM) -> LLM:
     if not isinstance(model, Model | LLM):
         raise ModelError(f"evaluate takes a Model or an LLM, not {model!r:.80}")
-    return model if isinstance(model, LLM) else LLM(model, draft="lookup")
+    return model if isinstance(model, LLM) else LLM(model, task="generate", draft="lookup")

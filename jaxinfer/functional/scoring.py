@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxinfer.backends.route import Route
+from jaxinfer.backends.weights import unpack_for_xla
 from jaxinfer.decode.sequences import check_context, check_token_ids
 from jaxinfer.errors import RequestError
 from jaxinfer.functional.arguments import as_token_matrix, check_lora, is_concrete, prepare_lora
@@ -24,7 +25,6 @@ from jaxinfer.models.decoder import embed, output_logits, run_layers, tapped_sta
 from jaxinfer.models.layer import Nodes
 from jaxinfer.models.lora import Adapters, Lora
 from jaxinfer.models.model import Model
-from jaxinfer.quant.arrays import Quantized
 from jaxinfer.sharding import REPLICATED
 
 _LOGITS_AT_ONCE = 2**24  # in `logprobs`
@@ -220,15 +220,7 @@ def _derivative(output: _Output, primals: Any, tangents: Any) -> tuple[Array, Ar
 
 def _for_xla(model: Model) -> Model:
     """The same model on the `xla` route, with its quantized weights out of any kernel's packing."""
-
-    def unpack(weight: Any) -> Any:
-        if not isinstance(weight, Quantized):
-            return weight
-        weight = jax.lax.optimization_barrier(weight)  # or XLA would constant-fold a weight closed over by a jit
-        return model.route.select_rows(weight, jnp.arange(weight.shape[0]))
-
-    params = jax.tree.map(unpack, model.params, is_leaf=lambda node: isinstance(node, Quantized))
-    return replace(model, params=params, route=Route())
+    return replace(model, params=unpack_for_xla(model.params, model.route), route=Route())
 
 
 def _read_pass(output: _Output, model: Model, uses_kernels: bool, rows: tuple[Array, ...]) -> Array:

@@ -1,7 +1,8 @@
 """The one reader of data files: for prompts, calibration, evaluation and training."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from jaxinfer.errors import RequestError
 from jaxinfer.inputs.files import Located, format_suffix, name_of, raise_errors, read_lines
 from jaxinfer.inputs.json_items import Lookahead, json_items
-from jaxinfer.inputs.layouts import COLUMNS, KNOWN_COLUMNS, MAIN_COLUMNS, DataRow, read_row
+from jaxinfer.inputs.layouts import COLUMNS, KNOWN_COLUMNS, MAIN_COLUMNS, DataRow, read_row, read_text_row
+from jaxinfer.inputs.messages import map_parts
 from jaxinfer.inputs.parquet import parquet_rows
 from jaxinfer.inputs.tables import Columns, column_key, delimited_rows
 
@@ -25,7 +27,7 @@ class DataFile(PathLike[str]):
     Args:
         path: JSON Lines, JSON, CSV, TSV, Parquet or plain text.
         field: the main column. It is the prompt where a prompt is wanted or the row has a reply, and otherwise a text.
-        columns: the name of the column for any of prompt, reply, text, messages, system, context and id.
+        columns: the name of the column for any of prompt, reply, text, messages, system, context, image and id.
     """
 
     def __init__(self, path: str | PathLike[str], /, field: str | None = None, **columns: str) -> None:
@@ -48,9 +50,30 @@ class DataFile(PathLike[str]):
 
     def rows(self, *, as_prompts: bool) -> Iterator[Located[DataRow]]:
         """Reads rows as they are needed. Plain text is a prompt on each line if `as_prompts`, or else one text."""
-        for place, item in self._items(by_line=as_prompts):
+
+        def convert(item: Any, place: str, columns: Mapping[str, str]) -> DataRow:
+            row = read_row(item, place, columns, as_prompts)
+            if isinstance(row.content, str):
+                return row
+            return replace(row, content=map_parts(row.content, self._with_full_path))
+
+        return self._read(convert, by_line=as_prompts)
+
+    def texts(self) -> Iterator[Located[DataRow]]:
+        """Reads rows that each give one column as a text. Plain text has a text on each line."""
+        return self._read(read_text_row, by_line=True)
+
+    def _with_full_path(self, part: dict[str, Any]) -> dict[str, Any]:
+        """A picture's path in a data file starts from that file's folder."""
+        picture = part.get("image")
+        if not isinstance(picture, str) or picture.lower().startswith("data:") or "://" in picture:
+            return part
+        return part | {"image": self.path.parent / Path(picture).expanduser()}
+
+    def _read(self, convert: Callable[..., DataRow], *, by_line: bool) -> Iterator[Located[DataRow]]:
+        for place, item in self._items(by_line=by_line):
             try:
-                row = item if isinstance(item, RequestError) else read_row(item, place, self.columns, as_prompts)
+                row = item if isinstance(item, RequestError) else convert(item, place, self.columns)
             except RequestError as error:
                 row = error
             yield Located(place, row)

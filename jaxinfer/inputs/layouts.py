@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxinfer.errors import RequestError
-from jaxinfer.inputs.messages import Message, as_openai_tools, read_messages
+from jaxinfer.inputs.messages import Message, as_openai_tools, picture_in_cell, read_messages, with_pictures
 from jaxinfer.inputs.row_settings import CHAT_OPTIONS, SETTING_COLUMNS, from_cell, open_batch_line
 from jaxinfer.inputs.tables import column_key
 
@@ -17,9 +17,11 @@ COLUMNS = {  # the usual names of each part of a row
     "messages": ("messages", "conversations", "conversation"),
     "system": ("system", "system_prompt"),
     "context": ("context", "input"),
+    "image": ("image", "images"),
     "id": ("id", "custom_id", "question_id", "prompt_id", "task_id"),
 }
 MAIN_COLUMNS = frozenset({*COLUMNS["prompt"], *COLUMNS["messages"], "text", "input"})
+TEXT_COLUMNS = ("text", "input", *COLUMNS["prompt"])
 KNOWN_COLUMNS = frozenset({"category", "history", *CHAT_OPTIONS, *SETTING_COLUMNS}.union(*COLUMNS.values()))
 
 _EMPTY: tuple[Any, ...] = ("", [])
@@ -99,16 +101,38 @@ def read_row(item: Any, place: str, named: Mapping[str, str], as_prompts: bool) 
     if not isinstance(item, dict):
         raise RequestError(f"expected a text or an object, and found {item!r:.80}")
     cells = _Cells(item, named)
-    id_cells = cells.part("id")
-    ids = {"id": next(iter(id_cells.values()))} | id_cells if id_cells else {}
+    ids = _ids(cells)
     try:
-        if "custom_id" in id_cells and "body" in cells.left:
+        if "custom_id" in ids and "body" in cells.left:
             body, is_raw, model = open_batch_line(cells.left)
             row_fields = {"place": place, "ids": ids, "is_raw": is_raw, "model": model}
             return _read_cells(_Cells(body, {}), as_prompts, is_request=as_prompts, **row_fields)
         return _read_cells(cells, as_prompts, is_request=False, place=place, ids=ids)
     except RequestError as error:
         raise RowError(str(error), ids) from None
+
+
+def read_text_row(item: Any, place: str, named: Mapping[str, str]) -> DataRow:
+    """As `read_row`, for a text to embed. The text is one column alone, with no context or history joined to it."""
+    if isinstance(item, str):
+        return DataRow(item, place, is_text=True)
+    if not isinstance(item, dict):
+        raise RequestError(f"expected a text or an object, and found {item!r:.80}")
+    cells = _Cells(item, named)
+    ids = _ids(cells)
+    try:
+        chosen = [cells.named[part] for part in cells.named.keys() - {"id"}]
+        columns = {key: value for part in chosen or [cells.take(*TEXT_COLUMNS)] for key, value in part.items()}
+        if len(columns) != 1:
+            raise RequestError(f"expected one column of text, and found {cells.listing}; see --field")
+        return DataRow(_text(*columns.popitem()), place, is_text=True, ids=ids, unknown=cells.left)
+    except RequestError as error:
+        raise RowError(str(error), ids) from None
+
+
+def _ids(cells: _Cells) -> dict[str, Any]:
+    id_cells = cells.part("id")
+    return {"id": next(iter(id_cells.values()))} | id_cells if id_cells else {}
 
 
 def _read_cells(cells: _Cells, as_prompts: bool, *, is_request: bool, **known: Any) -> DataRow:
@@ -136,10 +160,15 @@ def _read_cells(cells: _Cells, as_prompts: bool, *, is_request: bool, **known: A
         if history := list(_history(from_cell(cells.take("history").get("history") or []))):
             content = [*history, {"role": "user", "content": content}]
 
+    if pictures := _pictures(cells):
+        content = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    if isinstance(content, list):
+        content = with_pictures(content, pictures)
+
     systems = [_text(*pair) for pair in cells.part("system").items() if pair[1] != ""]
     if isinstance(content, list) and content[0]["role"] in ("system", "developer"):
         systems = [system for system in systems if system != content[0]["content"]]
-        content[0]["content"] = "\n\n".join([*systems, content[0]["content"]])
+        content[0]["content"] = "\n\n".join([*systems, _text("system", content[0]["content"])])
     is_text = isinstance(content, str) and not (replies or systems)
     is_text &= part == "text" or (part == "field" and not as_prompts)
     return DataRow(
@@ -151,7 +180,7 @@ def _read_cells(cells: _Cells, as_prompts: bool, *, is_request: bool, **known: A
         settings=cells.take(*SETTING_COLUMNS),
         options=options,
         unknown=cells.left,
-        is_chosen=bool(cells.named.keys() - {"id", "system", "context"}),
+        is_chosen=bool(cells.named.keys() - {"id", "system", "context", "image"}),
         **known,
     )
 
@@ -186,6 +215,11 @@ def _main_column(cells: _Cells, contexts: dict[str, Any]) -> tuple[str, str, Any
     if part == "prompt" and isinstance(value, str):
         cells.left |= {name: text for name, text in cells_by_part["text"].items() if value.strip() not in str(text)}
     return part, key, value
+
+
+def _pictures(cells: _Cells) -> list[str | bytes]:
+    values = [from_cell(cell) for cell in cells.part("image").values() if cell not in _EMPTY]
+    return [picture_in_cell(item) for value in values for item in (value if isinstance(value, list) else [value])]
 
 
 def _is_conversation(value: Any) -> bool:

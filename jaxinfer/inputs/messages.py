@@ -1,6 +1,6 @@
 """A conversation in a data file: OpenAI's messages, or ShareGPT's turns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxinfer.errors import RequestError
@@ -49,12 +49,66 @@ def _message(role: Any, content: Any, fields: Mapping[str, Any]) -> Message:
     if column_key(role) not in _ROLES:
         raise RequestError(f"a message's role must be system, user, assistant or tool, not {role!r:.80}")
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise RequestError(f"only text is supported in a message, not {content!r:.80}")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str) and not (content is None and fields.get("tool_calls")):
+        content = list(map(_part, content))
+        if all(part["type"] == "text" for part in content):
+            content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str | list) and not (content is None and fields.get("tool_calls")):
         raise RequestError(f"a message's content must be text, not {content!r:.80}")
     return {"role": _ROLES[column_key(role)], "content": content or "", **fields}
+
+
+def _part(part: Any) -> dict[str, Any]:
+    match part:
+        case {"text": str(text)}:
+            return {"type": "text", "text": text}
+        case (
+            {"image": cell}
+            | {"image_url": {"url": cell}}
+            | {"type": "image", "url": cell}
+            | {"type": "image", "path": cell}
+        ):
+            return {"type": "image", "image": picture_in_cell(cell)}
+        case {"type": "image"}:
+            return {"type": "image"}  # the picture is in a column of its own
+    raise RequestError(f"only text and pictures are supported in a message, not {part!r:.80}")
+
+
+def picture_in_cell(cell: Any) -> str | bytes:
+    """A path, a `data:` URL or bytes. Hugging Face's datasets have an object with the bytes or the path."""
+    match cell:
+        case {"bytes": bytes(picture)} | {"path": str(picture)} | bytes(picture) | str(picture):
+            return picture
+    raise RequestError(f"a picture must be a path, a data: URL or bytes, not {cell!r:.80}")
+
+
+def with_pictures(messages: Sequence[Message], pictures: Sequence[Any]) -> list[Message]:
+    """Puts the pictures in the messages' parts that await one. With no such part, they open the first user message."""
+    parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+    if awaiting := sum(part == {"type": "image"} for part in parts):
+        if awaiting != len(pictures):
+            raise RequestError(f"the messages have places for {awaiting} pictures, and the row has {len(pictures)}")
+        remaining = iter(pictures)
+        return map_parts(
+            messages, lambda part: part | {"image": next(remaining)} if part == {"type": "image"} else part
+        )
+    if not pictures:
+        return list(messages)
+    first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+    if first is None:
+        raise RequestError("the row has a picture, and no user message to put it in")
+    content = messages[first]["content"]
+    content = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    opened = messages[first] | {"content": [*({"type": "image", "image": picture} for picture in pictures), *content]}
+    return [*messages[:first], opened, *messages[first + 1 :]]
+
+
+def map_parts(messages: Sequence[Message], change: Callable[[dict[str, Any]], dict[str, Any]]) -> list[Message]:
+    return [
+        message | {"content": list(map(change, message["content"]))}
+        if isinstance(message["content"], list)
+        else message
+        for message in messages
+    ]
 
 
 def _calls(written: Any, turn: int) -> list[dict[str, Any]]:

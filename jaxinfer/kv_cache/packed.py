@@ -70,10 +70,6 @@ class PackedCache:
         return tokens[None]
 
     @property
-    def positions(self) -> Array:
-        return self.flat([group.cache.lengths[:, None] + jnp.arange(group.live.shape[1]) for group in self.groups])
-
-    @property
     def layout(self) -> CacheLayout:
         return self.groups[0].cache.layout
 

@@ -15,7 +15,9 @@ import numpy as np
 from jaxinfer.errors import ModelError, first_line
 from jaxinfer.hub import Source, is_local, is_safe_relative_path
 from jaxinfer.loading.orbax_store import ArrayReader, save_arrays
+from jaxinfer.loading.safetensors import write_tensors
 from jaxinfer.loading.storage import HostWeight, Storage, WeightReader
+from jaxinfer.loading.tower_files import TOWER_FILE, TowerFiles, find_tower
 from jaxinfer.models.config import Config
 from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import specs
@@ -29,6 +31,7 @@ _PLAIN = "plain"
 COMPANIONS = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.json", "preprocessor_config.json", "processor_config.json"),
 )
 DRAFTER_FILES = ("jaxinfer-drafter.json", "config.json", "model.safetensors")
 
@@ -144,7 +147,7 @@ def write_checkpoint(
 ) -> None:
     """Writes `weights`, keyed by `weight_name`, into `folder`, with a manifest and the companion files.
 
-    The tokenizer is copied from `source`. So is the config, unless `config` is given.
+    The tokenizer is copied from `source`. So are the config and any vision tower, unless `config` is given.
     """
     companions = {file: shareable_copy(source, file) for file in filter(source.has, COMPANIONS)}
     if config is not None:
@@ -156,6 +159,10 @@ def write_checkpoint(
     for marker in folder.glob(f"{_WEIGHTS}/commit_success.txt"):
         marker.write_text("")  # Orbax puts this machine's path there
     files = sorted(path for path in (folder / _WEIGHTS).rglob("*") if path.is_file())
+    if config is None and (tower := tower_of(source)):
+        stored[TOWER_FILE] = dict(tower.arrays())
+        write_tensors(stored[TOWER_FILE], folder / TOWER_FILE, like=folder / "config.json")
+        files.append(folder / TOWER_FILE)
     manifest = {
         "version": VERSION,
         "made": made,
@@ -167,6 +174,11 @@ def write_checkpoint(
         "companions": {file: zlib.crc32(content) for file, content in companions.items()},
     }
     (folder / MANIFEST).write_bytes(as_json(manifest))
+
+
+def tower_of(source: Source) -> TowerFiles | None:
+    manifest = Manifest.find(source)
+    return find_tower(source, manifest.checksums if manifest else None)
 
 
 def shareable_copy(source: Source, file: str) -> bytes:

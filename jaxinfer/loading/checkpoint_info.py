@@ -30,6 +30,7 @@ from jaxinfer.models.model import Model, cache_layout
 from jaxinfer.models.weights import specs
 from jaxinfer.quant.formats import FORMATS, QUANTS, Format
 from jaxinfer.sharding import Placement
+from jaxinfer.tasks import BERT_TYPES, bert_task, wrong_task_error
 
 _SMALLEST_USEFUL_CACHE = 1024  # tokens
 
@@ -45,9 +46,9 @@ class CheckpointInfo:
     storage: Storage
 
     @classmethod
-    def open(cls, model: str | PathLike[str] | Model, max_model_len: int | None = None) -> "CheckpointInfo":
+    def open(cls, model: str | PathLike[str] | Source | Model, max_model_len: int | None = None) -> "CheckpointInfo":
         if not isinstance(model, Model):
-            return cls.read(open_source(model), max_model_len)
+            return cls.read(model if isinstance(model, Source) else open_source(model), max_model_len)
         raw = files_of(model).read_json("config.json")
         if max_model_len is not None:
             config = replace(read_family(raw, max_model_len)[1], tied_head=model.config.tied_head)
@@ -55,12 +56,16 @@ class CheckpointInfo:
         return cls(files_of(model), raw, family_of(raw), model.config, MemoryWeights(model))
 
     @classmethod
-    def read(cls, source: Source, max_model_len: int | None = None) -> "CheckpointInfo":
+    def read(cls, source: Source, max_model_len: int | None = None, *, needs_head: bool = True) -> "CheckpointInfo":
         manifest = Manifest.find(source)
         raw = source.read_json("config.json")
         if kind_of(raw):
             raise ModelError(f"{source.name} is a drafter; give it to --draft, and the model that it drafts for to -m")
+        if raw.get("model_type") in BERT_TYPES:
+            raise wrong_task_error(source.name, bert_task(raw), "generate")
         family, config = read_family(raw, max_model_len)
+        if not needs_head:
+            config = replace(config, tied_head=True)  # which makes the head's tensor optional
         storage: Storage
         if isinstance(source, GgufSource):
             storage = GgufWeights(source.header, family, config)
@@ -94,10 +99,7 @@ class CheckpointInfo:
         """Returns the name of `dtype`, and raises if it is unsupported. None stands for the checkpoint's dtype."""
         if dtype is None:
             dtype = self.stated_dtype or self.storage.tensor_dtype()
-        name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
-        if name not in FLOAT_TYPES.values():
-            raise ModelError(f"dtype {name!r} is not supported; choose {', '.join(FLOAT_TYPES.values())}")
-        return name
+        return dtype_name(dtype)
 
     def weight_bytes(self, kind: Format | None, dtype: str, shards: int = 1) -> int:
         """The memory that the weights take on each of that many devices."""
@@ -128,6 +130,13 @@ class CheckpointInfo:
             f"{self.source.name} needs {format_bytes(needed)} in {loaded_as.name if loaded_as else dtype}"
             f"{per_device}, and the {device_name()} has {format_bytes(free)} free; {advice}{parallel_hint}"
         )
+
+
+def dtype_name(dtype: DTypeLike) -> str:
+    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    if name not in FLOAT_TYPES.values():
+        raise ModelError(f"dtype {name!r} is not supported; choose {', '.join(FLOAT_TYPES.values())}")
+    return name
 
 
 def check_quant(quant: str | None, argument: str) -> None:

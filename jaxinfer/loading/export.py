@@ -1,7 +1,7 @@
 """`save`: writes a model in transformers' format, or an adapter in PEFT's format."""
 
 import math
-import shutil
+import re
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
-from safetensors.numpy import save_file
 
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.checkpoint import as_json, shareable_copy, without_paths
@@ -18,7 +17,8 @@ from jaxinfer.loading.destination import new_export
 from jaxinfer.loading.memory_weights import MemoryWeights, files_of
 from jaxinfer.loading.peft import as_peft
 from jaxinfer.loading.peft_reader import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from jaxinfer.loading.safetensors import INDEX
+from jaxinfer.loading.safetensors import INDEX, write_tensors
+from jaxinfer.loading.tower_files import LANGUAGE_MODULES
 from jaxinfer.loading.transformers_weights import tensors_of
 from jaxinfer.models.families import text_settings
 from jaxinfer.models.lora import Lora
@@ -52,7 +52,7 @@ def save(
             settings, tensors = as_peft(model)
             tensors = {name: _cast_finite(name, tensor, tensor.dtype) for name, tensor in tensors.items()}
             (new_folder / ADAPTER_CONFIG).write_bytes(as_json(settings))
-            _write_tensors(tensors, new_folder / ADAPTER_WEIGHTS, like=new_folder / ADAPTER_CONFIG)
+            write_tensors(tensors, new_folder / ADAPTER_WEIGHTS, like=new_folder / ADAPTER_CONFIG)
 
 
 def _write_model(model: Model, folder: Path, dtype: DTypeLike | None) -> None:
@@ -62,7 +62,8 @@ def _write_model(model: Model, folder: Path, dtype: DTypeLike | None) -> None:
     float_type = info.choose_dtype(dtype)
     for file in files.file_names():
         (folder / file).write_bytes(shareable_copy(files, file))
-    (folder / "config.json").write_bytes(as_json(_text_config(info.raw, float_type, tied=model.config.tied_head)))
+    config = _config_to_save(info.raw, float_type, tied=model.config.tied_head, has_tower=files.tower is not None)
+    (folder / "config.json").write_bytes(as_json(config))
 
     groups = _group_into_files(list(specs(model.config)), np.dtype(float_type).itemsize)
     weight_map = dict[str, str]()
@@ -74,17 +75,25 @@ def _write_model(model: Model, folder: Path, dtype: DTypeLike | None) -> None:
             for spec in group
             for name, tensor in tensors_of(info.family, spec, weights.floats(spec))
         }
-        _write_tensors(tensors, folder / file, like=folder / "config.json")
+        if files.tower:
+            module = LANGUAGE_MODULES[info.raw["model_type"]]
+            tensors = {re.sub(r"^model\b", module, name): tensor for name, tensor in tensors.items()}
+            tensors |= files.tower.arrays() if number == 1 else {}
+        write_tensors(tensors, folder / file, like=folder / "config.json")
         weight_map |= dict.fromkeys(tensors, file)
         total += sum(tensor.nbytes for tensor in tensors.values())
     if len(groups) > 1:
         (folder / INDEX).write_bytes(as_json({"metadata": {"total_size": total}, "weight_map": weight_map}))
 
 
-def _text_config(raw: Mapping[str, Any], dtype: str, *, tied: bool) -> dict[str, Any]:
-    """The config.json to save. Of a multimodal model it describes only the language model, as only that was loaded."""
+def _config_to_save(raw: Mapping[str, Any], dtype: str, *, tied: bool, has_tower: bool) -> dict[str, Any]:
+    """Of a multimodal model whose tower is not read, the config describes only the language model."""
     settings = dict(raw)
-    if nested := raw.get("text_config"):
+    nested = raw.get("text_config")
+    if nested and has_tower:
+        settings["text_config"] = _config_to_save(nested, dtype, tied=tied, has_tower=False)
+        settings.pop("audio_config", None)  # no audio tower is saved
+    elif nested:
         token_ids = {key: value for key, value in text_settings(raw).items() if key[3:] == "_token_id"}
         names = [name.replace("ForConditionalGeneration", "ForCausalLM") for name in raw.get("architectures") or ()]
         settings = {"model_type": f"{raw['model_type']}_text", **nested, **token_ids, "architectures": names}
@@ -117,8 +126,3 @@ def _cast_finite(name: str, tensor: np.ndarray, dtype: DTypeLike) -> np.ndarray:
             f"{name} holds {float(largest):g}, which is past the range of {cast.dtype}; choose another dtype"
         )
     return cast
-
-
-def _write_tensors(tensors: Mapping[str, np.ndarray], path: Path, like: Path) -> None:
-    save_file({name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}, path, {"format": "pt"})
-    shutil.copymode(like, path)  # safetensors ignores the umask, and lets no other user read it

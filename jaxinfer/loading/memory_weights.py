@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxinfer.digests import digest
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import CopiedSource, Source
-from jaxinfer.loading.checkpoint import COMPANIONS
+from jaxinfer.loading.checkpoint import COMPANIONS, tower_of
 from jaxinfer.loading.provenance import original_name
 from jaxinfer.loading.shards import join_shards
 from jaxinfer.loading.storage import HostWeight, Storage, WeightReader, as_floats
@@ -27,6 +29,13 @@ def copy_files(source: Source) -> CopiedSource:
     is_needless = {"tokenizer.model": source.has("tokenizer.json")}  # it would have to be downloaded
     files = {file: source.read_bytes(file) for file in filter(source.has, COMPANIONS) if not is_needless.get(file)}
     return CopiedSource.of(original_name(source), files)
+
+
+def with_tower(files: CopiedSource, source: Source) -> CopiedSource:
+    """Adds the vision tower of the source that `files` were copied from, once its weights are downloaded."""
+    if files is source or (tower := tower_of(source)) is None:
+        return files
+    return replace(files, tower=tower, digest=digest((files.digest, tower.sample()), 64))
 
 
 def files_of(model: Model) -> CopiedSource:

@@ -28,7 +28,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.host import format_bytes
 from jaxinfer.hub import Source, open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo, check_kv_dtype
-from jaxinfer.loading.memory_weights import copy_files
+from jaxinfer.loading.memory_weights import copy_files, with_tower
 from jaxinfer.loading.shards import check_shards, shard_of
 from jaxinfer.loading.storage import HostWeight
 from jaxinfer.memory import to_device
@@ -78,7 +78,7 @@ def load(
     source = open_source(name_or_folder)
     info = CheckpointInfo.read(source, max_model_len)
     model = read_model(info, find_tokenizer(source), quant, dtype, kv_dtype, route, mesh=mesh)
-    return replace(model, files=copy_files(source))
+    return replace(model, files=with_tower(copy_files(source), source))
 
 
 def read_model(

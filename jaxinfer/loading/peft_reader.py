@@ -19,6 +19,7 @@ from jaxinfer.hub import Source, is_hub_name, open_source
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, read_header
 from jaxinfer.loading.storage import WeightReader
+from jaxinfer.loading.tower_files import TOWER_TENSOR
 from jaxinfer.loading.transformers_weights import (
     NOT_READ,
     canonical_name,
@@ -63,7 +64,7 @@ def read_lora(name_or_folder: str | PathLike[str], base: CheckpointInfo, base_na
         pairs, copies = _stored_tensors(source, base.config)
         adapted = {}
         for module, (a, b) in pairs.items():
-            if target := targets.get(_canonical_module(module)) or targets.get(_older_name(module)):
+            if target := targets.get(canonical_name(module)) or targets.get(_older_name(module)):
                 adapted[target] = _read_factors(settings, module, target, a, b, weights)
             elif _init_method(settings) in _STARTS_FROM_THE_BASE or (a.read().any() and b.read().any()):
                 raise ModelError(
@@ -80,15 +81,23 @@ def read_lora(name_or_folder: str | PathLike[str], base: CheckpointInfo, base_na
         logger.warning("The adapter %s was trained on %a, and this model is %s", source.name, stated, base_name)
     factors = {target.module: pair for target, (pair, _) in adapted.items()}
     scales = tuple((target, adapted[target][1]) for target in targets.values() if target in adapted)
-    return Lora(factors, scales, base_name, adaptable_specs(base.config))
+    return Lora(factors, scales, base_name, adaptable_specs(base.config), _changes_tower(source))
+
+
+def _changes_tower(source: Source) -> bool:
+    """Training on text alone leaves the second factor of each of a tower's matrices at zero."""
+    return any(
+        TOWER_TENSOR.fullmatch(_WRAPPERS.sub("", name)) and ".lora_A." not in name and tensor.read().any()
+        for name, tensor in read_header(source.path(ADAPTER_WEIGHTS)).items()
+    )
 
 
 def targets_of(raw: Mapping[str, Any], config: Config) -> dict[str, Target]:
     """The modules that an adapter can change, by their `canonical_name`."""
     family = family_of(raw)
     targets = {}
-    # transformers opens a multimodal Gemma whole, even as a causal language model.
-    is_nested = raw.get("text_config") and str(raw.get("model_type")).startswith("gemma")
+    # transformers opens Qwen3-VL and a multimodal Gemma only whole.
+    is_nested = raw.get("text_config") and str(raw.get("model_type")).startswith(("gemma", "qwen3_vl"))
     prefix = "model.language_model." if is_nested else "model."
     for spec in adaptable_specs(config):
         first = 0
@@ -122,7 +131,7 @@ def _stored_tensors(
 ) -> tuple[dict[str, tuple[StoredTensor, StoredTensor]], dict[str, StoredTensor]]:
     """The factors of each module, and the other tensors by their `canonical_name`.
 
-    Tensors that no logit depends on are skipped.
+    Tensors that no logit of a text depends on are skipped.
     """
     if source.has("adapter_model.bin") and not source.has(ADAPTER_WEIGHTS):
         raise ModelError("it has only pickle weights, which can run code when read; save it as safetensors with PEFT")
@@ -133,7 +142,7 @@ def _stored_tensors(
         name = _WRAPPERS.sub("", stored_name)
         if (
             NOT_READ.fullmatch(name)
-            or _canonical_module(name).startswith(unused_prefixes)
+            or canonical_name(name).startswith(unused_prefixes)
             or _ONLY_FOR_TRAINING.fullmatch(name)
         ):
             continue
@@ -144,7 +153,7 @@ def _stored_tensors(
         if factor := _FACTOR.fullmatch(name):
             found.setdefault(factor[1], {})[factor[2]] = tensor
         else:
-            non_factors[_canonical_module(name).replace(".base_layer.", ".")] = tensor
+            non_factors[canonical_name(name).replace(".base_layer.", ".")] = tensor
     if unpaired := [module for module, pair in found.items() if len(pair) < 2]:
         raise ModelError(f"it has only one of the two factors of {unpaired[0]}")
     return {module: (pair["A"], pair["B"]) for module, pair in found.items()}, non_factors
@@ -152,13 +161,7 @@ def _stored_tensors(
 
 def _older_name(module: str) -> str:
     """The module's name as checkpoints have it. transformers 5 renames Mixtral's router as it loads the model."""
-    return _canonical_module(module).replace(".mlp.gate", ".block_sparse_moe.gate")
-
-
-def _canonical_module(name: str) -> str:
-    """As `canonical_name`, and adds the "model." that an adapter lacks if it was trained without the LM head."""
-    name = canonical_name(name)
-    return f"model.{name}" if name.startswith("layers.") else name
+    return canonical_name(module).replace(".mlp.gate", ".block_sparse_moe.gate")
 
 
 class _BaseWeights:

@@ -4,8 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 from jaxinfer.errors import ModelError
+from jaxinfer.loading.bert import BertInfo
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.model import read_end_tokens
+from jaxinfer.loading.safetensors import weight_files
+from jaxinfer.loading.sentence_transformers import read_embedding_head, read_score_activation
 from jaxinfer.loading.shards import check_input_split, check_shards, device_counts
 from jaxinfer.models.weights import specs
 from jaxinfer.sampling_params import read_sampling_defaults
@@ -18,6 +21,17 @@ def check_loadable(info: CheckpointInfo) -> None:
     read_end_tokens(source, info.raw, require_tokenizer(source))
     read_sampling_defaults(source)
     info.storage.check_without_download()
+
+
+def check_bert_loadable(info: BertInfo) -> None:
+    """Checks the tokenizer and sentence-transformers' files, and that there are weights."""
+    source = info.source
+    require_tokenizer(source)
+    if info.task == "rerank":
+        read_score_activation(source)
+    else:
+        read_embedding_head(source, info.config.hidden_size, "mean")
+    weight_files(source)
 
 
 def check_splittable(info: CheckpointInfo, shards: int) -> None:

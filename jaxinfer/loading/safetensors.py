@@ -2,13 +2,18 @@
 
 import json
 import math
-from collections.abc import Iterator
+import os
+import shutil
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy  # noqa: F401  It teaches NumPy the names of the narrow floats.
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source, is_safe_relative_path
@@ -20,17 +25,50 @@ INDEX = "model.safetensors.index.json"
 _SLICE_ELEMENTS = 1 << 22
 
 
+class OpenFile:
+    """A file that is read long after it is opened. It stays readable if its folder is deleted or replaced meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._file = path.open("rb")
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        self._version = self._current_version()
+
+    def __deepcopy__(self, memo: object) -> "OpenFile":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled copy opens the file again, and also notices if the file has changed."""
+        return OpenFile, (self._path,), {"_version": self._version}
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        with self._lock:
+            self._file.seek(start)
+            data = np.fromfile(self._file, np.uint8, size)
+        if self._current_version() != self._version:
+            raise ModelError(f"{self._path} has changed since the model was loaded; load the model again")
+        return data
+
+    def _current_version(self) -> tuple[int, int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class StoredTensor(NamedTuple):
     """One tensor in a safetensors file, which is read on demand."""
 
     name: str
-    file: Path
+    file: "Path | OpenFile"
     offset: int
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
 
     def read(self) -> np.ndarray:
         return self._read(0, self.shape)
+
+    def first_values(self, count: int) -> np.ndarray:
+        return self._read(0, (min(count, math.prod(self.shape)),))
 
     def slices(self) -> Iterator[np.ndarray]:
         """Yields the tensor in order, in slices along its first axis."""
@@ -46,6 +84,8 @@ class StoredTensor(NamedTuple):
         dtype = np.dtype(_TYPES[self.dtype])
         start = self.offset + first * dtype.itemsize
         size = math.prod(shape) * dtype.itemsize
+        if isinstance(self.file, OpenFile):
+            return self.file.read(start, size).view(dtype).reshape(shape)
         return np.fromfile(self.file, np.uint8, size, offset=start).view(dtype).reshape(shape)
 
 
@@ -81,8 +121,15 @@ def weight_files(source: Source) -> list[str]:
     if len(candidates) == 1 and source.has("quantize_config.json"):  # AutoGPTQ names it after its settings
         return candidates
     if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in source.file_names()):
+        # transformers would leave out the files that say how to pool.
+        writer = "SentenceTransformer.save" if source.has("modules.json") else "transformers' save_pretrained"
         raise ModelError(
-            f"{source.name} has only pickle weights, which can run code when read; "
-            "save it as safetensors with transformers' save_pretrained"
+            f"{source.name} has only pickle weights, which can run code when read; save it as safetensors with {writer}"
         )
     raise ModelError(f"{source.name} has neither model.safetensors nor {INDEX}; download or copy the whole model")
+
+
+def write_tensors(tensors: Mapping[str, np.ndarray], path: Path, like: Path) -> None:
+    """The file gets the permissions of the file `like`."""
+    save_file({name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}, path, {"format": "pt"})
+    shutil.copymode(like, path)  # safetensors ignores the umask, and lets no other user read it

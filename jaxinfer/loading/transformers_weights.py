@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|kv|[qkv])_(global_)?(scale(_ub)?|zero_point))")
 # A multimodal model's other parts, an MTP head (see `mtp`), and a table that is computed here.
 NOT_READ = re.compile(
-    r"(model\.)?((vision|audio)_(tower|embedder)|embed_(vision|audio)|visual|multi_modal_projector|mtp)\..*"
+    r"(model\.)?((vision|audio)_(tower|embedder)|embed_(vision|audio)|visual|vision_model|connector|multi_modal_projector|mtp)\..*"
     r"|.*rotary_emb\.inv_freq"
 )
 
@@ -137,7 +137,7 @@ class TransformersWeights(WeightReader):
                     if bias and not bias.read().any():  # AutoGPTQ wrote one for every matrix
                         unused.discard(f"{module}.bias")
                 else:
-                    self._check_plain(name, shape)
+                    check_plain(self._name, self._tensors, name, shape)
                     unused.discard(name)
 
         if self._scheme and (scales := set(filter(_ACTIVATION_SCALES.fullmatch, unused))):
@@ -149,16 +149,18 @@ class TransformersWeights(WeightReader):
                 "account for; check that it belongs to these weights"
             )
 
-    def _check_plain(self, name: str, expected: tuple[int, ...]) -> None:
-        if (tensor := self._tensors.get(name)) is None:
-            raise ModelError(f"{self._name} lacks the tensor {name}; check that config.json belongs to these weights")
-        if tensor.shape not in (expected, (expected[0], 1, *expected[1:])):  # a convolution has a size-1 axis
-            raise ModelError(
-                f"{tensor.name} has shape {list(tensor.shape)}, and config.json implies {list(expected)}; "
-                "check that it belongs to these weights"
-            )
-        if tensor.dtype not in FLOAT_TYPES:
-            raise ModelError(f"{tensor.name} is {tensor.dtype}; choose weights in {', '.join(FLOAT_TYPES.values())}")
+
+def check_plain(model: str, tensors: Mapping[str, StoredTensor], name: str, expected: tuple[int, ...]) -> None:
+    """Raises unless the model has a tensor of floats with that name and shape."""
+    if (tensor := tensors.get(name)) is None:
+        raise ModelError(f"{model} lacks the tensor {name}; check that config.json belongs to these weights")
+    if tensor.shape not in (expected, (*expected[:1], 1, *expected[1:])):  # a convolution has a size-1 axis
+        raise ModelError(
+            f"{tensor.name} has shape {list(tensor.shape)}, and config.json implies {list(expected)}; "
+            "check that it belongs to these weights"
+        )
+    if tensor.dtype not in FLOAT_TYPES:
+        raise ModelError(f"{tensor.name} is {tensor.dtype}; choose weights in {', '.join(FLOAT_TYPES.values())}")
 
 
 def unused_kv_prefixes(config: Config) -> tuple[str, ...]:
@@ -197,5 +199,7 @@ def tensors_of(family: Family, spec: WeightSpec, weight: np.ndarray) -> Iterator
 
 def canonical_name(name: str) -> str:
     """A tensor's name as a text-only model has it, with a dot before each part of a quantized matrix."""
-    name = name.removeprefix("language_model.").replace("model.language_model.", "model.")
+    name = name.removeprefix("language_model.")
+    name = re.sub(r"model\.(language|text)_model\.", "model.", name)
+    name = re.sub(r"^(?=(embed_tokens|layers|norm)\.)", "model.", name)  # a model that was saved without its head
     return re.sub(r"(?<=_proj)_(blocks|scales)$", r".\1", name)

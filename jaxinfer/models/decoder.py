@@ -18,6 +18,7 @@ from jaxinfer.models.config import Block
 from jaxinfer.models.feed_forward import add_layer_input, feed_forward
 from jaxinfer.models.layer import Layer, LayerContext, Nodes, Weights
 from jaxinfer.models.model import Model
+from jaxinfer.models.pictures import PictureRows
 from jaxinfer.quant.arrays import Weight
 
 
@@ -26,6 +27,7 @@ class Embedded(NamedTuple):
 
     x: Array  # [batch, nodes, hidden]
     layer_inputs: Array | None = None  # [batch * nodes, layers, input_size], if tokens have per-layer embeddings
+    additions: Sequence[Array] = ()  # each [batch * nodes, hidden], to the states after the first layers
 
 
 def forward(
@@ -43,14 +45,22 @@ def forward(
 
 
 def forward_tapped(
-    model: Model, tokens: Array, nodes: Nodes, cache: PassCache, taps: Sequence[int]
+    model: Model,
+    tokens: Array,
+    nodes: Nodes,
+    cache: PassCache,
+    taps: Sequence[int],
+    pictures: PictureRows | None = None,
 ) -> tuple[Array, Entries, Array | None]:
     """As `forward`, and also returns the hidden states at `taps`, concatenated along the last axis.
 
     A tap is a number of layers, and indexes transformers' `hidden_states`. As there, the state after the last layer has
     been through the final norm.
     """
-    states, entries = run_layers(model, embed(model, tokens, nodes.live), nodes, cache)
+    if pictures is not None:
+        positions = nodes.positions if pictures.positions is None else pictures.positions
+        nodes = nodes._replace(positions=positions, two_way=pictures.layout.two_way)
+    states, entries = run_layers(model, embed(model, tokens, nodes.live, pictures), nodes, cache)
     tapped = jnp.concatenate(tapped_states(model, states, nodes.live, taps), axis=-1) if taps else None
     return states[-1], entries, tapped
 
@@ -91,7 +101,7 @@ def run_layers(
         return run_layer(context, block, x)
 
     layer_step = functools.partial(_run_with_remat, run, nodes.live.any()) if remat else run
-    x, layer_inputs = embedded
+    x, layer_inputs, additions = embedded
     states = [x.reshape(-1, x.shape[-1])]
     entries: Entries = {}
     for layer, (block, place) in enumerate(zip(model.config.blocks, cache.layout.places, strict=True)):
@@ -106,7 +116,7 @@ def run_layers(
         )
         # A layer that shares a cache hands back the same content. Its entry shows that the pool was read again.
         state, entries[place] = layer_step((block, place.pool), states[-1], arguments)
-        states.append(state)
+        states.append(state + additions[layer] if layer < len(additions) else state)
     return [state.reshape(x.shape) for state in states], entries
 
 
@@ -192,13 +202,20 @@ def output_logits(model: Model, hidden: Array, live: Array) -> Array:
         return logits if logits.shape[-1] == config.vocab_size else model.placement.all_gather(logits)
 
 
-def embed(model: Model, tokens: Array, live: Array) -> Embedded:
+def embed(model: Model, tokens: Array, live: Array, pictures: PictureRows | None = None) -> Embedded:
     """Looks up tokens of [batch, nodes]."""
     config = model.config
     params = model.params
+    if pictures is not None:
+        tokens = jnp.where(pictures.is_picture, pictures.layout.stand_in_token, tokens)
     x = _scale(embedding_rows(model, tokens), config.embedding_scale)
+    additions = []
+    if pictures is not None:
+        rows_of_embedding, *further_rows = jnp.unstack(pictures.rows, axis=2)
+        x = jnp.where(pictures.is_picture[..., None], rows_of_embedding, x)
+        additions = [addition.reshape(live.size, -1) for addition in further_rows]
     if params.layer_embeddings is None or params.layer_projection is None:
-        return Embedded(x)
+        return Embedded(x, additions=additions)
     layers = len(config.blocks)
     size = config.blocks[0].input_size
     live = live.ravel()
@@ -207,7 +224,8 @@ def embed(model: Model, tokens: Array, live: Array) -> Embedded:
     projected = projected.reshape(-1, size) * config.hidden_size**-0.5
     rows = MatmulInput(projected, live.repeat(layers), params.layer_projection_norm, config.norm_epsilon)
     looked_up = embedding_rows(model, tokens, params.layer_embeddings).reshape(-1, size) * size**0.5
-    return Embedded(x, ((model.route.prepare(rows) + looked_up) * 0.5**0.5).reshape(len(live), layers, size))
+    layer_inputs = (model.route.prepare(rows) + looked_up) * 0.5**0.5
+    return Embedded(x, layer_inputs.reshape(len(live), layers, size), additions)
 
 
 def embedding_rows(model: Model, tokens: Array, table: Weight | None = None) -> Array:

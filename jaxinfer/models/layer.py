@@ -12,6 +12,7 @@ from jaxinfer.backends.reference.layers import GatedActivation, MatmulInput
 from jaxinfer.backends.route import Route
 from jaxinfer.kv_cache.cache import Entry, LayerRead, PassCache
 from jaxinfer.kv_cache.pool import Pending
+from jaxinfer.models.pictures import TwoWayAttention
 from jaxinfer.quant.arrays import Weight
 from jaxinfer.sharding import Placement
 
@@ -64,11 +65,12 @@ def layer_record(cls: type[Weights]) -> type[Weights]:
 class Nodes(NamedTuple):
     """The positions of a pass's new tokens, and which of the new tokens each token attends to."""
 
-    positions: Array  # int32 [batch, nodes], for position embeddings
+    positions: Array  # int32 [batch, nodes], for RoPE; with M-RoPE, it may be [batch, nodes, pairs]
     live: Array  # bool [batch, nodes]; False for padding
     # bool [batch, nodes, nodes], and wider if there are pending nodes. Padding sees nothing. It is None for
     # `PackedCache` and `NoCache`, which know where each of their sequences starts.
     mask: Array | None = None
+    two_way: TwoWayAttention | None = None  # set if the live nodes are one picture, and attend to each other
 
     @classmethod
     def chain(cls, lengths: Array, live: Array) -> "Nodes":

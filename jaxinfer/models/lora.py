@@ -41,6 +41,8 @@ class Lora:
     scales: tuple[tuple[Target, float], ...] = field(metadata={"static": True})
     base: str = field(metadata={"static": True})  # the name of the base model
     base_specs: tuple[WeightSpec, ...] = field(metadata={"static": True})  # that model's `adaptable_specs`
+    # Its file also adapts the vision tower. Those factors are not read, so the adapter is right only for text.
+    changes_tower: bool = field(default=False, metadata={"static": True})
 
     @property
     def rank(self) -> int:

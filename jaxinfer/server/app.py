@@ -1,11 +1,14 @@
 """The server's HTTP routes."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
+import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -14,15 +17,19 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from jaxinfer.engine.async_encoder import AsyncEncoder
 from jaxinfer.engine.async_engine import AsyncEngine
+from jaxinfer.engine.encoder_runner import EncoderRunner
 from jaxinfer.engine.input_processor import TOKENIZING, InputProcessor
 from jaxinfer.errors import ContextError, JaxinferError
 from jaxinfer.llm import LLM
+from jaxinfer.loading.tower import TowerError
 from jaxinfer.server.access import Access
 from jaxinfer.server.chat import ChatResponseBuilder
 from jaxinfer.server.chat_body import ChatBody
 from jaxinfer.server.completions import CompletionBody, CompletionResponseBuilder
 from jaxinfer.server.deadlines import Deadlines
+from jaxinfer.server.encoding import EmbeddingsBody, EncoderBody, RerankBody, results_while_connected
 from jaxinfer.server.errors import API_PREFIX, ApiError, context_error, json_response
 from jaxinfer.server.fields import Json
 from jaxinfer.server.generation import CLIENT_LEFT, GenerationResponse, ResponseBuilder
@@ -30,48 +37,70 @@ from jaxinfer.server.limits import ServerLimits, read_json
 from jaxinfer.server.messages import MessagesResponseBuilder, count_tokens
 from jaxinfer.server.messages_body import CountTokensBody, MessagesBody
 from jaxinfer.server.metrics import Metrics
+from jaxinfer.server.picture_access import PictureAccess
 from jaxinfer.server.request_log import RequestLog
 from jaxinfer.server.response_store import ResponseStore
 from jaxinfer.server.responses import ResponsesBuilder
 from jaxinfer.server.responses_body import ResponsesBody
 from jaxinfer.server.schema import Body, GenerationBody
+from jaxinfer.server.served_models import ServedModels
 from jaxinfer.server.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from jaxinfer.tasks import Task
+from jaxinfer.text.encoder_tokenizer import EncoderInput
 from jaxinfer.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 ERROR_DELIVERY_S = 3  # for clients to take their errors, once the time to drain is over
 
 _SHUTTING_DOWN = "the server is shutting down"
 
 B = TypeVar("B", bound=Body)
+E = TypeVar("E", bound=EncoderBody)
 G = TypeVar("G", bound=GenerationBody)
 T = TypeVar("T")
 
 
 class Service:
-    """The handlers of the HTTP routes, for one model and its adapters."""
+    """The handlers of the HTTP routes."""
 
     def __init__(
-        self, llm: LLM, names: Sequence[str], limits: ServerLimits, sampling_defaults: Mapping[str, Any]
+        self,
+        models: Mapping[str, LLM],
+        limits: ServerLimits,
+        sampling_defaults: Mapping[str, Any],
+        pictures: PictureAccess | None = None,
     ) -> None:
-        """`names` are those of the model with no adapter. A request that names no model gets the first."""
-        self._llm = llm
-        self._base_names = names
+        """`models` are by the names that requests give them; see `ServedModels`."""
+        self._models = ServedModels(models)
         self._limits = limits
         self._sampling_defaults = sampling_defaults
-        self.engine = AsyncEngine(llm.engine)
-        self._metrics = Metrics(llm.engine.scheduler)
-        self._inputs = llm.engine.inputs
+        generative = self._models.generative
+        reads_pictures = generative and generative.reads_pictures
+        self._pictures = (pictures or PictureAccess()) if reads_pictures else None
+        self._engine = AsyncEngine(generative.engine) if generative else None
+        self._encoders = {llm: AsyncEncoder(EncoderRunner(llm.encoder)) for llm in self._models.encoders}
+        self._metrics = Metrics(generative.engine.scheduler if generative else None, self._encoders.values())
         self._store = ResponseStore(limits.stored_bytes)
         self._created = int(time.time())
         # A thread for every request that may be preparing, so that none waits while another's grammar compiles.
-        self._threads = ThreadPoolExecutor(limits.sequences, "jaxinfer-inputs")
-        self._preparing = 0  # how many sequences are being prepared
+        self._threads = ThreadPoolExecutor(limits.sequences * (1 + len(self._encoders)), "jaxinfer-inputs")
+        self._preparing: Counter[LLM] = Counter()  # how many sequences are being prepared for each model
         self._receiving = Deadlines()
         self._sending = Deadlines()
 
+    @property
+    def is_alive(self) -> bool:
+        return self._engine is None or self._engine.is_alive
+
+    def stop(self) -> None:
+        if self._engine:
+            self._engine.stop()
+
     def fail_open_requests(self) -> None:
         """Fails every request that is still open with a 503, at the end of a shutdown."""
-        self.engine.fail(ApiError(503, _SHUTTING_DOWN))
+        for engine in filter(None, (self._engine, *self._encoders.values())):
+            engine.fail(ApiError(503, _SHUTTING_DOWN))
         self._receiving.end_all_in(0)
         self._sending.end_all_in(ERROR_DELIVERY_S)
 
@@ -104,15 +133,20 @@ class Service:
     async def detokenize(self, request: Request) -> Response:
         return await self._convert(request, DetokenizeBody, detokenize)
 
+    async def embed(self, request: Request) -> Response:
+        return await self._encode(request, EmbeddingsBody, "embed")
+
+    async def rerank(self, request: Request) -> Response:
+        return await self._encode(request, RerankBody, "rerank")
+
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": list(map(self._model_card, self._names))})
+        return json_response({"object": "list", "data": list(map(self._model_card, self._models.names))})
 
     async def model(self, name: str) -> Response:
-        self._check_name(name)
         return json_response(self._model_card(name))
 
     async def health(self) -> Response:
-        if not self.engine.is_alive:
+        if not self.is_alive:
             raise ApiError(503, "the engine has stopped")
         return json_response({"status": "ok"})
 
@@ -122,71 +156,83 @@ class Service:
     async def _generate(
         self, request: Request, kind: type[G], start: Callable[[G, InputProcessor, str], ResponseBuilder]
     ) -> Response:
-        def prepare(body: G) -> ResponseBuilder:
+        def prepare(body: G, name: str, llm: LLM) -> ResponseBuilder:
             body = body.with_defaults(self._sampling_defaults).scoped_to(request.state.api_key)
-            name = body.model or self._base_names[0]
-            return start(body.with_lora(None if name in self._base_names else name), self._inputs, name)
+            return start(body.with_lora(name if self._models.is_adapter(name) else None), llm.engine.inputs, name)
 
-        try:
-            builder = await self._prepare(request, kind, prepare)
-            return GenerationResponse(builder, self.engine, self._metrics, self._sending)
-        except ApiError as error:
-            self._metrics.answered(error.status)
-            raise
+        with self._counting_refusals():
+            builder = await self._prepare(request, kind, "generate", prepare)
+            assert self._engine is not None
+            return GenerationResponse(builder, self._engine, self._metrics, self._sending)
+
+    async def _encode(self, request: Request, kind: type[E], task: Task) -> Response:
+        def prepare(body: E, name: str, llm: LLM) -> tuple[E, str, AsyncEncoder, list[EncoderInput]]:
+            encoder = self._encoders[llm]
+            with TOKENIZING:
+                return body, name, encoder, body.inputs(encoder.runner)
+
+        with self._counting_refusals():
+            body, name, encoder, inputs = await self._prepare(request, kind, task, prepare)
+            results = await results_while_connected(encoder.submit(inputs), request)
+        tokens = sum(map(len, inputs))
+        self._metrics.encoded(tokens)
+        self._metrics.answered(200)
+        return await asyncio.to_thread(body.response, encoder.runner, results, name, tokens)
 
     async def _convert(self, request: Request, kind: type[B], convert: Callable[[B, InputProcessor], Json]) -> Response:
         """Answers a route that needs only the tokenizer."""
 
-        def answer(body: B) -> Response:
-            with TOKENIZING:
-                return json_response(convert(body, self._inputs))
+        def answer(body: B, name: str, llm: LLM) -> Response:
+            return json_response(convert(body, llm.engine.inputs))
 
-        return await self._prepare(request, kind, answer)
+        return await self._prepare(request, kind, "generate", answer)
 
-    async def _prepare(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
-        """Reads and checks the body, and has a thread do the work, which may be slow."""
+    async def _prepare(self, request: Request, kind: type[B], task: Task, work: Callable[[B, str, LLM], T]) -> T:
+        """Reads and checks the body, and has a thread do the slow work with the model and its name."""
         try:
             async with self._receiving.within(math.inf):
-                body = kind.parse(await read_json(request, self._limits.body_bytes))
-                self._check_name(body.model or self._base_names[0])
-                self._check_queue_capacity(body.sequences)
-                self._preparing += body.sequences
+                body = kind.parse(await read_json(request, self._limits.body_bytes)).with_pictures(self._pictures)
+                name = self._models.choose(body.model, task)
+                llm = self._models.find(name)
+                self._check_queue_capacity(llm, body.sequences)
+                self._preparing[llm] += body.sequences
                 try:
-                    return await asyncio.get_running_loop().run_in_executor(self._threads, work, body)
+                    return await asyncio.get_running_loop().run_in_executor(self._threads, work, body, name, llm)
                 finally:
-                    self._preparing -= body.sequences
+                    self._preparing[llm] -= body.sequences
         except TimeoutError:
             raise ApiError(503, _SHUTTING_DOWN) from None
         except ContextError as error:
             raise context_error(error, request.scope["path"]) from None
+        except TowerError as error:  # its text may name a path
+            logger.error("%s", error)
+            raise ApiError(500, "the model's vision tower cannot be loaded; see the server's log") from None
         except JaxinferError as error:
             raise ApiError(400, str(error)) from None
         except ClientDisconnect:
             raise ApiError(CLIENT_LEFT, "the client has left") from None
 
-    @property
-    def _names(self) -> list[str]:
-        return [*self._base_names, *self._llm.loras]
+    @contextlib.contextmanager
+    def _counting_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            self._metrics.answered(error.status)
+            raise
 
-    def _check_name(self, name: str) -> None:
-        if name not in self._names:
-            known = ", ".join(map(repr, self._names))
-            message = f"there is no model {name!r:.80} here; this server has {known}, and --name adds a name"
-            raise ApiError(404, message, param="model", code="model_not_found")
-
-    def _check_queue_capacity(self, sequences: int) -> None:
+    def _check_queue_capacity(self, llm: LLM, sequences: int) -> None:
+        """Each model has its own queue. In an encoder's, a request counts once, however many texts it has."""
+        engine = self._encoders.get(llm) or self._engine
+        assert engine is not None
         most = self._limits.sequences
         if sequences > most:
             raise ApiError(400, f"n and the prompts make {sequences} choices, and the limit is {most}", param="n")
-        if self.engine.unfinished + self._preparing + sequences > most:
+        if engine.unfinished + self._preparing[llm] + sequences > most:
             raise ApiError(429, f"the queue of {self._limits.queue} is full; try again soon", code="queue_full")
 
     def _model_card(self, name: str) -> dict[str, Any]:
-        model = self._llm.model
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "jaxinfer"}
-        card |= {} if name in self._base_names else {"parent": self._base_names[0]}
-        run_settings = {"precision": model.precision, "route": model.route.name, "draft": self._llm.draft}
-        return card | run_settings | {"limits": dataclasses.asdict(self._limits)}
+        return card | self._models.describe(name) | {"limits": dataclasses.asdict(self._limits)}
 
 
 def create_app(service: Service, access: Access, prompt_tokenizer: Tokenizer | None = None) -> FastAPI:
@@ -203,6 +249,8 @@ def create_app(service: Service, access: Access, prompt_tokenizer: Tokenizer | N
     guarded.delete("/responses/{response_id}")(service.delete_response)
     guarded.post("/messages")(service.messages)
     guarded.post("/messages/count_tokens")(service.count_tokens)
+    guarded.post("/embeddings")(service.embed)
+    guarded.post("/rerank")(service.rerank)
     guarded.post("/tokenize")(service.tokenize)
     guarded.post("/detokenize")(service.detokenize)
     guarded.get("/models")(service.models)
@@ -214,6 +262,7 @@ def create_app(service: Service, access: Access, prompt_tokenizer: Tokenizer | N
     for prefix in (API_PREFIX, ""):  # users leave it out of a base URL, and llama.cpp's server allows that
         app.include_router(guarded, prefix=prefix)
         app.get(f"{prefix}/health")(service.health)
+    app.post("/v2/rerank", dependencies=[Depends(guard)])(service.rerank)  # where Cohere's newer client sends it
     access.protect(app)
     app.add_middleware(RequestLog, tokenizer=prompt_tokenizer)
     return app

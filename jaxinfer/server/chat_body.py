@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from jaxinfer.server.choices import ChoicesBody
 from jaxinfer.server.content import CallArguments, Parts, for_template, message_of, tool_call
 from jaxinfer.server.fields import TOOL_SCHEMA_NAMES, Fields, Json
-from jaxinfer.server.schema import Count, Items, TopLogprobs
+from jaxinfer.server.schema import Body, Count, Items, TopLogprobs
 from jaxinfer.server.tools import ClientTool, CustomDefinition, FunctionDefinition, Toolbox, tool_union
 from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.messages import MEDIA_KEYS
@@ -99,7 +99,7 @@ class _CustomTool(Fields):
 _Tool: Any = tool_union({"function": _FunctionTool, "custom": _CustomTool}, lambda fields: str(fields.get("type")))
 
 
-class ConversationFields(Fields):
+class ConversationFields(Body):
     """The fields that make a chat's prompt."""
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
@@ -118,7 +118,7 @@ class ConversationFields(Fields):
 
     def conversation(self) -> Conversation:
         conversation = Conversation(
-            for_template([message.as_message() for message in self.messages]),
+            for_template([message.as_message() for message in self.messages], self._pictures),
             tool_choice=self.toolbox.openai_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs,

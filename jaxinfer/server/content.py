@@ -4,19 +4,22 @@ A client sends its whole history with each request. Refusing one item of that hi
 the model gets a note in the item's place.
 """
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
+from jaxinfer.pictures import SentPicture
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.fields import Fields, Json
 from jaxinfer.server.limits import MAX_DEPTH, nests_too_deep
+from jaxinfer.server.picture_access import PictureAccess
 from jaxinfer.server.schema import Items
 
+_UNREADABLE_PICTURE_NOTE = "[A picture was left out here, as it could not be read.]"
 _CUT_OFF_NOTE = "[The arguments of this call were cut off or were not valid JSON, so they are not shown.]"
-_MEDIA_TYPES = "media_types"  # a message's key, until `for_template`
 
 
 class TextPart(Fields):
@@ -34,14 +37,30 @@ class _Refusal(Fields):
 
 
 class MediaPart(BaseModel):
-    """A picture, a sound or a file. Its data is not read."""
+    """A picture, a sound or a file."""
 
     type: Literal["image", "image_url", "input_image", "input_audio", "file", "input_file"]
+    image_url: Any = None  # in OpenAI's two APIs
+    source: Any = None  # in Anthropic's
+
+    @property
+    def url(self) -> str | None:
+        """A picture's URL. None for a sound, a file, or a picture that is stored on the vendor's servers."""
+        match self.image_url or self.source:
+            case str(url) | {"url": str(url)} if "image" in self.type:
+                return url
+            case {"type": "base64", "data": str(data)} if "image" in self.type:
+                return f"data:;base64,{data}"
+        return None
 
     @property
     def text(self) -> str:
-        kind = "A picture" if "image" in self.type else "A sound" if "audio" in self.type else "A file"
-        return f"[{kind} was left out here, as this model reads only text.]"
+        return _left_out_note(self.type)
+
+
+def _left_out_note(part_type: str) -> str:
+    kind = "A picture" if "image" in part_type else "A sound" if "audio" in part_type else "A file"
+    return f"[{kind} was left out here, as this model cannot read it.]"
 
 
 def hosted_step_note(step_type: str) -> str:
@@ -62,10 +81,20 @@ def join_texts(parts: Sequence[Any]) -> str:
 
 
 def message_of(role: str, parts: Sequence[Any]) -> Json:
-    """A chat message of those parts, each of which has a `text`."""
-    media_types = [part.type for part in parts if isinstance(part, MediaPart)]
-    message: Json = {"role": role, "content": join_texts(parts)}
-    return message | {_MEDIA_TYPES: media_types} if media_types else message
+    """A chat message of those parts, each of which has a `text`.
+
+    Until `for_template`, a message with media has a list as its content: of texts, and of each medium's type and URL.
+    """
+    if role == "assistant" or not any(isinstance(part, MediaPart) for part in parts):
+        return {"role": role, "content": join_texts(parts)}
+    content = [{"type": part.type, "url": part.url} if isinstance(part, MediaPart) else part.text for part in parts]
+    return {"role": role, "content": content}
+
+
+def with_opening(message: Json, opening: str) -> Json:
+    """Puts a text before the content of a message from `message_of`."""
+    content = message["content"]
+    return message | {"content": opening + content if isinstance(content, str) else [opening.rstrip(), *content]}
 
 
 def _parse_arguments(given: Any) -> Json | None:
@@ -92,23 +121,53 @@ def tool_call(call_id: str | None, name: str, arguments: Json | str | None) -> J
     return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def for_template(messages: Sequence[Json]) -> list[Json]:
-    """The messages as a chat template takes them. Raises if the user has just sent a picture, a sound or a file."""
-    _check_question_is_text(messages)
-    plain = [{key: value for key, value in message.items() if key != _MEDIA_TYPES} for message in messages]
-    return list(_with_broken_calls_explained(plain))
+def for_template(messages: Sequence[Json], pictures: PictureAccess | None) -> list[Json]:
+    """The messages as the library takes them. `pictures` is None if the model reads only text.
+
+    Raises if the user has just sent something that the model cannot read.
+    """
+    question = _last_question(messages)
+    if question:
+        _check_is_readable(question, pictures)
+    return [
+        _with_media_read(message, pictures, is_question=message is question)
+        for message in _with_broken_calls_explained(messages)
+    ]
 
 
-def _check_question_is_text(messages: Sequence[Json]) -> None:
-    """The user waits for an answer about what they sent, so a note will not do there.
+def _is_readable(part: str | Json, pictures: PictureAccess | None) -> bool:
+    return isinstance(part, str) or (pictures is not None and part["url"] is not None)
+
+
+def _with_media_read(message: Json, pictures: PictureAccess | None, *, is_question: bool) -> Json:
+    def convert(part: str | Json) -> Json:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        if pictures is None or part["url"] is None:
+            return {"type": "text", "text": _left_out_note(part["type"])}
+        note = None if is_question else _UNREADABLE_PICTURE_NOTE
+        return {"type": "image", "image": SentPicture(functools.partial(pictures.read, part["url"]), note)}
+
+    content = message["content"]
+    return message if isinstance(content, str) else message | {"content": list(map(convert, content))}
+
+
+def _last_question(messages: Sequence[Json]) -> Json | None:
+    """The message that the user has just sent. The user waits for an answer about it, so a note will not do there.
 
     OpenAI's chat API allows no picture in a tool's result. Its clients put one in a user message after the result.
     """
     turns = [message for message in messages if message["role"] not in ("system", "developer")]
     follows_result = len(turns) > 1 and turns[-2]["role"] == "tool"
-    if turns and turns[-1]["role"] == "user" and _MEDIA_TYPES in turns[-1] and not follows_result:
-        cause = f"the last message has a part of type {turns[-1][_MEDIA_TYPES][0]!r}, which is not supported"
-        raise ApiError(400, f"{cause}: this model reads only text", code="unsupported_value")
+    return turns[-1] if turns and turns[-1]["role"] == "user" and not follows_result else None
+
+
+def _check_is_readable(question: Json, pictures: PictureAccess | None) -> None:
+    parts = [] if isinstance(question["content"], str) else question["content"]
+    if unreadable := [part for part in parts if not _is_readable(part, pictures)]:
+        cause = f"the last message has a part of type {unreadable[0]['type']!r}, which is not supported"
+        readable = "text, and pictures that come as data or as a URL" if pictures else "text"
+        raise ApiError(400, f"{cause}: this model reads only {readable}", code="unsupported_value")
 
 
 def _with_broken_calls_explained(messages: Sequence[Json]) -> Iterator[Json]:
@@ -120,7 +179,7 @@ def _with_broken_calls_explained(messages: Sequence[Json]) -> Iterator[Json]:
             yield from unexplained.values()
             unexplained = {}
         elif unexplained.pop(call_id, None):
-            message = message | {"content": f"{_CUT_OFF_NOTE}\n{message['content']}"}
+            message = with_opening(message, f"{_CUT_OFF_NOTE}\n")
         if calls := message.get("tool_calls"):
             for call_id in (call.get("id") for call in calls if call["function"]["arguments"] is None):
                 unexplained[call_id] = {"role": "tool", "tool_call_id": call_id, "content": _CUT_OFF_NOTE}

@@ -27,6 +27,11 @@ KEEP_ALIVE_S = 10  # of silence in a stream; clients give up on a silent stream,
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class ResponseBuilder(ABC):
     """Turns one protocol's request into engine requests, and their outputs into that protocol's response or stream."""
 
@@ -78,8 +83,7 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+            await wait_for_disconnect(receive)
             self._group.abort(ApiError(CLIENT_LEFT, "the client has left"))
 
         async def send_in_time(message: Message) -> None:

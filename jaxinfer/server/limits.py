@@ -12,6 +12,7 @@ from jaxinfer.server.errors import ApiError
 MAX_DEPTH = 64
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
+MAX_ENCODER_INPUTS = 2048  # texts or documents in one request, as in OpenAI's API
 MAX_PROMPT_SCORES = 1_000_000  # log-probabilities of the prompts, in one answer
 
 _BODY_TIMEOUT_S = 60

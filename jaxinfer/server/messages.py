@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Iterable
 
-from jaxinfer.engine.input_processor import InputProcessor
+from jaxinfer.engine.input_processor import TOKENIZING, InputProcessor
 from jaxinfer.outputs import Completion
 from jaxinfer.server.blocks import Block, BlocksBuilder
 from jaxinfer.server.errors import ApiError
@@ -20,7 +20,9 @@ _DELTAS = {
 
 
 def count_tokens(body: CountTokensBody, inputs: InputProcessor) -> Json:
-    ids, _ = body.conversation().encode(inputs.tokenizer, body.sampling()[0].json_schema)
+    conversation, _ = inputs.open_pictures(body.conversation())
+    with TOKENIZING:
+        ids, _ = conversation.encode(inputs.tokenizer, body.sampling()[0].json_schema)
     return {"input_tokens": len(ids)}
 
 

@@ -80,7 +80,7 @@ class CountTokensBody(GenerationBody):
         toolbox = Toolbox(self.tools, transcript.loaded.values(), can_load=has_search)
         system_text = _BILLING_HEADER.sub("", join_texts(self.system))
         system = [{"role": "system", "content": system_text}] if system_text else []
-        messages = for_template([*system, *transcript.messages])
+        messages = for_template([*system, *transcript.messages], self._pictures)
         thinking = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         efforts = [self.output_config.effort, *(message.output_config.effort for message in self.messages)]
         conversation = Conversation(

@@ -15,6 +15,7 @@ from jaxinfer.server.content import (
     join_texts,
     message_of,
     tool_call,
+    with_opening,
 )
 from jaxinfer.server.fields import Fields, Json
 from jaxinfer.server.messages_tools import MessagesTool
@@ -171,7 +172,7 @@ class Transcript:
             if isinstance(block, _ToolResult):
                 result = message_of("tool", [part for inner in block.content for part in self._parts_of(inner)])
                 if block.is_error or block.status == "failed":
-                    result["content"] = f"Error: {result['content']}"
+                    result = with_opening(result, "Error: ")
                 yield result | {"tool_call_id": block.tool_use_id}
             elif isinstance(block, _ToolUse):
                 fields.setdefault("tool_calls", []).append(tool_call(block.id, block.name, block.input))

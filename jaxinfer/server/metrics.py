@@ -1,13 +1,14 @@
 """The Prometheus metrics that /metrics serves."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import jax.monitoring
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from jaxinfer.engine.async_encoder import AsyncEncoder
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.warm_up import BACKGROUND_THREAD
 from jaxinfer.outputs import Completion
@@ -19,7 +20,8 @@ _TOKEN_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1)
 class Metrics(Collector):
     """The server's Prometheus counters, gauges and histograms."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler | None, encoders: Collection[AsyncEncoder] = ()) -> None:
+        """`scheduler` is None in a server with no generative model."""
         self._scheduler = scheduler
         self.registry = registry = CollectorRegistry()
         registry.register(self)
@@ -36,12 +38,18 @@ class Metrics(Collector):
             for state, read in readers.items():
                 gauge.labels(state).set_function(read)
 
-        self._requests = counter("requests", "Requests to generate, by status; 499 is a client that left", "status")
+        self._requests = counter("requests", "Requests to a model, by status; 499 is a client that left", "status")
         self._tokens = counter("tokens", "Of finished sequences; cached ones are among the prompt's", "kind")
         self._steps = counter("steps", "Passes of the model that finished sequences took after prefill")
         self._compilations = counter("compilations", "Programs that were compiled while requests waited")
         self._first_token = histogram("first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_S)
         self._token = histogram("token_seconds", "A sequence's mean time for each later token", _TOKEN_S)
+        self._tokens.labels("encoded")
+        encoder_requests = Gauge("jaxinfer_encoder_requests", "Unfinished requests to encoders", registry=registry)
+        encoder_requests.set_function(lambda: sum(encoder.unfinished for encoder in encoders))
+        jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
+        if scheduler is None:
+            return
         gauges(
             "sequences",
             "Sequences",
@@ -55,13 +63,16 @@ class Metrics(Collector):
             idle=lambda: scheduler.cache.pages.idle,
             free=lambda: scheduler.cache.pages.available - scheduler.cache.pages.idle,
         )
-        jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
 
     def collect(self) -> Iterator[Metric]:
-        yield CounterMetricFamily("jaxinfer_preemptions", "Sequences sent back to wait", self._scheduler.preemptions)
+        if scheduler := self._scheduler:
+            yield CounterMetricFamily("jaxinfer_preemptions", "Sequences sent back to wait", scheduler.preemptions)
 
     def answered(self, status: int) -> None:
         self._requests.labels(status).inc()
+
+    def encoded(self, tokens: int) -> None:
+        self._tokens.labels("encoded").inc(tokens)
 
     def finished(self, completion: Completion) -> None:
         stats = completion.stats

@@ -85,14 +85,14 @@ class Server(uvicorn.Server):
         try:
             super().run(sockets)
         finally:
-            self._service.engine.stop()
+            self._service.stop()
 
     async def on_tick(self, counter: int) -> bool:
         """Whether to exit. The server also exits if the engine has stopped, so that a supervisor can restart it."""
-        return await super().on_tick(counter) or not self._service.engine.is_alive
+        return await super().on_tick(counter) or not self._service.is_alive
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(
-            self._drain_s if self._service.engine.is_alive else 0, self._service.fail_open_requests
+            self._drain_s if self._service.is_alive else 0, self._service.fail_open_requests
         )
         await super().shutdown(sockets)

@@ -112,7 +112,7 @@ class ResponsesBody(GenerationBody, Input):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         plain = [{key: value for key, value in message.items() if key != LOADED_TOOLS} for message in messages]
         conversation = Conversation(
-            for_template([*system, *plain]),
+            for_template([*system, *plain], self._pictures),
             tool_choice=toolbox.openai_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,

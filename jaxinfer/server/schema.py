@@ -12,6 +12,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.sampling_params import SamplingParams, merge_with_defaults, params_per_sample
 from jaxinfer.server.fields import CONSTRAINT_NAMES, SYNONYM_NAMES, Fields, Json
 from jaxinfer.server.limits import MAX_STOP_LENGTH, MAX_STOPS
+from jaxinfer.server.picture_access import PictureAccess
 
 
 def str_as_list(value: Any) -> Any:
@@ -92,6 +93,13 @@ class Body(Fields):
     """The body of a request."""
 
     model: str | None = None
+    _pictures: PictureAccess | None = PrivateAttr(None)
+
+    def with_pictures(self, access: PictureAccess | None) -> Self:
+        """`access` is None if the request's model reads only text."""
+        body = self.model_copy()
+        body._pictures = access
+        return body
 
     @property
     def sequences(self) -> int:

@@ -1,14 +1,14 @@
 """/tokenize and /detokenize, as vLLM has them."""
 
 from jaxinfer.decode.sequences import check_token_ids
-from jaxinfer.engine.input_processor import InputProcessor
+from jaxinfer.engine.input_processor import TOKENIZING, InputProcessor
 from jaxinfer.errors import RequestError
 from jaxinfer.server.chat_body import ChatMessage, ConversationFields
 from jaxinfer.server.fields import Json
 from jaxinfer.server.schema import Body, Items
 
 
-class TokenizeBody(Body, ConversationFields):
+class TokenizeBody(ConversationFields):
     """The body of a request to /tokenize: a prompt, or a chat's fields."""
 
     prompt: str | None = None
@@ -30,11 +30,14 @@ def tokenize(body: TokenizeBody, inputs: InputProcessor) -> Json:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("give either a prompt or messages")
     if body.prompt is not None:
-        ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+        with TOKENIZING:
+            ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
     elif body.add_special_tokens:
         raise RequestError("add_special_tokens is not supported with messages, as the chat template adds its own")
     else:
-        ids, _ = body.conversation().encode(tokenizer)
+        conversation, _ = inputs.open_pictures(body.conversation())
+        with TOKENIZING:
+            ids, _ = conversation.encode(tokenizer)
     spellings = (
         [tokenizer.spell(token).decode(errors="backslashreplace") for token in ids] if body.return_token_strs else None
     )
@@ -43,4 +46,5 @@ def tokenize(body: TokenizeBody, inputs: InputProcessor) -> Json:
 
 def detokenize(body: DetokenizeBody, inputs: InputProcessor) -> Json:
     check_token_ids(body.tokens, inputs.unpadded_vocab_size)
-    return {"prompt": inputs.tokenizer.decode(body.tokens, skip_special_tokens=False)}
+    with TOKENIZING:
+        return {"prompt": inputs.tokenizer.decode(body.tokens, skip_special_tokens=False)}

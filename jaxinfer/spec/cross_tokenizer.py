@@ -52,7 +52,7 @@ class _Slots(NamedTuple):
 
     def updated_from(self, context: DraftContext) -> "_Slots":
         """Returns the slots, updated with the cache and the pieces of the context's running rows."""
-        text, cache, _ = context
+        text, cache, *_ = context
         slots = jnp.where(text.running, cache.slots, len(self.pieces))
         olds = (self.cache.lengths, self.pieces, self.scopes)
         news = (cache.lengths, text.tokens, text.scopes)

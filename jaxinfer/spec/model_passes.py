@@ -37,6 +37,12 @@ class DraftContext(NamedTuple):
     text: Sequences  # a row that is not running here gets no pass
     cache: Cache
     vocabulary: Vocabulary = SameVocabulary()
+    is_target_cache: bool = False
+
+    @property
+    def next_positions(self) -> Array:
+        """The position of the first piece after the cache."""
+        return self.text.rope_positions(self.cache.lengths) if self.is_target_cache else self.cache.lengths
 
     @property
     def lag(self) -> Array:
@@ -154,13 +160,13 @@ class LanguageModelDrafter(Drafter):
         self, passes: DraftPasses, wanted: Array, drafting: Drafting, context: DraftContext
     ) -> DraftPasses:
         """Runs one pass of the draft model over as many of the wanted nodes as fit, and updates their candidates."""
-        text, cache, vocabulary = context
+        text, cache, vocabulary, _ = context
         sequences = drafting.sequences
         nodes = passes.builder.nodes
         layout = passes.lay_out(wanted, drafting.budget)
         lag_pieces = text.tokens_at(cache.lengths[:, None] + jnp.arange(drafting.budget.pass_nodes))
         pieces = jnp.where(layout.is_node, vocabulary.last_pieces(of_nodes(nodes.tokens, layout.nodes)), lag_pieces)
-        hidden, entries = forward(self.model, pieces, layout.after(cache.lengths), cache, passes.pending)
+        hidden, entries = forward(self.model, pieces, layout.after(context.next_positions), cache, passes.pending)
         logits = output_logits(self.model, hidden, layout.is_node)
         if sequences.next_masks is not None:  # a grammar is known only at the root
             allowed = is_in_mask(sequences.next_masks, vocabulary.to_tokens(jnp.arange(logits.shape[-1]))[None])

@@ -35,7 +35,7 @@ class SelfDrafter(LanguageModelDrafter):
     def propose(self, state: DraftState, sequences: Sequences, budget: Budget) -> tuple[Proposal, DraftState]:
         assert state.target_cache
         drafting = Drafting(sequences, budget, state.shared, state.rows)
-        context = DraftContext(sequences, state.target_cache)
+        context = DraftContext(sequences, state.target_cache, is_target_cache=True)
         proposal, read_nodes = self.run_passes(drafting, drafting.lookup_tree()[0], context, jnp.float32(0))
         return proposal, state._replace(step=read_nodes)
 

@@ -21,7 +21,7 @@ from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.text.efforts import EFFORTS
 from jaxinfer.text.gemma_turns import GEMMA_CALL, with_corrected_turns, with_text_in_call_name
 from jaxinfer.text.history import HistoryFitter, with_alternating_roles
-from jaxinfer.text.messages import Message
+from jaxinfer.text.messages import PICTURE_MARK, Message, as_parts
 from jaxinfer.text.tool_schemas import NAME_SUFFIX, Tool, ToolFitter
 
 # How a prompt ends: with the opening of the assistant's turn, after the last message, or inside it.
@@ -29,6 +29,7 @@ Ending = Literal["new turn", "closed", "open"]
 
 _RENDERING_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError
 _PROBE_MESSAGES = ({"role": "user", "content": "probe7f3a"},)
+_USUAL_VARIABLES: dict[str, Any] = {"add_generation_prompt": True, "tools": None}
 
 MARKER = secrets.token_hex(8)  # no client can guess it, and a template's `tojson` and `trim` leave it whole
 _OPEN_END = secrets.token_hex(8)
@@ -88,7 +89,7 @@ class ChatTemplate:
         if self._has_gemma_calls and self._history.puts_text_after_results:
             messages = list(map(with_text_in_call_name, messages))
         try:
-            text = self._template.render(variables, messages=messages)
+            text = self._template.render(variables, messages=self._as_taken(messages))
         except _RENDERING_ERRORS as error:
             if not (text := self._try_render(with_alternating_roles(messages), **variables)):
                 raise RequestError(f"the chat template refused the messages: {error}") from error
@@ -101,9 +102,26 @@ class ChatTemplate:
     def _try_render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         """Renders the messages, or returns "" if the template refuses them."""
         try:
-            return self._template.render({"add_generation_prompt": True, "tools": None} | variables, messages=messages)
+            return self._template.render(_USUAL_VARIABLES | variables, messages=self._as_taken(messages))
         except _RENDERING_ERRORS:
             return ""
+
+    def _as_taken(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Splits a message's content into parts if it has a picture, or if the template shows nothing but parts."""
+        return [
+            as_parts(message) if self._needs_parts or PICTURE_MARK in message.get("content", "") else message
+            for message in messages
+        ]
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        def shows(message: Message) -> bool:
+            try:
+                return _PROBE_MESSAGES[0]["content"] in self._template.render(_USUAL_VARIABLES, messages=[message])
+            except _RENDERING_ERRORS:
+                return False
+
+        return not shows(_PROBE_MESSAGES[0]) and shows(as_parts(_PROBE_MESSAGES[0]))
 
 
 class _GenerationTag(Extension):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source
@@ -78,6 +79,13 @@ def _text_of(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
+class Slot(NamedTuple):
+    """A place in a model's input: a special token, or the tokens of a text."""
+
+    token: int | None  # None for a text
+    token_type: int = 0
+
+
 class Codec(Protocol):
     """The interface of a tokenizer format: it encodes text to ids, and decodes them."""
 
@@ -89,6 +97,9 @@ class Codec(Protocol):
 
     def encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
         """Encodes text in which `chat_template.escape` has marked some control tokens as plain text."""
+
+    def template(self, texts: int) -> list[Slot]:
+        """Where the special tokens go around one text, or around a pair."""
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str: ...
 
@@ -125,6 +136,7 @@ class JsonCodec:
         # Some files keep truncation or padding from training, which would change a prompt in silence.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        _rebuild_as_transformers_does(self._tokenizer, settings)
         known = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
         # Where both files describe a token, the newer format of tokenizer_config.json decides.
         config_wins = "added_tokens_decoder" in settings
@@ -161,6 +173,13 @@ class JsonCodec:
                 ids.append(originals.get(token, token))
         return ids
 
+    def template(self, texts: int) -> list[Slot]:
+        text = self._tokenizer.encode("a", add_special_tokens=False)
+        text.truncate(1)
+        example = self._tokenizer.post_process(text, text if texts == 2 else None)
+        tokens = zip(example.ids, example.special_tokens_mask, example.type_ids, strict=True)
+        return [Slot(token if is_special else None, token_type) for token, is_special, token_type in tokens]
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens)
 
@@ -187,6 +206,25 @@ class JsonCodec:
             originals[token] = tokenizers.AddedToken(_alias(token), normalized=False, **strips)
         copy.add_tokens(list(originals.values()))
         return copy, {copy.token_to_id(alias.content): token for token, alias in originals.items()}
+
+
+def _rebuild_as_transformers_does(tokenizer: Any, settings: Mapping[str, Any]) -> None:
+    """For two classes of tokenizer, transformers takes the vocabulary from tokenizer.json, and not the splitting.
+
+    Some XLM-RoBERTa files would make a token of a space at the end of a text, which moves the text's embedding.
+    """
+    match str(settings.get("tokenizer_class")).removesuffix("Fast"):
+        case "XLMRobertaTokenizer":
+            scheme = "always" if settings.get("add_prefix_space", True) else "never"
+            steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        case "BertTokenizer":
+            strip_accents = settings.get("strip_accents")
+            tokenizer.normalizer = normalizers.BertNormalizer(
+                handle_chinese_chars=bool(settings.get("tokenize_chinese_chars", True)),
+                strip_accents=None if strip_accents is None else bool(strip_accents),
+                lowercase=bool(settings.get("do_lower_case", True)),
+            )
 
 
 def _alias(token: int) -> str:
@@ -258,6 +296,9 @@ class SentencePieceCodec:
         for added_text, after in zip(rest[::2], rest[1::2], strict=True):
             ids += [self.added[added_text], *as_text(after, self._after_special)]
         return ids
+
+    def template(self, texts: int) -> list[Slot]:
+        return [Slot(token) for token in (*self._start, None, *self._end)] * texts
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         if not skip_special_tokens:  # the library would leave out its own control pieces

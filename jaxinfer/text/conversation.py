@@ -7,11 +7,11 @@ from typing import Any
 from jaxinfer.errors import RequestError
 from jaxinfer.text.chat_template import Ending
 from jaxinfer.text.efforts import EFFORTS, HARMONY_EFFORTS, nearest_effort
-from jaxinfer.text.messages import Message
+from jaxinfer.text.messages import Message, normalized
 from jaxinfer.text.parsers.call_format import Function
 from jaxinfer.text.parsers.harmony import uses_harmony
 from jaxinfer.text.parsers.reply_spec import END_THINK, THINK, ReplySpec
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizer import PictureTexts, Tokenizer
 from jaxinfer.text.tool_schemas import Tool
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -31,9 +31,10 @@ class Conversation:
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    _: KW_ONLY  # only the server sets the fields below
+    _: KW_ONLY  # users set none of the fields below
     loaded_tools: Sequence[Tool] = ()  # that may be called, and that the template does not show
     user_preamble: str = ""  # the start of the last user message, if a client put it before the user's own words
+    picture_texts: PictureTexts | None = None  # for messages that come from `split_off_pictures`
 
     def encode(self, tokenizer: Tokenizer, answer_schema: Any = None) -> tuple[list[int], ReplySpec]:
         """Returns the prompt's token ids, and what the reply may be.
@@ -45,9 +46,11 @@ class Conversation:
         tools = [{**tool, "function": _without(tool["function"], "strict")} for tool in self.tools or () if functions]
         demand = "call" if must_call else "text" if answer_schema is None or not tools else answer_schema
         variables = template_variables(tokenizer, self.chat_template_kwargs, self.reasoning_effort)
-        ids = tokenizer.encode_chat(self.messages, tools, variables, ending=self._ending(), demand=demand)
+        ids = tokenizer.encode_chat(
+            self.messages, tools, variables, ending=self._ending(), demand=demand, pictures=self.picture_texts
+        )
         if self.continue_final_message:
-            written = self.messages[-1].get("content") or ""
+            written = normalized(self.messages[-1:])[0]["content"]
             is_thinking = written.rfind(THINK) > written.rfind(END_THINK)
         else:
             written = b"".join(map(tokenizer.spell, ids[-_ENDING_TOKENS:])).decode(errors="replace").rstrip()

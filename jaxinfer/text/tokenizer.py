@@ -6,14 +6,14 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.hub import Source
 from jaxinfer.text.chat_template import MARKER, ChatTemplate, Ending, escape
-from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec, any_of, named_tokens, read_settings
+from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec, Slot, any_of, named_tokens, read_settings
 from jaxinfer.text.length_limit import LengthLimit
-from jaxinfer.text.messages import Message, normalized
+from jaxinfer.text.messages import PICTURE_MARK, Message, normalized
 from jaxinfer.text.plain_tools import Demand, tools_as_plain_messages, with_answer_schema
 from jaxinfer.text.tool_schemas import Tool
 
@@ -23,6 +23,28 @@ THOUGHT_TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", 
 
 _LONG_TEXT = 1 << 18  # characters
 _ONE_LONG_TEXT = threading.Lock()  # tokenizing a text takes a hundred times its size in memory
+
+
+class PictureTexts(NamedTuple):
+    """The text that stands for each of a conversation's pictures in the prompt."""
+
+    placeholder: str  # what the chat template writes for a picture
+    texts: Sequence[str]
+
+    def spelled_out_for_other_roles(self, messages: Sequence[Message]) -> list[Message]:
+        """Some templates, such as Gemma 4's, show only a user's pictures, and of a tool's result only the text."""
+        return [
+            message
+            if message["role"] == "user"
+            else {**message, "content": message["content"].replace(PICTURE_MARK, self.placeholder)}
+            for message in messages
+        ]
+
+    def put_in(self, prompt: str) -> str:
+        first, *rest = prompt.split(self.placeholder)
+        if len(rest) != len(self.texts):
+            raise RequestError(f"the chat template shows {len(rest)} of the {len(self.texts)} pictures")
+        return first + "".join(text + after for text, after in zip(self.texts, rest, strict=True))
 
 
 class Tokenizer:
@@ -40,6 +62,7 @@ class Tokenizer:
         if chat_template is None:
             has_file = source.has("chat_template.jinja")
             template = source.read_text("chat_template.jinja") if has_file else settings.get("chat_template")
+            template = template or source.read_json("chat_template.json", optional=True).get("chat_template")
         by_name = {named["name"]: named["template"] for named in template} if isinstance(template, list) else {}
         self._template_text: str | None = by_name.get("default") if isinstance(template, list) else template
         self._tool_template_text: str | None = by_name.get("tool_use")
@@ -99,13 +122,18 @@ class Tokenizer:
         limited._limit = limit
         return limited
 
-    def encode_content(self, text: str, reserved: Iterable[str] = ()) -> list[int]:
+    def encode_content(self, text: str, reserved: Iterable[str] = (), *, prefix: str = "") -> list[int]:
         """Encodes text as a message's content, in which a control token's spelling is plain text.
 
-        The spellings of the added tokens in `reserved` are plain text too.
+        The spellings of the added tokens in `reserved` are plain text too. `prefix` goes before the text, and may
+        spell control tokens.
         """
         controls = self._controls.union(reserved) if reserved else self._controls
-        return self._encode_escaped(escape(text, controls), controls)
+        return self._encode_escaped(prefix + escape(text, controls), controls)
+
+    def special_token_template(self, texts: int) -> list[Slot]:
+        """Where the special tokens go around one text, or around a pair."""
+        return self._codec.template(texts)
 
     def special_id(self, text: str) -> int | None:
         """The special token that `text` spells, if any."""
@@ -152,8 +180,12 @@ class Tokenizer:
 
         Only the template writes control tokens. A control token's spelling in the arguments is encoded as plain text.
         """
-        *arguments, options = escape((normalized(messages), tools, variables, options), self._controls)
-        return self._encode_escaped(self.render_chat(*arguments, **options), self._controls)
+        pictures: PictureTexts | None = options.pop("pictures", None)
+        messages, *arguments, options = escape((normalized(messages), tools, variables, options), self._controls)
+        prompt = self.render_chat(messages, *arguments, **options)
+        if pictures and prompt.count(pictures.placeholder) < len(pictures.texts):
+            prompt = self.render_chat(pictures.spelled_out_for_other_roles(messages), *arguments, **options)
+        return self._encode_escaped(pictures.put_in(prompt) if pictures else prompt, self._controls)
 
     def spell(self, token: int) -> bytes:
         """A token's bytes in the middle of a text, which may be part of a character. A special token gives its name."""

@@ -143,7 +143,7 @@ class Teacher:
         """Yields each example's `TeacherOutput`, in order. Missing replies are written greedily."""
         name = self.info.source.name
         try:
-            llm = LLM(name, quant=self.quant, draft="none", route=self.route, max_batch=_BATCH)
+            llm = LLM(name, task="generate", quant=self.quant, draft="none", route=self.route, max_batch=_BATCH)
         except ModelError as error:
             raise ModelError(str(error).replace("--quant ", "--teacher-quant ")) from error
 

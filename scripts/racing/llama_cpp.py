@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -68,10 +69,7 @@ class LlamaServer:
 
     def one(self, prompt: list[int], max_tokens: int, *, ignore_eos: bool = False) -> Speed:
         asked = {"prompt": prompt, "n_predict": max_tokens, "ignore_eos": ignore_eos}
-        body = json.dumps(asked | {"temperature": 0, "cache_prompt": False})
-        request = urllib.request.Request(f"{self.url}/completion", body.encode(), {"Content-Type": "application/json"})
-        with _DIRECT.open(request, timeout=3600) as response:
-            timings = json.load(response)["timings"]
+        timings = self._post("/completion", asked)["timings"]
         tokens = timings["predicted_n"] - 1  # its clock starts at the first token, as ours does
         return Speed(1, tokens, timings["predicted_ms"] / 1e3, ttft_s=timings["prompt_ms"] / 1e3)
 
@@ -86,6 +84,17 @@ class LlamaServer:
 
         with ThreadPoolExecutor(self.users) as users:
             return sum(users.map(count_tokens, prompts))
+
+    def first_token(self, messages: Sequence[Mapping[str, Any]]) -> int:
+        """Asks for a reply of one token, and returns the number of tokens in the prompt."""
+        reply = self._post("/v1/chat/completions", {"messages": messages, "max_tokens": 1})
+        return int(reply["usage"]["prompt_tokens"])
+
+    def _post(self, path: str, fields: Mapping[str, Any]) -> Any:
+        body = json.dumps({**fields, "temperature": 0, "cache_prompt": False})
+        request = urllib.request.Request(f"{self.url}{path}", body.encode(), {"Content-Type": "application/json"})
+        with _DIRECT.open(request, timeout=3600) as response:
+            return json.load(response)
 
 
 @contextmanager

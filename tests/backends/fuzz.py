@@ -14,7 +14,7 @@ import numpy as np
 from jaxinfer.backends.cpu.build import kernel_names
 from jaxinfer.backends.cpu.route import NativeRoute
 from jaxinfer.backends.reference.attention import AttentionOptions
-from jaxinfer.backends.reference.layers import SILU, MatmulInput, RopeInputs
+from jaxinfer.backends.reference.layers import ACTIVATIONS, SILU, LayerNorm, MatmulInput, RopeInputs
 from jaxinfer.backends.reference.lora import PackedFactors
 from jaxinfer.backends.reference.sampling import SamplingRule
 from jaxinfer.backends.weights import matmul, place
@@ -158,6 +158,27 @@ def tokens(route):
     route.zeros((size(10**8),), np.uint8)
 
 
+def encoders(route):
+    rows = size(70)
+    width = size(200)
+    live = rng.random(rows) < 0.8
+    route.layer_norm(normal(rows, width), normal(width), LayerNorm(*normal(2, width)), 1e-5, live)
+    route.activate(normal(rows, width), normal(width), pick(*ACTIVATIONS), live)
+    outputs = size(150)
+    inputs = MatmulInput(normal(rows, width), live, residual=maybe(normal(rows, outputs)), in_encoder=True)
+    route.linear(inputs, normal(outputs, width).astype(pick("float32", "bfloat16", "float16")))
+    route.segment_sum(normal(rows, width), rng.integers(-1, 3, rows, np.int32), 3)
+
+    positions = np.concatenate([np.arange(size(80), dtype=np.int32) - pick(0, 2) for _ in range(size(4))])[None]
+    kv_heads = size(3)
+    heads = kv_heads * size(3)
+    head_size = size(80)
+    keys, values = normal(2, *positions.shape, kv_heads, head_size)
+    options = AttentionOptions(0.1, maybe(size(50)), maybe(normal(heads)))
+    queries = normal(*positions.shape, heads, head_size)
+    route.sequence_attention(queries, keys, values, positions, options, causal=pick(True, False))
+
+
 def main(name, rounds):
     isa = route_named(name).isa
     route = Spoiling(replace(isa, name=f"{isa.name}-sanitized", flags=(*isa.flags, *SANITIZE)))
@@ -170,6 +191,7 @@ def main(name, rounds):
             attention(route, dtype)
             recurrence(route)
             tokens(route)
+            encoders(route)
         jax.clear_caches()
     assert calls.keys() == set(kernel_names()) == {*refused, "zeros"}
     print(f"{calls.total()} calls; of {SPOILT_PER_CALL} spoilt copies of each, {refused.total()} were refused")

@@ -161,7 +161,7 @@ def test_a_line_of_openai_s_batch_format_is_read(tmp_path):
         ("a.xlsx", "PK", "save it as CSV"),
         ("a.jsonl", '{"prompt": "a", "messages": [{"role": "user", "content": "b"}]}', 'both "messages" and "prompt"'),
         ("a.jsonl", '{"conversations": [{"from": "narrator", "value": "b"}]}', "role .* not 'narrator'"),
-        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "only text"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "only text and pictures"),
         ("a.jsonl", '{"context": "c", "messages": [{"role": "user", "content": "b"}]}', '"context" has no place'),
         ("a.jsonl", '{"custom_id": "a", "url": "/v1/embeddings", "body": {}}', "/v1/embeddings"),
         ("a.jsonl", '{"custom_id": "a", "body": {"messages": [], "n": 2}}', "'n' is not supported"),

@@ -35,7 +35,7 @@ class SteeredServer:
         self.llm = llm
         self.script = script
         self.exchanges = []
-        service = Service(llm, names, ServerLimits(4 * 10**6, 64, 1, llm.context_length, 10**6), {})
+        service = Service(dict.fromkeys(names, llm), ServerLimits(4 * 10**6, 64, 1, llm.context_length, 10**6), {})
         with mock.patch("signal.signal"):
             self._server = Server(create_app(service, Access()), service, drain_s=1)
         self._socket = bind("127.0.0.1", port)

@@ -26,7 +26,7 @@ def test_grammars_that_are_slow_to_compile_hold_up_no_other_request(tiny, monkey
         return compile_matcher(vocabulary, builder, expression)
 
     monkeypatch.setattr(Vocabulary, "matcher", slowly)
-    service = Service(LLM(tiny, draft="none", max_batch=1), ["m"], ServerLimits(10_000, 64, 1, 320, 0), {})
+    service = Service({"m": LLM(tiny, draft="none", max_batch=1)}, ServerLimits(10_000, 64, 1, 320, 0), {})
     with TestClient(create_app(service, Access())) as client, ThreadPoolExecutor(slow_requests) as threads:
 
         def text(word):
@@ -38,13 +38,13 @@ def test_grammars_that_are_slow_to_compile_hold_up_no_other_request(tiny, monkey
         assert text("quick") == "quick"
         may_finish.set()
         assert set(waiting) == {"slow"}
-    service.engine.stop()
+    service.stop()
 
 
 def test_a_request_s_model_chooses_its_adapter(tiny, model):
     llm = LLM(tiny, draft="none", max_batch=1, loras={"tuned": random_lora(model, 0)})
     expected = [llm.generate("x", SamplingParams(max_tokens=9, lora=adapter))[0].text for adapter in ("tuned", None)]
-    service = Service(llm, ["m"], ServerLimits(10_000, 64, 1, 320, 0), {"temperature": 0})
+    service = Service({"m": llm}, ServerLimits(10_000, 64, 1, 320, 0), {"temperature": 0})
     with TestClient(create_app(service, Access())) as client:
         cards = client.get("/v1/models").json()["data"]
         assert [(card["id"], card.get("parent")) for card in cards] == [("m", None), ("tuned", "m")]
@@ -55,4 +55,4 @@ def test_a_request_s_model_chooses_its_adapter(tiny, model):
         assert [reply.json()["choices"][0]["text"] for reply in replies] == expected != expected[::-1]
         assert [reply.json()["model"] for reply in replies] == ["tuned", "m"]
         assert unknown.status_code == 404 and "'m', 'tuned'" in unknown.text
-    service.engine.stop()
+    service.stop()

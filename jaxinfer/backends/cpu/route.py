@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxinfer.backends.cpu.build import BuildError, InstructionSet, build_library, kernel_names
 from jaxinfer.backends.reference.attention import UNLIMITED, AttentionOptions, PagedInputs, TreeInputs
 from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
-from jaxinfer.backends.reference.layers import ExpertPicks, MatmulInput, RopeInputs
+from jaxinfer.backends.reference.layers import ExpertPicks, LayerNorm, MatmulInput, RopeInputs
 from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
 from jaxinfer.backends.route import Route
@@ -87,7 +87,7 @@ class NativeRoute(Route):
     @property
     def traits(self) -> RouteTraits:
         free_rows = _FREE_ROWS.get(self.isa.name.partition("-")[0], 1)
-        return RouteTraits(free_rows=free_rows, skips_dead_rows=True, prefill_chunks=(32, 128))
+        return RouteTraits(free_rows=free_rows, skips_dead_rows=True, prefill_chunks=(32, 128), encoder_passes=(512,))
 
     @property
     def is_batch_invariant(self) -> bool:
@@ -104,11 +104,20 @@ class NativeRoute(Route):
         kernel = self._kernel("prepare", _floats(len(rows.x), rows.x.shape[1] // (2 if rows.gate else 1)))
         return kernel(*_inputs(rows), rows.live, epsilon=np.float32(rows.epsilon))
 
+    def layer_norm(self, x: Array, offset: Array, norm: LayerNorm, epsilon: float, live: Array) -> Array:
+        return self._kernel("layer_norm", _floats(*x.shape))(x, offset, *norm, live, epsilon=np.float32(epsilon))
+
+    def activate(self, x: Array, bias: Array, activation: str, live: Array) -> Array:
+        return self._kernel("activate", _floats(*x.shape))(x, bias, live, activation=activation)
+
+    def segment_sum(self, x: Array, segments: Array, count: int) -> Array:
+        return self._kernel("segment_sum", _floats(count, x.shape[1]))(x, segments)
+
     def _matmul(self, rows: MatmulInput, wanted: Array, weight: Array | Quantized, experts: int = 1) -> Array:
         """Calls the float or the quantized matmul. `wanted` is the mask of live rows, or the expert of each row."""
         result = _floats(len(wanted), weight.shape[0] // experts)
         arguments = *_inputs(rows), wanted, _optional(rows.residual)
-        attributes = {"epsilon": np.float32(rows.epsilon), "experts": np.int64(experts)}
+        attributes = {"epsilon": np.float32(rows.epsilon), "experts": np.int64(experts), "in_encoder": rows.in_encoder}
         if not isinstance(weight, Quantized):
             return self._kernel("linear", result)(*arguments, weight, **attributes)
         optional_arrays = weight.zeros, weight.minimums, weight.block_scales, weight.block_minimums
@@ -195,6 +204,13 @@ class NativeRoute(Route):
         arguments = tree.queries, tree.mask, *chain(*pairs), *past[1:], _optional(scoring.sinks)
         kernel = self._kernel("attention", _floats(*tree.queries.shape))
         return kernel(*arguments, scale=np.float32(scoring.scale), window=np.int64(scoring.window or UNLIMITED))
+
+    def sequence_attention(
+        self, queries: Array, keys: Array, values: Array, positions: Array, scoring: AttentionOptions, *, causal: bool
+    ) -> Array:
+        kernel = self._kernel("sequence_attention", _floats(*queries.shape))
+        options = {"scale": np.float32(scoring.scale), "window": np.int64(scoring.window or UNLIMITED)}
+        return kernel(queries, keys, values, positions, _optional(scoring.sinks), **options, causal=causal)
 
     def write_pages(self, pool: Array, entries: Array, addresses: Array) -> Array:
         written = ShapeDtypeStruct(pool.shape, pool.dtype)

@@ -66,7 +66,10 @@ def as_floats(stored: Stored) -> Array:
     return stored.dequantize() if isinstance(stored, QuantizedKV) else stored.view(element_type(stored.dtype))
 
 
-def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
+def paged_tree_attention(
+    tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions, *, two_way: bool = False
+) -> Array:
+    """With `two_way`, the nodes are a chain, and each also sees all later nodes."""
     batch, nodes, heads, head_size = tree.queries.shape
     kv_heads, _, page_size = codes_or_array(past.pool).shape[2:5]
     queries = tree.queries.reshape(batch, nodes, kv_heads, heads // kv_heads, head_size).transpose(0, 2, 3, 1, 4)
@@ -110,7 +113,10 @@ def paged_tree_attention(tree: TreeInputs, past: PagedInputs, scoring: Attention
     keys = as_floats(tree.keys)
     values = as_floats(tree.values)
     finite = jnp.isfinite(values)
-    state = accumulate(state, jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0), tree.mask & in_window)
+    visible = tree.mask & in_window
+    if two_way:
+        visible |= tree.mask.swapaxes(1, 2)
+    state = accumulate(state, jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0), visible)
     output = state.weighted / jnp.where(state.total == 0, 1, state.total)
     return output.transpose(0, 3, 1, 2, 4).reshape(tree.queries.shape)
 

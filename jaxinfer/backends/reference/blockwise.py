@@ -1,4 +1,4 @@
-"""Causal attention over whole sequences, a block of scores at a time, so no array is [length, length]."""
+"""Attention over whole sequences, a block of scores at a time, so no array is [length, length]."""
 
 from typing import NamedTuple
 
@@ -19,12 +19,10 @@ class _Block(NamedTuple):
     positions: Array  # each token's position in its sequence; negative for padding
 
 
-def causal_attention(queries: Array, keys: Array, values: Array, positions: Array, scoring: AttentionOptions) -> Array:
-    """Causal attention on [batch, length, heads, head_size] in the keys' dtype. Returns float32 of the queries' shape.
-
-    A row may hold several sequences, one after another. `positions` counts from 0 in each sequence, and is negative for
-    padding.
-    """
+def sequence_attention(
+    queries: Array, keys: Array, values: Array, positions: Array, scoring: AttentionOptions, causal: bool
+) -> Array:
+    """`Route.sequence_attention`, in the keys' dtype."""
     batch, length, heads, head_size = queries.shape
     kv_heads = keys.shape[2]
     block_count = -(-length // BLOCK)
@@ -43,14 +41,16 @@ def causal_attention(queries: Array, keys: Array, values: Array, positions: Arra
 
     @jax.checkpoint
     def attend(block: _Block) -> tuple[Array, Array]:
-        return _weighted_sums(block, _Block(keys, *places_and_positions), values, scoring)
+        return _weighted_sums(block, _Block(keys, *places_and_positions), values, scoring, causal)
 
     weighted, total = jax.lax.map(attend, _Block(queries, *places_and_positions))
     output = (weighted / jnp.where(total == 0, 1, total)).transpose(1, 0, 4, 2, 3, 5)
     return output.reshape(batch, -1, heads, head_size)[:, :length]
 
 
-def _weighted_sums(queries: _Block, keys: _Block, values: Array, scoring: AttentionOptions) -> tuple[Array, Array]:
+def _weighted_sums(
+    queries: _Block, keys: _Block, values: Array, scoring: AttentionOptions, causal: bool
+) -> tuple[Array, Array]:
     """Returns the softmax's numerator and denominator, over all the blocks of keys.
 
     A first pass finds the maximum score. With a running maximum, each block would depend on all the earlier blocks, and
@@ -63,8 +63,12 @@ def _weighted_sums(queries: _Block, keys: _Block, values: Array, scoring: Attent
 
     def visible(block: _Block) -> Array:
         distance = queries.places[:, :, None] - block.places[:, None, :]
-        reach = jnp.minimum(queries.positions, (scoring.window or UNLIMITED) - 1)[:, :, None]
-        return ((distance >= 0) & (distance <= reach) & (block.positions >= 0)[:, None])[:, None, None]
+        # Of two tokens in one sequence, the earlier is no further back than the later one's position.
+        sees = (distance >= 0) & (distance <= queries.positions[:, :, None])
+        if not causal:
+            sees |= (distance < 0) & (-distance <= block.positions[:, None, :])
+        sees &= (abs(distance) < (scoring.window or UNLIMITED)) & (block.positions >= 0)[:, None]
+        return sees[:, None, None]
 
     def scores(block: _Block) -> Array:
         return jnp.where(

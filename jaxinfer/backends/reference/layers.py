@@ -1,5 +1,6 @@
 """The reference for the token-wise parts of a layer: norms, activations, RoPE, and routing to experts."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -30,6 +31,16 @@ SILU = GatedActivation()
 SIGMOID = GatedActivation(bare=True)
 GELU = GatedActivation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # the tanh approximation
 
+# The activations that have no gate.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": jnp.asarray,
+    "relu": jax.nn.relu,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
 
 class MatmulInput(NamedTuple):
     """A matmul's activations, with the norm or gate before it and the residual after it, for a route to fuse."""
@@ -41,6 +52,8 @@ class MatmulInput(NamedTuple):
     gate: GatedActivation | None = None  # then x is twice as wide, and its first half gates its second
     residual: Array | None = None
     output_gate: GatedActivation | None = None  # only for a route that `gates_outputs`; the result is then half as wide
+    # The weight never decodes, so a route may sum in an order that is fast only for many rows. It has no norm or gate.
+    in_encoder: bool = False
 
     def inputs(self) -> Array:
         """Returns x after the gated activation or the RMS norm, if there is either."""
@@ -64,6 +77,16 @@ def rms_norm(x: Array, gain: Array | None, epsilon: float) -> Array:
     return x if gain is None else x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
 
 
+class LayerNorm(NamedTuple):
+    """The weights of a layer norm."""
+
+    gain: Array
+    bias: Array
+
+    def __call__(self, x: Array, epsilon: float) -> Array:
+        return rms_norm(x - x.mean(axis=-1, keepdims=True), self.gain, epsilon) + self.bias
+
+
 def apply_soft_cap(logits: Array, cap: float | None) -> Array:
     return logits if cap is None else jnp.tanh(logits / cap) * cap
 
@@ -74,7 +97,7 @@ class RopeInputs(NamedTuple):
     RoPE rotates dimensions i and i + half by position * frequencies[i], and leaves dimensions from 2 * half on alone.
     """
 
-    positions: Array  # int32 [rows]
+    positions: Array  # int32 [rows], or for M-RoPE [rows, half]
     frequencies: Array  # [half]
     magnitude: float = 1.0  # multiplies the rotated dimensions
     query_gain: Array | None = None
@@ -83,7 +106,7 @@ class RopeInputs(NamedTuple):
 
     def cosines_and_sines(self) -> tuple[Array, Array]:
         """Returns RoPE's cosines and sines, each [rows, half], times `magnitude`."""
-        angles = self.positions.astype(jnp.float32)[:, None] * self.frequencies
+        angles = self.positions.astype(jnp.float32).reshape(len(self.positions), -1) * self.frequencies
         return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
 
 

@@ -26,7 +26,14 @@ _INERT = re.compile(
     r"_.*|.*_token_(id|index)|.*dropout|.*_version|transformers.*|architectures|(torch_)?dtype"
     r"|initializer_range|is_llama_config|pretraining_tp|(quantization|compression)_config|use_cache"
     r"|cache_implementation|output_router_logits|router_(aux_loss_coef|jitter_noise)|(vision|audio|mm|mtp)_.*"
-    r"|.*_pdrop|auto_map"
+    r"|.*_pdrop|auto_map|scale_factor|pixel_shuffle_factor|perceiver_config"
+)
+# What transformers 4 wrote into every nested config: its defaults for generating, and for other tasks.
+_BOILERPLATE = re.compile(
+    r"(begin_)?suppress_tokens|bad_words_ids|(encoder_)?no_repeat_ngram_size|(min|max)_length|num_(beam|return).*|top_[kp]"
+    r"|.*_penalty|do_sample|early_stopping|temperature|typical_p|remove_invalid_values|return_dict.*|output_.*s"
+    r"|id2label|label2id|is_(encoder_)?decoder|add_cross_attention|tie_encoder_decoder|chunk_size_feed_forward"
+    r"|pruned_heads|tf_legacy_loss|torchscript|use_bfloat16|neftune_noise_alpha"
 )
 
 
@@ -54,7 +61,8 @@ def read_family(raw: Mapping[str, Any], max_model_len: int | None = None) -> tup
     settings = Settings({**family.defaults, **stated}, max_model_len)
     config = family.read_config(settings)
     _refuse_shared_settings(settings, len(config.blocks))
-    if unknown := sorted(key for key in settings.unread & stated.keys() if not _INERT.fullmatch(key)):
+    unread = settings.unread & stated.keys()
+    if unknown := sorted(key for key in unread if not _INERT.fullmatch(key) and not _BOILERPLATE.fullmatch(key)):
         logger.warning("Ignoring keys of config.json that a %s model does not have: %s", name, ", ".join(unknown))
     return family, config if max_model_len is None else _limit_context(config, max_model_len)
 

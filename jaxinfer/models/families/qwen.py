@@ -1,4 +1,6 @@
-"""Qwen2 and 2.5, which have biases; Qwen3, which norms queries and keys; and Qwen3 with experts."""
+"""Qwen2 and 2.5, which have biases; Qwen3 and Qwen3-VL, which norm queries and keys; and Qwen3 with experts."""
+
+from typing import Any
 
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Config
@@ -11,6 +13,7 @@ from jaxinfer.models.families.common import (
     update_blocks,
     with_window,
 )
+from jaxinfer.models.rope import rope_settings
 from jaxinfer.models.settings import Settings
 
 SEPARATE_EXPERTS = expert_names("mlp", gate="gate_proj", up="up_proj", down="down_proj")
@@ -25,6 +28,15 @@ def read_qwen2(settings: Settings) -> Config:
 
 def read_qwen3(settings: Settings) -> Config:
     return _with_window(read_decoder(settings, normed=True), settings, settings.get("max_window_layers"))
+
+
+def read_qwen3_vl(settings: Settings) -> Config:
+    return read_decoder(settings, rope=text_rope_settings(settings), normed=True)
+
+
+def text_rope_settings(settings: Settings) -> dict[str, Any]:
+    """M-RoPE turns some dimensions by a picture's row and column. For text, all of a token's positions are equal."""
+    return rope_settings(settings) | {"mrope_section": None, "mrope_interleaved": None}
 
 
 def read_qwen3_moe(settings: Settings) -> Config:
@@ -50,5 +62,6 @@ def _with_window(config: Config, settings: Settings, first: object) -> Config:
 FAMILIES = {
     "qwen2": Family(read_qwen2, _DEFAULTS),
     "qwen3": Family(read_qwen3, _DEFAULTS | {"head_dim": 128}),
+    "qwen3_vl": Family(read_qwen3_vl, {"head_dim": 128, "max_position_embeddings": 128_000, "rope_theta": 5e5}),
     "qwen3_moe": Family(read_qwen3_moe, _DEFAULTS, [NAMES | SEPARATE_EXPERTS, NAMES]),
 }

@@ -11,9 +11,8 @@ from jaxinfer.models.families.common import (
     read_experts,
     update_blocks,
 )
-from jaxinfer.models.families.qwen import SEPARATE_EXPERTS
+from jaxinfer.models.families.qwen import SEPARATE_EXPERTS, text_rope_settings
 from jaxinfer.models.mixers.delta_net import DeltaNet
-from jaxinfer.models.rope import rope_settings
 from jaxinfer.models.settings import Settings
 
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32_768}
@@ -48,9 +47,7 @@ def read_dense(settings: Settings, mlp_key: str = "intermediate_size") -> Config
     settings.choice("output_gate_type", ("swish", "silu"), "silu")
     settings.expect("mlp_only_layers", [])
     settings.ignore("mamba_ssm_dtype")  # the state is always float32
-    # M-RoPE rotates different dimensions by an image's row and column. For text, those positions are all equal.
-    rope = rope_settings(settings) | {"mrope_section": None, "mrope_interleaved": None}
-    config = read_decoder(settings, mlp_key, rope, partial_rope=True, normed=True, gated=True)
+    config = read_decoder(settings, mlp_key, text_rope_settings(settings), partial_rope=True, normed=True, gated=True)
 
     keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
     delta = DeltaNet(*(settings.positive_int(f"linear_{key}") for key in keys))

@@ -9,8 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.attention import AttentionOptions, element_type
-from jaxinfer.backends.reference.blockwise import causal_attention
+from jaxinfer.backends.reference.attention import (
+    AttentionOptions,
+    PagedInputs,
+    TreeInputs,
+    element_type,
+    paged_tree_attention,
+)
 from jaxinfer.backends.reference.layers import SIGMOID, MatmulInput, RopeInputs
 from jaxinfer.backends.route import Route
 from jaxinfer.kv_cache.cache import Entry
@@ -119,10 +124,12 @@ class Attention(Mixer):
         weights = context.weights
         heads, gates = self.project_heads(context, inputs or context.normed(x, weights.attention_norm))
         options = AttentionOptions(self.scale, self.window, weights.sinks)
+        two_way = context.nodes.two_way
+        is_two_way = two_way is not None and (two_way.in_full_layers or self.window is not None)
         mixed, entry = context.read_cache(
             heads,
-            functools.partial(_attend_after_past, context.route, options),
-            functools.partial(_attend_over_sequences, options),
+            functools.partial(_attend_after_past, _TwoWayRoute() if is_two_way else context.route, options),
+            functools.partial(_attend_over_sequences, context.route, options),
         )
         if gates is None:
             rows = MatmulInput(mixed.reshape(len(x), -1), context.live)
@@ -162,10 +169,18 @@ class Attention(Mixer):
             qkv = jnp.concatenate([queries, keys, values], axis=1)
 
         frequencies = jnp.array(self.rope.frequencies, jnp.float32)
-        rope = RopeInputs(context.nodes.positions.ravel(), frequencies, self.rope.magnitude, *gains, context.epsilon)
+        positions = jax.lax.collapse(context.nodes.positions, 0, 2)
+        rope = RopeInputs(positions, frequencies, self.rope.magnitude, *gains, context.epsilon)
         layout: Any = context.cache.layout.pools[context.pool]
         heads = context.route.split_heads(qkv, kv_heads, rope, context.live, layout.dtype)
         return [context.by_node(part) for part in heads], gates
+
+
+class _TwoWayRoute(Route):
+    """The kernels assume that a node sees no later node. So XLA does the attention of a picture's own pass."""
+
+    def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
+        return paged_tree_attention(tree, past, scoring, two_way=True)
 
 
 def _norm_across_heads(context: LayerContext[AttentionLayer], heads: Array, gain: Any) -> Array:
@@ -195,11 +210,12 @@ def _attend_after_past(
 
 
 def _attend_over_sequences(
-    options: AttentionOptions, layout: PagedLayout, heads: Sequence[Array], positions: Array, shared: Any
+    route: Route, options: AttentionOptions, layout: PagedLayout, heads: Sequence[Array], positions: Array, shared: Any
 ) -> tuple[Array, Any]:
     queries, keys, values = heads
     keys, values = shared or (_round_as_cached(keys, layout.dtype), _round_as_cached(values, layout.dtype))
-    return causal_attention(queries.astype(keys.dtype), keys, values, positions, options), (keys, values)
+    mixed = route.sequence_attention(queries.astype(keys.dtype), keys, values, positions, options, causal=True)
+    return mixed, (keys, values)
 
 
 def _round_as_cached(x: Array, dtype: str) -> Array:

@@ -79,14 +79,17 @@ inline ffi::Error SplitHeads(ffi::ThreadPool pool, Floats x, Bools live, Ints po
   const int64_t heads = dim(*queries, 1), kv_heads = dim(*keys, 1), width = (heads + 2 * kv_heads) * size;
   REQUIRE(has_shape(x, {rows, heads + 2 * kv_heads, size}) && has_shape(*queries, {rows, heads, size}));
   REQUIRE(has_shape(*keys, {rows, kv_heads, size}) && has_shape(*values, {rows, kv_heads, size}));
-  REQUIRE(has_shape(live, {rows}) && has_shape(positions, {rows}) && has_shape(frequencies, {half}) && 2 * half <= size);
+  REQUIRE(has_shape(live, {rows}) && has_shape(frequencies, {half}) && 2 * half <= size);
+  const bool by_pair = has_shape(positions, {rows, half});
+  REQUIRE(by_pair || has_shape(positions, {rows}));
   for (Floats gain : {query_gain, key_gain}) REQUIRE(!optional(gain) || has_shape(gain, {size}));
   const bool narrow = keys->element_type() == ffi::U16;
   REQUIRE((narrow || keys->element_type() == ffi::F32) && values->element_type() == keys->element_type());
   return for_each_row(pool, rows, width / 4, [&](int64_t row) {
     if (!live.typed_data()[row]) return;
     const float* from = x.typed_data() + row * width;
-    const Rotation rotation(positions.typed_data()[row], frequencies.typed_data(), half, magnitude);
+    const Rotation rotation(positions.typed_data() + row * (by_pair ? half : 1), by_pair,
+                            frequencies.typed_data(), half, magnitude);
     auto turn = [&](int64_t count, const float* gain, float* to) {
       for (; count--; from += size, to += size) {
         if (gain) rms_norm(from, gain, size, epsilon, to);

@@ -30,7 +30,7 @@ inline ffi::Error Prepare(ffi::ThreadPool pool, Floats x, Floats gain, Floats ga
 // `wanted` holds a bool for each row of y; or, if the weight holds several experts, the row's expert.
 template <class Body>
 ffi::Error with_matmul(Floats x, Floats gain, Floats gate, Any wanted, Floats residual, float epsilon, int64_t experts,
-                       Floats y, const Body& body) {
+                       bool in_encoder, Floats y, const Body& body) {
   const int64_t rows = dim(y, 0), outputs = dim(y, 1);
   const bool grouped = wanted.element_type() == ffi::S32;
   REQUIRE(has_shape(y, {rows, outputs}) && has_shape(wanted, {rows}) && dim(x, 0) > 0 && rows % dim(x, 0) == 0);
@@ -41,16 +41,20 @@ ffi::Error with_matmul(Floats x, Floats gain, Floats gate, Any wanted, Floats re
     return body(Matmul{in,
                        grouped ? Groups::of_experts(data_as<int32_t>(wanted), rows, outputs)
                                : Groups::of_live(data_as<bool>(wanted), rows),
-                       rows / dim(x, 0), optional(residual), y.typed_data(), outputs});
+                       rows / dim(x, 0), optional(residual), y.typed_data(), outputs, in_encoder});
   });
 }
 
 inline ffi::Error Linear(ffi::ThreadPool pool, Floats x, Floats gain, Floats gate, Any wanted, Floats residual, Any weight,
-                         float epsilon, int64_t experts, Out<Floats> y) {
-  return with_matmul(x, gain, gate, wanted, residual, epsilon, experts, *y, [&](const Matmul& m) {
+                         float epsilon, int64_t experts, bool in_encoder, Out<Floats> y) {
+  return with_matmul(x, gain, gate, wanted, residual, epsilon, experts, in_encoder, *y, [&](const Matmul& m) {
     REQUIRE(has_shape(weight, {experts * m.outputs, m.in.width}));
+    REQUIRE(!in_encoder || (m.in.width > 0 && !m.in.gain && !m.in.gate && experts == 1 && m.repeats == 1));
     return with_float_type(weight, [&](auto element) {
       using T = decltype(element);
+      // Panels hold floats, which would halve the speed of a CPU that multiplies bfloat16.
+      if constexpr (std::is_same_v<FastestProduct<T>, FloatProduct<T>> && !std::is_same_v<T, Float16>)
+        if (in_encoder) return linear_by_panels(workers_of(pool), m, data_as<T>(weight));
       linear<FastestProduct<T>>(workers_of(pool), m, data_as<T>(weight));
     });
   });
@@ -80,9 +84,9 @@ ffi::Error tiled_linear(ffi::ThreadPool& pool, const Matmul& m, int64_t experts,
 
 inline ffi::Error QuantizedLinear(ffi::ThreadPool pool, Floats x, Floats gain, Floats gate, Any wanted, Floats residual,
                                   Bytes codes, Any scales, Bytes zeros, Any minimums, Any block_scales, Any block_minimums,
-                                  Floats row_scales, float epsilon, int64_t experts, std::string_view layout,
-                                  Out<Floats> y) {
-  return with_matmul(x, gain, gate, wanted, residual, epsilon, experts, *y, [&](const Matmul& m) {
+                                  Floats row_scales, float epsilon, int64_t experts, bool in_encoder,
+                                  std::string_view layout, Out<Floats> y) {
+  return with_matmul(x, gain, gate, wanted, residual, epsilon, experts, in_encoder, *y, [&](const Matmul& m) {
     ffi::Error result;
     auto multiply = [&](auto tile) {
       result = tiled_linear<decltype(tile)>(pool, m, experts, codes, scales, zeros, minimums, block_scales,

@@ -2,6 +2,7 @@
 
 #include "bind_attention.h"
 #include "bind_delta.h"
+#include "bind_encoder.h"
 #include "bind_lora.h"
 #include "bind_matmul.h"
 #include "bind_memory.h"
@@ -12,7 +13,8 @@ namespace jaxinfer {
 template <class... Weight>
 auto matmul_taking() {
   auto arguments = taking<Floats, Floats, Floats, Any, Floats, Weight...>();
-  return std::move(arguments).template Attr<float>("epsilon").template Attr<int64_t>("experts");
+  auto sized = std::move(arguments).template Attr<float>("epsilon").template Attr<int64_t>("experts");
+  return std::move(sized).template Attr<bool>("in_encoder");
 }
 
 #define EXPORT(name, function, ...) XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_##name, function, (__VA_ARGS__))
@@ -43,6 +45,13 @@ EXPORT(delta_rule, Delta,
        taking<Floats, Floats, Floats, Floats, Bools, Floats, Floats, Floats, Floats, Ints, Ints, Ints>()
            .Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
 EXPORT(advance_states, AdvanceStates, taking<Floats, Ints, Ints, Floats, Floats, Floats, Bools>().Ret<Floats>());
+
+EXPORT(layer_norm, LayerNorm, taking<Floats, Floats, Floats, Floats, Bools>().Attr<float>("epsilon").Ret<Floats>());
+EXPORT(activate, Activate, taking<Floats, Floats, Bools>().Attr<std::string_view>("activation").Ret<Floats>());
+EXPORT(sequence_attention, AttendOverSequences,
+       taking<Floats, Floats, Floats, Ints, Floats>()
+           .Attr<float>("scale").Attr<int64_t>("window").Attr<bool>("causal").Ret<Floats>());
+EXPORT(segment_sum, SegmentSum, taking<Floats, Ints>().Ret<Floats>());
 
 EXPORT(take_rows, TakeRows, taking<Any, Ints>().Ret<Any>());
 EXPORT(sample, Sample,

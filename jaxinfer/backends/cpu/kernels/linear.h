@@ -3,6 +3,7 @@
 
 #include "dot.h"
 #include "matmul.h"
+#include "panel.h"
 #include "parallel.h"
 
 namespace jaxinfer {
@@ -55,6 +56,44 @@ void linear(const Workers& workers, const Matmul& m, const typename Product::Rig
   parallel_for(workers, groups.size() * panels, panel_cost, [&](int64_t begin, int64_t end) {
     for (int64_t panel = begin; panel < end; ++panel) multiply_panel(groups[panel / panels], panel % panels * kPanelColumns);
     finish_streaming();
+  });
+}
+
+// The same product for an encoder, whose passes have many rows. It takes no norm, gate or experts.
+template <class T>
+void linear_by_panels(const Workers& workers, const Matmul& m, const T* weight) {
+  // A block of panels stays in the L2 cache, and a tile of rows in L1 while it meets each of them.
+  constexpr int64_t kBlockBytes = 200'000;
+  constexpr int64_t kMostColumns = 64;
+  const std::vector<int64_t>& rows = m.wanted.rows;
+  const int64_t count = rows.size();
+  const int64_t inputs = m.in.width;
+  const int64_t fitting_columns = kBlockBytes / (inputs * sizeof(float)) / kPanelWidth * kPanelWidth;
+  const int64_t block_columns = std::clamp(fitting_columns, kPanelWidth, kMostColumns);
+
+  auto multiply_block = [&](int64_t first_column) {
+    const int64_t columns = std::min(block_columns, m.outputs - first_column);
+    static thread_local Scratch<float> scratch;
+    float* panels = scratch.reserve(block_columns * inputs);
+    for (int64_t c = 0; c < columns; c += kPanelWidth)
+      fill_panel(weight + (first_column + c) * inputs, columns - c, inputs, inputs, panels + c * inputs);
+
+    for (int64_t first = 0, tile_rows; first < count; first += tile_rows) {
+      tile_rows = 1;
+      while (tile_rows < kPanelTileRows && first + tile_rows < count && rows[first + tile_rows] == rows[first] + tile_rows)
+        ++tile_rows;
+      for (int64_t r = 0; r < tile_rows; ++r)
+        for (int64_t c = 0; c < columns; c += kLineFloats) m.prefetch_output(rows[first + r], first_column + c);
+      float sums[kPanelTileRows][kMostColumns];
+      for (int64_t c = 0; c < columns; c += kPanelWidth)
+        multiply_by_panel(m.input(rows[first]), inputs, tile_rows, panels + c * inputs, inputs, &sums[0][c], kMostColumns);
+      for (int64_t r = 0; r < tile_rows; ++r)
+        for (int64_t c = 0; c < columns; c += kLineFloats)
+          m.output(rows[first + r], first_column + c, &sums[r][c], std::min<int64_t>(kLineFloats, columns - c));
+    }
+  };
+  parallel_for(workers, ceil_div(m.outputs, block_columns), block_columns * inputs * count, [&](int64_t begin, int64_t end) {
+    for (int64_t block = begin; block < end; ++block) multiply_block(block * block_columns);
   });
 }
 

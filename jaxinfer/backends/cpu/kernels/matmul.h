@@ -70,15 +70,18 @@ struct Matmul {
   const float* residual;  // like y, or null
   float* y;               // [rows, outputs]
   int64_t outputs;
+  bool in_encoder;  // see `MatmulInput` in backends/reference/layers.py
 
   const float* input(int64_t row) const { return in.row(row / repeats); }
 
   // A large result leaves the caches before it is read. Its lines are written one from each row, which no hardware
-  // prefetcher follows, so ordinary stores would each wait for memory.
-  const bool streams = int64_t(wanted.rows.size() * outputs * sizeof(float)) >= kStreamingBytes &&
+  // prefetcher follows, so ordinary stores would each wait for memory. An encoder's weights are small enough to leave its
+  // results in the L3 cache.
+  const bool streams = !in_encoder && int64_t(wanted.rows.size() * outputs * sizeof(float)) >= kStreamingBytes &&
                        (reinterpret_cast<uintptr_t>(y) | outputs * sizeof(float)) % kCacheLine == 0;
 
-  JAXINFER_INLINE void prefetch_residual(int64_t row, int64_t column) const {
+  JAXINFER_INLINE void prefetch_output(int64_t row, int64_t column) const {
+    if (in_encoder) __builtin_prefetch(y + row * outputs + column, 1);
     if (residual) __builtin_prefetch(residual + row * outputs + column);
   }
 

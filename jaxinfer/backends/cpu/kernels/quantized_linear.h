@@ -170,7 +170,7 @@ class TiledMatmul {
       const int64_t rows = group.begin + bands.start(band + 1) - first;
       for (int t = 0; t < real_tiles; ++t) {
         const int64_t column = std::max<int64_t>(indices[t] * kColumns - group.first_column, 0);
-        for (int64_t r = 0; r < rows; ++r) m_.prefetch_residual(m_.wanted.rows[first + r], column);
+        for (int64_t r = 0; r < rows; ++r) m_.prefetch_output(m_.wanted.rows[first + r], column);
       }
 
       Sums sums[Product::kBandRows];
