@@ -25,6 +25,7 @@ from jaxinfer.cli.options import (
     was_given,
 )
 from jaxinfer.cli.startup import (
+    collect_garbage_promptly,
     configure_process,
     load_encoder_llm,
     load_llm,
@@ -212,6 +213,7 @@ def serve(
     note(f"Limits: {engine_limits}{limits.queue} waiting, {max_body_mb:g} MB a request")
     if "*" not in access.hosts:
         note(f"It answers only to the names {', '.join(dict.fromkeys(access.hosts))}; see --allow-host")
+    collect_garbage_promptly()
     note(f"Serving at {listen(server_socket)}")
     try:
         server.run([server_socket])

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _FEWEST_POOL_THREADS = 2  # with one, a program that waits for another of its own parts could wait for ever
 _SECONDS_PER_LINE = 30
 _OBJECTS_PER_COLLECTION = 100_000
+_OBJECTS_PER_COLLECTION_WHILE_SERVING = 2000
 
 
 def note(message: str) -> None:
@@ -44,6 +45,13 @@ class _NoteHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage())
+
+
+def collect_garbage_promptly() -> None:
+    """A finished request can be part of a reference cycle, which keeps its prompt and pictures until a collection."""
+    gc.freeze()  # so that a collection skips the many objects from starting
+    gc.collect()  # which also makes the collector forget how many there were
+    gc.set_threshold(_OBJECTS_PER_COLLECTION_WHILE_SERVING)
 
 
 def configure_process() -> None:
