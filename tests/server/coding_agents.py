@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 FOLDER = os.environ.get("JAXINFER_TEST_AGENTS")
+CONTEXT = 32768  # as in the recipes of docs/clients.md
 FILE = "paint.txt"
 OLD_TEXT = "The hall is to be grey.\n"
 NEW_TEXT = "The hall is to be ultramarine.\n"
@@ -37,12 +38,13 @@ def _codex(root, model, home):
     settings = f"""
         model = "{model}"
         model_provider = "jaxinfer"
-        model_providers.jaxinfer = {{ name = "jaxinfer", base_url = "{root}/v1", env_key = "JAXINFER_API_KEY" }}
+        model_context_window = {CONTEXT}
+        model_providers.jaxinfer = {{ name = "jaxinfer", base_url = "{root}/v1" }}
         mcp_servers.notes = {{ command = "{_MCP_COMMAND[0]}", args = ["{_MCP_COMMAND[1]}"], required = true }}
     """
     (home / ".codex" / "config.toml").write_text(settings)
     command = [_program("codex"), "exec", "--skip-git-repo-check", "--sandbox", "workspace-write"]
-    return command, {"JAXINFER_API_KEY": "unused"}
+    return command, {}
 
 
 def _claude_code(root, model, home):
@@ -55,7 +57,7 @@ def _opencode(root, model, home):
     provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": f"{root}/v1", "apiKey": "unused"}}
     settings = {
         "model": f"jaxinfer/{model}",
-        "provider": {"jaxinfer": provider | {"models": {model: {}}}},
+        "provider": {"jaxinfer": provider | {"models": {model: {"limit": {"context": CONTEXT, "output": 8192}}}}},
         "mcp": {"notes": {"type": "local", "command": _MCP_COMMAND}},
     }
     (home / ".config" / "opencode").mkdir(parents=True, exist_ok=True)
