@@ -31,7 +31,7 @@ def test_the_config_alone_tells_the_memory_that_loading_takes(written, tmp_path,
     monkeypatch.setattr(info_command, "format_bytes", str)
     status, text = info(tmp_path)
     assert status == 0
-    assert f"yes, as {family}\nweights        {oracle.num_parameters():,}" in text
+    assert f"yes, as {family}\npictures       no\nweights        {oracle.num_parameters():,}" in text
 
     def size(tree):
         return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

@@ -267,7 +267,7 @@ def test_bodies_that_are_no_request(server):
     ]:
         response = server.http.post("/v1/completions", content=content, headers={"Content-Type": kind})
         assert (response.status_code, set(response.json()["error"])) == (status, {"message", "type", "param", "code"})
-    assert "Not Found" in server.http.post("/v1/embeddings").json()["error"]["message"]
+    assert "Not Found" in server.http.post("/v1/moderations").json()["error"]["message"]
 
 
 def test_a_full_queue_answers_429_and_clients_that_leave_free_it(server):
