@@ -77,9 +77,8 @@ def chat(
             messages = system_messages
             pictures = []
         elif command.startswith("/image ") and llm.reads_pictures:
-            pictures.append(
-                Path(line.partition(" ")[2].strip(" '\""))
-            )  # a terminal quotes a file that is dropped on it
+            file_name = line.partition(" ")[2].strip(" '\"")  # a terminal quotes a file that is dropped on it
+            pictures.append(Path(file_name))
         elif command in ("/help", "/?"):
             note(_HELP)
         elif line:

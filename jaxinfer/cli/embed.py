@@ -5,12 +5,11 @@ import math
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxinfer.cli.options import SectionedCommand, encoder_options, field_option, single_option
+from jaxinfer.cli.options import INPUT_FILE_OR_DASH, SectionedCommand, encoder_options, field_option, single_option
 from jaxinfer.cli.output import complain, write_json
 from jaxinfer.cli.startup import load_encoder_llm, note, note_ignored_columns
 from jaxinfer.defaults import DEFAULT_EMBEDDING_MODEL
@@ -34,7 +33,7 @@ _ROWS_AT_ONCE = 256
     "--data",
     "data_files",
     multiple=True,
-    type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+    type=INPUT_FILE_OR_DASH,
     help="JSON Lines, JSON, CSV, TSV, Parquet, or a text on each line; - is standard input. May be repeated.",
 )
 @single_option("--prompt-name", metavar="NAME", help="A prompt in the model's files, such as query.")

@@ -15,6 +15,7 @@ import click
 from jaxinfer.cli.devices import join_hosts
 from jaxinfer.cli.options import (
     INPUT_FILE,
+    INPUT_FILE_OR_DASH,
     SectionedCommand,
     base_name,
     field_option,
@@ -63,7 +64,7 @@ class _Started(NamedTuple):
     "--prompts",
     "prompts_files",
     multiple=True,
-    type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+    type=INPUT_FILE_OR_DASH,
     help="JSON Lines, JSON, CSV, TSV, Parquet, or a prompt on each line; - is standard input. May be repeated.",
 )
 @image_option

@@ -19,6 +19,7 @@ Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 
 INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+INPUT_FILE_OR_DASH = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 
 model_option = click.option(
     "-m",

@@ -179,9 +179,8 @@ def serve(
     defaults = overrides
     background = None
     if generative:
-        if model_defaults := {
-            key: value for key, value in generative.sampling_defaults.items() if key not in overrides
-        }:
+        model_defaults = {key: value for key, value in generative.sampling_defaults.items() if key not in overrides}
+        if model_defaults:
             note_sampling_defaults(model_defaults)
         defaults = model_defaults | overrides
         started = time.perf_counter()

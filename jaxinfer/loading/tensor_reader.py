@@ -38,7 +38,7 @@ class TensorReader:
     def linear(self, modules: Sequence[str], outputs: int, inputs: int) -> Linear:
         """Stacks the modules' matrices, which each have that shape, and their biases."""
         weight = self.matrix(modules, outputs, inputs)
-        return Linear(weight, self._read([f"{module}.bias" for module in modules], (outputs,)))
+        return Linear(weight, self._biases(modules, outputs))
 
     def equalized_linear(self, modules: Sequence[str], outputs: int, inputs: int) -> Linear:
         """As `linear`, but a matrix that is quantized has each column scaled to the same size first.
@@ -55,7 +55,7 @@ class TensorReader:
         scales = np.where(sizes > 0, sizes, 1)
         spec = WeightSpec(names[0], 0, (Segment(outputs),) * len(names), inputs)
         quantized = place(join(iter([weight / scales]), spec, self._kind, self._dtype), self._route)
-        return Linear(quantized, self._read([f"{module}.bias" for module in modules], (outputs,)), jnp.asarray(scales))
+        return Linear(quantized, self._biases(modules, outputs), jnp.asarray(scales))
 
     def matrix(self, modules: Sequence[str], outputs: int, inputs: int) -> Any:
         return self._read([f"{module}.weight" for module in modules], (outputs, inputs), layer=0)
@@ -82,6 +82,9 @@ class TensorReader:
         if left := [name for name in self._unread if name.startswith(prefixes) and not name.endswith("_ids")]:
             name = self._tensors[min(left)].name
             raise ModelError(f"{self._model} has the tensor {name}, which config.json does not account for")
+
+    def _biases(self, modules: Sequence[str], outputs: int) -> Any:
+        return self._read([f"{module}.bias" for module in modules], (outputs,))
 
     def _read(self, names: list[str], shape: tuple[int, ...], *, layer: int | None = None, exact: bool = False) -> Any:
         for name in names:

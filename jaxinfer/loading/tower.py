@@ -54,7 +54,8 @@ class LoadedTower:
                 yield
             rows.append(np.asarray(output))
         tokens = self.vision.count_tokens(picture.size)
-        return np.concatenate(rows)[:tokens].reshape(tokens, self.vision.layout.rows_per_token, -1).copy()
+        unpadded = np.concatenate(rows)[:tokens].copy()  # a view would keep the padding alive
+        return unpadded.reshape(tokens, self.vision.layout.rows_per_token, -1)
 
     def _route_for(self, inputs: Any) -> Route:
         """The route with its kernels chosen, which depend on the inputs' shapes."""
