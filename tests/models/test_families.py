@@ -43,6 +43,7 @@ def take(model, cache, tokens, paths, accepted):
 )
 def test_prefill_decoding_and_trees_equal_transformers(written, caplog, family, route):
     folder, oracle = written(family)
+    caplog.clear()  # transformers may warn, once in a process, as it writes the model
     model = jaxinfer.load(folder, route=route)
     text = []
     worst = 0
