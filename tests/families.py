@@ -48,6 +48,13 @@ _LATENT = _ROUTER | {
 _DEEPSEEK = _LATENT | _GROUPS | {"first_k_dense_replace": 1}
 _DEEPSEEK["rope_parameters"] = _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}
 _LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "tie_word_embeddings": False}
+_QWEN4 = _DELTA | {"layer_types": ["linear_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+_QWEN4 |= {"hc_count": 3, "hc_lowrank": 10, "indexer_kv_heads": 1, "indexer_head_dim": 12, "indexer_budget": 24}
+# With few heads, many groups would score 0, and torch breaks ties in no stated order.
+_QWEN4 |= {"indexer_n_heads": 16, "indexer_compress_ratio": 4}
+_NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 48, "heads_per_ngram": 2, "ngram_vocab_size_base": 100}
+_NGRAMS |= {"split_ngram_parts": 3, "eos_token_id": 69}
+_QWEN4_EXPERTS = _QWEN4 | _QWEN_EXPERTS | _NGRAMS | {"shared_expert_intermediate_size": 24, "intermediate_size": None}
 SETTINGS = {  # by model_type, unless they state one
     "mistral": {"sliding_window": 21},
     "qwen2": {"use_sliding_window": True, "sliding_window": 32, "max_window_layers": 1, "rope_parameters": _YARN},
@@ -106,6 +113,9 @@ SETTINGS = {  # by model_type, unless they state one
     "minimax_m2": _EXPERTS | {"rotary_dim": 8},
     "ministral3": {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}},
     "qwen3_next": _DELTA | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 24, "rope_parameters": None},
+    "qwen4_text": _QWEN4 | {"indexer_compress_ratio": 2},
+    "qwen4_moe_text": _QWEN4_EXPERTS | {"ple_layer_ids": [1, 3], "ngram_size": 4, "seed": 7, "norm_topk_prob": False},
+    "qwen4_exp_text": _QWEN4_EXPERTS | {"output_gate_type": "sigmoid"},
     "nemotron_h": _ROUTER
     | _GROUPS
     | {

@@ -5,8 +5,8 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.checkpoints import BYTE_TOKENS, edit_tensors, write_byte_tokenizer, write_model
-from tests.families import family_config, randomize, write_family
+from tests.checkpoints import BYTE_TOKENS, edit_json, edit_tensors, write_byte_tokenizer, write_model
+from tests.families import SETTINGS, family_config, randomize, write_family
 
 PROMPT = [3, 141, 59, 26, 5, 35, 89, 79, 32, 38, 46, 26, 43, 38, 32, 79, 50, 28, 84, 197, 169]
 HIDDEN = 32
@@ -129,6 +129,51 @@ def write_with_mtp_layer(folder, family):
         return target.lm_head(states[0, -1]).softmax(-1).tolist()
 
     return odds_after
+
+
+def write_with_mtp_streams(folder, family):
+    """As `write_with_mtp_head`, for Qwen4, whose head reads and feeds back all the streams."""
+    import torch
+    from transformers.masking_utils import create_compression_mask
+    from transformers.modeling_layers import MtpLayerHC
+
+    target = write_family(folder, family, vocab_size=BYTE_TOKENS, mtp_num_hidden_layers=1)
+    edit_json(folder / "config.json", layer_types=SETTINGS[family]["layer_types"])  # as published
+    body = target.model
+    final = body.hyper_connection_mixer
+    head = randomize(MtpLayerHC(target.config, type(body.layers[-1]), type(final.hc_norm), type(final), 3))
+    head.hyper_connection_mixer.hc_norm.weight.data += 10  # sure enough of itself to grow a deep tree
+    modules = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "mtp_block": "layers.0"}
+    modules |= {"e_proj": "fc_embedding", "h_proj": "fc_hidden", "hyper_connection_mixer": "hyper_connection_mixer"}
+    stored = {}
+    for name, tensor in head.state_dict().items():
+        module, _, rest = name.partition(".")
+        stored[f"mtp.{modules[module]}.{rest}"] = tensor.numpy()
+    edit_tensors(folder, lambda tensors: tensors.update(stored))
+    streams = []
+    for mixer in (final, head.hyper_connection_mixer):
+        mixer.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0]))
+
+    @torch.no_grad()
+    def odds_after(path):
+        body(torch.tensor([PROMPT]))
+        states = streams.pop()
+        for count in range(1, len(path) + 1):
+            embedded = body.embed_tokens(torch.tensor([PROMPT[1:] + path[:count]]))
+            positions = torch.arange(states.shape[1]).expand(3, 1, -1)
+            mask = create_compression_mask(target.config, embedded, None)
+            outputs = head(embedded, states, body.rotary_emb(embedded, positions), mask, positions, None)
+            states = torch.cat([states, streams.pop()[:, -1:]], 1)
+        return target.lm_head(outputs[0, -1]).softmax(-1).tolist()
+
+    return odds_after
+
+
+def write_with_mtp(folder, family):
+    """In the form that the family's checkpoints have."""
+    if family.startswith("qwen4"):
+        return write_with_mtp_streams(folder, family)
+    return (write_with_mtp_head if family.startswith("qwen") else write_with_mtp_layer)(folder, family)
 
 
 def _layer(name, inputs):

@@ -81,6 +81,8 @@ FAMILIES = {
     "gemma4_small": Family(_GEMMA4, "gemma4_small", {}, {"use_clipped_linears": True}, {}),
     "qwen3_5": Family(_QWEN, "qwen3_5_text", {}, {}, {}),
     "qwen3_5_moe": Family(_QWEN, "qwen3_5_moe_text", {}, {}, {}),
+    "qwen4": Family(_QWEN, "qwen4_text", {}, {}, {}),
+    "qwen4_exp": Family(_QWEN, "qwen4_exp_text", {}, {}, {}),
     "qwen3_vl_moe": Family(
         _QWEN, "qwen3_vl_moe_text", _VL_EXPERTS | {"rope_parameters": _SECTIONS}, {"deepstack_visual_indexes": [1]}, {}
     ),

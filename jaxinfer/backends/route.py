@@ -1,5 +1,6 @@
 """The interface of every back end, and its default implementation in plain JAX."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxinfer.backends.reference import attention, blockwise, delta, layers, sampling
+from jaxinfer.backends.reference import attention, blockwise, delta, layers, sampling, sparse
 from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.backends.traits import RouteTraits
@@ -227,6 +228,30 @@ class Route:
         """`sequence_attention` in both directions, on [batch, length, 3 * heads, head_size] as one matmul gives it."""
         queries, keys, values = jnp.split(qkv, 3, axis=2)
         return self.sequence_attention(queries, keys, values, positions, scoring, causal=False, dtype=dtype)
+
+    def index_products(self, queries: Array, keys: Array, live: Array) -> Array:
+        """[batch, nodes, heads, size] x [batch, keys, size] -> [batch, nodes, heads, keys], in the keys' dtype.
+
+        On a batch-invariant route, a product does not depend on the number of keys either.
+        """
+        precision = "highest" if keys.dtype == jnp.float32 else None
+        queries = queries.astype(keys.dtype)
+        return jnp.einsum("bnhd,bkd->bnhk", queries, keys, precision=precision, preferred_element_type=jnp.float32)
+
+    def _index_products_by_experts(self, queries: Array, keys: Array, live: Array) -> Array:
+        """`index_products` by `grouped_linear`, with each sequence's keys as an expert."""
+        batch, nodes, heads, size = queries.shape
+        sequences = jnp.where(live, jnp.arange(batch, dtype=jnp.int32)[:, None], -1).repeat(heads).reshape(-1, 1)
+        picks = layers.ExpertPicks(sequences, jnp.ones(sequences.shape), batch)
+        rows = MatmulInput(queries.reshape(-1, size), sequences[:, 0] >= 0)
+        return self.grouped_linear(rows, picks, keys.reshape(-1, size), keys.dtype).reshape(batch, nodes, heads, -1)
+
+    def sparse_attention(
+        self, tree: attention.TreeInputs, past: attention.PagedInputs, selection: sparse.Selection, scale: float
+    ) -> Array:
+        """`attention` in which each node sees only the keys of its `selection`."""
+        attend = functools.partial(self.attention, scoring=attention.AttentionOptions(scale))
+        return sparse.attend_to_gathered(attend, tree, past, selection)
 
     def attention(
         self, tree: attention.TreeInputs, past: attention.PagedInputs, scoring: attention.AttentionOptions

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Operation, Rope, Sampling, Uncached
+from jaxinfer.backends.gpu.operations import Attention, Delta, Index, Matmul, Norm, Operation, Rope, Sampling, Uncached
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, Stored, TreeInputs
 from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
 from jaxinfer.backends.reference.layers import SILU, ExpertPicks, LayerNorm, MatmulInput, RopeInputs
@@ -181,6 +181,22 @@ def _matmul(operation: Matmul, counts: Sequence[int]) -> list[KernelCase]:
     return _slice_cases(
         run, counts, (_normal(chunk, inputs) * scale, residual, chosen), _normal(inputs) * scale, weight
     )
+
+
+@cases_for.register
+def _index(operation: Index, counts: Sequence[int]) -> list[KernelCase]:
+    """The number of keys differs by case, as the page table's width and the tree's size do."""
+
+    def run(route: Route, queries: Array, keys: Array) -> Array:
+        batch = min(len(queries), 2)
+        in_rows = queries[len(queries) % batch :].reshape(batch, -1, *queries.shape[1:])
+        products = route.index_products(in_rows, keys[-batch:], jnp.ones(in_rows.shape[:2], bool))
+        return products[-1, ..., -_SEQUENCE:]
+
+    most = max(counts)
+    queries = _normal(most, operation.heads, operation.head_size)
+    keys = _normal(2, most + _SEQUENCE, operation.head_size).astype(jnp.dtype(operation.dtype))
+    return [KernelCase(run, (queries[-count:], keys[:, -count - _SEQUENCE :])) for count in counts]
 
 
 @cases_for.register

@@ -6,7 +6,7 @@ unquantized.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,8 +23,8 @@ from jaxinfer.compress.scaling import awq_factors, energies, smoothing_factors
 from jaxinfer.kv_cache.cache import Cache, CacheLayout
 from jaxinfer.kv_cache.pool import PoolLayout
 from jaxinfer.models.config import Block, Config
-from jaxinfer.models.decoder import embed, run_layer
-from jaxinfer.models.layer import LayerContext, Nodes
+from jaxinfer.models.decoder import embed, ngram_rows, run_layer
+from jaxinfer.models.layer import LayerContext, Nodes, histories_of
 from jaxinfer.models.mixers.attention import Attention
 from jaxinfer.models.model import Model
 from jaxinfer.models.weights import specs
@@ -52,6 +52,8 @@ class Calibration:
     method: str
     hidden: Array  # [windows, width, hidden]: the inputs of the next layer
     layer_inputs: Array | None  # [windows * width, layers, input_size]
+    tokens: Array  # [windows * width]
+    look_up_ngrams: Callable[[Array], Array]
     entries: dict[PoolLayout, Any] = field(default_factory=dict)  # each pool's latest KV, for layers that share KV
 
     @classmethod
@@ -60,7 +62,8 @@ class Calibration:
         on_device = replace(model, params=jax.tree.map(jnp.asarray, replace(model.params, head=None)), route=Route())
         nodes = Nodes(jnp.indices(windows.shape)[1], jnp.ones(windows.shape, bool))
         embedded = embed(on_device, jnp.asarray(windows), nodes)
-        return cls(model.config, model.route, model.dtype, kind, method, embedded.x, embedded.layer_inputs)
+        inputs = embedded.x, embedded.layer_inputs, embedded.tokens, functools.partial(ngram_rows, on_device)
+        return cls(model.config, model.route, model.dtype, kind, method, *inputs)
 
     def quantize_layer(self, index: int, plain: Mapping[str, Any]) -> dict[str, Any]:
         """Quantizes layer `index`, and advances `hidden` through it.
@@ -96,7 +99,7 @@ class Calibration:
             return rows.finish(_multiply(self.route, by_window, place(fields[name], self.route), self.dtype))
 
         pool_layout = block.mixer.pool_layout(self.route.pool_dtype(self.dtype))
-        cache = Cache.empty(CacheLayout.of([pool_layout]), self.route, windows, 0)
+        cache = Cache.empty(CacheLayout.of([pool_layout], histories=[block.histories]), self.route, windows, 0)
         vectors = {name: jnp.asarray(weight) for name, weight in plain.items() if weight.ndim == 1}
         context = LayerContext(
             epsilon=self.config.norm_epsilon,
@@ -107,10 +110,13 @@ class Calibration:
             cache=cache,
             weights=block.mixer.weights_type(**{**plain, **vectors}),
             project=project,
-            pool=0,
+            pool=cache.layout.places[0].pool,
             index=jnp.int32(0),
             shared=self.entries[pool_layout] if block.mixer.shares_cache else None,
             layer_input=None if self.layer_inputs is None else self.layer_inputs[:, index],
+            histories=histories_of(cache.layout, 0),
+            tokens=self.tokens,
+            look_up_ngrams=self.look_up_ngrams,
         )
         x, entry = run_layer(context, block, self.hidden.reshape(windows * width, -1))
         self.hidden = x.reshape(self.hidden.shape)
@@ -146,7 +152,7 @@ def _can_balance(block: Block, name: str) -> bool:
         return False
     if name == "down":
         return block.activation is None  # a factor would not pass through an activation
-    return name in _FEEDERS and block.norms != "after"
+    return name in _FEEDERS and block.norms != "after" and not block.streams
 
 
 def _ties(block: Block, name: str, inputs: int) -> np.ndarray:

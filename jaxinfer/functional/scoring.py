@@ -81,13 +81,17 @@ def hidden_states(
     """[batch, length] -> float32 [batch, length, hidden], or [layers, ...] for a list. See `logits` for the arguments.
 
     `layers` index transformers' `hidden_states`: 0 is the embedding, and the last has been through the final norm.
+    With hyper-connections, all but the last hold several streams side by side.
     """
     count = len(model.config.blocks) + 1
     is_list = isinstance(layers, Sequence)
     indices = list(layers) if isinstance(layers, Sequence) else [layers]
     if not indices or not all(isinstance(layer, Integral) and -count <= int(layer) < count for layer in indices):
         raise RequestError(f"layers must be one or more whole numbers from {-count} to {count - 1}, not {layers!r:.80}")
-    output = _Output(_HiddenStates(tuple(int(layer) % count for layer in indices)), remat)
+    taps = tuple(int(layer) % count for layer in indices)
+    if model.config.streams and count - 1 in taps and len(set(taps)) > 1:
+        raise RequestError("this model's last state is narrower than its other states; ask for the last one alone")
+    output = _Output(_HiddenStates(taps), remat)
     states = _run(output, model, lora, tokens, mask, segments)
     return jnp.moveaxis(states, 2, 0) if is_list else states[:, :, 0]
 

@@ -243,6 +243,7 @@ _ARCHITECTURES: dict[str, Callable[[Header], Json]] = {
     "qwen3next": hybrid_configs.qwen3_next,
     "qwen35": hybrid_configs.qwen3_5,
     "qwen35moe": hybrid_configs.qwen3_5_moe,
+    "qwen4exp": hybrid_configs.qwen4,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "phi3": _phi3,

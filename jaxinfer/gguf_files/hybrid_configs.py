@@ -46,6 +46,37 @@ def qwen3_next(header: Header) -> Json:
     return qwen3_5_moe(header) | {"model_type": "qwen3_next"}
 
 
+def qwen4(header: Header) -> Json:
+    family_settings = {
+        "model_type": "qwen4_exp_text",
+        "output_gate_type": "sigmoid",  # the file does not say, and llama.cpp knows no other
+        "hc_count": header.require("hyper_connection.count"),
+        "hc_lowrank": header.require("hyper_connection.low_rank"),
+        "indexer_n_heads": header.require("attention.indexer.head_count"),
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": header.require("attention.indexer.key_length"),
+        "indexer_budget": header.require("attention.indexer.top_k"),
+        "indexer_compress_ratio": max(header.require("attention.compress_ratios")),  # 0 for the recurrent layers
+    }
+    return qwen3_5_moe(header) | family_settings | (_qwen4_ngrams(header) if header.get("ple.layers") else {})
+
+
+def _qwen4_ngrams(header: Header) -> Json:
+    head_rows = header.require("ple.head_vocab_sizes")
+    rows, head_size = header.tensors["per_layer_token_embd.weight"].shape
+    return {
+        "ple_layer_ids": [layer + 1 for layer in header.require("ple.layers")],
+        "ple_embed_dim": len(head_rows) * head_size,
+        "ple_conv_kernel_size": header.require("ple.conv_kernel"),
+        "ple_layer_multipliers": header.require("ple.layer_multipliers"),
+        "ngram_size": header.require("ple.ngram_size"),
+        "heads_per_ngram": header.require("ple.heads_per_ngram"),
+        "ngram_vocab_size_base": head_rows[0],
+        "make_ngram_vocab_size_divisible_by": rows,
+        "eos_token_id": header.require("ple.eos_token_id"),
+    }
+
+
 def granite_multipliers(header: Header) -> Json:
     return {
         "attention_multiplier": header.get("attention.scale"),

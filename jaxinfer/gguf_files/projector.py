@@ -204,5 +204,5 @@ _KINDS = {
     "gemma3": _Kind(_gemma3, ("gemma3",), "<start_of_image>"),
     "gemma4v": _Kind(_gemma4, ("gemma4",), "<|image|>"),
     "gemma4uv": _Kind(_gemma4_unified, ("gemma4",), "<|image|>"),
-    "qwen3vl_merger": _Kind(_qwen, ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), "<|image_pad|>"),
+    "qwen3vl_merger": _Kind(_qwen, ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "qwen4exp"), "<|image_pad|>"),
 }

@@ -5,6 +5,8 @@ tokens on the accepted path, so a rejected draft leaves no trace.
 
 Full attention keeps pages, more as a sequence grows. The other layers need a fixed amount, and keep it in the
 sequence's slot: a ring of pages as long as a sliding window, or a recurrent state.
+
+Beside its mixer's cache, a layer may keep *histories*: the last few inputs of a convolution, each under a name.
 """
 
 from collections import Counter
@@ -35,6 +37,10 @@ class Entry(NamedTuple):
 
     content: Any
     read_token: Array  # a scalar that exists only once the layer has read its pool; see `_after_reading`
+    histories: Mapping[str, "Entry"] = {}  # by name; see `CacheLayout.entries_of`
+
+    def with_histories(self, histories: Mapping[str, "Entry"]) -> "Entry":
+        return self._replace(histories={**self.histories, **histories})
 
 
 Entries = dict[LayerPlace, Entry]
@@ -61,21 +67,42 @@ class CacheLayout:
 
     pools: tuple[PoolLayout, ...]
     places: tuple[LayerPlace, ...]
+    histories: tuple[tuple[int, str, LayerPlace], ...] = ()  # the layer, the name and the place of each
 
     @classmethod
-    def of(cls, storing: Sequence[PoolLayout], sharing: Sequence[PoolLayout] = ()) -> "CacheLayout":
-        """Takes each layer's layout, and gives equal layouts one pool.
+    def of(
+        cls,
+        storing: Sequence[PoolLayout],
+        sharing: Sequence[PoolLayout] = (),
+        histories: Sequence[Mapping[str, PoolLayout]] = (),
+    ) -> "CacheLayout":
+        """Takes each layer's layout and the layouts of its histories, and gives equal layouts one pool.
 
         The `sharing` layers follow all the others. Each reads the cache of the last layer that has its layout.
         """
-        layouts = sorted(dict.fromkeys(storing), key=lambda layout: layout.kind)
+        named = [(layer, name, layout) for layer, by_name in enumerate(histories) for name, layout in by_name.items()]
+        distinct = dict.fromkeys([*storing, *(layout for _, _, layout in named)])
+        layouts = sorted(distinct, key=lambda layout: layout.kind)
         counts = Counter[PoolLayout]()
-        places = []
-        for layout in storing:
-            places.append(LayerPlace(layouts.index(layout), counts[layout]))
+
+        def last_place(layout: PoolLayout) -> LayerPlace:
+            return LayerPlace(layouts.index(layout), counts[layout] - 1)
+
+        def new_place(layout: PoolLayout) -> LayerPlace:
             counts[layout] += 1
-        places += [LayerPlace(layouts.index(layout), counts[layout] - 1) for layout in sharing]
-        return cls(tuple(replace(layout, layers=counts[layout]) for layout in layouts), tuple(places))
+            return last_place(layout)
+
+        places = (*map(new_place, storing), *map(last_place, sharing))
+        history_places = tuple((layer, name, new_place(layout)) for layer, name, layout in named)
+        return cls(tuple(replace(layout, layers=counts[layout]) for layout in layouts), places, history_places)
+
+    def history_places(self, layer: int) -> dict[str, LayerPlace]:
+        return {name: place for owner, name, place in self.histories if owner == layer}
+
+    def entries_of(self, layer: int, entry: Entry) -> Entries:
+        """Takes a layer's entry apart, into one entry for each place that the layer is cached in."""
+        histories = {place: entry.histories[name] for name, place in self.history_places(layer).items()}
+        return {self.places[layer]: entry._replace(histories={})} | histories
 
     @property
     def bytes_per_token(self) -> int:
@@ -97,8 +124,9 @@ class CacheLayout:
         return tuple(pool.allocate(pages if pool.unit == "page" else slots, route) for pool in self.pools)
 
     def new_pending(self, batch: int, max_nodes: int) -> PendingEntries:
+        places = *self.places, *(place for _, _, place in self.histories)
         entries = {
-            place: Entry(self.pools[place.pool].blank_entry(batch, max_nodes), jnp.float32(0)) for place in self.places
+            place: Entry(self.pools[place.pool].blank_entry(batch, max_nodes), jnp.float32(0)) for place in places
         }
         return PendingEntries(entries, jnp.int32(0))
 

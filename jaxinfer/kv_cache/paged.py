@@ -18,6 +18,7 @@ from jaxinfer.backends.reference.attention import (
     codes_or_array,
     element_type,
 )
+from jaxinfer.backends.reference.sparse import Selection
 from jaxinfer.backends.route import Route
 from jaxinfer.kv_cache.pool import PoolLayout, RowPlaces, Unit
 from jaxinfer.quant.arrays import QuantizedKV
@@ -153,6 +154,14 @@ class PagedKV(NamedTuple):
         """Attends to the cached keys and to the `new` keys. The queries are [batch, nodes, heads, head_size]."""
         past = PagedInputs(self.pool, layer, self.table, self.lengths)
         output = route.attention(TreeInputs(self._pad_heads(queries), *new, mask), past, options)
+        return output[..., : queries.shape[-1]]
+
+    def attend_to_selection(
+        self, route: Route, layer: Array, queries: Array, new: KVEntry, mask: Array, selection: Selection, scale: float
+    ) -> Array:
+        """As `attend`, but each node sees only the keys of its `selection`."""
+        past = PagedInputs(self.pool, layer, self.table, self.lengths)
+        output = route.sparse_attention(TreeInputs(self._pad_heads(queries), *new, mask), past, selection, scale)
         return output[..., : queries.shape[-1]]
 
     def entry(self, keys: Array, values: Array) -> KVEntry:

@@ -1,6 +1,5 @@
 """The interface between the cache and a layer: how the layer's past is stored, and what the layer may read of it."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -92,7 +91,10 @@ class Pending(NamedTuple):
 
     def joined(self, new: Any) -> Any:
         """The entry, with this pass's nodes written after the earlier nodes."""
-        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=self.size, axis=1)
+
+        def write(earlier: Array, part: Array) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(earlier, part.view(earlier.dtype), self.size, axis=1)
+
         return jax.tree.map(write, self.entry, new)
 
 

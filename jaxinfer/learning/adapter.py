@@ -56,8 +56,9 @@ def with_network(drafter: Learnable, network: Model) -> Learnable:
 
 
 def adapted_specs(network: Model) -> dict[str, WeightSpec]:
-    """The matrices that get factors, by key: those in the layers, but for experts and their routers."""
-    specs = (spec for spec in adaptable_specs(network.config) if spec.layer is not None and not spec.exact)
+    """The matrices that get factors, by key: those in the layers, but for experts, their routers and an indexer."""
+    in_layers = (spec for spec in adaptable_specs(network.config) if spec.layer is not None)
+    specs = (spec for spec in in_layers if not spec.exact and spec.field != "index_qk")
     return {f"layers.{spec.layer}.{spec.field}": spec for spec in specs}
 
 

@@ -20,6 +20,7 @@ from jaxinfer.learning.folder import MAX_SAMPLES, LearningFolder, check_folder
 from jaxinfer.learning.job import Job, Result, TrainingProcess, portable_drafter
 from jaxinfer.learning.samples import Sample
 from jaxinfer.learning.target_states import target_states
+from jaxinfer.models.decoder import BEFORE_FINAL_NORM
 
 logger = logging.getLogger(__name__)
 
@@ -141,7 +142,9 @@ class Learner:
     def _next_job(self) -> Job:
         seed = secrets.randbits(31)
         random = np.random.default_rng(seed)
-        state_bytes = 2 * len(self._base.taps) * self._engine.runner.model.config.hidden_size  # in bfloat16
+        config = self._engine.runner.model.config
+        widths = (config.state_size if tap == BEFORE_FINAL_NORM else config.hidden_size for tap in self._base.taps)
+        state_bytes = 2 * sum(widths)  # in bfloat16
         plan = rounds.plan_round(self._folder.samples, self._folder.first_new_sample, state_bytes, random)
         samples = [self._with_states(sample) for sample in plan.samples]
         held_out = [self._with_states(sample) for sample in plan.held_out]

@@ -123,7 +123,9 @@ def _group_into_files(wanted: list[WeightSpec], item_bytes: int) -> list[list[We
 
 
 def _cast_finite(name: str, tensor: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """Casts the tensor to `dtype`. Raises if it holds NaN or infinity, or if the cast overflows."""
+    """Casts the tensor to `dtype`. Raises if it holds NaN or infinity, or if the cast overflows. Integers stay."""
+    if np.issubdtype(tensor.dtype, np.integer):
+        return tensor
     if not np.isfinite(tensor).all():
         raise ModelError(f"{name} holds NaN or infinity, so nothing was saved")
     with np.errstate(over="ignore"):

@@ -15,6 +15,7 @@ from jaxinfer.loading.model import drafter_with_chosen_kernels
 from jaxinfer.loading.mtp_weights import MtpWeights, read_mtp_weights
 from jaxinfer.loading.storage import as_floats
 from jaxinfer.memory import free_memory
+from jaxinfer.models.decoder import BEFORE_FINAL_NORM
 from jaxinfer.models.model import Model
 from jaxinfer.models.speculator import Speculator, Variant
 from jaxinfer.models.weight_spec import WeightSpec
@@ -54,8 +55,8 @@ class MtpSource:
             Model(build_params(config, weight), config, target.route, target.dtype, (), config.vocab_size),
             fuse=place(self.weights.fuse.astype(target.dtype), target.route),
             fuse_norm=jnp.asarray(self.weights.state_norm),
-            taps=(len(target.config.blocks),),
+            taps=(BEFORE_FINAL_NORM if config.streams else len(target.config.blocks),),
             embedding_norm=jnp.asarray(self.weights.embedding_norm),
-            variant=Variant(normed_feedback=True),
+            variant=Variant(normed_feedback=config.streams is None),
         )
         return drafter_with_chosen_kernels(EagleDrafter(net), target)

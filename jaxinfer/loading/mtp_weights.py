@@ -34,6 +34,10 @@ from jaxinfer.models.mixers.recurrent import Recurrent
 # The projection and its two norms, by Qwen's names and by those of DeepSeek and of GGUF.
 _INPUT_WEIGHTS = {"fc": "eh_proj", "pre_fc_norm_hidden": "hnorm", "pre_fc_norm_embedding": "enorm"}
 _FUSE = "mtp.fc.weight"
+_FUSE_HALVES = "mtp.fc_embedding.weight", "mtp.fc_hidden.weight"  # Qwen4 has these in its place
+_GGUF_FINAL_NAMES = {"nextn.shared_head_norm.weight": "output_norm.weight"} | {
+    f"nextn.hc_head_{part}.weight": f"output_hc_{part}.weight" for part in ("norm", "down", "up")
+}
 
 
 class MtpWeights(NamedTuple):
@@ -52,7 +56,9 @@ def has_mtp_head(info: CheckpointInfo) -> bool:
         return bool(_head_prefix(info.source.header) or mtp_file_of(info.source))
     if isinstance(info.storage, CheckpointStorage):
         return MTP_FILE in info.storage.manifest.checksums
-    return isinstance(info.storage, TransformersStorage) and _FUSE in _with_qwen_names(list_tensors(info.source))
+    if not isinstance(info.storage, TransformersStorage):
+        return False
+    return not {_FUSE, *_FUSE_HALVES}.isdisjoint(_with_qwen_names(list_tensors(info.source)))
 
 
 def is_mtp_file(path: Path) -> bool:
@@ -101,7 +107,7 @@ def _head_config(config: Config) -> Config:
 
 def _input_shapes(config: Config) -> list[tuple[int, ...]]:
     hidden = config.hidden_size
-    return [(hidden, 2 * hidden), (hidden,), (hidden,)]
+    return [(hidden, 2 * hidden), (config.state_size,), (hidden,)]
 
 
 def _gain_offset(info: CheckpointInfo) -> int:
@@ -124,16 +130,22 @@ def _with_qwen_names(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTen
 
 def _from_safetensors(info: CheckpointInfo, tensors: Mapping[str, StoredTensor]) -> MtpWeights:
     config = _head_config(info.config)
-    names = [f"mtp.{name}.weight" for name in _INPUT_WEIGHTS]
-    for name, shape in zip(names, _input_shapes(config), strict=True):
+    fuse_name, *norm_names = (f"mtp.{name}.weight" for name in _INPUT_WEIGHTS)
+    fuse_shape, *norm_shapes = _input_shapes(config)
+    fuse_parts = {fuse_name: fuse_shape}
+    if _FUSE_HALVES[0] in tensors:
+        fuse_parts = dict.fromkeys(_FUSE_HALVES, (config.hidden_size, config.hidden_size))
+    for name, shape in (*fuse_parts.items(), *zip(norm_names, norm_shapes, strict=True)):
         check_plain(info.source.name, tensors, name, shape)
-    in_layer = "mtp.layers.0.", "mtp.norm."
+    in_layer = "mtp.layers.0.", "mtp.norm.", "mtp.hyper_connection_mixer."
     renamed = {name.replace("mtp.", "model.", 1): tensors[name] for name in tensors if name.startswith(in_layer)}
-    unread_embedding = tensors[_FUSE]._replace(shape=(config.vocab_size, config.hidden_size))
+    unread_embedding = tensors[norm_names[0]]._replace(shape=(config.vocab_size, config.hidden_size))
     renamed["model.embed_tokens.weight"] = unread_embedding
     layer = TransformersWeights(info.source, info.family, config, find_scheme(info.source, info.raw), renamed)
-    fuse, *norms = (tensors[name].read() for name in names)
-    return MtpWeights(layer, fuse, *(gain.astype(np.float32) + _gain_offset(info) for gain in norms))
+    fuse = np.hstack([tensors[name].read() for name in fuse_parts])
+    return MtpWeights(
+        layer, fuse, *(tensors[name].read().astype(np.float32) + _gain_offset(info) for name in norm_names)
+    )
 
 
 def _head_prefix(header: Header) -> str | None:
@@ -146,13 +158,13 @@ def _from_gguf(info: CheckpointInfo, header: Header) -> MtpWeights:
     config = _head_config(info.config)
     prefix = _head_prefix(header) or ""
     own = {name.removeprefix(prefix): tensor for name, tensor in header.tensors.items() if name.startswith(prefix)}
-    names = [f"nextn.{name}.weight" for name in (*_INPUT_WEIGHTS.values(), "shared_head_norm")]
-    for name, shape in zip(names, [*_input_shapes(config), (config.hidden_size,)], strict=True):
+    names = [f"nextn.{name}.weight" for name in _INPUT_WEIGHTS.values()]
+    for name, shape in zip(names, _input_shapes(config), strict=True):
         if name not in own or own[name].shape != shape:
             raise ModelError(f"{header.path} needs a tensor {prefix}{name} of {list(shape)} to fit {info.source.name}")
-    fuse, state_norm, embedding_norm, final_norm = (own[name] for name in names)
+    fuse, state_norm, embedding_norm = (own[name] for name in names)
     renamed = {f"blk.0.{name}": tensor for name, tensor in own.items() if not name.startswith("nextn.")}
-    unread_embedding = fuse._replace(shape=(config.vocab_size, config.hidden_size))
-    renamed |= {"token_embd.weight": unread_embedding, "output_norm.weight": final_norm}
+    renamed |= {new: own[old] for old, new in _GGUF_FINAL_NAMES.items() if old in own}
+    renamed["token_embd.weight"] = fuse._replace(shape=(config.vocab_size, config.hidden_size))  # it is not read
     layer = GgufWeights(replace(header, tensors=renamed), info.family, config)
     return MtpWeights(layer, fuse.floats().reshape(fuse.shape), state_norm.floats(), embedding_norm.floats())

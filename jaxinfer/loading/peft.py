@@ -62,9 +62,9 @@ def new_lora(
 
 
 def _is_default(target: Target) -> bool:
-    """PEFT refuses an adapter for the output projection of Mamba."""
+    """PEFT refuses an adapter for the output projection of Mamba, and no gradient reaches an indexer."""
     spec = target.spec
-    return spec.layer is not None and not spec.exact and spec.field != "mamba_out"
+    return spec.layer is not None and not spec.exact and spec.field not in ("mamba_out", "index_qk")
 
 
 def load_lora(name_or_folder: str | PathLike[str], model: Model) -> Lora:

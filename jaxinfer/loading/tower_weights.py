@@ -156,10 +156,11 @@ class TowerFamily(NamedTuple):
     language_module: str = "model.language_model"
 
 
+_QWENS = "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"
 TOWER_FAMILIES = {  # by model_type
     "idefics3": TowerFamily(Idefics3Vision, _read_idefics3, "model.text_model"),
     "gemma3": TowerFamily(Gemma3Vision, _read_gemma3),
     "gemma4": TowerFamily(Gemma4Vision, _read_gemma4),
     "gemma4_unified": TowerFamily(UnifiedVision, _read_unified),
-    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], TowerFamily(QwenVision, _read_qwen)),
+    **dict.fromkeys(_QWENS, TowerFamily(QwenVision, _read_qwen)),
 }

@@ -13,6 +13,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source, is_local
 from jaxinfer.loading.foreign.module import MatrixTensors, QuantizationScheme
 from jaxinfer.loading.latent_weights import HALVES, read_half, stored_specs
+from jaxinfer.loading.ngram_tables import table_tensors, take_shards
 from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, Tensor, list_tensors, weight_files
 from jaxinfer.loading.storage import Storage, WeightReader
 from jaxinfer.models.config import Config
@@ -98,6 +99,7 @@ class TransformersWeights(WeightReader):
         self._tensors = {
             canonical_name(name): tensor for name, tensor in tensors.items() if not NOT_READ.fullmatch(name)
         }
+        self._ngram_shards = take_shards(source.name, self._tensors, config)
         self._modules: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in self._tensors.items():
             module, _, part = name.rpartition(".")
@@ -115,6 +117,8 @@ class TransformersWeights(WeightReader):
     def pieces(self, spec: WeightSpec) -> Iterator[np.ndarray | Quantized]:
         if spec.field in HALVES:
             yield read_half(self, spec)
+        elif spec.field == "ngram_embeddings":
+            yield from (rows for shard in self._ngram_shards for rows in shard.slices())
         elif (order := self._family.row_order(spec, self.config)) is not None:
             whole = stack(list(self._stored_pieces(spec)))
             yield whole.select_rows(order) if isinstance(whole, Quantized) else whole[order]
@@ -155,6 +159,8 @@ class TransformersWeights(WeightReader):
         unused_prefixes = *unused_kv_prefixes(self.config), *mtp_layer_prefixes(self._tensors)
         unused = {name for name in self._tensors if not name.startswith(unused_prefixes)}
         for spec in stored_specs(self.config):
+            if spec.field == "ngram_embeddings":  # `take_shards` has checked it
+                continue
             for name, shape in tensor_shapes(self._family, self._names, spec).items():
                 if self._scheme and (module := self._quantized_module(name, spec)):
                     unused.difference_update(f"{module}.{part}" for part in self._scheme.parts)
@@ -222,6 +228,9 @@ def tensors_of(
     family: Family, config: Config, spec: WeightSpec, weight: np.ndarray
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Splits a weight into transformers' named tensors. It is the inverse of `TransformersWeights.pieces`."""
+    if spec.field == "ngram_embeddings":
+        yield from table_tensors(config, weight)
+        return
     if (order := family.row_order(spec, config)) is not None:
         weight = weight[np.argsort(order)]
     values = (weight.astype(np.float32) - 1 if spec.field in family.less_one else weight).ravel()
@@ -230,7 +239,7 @@ def tensors_of(
         if spec.field in family.transposed:
             yield name, in_tensor.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
         else:
-            yield name, in_tensor.reshape((shape[0], 1, shape[1]) if spec.field == "convolution" else shape)
+            yield name, in_tensor.reshape((shape[0], 1, shape[1]) if spec.field.endswith("convolution") else shape)
 
 
 def canonical_name(name: str) -> str:
@@ -238,5 +247,6 @@ def canonical_name(name: str) -> str:
     name = name.removeprefix("language_model.")
     name = re.sub(r"model\.(language|text)_model\.|^backbone\.", "model.", name)
     name = re.sub(r"^(?=(wte|wpe|h|ln_f)\.)", "transformer.", name)  # GPT-2, as it is published
-    name = re.sub(r"^(?=(embed_tokens|layers|norm)\.)", "model.", name)  # a model that was saved without its head
+    # A model that was saved without its head has no prefix.
+    name = re.sub(r"^(?=(embed_tokens|layers|norm|hyper_connection_mixer)\.)", "model.", name)
     return re.sub(r"(?<=_proj)_(blocks|scales)$", r".\1", name)

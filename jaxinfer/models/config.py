@@ -6,7 +6,10 @@ from typing import Any, Literal
 
 from jaxinfer.backends.reference.layers import SILU, GatedActivation
 from jaxinfer.digests import digest
+from jaxinfer.kv_cache.pool import PoolLayout
+from jaxinfer.models.hyper_connections import Streams
 from jaxinfer.models.mixers.base import Mixer
+from jaxinfer.models.ngrams import Ngrams
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,12 @@ class Block:
     scaled: bool = False  # the layer's output is multiplied by a learned scalar
     activation: str | None = None  # a name in `ACTIVATIONS`, which takes the place of `gate`
     biased: bool = False  # the MLP has biases
+    streams: Streams | None = None  # hyper-connections, which take the place of the norms and the residual
+    ngrams: Ngrams | None = None  # they are added before the mixer
+
+    @property
+    def histories(self) -> dict[str, PoolLayout]:
+        return {**self.mixer.histories, **(self.ngrams.histories if self.ngrams else {})}
 
     @property
     def has_feed_forward(self) -> bool:
@@ -62,6 +71,8 @@ class Block:
     def __str__(self) -> str:
         experts = self.experts
         parts = [str(self.mixer)]
+        if self.ngrams:
+            parts.insert(0, "n-gram embeddings")
         if self.mlp_size:
             parts.append(f"MLP ({self.mlp_size})")
         if experts:
@@ -91,6 +102,21 @@ class Config:
     def experts(self) -> Experts | None:
         """The experts' shape and options, which are the same in every MoE layer. None for a dense model."""
         return next((block.experts for block in self.blocks if block.experts), None)
+
+    @property
+    def streams(self) -> Streams | None:
+        """The shape of the hyper-connections, which is the same in every layer."""
+        return self.blocks[0].streams
+
+    @property
+    def state_size(self) -> int:
+        """The width of the states between the layers."""
+        return self.hidden_size * (self.streams.count if self.streams else 1)
+
+    @property
+    def ngrams(self) -> dict[int, Ngrams]:
+        """By layer."""
+        return {layer: block.ngrams for layer, block in enumerate(self.blocks) if block.ngrams}
 
     @property
     def without_context(self) -> "Config":

@@ -16,16 +16,21 @@ from jaxinfer.kv_cache.cache import Entries, Entry, PassCache, PendingEntries
 from jaxinfer.kv_cache.pool import Pending
 from jaxinfer.models.config import Block
 from jaxinfer.models.feed_forward import add_layer_input, feed_forward
-from jaxinfer.models.layer import Layer, LayerContext, Nodes, Weights, normed_input
+from jaxinfer.models.hyper_connections import read_for_layer, read_streams, write_streams
+from jaxinfer.models.layer import History, Layer, LayerContext, Nodes, Weights, histories_of, normed_input
 from jaxinfer.models.model import Model
+from jaxinfer.models.ngrams import add_ngram_embeddings
 from jaxinfer.models.pictures import PictureRows
 from jaxinfer.quant.arrays import Weight
+
+BEFORE_FINAL_NORM = -1  # a tap: the state after the last layer as it is, with all its streams
 
 
 class Embedded(NamedTuple):
     """The inputs of the layers."""
 
-    x: Array  # [batch, nodes, hidden]
+    x: Array  # [batch, nodes, state_size]
+    tokens: Array  # [batch * nodes]
     layer_inputs: Array | None = None  # [batch * nodes, layers, input_size], if tokens have per-layer embeddings
     additions: Sequence[Array] = ()  # each [batch * nodes, hidden], to the states after the first layers
 
@@ -55,29 +60,41 @@ def forward_tapped(
     """As `forward`, and also returns the hidden states at `taps`, concatenated along the last axis.
 
     A tap is a number of layers, and indexes transformers' `hidden_states`. As there, the state after the last layer has
-    been through the final norm.
+    been through the final norm. Of several streams, an earlier tap gives the mean.
     """
     if pictures is not None:
         positions = nodes.positions if pictures.positions is None else pictures.positions
         nodes = nodes._replace(positions=positions, two_way=pictures.layout.two_way)
     states, entries = run_layers(model, embed(model, tokens, nodes, pictures), nodes, cache)
-    tapped = jnp.concatenate(tapped_states(model, states, nodes.live, taps), axis=-1) if taps else None
-    return states[-1], entries, tapped
+    if not taps:
+        return states[-1], entries, None
+    tapped = tapped_states(model, states, nodes.live, taps)
+    if model.config.streams and BEFORE_FINAL_NORM not in taps:
+        tapped = [state.reshape(*tokens.shape, -1, model.config.hidden_size).mean(axis=2) for state in tapped]
+    return states[-1], entries, jnp.concatenate(tapped, axis=-1)
 
 
 def tapped_states(model: Model, states: Sequence[Array], live: Array, taps: Sequence[int]) -> list[Array]:
     """Picks the hidden states at `taps`, with the final norm applied to the state after the last layer."""
-    *earlier, last = states
-    if len(earlier) in taps:
-        last = model.route.prepare(final_normed(model, last, live)).reshape(last.shape)
-    return [[*earlier, last][tap] for tap in taps]
+    layers = len(states) - 1
+
+    def final_state() -> Array:
+        return model.route.prepare(final_normed(model, states[-1], live)).reshape(*live.shape, -1)
+
+    return [final_state() if tap == layers else states[tap] for tap in taps]
 
 
 def final_normed(model: Model, hidden: Array, live: Array, scale: float = 1) -> MatmulInput:
     """The hidden states, [..., hidden], as rows that go through the final norm, whose gain is multiplied by `scale`."""
-    gain = _scale(model.params.final_norm, scale)
-    rows = MatmulInput(hidden.reshape(live.size, -1), live.ravel(), gain, model.config.norm_epsilon)
-    return normed_input(model.route, rows, model.params.final_norm_bias)
+    params = model.params
+    rows = MatmulInput(hidden.reshape(live.size, -1), live.ravel(), params.final_norm, model.config.norm_epsilon)
+    if (streams := model.config.streams) is None:
+        return normed_input(model.route, rows._replace(gain=_scale(params.final_norm, scale)), params.final_norm_bias)
+
+    def project(name: str, rows: MatmulInput) -> Array:
+        return _outer_matmul(model, rows, name, getattr(params, name), live.shape)
+
+    return MatmulInput(_scale(read_streams(model.route, streams, rows, project, "final").inputs, scale), rows.live)
 
 
 def run_layers(
@@ -100,12 +117,17 @@ def run_layers(
         index = arguments.index_in_pool
         context = layer_context(model, arguments.weights, nodes, cache, pool, index, arguments.factors)
         context = replace(
-            context, pending=arguments.pending, shared=arguments.shared, layer_input=arguments.layer_input
+            context,
+            pending=arguments.pending,
+            shared=arguments.shared,
+            layer_input=arguments.layer_input,
+            histories=arguments.histories,
+            tokens=tokens,
         )
         return run_layer(context, block, x)
 
     layer_step = functools.partial(_run_with_remat, run, nodes.live.any()) if remat else run
-    x, layer_inputs, additions = embedded
+    x, tokens, layer_inputs, additions = embedded
     states = [x.reshape(-1, x.shape[-1])]
     entries: Entries = {}
     for layer, (block, place) in enumerate(zip(model.config.blocks, cache.layout.places, strict=True)):
@@ -117,9 +139,11 @@ def run_layers(
             pending=pending.of_layer(place) if pending and not shares_cache else None,
             shared=entries[place].content if shares_cache else None,
             layer_input=None if layer_inputs is None else layer_inputs[:, layer],
+            histories=histories_of(cache.layout, layer, pending),
         )
         # A layer that shares a cache hands back the same content. Its entry shows that the pool was read again.
-        state, entries[place] = layer_step((block, place.pool), states[-1], arguments)
+        state, entry = layer_step((block, place.pool), states[-1], arguments)
+        entries |= cache.layout.entries_of(layer, entry)
         states.append(state + additions[layer] if layer < len(additions) else state)
     return [state.reshape(x.shape) for state in states], entries
 
@@ -133,6 +157,7 @@ class _LayerArguments(NamedTuple):
     pending: Pending | None
     shared: Any
     layer_input: Array | None
+    histories: Mapping[str, History]
 
 
 def _run_with_remat(run: Callable[..., Any], has_tokens: Array, sort: object, *arguments: Any) -> Any:
@@ -164,7 +189,10 @@ def layer_context(
         return _with_lora(model, y, rows, factors.get(name) if factors else None, nodes.live.shape)
 
     epsilon = model.config.norm_epsilon
-    return LayerContext(epsilon, model.route, model.dtype, model.placement, nodes, cache, weights, project, pool, index)
+    context = LayerContext(
+        epsilon, model.route, model.dtype, model.placement, nodes, cache, weights, project, pool, index
+    )
+    return replace(context, look_up_ngrams=functools.partial(ngram_rows, model))
 
 
 def _with_lora(
@@ -186,6 +214,8 @@ def _outer_matmul(model: Model, rows: MatmulInput, name: str, weight: Weight, sh
 
 
 def run_layer(context: LayerContext[Any], block: Block, x: Array) -> tuple[Array, Entry]:
+    if block.streams:
+        return _run_layer_on_streams(context, block, x)
     x, entry = block.mixer.shard(context.placement.shards).apply(context, x)
     if block.has_feed_forward:
         x = feed_forward(context, block, x)
@@ -194,6 +224,22 @@ def run_layer(context: LayerContext[Any], block: Block, x: Array) -> tuple[Array
     if block.scaled:
         x *= context.weights.output_scale
     return x, entry
+
+
+def _run_layer_on_streams(context: LayerContext[Any], block: Block, x: Array) -> tuple[Array, Entry]:
+    assert block.streams is not None
+    histories: dict[str, Entry] = {}
+    if block.ngrams:
+        x, histories = add_ngram_embeddings(context, block.ngrams, x)
+    context = replace(context, adds_residual=False)
+
+    reading = read_for_layer(context, block.streams, "attention", x)
+    y, entry = block.mixer.shard(context.placement.shards).apply(context, reading.inputs)
+    x = write_streams(context, reading, x, y)
+
+    reading = read_for_layer(context, block.streams, "mlp", x)
+    x = write_streams(context, reading, x, feed_forward(context, block, reading.inputs))
+    return x, entry.with_histories(histories)
 
 
 def output_logits(model: Model, hidden: Array, live: Array) -> Array:
@@ -221,8 +267,10 @@ def embed(model: Model, tokens: Array, nodes: Nodes, pictures: PictureRows | Non
         rows_of_embedding, *further_rows = jnp.unstack(pictures.rows, axis=2)
         x = jnp.where(pictures.is_picture[..., None], rows_of_embedding, x)
         additions = [addition.reshape(live.size, -1) for addition in further_rows]
+    if config.streams:
+        x = jnp.tile(x, config.streams.count)
     if params.layer_embeddings is None or params.layer_projection is None:
-        return Embedded(x, additions=additions)
+        return Embedded(x, tokens.ravel(), additions=additions)
     layers = len(config.blocks)
     size = config.blocks[0].input_size
     live = live.ravel()
@@ -232,21 +280,31 @@ def embed(model: Model, tokens: Array, nodes: Nodes, pictures: PictureRows | Non
     rows = MatmulInput(projected, live.repeat(layers), params.layer_projection_norm, config.norm_epsilon)
     looked_up = embedding_rows(model, tokens, params.layer_embeddings).reshape(-1, size) * size**0.5
     layer_inputs = (model.route.prepare(rows) + looked_up) * 0.5**0.5
-    return Embedded(x, layer_inputs.reshape(len(live), layers, size), additions)
+    return Embedded(x, tokens.ravel(), layer_inputs.reshape(len(live), layers, size), additions)
 
 
 def embedding_rows(model: Model, tokens: Array, table: Weight | None = None) -> Array:
     """[...] -> [..., width], before any scaling. The table is the embedding by default."""
-    table = model.params.embedding if table is None else table
+    return _table_rows(model, model.params.embedding if table is None else table, model.config.vocab_size, tokens)
+
+
+def ngram_rows(model: Model, indices: Array) -> Array:
+    """[...] -> [..., head_size]."""
+    assert model.params.ngram_embeddings is not None
+    total_rows = sum(ngrams.rows for ngrams in model.config.ngrams.values())
+    return _table_rows(model, model.params.ngram_embeddings, total_rows, indices)
+
+
+def _table_rows(model: Model, table: Weight, total_rows: int, indices: Array) -> Array:
     placement = model.placement
-    flat = tokens.ravel()
+    flat = indices.ravel()
     assert not isinstance(table, tuple), "only stacked matrices can differ in format"
-    if (size := table.shape[0]) == model.config.vocab_size:
+    if (size := table.shape[0]) == total_rows:
         x = take_rows(model.route, table, flat)
-    else:  # each device has a part of the vocabulary
+    else:  # each device has some of the rows
         is_local = (flat // size == placement.index())[:, None]
         x = placement.all_reduce(jnp.where(is_local, take_rows(model.route, table, flat % size), 0))
-    return x.reshape(*tokens.shape, -1)
+    return x.reshape(*indices.shape, -1)
 
 
 def _scale(x: Array, factor: float) -> Array:

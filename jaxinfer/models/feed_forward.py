@@ -28,7 +28,8 @@ def feed_forward(context: LayerContext[Any], block: Block, x: Array) -> Array:
     logits = add_bias(context.project("router", normed), weights.router_bias)
     picks = _local_picks(context, pick_experts(context, experts, logits[:, : experts.total]))
     is_unsharded = context.placement.shards == 1
-    y = x if is_unsharded else jnp.zeros_like(x)
+    residual = context.residual(x)
+    y = residual if is_unsharded else jnp.zeros_like(x)
     if block.mlp_size:
         shared = context.project("down", _mlp_activations(context, block, normed))
         if experts.gates_shared:
@@ -41,7 +42,7 @@ def feed_forward(context: LayerContext[Any], block: Block, x: Array) -> Array:
         y += context.project("experts_out", MatmulInput(mixed, context.live))
     else:
         y = context.route.mix_experts(_run_experts(context, block, experts, normed, picks), picks, y)
-    return y if is_unsharded else x + context.placement.all_reduce(y)
+    return y if is_unsharded else residual + context.placement.all_reduce(y)
 
 
 def _mlp_activations(context: LayerContext[Any], block: Block, normed: MatmulInput) -> MatmulInput:

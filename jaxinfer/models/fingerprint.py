@@ -69,6 +69,8 @@ def _numbers(block: Block) -> Iterator[float]:
     if experts and experts.router != Router():
         yield from astuple(experts.router)
     yield from (block.activation or "").encode()
+    if block.ngrams:
+        yield from repr(block.ngrams).encode()
 
 
 def _fetch(weight: Any, shard: int) -> Any:

@@ -1,7 +1,7 @@
 """What the parts of a decoder layer share: the record of its weights, and the pass that is running it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Generic, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxinfer.backends.reference.layers import GatedActivation, LayerNorm, MatmulInput
 from jaxinfer.backends.route import Route
-from jaxinfer.kv_cache.cache import Entry, LayerRead, PassCache
+from jaxinfer.kv_cache.cache import CacheLayout, Entry, LayerRead, PassCache, PendingEntries
 from jaxinfer.kv_cache.pool import Pending
 from jaxinfer.models.pictures import TwoWayAttention
 from jaxinfer.quant.arrays import Weight
@@ -53,6 +53,19 @@ class Layer:
     input_out_norm: Array | None = None
     output_scale: Array | None = None
 
+    attention_streams_norm: Array | None = None  # see `hyper_connections`
+    attention_streams_down: Weight | None = None
+    attention_streams_up: Weight | None = None
+    mlp_streams_norm: Array | None = None
+    mlp_streams_down: Weight | None = None
+    mlp_streams_up: Weight | None = None
+
+    ngram_kv: Weight | None = None  # a key for each stream, and then one value; see `ngrams`
+    ngram_query_norm: Array | None = None
+    ngram_key_norm: Array | None = None
+    ngram_convolution_norm: Array | None = None
+    ngram_convolution: Array | None = None  # [channels, taps]
+
 
 Weights = TypeVar("Weights", bound=Layer)
 
@@ -64,8 +77,8 @@ def layer_record(cls: type[Weights]) -> type[Weights]:
     The mixer's weights come right after `attention_norm` among the leaves. Fingerprints depend on that order.
     """
     cls = dataclass(frozen=True, kw_only=True)(cls)
-    first, *rest = (field.name for field in fields(Layer))
-    mixer_fields = [field.name for field in fields(cls) if field.name not in (first, *rest)]
+    first, *rest = (weight.name for weight in fields(Layer))
+    mixer_fields = [weight.name for weight in fields(cls) if weight.name not in (first, *rest)]
     return jax.tree_util.register_dataclass(cls, data_fields=[first, *mixer_fields, *rest], meta_fields=[])
 
 
@@ -91,6 +104,23 @@ class Nodes(NamedTuple):
         return cls(lengths[:, None] + depths, depths >= 0, ancestry)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class History:
+    """Where one of a layer's histories is cached. The fields are as in `LayerContext`."""
+
+    pool: int = field(metadata={"static": True})
+    index: Array
+    pending: Pending | None
+
+
+def histories_of(layout: CacheLayout, layer: int, pending: PendingEntries | None = None) -> dict[str, History]:
+    return {
+        name: History(place.pool, jnp.int32(place.layer), pending.of_layer(place) if pending else None)
+        for name, place in layout.history_places(layer).items()
+    }
+
+
 @dataclass(frozen=True)
 class LayerContext(Generic[Weights]):
     """One layer's weights, with the nodes, cache and route of the forward pass that is running it.
@@ -111,6 +141,10 @@ class LayerContext(Generic[Weights]):
     pending: Pending | None = None
     shared: Any = None  # see `Past.shared`
     layer_input: Array | None = None  # [batch * nodes, input_size]: the tokens' embeddings for this layer
+    histories: Mapping[str, History] = field(default_factory=dict)
+    tokens: Array | None = None  # [batch * nodes]
+    look_up_ngrams: Callable[[Array], Array] | None = None  # rows of `Params.ngram_embeddings`
+    adds_residual: bool = True  # False between hyper-connections, which add the outputs to the streams themselves
 
     @property
     def live(self) -> Array:
@@ -118,6 +152,15 @@ class LayerContext(Generic[Weights]):
 
     def with_epsilon(self, epsilon: float) -> Self:
         return replace(self, epsilon=epsilon)
+
+    def for_history(self, name: str) -> Self:
+        """The context in which `read_cache` reads that history."""
+        history = self.histories[name]
+        return replace(self, pool=history.pool, index=history.index, pending=history.pending, shared=None)
+
+    def residual(self, x: Array) -> Array:
+        """What the output of a mixer or an MLP is added to, if its input was x."""
+        return x if self.adds_residual else jnp.zeros_like(x)
 
     def normed(self, x: Array, gain: Array | None, bias: Array | None = None) -> MatmulInput:
         return normed_input(self.route, MatmulInput(x, self.live, gain, self.epsilon), bias)
@@ -157,6 +200,7 @@ class LayerContext(Generic[Weights]):
         self, x: Array, name: str, rows: MatmulInput, bias: Array | None = None, gain: Array | None = None
     ) -> Array:
         """Applies the output projection of a mixer or an MLP, and adds the residual x."""
+        x = self.residual(x)
         if self.placement.shards == 1 and bias is None and gain is None:
             return self.project(name, rows._replace(residual=x))
         y = add_bias(self.placement.all_reduce(self.project(name, rows)), bias)

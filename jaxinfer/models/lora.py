@@ -22,7 +22,14 @@ from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import rows_of_shard, specs
 from jaxinfer.sharding import Placement
 
-_NOT_LINEAR = ("embedding", "layer_embeddings", "position_embedding", "convolution")
+_NOT_LINEAR = (
+    "embedding",
+    "layer_embeddings",
+    "ngram_embeddings",
+    "position_embedding",
+    "convolution",
+    "ngram_convolution",
+)
 
 
 class Target(NamedTuple):

@@ -68,7 +68,8 @@ class Model:
     def dense_bytes(self) -> int:
         """The bytes of weights that every pass reads whole: not experts, nor an embedding that is not the head."""
         params = self.params
-        return bytes_of((params.layers, params.layer_projection, params.final_norm, self.head)) - self.expert_bytes
+        outside_layers = params.layer_projection, params.final_norm, params.final_streams_down, params.final_streams_up
+        return bytes_of((params.layers, outside_layers, self.head)) - self.expert_bytes
 
     def bytes_read(self, nodes: int) -> int:
         """The bytes of weights that a pass over `nodes` tokens reads, if each token picks its experts at random."""
@@ -110,7 +111,7 @@ def cache_layout(config: Config, dtype: str, shards: int = 1) -> CacheLayout:
     mixers = [block.mixer.shard(shards) for block in config.blocks]
     storing = [mixer.pool_layout(dtype) for mixer in mixers if not mixer.shares_cache]
     sharing = [mixer.pool_layout(dtype) for mixer in mixers if mixer.shares_cache]
-    return CacheLayout.of(storing, sharing)
+    return CacheLayout.of(storing, sharing, [block.histories for block in config.blocks])
 
 
 def cache_bytes_of(models: Sequence[Model], tokens: int = 0, slots: int = 0) -> int:

@@ -25,7 +25,7 @@ class PictureLayout:
     # For M-RoPE, the axis by which each pair of dimensions turns: 0 for time, 1 for the row and 2 for the column.
     rope_axes: tuple[int, ...] = ()
     two_way: TwoWayAttention | None = None
-    stand_in_token: int = 0  # a picture's tokens get this token's per-layer embeddings
+    stand_in_token: int = 0  # a picture's tokens get this token's per-layer or n-gram embeddings
 
 
 class PictureRows(NamedTuple):

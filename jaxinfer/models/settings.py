@@ -51,6 +51,12 @@ class Settings:
         """A whole number that may be 0."""
         return 0 if self.get(key, default) == 0 else self.positive_int(key, default)
 
+    def whole_numbers(self, key: str, default: list[int]) -> tuple[int, ...]:
+        stated = self.get(key, default)
+        if not isinstance(stated, list) or not all(type(number) is int for number in stated):
+            raise ModelError(f"{self._file}: {key} must be a list of whole numbers, not {stated!r:.80}")
+        return tuple(stated)
+
     def choices(self, key: str, supported: tuple[str, ...], length: int | None = None) -> list[str]:
         """A list with an entry for each layer."""
         values = self.get(key)

@@ -17,7 +17,8 @@ from jaxinfer.backends.weights import matmul
 from jaxinfer.kv_cache.cache import Cache, Entries, Entry, PendingEntries
 from jaxinfer.models.decoder import embedding_rows, layer_context, output_logits, run_layer
 from jaxinfer.models.feed_forward import feed_forward
-from jaxinfer.models.layer import LayerContext, Nodes
+from jaxinfer.models.hyper_connections import norm_each_stream
+from jaxinfer.models.layer import LayerContext, Nodes, histories_of
 from jaxinfer.models.mixers.attention import Attention
 from jaxinfer.models.model import Model
 from jaxinfer.quant.arrays import Weight
@@ -78,8 +79,8 @@ class Speculator:
         """[batch, nodes, hidden] -> [batch, nodes, the rows of the head]."""
         if self.body.params.head is not None:
             return output_logits(self.body, hidden, live)
-        params = replace(target.params, final_norm=self.body.params.final_norm, final_norm_bias=None)
-        config = replace(target.config, logit_scale=1.0, logit_cap=None, norm_epsilon=self.body.config.norm_epsilon)
+        params = replace(self.body.params, embedding=target.params.embedding, head=target.params.head)
+        config = replace(self.body.config, vocab_size=target.config.vocab_size, logit_scale=1.0, logit_cap=None)
         return output_logits(replace(target, params=params, config=config), hidden, live)
 
 
@@ -134,20 +135,29 @@ def run_eagle(
 ) -> tuple[Array, Entries]:
     """As `forward`, from the state before each token and the token's embedding, both [batch, nodes, hidden]."""
     (block,) = net.body.config.blocks
-    (place,) = cache.layout.places
-    live = nodes.live
     context = _context(net, 0, nodes, cache, pending)
-    state = net.normed(before, net.fuse_norm, live)
-    token = net.normed(embedded, net.embedding_norm if net.is_mtp else context.weights.attention_norm, live)
-    token_and_state = jnp.concatenate([token, state], axis=-1).reshape(live.size, -1)
     if net.is_mtp:
-        x, entry = block.mixer.apply(context, net.apply_fuse(token_and_state, context.live))
+        x, entry = run_layer(context, block, _mtp_inputs(net, context, before, embedded))
     else:
-        residual = state if net.variant.normed_residual else before
-        x, entry = _attention(net, 0).apply(
-            context, residual.reshape(live.size, -1), MatmulInput(token_and_state, context.live)
-        )
-    return feed_forward(context, block, x).reshape(before.shape), {place: entry}
+        state = net.normed(before, net.fuse_norm, nodes.live)
+        token = net.normed(embedded, context.weights.attention_norm, nodes.live)
+        token_and_state = jnp.concatenate([token, state], axis=-1).reshape(nodes.live.size, -1)
+        residual = (state if net.variant.normed_residual else before).reshape(nodes.live.size, -1)
+        x, entry = _attention(net, 0).apply(context, residual, MatmulInput(token_and_state, context.live))
+        x = feed_forward(context, block, x)
+    return x.reshape(before.shape), cache.layout.entries_of(0, entry)
+
+
+def _mtp_inputs(net: Speculator, context: LayerContext[Any], before: Array, embedded: Array) -> Array:
+    """Fuses each token's embedding with the state before it, or with each of that state's streams."""
+    rows = context.live.size
+    token = net.normed(embedded, net.embedding_norm, context.live).reshape(rows, -1)
+    if (streams := net.body.config.streams) is None:
+        state = net.normed(before, net.fuse_norm, context.live).reshape(rows, -1)
+        return net.apply_fuse(jnp.concatenate([token, state], axis=1), context.live)
+    state = norm_each_stream(context.route, streams.count, context.normed(before.reshape(rows, -1), net.fuse_norm))
+    by_stream = jnp.concatenate([token.repeat(streams.count, axis=0), state.reshape(-1, token.shape[1])], axis=1)
+    return net.apply_fuse(by_stream, context.live.repeat(streams.count)).reshape(rows, -1)
 
 
 def _attention(net: Speculator, layer: int) -> Attention:
@@ -163,4 +173,5 @@ def _context(
     body = net.body
     factors = body.adapters.layers[layer] if body.adapters else None
     context = layer_context(body, body.params.layers[layer], nodes, cache, place.pool, jnp.int32(place.layer), factors)
-    return replace(context, pending=pending.of_layer(place)) if pending else context
+    histories = histories_of(cache.layout, layer, pending)
+    return replace(context, pending=pending.of_layer(place) if pending else None, histories=histories)

@@ -35,6 +35,10 @@ class Params:
     position_embedding: Array | None = None
     final_norm_bias: Array | None = None
 
+    final_streams_down: Weight | None = None  # see `hyper_connections`
+    final_streams_up: Weight | None = None
+    ngram_embeddings: Array | Quantized | None = None  # see `ngrams`
+
     def get(self, spec: WeightSpec) -> Any:
         return getattr(self if spec.layer is None else self.layers[spec.layer], spec.field)
 
@@ -46,7 +50,12 @@ def specs(config: Config) -> Iterator[WeightSpec]:
     """Yields the spec of every weight. The largest come first, so that they load while memory is still empty."""
     for field in ("embedding",) if config.tied_head else ("embedding", "head"):
         yield WeightSpec(field, None, (Segment(config.vocab_size),), config.hidden_size, "segments")
-    yield WeightSpec("final_norm", None, (Segment(config.hidden_size),))
+    yield WeightSpec("final_norm", None, (Segment(config.state_size),))
+    if config.streams:
+        yield from config.streams.final_specs(config.hidden_size)
+    if tables := list(config.ngrams.values()):
+        rows = sum(table.rows for table in tables)
+        yield WeightSpec("ngram_embeddings", None, (Segment(rows),), tables[0].head_size, "segments")
     if config.layer_norms:
         yield WeightSpec("final_norm_bias", None, (Segment(config.hidden_size),))
     if positions := config.learned_positions:
@@ -58,7 +67,12 @@ def specs(config: Config) -> Iterator[WeightSpec]:
         yield WeightSpec("layer_projection_norm", None, (Segment(size),))
     for index, block in enumerate(config.blocks):
         hidden = config.hidden_size
-        yield from (WeightSpec(field, index, (Segment(hidden),)) for field in _norms(block))
+        if block.streams:
+            yield from block.streams.layer_specs(index, hidden)
+        else:
+            yield from (WeightSpec(field, index, (Segment(hidden),)) for field in _norms(block))
+        if block.ngrams:
+            yield from block.ngrams.weight_specs(index, hidden)
         if config.layer_norms:
             yield from (WeightSpec(f"{half}_norm_bias", index, (Segment(hidden),)) for half in ("attention", "mlp"))
         yield from block.mixer.weight_specs(index, hidden)

@@ -56,7 +56,7 @@ class HiddenStateDrafter(Drafter):
         return new_tables(target, self.with_lookup)
 
     def new_row(self) -> HiddenStateRow:
-        return HiddenStateRow(jnp.zeros(self.net.body.config.hidden_size, jnp.float32), HitCounts.blank())
+        return HiddenStateRow(jnp.zeros(self.net.body.config.state_size, jnp.float32), HitCounts.blank())
 
     def with_own_costs(self, budget: Budget) -> Budget:
         """Returns the budget with draft costs estimated for this network.

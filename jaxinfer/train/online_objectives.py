@@ -25,6 +25,7 @@ from jaxinfer.models.decoder import forward, output_logits
 from jaxinfer.models.layer import Nodes
 from jaxinfer.models.lora import Adapters
 from jaxinfer.models.mixers.attention import Attention
+from jaxinfer.models.mixers.sparse_attention import SparseAttention
 from jaxinfer.models.speculator import cache_context, run_eagle
 from jaxinfer.quant.arrays import Quantized
 from jaxinfer.spec.block import BlockDrafter
@@ -183,7 +184,7 @@ class _HeadObjective(AdapterObjective):
 
     def __init__(self, job: Job) -> None:
         assert isinstance(job.drafter, HiddenStateDrafter)
-        super().__init__(replace(job, drafter=_without_windows(job.drafter)))
+        super().__init__(replace(job, drafter=_with_full_attention(job.drafter)))
         self._depth = job.drafter.guesses if isinstance(job.drafter, BlockDrafter) else _EAGLE_DEPTH
         vocab_size = job.drafter.target.config.vocab_size
         vocabulary = job.drafter.net.vocabulary
@@ -254,11 +255,11 @@ def _eagle_outputs(drafter: HiddenStateDrafter, tokens: Array, states: Array, ro
     return hidden
 
 
-def _without_windows(drafter: HiddenStateDrafter) -> Learnable:
-    """`AnchorRoute` has no sliding windows. A sample is shorter than the windows of published drafters."""
+def _with_full_attention(drafter: HiddenStateDrafter) -> Learnable:
+    """`AnchorRoute` has no sliding windows and no indexer. A sample is shorter than published drafters look back."""
 
     def with_full_attention(block: Block) -> Block:
-        mixer = block.mixer
+        mixer = block.mixer.attention if isinstance(block.mixer, SparseAttention) else block.mixer
         return replace(block, mixer=replace(mixer, window=None)) if isinstance(mixer, Attention) else block
 
     body = drafter.net.body

@@ -181,6 +181,8 @@ def _with_layers(model: CheckpointInfo, kept: Sequence[int]) -> dict[str, Any]:
             str(index): by_layer[layer] for index, layer in enumerate(kept) if layer in by_layer
         }
     changes |= {key: [settings[key][layer] for layer in kept] for key in _LISTS_BY_LAYER if settings.get(key)}
+    if model.config.ngrams:
+        changes["ple_layer_ids"] = [index + 1 for index, block in enumerate(blocks) if block.ngrams]
     dense = [index for index, block in enumerate(blocks) if not block.experts]
     if pattern := settings.get("hybrid_override_pattern"):
         changes["hybrid_override_pattern"] = "".join(pattern[layer] for layer in kept)

@@ -54,7 +54,7 @@ def test_a_mixed_pass_changes_no_bit(tiny, monkeypatch):
 
 
 @pytest.mark.first_case_in_ci
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss", "gemma4_small"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss", "gemma4_small", "qwen4_exp_text"])
 def test_mixed_passes_change_no_bit_with_recurrent_layers_windows_experts_or_shared_keys(written, monkeypatch, family):
     assert_mixing_changes_no_bit(monkeypatch, written(family)[0])
 

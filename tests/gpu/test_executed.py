@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.backends.gpu.kernels import NAMES, Card
-from jaxinfer.backends.gpu.operations import Attention, Delta, Matmul, Norm, Rope, Uncached
+from jaxinfer.backends.gpu.operations import Attention, Delta, Index, Matmul, Norm, Rope, Uncached
 from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.backends.reference.layers import MatmulInput
 from jaxinfer.backends.reference.lora import Factors
@@ -179,6 +179,14 @@ LATENT_AND_MAMBA = [
 )
 def test_rope_norms_latents_and_recurrent_states(card, operation):
     check(card, operation, (1, 16, 32))
+
+
+INDEXERS = [Index(4, 128, "bfloat16"), Index(16, 256, "bfloat16"), Index(4, 128, "float32"), Index(4, 256, "float16")]
+
+
+@pytest.mark.parametrize(("card", "operation"), on_every_card(INDEXERS, in_ci=0))
+def test_index_products(card, operation):
+    check(card, operation, (1, 16, 42))
 
 
 ENCODERS = [

@@ -14,6 +14,8 @@ from jaxinfer.decode.drafter import DraftState, Seen
 from jaxinfer.learning.adapter import network_of, with_adapter
 from jaxinfer.learning.job import Job, portable_drafter
 from jaxinfer.learning.target_states import target_states
+from jaxinfer.models.decoder import forward_tapped
+from jaxinfer.models.layer import Nodes
 from jaxinfer.spec.cross_tokenizer import CrossTokenizerDrafter
 from jaxinfer.spec.draft_model import ModelDrafter
 from jaxinfer.spec.vocabulary import MOST_PIECES, VocabularyMap
@@ -21,7 +23,7 @@ from jaxinfer.train.online_objectives import objective_for
 from tests.checkpoints import BYTE_TOKENS, write_byte_tokenizer
 from tests.learning.made_up import made_up_adapter, made_up_sample
 from tests.marks import slow
-from tests.speculators import PROMPT, write_speculator, write_target, write_with_mtp_head, write_with_mtp_layer
+from tests.speculators import PROMPT, write_speculator, write_target, write_with_mtp
 
 
 def objective_and_batch(drafter, target, adapter, samples):
@@ -113,16 +115,16 @@ def test_a_trained_drafters_first_guesses_are_those_that_it_makes_when_drafting(
     assert vocabulary[batch.label_ids[0, 0, 0][is_guessable]].tolist() == [*recorded[np.isin(recorded, vocabulary)]]
 
 
-@pytest.mark.parametrize(
-    ("write", "family"), [(write_with_mtp_head, "qwen3_5_text"), slow(write_with_mtp_layer, "glm4_moe_lite")]
-)
-def test_an_mtp_head_is_trained_on_its_own_outputs_as_transformers_layer_computes_them(tmp_path, write, family):
-    odds_after = write(tmp_path, family)
+@pytest.mark.parametrize("family", ["qwen3_5_text", slow("glm4_moe_lite"), slow("qwen4_exp_text")])
+def test_an_mtp_head_is_trained_on_its_own_outputs_as_transformers_layer_computes_them(tmp_path, family):
+    odds_after = write_with_mtp(tmp_path, family)
     write_byte_tokenizer(tmp_path)
     llm = jaxinfer.LLM(tmp_path, draft="mtp", draft_quant=None)
     path = [7, 99, 200]
     tokens = np.array([*PROMPT, *path, 0], np.int32)
-    states = jaxinfer.hidden_states(llm.model, tokens[None])[0]
+    cache = llm.model.empty_cache(1, 0)
+    nodes = Nodes.chain(cache.lengths, np.ones((1, len(tokens)), bool))
+    states = jax.jit(forward_tapped, static_argnums=4)(llm.model, tokens[None], nodes, cache, llm.drafter.taps)[2][0]
     sample = made_up_sample(1, reply_tokens=4)._replace(tokens=tokens, states=np.asarray(states))
     objective, batch = objective_and_batch(llm.drafter, llm.model, None, [sample])
     logits = jax.jit(objective.logits)(objective.first_params(), objective.fixed, batch.inputs)

@@ -21,8 +21,9 @@ TOKENS = [[(37 * index) % 256 for index in range(40)]]
 
 _LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _SIX_LAYERS = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+_NOT_CONVERTED = "ministral", "qwen4_text", "qwen4_moe_text"
 # GGUF has no place for some settings, so these are as in the published models.
-OVERRIDES = {family: {} for family in SETTINGS if family != "ministral"} | {
+OVERRIDES = {family: {} for family in SETTINGS if family not in _NOT_CONVERTED} | {
     "llama": {"rope_parameters": _LLAMA_3 | {"original_max_position_embeddings": 32}},
     "mistral": {"sliding_window": 512},
     "qwen2": {"use_sliding_window": False},
@@ -74,7 +75,10 @@ def write_converted(out, family, **overrides):
         write_byte_tokenizer(Path(folder))
         if family == "granitemoehybrid":  # the converter knows only the published names of the layers
             edit_json(Path(folder) / "config.json", layer_types=["mamba", "attention", "mamba"])
-        convert(folder, out, *["--no-mtp"] * family.startswith(("qwen3_5", "qwen3_next", "glm4")), made_up=True)
+        if family == "qwen4_exp_text":
+            edit_json(Path(folder) / "config.json", layer_types=SETTINGS[family]["layer_types"])
+        may_have_mtp_head = family.startswith(("qwen3_5", "qwen3_next", "qwen4", "glm4"))
+        convert(folder, out, *["--no-mtp"] if may_have_mtp_head else [], made_up=True)
     return torch_logits(model, TOKENS)[0][:, :260]  # any further ids only pad the vocabulary
 
 

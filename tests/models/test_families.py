@@ -14,7 +14,16 @@ NODES = 40
 PATHS = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 1, 3, 5], [0, 2, 6], [0, 1, 3, 5, 7], [0, 1, 3, 5, 7, 8]]
 # Between them, these have every feature.
 ON_ALL_ROUTES = ("gemma3_text", "gpt_oss", "qwen3_5_moe_text", "gemma4_small", "deepseek_v3", "nemotron_h")
-ALIKE = ("glm4_moe_lite", "glm4_moe", "lfm2", "granite", "ministral", "olmo2")  # a family in CI has all their features
+ALIKE = (
+    "glm4_moe_lite",
+    "glm4_moe",
+    "lfm2",
+    "granite",
+    "ministral",
+    "olmo2",
+    "qwen4_text",
+    "qwen4_exp_text",
+)  # a family in CI has all their features
 
 
 @jax.jit

@@ -34,7 +34,9 @@ def test_four_devices_give_one_device_s_tokens_with_a_drafter(written, family):
 
 
 @pytest.mark.first_case_in_ci
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text", "olmo2", "gemma4_small", "gemma4_moe"])
+@pytest.mark.parametrize(
+    "family", ["gpt_oss", "qwen3_5_moe_text", "olmo2", "gemma4_small", "gemma4_moe", "qwen4_exp_text"]
+)
 def test_the_functions_and_their_gradients(written, family):
     check("functions", written(family)[0])
 

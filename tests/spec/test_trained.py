@@ -32,8 +32,8 @@ from tests.speculators import (
     write_as_saved,
     write_speculator,
     write_target,
+    write_with_mtp,
     write_with_mtp_head,
-    write_with_mtp_layer,
 )
 
 AUTHORS = json.loads(Path(__file__).with_name("authors.json").read_text())
@@ -210,10 +210,9 @@ def assert_guesses_as(odds_after, folder, source, tolerance, file=None):
 
 
 @pytest.mark.first_case_in_ci
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe_lite", "glm4_moe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe_lite", "glm4_moe", "qwen3_5_moe_text", "qwen4_exp_text"])
 def test_an_mtp_head_is_read_in_each_form_and_a_checkpoint_keeps_it(tmp_path, family):
-    write = write_with_mtp_head if family.startswith("qwen") else write_with_mtp_layer
-    odds_after = write(folder := tmp_path / "model", family)
+    odds_after = write_with_mtp(folder := tmp_path / "model", family)
     assert_guesses_as(odds_after, folder, folder, 2e-4)
     jaxinfer.quantize(folder, out := tmp_path / "out", quant="int8")
     assert_guesses_as(odds_after, folder, out, 2e-4)
@@ -226,10 +225,9 @@ def test_an_mtp_head_is_read_in_each_form_and_a_checkpoint_keeps_it(tmp_path, fa
 
 @pytest.mark.slow
 @pytest.mark.skipif(not llama_cpp.SOURCE, reason="JAXINFER_TEST_LLAMA_CPP is not set")
-@pytest.mark.parametrize("family", ["glm4_moe_lite", "glm4_moe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "glm4_moe", "qwen3_5_moe_text", "qwen4_exp_text"])
 def test_an_mtp_head_in_a_gguf_file_or_beside_it(tmp_path, monkeypatch, family):
-    write = write_with_mtp_head if family.startswith("qwen") else write_with_mtp_layer
-    odds_after = write(folder := tmp_path / "model", family)
+    odds_after = write_with_mtp(folder := tmp_path / "model", family)
     no_tokens = dict.fromkeys(["unk_token", "eos_token", "pad_token"])  # Qwen's class would add them to the vocabulary
     edit_json(folder / "tokenizer_config.json", **no_tokens)
     whole, plain, head = (

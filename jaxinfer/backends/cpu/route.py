@@ -20,6 +20,7 @@ from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSte
 from jaxinfer.backends.reference.layers import ExpertPicks, LayerNorm, MatmulInput, RopeInputs
 from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.backends.reference.sampling import RunPlan, SamplingRule
+from jaxinfer.backends.reference.sparse import Selection
 from jaxinfer.backends.route import Route
 from jaxinfer.backends.traits import RouteTraits
 from jaxinfer.host import usable_cpus
@@ -88,6 +89,13 @@ def _inputs(rows: MatmulInput) -> tuple[Array, ...]:
     """Returns x, the norm's gain and the gated activation's parameters, as the kernels take them."""
     assert rows.scales is None, "only a matmul takes them"
     return rows.x, _optional(rows.gain), _optional(rows.gate and np.array(rows.gate, np.float32))
+
+
+def _keys_and_values(tree: TreeInputs, past: PagedInputs) -> list[Array]:
+    """The tree's keys, its values and the pool, each followed by its scales."""
+    stored_type = codes_or_array(past.pool).dtype
+    stored = tree.keys, tree.values, past.pool
+    return list(chain(*(x if isinstance(x, QuantizedKV) else (x.view(stored_type), _optional(None)) for x in stored)))
 
 
 def _to_tiles(array: np.ndarray) -> np.ndarray:
@@ -248,12 +256,16 @@ class NativeRoute(Route):
         return kernel(*arguments, magnitude=np.float32(rope_inputs.magnitude), epsilon=np.float32(rope_inputs.epsilon))
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
-        stored_type = codes_or_array(past.pool).dtype
-        stored = tree.keys, tree.values, past.pool
-        pairs = (x if isinstance(x, QuantizedKV) else (x.view(stored_type), _optional(None)) for x in stored)
-        arguments = tree.queries, tree.mask, *chain(*pairs), *past[1:], _optional(scoring.sinks)
+        arguments = tree.queries, tree.mask, *_keys_and_values(tree, past), *past[1:], _optional(scoring.sinks)
         kernel = self._kernel("attention", _floats(*tree.queries.shape))
         return kernel(*arguments, scale=np.float32(scoring.scale), window=np.int64(scoring.window or UNLIMITED))
+
+    def index_products(self, queries: Array, keys: Array, live: Array) -> Array:
+        return self._index_products_by_experts(queries, keys, live)
+
+    def sparse_attention(self, tree: TreeInputs, past: PagedInputs, selection: Selection, scale: float) -> Array:
+        kernel = self._kernel("sparse_attention", _floats(*tree.queries.shape))
+        return kernel(tree.queries, *_keys_and_values(tree, past), past.layer, *selection, scale=np.float32(scale))
 
     def sequence_attention(
         self,

@@ -83,7 +83,7 @@ def candidates(operation: Operation, card: Card, *, on_request: bool = False) ->
         mosaic &= operation.latent or operation.heads <= MOST_GROUPED_HEADS * operation.kv_heads
     if isinstance(operation, Uncached):
         mosaic &= operation.head_size <= 128
-    wgmma = mosaic and card.capability == HOPPER and isinstance(operation, Matmul | Attention | Uncached)
+    wgmma = mosaic and card.capability == HOPPER and isinstance(operation, Matmul | Attention | Uncached | Index)
     fp8 = mosaic and element == "e4m3" and card.capability >= ADA
     fp4 = matmul and element == "e2m1" and not matmul.experts and card.capability >= BLACKWELL
     usable = {

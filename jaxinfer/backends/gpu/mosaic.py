@@ -1,6 +1,6 @@
 """Connects the Mosaic GPU kernels of `pallas_kernels` to the `Route` interface."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -96,6 +96,11 @@ class MosaicRoute(GpuRoute):
         parts = jnp.array_split(tree.queries, launches, axis=2) if launches > 1 else [tree.queries]
         outputs = [call_lowered(mosaic.paged_tree_attention, part, *arrays, **options) for part in parts]
         return jnp.concatenate(outputs, axis=2)
+
+    def index_products(self, queries: Array, keys: Array, live: Array) -> Array:
+        # A plan for one program never splits the inputs, so the order of a sum does not follow the number of keys.
+        unsplit = replace(self, tiles=self.tiles._replace(programs=1))
+        return unsplit._index_products_by_experts(queries, keys, live)
 
     def sequence_attention(
         self,

@@ -4,7 +4,7 @@ No operation includes a number of rows, so no choice of kernel can depend on the
 """
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, get_args
 
 import jax.numpy as jnp
 from jax import Array
@@ -104,6 +104,18 @@ class Uncached:
 
 
 @dataclass(frozen=True)
+class Index:
+    """The shape of the products by which sparse attention's indexer scores its keys, for which a kernel is chosen."""
+
+    heads: int
+    head_size: int
+    dtype: str  # of the keys
+
+    def __str__(self) -> str:
+        return f"index {self.heads} heads of {self.head_size} {self.dtype}"
+
+
+@dataclass(frozen=True)
 class Rope:
     """The shape of a layer's query and key norms and RoPE, for which a kernel is chosen."""
 
@@ -179,9 +191,9 @@ class Lookup:
         return "lookup trees and tables"
 
 
-Operation = Matmul | Attention | Uncached | Rope | Norm | Delta | Sampling | Lookup
-KINDS = {kind.__name__.lower(): kind for kind in (Matmul, Attention, Uncached, Rope, Norm, Delta, Sampling, Lookup)}
-EXAMPLES = (  # of each kind that a decoder uses, at the shapes of Llama-3.1-8B and Qwen3.5-27B
+Operation = Matmul | Attention | Uncached | Index | Rope | Norm | Delta | Sampling | Lookup
+KINDS = {kind.__name__.lower(): kind for kind in get_args(Operation)}
+EXAMPLES = (  # of each kind that most decoders use, at the shapes of Llama-3.1-8B and Qwen3.5-27B
     Matmul("bfloat16", "bfloat16", 4096, 4096),
     Attention(32, 8, 128, "bfloat16"),
     Rope(32, 8, 128, 64, "bfloat16"),

@@ -11,7 +11,18 @@ from jax.typing import DTypeLike
 
 from jaxinfer.backends.gpu import autotune
 from jaxinfer.backends.gpu.kernels import XLA, Card, Kernel, candidates
-from jaxinfer.backends.gpu.operations import Attention, Delta, Lookup, Matmul, Norm, Operation, Rope, Sampling, Uncached
+from jaxinfer.backends.gpu.operations import (
+    Attention,
+    Delta,
+    Index,
+    Lookup,
+    Matmul,
+    Norm,
+    Operation,
+    Rope,
+    Sampling,
+    Uncached,
+)
 from jaxinfer.backends.gpu.results import TrialResult, TrialResults
 from jaxinfer.backends.gpu.xla import GpuRoute
 from jaxinfer.backends.reference.attention import AttentionOptions, PagedInputs, TreeInputs
@@ -160,6 +171,10 @@ class PallasRoute(GpuRoute):
 
     def attention(self, tree: TreeInputs, past: PagedInputs, scoring: AttentionOptions) -> Array:
         return self._route_for(Attention.of(tree, past, scoring)).attention(tree, past, scoring)
+
+    def index_products(self, queries: Array, keys: Array, live: Array) -> Array:
+        *_, heads, size = queries.shape
+        return self._route_for(Index(heads, size, keys.dtype.name)).index_products(queries, keys, live)
 
     def sequence_attention(
         self,

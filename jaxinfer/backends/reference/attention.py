@@ -97,7 +97,7 @@ def paged_tree_attention(
         positions = oldest + block * block_size + jnp.arange(block_size, dtype=jnp.int32)
         present = positions < past.lengths[:, None]
         pages = jnp.take_along_axis(past.page_table, positions // page_size % table_width, axis=1)
-        rows = _pool_rows(codes_or_array(past.pool), past.layer, pages * page_size + positions % page_size)
+        rows = pool_rows(codes_or_array(past.pool), past.layer, pages * page_size + positions % page_size)
         stored = as_floats(jax.tree.map(lambda pool: pool.reshape(-1, pool.shape[-1])[rows], past.pool))
         sides = jnp.where(present[..., None, None], stored, 0)
         visible = present[:, None] & (positions[:, None] >= first_visible[..., None])
@@ -129,12 +129,12 @@ def write_pages(pool: Array, entries: Array, addresses: Array) -> Array:
     A negative address skips its token.
     """
     flat = pool.reshape(-1, pool.shape[-1])
-    rows = jax.vmap(lambda layer: _pool_rows(pool, layer, addresses))(jnp.arange(len(pool), dtype=jnp.int32))
+    rows = jax.vmap(lambda layer: pool_rows(pool, layer, addresses))(jnp.arange(len(pool), dtype=jnp.int32))
     rows = jnp.where(addresses[:, None] >= 0, rows, len(flat))
     return flat.at[rows].set(entries.view(pool.dtype), mode="drop").reshape(pool.shape)
 
 
-def _pool_rows(pool: Array, layer: Array, addresses: Array) -> Array:
+def pool_rows(pool: Array, layer: Array, addresses: Array) -> Array:
     """Maps addresses, [...], to the flattened pool's rows that hold their keys and values, [sides, ..., kv_heads].
 
     The pool is flattened because XLA transposes a pool that is indexed on an inner axis.

@@ -216,8 +216,7 @@ def attend_after_past(
     elif past.pending is None:
         entry = pages.entry(keys, values)
     else:
-        new = jax.tree.map(lambda side, stored: side.view(stored.dtype), pages.entry(keys, values), past.pending.entry)
-        entry = past.pending.joined(new)
+        entry = past.pending.joined(pages.entry(keys, values))
     return pages.attend(route, past.layer, queries, entry, mask, options), entry
 
 
@@ -231,14 +230,14 @@ def attend_over_sequences(
     shared: Any,
 ) -> tuple[Array, Any]:
     queries, keys, values = heads
-    keys, values = shared or (_round_as_cached(keys, layout.dtype), _round_as_cached(values, layout.dtype))
+    keys, values = shared or (round_as_cached(keys, layout.dtype), round_as_cached(values, layout.dtype))
     mixed = route.sequence_attention(
         queries.astype(keys.dtype), keys, values, positions, options, causal=True, dtype=dtype
     )
     return mixed, (keys, values)
 
 
-def _round_as_cached(x: Array, dtype: str) -> Array:
+def round_as_cached(x: Array, dtype: str) -> Array:
     """Rounds keys or values as a cache of that dtype would, so that an uncached pass matches generation."""
     if dtype not in CODE_TYPES:
         return x.astype(element_type(dtype))

@@ -1,7 +1,7 @@
 """The interface of mixers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from jax import Array
@@ -24,6 +24,11 @@ class Mixer(ABC):
         Layers that share a cache come after all the layers that store one.
         """
         return False
+
+    @property
+    def histories(self) -> Mapping[str, PoolLayout]:
+        """What the layer caches beside its `pool_layout`, by name; see `LayerContext.for_history`."""
+        return {}
 
     @abstractmethod
     def weight_specs(self, layer: int, hidden_size: int) -> Iterator[WeightSpec]:

@@ -1,5 +1,8 @@
-"""The causal depthwise convolution of recurrent mixers. It caches the last few inputs of each sequence."""
+"""The causal depthwise convolution, which caches the last few inputs of each sequence."""
 
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -7,7 +10,58 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.backends.route import Route
-from jaxinfer.kv_cache.pool import Past, RowPlaces
+from jaxinfer.kv_cache.cache import Entry
+from jaxinfer.kv_cache.pool import Past, PoolLayout, RowPlaces
+from jaxinfer.models.layer import LayerContext
+
+
+@dataclass(frozen=True)
+class ConvolutionLayout(PoolLayout):
+    """A pool of each sequence's last inputs: float32 [slots, layers, taps - 1, channels]."""
+
+    channels: int
+    taps: int
+
+    kind = "taps"
+    description = "of short convolution"
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return 4 * self.layers * (self.taps - 1) * self.channels
+
+    def allocate(self, count: int, route: Route) -> Array:
+        return route.zeros((count, self.layers, self.taps - 1, self.channels), jnp.float32)
+
+    def blank_entry(self, batch: int, max_nodes: int) -> Array:
+        return jnp.zeros((batch, max_nodes, self.channels), jnp.float32)
+
+    def commit(self, route: Route, pool: Array, rows: RowPlaces, entries: Sequence[Array], path: Array) -> Array:
+        return commit_inputs(pool, rows, jnp.stack(entries, axis=1), path)
+
+
+def convolve(context: LayerContext[Any], channels: Array, weights: Array) -> tuple[Array, Entry]:
+    """Convolves [batch * nodes, channels] with [channels, taps], where the context's pool is a `ConvolutionLayout`."""
+    outputs, entry = context.read_cache(
+        context.by_node(channels),
+        functools.partial(_after_past, context.route, weights),
+        functools.partial(_over_sequences, context.route, weights),
+    )
+    return outputs.reshape(channels.shape), entry
+
+
+def _after_past(
+    route: Route, weights: Array, past: Past[ConvolutionLayout], channels: Array, mask: Array
+) -> tuple[Array, Array]:
+    pending = past.pending
+    earlier = pending.entry if pending else past.layout.blank_entry(len(mask), 0)
+    outputs = convolve_after_past(route, weights, past, past.pool, earlier, channels, mask_by_pass(past, mask))
+    return outputs, pending.joined(channels) if pending else channels
+
+
+def _over_sequences(
+    route: Route, weights: Array, layout: ConvolutionLayout, channels: Array, positions: Array, shared: None
+) -> tuple[Array, None]:
+    return convolve_over_sequences(route, weights, channels, positions), None
 
 
 def mask_by_pass(past: Past[Any], mask: Array) -> Array:

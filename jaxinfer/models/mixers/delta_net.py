@@ -1,13 +1,13 @@
 """Gated DeltaNet (Yang et al., arXiv 2412.06464): linear attention, with a fixed-size state for each sequence."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer.backends.reference.layers import SILU
+from jaxinfer.backends.reference.layers import SIGMOID, SILU
 from jaxinfer.kv_cache.cache import Entry
 from jaxinfer.models.layer import Layer, LayerContext, layer_record
 from jaxinfer.models.mixers.recurrent import Recurrent, RecurrentWeights
@@ -32,6 +32,8 @@ class DeltaNetLayer(Layer):
 class DeltaNet(Recurrent):
     """The shape of a Gated DeltaNet layer."""
 
+    sigmoid_gate: bool = field(default=False, kw_only=True)  # of the outputs, in place of SiLU
+
     weights_type = DeltaNetLayer
 
     def __str__(self) -> str:
@@ -55,6 +57,8 @@ class DeltaNet(Recurrent):
         Existing snapshots are named by that fingerprint, so a new setting must yield a number only when it is enabled.
         """
         yield self.key_heads
+        if self.sigmoid_gate:
+            yield 1
 
     @jax.named_scope("delta")
     def apply(self, context: LayerContext[DeltaNetLayer], x: Array) -> tuple[Array, Entry]:
@@ -66,4 +70,5 @@ class DeltaNet(Recurrent):
         recurrent_weights = RecurrentWeights(weights.convolution, no_bias, weights.log_speeds, weights.rate_bias)
         outputs, entry = self.mix(context, recurrent_weights, channels, rates)
         outputs = context.norm(outputs, weights.delta_norm)
-        return context.project_back(x, "delta_out", context.gated(SILU, gates, outputs)), entry
+        gated = context.gated(SIGMOID if self.sigmoid_gate else SILU, gates, outputs)
+        return context.project_back(x, "delta_out", gated), entry

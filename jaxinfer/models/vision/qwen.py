@@ -20,6 +20,7 @@ from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.models.config import Config
 from jaxinfer.models.encoders.bert import Linear
 from jaxinfer.models.mixers.attention import Attention
+from jaxinfer.models.mixers.sparse_attention import SparseAttention
 from jaxinfer.models.pictures import PictureLayout
 from jaxinfer.models.rope import rope_settings
 from jaxinfer.models.settings import Settings
@@ -75,9 +76,10 @@ class QwenVision(Vision):
         tower.expect("in_channels", 3)
         preprocessor.expect("do_resize", True)
         size = preprocessor.nested("size")
-        deepstack_layers = _whole_numbers(tower, "deepstack_visual_indexes", [8, 16, 24]) if is_vl else ()
+        deepstack_layers = tower.whole_numbers("deepstack_visual_indexes", [8, 16, 24]) if is_vl else ()
         rope = Settings(rope_settings(settings.nested("text_config")))
-        sections = _whole_numbers(rope, "mrope_section", [24, 20, 20] if is_vl else [11, 11, 10])
+        sections = rope.whole_numbers("mrope_section", [24, 20, 20] if is_vl else [11, 11, 10])
+        token = settings.positive_int("image_token_id", 151_655 if is_vl else 248_056)
         vision = cls(
             vit=VitConfig.read(tower, "depth", "num_heads"),
             rope_theta=tower.nested("rope_parameters").number("rope_theta", 10_000),
@@ -88,8 +90,12 @@ class QwenVision(Vision):
             min_pixels=preprocessor.positive_int("min_pixels", size.positive_int("shortest_edge", 56 * 56)),
             max_pixels=preprocessor.positive_int("max_pixels", size.positive_int("longest_edge", 28 * 28 * 1280)),
             pixels=PixelSettings.read(preprocessor, Image.Resampling.BICUBIC, _CLIP_MEAN, _CLIP_DEVIATION),
-            token=settings.positive_int("image_token_id", 151_655 if is_vl else 248_056),
-            layout=PictureLayout(rows_per_token=1 + len(deepstack_layers), rope_axes=_rope_axes(sections, text)),
+            token=token,
+            layout=PictureLayout(
+                rows_per_token=1 + len(deepstack_layers),
+                rope_axes=_rope_axes(sections, text),
+                stand_in_token=token if text.ngrams else 0,
+            ),
         )
         stated = preprocessor.positive_int("patch_size", 14), preprocessor.positive_int("merge_size", 2)
         if stated != (vision.vit.patch_size, vision.merge):
@@ -150,18 +156,14 @@ class QwenVision(Vision):
         return columns, rows
 
 
-def _whole_numbers(settings: Settings, key: str, default: list[int]) -> tuple[int, ...]:
-    stated = settings.get(key, default)
-    if not isinstance(stated, list) or not all(type(number) is int for number in stated):
-        raise ModelError(f"config.json: {key} must be a list of whole numbers, not {stated!r:.80}")
-    return tuple(stated)
-
-
 def _rope_axes(sections: tuple[int, ...], text: Config) -> tuple[int, ...]:
     """The axes take turns, until each has as many pairs as its section says. Time gets the pairs that are left."""
     if len(sections) != 3:
         raise ModelError(f"config.json: mrope_section must have three numbers, not {len(sections)}")
-    pairs = max(len(block.mixer.rope.frequencies) for block in text.blocks if isinstance(block.mixer, Attention))
+    mixers = [
+        block.mixer.attention if isinstance(block.mixer, SparseAttention) else block.mixer for block in text.blocks
+    ]
+    pairs = max(len(mixer.rope.frequencies) for mixer in mixers if isinstance(mixer, Attention))
     return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))
 
 

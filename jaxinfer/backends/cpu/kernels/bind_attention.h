@@ -4,51 +4,95 @@
 #include "attention.h"
 #include "bind.h"
 #include "rowwise.h"
+#include "sparse_attention.h"
 
 namespace jaxinfer {
 
-// The scales are read only if the cache has 8 bits.
+// What dense and sparse attention both take. The scales are read only if the cache has 8 bits.
+struct AttentionBuffers {
+  Floats queries;
+  Any keys;
+  Floats key_scales;
+  Any values;
+  Floats value_scales;
+  Any pool;
+  Floats pool_scales;
+  Ints layer_index;
+  Floats output;
+
+  bool is_scaled() const { return ffi::ByteWidth(pool.element_type()) == 1; }
+
+  ffi::Error check_attention() const {
+    const int64_t batch = dim(queries, 0), nodes = dim(queries, 1), heads = dim(queries, 2), size = dim(queries, 3);
+    const int64_t sides = dim(pool, 1), kv_heads = dim(pool, 2), pages = dim(pool, 3), page_size = dim(pool, 4);
+    const int64_t tree = dim(keys, 1);
+    REQUIRE(has_shape(queries, {batch, nodes, heads, size}) && has_shape(output, {batch, nodes, heads, size}));
+    REQUIRE(has_shape(keys, {batch, tree, kv_heads, size}) && has_shape(values, {batch, tree, kv_heads, size}));
+    REQUIRE((sides == 1 || sides == 2) && has_shape(pool, {dim(pool, 0), sides, kv_heads, pages, page_size, size}));
+    REQUIRE(keys.element_type() == pool.element_type() && values.element_type() == pool.element_type());
+    REQUIRE(batch > 0 && tree > 0 && nodes <= tree && page_size > 0 && kv_heads > 0 && heads % kv_heads == 0 && size % kSlab == 0);
+    if (is_scaled()) {
+      REQUIRE(has_shape(key_scales, {batch, tree, kv_heads, 1}) && has_shape(value_scales, {batch, tree, kv_heads, 1}));
+      REQUIRE(has_shape(pool_scales, {dim(pool, 0), sides, kv_heads, pages, page_size, 1}));
+    }
+    REQUIRE(has_shape(layer_index, {}) && all_within(layer_index, 0, dim(pool, 0)));
+    return ffi::Error::Success();
+  }
+
+  // With no mask, page table or lengths yet, no sinks, and no window.
+  template <class T>
+  Attention<T> arguments(float scale) const {
+    const int64_t sides = dim(pool, 1), kv_heads = dim(pool, 2), pages = dim(pool, 3), page_size = dim(pool, 4);
+    const int64_t size = dim(queries, 3), earlier_vectors = *layer_index.typed_data() * sides * kv_heads * pages * page_size;
+    return {queries.typed_data(), data_as<T>(keys), data_as<T>(values), nullptr, data_as<T>(pool) + earlier_vectors * size,
+            key_scales.typed_data(), value_scales.typed_data(), is_scaled() ? pool_scales.typed_data() + earlier_vectors : nullptr,
+            nullptr, nullptr, nullptr, output.typed_data(), scale, INT32_MAX, dim(queries, 0), dim(queries, 1), dim(keys, 1),
+            dim(queries, 2), kv_heads, size, pages, page_size, 0, sides};
+  }
+};
+
 inline ffi::Error PagedAttention(ffi::ThreadPool threads, Floats queries, Bools mask, Any keys, Floats key_scales,
                                  Any values, Floats value_scales, Any pool, Floats pool_scales, Ints layer_index,
                                  Ints page_table, Ints lengths, Floats sinks, float scale, int64_t window,
                                  Out<Floats> output) {
-  const int64_t batch = dim(queries, 0), nodes = dim(queries, 1), heads = dim(queries, 2), size = dim(queries, 3);
-  const int64_t kv_heads = dim(pool, 2), pages = dim(pool, 3), page_size = dim(pool, 4), width = dim(page_table, 1);
-  REQUIRE(has_shape(queries, {batch, nodes, heads, size}) && has_shape(*output, {batch, nodes, heads, size}));
-  const int64_t tree = dim(keys, 1);
-  REQUIRE(has_shape(keys, {batch, tree, kv_heads, size}) && has_shape(values, {batch, tree, kv_heads, size}));
-  const int64_t sides = dim(pool, 1);
-  REQUIRE((sides == 1 || sides == 2) && has_shape(pool, {dim(pool, 0), sides, kv_heads, pages, page_size, size}));
-  REQUIRE(nodes <= tree && has_shape(mask, {batch, nodes, tree}) && has_shape(page_table, {batch, width}));
-  REQUIRE(has_shape(lengths, {batch}) && has_shape(layer_index, {}) && (!optional(sinks) || has_shape(sinks, {heads})));
-  REQUIRE(keys.element_type() == pool.element_type() && values.element_type() == pool.element_type());
-  REQUIRE(batch > 0 && tree > 0 && page_size > 0 && kv_heads > 0 && heads % kv_heads == 0 && size % kSlab == 0 && window > 0);
-  const bool scaled = ffi::ByteWidth(pool.element_type()) == 1;
-  if (scaled) {
-    REQUIRE(has_shape(key_scales, {batch, tree, kv_heads, 1}) && has_shape(value_scales, {batch, tree, kv_heads, 1}));
-    REQUIRE(has_shape(pool_scales, {dim(pool, 0), sides, kv_heads, pages, page_size, 1}));
-  }
-
-  const int64_t layer = *layer_index.typed_data();
-  REQUIRE(0 <= layer && layer < dim(pool, 0));
+  const AttentionBuffers buffers{queries, keys, key_scales, values, value_scales, pool, pool_scales, layer_index, *output};
+  if (ffi::Error error = buffers.check_attention(); error.failure()) return error;
+  const int64_t batch = dim(queries, 0), tree = dim(keys, 1), page_size = dim(pool, 4), width = dim(page_table, 1);
+  REQUIRE(has_shape(mask, {batch, dim(queries, 1), tree}) && has_shape(page_table, {batch, width}) && window > 0);
+  REQUIRE(has_shape(lengths, {batch}) && (!optional(sinks) || has_shape(sinks, {dim(queries, 2)})));
   for (int64_t row = 0; row < batch; ++row) {
     const int64_t length = lengths.typed_data()[row];
     REQUIRE(0 <= length && length + tree <= INT32_MAX && std::min(length, window - 1) <= width * page_size);
     for (int64_t i = 0; i < std::min(width, ceil_div(length, page_size)); ++i) {
       const int64_t page = page_table.typed_data()[row * width + i];
-      REQUIRE(0 <= page && page < pages);
+      REQUIRE(0 <= page && page < dim(pool, 3));
     }
   }
 
-  const int64_t earlier_vectors = layer * sides * kv_heads * pages * page_size;
   return with_cache_type(pool, [&](auto element) {
-    using T = decltype(element);
-    attention<T>(workers_of(threads),
-                 {queries.typed_data(), data_as<T>(keys), data_as<T>(values), mask.typed_data(),
-                  data_as<T>(pool) + earlier_vectors * size, key_scales.typed_data(), value_scales.typed_data(),
-                  scaled ? pool_scales.typed_data() + earlier_vectors : nullptr, page_table.typed_data(),
-                  lengths.typed_data(), optional(sinks), output->typed_data(), scale, window, batch, nodes, tree, heads,
-                  kv_heads, size, pages, page_size, width, sides});
+    auto a = buffers.arguments<decltype(element)>(scale);
+    a.mask = mask.typed_data();
+    a.page_table = page_table.typed_data();
+    a.table_width = width;
+    a.lengths = lengths.typed_data();
+    a.sinks = optional(sinks);
+    a.window = window;
+    attention(workers_of(threads), a);
+  });
+}
+
+inline ffi::Error SparseAttention(ffi::ThreadPool threads, Floats queries, Any keys, Floats key_scales, Any values,
+                                  Floats value_scales, Any pool, Floats pool_scales, Ints layer_index, Ints sources,
+                                  Ints counts, float scale, Out<Floats> output) {
+  const AttentionBuffers buffers{queries, keys, key_scales, values, value_scales, pool, pool_scales, layer_index, *output};
+  if (ffi::Error error = buffers.check_attention(); error.failure()) return error;
+  const int64_t batch = dim(queries, 0), nodes = dim(queries, 1), most_keys = dim(sources, 2);
+  REQUIRE(nodes > 0 && dim(pool, 1) == 2 && has_shape(sources, {batch, nodes, most_keys}) && has_shape(counts, {batch, nodes}));
+  REQUIRE(all_within(counts, 0, most_keys + 1) && all_within(sources, -dim(keys, 1), dim(pool, 3) * dim(pool, 4)));
+
+  const Selection selection{sources.typed_data(), counts.typed_data(), most_keys};
+  return with_cache_type(pool, [&](auto element) {
+    sparse_attention(workers_of(threads), buffers.arguments<decltype(element)>(scale), selection);
   });
 }
 

@@ -25,6 +25,8 @@ EXPORT(split_heads, SplitHeads,
 EXPORT(attention, PagedAttention,
        taking<Floats, Bools, Any, Floats, Any, Floats, Any, Floats, Ints, Ints, Ints, Floats>()
            .Attr<float>("scale").Attr<int64_t>("window").Ret<Floats>());
+EXPORT(sparse_attention, SparseAttention,
+       taking<Floats, Any, Floats, Any, Floats, Any, Floats, Ints, Ints, Ints>().Attr<float>("scale").Ret<Floats>());
 EXPORT(zeros, Zeros, ffi::Ffi::Bind().Ret<Any>());
 EXPORT(write_pages, WritePages, taking<Any, Any, Ints>().Ret<Any>());
 
