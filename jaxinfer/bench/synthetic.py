@@ -43,16 +43,31 @@ def _delta(key_heads: int, heads: int, size: int) -> dict[str, int]:
 
 
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+_QWEN4 = {
+    "eos_token_id": 0,
+    "ple_layer_ids": [1],
+    "output_gate_type": "sigmoid",
+    "indexer_n_heads": 4,
+    "indexer_compress_ratio": 4,
+}
+_TINY_SPARSE = _QWEN4 | _EXPERTS | _delta(1, 3, 32) | {"head_dim": 32, "full_attention_interval": 2, "hc_lowrank": 32}
+_TINY_SPARSE |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "ngram_vocab_size_base": 50}
+_TINY_SPARSE |= {"indexer_head_dim": 32, "indexer_budget": 16}
+_FLASH_NEXT = _QWEN4 | _delta(16, 48, 128) | {"ple_layer_ids": [2], "indexer_head_dim": 128, "indexer_budget": 2048}
+_FLASH_NEXT |= {"num_experts": 512, "num_experts_per_tok": 10, "max_position_embeddings": 262_144}
+_FLASH_NEXT |= {"moe_intermediate_size": 640, "shared_expert_intermediate_size": 640}
 SHAPES = {
     "tiny": _shape("llama", 131, 96, 160, 2, 3, 1),
     "tiny-hybrid": _shape("qwen3_5", 131, 96, 160, 2, 3, 1, head_dim=32, full_attention_interval=2, **_delta(1, 3, 32)),
     "tiny-experts": _shape("gpt_oss", 131, 96, 72, 2, 3, 1, sliding_window=20, **_EXPERTS),
+    "tiny-sparse": _shape("qwen4_exp", 131, 96, 0, 2, 3, 1, **_TINY_SPARSE),
     "Llama-3.2-1B": _shape("llama", 128_256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True),
     "Llama-3.1-8B": _shape("llama", 128_256, 4096, 14_336, 32, 32, 8),
     "Mixtral-8x7B": _shape("mixtral", 32_000, 4096, 14_336, 32, 32, 8, max_position_embeddings=32_768, **_EXPERTS),
     "Qwen3.5-27B": _shape(
         "qwen3_5", 248_320, 5120, 17_408, 64, 24, 4, max_position_embeddings=262_144, **_delta(16, 48, 128)
     ),
+    "Qwen3.8-Flash-Next": _shape("qwen4_exp", 248_320, 2560, 0, 48, 24, 2, **_FLASH_NEXT),
 }
 _DISTINCT_ROWS = 1021  # of a quantized matrix; the rows repeat, as rounding billions of weights takes minutes
 

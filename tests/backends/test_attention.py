@@ -6,6 +6,7 @@ import pytest
 from jaxinfer.backends.gpu.kernels import Card
 from jaxinfer.backends.gpu.route import PallasRoute
 from jaxinfer.backends.reference.attention import AttentionOptions
+from jaxinfer.backends.reference.sparse import Selection
 from jaxinfer.backends.route import Route
 from jaxinfer.bench.kernel_cases import attention_inputs
 from jaxinfer.kv_cache.paged import PAGE_SIZE, PagedKV, PagedLayout
@@ -61,6 +62,24 @@ def test_attention_over_shuffled_and_poisoned_pages(route, case):
     # Tensor cores round the softmax weights to the cache's type.
     rounds_weights = route.name.startswith("pallas") and case[-1] != "float32"
     np.testing.assert_allclose(actual, attend_by_hand(*inputs, 0.2), atol=1e-2 if rounds_weights else 1e-5)
+
+
+@pytest.mark.first_case_in_ci
+@pytest.mark.parametrize("case", [CASES[3], *CASES[:3], CASES[4]], ids=lambda case: case[-1])
+def test_sparse_attention_reads_the_listed_keys(route, case):
+    """Each node lists the last 21 keys that it sees, so the oracle is a window."""
+    tree, past = attention_inputs(*case, chain=case[1] > 32)
+    mask = np.asarray(tree.mask)
+    sources = np.zeros((*mask.shape[:2], 21), np.int32)
+    counts = np.zeros(mask.shape[:2], np.int32)
+    for row, node in zip(*np.nonzero(mask.any(axis=2)), strict=True):
+        page, offset = np.divmod(np.arange(past.lengths[row]), PAGE_SIZE)
+        listed = [*np.asarray(past.page_table)[row, page] * PAGE_SIZE + offset, *~np.flatnonzero(mask[row, node])][-21:]
+        counts[row, node] = len(listed)
+        sources[row, node, : len(listed)] = listed
+    actual = jax.jit(lambda *inputs: route.sparse_attention(*inputs, 0.2))(tree, past, Selection(sources, counts))
+    rounds_weights = route.name.startswith("pallas") and case[-1] != "float32"
+    np.testing.assert_allclose(actual, attend_by_hand(tree, past, 0.2, 21), atol=1e-2 if rounds_weights else 1e-5)
 
 
 @pytest.mark.parametrize(("window", "nodes"), [(37, 9), (2, 40)])

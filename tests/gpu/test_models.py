@@ -39,7 +39,9 @@ def nan_in_unused_pages(monkeypatch):
 
 
 @pytest.mark.first_case_in_ci
-@pytest.mark.parametrize(("shape", "quant"), [("tiny", "int4"), ("tiny-hybrid", "fp8"), ("tiny-experts", "mxfp4")])
+@pytest.mark.parametrize(
+    ("shape", "quant"), [("tiny", "int4"), ("tiny-hybrid", "fp8"), ("tiny-experts", "mxfp4"), ("tiny-sparse", None)]
+)
 def test_drafting_changes_no_bit_of_a_logprob(shape, quant):
     model = with_chosen_kernels(random_model(SHAPES[shape], choose_route("pallas-interpret"), "bfloat16", quant))
     assert model.route.is_batch_invariant
@@ -51,6 +53,32 @@ def test_drafting_changes_no_bit_of_a_logprob(shape, quant):
     reference = jaxinfer.generate(replace(model, route=Route()), prompt, [20], draft="none", **options)
     np.testing.assert_array_equal(drafted.tokens, reference.tokens)
     np.testing.assert_allclose(drafted.logprobs, reference.logprobs, atol=0.05)
+
+
+def write_with_sparse_attention(card):
+    """The executed kernels' plain and drafted outputs, and the `xla` route's. The prompt is past the budget."""
+    reference = random_model(SHAPES["tiny-sparse"], Route(), "float32", None)
+    model = with_chosen_kernels(replace(reference, route=PallasRoute(Card(CARDS[card].capability), NAMES)))
+    assert model.route.is_batch_invariant
+
+    def write(model, draft):
+        options = {"max_tokens": 6, "presence_penalty": -9.0, "draft": draft}
+        return jax.device_get(jaxinfer.generate(model, np.array([[5, 9, 2, 7, 3] * 5]), [25], **options))
+
+    expected = write(reference, "none")
+    with executing(card):
+        return write(model, "none"), write(model, "lookup"), expected
+
+
+@pytest.mark.slow
+@needs_cuda_plugin
+@pytest.mark.parametrize("card", ["sm_89", "sm_90"])
+def test_executed_sparse_attention_writes_what_the_xla_route_writes(card):
+    plain, drafted, expected = in_cuda_process(write_with_sparse_attention, card)
+    np.testing.assert_array_equal(drafted.logprobs, plain.logprobs)
+    assert drafted.steps[0] < plain.steps[0]
+    np.testing.assert_array_equal(plain.tokens, expected.tokens)
+    np.testing.assert_allclose(plain.logprobs, expected.logprobs, atol=1e-3)
 
 
 def write_on_both_routes(card, quant):

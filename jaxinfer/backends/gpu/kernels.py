@@ -7,6 +7,7 @@ from jaxinfer.backends.gpu.operations import (
     MOST_GROUPED_HEADS,
     Attention,
     Delta,
+    Index,
     Lookup,
     Matmul,
     Operation,
