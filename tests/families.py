@@ -53,7 +53,7 @@ _QWEN4 |= {"hc_count": 3, "hc_lowrank": 10, "indexer_kv_heads": 1, "indexer_head
 # With few heads, many groups would score 0, and torch breaks ties in no stated order.
 _QWEN4 |= {"indexer_n_heads": 16, "indexer_compress_ratio": 4}
 _NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 48, "heads_per_ngram": 2, "ngram_vocab_size_base": 100}
-_NGRAMS |= {"split_ngram_parts": 3, "eos_token_id": 69}
+_NGRAMS |= {"split_ngram_parts": 3, "eos_token_id": 1}
 _QWEN4_EXPERTS = _QWEN4 | _QWEN_EXPERTS | _NGRAMS | {"shared_expert_intermediate_size": 24, "intermediate_size": None}
 SETTINGS = {  # by model_type, unless they state one
     "mistral": {"sliding_window": 21},

@@ -5,8 +5,8 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.checkpoints import BYTE_TOKENS, edit_json, edit_tensors, write_byte_tokenizer, write_model
-from tests.families import SETTINGS, family_config, randomize, write_family
+from tests.checkpoints import BYTE_TOKENS, edit_tensors, write_byte_tokenizer, write_model
+from tests.families import family_config, randomize, write_family
 
 PROMPT = [3, 141, 59, 26, 5, 35, 89, 79, 32, 38, 46, 26, 43, 38, 32, 79, 50, 28, 84, 197, 169]
 HIDDEN = 32
@@ -138,7 +138,6 @@ def write_with_mtp_streams(folder, family):
     from transformers.modeling_layers import MtpLayerHC
 
     target = write_family(folder, family, vocab_size=BYTE_TOKENS, mtp_num_hidden_layers=1)
-    edit_json(folder / "config.json", layer_types=SETTINGS[family]["layer_types"])  # as published
     body = target.model
     final = body.hyper_connection_mixer
     head = randomize(MtpLayerHC(target.config, type(body.layers[-1]), type(final.hc_norm), type(final), 3))

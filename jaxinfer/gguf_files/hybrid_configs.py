@@ -1,5 +1,7 @@
 """The settings of the GGUF architectures that have recurrent layers. See `config.model_config`."""
 
+import logging
+
 from jaxinfer.gguf_files.header import Header
 from jaxinfer.gguf_files.settings import (
     Json,
@@ -10,6 +12,8 @@ from jaxinfer.gguf_files.settings import (
     partial_rope_settings,
     router_settings,
 )
+
+logger = logging.getLogger(__name__)
 
 # A tensor that only this kind of Nemotron's layers has, and the kind's letter.
 _NEMOTRON_LAYERS = {"ssm_a": "M", "attn_output.weight": "*", "ffn_up.weight": "-", "ffn_gate_inp.weight": "E"}
@@ -56,9 +60,17 @@ def qwen4(header: Header) -> Json:
         "indexer_kv_heads": 1,
         "indexer_head_dim": header.require("attention.indexer.key_length"),
         "indexer_budget": header.require("attention.indexer.top_k"),
-        "indexer_compress_ratio": max(header.require("attention.compress_ratios")),  # 0 for the recurrent layers
+        "indexer_compress_ratio": _qwen4_group_size(header),
     }
     return qwen3_5_moe(header) | family_settings | (_qwen4_ngrams(header) if header.get("ple.layers") else {})
+
+
+def _qwen4_group_size(header: Header) -> int:
+    """The file has 0 for each recurrent layer. With a recent transformers, the converter writes 0 for all layers."""
+    if stated := max(header.require("attention.compress_ratios")):
+        return stated
+    logger.warning("%s does not say how many tokens an index key stands for; taking 4, as published", header.path.name)
+    return 4
 
 
 def _qwen4_ngrams(header: Header) -> Json:

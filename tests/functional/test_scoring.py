@@ -1,3 +1,5 @@
+import functools
+
 """`logits`, `logprobs` and `hidden_states`, with padding and packed sequences, against transformers."""
 
 import re
@@ -59,11 +61,12 @@ def test_packed_and_padded_rows_have_the_scores_and_the_gradient_of_each_sequenc
     np.testing.assert_allclose(gradient.params.embedding, theirs, atol=1e-3 * float(theirs.abs().max()))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
 
-    states = jaxinfer.hidden_states(model, PADDED, MASK, segments=SEGMENTS, layers=[0, 1, -1])
+    read = functools.partial(jaxinfer.hidden_states, model, PADDED, MASK, segments=SEGMENTS)
+    states = [*read(layers=[0, 1]), read(layers=-1)] if model.config.streams else read(layers=[0, 1, -1])
     for (row, places), output in zip(PLACES, outputs, strict=True):
         for ours, layer in zip(states, (0, 1, -1), strict=True):
             np.testing.assert_allclose(ours[row, places], output.hidden_states[layer][0].detach(), atol=2e-4, rtol=2e-4)
-    assert not states[:, MASK == 0].any()
+    assert not any(state[MASK == 0].any() for state in states)
 
 
 def test_left_padding_does_not_move_the_logits(model, oracle):

@@ -134,6 +134,18 @@ def test_a_mixed_pass_writes_each_pool_in_place(shape, layers):
 
 
 @pytest.mark.slow
+def test_sparse_attention_copies_no_pool_and_adds_no_wait():
+    programs = ["decode", "prefill", "mixed"]
+    report = in_cuda_process(compiler.engine, "sm_90", "Qwen3.8-Flash-Next", "int4", layers=4, programs=programs)
+    assert_no_spills(report["decode"]["mosaic"], "sm_90", ["attention_blocks", "gated_delta_rule"])
+    assert report["decode"]["host_waits"] == 1
+    for program in programs:
+        assert report[program]["aliased_bytes"] >= report["pool_bytes"]
+        assert report[program]["pool_copies"] == 0
+        assert report[program]["temp_bytes"] < 2**31
+
+
+@pytest.mark.slow
 def test_a_sampled_step_waits_once_and_sorts_no_vocabulary():
     report = in_cuda_process(
         compiler.engine, "sm_90", LLAMA, "int4", layers=1, programs=["decode", "plain"], sampled=True

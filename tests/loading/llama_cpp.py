@@ -75,8 +75,6 @@ def write_converted(out, family, **overrides):
         write_byte_tokenizer(Path(folder))
         if family == "granitemoehybrid":  # the converter knows only the published names of the layers
             edit_json(Path(folder) / "config.json", layer_types=["mamba", "attention", "mamba"])
-        if family == "qwen4_exp_text":
-            edit_json(Path(folder) / "config.json", layer_types=SETTINGS[family]["layer_types"])
         may_have_mtp_head = family.startswith(("qwen3_5", "qwen3_next", "qwen4", "glm4"))
         convert(folder, out, *["--no-mtp"] if may_have_mtp_head else [], made_up=True)
     return torch_logits(model, TOKENS)[0][:, :260]  # any further ids only pad the vocabulary

@@ -151,9 +151,6 @@ def test_every_family_through_the_converter_and_back(tmp_path, name):
         tensors = load_file(folder / "model.safetensors")
         renamed = {key.replace("vision_tower.", "vision_tower.vision_model."): tensors[key] for key in tensors}
         save_file(renamed, folder / "model.safetensors")
-    if name == "qwen4_exp":  # the converter knows only the published names of the layers
-        config = folder / "config.json"
-        config.write_text(config.read_text().replace("indexed_attention", "full_attention"))
     model = convert_pair(folder, tmp_path, "f32", *["--no-mtp"] if name.startswith(("qwen3_5", "qwen4")) else [])
     llm = LLM(model, draft="none")
     assert_as_oracle(llm.chat(CONVERSATION, PARAMS), expected)

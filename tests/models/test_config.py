@@ -23,7 +23,7 @@ BASE = {
 }
 NO_ARITHMETIC = {  # transformers looks for these, to choose what it returns or to find its way in its own classes
     *("output_attentions", "output_hidden_states", "return_dict", "gradient_checkpointing", "name_or_path"),
-    "serialize_explicit_per_layer_config",
+    *("serialize_explicit_per_layer_config", "text_encoder"),
     *("decoder", "generator", "is_encoder_decoder", "is_heterogeneous", "default_rope_type", "number_of_conv_states"),
 }
 MODERN = BASE | {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500}, "dtype": "bfloat16"}

@@ -17,7 +17,7 @@ from tests.families import family_config
 
 FAMILY = "qwen4_exp_text"
 MODULE = "model.layers.0.ple.ple_embedding"
-TOKENS = np.random.default_rng(0).integers(66, 72, (1, 60))  # with many end tokens
+TOKENS = np.random.default_rng(0).integers(0, 6, (1, 60))  # with many end tokens
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_ngrams_hash_as_in_transformers_at_the_published_sizes():
         patch.setattr(torch.nn, "Embedding", lambda *shape: make_table(*shape, device="meta"))
         oracle = Qwen4ExpTextNGramEmbedding(config, 16, 0)
     oracle.ngram_embedding.forward = lambda rows: rows[..., None]
-    tokens = np.append(np.random.default_rng(0).integers(70, 248_320, 500), [248_319] * 3)
+    tokens = np.append(np.random.default_rng(0).integers(2, 248_320, 500), [248_319] * 3)
     expected = oracle(torch.tensor(tokens)[None], None)[0, 2:]
 
     [ngrams] = read_family(json.loads(config.to_json_string(use_diff=False)))[1].ngrams.values()

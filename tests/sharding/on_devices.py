@@ -13,6 +13,7 @@ import optax
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.engine import draft_policy, step_costs
+from jaxinfer.kv_cache.cache import CacheLayout
 from jaxinfer.models.mixers.latent_attention import LatentAttention
 from jaxinfer.models.weights import specs
 from jaxinfer.spec.hidden_state import HiddenStateDrafter
@@ -51,8 +52,15 @@ def engine(folder):
     copied = sum(whole.params.get(spec).nbytes for spec in specs(whole.config) if not spec.is_split(4))
     assert share(llm.model) - copied < 0.33 * (sum(leaf.nbytes for leaf in jax.tree.leaves(whole)) - copied)
     kv_heads = 1 if isinstance(whole.config.blocks[0].mixer, LatentAttention) else 2
-    assert llm.model.cache_layout.bytes_per_token <= whole.cache_layout.bytes_per_token / kv_heads
-    assert llm.model.cache_layout.bytes_per_slot <= whole.cache_layout.bytes_per_slot / 2
+    ours, theirs = (without_copied_pools(model.cache_layout) for model in (llm.model, whole))
+    assert ours.bytes_per_token <= theirs.bytes_per_token / kv_heads
+    assert ours.bytes_per_slot <= theirs.bytes_per_slot / 2
+
+
+def without_copied_pools(layout):
+    """Every device has the whole of Qwen4's histories and index keys."""
+    pools = [layout.pools[index] for index in {place.pool for place in layout.places}]
+    return CacheLayout(tuple(getattr(pool, "kv", pool) for pool in pools), ())
 
 
 def functions(folder):
@@ -71,7 +79,8 @@ def functions(folder):
         ours = jax.device_get(gradient(split).params)
     theirs = gradient(whole).params
     np.testing.assert_allclose(ours.embedding, theirs.embedding, atol=1e-4)
-    norm = "attention_out_norm" if theirs.layers[0].attention_norm is None else "attention_norm"
+    norms = "attention_norm", "attention_out_norm", "attention_streams_norm"
+    norm = next(name for name in norms if getattr(theirs.layers[0], name) is not None)
     np.testing.assert_allclose(getattr(ours.layers[0], norm), getattr(theirs.layers[0], norm), atol=1e-4)
 
 
