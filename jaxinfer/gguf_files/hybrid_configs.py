@@ -69,7 +69,7 @@ def _qwen4_group_size(header: Header) -> int:
     """The file has 0 for each recurrent layer. With a recent transformers, the converter writes 0 for all layers."""
     if stated := max(header.require("attention.compress_ratios")):
         return stated
-    logger.warning("%s does not say how many tokens an index key stands for; taking 4, as published", header.path.name)
+    logger.info("%s does not say how many tokens an index key stands for; taking 4, as published", header.path.name)
     return 4
 
 

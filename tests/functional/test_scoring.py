@@ -1,7 +1,6 @@
-import functools
-
 """`logits`, `logprobs` and `hidden_states`, with padding and packed sequences, against transformers."""
 
+import functools
 import re
 
 import jax

@@ -29,6 +29,8 @@ JAXINFER_INLINE Words widen(const int8_t* from) {
 JAXINFER_INLINE Words widen(const uint8_t* from) {
 #if defined(JAXINFER_AVX512)
   return Words(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+#elif defined(JAXINFER_AVX2)
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 #else
   return widen(reinterpret_cast<const int8_t*>(from)) & 0xFF;
 #endif

@@ -78,17 +78,18 @@ template <int kTiles, class Tile, class Sums>
 JAXINFER_INLINE void add_minimums(const Tile* tiles, const float* sums_of_groups, int64_t groups, int64_t rows, Sums* sums) {
   constexpr int kVectors = kTiles * kColumnVectors, kMostGroups = 8;
   auto add = [&](int64_t first, auto count) __attribute__((always_inline)) {
+    constexpr int kGroups = count;
     JAXINFER_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      Vec minimums[count];
+      Vec minimums[kGroups];
       JAXINFER_UNROLL
-      for (int at = 0; at < count; ++at)
+      for (int at = 0; at < kGroups; ++at)
         minimums[at] = tiles[v / kColumnVectors].minimum((first + at) * Tile::kGroup, v % kColumnVectors);
       for (int64_t row = 0; row < rows; ++row) {
         const float* own = sums_of_groups + row * groups + first;
         Vec part = minimums[0] * own[0];
         JAXINFER_UNROLL
-        for (int at = 1; at < count; ++at) part = mul_add(minimums[at], Vec{} + own[at], part);
+        for (int at = 1; at < kGroups; ++at) part = mul_add(minimums[at], splat(own[at]), part);
         sums[row].total[v] += part;
       }
     }

@@ -86,6 +86,9 @@ struct Tile {
 #if defined(JAXINFER_AVX512)
     constexpr Bits kZeroPoints = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return Bits(_mm512_permutexvar_epi32(__m512i(shifted), __m512i((128 - kZeroPoints) * kEveryByte)));
+#elif defined(JAXINFER_AVX2)
+    constexpr Bits kLowestByte = Bits{0, 4, 8, 12, 0, 4, 8, 12} * kEveryByte;
+    return Bits(_mm256_shuffle_epi8(__m256i(128 - (shifted & 15)), __m256i(kLowestByte)));
 #else
     return (128 - (shifted & 15)) * kEveryByte;
 #endif
