@@ -144,6 +144,8 @@ def randomize(model):
     for name, weight in [*model.named_parameters(), *scalars]:
         if name.endswith(("correction_bias", "expert_bias")):
             weight.data.uniform_(-0.2, 0.2)
+        elif name.endswith("hyper_connection_mixer.hc_norm.weight"):
+            weight.data.uniform_(1, 2)  # the gates after it would otherwise flatten the logits
         elif "norm" in name or ".ln_" in name or name.endswith(("scale", "layer_scalar")):
             weight.data += torch.empty_like(weight).uniform_(-0.4, 0.4)
         elif name.endswith("A_log"):

@@ -7,13 +7,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxinfer.backends.reference.lora import Factors
+from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.engine.replicas import on_replica
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.host import format_bytes
 from jaxinfer.memory import free_memory
+from jaxinfer.models.latent_up import JOINED
 from jaxinfer.models.lora import Adapters, Lora, adaptable_specs, segment_ends, stacked_factors, stacked_spans
 from jaxinfer.models.model import Model
+from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.models.weights import check_readable
 
 
@@ -107,9 +109,12 @@ class LoraBank:
             raise ModelError(f"the adapter {name!r} changes {outer[0]}, which has room only if one of `loras` does too")
 
     def _copy_to_devices(self) -> None:
-        pack = self._route.pack_factors
-        packed = {spec: pack(factors, self._spans[spec], segment_ends(spec)) for spec, factors in self._on_host.items()}
-        adapters = Adapters.of(self._config, packed)
+        def pack(spec: WeightSpec, factors: Factors) -> Factors | PackedFactors:
+            if spec.field == JOINED:  # `Route.add_lora` never sees it
+                return factors
+            return self._route.pack_factors(factors, self._spans[spec], segment_ends(spec))
+
+        adapters = Adapters.of(self._config, {spec: pack(spec, factors) for spec, factors in self._on_host.items()})
         # Copied, since a CPU may go on reading the array that it is given. The method, unlike np.copy, gives C order.
         on_whole_mesh = self._placement.assemble(
             jax.device_put(jax.tree.map(np.ndarray.copy, adapters), device) for device in self._placement.local_shards()

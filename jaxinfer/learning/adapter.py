@@ -10,6 +10,7 @@ from jaxinfer.backends.reference.lora import Factors
 from jaxinfer.decode.drafter import Drafter
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.weight_update import add_factors
+from jaxinfer.models.latent_up import JOINED
 from jaxinfer.models.lora import adaptable_specs
 from jaxinfer.models.model import Model
 from jaxinfer.models.weight_spec import WeightSpec
@@ -21,6 +22,9 @@ from jaxinfer.spec.hidden_state import HiddenStateDrafter
 Learnable = ModelDrafter | CrossTokenizerDrafter | HiddenStateDrafter
 
 Adapter = Mapping[str, Factors]  # by the keys of `adapted_specs`; each matrix gains b @ a
+
+# No gradient reaches an indexer, and a model does not hold latent attention's joined matrix.
+_NOT_ADAPTED = ("index_qk", JOINED)
 
 NEEDS_A_NETWORK = "--learn needs a draft model, a trained drafter or an MTP head; name one with --draft"
 
@@ -56,9 +60,9 @@ def with_network(drafter: Learnable, network: Model) -> Learnable:
 
 
 def adapted_specs(network: Model) -> dict[str, WeightSpec]:
-    """The matrices that get factors, by key: those in the layers, but for experts, their routers and an indexer."""
+    """The matrices that get factors, by key: those in the layers, but for experts, routers and `_NOT_ADAPTED`."""
     in_layers = (spec for spec in adaptable_specs(network.config) if spec.layer is not None)
-    specs = (spec for spec in in_layers if not spec.exact and spec.field != "index_qk")
+    specs = (spec for spec in in_layers if not spec.exact and spec.field not in _NOT_ADAPTED)
     return {f"layers.{spec.layer}.{spec.field}": spec for spec in specs}
 
 

@@ -14,7 +14,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.loading.checkpoint import as_json, shareable_copy, without_paths
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.destination import new_export
-from jaxinfer.loading.latent_weights import stored_floats, stored_specs
+from jaxinfer.loading.latent_weights import stored_floats
 from jaxinfer.loading.memory_weights import MemoryWeights, files_of
 from jaxinfer.loading.peft import as_peft
 from jaxinfer.loading.peft_reader import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -23,6 +23,7 @@ from jaxinfer.loading.tower_search import with_tower_settings
 from jaxinfer.loading.tower_weights import TOWER_FAMILIES
 from jaxinfer.loading.transformers_weights import tensors_of
 from jaxinfer.models.families import text_settings
+from jaxinfer.models.latent_up import stored_specs
 from jaxinfer.models.lora import Lora
 from jaxinfer.models.model import Model
 from jaxinfer.models.weight_spec import WeightSpec

@@ -11,10 +11,11 @@ import numpy as np
 from jaxinfer.errors import ModelError
 from jaxinfer.gguf_files.header import GgufTensor, Header
 from jaxinfer.loading.foreign.ggml import FLOATS, FORMATS_BY_TYPE, read_blocks
-from jaxinfer.loading.latent_weights import read_half, stored_specs
+from jaxinfer.loading.latent_weights import read_half
 from jaxinfer.loading.storage import Storage, WeightReader
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import Family
+from jaxinfer.models.latent_up import stored_specs
 from jaxinfer.models.mixers.attention import Attention
 from jaxinfer.models.mixers.delta_net import DeltaNet
 from jaxinfer.models.weight_spec import WeightSpec

@@ -18,7 +18,7 @@ from jaxinfer.loading.checkpoint import MTP_FILE, CheckpointStorage
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.foreign import find_scheme
 from jaxinfer.loading.gguf_weights import GgufWeights
-from jaxinfer.loading.latent_weights import stored_floats, stored_specs
+from jaxinfer.loading.latent_weights import stored_floats
 from jaxinfer.loading.safetensors import StoredTensor, list_tensors
 from jaxinfer.loading.storage import WeightReader
 from jaxinfer.loading.transformers_weights import (
@@ -29,6 +29,7 @@ from jaxinfer.loading.transformers_weights import (
     tensors_of,
 )
 from jaxinfer.models.config import Config
+from jaxinfer.models.latent_up import stored_specs
 from jaxinfer.models.mixers.recurrent import Recurrent
 
 # The projection and its two norms, by Qwen's names and by those of DeepSeek and of GGUF.

@@ -18,7 +18,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source, is_hub_name, open_source
 from jaxinfer.hub_requests import HubName
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
-from jaxinfer.loading.latent_weights import stored_floats, stored_specs
+from jaxinfer.loading.latent_weights import stored_floats
 from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, read_header
 from jaxinfer.loading.storage import WeightReader
 from jaxinfer.loading.tower_files import TOWER_TENSOR
@@ -31,6 +31,7 @@ from jaxinfer.loading.transformers_weights import (
 )
 from jaxinfer.models.config import Config
 from jaxinfer.models.families import family_of
+from jaxinfer.models.latent_up import stored_specs
 from jaxinfer.models.lora import Lora, Target, adaptable_specs, check_factors
 from jaxinfer.models.weight_spec import WeightSpec
 
@@ -69,9 +70,7 @@ def read_lora(name_or_folder: str | PathLike[str], base: CheckpointInfo, base_na
             if target := targets.get(canonical_name(module)) or targets.get(_older_name(module)):
                 adapted[target] = _read_factors(settings, module, target, a, b, weights)
             elif _init_method(settings) in _STARTS_FROM_THE_BASE or (a.read().any() and b.read().any()):
-                is_latent = module.endswith(".kv_b_proj")
-                what = "latent attention applies head by head" if is_latent else _NOT_A_TARGET
-                raise ModelError(f"it adapts {module}, which {what}; {_MERGE}")
+                raise ModelError(f"it adapts {module}, which {_NOT_A_TARGET}; {_MERGE}")
         for name, tensor in copies.items():
             weights.check_is_copy(name, tensor)
         if not adapted:

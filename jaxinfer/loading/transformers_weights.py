@@ -12,12 +12,13 @@ import numpy as np
 from jaxinfer.errors import ModelError
 from jaxinfer.hub import Source, is_local
 from jaxinfer.loading.foreign.module import MatrixTensors, QuantizationScheme
-from jaxinfer.loading.latent_weights import HALVES, read_half, stored_specs
+from jaxinfer.loading.latent_weights import read_half
 from jaxinfer.loading.ngram_tables import table_tensors, take_shards
 from jaxinfer.loading.safetensors import FLOAT_TYPES, StoredTensor, Tensor, list_tensors, weight_files
 from jaxinfer.loading.storage import Storage, WeightReader
 from jaxinfer.models.config import Config
 from jaxinfer.models.families.common import Family, Names, names_of
+from jaxinfer.models.latent_up import HALVES, stored_specs
 from jaxinfer.models.weight_spec import WeightSpec
 from jaxinfer.quant.arrays import Quantized, stack
 from jaxinfer.quant.formats import Format

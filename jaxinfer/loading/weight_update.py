@@ -14,6 +14,7 @@ from jaxinfer.backends.weights import pack
 from jaxinfer.errors import ModelError
 from jaxinfer.loading.shards import shard_of
 from jaxinfer.memory import to_device
+from jaxinfer.models.latent_up import HALVES, JOINED, cut_half
 from jaxinfer.models.lora import Adapters, Lora
 from jaxinfer.models.model import Model
 from jaxinfer.models.weight_spec import WeightSpec
@@ -144,9 +145,11 @@ def merge_lora(model: Model, lora: Lora) -> Model:
 
         def merged(spec: WeightSpec) -> Any:
             weight = model.params.get(spec)
-            if not (factors := local.layer_factors(spec).get(spec.field)):
+            is_half = spec.field in HALVES
+            if not (factors := local.layer_factors(spec).get(JOINED if is_half else spec.field)):
                 return weight
-            return (weight + jnp.matmul(factors.b[0], factors.a[0], precision="highest")).astype(weight.dtype)
+            product = jnp.matmul(factors.b[0], factors.a[0], precision="highest")
+            return (weight + (cut_half(product, spec, model.config) if is_half else product)).astype(weight.dtype)
 
         return build_params(model.config, merged)
 

@@ -17,6 +17,7 @@ from jaxinfer.kv_cache.pool import Pending
 from jaxinfer.models.config import Block
 from jaxinfer.models.feed_forward import add_layer_input, feed_forward
 from jaxinfer.models.hyper_connections import read_for_layer, read_streams, write_streams
+from jaxinfer.models.latent_up import HALVES, JOINED, add_lora_to_half
 from jaxinfer.models.layer import History, Layer, LayerContext, Nodes, Weights, histories_of, normed_input
 from jaxinfer.models.model import Model
 from jaxinfer.models.ngrams import add_ngram_embeddings
@@ -186,6 +187,10 @@ def layer_context(
 
     def project(name: str, rows: MatmulInput, picks: ExpertPicks | None = None) -> Array:
         y = matmul(model.route, rows, getattr(weights, name), model.dtype, picks)
+        if name in HALVES and factors and isinstance(joined := factors.get(JOINED), Factors):
+            indices = _adapter_indices(model, nodes.live.shape)
+            indices = jnp.zeros(nodes.live.size, jnp.int32) if indices is None else indices
+            return add_lora_to_half(model.route, name, y, rows, len(y) // nodes.live.size, joined, indices)
         return _with_lora(model, y, rows, factors.get(name) if factors else None, nodes.live.shape)
 
     epsilon = model.config.norm_epsilon
@@ -202,9 +207,14 @@ def _with_lora(
     if model.adapters is None or factors is None:
         return y
     assert rows.output_gate is None, "a gate would have to come after the sum; see `Route.for_adapters`"
+    return model.route.add_lora(y, rows._replace(residual=None), factors, _adapter_indices(model, shape))
+
+
+def _adapter_indices(model: Model, shape: Sequence[int]) -> Array | None:
+    """`Adapters.indices`, for each row of [batch * nodes]."""
+    assert model.adapters is not None
     indices = model.adapters.indices
-    indices = None if indices is None else jnp.broadcast_to(indices, shape).ravel()
-    return model.route.add_lora(y, rows._replace(residual=None), factors, indices)
+    return None if indices is None else jnp.broadcast_to(indices, shape).ravel()
 
 
 def _outer_matmul(model: Model, rows: MatmulInput, name: str, weight: Weight, shape: Sequence[int]) -> Array:

@@ -18,8 +18,9 @@ from jax.typing import DTypeLike
 from jaxinfer.backends.reference.lora import Factors, PackedFactors
 from jaxinfer.errors import ModelError
 from jaxinfer.models.config import Config
+from jaxinfer.models.latent_up import stored_specs
 from jaxinfer.models.weight_spec import WeightSpec
-from jaxinfer.models.weights import rows_of_shard, specs
+from jaxinfer.models.weights import rows_of_shard
 from jaxinfer.sharding import Placement
 
 _NOT_LINEAR = (
@@ -89,9 +90,9 @@ def check_factors(target: Target, a: Sequence[int], b: Sequence[int], rank: int 
 def adaptable_specs(config: Config) -> tuple[WeightSpec, ...]:
     """The specs of the matrices that LoRA can adapt: every linear projection except those of experts.
 
-    Latent attention stores its matrices for each head as experts. The head is included even if it is tied.
+    Latent attention's two halves count as their joined matrix. The head is included even if it is tied.
     """
-    matrices = (spec for spec in specs(replace(config, tied_head=False)) if spec.inputs and not spec.experts)
+    matrices = (spec for spec in stored_specs(replace(config, tied_head=False)) if spec.inputs and not spec.experts)
     linear = (spec for spec in matrices if spec.field not in _NOT_LINEAR)
     return tuple(sorted(linear, key=lambda spec: spec.layer is None))
 

@@ -124,7 +124,7 @@ def test_mixed_passes_runs_ahead_and_grammars_keep_adapters_apart(tiny, loras, m
 
 
 @pytest.mark.first_case_in_ci
-@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_small", "phi3", "qwen4_exp_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_small", "phi3", "qwen4_exp_text", "deepseek_v3"])
 @pytest.mark.parametrize("route", ["native", "xla"])
 def test_other_families_score_as_the_merged_model_does(written, family, route):
     model = jaxinfer.load(written(family)[0], route=route)

@@ -54,6 +54,17 @@ def test_every_family_s_adapters_open_in_peft_and_come_back(written, family, tmp
     assert jax.tree.all(jax.tree.map(np.array_equal, jaxinfer.load_lora(tmp_path / "theirs", model), lora))
 
 
+def test_peft_s_adapter_for_the_joined_matrix_of_latent_attention(written, tmp_path):
+    folder = written("deepseek_v3")[0]
+    oracle = write_adapter(folder, tmp_path, target_modules=["kv_b_proj"])
+    model = jaxinfer.load(folder)
+    expected = torch_logits(oracle, TOKENS)
+    np.testing.assert_allclose(
+        jaxinfer.logits(model, TOKENS, lora=jaxinfer.load_lora(tmp_path, model)), expected, atol=2e-4
+    )
+    assert np.abs(torch_logits(written("deepseek_v3")[1], TOKENS) - expected).max() > 0.1
+
+
 def test_a_multimodal_gemma_s_adapter_goes_both_ways(tmp_path):
     from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 

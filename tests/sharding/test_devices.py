@@ -61,7 +61,7 @@ def test_replicas_share_out_the_prompts(tiny, layout):
 
 
 @pytest.mark.first_case_in_ci
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe_text", "deepseek_v3"])
 def test_adapters_work_on_a_mesh(written, family):
     check("adapters", written(family)[0])
 

@@ -27,7 +27,7 @@ _NAMES = EXPERT_NAMES | {
     "query_latent_norm": ["self_attn.q_a_layernorm.weight"],
     "query_up": ["self_attn.q_b_proj.weight"],
     "query": ["self_attn.q_proj.weight"],
-    "latent_up": ["self_attn.kv_b_proj.weight"],  # see `loading.latent_weights`
+    "latent_up": ["self_attn.kv_b_proj.weight"],  # see `models.latent_up`
 }
 _GGUF_NAMES = GGUF_NAMES | {
     "latent_in": "attn_kv_a_mqa attn_q_a",
