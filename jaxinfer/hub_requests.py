@@ -40,6 +40,10 @@ class HubName(NamedTuple):
             raise ModelError(f"{name} has no revision after the @; give a branch, a tag or a commit")
         return cls(repository, revision[1] if revision else None, quant[1] if quant else None)
 
+    @property
+    def without_revision(self) -> str:
+        return str(self._replace(revision=None))
+
     def __str__(self) -> str:
         return self.repository + "".join(f"{mark}{part}" for mark, part in zip("@:", self[1:], strict=True) if part)
 

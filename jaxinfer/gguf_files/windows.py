@@ -3,13 +3,12 @@
 import contextlib
 import json
 import logging
-from typing import Any
 
 from jaxinfer.gguf_files.header import Header
+from jaxinfer.gguf_files.settings import Json
 
 logger = logging.getLogger(__name__)
 
-Json = dict[str, Any]
 
 # For each model_type that a file is read as: the model_types with a window that the original model may have had.
 _ORIGINAL_TYPES = {

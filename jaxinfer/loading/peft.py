@@ -85,7 +85,7 @@ def as_peft(lora: Lora) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(base._replace(revision=None)),
+        "base_model_name_or_path": base.without_revision,
         **({"revision": base.revision} if base.revision else {}),
         "target_modules": [module for module, name in names.items() if name == module],
         "r": rank,

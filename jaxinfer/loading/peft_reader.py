@@ -78,11 +78,7 @@ def read_lora(name_or_folder: str | PathLike[str], base: CheckpointInfo, base_na
     except ModelError as error:
         raise ModelError(f"the adapter {source.name} cannot be used with {base_name}: {error}") from error
     stated = settings.get("base_model_name_or_path")
-    if (
-        is_hub_name(stated)
-        and is_hub_name(base_name)
-        and stated != str(HubName.parse(base_name)._replace(revision=None))
-    ):
+    if is_hub_name(stated) and is_hub_name(base_name) and stated != HubName.parse(base_name).without_revision:
         logger.warning("The adapter %s was trained on %a, and this model is %s", source.name, stated, base_name)
     factors = {target.module: pair for target, (pair, _) in adapted.items()}
     scales = tuple((target, adapted[target][1]) for target in targets.values() if target in adapted)

@@ -156,14 +156,14 @@ def with_alternating_roles(messages: Sequence[Message]) -> list[Message]:
 def with_calls_as_text(message: Message, opening: str, closing: str = "") -> Message:
     if not message.get("tool_calls"):
         return message
-    calls = json.dumps([call.get("function", call) for call in message["tool_calls"]], ensure_ascii=False)
+    calls = json.dumps([_function_of(call) for call in message["tool_calls"]], ensure_ascii=False)
     return {"role": message["role"], "content": f"{message['content']}{opening}{calls}{closing}"}
 
 
 def _with_calls_in_tags(message: Message) -> Message:
     if not message.get("tool_calls"):
         return message
-    calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in message["tool_calls"])
+    calls = (json.dumps(_function_of(call), ensure_ascii=False) for call in message["tool_calls"])
     parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
     return {"role": message["role"], "content": "\n".join(filter(None, parts))}
 

@@ -17,6 +17,7 @@ from jaxinfer.backends.reference.attention import AttentionOptions
 from jaxinfer.backends.reference.layers import ACTIVATIONS, SILU, LayerNorm, MatmulInput, RopeInputs
 from jaxinfer.backends.reference.lora import PackedFactors
 from jaxinfer.backends.reference.sampling import SamplingRule
+from jaxinfer.backends.reference.sparse import Selection
 from jaxinfer.backends.weights import matmul, place
 from jaxinfer.bench.kernel_cases import attention_inputs, delta_inputs, random_weight
 from jaxinfer.models.mixers.delta_net import DeltaNet
@@ -118,6 +119,11 @@ def attention(route, dtype):
     tree, past = attention_inputs(lengths, nodes, heads, kv_heads, head_size, dtype, chain=pick(True, False))
     route.attention(tree, past, AttentionOptions(0.2, maybe(size(64)), maybe(normal(heads))))
     pool = jax.tree.leaves(past.pool)[0]
+    most_keys = size(80)
+    sources = rng.integers(-nodes, pool.shape[3] * pool.shape[4], (len(lengths), nodes, most_keys), np.int32)
+    route.sparse_attention(
+        tree, past, Selection(sources, rng.integers(0, most_keys + 1, sources.shape[:2], np.int32)), 0.2
+    )
     addresses = rng.integers(-1, pool.shape[3] * pool.shape[4], nodes, np.int32)
     route.write_pages(pool, np.ones((2, 2, nodes, kv_heads, head_size), pool.dtype), addresses)
     width = 2 * size(64)

@@ -153,3 +153,14 @@ def test_without_a_generation_config_the_tokenizer_s_end_token_ends_a_reply_too(
     edit_json(editable / "config.json", eos_token_id=7)
     edit_json(editable / "tokenizer_config.json", eos_token="</s>")
     assert jaxinfer.load(editable).end_tokens == (7, 1)
+
+
+def test_kimi_k2_is_deepseek_v3_by_another_name_and_is_saved_for_transformers(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    oracle = write_family(folder := tmp_path / "kimi", "deepseek_v3", n_group=1, topk_group=1)
+    edit_json(folder / "config.json", model_type="kimi_k2", num_nextn_predict_layers=1)
+    assert_equals(folder, oracle)
+    jaxinfer.save(jaxinfer.load(folder), tmp_path / "saved")
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    np.testing.assert_allclose(torch_logits(saved, TOKENS), torch_logits(oracle, TOKENS), atol=2e-4)

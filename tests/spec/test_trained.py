@@ -18,6 +18,7 @@ from jaxinfer.decode.budget import Budget, Costs
 from jaxinfer.decode.loop import LoopState, decode, prefill
 from jaxinfer.engine import draft_policy
 from jaxinfer.hub import open_source
+from jaxinfer.loading import mtp
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
 from jaxinfer.loading.mtp import MtpSource
 from jaxinfer.loading.speculator import SpeculatorSource
@@ -198,6 +199,14 @@ def test_an_mtp_head_gives_the_probabilities_of_transformers_layer(tmp_path, fam
     edit_tensors(tmp_path, lambda tensors: tensors.pop("mtp.layers.0.self_attn.o_proj.weight"))
     assert LLM(tmp_path).draft == "lookup"
     with pytest.raises(ModelError, match=r"MTP head.* lacks the tensor .*o_proj"):
+        LLM(tmp_path, draft="mtp")
+
+
+def test_an_mtp_head_that_does_not_fit_is_left_out_by_auto(tmp_path, monkeypatch):
+    write_with_mtp_head(tmp_path, "qwen3_5_text")
+    monkeypatch.setattr(mtp, "free_memory", lambda devices: 1000)
+    assert LLM(tmp_path).draft == "lookup"
+    with pytest.raises(ModelError, match="the MTP head needs about"):
         LLM(tmp_path, draft="mtp")
 
 
