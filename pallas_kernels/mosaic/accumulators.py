@@ -109,10 +109,12 @@ def _sum_asynchronously(
 ) -> list[Array]:
     """`sum_products` by `wgmma`. The tensor cores work on one piece while the next is unpacked, also across steps."""
     target = plan.target
-    reads_in_place = isinstance(weight, FloatWeight) and weight.x_type[1] == 1 and plan.is_streamed(weight)
+    needs_unpacking = not isinstance(weight, FloatWeight) or weight.x_type[1] > 1
+    reads_in_place = not needs_unpacking and plan.is_streamed(weight)
     # A piece's registers are reused in the next step, so the piece's product must have finished by then.
     # Likewise, a stage's products must have finished before the stage is refilled.
-    has_spare_registers = reads_in_place or plan.slabs * plan.step_inputs > weight.piece_inputs
+    # A step loads all of its pieces first. Without unpacking, that load overwrites the last product's operand.
+    has_spare_registers = reads_in_place or (needs_unpacking and plan.slabs * plan.step_inputs > weight.piece_inputs)
     overlaps_steps = has_spare_registers and plan.stages > 2
 
     def multiply(stage: Stage, accumulators: Sequence[Ref]) -> None:

@@ -65,6 +65,7 @@ ODD_MATMULS = [
     Matmul(INT4, "bfloat16", 1001, 576, normed=True),  # a vocabulary that no copy can take
     Matmul(INT4, "float32", 1920, 960, normed=True, gated=True),
     Matmul("bfloat16", "bfloat16", 72, 96),
+    Matmul("bfloat16", "bfloat16", 1001, 1024, normed=True),  # the loaded registers are the operands
     Matmul(FP8, "bfloat16", 64, 1088, normed=True),  # a prime number of pieces
     Matmul("float32", "float32", 8, 2048, normed=True),  # a router
     Matmul(MXFP4, "bfloat16", 320, 2880, experts=2),
