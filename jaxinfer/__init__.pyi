@@ -1,4 +1,9 @@
 # The public names. Each is imported on first use, so that `jaxinfer --help` does not wait for JAX.
+from .async_llm import AsyncLLM as AsyncLLM
+from .async_llm import AsyncStream as AsyncStream
+from .batch.settings import BatchSettings as BatchSettings
+from .cluster.deployment import build_deployment as build_deployment
+from .cluster.row_mapper import RowMapper as RowMapper
 from .compress.quantize import quantize as quantize
 from .decode.budget import Budget as Budget
 from .decode.drafter import Drafter as Drafter
@@ -39,6 +44,8 @@ from .outputs import RankedDocument as RankedDocument
 from .outputs import Stats as Stats
 from .outputs import ToolCall as ToolCall
 from .sampling_params import SamplingParams as SamplingParams
+from .server.asgi import build_app as build_app
+from .server.options import ServerOptions as ServerOptions
 from .text.tokenizer import Tokenizer as Tokenizer
 from .train.drafter import distill_drafter as distill_drafter
 from .train.options import Training as Training

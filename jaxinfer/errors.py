@@ -61,6 +61,15 @@ def raise_as_host_error(spans_hosts: bool) -> Iterator[None]:
         raise HostError(f"this host or another has failed ({first_line(error)}); start them all again") from error
 
 
+@contextlib.contextmanager
+def needing_extra(extra: str, feature: str) -> Iterator[None]:
+    """Goes around the imports of an optional feature, and names the extra that installs what is missing."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise JaxinferError(f"{feature} needs {error.name}; install jaxinfer with its `{extra}` extra") from error
+
+
 def check_count(
     name: str, value: object, least: int, most: float = math.inf, *, error: type[JaxinferError] = RequestError
 ) -> None:

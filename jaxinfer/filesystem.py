@@ -24,9 +24,14 @@ def replacing_file(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         yield Path(folder) / path.name
-        _flush(Path(folder) / path.name)
-        (Path(folder) / path.name).replace(path)
-    _flush(path.parent)
+        move_file(Path(folder) / path.name, path)
+
+
+def move_file(source: Path, target: Path) -> None:
+    """Renames a file within one file system. A power cut leaves the old `target` or the whole of the new."""
+    _flush(source)
+    source.replace(target)
+    _flush(target.parent)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 import psutil
@@ -18,6 +19,16 @@ from jaxinfer.cgroups import cpu_quota, memory_left
 from jaxinfer.filesystem import writable_by_others
 
 logger = logging.getLogger(__name__)
+
+_FEWEST_POOL_THREADS = 2  # with one, a program that waits for another of its own parts could wait for ever
+
+
+class _Share(NamedTuple):
+    cpus: float
+    memory_bytes: int
+
+
+_share: _Share | None = None
 
 
 def cache_folder() -> Path:
@@ -45,17 +56,32 @@ def _trusted_folder(wanted: Path) -> Path:
     return Path(private)
 
 
+def take_share(cpus: float, memory_bytes: float) -> None:
+    """Keeps this process to a part of a machine that it shares. It must come before JAX first runs anything."""
+    global _share
+    _share = _Share(cpus, int(memory_bytes))
+    limit_thread_pools()
+
+
+def limit_thread_pools() -> None:
+    """Sizes XLA's and the tokenizer's pools, which would otherwise have a thread for each core of the machine."""
+    for variable in ("PJRT_NPROC", "RAYON_NUM_THREADS"):
+        os.environ.setdefault(variable, str(max(usable_cpus(), _FEWEST_POOL_THREADS)))
+
+
 def available_memory() -> int:
-    """The bytes that this process can still take, within its container's limit if it has one."""
+    """The bytes that this process can still take, within its container's limit and its share."""
     available = psutil.virtual_memory().available
     left = memory_left()
+    if _share:
+        available = min(available, max(_share.memory_bytes - psutil.Process().memory_info().rss, 0))
     return available if left is None else min(available, left)
 
 
 def usable_cpus() -> int:
-    """The threads that this process can keep running, within its container's quota if it has one."""
+    """The threads that this process can keep running, within its container's quota and its share."""
     threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(threads, round(cpu_quota() or threads)))
+    return max(1, min(threads, round(cpu_quota() or threads), int(_share.cpus) if _share else threads))
 
 
 def peak_memory() -> int:

@@ -1,5 +1,6 @@
 """Where a model's files are: a folder, a GGUF file, or a Hugging Face repository fetched a file at a time."""
 
+import glob
 import hashlib
 import json
 import re
@@ -9,7 +10,7 @@ from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer.digests import digest
+from jaxinfer.digests import digest, file_digest
 from jaxinfer.errors import ModelError
 from jaxinfer.hub_requests import HubName, ask_hub, cached_snapshots, download, list_repository
 
@@ -178,6 +179,19 @@ def revision_of(source: Source) -> str:
     if not is_local(source):
         return source.folder.name
     return str(max(path.stat().st_mtime_ns for path in source.folder.iterdir() if path.suffix in _MODEL_SUFFIXES))
+
+
+def content_id(source: Source) -> str:
+    """As `revision_of`, but the same for a copy of the files on another machine. It reads every local file."""
+    repository = source.repository if isinstance(source, GgufSource) else source
+    if repository and not is_local(source):
+        return f"{source.location.name} {repository.folder.name}"
+    if isinstance(source, GgufSource):
+        first_of_parts = source.location.name.partition("-00001-of-")
+        paths = source.folder.glob(f"{glob.escape(first_of_parts[0])}-*-of-{first_of_parts[2]}")
+        return digest(sorted(map(file_digest, {source.location, *paths})), 32)
+    paths = (path for path in source.folder.iterdir() if path.suffix in _MODEL_SUFFIXES)
+    return digest(sorted(map(file_digest, paths)), 32)
 
 
 def open_source(name_or_folder: str | PathLike[str], config: str = "config.json") -> Source:

@@ -2,11 +2,11 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,13 +19,13 @@ from jaxinfer.engine.builder import EngineConfig, build_engine, count_pages
 from jaxinfer.engine.drafter_choice import Draft, DrafterChoice
 from jaxinfer.engine.encoder_runner import EncoderRunner, check_finite, rank
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.input_processor import Prompt, is_conversation, is_prompt_list
+from jaxinfer.engine.input_processor import Prompt
 from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.replicas import on_replica
-from jaxinfer.engine.request import Request
+from jaxinfer.engine.request_groups import as_conversation, as_list, generation_groups, scoring_groups
 from jaxinfer.engine.stream import Stream, complete_all, least_busy
 from jaxinfer.engine.warm_up import warm_up
-from jaxinfer.errors import ModelError, RequestError, check_count, prefix_errors_with
+from jaxinfer.errors import ModelError, check_count
 from jaxinfer.hub import Source, open_source, with_mmproj
 from jaxinfer.kv_cache.paged import PAGE_SIZE
 from jaxinfer.learning.learner import Learner, check_can_learn
@@ -49,7 +49,6 @@ from jaxinfer.sampling_params import SamplingParams, read_sampling_defaults
 from jaxinfer.sharding import Placement
 from jaxinfer.spec.self_draft import SelfDrafter
 from jaxinfer.tasks import KINDS, Task, choose_task, wrong_task_error
-from jaxinfer.text.conversation import Conversation
 from jaxinfer.text.messages import Message
 from jaxinfer.text.tokenizer import Tokenizer, require_tokenizer
 
@@ -81,6 +80,8 @@ class LLM:
             has learned. The folder also keeps recent prompts and replies, whatever their `cache_salt`.
         max_model_len: the most tokens in a prompt and its output. By default, the model's limit.
         max_batch: the most requests that run together. By default 8 on a CPU, and 32 on a GPU.
+        throughput: favours the total rate over each request's wait: the default batch is four times as large, prompts
+            go before decoding, and short prompts share a pass on a CPU too. No answer changes.
         cache_tokens: the size of the cache, which running requests share. It also bounds the context.
         cache_fraction: the cache's size as a share of free memory. By default a half, but at most 2 GiB on a CPU.
         prefix_cache: reuses what earlier requests computed, where a prompt starts as they did.
@@ -117,6 +118,7 @@ class LLM:
         learn: str | PathLike[str] | None = None,
         max_model_len: int | None = None,
         max_batch: int | None = None,
+        throughput: bool = False,
         cache_tokens: int | None = None,
         cache_fraction: float | None = None,
         prefix_cache: bool = True,
@@ -129,12 +131,15 @@ class LLM:
         mesh: Mesh | None = None,
         progress: Progress | None = None,
     ) -> None:
-        config = EngineConfig(max_batch, cache_tokens, cache_fraction, prefix_cache, cache_dir, cache_dir_gb)
+        config = EngineConfig(
+            max_batch, throughput, cache_tokens, cache_fraction, prefix_cache, cache_dir, cache_dir_gb
+        )
         source = model if isinstance(model, Source | Model | Encoder) else open_source(model)
         if mmproj is not None:
             source = with_mmproj(source, mmproj)
             find_projector(source)  # which checks it
         self.task = _task_of(source, task)
+        self._is_closed = False
         self._encoder_runner: EncoderRunner | None = None
         if isinstance(source, Encoder) or (isinstance(source, Source) and self.task != "generate"):
             kind = KINDS[self.task]
@@ -192,17 +197,16 @@ class LLM:
         self._replicas = [build_engine(replica, drafter, *args) for replica, drafter in self._models_by_replica()]
         self.context_length = self.engine.inputs.max_sequence_length
         self._learner = None if learn is None else Learner(self.engine, learn)
-        if self._learner:
-            weakref.finalize(self, self._learner.stop)
+        self._stop_learning = weakref.finalize(self, self._learner.stop) if self._learner else None
 
     @property
     def engine(self) -> Engine:
-        return self._engines[0]
+        return self.engines[0]
 
     @property
     def encoder(self) -> Encoder:
         """The pytree of an embedding model or a reranker, which `jaxinfer.embed` takes too."""
-        return self._runner_to("embed" if self.task == "generate" else self.task).encoder
+        return self.runner_to("embed" if self.task == "generate" else self.task).encoder
 
     @property
     def model(self) -> Model:
@@ -258,11 +262,7 @@ class LLM:
         another. If some requests fail while running, the others finish, and `GenerationError.completions` holds their
         results.
         """
-        prompts = _as_list(prompts)
-        settings = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(settings) != len(prompts):
-            raise RequestError(f"there are {len(prompts)} prompts and {len(settings)} SamplingParams")
-        return complete_all(self._engines, _make_groups(self.engine.inputs.group, prompts, settings))
+        return complete_all(self.engines, generation_groups(self.engine.inputs, prompts, params))
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any) -> Completion:
         """The assistant's next turn, through the model's chat template.
@@ -282,12 +282,12 @@ class LLM:
                 continue_final_message: goes on with the last message, and opens no new turn.
                 add_generation_prompt: False ends the prompt after the last message.
         """
-        return complete_all(self._engines, [[self.engine.inputs.request(_conversation(messages, options), params)]])[0]
+        return complete_all(self.engines, [[self.engine.inputs.request(as_conversation(messages, options), params)]])[0]
 
     def stream(self, prompt_or_messages: Prompt, params: SamplingParams | None = None, **options: Any) -> Stream:
         """Text chunks, which join to the text that `generate` or `chat` gives. See `chat` for options."""
-        prompt = _conversation(prompt_or_messages, options) if options else prompt_or_messages
-        return Stream(least_busy(self._engines), self.engine.inputs.request(prompt, params))
+        prompt = as_conversation(prompt_or_messages, options) if options else prompt_or_messages
+        return Stream(least_busy(self.engines), self.engine.inputs.request(prompt, params))
 
     def score(
         self, texts: str | Iterable[Prompt], *, after: Prompt | Sequence[Prompt] | None = None, lora: str | None = None
@@ -297,12 +297,8 @@ class LLM:
         With `after`, a text continues that prompt, or is the reply to that conversation, and all of its tokens
         are scored. `after` serves all the texts, or is a list with a prompt for each. `lora` names an adapter.
         """
-        texts = _as_list(texts)
-        contexts = list(after) if after is not None and is_prompt_list(after) else [after] * len(texts)
-        if len(contexts) != len(texts):
-            raise RequestError(f"there are {len(texts)} texts, and {len(contexts)} prompts in `after`")
-        groups = _make_groups(lambda text, before: [self.engine.inputs.scoring(text, before, lora)], texts, contexts)
-        return [completion.prompt_logprobs or [] for completion in complete_all(self._engines, groups)]
+        groups = scoring_groups(self.engine.inputs, texts, after, lora)
+        return [completion.prompt_logprobs or [] for completion in complete_all(self.engines, groups)]
 
     def embed(
         self,
@@ -322,10 +318,10 @@ class LLM:
             dimensions: keeps only that many, for a model that was trained to allow it (Matryoshka).
             truncate: cuts off the end of a text that is past `context_length`. Otherwise such a text is an error.
         """
-        runner = self._runner_to("embed")
+        runner = self.runner_to("embed")
         runner.check_dimensions(dimensions)
         prefix = runner.encoder.tokenizer.choose_prompt(prompt, prompt_name)
-        vectors = runner.run(runner.text_inputs(_as_list(texts), prefix, self.context_length if truncate else None))
+        vectors = runner.run(runner.text_inputs(as_list(texts), prefix, self.context_length if truncate else None))
         check_finite(vectors)
         return runner.shortened(vectors, dimensions)
 
@@ -336,10 +332,10 @@ class LLM:
 
         With `truncate`, a query and a document that are together past `context_length` are cut, the longer first.
         """
-        runner = self._runner_to("rerank")
+        runner = self.runner_to("rerank")
         if top_n is not None:
             check_count("top_n", top_n, 1)
-        texts: list[Any] = _as_list(documents)
+        texts: list[Any] = as_list(documents)
         scores = runner.run(
             runner.encoder.tokenizer.encode_pairs(query, texts, self.context_length if truncate else None)
         )
@@ -359,7 +355,7 @@ class LLM:
             drafter = replace(drafter, model=four_bit_copy(model))
         self._target = model
         self._drafter = drafter
-        for engine, pair in zip(self._engines, self._models_by_replica(), strict=True):
+        for engine, pair in zip(self.engines, self._models_by_replica(), strict=True):
             engine.replace_model(*pair)
 
     def set_lora(self, name: str, lora: Lora | str | PathLike[str]) -> None:
@@ -369,13 +365,13 @@ class LLM:
         """
         adapter = lora if isinstance(lora, Lora) else load_lora(lora, self.model)
         with contextlib.ExitStack() as stack:
-            for engine in self._engines:
+            for engine in self.engines:
                 stack.enter_context(engine.replacing_lora(name))
             self._bank.put(name, adapter)
 
     def release_cache(self) -> None:
         """Frees the cache's memory, and forgets the prefixes in it. The next request allocates it again."""
-        for engine in self._engines:
+        for engine in self.engines:
             engine.release_cache()
 
     def warm_up(self, batch: int = 1, tokens: int = 1, params: SamplingParams | None = None) -> None:
@@ -384,10 +380,10 @@ class LLM:
         Any sampling settings then run without compiling, but constrained requests only if `params` is constrained. On
         a GPU, settings like `params` run fastest: by default, greedy decoding and plain sampling.
         """
-        if self._encoder_runner:
-            self._encoder_runner.warm_up()
+        if self.task != "generate":
+            self.runner_to(self.task).warm_up()
             return
-        for engine in self._engines:
+        for engine in self.engines:
             warm_up(engine, batch, tokens, [params] if params else [SamplingParams(), SamplingParams(temperature=1)])
 
     def wait_for_learning(self) -> list[dict[str, Any]]:
@@ -401,17 +397,43 @@ class LLM:
             raise ModelError("this LLM does not learn; give it a folder as `learn`")
         return self._learner.wait()
 
+    def close(self) -> None:
+        """Fails any open requests, ends learning, finishes writing `cache_dir`, and frees the model's memory.
+
+        Later calls raise `ModelError`. A `Model` that the caller holds stays usable.
+        """
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._encoder_runner = None
+        if self.task != "generate":
+            return
+        if self._stop_learning:
+            self._stop_learning()
+        for engine in self._replicas:
+            engine.close()
+        del self._replicas, self._learner, self._target, self._drafter, self._bank, self._files
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     @property
-    def _engines(self) -> list[Engine]:
+    def engines(self) -> list[Engine]:
+        """One for each replica along the mesh's `data` axis."""
         self._check_task("generate")
         return self._replicas
 
-    def _runner_to(self, task: Task) -> EncoderRunner:
+    def runner_to(self, task: Task) -> EncoderRunner:
         self._check_task(task)
         assert self._encoder_runner is not None
         return self._encoder_runner
 
     def _check_task(self, task: Task) -> None:
+        if self._is_closed:
+            raise ModelError("this LLM is closed")
         if task != self.task:
             raise wrong_task_error("this", self.task, task)
 
@@ -457,31 +479,3 @@ def _lora_capacity(adapters: Mapping[str, Lora], count: int | None, rank: int | 
     highest_rank = max((lora.rank for lora in adapters.values()), default=DEFAULT_LORA_RANK)
     with_outer = any(target.spec.layer is None for lora in adapters.values() for target, _ in lora.scales)
     return count or len(adapters), rank or highest_rank, with_outer
-
-
-def _conversation(messages: Any, options: Mapping[str, Any]) -> Conversation:
-    if not is_conversation(messages):
-        raise RequestError(f"messages must be a list of dicts with a role and a content, not {messages!r:.80}")
-    known = [field.name for field in fields(Conversation) if field.name != "messages" and not field.kw_only]
-    if unknown := [name for name in options if name not in known]:
-        raise RequestError(
-            f"a chat has no option {unknown[0]!r}, only {', '.join(known)}; sampling settings go in SamplingParams"
-        )
-    return Conversation(messages, **options)
-
-
-def _as_list(prompts: str | Iterable[Prompt]) -> list[Prompt]:
-    if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
-        raise RequestError(f"prompts must be a text or a list of prompts, not {prompts!r:.80}")
-    return [prompts] if isinstance(prompts, str) else list(prompts)
-
-
-def _make_groups(
-    make: Callable[[Prompt, Any], list[Request]], prompts: Sequence[Prompt], settings: Sequence[Any]
-) -> list[list[Request]]:
-    """Makes each prompt's group of requests up front, so that every request is checked before any runs."""
-    groups = []
-    for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
-        with prefix_errors_with(f"prompt {index}" if len(prompts) > 1 else ""):
-            groups.append(make(prompt, setting))
-    return groups

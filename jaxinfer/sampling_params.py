@@ -229,11 +229,15 @@ def as_processors(given: Any) -> tuple[Any, ...]:
 
 def params_per_sample(params: SamplingParams, count: int) -> list[SamplingParams]:
     """Copies `params` for each of a prompt's samples. If there is a seed, each copy gets a different one."""
-    copies = [copy.copy(params) for _ in range(count)]  # `replace` would copy a large schema for each
-    if params.seed is not None:
-        for index, sample in enumerate(copies):
-            object.__setattr__(sample, "seed", (int(params.seed) + index * _SEED_STRIDE) % 2**64)
-    return copies
+    if params.seed is None:
+        return [with_seed(params, None) for _ in range(count)]
+    return [with_seed(params, (int(params.seed) + index * _SEED_STRIDE) % 2**64) for index in range(count)]
+
+
+def with_seed(params: SamplingParams, seed: int | None) -> SamplingParams:
+    seeded = copy.copy(params)  # `replace` would copy a large schema too
+    object.__setattr__(seeded, "seed", seed)
+    return seeded
 
 
 def _as_schema(given: Any) -> dict[str, Any]:
@@ -277,6 +281,11 @@ def merge_with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -
     if isinstance(given.get("logit_bias"), Mapping) and "logit_bias" in defaults:
         settings["logit_bias"] = {**defaults["logit_bias"], **given["logit_bias"]}
     return settings
+
+
+def describe_sampling_defaults(settings: Mapping[str, Any]) -> str:
+    listed = ", ".join(f"{name} {value!r:.80}" for name, value in settings.items())
+    return f"Sampling defaults from generation_config.json: {listed}"
 
 
 def read_sampling_defaults(source: Source) -> dict[str, Any]:

@@ -21,11 +21,11 @@ from jaxinfer.cli.options import (
     was_given,
 )
 from jaxinfer.cli.output import complain, escape_for_terminal, note_speed, write
-from jaxinfer.cli.startup import check_reads_pictures, load_llm, note, note_sampling_defaults, warm_up
+from jaxinfer.cli.startup import check_reads_pictures, load_llm, note, warm_up
 from jaxinfer.errors import ContextError, JaxinferError
 from jaxinfer.inputs.files import STANDARD_INPUT, raise_errors, read_lines
 from jaxinfer.inputs.messages import with_pictures
-from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.sampling_params import SamplingParams, describe_sampling_defaults
 
 if TYPE_CHECKING:
     from jaxinfer.engine.stream import Stream
@@ -59,7 +59,7 @@ def chat(
     llm = load_llm(model | {"learn": learn})
     check_reads_pictures(llm, images)
     if defaults := {name: value for name, value in llm.sampling_defaults.items() if not was_given(name)}:
-        note_sampling_defaults(defaults)
+        note(describe_sampling_defaults(defaults))
         params = SamplingParams(**sampling | defaults)
     system_messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     llm.tokenizer.encode_chat([*system_messages, {"role": "user", "content": ""}])  # fails now if the model cannot chat

@@ -35,8 +35,8 @@ from jaxinfer.inputs.files import STANDARD_INPUT, Located, read_text
 from jaxinfer.inputs.layouts import DataRow, RowError
 from jaxinfer.inputs.messages import with_pictures
 from jaxinfer.inputs.prompts import stream_prompts
-from jaxinfer.inputs.row_settings import sampling_fields
-from jaxinfer.sampling_params import GRAMMARS, SamplingParams
+from jaxinfer.inputs.row_settings import with_row_settings
+from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxinfer.engine.stream import Stream
@@ -123,7 +123,7 @@ def generate(
             model_prompt = replace(row, system=row.system or system).for_model(raw=raw)
             if images and not isinstance(model_prompt, str):
                 model_prompt = with_pictures(model_prompt, images)
-            row_params = _params_of(row, params, _adapter_of(row, name, loras))
+            row_params = with_row_settings(params, row.settings, _adapter_of(row, name, loras))
             return _Started(place, row.ids, llm.stream(model_prompt, row_params, **row.options))
         except RequestError as error:
             return _Started(place, row.ids, error)
@@ -159,15 +159,6 @@ def _adapter_of(row: DataRow, name: str, loras: Mapping[str, str]) -> str | None
         advice = "give that name to the model with --name, or to an adapter with --lora NAME=DIR"
         raise RequestError(f"there is no model {row.model!r:.80} here, only {known}; {advice}")
     return row.model if row.model in loras else None
-
-
-def _params_of(row: DataRow, params: SamplingParams, adapter: str | None) -> SamplingParams:
-    """The command's `params` with a row's settings on top. A row's schema or grammar replaces the command's."""
-    row_settings = sampling_fields(row.settings)
-    if adapter:
-        row_settings["lora"] = adapter
-    unconstrained: dict[str, Any] = {"json_schema": None, "regex": None} if row_settings.keys() & GRAMMARS else {}
-    return replace(params, **unconstrained | row_settings) if row_settings else params
 
 
 def _prompts(prompt: str | None, prompts_files: Sequence[DataFile]) -> Iterator[Located[DataRow]]:

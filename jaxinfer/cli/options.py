@@ -147,6 +147,23 @@ def gather(into: str, **options: Decorator) -> Decorator:
     return decorate
 
 
+fields_option = click.option(
+    "--field",
+    "fields",
+    metavar="NAME",
+    multiple=True,
+    help=f"The data file's main column, or PART=NAME for any of {', '.join(COLUMNS)}. May be given several times.",
+)
+
+
+def read_fields(fields: tuple[str, ...]) -> dict[str, str]:
+    """Turns the values of --field into the arguments of `DataFile`."""
+    pairs = (pair.partition("=")[::2] if "=" in pair else ("field", pair) for pair in fields)
+    if len(columns := dict(pairs)) < len(fields):
+        raise click.UsageError("--field names one part twice; write them as prompt=NAME and reply=NAME")
+    return columns
+
+
 def field_option(*files: str) -> Decorator:
     """Adds --field, and turns the paths of the options named in `files` into `DataFile`s.
 
@@ -158,9 +175,7 @@ def field_option(*files: str) -> Decorator:
         def with_fields(fields: tuple[str, ...], **values: Any) -> None:
             if not any(values[name] for name in files):
                 refuse_unused("fields", when="without a data file")
-            pairs = (pair.partition("=")[::2] if "=" in pair else ("field", pair) for pair in fields)
-            if len(columns := dict(pairs)) < len(fields):
-                raise click.UsageError("--field names one part twice; write them as prompt=NAME and reply=NAME")
+            columns = read_fields(fields)
             for name in filter(values.get, files):
                 paths = values[name]
                 is_several = isinstance(paths, tuple)
@@ -169,9 +184,7 @@ def field_option(*files: str) -> Decorator:
                 )
             command(**values)
 
-        parts = ", ".join(COLUMNS)
-        text = f"The data file's main column, or PART=NAME for any of {parts}. May be given several times."
-        return click.option("--field", "fields", metavar="NAME", multiple=True, help=text)(with_fields)
+        return fields_option(with_fields)
 
     return decorate
 

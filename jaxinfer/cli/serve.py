@@ -4,9 +4,6 @@ import atexit
 import math
 import os
 import re
-import sys
-import time
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,20 +27,23 @@ from jaxinfer.cli.startup import (
     load_encoder_llm,
     load_llm,
     note,
-    note_sampling_defaults,
 )
-from jaxinfer.defaults import SERVED_PICTURE_TOKENS
+from jaxinfer.defaults import (
+    DEFAULT_BODY_MB,
+    DEFAULT_BODY_MB_WITH_PICTURES,
+    DEFAULT_QUEUE,
+    DEFAULT_STORED_MB,
+    SERVED_PICTURE_TOKENS,
+)
+from jaxinfer.errors import needing_extra
 from jaxinfer.hub import open_source
-from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.server.options import ServerOptions
 from jaxinfer.tasks import choose_task
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.warm_up import BackgroundWarmUp
     from jaxinfer.llm import LLM
 
-_BODY_MB_WITH_PICTURES = 32  # a phone's photo has about 5 MB in base64, and each turn sends all earlier photos again
 _COMPILER_PATIENCE_S = 0.5
-_THREAD_SWITCH_S = 0.0005  # a step must take the GIL back from the compiler's thread dozens of times
 _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's cap on a CPU does not apply
 
 
@@ -105,15 +105,20 @@ _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, wit
 @learn_option
 @click.option("--temperature", type=float, help="For requests that give none. By default the model's own, or else 1.")
 @click.option("--log-prompts", is_flag=True, help="Put each request's prompt in its line of the log.")
-@click.option("--max-queue", default=256, type=click.IntRange(min=0), help="Sequences that may wait; more get 429.")
 @click.option(
-    "--max-body-mb",
-    default=4.0,
-    type=click.FloatRange(0.001, 1000),
-    help=f"A larger request gets 413. For a model that reads pictures, the default is {_BODY_MB_WITH_PICTURES}.",
+    "--max-queue", default=DEFAULT_QUEUE, type=click.IntRange(min=0), help="Sequences that may wait; more get 429."
 )
 @click.option(
-    "--max-stored-mb", default=64.0, type=click.FloatRange(0, 1e6), help="The memory for previous_response_id."
+    "--max-body-mb",
+    default=DEFAULT_BODY_MB,
+    type=click.FloatRange(0.001, 1000),
+    help=f"A larger request gets 413. For a model that reads pictures, the default is {DEFAULT_BODY_MB_WITH_PICTURES}.",
+)
+@click.option(
+    "--max-stored-mb",
+    default=DEFAULT_STORED_MB,
+    type=click.FloatRange(0, 1e6),
+    help="The memory for previous_response_id.",
 )
 @click.option(
     "--drain-seconds", default=60.0, type=click.FloatRange(0, 1e6), help="The time to finish requests after SIGTERM."
@@ -154,17 +159,22 @@ def serve(
     if taken := model_by_name.keys() & others:
         raise click.UsageError(f"--name {min(taken)} is the name of another MODEL")
     model_by_name |= {base_name(None, other, loras): other for other in others}
-    overrides: dict[str, Any] = (
-        {} if temperature is None else {"temperature": SamplingParams(temperature=temperature).temperature}
+    options = ServerOptions(
+        api_keys=api_keys,
+        allow_hosts=allow_host,
+        allow_origins=allow_origin,
+        allow_image_hosts=allow_image_host,
+        allow_image_dir=allow_image_dir,
+        temperature=temperature,
+        log_prompts=log_prompts,
+        max_queue=max_queue,
+        max_body_mb=max_body_mb if was_given("max_body_mb") else None,
+        max_stored_mb=max_stored_mb,
     )
-    try:
+    with needing_extra("serve", "serve"):
         from jaxinfer.engine.async_engine import follow
-        from jaxinfer.server.app import Service, create_app
-        from jaxinfer.server.limits import ServerLimits
-        from jaxinfer.server.picture_access import PictureAccess
-        from jaxinfer.server.process import Server, access_to, bind, is_loopback, listen
-    except ModuleNotFoundError as error:
-        raise click.ClickException(f"serve needs {error.name}; install jaxinfer with its `serve` extra") from error
+        from jaxinfer.server.builder import Application, sampling_defaults, warm_up_to_serve
+        from jaxinfer.server.process import Server, bind, is_loopback, listen, with_own_names
 
     server_socket = None if hosts["host_index"] else bind(host, port)
     if server_socket and not (api_keys or is_loopback(server_socket)):
@@ -176,51 +186,26 @@ def serve(
         refuse_unused("hosts", when="with several models")
     join_hosts(model["tensor_parallel"], **hosts)
     llms, generative = _load_models([first, *others], model, loras, learn)
-    defaults = overrides
-    background = None
-    if generative:
-        model_defaults = {key: value for key, value in generative.sampling_defaults.items() if key not in overrides}
-        if model_defaults:
-            note_sampling_defaults(model_defaults)
-        defaults = model_defaults | overrides
-        started = time.perf_counter()
-        background = _warm_up(generative, replace(SamplingParams(temperature=1), **defaults))
-        note(f"Compiling took {time.perf_counter() - started:.0f} s")
     if server_socket is None:
         assert generative is not None
+        warm_up_to_serve(generative, sampling_defaults(generative, options))
         note("Following the first host")
         follow(generative.engine)
         return
-    if generative and generative.tokenizer.can_chat and not generative.tokenizer.knows_tools:
-        note("The chat template knows no tools, so a request's tools are described in its system message")
-
     if not (generative and generative.reads_pictures):
         refuse_unused("allow_image_host", "allow_image_dir", when="with a model that reads no pictures")
-    elif not was_given("max_body_mb"):
-        max_body_mb = _BODY_MB_WITH_PICTURES
-    batch = generative.engine.scheduler.max_batch if generative else 1
-    context = (generative or llms[first]).context_length
-    limits = ServerLimits(int(max_body_mb * 1e6), max_queue, batch, context, int(max_stored_mb * 1e6))
-    access = access_to(server_socket, host, api_keys, allow_host, [origin.lower() for origin in allow_origin])
-    pictures = PictureAccess(allow_image_host, allow_image_dir, limits.body_bytes)
-    service = Service({name: llms[served] for name, served in model_by_name.items()}, limits, defaults, pictures)
-    app = create_app(service, access, generative.tokenizer if generative and log_prompts else None)
-    server = Server(app, service, drain_seconds)
-    engine_limits = (
-        f"{context} tokens of context, {generative.cache_tokens} in the cache, {batch} running, " if generative else ""
-    )
-    note(f"Limits: {engine_limits}{limits.queue} waiting, {max_body_mb:g} MB a request")
-    if "*" not in access.hosts:
-        note(f"It answers only to the names {', '.join(dict.fromkeys(access.hosts))}; see --allow-host")
+
+    by_name = {name: llms[served] for name, served in model_by_name.items()}
+    application = Application(by_name, with_own_names(options, server_socket, host))
+    server = Server(application.app, application.service, drain_seconds)
     collect_garbage_promptly()
     note(f"Serving at {listen(server_socket)}")
     try:
         server.run([server_socket])
     except BaseException:
-        if background:
-            background.stop()
+        application.stop_warm_up()
         raise
-    if background and not background.stop(_COMPILER_PATIENCE_S):
+    if not application.stop_warm_up(_COMPILER_PATIENCE_S):
         # Python can crash if it shuts down while XLA compiles. Snapshots are written before this is called.
         atexit.register(os._exit, 0)
 
@@ -254,23 +239,3 @@ def _load_models(
     for name in generative:
         llms[name] = load_llm(options | {"model": name, "loras": loras, "learn": learn}, sources[name])
     return llms, llms[generative[0]] if generative else None
-
-
-def _warm_up(llm: "LLM", default_params: SamplingParams) -> "BackgroundWarmUp | None":
-    """Compiles until the engine can serve. Returns the warm-up that goes on in the background, if there is one."""
-    from jaxinfer.engine.warm_up import BackgroundWarmUp, warm_up
-
-    def report(what: str) -> None:
-        note(f"Compiling {what}")
-
-    engine = llm.engine
-    # Hosts must all run the same programs, so no host may have a program ready before another host.
-    if engine.placement.spans_hosts or llm.model.route.traits.is_interpreted:
-        # Greedy, sampled, the server's defaults, and constrained.
-        expected_params = [SamplingParams(), SamplingParams(temperature=1), default_params, SamplingParams(regex="")]
-        warm_up(engine, engine.scheduler.max_batch, llm.context_length, expected_params, report=report)
-        return None
-    sys.setswitchinterval(_THREAD_SWITCH_S)
-    background = BackgroundWarmUp(engine, default_params, report)
-    background.start()
-    return background

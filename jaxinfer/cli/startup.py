@@ -5,7 +5,6 @@ import functools
 import gc
 import glob
 import logging
-import os
 import re
 import signal
 import time
@@ -20,7 +19,7 @@ from jaxinfer.cgroups import cpu_quota
 from jaxinfer.cli.devices import make_mesh
 from jaxinfer.cli.options import refuse_unused
 from jaxinfer.errors import prefix_errors_with
-from jaxinfer.host import cache_folder, usable_cpus
+from jaxinfer.host import cache_folder, limit_thread_pools
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
     from jaxinfer.llm import LLM
     from jaxinfer.tasks import Task
 
-_FEWEST_POOL_THREADS = 2  # with one, a program that waits for another of its own parts could wait for ever
 _SECONDS_PER_LINE = 30
 _OBJECTS_PER_COLLECTION = 100_000
 _OBJECTS_PER_COLLECTION_WHILE_SERVING = 2000
@@ -57,8 +55,8 @@ def collect_garbage_promptly() -> None:
 def configure_process() -> None:
     """Sets up logging and the caches of compiled code, which the library leaves to its caller."""
     gc.set_threshold(_OBJECTS_PER_COLLECTION)  # importing and tracing make many objects, and keep most of them
-    for variable in ("PJRT_NPROC", "RAYON_NUM_THREADS") if cpu_quota() else ():  # XLA's and the tokenizer's threads
-        os.environ.setdefault(variable, str(max(usable_cpus(), _FEWEST_POOL_THREADS)))
+    if cpu_quota():
+        limit_thread_pools()
     trim_cache()
     import jax
 
@@ -162,11 +160,6 @@ def load_encoder_llm(source: "Source", task: "Task", options: Mapping[str, Any])
     facts = f"{result if task == 'embed' else 'reranker'}, up to {llm.context_length} tokens"
     note(f"{source.name}: {encoder.precision}, route {encoder.route.description}, {facts}")
     return llm
-
-
-def note_sampling_defaults(settings: Mapping[str, Any]) -> None:
-    listed = ", ".join(f"{name} {value!r:.80}" for name, value in settings.items())
-    note(f"Sampling defaults from generation_config.json: {listed}")
 
 
 def note_ignored_columns(columns: Iterable[str], place: str, noted: set[str]) -> None:

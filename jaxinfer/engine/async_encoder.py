@@ -1,4 +1,4 @@
-"""Runs an encoder for an asyncio server, with the texts of several requests in one pass."""
+"""Runs an encoder for asyncio, with the texts of several requests in one pass."""
 
 import asyncio
 import itertools
@@ -61,6 +61,11 @@ class AsyncEncoder:
         for job in self._short.jobs + self._long.jobs:
             job.fail(error)
 
+    def stop(self) -> None:
+        """Waits for the passes that are under way."""
+        self._short.thread.shutdown()
+        self._long.thread.shutdown()
+
 
 class _Queue:
     """Runs its jobs' inputs, one pass at a time, in a thread of its own."""
@@ -69,7 +74,7 @@ class _Queue:
         self.jobs: deque[_Job] = deque()
         self._runner = runner
         self._worker: asyncio.Task[None] | None = None
-        self._thread = ThreadPoolExecutor(1, "jaxinfer-encoder")
+        self.thread = ThreadPoolExecutor(1, "jaxinfer-encoder")
 
     def add(self, job: _Job) -> None:
         self.jobs.append(job)
@@ -80,7 +85,7 @@ class _Queue:
         while chosen := self._next_pass():
             inputs = [job.inputs[index] for job, index in chosen]
             try:
-                results = await asyncio.get_running_loop().run_in_executor(self._thread, self._runner.run, inputs)
+                results = await asyncio.get_running_loop().run_in_executor(self.thread, self._runner.run, inputs)
             except Exception as error:  # such as a lack of memory; later passes may still succeed
                 logger.exception("A pass of %s failed", self._runner.encoder.name)
                 for job, _ in chosen:

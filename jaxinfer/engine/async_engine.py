@@ -1,7 +1,8 @@
-"""Runs the engine in a background thread for an asyncio server, and keeps other hosts' engines in step with it."""
+"""Runs the engine in a background thread for asyncio, and keeps other hosts' engines in step with it."""
 
 import asyncio
 import base64
+import contextlib
 import functools
 import logging
 import threading
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 5.0  # the other hosts wait inside a collective, which must not time out
 _PAUSED_POLL_S = 0.05
+_TOKENS_PER_BUSY_ROW = 256  # the prefill that a request would rather repeat than share its steps with one more request
 MAX_BACKLOG = 20_000  # tokens and their alternatives that a group's reader has yet to take; past that, it is paused
 
 
@@ -92,7 +94,7 @@ def _backlog_size(output: RequestOutput) -> int:
 class AsyncEngine:
     """Steps an `Engine` in its own thread, and streams the outputs to an event loop.
 
-    Nothing else may use that `Engine`.
+    If the `Engine` spans hosts, nothing else may use it.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -114,6 +116,9 @@ class AsyncEngine:
         """The number of requests that are running or waiting."""
         with self._changed:
             return sum(group.unfinished for group in self._arrived + self._active)
+
+    def cached_prefix(self, request: Request) -> int:
+        return self._engine.scheduler.cache.cached_prefix(request)
 
     def submit(self, requests: Sequence[Request]) -> RequestGroup:
         with self._changed:
@@ -173,18 +178,53 @@ class AsyncEngine:
 
         aborted = {request for group in dropped for request in group.requests}
         paused = {request for group in self._active if group.update_pause() for request in group.requests}
-        scheduled = engine.scheduler.requests
-        aborts, pauses = (
-            [index for index, request in enumerate(scheduled) if request in chosen] for chosen in (aborted, paused)
-        )
         if engine.placement.spans_hosts:
+            scheduled = engine.scheduler.requests  # which has one order on every host
+            aborts = [index for index, request in enumerate(scheduled) if request in aborted]
+            pauses = [index for index, request in enumerate(scheduled) if request in paused]
             added = [_to_json(request) for group in arrived for request in group.requests]
             engine.placement.broadcast({"abort": aborts, "pause": pauses, "add": added, "goes_on": goes_on})
-        _abort_and_pause(engine, aborts, pauses)
+        for request in engine.scheduler.requests:
+            if request in aborted:
+                engine.abort(request)
+        engine.set_paused(paused)
         for group in arrived:
             for index, request in enumerate(group.requests):
                 engine.add_request(request, functools.partial(group.on_output, index))
         return goes_on
+
+
+class AsyncReplicas:
+    """An `AsyncEngine` for each replica of a model."""
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self._replicas = list(map(AsyncEngine, engines))
+
+    @property
+    def is_alive(self) -> bool:
+        return all(replica.is_alive for replica in self._replicas)
+
+    @property
+    def unfinished(self) -> int:
+        return sum(replica.unfinished for replica in self._replicas)
+
+    def submit(self, requests: Sequence[Request]) -> RequestGroup:
+        """Gives the requests to the replica that has most of their prompt, unless that replica is much busier."""
+
+        def advantage(replica: AsyncEngine) -> int:
+            return replica.cached_prefix(requests[0]) - _TOKENS_PER_BUSY_ROW * replica.unfinished
+
+        chosen = max(self._replicas, key=advantage) if len(self._replicas) > 1 else self._replicas[0]
+        return chosen.submit(requests)
+
+    def fail(self, error: Exception) -> None:
+        for replica in self._replicas:
+            replica.fail(error)
+
+    def stop(self) -> None:
+        with contextlib.ExitStack() as stack:  # a replica that has failed raises, and the others must still stop
+            for replica in self._replicas:
+                stack.callback(replica.stop)
 
 
 def follow(engine: Engine) -> None:
@@ -192,20 +232,15 @@ def follow(engine: Engine) -> None:
     with raise_as_host_error(True):
         while True:
             message: Any = engine.placement.broadcast(None)
-            _abort_and_pause(engine, message["abort"], message["pause"])
+            scheduled = engine.scheduler.requests
+            for index in message["abort"]:
+                engine.abort(scheduled[index])
+            engine.set_paused({scheduled[index] for index in message["pause"]})
             for fields in message["add"]:
                 engine.add_request(_from_json(engine, **fields), lambda _: None)
             if not message["goes_on"]:
                 return
             engine.step()
-
-
-def _abort_and_pause(engine: Engine, aborts: Sequence[int], pauses: Sequence[int]) -> None:
-    """Aborts and pauses requests by their indices in `Scheduler.requests`, which has one order on every host."""
-    requests = engine.scheduler.requests
-    for index in aborts:
-        engine.abort(requests[index])
-    engine.set_paused({requests[index] for index in pauses})
 
 
 def _to_json(request: Request) -> dict[str, Any]:

@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 _DEFAULT_CPU_CACHE_BYTES = 2 << 30  # a CPU shares its memory with everything else on the machine
 _INTERPRETED_CACHE_BYTES = 2**28  # a kernel interpreter copies the cache, and would take days to fill it
 _CONTEXTS_PER_ROW = 16  # or a small model would take gigabytes for conversations that it will never see
+_THROUGHPUT_BATCH_FACTOR = 4
 _STATE_CHECKPOINTS_PER_ROW = 3
 _SMALLEST_KEPT_SHARE = 0.8  # `_count_that_fits` rounds to steps that are at most a fifth apart
 
@@ -48,6 +49,7 @@ class EngineConfig:
     """The arguments of `LLM` that size the batch and the KV cache."""
 
     max_batch: int | None
+    throughput: bool
     cache_tokens: int | None
     cache_fraction: float | None
     prefix_cache: bool
@@ -71,7 +73,9 @@ class EngineConfig:
             raise ModelError("cache_dir keeps the prefix cache on disk, so it cannot go with prefix_cache off")
 
     def batch_for(self, target: Model) -> int:
-        return self.max_batch or target.route.traits.default_batch
+        return self.max_batch or target.route.traits.default_batch * (
+            _THROUGHPUT_BATCH_FACTOR if self.throughput else 1
+        )
 
     def open_snapshots(self, placement: Placement) -> SnapshotFolder | None:
         if self.cache_dir is None:
@@ -111,7 +115,8 @@ def build_engine(
         logger.warning("Memory holds the windows and states of %d sequences, so no more run at once", slots)
 
     context_length = min(target.config.context_length, pages * PAGE_SIZE)
-    runner = ModelRunner(target, drafter, pages, slots, context_length, max_batch, loras)
+    mixes = (target.route.traits.mixes_passes or config.throughput) and max_batch > 1
+    runner = ModelRunner(target, drafter, pages, slots, context_length, max_batch, loras, mixes=mixes)
     offloader = KVOffloader(snapshots, runner) if snapshots else None
     options: Any = {"has_draft_pool": len(models) > 1, "prefix_cache": config.prefix_cache, "offloader": offloader}
     cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
@@ -121,7 +126,7 @@ def build_engine(
     inputs = InputProcessor(
         target.config, *vocabulary, tokenizer, context_length, constraints, loras, slots > 0, pictures
     )
-    scheduler = Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes)
+    scheduler = Scheduler(cache, max_batch, runner.chunks, mixes=mixes, prompts_first=config.throughput)
     return Engine(inputs, scheduler, runner, DraftPolicy(lambda: (runner.model, runner.drafter)), placement)
 
 

@@ -62,6 +62,7 @@ class Engine:
         self._aborted: deque[Request] = deque()
         self._run_ahead: _Decoding | None = None  # the device works on it between steps
         self._lock = threading.Lock()
+        self._is_closed = False
 
     def add_request(self, request: Request, on_output: OnOutput) -> None:
         """Queues a request that `inputs` made. Each step that advances it calls `on_output`, in the step's thread."""
@@ -78,6 +79,8 @@ class Engine:
             request.predictions = []
         self._output_processors[request] = processor
         self.scheduler.waiting.append(request)
+        if self._is_closed:  # checked last, as another thread may have closed it meanwhile
+            self.close()
 
     def abort(self, request: Request) -> None:
         """Stops a request and frees its pages, now or after the step in progress. Ignores a finished request."""
@@ -133,6 +136,19 @@ class Engine:
     def release_cache(self) -> None:
         with self._lock:
             self._reset_cache()
+
+    def close(self) -> None:
+        """Fails every unfinished request and any later one, and frees the cache."""
+        with self._lock:
+            self._is_closed = True
+            self._drop_aborted()
+            self._reset_cache()
+            for request, processor in self._output_processors.copy().items():
+                processor.fail("the LLM was closed")
+                self.scheduler.remove(request)
+            self._output_processors.clear()
+            if offloader := self.scheduler.cache.offloader:
+                offloader.folder.flush()
 
     def replace_model(self, model: Model, drafter: Drafter) -> None:
         with self._lock:

@@ -51,6 +51,13 @@ class KVCacheManager:
             held += 1
         return max(pages_for(len(request.tokens)) - self._count_skippable_pages(request, held), 0)
 
+    def cached_prefix(self, request: Request) -> int:
+        """How many of a new request's first tokens have their pages in memory."""
+        pages = 0
+        while self._may_reuse(request, pages) and self.pages.has(request.keys[pages]):
+            pages += 1
+        return pages * PAGE_SIZE
+
     def resize(self, request: Request, tokens: int) -> bool:
         """Grows or shrinks the request's pages to hold `tokens` tokens, as far as pages are available.
 

@@ -22,14 +22,24 @@ class Scheduler:
     """Admits requests in order of arrival, and alternates chunks of prefill with runs of decoding.
 
     If it `mixes`, other prompts fill what a chunk leaves of its pass, and decoding requests gain a token there too.
+    With `prompts_first`, no run of decoding starts while a prompt is left, so that each run has a full batch.
     When the pages run out, the newest running request is preempted: it frees its pages and goes back to the queue.
     """
 
-    def __init__(self, cache: KVCacheManager, max_batch: int, chunk_sizes: Sequence[int], *, mixes: bool) -> None:
+    def __init__(
+        self,
+        cache: KVCacheManager,
+        max_batch: int,
+        chunk_sizes: Sequence[int],
+        *,
+        mixes: bool,
+        prompts_first: bool = False,
+    ) -> None:
         self.cache = cache
         self.max_batch = max_batch
         self._chunk_sizes = chunk_sizes
         self._can_mix = mixes
+        self._prompts_first = prompts_first
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
         self.paused: list[Request] = []  # until their readers catch up; they hold no pages
@@ -69,7 +79,7 @@ class Scheduler:
         if decoding and (self._decodes_next or not (finished or prefilling)):
             self._decodes_next = False
             return self._schedule_decode(decoding)
-        self._decodes_next = True
+        self._decodes_next = not self._prompts_first
         if finished:  # the conversation's next turn will want its pages
             return Prefill(finished[:1], self.cache.draft_lag(finished[0]), draft_only=True)
         if not prefilling:
@@ -147,7 +157,7 @@ class Scheduler:
 
     def _schedule_prefill(self, request: Request, decoding: list[Request]) -> Prefill | Mixed | Encode | None:
         short_chunks = [size for size in self._chunk_sizes if size <= self._tokens_per_chunk] or self._chunk_sizes[:1]
-        token_budget = (short_chunks if decoding else self._chunk_sizes)[-1]
+        token_budget = (short_chunks if decoding and not self._prompts_first else self._chunk_sizes)[-1]
         # Decoding requests take up to half of a pass. A request with a grammar needs the host, so it stays out.
         piggybacked = [request for request in decoding if self._mixes and not request.constraint][: token_budget // 2]
         token_budget -= pages_for(len(piggybacked)) * PAGE_SIZE

@@ -91,9 +91,18 @@ def complete_all(engines: Sequence[Engine], groups: Sequence[Sequence[Request]])
         finally:
             for _, stream in streams:
                 stream.close()
-    if failures := [(index, errors[stream]) for index, stream in streams if stream in errors]:
+    results = [(index, errors.get(stream) or stream.completion) for index, stream in streams]
+    return completions_or_raise(results, len(groups))
+
+
+def completions_or_raise(
+    results: Sequence[tuple[int, Completion | GenerationError | None]], prompts: int
+) -> list[Completion]:
+    """Takes each request's result with its prompt's index. Raises one `GenerationError` for all that failed."""
+    completions = [result if isinstance(result, Completion) else None for _, result in results]
+    if failures := [(index, result) for index, result in results if isinstance(result, GenerationError)]:
         index, error = failures[0]
-        place = f"prompt {index}: " if len(groups) > 1 else ""
+        place = f"prompt {index}: " if prompts > 1 else ""
         more = f" (and {len(failures) - 1} more failed)" if len(failures) > 1 else ""
-        raise GenerationError(f"{place}{error}{more}", [stream.completion for _, stream in streams])
-    return [stream.completion for _, stream in streams if stream.completion]
+        raise GenerationError(f"{place}{error}{more}", completions)
+    return list(filter(None, completions))

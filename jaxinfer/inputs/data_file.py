@@ -1,7 +1,7 @@
 """The one reader of data files: for prompts, calibration, evaluation and training."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -52,10 +52,7 @@ class DataFile(PathLike[str]):
         """Reads rows as they are needed. Plain text is a prompt on each line if `as_prompts`, or else one text."""
 
         def convert(item: Any, place: str, columns: Mapping[str, str]) -> DataRow:
-            row = read_row(item, place, columns, as_prompts)
-            if isinstance(row.content, str):
-                return row
-            return replace(row, content=map_parts(row.content, self._with_full_path))
+            return with_full_paths(read_row(item, place, columns, as_prompts), self.path.parent)
 
         return self._read(convert, by_line=as_prompts)
 
@@ -63,12 +60,24 @@ class DataFile(PathLike[str]):
         """Reads rows that each give one column as a text. Plain text has a text on each line."""
         return self._read(read_text_row, by_line=True)
 
-    def _with_full_path(self, part: dict[str, Any]) -> dict[str, Any]:
-        """A picture's path in a data file starts from that file's folder."""
-        picture = part.get("image")
-        if not isinstance(picture, str) or picture.lower().startswith("data:") or "://" in picture:
-            return part
-        return part | {"image": self.path.parent / Path(picture).expanduser()}
+    @property
+    def is_parquet(self) -> bool:
+        return format_suffix(self.path) in (".parquet", ".pq")
+
+    def records(self, wanted: Collection[str] = (), *, as_stored: bool = False) -> Iterator[Located[dict[str, Any]]]:
+        """Reads each row's cells by their columns' names. A line of plain text is the one cell of a column "text".
+
+        A table's header is known by the `wanted` columns too. See `parquet_rows` for `as_stored`.
+        """
+        items = parquet_rows(self.path, as_stored=as_stored) if self.is_parquet else self._items(wanted, by_line=True)
+        for place, item in items:
+            if isinstance(item, str):
+                item = {"text": item}
+            elif isinstance(item, list) and item and all(isinstance(element, dict) for element in item):
+                item = {"messages": item}
+            elif not isinstance(item, dict | RequestError):
+                item = RequestError(f"expected a text or an object, and found {item!r:.80}")
+            yield Located(place, item)
 
     def _read(self, convert: Callable[..., DataRow], *, by_line: bool) -> Iterator[Located[DataRow]]:
         for place, item in self._items(by_line=by_line):
@@ -78,26 +87,38 @@ class DataFile(PathLike[str]):
                 row = error
             yield Located(place, row)
 
-    def _items(self, *, by_line: bool) -> Iterator[Located[Any]]:
+    def _items(self, wanted: Collection[str] = (), *, by_line: bool) -> Iterator[Located[Any]]:
         path = self.path
         suffix = format_suffix(self.path)
         if suffix in _SPREADSHEETS:
             raise RequestError(f"{path} is a spreadsheet; save it as CSV")
         if suffix in _ARCHIVES:
             raise RequestError(f"{path} is an archive; unpack it, or compress the one file with gzip")
-        if suffix in (".parquet", ".pq"):
+        if self.is_parquet:
             return parquet_rows(path)
         lines = Lookahead(read_lines(path))
         is_table = suffix in (".csv", ".tsv", ".tab")
         if not is_table and (items := json_items(lines, path)) is not None:
             return items
-        if is_table or self.columns:  # plain text has no columns to name
-            named = {column_key(name) for name in self.columns.values()}
+        named = {column_key(name) for name in (*self.columns.values(), *wanted)}
+        if is_table or self.columns or named - {"text"}:  # plain text has no other column to name
             return delimited_rows(lines, path, Columns(named, MAIN_COLUMNS | named, KNOWN_COLUMNS | named))
         if not by_line:
             return iter([Located(str(self), text)] if (text := lines.whole()).strip() else [])
         stripped = (Located(place, line.strip() if isinstance(line, str) else line) for place, line in lines)
         return (line for line in stripped if line.item)
+
+
+def with_full_paths(row: DataRow, folder: Path) -> DataRow:
+    """A picture's path in a data file starts from that file's folder."""
+
+    def with_full_path(part: dict[str, Any]) -> dict[str, Any]:
+        picture = part.get("image")
+        if not isinstance(picture, str) or picture.lower().startswith("data:") or "://" in picture:
+            return part
+        return part | {"image": folder / Path(picture).expanduser()}
+
+    return row if isinstance(row.content, str) else replace(row, content=map_parts(row.content, with_full_path))
 
 
 def all_rows(rows: Iterable[Located[DataRow]], file: DataFile) -> list[DataRow]:

@@ -11,7 +11,8 @@ from jaxinfer.inputs.files import Located
 _BATCH = 256  # rows
 
 
-def parquet_rows(path: Path) -> Iterator[Located[Any]]:
+def parquet_rows(path: Path, *, as_stored: bool = False) -> Iterator[Located[Any]]:
+    """With `as_stored`, the cells keep their empty strings and their null members. An empty row is always skipped."""
     try:
         import pyarrow.parquet
     except ImportError:
@@ -20,10 +21,16 @@ def parquet_rows(path: Path) -> Iterator[Located[Any]]:
         with pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
-                if cells := {key: cell for key, cell in _without_nulls(row).items() if cell != ""}:
-                    yield Located(f"{path}, row {number}", dict.fromkeys(row) | cells)
+                cells = with_empty_as_none(row)
+                if any(cell is not None for cell in cells.values()):
+                    yield Located(f"{path}, row {number}", row if as_stored else cells)
     except (OSError, pyarrow.ArrowException) as error:
         raise RequestError(f"cannot read {path} as Parquet: {first_line(error)}") from error
+
+
+def with_empty_as_none(row: dict[str, Any]) -> dict[str, Any]:
+    """Gives a row of an Arrow table the form of the other formats' rows."""
+    return dict.fromkeys(row) | {key: cell for key, cell in _without_nulls(row).items() if cell != ""}
 
 
 def _without_nulls(value: Any) -> Any:

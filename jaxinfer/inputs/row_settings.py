@@ -4,11 +4,11 @@ import contextlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 from jaxinfer.errors import RequestError
-from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.sampling_params import GRAMMARS, SamplingParams
 
 CHAT_OPTIONS = (
     "tools",
@@ -84,6 +84,15 @@ def sampling_fields(stated: Mapping[str, Any]) -> dict[str, Any]:
             raise RequestError(f"the row gives {name} twice, the second time as {given_name}; keep one")
         settings[name] = value
     return settings
+
+
+def with_row_settings(params: SamplingParams, stated: Mapping[str, Any], adapter: str | None = None) -> SamplingParams:
+    """A command's `params` with a row's settings on top. A row's schema or grammar replaces the command's."""
+    settings = sampling_fields(stated)
+    if adapter:
+        settings["lora"] = adapter
+    unconstrained: dict[str, Any] = {"json_schema": None, "regex": None} if settings.keys() & GRAMMARS else {}
+    return replace(params, **unconstrained | settings) if settings else params
 
 
 def _schema_of(form: Any) -> Any:

@@ -11,6 +11,9 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.types import Receive, Scope, Send
 
 from jaxinfer.server.errors import ApiError
+from jaxinfer.server.options import ServerOptions
+
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,13 @@ class Access:
     keys: Sequence[str] = ()
     hosts: Sequence[str] = ("*",)  # the names that the Host header may have
     origins: Sequence[str] = ()  # of the web pages that may call it
+
+    @classmethod
+    def of(cls, options: ServerOptions) -> "Access":
+        """A web page can point its own host name at loopback (DNS rebinding), so a keyless server checks the name."""
+        checks_hosts = options.allow_hosts or not options.api_keys
+        hosts = list(dict.fromkeys([*LOOPBACK_NAMES, *options.allow_hosts])) if checks_hosts else ["*"]
+        return cls(options.api_keys, hosts, [origin.lower() for origin in options.allow_origins])
 
     def authenticate(self, request: Request) -> str | None:
         """Returns the API key that the request sent, or None if the server has no keys. Raises 401 on a bad key."""

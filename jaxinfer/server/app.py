@@ -18,7 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from jaxinfer.engine.async_encoder import AsyncEncoder
-from jaxinfer.engine.async_engine import AsyncEngine
+from jaxinfer.engine.async_engine import AsyncReplicas
 from jaxinfer.engine.encoder_runner import EncoderRunner
 from jaxinfer.engine.input_processor import TOKENIZING, InputProcessor
 from jaxinfer.errors import ContextError, JaxinferError
@@ -70,6 +70,7 @@ class Service:
         limits: ServerLimits,
         sampling_defaults: Mapping[str, Any],
         pictures: PictureAccess | None = None,
+        response_id_prefix: str = "",
     ) -> None:
         """`models` are by the names that requests give them; see `ServedModels`."""
         self._models = ServedModels(models)
@@ -78,10 +79,11 @@ class Service:
         generative = self._models.generative
         reads_pictures = generative and generative.reads_pictures
         self._pictures = (pictures or PictureAccess()) if reads_pictures else None
-        self._engine = AsyncEngine(generative.engine) if generative else None
+        engines = generative.engines if generative else []
+        self._engine = AsyncReplicas(engines) if engines else None
         self._encoders = {llm: AsyncEncoder(EncoderRunner(llm.encoder)) for llm in self._models.encoders}
-        self._metrics = Metrics(generative.engine.scheduler if generative else None, self._encoders.values())
-        self._store = ResponseStore(limits.stored_bytes)
+        self._metrics = Metrics([engine.scheduler for engine in engines], self._encoders.values())
+        self._store = ResponseStore(limits.stored_bytes, response_id_prefix)
         self._created = int(time.time())
         # A thread for every request that may be preparing, so that none waits while another's grammar compiles.
         self._threads = ThreadPoolExecutor(limits.sequences * (1 + len(self._encoders)), "jaxinfer-inputs")
@@ -94,6 +96,7 @@ class Service:
         return self._engine is None or self._engine.is_alive
 
     def stop(self) -> None:
+        self._metrics.stop()
         if self._engine:
             self._engine.stop()
 

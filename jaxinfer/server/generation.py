@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from jaxinfer.engine.async_engine import AsyncEngine
+from jaxinfer.engine.async_engine import AsyncReplicas
 from jaxinfer.engine.output_processor import RequestOutput
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import GenerationError
@@ -74,7 +74,7 @@ class GenerationResponse(Response):
     Starlette's own responses notice a disconnect only when they write, which a queued request never does.
     """
 
-    def __init__(self, builder: ResponseBuilder, engine: AsyncEngine, metrics: Metrics, sending: Deadlines) -> None:
+    def __init__(self, builder: ResponseBuilder, engine: AsyncReplicas, metrics: Metrics, sending: Deadlines) -> None:
         super().__init__()
         self._sending = sending
         self._builder = builder

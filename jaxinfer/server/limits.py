@@ -39,7 +39,7 @@ async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
         raise ApiError(415, "the body must be JSON; send the header 'Content-Type: application/json'")
     too_deep = ApiError(400, f"the body nests deeper than {MAX_DEPTH} levels")
     try:
-        body = json.loads(await _read(request, max_bytes))
+        body = json.loads(await read_body(request, max_bytes))
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -62,7 +62,7 @@ def nests_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-async def _read(request: Request, max_bytes: int) -> bytearray:
+async def read_body(request: Request, max_bytes: int) -> bytearray:
     too_large = ApiError(413, f"the body is larger than {max_bytes} bytes; see --max-body-mb")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large

@@ -6,14 +6,15 @@ import math
 import os
 import signal
 import socket
-from collections.abc import Sequence
+from dataclasses import replace
 
 import uvicorn
 from fastapi import FastAPI
 
 from jaxinfer.errors import JaxinferError
-from jaxinfer.server.access import Access
+from jaxinfer.server.access import LOOPBACK_NAMES
 from jaxinfer.server.app import ERROR_DELIVERY_S, Service
+from jaxinfer.server.options import ServerOptions
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -36,22 +37,14 @@ def is_loopback(bound: socket.socket) -> bool:
     return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
 
 
-def access_to(
-    bound: socket.socket, host: str, keys: Sequence[str], hosts: Sequence[str], origins: Sequence[str]
-) -> Access:
-    """Returns the keys, host names and origins that a server on this socket accepts.
-
-    A web page can point its own host name at loopback (DNS rebinding), so a keyless server on loopback checks the Host
-    header.
-    """
+def with_own_names(options: ServerOptions, bound: socket.socket, host: str) -> ServerOptions:
+    """Allows the socket's own names as hosts and origins. Off loopback, it allows any host unless some are named."""
     address, port = bound.getsockname()[:2]
-    local_names = [_in_url(name.lower()) for name in ("localhost", "127.0.0.1", "::1", host, address)]
-    checks_hosts = hosts or (is_loopback(bound) and not keys)
-    return Access(
-        keys,
-        [*local_names, *hosts] if checks_hosts else ["*"],
-        [*(f"http://{local_name}:{port}" for local_name in local_names), *origins],
-    )
+    names = [*LOOPBACK_NAMES, _in_url(host.lower()), _in_url(address)]
+    checks_hosts = options.allow_hosts or (is_loopback(bound) and not options.api_keys)
+    hosts = [*names, *options.allow_hosts] if checks_hosts else ["*"]
+    origins = [*(f"http://{name}:{port}" for name in names), *options.allow_origins]
+    return replace(options, allow_hosts=hosts, allow_origins=origins)
 
 
 def listen(bound: socket.socket) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import uuid
 from collections import Counter, OrderedDict, defaultdict
 from typing import NamedTuple
 
@@ -25,12 +26,17 @@ class ResponseStore:
     sure of an equal share.
     """
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, id_prefix: str = "") -> None:
+        """`id_prefix` starts each id after its kind, so that a router can tell which replica holds a response."""
+        self._id_prefix = id_prefix
         self._max_bytes = max_bytes
         # Entries are JSON, whose size is known. Each has its whole conversation, so none depends on an older entry.
         self._entries: defaultdict[str | None, OrderedDict[str, bytes]] = defaultdict(OrderedDict)
         self._bytes = Counter[str | None]()
         self._lock = threading.Lock()
+
+    def new_id(self) -> str:
+        return self._id_prefix + uuid.uuid4().hex
 
     def put(self, api_key: str | None, stored: StoredResponse) -> bool:
         """Stores the response if it is small enough, and returns whether it was stored."""

@@ -3,7 +3,6 @@
 import itertools
 import json
 import time
-import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -41,7 +40,7 @@ class ResponsesBuilder(BlocksBuilder):
         params = body.sampling(max_tokens=body.max_output_tokens or inputs.max_sequence_length)
         self.requests = inputs.requests(body.conversation(self._messages, self._toolbox), params)
 
-        self._id = uuid.uuid4().hex
+        self._id = store.new_id()
         self._numbers = itertools.count()
         self._response = {
             "id": f"resp_{self._id}",

@@ -133,6 +133,13 @@ class Tokenizer:
         controls = self._controls.union(reserved) if reserved else self._controls
         return self._encode_escaped(prefix + escape(text, controls), controls)
 
+    def encode_parts(self, parts: Iterable[tuple[str, str]]) -> list[int]:
+        """Encodes a raw prompt from pairs of a text that may spell control tokens, and a text that cannot."""
+        text = "".join(trusted + escape(content, self._controls) for trusted, content in parts)
+        ids = self._encode_escaped(text, self._controls)
+        slots = self.special_token_template(1)
+        return [token for slot in slots for token in (ids if slot.token is None else [slot.token])]
+
     def special_token_template(self, texts: int) -> list[Slot]:
         """Where the special tokens go around one text, or around a pair."""
         return self._codec.template(texts)

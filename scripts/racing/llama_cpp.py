@@ -22,7 +22,7 @@ from scripts.racing.runners import CONTEXT, Entrant, peer_process
 # A flag's value, a list of values for a repeated flag, or None for a flag that takes no value.
 Options = Mapping[str, object]
 
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def llama_cpp_settings(draft_gguf: Path | None, flash_attn: Sequence[str]) -> dict[str, Options]:
@@ -93,7 +93,7 @@ class LlamaServer:
     def _post(self, path: str, fields: Mapping[str, Any]) -> Any:
         body = json.dumps({**fields, "temperature": 0, "cache_prompt": False})
         request = urllib.request.Request(f"{self.url}{path}", body.encode(), {"Content-Type": "application/json"})
-        with _DIRECT.open(request, timeout=3600) as response:
+        with DIRECT.open(request, timeout=3600) as response:
             return json.load(response)
 
 
@@ -116,7 +116,7 @@ def running_llama_server(binary: Path, gguf: Path, settings: Options) -> Iterato
     with peer_process(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         for _ in range(300):
             try:
-                _DIRECT.open(f"{url}/health", timeout=5).close()
+                DIRECT.open(f"{url}/health", timeout=5).close()
                 break
             except OSError:
                 if server.poll() is not None:

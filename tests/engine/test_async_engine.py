@@ -13,7 +13,7 @@ from tests.generating import answers, wrap_runs
 
 def test_a_failed_run_fails_its_own_requests_and_compiling_is_counted(tiny, monkeypatch):
     llm = LLM(tiny, draft="none", max_batch=1, cache_tokens=48)
-    metrics = Metrics(llm.engine.scheduler)
+    metrics = Metrics([llm.engine.scheduler])
     engine = AsyncEngine(llm.engine)
 
     def fail_once(*_):

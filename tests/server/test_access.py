@@ -5,7 +5,9 @@ from click.testing import CliRunner
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.cli.main import main
-from jaxinfer.server.process import access_to, bind
+from jaxinfer.server.access import Access
+from jaxinfer.server.options import ServerOptions
+from jaxinfer.server.process import bind, with_own_names
 from tests.checkpoints import copy_checkpoint, edit_json
 from tests.server.running import KEY, Server
 
@@ -68,7 +70,8 @@ def test_only_known_hosts_and_origins_are_served(keyless, headers, status):
 
 def test_by_default_a_keyless_server_on_loopback_refuses_other_names():
     with bind("127.0.0.1", 0) as bound:
-        assert set(access_to(bound, "127.0.0.1", [], [], []).hosts) == {"localhost", "127.0.0.1", "[::1]"}
+        options = with_own_names(ServerOptions(), bound, "127.0.0.1")
+    assert set(Access.of(options).hosts) == {"localhost", "127.0.0.1", "[::1]"}
 
 
 def test_the_model_s_sampling_settings_fill_what_a_request_leaves_out(keyless, sampling):

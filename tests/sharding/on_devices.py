@@ -128,7 +128,7 @@ def replicas(folder, layout):
     llm = LLM(whole, mesh=mesh, draft=folder, **options)
     counts = {}
     assert [completion.token_ids for completion in llm.generate(prompts, params)] == before
-    for engine in llm._engines:
+    for engine in llm.engines:
         devices = frozenset(jax.tree.leaves(engine.runner.device_state)[0].devices())
         counts[devices] = engine.scheduler.cache.pages.idle
     assert len(counts) == mesh.shape["data"] and all(counts.values())

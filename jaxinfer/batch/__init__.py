@@ -1,0 +1,1 @@
+"""Batch jobs: a table of inputs becomes a table of results, and a job that is stopped goes on."""
