@@ -81,7 +81,7 @@ class LLM:
         max_model_len: the most tokens in a prompt and its output. By default, the model's limit.
         max_batch: the most requests that run together. By default 8 on a CPU, and 32 on a GPU.
         throughput: favours the total rate over each request's wait: the default batch is four times as large, prompts
-            go before decoding, and short prompts share a pass on a CPU too. No answer changes.
+            go before decoding, and very short prompts share a pass on a CPU too. No answer changes.
         cache_tokens: the size of the cache, which running requests share. It also bounds the context.
         cache_fraction: the cache's size as a share of free memory. By default a half, but at most 2 GiB on a CPU.
         prefix_cache: reuses what earlier requests computed, where a prompt starts as they did.

@@ -115,8 +115,7 @@ def build_engine(
         logger.warning("Memory holds the windows and states of %d sequences, so no more run at once", slots)
 
     context_length = min(target.config.context_length, pages * PAGE_SIZE)
-    mixes = (target.route.traits.mixes_passes or config.throughput) and max_batch > 1
-    runner = ModelRunner(target, drafter, pages, slots, context_length, max_batch, loras, mixes=mixes)
+    runner = ModelRunner(target, drafter, pages, slots, context_length, max_batch, loras)
     offloader = KVOffloader(snapshots, runner) if snapshots else None
     options: Any = {"has_draft_pool": len(models) > 1, "prefix_cache": config.prefix_cache, "offloader": offloader}
     cache = HybridCacheManager(pages, slots, runner.copy_slot, **options) if slots else KVCacheManager(pages, **options)
@@ -126,7 +125,7 @@ def build_engine(
     inputs = InputProcessor(
         target.config, *vocabulary, tokenizer, context_length, constraints, loras, slots > 0, pictures
     )
-    scheduler = Scheduler(cache, max_batch, runner.chunks, mixes=mixes, prompts_first=config.throughput)
+    scheduler = Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes, throughput=config.throughput)
     return Engine(inputs, scheduler, runner, DraftPolicy(lambda: (runner.model, runner.drafter)), placement)
 
 

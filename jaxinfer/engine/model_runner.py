@@ -61,8 +61,6 @@ class ModelRunner:
         context_length: int,
         max_batch: int,
         loras: LoraBank,
-        *,
-        mixes: bool,
     ) -> None:
         traits = model.route.traits
         self.model = model
@@ -73,7 +71,7 @@ class ModelRunner:
         self.max_batch = max_batch
         self.has_adapters = loras.count > 0
         self.chunks = traits.prefill_chunks
-        self.mixes = mixes
+        self.mixes = traits.mixes_passes and max_batch > 1
         # Running ahead has been tested only on one device.
         self.runs_ahead = traits.runs_ahead and model.placement.mesh is None
 

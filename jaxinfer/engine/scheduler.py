@@ -22,7 +22,7 @@ class Scheduler:
     """Admits requests in order of arrival, and alternates chunks of prefill with runs of decoding.
 
     If it `mixes`, other prompts fill what a chunk leaves of its pass, and decoding requests gain a token there too.
-    With `prompts_first`, no run of decoding starts while a prompt is left, so that each run has a full batch.
+    For `throughput`, no run of decoding starts while a prompt is left, so that each run has a full batch.
     When the pages run out, the newest running request is preempted: it frees its pages and goes back to the queue.
     """
 
@@ -33,13 +33,13 @@ class Scheduler:
         chunk_sizes: Sequence[int],
         *,
         mixes: bool,
-        prompts_first: bool = False,
+        throughput: bool = False,
     ) -> None:
         self.cache = cache
         self.max_batch = max_batch
         self._chunk_sizes = chunk_sizes
         self._can_mix = mixes
-        self._prompts_first = prompts_first
+        self._throughput = throughput
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
         self.paused: list[Request] = []  # until their readers catch up; they hold no pages
@@ -79,7 +79,7 @@ class Scheduler:
         if decoding and (self._decodes_next or not (finished or prefilling)):
             self._decodes_next = False
             return self._schedule_decode(decoding)
-        self._decodes_next = not self._prompts_first
+        self._decodes_next = not self._throughput
         if finished:  # the conversation's next turn will want its pages
             return Prefill(finished[:1], self.cache.draft_lag(finished[0]), draft_only=True)
         if not prefilling:
@@ -157,7 +157,7 @@ class Scheduler:
 
     def _schedule_prefill(self, request: Request, decoding: list[Request]) -> Prefill | Mixed | Encode | None:
         short_chunks = [size for size in self._chunk_sizes if size <= self._tokens_per_chunk] or self._chunk_sizes[:1]
-        token_budget = (short_chunks if decoding and not self._prompts_first else self._chunk_sizes)[-1]
+        token_budget = (short_chunks if decoding and not self._throughput else self._chunk_sizes)[-1]
         # Decoding requests take up to half of a pass. A request with a grammar needs the host, so it stays out.
         piggybacked = [request for request in decoding if self._mixes and not request.constraint][: token_budget // 2]
         token_budget -= pages_for(len(piggybacked)) * PAGE_SIZE
@@ -174,9 +174,13 @@ class Scheduler:
             for request in piggybacked
             if request in self.running and self.cache.resize(request, len(request.tokens))
         ]
-        work = Mixed(
-            self._add_other_prompts({request: tokens}, token_budget) if self._mixes else {request: tokens}, piggybacked
-        )
+        prompts = {request: tokens}
+        if self._mixes:
+            prompts = self._add_other_prompts(prompts, token_budget)
+        elif self._throughput and 2 * tokens <= self._chunk_sizes[0]:
+            # On a CPU, a longer prompt is bound by arithmetic, and a mixed pass would only add its padding.
+            prompts = self._add_other_prompts(prompts, self._chunk_sizes[0])
+        work = Mixed(prompts, piggybacked)
         return work if len(work.requests) > 1 else Prefill([request], tokens)
 
     def _skip_cached_and_size_chunk(self, request: Request, room: int) -> int:
