@@ -66,8 +66,8 @@ def test_a_command_runs_in_small(line, folder, tmp_path, in_this_process, monkey
     monkeypatch.chdir(folder)
     command, context = parse(line)
     given = context.params
-    if command.name == "serve" or given.get("tuning") or given.get("url"):
-        return  # they need a client, a GPU or a server, so only their options are checked
+    if command.name == "serve" or given.get("tuning") or given.get("url") or given.get("ray_address"):
+        return  # they need a client, a GPU, a server or a cluster, so only their options are checked
 
     small = {"model": "model", "max_tokens": 4, "windows": 1, "problems": given.get("problems") and 2}
     small |= {"lengths": [300], "context": 300, "max_batch": 1, "max_kl": 9, "max_slowdown": 100}
@@ -76,17 +76,21 @@ def test_a_command_runs_in_small(line, folder, tmp_path, in_this_process, monkey
         small["draft"] = "./model"
     if given.get("images") or command.name == "embed":
         del small["model"]  # the small model can do neither
+    if command.name == "batch":
+        small["output"] = str(tmp_path / given["output"])
     if command.name == "gate":
         small |= {"quant": "int8", "max_perplexity_rise": 100}
     if command.name in ("drafter", "student") or given.get("method") == "qat":
         small |= {"minutes": None, "steps": 1, "width": 128, "reply_tokens": 8}
+    if command.name == "batch" and not given["score"]:
+        context.set_parameter_source("max_tokens", click.core.ParameterSource.COMMANDLINE)
     given.update({name: value for name, value in small.items() if name in given})
     try:
         with context:
             command.invoke(context)
     except SystemExit as exit:
         assert not exit.code
-    assert capsys.readouterr().out
+    assert Path(given["output"]).read_bytes() if command.name == "batch" else capsys.readouterr().out
 
 
 def test_links_lead_somewhere():

@@ -41,8 +41,9 @@ def result_columns(settings: BatchSettings, task: Task, input_columns: Collectio
     schema: Any = settings.params.json_schema
     columns: dict[str, ColumnType] = {"answer": "string"}
     if names := field_columns(schema):
-        columns = {column: _type_of(schema["properties"][name], schema) for name, column in names.items()}
-        if not _is_closed(schema):
+        stated = _resolved(schema, schema)
+        columns = {column: _type_of(stated["properties"][name], schema) for name, column in names.items()}
+        if not _is_closed(stated):
             columns[OTHER_FIELDS] = "json"
     if settings.template is None and "tools" in map(column_key, input_columns):
         columns["tool_calls"] = "json"
@@ -51,9 +52,10 @@ def result_columns(settings: BatchSettings, task: Task, input_columns: Collectio
 
 def field_columns(schema: Any) -> dict[str, str]:
     """Maps each property of an object's schema to its column. Empty if the answer is not sure to be such an object."""
-    if not (schema and schema.get("type") == "object" and isinstance(schema.get("properties"), dict)):
+    stated = _resolved(schema, schema) if schema else {}
+    if stated.get("type") != "object" or not isinstance(stated.get("properties"), dict):
         return {}
-    return _apart_from(_OWN_NAMES, schema["properties"], "answer_")
+    return _apart_from(_OWN_NAMES, stated["properties"], "answer_")
 
 
 def output_names(columns: Collection[str], input_columns: Collection[str]) -> dict[str, str]:
@@ -73,17 +75,21 @@ def _apart_from(taken: Collection[str], names: Collection[str], prefix: str) -> 
     return renamed
 
 
+def _resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Follows a reference into the root's definitions. Gives {}, which allows anything, for what it cannot follow."""
+    match str(schema.get("$ref", "")).split("/") if isinstance(schema, dict) else None:
+        case ["#", "$defs" | "definitions" as section, name] if isinstance(root.get(section), dict):
+            schema = root[section].get(name)
+    return schema if isinstance(schema, dict) else {}
+
+
 def _is_closed(schema: Mapping[str, Any]) -> bool:
     return schema.get("additionalProperties") is False and "patternProperties" not in schema
 
 
 def _type_of(schema: Any, root: Mapping[str, Any], depth: int = 0) -> ColumnType:
     """The one type of all that the schema allows besides null, or else "json"."""
-    if not isinstance(schema, dict) or depth > _DEEPEST_TYPE:
-        return "json"
-    match str(schema.get("$ref", "")).split("/"):
-        case ["#", "$defs" | "definitions" as section, name]:
-            return _type_of(root.get(section, {}).get(name), root, depth + 1)
+    schema = _resolved(schema, root) if depth <= _DEEPEST_TYPE else {}
     if alternatives := schema.get("anyOf") or schema.get("oneOf"):
         types = [_type_of(other, root, depth + 1) for other in alternatives if other != {"type": "null"}]
         return types[0] if types and all(kind == types[0] for kind in types) else "json"

@@ -66,7 +66,7 @@ class Job:
         present = self._own_output()
         described = json.loads(json.dumps(described))
         counts = journal.fact("counts")
-        has_work_to_keep = present is not None if counts else journal.counts()[0] > 0
+        has_work_to_keep = present is not None if counts else not journal.is_empty
         if has_work_to_keep:
             change = _changed_setting(journal.fact("settings"), described)
             change = change or _changed_input(journal.fact("inputs"), self._digests)
@@ -170,13 +170,18 @@ def open_job(names: Sequence[str], output: str, settings: BatchSettings, task: T
     except Timeout:
         raise JaxinferError(f"another process is running the job of {label}") from None
     scratch = folder / "scratch"
-    with lock, open_journal(folder / "journal.sqlite") as journal:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with lock:
+        shutil.rmtree(scratch, ignore_errors=True)  # first, as it may be what fills the disk
         scratch.mkdir()
+        has_nothing_to_keep = False
         try:
-            yield Job(journal, scratch, names, output, settings, task)
+            with open_journal(folder / "journal.sqlite") as journal:
+                try:
+                    yield Job(journal, scratch, names, output, settings, task)
+                finally:
+                    has_nothing_to_keep = journal.is_empty and not journal.fact("outputs")
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            shutil.rmtree(folder if has_nothing_to_keep else scratch, ignore_errors=True)
 
 
 class _Recorder(contextlib.AbstractContextManager["_Recorder"]):

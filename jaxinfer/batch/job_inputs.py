@@ -114,6 +114,6 @@ def _local_files(name: str, output: Path) -> list[Path]:
         raise RequestError(
             f"{name} can be read only once, and a job reads its inputs again to go on; save it as a file"
         )
-    elif not (found := list(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207 - the pattern has a root
+    elif not (found := list(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207 - it may be absolute
         raise RequestError(f"there is no file {name}")
     return sorted(file for file in found if file.is_file() and file.resolve() != output)

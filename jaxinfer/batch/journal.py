@@ -47,6 +47,10 @@ class Journal:
             rows = ((number, "error" in result, json.dumps(result)) for number, result in results)
             self._connection.executemany("INSERT OR IGNORE INTO results VALUES (?, ?, ?)", rows)
 
+    @property
+    def is_empty(self) -> bool:
+        return next(self.numbers(), None) is None
+
     def counts(self) -> tuple[int, int]:
         """The number of rows with a result, and of those that failed."""
         return self._connection.execute("SELECT count(*), coalesce(sum(failed), 0) FROM results").fetchone()

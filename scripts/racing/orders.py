@@ -17,9 +17,18 @@ SCHEMA = {
     "additionalProperties": False,
 }
 
-_FIRST_NAMES = "Amara Bo Carlos Dmitri Elena Farid Grace Hiro Ines Jonas Kavya Liam Mei Noor Olga Pedro".split()
-_LAST_NAMES = "Abara Becker Costa Dubois Eriksen Fischer Garcia Haddad Ito Jensen Kowalski Lopez Murphy Novak".split()
-_CITIES = "Accra Bergen Chicago Dublin Glasgow Houston Kyoto Lisbon Lyon Madrid Nairobi Osaka Perth Quito Turin".split()
+_FIRST_NAMES = (
+    *("Amara", "Bo", "Carlos", "Dmitri", "Elena", "Farid", "Grace", "Hiro"),
+    *("Ines", "Jonas", "Kavya", "Liam", "Mei", "Noor", "Olga", "Pedro"),
+)
+_LAST_NAMES = (
+    *("Abara", "Becker", "Costa", "Dubois", "Eriksen", "Fischer", "Garcia", "Haddad"),
+    *("Ito", "Jensen", "Kowalski", "Lopez", "Murphy", "Novak"),
+)
+_CITIES = (
+    *("Accra", "Bergen", "Chicago", "Dublin", "Glasgow", "Houston", "Kyoto", "Lisbon"),
+    *("Lyon", "Madrid", "Nairobi", "Osaka", "Perth", "Quito", "Turin"),
+)
 _PRODUCTS = (
     *("desk lamps", "wool blankets", "garden hoses", "coffee grinders", "yoga mats", "bicycle pumps", "rain jackets"),
     *("office chairs", "paint brushes", "water bottles", "phone chargers", "kitchen scales", "camping stoves"),
@@ -28,7 +37,8 @@ _MESSAGES = (
     "Hello, this is {name} from {city}. I ordered {quantity} {product} last week, under order {number}. {remark}",
     "Order {number}: {quantity} {product}, to be delivered to {city}. {remark} Regards, {name}",
     "{name} called from {city} about order {number}, which is for {quantity} {product}. {remark}",
-    "{remark} The box should hold {quantity} {product}. My name is {name}, I live in {city}, and the order is {number}.",
+    "{remark} The box should hold {quantity} {product}. "
+    "My name is {name}, I live in {city}, and the order is {number}.",
     "We bought {quantity} {product} for our office in {city} (reference {number}). {remark} Thanks, {name}.",
 )
 _REMARKS = (

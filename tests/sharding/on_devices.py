@@ -3,12 +3,14 @@
 import math
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 import optax
+from starlette.testclient import TestClient
 
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
@@ -16,6 +18,9 @@ from jaxinfer.engine import draft_policy, step_costs
 from jaxinfer.kv_cache.cache import CacheLayout
 from jaxinfer.models.mixers.latent_attention import LatentAttention
 from jaxinfer.models.weights import specs
+from jaxinfer.server.access import Access
+from jaxinfer.server.app import Service, create_app
+from jaxinfer.server.limits import ServerLimits
 from jaxinfer.spec.hidden_state import HiddenStateDrafter
 from tests.adapters import random_lora
 from tests.drafting import free_costs
@@ -134,6 +139,24 @@ def replicas(folder, layout):
     assert len(counts) == mesh.shape["data"] and all(counts.values())
     llm.update_params(jax.tree.map(lambda x: 1.5 * x, jaxinfer.load(folder, mesh=mesh)))
     assert [completion.token_ids for completion in llm.generate(prompts, params)] == after
+    served_replicas(llm)
+
+
+def served_replicas(llm):
+    """A server uses every replica, and sends a prompt back to the replica that has it."""
+    service = Service({"m": llm}, ServerLimits(10_000, 64, 2, 320, 0), {"temperature": 0})
+    prompts = [letter * 40 for letter in "abcdef"]
+    llm.release_cache()
+    with TestClient(create_app(service, Access())) as client, ThreadPoolExecutor(len(prompts)) as users:
+
+        def cached_tokens(prompt):
+            usage = client.post("/v1/completions", json={"prompt": prompt, "max_tokens": 200}).json()["usage"]
+            return usage["prompt_tokens_details"]["cached_tokens"]
+
+        assert not any(users.map(cached_tokens, prompts))
+        assert all(engine.scheduler.cache.pages.idle for engine in llm.engines)
+        assert set(map(cached_tokens, prompts)) == {32}
+    service.stop()
 
 
 def adapters(folder):
