@@ -1,6 +1,7 @@
 """Facts about the machine that the process runs on."""
 
 import atexit
+import ctypes
 import functools
 import logging
 import os
@@ -20,6 +21,7 @@ from jaxinfer.filesystem import writable_by_others
 
 logger = logging.getLogger(__name__)
 
+_MALLOC_OPTIONS = {-1: 2**28, -2: 2**26, -3: 2**25}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, in bytes
 _FEWEST_POOL_THREADS = 2  # with one, a program that waits for another of its own parts could wait for ever
 
 
@@ -67,6 +69,13 @@ def limit_thread_pools() -> None:
     """Sizes XLA's and the tokenizer's pools, which would otherwise have a thread for each core of the machine."""
     for variable in ("PJRT_NPROC", "RAYON_NUM_THREADS"):
         os.environ.setdefault(variable, str(max(usable_cpus(), _FEWEST_POOL_THREADS)))
+
+
+def keep_freed_memory() -> None:
+    """Has glibc keep what a step frees, or each step would fault in the pages of its logits again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def available_memory() -> int:

@@ -29,6 +29,7 @@ from jaxinfer.cli.options import (
 from jaxinfer.cli.startup import collect_garbage_promptly, configure_process, load_encoder_llm, load_llm, note
 from jaxinfer.digests import file_digest
 from jaxinfer.errors import prefix_errors_with
+from jaxinfer.host import keep_freed_memory
 from jaxinfer.hub import Source, content_id, full_name, open_source
 from jaxinfer.inputs.files import read_text
 from jaxinfer.progress import Progress
@@ -165,6 +166,7 @@ def _run(
         worker = worker_for(llm)
         job.note_model(describe_model(llm))
         collect_garbage_promptly()
+        keep_freed_memory()
         with _progress_bar() as progress:
             job.record(worker(job.pending_rows()), progress)
         return

@@ -16,6 +16,7 @@ from jaxinfer.batch.rows import Result, Row
 from jaxinfer.batch.worker import Worker, describe_model
 from jaxinfer.cluster.resources import take_assigned_share
 from jaxinfer.errors import JaxinferError
+from jaxinfer.host import keep_freed_memory
 from jaxinfer.llm import LLM
 
 logger = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ class _Actor:
             llm = load_llm()
             self._worker = make_worker(llm)
             self._model = describe_model(llm)
+            keep_freed_memory()
         except JaxinferError as error:  # Ray would bury its message in a traceback
             self._error = str(error)
 

@@ -22,6 +22,7 @@ from jaxinfer.engine.kv_cache_manager import KVCacheManager
 from jaxinfer.engine.kv_offloader import KVOffloader
 from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.model_runner import ModelRunner
+from jaxinfer.engine.partial_pages import PartialPages
 from jaxinfer.engine.pictures import PictureEncoder
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.errors import ModelError, check_count
@@ -125,7 +126,12 @@ def build_engine(
     inputs = InputProcessor(
         target.config, *vocabulary, tokenizer, context_length, constraints, loras, slots > 0, pictures
     )
-    scheduler = Scheduler(cache, max_batch, runner.chunks, mixes=runner.mixes, throughput=config.throughput)
+    # Where passes are mixed, a few more tokens cost less than a copy.
+    copies_pages = config.throughput and config.prefix_cache and not (runner.mixes or slots or len(models) > 1)
+    partial_pages = PartialPages(cache, runner.copy_page) if copies_pages else None
+    scheduler = Scheduler(
+        cache, max_batch, runner.chunks, mixes=runner.mixes, throughput=config.throughput, partial_pages=partial_pages
+    )
     return Engine(inputs, scheduler, runner, DraftPolicy(lambda: (runner.model, runner.drafter)), placement)
 
 

@@ -30,6 +30,11 @@ def needs_masks(params: SamplingParams) -> bool:
     return params.has_grammar or bool(params.allowed_token_ids or params.bad_words)
 
 
+def _are_copies(first: SamplingParams, other: SamplingParams) -> bool:
+    """Whether both hold the very same objects, but for their seeds."""
+    return all(value is getattr(other, name) for name, value in vars(first).items() if name != "seed")
+
+
 class ConstraintCompiler:
     """Makes constraints for one model. Any thread may call it.
 
@@ -62,7 +67,8 @@ class ConstraintCompiler:
             return None
         # The prompts of one call share their params, and so one compiled grammar. Different calls never share a
         # grammar, as a quick compile would tell one caller what another caller had asked for.
-        if (last := self._last) and last[0] is params and last[1] == reply and not (reused := last[2].copy()).error:
+        last = self._last
+        if last and _are_copies(last[0], params) and last[1] == reply and not (reused := last[2].copy()).error:
             return reused
         try:
             constraint = self._compile(params, reply)

@@ -186,6 +186,10 @@ class ModelRunner:
         for index in range(len(self.models)):
             self.copy_in(index, "slot", target, self.copy_out(index, "slot", source))
 
+    def copy_page(self, source: int, target: int) -> None:
+        """Copies a page of the target model."""
+        self.copy_in(0, "page", target, self.copy_out(0, "page", source))
+
     def release(self) -> None:
         """Frees the pools, or what an interrupted run left of them. The next run makes new pools."""
         if self._last_queued:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from jaxinfer.decode.budget import MAX_NODES
 from jaxinfer.engine.batch import MAX_PROMPTS_PER_PASS, Decode, Encode, Mixed, Prefill, Work
 from jaxinfer.engine.kv_cache_manager import KVCacheManager
+from jaxinfer.engine.partial_pages import PartialPages
 from jaxinfer.engine.program_key import ProgramKind
 from jaxinfer.engine.request import Request, RequestBlocks
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
@@ -34,12 +35,14 @@ class Scheduler:
         *,
         mixes: bool,
         throughput: bool = False,
+        partial_pages: PartialPages | None = None,
     ) -> None:
         self.cache = cache
         self.max_batch = max_batch
         self._chunk_sizes = chunk_sizes
         self._can_mix = mixes
         self._throughput = throughput
+        self._partial_pages = partial_pages
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
         self.paused: list[Request] = []  # until their readers catch up; they hold no pages
@@ -187,6 +190,8 @@ class Scheduler:
         """Skips the cached prefix, and returns how many prompt tokens to prefill; 0 if this step read from disk."""
         if self.cache.reuse_prefix(request):
             return 0
+        if self._partial_pages:
+            self._partial_pages.reuse(request, self.running)
         cached = request.blocks.cached
         tokens = min(request.uncached, room, (request.blocks.next_checkpoint_at or len(request.tokens)) - cached)
         for span in request.pictures_in_next(tokens):
