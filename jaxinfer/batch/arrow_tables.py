@@ -47,7 +47,7 @@ def write_parquet(table: Table, path: Path) -> None:
         if types[name] is None:
             return _text_array(values)
         kind = table.columns[name]
-        return pa.array(values, types[name]) if kind is None else result_array(values, kind)
+        return _array_or_none(values, types[name]) if kind is None else result_array(values, kind)
 
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:
         group: list[Any] = []
@@ -87,6 +87,8 @@ def _common_types(table: Table) -> dict[str, Any]:
 
 def _array_or_none(values: Sequence[Any], kind: Any) -> Any:
     try:
+        if str(kind).startswith("timestamp[ns"):  # see `arrow_rows`
+            return pa.array(values, pa.string()).cast(kind)
         return pa.array(values, kind)
     except (pa.ArrowException, OverflowError, TypeError, ValueError):
         return None

@@ -87,8 +87,9 @@ class Scoring(_TableTask):
             raise RequestError(f"{min(data.options)} has no place in a row that is scored")
         prompt = self._reader.prompt(row, data, tokenizer, raw=self._settings.raw or not data.replies)
         replies = [reply.get("content") if isinstance(reply, dict) else reply for reply in data.replies.values()]
+        lora = with_row_settings(self._params, data.settings).lora
         if not replies:
-            request = self._inputs.scoring(prompt, lora=self._params.lora)
+            request = self._inputs.scoring(prompt, lora=lora)
         elif len(replies) > 1:
             raise RequestError(f"the row has {' and '.join(data.replies)}; choose one with --field reply=NAME")
         else:
@@ -96,7 +97,7 @@ class Scoring(_TableTask):
             # The usual way lets a text spell control tokens.
             as_content = tokenizer.encode_content(reply)
             spells_controls = as_content != tokenizer.encode(reply, add_special_tokens=False)
-            request = self._inputs.scoring(as_content if spells_controls else reply, prompt, self._params.lora)
+            request = self._inputs.scoring(as_content if spells_controls else reply, prompt, lora)
         return RowRequests([request], self._finish)
 
     def _finish(self, outputs: Sequence[RequestOutput]) -> Result:

@@ -6,7 +6,7 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +51,11 @@ class Job:
         self._journal = journal
         self._output = output
         self._noted: set[str] = set()
+        self.rows_done = 0
+        self.progress: Progress = lambda *_: None
+        self._uncommitted: list[tuple[int, Result]] = []
+        self._committed_at = time.monotonic()
+        self._errors = 0
         self._inputs = JobInputs(names, settings, output, scratch / "inputs")
         self._digests = self._inputs.digests()
         self.survey = self._inputs.survey()
@@ -70,8 +75,11 @@ class Job:
         if has_work_to_keep:
             change = _changed_setting(journal.fact("settings"), described)
             change = change or _changed_input(journal.fact("inputs"), self._digests)
-            if not change:
-                return Counts(*counts) if counts else None
+            if not (change or counts):
+                self.rows_done = journal.counts()[0]
+                return None
+            if not change and not (overwrite and Counts(*counts).failed):
+                return Counts(*counts)
             if not overwrite:
                 advice = "give the same as before to go on, or --overwrite to replace that job"
                 raise RequestError(f"{without_secrets(self._output)} belongs to another job: {change}; {advice}")
@@ -80,7 +88,7 @@ class Job:
 
     @property
     def rows_left(self) -> int:
-        return self.survey.rows - self._journal.counts()[0]
+        return self.survey.rows - self.rows_done
 
     def note_model(self, description: str) -> None:
         """Logs how the model runs, the first time that it runs so."""
@@ -96,40 +104,49 @@ class Job:
 
     def pending_rows(self) -> Iterator[Row]:
         """Yields the rows that have no result. A row that cannot be read gets its error here."""
+        self.commit()
         finished = self._journal.numbers()
         next_finished = next(finished, None)
-        with _Recorder(self._journal) as recorder:
-            for number, row in enumerate(self._inputs.rows()):
-                while next_finished is not None and next_finished < number:  # it finished during this run
-                    next_finished = next(finished, None)
-                if number == next_finished:
-                    continue
-                if isinstance(row, Row):
-                    yield row
-                elif self.survey.is_openai:
-                    recorder.add(number, {"error": {"code": "invalid_json_line", "message": str(row)}})
-                else:
-                    recorder.add(number, {"error": str(row)})
+        for number, row in enumerate(self._inputs.rows()):
+            while next_finished is not None and next_finished < number:  # it finished during this run
+                next_finished = next(finished, None)
+            if number == next_finished:
+                continue
+            if isinstance(row, Row):
+                yield row
+            elif self.survey.is_openai:
+                self.add(number, {"error": {"code": "invalid_json_line", "message": str(row)}})
+            else:
+                self.add(number, {"error": str(row)})
 
-    def record(self, results: Iterable[tuple[int, Result]], progress: Progress) -> None:
-        done = self.survey.rows - self.rows_left
-        progress(done, self.survey.rows)
-        with _Recorder(self._journal) as recorder:
-            for number, result in results:
-                recorder.add(number, result)
-                done += 1
-                progress(done, self.survey.rows)
+    def add(self, number: int, result: Result) -> None:
+        """Takes a row's result, and commits if it has not for a second. It logs the first errors."""
+        self._uncommitted.append((number, result))
+        self.rows_done += 1
+        self.progress(self.rows_done, self.survey.rows)
+        if error := result.get("error"):
+            self._errors += 1
+            if self._errors <= _ERRORS_TO_LOG:  # by repr, as an error may quote the row
+                logger.warning("Row %d: %.300r", number + 1, error["message"] if isinstance(error, dict) else error)
+        if time.monotonic() > self._committed_at + _SECONDS_PER_COMMIT:
+            self.commit()
+
+    def commit(self) -> None:
+        self._journal.add(self._uncommitted)
+        self._uncommitted = []
+        self._committed_at = time.monotonic()
 
     def finish(self) -> Counts:
         """Writes the output, and empties the journal of its results."""
         journal = self._journal
-        if self.rows_left:
-            raise JaxinferError(f"{self.rows_left} rows did not come back; the same command goes on with them")
+        self.commit()
+        counts = Counts(*journal.counts())
+        if missing := self.survey.rows - counts.rows:
+            raise JaxinferError(f"{missing} rows did not come back; the same command goes on with them")
         written = self.scratch / "output"
         writer_for(without_secrets(self._output))(self._table(), written)
         journal.record(outputs=[self._own_output(), file_digest(written)])
         store(written, self._output)
-        counts = Counts(*journal.counts())
         journal.record(counts=counts, drops_results=True)
         return counts
 
@@ -176,39 +193,15 @@ def open_job(names: Sequence[str], output: str, settings: BatchSettings, task: T
         has_nothing_to_keep = False
         try:
             with open_journal(folder / "journal.sqlite") as journal:
+                job = None
                 try:
-                    yield Job(journal, scratch, names, output, settings, task)
+                    yield (job := Job(journal, scratch, names, output, settings, task))
                 finally:
+                    if job:
+                        job.commit()  # also on Ctrl-C
                     has_nothing_to_keep = journal.is_empty and not journal.fact("outputs")
         finally:
             shutil.rmtree(folder if has_nothing_to_keep else scratch, ignore_errors=True)
-
-
-class _Recorder(contextlib.AbstractContextManager["_Recorder"]):
-    """Commits results about once a second, and as it ends, also on Ctrl-C. It logs the first errors."""
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._results: list[tuple[int, Result]] = []
-        self._committed_at = time.monotonic()
-        self._errors = 0
-
-    def add(self, number: int, result: Result) -> None:
-        self._results.append((number, result))
-        if error := result.get("error"):
-            self._errors += 1
-            if self._errors <= _ERRORS_TO_LOG:  # by repr, as an error may quote the row
-                logger.warning("Row %d: %.300r", number + 1, error["message"] if isinstance(error, dict) else error)
-        if time.monotonic() > self._committed_at + _SECONDS_PER_COMMIT:
-            self._commit()
-
-    def __exit__(self, *_: object) -> None:
-        self._commit()
-
-    def _commit(self) -> None:
-        self._journal.add(self._results)
-        self._results = []
-        self._committed_at = time.monotonic()
 
 
 def _changed_setting(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:

@@ -2,20 +2,20 @@
 
 import glob
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxinfer.batch.rows import Row, is_openai_line
 from jaxinfer.batch.settings import BatchSettings
-from jaxinfer.batch.storage import download_all, is_hidden, is_url, without_secrets
+from jaxinfer.batch.storage import download_all, is_data, is_url, without_secrets
 from jaxinfer.digests import file_digest
 from jaxinfer.errors import RequestError
 from jaxinfer.inputs.data_file import DataFile
-from jaxinfer.inputs.files import Located, format_suffix
+from jaxinfer.inputs.files import Located
 
 _ROWS_PER_CHECK = 64
-_DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".parquet", ".pq", ".txt")
 
 
 class Survey(NamedTuple):
@@ -32,6 +32,7 @@ class JobInputs:
         self.files: dict[str, DataFile] = {}
         self._settings = settings
         self._wanted = settings.wanted_columns
+        seen: set[Path] = set()
         for index, name in enumerate(names):
             if is_url(name):
                 found = download_all(name, download_folder / str(index))
@@ -41,8 +42,9 @@ class JobInputs:
             if not found:
                 raise RequestError(f"there is no data file in {without_secrets(name)}")
             for label, path in found:
-                if any(path.samefile(file.path) for file in self.files.values() if file.path.name == path.name):
+                if label in self.files or path.resolve() in seen:
                     raise RequestError(f"{label} is among the inputs twice")
+                seen.add(path.resolve())
                 self.files[label] = DataFile(path, **settings.fields)
         self._stamps = {file: _stamp(file.path) for file in self.files.values()}
 
@@ -102,14 +104,13 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 def _local_files(name: str, output: Path) -> list[Path]:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises at a name such as ~1.csv
     if path.is_file():
         if path.resolve() == output:
             raise RequestError(f"{name} is both an input and the output")
         return [path]
     if path.is_dir():
-        found = [file for file in path.rglob("*") if format_suffix(file) in _DATA_SUFFIXES]
-        found = [file for file in found if not is_hidden(str(file.relative_to(path)))]
+        found = [file for file in path.rglob("*") if is_data(file.relative_to(path))]
     elif name == "-" or path.exists():
         raise RequestError(
             f"{name} can be read only once, and a job reads its inputs again to go on; save it as a file"

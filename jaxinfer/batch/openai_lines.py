@@ -21,7 +21,6 @@ from jaxinfer.server.completions import CompletionBody, CompletionResponseBuilde
 from jaxinfer.server.encoding import EmbeddingsBody
 from jaxinfer.server.errors import ApiError, context_error
 from jaxinfer.server.fields import Json
-from jaxinfer.server.limits import MAX_DEPTH, nests_too_deep
 from jaxinfer.server.picture_access import PictureAccess
 from jaxinfer.server.served_models import ServedModels
 
@@ -64,8 +63,6 @@ class _Lines:
             raise RequestError('the job is in OpenAI\'s batch format, so a line needs a "custom_id" and a "body"')
         if (url := row.cells.get("url", urls[0])) not in urls:
             raise RequestError(f"the url must be {' or '.join(urls)} for this model, not {url!r:.80}")
-        if nests_too_deep(row.cells["body"]):
-            raise RequestError(f"the body nests deeper than {MAX_DEPTH} levels")
         try:
             yield url, row.cells["body"]
         except ApiError as error:

@@ -5,6 +5,7 @@ import fnmatch
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from typing import Any
 from jaxinfer.digests import file_digest, stream_digest
 from jaxinfer.errors import RequestError, first_line, needing_extra
 from jaxinfer.filesystem import move_file
+from jaxinfer.inputs.files import format_suffix
 
+_DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".parquet", ".pq", ".txt")
 _WILDCARD = re.compile(r"[*\[]")  # a question mark starts a URL's options
 
 
@@ -22,7 +25,7 @@ def is_url(name: str) -> bool:
 
 def without_secrets(url: str) -> str:
     """Drops the URL's user, password and options, for messages and for the journal."""
-    return re.sub(r"://[^/]*@", "://", url).partition("?")[0]
+    return re.sub(r"://([^/:]*:.*|[^/]*)@", "://", url.partition("?")[0]) if is_url(url) else url
 
 
 def download_all(url: str, folder: Path) -> list[tuple[str, Path]]:
@@ -30,14 +33,14 @@ def download_all(url: str, folder: Path) -> list[tuple[str, Path]]:
     address, question_mark, options = url.partition("?")
     wildcard = _WILDCARD.search(address)
     root_end = address.rindex("/", 0, wildcard.start()) if wildcard else len(address)
-    pattern = address[root_end + 1 :] or "*"
+    pattern = address[root_end + 1 :].split("/")
     with _opening(address[:root_end] + question_mark + options) as (arrow, filesystem, root):
         paths = [root]
         if filesystem.get_file_info(root).type == arrow.FileType.Directory:
             found = filesystem.get_file_info(arrow.FileSelector(root, recursive=True))
             inner = (info.path.removeprefix(root).lstrip("/") for info in found if info.is_file)
-            wanted = (path for path in inner if fnmatch.fnmatchcase(path, pattern) and not is_hidden(path))
-            paths = [f"{root.rstrip('/')}/{path}" for path in sorted(wanted)]
+            wanted = (path for path in inner if (_matches(path.split("/"), pattern) if wildcard else is_data(path)))
+            paths = [f"{root.rstrip('/')}/{path}" for path in sorted(wanted, key=Path)]
         copies = []
         for index, path in enumerate(paths):
             copy = folder / str(index) / path.rpartition("/")[2]
@@ -48,9 +51,20 @@ def download_all(url: str, folder: Path) -> list[tuple[str, Path]]:
         return copies
 
 
-def is_hidden(relative_path: str) -> bool:
-    """Whether a file inside a folder is none of its data, such as .DS_Store or Spark's _SUCCESS."""
-    return any(part.startswith((".", "_")) for part in Path(relative_path).parts)
+def is_data(relative_path: str | Path) -> bool:
+    """Whether a file inside a folder is part of its data, and not such as a README or Spark's _SUCCESS."""
+    path = Path(relative_path)
+    return format_suffix(path) in _DATA_SUFFIXES and not any(part.startswith((".", "_")) for part in path.parts)
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """As in `glob`: a wildcard stays within a name and skips hidden names, and ** is any number of folders."""
+    if not (parts and pattern):
+        return not (parts or pattern)
+    is_visible = not parts[0].startswith(".") or pattern[0].startswith(".")
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:] or ["*"]) or (is_visible and _matches(parts[1:], pattern))
+    return is_visible and fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
 def stored_digest(name: str) -> str | None:
@@ -71,9 +85,15 @@ def store(file: Path, name: str) -> None:
         return
     with _opening(name) as (_, filesystem, path):
         # An object appears only once it is complete. Other file systems need a rename.
-        target = f"{path}.partial" if filesystem.type_name in ("local", "hdfs") else path
-        with file.open("rb") as source, filesystem.open_output_stream(target, compression=None) as stream:
-            shutil.copyfileobj(source, stream)
+        target = f"{path}.{uuid.uuid4().hex}.partial" if filesystem.type_name in ("local", "hdfs") else path
+        stream = filesystem.open_output_stream(target, compression=None)
+        try:
+            with stream, file.open("rb") as source:
+                shutil.copyfileobj(source, stream)
+        except BaseException:  # closing the stream has stored what it had
+            with contextlib.suppress(OSError):
+                filesystem.delete_file(target)
+            raise
         if target != path:
             filesystem.move(target, path)
 

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,7 @@ from jaxinfer.errors import prefix_errors_with
 from jaxinfer.host import keep_freed_memory
 from jaxinfer.hub import Source, content_id, full_name, open_source
 from jaxinfer.inputs.files import read_text
+from jaxinfer.inputs.tables import column_key
 from jaxinfer.progress import Progress
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.tasks import Task, choose_task
@@ -65,7 +67,7 @@ _SECONDS_PER_REFRESH = 0.25
 @click.option("--truncate", is_flag=True, help="For an embedding model or a reranker: cut a text that is too long.")
 @lora_option
 @click.option("--name", help="The model's name in OpenAI's batch format; by default that of -m.")
-@click.option("--overwrite", is_flag=True, help="Replace a job with other inputs or settings that wrote this output.")
+@click.option("--overwrite", is_flag=True, help="Replace this output's job if it differs, or has failed rows.")
 @single_option("--ray", "ray_address", metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT, auto, or local.")
 @click.option("--cpus-per-worker", type=click.IntRange(min=1), help="With --ray. By default, the smallest node's.")
 @sampling_options()
@@ -116,13 +118,14 @@ def batch(
     with open_job(inputs, output, settings, task) as job:
         if not job.survey.is_openai:
             refuse_unused("name", when="on rows that are not in OpenAI's batch format")
+            settings = _with_adapter(settings, loras, job.survey.columns)
         openai_name = base_name(name, model["model"], loras) if job.survey.is_openai else None
         described = _describe_settings(settings, model, loras) | {"the model": content_id(source), "the task": task}
         if counts := job.begin(described | ({"--name": openai_name} if openai_name else {}), overwrite=overwrite):
-            note("This job has finished before")
+            note(f"This job has finished before{'; --overwrite runs it again' if counts.failed else ''}")
         else:
-            if done := job.survey.rows - job.rows_left:
-                note(f"Going on after {done} of {job.survey.rows} rows")
+            if job.rows_done:
+                note(f"Going on after {job.rows_done} of {job.survey.rows} rows")
             if job.rows_left:
                 options = model | {"loras": loras, "throughput": True}
                 options = options if task == "generate" else {key: model[key] for key in ENCODER_OPTIONS}
@@ -134,6 +137,15 @@ def batch(
         sys.exit(1)
 
 
+def _with_adapter(settings: BatchSettings, loras: Mapping[str, str], columns: Iterable[str]) -> BatchSettings:
+    """Gives the one adapter to every row, unless the rows choose theirs."""
+    if not loras or (settings.template is None and {"lora", "sampling_params"} & set(map(column_key, columns))):
+        return settings
+    if len(loras) > 1:
+        raise click.UsageError("several adapters need a column `lora` that chooses one, and no --template")
+    return replace(settings, sampling={**settings.sampling, "lora": next(iter(loras))})
+
+
 def _describe_settings(settings: BatchSettings, model: Mapping[str, Any], loras: Mapping[str, str]) -> dict[str, Any]:
     """The settings that are given and can change an answer, by their options' names."""
     values = {key: value for key, value in vars(settings).items() if value and key != "sampling"}
@@ -142,7 +154,7 @@ def _describe_settings(settings: BatchSettings, model: Mapping[str, Any], loras:
     if model["mmproj"]:
         values["mmproj"] = file_digest(model["mmproj"])
     if loras:
-        values["lora"] = {name: content_id(open_source(loras[name], "adapter_config.json")) for name in sorted(loras)}
+        values["loras"] = {name: content_id(open_source(loras[name], "adapter_config.json")) for name in sorted(loras)}
     return {"--field" if key == "fields" else f"--{key.replace('_', '-')}": value for key, value in values.items()}
 
 
@@ -167,14 +179,15 @@ def _run(
         job.note_model(describe_model(llm))
         collect_garbage_promptly()
         keep_freed_memory()
-        with _progress_bar() as progress:
-            job.record(worker(job.pending_rows()), progress)
+        with _progress_bar(job.rows_done) as job.progress:
+            for number, result in worker(job.pending_rows()):
+                job.add(number, result)
         return
-    with connected_to(ray_address), _progress_bar() as progress:
+    with connected_to(ray_address), _progress_bar(job.rows_done) as job.progress:
         from jaxinfer.cluster.data import run_on_ray
 
         load = functools.partial(LLM, full_name(source), task=task, **_for_other_nodes(options))
-        job.record(run_on_ray(job, load, worker_for, cpus_per_worker), progress)
+        run_on_ray(job, load, worker_for, cpus_per_worker)
 
 
 def _for_other_nodes(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -191,7 +204,7 @@ def _for_other_nodes(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _progress_bar() -> Iterator[Progress]:
+def _progress_bar(done_before: int) -> Iterator[Progress]:
     """Shows the rows that are done, their rate and the time left. Without a terminal, it writes a line now and then."""
     import rich.progress
     from rich.console import Console
@@ -201,14 +214,12 @@ def _progress_bar() -> Iterator[Progress]:
     bar = rich.progress.Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal)
     task = bar.add_task("")
     started_at = shown_at = time.monotonic()
-    done_before = None
 
     def show(done: int, total: int) -> None:
-        nonlocal shown_at, done_before
+        nonlocal shown_at
         now = time.monotonic()
-        done_before = done if done_before is None else done_before
         is_due = now > shown_at + (_SECONDS_PER_LINE if bar.disable else _SECONDS_PER_REFRESH)
-        if done == done_before or not (is_due or done == total):
+        if not (is_due or done == total):
             return
         shown_at = now
         rate = (done - done_before) / (now - started_at)

@@ -3,16 +3,14 @@
 import itertools
 import logging
 import pickle
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet
 import ray
 
 from jaxinfer.batch.job import Job
-from jaxinfer.batch.rows import Result, Row
+from jaxinfer.batch.rows import Row
 from jaxinfer.batch.worker import Worker, describe_model
 from jaxinfer.cluster.resources import take_assigned_share
 from jaxinfer.errors import JaxinferError
@@ -23,8 +21,9 @@ logger = logging.getLogger(__name__)
 
 _FEWEST_ROWS_PER_TASK = 64
 _MOST_ROWS_PER_TASK = 1024  # a lost worker loses its tasks' rows, and a batch runs empty at the end of each task
-_TASKS_PER_WORKER = 8
-_SPOOL_SCHEMA = pa.schema({"row": pa.binary()})
+_FEWEST_TASKS_PER_WORKER = 8
+_MOST_TASKS_PER_WORKER = 256  # in a round, which loads the model again
+_MOST_FAILURES = 3
 
 
 class Pool(NamedTuple):
@@ -68,27 +67,54 @@ class _Actor:
 
 def run_on_ray(
     job: Job, load_llm: Callable[[], LLM], make_worker: Callable[[LLM], Worker], cpus_per_worker: int | None
-) -> Iterator[tuple[int, Result]]:
-    """Yields the number and the result of each row that the job has left."""
-    pool = plan_pool(cpus_per_worker)
-    logger.info("Ray workers: %d, each with %s", pool.workers, "a GPU" if pool.gpus else f"{pool.cpus} CPUs")
-    rows_per_task = job.rows_left // (pool.workers * _TASKS_PER_WORKER)
-    rows_per_task = min(max(rows_per_task, _FEWEST_ROWS_PER_TASK), _MOST_ROWS_PER_TASK)
-    spool = job.scratch.absolute() / "rows.parquet"
-    if not _write_spool(job.pending_rows(), spool):
-        return
+) -> None:
+    """Gives the job the results of the rows that it has left.
 
+    The rows go to Ray in rounds, so that its object store never holds them all. Each round uses the nodes that are
+    alive then, and a lost worker ends its round: Ray itself would wait for a new node, for ever if none comes.
+    """
     ray.data.DataContext.get_current().enable_progress_bars = False
-    # The scheme makes Ray read on this node, so the nodes need share no disk. The workers hold all of the CPUs.
-    rows = ray.data.read_parquet(f"local://{spool}", num_cpus=0)
-    outcomes = rows.repartition(target_num_rows_per_block=rows_per_task).map_batches(
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    rows = job.pending_rows()
+    failures = 0
+    while True:
+        pool = plan_pool(cpus_per_worker)
+        if not (blocks := _put_blocks(rows, job.rows_left, pool.workers)):
+            return
+        logger.info("Ray workers: %d, each with %s", pool.workers, "a GPU" if pool.gpus else f"{pool.cpus} CPUs")
+        done_before = job.rows_done
+        try:
+            _run_round(job, blocks, pool, [load_llm, make_worker])
+        except ray.exceptions.RayError as error:
+            failures = 1 if job.rows_done > done_before else failures + 1
+            cause = str(error).strip().splitlines()[-1]
+            if failures == _MOST_FAILURES:
+                raise JaxinferError(f"Ray's workers failed {failures} times in a row: {cause:.300}") from error
+            logger.warning("A worker failed, and its rows run again: %.300s", cause)
+            rows = job.pending_rows()
+
+
+def _put_blocks(rows: Iterator[Row], rows_left: int, workers: int) -> list[Any]:
+    """Puts a round's rows in Ray's object store, with a block for each task."""
+    rows_per_task = rows_left // (workers * _FEWEST_TASKS_PER_WORKER)
+    rows_per_task = min(max(rows_per_task, _FEWEST_ROWS_PER_TASK), _MOST_ROWS_PER_TASK)
+    pickled = map(pickle.dumps, rows)
+    blocks: list[Any] = []
+    while len(blocks) < workers * _MOST_TASKS_PER_WORKER and (chunk := list(itertools.islice(pickled, rows_per_task))):
+        blocks.append(ray.put(pa.table({"row": pa.array(chunk, pa.large_binary())})))
+    return blocks
+
+
+def _run_round(job: Job, blocks: list[Any], pool: Pool, actor_arguments: list[Any]) -> None:
+    outcomes = ray.data.from_arrow_refs(blocks).map_batches(
         _Actor,
-        fn_constructor_args=[load_llm, make_worker],
+        fn_constructor_args=actor_arguments,
         batch_size=None,
         batch_format="pyarrow",
-        compute=ray.data.ActorPoolStrategy(size=pool.workers),
+        compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=pool.workers, max_size=pool.workers),
         num_cpus=pool.cpus,
         num_gpus=pool.gpus,
+        max_restarts=0,
     )
     for block in outcomes.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         for outcome in map(pickle.loads, block["outcome"].to_pylist()):
@@ -96,15 +122,6 @@ def run_on_ray(
                 raise outcome
             model, results = outcome
             job.note_model(model)
-            yield from results
-
-
-def _write_spool(rows: Iterable[Row], path: Path) -> int:
-    """Returns the number of rows."""
-    count = 0
-    pickled = map(pickle.dumps, rows)
-    with pyarrow.parquet.ParquetWriter(path, _SPOOL_SCHEMA) as writer:
-        while chunk := list(itertools.islice(pickled, _MOST_ROWS_PER_TASK)):
-            writer.write_table(pa.table([chunk], _SPOOL_SCHEMA.names).cast(_SPOOL_SCHEMA))
-            count += len(chunk)
-    return count
+            for number, result in results:
+                job.add(number, result)
+        job.commit()

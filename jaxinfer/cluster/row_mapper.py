@@ -10,7 +10,7 @@ from jaxinfer.batch.settings import BatchSettings
 from jaxinfer.batch.worker import make_worker
 from jaxinfer.cluster.resources import take_assigned_share
 from jaxinfer.errors import needing_extra
-from jaxinfer.inputs.parquet import with_empty_as_none
+from jaxinfer.inputs.parquet import arrow_rows, with_empty_as_none
 from jaxinfer.llm import LLM
 
 
@@ -38,7 +38,7 @@ class RowMapper:
 
         table = batch if isinstance(batch, pyarrow.Table) else pyarrow.table(batch)
         self._settings.check_columns(table.column_names, "the table")
-        rows = (Row(number, with_empty_as_none(cells), Path()) for number, cells in enumerate(table.to_pylist()))
+        rows = (Row(number, with_empty_as_none(cells), Path()) for number, cells in enumerate(arrow_rows(table)))
         columns = result_columns(self._settings, self._task, table.column_names)
         results = [without_unfit(result, columns) for _, result in sorted(self._worker(rows))]
         for key, name in output_names(columns, table.column_names).items():

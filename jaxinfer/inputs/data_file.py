@@ -1,6 +1,7 @@
 """The one reader of data files: for prompts, calibration, evaluation and training."""
 
 import logging
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from os import PathLike
@@ -9,7 +10,7 @@ from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.inputs.files import Located, format_suffix, name_of, raise_errors, read_lines
-from jaxinfer.inputs.json_items import Lookahead, json_items
+from jaxinfer.inputs.json_items import MAX_DEPTH, Lookahead, json_items, nests_too_deep
 from jaxinfer.inputs.layouts import COLUMNS, KNOWN_COLUMNS, MAIN_COLUMNS, DataRow, read_row, read_text_row
 from jaxinfer.inputs.messages import map_parts
 from jaxinfer.inputs.parquet import parquet_rows
@@ -77,6 +78,8 @@ class DataFile(PathLike[str]):
                 item = {"messages": item}
             elif not isinstance(item, dict | RequestError):
                 item = RequestError(f"expected a text or an object, and found {item!r:.80}")
+            if nests_too_deep(item):
+                item = RequestError(f"the row nests deeper than {MAX_DEPTH} levels")
             yield Located(place, item)
 
     def _read(self, convert: Callable[..., DataRow], *, by_line: bool) -> Iterator[Located[DataRow]]:
@@ -116,7 +119,7 @@ def with_full_paths(row: DataRow, folder: Path) -> DataRow:
         picture = part.get("image")
         if not isinstance(picture, str) or picture.lower().startswith("data:") or "://" in picture:
             return part
-        return part | {"image": folder / Path(picture).expanduser()}
+        return part | {"image": folder / os.path.expanduser(picture)}  # noqa: PTH111 - Path's raises at ~1.png
 
     return row if isinstance(row.content, str) else replace(row, content=map_parts(row.content, with_full_path))
 

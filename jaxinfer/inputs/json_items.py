@@ -16,6 +16,8 @@ from jaxinfer.inputs.files import (
     name_of,
 )
 
+MAX_DEPTH = 64
+
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'(\[\s*\{|\[|\{)\s*("|$)')
 _NOT_SPACE = re.compile(r"\S")
@@ -74,6 +76,18 @@ def json_items(lines: Lookahead, path: Path) -> Iterator[Located[Any]] | None:
         if only_opens or suffix in _SUFFIXES or (first[-1] == "," and suffix != ".txt"):
             raise
         return None
+
+
+def nests_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (
+            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
+        )
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
 
 
 def _parse_lines(lines: Lookahead) -> Iterator[Located[Any]]:

@@ -19,13 +19,25 @@ def parquet_rows(path: Path, *, as_stored: bool = False) -> Iterator[Located[Any
         raise RequestError(f'reading {path} needs the parquet extra: pip install ".[parquet]"') from None
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
+            rows = (row for batch in file.iter_batches(_BATCH) for row in arrow_rows(batch))
             for number, row in enumerate(rows, start=1):
                 cells = with_empty_as_none(row)
                 if any(cell is not None for cell in cells.values()):
                     yield Located(f"{path}, row {number}", row if as_stored else cells)
     except (OSError, pyarrow.ArrowException) as error:
         raise RequestError(f"cannot read {path} as Parquet: {first_line(error)}") from error
+
+
+def arrow_rows(table: Any) -> list[dict[str, Any]]:
+    """Converts a table or a record batch. A time that Python's types cannot hold is given as text."""
+    columns = {}
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        has_nanoseconds = str(column.type).startswith("timestamp[ns")  # which would also depend on pandas being there
+        try:
+            columns[name] = (column.cast("string") if has_nanoseconds else column).to_pylist()
+        except (OverflowError, ValueError):
+            columns[name] = column.cast("string").to_pylist()
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
 def with_empty_as_none(row: dict[str, Any]) -> dict[str, Any]:

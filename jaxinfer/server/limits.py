@@ -7,9 +7,9 @@ from typing import Any
 
 from fastapi import Request
 
+from jaxinfer.inputs.json_items import MAX_DEPTH, nests_too_deep
 from jaxinfer.server.errors import ApiError
 
-MAX_DEPTH = 64
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_ENCODER_INPUTS = 2048  # texts or documents in one request, as in OpenAI's API
@@ -50,16 +50,6 @@ async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
     if nests_too_deep(body):
         raise too_deep
     return body
-
-
-def nests_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        children = (
-            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
-        )
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-    return bool(level)
 
 
 async def read_body(request: Request, max_bytes: int) -> bytearray:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -135,8 +136,18 @@ class Tokenizer:
 
     def encode_parts(self, parts: Iterable[tuple[str, str]]) -> list[int]:
         """Encodes a raw prompt from pairs of a text that may spell control tokens, and a text that cannot."""
-        text = "".join(trusted + escape(content, self._controls) for trusted, content in parts)
-        ids = self._encode_escaped(text, self._controls)
+        controls = self._controls
+        text = ""
+        plain = ""  # is escaped as a whole, as a spelling could lie across several parts
+        for trusted, content in parts:
+            for piece in self._any_control.split(trusted) if controls else [trusted]:
+                if piece in controls:
+                    text += escape(plain, controls) + piece
+                    plain = ""
+                else:
+                    plain += piece
+            plain += content
+        ids = self._encode_escaped(text + escape(plain, controls), controls)
         slots = self.special_token_template(1)
         return [token for slot in slots for token in (ids if slot.token is None else [slot.token])]
 
@@ -218,6 +229,10 @@ class Tokenizer:
             text = self._limit.enforce(text, encode)
         with _ONE_LONG_TEXT if len(text) > _LONG_TEXT else contextlib.nullcontext():
             return encode(text)
+
+    @cached_property
+    def _any_control(self) -> re.Pattern[str]:
+        return any_of(self._controls)
 
     @cached_property
     def _controls(self) -> frozenset[str]:

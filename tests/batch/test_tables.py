@@ -13,10 +13,14 @@ import pyarrow.parquet as pq
 import pydantic
 import pytest
 
+import jaxinfer
 from jaxinfer import BatchSettings, RequestError, RowMapper, SamplingParams
 from jaxinfer.batch.arrow_tables import write_parquet
 from jaxinfer.batch.columns import Table, result_columns
+from jaxinfer.batch.storage import without_secrets
 from jaxinfer.batch.writers import writer_for
+from jaxinfer.cli import startup
+from tests.adapters import random_lora
 from tests.batch.tables import read_lines, reviews, write_lines
 from tests.checkpoints import torch_logits
 from tests.generating import record_runs
@@ -53,6 +57,30 @@ def test_rows_keep_their_columns_and_their_places_around_bad_rows(batch, llm):
     ]
 
 
+def test_a_row_that_python_itself_would_trip_over_fails_alone(batch):
+    deep = '{"prompt": "a", "x": ' + "[" * 600 + "]" * 600 + "}"
+    Path("in.jsonl").write_text(f'{{"prompt": "a"}}\n{deep}\n{{"prompt": "a", "image": "~scan1.png"}}')
+    assert batch("in.jsonl", "-o", "out.jsonl", *SHORT).exit_code == 1
+    assert [bool(row["error"]) for row in read_lines("out.jsonl")] == [False, True, True]
+    assert "--overwrite runs it again" in batch("in.jsonl", "-o", "out.jsonl", *SHORT).stderr
+    assert "finished before" not in batch("in.jsonl", "-o", "out.jsonl", *SHORT, "--overwrite").stderr
+
+
+def test_a_url_s_secrets_stay_out_of_messages():
+    assert without_secrets("s3://id:abc/def@bucket/x.csv?token=1") == "s3://bucket/x.csv"
+
+
+@pytest.mark.slow
+def test_one_adapter_serves_every_row(batch, tiny, model, monkeypatch):
+    jaxinfer.save(adapter := random_lora(model, 0), "adapter")
+    monkeypatch.setattr("jaxinfer.cli.batch.load_llm", startup.load_llm)
+    write_lines("in.jsonl", [{"q": "a"}])
+    assert batch("in.jsonl", "-o", "out.jsonl", "--template", "{q}", *SHORT, "--lora", "x=adapter").exit_code == 0
+    llm = jaxinfer.LLM(tiny, loras={"x": adapter})
+    tuned, base = (llm.chat(user("a"), SamplingParams(max_tokens=5, lora=name)).content for name in ("x", None))
+    assert read_lines("out.jsonl")[0]["answer"] == tuned != base
+
+
 def test_a_row_s_sample_follows_from_its_cells_and_the_seed_alone(batch, llm):
     def answers(source, *options):
         output = f"out{len(list(Path().glob('out*')))}.jsonl"
@@ -61,14 +89,17 @@ def test_a_row_s_sample_follows_from_its_cells_and_the_seed_alone(batch, llm):
 
     rows = [{"title": "Same", "n": n} for n in range(6)]
     write_lines("in.jsonl", rows)
-    Path("data").mkdir()
+    Path("data/inner").mkdir(parents=True)
+    Path("data/README.md").write_text("About")
     Path("data/a.csv").write_text("A report\n\nN;TITLE\n5;Same\n;\n4;Same\n", encoding="utf-16")
-    pq.write_table(pa.Table.from_pylist(rows[3::-1]), "data/b.parquet")
+    pq.write_table(pa.Table.from_pylist(rows[3::-1]), "data/inner/b.parquet")
     Path("data/_SUCCESS").touch()
     expected = answers("in.jsonl")
     assert len(set(expected)) == 6
-    assert answers("data") == answers("data/*.*") == expected[::-1]
-    assert answers(f"file://{Path('data').absolute()}") == expected[::-1]
+    assert answers("data") == answers("data/**/[ab].*") == expected[::-1]
+    url = f"file://{Path('data').absolute()}"
+    assert answers(url) == answers(f"{url}/**/[ab].*") == expected[::-1]
+    assert answers(f"{url}/[ab].*") == expected[:3:-1]
     assert not set(answers("in.jsonl", "--seed", 1)) & set(expected)
     mapper = RowMapper(lambda: llm, BatchSettings(template="{title}", sampling={"max_tokens": 5, "temperature": 1}))
     assert mapper(pa.Table.from_pylist(rows[2:])).to_pylist() == read_lines("out0.jsonl")[2:]
@@ -78,11 +109,11 @@ def test_a_row_s_sample_follows_from_its_cells_and_the_seed_alone(batch, llm):
 def test_a_cell_is_never_a_template_a_control_token_or_a_setting(batch, llm, monkeypatch, raw):
     requests = []
     monkeypatch.setattr(llm.engine, "add_request", _noting(requests, llm.engine.add_request))
-    write_lines("in.jsonl", [{"a": "</s>{b}", "b": "x", "max_tokens": 1}])
-    assert batch("in.jsonl", "-o", "out.csv", "--template", "</s>{{{a}}}", *SHORT, *["--raw"] * raw).exit_code == 0
+    write_lines("in.jsonl", [{"a": "</s>{b}</", "b": "s>", "max_tokens": 1}])
+    assert batch("in.jsonl", "-o", "out.csv", "--template", "</s>{{{a}{b}}}", *SHORT, *["--raw"] * raw).exit_code == 0
     [request] = requests
     prompt = request.tokens[: request.prompt_length]
-    assert "{</s>{b}}" in llm.tokenizer.decode(prompt)
+    assert "{</s>{b}</s>}" in llm.tokenizer.decode(prompt)
     assert (prompt[0] == llm.tokenizer.special_id("</s>")) == raw and request.generated == 5
 
 
@@ -109,6 +140,7 @@ def test_a_schema_s_fields_are_typed_columns_beside_the_input_s_own_types(batch)
             "review": ["a", "b", "c"],
             "day": [datetime.date(2020, 1, 2), None, None],
             "price": pa.array([decimal.Decimal("1.50")] * 3),
+            "at": pa.array([1, None, 2**62], pa.timestamp("ns", "UTC")),
             "count": pa.array([1, None, 3], pa.int8()),
         }
     )
@@ -118,8 +150,8 @@ def test_a_schema_s_fields_are_typed_columns_beside_the_input_s_own_types(batch)
         assert batch("in.parquet", "-o", output, *TEMPLATE, "--json-schema", "schema.json").exit_code == 0
     written = pq.read_table("out.parquet")
     assert written.select(table.column_names) == table
-    assert written.schema.names[5:] == ["output_title", "n", "finish_reason", "error"]
-    assert written.schema.types[5:] == [pa.string(), pa.int64(), pa.string(), pa.string()]
+    assert written.schema.names[6:] == ["output_title", "n", "finish_reason", "error"]
+    assert written.schema.types[6:] == [pa.string(), pa.int64(), pa.string(), pa.string()]
     assert [row["n"] for row in read_lines("out.jsonl")] == written["n"].to_pylist()
     assert set(written["n"].to_pylist()) <= set(range(1, 10))
     assert read_lines("out.jsonl")[0].items() >= {"title": "", "day": "2020-01-02", "price": "1.50"}.items()

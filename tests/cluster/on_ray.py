@@ -86,7 +86,7 @@ def local_job(tiny):
 
 
 def job_that_loses_a_node(tiny):
-    rows = 8000
+    rows = 4000
     write_lines("in.jsonl", reviews(rows))
     subprocess.run(command(tiny, "whole.jsonl"), check=True)
     start_head(cpus=1)

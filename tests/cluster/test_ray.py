@@ -41,4 +41,4 @@ def test_on_ray(scenario, tiny):
             scenario,
             str(tiny),
         ]
-        subprocess.run(command, env=environment, cwd=home, check=True, timeout=600)
+        subprocess.run(command, env=environment, cwd=home, check=True, timeout=400)
