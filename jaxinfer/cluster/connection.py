@@ -4,10 +4,15 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from jaxinfer.errors import JaxinferError, first_line, needing_extra
 
 LOCAL = "local"
+
+# Even with reporting off, a Ray that starts asks for the cloud's metadata, over HTTP. With a proxy that has no host,
+# that request fails before it opens a socket.
+_NO_HTTP = {"http_proxy": "http://", "no_proxy": "", "grpc_proxy": ""}  # gRPC would complain of that proxy
 
 
 @contextlib.contextmanager
@@ -15,19 +20,29 @@ def connected_to(address: str) -> Iterator[None]:
     """`address` is the head's HOST:PORT, "auto" for the cluster that runs on this machine, or `LOCAL`."""
     if address.startswith("ray://"):
         raise JaxinferError("Ray Data cannot run through ray://; run the command on a node, with --ray auto")
-    # Ray reads both as it is imported. With reporting off, it does not ask for the cloud's metadata either.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if address == LOCAL:
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this is what binds Ray to loopback
+    if address == LOCAL:  # on any system, this is what binds Ray to loopback; Ray reads it as it is imported
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     with needing_extra("ray", "--ray"):
         import ray
 
-    starting = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == LOCAL else {}
     try:
-        ray.init(address, logging_level=logging.WARNING, log_to_driver=False, **starting)
-    except (ConnectionError, ValueError) as error:
+        with _starting_options() if address == LOCAL else contextlib.nullcontext({}) as options:
+            ray.init(address, logging_level=logging.WARNING, log_to_driver=False, **options)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise JaxinferError(f"cannot join Ray at {address}: {first_line(error)}") from error
     try:
         yield
     finally:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def _starting_options() -> Iterator[dict[str, Any]]:
+    """Yields the arguments of `ray.init`. Ray's own processes inherit `_NO_HTTP`, and its workers do not."""
+    usual = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in _NO_HTTP}
+    os.environ.update(_NO_HTTP)
+    try:
+        yield {"include_dashboard": False, "_node_ip_address": "127.0.0.1", "runtime_env": {"env_vars": usual}}
+    finally:
+        os.environ.update(usual)

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import pickle
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -75,6 +76,7 @@ def run_on_ray(
     """
     ray.data.DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # `max_restarts`; hence the bound on Ray
     rows = job.pending_rows()
     failures = 0
     while True:

@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
+from jaxinfer.inputs.json_items import MAX_DEPTH, nests_too_deep
 from jaxinfer.pictures import SentPicture
 from jaxinfer.server.errors import ApiError
 from jaxinfer.server.fields import Fields, Json
-from jaxinfer.server.limits import MAX_DEPTH, nests_too_deep
 from jaxinfer.server.picture_access import PictureAccess
 from jaxinfer.server.schema import Items
 

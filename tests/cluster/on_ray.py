@@ -33,12 +33,14 @@ def add_interface():
     """A pair of interfaces that lead only to each other."""
     shell("ip link add name head type veth peer name other")
     shell(f"ip addr add {HEAD}/24 dev head && ip link set dev head up")
+    shell(f"ip addr add {HEAD}/32 dev lo")  # the pair vanishes with the other node, and the head must keep its address
 
 
 def start_head(cpus):
     add_interface()
     options = f"--node-ip-address {HEAD} --port 6379 --num-cpus {cpus} --include-dashboard false {SMALL_NODE}"
-    shell(f"ray start --head {options}")
+    os.environ["RAY_AUTH_MODE"] = "token"
+    shell(f"ray get-auth-token --generate && ray start --head {options}")
 
 
 def start_other_node():
