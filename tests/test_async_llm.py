@@ -93,7 +93,6 @@ def test_embedding(embedder):
     np.testing.assert_allclose(run(embed, folder), oracle.encode(["one", "two", "Q: three"]), atol=1e-4)
 
 
-@pytest.mark.slow
 def test_reranking(reranker):
     folder, oracle = reranker
     ranked = run(lambda async_llm: async_llm.rerank("q", ["one", "two"]), folder)

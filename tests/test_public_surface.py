@@ -20,6 +20,7 @@ from jaxinfer.server.tokenize import DetokenizeBody, TokenizeBody
 
 # Of these, only the members that the docs name are public, and callers do not construct them.
 PARTLY_PUBLIC = {
+    "AsyncStream": "completion",
     "Budget": "nodes prices trust tokens_per_s costs",
     "Encoder": "backbone head dimensions precision task",
     "Lora": "factors rank",
@@ -40,6 +41,8 @@ BODIES = {
     "/detokenize": DetokenizeBody,
 }
 INTERNAL = {"DraftState.own_cache", "LLM.engine", "Training.devices", "Training.seconds", "SamplingParams.has_grammar"}
+INTERNAL |= {"LLM.engines", "LLM.runner_to", "DataFile.is_parquet", "DataFile.records", "ServerOptions.body_bytes"}
+INTERNAL |= {f"BatchSettings.{name}" for name in ("params", "wanted_columns", "check_columns", "check_fits")}
 
 
 def signature(function):

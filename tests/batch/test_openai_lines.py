@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import pytest
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
@@ -44,7 +43,6 @@ def test_each_line_gets_the_server_s_response_or_its_error(batch, llm):
     assert completion.usage.completion_tokens == 6 and completion.choices[0].text != completion.choices[1].text
 
 
-@pytest.mark.slow
 def test_embeddings(batch, embedder):
     folder, oracle = embedder
     write_lines("in.jsonl", [line("a", "embeddings", input=["one", "two"]), line("b", "embeddings", input="three")])

@@ -1,7 +1,6 @@
 """A job that is stopped goes on, and harms no other file."""
 
 import contextlib
-import os
 import random
 import shutil
 import signal
@@ -102,6 +101,15 @@ def test_a_second_process_and_a_newer_journal_are_refused(batch, stopped):
     assert "newer jaxinfer" in batch(*JOB).stderr
 
 
+def test_a_journal_of_version_1_goes_on(batch):
+    """Its first row's answer is none that the model would give."""
+    released = Path(__file__).parents[1] / "released"
+    shutil.copytree(released / "job-v1", ".", dirs_exist_ok=True)
+    result = batch("in.jsonl", "-o", "out.jsonl", *OPTIONS, model=released / "8c42b16/checkpoint")
+    assert "Going on after 1 of 2 rows" in result.stderr
+    assert [row["answer"] == "stored" for row in read_lines("out.jsonl")] == [True, False]
+
+
 def test_an_output_at_a_url(batch):
     write_lines("in.jsonl", reviews(2))
     to_url = "in.jsonl", "-o", f"file://{Path('far.jsonl').absolute()}", *OPTIONS
@@ -128,7 +136,7 @@ def rows_done(output):
 def test_a_job_that_is_killed_again_and_again_gives_the_same_bytes(tiny, tmp_path, monkeypatch):
     """The last kills come while the output is being written."""
     monkeypatch.chdir(tmp_path)
-    rows = int(os.environ.get("JAXINFER_TEST_ROWS", 100_000))
+    rows = 100_000
     chance = random.Random(0)
     write_lines("in.jsonl", reviews(rows))
     whole = subprocess.Popen(command(tiny, "whole.parquet"))

@@ -70,7 +70,6 @@ def test_a_url_s_secrets_stay_out_of_messages():
     assert without_secrets("s3://id:abc/def@bucket/x.csv?token=1") == "s3://bucket/x.csv"
 
 
-@pytest.mark.slow
 def test_one_adapter_serves_every_row(batch, tiny, model, monkeypatch):
     jaxinfer.save(adapter := random_lora(model, 0), "adapter")
     monkeypatch.setattr("jaxinfer.cli.batch.load_llm", startup.load_llm)

@@ -108,7 +108,7 @@ def test_snapshots_serve_only_the_same_adapter_s_weights(tiny, loras, tmp_path):
 
 
 @pytest.mark.first_case_in_ci
-@pytest.mark.parametrize("options", [{"draft": "self"}, {"quant": "int4"}, {"dtype": "bfloat16"}], ids=str)
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quant": "int4"}, {"draft": "self"}], ids=str)
 def test_mixed_passes_runs_ahead_and_grammars_keep_adapters_apart(tiny, loras, monkeypatch, compilations, options):
     prompts = [PROMPT[index:] for index in range(0, 50, 10)]
     params = [*PARAMS, replace(PARAMS[0], regex="[a-z]{9}")]

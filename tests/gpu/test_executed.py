@@ -80,15 +80,15 @@ def test_experts_and_odd_shapes(card, operation):
     check(card, operation, (3, 150))
 
 
+BY_ROW_COUNT = [Matmul(INT4, "bfloat16", 256, 1024, normed=True), Attention(8, 2, 128, "bfloat16")]
+
+
+@pytest.mark.parametrize("counts", [ROW_COUNTS[:4], slow(ROW_COUNTS)], ids=["the first four", "all"])
 @pytest.mark.parametrize(
-    ("card", "operation"),
-    [
-        *on_every_card([Matmul(INT4, "bfloat16", 256, 1024, normed=True)], in_ci=1),
-        *on_every_card([Attention(8, 2, 128, "bfloat16")], in_ci=0),
-    ],
+    ("card", "operation"), [*on_every_card(BY_ROW_COUNT[:1], in_ci=1), *on_every_card(BY_ROW_COUNT[1:], in_ci=0)]
 )
-def test_each_row_count_that_the_engine_builds(card, operation):
-    check(card, operation, ROW_COUNTS)
+def test_each_row_count_that_the_engine_builds(card, operation, counts):
+    check(card, operation, counts)
 
 
 @pytest.mark.parametrize(

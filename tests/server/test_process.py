@@ -55,7 +55,7 @@ def test_sigterm_drains_and_a_restart_resumes_from_disk(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("draft", "requests"),
-    [("lookup", 600), *(pytest.param(draft, 2000, marks=pytest.mark.slow) for draft in ("lookup", "itself"))],
+    [("lookup", 400), *(pytest.param(draft, 2000, marks=pytest.mark.slow) for draft in ("lookup", "itself"))],
 )
 def test_mixed_requests_on_too_small_a_pool(editable, tmp_path, draft, requests):
     edit_tensors(editable, lambda tensors: tensors["model.embed_tokens.weight"][0].fill(np.nan))

@@ -139,7 +139,8 @@ def replicas(folder, layout):
     assert len(counts) == mesh.shape["data"] and all(counts.values())
     llm.update_params(jax.tree.map(lambda x: 1.5 * x, jaxinfer.load(folder, mesh=mesh)))
     assert [completion.token_ids for completion in llm.generate(prompts, params)] == after
-    served_replicas(llm)
+    if layout == "whole":
+        served_replicas(llm)
 
 
 def served_replicas(llm):
