@@ -27,7 +27,8 @@ def connected_to(address: str) -> Iterator[None]:
         import ray
 
     try:
-        with _starting_options() if address == LOCAL else contextlib.nullcontext({}) as options:
+        with contextlib.ExitStack() as stack:
+            options = stack.enter_context(_starting_options()) if address == LOCAL else {}
             ray.init(address, logging_level=logging.WARNING, log_to_driver=False, **options)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise JaxinferError(f"cannot join Ray at {address}: {first_line(error)}") from error
