@@ -165,7 +165,7 @@ def test_a_length_that_would_overflow_is_refused(native):
 
 def test_a_page_outside_the_pool_is_refused(native):
     tree, past = attention_inputs([20], 1, 1, 1, 32, "float32")
-    with pytest.raises(jax.errors.JaxRuntimeError, match="page < pages"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="page < dim"):
         native.attention(
             tree, past._replace(page_table=past.page_table + 99), AttentionOptions(1.0)
         ).block_until_ready()

@@ -18,8 +18,10 @@ from jaxinfer.models.weights import build_params
 
 LLAMA = replace(SHAPES["tiny"], blocks=SHAPES["tiny"].blocks[:1])
 CONFIGS = {"llama": LLAMA, "hybrid": SHAPES["tiny-hybrid"], "experts": SHAPES["tiny-experts"]}
+CONFIGS["sparse"] = SHAPES["tiny-sparse"]
 OTHER_WORDS = {"qkv": "qk", "before": "after"}
 IN_PLACE_OF_NONE = {"activation": "relu2", "query_growth": QueryGrowth(0.1, 8)}
+PARTS = {"experts", "streams", "indexer", "ngrams"}  # that one config lacks, and another has
 NOT_IN_THE_CACHE = {"context_length", "longest_context", "logit_scale", "logit_cap", "state_scale"}
 
 
@@ -43,7 +45,7 @@ def variants(value, name=""):
         yield name, OTHER_WORDS[value]
     elif name in IN_PLACE_OF_NONE:
         yield name, IN_PLACE_OF_NONE[name]
-    elif name != "experts":  # where a block has none; the third config has them
+    elif value is not None or name not in PARTS:
         yield name, 2 * value if value and np.isfinite(value) else 8
 
 
