@@ -47,7 +47,7 @@ class Job:
     def __init__(
         self, journal: Journal, scratch: Path, names: Sequence[str], output: str, settings: BatchSettings, task: Task
     ) -> None:
-        self.scratch = scratch  # an empty folder, which lasts as long as this run
+        self._scratch = scratch  # an empty folder, which lasts as long as this run
         self._journal = journal
         self._output = output
         self._noted: set[str] = set()
@@ -143,7 +143,7 @@ class Job:
         counts = Counts(*journal.counts())
         if missing := self.survey.rows - counts.rows:
             raise JaxinferError(f"{missing} rows did not come back; the same command goes on with them")
-        written = self.scratch / "output"
+        written = self._scratch / "output"
         writer_for(without_secrets(self._output))(self._table(), written)
         journal.record(outputs=[self._own_output(), file_digest(written)])
         store(written, self._output)

@@ -72,13 +72,14 @@ class JobInputs:
 
     def rows(self) -> Iterator[Row | RequestError]:
         """Yields each row, or the error in the place of a row that cannot be read."""
+        folders = {file: file.path.parent.absolute() for file in self.files.values()}
         records = ((file, record) for file in self.files.values() for record in self._records(file))
         for number, (file, (place, cells)) in enumerate(records):
             if isinstance(cells, RequestError):
                 # Without the folder, so that the output does not depend on where the job ran.
                 yield RequestError(f"{file.path.name}{place.removeprefix(str(file))}: {cells}")
             else:
-                yield Row(number, cells, file.path.parent.absolute())
+                yield Row(number, cells, folders[file])
 
     def stored_cells(self) -> Iterator[dict[str, Any]]:
         """Yields each row's cells for the output. A row that cannot be read has none."""

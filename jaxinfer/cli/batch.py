@@ -22,6 +22,7 @@ from jaxinfer.cli.options import (
     lora_option,
     model_options,
     read_fields,
+    read_schema,
     refuse_unused,
     sampling_options,
     single_option,
@@ -29,13 +30,10 @@ from jaxinfer.cli.options import (
 )
 from jaxinfer.cli.startup import collect_garbage_promptly, configure_process, load_encoder_llm, load_llm, note
 from jaxinfer.digests import file_digest
-from jaxinfer.errors import prefix_errors_with
 from jaxinfer.host import keep_freed_memory
 from jaxinfer.hub import Source, content_id, full_name, open_source
-from jaxinfer.inputs.files import read_text
 from jaxinfer.inputs.tables import column_key
 from jaxinfer.progress import Progress
-from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.tasks import Task, choose_task
 
 if TYPE_CHECKING:
@@ -95,8 +93,7 @@ def batch(
     """
     sampling = {key: value for key, value in sampling.items() if was_given(key)}
     if schema_file:
-        with prefix_errors_with(str(schema_file)):
-            sampling["json_schema"] = SamplingParams(json_schema=read_text(schema_file)).json_schema
+        sampling["json_schema"] = read_schema(schema_file)
     if regex is not None:
         sampling["regex"] = regex
     settings = BatchSettings(**row_settings, fields=read_fields(fields), sampling=sampling, include=sorted({*include}))

@@ -23,13 +23,14 @@ from jaxinfer.cli.options import (
     image_option,
     lora_option,
     model_options,
+    read_schema,
     refuse_unused,
     sampling_options,
     single_option,
 )
 from jaxinfer.cli.output import complain, escape_for_terminal, note_sources, note_speed, paint, write, write_json
 from jaxinfer.cli.startup import check_reads_pictures, load_llm, note_ignored_columns, warm_up
-from jaxinfer.errors import HostError, JaxinferError, RequestError, prefix_errors_with
+from jaxinfer.errors import HostError, JaxinferError, RequestError
 from jaxinfer.inputs.data_file import DataFile
 from jaxinfer.inputs.files import STANDARD_INPUT, Located, read_text
 from jaxinfer.inputs.layouts import DataRow, RowError
@@ -102,8 +103,7 @@ def generate(
         refuse_unused("loras", "name", when="without --prompts, whose rows choose an adapter")
     name = base_name(name, model["model"], loras)
     reader = _PromptReader(_prompts(prompt, prompts_files))
-    with prefix_errors_with(str(schema_file)):
-        schema = SamplingParams(json_schema=read_text(schema_file)).json_schema if schema_file else None
+    schema = read_schema(schema_file) if schema_file else None
     params = SamplingParams(**sampling, json_schema=schema, regex=regex)
     join_hosts(model["tensor_parallel"], **hosts)
     llm = load_llm(model | {"loras": loras})

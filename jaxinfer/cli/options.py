@@ -10,10 +10,12 @@ import click
 from click.core import ParameterSource
 
 from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, KV_DTYPES, SERVED_PICTURE_TOKENS
+from jaxinfer.errors import prefix_errors_with
 from jaxinfer.inputs.data_file import DataFile
 from jaxinfer.inputs.files import format_suffix, read_text
 from jaxinfer.inputs.layouts import COLUMNS
 from jaxinfer.quant.formats import QUANTS
+from jaxinfer.sampling_params import SamplingParams
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -128,6 +130,12 @@ def _read_chat_template(context: click.Context, option: click.Parameter, path: P
     if not isinstance(template, str):
         raise click.BadParameter('a JSON file must be an object with the template\'s text under "chat_template"')
     return template
+
+
+def read_schema(path: Path) -> Any:
+    """Reads and checks the file of --json-schema."""
+    with prefix_errors_with(str(path)):
+        return SamplingParams(json_schema=read_text(path)).json_schema
 
 
 def gather(into: str, **options: Decorator) -> Decorator:
