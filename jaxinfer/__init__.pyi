@@ -27,6 +27,7 @@ from .functional.generation import generate as generate
 from .functional.scoring import hidden_states as hidden_states
 from .functional.scoring import logits as logits
 from .functional.scoring import logprobs as logprobs
+from .functional.scoring import token_embeddings as token_embeddings
 from .inputs.data_file import DataFile as DataFile
 from .llm import LLM as LLM
 from .loading.encoder import load_encoder as load_encoder
@@ -36,6 +37,9 @@ from .loading.peft import load_lora as load_lora
 from .loading.peft import new_lora as new_lora
 from .loading.weight_update import merge_lora as merge_lora
 from .models.encoders.encoder import Encoder as Encoder
+from .models.interventions import Intervention as Intervention
+from .models.interventions import add_vector as add_vector
+from .models.interventions import project_out as project_out
 from .models.lora import Lora as Lora
 from .models.model import Model as Model
 from .models.weights import Params as Params

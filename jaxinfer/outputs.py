@@ -2,7 +2,10 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FinishReason = Literal["stop", "length"]
 
@@ -49,6 +52,9 @@ class Completion:
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     weights_versions: list[int] = field(default_factory=list)  # `LLM.weights_version`, as each of token_ids was made
+    # If asked for, float32 [tokens, hidden], or [layers, tokens, hidden] for a list of layers.
+    hidden_states: "np.ndarray | None" = field(default=None, compare=False, repr=False)  # that chose each of token_ids
+    prompt_hidden_states: "np.ndarray | None" = field(default=None, compare=False, repr=False)
 
     @property
     def message(self) -> dict[str, Any]:

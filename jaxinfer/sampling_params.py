@@ -59,7 +59,14 @@ _UNSUPPORTED_SETTINGS: dict[str, Any] = {  # each with the value that turns it o
     "begin_suppress_tokens": [],
     "sequence_bias": [],
 }
-_FLAGS = ("prompt_logprobs", "speculative", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
+_FLAGS: tuple[str, ...] = (
+    "prompt_logprobs",
+    "speculative",
+    "ignore_eos",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+)
+_FLAGS += ("prompt_hidden_states",)
 # For each list setting: the type of its items, and its greatest length.
 _LISTS: dict[str, tuple[type, float]] = {
     "stop": (str, math.inf),
@@ -116,6 +123,9 @@ class SamplingParams:
         n: how many samples `LLM.generate` draws for the prompt. The first sample is the one that n=1 gives.
         lora: the name of one of the `LLM`'s adapters.
         logits_processors: pure JAX functions from a token's logits and its `TokenPath` to new logits.
+        interventions: one or more of `Intervention`, which change the residual stream, in their order.
+        hidden_states: a layer or a list of layers, whose states the `Completion` then has; see `Intervention.layers`.
+        prompt_hidden_states: returns those layers' states for the prompt too. The prefix cache cannot supply them.
     """
 
     max_tokens: int = DEFAULT_MAX_TOKENS
@@ -148,6 +158,9 @@ class SamplingParams:
     n: int = 1
     lora: str | None = None
     logits_processors: Sequence[Callable[..., Any]] | None = field(default=(), repr=False)
+    interventions: Any = field(default=(), repr=False)
+    hidden_states: int | Sequence[int] | None = None
+    prompt_hidden_states: bool = False
 
     @classmethod
     def from_model(cls, model: HasSamplingDefaults | str | PathLike[str], **overrides: Any) -> Self:
@@ -173,6 +186,8 @@ class SamplingParams:
                 object.__setattr__(self, name, _as_tuple(name, value))
             elif name == "logits_processors":
                 object.__setattr__(self, name, as_processors(value))
+            elif name in ("interventions", "hidden_states"):  # a request checks them against its model
+                object.__setattr__(self, name, tuple(value) if isinstance(value, Sequence) else value)
             elif name == "json_schema":
                 object.__setattr__(self, name, None if value is None else _as_schema(value))
             elif name != "logit_bias" and not (value is None and name in ("seed", "truncate_prompt_tokens")):
@@ -180,6 +195,8 @@ class SamplingParams:
         self._check_and_copy_bias()
         if self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}")
+        if self.prompt_hidden_states and self.hidden_states is None:
+            raise RequestError("prompt_hidden_states needs hidden_states, which names the layers")
         if self.n > 1 and self.temperature == 0:
             raise RequestError(f"n is {self.n}, and at temperature 0 all would be the same; give a temperature")
         if len(given := [name for name in GRAMMARS if getattr(self, name) is not None]) > 1:

@@ -214,7 +214,8 @@ def _show(started: _Started, *, as_json: bool, show_draft: bool) -> None:
             write("\n")
     if stream.completion:
         if as_json:
-            write_json({**started.ids, **asdict(stream.completion)})
+            fields = {name: value for name, value in asdict(stream.completion).items() if "hidden_states" not in name}
+            write_json({**started.ids, **fields})
         if show_draft:
             note_sources(stream.completion)
         note_speed(stream.completion, started.label)

@@ -10,11 +10,12 @@ from jax import Array
 
 from jaxinfer.decode.budget import Budget, Costs, catch_up_chunk
 from jaxinfer.decode.drafter import Drafter, DraftState, Seen, as_tree
-from jaxinfer.decode.sequences import Sequences
+from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.decode.stats import SpeculationStats
 from jaxinfer.decode.verify import Tree, Verdict, score_prompt, verify
 from jaxinfer.kv_cache.cache import Cache
-from jaxinfer.models.decoder import forward_tapped, output_logits
+from jaxinfer.models.decoder import Hook, forward_tapped, output_logits
+from jaxinfer.models.hooks import LayerHook
 from jaxinfer.models.layer import Nodes
 from jaxinfer.models.model import Model
 from jaxinfer.models.pictures import PictureRows
@@ -58,13 +59,14 @@ def prefill_chunk(
     taps: tuple[int, ...] = (),
     pictures: PictureRows | None = None,
     first_positions: Array | None = None,
+    hook: Hook | None = None,
 ) -> PrefillChunk:
     """Caches each row's next `counts` tokens, but at most `chunk`. By default, a token's position is its index."""
     offsets = jnp.arange(chunk, dtype=jnp.int32)
     live = offsets < counts[:, None]
     tokens = jnp.where(live, sequences.tokens_at(cache.lengths[:, None] + offsets), 0)
     nodes = Nodes.chain(cache.lengths if first_positions is None else first_positions, live)
-    hidden, entries, states = forward_tapped(model, tokens, nodes, cache, taps, pictures)
+    hidden, entries, states = forward_tapped(model, tokens, nodes, cache, taps, pictures, hook)
     return PrefillChunk(cache.commit(model.route, entries, live), hidden, states)
 
 
@@ -79,8 +81,16 @@ def prefill(
     """Caches up to `chunk` more tokens of each row. A row whose prompt this completes gains its first token."""
     counts = tokens_to_prefill(state)
     positions = state.sequences.rope_positions(state.cache.lengths)
-    chunk_result = prefill_chunk(model, state.sequences, state.cache, counts, chunk, drafter.taps, pictures, positions)
-    return after_prefill(model, drafter, state, counts, chunk_result, masks)
+    hook = prefill_hook(model, state, jnp.arange(chunk) < counts[:, None])
+    computed = prefill_chunk(
+        model, state.sequences, state.cache, counts, chunk, drafter.taps, pictures, positions, hook
+    )
+    return after_prefill(model, drafter, state, counts, computed, hook, masks)
+
+
+def prefill_hook(model: Model, state: LoopState, live: Array) -> LayerHook:
+    positions = state.cache.lengths[:, None] + jnp.arange(live.shape[1], dtype=jnp.int32)
+    return LayerHook(model, state.sequences.interventions, positions, live)
 
 
 def tokens_to_prefill(state: LoopState) -> Array:
@@ -92,23 +102,33 @@ def tokens_to_prefill(state: LoopState) -> Array:
 
 
 def after_prefill(
-    model: Model, drafter: Drafter, state: LoopState, missing: Array, computed: PrefillChunk, masks: Array | None
+    model: Model,
+    drafter: Drafter,
+    state: LoopState,
+    missing: Array,
+    computed: PrefillChunk,
+    hook: LayerHook,
+    masks: Array | None,
 ) -> LoopState:
     """Scores what was computed, gives a token to each row that is now cached whole, and tells the drafter."""
     cache, hidden, states = computed
     drafter = drafter.borrowing(model)
     sequences = score_prompt(model, state.sequences, hidden, state.cache.lengths, missing)
     chunk = hidden.shape[1]
-    is_complete = (missing > 0) & (cache.lengths == sequences.lengths)
+    positions = state.cache.lengths[:, None] + jnp.arange(chunk)
+    is_cached = positions < cache.lengths[:, None]
+    sequences = sequences.with_hidden_states(hook, positions, is_cached)
+    has_failed = hook.failed.any(axis=1)
+    sequences = sequences._replace(status=jnp.where(has_failed, Status.BAD_INTERVENTION.value, sequences.status))
+    is_complete = (missing > 0) & (cache.lengths == sequences.lengths) & ~has_failed
     root = Tree.root(sequences.last_tokens)._replace(live=is_complete[:, None])
     last_hidden = jnp.take_along_axis(hidden, jnp.clip(missing - 1, 0, chunk - 1)[:, None, None], axis=1)
     logits = output_logits(model, last_hidden, root.live)
     sequences, _ = verify(model, sequences, root, root.ancestry(), logits, masks)
 
     draft = drafter.prefill(state.draft, sequences, chunk)
-    positions = state.cache.lengths[:, None] + jnp.arange(chunk)
     if states is not None:
-        seen = Seen(states, positions < cache.lengths[:, None], sequences.tokens_at(positions + 1))
+        seen = Seen(states, is_cached, sequences.tokens_at(positions + 1))
         draft = drafter.absorb(draft, seen)
     return LoopState(sequences, cache, draft, state.stats)
 
@@ -158,14 +178,16 @@ def verify_and_commit(
     ancestry = tree.ancestry()
     depths = ancestry.sum(axis=-1, dtype=jnp.int32) - 1
     nodes = Nodes.tree(sequences.rope_positions(cache.lengths), depths, ancestry)
-    hidden, entries, states = forward_tapped(model, tree.tokens, nodes, cache, drafter.taps)
+    positions = sequences.lengths[:, None] + depths - 1
+    hook = LayerHook(model, sequences.interventions, positions, tree.live)
+    hidden, entries, states = forward_tapped(model, tree.tokens, nodes, cache, drafter.taps, hook=hook)
     logits = output_logits(model, hidden, tree.live)
 
     with jax.named_scope("verify"):
-        new_sequences, verdict = verify(model, sequences, tree, ancestry, logits, masks)
+        new_sequences, verdict = verify(model, sequences, tree, ancestry, logits, masks, hook.failed)
     with jax.named_scope("commit"):
         draft_state = observe(verdict)._replace(step=None)
-        positions = sequences.lengths[:, None] + depths - 1
+        new_sequences = new_sequences.with_hidden_states(hook, positions, verdict.path)
         new_sequences = new_sequences.with_sources(positions, draft.sources, verdict.path & (depths > 0))
         return LoopState(
             new_sequences._replace(steps=sequences.steps + sequences.running),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer.decode.drafter import Drafter
-from jaxinfer.decode.loop import LoopState, PrefillChunk, after_prefill, tokens_to_prefill
+from jaxinfer.decode.loop import LoopState, PrefillChunk, after_prefill, prefill_hook, tokens_to_prefill
 from jaxinfer.kv_cache.packed import PackedCache
 from jaxinfer.models.decoder import forward_tapped
 from jaxinfer.models.layer import Nodes
@@ -46,18 +46,25 @@ def mixed_pass(
         for state, is_live in zip((prompts, decoding), live, strict=True)
     ]
     nodes = Nodes(packed.flat(positions), packed.live[None])
-    hidden, entries, states = forward_tapped(
-        flat_model, packed.flat(input_tokens) * packed.live, nodes, packed, drafter.taps
-    )
+    hooks = prefill_hook(model, prompts, live[0]), prefill_hook(model, decoding, live[1])
+
+    def hook(layer: int, x: Array) -> Array:
+        pairs = zip(hooks, packed.groups, strict=True)
+        by_group = [group_hook(layer, group.rows_of(x[None])) for group_hook, group in pairs]
+        return packed.flat(by_group)[0] if prompts.sequences.interventions else x
+
+    tokens = packed.flat(input_tokens) * packed.live
+    hidden, entries, states = forward_tapped(flat_model, tokens, nodes, packed, drafter.taps, hook=hook)
     chunk_results = [
         PrefillChunk(cache, *group.rows_of((hidden, states)))
         for cache, group in zip(packed.commit(model.route, entries), packed.groups, strict=True)
     ]
 
-    prompts = after_prefill(model, drafter, prompts, counts, chunk_results[0], masks)
+    prompts = after_prefill(model, drafter, prompts, counts, chunk_results[0], hooks[0], masks)
     stepped = decoding.sequences._replace(steps=decoding.sequences.steps + running, scores_prompt=None)
     decoding = _with_shared_draft(decoding._replace(sequences=stepped), prompts)
-    decoding = after_prefill(decoding_model, drafter, decoding, running.astype(jnp.int32), chunk_results[1], None)
+    missing = running.astype(jnp.int32)
+    decoding = after_prefill(decoding_model, drafter, decoding, missing, chunk_results[1], hooks[1], None)
     return _with_shared_draft(prompts, decoding), decoding
 
 

@@ -14,6 +14,7 @@ from jaxinfer.decode.processors import Processors
 from jaxinfer.defaults import MAX_TOP_LOGPROBS
 from jaxinfer.errors import ContextError, RequestError
 from jaxinfer.kv_cache.paged import pages_for
+from jaxinfer.models.hooks import BatchedIntervention, LayerHook
 
 
 class TopLogprobs(NamedTuple):
@@ -44,6 +45,7 @@ class Status(IntEnum):
     STOPPED = 1  # on an end token
     AT_LIMIT = 2
     BROKEN = 3  # the logits were not finite
+    BAD_INTERVENTION = 4  # an intervention's result was not finite
 
 
 class Penalties(NamedTuple):
@@ -96,6 +98,9 @@ class Sequences(NamedTuple):
     next_masks: Array | None = None  # for a drafter under a grammar, uint32 [batch, words]: what may come next
     processors: Processors | None = None
     position_offsets: Array | None = None  # see `rope_positions`
+    interventions: tuple[BatchedIntervention, ...] = ()
+    # By layer, [batch, window, width]: the hidden states of recent tokens. Position p is at p % window.
+    hidden_states: dict[int, Array] | None = None
 
     @classmethod
     def greedy(cls, tokens: Array, lengths: Array, end_tokens: tuple[int, ...] = ()) -> "Sequences":
@@ -141,6 +146,10 @@ class Sequences(NamedTuple):
         return self.status == Status.RUNNING.value
 
     @property
+    def failed(self) -> Array:
+        return self.status >= Status.BROKEN.value
+
+    @property
     def last_tokens(self) -> Array:
         return self.tokens_at(self.lengths[:, None] - 1)[:, 0]
 
@@ -160,6 +169,18 @@ class Sequences(NamedTuple):
         """Notes which source guessed the token at each position, where `guessed`. The arguments are [batch, n]."""
         cells = jnp.arange(len(positions))[:, None], jnp.where(guessed, positions, self.tokens.shape[1])
         return self._replace(sources=self.sources.at[cells].set((sources + 1).astype(jnp.int8), mode="drop"))
+
+    def with_hidden_states(self, hook: LayerHook, positions: Array, kept: Array) -> "Sequences":
+        """Stores the hidden states of a pass's `kept` tokens. The arguments are [batch, nodes]."""
+
+        def store(layer: int, buffer: Array) -> Array:
+            window = buffer.shape[1]
+            cells = jnp.arange(len(kept))[:, None], jnp.where(kept, positions % window, window)
+            return buffer.at[cells].set(hook.read(layer), mode="drop")
+
+        if self.hidden_states is None:
+            return self
+        return self._replace(hidden_states={layer: store(layer, old) for layer, old in self.hidden_states.items()})
 
 
 def is_in_mask(masks: Array, tokens: Array) -> Array:

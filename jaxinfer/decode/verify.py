@@ -64,11 +64,18 @@ class Verdict(NamedTuple):
 
 
 def verify(
-    model: Model, sequences: Sequences, tree: Tree, ancestry: Array, logits: Array, masks: Array | None = None
+    model: Model,
+    sequences: Sequences,
+    tree: Tree,
+    ancestry: Array,
+    logits: Array,
+    masks: Array | None = None,
+    bad_interventions: Array | bool = False,
 ) -> tuple[Sequences, Verdict]:
     """Chooses a token at every node, and appends the choices along the path that the drafts got right.
 
-    `masks` is uint32 [batch, nodes, words], with a bit for each token that a node may choose.
+    `masks` is uint32 [batch, nodes, words], with a bit for each token that a node may choose. `bad_interventions`
+    marks the nodes at which an intervention failed.
     """
     batch, nodes, vocab_size = logits.shape
     depths = ancestry.sum(axis=-1, dtype=jnp.int32) - 1
@@ -95,13 +102,13 @@ def verify(
     logprobs = jnp.take_along_axis(logits, token_ids, axis=-1, mode="clip") - logsumexp.reshape(batch, nodes, 1)
 
     # The status that a row would have after each node's choice.
-    broken = unusable | ~jnp.isfinite(logprobs[..., 0])
+    broken = unusable | bad_interventions | ~jnp.isfinite(logprobs[..., 0])
     if masks is not None:  # sampling picks some token even if none is allowed
         broken |= ~is_in_mask(masks, choices[..., None])[..., 0]
     ended = jnp.any(choices[..., None] == sequences.settings.end_tokens[:, None], axis=-1)
     at_limit = positions + 1 >= sequences.limits[:, None]
-    outcomes = [Status.BROKEN.value, Status.STOPPED.value, Status.AT_LIMIT.value]
-    status = jnp.select([broken, ended, at_limit], outcomes, Status.RUNNING.value)
+    outcomes = [Status.BAD_INTERVENTION.value, Status.BROKEN.value, Status.STOPPED.value, Status.AT_LIMIT.value]
+    status = jnp.select([broken & bad_interventions, broken, ended, at_limit], outcomes, Status.RUNNING.value)
 
     ends_row = status != Status.RUNNING.value
     after_the_end = jnp.any(ancestry & ~jnp.eye(nodes, dtype=bool) & ends_row[:, None, :], axis=-1)

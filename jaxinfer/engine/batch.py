@@ -11,6 +11,7 @@ from jaxinfer.backends.reference.sampling import RunPlan
 from jaxinfer.decode.processors import Chain, Processors
 from jaxinfer.decode.sequences import Sequences, Status
 from jaxinfer.engine.pictures import Encoding, PictureSpan
+from jaxinfer.engine.program_key import UserHooks
 from jaxinfer.engine.request import Prediction, Request, RowState, Token
 from jaxinfer.kv_cache.paged import PAGE_SIZE, pages_for
 from jaxinfer.models.lora import Adapters
@@ -19,6 +20,7 @@ from jaxinfer.models.pictures import PictureRows
 from jaxinfer.sampling_params import SamplingParams
 
 MAX_TOKENS_PER_RUN = 160  # of a row, when decoding
+MAX_STATES_PER_RUN = 32  # the same, if the run returns hidden states, which take far more room
 MAX_PROMPTS_PER_PASS = 4  # attention pads each prompt to a whole chunk
 
 _SMALLEST_WIDTH = 8192
@@ -85,6 +87,7 @@ class Batch(NamedTuple):
     first_masks: Any = None  # for prefill, uint32 [rows, 1, words]: the tokens that a row's output may begin with
     adapters: Adapters | None = None  # only if a row has an adapter, so that other batches pay nothing
     pictures: PictureRows | None = None  # only for a chunk of prefill that has pictures
+    read_layers: dict[int, None] | None = None  # the keys, which are static, are `UserHooks.read_layers`
 
     def after(self, output: "RunOutput") -> "Batch":
         """Returns this batch, with its rows as the run that gave `output` left them on the device."""
@@ -105,6 +108,7 @@ class RunOutput(NamedTuple):
     cached: Array
     draft_cached: Array
     row_state: RowState
+    hidden_states: dict[int, Array] | None = None  # as in `Sequences`
 
 
 class BatchShape(NamedTuple):
@@ -126,6 +130,7 @@ class RowResult(NamedTuple):
     draft_cached: int
     row_state: RowState
     predictions: Sequence[Prediction] = ()  # for each of `tokens`, if the request keeps them
+    hidden_states: Sequence[np.ndarray] = ()  # each [layers, width], from the request's `next_to_read` on
 
 
 def rows_for(count: int) -> int:
@@ -170,10 +175,12 @@ def padding_request(model: Model, draft_row: Any) -> Request:
     return request
 
 
-def chains_of(requests: Sequence[Request]) -> tuple[Chain, ...]:
-    """The requests' distinct chains of logits processors, in an order that does not depend on the rows' order."""
+def hooks_of(requests: Sequence[Request]) -> UserHooks:
+    """All that any of the requests asks for, in an order that does not depend on the rows' order."""
     chains = {tuple(request.params.logits_processors or ()) for request in requests}
-    return tuple(sorted(chains - {()}, key=hash))
+    functions = {intervention.function for request in requests for intervention in request.interventions}
+    layers = {layer for request in requests for layer in request.read_layers}
+    return UserHooks(tuple(sorted(chains - {()}, key=hash)), tuple(sorted(functions)), tuple(sorted(layers)))
 
 
 def pack(
@@ -283,7 +290,12 @@ def _row_result(request: Request, row: Any, source_names: Sequence[str]) -> RowR
     def prediction_at(position: int) -> Prediction:
         return Prediction(*(part[position % len(ids), :_TOKENS_PER_PREDICTION].copy() for part in row.top_logprobs))
 
+    def states_at(position: int) -> np.ndarray:
+        buffers = [row.hidden_states[layer] for layer in request.read_layers]
+        return np.stack([buffer[position % len(buffer)] for buffer in buffers])
+
     generated = range(len(request.tokens), row.lengths)
+    read = range(request.next_to_read, row.cached) if request.read_layers else ()
     scored = range(request.next_to_score, min(row.cached + 1, request.prompt_length)) if request.is_scoring else ()
     return RowResult(
         tokens=list(map(token_at, generated)),
@@ -294,4 +306,5 @@ def _row_result(request: Request, row: Any, source_names: Sequence[str]) -> RowR
         draft_cached=int(row.draft_cached),
         row_state=row.row_state,
         predictions=() if request.predictions is None else list(map(prediction_at, generated)),
+        hidden_states=list(map(states_at, read)),
     )

@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import NamedTuple
 
 from jaxinfer.decode.drafter import Drafter
+from jaxinfer.decode.sequences import Status
 from jaxinfer.engine.activity import Activity
 from jaxinfer.engine.batch import Decode, Encode, Mixed, Prefill, RowResult, rows_for
 from jaxinfer.engine.draft_policy import BatchCosts, DraftPolicy
@@ -72,10 +73,11 @@ class Engine:
             # Whether an encoding can be shared depends on each host's garbage collector, and hosts must schedule alike.
             request.pictures = [span._replace(encoding=span.encoding.unshared()) for span in request.pictures]
             digests = [span.encoding.digest for span in request.pictures]
+            digests += [b"%d" % item.start + item.digest for item in request.interventions]
             if not self.placement.is_same_on_all_hosts(repr((request.tokens, request.params, request.reply, digests))):
                 processor.fail("the hosts have different prompts or sampling values; give all the same")
                 return
-        if self.on_reply:
+        if self.on_reply and not request.interventions:
             request.predictions = []
         self._output_processors[request] = processor
         self.scheduler.waiting.append(request)
@@ -185,6 +187,7 @@ class Engine:
             request.keys.clear()
             if not request.generated:
                 request.scored = []  # so that one model scores the whole prompt
+                request.hidden_states = []
 
     def _resume_after_masks(self) -> list[Future[Constraint]]:
         """Resumes each request whose grammar mask is ready. Returns the futures of the masks that are not ready."""
@@ -249,12 +252,16 @@ class Engine:
             return
         request.scored += result.scored
         if not request.is_finished:
+            request.hidden_states += result.hidden_states
             tokens = [token._replace(weights_version=self.weights_version) for token in result.tokens]
             if request.predictions is not None:
                 request.predictions[request.generated :] = result.predictions
             self._output_processors[request].process(tokens, result.steps, result.status)
         if request.is_finished:
             self._on_finished(request)
+        if result.status == Status.BAD_INTERVENTION and request.is_finished:
+            self.scheduler.remove(request)  # before its pages are published, or a repeat would skip the failure
+            return
         # The device may have cached tokens past a stop string.
         request.blocks.cached = min(result.cached, len(request.tokens) - 1)
         if request.blocks.draft_cached is not None:

@@ -13,11 +13,13 @@ from jaxinfer.decode.processors import check_processors
 from jaxinfer.decode.sequences import check_context, check_token_ids
 from jaxinfer.engine.batch import widths_up_to
 from jaxinfer.engine.constraints import ConstraintCompiler
+from jaxinfer.engine.interventions import InterventionTracer
 from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.pictures import PictureEncoder, open_all
 from jaxinfer.engine.request import Request
 from jaxinfer.errors import ContextError, RequestError, prefix_errors_with
 from jaxinfer.models.config import Config
+from jaxinfer.models.hooks import layers_to_read
 from jaxinfer.pictures import Picture
 from jaxinfer.sampling_params import SamplingParams, params_per_sample
 from jaxinfer.text.conversation import Conversation
@@ -96,6 +98,9 @@ class InputProcessor:
         self._check(ids, params)
         ids = list(map(int, ids))
         constraint = self.constraints.compile(params, reply)
+        interventions = self._tracer.for_request(params.interventions, len(ids))
+        with prefix_errors_with("hidden_states"):
+            read_layers = () if params.hidden_states is None else layers_to_read(params.hidden_states, self.config)
         limits = (self.max_sequence_length, self.end_tokens)
         lora = None if params.lora is None else self.loras.find(params.lora)
         if pictures and lora and lora.changes_tower:
@@ -109,6 +114,8 @@ class InputProcessor:
         for request in requests:
             request.shared_lengths = shared_lengths
             request.pictures = spans
+            request.interventions = interventions
+            request.read_layers = read_layers
         return requests
 
     def open_pictures(self, conversation: Conversation) -> tuple[Conversation, list[Picture]]:
@@ -130,6 +137,10 @@ class InputProcessor:
         The tokenizer refuses a prompt that is far past the context, or keeps only its end if `params` ask to truncate.
         """
         return self._limited_tokenizers[bool(params and params.truncate_prompt_tokens)]
+
+    @functools.cached_property
+    def _tracer(self) -> InterventionTracer:
+        return InterventionTracer(self.config)
 
     @functools.cached_property
     def _limited_tokenizers(self) -> dict[bool, Tokenizer]:

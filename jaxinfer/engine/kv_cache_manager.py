@@ -78,10 +78,7 @@ class KVCacheManager:
         """Whether the request could reuse its next page from `other`, once `other` has filled that page."""
         index = request.blocks.cached // PAGE_SIZE
         end = (index + 1) * PAGE_SIZE
-        return self._may_reuse(request, index) and (other.scope, other.tokens[:end]) == (
-            request.scope,
-            request.tokens[:end],
-        )
+        return self._may_reuse(request, index) and request.shares_prefix(other, end)
 
     def publish(self, request: Request) -> None:
         """Adds the request's full pages to the prefix cache."""
@@ -132,7 +129,7 @@ class KVCacheManager:
             blocks.cached += len(usable_pages) * PAGE_SIZE
             if blocks.draft_cached is not None:
                 blocks.draft_cached += min(pages_with_draft, len(usable_pages)) * PAGE_SIZE
-            request.cached_tokens += max(min(blocks.cached, request.prompt_length) - request.most_cached, 0)
+            request.count_cache_hit()
             self.publish(request)
         return pages_from_disk > 0
 

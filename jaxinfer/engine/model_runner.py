@@ -18,7 +18,7 @@ from jaxinfer.engine.batch import (
     Prefill,
     RowResult,
     RunOutput,
-    chains_of,
+    hooks_of,
     padding_request,
     plan_for,
     run_limit,
@@ -77,7 +77,7 @@ class ModelRunner:
 
         padding = padding_request(model, jax.device_get(jax.tree.map(jnp.asarray, drafter.new_row())))
         words = mask_words(model.unpadded_vocab_size)
-        self._inputs = ProgramInputs(padding, words, loras, model.placement.mesh, model.config.hidden_size)
+        self._inputs = ProgramInputs(padding, words, loras, model.placement.mesh, model.config)
         self._cache_specs = list(map(CacheSpec.of, self.models))
         self._sources = "target", *drafter.sources, "grammar"
         # On a GPU, the call of a loop returns only as the loop ends, so a run that goes ahead needs a thread.
@@ -209,7 +209,7 @@ class ModelRunner:
     def _key_for(self, kind: ProgramKind, requests: Sequence[Request], rows: int, tokens: int) -> ProgramKey:
         width = widths_up_to(max(map(run_limit, requests)), self.context_length)[-1]
         has_adapters = any(request.lora for request in requests)
-        return ProgramKey(kind, rows, width, tokens, has_adapters=has_adapters, processors=chains_of(requests))
+        return ProgramKey(kind, rows, width, tokens, has_adapters=has_adapters, hooks=hooks_of(requests))
 
     def _run(self, key: ProgramKey, state: DeviceState, *inputs: Any) -> list[Any]:
         """Runs a program, donating `state` and keeping the new state. Returns the program's other results."""

@@ -150,6 +150,9 @@ class OutputProcessor:
         elif request.constraint and request.constraint.error:
             cause = f"the constraint cannot be met at position {len(request.tokens)}: {request.constraint.error}"
             self._emit(tokens, GenerationError(cause))
+        elif self._status == Status.BAD_INTERVENTION:
+            place = f"at position {len(request.tokens) - 1}" if request.generated else "in the prompt"
+            self._emit(tokens, GenerationError(f"an intervention returned NaN or infinity {place}"))
         elif self._status == Status.BROKEN and request.params.logits_processors:
             cause = f"the logits at position {len(request.tokens)} hold NaN or +inf, or allow no token"
             self._emit(tokens, GenerationError(f"{cause}; check the logits processors"))
@@ -189,7 +192,18 @@ class OutputProcessor:
             weights_versions=versions,
             stop_reason=self._text.stops.found or self._stop_reason,
             **Reply.of(itertools.chain(*events))._asdict(),
+            hidden_states=self._hidden_states(request.prompt_length - 1, len(request.tokens) - 1),
+            prompt_hidden_states=self._hidden_states(0, request.prompt_length)
+            if request.params.prompt_hidden_states
+            else None,
         )
+
+    def _hidden_states(self, start: int, end: int) -> np.ndarray | None:
+        request = self._request
+        if not request.read_layers:
+            return None
+        states = np.stack(request.hidden_states[start - request.first_to_read : end - request.first_to_read], axis=1)
+        return states if isinstance(request.params.hidden_states, Sequence) else states[0]
 
     def _stats(self) -> Stats:
         drafting = self._request.row_state.stats

@@ -28,7 +28,7 @@ class PartialPages:
             # The rest of the copy is overwritten before it is read, as a rejected guess is.
             self._copy_page(source.blocks.pages[index], blocks.pages[index])
             blocks.cached += counts[source]
-            request.cached_tokens += max(min(blocks.cached, request.prompt_length) - request.most_cached, 0)
+            request.count_cache_hit()
             self._cache.publish(request)
 
 
@@ -36,8 +36,8 @@ def _common_tokens(request: Request, other: Request) -> int:
     """How many tokens of the request's next page `other` has computed, after the same earlier tokens."""
     start = request.blocks.cached
     end = min(start + PAGE_SIZE - 1, request.reusable, other.blocks.cached)
-    if other.scope != request.scope or other.pictures or end <= start:
+    if other.pictures or end <= start:
         return 0
     pairs = zip(request.tokens[start:end], other.tokens[start:end], strict=True)
     count = next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), end - start)
-    return count if count and request.tokens[:start] == other.tokens[:start] else 0
+    return count if count and request.shares_prefix(other, start + count) else 0

@@ -11,11 +11,13 @@ from jax.sharding import Mesh
 from jaxinfer.decode.budget import Costs
 from jaxinfer.decode.constrained import Forced
 from jaxinfer.engine.batch import MAX_PROMPTS_PER_PASS, MAX_TOKENS_PER_RUN, Batch, BatchShape, Mixed, Prefill, pack
+from jaxinfer.engine.interventions import pack_interventions
 from jaxinfer.engine.lora_bank import LoraBank
 from jaxinfer.engine.picture_inputs import picture_rows
 from jaxinfer.engine.program_key import ProgramKey
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.tree_masks import first_masks, forced_tokens
+from jaxinfer.models.config import Config
 
 
 class _KeptTokens(NamedTuple):
@@ -29,9 +31,9 @@ class _KeptTokens(NamedTuple):
 class ProgramInputs:
     """Packs work into the arrays that the program with a given key takes after the device's state."""
 
-    def __init__(self, padding: Request, mask_words: int, loras: LoraBank, mesh: Mesh | None, hidden_size: int) -> None:
+    def __init__(self, padding: Request, mask_words: int, loras: LoraBank, mesh: Mesh | None, config: Config) -> None:
         self._padding = padding
-        self._hidden_size = hidden_size
+        self._config = config
         self.mask_words = mask_words
         self._loras = loras
         self._mesh = mesh
@@ -41,7 +43,7 @@ class ProgramInputs:
         batch = self._pack_prompts(key, dict.fromkeys(work.requests, 0 if work.draft_only else work.tokens), rows=1)
         if key.pictures is None:
             return batch
-        return batch._replace(pictures=picture_rows(work, key.pictures, key.tokens, self._hidden_size))
+        return batch._replace(pictures=picture_rows(work, key.pictures, key.tokens, self._config.hidden_size))
 
     def mixed(self, key: ProgramKey, work: Mixed) -> tuple[Batch, Batch]:
         prompts = self._pack_prompts(key, work.prompts, MAX_PROMPTS_PER_PASS)
@@ -84,7 +86,13 @@ class ProgramInputs:
 
     def _pack(self, key: ProgramKey, requests: Sequence[Request], shape: BatchShape, *, is_decoding: bool) -> Batch:
         tokens = self._tokens_on_device(requests, shape, is_decoding)
-        batch = pack(requests, shape, self._padding, key.plan, key.processors, tokens)
+        batch = pack(requests, shape, self._padding, key.plan, key.hooks.processors, tokens)
+        by_row = [request.interventions for request in requests] + [[]] * (shape.rows - len(requests))
+        interventions = pack_interventions(key.hooks.interventions, by_row, self._config)
+        batch = batch._replace(
+            sequences=batch.sequences._replace(interventions=interventions),
+            read_layers=dict.fromkeys(key.hooks.read_layers) or None,
+        )
         return batch._replace(adapters=self._loras.adapters_on(self._mesh)) if key.has_adapters else batch
 
     def _tokens_on_device(self, requests: Sequence[Request], shape: BatchShape, is_decoding: bool) -> Array | None:

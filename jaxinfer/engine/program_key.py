@@ -4,10 +4,19 @@ from typing import Literal, NamedTuple
 
 from jaxinfer.backends.reference.sampling import RunPlan
 from jaxinfer.decode.processors import Chain
+from jaxinfer.engine.interventions import TracedFunction
 from jaxinfer.models.pictures import PictureLayout
 
 # A step under a grammar is "propose" and then "verify". See `programs` for all five.
 ProgramKind = Literal["prefill", "mixed", "decode", "propose", "verify"]
+
+
+class UserHooks(NamedTuple):
+    """What a batch's requests add to a program. Only the library's callers can ask for any of it."""
+
+    processors: tuple[Chain, ...] = ()
+    interventions: tuple[TracedFunction, ...] = ()
+    read_layers: tuple[int, ...] = ()  # whose hidden states are returned
 
 
 class ProgramKey(NamedTuple):
@@ -19,7 +28,7 @@ class ProgramKey(NamedTuple):
     tokens: int  # in the pass for "prefill" and "mixed", and otherwise in each row's tree
     plan: RunPlan | None = None
     has_adapters: bool = False
-    processors: tuple[Chain, ...] = ()
+    hooks: UserHooks = UserHooks()
     pictures: PictureLayout | None = None  # for a chunk of prefill that has pictures
 
     def __str__(self) -> str:
@@ -39,7 +48,7 @@ class ProgramKey(NamedTuple):
         else:  # any tree will do, as it only decides how many tokens a step yields
             has_enough_tokens = self.tokens > 1 or other.tokens == 1
         return (
-            (self.kind, self.processors, self.pictures) == (other.kind, other.processors, other.pictures)
+            (self.kind, self.hooks, self.pictures) == (other.kind, other.hooks, other.pictures)
             and has_enough_tokens
             and self.rows >= other.rows
             and self.width >= other.width

@@ -15,11 +15,12 @@ from jaxinfer.decode.constrained import Proposed
 from jaxinfer.decode.drafter import Drafter, DraftState, models_of
 from jaxinfer.decode.mixed import mixed_pass
 from jaxinfer.decode.sequences import Status, TopLogprobs
-from jaxinfer.engine.batch import MAX_TOKENS_PER_RUN, Batch, RunOutput
+from jaxinfer.engine.batch import MAX_STATES_PER_RUN, MAX_TOKENS_PER_RUN, Batch, RunOutput
 from jaxinfer.engine.program_key import ProgramKey
 from jaxinfer.engine.request import RowState
 from jaxinfer.kv_cache.cache import Cache, CacheLayout, Pools
 from jaxinfer.kv_cache.pool import Unit
+from jaxinfer.models.hooks import state_width
 from jaxinfer.models.model import Model
 from jaxinfer.sharding import REPLICATED, Placement
 
@@ -108,16 +109,17 @@ def _run(
     device_state: DeviceState,
     batch: Batch,
     *rest: Any,
-    window: int = MAX_TOKENS_PER_RUN,
+    window: int | None = None,
 ) -> tuple[DeviceState, RunOutput, T]:
     """Calls `work(model, drafter, state, *rest)` on each device. `work` returns the new state and one other result."""
+    run_window = window or (MAX_STATES_PER_RUN if batch.read_layers else MAX_TOKENS_PER_RUN)
 
     def program(
         model: Model, drafter: Drafter, device_state: DeviceState, batch: Batch, rest: Any
     ) -> tuple[DeviceState, RunOutput, T]:
         indices: Any = batch.sequences.settings.adapter_indices
         model = model.with_adapters(batch.adapters).with_adapter_indices(indices)
-        state, result = work(model, drafter, _loop_state(model, drafter, device_state, batch, window), *rest)
+        state, result = work(model, drafter, _loop_state(model, drafter, device_state, batch, run_window), *rest)
         return _device_state(state), _output(state, batch), result
 
     state_specs = _partition_specs(model, drafter)
@@ -136,6 +138,10 @@ def _loop_state(model: Model, drafter: Drafter, device_state: DeviceState, batch
     limits = jnp.minimum(given.limits, given.lengths + window)
     resumes = (given.status == Status.AT_LIMIT.value) & (given.lengths < limits)
     top_shape = rows, window, TopLogprobs.count(model.config.vocab_size)
+    hidden_states = {
+        layer: jnp.zeros((rows, window, state_width(model.config, layer)), jnp.float32)
+        for layer in batch.read_layers or ()
+    }
     sequences = given._replace(
         logprobs=jnp.zeros(given.tokens.shape, jnp.float32),
         sources=jnp.zeros(given.tokens.shape, jnp.int8),
@@ -143,6 +149,7 @@ def _loop_state(model: Model, drafter: Drafter, device_state: DeviceState, batch
         status=jnp.where(resumes, Status.RUNNING.value, given.status),
         steps=jnp.zeros(rows, jnp.int32),
         top_logprobs=TopLogprobs(jnp.zeros(top_shape, jnp.int32), jnp.zeros(top_shape, jnp.float32)),
+        hidden_states=hidden_states or None,
     )
     tables = (batch.sequences.page_table, batch.slots)
     draft_model = drafter.small_model()
@@ -178,6 +185,7 @@ def _output(state: loop.LoopState, batch: Batch) -> RunOutput:
         cached=state.cache.lengths,
         draft_cached=(state.draft.cache or state.cache).lengths,
         row_state=RowState(state.draft.rows, state.stats),
+        hidden_states=sequences.hidden_states,
     )
 
 

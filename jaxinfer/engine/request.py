@@ -14,6 +14,7 @@ from jaxinfer.backends.reference.sampling import SamplingRule
 from jaxinfer.decode.sequences import Bias, Penalties, RequestSettings
 from jaxinfer.decode.stats import SpeculationStats
 from jaxinfer.defaults import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
+from jaxinfer.engine.interventions import RequestIntervention
 from jaxinfer.engine.lora_bank import ServedLora
 from jaxinfer.engine.pictures import PictureSpan
 from jaxinfer.kv_cache.allocator import Key, extend_keys, scope_of
@@ -96,6 +97,9 @@ class Request:
         self.limit = min(len(prompt) + params.max_tokens, context_length)
         self.shared_lengths: Sequence[int] = ()  # of the prefixes with which other conversations are likely to start
         self.pictures: Sequence[PictureSpan] = ()
+        self.interventions: Sequence[RequestIntervention] = ()
+        self.read_layers: tuple[int, ...] = ()
+        self.hidden_states: list[np.ndarray] = []  # each [layers, width], from `first_to_read` on
         self.unscored = 1  # the prompt's first tokens, which `params.prompt_logprobs` leaves out
         self.scored: list[Token] = []  # the prompt's later tokens, as far as they are scored
         self.predictions: list[Prediction] | None = None  # for each generated token, if the drafter learns from them
@@ -115,8 +119,26 @@ class Request:
 
     def extend_keys(self) -> None:
         """Gives a key to each full page that has none yet."""
+        extend_keys(self.keys, self.tokens, self.scope, self._changes)
+
+    def shares_prefix(self, other: "Request", length: int) -> bool:
+        """Whether the first `length` tokens of both requests have the same keys and values."""
+
+        def prefix(request: Request) -> tuple[object, ...]:
+            changes = [(start, digest) for start, digest in request._changes if start < length]
+            return request.scope, changes, request.tokens[:length]
+
+        return prefix(self) == prefix(other)
+
+    @property
+    def _changes(self) -> list[tuple[int, bytes]]:
+        """The first position and the digest of all that changes the states and not the tokens."""
         pictures = [(span.start, span.encoding.digest) for span in self.pictures]
-        extend_keys(self.keys, self.tokens, self.scope, pictures)
+        return pictures + [(intervention.start, intervention.digest) for intervention in self.interventions]
+
+    def count_cache_hit(self) -> None:
+        """Notes that the cache has just supplied the tokens up to `blocks.cached`."""
+        self.cached_tokens += max(min(self.blocks.cached, self.prompt_length) - self.most_cached, 0)
 
     def pictures_in_next(self, tokens: int) -> list[PictureSpan]:
         """The pictures that have a token among that many after the cached tokens."""
@@ -192,6 +214,15 @@ class Request:
         return self.params.prompt_logprobs and self.next_to_score < self.prompt_length
 
     @property
+    def first_to_read(self) -> int:
+        return 0 if self.params.prompt_hidden_states else self.prompt_length - 1
+
+    @property
+    def next_to_read(self) -> int:
+        return self.first_to_read + len(self.hidden_states)
+
+    @property
     def reusable(self) -> int:
-        """How many leading tokens the prefix cache may supply: the tokens whose logits are not needed."""
-        return (self.next_to_score if self.is_scoring else len(self.tokens)) - 1
+        """How many leading tokens the prefix cache may supply: those whose logits and hidden states are not needed."""
+        without_logits = (self.next_to_score if self.is_scoring else len(self.tokens)) - 1
+        return min(without_logits, self.next_to_read) if self.read_layers else without_logits

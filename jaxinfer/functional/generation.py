@@ -17,7 +17,15 @@ from jaxinfer.decode.loop import LoopState, decode, prefill
 from jaxinfer.decode.processors import Chain, LogitsProcessor, Processors, check_processors
 from jaxinfer.decode.sequences import Penalties, Sequences, Status, check_context, check_token_ids
 from jaxinfer.errors import RequestError
-from jaxinfer.functional.arguments import as_token_matrix, check_lora, is_concrete, prepare_lora
+from jaxinfer.functional.arguments import (
+    RowInterventions,
+    as_token_matrix,
+    batch_interventions,
+    check_lora,
+    is_concrete,
+    prepare_lora,
+)
+from jaxinfer.models.hooks import BatchedIntervention
 from jaxinfer.models.lora import Adapters, Lora
 from jaxinfer.models.model import Model
 from jaxinfer.sampling_params import as_processors, check_sampling_value, within_bounds
@@ -32,7 +40,7 @@ class Generation(NamedTuple):
     logprobs: Array  # [batch, max_tokens]: under the model, before penalties, temperature and filters
     lengths: Array  # [batch]
     stopped: Array  # bool [batch]: the row ended on an end token
-    failed: Array  # bool [batch]: its logits were not finite, or a traced argument was out of bounds
+    failed: Array  # bool [batch]: its logits or an intervention gave NaN, or a traced argument was out of bounds
     steps: Array  # [batch]: passes of the model after prefill
     sequences: Array  # [batch, width + max_tokens]: each prompt with its new tokens right after it, for `logits`
     generated: Array  # bool, of that shape: where the new tokens are
@@ -55,6 +63,7 @@ def generate(
     draft: str | Model | Drafter = "auto",
     lora: Lora | None = None,
     logits_processors: Sequence[LogitsProcessor] = (),
+    interventions: RowInterventions = (),
 ) -> Generation:
     """Continues a batch of prompts, speculatively, in one compiled program.
 
@@ -68,6 +77,7 @@ def generate(
         draft: "lookup" (which "auto" means here), "none", a smaller `Model` with the same tokenizer, or a `Drafter`.
         lora: an adapter for the model.
         logits_processors: static; see `SamplingParams`.
+        interventions: one or more of `Intervention` for all the rows, or a list with a list for each row.
     """
     check_lora(model, lora)
     original_tokens = tokens
@@ -106,7 +116,7 @@ def generate(
         sampled = _may_differ(temperature, 0)
         penalized = any(map(_may_differ, (repetition_penalty, frequency_penalty, presence_penalty), (1, 0, 0)))
         plan = RunPlan(sampled, sampled and _may_differ(top_k, 0), sampled and _may_differ(top_p, 1), penalized)
-    rows = _Rows(tokens, lengths, rule, penalties)
+    rows = _Rows(tokens, lengths, rule, penalties, batch_interventions(model, interventions, batch, lengths))
     return _jit_generate(model, lora, as_drafter(draft), rows, plan, chain, int(max_tokens))
 
 
@@ -115,6 +125,7 @@ class _Rows(NamedTuple):
     lengths: Array
     rule: SamplingRule
     penalties: Penalties
+    interventions: tuple[BatchedIntervention, ...]
 
 
 @functools.partial(jax.jit, static_argnames=["chain", "max_tokens"])
@@ -132,7 +143,7 @@ def _jit_generate(
 def _generate(
     model: Model, drafter: Drafter, plan: RunPlan | None, chain: Chain, max_tokens: int, rows: _Rows
 ) -> Generation:
-    tokens, lengths, rule, penalties = rows
+    tokens, lengths, rule, penalties, interventions = rows
     batch, width = tokens.shape
     config = model.config
     tokens = jnp.where(jnp.arange(width) < lengths[:, None], tokens, 0)
@@ -149,6 +160,7 @@ def _generate(
         status=jnp.where(valid, Status.RUNNING.value, Status.BROKEN.value).astype(jnp.int32),
         plan=plan,
         processors=Processors((chain,), jnp.ones(batch, jnp.int32)) if chain else None,
+        interventions=interventions,
     )
 
     chunk = min(width, model.route.traits.prefill_chunks[-1])
@@ -167,7 +179,7 @@ def _generate(
         logprobs=jnp.take_along_axis(sequences.logprobs, new_positions, axis=1, mode="clip"),
         lengths=sequences.lengths - lengths,
         stopped=sequences.status == Status.STOPPED.value,
-        failed=sequences.status == Status.BROKEN.value,
+        failed=sequences.failed,
         steps=sequences.steps,
         sequences=sequences.tokens,
         generated=(positions >= lengths[:, None]) & (positions < sequences.lengths[:, None]),

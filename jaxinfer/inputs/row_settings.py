@@ -20,7 +20,8 @@ CHAT_OPTIONS = (
     "add_generation_prompt",
 )
 
-_FIELDS = {field.name for field in fields(SamplingParams)} - {"n", "logits_processors"}  # library only
+_LIBRARY_ONLY = {"n", "logits_processors", "interventions", "hidden_states", "prompt_hidden_states"}
+_FIELDS = {field.name for field in fields(SamplingParams)} - _LIBRARY_ONLY
 _OTHER_NAMES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens", "response_format": "json_schema"}
 # Datasets use "choices" and "grammar" for other things, so those count only inside "sampling_params".
 SETTING_COLUMNS = (*sorted(_FIELDS - {"choices", "grammar"}), *_OTHER_NAMES, "sampling_params")

@@ -22,17 +22,17 @@ def scope_of(salt: str | None, adapter: bytes = b"") -> bytes:
 
 
 def extend_keys(
-    keys: list[Key], tokens: Sequence[int], scope: bytes = b"", pictures: Sequence[tuple[int, bytes]] = ()
+    keys: list[Key], tokens: Sequence[int], scope: bytes = b"", changes: Sequence[tuple[int, bytes]] = ()
 ) -> None:
     """Appends to `keys` the prefix hash of each full page of `tokens` that has no key yet.
 
     The hash is SHA-256, so that no prompt can be crafted to collide with another.
 
-    `pictures` has the first position and the digest of each picture, as two pictures of one size have the same tokens.
+    `changes` has the first position and the digest of each picture and intervention, which the tokens do not show.
     """
     for start in range(len(keys) * PAGE_SIZE, len(tokens) - PAGE_SIZE + 1, PAGE_SIZE):
         page = np.array(tokens[start : start + PAGE_SIZE], "<u4")
-        starting = [b"%02d" % (first - start) + digest for first, digest in pictures if 0 <= first - start < PAGE_SIZE]
+        starting = [b"%02d" % (first - start) + digest for first, digest in changes if 0 <= first - start < PAGE_SIZE]
         keys.append(hashlib.sha256((keys[-1] if keys else scope) + page.tobytes() + b"".join(starting)).digest())
 
 

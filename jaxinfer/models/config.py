@@ -91,6 +91,7 @@ class Config:
     tied_head: bool
     blocks: tuple[Block, ...]
     embedding_scale: float = 1.0
+    scales_input_embeddings: bool = False  # transformers applies that scale to `inputs_embeds`, and not in the lookup
     logit_scale: float = 1.0
     logit_cap: float | None = None  # soft-capping keeps the logits below this value
     longest_context: int | None = None  # what `max_model_len` can raise the context to, if above `context_length`

@@ -26,6 +26,9 @@ from jaxinfer.quant.arrays import Weight
 
 BEFORE_FINAL_NORM = -1  # a tap: the state after the last layer as it is, with all its streams
 
+# Takes a number of layers and the states after them, [batch * nodes, state_size], and returns the states to go on with.
+Hook = Callable[[int, Array], Array]
+
 
 class Embedded(NamedTuple):
     """The inputs of the layers."""
@@ -57,6 +60,7 @@ def forward_tapped(
     cache: PassCache,
     taps: Sequence[int],
     pictures: PictureRows | None = None,
+    hook: Hook | None = None,
 ) -> tuple[Array, Entries, Array | None]:
     """As `forward`, and also returns the hidden states at `taps`, concatenated along the last axis.
 
@@ -66,7 +70,7 @@ def forward_tapped(
     if pictures is not None:
         positions = nodes.positions if pictures.positions is None else pictures.positions
         nodes = nodes._replace(positions=positions, two_way=pictures.layout.two_way)
-    states, entries = run_layers(model, embed(model, tokens, nodes, pictures), nodes, cache)
+    states, entries = run_layers(model, embed(model, tokens, nodes, pictures), nodes, cache, hook=hook)
     if not taps:
         return states[-1], entries, None
     tapped = tapped_states(model, states, nodes.live, taps)
@@ -77,12 +81,11 @@ def forward_tapped(
 
 def tapped_states(model: Model, states: Sequence[Array], live: Array, taps: Sequence[int]) -> list[Array]:
     """Picks the hidden states at `taps`, with the final norm applied to the state after the last layer."""
-    layers = len(states) - 1
+    return [final_state(model, states[-1], live) if tap == len(states) - 1 else states[tap] for tap in taps]
 
-    def final_state() -> Array:
-        return model.route.prepare(final_normed(model, states[-1], live)).reshape(*live.shape, -1)
 
-    return [final_state() if tap == layers else states[tap] for tap in taps]
+def final_state(model: Model, hidden: Array, live: Array) -> Array:
+    return model.route.prepare(final_normed(model, hidden, live)).reshape(*live.shape, -1)
 
 
 def final_normed(model: Model, hidden: Array, live: Array, scale: float = 1) -> MatmulInput:
@@ -106,6 +109,7 @@ def run_layers(
     pending: PendingEntries | None = None,
     *,
     remat: bool = False,
+    hook: Hook | None = None,
 ) -> tuple[list[Array], Entries]:
     """Returns the embeddings and the hidden states after each layer, [batch, nodes, hidden]; and the cache entries.
 
@@ -129,7 +133,8 @@ def run_layers(
 
     layer_step = functools.partial(_run_with_remat, run, nodes.live.any()) if remat else run
     x, tokens, layer_inputs, additions = embedded
-    states = [x.reshape(-1, x.shape[-1])]
+    hook = hook or (lambda layer, state: state)
+    states = [hook(0, x.reshape(-1, x.shape[-1]))]
     entries: Entries = {}
     for layer, (block, place) in enumerate(zip(model.config.blocks, cache.layout.places, strict=True)):
         shares_cache = block.mixer.shares_cache
@@ -145,7 +150,7 @@ def run_layers(
         # A layer that shares a cache hands back the same content. Its entry shows that the pool was read again.
         state, entry = layer_step((block, place.pool), states[-1], arguments)
         entries |= cache.layout.entries_of(layer, entry)
-        states.append(state + additions[layer] if layer < len(additions) else state)
+        states.append(hook(layer + 1, state + additions[layer] if layer < len(additions) else state))
     return [state.reshape(x.shape) for state in states], entries
 
 
@@ -262,14 +267,18 @@ def output_logits(model: Model, hidden: Array, live: Array) -> Array:
         return logits if logits.shape[-1] == config.vocab_size else model.placement.all_gather(logits)
 
 
-def embed(model: Model, tokens: Array, nodes: Nodes, pictures: PictureRows | None = None) -> Embedded:
-    """Looks up tokens of [batch, nodes]."""
+def embed(
+    model: Model, tokens: Array, nodes: Nodes, pictures: PictureRows | None = None, embeddings: Array | None = None
+) -> Embedded:
+    """Looks up tokens of [batch, nodes]. Any `embeddings` take the place of their `input_embeddings`."""
     config = model.config
     params = model.params
     live = nodes.live
     if pictures is not None:
         tokens = jnp.where(pictures.is_picture, pictures.layout.stand_in_token, tokens)
-    x = _scale(embedding_rows(model, tokens), config.embedding_scale)
+    x = input_embeddings(model, tokens) if embeddings is None else embeddings
+    if config.scales_input_embeddings:
+        x = _scale(x, config.embedding_scale)
     if params.position_embedding is not None:
         x += jnp.take(params.position_embedding, nodes.positions, axis=0, mode="clip")
     additions = []
@@ -291,6 +300,12 @@ def embed(model: Model, tokens: Array, nodes: Nodes, pictures: PictureRows | Non
     looked_up = embedding_rows(model, tokens, params.layer_embeddings).reshape(-1, size) * size**0.5
     layer_inputs = (model.route.prepare(rows) + looked_up) * 0.5**0.5
     return Embedded(x, tokens.ravel(), layer_inputs.reshape(len(live), layers, size), additions)
+
+
+def input_embeddings(model: Model, tokens: Array) -> Array:
+    """[...] -> [..., hidden]: what transformers takes as `inputs_embeds`."""
+    config = model.config
+    return _scale(embedding_rows(model, tokens), 1 if config.scales_input_embeddings else config.embedding_scale)
 
 
 def embedding_rows(model: Model, tokens: Array, table: Weight | None = None) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxinfer.decode.budget import Budget, catch_up_chunk
 from jaxinfer.decode.drafter import DraftState, Proposal
 from jaxinfer.decode.loop import prefill_chunk
-from jaxinfer.decode.sequences import Sequences, Status
+from jaxinfer.decode.sequences import Sequences
 from jaxinfer.decode.verify import Tree, Verdict
 from jaxinfer.models.model import Model
 from jaxinfer.spec.model_passes import DraftContext, Drafting, LanguageModelDrafter
@@ -25,7 +25,7 @@ class ModelDrafter(LanguageModelDrafter):
     def prefill(self, state: DraftState, sequences: Sequences, chunk: int) -> DraftState:
         cache = state.own_cache
         # Rows that have just ended are prefilled too, as other requests may share their pages.
-        lag = jnp.where(sequences.status == Status.BROKEN.value, 0, sequences.lengths - 1 - cache.lengths)
+        lag = jnp.where(sequences.failed, 0, sequences.lengths - 1 - cache.lengths)
         counts = sequences.before_pause(cache.lengths, lag)
         return state._replace(cache=prefill_chunk(self.model, sequences, cache, counts, chunk).cache)
 

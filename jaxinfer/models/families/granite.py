@@ -31,6 +31,7 @@ def read_dense(settings: Settings, mlp_key: str = "intermediate_size") -> Config
     return replace(
         config,
         embedding_scale=settings.number("embedding_multiplier", 1) / residual_multiplier,
+        scales_input_embeddings=True,
         norm_epsilon=config.norm_epsilon / residual_multiplier**2,
         state_scale=residual_multiplier,
         logit_scale=1 / settings.number("logits_scaling", 1),
