@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -14,13 +14,13 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxinfer.decode.drafter import Drafter
-from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_LORA_RANK, DEFAULT_MODEL
+from jaxinfer.defaults import DEFAULT_CACHE_DIR_GB, DEFAULT_MODEL
 from jaxinfer.engine.builder import EngineConfig, build_engine, count_pages
 from jaxinfer.engine.drafter_choice import Draft, DrafterChoice
 from jaxinfer.engine.encoder_runner import EncoderRunner, check_finite, rank
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.input_processor import Prompt
-from jaxinfer.engine.lora_bank import LoraBank
+from jaxinfer.engine.lora_bank import LoraBank, LoraCapacity, Name, check_name
 from jaxinfer.engine.replicas import on_replica
 from jaxinfer.engine.request_groups import as_conversation, as_list, generation_groups, scoring_groups
 from jaxinfer.engine.stream import Stream, complete_all, least_busy
@@ -87,9 +87,10 @@ class LLM:
         prefix_cache: reuses what earlier requests computed, where a prompt starts as they did.
         cache_dir: a folder in which the prefix cache outlives eviction and the process.
         cache_dir_gb: the size limit of `cache_dir`.
-        loras: LoRA adapters by name, for `SamplingParams.lora`. Each is a `Lora`, or PEFT's folder or repository.
-        max_loras: the number of adapter slots, so that `set_lora` can add adapters. By default, as many as `loras`.
-        max_lora_rank: by default the highest of `loras`, or 16 if there are none.
+        lora: a LoRA adapter for every request that names no other: a `Lora`, or PEFT's folder or repository.
+        loras: adapters by name, for `SamplingParams.lora`.
+        max_loras: the room for named adapters, so that `set_lora` can add adapters. By default, as many as `loras`.
+        max_lora_rank: by default the highest of `lora` and `loras`, or 16 if there are none.
         route: which kernels run the model; see `jaxinfer info`.
         mesh: splits the model and its cache over these devices. If they span processes, each process must make
             the same calls in the same order, from one thread.
@@ -124,6 +125,7 @@ class LLM:
         prefix_cache: bool = True,
         cache_dir: str | PathLike[str] | None = None,
         cache_dir_gb: float = DEFAULT_CACHE_DIR_GB,
+        lora: Lora | str | PathLike[str] | None = None,
         loras: Mapping[str, Lora | str | PathLike[str]] | None = None,
         max_loras: int | None = None,
         max_lora_rank: int | None = None,
@@ -144,7 +146,7 @@ class LLM:
         if isinstance(source, Encoder) or (isinstance(source, Source) and self.task != "generate"):
             kind = KINDS[self.task]
             _refuse_options(kind, kv_dtype=kv_dtype, chat_template=chat_template, learn=learn, mesh=mesh)
-            _refuse_options(kind, loras=loras or None, max_loras=max_loras, max_lora_rank=max_lora_rank)
+            _refuse_options(kind, lora=lora, loras=loras or None, max_loras=max_loras, max_lora_rank=max_lora_rank)
             _refuse_options(kind, max_batch=max_batch, cache_tokens=cache_tokens, cache_fraction=cache_fraction)
             _refuse_options(kind, cache_dir=cache_dir, draft=None if draft in ("auto", "none") else draft)
             encoder = _as_encoder(source, quant, dtype, max_model_len, route)
@@ -164,13 +166,9 @@ class LLM:
             check_count("max_picture_tokens", max_picture_tokens, 1, error=ModelError)
         self.tokenizer = require_tokenizer(info.source, chat_template)
         self._files = copy_files(info.source)
-        if not isinstance(loras, Mapping | None):
-            raise ModelError(f"loras must be a dict from names to adapters, not {loras!r:.80}")
-        adapters = {
-            name: lora if isinstance(lora, Lora) else read_lora(lora, info, self._files.original)
-            for name, lora in (loras or {}).items()
-        }
-        lora_capacity = _lora_capacity(adapters, max_loras, max_lora_rank)
+        adapters = _read_adapters(lora, loras, info, self._files.original)
+        self._default_lora = adapters.get(None)
+        lora_capacity = LoraCapacity.for_adapters(adapters, max_loras, max_lora_rank)
         if learn is not None:
             check_can_learn(learn, draft, mesh)
         drafter_choice = DrafterChoice(draft, draft_quant, draft_lookup, info, self.tokenizer, learns=learn is not None)
@@ -182,7 +180,7 @@ class LLM:
         target = read_model(info, self.tokenizer, quant, dtype, kv_dtype, route, progress, mesh, on_start)
         self._files = with_tower(self._files, info.source)
         tower = Tower(self._files, target, max_picture_tokens) if self._files.tower else None
-        self._bank = LoraBank(target, *lora_capacity)
+        self._bank = LoraBank(target, lora_capacity)
         for name, adapter in adapters.items():
             self._bank.put(name, adapter)
         if self._bank.count:
@@ -231,6 +229,12 @@ class LLM:
         return self.task == "generate" and self.engine.inputs.pictures is not None
 
     @property
+    def lora(self) -> Lora | None:
+        """The adapter of the requests that name none. `model` does not include it."""
+        self._check_task("generate")
+        return self._default_lora
+
+    @property
     def loras(self) -> list[str]:
         """The names of the loaded adapters."""
         self._check_task("generate")
@@ -238,7 +242,7 @@ class LLM:
 
     @property
     def weights_version(self) -> int:
-        """How many times `update_params` or `set_lora` has changed its weights; see `Completion.weights_versions`."""
+        """How many times its weights or its adapters have changed; see `Completion.weights_versions`."""
         return self.engine.weights_version
 
     @cached_property
@@ -363,11 +367,15 @@ class LLM:
 
         Open streams that use the adapter go on from their tokens, under the new weights.
         """
+        check_name(name)
         adapter = lora if isinstance(lora, Lora) else load_lora(lora, self.model)
-        with contextlib.ExitStack() as stack:
-            for engine in self.engines:
-                stack.enter_context(engine.replacing_lora(name))
+        with self._changing_lora(name):
             self._bank.put(name, adapter)
+
+    def remove_lora(self, name: str) -> None:
+        """Frees the adapter's room for another. Unfinished requests that use the adapter fail."""
+        with self._changing_lora(name):
+            self._bank.remove(name)
 
     def release_cache(self) -> None:
         """Frees the cache's memory, and forgets the prefixes in it. The next request allocates it again."""
@@ -412,7 +420,7 @@ class LLM:
             self._stop_learning()
         for engine in self._replicas:
             engine.close()
-        del self._replicas, self._learner, self._target, self._drafter, self._bank, self._files
+        del self._replicas, self._learner, self._target, self._drafter, self._bank, self._files, self._default_lora
 
     def __enter__(self) -> Self:
         return self
@@ -436,6 +444,13 @@ class LLM:
             raise ModelError("this LLM is closed")
         if task != self.task:
             raise wrong_task_error("this", self.task, task)
+
+    @contextlib.contextmanager
+    def _changing_lora(self, name: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for engine in self.engines:
+                stack.enter_context(engine.replacing_lora(name))
+            yield
 
     def _models_by_replica(self) -> list[tuple[Model, Drafter]]:
         models = (self._target, self._drafter)
@@ -471,11 +486,10 @@ def _refuse_options(model: str, **options: object) -> None:
         raise ModelError(f"{given[0]} does not apply to {model}")
 
 
-def _lora_capacity(adapters: Mapping[str, Lora], count: int | None, rank: int | None) -> tuple[int, int, bool]:
-    """The arguments of `LoraBank`: its slots, its rank, and whether any adapter changes a matrix outside the layers."""
-    for name, value in (("max_loras", count), ("max_lora_rank", rank)):
-        if value is not None:
-            check_count(name, value, 1, error=ModelError)
-    highest_rank = max((lora.rank for lora in adapters.values()), default=DEFAULT_LORA_RANK)
-    with_outer = any(target.spec.layer is None for lora in adapters.values() for target, _ in lora.scales)
-    return count or len(adapters), rank or highest_rank, with_outer
+def _read_adapters(default: Any, named: Any, base: CheckpointInfo, base_name: str) -> dict[Name, Lora]:
+    if not isinstance(named, Mapping | None):
+        raise ModelError(f"loras must be a dict from names to adapters, not {named!r:.80}")
+    for name in named or ():
+        check_name(name)
+    given = {**({} if default is None else {None: default}), **(named or {})}
+    return {name: lora if isinstance(lora, Lora) else read_lora(lora, base, base_name) for name, lora in given.items()}

@@ -19,8 +19,8 @@ from jaxinfer.cli.options import (
     SectionedCommand,
     base_name,
     fields_option,
-    lora_option,
-    model_options,
+    lora_arguments,
+    named_lora_options,
     read_fields,
     read_schema,
     refuse_unused,
@@ -63,13 +63,12 @@ _SECONDS_PER_REFRESH = 0.25
 @click.option("--dimensions", type=int, help="For an embedding model: keep only this many dimensions.")
 @single_option("--query", metavar="TEXT", help="For a reranker: a template for the query.  [default: {query}]")
 @click.option("--truncate", is_flag=True, help="For an embedding model or a reranker: cut a text that is too long.")
-@lora_option
 @click.option("--name", help="The model's name in OpenAI's batch format; by default that of -m.")
 @click.option("--overwrite", is_flag=True, help="Replace this output's job if it differs, or has failed rows.")
 @single_option("--ray", "ray_address", metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT, auto, or local.")
 @click.option("--cpus-per-worker", type=click.IntRange(min=1), help="With --ray. By default, the smallest node's.")
 @sampling_options()
-@model_options
+@named_lora_options
 def batch(
     inputs: tuple[str, ...],
     output: str,
@@ -124,7 +123,7 @@ def batch(
             if job.rows_done:
                 note(f"Going on after {job.rows_done} of {job.survey.rows} rows")
             if job.rows_left:
-                options = model | {"loras": loras, "throughput": True}
+                options = model | lora_arguments(loras) | {"throughput": True}
                 options = options if task == "generate" else {key: model[key] for key in ENCODER_OPTIONS}
                 _run(job, source, task, options, settings, openai_name, ray_address, cpus_per_worker)
             counts = job.finish()
@@ -136,7 +135,9 @@ def batch(
 
 def _with_adapter(settings: BatchSettings, loras: Mapping[str, str], columns: Iterable[str]) -> BatchSettings:
     """Gives the one adapter to every row, unless the rows choose theirs."""
-    if not loras or (settings.template is None and {"lora", "sampling_params"} & set(map(column_key, columns))):
+    if loras.keys() <= {""} or (
+        settings.template is None and {"lora", "sampling_params"} & set(map(column_key, columns))
+    ):
         return settings
     if len(loras) > 1:
         raise click.UsageError("several adapters need a column `lora` that chooses one, and no --template")
@@ -194,7 +195,7 @@ def _for_other_nodes(options: Mapping[str, Any]) -> dict[str, Any]:
         return str(Path(name).absolute()) if name and Path(name).exists() else name
 
     arguments = {key: value for key, value in options.items() if key not in ("model", "tensor_parallel")}
-    arguments |= {key: absolute(options[key]) for key in ("draft", "mmproj") if key in options}
+    arguments |= {key: absolute(options[key]) for key in ("draft", "mmproj", "lora") if key in options}
     if "loras" in options:
         arguments["loras"] = {name: absolute(folder) for name, folder in options["loras"].items()}
     return arguments

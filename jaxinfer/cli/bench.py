@@ -103,7 +103,7 @@ def bench(
         return
     refuse_unused("url", "users", "context", when="without --load")
     if steps:
-        refuse_unused("prompts_files", "raw", *sampling, when="with --steps")
+        refuse_unused("prompts_files", "raw", "lora", *sampling, when="with --steps")
     llm = load_llm(model)
     check_prompts(llm, [] if steps else prompts, raw=raw)
     weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves((llm.model, llm.drafter)))
@@ -111,6 +111,7 @@ def bench(
     peak_bytes = peak_memory()
     report = {
         "model": model["model"],
+        "lora": model["lora"],
         "weights": llm.model.precision,
         "route": llm.model.route.name,
         "kernels": list(llm.model.route.kernels),
@@ -186,7 +187,8 @@ def _print_report(report: dict[str, Any]) -> None:
         route += f" ({', '.join(report['kernels'])})"
     if report["devices"] > 1:
         route += f" on {report['devices']} devices"
-    click.echo("{model}: {weights}, route {0}, draft {draft}, temperature {temperature}".format(route, **report))
+    name = "{model} with {lora}".format_map(report) if report["lora"] else report["model"]
+    click.echo("{0}: {weights}, route {1}, draft {draft}, temperature {temperature}".format(name, route, **report))
     _print_table(report["results"])
     click.echo("Memory reads at {bandwidth_gb_per_s:.1f} GB/s. Compiling took {compile_s:.1f} s.".format_map(report))
     weights, cache, peak = (format_bytes(report[key]) for key in ("weight_bytes", "cache_bytes", "peak_host_bytes"))

@@ -49,17 +49,18 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
         raise ModelError(f"{source.name} was made from a folder called {original_name(source)}; give it as --baseline")
     info.choose_format(model["quant"])
     settings = {"model": name, "quant": baseline["baseline_quant"], "kv_dtype": baseline["baseline_kv_dtype"]}
+    settings["lora"] = None
     settings["route"] = baseline["baseline_route"] or model["route"]
     try:
         base_source = open_source(name)
     except ModelError as error:
         raise ModelError(f"the baseline: {error}; see --baseline") from error
-    keys = ["kv_dtype", "route"]
+    keys = ["kv_dtype", "route", "lora"]
     if info.storage.has_plain_matrices:
         keys.append("quant")
-    is_same = base_source.location.samefile(source.location) and all(settings[key] == model[key] for key in keys)
+    is_same = base_source.location.samefile(source.location) and all(settings[key] == model.get(key) for key in keys)
     if is_same and not baseline["baseline"]:
-        raise click.UsageError(f"{name} would be compared with itself; give --baseline NAME_OR_DIR, or --quant")
+        raise click.UsageError(f"{name} would be compared with itself; give --baseline NAME_OR_DIR, --quant or --lora")
     if difference := first_difference(require_tokenizer(source), require_tokenizer(base_source)):
         raise ModelError(f"{source.name} cannot be compared with {name}, as their tokenizers differ ({difference})")
     return {**model, **settings}

@@ -58,7 +58,9 @@ def quality(model: dict[str, Any], baseline: dict[str, Any], text: dict[str, Any
 
     model |= {"draft": "none", "draft_lookup": True}
     pair = baseline_settings(model, baseline), model
-    names, predictions = measure_each(pair, text, lambda llm, ids, stage: predict(llm.model, ids, stage("Predictions")))
+    names, predictions = measure_each(
+        pair, text, lambda llm, ids, stage: predict(llm.model, ids, stage("Predictions"), llm.lora)
+    )
     drift = divergence(*predictions)
     old, new = (prediction.perplexity for prediction in predictions)
     report = {"baseline": names[0], "model": names[1], **drift._asdict(), "baseline_perplexity": old, "perplexity": new}

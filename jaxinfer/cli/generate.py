@@ -21,8 +21,8 @@ from jaxinfer.cli.options import (
     field_option,
     host_options,
     image_option,
-    lora_option,
-    model_options,
+    lora_arguments,
+    named_lora_options,
     read_schema,
     refuse_unused,
     sampling_options,
@@ -75,10 +75,9 @@ class _Started(NamedTuple):
 @click.option("--show-draft", is_flag=True, help="Colour guessed tokens: green by lookup, cyan by the draft model.")
 @single_option("--json-schema", "schema_file", type=INPUT_FILE, help="Answer in JSON that follows this file's schema.")
 @single_option("--regex", metavar="PATTERN", help="Answer with text that matches this regular expression.")
-@lora_option
 @click.option("--name", help="The model's name in a batch line; by default that of -m.")
 @sampling_options()
-@model_options
+@named_lora_options
 @host_options
 def generate(
     prompt: str | None,
@@ -100,13 +99,16 @@ def generate(
     if raw:
         refuse_unused("system", "images", when="with --raw")
     if not prompts_files:
-        refuse_unused("loras", "name", when="without --prompts, whose rows choose an adapter")
+        refuse_unused("name", when="without --prompts")
+        if len(loras) > 1:
+            raise click.UsageError("several adapters need --prompts, whose rows choose one")
+        loras = {"": next(iter(loras.values()))} if loras else {}
     name = base_name(name, model["model"], loras)
     reader = _PromptReader(_prompts(prompt, prompts_files))
     schema = read_schema(schema_file) if schema_file else None
     params = SamplingParams(**sampling, json_schema=schema, regex=regex)
     join_hosts(model["tensor_parallel"], **hosts)
-    llm = load_llm(model | {"loras": loras})
+    llm = load_llm(model | lora_arguments(loras))
     check_reads_pictures(llm, images)
     llm.engine.inputs.constraints.compile(params, None)  # fails once, and not for each prompt
     max_pending = _AHEAD_PER_ROW * llm.engine.scheduler.max_batch
@@ -123,7 +125,7 @@ def generate(
             model_prompt = replace(row, system=row.system or system).for_model(raw=raw)
             if images and not isinstance(model_prompt, str):
                 model_prompt = with_pictures(model_prompt, images)
-            row_params = with_row_settings(params, row.settings, _adapter_of(row, name, loras))
+            row_params = with_row_settings(params, row.settings, _adapter_of(row, name, llm.loras))
             return _Started(place, row.ids, llm.stream(model_prompt, row_params, **row.options))
         except RequestError as error:
             return _Started(place, row.ids, error)
@@ -152,7 +154,7 @@ def generate(
         sys.exit(1)
 
 
-def _adapter_of(row: DataRow, name: str, loras: Mapping[str, str]) -> str | None:
+def _adapter_of(row: DataRow, name: str, loras: Sequence[str]) -> str | None:
     """The adapter that a batch line's `model` names, or None for the base model, as in the server."""
     if row.model not in (None, name, *loras):
         known = ", ".join(map(repr, [name, *loras]))

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jaxinfer.cli.options import gather
+from jaxinfer.cli.options import gather, refuse_unused
 from jaxinfer.cli.startup import check_prompts, describe, load_llm, warm_up
 from jaxinfer.errors import RequestError
 from jaxinfer.hub import open_source
@@ -43,6 +43,7 @@ def measure_load(
         raise RequestError(f"{row.place}: --load sends messages alone, and the row has {min(row.options)}")
     ask: Client
     if load["url"]:
+        refuse_unused("lora", when="with --url")
         ask = HttpClient(load["url"], os.environ.get("JAXINFER_API_KEY"))
         facts = [f"{key} {ask.card[key]}" for key in ("precision", "route", "draft") if key in ask.card]
         runner = ", ".join([f"{ask.card['id']} at {load['url']}", *facts])

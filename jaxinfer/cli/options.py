@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -92,21 +92,30 @@ def single_option(*names: str, **settings: Any) -> Decorator:
     return click.option(*names, multiple=True, callback=only_value, **settings)
 
 
+def _name_and_folder(value: str) -> tuple[str, str]:
+    """Splits NAME=DIR. A folder alone, which may have an equals sign, gets an empty name."""
+    name, _, folder = ("", "", value) if "=" not in value or Path(value).is_dir() else value.partition("=")
+    if not folder or not (name or folder == value):
+        raise click.BadParameter("give an adapter as DIR, or as NAME=DIR")
+    return name, folder
+
+
+def _parse_lora(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+    if len(values) > 1:
+        raise click.UsageError(f"--lora is given {len(values)} times, and this command takes one adapter")
+    return _name_and_folder(values[0])[1] if values else None
+
+
 def _parse_loras(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    loras = dict(value.partition("=")[::2] for value in values)
-    if len(loras) < len(values) or not all(name and folder for name, folder in loras.items()):
+    loras = dict(map(_name_and_folder, values))
+    if len(loras) < len(values):
         raise click.BadParameter("give each adapter a name of its own, as NAME=DIR")
     return loras
 
 
-lora_option = click.option(
-    "--lora",
-    "loras",
-    metavar="NAME=DIR",
-    multiple=True,
-    callback=_parse_loras,
-    help="A LoRA adapter, for requests whose model is NAME. May be given several times.",
-)
+def lora_arguments(loras: Mapping[str, str]) -> dict[str, Any]:
+    """Turns the adapters of `named_lora_options` into the arguments of `LLM`."""
+    return {"lora": loras.get(""), "loras": {name: folder for name, folder in loras.items() if name}}
 
 
 def base_name(name: str | None, model: str, loras: Container[str]) -> str:
@@ -268,7 +277,31 @@ _HOSTS = section(
     host_index=click.option("--host-index", type=click.IntRange(min=0), help="This host's number, from 0."),
 )
 
-model_options = gather("model", **_MODEL, **_DRAFTING, **_CACHE)  # the arguments of `LLM`; `load_llm` makes the mesh
+_LORA = section(
+    "Model",
+    lora=click.option(
+        "--lora", metavar="DIR", multiple=True, callback=_parse_lora, help="A LoRA adapter, as PEFT saves it."
+    ),
+)
+
+# The arguments of `LLM`; `load_llm` makes the mesh.
+model_options = gather("model", **_MODEL, **_LORA, **_DRAFTING, **_CACHE)
+_options_without_lora = gather("model", **_MODEL, **_DRAFTING, **_CACHE)
+_loras_option = click.option(
+    "--lora",
+    "loras",
+    metavar="[NAME=]DIR",
+    multiple=True,
+    callback=_parse_loras,
+    help="A LoRA adapter for the requests that give its NAME; with no NAME, for all others. May be repeated.",
+)
+
+
+def named_lora_options(command: Command) -> Command:
+    """As `model_options`, for a command whose requests can name an adapter. The command also gets `loras`."""
+    return _loras_option(_options_without_lora(command))
+
+
 ENCODER_OPTIONS = ("quant", "dtype", "max_model_len", "route")
 encoder_options = gather("options", **{name: _MODEL[name] for name in ENCODER_OPTIONS})
 host_options = gather("hosts", **_HOSTS)

@@ -16,8 +16,8 @@ from jaxinfer.cli.options import (
     base_name,
     host_options,
     learn_option,
-    lora_option,
-    model_options,
+    lora_arguments,
+    named_lora_options,
     refuse_unused,
     was_given,
 )
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from jaxinfer.llm import LLM
 
 _COMPILER_PATIENCE_S = 0.5
+_SPARE_LORAS = 4
 _CACHE_FRACTION = 0.5  # a server has its machine to itself, so the library's cap on a CPU does not apply
 
 
@@ -101,7 +102,13 @@ _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, wit
     multiple=True,
     help="The first MODEL's name in the API, in place of its own. May be given several times.",
 )
-@lora_option
+@click.option(
+    "--lora-dir",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder from which clients may load adapters, by /v1/load_lora_adapter.",
+)
+@click.option("--max-loras", type=int, help=f"With --lora-dir. By default, {_SPARE_LORAS} more than --lora names.")
+@click.option("--max-lora-rank", type=int, help="With --lora-dir. By default the highest of --lora, or else 16.")
 @learn_option
 @click.option("--temperature", type=float, help="For requests that give none. By default the model's own, or else 1.")
 @click.option("--log-prompts", is_flag=True, help="Put each request's prompt in its line of the log.")
@@ -123,7 +130,7 @@ _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, wit
 @click.option(
     "--drain-seconds", default=60.0, type=click.FloatRange(0, 1e6), help="The time to finish requests after SIGTERM."
 )
-@model_options
+@named_lora_options
 @host_options
 def serve(
     model_names: tuple[str, ...],
@@ -136,6 +143,9 @@ def serve(
     allow_image_dir: Path | None,
     names: tuple[str, ...],
     loras: dict[str, str],
+    lora_dir: Path | None,
+    max_loras: int | None,
+    max_lora_rank: int | None,
     learn: Path | None,
     temperature: float | None,
     log_prompts: bool,
@@ -150,8 +160,15 @@ def serve(
 
     One MODEL may be generative, and the others are embedding models and rerankers.
     """
-    if math.isnan(max_body_mb + max_stored_mb + drain_seconds):
-        raise click.UsageError("--max-body-mb, --max-stored-mb and --drain-seconds must be numbers")
+    if math.isnan(drain_seconds):
+        raise click.UsageError("--drain-seconds must be a number")
+    generative_options: dict[str, Any] = lora_arguments(loras) | {"learn": learn}
+    if lora_dir:
+        refuse_unused("hosts", when="with --lora-dir")
+        max_loras = len(generative_options["loras"]) + _SPARE_LORAS if max_loras is None else max_loras
+        generative_options |= {"max_loras": max_loras, "max_lora_rank": max_lora_rank}
+    else:
+        refuse_unused("max_loras", "max_lora_rank", when="without --lora-dir")
     if model_names:
         refuse_unused("model", when="beside the argument MODEL")
     first, *others = dict.fromkeys(model_names or [model["model"]])
@@ -165,6 +182,7 @@ def serve(
         allow_origins=allow_origin,
         allow_image_hosts=allow_image_host,
         allow_image_dir=allow_image_dir,
+        lora_dir=lora_dir,
         temperature=temperature,
         log_prompts=log_prompts,
         max_queue=max_queue,
@@ -185,7 +203,7 @@ def serve(
     if others:
         refuse_unused("hosts", when="with several models")
     join_hosts(model["tensor_parallel"], **hosts)
-    llms, generative = _load_models([first, *others], model, loras, learn)
+    llms, generative = _load_models([first, *others], model, generative_options)
     if server_socket is None:
         assert generative is not None
         warm_up_to_serve(generative, sampling_defaults(generative, options))
@@ -211,7 +229,7 @@ def serve(
 
 
 def _load_models(
-    names: list[str], options: dict[str, Any], loras: dict[str, str], learn: Path | None
+    names: list[str], options: dict[str, Any], generative_options: dict[str, Any]
 ) -> tuple[dict[str, "LLM"], "LLM | None"]:
     """Returns all the models by name, and the generative model if there is one."""
     configure_process()
@@ -229,7 +247,14 @@ def _load_models(
     else:
         unused = options.keys() - {"model", *ENCODER_OPTIONS}
         refuse_unused(
-            *unused, "loras", "learn", "temperature", "log_prompts", "hosts", when="without a generative model"
+            *unused,
+            "loras",
+            "lora_dir",
+            "learn",
+            "temperature",
+            "log_prompts",
+            "hosts",
+            when="without a generative model",
         )
         encoder_options = {name: options[name] for name in ENCODER_OPTIONS}
     # The encoders come first, so that the KV cache is sized by the memory that they leave.
@@ -237,5 +262,5 @@ def _load_models(
         name: load_encoder_llm(sources[name], tasks[name], encoder_options) for name in names if name not in generative
     }
     for name in generative:
-        llms[name] = load_llm(options | {"model": name, "loras": loras, "learn": learn}, sources[name])
+        llms[name] = load_llm(options | generative_options | {"model": name}, sources[name])
     return llms, llms[generative[0]] if generative else None

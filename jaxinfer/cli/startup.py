@@ -123,7 +123,8 @@ def stages(*, in_logs: bool = True, self_logging: Container[str] = ()) -> Iterat
 
 def describe(llm: "LLM", options: Mapping[str, Any]) -> str:
     devices = f" on {shards} devices" if (shards := llm.model.placement.shards) > 1 else ""
-    return f"{options['model']}: {llm.model.precision}, route {llm.model.route.description}{devices}, draft {llm.draft}"
+    name = f"{options['model']} with {options['lora']}" if options.get("lora") else options["model"]
+    return f"{name}: {llm.model.precision}, route {llm.model.route.description}{devices}, draft {llm.draft}"
 
 
 def load_llm(options: Mapping[str, Any], source: "Source | None" = None) -> "LLM":

@@ -43,6 +43,8 @@ def build_deployment(
         check_count("cpus_per_replica", cpus_per_replica, 1, error=JaxinferError)
     cpus = cpus_per_replica or (0 if gpus_per_replica else max(usable_cpus() // replicas, 1))
     options = options or ServerOptions()
+    if options.lora_dir is not None:
+        raise JaxinferError("lora_dir would load an adapter in only one replica; give the LLM its `loras` instead")
 
     replica = serve.deployment(
         num_replicas=replicas,

@@ -107,7 +107,7 @@ def build_engine(
         raise ModelError(
             f"the hosts differ in --draft, --quant, --max-batch or --max-model-len; this one has {settings}"
         )
-    if not placement.is_same_on_all_hosts(repr([(name, loras.find(name)) for name in loras.names])):
+    if not placement.is_same_on_all_hosts(repr(list(map(loras.find, [None, *loras.names])))):
         raise ModelError(f"the hosts differ in their adapters; this one has {loras.names}")
 
     wanted_slots = max_batch * (1 + _STATE_CHECKPOINTS_PER_ROW * config.prefix_cache)

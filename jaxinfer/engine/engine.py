@@ -112,6 +112,7 @@ class Engine:
             working = self.activity.working() if has_requests else contextlib.nullcontext()
             with working, raise_as_host_error(self.placement.spans_hosts), self._reset_on_error():
                 self._drop_aborted()
+                self._fail_without_adapter()
                 late_masks = self._resume_after_masks()
                 if self._run_ahead:
                     self._finish(self._run_ahead)
@@ -271,6 +272,14 @@ class Engine:
         is_first_call = self._output_processors.pop(request, None) is not None
         if is_first_call and request.predictions and (on_reply := self.on_reply):
             on_reply(request)
+
+    def _fail_without_adapter(self) -> None:
+        """Fails the requests whose adapter was removed, as its slot may hold another adapter by now."""
+        for request in self.scheduler.requests:
+            if request.lora and request.lora.is_removed:
+                if processor := self._output_processors.pop(request, None):
+                    processor.fail(f"the adapter {request.lora.name!r} was removed")
+                self.scheduler.remove(request)
 
     def _drop_aborted(self) -> None:
         while self._aborted:

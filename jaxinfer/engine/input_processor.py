@@ -102,10 +102,10 @@ class InputProcessor:
         with prefix_errors_with("hidden_states"):
             read_layers = () if params.hidden_states is None else layers_to_read(params.hidden_states, self.config)
         limits = (self.max_sequence_length, self.end_tokens)
-        lora = None if params.lora is None else self.loras.find(params.lora)
+        lora = self.loras.find(params.lora)
         if pictures and lora and lora.changes_tower:
             advice = "for pictures, merge it into the model with PEFT"
-            raise RequestError(f"the adapter {params.lora!r} changes the vision tower, so it takes only text; {advice}")
+            raise RequestError(f"the request's adapter changes the vision tower, so it takes only text; {advice}")
         requests = [
             Request(ids, params, *limits, reply, constraint and constraint.copy(), lora, len(settings) > 1)
             for params in settings

@@ -70,6 +70,7 @@ class ModelRunner:
         self.context_length = context_length
         self.max_batch = max_batch
         self.has_adapters = loras.count > 0
+        self.always_has_adapters = loras.find(None) is not None
         self.chunks = traits.prefill_chunks
         self.mixes = traits.mixes_passes and max_batch > 1
         # Running ahead has been tested only on one device.

@@ -60,7 +60,8 @@ class ProgramStore:
     def _compile(self, key: ProgramKey) -> Any:
         model, drafter, _ = self._shapes
         program, static = jitted_program(key, model, drafter)
-        return executable_cache.compile(program, (*self._shapes, *self.blank_inputs(key)), static)
+        inputs = jax.tree.map(_shape_of, self.blank_inputs(key))  # they include the adapters' arrays
+        return executable_cache.compile(program, (*self._shapes, *inputs), static)
 
 
 def _shape_of(leaf: Any) -> Any:

@@ -151,6 +151,8 @@ class Scheduler:
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.max_batch and self.cache.can_admit:
+            if (lora := self.waiting[0].lora) and lora.is_removed:  # it came during this step, and fails in the next
+                return
             # Each running request keeps a page to grow into, so that a newcomer is not preempted at once.
             reserved = sum(self.cache.pages_needed(request) + 1 for request in self.running)
             if reserved + self.cache.pages_needed(self.waiting[0]) > self.cache.pages.available:

@@ -63,7 +63,7 @@ def programs_for(
     if runner.model.route.traits.branches_wait_for_host:
         expected_plans = (plan_for([params], keeps_predictions=engine.on_reply is not None) for params in expected)
         plans = [*dict.fromkeys(expected_plans), *(plans if any_settings else [])]
-    adapter_choices = (False, True) if runner.has_adapters else (False,)
+    adapter_choices = sorted({runner.always_has_adapters, runner.has_adapters})
     for has_adapters, width in itertools.product(adapter_choices, widths_up_to(tokens, runner.context_length)):
         for chunk in runner.chunks:
             yield ProgramKey("prefill", 1, width, chunk, has_adapters=has_adapters)

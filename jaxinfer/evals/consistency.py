@@ -11,7 +11,6 @@ from jaxinfer.functional.scoring import logits
 from jaxinfer.inputs.encoding import encode_messages
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.llm import LLM
-from jaxinfer.models.model import Model
 from jaxinfer.outputs import Completion
 from jaxinfer.progress import Progress, track
 from jaxinfer.sampling_params import SamplingParams
@@ -56,10 +55,10 @@ def _encode(llm: LLM, row: DataRow) -> list[int]:
 
 def consistency(llm: LLM, replies: Sequence[Completion]) -> Consistency:
     batches = [replies[start : start + _BATCH] for start in range(0, len(replies), _BATCH)]
-    undrafted = [row for batch in batches for row in _without_drafting(llm.model, batch)]
+    undrafted = [row for batch in batches for row in _without_drafting(llm, batch)]
     gaps = []  # [replies, variants]
     for reply, undrafted_tokens in zip(replies, undrafted, strict=True):
-        scores = _reply_logits(llm.model, reply)
+        scores = _reply_logits(llm, reply)
         (repeated,) = llm.generate([reply.prompt_token_ids], SamplingParams(max_tokens=len(reply.token_ids)))
         variants = undrafted_tokens, scores.argmax(axis=-1).tolist(), repeated.token_ids
         gaps.append([_gap_at_divergence(scores, reply.token_ids, other) for other in variants])
@@ -81,13 +80,13 @@ def _gap_at_divergence(scores: np.ndarray, reply: list[int], other: list[int]) -
     return None
 
 
-def _without_drafting(model: Model, replies: Sequence[Completion]) -> list[list[int]]:
+def _without_drafting(llm: LLM, replies: Sequence[Completion]) -> list[list[int]]:
     lengths = np.array([len(reply.prompt_token_ids) for reply in replies])
     prompts = np.array([np.resize(reply.prompt_token_ids, lengths.max()) for reply in replies])  # padded with anything
-    return generate(model, prompts, lengths, max_tokens=_MAX_TOKENS, draft="none").tokens.tolist()
+    return generate(llm.model, prompts, lengths, max_tokens=_MAX_TOKENS, draft="none", lora=llm.lora).tokens.tolist()
 
 
-def _reply_logits(model: Model, reply: Completion) -> np.ndarray:
+def _reply_logits(llm: LLM, reply: Completion) -> np.ndarray:
     """The logits that choose each of the reply's tokens, from one uncached pass: [the reply's tokens, vocab]."""
-    scores = logits(model, np.array([reply.prompt_token_ids + reply.token_ids]))
-    return np.asarray(scores[0, len(reply.prompt_token_ids) - 1 : -1, : model.unpadded_vocab_size])
+    scores = logits(llm.model, np.array([reply.prompt_token_ids + reply.token_ids]), lora=llm.lora)
+    return np.asarray(scores[0, len(reply.prompt_token_ids) - 1 : -1, : llm.model.unpadded_vocab_size])

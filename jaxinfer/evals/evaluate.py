@@ -71,10 +71,10 @@ def evaluate(
         ids = written_windows(baseline_llm, windows, stage(progress, "Writing text"))
     if ids is not None:
         score = functools.partial(predict, windows=ids, progress=stage(progress, "Predictions"))
-        candidate = score(llm.model)
+        candidate = score(llm.model, lora=llm.lora)
         result = replace(result, perplexity=candidate.perplexity)
         if baseline_llm:
-            kl, _, agreement, _ = divergence(reference := score(baseline_llm.model), candidate)
+            kl, _, agreement, _ = divergence(reference := score(baseline_llm.model, lora=baseline_llm.lora), candidate)
             result = replace(result, baseline_perplexity=reference.perplexity, kl=kl, top1_agreement=agreement)
     if recall_lengths:
         trials = recall(llm, recall_lengths, stage(progress, "Recall"))

@@ -73,8 +73,9 @@ def run_suite(llm: LLM, suite: GateSuite, stage: Callable[[str], Progress]) -> S
         tokens_per_s=sum(map(Speed.of, replies), Speed()).tokens_per_s,
         trials=recall(llm, suite.lengths, stage("Recall")),
         consistency=consistency(llm, replies),
-        promises_consistency=llm.model.route.is_batch_invariant,
-        predictions=predict(llm.model, suite.windows, stage("Predictions")),
+        # The pure functions apply an adapter in XLA, which rounds otherwise than the engine's kernel.
+        promises_consistency=llm.model.route.is_batch_invariant and llm.lora is None,
+        predictions=predict(llm.model, suite.windows, stage("Predictions"), llm.lora),
         solved=solve(llm, suite.problems, stage("GSM8K")),
     )
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxinfer.functional.scoring import logits
+from jaxinfer.models.lora import Lora
 from jaxinfer.models.model import Model
 from jaxinfer.progress import Progress, track
 
@@ -31,12 +32,15 @@ class Divergence(NamedTuple):
     positions: int
 
 
-def predict(model: Model, windows: np.ndarray, progress: Progress | None = None) -> Predictions:
+def predict(
+    model: Model, windows: np.ndarray, progress: Progress | None = None, lora: Lora | None = None
+) -> Predictions:
     """Scores the second half of each window. The result is on the host, so two models need not be loaded together."""
     count, width = windows.shape
     logprobs = np.empty((count, width - width // 2, model.unpadded_vocab_size), np.float32)
     for index, window in enumerate(track(windows, count, progress)):
-        logprobs[index] = jax.nn.log_softmax(logits(model, window[None])[0, width // 2 :, : model.unpadded_vocab_size])
+        scores = logits(model, window[None], lora=lora)
+        logprobs[index] = jax.nn.log_softmax(scores[0, width // 2 :, : model.unpadded_vocab_size])
     return Predictions(windows, logprobs)
 
 

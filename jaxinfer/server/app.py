@@ -34,6 +34,7 @@ from jaxinfer.server.errors import API_PREFIX, ApiError, context_error, json_res
 from jaxinfer.server.fields import Json
 from jaxinfer.server.generation import CLIENT_LEFT, GenerationResponse, ResponseBuilder
 from jaxinfer.server.limits import ServerLimits, read_json
+from jaxinfer.server.lora_routes import LoadLoraBody, LoraFolder, UnloadLoraBody
 from jaxinfer.server.messages import MessagesResponseBuilder, count_tokens
 from jaxinfer.server.messages_body import CountTokensBody, MessagesBody
 from jaxinfer.server.metrics import Metrics
@@ -71,10 +72,12 @@ class Service:
         sampling_defaults: Mapping[str, Any],
         pictures: PictureAccess | None = None,
         response_id_prefix: str = "",
+        lora_folder: LoraFolder | None = None,
     ) -> None:
         """`models` are by the names that requests give them; see `ServedModels`."""
         self._models = ServedModels(models)
         self._limits = limits
+        self._lora_folder = lora_folder
         self._sampling_defaults = sampling_defaults
         generative = self._models.generative
         reads_pictures = generative and generative.reads_pictures
@@ -142,6 +145,12 @@ class Service:
     async def rerank(self, request: Request) -> Response:
         return await self._encode(request, RerankBody, "rerank")
 
+    async def load_lora(self, request: Request) -> Response:
+        return await self._change_loras(request, LoadLoraBody, LoraFolder.load)
+
+    async def unload_lora(self, request: Request) -> Response:
+        return await self._change_loras(request, UnloadLoraBody, LoraFolder.unload)
+
     async def models(self) -> Response:
         return json_response({"object": "list", "data": list(map(self._model_card, self._models.names))})
 
@@ -189,6 +198,12 @@ class Service:
             return json_response(convert(body, llm.engine.inputs))
 
         return await self._prepare(request, kind, "generate", answer)
+
+    async def _change_loras(self, request: Request, kind: type[B], change: Callable[[LoraFolder, B], str]) -> Response:
+        if (folder := self._lora_folder) is None:
+            raise ApiError(404, "this server's adapters are fixed; start it with --lora-dir to change them")
+        text = await self._prepare(request, kind, "generate", lambda body, *_: change(folder, body))
+        return Response(text, media_type="text/plain")
 
     async def _prepare(self, request: Request, kind: type[B], task: Task, work: Callable[[B, str, LLM], T]) -> T:
         """Reads and checks the body, and has a thread do the slow work with the model and its name."""
@@ -256,6 +271,8 @@ def create_app(service: Service, access: Access, prompt_tokenizer: Tokenizer | N
     guarded.post("/rerank")(service.rerank)
     guarded.post("/tokenize")(service.tokenize)
     guarded.post("/detokenize")(service.detokenize)
+    guarded.post("/load_lora_adapter")(service.load_lora)
+    guarded.post("/unload_lora_adapter")(service.unload_lora)
     guarded.get("/models")(service.models)
     guarded.get("/models/{name:path}")(service.model)
     guarded.get("/metrics")(service.metrics)

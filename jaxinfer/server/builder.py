@@ -19,6 +19,7 @@ from jaxinfer.sampling_params import SamplingParams, describe_sampling_defaults
 from jaxinfer.server.access import Access
 from jaxinfer.server.app import Service, create_app
 from jaxinfer.server.limits import ServerLimits
+from jaxinfer.server.lora_routes import LoraFolder
 from jaxinfer.server.options import ServerOptions
 from jaxinfer.server.picture_access import PictureAccess
 from jaxinfer.server.served_models import ServedModels
@@ -36,6 +37,7 @@ class Application:
             raise ModelError(f"models must be a dict from names to LLMs, not {models!r:.80}")
         served = ServedModels(models)
         generative = served.generative
+        lora_folder = None if options.lora_dir is None else LoraFolder(Path(options.lora_dir).expanduser(), served)
         for llm in served.encoders:
             llm.warm_up()
         defaults = sampling_defaults(generative, options) if generative else {}
@@ -49,7 +51,7 @@ class Application:
         access = Access.of(options)
         if "*" not in access.hosts:
             logger.info("It answers only to the names %s; see --allow-host", ", ".join(access.hosts))
-        self.service = Service(models, limits, defaults, pictures, response_id_prefix)
+        self.service = Service(models, limits, defaults, pictures, response_id_prefix, lora_folder)
         self.app = create_app(
             self.service, access, generative.tokenizer if generative and options.log_prompts else None
         )

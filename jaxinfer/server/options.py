@@ -23,6 +23,7 @@ class ServerOptions:
         allow_origins: of the web pages that may call the server.
         allow_image_hosts: from which pictures may be fetched.
         allow_image_dir: a folder whose pictures requests may name, by file: URLs.
+        lora_dir: a folder from which clients may load adapters. The `LLM` needs room for them, from `max_loras`.
         temperature: for requests that give none. By default the model's own, or else 1.
         log_prompts: puts each request's prompt in its line of the log.
         max_queue: the sequences that may wait. More get 429.
@@ -35,6 +36,7 @@ class ServerOptions:
     allow_origins: Sequence[str] = ()
     allow_image_hosts: Sequence[str] = ()
     allow_image_dir: str | PathLike[str] | None = None
+    lora_dir: str | PathLike[str] | None = None
     temperature: float | None = None
     log_prompts: bool = False
     max_queue: int = DEFAULT_QUEUE

@@ -3,14 +3,17 @@
 import contextlib
 import copy
 import functools
+import itertools
+import operator
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 from jaxinfer.errors import ModelError, RequestError
 from jaxinfer.hub import Source
+from jaxinfer.text.assistant_turns import Turn, assistant_turns
 from jaxinfer.text.byte_level import TIKTOKEN_FILE
 from jaxinfer.text.chat_template import MARKER, ChatTemplate, Ending, escape
 from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec, Slot, any_of, named_tokens, read_settings
@@ -189,23 +192,60 @@ class Tokenizer:
             messages = tools_as_plain_messages(messages, tools, demand)
         return template.render(messages, tools, variables or {}, ending)
 
+    @overload
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+        *,
+        return_assistant_mask: Literal[True],
+        **options: Any,
+    ) -> tuple[list[int], list[bool]]: ...
+
+    @overload
     def encode_chat(
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
         **options: Any,
-    ) -> list[int]:
+    ) -> list[int]: ...
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        return_assistant_mask: bool = False,
+        **options: Any,
+    ) -> list[int] | tuple[list[int], list[bool]]:
         """Renders and encodes a conversation.
 
         Only the template writes control tokens. A control token's spelling in the arguments is encoded as plain text.
+
+        Args:
+            variables: further variables for the template, such as `enable_thinking`.
+            add_generation_prompt: False ends the text after the last message, as training needs.
+            return_assistant_mask: also returns, for each token, whether the assistant wrote it. That includes a turn's
+                reasoning, its tool calls and its end token, and not its header.
         """
         pictures: PictureTexts | None = options.pop("pictures", None)
+        ending: Ending = options.pop("ending", "new turn" if add_generation_prompt else "closed")
         messages, *arguments, options = escape((normalized(messages), tools, variables, options), self._controls)
-        prompt = self.render_chat(messages, *arguments, **options)
+
+        def render(messages: Sequence[Message], ending: Ending) -> str:
+            return self.render_chat(messages, *arguments, ending=ending, **options)
+
+        prompt = render(messages, ending)
         if pictures and prompt.count(pictures.placeholder) < len(pictures.texts):
-            prompt = self.render_chat(pictures.spelled_out_for_other_roles(messages), *arguments, **options)
-        return self._encode_escaped(pictures.put_in(prompt) if pictures else prompt, self._controls)
+            prompt = render(pictures.spelled_out_for_other_roles(messages), ending)
+        ids = self._encode_escaped(pictures.put_in(prompt) if pictures else prompt, self._controls)
+        if not return_assistant_mask:
+            return ids
+        return ids, self._mask_of(assistant_turns(messages, prompt, ending, render, self._any_control), prompt, ids)
 
     def spell(self, token: int) -> bytes:
         """A token's bytes in the middle of a text, which may be part of a character. A special token gives its name."""
@@ -217,6 +257,26 @@ class Tokenizer:
     def pieces(self) -> dict[int, str | None]:
         """Each id's piece of text, or None for a special or added token."""
         return self._codec.pieces()
+
+    def _mask_of(self, turns: Sequence[Turn], text: str, ids: list[int]) -> list[bool]:
+        """Marks the tokens of `text` that end inside a turn."""
+        mask = [False] * len(ids)
+        known_place = known_index = 0  # of a control token, from which the text can be encoded anew
+
+        def tokens_before(place: int) -> int:
+            part = self._encode_escaped(text[known_place:place], self._controls)
+            same = map(operator.eq, part, itertools.islice(ids, known_index, None))
+            return known_index + sum(itertools.takewhile(bool, same))
+
+        for turn in turns:
+            start = tokens_before(turn.start)
+            end = tokens_before(turn.end)
+            mask[start:end] = [True] * (end - start)
+            last = self.spell(ids[end - 1]).decode(errors="replace")
+            if last in self._controls and text.endswith(last, 0, turn.end):
+                known_place = turn.end - len(last)
+                known_index = end - 1
+        return mask
 
     def _encode_escaped(self, text: str, controls: frozenset[str]) -> list[int]:
         if MARKER not in text:

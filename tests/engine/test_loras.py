@@ -131,3 +131,37 @@ def test_other_families_score_as_the_merged_model_does(written, family, route):
     lora = random_lora(model, 0)
     served = LLM(model, loras={"other": random_lora(model, 1), "a": lora}).score(PROMPT, lora="a")
     np.testing.assert_allclose(served, LLM(jaxinfer.merge_lora(model, lora)).score(PROMPT), atol=1e-3)
+
+
+def test_a_removed_adapter_frees_its_room_and_its_requests_never_get_the_next_one(llm, loras, alone):
+    llm.set_lora("d", loras["a"])
+    params = replace(PARAMS[0], lora="d")
+    running = llm.stream(PROMPT, params)
+    llm.engine.step()
+    not_yet_added = llm.engine.inputs.request(PROMPT, params)
+    llm.remove_lora("d")
+    llm.set_lora("e", loras["c"])
+    for stream in (running, jaxinfer.Stream(llm.engine, not_yet_added)):
+        with pytest.raises(jaxinfer.GenerationError, match="the adapter 'd' was removed"):
+            "".join(stream)
+    assert answers(llm.generate([PROMPT] * 2, [replace(params, lora="e"), PARAMS[0]])) == answers([alone[3], alone[0]])
+    with pytest.raises(ModelError, match="there is no adapter 'd'"):
+        llm.remove_lora("d")
+    llm.remove_lora("e")
+    assert llm.loras == ["a", "b", "c"]
+
+
+def test_adding_an_adapter_writes_into_the_bank_in_place(llm, loras):
+    def addresses():
+        adapters = llm._bank.adapters_on(None)
+        return [pair.a.unsafe_buffer_pointer() for layer in adapters.layers for pair in layer.values()]
+
+    before = addresses()
+    llm.set_lora("c", loras["c"])
+    assert addresses() == before
+
+
+def test_the_default_adapter_serves_the_requests_that_name_none(tiny, loras, alone):
+    llm = LLM(tiny, lora=loras["a"], loras={name: loras[name] for name in "bc"}, max_loras=3, max_batch=4)
+    assert llm.loras == ["b", "c"] and llm.lora is loras["a"]
+    assert answers([llm.generate(PROMPT, PARAMS[index])[0] for index in (1, 3)]) == answers([alone[0], alone[3]])
