@@ -52,6 +52,7 @@ from .server.asgi import build_app as build_app
 from .server.options import ServerOptions as ServerOptions
 from .text.tokenizer import Tokenizer as Tokenizer
 from .train.drafter import distill_drafter as distill_drafter
+from .train.finetune import finetune as finetune
 from .train.options import Training as Training
 from .train.student import distill_student as distill_student
 from .version import __version__ as __version__

@@ -94,7 +94,7 @@ def room_to_compile():
 @pytest.fixture
 def in_this_process(monkeypatch):
     """Lets a command run in the tests' process, and leave its settings alone."""
-    for module in ("startup", "batch", "comparison", "distill", "info", "quantize", "serve"):
+    for module in ("startup", "batch", "comparison", "distill", "finetune", "info", "quantize", "serve"):
         monkeypatch.setattr(f"jaxinfer.cli.{module}.configure_process", lambda: None)
 
 

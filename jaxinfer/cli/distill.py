@@ -16,7 +16,7 @@ from jaxinfer.cli.options import (
     single_option,
 )
 from jaxinfer.cli.startup import configure_process, note
-from jaxinfer.cli.training import as_training, echo_held_out, training_options, training_stages
+from jaxinfer.cli.training import as_folder, as_training, echo_held_out, training_options, training_stages
 from jaxinfer.defaults import DEFAULT_DRAFTER_LAYERS, DEFAULT_GUESSES, DEFAULT_HARD_SHARE, DEFAULT_LABEL_TEMPERATURE
 from jaxinfer.quant.formats import QUANTS
 
@@ -59,7 +59,7 @@ def drafter(model: str, guesses: int, layers: int, common: dict[str, Any], train
     with training_stages() as progress:
         record = distill_drafter(model, guesses=guesses, layers=layers, progress=progress, **settings)
     echo_held_out(f"{settings['out']}: a drafter of {guesses} tokens", record)
-    note(f"To use it: jaxinfer chat -m {shlex.quote(model)} --draft {_as_folder(settings['out'])}")
+    note(f"To use it: jaxinfer chat -m {shlex.quote(model)} --draft {as_folder(settings['out'])}")
 
 
 @distill.command(cls=SectionedCommand)
@@ -81,15 +81,10 @@ def student(
     with training_stages() as progress:
         record = distill_student(model, student=start, progress=progress, **student_options, **settings)
     echo_held_out(f"{settings['out']}: a student of {len(record['training']['layers'])} layers", record["training"])
-    note(f"To use it, give {_as_folder(settings['out'])} to -m or to --draft")
+    note(f"To use it, give {as_folder(settings['out'])} to -m or to --draft")
 
 
 def _prepare(model: str, kind: str, common: dict[str, Any], training: dict[str, Any]) -> dict[str, Any]:
     configure_process()
     out = common["out"] or Path("checkpoints", f"{Path(model).resolve().name}-{kind}")
     return common | {"out": out, "training": as_training(training)}
-
-
-def _as_folder(path: Path) -> str:
-    """Quotes a path for the shell. A bare name gets "./", so that it reads as a folder."""
-    return shlex.quote(str(path) if len(path.parts) > 1 else f"./{path}")

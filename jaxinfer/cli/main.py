@@ -100,7 +100,7 @@ class _MainGroup(click.Group):
 
 @click.group(
     cls=_MainGroup,
-    commands=[generate, chat, embed, batch, serve, quantize, distill, evaluate, bench, info, cache],
+    commands=[generate, chat, embed, batch, serve, quantize, finetune, distill, evaluate, bench, info, cache],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(__version__)

@@ -141,6 +141,14 @@ def _read_chat_template(context: click.Context, option: click.Parameter, path: P
     return template
 
 
+chat_template_option = click.option(
+    "--chat-template",
+    type=INPUT_FILE,
+    callback=_read_chat_template,
+    help="A Jinja file to use in place of the model's own chat template.",
+)
+
+
 def read_schema(path: Path) -> Any:
     """Reads and checks the file of --json-schema."""
     with prefix_errors_with(str(path)):
@@ -218,12 +226,7 @@ _MODEL = section(
     max_model_len=click.option(
         "--max-model-len", type=int, help="The most tokens in a prompt and its reply. By default, the model's limit."
     ),
-    chat_template=click.option(
-        "--chat-template",
-        type=INPUT_FILE,
-        callback=_read_chat_template,
-        help="A Jinja file to use in place of the model's own chat template.",
-    ),
+    chat_template=chat_template_option,
     mmproj=click.option(
         "--mmproj", type=INPUT_FILE, help="The file with a GGUF model's vision tower, if it is not found by itself."
     ),

@@ -1,7 +1,9 @@
 """The options and the output of the commands that train."""
 
 import contextlib
+import shlex
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,6 +11,7 @@ import click
 from jaxinfer.cli.devices import make_mesh
 from jaxinfer.cli.options import gather, section
 from jaxinfer.cli.startup import stages
+from jaxinfer.defaults import DEFAULT_EPOCHS
 from jaxinfer.progress import Stages
 from jaxinfer.train.options import DEFAULT_MINUTES, Training
 
@@ -16,6 +19,7 @@ _TRAINING = section(
     "Training",
     minutes=click.option("--minutes", type=float, help=f"The time to train for. By default, {DEFAULT_MINUTES:g}."),
     steps=click.option("--steps", type=int, help="Train for this many steps instead, for a repeatable result."),
+    epochs=click.option("--epochs", type=int, help="Train for this many passes over the examples instead."),
     learning_rate=click.option("--learning-rate", type=float, help="The peak learning rate."),
     batch=click.option("--batch", type=int, help="The rows in a training step."),
     width=click.option("--width", default=Training.width, help="A row's tokens. It grows for a longer example."),
@@ -31,6 +35,13 @@ _TRAINING = section(
     ),
 )
 training_options = gather("training", **_TRAINING)  # the fields of `Training`; `as_training` makes the mesh
+_FINETUNING = _TRAINING | section(
+    "Training",
+    minutes=click.option("--minutes", type=float, help="The time to train for, in place of --epochs."),
+    epochs=click.option("--epochs", type=int, help=f"The passes over the examples.  [default: {DEFAULT_EPOCHS}]"),
+)
+del _FINETUNING["reply_tokens"], _FINETUNING["disk_gb"]  # there is no teacher
+finetuning_options = gather("training", **_FINETUNING)
 
 
 def as_training(values: Mapping[str, Any]) -> Training:
@@ -41,14 +52,20 @@ def as_training(values: Mapping[str, Any]) -> Training:
 @contextlib.contextmanager
 def training_stages() -> Iterator[Stages]:
     """Yields a progress callback for `stages`. It logs no "Training" lines, as the trainer logs those with the loss."""
-    with stages(self_logging=["Training"]) as stage:
+    with stages(self_logging=["Loading weights", "Training"]) as stage:
         yield lambda name, done, total: stage(name)(done, total)
 
 
 def echo_held_out(title: str, record: Mapping[str, Any]) -> None:
-    work = "{steps} steps on {examples} examples, in {minutes} minutes; the teacher took route {teacher_route}"
+    work = "{steps} steps on {examples} examples, in {minutes} minutes"
+    work += "; the teacher took route {teacher_route}" if "teacher_route" in record else ", on route {route}"
     click.echo(f"{title}, from {work.format_map(record)}")
     for name, score in record["held_out"].items():
         error = "" if score["error"] is None else f" +- {score['error']:.4f}"
         change = f"{score['after'] - score['before']:+.4f}{error}"
         click.echo(f"Held-out {name}: {score['before']:.4f} -> {score['after']:.4f} ({change})")
+
+
+def as_folder(path: Path) -> str:
+    """Quotes a path for the shell. A bare name gets "./", so that it reads as a folder."""
+    return shlex.quote(str(path) if len(path.parts) > 1 else f"./{path}")

@@ -189,17 +189,10 @@ class InputProcessor:
                 check_token_ids(getattr(params, name) or (), self.unpadded_vocab_size)
 
     def _encode_continuation(self, text: Any, after: Any) -> list[Any]:
-        """Tokenizes `text` as it would be after `after`. SentencePiece would put a space before `text` on its own."""
         if not isinstance(text, str):
             return self._encode(text)
-        encode = functools.partial(self.tokenizer_for().encode, add_special_tokens=False)
         after_text = self.tokenizer.render_chat(after) if is_conversation(after) else after
-        for prefix in [after_text, "\n"] if isinstance(after_text, str) else ["\n"]:
-            prefix_ids = encode(prefix)
-            joined_ids = encode(prefix + text)
-            if joined_ids[: len(prefix_ids)] == prefix_ids:  # or else a token spans the prefix and the text
-                return joined_ids[len(prefix_ids) :]
-        return encode(text)
+        return self.tokenizer_for().encode_continuation(text, after_text if isinstance(after_text, str) else None)
 
     def _encode(self, prompt: Any, params: SamplingParams | None = None) -> list[Any]:
         if isinstance(prompt, str):

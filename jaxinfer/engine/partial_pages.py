@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from jaxinfer.engine.kv_cache_manager import KVCacheManager
 from jaxinfer.engine.request import Request
 from jaxinfer.kv_cache.paged import PAGE_SIZE
+from jaxinfer.text.common_prefix import common_prefix_length
 
 _FEWEST_TOKENS = 2  # that are worth a copy
 
@@ -38,6 +39,5 @@ def _common_tokens(request: Request, other: Request) -> int:
     end = min(start + PAGE_SIZE - 1, request.reusable, other.blocks.cached)
     if other.pictures or end <= start:
         return 0
-    pairs = zip(request.tokens[start:end], other.tokens[start:end], strict=True)
-    count = next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), end - start)
+    count = common_prefix_length(request.tokens[start:end], other.tokens[start:end])
     return count if count and request.shares_prefix(other, start + count) else 0

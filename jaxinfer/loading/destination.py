@@ -23,12 +23,12 @@ _MARKS = {"checkpoint": MANIFEST, "drafter": DRAFTER_FILES[0], "export": _EXPORT
 
 @contextlib.contextmanager
 def new_checkpoint(
-    out: Path, *, overwrite: bool, kind: Kind = "checkpoint", source: Source | None = None
+    out: Path, *, overwrite: bool, kind: Kind = "checkpoint", source: Source | None = None, option: str = "--overwrite"
 ) -> Iterator[Path]:
     """Yields a temporary folder to fill, which replaces `out` if the block succeeds.
 
     Problems with `out` are raised on entry, before any work is done. `source` is the model whose config and tokenizer
-    the new checkpoint will copy.
+    the new checkpoint will copy. `option` is how the caller's users ask to overwrite.
     """
 
     def check_replaceable() -> None:
@@ -37,7 +37,6 @@ def new_checkpoint(
         if not (out / _MARKS[kind]).is_file():
             raise ModelError(f"{out} exists and is not a jaxinfer {kind}, so it is never replaced; choose another")
         if not overwrite:
-            option = "overwrite=True" if kind == "export" else "--overwrite"
             raise ModelError(f"{out} already holds a checkpoint; pass {option} to replace it")
         if kind == "checkpoint":
             own_files = _own_files(out, source)
@@ -69,9 +68,9 @@ def new_checkpoint(
 
 
 @contextlib.contextmanager
-def new_export(out: Path, *, overwrite: bool) -> Iterator[Path]:
+def new_export(out: Path, *, overwrite: bool, option: str) -> Iterator[Path]:
     """As `new_checkpoint`, for files in another library's format. It adds a record of which files jaxinfer wrote."""
-    with new_checkpoint(out, overwrite=overwrite, kind="export") as folder:
+    with new_checkpoint(out, overwrite=overwrite, kind="export", option=option) as folder:
         yield folder
         sums = {file: _crc32(folder / file) for file in sorted(files_under(folder))}
         (folder / _EXPORT_RECORD).write_bytes(as_json({"version": _EXPORT_VERSION, "crc32": sums}))

@@ -47,17 +47,21 @@ def save(
         raise ModelError(f"save takes a Model or a Lora, not {type(model).__name__}")
     if isinstance(model, Lora) and dtype is not None:
         raise ModelError("an adapter is saved in the type that it has; leave out dtype")
-    with new_export(Path(folder).expanduser(), overwrite=overwrite) as new_folder:
+    with new_export(Path(folder).expanduser(), overwrite=overwrite, option="overwrite=True") as new_folder:
         if isinstance(model, Model):
-            _write_model(model, new_folder, dtype)
+            write_model(model, new_folder, dtype)
         else:
-            settings, tensors = as_peft(model)
-            tensors = {name: _cast_finite(name, tensor, tensor.dtype) for name, tensor in tensors.items()}
-            (new_folder / ADAPTER_CONFIG).write_bytes(as_json(settings))
-            write_tensors(tensors, new_folder / ADAPTER_WEIGHTS, like=new_folder / ADAPTER_CONFIG)
+            write_lora(model, new_folder)
 
 
-def _write_model(model: Model, folder: Path, dtype: DTypeLike | None) -> None:
+def write_lora(lora: Lora, folder: Path) -> None:
+    settings, tensors = as_peft(lora)
+    tensors = {name: _cast_finite(name, tensor, tensor.dtype) for name, tensor in tensors.items()}
+    (folder / ADAPTER_CONFIG).write_bytes(as_json(settings))
+    write_tensors(tensors, folder / ADAPTER_WEIGHTS, like=folder / ADAPTER_CONFIG)
+
+
+def write_model(model: Model, folder: Path, dtype: DTypeLike | None) -> None:
     info = CheckpointInfo.open(model)
     files = with_tower_settings(files_of(model))
     raw = files.read_json("config.json")

@@ -5,7 +5,7 @@ turns, so that prompt need not be a prefix of the whole text. So an anchor is pu
 turn, and the two texts are compared only from there on.
 """
 
-import os
+import bisect
 import re
 import secrets
 from collections.abc import Callable, Sequence
@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text.chat_template import Ending
+from jaxinfer.text.common_prefix import common_prefix_length
 from jaxinfer.text.messages import Message
 
 Render = Callable[[Sequence[Message], Ending], str]
 
 _SECRET = secrets.token_hex(8)
 _ANCHOR = re.compile(f"{_SECRET}(\\d+)x")
+_BEGUN_TAG = re.compile(r"<[^<>]*\Z")
 
 
 class Turn(NamedTuple):
@@ -90,13 +92,19 @@ def _start_in(whole: _Rendered, prompt: _Rendered) -> tuple[int, int]:
     anchor = max(prompt.anchors.keys() & whole.anchors.keys(), key=prompt.anchors.__getitem__, default=-1)
     place = whole.anchors.get(anchor, 0)
     opening = prompt.text[prompt.anchors.get(anchor, 0) :]
-    return anchor, place + len(os.path.commonprefix([opening, whole.text[place : place + len(opening)]]))
+    shared = opening[: common_prefix_length(opening, whole.text[place : place + len(opening)])]
+    if shared != opening:  # a prompt's "<think>" shares two characters with a turn's "<tool_call>"
+        shared = _BEGUN_TAG.sub("", shared)
+    return anchor, place + len(shared)
 
 
 def _end_of_a_past_turn(render: Render, controls: re.Pattern[str]) -> str | None:
     """The control token that follows an assistant's content, if the conversation goes on."""
     question = {"role": "user", "content": "Go on."}
-    text = render([question, {"role": "assistant", "content": _SECRET}, question], "new turn")
+    try:
+        text = render([question, {"role": "assistant", "content": _SECRET}, question], "new turn")
+    except RequestError:  # the template demands more of a message
+        return None
     end = controls.match(text.partition(_SECRET)[2].lstrip())
     return end[0] if end else None
 
@@ -106,6 +114,8 @@ def _length_of_turn(text: str, as_last_turn: str, usual_end: str | None, control
     final_controls = [found[0] for found in controls.finditer(as_last_turn) if found.end() == len(as_last_turn)]
     if ends := [found.end() for found in controls.finditer(text) if found[0] in (usual_end, *final_controls)]:
         return ends[-1]
-    length = len(os.path.commonprefix([text, as_last_turn]))
+    # No token ends the turn, so look for the longest ending of it. The start may differ, by a dropped thought.
+    dropped = bisect.bisect_left(range(len(as_last_turn)), True, key=lambda count: as_last_turn[count:] in text)
+    length = text.index(as_last_turn[dropped:]) + len(as_last_turn) - dropped
     next_role = controls.match(text, length)  # which is then the token that stops the turn
     return next_role.end() if next_role else length

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxinfer.errors import RequestError
 from jaxinfer.text.chat_template import Ending
+from jaxinfer.text.common_prefix import common_prefix_length
 from jaxinfer.text.efforts import EFFORTS, HARMONY_EFFORTS, nearest_effort
 from jaxinfer.text.messages import Message, normalized
 from jaxinfer.text.parsers.call_format import Function
@@ -78,7 +79,7 @@ class Conversation:
             other_question = {"role": "user", "content": preamble + _OTHER_TEXT}
             other = replace(self, messages=[*self.messages[:index], other_question])
             other_ids, _ = other.encode(tokenizer, answer_schema)
-            lengths.append(_common_prefix_length(ids, other_ids))
+            lengths.append(common_prefix_length(ids, other_ids))
         return lengths
 
     def _callable_functions(self) -> tuple[list[Function], bool]:
@@ -137,11 +138,6 @@ def _function_of(tool: Any) -> Function:
             return Function(name, parameters or _NO_PARAMETERS, bool(rest.get("strict")))
     form = '{"type": "function", "function": {"name": ..., "parameters": a JSON Schema}}'
     raise RequestError(f"a tool must be {form}, not {tool!r:.80}")
-
-
-def _common_prefix_length(ids: Sequence[int], other_ids: Sequence[int]) -> int:
-    pairs = enumerate(zip(ids, other_ids, strict=False))
-    return next((index for index, (token, other) in pairs if token != other), min(len(ids), len(other_ids)))
 
 
 def _without(fields: Mapping[str, Any], name: str) -> dict[str, Any]:

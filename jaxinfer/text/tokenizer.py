@@ -3,8 +3,6 @@
 import contextlib
 import copy
 import functools
-import itertools
-import operator
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +15,7 @@ from jaxinfer.text.assistant_turns import Turn, assistant_turns
 from jaxinfer.text.byte_level import TIKTOKEN_FILE
 from jaxinfer.text.chat_template import MARKER, ChatTemplate, Ending, escape
 from jaxinfer.text.codecs import Codec, JsonCodec, SentencePieceCodec, Slot, any_of, named_tokens, read_settings
+from jaxinfer.text.common_prefix import common_prefix_length
 from jaxinfer.text.length_limit import LengthLimit
 from jaxinfer.text.messages import PICTURE_MARK, Message, normalized
 from jaxinfer.text.plain_tools import Demand, tools_as_plain_messages, with_answer_schema
@@ -137,13 +136,28 @@ class Tokenizer:
         controls = self._controls.union(reserved) if reserved else self._controls
         return self._encode_escaped(prefix + escape(text, controls), controls)
 
+    def encode_continuation(self, text: str, after: str | None, *, as_content: bool = False) -> list[int]:
+        """Tokenizes `text` as it would be after `after`. SentencePiece would put a space before `text` on its own."""
+
+        def encode(prefix: str, text: str) -> list[int]:
+            if as_content:
+                return self.encode_content(text, prefix=prefix)
+            return self.encode(prefix + text, add_special_tokens=False)
+
+        for prefix in ["\n"] if after is None else [after, "\n"]:
+            prefix_ids = encode(prefix, "")
+            joined_ids = encode(prefix, text)
+            if joined_ids[: len(prefix_ids)] == prefix_ids:  # or else a token spans the prefix and the text
+                return joined_ids[len(prefix_ids) :]
+        return encode("", text)
+
     def encode_parts(self, parts: Iterable[tuple[str, str]]) -> list[int]:
         """Encodes a raw prompt from pairs of a text that may spell control tokens, and a text that cannot."""
         controls = self._controls
         text = ""
         plain = ""  # is escaped as a whole, as a spelling could lie across several parts
         for trusted, content in parts:
-            for piece in self._any_control.split(trusted) if controls else [trusted]:
+            for piece in self._any_control.split(trusted):
                 if piece in controls:
                     text += escape(plain, controls) + piece
                     plain = ""
@@ -265,8 +279,7 @@ class Tokenizer:
 
         def tokens_before(place: int) -> int:
             part = self._encode_escaped(text[known_place:place], self._controls)
-            same = map(operator.eq, part, itertools.islice(ids, known_index, None))
-            return known_index + sum(itertools.takewhile(bool, same))
+            return known_index + common_prefix_length(part, ids[known_index : known_index + len(part)])
 
         for turn in turns:
             start = tokens_before(turn.start)
@@ -292,7 +305,7 @@ class Tokenizer:
 
     @cached_property
     def _any_control(self) -> re.Pattern[str]:
-        return any_of(self._controls)
+        return any_of(self._controls) if self._controls else re.compile(r"(?!)")  # which matches nothing
 
     @cached_property
     def _controls(self) -> frozenset[str]:

@@ -1,12 +1,12 @@
 """From a file of prompts, conversations or text to checked examples."""
 
 import functools
+import hashlib
 import itertools
 import logging
-import operator
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,14 @@ from jaxinfer.errors import RequestError, prefix_errors_with
 from jaxinfer.inputs.encoding import encode_messages
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.inputs.messages import Message
+from jaxinfer.text.common_prefix import common_prefix_length
 from jaxinfer.text.parsers.reply_spec import END_THINK, THINK
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.train.options import Training
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SHORTEST_REPLY = 8  # tokens of reply that must fit in the context after a prompt
 _WIDTH_STEP = 32
@@ -52,13 +55,30 @@ def read_examples(
             width = needed_width
             widest_place = row.place
         examples += row_examples
-    if width > options.width:
-        width = min(width + -width % _WIDTH_STEP, context)
-        logger.info("Rows have %d tokens, to hold the example at %s", width, widest_place)
     examples = list(dict.fromkeys(examples))
-    if len(examples) < 2:
-        raise RequestError(f"{name} has {len(examples)} examples; one is held out, so it needs at least 2")
-    return examples, width
+    check_enough(name, len(examples))
+    return examples, widened(options.width, width, widest_place, context)
+
+
+def widened(width: int, longest: int, longest_place: str, context: int) -> int:
+    """The width of a row that holds an example of `longest` tokens."""
+    if longest > width:
+        width = min(longest + -longest % _WIDTH_STEP, context)
+        logger.info("Rows have %d tokens, to hold the example at %s", width, longest_place)
+    return width
+
+
+def check_enough(name: str, examples: int) -> None:
+    if examples < 2:
+        raise RequestError(f"{name} has {examples} examples; one is held out, so it needs at least 2")
+
+
+def rows_digest(rows: Sequence[DataRow], chat_template: str = "") -> str:
+    """Hashes the rows. Their tokens would not do, as a chat template may write the date."""
+    digest = hashlib.sha256(chat_template.encode())
+    for row in rows:
+        digest.update(ascii((row.content, row.is_text, row.system, row.replies, row.options)).encode())
+    return digest.hexdigest()[:16]
 
 
 def _width_for(example: Example, options: Training, context: int) -> int:
@@ -68,7 +88,7 @@ def _width_for(example: Example, options: Training, context: int) -> int:
     return tokens if example.reply else min(len(example.prompt) + options.reply_tokens, context)
 
 
-def shuffled(examples: Sequence[Example], seed: int) -> list[Example]:
+def shuffled(examples: Sequence[T], seed: int) -> list[T]:
     return [examples[index] for index in np.random.default_rng(seed).permutation(len(examples))]
 
 
@@ -76,14 +96,17 @@ def _examples_of(row: DataRow, tokenizer: Tokenizer, width: int, *, prompts_only
     if isinstance(row.content, str) and not row.content.strip():
         raise RequestError(f"the {'text' if row.is_text else 'prompt'} is empty")
     if isinstance(row.content, str) and row.is_text:
-        for window in _windows(row.content, tokenizer, width):
+        for window in text_windows(row.content, tokenizer, width):
             yield Example(window[: width // 2]) if prompts_only else Example(window[:1], window[1:])
         return
     prompt = row.for_model(raw=not tokenizer.can_chat)
     tokens = (
         tokenizer.encode(prompt) if isinstance(prompt, str) else encode_messages(row, prompt, tokenizer, "new turn")
     )
-    if prompts_only or (reply := _reply(row)) is None:
+    if prompts_only:
+        yield Example(tuple(tokens))
+    elif (reply := given_reply(row)) is None:
+        _check_no_column_is_a_reply(row)
         yield Example(tuple(tokens))
     elif not isinstance(prompt, str) and (example := _templated_example(row, [*prompt, reply], tokens, tokenizer)):
         yield example
@@ -103,7 +126,7 @@ def _templated_example(
     decode = functools.partial(tokenizer.decode, skip_special_tokens=False)
     all_tokens = encode_messages(row, messages, tokenizer, "closed")
     reply = messages[-1]
-    start = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, prompt, all_tokens)))
+    start = common_prefix_length(prompt, all_tokens)
     ends = [index + 1 for index in range(start, len(all_tokens)) if all_tokens[index] in tokenizer.grammar_tokens]
     if not (start and ends) or decode(prompt[start:]).strip() or decode(all_tokens[ends[-1] :]).strip():
         return None
@@ -114,7 +137,7 @@ def _templated_example(
     return Example(tuple(all_tokens[:start]), tuple(all_tokens[start : ends[-1]]))
 
 
-def _windows(text: str, tokenizer: Tokenizer, width: int) -> Iterator[tuple[int, ...]]:
+def text_windows(text: str, tokenizer: Tokenizer, width: int) -> Iterator[tuple[int, ...]]:
     start = tokenizer.encode("")[:1]
     for first in range(0, len(text), _PIECE_CHARACTERS):
         tokens = tokenizer.encode(text[first : first + _PIECE_CHARACTERS], add_special_tokens=False)
@@ -124,21 +147,24 @@ def _windows(text: str, tokenizer: Tokenizer, width: int) -> Iterator[tuple[int,
         yield from (window for window in windows if len(window) > 1)
 
 
-def _reply(row: DataRow) -> Message | None:
-    """The reply that the file gives, or None if the teacher is to write it."""
+def given_reply(row: DataRow) -> Message | None:
+    """The reply that the file gives, if any."""
     replies = {key: _as_message(reply) for key, reply in row.replies.items() if reply != ""}
     if len({reply["content"] for reply in replies.values()}) > 1:
         first, second, *_ = replies
         raise RequestError(f'the row has both "{first}" and "{second}"; choose one, as in --field reply={second}')
+    with_calls_or_reasoning = (reply for reply in replies.values() if any(map(reply.get, _BESIDE_CONTENT)))
+    with_content = (reply for reply in replies.values() if reply["content"])
+    return next(itertools.chain(with_calls_or_reasoning, with_content), None)
+
+
+def _check_no_column_is_a_reply(row: DataRow) -> None:
     unknown_columns = [key for key, value in row.unknown.items() if isinstance(value, str | list)]
     if unknown_columns and not row.replies and not row.is_chosen:
         raise RequestError(
             f"the row has no reply, unless that is {unknown_columns[0]!r:.80}; if so, give --field reply=NAME, "
             "and if the teacher is to write it, --field prompt=NAME"
         )
-    with_calls_or_reasoning = (reply for reply in replies.values() if any(map(reply.get, _BESIDE_CONTENT)))
-    with_content = (reply for reply in replies.values() if reply["content"])
-    return next(itertools.chain(with_calls_or_reasoning, with_content), None)
 
 
 def _as_message(reply: Any) -> Message:

@@ -1,7 +1,7 @@
 """The options of training."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from jaxinfer.errors import RequestError, check_count
@@ -18,8 +18,9 @@ class Training:
     """The budget and settings of a training. None leaves a value to the kind of training.
 
     Args:
-        minutes: the budget, the teacher's work included. An hour, unless there are `steps`.
+        minutes: the budget, the teacher's work included. By default an hour, or for `finetune` three `epochs`.
         steps: a budget that gives the same result on a faster or a slower day.
+        epochs: the same, as a number of passes over the examples.
         learning_rate: at its peak. For a student and for QAT it is relative to each weight's RMS.
         batch: the rows of a step, over all devices.
         width: the tokens of a row. It grows to hold the longest example.
@@ -33,6 +34,7 @@ class Training:
 
     minutes: float | None = None
     steps: int | None = None
+    epochs: int | None = None
     learning_rate: float | None = None
     batch: int | None = None
     width: int = 512
@@ -44,12 +46,20 @@ class Training:
     mesh: "Mesh | None" = None
 
     def __post_init__(self) -> None:
-        if self.minutes is not None and self.steps is not None:
-            raise RequestError("give minutes or steps, not both")
+        if len(budgets := [name for name in ("minutes", "steps", "epochs") if getattr(self, name) is not None]) > 1:
+            raise RequestError(f"give {budgets[0]} or {budgets[1]}, not both")
         for name in ("minutes", "learning_rate", "disk_gb", "checkpoint_minutes"):
             if self._is_given(name):
                 check_positive(name, getattr(self, name))
-        minimums = {"steps": 1, "batch": 1, "width": SHORTEST_WIDTH, "reply_tokens": 2, "held_out": 1, "seed": 0}
+        minimums = {
+            "steps": 1,
+            "epochs": 1,
+            "batch": 1,
+            "width": SHORTEST_WIDTH,
+            "reply_tokens": 2,
+            "held_out": 1,
+            "seed": 0,
+        }
         for name in filter(self._is_given, minimums):
             check_count(name, getattr(self, name), minimums[name])
         if self.mesh is not None and getattr(self.mesh, "is_multi_process", True):
@@ -59,7 +69,7 @@ class Training:
 
     @property
     def seconds(self) -> float:
-        return math.inf if self.steps else 60 * (self.minutes or DEFAULT_MINUTES)
+        return math.inf if self.steps or self.epochs else 60 * (self.minutes or DEFAULT_MINUTES)
 
     @property
     def devices(self) -> int:
@@ -73,3 +83,20 @@ class Training:
 def check_positive(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise RequestError(f"{name} must be a positive number, not {value!r}")
+
+
+def with_defaults(options: Training | None, learning_rate: float, rows_per_device: int, context: int) -> Training:
+    """Fills in what the options leave to the kind of training."""
+    if not isinstance(options, Training | None):
+        raise RequestError(f"training must be a jaxinfer.Training, not {options!r:.80}")
+    options = options or Training()
+    return replace(
+        options,
+        learning_rate=options.learning_rate or learning_rate,
+        batch=options.batch or rows_per_device * options.devices,
+        width=min(options.width, context),
+    )
+
+
+def count_held_out(options: Training, examples: int) -> int:
+    return max(1, min(options.held_out, examples // 5))

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import hashlib
 import logging
 import shutil
 import time
@@ -14,19 +13,18 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
-from jaxinfer.errors import ModelError, RequestError
+from jaxinfer.errors import RequestError
 from jaxinfer.host import format_bytes
 from jaxinfer.hub import full_name, revision_of
 from jaxinfer.inputs.data_file import DataFile, all_rows
-from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.loading.destination import Kind, new_checkpoint
 from jaxinfer.loading.provenance import public_name
-from jaxinfer.memory import free_memory
 from jaxinfer.progress import Progress, Stages, stage
 from jaxinfer.text.tokenizer import require_tokenizer
-from jaxinfer.train.examples import Example, read_examples, shuffled
+from jaxinfer.train.examples import Example, read_examples, rows_digest, shuffled
+from jaxinfer.train.memory import check_memory
 from jaxinfer.train.objective import Objective
-from jaxinfer.train.options import Training
+from jaxinfer.train.options import Training, count_held_out, with_defaults
 from jaxinfer.train.resume import ResumeFolder
 from jaxinfer.train.teacher import Teacher, TeacherOutput, TeacherOutputStore
 from jaxinfer.train.trainer import train
@@ -37,7 +35,6 @@ logger = logging.getLogger(__name__)
 C = TypeVar("C", bound=Objective[TeacherOutput])
 
 _TEACHER_FRACTION = 1 / 3  # of a time budget, at most
-_BYTES_PER_WEIGHT = 20  # the weight, its gradient, Adam's two moments, and an update
 _DISK_BYTES_PER_WEIGHT = 28  # two checkpoints, and the result
 _INDEX_BYTES_PER_TOKEN = 10
 
@@ -76,16 +73,16 @@ def run_training(
     progress: Stages | None,
 ) -> Iterator[TrainingResult[C]]:
     """Trains, and yields a folder that then becomes `out`. If it is interrupted, the same call resumes."""
-    options = _fill_defaults(plan, options)
     teacher = plan.teacher
+    context = teacher.info.config.context_length
+    options = with_defaults(options, plan.learning_rate, plan.rows_per_device, context)
     target = Path(out).expanduser()
     tokenizer = require_tokenizer(teacher.info.source)
     file = DataFile.of(data)
     rows = all_rows(file.rows(as_prompts=plan.prompts_only), file)
-    context = teacher.info.config.context_length
     examples, width = read_examples(rows, str(file), tokenizer, options, context, prompts_only=plan.prompts_only)
     options = replace(options, width=width)
-    held_out_count = max(1, min(options.held_out, len(examples) // 5))
+    held_out_count = count_held_out(options, len(examples))
     examples = shuffled(examples, options.seed)
     _check_disk_and_memory(plan, options, held_out_count)
     if target.resolve() == teacher.info.source.location.resolve():
@@ -99,9 +96,10 @@ def run_training(
         "width": options.width,
         "reply_tokens": options.reply_tokens,
         "seed": options.seed,
-        "data_digest": _digest(rows),
+        "data_digest": rows_digest(rows),
     }
-    run_settings = {name: getattr(options, name) for name in ("minutes", "steps", "learning_rate", "batch", "disk_gb")}
+    names = "minutes", "steps", "epochs", "learning_rate", "batch", "disk_gb"
+    run_settings = {name: getattr(options, name) for name in names}
     training_settings = {**plan.settings, **run_settings, "held_out": held_out_count}
     resume_folder = ResumeFolder(target)
     with new_checkpoint(target, overwrite=overwrite, kind=plan.kind, source=teacher.info.source) as folder:
@@ -135,31 +133,10 @@ def run_training(
     resume_folder.clear()
 
 
-def _fill_defaults(plan: TrainingPlan[C], options: Training | None) -> Training:
-    if not isinstance(options, Training | None):
-        raise RequestError(f"training must be a jaxinfer.Training, not {options!r:.80}")
-    options = options or Training()
-    return replace(
-        options,
-        learning_rate=options.learning_rate or plan.learning_rate,
-        batch=options.batch or plan.rows_per_device * options.devices,
-        width=min(options.width, plan.teacher.info.config.context_length),
-    )
-
-
 def _check_disk_and_memory(plan: TrainingPlan[C], options: Training, held: int) -> None:
     if (needed := (held + 1) * _largest_output_bytes(plan, options)) > options.disk_gb * 1e9:
         raise RequestError(f"even {held + 1} examples may take {format_bytes(needed)}; raise --disk-gb")
-    tokens = (options.batch or 1) // options.devices * options.width
-    weight_bytes = plan.trained_weights * _BYTES_PER_WEIGHT
-    activation_bytes = tokens * plan.bytes_per_token
-    if weight_bytes + activation_bytes > (free := free_memory(options.mesh.local_devices if options.mesh else ())):
-        row_advice = f"lower --batch or --width, or shorten the longest examples; a row has {options.width} tokens"
-        advice = "train a smaller model" if weight_bytes > free else row_advice
-        raise ModelError(
-            f"each device needs {format_bytes(weight_bytes)} to train {plan.trained_weights:,} weights, and about "
-            f"{format_bytes(activation_bytes)} for its rows, and {format_bytes(free)} are free; {advice}"
-        )
+    check_memory(options, plan.trained_weights, plan.bytes_per_token)
 
 
 def _largest_output_bytes(plan: TrainingPlan[C], options: Training) -> int:
@@ -204,11 +181,3 @@ def _run_teacher(
             progress(len(outputs), max(round(len(outputs) / share_done()), held + 1))
     progress(len(outputs), len(outputs))
     gc.collect()  # frees the teacher's memory
-
-
-def _digest(rows: Sequence[DataRow]) -> str:
-    """Hashes the rows. Their tokens would not do, as a chat template may write the date."""
-    digest = hashlib.sha256()
-    for row in rows:
-        digest.update(ascii((row.content, row.is_text, row.system, row.replies, row.options)).encode())
-    return digest.hexdigest()[:16]

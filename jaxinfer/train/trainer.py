@@ -57,8 +57,8 @@ def train(
 ) -> tuple[Any, dict[str, Any]]:
     """Runs the training loop. Returns the parameters, and a record of the steps, data and held-out scores.
 
-    It takes `options.steps` steps, or else twice as many as fit in the first half of `seconds`. Without a
-    `resume_folder`, it saves no checkpoints.
+    It takes the steps or the epochs of `options`, or else twice as many steps as fit in the first half of `seconds`.
+    Without a `resume_folder`, it saves no checkpoints.
     """
     assert options.batch and options.learning_rate
     started = time.monotonic()
@@ -69,7 +69,7 @@ def train(
     validate = validator(objective, held_out)
 
     state = jax.device_put(_first_state(objective), replicated)
-    counters = _Progress(options.steps)
+    counters = _Progress(options.steps or _steps_for_epochs(objective, outputs, options))
     first_scores = validate(state.params, fixed)
     logger.info("Held out, before training: %s", describe(first_scores))
     if resume_folder and (restored := resume_folder.restore(state)):
@@ -105,7 +105,7 @@ def train(
             last_checkpoint_at = time.monotonic()
         progress(counters.step, expected_steps)
 
-    if options.steps is None and counters.step < _WARM_UP_STEPS:
+    if math.isfinite(seconds) and options.steps is None and counters.step < _WARM_UP_STEPS:
         logger.warning("The time allowed only %d steps, too few to learn much; raise --minutes", counters.step)
     scores = validate(state.params, fixed)
     progress(counters.step, counters.step)
@@ -147,6 +147,22 @@ def _updater(objective: Objective[Any], mesh: Mesh | None) -> Callable[..., tupl
 def _rows(objective: Objective[Labelled], outputs: Sequence[Labelled], seed: int) -> Iterator[list[Labelled]]:
     orders = (np.random.default_rng([seed, 1, epoch]).permutation(len(outputs)) for epoch in itertools.count())
     return objective.group(outputs[index] for order in orders for index in order)
+
+
+def _steps_for_epochs(objective: Objective[Labelled], outputs: Sequence[Labelled], options: Training) -> int | None:
+    """The fewest steps in which every example is seen that many times."""
+    if options.epochs is None:
+        return None
+    assert options.batch
+    remaining = dict.fromkeys(map(id, outputs), options.epochs)
+    rows = _rows(objective, outputs, options.seed)
+    count = 0
+    while remaining:
+        count += 1
+        for example in map(id, next(rows)):
+            if (times := remaining.pop(example, 1)) > 1:
+                remaining[example] = times - 1
+    return -(-count // options.batch)
 
 
 def _batches(
