@@ -21,7 +21,13 @@ from jaxinfer.filesystem import writable_by_others
 
 logger = logging.getLogger(__name__)
 
-_MALLOC_OPTIONS = {-1: 2**28, -2: 2**26, -3: 2**25}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, in bytes
+# The options of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
+
 _FEWEST_POOL_THREADS = 2  # with one, a program that waits for another of its own parts could wait for ever
 
 
@@ -73,9 +79,18 @@ def limit_thread_pools() -> None:
 
 def keep_freed_memory() -> None:
     """Has glibc keep what a step frees, or each step would fault in the pages of its logits again."""
+    _set_malloc_options({_M_TRIM_THRESHOLD: 2**28, _M_TOP_PAD: 2**26, _M_MMAP_THRESHOLD: 2**25})
+
+
+def keep_all_freed_memory() -> None:
+    """The same for a training step's gigabytes, which only the main arena can hold. Call it before JAX starts."""
+    _set_malloc_options({_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0, _M_ARENA_MAX: 1})
+
+
+def _set_malloc_options(options: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
-        for option, size in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, size)
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def available_memory() -> int:

@@ -3,6 +3,7 @@
 Both sides compute in float32. It needs the `race` extra.
 """
 
+import multiprocessing
 import sys
 import tempfile
 import time
@@ -22,7 +23,8 @@ from transformers import AutoModelForCausalLM
 
 import jaxinfer
 from jaxinfer import LLM, SamplingParams
-from scripts.racing.peft_loop import recorded_steps, train_in_torch
+from jaxinfer.host import keep_all_freed_memory
+from scripts.racing.peft_loop import Steps, recorded_steps, train_in_torch
 
 Replies = list[list[int]]
 
@@ -37,7 +39,8 @@ def main() -> None:
 @click.option("--data", type=click.Path(exists=True, path_type=Path), required=True)
 @click.option("--steps", default=100)
 def finetune(model: str, data: Path, steps: int) -> None:
-    """A LoRA with the default settings. Each time includes loading, and ours also compiling and the held-out loss."""
+    """A LoRA with the default settings. The times include loading and the held-out loss, and ours compiling too."""
+    keep_all_freed_memory()  # as `jaxinfer finetune` does
     with tempfile.TemporaryDirectory() as folder, recorded_steps() as ours:
         started = time.perf_counter()
         record = jaxinfer.finetune(model, data, Path(folder, "ours"), training=jaxinfer.Training(steps=steps))
@@ -45,11 +48,18 @@ def finetune(model: str, data: Path, steps: int) -> None:
 
         first_adapter = Path(folder, "first")
         jaxinfer.save(jaxinfer.new_lora(jaxinfer.load(model), jax.random.key(record["seed"])), first_adapter)
-        started = time.perf_counter()
-        _, losses = train_in_torch(model, first_adapter, ours)
-        click.echo(f"transformers and PEFT: {time.perf_counter() - started:.1f} s")
-    click.echo(f"The last step's loss: {ours.losses[-1]:.5f} against {losses[-1]:.5f}")
-    click.echo(f"The largest difference in any step: {np.abs(np.subtract(ours.losses, losses)).max():.1e}")
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            seconds, losses, held_out = pool.apply(_time_peft, (model, first_adapter, ours))
+    click.echo(f"transformers and PEFT: {seconds:.1f} s")
+    click.echo(f"The largest difference in a step's loss: {np.abs(np.subtract(ours.losses, losses)).max():.1e}")
+    for when, expected in zip(("before", "after"), held_out, strict=True):
+        click.echo(f"The held-out loss {when}: {record['held_out']['loss'][when]:.5f} against {expected:.5f}")
+
+
+def _time_peft(model: str, first_adapter: Path, steps: Steps) -> tuple[float, list[float], tuple[float, float]]:
+    started = time.perf_counter()
+    run = train_in_torch(model, first_adapter, steps)
+    return time.perf_counter() - started, run.losses, run.held_out
 
 
 @main.command()
@@ -68,7 +78,7 @@ def steering(model: str, prompt: str, count: int, max_tokens: int, rounds: int) 
     peer = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     ids = llm.tokenizer.encode_chat([{"role": "user", "content": prompt}])
     layer = len(llm.model.config.blocks) // 2
-    state = np.asarray(jaxinfer.hidden_states(llm.model, [ids], layers=layer)[0, -1])
+    state = np.asarray(jaxinfer.hidden_states(llm.model, np.array([ids]), layers=layer)[0, -1])
 
     def ours(settings: Callable[[int, np.ndarray], dict[str, Any]]) -> Callable[[np.ndarray], Replies]:
         def run(vectors: np.ndarray) -> Replies:

@@ -96,6 +96,7 @@ def in_this_process(monkeypatch):
     """Lets a command run in the tests' process, and leave its settings alone."""
     for module in ("startup", "batch", "comparison", "distill", "finetune", "info", "quantize", "serve"):
         monkeypatch.setattr(f"jaxinfer.cli.{module}.configure_process", lambda: None)
+    monkeypatch.setattr("jaxinfer.cli.finetune.keep_all_freed_memory", lambda: None)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from jaxinfer.cli.options import (
 from jaxinfer.cli.startup import configure_process, note
 from jaxinfer.cli.training import as_folder, as_training, echo_held_out, finetuning_options, training_stages
 from jaxinfer.defaults import DEFAULT_LORA_RANK
+from jaxinfer.host import keep_all_freed_memory
 from jaxinfer.inputs.data_file import DataFile
 from jaxinfer.quant.formats import QUANTS
 
@@ -38,6 +39,7 @@ def finetune(
     model: str, data: DataFile, out: Path, targets: str | None, training: dict[str, Any], **options: Any
 ) -> None:
     """Train a LoRA, or the whole model, on the assistant's turns in --data. Run the command again to resume it."""
+    keep_all_freed_memory()
     configure_process()
     settings = as_training(training)
     from jaxinfer.train.finetune import finetune

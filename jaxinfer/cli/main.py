@@ -17,6 +17,7 @@ from jaxinfer.cli.chat import chat
 from jaxinfer.cli.distill import distill
 from jaxinfer.cli.embed import embed
 from jaxinfer.cli.evaluate import evaluate
+from jaxinfer.cli.finetune import finetune
 from jaxinfer.cli.generate import generate
 from jaxinfer.cli.info import info
 from jaxinfer.cli.quantize import quantize

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -13,6 +13,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from jaxinfer.train import trainer
+from jaxinfer.train.objective import validator
 from jaxinfer.train.supervised import PackedRow
 
 _IGNORED = -100
@@ -25,6 +26,15 @@ class Steps:
     batches: list[PackedRow] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
+    held_out: list[PackedRow] = field(default_factory=list)
+
+
+class TorchRun(NamedTuple):
+    """The trained model, each step's loss, and the held-out loss before and after."""
+
+    model: Any
+    losses: list[float]
+    held_out: tuple[float, float]
 
 
 @contextlib.contextmanager
@@ -44,17 +54,23 @@ def recorded_steps() -> Iterator[Steps]:
 
         return recording_update
 
-    with mock.patch.object(trainer, "_updater", recording_updater):
+    def recording_validator(objective: Any, held_out: Any) -> Any:
+        rows = (objective.row(group, None) for group in objective.group(held_out))
+        steps.held_out += [PackedRow(*(field[None] for field in row)) for row in rows]
+        return validator(objective, held_out)
+
+    with mock.patch.multiple(trainer, _updater=recording_updater, validator=recording_validator):
         yield steps
 
 
-def train_in_torch(name: str | Path, first_adapter: Path | None, steps: Steps) -> tuple[Any, list[float]]:
-    """Trains the adapter, or with None all the weights, in float32. Returns the model and each step's loss."""
+def train_in_torch(name: str | Path, first_adapter: Path | None, steps: Steps) -> TorchRun:
+    """Trains the adapter, or with None all the weights, in float32."""
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     if first_adapter:
         model = PeftModel.from_pretrained(model, first_adapter, is_trainable=True)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(parameters)
+    before = held_out_loss(model, steps)
     losses = []
     for batch, rate in zip(steps.batches, steps.rates, strict=True):
         loss = model(**_inputs(batch), use_cache=False).loss
@@ -64,7 +80,13 @@ def train_in_torch(name: str | Path, first_adapter: Path | None, steps: Steps) -
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    return model, losses
+    return TorchRun(model, losses, (before, held_out_loss(model, steps)))
+
+
+def held_out_loss(model: Any, steps: Steps) -> float:
+    with torch.no_grad():
+        losses = [model(**_inputs(row), use_cache=False).loss.item() for row in steps.held_out]
+    return float(np.average(losses, weights=[row.in_loss.sum() for row in steps.held_out]))
 
 
 def _inputs(batch: PackedRow) -> dict[str, torch.Tensor]:

@@ -141,7 +141,9 @@ def test_a_job_that_is_killed_again_and_again_gives_the_same_bytes(tiny, tmp_pat
     write_lines("in.jsonl", reviews(rows))
     whole = subprocess.Popen(command(tiny, "whole.parquet"))
     for index, moment in enumerate([*sorted(chance.sample(range(rows * 97 // 100), 18)), rows, rows]):
-        process = subprocess.Popen([*command(tiny, "out.parquet"), "--max-batch", str(chance.choice([16, 32]))])
+        arguments = [*command(tiny, "out.parquet"), "--max-batch", str(chance.choice([16, 32]))]
+        # A shell's background job ignores SIGINT, and so would its children.
+        process = subprocess.Popen(["env", "--default-signal=INT", *arguments])
         while process.poll() is None and rows_done("out.parquet") < moment:
             time.sleep(0.05)
         while process.poll() is None and moment == rows and not Path(".out.parquet.job/scratch/output").exists():

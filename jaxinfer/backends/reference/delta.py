@@ -99,8 +99,7 @@ def delta_rule(tree: DeltaInputs, states: DeltaStates, layer: Array, mamba: bool
         updates = strengths * (values - readout)
         if qkv.shape[1] == 1:
             return updates
-        system = jnp.tril(strengths * weights, -1)
-        return jax.lax.linalg.triangular_solve(system, updates, left_side=True, lower=True, unit_diagonal=True)
+        return _solve_unit_lower(jnp.tril(strengths * weights, -1), updates)
 
     updates = strengths * values if mamba else solve_for_updates()
     readout, weights = read(queries)
@@ -123,6 +122,19 @@ def advance_states(states: DeltaStates, steps: DeltaSteps, path: Array) -> Array
 
     advanced = jax.vmap(of_layer, in_axes=1, out_axes=1)(states.pool[states.slots], steps)
     return states.pool.at[jnp.where(path.any(axis=1), states.slots, len(states.pool))].set(advanced, mode="drop")
+
+
+def _solve_unit_lower(systems: Array, targets: Array) -> Array:
+    """Solves (I + systems) x = targets, for [batch, heads] strictly lower triangular matrices.
+
+    On a CPU, jaxlib's batched solve blocks a thread of XLA's pool until the other threads have done its work. When a
+    gradient runs as many solves at once as there are threads, it hangs. So there each matrix is solved alone.
+    """
+    solve = functools.partial(jax.lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True)
+    if jax.default_backend() != "cpu":
+        return solve(systems, targets)
+    pairs = jax.lax.collapse(systems, 0, 2), jax.lax.collapse(targets, 0, 2)
+    return jax.lax.map(lambda pair: solve(*pair), pairs).reshape(targets.shape)
 
 
 def _fades(decays: Array, mask: Array) -> tuple[Array, Array]:
