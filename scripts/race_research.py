@@ -95,7 +95,8 @@ def steering(model: str, prompt: str, count: int, max_tokens: int, rounds: int) 
 
         with peer.model.layers[layer - 1].register_forward_hook(add):
             tokens = torch.tensor([ids] * len(vectors))
-            output = peer.generate(tokens, max_new_tokens=max_tokens, do_sample=False, eos_token_id=None)
+            options = {"max_new_tokens": max_tokens, "do_sample": False, "eos_token_id": None}
+            output = peer.generate(tokens, attention_mask=torch.ones_like(tokens), **options)
         return output[:, len(ids) :].tolist()
 
     runners = {
