@@ -82,6 +82,8 @@ def test_a_command_runs_in_small(line, folder, tmp_path, in_this_process, monkey
         small |= {"quant": "int8", "max_perplexity_rise": 100}
     if command.name in ("drafter", "student") or given.get("method") == "qat":
         small |= {"minutes": None, "steps": 1, "width": 128, "reply_tokens": 8}
+    if command.name == "finetune":
+        small |= {"steps": 1, "width": 128}
     if command.name == "batch" and not given["score"]:
         context.set_parameter_source("max_tokens", click.core.ParameterSource.COMMANDLINE)
     given.update({name: value for name, value in small.items() if name in given})

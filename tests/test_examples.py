@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from scripts.examples import classify, grpo, kernel_alone, reinforce, reward_model
+from scripts.examples import classify, grpo, kernel_alone, reinforce, reward_model, steering
 from tests.checkpoints import SMOLLM
 
 
@@ -48,3 +48,11 @@ def test_a_kernel_runs_without_the_engine():
     program = f"import runpy, sys; sys.modules['jaxinfer'] = None; runpy.run_path({kernel_alone.__file__!r})['main']()"
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert 0 < float(printed.split()[-1]) < 0.01
+
+
+@pytest.mark.slow
+def test_a_steering_vector_moves_a_real_model_s_mood(tmp_path):
+    result = CliRunner().invoke(steering.main, ["--out", str(tmp_path / "effect.png")], catch_exceptions=False)
+    moods = np.array([line.split()[2:] for line in result.stdout.splitlines()[1:]], float)
+    assert (moods[:, 1] < moods[:, 3] - 0.5).all() and moods[:, 5].mean() > moods[:, 3].mean()
+    assert (tmp_path / "effect.png").read_bytes().startswith(b"\x89PNG")

@@ -14,6 +14,7 @@ from jaxinfer.server.app import Service, create_app
 from jaxinfer.server.chat_body import ChatBody
 from jaxinfer.server.completions import CompletionBody
 from jaxinfer.server.encoding import EmbeddingsBody, RerankBody
+from jaxinfer.server.lora_routes import LoadLoraBody, UnloadLoraBody
 from jaxinfer.server.messages_body import MessagesBody
 from jaxinfer.server.responses_body import ResponsesBody
 from jaxinfer.server.tokenize import DetokenizeBody, TokenizeBody
@@ -37,6 +38,8 @@ BODIES = {
     "/v1/messages": MessagesBody,
     "/v1/embeddings": EmbeddingsBody,
     "/v1/rerank": RerankBody,
+    "/v1/load_lora_adapter": LoadLoraBody,
+    "/v1/unload_lora_adapter": UnloadLoraBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }

@@ -1,10 +1,13 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import jaxinfer
 from jaxinfer.cli.main import main
+from tests.adapters import random_lora
 from tests.checkpoints import edit_tensors
 
 QUICK = "--lengths", "170", "--windows", "1", "--draft", "none", "--max-batch", "1", "--max-slowdown", "100"
@@ -79,3 +82,36 @@ def test_a_mistake_is_named(tiny, arguments, message):
     result = run("eval", *arguments.split(), "-m", tiny)
     assert result.exit_code != 0
     assert message in result.stderr
+
+
+@pytest.mark.first_case_in_ci
+@pytest.mark.parametrize("command", ["quality", "gate", "generate", "chat", "bench", "batch"])
+def test_every_command_takes_an_adapter(tiny, model, command):
+    """Each gives what it gives for the model with the adapter merged."""
+    lora = random_lora(model, 0)
+    jaxinfer.save(lora, "a=b")
+    jaxinfer.save(jaxinfer.merge_lora(model, lora), "merged")
+
+    def result(*options):
+        small = *options, "--draft", "none", "--max-batch", 1
+        if command == "quality":
+            baseline = () if "--lora" in options else ("--baseline", tiny)
+            return json.loads(run("eval", command, "--text", "text.txt", "--json", *baseline, *small).stdout)["kl"]
+        if command == "gate":
+            gate = run("eval", command, "--baseline", "merged", "--prompts", "prompts.txt", "--json", *options, *QUICK)
+            return json.loads(gate.stdout)["passed"]
+        if command == "batch":
+            run(command, "prompts.txt", "-o", "out.jsonl", "--overwrite", "--max-tokens", 12, *small)
+            return Path("out.jsonl").read_text()
+        if command == "bench":
+            report = json.loads(run(command, "--prompts", "prompts.txt", "--json", "--max-tokens", 4, *small).stdout)
+            return report["lora"]
+        return CliRunner().invoke(main, [command, "--max-tokens", "12", *map(str, small)], "Hello").stdout
+
+    tuned = result("-m", tiny, "--lora", "a=b")
+    if command == "bench":
+        assert tuned == "a=b"
+    elif command == "quality":
+        assert tuned == pytest.approx(result("-m", "merged"), rel=1e-3) and tuned > 0.01
+    else:
+        assert tuned == result("-m", "merged") != result("-m", tiny)
