@@ -37,14 +37,14 @@ def main() -> None:
 @main.command()
 @click.option("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 @click.option("--data", type=click.Path(exists=True, path_type=Path), required=True)
-@click.option("--steps", default=100)
-def finetune(model: str, data: Path, steps: int) -> None:
+@click.option("--epochs", default=1)
+def finetune(model: str, data: Path, epochs: int) -> None:
     """A LoRA with the default settings. The times include loading and the held-out loss, and ours compiling too."""
     keep_all_freed_memory()  # as `jaxinfer finetune` does
     with tempfile.TemporaryDirectory() as folder, recorded_steps() as ours:
         started = time.perf_counter()
-        record = jaxinfer.finetune(model, data, Path(folder, "ours"), training=jaxinfer.Training(steps=steps))
-        click.echo(f"jaxinfer, route {record['route']}: {time.perf_counter() - started:.1f} s")
+        record = jaxinfer.finetune(model, data, Path(folder, "ours"), training=jaxinfer.Training(epochs=epochs))
+        click.echo(f"jaxinfer, route {record['route']}, {record['steps']} steps: {time.perf_counter() - started:.1f} s")
 
         first_adapter = Path(folder, "first")
         jaxinfer.save(jaxinfer.new_lora(jaxinfer.load(model), jax.random.key(record["seed"])), first_adapter)

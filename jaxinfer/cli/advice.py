@@ -15,6 +15,7 @@ _CONSISTENCY = {"Same without drafting", "Same without caching", "Same when repe
 def next_steps(failed: Collection[str], model: Mapping[str, Any], baseline: str) -> Iterator[str]:
     """Suggests a command for each kind of measure that failed. `model` holds the judged `LLM`'s arguments."""
     given = {"-m": model["model"], "--quant": model["quant"], "--kv-dtype": model["kv_dtype"]}
+    given["--lora"] = model.get("lora")
     options = shlex.join(word for option, value in given.items() if value for word in (option, value))
     if not _QUALITY.isdisjoint(failed):
         yield from _quality_advice(model, shlex.quote(baseline), options)

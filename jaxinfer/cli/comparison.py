@@ -38,6 +38,7 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
     """Returns the arguments of `LLM` for the baseline. Checks both models now, as the second loads much later."""
     from jaxinfer.loading.checkpoint_info import CheckpointInfo
     from jaxinfer.loading.draft import first_difference
+    from jaxinfer.loading.peft_reader import read_lora
     from jaxinfer.loading.provenance import find_original, original_name
     from jaxinfer.text.tokenizer import require_tokenizer
 
@@ -48,6 +49,8 @@ def baseline_settings(model: Mapping[str, Any], baseline: Mapping[str, Any]) -> 
     if name is None:
         raise ModelError(f"{source.name} was made from a folder called {original_name(source)}; give it as --baseline")
     info.choose_format(model["quant"])
+    if model.get("lora"):
+        read_lora(model["lora"], info, source.name)
     settings = {"model": name, "quant": baseline["baseline_quant"], "kv_dtype": baseline["baseline_kv_dtype"]}
     settings["lora"] = None
     settings["route"] = baseline["baseline_route"] or model["route"]

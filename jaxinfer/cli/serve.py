@@ -107,7 +107,7 @@ _ORIGIN = _PatternType(r"\*|[\w+.-]+://[^/*\s]+", "give a scheme and a host, wit
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="A folder from which clients may load adapters, by /v1/load_lora_adapter.",
 )
-@click.option("--max-loras", type=int, help=f"With --lora-dir. By default, {_SPARE_LORAS} more than --lora names.")
+@click.option("--max-loras", type=int, help=f"With --lora-dir. By default, those of --lora and {_SPARE_LORAS} more.")
 @click.option("--max-lora-rank", type=int, help="With --lora-dir. By default the highest of --lora, or else 16.")
 @learn_option
 @click.option("--temperature", type=float, help="For requests that give none. By default the model's own, or else 1.")

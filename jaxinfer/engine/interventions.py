@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
+from jaxinfer.errors import RequestError
 from jaxinfer.models.config import Config
 from jaxinfer.models.hooks import BatchedIntervention
 from jaxinfer.models.interventions import Intervention, as_interventions, layer_mask, trace
@@ -45,7 +47,7 @@ class RequestIntervention(NamedTuple):
     arrays: list[np.ndarray]
     layers: np.ndarray
     start: int  # not negative
-    digest: bytes  # of the function, the arrays and the layers
+    digest: bytes  # of its order, the function, the arrays and the layers
 
 
 class InterventionTracer:
@@ -65,7 +67,7 @@ class InterventionTracer:
         function = TracedFunction(order, *self._traced[intervention])
         leaves = zip(jax.tree.leaves(intervention.params), function.jaxpr.in_avals[3:], strict=True)
         arrays = [np.array(leaf, traced.dtype).reshape(traced.shape) for leaf, traced in leaves]
-        digest = hashlib.sha256(function.code_digest + layers.tobytes())
+        digest = hashlib.sha256(b"%d:" % order + function.code_digest + layers.tobytes())
         for array in arrays:
             digest.update(array.tobytes())
         start = intervention.start if intervention.start >= 0 else max(prompt_length + intervention.start, 0)
@@ -73,6 +75,8 @@ class InterventionTracer:
 
     def _trace(self, intervention: Intervention) -> tuple[bytes, Any]:
         traced = trace(intervention, self._config)
+        if any(jnp.issubdtype(array.dtype, jax.dtypes.prng_key) for array in traced.jaxpr.in_avals):
+            raise RequestError("an LLM's intervention takes no typed key; give it jax.random.PRNGKey(seed), or a seed")
         code = traced.lower().as_text()
         if "callback" in code:  # the text does not say which Python function is called
             code += secrets.token_hex()

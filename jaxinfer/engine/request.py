@@ -133,8 +133,12 @@ class Request:
     @property
     def _changes(self) -> list[tuple[int, bytes]]:
         """The first position and the digest of all that changes the states and not the tokens."""
-        pictures = [(span.start, span.encoding.digest) for span in self.pictures]
-        return pictures + [(intervention.start, intervention.digest) for intervention in self.interventions]
+        changes = [(span.start, span.encoding.digest) for span in self.pictures]
+        for intervention in self.interventions:
+            picture = self.picture_cut_at(intervention.start)  # whose earlier tokens attend to the changed tokens
+            first = picture.start if picture else intervention.start
+            changes.append((first, b"%d:" % intervention.start + intervention.digest))
+        return changes
 
     def count_cache_hit(self) -> None:
         """Notes that the cache has just supplied the tokens up to `blocks.cached`."""

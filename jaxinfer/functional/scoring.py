@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxinfer.backends.route import Route
@@ -24,6 +23,8 @@ from jaxinfer.functional.arguments import (
     is_concrete,
     prepare_lora,
 )
+from jaxinfer.functional.derivatives import jvp_without_zeros
+from jaxinfer.functional.head import token_logprobs
 from jaxinfer.kv_cache.cache import PassCache
 from jaxinfer.kv_cache.uncached import NoCache
 from jaxinfer.loading.shards import with_copies_tied
@@ -33,9 +34,6 @@ from jaxinfer.models.layer import Nodes
 from jaxinfer.models.lora import Adapters, Lora
 from jaxinfer.models.model import Model
 from jaxinfer.sharding import REPLICATED
-
-_LOGITS_AT_ONCE = 2**24  # in `logprobs`
-_TOKENS_AT_ONCE = 128
 
 
 def logits(
@@ -175,26 +173,8 @@ class _HiddenStates:
 
 
 def _logprobs(model: Model, done: _Pass) -> Array:
-    total = done.tokens.size
-    blocks = max(-(-total * model.config.vocab_size // _LOGITS_AT_ONCE), total // _TOKENS_AT_ONCE)
-    size = -(-total // blocks)
-    order = jnp.argsort(~done.scored.ravel(), stable=True)  # so that the last blocks can be skipped
-
-    def in_blocks(x: Array) -> Array:
-        return jnp.pad(x.reshape(total, -1)[order], [(0, -total % size), (0, 0)]).reshape(-1, size, x.size // total)
-
-    def score(hidden: Array, tokens: Array) -> Array:
-        scores = output_logits(model, hidden[None], jnp.ones((1, size), bool))[0]
-        return jnp.take_along_axis(scores, tokens, axis=1)[:, 0] - jax.nn.logsumexp(scores, axis=1)
-
-    @jax.checkpoint
-    def score_if_needed(block: tuple[Array, ...]) -> Array:
-        hidden, tokens, scored = block
-        return jax.lax.cond(scored.any(), score, lambda *_: jnp.zeros(size, jnp.float32), hidden, tokens)
-
-    inputs = jnp.roll(done.states[-1], 1, axis=1), done.tokens, done.scored
-    sorted_logprobs = jax.lax.map(score_if_needed, tuple(map(in_blocks, inputs))).ravel()
-    return jnp.where(done.scored, sorted_logprobs[jnp.argsort(order)].reshape(done.tokens.shape), 0)
+    states_before = jnp.roll(done.states[-1], 1, axis=1).reshape(done.tokens.size, -1)
+    return token_logprobs(model, states_before, done.tokens.ravel(), done.scored.ravel()).reshape(done.tokens.shape)
 
 
 def _checked_rows(model: Model, tokens: Any, mask: Any, segments: Any, embeddings: Any, interventions: Any) -> _Rows:
@@ -279,23 +259,8 @@ def _run_on_kernels(output: _Output, weights: Weights, rows: _Rows) -> Array:
 
 @functools.partial(_run_on_kernels.defjvp, symbolic_zeros=True)
 def _derivative(output: _Output, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """The JVP of `_run_on_kernels`. Kernels have no derivatives, so this differentiates `_run_in_xla`.
-
-    Weights with a symbolic zero tangent, which are not being trained, are left out.
-    """
-    leaves, tree = jax.tree.flatten(primals)
-    nonzero_tangents = {
-        index: tangent
-        for index, tangent in enumerate(jax.tree.leaves(tangents))
-        if not isinstance(tangent, SymbolicZero)
-    }
-
-    def run_with_leaves(values: dict[int, Array]) -> Array:
-        return _run_in_xla(
-            output, *jax.tree.unflatten(tree, [values.get(index, leaf) for index, leaf in enumerate(leaves)])
-        )
-
-    return jax.jvp(run_with_leaves, ({index: leaves[index] for index in nonzero_tangents},), (nonzero_tangents,))
+    """The JVP of `_run_on_kernels`. Kernels have no derivatives, so this differentiates `_run_in_xla`."""
+    return jvp_without_zeros(functools.partial(_run_in_xla, output), primals, tangents)
 
 
 def _for_xla(model: Model) -> Model:

@@ -150,7 +150,9 @@ def _read_cells(cells: _Cells, as_prompts: bool, *, is_request: bool, **known: A
             raise RequestError(f'"{min(contexts)}" has no place in a conversation; put it in a message')
         has_reply = len(content) > 1 and content[-1]["role"] == "assistant"
         if has_reply and not (is_request or options.get("continue_final_message")):
-            replies[key] = content.pop()
+            own_reply = content.pop()
+            if "reply" not in cells.named:
+                replies = ({} if "messages" in cells.named else replies) | {key: own_reply}
         if key.startswith("conversation") and "tools" in options:
             options["tools"] = as_openai_tools(options["tools"])
     else:

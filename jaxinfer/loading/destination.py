@@ -50,8 +50,8 @@ def new_checkpoint(
             )
 
     target = out.resolve()
-    if "[" in str(target) and kind != "export":  # Orbax would take it for a pattern, and write no index
-        raise ModelError(f"Orbax cannot write under a path with [ in it, as {target} has; choose another, and move it")
+    if kind != "export":
+        check_orbax_can_write(target)
     if os.path.ismount(target):
         raise ModelError(f"{out} is a mount point, which cannot be replaced in one step; choose a folder inside it")
     try:
@@ -74,6 +74,11 @@ def new_export(out: Path, *, overwrite: bool, option: str) -> Iterator[Path]:
         yield folder
         sums = {file: _crc32(folder / file) for file in sorted(files_under(folder))}
         (folder / _EXPORT_RECORD).write_bytes(as_json({"version": _EXPORT_VERSION, "crc32": sums}))
+
+
+def check_orbax_can_write(path: Path) -> None:
+    if "[" in str(path):  # Orbax would take it for a pattern, and write no index
+        raise ModelError(f"Orbax cannot write under a path with [ in it, as {path} has; choose another, and move it")
 
 
 def files_under(folder: Path) -> list[str]:

@@ -6,6 +6,7 @@ turn, and the two texts are compared only from there on.
 """
 
 import bisect
+import contextlib
 import re
 import secrets
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from jaxinfer.errors import RequestError
 from jaxinfer.text.chat_template import Ending
 from jaxinfer.text.common_prefix import common_prefix_length
+from jaxinfer.text.history import with_one_call_a_turn
 from jaxinfer.text.messages import Message
 
 Render = Callable[[Sequence[Message], Ending], str]
@@ -48,6 +50,7 @@ def assistant_turns(
     messages: Sequence[Message], text: str, ending: Ending, render: Render, controls: re.Pattern[str]
 ) -> list[Turn]:
     """Returns the turns in `text`, which is `render(messages, ending)`. A message with a `weight` of 0 is left out."""
+    messages = _as_rendered(messages, text, ending, render)
     anchored = [_with_anchor(messages, index) for index in range(len(messages))]
     whole = _Rendered.of(render(anchored, ending))
     if whole.text != text:
@@ -77,12 +80,22 @@ def assistant_turns(
     return turns
 
 
+def _as_rendered(messages: Sequence[Message], text: str, ending: Ending, render: Render) -> Sequence[Message]:
+    """If the template shows only one call in a turn, parallel calls have become several turns."""
+    split = with_one_call_a_turn(messages)
+    with contextlib.suppress(RequestError):
+        if len(split) > len(messages) and render(split, ending) == text:
+            return split
+    return messages
+
+
 def _with_anchor(messages: Sequence[Message], index: int) -> Message:
-    """A template may move a system message, and may test whether an assistant's content is empty."""
+    """A template may move the opening system message, and may test whether an assistant's content is empty."""
     message = messages[index]
     content = message["content"].rstrip()
     is_followed_by_assistant = index + 1 < len(messages) and messages[index + 1]["role"] == "assistant"
-    if message["role"] in ("system", "assistant") and not (content and is_followed_by_assistant):
+    needs_no_anchor = message["role"] == "assistant" or (message["role"] == "system" and index == 0)
+    if needs_no_anchor and not (content and is_followed_by_assistant):
         return message
     return {**message, "content": f"{content}{_SECRET}{index}x{message['content'][len(content) :]}"}
 

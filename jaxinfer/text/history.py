@@ -50,7 +50,7 @@ class HistoryFitter:
             return list(map(_with_calls_in_python, messages))
         if most_calls and not self._shows_a_call:
             return [with_calls_as_text(message, self._calls_token) for message in messages]
-        return _with_one_call_a_turn(messages) if most_calls > 1 and not self._shows_two_calls else messages
+        return with_one_call_a_turn(messages) if most_calls > 1 and not self._shows_two_calls else messages
 
     @cached_property
     def puts_text_after_results(self) -> bool:
@@ -203,7 +203,7 @@ def _with_named_ids(messages: Sequence[Message]) -> list[Message]:
     return renamed
 
 
-def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+def with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Splits a message with several calls into one message for each call, each followed by its result."""
     waiting = list(messages)
     split = []
@@ -214,8 +214,9 @@ def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
         results = []
         while waiting and waiting[0]["role"] == "tool":
             results.append(waiting.pop(0))
+        later_turn = {key: message[key] for key in ("role", "weight") if key in message} | {"content": ""}
         for index, call in enumerate(calls):
-            split.append({**({"role": "assistant", "content": ""} if index else message), "tool_calls": [call]})
+            split.append({**(later_turn if index else message), "tool_calls": [call]})
             split += results[index : index + 1]
         split += results[len(calls) :]
     return split

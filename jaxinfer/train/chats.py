@@ -11,7 +11,7 @@ from jaxinfer.inputs.encoding import template_arguments
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.text.length_limit import LengthLimit
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.train.examples import check_enough, given_reply, text_windows, widened
+from jaxinfer.train.examples import check_enough, given_reply, text_windows, widened, with_reasoning_content
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def _examples_of(row: DataRow, tokenizer: Tokenizer, width: int) -> Iterator[tup
         in_loss = [False] * len(tokens) + [True] * len(reply_tokens)
         tokens += reply_tokens
     else:
-        messages = [*prompt, reply] if reply else prompt
+        messages = list(map(with_reasoning_content, [*prompt, reply] if reply else prompt))
         tools, variables = template_arguments(row, tokenizer)
         tokens, in_loss = tokenizer.encode_chat(
             messages, tools, variables, add_generation_prompt=False, return_assistant_mask=True

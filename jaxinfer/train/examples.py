@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxinfer.errors import RequestError, prefix_errors_with
 from jaxinfer.inputs.encoding import encode_messages
-from jaxinfer.inputs.layouts import DataRow
+from jaxinfer.inputs.layouts import COLUMNS, DataRow
 from jaxinfer.inputs.messages import Message
 from jaxinfer.text.common_prefix import common_prefix_length
 from jaxinfer.text.parsers.reply_spec import END_THINK, THINK
@@ -151,8 +151,9 @@ def given_reply(row: DataRow) -> Message | None:
     """The reply that the file gives, if any."""
     replies = {key: _as_message(reply) for key, reply in row.replies.items() if reply != ""}
     if len({reply["content"] for reply in replies.values()}) > 1:
-        first, second, *_ = replies
-        raise RequestError(f'the row has both "{first}" and "{second}"; choose one, as in --field reply={second}')
+        first, *_, last = replies
+        part = "messages" if last in COLUMNS["messages"] else "reply"
+        raise RequestError(f'the row has both "{first}" and "{last}"; choose one, as in --field {part}={last}')
     with_calls_or_reasoning = (reply for reply in replies.values() if any(map(reply.get, _BESIDE_CONTENT)))
     with_content = (reply for reply in replies.values() if reply["content"])
     return next(itertools.chain(with_calls_or_reasoning, with_content), None)
@@ -167,10 +168,15 @@ def _check_no_column_is_a_reply(row: DataRow) -> None:
         )
 
 
+def with_reasoning_content(message: Message) -> Message:
+    """Gives a message's reasoning the name that templates know it by."""
+    thought = message.get("reasoning") or message.get("thinking")
+    return {"reasoning_content": thought} | message if thought else message
+
+
 def _as_message(reply: Any) -> Message:
     if isinstance(reply, dict) and reply.get("role") == "assistant":
-        thought = reply.get("reasoning") or reply.get("thinking")
-        return {"content": "", "reasoning_content": thought} | reply if thought else {"content": ""} | reply
+        return with_reasoning_content({"content": ""} | reply)
     if type(reply) not in (str, int, float):
         raise RequestError(f"a reply must be text, not {reply!r:.80}")
     return {"role": "assistant", "content": str(reply)}

@@ -14,7 +14,7 @@ from jaxinfer.hub import full_name, open_source, revision_of
 from jaxinfer.inputs.data_file import DataFile, all_rows
 from jaxinfer.loading.checkpoint import as_json
 from jaxinfer.loading.checkpoint_info import CheckpointInfo
-from jaxinfer.loading.destination import new_export
+from jaxinfer.loading.destination import check_orbax_can_write, new_export
 from jaxinfer.loading.export import write_lora, write_model
 from jaxinfer.loading.memory_weights import copy_files, with_tower
 from jaxinfer.loading.model import read_model
@@ -76,6 +76,7 @@ def finetune(
         raise RequestError(f"{given[0]} is for a LoRA, and does not apply when all the weights are trained")
     info = CheckpointInfo.read(source := open_source(model))
     target = Path(out).expanduser()
+    check_orbax_can_write(target.resolve())  # the unfinished training lies beside it
     if target.resolve() == source.location.resolve():
         raise RequestError(f"{target} is the model, which is never replaced; choose another --out")
     if full and info.storage.format:

@@ -14,8 +14,6 @@ Sums = tuple[Array, Array]  # a total, and the count that makes it a mean
 
 RowScores = dict[str, list[list[float]]]  # by name, each row's total and count
 
-_OPEN_ROWS = 8
-
 
 class _HasTokens(Protocol):
     @property
@@ -56,7 +54,7 @@ class Objective(ABC, Generic[Labelled]):
         """The scores to report for held-out rows."""
 
 
-def pack_rows(outputs: Iterable[Labelled], width: int) -> Iterator[list[Labelled]]:
+def pack_rows(outputs: Iterable[Labelled], width: int, open_rows: int = 8) -> Iterator[list[Labelled]]:
     """Packs whole examples into rows, first fit: each goes into the first of a few open rows where it fits."""
     rows: list[list[Labelled]] = []
     for output in outputs:
@@ -64,7 +62,7 @@ def pack_rows(outputs: Iterable[Labelled], width: int) -> Iterator[list[Labelled
         if (row := next(rows_with_space, None)) is None:
             rows.append(row := [])
         row.append(output)
-        if len(rows) > _OPEN_ROWS:
+        if len(rows) > open_rows:
             yield rows.pop(0)
     yield from rows
 

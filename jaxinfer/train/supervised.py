@@ -13,6 +13,8 @@ from jaxinfer.models.model import Model
 from jaxinfer.train.chats import Chat
 from jaxinfer.train.objective import Objective, Sums, pack_rows
 
+_OPEN_ROWS = 32  # more rows to choose from leave less padding
+
 
 class PackedRow(NamedTuple):
     """Examples packed end to end. Each field is [width]."""
@@ -40,7 +42,7 @@ class SupervisedObjective(Objective[Chat]):
         return optax.scale_by_adam()
 
     def group(self, outputs: Iterable[Chat]) -> Iterator[list[Chat]]:
-        return pack_rows(outputs, self._width)
+        return pack_rows(outputs, self._width, _OPEN_ROWS)
 
     def row(self, outputs: list[Chat], random: np.random.Generator) -> PackedRow:
         def joined(parts: list[np.ndarray]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -91,6 +92,14 @@ def test_a_prefix_is_shared_only_before_an_intervention_starts(llm, vectors):
         assert answers([completion]) == answers(llm.generate(PROMPT, replace(params, cache_salt=f"fresh {start}")))
 
 
+def test_the_order_of_interventions_keeps_their_prefixes_apart(llm, vectors):
+    pair = add_vector(vectors[0], 1, start=20), project_out(vectors[0], 1)
+    first, second = (llm.engine.inputs.request(PROMPT, steered(*order)) for order in (pair, pair[::-1]))
+    first.extend_keys()
+    second.extend_keys()
+    assert first.keys[1] != second.keys[1] and not first.shares_prefix(second, 32)
+
+
 def test_a_function_is_known_by_its_code_and_what_it_closes_over(llm, vectors):
     def function_of(params):
         return llm.engine.inputs.request(PROMPT, params).interventions[0]
@@ -133,6 +142,7 @@ def test_nan_fails_only_its_own_request_and_fails_it_again(llm, vectors):
         ({"interventions": add_vector(np.ones(1), 1)}, r"the vector has shape \[1\]"),
         ({"interventions": project_out(np.ones(1), 9)}, "layers must be"),
         ({"interventions": project_out(np.ones(1), start=1.5)}, "start must be a position"),
+        ({"interventions": Intervention(lambda h, layer, position, key: h, jax.random.key(0))}, "no typed key"),
         ({"hidden_states": [99]}, "hidden_states: layers must be"),
         ({"hidden_states": True}, "hidden_states: layers must be"),
         ({"prompt_hidden_states": True}, "needs hidden_states"),

@@ -11,7 +11,7 @@ import torch
 
 import jaxinfer
 from jaxinfer.backends.reference import blockwise
-from jaxinfer.functional import scoring
+from jaxinfer.functional import head
 from jaxinfer.models.mixers import recurrent
 from tests.families import SETTINGS
 from tests.marks import slow_unless
@@ -28,7 +28,7 @@ PADDED = np.where(MASK, TOKENS, -100)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blockwise, "BLOCK", 16)
     monkeypatch.setattr(recurrent, "_CHUNK_TOKENS", 8)
-    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 258 * 17)
+    monkeypatch.setattr(head, "_LOGITS_AT_ONCE", 258 * 17)
 
 
 def each_alone(oracle):

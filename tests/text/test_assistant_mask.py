@@ -60,6 +60,19 @@ def test_turns_are_found_where_a_template_rewrites_its_history(tmp_path):
     assert turns_of(tokenizer, twice) == ["One.<|im_end|>", "Two.<|im_end|>"]
 
 
+def test_a_later_system_message_and_calls_that_get_a_turn_each(tmp_path):
+    template = """{{ tools or '' }}{% for m in messages %}<|start|>{{ m.role }}:{{ m.content }}
+{{- m.tool_calls[0].function.name if m.tool_calls }}<|end|>{% endfor %}
+{{- '<|start|>assistant:' * add_generation_prompt }}"""
+    tokenizer = tokenizer_with(template, tmp_path)
+    reminder = {"role": "system", "content": "INPUT"}
+    assert turns_of(tokenizer, [*MESSAGES[5:], reminder, *MESSAGES[5:], reminder]) == ["Yes.<|end|>"] * 2
+    two_calls = MESSAGES[2] | {"tool_calls": [CALL, {"id": "2", "function": {"name": "time", "arguments": {}}}]}
+    results = [MESSAGES[3], MESSAGES[3] | {"tool_call_id": "2"}]
+    for ending in ([], results):
+        assert turns_of(tokenizer, [MESSAGES[1], two_calls, *ending]) == ["weather<|end|>", "time<|end|>"]
+
+
 def test_a_template_with_no_control_tokens(tmp_path):
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}{{ 'assistant:' * add_generation_prompt }}"

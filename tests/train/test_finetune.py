@@ -12,6 +12,10 @@ from transformers import AutoModelForCausalLM
 import jaxinfer
 from jaxinfer import LLM, ModelError, RequestError, SamplingParams, Training
 from jaxinfer.cli.main import main
+from jaxinfer.hub import open_source
+from jaxinfer.inputs.data_file import all_rows
+from jaxinfer.text.tokenizer import require_tokenizer
+from jaxinfer.train.chats import read_chats
 from scripts.racing.peft_loop import held_out_loss, recorded_steps, train_in_torch
 
 TEMPLATE = (
@@ -119,6 +123,28 @@ def test_a_real_model_learns_a_format_and_serves_it(tmp_path):
     jaxinfer.finetune(name, data, tmp_path / "out", training=Training(steps=25, width=96, learning_rate=2e-3))
     reply = LLM(name, lora=tmp_path / "out").chat(chat("Say the number 57.")["messages"], SamplingParams(max_tokens=20))
     assert (reply.text, reply.finish_reason) == ("NUMBER=57;", "stop")
+
+
+def test_layouts_give_the_text_that_is_learned(tiny, tmp_path):
+    template = TEMPLATE.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+    tokenizer = require_tokenizer(open_source(tiny), template)
+    thinking = [
+        message | {"reasoning": "Hm. "} if index % 2 else message
+        for index, message in enumerate(chat(*"abcd")["messages"])
+    ]
+
+    def learned(row, **columns):
+        file = jaxinfer.DataFile(write_rows(tmp_path, [row, row | {"system": "Another."}]), **columns)
+        [first, _], _ = read_chats(all_rows(file.rows(as_prompts=False), file), "", tokenizer, 64, 320)
+        return tokenizer.decode(first.tokens[first.in_loss].tolist(), skip_special_tokens=False)
+
+    assert learned({"messages": thinking}) == "Hm. b</s>Hm. d</s>"
+    assert learned({"question": "a", "answer": "b"}) == "b</s>"
+    assert learned(chat(*"abc")) == "b</s>"
+    with_label = chat("a", "b") | {"answer": "label"}
+    with pytest.raises(RequestError, match="as in --field messages=messages"):
+        learned(with_label)
+    assert [learned(with_label, messages="messages"), learned(with_label, reply="answer")] == ["b</s>", "label</s>"]
 
 
 @pytest.mark.parametrize(
