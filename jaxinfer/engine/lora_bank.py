@@ -155,11 +155,15 @@ class LoraBank:
 
     def _allocate(self, spec: WeightSpec, slot: Factors) -> Any:
         slots = Factors(*(np.repeat(factor, self.count, axis=0) for factor in slot))
-        packed = jax.tree.map(np.ascontiguousarray, self._packed(spec, slots, None))
+        return self._upload(self._packed(spec, slots, None))
+
+    def _upload(self, factors: Factors | PackedFactors) -> Any:
+        packed = jax.tree.map(np.ascontiguousarray, factors)
         return self._placement.assemble(jax.device_put(packed, device) for device in self._placement.local_shards())
 
     def _write(self, spec: WeightSpec, index: int, factors: Factors, spans: np.ndarray | None = None) -> None:
-        self._factors[spec] = _with_slot(self._factors[spec], self._packed(spec, factors, spans), np.int32(index))
+        slot = self._upload(self._packed(spec, factors, spans))
+        self._factors[spec] = _with_slot(self._factors[spec], slot, np.int32(index))
 
     def _share_with_replicas(self) -> None:
         adapters = Adapters.of(self._config, self._factors)

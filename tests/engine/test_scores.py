@@ -1,6 +1,7 @@
 """Scores of prompts and of alternatives, biases, and turning speculation off."""
 
 from dataclasses import replace
+from types import MethodType
 from unittest.mock import Mock
 
 import numpy as np
@@ -106,6 +107,7 @@ def test_a_continuation_gains_no_space_from_sentencepiece_s_prefix(llm, before, 
     pieces = Tokenizer(BPE({"▁": 0, "a": 1, "b": 2, "\n": 3, "▁a": 4, "ba": 5}, [("▁", "a"), ("b", "a")]))
     pieces.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     tokenizer = Mock(encode=lambda text, **_: pieces.encode(text).ids, decode=pieces.decode)
+    tokenizer.encode_continuation = MethodType(type(llm.tokenizer).encode_continuation, tokenizer)
     tokenizer.limited_to.return_value = tokenizer
     request = replace(llm.engine.inputs, tokenizer=tokenizer).scoring(text, before)
     assert request.tokens[request.unscored :] == [4 if text == " a" else 1]

@@ -23,6 +23,7 @@ OTHER_WORDS = {"qkv": "qk", "before": "after"}
 IN_PLACE_OF_NONE = {"activation": "relu2", "query_growth": QueryGrowth(0.1, 8)}
 PARTS = {"experts", "streams", "indexer", "ngrams"}  # that one config lacks, and another has
 NOT_IN_THE_CACHE = {"context_length", "longest_context", "logit_scale", "logit_cap", "state_scale"}
+NOT_IN_THE_CACHE |= {"scales_input_embeddings"}  # a token's embedding is scaled once either way
 
 
 def variants(value, name=""):
