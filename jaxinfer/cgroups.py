@@ -6,6 +6,8 @@ from pathlib import Path, PurePosixPath
 
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _MOUNT = Path("/sys/fs/cgroup")
+# Past memory.high, a process is not killed, but Linux slows it to a crawl.
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 # The keys of memory.stat, in v2 and in v1, that count as used. The page cache does not, as it can be reclaimed.
 _HELD = ("anon", "shmem", "total_rss", "total_shmem")
 
@@ -14,11 +16,11 @@ def memory_left() -> int | None:
     """The bytes that remain under the tightest memory limit, or None if there is no limit."""
     left = []
     for folder in _cgroup_folders("memory"):
-        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-        if limit and limit[0].isdecimal():
+        stated = (word for name in _MEMORY_LIMITS for word in _words(folder / name))
+        if limits := [int(word) for word in stated if word.isdecimal()]:
             stats = _words(folder / "memory.stat")
             held = (int(count) for name, count in zip(stats[::2], stats[1::2], strict=False) if name in _HELD)
-            left.append(max(int(limit[0]) - sum(held), 0))
+            left.append(max(min(limits) - sum(held), 0))
     return min(left, default=None)
 
 

@@ -38,6 +38,10 @@ pip_install() {
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
 }
 
+has_compiler() {
+    [ -n "${CXX:-}" ] || c++ --version || g++ --version || clang++ --version
+} >/dev/null 2>&1
+
 install_jaxinfer() {
     local extras=parquet,serve gpus
     venv=${JAXINFER_VENV:-$root/.venv}
@@ -46,5 +50,6 @@ install_jaxinfer() {
         extras+=$(echo "$gpus" | awk -F, 'NF && NR == 1 { print ($1 + 0 >= 580 && $2 + 0 >= 7.5) ? ",cuda13" : ",cuda12" }')
         minor_versions="12 11"  # the JAX of Python 3.11 is too old for the Mosaic GPU kernels
     fi
+    has_compiler || extras+=,compiler
     install_once "$extras" pip_install --editable "$root[$extras]"
 }

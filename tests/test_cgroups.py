@@ -19,6 +19,7 @@ LAYOUTS = {  # /proc/self/cgroup, and the files of some folders
     "v1, in a container": ("4:memory:/docker/a\n3:cpu,cpuacct:/docker/a\n0::/\n", {"memory": _V1, "cpu": _V1}),
     "v1, a service": ("4:memory:/a/b\n3:cpu,cpuacct:/a\n", {"memory/a": _V1, "memory/a/b": _UNLIMITED, "cpu/a": _V1}),
     "v2, in a container": ("0::/\n", {"": _V2}),
+    "v2, a service with MemoryHigh": ("0::/a\n", {"a": _V2 | {"memory.max": "max\n", "memory.high": "50000000\n"}}),
     "v2, under a limited parent": ("0::/pod/app\n", {"pod": _V2, "pod/app": _UNLIMITED}),
 }
 

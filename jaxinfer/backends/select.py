@@ -8,7 +8,8 @@ import subprocess
 
 import jax
 
-from jaxinfer.backends.cpu.build import BuildError, supported_instruction_sets
+from jaxinfer.backends.cpu.build import supported_instruction_sets, warn_if_slower
+from jaxinfer.backends.cpu.compiler import BuildError
 from jaxinfer.backends.cpu.route import NativeRoute, load_kernels
 from jaxinfer.backends.route import Route
 from jaxinfer.errors import ModelError, first_line
@@ -39,6 +40,8 @@ def choose_route(name: str = "auto") -> Route:
         if route is None:
             raise ModelError(f"this CPU has no route {name!r}; it has {', '.join(route.name for route in routes)}")
         load_kernels(route.isa)
+        if name == "native":
+            warn_if_slower(route.isa)
         return route
     raise ModelError(f"unknown route {name!r}; choose auto, native, pallas, pallas-interpret or xla")
 

@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+from jaxinfer import host
 from jaxinfer.backends import select
+from jaxinfer.backends.cpu import build, compiler
 from jaxinfer.backends.cpu.build import INSTRUCTION_SETS, build_library
 from jaxinfer.backends.select import available_routes, choose_route
 from jaxinfer.errors import ModelError
@@ -33,6 +35,61 @@ def test_without_a_compiler_it_says_so_once_and_uses_xla():
     )
     assert result.stdout == "xla xla\n"
     assert result.stderr.count("no C++ compiler") == 1
+
+
+@pytest.fixture
+def only_commands(tmp_path, monkeypatch):
+    """Leaves nothing on the path but the given shell scripts, and forgets what was found before."""
+
+    def forget():
+        for function in (compiler.find_compiler, build._native_macros, build._can_compile):
+            function.cache_clear()
+
+    def install(**scripts):
+        for name, script in scripts.items():
+            (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
+            (tmp_path / name).chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.delenv("CXX", raising=False)
+        forget()
+
+    yield install
+    forget()
+
+
+def test_with_no_working_compiler_zig_s_is_taken_or_its_extra_is_named(only_commands, tmp_path, monkeypatch):
+    only_commands(**{"c++": "echo 'xcode-select: error: no developer tools' >&2; exit 1"})
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(compiler.BuildError, match=r"no developer tools; .* `compiler` extra"):
+        compiler.find_compiler()
+    monkeypatch.delitem(sys.modules, "ziglang")
+    (tmp_path / "ziglang.py").write_text("import sys; assert __name__ != '__main__' or sys.argv[1] == 'c++'")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert compiler.find_compiler().name == "zig c++"
+
+
+def test_a_mac_is_asked_for_its_features_and_its_performance_cores(only_commands, monkeypatch):
+    """Like Apple's clang, this compiler has the dot products only if a flag names them."""
+    only_commands(**{"c++": 'case "$*" in *dotprod*) echo "#define __ARM_FEATURE_DOTPROD 1";; esac'})
+    numbers = {"hw.optional.arm.FEAT_DotProd": 1, "hw.optional.arm.FEAT_SME": 0, "hw.perflevel0.logicalcpu": 4}
+    monkeypatch.setattr(host, "_sysctl", lambda prefix: {key: n for key, n in numbers.items() if key.startswith(prefix)})
+    monkeypatch.setattr(host, "_cpu_info", lambda: "")
+    monkeypatch.setattr(host, "cpu_quota", lambda: None)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(10))
+    assert [isa.name for isa in build.supported_instruction_sets()] == ["neon", "portable"]
+    assert host.usable_cpus() == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"), [("fp asimd asimddp", "faster neon kernels, but c++ cannot"), ("fp", "slow portable")]
+)
+def test_a_slow_route_is_not_taken_in_silence(only_commands, monkeypatch, caplog, flags, warning):
+    only_commands(**{"c++": 'case "$*" in *dotprod*) exit 1;; esac'})
+    monkeypatch.setattr(host, "_cpu_info", lambda: f"processor : 0\nFeatures : {flags}\n")
+    monkeypatch.setattr(select, "load_kernels", lambda isa: None)
+    assert choose_route.__wrapped__("native").name == "native-portable"
+    assert warning in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,7 @@
 
 import functools
 import logging
-import os
 import re
-import shlex
-import shutil
-import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +11,10 @@ from typing import NamedTuple
 import jax
 from jaxlib.version import __version__ as jaxlib_version
 
+from jaxinfer.backends.cpu.compiler import BuildError, find_compiler
 from jaxinfer.cache_files import read_cached, write_cached
 from jaxinfer.digests import digest
-from jaxinfer.errors import ModelError
-from jaxinfer.host import cache_folder
+from jaxinfer.host import cache_folder, cpu_flags
 from jaxinfer.quant.formats import LAYOUTS, Format, Planes
 
 logger = logging.getLogger(__name__)
@@ -28,15 +24,12 @@ SOURCES = Path(__file__).with_name("kernels")
 COMMON_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-ffp-contract=off", "-shared", "-fPIC", "-fvisibility=hidden")
 
 
-class BuildError(ModelError):
-    """The kernels cannot be compiled on this machine."""
-
-
 class Feature(NamedTuple):
     """A CPU feature that a build of the kernels needs."""
 
     macro: str  # the macro that the compiler defines for a CPU with the feature
     flag: str  # the compiler flag that turns the feature on
+    system_names: tuple[str, ...]  # as `cpu_flags` has it, on Linux and on macOS
 
 
 @dataclass(frozen=True)
@@ -49,13 +42,14 @@ class InstructionSet:
 
 
 def _x86(*names: str) -> tuple[Feature, ...]:
-    return tuple(Feature(f"__{name.upper()}__", f"-m{name}") for name in names)
+    return tuple(Feature(f"__{name.upper()}__", f"-m{name}", (name,)) for name in names)
 
 
 _AVX2 = _x86("avx2", "fma", "f16c")
 _AVX512 = _AVX2 + _x86("avx512f", "avx512bw", "avx512dq", "avx512vl")
 _VNNI = _AVX512 + _x86("avx512vnni")
 _VNNI_FLAGS = ("-DJAXINFER_AVX512", "-DJAXINFER_AVX512_VNNI")
+_DOT_PRODUCT = Feature("__ARM_FEATURE_DOTPROD", "-march=armv8.2-a+dotprod", ("asimddp", "featdotprod"))
 
 # Only a Zen 5 or later has both features. Older compilers do not know that CPU by name.
 _ZEN_5_MACROS = {"__SSE4A__", "__AVX512VP2INTERSECT__"}
@@ -66,15 +60,44 @@ INSTRUCTION_SETS = (
     InstructionSet("avx512-vnni", _VNNI, _VNNI_FLAGS),
     InstructionSet("avx512", _AVX512, ("-DJAXINFER_AVX512",)),
     InstructionSet("avx2", _AVX2, ("-DJAXINFER_AVX2",)),
-    InstructionSet("neon", (Feature("__ARM_FEATURE_DOTPROD", "-march=armv8.2-a+dotprod"),), ("-DJAXINFER_NEON",)),
+    InstructionSet("neon", (_DOT_PRODUCT,), ("-DJAXINFER_NEON",)),
     InstructionSet("portable"),
 )
 
 
 def supported_instruction_sets() -> list[InstructionSet]:
     """Lists the instruction sets that both this CPU and its compiler have, fastest first."""
+    return [isa for isa in _instruction_sets_of_cpu() if _can_compile(isa)]
+
+
+def warn_if_slower(isa: InstructionSet) -> None:
+    """Says so if the CPU could run a faster build than `isa`, or if `isa` is tuned for no CPU."""
+    if isa != (fastest := _instruction_sets_of_cpu()[0]):
+        message = "This CPU could run the faster %s kernels, but %s cannot build them; set CXX to a newer compiler"
+        logger.warning(message, fastest.name, find_compiler().name)
+    elif not isa.features:
+        logger.warning("Using the slow portable kernels, as this CPU has neither AVX2 nor Arm's dot products")
+
+
+def _instruction_sets_of_cpu() -> list[InstructionSet]:
+    """The system is asked too, as a compiler may not know the CPU. Apple's clang never finds its dot products."""
     defined = _native_macros().split()
-    return [isa for isa in INSTRUCTION_SETS if all(feature.macro in defined for feature in isa.features)]
+    flags = cpu_flags()
+
+    def has(feature: Feature) -> bool:
+        return feature.macro in defined or not flags.isdisjoint(feature.system_names)
+
+    return [isa for isa in INSTRUCTION_SETS if all(map(has, isa.features))]
+
+
+@functools.cache
+def _can_compile(isa: InstructionSet) -> bool:
+    needed = {feature.macro for feature in isa.features}
+    try:
+        flags = [feature.flag for feature in isa.features]
+        return needed.issubset(_native_macros().split()) or needed.issubset(find_compiler().macros(*flags).split())
+    except BuildError:
+        return False
 
 
 def build_library(isa: InstructionSet, *, for_planes: bool = False) -> Path:
@@ -98,7 +121,7 @@ def build_library(isa: InstructionSet, *, for_planes: bool = False) -> Path:
     try:
         with tempfile.TemporaryDirectory() as folder:
             fresh = Path(folder, library.name)
-            _run_compiler(*flags, "-isystem", jax.ffi.include_dir(), str(source), "-o", str(fresh))
+            find_compiler().run(*flags, "-isystem", jax.ffi.include_dir(), str(source), "-o", str(fresh))
             write_cached(library, fresh.read_bytes())
     except OSError as error:
         raise BuildError(f"cannot write to {library.parent} ({error.strerror}); set XDG_CACHE_HOME") from error
@@ -120,21 +143,8 @@ def kernel_names() -> list[str]:
 
 @functools.cache
 def _native_macros() -> str:
-    list_macros = ("-dM", "-E", "-x", "c++", os.devnull)
+    compiler = find_compiler()
     try:
-        macros = _run_compiler("-march=native", *list_macros)
+        return compiler.macros("-march=native")
     except BuildError:  # some Arm compilers lack that flag
-        macros = _run_compiler(*list_macros)
-    return "\n".join(sorted(macros.splitlines()))
-
-
-def _run_compiler(*arguments: str) -> str:
-    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
-    compiler = next((command for command in map(shlex.split, names) if shutil.which(command[0])), None)
-    if compiler is None:
-        raise BuildError(f"no C++ compiler was found (tried {', '.join(names)}); install g++ or clang++, or set CXX")
-    result = subprocess.run([*compiler, *arguments], capture_output=True, text=True, errors="replace", check=False)
-    if result.returncode != 0:
-        lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
-        raise BuildError(f"{compiler[0]} failed: {next((line for line in lines if 'error' in line), lines[0])}")
-    return result.stdout
+        return compiler.macros()

@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
-from jaxinfer.backends.cpu.build import BuildError, InstructionSet, build_library, kernel_names
+from jaxinfer.backends.cpu.build import InstructionSet, build_library, kernel_names
+from jaxinfer.backends.cpu.compiler import BuildError
 from jaxinfer.backends.reference.attention import UNLIMITED, AttentionOptions, PagedInputs, TreeInputs, codes_or_array
 from jaxinfer.backends.reference.delta import DeltaInputs, DeltaStates, DeltaSteps
 from jaxinfer.backends.reference.layers import ExpertPicks, LayerNorm, MatmulInput, RopeInputs
