@@ -48,8 +48,9 @@ def _x86(*names: str) -> tuple[Feature, ...]:
 _AVX2 = _x86("avx2", "fma", "f16c")
 _AVX512 = _AVX2 + _x86("avx512f", "avx512bw", "avx512dq", "avx512vl")
 _VNNI = _AVX512 + _x86("avx512vnni")
-_VNNI_FLAGS = ("-DJAXINFER_AVX512", "-DJAXINFER_AVX512_VNNI")
+_VNNI_FLAGS = ("-DJAXINFER_AVX512", "-DJAXINFER_VNNI")
 _DOT_PRODUCT = Feature("__ARM_FEATURE_DOTPROD", "-march=armv8.2-a+dotprod", ("asimddp", "featdotprod"))
+_I8MM = Feature("__ARM_FEATURE_MATMUL_INT8", "-march=armv8.2-a+dotprod+i8mm", ("i8mm", "feati8mm"))
 
 # Only a Zen 5 or later has both features. Older compilers do not know that CPU by name.
 _ZEN_5_MACROS = {"__SSE4A__", "__AVX512VP2INTERSECT__"}
@@ -59,7 +60,9 @@ INSTRUCTION_SETS = (
     InstructionSet("avx512-bf16", _VNNI + _x86("avx512bf16"), (*_VNNI_FLAGS, "-DJAXINFER_AVX512_BF16")),
     InstructionSet("avx512-vnni", _VNNI, _VNNI_FLAGS),
     InstructionSet("avx512", _AVX512, ("-DJAXINFER_AVX512",)),
+    InstructionSet("avx2-vnni", _AVX2 + _x86("avxvnni"), ("-DJAXINFER_AVX2", "-DJAXINFER_VNNI")),
     InstructionSet("avx2", _AVX2, ("-DJAXINFER_AVX2",)),
+    InstructionSet("neon-i8mm", (_DOT_PRODUCT, _I8MM), ("-DJAXINFER_NEON", "-DJAXINFER_I8MM")),
     InstructionSet("neon", (_DOT_PRODUCT,), ("-DJAXINFER_NEON",)),
     InstructionSet("portable"),
 )

@@ -48,7 +48,7 @@ def load_kernels(isa: InstructionSet) -> None:
 def _load_planes_kernel(isa: InstructionSet) -> None:
     """The same for the matmul by weights in planes, which only GGUF files need, and which is slow to compile."""
     library = _open_library(isa, for_planes=True)
-    library.jaxinfer_join_crew(_open_library(isa).jaxinfer_crew())
+    library.jaxinfer_use_helpers(_open_library(isa).jaxinfer_helpers())
     _register(isa, library, ["planes_linear"])
 
 
@@ -60,7 +60,7 @@ def _open_library(isa: InstructionSet, *, for_planes: bool = False) -> ctypes.CD
     except OSError as error:
         raise BuildError(f"cannot load the kernels ({error}); delete {path}, or set XDG_CACHE_HOME or CXX") from error
     library.jaxinfer_limit_threads(usable_cpus())
-    library.jaxinfer_crew.restype = ctypes.POINTER(ctypes.c_char)
+    library.jaxinfer_helpers.restype = ctypes.POINTER(ctypes.c_char)
     return library
 
 

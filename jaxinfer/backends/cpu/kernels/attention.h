@@ -39,7 +39,7 @@ class QueryBlock {
   static constexpr int64_t kMaxQueries = 24;
 
   // Queries are numbered node by node, and by head within a node.
-  QueryBlock(const Attention<T>& a, int64_t row, int64_t kv_head, int64_t first_query)
+  QueryBlock(const Attention<T>& a, int64_t row, int64_t kv_head, int64_t first_query, int64_t size = kMaxQueries)
       : a_(a),
         row_(row),
         kv_head_(kv_head),
@@ -47,7 +47,7 @@ class QueryBlock {
         oldest_(first_visible(a, a.lengths[row] + 1) - base_),
         cached_(a.lengths[row] - base_) {
     const int64_t group = a.heads / a.kv_heads;
-    for (int64_t query = first_query; query < std::min(first_query + kMaxQueries, a.nodes * group); ++query) {
+    for (int64_t query = first_query; query < std::min(first_query + size, a.nodes * group); ++query) {
       const int64_t node = query / group, head = kv_head * group + query % group;
       const int64_t offset = ((row * a.nodes + node) * a.heads + head) * a.head_size;
       const bool* sees = a.mask + (row * a.nodes + node) * a.tree_size;
@@ -206,7 +206,7 @@ class QueryBlock {
 
   template <bool kMasked>
   void add_values(const Run& run) {
-    constexpr int kMaxRows = kLanes == 16 ? 8 : 5;
+    constexpr int kMaxRows = kRegisters == 32 ? 8 : 5;
     if (kScaled) apply_scales(run);
     const int64_t size = a_.head_size, stride = stride_;
     const int slab_pace = shared_among(kSlab * sizeof(T), count_);
@@ -255,14 +255,17 @@ class QueryBlock {
 
 template <class T>
 void attention(const Workers& workers, const Attention<T>& a) {
-  constexpr int64_t kQueries = QueryBlock<T>::kMaxQueries;
-  const int64_t queries = a.nodes * (a.heads / a.kv_heads), blocks = ceil_div(queries, kQueries);
+  constexpr int64_t kMaxQueries = QueryBlock<T>::kMaxQueries;
+  const int64_t queries = a.nodes * (a.heads / a.kv_heads);
+  // Each block reads all of its head's keys, so blocks shrink only if threads would be idle.
+  const int64_t size = kMaxQueries / parts_for_threads(workers, a.kv_heads * a.batch * ceil_div(queries, kMaxQueries), 4);
+  const int64_t blocks = ceil_div(queries, size);
   const int64_t keys = *std::max_element(a.lengths, a.lengths + a.batch) + a.nodes;
-  const int64_t block_cost = 4 * std::min(keys, a.window) * a.head_size * std::min(queries, kQueries);
+  const int64_t block_cost = 4 * std::min(keys, a.window) * a.head_size * std::min(queries, size);
   // Heads are outermost, so that every range holds long and short sequences alike.
   parallel_for(workers, a.kv_heads * a.batch * blocks, block_cost, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i)
-      QueryBlock<T>(a, i / blocks % a.batch, i / blocks / a.batch, i % blocks * kQueries).attend();
+      QueryBlock<T>(a, i / blocks % a.batch, i / blocks / a.batch, i % blocks * size, size).attend();
   });
 }
 

@@ -3,6 +3,7 @@
 //   Sums        a row's totals
 //   kBandRows   the most rows in a band
 //   kIsRowMajor whether a band's blocks are [row][block], and not [block][row]
+//   kPairsRows  whether `interleave` must merge the blocks of a band's rows 0 and 1, 2 and 3, and so on
 //   multiply(tiles, band, sums)
 #pragma once
 
@@ -25,6 +26,7 @@ struct SpanBySpan : Span {
   using typename Span::Sums;
   static constexpr int kBandRows = 32;
   static constexpr bool kIsRowMajor = false;
+  static constexpr bool kPairsRows = false;
 
   template <class Tile>
   [[gnu::noinline]] static void multiply(const Tile* tiles, const Band<Block>& band, Sums* sums) {

@@ -10,7 +10,6 @@
 
 namespace jaxinfer {
 
-#pragma GCC visibility push(default)
 EXPORT(prepare, Prepare, taking<Floats, Floats, Floats, Bools>().Attr<float>("epsilon").Ret<Floats>());
 EXPORT(linear, Linear, matmul_taking<Any>().Ret<Floats>());
 EXPORT(quantized_linear, QuantizedLinear, quantized_matmul_binding());
@@ -48,6 +47,5 @@ EXPORT(sample, Sample,
        taking<Floats, Bools, Ints, Floats, Ints, Floats, Floats, ffi::Buffer<ffi::U32>, ffi::Buffer<ffi::U32>>()
            .Ret<Ints>());
 EXPORT(summarize, Summarize, taking<Floats, Bools>().Ret<Floats>().Ret<Ints>());
-#pragma GCC visibility pop
 
 }  // namespace jaxinfer

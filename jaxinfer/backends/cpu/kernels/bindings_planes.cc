@@ -4,8 +4,6 @@
 
 namespace jaxinfer {
 
-#pragma GCC visibility push(default)
 EXPORT(planes_linear, QuantizedLinear, quantized_matmul_binding());
-#pragma GCC visibility pop
 
 }  // namespace jaxinfer

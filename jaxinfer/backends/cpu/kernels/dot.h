@@ -8,7 +8,7 @@ namespace jaxinfer {
 // Rows are read in chunks of two vectors.
 constexpr int kChunk = 2 * kLanes;
 constexpr int kTileColumns = 4;
-constexpr int kTileRows = kLanes == 16 ? 6 : kLanes == 8 ? 3 : 2;
+constexpr int kTileRows = kRegisters == 32 ? 6 : kLanes == 8 ? 3 : 2;
 
 // One of a chunk's two vectors. bfloat16 widens fastest into its even and its odd elements.
 JAXINFER_INLINE Vec load_part(const float* chunk, int part) { return load(chunk + part * kLanes); }

@@ -16,13 +16,20 @@ inline auto quantized_matmul_binding() {
   return matmul_taking<Bytes, Any, Bytes, Any, Any, Any, Bytes, Floats>().Attr<std::string_view>("layout").Ret<Floats>();
 }
 
-#define EXPORT(name, function, ...) XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_##name, function, (__VA_ARGS__))
+// The library is compiled with hidden symbols.
+#if defined(_WIN32)
+#define EXPORTED extern "C" __declspec(dllexport)
+#else
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+#endif
 
-#pragma GCC visibility push(default)
-extern "C" void jaxinfer_limit_threads(int count) { most_threads = count; }
-// The libraries share one crew, as a helper that waits for one library's next loop holds a thread of XLA's pool.
-extern "C" void* jaxinfer_crew() { return crew; }
-extern "C" void jaxinfer_join_crew(void* other) { crew = static_cast<Crew*>(other); }
-#pragma GCC visibility pop
+#define EXPORT(name, function, ...)                            \
+  EXPORTED XLA_FFI_Error* jaxinfer_##name(XLA_FFI_CallFrame*); \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_##name, function, (__VA_ARGS__))
+
+EXPORTED void jaxinfer_limit_threads(int count) { most_threads = count; }
+// The libraries share their helpers, as a helper that waits for one library's next loop holds a thread of XLA's pool.
+EXPORTED void* jaxinfer_helpers() { return helpers; }
+EXPORTED void jaxinfer_use_helpers(void* others) { helpers = static_cast<Helpers*>(others); }
 
 }  // namespace jaxinfer

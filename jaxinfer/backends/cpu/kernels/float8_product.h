@@ -43,7 +43,7 @@ struct Float8Span {
   }
 
  private:
-  static constexpr int kFewRows = kLanes / 4;
+  static constexpr int kFewRows = kLanes == 4 && kRegisters == 32 ? 2 : kLanes / 4;
 
   // A word holds an even input in its low byte, and the next in its high byte.
   static JAXINFER_INLINE Vec unpack(const Tile& tile, size_t span, int input, int vector) {

@@ -1,7 +1,7 @@
-// The inside of the integer matmul for AVX-512 with VNNI.
+// The inside of the integer matmul for VNNI, with AVX-512 or with AVX2 (AVX-VNNI).
 //
-// A band's sums stay in registers from the first input to the last, so the loop stores nothing. The first band brings
-// the tiles into the L2 cache, and the other bands read them there.
+// A band's sums stay in registers from the first input to the last; with AVX2 only its integer sums do. The first band
+// brings the tiles into the L2 cache, and the other bands read them there.
 #pragma once
 
 #include "band.h"
@@ -11,12 +11,42 @@ namespace jaxinfer {
 
 // Adds the products of four unsigned bytes with four signed bytes to each lane. As assembly, it keeps its place among
 // its neighbours; g++ would otherwise finish one sum after another, and wait for each instruction's latency.
-JAXINFER_INLINE __m512i add_byte_products(__m512i sums, Bits unsigned_bytes, __m512i signed_bytes) {
-#if defined(__AVX512VNNI__)
+JAXINFER_INLINE Words add_byte_products(Words sums, Bits unsigned_bytes, Words signed_bytes) {
+#if defined(JAXINFER_AVX512) && defined(__AVX512VNNI__)
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
   return sums;
+#elif defined(JAXINFER_AVX512)
+  return Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(unsigned_bytes), __m512i(signed_bytes)));
+#elif defined(__AVXVNNI__)
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(unsigned_bytes), "x"(signed_bytes));
+  return sums;
 #else
-  return _mm512_dpbusd_epi32(sums, __m512i(unsigned_bytes), signed_bytes);
+  return Words(_mm256_dpbusd_epi32(__m256i(sums), __m256i(unsigned_bytes), __m256i(signed_bytes)));
+#endif
+}
+
+// Combines all the lanes, and leaves the result in each.
+template <class Combine>
+JAXINFER_INLINE Words fold_into_every_lane(Words x, const Combine& combine) {
+#if defined(JAXINFER_AVX512)
+  x = combine(x, Words(_mm512_shuffle_i32x4(__m512i(x), __m512i(x), 0x4E)));
+  x = combine(x, Words(_mm512_shuffle_i32x4(__m512i(x), __m512i(x), 0xB1)));
+  x = combine(x, Words(_mm512_shuffle_ps(Vec(x), Vec(x), 0x4E)));
+  return combine(x, Words(_mm512_shuffle_ps(Vec(x), Vec(x), 0xB1)));
+#else
+  x = combine(x, Words(_mm256_permute2f128_ps(Vec(x), Vec(x), 1)));
+  x = combine(x, Words(_mm256_permute_ps(Vec(x), 0x4E)));
+  return combine(x, Words(_mm256_permute_ps(Vec(x), 0xB1)));
+#endif
+}
+
+// Each lane is within the range of a byte.
+JAXINFER_INLINE void store_as_bytes(int8_t* to, Words x) {
+#if defined(JAXINFER_AVX512)
+  store(to, _mm512_cvtepi32_epi8(__m512i(x)));
+#else
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 #endif
 }
 
@@ -25,43 +55,36 @@ template <int kGroup>
 struct VnniBlock : ScaledBlock<kGroup> {
   JAXINFER_INLINE void fill(const float* x, float) {
     constexpr int kVectors = ScaledBlock<kGroup>::kInputs / kLanes;
-    auto larger = [](__m512i a, __m512i b) { return _mm512_max_epi32(a, b); };
-    auto added = [](__m512i a, __m512i b) { return _mm512_add_epi32(a, b); };
+    auto larger = [](Words a, Words b) { return a > b ? a : b; };
+    auto added = [](Words a, Words b) { return a + b; };
 
-    __m512i peak = __m512i(splat(kSmallestPeak));
-    for (int v = 0; v < kVectors; ++v) peak = larger(peak, __m512i(load<Bits>(x + v * kLanes) & 0x7FFFFFFF));
+    Words peak = Words(splat(kSmallestPeak));
+    for (int v = 0; v < kVectors; ++v) peak = larger(peak, load<Words>(x + v * kLanes) & 0x7FFFFFFF);
     const Vec peaks = Vec(fold_into_every_lane(peak, larger));
     const Vec inverse = 127 / peaks;
 
-    __m512i sums = {};
+    Words sums = {};
     for (int v = 0; v < kVectors; ++v) {
-      const Bits rounded = Bits(load(x + v * kLanes) * inverse + kRoundingShift);
-      store(this->values + v * kLanes, _mm512_cvtepi32_epi8(__m512i(rounded)));
-      sums = added(sums, __m512i(Words(rounded << 24) >> 24));
+      const Words rounded = Words(Bits(load(x + v * kLanes) * inverse + kRoundingShift) << 24) >> 24;
+      store_as_bytes(this->values + v * kLanes, rounded);
+      sums += rounded;
     }
-    this->offset = -128 * Words(fold_into_every_lane(sums, added))[0];
+    this->offset = -128 * fold_into_every_lane(sums, added)[0];
     this->scale = peaks[0] * (1.f / 127);
-  }
-
- private:
-  template <class Combine>
-  static JAXINFER_INLINE __m512i fold_into_every_lane(__m512i x, const Combine& combine) {
-    x = combine(x, _mm512_shuffle_i32x4(x, x, 0x4E));
-    x = combine(x, _mm512_shuffle_i32x4(x, x, 0xB1));
-    x = combine(x, __m512i(_mm512_shuffle_ps(Vec(x), Vec(x), 0x4E)));
-    return combine(x, __m512i(_mm512_shuffle_ps(Vec(x), Vec(x), 0xB1)));
   }
 };
 
 template <class Tile>
 struct IntegerProduct {
   using Block = VnniBlock<Tile::kGroup>;
-  static constexpr int kTiles = 2;  // they share each load of an input
+  static constexpr int kVectors = 2;  // of columns; they share each load of an input
+  static constexpr int kTiles = kVectors / kColumnVectors;
   // Six rows fill the registers. Narrower weights are unpacked for each band, which costs more than a few spills.
-  static constexpr int kBandRows = Tile::kHasBytes ? 6 : 8;
+  static constexpr int kBandRows = Tile::kHasBytes || kRegisters == 16 ? 6 : 8;
   static constexpr bool kIsRowMajor = true;
+  static constexpr bool kPairsRows = false;
   struct Sums {
-    Vec total[kTiles];
+    Vec total[kVectors];
   };
 
   static JAXINFER_INLINE void multiply(const Tile* tiles, const Band<Block>& band, Sums* sums) {
@@ -74,7 +97,8 @@ struct IntegerProduct {
 
   template <int kRows>
   [[gnu::noinline]] static void multiply_rows(const Tile* given, const Band<Block>& band, Sums* sums) {
-    const Tile tiles[kTiles] = {given[0], given[1]};
+    Tile tiles[kTiles];  // a copy, which no store can alias
+    std::copy_n(given, kTiles, tiles);
     const size_t inputs = band.spans * kSpanInputs;
     const int64_t row_stride = inputs / Block::kInputs;
 
@@ -84,17 +108,17 @@ struct IntegerProduct {
     const int64_t pace = ceil_div(kStepsPerLine * Tile::kSpanBytes, band.passes);
     int64_t ahead = kLeadBytes + tile_bytes * (band.passes - 1 + band.pass) / band.passes;
 
-    Vec totals[kRows][kTiles] = {};
+    Vec totals[kRows][kVectors] = {};
     const Block* blocks = band.blocks;
     for (size_t input = 0; input < inputs; input += Block::kInputs, ++blocks) {
-      __m512i dots[kRows][kTiles];
-      Bits biases[kTiles];
+      for (const Tile& tile : tiles) tile.prefetch_scales(input);
+      Words dots[kRows][kVectors];
+      Bits biases[kVectors];
       JAXINFER_UNROLL
-      for (int t = 0; t < kTiles; ++t) {
-        tiles[t].prefetch_scales(input);
-        biases[t] = tiles[t].biases(input, 0);
+      for (int v = 0; v < kVectors; ++v) {
+        biases[v] = tiles[v / kColumnVectors].biases(input, v % kColumnVectors);
         JAXINFER_UNROLL
-        for (int r = 0; r < kRows; ++r) dots[r][t] = _mm512_set1_epi32(Tile::kIsBiased ? blocks[r * row_stride].offset : 0);
+        for (int r = 0; r < kRows; ++r) dots[r][v] = Words{} + (Tile::kIsBiased ? blocks[r * row_stride].offset : 0);
       }
 
       JAXINFER_UNROLL
@@ -104,23 +128,28 @@ struct IntegerProduct {
           ahead += pace;
           asm("" : "+r"(ahead));  // or g++ keeps a counter for each step, on the stack
         }
-        Bits weights[kTiles];
+        Bits weights[kVectors];
         JAXINFER_UNROLL
-        for (int t = 0; t < kTiles; ++t) weights[t] = tiles[t].unpack_step(input, 0, step, biases[t]);
+        for (int v = 0; v < kVectors; ++v)
+          weights[v] = tiles[v / kColumnVectors].unpack_step(input, v % kColumnVectors, step, biases[v]);
         JAXINFER_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const __m512i values = _mm512_set1_epi32(load<int32_t>(blocks[r * row_stride].values + 4 * step));
+          const Words values = Words{} + load<int32_t>(blocks[r * row_stride].values + 4 * step);
           JAXINFER_UNROLL
-          for (int t = 0; t < kTiles; ++t) dots[r][t] = add_byte_products(dots[r][t], weights[t], values);
+          for (int v = 0; v < kVectors; ++v) dots[r][v] = add_byte_products(dots[r][v], weights[v], values);
         }
       }
 
-      const Vec scales[kTiles] = {tiles[0].scale(input, 0), tiles[1].scale(input, 0)};
+      Vec scales[kVectors];
+      JAXINFER_UNROLL
+      for (int v = 0; v < kVectors; ++v) scales[v] = tiles[v / kColumnVectors].scale(input, v % kColumnVectors);
       JAXINFER_UNROLL
       for (int r = 0; r < kRows; ++r) {
         JAXINFER_UNROLL
-        for (int t = 0; t < kTiles; ++t)
-          totals[r][t] = mul_add(_mm512_cvtepi32_ps(dots[r][t]) * blocks[r * row_stride].scale, scales[t], totals[r][t]);
+        for (int v = 0; v < kVectors; ++v) {
+          const Vec product = __builtin_convertvector(dots[r][v], Vec) * blocks[r * row_stride].scale;
+          totals[r][v] = mul_add(product, scales[v], totals[r][v]);
+        }
       }
     }
     JAXINFER_UNROLL

@@ -71,16 +71,16 @@ void linear_by_panels(const Workers& workers, const Matmul& m, const T* weight) 
   const int64_t fitting_columns = kBlockBytes / (inputs * sizeof(float)) / kPanelWidth * kPanelWidth;
   const int64_t block_columns = std::clamp(fitting_columns, kPanelWidth, kMostColumns);
 
-  auto multiply_block = [&](int64_t first_column) {
+  auto multiply_block = [&](int64_t first_column, int64_t first_row, int64_t end_row) {
     const int64_t columns = std::min(block_columns, m.outputs - first_column);
     static thread_local Scratch<float> scratch;
     float* panels = scratch.reserve(block_columns * inputs);
     for (int64_t c = 0; c < columns; c += kPanelWidth)
       fill_panel(weight + (first_column + c) * inputs, columns - c, inputs, inputs, panels + c * inputs);
 
-    for (int64_t first = 0, tile_rows; first < count; first += tile_rows) {
+    for (int64_t first = first_row, tile_rows; first < end_row; first += tile_rows) {
       tile_rows = 1;
-      while (tile_rows < kPanelTileRows && first + tile_rows < count && rows[first + tile_rows] == rows[first] + tile_rows)
+      while (tile_rows < kPanelTileRows && first + tile_rows < end_row && rows[first + tile_rows] == rows[first] + tile_rows)
         ++tile_rows;
       for (int64_t r = 0; r < tile_rows; ++r)
         for (int64_t c = 0; c < columns; c += kLineFloats) m.prefetch_output(rows[first + r], first_column + c);
@@ -92,8 +92,16 @@ void linear_by_panels(const Workers& workers, const Matmul& m, const T* weight) 
           m.output(rows[first + r], first_column + c, &sums[r][c], std::min<int64_t>(kLineFloats, columns - c));
     }
   };
-  parallel_for(workers, ceil_div(m.outputs, block_columns), block_columns * inputs * count, [&](int64_t begin, int64_t end) {
-    for (int64_t block = begin; block < end; ++block) multiply_block(block * block_columns);
+
+  // A narrow weight has too few blocks for many threads, so its rows are cut into parts too.
+  constexpr int64_t kFewestRows = 48;  // that repay filling the panels
+  const int64_t blocks = ceil_div(m.outputs, block_columns);
+  const int64_t parts = parts_for_threads(workers, blocks, count / kFewestRows);
+  parallel_for(workers, blocks * parts, block_columns * inputs * count / parts, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      const int64_t part = item % parts;
+      multiply_block(item / parts * block_columns, count * part / parts, count * (part + 1) / parts);
+    }
   });
 }
 

@@ -8,7 +8,7 @@
 namespace jaxinfer {
 
 constexpr int64_t kPanelWidth = 2 * kLanes;
-constexpr int kPanelTileRows = kLanes == 16 ? 12 : 6;
+constexpr int kPanelTileRows = kRegisters == 32 ? 12 : 6;
 
 JAXINFER_INLINE float as_float(float x) { return x; }
 JAXINFER_INLINE float as_float(BFloat16 x) { return bit_cast<float>(uint32_t(x.bits) << 16); }

@@ -4,8 +4,6 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
-#include <memory>
-#include <mutex>
 #include <thread>
 
 #include "simd.h"
@@ -25,31 +23,33 @@ JAXINFER_INLINE void relax() {
 #endif
 }
 
+// Spins while `condition` holds, and after a while lets other threads have the core.
+template <class Condition>
+void wait_while(const Condition& condition) {
+  constexpr int kSpinsBeforeYielding = 1 << 12;
+  for (int64_t spins = 0; condition(); ++spins) spins < kSpinsBeforeYielding ? relax() : std::this_thread::yield();
+}
+
 // Gives each thread one contiguous share of the items, so that a thread reads memory in a long stream. A thread that
-// has finished its share helps with the other shares. A thread that comes late finds no item left, and never touches
-// the body.
+// has finished its share helps with the other shares, so a slow core or a late thread holds nothing up.
 class Loop {
  public:
-  Loop(int64_t size, int64_t threads, std::function<void(int64_t, int64_t)> body)
-      : size_(size), body_(std::move(body)), shares_(threads) {
+  // There are no more threads than items.
+  Loop(const Workers& workers, int64_t size, int64_t threads, std::function<void(int64_t, int64_t)> body)
+      : workers(workers), threads(threads), body_(std::move(body)), shares_(threads), open_shares_(threads) {
     for (int64_t thread = 0; thread < threads; ++thread) {
       shares_[thread].next.store(size * thread / threads, std::memory_order_relaxed);
       shares_[thread].end = size * (thread + 1) / threads;
     }
   }
 
-  // The thread that made the loop passes `is_caller`, and starts with the first share.
-  void work(bool is_caller) {
-    const size_t first_share = is_caller ? 0 : ++helpers_;
-    int64_t items = 0;
-    for (size_t i = 0; i < shares_.size(); ++i) items += work_on(shares_[(first_share + i) % shares_.size()]);
-    finished_ += items;
+  // Returns once every item is claimed. Other threads may still be working on theirs.
+  void work(int64_t thread) {
+    for (int64_t i = 0; i < threads && open_shares_ > 0; ++i) work_on(shares_[(thread + i) % threads]);
   }
 
-  void wait() const {
-    constexpr int kSpinsBeforeYielding = 1 << 12;
-    for (int64_t spins = 0; finished_ < size_; ++spins) spins < kSpinsBeforeYielding ? relax() : std::this_thread::yield();
-  }
+  const Workers& workers;
+  const int64_t threads;
 
  private:
   struct alignas(kCacheLine) Share {
@@ -57,82 +57,104 @@ class Loop {
     int64_t end;
   };
 
-  // Claims ranges that shrink towards the share's end, so that the threads finish together. Returns the items done.
-  int64_t work_on(Share& share) {
-    int64_t items = 0;
+  // Claims ranges that shrink towards the share's end, so that the threads finish together.
+  void work_on(Share& share) {
     for (int64_t begin = share.next; begin < share.end; begin = share.next) {
       const int64_t end = begin + ceil_div(share.end - begin, 4);
       if (!share.next.compare_exchange_weak(begin, end)) continue;
+      if (end == share.end) --open_shares_;
       body_(begin, end);
-      items += end - begin;
     }
-    return items;
   }
 
-  const int64_t size_;
   const std::function<void(int64_t, int64_t)> body_;
   std::vector<Share> shares_;
-  std::atomic<int64_t> helpers_{0}, finished_{0};
+  alignas(kCacheLine) std::atomic<int64_t> open_shares_;  // those with an unclaimed item
 };
 
-// The pool's threads that are helping with loops. Each waits a moment for the next loop before it
-// goes back: kernels follow one another within microseconds, and a sleeping thread takes far longer
-// to wake.
-class Crew {
+// The pool's threads that are helping with loops. Each waits a moment for the next loop before it goes back: kernels
+// follow one another within microseconds, and a sleeping thread takes far longer to wake.
+//
+// There is no lock, as all the helpers would want it at the same instant. A helper keeps its number, and so its share of
+// each loop, for as long as it stays. The caller is number 0.
+class Helpers {
  public:
-  void offer(std::shared_ptr<Loop> loop, int64_t helpers, const Workers& workers) {
-    int64_t missing;
-    {
-      std::lock_guard lock(mutex_);
-      latest_ = std::move(loop);
-      missing = std::max<int64_t>(helpers - members_, 0);
-      members_ += missing;
-    }
+  static constexpr int64_t kMostThreads = 1024;
+
+  // The caller works too, so the loop ends even if no helper ever comes.
+  void run(Loop& loop) {
+    for (int64_t seen = threads_; seen < loop.threads && !threads_.compare_exchange_weak(seen, loop.threads);) continue;
+    latest_ = &loop;
     ++offers_;
-    while (missing--) workers.schedule([this] { help(); });
+    join(loop, 0);
+
+    Loop* expected = &loop;
+    latest_.compare_exchange_strong(expected, nullptr);  // unless another caller has offered a loop since
+    for (int64_t thread = 1; thread < threads_; ++thread) wait_while([&] { return helpers_[thread].loop == &loop; });
   }
 
  private:
-  void help() {
-    // Long enough for the small operations that XLA runs on one thread between two kernels.
-    constexpr std::chrono::microseconds kPatience{1000};
-    for (std::shared_ptr<Loop> done;;) {
-      const uint64_t seen = offers_;
-      {
-        std::lock_guard lock(mutex_);
-        if (latest_ == done) {
-          --members_;
-          return;
-        }
-        done = latest_;
-      }
-      done->work(false);
-      const auto deadline = std::chrono::steady_clock::now() + kPatience;
-      while (offers_ == seen && std::chrono::steady_clock::now() < deadline) relax();
+  struct Helper {
+    alignas(kCacheLine) std::atomic<Loop*> loop{nullptr};  // a hazard pointer: the loop's caller waits until it changes
+    alignas(kCacheLine) std::atomic<bool> is_scheduled{false};
+  };
+
+  // Each thread wakes two more, so the caller does not make a system call for every core.
+  void join(Loop& loop, int64_t thread) {
+    for (const int64_t child : {2 * thread + 1, 2 * thread + 2}) {
+      if (child >= loop.threads) break;
+      std::atomic<bool>& is_scheduled = helpers_[child].is_scheduled;
+      if (!is_scheduled && !is_scheduled.exchange(true)) loop.workers.schedule([this, child] { help(child); });
     }
+    loop.work(thread);
   }
 
-  std::mutex mutex_;
-  std::shared_ptr<Loop> latest_;
-  int64_t members_ = 0;
+  void help(int64_t thread) {
+    // Long enough for the small operations that XLA runs on one thread between two kernels.
+    constexpr std::chrono::microseconds kPatience{1000};
+    using Clock = std::chrono::steady_clock;
+    Clock::time_point deadline = Clock::now() + kPatience;
+    do {
+      const uint64_t seen = offers_;
+      if (join_latest(thread)) deadline = Clock::now() + kPatience;
+      while (offers_ == seen && Clock::now() < deadline) relax();
+    } while (Clock::now() < deadline);
+    helpers_[thread].is_scheduled = false;
+  }
+
+  // False if no loop wants this thread.
+  bool join_latest(int64_t thread) {
+    Loop* loop = latest_;
+    helpers_[thread].loop = loop;
+    const bool is_wanted = loop && latest_ == loop && thread < loop->threads;
+    if (is_wanted) join(*loop, thread);
+    helpers_[thread].loop = nullptr;
+    return is_wanted;
+  }
+
+  std::atomic<Loop*> latest_{nullptr};
   std::atomic<uint64_t> offers_{0};
+  alignas(kCacheLine) std::atomic<int64_t> threads_{0};  // the most that any loop has had
+  Helper helpers_[kMostThreads];
 };
 
-inline Crew* crew = new Crew;  // never destroyed: a helper may still be waiting when the process exits
+inline Helpers* helpers = new Helpers;  // never destroyed: a helper may still be waiting when the process exits
 
 // Runs body(begin, end) over ranges that cover [0, size). `item_cost` is an item's rough number of
 // operations: a loop too small to repay sharing stays on the caller's thread.
 template <class Body>
 void parallel_for(const Workers& workers, int64_t size, int64_t item_cost, const Body& body) {
   constexpr int64_t kCostPerThread = 1 << 15;
-  const int64_t threads = std::min({workers.count, size, size * item_cost / kCostPerThread});
+  const int64_t threads = std::min({workers.count, Helpers::kMostThreads, size, size * item_cost / kCostPerThread});
   if (threads <= 1) return body(0, size);
+  Loop loop(workers, size, threads, std::cref(body));
+  helpers->run(loop);
+}
 
-  // The caller works too, so the loop ends even if no helper ever comes.
-  auto loop = std::make_shared<Loop>(size, threads, std::cref(body));
-  crew->offer(loop, threads - 1, workers);
-  loop->work(true);
-  loop->wait();
+// Into how many parts, up to `most`, to cut each of `items` items, so that every thread gets a few.
+inline int64_t parts_for_threads(const Workers& workers, int64_t items, int64_t most) {
+  constexpr int64_t kItemsPerThread = 2;
+  return std::max<int64_t>(std::min(kItemsPerThread * workers.count / std::max<int64_t>(items, 1), most), 1);
 }
 
 }  // namespace jaxinfer

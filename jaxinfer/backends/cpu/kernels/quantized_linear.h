@@ -7,10 +7,12 @@
 #include "matmul.h"
 #include "parallel.h"
 
-#if defined(JAXINFER_AVX512_VNNI)
+#if defined(JAXINFER_VNNI)
 #include "integer_vnni.h"
 #elif defined(JAXINFER_AVX512) || defined(JAXINFER_AVX2)
 #include "integer_avx.h"
+#elif defined(JAXINFER_I8MM)
+#include "integer_i8mm.h"
 #elif defined(JAXINFER_NEON)
 #include "integer_neon.h"
 #else
@@ -128,9 +130,12 @@ class TiledMatmul {
         quantize_row(*group, row);
       }
     });
-    const int64_t item_cost = kTiles * kColumns * m_.in.width * m_.wanted.mean_size();
-    parallel_for(workers, groups.size() * items_, item_cost, [&](int64_t begin, int64_t end) {
-      for (int64_t item = begin; item < end; ++item) multiply(groups[item / items_], item % items_);
+    // A narrow weight has too few items for many threads, so its bands are cut into parts too.
+    const int64_t items = groups.size() * items_;
+    const int64_t parts = parts_for_threads(workers, items, m_.wanted.mean_size() / Product::kBandRows);
+    const int64_t part_cost = kTiles * kColumns * m_.in.width * m_.wanted.mean_size() / parts;
+    parallel_for(workers, items * parts, part_cost, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) multiply(groups[i / parts / items_], i / parts % items_, i % parts, parts);
       finish_streaming();
     });
   }
@@ -148,12 +153,26 @@ class TiledMatmul {
     const int64_t first = Product::kIsRowMajor ? row : group.begin + bands.start(band);
     const int64_t stride = Product::kIsRowMajor ? 1 : bands.size(band);
     Block* to = blocks_ + first * row_blocks_ + row - first;
+    if constexpr (Product::kPairsRows) {
+      const int64_t place = row - first;
+      if (place % 2 == 1) return;  // its partner's thread does both
+      if (place + 1 < bands.size(band)) {
+        fill_row(row, to, stride);
+        fill_row(row + 1, to + 1, stride);
+        for (int64_t block = 0; block < row_blocks_; ++block) Product::interleave(to + block * stride);
+        return;
+      }
+    }
+    fill_row(row, to, stride);
+  }
+
+  void fill_row(int64_t row, Block* to, int64_t stride) {
     row_scales_[row] = Tile::kUnit * fill_blocks<Tile>(m_.input(m_.wanted.rows[row]), m_.in.width, to, stride);
     if constexpr (Tile::kHasMinimums) sum_groups<Tile>(to, stride, row_groups_, &sums_of_groups_[row * row_groups_]);
   }
 
-  // Multiplies all of a group's rows by kTiles tiles.
-  void multiply(const Groups::Group& group, int64_t item) const {
+  // Multiplies one of `parts` parts of a group's rows by kTiles tiles.
+  void multiply(const Groups::Group& group, int64_t item, int64_t part, int64_t parts) const {
     // Tiles that go together lie far apart, so that each follows the one before it in a long stream of memory.
     const int64_t last_index = (group.first_column + m_.outputs - 1) / kColumns;
     int64_t indices[kTiles];
@@ -168,15 +187,17 @@ class TiledMatmul {
     if (real_tiles == 0) return;
 
     const EvenSplit bands(group.end - group.begin, Product::kBandRows);
-    for (int64_t band = 0, first = group.begin; band < bands.parts(); ++band) {
-      const int64_t rows = group.begin + bands.start(band + 1) - first;
+    const int64_t first_band = bands.parts() * part / parts;
+    const int64_t passes = bands.parts() * (part + 1) / parts - first_band;
+    for (int64_t pass = 0, first = group.begin + bands.start(first_band); pass < passes; ++pass) {
+      const int64_t rows = group.begin + bands.start(first_band + pass + 1) - first;
       for (int t = 0; t < real_tiles; ++t) {
         const int64_t column = std::max<int64_t>(indices[t] * kColumns - group.first_column, 0);
         for (int64_t r = 0; r < rows; ++r) m_.prefetch_output(m_.wanted.rows[first + r], column);
       }
 
       Sums sums[Product::kBandRows];
-      Product::multiply(tiles, Band<Block>{blocks_ + first * row_blocks_, rows, spans_, band, bands.parts()}, sums);
+      Product::multiply(tiles, Band<Block>{blocks_ + first * row_blocks_, rows, spans_, pass, passes}, sums);
       if constexpr (Tile::kHasMinimums)
         add_minimums<kTiles>(tiles, &sums_of_groups_[first * row_groups_], row_groups_, rows, sums);
       for (int t = 0; t < real_tiles; ++t) write_tile(group, indices[t], first, rows, sums, t);

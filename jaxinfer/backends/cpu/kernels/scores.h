@@ -51,7 +51,7 @@ template <class T>
 class KeyPanel {
  public:
   static constexpr int kFullPace = 4 * kLanes * sizeof(T);  // at which one pass fetches as many keys again
-  static constexpr int kMostRows = kLanes == 16 ? 6 : 2;    // more would spill out of the registers
+  static constexpr int kMostRows = kRegisters == 32 ? 6 : 2;  // more would spill out of the registers
 
   // `room` holds kLanes * size floats.
   KeyPanel(float* room, int64_t size) : room_(room), size_(size) {}

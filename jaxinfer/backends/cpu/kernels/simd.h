@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -27,6 +28,12 @@ constexpr int kLanes = 16;
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
+#endif
+
+#if defined(JAXINFER_AVX512) || defined(JAXINFER_NEON)
+constexpr int kRegisters = 32;  // of vectors
+#else
+constexpr int kRegisters = 16;
 #endif
 
 constexpr int kCacheLine = 64;
