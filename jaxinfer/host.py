@@ -6,9 +6,7 @@ import functools
 import logging
 import os
 import platform
-import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +17,7 @@ import psutil
 
 from jaxinfer.cgroups import cpu_quota, memory_left
 from jaxinfer.filesystem import writable_by_others
+from jaxinfer.hardware import cpu_model, performance_cores
 
 logger = logging.getLogger(__name__)
 
@@ -106,33 +105,8 @@ def available_memory() -> int:
 def usable_cpus() -> int:
     """The threads that this process can keep running, within its container's quota and its share."""
     threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if performance_cores := _sysctl("hw.perflevel0.logicalcpu"):  # each kernel would wait for a Mac's slow cores
-        threads = min(threads, *performance_cores.values())
+    threads = min(threads, performance_cores() or threads)  # each kernel would wait for a Mac's slow cores
     return max(1, min(threads, round(cpu_quota() or threads), int(_share.cpus) if _share else threads))
-
-
-def cpu_flags() -> set[str]:
-    """The CPU's features by the system's names, in lower case and without underscores. Windows gives none."""
-    names = [name.rpartition(".")[2] for name, value in _sysctl("hw.optional").items() if value]
-    if listed := re.search(r"^(?:flags|Features)\s*: (.*)", _cpu_info(), re.MULTILINE):
-        names = listed[1].split()
-    return {name.lower().replace("_", "") for name in names}
-
-
-def _cpu_info() -> str:
-    try:
-        return Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return ""
-
-
-@functools.cache
-def _sysctl(prefix: str) -> dict[str, int]:
-    """macOS's numbers under that name. Empty on any other system."""
-    if platform.system() != "Darwin":
-        return {}
-    listing = subprocess.run(["/usr/sbin/sysctl", prefix], capture_output=True, text=True, check=False).stdout
-    return {name: int(value) for name, value in re.findall(r"^(\S+): (\d+)$", listing, re.MULTILINE)}
 
 
 def peak_memory() -> int:
@@ -146,8 +120,7 @@ def peak_memory() -> int:
 
 def processor_name() -> str:
     """The CPU's model, and how many of its threads this process may use."""
-    names = re.findall(r"^(?:model name|model|CPU part)\s*: (.*)", _cpu_info(), re.MULTILINE) or [platform.processor()]
-    return f"{' '.join(dict.fromkeys(names))}, {usable_cpus()} threads"
+    return f"{cpu_model()}, {usable_cpus()} threads"
 
 
 def format_bytes(count: float) -> str:

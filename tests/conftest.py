@@ -31,6 +31,17 @@ def pytest_collection_modifyitems(items):
             if item.function in seen:
                 item.add_marker(pytest.mark.slow)
             seen.add(item.function)
+        if _needs_clang_s_gguf_kernels(item):
+            item.add_marker(pytest.mark.slow)
+
+
+def _needs_clang_s_gguf_kernels(item):
+    """They are a second library, and CI has time to build that only once."""
+    from jaxinfer.quant.formats import LAYOUTS
+
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = [value for value in values if isinstance(value, str)]
+    return "clang" in names and any(name in LAYOUTS and LAYOUTS[name].planes for name in names)
 
 
 @pytest.fixture(scope="session")
@@ -97,6 +108,21 @@ def in_this_process(monkeypatch):
     for module in ("startup", "batch", "comparison", "distill", "finetune", "info", "quantize", "serve"):
         monkeypatch.setattr(f"jaxinfer.cli.{module}.configure_process", lambda: None)
     monkeypatch.setattr("jaxinfer.cli.finetune.keep_all_freed_memory", lambda: None)
+
+
+@pytest.fixture
+def pipe_in(tmp_path):
+    """Puts text on file descriptor 0, from which a command in this process reads its standard input."""
+    original = os.dup(0)
+
+    def pipe(text):
+        (path := tmp_path / "standard-input").write_text(text)
+        with path.open() as file:
+            os.dup2(file.fileno(), 0)
+
+    yield pipe
+    os.dup2(original, 0)
+    os.close(original)
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_every_command_s_options_exist(folder, monkeypatch):
 
 @pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.partition("#")[0].strip()[:60])
-def test_a_command_runs_in_small(line, folder, tmp_path, in_this_process, monkeypatch, capsys):
+def test_a_command_runs_in_small(line, folder, tmp_path, in_this_process, pipe_in, monkeypatch, capsys):
     monkeypatch.chdir(folder)
     command, context = parse(line)
     given = context.params
@@ -86,6 +86,7 @@ def test_a_command_runs_in_small(line, folder, tmp_path, in_this_process, monkey
         small |= {"steps": 1, "width": 128}
     if command.name == "batch" and not given["score"]:
         context.set_parameter_source("max_tokens", click.core.ParameterSource.COMMANDLINE)
+    pipe_in("Hello\n")  # for `chat`
     given.update({name: value for name, value in small.items() if name in given})
     try:
         with context:

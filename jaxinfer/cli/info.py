@@ -56,6 +56,7 @@ def _show(facts: Iterable[tuple[str, object]]) -> None:
 def _machine_facts(route: str) -> Facts:
     import jax
 
+    from jaxinfer.backends.cpu.compiler import find_compiler
     from jaxinfer.backends.select import available_routes, choose_route, device_name
     from jaxinfer.memory import free_memory
 
@@ -65,6 +66,8 @@ def _machine_facts(route: str) -> Facts:
     yield "device", f"{count}{device_name()}, {format_bytes(free_memory())} free"
     yield "route", chosen.name
     yield "all routes", ", ".join(available_routes())
+    if chosen.name.startswith("native"):
+        yield "compiler", find_compiler().name
     yield "compiled code", cache_folder()
     if chosen.name == "pallas":
         yield from _kernels(chosen)

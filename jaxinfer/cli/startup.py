@@ -19,6 +19,7 @@ from jaxinfer.cgroups import cpu_quota
 from jaxinfer.cli.devices import make_mesh
 from jaxinfer.cli.options import refuse_unused
 from jaxinfer.errors import prefix_errors_with
+from jaxinfer.hardware import interleave_memory
 from jaxinfer.host import cache_folder, limit_thread_pools
 from jaxinfer.inputs.layouts import DataRow
 from jaxinfer.progress import Progress
@@ -68,6 +69,7 @@ def configure_process() -> None:
     logger.handlers = [_NoteHandler()]
     logger.propagate = False
     logger.setLevel(logging.INFO)
+    interleave_memory()  # before JAX starts its threads
     executable_cache.runs_only_our_code = True
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))

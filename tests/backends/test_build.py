@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jaxinfer import host
+from jaxinfer import hardware, host
 from jaxinfer.backends import select
 from jaxinfer.backends.cpu import build, compiler
 from jaxinfer.backends.cpu.build import INSTRUCTION_SETS, build_library
@@ -15,7 +15,7 @@ from jaxinfer.errors import ModelError
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 @pytest.mark.slow
-@pytest.mark.parametrize("isa", [isa for isa in INSTRUCTION_SETS if isa.name != "neon"], ids=lambda isa: isa.name)
+@pytest.mark.parametrize("isa", [isa for isa in INSTRUCTION_SETS if "neon" not in isa.name], ids=lambda isa: isa.name)
 def test_every_instruction_set_compiles(isa):
     assert b"jaxinfer_quantized_linear" in build_library(isa).read_bytes()
 
@@ -73,8 +73,10 @@ def test_a_mac_is_asked_for_its_features_and_its_performance_cores(only_commands
     """Like Apple's clang, this compiler has the dot products only if a flag names them."""
     only_commands(**{"c++": 'case "$*" in *dotprod*) echo "#define __ARM_FEATURE_DOTPROD 1";; esac'})
     numbers = {"hw.optional.arm.FEAT_DotProd": 1, "hw.optional.arm.FEAT_SME": 0, "hw.perflevel0.logicalcpu": 4}
-    monkeypatch.setattr(host, "_sysctl", lambda prefix: {key: n for key, n in numbers.items() if key.startswith(prefix)})
-    monkeypatch.setattr(host, "_cpu_info", lambda: "")
+    monkeypatch.setattr(
+        hardware, "_sysctl", lambda prefix: {key: n for key, n in numbers.items() if key.startswith(prefix)}
+    )
+    monkeypatch.setattr(hardware, "_cpu_info", lambda: "")
     monkeypatch.setattr(host, "cpu_quota", lambda: None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(10))
     assert [isa.name for isa in build.supported_instruction_sets()] == ["neon", "portable"]
@@ -86,7 +88,7 @@ def test_a_mac_is_asked_for_its_features_and_its_performance_cores(only_commands
 )
 def test_a_slow_route_is_not_taken_in_silence(only_commands, monkeypatch, caplog, flags, warning):
     only_commands(**{"c++": 'case "$*" in *dotprod*) exit 1;; esac'})
-    monkeypatch.setattr(host, "_cpu_info", lambda: f"processor : 0\nFeatures : {flags}\n")
+    monkeypatch.setattr(hardware, "_cpu_info", lambda: f"processor : 0\nFeatures : {flags}\n")
     monkeypatch.setattr(select, "load_kernels", lambda isa: None)
     assert choose_route.__wrapped__("native").name == "native-portable"
     assert warning in caplog.text

@@ -86,7 +86,7 @@ def test_a_mistake_is_named(tiny, arguments, message):
 
 @pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("command", ["quality", "gate", "generate", "chat", "bench", "batch"])
-def test_every_command_takes_an_adapter(tiny, model, command):
+def test_every_command_takes_an_adapter(tiny, model, pipe_in, command):
     """Each gives what it gives for the model with the adapter merged."""
     lora = random_lora(model, 0)
     jaxinfer.save(lora, "a=b")
@@ -106,7 +106,8 @@ def test_every_command_takes_an_adapter(tiny, model, command):
         if command == "bench":
             report = json.loads(run(command, "--prompts", "prompts.txt", "--json", "--max-tokens", 4, *small).stdout)
             return report["lora"]
-        return CliRunner().invoke(main, [command, "--max-tokens", "12", *map(str, small)], "Hello").stdout
+        pipe_in("Hello\n")
+        return run(command, "--max-tokens", 12, *small).stdout
 
     tuned = result("-m", tiny, "--lora", "a=b")
     if command == "bench":

@@ -4,6 +4,7 @@ import functools
 import logging
 import re
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,10 +12,11 @@ from typing import NamedTuple
 import jax
 from jaxlib.version import __version__ as jaxlib_version
 
-from jaxinfer.backends.cpu.compiler import BuildError, find_compiler
+from jaxinfer.backends.cpu.compiler import BuildError, Compiler, find_compiler
 from jaxinfer.cache_files import read_cached, write_cached
 from jaxinfer.digests import digest
-from jaxinfer.host import cache_folder, cpu_flags
+from jaxinfer.hardware import cpu_flags
+from jaxinfer.host import cache_folder
 from jaxinfer.quant.formats import LAYOUTS, Format, Planes
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,11 @@ class InstructionSet:
     name: str
     features: tuple[Feature, ...] = ()
     flags: tuple[str, ...] = ()
+    compiler: Compiler | None = None  # by default, that of `find_compiler`
+
+    @property
+    def all_flags(self) -> tuple[str, ...]:
+        return *self.flags, *(feature.flag for feature in self.features)
 
 
 def _x86(*names: str) -> tuple[Feature, ...]:
@@ -84,7 +91,7 @@ def warn_if_slower(isa: InstructionSet) -> None:
 
 def _instruction_sets_of_cpu() -> list[InstructionSet]:
     """The system is asked too, as a compiler may not know the CPU. Apple's clang never finds its dot products."""
-    defined = _native_macros().split()
+    defined = _native_macros(find_compiler()).split()
     flags = cpu_flags()
 
     def has(feature: Feature) -> bool:
@@ -95,10 +102,12 @@ def _instruction_sets_of_cpu() -> list[InstructionSet]:
 
 @functools.cache
 def _can_compile(isa: InstructionSet) -> bool:
+    compiler = find_compiler()
     needed = {feature.macro for feature in isa.features}
+    if needed.issubset(_native_macros(compiler).split()):
+        return True
     try:
-        flags = [feature.flag for feature in isa.features]
-        return needed.issubset(_native_macros().split()) or needed.issubset(find_compiler().macros(*flags).split())
+        return needed.issubset(compiler.macros(*isa.all_flags).split())
     except BuildError:
         return False
 
@@ -108,31 +117,37 @@ def build_library(isa: InstructionSet, *, for_planes: bool = False) -> Path:
 
     One library has the matmul for the formats in planes, and the other has everything else.
     """
-    layouts = " ".join(_layout_macro(kind) for kind in LAYOUTS.values() if bool(kind.planes) == for_planes)
+    compiler = isa.compiler or find_compiler()
+    kinds = [kind for kind in LAYOUTS.values() if bool(kind.planes) == for_planes]
     source = SOURCES / ("bindings_planes.cc" if for_planes else "bindings.cc")
-    flags = [*COMMON_FLAGS, f"-DJAXINFER_LAYOUTS={layouts}", *isa.flags, *(feature.flag for feature in isa.features)]
-    if _ZEN_5_MACROS.issubset(_native_macros().split()):
+    flags = [*COMMON_FLAGS, layouts_flag(kinds), *isa.all_flags]
+    if _ZEN_5_MACROS.issubset(_native_macros(compiler).split()):
         flags.append("-DJAXINFER_ZEN5")
     sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
     # The macros name both the compiler's version and the CPU.
-    key = digest((sources, flags, jaxlib_version, _native_macros()))
+    key = digest((sources, flags, jaxlib_version, _native_macros(compiler)))
     library = cache_folder() / "kernels" / f"{isa.name}-{key}.so"
     if read_cached(library) is not None:
         return library
 
-    logger.info("Compiling the %s CPU kernels%s; later runs reuse them", isa.name, " for GGUF" if for_planes else "")
+    purpose = " for GGUF" if for_planes else ""
+    logger.info("Compiling the %s CPU kernels%s with %s; later runs reuse them", isa.name, purpose, compiler.name)
     try:
         with tempfile.TemporaryDirectory() as folder:
             fresh = Path(folder, library.name)
-            find_compiler().run(*flags, "-isystem", jax.ffi.include_dir(), str(source), "-o", str(fresh))
+            compiler.run(*flags, "-isystem", jax.ffi.include_dir(), str(source), "-o", str(fresh))
             write_cached(library, fresh.read_bytes())
     except OSError as error:
         raise BuildError(f"cannot write to {library.parent} ({error.strerror}); set XDG_CACHE_HOME") from error
     return library
 
 
+def layouts_flag(kinds: Iterable[Format]) -> str:
+    """The formats to compile a matmul for, as `with_format` in kernels/quantized_linear.h takes them."""
+    return f"-DJAXINFER_LAYOUTS={' '.join(map(_layout_macro, kinds))}"
+
+
 def _layout_macro(kind: Format) -> str:
-    """A format, as `with_format` in kernels/quantized_linear.h takes it."""
     planes = kind.planes or Planes((0,))
     low_width, high_width = (*planes.widths, 0)[:2]
     numbers = low_width, high_width, planes.offset, planes.table is not None, planes.vector, planes.signs
@@ -145,8 +160,7 @@ def kernel_names() -> list[str]:
 
 
 @functools.cache
-def _native_macros() -> str:
-    compiler = find_compiler()
+def _native_macros(compiler: Compiler) -> str:
     try:
         return compiler.macros("-march=native")
     except BuildError:  # some Arm compilers lack that flag

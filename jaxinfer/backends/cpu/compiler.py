@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from jaxinfer.errors import ModelError
 
@@ -25,10 +26,16 @@ class Compiler:
     command: tuple[str, ...]
 
     @property
+    def is_zig(self) -> bool:
+        return any(Path(word).stem in ("zig", "ziglang") for word in self.command)
+
+    @property
     def name(self) -> str:
-        return "zig c++" if "ziglang" in self.command else self.command[0]
+        return "zig c++" if self.is_zig else self.command[0]
 
     def run(self, *arguments: str) -> str:
+        if self.is_zig:  # it has its own names for Arm's architectures
+            arguments = tuple(word.replace("-march=armv8.2-a", "-mcpu=generic+v8_2a") for word in arguments)
         command = [*self.command, *arguments]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode != 0:
@@ -41,6 +48,9 @@ class Compiler:
         return "\n".join(sorted(self.run(*flags, "-dM", "-E", "-x", "c++", os.devnull).splitlines()))
 
 
+ZIG = Compiler((sys.executable, "-m", "ziglang", "c++"))
+
+
 @functools.cache
 def find_compiler() -> Compiler:
     """Returns $CXX, or else the system's compiler, or else Zig's."""
@@ -50,7 +60,7 @@ def find_compiler() -> Compiler:
         return Compiler(tuple(command))
     candidates = [Compiler((name,)) for name in _USUAL_NAMES if shutil.which(name)]
     if importlib.util.find_spec("ziglang"):
-        candidates.append(Compiler((sys.executable, "-m", "ziglang", "c++")))
+        candidates.append(ZIG)
     cause = f"no C++ compiler was found (tried {', '.join(_USUAL_NAMES)})"
     for compiler in candidates:
         try:

@@ -34,7 +34,7 @@ template <int kRows>
     const Vec right[] = {load(panel + k * kPanelWidth), load(panel + k * kPanelWidth + kLanes)};
     JAXINFER_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Vec factor = splat(left[r * left_stride + k]);
+      const float factor = left[r * left_stride + k];
       for (int v : {0, 1}) sums[r][v] = mul_add_in_registers(factor, right[v], sums[r][v]);
     }
   }

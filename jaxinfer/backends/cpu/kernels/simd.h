@@ -139,14 +139,27 @@ JAXINFER_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// `mul_add`, for loops that need nearly all 16 registers of AVX2. Left to itself, GCC loads an operand anew for each
-// use and spills a sum, which costs a quarter of the speed.
+// `mul_add`, for loops that need nearly all the registers of AVX2 or NEON. Left to itself, a compiler loads an operand
+// anew for each use, or too early, and spills a sum. That costs a quarter of the speed.
 JAXINFER_INLINE Vec mul_add_in_registers(Vec a, Vec b, Vec sum) {
 #if defined(JAXINFER_AVX2) && defined(__FMA__)
   asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   return sum;
+#elif defined(JAXINFER_NEON) && defined(__aarch64__)
+  asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
 #else
   return mul_add(a, b, sum);
+#endif
+}
+
+// The same with one float for every lane, which NEON need not broadcast.
+JAXINFER_INLINE Vec mul_add_in_registers(float a, Vec b, Vec sum) {
+#if defined(JAXINFER_NEON) && defined(__aarch64__)
+  asm volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
+#else
+  return mul_add_in_registers(splat(a), b, sum);
 #endif
 }
 
