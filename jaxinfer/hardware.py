@@ -13,6 +13,8 @@ logger = logging.getLogger(__name__)
 
 _NUMA_NODES = Path("/sys/devices/system/node")
 _THREAD_MEMORY = Path("/proc/thread-self/numa_maps")
+_NVIDIA_DEVICE = Path("/dev/nvidiactl")
+_SYSCTL = "/usr/sbin/sysctl"
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}  # glibc has no function for this system call
 _MPOL_INTERLEAVE = 3
 
@@ -24,7 +26,7 @@ def cpu_model() -> str:
 
 def cpu_flags() -> set[str]:
     """The CPU's features by the system's names, in lower case and without underscores. Windows gives none."""
-    names = [name.rpartition(".")[2] for name, value in _sysctl("hw.optional").items() if value]
+    names = [name.rpartition(".")[2] for name, value in _sysctl("hw.optional").items() if value != "0"]
     if listed := re.search(r"^(?:flags|Features)\s*: (.*)", _cpu_info(), re.MULTILINE):
         names = listed[1].split()
     return {name.lower().replace("_", "") for name in names}
@@ -32,15 +34,21 @@ def cpu_flags() -> set[str]:
 
 def performance_cores() -> int | None:
     """The number of a Mac's fast cores. None on any other machine."""
-    return next(iter(_sysctl("hw.perflevel0.logicalcpu").values()), None)
+    levels = _sysctl("hw")
+    # The first level is the fastest. Some chips call it "Super", and have their performance cores in the second.
+    fast = [0, 1] if levels.get("hw.perflevel1.name") == "Performance" else [0]
+    return sum(int(levels.get(f"hw.perflevel{level}.logicalcpu", 0)) for level in fast) or None
 
 
+@functools.cache
 def interleave_memory() -> None:
     """Spreads new memory over the NUMA nodes that this thread may run on. The threads that it starts do the same.
 
     Linux would put all the weights on the node of the thread that loads them, so the other sockets would add no
     bandwidth. A policy that the user has set, as with numactl, is kept.
     """
+    if _NVIDIA_DEVICE.exists():  # the weights will be on the card
+        return
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     nodes = {int(link.parent.name[4:]) for cpu in cpus for link in _NUMA_NODES.glob(f"node*/cpu{cpu}")}
     number = _SET_MEMPOLICY.get(platform.machine())
@@ -49,7 +57,8 @@ def interleave_memory() -> None:
     words = max(nodes) // 64 + 1
     mask = sum(1 << node for node in nodes).to_bytes(8 * words, "little")
     if ctypes.CDLL(None).syscall(number, _MPOL_INTERLEAVE, mask, ctypes.c_ulong(64 * words + 1)) != 0:
-        logger.warning("Memory is not spread over the %d NUMA nodes, as the system refused set_mempolicy", len(nodes))
+        message = "Memory is not spread over the %d NUMA nodes, as set_mempolicy was refused; Docker needs %s"
+        logger.warning(message, len(nodes), "--cap-add SYS_NICE")
 
 
 def _memory_policy() -> str | None:
@@ -68,9 +77,9 @@ def _cpu_info() -> str:
 
 
 @functools.cache
-def _sysctl(prefix: str) -> dict[str, int]:
-    """macOS's numbers under that name. Empty on any other system."""
+def _sysctl(prefix: str) -> dict[str, str]:
+    """macOS's values under that name. Empty on any other system."""
     if platform.system() != "Darwin":
         return {}
-    listing = subprocess.run(["/usr/sbin/sysctl", prefix], capture_output=True, text=True, check=False).stdout
-    return {name: int(value) for name, value in re.findall(r"^(\S+): (\d+)$", listing, re.MULTILINE)}
+    listing = subprocess.run([_SYSCTL, prefix], capture_output=True, text=True, check=False).stdout
+    return dict(re.findall(r"^(\S+): (.*)", listing, re.MULTILINE))

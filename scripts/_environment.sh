@@ -5,7 +5,7 @@ minor_versions=11  # $venv gets Python 3.N or later, for the first N here that t
 
 find_python() {
     local minor python candidates=(python3 python3.14 python3.13 python3.12 python3.11 python)
-    candidates+=("${PYENV_ROOT:-$HOME/.pyenv}"/versions/*/bin/python)
+    candidates+=("${PYENV_ROOT:-${HOME:-}/.pyenv}"/versions/*/bin/python)
     [ -z "${PYTHON:-}" ] || candidates=("$PYTHON")
     for minor in $minor_versions; do
         for python in "${candidates[@]}"; do
@@ -39,7 +39,12 @@ pip_install() {
 }
 
 has_compiler() {
-    [ -n "${CXX:-}" ] || c++ --version || g++ --version || clang++ --version
+    local name
+    [ -z "${CXX:-}" ] || return 0
+    for name in c++ g++ clang++; do
+        "$name" -std=c++17 -include optional -E -x c++ /dev/null && return
+    done
+    return 1
 } >/dev/null 2>&1
 
 install_jaxinfer() {

@@ -8,6 +8,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "quantized_linear.h"
+#include "sequence_attention.h"
 
 using namespace jaxinfer;
 
@@ -37,6 +38,7 @@ class Run {
     matmul([&](const Matmul& m) { linear<FloatProduct<BFloat16>>(workers_, m, weight.data()); });
     matmul([&](const Matmul& m) { linear_by_panels(workers_, m, weight.data()); });
     attend();
+    attend_with_no_cache();
     return results_;
   }
 
@@ -101,6 +103,18 @@ class Run {
     attention(workers_, Attention<BFloat16>{queries.data(), keys.data(), values.data(), mask, pool.data(), nullptr, nullptr,
                                             nullptr, page_table, &length, nullptr, output.data(), 0.125f, 1 << 20, 1, kNodes,
                                             kNodes, kHeads, kKvHeads, kSize, kPages, kPageSize, kPages, 2});
+    keep(output);
+  }
+
+  void attend_with_no_cache() {
+    constexpr int64_t kTokens = 150, kHeads = 2, kSize = 16;
+    const auto queries = random<float>(kTokens * kHeads * kSize);
+    const auto keys = random<float>(kTokens * kSize);
+    const auto values = random<float>(kTokens * kSize);
+    std::vector<float> output(queries.size());
+    const SequenceAttention arguments{queries.data(), keys.data(), values.data(), nullptr, output.data(),  0.25f, 1 << 20,
+                                      true,           kHeads,      1,             kSize,   kHeads * kSize, kSize};
+    sequence_attention(workers_, arguments, {{0, 10}, {10, kTokens - 10}});
     keep(output);
   }
 

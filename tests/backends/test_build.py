@@ -42,7 +42,7 @@ def only_commands(tmp_path, monkeypatch):
     """Leaves nothing on the path but the given shell scripts, and forgets what was found before."""
 
     def forget():
-        for function in (compiler.find_compiler, build._native_macros, build._can_compile):
+        for function in (compiler.find_compiler, build._native_macros, build._can_compile, hardware._sysctl):
             function.cache_clear()
 
     def install(**scripts):
@@ -69,18 +69,43 @@ def test_with_no_working_compiler_zig_s_is_taken_or_its_extra_is_named(only_comm
     assert compiler.find_compiler().name == "zig c++"
 
 
-def test_a_mac_is_asked_for_its_features_and_its_performance_cores(only_commands, monkeypatch):
+def test_zig_needs_no_home_folder(monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "ZIG_GLOBAL_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    assert "__clang__" in compiler.ZIG.macros()
+
+
+def test_a_compiler_that_is_too_old_is_passed_over(only_commands):
+    only_commands(**{"c++": 'case "$*" in *c++17*) exit 1;; esac', "clang++": ""})
+    assert compiler.find_compiler().name == "clang++"
+
+
+def test_an_assembler_without_avx_vnni_leaves_avx2(only_commands, monkeypatch):
+    macros = "echo __AVX2__ __FMA__ __F16C__ __AVXVNNI__"
+    monkeypatch.setattr(hardware, "_cpu_info", lambda: "")
+    only_commands(**{"c++": macros})
+    assert build.supported_instruction_sets()[0].name == "avx2-vnni"
+    only_commands(**{"c++": f'case "$*" in *instruction.s*) exit 1;; esac; {macros}'})
+    assert build.supported_instruction_sets()[0].name == "avx2"
+
+
+@pytest.mark.parametrize(("second_level", "cores"), [("Efficiency", 4), ("Performance", 10)])
+def test_a_mac_is_asked_for_its_features_and_its_performance_cores(only_commands, monkeypatch, second_level, cores):
     """Like Apple's clang, this compiler has the dot products only if a flag names them."""
-    only_commands(**{"c++": 'case "$*" in *dotprod*) echo "#define __ARM_FEATURE_DOTPROD 1";; esac'})
-    numbers = {"hw.optional.arm.FEAT_DotProd": 1, "hw.optional.arm.FEAT_SME": 0, "hw.perflevel0.logicalcpu": 4}
-    monkeypatch.setattr(
-        hardware, "_sysctl", lambda prefix: {key: n for key, n in numbers.items() if key.startswith(prefix)}
-    )
+    listings = {
+        "hw.optional": "hw.optional.arm.FEAT_DotProd: 1\nhw.optional.arm.FEAT_I8MM: 0",
+        "hw": f"hw.perflevel0.logicalcpu: 4\nhw.perflevel1.logicalcpu: 6\nhw.perflevel1.name: {second_level}",
+    }
+    macros = 'case "$*" in *dotprod*) echo __ARM_FEATURE_DOTPROD __ARM_FEATURE_MATMUL_INT8;; esac'
+    sysctl = "\n".join(f'[ "$1" != {prefix} ] || echo "{listing}"' for prefix, listing in listings.items())
+    only_commands(**{"c++": macros, "sysctl": sysctl})
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(hardware, "_SYSCTL", "sysctl")
     monkeypatch.setattr(hardware, "_cpu_info", lambda: "")
     monkeypatch.setattr(host, "cpu_quota", lambda: None)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(10))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
     assert [isa.name for isa in build.supported_instruction_sets()] == ["neon", "portable"]
-    assert host.usable_cpus() == 4
+    assert host.usable_cpus() == cores
 
 
 @pytest.mark.parametrize(

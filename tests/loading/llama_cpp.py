@@ -1,4 +1,4 @@
-"""Has llama.cpp's converter write GGUF files. JAXINFER_TEST_LLAMA_CPP names its source folder, with a build in build/.
+"""Has llama.cpp's converter write GGUF files. JAXINFER_TEST_LLAMA_CPP names its source folder.
 
 Run as a module, it writes the small files in written/gguf again, each with transformers' logits.
 """

@@ -32,6 +32,7 @@ class Feature(NamedTuple):
     macro: str  # the macro that the compiler defines for a CPU with the feature
     flag: str  # the compiler flag that turns the feature on
     system_names: tuple[str, ...]  # as `cpu_flags` has it, on Linux and on macOS
+    instruction: str = ""  # one to try, if the system's assembler may be too old for its compiler, as on RHEL 9
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ _AVX2 = _x86("avx2", "fma", "f16c")
 _AVX512 = _AVX2 + _x86("avx512f", "avx512bw", "avx512dq", "avx512vl")
 _VNNI = _AVX512 + _x86("avx512vnni")
 _VNNI_FLAGS = ("-DJAXINFER_AVX512", "-DJAXINFER_VNNI")
+_AVX_VNNI = Feature("__AVXVNNI__", "-mavxvnni", ("avxvnni",), "{vex} vpdpbusd %ymm0, %ymm1, %ymm2")
 _DOT_PRODUCT = Feature("__ARM_FEATURE_DOTPROD", "-march=armv8.2-a+dotprod", ("asimddp", "featdotprod"))
 _I8MM = Feature("__ARM_FEATURE_MATMUL_INT8", "-march=armv8.2-a+dotprod+i8mm", ("i8mm", "feati8mm"))
 
@@ -67,7 +69,7 @@ INSTRUCTION_SETS = (
     InstructionSet("avx512-bf16", _VNNI + _x86("avx512bf16"), (*_VNNI_FLAGS, "-DJAXINFER_AVX512_BF16")),
     InstructionSet("avx512-vnni", _VNNI, _VNNI_FLAGS),
     InstructionSet("avx512", _AVX512, ("-DJAXINFER_AVX512",)),
-    InstructionSet("avx2-vnni", _AVX2 + _x86("avxvnni"), ("-DJAXINFER_AVX2", "-DJAXINFER_VNNI")),
+    InstructionSet("avx2-vnni", (*_AVX2, _AVX_VNNI), ("-DJAXINFER_AVX2", "-DJAXINFER_VNNI")),
     InstructionSet("avx2", _AVX2, ("-DJAXINFER_AVX2",)),
     InstructionSet("neon-i8mm", (_DOT_PRODUCT, _I8MM), ("-DJAXINFER_NEON", "-DJAXINFER_I8MM")),
     InstructionSet("neon", (_DOT_PRODUCT,), ("-DJAXINFER_NEON",)),
@@ -104,10 +106,12 @@ def _instruction_sets_of_cpu() -> list[InstructionSet]:
 def _can_compile(isa: InstructionSet) -> bool:
     compiler = find_compiler()
     needed = {feature.macro for feature in isa.features}
-    if needed.issubset(_native_macros(compiler).split()):
-        return True
     try:
-        return needed.issubset(compiler.macros(*isa.all_flags).split())
+        for feature in isa.features:
+            if feature.instruction:
+                compiler.assemble(feature.instruction, feature.flag)
+        is_native = needed.issubset(_native_macros(compiler).split())
+        return is_native or needed.issubset(compiler.macros(*isa.all_flags).split())
     except BuildError:
         return False
 

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +38,10 @@ class Compiler:
         if self.is_zig:  # it has its own names for Arm's architectures
             arguments = tuple(word.replace("-march=armv8.2-a", "-mcpu=generic+v8_2a") for word in arguments)
         command = [*self.command, *arguments]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        # Zig would keep a growing cache in the home folder, which a container may not let it write to.
+        with tempfile.TemporaryDirectory() as folder:
+            environment = {"ZIG_GLOBAL_CACHE_DIR": folder, **os.environ}
+            result = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
         if result.returncode != 0:
             lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
             raise BuildError(f"{self.name} failed: {next((line for line in lines if 'error' in line), lines[0])}")
@@ -46,6 +50,13 @@ class Compiler:
     def macros(self, *flags: str) -> str:
         """The macros that the compiler defines under these flags. They name both its version and its target."""
         return "\n".join(sorted(self.run(*flags, "-dM", "-E", "-x", "c++", os.devnull).splitlines()))
+
+    def assemble(self, instruction: str, *flags: str) -> None:
+        """Raises `BuildError` if the assembler does not know the instruction."""
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "instruction.s")
+            source.write_text(f"{instruction}\n")
+            self.run(*flags, "-c", str(source), "-o", str(source.with_suffix(".o")))
 
 
 ZIG = Compiler((sys.executable, "-m", "ziglang", "c++"))
@@ -64,7 +75,8 @@ def find_compiler() -> Compiler:
     cause = f"no C++ compiler was found (tried {', '.join(_USUAL_NAMES)})"
     for compiler in candidates:
         try:
-            compiler.macros()  # a Mac without Xcode's tools has these commands, and they fail
+            # A command may be too old, or lack C++'s headers. On a Mac without Xcode's tools, each is a stub.
+            compiler.macros("-std=c++17", "-include", "optional")
             return compiler
         except BuildError as error:
             cause = str(error)

@@ -31,11 +31,14 @@ void linear(const Workers& workers, const Matmul& m, const typename Product::Rig
     }
   });
 
-  auto multiply_panel = [&](const Groups::Group& group, int64_t first_column) {
+  const int64_t panels = ceil_div(m.outputs, kPanelColumns);
+  const int64_t parts = parts_for_threads(workers, groups.size() * panels, m.wanted.mean_size() / kBlockRows);
+
+  auto multiply_panel = [&](const Groups::Group& group, int64_t first_column, int64_t part) {
     const int64_t columns = std::min(kPanelColumns, m.outputs - first_column);
     const auto* panel = weight + (group.first_column + first_column) * inputs;
     const EvenSplit blocks(group.end - group.begin, kBlockRows);
-    for (int64_t block = 0; block < blocks.parts(); ++block) {
+    for (int64_t block = part; block < blocks.parts(); block += parts) {
       const int64_t first = group.begin + blocks.start(block);
       const int64_t count = blocks.size(block);
       float sums[kBlockRows][kPanelColumns];
@@ -51,10 +54,12 @@ void linear(const Workers& workers, const Matmul& m, const typename Product::Rig
     }
   };
 
-  const int64_t panels = ceil_div(m.outputs, kPanelColumns);
-  const int64_t panel_cost = kPanelColumns * inputs * m.wanted.mean_size();
-  parallel_for(workers, groups.size() * panels, panel_cost, [&](int64_t begin, int64_t end) {
-    for (int64_t panel = begin; panel < end; ++panel) multiply_panel(groups[panel / panels], panel % panels * kPanelColumns);
+  const int64_t part_cost = kPanelColumns * inputs * m.wanted.mean_size() / parts;
+  parallel_for(workers, groups.size() * panels * parts, part_cost, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t panel = i / parts;
+      multiply_panel(groups[panel / panels], panel % panels * kPanelColumns, i % parts);
+    }
     finish_streaming();
   });
 }

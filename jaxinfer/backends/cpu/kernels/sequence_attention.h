@@ -46,11 +46,12 @@ class SequenceHead {
     sums_ = scores_ + kBlockRows * score_stride_;
   }
 
-  void attend() {
+  // The blocks of queries are dealt out to the parts in turn.
+  void attend(int64_t part, int64_t parts) {
     fill_panels();
     const int64_t group = a_.heads / a_.kv_heads;
     for (int64_t head = kv_head_ * group; head < (kv_head_ + 1) * group; ++head)
-      for (int64_t first = 0; first < sequence_.length; first += kBlockRows)
+      for (int64_t first = part * kBlockRows; first < sequence_.length; first += parts * kBlockRows)
         attend_block(head, first, std::min(kBlockRows, sequence_.length - first));
   }
 
@@ -126,9 +127,13 @@ inline void sequence_attention(const Workers& workers, const SequenceAttention& 
   const int64_t count = sequences.size();
   int64_t longest = 0;
   for (const Sequence& sequence : sequences) longest = std::max(longest, sequence.length);
+  constexpr int64_t kFewestQueries = 64;  // in a part, as each part copies all of its head's keys
+  const int64_t parts = parts_for_threads(workers, a.kv_heads * count, longest / kFewestQueries);
+  const int64_t part_cost = 4 * longest * longest * a.head_size / parts;
   // Heads are outermost, so that every range holds long and short sequences alike.
-  parallel_for(workers, a.kv_heads * count, 4 * longest * longest * a.head_size, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) SequenceHead(a, sequences[i % count], i / count).attend();
+  parallel_for(workers, a.kv_heads * count * parts, part_cost, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i)
+      SequenceHead(a, sequences[i / parts % count], i / parts / count).attend(i % parts, parts);
   });
 }
 
