@@ -1,9 +1,9 @@
 """Agent frameworks, unmodified, against a real model."""
 
 import json
-import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -14,7 +14,7 @@ from tests.test_docs import blocks
 
 pytestmark = pytest.mark.slow
 
-SHARED, *RECIPES = [code for _, code in blocks("py")]
+SHARED, *RECIPES = [code for page, code in blocks("py") if page.name == "clients.md"]
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +28,10 @@ def server(tmp_path_factory):
 def run_python(server, *arguments):
     settings = {"OPENAI_BASE_URL": server.url, "ANTHROPIC_BASE_URL": server.root}
     settings |= {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_KEY": KEY, "OPENAI_AGENTS_DISABLE_TRACING": "1"}  # it uploads
-    command = [sys.executable, *arguments]
-    return json.loads(subprocess.check_output(command, env=os.environ | settings, timeout=300))
+    settings |= {"PYTHONPYCACHEPREFIX": sys.pycache_prefix or ""}
+    with tempfile.TemporaryDirectory() as home:  # so that no client finds the user's own keys or settings
+        output = subprocess.check_output([sys.executable, *arguments], env=settings | {"HOME": home}, timeout=300)
+    return json.loads(output)
 
 
 @pytest.mark.parametrize("mode", ["whole", "streamed"])
