@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -99,7 +100,15 @@ def room_to_compile():
 
     mappings = Path("/proc/self/maps")
     if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
+        gc.unfreeze()
         jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def quick_collections(room_to_compile):
+    """JAX's caches grow to millions of objects, which each of the product's garbage collections would walk."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from jaxinfer.backends.cpu import build
+from jaxinfer.backends.cpu.compiler import Compiler
 from jaxinfer.cache_files import read_cached, write_cached
 from jaxinfer.cli.main import main
 from jaxinfer.host import cache_folder
@@ -29,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 def test_a_damaged_kernel_library_is_compiled_again(folder, monkeypatch, caplog, damage):
     built = []
     isa = build.supported_instruction_sets()[0]
-    monkeypatch.setattr(build, "_run_compiler", lambda *words: built.append(build.Path(words[-1]).write_text("x" * 99)))
+    monkeypatch.setattr(Compiler, "run", lambda *words: built.append(Path(words[-1]).write_text("x" * 99)))
     whole = (path := build.build_library(isa)).read_bytes()
     assert (build.build_library(isa), len(built)) == (path, 1)
     path.write_bytes(damage(whole))

@@ -88,9 +88,12 @@ def test_a_checkpoint_is_never_rounded_twice(tiny, saved, tmp_path):
         jaxinfer.quantize(saved, tmp_path)
 
 
-def test_a_checkpoint_finds_the_sibling_of_the_model_that_it_was_made_from(tiny, saved, monkeypatch):
-    monkeypatch.setattr("jaxinfer.loading.draft.known_sibling", {str(tiny): str(tiny)}.get)
-    assert jaxinfer.LLM(saved).draft == f"lookup + {tiny} (int8)"
+def test_a_checkpoint_finds_the_sibling_of_the_model_that_it_was_made_from(tiny, tmp_path, monkeypatch):
+    # The cache folder has one path for each name and contents, and the other test worker quantizes its own `tiny`.
+    original = shutil.copytree(tiny, tmp_path / "with-a-sibling")
+    jaxinfer.quantize(original, tmp_path / "saved", method="rtn")
+    monkeypatch.setattr("jaxinfer.loading.draft.known_sibling", {str(original): str(tiny)}.get)
+    assert jaxinfer.LLM(tmp_path / "saved").draft == f"lookup + {tiny} (int8)"
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
