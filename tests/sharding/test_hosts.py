@@ -21,14 +21,18 @@ from tests.vision_families import write_vision_family
 PROMPT = "A prompt that is long enough to fill several pages of the cache"
 
 
-@pytest.fixture
-def options(written):
+def options_for(model, draft):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
+    hosts = "--coordinator", address, "--hosts", 2, "--host-index"
+    return ["-m", model, "--draft", draft, "--max-batch", 1, "--tensor-parallel", 2, *hosts]
+
+
+@pytest.fixture
+def options(written):
     folder, _ = written("gpt_oss")
-    model = ["-m", folder, "--draft", folder, "--max-batch", 1]
-    return [*model, "--tensor-parallel", 2, "--coordinator", address, "--hosts", 2, "--host-index"]
+    return options_for(folder, folder)
 
 
 @pytest.fixture
@@ -54,7 +58,8 @@ def test_two_processes_give_one_device_s_tokens_with_a_drafter(options, expected
             assert sum(reply["stats"]["accepted_by_depth"]) > 0
 
 
-def test_different_prompts_fail_on_every_host(options):
+def test_different_prompts_fail_on_every_host(tiny):
+    options = options_for(tiny, "none")
     with host("generate", "one", *options, 0) as first, host("generate", "two", *options, 1) as second:
         assert [process.wait(300) for process in (first, second)] == [1, 1]
 
@@ -79,10 +84,10 @@ def test_the_second_host_follows_the_server_through_a_cancellation_to_its_end(op
 
 
 @pytest.mark.slow
-def test_the_second_host_follows_a_conversation_with_pictures(options, tmp_path):
+def test_the_second_host_follows_a_conversation_with_pictures(tmp_path):
     (folder := tmp_path / "model").mkdir()
     write_vision_family(folder, "qwen3_vl")
-    options[1] = options[3] = folder
+    options = options_for(folder, folder)
     parts = [{"type": "image_url", "image_url": {"url": data_url(noise(50, 70))}}, {"type": "text", "text": "What?"}]
     messages = [{"role": "user", "content": parts}]
     expected = LLM(folder, draft="none").chat(messages, SamplingParams(max_tokens=12))
@@ -98,7 +103,8 @@ def test_the_second_host_follows_a_conversation_with_pictures(options, tmp_path)
 
 @pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("name", ["127.0.0.1", socket.gethostname()], ids=["loopback", "own name"])
-def test_hosts_listen_only_on_the_coordinator_s_interface(options, tmp_path, name):
+def test_hosts_listen_only_on_the_coordinator_s_interface(tiny, tmp_path, name):
+    options = options_for(tiny, "none")
     address = socket.gethostbyname(name)
     index = options.index("--coordinator") + 1
     options[index] = options[index].replace("127.0.0.1", address)
@@ -144,7 +150,8 @@ main()
 
 @pytest.mark.first_case_in_ci
 @pytest.mark.parametrize("failing", ["0", "1", "01"])
-def test_a_step_that_fails_on_any_host_ends_all_with_one_message(options, tmp_path, failing):
+def test_a_step_that_fails_on_any_host_ends_all_with_one_message(tiny, tmp_path, failing):
+    options = options_for(tiny, "none")
     logs = [tmp_path / f"{index}.log" for index in range(2)]
     command = [sys.executable, "-c", _FAILING.format(failing), "serve", "--port", "0", *map(str, options)]
     with contextlib.ExitStack() as stack:
