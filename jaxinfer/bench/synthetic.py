@@ -56,6 +56,9 @@ _TINY_SPARSE |= {"indexer_head_dim": 32, "indexer_budget": 16}
 _FLASH_NEXT = _QWEN4 | _delta(16, 48, 128) | {"ple_layer_ids": [2], "indexer_head_dim": 128, "indexer_budget": 2048}
 _FLASH_NEXT |= {"num_experts": 512, "num_experts_per_tok": 10, "max_position_embeddings": 262_144}
 _FLASH_NEXT |= {"moe_intermediate_size": 640, "shared_expert_intermediate_size": 640}
+_DEEPSEEK_V3 = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+_DEEPSEEK_V3 |= {"v_head_dim": 128, "first_k_dense_replace": 3, "moe_intermediate_size": 2048, "n_shared_experts": 1}
+_DEEPSEEK_V3 |= {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
 SHAPES = {
     "tiny": _shape("llama", 131, 96, 160, 2, 3, 1),
     "tiny-hybrid": _shape("qwen3_5", 131, 96, 160, 2, 3, 1, head_dim=32, full_attention_interval=2, **_delta(1, 3, 32)),
@@ -68,6 +71,7 @@ SHAPES = {
         "qwen3_5", 248_320, 5120, 17_408, 64, 24, 4, max_position_embeddings=262_144, **_delta(16, 48, 128)
     ),
     "Qwen3.8-Flash-Next": _shape("qwen4_exp", 248_320, 2560, 0, 48, 24, 2, **_FLASH_NEXT),
+    "DeepSeek-V3": _shape("deepseek_v3", 129_280, 7168, 18_432, 61, 128, 128, **_DEEPSEEK_V3),
 }
 _DISTINCT_ROWS = 1021  # of a quantized matrix; the rows repeat, as rounding billions of weights takes minutes
 

@@ -90,6 +90,14 @@ def test_the_large_models_compile_for_every_card(card, shape, quant, layers, ker
     assert_no_copies(report, "decode", pools)
 
 
+@pytest.mark.slow
+def test_deepseek_s_128_heads_and_256_experts_compile_for_an_h100():
+    report = in_cuda_process(compiler.engine, "sm_90", "DeepSeek-V3", "int4", layers=4)  # the fourth has experts
+    for program in ("decode", "prefill"):
+        assert_no_spills(report[program]["mosaic"], "sm_90", ["int4_matmul", "attention_blocks", "attention_recent"])
+        assert report[program]["pool_copies"] == 0
+
+
 @pytest.mark.parametrize("card", ["sm_89", *map(slow, ["sm_90", "sm_100", "sm_120"])])
 def test_fp8_meets_fp8_on_the_tensor_cores(card):
     kernels = in_cuda_process(compiler.operations, card, "best", ["fp8"], counts=[16])["mosaic"]
