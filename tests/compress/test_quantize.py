@@ -11,6 +11,7 @@ from tests.marks import slow_unless
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then sleeps until the rain has stopped. " * 12
 WINDOWS = np.random.default_rng(0).integers(66, 92, (2, 64))  # letters
+ALL_PICKED = {"num_experts_per_tok": 8, "indexer_budget": 4096}
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +92,8 @@ def test_a_weight_that_is_not_finite_is_named(editable, tmp_path):
 )
 def test_every_family_calibrates_and_loads_again(tmp_path, request, family, method):
     """At int8, where rounding is too fine to hide a factor that went to the wrong place."""
-    smooth = {"num_experts_per_tok": 8} if "num_experts_per_tok" in SETTINGS[family] else {}  # or rounding flips picks
+    # Every expert and every key is picked, or rounding would flip the picks.
+    smooth = {key: count for key, count in ALL_PICKED.items() if key in SETTINGS[family]}
     write_family(folder := tmp_path / "model", family, **smooth)
     (tmp_path / "text.txt").write_text(TEXT)
     options = {"quant": "int8", "method": method, "data": tmp_path / "text.txt", "calibration_tokens": 512}
