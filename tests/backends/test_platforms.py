@@ -91,6 +91,6 @@ def test_the_code_for_a_mac_compiles(tmp_path):
     """The small case of the test above: one format, and no linking."""
     from jax.ffi import include_dir
 
-    flags = "-target", "aarch64-macos", "-std=c++17", "-g0", "-O0", *ISAS["neon-i8mm"].all_flags, layouts_flag([INT8])
+    flags = "-target", "aarch64-macos", "-std=c++17", "-O0", *ISAS["neon-i8mm"].all_flags, layouts_flag([INT8])
     ZIG.run(*flags, "-isystem", include_dir(), "-c", str(SOURCES / "bindings.cc"), "-o", str(tmp_path / "kernels.o"))
     assert b"_jaxinfer_zeros" in (tmp_path / "kernels.o").read_bytes()

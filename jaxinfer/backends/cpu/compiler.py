@@ -37,6 +37,7 @@ class Compiler:
     def run(self, *arguments: str) -> str:
         if self.is_zig:  # it has its own names for Arm's architectures
             arguments = tuple(word.replace("-march=armv8.2-a", "-mcpu=generic+v8_2a") for word in arguments)
+            arguments = "-g0", *arguments  # unasked, it writes debug information, which slows the build
         command = [*self.command, *arguments]
         # Zig would keep a growing cache in the home folder, which a container may not let it write to.
         with tempfile.TemporaryDirectory() as folder:
