@@ -138,7 +138,7 @@ SETTINGS = {  # by model_type, unless they state one
 UPSET_BY_ROUNDING = {  # random models whose mean KL at int8 comes from a few positions
     "minimax_m2": "rounding flips its router's picks; with all experts picked, its KL is a twentieth",
     "qwen3_next": "rounding only its weights to int8 moves it by a KL of 0.013 in transformers too",
-    "qwen4_text": "rounding flips the keys that it picks, in transformers too; with all picked, its KL is a seventh",
+    "qwen4_text": "int8 moves it by a KL of 0.033 in transformers too; with all keys picked, ours is a seventh",
 }
 
 
