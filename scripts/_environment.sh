@@ -4,18 +4,18 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 minor_versions=11  # $venv gets Python 3.N or later, for the first N here that the machine has
 
 find_python() {
-    local minor python candidates=(python3 python3.14 python3.13 python3.12 python3.11 python)
+    local minor python candidates=(${preferred_python:-} python3 python3.14 python3.13 python3.12 python3.11 python)
     candidates+=("${PYENV_ROOT:-${HOME:-}/.pyenv}"/versions/*/bin/python)
     [ -z "${PYTHON:-}" ] || candidates=("$PYTHON")
     for minor in $minor_versions; do
         for python in "${candidates[@]}"; do
-            if "$python" -c "import sys; sys.exit(sys.version_info < (3, $minor))" 2>/dev/null; then
+            if "$python" -c "import ensurepip, sys; sys.exit(sys.version_info < (3, $minor))" 2>/dev/null; then
                 echo "$python"
                 return
             fi
         done
     done
-    echo "$venv needs Python 3.$minor or later; install it, or set PYTHON to its path" >&2
+    echo "$venv needs Python 3.$minor or later with its venv package; install it, or set PYTHON to its path" >&2
     return 1
 }
 

@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import shlex
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,7 +9,9 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault(  # compiling takes most of the time, and the older emitters halve it
     "XLA_FLAGS",
     "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
+    " --xla_disable_hlo_passes=while-loop-invariant-code-motion,while-loop-constant-sinking,reshape-mover"
+    + " --xla_cpu_use_fusion_emitters=false"
+    * version("jaxlib").startswith("0.10."),
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads spin, and starve the other test worker
 
@@ -132,6 +135,16 @@ def pipe_in(tmp_path):
     yield pipe
     os.dup2(original, 0)
     os.close(original)
+
+
+@pytest.fixture
+def copying_compiler():
+    """A value for CXX that builds the CPU kernels at once, by copying the library that the real compiler has built."""
+    from jaxinfer.backends.cpu import build
+
+    library = build.build_library(build.supported_instruction_sets()[0])
+    script = 'case "$*" in *-shared*) cp "$0" "${@: -1}" ;; *) exec c++ "$@" ;; esac'
+    return shlex.join(["bash", "-c", script, str(library)])
 
 
 @pytest.fixture

@@ -39,10 +39,10 @@ def test_a_damaged_kernel_library_is_compiled_again(folder, monkeypatch, caplog,
     assert f"{path} is damaged" in caplog.text
 
 
-def test_a_command_mends_every_file_that_a_power_cut_has_left_short(tiny, folder):
+def test_a_command_mends_every_file_that_a_power_cut_has_left_short(tiny, copying_compiler, folder):
     def run():
         command = [sys.executable, "-m", "jaxinfer", "generate", "-m", tiny, "--max-tokens", "8", "Hello"]
-        environment = os.environ | {"CXX": """sh -c 'c++ "$@" -O0' c++"""}  # quicker
+        environment = os.environ | {"CXX": copying_compiler}
         return subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
 
     expected = run().stdout

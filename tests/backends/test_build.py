@@ -20,9 +20,10 @@ def test_every_instruction_set_compiles(isa):
     assert b"jaxinfer_quantized_linear" in build_library(isa).read_bytes()
 
 
-def test_two_processes_build_at_once(tmp_path):
-    command = [sys.executable, "-m", "jaxinfer", "info", "--route", "native-portable"]
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": """sh -c 'c++ "$@" -O0' c++"""}  # quicker
+@pytest.mark.parametrize("really_compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_two_processes_build_at_once(tmp_path, copying_compiler, really_compiles):
+    command = [sys.executable, "-m", "jaxinfer", "info", "--route", "native"]
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": "c++" if really_compiles else copying_compiler}
     processes = [subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) for _ in range(2)]
     assert [process.wait() for process in processes] == [0, 0]
     assert [path.suffix for path in (tmp_path / "jaxinfer" / "kernels").iterdir()] == [".so"]

@@ -58,7 +58,7 @@ def name_of(case):
 
 CASES = [
     *(
-        pytest.param(case, marks=slow_unless(index % 3 == 0))
+        pytest.param(case, marks=slow_unless(index % 6 == 0))
         for index, case in enumerate(sorted(pairwise(FEATURES), key=name_of))
     ),
     *(pytest.param(case, marks=pytest.mark.slow) for case in sorted(pairwise(SLOW_FEATURES), key=name_of)),

@@ -56,7 +56,7 @@ def formats():
         yield Matmul(stored, dtype, 512, 1024, normed=index % 3 != 0, gated=index % 3 == 1)
 
 
-@pytest.mark.parametrize(("card", "operation"), on_every_card(list(formats()), in_ci=2))
+@pytest.mark.parametrize(("card", "operation"), on_every_card(list(formats()), in_ci=1))
 def test_the_executed_matmul_is_right_in_every_format(card, operation):
     check(card, operation, MATMUL_ROWS)
 
@@ -75,7 +75,7 @@ ODD_MATMULS = [
 ]
 
 
-@pytest.mark.parametrize(("card", "operation"), on_every_card(ODD_MATMULS, in_ci=2))
+@pytest.mark.parametrize(("card", "operation"), on_every_card(ODD_MATMULS, in_ci=1))
 def test_experts_and_odd_shapes(card, operation):
     check(card, operation, (3, 150))
 

@@ -44,11 +44,11 @@ def multiply(route, x, weight, dtype, **fused):
     ("operation", "capability", "kernel"),
     [
         (Matmul(INT4, "bfloat16", 128, 1024, normed=True, gated=True), 120, "mosaic"),
-        (Attention(4, 1, 32, "bfloat16"), 120, "mosaic"),
         (Rope(2, 1, 32, 8, "bfloat16", normed=True), 120, "mosaic"),
         (Norm(96), 120, "mosaic"),
-        (Delta(1, 1, 16, 32), 120, "mosaic"),
         (Sampling(1000), 120, "xla"),
+        slow(Attention(4, 1, 32, "bfloat16"), 120, "mosaic"),
+        slow(Delta(1, 1, 16, 32), 120, "mosaic"),
         slow(Lookup(), 120, "mosaic"),
         slow(Matmul("bfloat16", "bfloat16", 64, 256), 80, "mosaic"),
         slow(Matmul("float32", "float32", 70, 128, normed=True), 120, "mosaic"),
@@ -77,7 +77,7 @@ def test_a_row_has_the_same_bits_whether_its_splits_run_side_by_side_or_in_turn(
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param(layout, marks=slow_unless(not kind.planes or kind.name in ("q5_k", "iq4_xs", "iq2_xs")))
+        pytest.param(layout, marks=slow_unless(kind in FORMATS.values() or kind.name in ("q5_k", "iq2_xs")))
         for layout, kind in LAYOUTS.items()
     ],
 )

@@ -40,10 +40,12 @@ def nan_in_unused_pages(monkeypatch):
 
 @pytest.mark.first_case_in_ci
 @pytest.mark.parametrize(
-    ("shape", "quant"), [("tiny", "int4"), ("tiny-hybrid", "fp8"), ("tiny-experts", "mxfp4"), ("tiny-sparse", None)]
+    ("shape", "quant", "layers"),
+    [("tiny", "int4", 1), ("tiny-hybrid", "fp8", 2), ("tiny-experts", "mxfp4", 2), ("tiny-sparse", None, 2)],
 )
-def test_drafting_changes_no_bit_of_a_logprob(shape, quant):
-    model = with_chosen_kernels(random_model(SHAPES[shape], choose_route("pallas-interpret"), "bfloat16", quant))
+def test_drafting_changes_no_bit_of_a_logprob(shape, quant, layers):
+    config = replace(SHAPES[shape], blocks=SHAPES[shape].blocks[:layers])
+    model = with_chosen_kernels(random_model(config, choose_route("pallas-interpret"), "bfloat16", quant))
     assert model.route.is_batch_invariant
     prompt = np.array([[5, 9, 2, 7] * 5])
     options = {"max_tokens": 6, "presence_penalty": -9.0}

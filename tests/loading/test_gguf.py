@@ -250,7 +250,7 @@ def test_drafting_batching_and_the_cache_change_no_token(mixed, monkeypatch):
     prompts = [f"A start that fills some pages of the cache, and {n}" for n in range(3)]
     params = [SamplingParams(max_tokens=24, temperature=n / 2, seed=n) for n in range(3)]
     plain = LLM(mixed[0], draft="none", max_batch=1, prefix_cache=False).generate(prompts, params)
-    drafted = LLM(mixed[0], draft=mixed[0]).generate(prompts, params)
+    drafted = LLM(mixed[0], draft=mixed[0], max_batch=2).generate(prompts, params)
     assert answers(drafted) == answers(plain)
     assert "model" in drafted[0].token_sources
 

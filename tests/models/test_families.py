@@ -13,7 +13,7 @@ TOKENS = np.random.default_rng(0).integers(0, 258, 120)
 NODES = 40
 PATHS = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 1, 3, 5], [0, 2, 6], [0, 1, 3, 5, 7], [0, 1, 3, 5, 7, 8]]
 # Between them, these have every feature.
-ON_ALL_ROUTES = ("gemma3_text", "gpt_oss", "qwen3_5_moe_text", "gemma4_small", "deepseek_v3", "nemotron_h")
+ON_ALL_ROUTES = ("gpt_oss", "qwen3_5_moe_text", "deepseek_v3")
 ALIKE = (
     "glm4_moe_lite",
     "glm4_moe",

@@ -125,7 +125,7 @@ def replicas(folder, layout):
     doubled = jax.tree.map(lambda x: 1.5 * x, whole)
     options = {"loras": {"a": random_lora(whole, 0, targets=TARGETS)}, "max_batch": 2}
     before, after = (
-        [completion.token_ids for completion in LLM(model, **options).generate(prompts, params)]
+        [completion.token_ids for completion in LLM(model, draft="none", **options).generate(prompts, params)]
         for model in (whole, doubled)
     )
     sizes = {"data": 2, "tensor": 2} if layout == "split" else {"data": 3}
