@@ -75,7 +75,9 @@ class BitPlanes(NamedTuple):
 
     def read_signs(self, read: Callable[[Array], Array], inputs: Array, in_bytes: int = 1) -> Array:
         """As `read_codes`: 1 for a negative weight."""
-        return self._read_plane(read, inputs, sum(self.widths), 1, inputs & self.span - 1) & in_bytes
+        # A thread's inputs are 8 apart, so its signs share the first shift, and the second is a constant.
+        shared = self._read_plane(read, inputs, sum(self.widths), 1, inputs & self.span - 1 & ~24)
+        return shared >> (inputs >> 2 & 6) & in_bytes
 
     def _read_plane(self, read: Callable[[Array], Array], inputs: Array, first: int, width: int, place: Array) -> Array:
         words = read((inputs >> log2(self.span)) * self.span_words + first + (place * width >> 5))
