@@ -88,6 +88,8 @@ class SparseAttention(Mixer):
             functools.partial(self._attend_over_sequences, context.route),
         )
         y = context.project_back(x, "attention_out", context.gated(SIGMOID, gates, mixed), weights.attention_out_bias)
+        # XLA repeats the convolution in each fusion that uses it, so the history is in use until attention has run.
+        history_entry = history_entry._replace(read_token=history_entry.read_token + entry.read_token)
         return y, entry.with_histories({"index_inputs": history_entry})
 
     def _project_index_heads(self, context: LayerContext[Any], inputs: MatmulInput) -> tuple[list[Array], Entry]:
