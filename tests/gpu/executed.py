@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -131,6 +132,7 @@ class _Session:
                 self.fault = self.fault or ptx.Fault(f"{kernel.name}: {fault}")
                 raise
             self.launches.append(Launched(kernel, launch, counts))
+            gc.collect(1)  # the executor's state is large and has cycles, and the tests collect rarely
 
         return run
 
