@@ -12,7 +12,7 @@ from tests.marks import slow_unless
 TOKENS = np.random.default_rng(0).integers(0, 258, 120)
 NODES = 40
 PATHS = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 1, 3, 5], [0, 2, 6], [0, 1, 3, 5, 7], [0, 1, 3, 5, 7, 8]]
-# Between them, these have every feature.
+# Windows, sinks and experts; DeltaNet; latent attention. CI runs the other families on the native route alone.
 ON_ALL_ROUTES = ("gpt_oss", "qwen3_5_moe_text", "deepseek_v3")
 ALIKE = (
     "glm4_moe_lite",
