@@ -18,7 +18,7 @@ from tests.server.running import Server
 
 PYTHON = os.environ.get("JAXINFER_TEST_RAG_PYTHON")
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
-CHAT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CHAT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # the 360M model mixes up two retrieved prices, in transformers too
 
 TRADES = "baker smith weaver potter miller tailor cooper mason brewer farmer".split()  # noqa: SIM905
 TOWNS = "Lima Oslo Cairo Delhi Quito Perth Turin Lyon Kyoto Accra".split()  # noqa: SIM905
