@@ -109,17 +109,17 @@ def steering(model: str, prompt: str, count: int, max_tokens: int, rounds: int) 
     }
     seconds = dict.fromkeys(runners, 0.0)
     same = 0
-    for seed in range(rounds + 1):
+    for seed in range(1, rounds + 1):
         directions = np.random.default_rng(seed).normal(size=(count, len(state))).astype(np.float32)
         vectors = directions * (0.5 * np.linalg.norm(state) / np.linalg.norm(directions, axis=1, keepdims=True))
         replies = {}
         for name, run in runners.items():
-            if seed == 0 and name.startswith("transformers"):  # the first round only compiles
-                continue
+            if name.startswith("jaxinfer"):
+                run(vectors)  # compiles; the batch sizes that occur depend on the replies, and so on the vectors
             started = time.perf_counter()
             replies[name] = run(vectors)
-            seconds[name] += (time.perf_counter() - started) / rounds if seed else 0
-        pairs = zip(replies["jaxinfer, steered"], replies.get("transformers, one batch", ()), strict=False)
+            seconds[name] += (time.perf_counter() - started) / rounds
+        pairs = zip(replies["jaxinfer, steered"], replies["transformers, one batch"], strict=True)
         same += sum(reply == expected for reply, expected in pairs)
     for name, taken in seconds.items():
         click.echo(f"{name}: {taken:.1f} s, {count * max_tokens / taken:.0f} tokens/s")
